@@ -1,0 +1,1 @@
+"""The Behavior Sequence Transformer in JAX and Flax."""

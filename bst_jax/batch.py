@@ -1,0 +1,22 @@
+"""What the data hands to the model."""
+
+from typing import Any, NamedTuple
+
+# The first two rows of every table.
+PADDING = 0
+UNKNOWN = 1
+FIRST_CODE = 2
+
+Array = Any  # NumPy on the host, JAX on a device.
+
+
+class Batch(NamedTuple):
+    """Integer-coded examples, by field name.
+
+    Histories are oldest first and padded on the left. A history with one row is shared by all
+    the targets, as when ranking candidates for one user.
+    """
+
+    history: dict[str, Array]  # [B, L] or [1, L]
+    target: dict[str, Array]  # [B, K]; K is 1 unless the field is multi-valued
+    mask: Array  # like a history; False at padding

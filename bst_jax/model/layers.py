@@ -1,0 +1,43 @@
+"""Dropout and the MLP."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def keep_mask(key: jax.Array, shape: tuple[int, ...], rate: float) -> jax.Array:
+    """True with probability 1 − rate. A keyed hash of a counter costs far less than Threefry."""
+    first, second = jax.random.key_data(key)[:2]
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    bits = bits * np.uint32(0x9E3779B9) + first
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D) + second
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+    return bits >= np.uint32(rate * 2**32)
+
+
+class Dropout(nn.Module):
+    rate: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        if not train or self.rate == 0:
+            return x
+        keep = keep_mask(self.make_rng("dropout"), x.shape, self.rate)
+        return jnp.where(keep, x * (1 / (1 - self.rate)), 0)
+
+
+class MLP(nn.Module):
+    """LeakyReLU layers, then one linear output."""
+
+    dims: tuple[int, ...]
+    dropout_rate: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        for layer, width in enumerate(self.dims):
+            x = nn.leaky_relu(nn.Dense(width, dtype=x.dtype, name=f"hidden_{layer}")(x))
+            x = Dropout(self.dropout_rate)(x, train)
+        return nn.Dense(1, dtype=jnp.float32, name="output")(x)[..., 0]

@@ -1,0 +1,39 @@
+"""The sizes and options of a model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding table over one field of the batch."""
+
+    name: str
+    field: str
+    rows: int
+    width: int
+    init_scale: float = 0.01
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    token_tables: tuple[Table, ...]  # concatenated into each token
+    other_tables: tuple[Table, ...] = ()  # the paper's "other features"
+    wide_tables: tuple[Table, ...] = ()  # WDL's linear part
+    sinusoid_dim: int = 0
+    num_blocks: int = 1
+    num_heads: int = 8
+    ffn_dim: int = 0  # 0: the token's width
+    readout: str = "target"
+    mlp_dims: tuple[int, ...] = (1024, 512, 256)
+    dropout_rate: float = 0.2
+    mlp_dropout: bool = False
+    dtype: str = "float32"  # of the computation; parameters are always float32
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self.token_tables + self.other_tables + self.wide_tables
+
+    @property
+    def token_dim(self) -> int:
+        return sum(table.width for table in self.token_tables) + self.sinusoid_dim
