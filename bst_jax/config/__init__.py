@@ -1,0 +1,1 @@
+"""Config keys, recipes, overrides and their checks."""

@@ -1,0 +1,131 @@
+"""Every config key with its default, and the recipes. docs/config.md explains the keys."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from bst_jax.errors import UserError
+
+
+def default_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+
+    data = config.data = ConfigDict()
+    data.path = ""
+    data.users_path = ""
+    data.items_path = ""
+    data.layout = "log"
+    data.encoding = "utf-8"
+    data.time_format = ""
+    data.max_bad_fraction = 0.01
+    data.cache_dir = ""
+    data.max_history = 20
+    data.history = "all"
+    data.min_count = 1
+    data.num_negatives = 1
+
+    columns = data.columns = ConfigDict()
+    columns.user = "user_id"
+    columns.item = "item_id"
+    columns.category = "category"
+    columns.timestamp = "timestamp"
+    columns.label = "label"
+    columns.action = ""
+    columns.true_probability = ""
+
+    label = data.label = ConfigDict()
+    label.threshold = placeholder(float)
+    label.positive_values = ()
+
+    split = data.split = ConfigDict()
+    split.by = "time"
+    split.valid_fraction = 0.1
+    split.test_fraction = 0.1
+    split.valid_start = ""
+    split.test_start = ""
+    split.last_events = 1
+
+    features = data.features = ConfigDict()
+    features.user = ()
+    features.item = ()
+    features.context = ()
+    features.token = ()
+    features.crosses = ()
+    features.numeric_buckets = 16
+    features.list_separator = "|"
+    features.max_cross_rows = 2**18
+
+    shop = data.shop = ConfigDict()
+    shop.users = 3000
+    shop.events_per_user = 40
+    shop.seed = 0
+
+    model = config.model = ConfigDict()
+    model.name = "bst"
+    model.num_blocks = 1
+    model.num_heads = 4
+    model.ffn_dim = 0
+    model.mlp_dims = (256, 128, 64)
+    model.dropout_rate = 0.1
+    model.mlp_dropout = True
+    model.position = "gap"
+    model.readout = "target"
+    model.item_dim = 16
+    model.category_dim = 16
+    model.position_dim = 8
+    model.action_dim = 8
+    model.user_dim = 0
+    model.feature_dim = 8
+    model.embed_crosses = True
+    model.dtype = "float32"
+
+    train = config.train = ConfigDict()
+    train.batch_size = 256
+    train.num_epochs = 8
+    train.max_steps = 0
+    train.optimizer = "adam"
+    train.learning_rate = 2e-3
+    train.adagrad_accumulator = placeholder(float)
+    train.table_l2 = 1e-3
+    train.average_decay = 0.995
+    train.table_update = "dense"
+    train.id_dropout_rate = 0.01
+    train.evals_per_epoch = 2
+    train.patience = 4
+    train.evaluate_test = True
+    train.checkpoint_every_steps = 0
+    train.steps_per_dispatch = 16
+    train.large_table_rows = 8192
+    return config
+
+
+def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
+    """Applies a recipe to a data set's default config."""
+    if recipe == "paper":
+        _use_paper_settings(config)
+    elif recipe:
+        raise UserError(f"Unknown recipe {recipe!r} after the config's name. Use :paper, or none.")
+    return config
+
+
+def _use_paper_settings(config: ConfigDict) -> None:
+    config.data.max_history = 20
+    config.data.history = "positive"
+
+    model = config.model
+    model.num_blocks = 1
+    model.num_heads = 8
+    model.mlp_dims = (1024, 512, 256)
+    model.dropout_rate = 0.2
+    model.mlp_dropout = False
+    model.item_dim = model.category_dim = model.position_dim = model.user_dim = 32
+    model.embed_crosses = True
+
+    train = config.train
+    train.batch_size = 256
+    train.num_epochs = 1
+    train.optimizer = "adagrad"
+    train.learning_rate = 0.01
+    train.table_l2 = 0.0
+    train.average_decay = 0.0
+    train.table_update = "touched"

@@ -1,0 +1,44 @@
+"""Loading config files, the user's own or the shipped ones."""
+
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bst_jax.config.checks import resolve
+from bst_jax.config.overrides import override
+from bst_jax.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel keeps the shipped files inside the package; a checkout keeps them beside it.
+_SHIPPED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+
+
+def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The config of `FILE.py[:RECIPE]`, with overrides such as {"model.num_blocks": 2}."""
+    config = resolve(load_file(name))
+    for key, value in (overrides or {}).items():
+        override(config, key, value)
+    return resolve(config)
+
+
+def load_file(name: str, folder: str = "configs") -> ConfigDict:
+    """Calls `get_config` of `FILE.py[:ARGUMENT]`, looking in the shipped `folder` too."""
+    file, argument = split_name(name)
+    path = file
+    if not path.is_file() and file.parent in (Path(), Path(folder)):
+        path = _SHIPPED / folder / file.name
+    if not path.is_file():
+        shipped = sorted(f"{folder}/{p.name}" for p in (_SHIPPED / folder).glob("*.py"))
+        raise UserError(f"No config file {file}. Give your own, or one of: {', '.join(shipped)}.")
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise UserError(f"{file} has no get_config(). Copy a file of {folder}/ to start from.")
+    return get_config(argument) if argument else get_config()
+
+
+def split_name(name: str) -> tuple[Path, str]:
+    file, found, argument = name.rpartition(".py:")
+    return (Path(file + ".py"), argument) if found else (Path(name).with_suffix(".py"), "")

@@ -1,0 +1,1 @@
+"""From files to an event store, and from the store to batches."""

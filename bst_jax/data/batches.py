@@ -1,0 +1,125 @@
+"""Gathering examples and their histories from the store, a batch at a time."""
+
+import math
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
+from bst_jax.data.draws import first_not_below, random_bits
+from bst_jax.data.examples import Examples
+from bst_jax.data.features import Cross, declared_crosses
+from bst_jax.data.store import EventStore
+
+GAP_BUCKETS = 64  # Two to each doubling of the gap, up to 2^32 seconds.
+
+
+def gap_codes(microseconds: np.ndarray) -> np.ndarray:
+    """FIRST_CODE + ⌊2 log₂(1 + seconds)⌋."""
+    bucket = (2 * np.log2(1 + microseconds * 1e-6)).astype(np.int32)
+    return FIRST_CODE + np.minimum(bucket, GAP_BUCKETS - 1)
+
+
+class Batcher:
+    """Makes batches of the fields that a model reads."""
+
+    def __init__(self, store: EventStore, data: ConfigDict) -> None:
+        self.store = store
+        self.length: int = data.max_history
+        self.crosses = declared_crosses(data, store.has("category"))
+        self.positive_only = store.labelled and data.history == "positive"
+        self._max_cross_rows: int = data.features.max_cross_rows
+        self._item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
+        self._lists = {f.field for f in store.features if f.kind == "multi"}
+        tokens = {"item", "action"} | {f.field for f in store.features if f.in_token}
+        self.token_fields = [field for field in store.facts["fields"] if field in tokens]
+        if data.history == "positive" and store.has("action"):
+            self.token_fields.remove("action")
+
+    def table_rows(self, field: str) -> int:
+        if field in ("gap", "index"):
+            return FIRST_CODE + (GAP_BUCKETS if field == "gap" else self.length + 1)
+        for cross in self.crosses:
+            if cross.field == field:
+                return FIRST_CODE + min(self._combinations(cross), self._max_cross_rows)
+        return self.store.table_rows(field)
+
+    def history_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The user's latest events strictly before each row's time, and their mask."""
+        store = self.store
+        users = store["user"].take(rows)
+        start = store["all_offsets"].take(users)
+        stop = first_not_below(store["time"], start, rows, store["time"].take(rows))
+        if self.positive_only:
+            start, end = (store["positive_offsets"].take(users + i) for i in (0, 1))
+            stop = first_not_below(store["positive_rows"], start, end, stop)
+        places = stop[:, None] + np.arange(-self.length, 0)
+        mask = places >= start[:, None]
+        places *= mask
+        return (store["positive_rows"].take(places) if self.positive_only else places), mask
+
+    def gather(self, examples: Examples, dropout: "IdDropout | None" = None) -> Batch:
+        """A batch of every field. Training passes its `dropout`."""
+        store, rows = self.store, examples.rows
+        past, mask = self.history_rows(rows)
+        history = {field: store.codes(field, past) for field in self.token_fields}
+        target = {}
+        for field in store.facts["fields"]:
+            codes = store.codes(field, examples.item_rows if field in self._item_fields else rows)
+            target[field] = self._as_lists(field, codes, training=dropout is not None)
+        if dropout:
+            dropout.apply(history, "history")
+            dropout.apply(target, "target")
+        time = store["time"]
+        gaps = (time.take(rows)[:, None] - time.take(past)) * mask
+        return self.complete(history, target, mask, gaps)
+
+    def complete(
+        self,
+        history: dict[str, np.ndarray],
+        target: dict[str, np.ndarray],
+        mask: np.ndarray,
+        gaps: np.ndarray,
+    ) -> Batch:
+        """Adds positions and crosses to the coded fields, hides the target's action, and pads."""
+        steps_back = FIRST_CODE + np.arange(self.length, 0, -1, dtype=np.int32)
+        history = history | {"gap": gap_codes(gaps), "index": steps_back}
+        now = np.full_like(target["item"], FIRST_CODE)
+        target = target | {"gap": now, "index": now, "action": np.full_like(now, UNKNOWN)}
+        target |= {cross.field: self._cross_codes(cross, target) for cross in self.crosses}
+        return Batch({field: codes * mask for field, codes in history.items()}, target, mask)
+
+    def _as_lists(self, field: str, codes: np.ndarray, training: bool) -> np.ndarray:
+        if field not in self._lists:
+            return codes[:, None]
+        width = self.store.facts["fields"][field]["longest_in_training"] if training else None
+        return self.store[f"{field}_lists"][codes, :width]
+
+    def _combinations(self, cross: Cross) -> int:
+        return math.prod(self.store.table_rows(part) for part in cross.parts)
+
+    def _cross_codes(self, cross: Cross, target: dict[str, np.ndarray]) -> np.ndarray:
+        """A row for each combination; they are hashed where there are too many."""
+        number = np.zeros(target["item"].shape, np.uint64)
+        for part in cross.parts:
+            number = number * np.uint64(self.store.table_rows(part)) + target[part].astype(
+                np.uint64
+            )
+        if self._combinations(cross) > self._max_cross_rows:
+            number = random_bits(number, "cross") % np.uint64(self._max_cross_rows)
+        return FIRST_CODE + number.astype(np.int32)
+
+
+class IdDropout:
+    """Replaces a share of the ids with UNKNOWN, so that its row is trained."""
+
+    def __init__(self, rate: float, seed: int, counters: np.ndarray) -> None:
+        self._threshold, self._seed, self._counters = round(rate * 2**16), seed, counters
+
+    def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
+        for field, values in codes.items():
+            width = values.shape[1]
+            words = -(-width // 4)  # Each hash gives four 16-bit draws.
+            counters = self._counters[:, None] * words + np.arange(words)
+            draws = random_bits(counters, "unknown", self._seed, part, field).view(np.uint16)
+            values[(draws[:, :width] < self._threshold) & (values != PADDING)] = UNKNOWN

@@ -1,0 +1,44 @@
+"""Folders that are built once, named by what shaped them, and never seen half-built."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+
+def cache_root(cache_dir: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bst_jax"
+    return Path(cache_dir or os.environ.get("BST_JAX_CACHE") or default).expanduser().absolute()
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:
+    # The code is part of the key, so that editing it never serves a stale folder.
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    folder = parent / digest([key, code])
+    if folder.is_dir():
+        return folder
+    parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder

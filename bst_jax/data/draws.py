@@ -1,0 +1,49 @@
+"""Stateless randomness and search over arrays.
+
+A draw is a hash of its seed and its own counter. So it is the same whichever host asks for it,
+in whatever order, and a resumed run needs no generator's state.
+"""
+
+import hashlib
+
+import numpy as np
+
+
+def random_bits(counters: np.ndarray, *stream: object) -> np.ndarray:
+    """SplitMix64's output at each counter, in the stream that the other arguments name."""
+    start = int.from_bytes(hashlib.sha256(" ".join(map(str, stream)).encode()).digest()[:8])
+    bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def shuffled(positions: np.ndarray, size: int, *stream: object) -> np.ndarray:
+    """The entries at `positions` of a random permutation of range(size), which is never stored.
+
+    A Feistel network permutes a power of four; values past `size` go through it again.
+    """
+    half = max(((size - 1).bit_length() + 1) // 2, 1)
+    values = positions.astype(np.int64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = np.divmod(values[pending], 1 << half)
+        for round_ in range(4):
+            noise = random_bits(right, *stream, round_) >> np.uint64(64 - half)
+            left, right = right, left ^ noise.astype(np.int64)
+        values[pending] = left << half | right
+        pending = pending[values[pending] >= size]
+    return values
+
+
+def first_not_below(
+    values: np.ndarray, start: np.ndarray, stop: np.ndarray, bound: np.ndarray
+) -> np.ndarray:
+    """For each sorted slice values[start:stop], the first position whose value is ≥ bound."""
+    low, high = start, stop
+    while (searching := low < high).any():
+        middle = (low + high) // 2
+        below = searching & (values.take(middle, mode="clip") < bound)
+        low, high = np.where(below, middle + 1, low), np.where(below, high, middle)
+    return low

@@ -1,0 +1,76 @@
+"""The features that a config declares, as `column[:kind][:width]` and `column*column[:width]`."""
+
+from dataclasses import dataclass
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.tables import plain_name
+from bst_jax.errors import UserError
+
+KINDS = ("categorical", "numeric", "multi")
+
+
+@dataclass(frozen=True)
+class Feature:
+    field: str  # its name in SQL, batches and parameters; never the user's text
+    column: str
+    scope: str  # user, item or context
+    key: str  # the config key that declares it
+    kind: str = "categorical"
+    width: int = 0  # 0: the model's default
+    in_token: bool = False
+
+
+@dataclass(frozen=True)
+class Cross:
+    field: str
+    parts: tuple[str, ...]  # fields
+    width: int
+
+
+def declared_features(data: ConfigDict) -> list[Feature]:
+    features: list[Feature] = []
+    in_token = {plain_name(str(name)) for name in data.features.token}
+    for scope in ("user", "item", "context"):
+        key = f"data.features.{scope}"
+        for declaration in data.features[scope]:
+            text, width = _split_width(str(declaration))
+            column, _, kind = text.partition(":")
+            if kind and kind not in KINDS:
+                raise UserError(
+                    f"{key} has {declaration!r}. Write column[:kind][:width], where kind is one "
+                    f"of: {', '.join(KINDS)}."
+                )
+            field, token = f"feature_{len(features)}", plain_name(column) in in_token
+            features.append(Feature(field, column, scope, key, kind or KINDS[0], width, token))
+    if stray := in_token - {plain_name(f.column) for f in features if f.kind != "multi"}:
+        raise UserError(
+            f"data.features.token names {stray.pop()!r}. Declare it as a categorical or numeric "
+            "feature in data.features.item or data.features.context too."
+        )
+    return features
+
+
+def declared_crosses(data: ConfigDict, has_category: bool) -> list[Cross]:
+    columns = {data.columns[role]: role for role in ("user", "item")}
+    if has_category:
+        columns |= {data.columns.category: "category", "category": "category"}
+    columns |= {"user": "user", "item": "item"}
+    columns |= {f.column: f.field for f in declared_features(data) if f.kind != "multi"}
+    fields = {plain_name(column): field for column, field in columns.items()}
+    crosses = []
+    for number, declaration in enumerate(data.features.crosses):
+        text, width = _split_width(str(declaration))
+        names = [plain_name(name) for name in text.split("*")]
+        if len(names) < 2 or not all(name in fields for name in names):
+            raise UserError(
+                f"data.features.crosses has {declaration!r}. Join with * two or more of: "
+                f"{', '.join(columns)}."
+            )
+        crosses.append(Cross(f"cross_{number}", tuple(fields[name] for name in names), width))
+    return crosses
+
+
+def _split_width(declaration: str) -> tuple[str, int]:
+    text, colon, width = declaration.rpartition(":")
+    return (text, int(width)) if colon and width.isdecimal() else (declaration, 0)

@@ -1,0 +1,27 @@
+"""KuaiRand-Pure (Gao et al., CIKM 2022): was a video clicked?
+
+python -m bst_jax.main --config=configs/kuairand.py --config.data.path=KuaiRand-Pure
+"""
+
+from ml_collections import ConfigDict
+
+from bst_jax.config.defaults import default_config, with_recipe
+
+
+def get_config(recipe: str = "") -> ConfigDict:
+    config = default_config()
+    data = config.data
+    data.layout = "kuairand"
+    data.columns.item = "video_id"
+    data.columns.category = "first_tag"
+    data.columns.timestamp = "time_ms"
+    data.columns.label = "is_click"
+    data.split.valid_start = "2022-05-05T00:00+08:00"
+    data.split.test_start = "2022-05-07T00:00+08:00"
+    # Play time and the other reactions are outcomes of an impression: they would leak its label.
+    data.features.user = ("user_active_degree", "register_days_range")
+    data.features.item = ("author_id", "duration_ms:numeric")
+    data.features.context = ("tab",)
+    data.features.crosses = ("user_active_degree*category",)
+    config.model.embed_crosses = False
+    return with_recipe(config, recipe)

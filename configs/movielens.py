@@ -1,0 +1,21 @@
+"""MovieLens 100K (Harper and Konstan, 2015): was a film rated 4 or more?
+
+python -m bst_jax.main --config=configs/movielens.py --config.data.path=ml-100k
+"""
+
+from ml_collections import ConfigDict
+
+from bst_jax.config.defaults import default_config, with_recipe
+
+
+def get_config(recipe: str = "") -> ConfigDict:
+    config = default_config()
+    data = config.data
+    data.layout = "movielens"
+    data.columns.category = "first_genre"
+    data.columns.label = data.columns.action = "rating"
+    data.label.threshold = 4.0
+    data.features.user = ("age:numeric", "gender", "occupation")
+    data.features.crosses = ("gender*category", "age*item")
+    config.model.embed_crosses = False
+    return with_recipe(config, recipe)
