@@ -1,0 +1,47 @@
+"""Exact metrics over a whole split."""
+
+import numpy as np
+from scipy.special import expit
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive outscores a negative, ties counting half. NaN with one class."""
+    return float(group_aucs(labels, scores, np.zeros(len(labels), np.int8))[0][0])
+
+
+def group_aucs(
+    labels: np.ndarray, scores: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The AUC (NaN with one class) and the number of rows of each group, in sorted order."""
+    order = np.lexsort((scores, groups))
+    labels, scores, groups = labels[order], scores[order], groups[order]
+    new_group = np.r_[True, groups[1:] != groups[:-1]]
+    ties = np.flatnonzero(new_group | np.r_[True, scores[1:] != scores[:-1]])
+    starts = np.flatnonzero(new_group)
+    rows, tied = np.diff(starts, append=len(labels)), np.diff(ties, append=len(labels))
+    ranks = np.repeat(ties + (tied + 1) / 2, tied) - np.repeat(starts, rows)
+    positives = np.add.reduceat(labels, starts, dtype=np.float64)
+    wins = np.add.reduceat(ranks * labels, starts) - positives * (positives + 1) / 2
+    pairs = positives * (rows - positives)
+    return np.divide(wins, pairs, out=np.full(len(rows), np.nan), where=pairs > 0), rows
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    return expit(logits.astype(np.float64))
+
+
+def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
+    """gAUC is the mean of users' AUCs, weighted by their rows. It skips one-class users."""
+    scores = probabilities(logits)
+    user_aucs, rows = group_aucs(labels, scores, users)
+    both = ~np.isnan(user_aucs)
+    signed = np.where(labels, -logits, logits).astype(np.float64)
+    return {
+        "auc": auc(labels, scores),
+        "gauc": float(np.average(user_aucs[both], weights=rows[both])) if both.any() else None,
+        "logloss": float(np.logaddexp(0, signed).mean()),
+        "calibration": float(scores.mean() / labels.mean()),
+        "rows": len(labels),
+        "gauc_users": int(both.sum()),
+        "gauc_skipped_users": int((~both).sum()),
+    }

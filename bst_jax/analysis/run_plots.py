@@ -1,0 +1,74 @@
+"""The figures of a run's report."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from bst_jax.analysis.metrics import auc, group_aucs
+from bst_jax.analysis.pages import BLUE, GREEN, GREY, ORANGE, new_axes
+
+SCORERS = {
+    "model": ("Model", BLUE),
+    "item_rate": ("Item's click rate", GREY),
+    "best_possible": ("Best possible", GREEN),
+}
+
+
+def loss_curves(losses: list[tuple[int, float]], evaluations: list[dict]) -> Axes:
+    axes = new_axes("Step", "Log loss")
+    axes.plot(*zip(*losses, strict=True), color=BLUE, linewidth=1, label="Training")
+    points = [(metrics["step"], metrics["logloss"]) for metrics in evaluations]
+    axes.plot(*zip(*points, strict=True), "o-", color=ORANGE, markersize=4, label="Validation")
+    axes.legend(frameon=False)
+    return axes
+
+
+def auc_curve(evaluations: list[dict], best_step: int) -> Axes:
+    axes = new_axes("Step", "Validation AUC")
+    points = [(metrics["step"], metrics["auc"]) for metrics in evaluations]
+    axes.plot(*zip(*points, strict=True), "o-", color=ORANGE, markersize=4)
+    axes.axvline(best_step, color=GREY, linestyle="--", label="Chosen weights")
+    axes.legend(frameon=False)
+    return axes
+
+
+def roc(labels: np.ndarray, scores: dict[str, np.ndarray]) -> Axes:
+    axes = new_axes("False positive rate", "True positive rate")
+    axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=1)
+    for key, values in scores.items():
+        cuts = np.r_[-np.inf, np.quantile(values, np.linspace(0, 1, 201), method="lower")]
+        rates = [
+            1
+            - np.searchsorted(np.sort(values[labels == label]), cuts, "right")
+            / (labels == label).sum()
+            for label in (0, 1)
+        ]
+        name, color = SCORERS[key]
+        axes.plot(*rates, color=color, label=f"{name}: {auc(labels, values):.4f}")
+    axes.legend(frameon=False, loc="lower right")
+    return axes
+
+
+def calibration(labels: np.ndarray, scores: np.ndarray) -> Axes:
+    axes = new_axes("Mean score in a tenth of the rows", "Click rate")
+    bins = np.array_split(np.argsort(scores), min(10, len(scores)))
+    predicted, observed = ([values[rows].mean() for rows in bins] for values in (scores, labels))
+    top = max(*predicted, *observed)
+    axes.plot([0, top], [0, top], ":", color=GREY, linewidth=1)
+    axes.plot(predicted, observed, "o-", color=BLUE, markersize=4)
+    return axes
+
+
+def auc_by_history(labels: np.ndarray, scores: dict[str, np.ndarray], lengths: np.ndarray) -> Axes:
+    axes = new_axes("Events in the history, and rows", "AUC")
+    longest = lengths.max()
+    starts = np.unique([0, 1, *np.geomspace(1, max(longest, 1), 5).round().astype(int)])
+    groups = np.searchsorted(starts, lengths, "right") - 1
+    for key, values in scores.items():
+        aucs, rows = group_aucs(labels, values, groups)
+        name, color = SCORERS[key]
+        axes.plot(aucs, "o-", color=color, markersize=4, label=name)
+    ends = np.r_[starts[1:] - 1, longest]
+    spans = [f"{starts[g]}" + f"–{ends[g]}" * int(ends[g] > starts[g]) for g in np.unique(groups)]
+    axes.set_xticks(range(len(rows)), [f"{s}\n{n:,}" for s, n in zip(spans, rows, strict=True)])
+    axes.legend(frameon=False)
+    return axes

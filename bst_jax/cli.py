@@ -1,0 +1,71 @@
+"""What the commands share: `--config.KEY=VALUE` flags, logging, and errors without a traceback."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from absl import app, flags
+
+from bst_jax.errors import UserError
+
+Overrides = dict[str, str]
+
+
+def run_command(main: Callable[[Overrides], int | None]) -> None:
+    """Parses the absl flags, and hands the config's overrides to `main`."""
+    overrides, argv = _split_overrides(sys.argv)
+
+    def guarded(unparsed: list[str]) -> None:
+        _log_plainly()
+        try:
+            if unparsed[1:]:
+                raise UserError(
+                    f"Unexpected argument {unparsed[1]!r}. Write flags as --NAME=VALUE."
+                )
+            sys.exit(main(overrides))
+        except (UserError, OSError) as error:
+            sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            print("Interrupted. The same command goes on from here.", file=sys.stderr)
+            sys.exit(130)
+
+    app.run(guarded, argv, flags_parser=_parse_flags)
+
+
+def _parse_flags(argv: list[str]) -> list[str]:
+    try:
+        return flags.FLAGS(argv)
+    except flags.Error as error:
+        sys.exit(f"Error: {error}\nSee --help.")
+
+
+def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
+    """ml_collections' own flags cannot find shipped files, nor set a key that a sweep passes on."""
+    overrides, others, rest = {}, [], list(argv)
+    while rest:
+        argument = rest.pop(0)
+        if argument.startswith("--noconfig."):
+            overrides[argument.removeprefix("--noconfig.")] = "False"
+        elif argument.startswith("--config."):
+            key, equals, value = argument.removeprefix("--config.").partition("=")
+            if not equals:
+                value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
+            overrides[key] = value
+        else:
+            others.append(argument)
+    return overrides, others
+
+
+def _log_plainly() -> None:
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save.
+    logger = logging.getLogger("bst_jax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def format_table(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,31 @@
+"""Trains and evaluates a model.
+
+python -m bst_jax.main --config=configs/base.py [--workdir=DIR] [--config.KEY=VALUE ...]
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from bst_jax import cli
+from bst_jax.analysis.run_report import metric_rows
+from bst_jax.config.files import load_config, split_name
+from bst_jax.data.cache import digest
+from bst_jax.run import train_and_evaluate
+
+_CONFIG = flags.DEFINE_string("config", "configs/base.py", "FILE.py, or FILE.py:RECIPE.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "Default: runs/<config>-<hash of its settings>.")
+
+
+def main(overrides: cli.Overrides) -> None:
+    config = load_config(_CONFIG.value, overrides)
+    name = f"{split_name(_CONFIG.value)[0].stem}-{digest(config.to_dict())[:8]}"
+    workdir = Path(_WORKDIR.value or f"runs/{name}")
+    metrics = train_and_evaluate(config, workdir)
+    print(f"\n{cli.format_table(metric_rows(metrics))}\n")
+    print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
+    print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
+
+
+if __name__ == "__main__":
+    cli.run_command(main)

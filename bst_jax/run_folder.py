@@ -1,0 +1,80 @@
+"""A run's folder: whose it is, and whether a command may go on with it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from ml_collections import ConfigDict
+
+from bst_jax.config.overrides import flatten
+from bst_jax.errors import UserError
+from bst_jax.files import read_json, write_json
+
+FORMAT_VERSION = 1
+OUTPUTS = ("config.json", "metrics.json", "predictions.parquet", "report.html", "checkpoints")
+# These change where things are and how work is cut up, but no result.
+NEUTRAL_KEYS = (
+    "data.path",
+    "data.users_path",
+    "data.items_path",
+    "data.cache_dir",
+    "train.checkpoint_every_steps",
+)
+_LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees this lock when its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"{folder} is in use by another process. Give another --workdir.") from None
+    with lock:
+        yield
+
+
+def check_version(stamp: Path, known: int) -> dict:
+    facts = read_json(stamp)
+    if facts["format_version"] > known:
+        raise UserError(
+            f"{stamp.parent} has format version {facts['format_version']}, and this bst_jax knows "
+            f"versions up to {known}. Upgrade bst_jax."
+        )
+    return facts
+
+
+def claim(folder: Path, config: ConfigDict, data_digest: str) -> bool:
+    """Readies the folder for this run. Returns whether it holds the finished run already."""
+    stamp = folder / "run.json"
+    if not stamp.exists():
+        if taken := [name for name in OUTPUTS if (folder / name).exists()]:
+            raise UserError(
+                f"{folder} is no run's folder, yet has {taken[0]}. Give another --workdir."
+            )
+    elif (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]")):
+        if check_version(stamp, FORMAT_VERSION)["data"] != data_digest:
+            raise UserError(
+                f"{folder} holds a run on data that has changed since. Give another --workdir."
+            )
+        if not _extends(folder, config) and (folder / "metrics.json").exists():
+            return True
+        (folder / "metrics.json").unlink(missing_ok=True)  # It marks a finished run.
+    write_json(stamp, {"format_version": FORMAT_VERSION, "data": data_digest})
+    write_json(folder / "config.json", config.to_dict())
+    return False
+
+
+def _extends(folder: Path, config: ConfigDict) -> bool:
+    """Whether the config asks more of the folder's run. Raises if it is another run's config."""
+    old, new = flatten(read_json(folder / "config.json")), flatten(config)
+    changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
+    more = [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
+    more += ["train.evaluate_test"] * new["train.evaluate_test"]
+    if conflicts := [key for key in changed if key not in more]:
+        lines = "".join(f"\n  {key}: was {old[key]!r}, now {new[key]!r}" for key in conflicts)
+        raise UserError(f"{folder} holds a run with other settings. Give another --workdir.{lines}")
+    return bool(changed)

@@ -1,0 +1,1 @@
+"""The training step, its devices, and the loop around it."""

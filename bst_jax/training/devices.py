@@ -1,0 +1,95 @@
+"""Placing arrays on the devices. This is the only module that calls `jax.pmap`.
+
+`pmap` takes arrays stacked by device. A split array gives each device a block of its rows; any
+other gives each device a copy. `split` arguments are trees of booleans that say which is which.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bst_jax.errors import UserError
+
+AXIS = "devices"
+Tree = Any
+
+
+def on_each_device(function: Callable, donate_first: bool = False) -> Callable:
+    return jax.pmap(function, AXIS, donate_argnums=(0,) if donate_first else ())
+
+
+def host_share(batch_size: int) -> slice:
+    """The rows of a global batch that this host's devices take."""
+    count = jax.device_count()
+    if batch_size % count:
+        raise UserError(
+            f"train.batch_size is {batch_size}, which {count} devices do not divide. "
+            f"Use a multiple of {count}, such as {batch_size - batch_size % count + count}."
+        )
+    first = jax.devices().index(jax.local_devices()[0])
+    return slice(
+        first * batch_size // count, (first + jax.local_device_count()) * batch_size // count
+    )
+
+
+def for_each_device(value: Any) -> np.ndarray:
+    return np.stack([value] * jax.local_device_count())
+
+
+def first_copy(stacked: jax.Array) -> np.ndarray:
+    return np.asarray(stacked.addressable_shards[0].data)[0]
+
+
+def stack(make_tree: Callable[..., Tree], split: Tree, *args: Any) -> Tree:
+    """`make_tree(*args)`, stacked by device. No device ever holds the whole of a split array."""
+    count = jax.device_count()
+
+    def by_device(array: jax.Array, is_split: bool) -> jax.Array:
+        if not is_split:
+            return jnp.broadcast_to(array, (count, *array.shape))
+        return jnp.pad(array, ((0, -len(array) % count), (0, 0))).reshape(count, -1, array.shape[1])
+
+    stacked = jax.jit(
+        lambda *args: jax.tree.map(by_device, make_tree(*args), split),
+        out_shardings=_sharding(True),
+    )(*args)
+    return multihost_utils.global_array_to_host_local_array(stacked, _mesh(), PartitionSpec(AXIS))
+
+
+def unstack(stacked: Tree, split: Tree) -> Tree:
+    """Global arrays without the device axis. Split ones stay split, and keep their padding."""
+
+    def whole(array: jax.Array, is_split: bool) -> jax.Array:
+        return array.reshape(-1, array.shape[2]) if is_split else array[0]
+
+    stacked = multihost_utils.host_local_array_to_global_array(
+        stacked, _mesh(), PartitionSpec(AXIS)
+    )
+    return jax.jit(
+        lambda tree: jax.tree.map(whole, tree, split), out_shardings=jax.tree.map(_sharding, split)
+    )(stacked)
+
+
+def unstacked_shapes(shapes: Tree, split: Tree) -> Tree:
+    """The shapes and shardings that `unstack` returns for a tree of these shapes."""
+
+    def placed(array: jax.ShapeDtypeStruct, is_split: bool) -> jax.ShapeDtypeStruct:
+        shape = array.shape
+        if is_split:
+            shape = (shape[0] + -shape[0] % jax.device_count(), shape[1])
+        return jax.ShapeDtypeStruct(shape, array.dtype, sharding=_sharding(is_split))
+
+    return jax.tree.map(placed, shapes, split)
+
+
+def _mesh() -> Mesh:
+    return Mesh(jax.devices(), (AXIS,))
+
+
+def _sharding(is_split: bool) -> NamedSharding:
+    return NamedSharding(_mesh(), PartitionSpec(AXIS) if is_split else PartitionSpec())

@@ -1,0 +1,64 @@
+"""Showing progress: a bar on a terminal, a line an evaluation, and TensorBoard scalars."""
+
+import logging
+import time
+from pathlib import Path
+from types import TracebackType
+
+from tensorboardX import SummaryWriter
+from tqdm import tqdm
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, folder: Path | None, step: int, last_step: int, batch_size: int) -> None:
+        """Without a folder it stays silent, as on every host but the first."""
+        self._board = folder and SummaryWriter(str(folder), purge_step=step + 1)
+        self._batch_size, self._last_step = batch_size, last_step
+        self._mark: tuple[int, float] | None = None
+        self._speed = 0.0
+        self._bar = tqdm(
+            total=last_step,
+            initial=step,
+            disable=None if folder and logger.isEnabledFor(logging.INFO) else True,
+            leave=False,
+            bar_format="{percentage:3.0f}% |{bar}| {n}/{total}{postfix}, {remaining} left",
+        )
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        self._bar.close()
+        if self._board:
+            self._board.close()
+
+    def trained(self, step: int, loss: float) -> None:
+        now = time.perf_counter()
+        # Timing starts after the first dispatch, which compiles.
+        first_step, start = self._mark = self._mark or (step, now)
+        if step > first_step:
+            self._speed = (step - first_step) * self._batch_size / (now - start)
+        self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed:,.0f} examples/s", refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def loss_point(self, step: int, loss: float) -> None:
+        self._scalars(step, "train", {"loss": loss, "examples_per_second": self._speed})
+
+    def evaluated(self, step: int, metrics: dict) -> None:
+        self._scalars(
+            step, "valid", {k: metrics[k] for k in ("auc", "gauc", "logloss", "calibration")}
+        )
+        self._mark = None
+        if self._board:
+            self._bar.clear()
+            logger.info(
+                "step %d/%d: validation AUC %.4f, log loss %.4f",
+                *(step, self._last_step, metrics["auc"], metrics["logloss"]),
+            )
+
+    def _scalars(self, step: int, group: str, values: dict[str, float | None]) -> None:
+        for name, value in values.items():
+            if self._board and value is not None:
+                self._board.add_scalar(f"{group}/{name}", value, step)

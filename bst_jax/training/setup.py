@@ -1,0 +1,80 @@
+"""From a config and its data to the model's spec and the steps."""
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.batches import Batcher
+from bst_jax.errors import UserError
+from bst_jax.model.click_model import ENCODERS
+from bst_jax.model.spec import ModelSpec, Table
+from bst_jax.training.optimizer import Optimizer
+from bst_jax.training.step import Steps
+
+WIDE_MODELS = ("wdl", "wdl_seq")
+
+
+def make_steps(config: ConfigDict, batcher: Batcher) -> Steps:
+    train, spec = config.train, model_spec(config.model, batcher)
+    accumulator = train.adagrad_accumulator
+    if accumulator is None:
+        accumulator = 0.1 / train.batch_size**2  # 0.1 on a summed loss; ours is a mean.
+    optimizer = Optimizer(
+        train.optimizer, train.learning_rate, accumulator, train.table_l2, train.average_decay
+    )
+    large = frozenset(table.name for table in spec.tables if table.rows > train.large_table_rows)
+    return Steps(spec, optimizer, train.table_update == "touched", large)
+
+
+def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
+    if model.name not in ENCODERS:
+        raise UserError(f"model.name cannot be {model.name!r}. Use one of: {', '.join(ENCODERS)}.")
+    store, reads_history = batcher.store, model.name != "wdl"
+    declared = [f for f in store.features if f.field not in ("category", "action")]
+    widths = {f.field: f.width or model.feature_dim for f in declared}
+
+    token = {"item": model.item_dim, "category": model.category_dim * store.has("category")}
+    if reads_history and model.position in ("gap", "index"):
+        token[model.position] = model.position_dim
+    if reads_history and "action" in batcher.token_fields:
+        token["action"] = model.action_dim
+    token |= {f.field: widths[f.field] for f in declared if f.in_token}
+    other = {"user": model.user_dim} | {
+        f.field: widths[f.field] for f in declared if not f.in_token
+    }
+    crosses = {cross.field: cross.width or model.feature_dim for cross in batcher.crosses}
+    wide = [
+        field
+        for field, width in (token | other | crosses).items()
+        if width and field not in ("gap", "index", "action") and model.name in WIDE_MODELS
+    ]
+
+    def tables(widths: dict[str, int], prefix: str = "", scale: float = 0.01) -> tuple[Table, ...]:
+        return tuple(
+            Table(prefix + field, field, batcher.table_rows(field), width, scale)
+            for field, width in widths.items()
+            if width
+        )
+
+    spec = ModelSpec(
+        name=model.name,
+        token_tables=tables(token),
+        # Crosses start at zero, so that combinations which training never saw score alike.
+        other_tables=tables(other) + (tables(crosses, scale=0.0) if model.embed_crosses else ()),
+        wide_tables=tables(dict.fromkeys(wide, 1), "wide_", scale=0.0),
+        sinusoid_dim=model.position_dim if reads_history and model.position == "sinusoid" else 0,
+        num_blocks=model.num_blocks,
+        num_heads=model.num_heads,
+        ffn_dim=model.ffn_dim,
+        readout=model.readout,
+        mlp_dims=model.mlp_dims,
+        dropout_rate=model.dropout_rate,
+        mlp_dropout=model.mlp_dropout,
+        dtype=model.dtype,
+    )
+    if spec.name == "bst" and spec.token_dim % spec.num_heads:
+        parts = ", ".join(f"{table.name} {table.width}" for table in spec.token_tables)
+        heads = [str(h) for h in range(1, 17) if spec.token_dim % h == 0]
+        raise UserError(
+            f"model.num_heads is {spec.num_heads}, which does not divide the token's width of "
+            f"{spec.token_dim} ({parts}). Use {', '.join(heads)} heads, or change model.item_dim."
+        )
+    return spec

@@ -1,0 +1,104 @@
+"""The training and scoring steps, as pure functions of one device's share."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bst_jax.batch import Batch
+from bst_jax.model.click_model import ClickModel, Network, cross_entropy
+from bst_jax.model.embedding import Lookups, table_ids
+from bst_jax.model.spec import ModelSpec
+from bst_jax.training import tables
+from bst_jax.training.devices import AXIS
+from bst_jax.training.optimizer import Optimizer, Weights
+
+Params = dict[str, Any]  # ClickModel's: {"network": ..., "tables": {name: rows}}
+
+
+class State(NamedTuple):
+    step: jax.Array
+    network: Weights
+    tables: dict[str, Weights]
+
+    def params(self) -> Params:
+        """The parameters that score: the average of the weights, where there is one."""
+        rows = {name: table.for_scoring() for name, table in self.tables.items()}
+        return {"network": self.network.for_scoring(), "tables": rows}
+
+
+@dataclass(frozen=True)
+class Steps:
+    spec: ModelSpec
+    optimizer: Optimizer
+    touched_only: bool
+    large_tables: frozenset[str]
+
+    def init(self, key: jax.Array, batch: Batch) -> State:
+        params = ClickModel(self.spec).init(key, batch)["params"]
+        rows = {name: self.optimizer.init(table) for name, table in params["tables"].items()}
+        return State(jnp.int32(0), self.optimizer.init(params["network"]), rows)
+
+    def train(
+        self, state: State, batch: Batch, labels: jax.Array, key: jax.Array
+    ) -> tuple[State, jax.Array]:
+        key = jax.random.fold_in(jax.random.fold_in(key, state.step), lax.axis_index(AXIS))
+        ids = table_ids(self.spec, batch)
+        rows = self._read({name: table.value for name, table in state.tables.items()}, ids)
+
+        def loss_share(params: Any, rows: Lookups) -> jax.Array:
+            logits: Any = Network(self.spec).apply(
+                {"params": params}, rows, batch, train=True, rngs={"dropout": key}
+            )
+            return cross_entropy(logits, labels) / lax.axis_size(AXIS)
+
+        # Gradients are taken for the gathered rows, not for whole tables.
+        loss, (gradient, row_gradients) = jax.value_and_grad(loss_share, (0, 1))(
+            state.network.value, rows
+        )
+        network = self.optimizer.update(state.network, lax.psum(gradient, AXIS), state.step)
+        update = partial(self.optimizer.update_rows, step=state.step)
+        new_tables = {
+            name: tables.update_table(
+                table,
+                ids[name],
+                row_gradients[name],
+                update,
+                large=name in self.large_tables,
+                touched_only=self.touched_only,
+            )
+            for name, table in state.tables.items()
+        }
+        return State(state.step + 1, network, new_tables), lax.psum(loss, AXIS)
+
+    def train_many(
+        self, state: State, batches: Batch, labels: jax.Array, count: jax.Array, key: jax.Array
+    ) -> tuple[State, jax.Array]:
+        """Trains on the first `count` of the stacked batches. Returns their mean loss."""
+
+        def one(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, loss = self.train(
+                carry[0], jax.tree.map(lambda x: x[i], batches), labels[i], key
+            )
+            return state, carry[1] + loss
+
+        state, total = lax.fori_loop(0, count, one, (state, jnp.float32(0)))
+        return state, total / count
+
+    def score(self, params: Params, batch: Batch) -> jax.Array:
+        """The logits of all devices' shares."""
+        rows = self._read(params["tables"], table_ids(self.spec, batch))
+        logits = Network(self.spec).apply({"params": params["network"]}, rows, batch)
+        return lax.all_gather(logits, AXIS, tiled=True)
+
+    def _read(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:
+        return {
+            name: {
+                part: tables.read_rows(values[name], at, name in self.large_tables)
+                for part, at in parts.items()
+            }
+            for name, parts in ids.items()
+        }
