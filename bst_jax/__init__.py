@@ -1,1 +1,8 @@
-"""The Behavior Sequence Transformer in JAX and Flax."""
+"""The Behavior Sequence Transformer in JAX and Flax. The names here are the public API."""
+
+from bst_jax.config.defaults import default_config, with_recipe
+from bst_jax.config.files import load_config
+from bst_jax.errors import UserError
+from bst_jax.run import train_and_evaluate
+
+__all__ = ["UserError", "default_config", "load_config", "train_and_evaluate", "with_recipe"]

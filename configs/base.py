@@ -5,7 +5,7 @@ python -m bst_jax.main --config=configs/base.py
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.defaults import default_config, with_recipe
+from bst_jax import default_config, with_recipe
 
 
 def get_config(recipe: str = "") -> ConfigDict:

@@ -149,10 +149,13 @@ def refuse_unread_lines(db: Connection) -> None:
     """Raises if a read so far has skipped a line that holds anything."""
     if not first_row(db, "FROM duckdb_tables() WHERE table_name = 'reject_errors'"):
         return
-    rejected = first_row(db, f"""
+    rejected = first_row(
+        db,
+        f"""
         SELECT file_path, line, csv_line, error_type, error_message
         FROM reject_errors JOIN reject_scans USING (scan_id, file_id)
-        WHERE NOT regexp_full_match(csv_line, '[\\s\\x1a"{SEPARATORS}]*') ORDER BY line LIMIT 1""")
+        WHERE NOT regexp_full_match(csv_line, '[\\s\\x1a"{SEPARATORS}]*') ORDER BY line LIMIT 1""",
+    )
     if not rejected:
         return
     path, line, text, kind, message = rejected

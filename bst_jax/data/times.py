@@ -28,7 +28,7 @@ def detect_format(db: Connection, relation: str, column: str, where: str) -> str
             f"{where} has times such as {example!r}, which can be read in two ways. "
             f"Set data.time_format, for example to {hint}."
         )
-    return _unit_of(size) if numbers * 2 > rows else "iso"
+    return _unit_of(size) if numbers * 2 >= max(rows, 1) else "iso"
 
 
 def _unit_of(size: float) -> str:

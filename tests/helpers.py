@@ -1,0 +1,105 @@
+"""Small logs, configs and commands for the tests."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pyarrow.parquet as pq
+
+from bst_jax.config.files import load_config
+from bst_jax.data.batches import Batcher
+from bst_jax.data.examples import Split
+from bst_jax.data.prepare import prepare_store
+
+ROOT = Path(__file__).parent.parent
+START = 1_700_000_000
+TINY = {
+    "data.max_history": 5,
+    "model.mlp_dims": (8,),
+    "model.num_heads": 2,
+    "model.item_dim": 4,
+    "model.category_dim": 4,
+    "model.position_dim": 2,
+    "model.action_dim": 2,
+    "train.batch_size": 32,
+    "train.num_epochs": 1,
+}
+TINY_SHOP = TINY | {"data.shop.users": 60, "data.shop.events_per_user": 15}
+
+
+def random_events(rows=400, users=20, items=60, seed=0, labels=True):
+    rng = np.random.default_rng(seed)
+    events = []
+    for time in START + 60 * rng.permutation(rows):
+        item = rng.integers(items)
+        event = {"user_id": f"u{rng.integers(users)}", "item_id": f"i{item}"}
+        event |= {"category": f"c{item % 5}", "timestamp": int(time)}
+        events.append(event | ({"label": int(rng.integers(2))} if labels else {}))
+    return events
+
+
+def write_csv(path, rows, **dialect):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0], **{"lineterminator": "\n"} | dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def log_config(path, overrides=None):
+    return load_config("configs/log.py", TINY | {"data.path": str(path)} | (overrides or {}))
+
+
+def shop_config(overrides=None):
+    return load_config("configs/base.py", TINY_SHOP | (overrides or {}))
+
+
+def whole_split(config, name):
+    """(store, examples, batch) of all the split's rows."""
+    store = prepare_store(config.data)
+    examples = Split(store, name, config.data.num_negatives).all()
+    return store, examples, Batcher(store, config.data).gather(examples)
+
+
+def all_batches(config):
+    """All that a model could learn from the log."""
+    parts = [whole_split(config, name)[1:] for name in ("train", "valid", "test")]
+    return [(examples.labels, batch) for examples, batch in parts]
+
+
+def assert_trees_equal(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def assert_trees_close(actual, expected, atol=1e-5):
+    jax.tree.map(lambda a, e: np.testing.assert_allclose(a, e, 1e-4, atol), actual, expected)
+
+
+def scores_in(workdir):
+    return pq.read_table(workdir / "predictions.parquet")["score"].to_numpy()
+
+
+def as_flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def start(module, *arguments, cwd=ROOT, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """The output of a command that ends with this status."""
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == status, output
+    return output

@@ -1,0 +1,79 @@
+"""The models' formulas in float64 NumPy, an example at a time. Padding is cut, not masked."""
+
+import numpy as np
+
+
+def leaky_relu(x):
+    return np.where(x > 0, x, 0.01 * x)
+
+
+def dense(p, x):
+    return x @ p["kernel"] + p["bias"]
+
+
+def layer_norm(p, x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-6) * p["scale"] + p["bias"]
+
+
+def mlp(p, x):
+    for layer in range(len(p) - 1):
+        x = leaky_relu(dense(p[f"hidden_{layer}"], x))
+    return dense(p["output"], x)[..., 0]
+
+
+def multi_head(p, s, num_heads):
+    heads = []
+    projected = [np.split(s @ p[name], num_heads, -1) for name in ("query", "key", "value")]
+    for q, k, v in zip(*projected, strict=True):
+        weights = np.exp(q @ k.T / np.sqrt(q.shape[1]))
+        heads.append(weights / weights.sum(1, keepdims=True) @ v)
+    return np.concatenate(heads, -1) @ p["output"]
+
+
+def block(p, s, num_heads):
+    s = layer_norm(p["attention_norm"], s + multi_head(p["attention"], s, num_heads))
+    return layer_norm(p["ffn_norm"], s + dense(p["ffn_out"], leaky_relu(dense(p["ffn_in"], s))))
+
+
+def encode(spec, p, tokens, slots):
+    history, target = tokens[:-1], tokens[-1]
+    if spec.name == "wdl":
+        return target
+    if spec.name == "wdl_seq":
+        return np.r_[history.sum(0) / max(len(history), 1), target]
+    if spec.name == "din":
+        weighted = [mlp(p["activation"], np.r_[s, target, s * target]) * s for s in history]
+        return np.r_[sum(weighted, 0 * target), target]
+    for i in range(spec.num_blocks):
+        tokens = block(p[f"block_{i}"], tokens, spec.num_heads)
+    flat = np.pad(tokens, ((slots - len(tokens), 0), (0, 0))).ravel()
+    return {"target": tokens[-1], "mean": tokens.mean(0), "flatten": flat}[spec.readout]
+
+
+def logit(spec, params, batch, row):
+    def feature(table):
+        ids = [i for i in batch.target[table.field][row] if i]
+        return params["tables"][table.name][ids].sum(0) / max(len(ids), 1)
+
+    parts = []
+    for table in spec.token_tables:
+        past = batch.history[table.field][row][batch.mask[row]]
+        parts.append(params["tables"][table.name][np.r_[past, batch.target[table.field][row]]])
+    back = np.arange(len(parts[0]))[::-1, None]
+    for i in range(spec.sinusoid_dim):
+        parts.append((np.sin, np.cos)[i % 2](back / 10_000 ** ((i - i % 2) / spec.sinusoid_dim)))
+
+    network = params["network"]
+    encoded = encode(spec, network.get("encoder"), np.hstack(parts), batch.mask.shape[1] + 1)
+    deep = mlp(network["mlp"], np.hstack([encoded, *map(feature, spec.other_tables)]))
+    return deep + sum(feature(table)[0] for table in spec.wide_tables)
+
+
+def logits(spec, params, batch):
+    return np.array([logit(spec, params, batch, row) for row in range(len(batch.mask))])
+
+
+def loss(spec, params, batch, labels):
+    p = 1 / (1 + np.exp(-logits(spec, params, batch)))
+    return -np.mean(labels * np.log(p) + (1 - labels) * np.log(1 - p))

@@ -1,0 +1,74 @@
+import re
+
+import pytest
+
+from bst_jax.config.defaults import default_config
+from bst_jax.config.files import load_config
+from bst_jax.config.overrides import flatten
+from bst_jax.data.prepare import prepare_store
+from bst_jax.errors import UserError
+from bst_jax.training.trainer import Trainer
+from tests.helpers import ROOT, shop_config
+
+
+@pytest.mark.parametrize("name", [path.name for path in (ROOT / "configs").glob("*.py")])
+def test_every_shipped_config_has_the_paper_recipe(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config(f"configs/{name}").train.optimizer == "adam"
+    paper = load_config(f"configs/{name}:paper")
+    assert (paper.model.num_heads, paper.model.mlp_dims) == (8, (1024, 512, 256))
+    assert (paper.train.optimizer, paper.train.table_update) == ("adagrad", "touched")
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("model.mlp_dims", "(64, 32)", (64, 32)),
+        ("model.mlp_dims", "64,32", (64, 32)),
+        ("model.mlp_dims", "[64]", (64,)),
+        ("data.features.item", "price:numeric, shop", ("price:numeric", "shop")),
+        ("data.label.positive_values", "007", ("007",)),
+        ("train.evaluate_test", "False", False),
+        ("train.learning_rate", "1", 1.0),
+        ("data.label.threshold", "3.5", 3.5),
+        ("data.columns.user", "007", "007"),
+    ],
+)
+def test_overrides_take_the_keys_type(key, text, value):
+    assert flatten(load_config("base.py", {key: text}))[key] == value
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            {"model.num_block": 2},
+            "Unknown config key model.num_block. Did you mean model.num_blocks",
+        ),
+        ({"model.num_blocks": "two"}, "model.num_blocks cannot be 'two'"),
+        ({"model.num_blocks": 0}, "model.num_blocks is 0"),
+        ({"model.num_heads": 5}, "model.num_heads is 5, which does not divide .* 12"),
+        ({"model.name": "lstm"}, "model.name cannot be 'lstm'. Use one of: bst"),
+        ({"model.readout": "max"}, "model.readout cannot be 'max'"),
+        ({"model.dropout_rate": 1}, "model.dropout_rate is 1"),
+        ({"data.split.test_fraction": 0.95}, "no rows for training"),
+        ({"data.features.user": "age:number"}, "data.features.user has 'age:number'"),
+        ({"data.features.crosses": "age*height"}, "data.features.crosses has"),
+    ],
+)
+def test_bad_settings_name_their_key(overrides, message):
+    with pytest.raises(UserError, match=message):
+        config = shop_config(overrides)
+        Trainer(config, prepare_store(config.data))
+
+
+def test_unknown_files_and_recipes_are_named():
+    with pytest.raises(UserError, match="Unknown recipe 'fast'"):
+        load_config("configs/base.py:fast")
+    with pytest.raises(UserError, match=r"No config file nope.py.*configs/base.py"):
+        load_config("nope.py")
+
+
+def test_the_docs_explain_every_key():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text()))
+    assert set(flatten(default_config())) <= documented

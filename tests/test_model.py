@@ -1,0 +1,162 @@
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+
+from bst_jax.batch import FIRST_CODE, Batch
+from bst_jax.data.batches import Batcher
+from bst_jax.model.click_model import ClickModel, cross_entropy
+from bst_jax.model.layers import Dropout, keep_mask
+from bst_jax.training.setup import model_spec
+from tests import oracle
+from tests.helpers import shop_config, whole_split
+
+VARIANTS = {
+    "bst": {},
+    "deep": {"num_blocks": 3, "num_heads": 4, "ffn_dim": 5, "position": "index", "user_dim": 3},
+    "flatten": {"readout": "flatten", "position": "sinusoid", "num_heads": 3},
+    "mean": {"readout": "mean", "position": "none", "num_blocks": 2, "num_heads": 1},
+    "wdl": {"name": "wdl"},
+    "wdl_seq": {"name": "wdl_seq"},
+    "din": {"name": "din"},
+}
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+
+
+class Case:
+    """A model with random weights, and a batch whose histories run from empty to full."""
+
+    def __init__(self, options):
+        config = shop_config({f"model.{key}": value for key, value in options.items()})
+        store, examples, batch = whole_split(config, "train")
+        self.batch, self.labels = jax.tree.map(lambda x: x[:10], (batch, examples.labels * 1.0))
+        self.spec = model_spec(config.model, Batcher(store, config.data))
+        model = ClickModel(self.spec)
+        shapes = jax.eval_shape(model.init, jax.random.key(0), self.batch)["params"]
+        rng = np.random.default_rng(0)
+        self.params = jax.tree.map(lambda s: rng.normal(0, 0.4, s.shape), shapes)
+
+        def loss(params, batch):
+            logits = model.apply({"params": params}, batch)
+            return cross_entropy(logits, self.labels), logits
+
+        self._run = jax.jit(jax.grad(loss, has_aux=True))
+
+    def gradients(self, batch):
+        return self._run(self.params, batch)[0]
+
+    def logits(self, batch):
+        return np.asarray(self._run(self.params, batch)[1])
+
+    def edited(self):
+        return jax.tree.map(np.copy, self.batch)
+
+
+@cache
+def case_of(variant):
+    return Case(VARIANTS[variant])
+
+
+@every_variant
+def test_scores_match_the_oracle(variant):
+    case = case_of(variant)
+    assert {0, 1, 5} <= set(case.batch.mask.sum(1))
+    expected = oracle.logits(case.spec, case.params, case.batch)
+    np.testing.assert_allclose(case.logits(case.batch), expected, atol=2e-5)
+
+
+@every_variant
+def test_every_parameter_has_the_oracles_gradient(variant):
+    case, rng = case_of(variant), np.random.default_rng(1)
+    gradients = jax.tree.leaves(case.gradients(case.batch))
+    leaves, structure = jax.tree.flatten(case.params)
+    for index, gradient in enumerate(gradients):
+        direction = rng.normal(size=gradient.shape)
+        ends = []
+        for step in (1e-6, -1e-6):
+            moved = [
+                leaf + step * direction if i == index else leaf for i, leaf in enumerate(leaves)
+            ]
+            ends.append(oracle.loss(case.spec, structure.unflatten(moved), case.batch, case.labels))
+        slope = (ends[0] - ends[1]) / 2e-6
+        assert np.abs(gradient).max() > 0
+        assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-3, abs=1e-5)
+
+
+@every_variant
+def test_padding_and_batch_mates_change_no_score(variant):
+    case = case_of(variant)
+    batch = case.edited()
+    for codes in batch.history.values():
+        codes[~batch.mask] = FIRST_CODE + 1
+    np.testing.assert_allclose(case.logits(batch), case.logits(case.batch), atol=1e-6)
+    others = jax.tree.map(lambda x: x[[2] + [7] * 9], case.batch)
+    assert case.logits(others)[0] == pytest.approx(case.logits(case.batch)[2], abs=1e-5)
+
+
+@pytest.mark.parametrize("field", ["item", "category", "gap", "action"])
+@pytest.mark.parametrize("variant", ["bst", "wdl_seq", "din"])
+def test_each_part_of_each_event_reaches_the_score(variant, field):
+    case = case_of(variant)
+    assert case.batch.mask[6].all()
+    for slot in range(5):
+        batch = case.edited()
+        batch.history[field][6, slot] = FIRST_CODE + (batch.history[field][6, slot] == FIRST_CODE)
+        assert abs(case.logits(batch)[6] - case.logits(case.batch)[6]) > 1e-6
+
+
+@every_variant
+def test_empty_histories_and_lists_stay_finite(variant):
+    case = case_of(variant)
+    batch = case.edited()
+    for array in (batch.mask, *batch.history.values(), batch.target["feature_4"]):
+        array[:] = 0
+    assert np.isfinite(case.logits(batch)).all()
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(case.gradients(batch)))
+
+
+@every_variant
+def test_one_history_can_serve_all_targets(variant):
+    case = case_of(variant)
+
+    def with_history(rows):
+        history, mask = jax.tree.map(lambda x: x[rows], (case.batch.history, case.batch.mask))
+        return Batch(history, case.batch.target, mask)
+
+    shared = jax.jit(ClickModel(case.spec).apply)({"params": case.params}, with_history([3]))
+    expected = oracle.logits(case.spec, case.params, with_history([3] * 10))
+    np.testing.assert_allclose(shared, expected, atol=2e-5)
+
+
+def test_wide_part_covers_ids_features_and_crosses():
+    fields = {table.field for table in case_of("wdl").spec.wide_tables}
+    assert {"item", "category", "feature_0", "feature_4", "cross_0"} <= fields
+    assert not case_of("bst").spec.wide_tables
+
+
+def test_features_have_their_own_widths():
+    widths = {table.name: table.width for table in case_of("bst").spec.other_tables}
+    assert (widths["feature_0"], widths["feature_1"]) == (8, 4)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.2, 0.5])
+def test_dropout_bits_have_their_rate_and_are_independent(rate):
+    keys = [jax.random.fold_in(jax.random.key(0), step) for step in range(2)]
+    first, second = (~np.asarray(keep_mask(key, (2048, 256), rate)).ravel() for key in keys)
+    noise = 4.5 / np.sqrt(first.size)
+    assert abs(first.mean() - rate) < noise * np.sqrt(rate * (1 - rate))
+    lags = (1, 2, 3, 16, 96, 255, 256, 512, 2016, 65536)
+    for other in [second, *(np.roll(first, lag) for lag in lags)]:
+        assert abs(np.corrcoef(first, other)[0, 1]) < noise
+    for axis, count in ((0, 2048), (1, 256)):
+        spread = first.reshape(2048, 256).sum(axis).var()
+        assert spread == pytest.approx(count * rate * (1 - rate), rel=0.3)
+
+
+def test_dropout_keeps_the_mean_and_rests_in_scoring():
+    ones, rngs = np.ones((200, 200), np.float32), {"dropout": jax.random.key(0)}
+    dropped = Dropout(0.2).apply({}, ones, True, rngs=rngs)
+    assert set(np.unique(dropped)) == {0, 1.25}
+    assert dropped.mean() == pytest.approx(1, abs=0.01)
+    assert (Dropout(0.2).apply({}, ones, False) == 1).all()

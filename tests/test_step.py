@@ -1,0 +1,78 @@
+"""The fast step against a plain one: whole-table gradients and NumPy updates."""
+
+import jax
+import numpy as np
+import pytest
+
+from bst_jax.data.prepare import prepare_store
+from bst_jax.model.click_model import ClickModel, cross_entropy
+from bst_jax.model.embedding import table_ids
+from bst_jax.training import devices
+from bst_jax.training.trainer import Trainer, copy_params
+from tests.helpers import assert_trees_close, shop_config
+
+STEPS = 5
+
+
+def plain_training(trainer, params, train, lazy):
+    spec = trainer.steps.spec
+    gradient_of = jax.jit(
+        jax.grad(lambda p, b, y: cross_entropy(ClickModel(spec).apply({"params": p}, b), y))
+    )
+    paths, structure = jax.tree.flatten_with_path(params)
+    start = 0.1 / train.batch_size**2 if train.optimizer == "adagrad" else 0.0
+    states = [[w.astype(float), 0 * w, 0 * w + start, w.astype(float)] for _, w in paths]
+    for step in range(STEPS):
+        batch, labels = trainer.stream.batches(step, 1)
+        gradients = gradient_of(structure.unflatten([s[0] for s in states]), batch, labels)
+        for (path, _), state, g in zip(paths, states, jax.tree.leaves(gradients), strict=True):
+            w, m, v, average = state
+            rows, g = slice(None), np.asarray(g, float)
+            if path[0].key == "tables":
+                g = g + train.table_l2 * w
+                if lazy:
+                    used = table_ids(spec, batch)[path[1].key].values()
+                    rows = np.unique(np.concatenate([ids.ravel() for ids in used]))
+            if train.optimizer == "adagrad":
+                v[rows] += g[rows] ** 2
+                change = g / np.sqrt(v)
+            else:
+                m[rows] = (0.9 * m + 0.1 * g)[rows]
+                v[rows] = (0.999 * v + 0.001 * g**2)[rows]
+                change = (
+                    m / (1 - 0.9 ** (step + 1)) / (np.sqrt(v / (1 - 0.999 ** (step + 1))) + 1e-8)
+                )
+            w[rows] -= train.learning_rate * change[rows]
+            decay = min(train.average_decay, (1 + step) / (10 + step))
+            average[rows] = (decay * average + (1 - decay) * w)[rows]
+    return structure.unflatten([state[3] for state in states])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "l2", "average", "table_update", "lazy"),
+    [
+        ("adagrad", 0.0, 0.0, "touched", False),  # which equals the dense update
+        ("adam", 1e-2, 0.3, "touched", True),
+        ("adam", 1e-2, 0.3, "dense", False),
+    ],
+)
+def test_step_matches_the_plain_one(optimizer, l2, average, table_update, lazy):
+    config = shop_config(
+        {
+            "model.dropout_rate": 0.0,
+            "model.user_dim": 3,
+            "train.optimizer": optimizer,
+            "train.table_l2": l2,
+            "train.average_decay": average,
+            "train.table_update": table_update,
+            "train.large_table_rows": 20,
+        }
+    )
+    trainer = Trainer(config, prepare_store(config.data))
+    assert 0 < len(trainer.steps.large_tables) < len(trainer.steps.spec.tables)
+    state = trainer.initial_state()
+    initial = jax.tree.map(devices.first_copy, copy_params(state))
+    state, _ = trainer.train(state, 0, 2)
+    state, _ = trainer.train(state, 2, STEPS - 2)
+    trained = jax.tree.map(devices.first_copy, copy_params(state))
+    assert_trees_close(trained, plain_training(trainer, initial, config.train, lazy), atol=2e-5)
