@@ -1,12 +1,17 @@
 """What the commands share: `--config.KEY=VALUE` flags, logging, and errors without a traceback."""
 
 import logging
+import signal
 import sys
+import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
 from absl import app, flags
 
 from bst_jax.errors import UserError
+from bst_jax.training import hosts
+from bst_jax.training.interrupts import Interrupted
 
 Overrides = dict[str, str]
 
@@ -17,6 +22,7 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
 
     def guarded(unparsed: list[str]) -> None:
         _log_plainly()
+        signal.signal(signal.SIGTERM, _interrupt)
         try:
             if unparsed[1:]:
                 raise UserError(
@@ -24,12 +30,25 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
                 )
             sys.exit(main(overrides))
         except (UserError, OSError) as error:
-            sys.exit(f"Error: {error}")
-        except KeyboardInterrupt:
-            print("Interrupted. The same command goes on from here.", file=sys.stderr)
-            sys.exit(130)
+            _fail(f"Error: {error}", 1)
+        except KeyboardInterrupt as interrupt:
+            number = interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT
+            _fail("Interrupted. The same command goes on from here.", 128 + number)
+        except Exception as error:
+            if "Gloo" in str(error) or "UNAVAILABLE" in str(error):
+                _fail(f"Error: lost another host. Start all again to go on. ({error!s:.200})", 1)
+            _fail(traceback.format_exc(), 1)
 
     app.run(guarded, argv, flags_parser=_parse_flags)
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise Interrupted(number)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    hosts.leave(status)
 
 
 def _parse_flags(argv: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
-"""Writing results whole or not at all."""
+"""Writing files whole or not at all, and telling whether they have changed."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -26,6 +27,11 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_json(path: Path) -> Any:

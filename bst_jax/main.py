@@ -12,16 +12,26 @@ from bst_jax.analysis.run_report import metric_rows
 from bst_jax.config.files import load_config, split_name
 from bst_jax.data.cache import digest
 from bst_jax.run import train_and_evaluate
+from bst_jax.training import hosts
 
 _CONFIG = flags.DEFINE_string("config", "configs/base.py", "FILE.py, or FILE.py:RECIPE.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "Default: runs/<config>-<hash of its settings>.")
+_COORDINATOR = flags.DEFINE_string(
+    "coordinator", None, "For several hosts: the first one's HOST:PORT, or auto (Slurm, TPU pods)."
+)
+_NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "With --coordinator=HOST:PORT.")
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, "This host's number, from 0.")
 
 
 def main(overrides: cli.Overrides) -> None:
     config = load_config(_CONFIG.value, overrides)
+    if _COORDINATOR.value:
+        hosts.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
     name = f"{split_name(_CONFIG.value)[0].stem}-{digest(config.to_dict())[:8]}"
     workdir = Path(_WORKDIR.value or f"runs/{name}")
     metrics = train_and_evaluate(config, workdir)
+    if not hosts.is_lead():
+        return
     print(f"\n{cli.format_table(metric_rows(metrics))}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")

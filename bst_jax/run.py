@@ -12,10 +12,12 @@ from ml_collections import ConfigDict
 from bst_jax import files, run_folder
 from bst_jax.analysis.run_report import render_run_report
 from bst_jax.config.checks import resolve
+from bst_jax.data.cache import cache_root
 from bst_jax.data.prepare import prepare_store
 from bst_jax.data.summary import data_summary
 from bst_jax.evaluation import evaluate, predictions_table
-from bst_jax.training import hosts
+from bst_jax.training import checkpoints, hosts
+from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
 from bst_jax.training.trainer import Trainer
 
@@ -28,8 +30,12 @@ def train_and_evaluate(config: ConfigDict, workdir: str | Path) -> dict:
     config, workdir = resolve(config), Path(workdir).expanduser()
     store = prepare_store(config.data)
     trainer = Trainer(config, store)
+    cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
-        if run_folder.claim(workdir, config, store.facts["content"]):
+        finished = hosts.is_lead() and run_folder.claim(workdir, config, store.facts["content"])
+        if hosts.is_lead() and not finished:
+            checkpoints.remove_unfinished(workdir)
+        if hosts.leads_answer(finished):
             logger.info("This run is finished already.")
             return files.read_json(workdir / "metrics.json")
         rows = " / ".join(f"{len(split):,}" for split in trainer.splits.values())

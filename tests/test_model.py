@@ -7,6 +7,7 @@ import pytest
 from bst_jax.batch import FIRST_CODE, Batch
 from bst_jax.data.batches import Batcher
 from bst_jax.model.click_model import ClickModel, cross_entropy
+from bst_jax.model.hashing import random_key
 from bst_jax.model.layers import Dropout, keep_mask
 from bst_jax.training.setup import model_spec
 from tests import oracle
@@ -142,7 +143,7 @@ def test_features_have_their_own_widths():
 
 @pytest.mark.parametrize("rate", [0.01, 0.2, 0.5])
 def test_dropout_bits_have_their_rate_and_are_independent(rate):
-    keys = [jax.random.fold_in(jax.random.key(0), step) for step in range(2)]
+    keys = [jax.random.fold_in(random_key(0), step) for step in range(2)]
     first, second = (~np.asarray(keep_mask(key, (2048, 256), rate)).ravel() for key in keys)
     noise = 4.5 / np.sqrt(first.size)
     assert abs(first.mean() - rate) < noise * np.sqrt(rate * (1 - rate))
@@ -160,3 +161,13 @@ def test_dropout_keeps_the_mean_and_rests_in_scoring():
     assert set(np.unique(dropped)) == {0, 1.25}
     assert dropped.mean() == pytest.approx(1, abs=0.01)
     assert (Dropout(0.2).apply({}, ones, False) == 1).all()
+
+
+def test_seeds_and_folded_keys_give_unrelated_normal_draws():
+    keys = [random_key(seed) for seed in range(3)]
+    keys += [jax.random.fold_in(key, data) for key in keys for data in range(3)]
+    draws = np.array(
+        [jax.random.normal(key, 40_000) for key in [*keys, *jax.random.split(keys[0])]]
+    )
+    np.testing.assert_allclose(np.cov(draws), np.eye(len(draws)), atol=0.03)
+    assert (draws**4).mean() == pytest.approx(3, abs=0.1)

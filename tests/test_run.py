@@ -80,9 +80,9 @@ def test_test_rows_can_stay_unscored_until_asked_for(run, tmp_path):
 
 def test_training_longer_equals_training_long(run, tmp_path):
     longer = changed(run[0], {"train.num_epochs": 3, "train.patience": 0})
-    train_and_evaluate(changed(run[0], {"train.max_steps": 2, "train.patience": 0}), tmp_path / "a")
+    train_and_evaluate(changed(run[0], {"train.max_steps": 3, "train.patience": 0}), tmp_path / "a")
     resumed, whole = (train_and_evaluate(longer, tmp_path / name) for name in "ab")
-    assert (resumed["resumed_from_step"], resumed["steps"]) == (2, 12)
+    assert (resumed["resumed_from_step"], resumed["steps"]) == (3, 12)
     assert resumed["valid"] == whole["valid"]
     assert (scores_in(tmp_path / "a") == scores_in(tmp_path / "b")).all()
 
@@ -101,7 +101,7 @@ def test_patience_counts_evaluations_since_the_best():
     history = History(
         evaluations=[{"auc": a, "step": s} for s, a in enumerate([0.6, 0.7, 0.7, 0.6])]
     )
-    assert [history.out_of_patience(patience) for patience in (0, 2, 3)] == [False, True, False]
+    assert [history.stalled(patience) for patience in (0, 2, 3)] == [False, True, False]
 
 
 def test_a_finished_run_is_kept(run, tmp_path):

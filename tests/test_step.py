@@ -31,8 +31,7 @@ def plain_training(trainer, params, train, lazy):
             if path[0].key == "tables":
                 g = g + train.table_l2 * w
                 if lazy:
-                    used = table_ids(spec, batch)[path[1].key].values()
-                    rows = np.unique(np.concatenate([ids.ravel() for ids in used]))
+                    rows = np.unique(table_ids(spec, batch)[path[1].key])
             if train.optimizer == "adagrad":
                 v[rows] += g[rows] ** 2
                 change = g / np.sqrt(v)

@@ -74,6 +74,18 @@ class Batcher:
         gaps = (time.take(rows)[:, None] - time.take(past)) * mask
         return self.complete(history, target, mask, gaps)
 
+    def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
+        """Many items for the user, time and context of one row. They share its one history."""
+        store, rows = self.store, np.array([row])
+        past, mask = self.history_rows(rows)
+        history = {field: store.codes(field, past) for field in self.token_fields}
+        target = {}
+        for field in store.facts["fields"]:
+            source = item_rows if field in self._item_fields else rows.repeat(len(item_rows))
+            target[field] = self._as_lists(field, store.codes(field, source), training=False)
+        gaps = (store["time"][row] - store["time"].take(past)) * mask
+        return self.complete(history, target, mask, gaps)
+
     def complete(
         self,
         history: dict[str, np.ndarray],

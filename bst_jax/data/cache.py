@@ -9,6 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from bst_jax.files import file_digest
+
 
 def cache_root(cache_dir: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bst_jax"
@@ -17,11 +19,6 @@ def cache_root(cache_dir: str) -> Path:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:

@@ -17,6 +17,7 @@ from bst_jax.data.log import Log, read_log
 from bst_jax.data.splits import SPLITS, assign_splits
 from bst_jax.data.store import ArrayWriter, EventStore
 from bst_jax.errors import UserError
+from bst_jax.files import file_digest
 
 logger = logging.getLogger(__name__)
 _EXPORT_ROWS = 1_000_000
@@ -26,13 +27,13 @@ _UNSHAPING_KEYS = """path users_path items_path cache_dir shop max_history histo
 
 def prepare_store(data: ConfigDict) -> EventStore:
     files = find_files(data)
-    content = {role: list(map(cache.file_digest, s.paths)) for role, s in files.sources.items()}
+    content = content_digest(files)
     settings = {k: v for k, v in data.to_dict().items() if k not in _UNSHAPING_KEYS}
     del settings["features"]["crosses"], settings["features"]["max_cross_rows"]
 
     def build(folder: Path) -> None:
         logger.info("Preparing %s", files.events.paths[0])
-        facts = _build(folder, files, data) | {"content": cache.digest(content)}
+        facts = _build(folder, files, data) | {"content": content}
         (folder / "facts.json").write_text(json.dumps(facts, indent=1), encoding="utf-8")
 
     parent = cache.cache_root(data.cache_dir) / "stores"
@@ -40,6 +41,10 @@ def prepare_store(data: ConfigDict) -> EventStore:
     for reason, count in store.facts["dropped"].items():
         logger.warning("Dropped %d row(s) with %s from %s.", count, reason, files.events.paths[0])
     return store
+
+
+def content_digest(files: LogFiles) -> str:
+    return cache.digest({role: [*map(file_digest, s.paths)] for role, s in files.sources.items()})
 
 
 def _build(folder: Path, files: LogFiles, data: ConfigDict) -> dict:

@@ -24,29 +24,37 @@ class SelfAttention(nn.Module):
         key = jnp.einsum("btd,dhe->bthe", tokens_BTD, w_key)
         value = jnp.einsum("btd,dhe->bthe", tokens_BTD, w_value)
         scores_BHQT = jnp.einsum("bqhe,bthe->bhqt", query, key)
-        attention = _softmax(scores_BHQT, mask_BT[:, None, None])
+        attention = self._softmax(scores_BHQT, mask_BT[:, None, None])
         heads = jnp.einsum("bhqt,bthe->bqhe", attention, value)
         return jnp.einsum("bqhe,hed->bqd", heads, w_output)
 
-    def target_only(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array
-    ) -> jax.Array:
+    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> jax.Array:
         """The target's row of `__call__`, without forming K or V.
 
         q·(s W_K) = (q W_Kᵀ)·s and Σ a (s W_V) = (Σ a s) W_V, so one query can attend over the raw
-        tokens. A history of one row serves every target.
+        tokens.
         """
-        w_query, w_key, w_value, w_output = self._heads(target_BD.dtype)
-        query = jnp.einsum("bd,dhe->bhe", target_BD, w_query)
+        w_query, w_key, w_value, w_output = self._heads(tokens_BTD.dtype)
+        query = jnp.einsum("bd,dhe->bhe", tokens_BTD[:, -1], w_query)
         probe_BHD = jnp.einsum("bhe,dhe->bhd", query, w_key)
-        past_BHL = jnp.einsum("bhd,bld->bhl", probe_BHD, history_BLD)
-        own_BH1 = (probe_BHD * target_BD[:, None]).sum(-1, keepdims=True)
-        scores_BHT = jnp.concatenate([past_BHL, own_BH1], -1)
-        attention = _softmax(scores_BHT, with_target(mask_BL)[:, None])
-        mixed_BHD = jnp.einsum("bhl,bld->bhd", attention[..., :-1], history_BLD)
-        mixed_BHD += attention[..., -1:] * target_BD[:, None]
+        scores_BHT = jnp.einsum("bhd,btd->bht", probe_BHD, tokens_BTD)
+        attention = self._softmax(scores_BHT, mask_BT[:, None])
+        mixed_BHD = jnp.einsum("bht,btd->bhd", attention, tokens_BTD)
         heads = jnp.einsum("bhd,dhe->bhe", mixed_BHD, w_value)
         return jnp.einsum("bhe,hed->bd", heads, w_output)
+
+    def shared_history(
+        self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
+    ) -> jax.Array:
+        """`target_only` for many targets of one history, whose K and V are formed once."""
+        *weights, w_output = self._heads(target_BD.dtype)
+        query, own_key, own_value = (jnp.einsum("bd,dhe->bhe", target_BD, w) for w in weights)
+        key, value = (jnp.einsum("ld,dhe->lhe", history_LD, w) for w in weights[1:])
+        past_BHL = jnp.einsum("bhe,lhe->bhl", query, key)
+        own_BH1 = (query * own_key).sum(-1, keepdims=True)
+        attention = self._softmax(jnp.concatenate([past_BHL, own_BH1], -1), mask_T)
+        heads = jnp.einsum("bhl,lhe->bhe", attention[..., :-1], value)
+        return jnp.einsum("bhe,hed->bd", heads + attention[..., -1:] * own_value, w_output)
 
     def _heads(self, dtype: jnp.dtype) -> list[jax.Array]:
         """W_Q/√E, W_K and W_V as [D, H, E], and W_O as [H, E, D]."""
@@ -55,12 +63,9 @@ class SelfAttention(nn.Module):
         split = [w.reshape(self.width, -1, head_dim) for w in (query / head_dim**0.5, key, value)]
         return [w.astype(dtype) for w in (*split, output.reshape(-1, head_dim, self.width))]
 
-
-def with_target(mask_BL: jax.Array) -> jax.Array:
-    return jnp.pad(mask_BL, ((0, 0), (0, 1)), constant_values=True)
-
-
-def _softmax(scores: jax.Array, mask: jax.Array) -> jax.Array:
-    # The target is never masked, so no row is all −∞.
-    masked = jnp.where(mask, scores.astype(jnp.float32), -jnp.inf)
-    return jax.nn.softmax(masked).astype(scores.dtype)
+    def _softmax(self, scores: jax.Array, mask: jax.Array) -> jax.Array:
+        # The target is never masked, so no row is all −∞.
+        attention = jax.nn.softmax(jnp.where(mask, scores.astype(jnp.float32), -jnp.inf))
+        target_BHT = attention[:, :, -1] if attention.ndim == 4 else attention
+        self.sow("intermediates", "attention", target_BHT)  # Kept only when a score is explained.
+        return attention.astype(scores.dtype)

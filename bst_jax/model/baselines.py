@@ -16,10 +16,8 @@ class TargetOnly(nn.Module):
 
     spec: ModelSpec
 
-    def __call__(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array, train: bool
-    ) -> jax.Array:
-        return target_BD
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+        return tokens_BTD[:, -1]
 
 
 class MeanPooling(nn.Module):
@@ -27,11 +25,9 @@ class MeanPooling(nn.Module):
 
     spec: ModelSpec
 
-    def __call__(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array, train: bool
-    ) -> jax.Array:
-        mean_BD = jnp.broadcast_to(masked_mean(history_BLD, mask_BL), target_BD.shape)
-        return jnp.concatenate([mean_BD, target_BD], -1)
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+        mean_BD = masked_mean(tokens_BTD[:, :-1], mask_BT[:, :-1])
+        return jnp.concatenate([mean_BD, tokens_BTD[:, -1]], -1)
 
 
 class InterestPooling(nn.Module):
@@ -40,11 +36,10 @@ class InterestPooling(nn.Module):
     spec: ModelSpec
 
     @nn.compact
-    def __call__(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array, train: bool
-    ) -> jax.Array:
-        events, target = jnp.broadcast_arrays(history_BLD, target_BD[:, None])
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+        events, target = jnp.broadcast_arrays(tokens_BTD[:, :-1], tokens_BTD[:, -1:])
         pairs_BLF = jnp.concatenate([events, target, events * target], -1)
-        weights_BL = MLP(DIN_DIMS, name="activation")(pairs_BLF, train)
-        weights_BL = jnp.where(mask_BL, weights_BL, 0).astype(events.dtype)
-        return jnp.concatenate([(weights_BL[..., None] * events).sum(1), target_BD], -1)
+        weights = MLP(DIN_DIMS, name="activation")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]), train)
+        weights_BL = jnp.where(mask_BT[:, :-1], weights.reshape(len(events), -1), 0)
+        interest_BD = (weights_BL[..., None].astype(events.dtype) * events).sum(1)
+        return jnp.concatenate([interest_BD, tokens_BTD[:, -1]], -1)

@@ -1,5 +1,7 @@
 """The whole model: embeddings, an encoder of the history and the target, and the MLP."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from bst_jax.model.layers import MLP
 from bst_jax.model.spec import ModelSpec
 from bst_jax.model.transformer import Transformer
 
-# An encoder maps (history_BLD, target_BD, mask_BL, train) to one vector an example.
+# An encoder maps (tokens_BTD, mask_BT, train) to one vector an example.
 ENCODERS = {
     "bst": Transformer,
     "wdl": baselines.TargetOnly,
@@ -28,15 +30,31 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, rows: embedding.Lookups, batch: Batch, train: bool = False) -> jax.Array:
         spec = self.spec
-        history_BLD, target_BD = (x.astype(spec.dtype) for x in embedding.tokens(spec, rows))
+        length = batch.mask.shape[1]
+        tokens_BTD = embedding.tokens(spec, rows, length).astype(spec.dtype)
+        mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
         encoder = ENCODERS[spec.name](spec, name="encoder")
-        encoded_BF = encoder(history_BLD, target_BD, batch.mask, train)
+        if tokens_BTD.shape[1] == length + 1:
+            encoded_BF = encoder(tokens_BTD, mask_BT, train)
+        else:
+            encoded_BF = _encode_shared(encoder, *jnp.split(tokens_BTD[0], [length]), mask_BT[0])
 
         others = embedding.pooled(spec.other_tables, rows, batch)
         features_BF = jnp.concatenate([encoded_BF, *others], -1).astype(spec.dtype)
         mlp = MLP(spec.mlp_dims, spec.dropout_rate if spec.mlp_dropout else 0.0, name="mlp")
         wide = sum(weight_B1[:, 0] for weight_B1 in embedding.pooled(spec.wide_tables, rows, batch))
         return mlp(features_BF, train) + wide
+
+
+def _encode_shared(
+    encoder: Any, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
+) -> jax.Array:
+    """Encodes many targets of one history."""
+    spec, count = encoder.spec, len(target_BD)
+    if (spec.name, spec.num_blocks, spec.readout) == ("bst", 1, "target"):
+        return encoder.shared_history(history_LD, target_BD, mask_T)
+    tokens_BTD = jnp.concatenate([jnp.tile(history_LD, (count, 1, 1)), target_BD[:, None]], 1)
+    return encoder(tokens_BTD, jnp.tile(mask_T, (count, 1)), False)
 
 
 class ClickModel(nn.Module):

@@ -1,7 +1,5 @@
 """Dropout and the MLP."""
 
-import math
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,13 +7,8 @@ import numpy as np
 
 
 def keep_mask(key: jax.Array, shape: tuple[int, ...], rate: float) -> jax.Array:
-    """True with probability 1 − rate. A keyed hash of a counter costs far less than Threefry."""
-    first, second = jax.random.key_data(key)[:2]
-    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    bits = bits * np.uint32(0x9E3779B9) + first
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D) + second
-    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
-    return bits >= np.uint32(rate * 2**32)
+    """True with probability 1 − rate."""
+    return jax.random.bits(key, shape, jnp.uint32) >= np.uint32(rate * 2**32)
 
 
 class Dropout(nn.Module):

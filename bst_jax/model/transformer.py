@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.model.attention import SelfAttention, with_target
+from bst_jax.model.attention import SelfAttention
 from bst_jax.model.embedding import masked_mean
 from bst_jax.model.layers import Dropout
 from bst_jax.model.spec import ModelSpec
@@ -29,14 +29,21 @@ class Block(nn.Module):
         self.dropout = Dropout(spec.dropout_rate)
 
     def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        return self._after_attention(tokens_BTD, self.attention(tokens_BTD, mask_BT), train)
+        attended = self.attention(tokens_BTD, mask_BT)
+        # As plain matrices, the gradients of the dense layers need no transposed copies.
+        rows = [x.reshape(-1, x.shape[-1]) for x in (tokens_BTD, attended)]
+        return self._after_attention(rows[0], rows[1], train).reshape(tokens_BTD.shape)
 
-    def target_only(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array, train: bool
-    ) -> jax.Array:
+    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
         """The target's row of `__call__`."""
-        attended_BD = self.attention.target_only(history_BLD, target_BD, mask_BL)
-        return self._after_attention(target_BD, attended_BD, train)
+        attended_BD = self.attention.target_only(tokens_BTD, mask_BT)
+        return self._after_attention(tokens_BTD[:, -1], attended_BD, train)
+
+    def shared_history(
+        self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
+    ) -> jax.Array:
+        attended_BD = self.attention.shared_history(history_LD, target_BD, mask_T)
+        return self._after_attention(target_BD, attended_BD, train=False)
 
     def _after_attention(self, x: jax.Array, attended: jax.Array, train: bool) -> jax.Array:
         x = self.attention_norm(x + self.dropout(attended, train))
@@ -47,24 +54,22 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     spec: ModelSpec
 
-    @nn.compact
-    def __call__(
-        self, history_BLD: jax.Array, target_BD: jax.Array, mask_BL: jax.Array, train: bool
-    ) -> jax.Array:
-        blocks = [Block(self.spec, name=f"block_{i}") for i in range(self.spec.num_blocks)]
-        # The target read-out uses one row of the last block, so only that row is computed.
-        last = blocks.pop() if self.spec.readout == "target" else None
-        if last and not blocks:
-            return last.target_only(history_BLD, target_BD, mask_BL, train)
+    def setup(self) -> None:
+        self.block = [Block(self.spec) for _ in range(self.spec.num_blocks)]
 
-        history_BLD = jnp.broadcast_to(history_BLD, (len(target_BD), *history_BLD.shape[1:]))
-        tokens_BTD = jnp.concatenate([history_BLD, target_BD[:, None]], 1)
-        mask_BT = with_target(mask_BL)
-        for block in blocks:
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+        *earlier, last = self.block
+        for block in earlier:
             tokens_BTD = block(tokens_BTD, mask_BT, train)
-
-        if last:
-            return last.target_only(tokens_BTD[:, :-1], tokens_BTD[:, -1], mask_BL, train)
+        if self.spec.readout == "target":
+            return last.target_only(tokens_BTD, mask_BT, train)
+        tokens_BTD = last(tokens_BTD, mask_BT, train)
         if self.spec.readout == "mean":
             return masked_mean(tokens_BTD, mask_BT)
         return jnp.where(mask_BT[..., None], tokens_BTD, 0).reshape(len(tokens_BTD), -1)
+
+    def shared_history(
+        self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
+    ) -> jax.Array:
+        """`__call__` for many targets of one history, with one block and the target read-out."""
+        return self.block[0].shared_history(history_LD, target_BD, mask_T)

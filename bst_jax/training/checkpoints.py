@@ -1,5 +1,7 @@
 """Orbax checkpoints. They hold whole arrays by name, so they open on any number of devices."""
 
+import logging
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,17 +9,45 @@ from typing import Any
 import jax
 import orbax.checkpoint.experimental.v1 as ocp
 
-from bst_jax.training import devices
+from bst_jax.errors import UserError
+from bst_jax.files import file_digest, read_json, write_json
+from bst_jax.training import devices, hosts
 
+logger = logging.getLogger(__name__)
 KEEP = 2
+_DIGESTS = "digests.json"
 
 
 def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> None:
+    """Writes `path` whole or not at all, with a digest of each file."""
+    partial = path.absolute().with_name(f"{path.name}.partial")
+    arrays = _by_name(devices.unstack(stacked, split))
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
-    with context:
-        arrays = _by_name(devices.unstack(stacked, split))
-        ocp.save(path.absolute(), arrays, custom_metadata=notes, overwrite=True)
+    try:
+        with context:
+            ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
+        if hosts.is_lead():
+            written = sorted(file for file in partial.rglob("*") if file.is_file())
+            digests = {str(file.relative_to(partial)): file_digest(file) for file in written}
+            write_json(partial / _DIGESTS, digests)
+            shutil.rmtree(path, ignore_errors=True)
+            partial.rename(path)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        _remove_partial(path.parent)
+        cause = re.search(r"No space left on device|File too large|Disk quota exceeded", str(error))
+        raise UserError(
+            f"Cannot write {path}: {cause[0] if cause else str(error)[:300]}. Earlier checkpoints "
+            "are whole. Free some disk space, and the same command goes on from the last one."
+        ) from None
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        digests = read_json(path / _DIGESTS)
+        return all(file_digest(path / name) == digest for name, digest in digests.items())
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
@@ -33,15 +63,37 @@ def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     return devices.stack(lambda tree: tree, split, tree), notes
 
 
-def newest_first(folder: Path) -> list[Path]:
-    """The finished checkpoints, which are named by their step."""
-    paths = [path for path in folder.glob("*") if path.name.isdecimal()]
-    return sorted(paths, key=lambda path: -int(path.name))
+def newest_whole(folder: Path) -> Path | None:
+    """The newest checkpoint that is not damaged. Damaged ones are removed, with a warning."""
+    for path in _newest_first(folder):
+        if is_whole(path):
+            return path
+        logger.warning("The checkpoint %s is damaged. Going back to the one before it.", path)
+        if hosts.is_lead():
+            shutil.rmtree(path)
+    return None
 
 
 def remove_old(folder: Path) -> None:
-    for path in newest_first(folder)[KEEP:]:
+    for path in _newest_first(folder)[KEEP:]:
         shutil.rmtree(path)
+
+
+def remove_unfinished(workdir: Path) -> None:
+    """Clears what a process left behind when it was killed while it saved."""
+    for folder in (workdir, workdir / "checkpoints"):
+        _remove_partial(folder)
+
+
+def _remove_partial(folder: Path) -> None:
+    for path in folder.glob("*.partial*"):
+        if re.fullmatch(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?", path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    paths = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return sorted(paths, key=lambda path: -int(path.name))
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

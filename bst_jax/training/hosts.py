@@ -1,8 +1,37 @@
-"""Agreement between the hosts of a run."""
+"""Several hosts: joining them, agreeing among them, and leaving without a hang."""
+
+import os
+import sys
+from typing import NoReturn
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from bst_jax.errors import UserError
+
+HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
+
+
+def join(coordinator: str, count: int | None, index: int | None) -> None:
+    """`coordinator` is the first host's HOST:PORT, or "auto" under Slurm or on a TPU pod."""
+    if coordinator == "auto":
+        try:
+            jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        except ValueError as error:
+            raise UserError(f"Found no cluster ({error}). Give --coordinator=HOST:PORT.") from None
+        return
+    if count is None or index is None or not 0 <= index < count:
+        raise UserError("--coordinator needs --num_processes=N, and a --process_id from 0 to N-1.")
+    on_loopback = coordinator.startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if on_loopback else None,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
 
 
 def is_lead() -> bool:
@@ -10,7 +39,17 @@ def is_lead() -> bool:
     return jax.process_index() == 0
 
 
-def any_wants(wish: bool, step: int) -> bool:
+def leads_answer(answer: bool) -> bool:
+    """What the lead passed. The others wait for it."""
     if jax.process_count() == 1:
-        return wish
-    return bool(multihost_utils.process_allgather(np.bool_(wish)).any())
+        return answer
+    return bool(multihost_utils.broadcast_one_to_all(np.int32(answer)))
+
+
+def leave(status: int) -> NoReturn:
+    """Ends a failed process. JAX's own shutdown would wait for hosts that wait for this one."""
+    if jax.distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

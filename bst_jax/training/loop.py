@@ -1,23 +1,25 @@
 """The training loop: dispatch steps, validate, keep the best weights, save."""
 
 import logging
+import signal
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from bst_jax.analysis.metrics import all_metrics
 from bst_jax.errors import UserError
 from bst_jax.training import checkpoints, devices, hosts
+from bst_jax.training.interrupts import DeferredSignals, Interrupted
 from bst_jax.training.monitor import Monitor
 from bst_jax.training.schedule import Schedule
-from bst_jax.training.step import Params
+from bst_jax.training.step import Outcome, Params
 from bst_jax.training.trainer import Trainer, copy_params
 
 logger = logging.getLogger(__name__)
+GO_ON, SAVE, STOP = range(3)  # What a host can wish for.
 LOSS_POINTS_PER_EPOCH = 40
 MIN_SECONDS_BETWEEN_SAVES = 120
 WORK_PER_SAVE = 40  # Train this many times as long as the last save took, before the next.
@@ -37,7 +39,7 @@ class History:
     def best(self) -> dict:
         return max(self.evaluations, key=lambda metrics: metrics["auc"])
 
-    def out_of_patience(self, patience: int) -> bool:
+    def stalled(self, patience: int) -> bool:
         return bool(patience and self.evaluations) and self.best not in self.evaluations[-patience:]
 
 
@@ -46,18 +48,16 @@ class Loop:
         self._trainer, self._train, self._workdir = trainer, train, workdir
         self._schedule = Schedule(train, trainer.stream.steps_per_epoch)
         self._folder = workdir / "checkpoints"
-        self._in_flight: list[tuple[int, int, jax.Array]] = []  # (step, count, loss)
+        self._in_flight: list[tuple[int, int, Outcome]] = []  # (step, count, outcome)
         self._window: list[tuple[int, float]] = []  # (count, loss) since the last curve point
+        self._signals = DeferredSignals()
         self.best_params: Params
-        if saved := checkpoints.newest_first(self._folder):
+        if saved := checkpoints.newest_whole(self._folder):
             state = trainer.state_shapes()
             shapes = {"state": state, "best": state.params()}
-            tree, notes = checkpoints.load(saved[0], shapes, trainer.split_arrays(shapes))
-            self._state, self.best_params, self.history = (
-                tree["state"],
-                tree["best"],
-                History(**notes),
-            )
+            tree, notes = checkpoints.load(saved, shapes, trainer.split_arrays(shapes))
+            self._state, self.best_params = tree["state"], tree["best"]
+            self.history = History(**notes)
             logger.info("Resuming from step %d", self.history.step)
         else:
             self._state, self.history = trainer.initial_state(), History()
@@ -66,45 +66,59 @@ class Loop:
         self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
 
     def run(self) -> None:
-        history, schedule = self.history, self._schedule
+        history, last_step = self.history, self._schedule.last_step
         board = self._workdir / "tensorboard" if hosts.is_lead() else None
-        with Monitor(board, history.step, schedule.last_step, self._train.batch_size) as monitor:
-            while history.step < schedule.last_step:
-                if history.out_of_patience(self._train.patience):
-                    break
-                started = time.perf_counter()
-                self._dispatch()
-                evaluates, saves = schedule.evaluates(history.step), self._save_is_due()
-                # One dispatch stays in flight, so the devices never wait for the host.
-                self._read_losses(monitor, keep=0 if evaluates or saves else 1)
-                history.train_seconds += time.perf_counter() - started
-                if evaluates:
-                    self._evaluate(monitor)
-                if saves:
-                    self._save()
-        self._save()
+        with Monitor(board, history.step, last_step, self._train.batch_size) as monitor:
+            with self._signals:
+                while history.step < last_step and not history.stalled(self._train.patience):
+                    self.advance(monitor)
+                self.read_outcomes(monitor)
+                self.save()
+            # After the checkpoint, since a longer run would not validate at this step.
+            if not self._schedule.evaluates(history.step):
+                self._evaluate(monitor)
 
-    def _dispatch(self) -> None:
-        step = self.history.step
-        stop = self.history.step = self._schedule.next_stop(step)
-        self._state, loss = self._trainer.train(self._state, step, stop - step)
-        self._in_flight.append((stop, stop - step, loss))
+    def advance(self, monitor: Monitor) -> None:
+        """One dispatch, and the validation or checkpoint that is due after it."""
+        started, first = time.perf_counter(), self.history.step
+        step = self.history.step = self._schedule.next_stop(first)
+        self._state, outcome = self._trainer.train(self._state, first, step - first, self._wish())
+        self._in_flight.append((step, step - first, outcome))
+        # One dispatch stays in flight, so the devices never wait for the host.
+        wish = self.read_outcomes(monitor, keep=1)
+        evaluates, saves = self._schedule.evaluates(step), self._schedule.saves(step)
+        if wish or evaluates or saves:
+            wish = max(wish, self.read_outcomes(monitor))
+        self.history.train_seconds += time.perf_counter() - started
+        if evaluates:
+            self._evaluate(monitor)
+        if wish or saves:
+            self.save()
+        if wish == STOP:
+            raise Interrupted(self._signals.received or signal.SIGTERM)
 
-    def _read_losses(self, monitor: Monitor, keep: int) -> None:
+    def read_outcomes(self, monitor: Monitor, keep: int = 0) -> int:
+        """Waits for all but the last `keep` dispatches. Returns the hosts' highest wish."""
+        wish = GO_ON
         while len(self._in_flight) > keep:
-            step, count, stacked = self._in_flight.pop(0)
-            loss = float(devices.first_copy(stacked))
+            step, count, outcome = self._in_flight.pop(0)
+            loss = float(devices.first_copy(outcome.loss))
+            wish = max(wish, int(devices.first_copy(outcome.wish)))
             _require_finite(loss, step)
             monitor.trained(step, loss)
             self._window.append((count, loss))
-            counts, losses = zip(*self._window, strict=True)
-            if (
-                not keep
-                or sum(counts) * LOSS_POINTS_PER_EPOCH >= self._trainer.stream.steps_per_epoch
-            ):
-                self.history.losses.append((step, float(np.average(losses, weights=counts))))
-                monitor.loss_point(*self.history.losses[-1])
-                self._window.clear()
+            steps = sum(count for count, _ in self._window)
+            if steps * LOSS_POINTS_PER_EPOCH >= self._trainer.stream.steps_per_epoch:
+                self._end_loss_window(step, monitor)
+        if self._window and not keep:
+            self._end_loss_window(self.history.step, monitor)
+        return wish
+
+    def _end_loss_window(self, step: int, monitor: Monitor) -> None:
+        counts, losses = zip(*self._window, strict=True)
+        self.history.losses.append((step, float(np.average(losses, weights=counts))))
+        monitor.loss_point(*self.history.losses[-1])
+        self._window.clear()
 
     def _evaluate(self, monitor: Monitor) -> None:
         split, params = self._trainer.splits["valid"], copy_params(self._state)
@@ -116,12 +130,13 @@ class Loop:
             self.best_params = params
         monitor.evaluated(self.history.step, metrics)
 
-    def _save_is_due(self) -> bool:
-        if self._train.checkpoint_every_steps:
-            return self._schedule.saves(self.history.step)
-        return hosts.any_wants(time.perf_counter() >= self._save_at, self.history.step)
+    def _wish(self) -> int:
+        if self._signals.received:
+            return STOP
+        by_time = not self._train.checkpoint_every_steps
+        return SAVE if by_time and time.perf_counter() >= self._save_at else GO_ON
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if self._saved_step == self.history.step:
             return
         started, self._saved_step = time.perf_counter(), self.history.step

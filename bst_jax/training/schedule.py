@@ -21,7 +21,7 @@ class Schedule:
         return min(stops)
 
     def evaluates(self, step: int) -> bool:
-        return step in (self._next_evaluation(step - 1), self.last_step)
+        return step == self._next_evaluation(step - 1)
 
     def saves(self, step: int) -> bool:
         return self._save_every > 0 and step % self._save_every == 0

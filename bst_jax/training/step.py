@@ -11,6 +11,7 @@ from jax import lax
 from bst_jax.batch import Batch
 from bst_jax.model.click_model import ClickModel, Network, cross_entropy
 from bst_jax.model.embedding import Lookups, table_ids
+from bst_jax.model.hashing import random_key
 from bst_jax.model.spec import ModelSpec
 from bst_jax.training import tables
 from bst_jax.training.devices import AXIS
@@ -30,6 +31,19 @@ class State(NamedTuple):
         return {"network": self.network.for_scoring(), "tables": rows}
 
 
+class Order(NamedTuple):
+    """What a host asks of one dispatch. Its wish rides along, so hosts agree without a sync."""
+
+    count: Any
+    seed: Any
+    wish: Any
+
+
+class Outcome(NamedTuple):
+    loss: Any  # the mean over the dispatch
+    wish: Any  # the highest of all hosts'
+
+
 @dataclass(frozen=True)
 class Steps:
     spec: ModelSpec
@@ -37,15 +51,16 @@ class Steps:
     touched_only: bool
     large_tables: frozenset[str]
 
-    def init(self, key: jax.Array, batch: Batch) -> State:
-        params = ClickModel(self.spec).init(key, batch)["params"]
+    def init(self, seed: jax.Array, batch: Batch) -> State:
+        params = ClickModel(self.spec).init(random_key(seed), batch)["params"]
         rows = {name: self.optimizer.init(table) for name, table in params["tables"].items()}
         return State(jnp.int32(0), self.optimizer.init(params["network"]), rows)
 
     def train(
-        self, state: State, batch: Batch, labels: jax.Array, key: jax.Array
+        self, state: State, batch: Batch, labels: jax.Array, seed: jax.Array
     ) -> tuple[State, jax.Array]:
-        key = jax.random.fold_in(jax.random.fold_in(key, state.step), lax.axis_index(AXIS))
+        key = jax.random.fold_in(random_key(seed), state.step)
+        key = jax.random.fold_in(key, lax.axis_index(AXIS))
         ids = table_ids(self.spec, batch)
         rows = self._read({name: table.value for name, table in state.tables.items()}, ids)
 
@@ -75,18 +90,17 @@ class Steps:
         return State(state.step + 1, network, new_tables), lax.psum(loss, AXIS)
 
     def train_many(
-        self, state: State, batches: Batch, labels: jax.Array, count: jax.Array, key: jax.Array
-    ) -> tuple[State, jax.Array]:
-        """Trains on the first `count` of the stacked batches. Returns their mean loss."""
+        self, state: State, batches: Batch, labels: jax.Array, order: Order
+    ) -> tuple[State, Outcome]:
+        """Trains on the first `order.count` of the stacked batches."""
 
         def one(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            state, loss = self.train(
-                carry[0], jax.tree.map(lambda x: x[i], batches), labels[i], key
-            )
+            batch = jax.tree.map(lambda x: x[i], batches)
+            state, loss = self.train(carry[0], batch, labels[i], order.seed)
             return state, carry[1] + loss
 
-        state, total = lax.fori_loop(0, count, one, (state, jnp.float32(0)))
-        return state, total / count
+        state, total = lax.fori_loop(0, order.count, one, (state, jnp.float32(0)))
+        return state, Outcome(total / order.count, lax.pmax(order.wish, AXIS))
 
     def score(self, params: Params, batch: Batch) -> jax.Array:
         """The logits of all devices' shares."""
@@ -95,10 +109,5 @@ class Steps:
         return lax.all_gather(logits, AXIS, tiled=True)
 
     def _read(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:
-        return {
-            name: {
-                part: tables.read_rows(values[name], at, name in self.large_tables)
-                for part, at in parts.items()
-            }
-            for name, parts in ids.items()
-        }
+        large = self.large_tables
+        return {name: tables.read_rows(values[name], at, name in large) for name, at in ids.items()}

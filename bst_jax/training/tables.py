@@ -13,7 +13,6 @@ from jax import lax
 from bst_jax.training.devices import AXIS
 from bst_jax.training.optimizer import Weights
 
-Parts = dict[str, jax.Array]  # "target" and perhaps "history"
 Update = Callable[[Weights, jax.Array], Weights]
 
 
@@ -25,36 +24,41 @@ def read_rows(table: jax.Array, ids: jax.Array, large: bool) -> jax.Array:
 
 
 def update_table(
-    table: Weights, ids: Parts, gradients: Parts, update: Update, large: bool, touched_only: bool
+    table: Weights,
+    ids: jax.Array,
+    gradients: jax.Array,
+    update: Update,
+    large: bool,
+    touched_only: bool,
 ) -> Weights:
     """Applies the gradients of the rows that `ids` picked."""
-    size = len(table.value)
+    size, width = table.value.shape
     if large:
-        ids, gradients = lax.all_gather((ids, gradients), AXIS)
-        ids = {part: _own_rows(at, size) for part, at in ids.items()}
+        if lax.axis_size(AXIS) > 1:
+            ids, gradients = lax.all_gather((ids, gradients), AXIS)
+        ids = _own_rows(ids, size)
         if touched_only:
-            return _update_touched_rows(table, ids, gradients, update)
+            return _update_touched_rows(table, ids.ravel(), gradients.reshape(-1, width), update)
 
-    gradient = _sum_into(jnp.zeros_like(table.value), ids, gradients)
+    gradient = jnp.zeros_like(table.value).at[ids].add(gradients, mode="drop")
     if large:
         return update(table, gradient)
     updated = update(table, lax.psum(gradient, AXIS))
     if not touched_only:
         return updated
-    uses = _sum_into(jnp.zeros(size, jnp.int32), ids, jax.tree.map(jnp.ones_like, ids))
-    touched = lax.psum(uses, AXIS)[:, None] > 0
+    touched = lax.psum(jnp.zeros(size, jnp.int32).at[ids].add(1), AXIS)[:, None] > 0
     return jax.tree.map(
         lambda new, old: jnp.where(touched, new, old) if new.ndim else new, updated, table
     )
 
 
-def _update_touched_rows(table: Weights, ids: Parts, gradients: Parts, update: Update) -> Weights:
-    size, width = table.value.shape
-    rows = jnp.sort(jnp.concatenate([at.ravel() for at in ids.values()]), stable=False)
+def _update_touched_rows(
+    table: Weights, ids: jax.Array, gradients: jax.Array, update: Update
+) -> Weights:
+    rows = jnp.sort(ids, stable=False)
     # A repeated id's gradients meet in its first slot. Its other slots point past the table.
-    slots = {part: jnp.searchsorted(rows, at) for part, at in ids.items()}
-    gradient = _sum_into(jnp.zeros((len(rows), width)), slots, gradients)
-    first = jnp.where(jnp.diff(rows, prepend=-1) > 0, rows, size)
+    gradient = jnp.zeros_like(gradients).at[jnp.searchsorted(rows, ids)].add(gradients)
+    first = jnp.where(jnp.diff(rows, prepend=-1) > 0, rows, len(table.value))
 
     picked = jax.tree.map(
         lambda whole: whole.at[rows].get(mode="clip") if whole.ndim else whole, table
@@ -64,12 +68,6 @@ def _update_touched_rows(table: Weights, ids: Parts, gradients: Parts, update: U
         table,
         update(picked, gradient),
     )
-
-
-def _sum_into(total: jax.Array, ids: Parts, values: Parts) -> jax.Array:
-    for part, at in ids.items():
-        total = total.at[at].add(values[part], mode="drop")
-    return total
 
 
 def _own_rows(ids: jax.Array, size: int) -> jax.Array:

@@ -16,7 +16,7 @@ from bst_jax.data.stream import TrainingStream
 from bst_jax.model.spec import ModelSpec
 from bst_jax.training import devices
 from bst_jax.training.setup import make_steps
-from bst_jax.training.step import Params, State, Steps
+from bst_jax.training.step import Order, Outcome, Params, State, Steps
 
 SCORING_BATCHES = 2  # Training batches' worth of rows in one scoring call.
 
@@ -42,12 +42,11 @@ class Trainer:
         self.steps_per_dispatch: int = train.steps_per_dispatch
         self._share = devices.host_share(train.batch_size)
         self._train, self._score = _compiled(self.steps)
-        self._init_key, dropout_key = np.asarray(jax.random.split(jax.random.PRNGKey(config.seed)))
-        self._dropout_key = devices.for_each_device(dropout_key)
+        self._seed = np.uint32(config.seed)
         self._sample = self.stream.batches(0, 1, slice(1))[0]
 
     def state_shapes(self) -> State:
-        return jax.eval_shape(self.steps.init, self._init_key, self._sample)
+        return jax.eval_shape(self.steps.init, self._seed, self._sample)
 
     def split_arrays(self, tree: Any) -> Any:
         """For each array of a state or of parameters: is it split by rows?"""
@@ -61,10 +60,10 @@ class Trainer:
 
     def initial_state(self) -> State:
         split = self.split_arrays(self.state_shapes())
-        return devices.stack(self.steps.init, split, self._init_key, self._sample)
+        return devices.stack(self.steps.init, split, self._seed, self._sample)
 
-    def train(self, state: State, step: int, count: int) -> tuple[State, jax.Array]:
-        """Starts `count` steps of one epoch and returns at once, with their mean loss to come."""
+    def train(self, state: State, step: int, count: int, wish: int = 0) -> tuple[State, Outcome]:
+        """Starts `count` steps of one epoch and returns at once, with their outcome to come."""
 
         def by_device(array: np.ndarray) -> np.ndarray:
             array = array.reshape(count, jax.local_device_count(), -1, *array.shape[1:])
@@ -74,8 +73,8 @@ class Trainer:
 
         batches, labels = self.stream.batches(step, count, self._share)
         inputs = jax.tree.map(by_device, (_fields_read(self.steps.spec, batches), labels))
-        counts = devices.for_each_device(np.int32(count))
-        return self._train(state, *inputs, counts, self._dropout_key)
+        order = Order(np.int32(count), self._seed, np.int32(wish))
+        return self._train(state, *inputs, jax.tree.map(devices.for_each_device, order))
 
     def score(self, params: Params, split: Split) -> np.ndarray:
         """The logit of every example of a split, in order."""

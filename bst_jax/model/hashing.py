@@ -1,0 +1,39 @@
+"""A random generator that hashes a counter. It runs and compiles far faster than Threefry."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+
+
+def _hash(key: jax.Array, counter: jax.Array) -> jax.Array:
+    bits = counter * np.uint32(0x9E3779B9) + key[0]
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D) + key[1]
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+    return bits ^ (bits >> 16)
+
+
+def _counters(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
+    # Two unlike hashes of the data, neither of which is among the key's own bits.
+    return _hash(key[::-1], data.astype(jnp.uint32) ^ np.uint32([0x85EBCA6B, 0x42B2AE35]))
+
+
+_GENERATOR = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: _fold_in(jnp.array([0x243F6A88, 0x13198A2E], jnp.uint32), seed),
+    split=lambda key, shape: _hash(~key, _counters((*shape, 2))),
+    random_bits=lambda key, width, shape: _hash(key, _counters(shape)).astype(f"uint{width}"),
+    fold_in=_fold_in,
+    name="counter_hash",
+    tag="hash",
+)
+
+
+def random_key(seed: int | jax.Array) -> jax.Array:
+    return jax.random.key(seed, impl=_GENERATOR)
