@@ -1,0 +1,102 @@
+"""Times our whole loop against torch-rechub's bare step, in alternating rounds.
+
+python -m experiments.speed [--batch_sizes=256,1024,4096] [--dtype=bfloat16] [--output=FILE]
+"""
+
+import os
+import platform
+import statistics
+import tempfile
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+from absl import app, flags
+
+from bst_jax.cli import format_table
+from bst_jax.files import write_json
+from experiments.speed.ours import prepare
+from experiments.speed.worker import Worker
+from experiments.speed.workload import Work
+
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed rounds of each side.")
+_SECONDS = flags.DEFINE_float("seconds", 1.5, "The least length of a round.")
+_BATCH_SIZES = flags.DEFINE_list("batch_sizes", "64,1024,4096", "Scanned beside the table's 256.")
+_DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of the computation.")
+_ONLY = flags.DEFINE_string("only", "", "Run only the rows whose title holds this text.")
+_OUTPUT = flags.DEFINE_string("output", None, "A JSON file for every round's figures.")
+
+
+def works(dtype: str) -> list[Work]:
+    return [
+        Work("Training, 4,000 items", dtype=dtype),
+        Work("Training, 4 million items", items=4_000_000, dtype=dtype),
+        Work("Training, 2 blocks", blocks=2, dtype=dtype),
+        Work("Training, 3 blocks", blocks=3, dtype=dtype),
+        Work("Scoring 1,000 candidates", scoring=True, dtype=dtype),
+        *(Work(f"Batches of {n}", batch_size=int(n), dtype=dtype) for n in _BATCH_SIZES.value),
+    ]
+
+
+def measure(work: Work, folder: Path) -> dict:
+    prepare(work, folder)  # Here, so that the worker's peak memory is that of training.
+    # Dense tables update all 4 million rows a step, and scoring has no gradients to be sparse.
+    modes = ["sparse"] if work.items > 10**6 else ["dense"] if work.scoring else ["dense", "sparse"]
+    workers = {side: Worker(side, work, folder) for side in ("ours", *modes)}
+    rates: dict[str, list[float]] = {side: [] for side in workers}
+    for _ in range(_ROUNDS.value):
+        for side, worker in workers.items():
+            rates[side].append(round(worker.rate(_SECONDS.value)))
+    sides = {side: worker.finish() | {"rates": rates[side]} for side, worker in workers.items()}
+    peer = max(modes, key=lambda mode: statistics.median(rates[mode]))
+    return {"work": asdict(work), "peer": peer, "sides": sides}
+
+
+def summarize(result: dict, gflops: float) -> dict[str, str]:
+    work, ours, peer = (
+        Work(**result["work"]),
+        result["sides"]["ours"],
+        result["sides"][result["peer"]],
+    )
+    ratios = [a / b for a, b in zip(ours["rates"], peer["rates"], strict=True)]
+    flops = 2 * work.multiply_adds() * (1 if work.scoring else 3)  # Backward costs twice forward.
+
+    def spread(values: list[float], style: str) -> str:
+        middle, low, high = (format(f(values), style) for f in (statistics.median, min, max))
+        return f"{middle} ({low}–{high})"
+
+    return {
+        "Work": work.title,
+        "Ours, examples/s": spread(ours["rates"], ",.0f"),
+        "Peer": f"{spread(peer['rates'], ',.0f')} {result['peer']}",
+        "Ratio": spread(ratios, ".1f"),
+        "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}",
+        "Compile, s": f"{ours['first_call_seconds']:.1f}",
+        "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}" if not work.scoring else "",
+        "Peak GB, ours / peer": f"{ours['peak_memory_gb']:.1f} / {peer['peak_memory_gb']:.1f}",
+    }
+
+
+def main(_: list[str]) -> None:
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        for work in works(_DTYPE.value):
+            if _ONLY.value in work.title:
+                print(work.title, flush=True)
+                results.append(measure(work, Path(folder)))
+    gflops = max(side["matmul_gflops"] for r in results for side in r["sides"].values())
+    machine = {
+        "devices": [device.device_kind for device in jax.local_devices()],
+        "processor": f"{os.cpu_count()} cores, {platform.machine()}",
+        "matmul_gflops": round(gflops),
+        "versions": {name: version(name) for name in ("jax", "torch", "torch-rechub")},
+    }
+    print(f"\n{machine}\nMedians, with the range over {_ROUNDS.value} rounds:\n")
+    print(format_table([summarize(result, gflops) for result in results]))
+    if _OUTPUT.value:
+        write_json(Path(_OUTPUT.value), {"machine": machine, "results": results})
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,84 @@
+"""torch-rechub's BST, set to the `paper` recipe's model."""
+
+import itertools
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch_rechub.basic.features import SequenceFeature, SparseFeature
+from torch_rechub.models.ranking import BST
+
+from experiments.speed.workload import CANDIDATES, CATEGORIES, USERS, Work, matmul_gflops
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Peer:
+    """Its bare step, on batches that lie ready on the device."""
+
+    def __init__(self, work: Work, folder: Path, sparse: bool) -> None:
+        self._work = work
+        sizes = {"item": work.items, "category": CATEGORIES, "gap": 64}
+        self._model = _paper_model(sizes, work.blocks, sparse).to(DEVICE).train(not work.scoring)
+        tables = list(self._model.embedding.parameters()) if sparse else []
+        dense = [p for p in self._model.parameters() if not any(p is table for table in tables)]
+        # PyTorch's fused Adagrad is its fastest, but takes neither sparse gradients nor CUDA.
+        self._optimizers = [torch.optim.Adagrad(dense, 0.01, fused=DEVICE == "cpu")]
+        self._optimizers += [torch.optim.Adagrad(tables, 0.01)] if sparse else []
+        self._batches = itertools.cycle([self._batch(sizes) for _ in range(16)])
+
+    def advance(self) -> int:
+        """Does a little work, and returns the number of examples."""
+        inputs, labels = next(self._batches)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self._work.dtype == "bfloat16"):
+            if self._work.scoring:
+                with torch.inference_mode():
+                    return len(self._model(inputs).cpu())
+            scores = self._model(inputs)
+        self._model.zero_grad()
+        nn.functional.binary_cross_entropy(scores.float(), labels).backward()
+        for optimizer in self._optimizers:
+            optimizer.step()
+        return len(labels)
+
+    def wait(self) -> None:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    def facts(self) -> dict[str, float]:
+        left, right = torch.ones(2, 2048, 2048, device=DEVICE)
+        return {"matmul_gflops": matmul_gflops(lambda: float((left @ right)[0, 0]))}
+
+    def _batch(self, sizes: dict[str, int]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        rows = CANDIDATES if self._work.scoring else self._work.batch_size
+        owners = 1 if self._work.scoring else rows
+        inputs = {"user": torch.randint(USERS, (owners,)).expand(rows)}
+        for name, size in sizes.items():
+            inputs[name] = torch.randint(1, size, (rows,))
+            inputs[f"past_{name}"] = torch.randint(1, size, (owners, 20)).expand(rows, 20)
+        labels = torch.randint(2, (rows,)).float()
+        return {name: ids.to(DEVICE) for name, ids in inputs.items()}, labels.to(DEVICE)
+
+
+def _paper_model(sizes: dict[str, int], blocks: int, sparse: bool) -> nn.Module:
+    model = BST(
+        features=[SparseFeature("user", USERS, 32)],
+        history_features=[
+            SequenceFeature(f"past_{name}", size, 32, "concat", shared_with=name)
+            for name, size in sizes.items()
+        ],
+        target_features=[SparseFeature(name, size, 32) for name, size in sizes.items()],
+        mlp_params={"dims": [1024, 512, 256], "activation": "leakyrelu"},
+        nhead=8,
+        dropout=0.2,
+        num_layers=blocks,
+    )
+    # Take out what the paper's model lacks; each change makes the peer faster.
+    for block in model.transformer_layers.layers:
+        block.linear1, block.linear2 = nn.Linear(96, 96), nn.Linear(96, 96)
+        block.self_attn.dropout, block.dropout = 0.0, nn.Identity()
+    extras = nn.BatchNorm1d | nn.Dropout
+    model.mlp.mlp = nn.Sequential(*(m for m in model.mlp.mlp if not isinstance(m, extras)))
+    for table in model.embedding.embed_dict.values():
+        table.sparse = sparse
+    return model

@@ -1,0 +1,75 @@
+"""One side of the benchmark in a process of its own, so that its peak memory is its own."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from experiments.speed.workload import Work
+
+
+class Worker:
+    """`side` is "ours", or the peer's "dense" or "sparse" tables. Starting it warms it up."""
+
+    def __init__(self, side: str, work: Work, folder: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, side, work, folder), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._first_call_seconds = self._pipe.recv()
+
+    def rate(self, seconds: float) -> float:
+        """Examples a second, over at least this long."""
+        self._pipe.send(seconds)
+        return self._pipe.recv()
+
+    def finish(self) -> dict[str, float]:
+        self._pipe.send(None)
+        facts = self._pipe.recv()
+        self._process.join()
+        return facts | {"first_call_seconds": self._first_call_seconds}
+
+
+def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides may share one GPU.
+    runner: Any
+    if side == "ours":
+        sys.modules["torch"] = None  # type: ignore[assignment]  # Or tensorboardX loads it.
+        from experiments.speed.ours import Ours
+
+        runner = Ours(work, folder)
+    else:
+        from experiments.speed.peer import Peer
+
+        runner = Peer(work, folder, sparse=side == "sparse")
+    first_call_seconds = _run(runner, 0)[1]
+    _run(runner, 0.5)
+    pipe.send(first_call_seconds)
+    while (seconds := pipe.recv()) is not None:
+        examples, took = _run(runner, seconds)
+        pipe.send(examples / took)
+    peak = _peak_memory_gb()
+    pipe.send(runner.facts() | {"peak_memory_gb": peak})
+
+
+def _run(runner: Any, seconds: float) -> tuple[int, float]:
+    started, examples = time.perf_counter(), 0
+    while not examples or time.perf_counter() - started < seconds:
+        examples += runner.advance()
+    runner.wait()
+    return examples, time.perf_counter() - started
+
+
+def _peak_memory_gb() -> float:
+    # Linux's ru_maxrss starts from the parent's peak; VmHWM does not.
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
