@@ -1,8 +1,16 @@
 """The Behavior Sequence Transformer in JAX and Flax. The names here are the public API."""
 
 from bst_jax.config.defaults import default_config, with_recipe
+from bst_jax.config.experiments import default_experiment
 from bst_jax.config.files import load_config
 from bst_jax.errors import UserError
 from bst_jax.run import train_and_evaluate
 
-__all__ = ["UserError", "default_config", "load_config", "train_and_evaluate", "with_recipe"]
+__all__ = [
+    "UserError",
+    "default_config",
+    "default_experiment",
+    "load_config",
+    "train_and_evaluate",
+    "with_recipe",
+]

@@ -8,6 +8,7 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
+from bst_jax.analysis import text_tables
 from bst_jax.analysis.run_report import metric_rows
 from bst_jax.config.files import load_config, split_name
 from bst_jax.data.cache import digest
@@ -32,7 +33,7 @@ def main(overrides: cli.Overrides) -> None:
     metrics = train_and_evaluate(config, workdir)
     if not hosts.is_lead():
         return
-    print(f"\n{cli.format_table(metric_rows(metrics))}\n")
+    print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 

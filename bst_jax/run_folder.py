@@ -25,6 +25,10 @@ NEUTRAL_KEYS = (
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
 
 
+class FolderInUse(UserError):
+    """Another process holds the folder."""
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system frees this lock when its process dies."""
@@ -32,7 +36,9 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
-        raise UserError(f"{folder} is in use by another process. Give another --workdir.") from None
+        raise FolderInUse(
+            f"{folder} is in use by another process. Give another --workdir."
+        ) from None
     with lock:
         yield
 

@@ -48,8 +48,11 @@ def _parse(text: str, kind: type) -> Any:
         return _BOOLEANS[text.lower()]
     if kind is float and text == "None":
         return None
-    if kind is not tuple:
-        return kind(text)
+    return parse_list(text) if kind is tuple else kind(text)
+
+
+def parse_list(text: str) -> tuple:
+    """`a,b` or a Python literal."""
     if not text.startswith(("(", "[")):
         parts = [part.strip() for part in text.split(",") if part.strip()]
         return tuple(int(p) if p.isdecimal() and str(int(p)) == p else p for p in parts)

@@ -10,7 +10,7 @@ from bst_jax.model.click_model import ClickModel
 from bst_jax.model.spec import ModelSpec
 from bst_jax.training.step import Params
 
-CANDIDATES_PER_CALL = 256  # Fixed, so that no number of candidates compiles again.
+SMALL_CALL, LARGE_CALL = 128, 1024  # Two sizes, so that no number of candidates compiles again.
 
 
 @partial(jax.jit, static_argnums=0)
@@ -21,8 +21,9 @@ def _logits(spec: ModelSpec, params: Params, batch: Batch) -> jax.Array:
 def rank_logits(spec: ModelSpec, params: Params, batch: Batch) -> np.ndarray:
     """The logits of a batch whose one history is embedded once a call, for all its targets."""
     count, calls = len(batch.target["item"]), []
-    for start in range(0, count, CANDIDATES_PER_CALL):
-        rows = np.minimum(start + np.arange(CANDIDATES_PER_CALL), count - 1)
+    size = SMALL_CALL if count <= 4 * SMALL_CALL else LARGE_CALL
+    for start in range(0, count, size):
+        rows = np.minimum(start + np.arange(size), count - 1)
         target = {table.field: batch.target[table.field][rows] for table in spec.tables}
         calls.append(_logits(spec, params, batch._replace(target=target)))
     return np.concatenate(jax.device_get(calls))[:count]

@@ -1,6 +1,6 @@
 """Feeding the compiled steps from the store."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from bst_jax.training.step import Order, Outcome, Params, State, Steps
 SCORING_BATCHES = 2  # Training batches' worth of rows in one scoring call.
 
 
-@cache
+@lru_cache(maxsize=4)
 def _compiled(steps: Steps) -> tuple[Any, Any]:
     """Cached, so that runs in one process which differ only in their seed compile once."""
     train = devices.on_each_device(steps.train_many, donate_first=True)

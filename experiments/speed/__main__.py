@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 from absl import app, flags
 
-from bst_jax.cli import format_table
+from bst_jax.analysis import text_tables
 from bst_jax.files import write_json
 from experiments.speed.ours import prepare
 from experiments.speed.worker import Worker
@@ -93,7 +93,7 @@ def main(_: list[str]) -> None:
         "versions": {name: version(name) for name in ("jax", "torch", "torch-rechub")},
     }
     print(f"\n{machine}\nMedians, with the range over {_ROUNDS.value} rounds:\n")
-    print(format_table([summarize(result, gflops) for result in results]))
+    print(text_tables.markdown([summarize(result, gflops) for result in results]))
     if _OUTPUT.value:
         write_json(Path(_OUTPUT.value), {"machine": machine, "results": results})
 

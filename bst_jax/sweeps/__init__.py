@@ -1,0 +1,1 @@
+"""From an experiment to its trials, and from finished trials to results."""

@@ -1,0 +1,57 @@
+"""Running the trials that a sweep's folder lacks."""
+
+import logging
+import sys
+import traceback
+from pathlib import Path
+
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from bst_jax import files
+from bst_jax.errors import UserError
+from bst_jax.run import train_and_evaluate
+from bst_jax.run_folder import FolderInUse, check_version
+from bst_jax.sweeps.trials import Trial
+
+FORMAT_VERSION = 1
+OUTPUTS = ("results.csv", "results.md", "results.tex", "report.html", "verdicts.json", "figures")
+
+
+def claim(workdir: Path, experiment: ConfigDict) -> None:
+    stamp = workdir / "sweep.json"
+    if stamp.exists():
+        check_version(stamp, FORMAT_VERSION)
+    elif taken := [name for name in OUTPUTS if (workdir / name).exists()]:
+        raise UserError(f"{workdir} is no sweep's folder, yet has {taken[0]}. Give another one.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    files.write_json(stamp, {"format_version": FORMAT_VERSION, "experiment": dict(experiment)})
+
+
+def run_missing(trials: list[Trial]) -> int:
+    """Runs them in this process, which keeps compiled steps. Returns how many failed."""
+    missing = [trial for trial in trials if not trial.finished]
+    print(f"{len(trials) - len(missing)} of {len(trials)} trials are finished.", file=sys.stderr)
+    logging.getLogger("bst_jax").setLevel(logging.WARNING)  # One line a trial is enough.
+    failures = 0
+    for trial in tqdm(missing, unit="trial", disable=None, leave=False, smoothing=0):
+        try:
+            auc = train_and_evaluate(trial.config, trial.folder)["valid"]["auc"]
+            trial.failure_file.unlink(missing_ok=True)
+            outcome = f"validation AUC {auc:.4f}"
+        except FolderInUse:
+            outcome = "another process is running it"
+        except Exception as error:
+            failures += 1
+            outcome = f"FAILED: {_record_failure(trial, error)}"
+        tqdm.write(f"{trial.folder.name}: {outcome}", file=sys.stderr)
+    return failures
+
+
+def _record_failure(trial: Trial, error: Exception) -> str:
+    """The file's first line is the cause. A fault in the code adds its traceback."""
+    expected = isinstance(error, UserError | OSError)
+    cause = " ".join((str(error) if expected else repr(error)).split())
+    trial.folder.mkdir(parents=True, exist_ok=True)
+    files.write_text(trial.failure_file, f"{cause}\n{'' if expected else traceback.format_exc()}")
+    return cause
