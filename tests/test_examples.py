@@ -56,7 +56,9 @@ def test_histories_hold_the_latest_strictly_earlier_events(seed, history, length
         store = prepare_store(config.data)
     batcher, rows = Batcher(store, config.data), np.arange(200)
     names = np.array(store.own_ids("item", rows))
-    for name, past, mask in zip(names, *batcher.history_rows(rows), strict=True):
+    for name, past, mask in zip(
+        names, *batcher.rows_before(store["user"], store["time"]), strict=True
+    ):
         target = events[int(name[1:])]
         expected = [
             event["item_id"]

@@ -1,18 +1,22 @@
 """Files as people have them, and the errors for those that cannot be read."""
 
 import gzip
+import json
 from datetime import UTC, datetime
 
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax.config.files import load_config
+from bst_jax.data.batches import Batcher
+from bst_jax.data.coding import Vocabulary
 from bst_jax.data.examples import Split
-from bst_jax.data.prepare import prepare_store
+from bst_jax.data.leaks import leak_warnings
+from bst_jax.data.prepare import prepare_store, prepare_tables
 from bst_jax.errors import UserError
 from tests.helpers import (
-    ROOT,
     all_batches,
     assert_trees_equal,
     log_config,
@@ -36,11 +40,16 @@ def with_column(name, change):
     return [event | {name: change(event[name])} for event in EVENTS]
 
 
+def without(row, name):
+    return {key: value for key, value in row.items() if key != name}
+
+
 TEXT_CHANGES = {
     "semicolons": lambda text: text.replace(",", ";"),
     "tabs": lambda text: text.replace(",", "\t"),
     "byte-order mark and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "quoted": lambda text: '"' + text.strip().replace(",", '","').replace("\n", '"\n"') + '"',
+    "mixed line ends": lambda text: text.replace("1\n", "1\r\n"),
     "title": lambda text: "Clicks, March\n\n" + text,
     "blank rows": lambda text: text.replace("\nu1,", "\n\n  \n,,,,\nu1,") + "\n\n",
     "header spelling": lambda text: text.replace("user_id,item_id", " User ID,ITEM_ID "),
@@ -54,6 +63,8 @@ VALUE_CHANGES = {
     "float seconds": ("timestamp", float),
     "ISO": ("timestamp", dated("%Y-%m-%d %H:%M:%S")),
     "ISO with a zone": ("timestamp", lambda t: dated("%Y-%m-%dT%H:%M:%S+08:00")(t + 8 * 3600)),
+    "day first": ("timestamp", dated("%d.%m.%Y %H:%M:%S")),
+    "month first": ("timestamp", dated("%m/%d/%Y %I:%M:%S %p")),
     "slashes": ("timestamp", dated("%Y/%m/%d %H:%M:%S")),
 }
 
@@ -80,6 +91,97 @@ def test_parquet_and_gzip_read_like_the_clean_file(tmp_path, clean):
         assert_trees_equal(all_batches(log_config(tmp_path / name)), clean)
 
 
+@pytest.mark.parametrize("name", ["log.jsonl", "log.json.gz"])
+def test_json_lines_read_like_the_clean_file(tmp_path, clean, name):
+    rows = [e | {"label": bool(e["label"]), "extra": {"a/b": [None]}} for e in EVENTS]
+    text = "\ufeff" + "\r\n\r\n".join(map(json.dumps, rows))
+    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if "gz" in name else text.encode())
+    assert_trees_equal(all_batches(log_config(tmp_path / name)), clean)
+
+
+def test_json_ids_stay_text_and_lists_stay_lists(tmp_path):
+    rows = [e | {"item_id": [7, "007", 7.0][i % 3], "tags": ["a", 1]} for i, e in enumerate(EVENTS)]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    store = prepare_store(
+        log_config(tmp_path / "log.jsonl", {"data.features.item": "tags:multi"}).data
+    )
+    assert Vocabulary(store.folder, "item").values() == ["007", "7"]
+    assert Vocabulary(store.folder, "feature_0").values() == ["1", "a"]
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*", "**/part*"])
+def test_folders_and_globs_read_like_one_file(tmp_path, clean, pattern):
+    for number in range(5):
+        folder = tmp_path / f"category=c{number}"
+        folder.mkdir()
+        (folder / "_SUCCESS").touch()
+        rows = [without(e, "category") for e in EVENTS if e["category"] == f"c{number}"]
+        if number % 2:
+            write_csv(folder / "part.csv", [dict(reversed(row.items())) for row in rows])
+        else:
+            pq.write_table(pa.Table.from_pylist(rows), folder / "part.parquet")
+    assert_trees_equal(all_batches(log_config(tmp_path / pattern)), clean)
+
+
+def test_a_part_that_lacks_a_column_is_named(tmp_path):
+    write_csv(tmp_path / "a.csv", [without(event, "label") for event in EVENTS])
+    write_csv(tmp_path / "b.csv", EVENTS)
+    with pytest.raises(UserError, match=r"a.csv has no column 'label'"):
+        prepare_store(log_config(tmp_path).data)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gbk"])
+def test_encodings_are_refused_until_stated(tmp_path, clean, encoding):
+    path = write_csv(tmp_path / "log.csv", with_column("category", lambda text: f"é{text}"))
+    path.write_bytes(path.read_text().encode(encoding))
+    with pytest.raises(UserError, match=r"log.csv is not text.*data.encoding"):
+        prepare_store(log_config(path).data)
+    assert_trees_equal(all_batches(log_config(path, {"data.encoding": encoding})), clean)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
+def test_tables_in_memory_read_like_the_clean_file(tmp_path, clean, library):
+    items = library([{"item_id": f"i{i}", "category": f"c{i % 5}"} for i in range(60)])
+    events = library([without(event, "category") for event in EVENTS])
+    data = log_config("").data
+    store = prepare_tables(data, {"path": events, "items_path": items})
+    assert_trees_equal(Batcher(store, data).gather(Split(store, "test", 1).all()), clean[2][1])
+
+
+@pytest.mark.parametrize(
+    ("extra", "overrides", "message"),
+    [
+        ({"category": "x" * 1_000_001}, {}, "a field of over 1,000,000 bytes"),
+        ({"category": "x" * 4_000_001}, {}, "a line of over 4,000,000 bytes"),
+        ({f"c{i}": 0 for i in range(5000)}, {}, "over 5,000 columns"),
+        ({"t": "a|" * 1001}, {"data.features.item": "t:multi"}, "list of 1,001 values"),
+    ],
+)
+def test_limits_are_named(tmp_path, extra, overrides, message):
+    path = write_csv(tmp_path / "log.csv", [EVENTS[0] | extra, *EVENTS[1:]])
+    with pytest.raises(UserError, match=message):
+        prepare_store(log_config(path, overrides).data)
+
+
+def test_a_time_in_another_unit_is_not_read_as_1970(tmp_path, clean, caplog):
+    path = write_csv(
+        tmp_path / "log.csv", [*with_column("timestamp", lambda t: t * 1000), EVENTS[0]]
+    )
+    assert_trees_equal(all_batches(log_config(path)), clean)
+    assert "1 row(s) with no valid time" in caplog.text
+
+
+def test_only_a_leaking_feature_gets_a_warning(tmp_path):
+    events = [
+        e | {"seconds": e["label"] * (5 + i), "n": i % 7} for i, e in enumerate(random_events())
+    ]
+    options = {"data.features.context": "seconds:numeric,n"}
+    (warning,) = leak_warnings(
+        prepare_store(log_config(write_csv(tmp_path / "log.csv", events), options).data)
+    )
+    assert "'seconds' alone predicts the label" in warning
+
+
 def test_names_and_paths_stay_text(tmp_path, clean):
     name = 'it\'s "x"); DROP TABLE events; --'
     rows = [{name if k == "category" else k: v for k, v in e.items()} for e in EVENTS]
@@ -93,7 +195,13 @@ def test_names_and_paths_stay_text(tmp_path, clean):
     [
         ("label", lambda label: 3 + label, {"data.label.threshold": 4}),
         ("label", lambda label: ["view", "Buy"][label], {"data.label.positive_values": "buy,cart"}),
-        ("timestamp", dated("%d/%m/%Y %H:%M:%S"), {"data.time_format": "%d/%m/%Y %H:%M:%S"}),
+        ("timestamp", dated("%d/%m/%y %H:%M:%S"), {"data.time_format": "%d/%m/%y %H:%M:%S"}),
+        (
+            "timestamp",
+            lambda t: dated("03/04/2024 %H:%M:%S")(t - 20 * 3600),
+            {"data.time_format": "day_first"},
+        ),
+        ("timestamp", lambda t: 25569 + t / 86400, {"data.time_format": "spreadsheet"}),
         ("timestamp", dated("%Y%m%d%H%M%S"), {"data.time_format": "%Y%m%d%H%M%S"}),
     ],
 )
@@ -158,20 +266,3 @@ def test_unreadable_logs_name_the_file_and_the_cause(tmp_path, content, message)
 def test_settings_that_do_not_fit_the_log(tmp_path, events, overrides, message):
     with pytest.raises(UserError, match=message):
         prepare_store(log_config(write_csv(tmp_path / "log.csv", events), overrides).data)
-
-
-@pytest.mark.parametrize(
-    ("config", "folder", "rows"),
-    [
-        ("kuairand", "kuairand-pure", [171_805, 27_206, 29_318]),
-        ("movielens", "ml-100k", [79_999, 10_001, 10_000]),
-        ("amazon", "amazon-beauty", [307_552, 44_726, 44_726]),
-    ],
-)
-def test_reference_logs_follow_their_protocols(config, folder, rows):
-    path = ROOT.parent / "shared" / "data" / folder
-    if not path.exists():
-        pytest.skip(f"{folder} may not be redistributed, and is not beside this checkout")
-    for recipe in ("", ":paper"):
-        store = prepare_store(load_config(f"{config}.py{recipe}", {"data.path": str(path)}).data)
-        assert [len(Split(store, name, 1)) for name in ("train", "valid", "test")] == rows

@@ -1,6 +1,7 @@
 """Gathering examples and their histories from the store, a batch at a time."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -11,6 +12,7 @@ from bst_jax.data.examples import Examples
 from bst_jax.data.features import Cross, declared_crosses
 from bst_jax.data.store import EventStore
 
+CROSS_STREAM = "cross"
 GAP_BUCKETS = 64  # Two to each doubling of the gap, up to 2^32 seconds.
 
 
@@ -18,6 +20,14 @@ def gap_codes(microseconds: np.ndarray) -> np.ndarray:
     """FIRST_CODE + ⌊2 log₂(1 + seconds)⌋."""
     bucket = (2 * np.log2(1 + microseconds * 1e-6)).astype(np.int32)
     return FIRST_CODE + np.minimum(bucket, GAP_BUCKETS - 1)
+
+
+class Past(NamedTuple):
+    """Histories, before their padding is zeroed."""
+
+    codes: dict[str, np.ndarray]  # by token field
+    mask: np.ndarray
+    gaps: np.ndarray  # microseconds before the target
 
 
 class Batcher:
@@ -33,7 +43,8 @@ class Batcher:
         self._lists = {f.field for f in store.features if f.kind == "multi"}
         tokens = {"item", "action"} | {f.field for f in store.features if f.in_token}
         self.token_fields = [field for field in store.facts["fields"] if field in tokens]
-        if data.history == "positive" and store.has("action"):
+        self.ready_made: list[str] = store.facts["ready_made"]
+        if (data.history == "positive" or self.ready_made) and store.has("action"):
             self.token_fields.remove("action")
 
     def table_rows(self, field: str) -> int:
@@ -44,64 +55,74 @@ class Batcher:
                 return FIRST_CODE + min(self._combinations(cross), self._max_cross_rows)
         return self.store.table_rows(field)
 
-    def history_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The user's latest events strictly before each row's time, and their mask."""
+    def rows_before(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each user's latest events strictly before each time, and their mask."""
         store = self.store
-        users = store["user"].take(rows)
-        start = store["all_offsets"].take(users)
-        stop = first_not_below(store["time"], start, rows, store["time"].take(rows))
+        start, end = (store["all_offsets"].take(users + i) for i in (0, 1))
+        stop = first_not_below(store["time"], start, end, times)
         if self.positive_only:
             start, end = (store["positive_offsets"].take(users + i) for i in (0, 1))
             stop = first_not_below(store["positive_rows"], start, end, stop)
         places = stop[:, None] + np.arange(-self.length, 0)
         mask = places >= start[:, None]
         places *= mask
-        return (store["positive_rows"].take(places) if self.positive_only else places), mask
+        if self.positive_only and mask.any():
+            places = store["positive_rows"].take(places)
+        return places, mask
+
+    def past_before(self, users: np.ndarray, times: np.ndarray) -> Past:
+        """A user of −1 has no past."""
+        rows, mask = self.rows_before(np.maximum(users, 0), times)
+        mask &= users[:, None] >= 0
+        codes = {field: self.store.codes(field, rows) for field in self.token_fields}
+        return Past(codes, mask, (times[:, None] - self.store["time"].take(rows)) * mask)
+
+    def past_of(self, rows: np.ndarray) -> Past:
+        store = self.store
+        if not self.ready_made:
+            return self.past_before(store["user"].take(rows), store["time"].take(rows))
+        lists = {f: store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.ready_made}
+        return self.ready_made_past(lists)
+
+    def ready_made_past(self, lists: dict[str, np.ndarray]) -> Past:
+        unknown = {field: np.full_like(lists["item"], UNKNOWN) for field in self.token_fields}
+        return Past(unknown | lists, lists["item"] != PADDING, np.zeros(lists["item"].shape))
 
     def gather(self, examples: Examples, dropout: "IdDropout | None" = None) -> Batch:
         """A batch of every field. Training passes its `dropout`."""
-        store, rows = self.store, examples.rows
-        past, mask = self.history_rows(rows)
-        history = {field: store.codes(field, past) for field in self.token_fields}
-        target = {}
-        for field in store.facts["fields"]:
-            codes = store.codes(field, examples.item_rows if field in self._item_fields else rows)
-            target[field] = self._as_lists(field, codes, training=dropout is not None)
+        past = self.past_of(examples.rows)
+        target = self._targets(examples.rows, examples.item_rows, training=dropout is not None)
         if dropout:
-            dropout.apply(history, "history")
+            dropout.apply(past.codes, "history")
             dropout.apply(target, "target")
-        time = store["time"]
-        gaps = (time.take(rows)[:, None] - time.take(past)) * mask
-        return self.complete(history, target, mask, gaps)
+        return self.complete(past, target)
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
         """Many items for the user, time and context of one row. They share its one history."""
-        store, rows = self.store, np.array([row])
-        past, mask = self.history_rows(rows)
-        history = {field: store.codes(field, past) for field in self.token_fields}
-        target = {}
-        for field in store.facts["fields"]:
-            source = item_rows if field in self._item_fields else rows.repeat(len(item_rows))
-            target[field] = self._as_lists(field, store.codes(field, source), training=False)
-        gaps = (store["time"][row] - store["time"].take(past)) * mask
-        return self.complete(history, target, mask, gaps)
+        target = self._targets(np.full_like(item_rows, row), item_rows, training=False)
+        return self.complete(self.past_of(np.array([row])), target)
 
-    def complete(
-        self,
-        history: dict[str, np.ndarray],
-        target: dict[str, np.ndarray],
-        mask: np.ndarray,
-        gaps: np.ndarray,
-    ) -> Batch:
+    def complete(self, past: Past, target: dict[str, np.ndarray]) -> Batch:
         """Adds positions and crosses to the coded fields, hides the target's action, and pads."""
         steps_back = FIRST_CODE + np.arange(self.length, 0, -1, dtype=np.int32)
-        history = history | {"gap": gap_codes(gaps), "index": steps_back}
+        history = past.codes | {"gap": gap_codes(past.gaps), "index": steps_back}
         now = np.full_like(target["item"], FIRST_CODE)
         target = target | {"gap": now, "index": now, "action": np.full_like(now, UNKNOWN)}
         target |= {cross.field: self._cross_codes(cross, target) for cross in self.crosses}
-        return Batch({field: codes * mask for field, codes in history.items()}, target, mask)
+        return Batch(
+            {field: codes * past.mask for field, codes in history.items()}, target, past.mask
+        )
 
-    def _as_lists(self, field: str, codes: np.ndarray, training: bool) -> np.ndarray:
+    def _targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> dict:
+        return {
+            field: self.target_codes(
+                field, item_rows if field in self._item_fields else rows, training
+            )
+            for field in self.store.facts["fields"]
+        }
+
+    def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        codes = self.store.codes(field, rows)
         if field not in self._lists:
             return codes[:, None]
         width = self.store.facts["fields"][field]["longest_in_training"] if training else None
@@ -118,7 +139,7 @@ class Batcher:
                 np.uint64
             )
         if self._combinations(cross) > self._max_cross_rows:
-            number = random_bits(number, "cross") % np.uint64(self._max_cross_rows)
+            number = random_bits(number, CROSS_STREAM) % np.uint64(self._max_cross_rows)
         return FIRST_CODE + number.astype(np.int32)
 
 

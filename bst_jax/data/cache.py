@@ -23,11 +23,14 @@ def digest(value: object) -> str:
 
 def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:
     # The code is part of the key, so that editing it never serves a stale folder.
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    folder = parent / digest([key, code])
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return folder_built_once(parent / digest([key, code]), build)
+
+
+def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
     if folder.is_dir():
         return folder
-    parent.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
             partial = folder.with_suffix(".partial")

@@ -9,9 +9,13 @@ import hashlib
 import numpy as np
 
 
+def stream_start(*stream: object) -> int:
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, stream)).encode()).digest()[:8])
+
+
 def random_bits(counters: np.ndarray, *stream: object) -> np.ndarray:
     """SplitMix64's output at each counter, in the stream that the other arguments name."""
-    start = int.from_bytes(hashlib.sha256(" ".join(map(str, stream)).encode()).digest()[:8])
+    start = stream_start(*stream)
     bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ml_collections import ConfigDict
 
-from bst_jax.data.tables import plain_name
+from bst_jax.data.reading.tables import plain_name
 from bst_jax.errors import UserError
 
 KINDS = ("categorical", "numeric", "multi")
@@ -26,6 +26,14 @@ class Cross:
     field: str
     parts: tuple[str, ...]  # fields
     width: int
+
+
+def built_in_features(data: ConfigDict) -> list[Feature]:
+    return [
+        Feature(role, data.columns[role], scope, f"data.columns.{role}", in_token=True)
+        for role, scope in (("category", "item"), ("action", "context"))
+        if data.columns[role]
+    ]
 
 
 def declared_features(data: ConfigDict) -> list[Feature]:

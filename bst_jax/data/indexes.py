@@ -3,7 +3,8 @@
 `<split>_rows`     the events of a split
 `all_offsets`      where each user's events start
 `positive_rows`    the positive events, with `positive_offsets` by user
-`item_rows`        the event that describes each item: its first in training, else its first
+`item_rows`        the event that describes each item: its latest; without labels its first, and
+                   one in training if there is any
 `<pool>_skips`     each user's own items as `item − rank`, with `<pool>_skip_offsets` by user
 """
 
@@ -16,16 +17,18 @@ from bst_jax.data.splits import SPLITS
 from bst_jax.data.store import ArrayWriter, open_array
 
 CHUNK_ROWS = 2_000_000
+_COLUMNS = ("user", "item", "label", "split", "time")
 
 
 def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
-    user, item, label, split = (open_array(folder, n) for n in ("user", "item", "label", "split"))
+    user, item, label, split, time = (open_array(folder, name) for name in _COLUMNS)
     offsets = np.searchsorted(user, np.arange(users + 1, dtype=user.dtype))
     np.save(folder / "all_offsets.npy", offsets)
     writer = ArrayWriter(folder)
     names = ["positive"] if labelled else ["train_skip", "all_skip"]
     counts = {name: np.zeros(users, np.int64) for name in names}
-    first_rows = np.full(items, 2 * len(user))
+    item_rows = np.full(items, 2 * len(user))
+    latest = np.full(items, np.iinfo(np.int64).min)
     for chunk in _whole_users(offsets):
         rows = np.arange(chunk.start, chunk.stop, dtype=np.int32 if len(user) < 2**31 else np.int64)
         for index, name in enumerate(SPLITS):
@@ -34,16 +37,21 @@ def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
             positive = rows[label[chunk] == 1]
             writer.append("positive_rows", positive)
             counts["positive"] += np.bincount(user[positive], minlength=users)
+            np.maximum.at(latest, item[chunk], time[chunk])
+            newest = rows[time[chunk] == latest[item[chunk]]]
+            item_rows[item[newest]] = newest
             continue
-        np.minimum.at(first_rows, item[chunk], rows + (split[chunk] > 0) * len(user))
+        np.minimum.at(item_rows, item[chunk], rows + (split[chunk] > 0) * len(user))
         for pool, own in (("train", rows[split[chunk] == 0]), ("all", rows)):
             owner, skips = _skips(user[own], item[own], items)
             writer.append(f"{pool}_skips", skips)
             counts[f"{pool}_skip"] += np.bincount(owner, minlength=users)
     for name, count in counts.items():
         np.save(folder / f"{name}_offsets.npy", np.concatenate([[0], np.cumsum(count)]))
-    if not labelled:
-        np.save(folder / "item_rows.npy", first_rows % len(user))
+    # An item that only ready-made histories hold has no event.
+    np.save(
+        folder / "item_rows.npy", np.where(item_rows < 2 * len(user), item_rows % len(user), -1)
+    )
 
 
 def _whole_users(offsets: np.ndarray) -> Iterator[slice]:

@@ -5,65 +5,94 @@ import logging
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import duckdb
 from ml_collections import ConfigDict
 
-from bst_jax.batch import FIRST_CODE
-from bst_jax.data import cache, sql, times, vocabulary
+from bst_jax.data import cache, sql
+from bst_jax.data.columns import ready_made_fields, write_columns
 from bst_jax.data.indexes import build_indexes
-from bst_jax.data.layouts import LogFiles, find_files
-from bst_jax.data.log import Log, read_log
+from bst_jax.data.layouts import find_files
+from bst_jax.data.reading import times
+from bst_jax.data.reading.dropped import warn_of_dropped
+from bst_jax.data.reading.log import Log, read_log
+from bst_jax.data.reading.reader import reading
+from bst_jax.data.reading.typed import as_arrow, write_parquet
+from bst_jax.data.sources import LogFiles
 from bst_jax.data.splits import SPLITS, assign_splits
-from bst_jax.data.store import ArrayWriter, EventStore
+from bst_jax.data.store import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import file_digest
 
 logger = logging.getLogger(__name__)
-_EXPORT_ROWS = 1_000_000
-_UNSHAPING_KEYS = """path users_path items_path cache_dir shop max_history history num_negatives
-""".split()  # noqa: SIM905
+_NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
+_UNSHAPING_KEYS = "path users_path items_path cache_dir shop tfds history num_negatives".split()  # noqa: SIM905
 
 
 def prepare_store(data: ConfigDict) -> EventStore:
     files = find_files(data)
-    content = content_digest(files)
+    content, name = content_digest(files), files.events.paths[0]
     settings = {k: v for k, v in data.to_dict().items() if k not in _UNSHAPING_KEYS}
     del settings["features"]["crosses"], settings["features"]["max_cross_rows"]
+    if not data.columns.item_history:
+        del settings["max_history"]
 
     def build(folder: Path) -> None:
-        logger.info("Preparing %s", files.events.paths[0])
+        logger.info("Preparing %s", name)
         facts = _build(folder, files, data) | {"content": content}
         (folder / "facts.json").write_text(json.dumps(facts, indent=1), encoding="utf-8")
 
     parent = cache.cache_root(data.cache_dir) / "stores"
     store = EventStore(cache.cached_folder(parent, [content, settings], build))
-    for reason, count in store.facts["dropped"].items():
-        logger.warning("Dropped %d row(s) with %s from %s.", count, reason, files.events.paths[0])
+    warn_of_dropped(store.facts["dropped"], name)
     return store
 
 
+def prepare_tables(data: ConfigDict, tables: dict[str, Any]) -> EventStore:
+    """`prepare_store`, with tables in memory in place of the path keys that name them."""
+    data = data.copy_and_resolve_references()
+    if "path" in tables:
+        data.layout = "log"
+    with tempfile.TemporaryDirectory() as folder:
+        for key, table in tables.items():
+            name = key.removesuffix("path").rstrip("_") or "events"
+            data[key] = str(write_parquet(Path(folder, f"{name}.parquet"), [as_arrow(table, name)]))
+        return prepare_store(data)
+
+
 def content_digest(files: LogFiles) -> str:
-    return cache.digest({role: [*map(file_digest, s.paths)] for role, s in files.sources.items()})
+    sources = files.sources.items()
+    return cache.digest({role: [*map(file_digest, s.paths), *s.constants] for role, s in sources})
 
 
 def _build(folder: Path, files: LogFiles, data: ConfigDict) -> dict:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
-        try:
-            log = read_log(db, files, data)
-        except (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException) as e:
-            cause = str(e).splitlines()[0]
-            raise UserError(f"Cannot read {files.events.paths[0]} or its tables: {cause}") from None
-        assign_splits(db, data.split, log.time_format)
+    large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
+    narrate = logger.info if large else logger.debug
+    with reading(data.encoding, files.events.paths[0], folder) as reader:
+        db = reader.db
+        narrate("1/4 Reading")
+        log = read_log(reader, files, data)
+        if ready_made_fields(log) and not log.labelled:
+            raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
+        narrate("2/4 Splitting")
+        assign_splits(db, data.split, log.time_format, given="split" in log.extras)
         splits = _describe_splits(db, log)
-        fields = _write_columns(db, log, data, folder)
+        narrate(
+            "3/4 Coding and sorting %s events", f"{sum(s['events'] for s in splits.values()):,}"
+        )
+        fields = write_columns(db, log, data, folder)
+        for table in set(log.homes.values()) - {"events"}:
+            db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
+    narrate("4/4 Indexing")
     build_indexes(folder, fields["user"]["distinct"], fields["item"]["distinct"], log.labelled)
     return {
         "labelled": log.labelled,
-        "has_truth": log.has_truth,
+        "has_truth": "true_probability" in log.extras,
+        "ready_made": ready_made_fields(log),
         "time_format": log.time_format,
         "dropped": log.dropped,
-        "features": [asdict(feature) for feature in log.features],
+        "features": [asdict(feature) for feature in log.homes],
+        "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,
         "splits": splits,
     }
@@ -92,25 +121,3 @@ def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
                 "data.label; for a log of positives alone, set data.columns.label=''."
             )
     return splits
-
-
-def _write_columns(db: sql.Connection, log: Log, data: ConfigDict, folder: Path) -> dict[str, dict]:
-    """Codes the events, sorts them and streams them to disk. Returns each field's facts."""
-    fields = {f: vocabulary.index_ids(db, f, data.min_count, folder) for f in ("user", "item")}
-    select = {"user": "user_ids.index", "item": "item_ids.index"}
-    select |= {name: name for name in ("time", "label", "split") + ("truth",) * log.has_truth}
-    joins = [f"JOIN {f}_ids ON {f}_id = {f}_ids.value" for f in ("user", "item")]
-    for feature in log.features:
-        code, join, fields[feature.field] = vocabulary.fit_feature(db, feature, data, folder)
-        select[feature.field] = code
-        joins.append(join)
-    if log.labelled and "action" not in fields:
-        select["action"], fields["action"] = f"label::INT + {FIRST_CODE}", {"rows": FIRST_CODE + 2}
-
-    ordered = db.sql(f"""SELECT {", ".join(select.values())} FROM split_events {" ".join(joins)}
-        ORDER BY user_ids.index, time, position""")
-    writer = ArrayWriter(folder)
-    for batch in ordered.to_arrow_reader(_EXPORT_ROWS):
-        for name, column in zip(select, batch.columns, strict=True):
-            writer.append(name, column.to_numpy(zero_copy_only=False))
-    return fields

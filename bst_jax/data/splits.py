@@ -5,16 +5,18 @@ from fractions import Fraction
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.data.sql import Connection
-from bst_jax.data.times import parse_instant
+from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.sql import Connection, first_row
 from bst_jax.errors import UserError
 
 SPLITS = ("train", "valid", "test")
 
 
-def assign_splits(db: Connection, split: ConfigDict, time_format: str) -> None:
+def assign_splits(db: Connection, split: ConfigDict, time_format: str, given: bool) -> None:
     """Makes `split_events`: the events, and in `split` their index in SPLITS."""
-    if split.by == "user":
+    if given:
+        _take_given_splits(db, split)
+    elif split.by == "user":
         from_end = "row_number() OVER (PARTITION BY user_id ORDER BY time DESC, position DESC)"
         index = f"greatest(2 - ({from_end} - 1) // {split.last_events}, 0)"
         db.execute(f"CREATE TABLE split_events AS SELECT *, {index}::TINYINT AS split FROM events")
@@ -22,6 +24,23 @@ def assign_splits(db: Connection, split: ConfigDict, time_format: str) -> None:
         valid_start, test_start = _cuts(db, split, time_format)
         index = f"(time >= {valid_start})::TINYINT + (time >= {test_start})::TINYINT"
         db.execute(f"CREATE VIEW split_events AS SELECT *, {index} AS split FROM events")
+
+
+def _take_given_splits(db: Connection, split: ConfigDict) -> None:
+    """From the log's own column. Without validation rows, the last training rows validate."""
+    db.execute("""CREATE TABLE split_events AS SELECT *, CASE
+        WHEN lower(split_text) IN ('train', 'training') THEN 0
+        WHEN lower(split_text) IN ('valid', 'validation', 'val', 'dev') THEN 1
+        WHEN lower(split_text) = 'test' THEN 2 END::TINYINT AS split FROM events""")
+    if odd := first_row(db, "SELECT split_text FROM split_events WHERE split IS NULL LIMIT 1"):
+        raise UserError(f"data.columns.split holds {odd[0]!r}. Use train, valid or test.")
+    train, valid = first_row(
+        db, "SELECT count_if(split = 0), count_if(split = 1) FROM split_events"
+    )
+    if not valid:
+        db.execute(f"""UPDATE split_events SET split = 1 WHERE position IN (
+            SELECT position FROM split_events WHERE split = 0 ORDER BY time DESC, position DESC
+            LIMIT {int(train * Fraction(str(split.valid_fraction)))})""")
 
 
 def _cuts(db: Connection, split: ConfigDict, time_format: str) -> tuple[int, int]:

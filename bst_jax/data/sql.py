@@ -1,5 +1,6 @@
 """The DuckDB connection. Users' column names never enter SQL; their values enter by `literal`."""
 
+import sys
 from pathlib import Path
 
 import duckdb
@@ -11,7 +12,7 @@ MEMORY_LIMIT = "2GB"  # Past this, joins and sorts spill to disk.
 def connect(scratch: Path) -> Connection:
     settings = {"autoinstall_known_extensions": False, "memory_limit": MEMORY_LIMIT}
     db = duckdb.connect(str(scratch / "scratch.duckdb"), config=settings)  # type: ignore[arg-type]
-    db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    db.execute(f"SET TimeZone = 'UTC'; SET enable_progress_bar = {sys.stdout.isatty()}")
     return db
 
 

@@ -1,8 +1,9 @@
 """The event store: a log sorted by user and time, integer-coded and memory-mapped.
 
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
-(microseconds), `label`, `split`, and each feature's code. Beside them lie indexes (see
-`indexes.py`), vocabularies as Parquet, and `facts.json`.
+(microseconds), `label`, `split`, each feature's code, and ready-made histories (`past_*`). Beside
+them lie indexes (see `indexes.py`), vocabularies and side tables as Parquet, and `facts.json`.
+A run's folder keeps its store, so a change here needs a new format version there.
 """
 
 import json
@@ -13,6 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.data.features import Feature
+
+SAMPLE_ROWS = 1_000_000
 
 
 class EventStore:
@@ -31,6 +34,11 @@ class EventStore:
 
     def table_rows(self, field: str) -> int:
         return self.facts["fields"][field]["rows"]
+
+    def sample(self, split: str) -> np.ndarray:
+        """Up to SAMPLE_ROWS evenly spaced rows of a split."""
+        rows = self[f"{split}_rows"]
+        return rows[:: len(rows) // SAMPLE_ROWS + 1]
 
     def codes(self, field: str, rows: np.ndarray) -> np.ndarray:
         values = self[field].take(rows)

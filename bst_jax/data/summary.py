@@ -1,21 +1,21 @@
 """What was understood of a log, as small tables for people."""
 
+from ml_collections import ConfigDict
+
+from bst_jax.analysis.text_tables import Rows
 from bst_jax.batch import FIRST_CODE, UNKNOWN
-from bst_jax.data import times
 from bst_jax.data.examples import Split
+from bst_jax.data.reading import times
 from bst_jax.data.store import EventStore
 
-Rows = list[dict[str, str]]
-_SAMPLE_ROWS = 1_000_000
 
-
-def data_summary(splits: dict[str, Split]) -> dict[str, Rows]:
+def data_summary(splits: dict[str, Split], data: ConfigDict) -> dict[str, Rows]:
     """Tables by their titles."""
     store = splits["train"].store
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.facts["dropped"].items()]
     tables = {
         "Splits": [_split_row(split) for split in splits.values()],
-        "Columns": _columns(store),
+        "Columns": _columns(store, data),
     }
     return tables | ({"Dropped rows": dropped} if dropped else {})
 
@@ -32,12 +32,12 @@ def _split_row(split: Split) -> dict[str, str]:
     }
 
 
-def _columns(store: EventStore) -> Rows:
-    described = [(field, field, "id", "categorical") for field in ("user", "item")]
+def _columns(store: EventStore, data: ConfigDict) -> Rows:
+    described = [(field, data.columns[field], field, "id") for field in ("user", "item")]
     for feature in store.features:
         role = f"{feature.scope} feature" if feature.field.startswith("feature") else feature.field
         described.append((feature.field, feature.column, role, feature.kind))
-    return [
+    rows = [
         {
             "Column": column,
             "Role": role,
@@ -48,11 +48,27 @@ def _columns(store: EventStore) -> Rows:
         }
         for field, column, role, kind in described
     ]
+    others = [(data.columns.timestamp, "time", store.facts["time_format"])]
+    others.append(
+        (data.columns.label, "label", _label_rule(data))
+        if store.labelled
+        else ("(none)", "label", "negatives are sampled")
+    )
+    others += [
+        (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]
+    ]
+    others += [(str(cross), "cross", "") for cross in data.features.crosses]
+    return rows + [dict(zip(rows[0], (*row, "", "", ""), strict=True)) for row in others]
+
+
+def _label_rule(data: ConfigDict) -> str:
+    if data.label.threshold is not None:
+        return f"at least {data.label.threshold:g}"
+    return ", ".join(map(str, data.label.positive_values)) or "0 or 1"
 
 
 def _unknown_share(store: EventStore, field: str, kind: str, split: str) -> str:
-    rows = store[f"{split}_rows"]
-    codes = store.codes(field, rows[:: len(rows) // _SAMPLE_ROWS + 1])
+    codes = store.codes(field, store.sample(split))
     if kind == "multi":
         return f"{(store[f'{field}_lists'] == UNKNOWN).any(1)[codes].mean():.1%}"
     return f"{(codes == UNKNOWN).mean():.1%}"

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from scipy.special import expit
 
 from bst_jax.data.cache import cache_root, cached_folder
+from bst_jax.data.sources import LogFiles, Source
 
 TABLES = ("events", "users", "items")
 ITEMS, CATEGORIES, SHOPS, TAGS, SLOTS = 400, 10, 25, 12, 6
@@ -22,12 +23,13 @@ FADE_SECONDS = 3 * 3600
 START = 1_700_000_000
 
 
-def cached_files(data: ConfigDict) -> Path:
+def files(data: ConfigDict) -> LogFiles:
     def write(folder: Path) -> None:
         for name, table in zip(TABLES, simulate(**data.shop), strict=True):
             pq.write_table(table, folder / f"{name}.parquet")
 
-    return cached_folder(cache_root(data.cache_dir) / "shop", data.shop.to_dict(), write)
+    folder = cached_folder(cache_root(data.cache_dir) / "shop", data.shop.to_dict(), write)
+    return LogFiles(*(Source((folder / f"{name}.parquet",)) for name in TABLES))
 
 
 def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.Table, pa.Table]:

@@ -1,0 +1,87 @@
+"""Amazon reviews of 2014, 2018 and 2023, as ratings or as JSON Lines, with their metadata."""
+
+import ast
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+from ml_collections import ConfigDict
+
+from bst_jax.data.reading.delimited import open_text
+from bst_jax.data.sources import LogFiles, Source, existing_path, format_of
+from bst_jax.errors import UserError
+
+_HEADERLESS = {
+    "2014": ("user_id", "item_id", "rating", "timestamp"),
+    "2018": ("item_id", "user_id", "rating", "timestamp"),
+}
+_NAMES: dict[str, str | tuple[str, ...]] = {
+    "user_id": "{reviewerID}",
+    "item_id": ("{parent_asin}", "{asin}"),
+    "rating": "{overall}",
+    "timestamp": "{unixReviewTime}",
+}
+
+
+def files(data: ConfigDict) -> LogFiles:
+    path = existing_path(data.path, "data.path")
+    found = [p for p in sorted(path.iterdir()) if format_of(p)] if path.is_dir() else [path]
+    tables = [p for p in found if p.name.startswith(("meta", "items."))]
+    if data.items_path:
+        tables = [existing_path(data.items_path, "data.items_path")]
+    reviews = [p for p in found if p not in tables]
+    if len(reviews) != 1 or len(tables) > 1:
+        raise UserError(
+            f"{path} holds {len(reviews)} review files and {len(tables)} of metadata. Set "
+            "data.path to one review file, and data.items_path to its metadata."
+        )
+    events = Source((reviews[0],), names=_column_names(reviews[0], data), derived=_NAMES)
+    if events.names:
+        events = Source(events.paths, ",", events.names)
+    if not tables:
+        return LogFiles(events)
+    decode = partial(_read_metadata, tables[0]) if format_of(tables[0]) == "json" else None
+    return LogFiles(events, items=Source((tables[0],), decode=decode))
+
+
+def _column_names(path: Path, data: ConfigDict) -> tuple[str, ...]:
+    """Empty for a file that names its own columns."""
+    if format_of(path) != "text":
+        return ()
+    with open_text(path, "latin-1") as file:
+        line = file.readline(1000).strip()
+    if not line.rpartition(",")[2].isdecimal():
+        return ()
+    if data.edition not in _HEADERLESS:
+        raise UserError(
+            f"{path} has no header ({line[:80]!r}). Set data.edition to 2014 if the user comes "
+            "first, or to 2018 if the item does."
+        )
+    return _HEADERLESS[data.edition]
+
+
+def _read_metadata(path: Path) -> Iterator[pa.Table]:
+    """Each item's category, the last on its first path, and its brand."""
+    items: dict[str, tuple[str | None, str | None]] = {}
+    with open_text(path, "utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    # 2014's lines are Python literals.
+                    item = ast.literal_eval(line) if line.startswith("{'") else json.loads(line)
+                    described = _category(item), item.get("brand") or item.get("store")
+                    items.setdefault(item.get("parent_asin") or item["asin"], described)
+                except (ValueError, SyntaxError, KeyError, AttributeError):
+                    raise UserError(
+                        f"{path}, line {number}, is no item's metadata: {line[:80]!r}."
+                    ) from None
+    columns = [list(items), *([item[i] for item in items.values()] for i in (0, 1))]
+    yield pa.table([pa.array(c, pa.string()) for c in columns], ["item_id", "category", "brand"])
+
+
+def _category(item: dict) -> str | None:
+    steps = item.get("categories") or item.get("category") or []
+    steps = steps[0] if steps and isinstance(steps[0], list) else steps
+    return steps[-1] if steps else item.get("main_category") or item.get("main_cat")

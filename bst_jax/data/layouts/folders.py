@@ -1,0 +1,24 @@
+"""Finding a publisher's files in the folder that they were unpacked to."""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.sources import existing_path
+from bst_jax.errors import UserError
+
+
+def given_folder(data: ConfigDict) -> Path:
+    """`data.path`, or the folder of the file that it names."""
+    path = existing_path(data.path, "data.path")
+    return path if path.is_dir() else path.parent
+
+
+def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, ...]:
+    """Also looks in `data/`, and takes the gzipped form where the plain one is absent."""
+    for form in (pattern, f"data/{pattern}", f"{pattern}.gz"):
+        if paths := sorted(path for path in folder.glob(form) if path.is_file()):
+            return tuple(paths)
+    if required:
+        raise UserError(f"{folder} has no {pattern}. Set data.path to the data set's folder.")
+    return ()

@@ -1,0 +1,51 @@
+"""Which rows of `raw_events` are left out, and whether that is too many."""
+
+import logging
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.sql import Connection
+from bst_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+_OUTSIDE = "a time outside data.start and data.end"
+
+
+def kept_sql(data: ConfigDict, time_format: str) -> str:
+    conditions = [f"{name} IS NOT NULL" for name in ("user_id", "item_id", "time", "label")]
+    for key, sign in (("start", ">="), ("end", "<")):
+        if data[key]:
+            conditions.append(f"time {sign} {parse_instant(data[key], f'data.{key}', time_format)}")
+    return " AND ".join(conditions)
+
+
+def warn_of_dropped(counts: dict[str, int], label: object) -> None:
+    for reason, count in counts.items():
+        logger.warning("Dropped %d row(s) with %s from %s.", count, reason, label)
+
+
+def count_dropped(db: Connection, kept: str, label: str, data: ConfigDict) -> dict[str, int]:
+    """Rows by reason. All-empty rows are not counted."""
+    counts = db.execute(f"""
+        SELECT CASE WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN 'blank'
+            WHEN user_id IS NULL THEN 'no user' WHEN item_id IS NULL THEN 'no item'
+            WHEN time IS NULL THEN 'no valid time' WHEN label IS NULL THEN 'no label'
+            ELSE '{_OUTSIDE}' END AS reason, count(*), min(bad_time)
+        FROM raw_events WHERE ({kept}) IS NOT TRUE GROUP BY reason ORDER BY reason""").fetchall()
+    ((left,),) = db.execute(f"SELECT count(*) FROM raw_events WHERE {kept}").fetchall()
+    dropped = [row for row in counts if row[0] != "blank"]
+    rows = left + sum(count for _, count, _ in dropped)
+    if not rows:
+        raise UserError(f"{label} has no rows. Set data.path to a log with events.")
+    bad = sum(count for reason, count, _ in dropped if reason != _OUTSIDE)
+    if bad > data.max_bad_fraction * rows or not left:
+        summary = ", ".join(
+            f"{count:,} with {reason}" + (f" (such as {text[:40]!r})" if text else "")
+            for reason, count, text in dropped
+        )
+        raise UserError(
+            f"{label}: of {rows:,} rows, there are {summary}. Check data.columns and "
+            "data.time_format, or raise data.max_bad_fraction to drop such rows."
+        )
+    return {reason: count for reason, count, _ in dropped}

@@ -1,0 +1,36 @@
+"""JSON Lines. Values are taken as text one by one, so no guessed type can change an id."""
+
+from pathlib import Path
+
+from bst_jax.data.reading.delimited import read_csv_sql
+from bst_jax.data.reading.tables import MAX_COLUMNS, Column, Table, trimmed, whole_number
+from bst_jax.data.sql import Connection, first_row, literal
+from bst_jax.errors import UserError
+
+
+def open_json_lines(db: Connection, path: Path, label: str) -> Table:
+    lines = read_csv_sql(path, 1, "\x01", "", "header = false")  # JSON never holds this byte.
+    relation = f"(SELECT c0 AS line FROM {lines} WHERE regexp_matches(c0, '\\S'))"
+    is_object = "json_valid(line) AND starts_with(ltrim(line), '{')"
+    if odd := first_row(db, f"SELECT line FROM {relation} WHERE NOT ({is_object}) LIMIT 1"):
+        raise UserError(
+            f"{label} has a line that is no JSON object: {odd[0][:80]!r}. "
+            "Write JSON Lines, with one object on each line."
+        )
+    names = db.execute(f"""
+        SELECT name FROM (SELECT unnest(keys) AS name, generate_subscripts(keys, 1) AS place
+                          FROM (SELECT DISTINCT json_keys(line) AS keys FROM {relation}))
+        GROUP BY name ORDER BY max(place), name LIMIT {MAX_COLUMNS + 1}""").fetchall()
+    if not names:
+        raise UserError(f"{label} is empty. Give a file with one JSON object on each line.")
+    return Table(label, relation, tuple(_column(name) for (name,) in names))
+
+
+def _column(name: str) -> Column:
+    pointer = literal("/" + name.replace("~", "~0").replace("/", "~1"))
+    value = f"json_extract(line, {pointer})"
+    scalar = f"({value} ->> '$')"
+    text = f"""CASE json_type({value})
+        WHEN 'ARRAY' THEN nullif(array_to_string({value} ->> '$[*]', chr(31)), '')
+        WHEN 'DOUBLE' THEN {whole_number(f"nullif({scalar}, 'NaN')")} ELSE {trimmed(scalar)} END"""
+    return Column(name, text, scalar)

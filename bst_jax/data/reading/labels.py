@@ -1,0 +1,44 @@
+"""From a log's label column to 0 and 1."""
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.reading.tables import Table
+from bst_jax.data.sql import Connection, first_row, literal
+from bst_jax.errors import UserError
+
+
+def label_column(events: Table, data: ConfigDict) -> str | None:
+    name, rule = data.columns.label, data.label
+    has_rule = rule.threshold is not None or rule.positive_values
+    if has_rule and name == "label" and data.columns.action and not events.find(name, "label"):
+        return events.require(data.columns.action, "data.columns.action")
+    if has_rule or name not in ("", "label"):
+        return events.require(name, "data.columns.label")
+    return events.find(name, "data.columns.label") if name else None
+
+
+def label_sql(column: str, rule: ConfigDict) -> str:
+    """NULL where the rule does not apply."""
+    if rule.threshold is not None and rule.positive_values:
+        raise UserError("data.label has both threshold and positive_values. Set only one.")
+    number = f"nullif(try_cast({column} AS DOUBLE), 'NaN')"
+    if rule.threshold is not None:
+        return f"({number} >= {float(rule.threshold):.17e})::TINYINT"
+    if rule.positive_values:
+        values = ", ".join(f"lower({literal(value)})" for value in rule.positive_values)
+        numbers = ", ".join(f"try_cast({literal(v)} AS DOUBLE)" for v in rule.positive_values)
+        return f"(lower({column}) IN ({values}) OR ({number} IN ({numbers})) IS TRUE)::TINYINT"
+    return f"""CASE {column} WHEN '0' THEN 0 WHEN '1' THEN 1 ELSE
+        CASE WHEN {number} IN (0, 1) THEN {number} ELSE try_cast({column} AS BOOLEAN)::INT END
+        END::TINYINT"""
+
+
+def refuse_odd_labels(db: Connection, events: Table, data: ConfigDict) -> None:
+    odd = first_row(db, "SELECT bad_label FROM raw_events WHERE bad_label IS NOT NULL LIMIT 1")
+    if odd:
+        expected = "0 or 1" if data.label.threshold is None else "numbers"
+        raise UserError(
+            f"{events.label}, column {data.columns.label!r}, has values such as {odd[0][:40]!r}, "
+            f"which are not {expected}. Give a rule: data.label.threshold for numbers (4 makes "
+            "ratings of 4 and up positive), or data.label.positive_values for words (click,buy)."
+        )

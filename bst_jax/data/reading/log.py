@@ -1,0 +1,154 @@
+"""Reading a log's tables into one checked relation of events."""
+
+from dataclasses import dataclass
+
+from ml_collections import ConfigDict
+
+from bst_jax.data.features import Feature, built_in_features, declared_features
+from bst_jax.data.reading import dropped, labels, times
+from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.tables import Table
+from bst_jax.data.sources import LogFiles
+from bst_jax.data.sql import Connection, first_row
+from bst_jax.errors import UserError
+
+MISSING_NUMBERS = ("na", "n/a", "nan", "null", "none", "\\n", "-")
+# Columns that may be absent while their key holds their own name.
+_OPTIONAL = ("category", "split", "item_history", "category_history")
+
+
+@dataclass(frozen=True)
+class Log:
+    """What was understood of a log.
+
+    Its rows are in the view `events`, with the columns `position` (in the file), `user_id`,
+    `item_id`, `time`, `label`, one for each feature, and the `extras`.
+    """
+
+    name: str
+    homes: dict[Feature, str]  # each feature's table; the category and the action too
+    extras: list[str]  # of true_probability, split, item_history and category_history
+    labelled: bool
+    time_format: str
+    dropped: dict[str, int]  # rows, by reason
+
+
+def expected_columns(data: ConfigDict) -> list[str]:
+    names = [*data.columns.values(), *(feature.column for feature in declared_features(data))]
+    return [name for name in names if name]
+
+
+def read_log(reader: Reader, files: LogFiles, data: ConfigDict) -> Log:
+    tables = {role: reader.open(s, expected_columns(data)) for role, s in files.sources.items()}
+    extras = {
+        role: column
+        for role in ("true_probability", "split", "item_history", "category_history")
+        if (column := _optional_column(tables["events"], data, role))
+    }
+    return load_events(reader, tables, data, _locate_features(tables, data), extras)
+
+
+def load_events(
+    reader: Reader,
+    tables: dict[str, Table],
+    data: ConfigDict,
+    homes: dict[Feature, str],
+    extras: dict[str, str],
+    known_time_format: str = "",
+) -> Log:
+    db, events = reader.db, tables["events"]
+    select = {
+        f"{r}_id": events.require(data.columns[r], f"data.columns.{r}") for r in ("user", "item")
+    }
+    untimed = "item_history" in extras and not events.find(data.columns.timestamp, "timestamp")
+    if untimed:
+        time_format = "s"
+        select |= {
+            "time": f"CASE WHEN {select['item_id']} IS NOT NULL THEN 0 END",
+            "bad_time": "NULL::VARCHAR",
+        }
+    else:
+        events, time_format = times.with_times(db, events, data, known_time_format)
+        select |= {"time": "time", "bad_time": "CASE WHEN time IS NULL THEN time_text END"}
+    label = labels.label_column(events, data)
+    select["label"] = labels.label_sql(label, data.label) if label else "1::TINYINT"
+    # The text of what did not parse is kept for the messages.
+    select["bad_label"] = f"CASE WHEN {select['label']} IS NULL THEN {label or 'NULL'} END::VARCHAR"
+    select |= {f"{role}_text": column for role, column in extras.items()}
+    reader.load("raw_events", events, select | _columns_in("events", events, homes))
+    labels.refuse_odd_labels(db, events, data)
+    kept = dropped.kept_sql(data, time_format)
+    counts = dropped.count_dropped(db, kept, events.label, data)
+
+    joins = ""
+    for role in ("user", "item"):
+        if f"{role}s" in tables:
+            _load_side_table(reader, role, tables[f"{role}s"], data, homes)
+            joins += f" LEFT JOIN {role}s USING ({role}_id)"
+    in_file_order = "REPLACE (raw_events.rowid * 1000000 AS time)" if untimed else ""
+    db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position, * {in_file_order}
+        FROM raw_events {joins} WHERE {kept}""")
+    for feature, role in homes.items():
+        if feature.kind == "numeric":
+            _refuse_non_numbers(db, tables[role], feature)
+    return Log(events.label, homes, list(extras), bool(label), time_format, counts)
+
+
+def _optional_column(events: Table, data: ConfigDict, role: str) -> str | None:
+    name, key = data.columns[role], f"data.columns.{role}"
+    if not name:
+        return None
+    return events.find(name, key) if name == role in _OPTIONAL else events.require(name, key)
+
+
+def _locate_features(tables: dict[str, Table], data: ConfigDict) -> dict[Feature, str]:
+    """Each feature with the table that holds it: its own side table, or else the events."""
+    homes = {}
+    for feature in built_in_features(data) + declared_features(data):
+        roles = [role for role in (f"{feature.scope}s", "events") if role in tables]
+        found = [role for role in roles if tables[role].find(feature.column, feature.key)]
+        if found:
+            homes[feature] = found[0]
+        elif not feature.column == feature.field in _OPTIONAL:
+            tables[roles[0]].require(feature.column, feature.key)
+    return homes
+
+
+def _columns_in(role: str, table: Table, homes: dict[Feature, str]) -> dict[str, str]:
+    return {f.field: table.require(f.column, f.key) for f, home in homes.items() if home == role}
+
+
+def _load_side_table(
+    reader: Reader, role: str, table: Table, data: ConfigDict, homes: dict[Feature, str]
+) -> None:
+    db, name, key = reader.db, f"{role}s", f"{role}_id"
+    ids = table.require(data.columns[role], f"data.columns.{role}")
+    reader.load(f"raw_{name}", table, {key: ids} | _columns_in(name, table, homes))
+    db.execute(f"CREATE TABLE {name} AS SELECT DISTINCT * FROM raw_{name} WHERE {key} IS NOT NULL")
+    if twice := first_row(db, f"SELECT {key} FROM {name} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"):
+        raise UserError(
+            f"{table.label} has differing rows for the {role} {twice[0]!r}. Keep one row an id."
+        )
+    if not first_row(db, f"SELECT 1 FROM {name} SEMI JOIN raw_events USING ({key}) LIMIT 1"):
+        raise UserError(
+            f"{table.label} shares no {role} id with the events. Ids are compared as text "
+            f"(007 is not 7); check data.{name}_path."
+        )
+
+
+def non_number(label: str, feature: Feature, text: str) -> UserError:
+    return UserError(
+        f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
+        f"Write it like 1234.5, or declare the column as categorical in {feature.key}."
+    )
+
+
+def _refuse_non_numbers(db: Connection, table: Table, feature: Feature) -> None:
+    missing = ", ".join(f"'{text}'" for text in MISSING_NUMBERS)
+    odd = first_row(
+        db,
+        f"""SELECT {feature.field} FROM events WHERE try_cast({feature.field} AS DOUBLE) IS NULL
+        AND lower({feature.field}) NOT IN ({missing}) LIMIT 1""",
+    )
+    if odd:
+        raise non_number(table.label, feature, odd[0])
