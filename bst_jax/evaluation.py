@@ -7,13 +7,14 @@ import pyarrow as pa
 
 from bst_jax.analysis.metrics import all_metrics, auc, probabilities
 from bst_jax.data.examples import Examples
+from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store import EventStore
-from bst_jax.data.times import in_own_unit
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
 
 PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
-_CHUNK_ROWS = 50_000
+_CHUNK_ROWS = 10_000
+_ATTENTION_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,32 @@ class Evaluation:
     metrics: dict
 
 
-def evaluate(trainer: Trainer, params: Params, name: str) -> Evaluation:
+def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | None) -> Evaluation:
+    """`logits` are those of `params`, if they are known already."""
     split, store = trainer.splits[name], trainer.batcher.store
-    logits, examples = trainer.score(params, split), split.all()
+    logits, examples = trainer.score(params, split) if logits is None else logits, split.all()
     references = {"item_rate": item_click_rates(store)[store["item"][examples.item_rows]]}
     if store.facts["has_truth"]:
         references["best_possible"] = store["truth"][examples.rows]
     metrics = all_metrics(examples.labels, logits, store["user"][examples.rows])
     metrics |= {f"{key}_auc": auc(examples.labels, scores) for key, scores in references.items()}
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
-    lengths = np.concatenate([trainer.batcher.history_rows(rows)[1].sum(1) for rows in chunks])
+    lengths = np.concatenate([trainer.batcher.past_of(rows).mask.sum(1) for rows in chunks])
     return Evaluation(examples, probabilities(logits), references, lengths, metrics)
+
+
+def attention_by_gap(
+    trainer: Trainer, params: Params, name: str
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Past events' gaps in seconds, and their attention over an even share; of a sample of rows."""
+    if trainer.steps.spec.name != "bst" or trainer.batcher.ready_made:
+        return None
+    split = trainer.splits[name]
+    numbers = np.unique(np.linspace(0, len(split) - 1, _ATTENTION_ROWS).astype(np.int64))
+    attention_BT = trainer.attention(params, split, numbers)
+    _, mask, gaps = trainer.batcher.past_of(split.take(numbers).rows)
+    relative = attention_BT[:, :-1] * (mask.sum(1, keepdims=True) + 1)
+    return (gaps[mask] / 1e6, relative[mask]) if mask.any() else None
 
 
 def item_click_rates(store: EventStore) -> np.ndarray:

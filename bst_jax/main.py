@@ -6,17 +6,23 @@ python -m bst_jax.main --config=configs/base.py [--workdir=DIR] [--config.KEY=VA
 from pathlib import Path
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.analysis import text_tables
 from bst_jax.analysis.run_report import metric_rows
 from bst_jax.config.files import load_config, split_name
 from bst_jax.data.cache import digest
+from bst_jax.data.leaks import leak_warnings
+from bst_jax.data.prepare import prepare_store
+from bst_jax.data.summary import data_summary
 from bst_jax.run import train_and_evaluate
 from bst_jax.training import hosts
+from bst_jax.training.trainer import Trainer
 
 _CONFIG = flags.DEFINE_string("config", "configs/base.py", "FILE.py, or FILE.py:RECIPE.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "Default: runs/<config>-<hash of its settings>.")
+_DRY_RUN = flags.DEFINE_bool("dry_run", False, "Print what was understood of the log, and stop.")
 _COORDINATOR = flags.DEFINE_string(
     "coordinator", None, "For several hosts: the first one's HOST:PORT, or auto (Slurm, TPU pods)."
 )
@@ -26,6 +32,8 @@ _PROCESS_ID = flags.DEFINE_integer("process_id", None, "This host's number, from
 
 def main(overrides: cli.Overrides) -> None:
     config = load_config(_CONFIG.value, overrides)
+    if _DRY_RUN.value:
+        return _print_understanding(config)
     if _COORDINATOR.value:
         hosts.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
     name = f"{split_name(_CONFIG.value)[0].stem}-{digest(config.to_dict())[:8]}"
@@ -36,6 +44,15 @@ def main(overrides: cli.Overrides) -> None:
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
+
+
+def _print_understanding(config: ConfigDict) -> None:
+    store = prepare_store(config.data)
+    for title, rows in data_summary(Trainer(config, store).splits, config.data).items():
+        print(f"\n{title}\n{text_tables.plain(rows)}")
+    print("" if store.facts["dropped"] else "\nNo row was dropped.")
+    for warning in leak_warnings(store):
+        print(f"Warning: {warning}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import pyarrow.parquet as pq
@@ -13,9 +14,10 @@ from bst_jax import files, run_folder
 from bst_jax.analysis.run_report import render_run_report
 from bst_jax.config.checks import resolve
 from bst_jax.data.cache import cache_root
-from bst_jax.data.prepare import prepare_store
+from bst_jax.data.leaks import leak_warnings
+from bst_jax.data.prepare import prepare_tables
 from bst_jax.data.summary import data_summary
-from bst_jax.evaluation import evaluate, predictions_table
+from bst_jax.evaluation import attention_by_gap, evaluate, predictions_table
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
@@ -24,15 +26,26 @@ from bst_jax.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-def train_and_evaluate(config: ConfigDict, workdir: str | Path) -> dict:
-    """Trains, or goes on from the folder's last checkpoint. Returns what `metrics.json` holds."""
+def train_and_evaluate(
+    config: ConfigDict,
+    workdir: str | Path,
+    *,
+    events: Any = None,
+    users: Any = None,
+    items: Any = None,
+) -> dict:
+    """Trains, or goes on from the folder's last checkpoint. Returns what `metrics.json` holds.
+
+    `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
+    """
     started = time.perf_counter()
     config, workdir = resolve(config), Path(workdir).expanduser()
-    store = prepare_store(config.data)
+    tables = {"path": events, "users_path": users, "items_path": items}
+    store = prepare_tables(config.data, {k: t for k, t in tables.items() if t is not None})
     trainer = Trainer(config, store)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
-        finished = hosts.is_lead() and run_folder.claim(workdir, config, store.facts["content"])
+        finished = hosts.is_lead() and run_folder.claim(workdir, config, store)
         if hosts.is_lead() and not finished:
             checkpoints.remove_unfinished(workdir)
         if hosts.leads_answer(finished):
@@ -41,6 +54,8 @@ def train_and_evaluate(config: ConfigDict, workdir: str | Path) -> dict:
         rows = " / ".join(f"{len(split):,}" for split in trainer.splits.values())
         negatives = "" if store.labelled else "; the log has no labels, so negatives are sampled"
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
+        for warning in leak_warnings(store):
+            logger.warning("Warning: %s", warning)
         loop = Loop(trainer, config.train, workdir)
         loop.run()
         return _write_results(config, workdir, trainer, loop, started)
@@ -50,7 +65,12 @@ def _write_results(
     config: ConfigDict, workdir: Path, trainer: Trainer, loop: Loop, started: float
 ) -> dict:
     names = ("valid", "test") if config.train.evaluate_test else ("valid",)
-    evaluations = {name: evaluate(trainer, loop.best_params, name) for name in names}
+    known = {"valid": loop.best_logits}
+    evaluations = {
+        name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
+    }
+    attention = attention_by_gap(trainer, loop.best_params, names[-1])
+    checkpoints.save(workdir / "weights", loop.best_params, trainer.split_arrays(loop.best_params))
     history, store = loop.history, trainer.batcher.store
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "steps": history.step,
@@ -63,6 +83,7 @@ def _write_results(
     }
     if not hosts.is_lead():
         return metrics
+    run_folder.keep_store(workdir, store)
     if "test" in evaluations:
         with files.whole(workdir / "predictions.parquet") as partial, partial.open("wb") as file:
             pq.write_table(predictions_table(store, evaluations["test"]), file)
@@ -70,7 +91,9 @@ def _write_results(
     report = render_run_report(
         config=config.to_dict(),
         metrics=metrics,
-        data=data_summary(trainer.splits),
+        data=data_summary(trainer.splits, config.data),
+        warnings=leak_warnings(store),
+        attention=attention,
         curves=(history.losses, history.evaluations),
         labels=shown.examples.labels,
         scores={"model": shown.scores} | shown.references,

@@ -1,6 +1,7 @@
 """A run's folder: whose it is, and whether a command may go on with it."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,17 +9,28 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
+from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
+from bst_jax.data.store import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import read_json, write_json
 
 FORMAT_VERSION = 1
-OUTPUTS = ("config.json", "metrics.json", "predictions.parquet", "report.html", "checkpoints")
+OUTPUTS = (
+    "config.json",
+    "metrics.json",
+    "predictions.parquet",
+    "report.html",
+    "checkpoints",
+    "weights",
+    "store",
+)
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
     "data.path",
     "data.users_path",
     "data.items_path",
+    "data.tfds.data_dir",
     "data.cache_dir",
     "train.checkpoint_every_steps",
 )
@@ -53,30 +65,56 @@ def check_version(stamp: Path, known: int) -> dict:
     return facts
 
 
-def claim(folder: Path, config: ConfigDict, data_digest: str) -> bool:
+def finished_config(folder: Path) -> ConfigDict:
+    if not (folder / "run.json").exists():
+        raise UserError(f"{folder} is no run's folder. Give one that bst_jax.main has written.")
+    check_version(folder / "run.json", FORMAT_VERSION)
+    if not (folder / "metrics.json").exists():
+        raise UserError(f"The run in {folder} has not finished. Repeat its training command.")
+    return resolve(ConfigDict(read_json(folder / "config.json")))
+
+
+def keep_store(folder: Path, store: EventStore) -> None:
+    """Hard links where the file system allows them, so that runs on one log share their events."""
+    kept = folder / "store"
+    shutil.rmtree(kept, ignore_errors=True)
+    kept.mkdir()
+    for path in store.folder.iterdir():
+        try:
+            (kept / path.name).hardlink_to(path)
+        except OSError:
+            shutil.copyfile(path, kept / path.name)
+
+
+def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
     """Readies the folder for this run. Returns whether it holds the finished run already."""
     stamp = folder / "run.json"
+    events = sum(split["events"] for split in store.facts["splits"].values())
+    data = {"data": store.facts["content"], "events": events}
     if not stamp.exists():
         if taken := [name for name in OUTPUTS if (folder / name).exists()]:
             raise UserError(
                 f"{folder} is no run's folder, yet has {taken[0]}. Give another --workdir."
             )
     elif (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]")):
-        if check_version(stamp, FORMAT_VERSION)["data"] != data_digest:
+        was = check_version(stamp, FORMAT_VERSION)
+        if was["data"] != data["data"]:
             raise UserError(
-                f"{folder} holds a run on data that has changed since. Give another --workdir."
+                f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
+                f"  data: was {was['events']:,} events (digest {was['data']}), "
+                f"now {events:,} ({data['data']})"
             )
         if not _extends(folder, config) and (folder / "metrics.json").exists():
             return True
         (folder / "metrics.json").unlink(missing_ok=True)  # It marks a finished run.
-    write_json(stamp, {"format_version": FORMAT_VERSION, "data": data_digest})
+    write_json(stamp, {"format_version": FORMAT_VERSION} | data)
     write_json(folder / "config.json", config.to_dict())
     return False
 
 
 def _extends(folder: Path, config: ConfigDict) -> bool:
     """Whether the config asks more of the folder's run. Raises if it is another run's config."""
-    old, new = flatten(read_json(folder / "config.json")), flatten(config)
+    old, new = flatten(resolve(ConfigDict(read_json(folder / "config.json")))), flatten(config)
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
     more = [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
     more += ["train.evaluate_test"] * new["train.evaluate_test"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 
 from bst_jax.config.files import load_config
 from bst_jax.data.batches import Batcher
@@ -29,6 +30,13 @@ TINY = {
     "train.num_epochs": 1,
 }
 TINY_SHOP = TINY | {"data.shop.users": 60, "data.shop.events_per_user": 15}
+
+
+def shared_data(folder):
+    path = ROOT.parent / "shared" / "data" / folder
+    if not path.exists():
+        pytest.skip(f"{folder} may not be redistributed, and is not beside this checkout")
+    return path
 
 
 def random_events(rows=400, users=20, items=60, seed=0, labels=True):
@@ -103,3 +111,20 @@ def finish(process, status=0):
     output, _ = process.communicate(timeout=240)
     assert process.returncode == status, output
     return output
+
+
+def ready_made_folder(folder):
+    """Writes train.csv and test.csv in BARS's layout, and returns their rows. 0 is a real id."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(250):
+        item, *past = rng.integers(0, 90, rng.integers(1, 7))
+        row = {"label": rng.integers(2), "user_id": rng.integers(30), "item_id": item}
+        row |= {"cate_id": item % 4, "item_history": "^".join(map(str, past))}
+        rows.append(row | {"cate_history": "^".join(str(i % 4) for i in past)})
+    write_csv(folder / "train.csv", rows[:200])
+    write_csv(folder / "test.csv", rows[200:])
+    return rows
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}

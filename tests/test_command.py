@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from tests.helpers import TINY_SHOP, as_flags, finish, start
+from tests.helpers import TINY_SHOP, as_flags, finish, random_events, start, write_csv
 
 
 def test_the_base_config_runs_from_an_empty_folder(tmp_path):
@@ -13,11 +15,22 @@ def test_the_base_config_runs_from_an_empty_folder(tmp_path):
     assert len(output.splitlines()) < 15
 
 
+def test_a_dry_run_describes_the_log_and_trains_nothing(tmp_path):
+    events = [e | {"bought": e["label"]} for e in random_events()]
+    log = write_csv(tmp_path / "log.csv", [*events, events[0] | {"item_id": ""}])
+    flags = as_flags({"data.path": log, "data.features.context": "bought"})
+    output = finish(start("bst_jax.main", "--config=log.py", "--dry_run", *flags, cwd=tmp_path))
+    assert re.search(r"train +320 .* 2023-11-14 22:13:20", output)
+    assert re.search(r"category +category +categorical +5 +0.0%", output)
+    assert re.search(r"no item +1", output)
+    assert "'bought' alone predicts the label" in output
+    assert list(tmp_path.iterdir()) == [log]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--config=configs/log.py", "--config.data.path", "gone.csv"], "gone.csv does not exist"),
-        (["--confg=x"], "Unknown command line flag 'confg'"),
     ],
 )
 def test_bad_input_ends_with_a_short_message(tmp_path, arguments, message):

@@ -11,6 +11,26 @@ SCORERS = {
     "item_rate": ("Item's click rate", GREY),
     "best_possible": ("Best possible", GREEN),
 }
+_UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "min": 60, "s": 1}
+
+
+def duration(seconds: float) -> str:
+    unit = next((unit for unit, size in _UNITS.items() if seconds >= size), "s")
+    return f"{round(seconds / _UNITS[unit], 1):g} {unit}"
+
+
+def attention_by_gap(seconds: np.ndarray, attention: np.ndarray) -> Axes:
+    axes = new_axes("Time from the event to the target", "Attention; 1 is an even share")
+    bins = np.array_split(np.argsort(seconds, kind="stable"), min(12, len(seconds)))
+    gaps = [np.median(seconds[rows]) for rows in bins]
+    axes.axhline(1, color=GREY, linestyle=":", linewidth=1)
+    axes.semilogx(gaps, [attention[rows].mean() for rows in bins], "o-", color=BLUE, markersize=4)
+    ticks = [1, 10, 60, 600, 3600, 86_400, 7 * 86_400, 60 * 86_400, 365 * 86_400]
+    ticks = [tick for tick in ticks if gaps[0] / 4 <= tick <= gaps[-1] * 4]
+    axes.set_xticks(ticks, map(duration, ticks))
+    axes.minorticks_off()
+    axes.set_ylim(bottom=0)
+    return axes
 
 
 def loss_curves(losses: list[tuple[int, float]], evaluations: list[dict]) -> Axes:

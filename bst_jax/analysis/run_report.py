@@ -28,6 +28,8 @@ def render_run_report(
     config: dict,
     metrics: dict,
     data: dict[str, list[dict[str, str]]],
+    warnings: list[str],
+    attention: tuple[np.ndarray, np.ndarray] | None,
     curves: tuple[list[tuple[int, float]], list[dict]],
     labels: np.ndarray,
     scores: dict[str, np.ndarray],
@@ -44,6 +46,8 @@ def render_run_report(
             labels, scores, history_lengths
         ),
     }
+    if attention:
+        figures[f"Attention by time gap, {split}"] = run_plots.attention_by_gap(*attention)
     return pages.render(
         "run.html",
         config=config,
@@ -52,5 +56,6 @@ def render_run_report(
         metric_rows=metric_rows(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
         data=data,
+        warnings=warnings,
         settings=[{"Key": key, "Value": repr(value)} for key, value in flatten(config).items()],
     )

@@ -15,8 +15,11 @@ def default_config() -> ConfigDict:
     data.users_path = ""
     data.items_path = ""
     data.layout = "log"
+    data.edition = ""
     data.encoding = "utf-8"
     data.time_format = ""
+    data.start = ""
+    data.end = ""
     data.max_bad_fraction = 0.01
     data.cache_dir = ""
     data.max_history = 20
@@ -31,6 +34,9 @@ def default_config() -> ConfigDict:
     columns.timestamp = "timestamp"
     columns.label = "label"
     columns.action = ""
+    columns.split = ""
+    columns.item_history = ""
+    columns.category_history = ""
     columns.true_probability = ""
 
     label = data.label = ConfigDict()
@@ -54,6 +60,11 @@ def default_config() -> ConfigDict:
     features.numeric_buckets = 16
     features.list_separator = "|"
     features.max_cross_rows = 2**18
+
+    tfds = data.tfds = ConfigDict()
+    tfds.name = ""
+    tfds.data_dir = ""
+    tfds.split = ""
 
     shop = data.shop = ConfigDict()
     shop.users = 3000

@@ -40,6 +40,6 @@ class InterestPooling(nn.Module):
         events, target = jnp.broadcast_arrays(tokens_BTD[:, :-1], tokens_BTD[:, -1:])
         pairs_BLF = jnp.concatenate([events, target, events * target], -1)
         weights = MLP(DIN_DIMS, name="activation")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]), train)
-        weights_BL = jnp.where(mask_BT[:, :-1], weights.reshape(len(events), -1), 0)
+        weights_BL = jnp.where(mask_BT[:, :-1], weights.reshape(events.shape[:2]), 0)
         interest_BD = (weights_BL[..., None].astype(events.dtype) * events).sum(1)
         return jnp.concatenate([interest_BD, tokens_BTD[:, -1]], -1)

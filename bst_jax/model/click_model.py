@@ -9,6 +9,7 @@ import optax
 
 from bst_jax.batch import Batch
 from bst_jax.model import baselines, embedding
+from bst_jax.model.hashing import random_key
 from bst_jax.model.layers import MLP
 from bst_jax.model.spec import ModelSpec
 from bst_jax.model.transformer import Transformer
@@ -37,7 +38,8 @@ class Network(nn.Module):
         if tokens_BTD.shape[1] == length + 1:
             encoded_BF = encoder(tokens_BTD, mask_BT, train)
         else:
-            encoded_BF = _encode_shared(encoder, *jnp.split(tokens_BTD[0], [length]), mask_BT[0])
+            history_LD, target_BD = jnp.split(tokens_BTD[0], [length])
+            encoded_BF = _encode_shared(encoder, history_LD, target_BD, mask_BT[0])
 
         others = embedding.pooled(spec.other_tables, rows, batch)
         features_BF = jnp.concatenate([encoded_BF, *others], -1).astype(spec.dtype)
@@ -67,6 +69,20 @@ class ClickModel(nn.Module):
         ids = embedding.table_ids(self.spec, batch)
         rows = embedding.Embeddings(self.spec.tables, name="tables")(ids)
         return Network(self.spec, name="network")(rows, batch, train)
+
+
+def fields_read(spec: ModelSpec, batch: Batch) -> Batch:
+    history = {table.field: batch.history[table.field] for table in spec.token_tables}
+    return Batch(history, {t.field: batch.target[t.field] for t in spec.tables}, batch.mask)
+
+
+def parameter_shapes(spec: ModelSpec, batch: Batch) -> Any:
+    return jax.eval_shape(lambda: ClickModel(spec).init(random_key(0), batch))["params"]
+
+
+def last_attention(spec: ModelSpec, sown: Any) -> jax.Array:
+    """BST's attention_BHT from the target, out of what `Network` has sown."""
+    return sown["encoder"][f"block_{spec.num_blocks - 1}"]["attention"]["attention"][0]
 
 
 def cross_entropy(logits_B: jax.Array, labels_B: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ def table_ids(spec: ModelSpec, batch: Batch) -> Lookups:
     ids = {table.name: batch.target[table.field] for table in spec.tables}
     for table in spec.token_tables:
         history = batch.history[table.field]
-        ids[table.name] = jnp.hstack([history, ids[table.name].reshape(len(history), -1)])
+        ids[table.name] = jnp.hstack([history, ids[table.name].reshape(history.shape[0], -1)])
     return ids
 
 

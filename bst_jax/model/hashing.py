@@ -19,9 +19,10 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
+def _fold_in(key: jax.Array, data: jax.Array | int) -> jax.Array:
     # Two unlike hashes of the data, neither of which is among the key's own bits.
-    return _hash(key[::-1], data.astype(jnp.uint32) ^ np.uint32([0x85EBCA6B, 0x42B2AE35]))
+    salts = np.array([0x85EBCA6B, 0x42B2AE35], np.uint32)
+    return _hash(key[::-1], jnp.asarray(data).astype(jnp.uint32) ^ salts)
 
 
 _GENERATOR = define_prng_impl(

@@ -1,6 +1,6 @@
 """The sizes and options of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class ModelSpec:
     mlp_dims: tuple[int, ...] = (1024, 512, 256)
     dropout_rate: float = 0.2
     mlp_dropout: bool = False
-    dtype: str = "float32"  # of the computation; parameters are always float32
+    dtype: str = "float32"  # of training's computation; parameters are always float32
+
+    def for_scoring(self) -> "ModelSpec":
+        """In bfloat16 a score would depend on the shape of its batch."""
+        return replace(self, dtype="float32")
 
     @property
     def tables(self) -> tuple[Table, ...]:

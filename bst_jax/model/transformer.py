@@ -66,7 +66,7 @@ class Transformer(nn.Module):
         tokens_BTD = last(tokens_BTD, mask_BT, train)
         if self.spec.readout == "mean":
             return masked_mean(tokens_BTD, mask_BT)
-        return jnp.where(mask_BT[..., None], tokens_BTD, 0).reshape(len(tokens_BTD), -1)
+        return jnp.where(mask_BT[..., None], tokens_BTD, 0).reshape(tokens_BTD.shape[0], -1)
 
     def shared_history(
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array

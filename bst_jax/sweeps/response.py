@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 
 from bst_jax import files
 from bst_jax.data.prepare import prepare_store
+from bst_jax.serving.scoring import logits_of
 from bst_jax.sweeps.trials import Setting
-from bst_jax.training.ranking import rank_logits
 from bst_jax.training.trainer import Trainer
 
 CANDIDATES = 1000
@@ -33,7 +33,7 @@ def _response_ms(config: ConfigDict) -> float:
     rows = np.random.default_rng(0).choice(trainer.batcher.store["train_rows"], CANDIDATES)
 
     def respond() -> None:
-        rank_logits(trainer.steps.spec, params, trainer.batcher.candidates(rows[0], rows))
+        logits_of(trainer.steps.spec, params, trainer.batcher.candidates(rows[0], rows))
 
     respond()
     return 1000 * statistics.median(timeit.repeat(respond, number=1, repeat=CALLS))

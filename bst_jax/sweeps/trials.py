@@ -53,7 +53,7 @@ def plan(experiment: ConfigDict, workdir: Path) -> list[Setting]:
     keys = list(dict.fromkeys(key for _, values in choices for key in values))
     if "seed" in keys:
         raise UserError("seed cannot be swept as a key. List the seeds in `seeds`.")
-    contents: dict[str, str] = {}
+    contents: dict[tuple, str] = {}
     settings = {}
     for variant, values in choices:
         configs = [
@@ -61,9 +61,10 @@ def plan(experiment: ConfigDict, workdir: Path) -> list[Setting]:
             for seed in dict.fromkeys(experiment.seeds)
         ]
         files, flat = find_files(configs[0].data), flatten(configs[0])
-        if repr(files) not in contents:
-            contents[repr(files)] = content_digest(files)
-        name = digest([_changed_keys(flat), contents[repr(files)]])[:12]
+        paths = tuple(source.paths for source in files.sources.values())
+        if paths not in contents:
+            contents[paths] = content_digest(files)
+        name = digest([_changed_keys(flat), contents[paths]])[:12]
         typed = {key: flat[key] for key in keys}
         trials = [Trial(c, _folder(workdir, typed, f"{name}-seed{c.seed}")) for c in configs]
         compared = {experiment.compare: flat[experiment.compare]} if experiment.compare else {}

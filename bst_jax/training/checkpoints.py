@@ -52,15 +52,30 @@ def is_whole(path: Path) -> bool:
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     """The tree of these shapes, stacked by device, and the notes that were saved with it."""
-    wanted = _by_name(devices.unstacked_shapes(shapes, split))
+    tree = _load(path, devices.unstacked_shapes(shapes, split))
+    return devices.stack(lambda tree: tree, split, tree), ocp.metadata(
+        path.absolute()
+    ).custom_metadata
+
+
+def load_on_one_device(path: Path, shapes: Any) -> Any:
+    if not is_whole(path):
+        raise UserError(
+            f"{path} is missing or damaged. Copy it again, or delete the run's metrics.json and "
+            "repeat its training command, which rebuilds it from the last checkpoint."
+        )
+    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes))
+
+
+def _load(path: Path, placed_shapes: Any) -> Any:
+    wanted = _by_name(placed_shapes)
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
     with context:
         arrays = ocp.load(path.absolute(), wanted)
-        notes = ocp.metadata(path.absolute()).custom_metadata
-    tree = jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
-    return devices.stack(lambda tree: tree, split, tree), notes
+    return jax.tree.unflatten(jax.tree.structure(placed_shapes), [arrays[name] for name in wanted])
 
 
 def newest_whole(folder: Path) -> Path | None:

@@ -52,6 +52,7 @@ class Loop:
         self._window: list[tuple[int, float]] = []  # (count, loss) since the last curve point
         self._signals = DeferredSignals()
         self.best_params: Params
+        self.best_logits: np.ndarray | None = None  # of validation, unless a resume has lost them
         if saved := checkpoints.newest_whole(self._folder):
             state = trainer.state_shapes()
             shapes = {"state": state, "best": state.params()}
@@ -127,7 +128,7 @@ class Loop:
         metrics = all_metrics(examples.labels, logits, split.store["user"][examples.rows])
         self.history.evaluations.append(metrics | {"step": self.history.step})
         if self.history.best is self.history.evaluations[-1]:
-            self.best_params = params
+            self.best_params, self.best_logits = params, logits
         monitor.evaluated(self.history.step, metrics)
 
     def _wish(self) -> int:

@@ -33,7 +33,7 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
 
     token = {"item": model.item_dim, "category": model.category_dim * store.has("category")}
     if reads_history and model.position in ("gap", "index"):
-        token[model.position] = model.position_dim
+        token["index" if batcher.ready_made else model.position] = model.position_dim
     if reads_history and "action" in batcher.token_fields:
         token["action"] = model.action_dim
     token |= {f.field: widths[f.field] for f in declared if f.in_token}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bst_jax.batch import Batch
-from bst_jax.model.click_model import ClickModel, Network, cross_entropy
+from bst_jax.model.click_model import ClickModel, Network, cross_entropy, last_attention
 from bst_jax.model.embedding import Lookups, table_ids
 from bst_jax.model.hashing import random_key
 from bst_jax.model.spec import ModelSpec
@@ -102,11 +102,16 @@ class Steps:
         state, total = lax.fori_loop(0, order.count, one, (state, jnp.float32(0)))
         return state, Outcome(total / order.count, lax.pmax(order.wish, AXIS))
 
-    def score(self, params: Params, batch: Batch) -> jax.Array:
-        """The logits of all devices' shares."""
+    def score(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+        """The logits of all devices' shares and, for BST, the mean of its heads' attention."""
         rows = self._read(params["tables"], table_ids(self.spec, batch))
-        logits = Network(self.spec).apply({"params": params["network"]}, rows, batch)
-        return lax.all_gather(logits, AXIS, tiled=True)
+        logits, sown = Network(self.spec.for_scoring()).apply(
+            {"params": params["network"]}, rows, batch, mutable=["intermediates"]
+        )
+        attention_BT = None
+        if self.spec.name == "bst":
+            attention_BT = last_attention(self.spec, sown["intermediates"]).mean(1)
+        return lax.all_gather((logits, attention_BT), AXIS, tiled=True)
 
     def _read(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:
         large = self.large_tables

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.batch import Batch
 from bst_jax.data.batches import Batcher
 from bst_jax.data.examples import Split
 from bst_jax.data.store import EventStore
 from bst_jax.data.stream import TrainingStream
-from bst_jax.model.spec import ModelSpec
+from bst_jax.model.click_model import fields_read
 from bst_jax.training import devices
 from bst_jax.training.setup import make_steps
 from bst_jax.training.step import Order, Outcome, Params, State, Steps
@@ -72,31 +71,33 @@ class Trainer:
             return array.swapaxes(0, 1)
 
         batches, labels = self.stream.batches(step, count, self._share)
-        inputs = jax.tree.map(by_device, (_fields_read(self.steps.spec, batches), labels))
+        inputs = jax.tree.map(by_device, (fields_read(self.steps.spec, batches), labels))
         order = Order(np.int32(count), self._seed, np.int32(wish))
         return self._train(state, *inputs, jax.tree.map(devices.for_each_device, order))
 
     def score(self, params: Params, split: Split) -> np.ndarray:
         """The logit of every example of a split, in order."""
+        return self._scored(params, split, np.arange(len(split)), output=0)
+
+    def attention(self, params: Params, split: Split, numbers: np.ndarray) -> np.ndarray:
+        """BST's attention_BT for these examples of a split."""
+        return self._scored(params, split, numbers, output=1)
+
+    def _scored(self, params: Params, split: Split, numbers: np.ndarray, output: int) -> np.ndarray:
         size = SCORING_BATCHES * self.stream.batch_size
         places = np.arange(size)[devices.host_share(size)]
-        logits, pending = [], []
-        for start in range(0, len(split), size):
+        done, pending = [], []
+        for start in range(0, len(numbers), size):
             # The last row fills up a short batch.
-            batch = self.batcher.gather(split.take(np.minimum(start + places, len(split) - 1)))
+            batch = self.batcher.gather(split.take(numbers.take(start + places, mode="clip")))
             batch = jax.tree.map(
                 lambda x: x.reshape(jax.local_device_count(), -1, x.shape[1]),
-                _fields_read(self.steps.spec, batch),
+                fields_read(self.steps.spec, batch),
             )
-            pending.append(self._score(params, batch))
+            pending.append(self._score(params, batch)[output])
             if len(pending) > 1:
-                logits.append(devices.first_copy(pending.pop(0)))
-        return np.concatenate([*logits, devices.first_copy(pending[0])])[: len(split)]
-
-
-def _fields_read(spec: ModelSpec, batch: Batch) -> Batch:
-    history = {table.field: batch.history[table.field] for table in spec.token_tables}
-    return Batch(history, {t.field: batch.target[t.field] for t in spec.tables}, batch.mask)
+                done.append(devices.first_copy(pending.pop(0)))
+        return np.concatenate([*done, devices.first_copy(pending[0])])[: len(numbers)]
 
 
 # The next step takes over the state's buffers, so what is kept has to be a copy.

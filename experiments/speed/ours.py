@@ -10,10 +10,10 @@ import numpy as np
 
 from bst_jax import load_config
 from bst_jax.data.prepare import prepare_store
+from bst_jax.serving.scoring import logits_of
 from bst_jax.training import devices
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
-from bst_jax.training.ranking import rank_logits
 from bst_jax.training.trainer import Trainer
 from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_gflops
 
@@ -47,7 +47,7 @@ class Ours:
         if self._work.scoring:
             rows = self._rng.integers(len(self._trainer.splits["train"]), size=CANDIDATES)
             batch = self._trainer.batcher.candidates(rows[0], rows)
-            return len(rank_logits(self._trainer.steps.spec, self._params, batch))
+            return len(logits_of(self._trainer.steps.spec, self._params, batch))
         before = self._loop.history.step
         self._loop.advance(self._monitor)
         return (self._loop.history.step - before) * self._work.batch_size

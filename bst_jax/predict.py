@@ -1,0 +1,53 @@
+"""Adds a `score` column to raw rows.
+
+python -m bst_jax.predict --workdir=DIR --input=FILE --output=FILE [--history=FILE]
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from absl import flags
+from tqdm import tqdm
+
+from bst_jax import cli
+from bst_jax.config.overrides import override
+from bst_jax.data.sources import find_source
+from bst_jax.errors import UserError
+from bst_jax.serving.output import check_output, write_scored
+from bst_jax.serving.saved import open_run
+from bst_jax.serving.streaming import open_rows, scored_chunks
+
+_WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
+_INPUT = flags.DEFINE_string("input", None, "The rows, in any format that training reads.")
+_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
+_HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
+_READING_KEYS = ("data.encoding", "data.time_format", "data.max_bad_fraction")
+
+
+def main(overrides: cli.Overrides) -> None:
+    if not (_WORKDIR.value and _INPUT.value and _OUTPUT.value):
+        raise UserError("Give --workdir=DIR, --input=FILE and --output=FILE.")
+    workdir, output = Path(_WORKDIR.value).expanduser(), Path(_OUTPUT.value).expanduser()
+    given = [(flag.value, f"--{flag.name}") for flag in (_INPUT, _HISTORY) if flag.value]
+    in_use = [path for text, name in given for path in find_source(text, name).paths]
+    check_output(output, [*in_use, workdir / "predictions.parquet"])
+    run = open_run(workdir)
+    for key, value in overrides.items():
+        if key not in _READING_KEYS:
+            raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
+        override(run.config, key, value)
+
+    with open_rows(run, _INPUT.value, _HISTORY.value, ("--input", "--history")) as (rows, history):
+
+        def chunks() -> Iterator[tuple]:
+            with tqdm(total=rows.count, unit="row", disable=None, leave=False) as bar:
+                for table, scores in scored_chunks(run, rows, history):
+                    yield table, scores
+                    bar.update(len(scores))
+
+        write_scored(output, rows.schema(), chunks(), run.config.data.features.list_separator)
+    print(f"Wrote {rows.count:,} rows to {output}")
+
+
+if __name__ == "__main__":
+    cli.run_command(main)

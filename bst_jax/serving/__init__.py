@@ -1,0 +1,1 @@
+"""Using a trained run: scoring raw rows, ranking, explaining and exporting."""

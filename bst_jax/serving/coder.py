@@ -1,0 +1,92 @@
+"""From the text of raw rows to a run's codes."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from ml_collections import ConfigDict
+
+from bst_jax.data import coding
+from bst_jax.data.batches import Batcher, Past
+from bst_jax.data.features import Feature
+from bst_jax.data.store import EventStore
+
+# Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
+Columns = dict[str, coding.Texts]
+
+
+class Coder:
+    def __init__(self, store: EventStore, data: ConfigDict) -> None:
+        self.store, self.data, self.batcher = store, data, Batcher(store, data)
+        coded = [path.stem for path in store.folder.glob("*.parquet") if store.has(path.stem)]
+        self.vocabularies = {field: coding.Vocabulary(store.folder, field) for field in coded}
+
+    def targets(self, columns: Columns) -> dict[str, np.ndarray]:
+        target = {
+            f: self.vocabularies[f].codes(columns[f"{f}_id"])[:, None] for f in ("user", "item")
+        }
+        for feature in self.store.features:
+            if feature.field != "action":
+                # As in training: without labels, a known item always has the same description.
+                fixed = feature.scope == "item" and not self.store.labelled
+                target[feature.field] = self.feature(feature, columns, prefer_stored=fixed)
+        return target
+
+    def ready_made_past(self, columns: Columns) -> Past:
+        texts = {field: columns[f"{field}_history"] for field in self.batcher.ready_made}
+        lists = coding.ready_made_histories(
+            texts, self.vocabularies, self.data.features.list_separator, self.batcher.length
+        )
+        return self.batcher.ready_made_past(lists)
+
+    def feature(
+        self, feature: Feature, columns: Columns, prefer_stored: bool = False
+    ) -> np.ndarray:
+        """From the run's user or item table, else the rows' own column, else the run's events."""
+        given, home = columns.get(feature.field), self.store.facts["homes"][feature.field]
+        texts = given or [None] * len(columns["item_id"])
+        if home != "events":
+            table, places = self._side_tables[home]
+            found = [places.get(text) for text in columns[f"{feature.scope}_id"]]
+            kept = table[feature.field].take(pa.array(found, pa.int64())).to_pylist()
+            texts = [
+                own if at is None else k for at, k, own in zip(found, kept, texts, strict=True)
+            ]
+        codes = self._code(feature, texts)
+        if home == "events" and feature.scope != "context" and (prefer_stored or given is None):
+            rows = self._describing_rows(feature.scope, columns[f"{feature.scope}_id"])
+            stored = self.batcher.target_codes(feature.field, rows[rows >= 0])
+            codes[rows >= 0] = np.pad(stored, ((0, 0), (0, codes.shape[1] - stored.shape[1])))
+        return codes
+
+    def _code(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
+        field = feature.field
+        if feature.kind == "numeric":
+            edges = self.store.facts["fields"][field]["edges"]
+            return coding.bucket_codes(texts, edges, feature, "The input")[:, None]
+        if feature.kind == "categorical":
+            return self.vocabularies[field].codes(texts)[:, None]
+        lists = coding.split_lists(texts, self.data.features.list_separator)
+        longest, width = max(map(len, lists)), self.store[f"{field}_lists"].shape[1]
+        coding.refuse_long_list(feature, longest)
+        while width < longest:  # Few widths, so few compilations.
+            width *= 2
+        return self.vocabularies[field].padded(lists, width)
+
+    def _describing_rows(self, scope: str, ids: coding.Texts) -> np.ndarray:
+        """An event of each user or item, or −1."""
+        places, store = self.vocabularies[scope].places(ids), self.store
+        rows = (
+            store["item_rows"][places] if scope == "item" else store["all_offsets"][places + 1] - 1
+        )
+        return np.where(places < 0, -1, rows)
+
+    @cached_property
+    def _side_tables(self) -> dict[str, tuple[pa.Table, dict[str | None, int]]]:
+        tables = {}
+        for home in set(self.store.facts["homes"].values()) - {"events"}:
+            with (self.store.folder / f"{home}.parquet").open("rb") as file:
+                table = pq.read_table(file).combine_chunks()
+            tables[home] = table, {text: at for at, text in enumerate(table[0].to_pylist())}
+        return tables

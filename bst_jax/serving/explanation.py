@@ -1,0 +1,40 @@
+"""What a target attended to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from matplotlib.figure import Figure
+
+from bst_jax.analysis.pages import BLUE, ORANGE, new_axes
+from bst_jax.analysis.run_plots import duration
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`table` has a row for each past event, oldest first, and then one for the target itself."""
+
+    score: float
+    table: pa.Table
+
+    def plot(self) -> Figure:
+        items, gaps = (self.table[name].to_pylist() for name in ("item_id", "gap_seconds"))
+        names = [
+            str(item)[:30] + (f", {duration(gap)} before" if gap else "")
+            for item, gap in zip(items, gaps, strict=True)
+        ]
+        names[-1] += " (the target)"
+        axes = new_axes("Attention, mean of the heads", "", (6, 1.2 + 0.22 * len(names)))
+        axes.barh(
+            range(len(names)), self.table["attention"], color=[BLUE] * len(gaps[1:]) + [ORANGE]
+        )
+        axes.set_yticks(range(len(names)), names, parse_math=False)
+        axes.invert_yaxis()
+        axes.set_title(f"Score {self.score:.3f}")
+        return axes.figure.figure
+
+
+def attention_table(items: list, gaps: list, attention_HT: np.ndarray) -> pa.Table:
+    heads = {f"head_{number}": row for number, row in enumerate(attention_HT)}
+    columns = {"item_id": pa.array(items, pa.string()), "gap_seconds": pa.array(gaps, pa.float64())}
+    return pa.table(columns | {"attention": attention_HT.mean(0)} | heads)

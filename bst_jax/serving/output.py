@@ -1,0 +1,63 @@
+"""Writing scored rows as CSV or Parquet, whole or not at all."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from bst_jax import files
+from bst_jax.errors import UserError
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+
+
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    if path.suffix.lower() not in _SEPARATORS:
+        raise UserError(f"--output is {path}. Give a name that ends in {', '.join(_SEPARATORS)}.")
+    if path.exists() and any(path.samefile(other) for other in inputs if other.exists()):
+        raise UserError(f"--output would overwrite {path}, which is in use. Give another name.")
+
+
+def write_scored(
+    path: Path,
+    schema: pa.Schema,
+    chunks: Iterable[tuple[pa.Table, np.ndarray]],
+    list_separator: str,
+) -> None:
+    separator = _SEPARATORS[path.suffix.lower()]
+    names = list(schema.names)
+    while "score" in names:  # An earlier score is kept.
+        name = "input_score"
+        while name in names:
+            name = f"input_{name}"
+        names[names.index("score")] = name
+
+    def scored(table: pa.Table, scores: np.ndarray) -> pa.Table:
+        columns = [_flat(c, list_separator) if separator else c for c in table.columns]
+        return pa.table([*columns, pa.array(scores, from_pandas=True)], [*names, "score"])
+
+    schema = scored(schema.empty_table(), np.empty(0)).schema
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.whole(path) as partial, partial.open("wb") as file:
+        if separator:
+            options = pyarrow.csv.WriteOptions(delimiter=separator)
+            writer = pyarrow.csv.CSVWriter(file, schema, write_options=options)
+        else:
+            writer = pq.ParquetWriter(file, schema)
+        with writer:
+            for chunk in chunks:
+                writer.write_table(scored(*chunk))
+
+
+def _flat(column: pa.ChunkedArray, list_separator: str) -> pa.ChunkedArray | pa.Array:
+    """CSV has no lists, so they are written the way that training reads them."""
+    if not pa.types.is_nested(column.type):
+        return column
+    texts = [
+        list_separator.join(map(str, value)) if isinstance(value, list) else value and str(value)
+        for value in column.to_pylist()
+    ]
+    return pa.array(texts, pa.string())

@@ -1,0 +1,105 @@
+"""Reading the rows to score, a chunk at a time and in their order."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.data.reading import times
+from bst_jax.data.reading.log import expected_columns
+from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.typed import as_arrow
+from bst_jax.data.sources import Source, find_source
+from bst_jax.data.sql import first_row
+from bst_jax.errors import UserError
+from bst_jax.serving.coder import Coder, Columns
+
+logger = logging.getLogger(__name__)
+CHUNK_ROWS = 16_384
+
+
+class Chunk(NamedTuple):
+    columns: Columns
+    times: np.ndarray  # microseconds
+    timed: np.ndarray  # False where a row has no valid time
+    originals: pa.Table
+
+
+def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
+    """A path or a table. `user_id`, `item_id` and `timestamp` stand in for the log's own names."""
+    if isinstance(given, str | Path):
+        source = find_source(str(given), name)
+    else:
+        arrow = as_arrow(given, name)
+        source = Source((Path(name),), decode=lambda: [arrow])
+    columns = coder.data.columns
+    standard = {
+        columns.user: "{user_id}",
+        columns.item: "{item_id}",
+        columns.timestamp: "{timestamp}",
+    }
+    source = replace(
+        source, derived=dict(standard), typed_header=source.paths[0].suffix == ".inter"
+    )
+    return reader.open(source, expected_columns(coder.data))
+
+
+def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str, str]:
+    """SQL by field, for the features that the rows bring."""
+    select = {}
+    for feature in (f for f in coder.store.features if f.field != "action"):
+        needed = need_context and feature.scope == "context"
+        if text := (table.require if needed else table.find)(feature.column, feature.key):
+            select[feature.field] = text
+    return select
+
+
+class Rows:
+    def __init__(self, reader: Reader, coder: Coder, table: Table) -> None:
+        data, ready_made, self._db = coder.data, coder.batcher.ready_made, reader.db
+        roles = {f"{r}_id": r for r in ("user", "item")} | {
+            f"{f}_history": f"{f}_history" for f in ready_made
+        }
+        texts = {k: table.require(data.columns[r], f"data.columns.{r}") for k, r in roles.items()}
+        texts |= feature_columns(table, coder, need_context=True)
+        time = "0::BIGINT" if ready_made else "time"
+        if not ready_made:
+            table, _ = times.with_times(self._db, table, data, coder.store.facts["time_format"])
+        own = [column for column in table.columns if column.original]
+        originals = {f"original_{i}": column.original for i, column in enumerate(own)}
+        blank = " AND ".join(
+            f"{text} IS NULL" for text in (texts["item_id"], *(c.text for c in own))
+        )
+        filled = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
+        reader.load("input", filled, {"time": time} | texts | originals)
+        self._fields, self.names = list(texts), [column.name for column in own]
+        self.count, timed = first_row(self._db, "SELECT count(*), count(time) FROM input")
+        if timed < self.count:
+            message = (
+                f"{table.label}: {self.count - timed:,} of {self.count:,} rows have no valid time"
+            )
+            if self.count - timed > data.max_bad_fraction * self.count:
+                raise UserError(
+                    f"{message}. Write the column {data.columns.timestamp!r} as the log had it."
+                )
+            logger.warning("%s, and get no score.", message)
+
+    def schema(self) -> pa.Schema:
+        return self._originals(self._db.sql("FROM input LIMIT 0").to_arrow_table()).schema
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for batch in self._db.sql("FROM input").to_arrow_reader(CHUNK_ROWS):
+            yield Chunk(
+                {field: batch[field].to_pylist() for field in self._fields},
+                batch["time"].fill_null(0).to_numpy(),
+                batch["time"].is_valid().to_numpy(zero_copy_only=False),
+                self._originals(batch),
+            )
+
+    def _originals(self, batch: pa.RecordBatch | pa.Table) -> pa.Table:
+        return pa.table(batch.columns[1 + len(self._fields) :], self.names)

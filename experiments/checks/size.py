@@ -1,0 +1,98 @@
+"""Time and peak memory on large generated logs, each in a process of its own.
+
+python -m experiments.checks.size [--millions=100] [--scratch=DIR]
+
+It needs about 150 MB of disk for each million events.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from absl import app, flags
+
+_MILLIONS = flags.DEFINE_float("millions", 100, "Events of the largest log.")
+_SCRATCH = flags.DEFINE_string("scratch", None, "Where the logs go. Default: the temporary folder.")
+
+# A log as wide as Taobao's: 100 events a user and 25 an item, in no order.
+GENERATE = """
+import duckdb, sys
+events = int(sys.argv[2])
+duckdb.sql(f'''
+    SELECT hash(i, 'user') % {events // 100} AS user_id,
+        hash(i, 'item') % {events // 25} AS item_id, hash(item_id) % 10000 AS category,
+        1700000000 + hash(i, 'time') % 777600 AS timestamp,
+        (hash(i, 'label') % 10 = 0)::INT AS label
+    FROM range({events}) AS events(i)''').write_csv(sys.argv[1])
+"""
+FIRST_STEP = """
+import sys
+from bst_jax import load_config
+from bst_jax.data.prepare import prepare_store
+from bst_jax.training.trainer import Trainer
+config = load_config("configs/log.py", {"data.path": sys.argv[1]})
+trainer = Trainer(config, prepare_store(config.data))
+trainer.train(trainer.initial_state(), 0, 1)[1].loss.block_until_ready()
+"""
+# The least that any preparation has to do, under our memory limit.
+BARE_SORT = """
+import sys
+from pathlib import Path
+from bst_jax.data import sql
+with sql.connect(Path(sys.argv[1]).parent) as db:
+    rows = db.read_csv(sys.argv[1]).order("user_id, timestamp")
+    sum(len(batch) for batch in rows.to_arrow_reader())
+"""
+
+
+def measure(title: str, folder: Path, *arguments: object) -> float:
+    """Runs Python with these arguments, and prints a row of the table. Returns the seconds."""
+    started, environment = (
+        time.perf_counter(),
+        os.environ | {"BST_JAX_CACHE": str(folder / "cache")},
+    )
+    with (folder / "output.txt").open("w") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit((folder / "output.txt").read_text())
+    seconds = time.perf_counter() - started
+    if title:
+        print(f"| {title} | {seconds:.0f} | {usage.ru_maxrss * 1024 / 1e9:.1f} |", flush=True)
+    return seconds
+
+
+def main(_: list[str]) -> None:
+    print("| Work | Seconds | Peak GB |\n| --- | --- | --- |")
+    with tempfile.TemporaryDirectory(dir=_SCRATCH.value) as scratch:
+        folder, seconds = Path(scratch), {}
+        log = folder / "log.csv"
+
+        def generate(share: float) -> str:
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            measure("", folder, "-c", GENERATE, log, round(_MILLIONS.value * share * 1e6))
+            return f"{_MILLIONS.value * share:g} million events"
+
+        for share in (0.1, 1):
+            size = generate(share)
+            seconds[share] = measure(f"{size}, file to first step", folder, "-c", FIRST_STEP, log)
+        measure("The same log again", folder, "-c", FIRST_STEP, log)
+        bare = measure(
+            "The same file, only read and sorted by DuckDB", folder, "-c", BARE_SORT, log
+        )
+        for length in (20, 200):
+            title = f"{generate(0.2)}, a whole run of 200 steps, histories of {length}"
+            run = ["-m", "bst_jax.main", "--config=configs/log.py", f"--workdir={folder}/{length}"]
+            settings = (f"data.path={log}", f"data.max_history={length}", "train.max_steps=200")
+            measure(title, folder, *run, *(f"--config.{setting}" for setting in settings))
+    print(f"\nTen times the events took {seconds[1] / seconds[0.1]:.1f} times as long.")
+    print(f"File to first step took {seconds[1] / bare:.1f} times as long as the bare sort.")
+
+
+if __name__ == "__main__":
+    app.run(main)

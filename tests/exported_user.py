@@ -1,0 +1,76 @@
+"""Scores raw events with an export, following docs/serving.md, without bst_jax or Flax.
+
+python exported_user.py EXPORT EVENTS.json
+"""
+
+import bisect
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from jax import export
+
+folder = Path(sys.argv[1])
+inputs = json.loads((folder / "inputs.json").read_text())
+vocabularies = {
+    p.name: dict(zip(*pq.read_table(p).to_pydict().values(), strict=True))
+    for p in folder.glob("*.parquet")
+}
+
+
+def splitmix64(counter, start):
+    bits = (counter * 0x9E3779B97F4A7C15 + start) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return bits ^ bits >> 31
+
+
+def codes(name, event, target):
+    field = inputs["fields"][name]
+    kind, value = field["kind"], event.get(field.get("column"))
+    if kind == "gap":
+        return [2 + int(2 * math.log2(1 + target["timestamp"] - event["timestamp"]))]
+    if kind == "label":
+        return [1 if event is target else 2 + value]
+    if kind == "numeric":
+        return [2 + bisect.bisect_right(field["edges"], value)]
+    if kind == "cross":
+        number = 0
+        for part, rows in field["parts"].items():
+            number = number * rows + codes(part, event, target)[0]
+        if math.prod(field["parts"].values()) > field["max_rows"]:
+            number = splitmix64(number % 2**64, field["hash_start"]) % field["max_rows"]
+        return [2 + number]
+    found = [
+        vocabularies[field["vocabulary"]].get(str(v), 1)
+        for v in (value if kind == "multi" else [value])
+    ]
+    return found + [0] * (4 - len(found)) * (kind == "multi")
+
+
+events, length = json.loads(Path(sys.argv[2]).read_text()), inputs["max_history"]
+pasts = [
+    [e for e in events if e["user_id"] == t["user_id"] and e["timestamp"] < t["timestamp"]][
+        -length:
+    ]
+    for t in events
+]
+history = {
+    name: np.int32(
+        [
+            [0] * (length - len(past)) + [codes(name, event, target)[0] for event in past]
+            for target, past in zip(events, pasts, strict=True)
+        ]
+    )
+    for name in inputs["history_fields"]
+}
+target = {name: np.int32([codes(name, e, e) for e in events]) for name in inputs["target_fields"]}
+model = export.deserialize(bytearray((folder / "model.jax").read_bytes()))
+scores = model.call(history, target, history["item"] != 0).tolist()
+history, target = ({name: array[-1:] for name, array in part.items()} for part in (history, target))
+alone = model.call(history, target, history["item"] != 0).tolist()
+assert not {"bst_jax", "flax"} & set(sys.modules)
+print(json.dumps(scores + alone))

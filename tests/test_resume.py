@@ -1,0 +1,98 @@
+"""Runs that are killed, told to stop, out of disk or damaged all end like one never stopped."""
+
+import os
+import resource
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from bst_jax import UserError, train_and_evaluate
+from bst_jax.files import read_json
+from bst_jax.training import checkpoints, loop
+from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.trainer import Trainer
+from tests.helpers import finish, log_config, random_events, scores_in, start, write_csv
+
+OPTIONS = {"train.num_epochs": 3, "train.patience": 0, "train.steps_per_dispatch": 3}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    config = log_config(write_csv(folder / "log.csv", random_events(labels=False)), OPTIONS)
+    train_and_evaluate(config, folder / "run")
+    return config, scores_in(folder / "run")
+
+
+def shorter(config, steps):
+    options = {"train.max_steps": steps, "train.checkpoint_every_steps": 7}
+    return log_config(config.data.path, OPTIONS | options)
+
+
+def test_sigkill_at_random_moments():
+    output = finish(start("experiments.checks.kill_and_resume", "--kills=2"))
+    assert "2 of 2 kills gave identical scores" in output
+    assert "from step 0 " not in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_exits(whole, tmp_path, monkeypatch, number):
+    train, handler = Trainer.train, signal.getsignal(number)
+
+    def signalled(self, state, step, *rest):
+        if step == 13:
+            os.kill(os.getpid(), number)
+        return train(self, state, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Trainer, "train", signalled)
+        train_and_evaluate(whole[0], tmp_path)
+    assert signal.getsignal(number) == handler
+    assert 13 < train_and_evaluate(whole[0], tmp_path)["resumed_from_step"] <= 22
+    assert (scores_in(tmp_path) == whole[1]).all()
+
+
+def test_checkpoints_go_by_time_and_two_are_kept(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "MIN_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(loop, "WORK_PER_SAVE", 0)
+    config = log_config(whole[0].data.path, OPTIONS | {"train.max_steps": 16})
+    train_and_evaluate(config, tmp_path)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "16"]
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "a missing file"])
+def test_a_damaged_checkpoint_falls_back(whole, tmp_path, caplog, damage):
+    train_and_evaluate(shorter(whole[0], 14), tmp_path)
+    newest = tmp_path / "checkpoints" / "14"
+    largest = max(
+        read_json(newest / "digests.json"), key=lambda name: (newest / name).stat().st_size
+    )
+    content = bytearray((newest / largest).read_bytes())
+    content[len(content) // 2] ^= 1
+    (newest / largest).write_bytes(content)
+    if damage == "a missing file":
+        (newest / largest).unlink()
+    assert train_and_evaluate(whole[0], tmp_path)["resumed_from_step"] == 7
+    assert "checkpoints/14 is damaged" in caplog.text
+    assert (scores_in(tmp_path) == whole[1]).all()
+
+
+@contextmanager
+def no_room():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(whole, tmp_path, monkeypatch):
+    train_and_evaluate(shorter(whole[0], 7), tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Free some disk space"):
+        patch.setattr(checkpoints, "save", no_room()(checkpoints.save))
+        train_and_evaluate(whole[0], tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["7"]
+    assert train_and_evaluate(whole[0], tmp_path)["resumed_from_step"] == 7
+    assert (scores_in(tmp_path) == whole[1]).all()

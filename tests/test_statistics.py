@@ -1,0 +1,79 @@
+"""The intervals, on simulated scores whose true difference is known."""
+
+import numpy as np
+import pytest
+from scipy.special import ndtr
+
+from bst_jax.analysis.findings import Findings
+from bst_jax.analysis.metrics import auc
+from bst_jax.analysis.statistics import Difference, auc_influence, paired_difference
+
+
+def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, comparisons=1):
+    """Positives score `skill` higher. Skill varies by seed, and by user for all seeds alike."""
+    users = np.repeat(np.arange(60), 12)
+    labels, shared = rng.integers(0, 2, len(users)), rng.normal(size=len(users))
+
+    def model(skill):
+        skill = skill + rng.normal(0, seed_noise, (seeds, 1)) + rng.normal(0, user_noise, 60)[users]
+        return labels * skill + shared + rng.normal(0, 0.1, (seeds, len(users)))
+
+    return paired_difference(labels, users, model(1 + gain), model(1), comparisons)
+
+
+@pytest.mark.parametrize(
+    ("seed_noise", "user_noise", "seeds"),
+    [(0, 0, 3), (0.3, 0, 3), (0, 0.5, 3), (0.1, 0.5, 3), (0.2, 0.5, 2)],
+)
+def test_no_true_difference_is_rarely_found(seed_noise, user_noise, seeds):
+    rng = np.random.default_rng(0)
+    found = [experiment(rng, 0, seed_noise, user_noise, seeds).verdict for _ in range(400)]
+    assert found.count("not distinguishable") / 400 > 0.925  # 0.95, less its sampling error.
+
+
+def test_a_true_difference_is_covered_and_found():
+    rng = np.random.default_rng(0)
+    found = [experiment(rng, gain=0.4, seed_noise=0.02) for _ in range(100)]
+    true = ndtr(1.4 / np.sqrt(2.02)) - ndtr(1 / np.sqrt(2.02))
+    assert np.mean([abs(d.mean - true) < d.margin for d in found]) >= 0.93
+    assert [d.verdict for d in found].count("better") > 95
+    assert experiment(rng, gain=-0.4).verdict == "worse"
+
+
+def test_the_detectable_difference_is_usually_found():
+    rng = np.random.default_rng(0)
+    found = [experiment(rng, gain=0.42, user_noise=0.7) for _ in range(200)]
+    assert np.mean([d.mean for d in found]) == pytest.approx(
+        np.mean([d.detectable for d in found]), rel=0.15
+    )
+    assert 0.65 < [d.verdict for d in found].count("better") / 200 < 0.92
+
+
+def test_comparisons_widen_the_interval_and_one_seed_decides_nothing():
+    one, two = (experiment(np.random.default_rng(0), comparisons=n) for n in (1, 2))
+    assert two.margin > 1.1 * one.margin
+    assert experiment(np.random.default_rng(0), gain=3, seeds=1).verdict == "not distinguishable"
+
+
+def test_influence_is_the_change_from_repeating_a_row():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.integers(0, 2, 4000), rng.integers(0, 30, 4000)
+    value, influence = auc_influence(labels, scores)
+    assert value == pytest.approx(auc(labels, scores))
+    for row in range(5):
+        change = auc(np.r_[labels, labels[row]], np.r_[scores, scores[row]]) - value
+        assert influence[row] == pytest.approx(change, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("means", "complete", "verdict"),
+    [
+        ((-2, -2), True, "reproduced"),
+        ((-2, 0.5), True, "not reproduced"),
+        ((-2, 2), True, "contradicted"),
+        ((-2, -2), False, "open"),
+    ],
+)
+def test_the_claim_follows_the_intervals(means, complete, verdict):
+    differences = {str(i): Difference(mean, 1, 1.5) for i, mean in enumerate(means)}
+    assert Findings([], {}, "", differences, complete).claim_verdict() == verdict
