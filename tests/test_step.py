@@ -75,3 +75,14 @@ def test_step_matches_the_plain_one(optimizer, l2, average, table_update, lazy):
     state, _ = trainer.train(state, 2, STEPS - 2)
     trained = jax.tree.map(devices.first_copy, copy_params(state))
     assert_trees_close(trained, plain_training(trainer, initial, config.train, lazy), atol=2e-5)
+
+
+def test_bfloat16_keeps_float32_parameters_and_nearly_the_same_loss():
+    losses = {}
+    for dtype in ("float32", "bfloat16"):
+        config = shop_config({"model.dtype": dtype})
+        trainer = Trainer(config, prepare_store(config.data))
+        state, outcome = trainer.train(trainer.initial_state(), 0, STEPS)
+        assert {x.dtype.name for x in jax.tree.leaves((state, outcome))} == {"float32", "int32"}
+        losses[dtype] = float(outcome.loss[0])
+    assert 0 < abs(losses["bfloat16"] - losses["float32"]) < 0.01

@@ -45,7 +45,8 @@ def _take_given_splits(db: Connection, split: ConfigDict) -> None:
 
 def _cuts(db: Connection, split: ConfigDict, time_format: str) -> tuple[int, int]:
     """The times at which validation and test start. Ties go to the later split."""
-    time = np.asarray(db.execute("SELECT time FROM events").fetchnumpy()["time"])
+    rows = "LIMIT 0" if split.valid_start and split.test_start else ""  # Fractions need all times.
+    time = np.asarray(db.execute(f"SELECT time FROM events {rows}").fetchnumpy()["time"])
 
     def cut(key: str, rows_before: Fraction) -> int:
         if split[key]:

@@ -1,0 +1,17 @@
+"""Imports point one way, and the model knows no file and no config."""
+
+import re
+
+from tests.helpers import ROOT
+
+ORDER = """errors batch files model config analysis data training run_folder evaluation run serving
+    sweeps cli main sweep predict export __init__""".split()  # noqa: SIM905
+
+
+def test_a_module_imports_only_from_earlier_ones():
+    for path in (ROOT / "bst_jax").rglob("*.py"):
+        own = path.relative_to(ROOT / "bst_jax").parts[0].removesuffix(".py")
+        found = re.findall(r"from bst_jax(?:\.(\w+)| import ([\w, ]+))", path.read_text())
+        used = {name.strip() for dotted, listed in found for name in (dotted or listed).split(",")}
+        allowed = {"batch", "model"} if own == "model" else set(ORDER[: ORDER.index(own) + 1])
+        assert used <= allowed, path
