@@ -29,7 +29,7 @@ def attention_by_gap(seconds: np.ndarray, attention: np.ndarray) -> Axes:
     ticks = [tick for tick in ticks if gaps[0] / 4 <= tick <= gaps[-1] * 4]
     axes.set_xticks(ticks, map(duration, ticks))
     axes.minorticks_off()
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, max(1.5, axes.get_ylim()[1]))
     return axes
 
 
