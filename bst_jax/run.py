@@ -58,7 +58,9 @@ def train_and_evaluate(
             logger.warning("Warning: %s", warning)
         loop = Loop(trainer, config.train, workdir)
         loop.run()
-        return _write_results(config, workdir, trainer, loop, started)
+        metrics = _write_results(config, workdir, trainer, loop, started)
+        hosts.wait_for_all("results")
+        return metrics
 
 
 def _write_results(

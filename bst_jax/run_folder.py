@@ -104,7 +104,7 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
                 f"  data: was {was['events']:,} events (digest {was['data']}), "
                 f"now {events:,} ({data['data']})"
             )
-        if not _extends(folder, config) and (folder / "metrics.json").exists():
+        if not extends(folder, config) and (folder / "metrics.json").exists():
             return True
         (folder / "metrics.json").unlink(missing_ok=True)  # It marks a finished run.
     write_json(stamp, {"format_version": FORMAT_VERSION} | data)
@@ -112,7 +112,7 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
     return False
 
 
-def _extends(folder: Path, config: ConfigDict) -> bool:
+def extends(folder: Path, config: ConfigDict) -> bool:
     """Whether the config asks more of the folder's run. Raises if it is another run's config."""
     old, new = flatten(resolve(ConfigDict(read_json(folder / "config.json")))), flatten(config)
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]

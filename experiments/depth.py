@@ -16,6 +16,7 @@ def get_config(form: str = "") -> ConfigDict:
         "model.num_heads": (2, 4) if form == "quick" else (1, 2, 4, 8),
     }
     experiment.compare = "model.num_blocks"
+    experiment.reference = "num_blocks=1"
     experiment.claim = "One block is best"
     experiment.paper_auc = {"num_blocks=1": 0.7894, "num_blocks=2": 0.7885, "num_blocks=3": 0.7823}
     return experiment

@@ -113,6 +113,20 @@ def test_every_experiment_has_a_quick_form(name, tmp_path):
     assert name != "depth.py" or {s.values["model.num_blocks"] for s in settings} == {1, 2, 3}
 
 
+@pytest.mark.parametrize(
+    ("overrides", "reference", "claim"),
+    [
+        ({"grid.model.num_blocks": "2,1"}, "num_blocks=1", "One block is best"),
+        ({"grid.model.num_blocks": "2,3"}, "", ""),
+        ({"reference": "num_blocks=2"}, "num_blocks=2", ""),
+        ({"compare": "model.num_heads"}, "", ""),
+    ],
+)
+def test_a_claim_stays_with_its_reference(overrides, reference, claim):
+    experiment = load_experiment("depth", overrides)
+    assert (experiment.reference, experiment.claim) == (reference, claim)
+
+
 def test_validation_picks_each_groups_setting():
     def result(valid, test):
         return Result("a", {}, [{"valid": {"auc": valid}, "test": {"auc": test}}], [], None)
@@ -127,6 +141,8 @@ def test_validation_picks_each_groups_setting():
         ("depth", {"model.num_block": "2"}, "Unknown config key"),
         ("depth.py:paper", {}, "Unknown form 'paper'"),
         ("baselines", {"model.name": "din"}, "tells this experiment's variants apart"),
+        ("baselines", {"grid.model.num_blocks": "1,2"}, "tells this experiment's variants apart"),
+        ("depth", {"train.learning_rate": "None"}, "train.learning_rate cannot be None"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),
     ],
 )

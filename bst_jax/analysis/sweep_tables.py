@@ -30,6 +30,16 @@ def headline(experiment: ConfigDict, findings: Findings) -> str:
     return f"Best on validation: {best.group or describe(best.values) or 'the base config'}."
 
 
+def floor(findings: Findings) -> str:
+    """A score to hold every model against."""
+    aucs = {round(r.metrics[0][findings.split]["item_rate_auc"], 4) for r in findings.results}
+    return (
+        f" The item's click rate alone has a {findings.split} AUC of {aucs.pop():.4f}."
+        if len(aucs) == 1
+        else ""
+    )
+
+
 def method(findings: Findings) -> str:
     if not findings.differences:
         return "AUCs are means over the seeds, with their standard deviation."

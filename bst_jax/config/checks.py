@@ -46,6 +46,8 @@ def resolve(config: ConfigDict) -> ConfigDict:
 def _check_value(key: str, value: object) -> None:
     if key in _CHOICES and value not in _CHOICES[key]:
         raise UserError(f"{key} cannot be {value!r}. Use one of: {', '.join(_CHOICES[key])}.")
+    if value is None and key not in ("data.label.threshold", "train.adagrad_accumulator"):
+        raise UserError(f"{key} cannot be None. Give a value.")
     if not isinstance(value, int | float) or key == "data.label.threshold":
         return
     if not math.isfinite(value) or value < 0 or (key in _POSITIVE and value == 0):

@@ -44,6 +44,10 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
         if key not in experiment:
             raise UserError(f"{name} is no experiment: it has the key {key}. See docs/sweeps.md.")
         experiment[key] = value
+    for key, values in (experiment.grid | experiment.random).items():
+        if not isinstance(values, tuple | list | range):
+            raise UserError(f"{name} gives {key} the values {values!r}. Give a list, as in (4,).")
+    claimed = experiment.compare, experiment.reference
     for key, value in overrides.items():
         kind, _, varied = key.partition(".")
         if key in _OWN_KEYS or key == "seed":
@@ -52,16 +56,33 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
             _vary(experiment, kind, varied, value)
         elif key in experiment.grid:
             experiment.grid[key] = (value,)
-        elif any(key in variant for variant in experiment.variants.values()):
-            raise UserError(f"{key} tells this experiment's variants apart. Edit a copy of {name}.")
         else:
             experiment.random.pop(key, None)
             experiment.fixed[key] = value
+    if (experiment.compare, experiment.reference) != claimed:
+        experiment.claim = ""  # It was about another reference.
+    if "reference" not in overrides and experiment.compare:
+        _keep_reference_if_present(experiment)
+    _check(experiment, name, overrides)
+    return experiment
+
+
+def _keep_reference_if_present(experiment: ConfigDict) -> None:
+    """A grid from the command line may lack the file's reference. Its first group then serves."""
+    key = experiment.compare.rpartition(".")[2]
+    groups = [f"{key}={value}" for value in experiment.grid.get(experiment.compare, ())]
+    if experiment.reference and experiment.reference not in groups:
+        experiment.reference = experiment.claim = ""
+
+
+def _check(experiment: ConfigDict, name: str, overrides: Mapping[str, Any]) -> None:
     if experiment.compare and (experiment.compare not in experiment.grid or experiment.variants):
         raise UserError(
             f"compare is {experiment.compare}. Name a key of the grid, or use variants."
         )
-    return experiment
+    for key in (*experiment.grid, *experiment.random, *overrides):
+        if any(key in variant for variant in experiment.variants.values()):
+            raise UserError(f"{key} tells this experiment's variants apart. Edit a copy of {name}.")
 
 
 def _vary(experiment: ConfigDict, kind: str, key: str, values: Any) -> None:

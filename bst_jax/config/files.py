@@ -1,5 +1,6 @@
 """Loading config files, the user's own or the shipped ones."""
 
+import inspect
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,9 +37,11 @@ def load_file(name: str, folder: str = "configs") -> ConfigDict:
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise UserError(f"{file} has no get_config(). Copy a file of {folder}/ to start from.")
+    if argument and not inspect.signature(get_config).parameters:
+        raise UserError(f"get_config() of {file} takes no argument. Leave out :{argument}.")
     return get_config(argument) if argument else get_config()
 
 
 def split_name(name: str) -> tuple[Path, str]:
     file, found, argument = name.rpartition(".py:")
-    return (Path(file + ".py"), argument) if found else (Path(name).with_suffix(".py"), "")
+    return (Path(file + ".py"), argument) if found else (Path(name.removesuffix(".py") + ".py"), "")

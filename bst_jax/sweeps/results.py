@@ -30,7 +30,7 @@ def write_results(experiment: ConfigDict, settings: list[Setting], workdir: Path
         text = {
             "title": f"{experiment.title}: {Path(experiment.base).name}",
             "headline": sweep_tables.headline(experiment, findings),
-            "scope": _scope(settings, trials),
+            "scope": _scope(settings, trials) + sweep_tables.floor(findings),
             "method": sweep_tables.method(findings),
         }
         rows = sweep_tables.main_rows(experiment, findings)

@@ -19,7 +19,7 @@ from bst_jax.data.draws import random_bits
 from bst_jax.data.layouts import find_files
 from bst_jax.data.prepare import content_digest
 from bst_jax.errors import UserError
-from bst_jax.run_folder import NEUTRAL_KEYS
+from bst_jax.run_folder import NEUTRAL_KEYS, extends
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ def plan(experiment: ConfigDict, workdir: Path) -> list[Setting]:
     groups = list(dict.fromkeys(group for _, group in settings))
     if experiment.reference and experiment.reference not in groups:
         raise UserError(f"reference is {experiment.reference!r}. Use one of: {'; '.join(groups)}.")
+    for trial in (trial for setting in settings.values() for trial in setting.trials):
+        if trial.finished:  # Its name leaves out the defaults, which an edit may have changed.
+            extends(trial.folder, trial.config)
     return list(settings.values())
 
 

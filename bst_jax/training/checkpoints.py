@@ -40,6 +40,7 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
             f"Cannot write {path}: {cause[0] if cause else str(error)[:300]}. Earlier checkpoints "
             "are whole. Free some disk space, and the same command goes on from the last one."
         ) from None
+    hosts.wait_for_all(f"saved {path.name}")  # A host that left now would abort the lead's work.
 
 
 def is_whole(path: Path) -> bool:

@@ -46,6 +46,11 @@ def leads_answer(answer: bool) -> bool:
     return bool(multihost_utils.broadcast_one_to_all(np.int32(answer)))
 
 
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
 def leave(status: int) -> NoReturn:
     """Ends a failed process. JAX's own shutdown would wait for hosts that wait for this one."""
     if jax.distributed.is_initialized():

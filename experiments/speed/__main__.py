@@ -72,7 +72,7 @@ def summarize(result: dict, gflops: float) -> dict[str, str]:
         "Peer": f"{spread(peer['rates'], ',.0f')} {result['peer']}",
         "Ratio": spread(ratios, ".1f"),
         "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}",
-        "Compile, s": f"{ours['first_call_seconds']:.1f}",
+        "Compile, s": f"{ours['compile_seconds']:.1f}",
         "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}" if not work.scoring else "",
         "Peak GB, ours / peer": f"{ours['peak_memory_gb']:.1f} / {peer['peak_memory_gb']:.1f}",
     }

@@ -60,6 +60,11 @@ class Peer:
         return {name: ids.to(DEVICE) for name, ids in inputs.items()}, labels.to(DEVICE)
 
 
+class _WithoutTarget(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(torch.cat([x[:, :96], x[:, 192:]], 1))
+
+
 def _paper_model(sizes: dict[str, int], blocks: int, sparse: bool) -> nn.Module:
     model = BST(
         features=[SparseFeature("user", USERS, 32)],
@@ -79,6 +84,8 @@ def _paper_model(sizes: dict[str, int], blocks: int, sparse: bool) -> nn.Module:
         block.self_attn.dropout, block.dropout = 0.0, nn.Identity()
     extras = nn.BatchNorm1d | nn.Dropout
     model.mlp.mlp = nn.Sequential(*(m for m in model.mlp.mlp if not isinstance(m, extras)))
+    # It feeds the target's embeddings to the MLP a second time, in columns 96 to 192.
+    model.mlp.mlp[0] = _WithoutTarget(128, 1024)
     for table in model.embedding.embed_dict.values():
         table.sparse = sparse
     return model

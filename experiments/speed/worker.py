@@ -23,7 +23,7 @@ class Worker:
         )
         self._process.start()
         theirs.close()
-        self._first_call_seconds = self._pipe.recv()
+        self._compile_seconds = self._pipe.recv()
 
     def rate(self, seconds: float) -> float:
         """Examples a second, over at least this long."""
@@ -34,7 +34,7 @@ class Worker:
         self._pipe.send(None)
         facts = self._pipe.recv()
         self._process.join()
-        return facts | {"first_call_seconds": self._first_call_seconds}
+        return facts | {"compile_seconds": self._compile_seconds}
 
 
 def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
@@ -49,9 +49,9 @@ def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
         from experiments.speed.peer import Peer
 
         runner = Peer(work, folder, sparse=side == "sparse")
-    first_call_seconds = _run(runner, 0)[1]
+    first, second = (_run(runner, 0)[1] for _ in range(2))
     _run(runner, 0.5)
-    pipe.send(first_call_seconds)
+    pipe.send(first - second)
     while (seconds := pipe.recv()) is not None:
         examples, took = _run(runner, seconds)
         pipe.send(examples / took)
