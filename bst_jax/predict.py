@@ -21,7 +21,7 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _INPUT = flags.DEFINE_string("input", None, "The rows, in any format that training reads.")
 _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
 _HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
-_READING_KEYS = ("data.encoding", "data.time_format", "data.max_bad_fraction")
+_READING_KEYS = ("data.encoding", "data.quotes", "data.time_format", "data.max_bad_fraction")
 
 
 def main(overrides: cli.Overrides) -> None:

@@ -56,8 +56,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def check_version(stamp: Path, known: int) -> dict:
-    facts = read_json(stamp)
-    if facts["format_version"] > known:
+    try:
+        facts = read_json(stamp)
+        newer = facts["format_version"] > known
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{stamp} was not written by bst_jax. Give another folder.") from None
+    if newer:
         raise UserError(
             f"{stamp.parent} has format version {facts['format_version']}, and this bst_jax knows "
             f"versions up to {known}. Upgrade bst_jax."
@@ -91,13 +95,13 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
     stamp = folder / "run.json"
     events = sum(split["events"] for split in store.facts["splits"].values())
     data = {"data": store.facts["content"], "events": events}
-    if not stamp.exists():
+    was = check_version(stamp, FORMAT_VERSION) if stamp.exists() else None
+    if was is None:
         if taken := [name for name in OUTPUTS if (folder / name).exists()]:
             raise UserError(
                 f"{folder} is no run's folder, yet has {taken[0]}. Give another --workdir."
             )
     elif (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]")):
-        was = check_version(stamp, FORMAT_VERSION)
         if was["data"] != data["data"]:
             raise UserError(
                 f"{folder} holds a run on data that has changed since. Give another --workdir.\n"

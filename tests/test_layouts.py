@@ -17,9 +17,12 @@ from bst_jax import UserError, load_config
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.coding import Vocabulary
 from bst_jax.data.examples import Split
-from bst_jax.data.layouts import kuairand, movielens
+from bst_jax.data.layouts import find_files, kuairand, movielens
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.prepare import prepare_store
+from bst_jax.data.reading.reader import reading
+from bst_jax.serving.coder import Coder
+from bst_jax.serving.rows import Rows, open_input
 from bst_jax.training.trainer import Trainer
 from tests.helpers import random_events, ready_made_folder, shared_data, whole_split, write_csv
 
@@ -46,7 +49,17 @@ def assert_holds_the_events(config, labelled=True):
     } | ({"label": list(store["label"])} if labelled else {})
     assert found == {name: [event[name] for event in EVENTS] for name in found}
     Trainer(config, store).state_shapes()
+    if config.data.layout != "tfds":
+        assert_reads_as_rows_to_score(config, store)
     return store
+
+
+def assert_reads_as_rows_to_score(config, store):
+    coder, path = Coder(store, config.data), find_files(config.data).events.paths[0]
+    with reading(config.data, path) as reader:
+        (chunk,) = Rows(reader, coder, open_input(reader, coder, path, "rows"))
+    assert chunk.columns["item_id"][: len(EVENTS)] == [event["item_id"] for event in EVENTS]
+    assert list(chunk.times[: len(EVENTS)] // 10**6) == [event["timestamp"] for event in EVENTS]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +137,14 @@ def movielens_1m(folder):
 def test_movielens_1m_has_gender_before_age(tmp_path):
     store = assert_holds_the_events(config_of("movielens", movielens_1m(tmp_path / "ml")))
     assert Vocabulary(store.folder, "feature_1").values() == ["F"]
+
+
+def test_a_named_file_is_never_swapped_for_its_neighbour(tmp_path):
+    folder = movielens_1m(tmp_path / "ml")
+    assert_holds_the_events(config_of("movielens", folder / "ratings.dat"))
+    (folder / "subset.dat").write_text("u1::i1::5::1700000000")
+    with pytest.raises(UserError, match=r"subset.dat, but the movielens layout reads ratings.dat"):
+        prepare_store(config_of("movielens", folder / "subset.dat").data)
 
 
 def test_movielens_csv(tmp_path):

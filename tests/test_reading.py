@@ -15,6 +15,7 @@ from bst_jax.data.coding import Vocabulary
 from bst_jax.data.examples import Split
 from bst_jax.data.leaks import leak_warnings
 from bst_jax.data.prepare import prepare_store, prepare_tables
+from bst_jax.data.reading.times import parse_instant
 from bst_jax.errors import UserError
 from tests.helpers import (
     all_batches,
@@ -63,6 +64,10 @@ VALUE_CHANGES = {
     "float seconds": ("timestamp", float),
     "ISO": ("timestamp", dated("%Y-%m-%d %H:%M:%S")),
     "ISO with a zone": ("timestamp", lambda t: dated("%Y-%m-%dT%H:%M:%S+08:00")(t + 8 * 3600)),
+    "a space before the zone": (
+        "timestamp",
+        lambda t: dated("%Y-%m-%d %H:%M:%S -0500")(t - 5 * 3600),
+    ),
     "day first": ("timestamp", dated("%d.%m.%Y %H:%M:%S")),
     "month first": ("timestamp", dated("%m/%d/%Y %I:%M:%S %p")),
     "slashes": ("timestamp", dated("%Y/%m/%d %H:%M:%S")),
@@ -223,6 +228,48 @@ def test_side_tables_join_on_their_ids(tmp_path, clean):
         prepare_store(config.data)
 
 
+def test_a_databases_missing_values_are_dropped_aloud(tmp_path, clean, caplog):
+    bad = [EVENTS[0] | {"item_id": "\\N"}, EVENTS[1] | {"label": "NULL"}]
+    config = log_config(write_csv(tmp_path / "log.csv", EVENTS + bad))
+    assert_trees_equal(all_batches(config), clean)
+    assert "1 row(s) with no item" in caplog.text
+    assert "1 row(s) with no label" in caplog.text
+
+
+def test_stray_quotes_swallow_no_rows(tmp_path, clean):
+    titles = {3: '"Best of', 9: 'Pipe, 12"'}
+    rows = [[*map(str, e.values()), titles.get(i, "x")] for i, e in enumerate(EVENTS)]
+    path = tmp_path / "log.tsv"
+    path.write_text("\n".join(map("\t".join, [[*EVENTS[0], "title"], *rows])))
+    with pytest.raises(UserError, match=r"log.tsv.*whole rows.*Best of.*data.quotes"):
+        prepare_store(log_config(path).data)
+    assert_trees_equal(all_batches(log_config(path, {"data.quotes": "none"})), clean)
+
+
+def test_parts_may_be_empty_and_json_may_leave_keys_out(tmp_path):
+    parts = [EVENTS[:190], [], [without(event, "category") for event in EVENTS[190:]]]
+    (tmp_path / "log").mkdir()
+    for number, part in enumerate(parts):
+        (tmp_path / f"log/{number}.jsonl").write_text("".join(json.dumps(e) + "\n" for e in part))
+    plain = write_csv(tmp_path / "log.csv", parts[0] + parts[2])
+    assert_trees_equal(all_batches(log_config(tmp_path / "log")), all_batches(log_config(plain)))
+
+
+def test_a_positive_value_that_no_row_has_gets_a_warning(tmp_path, caplog):
+    path = write_csv(tmp_path / "log.csv", with_column("label", ["view", "click"].__getitem__))
+    prepare_store(log_config(path, {"data.label.positive_values": "click,bye"}).data)
+    assert "has 'bye'" in caplog.text
+    assert "has 'click'" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "time_format"),
+    [("20240301", "%Y%m%d"), ("45352", "spreadsheet"), ("1709251200", "spreadsheet")],
+)
+def test_a_cut_can_be_written_like_the_logs_times(text, time_format):
+    assert parse_instant(text, "key", time_format) == parse_instant("2024-03-01", "key", "s")
+
+
 def test_a_few_incomplete_rows_are_dropped_aloud(tmp_path, clean, caplog):
     bad = [EVENTS[0] | {"user_id": ""}, EVENTS[1] | {"timestamp": "soon"}]
     assert_trees_equal(
@@ -242,6 +289,7 @@ def test_a_few_incomplete_rows_are_dropped_aloud(tmp_path, clean, caplog):
         (b"user_id,item_id,timestamp\n1,2,3\n1,2,3,4\n", "line 3, cannot be read"),
         (b"user_id,item_id,timestamp\ncaf\xe9,2,3\n", "data.encoding"),
         (b"user_id,item_id,timestamp\n1,2,3\n1,2,soon\n", "no valid time.*'soon'"),
+        (b"user_id,item_id,timestamp\n1,2,2024030110\n", "read in two ways"),
         (b"user_id,item_id,timestamp\n1,2,3\n1,3,3\n", "train split is empty"),
     ],
 )

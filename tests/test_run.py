@@ -115,11 +115,15 @@ def test_a_finished_run_is_kept(run, tmp_path):
         train_and_evaluate(config, workdir)
 
 
-def test_a_users_files_are_not_overwritten(run, tmp_path):
-    (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(UserError, match="no run's folder"):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("report.html", "mine"), ("run.json", "mine"), ("run.json", "{}"), ("run.json", "[1]")],
+)
+def test_a_users_files_are_not_overwritten(run, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=r"no run's folder|not written by bst_jax"):
         train_and_evaluate(run[0], tmp_path)
-    assert (tmp_path / "report.html").read_text() == "mine"
+    assert (tmp_path / name).read_text() == text
 
 
 def test_a_diverging_run_says_so(run, tmp_path):

@@ -15,14 +15,17 @@ import pytest
 from scipy.special import softmax
 
 from bst_jax import UserError, load_run
+from bst_jax.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
+from bst_jax.data.prepare import prepare_store
 from bst_jax.serving import scoring
+from bst_jax.serving.coder import Coder
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.output import check_output, write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
 from tests import oracle
-from tests.helpers import ROOT, finish, start, write_csv
+from tests.helpers import ROOT, finish, log_config, random_events, start, write_csv
 
 RUN = ROOT / "tests" / "stored" / "run_v1"
 EVENTS = simulate(20, 12, 0)[0].drop_columns("true_probability").to_pylist()
@@ -69,6 +72,27 @@ def test_a_given_history_replaces_the_kept_one(model, library):
 def test_events_at_or_after_a_rows_time_are_not_seen(model):
     rows = rows_for([5], time=OWN[6]["timestamp"])
     assert model.score(rows) == model.score(rows, OWN[:6]) != model.score(rows, OWN[:5])
+
+
+def test_a_history_may_go_on_past_the_logs_end(model):
+    ended = load_run(RUN)
+    ended.config.data.end = str(OWN[2]["timestamp"])
+    assert ended.score(rows_for([5]), OWN) == model.score(rows_for([5]))
+
+
+def test_an_empty_row_of_a_table_keeps_its_place(model):
+    (row,) = rows_for([5])
+    scores = model.score([dict.fromkeys(row), row])
+    np.testing.assert_array_equal(scores, [np.nan, *model.score([row])])
+
+
+def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
+    items = [{"item_id": f"i{i}", "category": f"c{i % 5}"} for i in range(1, 60)]
+    options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
+    data = log_config(write_csv(tmp_path / "log.csv", random_events()), options).data
+    columns = {"user_id": ["u1"] * 3, "item_id": ["i0", "new", "i5"], "category": ["c0"] * 3}
+    missing, new, known = Coder(prepare_store(data), data).targets(columns)["category"]
+    assert missing == UNKNOWN != new == known
 
 
 def test_unseen_ids_and_empty_histories_get_finite_scores(model, caplog):
@@ -136,7 +160,17 @@ def test_output_is_whole_or_absent_and_loses_no_column(tmp_path):
         write_export(open_run(RUN), tmp_path)
 
 
+def test_bytes_are_written_as_text(tmp_path):
+    table = pa.table({"blob": [b"caf\xe9", None]})
+    write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones(2))], "|")
+    assert (tmp_path / "out.csv").read_text().split()[1:] == ['"caf\\xe9",1', ",1"]
+
+
 def test_bad_requests_name_their_cause(model):
+    with pytest.raises(UserError, match="Give a list of ids"):
+        model.rank(17)
+    with pytest.raises(UserError, match=r"column to leave out.*extra"):
+        model.score([rows_for([5])[0] | {"extra": {}}])
     with pytest.raises(UserError, match="rows has no column 'slot'"):
         model.score([{"user_id": 1, "item_id": 1, "timestamp": NOW}])
     with pytest.raises(UserError, match="history has no column 'label'"):

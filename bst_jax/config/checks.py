@@ -10,6 +10,7 @@ from bst_jax.errors import UserError
 
 _CHOICES = {
     "data.history": ("all", "positive"),
+    "data.quotes": ("", "double", "none"),
     "data.split.by": ("time", "user"),
     "model.position": ("gap", "index", "sinusoid", "none"),
     "model.readout": ("target", "flatten", "mean"),
@@ -45,7 +46,8 @@ def resolve(config: ConfigDict) -> ConfigDict:
 
 def _check_value(key: str, value: object) -> None:
     if key in _CHOICES and value not in _CHOICES[key]:
-        raise UserError(f"{key} cannot be {value!r}. Use one of: {', '.join(_CHOICES[key])}.")
+        choices = ", ".join(filter(None, _CHOICES[key]))
+        raise UserError(f"{key} cannot be {value!r}. Use one of: {choices}.")
     if value is None and key not in ("data.label.threshold", "train.adagrad_accumulator"):
         raise UserError(f"{key} cannot be None. Give a value.")
     if not isinstance(value, int | float) or key == "data.label.threshold":

@@ -17,6 +17,7 @@ def default_config() -> ConfigDict:
     data.layout = "log"
     data.edition = ""
     data.encoding = "utf-8"
+    data.quotes = ""
     data.time_format = ""
     data.start = ""
     data.end = ""

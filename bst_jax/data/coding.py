@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.log import MISSING_NUMBERS, non_number
-from bst_jax.data.reading.tables import LIST_JOINER
+from bst_jax.data.reading.log import non_number
+from bst_jax.data.reading.tables import LIST_JOINER, MISSING_NUMBERS
 from bst_jax.errors import UserError
 
 Texts = Sequence[str | None]

@@ -68,7 +68,7 @@ def content_digest(files: LogFiles) -> str:
 def _build(folder: Path, files: LogFiles, data: ConfigDict) -> dict:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
     narrate = logger.info if large else logger.debug
-    with reading(data.encoding, files.events.paths[0], folder) as reader:
+    with reading(data, files.events.paths[0], folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
         log = read_log(reader, files, data)

@@ -86,6 +86,6 @@ def _files_under(path: Path) -> list[Path]:
     if path.name.startswith((".", "_")) and path.is_file():  # Such as Spark's _SUCCESS.
         return []
     if not path.is_dir():
-        return [path]
+        return [path] if path.stat().st_size else []  # Exports leave empty parts.
     inside = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_"))]
     return [file for p in inside if p.is_dir() or format_of(p) for file in _files_under(p)]

@@ -48,11 +48,13 @@ class Coder:
         texts = given or [None] * len(columns["item_id"])
         if home != "events":
             table, places = self._side_tables[home]
-            found = [places.get(text) for text in columns[f"{feature.scope}_id"]]
+            ids = columns[f"{feature.scope}_id"]
+            found = [places.get(text) for text in ids]
             kept = table[feature.field].take(pa.array(found, pa.int64())).to_pylist()
-            texts = [
-                own if at is None else k for at, k, own in zip(found, kept, texts, strict=True)
-            ]
+            # An id of the log that the table lacks had no value in training either.
+            new = self.vocabularies[feature.scope].places(ids) < 0
+            new &= np.array([at is None for at in found])
+            texts = [own if n else k for n, k, own in zip(new, kept, texts, strict=True)]
         codes = self._code(feature, texts)
         if home == "events" and feature.scope != "context" and (prefer_stored or given is None):
             rows = self._describing_rows(feature.scope, columns[f"{feature.scope}_id"])

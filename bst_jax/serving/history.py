@@ -57,7 +57,7 @@ def open_history(
     if given is None:
         yield History(coder.batcher, coder.vocabularies["user"])
     else:
-        with reading(coder.data.encoding, name) as reader:
+        with reading(coder.data, name) as reader:
             yield _read_history(reader, coder, given, name, owner)
 
 
@@ -74,6 +74,7 @@ def _read_history(
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
 
+    data.end = ""  # A history may go on past the log that was trained on.
     store, fields = coder.store, coder.batcher.token_fields
     features = [feature for feature in store.features if feature.field in fields]
     label_is_action = "action" in fields and all(f.field != "action" for f in features)

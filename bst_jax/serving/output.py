@@ -54,6 +54,9 @@ def write_scored(
 
 def _flat(column: pa.ChunkedArray, list_separator: str) -> pa.ChunkedArray | pa.Array:
     """CSV has no lists, so they are written the way that training reads them."""
+    if pa.types.is_binary(column.type):
+        texts = [value and value.decode(errors="backslashreplace") for value in column.to_pylist()]
+        return pa.array(texts, pa.string())
     if not pa.types.is_nested(column.type):
         return column
     texts = [

@@ -1,6 +1,6 @@
 """One user's request: many candidates that share a history, a time and a context."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,10 +82,12 @@ def _context_fields(coder: Coder, context: Mapping[str, Any]) -> dict[str, Any]:
 
 def _candidate_columns(coder: Coder, candidates: Any) -> Columns:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
+        if not isinstance(candidates, Iterable):
+            raise UserError(f"candidates is {candidates!r}. Give a list of ids, or a table.")
         candidates = candidates.to_pylist() if hasattr(candidates, "to_pylist") else [*candidates]
         if not candidates or not isinstance(candidates[0], dict):
             return {"item_id": [as_text(item) for item in candidates]}
-    with reading(coder.data.encoding, "candidates") as reader:
+    with reading(coder.data, "candidates") as reader:
         table = open_input(reader, coder, candidates, "candidates")
         select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))

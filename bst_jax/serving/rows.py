@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
 from bst_jax.data.reading.log import expected_columns
 from bst_jax.data.reading.reader import Reader
@@ -33,20 +34,16 @@ class Chunk(NamedTuple):
 def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
     """A path or a table. `user_id`, `item_id` and `timestamp` stand in for the log's own names."""
     if isinstance(given, str | Path):
-        source = find_source(str(given), name)
+        source = rows_as_published(find_source(str(given), name), coder.data)
     else:
         arrow = as_arrow(given, name)
         source = Source((Path(name),), decode=lambda: [arrow])
-    columns = coder.data.columns
-    standard = {
-        columns.user: "{user_id}",
-        columns.item: "{item_id}",
-        columns.timestamp: "{timestamp}",
-    }
-    source = replace(
-        source, derived=dict(standard), typed_header=source.paths[0].suffix == ".inter"
-    )
-    return reader.open(source, expected_columns(coder.data))
+    derived = dict(source.derived)
+    for role, standard in (("user", "user_id"), ("item", "item_id"), ("timestamp", "timestamp")):
+        forms = derived.get(coder.data.columns[role], ())
+        forms = (forms,) if isinstance(forms, str) else forms
+        derived[coder.data.columns[role]] = (f"{{{standard}}}", *forms)
+    return reader.open(replace(source, derived=derived), expected_columns(coder.data))
 
 
 def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str, str]:
@@ -72,18 +69,20 @@ class Rows:
             table, _ = times.with_times(self._db, table, data, coder.store.facts["time_format"])
         own = [column for column in table.columns if column.original]
         originals = {f"original_{i}": column.original for i, column in enumerate(own)}
-        blank = " AND ".join(
-            f"{text} IS NULL" for text in (texts["item_id"], *(c.text for c in own))
-        )
-        filled = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
-        reader.load("input", filled, {"time": time} | texts | originals)
-        self._fields, self.names = list(texts), [column.name for column in own]
-        self.count, timed = first_row(self._db, "SELECT count(*), count(time) FROM input")
-        if timed < self.count:
-            message = (
-                f"{table.label}: {self.count - timed:,} of {self.count:,} rows have no valid time"
+        if table.kind != "parquet":  # Where a blank line is no row.
+            blank = " AND ".join(
+                f"{text} IS NULL" for text in (texts["item_id"], *(c.text for c in own))
             )
-            if self.count - timed > data.max_bad_fraction * self.count:
+            table = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
+        reader.load("input", table, {"time": time} | texts | originals)
+        self._fields, self.names = list(texts), [column.name for column in own]
+        self.count, untimed = first_row(
+            self._db,
+            "SELECT count(*), count(coalesce(user_id, item_id)) FILTER (time IS NULL) FROM input",
+        )
+        if untimed:
+            message = f"{table.label}: {untimed:,} of {self.count:,} rows have no valid time"
+            if untimed > data.max_bad_fraction * self.count:
                 raise UserError(
                     f"{message}. Write the column {data.columns.timestamp!r} as the log had it."
                 )

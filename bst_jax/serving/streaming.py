@@ -25,7 +25,7 @@ def open_rows(
     run: SavedRun, rows: Any, history: Any, names: tuple[str, str]
 ) -> Iterator[tuple[Rows, History]]:
     """`names` stand for the two tables in messages."""
-    with reading(run.config.data.encoding, names[0]) as reader:
+    with reading(run.config.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
         with open_history(run.coder, history, names[1]) as events:
             yield loaded, events

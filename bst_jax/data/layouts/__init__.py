@@ -1,11 +1,13 @@
 """Which files make up a log: the user's own, or a publisher's. A new data set is one function."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from bst_jax.data.layouts import amazon, kuairand, movielens, own, recbole, shop, taobao, tfds
-from bst_jax.data.sources import LogFiles
+from bst_jax.data.sources import LogFiles, Source
 from bst_jax.errors import UserError
 
 LAYOUTS: dict[str, Callable[[ConfigDict], LogFiles]] = {
@@ -20,9 +22,32 @@ LAYOUTS: dict[str, Callable[[ConfigDict], LogFiles]] = {
     "taobao_ads": taobao.display_ads,
     "tfds": tfds.files,
 }
+# How a publisher's file of events is read when it comes alone, as rows to score.
+_PUBLISHED: dict[str, Callable[[Source, ConfigDict], Source]] = {
+    "amazon": amazon.published,
+    "movielens": movielens.published,
+    "taobao": taobao.published_behavior,
+    "taobao_ads": taobao.published_ads,
+}
 
 
 def find_files(data: ConfigDict) -> LogFiles:
     if data.layout not in LAYOUTS:
         raise UserError(f"data.layout cannot be {data.layout!r}. Use one of: {', '.join(LAYOUTS)}.")
-    return own.with_side_tables(LAYOUTS[data.layout](data), data)
+    files, named = (
+        own.with_side_tables(LAYOUTS[data.layout](data), data),
+        Path(data.path).expanduser(),
+    )
+    read = [path for source in files.sources.values() for path in source.paths]
+    if named.is_file() and not any(map(named.samefile, read)):
+        raise UserError(
+            f"data.path is {named}, but the {data.layout} layout reads {read[0].name}. Give the "
+            "data set's folder, or use configs/log.py for a file of your own."
+        )
+    return files
+
+
+def rows_as_published(source: Source, data: ConfigDict) -> Source:
+    if source.paths[0].suffix == ".inter":
+        return replace(source, separator="\t", typed_header=True)
+    return _PUBLISHED[data.layout](source, data) if data.layout in _PUBLISHED else source

@@ -3,12 +3,14 @@
 import ast
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 from ml_collections import ConfigDict
 
+from bst_jax.data.layouts.folders import lacks_header
 from bst_jax.data.reading.delimited import open_text
 from bst_jax.data.sources import LogFiles, Source, existing_path, format_of
 from bst_jax.errors import UserError
@@ -37,29 +39,22 @@ def files(data: ConfigDict) -> LogFiles:
             f"{path} holds {len(reviews)} review files and {len(tables)} of metadata. Set "
             "data.path to one review file, and data.items_path to its metadata."
         )
-    events = Source((reviews[0],), names=_column_names(reviews[0], data), derived=_NAMES)
-    if events.names:
-        events = Source(events.paths, ",", events.names)
+    events = published(Source((reviews[0],)), data)
     if not tables:
         return LogFiles(events)
     decode = partial(_read_metadata, tables[0]) if format_of(tables[0]) == "json" else None
     return LogFiles(events, items=Source((tables[0],), decode=decode))
 
 
-def _column_names(path: Path, data: ConfigDict) -> tuple[str, ...]:
-    """Empty for a file that names its own columns."""
-    if format_of(path) != "text":
-        return ()
-    with open_text(path, "latin-1") as file:
-        line = file.readline(1000).strip()
-    if not line.rpartition(",")[2].isdecimal():
-        return ()
+def published(source: Source, data: ConfigDict) -> Source:
+    if not lacks_header(source.paths[0]):
+        return replace(source, derived=_NAMES)
     if data.edition not in _HEADERLESS:
         raise UserError(
-            f"{path} has no header ({line[:80]!r}). Set data.edition to 2014 if the user comes "
-            "first, or to 2018 if the item does."
+            f"{source.paths[0]} has no header. Set data.edition to 2014 if the user comes first, "
+            "or to 2018 if the item does."
         )
-    return _HEADERLESS[data.edition]
+    return replace(source, separator=",", names=_HEADERLESS[data.edition])
 
 
 def _read_metadata(path: Path) -> Iterator[pa.Table]:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from bst_jax.data.sources import existing_path
+from bst_jax.data.reading.delimited import open_text
+from bst_jax.data.sources import existing_path, format_of
 from bst_jax.errors import UserError
 
 
@@ -22,3 +23,11 @@ def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, .
     if required:
         raise UserError(f"{folder} has no {pattern}. Set data.path to the data set's folder.")
     return ()
+
+
+def lacks_header(path: Path) -> bool:
+    """Whether the file starts with a line of comma-separated values that ends in a time."""
+    if format_of(path) != "text":
+        return False
+    with open_text(path, "latin-1") as file:
+        return file.readline(1000).strip().rpartition(",")[2].isdecimal()

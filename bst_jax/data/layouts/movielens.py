@@ -41,6 +41,14 @@ def files(data: ConfigDict) -> LogFiles:
     raise UserError(f"{folder} has no u.data, ratings.dat or ratings.csv. Check data.path.")
 
 
+def published(source: Source, data: ConfigDict) -> Source:
+    """A file of ratings, of whichever edition."""
+    suffix = Path(source.paths[0].name.removesuffix(".gz")).suffix
+    if separator := {".data": "\t", ".base": "\t", ".test": "\t", ".dat": "::"}.get(suffix):
+        return replace(source, separator=separator, names=_RATINGS)
+    return replace(source, derived={"item_id": "{movieId}"})
+
+
 def _download(data: ConfigDict) -> Path:
     edition = data.edition.lower() or "100k"
     if edition not in ARCHIVES:

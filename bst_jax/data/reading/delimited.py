@@ -9,7 +9,7 @@ from typing import IO
 
 from bst_jax.data.reading.tables import MAX_LINE_BYTES, Column, Table, plain_name, trimmed
 from bst_jax.data.sources import Source
-from bst_jax.data.sql import literal
+from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
 
 SEPARATORS = ",\t;|"
@@ -37,23 +37,43 @@ def read_csv_sql(path: Path, columns: int, separator: str, quote: str, options: 
         buffer_size = {4 * MAX_LINE_BYTES}, hive_partitioning = false, store_rejects = true)"""
 
 
-def open_delimited(path: Path, label: str, source: Source, expected: Sequence[str]) -> Table:
+def open_delimited(
+    db: Connection, path: Path, label: str, source: Source, expected: Sequence[str], quotes: str
+) -> Table:
     skip, separator, names = 0, source.separator, list(source.names)
     if not names:
         skip, separator, names = _find_header(first_lines(path, label), source, expected)
     if not names:
         raise UserError(f"{label} is empty. Give a file with a header and rows.")
     # Publishers' files without commas use no quotes, and their titles hold stray ones.
-    quote = "" if source.separator not in ("", ",") else '"'
+    quote = "" if quotes == "none" or source.separator not in ("", ",") else '"'
     options = f"header = {not source.names}, skip = {skip}, null_padding = {source.short_lines}"
     columns = []
     for i, name in enumerate(names):
-        text = trimmed(f"c{i}")
+        text = trimmed(f"nullif(c{i}, '\\N')")  # How database dumps write a missing value.
         if source.typed_header:
             name, _, kind = name.partition(":")
             text = f"replace({text}, ' ', chr(31))" if kind.endswith("_seq") else text
         columns.append(Column(name.strip(), text, f"c{i}"))
-    return Table(label, read_csv_sql(path, len(names), separator, quote, options), tuple(columns))
+    table = Table(label, read_csv_sql(path, len(names), separator, quote, options), tuple(columns))
+    if quote and not quotes and separator != ",":
+        _refuse_quoted_rows(db, table, separator)
+    return table
+
+
+def _refuse_quoted_rows(db: Connection, table: Table, separator: str) -> None:
+    """In a file written without quoting, two stray quotes would make one field of many rows."""
+    count = len(table.columns)
+    spans = " OR ".join(
+        f"contains(c{i}, chr(10)) AND len(split(c{i}, {literal(separator)})) >= {count}"
+        for i in range(count)
+    )
+    if row := first_row(db, f"FROM {table.relation} WHERE {spans} LIMIT 1"):
+        example = next(value for value in row if value and "\n" in value)
+        raise UserError(
+            f"{table.label} has a quoted field that seems to hold whole rows: {example[:80]!r}. "
+            "Set data.quotes to none if its quotes are plain text, or to double if not."
+        )
 
 
 def _find_header(

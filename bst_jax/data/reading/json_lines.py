@@ -23,7 +23,7 @@ def open_json_lines(db: Connection, path: Path, label: str) -> Table:
         GROUP BY name ORDER BY max(place), name LIMIT {MAX_COLUMNS + 1}""").fetchall()
     if not names:
         raise UserError(f"{label} is empty. Give a file with one JSON object on each line.")
-    return Table(label, relation, tuple(_column(name) for (name,) in names))
+    return Table(label, relation, tuple(_column(name) for (name,) in names), "json")
 
 
 def _column(name: str) -> Column:

@@ -1,10 +1,14 @@
 """From a log's label column to 0 and 1."""
 
+import logging
+
 from ml_collections import ConfigDict
 
-from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.tables import MISSING_SQL, Table
 from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def label_column(events: Table, data: ConfigDict) -> str | None:
@@ -34,7 +38,9 @@ def label_sql(column: str, rule: ConfigDict) -> str:
 
 
 def refuse_odd_labels(db: Connection, events: Table, data: ConfigDict) -> None:
-    odd = first_row(db, "SELECT bad_label FROM raw_events WHERE bad_label IS NOT NULL LIMIT 1")
+    odd = first_row(
+        db, f"SELECT bad_label FROM raw_events WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1"
+    )
     if odd:
         expected = "0 or 1" if data.label.threshold is None else "numbers"
         raise UserError(
@@ -42,3 +48,16 @@ def refuse_odd_labels(db: Connection, events: Table, data: ConfigDict) -> None:
             f"which are not {expected}. Give a rule: data.label.threshold for numbers (4 makes "
             "ratings of 4 and up positive), or data.label.positive_values for words (click,buy)."
         )
+
+
+def warn_of_unmatched_values(db: Connection, events: Table, data: ConfigDict) -> None:
+    """A misspelt value among several would silently turn its rows into negatives."""
+    values, column = data.label.positive_values, label_column(events, data)
+    for value in values if column and len(values) > 1 else ():
+        matches = label_sql(
+            str(column), ConfigDict({"threshold": None, "positive_values": [value]})
+        )
+        if not first_row(db, f"SELECT 1 FROM {events.relation} WHERE {matches} = 1 LIMIT 1"):
+            logger.warning(
+                "No row of %s has %r, of data.label.positive_values.", events.label, value
+            )

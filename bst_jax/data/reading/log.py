@@ -7,12 +7,11 @@ from ml_collections import ConfigDict
 from bst_jax.data.features import Feature, built_in_features, declared_features
 from bst_jax.data.reading import dropped, labels, times
 from bst_jax.data.reading.reader import Reader
-from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.tables import MISSING_SQL, Table
 from bst_jax.data.sources import LogFiles
 from bst_jax.data.sql import Connection, first_row
 from bst_jax.errors import UserError
 
-MISSING_NUMBERS = ("na", "n/a", "nan", "null", "none", "\\n", "-")
 # Columns that may be absent while their key holds their own name.
 _OPTIONAL = ("category", "split", "item_history", "category_history")
 
@@ -45,7 +44,9 @@ def read_log(reader: Reader, files: LogFiles, data: ConfigDict) -> Log:
         for role in ("true_probability", "split", "item_history", "category_history")
         if (column := _optional_column(tables["events"], data, role))
     }
-    return load_events(reader, tables, data, _locate_features(tables, data), extras)
+    log = load_events(reader, tables, data, _locate_features(tables, data), extras)
+    labels.warn_of_unmatched_values(reader.db, tables["events"], data)
+    return log
 
 
 def load_events(
@@ -144,11 +145,10 @@ def non_number(label: str, feature: Feature, text: str) -> UserError:
 
 
 def _refuse_non_numbers(db: Connection, table: Table, feature: Feature) -> None:
-    missing = ", ".join(f"'{text}'" for text in MISSING_NUMBERS)
     odd = first_row(
         db,
         f"""SELECT {feature.field} FROM events WHERE try_cast({feature.field} AS DOUBLE) IS NULL
-        AND lower({feature.field}) NOT IN ({missing}) LIMIT 1""",
+        AND lower({feature.field}) NOT IN {MISSING_SQL} LIMIT 1""",
     )
     if odd:
         raise non_number(table.label, feature, odd[0])

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+from ml_collections import ConfigDict
 
 from bst_jax.data import sql
 from bst_jax.data.reading.delimited import SEPARATORS, first_lines, open_delimited, open_text
@@ -25,8 +26,9 @@ _FILE_ERRORS = (duckdb.InvalidInputException, duckdb.IOException, duckdb.Convers
 
 
 class Reader:
-    def __init__(self, db: sql.Connection, scratch: Path, encoding: str) -> None:
-        self.db, self.scratch, self._encoding = db, scratch, encoding
+    def __init__(self, db: sql.Connection, scratch: Path, data: ConfigDict) -> None:
+        self.db, self.scratch = db, scratch
+        self._encoding, self._quotes = data.encoding, data.quotes
         self._labels: dict[str, str] = {}  # the user's file, by the path that DuckDB reads
 
     def open(self, source: Source, expected: Sequence[str] = ()) -> Table:
@@ -70,7 +72,7 @@ class Reader:
             if kind == "json":
                 first_lines(path, label)
                 return open_json_lines(self.db, path, label)
-            return open_delimited(path, label, source, expected)
+            return open_delimited(self.db, path, label, source, expected, self._quotes)
         except LookupError:
             raise UserError(f"data.encoding cannot be {self._encoding!r}. Try cp1252.") from None
         except UnicodeError as error:
@@ -112,16 +114,17 @@ class Reader:
         label, example = self._labels.get(path, path), repr(text.strip()[:80])
         raise UserError(
             f"{label}, line {line}, cannot be read: {example} ({message.strip()[:200]}). "
-            "Mend or remove the line; a value that holds the separator needs double quotes."
+            "Mend or remove the line; a value that holds the separator needs double quotes. "
+            "If the file's quotes are plain text, set data.quotes=none."
         )
 
 
 @contextmanager
-def reading(encoding: str, label: object, parent: Path | None = None) -> Iterator[Reader]:
+def reading(data: ConfigDict, label: object, parent: Path | None = None) -> Iterator[Reader]:
     """A reader with a scratch database under `parent`. `label` names the input in errors."""
     with tempfile.TemporaryDirectory(dir=parent) as scratch, sql.connect(Path(scratch)) as db:
         try:
-            yield Reader(db, Path(scratch), encoding)
+            yield Reader(db, Path(scratch), data)
         except duckdb.InterruptException:
             raise KeyboardInterrupt from None
         except RuntimeError as error:  # How DuckDB passes on an exception of a signal handler.

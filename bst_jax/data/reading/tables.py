@@ -10,6 +10,8 @@ LIST_JOINER = "\x1f"  # Between the values of a typed list, once it is text.
 MAX_COLUMNS = 5000
 MAX_FIELD_BYTES = 1_000_000
 MAX_LINE_BYTES = 4_000_000
+MISSING_NUMBERS = ("na", "n/a", "nan", "null", "none", "\\n", "-")
+MISSING_SQL = "('" + "', '".join(MISSING_NUMBERS) + "')"
 
 
 class Column(NamedTuple):
@@ -23,6 +25,7 @@ class Table:
     label: str  # names the table in messages
     relation: str
     columns: tuple[Column, ...]
+    kind: str = "text"  # or json, or parquet
     gaps: dict[str, str] = field(default_factory=dict)  # column: a file of the table that lacks it
 
     def column(self, name: str, key: str) -> Column | None:
@@ -84,11 +87,11 @@ def stack(parts: list[Table]) -> Table:
         cells = []
         for i, name in enumerate(all_names):
             found = by_name.get(name) or by_name.get(plain_name(name))
-            if not found:
+            if not found and part.kind != "json":  # JSON may leave out a key that has no value.
                 gaps[name] = part.label
             _, text, original = found or Column(name, "NULL", "NULL")
             cells.append(f"{text} AS t{i}, {original} AS o{i}")
         selects.append(f"SELECT {', '.join(cells)} FROM {part.relation}")
     columns = tuple(Column(name, f"t{i}", f"o{i}") for i, name in enumerate(all_names))
     label = f"{parts[0].label} (and {len(parts) - 1} more)"
-    return Table(label, f"({' UNION ALL '.join(selects)})", columns, gaps)
+    return Table(label, f"({' UNION ALL '.join(selects)})", columns, parts[0].kind, gaps)

@@ -1,5 +1,6 @@
 """Reading a log's times as microseconds since 1970, UTC."""
 
+import contextlib
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -14,9 +15,12 @@ from bst_jax.errors import UserError
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 SAMPLE_ROWS = 100_000
 _IN_RANGE = "BETWEEN -30600000000000000 AND 95700000000000000"  # The years 1000 to 5000.
+_DAYS_BEFORE_1970 = 25_569  # in a spreadsheet's count
 _DATE_ORDERS = {"day_first": ("%d", "%m", "%Y"), "month_first": ("%m", "%d", "%Y")}
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p")
-_DATE_AS_NUMBER = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
+# Forms with a zone that a cast does not read.
+_ZONED = ["%Y-%m-%dT%H:%M%z", "%Y-%m-%d %H:%M%z", "%Y-%m-%d %H:%M:%S %z", "%Y-%m-%d %H:%M:%S.%f %z"]
+_DATE_AS_NUMBER = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}"
 
 
 def with_times(
@@ -83,10 +87,11 @@ def _parse_sql(column: str, time_format: str) -> str:
     iso = f"epoch_us(try_cast({column} AS TIMESTAMPTZ))"  # Typed timestamps read like this too.
     if time_format in MICROSECONDS:
         time = f"try_cast(try_cast({column} AS DOUBLE) * {MICROSECONDS[time_format]:e} AS BIGINT)"
-    elif time_format == "spreadsheet":  # Days, of which 25,569 lie before 1970.
-        time = f"try_cast((try_cast({column} AS DOUBLE) - 25569) * 86400 AS BIGINT) * 1000000"
+    elif time_format == "spreadsheet":
+        days = f"(try_cast({column} AS DOUBLE) - {_DAYS_BEFORE_1970})"
+        time = f"try_cast({days} * 86400 AS BIGINT) * 1000000"
     elif time_format == "iso":
-        time = f"epoch_us(try_strptime({column}, ['%Y-%m-%dT%H:%M%z', '%Y-%m-%d %H:%M%z']))"
+        time = f"epoch_us(try_strptime({column}, {_ZONED}))"
     elif time_format in _DATE_ORDERS:
         dates = [mark.join(_DATE_ORDERS[time_format]) for mark in "/-."]
         patterns = [date + clock for date in dates for clock in _CLOCKS]
@@ -102,7 +107,12 @@ def _parse_sql(column: str, time_format: str) -> str:
 
 
 def parse_instant(text: str, key: str, time_format: str) -> int:
-    """A time in a config: an ISO date, or a number in the log's unit."""
+    """A time in a config: an ISO date, an epoch time, or one in the log's stated format."""
+    with contextlib.suppress(ValueError):
+        if "%" in time_format:
+            return _microseconds(datetime.strptime(text, time_format))
+        if time_format == "spreadsheet" and abs(float(text)) < 1e6:
+            return round((float(text) - _DAYS_BEFORE_1970) * 86400) * 10**6
     try:
         if text.lstrip("-").replace(".", "", 1).isdecimal():
             unit = _unit_of(abs(float(text)))
@@ -110,11 +120,14 @@ def parse_instant(text: str, key: str, time_format: str) -> int:
             if abs(float(text)) < 1e8 and time_format in MICROSECONDS:
                 unit = time_format
             return round(float(text) * MICROSECONDS[unit])
-        moment = datetime.fromisoformat(text)
+        return _microseconds(datetime.fromisoformat(text))
     except ValueError:
         raise UserError(
             f"{key} cannot be {text!r}. Give an epoch time, or a date such as 2024-03-01T10:00Z."
         ) from None
+
+
+def _microseconds(moment: datetime) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
 
 

@@ -30,7 +30,10 @@ def as_arrow(table: Any, label: str) -> pa.Table:
 
 def write_parquet(path: Path, parts: Iterable[pa.Table]) -> Path:
     with path.open("wb") as file:
-        pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
+        try:
+            pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
+        except pa.ArrowNotImplementedError as error:
+            raise UserError(f"The table has a column to leave out: {error}") from None
     return path
 
 
@@ -44,7 +47,7 @@ def open_parquet(db: Connection, path: Path, label: str) -> Table:
         for i, (name, kind) in enumerate(zip(names, kinds, strict=True))
     )
     aliases = ", ".join(column.original for column in columns)
-    return Table(label, f"{relation} AS file({aliases})", columns)
+    return Table(label, f"{relation} AS file({aliases})", columns, "parquet")
 
 
 def _as_text(column: str, kind: str) -> str:
