@@ -18,6 +18,7 @@ inputs = json.loads((folder / "inputs.json").read_text())
 vocabularies = {
     p.name: dict(zip(*pq.read_table(p).to_pydict().values(), strict=True))
     for p in folder.glob("*.parquet")
+    if p.name != "item_events.parquet"
 }
 
 
@@ -28,11 +29,28 @@ def splitmix64(counter, start):
     return bits ^ bits >> 31
 
 
+def trend_code(field, target):
+    item, now = str(target["item_id"]), target["timestamp"] * 10**6
+    filters = [("item", "=", item), ("time", "<", now)]
+    rows = pq.read_table(folder / field["events"], filters=filters).to_pydict()
+    count, clicks = len(rows["time"]), sum(rows["label"])
+    if field["kind"] == "item_count":
+        return 2 + int(2 * math.log2(1 + count))
+    if field["kind"] == "item_odds":
+        return 34 + math.floor(4 * math.log2((clicks + 2) / (count - clicks + 2)))
+    if count < field["back"]:
+        return 1
+    age = min(now, field["end"]) - rows["time"][-field["back"]]
+    return 2 + int(2 * math.log2(1 + age / 1e6))
+
+
 def codes(name, event, target):
     field = inputs["fields"][name]
     kind, value = field["kind"], event.get(field.get("column"))
     if kind == "gap":
         return [2 + int(2 * math.log2(1 + target["timestamp"] - event["timestamp"]))]
+    if "events" in field:
+        return [trend_code(field, target)]
     if kind == "label":
         return [1 if event is target else 2 + value]
     if kind == "numeric":

@@ -51,23 +51,44 @@ def encode(spec, p, tokens, slots):
     return {"target": tokens[-1], "mean": tokens.mean(0), "flatten": flat}[spec.readout]
 
 
+def summary(p, tokens, ids):
+    t, n = tokens[-1], len(tokens) - 1
+    total = np.zeros(len(p["pair"]["bias"]))
+    for i, s in enumerate(tokens[:-1]):
+        same = [v[i] == v[-1] != 1 for f, v in ids.items() if f not in ("gap", "index", "action")]
+        total += leaky_relu(dense(p["pair"], np.r_[s, s * t, same]) + t @ p["target"]["kernel"])
+    return np.r_[total / (n + 2), np.log(1 + n) / 3]
+
+
+def item_product(p, tokens, items):
+    weights = 1 + tokens[:-1] @ p["weight"]
+    return weights @ items[:-1] * items[-1] / np.sqrt(len(tokens))
+
+
 def logit(spec, params, batch, row):
     def feature(table):
         ids = [i for i in batch.target[table.field][row] if i]
-        return params["tables"][table.name][ids].sum(0) / max(len(ids), 1)
+        return table.scale * params["tables"][table.name][ids].sum(0) / max(len(ids), 1)
 
-    parts = []
-    for table in spec.token_tables:
-        past = batch.history[table.field][row][batch.mask[row]]
-        parts.append(params["tables"][table.name][np.r_[past, batch.target[table.field][row]]])
+    ids = {
+        field: np.r_[batch.history[field][row][batch.mask[row]], batch.target[field][row]]
+        for field in (table.field for table in spec.token_tables)
+    }
+    parts = [t.scale * params["tables"][t.name][ids[t.field]] for t in spec.token_tables]
     back = np.arange(len(parts[0]))[::-1, None]
     for i in range(spec.sinusoid_dim):
         parts.append((np.sin, np.cos)[i % 2](back / 10_000 ** ((i - i % 2) / spec.sinusoid_dim)))
 
-    network = params["network"]
-    encoded = encode(spec, network.get("encoder"), np.hstack(parts), batch.mask.shape[1] + 1)
-    deep = mlp(network["mlp"], np.hstack([encoded, *map(feature, spec.other_tables)]))
-    return deep + sum(feature(table)[0] for table in spec.wide_tables)
+    network, tokens = params["network"], np.hstack(parts)
+    encoded = encode(spec, network.get("encoder"), tokens, batch.mask.shape[1] + 1)
+    features = [encoded, *map(feature, spec.other_tables)]
+    direct = sum(feature(table)[0] for table in spec.wide_tables)
+    if spec.summary_dim:
+        features.append(summary(network["summary"], tokens, ids))
+    if spec.product_scale:
+        features.append(spec.product_scale * item_product(network["product"], tokens, parts[0]))
+        direct += features[-1].sum()
+    return mlp(network["mlp"], np.hstack(features)) + direct
 
 
 def logits(spec, params, batch):

@@ -8,16 +8,18 @@ from bst_jax.config.overrides import flatten
 from bst_jax.data.prepare import prepare_store
 from bst_jax.errors import UserError
 from bst_jax.training.trainer import Trainer
-from tests.helpers import ROOT, shop_config
+from tests.helpers import ADDITIONS, ROOT, shop_config
 
 
 @pytest.mark.parametrize("name", [path.name for path in (ROOT / "configs").glob("*.py")])
-def test_every_shipped_config_has_the_paper_recipe(name, tmp_path, monkeypatch):
+def test_every_shipped_config_has_each_recipe(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_config(f"configs/{name}").train.optimizer == "adam"
     paper = load_config(f"configs/{name}:paper")
     assert (paper.model.num_heads, paper.model.mlp_dims) == (8, (1024, 512, 256))
     assert (paper.train.optimizer, paper.train.table_update) == ("adagrad", "touched")
+    default, best = (flatten(load_config(f"configs/{name}{recipe}")) for recipe in ("", ":best"))
+    assert all(best[key] > default[key] for key in ADDITIONS)
 
 
 @pytest.mark.parametrize(

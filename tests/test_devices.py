@@ -11,9 +11,9 @@ from bst_jax import UserError, load_run, train_and_evaluate
 from bst_jax.data.prepare import prepare_store
 from bst_jax.files import read_json
 from bst_jax.training.trainer import Trainer
-from tests.helpers import TINY_SHOP, as_flags, finish, scores_in, shop_config, start
+from tests.helpers import ADDITIONS, TINY_SHOP, as_flags, finish, scores_in, shop_config, start
 
-OPTIONS = {
+OPTIONS = ADDITIONS | {
     "data.features.user": "gender",
     "data.features.item": "tags:multi",
     "data.features.context": "",

@@ -3,10 +3,13 @@
 import re
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import load_run
-from tests.helpers import ROOT, random_events, write_csv
+from bst_jax import load_run, train_and_evaluate
+from bst_jax.data.layouts import LAYOUTS
+from bst_jax.model import encoders
+from tests.helpers import ROOT, log_config, random_events, write_csv
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
 
@@ -50,6 +53,23 @@ def test_from_three_tables_to_a_report(tmp_path, monkeypatch):
     exec(program, {})
     assert "department" in (tmp_path / "runs/frame/report.html").read_text()
     assert load_run(tmp_path / "runs/frame").rank(["i1", "i2"], user="u1").num_rows == 2
+
+
+def test_a_new_encoder_on_a_new_data_set(tmp_path, monkeypatch):
+    encoder, layout = python_blocks("extending.md")
+    (tmp_path / "max_pool.py").write_text(encoder)
+    monkeypatch.setattr(encoders, "__path__", [*encoders.__path__, str(tmp_path)])
+    exec(layout, names := {})
+    monkeypatch.setitem(LAYOUTS, "plays", names["files"])
+    events = sorted(random_events(), key=lambda event: event["timestamp"])
+    lines = (f"{e['user_id']};{e['item_id']};{e['timestamp']};{29 + e['label']}" for e in events)
+    (tmp_path / "plays-1.txt").write_text("\n".join(lines))
+    config = log_config(tmp_path, {"data.layout": "plays", "model.name": "max_pool"})
+    train_and_evaluate(config, tmp_path / "run")
+    tested = pq.read_table(tmp_path / "run/predictions.parquet").sort_by("timestamp")
+    assert tested["label"].to_pylist() == [event["label"] for event in events[-40:]]
+    scores = load_run(tmp_path / "run").score(tested.drop_columns("score"))
+    assert scores == pytest.approx(tested["score"].to_numpy(), abs=1e-5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data import indexes
-from bst_jax.data.batches import Batcher, gap_codes
+from bst_jax.data.batches import Batcher
 from bst_jax.data.draws import shuffled
 from bst_jax.data.examples import Split
+from bst_jax.data.gaps import gap_codes
 from bst_jax.data.prepare import prepare_store
 from bst_jax.data.stream import TrainingStream
 from tests.helpers import (
@@ -105,6 +106,7 @@ def test_editing_test_rows_changes_no_training_batch(tmp_path, labels):
         "data.features.item": ("price:numeric",),
         "data.features.context": ("tags:multi",),
         "data.features.crosses": ("price*item",),
+        "data.item_trends": True,
         "train.id_dropout_rate": 0.2,
     }
     events = [e | {"price": i, "tags": "a|b"} for i, e in enumerate(random_events(labels=labels))]

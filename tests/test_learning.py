@@ -1,4 +1,4 @@
-"""`configs/log.py`, with its defaults, on simulated logs of 30,000 rows with a known answer."""
+"""`configs/log.py` on simulated logs of 30,000 rows with a known answer."""
 
 import numpy as np
 import pyarrow as pa
@@ -34,15 +34,16 @@ def simulated_log(rule):
 
 
 @pytest.mark.parametrize(
-    ("rule", "low", "high"),
+    ("recipe", "rule", "low", "high"),
     [
-        ("short gap", 0.93, 1),
-        ("same category", 0.93, 1),
-        ("random labels", 0.465, 0.535),
-        ("no labels", 0.465, 0.535),
+        ("", "short gap", 0.93, 1),
+        ("", "same category", 0.93, 1),
+        ("", "random labels", 0.465, 0.535),
+        ("", "no labels", 0.465, 0.535),
+        (":best", "no labels", 0.465, 0.535),
     ],
 )
-def test_defaults_learn_a_rule_and_nothing_from_noise(tmp_path, rule, low, high):
+def test_recipes_learn_a_rule_and_nothing_from_noise(tmp_path, recipe, rule, low, high):
     pq.write_table(simulated_log(rule), tmp_path / "log.parquet")
-    config = load_config("configs/log.py", {"data.path": str(tmp_path / "log.parquet")})
+    config = load_config(f"configs/log.py{recipe}", {"data.path": str(tmp_path / "log.parquet")})
     assert low < train_and_evaluate(config, tmp_path / "run")["test"]["auc"] <= high

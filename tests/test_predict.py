@@ -30,7 +30,7 @@ from tests.test_model import VARIANTS
 PLAIN = {f"data.features.{scope}": () for scope in ("user", "item", "context", "crosses")}
 # The data's options are spread over the models', since each run takes seconds to compile.
 SHOP_OPTIONS = {
-    "bst": {"data.features.max_cross_rows": 7},
+    "best": {"data.features.max_cross_rows": 7, "data.item_trends": True},
     "deep": PLAIN | {"data.history": "positive", "model.num_heads": 2},
     "flatten": PLAIN | {"model.dtype": "bfloat16", "data.min_count": 3},
     "mean": PLAIN | {"data.features.context": "slot", "data.features.token": "slot"},
@@ -51,6 +51,7 @@ def unlabelled_case(folder):
     ]
     options = {
         "model.name": "din",
+        "data.item_trends": True,
         "data.features.item": "price:numeric",
         "data.features.token": "price",
     }
@@ -62,7 +63,9 @@ def unlabelled_case(folder):
 
 def ready_made_case(folder):
     ready_made_folder(folder)
-    return load_config("bars", TINY | {"data.path": str(folder), "model.name": "wdl_seq"}), None
+    return load_config(
+        "bars.py:best", TINY | {"data.path": str(folder), "model.name": "wdl_seq"}
+    ), None
 
 
 def test_every_model_and_option(tmp_path):
@@ -101,9 +104,17 @@ def test_every_model_and_option(tmp_path):
     joined = [event | users[event["user_id"]] | items[event["item_id"]] for event in events[:60]]
     (tmp_path / "events.json").write_text(json.dumps(joined))
     output = finish(
-        start("tests.exported_user", tmp_path / "cases/bst/export", tmp_path / "events.json")
+        start("tests.exported_user", tmp_path / "cases/best/export", tmp_path / "events.json")
     )
-    expected = load_run(tmp_path / "cases/bst").score(events[:60])
+    model = load_run(tmp_path / "cases/best")
+    expected, last = model.score(events[:60]), events[59]
+    request = {
+        "user": last["user_id"],
+        "time": last["timestamp"],
+        "context": {"slot": last["slot"]},
+    }
+    ranked = model.rank([last["item_id"], "a new item"], **request).sort_by("item_id")
+    assert ranked["score"][0].as_py() == pytest.approx(expected[-1], abs=1e-5)
     assert json.loads(output.splitlines()[-1]) == pytest.approx([*expected, expected[-1]], abs=1e-5)
 
 

@@ -1,9 +1,7 @@
-"""Every config key with its default, and the recipes. docs/config.md explains the keys."""
+"""Every config key with its default. docs/config.md explains the keys."""
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
-
-from bst_jax.errors import UserError
 
 
 def default_config() -> ConfigDict:
@@ -25,6 +23,7 @@ def default_config() -> ConfigDict:
     data.cache_dir = ""
     data.max_history = 20
     data.history = "all"
+    data.item_trends = False
     data.min_count = 1
     data.num_negatives = 1
 
@@ -89,6 +88,10 @@ def default_config() -> ConfigDict:
     model.user_dim = 0
     model.feature_dim = 8
     model.embed_crosses = True
+    model.trend_dim = 4
+    model.small_table_scale = 1.0
+    model.summary_dim = 0
+    model.product_scale = 0.0
     model.dtype = "float32"
 
     train = config.train = ConfigDict()
@@ -109,35 +112,3 @@ def default_config() -> ConfigDict:
     train.steps_per_dispatch = 16
     train.large_table_rows = 8192
     return config
-
-
-def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
-    """Applies a recipe to a data set's default config."""
-    if recipe == "paper":
-        _use_paper_settings(config)
-    elif recipe:
-        raise UserError(f"Unknown recipe {recipe!r} after the config's name. Use :paper, or none.")
-    return config
-
-
-def _use_paper_settings(config: ConfigDict) -> None:
-    config.data.max_history = 20
-    config.data.history = "positive"
-
-    model = config.model
-    model.num_blocks = 1
-    model.num_heads = 8
-    model.mlp_dims = (1024, 512, 256)
-    model.dropout_rate = 0.2
-    model.mlp_dropout = False
-    model.item_dim = model.category_dim = model.position_dim = model.user_dim = 32
-    model.embed_crosses = True
-
-    train = config.train
-    train.batch_size = 256
-    train.num_epochs = 1
-    train.optimizer = "adagrad"
-    train.learning_rate = 0.01
-    train.table_l2 = 0.0
-    train.average_decay = 0.0
-    train.table_update = "touched"

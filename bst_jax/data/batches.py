@@ -1,6 +1,7 @@
 """Gathering examples and their histories from the store, a batch at a time."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,11 @@ from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.data.draws import first_not_below, random_bits
 from bst_jax.data.examples import Examples
 from bst_jax.data.features import Cross, declared_crosses
+from bst_jax.data.gaps import GAP_BUCKETS, gap_codes
 from bst_jax.data.store import EventStore
+from bst_jax.data.trends import TREND_ROWS, ItemTrends, trend_fields
 
 CROSS_STREAM = "cross"
-GAP_BUCKETS = 64  # Two to each doubling of the gap, up to 2^32 seconds.
-
-
-def gap_codes(microseconds: np.ndarray) -> np.ndarray:
-    """FIRST_CODE + ⌊2 log₂(1 + seconds)⌋."""
-    bucket = (2 * np.log2(1 + microseconds * 1e-6)).astype(np.int32)
-    return FIRST_CODE + np.minimum(bucket, GAP_BUCKETS - 1)
 
 
 class Past(NamedTuple):
@@ -46,10 +42,18 @@ class Batcher:
         self.ready_made: list[str] = store.facts["ready_made"]
         if (data.history == "positive" or self.ready_made) and store.has("action"):
             self.token_fields.remove("action")
+        # Rows with ready-made histories have no times to order them by.
+        self.trend_fields = trend_fields(store) if data.item_trends and not self.ready_made else ()
+
+    @cached_property
+    def trends(self) -> ItemTrends:
+        return ItemTrends(self.store)
 
     def table_rows(self, field: str) -> int:
         if field in ("gap", "index"):
             return FIRST_CODE + (GAP_BUCKETS if field == "gap" else self.length + 1)
+        if field in self.trend_fields:
+            return TREND_ROWS
         for cross in self.crosses:
             if cross.field == field:
                 return FIRST_CODE + min(self._combinations(cross), self._max_cross_rows)
@@ -95,11 +99,12 @@ class Batcher:
         if dropout:
             dropout.apply(past.codes, "history")
             dropout.apply(target, "target")
-        return self.complete(past, target)
+        return self.complete(past, target | self._trend_codes(examples.rows, examples.item_rows))
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
         """Many items for the user, time and context of one row. They share its one history."""
-        target = self._targets(np.full_like(item_rows, row), item_rows, training=False)
+        rows = np.full_like(item_rows, row)
+        target = self._targets(rows, item_rows, training=False) | self._trend_codes(rows, item_rows)
         return self.complete(self.past_of(np.array([row])), target)
 
     def complete(self, past: Past, target: dict[str, np.ndarray]) -> Batch:
@@ -120,6 +125,11 @@ class Batcher:
             )
             for field in self.store.facts["fields"]
         }
+
+    def _trend_codes(self, rows: np.ndarray, item_rows: np.ndarray) -> dict[str, np.ndarray]:
+        if not self.trend_fields:
+            return {}
+        return self.trends.codes(self.store["item"].take(item_rows), self.store["time"].take(rows))
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         codes = self.store.codes(field, rows)

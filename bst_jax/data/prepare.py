@@ -26,13 +26,15 @@ from bst_jax.files import file_digest
 
 logger = logging.getLogger(__name__)
 _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
-_UNSHAPING_KEYS = "path users_path items_path cache_dir shop tfds history num_negatives".split()  # noqa: SIM905
+# Neither kind of key shapes the store; the files count by their content.
+_PLACE_KEYS = ("path", "users_path", "items_path", "cache_dir", "shop", "tfds")
+_BATCH_KEYS = ("history", "item_trends", "num_negatives")
 
 
 def prepare_store(data: ConfigDict) -> EventStore:
     files = find_files(data)
     content, name = content_digest(files), files.events.paths[0]
-    settings = {k: v for k, v in data.to_dict().items() if k not in _UNSHAPING_KEYS}
+    settings = {k: v for k, v in data.to_dict().items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     del settings["features"]["crosses"], settings["features"]["max_cross_rows"]
     if not data.columns.item_history:
         del settings["max_history"]

@@ -8,19 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from bst_jax.batch import Batch
-from bst_jax.model import baselines, embedding
+from bst_jax.model import embedding
+from bst_jax.model.additions import HistorySummary, ItemProduct
+from bst_jax.model.encoders import encoder_class
 from bst_jax.model.hashing import random_key
 from bst_jax.model.layers import MLP
 from bst_jax.model.spec import ModelSpec
-from bst_jax.model.transformer import Transformer
-
-# An encoder maps (tokens_BTD, mask_BT, train) to one vector an example.
-ENCODERS = {
-    "bst": Transformer,
-    "wdl": baselines.TargetOnly,
-    "wdl_seq": baselines.MeanPooling,
-    "din": baselines.InterestPooling,
-}
 
 
 class Network(nn.Module):
@@ -30,33 +23,42 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, rows: embedding.Lookups, batch: Batch, train: bool = False) -> jax.Array:
-        spec = self.spec
-        length = batch.mask.shape[1]
+        spec, length = self.spec, batch.mask.shape[1]
+        rows = embedding.scaled(spec, rows)
         tokens_BTD = embedding.tokens(spec, rows, length).astype(spec.dtype)
-        mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
-        encoder = ENCODERS[spec.name](spec, name="encoder")
-        if tokens_BTD.shape[1] == length + 1:
-            encoded_BF = encoder(tokens_BTD, mask_BT, train)
-        else:
-            history_LD, target_BD = jnp.split(tokens_BTD[0], [length])
-            encoded_BF = _encode_shared(encoder, history_LD, target_BD, mask_BT[0])
+        features = [self._encode(tokens_BTD, batch.mask, train)]
+        features += embedding.pooled(spec.other_tables, rows, batch)
+        # Terms that go straight to the logit.
+        direct = embedding.pooled(spec.wide_tables, rows, batch)
 
-        others = embedding.pooled(spec.other_tables, rows, batch)
-        features_BF = jnp.concatenate([encoded_BF, *others], -1).astype(spec.dtype)
+        history_BLD, target_BD = embedding.history_and_target(tokens_BTD, length)
+        if spec.summary_dim:
+            features.append(HistorySummary(spec, name="summary")(history_BLD, target_BD, batch))
+        if spec.product_scale:
+            items = embedding.history_and_target(rows["item"], length)
+            product_BF = ItemProduct(spec, name="product")(history_BLD, *items, batch.mask)
+            features.append(product_BF)
+            direct.append(product_BF)
+
         mlp = MLP(spec.mlp_dims, spec.dropout_rate if spec.mlp_dropout else 0.0, name="mlp")
-        wide = sum(weight_B1[:, 0] for weight_B1 in embedding.pooled(spec.wide_tables, rows, batch))
-        return mlp(features_BF, train) + wide
+        deep_B = mlp(jnp.concatenate(features, -1).astype(spec.dtype), train)
+        return deep_B + sum(term_BF.sum(1) for term_BF in direct)
 
+    @nn.nowrap
+    def _encode(self, tokens_BTD: jax.Array, mask_BL: jax.Array, train: bool) -> jax.Array:
+        spec, length = self.spec, mask_BL.shape[1]
+        encoder = encoder_class(spec.name)(spec, name="encoder")
+        mask_BT = jnp.pad(mask_BL, ((0, 0), (0, 1)), constant_values=True)
+        if tokens_BTD.shape[1] == length + 1:
+            return encoder(tokens_BTD, mask_BT, train)
 
-def _encode_shared(
-    encoder: Any, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
-) -> jax.Array:
-    """Encodes many targets of one history."""
-    spec, count = encoder.spec, len(target_BD)
-    if (spec.name, spec.num_blocks, spec.readout) == ("bst", 1, "target"):
-        return encoder.shared_history(history_LD, target_BD, mask_T)
-    tokens_BTD = jnp.concatenate([jnp.tile(history_LD, (count, 1, 1)), target_BD[:, None]], 1)
-    return encoder(tokens_BTD, jnp.tile(mask_T, (count, 1)), False)
+        # Many targets share one history.
+        history_LD, target_BD = jnp.split(tokens_BTD[0], [length])
+        if (spec.name, spec.num_blocks, spec.readout) == ("bst", 1, "target"):
+            return encoder.shared_history(history_LD, target_BD, mask_BT[0])
+        count = len(target_BD)
+        tokens_BTD = jnp.concatenate([jnp.tile(history_LD, (count, 1, 1)), target_BD[:, None]], 1)
+        return encoder(tokens_BTD, jnp.tile(mask_BT, (count, 1)), train)
 
 
 class ClickModel(nn.Module):

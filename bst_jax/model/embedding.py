@@ -29,10 +29,19 @@ class Embeddings(nn.Module):
     def __call__(self, ids: Lookups) -> Lookups:
         rows = {}
         for table in self.tables:
-            init = nn.initializers.normal(table.init_scale)
+            init = nn.initializers.normal(table.init_deviation)
             weights = self.param(table.name, init, (table.rows, table.width))
             rows[table.name] = weights[ids[table.name]]
         return rows
+
+
+def scaled(spec: ModelSpec, rows: Lookups) -> Lookups:
+    return {table.name: rows[table.name] * table.scale for table in spec.tables}
+
+
+def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """(history_BLF, target_BF). A shared history keeps its one row."""
+    return values_BTF[:, :length], values_BTF[:, length:].reshape(-1, values_BTF.shape[2])
 
 
 def tokens(spec: ModelSpec, rows: Lookups, history_length: int) -> jax.Array:

@@ -11,7 +11,8 @@ class Table:
     field: str
     rows: int
     width: int
-    init_scale: float = 0.01
+    init_deviation: float = 0.01
+    scale: float = 1.0  # multiplies the rows as they are read
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ModelSpec:
     mlp_dims: tuple[int, ...] = (1024, 512, 256)
     dropout_rate: float = 0.2
     mlp_dropout: bool = False
+    summary_dim: int = 0  # 0: no HistorySummary
+    product_scale: float = 0.0  # 0: no ItemProduct
     dtype: str = "float32"  # of training's computation; parameters are always float32
 
     def for_scoring(self) -> "ModelSpec":

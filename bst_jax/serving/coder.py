@@ -22,7 +22,7 @@ class Coder:
         coded = [path.stem for path in store.folder.glob("*.parquet") if store.has(path.stem)]
         self.vocabularies = {field: coding.Vocabulary(store.folder, field) for field in coded}
 
-    def targets(self, columns: Columns) -> dict[str, np.ndarray]:
+    def targets(self, columns: Columns, times: np.ndarray) -> dict[str, np.ndarray]:
         target = {
             f: self.vocabularies[f].codes(columns[f"{f}_id"])[:, None] for f in ("user", "item")
         }
@@ -31,6 +31,9 @@ class Coder:
                 # As in training: without labels, a known item always has the same description.
                 fixed = feature.scope == "item" and not self.store.labelled
                 target[feature.field] = self.feature(feature, columns, prefer_stored=fixed)
+        if self.batcher.trend_fields:
+            items = self.vocabularies["item"].places(columns["item_id"])
+            target |= self.batcher.trends.codes(items, times)
         return target
 
     def ready_made_past(self, columns: Columns) -> Past:

@@ -5,17 +5,22 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax import files
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
-from bst_jax.data.batches import CROSS_STREAM, GAP_BUCKETS
+from bst_jax.data.batches import CROSS_STREAM
 from bst_jax.data.draws import stream_start
+from bst_jax.data.gaps import GAP_BUCKETS
+from bst_jax.data.trends import AGES
 from bst_jax.errors import UserError
 from bst_jax.model.click_model import ClickModel
 from bst_jax.serving.saved import SavedRun
 
 MAX_BYTES = 2_000_000_000  # What one FlatBuffer holds.
+TREND_FILE = "item_events.parquet"
 
 
 def write_export(run: SavedRun, folder: Path) -> None:
@@ -33,6 +38,9 @@ def write_export(run: SavedRun, folder: Path) -> None:
         (partial / "model.jax").write_bytes(exported.serialize())
         for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
             shutil.copyfile(run.coder.store.folder / name, partial / name)
+        if run.coder.batcher.trend_fields:
+            with (partial / TREND_FILE).open("wb") as file:
+                pq.write_table(_item_events(run), file)
         manifest = {
             "format_version": 1,
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
@@ -65,10 +73,22 @@ def _exported(run: SavedRun) -> export.Exported:
     )
 
 
+def _item_events(run: SavedRun) -> pa.Table:
+    trends = run.coder.batcher.trends
+    items = pa.array(run.coder.vocabularies["item"].values(), pa.string())
+    owners = np.repeat(np.arange(len(items)), np.diff(trends.offsets))
+    return pa.table({"item": items.take(owners), "time": trends.times, "label": trends.labels})
+
+
 def _describe(run: SavedRun, field: str) -> dict:
     store, batcher, data = run.coder.store, run.coder.batcher, run.config.data
     if field in ("gap", "index"):
         return {"kind": field} | ({"buckets": GAP_BUCKETS} if field == "gap" else {})
+    if field in batcher.trend_fields:
+        trend = {"kind": field, "events": TREND_FILE, "buckets": GAP_BUCKETS}
+        if field in AGES:
+            trend |= {"kind": "item_age", "back": AGES[field], "end": batcher.trends.end}
+        return trend
     for cross in (cross for cross in batcher.crosses if cross.field == field):
         return {
             "kind": "cross",

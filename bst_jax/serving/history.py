@@ -34,9 +34,9 @@ class History:
     def past(self, user_ids: Texts, times: np.ndarray) -> Past:
         return self.batcher.past_before(self._places(user_ids), times)
 
-    def last_time(self, user_id: str | None) -> int:
+    def last_time(self, user_id: str | None, default: int) -> int:
         (place,), store = self._places([user_id]), self.batcher.store
-        return int(store["time"][store["all_offsets"][place + 1] - 1]) if place >= 0 else 0
+        return int(store["time"][store["all_offsets"][place + 1] - 1]) if place >= 0 else default
 
     def events(self, user_id: str | None, time: int) -> tuple[pa.ChunkedArray, np.ndarray]:
         """The items and times of one history, oldest first."""

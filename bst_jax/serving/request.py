@@ -36,7 +36,8 @@ class Request:
             past = self.coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
         else:
             past = self.history.past([self.user], np.array([self.time]))
-        return self.coder.batcher.complete(past, self.coder.targets(self.columns))
+        target = self.coder.targets(self.columns, np.full(len(self.items), self.time))
+        return self.coder.batcher.complete(past, target)
 
     def past_events(self) -> tuple[list, list]:
         """The history's items and their gaps in seconds, oldest first."""
@@ -62,7 +63,8 @@ def open_request(
     columns: Columns = {k: [as_text(value)] * len(own["item_id"]) for k, value in shared.items()}
     with open_history(coder, history, "history", owner) as events:
         if time is None:
-            now = events.last_time(owner) + 1_000_000
+            log_end = max(split["end"] for split in coder.store.facts["splits"].values())
+            now = events.last_time(owner, default=log_end) + 1_000_000
         else:
             now = parse_instant(str(time), "time", coder.store.facts["time_format"])
         yield Request(coder, columns | own, events, owner, now)

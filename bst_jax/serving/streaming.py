@@ -38,7 +38,7 @@ def scored_chunks(
     coder = run.coder
     unseen: Counter[str] = Counter()
     for columns, times, timed, originals in rows:
-        target = coder.targets(columns)
+        target = coder.targets(columns, times)
         for field in ("user", "item", "category"):
             if field in target:
                 unseen[field] += int((target[field] == UNKNOWN).sum())

@@ -50,8 +50,8 @@ class TrainedModel:
     ) -> pa.Table:
         """`item_id` and `score` of the candidates (ids, or a table of items), best first.
 
-        `time` is one second after the user's last event, unless given. `context` gives the
-        request's other columns by name.
+        Unless given, `time` is one second after the user's last event, or after the run's log for
+        a user without one. `context` gives the request's other columns by name.
         """
         run, scores = self._run, np.empty(0)
         with open_request(run.coder, candidates, user, time, history, context) as request:

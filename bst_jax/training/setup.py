@@ -4,12 +4,13 @@ from ml_collections import ConfigDict
 
 from bst_jax.data.batches import Batcher
 from bst_jax.errors import UserError
-from bst_jax.model.click_model import ENCODERS
+from bst_jax.model.encoders import encoder_names
 from bst_jax.model.spec import ModelSpec, Table
 from bst_jax.training.optimizer import Optimizer
 from bst_jax.training.step import Steps
 
 WIDE_MODELS = ("wdl", "wdl_seq")
+SMALL_TABLE_ROWS = 128
 
 
 def make_steps(config: ConfigDict, batcher: Batcher) -> Steps:
@@ -25,8 +26,8 @@ def make_steps(config: ConfigDict, batcher: Batcher) -> Steps:
 
 
 def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
-    if model.name not in ENCODERS:
-        raise UserError(f"model.name cannot be {model.name!r}. Use one of: {', '.join(ENCODERS)}.")
+    if model.name not in (names := encoder_names()):
+        raise UserError(f"model.name cannot be {model.name!r}. Use one of: {', '.join(names)}.")
     store, reads_history = batcher.store, model.name != "wdl"
     declared = [f for f in store.features if f.field not in ("category", "action")]
     widths = {f.field: f.width or model.feature_dim for f in declared}
@@ -40,6 +41,7 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
     other = {"user": model.user_dim} | {
         f.field: widths[f.field] for f in declared if not f.in_token
     }
+    other |= dict.fromkeys(batcher.trend_fields, model.trend_dim)
     crosses = {cross.field: cross.width or model.feature_dim for cross in batcher.crosses}
     wide = [
         field
@@ -47,19 +49,25 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
         if width and field not in ("gap", "index", "action") and model.name in WIDE_MODELS
     ]
 
-    def tables(widths: dict[str, int], prefix: str = "", scale: float = 0.01) -> tuple[Table, ...]:
+    def tables(
+        widths: dict[str, int], prefix: str = "", deviation: float = 0.01
+    ) -> tuple[Table, ...]:
+        sizes = {field: batcher.table_rows(field) for field, width in widths.items() if width}
         return tuple(
-            Table(prefix + field, field, batcher.table_rows(field), width, scale)
-            for field, width in widths.items()
-            if width
+            Table(prefix + field, field, rows, widths[field], deviation, scale(field, rows))
+            for field, rows in sizes.items()
         )
+
+    def scale(field: str, rows: int) -> float:
+        # Items are left out even where they are few, since ItemProduct has a scale of its own.
+        return model.small_table_scale if rows <= SMALL_TABLE_ROWS and field != "item" else 1.0
 
     spec = ModelSpec(
         name=model.name,
         token_tables=tables(token),
         # Crosses start at zero, so that combinations which training never saw score alike.
-        other_tables=tables(other) + (tables(crosses, scale=0.0) if model.embed_crosses else ()),
-        wide_tables=tables(dict.fromkeys(wide, 1), "wide_", scale=0.0),
+        other_tables=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
+        wide_tables=tables(dict.fromkeys(wide, 1), "wide_", deviation=0.0),
         sinusoid_dim=model.position_dim if reads_history and model.position == "sinusoid" else 0,
         num_blocks=model.num_blocks,
         num_heads=model.num_heads,
@@ -68,6 +76,8 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
         mlp_dims=model.mlp_dims,
         dropout_rate=model.dropout_rate,
         mlp_dropout=model.mlp_dropout,
+        summary_dim=model.summary_dim * reads_history,
+        product_scale=model.product_scale * reads_history,
         dtype=model.dtype,
     )
     if spec.name == "bst" and spec.token_dim % spec.num_heads:

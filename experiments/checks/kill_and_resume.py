@@ -50,7 +50,8 @@ PHASES = {
 
 
 def start(folder: Path) -> subprocess.Popen:
-    command = [sys.executable, "-m", "bst_jax.main", f"--workdir={folder / 'run'}"]
+    command = [sys.executable, "-m", "bst_jax.main", "--config=configs/base.py:best"]
+    command += [f"--workdir={folder / 'run'}"]
     command += [f"--config.{key}={value}" for key, value in SETTINGS.items()]
     environment = os.environ | {"BST_JAX_CACHE": str(folder / "cache")}
     return subprocess.Popen(

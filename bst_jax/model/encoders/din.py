@@ -1,38 +1,16 @@
-"""The encoders of the paper's baselines."""
+"""DIN (Zhou et al., arXiv 1706.06978): Σ MLP(s ⊕ t ⊕ s·t) s over events s, with no softmax."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.model.embedding import masked_mean
 from bst_jax.model.layers import MLP
 from bst_jax.model.spec import ModelSpec
 
 DIN_DIMS = (36,)  # The activation unit's width in the DIN paper.
 
 
-class TargetOnly(nn.Module):
-    """WDL reads no history."""
-
-    spec: ModelSpec
-
-    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        return tokens_BTD[:, -1]
-
-
-class MeanPooling(nn.Module):
-    """WDL(+Seq) adds the mean of the history's tokens."""
-
-    spec: ModelSpec
-
-    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        mean_BD = masked_mean(tokens_BTD[:, :-1], mask_BT[:, :-1])
-        return jnp.concatenate([mean_BD, tokens_BTD[:, -1]], -1)
-
-
-class InterestPooling(nn.Module):
-    """DIN (Zhou et al., arXiv 1706.06978): Σ MLP(s ⊕ t ⊕ s·t) s over events s, with no softmax."""
-
+class Encoder(nn.Module):
     spec: ModelSpec
 
     @nn.compact

@@ -51,7 +51,7 @@ class Block(nn.Module):
         return self.ffn_norm(x + self.dropout(transformed, train))
 
 
-class Transformer(nn.Module):
+class Encoder(nn.Module):
     spec: ModelSpec
 
     def setup(self) -> None:

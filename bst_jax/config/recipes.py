@@ -1,0 +1,50 @@
+"""Recipes: named sets of changes to a data set's default config."""
+
+from ml_collections import ConfigDict
+
+from bst_jax.errors import UserError
+
+
+def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
+    """Applies a recipe to a data set's default config."""
+    if recipe == "paper":
+        _use_paper_settings(config)
+    elif recipe == "best":
+        _use_best_settings(config)
+    elif recipe:
+        raise UserError(
+            f"Unknown recipe {recipe!r} after the config's name. Use :paper, :best, or none."
+        )
+    return config
+
+
+def _use_paper_settings(config: ConfigDict) -> None:
+    config.data.max_history = 20
+    config.data.history = "positive"
+
+    model = config.model
+    model.num_blocks = 1
+    model.num_heads = 8
+    model.mlp_dims = (1024, 512, 256)
+    model.dropout_rate = 0.2
+    model.mlp_dropout = False
+    model.item_dim = model.category_dim = model.position_dim = model.user_dim = 32
+    model.embed_crosses = True
+
+    train = config.train
+    train.batch_size = 256
+    train.num_epochs = 1
+    train.optimizer = "adagrad"
+    train.learning_rate = 0.01
+    train.table_l2 = 0.0
+    train.average_decay = 0.0
+    train.table_update = "touched"
+
+
+def _use_best_settings(config: ConfigDict) -> None:
+    """The architecture is the same for every log. A config may then change sizes and rates."""
+    config.data.max_history = 50
+    config.data.item_trends = True
+    config.model.small_table_scale = 10.0
+    config.model.summary_dim = 32
+    config.model.product_scale = 10.0

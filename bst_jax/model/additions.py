@@ -1,0 +1,60 @@
+"""What the `best` recipe sets beside the encoder. The paper has neither.
+
+A history may have one row, which all the targets share.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from bst_jax.batch import UNKNOWN, Batch
+from bst_jax.model.spec import ModelSpec
+
+_NEVER_ALIKE = ("gap", "index", "action")  # The target's are constants.
+
+
+class HistorySummary(nn.Module):
+    """Σ LeakyReLU(W[s ⊕ s·t ⊕ same(s, t)] + Vt) / (n + 2) ⊕ log(1 + n) / 3, over the n events s.
+
+    A sum over a set (Zaheer et al., Deep Sets, arXiv 1703.06114) can count and take rates, such as
+    the user's clicks in the target's category. `same` is 1 for each id that s shares with t.
+    """
+
+    spec: ModelSpec
+
+    @nn.compact
+    def __call__(self, history_BLD: jax.Array, target_BD: jax.Array, batch: Batch) -> jax.Array:
+        width, dtype = self.spec.summary_dim, target_BD.dtype
+        same = [
+            (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
+            for field in (table.field for table in self.spec.token_tables)
+            if field not in _NEVER_ALIKE
+        ]
+        events, target = jnp.broadcast_arrays(history_BLD, target_BD[:, None])
+        pairs_BLF = jnp.concatenate([events, events * target, jnp.stack(same, -1)], -1)
+        flat = nn.Dense(width, dtype=dtype, name="pair")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]))
+        own_BF = nn.Dense(width, use_bias=False, dtype=dtype, name="target")(target_BD)
+        hidden_BLF = nn.leaky_relu(flat.reshape(*events.shape[:2], width) + own_BF[:, None])
+        total_BF = jnp.where(batch.mask[..., None], hidden_BLF, 0).sum(1)
+        count_B1 = jnp.broadcast_to(batch.mask, events.shape[:2]).sum(1, keepdims=True)
+        return jnp.concatenate([total_BF / (count_B1 + 2), jnp.log1p(count_B1) / 3], -1)
+
+
+class ItemProduct(nn.Module):
+    """scale · (Σ (1 + w·s) item(s)) · item(t) / √(n + 1), element by element, over the n events s.
+
+    Its sum is FISM's score (Kabbur, Ning and Karypis, KDD 2013), with a learned weight for each
+    event. An MLP learns such a dot product only slowly.
+    """
+
+    spec: ModelSpec
+
+    @nn.compact
+    def __call__(
+        self, history_BLD: jax.Array, past_BLF: jax.Array, item_BF: jax.Array, mask_BL: jax.Array
+    ) -> jax.Array:
+        w_D = self.param("weight", nn.initializers.zeros, history_BLD.shape[-1:])
+        weights_BL = jnp.where(mask_BL, 1 + history_BLD @ w_D, 0)
+        total_BF = (weights_BL[..., None] * past_BLF).sum(1)
+        count_B1 = mask_BL.sum(1, keepdims=True)
+        return self.spec.product_scale * total_BF * item_BF / jnp.sqrt(count_B1 + 1)
