@@ -16,4 +16,22 @@ def get_config(recipe: str = "") -> ConfigDict:
     config.model.item_dim = config.model.category_dim = 32
     config.train.batch_size = 512
     config.train.num_epochs = 10
-    return with_recipe(config, recipe)
+    config = with_recipe(config, recipe)
+    if recipe == "best":
+        _fit_best(config)
+    return config
+
+
+def _fit_best(config: ConfigDict) -> None:
+    """Chosen on validation. Histories are short, and the items' product matters most."""
+    model, train = config.model, config.train
+    config.data.max_history = 20
+    model.item_dim, model.category_dim = 64, 16
+    model.mlp_dims = (128, 64)
+    model.summary_dim = 16
+    model.product_scale = 30.0
+    train.batch_size = 1024
+    train.num_epochs = 12
+    train.evals_per_epoch = 1
+    train.learning_rate = 4e-3
+    train.table_l2 = 5e-4

@@ -24,4 +24,23 @@ def get_config(recipe: str = "") -> ConfigDict:
     data.features.context = ("tab",)
     data.features.crosses = ("user_active_degree*category",)
     config.model.embed_crosses = False
-    return with_recipe(config, recipe)
+    config = with_recipe(config, recipe)
+    if recipe == "best":
+        _fit_best(config)
+    return config
+
+
+def _fit_best(config: ConfigDict) -> None:
+    """Chosen on validation. A video has few rows, and its click rate depends on the tab."""
+    features, model, train = config.data.features, config.model, config.train
+    features.token = ("tab", "author_id")
+    features.crosses = ("tab*category", "tab*item", "tab*duration_ms", "tab*user")
+    model.embed_crosses = True
+    model.item_dim = model.category_dim = 8
+    model.mlp_dims = (128, 64)
+    model.product_scale = 0.5
+    train.batch_size = 512
+    train.learning_rate = 3e-3
+    train.table_l2 = 3e-4
+    train.id_dropout_rate = 0.1
+    train.patience = 3

@@ -18,4 +18,7 @@ def get_config(recipe: str = "") -> ConfigDict:
     data.features.user = ("age:numeric", "gender", "occupation")
     data.features.crosses = ("gender*category", "age*item")
     config.model.embed_crosses = False
-    return with_recipe(config, recipe)
+    config = with_recipe(config, recipe)
+    if recipe == "best":  # Chosen on validation.
+        config.model.trend_dim = 2
+    return config

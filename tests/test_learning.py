@@ -40,6 +40,7 @@ def simulated_log(rule):
         ("", "same category", 0.93, 1),
         ("", "random labels", 0.465, 0.535),
         ("", "no labels", 0.465, 0.535),
+        (":best", "same category", 0.93, 1),
         (":best", "no labels", 0.465, 0.535),
     ],
 )
