@@ -18,5 +18,6 @@ def get_config(form: str = "") -> ConfigDict:
         "no summary": {"model.summary_dim": 0},
         "no product": {"model.product_scale": 0.0},
         "no trends": {"data.item_trends": False},
+        "history of 20": {"data.max_history": 20},
     }
     return experiment

@@ -26,3 +26,4 @@ for config in movielens kuairand; do sweep depth $config paper; done
 for config in movielens kuairand amazon; do sweep baselines $config paper; done
 for experiment in depth baselines position history; do sweep $experiment movielens ""; done
 for config in movielens kuairand amazon; do sweep ablation $config best; done
+sweep features kuairand best
