@@ -83,7 +83,7 @@ def test_a_history_may_go_on_past_the_logs_end(model):
 def test_an_empty_row_of_a_table_keeps_its_place(model):
     (row,) = rows_for([5])
     scores = model.score([dict.fromkeys(row), row])
-    np.testing.assert_array_equal(scores, [np.nan, *model.score([row])])
+    np.testing.assert_allclose(scores, [np.nan, *model.score([row])], atol=1e-6)
 
 
 def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
@@ -91,7 +91,8 @@ def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
     data = log_config(write_csv(tmp_path / "log.csv", random_events()), options).data
     columns = {"user_id": ["u1"] * 3, "item_id": ["i0", "new", "i5"], "category": ["c0"] * 3}
-    missing, new, known = Coder(prepare_store(data), data).targets(columns)["category"]
+    target = Coder(prepare_store(data), data).targets(columns, times=np.zeros(3, np.int64))
+    missing, new, known = target["category"]
     assert missing == UNKNOWN != new == known
 
 

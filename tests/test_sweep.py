@@ -143,6 +143,7 @@ def test_validation_picks_each_groups_setting():
         ("baselines", {"model.name": "din"}, "tells this experiment's variants apart"),
         ("baselines", {"grid.model.num_blocks": "1,2"}, "tells this experiment's variants apart"),
         ("depth", {"train.learning_rate": "None"}, "train.learning_rate cannot be None"),
+        ("depth", {"grid.model.name": "bst,lstm"}, "model.name cannot be 'lstm'"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),
     ],
 )

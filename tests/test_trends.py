@@ -43,16 +43,26 @@ def plain_codes(training, item, time):
     return codes
 
 
-@settings(max_examples=4)
-@given(st.integers(0, 999), st.booleans())
-def test_trends_count_strictly_earlier_training_rows(seed, labels):
+def all_but_each_users_last_two(events):
+    ordered = sorted(events, key=lambda e: e["timestamp"])
+    users = [e["user_id"] for e in ordered]
+    return [e for i, e in enumerate(ordered) if users[i + 1 :].count(e["user_id"]) >= 2]
+
+
+@pytest.mark.parametrize("by", ["time", "user"])
+@pytest.mark.parametrize("labels", [True, False])
+@settings(max_examples=2)
+@given(seed=st.integers(0, 999))
+def test_trends_count_strictly_earlier_training_rows(by, labels, seed):
     events = random_events(400, users=60, items=10, seed=seed, labels=labels)
     events = [e | {"timestamp": START + (e["timestamp"] - START) // 600 * 600} for e in events]
     events += [events[0] | {"item_id": "new", "timestamp": START + 60 * 400}]
     training = [e for e in events if e["timestamp"] < START + 60 * 320]
+    if by == "user":
+        training = all_but_each_users_last_two(events)
     for name in ("train", "test"):
         with tempfile.TemporaryDirectory() as folder:
-            store, examples, batch = split_of(Path(folder), events, name)
+            store, examples, batch = split_of(Path(folder), events, name, {"data.split.by": by})
         items = store.own_ids("item", examples.item_rows).to_pylist()
         for row, (item, time) in enumerate(zip(items, store["time"][examples.rows], strict=True)):
             found = {f: codes[row, 0] for f, codes in batch.target.items() if "item_" in f}

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten, override
 from bst_jax.errors import UserError
+from bst_jax.model.encoders import encoder_names
 
 _CHOICES = {
     "data.history": ("all", "positive"),
@@ -46,9 +47,10 @@ def resolve(config: ConfigDict) -> ConfigDict:
 
 
 def _check_value(key: str, value: object) -> None:
-    if key in _CHOICES and value not in _CHOICES[key]:
-        choices = ", ".join(filter(None, _CHOICES[key]))
-        raise UserError(f"{key} cannot be {value!r}. Use one of: {choices}.")
+    choices = encoder_names() if key == "model.name" else _CHOICES.get(key)
+    if choices and value not in choices:
+        listed = ", ".join(filter(None, choices))
+        raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
     if value is None and key not in ("data.label.threshold", "train.adagrad_accumulator"):
         raise UserError(f"{key} cannot be None. Give a value.")
     if not isinstance(value, int | float) or key == "data.label.threshold":

@@ -42,7 +42,7 @@ class Batcher:
         self.ready_made: list[str] = store.facts["ready_made"]
         if (data.history == "positive" or self.ready_made) and store.has("action"):
             self.token_fields.remove("action")
-        # Rows with ready-made histories have no times to order them by.
+        # Rows with ready-made histories may lack the times that trends are counted by.
         self.trend_fields = trend_fields(store) if data.item_trends and not self.ready_made else ()
 
     @cached_property

@@ -8,9 +8,24 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.batch import UNKNOWN, Batch
+from bst_jax.model.embedding import Lookups, history_and_target
 from bst_jax.model.spec import ModelSpec
 
 _NEVER_ALIKE = ("gap", "index", "action")  # The target's are constants.
+
+
+def additions(
+    spec: ModelSpec, rows: Lookups, tokens_BTD: jax.Array, batch: Batch
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """More inputs of the MLP, and terms whose sums go straight to the logit."""
+    length, inputs, terms = batch.mask.shape[1], [], []
+    history_BLD, target_BD = history_and_target(tokens_BTD, length)
+    if spec.summary_dim:
+        inputs.append(HistorySummary(spec, name="summary")(history_BLD, target_BD, batch))
+    if spec.product_scale:
+        items = history_and_target(rows["item"], length)
+        terms.append(ItemProduct(spec, name="product")(history_BLD, *items, batch.mask))
+    return inputs + terms, terms
 
 
 class HistorySummary(nn.Module):

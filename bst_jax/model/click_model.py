@@ -9,10 +9,11 @@ import optax
 
 from bst_jax.batch import Batch
 from bst_jax.model import embedding
-from bst_jax.model.additions import HistorySummary, ItemProduct
+from bst_jax.model.additions import additions
 from bst_jax.model.encoders import encoder_class
 from bst_jax.model.hashing import random_key
 from bst_jax.model.layers import MLP
+from bst_jax.model.shared_history import encode_targets
 from bst_jax.model.spec import ModelSpec
 
 
@@ -23,42 +24,23 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, rows: embedding.Lookups, batch: Batch, train: bool = False) -> jax.Array:
-        spec, length = self.spec, batch.mask.shape[1]
+        spec = self.spec
         rows = embedding.scaled(spec, rows)
-        tokens_BTD = embedding.tokens(spec, rows, length).astype(spec.dtype)
-        features = [self._encode(tokens_BTD, batch.mask, train)]
-        features += embedding.pooled(spec.other_tables, rows, batch)
-        # Terms that go straight to the logit.
-        direct = embedding.pooled(spec.wide_tables, rows, batch)
+        tokens_BTD = embedding.tokens(spec, rows, batch.mask.shape[1]).astype(spec.dtype)
+        mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
 
-        history_BLD, target_BD = embedding.history_and_target(tokens_BTD, length)
-        if spec.summary_dim:
-            features.append(HistorySummary(spec, name="summary")(history_BLD, target_BD, batch))
-        if spec.product_scale:
-            items = embedding.history_and_target(rows["item"], length)
-            product_BF = ItemProduct(spec, name="product")(history_BLD, *items, batch.mask)
-            features.append(product_BF)
-            direct.append(product_BF)
+        encoder = encoder_class(spec.name)(spec, name="encoder")
+        if tokens_BTD.shape[1] == mask_BT.shape[1]:
+            encoded_BF = encoder(tokens_BTD, mask_BT, train)
+        else:
+            encoded_BF = encode_targets(encoder, tokens_BTD[0], mask_BT[0])
+        others = embedding.pooled(spec.other_tables, rows, batch)
+        added, added_to_logit = additions(spec, rows, tokens_BTD, batch)
 
         mlp = MLP(spec.mlp_dims, spec.dropout_rate if spec.mlp_dropout else 0.0, name="mlp")
-        deep_B = mlp(jnp.concatenate(features, -1).astype(spec.dtype), train)
-        return deep_B + sum(term_BF.sum(1) for term_BF in direct)
-
-    @nn.nowrap
-    def _encode(self, tokens_BTD: jax.Array, mask_BL: jax.Array, train: bool) -> jax.Array:
-        spec, length = self.spec, mask_BL.shape[1]
-        encoder = encoder_class(spec.name)(spec, name="encoder")
-        mask_BT = jnp.pad(mask_BL, ((0, 0), (0, 1)), constant_values=True)
-        if tokens_BTD.shape[1] == length + 1:
-            return encoder(tokens_BTD, mask_BT, train)
-
-        # Many targets share one history.
-        history_LD, target_BD = jnp.split(tokens_BTD[0], [length])
-        if (spec.name, spec.num_blocks, spec.readout) == ("bst", 1, "target"):
-            return encoder.shared_history(history_LD, target_BD, mask_BT[0])
-        count = len(target_BD)
-        tokens_BTD = jnp.concatenate([jnp.tile(history_LD, (count, 1, 1)), target_BD[:, None]], 1)
-        return encoder(tokens_BTD, jnp.tile(mask_BT, (count, 1)), train)
+        deep_B = mlp(jnp.concatenate([encoded_BF, *others, *added], -1).astype(spec.dtype), train)
+        wide = embedding.pooled(spec.wide_tables, rows, batch)
+        return deep_B + sum(term_BF.sum(1) for term_BF in (*wide, *added_to_logit))
 
 
 class ClickModel(nn.Module):

@@ -4,7 +4,6 @@ from ml_collections import ConfigDict
 
 from bst_jax.data.batches import Batcher
 from bst_jax.errors import UserError
-from bst_jax.model.encoders import encoder_names
 from bst_jax.model.spec import ModelSpec, Table
 from bst_jax.training.optimizer import Optimizer
 from bst_jax.training.step import Steps
@@ -26,8 +25,6 @@ def make_steps(config: ConfigDict, batcher: Batcher) -> Steps:
 
 
 def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
-    if model.name not in (names := encoder_names()):
-        raise UserError(f"model.name cannot be {model.name!r}. Use one of: {', '.join(names)}.")
     store, reads_history = batcher.store, model.name != "wdl"
     declared = [f for f in store.features if f.field not in ("category", "action")]
     widths = {f.field: f.width or model.feature_dim for f in declared}

@@ -68,8 +68,13 @@ class Encoder(nn.Module):
             return masked_mean(tokens_BTD, mask_BT)
         return jnp.where(mask_BT[..., None], tokens_BTD, 0).reshape(tokens_BTD.shape[0], -1)
 
+    @property
+    def can_share_history(self) -> bool:
+        """Otherwise the past tokens' outputs are needed, and they depend on the target."""
+        return self.spec.num_blocks == 1 and self.spec.readout == "target"
+
     def shared_history(
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
     ) -> jax.Array:
-        """`__call__` for many targets of one history, with one block and the target read-out."""
+        """`__call__` for many targets of one history."""
         return self.block[0].shared_history(history_LD, target_BD, mask_T)
