@@ -77,7 +77,8 @@ def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
 
 def _log_plainly() -> None:
     logging.getLogger().setLevel(logging.WARNING)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save.
+    # Orbax narrates every save, and logs a traceback for each error that it also raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     logger = logging.getLogger("bst_jax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
