@@ -30,9 +30,9 @@ def shorter(config, steps):
     return log_config(config.data.path, OPTIONS | options)
 
 
-def test_sigkill_while_saving():
-    output = finish(start("experiments.checks.kill_and_resume", "--kills=1"))
-    assert "1 of 1 kills gave identical scores" in output
+def test_sigkill_at_random_moments():
+    output = finish(start("experiments.checks.kill_and_resume", "--kills=2"))
+    assert "2 of 2 kills gave identical scores" in output
     assert "from step 0 " not in output
 
 
