@@ -3,13 +3,15 @@
 import os
 import resource
 import signal
+import threading
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from bst_jax import UserError, train_and_evaluate
 from bst_jax.files import read_json
-from bst_jax.training import checkpoints, loop
+from bst_jax.training import checkpoints, devices, loop
 from bst_jax.training.interrupts import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import finish, log_config, random_events, scores_in, start, write_csv
@@ -96,3 +98,16 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(whole, tmp_path, monkey
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["7"]
     assert train_and_evaluate(whole[0], tmp_path)["resumed_from_step"] == 7
     assert (scores_in(tmp_path) == whole[1]).all()
+
+
+def test_nothing_writes_on_after_a_failed_save(tmp_path):
+    arrays = {f"array_{i}": np.arange(2000.0) for i in range(60)}  # Enough to outlast the error.
+    split = dict.fromkeys(arrays, False)
+    stacked = devices.stack(lambda tree: tree, split, arrays)
+    checkpoints.save(tmp_path / "1", stacked, split)
+    before = set(threading.enumerate())
+    with pytest.raises(UserError, match="File too large"), no_room():
+        checkpoints.save(tmp_path / "2", stacked, split)
+    for thread in set(threading.enumerate()) - before:
+        threading.Thread.join(thread, timeout=5)  # Orbax's own join would raise the thread's error.
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]

@@ -24,6 +24,9 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
     arrays = _by_name(devices.unstack(stacked, split))
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
+    # Loading needs neither file, and their writers would go on after a failed save's clean-up.
+    context.array.saving.enable_write_sharding_file = False
+    context.array.saving.array_metadata_store = None
     try:
         with context:
             ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
