@@ -21,4 +21,5 @@ def get_config(recipe: str = "") -> ConfigDict:
     config = with_recipe(config, recipe)
     if recipe == "best":  # Chosen on validation.
         config.model.trend_dim = 2
+        config.model.match_scale = 1.0
     return config

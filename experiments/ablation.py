@@ -16,6 +16,7 @@ def get_config(form: str = "") -> ConfigDict:
         "best": {},
         "no table scale": {"model.small_table_scale": 1.0},
         "no summary": {"model.summary_dim": 0},
+        "no matches": {"model.match_scale": 0.0},
         "no product": {"model.product_scale": 0.0},
         "no trends": {"data.item_trends": False},
         "history of 20": {"data.max_history": 20},

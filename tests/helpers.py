@@ -33,6 +33,7 @@ ADDITIONS = {
     "data.item_trends": True,
     "model.small_table_scale": 3.0,
     "model.summary_dim": 3,
+    "model.match_scale": 2.0,
     "model.product_scale": 10.0,
 }
 TINY_SHOP = TINY | {"data.shop.users": 60, "data.shop.events_per_user": 15}

@@ -60,6 +60,17 @@ def summary(p, tokens, ids):
     return np.r_[total / (n + 2), np.log(1 + n) / 3]
 
 
+def matches(scale, parts, ids):
+    described = [field for field in ids if field in ("gap", "index", "action")]
+    found = []
+    for v in (v for field, v in ids.items() if field not in described):
+        events = [i for i in range(len(v) - 1) if v[i] == v[-1] != 1]
+        for field in described:
+            found.append(scale * parts[list(ids).index(field)][events].sum(0) / (len(events) + 1))
+        found.append(np.log(1 + len(events)) / 3)
+    return np.hstack(found)
+
+
 def item_product(p, tokens, items):
     weights = 1 + tokens[:-1] @ p["weight"]
     return weights @ items[:-1] * items[-1] / np.sqrt(len(tokens))
@@ -85,6 +96,8 @@ def logit(spec, params, batch, row):
     direct = sum(feature(table)[0] for table in spec.wide_tables)
     if spec.summary_dim:
         features.append(summary(network["summary"], tokens, ids))
+    if spec.match_scale:
+        features.append(matches(spec.match_scale, parts, ids))
     if spec.product_scale:
         features.append(spec.product_scale * item_product(network["product"], tokens, parts[0]))
         direct += features[-1].sum()

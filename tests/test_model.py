@@ -18,7 +18,7 @@ VARIANTS = {
     "deep": {"num_blocks": 3, "num_heads": 4, "ffn_dim": 5, "position": "index", "user_dim": 3},
     "flatten": {"readout": "flatten", "position": "sinusoid", "num_heads": 3},
     "mean": {"readout": "mean", "position": "none", "num_blocks": 2, "num_heads": 1},
-    "best": {"summary_dim": 3, "product_scale": 1.5, "small_table_scale": 2.0},
+    "best": {"summary_dim": 3, "match_scale": 2.5, "product_scale": 1.5, "small_table_scale": 2.0},
     "wdl": {"name": "wdl"},
     "wdl_seq": {"name": "wdl_seq"},
     "din": {"name": "din"},

@@ -91,6 +91,7 @@ def default_config() -> ConfigDict:
     model.trend_dim = 4
     model.small_table_scale = 1.0
     model.summary_dim = 0
+    model.match_scale = 0.0
     model.product_scale = 0.0
     model.dtype = "float32"
 

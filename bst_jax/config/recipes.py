@@ -47,4 +47,5 @@ def _use_best_settings(config: ConfigDict) -> None:
     config.data.item_trends = True
     config.model.small_table_scale = 10.0
     config.model.summary_dim = 32
+    config.model.match_scale = 3.0
     config.model.product_scale = 3.0

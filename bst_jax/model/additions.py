@@ -1,4 +1,4 @@
-"""What the `best` recipe sets beside the encoder. The paper has neither.
+"""What the `best` recipe sets beside the encoder. The paper has none of it.
 
 A history may have one row, which all the targets share.
 """
@@ -11,7 +11,7 @@ from bst_jax.batch import UNKNOWN, Batch
 from bst_jax.model.embedding import Lookups, history_and_target
 from bst_jax.model.spec import ModelSpec
 
-_NEVER_ALIKE = ("gap", "index", "action")  # The target's are constants.
+_WHEN_AND_HOW = ("gap", "index", "action")  # No ids to compare: the target's are constants.
 
 
 def additions(
@@ -22,10 +22,38 @@ def additions(
     history_BLD, target_BD = history_and_target(tokens_BTD, length)
     if spec.summary_dim:
         inputs.append(HistorySummary(spec, name="summary")(history_BLD, target_BD, batch))
+    if spec.match_scale:
+        inputs.append(matches(spec, rows, batch))
     if spec.product_scale:
         items = history_and_target(rows["item"], length)
         terms.append(ItemProduct(spec, name="product")(history_BLD, *items, batch.mask))
     return inputs + terms, terms
+
+
+def same_ids(spec: ModelSpec, batch: Batch) -> list[jax.Array]:
+    """For each id in a token, same_BL: does a past event share it with the target?"""
+    return [
+        (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
+        for field in (table.field for table in spec.token_tables)
+        if field not in _WHEN_AND_HOW
+    ]
+
+
+def matches(spec: ModelSpec, rows: Lookups, batch: Batch) -> jax.Array:
+    """scale · Σ (gap ⊕ action) / (m + 1) ⊕ log(1 + m) / 3, over the m events that share an id.
+
+    When and how the user met this very item, category or author, as in SIM's hard search (Pi et
+    al., arXiv 2006.05639). In a sum over all events, the rare one that matches is drowned.
+    """
+    length = batch.mask.shape[1]
+    same_BKL = (jnp.stack(same_ids(spec, batch), 1) & batch.mask[:, None]).astype(jnp.float32)
+    count_BK1 = same_BKL.sum(2, keepdims=True)
+    means = [
+        spec.match_scale * (same_BKL @ rows[table.name][:, :length]) / (count_BK1 + 1)
+        for table in spec.token_tables
+        if table.field in _WHEN_AND_HOW
+    ]
+    return jax.lax.collapse(jnp.concatenate([*means, jnp.log1p(count_BK1) / 3], -1), 1)
 
 
 class HistorySummary(nn.Module):
@@ -40,11 +68,7 @@ class HistorySummary(nn.Module):
     @nn.compact
     def __call__(self, history_BLD: jax.Array, target_BD: jax.Array, batch: Batch) -> jax.Array:
         width, dtype = self.spec.summary_dim, target_BD.dtype
-        same = [
-            (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
-            for field in (table.field for table in self.spec.token_tables)
-            if field not in _NEVER_ALIKE
-        ]
+        same = same_ids(self.spec, batch)
         events, target = jnp.broadcast_arrays(history_BLD, target_BD[:, None])
         pairs_BLF = jnp.concatenate([events, events * target, jnp.stack(same, -1)], -1)
         flat = nn.Dense(width, dtype=dtype, name="pair")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]))

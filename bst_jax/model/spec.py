@@ -30,6 +30,7 @@ class ModelSpec:
     dropout_rate: float = 0.2
     mlp_dropout: bool = False
     summary_dim: int = 0  # 0: no HistorySummary
+    match_scale: float = 0.0  # 0: no matches
     product_scale: float = 0.0  # 0: no ItemProduct
     dtype: str = "float32"  # of training's computation; parameters are always float32
 

@@ -74,6 +74,7 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
         dropout_rate=model.dropout_rate,
         mlp_dropout=model.mlp_dropout,
         summary_dim=model.summary_dim * reads_history,
+        match_scale=model.match_scale * reads_history,
         product_scale=model.product_scale * reads_history,
         dtype=model.dtype,
     )
