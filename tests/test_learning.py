@@ -41,6 +41,7 @@ def simulated_log(rule):
         ("", "random labels", 0.465, 0.535),
         ("", "no labels", 0.465, 0.535),
         (":best", "same category", 0.93, 1),
+        (":best", "random labels", 0.465, 0.535),
         (":best", "no labels", 0.465, 0.535),
     ],
 )

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from bst_jax.batch import FIRST_CODE, Batch
+from bst_jax.batch import FIRST_CODE, UNKNOWN, Batch
 from bst_jax.data.batches import Batcher
 from bst_jax.model.click_model import ClickModel, cross_entropy
 from bst_jax.model.hashing import random_key
@@ -66,6 +66,19 @@ def test_scores_match_the_oracle(variant):
     assert {0, 1, 5} <= set(case.batch.mask.sum(1))
     expected = oracle.logits(case.spec, case.params, case.batch)
     np.testing.assert_allclose(case.logits(case.batch), expected, atol=2e-5)
+
+
+def test_repeated_ids_match_as_in_the_oracle_and_unknown_ones_never():
+    case, rng = case_of("best"), np.random.default_rng(2)
+    batch = case.edited()
+    for field in ("item", "category"):
+        past, target = batch.history[field], batch.target[field]
+        past[:] = rng.integers(UNKNOWN, FIRST_CODE + 2, past.shape) * batch.mask
+        target[:] = rng.integers(UNKNOWN, FIRST_CODE + 2, target.shape)
+        assert (past == target)[target[:, 0] == UNKNOWN].any()
+        assert (past == target)[target[:, 0] != UNKNOWN].sum(1).max() > 1
+    expected = oracle.logits(case.spec, case.params, batch)
+    np.testing.assert_allclose(case.logits(batch), expected, atol=2e-5)
 
 
 @every_variant

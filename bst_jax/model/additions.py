@@ -43,7 +43,8 @@ def matches(spec: ModelSpec, rows: Lookups, batch: Batch) -> jax.Array:
     """scale · Σ (gap ⊕ action) / (m + 1) ⊕ log(1 + m) / 3, over the m events that share an id.
 
     When and how the user met this very item, category or author, as in SIM's hard search (Pi et
-    al., arXiv 2006.05639). In a sum over all events, the rare one that matches is drowned.
+    al., arXiv 2006.05639). In a sum over all events, the rare one that matches is drowned. An
+    index stands in for the gap, and a part that the tokens lack is left out.
     """
     length = batch.mask.shape[1]
     same_BKL = (jnp.stack(same_ids(spec, batch), 1) & batch.mask[:, None]).astype(jnp.float32)

@@ -24,7 +24,8 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
     arrays = _by_name(devices.unstack(stacked, split))
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
-    # Loading needs neither file, and their writers would go on after a failed save's clean-up.
+    # Loading needs neither file. After a failed save, the first one's writer would outlast the
+    # clean-up, and the second one's would print tracebacks.
     context.array.saving.enable_write_sharding_file = False
     context.array.saving.array_metadata_store = None
     try:
