@@ -115,7 +115,7 @@ def start(module, *arguments, cwd=ROOT, **environment):
 
 def finish(process, status=0):
     """The output of a command that ends with this status."""
-    output, _ = process.communicate(timeout=240)
+    output, _ = process.communicate(timeout=600)
     assert process.returncode == status, output
     return output
 

@@ -153,6 +153,19 @@ def test_tables_in_memory_read_like_the_clean_file(tmp_path, clean, library):
     assert_trees_equal(Batcher(store, data).gather(Split(store, "test", 1).all()), clean[2][1])
 
 
+def test_tables_in_memory_are_known_by_their_values():
+    def content(table):
+        return prepare_tables(log_config("").data, {"path": table}).facts["content"]
+
+    table = pa.Table.from_pylist(EVENTS)
+    known = content(table)
+    assert content(table.replace_schema_metadata({"writer": "a later version"})) == known
+    assert content([EVENTS[0] | {"category": "other"}, *EVENTS[1:]]) != known
+    assert content(EVENTS[::-1]) != known
+    swapped = {"item_id": "category", "category": "item_id"}
+    assert content(table.rename_columns(swapped)) != known
+
+
 @pytest.mark.parametrize(
     ("extra", "overrides", "message"),
     [

@@ -10,6 +10,7 @@ import numpy as np
 
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
+from bst_jax.data.layouts.shop import simulate
 from bst_jax.files import read_json
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.results import write_results
@@ -30,6 +31,12 @@ def test_a_version_1_run_trains_on(tmp_path):
     assert train_and_evaluate(config, folder) == before
     config.train.num_epochs += 1
     assert train_and_evaluate(config, folder)["resumed_from_step"] == before["steps"]
+
+
+def test_the_shop_is_the_same_data_on_a_processor_that_rounds_otherwise(monkeypatch):
+    here, tanh = simulate(50, 20, 0), np.tanh
+    monkeypatch.setattr(np, "tanh", lambda x: np.nextafter(tanh(x), 1))
+    assert simulate(50, 20, 0) == here
 
 
 def test_a_version_1_sweep_is_reused_whole(tmp_path):

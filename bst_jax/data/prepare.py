@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.data import cache, sql
 from bst_jax.data.columns import ready_made_fields, write_columns
+from bst_jax.data.content import content_digest
 from bst_jax.data.indexes import build_indexes
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import times
@@ -22,7 +23,6 @@ from bst_jax.data.sources import LogFiles
 from bst_jax.data.splits import SPLITS, assign_splits
 from bst_jax.data.store import EventStore
 from bst_jax.errors import UserError
-from bst_jax.files import file_digest
 
 logger = logging.getLogger(__name__)
 _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
@@ -32,7 +32,28 @@ _BATCH_KEYS = ("history", "item_trends", "num_negatives")
 
 
 def prepare_store(data: ConfigDict) -> EventStore:
-    files = find_files(data)
+    return _prepare(find_files(data), data)
+
+
+def prepare_tables(data: ConfigDict, tables: dict[str, Any]) -> EventStore:
+    """`prepare_store`, with tables in memory in place of the path keys that name them."""
+    data = data.copy_and_resolve_references()
+    if "path" in tables:
+        data.layout = "log"
+    with tempfile.TemporaryDirectory() as folder:
+        for key, table in tables.items():
+            name = key.removesuffix("path").rstrip("_") or "events"
+            data[key] = str(write_parquet(Path(folder, f"{name}.parquet"), [as_arrow(table, name)]))
+        files = find_files(data)
+        written = {
+            role: replace(source, generated=True)
+            for role, source in files.sources.items()
+            if source.paths[0].parent.samefile(folder)
+        }
+        return _prepare(replace(files, **written), data)
+
+
+def _prepare(files: LogFiles, data: ConfigDict) -> EventStore:
     content, name = content_digest(files), files.events.paths[0]
     settings = {k: v for k, v in data.to_dict().items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     del settings["features"]["crosses"], settings["features"]["max_cross_rows"]
@@ -48,23 +69,6 @@ def prepare_store(data: ConfigDict) -> EventStore:
     store = EventStore(cache.cached_folder(parent, [content, settings], build))
     warn_of_dropped(store.facts["dropped"], name)
     return store
-
-
-def prepare_tables(data: ConfigDict, tables: dict[str, Any]) -> EventStore:
-    """`prepare_store`, with tables in memory in place of the path keys that name them."""
-    data = data.copy_and_resolve_references()
-    if "path" in tables:
-        data.layout = "log"
-    with tempfile.TemporaryDirectory() as folder:
-        for key, table in tables.items():
-            name = key.removesuffix("path").rstrip("_") or "events"
-            data[key] = str(write_parquet(Path(folder, f"{name}.parquet"), [as_arrow(table, name)]))
-        return prepare_store(data)
-
-
-def content_digest(files: LogFiles) -> str:
-    sources = files.sources.items()
-    return cache.digest({role: [*map(file_digest, s.paths), *s.constants] for role, s in sources})
 
 
 def _build(folder: Path, files: LogFiles, data: ConfigDict) -> dict:

@@ -32,6 +32,7 @@ class Source:
     short_lines: bool = False  # whether a line may lack its last fields
     typed_header: bool = False  # RecBole's `name:type`
     decode: Callable[[], Iterable[pa.Table]] | None = None  # for formats that DuckDB lacks
+    generated: bool = False  # one Parquet file that we wrote, from a simulation or a data frame
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from bst_jax.config.defaults import default_config
 from bst_jax.config.files import load_config
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
+from bst_jax.data.content import content_digest
 from bst_jax.data.draws import random_bits
 from bst_jax.data.layouts import find_files
-from bst_jax.data.prepare import content_digest
 from bst_jax.errors import UserError
 from bst_jax.run_folder import NEUTRAL_KEYS, extends
 

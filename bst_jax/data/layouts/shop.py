@@ -29,7 +29,7 @@ def files(data: ConfigDict) -> LogFiles:
             pq.write_table(table, folder / f"{name}.parquet")
 
     folder = cached_folder(cache_root(data.cache_dir) / "shop", data.shop.to_dict(), write)
-    return LogFiles(*(Source((folder / f"{name}.parquet",)) for name in TABLES))
+    return LogFiles(*(Source((folder / f"{name}.parquet",), generated=True) for name in TABLES))
 
 
 def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.Table, pa.Table]:
@@ -67,7 +67,8 @@ def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.
         "timestamp": time.ravel(),
         "slot": slot.ravel(),
         "label": clicked.ravel(),
-        "true_probability": probability.ravel(),
+        # A float64's last bits differ between processors, and would make it other data.
+        "true_probability": probability.ravel().astype(np.float32),
     }
     people = {"user_id": np.arange(users), "age": age, "gender": np.array(["f", "m"])[gender]}
     goods = {
