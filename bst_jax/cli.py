@@ -19,10 +19,16 @@ Overrides = dict[str, str]
 def run_command(main: Callable[[Overrides], int | None]) -> None:
     """Parses the absl flags, and hands the config's overrides to `main`."""
     overrides, argv = _split_overrides(sys.argv)
+    arrived = signal.SIGINT  # Kept here, since DuckDB drops a signal handler's exception.
+
+    def terminate(number: int, _: object) -> None:
+        nonlocal arrived
+        arrived = signal.SIGTERM
+        raise Interrupted(number)
 
     def guarded(unparsed: list[str]) -> None:
         _log_plainly()
-        signal.signal(signal.SIGTERM, _interrupt)
+        signal.signal(signal.SIGTERM, terminate)
         try:
             if unparsed[1:]:
                 raise UserError(
@@ -32,7 +38,7 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
         except (UserError, OSError) as error:
             _fail(f"Error: {error}", 1)
         except KeyboardInterrupt as interrupt:
-            number = interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT
+            number = interrupt.number if isinstance(interrupt, Interrupted) else arrived
             _fail("Interrupted. The same command goes on from here.", 128 + number)
         except Exception as error:
             if "Gloo" in str(error) or "UNAVAILABLE" in str(error):
@@ -40,10 +46,6 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
             _fail(traceback.format_exc(), 1)
 
     app.run(guarded, argv, flags_parser=_parse_flags)
-
-
-def _interrupt(number: int, _: object) -> None:
-    raise Interrupted(number)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -164,6 +164,8 @@ def test_tables_in_memory_are_known_by_their_values():
     assert content(EVENTS[::-1]) != known
     swapped = {"item_id": "category", "category": "item_id"}
     assert content(table.rename_columns(swapped)) != known
+    with pytest.raises(UserError, match="the table of events"):
+        content({})
 
 
 @pytest.mark.parametrize(

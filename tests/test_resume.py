@@ -90,6 +90,29 @@ def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+SIGNALLED_QUERY = """
+import os, threading
+from bst_jax import load_config
+from bst_jax.cli import run_command
+from bst_jax.data.reading.reader import reading
+
+def main(_):
+    with reading(load_config("configs/log.py").data, "a log") as reader:
+        threading.Timer(0.5, os.kill, (os.getpid(), int(os.environ["SIGNAL"]))).start()
+        for _ in range(1000):
+            reader.db.execute("SELECT max(hash(range)) FROM range(30_000_000)").fetchall()
+
+run_command(main)
+"""
+
+
+def test_a_signal_during_a_query_ends_with_its_own_status(tmp_path):
+    (tmp_path / "signalled.py").write_text(SIGNALLED_QUERY)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        process = start("signalled", cwd=tmp_path, SIGNAL=str(number.value))
+        assert "Traceback" not in finish(process, 128 + number)
+
+
 def test_a_failed_write_leaves_the_last_checkpoint_whole(whole, tmp_path, monkeypatch):
     train_and_evaluate(shorter(whole[0], 7), tmp_path)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="Free some disk space"):

@@ -54,7 +54,7 @@ def prepare_tables(data: ConfigDict, tables: dict[str, Any]) -> EventStore:
 
 
 def _prepare(files: LogFiles, data: ConfigDict) -> EventStore:
-    content, name = content_digest(files), files.events.paths[0]
+    content, name = content_digest(files, data), files.events.paths[0]
     settings = {k: v for k, v in data.to_dict().items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     del settings["features"]["crosses"], settings["features"]["max_cross_rows"]
     if not data.columns.item_history:

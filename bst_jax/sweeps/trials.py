@@ -63,7 +63,7 @@ def plan(experiment: ConfigDict, workdir: Path) -> list[Setting]:
         files, flat = find_files(configs[0].data), flatten(configs[0])
         paths = tuple(source.paths for source in files.sources.values())
         if paths not in contents:
-            contents[paths] = content_digest(files)
+            contents[paths] = content_digest(files, configs[0].data)
         name = digest([_changed_keys(flat), contents[paths]])[:12]
         typed = {key: flat[key] for key in keys}
         trials = [Trial(c, _folder(workdir, typed, f"{name}-seed{c.seed}")) for c in configs]

@@ -128,9 +128,7 @@ def reading(data: ConfigDict, label: object, parent: Path | None = None) -> Iter
         except duckdb.InterruptException:
             raise KeyboardInterrupt from None
         except RuntimeError as error:  # How DuckDB passes on an exception of a signal handler.
-            raise (
-                error.__cause__ if isinstance(error.__cause__, KeyboardInterrupt) else error
-            ) from None
+            raise (KeyboardInterrupt if str(error) == "Query interrupted" else error) from None
         except (*_FILE_ERRORS, duckdb.TransactionException, duckdb.FatalException) as error:
             raise UserError(f"Cannot prepare {label}: {str(error).splitlines()[0]}") from None
 
