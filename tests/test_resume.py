@@ -91,17 +91,19 @@ def no_room():
 
 
 SIGNALLED_QUERY = """
-import os, threading
+import os, signal, threading
 from bst_jax import load_config
 from bst_jax.cli import run_command
 from bst_jax.data.reading.reader import reading
 
 def main(_):
     with reading(load_config("configs/log.py").data, "a log") as reader:
+        reader.db.execute("SELECT hash(1)").fetchall()  # Past DuckDB's lazy imports.
         threading.Timer(0.5, os.kill, (os.getpid(), int(os.environ["SIGNAL"]))).start()
         for _ in range(1000):
             reader.db.execute("SELECT max(hash(range)) FROM range(30_000_000)").fetchall()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 run_command(main)
 """
 
