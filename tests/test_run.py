@@ -44,7 +44,7 @@ def test_predictions_hold_every_test_row_in_order(run):
 def test_items_seen_only_in_test_score_alike(run):
     rows = pq.read_table(run[1] / "predictions.parquet").to_pylist()
     first, second = (row["score"] for row in rows if row["item_id"].startswith("new"))
-    assert first == pytest.approx(second, abs=1e-6)
+    assert first == pytest.approx(second, abs=1e-7)
 
 
 def test_the_folder_holds_its_files(run):

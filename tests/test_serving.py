@@ -140,7 +140,7 @@ def test_the_command_writes_the_same_rows_in_order(model, tmp_path):
     scores = [float(row.pop("score") or "nan") for row in written]
     assert written == [{key: str(value) for key, value in row.items()} for row in rows]
     expected[7] = np.nan
-    np.testing.assert_allclose(scores, expected, atol=1e-6)
+    np.testing.assert_allclose(scores, expected, atol=1e-7)
 
 
 def test_output_is_whole_or_absent_and_loses_no_column(tmp_path):
