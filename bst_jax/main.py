@@ -12,11 +12,11 @@ from bst_jax import cli
 from bst_jax.analysis import text_tables
 from bst_jax.analysis.run_report import metric_rows
 from bst_jax.config.files import load_config, split_name
-from bst_jax.data.cache import digest
 from bst_jax.data.leaks import leak_warnings
 from bst_jax.data.prepare import prepare_store
 from bst_jax.data.summary import data_summary
 from bst_jax.run import train_and_evaluate
+from bst_jax.run_folder import default_folder
 from bst_jax.training import hosts
 from bst_jax.training.trainer import Trainer
 
@@ -36,8 +36,8 @@ def main(overrides: cli.Overrides) -> None:
         return _print_understanding(config)
     if _COORDINATOR.value:
         hosts.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
-    name = f"{split_name(_CONFIG.value)[0].stem}-{digest(config.to_dict())[:8]}"
-    workdir = Path(_WORKDIR.value or f"runs/{name}")
+    stem = split_name(_CONFIG.value)[0].stem
+    workdir = Path(_WORKDIR.value or default_folder(stem, config, overrides))
     metrics = train_and_evaluate(config, workdir)
     if not hosts.is_lead():
         return

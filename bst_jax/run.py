@@ -39,7 +39,8 @@ def train_and_evaluate(
     `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
     """
     started = time.perf_counter()
-    config, workdir = resolve(config), Path(workdir).expanduser()
+    workdir = Path(workdir).expanduser()
+    config = run_folder.as_begun(workdir, resolve(config))
     tables = {"path": events, "users_path": users, "items_path": items}
     store = prepare_tables(config.data, {k: t for k, t in tables.items() if t is not None})
     trainer = Trainer(config, store)

@@ -1,8 +1,9 @@
 """A run's folder: whose it is, and whether a command may go on with it."""
 
+import logging
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,12 +11,15 @@ from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
+from bst_jax.config.identity import ADDED_SINCE_V1, as_v1_dict, changed_keys, with_v1_defaults
 from bst_jax.config.overrides import flatten
+from bst_jax.data.cache import digest
 from bst_jax.data.store import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import read_json, write_json
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 2
 OUTPUTS = (
     "config.json",
     "metrics.json",
@@ -39,6 +43,21 @@ _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
 
 class FolderInUse(UserError):
     """Another process holds the folder."""
+
+
+def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> Path:
+    """`runs/<stem>-<hash of the keys that differ from their defaults>`.
+
+    Version 1 hashed every key. Its folder is used if it exists and the command could have made it.
+    """
+    old = Path("runs", f"{stem}-{digest(as_v1_dict(config))[:8]}")
+    new = Path("runs", f"{stem}-{digest(changed_keys(config))[:8]}")
+    same_command = ADDED_SINCE_V1.keys().isdisjoint(overridden) and _fits_v1(config)
+    return old if same_command and old.is_dir() and not new.is_dir() else new
+
+
+def _fits_v1(config: ConfigDict) -> bool:
+    return ADDED_SINCE_V1.items() <= flatten(with_v1_defaults(config)).items()
 
 
 @contextmanager
@@ -75,7 +94,34 @@ def finished_config(folder: Path) -> ConfigDict:
     check_version(folder / "run.json", FORMAT_VERSION)
     if not (folder / "metrics.json").exists():
         raise UserError(f"The run in {folder} has not finished. Repeat its training command.")
-    return resolve(ConfigDict(read_json(folder / "config.json")))
+    return _stored_config(folder)
+
+
+def _stored_config(folder: Path) -> ConfigDict:
+    return resolve(ADDED_SINCE_V1 | flatten(read_json(folder / "config.json")))
+
+
+def _holds_work(folder: Path) -> bool:
+    return (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]"))
+
+
+def _is_v1(folder: Path) -> bool:
+    stamp = folder / "run.json"
+    version = check_version(stamp, FORMAT_VERSION)["format_version"] if stamp.exists() else None
+    return version == 1 and _holds_work(folder)
+
+
+def as_begun(folder: Path, config: ConfigDict) -> ConfigDict:
+    """The config to go on with. A run of format version 1 keeps the model that it began with."""
+    begun = with_v1_defaults(config) if _is_v1(folder) else config
+    if kept := changed_keys(begun, config):
+        logger.warning(
+            "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "
+            "--workdir.",
+            folder,
+            ", ".join(f"{key}={value}" for key, value in kept.items()),
+        )
+    return begun
 
 
 def keep_store(folder: Path, store: EventStore) -> None:
@@ -96,12 +142,13 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
     events = sum(split["events"] for split in store.facts["splits"].values())
     data = {"data": store.facts["content"], "events": events}
     was = check_version(stamp, FORMAT_VERSION) if stamp.exists() else None
+    stays_v1 = _is_v1(folder)
     if was is None:
         if taken := [name for name in OUTPUTS if (folder / name).exists()]:
             raise UserError(
                 f"{folder} is no run's folder, yet has {taken[0]}. Give another --workdir."
             )
-    elif (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]")):
+    elif _holds_work(folder):
         if was["data"] != data["data"]:
             raise UserError(
                 f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
@@ -111,14 +158,14 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
         if not extends(folder, config) and (folder / "metrics.json").exists():
             return True
         (folder / "metrics.json").unlink(missing_ok=True)  # It marks a finished run.
-    write_json(stamp, {"format_version": FORMAT_VERSION} | data)
-    write_json(folder / "config.json", config.to_dict())
+    write_json(stamp, {"format_version": 1 if stays_v1 else FORMAT_VERSION} | data)
+    write_json(folder / "config.json", as_v1_dict(config) if stays_v1 else config.to_dict())
     return False
 
 
 def extends(folder: Path, config: ConfigDict) -> bool:
     """Whether the config asks more of the folder's run. Raises if it is another run's config."""
-    old, new = flatten(resolve(ConfigDict(read_json(folder / "config.json")))), flatten(config)
+    old, new = flatten(_stored_config(folder)), flatten(config)
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
     more = [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
     more += ["train.evaluate_test"] * new["train.evaluate_test"]

@@ -1,6 +1,8 @@
 """Refusing a config that cannot work, before any data is read."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -30,7 +32,7 @@ _POSITIVE = """
 _BELOW_ONE = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 
 
-def resolve(config: ConfigDict) -> ConfigDict:
+def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A checked copy of the config, with the defaults for any key that it lacks."""
     resolved = default_config()
     for key, value in flatten(config).items():
