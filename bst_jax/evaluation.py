@@ -14,7 +14,6 @@ from bst_jax.training.trainer import Trainer
 
 PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
 _CHUNK_ROWS = 10_000
-_ATTENTION_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,20 +37,6 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
     lengths = np.concatenate([trainer.batcher.past_of(rows).mask.sum(1) for rows in chunks])
     return Evaluation(examples, probabilities(logits), references, lengths, metrics)
-
-
-def attention_by_gap(
-    trainer: Trainer, params: Params, name: str
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Past events' gaps in seconds, and their attention over an even share; of a sample of rows."""
-    if trainer.steps.spec.name != "bst" or trainer.batcher.ready_made:
-        return None
-    split = trainer.splits[name]
-    numbers = np.unique(np.linspace(0, len(split) - 1, _ATTENTION_ROWS).astype(np.int64))
-    attention_BT = trainer.attention(params, split, numbers)
-    _, mask, gaps = trainer.batcher.past_of(split.take(numbers).rows)
-    relative = attention_BT[:, :-1] * (mask.sum(1, keepdims=True) + 1)
-    return (gaps[mask] / 1e6, relative[mask]) if mask.any() else None
 
 
 def item_click_rates(store: EventStore) -> np.ndarray:

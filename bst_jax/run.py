@@ -17,7 +17,9 @@ from bst_jax.data.cache import cache_root
 from bst_jax.data.leaks import leak_warnings
 from bst_jax.data.prepare import prepare_tables
 from bst_jax.data.summary import data_summary
-from bst_jax.evaluation import attention_by_gap, evaluate, predictions_table
+from bst_jax.diagnostics import diagnose, model_warnings
+from bst_jax.evaluation import evaluate, predictions_table
+from bst_jax.provenance import code_digest
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
@@ -51,17 +53,25 @@ def train_and_evaluate(
             checkpoints.remove_unfinished(workdir)
         if hosts.leads_answer(finished):
             logger.info("This run is finished already.")
-            return files.read_json(workdir / "metrics.json")
+            return _with_warnings(files.read_json(workdir / "metrics.json"), config)
         rows = " / ".join(f"{len(split):,}" for split in trainer.splits.values())
         negatives = "" if store.labelled else "; the log has no labels, so negatives are sampled"
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
         for warning in leak_warnings(store):
             logger.warning("Warning: %s", warning)
+        if trainer.stream.batch_size != config.train.batch_size:
+            logger.info("The log is small, so batches hold %d rows.", trainer.stream.batch_size)
         loop = Loop(trainer, config.train, workdir)
         loop.run()
         metrics = _write_results(config, workdir, trainer, loop, started)
         hosts.wait_for_all("results")
-        return metrics
+        return _with_warnings(metrics, config)
+
+
+def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
+    for warning in model_warnings(metrics, config):
+        logger.warning("Warning: %s", warning)
+    return metrics
 
 
 def _write_results(
@@ -72,10 +82,13 @@ def _write_results(
     evaluations = {
         name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
     }
-    attention = attention_by_gap(trainer, loop.best_params, names[-1])
+    diagnostics = diagnose(trainer, loop.best_params, config.data)
     checkpoints.save(workdir / "weights", loop.best_params, trainer.split_arrays(loop.best_params))
     history, store = loop.history, trainer.batcher.store
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
+        "diagnostics": diagnostics.metrics,
+        "code": code_digest(),
+        "batch_size": trainer.stream.batch_size,
         "steps": history.step,
         "best_step": history.best["step"],
         "devices": jax.device_count(),
@@ -95,8 +108,8 @@ def _write_results(
         config=config.to_dict(),
         metrics=metrics,
         data=data_summary(trainer.splits, config.data),
-        warnings=leak_warnings(store),
-        attention=attention,
+        warnings=leak_warnings(store) + model_warnings(metrics, config),
+        attention=diagnostics.attention_by_gap,
         curves=(history.losses, history.evaluations),
         labels=shown.examples.labels,
         scores={"model": shown.scores} | shown.references,

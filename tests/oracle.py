@@ -22,17 +22,23 @@ def mlp(p, x):
     return dense(p["output"], x)[..., 0]
 
 
-def multi_head(p, s, num_heads):
-    heads = []
-    projected = [np.split(s @ p[name], num_heads, -1) for name in ("query", "key", "value")]
+def normalized(s):
+    return 0.5 * s / np.sqrt((s**2).mean(-1, keepdims=True))
+
+
+def multi_head(spec, p, s, size):
+    heads, compared = [], normalized(s) if spec.qk_norm else s / size
+    inputs = {"query": compared, "key": compared, "value": s}
+    projected = [np.split(x @ p[name], spec.num_heads, -1) for name, x in inputs.items()]
     for q, k, v in zip(*projected, strict=True):
         weights = np.exp(q @ k.T / np.sqrt(q.shape[1]))
+        weights = np.ones_like(weights) if spec.even_attention else weights
         heads.append(weights / weights.sum(1, keepdims=True) @ v)
     return np.concatenate(heads, -1) @ p["output"]
 
 
-def block(p, s, num_heads):
-    s = layer_norm(p["attention_norm"], s + multi_head(p["attention"], s, num_heads))
+def block(spec, p, s, size):
+    s = layer_norm(p["attention_norm"], s + multi_head(spec, p["attention"], s, size))
     return layer_norm(p["ffn_norm"], s + dense(p["ffn_out"], leaky_relu(dense(p["ffn_in"], s))))
 
 
@@ -43,10 +49,13 @@ def encode(spec, p, tokens, slots):
     if spec.name == "wdl_seq":
         return np.r_[history.sum(0) / max(len(history), 1), target]
     if spec.name == "din":
-        weighted = [mlp(p["activation"], np.r_[s, target, s * target]) * s for s in history]
+        *past, t = normalized(tokens) if spec.qk_norm else tokens
+        weights = [mlp(p["activation"], np.r_[s, t, s * t]) for s in past]
+        weighted = [weight * s for weight, s in zip(weights, history, strict=True)]
         return np.r_[sum(weighted, 0 * target), target]
     for i in range(spec.num_blocks):
-        tokens = block(p[f"block_{i}"], tokens, spec.num_heads)
+        tokens = block(spec, p[f"block_{i}"], tokens, 1 if i else spec.encoder_scale)
+    tokens = spec.encoder_scale * tokens
     flat = np.pad(tokens, ((slots - len(tokens), 0), (0, 0))).ravel()
     return {"target": tokens[-1], "mean": tokens.mean(0), "flatten": flat}[spec.readout]
 

@@ -4,8 +4,8 @@ import re
 
 from tests.helpers import ROOT
 
-ORDER = """errors batch files model config analysis data training run_folder evaluation run serving
-    sweeps cli main sweep predict export __init__""".split()  # noqa: SIM905
+ORDER = """errors batch files model config analysis data training provenance run_folder evaluation
+    diagnostics run serving sweeps cli main sweep predict export __init__""".split()  # noqa: SIM905
 
 
 def test_a_module_imports_only_from_earlier_ones():

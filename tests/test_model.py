@@ -4,20 +4,25 @@ import jax
 import numpy as np
 import pytest
 
+from bst_jax import load_config
 from bst_jax.batch import FIRST_CODE, UNKNOWN, Batch
 from bst_jax.data.batches import Batcher
+from bst_jax.data.prepare import prepare_store
 from bst_jax.model.click_model import ClickModel, cross_entropy
-from bst_jax.model.hashing import random_key
+from bst_jax.model.hashing import dropout_key
 from bst_jax.model.layers import Dropout, keep_mask
 from bst_jax.training.setup import model_spec
 from tests import oracle
-from tests.helpers import shop_config, whole_split
+from tests.helpers import TINY_SHOP, shop_config, whole_split
 
 VARIANTS = {
     "bst": {},
+    "constant factors": {"qk_norm": False, "encoder_scale": 0.5},
+    "even": {"even_attention": True},
     "deep": {"num_blocks": 3, "num_heads": 4, "ffn_dim": 5, "position": "index", "user_dim": 3},
     "flatten": {"readout": "flatten", "position": "sinusoid", "num_heads": 3},
-    "mean": {"readout": "mean", "position": "none", "num_blocks": 2, "num_heads": 1},
+    "mean": {"readout": "mean", "position": "none", "num_blocks": 2, "num_heads": 1}
+    | {"qk_norm": False, "encoder_scale": 0.7},
     "best": {"summary_dim": 3, "match_scale": 2.5, "product_scale": 1.5, "small_table_scale": 2.0},
     "wdl": {"name": "wdl"},
     "wdl_seq": {"name": "wdl_seq"},
@@ -86,6 +91,7 @@ def test_every_parameter_has_the_oracles_gradient(variant):
     case, rng = case_of(variant), np.random.default_rng(1)
     gradients = jax.tree.leaves(case.gradients(case.batch))
     leaves, structure = jax.tree.flatten(case.params)
+    names = [path[-1].key for path, _ in jax.tree.leaves_with_path(case.params)]
     for index, gradient in enumerate(gradients):
         direction = rng.normal(size=gradient.shape)
         ends = []
@@ -95,7 +101,8 @@ def test_every_parameter_has_the_oracles_gradient(variant):
             ]
             ends.append(oracle.loss(case.spec, structure.unflatten(moved), case.batch, case.labels))
         slope = (ends[0] - ends[1]) / 2e-6
-        assert np.abs(gradient).max() > 0
+        unused = variant == "even" and names[index] in ("query", "key")
+        assert (np.abs(gradient).max() > 0) != unused
         assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-3, abs=1e-5)
 
 
@@ -150,6 +157,20 @@ def test_wide_part_covers_ids_features_and_crosses():
     assert not case_of("bst").spec.wide_tables
 
 
+@pytest.mark.parametrize("name", ["din", "wdl_seq", "bst"])
+def test_under_paper_only_bst_sees_the_time_gap(name):
+    config = load_config("base.py:paper", TINY_SHOP | {"model.name": name})
+    spec = model_spec(config.model, Batcher(prepare_store(config.data), config.data))
+    assert ("gap" in [table.field for table in spec.token_tables]) == (name == "bst")
+
+
+def test_random_draws_are_right_in_64_bit_mode():
+    with jax.enable_x64():
+        draws = np.asarray(jax.random.normal(dropout_key(0), 40_000))
+    assert draws.dtype == np.float64
+    assert (draws.mean(), draws.std()) == pytest.approx((0, 1), abs=0.02)
+
+
 def test_features_have_their_own_widths():
     widths = {table.name: table.width for table in case_of("bst").spec.other_tables}
     assert (widths["feature_0"], widths["feature_1"]) == (8, 4)
@@ -157,7 +178,7 @@ def test_features_have_their_own_widths():
 
 @pytest.mark.parametrize("rate", [0.01, 0.2, 0.5])
 def test_dropout_bits_have_their_rate_and_are_independent(rate):
-    keys = [jax.random.fold_in(random_key(0), step) for step in range(2)]
+    keys = [jax.random.fold_in(dropout_key(0), step) for step in range(2)]
     first, second = (~np.asarray(keep_mask(key, (2048, 256), rate)).ravel() for key in keys)
     noise = 4.5 / np.sqrt(first.size)
     assert abs(first.mean() - rate) < noise * np.sqrt(rate * (1 - rate))
@@ -178,7 +199,7 @@ def test_dropout_keeps_the_mean_and_rests_in_scoring():
 
 
 def test_seeds_and_folded_keys_give_unrelated_normal_draws():
-    keys = [random_key(seed) for seed in range(3)]
+    keys = [dropout_key(seed) for seed in range(3)]
     keys += [jax.random.fold_in(key, data) for key in keys for data in range(3)]
     draws = np.array(
         [jax.random.normal(key, 40_000) for key in [*keys, *jax.random.split(keys[0])]]

@@ -191,5 +191,5 @@ def test_newer_unfinished_and_damaged_folders_are_refused(tmp_path):
     with pytest.raises(UserError, match="has not finished"):
         load_run(folder)
     (folder / "run.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(UserError, match="format version 2"):
+    with pytest.raises(UserError, match="format version 3"):
         load_run(folder)

@@ -6,19 +6,23 @@ from scipy.special import ndtr
 
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, auc_influence, paired_difference
+from bst_jax.analysis.statistics import Difference, PairedScores, auc_influence, paired_difference
 
 
-def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, comparisons=1):
-    """Positives score `skill` higher. Skill varies by seed, and by user for all seeds alike."""
+def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, comparisons=1, periods=1):
+    """Positives score `skill` higher. Skill varies by seed and by user, alike in all periods."""
     users = np.repeat(np.arange(60), 12)
-    labels, shared = rng.integers(0, 2, len(users)), rng.normal(size=len(users))
+    skills = [
+        skill + rng.normal(0, seed_noise, (seeds, 1)) + rng.normal(0, user_noise, 60)[users]
+        for skill in (1 + gain, 1)
+    ]
 
-    def model(skill):
-        skill = skill + rng.normal(0, seed_noise, (seeds, 1)) + rng.normal(0, user_noise, 60)[users]
-        return labels * skill + shared + rng.normal(0, 0.1, (seeds, len(users)))
+    def period():
+        labels, shared = rng.integers(0, 2, len(users)), rng.normal(size=len(users))
+        scores = [labels * skill + shared + rng.normal(0, 0.1, skill.shape) for skill in skills]
+        return PairedScores(labels, users, *scores)
 
-    return paired_difference(labels, users, model(1 + gain), model(1), comparisons)
+    return paired_difference([period() for _ in range(periods)], comparisons)
 
 
 @pytest.mark.parametrize(
@@ -27,8 +31,38 @@ def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, compariso
 )
 def test_no_true_difference_is_rarely_found(seed_noise, user_noise, seeds):
     rng = np.random.default_rng(0)
-    found = [experiment(rng, 0, seed_noise, user_noise, seeds).verdict for _ in range(400)]
+    found = [experiment(rng, 0, seed_noise, user_noise, seeds).verdict() for _ in range(400)]
     assert found.count("not distinguishable") / 400 > 0.925  # 0.95, less its sampling error.
+
+
+def test_periods_that_share_their_users_and_seeds_keep_the_level():
+    rng = np.random.default_rng(0)
+    found = [experiment(rng, 0, 0.03, 0.5, seeds=5, periods=4).verdict() for _ in range(300)]
+    assert found.count("not distinguishable") / 300 > 0.92
+
+
+def test_more_periods_narrow_the_interval():
+    rng = np.random.default_rng(0)
+    one, four = (
+        np.mean([experiment(rng, gain=0.4, seeds=10, periods=n).margin for _ in range(10)])
+        for n in (1, 4)
+    )
+    assert four == pytest.approx(one / 2, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "verdict"),
+    [
+        (0.5, 1, "equivalent"),
+        (1.5, 1.6, "not distinguishable"),
+        (-1.5, 1.6, "not distinguishable"),
+        (0.5, 0.4, "better"),
+        (-0.5, 0.4, "worse"),
+        (0, np.inf, "not distinguishable"),
+    ],
+)
+def test_equivalence_needs_the_whole_interval_inside_the_margin(mean, margin, verdict):
+    assert Difference(mean, margin, margin).verdict(equivalence_margin=2) == verdict
 
 
 def test_a_true_difference_is_covered_and_found():
@@ -36,8 +70,8 @@ def test_a_true_difference_is_covered_and_found():
     found = [experiment(rng, gain=0.4, seed_noise=0.02) for _ in range(100)]
     true = ndtr(1.4 / np.sqrt(2.02)) - ndtr(1 / np.sqrt(2.02))
     assert np.mean([abs(d.mean - true) < d.margin for d in found]) >= 0.93
-    assert [d.verdict for d in found].count("better") > 95
-    assert experiment(rng, gain=-0.4).verdict == "worse"
+    assert [d.verdict() for d in found].count("better") > 95
+    assert experiment(rng, gain=-0.4).verdict() == "worse"
 
 
 def test_the_detectable_difference_is_usually_found():
@@ -46,13 +80,13 @@ def test_the_detectable_difference_is_usually_found():
     assert np.mean([d.mean for d in found]) == pytest.approx(
         np.mean([d.detectable for d in found]), rel=0.15
     )
-    assert 0.65 < [d.verdict for d in found].count("better") / 200 < 0.92
+    assert 0.65 < [d.verdict() for d in found].count("better") / 200 < 0.92
 
 
 def test_comparisons_widen_the_interval_and_one_seed_decides_nothing():
     one, two = (experiment(np.random.default_rng(0), comparisons=n) for n in (1, 2))
     assert two.margin > 1.1 * one.margin
-    assert experiment(np.random.default_rng(0), gain=3, seeds=1).verdict == "not distinguishable"
+    assert experiment(np.random.default_rng(0), gain=3, seeds=1).verdict() == "not distinguishable"
 
 
 def test_influence_is_the_change_from_repeating_a_row():
@@ -70,10 +104,14 @@ def test_influence_is_the_change_from_repeating_a_row():
     [
         ((-2, -2), True, "reproduced"),
         ((-2, 0.5), True, "not reproduced"),
+        ((-2, 0.1), True, "inconclusive"),
+        ((0.1, -2), True, "not reproduced"),
         ((-2, 2), True, "contradicted"),
         ((-2, -2), False, "open"),
     ],
 )
 def test_the_claim_follows_the_intervals(means, complete, verdict):
     differences = {str(i): Difference(mean, 1, 1.5) for i, mean in enumerate(means)}
-    assert Findings([], {}, "", differences, complete).claim_verdict() == verdict
+    claimed = {"": 5, "0": 4}  # The gap claimed for "0" is 1, and for "1" the default of 0.8.
+    findings = Findings([], {}, "", differences, complete)
+    assert findings.claim_verdict(claimed, default_gap=0.8) == verdict

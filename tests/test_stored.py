@@ -5,19 +5,26 @@ Never write these again: a new format adds its own beside them.
 
 import csv
 import shutil
+from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint.experimental.v1 as ocp
+import pytest
 
-from bst_jax import load_run, train_and_evaluate
+from bst_jax import UserError, default_config, load_config, load_run, train_and_evaluate
+from bst_jax.config import identity
 from bst_jax.config.experiments import load_experiment
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.files import read_json
-from bst_jax.sweeps import runner
+from bst_jax.run_folder import default_folder
+from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.trials import plan
-from tests.helpers import ROOT, scores_in
+from tests.helpers import ROOT, TINY, scores_in
 
 STORED = ROOT / "tests" / "stored"
+RUN_V1 = TINY | {"data.shop.users": 20, "data.shop.events_per_user": 12, "model.user_dim": 2}
+LOSS_V1 = 0.6528645  # The last training loss when release 1cab3c3 trains run_v1 for a second epoch.
 
 
 def test_a_version_1_run_scores_as_it_did():
@@ -33,6 +40,42 @@ def test_a_version_1_run_trains_on(tmp_path):
     assert train_and_evaluate(config, folder)["resumed_from_step"] == before["steps"]
 
 
+def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(tmp_path, caplog):
+    folder = shutil.copytree(STORED / "run_v1", tmp_path / "run")
+    for epochs in (2, 3, 3):
+        train_and_evaluate(load_config("base.py", RUN_V1 | {"train.num_epochs": epochs}), folder)
+        if epochs == 2:
+            losses = ocp.metadata(folder / "checkpoints/12").custom_metadata["losses"]
+            assert losses[-1] == [12, pytest.approx(LOSS_V1, abs=1e-5)]
+    assert "keeps model.encoder_scale=1.0, model.qk_norm=False" in caplog.text
+    assert read_json(folder / "run.json")["format_version"] == 1
+    assert "qk_norm" not in read_json(folder / "config.json")["model"]
+    with pytest.raises(UserError, match="even_attention: was False, now True"):
+        train_and_evaluate(load_config("base.py", RUN_V1 | {"model.even_attention": True}), folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [("base.py", "446684bc"), ("base.py:paper", "eece381f"), ("log.py:best", "295420f7")],
+)
+def test_the_released_name_of_a_run_is_found(tmp_path, monkeypatch, name, released):
+    monkeypatch.chdir(tmp_path)
+    config, old = load_config(name), Path(f"runs/x-{released}")
+    assert default_folder("x", config, {}) != old
+    old.mkdir(parents=True)
+    assert default_folder("x", config, {}) == old
+    changed = {"model.encoder_scale": 0.3}
+    assert default_folder("x", load_config(name, changed), changed) != old
+
+
+def test_a_new_key_renames_no_run(monkeypatch):
+    config, defaults = load_config("base.py:paper"), default_config()
+    before = default_folder("x", config, {})
+    config.unlock().model.new_key = defaults.model.new_key = 3
+    monkeypatch.setattr(identity, "default_config", lambda: defaults)
+    assert default_folder("x", config, {}) == before
+
+
 def test_the_shop_is_the_same_data_on_a_processor_that_rounds_otherwise(monkeypatch):
     here, tanh = simulate(50, 20, 0), np.tanh
     monkeypatch.setattr(np, "tanh", lambda x: np.nextafter(tanh(x), 1))
@@ -44,10 +87,10 @@ def test_a_version_1_sweep_is_reused_whole(tmp_path):
     saved = read_json(folder / "sweep.json")["experiment"]
     grid = {f"grid.{key}": values for key, values in saved["grid"].items()}
     experiment = load_experiment("position", saved["fixed"] | grid | {"seeds": saved["seeds"]})
-    runner.claim(folder, experiment)
+    sweep_folder.claim(folder, experiment)
     settings = plan(experiment, folder)
     assert [trial.finished for setting in settings for trial in setting.trials] == [True] * 4
-    write_results(experiment, settings, folder)
+    assert "An earlier release began this folder" in write_results(experiment, settings, folder)
     with (
         (folder / "results.csv").open() as new,
         (STORED / "sweep_v1" / "results.csv").open() as old,

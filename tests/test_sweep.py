@@ -127,11 +127,13 @@ def test_a_claim_stays_with_its_reference(overrides, reference, claim):
     assert (experiment.reference, experiment.claim) == (reference, claim)
 
 
-def test_validation_picks_each_groups_setting():
+def test_the_earliest_periods_validation_picks_each_groups_setting():
     def result(valid, test):
-        return Result("a", {}, [{"valid": {"auc": valid}, "test": {"auc": test}}], [], None)
+        return Result(
+            "a", {}, [[{"valid": {"auc": v}, "test": {"auc": test}}] for v in valid], [], None
+        )
 
-    results = [result(0.6, 0.9), result(0.7, 0.5)]
+    results = [result([0.9, 0.6], 0.9), result([0.5, 0.7], 0.5)]
     assert find(results, ["a"], "a", complete=True).chosen["a"] is results[1]
 
 
@@ -144,6 +146,9 @@ def test_validation_picks_each_groups_setting():
         ("baselines", {"grid.model.num_blocks": "1,2"}, "tells this experiment's variants apart"),
         ("depth", {"train.learning_rate": "None"}, "train.learning_rate cannot be None"),
         ("depth", {"grid.model.name": "bst,lstm"}, "model.name cannot be 'lstm'"),
+        ("depth.py:tuned", {"seeds": "0,1000"}, "tuning_seeds needs"),
+        ("depth", {"tune.train.learning_rate": "x2,xy"}, "tune.train.learning_rate cannot be 'xy'"),
+        ("depth", {"periods": "0"}, "periods is 0"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),
     ],
 )

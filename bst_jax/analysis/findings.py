@@ -1,6 +1,7 @@
 """What a sweep found: validation picks a setting for each group, and test compares the groups."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +9,38 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bst_jax.analysis.statistics import Difference, paired_difference
+from bst_jax.analysis.statistics import Difference, PairedScores, paired_difference
 
 
 @dataclass(frozen=True)
 class Result:
-    """A setting whose trials have all finished."""
+    """A setting whose trials have all finished. Lists go by period, latest first, then by seed."""
 
     group: str
     values: dict[str, Any]
-    metrics: list[dict]  # by seed
-    predictions: list[Path]
+    metrics: list[list[dict]]
+    predictions: list[list[Path]]
     response_ms: float | None
+    tuned: dict[str, Any] = field(default_factory=dict)  # what the tuning stage picked
 
     @property
     def tested(self) -> bool:
-        return "test" in self.metrics[0]
+        return "test" in self.metrics[0][0]
 
-    def aucs(self, split: str) -> np.ndarray:
-        return np.array([metrics[split]["auc"] for metrics in self.metrics])
+    def aucs(self, split: str, key: str = "auc") -> np.ndarray:
+        """For each seed, the mean over the periods."""
+        return np.mean([[run[split][key] for run in period] for period in self.metrics], 0)
+
+    @property
+    def selection_auc(self) -> float:
+        """Of the earliest period alone: a later one validates on rows that an earlier one tests."""
+        return float(np.mean([run["valid"]["auc"] for run in self.metrics[-1]]))
+
+    @property
+    def attention_distance(self) -> float | None:
+        runs = [run.get("diagnostics", {}) for period in self.metrics for run in period]
+        distances = [run.get("attention_distance") for run in runs]
+        return None if None in distances else float(np.mean(distances))
 
 
 @dataclass(frozen=True)
@@ -42,38 +56,59 @@ class Findings:
         """The split that figures show."""
         return "test" if all(result.tested for result in self.results) else "valid"
 
-    def claim_verdict(self) -> str:
-        """On the claim that the reference is best."""
-        verdicts = {difference.verdict for difference in self.differences.values()}
-        if not self.complete or not verdicts or len(self.differences) < len(self.chosen) - 1:
+    def claim_verdict(self, claimed_aucs: Mapping[str, float], default_gap: float) -> str:
+        """On the claim that the reference is best.
+
+        The claimed gaps come from `claimed_aucs`. A group that it lacks has `default_gap`.
+        """
+        differences = self.differences
+        if not self.complete or not differences or len(differences) < len(self.chosen) - 1:
             return "open"
-        if "better" in verdicts:
+        if any(difference.low > 0 for difference in differences.values()):
             return "contradicted"
-        return "reproduced" if verdicts == {"worse"} else "not reproduced"
+        unproven = {group: d for group, d in differences.items() if d.high >= 0}
+        if not unproven:
+            return "reproduced"
+
+        def claimed(group: str) -> float:
+            known = group in claimed_aucs and self.reference in claimed_aucs
+            return claimed_aucs[group] - claimed_aucs[self.reference] if known else -default_gap
+
+        ruled_out = any(difference.low > claimed(group) for group, difference in unproven.items())
+        return "not reproduced" if ruled_out else "inconclusive"
 
 
 def find(results: list[Result], groups: list[str], reference: str, complete: bool) -> Findings:
     chosen = {
-        group: max(members, key=lambda result: result.aucs("valid").mean())
+        group: max(members, key=lambda result: result.selection_auc)
         for group in groups
         if (members := [result for result in results if result.group == group])
     }
     differences = {}
     if len(chosen) > 1 and reference in chosen and all(r.tested for r in chosen.values()):
         rows, reference_scores = _predictions(chosen[reference])
-        labels, users = rows["label"].to_numpy(), rows["user_id"].combine_chunks()
-        users = users.dictionary_encode().indices.to_numpy()
+        labels, users = [period["label"].to_numpy() for period in rows], _user_numbers(rows)
         for group in (group for group in chosen if group != reference):
             own_rows, scores = _predictions(chosen[group])
-            if own_rows.equals(rows):  # Scores of other test rows cannot be paired.
-                differences[group] = paired_difference(
-                    labels, users, scores, reference_scores, comparisons=len(groups) - 1
-                )
+            if own_rows == rows:  # Scores of other test rows cannot be paired.
+                periods = list(map(PairedScores, labels, users, scores, reference_scores))
+                differences[group] = paired_difference(periods, comparisons=len(groups) - 1)
     return Findings(results, chosen, reference, differences, complete)
 
 
-def _predictions(result: Result) -> tuple[pa.Table, np.ndarray]:
-    """The test rows, and their scores by seed."""
-    scores = [pq.read_table(path, columns=["score"])["score"] for path in result.predictions]
-    rows = pq.read_table(result.predictions[0]).drop_columns("score")
-    return rows, np.stack([column.to_numpy() for column in scores])
+def _predictions(result: Result) -> tuple[list[pa.Table], list[np.ndarray]]:
+    """For each period: the test rows, and their scores by seed."""
+    rows = [pq.read_table(paths[0]).drop_columns("score") for paths in result.predictions]
+    scores = [
+        np.stack([pq.read_table(path, columns=["score"])["score"].to_numpy() for path in paths])
+        for paths in result.predictions
+    ]
+    return rows, scores
+
+
+def _user_numbers(periods: list[pa.Table]) -> list[np.ndarray]:
+    """Each row's user, numbered alike in all periods."""
+    users = pa.concat_tables(periods)["user_id"].combine_chunks().dictionary_encode()
+    return np.split(
+        users.indices.to_numpy(), np.cumsum([len(rows) for rows in periods[:-1]], dtype=int)
+    )

@@ -47,7 +47,7 @@ def render_run_report(
         ),
     }
     if attention:
-        figures[f"Attention by time gap, {split}"] = run_plots.attention_by_gap(*attention)
+        figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
     return pages.render(
         "run.html",
         config=config,
@@ -55,6 +55,10 @@ def render_run_report(
         split=split,
         metric_rows=metric_rows(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
+        input_sizes=[
+            {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}
+            for name, size in metrics["diagnostics"]["mlp_input_sizes"].items()
+        ],
         data=data,
         warnings=warnings,
         settings=[{"Key": key, "Value": repr(value)} for key, value in flatten(config).items()],

@@ -1,7 +1,9 @@
 """The difference between two settings' AUCs, with an interval over seeds and test users."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -17,32 +19,43 @@ class Difference:
     detectable: float  # a true difference of this size is found with about POWER
 
     @property
-    def verdict(self) -> str:
-        if abs(self.mean) <= self.margin:
-            return "not distinguishable"
-        return "better" if self.mean > 0 else "worse"
+    def low(self) -> float:
+        return self.mean - self.margin
+
+    @property
+    def high(self) -> float:
+        return self.mean + self.margin
+
+    def verdict(self, equivalence_margin: float = 0.0) -> str:
+        if self.low > 0:
+            return "better"
+        if self.high < 0:
+            return "worse"
+        within = -equivalence_margin < self.low and self.high < equivalence_margin
+        return "equivalent" if within else "not distinguishable"
 
 
-def paired_difference(
-    labels: np.ndarray,
-    users: np.ndarray,
-    scores: np.ndarray,
-    reference: np.ndarray,
-    comparisons: int = 1,
-) -> Difference:
-    """AUC(scores) − AUC(reference), where both hold a row of scores for each seed.
+class PairedScores(NamedTuple):
+    """Two models on the R test rows of one period, with S seeds each."""
+
+    labels_R: np.ndarray
+    users_R: np.ndarray  # A user has the same value in every period.
+    scores_SR: np.ndarray
+    reference_SR: np.ndarray
+
+
+def paired_difference(periods: Sequence[PairedScores], comparisons: int = 1) -> Difference:
+    """AUC(scores) − AUC(reference), as a mean over the seeds and the periods.
 
     margin² = t²(seeds − 1) · v_seeds + t²(users − 1) · v_users. This is Banerjee's interval, which
-    keeps its level even with two seeds. v_users is DeLong's variance with each user's rows as one
-    cluster. Bonferroni's rule spreads the level over the comparisons.
+    keeps its level even with two seeds. v_users is DeLong's variance, with a user's rows of all
+    periods as one cluster. Bonferroni's rule spreads the level over the comparisons.
     """
-    _, users = np.unique(users, return_inverse=True)
-    aucs, influence = zip(
-        *(auc_influence(labels, row) for row in (*scores, *reference)), strict=True
-    )
-    seeds = len(scores)
-    by_seed = np.subtract(aucs[:seeds], aucs[seeds:])
-    by_user = np.bincount(users, np.mean(influence[:seeds], 0) - np.mean(influence[seeds:], 0))
+    differences, influences = zip(*map(_difference_and_influence, periods), strict=True)
+    _, users = np.unique(np.concatenate([p.users_R for p in periods]), return_inverse=True)
+    by_seed = np.mean(differences, 0)
+    by_user = np.bincount(users, np.concatenate(influences)) / len(periods)
+    seeds = len(by_seed)
     if seeds < 2 or len(by_user) < 2:
         return Difference(float(by_seed.mean()), math.inf, math.inf)
     variances = np.array([by_seed.var(ddof=1) / seeds, by_user.var(ddof=1) * len(by_user)])
@@ -50,6 +63,17 @@ def paired_difference(
     margin = math.sqrt(t**2 @ variances)
     detectable = margin + float(ndtri(POWER)) * math.sqrt(variances.sum())
     return Difference(float(by_seed.mean()), margin, detectable)
+
+
+def _difference_and_influence(period: PairedScores) -> tuple[np.ndarray, np.ndarray]:
+    """Each seed's difference in AUC, and how far each row moves their mean."""
+    aucs, influence = zip(
+        *(auc_influence(period.labels_R, row) for row in (*period.scores_SR, *period.reference_SR)),
+        strict=True,
+    )
+    seeds = len(period.scores_SR)
+    by_row = np.mean(influence[:seeds], 0) - np.mean(influence[seeds:], 0)
+    return np.subtract(aucs[:seeds], aucs[seeds:]), by_row
 
 
 def auc_influence(labels: np.ndarray, scores: np.ndarray) -> tuple[float, np.ndarray]:

@@ -12,17 +12,18 @@ _SPLIT_NAMES = {"valid": "Validation AUC", "test": "Test AUC"}
 
 
 def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
-    """The grid's first two keys. Validation picks among the settings that share a cell."""
-    if len(grid_keys) < 2:
+    """The first two keys that vary. Validation picks among the settings that share a cell."""
+    varying = [key for key in grid_keys if len({r.values[key] for r in findings.results}) > 1]
+    if len(varying) < 2:
         return None
-    down, across = grid_keys[:2]
+    down, across = varying[:2]
     rows, columns = (
         list(dict.fromkeys(result.values[key] for result in findings.results))
         for key in (down, across)
     )
     aucs = np.full((len(rows), len(columns)), np.nan)
     axes = new_axes(across, down)
-    for result in sorted(findings.results, key=lambda result: result.aucs("valid").mean()):
+    for result in sorted(findings.results, key=lambda result: result.selection_auc):
         cell = rows.index(result.values[down]), columns.index(result.values[across])
         aucs[cell] = result.aucs(findings.split).mean()
     # A floor under the colour range, so that noise does not look like a pattern.

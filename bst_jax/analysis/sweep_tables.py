@@ -12,7 +12,8 @@ from bst_jax.analysis.text_tables import Rows, without_empty_columns
 _CLAIM_VERDICTS = {
     "reproduced": "reproduced on this log. Every alternative is worse.",
     "contradicted": "contradicted on this log. An alternative is better.",
-    "not reproduced": "not reproduced on this log. Some alternatives are not distinguishable.",
+    "not reproduced": "not reproduced on this log. An interval rules out the claimed gap.",
+    "inconclusive": "inconclusive on this log. The intervals hold both 0 and the claimed gap.",
     "open": "open, until every group has finished and scored the same test rows.",
 }
 
@@ -21,18 +22,39 @@ def describe(values: dict) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
 
 
+def claim_verdict(experiment: ConfigDict, findings: Findings) -> str:
+    return findings.claim_verdict(experiment.paper_auc, experiment.equivalence_margin)
+
+
 def headline(experiment: ConfigDict, findings: Findings) -> str:
     if experiment.claim:
-        return f'"{experiment.claim}": {_CLAIM_VERDICTS[findings.claim_verdict()]}'
+        return f'"{experiment.claim}": {_CLAIM_VERDICTS[claim_verdict(experiment, findings)]}'
     if not findings.results:
         return "No setting has finished all its seeds."
-    best = max(findings.results, key=lambda result: result.aucs("valid").mean())
+    best = max(findings.results, key=lambda result: result.selection_auc)
     return f"Best on validation: {best.group or describe(best.values) or 'the base config'}."
+
+
+def bounds(findings: Findings) -> list[str]:
+    """What each interval rules out, as a sentence."""
+
+    def bound(difference: Difference) -> str:
+        if difference.low > 0:
+            return f"gains at least {difference.low:.4f} and at most {difference.high:.4f}"
+        if difference.high < 0:
+            return f"loses at least {-difference.high:.4f} and at most {-difference.low:.4f}"
+        return f"gains at most {difference.high:.4f} and loses at most {-difference.low:.4f}"
+
+    return [
+        f"Against {findings.reference}, {group} {bound(difference)}."
+        for group, difference in findings.differences.items()
+        if math.isfinite(difference.margin)
+    ]
 
 
 def floor(findings: Findings) -> str:
     """A score to hold every model against."""
-    aucs = {round(r.metrics[0][findings.split]["item_rate_auc"], 4) for r in findings.results}
+    aucs = {round(r.aucs(findings.split, "item_rate_auc")[0], 4) for r in findings.results}
     return (
         f" The item's click rate alone has a {findings.split} AUC of {aucs.pop():.4f}."
         if len(aucs) == 1
@@ -40,35 +62,37 @@ def floor(findings: Findings) -> str:
     )
 
 
-def method(findings: Findings) -> str:
+def method(experiment: ConfigDict, findings: Findings) -> str:
     if not findings.differences:
         return "AUCs are means over the seeds, with their standard deviation."
     return (
         "AUCs are means over the seeds, with their standard deviation. Differences in test AUC "
         f"are against {findings.reference}, paired by seed and by user. Their 95% intervals cover "
-        "both, and are corrected for the number of comparisons. A true difference of the "
-        "detectable size would be found about four times in five."
+        "both, and are corrected for the number of comparisons. A group is equivalent if its "
+        f"interval holds 0 and lies within ±{experiment.equivalence_margin:g}. A true difference "
+        "of the detectable size would be found about four times in five."
     )
 
 
 def main_rows(experiment: ConfigDict, findings: Findings) -> Rows:
     """A row for each compared group; without groups, for each setting."""
     if list(findings.chosen) == [""]:
-        ranked = sorted(findings.results, key=lambda result: -result.aucs("valid").mean())
+        ranked = sorted(findings.results, key=lambda result: -result.selection_auc)
         return setting_rows(ranked)
     rows = []
     for group, result in findings.chosen.items():
         rivals = [r.values for r in findings.results if r.group == group]
         picked = {k: v for k, v in result.values.items() if any(r[k] != v for r in rivals)}
-        row = {"Compared": group, "Picked on validation": describe(picked)} | _scores(result)
-        row |= _comparison(findings.differences.get(group))
+        row = {"Compared": group, "Picked on validation": describe(picked | result.tuned)}
+        row |= _scores(result)
+        row |= _comparison(findings.differences.get(group), experiment.equivalence_margin)
         row["Paper's AUC"] = _number(experiment.paper_auc.get(group), ".4f")
         rows.append(row | {"Paper's ms": _number(experiment.paper_ms.get(group), "g")})
     return without_empty_columns(rows)
 
 
 def setting_rows(results: list[Result]) -> Rows:
-    rows = [{key: str(value) for key, value in r.values.items()} | _scores(r) for r in results]
+    rows = [{k: str(v) for k, v in (r.values | r.tuned).items()} | _scores(r) for r in results]
     return without_empty_columns(rows)
 
 
@@ -76,19 +100,19 @@ def _scores(result: Result) -> dict[str, str]:
     return {
         "Validation AUC": _mean(result.aucs("valid")),
         "Test AUC": _mean(result.aucs("test")) if result.tested else "",
+        "Distance from even": _number(result.attention_distance, ".3f"),
         "Response, ms": _number(result.response_ms, ".1f"),
     }
 
 
-def _comparison(difference: Difference | None) -> dict[str, str]:
+def _comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:
     if difference is None:
         return dict.fromkeys(("Difference (95%)", "Verdict", "Detectable"), "")
-    mean, margin = difference.mean, difference.margin
-    bounded = math.isfinite(margin)
-    interval = f"{mean - margin:+.4f} to {mean + margin:+.4f}" if bounded else "needs more seeds"
+    bounded = math.isfinite(difference.margin)
+    interval = f"{difference.low:+.4f} to {difference.high:+.4f}" if bounded else "needs more seeds"
     return {
-        "Difference (95%)": f"{mean:+.4f} ({interval})",
-        "Verdict": difference.verdict,
+        "Difference (95%)": f"{difference.mean:+.4f} ({interval})",
+        "Verdict": difference.verdict(equivalence_margin),
         "Detectable": f"{difference.detectable:.4f}" if bounded else "none",
     }
 

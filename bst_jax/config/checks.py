@@ -27,7 +27,7 @@ _POSITIVE = """
     data.features.max_cross_rows data.shop.users data.shop.events_per_user model.num_blocks
     model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
-    model.trend_dim model.small_table_scale
+    model.trend_dim model.small_table_scale model.encoder_scale
 """.split()  # noqa: SIM905
 _BELOW_ONE = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 

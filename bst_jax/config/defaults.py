@@ -3,6 +3,8 @@
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+DEFAULT_BATCH_SIZE = 256
+
 
 def default_config() -> ConfigDict:
     config = ConfigDict()
@@ -50,6 +52,7 @@ def default_config() -> ConfigDict:
     split.valid_start = ""
     split.test_start = ""
     split.last_events = 1
+    split.period = 0
 
     features = data.features = ConfigDict()
     features.user = ()
@@ -80,7 +83,11 @@ def default_config() -> ConfigDict:
     model.dropout_rate = 0.1
     model.mlp_dropout = True
     model.position = "gap"
+    model.baseline_position = True
     model.readout = "target"
+    model.encoder_scale = 0.1
+    model.qk_norm = True
+    model.even_attention = False
     model.item_dim = 16
     model.category_dim = 16
     model.position_dim = 8
@@ -96,7 +103,8 @@ def default_config() -> ConfigDict:
     model.dtype = "float32"
 
     train = config.train = ConfigDict()
-    train.batch_size = 256
+    train.batch_size = DEFAULT_BATCH_SIZE
+    train.min_epoch_steps = 32
     train.num_epochs = 8
     train.max_steps = 0
     train.optimizer = "adam"

@@ -9,28 +9,39 @@ from bst_jax.config.files import load_file
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.errors import UserError
 
-_OWN_KEYS = ("base", "seeds", "draws", "compare", "reference")
+_OWN_KEYS = """
+    base seeds tuning_seeds periods draws compare reference equivalence_margin
+""".split()  # noqa: SIM905
+_SPACES = ("grid", "random", "tune")
 _QUICK = {"data.shop.users": 500, "data.max_history": 8, "train.num_epochs": 3}
+_TUNE = {"train.learning_rate": ("x0.5", "x1", "x2"), "train.table_l2": (0.0, 1e-4, 1e-3, 1e-2)}
 
 
 def default_experiment(form: str = "") -> ConfigDict:
-    """The `quick` form trains briefly on a small simulated shop."""
-    if form not in ("", "quick"):
+    """The `quick` form trains briefly on a small simulated shop.
+
+    The `tuned` form tunes each setting's learning rate and L2, and runs the winner on five seeds.
+    """
+    if form not in ("", "quick", "tuned"):
         raise UserError(
-            f"Unknown form {form!r} after the experiment's name. Use :quick, or none. "
+            f"Unknown form {form!r} after the experiment's name. Use :quick, :tuned, or none. "
             "A recipe goes after the base config, as in --config.base=configs/base.py:paper."
         )
     experiment = ConfigDict(convert_dict=False)  # Its dictionaries have dotted keys.
     experiment.title = "Sweep"
     experiment.base = "configs/base.py"
-    experiment.seeds = (0, 1, 2)
-    experiment.fixed = dict(_QUICK) if form else {}
+    experiment.seeds = (0, 1, 2, 3, 4) if form == "tuned" else (0, 1, 2)
+    experiment.periods = 1
+    experiment.tune = dict(_TUNE) if form == "tuned" else {}
+    experiment.tuning_seeds = (1000,)
+    experiment.fixed = dict(_QUICK) if form == "quick" else {}
     experiment.variants = {}
     experiment.grid = {}
     experiment.random = {}
     experiment.draws = 16
     experiment.compare = ""
     experiment.reference = ""
+    experiment.equivalence_margin = 0.002
     experiment.claim = ""
     experiment.paper_auc = {}
     experiment.paper_ms = {}
@@ -44,7 +55,9 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
         if key not in experiment:
             raise UserError(f"{name} is no experiment: it has the key {key}. See docs/sweeps.md.")
         experiment[key] = value
-    for key, values in (experiment.grid | experiment.random).items():
+    for key in (*experiment.fixed, *experiment.grid, *experiment.random):
+        experiment.tune.pop(key, None)
+    for key, values in (experiment.grid | experiment.random | experiment.tune).items():
         if not isinstance(values, tuple | list | range):
             raise UserError(f"{name} gives {key} the values {values!r}. Give a list, as in (4,).")
     claimed = experiment.compare, experiment.reference
@@ -52,12 +65,13 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
         kind, _, varied = key.partition(".")
         if key in _OWN_KEYS or key == "seed":
             override(experiment, "seeds" if key == "seed" else key, value)
-        elif kind in ("grid", "random"):
+        elif kind in _SPACES:
             _vary(experiment, kind, varied, value)
         elif key in experiment.grid:
             experiment.grid[key] = (value,)
         else:
             experiment.random.pop(key, None)
+            experiment.tune.pop(key, None)
             experiment.fixed[key] = value
     if (experiment.compare, experiment.reference) != claimed:
         experiment.claim = ""  # It was about another reference.
@@ -80,7 +94,18 @@ def _check(experiment: ConfigDict, name: str, overrides: Mapping[str, Any]) -> N
         raise UserError(
             f"compare is {experiment.compare}. Name a key of the grid, or use variants."
         )
-    for key in (*experiment.grid, *experiment.random, *overrides):
+    if not experiment.seeds:
+        raise UserError("seeds is empty. Give a list such as 0,1,2.")
+    if experiment.periods < 1:
+        raise UserError(f"periods is {experiment.periods}. Give 1 or more.")
+    if not experiment.equivalence_margin >= 0:
+        raise UserError(
+            "equivalence_margin must be an AUC difference of at least 0, such as 0.002."
+        )
+    tuning_seeds = set(experiment.tuning_seeds)
+    if experiment.tune and (not tuning_seeds or tuning_seeds & set(experiment.seeds)):
+        raise UserError("tuning_seeds needs one or more seeds that are not among `seeds`.")
+    for key in (*experiment.grid, *experiment.random, *experiment.tune, *overrides):
         if any(key in variant for variant in experiment.variants.values()):
             raise UserError(f"{key} tells this experiment's variants apart. Edit a copy of {name}.")
 
@@ -92,5 +117,6 @@ def _vary(experiment: ConfigDict, kind: str, key: str, values: Any) -> None:
         raise UserError(f"{kind}.{key} cannot be {values!r}. Give a list such as 1,2,3.") from None
     if not values:
         raise UserError(f"{kind}.{key} has no values. Give a list such as 1,2,3.")
-    experiment["random" if kind == "grid" else "grid"].pop(key, None)
+    for other in (other for other in _SPACES if other != kind):
+        experiment[other].pop(key, None)
     experiment[kind][key] = values

@@ -20,6 +20,8 @@ _SHIPPED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The config of `FILE.py[:RECIPE]`, with overrides such as {"model.num_blocks": 2}."""
     config = resolve(load_file(name))
+    if "train.batch_size" in (overrides or {}):  # A size that was asked for is never lowered.
+        config.train.min_epoch_steps = 0
     for key, value in (overrides or {}).items():
         override(config, key, value)
     return resolve(config)

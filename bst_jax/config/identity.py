@@ -1,5 +1,6 @@
 """What names a run or a trial, and how folders of format version 1 are recognised."""
 
+from collections.abc import Container
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -8,7 +9,21 @@ from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten, override
 
 # The keys that a folder of format version 1 lacks, each with the value that behaves as it did.
-ADDED_SINCE_V1: dict[str, Any] = {}
+ADDED_SINCE_V1: dict[str, Any] = {
+    "data.split.period": 0,
+    "model.baseline_position": True,
+    "model.encoder_scale": 1.0,
+    "model.qk_norm": False,
+    "model.even_attention": False,
+    "train.min_epoch_steps": 0,
+}
+# Those of them that a config or a recipe changes without being asked to.
+_CHANGED_BY_DEFAULT = (
+    "model.baseline_position",
+    "model.encoder_scale",
+    "model.qk_norm",
+    "train.min_epoch_steps",
+)
 
 
 def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict[str, Any]:
@@ -17,12 +32,12 @@ def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict
     return {key: value for key, value in flatten(config).items() if value != unchanged[key]}
 
 
-def with_v1_defaults(config: ConfigDict) -> ConfigDict:
-    """A copy in which each added key whose default is not version 1's has version 1's value."""
-    copy, defaults = config.copy_and_resolve_references(), flatten(default_config())
-    for key, value in ADDED_SINCE_V1.items():
-        if value != defaults[key]:
-            override(copy, key, value)
+def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDict:
+    """A copy of the config with the scales, baselines and batch size of version 1."""
+    copy = config.copy_and_resolve_references()
+    for key in _CHANGED_BY_DEFAULT:
+        if key not in keep:
+            override(copy, key, ADDED_SINCE_V1[key])
     return copy
 
 

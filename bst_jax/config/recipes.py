@@ -30,9 +30,13 @@ def _use_paper_settings(config: ConfigDict) -> None:
     model.mlp_dropout = False
     model.item_dim = model.category_dim = model.position_dim = model.user_dim = 32
     model.embed_crosses = True
+    model.baseline_position = False
+    model.encoder_scale = 0.02
+    model.qk_norm = False
 
     train = config.train
     train.batch_size = 256
+    train.min_epoch_steps = 0
     train.num_epochs = 1
     train.optimizer = "adagrad"
     train.learning_rate = 0.01
@@ -46,6 +50,9 @@ def _use_best_settings(config: ConfigDict) -> None:
     config.data.max_history = 50
     config.data.item_trends = True
     config.model.small_table_scale = 10.0
+    # The table scale already makes the tokens large enough to attend, and validates better alone.
+    config.model.encoder_scale = 1.0
+    config.model.qk_norm = False
     config.model.summary_dim = 32
     config.model.match_scale = 3.0
     config.model.product_scale = 3.0

@@ -18,16 +18,21 @@ def assign_splits(db: Connection, split: ConfigDict, time_format: str, given: bo
         _take_given_splits(db, split)
     elif split.by == "user":
         from_end = "row_number() OVER (PARTITION BY user_id ORDER BY time DESC, position DESC)"
-        index = f"greatest(2 - ({from_end} - 1) // {split.last_events}, 0)"
-        db.execute(f"CREATE TABLE split_events AS SELECT *, {index}::TINYINT AS split FROM events")
+        index = f"greatest({2 + split.period} - ({from_end} - 1) // {split.last_events}, 0)"
+        db.execute(f"""CREATE TABLE split_events AS
+            SELECT * REPLACE (split::TINYINT AS split)
+            FROM (SELECT *, {index} AS split FROM events) WHERE split <= 2""")
     else:
-        valid_start, test_start = _cuts(db, split, time_format)
+        valid_start, test_start, end = _cuts(db, split, time_format)
         index = f"(time >= {valid_start})::TINYINT + (time >= {test_start})::TINYINT"
-        db.execute(f"CREATE VIEW split_events AS SELECT *, {index} AS split FROM events")
+        kept = "" if end is None else f"WHERE time < {end}"
+        db.execute(f"CREATE VIEW split_events AS SELECT *, {index} AS split FROM events {kept}")
 
 
 def _take_given_splits(db: Connection, split: ConfigDict) -> None:
     """From the log's own column. Without validation rows, the last training rows validate."""
+    if split.period:
+        raise UserError("data.split.period must be 0, since the log brings its own splits.")
     db.execute("""CREATE TABLE split_events AS SELECT *, CASE
         WHEN lower(split_text) IN ('train', 'training') THEN 0
         WHEN lower(split_text) IN ('valid', 'validation', 'val', 'dev') THEN 1
@@ -43,9 +48,10 @@ def _take_given_splits(db: Connection, split: ConfigDict) -> None:
             LIMIT {int(train * Fraction(str(split.valid_fraction)))})""")
 
 
-def _cuts(db: Connection, split: ConfigDict, time_format: str) -> tuple[int, int]:
-    """The times at which validation and test start. Ties go to the later split."""
-    rows = "LIMIT 0" if split.valid_start and split.test_start else ""  # Fractions need all times.
+def _cuts(db: Connection, split: ConfigDict, time_format: str) -> tuple[int, int, int | None]:
+    """The times at which validation and test start, and test ends. Ties go to the later split."""
+    dates_suffice = split.valid_start and split.test_start and not split.period
+    rows = "LIMIT 0" if dates_suffice else ""
     time = np.asarray(db.execute(f"SELECT time FROM events {rows}").fetchnumpy()["time"])
 
     def cut(key: str, rows_before: Fraction) -> int:
@@ -63,4 +69,21 @@ def _cuts(db: Connection, split: ConfigDict, time_format: str) -> tuple[int, int
     valid_start = cut("valid_start", before_test - Fraction(str(split.valid_fraction)) * len(time))
     if valid_start > test_start:
         raise UserError("data.split.valid_start lies after the start of test. Move it earlier.")
-    return valid_start, test_start
+    if split.period:
+        return _earlier_cuts(np.sort(time), valid_start, test_start, split.period)
+    return valid_start, test_start, None
+
+
+def _earlier_cuts(
+    time: np.ndarray, valid_start: int, test_start: int, period: int
+) -> tuple[int, int, int]:
+    """Moves both cuts back by `period` times the number of test rows, so no two tests overlap."""
+    valid_row, test_row = time.searchsorted([valid_start, test_start])
+    length = len(time) - test_row
+    if not length or valid_row <= period * length:
+        raise UserError(
+            f"data.split.period is {period}, which leaves no rows for training or for test. Use "
+            "fewer periods, or a smaller data.split.test_fraction."
+        )
+    valid_row, test_row = valid_row - period * length, test_row - period * length
+    return int(time[valid_row]), int(time[test_row]), int(time[test_row + length])

@@ -16,18 +16,19 @@ _WHEN_AND_HOW = ("gap", "index", "action")  # No ids to compare: the target's ar
 
 def additions(
     spec: ModelSpec, rows: Lookups, tokens_BTD: jax.Array, batch: Batch
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """More inputs of the MLP, and terms whose sums go straight to the logit."""
-    length, inputs, terms = batch.mask.shape[1], [], []
+) -> tuple[dict[str, jax.Array], list[jax.Array]]:
+    """More inputs of the MLP by name, and terms whose sums go straight to the logit."""
+    length, inputs, terms = batch.mask.shape[1], {}, []
     history_BLD, target_BD = history_and_target(tokens_BTD, length)
     if spec.summary_dim:
-        inputs.append(HistorySummary(spec, name="summary")(history_BLD, target_BD, batch))
+        inputs["summary"] = HistorySummary(spec, name="summary")(history_BLD, target_BD, batch)
     if spec.match_scale:
-        inputs.append(matches(spec, rows, batch))
+        inputs["matches"] = matches(spec, rows, batch)
     if spec.product_scale:
         items = history_and_target(rows["item"], length)
-        terms.append(ItemProduct(spec, name="product")(history_BLD, *items, batch.mask))
-    return inputs + terms, terms
+        inputs["product"] = ItemProduct(spec, name="product")(history_BLD, *items, batch.mask)
+        terms.append(inputs["product"])
+    return inputs, terms
 
 
 def same_ids(spec: ModelSpec, batch: Batch) -> list[jax.Array]:
@@ -93,7 +94,7 @@ class ItemProduct(nn.Module):
     def __call__(
         self, history_BLD: jax.Array, past_BLF: jax.Array, item_BF: jax.Array, mask_BL: jax.Array
     ) -> jax.Array:
-        w_D = self.param("weight", nn.initializers.zeros, history_BLD.shape[-1:])
+        w_D = self.param("weight", nn.initializers.zeros, history_BLD.shape[-1:], jnp.float32)
         weights_BL = jnp.where(mask_BL, 1 + history_BLD @ w_D, 0)
         total_BF = (weights_BL[..., None] * past_BLF).sum(1)
         count_B1 = mask_BL.sum(1, keepdims=True)

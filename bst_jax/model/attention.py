@@ -4,24 +4,35 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bst_jax.model.layers import normalizing_gain
+
 
 class SelfAttention(nn.Module):
-    """MultiHead(S) = Concat(head_1, ..., head_H) W_O, where head = softmax(QKᵀ/√E) V."""
+    """MultiHead(S) = Concat(head_1, ..., head_H) W_O, where head = softmax(QKᵀ/√E) V.
+
+    Q and K are projections of the tokens times `qk_gain`. With `qk_norm`, they are projections
+    of RMS-normalised tokens instead. V always reads the tokens as they are.
+    `even` sets all scores to 0, which turns attention into a mean over the unmasked tokens.
+    """
 
     width: int
     num_heads: int
+    qk_gain: float = 1.0
+    qk_norm: bool = False
+    even: bool = False
 
     def setup(self) -> None:
         shape = (self.width, self.width)
         self.weights = [
-            self.param(name, nn.initializers.lecun_normal(), shape)
+            self.param(name, nn.initializers.lecun_normal(), shape, jnp.float32)
             for name in ("query", "key", "value", "output")
         ]
 
     def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> jax.Array:
         w_query, w_key, w_value, w_output = self._heads(tokens_BTD.dtype)
-        query = jnp.einsum("btd,dhe->bthe", tokens_BTD, w_query)
-        key = jnp.einsum("btd,dhe->bthe", tokens_BTD, w_key)
+        compared_BTD = tokens_BTD * self._gain(tokens_BTD)
+        query = jnp.einsum("btd,dhe->bthe", compared_BTD, w_query)
+        key = jnp.einsum("btd,dhe->bthe", compared_BTD, w_key)
         value = jnp.einsum("btd,dhe->bthe", tokens_BTD, w_value)
         scores_BHQT = jnp.einsum("bqhe,bthe->bhqt", query, key)
         attention = self._softmax(scores_BHQT, mask_BT[:, None, None])
@@ -35,9 +46,10 @@ class SelfAttention(nn.Module):
         tokens.
         """
         w_query, w_key, w_value, w_output = self._heads(tokens_BTD.dtype)
-        query = jnp.einsum("bd,dhe->bhe", tokens_BTD[:, -1], w_query)
+        gain_BT1 = self._gain(tokens_BTD)
+        query = jnp.einsum("bd,dhe->bhe", tokens_BTD[:, -1] * gain_BT1[:, -1], w_query)
         probe_BHD = jnp.einsum("bhe,dhe->bhd", query, w_key)
-        scores_BHT = jnp.einsum("bhd,btd->bht", probe_BHD, tokens_BTD)
+        scores_BHT = jnp.einsum("bhd,btd->bht", probe_BHD, tokens_BTD) * gain_BT1.mT
         attention = self._softmax(scores_BHT, mask_BT[:, None])
         mixed_BHD = jnp.einsum("bht,btd->bhd", attention, tokens_BTD)
         heads = jnp.einsum("bhd,dhe->bhe", mixed_BHD, w_value)
@@ -50,11 +62,20 @@ class SelfAttention(nn.Module):
         *weights, w_output = self._heads(target_BD.dtype)
         query, own_key, own_value = (jnp.einsum("bd,dhe->bhe", target_BD, w) for w in weights)
         key, value = (jnp.einsum("ld,dhe->lhe", history_LD, w) for w in weights[1:])
+        own_gain_B11 = self._gain(target_BD)[..., None]
+        query, own_key = query * own_gain_B11, own_key * own_gain_B11
+        key *= self._gain(history_LD)[..., None]
         past_BHL = jnp.einsum("bhe,lhe->bhl", query, key)
         own_BH1 = (query * own_key).sum(-1, keepdims=True)
         attention = self._softmax(jnp.concatenate([past_BHL, own_BH1], -1), mask_T)
         heads = jnp.einsum("bhl,lhe->bhe", attention[..., :-1], value)
         return jnp.einsum("bhe,hed->bd", heads + attention[..., -1:] * own_value, w_output)
+
+    def _gain(self, tokens: jax.Array) -> jax.Array:
+        """The factor of each token in Q and K, with a last axis of length 1."""
+        if self.qk_norm:
+            return normalizing_gain(tokens)
+        return jnp.full_like(tokens[..., :1], self.qk_gain)
 
     def _heads(self, dtype: jnp.dtype) -> list[jax.Array]:
         """W_Q/√E, W_K and W_V as [D, H, E], and W_O as [H, E, D]."""
@@ -64,8 +85,9 @@ class SelfAttention(nn.Module):
         return [w.astype(dtype) for w in (*split, output.reshape(-1, head_dim, self.width))]
 
     def _softmax(self, scores: jax.Array, mask: jax.Array) -> jax.Array:
+        scores = jnp.zeros_like(scores) if self.even else scores
         # The target is never masked, so no row is all −∞.
         attention = jax.nn.softmax(jnp.where(mask, scores.astype(jnp.float32), -jnp.inf))
         target_BHT = attention[:, :, -1] if attention.ndim == 4 else attention
-        self.sow("intermediates", "attention", target_BHT)  # Kept only when a score is explained.
+        self.sow("intermediates", "attention", target_BHT)  # Kept only where it is asked for.
         return attention.astype(scores.dtype)

@@ -11,7 +11,6 @@ from bst_jax.batch import Batch
 from bst_jax.model import embedding
 from bst_jax.model.additions import additions
 from bst_jax.model.encoders import encoder_class
-from bst_jax.model.hashing import random_key
 from bst_jax.model.layers import MLP
 from bst_jax.model.shared_history import encode_targets
 from bst_jax.model.spec import ModelSpec
@@ -36,9 +35,12 @@ class Network(nn.Module):
             encoded_BF = encode_targets(encoder, tokens_BTD[0], mask_BT[0])
         others = embedding.pooled(spec.other_tables, rows, batch)
         added, added_to_logit = additions(spec, rows, tokens_BTD, batch)
+        names = [table.name for table in spec.other_tables]
+        inputs = {"encoder": encoded_BF} | dict(zip(names, others, strict=True)) | added
+        self.sow("intermediates", "mlp_inputs", inputs)
 
         mlp = MLP(spec.mlp_dims, spec.dropout_rate if spec.mlp_dropout else 0.0, name="mlp")
-        deep_B = mlp(jnp.concatenate([encoded_BF, *others, *added], -1).astype(spec.dtype), train)
+        deep_B = mlp(jnp.concatenate([*inputs.values()], -1).astype(spec.dtype), train)
         wide = embedding.pooled(spec.wide_tables, rows, batch)
         return deep_B + sum(term_BF.sum(1) for term_BF in (*wide, *added_to_logit))
 
@@ -61,7 +63,7 @@ def fields_read(spec: ModelSpec, batch: Batch) -> Batch:
 
 
 def parameter_shapes(spec: ModelSpec, batch: Batch) -> Any:
-    return jax.eval_shape(lambda: ClickModel(spec).init(random_key(0), batch))["params"]
+    return jax.eval_shape(lambda: ClickModel(spec).init(jax.random.key(0), batch))["params"]
 
 
 def last_attention(spec: ModelSpec, sown: Any) -> jax.Array:

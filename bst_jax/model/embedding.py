@@ -30,7 +30,7 @@ class Embeddings(nn.Module):
         rows = {}
         for table in self.tables:
             init = nn.initializers.normal(table.init_deviation)
-            weights = self.param(table.name, init, (table.rows, table.width))
+            weights = self.param(table.name, init, (table.rows, table.width), jnp.float32)
             rows[table.name] = weights[ids[table.name]]
         return rows
 

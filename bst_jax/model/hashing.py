@@ -1,4 +1,4 @@
-"""A random generator that hashes a counter. It runs and compiles far faster than Threefry."""
+"""The random generator of dropout's masks. It hashes a counter, which is faster than Threefry."""
 
 import math
 
@@ -25,16 +25,22 @@ def _fold_in(key: jax.Array, data: jax.Array | int) -> jax.Array:
     return _hash(key[::-1], jnp.asarray(data).astype(jnp.uint32) ^ salts)
 
 
+def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    if width == 64:
+        return jax.lax.bitcast_convert_type(_hash(key, _counters((*shape, 2))), jnp.uint64)
+    return _hash(key, _counters(shape)).astype(f"uint{width}")
+
+
 _GENERATOR = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: _fold_in(jnp.array([0x243F6A88, 0x13198A2E], jnp.uint32), seed),
     split=lambda key, shape: _hash(~key, _counters((*shape, 2))),
-    random_bits=lambda key, width, shape: _hash(key, _counters(shape)).astype(f"uint{width}"),
+    random_bits=_random_bits,
     fold_in=_fold_in,
     name="counter_hash",
     tag="hash",
 )
 
 
-def random_key(seed: int | jax.Array) -> jax.Array:
+def dropout_key(seed: int | jax.Array) -> jax.Array:
     return jax.random.key(seed, impl=_GENERATOR)

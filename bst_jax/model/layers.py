@@ -1,9 +1,17 @@
-"""Dropout and the MLP."""
+"""Dropout, normalisation and the MLP."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+NORMALIZED_SIZE = 0.5  # Attention scores then start with a deviation of about 0.25.
+
+
+def normalizing_gain(tokens: jax.Array) -> jax.Array:
+    """The factor that gives each token a root mean square of NORMALIZED_SIZE; shape [..., 1]."""
+    mean_square = jnp.square(tokens.astype(jnp.float32)).mean(-1, keepdims=True)
+    return (NORMALIZED_SIZE * jax.lax.rsqrt(mean_square + 1e-12)).astype(tokens.dtype)
 
 
 def keep_mask(key: jax.Array, shape: tuple[int, ...], rate: float) -> jax.Array:

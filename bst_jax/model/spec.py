@@ -26,6 +26,9 @@ class ModelSpec:
     num_heads: int = 8
     ffn_dim: int = 0  # 0: the token's width
     readout: str = "target"
+    encoder_scale: float = 1.0  # the size of an embedding, where the encoder's values have size 1
+    qk_norm: bool = False
+    even_attention: bool = False
     mlp_dims: tuple[int, ...] = (1024, 512, 256)
     dropout_rate: float = 0.2
     mlp_dropout: bool = False

@@ -13,50 +13,74 @@ from ml_collections import ConfigDict
 from bst_jax import files
 from bst_jax.analysis import pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.analysis.findings import Findings, Result, find
+from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trials import Setting, Trial
 
 _SPLIT_METRICS = ("auc", "gauc", "logloss", "calibration", "rows")
 _RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
+_SIMULATED_LAYOUTS = ("shop", "control")
 
 
 def write_results(experiment: ConfigDict, settings: list[Setting], workdir: Path) -> str:
     """Returns a summary for the terminal. Shards take turns, so the last one sees every trial."""
     with FileLock(workdir / ".results.lock"):
-        trials = [_trial_row(setting, trial) for setting in settings for trial in setting.trials]
-        results = [_result(s) for s in settings if all(trial.finished for trial in s.trials)]
+        results = [_result(s, experiment.periods) for s in settings if s.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]
         findings = find(results, groups, reference, complete=len(results) == len(settings))
+        trials = [_trial_row(s, s.tuned, trial) for s in settings for trial in s.trials]
+        tuning = [
+            _trial_row(s, c.values, t) for s in settings for c in s.candidates for t in c.trials
+        ]
+        _write_csv(workdir / "results.csv", trials)
+        _write_csv(workdir / "tuning.csv", tuning)
+        warnings = cautions(experiment, settings, findings, workdir)
+        _write_verdicts(workdir / "verdicts.json", experiment, findings, warnings)
+
         text = {
             "title": f"{experiment.title}: {Path(experiment.base).name}",
             "headline": sweep_tables.headline(experiment, findings),
-            "scope": _scope(settings, trials) + sweep_tables.floor(findings),
-            "method": sweep_tables.method(findings),
+            "scope": _scope(experiment, settings) + sweep_tables.floor(findings),
+            "method": sweep_tables.method(experiment, findings),
         }
-        rows = sweep_tables.main_rows(experiment, findings)
-        _write_csv(workdir / "results.csv", trials)
-        _write_verdicts(workdir / "verdicts.json", experiment, findings)
+        rows, bounds = sweep_tables.main_rows(experiment, findings), sweep_tables.bounds(findings)
+        notes = ["\n".join(f"- {bound}" for bound in bounds), *(f"Warning: {w}" for w in warnings)]
         table, latex = (text_tables.markdown(rows), text_tables.latex(rows)) if rows else ("", "")
-        parts = (f"# {text['title']}", text["headline"], text["scope"], table, text["method"])
-        files.write_text(workdir / "results.md", "\n\n".join(parts) + "\n")
+        parts = (
+            f"# {text['title']}",
+            text["headline"],
+            text["scope"],
+            table,
+            *notes,
+            text["method"],
+        )
+        files.write_text(workdir / "results.md", _paragraphs(*parts) + "\n")
         files.write_text(workdir / "results.tex", latex + "\n")
-        failed = [{"Trial": t["folder"], "Cause": t["error"]} for t in trials if t["error"]]
+        failed = [
+            {"Trial": t["folder"], "Cause": t["error"]} for t in tuning + trials if t["error"]
+        ]
         others = sweep_tables.setting_rows(results) if len(results) > len(rows) else []
         report = pages.render(
             "sweep.html",
             **text,
             rows=rows,
+            bounds=bounds,
+            warnings=warnings,
             figures=_write_figures(workdir / "figures", experiment, findings),
             tables={"Failed trials": failed, "All settings": others},
         )
         files.write_text(workdir / "report.html", report)
-    return "\n\n".join([text["scope"], text_tables.plain(rows) if rows else "", text["headline"]])
+    table = text_tables.plain(rows) if rows else ""
+    return _paragraphs(text["scope"], table, *notes, text["headline"])
 
 
-def _trial_row(setting: Setting, trial: Trial) -> dict[str, Any]:
-    metrics = files.read_json(trial.folder / "metrics.json") if trial.finished else {}
-    failed = not metrics and trial.failure_file.exists()
-    row = setting.values | {"seed": trial.config.seed}
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _trial_row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any]:
+    metrics, failed = trial.metrics(), trial.failed
+    row = setting.values | tuned | {"seed": trial.config.seed}
     for name in _SPLIT_METRICS:
         row |= {f"{split}_{name}": metrics.get(split, {}).get(name) for split in ("valid", "test")}
     row |= {name: metrics.get(name) for name in _RUN_METRICS}
@@ -66,13 +90,19 @@ def _trial_row(setting: Setting, trial: Trial) -> dict[str, Any]:
         "status": "finished" if metrics else "failed" if failed else "missing",
         "error": trial.failure_file.read_text(encoding="utf-8").splitlines()[0] if failed else "",
         "folder": f"trials/{trial.folder.name}",
+        "period": trial.config.data.split.period,
+        "attention_distance": metrics.get("diagnostics", {}).get("attention_distance"),
     }
 
 
-def _result(setting: Setting) -> Result:
-    metrics = [files.read_json(trial.folder / "metrics.json") for trial in setting.trials]
-    predictions = [trial.folder / "predictions.parquet" for trial in setting.trials]
-    return Result(setting.group, setting.values, metrics, predictions, _response_ms(setting))
+def _result(setting: Setting, periods: int) -> Result:
+    seeds = len(setting.trials) // periods
+    by_period = [setting.trials[at : at + seeds] for at in range(0, len(setting.trials), seeds)]
+    metrics = [[trial.metrics() for trial in trials] for trials in by_period]
+    predictions = [[t.folder / "predictions.parquet" for t in trials] for trials in by_period]
+    return Result(
+        setting.group, setting.values, metrics, predictions, _response_ms(setting), setting.tuned
+    )
 
 
 def _response_ms(setting: Setting) -> float | None:
@@ -80,17 +110,31 @@ def _response_ms(setting: Setting) -> float | None:
     return files.read_json(path)["response_ms"] if path.exists() else None
 
 
-def _scope(settings: list[Setting], trials: list[dict]) -> str:
-    statuses, first = [row["status"] for row in trials], settings[0].trials
-    failed = f", {statuses.count('failed')} failed" * ("failed" in statuses)
-    simulated = " The data is simulated, and proves nothing about the paper."
-    return (
-        f"{statuses.count('finished')} of {len(trials)} trials finished{failed}; {len(first)} "
-        f"seed(s) a setting.{simulated * (first[0].config.data.layout == 'shop')}"
-    )
+def _scope(experiment: ConfigDict, settings: list[Setting]) -> str:
+    tuning = [trial for setting in settings for trial in setting.tuning_trials]
+    trials = [trial for setting in settings for trial in setting.trials]
+    seeds = len(set(experiment.seeds))
+    planned = len(settings) * seeds * experiment.periods
+    scope = f"{_progress(trials, planned)}; {seeds} seed(s) a setting"
+    scope += f", in each of {experiment.periods} test periods." if experiment.periods > 1 else "."
+    if tuning:
+        scope += (
+            f" Each setting is the best of {len(settings[0].candidates)} on validation, tuned with "
+            f"other seeds ({_progress(tuning, len(tuning))})."
+        )
+    if (trials + tuning)[0].config.data.layout in _SIMULATED_LAYOUTS:
+        scope += " The data is simulated, and proves nothing about the paper."
+    return scope
+
+
+def _progress(trials: list[Trial], planned: int) -> str:
+    finished, failed = sum(t.finished for t in trials), sum(t.failed for t in trials)
+    return f"{finished} of {planned} trials finished" + f", {failed} failed" * bool(failed)
 
 
 def _write_csv(path: Path, rows: list[dict]) -> None:
+    if not rows:
+        return path.unlink(missing_ok=True)
     text = io.StringIO()
     writer = csv.DictWriter(text, rows[0], lineterminator="\n")
     writer.writeheader()
@@ -98,17 +142,23 @@ def _write_csv(path: Path, rows: list[dict]) -> None:
     files.write_text(path, text.getvalue())
 
 
-def _write_verdicts(path: Path, experiment: ConfigDict, findings: Findings) -> None:
+def _write_verdicts(
+    path: Path, experiment: ConfigDict, findings: Findings, warnings: list[str]
+) -> None:
     differences = {
         group: {key: x if math.isfinite(x) else None for key, x in asdict(difference).items()}
-        | {"verdict": difference.verdict}
+        | {"verdict": difference.verdict(experiment.equivalence_margin)}
         for group, difference in findings.differences.items()
     }
     verdicts = {
-        "claim": findings.claim_verdict() if experiment.claim else None,
+        "claim": sweep_tables.claim_verdict(experiment, findings) if experiment.claim else None,
         "reference": findings.reference,
-        "chosen": {group: result.values for group, result in findings.chosen.items()},
+        "chosen": {
+            group: result.values | result.tuned for group, result in findings.chosen.items()
+        },
         "differences": differences,
+        "equivalence_margin": experiment.equivalence_margin,
+        "warnings": warnings,
     }
     files.write_json(path, verdicts)
 

@@ -11,27 +11,29 @@ from tqdm import tqdm
 from bst_jax import files
 from bst_jax.errors import UserError
 from bst_jax.run import train_and_evaluate
-from bst_jax.run_folder import FolderInUse, check_version
-from bst_jax.sweeps.trials import Trial
-
-FORMAT_VERSION = 1
-OUTPUTS = ("results.csv", "results.md", "results.tex", "report.html", "verdicts.json", "figures")
+from bst_jax.run_folder import FolderInUse
+from bst_jax.sweeps.folder import claim
+from bst_jax.sweeps.trials import Setting, Trial, plan, shard_of
 
 
-def claim(workdir: Path, experiment: ConfigDict) -> None:
-    stamp = workdir / "sweep.json"
-    if stamp.exists():
-        check_version(stamp, FORMAT_VERSION)
-    elif taken := [name for name in OUTPUTS if (workdir / name).exists()]:
-        raise UserError(f"{workdir} is no sweep's folder, yet has {taken[0]}. Give another one.")
-    workdir.mkdir(parents=True, exist_ok=True)
-    files.write_json(stamp, {"format_version": FORMAT_VERSION, "experiment": dict(experiment)})
+def run_shard(experiment: ConfigDict, workdir: Path, shard: str) -> tuple[list[Setting], int]:
+    """Runs the tuning stage, if any, and then its winners. Also returns how many trials failed."""
+    settings = plan(experiment, workdir)
+    trials = shard_of(settings, shard)
+    claim(workdir, experiment)
+    if not experiment.tune:
+        return settings, run_missing(trials)
+    tuning = {trial.folder for setting in settings for trial in setting.tuning_trials}
+    failures = run_missing([trial for trial in trials if trial.folder in tuning], "tuning trials")
+    winners = shard_of(plan(experiment, workdir), shard)
+    failures += run_missing([trial for trial in winners if trial.folder not in tuning])
+    return plan(experiment, workdir), failures  # Other shards may have found winners meanwhile.
 
 
-def run_missing(trials: list[Trial]) -> int:
+def run_missing(trials: list[Trial], kind: str = "trials") -> int:
     """Runs them in this process, which keeps compiled steps. Returns how many failed."""
     missing = [trial for trial in trials if not trial.finished]
-    print(f"{len(trials) - len(missing)} of {len(trials)} trials are finished.", file=sys.stderr)
+    print(f"{len(trials) - len(missing)} of {len(trials)} {kind} are finished.", file=sys.stderr)
     logging.getLogger("bst_jax").setLevel(logging.WARNING)  # One line a trial is enough.
     failures = 0
     for trial in tqdm(missing, unit="trial", disable=None, leave=False, smoothing=0):

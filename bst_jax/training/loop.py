@@ -69,7 +69,7 @@ class Loop:
     def run(self) -> None:
         history, last_step = self.history, self._schedule.last_step
         board = self._workdir / "tensorboard" if hosts.is_lead() else None
-        with Monitor(board, history.step, last_step, self._train.batch_size) as monitor:
+        with Monitor(board, history.step, last_step, self._trainer.stream.batch_size) as monitor:
             with self._signals:
                 while history.step < last_step and not history.stalled(self._train.patience):
                     self.advance(monitor)

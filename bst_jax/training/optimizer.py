@@ -39,7 +39,7 @@ class Optimizer:
         value = jax.tree.map(lambda w, s: w - self.learning_rate * s, weights.value, scaled)
         if weights.average is None:
             return Weights(value, moments, None)
-        decay = jnp.minimum(self.average_decay, (1 + step) / (10 + step))
+        decay = jnp.minimum(self.average_decay, (1 + step) / (10 + step)).astype(jnp.float32)
         return Weights(value, moments, optax.incremental_update(value, weights.average, 1 - decay))
 
     def update_rows(self, rows: Weights, gradient: jax.Array, step: jax.Array) -> Weights:

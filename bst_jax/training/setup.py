@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from bst_jax.config.defaults import DEFAULT_BATCH_SIZE
 from bst_jax.data.batches import Batcher
 from bst_jax.errors import UserError
 from bst_jax.model.spec import ModelSpec, Table
@@ -10,13 +11,24 @@ from bst_jax.training.step import Steps
 
 WIDE_MODELS = ("wdl", "wdl_seq")
 SMALL_TABLE_ROWS = 128
+BASELINES = (*WIDE_MODELS, "din")
+MIN_BATCH_SIZE = 16
 
 
-def make_steps(config: ConfigDict, batcher: Batcher) -> Steps:
+def batch_size_for(train: ConfigDict, rows: int) -> int:
+    """Halves the default batch size on a small log, which would otherwise get a few steps only."""
+    size = train.batch_size
+    if size == DEFAULT_BATCH_SIZE:
+        while size > MIN_BATCH_SIZE and rows < size * train.min_epoch_steps:
+            size //= 2
+    return size
+
+
+def make_steps(config: ConfigDict, batcher: Batcher, batch_size: int) -> Steps:
     train, spec = config.train, model_spec(config.model, batcher)
     accumulator = train.adagrad_accumulator
     if accumulator is None:
-        accumulator = 0.1 / train.batch_size**2  # 0.1 on a summed loss; ours is a mean.
+        accumulator = 0.1 / batch_size**2  # 0.1 on a summed loss; ours is a mean.
     optimizer = Optimizer(
         train.optimizer, train.learning_rate, accumulator, train.table_l2, train.average_decay
     )
@@ -30,7 +42,8 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
     widths = {f.field: f.width or model.feature_dim for f in declared}
 
     token = {"item": model.item_dim, "category": model.category_dim * store.has("category")}
-    if reads_history and model.position in ("gap", "index"):
+    has_position = reads_history and (model.baseline_position or model.name not in BASELINES)
+    if has_position and model.position in ("gap", "index"):
         token["index" if batcher.ready_made else model.position] = model.position_dim
     if reads_history and "action" in batcher.token_fields:
         token["action"] = model.action_dim
@@ -65,11 +78,14 @@ def model_spec(model: ConfigDict, batcher: Batcher) -> ModelSpec:
         # Crosses start at zero, so that combinations which training never saw score alike.
         other_tables=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
         wide_tables=tables(dict.fromkeys(wide, 1), "wide_", deviation=0.0),
-        sinusoid_dim=model.position_dim if reads_history and model.position == "sinusoid" else 0,
+        sinusoid_dim=model.position_dim if has_position and model.position == "sinusoid" else 0,
         num_blocks=model.num_blocks,
         num_heads=model.num_heads,
         ffn_dim=model.ffn_dim,
         readout=model.readout,
+        encoder_scale=model.encoder_scale,
+        qk_norm=model.qk_norm,
+        even_attention=model.even_attention,
         mlp_dims=model.mlp_dims,
         dropout_rate=model.dropout_rate,
         mlp_dropout=model.mlp_dropout,

@@ -11,7 +11,7 @@ from jax import lax
 from bst_jax.batch import Batch
 from bst_jax.model.click_model import ClickModel, Network, cross_entropy, last_attention
 from bst_jax.model.embedding import Lookups, table_ids
-from bst_jax.model.hashing import random_key
+from bst_jax.model.hashing import dropout_key
 from bst_jax.model.spec import ModelSpec
 from bst_jax.training import tables
 from bst_jax.training.devices import AXIS
@@ -44,6 +44,12 @@ class Outcome(NamedTuple):
     wish: Any  # the highest of all hosts'
 
 
+class Scored(NamedTuple):
+    logits_B: Any
+    attention_BHT: Any  # from the target in the last block; None for an encoder without attention
+    mean_squares: Any  # [B] for each input of the MLP, by name
+
+
 @dataclass(frozen=True)
 class Steps:
     spec: ModelSpec
@@ -52,14 +58,14 @@ class Steps:
     large_tables: frozenset[str]
 
     def init(self, seed: jax.Array, batch: Batch) -> State:
-        params = ClickModel(self.spec).init(random_key(seed), batch)["params"]
+        params = ClickModel(self.spec).init(jax.random.key(seed), batch)["params"]
         rows = {name: self.optimizer.init(table) for name, table in params["tables"].items()}
         return State(jnp.int32(0), self.optimizer.init(params["network"]), rows)
 
     def train(
         self, state: State, batch: Batch, labels: jax.Array, seed: jax.Array
     ) -> tuple[State, jax.Array]:
-        key = jax.random.fold_in(random_key(seed), state.step)
+        key = jax.random.fold_in(dropout_key(seed), state.step)
         key = jax.random.fold_in(key, lax.axis_index(AXIS))
         ids = table_ids(self.spec, batch)
         rows = self._read({name: table.value for name, table in state.tables.items()}, ids)
@@ -97,21 +103,23 @@ class Steps:
         def one(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             batch = jax.tree.map(lambda x: x[i], batches)
             state, loss = self.train(carry[0], batch, labels[i], order.seed)
-            return state, carry[1] + loss
+            return state, carry[1] + loss.astype(jnp.float32)
 
         state, total = lax.fori_loop(0, order.count, one, (state, jnp.float32(0)))
         return state, Outcome(total / order.count, lax.pmax(order.wish, AXIS))
 
-    def score(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-        """The logits of all devices' shares and, for BST, the mean of its heads' attention."""
+    def score(self, params: Params, batch: Batch) -> Scored:
+        """Returns the rows of all devices."""
         rows = self._read(params["tables"], table_ids(self.spec, batch))
         logits, sown = Network(self.spec.for_scoring()).apply(
             {"params": params["network"]}, rows, batch, mutable=["intermediates"]
         )
-        attention_BT = None
+        (inputs,) = sown["intermediates"]["mlp_inputs"]
+        attention_BHT = None
         if self.spec.name == "bst":
-            attention_BT = last_attention(self.spec, sown["intermediates"]).mean(1)
-        return lax.all_gather((logits, attention_BT), AXIS, tiled=True)
+            attention_BHT = last_attention(self.spec, sown["intermediates"])
+        squares = {name: jnp.square(input_BF).mean(1) for name, input_BF in inputs.items()}
+        return lax.all_gather(Scored(logits, attention_BHT, squares), AXIS, tiled=True)
 
     def _read(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:
         large = self.large_tables

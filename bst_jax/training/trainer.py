@@ -1,5 +1,6 @@
 """Feeding the compiled steps from the store."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +15,8 @@ from bst_jax.data.store import EventStore
 from bst_jax.data.stream import TrainingStream
 from bst_jax.model.click_model import fields_read
 from bst_jax.training import devices
-from bst_jax.training.setup import make_steps
-from bst_jax.training.step import Order, Outcome, Params, State, Steps
+from bst_jax.training.setup import batch_size_for, make_steps
+from bst_jax.training.step import Order, Outcome, Params, Scored, State, Steps
 
 SCORING_BATCHES = 2  # Training batches' worth of rows in one scoring call.
 
@@ -34,12 +35,13 @@ class Trainer:
         train = config.train
         self.splits = {n: Split(store, n, config.data.num_negatives) for n in store.facts["splits"]}
         self.batcher = Batcher(store, config.data)
+        batch_size = batch_size_for(train, len(self.splits["train"]))
         self.stream = TrainingStream(
-            self.splits["train"], self.batcher, train.batch_size, train.id_dropout_rate, config.seed
+            self.splits["train"], self.batcher, batch_size, train.id_dropout_rate, config.seed
         )
-        self.steps = make_steps(config, self.batcher)
+        self.steps = make_steps(config, self.batcher, batch_size)
         self.steps_per_dispatch: int = train.steps_per_dispatch
-        self._share = devices.host_share(train.batch_size)
+        self._share = devices.host_share(batch_size)
         self._train, self._score = _compiled(self.steps)
         self._seed = np.uint32(config.seed)
         self._sample = self.stream.batches(0, 1, slice(1))[0]
@@ -77,13 +79,15 @@ class Trainer:
 
     def score(self, params: Params, split: Split) -> np.ndarray:
         """The logit of every example of a split, in order."""
-        return self._scored(params, split, np.arange(len(split)), output=0)
+        return self._scored(params, split, np.arange(len(split)), lambda scored: scored.logits_B)
 
-    def attention(self, params: Params, split: Split, numbers: np.ndarray) -> np.ndarray:
-        """BST's attention_BT for these examples of a split."""
-        return self._scored(params, split, numbers, output=1)
+    def inspect(self, params: Params, split: Split, numbers: np.ndarray) -> Scored:
+        """The logits of these examples of a split, and what the model computed on the way."""
+        return self._scored(params, split, numbers, lambda scored: scored)
 
-    def _scored(self, params: Params, split: Split, numbers: np.ndarray, output: int) -> np.ndarray:
+    def _scored(
+        self, params: Params, split: Split, numbers: np.ndarray, keep: Callable[[Scored], Any]
+    ) -> Any:
         size = SCORING_BATCHES * self.stream.batch_size
         places = np.arange(size)[devices.host_share(size)]
         done, pending = [], []
@@ -94,10 +98,11 @@ class Trainer:
                 lambda x: x.reshape(jax.local_device_count(), -1, x.shape[1]),
                 fields_read(self.steps.spec, batch),
             )
-            pending.append(self._score(params, batch)[output])
+            pending.append(keep(self._score(params, batch)))
             if len(pending) > 1:
-                done.append(devices.first_copy(pending.pop(0)))
-        return np.concatenate([*done, devices.first_copy(pending[0])])[: len(numbers)]
+                done.append(jax.tree.map(devices.first_copy, pending.pop(0)))
+        done.append(jax.tree.map(devices.first_copy, pending[0]))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(numbers)], *done)
 
 
 # The next step takes over the state's buffers, so what is kept has to be a copy.

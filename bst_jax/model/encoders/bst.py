@@ -18,10 +18,13 @@ class Block(nn.Module):
     """
 
     spec: ModelSpec
+    input_size: float = 1.0
 
     def setup(self) -> None:
         spec = self.spec
-        self.attention = SelfAttention(spec.token_dim, spec.num_heads)
+        self.attention = SelfAttention(
+            spec.token_dim, spec.num_heads, 1 / self.input_size, spec.qk_norm, spec.even_attention
+        )
         self.attention_norm = nn.LayerNorm(dtype=spec.dtype)
         self.ffn_in = nn.Dense(spec.ffn_dim or spec.token_dim, dtype=spec.dtype)
         self.ffn_out = nn.Dense(spec.token_dim, dtype=spec.dtype)
@@ -52,12 +55,22 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Embeddings are small and LayerNorm's output has size 1, so the encoder converts both ways.
+
+    The first block's Q and K read the tokens divided by `encoder_scale`, or the scores would stay
+    near 0. The output is multiplied by it, or it would drown the MLP's other inputs.
+    """
+
     spec: ModelSpec
 
     def setup(self) -> None:
-        self.block = [Block(self.spec) for _ in range(self.spec.num_blocks)]
+        sizes = [self.spec.encoder_scale] + [1.0] * (self.spec.num_blocks - 1)
+        self.block = [Block(self.spec, size) for size in sizes]
 
     def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+        return self.spec.encoder_scale * self._read_out(tokens_BTD, mask_BT, train)
+
+    def _read_out(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
         *earlier, last = self.block
         for block in earlier:
             tokens_BTD = block(tokens_BTD, mask_BT, train)
@@ -77,4 +90,4 @@ class Encoder(nn.Module):
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
     ) -> jax.Array:
         """`__call__` for many targets of one history."""
-        return self.block[0].shared_history(history_LD, target_BD, mask_T)
+        return self.spec.encoder_scale * self.block[0].shared_history(history_LD, target_BD, mask_T)

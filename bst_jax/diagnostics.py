@@ -1,0 +1,77 @@
+"""Looking inside a trained model: does it attend, and does one input of the MLP drown the rest?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bst_jax.data.batches import Batcher
+from bst_jax.training.step import Params
+from bst_jax.training.trainer import Trainer
+
+SAMPLE_ROWS = 20_000
+EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    metrics: dict
+    # Past events' gaps in seconds, and their attention as a multiple of an even share.
+    attention_by_gap: tuple[np.ndarray, np.ndarray] | None
+
+
+def diagnose(trainer: Trainer, params: Params, data: ConfigDict) -> Diagnostics:
+    """Reads up to SAMPLE_ROWS evenly spaced validation rows."""
+    split, batcher = trainer.splits["valid"], trainer.batcher
+    numbers = np.linspace(0, len(split) - 1, min(len(split), SAMPLE_ROWS)).round().astype(np.int64)
+    scored = trainer.inspect(params, split, numbers)
+    names = _declared_names(batcher, data)
+    sizes = {
+        names.get(name, name): float(np.sqrt(squares.mean()))
+        for name, squares in scored.mean_squares.items()
+    }
+    distance = by_gap = None
+    if scored.attention_BHT is not None:
+        _, mask_BL, gaps_BL = batcher.past_of(split.take(numbers).rows)
+        distance = distance_from_even(scored.attention_BHT, mask_BL)
+        if mask_BL.any() and not batcher.ready_made:
+            relative_BL = scored.attention_BHT.mean(1)[:, :-1] * (mask_BL.sum(1, keepdims=True) + 1)
+            by_gap = gaps_BL[mask_BL] / 1e6, relative_BL[mask_BL]
+    return Diagnostics({"attention_distance": distance, "mlp_input_sizes": sizes}, by_gap)
+
+
+def distance_from_even(attention_BHT: np.ndarray, mask_BL: np.ndarray) -> float:
+    """The total-variation distance from equal weights, as a mean over heads and rows."""
+    mask_B1T = np.pad(mask_BL, ((0, 0), (0, 1)), constant_values=True)[:, None]
+    even_B1T = mask_B1T / mask_B1T.sum(2, keepdims=True)
+    return float(np.abs(attention_BHT - even_B1T).sum(2).mean() / 2)
+
+
+def model_warnings(metrics: dict, config: ConfigDict) -> list[str]:
+    """What a run's metrics show to be wrong with its model."""
+    warnings = []
+    distance = metrics.get("diagnostics", {}).get("attention_distance")
+    if distance is not None and distance < EVEN_DISTANCE and not config.model.even_attention:
+        warnings.append(
+            f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
+            "history. Check that the histories are not empty, and set model.qk_norm=True or lower "
+            "model.encoder_scale."
+        )
+    beaten = [
+        f"{split} AUC {scores['auc']:.4f} against {scores['item_rate_auc']:.4f}"
+        for split in ("valid", "test")
+        if (scores := metrics.get(split)) and scores["auc"] <= scores["item_rate_auc"]
+    ]
+    if beaten:
+        warnings.append(
+            f"The model is no better than the item's click rate ({'; '.join(beaten)}). It may "
+            "need more training or another train.learning_rate, or the log holds little else."
+        )
+    return warnings
+
+
+def _declared_names(batcher: Batcher, data: ConfigDict) -> dict[str, str]:
+    """The user's own name for each feature and cross, by its field."""
+    crosses = zip(batcher.crosses, data.features.crosses, strict=True)
+    names = {cross.field: f"cross {declared}" for cross, declared in crosses}
+    return names | {f.field: f"{f.scope} feature {f.column}" for f in batcher.store.features}

@@ -1,0 +1,56 @@
+"""Reasons to doubt a sweep's results."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bst_jax.analysis.findings import Findings
+from bst_jax.analysis.sweep_tables import describe
+from bst_jax.provenance import code_digest
+from bst_jax.sweeps import folder
+from bst_jax.sweeps.trials import Setting
+
+
+def cautions(
+    experiment: ConfigDict, settings: list[Setting], findings: Findings, workdir: Path
+) -> list[str]:
+    found = []
+    if edges := list(_winners_at_an_edge(experiment, settings, findings)):
+        found.append(
+            "A winner lies at the edge of its grid, so a better value may lie beyond it: "
+            f"{'; '.join(edges)}."
+        )
+    trials = [t for s in settings for t in (*s.tuning_trials, *s.trials) if t.finished]
+    if stale := sum(trial.metrics().get("code") != code_digest() for trial in trials):
+        found.append(
+            f"{stale} of the {len(trials)} finished trials were made by other code. If the change "
+            "could move a score, run the sweep again in a new folder."
+        )
+    if folder.version(workdir) == 1:
+        found.append(
+            "An earlier release began this folder, so its trials keep that release's scales, under "
+            "which BST hardly attends. For today's model, give a new --workdir."
+        )
+    return found
+
+
+def _winners_at_an_edge(
+    experiment: ConfigDict, settings: list[Setting], findings: Findings
+) -> Iterator[str]:
+    for group, result in findings.chosen.items():
+        rivals = [setting for setting in settings if setting.group == group]
+        winner = next(setting for setting in rivals if setting.values == result.values)
+        tried = {key: [rival.values[key] for rival in rivals] for key in experiment.grid}
+        tried |= {key: [c.values[key] for c in winner.candidates] for key in winner.tuned}
+        picked = winner.values | winner.tuned
+        if edge := {key: picked[key] for key in tried if _at_an_edge(picked[key], tried[key])}:
+            yield f"{group} ({describe(edge)})" if group else describe(edge)
+
+
+def _at_an_edge(value: Any, tried: list) -> bool:
+    if not all(type(other) in (int, float) for other in tried) or len(set(tried)) < 2:
+        return False
+    least_possible = 1 if isinstance(value, int) else 0  # as one head, or no L2
+    return value == max(tried) or value == min(tried) > least_possible

@@ -1,0 +1,66 @@
+"""The values that an experiment's grid, random search and tuning stage try."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bst_jax.data.draws import random_bits
+from bst_jax.errors import UserError
+
+
+def grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def tuning_points(tune: Mapping[str, Sequence], own: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A value such as "x2" is that multiple of the setting's own value."""
+
+    def absolute(key: str, value: Any) -> Any:
+        base = own.get(key)
+        if not (isinstance(base, int | float) and str(value).startswith("x")):
+            return value
+        try:
+            return type(base)(f"{base * float(value[1:]):.12g}")
+        except ValueError:
+            raise UserError(
+                f"tune.{key} cannot be {value!r}. Give a value, or a multiple such as x2."
+            ) from None
+
+    return grid_points({key: [absolute(key, v) for v in values] for key, values in tune.items()})
+
+
+def choices(experiment: ConfigDict) -> list[tuple[str, dict[str, Any]]]:
+    """variants × grid × random draws, each with its variant's name."""
+    grid = grid_points(experiment.grid)
+    draws = [
+        {key: _draw(key, space, number) for key, space in experiment.random.items()}
+        for number in range(experiment.draws if experiment.random else 1)
+    ]
+    if not grid or not draws:
+        raise UserError("The experiment has no trials. Give draws above 0, and values to each key.")
+    return [
+        (name, variant | point | drawn)
+        for name, variant in (experiment.variants or {"": {}}).items()
+        for point, drawn in itertools.product(grid, draws)
+    ]
+
+
+def _draw(key: str, space: tuple, number: int) -> Any:
+    """Depends on the key and the draw's number alone, so more draws keep the earlier ones."""
+    share = float(random_bits(np.array([number]), "search", key)[0] >> np.uint64(11)) / 2**53
+    kind, *values = space
+    if kind == "choice" and values:
+        return values[int(share * len(values))]
+    try:
+        scale, unscale = {"log": (math.log, math.exp), "uniform": (float, float)}[kind]
+        low, high = (scale(float(value)) for value in values)  # type: ignore[operator]
+    except (KeyError, ValueError):
+        raise UserError(
+            f"random.{key} cannot be {space}. Give log,LOW,HIGH (above 0), uniform,LOW,HIGH or "
+            "choice,A,B,..."
+        ) from None
+    return float(f"{unscale(low + share * (high - low)):.3g}")  # type: ignore[operator]
