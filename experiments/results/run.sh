@@ -1,29 +1,50 @@
 #!/usr/bin/env bash
 # Runs the sweeps whose results lie here, and copies their small files. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN]
-# DATA holds kuairand-pure, ml-100k and amazon-beauty. PATTERN picks sweeps, as in 'depth-*'.
+# DATA holds kuairand-pure, ml-100k, ml-1m-coarse and amazon-beauty. PATTERN picks sweeps, as in
+# 'depth-*'. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*}
 
+# sweep EXPERIMENT[:FORM] LOG RECIPE [FLAG...]
 sweep() {
-  local experiment=$1 config=$2 recipe=$3 folder
-  local name=$experiment-$config-${recipe:-default}
+  local experiment=${1%:*} form=${1#"${1%:*}"} log=$2 recipe=$3 config source
+  local name=$experiment-$log-$recipe
+  shift 3
   [[ $name == $pattern ]] || return 0
-  case $config in
-    kuairand) folder=kuairand-pure ;;
-    movielens) folder=ml-100k ;;
-    amazon) folder=amazon-beauty ;;
+  case $log in
+    kuairand) config=kuairand source=path=$data/kuairand-pure ;;
+    movielens) config=movielens source=path=$data/ml-100k ;;
+    ml1m) config=movielens source=path=$data/ml-1m-coarse ;;
+    amazon) config=amazon source=path=$data/amazon-beauty ;;
+    control_*) config=control source=edition=${log#control_} ;;
+  esac
+  case $recipe in
+    default) config=$config.py ;;
+    converged) config=$config.py:paper ;;
+    *) config=$config.py:$recipe ;;
   esac
   # Experiments on one log and recipe share a folder, and so their common trials.
-  local shared=$workdir/$config-${recipe:-default}
-  python -m bst_jax.sweep --config="experiments/$experiment.py" --workdir="$shared" \
-    --config.base="configs/$config.py${recipe:+:$recipe}" --config.data.path="$data/$folder"
-  mkdir -p "experiments/results/$name"
-  cp "$shared"/results.{csv,md} "$shared"/figures/*.svg "experiments/results/$name"
+  local shared=$workdir/$log-$recipe out=experiments/results/$name
+  python -m bst_jax.sweep --config="experiments/$experiment.py$form" --workdir="$shared" \
+    --config.base="configs/$config" "--config.data.$source" --config.seeds=0,1,2,3,4 "$@"
+  rm -rf "$out" && mkdir -p "$out"
+  cp "$shared"/*.csv "$shared"/results.md "$shared"/figures/*.svg "$out"
 }
 
-for config in movielens kuairand; do sweep depth $config paper; done
-for config in movielens kuairand amazon; do sweep baselines $config paper; done
-for experiment in depth baselines position history; do sweep $experiment movielens ""; done
-for config in movielens kuairand amazon; do sweep ablation $config best; done
-sweep features kuairand best
+# The paper's table at the paper's own settings. Fixing the tuned keys skips the tuning stage.
+as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
+for log in kuairand movielens amazon; do
+  sweep baselines:tuned $log paper "${as_published[@]}"
+  sweep depth $log paper --config.model.num_heads=8
+done
+
+for log in kuairand amazon; do sweep attention $log default; done
+sweep attention movielens default --config.periods=4
+
+# Each simulated control needs one ability, and `none` needs no history at all.
+for rule in attention none; do sweep attention control_$rule default; done
+for rule in gap none; do sweep position control_$rule default; done
+for rule in depth none; do
+  sweep depth control_$rule default --config.model.num_heads=4 --config.grid.model.num_blocks=1,2
+done

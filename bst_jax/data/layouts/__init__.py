@@ -6,7 +6,17 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from bst_jax.data.layouts import amazon, kuairand, movielens, own, recbole, shop, taobao, tfds
+from bst_jax.data.layouts import (
+    amazon,
+    control,
+    kuairand,
+    movielens,
+    own,
+    recbole,
+    shop,
+    taobao,
+    tfds,
+)
 from bst_jax.data.sources import LogFiles, Source
 from bst_jax.errors import UserError
 
@@ -14,6 +24,7 @@ LAYOUTS: dict[str, Callable[[ConfigDict], LogFiles]] = {
     "log": own.log,
     "split_files": own.split_files,
     "shop": shop.files,
+    "control": control.files,
     "amazon": amazon.files,
     "kuairand": kuairand.files,
     "movielens": movielens.files,
