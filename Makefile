@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test install
+# The tests that train no model and start no process.
+FAST := config drawn_logs examples imports metrics model periods reading statistics trends
+
+.PHONY: train test test-fast install
 
 train: install
 	$(BIN)/python -m bst_jax.main --config=configs/base.py
@@ -11,6 +14,9 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-fast: install
+	$(BIN)/pytest -q -n 2 --dist loadfile $(FAST:%=tests/test_%.py)
 
 install: .venv/installed
 

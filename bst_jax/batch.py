@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-# The first two rows of every table.
+# The first two rows of every embedding table are reserved. Real values start at FIRST_CODE.
 PADDING = 0
 UNKNOWN = 1
 FIRST_CODE = 2
+
+LABEL = "label"  # The name of the outcome that a model with one label predicts.
 
 Array = Any  # NumPy on the host, JAX on a device.
 
@@ -20,3 +22,10 @@ class Batch(NamedTuple):
     history: dict[str, Array]  # [B, L] or [1, L]
     target: dict[str, Array]  # [B, K]; K is 1 unless the field is multi-valued
     mask: Array  # like a history; False at padding
+
+
+class Supervision(NamedTuple):
+    """What the loss compares a batch's logits with. The model never sees it."""
+
+    labels: dict[str, Array]  # [B] floats, by the outcome's name
+    weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights

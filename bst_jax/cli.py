@@ -18,7 +18,11 @@ Overrides = dict[str, str]
 
 def run_command(main: Callable[[Overrides], int | None]) -> None:
     """Parses the absl flags, and hands the config's overrides to `main`."""
-    overrides, argv = _split_overrides(sys.argv)
+    try:
+        expanded = flags.FLAGS.read_flags_from_files(sys.argv[1:])
+    except flags.Error as error:
+        sys.exit(f"Error: {error}")
+    overrides, argv = _split_overrides([sys.argv[0], *expanded])
     arrived = signal.SIGINT  # Kept here, since DuckDB drops a signal handler's exception.
 
     def terminate(number: int, _: object) -> None:

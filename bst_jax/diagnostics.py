@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from bst_jax.data.batches import Batcher
+from bst_jax.data.batches.batcher import Batcher
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
 
@@ -20,12 +19,12 @@ class Diagnostics:
     attention_by_gap: tuple[np.ndarray, np.ndarray] | None
 
 
-def diagnose(trainer: Trainer, params: Params, data: ConfigDict) -> Diagnostics:
+def diagnose(trainer: Trainer, params: Params) -> Diagnostics:
     """Reads up to SAMPLE_ROWS evenly spaced validation rows."""
-    split, batcher = trainer.splits["valid"], trainer.batcher
+    split, batcher = trainer.dataset.splits["valid"], trainer.dataset.batcher
     numbers = np.linspace(0, len(split) - 1, min(len(split), SAMPLE_ROWS)).round().astype(np.int64)
     scored = trainer.inspect(params, split, numbers)
-    names = _declared_names(batcher, data)
+    names = _declared_names(batcher)
     sizes = {
         names.get(name, name): float(np.sqrt(squares.mean()))
         for name, squares in scored.mean_squares.items()
@@ -47,11 +46,11 @@ def distance_from_even(attention_BHT: np.ndarray, mask_BL: np.ndarray) -> float:
     return float(np.abs(attention_BHT - even_B1T).sum(2).mean() / 2)
 
 
-def model_warnings(metrics: dict, config: ConfigDict) -> list[str]:
+def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     """What a run's metrics show to be wrong with its model."""
     warnings = []
     distance = metrics.get("diagnostics", {}).get("attention_distance")
-    if distance is not None and distance < EVEN_DISTANCE and not config.model.even_attention:
+    if distance is not None and distance < EVEN_DISTANCE and not even_on_purpose:
         warnings.append(
             f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
             "history. Check that the histories are not empty, and set model.qk_norm=True or lower "
@@ -70,8 +69,7 @@ def model_warnings(metrics: dict, config: ConfigDict) -> list[str]:
     return warnings
 
 
-def _declared_names(batcher: Batcher, data: ConfigDict) -> dict[str, str]:
+def _declared_names(batcher: Batcher) -> dict[str, str]:
     """The user's own name for each feature and cross, by its field."""
-    crosses = zip(batcher.crosses, data.features.crosses, strict=True)
-    names = {cross.field: f"cross {declared}" for cross, declared in crosses}
+    names = {name: field.title or name for name, field in batcher.derived_fields.items()}
     return names | {f.field: f"{f.scope} feature {f.column}" for f in batcher.store.features}

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.analysis.metrics import all_metrics, auc, probabilities
-from bst_jax.data.examples import Examples
+from bst_jax.data.batches.examples import Examples
 from bst_jax.data.reading.times import in_own_unit
-from bst_jax.data.store import EventStore
+from bst_jax.data.store.events import EventStore
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
 
@@ -27,7 +27,7 @@ class Evaluation:
 
 def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | None) -> Evaluation:
     """`logits` are those of `params`, if they are known already."""
-    split, store = trainer.splits[name], trainer.batcher.store
+    split, store = trainer.dataset.splits[name], trainer.dataset.store
     logits, examples = trainer.score(params, split) if logits is None else logits, split.all()
     references = {"item_rate": item_click_rates(store)[store["item"][examples.item_rows]]}
     if store.facts["has_truth"]:
@@ -35,7 +35,8 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
     metrics = all_metrics(examples.labels, logits, store["user"][examples.rows])
     metrics |= {f"{key}_auc": auc(examples.labels, scores) for key, scores in references.items()}
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
-    lengths = np.concatenate([trainer.batcher.past_of(rows).mask.sum(1) for rows in chunks])
+    past_of = trainer.dataset.batcher.past_of
+    lengths = np.concatenate([past_of(rows).mask.sum(1) for rows in chunks])
     return Evaluation(examples, probabilities(logits), references, lengths, metrics)
 
 

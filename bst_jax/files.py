@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and telling whether they have changed."""
+"""Atomic writes, and digests that tell whether a file has changed."""
 
 import hashlib
 import json
@@ -11,9 +11,13 @@ from typing import Any
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which replaces `path` once the block has succeeded."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+def atomic(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write a file or a folder to. It becomes `path` if the block succeeds.
+
+    A caller that holds a lock can name the `partial` path, and so clear what a killed writer left.
+    """
+    partial = partial or path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
         partial.replace(path)
@@ -22,7 +26,7 @@ def whole(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with whole(path) as partial:
+    with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

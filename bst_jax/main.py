@@ -11,14 +11,16 @@ from ml_collections import ConfigDict
 from bst_jax import cli
 from bst_jax.analysis import text_tables
 from bst_jax.analysis.run_report import metric_rows
+from bst_jax.build.data import load_dataset
+from bst_jax.build.model import ignored_key_warnings
+from bst_jax.build.trainer import build_trainer
 from bst_jax.config.files import load_config, split_name
 from bst_jax.data.leaks import leak_warnings
-from bst_jax.data.prepare import prepare_store
 from bst_jax.data.summary import data_summary
 from bst_jax.run import train_and_evaluate
 from bst_jax.run_folder import default_folder
+from bst_jax.settings import DataSettings
 from bst_jax.training import hosts
-from bst_jax.training.trainer import Trainer
 
 _CONFIG = flags.DEFINE_string("config", "configs/base.py", "FILE.py, or FILE.py:RECIPE.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "Default: runs/<config>-<hash of its settings>.")
@@ -47,11 +49,13 @@ def main(overrides: cli.Overrides) -> None:
 
 
 def _print_understanding(config: ConfigDict) -> None:
-    store = prepare_store(config.data)
-    for title, rows in data_summary(Trainer(config, store).splits, config.data).items():
+    dataset = load_dataset(config)
+    build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
+    store = dataset.store
+    for title, rows in data_summary(dataset.splits, DataSettings.of(config.data)).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
     print("" if store.facts["dropped"] else "\nNo row was dropped.")
-    for warning in leak_warnings(store):
+    for warning in ignored_key_warnings(config) + leak_warnings(store):
         print(f"Warning: {warning}")
 
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from bst_jax import cli
 from bst_jax.config.overrides import override
-from bst_jax.data.sources import find_source
+from bst_jax.data.reading.sources import find_source
 from bst_jax.errors import UserError
 from bst_jax.serving.output import check_output, write_scored
 from bst_jax.serving.saved import open_run
@@ -36,6 +36,7 @@ def main(overrides: cli.Overrides) -> None:
         if key not in _READING_KEYS:
             raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
         override(run.config, key, value)
+    run.reread_config()
 
     with open_rows(run, _INPUT.value, _HISTORY.value, ("--input", "--history")) as (rows, history):
 

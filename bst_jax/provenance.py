@@ -1,14 +1,34 @@
-"""A digest of the code that decides a run's scores, so that a sweep can tell old trials."""
+"""Which code decides a run's scores: the package's own, and the user's that its config names."""
 
+import importlib
 from functools import cache
 from pathlib import Path
+
+from ml_collections import ConfigDict
 
 from bst_jax.data.cache import digest
 from bst_jax.files import file_digest
 
+_SCORING_KEYS = ("model.name", "data.features.derived")
+_TRAINING_KEYS = ("train.loss", "train.optimizer", "train.table_optimizer", "train.schedule")
+
+
+def own_code(config: ConfigDict, keys: tuple[str, ...] = _SCORING_KEYS) -> list[str]:
+    """The `module:name` references under these keys. By default, those that scoring imports."""
+    values = (config[key] if isinstance(config[key], tuple) else (config[key],) for key in keys)
+    return [str(value) for listed in values for value in listed if ":" in str(value)]
+
+
+def code_digest(config: ConfigDict) -> str:
+    """It lets a sweep tell which of its trials were made by other code."""
+    names = (name.partition(":")[0] for name in own_code(config, _SCORING_KEYS + _TRAINING_KEYS))
+    paths = (getattr(importlib.import_module(name), "__file__", None) for name in names)
+    return digest([_package_digest(), *(file_digest(Path(path)) for path in paths if path)])[:12]
+
 
 @cache
-def code_digest() -> str:
-    package = Path(__file__).parent
-    paths = [p for part in ("model", "data", "training") for p in (package / part).rglob("*.py")]
-    return digest([file_digest(path) for path in sorted(paths)])[:12]
+def _package_digest() -> str:
+    package, parts = Path(__file__).parent, ("model", "data", "training", "build")
+    return digest(
+        [file_digest(p) for part in parts for p in sorted((package / part).rglob("*.py"))]
+    )

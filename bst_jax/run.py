@@ -12,14 +12,17 @@ from ml_collections import ConfigDict
 
 from bst_jax import files, run_folder
 from bst_jax.analysis.run_report import render_run_report
+from bst_jax.build.data import load_dataset
+from bst_jax.build.model import build_encoder, ignored_key_warnings
+from bst_jax.build.trainer import build_trainer
 from bst_jax.config.checks import resolve
 from bst_jax.data.cache import cache_root
 from bst_jax.data.leaks import leak_warnings
-from bst_jax.data.prepare import prepare_tables
 from bst_jax.data.summary import data_summary
 from bst_jax.diagnostics import diagnose, model_warnings
 from bst_jax.evaluation import evaluate, predictions_table
 from bst_jax.provenance import code_digest
+from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
@@ -43,25 +46,25 @@ def train_and_evaluate(
     started = time.perf_counter()
     workdir = Path(workdir).expanduser()
     config = run_folder.as_begun(workdir, resolve(config))
-    tables = {"path": events, "users_path": users, "items_path": items}
-    store = prepare_tables(config.data, {k: t for k, t in tables.items() if t is not None})
-    trainer = Trainer(config, store)
+    build_encoder(config.model)  # A wrong name or option is refused before the log is read.
+    dataset = load_dataset(config, events=events, users=users, items=items)
+    trainer, store = build_trainer(config, dataset), dataset.store
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
         finished = hosts.is_lead() and run_folder.claim(workdir, config, store)
         if hosts.is_lead() and not finished:
             checkpoints.remove_unfinished(workdir)
-        if hosts.leads_answer(finished):
+        if hosts.from_lead(finished):
             logger.info("This run is finished already.")
             return _with_warnings(files.read_json(workdir / "metrics.json"), config)
-        rows = " / ".join(f"{len(split):,}" for split in trainer.splits.values())
+        rows = " / ".join(f"{len(split):,}" for split in dataset.splits.values())
         negatives = "" if store.labelled else "; the log has no labels, so negatives are sampled"
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
-        for warning in leak_warnings(store):
+        for warning in ignored_key_warnings(config) + leak_warnings(store):
             logger.warning("Warning: %s", warning)
-        if trainer.stream.batch_size != config.train.batch_size:
-            logger.info("The log is small, so batches hold %d rows.", trainer.stream.batch_size)
-        loop = Loop(trainer, config.train, workdir)
+        if dataset.batch_size != config.train.batch_size:
+            logger.info("The log is small, so batches hold %d rows.", dataset.batch_size)
+        loop = Loop(trainer, TrainSettings.of(config.train), workdir)
         loop.run()
         metrics = _write_results(config, workdir, trainer, loop, started)
         hosts.wait_for_all("results")
@@ -69,7 +72,7 @@ def train_and_evaluate(
 
 
 def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
-    for warning in model_warnings(metrics, config):
+    for warning in model_warnings(metrics, config.model.even_attention):
         logger.warning("Warning: %s", warning)
     return metrics
 
@@ -82,35 +85,36 @@ def _write_results(
     evaluations = {
         name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
     }
-    diagnostics = diagnose(trainer, loop.best_params, config.data)
+    diagnostics = diagnose(trainer, loop.best_params)
     checkpoints.save(workdir / "weights", loop.best_params, trainer.split_arrays(loop.best_params))
-    history, store = loop.history, trainer.batcher.store
+    progress, store = loop.progress, trainer.dataset.store
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
+        "train": progress.train_metrics,
         "diagnostics": diagnostics.metrics,
-        "code": code_digest(),
-        "batch_size": trainer.stream.batch_size,
-        "steps": history.step,
-        "best_step": history.best["step"],
+        "code": code_digest(config),
+        "batch_size": trainer.dataset.batch_size,
+        "steps": progress.step,
+        "best_step": progress.best["step"],
         "devices": jax.device_count(),
         "resumed_from_step": loop.resumed_from_step,
-        "parameters": sum(x.size for x in jax.tree.leaves(trainer.state_shapes().params())),
-        "train_seconds": history.train_seconds,
-        "checkpoint_seconds": history.checkpoint_seconds,
+        "parameters": sum(x.size for x in jax.tree.leaves(trainer.state_shapes.params())),
+        "train_seconds": progress.train_seconds,
+        "checkpoint_seconds": progress.checkpoint_seconds,
     }
     if not hosts.is_lead():
         return metrics
     run_folder.keep_store(workdir, store)
     if "test" in evaluations:
-        with files.whole(workdir / "predictions.parquet") as partial, partial.open("wb") as file:
+        with files.atomic(workdir / "predictions.parquet") as partial, partial.open("wb") as file:
             pq.write_table(predictions_table(store, evaluations["test"]), file)
     shown = evaluations[names[-1]]
     report = render_run_report(
         config=config.to_dict(),
         metrics=metrics,
-        data=data_summary(trainer.splits, config.data),
-        warnings=leak_warnings(store) + model_warnings(metrics, config),
+        data=data_summary(trainer.dataset.splits, DataSettings.of(config.data)),
+        warnings=leak_warnings(store) + model_warnings(metrics, config.model.even_attention),
         attention=diagnostics.attention_by_gap,
-        curves=(history.losses, history.evaluations),
+        curves=(progress.losses, progress.evaluations),
         labels=shown.examples.labels,
         scores={"model": shown.scores} | shown.references,
         history_lengths=shown.history_lengths,

@@ -11,10 +11,16 @@ from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
-from bst_jax.config.identity import ADDED_SINCE_V1, as_v1_dict, changed_keys, with_v1_defaults
+from bst_jax.config.identity import (
+    ADDED_SINCE_V1,
+    as_v1_dict,
+    changed_keys,
+    fits_v1,
+    with_v1_defaults,
+)
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
-from bst_jax.data.store import EventStore
+from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import read_json, write_json
 
@@ -52,12 +58,8 @@ def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> 
     """
     old = Path("runs", f"{stem}-{digest(as_v1_dict(config))[:8]}")
     new = Path("runs", f"{stem}-{digest(changed_keys(config))[:8]}")
-    same_command = ADDED_SINCE_V1.keys().isdisjoint(overridden) and _fits_v1(config)
+    same_command = ADDED_SINCE_V1.keys().isdisjoint(overridden) and fits_v1(config)
     return old if same_command and old.is_dir() and not new.is_dir() else new
-
-
-def _fits_v1(config: ConfigDict) -> bool:
-    return ADDED_SINCE_V1.items() <= flatten(with_v1_defaults(config)).items()
 
 
 @contextmanager
@@ -166,9 +168,11 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
 def extends(folder: Path, config: ConfigDict) -> bool:
     """Whether the config asks more of the folder's run. Raises if it is another run's config."""
     old, new = flatten(_stored_config(folder)), flatten(config)
+    old, new = ({key: side.get(key, "unset") for key in old | new} for side in (old, new))
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
-    more = [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
-    more += ["train.evaluate_test"] * new["train.evaluate_test"]
+    more = ["train.evaluate_test"] * new["train.evaluate_test"]
+    if new["train.schedule"] == "constant":  # Any other schedule depends on the run's length.
+        more += [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
     if conflicts := [key for key in changed if key not in more]:
         lines = "".join(f"\n  {key}: was {old[key]!r}, now {new[key]!r}" for key in conflicts)
         raise UserError(f"{folder} holds a run with other settings. Give another --workdir.{lines}")

@@ -6,11 +6,10 @@ python -m bst_jax.sweep --config=experiments/depth.py[:FORM] --workdir=DIR [--co
 from pathlib import Path
 
 from absl import flags
-from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.analysis import text_tables
-from bst_jax.config.experiments import load_experiment
+from bst_jax.config.experiments import Experiment, load_experiment
 from bst_jax.config.overrides import flatten
 from bst_jax.errors import UserError
 from bst_jax.sweeps import response, runner
@@ -39,14 +38,14 @@ def main(overrides: cli.Overrides) -> int:
     return 1 if failures else 0
 
 
-def _listing(experiment: ConfigDict, settings: list[Setting]) -> str:
+def _listing(experiment: Experiment, settings: list[Setting]) -> str:
     keys = [
         *settings[0].values,
         *experiment.tune,
         *["data.split.period"] * (experiment.periods > 1),
     ]
     rows = [
-        {key: str(flatten(trial.config)[key]) for key in (*keys, "seed")}
+        {key: str(flatten(trial.config).get(key)) for key in (*keys, "seed")}
         | {"status": "finished" if trial.finished else "to run"}
         for trial in shard_of(settings, _SHARD.value)
     ]

@@ -1,4 +1,4 @@
-"""The paper's table. The `tuned` form tunes every model alike, and adds the even-attention control.
+"""The paper's table, with an even-attention control, a GRU and DIEN. `:tuned` tunes all alike.
 
 python -m bst_jax.sweep --config=experiments/baselines.py:tuned --workdir=runs/baselines
 """
@@ -23,10 +23,13 @@ def get_config(form: str = "") -> ConfigDict:
     aucs = (0.7734, 0.7846, 0.7866, 0.7894, 0.7885, 0.7823)
     experiment.paper_auc = dict(zip(experiment.variants, aucs, strict=True))
     experiment.paper_ms = {"WDL": 13, "WDL(+Seq)": 14, "DIN": 16, "BST, 1 block": 20}
-    if form == "tuned":
-        experiment.variants["BST, even attention"] = {
+    experiment.variants |= {
+        "BST, even attention": {
             "model.name": "bst",
             "model.num_blocks": 1,
             "model.even_attention": True,
-        }
+        },
+        "GRU": {"model.name": "gru"},
+        "DIEN": {"model.name": "dien"},
+    }
     return experiment

@@ -1,16 +1,45 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 # The tests check behaviour on tiny models, so compiling takes most of their time.
 os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false"
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["BST_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def shared_caches(tmp_path_factory, worker_id):
+    """All workers and their subprocesses share one new cache of stores and compiled code."""
+    from bst_jax.training.compilation import cache_compilations, reusing_steps
+
+    base = tmp_path_factory.getbasetemp()
+    cache = (base if worker_id == "master" else base.parent) / "cache"
+    os.environ["BST_JAX_CACHE"] = str(cache)
+    cache_compilations(cache / "compiled")
+    with reusing_steps():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def undrawn_figures(request):
+    """Drawing takes half of a tiny run. Modules that read reports are marked `figures`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("figures"):
+            patch.setattr("bst_jax.analysis.pages.as_svg", lambda axes: "")
+        yield
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """The folders that releases wrote, unpacked. Tests that change one copy it first."""
+    folder = tmp_path_factory.mktemp("stored")
+    for archive in (Path(__file__).parent / "stored").glob("*.tar.gz"):
+        shutil.unpack_archive(archive, folder, filter="data")
+    return folder

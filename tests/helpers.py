@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax.config.files import load_config
-from bst_jax.data.batches import Batcher
-from bst_jax.data.examples import Split
-from bst_jax.data.prepare import prepare_store
+from bst_jax import load_config, load_dataset
+from bst_jax.build.trainer import build_trainer
+from bst_jax.data.store.prepare import prepare_store
+from bst_jax.settings import DataSettings
 
 ROOT = Path(__file__).parent.parent
 START = 1_700_000_000
@@ -37,6 +37,8 @@ ADDITIONS = {
     "model.product_scale": 10.0,
 }
 TINY_SHOP = TINY | {"data.shop.users": 60, "data.shop.events_per_user": 15}
+PLAIN = {f"data.features.{scope}": () for scope in ("user", "item", "context", "crosses")}
+PLAIN_SHOP = TINY_SHOP | PLAIN
 
 
 def shared_data(folder):
@@ -73,16 +75,36 @@ def shop_config(overrides=None):
     return load_config("configs/base.py", TINY_SHOP | (overrides or {}))
 
 
+def settings_of(config):
+    return DataSettings.of(config.data)
+
+
+def store_of(config):
+    return prepare_store(settings_of(config))
+
+
+def batcher_of(config):
+    return load_dataset(config).batcher
+
+
+def trainer_of(config):
+    return build_trainer(config, load_dataset(config))
+
+
 def whole_split(config, name):
     """(store, examples, batch) of all the split's rows."""
-    store = prepare_store(config.data)
-    examples = Split(store, name, config.data.num_negatives).all()
-    return store, examples, Batcher(store, config.data).gather(examples)
+    return _whole_split(load_dataset(config), name)
+
+
+def _whole_split(dataset, name):
+    examples = dataset.splits[name].all()
+    return dataset.store, examples, dataset.batcher.gather(examples)
 
 
 def all_batches(config):
     """All that a model could learn from the log."""
-    parts = [whole_split(config, name)[1:] for name in ("train", "valid", "test")]
+    dataset = load_dataset(config)
+    parts = [_whole_split(dataset, name)[1:] for name in dataset.splits]
     return [(examples.labels, batch) for examples, batch in parts]
 
 

@@ -42,13 +42,43 @@ def block(spec, p, s, size):
     return layer_norm(p["ffn_norm"], s + dense(p["ffn_out"], leaky_relu(dense(p["ffn_in"], s))))
 
 
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def recurrence(p, inputs, weights):
+    """The states of a GRU, after the one that it starts from."""
+    states = [np.zeros(len(p["recurrent"]))]
+    for x, weight in zip(inputs, weights, strict=True):
+        h = states[-1]
+        (xz, xr, xn), (hz, hr, hn) = (
+            np.split(dense(p["input"], x), 3),
+            np.split(h @ p["recurrent"], 3),
+        )
+        z = weight * sigmoid(xz + hz)
+        states.append((1 - z) * h + z * np.tanh(xn + sigmoid(xr + hr) * hn))
+    return np.array(states)
+
+
+def last_state(spec, p, tokens):
+    x, ones = normalized(tokens) if spec.qk_norm else tokens / spec.encoder_scale, [1] * len(tokens)
+    if "gru" in p:
+        return recurrence(p["gru"], x[:-1], ones[1:])[-1]
+    interests = recurrence(p["extractor"], x[:-1], ones[1:])[1:]
+    weights = np.exp(interests @ (x[-1] @ p["query"]["kernel"]) / np.sqrt(x.shape[1]))
+    return recurrence(p["evolution"], interests, weights / (weights.sum() or 1))[-1]
+
+
 def encode(spec, p, tokens, slots):
-    history, target = tokens[:-1], tokens[-1]
-    if spec.name == "wdl":
+    """`spec` is the encoder, of which only the fields are read."""
+    history, target, name = tokens[:-1], tokens[-1], type(spec).__name__
+    if name == "WDL":
         return target
-    if spec.name == "wdl_seq":
+    if name == "WDLSeq":
         return np.r_[history.sum(0) / max(len(history), 1), target]
-    if spec.name == "din":
+    if name in ("GRU", "DIEN"):
+        return np.r_[spec.encoder_scale * last_state(spec, p, tokens), target]
+    if name == "DIN":
         *past, t = normalized(tokens) if spec.qk_norm else tokens
         weights = [mlp(p["activation"], np.r_[s, t, s * t]) for s in past]
         weighted = [weight * s for weight, s in zip(weights, history, strict=True)]
@@ -85,38 +115,43 @@ def item_product(p, tokens, items):
     return weights @ items[:-1] * items[-1] / np.sqrt(len(tokens))
 
 
-def logit(spec, params, batch, row):
+def logit(model, params, batch, row):
     def feature(table):
         ids = [i for i in batch.target[table.field][row] if i]
         return table.scale * params["tables"][table.name][ids].sum(0) / max(len(ids), 1)
 
     ids = {
         field: np.r_[batch.history[field][row][batch.mask[row]], batch.target[field][row]]
-        for field in (table.field for table in spec.token_tables)
+        for field in (table.field for table in model.tables.token)
     }
-    parts = [t.scale * params["tables"][t.name][ids[t.field]] for t in spec.token_tables]
+    parts = [t.scale * params["tables"][t.name][ids[t.field]] for t in model.tables.token]
     back = np.arange(len(parts[0]))[::-1, None]
-    for i in range(spec.sinusoid_dim):
-        parts.append((np.sin, np.cos)[i % 2](back / 10_000 ** ((i - i % 2) / spec.sinusoid_dim)))
+    for i in range(model.tables.sinusoid_dim):
+        parts.append(
+            (np.sin, np.cos)[i % 2](back / 10_000 ** ((i - i % 2) / model.tables.sinusoid_dim))
+        )
 
     network, tokens = params["network"], np.hstack(parts)
-    encoded = encode(spec, network.get("encoder"), tokens, batch.mask.shape[1] + 1)
-    features = [encoded, *map(feature, spec.other_tables)]
-    direct = sum(feature(table)[0] for table in spec.wide_tables)
-    if spec.summary_dim:
+    encoded = encode(model.encoder, network.get("encoder"), tokens, batch.mask.shape[1] + 1)
+    features = [encoded, *map(feature, model.tables.other)]
+    direct = sum(feature(table)[0] for table in model.tables.wide)
+    additions = dict(model.additions)
+    if "summary" in additions:
         features.append(summary(network["summary"], tokens, ids))
-    if spec.match_scale:
-        features.append(matches(spec.match_scale, parts, ids))
-    if spec.product_scale:
-        features.append(spec.product_scale * item_product(network["product"], tokens, parts[0]))
+    if "matches" in additions:
+        features.append(matches(additions["matches"].scale, parts, ids))
+    if "product" in additions:
+        features.append(
+            additions["product"].scale * item_product(network["product"], tokens, parts[0])
+        )
         direct += features[-1].sum()
     return mlp(network["mlp"], np.hstack(features)) + direct
 
 
-def logits(spec, params, batch):
-    return np.array([logit(spec, params, batch, row) for row in range(len(batch.mask))])
+def logits(model, params, batch):
+    return np.array([logit(model, params, batch, row) for row in range(len(batch.mask))])
 
 
-def loss(spec, params, batch, labels):
-    p = 1 / (1 + np.exp(-logits(spec, params, batch)))
+def loss(model, params, batch, labels):
+    p = 1 / (1 + np.exp(-logits(model, params, batch)))
     return -np.mean(labels * np.log(p) + (1 - labels) * np.log(1 - p))

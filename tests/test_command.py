@@ -19,12 +19,13 @@ def test_a_dry_run_describes_the_log_and_trains_nothing(tmp_path):
     events = [e | {"bought": e["label"]} for e in random_events()]
     log = write_csv(tmp_path / "log.csv", [*events, events[0] | {"item_id": ""}])
     flags = as_flags({"data.path": log, "data.features.context": "bought"})
-    output = finish(start("bst_jax.main", "--config=log.py", "--dry_run", *flags, cwd=tmp_path))
+    (tmp_path / "flags").write_text("\n".join(["--config=log.py", *flags]))
+    output = finish(start("bst_jax.main", "--flagfile=flags", "--dry_run", cwd=tmp_path))
     assert re.search(r"train +320 .* 2023-11-14 22:13:20", output)
     assert re.search(r"category +category +categorical +5 +0.0%", output)
     assert re.search(r"no item +1", output)
     assert "'bought' alone predicts the label" in output
-    assert list(tmp_path.iterdir()) == [log]
+    assert set(tmp_path.iterdir()) == {log, tmp_path / "flags"}
 
 
 @pytest.mark.parametrize(

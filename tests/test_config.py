@@ -5,10 +5,13 @@ import pytest
 from bst_jax.config.defaults import default_config
 from bst_jax.config.files import load_config
 from bst_jax.config.overrides import flatten
-from bst_jax.data.prepare import prepare_store
 from bst_jax.errors import UserError
-from bst_jax.training.trainer import Trainer
-from tests.helpers import ADDITIONS, ROOT, shop_config
+from tests.helpers import (
+    ADDITIONS,
+    ROOT,
+    shop_config,
+    trainer_of,
+)
 
 
 @pytest.mark.parametrize("name", [path.name for path in (ROOT / "configs").glob("*.py")])
@@ -34,6 +37,12 @@ def test_every_shipped_config_has_each_recipe(name, tmp_path, monkeypatch):
         ("train.learning_rate", "1", 1.0),
         ("data.label.threshold", "3.5", 3.5),
         ("data.columns.user", "007", "007"),
+        ("model.options.width", "64", 64),
+        ("model.options.rate", "1e-3", 0.001),
+        ("model.options.gated", "false", False),
+        ("model.options.cell.kind", "lstm", "lstm"),
+        ("model.options.code", "'64'", "64"),
+        ("model.options.dims", "[8, 4]", (8, 4)),
     ],
 )
 def test_overrides_take_the_keys_type(key, text, value):
@@ -61,7 +70,23 @@ def test_overrides_take_the_keys_type(key, text, value):
 def test_bad_settings_name_their_key(overrides, message):
     with pytest.raises(UserError, match=message):
         config = shop_config(overrides)
-        Trainer(config, prepare_store(config.data))
+        trainer_of(config)
+
+
+def test_an_override_moves_the_keys_that_refer_to_it(tmp_path):
+    (tmp_path / "tied.py").write_text(
+        "from bst_jax import default_config\n"
+        "def get_config():\n"
+        "    config = default_config()\n"
+        "    config.model.category_dim = config.model.get_ref('item_dim') // 2\n"
+        "    return config\n"
+    )
+    for overrides, width in (
+        ({}, 8),
+        ({"model.item_dim": "64"}, 32),
+        ({"model.category_dim": 3}, 3),
+    ):
+        assert load_config(str(tmp_path / "tied.py"), overrides).model.category_dim == width
 
 
 def test_unknown_files_and_recipes_are_named():

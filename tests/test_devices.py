@@ -8,10 +8,17 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, load_run, train_and_evaluate
-from bst_jax.data.prepare import prepare_store
 from bst_jax.files import read_json
-from bst_jax.training.trainer import Trainer
-from tests.helpers import ADDITIONS, TINY_SHOP, as_flags, finish, scores_in, shop_config, start
+from tests.helpers import (
+    ADDITIONS,
+    TINY_SHOP,
+    as_flags,
+    finish,
+    scores_in,
+    shop_config,
+    start,
+    trainer_of,
+)
 
 OPTIONS = ADDITIONS | {
     "data.features.user": "gender",
@@ -23,6 +30,7 @@ OPTIONS = ADDITIONS | {
     "train.evals_per_epoch": 1,
     "train.large_table_rows": 20,
     "train.learning_rate": 0.01,
+    "train.clip_norm": 0.1,
 }
 
 
@@ -78,9 +86,12 @@ def test_a_host_that_dies_ends_the_other(tmp_path):
 def on_four_devices(folder):
     touched = OPTIONS | {"train.table_update": "touched"}
     config = shop_config(touched)
-    trainer = Trainer(config, prepare_store(config.data))
+    trainer = trainer_of(config)
     tables = trainer.initial_state().tables
-    for name, rows in (("item", -(-trainer.batcher.table_rows("item") // 4)), ("category", 12)):
+    for name, rows in (
+        ("item", -(-trainer.dataset.batcher.table_rows("item") // 4)),
+        ("category", 12),
+    ):
         arrays = [array for array in jax.tree.leaves(tables[name]) if array.ndim > 1]
         assert [array.addressable_shards[0].data.shape[1] for array in arrays] == [rows] * 4
     train_and_evaluate(config, f"{folder}/four")

@@ -5,10 +5,16 @@ import numpy as np
 import pytest
 
 from bst_jax import load_config, train_and_evaluate
-from bst_jax.data.prepare import prepare_store
 from bst_jax.diagnostics import diagnose, distance_from_even, model_warnings
-from bst_jax.training.trainer import Trainer, copy_params
-from tests.helpers import TINY, TINY_SHOP, log_config, random_events, write_csv
+from bst_jax.training.trainer import copy_params
+from tests.helpers import (
+    TINY,
+    TINY_SHOP,
+    log_config,
+    random_events,
+    trainer_of,
+    write_csv,
+)
 
 UNSCALED = {"model.encoder_scale": 1.0, "model.qk_norm": False}
 
@@ -25,8 +31,8 @@ def test_the_distance_is_the_share_of_attention_that_has_to_move():
 )
 def test_a_new_model_attends_and_drowns_no_input(recipe, options):
     config = load_config(f"base.py{recipe}", TINY_SHOP | options)
-    trainer = Trainer(config, prepare_store(config.data))
-    found = diagnose(trainer, copy_params(trainer.initial_state()), config.data).metrics
+    trainer = trainer_of(config)
+    found = diagnose(trainer, copy_params(trainer.initial_state())).metrics
     assert found["attention_distance"] > 0.03
     sizes = found["mlp_input_sizes"]
     assert sizes["item feature shop"] == pytest.approx(0.01, rel=0.3)
@@ -59,7 +65,7 @@ def test_warnings_follow_the_metrics(distance, control, auc, expected):
         "test": {"auc": auc, "item_rate_auc": 0.7},
         "diagnostics": {"attention_distance": distance},
     }
-    warnings = model_warnings(metrics, load_config("log.py", {"model.even_attention": control}))
+    warnings = model_warnings(metrics, control)
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 
 
@@ -81,7 +87,7 @@ def test_the_defaults_train_a_small_log(tmp_path):
 )
 def test_a_batch_size_that_was_asked_for_is_kept(tmp_path, name, options):
     config = load_config(name, rule_log(tmp_path / "log.csv") | options)
-    assert Trainer(config, prepare_store(config.data)).stream.batch_size == 256
+    assert trainer_of(config).dataset.batch_size == 256
 
 
 def test_a_run_learns_in_64_bit_mode(tmp_path):

@@ -3,12 +3,13 @@
 import re
 import shutil
 
+import jax
 import pyarrow.parquet as pq
 import pytest
 
+import bst_jax.model
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.data.layouts import LAYOUTS
-from bst_jax.model import encoders
 from tests.helpers import ROOT, log_config, random_events, write_csv
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
@@ -18,8 +19,8 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_from_a_trained_run_to_ranked_candidates(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/stored/run_v1", tmp_path / "runs/shop")
+def test_from_a_trained_run_to_ranked_candidates(stored, tmp_path, monkeypatch):
+    shutil.copytree(stored / "run_v1", tmp_path / "runs/shop")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(python_blocks("serving.md")), names)
@@ -55,16 +56,39 @@ def test_from_three_tables_to_a_report(tmp_path, monkeypatch):
     assert load_run(tmp_path / "runs/frame").rank(["i1", "i2"], user="u1").num_rows == 2
 
 
-def test_a_new_encoder_on_a_new_data_set(tmp_path, monkeypatch):
-    encoder, layout = python_blocks("extending.md")
-    (tmp_path / "max_pool.py").write_text(encoder)
-    monkeypatch.setattr(encoders, "__path__", [*encoders.__path__, str(tmp_path)])
+def test_the_modules_and_a_loop_of_ones_own():
+    modules, loop = python_blocks("api.md")
+    exec(modules, names := {})
+    assert names["features"].shape == (2, 16)
+    assert names["ensemble"].shape == (3, 2, 16)
+    assert all(abs(leaf).max() > 0 for leaf in jax.tree.leaves(names["gradients"]))
+    exec(loop, names := {})
+    assert sum(names["losses"][-20:]) < sum(names["losses"][:20])
+
+
+def test_the_reference_names_the_whole_public_api():
+    documented = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    assert {*bst_jax.__all__, *bst_jax.model.__all__} <= documented
+
+
+def test_a_new_encoder_loss_and_feature_on_a_new_data_set(tmp_path, monkeypatch):
+    *parts, layout = python_blocks("extending.md")
+    for name, code in zip(("my_encoder", "my_loss", "my_feature"), parts, strict=True):
+        (tmp_path / f"{name}.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {
+        "data.layout": "plays",
+        "model.name": "my_encoder:Recency",
+        "model.options.half_life": 2.0,
+        "train.loss": "my_loss:brier",
+        "data.features.derived": "my_feature:Repeats",
+    }
     exec(layout, names := {})
     monkeypatch.setitem(LAYOUTS, "plays", names["files"])
     events = sorted(random_events(), key=lambda event: event["timestamp"])
     lines = (f"{e['user_id']};{e['item_id']};{e['timestamp']};{29 + e['label']}" for e in events)
     (tmp_path / "plays-1.txt").write_text("\n".join(lines))
-    config = log_config(tmp_path, {"data.layout": "plays", "model.name": "max_pool"})
+    config = log_config(tmp_path, options)
     train_and_evaluate(config, tmp_path / "run")
     tested = pq.read_table(tmp_path / "run/predictions.parquet").sort_by("timestamp")
     assert tested["label"].to_pylist() == [event["label"] for event in events[-40:]]

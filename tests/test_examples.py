@@ -1,30 +1,28 @@
 """From a log to examples: histories, splits, vocabularies and negatives."""
 
-import tempfile
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
-from bst_jax.data import indexes
-from bst_jax.data.batches import Batcher
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.derived.positions import gap_codes
 from bst_jax.data.draws import shuffled
-from bst_jax.data.examples import Split
-from bst_jax.data.gaps import gap_codes
-from bst_jax.data.prepare import prepare_store
-from bst_jax.data.stream import TrainingStream
+from bst_jax.data.store import indexes
 from tests.helpers import (
     START,
     all_batches,
     assert_trees_equal,
+    batcher_of,
     log_config,
     random_events,
     shop_config,
+    store_of,
     whole_split,
     write_csv,
 )
@@ -35,41 +33,14 @@ def config_of(folder, events, overrides=None):
 
 
 def stream_of(config, seed=0):
-    store = prepare_store(config.data)
-    batcher, rate = Batcher(store, config.data), config.train.id_dropout_rate
+    store = store_of(config)
+    batcher, rate = batcher_of(config), config.train.id_dropout_rate
     return TrainingStream(Split(store, "train", config.data.num_negatives), batcher, 32, rate, seed)
 
 
 def pairs_of(store, examples):
     users = store.own_ids("user", examples.rows).to_pylist()
     return list(zip(users, store.own_ids("item", examples.item_rows).to_pylist(), strict=True))
-
-
-@settings(max_examples=6)
-@given(st.integers(0, 999), st.sampled_from(["all", "positive"]), st.integers(1, 9))
-def test_histories_hold_the_latest_strictly_earlier_events(seed, history, length):
-    events = random_events(200, users=8, seed=seed)
-    for number, event in enumerate(events):
-        event |= {"item_id": f"i{number}", "timestamp": event["timestamp"] // 600 * 600}
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"data.history": history, "data.max_history": length}
-        config = config_of(Path(folder), events, options)
-        store = prepare_store(config.data)
-    batcher, rows = Batcher(store, config.data), np.arange(200)
-    names = np.array(store.own_ids("item", rows))
-    for name, past, mask in zip(
-        names, *batcher.rows_before(store["user"], store["time"]), strict=True
-    ):
-        target = events[int(name[1:])]
-        expected = [
-            event["item_id"]
-            for event in sorted(events, key=lambda event: event["timestamp"])
-            if event["user_id"] == target["user_id"]
-            and event["timestamp"] < target["timestamp"]
-            and (history == "all" or event["label"])
-        ]
-        assert list(names[past[mask]]) == expected[-length:]
-        assert list(mask) == sorted(mask)
 
 
 def test_gaps_fall_in_logarithmic_buckets():
@@ -120,7 +91,7 @@ def test_editing_test_rows_changes_no_training_batch(tmp_path, labels):
 
     def training(events):
         config = config_of(tmp_path, events, options)
-        stream, store = stream_of(config), prepare_store(config.data)
+        stream, store = stream_of(config), store_of(config)
         sizes = [store.table_rows(field) for field in store.facts["fields"]]
         return stream.batches(0, stream.steps_per_epoch), sizes
 
@@ -137,13 +108,13 @@ def test_the_order_of_rows_does_not_matter(tmp_path, labels, monkeypatch):
 
 def test_ids_are_text(tmp_path):
     events = [e | {"item_id": ["7", "007", "7.0"][i % 3]} for i, e in enumerate(random_events())]
-    store = prepare_store(config_of(tmp_path, events).data)
+    store = store_of(config_of(tmp_path, events))
     assert pq.read_table(store.folder / "item.parquet")["value"].to_pylist() == ["007", "7", "7.0"]
 
 
 def test_cuts_fall_at_the_floor_and_ties_go_later(tmp_path):
     def sizes(events, overrides=None):
-        splits = prepare_store(config_of(tmp_path, events, overrides).data).facts["splits"]
+        splits = store_of(config_of(tmp_path, events, overrides)).facts["splits"]
         return [split["events"] for split in splits.values()]
 
     events = sorted(random_events(100), key=lambda event: event["timestamp"])
@@ -255,23 +226,20 @@ def test_features_of_each_kind_are_coded(tmp_path):
 @pytest.mark.parametrize("limit", [1000, 7])
 def test_crosses_follow_their_parts_and_fit_their_table(limit):
     config = shop_config({"data.features.max_cross_rows": limit})
-    store, _, batch = whole_split(config, "train")
+    _, _, batch = whole_split(config, "train")
     rows = np.unique(
         np.hstack([batch.target[f] for f in ("feature_1", "category", "cross_0")]), axis=0
     )
     assert len(rows) == 20
     assert len(set(rows[:, 2])) == 20 or limit == 7
     assert (
-        FIRST_CODE
-        <= rows[:, 2].min()
-        < rows[:, 2].max()
-        < Batcher(store, config.data).table_rows("cross_0")
+        FIRST_CODE <= rows[:, 2].min() < rows[:, 2].max() < batcher_of(config).table_rows("cross_0")
     )
 
 
 def test_the_cache_follows_content_and_settings(tmp_path):
     def folder(events, overrides=None):
-        return prepare_store(config_of(tmp_path, events, overrides).data).folder
+        return store_of(config_of(tmp_path, events, overrides)).folder
 
     events = random_events()
     first = folder(events)

@@ -4,8 +4,9 @@ import re
 
 from tests.helpers import ROOT
 
-ORDER = """errors batch files model config analysis data training provenance run_folder evaluation
-    diagnostics run serving sweeps cli main sweep predict export __init__""".split()  # noqa: SIM905
+ORDER = """errors batch settings files model config analysis data training build provenance
+    run_folder evaluation diagnostics run serving sweeps cli main sweep predict export
+    __init__""".split()  # noqa: SIM905
 
 
 def test_a_module_imports_only_from_earlier_ones():
@@ -13,5 +14,13 @@ def test_a_module_imports_only_from_earlier_ones():
         own = path.relative_to(ROOT / "bst_jax").parts[0].removesuffix(".py")
         found = re.findall(r"from bst_jax(?:\.(\w+)| import ([\w, ]+))", path.read_text())
         used = {name.strip() for dotted, listed in found for name in (dotted or listed).split(",")}
-        allowed = {"batch", "model"} if own == "model" else set(ORDER[: ORDER.index(own) + 1])
+        allowed = (
+            {"errors", "batch", "model"} if own == "model" else set(ORDER[: ORDER.index(own) + 1])
+        )
         assert used <= allowed, path
+
+
+def test_the_parts_see_no_config():
+    for part in ("model", "analysis", "data", "training"):
+        for path in (ROOT / "bst_jax" / part).rglob("*.py"):
+            assert "ml_collections" not in path.read_text(), path

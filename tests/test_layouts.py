@@ -15,16 +15,24 @@ import tensorflow_datasets as tfds
 
 from bst_jax import UserError, load_config
 from bst_jax.batch import UNKNOWN
-from bst_jax.data.coding import Vocabulary
-from bst_jax.data.examples import Split
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.examples import Split
 from bst_jax.data.layouts import find_files, kuairand, movielens
 from bst_jax.data.layouts.downloads import Archive, downloaded
-from bst_jax.data.prepare import prepare_store
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.store.coding import Vocabulary
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.rows import Rows, open_input
-from bst_jax.training.trainer import Trainer
-from tests.helpers import random_events, ready_made_folder, shared_data, whole_split, write_csv
+from tests.helpers import (
+    random_events,
+    ready_made_folder,
+    settings_of,
+    shared_data,
+    store_of,
+    trainer_of,
+    whole_split,
+    write_csv,
+)
 
 EVENTS = sorted(random_events(300), key=lambda event: (event["user_id"], event["timestamp"]))
 
@@ -39,7 +47,7 @@ def lines(path, template, rows=EVENTS, header="", encoding="utf-8"):
 
 
 def assert_holds_the_events(config, labelled=True):
-    store, rows = prepare_store(config.data), np.arange(len(EVENTS))
+    store, rows = store_of(config), np.arange(len(EVENTS))
     categories = Vocabulary(store.folder, "category").values()
     found = {
         "user_id": store.own_ids("user", rows).to_pylist(),
@@ -48,15 +56,16 @@ def assert_holds_the_events(config, labelled=True):
         "timestamp": list(store["time"] // 10**6),
     } | ({"label": list(store["label"])} if labelled else {})
     assert found == {name: [event[name] for event in EVENTS] for name in found}
-    Trainer(config, store).state_shapes()
+    assert trainer_of(config).state_shapes.tables["item"].value.shape[0] == store.table_rows("item")
     if config.data.layout != "tfds":
         assert_reads_as_rows_to_score(config, store)
     return store
 
 
 def assert_reads_as_rows_to_score(config, store):
-    coder, path = Coder(store, config.data), find_files(config.data).events.paths[0]
-    with reading(config.data, path) as reader:
+    data = settings_of(config)
+    coder, path = Coder(Batcher(store, data), data), find_files(data).events.paths[0]
+    with reading(data, path) as reader:
         (chunk,) = Rows(reader, coder, open_input(reader, coder, path, "rows"))
     assert chunk.columns["item_id"][: len(EVENTS)] == [event["item_id"] for event in EVENTS]
     assert list(chunk.times[: len(EVENTS)] // 10**6) == [event["timestamp"] for event in EVENTS]
@@ -78,7 +87,7 @@ def assert_reads_as_rows_to_score(config, store):
 )
 def test_real_samples(config, folder, rows, dropped):
     path = shared_data(folder)
-    store = prepare_store(config_of(config, path).data)
+    store = store_of(config_of(config, path))
     found = [len(Split(store, name, 1)) for name in ("train", "valid", "test")]
     rows = rows or (path / "ratings.dat").read_bytes().count(b"\n")
     assert (found if isinstance(rows, list) else sum(found)) == rows
@@ -121,7 +130,7 @@ def test_amazon(tmp_path, edition, name, header, line, metadata):
     assert_holds_the_events(config_of("amazon", tmp_path, {"data.edition": edition}), False)
     if edition:
         with pytest.raises(UserError, match=r"data.edition"):
-            prepare_store(config_of("amazon", tmp_path).data)
+            store_of(config_of("amazon", tmp_path))
 
 
 def movielens_1m(folder):
@@ -144,7 +153,7 @@ def test_a_named_file_is_never_swapped_for_its_neighbour(tmp_path):
     assert_holds_the_events(config_of("movielens", folder / "ratings.dat"))
     (folder / "subset.dat").write_text("u1::i1::5::1700000000")
     with pytest.raises(UserError, match=r"subset.dat, but the movielens layout reads ratings.dat"):
-        prepare_store(config_of("movielens", folder / "subset.dat").data)
+        store_of(config_of("movielens", folder / "subset.dat"))
 
 
 def test_movielens_csv(tmp_path):
@@ -212,7 +221,7 @@ def test_ready_made_histories(tmp_path):
     assert {0, 1, 2, 3} == set(batch.mask.sum(1))
     write_csv(tmp_path / "test.csv", [row | {"cate_history": "1"} for row in rows])
     with pytest.raises(UserError, match=r"A history has \d items"):
-        prepare_store(config.data)
+        store_of(config)
 
 
 class MadeUpRatings(tfds.core.GeneratorBasedBuilder):
@@ -271,7 +280,7 @@ def test_tfds(tmp_path, file_format, monkeypatch):
     assert Vocabulary(store.folder, "feature_0").values() == ["1", "2"]
     assert "tensorflow" not in sys.modules
     with pytest.raises(UserError, match="no prepared data set 'other'"):
-        prepare_store(load_config("tfds", options | {"data.tfds.name": "other"}).data)
+        store_of(load_config("tfds", options | {"data.tfds.name": "other"}))
 
 
 @pytest.fixture
@@ -297,7 +306,7 @@ def test_movielens_downloads_itself_once(tmp_path, site, monkeypatch):
 
     (site[0] / "ml-1m.zip").write_bytes(content[:100])
     with pytest.raises(UserError, match="fails its sha256 checksum"):
-        prepare_store(config.data)
+        store_of(config)
     assert [path.name for path in (cache / "downloads").iterdir()] == ["ml-1m.lock"]
     (site[0] / "ml-1m.zip").write_bytes(content)
     assert_holds_the_events(config)
@@ -325,6 +334,6 @@ def test_offline_the_message_says_where_to_put_the_archive(tmp_path, site, monke
     shutil.copy(packed, place)
     monkeypatch.setattr(kuairand, "ARCHIVE", archive)
     files = kuairand.files(
-        load_config("kuairand", {"data.cache_dir": str(tmp_path / "cache")}).data
+        settings_of(load_config("kuairand", {"data.cache_dir": str(tmp_path / "cache")}))
     )
     assert [path.stem for path in files.events.paths] == ["log_standard_1", "log_standard_2"]

@@ -2,18 +2,21 @@ from functools import cache
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from bst_jax import load_config
 from bst_jax.batch import FIRST_CODE, UNKNOWN, Batch
-from bst_jax.data.batches import Batcher
-from bst_jax.data.prepare import prepare_store
-from bst_jax.model.click_model import ClickModel, cross_entropy
+from bst_jax.build.model import model_for
 from bst_jax.model.hashing import dropout_key
 from bst_jax.model.layers import Dropout, keep_mask
-from bst_jax.training.setup import model_spec
 from tests import oracle
-from tests.helpers import TINY_SHOP, shop_config, whole_split
+from tests.helpers import (
+    TINY_SHOP,
+    batcher_of,
+    shop_config,
+    whole_split,
+)
 
 VARIANTS = {
     "bst": {},
@@ -27,6 +30,8 @@ VARIANTS = {
     "wdl": {"name": "wdl"},
     "wdl_seq": {"name": "wdl_seq"},
     "din": {"name": "din"},
+    "gru": {"name": "gru", "options.width": 5, "qk_norm": False, "encoder_scale": 0.5},
+    "dien": {"name": "dien"},
 }
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 
@@ -36,17 +41,17 @@ class Case:
 
     def __init__(self, options):
         config = shop_config({f"model.{key}": value for key, value in options.items()})
-        store, examples, batch = whole_split(config, "train")
+        _, examples, batch = whole_split(config, "train")
         self.batch, self.labels = jax.tree.map(lambda x: x[:10], (batch, examples.labels * 1.0))
-        self.spec = model_spec(config.model, Batcher(store, config.data))
-        model = ClickModel(self.spec)
+        self.model = model_for(config.model, batcher_of(config))
+        model = self.model
         shapes = jax.eval_shape(model.init, jax.random.key(0), self.batch)["params"]
         rng = np.random.default_rng(0)
         self.params = jax.tree.map(lambda s: rng.normal(0, 0.4, s.shape), shapes)
 
         def loss(params, batch):
-            logits = model.apply({"params": params}, batch)
-            return cross_entropy(logits, self.labels), logits
+            logits = model.apply({"params": params}, batch).logits["label"]
+            return optax.sigmoid_binary_cross_entropy(logits, self.labels).mean(), logits
 
         self._run = jax.jit(jax.grad(loss, has_aux=True))
 
@@ -69,7 +74,7 @@ def case_of(variant):
 def test_scores_match_the_oracle(variant):
     case = case_of(variant)
     assert {0, 1, 5} <= set(case.batch.mask.sum(1))
-    expected = oracle.logits(case.spec, case.params, case.batch)
+    expected = oracle.logits(case.model, case.params, case.batch)
     np.testing.assert_allclose(case.logits(case.batch), expected, atol=2e-5)
 
 
@@ -82,7 +87,7 @@ def test_repeated_ids_match_as_in_the_oracle_and_unknown_ones_never():
         target[:] = rng.integers(UNKNOWN, FIRST_CODE + 2, target.shape)
         assert (past == target)[target[:, 0] == UNKNOWN].any()
         assert (past == target)[target[:, 0] != UNKNOWN].sum(1).max() > 1
-    expected = oracle.logits(case.spec, case.params, batch)
+    expected = oracle.logits(case.model, case.params, batch)
     np.testing.assert_allclose(case.logits(batch), expected, atol=2e-5)
 
 
@@ -99,7 +104,9 @@ def test_every_parameter_has_the_oracles_gradient(variant):
             moved = [
                 leaf + step * direction if i == index else leaf for i, leaf in enumerate(leaves)
             ]
-            ends.append(oracle.loss(case.spec, structure.unflatten(moved), case.batch, case.labels))
+            ends.append(
+                oracle.loss(case.model, structure.unflatten(moved), case.batch, case.labels)
+            )
         slope = (ends[0] - ends[1]) / 2e-6
         unused = variant == "even" and names[index] in ("query", "key")
         assert (np.abs(gradient).max() > 0) != unused
@@ -118,7 +125,7 @@ def test_padding_and_batch_mates_change_no_score(variant):
 
 
 @pytest.mark.parametrize("field", ["item", "category", "gap", "action"])
-@pytest.mark.parametrize("variant", ["bst", "wdl_seq", "din"])
+@pytest.mark.parametrize("variant", ["bst", "wdl_seq", "din", "gru", "dien"])
 def test_each_part_of_each_event_reaches_the_score(variant, field):
     case = case_of(variant)
     assert case.batch.mask[6].all()
@@ -146,22 +153,22 @@ def test_one_history_can_serve_all_targets(variant):
         history, mask = jax.tree.map(lambda x: x[rows], (case.batch.history, case.batch.mask))
         return Batch(history, case.batch.target, mask)
 
-    shared = jax.jit(ClickModel(case.spec).apply)({"params": case.params}, with_history([3]))
-    expected = oracle.logits(case.spec, case.params, with_history([3] * 10))
+    shared = jax.jit(case.model.apply)({"params": case.params}, with_history([3])).logits["label"]
+    expected = oracle.logits(case.model, case.params, with_history([3] * 10))
     np.testing.assert_allclose(shared, expected, atol=2e-5)
 
 
 def test_wide_part_covers_ids_features_and_crosses():
-    fields = {table.field for table in case_of("wdl").spec.wide_tables}
+    fields = {table.field for table in case_of("wdl").model.tables.wide}
     assert {"item", "category", "feature_0", "feature_4", "cross_0"} <= fields
-    assert not case_of("bst").spec.wide_tables
+    assert not case_of("bst").model.tables.wide
 
 
 @pytest.mark.parametrize("name", ["din", "wdl_seq", "bst"])
 def test_under_paper_only_bst_sees_the_time_gap(name):
     config = load_config("base.py:paper", TINY_SHOP | {"model.name": name})
-    spec = model_spec(config.model, Batcher(prepare_store(config.data), config.data))
-    assert ("gap" in [table.field for table in spec.token_tables]) == (name == "bst")
+    spec = model_for(config.model, batcher_of(config))
+    assert ("gap" in [table.field for table in spec.tables.token]) == (name == "bst")
 
 
 def test_random_draws_are_right_in_64_bit_mode():
@@ -172,7 +179,7 @@ def test_random_draws_are_right_in_64_bit_mode():
 
 
 def test_features_have_their_own_widths():
-    widths = {table.name: table.width for table in case_of("bst").spec.other_tables}
+    widths = {table.name: table.width for table in case_of("bst").model.tables.other}
     assert (widths["feature_0"], widths["feature_1"]) == (8, 4)
 
 

@@ -3,14 +3,19 @@
 import pytest
 
 from bst_jax import UserError
-from bst_jax.data.prepare import prepare_store
-from tests.helpers import START, log_config, random_events, write_csv
+from tests.helpers import (
+    START,
+    log_config,
+    random_events,
+    store_of,
+    write_csv,
+)
 
 DATES = {"data.split.valid_start": START + 60 * 330, "data.split.test_start": START + 60 * 350}
 
 
 def minutes_by_split(path, options):
-    store = prepare_store(log_config(path, options).data)
+    store = store_of(log_config(path, options))
     return [
         sorted((store["time"][store[f"{name}_rows"]] // 10**6 - START) // 60)
         for name in ("train", "valid", "test")

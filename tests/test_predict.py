@@ -15,6 +15,7 @@ from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
+    PLAIN,
     TINY,
     finish,
     log_config,
@@ -27,7 +28,6 @@ from tests.helpers import (
 )
 from tests.test_model import VARIANTS
 
-PLAIN = {f"data.features.{scope}": () for scope in ("user", "item", "context", "crosses")}
 # The data's options are spread over the models', since each run takes seconds to compile.
 SHOP_OPTIONS = {
     "best": {"data.features.max_cross_rows": 7, "data.item_trends": True},

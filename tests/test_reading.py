@@ -10,18 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax.data.batches import Batcher
-from bst_jax.data.coding import Vocabulary
-from bst_jax.data.examples import Split
+from bst_jax import load_dataset
 from bst_jax.data.leaks import leak_warnings
-from bst_jax.data.prepare import prepare_store, prepare_tables
 from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.store.coding import Vocabulary
 from bst_jax.errors import UserError
 from tests.helpers import (
     all_batches,
     assert_trees_equal,
     log_config,
     random_events,
+    store_of,
     write_csv,
 )
 
@@ -107,9 +106,7 @@ def test_json_lines_read_like_the_clean_file(tmp_path, clean, name):
 def test_json_ids_stay_text_and_lists_stay_lists(tmp_path):
     rows = [e | {"item_id": [7, "007", 7.0][i % 3], "tags": ["a", 1]} for i, e in enumerate(EVENTS)]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    store = prepare_store(
-        log_config(tmp_path / "log.jsonl", {"data.features.item": "tags:multi"}).data
-    )
+    store = store_of(log_config(tmp_path / "log.jsonl", {"data.features.item": "tags:multi"}))
     assert Vocabulary(store.folder, "item").values() == ["007", "7"]
     assert Vocabulary(store.folder, "feature_0").values() == ["1", "a"]
 
@@ -132,7 +129,7 @@ def test_a_part_that_lacks_a_column_is_named(tmp_path):
     write_csv(tmp_path / "a.csv", [without(event, "label") for event in EVENTS])
     write_csv(tmp_path / "b.csv", EVENTS)
     with pytest.raises(UserError, match=r"a.csv has no column 'label'"):
-        prepare_store(log_config(tmp_path).data)
+        store_of(log_config(tmp_path))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gbk"])
@@ -140,7 +137,7 @@ def test_encodings_are_refused_until_stated(tmp_path, clean, encoding):
     path = write_csv(tmp_path / "log.csv", with_column("category", lambda text: f"é{text}"))
     path.write_bytes(path.read_text().encode(encoding))
     with pytest.raises(UserError, match=r"log.csv is not text.*data.encoding"):
-        prepare_store(log_config(path).data)
+        store_of(log_config(path))
     assert_trees_equal(all_batches(log_config(path, {"data.encoding": encoding})), clean)
 
 
@@ -148,14 +145,13 @@ def test_encodings_are_refused_until_stated(tmp_path, clean, encoding):
 def test_tables_in_memory_read_like_the_clean_file(tmp_path, clean, library):
     items = library([{"item_id": f"i{i}", "category": f"c{i % 5}"} for i in range(60)])
     events = library([without(event, "category") for event in EVENTS])
-    data = log_config("").data
-    store = prepare_tables(data, {"path": events, "items_path": items})
-    assert_trees_equal(Batcher(store, data).gather(Split(store, "test", 1).all()), clean[2][1])
+    dataset = load_dataset(log_config(""), events=events, items=items)
+    assert_trees_equal(next(dataset.batches("test"))[0], clean[2][1])
 
 
 def test_tables_in_memory_are_known_by_their_values():
     def content(table):
-        return prepare_tables(log_config("").data, {"path": table}).facts["content"]
+        return load_dataset(log_config(""), events=table).store.facts["content"]
 
     table = pa.Table.from_pylist(EVENTS)
     known = content(table)
@@ -180,7 +176,7 @@ def test_tables_in_memory_are_known_by_their_values():
 def test_limits_are_named(tmp_path, extra, overrides, message):
     path = write_csv(tmp_path / "log.csv", [EVENTS[0] | extra, *EVENTS[1:]])
     with pytest.raises(UserError, match=message):
-        prepare_store(log_config(path, overrides).data)
+        store_of(log_config(path, overrides))
 
 
 def test_a_time_in_another_unit_is_not_read_as_1970(tmp_path, clean, caplog):
@@ -197,7 +193,7 @@ def test_only_a_leaking_feature_gets_a_warning(tmp_path):
     ]
     options = {"data.features.context": "seconds:numeric,n"}
     (warning,) = leak_warnings(
-        prepare_store(log_config(write_csv(tmp_path / "log.csv", events), options).data)
+        store_of(log_config(write_csv(tmp_path / "log.csv", events), options))
     )
     assert "'seconds' alone predicts the label" in warning
 
@@ -228,7 +224,7 @@ def test_names_and_paths_stay_text(tmp_path, clean):
 def test_ambiguous_values_are_refused_until_stated(tmp_path, clean, column, change, stated):
     path = write_csv(tmp_path / "log.csv", with_column(column, change))
     with pytest.raises(UserError, match=f"log.csv, column '{column}'.*{next(iter(stated))}"):
-        prepare_store(log_config(path).data)
+        store_of(log_config(path))
     assert_trees_equal(all_batches(log_config(path, stated)), clean)
 
 
@@ -240,7 +236,7 @@ def test_side_tables_join_on_their_ids(tmp_path, clean):
     assert_trees_equal(all_batches(config), clean)
     write_csv(tmp_path / "items.csv", [*items, {"item_id": "i3", "category": "other"}])
     with pytest.raises(UserError, match=r"items.csv has differing rows for the item 'i3'"):
-        prepare_store(config.data)
+        store_of(config)
 
 
 def test_a_databases_missing_values_are_dropped_aloud(tmp_path, clean, caplog):
@@ -257,7 +253,7 @@ def test_stray_quotes_swallow_no_rows(tmp_path, clean):
     path = tmp_path / "log.tsv"
     path.write_text("\n".join(map("\t".join, [[*EVENTS[0], "title"], *rows])))
     with pytest.raises(UserError, match=r"log.tsv.*whole rows.*Best of.*data.quotes"):
-        prepare_store(log_config(path).data)
+        store_of(log_config(path))
     assert_trees_equal(all_batches(log_config(path, {"data.quotes": "none"})), clean)
 
 
@@ -272,7 +268,7 @@ def test_parts_may_be_empty_and_json_may_leave_keys_out(tmp_path):
 
 def test_a_positive_value_that_no_row_has_gets_a_warning(tmp_path, caplog):
     path = write_csv(tmp_path / "log.csv", with_column("label", ["view", "click"].__getitem__))
-    prepare_store(log_config(path, {"data.label.positive_values": "click,bye"}).data)
+    store_of(log_config(path, {"data.label.positive_values": "click,bye"}))
     assert "has 'bye'" in caplog.text
     assert "has 'click'" not in caplog.text
 
@@ -311,7 +307,7 @@ def test_a_few_incomplete_rows_are_dropped_aloud(tmp_path, clean, caplog):
 def test_unreadable_logs_name_the_file_and_the_cause(tmp_path, content, message):
     (tmp_path / "log.csv").write_bytes(content)
     with pytest.raises(UserError, match=f"log.csv.*{message}"):
-        prepare_store(log_config(tmp_path / "log.csv").data)
+        store_of(log_config(tmp_path / "log.csv"))
 
 
 @pytest.mark.parametrize(
@@ -328,4 +324,4 @@ def test_unreadable_logs_name_the_file_and_the_cause(tmp_path, content, message)
 )
 def test_settings_that_do_not_fit_the_log(tmp_path, events, overrides, message):
     with pytest.raises(UserError, match=message):
-        prepare_store(log_config(write_csv(tmp_path / "log.csv", events), overrides).data)
+        store_of(log_config(write_csv(tmp_path / "log.csv", events), overrides))

@@ -92,12 +92,12 @@ def no_room():
 
 SIGNALLED_QUERY = """
 import os, signal, threading
-from bst_jax import load_config
+from bst_jax.settings import DataSettings
 from bst_jax.cli import run_command
 from bst_jax.data.reading.reader import reading
 
 def main(_):
-    with reading(load_config("configs/log.py").data, "a log") as reader:
+    with reading(DataSettings(), "a log") as reader:
         reader.db.execute("SELECT hash(1)").fetchall()  # Past DuckDB's lazy imports.
         threading.Timer(0.5, os.kill, (os.getpid(), int(os.environ["SIGNAL"]))).start()
         for _ in range(1000):

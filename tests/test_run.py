@@ -10,9 +10,10 @@ from bst_jax import train_and_evaluate
 from bst_jax.analysis.metrics import auc
 from bst_jax.errors import UserError
 from bst_jax.run_folder import locked
-from bst_jax.training.loop import History
+from bst_jax.training.loop import Progress
 from tests.helpers import START, log_config, random_events, scores_in, write_csv
 
+pytestmark = pytest.mark.figures
 OPTIONS = {"data.split.test_start": START + 60 * 1000, "train.batch_size": 256, "model.user_dim": 2}
 
 
@@ -98,7 +99,7 @@ def test_validation_stops_the_run_and_picks_the_weights(run, tmp_path):
 
 
 def test_patience_counts_evaluations_since_the_best():
-    history = History(
+    history = Progress(
         evaluations=[{"auc": a, "step": s} for s, a in enumerate([0.6, 0.7, 0.7, 0.6])]
     )
     assert [history.stalled(patience) for patience in (0, 2, 3)] == [False, True, False]

@@ -17,17 +17,22 @@ from scipy.special import softmax
 from bst_jax import UserError, load_run
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.data.prepare import prepare_store
-from bst_jax.serving import scoring
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.output import check_output, write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
 from tests import oracle
-from tests.helpers import ROOT, finish, log_config, random_events, start, write_csv
+from tests.helpers import (
+    batcher_of,
+    finish,
+    log_config,
+    random_events,
+    settings_of,
+    start,
+    write_csv,
+)
 
-RUN = ROOT / "tests" / "stored" / "run_v1"
 EVENTS = simulate(20, 12, 0)[0].drop_columns("true_probability").to_pylist()
 OWN = [event for event in EVENTS if event["user_id"] == 3]
 NOW = OWN[-1]["timestamp"] + 1
@@ -35,8 +40,8 @@ REQUEST = {"user": 3, "context": {"slot": 2}}
 
 
 @pytest.fixture(scope="module")
-def model():
-    return load_run(RUN)
+def model(stored):
+    return load_run(stored / "run_v1")
 
 
 def rows_for(items, user=3, time=NOW):
@@ -51,12 +56,12 @@ def test_ranking_agrees_with_scoring_and_compiles_for_no_new_count(model):
     items = [str(item) for item in range(1500)]
     expected = dict(zip(items, model.score(rows_for(items)), strict=True))
     model.rank(items[:1], **REQUEST), model.rank(items[:600], **REQUEST)
-    compiled = scoring._logits._cache_size()
+    compiled = model._run.scorer._logits._cache_size()
     for count in (0, 2, 129, 513, 1500):
         ranked = model.rank(items[:count], **REQUEST)
         assert by_item(ranked) == pytest.approx({i: expected[i] for i in items[:count]}, abs=1e-6)
         assert (np.diff(ranked["score"].to_numpy()) <= 0).all()
-    assert scoring._logits._cache_size() == compiled
+    assert model._run.scorer._logits._cache_size() == compiled
 
 
 @pytest.mark.parametrize("library", [list, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
@@ -74,8 +79,8 @@ def test_events_at_or_after_a_rows_time_are_not_seen(model):
     assert model.score(rows) == model.score(rows, OWN[:6]) != model.score(rows, OWN[:5])
 
 
-def test_a_history_may_go_on_past_the_logs_end(model):
-    ended = load_run(RUN)
+def test_a_history_may_go_on_past_the_logs_end(stored, model):
+    ended = load_run(stored / "run_v1")
     ended.config.data.end = str(OWN[2]["timestamp"])
     assert ended.score(rows_for([5]), OWN) == model.score(rows_for([5]))
 
@@ -89,10 +94,12 @@ def test_an_empty_row_of_a_table_keeps_its_place(model):
 def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     items = [{"item_id": f"i{i}", "category": f"c{i % 5}"} for i in range(1, 60)]
     options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
-    data = log_config(write_csv(tmp_path / "log.csv", random_events()), options).data
+    config = log_config(write_csv(tmp_path / "log.csv", random_events()), options)
     columns = {"user_id": ["u1"] * 3, "item_id": ["i0", "new", "i5"], "category": ["c0"] * 3}
-    target = Coder(prepare_store(data), data).targets(columns, times=np.zeros(3, np.int64))
-    missing, new, known = target["category"]
+    target = Coder(batcher_of(config), settings_of(config)).targets(
+        columns, times=np.zeros(3, np.int64)
+    )
+    missing, new, known = target.codes["category"]
     assert missing == UNKNOWN != new == known
 
 
@@ -107,7 +114,7 @@ def test_unseen_ids_and_empty_histories_get_finite_scores(model, caplog):
     assert np.isfinite(model.rank(["new"])["score"].to_numpy()).all()
 
 
-def test_explanations_hold_the_plain_attention(model, monkeypatch, tmp_path):
+def test_explanations_hold_the_plain_attention(stored, model, monkeypatch, tmp_path):
     time = OWN[3]["timestamp"]
     explanation = model.explain(5, time=time, **REQUEST)
     table = explanation.table.to_pydict()
@@ -115,12 +122,15 @@ def test_explanations_hold_the_plain_attention(model, monkeypatch, tmp_path):
     assert table["item_id"] == [*(str(event["item_id"]) for event in OWN[:3]), "5"]
     assert table["gap_seconds"] == [time - event["timestamp"] for event in OWN[:4]]
 
-    run, seen = open_run(RUN), []
+    run, seen = open_run(stored / "run_v1"), []
     plain = oracle.multi_head
     monkeypatch.setattr(oracle, "multi_head", lambda *args: seen.append(args) or plain(*args))
     with open_request(run.coder, [5], 3, time, None, {"slot": 2}) as request:
-        oracle.logits(run.spec, jax.tree.map(np.asarray, run.params), request.batch())
-    weights, tokens, heads = seen[0]
+        oracle.logits(
+            run.scorer.model, jax.tree.map(np.asarray, run.scorer.params), request.batch()
+        )
+    encoder, weights, tokens, _ = seen[0]
+    heads = encoder.num_heads
     query, key = (np.split(tokens @ weights[name], heads, -1)[1] for name in ("query", "key"))
     assert table["head_1"] == pytest.approx(
         softmax(key @ query[-1] / np.sqrt(key.shape[1])), abs=1e-6
@@ -128,12 +138,12 @@ def test_explanations_hold_the_plain_attention(model, monkeypatch, tmp_path):
     assert [bar.get_width() for bar in explanation.plot().axes[0].patches] == table["attention"]
 
 
-def test_the_command_writes_the_same_rows_in_order(model, tmp_path):
+def test_the_command_writes_the_same_rows_in_order(stored, model, tmp_path):
     rows = [e | {"note": f'a,"{i}"', "code": "007"} for i, e in enumerate(EVENTS[::-1] * 5)][:1001]
     expected = model.score(rows)
     rows[7]["timestamp"] = "soon"
     flags = [f"--input={write_csv(tmp_path / 'in.csv', rows)}", f"--output={tmp_path / 'out.csv'}"]
-    output = finish(start("bst_jax.predict", f"--workdir={RUN}", *flags))
+    output = finish(start("bst_jax.predict", f"--workdir={stored}/run_v1", *flags))
     assert "1 of 1,001 rows have no valid time" in output and "unseen in training" in output
     with (tmp_path / "out.csv").open() as file:
         written = list(csv.DictReader(file))
@@ -143,7 +153,7 @@ def test_the_command_writes_the_same_rows_in_order(model, tmp_path):
     np.testing.assert_allclose(scores, expected, atol=1e-7)
 
 
-def test_output_is_whole_or_absent_and_loses_no_column(tmp_path):
+def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
     table, path = pa.table({"score": [1], "tags": [["a", "b"]]}), tmp_path / "out.parquet"
 
     def failing():
@@ -158,7 +168,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(tmp_path):
     with pytest.raises(UserError, match="would overwrite"):
         check_output(path, [path])
     with pytest.raises(UserError, match="not empty"):
-        write_export(open_run(RUN), tmp_path)
+        write_export(open_run(stored / "run_v1"), tmp_path)
 
 
 def test_bytes_are_written_as_text(tmp_path):
@@ -182,8 +192,8 @@ def test_bad_requests_name_their_cause(model):
         model.rank([1], history=EVENTS)
 
 
-def test_newer_unfinished_and_damaged_folders_are_refused(tmp_path):
-    folder = shutil.copytree(RUN, tmp_path / "run")
+def test_newer_unfinished_and_damaged_folders_are_refused(stored, tmp_path):
+    folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
     next(folder.glob("weights/*/_METADATA")).write_text("{}")
     with pytest.raises(UserError, match="weights is missing or damaged"):
         load_run(folder)

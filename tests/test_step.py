@@ -2,36 +2,45 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
-from bst_jax.data.prepare import prepare_store
-from bst_jax.model.click_model import ClickModel, cross_entropy
-from bst_jax.model.embedding import table_ids
 from bst_jax.training import devices
-from bst_jax.training.trainer import Trainer, copy_params
-from tests.helpers import assert_trees_close, shop_config
+from bst_jax.training.trainer import copy_params
+from tests.helpers import (
+    assert_trees_close,
+    shop_config,
+    trainer_of,
+)
 
 STEPS = 5
 
 
 def plain_training(trainer, params, train, lazy):
-    spec = trainer.steps.spec
-    gradient_of = jax.jit(
-        jax.grad(lambda p, b, y: cross_entropy(ClickModel(spec).apply({"params": p}, b), y))
-    )
+    model = trainer.model
+
+    @jax.jit
+    @jax.grad
+    def gradient_of(params, batch, supervision):
+        logits = model.apply({"params": params}, batch).logits["label"]
+        return optax.sigmoid_binary_cross_entropy(logits, supervision.labels["label"]).mean()
+
     paths, structure = jax.tree.flatten_with_path(params)
     start = 0.1 / train.batch_size**2 if train.optimizer == "adagrad" else 0.0
     states = [[w.astype(float), 0 * w, 0 * w + start, w.astype(float)] for _, w in paths]
     for step in range(STEPS):
-        batch, labels = trainer.stream.batches(step, 1)
+        batch, labels = trainer.dataset.stream.batches(step, 1)
         gradients = gradient_of(structure.unflatten([s[0] for s in states]), batch, labels)
+        norm = np.sqrt(sum((np.asarray(g, float) ** 2).sum() for g in jax.tree.leaves(gradients)))
+        assert norm > train.clip_norm
+        gradients = optax.tree.scale(train.clip_norm / norm or 1, gradients)
         for (path, _), state, g in zip(paths, states, jax.tree.leaves(gradients), strict=True):
             w, m, v, average = state
             rows, g = slice(None), np.asarray(g, float)
             if path[0].key == "tables":
                 g = g + train.table_l2 * w
                 if lazy:
-                    rows = np.unique(table_ids(spec, batch)[path[1].key])
+                    rows = np.unique(model.tables.ids(batch)[path[1].key])
             if train.optimizer == "adagrad":
                 v[rows] += g[rows] ** 2
                 change = g / np.sqrt(v)
@@ -48,27 +57,28 @@ def plain_training(trainer, params, train, lazy):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "l2", "average", "table_update", "lazy"),
+    ("optimizer", "l2", "average", "table_update", "lazy", "clip_norm"),
     [
-        ("adagrad", 0.0, 0.0, "touched", False),  # which equals the dense update
-        ("adam", 1e-2, 0.3, "touched", True),
-        ("adam", 1e-2, 0.3, "dense", False),
+        ("adagrad", 0.0, 0.0, "touched", False, 0.001),  # which equals the dense update
+        ("adam", 1e-2, 0.3, "touched", True, 0.0),
+        ("adam", 1e-2, 0.3, "dense", False, 0.0),
     ],
 )
-def test_step_matches_the_plain_one(optimizer, l2, average, table_update, lazy):
+def test_step_matches_the_plain_one(optimizer, l2, average, table_update, lazy, clip_norm):
     config = shop_config(
         {
             "model.dropout_rate": 0.0,
             "model.user_dim": 3,
             "train.optimizer": optimizer,
             "train.table_l2": l2,
+            "train.clip_norm": clip_norm,
             "train.average_decay": average,
             "train.table_update": table_update,
             "train.large_table_rows": 20,
         }
     )
-    trainer = Trainer(config, prepare_store(config.data))
-    assert 0 < len(trainer.steps.large_tables) < len(trainer.steps.spec.tables)
+    trainer = trainer_of(config)
+    assert 0 < len(trainer.steps.large_tables) < len(trainer.model.tables.all)
     state = trainer.initial_state()
     initial = jax.tree.map(devices.first_copy, copy_params(state))
     state, _ = trainer.train(state, 0, 2)
@@ -81,8 +91,8 @@ def test_bfloat16_keeps_float32_parameters_and_nearly_the_same_loss():
     losses = {}
     for dtype in ("float32", "bfloat16"):
         config = shop_config({"model.dtype": dtype})
-        trainer = Trainer(config, prepare_store(config.data))
+        trainer = trainer_of(config)
         state, outcome = trainer.train(trainer.initial_state(), 0, STEPS)
         assert {x.dtype.name for x in jax.tree.leaves((state, outcome))} == {"float32", "int32"}
-        losses[dtype] = float(outcome.loss[0])
+        losses[dtype] = float(outcome.metrics["loss"][0])
     assert 0 < abs(losses["bfloat16"] - losses["float32"]) < 0.01

@@ -20,28 +20,29 @@ from bst_jax.run_folder import default_folder
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.trials import plan
-from tests.helpers import ROOT, TINY, scores_in
+from tests.helpers import TINY, scores_in
 
-STORED = ROOT / "tests" / "stored"
 RUN_V1 = TINY | {"data.shop.users": 20, "data.shop.events_per_user": 12, "model.user_dim": 2}
 LOSS_V1 = 0.6528645  # The last training loss when release 1cab3c3 trains run_v1 for a second epoch.
 
 
-def test_a_version_1_run_scores_as_it_did():
-    scores = load_run(STORED / "run_v1").score(STORED / "run_v1_test_rows.csv")
-    np.testing.assert_allclose(scores, scores_in(STORED / "run_v1"), atol=1e-5)
+def test_a_version_1_run_scores_as_it_did(stored):
+    scores = load_run(stored / "run_v1").score(stored / "run_v1_test_rows.csv")
+    np.testing.assert_allclose(scores, scores_in(stored / "run_v1"), atol=1e-5)
 
 
-def test_a_version_1_run_trains_on(tmp_path):
-    folder = shutil.copytree(STORED / "run_v1", tmp_path / "run")
+def test_a_version_1_run_trains_on(stored, tmp_path):
+    folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
     config, before = load_run(folder).config, read_json(folder / "metrics.json")
     assert train_and_evaluate(config, folder) == before
     config.train.num_epochs += 1
     assert train_and_evaluate(config, folder)["resumed_from_step"] == before["steps"]
 
 
-def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(tmp_path, caplog):
-    folder = shutil.copytree(STORED / "run_v1", tmp_path / "run")
+def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(
+    stored, tmp_path, caplog
+):
+    folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
     for epochs in (2, 3, 3):
         train_and_evaluate(load_config("base.py", RUN_V1 | {"train.num_epochs": epochs}), folder)
         if epochs == 2:
@@ -82,8 +83,8 @@ def test_the_shop_is_the_same_data_on_a_processor_that_rounds_otherwise(monkeypa
     assert simulate(50, 20, 0) == here
 
 
-def test_a_version_1_sweep_is_reused_whole(tmp_path):
-    folder = shutil.copytree(STORED / "sweep_v1", tmp_path / "sweep")
+def test_a_version_1_sweep_is_reused_whole(stored, tmp_path):
+    folder = shutil.copytree(stored / "sweep_v1", tmp_path / "sweep")
     saved = read_json(folder / "sweep.json")["experiment"]
     grid = {f"grid.{key}": values for key, values in saved["grid"].items()}
     experiment = load_experiment("position", saved["fixed"] | grid | {"seeds": saved["seeds"]})
@@ -93,7 +94,7 @@ def test_a_version_1_sweep_is_reused_whole(tmp_path):
     assert "An earlier release began this folder" in write_results(experiment, settings, folder)
     with (
         (folder / "results.csv").open() as new,
-        (STORED / "sweep_v1" / "results.csv").open() as old,
+        (stored / "sweep_v1" / "results.csv").open() as old,
     ):
         for now, then in zip(csv.DictReader(new), csv.DictReader(old), strict=True):
             assert then.items() <= now.items()

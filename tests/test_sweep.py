@@ -13,6 +13,7 @@ from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.trials import plan, shard_of
 from tests.helpers import ROOT, TINY_SHOP, as_flags, finish, stamps, start
 
+pytestmark = pytest.mark.figures
 FIXED = {key: value for key, value in TINY_SHOP.items() if key != "model.num_heads"}
 SMALL = FIXED | {"grid.model.num_blocks": "1,2", "grid.model.num_heads": "2", "seeds": "0,1"}
 
@@ -66,7 +67,7 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_stops_no_other(tmp_path):
     for name in ("results.md", "results.tex", "report.html"):
         assert difference["verdict"] in (tmp_path / name).read_text()
         assert "0.7885" in (tmp_path / name).read_text()
-    assert (tmp_path / "report.html").read_text().count('src="data:') == 3
+    assert (tmp_path / "report.html").read_text().count('src="data:') == 2  # Only one key varies.
 
 
 def test_trials_are_reused_by_settings_and_data(tmp_path):

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bst_jax.data.batches import Batcher
 from tests.helpers import (
     START,
     assert_trees_equal,
+    batcher_of,
     log_config,
     random_events,
     whole_split,
@@ -84,7 +84,7 @@ def test_no_input_depends_on_a_label_of_its_own_time_or_later(tmp_path, name, by
 
 
 def test_candidates_get_the_trends_of_ordinary_rows(tmp_path):
-    store, examples, batch = split_of(tmp_path, random_events(labels=False), "test")
-    data = log_config(tmp_path / "log.csv", {"data.item_trends": True}).data
-    shared = Batcher(store, data).candidates(examples.rows[0], examples.item_rows[:2])
+    _, examples, batch = split_of(tmp_path, random_events(labels=False), "test")
+    config = log_config(tmp_path / "log.csv", {"data.item_trends": True})
+    shared = batcher_of(config).candidates(examples.rows[0], examples.item_rows[:2])
     assert_trees_equal(shared.target, jax.tree.map(lambda x: x[:2], batch.target))

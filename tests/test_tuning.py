@@ -13,12 +13,13 @@ from bst_jax.files import read_json, write_json
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.trials import plan, shard_of
-from tests.helpers import TINY_SHOP, stamps
+from tests.helpers import PLAIN_SHOP, stamps
 
-OPTIONS = TINY_SHOP | {
-    "data.features.user": "",
-    "data.features.item": "",
-    "data.features.crosses": "",
+GROUPS = ("max_steps=5", "max_steps=20")  # Two groups that share their compiled steps.
+OPTIONS = PLAIN_SHOP | {
+    "model.name": "wdl",
+    "grid.train.max_steps": "5,20",
+    "compare": "train.max_steps",
     "tune.train.learning_rate": "x0.001,x5,x1e33",
     "seeds": "0,1",
     "periods": "2",
@@ -27,7 +28,7 @@ OPTIONS = TINY_SHOP | {
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
-    workdir, experiment = tmp_path_factory.mktemp("tuned"), load_experiment("attention", OPTIONS)
+    workdir, experiment = tmp_path_factory.mktemp("tuned"), load_experiment("history", OPTIONS)
     settings, failures = runner.run_shard(experiment, workdir, "0/1")
     write_results(experiment, settings, workdir)
     return experiment, workdir, failures
@@ -43,7 +44,7 @@ def test_each_group_runs_its_winner_on_fresh_seeds(sweep):
     tuning, final = table(workdir / "tuning.csv"), table(workdir / "results.csv")
     assert failures == 2  # The largest rate diverges, and loses.
     assert {(row["seed"], row["period"], row["test_auc"]) for row in tuning} == {("1000", "1", "")}
-    for group in ("BST", "even attention"):
+    for group in GROUPS:
         tried = {r["train.learning_rate"]: r["valid_auc"] for r in tuning if r["group"] == group}
         assert list(tried) == ["2e-06", "0.01", "2e+30"]
         best = max(tried, key=lambda rate: float(tried[rate] or 0))
@@ -56,8 +57,10 @@ def test_each_group_runs_its_winner_on_fresh_seeds(sweep):
 def test_the_difference_pools_the_periods_and_is_stated_as_a_bound(sweep):
     _, workdir, _ = sweep
     rows = table(workdir / "results.csv")
-    gain = sum(float(row["test_auc"]) * (1 if row["group"] == "BST" else -1) for row in rows) / 4
-    found = read_json(workdir / "verdicts.json")["differences"]["BST"]
+    gain = (
+        sum(float(row["test_auc"]) * (1 if row["group"] == GROUPS[1] else -1) for row in rows) / 4
+    )
+    found = read_json(workdir / "verdicts.json")["differences"][GROUPS[1]]
     assert found["mean"] == pytest.approx(gain)
     assert f"at most {found['mean'] + found['margin']:.4f}" in (workdir / "results.md").read_text()
 
@@ -67,14 +70,14 @@ def test_a_narrower_grid_reuses_its_trials_and_warns_of_its_edge_and_of_old_code
     assert not any("code" in w for w in read_json(workdir / "verdicts.json")["warnings"])
     edited = workdir / table(workdir / "results.csv")[0]["folder"] / "metrics.json"
     write_json(edited, read_json(edited) | {"code": "other"})
-    experiment = load_experiment("attention", OPTIONS | {"tune.train.learning_rate": "x0.001,x5"})
+    experiment = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "x0.001,x5"})
     before = stamps(workdir / "trials")
     settings, failures = runner.run_shard(experiment, workdir, "0/1")
     summary = write_results(experiment, settings, workdir)
     assert (failures, stamps(workdir / "trials")) == (0, before)
     for text in (summary, (workdir / "report.html").read_text()):
         assert "1 of the 12 finished trials were made by other code" in text
-        assert f"BST (learning_rate={settings[1].tuned['train.learning_rate']})" in text
+        assert f"{GROUPS[1]} (learning_rate={settings[1].tuned['train.learning_rate']})" in text
 
 
 def test_the_tuned_form_gives_every_model_the_same_budget(tmp_path):
@@ -91,5 +94,6 @@ def test_the_tuned_form_gives_every_model_the_same_budget(tmp_path):
 def test_the_heat_map_skips_keys_with_one_value():
     run = [[{"valid": {"auc": 0.7}}]]
     results = [Result("", {"a": 1, "b": b, "c": c}, run, [], None) for b in (1, 2) for c in (3, 4)]
+    assert sweep_plots.heat_map(find(results, [""], "", complete=True), ["a", "b"]) is None
     axes = sweep_plots.heat_map(find(results, [""], "", complete=True), ["a", "b", "c"])
     assert (axes.get_ylabel(), axes.get_xlabel()) == ("b", "c")

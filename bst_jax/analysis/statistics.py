@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from bst_jax.analysis import metrics
+
 CONFIDENCE = 0.95
 POWER = 0.8
 
@@ -81,7 +83,7 @@ def auc_influence(labels: np.ndarray, scores: np.ndarray) -> tuple[float, np.nda
     positive = labels == 1
     wins = _share_below(scores[~positive], scores[positive])
     losses = 1 - _share_below(scores[positive], scores[~positive])
-    auc, influence = float(wins.mean()), np.empty(len(labels))
+    auc, influence = metrics.auc(labels, scores), np.empty(len(labels))
     influence[positive] = (wins - auc) / len(wins)
     influence[~positive] = (losses - auc) / len(losses)
     return auc, influence

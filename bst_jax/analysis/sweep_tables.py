@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from bst_jax.analysis.findings import Findings, Result
 from bst_jax.analysis.statistics import Difference
 from bst_jax.analysis.text_tables import Rows, without_empty_columns
+from bst_jax.config.experiments import Experiment
 
 _CLAIM_VERDICTS = {
     "reproduced": "reproduced on this log. Every alternative is worse.",
@@ -22,11 +22,11 @@ def describe(values: dict) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
 
 
-def claim_verdict(experiment: ConfigDict, findings: Findings) -> str:
+def claim_verdict(experiment: Experiment, findings: Findings) -> str:
     return findings.claim_verdict(experiment.paper_auc, experiment.equivalence_margin)
 
 
-def headline(experiment: ConfigDict, findings: Findings) -> str:
+def headline(experiment: Experiment, findings: Findings) -> str:
     if experiment.claim:
         return f'"{experiment.claim}": {_CLAIM_VERDICTS[claim_verdict(experiment, findings)]}'
     if not findings.results:
@@ -62,7 +62,7 @@ def floor(findings: Findings) -> str:
     )
 
 
-def method(experiment: ConfigDict, findings: Findings) -> str:
+def method(experiment: Experiment, findings: Findings) -> str:
     if not findings.differences:
         return "AUCs are means over the seeds, with their standard deviation."
     return (
@@ -74,7 +74,7 @@ def method(experiment: ConfigDict, findings: Findings) -> str:
     )
 
 
-def main_rows(experiment: ConfigDict, findings: Findings) -> Rows:
+def main_rows(experiment: Experiment, findings: Findings) -> Rows:
     """A row for each compared group; without groups, for each setting."""
     if list(findings.chosen) == [""]:
         ranked = sorted(findings.results, key=lambda result: -result.selection_auc)

@@ -6,10 +6,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.defaults import default_config
-from bst_jax.config.overrides import flatten, override
+from bst_jax.config.defaults import OPEN_GROUPS, default_config
+from bst_jax.config.overrides import flatten, is_option, override, set_option
 from bst_jax.errors import UserError
-from bst_jax.model.encoders import encoder_names
+from bst_jax.model.encoders import ENCODERS
 
 _CHOICES = {
     "data.history": ("all", "positive"),
@@ -18,7 +18,6 @@ _CHOICES = {
     "model.position": ("gap", "index", "sinusoid", "none"),
     "model.readout": ("target", "flatten", "mean"),
     "model.dtype": ("float32", "bfloat16"),
-    "train.optimizer": ("adam", "adagrad"),
     "train.table_update": ("touched", "dense"),
 }
 _POSITIVE = """
@@ -36,20 +35,29 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A checked copy of the config, with the defaults for any key that it lacks."""
     resolved = default_config()
     for key, value in flatten(config).items():
-        override(resolved, key, value)
+        (set_option if is_option(key) else override)(resolved, key, value)
     for key, value in flatten(resolved).items():
-        _check_value(key, value)
+        if not is_option(key):
+            _check_value(key, value)
+    if resolved.model.name not in ENCODERS and ":" not in resolved.model.name:
+        raise UserError(
+            f"model.name cannot be {resolved.model.name!r}. Use one of: {', '.join(ENCODERS)}; "
+            "or module:Class for an encoder of your own."
+        )
     if not all(isinstance(width, int) and width > 0 for width in resolved.model.mlp_dims):
         raise UserError("model.mlp_dims must hold positive whole numbers, as in 256,128,64.")
     if resolved.data.split.valid_fraction + resolved.data.split.test_fraction >= 1:
         raise UserError(
             "data.split.valid_fraction and test_fraction leave no rows for training. Lower them."
         )
-    return resolved.lock()
+    resolved.lock()
+    for group in OPEN_GROUPS:
+        resolved[group].unlock()
+    return resolved
 
 
 def _check_value(key: str, value: object) -> None:
-    choices = encoder_names() if key == "model.name" else _CHOICES.get(key)
+    choices = _CHOICES.get(key)
     if choices and value not in choices:
         listed = ", ".join(filter(None, choices))
         raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")

@@ -1,6 +1,7 @@
 """An experiment's keys, and their overrides. docs/sweeps.md explains them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -15,6 +16,29 @@ _OWN_KEYS = """
 _SPACES = ("grid", "random", "tune")
 _QUICK = {"data.shop.users": 500, "data.max_history": 8, "train.num_epochs": 3}
 _TUNE = {"train.learning_rate": ("x0.5", "x1", "x2"), "train.table_l2": (0.0, 1e-4, 1e-3, 1e-2)}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """An experiment after its overrides and checks. Its dictionaries go by dotted run keys."""
+
+    title: str
+    base: str
+    seeds: tuple[int, ...]
+    periods: int
+    tune: dict[str, tuple]
+    tuning_seeds: tuple[int, ...]
+    fixed: dict[str, Any]
+    variants: dict[str, dict[str, Any]]
+    grid: dict[str, tuple]
+    random: dict[str, tuple]
+    draws: int
+    compare: str
+    reference: str
+    equivalence_margin: float
+    claim: str
+    paper_auc: dict[str, float]
+    paper_ms: dict[str, float]
 
 
 def default_experiment(form: str = "") -> ConfigDict:
@@ -48,7 +72,7 @@ def default_experiment(form: str = "") -> ConfigDict:
     return experiment.lock()
 
 
-def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
+def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
     """A key that is not the experiment's own is set in every run, and no longer varies."""
     experiment = default_experiment()
     for key, value in load_file(name, "experiments").items():
@@ -78,7 +102,7 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
     if "reference" not in overrides and experiment.compare:
         _keep_reference_if_present(experiment)
     _check(experiment, name, overrides)
-    return experiment
+    return Experiment(**experiment)
 
 
 def _keep_reference_if_present(experiment: ConfigDict) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
-from bst_jax.config.overrides import override
+from bst_jax.config.defaults import default_config
+from bst_jax.config.overrides import has_key, override
 from bst_jax.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -19,10 +20,21 @@ _SHIPPED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The config of `FILE.py[:RECIPE]`, with overrides such as {"model.num_blocks": 2}."""
-    config = resolve(load_file(name))
-    if "train.batch_size" in (overrides or {}):  # A size that was asked for is never lowered.
-        config.train.min_epoch_steps = 0
-    for key, value in (overrides or {}).items():
+    overrides = dict(overrides or {})
+    if "train.batch_size" in overrides:  # A size that was asked for is never lowered.
+        overrides.setdefault("train.min_epoch_steps", 0)
+    # The file's own keys are set before it is copied, so that keys tied by `get_ref` follow.
+    config = load_file(name)
+    config = config if isinstance(config, ConfigDict) else ConfigDict(config)
+    typed = default_config()
+    for key, value in overrides.items():
+        override(typed, key, value)
+        if has_key(config, key):
+            group, _, last = key.rpartition(".")
+            with config.ignore_type():
+                (config[group] if group else config)[last] = typed[key]
+    config = resolve(config)
+    for key, value in overrides.items():
         override(config, key, value)
     return resolve(config)
 

@@ -5,17 +5,25 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.defaults import default_config
-from bst_jax.config.overrides import flatten, override
+from bst_jax.config.defaults import OPEN_GROUPS, default_config
+from bst_jax.config.overrides import flatten, is_option, override
 
 # The keys that a folder of format version 1 lacks, each with the value that behaves as it did.
 ADDED_SINCE_V1: dict[str, Any] = {
+    "data.columns.weight": "",
+    "data.features.derived": (),
     "data.split.period": 0,
     "model.baseline_position": True,
     "model.encoder_scale": 1.0,
     "model.qk_norm": False,
     "model.even_attention": False,
     "train.min_epoch_steps": 0,
+    "train.loss": "cross_entropy",
+    "train.schedule": "constant",
+    "train.warmup_steps": 0,
+    "train.clip_norm": 0.0,
+    "train.table_optimizer": "",
+    "train.table_learning_rate": 0.0,
 }
 # Those of them that a config or a recipe changes without being asked to.
 _CHANGED_BY_DEFAULT = (
@@ -29,7 +37,7 @@ _CHANGED_BY_DEFAULT = (
 def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict[str, Any]:
     """The keys that differ from their defaults. A key that is added later changes no such set."""
     unchanged = flatten(defaults or default_config())
-    return {key: value for key, value in flatten(config).items() if value != unchanged[key]}
+    return {k: v for k, v in flatten(config).items() if k not in unchanged or v != unchanged[k]}
 
 
 def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDict:
@@ -41,10 +49,16 @@ def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDic
     return copy
 
 
+def fits_v1(config: ConfigDict) -> bool:
+    """Whether the config asks for nothing that version 1 lacked."""
+    flat = flatten(with_v1_defaults(config))
+    return ADDED_SINCE_V1.items() <= flat.items() and not any(map(is_option, flat))
+
+
 def as_v1_dict(config: ConfigDict) -> dict[str, Any]:
     """The config as version 1 stored and hashed it: without the added keys."""
     settings = config.to_dict()
-    for key in ADDED_SINCE_V1:
+    for key in (*ADDED_SINCE_V1, *OPEN_GROUPS):
         *groups, name = key.split(".")
         group = settings
         for part in groups:

@@ -2,6 +2,8 @@
 
 from ml_collections import ConfigDict
 
+from bst_jax.config.defaults import default_config
+from bst_jax.config.identity import changed_keys
 from bst_jax.errors import UserError
 
 
@@ -16,6 +18,12 @@ def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
             f"Unknown recipe {recipe!r} after the config's name. Use :paper, :best, or none."
         )
     return config
+
+
+def nearest_recipe(config: ConfigDict) -> ConfigDict:
+    """The defaults under the recipe from which this config differs in the fewest keys."""
+    recipes = [with_recipe(default_config(), recipe) for recipe in ("", "paper", "best")]
+    return min(recipes, key=lambda recipe: len(changed_keys(config, recipe)))
 
 
 def _use_paper_settings(config: ConfigDict) -> None:

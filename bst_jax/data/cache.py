@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from bst_jax.files import file_digest
+from bst_jax.files import atomic, file_digest
 
 
 def cache_root(cache_dir: str) -> Path:
@@ -33,12 +32,7 @@ def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
+            with atomic(folder, folder.with_suffix(".partial")) as partial:
+                partial.mkdir()
                 build(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
     return folder

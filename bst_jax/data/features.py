@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.reading.tables import plain_name
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 KINDS = ("categorical", "numeric", "multi")
 
@@ -28,7 +27,7 @@ class Cross:
     width: int
 
 
-def built_in_features(data: ConfigDict) -> list[Feature]:
+def built_in_features(data: DataSettings) -> list[Feature]:
     return [
         Feature(role, data.columns[role], scope, f"data.columns.{role}", in_token=True)
         for role, scope in (("category", "item"), ("action", "context"))
@@ -36,7 +35,7 @@ def built_in_features(data: ConfigDict) -> list[Feature]:
     ]
 
 
-def declared_features(data: ConfigDict) -> list[Feature]:
+def declared_features(data: DataSettings) -> list[Feature]:
     features: list[Feature] = []
     in_token = {plain_name(str(name)) for name in data.features.token}
     for scope in ("user", "item", "context"):
@@ -59,7 +58,7 @@ def declared_features(data: ConfigDict) -> list[Feature]:
     return features
 
 
-def declared_crosses(data: ConfigDict, has_category: bool) -> list[Cross]:
+def declared_crosses(data: DataSettings, has_category: bool) -> list[Cross]:
     columns = {data.columns[role]: role for role in ("user", "item")}
     if has_category:
         columns |= {data.columns.category: "category", "category": "category"}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bst_jax.analysis.metrics import auc
-from bst_jax.data.store import EventStore
+from bst_jax.data.store.events import EventStore
 
 LEAK_AUC = 0.95
 _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.

@@ -1,15 +1,14 @@
 """What was understood of a log, as small tables for people."""
 
-from ml_collections import ConfigDict
-
 from bst_jax.analysis.text_tables import Rows
 from bst_jax.batch import FIRST_CODE, UNKNOWN
-from bst_jax.data.examples import Split
+from bst_jax.data.batches.examples import Split
 from bst_jax.data.reading import times
-from bst_jax.data.store import EventStore
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
 
 
-def data_summary(splits: dict[str, Split], data: ConfigDict) -> dict[str, Rows]:
+def data_summary(splits: dict[str, Split], data: DataSettings) -> dict[str, Rows]:
     """Tables by their titles."""
     store = splits["train"].store
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.facts["dropped"].items()]
@@ -32,7 +31,7 @@ def _split_row(split: Split) -> dict[str, str]:
     }
 
 
-def _columns(store: EventStore, data: ConfigDict) -> Rows:
+def _columns(store: EventStore, data: DataSettings) -> Rows:
     described = [(field, data.columns[field], field, "id") for field in ("user", "item")]
     for feature in store.features:
         role = f"{feature.scope} feature" if feature.field.startswith("feature") else feature.field
@@ -61,7 +60,7 @@ def _columns(store: EventStore, data: ConfigDict) -> Rows:
     return rows + [dict(zip(rows[0], (*row, "", "", ""), strict=True)) for row in others]
 
 
-def _label_rule(data: ConfigDict) -> str:
+def _label_rule(data: DataSettings) -> str:
     if data.label.threshold is not None:
         return f"at least {data.label.threshold:g}"
     return ", ".join(map(str, data.label.positive_values)) or "0 or 1"

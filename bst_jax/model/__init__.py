@@ -1,6 +1,48 @@
-"""BST and the paper's baselines, as Flax modules that know no file and no config.
+"""BST and its baselines, as Flax modules that know no file and no config. docs/api.md lists them.
 
-Array names end in their shape:
+An array's name ends in its shape:
     B batch, L history events, T tokens (L + 1, the target last), Q queries,
     D token width, H heads, E head width, K values of a feature, F any other width.
 """
+
+from bst_jax.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
+from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
+from bst_jax.model.attention import SelfAttention
+from bst_jax.model.click_model import ClickModel
+from bst_jax.model.embedding import EmbeddingTable, InputTables, masked_mean
+from bst_jax.model.encoders.bst import BST, Block
+from bst_jax.model.encoders.dien import DIEN
+from bst_jax.model.encoders.din import DIN
+from bst_jax.model.encoders.gru import GRU
+from bst_jax.model.encoders.wdl import WDL, WDLSeq
+from bst_jax.model.interfaces import Encoded, Outputs, Tokens
+from bst_jax.model.layers import MLP, ClickHead, Dropout
+
+__all__ = [
+    "BST",
+    "DIEN",
+    "DIN",
+    "FIRST_CODE",
+    "GRU",
+    "LABEL",
+    "MLP",
+    "PADDING",
+    "UNKNOWN",
+    "WDL",
+    "Batch",
+    "Block",
+    "ClickHead",
+    "ClickModel",
+    "Dropout",
+    "EmbeddingTable",
+    "Encoded",
+    "HistorySummary",
+    "InputTables",
+    "ItemProduct",
+    "Matches",
+    "Outputs",
+    "SelfAttention",
+    "Tokens",
+    "WDLSeq",
+    "masked_mean",
+]

@@ -1,61 +1,64 @@
-"""What the `best` recipe sets beside the encoder. The paper has none of it.
+"""Further inputs of the MLP, which the `best` recipe uses. The paper has none of them.
 
-A history may have one row, which all the targets share.
+Each is a module that maps `Pairs` to [B, F]. If it declares `adds_to_logit`, the sum of its output
+also goes straight to the logit.
 """
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bst_jax.batch import UNKNOWN, Batch
-from bst_jax.model.embedding import Lookups, history_and_target
-from bst_jax.model.spec import ModelSpec
+from bst_jax.model.embedding import history_and_target
 
-_WHEN_AND_HOW = ("gap", "index", "action")  # No ids to compare: the target's are constants.
-
-
-def additions(
-    spec: ModelSpec, rows: Lookups, tokens_BTD: jax.Array, batch: Batch
-) -> tuple[dict[str, jax.Array], list[jax.Array]]:
-    """More inputs of the MLP by name, and terms whose sums go straight to the logit."""
-    length, inputs, terms = batch.mask.shape[1], {}, []
-    history_BLD, target_BD = history_and_target(tokens_BTD, length)
-    if spec.summary_dim:
-        inputs["summary"] = HistorySummary(spec, name="summary")(history_BLD, target_BD, batch)
-    if spec.match_scale:
-        inputs["matches"] = matches(spec, rows, batch)
-    if spec.product_scale:
-        items = history_and_target(rows["item"], length)
-        inputs["product"] = ItemProduct(spec, name="product")(history_BLD, *items, batch.mask)
-        terms.append(inputs["product"])
-    return inputs, terms
+_NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.
 
 
-def same_ids(spec: ModelSpec, batch: Batch) -> list[jax.Array]:
-    """For each id in a token, same_BL: does a past event share it with the target?"""
-    return [
+class Pairs(NamedTuple):
+    """Each past event beside the target. A history may have one row, which all targets share."""
+
+    history_BLD: jax.Array
+    target_BD: jax.Array
+    mask_BL: jax.Array
+    parts: Mapping[str, tuple[jax.Array, jax.Array]]  # by token field: (past_BLF, target_BF)
+    same_BLK: (
+        jax.Array
+    )  # for each of the K ids in a token: does the event share it with the target?
+
+
+def pair_up(tokens_BTD: jax.Array, parts: Mapping[str, jax.Array], batch: Batch) -> Pairs:
+    """`parts` holds the embeddings that make up the tokens, by field."""
+    length = batch.mask.shape[1]
+    same = [
         (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
-        for field in (table.field for table in spec.token_tables)
-        if field not in _WHEN_AND_HOW
+        for field in parts
+        if field not in _NOT_IDS
     ]
+    split = {field: history_and_target(part, length) for field, part in parts.items()}
+    return Pairs(*history_and_target(tokens_BTD, length), batch.mask, split, jnp.stack(same, -1))
 
 
-def matches(spec: ModelSpec, rows: Lookups, batch: Batch) -> jax.Array:
+class Matches(nn.Module):
     """scale · Σ (gap ⊕ action) / (m + 1) ⊕ log(1 + m) / 3, over the m events that share an id.
 
-    When and how the user met this very item, category or author, as in SIM's hard search (Pi et
-    al., arXiv 2006.05639). In a sum over all events, the rare one that matches is drowned. An
-    index stands in for the gap, and a part that the tokens lack is left out.
+    It tells when and how the user met this very item, category or author, as SIM's hard search does
+    (Pi et al., arXiv 2006.05639). A sum over all events would drown the rare one that matches.
     """
-    length = batch.mask.shape[1]
-    same_BKL = (jnp.stack(same_ids(spec, batch), 1) & batch.mask[:, None]).astype(jnp.float32)
-    count_BK1 = same_BKL.sum(2, keepdims=True)
-    means = [
-        spec.match_scale * (same_BKL @ rows[table.name][:, :length]) / (count_BK1 + 1)
-        for table in spec.token_tables
-        if table.field in _WHEN_AND_HOW
-    ]
-    return jax.lax.collapse(jnp.concatenate([*means, jnp.log1p(count_BK1) / 3], -1), 1)
+
+    scale: float
+
+    def __call__(self, pairs: Pairs) -> jax.Array:
+        same_BKL = (pairs.same_BLK.mT & pairs.mask_BL[:, None]).astype(jnp.float32)
+        count_BK1 = same_BKL.sum(2, keepdims=True)
+        means = [
+            self.scale * (same_BKL @ past_BLF) / (count_BK1 + 1)
+            for field, (past_BLF, _) in pairs.parts.items()
+            if field in _NOT_IDS
+        ]
+        return jax.lax.collapse(jnp.concatenate([*means, jnp.log1p(count_BK1) / 3], -1), 1)
 
 
 class HistorySummary(nn.Module):
@@ -65,19 +68,18 @@ class HistorySummary(nn.Module):
     the user's clicks in the target's category. `same` is 1 for each id that s shares with t.
     """
 
-    spec: ModelSpec
+    width: int
 
     @nn.compact
-    def __call__(self, history_BLD: jax.Array, target_BD: jax.Array, batch: Batch) -> jax.Array:
-        width, dtype = self.spec.summary_dim, target_BD.dtype
-        same = same_ids(self.spec, batch)
-        events, target = jnp.broadcast_arrays(history_BLD, target_BD[:, None])
-        pairs_BLF = jnp.concatenate([events, events * target, jnp.stack(same, -1)], -1)
+    def __call__(self, pairs: Pairs) -> jax.Array:
+        width, target_BD, dtype = self.width, pairs.target_BD, pairs.target_BD.dtype
+        events, target = jnp.broadcast_arrays(pairs.history_BLD, target_BD[:, None])
+        pairs_BLF = jnp.concatenate([events, events * target, pairs.same_BLK], -1)
         flat = nn.Dense(width, dtype=dtype, name="pair")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]))
         own_BF = nn.Dense(width, use_bias=False, dtype=dtype, name="target")(target_BD)
         hidden_BLF = nn.leaky_relu(flat.reshape(*events.shape[:2], width) + own_BF[:, None])
-        total_BF = jnp.where(batch.mask[..., None], hidden_BLF, 0).sum(1)
-        count_B1 = jnp.broadcast_to(batch.mask, events.shape[:2]).sum(1, keepdims=True)
+        total_BF = jnp.where(pairs.mask_BL[..., None], hidden_BLF, 0).sum(1)
+        count_B1 = jnp.broadcast_to(pairs.mask_BL, events.shape[:2]).sum(1, keepdims=True)
         return jnp.concatenate([total_BF / (count_B1 + 2), jnp.log1p(count_B1) / 3], -1)
 
 
@@ -88,14 +90,15 @@ class ItemProduct(nn.Module):
     event. An MLP learns such a dot product only slowly.
     """
 
-    spec: ModelSpec
+    scale: float
+
+    adds_to_logit = True
 
     @nn.compact
-    def __call__(
-        self, history_BLD: jax.Array, past_BLF: jax.Array, item_BF: jax.Array, mask_BL: jax.Array
-    ) -> jax.Array:
+    def __call__(self, pairs: Pairs) -> jax.Array:
+        history_BLD, (past_BLF, item_BF) = pairs.history_BLD, pairs.parts["item"]
         w_D = self.param("weight", nn.initializers.zeros, history_BLD.shape[-1:], jnp.float32)
-        weights_BL = jnp.where(mask_BL, 1 + history_BLD @ w_D, 0)
+        weights_BL = jnp.where(pairs.mask_BL, 1 + history_BLD @ w_D, 0)
         total_BF = (weights_BL[..., None] * past_BLF).sum(1)
-        count_B1 = mask_BL.sum(1, keepdims=True)
-        return self.spec.product_scale * total_BF * item_BF / jnp.sqrt(count_B1 + 1)
+        count_B1 = pairs.mask_BL.sum(1, keepdims=True)
+        return self.scale * total_BF * item_BF / jnp.sqrt(count_B1 + 1)

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 
 from bst_jax.model.layers import normalizing_gain
 
+Attended = tuple[jax.Array, jax.Array]  # The output, and the target's attention_BHT.
+
 
 class SelfAttention(nn.Module):
     """MultiHead(S) = Concat(head_1, ..., head_H) W_O, where head = softmax(QKᵀ/√E) V.
@@ -28,7 +30,8 @@ class SelfAttention(nn.Module):
             for name in ("query", "key", "value", "output")
         ]
 
-    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> jax.Array:
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> Attended:
+        """Returns the output_BTD of every token, and the target's attention_BHT."""
         w_query, w_key, w_value, w_output = self._heads(tokens_BTD.dtype)
         compared_BTD = tokens_BTD * self._gain(tokens_BTD)
         query = jnp.einsum("btd,dhe->bthe", compared_BTD, w_query)
@@ -37,9 +40,9 @@ class SelfAttention(nn.Module):
         scores_BHQT = jnp.einsum("bqhe,bthe->bhqt", query, key)
         attention = self._softmax(scores_BHQT, mask_BT[:, None, None])
         heads = jnp.einsum("bhqt,bthe->bqhe", attention, value)
-        return jnp.einsum("bqhe,hed->bqd", heads, w_output)
+        return jnp.einsum("bqhe,hed->bqd", heads, w_output), attention[:, :, -1]
 
-    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> jax.Array:
+    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array) -> Attended:
         """The target's row of `__call__`, without forming K or V.
 
         q·(s W_K) = (q W_Kᵀ)·s and Σ a (s W_V) = (Σ a s) W_V, so one query can attend over the raw
@@ -53,7 +56,7 @@ class SelfAttention(nn.Module):
         attention = self._softmax(scores_BHT, mask_BT[:, None])
         mixed_BHD = jnp.einsum("bht,btd->bhd", attention, tokens_BTD)
         heads = jnp.einsum("bhd,dhe->bhe", mixed_BHD, w_value)
-        return jnp.einsum("bhe,hed->bd", heads, w_output)
+        return jnp.einsum("bhe,hed->bd", heads, w_output), attention
 
     def shared_history(
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
@@ -88,6 +91,4 @@ class SelfAttention(nn.Module):
         scores = jnp.zeros_like(scores) if self.even else scores
         # The target is never masked, so no row is all −∞.
         attention = jax.nn.softmax(jnp.where(mask, scores.astype(jnp.float32), -jnp.inf))
-        target_BHT = attention[:, :, -1] if attention.ndim == 4 else attention
-        self.sow("intermediates", "attention", target_BHT)  # Kept only where it is asked for.
         return attention.astype(scores.dtype)

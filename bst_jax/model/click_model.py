@@ -5,71 +5,90 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from bst_jax.batch import Batch
+from bst_jax.errors import UserError
 from bst_jax.model import embedding
-from bst_jax.model.additions import additions
-from bst_jax.model.encoders import encoder_class
-from bst_jax.model.layers import MLP
-from bst_jax.model.shared_history import encode_targets
-from bst_jax.model.spec import ModelSpec
-
-
-class Network(nn.Module):
-    """From the tables' rows to logits."""
-
-    spec: ModelSpec
-
-    @nn.compact
-    def __call__(self, rows: embedding.Lookups, batch: Batch, train: bool = False) -> jax.Array:
-        spec = self.spec
-        rows = embedding.scaled(spec, rows)
-        tokens_BTD = embedding.tokens(spec, rows, batch.mask.shape[1]).astype(spec.dtype)
-        mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
-
-        encoder = encoder_class(spec.name)(spec, name="encoder")
-        if tokens_BTD.shape[1] == mask_BT.shape[1]:
-            encoded_BF = encoder(tokens_BTD, mask_BT, train)
-        else:
-            encoded_BF = encode_targets(encoder, tokens_BTD[0], mask_BT[0])
-        others = embedding.pooled(spec.other_tables, rows, batch)
-        added, added_to_logit = additions(spec, rows, tokens_BTD, batch)
-        names = [table.name for table in spec.other_tables]
-        inputs = {"encoder": encoded_BF} | dict(zip(names, others, strict=True)) | added
-        self.sow("intermediates", "mlp_inputs", inputs)
-
-        mlp = MLP(spec.mlp_dims, spec.dropout_rate if spec.mlp_dropout else 0.0, name="mlp")
-        deep_B = mlp(jnp.concatenate([*inputs.values()], -1).astype(spec.dtype), train)
-        wide = embedding.pooled(spec.wide_tables, rows, batch)
-        return deep_B + sum(term_BF.sum(1) for term_BF in (*wide, *added_to_logit))
+from bst_jax.model.additions import pair_up
+from bst_jax.model.embedding import InputTables, Lookups
+from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
 
 
 class ClickModel(nn.Module):
-    """From a batch to logits."""
+    """Batch → Outputs. Its parameters are {"tables": ..., "network": ...}."""
 
-    spec: ModelSpec
+    tables: InputTables
+    encoder: nn.Module  # called as encoder(tokens, train)
+    head: nn.Module  # called as head(x_BF, train); returns logits by label
+    additions: tuple[tuple[str, nn.Module], ...] = ()  # further inputs of the head, with names
+    dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> jax.Array:
-        ids = embedding.table_ids(self.spec, batch)
-        rows = embedding.Embeddings(self.spec.tables, name="tables")(ids)
-        return Network(self.spec, name="network")(rows, batch, train)
+    def __call__(self, batch: Batch, train: bool = False) -> Outputs:
+        rows = embedding.Embeddings(self.tables.all, name="tables")(self.tables.ids(batch))
+        return self.network()(rows, batch, train)
+
+    @nn.nowrap
+    def network(self) -> "Network":
+        """All but the tables, so that training can take gradients for the looked-up rows alone."""
+        parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
+        unbound = {name: part.copy(parent=None, name=None) for name, part in parts.items()}
+        return Network(self.tables, unbound, self.dtype, name="network")
 
 
-def fields_read(spec: ModelSpec, batch: Batch) -> Batch:
-    history = {table.field: batch.history[table.field] for table in spec.token_tables}
-    return Batch(history, {t.field: batch.target[t.field] for t in spec.tables}, batch.mask)
+class Network(nn.Module):
+    """From the looked-up embeddings to logits."""
+
+    tables: InputTables
+    parts: dict[str, nn.Module]  # "encoder", "mlp" and the additions
+    dtype: str
+
+    @nn.compact
+    def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
+        # In bfloat16 a score would depend on the shape of its batch.
+        tables, dtype = self.tables, self.dtype if train else "float32"
+        # A copy takes the part's own name, which is its key in checkpoints.
+        parts = {name: part.copy(name=name) for name, part in self.parts.items()}
+        encoder, head = parts.pop("encoder"), parts.pop("mlp")
+        rows = {table.name: rows[table.name] * table.scale for table in tables.all}
+        tokens_BTD = embedding.token_values(tables, rows, batch.mask.shape[1]).astype(dtype)
+        encoded = _encode(encoder, tokens_BTD, tables.fields_read(batch), train)
+
+        others = embedding.pooled(tables.other, rows, batch)
+        inputs = {"encoder": encoded.features_BF}
+        inputs |= {table.name: x for table, x in zip(tables.other, others, strict=True)}
+        linear_terms = embedding.pooled(tables.wide, rows, batch)
+        for name, addition in parts.items():
+            token_parts = {table.field: rows[table.name] for table in tables.token}
+            inputs[name] = addition(pair_up(tokens_BTD, token_parts, batch))
+            linear_terms += [inputs[name]] * getattr(addition, "adds_to_logit", False)
+
+        deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
+        linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)
+        return Outputs(
+            {label: deep_B + linear_B for label, deep_B in deep.items()}, encoded, inputs
+        )
 
 
-def parameter_shapes(spec: ModelSpec, batch: Batch) -> Any:
-    return jax.eval_shape(lambda: ClickModel(spec).init(jax.random.key(0), batch))["params"]
-
-
-def last_attention(spec: ModelSpec, sown: Any) -> jax.Array:
-    """BST's attention_BHT from the target, out of what `Network` has sown."""
-    return sown["encoder"][f"block_{spec.num_blocks - 1}"]["attention"]["attention"][0]
-
-
-def cross_entropy(logits_B: jax.Array, labels_B: jax.Array) -> jax.Array:
-    return optax.sigmoid_binary_cross_entropy(logits_B, labels_B).mean()
+def _encode(encoder: Any, tokens_BTD: jax.Array, batch: Batch, train: bool) -> Encoded:
+    """A shared history comes as one row of tokens: the history, and then every target."""
+    mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
+    history = batch.history
+    if tokens_BTD.shape[1] != mask_BT.shape[1]:
+        history_1LD, target_BD = embedding.history_and_target(tokens_BTD, batch.mask.shape[1])
+        if not train and Traits.of(encoder).can_share_history:
+            return Encoded(encoder.shared_history(history_1LD[0], target_BD, mask_BT[0]))
+        history_BLD, history, mask_BT = jax.tree.map(
+            lambda row: jnp.repeat(row, len(target_BD), 0), (history_1LD, history, mask_BT)
+        )
+        tokens_BTD = jnp.concatenate([history_BLD, target_BD[:, None]], 1)
+    codes = {field: jnp.hstack([past, batch.target[field]]) for field, past in history.items()}
+    result = encoder(Tokens(tokens_BTD, mask_BT, codes), train)
+    encoded = result if isinstance(result, Encoded) else Encoded(result)
+    shape = getattr(encoded.features_BF, "shape", None)
+    if shape is None or len(shape) != 2 or shape[0] != mask_BT.shape[0]:
+        raise UserError(
+            f"{type(encoder).__name__} returned {shape or type(result).__name__} for tokens of "
+            f"shape {tokens_BTD.shape}. An encoder returns a [B, F] array, or Encoded of one."
+        )
+    return encoded

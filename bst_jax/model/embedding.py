@@ -1,29 +1,64 @@
 """From ids to tokens and to the vector of other features."""
 
+from dataclasses import dataclass
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bst_jax.batch import PADDING, Batch
-from bst_jax.model.spec import ModelSpec, Table
 
-Lookups = dict[str, jax.Array]  # By table: ids, or the rows that they pick.
+Lookups = dict[str, jax.Array]  # By table name: ids, or the embeddings that they pick.
 
 
-def table_ids(spec: ModelSpec, batch: Batch) -> Lookups:
-    """The rows that a batch reads. A shared history is read once, with every target after it."""
-    ids = {table.name: batch.target[table.field] for table in spec.tables}
-    for table in spec.token_tables:
-        history = batch.history[table.field]
-        ids[table.name] = jnp.hstack([history, ids[table.name].reshape(history.shape[0], -1)])
-    return ids
+@dataclass(frozen=True)
+class EmbeddingTable:
+    """The embeddings of one field of the batch."""
+
+    name: str
+    field: str
+    rows: int
+    width: int
+    init_deviation: float = 0.01
+    scale: float = 1.0  # multiplies the embeddings as they are read
+
+
+@dataclass(frozen=True)
+class InputTables:
+    """A model's embedding tables, by where their embeddings go."""
+
+    token: tuple[EmbeddingTable, ...]  # concatenated into each token
+    other: tuple[EmbeddingTable, ...] = ()  # the paper's "other features", which join the MLP
+    wide: tuple[EmbeddingTable, ...] = ()  # Wide & Deep's linear part, added to the logit
+    sinusoid_dim: int = 0  # the width of a fixed position encoding at the end of each token
+
+    @property
+    def all(self) -> tuple[EmbeddingTable, ...]:
+        return self.token + self.other + self.wide
+
+    @property
+    def token_dim(self) -> int:
+        return sum(table.width for table in self.token) + self.sinusoid_dim
+
+    def fields_read(self, batch: Batch) -> Batch:
+        """The batch without the fields that no table embeds."""
+        history = {table.field: batch.history[table.field] for table in self.token}
+        return Batch(history, {t.field: batch.target[t.field] for t in self.all}, batch.mask)
+
+    def ids(self, batch: Batch) -> Lookups:
+        """The ids to look up. A shared history is looked up once, with every target after it."""
+        ids = {table.name: batch.target[table.field] for table in self.all}
+        for table in self.token:
+            history = batch.history[table.field]
+            ids[table.name] = jnp.hstack([history, ids[table.name].reshape(history.shape[0], -1)])
+        return ids
 
 
 class Embeddings(nn.Module):
-    """Holds the tables. Training reads their rows itself, so that it can update only those."""
+    """Holds the tables. Training looks up their rows itself, so that it can update only those."""
 
-    tables: tuple[Table, ...]
+    tables: tuple[EmbeddingTable, ...]
 
     @nn.compact
     def __call__(self, ids: Lookups) -> Lookups:
@@ -31,12 +66,8 @@ class Embeddings(nn.Module):
         for table in self.tables:
             init = nn.initializers.normal(table.init_deviation)
             weights = self.param(table.name, init, (table.rows, table.width), jnp.float32)
-            rows[table.name] = weights[ids[table.name]]
+            rows[table.name] = jnp.asarray(weights)[ids[table.name]]
         return rows
-
-
-def scaled(spec: ModelSpec, rows: Lookups) -> Lookups:
-    return {table.name: rows[table.name] * table.scale for table in spec.tables}
 
 
 def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
@@ -44,13 +75,13 @@ def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, j
     return values_BTF[:, :length], values_BTF[:, length:].reshape(-1, values_BTF.shape[2])
 
 
-def tokens(spec: ModelSpec, rows: Lookups, history_length: int) -> jax.Array:
+def token_values(tables: InputTables, rows: Lookups, history_length: int) -> jax.Array:
     """item ⊕ category ⊕ position (⊕ action), for each past event and then the target."""
-    parts = [rows[table.name] for table in spec.token_tables]
-    if spec.sinusoid_dim:
+    parts = [rows[table.name] for table in tables.token]
+    if tables.sinusoid_dim:
         batch_size, length, _ = parts[0].shape
         steps_back_T = np.maximum(history_length - np.arange(length), 0)
-        parts.append(jnp.tile(sinusoids(steps_back_T, spec.sinusoid_dim), (batch_size, 1, 1)))
+        parts.append(jnp.tile(sinusoids(steps_back_T, tables.sinusoid_dim), (batch_size, 1, 1)))
     return jnp.concatenate(parts, -1)
 
 
@@ -61,11 +92,12 @@ def sinusoids(steps_back_T: np.ndarray, width: int) -> np.ndarray:
     return np.where(column % 2, np.cos(angle), np.sin(angle)).astype(np.float32)
 
 
-def pooled(tables: tuple[Table, ...], rows: Lookups, batch: Batch) -> list[jax.Array]:
-    """One vector a feature: the mean of its values' rows, and zeros for an empty list."""
+def pooled(tables: tuple[EmbeddingTable, ...], rows: Lookups, batch: Batch) -> list[jax.Array]:
+    """One vector for each feature: the mean of its values' embeddings, or zeros if it has none."""
     return [masked_mean(rows[table.name], batch.target[table.field] != PADDING) for table in tables]
 
 
 def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
+    """The mean over the unmasked values of each row, or zeros if there are none."""
     count_B1 = jnp.maximum(mask_BK.sum(1, keepdims=True), 1).astype(values_BKF.dtype)
     return jnp.where(mask_BK[..., None], values_BKF, 0).sum(1) / count_B1

@@ -5,36 +5,38 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ml_collections import ConfigDict
 
-from bst_jax.data import coding
-from bst_jax.data.batches import Batcher, Past
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
-from bst_jax.data.store import EventStore
+from bst_jax.data.store import coding
+from bst_jax.settings import DataSettings
 
 # Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
 Columns = dict[str, coding.Texts]
 
 
 class Coder:
-    def __init__(self, store: EventStore, data: ConfigDict) -> None:
-        self.store, self.data, self.batcher = store, data, Batcher(store, data)
+    """Turns the text of ids and features into the integer codes that a run was trained on."""
+
+    def __init__(self, batcher: Batcher, data: DataSettings) -> None:
+        store = batcher.store
+        self.store, self.data, self.batcher = store, data, batcher
         coded = [path.stem for path in store.folder.glob("*.parquet") if store.has(path.stem)]
         self.vocabularies = {field: coding.Vocabulary(store.folder, field) for field in coded}
 
-    def targets(self, columns: Columns, times: np.ndarray) -> dict[str, np.ndarray]:
+    def targets(self, columns: Columns, times: np.ndarray) -> Targets:
+        items = self.vocabularies["item"].places(columns["item_id"])
         target = {
-            f: self.vocabularies[f].codes(columns[f"{f}_id"])[:, None] for f in ("user", "item")
+            "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
+            "item": self.vocabularies["item"].codes_at(items)[:, None],
         }
         for feature in self.store.features:
             if feature.field != "action":
                 # As in training: without labels, a known item always has the same description.
                 fixed = feature.scope == "item" and not self.store.labelled
                 target[feature.field] = self.feature(feature, columns, prefer_stored=fixed)
-        if self.batcher.trend_fields:
-            items = self.vocabularies["item"].places(columns["item_id"])
-            target |= self.batcher.trends.codes(items, times)
-        return target
+        return Targets(target, items, times)
 
     def ready_made_past(self, columns: Columns) -> Past:
         texts = {field: columns[f"{field}_history"] for field in self.batcher.ready_made}
@@ -46,7 +48,10 @@ class Coder:
     def feature(
         self, feature: Feature, columns: Columns, prefer_stored: bool = False
     ) -> np.ndarray:
-        """From the run's user or item table, else the rows' own column, else the run's events."""
+        """A feature's codes, from the first source that has a value.
+
+        The order is: the run's user or item table, the rows' own column, the run's events.
+        """
         given, home = columns.get(feature.field), self.store.facts["homes"][feature.field]
         texts = given or [None] * len(columns["item_id"])
         if home != "events":

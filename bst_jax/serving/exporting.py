@@ -2,100 +2,83 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax import files
-from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
-from bst_jax.data.batches import CROSS_STREAM
-from bst_jax.data.draws import stream_start
-from bst_jax.data.gaps import GAP_BUCKETS
-from bst_jax.data.trends import AGES
+from bst_jax.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
 from bst_jax.errors import UserError
-from bst_jax.model.click_model import ClickModel
 from bst_jax.serving.saved import SavedRun
 
 MAX_BYTES = 2_000_000_000  # What one FlatBuffer holds.
-TREND_FILE = "item_events.parquet"
 
 
 def write_export(run: SavedRun, folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Give a new --output.")
-    if sum(array.nbytes for array in jax.tree.leaves(run.params)) > MAX_BYTES:
+    if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
         raise UserError("The weights are over 2 GB, jax.export's limit. Raise data.min_count.")
-    fields = {table.field for table in run.spec.tables}
-    fields |= {part for c in run.coder.batcher.crosses if c.field in fields for part in c.parts}
+    batcher, tables = run.coder.batcher, run.scorer.model.tables
+    fields = {table.field for table in tables.all}
+    fields |= {
+        part for f in batcher.derived_fields.values() if f.name in fields for part in f.parts
+    }
     described = {field: _describe(run, field) for field in sorted(fields)}
     exported = _exported(run)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.whole(folder) as partial:
+    with files.atomic(folder) as partial:
         partial.mkdir()
         (partial / "model.jax").write_bytes(exported.serialize())
         for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
             shutil.copyfile(run.coder.store.folder / name, partial / name)
-        if run.coder.batcher.trend_fields:
-            with (partial / TREND_FILE).open("wb") as file:
-                pq.write_table(_item_events(run), file)
+        for feature in batcher.derived:
+            for name, table in feature.export_tables().items():
+                with (partial / name).open("wb") as file:
+                    pq.write_table(table, file)
         manifest = {
             "format_version": 1,
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
-            "max_history": run.config.data.max_history,
+            "max_history": run.coder.data.max_history,
             "positive_events_only": run.coder.batcher.positive_only,
-            "history_fields": [table.field for table in run.spec.token_tables],
-            "target_fields": sorted({table.field for table in run.spec.tables}),
+            "history_fields": [table.field for table in tables.token],
+            "target_fields": sorted({table.field for table in tables.all}),
             "fields": described,
         }
         files.write_json(partial / "inputs.json", manifest)
 
 
 def _exported(run: SavedRun) -> export.Exported:
-    spec, length = run.spec.for_scoring(), run.config.data.max_history
+    model, length = run.scorer.model, run.coder.data.max_history
     lists = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
+    row = run.coder.store["train_rows"][:1]
+    sample = run.coder.batcher.candidates(row[0], row).target
     rows, *sizes = export.symbolic_shape(", ".join(["rows", *(f"{f}_values" for f in lists)]))
-    widths = dict(zip(lists, sizes, strict=True))
+    widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.items()}
+    widths |= dict(zip(lists, sizes, strict=True))
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
-        logits = ClickModel(spec).apply({"params": run.params}, Batch(history, target, mask))
-        return jax.nn.sigmoid(logits)  # type: ignore[arg-type]
+        outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
+        return jax.nn.sigmoid(outputs.logits[LABEL])
 
     return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {t.field: jax.ShapeDtypeStruct((rows, length), np.int32) for t in spec.token_tables},
+        {t.field: jax.ShapeDtypeStruct((rows, length), np.int32) for t in model.tables.token},
         {
-            t.field: jax.ShapeDtypeStruct((rows, widths.get(t.field, 1)), np.int32)
-            for t in spec.tables
+            t.field: jax.ShapeDtypeStruct((rows, widths[t.field]), np.int32)
+            for t in model.tables.all
         },
         jax.ShapeDtypeStruct((rows, length), np.bool_),
     )
 
 
-def _item_events(run: SavedRun) -> pa.Table:
-    trends = run.coder.batcher.trends
-    items = pa.array(run.coder.vocabularies["item"].values(), pa.string())
-    owners = np.repeat(np.arange(len(items)), np.diff(trends.offsets))
-    return pa.table({"item": items.take(owners), "time": trends.times, "label": trends.labels})
-
-
 def _describe(run: SavedRun, field: str) -> dict:
-    store, batcher, data = run.coder.store, run.coder.batcher, run.config.data
-    if field in ("gap", "index"):
-        return {"kind": field} | ({"buckets": GAP_BUCKETS} if field == "gap" else {})
-    if field in batcher.trend_fields:
-        trend = {"kind": field, "events": TREND_FILE, "buckets": GAP_BUCKETS}
-        if field in AGES:
-            trend |= {"kind": "item_age", "back": AGES[field], "end": batcher.trends.end}
-        return trend
-    for cross in (cross for cross in batcher.crosses if cross.field == field):
-        return {
-            "kind": "cross",
-            "parts": {part: store.table_rows(part) for part in cross.parts},
-            "max_rows": data.features.max_cross_rows,
-            "hash_start": stream_start(CROSS_STREAM),
-        }
+    store, data = run.coder.store, run.coder.data
+    for derived, fields in run.coder.batcher.derived.items():
+        if field in [own.name for own in fields]:
+            return derived.describe(field)
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
         return {"kind": "label", "column": data.columns.label}

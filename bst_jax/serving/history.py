@@ -10,24 +10,28 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.batch import FIRST_CODE
-from bst_jax.data.batches import Batcher, Past
-from bst_jax.data.coding import Texts, Vocabulary
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.derived.interface import Past
 from bst_jax.data.features import Feature
-from bst_jax.data.indexes import build_indexes
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import load_events
 from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.sql import first_row, literal
 from bst_jax.data.reading.tables import Column, Table, plain_name
-from bst_jax.data.sql import first_row, literal
-from bst_jax.data.store import ArrayWriter, EventStore
-from bst_jax.data.vocabulary import index_ids
+from bst_jax.data.store.coding import Texts, Vocabulary
+from bst_jax.data.store.events import ArrayWriter, EventStore
+from bst_jax.data.store.indexes import build_indexes
+from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input
+from bst_jax.settings import LabelRule
 
 
 @dataclass(frozen=True)
-class History:
+class HistorySource:
+    """A log in the run's codes, in which any user's events before a time can be looked up."""
+
     batcher: Batcher
     users: Vocabulary | None  # None: there are no events
 
@@ -52,10 +56,10 @@ class History:
 @contextmanager
 def open_history(
     coder: Coder, given: Any, name: str, owner: str | None = None
-) -> Iterator[History]:
-    """The run's own events, unless a log is `given`. One without users is all `owner`'s."""
+) -> Iterator[HistorySource]:
+    """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
     if given is None:
-        yield History(coder.batcher, coder.vocabularies["user"])
+        yield HistorySource(coder.batcher, coder.vocabularies["user"])
     else:
         with reading(coder.data, name) as reader:
             yield _read_history(reader, coder, given, name, owner)
@@ -63,24 +67,24 @@ def open_history(
 
 def _read_history(
     reader: Reader, coder: Coder, given: Any, name: str, owner: str | None
-) -> History:
+) -> HistorySource:
     if coder.batcher.ready_made:
         raise UserError("This run takes ready-made histories from each row. Give no history log.")
     if isinstance(given, list) and not given:
-        return History(coder.batcher, None)
-    table, data = open_input(reader, coder, given, name), coder.data.copy_and_resolve_references()
+        return HistorySource(coder.batcher, None)
+    table, data = open_input(reader, coder, given, name), coder.data
     if not first_row(reader.db, f"SELECT 1 FROM {table.relation} LIMIT 1"):
-        return History(coder.batcher, None)
+        return HistorySource(coder.batcher, None)
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
 
-    data.end = ""  # A history may go on past the log that was trained on.
+    data = replace(data, end="")  # A history may go on past the log that was trained on.
     store, fields = coder.store, coder.batcher.token_fields
     features = [feature for feature in store.features if feature.field in fields]
     label_is_action = "action" in fields and all(f.field != "action" for f in features)
     needs_label = label_is_action or coder.batcher.positive_only
     if not needs_label:
-        data.columns.label, data.label.threshold, data.label.positive_values = "", None, ()
+        data = replace(data, columns=replace(data.columns, label=""), label=LabelRule())
     present = feature_columns(table, coder, need_context=False)
     homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
     log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
@@ -96,7 +100,7 @@ def _stored(
     features: list[Feature],
     given: list[Feature],
     label_is_action: bool,
-) -> History:
+) -> HistorySource:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, store = coder.data, coder.store
     folder, db = reader.scratch / "history", reader.db
@@ -122,7 +126,7 @@ def _stored(
             writer.append("action", batch["label"].to_numpy().astype(np.int32) + FIRST_CODE)
     build_indexes(folder, sizes["user"], sizes["item"], labelled=True)
     shutil.copyfile(store.folder / "facts.json", folder / "facts.json")
-    return History(Batcher(EventStore(folder), coder.data), Vocabulary(folder, "user"))
+    return HistorySource(Batcher(EventStore(folder), coder.data), Vocabulary(folder, "user"))
 
 
 def _with_owner(reader: Reader, table: Table, name: str, owner: str) -> Table:

@@ -41,7 +41,7 @@ def write_scored(
 
     schema = scored(schema.empty_table(), np.empty(0)).schema
     path.parent.mkdir(parents=True, exist_ok=True)
-    with files.whole(path) as partial, partial.open("wb") as file:
+    with files.atomic(path) as partial, partial.open("wb") as file:
         if separator:
             options = pyarrow.csv.WriteOptions(delimiter=separator)
             writer = pyarrow.csv.CSVWriter(file, schema, write_options=options)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from bst_jax.batch import Batch
-from bst_jax.data.coding import Texts, as_text, split_lists
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.tables import plain_name
 from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.store.coding import Texts, as_text, split_lists
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.history import History, open_history
+from bst_jax.serving.history import HistorySource, open_history
 from bst_jax.serving.rows import feature_columns, open_input
 
 
@@ -23,7 +23,7 @@ from bst_jax.serving.rows import feature_columns, open_input
 class Request:
     coder: Coder
     columns: Columns  # a row for each candidate
-    history: History
+    history: HistorySource
     user: str  # empty if none was named
     time: int
 

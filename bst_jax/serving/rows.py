@@ -13,10 +13,10 @@ from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
 from bst_jax.data.reading.log import expected_columns
 from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.sources import Source, find_source
+from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.typed import as_arrow
-from bst_jax.data.sources import Source, find_source
-from bst_jax.data.sql import first_row
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
 

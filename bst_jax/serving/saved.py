@@ -3,30 +3,38 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from bst_jax import run_folder
-from bst_jax.data.store import EventStore
-from bst_jax.model.click_model import parameter_shapes
-from bst_jax.model.spec import ModelSpec
+from bst_jax.build.data import build_batcher
+from bst_jax.build.imports import refuse_code_inside
+from bst_jax.build.model import model_for
+from bst_jax.data.store.events import EventStore
+from bst_jax.provenance import own_code
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.scoring import Scorer
+from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
-from bst_jax.training.setup import model_spec
-from bst_jax.training.step import Params
 
 
 @dataclass(frozen=True)
 class SavedRun:
     config: ConfigDict
     coder: Coder
-    spec: ModelSpec
-    params: Params
+    scorer: Scorer
+
+    def reread_config(self) -> None:
+        """Applies changes to the keys that say how inputs are read, such as `data.encoding`."""
+        self.coder.data = DataSettings.of(self.config.data)
 
 
 def open_run(workdir: Path) -> SavedRun:
     config = run_folder.finished_config(workdir)
-    coder = Coder(EventStore(workdir / "store"), config.data)
-    spec = model_spec(config.model, coder.batcher)
-    batch = coder.batcher.candidates(0, coder.store["train_rows"][:1])
-    params = checkpoints.load_on_one_device(workdir / "weights", parameter_shapes(spec, batch))
-    return SavedRun(config, coder, spec, params)
+    refuse_code_inside(workdir, own_code(config))
+    batcher = build_batcher(config, EventStore(workdir / "store"))
+    model = model_for(config.model, batcher)
+    row = batcher.store["train_rows"][:1]
+    shapes = jax.eval_shape(model.init, jax.random.key(0), batcher.candidates(row[0], row))
+    params = checkpoints.load_on_one_device(workdir / "weights", shapes["params"])
+    return SavedRun(config, Coder(batcher, DataSettings.of(config.data)), Scorer(model, params))

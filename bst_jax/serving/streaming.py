@@ -12,10 +12,9 @@ import pyarrow as pa
 from bst_jax.analysis.metrics import probabilities
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.reading.reader import reading
-from bst_jax.serving.history import History, open_history
+from bst_jax.serving.history import HistorySource, open_history
 from bst_jax.serving.rows import Rows, open_input
 from bst_jax.serving.saved import SavedRun
-from bst_jax.serving.scoring import logits_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,16 +22,16 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def open_rows(
     run: SavedRun, rows: Any, history: Any, names: tuple[str, str]
-) -> Iterator[tuple[Rows, History]]:
+) -> Iterator[tuple[Rows, HistorySource]]:
     """`names` stand for the two tables in messages."""
-    with reading(run.config.data, names[0]) as reader:
+    with reading(run.coder.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
         with open_history(run.coder, history, names[1]) as events:
             yield loaded, events
 
 
 def scored_chunks(
-    run: SavedRun, rows: Rows, history: History
+    run: SavedRun, rows: Rows, history: HistorySource
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Each chunk's own columns and its scores. It ends by logging the share of unseen ids."""
     coder = run.coder
@@ -40,13 +39,13 @@ def scored_chunks(
     for columns, times, timed, originals in rows:
         target = coder.targets(columns, times)
         for field in ("user", "item", "category"):
-            if field in target:
-                unseen[field] += int((target[field] == UNKNOWN).sum())
+            if field in target.codes:
+                unseen[field] += int((target.codes[field] == UNKNOWN).sum())
         if coder.batcher.ready_made:
             past = coder.ready_made_past(columns)
         else:
             past = history.past(columns["user_id"], times)
-        logits = logits_of(run.spec, run.params, coder.batcher.complete(past, target))
+        logits = run.scorer.logits(coder.batcher.complete(past, target))
         yield originals, np.where(timed, probabilities(logits), np.nan)
     if unseen:
         shares = ", ".join(f"{field} {count / rows.count:.1%}" for field, count in unseen.items())

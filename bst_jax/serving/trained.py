@@ -10,33 +10,38 @@ from ml_collections import ConfigDict
 
 from bst_jax.analysis.metrics import probabilities
 from bst_jax.errors import UserError
-from bst_jax.model.click_model import fields_read
 from bst_jax.serving.explanation import Explanation, attention_table
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
-from bst_jax.serving.scoring import attention_of, logits_of
 from bst_jax.serving.streaming import open_rows, scored_chunks
 
 
 def load_run(workdir: str | Path) -> "TrainedModel":
-    """Needs the run's folder alone: neither the log nor the cache."""
+    """Opens a finished run. It needs the run's folder, but neither the log nor the cache."""
     return TrainedModel(open_run(Path(workdir).expanduser()))
 
 
 class TrainedModel:
-    """A table is a path, a pandas, Polars or Arrow table, a dict of columns or a list of rows.
+    """A finished run, which scores rows, ranks candidates and explains a score.
 
+    A table is a path, a pandas, Polars or Arrow table, a dict of columns or a list of rows.
     Without a `history` table, histories come from the log that the run was trained on.
     """
 
     def __init__(self, run: SavedRun) -> None:
         self.config: ConfigDict = run.config
-        self._run = run
+        self._saved = run
+
+    @property
+    def _run(self) -> SavedRun:
+        self._saved.reread_config()  # A caller may have changed `config.data.encoding` or the like.
+        return self._saved
 
     def score(self, rows: Any, history: Any = None) -> np.ndarray:
         """The click probability of each row, from its user's events before its time."""
-        with open_rows(self._run, rows, history, ("rows", "history")) as opened:
-            chunks = [scores for _, scores in scored_chunks(self._run, *opened)]
+        run = self._run
+        with open_rows(run, rows, history, ("rows", "history")) as opened:
+            chunks = [scores for _, scores in scored_chunks(run, *opened)]
         return np.concatenate([np.empty(0), *chunks])
 
     def rank(
@@ -56,7 +61,7 @@ class TrainedModel:
         run, scores = self._run, np.empty(0)
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
-                scores = probabilities(logits_of(run.spec, run.params, request.batch()))
+                scores = probabilities(run.scorer.logits(request.batch()))
         table = pa.table({"item_id": pa.array(request.items, pa.string()), "score": scores})
         return table.take(np.argsort(-scores, kind="stable"))
 
@@ -71,11 +76,12 @@ class TrainedModel:
     ) -> Explanation:
         """The attention that one item pays to each past event, in the last block."""
         run = self._run
-        if run.spec.name != "bst":
-            raise UserError(f"Only bst has attention to explain; this run is {run.spec.name}.")
         with open_request(run.coder, [item], user, time, history, context) as request:
-            batch, (items, gaps) = fields_read(run.spec, request.batch()), request.past_events()
-        logits, attention = map(np.asarray, attention_of(run.spec, run.params, batch))
+            batch, (items, gaps) = request.batch(), request.past_events()
+        logits, attention = run.scorer.logits_and_attention(batch)
+        if attention is None:
+            encoder = type(run.scorer.model.encoder).__name__
+            raise UserError(f"This run's encoder, {encoder}, reports no attention to explain.")
         attention_HT = attention[0, :, -len(items) - 1 :]
         table = attention_table([*items, *request.items], [*gaps, 0], attention_HT)
         return Explanation(float(probabilities(logits)[0]), table)

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.sweep_tables import describe
+from bst_jax.config.experiments import Experiment
 from bst_jax.provenance import code_digest
 from bst_jax.sweeps import folder
 from bst_jax.sweeps.trials import Setting
 
 
 def cautions(
-    experiment: ConfigDict, settings: list[Setting], findings: Findings, workdir: Path
+    experiment: Experiment, settings: list[Setting], findings: Findings, workdir: Path
 ) -> list[str]:
     found = []
     if edges := list(_winners_at_an_edge(experiment, settings, findings)):
@@ -23,7 +22,7 @@ def cautions(
             f"{'; '.join(edges)}."
         )
     trials = [t for s in settings for t in (*s.tuning_trials, *s.trials) if t.finished]
-    if stale := sum(trial.metrics().get("code") != code_digest() for trial in trials):
+    if stale := sum(trial.metrics().get("code") != code_digest(trial.config) for trial in trials):
         found.append(
             f"{stale} of the {len(trials)} finished trials were made by other code. If the change "
             "could move a score, run the sweep again in a new folder."
@@ -37,7 +36,7 @@ def cautions(
 
 
 def _winners_at_an_edge(
-    experiment: ConfigDict, settings: list[Setting], findings: Findings
+    experiment: Experiment, settings: list[Setting], findings: Findings
 ) -> Iterator[str]:
     for group, result in findings.chosen.items():
         rivals = [setting for setting in settings if setting.group == group]

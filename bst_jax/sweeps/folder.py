@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from bst_jax import files
+from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
 from bst_jax.run_folder import check_version
 
@@ -28,9 +27,9 @@ def version(workdir: Path) -> int:
     return check_version(stamp, FORMAT_VERSION)["format_version"]
 
 
-def claim(workdir: Path, experiment: ConfigDict) -> None:
+def claim(workdir: Path, experiment: Experiment) -> None:
     stamp, kept = workdir / "sweep.json", version(workdir)
     if not stamp.exists() and (taken := [name for name in OUTPUTS if (workdir / name).exists()]):
         raise UserError(f"{workdir} is no sweep's folder, yet has {taken[0]}. Give another one.")
     workdir.mkdir(parents=True, exist_ok=True)
-    files.write_json(stamp, {"format_version": kept, "experiment": dict(experiment)})
+    files.write_json(stamp, {"format_version": kept, "experiment": vars(experiment)})

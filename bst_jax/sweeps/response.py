@@ -8,10 +8,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bst_jax import files
-from bst_jax.data.prepare import prepare_store
-from bst_jax.serving.scoring import logits_of
+from bst_jax.build.data import load_dataset
+from bst_jax.build.trainer import build_trainer
+from bst_jax.serving.scoring import Scorer
 from bst_jax.sweeps.trials import Setting
-from bst_jax.training.trainer import Trainer
 
 CANDIDATES = 1000
 CALLS = 21
@@ -26,14 +26,16 @@ def time_missing(settings: list[Setting]) -> None:
 
 
 def _response_ms(config: ConfigDict) -> float:
-    trainer = Trainer(config, prepare_store(config.data))
+    dataset = load_dataset(config)
+    trainer, batcher = build_trainer(config, dataset), dataset.batcher
     # The time depends on the weights' shapes, not on their values.
-    shapes = trainer.state_shapes().params()
+    shapes = trainer.state_shapes.params()
     params = jax.device_put(jax.tree.map(lambda s: np.full(s.shape, 0.01, s.dtype), shapes))
-    rows = np.random.default_rng(0).choice(trainer.batcher.store["train_rows"], CANDIDATES)
+    rows = np.random.default_rng(0).choice(dataset.store["train_rows"], CANDIDATES)
+    scorer = Scorer(trainer.model, params)
 
     def respond() -> None:
-        logits_of(trainer.steps.spec, params, trainer.batcher.candidates(rows[0], rows))
+        scorer.logits(batcher.candidates(rows[0], rows))
 
     respond()
     return 1000 * statistics.median(timeit.repeat(respond, number=1, repeat=CALLS))

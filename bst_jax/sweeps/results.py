@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from ml_collections import ConfigDict
 
 from bst_jax import files
 from bst_jax.analysis import pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.analysis.findings import Findings, Result, find
+from bst_jax.config.experiments import Experiment
 from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trials import Setting, Trial
 
@@ -21,7 +21,7 @@ _RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
 _SIMULATED_LAYOUTS = ("shop", "control")
 
 
-def write_results(experiment: ConfigDict, settings: list[Setting], workdir: Path) -> str:
+def write_results(experiment: Experiment, settings: list[Setting], workdir: Path) -> str:
     """Returns a summary for the terminal. Shards take turns, so the last one sees every trial."""
     with FileLock(workdir / ".results.lock"):
         results = [_result(s, experiment.periods) for s in settings if s.finished]
@@ -110,7 +110,7 @@ def _response_ms(setting: Setting) -> float | None:
     return files.read_json(path)["response_ms"] if path.exists() else None
 
 
-def _scope(experiment: ConfigDict, settings: list[Setting]) -> str:
+def _scope(experiment: Experiment, settings: list[Setting]) -> str:
     tuning = [trial for setting in settings for trial in setting.tuning_trials]
     trials = [trial for setting in settings for trial in setting.trials]
     seeds = len(set(experiment.seeds))
@@ -143,7 +143,7 @@ def _write_csv(path: Path, rows: list[dict]) -> None:
 
 
 def _write_verdicts(
-    path: Path, experiment: ConfigDict, findings: Findings, warnings: list[str]
+    path: Path, experiment: Experiment, findings: Findings, warnings: list[str]
 ) -> None:
     differences = {
         group: {key: x if math.isfinite(x) else None for key, x in asdict(difference).items()}
@@ -163,7 +163,7 @@ def _write_verdicts(
     files.write_json(path, verdicts)
 
 
-def _write_figures(folder: Path, experiment: ConfigDict, findings: Findings) -> dict[str, str]:
+def _write_figures(folder: Path, experiment: Experiment, findings: Findings) -> dict[str, str]:
     """Returns the figures for the report, by title."""
     grid_keys = list(experiment.grid) if findings.results else []
     figures = {

@@ -5,18 +5,19 @@ import sys
 import traceback
 from pathlib import Path
 
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from bst_jax import files
+from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
 from bst_jax.run import train_and_evaluate
 from bst_jax.run_folder import FolderInUse
 from bst_jax.sweeps.folder import claim
 from bst_jax.sweeps.trials import Setting, Trial, plan, shard_of
+from bst_jax.training.compilation import reusing_steps
 
 
-def run_shard(experiment: ConfigDict, workdir: Path, shard: str) -> tuple[list[Setting], int]:
+def run_shard(experiment: Experiment, workdir: Path, shard: str) -> tuple[list[Setting], int]:
     """Runs the tuning stage, if any, and then its winners. Also returns how many trials failed."""
     settings = plan(experiment, workdir)
     trials = shard_of(settings, shard)
@@ -30,8 +31,9 @@ def run_shard(experiment: ConfigDict, workdir: Path, shard: str) -> tuple[list[S
     return plan(experiment, workdir), failures  # Other shards may have found winners meanwhile.
 
 
+@reusing_steps()
 def run_missing(trials: list[Trial], kind: str = "trials") -> int:
-    """Runs them in this process, which keeps compiled steps. Returns how many failed."""
+    """Runs the unfinished trials, and returns how many failed."""
     missing = [trial for trial in trials if not trial.finished]
     print(f"{len(trials) - len(missing)} of {len(trials)} {kind} are finished.", file=sys.stderr)
     logging.getLogger("bst_jax").setLevel(logging.WARNING)  # One line a trial is enough.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from bst_jax.config.experiments import Experiment
 from bst_jax.data.draws import random_bits
 from bst_jax.errors import UserError
 
@@ -33,7 +33,7 @@ def tuning_points(tune: Mapping[str, Sequence], own: Mapping[str, Any]) -> list[
     return grid_points({key: [absolute(key, v) for v in values] for key, values in tune.items()})
 
 
-def choices(experiment: ConfigDict) -> list[tuple[str, dict[str, Any]]]:
+def choices(experiment: Experiment) -> list[tuple[str, dict[str, Any]]]:
     """variants × grid × random draws, each with its variant's name."""
     grid = grid_points(experiment.grid)
     draws = [

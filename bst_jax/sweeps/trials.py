@@ -11,15 +11,17 @@ from ml_collections import ConfigDict
 
 from bst_jax.analysis.sweep_tables import describe
 from bst_jax.config.defaults import default_config
+from bst_jax.config.experiments import Experiment
 from bst_jax.config.files import load_config
 from bst_jax.config.identity import changed_keys, with_v1_defaults
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
-from bst_jax.data.content import content_digest
 from bst_jax.data.layouts import find_files
+from bst_jax.data.store.content import content_digest
 from bst_jax.errors import UserError
 from bst_jax.files import read_json
 from bst_jax.run_folder import NEUTRAL_KEYS, extends
+from bst_jax.settings import DataSettings
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.spaces import choices, tuning_points
 
@@ -76,7 +78,7 @@ class Setting:
         return [trial for candidate in self.candidates for trial in candidate.trials]
 
 
-def plan(experiment: ConfigDict, workdir: Path) -> list[Setting]:
+def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
     points = choices(experiment)
     keys = list(dict.fromkeys(key for _, values in points for key in values))
     if "seed" in (*keys, *experiment.tune):
@@ -109,7 +111,7 @@ def shard_of(settings: list[Setting], shard: str) -> list[Trial]:
 
 
 class _Planner:
-    def __init__(self, experiment: ConfigDict, workdir: Path, swept_keys: list[str]) -> None:
+    def __init__(self, experiment: Experiment, workdir: Path, swept_keys: list[str]) -> None:
         self._experiment, self._workdir, self._swept_keys = experiment, workdir, swept_keys
         self._is_v1 = sweep_folder.version(workdir) == 1
         self._defaults = with_v1_defaults(default_config()) if self._is_v1 else default_config()
@@ -121,7 +123,7 @@ class _Planner:
         compared = {experiment.compare: flat[experiment.compare]} if experiment.compare else {}
         setting = Setting(
             group=variant or describe(compared),
-            values={key: flat[key] for key in self._swept_keys},
+            values={key: flat.get(key) for key in self._swept_keys},
             trials=[],
             timing_file=self._timing_file(config),
         )
@@ -150,7 +152,9 @@ class _Planner:
     def _trials(self, values: dict[str, Any], seeds: Iterable[int]) -> list[Trial]:
         configs = [self._config(values | {"seed": seed}) for seed in dict.fromkeys(seeds)]
         flat, name = flatten(configs[0]), self._name(configs[0])
-        shown = describe({key: flat[key] for key in (*self._swept_keys, *self._experiment.tune)})
+        shown = describe(
+            {key: flat.get(key) for key in (*self._swept_keys, *self._experiment.tune)}
+        )
         readable = re.sub(r"[^\w.=,]+", "", shown, flags=re.ASCII)[:80] or "trial"
         parent, trials = self._workdir / "trials", []
         for config in configs:
@@ -168,10 +172,11 @@ class _Planner:
         return self._workdir / "timings" / f"{self._name(config)}.json"
 
     def _name(self, config: ConfigDict) -> str:
-        files = find_files(config.data)
+        data = DataSettings.of(config.data)
+        files = find_files(data)
         paths = tuple(source.paths for source in files.sources.values())
         if paths not in self._contents:
-            self._contents[paths] = content_digest(files, config.data)
+            self._contents[paths] = content_digest(files, data)
         changed = changed_keys(config, self._defaults)
         deciding = {k: value for k, value in changed.items() if k not in (*NEUTRAL_KEYS, "seed")}
         return digest([deciding, self._contents[paths]])[:12]

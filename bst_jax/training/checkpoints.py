@@ -16,16 +16,18 @@ from bst_jax.training import devices, hosts
 logger = logging.getLogger(__name__)
 KEEP = 2
 _DIGESTS = "digests.json"
+_TABLE = re.compile(r"(state-|best-)?tables-")
+_FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 
 
 def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> None:
-    """Writes `path` whole or not at all, with a digest of each file."""
+    """Writes `path` atomically, with a digest of each file."""
     partial = path.absolute().with_name(f"{path.name}.partial")
     arrays = _by_name(devices.unstack(stacked, split))
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
-    # Loading needs neither file. After a failed save, the first one's writer would outlast the
-    # clean-up, and the second one's would print tracebacks.
+    # Loading needs neither the sharding file nor the array metadata. After a failed save, their
+    # background writers would outlast the clean-up or print tracebacks.
     context.array.saving.enable_write_sharding_file = False
     context.array.saving.array_metadata_store = None
     try:
@@ -42,12 +44,12 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
         cause = re.search(r"No space left on device|File too large|Disk quota exceeded", str(error))
         raise UserError(
             f"Cannot write {path}: {cause[0] if cause else str(error)[:300]}. Earlier checkpoints "
-            "are whole. Free some disk space, and the same command goes on from the last one."
+            "are intact. Free some disk space, and the same command goes on from the last one."
         ) from None
     hosts.wait_for_all(f"saved {path.name}")  # A host that left now would abort the lead's work.
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         digests = read_json(path / _DIGESTS)
         return all(file_digest(path / name) == digest for name, digest in digests.items())
@@ -64,7 +66,7 @@ def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
 
 
 def load_on_one_device(path: Path, shapes: Any) -> Any:
-    if not is_whole(path):
+    if not is_intact(path):
         raise UserError(
             f"{path} is missing or damaged. Copy it again, or delete the run's metrics.json and "
             "repeat its training command, which rebuilds it from the last checkpoint."
@@ -75,6 +77,7 @@ def load_on_one_device(path: Path, shapes: Any) -> Any:
 
 def _load(path: Path, placed_shapes: Any) -> Any:
     wanted = _by_name(placed_shapes)
+    _require_same_arrays(path, wanted)
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
@@ -83,10 +86,26 @@ def _load(path: Path, placed_shapes: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(placed_shapes), [arrays[name] for name in wanted])
 
 
-def newest_whole(folder: Path) -> Path | None:
+def _require_same_arrays(path: Path, wanted: dict[str, Any]) -> None:
+    """Orbax would pad or cut an array whose shape an edit to the model's code has changed."""
+
+    def shapes(arrays: dict[str, Any]) -> dict[str, tuple]:
+        # A split table's number of rows is padded to suit the number of devices.
+        return {name: array.shape[bool(_TABLE.match(name)) :] for name, array in arrays.items()}
+
+    stored, expected = shapes(ocp.metadata(path.absolute()).metadata), shapes(wanted)
+    if odd := [name for name in stored | expected if stored.get(name) != expected.get(name)]:
+        raise UserError(
+            f"{path} does not fit the code of its model or optimizer: {odd[0]} was "
+            f"{stored.get(odd[0], 'absent')} and is now {expected.get(odd[0], 'absent')}. Restore "
+            "that code, or train in a new folder."
+        )
+
+
+def newest_intact(folder: Path) -> Path | None:
     """The newest checkpoint that is not damaged. Damaged ones are removed, with a warning."""
     for path in _newest_first(folder):
-        if is_whole(path):
+        if is_intact(path):
             return path
         logger.warning("The checkpoint %s is damaged. Going back to the one before it.", path)
         if hosts.is_lead():
@@ -117,7 +136,9 @@ def _newest_first(folder: Path) -> list[Path]:
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="-"): array
+    """Stored names leave out the place of Adam's or Adagrad's state in its Optax chain."""
+    names = (
+        (jax.tree_util.keystr(path, simple=True, separator="-"), array)
         for path, array in jax.tree.leaves_with_path(tree)
-    }
+    )
+    return {_FIRST_IN_CHAIN.sub("-moments-", name): array for name, array in names}

@@ -1,18 +1,45 @@
-"""Keeping compiled steps on disk, so that a second run starts in seconds."""
+"""Reusing compiled steps: on disk between processes, and in memory between a sweep's trials."""
 
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+T = TypeVar("T")
+KEPT_IN_MEMORY = 16
 _chosen_here: set[str] = set()
+_open_caches: list[dict[Hashable, Any]] = []
 
 
 def cache_compilations(folder: Path) -> None:
-    """Leaves alone a cache that the user has set up."""
+    """Turns on JAX's persistent cache in this folder, unless the user has set up their own."""
     current = jax.config.values["jax_compilation_cache_dir"]
     if current != str(folder) and (current is None or current in _chosen_here):
         _chosen_here.add(str(folder))
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
+
+
+@contextmanager
+def reusing_steps() -> Iterator[None]:
+    """Lets the runs in this block share their compiled steps.
+
+    Outside such a block every run traces its model again, so a notebook's edits take effect.
+    """
+    _open_caches.append({})
+    try:
+        yield
+    finally:
+        _open_caches.pop()
+
+
+def reused(key: Hashable, make: Callable[[], T]) -> T:
+    cache = _open_caches[0] if _open_caches else {}
+    cache[key] = cache.pop(key) if key in cache else make()
+    if len(cache) > KEPT_IN_MEMORY:
+        del cache[next(iter(cache))]  # the one least recently used
+    return cache[key]

@@ -35,12 +35,12 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
 
 
 def is_lead() -> bool:
-    """Whether this host writes the results."""
+    """Whether this is the first host, which writes the results."""
     return jax.process_index() == 0
 
 
-def leads_answer(answer: bool) -> bool:
-    """What the lead passed. The others wait for it."""
+def from_lead(answer: bool) -> bool:
+    """Returns the first host's `answer` on every host. The others wait until it is given."""
     if jax.process_count() == 1:
         return answer
     return bool(multihost_utils.broadcast_one_to_all(np.int32(answer)))

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from bst_jax.analysis.metrics import all_metrics
 from bst_jax.errors import UserError
+from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
 from bst_jax.training.interrupts import DeferredSignals, Interrupted
 from bst_jax.training.monitor import Monitor
@@ -19,19 +19,20 @@ from bst_jax.training.step import Outcome, Params
 from bst_jax.training.trainer import Trainer, copy_params
 
 logger = logging.getLogger(__name__)
-GO_ON, SAVE, STOP = range(3)  # What a host can wish for.
+GO_ON, SAVE, STOP = range(3)  # What a host can request of all hosts, by priority.
 LOSS_POINTS_PER_EPOCH = 40
 MIN_SECONDS_BETWEEN_SAVES = 120
 WORK_PER_SAVE = 40  # Train this many times as long as the last save took, before the next.
 
 
 @dataclass
-class History:
-    """What a checkpoint keeps beside the arrays."""
+class Progress:
+    """The record of a run so far. A checkpoint stores it beside the arrays, by these names."""
 
     step: int = 0
     losses: list[tuple[int, float]] = field(default_factory=list)
     evaluations: list[dict] = field(default_factory=list)  # validation metrics, with `step`
+    train_metrics: dict[str, float] = field(default_factory=dict)  # means of the latest steps
     train_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
 
@@ -44,110 +45,116 @@ class History:
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, train: ConfigDict, workdir: Path) -> None:
+    def __init__(self, trainer: Trainer, train: TrainSettings, workdir: Path) -> None:
         self._trainer, self._train, self._workdir = trainer, train, workdir
-        self._schedule = Schedule(train, trainer.stream.steps_per_epoch)
+        self._schedule = Schedule(train, trainer.dataset.stream.steps_per_epoch)
         self._folder = workdir / "checkpoints"
         self._in_flight: list[tuple[int, int, Outcome]] = []  # (step, count, outcome)
-        self._window: list[tuple[int, float]] = []  # (count, loss) since the last curve point
+        self._window: list[tuple[int, dict]] = []  # (count, metrics) since the last curve point
         self._signals = DeferredSignals()
         self.best_params: Params
-        self.best_logits: np.ndarray | None = None  # of validation, unless a resume has lost them
-        if saved := checkpoints.newest_whole(self._folder):
-            state = trainer.state_shapes()
+        self.best_logits: np.ndarray | None = None  # of the validation rows; None after a resume
+        if saved := checkpoints.newest_intact(self._folder):
+            state = trainer.state_shapes
             shapes = {"state": state, "best": state.params()}
             tree, notes = checkpoints.load(saved, shapes, trainer.split_arrays(shapes))
             self._state, self.best_params = tree["state"], tree["best"]
-            self.history = History(**notes)
-            logger.info("Resuming from step %d", self.history.step)
+            self.progress = Progress(**notes)
+            logger.info("Resuming from step %d", self.progress.step)
         else:
-            self._state, self.history = trainer.initial_state(), History()
+            self._state, self.progress = trainer.initial_state(), Progress()
             self.best_params = copy_params(self._state)
-        self.resumed_from_step = self._saved_step = self.history.step
+        self.resumed_from_step = self._saved_step = self.progress.step
         self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
 
     def run(self) -> None:
-        history, last_step = self.history, self._schedule.last_step
+        progress, last_step = self.progress, self._schedule.last_step
         board = self._workdir / "tensorboard" if hosts.is_lead() else None
-        with Monitor(board, history.step, last_step, self._trainer.stream.batch_size) as monitor:
+        with Monitor(
+            board, progress.step, last_step, self._trainer.dataset.stream.batch_size
+        ) as monitor:
             with self._signals:
-                while history.step < last_step and not history.stalled(self._train.patience):
+                while progress.step < last_step and not progress.stalled(self._train.patience):
                     self.advance(monitor)
                 self.read_outcomes(monitor)
                 self.save()
-            # After the checkpoint, since a longer run would not validate at this step.
-            if not self._schedule.evaluates(history.step):
+            # The checkpoint must not hold this validation: a longer run would not make it.
+            if not self._schedule.evaluates(progress.step):
                 self._evaluate(monitor)
 
     def advance(self, monitor: Monitor) -> None:
         """One dispatch, and the validation or checkpoint that is due after it."""
-        started, first = time.perf_counter(), self.history.step
-        step = self.history.step = self._schedule.next_stop(first)
-        self._state, outcome = self._trainer.train(self._state, first, step - first, self._wish())
+        started, first = time.perf_counter(), self.progress.step
+        step = self.progress.step = self._schedule.next_stop(first)
+        self._state, outcome = self._trainer.train(
+            self._state, first, step - first, self._request()
+        )
         self._in_flight.append((step, step - first, outcome))
         # One dispatch stays in flight, so the devices never wait for the host.
-        wish = self.read_outcomes(monitor, keep=1)
+        request = self.read_outcomes(monitor, keep=1)
         evaluates, saves = self._schedule.evaluates(step), self._schedule.saves(step)
-        if wish or evaluates or saves:
-            wish = max(wish, self.read_outcomes(monitor))
-        self.history.train_seconds += time.perf_counter() - started
+        if request or evaluates or saves:
+            request = max(request, self.read_outcomes(monitor))
+        self.progress.train_seconds += time.perf_counter() - started
         if evaluates:
             self._evaluate(monitor)
-        if wish or saves:
+        if request or saves:
             self.save()
-        if wish == STOP:
+        if request == STOP:
             raise Interrupted(self._signals.received or signal.SIGTERM)
 
     def read_outcomes(self, monitor: Monitor, keep: int = 0) -> int:
-        """Waits for all but the last `keep` dispatches. Returns the hosts' highest wish."""
-        wish = GO_ON
+        """Waits for all but the last `keep` dispatches. Returns the hosts' highest request."""
+        request = GO_ON
         while len(self._in_flight) > keep:
             step, count, outcome = self._in_flight.pop(0)
-            loss = float(devices.first_copy(outcome.loss))
-            wish = max(wish, int(devices.first_copy(outcome.wish)))
-            _require_finite(loss, step)
-            monitor.trained(step, loss)
-            self._window.append((count, loss))
+            metrics = {k: float(devices.first_copy(x)) for k, x in outcome.metrics.items()}
+            request = max(request, int(devices.first_copy(outcome.request)))
+            _require_finite(metrics["loss"], step)
+            monitor.trained(step, metrics["loss"])
+            self._window.append((count, metrics))
             steps = sum(count for count, _ in self._window)
-            if steps * LOSS_POINTS_PER_EPOCH >= self._trainer.stream.steps_per_epoch:
+            if steps * LOSS_POINTS_PER_EPOCH >= self._trainer.dataset.stream.steps_per_epoch:
                 self._end_loss_window(step, monitor)
         if self._window and not keep:
-            self._end_loss_window(self.history.step, monitor)
-        return wish
+            self._end_loss_window(self.progress.step, monitor)
+        return request
 
     def _end_loss_window(self, step: int, monitor: Monitor) -> None:
-        counts, losses = zip(*self._window, strict=True)
-        self.history.losses.append((step, float(np.average(losses, weights=counts))))
-        monitor.loss_point(*self.history.losses[-1])
+        counts, metrics = zip(*self._window, strict=True)
+        means = {k: float(np.average([m[k] for m in metrics], weights=counts)) for k in metrics[0]}
+        self.progress.train_metrics = means
+        self.progress.losses.append((step, means["loss"]))
+        monitor.curve_point(step, means)
         self._window.clear()
 
     def _evaluate(self, monitor: Monitor) -> None:
-        split, params = self._trainer.splits["valid"], copy_params(self._state)
+        split, params = self._trainer.dataset.splits["valid"], copy_params(self._state)
         logits, examples = self._trainer.score(params, split), split.all()
-        _require_finite(logits, self.history.step)
+        _require_finite(logits, self.progress.step)
         metrics = all_metrics(examples.labels, logits, split.store["user"][examples.rows])
-        self.history.evaluations.append(metrics | {"step": self.history.step})
-        if self.history.best is self.history.evaluations[-1]:
+        self.progress.evaluations.append(metrics | {"step": self.progress.step})
+        if self.progress.best is self.progress.evaluations[-1]:
             self.best_params, self.best_logits = params, logits
-        monitor.evaluated(self.history.step, metrics)
+        monitor.evaluated(self.progress.step, metrics)
 
-    def _wish(self) -> int:
+    def _request(self) -> int:
         if self._signals.received:
             return STOP
         by_time = not self._train.checkpoint_every_steps
         return SAVE if by_time and time.perf_counter() >= self._save_at else GO_ON
 
     def save(self) -> None:
-        if self._saved_step == self.history.step:
+        if self._saved_step == self.progress.step:
             return
-        started, self._saved_step = time.perf_counter(), self.history.step
+        started, self._saved_step = time.perf_counter(), self.progress.step
         tree = {"state": self._state, "best": self.best_params}
-        path = self._folder / str(self.history.step)
-        checkpoints.save(path, tree, self._trainer.split_arrays(tree), asdict(self.history))
+        path = self._folder / str(self.progress.step)
+        checkpoints.save(path, tree, self._trainer.split_arrays(tree), asdict(self.progress))
         if hosts.is_lead():
             checkpoints.remove_old(self._folder)
         took = time.perf_counter() - started
-        self.history.checkpoint_seconds += took
+        self.progress.checkpoint_seconds += took
         self._save_at = started + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * took)
 
 

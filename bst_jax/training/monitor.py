@@ -1,4 +1,4 @@
-"""Showing progress: a bar on a terminal, a line an evaluation, and TensorBoard scalars."""
+"""Showing progress: a bar on a terminal, a line for each validation, and TensorBoard scalars."""
 
 import logging
 import time
@@ -43,8 +43,8 @@ class Monitor:
         self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed:,.0f} examples/s", refresh=False)
         self._bar.update(step - self._bar.n)
 
-    def loss_point(self, step: int, loss: float) -> None:
-        self._scalars(step, "train", {"loss": loss, "examples_per_second": self._speed})
+    def curve_point(self, step: int, metrics: dict[str, float]) -> None:
+        self._scalars(step, "train", {**metrics, "examples_per_second": self._speed})
 
     def evaluated(self, step: int, metrics: dict) -> None:
         self._scalars(

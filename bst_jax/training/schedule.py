@@ -1,10 +1,10 @@
 """At which steps a run evaluates, saves and ends."""
 
-from ml_collections import ConfigDict
+from bst_jax.settings import TrainSettings
 
 
 class Schedule:
-    def __init__(self, train: ConfigDict, steps_per_epoch: int) -> None:
+    def __init__(self, train: TrainSettings, steps_per_epoch: int) -> None:
         self._epoch = steps_per_epoch
         self._evals: int = train.evals_per_epoch
         self._save_every: int = train.checkpoint_every_steps

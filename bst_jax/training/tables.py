@@ -5,6 +5,7 @@ split by rows, and only ids, rows and their gradients travel. Both give the same
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,43 +24,59 @@ def read_rows(table: jax.Array, ids: jax.Array, large: bool) -> jax.Array:
     return lax.psum_scatter(table.at[asked].get(mode="fill", fill_value=0), AXIS)
 
 
-def update_table(
-    table: Weights,
-    ids: jax.Array,
-    gradients: jax.Array,
-    update: Update,
-    large: bool,
-    touched_only: bool,
-) -> Weights:
-    """Applies the gradients of the rows that `ids` picked."""
-    size, width = table.value.shape
+class TableGradient(NamedTuple):
+    """A table's gradient, summed over repeated ids and over the devices."""
+
+    values: jax.Array  # a row for each of `rows`, or for each row of this device's table
+    rows: jax.Array | None = None  # sorted; a repeated id has its gradient in its first slot
+    touched: jax.Array | None = None  # [rows, 1]; where it is given, other rows must not move
+
+
+def table_gradient(
+    table: jax.Array, ids: jax.Array, gradients: jax.Array, large: bool, touched_only: bool
+) -> TableGradient:
+    """Sums the `gradients` of the rows that `ids` looked up."""
+    size, width = table.shape
     if large:
         if lax.axis_size(AXIS) > 1:
             ids, gradients = lax.all_gather((ids, gradients), AXIS)
         ids = _own_rows(ids, size)
         if touched_only:
-            return _update_touched_rows(table, ids.ravel(), gradients.reshape(-1, width), update)
+            ids, gradients = ids.ravel(), gradients.reshape(-1, width)
+            rows = jnp.sort(ids, stable=False)
+            summed = jnp.zeros_like(gradients).at[jnp.searchsorted(rows, ids)].add(gradients)
+            return TableGradient(summed, rows)
 
-    gradient = jnp.zeros_like(table.value).at[ids].add(gradients, mode="drop")
+    gradient = jnp.zeros_like(table).at[ids].add(gradients, mode="drop")
     if large:
-        return update(table, gradient)
-    updated = update(table, lax.psum(gradient, AXIS))
-    if not touched_only:
+        return TableGradient(gradient)
+    touched = None
+    if touched_only:
+        touched = lax.psum(jnp.zeros(size, jnp.int32).at[ids].add(1), AXIS)[:, None] > 0
+    return TableGradient(lax.psum(gradient, AXIS), touched=touched)
+
+
+def squared_norm(gradient: TableGradient, size: int, large: bool) -> jax.Array:
+    """Of the whole table's gradient. `size` is the number of rows on this device."""
+    squares = jnp.square(gradient.values).sum(1)
+    total = (squares if gradient.rows is None else squares * (gradient.rows < size)).sum()
+    return lax.psum(total, AXIS) if large else total
+
+
+def update_table(table: Weights, gradient: TableGradient, update: Update) -> Weights:
+    if gradient.rows is not None:
+        return _update_rows(table, gradient.rows, gradient.values, update)
+    updated, touched = update(table, gradient.values), gradient.touched
+    if touched is None:
         return updated
-    touched = lax.psum(jnp.zeros(size, jnp.int32).at[ids].add(1), AXIS)[:, None] > 0
     return jax.tree.map(
         lambda new, old: jnp.where(touched, new, old) if new.ndim else new, updated, table
     )
 
 
-def _update_touched_rows(
-    table: Weights, ids: jax.Array, gradients: jax.Array, update: Update
-) -> Weights:
-    rows = jnp.sort(ids, stable=False)
-    # A repeated id's gradients meet in its first slot. Its other slots point past the table.
-    gradient = jnp.zeros_like(gradients).at[jnp.searchsorted(rows, ids)].add(gradients)
+def _update_rows(table: Weights, rows: jax.Array, gradient: jax.Array, update: Update) -> Weights:
+    # The later slots of a repeated id point past the table, so their writes are dropped.
     first = jnp.where(jnp.diff(rows, prepend=-1) > 0, rows, len(table.value))
-
     picked = jax.tree.map(
         lambda whole: whole.at[rows].get(mode="clip") if whole.ndim else whole, table
     )

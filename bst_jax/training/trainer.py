@@ -1,56 +1,47 @@
-"""Feeding the compiled steps from the store."""
+"""Feeding a data set's batches to the compiled steps."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
-from bst_jax.data.batches import Batcher
-from bst_jax.data.examples import Split
-from bst_jax.data.store import EventStore
-from bst_jax.data.stream import TrainingStream
-from bst_jax.model.click_model import fields_read
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.examples import Split
 from bst_jax.training import devices
-from bst_jax.training.setup import batch_size_for, make_steps
-from bst_jax.training.step import Order, Outcome, Params, Scored, State, Steps
+from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
 
-SCORING_BATCHES = 2  # Training batches' worth of rows in one scoring call.
+SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
 
 
-@lru_cache(maxsize=4)
-def _compiled(steps: Steps) -> tuple[Any, Any]:
-    """Cached, so that runs in one process which differ only in their seed compile once."""
-    train = devices.on_each_device(steps.train_many, donate_first=True)
-    return train, devices.on_each_device(steps.score)
+class CompiledSteps:
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        self.init = jax.jit(steps.init)
+        self.train = devices.on_each_device(steps.train_many, donate_first=True)
+        self.score = devices.on_each_device(steps.score)
 
 
 class Trainer:
-    """States and parameters that pass through here are stacked by device."""
+    """The states and parameters that it takes and returns have a leading device axis."""
 
-    def __init__(self, config: ConfigDict, store: EventStore) -> None:
-        train = config.train
-        self.splits = {n: Split(store, n, config.data.num_negatives) for n in store.facts["splits"]}
-        self.batcher = Batcher(store, config.data)
-        batch_size = batch_size_for(train, len(self.splits["train"]))
-        self.stream = TrainingStream(
-            self.splits["train"], self.batcher, batch_size, train.id_dropout_rate, config.seed
-        )
-        self.steps = make_steps(config, self.batcher, batch_size)
-        self.steps_per_dispatch: int = train.steps_per_dispatch
-        self._share = devices.host_share(batch_size)
-        self._train, self._score = _compiled(self.steps)
-        self._seed = np.uint32(config.seed)
-        self._sample = self.stream.batches(0, 1, slice(1))[0]
+    def __init__(
+        self, dataset: Dataset, compiled: CompiledSteps, seed: int, steps_per_dispatch: int
+    ) -> None:
+        self.dataset, self.steps, self.model = dataset, compiled.steps, compiled.steps.model
+        self._compiled, self._seed = compiled, np.uint32(seed)
+        self._steps_per_dispatch = steps_per_dispatch
+        self._share = devices.host_share(dataset.batch_size)
+        self._sample = self.model.tables.fields_read(dataset.stream.batches(0, 1, slice(1))[0])
 
+    @cached_property
     def state_shapes(self) -> State:
-        return jax.eval_shape(self.steps.init, self._seed, self._sample)
+        return jax.eval_shape(self._compiled.init, self._seed, self._sample)
 
     def split_arrays(self, tree: Any) -> Any:
-        """For each array of a state or of parameters: is it split by rows?"""
+        """For each array of the tree, whether its rows are split over the devices."""
 
         def is_split(path: tuple, array: Any) -> bool:
             names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
@@ -60,22 +51,22 @@ class Trainer:
         return jax.tree.map_with_path(is_split, tree)
 
     def initial_state(self) -> State:
-        split = self.split_arrays(self.state_shapes())
-        return devices.stack(self.steps.init, split, self._seed, self._sample)
+        split = self.split_arrays(self.state_shapes)
+        return devices.stack(self._compiled.init, split, self._seed, self._sample)
 
-    def train(self, state: State, step: int, count: int, wish: int = 0) -> tuple[State, Outcome]:
-        """Starts `count` steps of one epoch and returns at once, with their outcome to come."""
+    def train(self, state: State, step: int, count: int, request: int = 0) -> tuple[State, Outcome]:
+        """Starts `count` steps of one epoch. It returns before the devices have finished them."""
 
         def by_device(array: np.ndarray) -> np.ndarray:
             array = array.reshape(count, jax.local_device_count(), -1, *array.shape[1:])
-            if count < self.steps_per_dispatch:  # One shape, so one compilation.
-                array = array.take(np.arange(self.steps_per_dispatch), axis=0, mode="clip")
+            if count < self._steps_per_dispatch:  # Padded, so that the step compiles once.
+                array = array.take(np.arange(self._steps_per_dispatch), axis=0, mode="clip")
             return array.swapaxes(0, 1)
 
-        batches, labels = self.stream.batches(step, count, self._share)
-        inputs = jax.tree.map(by_device, (fields_read(self.steps.spec, batches), labels))
-        order = Order(np.int32(count), self._seed, np.int32(wish))
-        return self._train(state, *inputs, jax.tree.map(devices.for_each_device, order))
+        batches, supervision = self.dataset.stream.batches(step, count, self._share)
+        inputs = jax.tree.map(by_device, (self.model.tables.fields_read(batches), supervision))
+        dispatch = Dispatch(np.int32(count), self._seed, np.int32(request))
+        return self._compiled.train(state, *inputs, jax.tree.map(devices.for_each_device, dispatch))
 
     def score(self, params: Params, split: Split) -> np.ndarray:
         """The logit of every example of a split, in order."""
@@ -88,17 +79,17 @@ class Trainer:
     def _scored(
         self, params: Params, split: Split, numbers: np.ndarray, keep: Callable[[Scored], Any]
     ) -> Any:
-        size = SCORING_BATCHES * self.stream.batch_size
+        size = SCORING_BATCHES * self.dataset.batch_size
         places = np.arange(size)[devices.host_share(size)]
         done, pending = [], []
         for start in range(0, len(numbers), size):
             # The last row fills up a short batch.
-            batch = self.batcher.gather(split.take(numbers.take(start + places, mode="clip")))
+            examples = split.take(numbers.take(start + places, mode="clip"))
             batch = jax.tree.map(
                 lambda x: x.reshape(jax.local_device_count(), -1, x.shape[1]),
-                fields_read(self.steps.spec, batch),
+                self.model.tables.fields_read(self.dataset.batcher.gather(examples)),
             )
-            pending.append(keep(self._score(params, batch)))
+            pending.append(keep(self._compiled.score(params, batch)))
             if len(pending) > 1:
                 done.append(jax.tree.map(devices.first_copy, pending.pop(0)))
         done.append(jax.tree.map(devices.first_copy, pending[0]))

@@ -31,18 +31,17 @@ duckdb.sql(f'''
 """
 FIRST_STEP = """
 import sys
-from bst_jax import load_config
-from bst_jax.data.prepare import prepare_store
-from bst_jax.training.trainer import Trainer
+from bst_jax import load_config, load_dataset
+from bst_jax.build.trainer import build_trainer
 config = load_config("configs/log.py", {"data.path": sys.argv[1]})
-trainer = Trainer(config, prepare_store(config.data))
-trainer.train(trainer.initial_state(), 0, 1)[1].loss.block_until_ready()
+trainer = build_trainer(config, load_dataset(config))
+trainer.train(trainer.initial_state(), 0, 1)[1].metrics["loss"].block_until_ready()
 """
 # The least that any preparation has to do, under our memory limit.
 BARE_SORT = """
 import sys
 from pathlib import Path
-from bst_jax.data import sql
+from bst_jax.data.reading import sql
 with sql.connect(Path(sys.argv[1]).parent) as db:
     rows = db.read_csv(sys.argv[1]).order("user_id, timestamp")
     sum(len(batch) for batch in rows.to_arrow_reader())

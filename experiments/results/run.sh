@@ -48,3 +48,7 @@ for rule in gap none; do sweep position control_$rule default; done
 for rule in depth none; do
   sweep depth control_$rule default --config.model.num_heads=4 --config.grid.model.num_blocks=1,2
 done
+sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
+  --config.grid.model.num_blocks=1,2
+
+for log in movielens kuairand amazon; do sweep seeds $log best; done

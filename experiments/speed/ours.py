@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax import load_config
-from bst_jax.data.prepare import prepare_store
-from bst_jax.serving.scoring import logits_of
+from bst_jax import load_config, load_dataset
+from bst_jax.build.trainer import build_trainer
+from bst_jax.serving.scoring import Scorer
+from bst_jax.settings import TrainSettings
 from bst_jax.training import devices
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
-from bst_jax.training.trainer import Trainer
 from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_gflops
 
 
@@ -28,29 +28,30 @@ def prepare(work: Work, folder: Path) -> tuple:
         "train.num_epochs": 1000,
     }
     config = load_config("configs/log.py:paper", overrides)
-    return config, prepare_store(config.data)
+    return config, load_dataset(config)
 
 
 class Ours:
     def __init__(self, work: Work, folder: Path) -> None:
-        config, store = prepare(work, folder)
-        self._work, self._trainer = work, Trainer(config, store)
+        config, dataset = prepare(work, folder)
+        self._work, self._trainer = work, build_trainer(config, dataset)
         workdir = Path(tempfile.mkdtemp(dir=folder))
-        self._loop = Loop(self._trainer, config.train, workdir)
+        self._loop = Loop(self._trainer, TrainSettings.of(config.train), workdir)
         self._monitor = Monitor(workdir, 0, 10**9, work.batch_size)
         if work.scoring:
-            self._params = jax.device_put(jax.tree.map(devices.first_copy, self._loop.best_params))
+            params = jax.device_put(jax.tree.map(devices.first_copy, self._loop.best_params))
+            self._scorer = Scorer(self._trainer.model, params)
         self._rng = np.random.default_rng(0)
 
     def advance(self) -> int:
         """Does a little work, and returns the number of examples."""
         if self._work.scoring:
-            rows = self._rng.integers(len(self._trainer.splits["train"]), size=CANDIDATES)
-            batch = self._trainer.batcher.candidates(rows[0], rows)
-            return len(logits_of(self._trainer.steps.spec, self._params, batch))
-        before = self._loop.history.step
+            rows = self._rng.integers(len(self._trainer.dataset.splits["train"]), size=CANDIDATES)
+            batch = self._trainer.dataset.batcher.candidates(rows[0], rows)
+            return len(self._scorer.logits(batch))
+        before = self._loop.progress.step
         self._loop.advance(self._monitor)
-        return (self._loop.history.step - before) * self._work.batch_size
+        return (self._loop.progress.step - before) * self._work.batch_size
 
     def wait(self) -> None:
         self._loop.read_outcomes(self._monitor)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.layouts import (
     amazon,
     control,
@@ -17,10 +15,11 @@ from bst_jax.data.layouts import (
     taobao,
     tfds,
 )
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
-LAYOUTS: dict[str, Callable[[ConfigDict], LogFiles]] = {
+LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {
     "log": own.log,
     "split_files": own.split_files,
     "shop": shop.files,
@@ -34,7 +33,7 @@ LAYOUTS: dict[str, Callable[[ConfigDict], LogFiles]] = {
     "tfds": tfds.files,
 }
 # How a publisher's file of events is read when it comes alone, as rows to score.
-_PUBLISHED: dict[str, Callable[[Source, ConfigDict], Source]] = {
+_PUBLISHED: dict[str, Callable[[Source, DataSettings], Source]] = {
     "amazon": amazon.published,
     "movielens": movielens.published,
     "taobao": taobao.published_behavior,
@@ -42,7 +41,7 @@ _PUBLISHED: dict[str, Callable[[Source, ConfigDict], Source]] = {
 }
 
 
-def find_files(data: ConfigDict) -> LogFiles:
+def find_files(data: DataSettings) -> LogFiles:
     if data.layout not in LAYOUTS:
         raise UserError(f"data.layout cannot be {data.layout!r}. Use one of: {', '.join(LAYOUTS)}.")
     files, named = (
@@ -58,7 +57,7 @@ def find_files(data: ConfigDict) -> LogFiles:
     return files
 
 
-def rows_as_published(source: Source, data: ConfigDict) -> Source:
+def rows_as_published(source: Source, data: DataSettings) -> Source:
     if source.paths[0].suffix == ".inter":
         return replace(source, separator="\t", typed_header=True)
     return _PUBLISHED[data.layout](source, data) if data.layout in _PUBLISHED else source

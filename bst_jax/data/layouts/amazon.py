@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-from ml_collections import ConfigDict
 
 from bst_jax.data.layouts.folders import lacks_header
 from bst_jax.data.reading.delimited import open_text
-from bst_jax.data.sources import LogFiles, Source, existing_path, format_of
+from bst_jax.data.reading.sources import LogFiles, Source, existing_path, format_of
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 _HEADERLESS = {
     "2014": ("user_id", "item_id", "rating", "timestamp"),
@@ -27,7 +27,7 @@ _NAMES: dict[str, str | tuple[str, ...]] = {
 }
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     path = existing_path(data.path, "data.path")
     found = [p for p in sorted(path.iterdir()) if format_of(p)] if path.is_dir() else [path]
     tables = [p for p in found if p.name.startswith(("meta", "items."))]
@@ -46,7 +46,7 @@ def files(data: ConfigDict) -> LogFiles:
     return LogFiles(events, items=Source((tables[0],), decode=decode))
 
 
-def published(source: Source, data: ConfigDict) -> Source:
+def published(source: Source, data: DataSettings) -> Source:
     if not lacks_header(source.paths[0]):
         return replace(source, derived=_NAMES)
     if data.edition not in _HEADERLESS:

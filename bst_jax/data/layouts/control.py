@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ml_collections import ConfigDict
 
 from bst_jax.data.cache import cache_root, cached_folder
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 ITEMS, CATEGORIES = 24, 8
 MEMORY_EVENTS = 6
@@ -62,14 +62,14 @@ RULES: dict[str, Callable[[Moment], np.ndarray]] = {
 }
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     if data.edition not in RULES:
         raise UserError(f"data.edition cannot be {data.edition!r}. Use one of: {', '.join(RULES)}.")
 
     def write(folder: Path) -> None:
-        pq.write_table(simulate(data.edition, **data.shop), folder / "events.parquet")
+        pq.write_table(simulate(data.edition, **vars(data.shop)), folder / "events.parquet")
 
-    key = [data.edition, data.shop.to_dict()]
+    key = [data.edition, vars(data.shop)]
     folder = cached_folder(cache_root(data.cache_dir) / "control", key, write)
     return LogFiles(Source((folder / "events.parquet",), generated=True))
 

@@ -46,7 +46,7 @@ def downloaded(archive: Archive, cache_dir: str) -> Path:
 def _fetch(archive: Archive, path: Path) -> None:
     logger.info("Downloading %s", archive.url)
     by_hand = f"Fetch {archive.url} yourself and put it at {path}, or set data.path to its folder."
-    with files.whole(path) as partial, partial.open("wb") as file:
+    with files.atomic(path) as partial, partial.open("wb") as file:
         try:
             with (
                 urllib.request.urlopen(archive.url, timeout=TIMEOUT_SECONDS) as response,

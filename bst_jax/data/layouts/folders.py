@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.reading.delimited import open_text
-from bst_jax.data.sources import existing_path, format_of
+from bst_jax.data.reading.sources import existing_path, format_of
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 
-def given_folder(data: ConfigDict) -> Path:
+def given_folder(data: DataSettings) -> Path:
     """`data.path`, or the folder of the file that it names."""
     path = existing_path(data.path, "data.path")
     return path if path.is_dir() else path.parent

@@ -1,10 +1,9 @@
 """KuaiRand's standard logs, with their user and video tables."""
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.layouts.folders import files_in, given_folder
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
+from bst_jax.settings import DataSettings
 
 ARCHIVE = Archive(
     "https://zenodo.org/records/10439422/files/KuaiRand-Pure.tar.gz",
@@ -12,7 +11,7 @@ ARCHIVE = Archive(
 )
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     folder = given_folder(data) if data.path else downloaded(ARCHIVE, data.cache_dir)
     videos = files_in(folder, "video_features_basic_*.csv")
     return LogFiles(

@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.layouts import recbole
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.layouts.folders import files_in, given_folder
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 _SITE = "https://files.grouplens.org/datasets/movielens"
 ARCHIVES = {
@@ -29,7 +28,7 @@ _FIRST_GENRE = "split_part({genres}, '|', 1)"
 _NO_USERS = dict.fromkeys(("age", "gender", "occupation"), "NULL::VARCHAR")
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     folder = given_folder(data) if data.path else _download(data)
     for marker, read in (("u.data", _100k), ("ratings.dat", _1m), ("ratings.csv", _csv)):
         if files_in(folder, marker, required=False):
@@ -41,7 +40,7 @@ def files(data: ConfigDict) -> LogFiles:
     raise UserError(f"{folder} has no u.data, ratings.dat or ratings.csv. Check data.path.")
 
 
-def published(source: Source, data: ConfigDict) -> Source:
+def published(source: Source, data: DataSettings) -> Source:
     """A file of ratings, of whichever edition."""
     suffix = Path(source.paths[0].name.removesuffix(".gz")).suffix
     if separator := {".data": "\t", ".base": "\t", ".test": "\t", ".dat": "::"}.get(suffix):
@@ -49,7 +48,7 @@ def published(source: Source, data: ConfigDict) -> Source:
     return replace(source, derived={"item_id": "{movieId}"})
 
 
-def _download(data: ConfigDict) -> Path:
+def _download(data: DataSettings) -> Path:
     edition = data.edition.lower() or "100k"
     if edition not in ARCHIVES:
         raise UserError(f"data.edition cannot be {edition!r}. Use one of: {', '.join(ARCHIVES)}.")

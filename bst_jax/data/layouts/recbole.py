@@ -1,10 +1,9 @@
 """RecBole's atomic files: `.inter`, and perhaps `.user` and `.item`."""
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.layouts.folders import files_in, given_folder
-from bst_jax.data.sources import LogFiles, Source, existing_path
+from bst_jax.data.reading.sources import LogFiles, Source, existing_path
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 # RecBole's data sets name the category in these ways. Of a list, the first value is taken.
 FIRST_CATEGORY = tuple(
@@ -12,7 +11,7 @@ FIRST_CATEGORY = tuple(
 )
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     path = existing_path(data.path, "data.path")
     events = (path,) if path.suffix == ".inter" else files_in(given_folder(data), "*.inter")
     if len(events) > 1:

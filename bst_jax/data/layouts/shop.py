@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ml_collections import ConfigDict
 from scipy.special import expit
 
 from bst_jax.data.cache import cache_root, cached_folder
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
+from bst_jax.settings import DataSettings
 
 TABLES = ("events", "users", "items")
 ITEMS, CATEGORIES, SHOPS, TAGS, SLOTS = 400, 10, 25, 12, 6
@@ -23,12 +23,12 @@ FADE_SECONDS = 3 * 3600
 START = 1_700_000_000
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     def write(folder: Path) -> None:
-        for name, table in zip(TABLES, simulate(**data.shop), strict=True):
+        for name, table in zip(TABLES, simulate(**vars(data.shop)), strict=True):
             pq.write_table(table, folder / f"{name}.parquet")
 
-    folder = cached_folder(cache_root(data.cache_dir) / "shop", data.shop.to_dict(), write)
+    folder = cached_folder(cache_root(data.cache_dir) / "shop", vars(data.shop), write)
     return LogFiles(*(Source((folder / f"{name}.parquet",), generated=True) for name in TABLES))
 
 

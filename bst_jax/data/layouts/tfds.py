@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from bst_jax.data.sources import LogFiles, Source
+from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 _CHUNK_ROWS = 50_000
 
 
-def files(data: ConfigDict) -> LogFiles:
+def files(data: DataSettings) -> LogFiles:
     # Imported here, since it takes seconds and other layouts do not need it.
     from tensorflow_datasets.core import read_only_builder, registered
 
-    name, data_dir = data.tfds.name, data.tfds.data_dir or data.path
+    name, given = data.tfds.name, data.tfds.data_dir or data.path
     if not name:
         raise UserError("data.tfds.name is not set. Give a name such as movielens/100k-ratings.")
-    data_dir = str(Path(data_dir).expanduser()) if data_dir else None
+    data_dir = str(Path(given).expanduser()) if given else None
     try:
         builder = read_only_builder.builder_from_files(name, data_dir=data_dir)
     except (registered.DatasetNotFoundError, ValueError):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from bst_jax.data.reading.sources import Source
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MAX_LINE_BYTES, Column, Table, plain_name, trimmed
-from bst_jax.data.sources import Source
-from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
 
 SEPARATORS = ",\t;|"

@@ -2,17 +2,16 @@
 
 import logging
 
-from ml_collections import ConfigDict
-
+from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.times import parse_instant
-from bst_jax.data.sql import Connection
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 _OUTSIDE = "a time outside data.start and data.end"
 
 
-def kept_sql(data: ConfigDict, time_format: str) -> str:
+def kept_sql(data: DataSettings, time_format: str) -> str:
     conditions = [f"{name} IS NOT NULL" for name in ("user_id", "item_id", "time", "label")]
     for key, sign in (("start", ">="), ("end", "<")):
         if data[key]:
@@ -25,7 +24,7 @@ def warn_of_dropped(counts: dict[str, int], label: object) -> None:
         logger.warning("Dropped %d row(s) with %s from %s.", count, reason, label)
 
 
-def count_dropped(db: Connection, kept: str, label: str, data: ConfigDict) -> dict[str, int]:
+def count_dropped(db: Connection, kept: str, label: str, data: DataSettings) -> dict[str, int]:
     """Rows by reason. All-empty rows are not counted."""
     counts = db.execute(f"""
         SELECT CASE WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN 'blank'

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from bst_jax.data.reading.delimited import read_csv_sql
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MAX_COLUMNS, Column, Table, trimmed, whole_number
-from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
 
 

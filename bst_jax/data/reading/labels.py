@@ -2,16 +2,15 @@
 
 import logging
 
-from ml_collections import ConfigDict
-
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MISSING_SQL, Table
-from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings, LabelRule
 
 logger = logging.getLogger(__name__)
 
 
-def label_column(events: Table, data: ConfigDict) -> str | None:
+def label_column(events: Table, data: DataSettings) -> str | None:
     name, rule = data.columns.label, data.label
     has_rule = rule.threshold is not None or rule.positive_values
     if has_rule and name == "label" and data.columns.action and not events.find(name, "label"):
@@ -21,7 +20,7 @@ def label_column(events: Table, data: ConfigDict) -> str | None:
     return events.find(name, "data.columns.label") if name else None
 
 
-def label_sql(column: str, rule: ConfigDict) -> str:
+def label_sql(column: str, rule: LabelRule) -> str:
     """NULL where the rule does not apply."""
     if rule.threshold is not None and rule.positive_values:
         raise UserError("data.label has both threshold and positive_values. Set only one.")
@@ -37,7 +36,7 @@ def label_sql(column: str, rule: ConfigDict) -> str:
         END::TINYINT"""
 
 
-def refuse_odd_labels(db: Connection, events: Table, data: ConfigDict) -> None:
+def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None:
     odd = first_row(
         db, f"SELECT bad_label FROM raw_events WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1"
     )
@@ -50,13 +49,11 @@ def refuse_odd_labels(db: Connection, events: Table, data: ConfigDict) -> None:
         )
 
 
-def warn_of_unmatched_values(db: Connection, events: Table, data: ConfigDict) -> None:
+def warn_of_unmatched_values(db: Connection, events: Table, data: DataSettings) -> None:
     """A misspelt value among several would silently turn its rows into negatives."""
     values, column = data.label.positive_values, label_column(events, data)
     for value in values if column and len(values) > 1 else ():
-        matches = label_sql(
-            str(column), ConfigDict({"threshold": None, "positive_values": [value]})
-        )
+        matches = label_sql(str(column), LabelRule(positive_values=(value,)))
         if not first_row(db, f"SELECT 1 FROM {events.relation} WHERE {matches} = 1 LIMIT 1"):
             logger.warning(
                 "No row of %s has %r, of data.label.positive_values.", events.label, value

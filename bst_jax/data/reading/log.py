@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from ml_collections import ConfigDict
-
 from bst_jax.data.features import Feature, built_in_features, declared_features
 from bst_jax.data.reading import dropped, labels, times
 from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.sources import LogFiles
+from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_SQL, Table
-from bst_jax.data.sources import LogFiles
-from bst_jax.data.sql import Connection, first_row
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 # Columns that may be absent while their key holds their own name.
 _OPTIONAL = ("category", "split", "item_history", "category_history")
@@ -26,25 +25,27 @@ class Log:
 
     name: str
     homes: dict[Feature, str]  # each feature's table; the category and the action too
-    extras: list[str]  # of true_probability, split, item_history and category_history
+    extras: list[str]  # of true_probability, weight, split, item_history and category_history
     labelled: bool
     time_format: str
     dropped: dict[str, int]  # rows, by reason
 
 
-def expected_columns(data: ConfigDict) -> list[str]:
-    names = [*data.columns.values(), *(feature.column for feature in declared_features(data))]
+def expected_columns(data: DataSettings) -> list[str]:
+    names = [*vars(data.columns).values(), *(feature.column for feature in declared_features(data))]
     return [name for name in names if name]
 
 
-def read_log(reader: Reader, files: LogFiles, data: ConfigDict) -> Log:
+def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
     tables = {role: reader.open(s, expected_columns(data)) for role, s in files.sources.items()}
     extras = {
         role: column
-        for role in ("true_probability", "split", "item_history", "category_history")
+        for role in ("true_probability", "weight", "split", "item_history", "category_history")
         if (column := _optional_column(tables["events"], data, role))
     }
     log = load_events(reader, tables, data, _locate_features(tables, data), extras)
+    if "weight" in extras:
+        _refuse_bad_weights(reader.db, tables["events"], data.columns.weight)
     labels.warn_of_unmatched_values(reader.db, tables["events"], data)
     return log
 
@@ -52,7 +53,7 @@ def read_log(reader: Reader, files: LogFiles, data: ConfigDict) -> Log:
 def load_events(
     reader: Reader,
     tables: dict[str, Table],
-    data: ConfigDict,
+    data: DataSettings,
     homes: dict[Feature, str],
     extras: dict[str, str],
     known_time_format: str = "",
@@ -95,14 +96,14 @@ def load_events(
     return Log(events.label, homes, list(extras), bool(label), time_format, counts)
 
 
-def _optional_column(events: Table, data: ConfigDict, role: str) -> str | None:
+def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:
     name, key = data.columns[role], f"data.columns.{role}"
     if not name:
         return None
     return events.find(name, key) if name == role in _OPTIONAL else events.require(name, key)
 
 
-def _locate_features(tables: dict[str, Table], data: ConfigDict) -> dict[Feature, str]:
+def _locate_features(tables: dict[str, Table], data: DataSettings) -> dict[Feature, str]:
     """Each feature with the table that holds it: its own side table, or else the events."""
     homes = {}
     for feature in built_in_features(data) + declared_features(data):
@@ -120,7 +121,7 @@ def _columns_in(role: str, table: Table, homes: dict[Feature, str]) -> dict[str,
 
 
 def _load_side_table(
-    reader: Reader, role: str, table: Table, data: ConfigDict, homes: dict[Feature, str]
+    reader: Reader, role: str, table: Table, data: DataSettings, homes: dict[Feature, str]
 ) -> None:
     db, name, key = reader.db, f"{role}s", f"{role}_id"
     ids = table.require(data.columns[role], f"data.columns.{role}")
@@ -134,6 +135,15 @@ def _load_side_table(
         raise UserError(
             f"{table.label} shares no {role} id with the events. Ids are compared as text "
             f"(007 is not 7); check data.{name}_path."
+        )
+
+
+def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
+    valid = "try_cast(weight_text AS FLOAT) BETWEEN 0 AND 1e30"
+    if odd := first_row(db, f"SELECT weight_text FROM events WHERE ({valid}) IS NOT TRUE LIMIT 1"):
+        raise UserError(
+            f"{events.label}, column {column!r}, has the weight {(odd[0] or '')[:40]!r}. Give "
+            "every row a finite number of at least 0, or unset data.columns.weight."
         )
 
 

@@ -11,22 +11,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import duckdb
-from ml_collections import ConfigDict
 
-from bst_jax.data import sql
+from bst_jax.data.reading import sql
 from bst_jax.data.reading.delimited import SEPARATORS, first_lines, open_delimited, open_text
 from bst_jax.data.reading.json_lines import open_json_lines
+from bst_jax.data.reading.sources import Source, format_of
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import open_parquet, write_parquet
-from bst_jax.data.sources import Source, format_of
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 _PART = r"{(\w+)}"  # of a derived column
 _FILE_ERRORS = (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException)
 
 
 class Reader:
-    def __init__(self, db: sql.Connection, scratch: Path, data: ConfigDict) -> None:
+    def __init__(self, db: sql.Connection, scratch: Path, data: DataSettings) -> None:
         self.db, self.scratch = db, scratch
         self._encoding, self._quotes = data.encoding, data.quotes
         self._labels: dict[str, str] = {}  # the user's file, by the path that DuckDB reads
@@ -120,7 +120,7 @@ class Reader:
 
 
 @contextmanager
-def reading(data: ConfigDict, label: object, parent: Path | None = None) -> Iterator[Reader]:
+def reading(data: DataSettings, label: object, parent: Path | None = None) -> Iterator[Reader]:
     """A reader with a scratch database under `parent`. `label` names the input in errors."""
     with tempfile.TemporaryDirectory(dir=parent) as scratch, sql.connect(Path(scratch)) as db:
         try:

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
-from ml_collections import ConfigDict
 
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
-from bst_jax.data.sql import Connection, first_row, literal
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 SAMPLE_ROWS = 100_000
@@ -24,7 +24,7 @@ _DATE_AS_NUMBER = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}"
 
 
 def with_times(
-    db: Connection, table: Table, data: ConfigDict, known: str = ""
+    db: Connection, table: Table, data: DataSettings, known: str = ""
 ) -> tuple[Table, str]:
     """The table with `time_text` and `time` (microseconds, or NULL), and the times' format.
 
@@ -41,7 +41,9 @@ def with_times(
     return replace(table, relation=relation), time_format
 
 
-def _detect_format(db: Connection, table: Table, column: str, data: ConfigDict, known: str) -> str:
+def _detect_format(
+    db: Connection, table: Table, column: str, data: DataSettings, known: str
+) -> str:
     example, rows, numbers, size, date_numbers, serials, day_or_month_first = first_row(
         db,
         f"""SELECT first(t), count(*), count(try_cast(t AS DOUBLE)),

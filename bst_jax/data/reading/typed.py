@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Column, Table, trimmed, whole_number
-from bst_jax.data.sql import Connection, literal
 from bst_jax.errors import UserError
 
 

@@ -1,16 +1,14 @@
-"""Each file here is a value of `model.name`.
+"""The shipped encoders, by their value of `model.name`. Each maps `Tokens` to one vector a row."""
 
-Its `Encoder(spec)` maps (tokens_BTD, mask_BT, train) to one vector an example.
-"""
+import flax.linen as nn
 
-import importlib
-import pkgutil
-from typing import Any
+from bst_jax.model.encoders import bst, dien, din, gru, wdl
 
-
-def encoder_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
-
-
-def encoder_class(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}").Encoder
+ENCODERS: dict[str, type[nn.Module]] = {
+    "bst": bst.BST,
+    "wdl": wdl.WDL,
+    "wdl_seq": wdl.WDLSeq,
+    "din": din.DIN,
+    "gru": gru.GRU,
+    "dien": dien.DIEN,
+}

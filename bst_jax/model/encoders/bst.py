@@ -4,90 +4,134 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.model.attention import SelfAttention
+from bst_jax.model.attention import Attended, SelfAttention
 from bst_jax.model.embedding import masked_mean
+from bst_jax.model.interfaces import Encoded, Tokens
 from bst_jax.model.layers import Dropout
-from bst_jax.model.spec import ModelSpec
 
 
 class Block(nn.Module):
-    """A post-norm block.
+    """The paper's post-norm block. The last three fields are those of `SelfAttention`.
 
     S′ = LayerNorm(S + Dropout(MultiHead(S)))
     F  = LayerNorm(S′ + Dropout(LeakyReLU(S′W₁ + b₁)W₂ + b₂))
     """
 
-    spec: ModelSpec
-    input_size: float = 1.0
+    width: int
+    num_heads: int
+    ffn_dim: int
+    dropout_rate: float = 0.0
+    qk_gain: float = 1.0
+    qk_norm: bool = False
+    even: bool = False
 
     def setup(self) -> None:
-        spec = self.spec
         self.attention = SelfAttention(
-            spec.token_dim, spec.num_heads, 1 / self.input_size, spec.qk_norm, spec.even_attention
+            self.width, self.num_heads, self.qk_gain, self.qk_norm, self.even
         )
-        self.attention_norm = nn.LayerNorm(dtype=spec.dtype)
-        self.ffn_in = nn.Dense(spec.ffn_dim or spec.token_dim, dtype=spec.dtype)
-        self.ffn_out = nn.Dense(spec.token_dim, dtype=spec.dtype)
-        self.ffn_norm = nn.LayerNorm(dtype=spec.dtype)
-        self.dropout = Dropout(spec.dropout_rate)
 
-    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        attended = self.attention(tokens_BTD, mask_BT)
+    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool = False) -> Attended:
+        """Returns the output_BTD of every token, and the target's attention_BHT."""
+        attended, attention_BHT = self.attention(tokens_BTD, mask_BT)
         # As plain matrices, the gradients of the dense layers need no transposed copies.
-        rows = [x.reshape(-1, x.shape[-1]) for x in (tokens_BTD, attended)]
-        return self._after_attention(rows[0], rows[1], train).reshape(tokens_BTD.shape)
+        x, attended = (array.reshape(-1, self.width) for array in (tokens_BTD, attended))
+        return self._after_attention(x, attended, train).reshape(tokens_BTD.shape), attention_BHT
 
-    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
+    def target_only(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> Attended:
         """The target's row of `__call__`."""
-        attended_BD = self.attention.target_only(tokens_BTD, mask_BT)
-        return self._after_attention(tokens_BTD[:, -1], attended_BD, train)
+        attended_BD, attention_BHT = self.attention.target_only(tokens_BTD, mask_BT)
+        return self._after_attention(tokens_BTD[:, -1], attended_BD, train), attention_BHT
 
     def shared_history(
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
     ) -> jax.Array:
+        """The output of `target_only` for many targets of one history."""
         attended_BD = self.attention.shared_history(history_LD, target_BD, mask_T)
         return self._after_attention(target_BD, attended_BD, train=False)
 
+    @nn.compact
     def _after_attention(self, x: jax.Array, attended: jax.Array, train: bool) -> jax.Array:
-        x = self.attention_norm(x + self.dropout(attended, train))
-        transformed = self.ffn_out(nn.leaky_relu(self.ffn_in(x)))
-        return self.ffn_norm(x + self.dropout(transformed, train))
+        dropout, dtype = Dropout(self.dropout_rate, name="dropout"), x.dtype
+        x = nn.LayerNorm(dtype=dtype, name="attention_norm")(x + dropout(attended, train))
+        hidden = nn.leaky_relu(nn.Dense(self.ffn_dim, dtype=dtype, name="ffn_in")(x))
+        transformed = nn.Dense(self.width, dtype=dtype, name="ffn_out")(hidden)
+        return nn.LayerNorm(dtype=dtype, name="ffn_norm")(x + dropout(transformed, train))
 
 
-class Encoder(nn.Module):
-    """Embeddings are small and LayerNorm's output has size 1, so the encoder converts both ways.
+class BST(nn.Module):
+    """Tokens → features [B, D], or [B, T·D] under the `flatten` read-out.
 
-    The first block's Q and K read the tokens divided by `encoder_scale`, or the scores would stay
-    near 0. The output is multiplied by it, or it would drown the MLP's other inputs.
+    Embeddings are small and LayerNorm's output has size 1, so the encoder converts both ways. The
+    first block's Q and K read the tokens divided by `encoder_scale`, or the scores would stay near
+    0. The output is multiplied by it, or it would drown the MLP's other inputs.
     """
 
-    spec: ModelSpec
+    num_blocks: int = 1
+    num_heads: int = 4  # must divide D
+    ffn_dim: int = 0  # 0 stands for D
+    dropout_rate: float = 0.0
+    readout: str = "target"  # or "mean" or "flatten" of the last block's outputs
+    encoder_scale: float = 0.1
+    qk_norm: bool = True  # Q and K read RMS-normalised tokens instead, in every block
+    even_attention: bool = False  # every unmasked token gets the same weight
 
-    def setup(self) -> None:
-        sizes = [self.spec.encoder_scale] + [1.0] * (self.spec.num_blocks - 1)
-        self.block = [Block(self.spec, size) for size in sizes]
+    config_keys = (
+        "num_blocks",
+        "num_heads",
+        "ffn_dim",
+        "dropout_rate",
+        "readout",
+        "encoder_scale",
+        "qk_norm",
+        "even_attention",
+    )
 
-    def __call__(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        return self.spec.encoder_scale * self._read_out(tokens_BTD, mask_BT, train)
-
-    def _read_out(self, tokens_BTD: jax.Array, mask_BT: jax.Array, train: bool) -> jax.Array:
-        *earlier, last = self.block
+    @nn.compact
+    def __call__(self, tokens: Tokens, train: bool = False) -> Encoded:
+        x_BTD, mask_BT = tokens.values_BTD, tokens.mask_BT
+        *earlier, last = self._blocks(x_BTD.shape[2])
         for block in earlier:
-            tokens_BTD = block(tokens_BTD, mask_BT, train)
-        if self.spec.readout == "target":
-            return last.target_only(tokens_BTD, mask_BT, train)
-        tokens_BTD = last(tokens_BTD, mask_BT, train)
-        if self.spec.readout == "mean":
-            return masked_mean(tokens_BTD, mask_BT)
-        return jnp.where(mask_BT[..., None], tokens_BTD, 0).reshape(tokens_BTD.shape[0], -1)
+            x_BTD, _ = block(x_BTD, mask_BT, train)
+        if self.readout == "target":
+            features_BF, attention_BHT = last.target_only(x_BTD, mask_BT, train)
+        else:
+            x_BTD, attention_BHT = last(x_BTD, mask_BT, train)
+            features_BF = _POOLING[self.readout](x_BTD, mask_BT)
+        return Encoded(self.encoder_scale * features_BF, attention_BHT)
 
     @property
     def can_share_history(self) -> bool:
-        """Otherwise the past tokens' outputs are needed, and they depend on the target."""
-        return self.spec.num_blocks == 1 and self.spec.readout == "target"
+        """In any other case the past tokens' outputs are needed, and they depend on the target."""
+        return self.num_blocks == 1 and self.readout == "target"
 
+    @nn.compact
     def shared_history(
         self, history_LD: jax.Array, target_BD: jax.Array, mask_T: jax.Array
     ) -> jax.Array:
-        """`__call__` for many targets of one history."""
-        return self.spec.encoder_scale * self.block[0].shared_history(history_LD, target_BD, mask_T)
+        """The features of `__call__` for many targets of one history."""
+        (block,) = self._blocks(target_BD.shape[1])
+        return self.encoder_scale * block.shared_history(history_LD, target_BD, mask_T)
+
+    def _blocks(self, width: int) -> list[Block]:
+        if width % self.num_heads:
+            raise ValueError(f"num_heads={self.num_heads} does not divide the width of {width}.")
+        return [
+            Block(
+                width,
+                self.num_heads,
+                self.ffn_dim or width,
+                self.dropout_rate,
+                qk_gain=1.0 if number else 1 / self.encoder_scale,
+                qk_norm=self.qk_norm,
+                even=self.even_attention,
+                name=f"block_{number}",
+            )
+            for number in range(self.num_blocks)
+        ]
+
+
+def _flatten(x_BTD: jax.Array, mask_BT: jax.Array) -> jax.Array:
+    return jnp.where(mask_BT[..., None], x_BTD, 0).reshape(x_BTD.shape[0], -1)
+
+
+_POOLING = {"mean": masked_mean, "flatten": _flatten}

@@ -1,0 +1,45 @@
+"""From a config to its data set, with the derived features that it asks for."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bst_jax.build.imports import imported
+from bst_jax.config.checks import resolve
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.derived.crosses import Crosses
+from bst_jax.data.derived.interface import DerivedFeature
+from bst_jax.data.derived.positions import EventsBack, TimeGap
+from bst_jax.data.derived.trends import ItemTrends
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.settings import DataSettings, TrainSettings
+
+
+def load_dataset(
+    config: ConfigDict, *, events: Any = None, users: Any = None, items: Any = None
+) -> Dataset:
+    """Prepares the config's log, or takes it from the cache.
+
+    `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
+    """
+    config = resolve(config)
+    tables = {"path": events, "users_path": users, "items_path": items}
+    given = {key: table for key, table in tables.items() if table is not None}
+    batcher = build_batcher(config, prepare_tables(DataSettings.of(config.data), given))
+    return Dataset(batcher, config.data.num_negatives, TrainSettings.of(config.train), config.seed)
+
+
+def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
+    data, model, derived = DataSettings.of(config.data), config.model, list[DerivedFeature]()
+    timed = not store.facts["ready_made"]  # Ready-made histories hold no times.
+    if model.position == "gap" and timed:
+        derived.append(TimeGap(model.position_dim))
+    elif model.position in ("gap", "index"):
+        derived.append(EventsBack(model.position_dim, data.max_history))
+    if data.item_trends and timed:
+        derived.append(ItemTrends(store, model.trend_dim))
+    for reference in data.features.derived:
+        derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
+    return Batcher(store, data, [*derived, Crosses(store, data)])

@@ -1,0 +1,135 @@
+"""From a config and its data to the model. Only this file reads `model.name`."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+from ml_collections import ConfigDict
+
+from bst_jax.build.imports import imported
+from bst_jax.config.checks import resolve
+from bst_jax.config.overrides import flatten
+from bst_jax.config.recipes import nearest_recipe
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.errors import UserError
+from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
+from bst_jax.model.click_model import ClickModel
+from bst_jax.model.embedding import EmbeddingTable, InputTables
+from bst_jax.model.encoders import ENCODERS
+from bst_jax.model.interfaces import Traits
+from bst_jax.model.layers import ClickHead
+
+SMALL_TABLE_ROWS = 128
+# Each addition by its name, with the key that gives its one argument. 0 leaves it out.
+_ADDITIONS = {
+    "summary": (HistorySummary, "summary_dim"),
+    "matches": (Matches, "match_scale"),
+    "product": (ItemProduct, "product_scale"),
+}
+_HISTORY_KEYS = ("position", "position_dim", "action_dim", *(key for _, key in _ADDITIONS.values()))
+
+
+def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
+    """The model that `bst_jax.main` trains, with tables sized for this data set."""
+    return model_for(resolve(config).model, dataset.batcher)
+
+
+def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
+    encoder = build_encoder(model)
+    traits = Traits.of(encoder)
+    tables = _input_tables(model, traits, batcher)
+    if "num_heads" in traits.config_keys:
+        _check_heads(encoder.num_heads, tables)
+    additions = tuple(
+        (name, addition(model[key]))
+        for name, (addition, key) in _ADDITIONS.items()
+        if model[key] and traits.reads_history
+    )
+    head = ClickHead(model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0)
+    return ClickModel(tables, encoder, head, additions, model.dtype)
+
+
+def encoder_class(model: ConfigDict) -> Any:
+    return ENCODERS.get(model.name) or imported(model.name, "model.name", nn.Module)
+
+
+def build_encoder(model: ConfigDict) -> nn.Module:
+    encoder = encoder_class(model)
+    options = {key: model[key] for key in Traits.of(encoder).config_keys} | model.options.to_dict()
+    try:
+        return encoder(**options)
+    except TypeError as error:
+        known = [f.name for f in dataclasses.fields(encoder) if f.name not in ("parent", "name")]
+        raise UserError(
+            f"model.options do not fit {model.name}: {error}. "
+            f"Its options are: {', '.join(known) or 'none'}."
+        ) from None
+
+
+def ignored_key_warnings(config: ConfigDict) -> list[str]:
+    """For keys that the encoder does not read, and that neither a default nor a recipe has set."""
+    model, traits = config.model, Traits.of(encoder_class(config.model))
+    ignored = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
+    ignored -= set(traits.config_keys) - set(model.options)
+    ignored -= {"dropout_rate"} if model.mlp_dropout else set()
+    ignored |= set() if traits.reads_history else set(_HISTORY_KEYS)
+    ignored |= {"position"} if traits.is_baseline and not model.baseline_position else set()
+    usual = flatten(nearest_recipe(config).model)
+    return [
+        f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
+        for key in sorted(ignored)
+        if model[key] != usual[key]
+    ]
+
+
+def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTables:
+    store = batcher.store
+    declared = [f for f in store.features if f.field not in ("category", "action")]
+
+    def widths(role: str) -> dict[str, int]:
+        stored = {
+            f.field: f.width for f in declared if role == ("token" if f.in_token else "other")
+        }
+        derived = {f.name: f.width for f in batcher.derived_fields.values() if f.role == role}
+        return {field: width or model.feature_dim for field, width in (stored | derived).items()}
+
+    def tables(
+        widths: dict[str, int], prefix: str = "", deviation: float = 0.01
+    ) -> tuple[EmbeddingTable, ...]:
+        sizes = {field: batcher.table_rows(field) for field, width in widths.items() if width}
+        return tuple(
+            EmbeddingTable(
+                prefix + field, field, rows, widths[field], deviation, scale(field, rows)
+            )
+            for field, rows in sizes.items()
+        )
+
+    def scale(field: str, rows: int) -> float:
+        # Items are left out even where they are few, since ItemProduct has a scale of its own.
+        return model.small_table_scale if rows <= SMALL_TABLE_ROWS and field != "item" else 1.0
+
+    has_position = traits.reads_history and (model.baseline_position or not traits.is_baseline)
+    has_action = traits.reads_history and "action" in batcher.token_fields
+    ids = {"item": model.item_dim, "category": model.category_dim * store.has("category")}
+    when_and_how = widths("position") if has_position else {}
+    when_and_how["action"] = model.action_dim * has_action
+    other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")
+    linear = ids | widths("token") | other | crosses if traits.has_wide_part else {}
+    return InputTables(
+        token=tables(ids | when_and_how | widths("token")),
+        # Crosses start at zero, so that combinations which training never saw score alike.
+        other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
+        wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
+        sinusoid_dim=model.position_dim if has_position and model.position == "sinusoid" else 0,
+    )
+
+
+def _check_heads(num_heads: int, tables: InputTables) -> None:
+    if tables.token_dim % num_heads:
+        parts = ", ".join(f"{table.name} {table.width}" for table in tables.token)
+        heads = [str(h) for h in range(1, 17) if tables.token_dim % h == 0]
+        raise UserError(
+            f"model.num_heads is {num_heads}, which does not divide the token's width of "
+            f"{tables.token_dim} ({parts}). Use {', '.join(heads)} heads, or change model.item_dim."
+        )

@@ -1,0 +1,46 @@
+"""From a config and its data set to the trainer."""
+
+from dataclasses import replace
+
+import jax
+from ml_collections import ConfigDict
+
+from bst_jax.build.imports import imported
+from bst_jax.build.model import model_for
+from bst_jax.build.optimizers import build_optimizers
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.errors import UserError
+from bst_jax.settings import TrainSettings
+from bst_jax.training.compilation import reused
+from bst_jax.training.losses import LOSSES, Loss
+from bst_jax.training.schedule import Schedule
+from bst_jax.training.step import Steps
+from bst_jax.training.trainer import CompiledSteps, Trainer
+
+
+def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
+    train, model = TrainSettings.of(config.train), model_for(config.model, dataset.batcher)
+    last_step = Schedule(train, dataset.stream.steps_per_epoch).last_step
+
+    def compile_steps() -> CompiledSteps:
+        large = frozenset(t.name for t in model.tables.all if t.rows > train.large_table_rows)
+        splits_tables = bool(large) and jax.device_count() > 1
+        optimizers = build_optimizers(train, dataset.batch_size, last_step, splits_tables)
+        touched_only = train.table_update == "touched"
+        steps = Steps(model, _loss(train.loss), *optimizers, train.clip_norm, touched_only, large)
+        return CompiledSteps(steps)
+
+    # Runs that differ only in their seed or in when they stop can share their compiled steps.
+    endless = replace(train, num_epochs=0, max_steps=0, patience=0, checkpoint_every_steps=0)
+    decay_steps = last_step * (train.schedule != "constant")
+    settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
+    key: tuple = (settings, type(model.encoder), model.tables, dataset.batch_size, decay_steps)
+    return Trainer(dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch)
+
+
+def _loss(name: str) -> Loss:
+    if name not in LOSSES and ":" not in name:
+        raise UserError(
+            f"train.loss cannot be {name!r}. Use one of: {', '.join(LOSSES)}; or module:function."
+        )
+    return LOSSES.get(name) or imported(name, "train.loss")

@@ -1,0 +1,1 @@
+"""From the event store to examples and batches."""

@@ -1,0 +1,136 @@
+"""Gathering examples and their histories from the store, a batch at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bst_jax.batch import PADDING, UNKNOWN, Batch
+from bst_jax.data.batches.examples import Examples
+from bst_jax.data.batches.id_dropout import IdDropout
+from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+from bst_jax.data.draws import first_not_below
+from bst_jax.data.store.events import EventStore
+from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
+
+
+class Batcher:
+    """Makes batches of the store's fields and of the derived features."""
+
+    def __init__(
+        self, store: EventStore, data: DataSettings, derived: Sequence[DerivedFeature] = ()
+    ) -> None:
+        self.store, self.length = store, data.max_history
+        self.positive_only = store.labelled and data.history == "positive"
+        self._item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
+        self._lists = {f.field for f in store.features if f.kind == "multi"}
+        tokens = {"item", "action"} | {f.field for f in store.features if f.in_token}
+        self.token_fields = [field for field in store.facts["fields"] if field in tokens]
+        self.ready_made: list[str] = store.facts["ready_made"]
+        if (data.history == "positive" or self.ready_made) and store.has("action"):
+            self.token_fields.remove("action")
+        self.derived = {feature: feature.fields() for feature in derived}
+        self.derived_fields: dict[str, Field] = {}
+        for field in (field for fields in self.derived.values() for field in fields):
+            if store.has(field.name) or field.name in self.derived_fields:
+                raise UserError(f"A derived feature's field cannot be named {field.name!r} too.")
+            self.derived_fields[field.name] = field
+
+    def table_rows(self, field: str) -> int:
+        derived = self.derived_fields.get(field)
+        return derived.rows if derived else self.store.table_rows(field)
+
+    def rows_before(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each user's latest events strictly before each time, and their mask."""
+        store = self.store
+        start, end = (store["all_offsets"].take(users + i) for i in (0, 1))
+        stop = first_not_below(store["time"], start, end, times)
+        if self.positive_only:
+            start, end = (store["positive_offsets"].take(users + i) for i in (0, 1))
+            stop = first_not_below(store["positive_rows"], start, end, stop)
+        places = stop[:, None] + np.arange(-self.length, 0)
+        mask = places >= start[:, None]
+        places *= mask
+        if self.positive_only and mask.any():
+            places = store["positive_rows"].take(places)
+        return places, mask
+
+    def past_before(self, users: np.ndarray, times: np.ndarray) -> Past:
+        """A user of −1 has no past."""
+        rows, mask = self.rows_before(np.maximum(users, 0), times)
+        mask &= users[:, None] >= 0
+        codes = {field: self.store.codes(field, rows) for field in self.token_fields}
+        return Past(codes, mask, (times[:, None] - self.store["time"].take(rows)) * mask)
+
+    def past_of(self, rows: np.ndarray) -> Past:
+        store = self.store
+        if not self.ready_made:
+            return self.past_before(store["user"].take(rows), store["time"].take(rows))
+        lists = {f: store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.ready_made}
+        return self.ready_made_past(lists)
+
+    def ready_made_past(self, lists: dict[str, np.ndarray]) -> Past:
+        unknown = {field: np.full_like(lists["item"], UNKNOWN) for field in self.token_fields}
+        return Past(unknown | lists, lists["item"] != PADDING, np.zeros(lists["item"].shape))
+
+    def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
+        """A batch of every field. Training passes its `dropout`."""
+        past = self.past_of(examples.rows)
+        targets = self._targets(examples.rows, examples.item_rows, training=dropout is not None)
+        if dropout:
+            dropout.apply(past.codes, "history")
+            dropout.apply(targets.codes, "target")
+        return self.complete(past, targets)
+
+    def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
+        """Many items for the user, time and context of one row. They share its one history."""
+        targets = self._targets(np.full_like(item_rows, row), item_rows, training=False)
+        return self.complete(self.past_of(np.array([row])), targets)
+
+    def complete(self, past: Past, targets: Targets) -> Batch:
+        """Hides the target's action, adds the derived features, and zeroes the padding."""
+        hidden = {"action": np.full_like(targets.codes["item"], UNKNOWN)}
+        targets = targets._replace(codes=targets.codes | hidden)
+        history, target = dict(past.codes), dict(targets.codes)
+        for feature, fields in self.derived.items():
+            own, earlier = feature.target_codes(targets, past), feature.history_codes(past)
+            for field in fields:
+                codes = _checked(feature, field, own.get(field.name))
+                target[field.name] = codes.reshape(len(targets.items), -1)
+                if field.role in ("token", "position"):
+                    history[field.name] = _checked(
+                        feature, field, earlier.get(field.name), past.mask
+                    )
+        return Batch(
+            {name: codes * past.mask for name, codes in history.items()}, target, past.mask
+        )
+
+    def _targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
+        store = self.store
+        codes = {
+            name: self.target_codes(
+                name, item_rows if name in self._item_fields else rows, training
+            )
+            for name in store.facts["fields"]
+        }
+        return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
+
+    def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        codes = self.store.codes(field, rows)
+        if field not in self._lists:
+            return codes[:, None]
+        width = self.store.facts["fields"][field]["longest_in_training"] if training else None
+        return self.store[f"{field}_lists"][codes, :width]
+
+
+def _checked(
+    feature: DerivedFeature, field: Field, codes: np.ndarray | None, mask: np.ndarray | bool = True
+) -> np.ndarray:
+    """On a device, a code past the end of its table would silently read another row."""
+    if codes is not None and (codes := np.asarray(codes) * mask).dtype.kind in "iu":  # noqa: SIM102
+        if codes.min() >= 0 and codes.max() < field.rows:
+            return codes.astype(np.int32, copy=False)
+    raise UserError(
+        f"{type(feature).__name__} must give its field {field.name!r} integer codes from 0 to "
+        f"{field.rows - 1}."
+    )

@@ -1,0 +1,51 @@
+"""A prepared log, ready to be read in batches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bst_jax.batch import Batch, Supervision
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.errors import UserError
+from bst_jax.settings import DEFAULT_BATCH_SIZE, TrainSettings
+
+MIN_BATCH_SIZE = 16
+
+
+class Dataset:
+    def __init__(
+        self, batcher: Batcher, num_negatives: int, train: TrainSettings, seed: int
+    ) -> None:
+        self.batcher, self.store = batcher, batcher.store
+        self.splits = {n: Split(self.store, n, num_negatives) for n in self.store.facts["splits"]}
+        self.batch_size = _batch_size(train, len(self.splits["train"]))
+        self.stream = TrainingStream(
+            self.splits["train"], batcher, self.batch_size, train.id_dropout_rate, seed
+        )
+
+    def batches(self, split: str = "train", epoch: int = 0) -> Iterator[tuple[Batch, Supervision]]:
+        """One pass over `train`, `valid` or `test`, as NumPy arrays.
+
+        Training batches are those that `bst_jax.main` trains on in that epoch: shuffled, all of one
+        size, and with some ids replaced by unknown. The others come in order, and may end short.
+        """
+        if split not in self.splits:
+            raise UserError(f"split cannot be {split!r}. Use one of: {', '.join(self.splits)}.")
+        rows, steps = self.splits[split], self.stream.steps_per_epoch
+        if split == "train":
+            yield from (self.stream.batches(epoch * steps + step, 1) for step in range(steps))
+            return
+        for start in range(0, len(rows), self.batch_size):
+            examples = rows.take(np.arange(start, min(start + self.batch_size, len(rows))))
+            yield self.batcher.gather(examples), rows.supervision(examples)
+
+
+def _batch_size(train: TrainSettings, rows: int) -> int:
+    """Halves the default batch size on a small log, which would otherwise get a few steps only."""
+    size = train.batch_size
+    if size == DEFAULT_BATCH_SIZE:
+        while size > MIN_BATCH_SIZE and rows < size * train.min_epoch_steps:
+            size //= 2
+    return size

@@ -1,0 +1,1 @@
+"""Features that are computed for each batch, such as time gaps and crosses."""

@@ -1,0 +1,54 @@
+"""Feature crosses: one embedding for each combination of two or more fields."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bst_jax.batch import FIRST_CODE
+from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+from bst_jax.data.draws import random_bits, stream_start
+from bst_jax.data.features import declared_crosses
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
+
+_STREAM = "cross"
+
+
+class Crosses(DerivedFeature):
+    """A cross with more than `data.features.max_cross_rows` combinations is hashed to fit."""
+
+    def __init__(self, store: EventStore, data: DataSettings) -> None:
+        self._crosses = declared_crosses(data, store.has("category"))
+        self._titles = [f"cross {declared}" for declared in data.features.crosses]
+        self._max_rows = data.features.max_cross_rows
+        self._sizes = {c.field: [store.table_rows(p) for p in c.parts] for c in self._crosses}
+
+    def fields(self) -> list[Field]:
+        return [
+            Field(c.field, FIRST_CODE + self._rows(c.field), c.width, "cross", title, c.parts)
+            for c, title in zip(self._crosses, self._titles, strict=True)
+        ]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        codes = {}
+        for cross in self._crosses:
+            sizes, number = self._sizes[cross.field], np.zeros((len(targets.items), 1), np.uint64)
+            for part, size in zip(cross.parts, sizes, strict=True):
+                number = number * np.uint64(size) + targets.codes[part].astype(np.uint64)
+            if math.prod(sizes) > self._max_rows:
+                number = random_bits(number, _STREAM) % np.uint64(self._max_rows)
+            codes[cross.field] = FIRST_CODE + number.astype(np.int32)
+        return codes
+
+    def describe(self, field: str) -> dict[str, Any]:
+        parts = next(cross.parts for cross in self._crosses if cross.field == field)
+        return {
+            "kind": "cross",
+            "parts": dict(zip(parts, self._sizes[field], strict=True)),
+            "max_rows": self._max_rows,
+            "hash_start": stream_start(_STREAM),
+        }
+
+    def _rows(self, field: str) -> int:
+        return min(math.prod(self._sizes[field]), self._max_rows)

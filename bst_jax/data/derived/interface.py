@@ -1,0 +1,63 @@
+"""What a derived feature is given, and what it has to provide."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.data.store.events import EventStore
+
+
+class Past(NamedTuple):
+    """The histories of a batch, oldest event first. One row may serve all the targets."""
+
+    codes: dict[str, np.ndarray]  # [B, L] or [1, L] for each token field, such as "item"
+    mask: np.ndarray  # False at padding, where the other two hold arbitrary values
+    gaps: np.ndarray  # microseconds from each event to the target
+
+
+class Targets(NamedTuple):
+    """The B candidate items of a batch. Their labels are left out, so no feature can leak them."""
+
+    codes: dict[str, np.ndarray]  # [B, K] for each field; K is 1 unless the field holds a list
+    items: np.ndarray  # [B]: each item's number in the store, or −1 for one that the log lacks
+    times: np.ndarray  # [B]: microseconds since 1970, UTC
+
+
+@dataclass(frozen=True)
+class Field:
+    """One integer input that a derived feature adds, and the embedding table that it needs."""
+
+    name: str
+    rows: int  # Codes lie below this. 0 is padding, 1 is unknown, and values start at 2.
+    width: int = 0  # 0 stands for model.feature_dim
+    role: Literal["other", "token", "position", "cross"] = "other"
+    title: str = ""  # for reports, if the name says too little
+    parts: tuple[str, ...] = ()  # the fields that an export's client needs to compute this one
+
+
+class DerivedFeature:
+    """A feature that is computed from a batch. Training, serving and export share one object."""
+
+    def __init__(self, store: EventStore) -> None:
+        self.store = store
+
+    def fields(self) -> list[Field]:
+        raise NotImplementedError
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        """Integer codes of shape [B] or [B, K], for each field."""
+        raise NotImplementedError
+
+    def history_codes(self, past: Past) -> dict[str, np.ndarray]:
+        """Integer codes shaped like `past.mask`, for each field that is part of the tokens."""
+        return {}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        """The field's entry in an export's inputs.json, which tells clients how to compute it."""
+        return {"kind": "derived", "class": f"{type(self).__module__}:{type(self).__qualname__}"}
+
+    def export_tables(self) -> dict[str, pa.Table]:
+        """Tables that such a client needs, by the name of their Parquet file."""
+        return {}

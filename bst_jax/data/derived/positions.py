@@ -1,0 +1,57 @@
+"""A token's position: its time gap to the target, or the number of events between them."""
+
+from typing import Any
+
+import numpy as np
+
+from bst_jax.batch import FIRST_CODE
+from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+
+GAP_BUCKETS = 64  # Two to each doubling, up to 2^32.
+
+
+def log_codes(values: np.ndarray) -> np.ndarray:
+    """FIRST_CODE + ⌊2 log₂(1 + value)⌋."""
+    return FIRST_CODE + np.minimum((2 * np.log2(1 + values)).astype(np.int32), GAP_BUCKETS - 1)
+
+
+def gap_codes(microseconds: np.ndarray) -> np.ndarray:
+    return log_codes(microseconds * 1e-6)
+
+
+class TimeGap(DerivedFeature):
+    """The paper's position: the seconds from an event to the target, in logarithmic buckets."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    def fields(self) -> list[Field]:
+        return [Field("gap", FIRST_CODE + GAP_BUCKETS, self._width, "position")]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        return {"gap": np.full(len(targets.items), FIRST_CODE)}
+
+    def history_codes(self, past: Past) -> dict[str, np.ndarray]:
+        return {"gap": gap_codes(past.gaps)}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        return {"kind": "gap", "buckets": GAP_BUCKETS}
+
+
+class EventsBack(DerivedFeature):
+    """How many events before the target a token lies."""
+
+    def __init__(self, width: int, max_history: int) -> None:
+        self._width, self._length = width, max_history
+
+    def fields(self) -> list[Field]:
+        return [Field("index", FIRST_CODE + self._length + 1, self._width, "position")]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        return {"index": np.full(len(targets.items), FIRST_CODE)}
+
+    def history_codes(self, past: Past) -> dict[str, np.ndarray]:
+        return {"index": FIRST_CODE + np.arange(self._length, 0, -1)}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        return {"kind": "index"}

@@ -1,0 +1,81 @@
+"""How an item was doing before a given time, from the training rows alone.
+
+These are ordered target statistics (Prokhorenkova et al., CatBoost, arXiv 1706.09516) in time's
+order. Only strictly earlier rows count, so no row sees its own label or its user's future.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
+from bst_jax.data.draws import first_not_below
+from bst_jax.data.store.coding import Vocabulary
+from bst_jax.data.store.events import EventStore
+
+AGES = {f"item_age_{back}": back for back in (1, 3, 10, 30)}  # How many rows back each looks.
+EXPORT_FILE = "item_events.parquet"
+
+
+class _ItemEvents(NamedTuple):
+    """The training rows, sorted by item and time. Item i's are offsets[i] to offsets[i + 1]."""
+
+    times: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+    clicks_before: np.ndarray  # the running sum of the labels
+
+
+class ItemTrends(DerivedFeature):
+    """An item's number of earlier rows, their click odds, and the ages of the latest ones."""
+
+    def __init__(self, store: EventStore, width: int) -> None:
+        self.store, self._width = store, width
+        self._names = ("item_count", *["item_odds"] * store.labelled, *AGES)
+        self._end: int = store.facts["splits"]["train"]["end"]
+
+    @cached_property
+    def _events(self) -> _ItemEvents:
+        store, rows = self.store, self.store["train_rows"]
+        rows = rows[np.lexsort((store["time"][rows], store["item"][rows]))]
+        offsets = np.searchsorted(store["item"][rows], np.arange(len(store["item_codes"]) + 1))
+        labels = store["label"][rows]
+        return _ItemEvents(store["time"][rows], labels, offsets, np.r_[0, np.cumsum(labels)])
+
+    def fields(self) -> list[Field]:
+        return [Field(name, FIRST_CODE + GAP_BUCKETS, self._width) for name in self._names]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        events, items, times = self._events, targets.items, targets.times
+        start = events.offsets.take(items) * (items >= 0)
+        stop = first_not_below(events.times, start, events.offsets.take(items + 1), times)
+        count, clicks = stop - start, events.clicks_before[stop] - events.clicks_before[start]
+        odds = np.floor(4 * np.log2((clicks + 2) / (count - clicks + 2))) + GAP_BUCKETS // 2
+        codes = {
+            "item_count": log_codes(count),
+            "item_odds": FIRST_CODE + odds.clip(0, GAP_BUCKETS - 1).astype(np.int32),
+        }
+        # The clock stops where training ends, or every item would seem to fade after it.
+        now = np.minimum(times, self._end)
+        for field, back in AGES.items():
+            ages = (now - events.times.take(stop - back, mode="clip")) * (count >= back)
+            codes[field] = np.where(count >= back, gap_codes(ages), UNKNOWN)
+        return {name: codes[name] for name in self._names}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        entry = {"kind": field, "events": EXPORT_FILE, "buckets": GAP_BUCKETS}
+        if field in AGES:
+            entry |= {"kind": "item_age", "back": AGES[field], "end": self._end}
+        return entry
+
+    def export_tables(self) -> dict[str, pa.Table]:
+        events = self._events
+        ids = pa.array(Vocabulary(self.store.folder, "item").values(), pa.string())
+        items = ids.take(np.repeat(np.arange(len(ids)), np.diff(events.offsets)))
+        return {
+            EXPORT_FILE: pa.table({"item": items, "time": events.times, "label": events.labels})
+        }

@@ -1,0 +1,141 @@
+"""Integer codes for ids and features, fitted on training rows alone."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.data.features import Feature
+from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.reading.tables import LIST_JOINER
+from bst_jax.data.store.coding import refuse_long_list
+from bst_jax.settings import DataSettings
+
+
+def index_ids(
+    db: Connection, field: str, data: DataSettings, folder: Path, ready_made: bool
+) -> dict[str, int]:
+    """Numbers all the log's users or items in the table `<field>_ids`, and codes the known ones.
+
+    Items seen in training come first, so that test rows cannot shift their numbers.
+    """
+    order = "seen = 0, value" if field == "item" else "value"
+    min_count, values = data.min_count, f"SELECT {field}_id AS value, split FROM split_events"
+    if ready_made:
+        values += f" UNION ALL SELECT *, 0 FROM ({_values_in_histories(field, data)})"
+    db.execute(f"""CREATE TABLE {field}_ids AS
+        SELECT value, (row_number() OVER (ORDER BY {order}) - 1)::INT AS index, seen,
+            CASE WHEN seen < {min_count} THEN {UNKNOWN} ELSE {FIRST_CODE} - 1 +
+                row_number() OVER (PARTITION BY seen < {min_count} ORDER BY value) END::INT AS code
+        FROM (SELECT value, count_if(split = 0)::BIGINT AS seen FROM ({values}) GROUP BY ALL)""")
+    _save(db, f"SELECT value, code FROM {field}_ids ORDER BY index", folder, field)
+    codes = db.execute(f"SELECT code FROM {field}_ids ORDER BY index").fetchnumpy()["code"]
+    np.save(folder / f"{field}_codes.npy", np.asarray(codes))
+    (in_training,) = first_row(db, f"SELECT count(*) FROM {field}_ids WHERE seen > 0")
+    rows = max(int(codes.max()) + 1, FIRST_CODE)
+    return {"rows": rows, "distinct": len(codes), "in_training": in_training}
+
+
+def fit_feature(
+    db: Connection, feature: Feature, data: DataSettings, folder: Path, ready_made: bool
+) -> tuple[str, str, dict]:
+    """(SQL for the feature's code, the join that it needs, facts for the store).
+
+    A multi-valued feature's code is the number of its list among the distinct lists.
+    """
+    field = feature.field
+    if feature.kind == "numeric":
+        return _fit_buckets(db, field, data.features.numeric_buckets)
+    value = field
+    if feature.kind == "multi":
+        value = f"unnest({_split_list(field, data.features.list_separator)})"
+    values = f"SELECT {value} AS value FROM split_events WHERE split = 0"
+    if ready_made:
+        values += f" UNION ALL {_values_in_histories(field, data)}"
+    db.execute(f"""CREATE TABLE {field}_codes AS
+        SELECT value, (row_number() OVER (ORDER BY value) + {FIRST_CODE} - 1)::INT AS code
+        FROM ({values}) WHERE value IS NOT NULL
+        GROUP BY value HAVING count(*) >= {data.min_count}""")
+    _save(db, f"FROM {field}_codes ORDER BY code", folder, field)
+    facts = {"rows": FIRST_CODE + first_row(db, f"SELECT count(*) FROM {field}_codes")[0]}
+    if feature.kind == "multi":
+        facts |= _code_lists(db, feature, data.features.list_separator, folder)
+        join = f"JOIN {field}_lists ON coalesce({field}, '') = {field}_lists.text"
+        return f"{field}_lists.index", join, facts
+    join = f"LEFT JOIN {field}_codes ON {field} = {field}_codes.value"
+    return f"coalesce({field}_codes.code, {UNKNOWN})", join, facts
+
+
+def _values_in_histories(field: str, data: DataSettings) -> str:
+    """Those of the training rows' ready-made histories, as far back as the model reads."""
+    values = _split_list(f"{field}_history_text", data.features.list_separator)
+    return f"SELECT unnest({values}[-{data.max_history}:]) FROM split_events WHERE split = 0"
+
+
+def _split_list(column: str, separator: str) -> str:
+    joiner = literal(LIST_JOINER)
+    parts = f"string_split(replace({column}, {literal(separator)}, {joiner}), {joiner})"
+    return f"list_filter(list_transform({parts}, lambda v: trim(v)), lambda v: v != '')"
+
+
+def _bucket_sql(column: str, edges: list[float]) -> str:
+    number = _number(column)
+    passed = "".join(f" + ({number} >= {edge:.17e})::INT" for edge in edges)
+    return f"CASE WHEN {number} IS NULL THEN {UNKNOWN} ELSE {FIRST_CODE}{passed} END"
+
+
+def _number(column: str) -> str:
+    return f"nullif(try_cast({column} AS DOUBLE), 'NaN')"
+
+
+def _fit_buckets(db: Connection, field: str, buckets: int) -> tuple[str, str, dict]:
+    shares = [i / buckets for i in range(buckets)]
+    (quantiles,) = first_row(
+        db,
+        f"""SELECT quantile_disc(x, {shares}::DOUBLE[]) FROM
+        (SELECT {_number(field)} AS x FROM split_events WHERE split = 0) WHERE isfinite(x)""",
+    )
+    # An edge at the minimum would make a bucket that training never fills.
+    edges = sorted(set(quantiles or ()))[1:]
+    if quantiles and len(edges) < buckets - 1:
+        edges = _with_edge_above_minimum(db, field, quantiles[0], edges)
+    return _bucket_sql(field, edges), "", {"rows": FIRST_CODE + len(edges) + 1, "edges": edges}
+
+
+def _with_edge_above_minimum(
+    db: Connection, field: str, minimum: float, edges: list[float]
+) -> list[float]:
+    """A column that is mostly 0 has all its quantiles there; this still tells 0 from the rest."""
+    (next_value,) = first_row(
+        db,
+        f"""SELECT min(x) FROM (SELECT {_number(field)} AS x FROM split_events WHERE split = 0)
+        WHERE isfinite(x) AND x > {minimum:.17e}""",
+    )
+    return edges if next_value is None else sorted({*edges, next_value})
+
+
+def _code_lists(db: Connection, feature: Feature, separator: str, folder: Path) -> dict[str, int]:
+    field = feature.field
+    db.execute(f"""CREATE TABLE {field}_lists AS
+        SELECT text, in_training, (row_number() OVER (ORDER BY text) - 1)::INT AS index,
+            {_split_list("text", separator)} AS parts
+        FROM (SELECT coalesce({field}, '') AS text, bool_or(split = 0) AS in_training
+              FROM split_events GROUP BY ALL)""")
+    longest, longest_in_training = first_row(
+        db, f"SELECT max(len(parts)), max(len(parts) * in_training::INT) FROM {field}_lists"
+    )
+    refuse_long_list(feature, longest)
+    coded = db.execute(f"""
+        SELECT index, place - 1 AS place, coalesce(code, {UNKNOWN}) AS code
+        FROM (SELECT index, unnest(parts) AS value, generate_subscripts(parts, 1) AS place
+              FROM {field}_lists) LEFT JOIN {field}_codes USING (value)""").fetchnumpy()
+    (count,) = first_row(db, f"SELECT count(*) FROM {field}_lists")
+    lists = np.lib.format.open_memmap(
+        folder / f"{field}_lists.npy", "w+", np.int32, (count, max(longest, 1))
+    )
+    lists[coded["index"], coded["place"]] = coded["code"]
+    return {"longest_in_training": max(longest_in_training, 1)}
+
+
+def _save(db: Connection, query: str, folder: Path, field: str) -> None:
+    db.execute(f"COPY ({query}) TO {literal(folder / f'{field}.parquet')}")

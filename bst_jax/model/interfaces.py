@@ -1,0 +1,51 @@
+"""What an encoder takes and returns, what it can declare, and what the whole model returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Tokens(NamedTuple):
+    """A batch of embedded histories, oldest event first, each followed by its target."""
+
+    values_BTD: jax.Array
+    mask_BT: jax.Array  # False at padding, which lies on the left. The target is never masked.
+    codes_BT: Mapping[str, jax.Array] = {}  # what was embedded, by field, such as "item" or "gap"
+
+
+class Encoded(NamedTuple):
+    """An encoder's result. One that has nothing but `features_BF` may return that array alone."""
+
+    features_BF: jax.Array
+    attention_BHT: jax.Array | None = None  # from the target; each head's weights sum to 1
+    losses: Mapping[str, jax.Array] = {}  # scalars that training adds to the loss, and logs
+    metrics: Mapping[str, jax.Array] = {}  # scalars that training only logs
+
+
+class Outputs(NamedTuple):
+    logits: Mapping[str, jax.Array]  # [B] for each label, by its name
+    encoded: Encoded
+    mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by name
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What an encoder can declare as class attributes, without annotations, and their defaults."""
+
+    # Fields of the encoder that take the value of the `model.` key with the same name.
+    config_keys: tuple[str, ...] = ()
+    # False leaves out all that describes the history: positions, actions and the additions.
+    reads_history: bool = True
+    # True adds Wide & Deep's linear part to the logit.
+    has_wide_part: bool = False
+    # True leaves the position out of its tokens where `model.baseline_position` is False.
+    is_baseline: bool = False
+    # True if `shared_history(history_LD, target_BD, mask_T)` encodes many targets of one history.
+    can_share_history: bool = False
+
+    @classmethod
+    def of(cls, encoder: Any) -> "Traits":
+        declared = (key.name for key in fields(cls) if hasattr(encoder, key.name))
+        return cls(**{name: getattr(encoder, name) for name in declared})

@@ -1,0 +1,143 @@
+"""The config's `data` and `train` groups as frozen dataclasses, with their defaults.
+
+The code that reads data and trains takes these, never a ConfigDict. docs/config.md explains the
+keys.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Self
+
+DEFAULT_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    @classmethod
+    def of(cls, group: Any) -> Self:
+        """From the group of a resolved config that has the same keys."""
+
+        def value(kind: Any, given: Any) -> Any:
+            if is_dataclass(kind):
+                return kind.of(given)  # type: ignore[union-attr]
+            return given.to_dict() if hasattr(given, "to_dict") else given
+
+        return cls(**{key.name: value(key.type, group[key.name]) for key in fields(cls)})
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+
+@dataclass(frozen=True)
+class ColumnNames(Settings):
+    user: str = "user_id"
+    item: str = "item_id"
+    category: str = "category"
+    timestamp: str = "timestamp"
+    label: str = "label"
+    action: str = ""
+    weight: str = ""
+    split: str = ""
+    item_history: str = ""
+    category_history: str = ""
+    true_probability: str = ""
+
+
+@dataclass(frozen=True)
+class LabelRule(Settings):
+    threshold: float | None = None
+    positive_values: tuple = ()
+
+
+@dataclass(frozen=True)
+class SplitSettings(Settings):
+    by: str = "time"
+    valid_fraction: float = 0.1
+    test_fraction: float = 0.1
+    valid_start: str = ""
+    test_start: str = ""
+    last_events: int = 1
+    period: int = 0
+
+
+@dataclass(frozen=True)
+class FeatureSettings(Settings):
+    user: tuple = ()
+    item: tuple = ()
+    context: tuple = ()
+    token: tuple = ()
+    crosses: tuple = ()
+    derived: tuple = ()
+    numeric_buckets: int = 16
+    list_separator: str = "|"
+    max_cross_rows: int = 2**18
+
+
+@dataclass(frozen=True)
+class TfdsSettings(Settings):
+    name: str = ""
+    data_dir: str = ""
+    split: str = ""
+
+
+@dataclass(frozen=True)
+class ShopSettings(Settings):
+    users: int = 3000
+    events_per_user: int = 40
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class DataSettings(Settings):
+    path: str = ""
+    users_path: str = ""
+    items_path: str = ""
+    layout: str = "log"
+    edition: str = ""
+    encoding: str = "utf-8"
+    quotes: str = ""
+    time_format: str = ""
+    start: str = ""
+    end: str = ""
+    max_bad_fraction: float = 0.01
+    cache_dir: str = ""
+    max_history: int = 20
+    history: str = "all"
+    item_trends: bool = False
+    min_count: int = 1
+    num_negatives: int = 1
+    columns: ColumnNames = field(default_factory=ColumnNames)
+    label: LabelRule = field(default_factory=LabelRule)
+    split: SplitSettings = field(default_factory=SplitSettings)
+    features: FeatureSettings = field(default_factory=FeatureSettings)
+    tfds: TfdsSettings = field(default_factory=TfdsSettings)
+    shop: ShopSettings = field(default_factory=ShopSettings)
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    batch_size: int = DEFAULT_BATCH_SIZE
+    min_epoch_steps: int = 32
+    num_epochs: int = 8
+    max_steps: int = 0
+    loss: str = "cross_entropy"
+    optimizer: str = "adam"
+    optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+    learning_rate: float = 2e-3
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    clip_norm: float = 0.0
+    table_optimizer: str = ""
+    table_optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+    table_learning_rate: float = 0.0
+    adagrad_accumulator: float | None = None
+    table_l2: float = 1e-3
+    average_decay: float = 0.995
+    table_update: str = "dense"
+    id_dropout_rate: float = 0.01
+    evals_per_epoch: int = 2
+    patience: int = 4
+    evaluate_test: bool = True
+    checkpoint_every_steps: int = 0
+    steps_per_dispatch: int = 16
+    large_table_rows: int = 8192

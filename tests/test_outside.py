@@ -1,0 +1,196 @@
+"""A researcher's own encoder, loss and feature, used from a folder outside the package."""
+
+import csv
+import json
+import shutil
+import sys
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
+from bst_jax.build.model import ignored_key_warnings
+from bst_jax.files import read_json, write_json
+from bst_jax.serving.exporting import write_export
+from bst_jax.serving.saved import open_run
+from bst_jax.training import compilation
+from bst_jax.training.trainer import copy_params
+from tests.helpers import (
+    PLAIN_SHOP,
+    ROOT,
+    as_flags,
+    finish,
+    scores_in,
+    shop_config,
+    start,
+    trainer_of,
+)
+
+OPTIONS = {key: value for key, value in PLAIN_SHOP.items() if key != "model.num_heads"}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """A copy of the worked example, and the run of width 4 from its sweep."""
+    folder = shutil.copytree(ROOT / "experiments/outside", tmp_path_factory.mktemp("lab") / "lab")
+    flags = ["--config=widths.py", "--workdir=sweep", *as_flags(OPTIONS | {"seeds": 0})]
+    finish(start("bst_jax.sweep", *flags, cwd=folder))
+    return folder, next(folder.glob("sweep/trials/width=4-*"))
+
+
+@pytest.fixture
+def importable(lab, monkeypatch):
+    monkeypatch.syspath_prepend(lab[0])
+    yield lab
+    for name in [name for name in sys.modules if name.startswith("my_lab")]:
+        del sys.modules[name]
+
+
+def test_a_sweep_varies_the_encoders_own_option(lab):
+    folder, run = lab
+    with (folder / "sweep/results.csv").open() as file:
+        narrow, wide = csv.DictReader(file)
+    assert (narrow["model.options.width"], wide["model.options.width"]) == ("4", "32")
+    assert int(wide["parameters"]) - int(narrow["parameters"]) == 28 * (2 * 12 + 1 + 8)
+    metrics = read_json(run / "metrics.json")
+    assert 0 < metrics["train"]["encoder/active_units"] <= 1
+    assert metrics["train"]["encoder/sparsity"] > 0
+    assert metrics["diagnostics"]["mlp_input_sizes"]["hour"] > 0
+    assert "my_lab.pooling:MaxPool" in (run / "report.html").read_text()
+
+
+def test_the_run_predicts_ranks_and_exports(importable, tmp_path):
+    _, run = importable
+    model = load_run(run)
+    np.testing.assert_allclose(model.score(run / "predictions.parquet"), scores_in(run), atol=1e-5)
+    with pytest.raises(UserError, match="MaxPool, reports no attention"):
+        model.explain(3, user=1)
+    write_export(open_run(run), tmp_path / "export")
+    inputs = read_json(tmp_path / "export/inputs.json")
+    assert "hour of the target" in inputs["fields"]["hour"]["code"]
+    call = jax.export.deserialize((tmp_path / "export/model.jax").read_bytes()).call
+    history = {field: np.zeros((1, 5), np.int32) for field in inputs["history_fields"]}
+    for hour in (7, 19):
+        codes = {"item": 1, "category": 1, "action": 1, "gap": 2, "hour": 2 + hour}
+        target = {field: np.int32([[code]]) for field, code in codes.items()}
+        ranked = model.rank(["new"], time=f"2024-01-01T{hour:02}:30Z")["score"].to_numpy()
+        assert call(history, target, np.zeros((1, 5), bool)) == pytest.approx(ranked, abs=1e-6)
+
+
+def test_the_run_resumes_to_the_same_scores(importable, tmp_path):
+    folder, run = importable
+    options = OPTIONS | {"model.options.width": "4", "train.checkpoint_every_steps": 15}
+    config = load_config(str(folder / "config.py"), options)
+    train_and_evaluate(config, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/23")
+    (tmp_path / "metrics.json").unlink()
+    assert train_and_evaluate(config, tmp_path)["resumed_from_step"] == 15
+    assert (scores_in(tmp_path) == scores_in(run)).all()
+    for key, value in (("model.options.width", 5), ("train.num_epochs", 2)):  # Its rate decays.
+        with pytest.raises(UserError, match=f"{key}: was"):
+            train_and_evaluate(
+                load_config(str(folder / "config.py"), options | {key: value}), tmp_path
+            )
+
+
+def test_loading_names_a_missing_module_and_runs_no_code_from_the_run(lab, tmp_path, monkeypatch):
+    run = shutil.copytree(lab[1], tmp_path / "run")
+    with pytest.raises(UserError, match="finds no module 'my_lab'"):
+        load_run(run)
+    (run / "my_lab").mkdir()
+    (run / "my_lab/__init__.py").write_text("raise AssertionError('imported')")
+    monkeypatch.syspath_prepend(run)
+    with pytest.raises(UserError, match="inside the run's folder"):
+        load_run(run)
+    config = read_json(run / "config.json")
+    config["model"]["name"], config["data"]["features"]["derived"] = "json:dumps", []
+    write_json(run / "config.json", config)
+    with pytest.raises(UserError, match="no subclass of flax"):
+        load_run(run)
+
+
+def test_weights_that_no_longer_fit_the_code_are_refused(importable, tmp_path):
+    run = shutil.copytree(importable[1], tmp_path / "run")
+    config = (run / "config.json").read_text()
+    (run / "config.json").write_text(config.replace('"width": 4', '"width": 6'))
+    with pytest.raises(UserError, match="does not fit the code"):
+        load_run(run)
+
+
+def test_a_renamed_copy_of_bst_explains_and_ranks(stored, tmp_path, monkeypatch):
+    source = (ROOT / "bst_jax/model/encoders/bst.py").read_text()
+    (tmp_path / "my_copy.py").write_text(source.replace("class BST", "class Mine"))
+    monkeypatch.syspath_prepend(tmp_path)
+    run = shutil.copytree(stored / "run_v1", tmp_path / "run")
+    config = (run / "config.json").read_text()
+    (run / "config.json").write_text(config.replace('"bst"', json.dumps("my_copy:Mine")))
+    copy, original = load_run(run), load_run(stored / "run_v1")
+    assert copy.explain(5, user=3) == original.explain(5, user=3)
+    assert copy.rank([5, 6], user=3) == original.rank([5, 6], user=3)
+
+
+class Edited(nn.Module):
+    def __call__(self, tokens, train):
+        return tokens.values_BTD[:, -1]
+
+
+def test_an_encoder_edited_in_place_gets_its_new_code(monkeypatch):
+    monkeypatch.setattr(compilation, "_open_caches", [])  # As outside the tests.
+
+    def logits():
+        trainer = trainer_of(shop_config(PLAIN_SHOP | {"model.name": f"{__name__}:Edited"}))
+        return trainer.score(copy_params(trainer.initial_state()), trainer.dataset.splits["valid"])
+
+    before = logits()
+    monkeypatch.setattr(Edited, "__call__", lambda self, tokens, _: 2 * tokens.values_BTD[:, -1])
+    np.testing.assert_allclose(logits(), 2 * before, atol=1e-7)  # Biases start at 0.
+    assert before.std() > 1e-4
+
+
+class Unpooled(nn.Module):
+    def __call__(self, tokens, train):
+        return tokens.values_BTD
+
+
+class Overflowing(DerivedFeature):
+    def fields(self):
+        return [Field("big", rows=5)]
+
+    def target_codes(self, targets, past):
+        return {"big": np.full(len(targets.items), 5)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.name": "nowhere.x:Y"}, "finds no module 'nowhere'"),
+        ({"model.name": f"{__name__}:Typo"}, "has no attribute 'Typo'"),
+        ({"model.name": "my/file.py:Y"}, "Write it as my_package"),
+        ({"model.name": "gru", "model.options.widht": 3}, "'widht'.*Its options are: width"),
+        ({"model.options.act": np.tanh}, "config.json must hold it"),
+        ({"model.name": f"{__name__}:Unpooled"}, r"Unpooled returned \(1, 6, 12\)"),
+        ({"data.features.derived": f"{__name__}:Overflowing"}, "'big' integer codes from 0 to 4"),
+        ({"train.loss": "mse"}, "train.loss cannot be 'mse'"),
+    ],
+)
+def test_a_part_that_cannot_work_is_named(overrides, message):
+    with pytest.raises(UserError, match=message):
+        trainer_of(shop_config(PLAIN_SHOP | overrides)).initial_state()
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "ignored"),
+    [
+        ("base.py", {"model.num_heads": 8}, []),
+        ("base.py", {"model.name": "din", "model.num_heads": 8}, ["num_heads"]),
+        ("base.py:paper", {"model.name": "din"}, []),
+        ("base.py:best", {"model.name": "wdl"}, []),
+        ("base.py", {"model.name": "wdl", "model.position": "index"}, ["position"]),
+        ("base.py", {"model.name": f"{__name__}:Edited", "model.num_blocks": 2}, ["num_blocks"]),
+    ],
+)
+def test_a_key_that_the_model_ignores_gets_a_warning(name, overrides, ignored):
+    warnings = ignored_key_warnings(load_config(name, overrides))
+    assert [warning.split()[0] for warning in warnings] == [f"model.{key}" for key in ignored]
