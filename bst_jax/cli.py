@@ -65,7 +65,11 @@ def _parse_flags(argv: list[str]) -> list[str]:
 
 
 def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
-    """ml_collections' own flags cannot find shipped files, nor set a key that a sweep passes on."""
+    """Separates the `--config.KEY` overrides from the other arguments.
+
+    `config_flags` cannot do this for us: it finds no shipped file, and takes no key that the file
+    lacks, such as an encoder's option or a run's key given to a sweep.
+    """
     overrides, others, rest = {}, [], list(argv)
     while rest:
         argument = rest.pop(0)

@@ -26,7 +26,7 @@ class Evaluation:
 
 
 def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | None) -> Evaluation:
-    """`logits` are those of `params`, if they are known already."""
+    """Scores the named split. Pass the `logits` of these `params` if they are known already."""
     split, store = trainer.dataset.splits[name], trainer.dataset.store
     logits, examples = trainer.score(params, split) if logits is None else logits, split.all()
     references = {"item_rate": item_click_rates(store)[store["item"][examples.item_rows]]}

@@ -20,7 +20,7 @@ def own_code(config: ConfigDict, keys: tuple[str, ...] = _SCORING_KEYS) -> list[
 
 
 def code_digest(config: ConfigDict) -> str:
-    """It lets a sweep tell which of its trials were made by other code."""
+    """A digest of the source files, by which a sweep finds trials that other code made."""
     names = (name.partition(":")[0] for name in own_code(config, _SCORING_KEYS + _TRAINING_KEYS))
     paths = (getattr(importlib.import_module(name), "__file__", None) for name in names)
     return digest([_package_digest(), *(file_digest(Path(path)) for path in paths if path)])[:12]

@@ -64,7 +64,7 @@ def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees this lock when its process dies."""
+    """Holds the folder against other processes. The system frees the lock if this one dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -127,7 +127,7 @@ def as_begun(folder: Path, config: ConfigDict) -> ConfigDict:
 
 
 def keep_store(folder: Path, store: EventStore) -> None:
-    """Hard links where the file system allows them, so that runs on one log share their events."""
+    """Puts the event store into the run's folder, as hard links where possible to save space."""
     kept = folder / "store"
     shutil.rmtree(kept, ignore_errors=True)
     kept.mkdir()
@@ -166,7 +166,7 @@ def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
 
 
 def extends(folder: Path, config: ConfigDict) -> bool:
-    """Whether the config asks more of the folder's run. Raises if it is another run's config."""
+    """Whether the config trains the folder's run longer or adds its test. Other changes raise."""
     old, new = flatten(_stored_config(folder)), flatten(config)
     old, new = ({key: side.get(key, "unset") for key in old | new} for side in (old, new))
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]

@@ -33,7 +33,10 @@ class Result:
 
     @property
     def selection_auc(self) -> float:
-        """Of the earliest period alone: a later one validates on rows that an earlier one tests."""
+        """The validation AUC that picks among settings.
+
+        Only the earliest period counts, since a later one validates on rows that another tests.
+        """
         return float(np.mean([run["valid"]["auc"] for run in self.metrics[-1]]))
 
     @property
@@ -57,7 +60,7 @@ class Findings:
         return "test" if all(result.tested for result in self.results) else "valid"
 
     def claim_verdict(self, claimed_aucs: Mapping[str, float], default_gap: float) -> str:
-        """On the claim that the reference is best.
+        """The verdict on the claim that the reference is best.
 
         The claimed gaps come from `claimed_aucs`. A group that it lacks has `default_gap`.
         """

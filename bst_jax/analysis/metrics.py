@@ -31,7 +31,7 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
-    """gAUC is the mean of users' AUCs, weighted by their rows. It skips one-class users."""
+    """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels."""
     scores = probabilities(logits)
     user_aucs, rows = group_aucs(labels, scores, users)
     both = ~np.isnan(user_aucs)

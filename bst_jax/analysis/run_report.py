@@ -35,7 +35,10 @@ def render_run_report(
     scores: dict[str, np.ndarray],
     history_lengths: np.ndarray,
 ) -> str:
-    """The last three arguments describe the test rows, or the validation rows without test."""
+    """The report's HTML.
+
+    The last three arguments describe the test rows, or the validation rows if test is unscored.
+    """
     split = "test" if "test" in metrics else "valid"
     figures = {
         "Learning curves": run_plots.loss_curves(*curves),

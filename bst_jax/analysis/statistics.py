@@ -90,6 +90,6 @@ def auc_influence(labels: np.ndarray, scores: np.ndarray) -> tuple[float, np.nda
 
 
 def _share_below(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Ties count half."""
+    """For each score, the share of `others` that lie below it. Ties count half."""
     others = np.sort(others)
     return (others.searchsorted(scores) + others.searchsorted(scores, "right")) / 2 / len(others)

@@ -12,7 +12,7 @@ _SPLIT_NAMES = {"valid": "Validation AUC", "test": "Test AUC"}
 
 
 def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
-    """The first two keys that vary. Validation picks among the settings that share a cell."""
+    """AUC by the first two grid keys that vary. Validation picks among a cell's settings."""
     varying = [key for key in grid_keys if len({r.values[key] for r in findings.results}) > 1]
     if len(varying) < 2:
         return None

@@ -12,7 +12,7 @@ from bst_jax.config.experiments import Experiment
 _CLAIM_VERDICTS = {
     "reproduced": "reproduced on this log. Every alternative is worse.",
     "contradicted": "contradicted on this log. An alternative is better.",
-    "not reproduced": "not reproduced on this log. An interval rules out the claimed gap.",
+    "not reproduced": "not reproduced on this log. An interval rules out a claimed gap.",
     "inconclusive": "inconclusive on this log. The intervals hold both 0 and the claimed gap.",
     "open": "open, until every group has finished and scored the same test rows.",
 }
@@ -46,14 +46,14 @@ def bounds(findings: Findings) -> list[str]:
         return f"gains at most {difference.high:.4f} and loses at most {-difference.low:.4f}"
 
     return [
-        f"Against {findings.reference}, {group} {bound(difference)}."
+        f"{group} {bound(difference)}, against {findings.reference}."
         for group, difference in findings.differences.items()
         if math.isfinite(difference.margin)
     ]
 
 
 def floor(findings: Findings) -> str:
-    """A score to hold every model against."""
+    """A sentence with the AUC of the item's click rate, which any model should beat."""
     aucs = {round(r.aucs(findings.split, "item_rate_auc")[0], 4) for r in findings.results}
     return (
         f" The item's click rate alone has a {findings.split} AUC of {aucs.pop():.4f}."

@@ -73,7 +73,7 @@ def default_experiment(form: str = "") -> ConfigDict:
 
 
 def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
-    """A key that is not the experiment's own is set in every run, and no longer varies."""
+    """Loads `FILE.py[:FORM]`. Overriding a run's key fixes it in every trial."""
     experiment = default_experiment()
     for key, value in load_file(name, "experiments").items():
         if key not in experiment:
@@ -106,7 +106,7 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
 
 
 def _keep_reference_if_present(experiment: ConfigDict) -> None:
-    """A grid from the command line may lack the file's reference. Its first group then serves."""
+    """Drops the reference if a grid from the command line lacks it, so the first group is used."""
     key = experiment.compare.rpartition(".")[2]
     groups = [f"{key}={value}" for value in experiment.grid.get(experiment.compare, ())]
     if experiment.reference and experiment.reference not in groups:

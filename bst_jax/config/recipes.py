@@ -54,7 +54,7 @@ def _use_paper_settings(config: ConfigDict) -> None:
 
 
 def _use_best_settings(config: ConfigDict) -> None:
-    """The architecture of every log. A config may then change sizes, rates and features."""
+    """What `best` is on every log. A config may then change sizes, learning rate and features."""
     config.data.max_history = 50
     config.data.item_trends = True
     config.model.small_table_scale = 10.0

@@ -10,7 +10,7 @@ _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
 
 
 def leak_warnings(store: EventStore) -> list[str]:
-    """Scores each validation row by the training click rate of its value."""
+    """Warns of each feature whose training click rates alone give a high validation AUC."""
     train, valid = store.sample("train"), store.sample("valid")
     labels, clicked = store["label"][valid], store["label"][train]
     if np.bincount(labels, minlength=2).min() < _MIN_ROWS_A_CLASS:

@@ -9,7 +9,7 @@ from bst_jax.settings import DataSettings
 
 
 def data_summary(splits: dict[str, Split], data: DataSettings) -> dict[str, Rows]:
-    """Tables by their titles."""
+    """The splits, the columns and the dropped rows, as tables by their titles."""
     store = splits["train"].store
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.facts["dropped"].items()]
     tables = {

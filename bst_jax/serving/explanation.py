@@ -12,7 +12,10 @@ from bst_jax.analysis.run_plots import duration
 
 @dataclass(frozen=True)
 class Explanation:
-    """`table` has a row for each past event, oldest first, and then one for the target itself."""
+    """One item's score, and the attention that it pays to the history.
+
+    `table` has a row for each past event, oldest first, and then one for the target itself.
+    """
 
     score: float
     table: pa.Table

@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
-    """A path or a table. `user_id`, `item_id` and `timestamp` stand in for the log's own names."""
+    """Opens a path or a table. It may use `user_id`, `item_id` and `timestamp` as column names."""
     if isinstance(given, str | Path):
         source = rows_as_published(find_source(str(given), name), coder.data)
     else:

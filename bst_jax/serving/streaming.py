@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def open_rows(
     run: SavedRun, rows: Any, history: Any, names: tuple[str, str]
 ) -> Iterator[tuple[Rows, HistorySource]]:
-    """`names` stand for the two tables in messages."""
+    """Opens the rows to score and their history. `names` label the two in error messages."""
     with reading(run.coder.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
         with open_history(run.coder, history, names[1]) as events:
@@ -33,7 +33,7 @@ def open_rows(
 def scored_chunks(
     run: SavedRun, rows: Rows, history: HistorySource
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Each chunk's own columns and its scores. It ends by logging the share of unseen ids."""
+    """Yields each chunk's input columns and scores, and then logs the share of unseen ids."""
     coder = run.coder
     unseen: Counter[str] = Counter()
     for columns, times, timed, originals in rows:

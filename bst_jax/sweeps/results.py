@@ -22,7 +22,10 @@ _SIMULATED_LAYOUTS = ("shop", "control")
 
 
 def write_results(experiment: Experiment, settings: list[Setting], workdir: Path) -> str:
-    """Returns a summary for the terminal. Shards take turns, so the last one sees every trial."""
+    """Writes the tables, figures and report, and returns a summary for the terminal.
+
+    Shards write one at a time, so the last one sees every trial.
+    """
     with FileLock(workdir / ".results.lock"):
         results = [_result(s, experiment.periods) for s in settings if s.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))

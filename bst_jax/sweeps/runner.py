@@ -53,7 +53,7 @@ def run_missing(trials: list[Trial], kind: str = "trials") -> int:
 
 
 def _record_failure(trial: Trial, error: Exception) -> str:
-    """The file's first line is the cause. A fault in the code adds its traceback."""
+    """Writes failure.txt and returns the cause. An unexpected error adds its traceback."""
     expected = isinstance(error, UserError | OSError)
     cause = " ".join((str(error) if expected else repr(error)).split())
     trial.folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ def grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
 
 
 def tuning_points(tune: Mapping[str, Sequence], own: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A value such as "x2" is that multiple of the setting's own value."""
+    """The grid of candidates, in which "x2" means twice the setting's own value."""
 
     def absolute(key: str, value: Any) -> Any:
         base = own.get(key)
@@ -50,7 +50,7 @@ def choices(experiment: Experiment) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _draw(key: str, space: tuple, number: int) -> Any:
-    """Depends on the key and the draw's number alone, so more draws keep the earlier ones."""
+    """A random value that depends on the key and its number, so more draws keep earlier ones."""
     share = float(random_bits(np.array([number]), "search", key)[0] >> np.uint64(11)) / 2**53
     kind, *values = space
     if kind == "choice" and values:

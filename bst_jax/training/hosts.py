@@ -14,7 +14,7 @@ HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
-    """`coordinator` is the first host's HOST:PORT, or "auto" under Slurm or on a TPU pod."""
+    """Connects this host to the others, through the first one's HOST:PORT or "auto"."""
     if coordinator == "auto":
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)

@@ -57,7 +57,7 @@ def table_gradient(
 
 
 def squared_norm(gradient: TableGradient, size: int, large: bool) -> jax.Array:
-    """Of the whole table's gradient. `size` is the number of rows on this device."""
+    """The squared norm of a whole table's gradient. This device holds `size` of its rows."""
     squares = jnp.square(gradient.values).sum(1)
     total = (squares if gradient.rows is None else squares * (gradient.rows < size)).sum()
     return lax.psum(total, AXIS) if large else total

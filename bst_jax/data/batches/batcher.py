@@ -56,7 +56,7 @@ class Batcher:
         return places, mask
 
     def past_before(self, users: np.ndarray, times: np.ndarray) -> Past:
-        """A user of −1 has no past."""
+        """Each user's coded history before each time. The user −1 is unknown, and has none."""
         rows, mask = self.rows_before(np.maximum(users, 0), times)
         mask &= users[:, None] >= 0
         codes = {field: self.store.codes(field, rows) for field in self.token_fields}
@@ -126,7 +126,7 @@ class Batcher:
 def _checked(
     feature: DerivedFeature, field: Field, codes: np.ndarray | None, mask: np.ndarray | bool = True
 ) -> np.ndarray:
-    """On a device, a code past the end of its table would silently read another row."""
+    """The codes, with padding zeroed. A code past its table would silently read another row."""
     if codes is not None and (codes := np.asarray(codes) * mask).dtype.kind in "iu":  # noqa: SIM102
         if codes.min() >= 0 and codes.max() < field.rows:
             return codes.astype(np.int32, copy=False)

@@ -39,7 +39,10 @@ class Split:
         return self.take(np.arange(len(self)))
 
     def take(self, numbers: np.ndarray, *stream: object) -> Examples:
-        """`stream` names the draw of negatives. Evaluation leaves it out, so it never varies."""
+        """The examples with these numbers.
+
+        `stream` seeds the sampled negatives. Evaluation passes none, so its negatives never vary.
+        """
         store = self.store
         event, member = np.divmod(numbers, self._group)
         rows = self._rows.take(event, mode="clip")
@@ -55,7 +58,7 @@ class Split:
         return Examples(rows, store["item_rows"].take(items), (~negative).astype(np.int8))
 
     def supervision(self, examples: Examples) -> Supervision:
-        """A sampled negative has the weight of its positive."""
+        """The examples' labels and weights. A sampled negative has the weight of its positive."""
         weights = None
         if self.store.facts.get("weighted"):
             weights = self.store["weight"].take(examples.rows) / self._mean_training_weight
@@ -69,13 +72,13 @@ class Split:
         return mean
 
     def _other_items(self, users: np.ndarray, bits: np.ndarray) -> np.ndarray:
-        """Uniform among the items that each user has not touched, with no rejection."""
+        """Draws, for each user, one item that they have no event with, uniformly."""
         rank = (bits % self._choices[users].astype(np.uint64)).astype(np.int64)
         start, stop = self._offsets[users], self._offsets[users + 1]
         return rank + first_not_below(self._skips, start, stop, rank + 1) - start
 
     def _set_aside_users_without_negatives(self) -> None:
-        """A user who touched every item keeps their positives, which are numbered last."""
+        """A user with events on every item gets no negatives. Their positives are numbered last."""
         lone = self._choices[self.store["user"][self._rows]] == 0
         if lone.all():
             raise UserError(

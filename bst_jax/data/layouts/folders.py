@@ -15,7 +15,7 @@ def given_folder(data: DataSettings) -> Path:
 
 
 def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, ...]:
-    """Also looks in `data/`, and takes the gzipped form where the plain one is absent."""
+    """The files that match, in the folder or its `data/`, or else their gzipped forms."""
     for form in (pattern, f"data/{pattern}", f"{pattern}.gz"):
         if paths := sorted(path for path in folder.glob(form) if path.is_file()):
             return tuple(paths)

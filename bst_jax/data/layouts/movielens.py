@@ -41,7 +41,7 @@ def files(data: DataSettings) -> LogFiles:
 
 
 def published(source: Source, data: DataSettings) -> Source:
-    """A file of ratings, of whichever edition."""
+    """How to read one file of ratings, of any edition, as rows to score."""
     suffix = Path(source.paths[0].name.removesuffix(".gz")).suffix
     if separator := {".data": "\t", ".base": "\t", ".test": "\t", ".dat": "::"}.get(suffix):
         return replace(source, separator=separator, names=_RATINGS)

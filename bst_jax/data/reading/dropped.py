@@ -25,7 +25,7 @@ def warn_of_dropped(counts: dict[str, int], label: object) -> None:
 
 
 def count_dropped(db: Connection, kept: str, label: str, data: DataSettings) -> dict[str, int]:
-    """Rows by reason. All-empty rows are not counted."""
+    """Counts the dropped rows by reason, and refuses too many. Blank rows are not counted."""
     counts = db.execute(f"""
         SELECT CASE WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN 'blank'
             WHEN user_id IS NULL THEN 'no user' WHEN item_id IS NULL THEN 'no item'

@@ -21,7 +21,7 @@ def label_column(events: Table, data: DataSettings) -> str | None:
 
 
 def label_sql(column: str, rule: LabelRule) -> str:
-    """NULL where the rule does not apply."""
+    """SQL that turns the label column into 0 or 1, and into NULL where the rule does not apply."""
     if rule.threshold is not None and rule.positive_values:
         raise UserError("data.label has both threshold and positive_values. Set only one.")
     number = f"nullif(try_cast({column} AS DOUBLE), 'NaN')"

@@ -32,7 +32,7 @@ class Reader:
         self._labels: dict[str, str] = {}  # the user's file, by the path that DuckDB reads
 
     def open(self, source: Source, expected: Sequence[str] = ()) -> Table:
-        """The `expected` column names tell a header from the titles above it."""
+        """Opens a source as a table. The `expected` names tell its header from titles above it."""
         expected = [*expected, *re.findall(_PART, str(source.derived))]
         if source.decode:
             label = str(source.paths[0]) if source.paths else "The table"

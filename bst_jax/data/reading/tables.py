@@ -29,7 +29,7 @@ class Table:
     gaps: dict[str, str] = field(default_factory=dict)  # column: a file of the table that lacks it
 
     def column(self, name: str, key: str) -> Column | None:
-        """Whatever its case and spacing. `key` is the config key that asks."""
+        """Finds a column, ignoring case and spacing. `key` is the config key to name in errors."""
         matches = [c for c in self.columns if c.name == name] or [
             c for c in self.columns if plain_name(c.name) == plain_name(name)
         ]
@@ -71,7 +71,7 @@ def whole_number(text: str) -> str:
 
 
 def stack(parts: list[Table]) -> Table:
-    """One table of the parts' rows, in order. Columns meet by name."""
+    """One table of the parts' rows, in order, with columns matched by name."""
     names: dict[str, list[str]] = {}  # by plain name; a file may hold several that share one
     for part in parts:
         own: dict[str, list[str]] = {}

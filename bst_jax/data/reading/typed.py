@@ -14,7 +14,7 @@ from bst_jax.errors import UserError
 
 
 def as_arrow(table: Any, label: str) -> pa.Table:
-    """From pandas, Polars or Arrow, a dict of columns, or a list of rows."""
+    """An Arrow table from pandas, Polars or Arrow, a dict of columns, or a list of rows."""
     try:
         return (
             pa.Table.from_struct_array(pa.array(table))

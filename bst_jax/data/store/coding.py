@@ -18,7 +18,7 @@ MAX_LIST_LENGTH = 1000
 
 
 class Vocabulary:
-    """A field's values. Those of users and items are all the log's, in the store's order."""
+    """A field's values and their codes. For users and items it lists every id of the log."""
 
     def __init__(self, folder: Path, field: str) -> None:
         with (folder / f"{field}.parquet").open("rb") as file:
@@ -33,7 +33,7 @@ class Vocabulary:
         return self._table["value"].to_pylist()
 
     def places(self, texts: Texts) -> np.ndarray:
-        """−1 for a value that the log lacks."""
+        """Each text's position in the vocabulary, or −1 for a value that the log lacks."""
         places = self._places
         return np.array([places.get(text, -1) for text in texts], np.int64)
 

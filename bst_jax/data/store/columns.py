@@ -17,7 +17,7 @@ _EXPORT_ROWS = 500_000
 def write_columns(
     db: sql.Connection, log: Log, data: DataSettings, folder: Path
 ) -> dict[str, dict]:
-    """Returns each field's facts."""
+    """Writes the coded columns, and returns each field's sizes and bucket edges for facts.json."""
     ready_made = ready_made_fields(log)
     fields = {
         field: vocabulary.index_ids(db, field, data, folder, field in ready_made)

@@ -30,7 +30,7 @@ def assign_splits(db: Connection, split: SplitSettings, time_format: str, given:
 
 
 def _take_given_splits(db: Connection, split: SplitSettings) -> None:
-    """From the log's own column. Without validation rows, the last training rows validate."""
+    """Splits by the log's own column. Without validation rows, the last training rows serve."""
     if split.period:
         raise UserError("data.split.period must be 0, since the log brings its own splits.")
     db.execute("""CREATE TABLE split_events AS SELECT *, CASE

@@ -67,7 +67,7 @@ def fit_feature(
 
 
 def _values_in_histories(field: str, data: DataSettings) -> str:
-    """Those of the training rows' ready-made histories, as far back as the model reads."""
+    """SQL for the values in the training rows' ready-made histories, as far back as is read."""
     values = _split_list(f"{field}_history_text", data.features.list_separator)
     return f"SELECT unnest({values}[-{data.max_history}:]) FROM split_events WHERE split = 0"
 
