@@ -23,12 +23,11 @@ def code_digest(config: ConfigDict) -> str:
     """A digest of the source files, by which a sweep finds trials that other code made."""
     names = (name.partition(":")[0] for name in own_code(config, _SCORING_KEYS + _TRAINING_KEYS))
     paths = (getattr(importlib.import_module(name), "__file__", None) for name in names)
-    return digest([_package_digest(), *(file_digest(Path(path)) for path in paths if path)])[:12]
-
-
-@cache
-def _package_digest() -> str:
     package, parts = Path(__file__).parent, ("model", "data", "training", "build")
-    return digest(
-        [file_digest(p) for part in parts for p in sorted((package / part).rglob("*.py"))]
-    )
+    own = [path for part in parts for path in sorted((package / part).rglob("*.py"))]
+    users = [Path(path) for path in paths if path and Path(path).is_file()]
+    return digest([*map(_first_digest, own + users)])[:12]
+
+
+# A process keeps running the code that it imported, even if the file is edited meanwhile.
+_first_digest = cache(file_digest)

@@ -49,6 +49,7 @@ def train_and_evaluate(
     build_encoder(config.model)  # A wrong name or option is refused before the log is read.
     dataset = load_dataset(config, events=events, users=users, items=items)
     trainer, store = build_trainer(config, dataset), dataset.store
+    code = code_digest(config)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
         finished = hosts.is_lead() and run_folder.claim(workdir, config, store)
@@ -66,7 +67,7 @@ def train_and_evaluate(
             logger.info("The log is small, so batches hold %d rows.", dataset.batch_size)
         loop = Loop(trainer, TrainSettings.of(config.train), workdir)
         loop.run()
-        metrics = _write_results(config, workdir, trainer, loop, started)
+        metrics = _write_results(config, workdir, trainer, loop, started, code)
         hosts.wait_for_all("results")
         return _with_warnings(metrics, config)
 
@@ -78,7 +79,7 @@ def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
 
 
 def _write_results(
-    config: ConfigDict, workdir: Path, trainer: Trainer, loop: Loop, started: float
+    config: ConfigDict, workdir: Path, trainer: Trainer, loop: Loop, started: float, code: str
 ) -> dict:
     names = ("valid", "test") if config.train.evaluate_test else ("valid",)
     known = {"valid": loop.best_logits}
@@ -91,7 +92,7 @@ def _write_results(
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "train": progress.train_metrics,
         "diagnostics": diagnostics.metrics,
-        "code": code_digest(config),
+        "code": code,
         "batch_size": trainer.dataset.batch_size,
         "steps": progress.step,
         "best_step": progress.best["step"],

@@ -89,6 +89,15 @@ def test_an_override_moves_the_keys_that_refer_to_it(tmp_path):
         assert load_config(str(tmp_path / "tied.py"), overrides).model.category_dim == width
 
 
+def test_a_frozen_config_takes_overrides(tmp_path):
+    (tmp_path / "frozen.py").write_text(
+        "from ml_collections import FrozenConfigDict\n"
+        "def get_config():\n"
+        "    return FrozenConfigDict({'model': {'num_blocks': 2}})\n"
+    )
+    assert load_config(str(tmp_path / "frozen.py"), {"model.num_blocks": "3"}).model.num_blocks == 3
+
+
 def test_unknown_files_and_recipes_are_named():
     with pytest.raises(UserError, match="Unknown recipe 'fast'"):
         load_config("configs/base.py:fast")

@@ -13,6 +13,7 @@ import pytest
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.build.model import ignored_key_warnings
 from bst_jax.files import read_json, write_json
+from bst_jax.model import Encoded
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
 from bst_jax.training import compilation
@@ -105,13 +106,22 @@ def test_loading_names_a_missing_module_and_runs_no_code_from_the_run(lab, tmp_p
     with pytest.raises(UserError, match="inside the run's folder"):
         load_run(run)
     config = read_json(run / "config.json")
-    config["model"]["name"], config["data"]["features"]["derived"] = "json:dumps", []
+    monkeypatch.syspath_prepend(tmp_path.parent)
+    config["model"]["name"] = f"{tmp_path.name}.run.my_lab:MaxPool"  # by a package above the run
+    config["data"]["features"]["derived"] = []
+    write_json(run / "config.json", config)
+    with pytest.raises(UserError, match="inside the run's folder"):
+        load_run(run)
+    config["model"]["name"] = "json:dumps"
     write_json(run / "config.json", config)
     with pytest.raises(UserError, match="no subclass of flax"):
         load_run(run)
 
 
-def test_weights_that_no_longer_fit_the_code_are_refused(importable, tmp_path):
+def test_weights_that_no_longer_fit_the_code_are_refused(importable, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"hour was \(26, 4\)"):
+        patch.setattr("my_lab.features.HourOfDay.fields", lambda _: [Field("hour", 30, 4)])
+        load_run(importable[1])
     run = shutil.copytree(importable[1], tmp_path / "run")
     config = (run / "config.json").read_text()
     (run / "config.json").write_text(config.replace('"width": 4', '"width": 6'))
@@ -154,6 +164,61 @@ class Unpooled(nn.Module):
         return tokens.values_BTD
 
 
+class Stateful(nn.Module):
+    @nn.compact
+    def __call__(self, tokens, train):
+        return nn.BatchNorm(use_running_average=not train)(tokens.values_BTD[:, -1])
+
+
+class WithTrainingHead(nn.Module):
+    @nn.compact
+    def __call__(self, tokens, train):
+        x_BD = tokens.values_BTD[:, -1]
+        return Encoded(x_BD, losses={"own": nn.Dense(1, name="own")(x_BD).mean()} if train else {})
+
+
+def test_a_layer_that_only_training_calls_gets_parameters():
+    trainer = trainer_of(shop_config(PLAIN_SHOP | {"model.name": f"{__name__}:WithTrainingHead"}))
+    assert "own" in trainer.state_shapes.network.value["encoder"]
+
+
+class PreviousSlot(DerivedFeature):
+    """Each token gets the slot of the one before it, so it reads the padding too."""
+
+    def fields(self):
+        return [Field("previous", self.store.table_rows(self.field_of("slot")), 2, "token")]
+
+    def target_codes(self, targets, past):
+        return {"previous": np.resize(past.codes[self.field_of("slot")][:, -1], len(targets.items))}
+
+    def history_codes(self, past):
+        return {"previous": np.pad(past.codes[self.field_of("slot")], ((0, 0), (1, 0)))[:, :-1]}
+
+
+def test_a_token_feature_sees_zeros_at_padding():
+    options = {"data.features.token": "slot", "data.features.derived": f"{__name__}:PreviousSlot"}
+    trainer = trainer_of(shop_config(options))
+    batch, _ = next(trainer.dataset.batches())
+    assert trainer.model.tables.token[-1].field == "previous"
+    first = batch.mask & (batch.mask.cumsum(1) == 1)
+    assert first[:, 1:].any()
+    assert not batch.history["previous"][first].any()
+    assert batch.history["previous"][batch.mask & ~first].all()
+
+
+class Colliding(DerivedFeature):
+    def fields(self):
+        return [Field("encoder", rows=3)]
+
+    def target_codes(self, targets, past):
+        return {"encoder": np.full(len(targets.items), 2)}
+
+
+class Misspelt(DerivedFeature):
+    def fields(self):
+        return [Field("x", rows=3, role="tokens")]
+
+
 class Overflowing(DerivedFeature):
     def fields(self):
         return [Field("big", rows=5)]
@@ -172,6 +237,9 @@ class Overflowing(DerivedFeature):
         ({"model.options.act": np.tanh}, "config.json must hold it"),
         ({"model.name": f"{__name__}:Unpooled"}, r"Unpooled returned \(1, 6, 12\)"),
         ({"data.features.derived": f"{__name__}:Overflowing"}, "'big' integer codes from 0 to 4"),
+        ({"data.features.derived": f"{__name__}:Colliding"}, "is named 'encoder'"),
+        ({"data.features.derived": f"{__name__}:Misspelt"}, "has the role 'tokens'"),
+        ({"model.name": f"{__name__}:Stateful"}, "collection 'batch_stats'"),
         ({"train.loss": "mse"}, "train.loss cannot be 'mse'"),
     ],
 )

@@ -101,3 +101,10 @@ def test_a_version_1_sweep_is_reused_whole(stored, tmp_path):
     trial = settings[0].trials[0].folder
     scores = load_run(trial).score(trial / "predictions.parquet")
     np.testing.assert_allclose(scores, scores_in(trial), atol=1e-5)
+
+
+def test_a_version_1_baselines_sweep_keeps_its_six_models(stored, tmp_path):
+    experiment = load_experiment("baselines", {"seeds": "0", "data.shop.users": 20})
+    old, new = (plan(experiment, folder) for folder in (stored / "sweep_v1", tmp_path))
+    assert [setting.group for setting in old] == list(experiment.paper_auc)
+    assert {"GRU", "DIEN", "BST, even attention"} < {setting.group for setting in new}

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -32,16 +33,24 @@ def imported(reference: str, key: str, base: type | None = None) -> Any:
 def refuse_code_inside(folder: Path, references: list[str]) -> None:
     """A run's folder may come from anyone, so loading it must not run a file that it holds."""
     for reference in references:
-        package = reference.partition(":")[0].partition(".")[0]
-        # For a top-level name, `find_spec` looks without importing.
-        known = package.isidentifier() and package != "__main__"
-        spec = importlib.util.find_spec(package) if known else None
-        located = [spec.origin] if spec and spec.has_location else []
-        places = [*located, *((spec and spec.submodule_search_locations) or ())]
-        if any(
-            place and Path(place).resolve().is_relative_to(folder.resolve()) for place in places
-        ):
+        places = _places_of(reference.partition(":")[0])
+        if any(Path(place).resolve().is_relative_to(folder.resolve()) for place in places):
             raise UserError(
                 f"{reference} would be imported from inside the run's folder, {folder}. Loading a "
                 "run never runs code from there: keep the module elsewhere, or install it."
             )
+
+
+def _places_of(module: str) -> Iterator[str]:
+    """The files and folders that importing a module and its parents would read. It imports none."""
+    top, *inner = module.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
+    if spec and spec.has_location and spec.origin:
+        yield spec.origin
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    yield from folders
+    for name in inner:
+        folders = [str(Path(parent, name)) for parent in folders]
+        yield from (
+            path for base in folders for path in (base, f"{base}.py") if Path(path).exists()
+        )

@@ -15,6 +15,7 @@ from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Loss
 from bst_jax.training.schedule import Schedule
 from bst_jax.training.step import Steps
+from bst_jax.training.tables import large_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
 
 
@@ -23,7 +24,7 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
     last_step = Schedule(train, dataset.stream.steps_per_epoch).last_step
 
     def compile_steps() -> CompiledSteps:
-        large = frozenset(t.name for t in model.tables.all if t.rows > train.large_table_rows)
+        large = large_tables(model.tables, train.large_table_rows)
         splits_tables = bool(large) and jax.device_count() > 1
         optimizers = build_optimizers(train, dataset.batch_size, last_step, splits_tables)
         touched_only = train.table_update == "touched"

@@ -25,7 +25,7 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         overrides.setdefault("train.min_epoch_steps", 0)
     # The file's own keys are set before it is copied, so that keys tied by `get_ref` follow.
     config = load_file(name)
-    config = config if isinstance(config, ConfigDict) else ConfigDict(config)
+    config = config if type(config) is ConfigDict else ConfigDict(config)  # It may be frozen.
     typed = default_config()
     for key, value in overrides.items():
         override(typed, key, value)

@@ -29,6 +29,17 @@ class ClickModel(nn.Module):
         return self.network()(rows, batch, train)
 
     @nn.nowrap
+    def initial_params(self, key: jax.Array, batch: Batch) -> Any:
+        """The parameters for training, with those of any layer that only training calls."""
+        variables = self.init({"params": key, "dropout": key}, batch, train=True)
+        if others := sorted(set(variables) - {"params"}):
+            raise UserError(
+                f"The model keeps the Flax collection {others[0]!r}, but only parameters are "
+                "saved. Use layers without state, such as nn.LayerNorm for nn.BatchNorm."
+            )
+        return variables["params"]
+
+    @nn.nowrap
     def network(self) -> "Network":
         """All but the tables, so that training can take gradients for the looked-up rows alone."""
         parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
@@ -49,6 +60,8 @@ class Network(nn.Module):
         tables, dtype = self.tables, self.dtype if train else "float32"
         # A copy takes the part's own name, which is its key in checkpoints.
         parts = {name: part.copy(name=name) for name, part in self.parts.items()}
+        if taken := [table.name for table in tables.other if table.name in parts]:
+            raise UserError(f"A part of the model is named {taken[0]!r}. Rename that field.")
         encoder, head = parts.pop("encoder"), parts.pop("mlp")
         rows = {table.name: rows[table.name] * table.scale for table in tables.all}
         tokens_BTD = embedding.token_values(tables, rows, batch.mask.shape[1]).astype(dtype)

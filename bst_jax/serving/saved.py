@@ -16,6 +16,7 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.scoring import Scorer
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
+from bst_jax.training.tables import large_tables, split_arrays
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ def open_run(workdir: Path) -> SavedRun:
     batcher = build_batcher(config, EventStore(workdir / "store"))
     model = model_for(config.model, batcher)
     row = batcher.store["train_rows"][:1]
-    shapes = jax.eval_shape(model.init, jax.random.key(0), batcher.candidates(row[0], row))
-    params = checkpoints.load_on_one_device(workdir / "weights", shapes["params"])
+    shapes = jax.eval_shape(
+        model.initial_params, jax.random.key(0), batcher.candidates(row[0], row)
+    )
+    split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
+    params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
     return SavedRun(config, Coder(batcher, DataSettings.of(config.data)), Scorer(model, params))

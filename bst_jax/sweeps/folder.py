@@ -1,5 +1,6 @@
 """A sweep's folder: whose it is, and its format version."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from bst_jax import files
@@ -17,6 +18,8 @@ OUTPUTS = (
     "verdicts.json",
     "figures",
 )
+# By an experiment's title: the variants that it has gained since, which its old folders do not run.
+_VARIANTS_SINCE_V1 = {"BST and its baselines": ("BST, even attention", "GRU", "DIEN")}
 
 
 def version(workdir: Path) -> int:
@@ -25,6 +28,13 @@ def version(workdir: Path) -> int:
     if not stamp.exists():
         return FORMAT_VERSION
     return check_version(stamp, FORMAT_VERSION)["format_version"]
+
+
+def as_begun(workdir: Path, experiment: Experiment) -> Experiment:
+    """The experiment to go on with. More variants would widen an old sweep's intervals."""
+    added = _VARIANTS_SINCE_V1.get(experiment.title, ()) if version(workdir) == 1 else ()
+    kept = {name: variant for name, variant in experiment.variants.items() if name not in added}
+    return replace(experiment, variants=kept)
 
 
 def claim(workdir: Path, experiment: Experiment) -> None:

@@ -16,18 +16,19 @@ def grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def tuning_points(tune: Mapping[str, Sequence], own: Mapping[str, Any]) -> list[dict[str, Any]]:
+def tuning_points(tune: Mapping[str, Sequence], own: dict[str, Any]) -> list[dict[str, Any]]:
     """The grid of candidates, in which "x2" means twice the setting's own value."""
 
     def absolute(key: str, value: Any) -> Any:
-        base = own.get(key)
-        if not (isinstance(base, int | float) and str(value).startswith("x")):
+        base: Any = own.get(key)
+        if isinstance(base, str) or not str(value).startswith("x"):
             return value
         try:
             return type(base)(f"{base * float(value[1:]):.12g}")
-        except ValueError:
+        except (TypeError, ValueError):
             raise UserError(
-                f"tune.{key} cannot be {value!r}. Give a value, or a multiple such as x2."
+                f"tune.{key} cannot be {value!r}. Give a value, or a multiple such as x2 of "
+                "a number that the base config sets."
             ) from None
 
     return grid_points({key: [absolute(key, v) for v in values] for key, values in tune.items()})

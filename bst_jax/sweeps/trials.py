@@ -79,7 +79,7 @@ class Setting:
 
 
 def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
-    points = choices(experiment)
+    points = choices(sweep_folder.as_begun(workdir, experiment))
     keys = list(dict.fromkeys(key for _, values in points for key in values))
     if "seed" in (*keys, *experiment.tune):
         raise UserError("seed cannot be swept as a key. List the seeds in `seeds`.")

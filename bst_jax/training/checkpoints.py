@@ -1,4 +1,9 @@
-"""Orbax checkpoints. They hold whole arrays by name, so they open on any number of devices."""
+"""Orbax checkpoints. They hold whole arrays by name, so they open on any number of devices.
+
+Orbax's retention and save policies belong to its Checkpointer, which publishes a checkpoint before
+its digests could be added, and whose timed saves make the hosts agree at every step. So this module
+keeps the last two itself, and the training loop decides when to save.
+"""
 
 import logging
 import re
@@ -16,7 +21,6 @@ from bst_jax.training import devices, hosts
 logger = logging.getLogger(__name__)
 KEEP = 2
 _DIGESTS = "digests.json"
-_TABLE = re.compile(r"(state-|best-)?tables-")
 _FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 
 
@@ -59,25 +63,25 @@ def is_intact(path: Path) -> bool:
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     """The tree of these shapes, stacked by device, and the notes that were saved with it."""
-    tree = _load(path, devices.unstacked_shapes(shapes, split))
+    tree = _load(path, devices.unstacked_shapes(shapes, split), split)
     return devices.stack(lambda tree: tree, split, tree), ocp.metadata(
         path.absolute()
     ).custom_metadata
 
 
-def load_on_one_device(path: Path, shapes: Any) -> Any:
+def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
     if not is_intact(path):
         raise UserError(
             f"{path} is missing or damaged. Copy it again, or delete the run's metrics.json and "
             "repeat its training command, which rebuilds it from the last checkpoint."
         )
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes))
+    return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes), split)
 
 
-def _load(path: Path, placed_shapes: Any) -> Any:
+def _load(path: Path, placed_shapes: Any, split: Any) -> Any:
     wanted = _by_name(placed_shapes)
-    _require_same_arrays(path, wanted)
+    _require_same_arrays(path, wanted, _by_name(split))
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
@@ -86,12 +90,12 @@ def _load(path: Path, placed_shapes: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(placed_shapes), [arrays[name] for name in wanted])
 
 
-def _require_same_arrays(path: Path, wanted: dict[str, Any]) -> None:
+def _require_same_arrays(path: Path, wanted: dict[str, Any], split: dict[str, bool]) -> None:
     """Orbax would pad or cut an array whose shape an edit to the model's code has changed."""
 
     def shapes(arrays: dict[str, Any]) -> dict[str, tuple]:
         # A split table's number of rows is padded to suit the number of devices.
-        return {name: array.shape[bool(_TABLE.match(name)) :] for name, array in arrays.items()}
+        return {name: array.shape[split.get(name, False) :] for name, array in arrays.items()}
 
     stored, expected = shapes(ocp.metadata(path.absolute()).metadata), shapes(wanted)
     if odd := [name for name in stored | expected if stored.get(name) != expected.get(name)]:

@@ -67,7 +67,7 @@ class Steps:
     large_tables: frozenset[str]  # the names of the tables that are split over the devices
 
     def init(self, seed: jax.Array, batch: Batch) -> State:
-        params = self.model.init(jax.random.key(seed), batch)["params"]
+        params = self.model.initial_params(jax.random.key(seed), batch)
         rows = {name: self.table_optimizer.init(table) for name, table in params["tables"].items()}
         return State(jnp.int32(0), self.optimizer.init(params["network"]), rows)
 

@@ -5,16 +5,32 @@ split by rows, and only ids, rows and their gradients travel. Both give the same
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bst_jax.model.embedding import InputTables
 from bst_jax.training.devices import AXIS
 from bst_jax.training.optimizer import Weights
 
 Update = Callable[[Weights, jax.Array], Weights]
+
+
+def large_tables(tables: InputTables, most_rows: int) -> frozenset[str]:
+    return frozenset(table.name for table in tables.all if table.rows > most_rows)
+
+
+def split_arrays(tree: Any, large: frozenset[str]) -> Any:
+    """For each array of a state or of parameters, whether its rows are split over the devices."""
+
+    def is_split(path: tuple, array: Any) -> bool:
+        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        table = names[names.index("tables") + 1] if "tables" in names else None
+        return table in large and array.ndim > 1
+
+    return jax.tree.map_with_path(is_split, tree)
 
 
 def read_rows(table: jax.Array, ids: jax.Array, large: bool) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
-from bst_jax.training import devices
+from bst_jax.training import devices, tables
 from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
 
 SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
@@ -41,14 +41,7 @@ class Trainer:
         return jax.eval_shape(self._compiled.init, self._seed, self._sample)
 
     def split_arrays(self, tree: Any) -> Any:
-        """For each array of the tree, whether its rows are split over the devices."""
-
-        def is_split(path: tuple, array: Any) -> bool:
-            names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-            table = names[names.index("tables") + 1] if "tables" in names else None
-            return table in self.steps.large_tables and array.ndim > 1
-
-        return jax.tree.map_with_path(is_split, tree)
+        return tables.split_arrays(tree, self.steps.large_tables)
 
     def initial_state(self) -> State:
         split = self.split_arrays(self.state_shapes)

@@ -1,6 +1,7 @@
 """Gathering examples and their histories from the store, a batch at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -91,19 +92,23 @@ class Batcher:
         """Hides the target's action, adds the derived features, and zeroes the padding."""
         hidden = {"action": np.full_like(targets.codes["item"], UNKNOWN)}
         targets = targets._replace(codes=targets.codes | hidden)
-        history, target = dict(past.codes), dict(targets.codes)
+        history = {name: codes * past.mask for name, codes in past.codes.items()}
+        past, target = past._replace(codes=dict(history)), dict(targets.codes)
         for feature, fields in self.derived.items():
             own, earlier = feature.target_codes(targets, past), feature.history_codes(past)
             for field in fields:
-                codes = _checked(feature, field, own.get(field.name))
+                codes = _checked(feature.target_codes, field, own.get(field.name))
                 target[field.name] = codes.reshape(len(targets.items), -1)
                 if field.role in ("token", "position"):
-                    history[field.name] = _checked(
-                        feature, field, earlier.get(field.name), past.mask
+                    codes = _checked(
+                        feature.history_codes, field, earlier.get(field.name), past.mask
                     )
-        return Batch(
-            {name: codes * past.mask for name, codes in history.items()}, target, past.mask
-        )
+                    history[field.name] = codes
+                    if target[field.name].shape[1] > 1:
+                        raise UserError(
+                            f"The token field {field.name!r} needs one code for each row."
+                        )
+        return Batch(history, target, past.mask)
 
     def _targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
         store = self.store
@@ -124,13 +129,13 @@ class Batcher:
 
 
 def _checked(
-    feature: DerivedFeature, field: Field, codes: np.ndarray | None, mask: np.ndarray | bool = True
+    method: Any, field: Field, codes: np.ndarray | None, mask: np.ndarray | bool = True
 ) -> np.ndarray:
     """The codes, with padding zeroed. A code past its table would silently read another row."""
     if codes is not None and (codes := np.asarray(codes) * mask).dtype.kind in "iu":  # noqa: SIM102
         if codes.min() >= 0 and codes.max() < field.rows:
             return codes.astype(np.int32, copy=False)
     raise UserError(
-        f"{type(feature).__name__} must give its field {field.name!r} integer codes from 0 to "
-        f"{field.rows - 1}."
+        f"{type(method.__self__).__name__}.{method.__name__} must give the field {field.name!r} "
+        f"integer codes from 0 to {field.rows - 1}."
     )

@@ -1,19 +1,22 @@
 """What a derived feature is given, and what it has to provide."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
 
 from bst_jax.data.store.events import EventStore
+from bst_jax.errors import UserError
+
+Role = Literal["other", "token", "position", "cross"]
 
 
 class Past(NamedTuple):
     """The histories of a batch, oldest event first. One row may serve all the targets."""
 
     codes: dict[str, np.ndarray]  # [B, L] or [1, L] for each token field, such as "item"
-    mask: np.ndarray  # False at padding, where the other two hold arbitrary values
+    mask: np.ndarray  # False at padding, where a derived feature sees codes and gaps of 0
     gaps: np.ndarray  # microseconds from each event to the target
 
 
@@ -32,9 +35,15 @@ class Field:
     name: str
     rows: int  # Codes lie below this. 0 is padding, 1 is unknown, and values start at 2.
     width: int = 0  # 0 stands for model.feature_dim
-    role: Literal["other", "token", "position", "cross"] = "other"
+    role: Role = "other"
     title: str = ""  # for reports, if the name says too little
     parts: tuple[str, ...] = ()  # the fields that an export's client needs to compute this one
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise UserError(
+                f"The field {self.name!r} has the role {self.role!r}. Use other or token."
+            )
 
 
 class DerivedFeature:
@@ -42,6 +51,13 @@ class DerivedFeature:
 
     def __init__(self, store: EventStore) -> None:
         self.store = store
+
+    def field_of(self, column: str) -> str:
+        """The key in `targets.codes` and `past.codes` of a column that the config declares."""
+        fields = {feature.column: feature.field for feature in self.store.features}
+        if column not in fields:
+            raise UserError(f"{type(self).__name__} needs {column!r}. Declare it in data.features.")
+        return fields[column]
 
     def fields(self) -> list[Field]:
         raise NotImplementedError
