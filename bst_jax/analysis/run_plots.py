@@ -34,10 +34,12 @@ def attention_by_gap(seconds: np.ndarray, attention: np.ndarray) -> Axes:
 
 
 def loss_curves(losses: list[tuple[int, float]], evaluations: list[dict]) -> Axes:
-    axes = new_axes("Step", "Log loss")
+    axes = new_axes("Step", "Loss")
     axes.plot(*zip(*losses, strict=True), color=BLUE, linewidth=1, label="Training")
     points = [(metrics["step"], metrics["logloss"]) for metrics in evaluations]
-    axes.plot(*zip(*points, strict=True), "o-", color=ORANGE, markersize=4, label="Validation")
+    axes.plot(
+        *zip(*points, strict=True), "o-", color=ORANGE, markersize=4, label="Validation (log loss)"
+    )
     axes.legend(frameon=False)
     return axes
 

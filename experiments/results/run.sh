@@ -52,3 +52,4 @@ sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
   --config.grid.model.num_blocks=1,2
 
 for log in movielens kuairand amazon; do sweep seeds $log best; done
+for experiment in baselines position history; do sweep $experiment movielens default; done
