@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the sweeps whose results lie here, and copies their small files. From the repository's root:
+# Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN]
 # DATA holds kuairand-pure, ml-100k, ml-1m-coarse and amazon-beauty. PATTERN picks sweeps, as in
 # 'depth-*'. A sweep that was stopped goes on where it was.
@@ -34,13 +34,16 @@ sweep() {
 
 # The paper's table at the paper's own settings. Fixing the tuned keys skips the tuning stage.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
-for log in kuairand movielens amazon; do
+for log in kuairand movielens amazon ml1m; do
   sweep baselines:tuned $log paper "${as_published[@]}"
   sweep depth $log paper --config.model.num_heads=8
 done
 
-for log in kuairand amazon; do sweep attention $log default; done
+for log in kuairand amazon ml1m; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
+sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
+  --config.grid.model.num_blocks=1,2
+for experiment in position history; do sweep $experiment movielens default; done
 
 # Each simulated control needs one ability, and `none` needs no history at all.
 for rule in attention none; do sweep attention control_$rule default; done
@@ -48,8 +51,16 @@ for rule in gap none; do sweep position control_$rule default; done
 for rule in depth none; do
   sweep depth control_$rule default --config.model.num_heads=4 --config.grid.model.num_blocks=1,2
 done
-sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
-  --config.grid.model.num_blocks=1,2
 
-for log in movielens kuairand amazon; do sweep seeds $log best; done
-for experiment in baselines position history; do sweep $experiment movielens default; done
+for log in kuairand movielens amazon; do
+  sweep seeds $log best
+  sweep ablation $log best --config.seeds=0,1,2
+done
+sweep features kuairand best --config.seeds=0,1,2
+
+# Every model tuned alike and trained to its best validation AUC; then blocks against heads.
+for log in kuairand movielens; do
+  sweep baselines:tuned $log converged --config.train.num_epochs=20 \
+    --config.tune.train.table_l2=0,1e-3
+  sweep depth $log converged --config.train.num_epochs=20
+done

@@ -143,7 +143,7 @@ def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
     if odd := first_row(db, f"SELECT weight_text FROM events WHERE ({valid}) IS NOT TRUE LIMIT 1"):
         raise UserError(
             f"{events.label}, column {column!r}, has the weight {(odd[0] or '')[:40]!r}. Give "
-            "every row a finite number of at least 0, or unset data.columns.weight."
+            "every row a number of at least 0, written like 2.5, or unset data.columns.weight."
         )
 
 
