@@ -43,7 +43,7 @@ for log in kuairand amazon ml1m; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
 sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
   --config.grid.model.num_blocks=1,2
-for experiment in position history; do sweep $experiment movielens default; done
+for experiment in baselines position history; do sweep $experiment movielens default; done
 
 # Each simulated control needs one ability, and `none` needs no history at all.
 for rule in attention none; do sweep attention control_$rule default; done
