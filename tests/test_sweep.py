@@ -128,6 +128,11 @@ def test_a_claim_stays_with_its_reference(overrides, reference, claim):
     assert (experiment.reference, experiment.claim) == (reference, claim)
 
 
+def test_skipped_variants_are_left_out():
+    whole, fewer = (load_experiment("baselines", o).variants for o in ({}, {"skip": "GRU,DIEN"}))
+    assert set(whole) - set(fewer) == {"GRU", "DIEN"}
+
+
 def test_the_earliest_periods_validation_picks_each_groups_setting():
     def result(valid, test):
         return Result(
@@ -150,6 +155,7 @@ def test_the_earliest_periods_validation_picks_each_groups_setting():
         ("depth.py:tuned", {"seeds": "0,1000"}, "tuning_seeds needs"),
         ("depth", {"tune.train.learning_rate": "x2,xy"}, "tune.train.learning_rate cannot be 'xy'"),
         ("depth", {"periods": "0"}, "periods is 0"),
+        ("baselines", {"skip": "LSTM"}, "Name some, but not all, of the variants"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),
     ],
 )

@@ -11,7 +11,7 @@ from bst_jax.config.overrides import override, parse_list
 from bst_jax.errors import UserError
 
 _OWN_KEYS = """
-    base seeds tuning_seeds periods draws compare reference equivalence_margin
+    base seeds tuning_seeds periods draws skip compare reference equivalence_margin
 """.split()  # noqa: SIM905
 _SPACES = ("grid", "random", "tune")
 _QUICK = {"data.shop.users": 500, "data.max_history": 8, "train.num_epochs": 3}
@@ -30,6 +30,7 @@ class Experiment:
     tuning_seeds: tuple[int, ...]
     fixed: dict[str, Any]
     variants: dict[str, dict[str, Any]]
+    skip: tuple[str, ...]
     grid: dict[str, tuple]
     random: dict[str, tuple]
     draws: int
@@ -60,6 +61,7 @@ def default_experiment(form: str = "") -> ConfigDict:
     experiment.tuning_seeds = (1000,)
     experiment.fixed = dict(_QUICK) if form == "quick" else {}
     experiment.variants = {}
+    experiment.skip = ()
     experiment.grid = {}
     experiment.random = {}
     experiment.draws = 16
@@ -102,6 +104,7 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
     if "reference" not in overrides and experiment.compare:
         _keep_reference_if_present(experiment)
     _check(experiment, name, overrides)
+    experiment.variants = {k: v for k, v in experiment.variants.items() if k not in experiment.skip}
     return Experiment(**experiment)
 
 
@@ -117,6 +120,11 @@ def _check(experiment: ConfigDict, name: str, overrides: Mapping[str, Any]) -> N
     if experiment.compare and (experiment.compare not in experiment.grid or experiment.variants):
         raise UserError(
             f"compare is {experiment.compare}. Name a key of the grid, or use variants."
+        )
+    if experiment.skip and not set(experiment.skip) < set(experiment.variants):
+        raise UserError(
+            f"skip is {experiment.skip}. Name some, but not all, of the variants: "
+            f"{'; '.join(experiment.variants) or 'this experiment has none'}."
         )
     if not experiment.seeds:
         raise UserError("seeds is empty. Give a list such as 0,1,2.")

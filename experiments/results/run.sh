@@ -34,10 +34,15 @@ sweep() {
 
 # The paper's table at the paper's own settings. Fixing the tuned keys skips the tuning stage.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
-for log in kuairand movielens amazon ml1m; do
-  sweep baselines:tuned $log paper "${as_published[@]}"
-  sweep depth $log paper --config.model.num_heads=8
+for log in kuairand movielens; do sweep baselines:tuned $log paper "${as_published[@]}"; done
+for log in amazon ml1m; do
+  sweep baselines:tuned $log paper "${as_published[@]}" --config.skip=GRU,DIEN
 done
+for log in kuairand amazon ml1m; do sweep depth $log paper --config.model.num_heads=8; done
+
+# Blocks against heads.
+sweep depth movielens paper
+sweep depth kuairand default --config.grid.model.num_blocks=1,2 --config.grid.model.num_heads=1,4,8
 
 for log in kuairand amazon ml1m; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
@@ -58,9 +63,6 @@ for log in kuairand movielens amazon; do
 done
 sweep features kuairand best --config.seeds=0,1,2
 
-# Every model tuned alike and trained to its best validation AUC; then blocks against heads.
-for log in kuairand movielens; do
-  sweep baselines:tuned $log converged --config.train.num_epochs=20 \
-    --config.tune.train.table_l2=0,1e-3
-  sweep depth $log converged --config.train.num_epochs=20
-done
+# The paper's models, each tuned alike and trained to its best validation AUC.
+sweep baselines:tuned movielens converged --config.train.num_epochs=20 --config.train.patience=2 \
+  --config.tune.train.table_l2=0,1e-3 --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"
