@@ -9,7 +9,7 @@ from bst_jax.config.files import load_config
 from bst_jax.config.recipes import with_recipe
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
-from bst_jax.errors import UserError
+from bst_jax.errors import InputWarning, UserError
 from bst_jax.run import train_and_evaluate
 from bst_jax.serving.explanation import Explanation
 from bst_jax.serving.trained import TrainedModel, load_run
@@ -19,6 +19,7 @@ __all__ = [
     "DerivedFeature",
     "Explanation",
     "Field",
+    "InputWarning",
     "Past",
     "Supervision",
     "Targets",

@@ -19,9 +19,9 @@ class Batch(NamedTuple):
     the targets, as when ranking candidates for one user.
     """
 
-    history: dict[str, Array]  # [B, L] or [1, L]
+    history: dict[str, Array]  # [B, L] or [1, L]; [B, L, K] if the field is multi-valued
     target: dict[str, Array]  # [B, K]; K is 1 unless the field is multi-valued
-    mask: Array  # like a history; False at padding
+    mask: Array  # [B, L] or [1, L]; False at padding
 
 
 class Supervision(NamedTuple):

@@ -4,16 +4,21 @@ import logging
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
 from absl import app, flags
 
-from bst_jax.errors import UserError
+from bst_jax.errors import InputWarning, UserError
 from bst_jax.training import hosts
 from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.memory import explaining_exhaustion
 
 Overrides = dict[str, str]
+_DETERMINISTIC = flags.DEFINE_bool(
+    "deterministic", False, "On GPUs, give the same scores every time, at some cost in speed."
+)
 
 
 def run_command(main: Callable[[Overrides], int | None]) -> None:
@@ -38,7 +43,10 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
                 raise UserError(
                     f"Unexpected argument {unparsed[1]!r}. Write flags as --NAME=VALUE."
                 )
-            sys.exit(main(overrides))
+            if _DETERMINISTIC.value:
+                hosts.make_deterministic()
+            with explaining_exhaustion():
+                sys.exit(main(overrides))
         except (UserError, OSError) as error:
             _fail(f"Error: {error}", 1)
         except KeyboardInterrupt as interrupt:
@@ -93,3 +101,7 @@ def _log_plainly() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment]
+        f"Warning: {message}\n" if category is InputWarning else usual(message, category, *place)
+    )

@@ -1,5 +1,6 @@
 """Atomic writes, and digests that tell whether a file has changed."""
 
+import errno
 import hashlib
 import json
 import shutil
@@ -8,6 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from bst_jax.errors import UserError
+
+DIGESTS = "digests.json"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Adds the path to an error that names none, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            raise
+        raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(path)) from None
 
 
 @contextmanager
@@ -19,7 +35,8 @@ def atomic(path: Path, partial: Path | None = None) -> Iterator[Path]:
     partial = partial or path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        yield partial
+        with writing(path):
+            yield partial
         partial.replace(path)
     finally:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
@@ -39,5 +56,29 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: Path, remedy: str = "Copy it again.") -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        raise damaged(path, remedy) from None
+
+
+def damaged(path: Path, remedy: str) -> UserError:
+    return UserError(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}")
+
+
+def write_digests(folder: Path) -> None:
+    written = sorted(path for path in folder.rglob("*") if path.is_file())
+    write_json(folder / DIGESTS, {str(p.relative_to(folder)): file_digest(p) for p in written})
+
+
+def first_damaged(folder: Path) -> Path | None:
+    """The first file that is missing or changed since `write_digests`."""
+    try:
+        digests = read_json(folder / DIGESTS)
+    except UserError:
+        return folder / DIGESTS
+    for name, digest in digests.items():
+        if not (folder / name).is_file() or file_digest(folder / name) != digest:
+            return folder / name
+    return None

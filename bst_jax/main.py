@@ -15,7 +15,7 @@ from bst_jax.build.data import load_dataset
 from bst_jax.build.model import ignored_key_warnings
 from bst_jax.build.trainer import build_trainer
 from bst_jax.config.files import load_config, split_name
-from bst_jax.data.leaks import leak_warnings
+from bst_jax.data.checks import log_warnings
 from bst_jax.data.summary import data_summary
 from bst_jax.run import train_and_evaluate
 from bst_jax.run_folder import default_folder
@@ -51,11 +51,11 @@ def main(overrides: cli.Overrides) -> None:
 def _print_understanding(config: ConfigDict) -> None:
     dataset = load_dataset(config)
     build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
-    store = dataset.store
-    for title, rows in data_summary(dataset.splits, DataSettings.of(config.data)).items():
+    store, data = dataset.store, DataSettings.of(config.data)
+    for title, rows in data_summary(dataset, data).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
     print("" if store.facts["dropped"] else "\nNo row was dropped.")
-    for warning in ignored_key_warnings(config) + leak_warnings(store):
+    for warning in ignored_key_warnings(config) + log_warnings(dataset, data):
         print(f"Warning: {warning}")
 
 

@@ -13,6 +13,7 @@ from bst_jax import cli
 from bst_jax.config.overrides import override
 from bst_jax.data.reading.sources import find_source
 from bst_jax.errors import UserError
+from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.output import check_output, write_scored
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
@@ -21,7 +22,18 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _INPUT = flags.DEFINE_string("input", None, "The rows, in any format that training reads.")
 _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
 _HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
-_READING_KEYS = ("data.encoding", "data.quotes", "data.time_format", "data.max_bad_fraction")
+_READING_KEYS = tuple(
+    f"data.{key}"
+    for key in (
+        "encoding",
+        "quotes",
+        "sheets",
+        "column_names",
+        "time_format",
+        "time_zones",
+        "max_bad_fraction",
+    )
+)
 
 
 def main(overrides: cli.Overrides) -> None:
@@ -38,15 +50,17 @@ def main(overrides: cli.Overrides) -> None:
         override(run.config, key, value)
     run.reread_config()
 
-    with open_rows(run, _INPUT.value, _HISTORY.value, ("--input", "--history")) as (rows, history):
+    doubts, names = Doubts(run.coder.store), ("--input", "--history")
+    with open_rows(run, _INPUT.value, _HISTORY.value, names, doubts) as (rows, history):
 
         def chunks() -> Iterator[tuple]:
             with tqdm(total=rows.count, unit="row", disable=None, leave=False) as bar:
-                for table, scores in scored_chunks(run, rows, history):
+                for table, scores in scored_chunks(run, rows, history, doubts):
                     yield table, scores
                     bar.update(len(scores))
 
         write_scored(output, rows.schema(), chunks(), run.config.data.features.list_separator)
+    doubts.warn()
     print(f"Wrote {rows.count:,} rows to {output}")
 
 

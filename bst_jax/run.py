@@ -17,7 +17,7 @@ from bst_jax.build.model import build_encoder, ignored_key_warnings
 from bst_jax.build.trainer import build_trainer
 from bst_jax.config.checks import resolve
 from bst_jax.data.cache import cache_root
-from bst_jax.data.leaks import leak_warnings
+from bst_jax.data.checks import log_warnings
 from bst_jax.data.summary import data_summary
 from bst_jax.diagnostics import diagnose, model_warnings
 from bst_jax.evaluation import evaluate, predictions_table
@@ -26,11 +26,13 @@ from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
+from bst_jax.training.memory import explaining_exhaustion
 from bst_jax.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
+@explaining_exhaustion()
 def train_and_evaluate(
     config: ConfigDict,
     workdir: str | Path,
@@ -45,29 +47,32 @@ def train_and_evaluate(
     """
     started = time.perf_counter()
     workdir = Path(workdir).expanduser()
+    checkpoints.refuse_unusable_path(workdir)
     config = run_folder.as_begun(workdir, resolve(config))
     build_encoder(config.model)  # A wrong name or option is refused before the log is read.
     dataset = load_dataset(config, events=events, users=users, items=items)
+    cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer, store = build_trainer(config, dataset), dataset.store
     code = code_digest(config)
-    cache_compilations(cache_root(config.data.cache_dir) / "compiled")
+    if hosts.from_lead(hosts.is_lead() and run_folder.holds_finished(workdir, config, store)):
+        logger.info("This run is finished already.")
+        return _with_warnings(files.read_json(workdir / "metrics.json"), config)
     with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
-        finished = hosts.is_lead() and run_folder.claim(workdir, config, store)
-        if hosts.is_lead() and not finished:
-            checkpoints.remove_unfinished(workdir)
-        if hosts.from_lead(finished):
-            logger.info("This run is finished already.")
-            return _with_warnings(files.read_json(workdir / "metrics.json"), config)
+        if hosts.is_lead():
+            run_folder.claim(workdir, config, store)
+            checkpoints.remove_unfinished(workdir / "checkpoints")
+        hosts.wait_for_all("claimed")
         rows = " / ".join(f"{len(split):,}" for split in dataset.splits.values())
         negatives = "" if store.labelled else "; the log has no labels, so negatives are sampled"
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
-        for warning in ignored_key_warnings(config) + leak_warnings(store):
+        of_log = log_warnings(dataset, DataSettings.of(config.data))
+        for warning in ignored_key_warnings(config) + of_log:
             logger.warning("Warning: %s", warning)
         if dataset.batch_size != config.train.batch_size:
             logger.info("The log is small, so batches hold %d rows.", dataset.batch_size)
         loop = Loop(trainer, TrainSettings.of(config.train), workdir)
         loop.run()
-        metrics = _write_results(config, workdir, trainer, loop, started, code)
+        metrics = _write_results(config, workdir, trainer, loop, of_log, started, code)
         hosts.wait_for_all("results")
         return _with_warnings(metrics, config)
 
@@ -79,7 +84,13 @@ def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
 
 
 def _write_results(
-    config: ConfigDict, workdir: Path, trainer: Trainer, loop: Loop, started: float, code: str
+    config: ConfigDict,
+    workdir: Path,
+    trainer: Trainer,
+    loop: Loop,
+    of_log: list[str],
+    started: float,
+    code: str,
 ) -> dict:
     names = ("valid", "test") if config.train.evaluate_test else ("valid",)
     known = {"valid": loop.best_logits}
@@ -87,7 +98,8 @@ def _write_results(
         name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
     }
     diagnostics = diagnose(trainer, loop.best_params)
-    checkpoints.save(workdir / "weights", loop.best_params, trainer.split_arrays(loop.best_params))
+    weights = run_folder.stage_of(workdir) / "weights"
+    checkpoints.save(weights, loop.best_params, trainer.split_arrays(loop.best_params))
     progress, store = loop.progress, trainer.dataset.store
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "train": progress.train_metrics,
@@ -104,23 +116,25 @@ def _write_results(
     }
     if not hosts.is_lead():
         return metrics
-    run_folder.keep_store(workdir, store)
-    if "test" in evaluations:
-        with files.atomic(workdir / "predictions.parquet") as partial, partial.open("wb") as file:
-            pq.write_table(predictions_table(store, evaluations["test"]), file)
     shown = evaluations[names[-1]]
     report = render_run_report(
         config=config.to_dict(),
         metrics=metrics,
-        data=data_summary(trainer.dataset.splits, DataSettings.of(config.data)),
-        warnings=leak_warnings(store) + model_warnings(metrics, config.model.even_attention),
+        data=data_summary(trainer.dataset, DataSettings.of(config.data)),
+        warnings=of_log + model_warnings(metrics, config.model.even_attention),
         attention=diagnostics.attention_by_gap,
         curves=(progress.losses, progress.evaluations),
         labels=shown.examples.labels,
         scores={"model": shown.scores} | shown.references,
         history_lengths=shown.history_lengths,
     )
-    files.write_text(workdir / "report.html", report)
-    metrics["total_seconds"] = time.perf_counter() - started
-    files.write_json(workdir / "metrics.json", metrics)  # Last, since it marks a finished run.
+    with run_folder.staged(workdir) as stage, files.writing(workdir):
+        run_folder.keep_store(stage, store)
+        if "test" in evaluations:
+            with (stage / "predictions.parquet").open("wb") as file:
+                pq.write_table(predictions_table(store, evaluations["test"]), file)
+        files.write_text(stage / "report.html", report)
+        run_folder.write_config(stage, workdir, config)
+        metrics["total_seconds"] = time.perf_counter() - started
+        files.write_json(stage / "metrics.json", metrics)
     return metrics

@@ -21,19 +21,21 @@ from bst_jax.config.identity import (
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.integrity import damaged_file
 from bst_jax.errors import UserError
-from bst_jax.files import read_json, write_json
+from bst_jax.files import damaged, first_damaged, read_json, write_json, writing
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
+# In the order of their publishing. metrics.json marks a finished run, and config.json says which.
 OUTPUTS = (
-    "config.json",
-    "metrics.json",
-    "predictions.parquet",
-    "report.html",
     "checkpoints",
     "weights",
     "store",
+    "predictions.parquet",
+    "report.html",
+    "metrics.json",
+    "config.json",
 )
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
@@ -44,6 +46,7 @@ NEUTRAL_KEYS = (
     "data.cache_dir",
     "train.checkpoint_every_steps",
 )
+_REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
 
 
@@ -81,7 +84,10 @@ def check_version(stamp: Path, known: int) -> dict:
         facts = read_json(stamp)
         newer = facts["format_version"] > known
     except (ValueError, LookupError, TypeError):
-        raise UserError(f"{stamp} was not written by bst_jax. Give another folder.") from None
+        raise UserError(
+            f"{stamp} is damaged, or was not written by bst_jax. Copy it again, or give another "
+            "folder."
+        ) from None
     if newer:
         raise UserError(
             f"{stamp.parent} has format version {facts['format_version']}, and this bst_jax knows "
@@ -92,15 +98,23 @@ def check_version(stamp: Path, known: int) -> dict:
 
 def finished_config(folder: Path) -> ConfigDict:
     if not (folder / "run.json").exists():
-        raise UserError(f"{folder} is no run's folder. Give one that bst_jax.main has written.")
+        raise UserError(
+            f"{folder} is no run's folder: it has no run.json. Give one that bst_jax.main has "
+            "written."
+        )
     check_version(folder / "run.json", FORMAT_VERSION)
     if not (folder / "metrics.json").exists():
-        raise UserError(f"The run in {folder} has not finished. Repeat its training command.")
+        raise UserError(
+            f"The run in {folder} has not finished: it has no metrics.json. Repeat its training "
+            "command."
+        )
+    read_json(folder / "metrics.json", _REPAIR)
     return _stored_config(folder)
 
 
 def _stored_config(folder: Path) -> ConfigDict:
-    return resolve(ADDED_SINCE_V1 | flatten(read_json(folder / "config.json")))
+    stored = read_json(folder / "config.json", "Copy it again, or train in a new folder.")
+    return resolve(ADDED_SINCE_V1 | flatten(stored))
 
 
 def _holds_work(folder: Path) -> bool:
@@ -126,8 +140,98 @@ def as_begun(folder: Path, config: ConfigDict) -> ConfigDict:
     return begun
 
 
+def kept_store(folder: Path) -> EventStore:
+    if file := _damage_in_store(folder):
+        raise damaged(file, _REPAIR)
+    return EventStore(folder / "store")
+
+
+def _damage_in_store(folder: Path) -> Path | None:
+    stamp, facts = read_json(folder / "run.json"), folder / "store" / "facts.json"
+    if file := damaged_file(folder / "store", may_lack_digests=stamp["format_version"] == 1):
+        return file
+    return None if read_json(facts)["content"] == stamp["data"] else facts  # Another run's store.
+
+
+def _has_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
+    """Whether this very run has finished there. It refuses another run's folder."""
+    stamp = folder / "run.json"
+    if not stamp.exists():
+        if taken := [name for name in OUTPUTS if (folder / name).exists()]:
+            raise UserError(
+                f"{folder} is no run's folder: it has {taken[0]}, but no run.json. Give another "
+                "--workdir."
+            )
+        return False
+    was, now = check_version(stamp, FORMAT_VERSION), _data_stamp(store)
+    if not _holds_work(folder):
+        return False
+    if was["data"] != now["data"]:
+        raise UserError(
+            f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
+            f"  data: was {was['events']:,} events (digest {was['data']}), "
+            f"now {now['events']:,} ({now['data']})"
+        )
+    return not extends(folder, config) and (folder / "metrics.json").exists()
+
+
+def holds_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
+    """Whether the run has finished there and is whole. It writes only to restore the store."""
+    if not _has_finished(folder, config, store):
+        return False
+    if file := _damage_in_store(folder):
+        logger.warning("%s is missing or damaged. Restoring the run's store.", file)
+        with locked(folder), staged(folder) as stage:
+            keep_store(stage, store)
+    try:
+        read_json(folder / "metrics.json")
+        file = first_damaged(folder / "weights")
+    except UserError:
+        file = folder / "metrics.json"
+    if file:
+        logger.warning("%s is missing or damaged. Going on from the last checkpoint.", file)
+    return not file
+
+
+def claim(folder: Path, config: ConfigDict, store: EventStore) -> None:
+    """Readies the folder for this run. A finished run keeps its config until it is replaced."""
+    shutil.rmtree(stage_of(folder), ignore_errors=True)
+    if not _has_finished(folder, config, store) and not (folder / "metrics.json").exists():
+        version = 1 if _is_v1(folder) else FORMAT_VERSION
+        write_json(folder / "run.json", {"format_version": version} | _data_stamp(store))
+        write_config(folder, folder, config)
+
+
+def write_config(target: Path, folder: Path, config: ConfigDict) -> None:
+    write_json(target / "config.json", as_v1_dict(config) if _is_v1(folder) else config.to_dict())
+
+
+def _data_stamp(store: EventStore) -> dict:
+    events = sum(split["events"] for split in store.facts["splits"].values())
+    return {"data": store.facts["content"], "events": events}
+
+
+def stage_of(folder: Path) -> Path:
+    return folder / ".results"
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields a folder whose content replaces the run's results, once all of it is written."""
+    stage = stage_of(folder)
+    stage.mkdir(exist_ok=True)
+    try:
+        yield stage
+        for name in (name for name in OUTPUTS if (stage / name).exists()):
+            if (folder / name).is_dir():
+                (folder / name).rename(stage / f"old_{name}")
+            (stage / name).replace(folder / name)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
 def keep_store(folder: Path, store: EventStore) -> None:
-    """Puts the event store into the run's folder, as hard links where possible to save space."""
+    """Puts the event store into the folder, as hard links where possible to save space."""
     kept = folder / "store"
     shutil.rmtree(kept, ignore_errors=True)
     kept.mkdir()
@@ -135,34 +239,8 @@ def keep_store(folder: Path, store: EventStore) -> None:
         try:
             (kept / path.name).hardlink_to(path)
         except OSError:
-            shutil.copyfile(path, kept / path.name)
-
-
-def claim(folder: Path, config: ConfigDict, store: EventStore) -> bool:
-    """Readies the folder for this run. Returns whether it holds the finished run already."""
-    stamp = folder / "run.json"
-    events = sum(split["events"] for split in store.facts["splits"].values())
-    data = {"data": store.facts["content"], "events": events}
-    was = check_version(stamp, FORMAT_VERSION) if stamp.exists() else None
-    stays_v1 = _is_v1(folder)
-    if was is None:
-        if taken := [name for name in OUTPUTS if (folder / name).exists()]:
-            raise UserError(
-                f"{folder} is no run's folder, yet has {taken[0]}. Give another --workdir."
-            )
-    elif _holds_work(folder):
-        if was["data"] != data["data"]:
-            raise UserError(
-                f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
-                f"  data: was {was['events']:,} events (digest {was['data']}), "
-                f"now {events:,} ({data['data']})"
-            )
-        if not extends(folder, config) and (folder / "metrics.json").exists():
-            return True
-        (folder / "metrics.json").unlink(missing_ok=True)  # It marks a finished run.
-    write_json(stamp, {"format_version": 1 if stays_v1 else FORMAT_VERSION} | data)
-    write_json(folder / "config.json", as_v1_dict(config) if stays_v1 else config.to_dict())
-    return False
+            with writing(kept):
+                shutil.copyfile(path, kept / path.name)
 
 
 def extends(folder: Path, config: ConfigDict) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
+MAX_WIDTH = 65_536  # of an embedding or a layer
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,19 @@ class DataSettings(Settings):
     edition: str = ""
     encoding: str = "utf-8"
     quotes: str = ""
+    sheets: tuple = ()
+    column_names: tuple = ()
+    users_column_names: tuple = ()
+    items_column_names: tuple = ()
+    missing_values: tuple = ()
+    literal_values: tuple = ()
+    reader_version: int = 2
     time_format: str = ""
+    time_zones: tuple = ()
     start: str = ""
     end: str = ""
     max_bad_fraction: float = 0.01
+    drop_repeats: bool = False
     cache_dir: str = ""
     max_history: int = 20
     history: str = "all"

@@ -13,7 +13,7 @@ import pytest
 
 from bst_jax import load_config, load_dataset
 from bst_jax.build.trainer import build_trainer
-from bst_jax.data.store.prepare import prepare_store
+from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.settings import DataSettings
 
 ROOT = Path(__file__).parent.parent
@@ -80,7 +80,7 @@ def settings_of(config):
 
 
 def store_of(config):
-    return prepare_store(settings_of(config))
+    return prepare_tables(settings_of(config), {})
 
 
 def batcher_of(config):

@@ -48,7 +48,7 @@ def lines(path, template, rows=EVENTS, header="", encoding="utf-8"):
 
 def assert_holds_the_events(config, labelled=True):
     store, rows = store_of(config), np.arange(len(EVENTS))
-    categories = Vocabulary(store.folder, "category").values()
+    categories = Vocabulary(store.tables["category"]).values()
     found = {
         "user_id": store.own_ids("user", rows).to_pylist(),
         "item_id": store.own_ids("item", rows).to_pylist(),
@@ -145,7 +145,7 @@ def movielens_1m(folder):
 
 def test_movielens_1m_has_gender_before_age(tmp_path):
     store = assert_holds_the_events(config_of("movielens", movielens_1m(tmp_path / "ml")))
-    assert Vocabulary(store.folder, "feature_1").values() == ["F"]
+    assert Vocabulary(store.tables["feature_1"]).values() == ["F"]
 
 
 def test_a_named_file_is_never_swapped_for_its_neighbour(tmp_path):
@@ -211,7 +211,7 @@ def test_ready_made_histories(tmp_path):
     store, examples, batch = whole_split(config, "train")
     assert [split["events"] for split in store.facts["splits"].values()] == [180, 20, 50]
     for field, column in (("item", "item_history"), ("category", "cate_history")):
-        vocabulary = Vocabulary(store.folder, field)
+        vocabulary = Vocabulary(store.tables[field])
         for row, codes in zip(
             store["time"][examples.rows] // 10**6, batch.history[field], strict=True
         ):
@@ -277,7 +277,7 @@ def test_tfds(tmp_path, file_format, monkeypatch):
         "data.features.context": "movie/tags:multi",
     }
     store = assert_holds_the_events(load_config("tfds", options))
-    assert Vocabulary(store.folder, "feature_0").values() == ["1", "2"]
+    assert Vocabulary(store.tables["feature_0"]).values() == ["1", "2"]
     assert "tensorflow" not in sys.modules
     with pytest.raises(UserError, match="no prepared data set 'other'"):
         store_of(load_config("tfds", options | {"data.tfds.name": "other"}))

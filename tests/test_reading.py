@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import load_dataset
-from bst_jax.data.leaks import leak_warnings
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Vocabulary
 from bst_jax.errors import UserError
@@ -107,8 +106,8 @@ def test_json_ids_stay_text_and_lists_stay_lists(tmp_path):
     rows = [e | {"item_id": [7, "007", 7.0][i % 3], "tags": ["a", 1]} for i, e in enumerate(EVENTS)]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     store = store_of(log_config(tmp_path / "log.jsonl", {"data.features.item": "tags:multi"}))
-    assert Vocabulary(store.folder, "item").values() == ["007", "7"]
-    assert Vocabulary(store.folder, "feature_0").values() == ["1", "a"]
+    assert Vocabulary(store.tables["item"]).values() == ["007", "7"]
+    assert Vocabulary(store.tables["feature_0"]).values() == ["1", "a"]
 
 
 @pytest.mark.parametrize("pattern", ["", "*/*", "**/part*"])
@@ -185,17 +184,6 @@ def test_a_time_in_another_unit_is_not_read_as_1970(tmp_path, clean, caplog):
     )
     assert_trees_equal(all_batches(log_config(path)), clean)
     assert "1 row(s) with no valid time" in caplog.text
-
-
-def test_only_a_leaking_feature_gets_a_warning(tmp_path):
-    events = [
-        e | {"seconds": e["label"] * (5 + i), "n": i % 7} for i, e in enumerate(random_events())
-    ]
-    options = {"data.features.context": "seconds:numeric,n"}
-    (warning,) = leak_warnings(
-        store_of(log_config(write_csv(tmp_path / "log.csv", events), options))
-    )
-    assert "'seconds' alone predicts the label" in warning
 
 
 def test_names_and_paths_stay_text(tmp_path, clean):

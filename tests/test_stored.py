@@ -48,7 +48,9 @@ def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did
         if epochs == 2:
             losses = ocp.metadata(folder / "checkpoints/12").custom_metadata["losses"]
             assert losses[-1] == [12, pytest.approx(LOSS_V1, abs=1e-5)]
-    assert "keeps model.encoder_scale=1.0, model.qk_norm=False" in caplog.text
+    assert (
+        "keeps data.reader_version=1, model.encoder_scale=1.0, model.qk_norm=False" in caplog.text
+    )
     assert read_json(folder / "run.json")["format_version"] == 1
     assert "qk_norm" not in read_json(folder / "config.json")["model"]
     with pytest.raises(UserError, match="even_attention: was False, now True"):

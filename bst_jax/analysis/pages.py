@@ -8,6 +8,7 @@ import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 BLUE, ORANGE, GREEN, GREY = "#0b62a4", "#d9730d", "#1a8754", "#8a8f98"
 _TEMPLATES = jinja2.Environment(
@@ -31,6 +32,8 @@ def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -
 
 def as_svg(axes: Axes) -> str:
     text = io.StringIO()
+    for label in axes.figure.findobj(Text):  # Users' names may hold dollar signs.
+        label.set_parse_math(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bst_jax"}):
         axes.figure.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()

@@ -68,6 +68,7 @@ def auc_against_cost(findings: Findings) -> Axes | None:
     if not timed:
         return None
     axes = new_axes("Response, ms for 1,000 candidates", _SPLIT_NAMES[findings.split])
+    names = []
     for group in findings.chosen:
         members = [result for result in timed if result.group == group]
         aucs = np.array([result.aucs(findings.split) for result in members])
@@ -75,9 +76,11 @@ def auc_against_cost(findings: Findings) -> Axes | None:
             means = aucs.mean(1)
             spread = np.abs([means - aucs.min(1), aucs.max(1) - means])
             costs = np.array([result.response_ms for result in members])
-            axes.errorbar(costs, means, spread, fmt="o", markersize=5, linewidth=1, label=group)
+            axes.errorbar(costs, means, spread, fmt="o", markersize=5, linewidth=1)
+            names.append(group)
     axes.set_xlim(left=0)
     axes.set_title("Bars span the seeds", fontsize=10)
     if any(findings.chosen):
-        axes.legend(frameon=False, fontsize=8)
+        # Left to itself, the legend would skip a name that starts with an underscore.
+        axes.legend(axes.containers, names, frameon=False, fontsize=8)
     return axes

@@ -1,9 +1,15 @@
-"""Tables, as rows of text by column title, for a terminal, Markdown and LaTeX."""
+"""Tables, as rows of text by column title, for a terminal, Markdown, LaTeX and spreadsheets."""
 
+import html
 import re
 
 Rows = list[dict[str, str]]
+# A spreadsheet runs a cell that starts like a formula, unless it is a number.
+FORMULA, NUMBER = r"^\s*[-+=@][\s\S]", r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
 _LATEX = {
+    # After a line's end, these two would be read as its argument.
+    "[": "{[}",
+    "*": "{*}",
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -21,14 +27,27 @@ def plain(rows: Rows) -> str:
 
 
 def markdown(rows: Rows) -> str:
-    lines = [[re.sub(r"([\\|<*`\[])", r"\\\1", cell) for cell in line] for line in _lines(rows)]
+    lines = [list(map(markdown_text, line)) for line in _lines(rows)]
     lines.insert(1, ["---"] * len(lines[0]))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def markdown_text(text: str) -> str:
+    """One line that shows as it is. An underscore inside a word marks nothing."""
+    line = html.escape(" ".join(text.split()), quote=False)
+    return re.sub(r"[\\|*`\[$~]|(?<![^\W_])_|_(?![^\W_])|^([-+](?= )|#)", r"\\\g<0>", line)
+
+
+def spreadsheet_cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    runs = isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value)
+    return f"'{value}" if runs else value
+
+
 def latex(rows: Rows) -> str:
     head, *body = (
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\"
+        " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in line)
+        + r" \\"
         for line in _lines(rows)
     )
     start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"

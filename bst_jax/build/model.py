@@ -47,7 +47,7 @@ def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
         if model[key] and traits.reads_history
     )
     head = ClickHead(model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0)
-    return ClickModel(tables, encoder, head, additions, model.dtype)
+    return ClickModel(tables, encoder, head, additions, model.dtype, model.matmul_precision)
 
 
 def encoder_class(model: ConfigDict) -> Any:

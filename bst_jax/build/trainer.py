@@ -36,7 +36,9 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
     decay_steps = last_step * (train.schedule != "constant")
     settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
     key: tuple = (settings, type(model.encoder), model.tables, dataset.batch_size, decay_steps)
-    return Trainer(dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch)
+    trainer = Trainer(dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch)
+    trainer.require_memory()
+    return trainer
 
 
 def _loss(name: str) -> Loss:

@@ -10,6 +10,7 @@ from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override, set_option
 from bst_jax.errors import UserError
 from bst_jax.model.encoders import ENCODERS
+from bst_jax.settings import MAX_WIDTH
 
 _CHOICES = {
     "data.history": ("all", "positive"),
@@ -18,6 +19,8 @@ _CHOICES = {
     "model.position": ("gap", "index", "sinusoid", "none"),
     "model.readout": ("target", "flatten", "mean"),
     "model.dtype": ("float32", "bfloat16"),
+    "model.matmul_precision": ("", "bfloat16", "tensorfloat32", "float32"),
+    "data.reader_version": (1, 2),
     "train.table_update": ("touched", "dense"),
 }
 _POSITIVE = """
@@ -28,6 +31,19 @@ _POSITIVE = """
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
     model.trend_dim model.small_table_scale model.encoder_scale
 """.split()  # noqa: SIM905
+MAX_LAYERS = 100
+# Widths have the limit MAX_WIDTH.
+LIMITS = {
+    "data.max_history": 100_000,
+    "data.num_negatives": 10_000,
+    "data.features.numeric_buckets": 10_000,
+    "data.features.max_cross_rows": 2**30,
+    "data.shop.users": 10_000_000,
+    "data.shop.events_per_user": 100_000,
+    "model.num_blocks": MAX_LAYERS,
+    "train.batch_size": 2**22,
+    "train.steps_per_dispatch": 10_000,
+}
 _BELOW_ONE = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 
 
@@ -44,8 +60,14 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
             f"model.name cannot be {resolved.model.name!r}. Use one of: {', '.join(ENCODERS)}; "
             "or module:Class for an encoder of your own."
         )
-    if not all(isinstance(width, int) and width > 0 for width in resolved.model.mlp_dims):
-        raise UserError("model.mlp_dims must hold positive whole numbers, as in 256,128,64.")
+    widths = resolved.model.mlp_dims
+    if len(widths) > MAX_LAYERS or not all(
+        isinstance(w, int) and 0 < w <= MAX_WIDTH for w in widths
+    ):
+        raise UserError(
+            f"model.mlp_dims must hold up to {MAX_LAYERS} positive whole numbers, as in "
+            f"256,128,64. The limit of a width is {MAX_WIDTH:,}."
+        )
     if resolved.data.split.valid_fraction + resolved.data.split.test_fraction >= 1:
         raise UserError(
             "data.split.valid_fraction and test_fraction leave no rows for training. Lower them."
@@ -59,7 +81,7 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 def _check_value(key: str, value: object) -> None:
     choices = _CHOICES.get(key)
     if choices and value not in choices:
-        listed = ", ".join(filter(None, choices))
+        listed = ", ".join(map(str, filter(None, choices)))
         raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
     if value is None and key not in ("data.label.threshold", "train.adagrad_accumulator"):
         raise UserError(f"{key} cannot be None. Give a value.")
@@ -68,6 +90,8 @@ def _check_value(key: str, value: object) -> None:
     if not math.isfinite(value) or value < 0 or (key in _POSITIVE and value == 0):
         bound = "above 0" if key in _POSITIVE else "of at least 0"
         raise UserError(f"{key} is {value}. Give a finite number {bound}.")
+    if value > (limit := MAX_WIDTH if key.endswith("_dim") else LIMITS.get(key, math.inf)):
+        raise UserError(f"{key} is {value:,}, and the limit is {limit:,}. Lower it.")
     if key in _BELOW_ONE and value >= 1:
         raise UserError(f"{key} is {value}. Give a number from 0 to below 1.")
     if key == "seed" and value >= 2**32:

@@ -46,4 +46,5 @@ def default_config() -> ConfigDict:
     model.match_scale = 0.0
     model.product_scale = 0.0
     model.dtype = "float32"
+    model.matmul_precision = ""
     return config

@@ -12,11 +12,21 @@ from bst_jax.config.overrides import flatten, is_option, override
 ADDED_SINCE_V1: dict[str, Any] = {
     "data.columns.weight": "",
     "data.features.derived": (),
+    "data.sheets": (),
+    "data.column_names": (),
+    "data.users_column_names": (),
+    "data.items_column_names": (),
+    "data.missing_values": (),
+    "data.literal_values": (),
+    "data.reader_version": 1,
+    "data.time_zones": (),
+    "data.drop_repeats": False,
     "data.split.period": 0,
     "model.baseline_position": True,
     "model.encoder_scale": 1.0,
     "model.qk_norm": False,
     "model.even_attention": False,
+    "model.matmul_precision": "",
     "train.min_epoch_steps": 0,
     "train.loss": "cross_entropy",
     "train.schedule": "constant",
@@ -27,6 +37,7 @@ ADDED_SINCE_V1: dict[str, Any] = {
 }
 # Those of them that a config or a recipe changes without being asked to.
 _CHANGED_BY_DEFAULT = (
+    "data.reader_version",
     "model.baseline_position",
     "model.encoder_scale",
     "model.qk_norm",
@@ -41,7 +52,7 @@ def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict
 
 
 def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDict:
-    """A copy of the config with the scales, baselines and batch size of version 1."""
+    """A copy of the config with the reader, scales, baselines and batch size of version 1."""
     copy = config.copy_and_resolve_references()
     for key in _CHANGED_BY_DEFAULT:
         if key not in keep:

@@ -1,14 +1,18 @@
-"""Folders that are built once, named by what shaped them, and never seen half-built."""
+"""Folders that are built once, named by what shaped them, and never used half-built or damaged."""
 
 import hashlib
 import json
+import logging
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from bst_jax.files import atomic, file_digest
+from bst_jax.files import atomic, file_digest, first_damaged, write_digests
+
+logger = logging.getLogger(__name__)
 
 
 def cache_root(cache_dir: str) -> Path:
@@ -27,12 +31,16 @@ def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> P
 
 
 def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
-    if folder.is_dir():
+    if not first_damaged(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not folder.is_dir():
+        if damaged := first_damaged(folder):
             with atomic(folder, folder.with_suffix(".partial")) as partial:
+                if folder.is_dir():
+                    logger.warning("The cache's %s is missing or damaged. Rebuilding it.", damaged)
                 partial.mkdir()
                 build(partial)
+                write_digests(partial)
+                shutil.rmtree(folder, ignore_errors=True)
     return folder

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from bst_jax.batch import PADDING, UNKNOWN
 from bst_jax.data.reading.tables import plain_name
 from bst_jax.errors import UserError
-from bst_jax.settings import DataSettings
+from bst_jax.settings import MAX_WIDTH, DataSettings
 
 KINDS = ("categorical", "numeric", "multi")
 
@@ -18,6 +19,10 @@ class Feature:
     kind: str = "categorical"
     width: int = 0  # 0: the model's default
     in_token: bool = False
+
+    @property
+    def code_of_empty_list(self) -> int:
+        return UNKNOWN if self.in_token else PADDING  # In a token, padding stands for no event.
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,10 @@ def declared_features(data: DataSettings) -> list[Feature]:
                 )
             field, token = f"feature_{len(features)}", plain_name(column) in in_token
             features.append(Feature(field, column, scope, key, kind or KINDS[0], width, token))
-    if stray := in_token - {plain_name(f.column) for f in features if f.kind != "multi"}:
+    if stray := in_token - {plain_name(f.column) for f in features}:
         raise UserError(
-            f"data.features.token names {stray.pop()!r}. Declare it as a categorical or numeric "
-            "feature in data.features.item or data.features.context too."
+            f"data.features.token names {stray.pop()!r}. Declare it in data.features.item or "
+            "data.features.context too."
         )
     return features
 
@@ -80,4 +85,10 @@ def declared_crosses(data: DataSettings, has_category: bool) -> list[Cross]:
 
 def _split_width(declaration: str) -> tuple[str, int]:
     text, colon, width = declaration.rpartition(":")
-    return (text, int(width)) if colon and width.isdecimal() else (declaration, 0)
+    if not (colon and width.isdecimal()):
+        return declaration, 0
+    if int(width) > MAX_WIDTH:
+        raise UserError(
+            f"data.features has {declaration!r}. The limit of a width is {MAX_WIDTH:,}."
+        )
+    return text, int(width)

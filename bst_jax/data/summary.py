@@ -1,19 +1,25 @@
 """What was understood of a log, as small tables for people."""
 
+import numpy as np
+
 from bst_jax.analysis.text_tables import Rows
-from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.batch import FIRST_CODE
+from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
+from bst_jax.data.checks.histories import Histories
+from bst_jax.data.checks.values import unknown_share
 from bst_jax.data.reading import times
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
 
-def data_summary(splits: dict[str, Split], data: DataSettings) -> dict[str, Rows]:
-    """The splits, the columns and the dropped rows, as tables by their titles."""
-    store = splits["train"].store
+def data_summary(dataset: Dataset, data: DataSettings) -> dict[str, Rows]:
+    """The splits, histories, columns and dropped rows, as tables by their titles."""
+    store, splits = dataset.store, dataset.splits
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.facts["dropped"].items()]
     tables = {
         "Splits": [_split_row(split) for split in splits.values()],
+        "Histories": [_history_row(name, Histories.sample(dataset, name)) for name in splits],
         "Columns": _columns(store, data),
     }
     return tables | ({"Dropped rows": dropped} if dropped else {})
@@ -31,6 +37,18 @@ def _split_row(split: Split) -> dict[str, str]:
     }
 
 
+def _history_row(split: str, histories: Histories) -> dict[str, str]:
+    lengths, longest = histories.lengths, histories.mask.shape[1]
+    return {
+        "Split": split,
+        "Empty": f"{(lengths == 0).mean():.1%}",
+        "Median length": f"{np.median(lengths):g}",
+        "Mean length": f"{lengths.mean():.1f}",
+        f"Full, at {longest}": f"{(lengths == longest).mean():.1%}",
+        "Unknown items": f"{histories.unknown_share:.1%}",
+    }
+
+
 def _columns(store: EventStore, data: DataSettings) -> Rows:
     described = [(field, data.columns[field], field, "id") for field in ("user", "item")]
     for feature in store.features:
@@ -42,8 +60,8 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
             "Role": role,
             "Kind": kind,
             "Values in training": f"{store.table_rows(field) - FIRST_CODE:,}",
-            "Unknown in validation": _unknown_share(store, field, kind, "valid"),
-            "Unknown in test": _unknown_share(store, field, kind, "test"),
+            "Unknown in validation": f"{unknown_share(store, field, 'valid'):.1%}",
+            "Unknown in test": f"{unknown_share(store, field, 'test'):.1%}",
         }
         for field, column, role, kind in described
     ]
@@ -64,10 +82,3 @@ def _label_rule(data: DataSettings) -> str:
     if data.label.threshold is not None:
         return f"at least {data.label.threshold:g}"
     return ", ".join(map(str, data.label.positive_values)) or "0 or 1"
-
-
-def _unknown_share(store: EventStore, field: str, kind: str, split: str) -> str:
-    codes = store.codes(field, store.sample(split))
-    if kind == "multi":
-        return f"{(store[f'{field}_lists'] == UNKNOWN).any(1)[codes].mean():.1%}"
-    return f"{(codes == UNKNOWN).mean():.1%}"

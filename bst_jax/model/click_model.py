@@ -1,5 +1,6 @@
 """The whole model: embeddings, an encoder of the history and the target, and the MLP."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import flax.linen as nn
@@ -22,6 +23,7 @@ class ClickModel(nn.Module):
     head: nn.Module  # called as head(x_BF, train); returns logits by label
     additions: tuple[tuple[str, nn.Module], ...] = ()  # further inputs of the head, with names
     dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
+    matmul_precision: str = ""  # in training, if not JAX's default; scoring uses the highest
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:
@@ -44,7 +46,7 @@ class ClickModel(nn.Module):
         """All but the tables, so that training can take gradients for the looked-up rows alone."""
         parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
         unbound = {name: part.copy(parent=None, name=None) for name, part in parts.items()}
-        return Network(self.tables, unbound, self.dtype, name="network")
+        return Network(self.tables, unbound, self.dtype, self.matmul_precision, name="network")
 
 
 class Network(nn.Module):
@@ -53,10 +55,17 @@ class Network(nn.Module):
     tables: InputTables
     parts: dict[str, nn.Module]  # "encoder", "mlp" and the additions
     dtype: str
+    matmul_precision: str
 
     @nn.compact
     def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
-        # In bfloat16 a score would depend on the shape of its batch.
+        # With less than full float32, a score would depend on the shape of its batch.
+        precision = self.matmul_precision if train else "highest"
+        with jax.default_matmul_precision(precision) if precision else nullcontext():
+            return self._outputs(rows, batch, train)
+
+    @nn.nowrap
+    def _outputs(self, rows: Lookups, batch: Batch, train: bool) -> Outputs:
         tables, dtype = self.tables, self.dtype if train else "float32"
         # A copy takes the part's own name, which is its key in checkpoints.
         parts = {name: part.copy(name=name) for name, part in self.parts.items()}
@@ -64,8 +73,9 @@ class Network(nn.Module):
             raise UserError(f"A part of the model is named {taken[0]!r}. Rename that field.")
         encoder, head = parts.pop("encoder"), parts.pop("mlp")
         rows = {table.name: rows[table.name] * table.scale for table in tables.all}
+        rows, single = embedding.with_lists_pooled(tables, rows, batch)
         tokens_BTD = embedding.token_values(tables, rows, batch.mask.shape[1]).astype(dtype)
-        encoded = _encode(encoder, tokens_BTD, tables.fields_read(batch), train)
+        encoded = _encode(encoder, tokens_BTD, single, train)
 
         others = embedding.pooled(tables.other, rows, batch)
         inputs = {"encoder": encoded.features_BF}
@@ -73,7 +83,7 @@ class Network(nn.Module):
         linear_terms = embedding.pooled(tables.wide, rows, batch)
         for name, addition in parts.items():
             token_parts = {table.field: rows[table.name] for table in tables.token}
-            inputs[name] = addition(pair_up(tokens_BTD, token_parts, batch))
+            inputs[name] = addition(pair_up(tokens_BTD, token_parts, single))
             linear_terms += [inputs[name]] * getattr(addition, "adds_to_logit", False)
 
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)

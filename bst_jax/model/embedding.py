@@ -51,7 +51,8 @@ class InputTables:
         ids = {table.name: batch.target[table.field] for table in self.all}
         for table in self.token:
             history = batch.history[table.field]
-            ids[table.name] = jnp.hstack([history, ids[table.name].reshape(history.shape[0], -1)])
+            targets = ids[table.name].reshape(history.shape[0], -1, *history.shape[2:])
+            ids[table.name] = jnp.hstack([history, targets])
         return ids
 
 
@@ -73,6 +74,16 @@ class Embeddings(nn.Module):
 def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """(history_BLF, target_BF). A shared history keeps its one row."""
     return values_BTF[:, :length], values_BTF[:, length:].reshape(-1, values_BTF.shape[2])
+
+
+def with_lists_pooled(tables: InputTables, rows: Lookups, batch: Batch) -> tuple[Lookups, Batch]:
+    """Gives each token one vector and one code a field: the mean of a list, and its first code."""
+    rows, read, ids = dict(rows), tables.fields_read(batch), tables.ids(batch)
+    for table in (table for table in tables.token if ids[table.name].ndim == 3):
+        rows[table.name] = jax.vmap(masked_mean)(rows[table.name], ids[table.name] != PADDING)
+        read.history[table.field] = batch.history[table.field][..., 0]
+        read.target[table.field] = batch.target[table.field][:, :1]
+    return rows, read
 
 
 def token_values(tables: InputTables, rows: Lookups, history_length: int) -> jax.Array:

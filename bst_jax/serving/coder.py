@@ -4,12 +4,14 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from bst_jax.data.batches.batcher import Batcher
+from bst_jax.batch import PADDING
+from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.spelling import Spelling, nearest
 from bst_jax.data.store import coding
+from bst_jax.serving.doubts import Doubts
 from bst_jax.settings import DataSettings
 
 # Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
@@ -22,20 +24,28 @@ class Coder:
     def __init__(self, batcher: Batcher, data: DataSettings) -> None:
         store = batcher.store
         self.store, self.data, self.batcher = store, data, batcher
-        coded = [path.stem for path in store.folder.glob("*.parquet") if store.has(path.stem)]
-        self.vocabularies = {field: coding.Vocabulary(store.folder, field) for field in coded}
+        self.vocabularies = {
+            field: coding.Vocabulary(table)
+            for field, table in store.tables.items()
+            if store.has(field)
+        }
 
-    def targets(self, columns: Columns, times: np.ndarray) -> Targets:
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling.of(self.data)
+
+    def targets(self, columns: Columns, times: np.ndarray, doubts: Doubts) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
         target = {
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": self.vocabularies["item"].codes_at(items)[:, None],
         }
+        doubts.count_codes("item", columns["item_id"], target["item"])
         for feature in self.store.features:
             if feature.field != "action":
                 # As in training: without labels, a known item always has the same description.
                 fixed = feature.scope == "item" and not self.store.labelled
-                target[feature.field] = self.feature(feature, columns, prefer_stored=fixed)
+                target[feature.field] = self.feature(feature, columns, doubts, prefer_stored=fixed)
         return Targets(target, items, times)
 
     def ready_made_past(self, columns: Columns) -> Past:
@@ -46,29 +56,44 @@ class Coder:
         return self.batcher.ready_made_past(lists)
 
     def feature(
-        self, feature: Feature, columns: Columns, prefer_stored: bool = False
+        self, feature: Feature, columns: Columns, doubts: Doubts, prefer_stored: bool = False
     ) -> np.ndarray:
         """A feature's codes, from the first source that has a value.
 
         The order is: the run's user or item table, the rows' own column, the run's events.
         """
         given, home = columns.get(feature.field), self.store.facts["homes"][feature.field]
-        texts = given or [None] * len(columns["item_id"])
+        own = texts = given or [None] * len(columns["item_id"])
         if home != "events":
-            table, places = self._side_tables[home]
-            ids = columns[f"{feature.scope}_id"]
-            found = [places.get(text) for text in ids]
-            kept = table[feature.field].take(pa.array(found, pa.int64())).to_pylist()
-            # An id of the log that the table lacks had no value in training either.
-            new = self.vocabularies[feature.scope].places(ids) < 0
-            new &= np.array([at is None for at in found])
-            texts = [own if n else k for n, k, own in zip(new, kept, texts, strict=True)]
+            texts = self._from_side_table(feature, columns[f"{feature.scope}_id"], own)
+            pairs = set(zip(own, texts, strict=True)) if given else ()
+            if any(mine and nearest(mine) != nearest(kept or "") for mine, kept in pairs):
+                reason = f"the run's table of {home} describes each {feature.scope} that it knows"
+                doubts.ignored(repr(feature.column), reason)
         codes = self._code(feature, texts)
+        if given:
+            doubts.count_codes(
+                feature.field, [mine and t for mine, t in zip(own, texts, strict=True)], codes
+            )
         if home == "events" and feature.scope != "context" and (prefer_stored or given is None):
             rows = self._describing_rows(feature.scope, columns[f"{feature.scope}_id"])
-            stored = self.batcher.target_codes(feature.field, rows[rows >= 0])
-            codes[rows >= 0] = np.pad(stored, ((0, 0), (0, codes.shape[1] - stored.shape[1])))
+            (known,) = np.nonzero(rows >= 0)
+            stored = widened(self.batcher.target_codes(feature.field, rows[known]), codes.shape[1])
+            if given and any(given[at] for at in known[(codes[known] != stored).any(1)]):
+                reason = "in a log without labels, a known item keeps the values of its first event"
+                doubts.ignored(repr(feature.column), reason)
+            codes[known] = stored
         return codes
+
+    def _from_side_table(
+        self, feature: Feature, ids: coding.Texts, own: coding.Texts
+    ) -> coding.Texts:
+        home = f"{feature.scope}s"
+        found = self._side_ids[home].places(ids)
+        kept = self.store.tables[home][feature.field].take(pa.array(found, mask=found < 0))
+        # An id of the log that the table lacks had no value in training either.
+        new = (self.vocabularies[feature.scope].places(ids) < 0) & (found < 0)
+        return [mine if n else k for n, k, mine in zip(new, kept.to_pylist(), own, strict=True)]
 
     def _code(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
         field = feature.field
@@ -82,7 +107,9 @@ class Coder:
         coding.refuse_long_list(feature, longest)
         while width < longest:  # Few widths, so few compilations.
             width *= 2
-        return self.vocabularies[field].padded(lists, width)
+        codes = self.vocabularies[field].padded(lists, width)
+        codes[codes[:, 0] == PADDING, 0] = feature.code_of_empty_list
+        return codes
 
     def _describing_rows(self, scope: str, ids: coding.Texts) -> np.ndarray:
         """An event of each user or item, or −1."""
@@ -93,10 +120,6 @@ class Coder:
         return np.where(places < 0, -1, rows)
 
     @cached_property
-    def _side_tables(self) -> dict[str, tuple[pa.Table, dict[str | None, int]]]:
-        tables = {}
-        for home in set(self.store.facts["homes"].values()) - {"events"}:
-            with (self.store.folder / f"{home}.parquet").open("rb") as file:
-                table = pq.read_table(file).combine_chunks()
-            tables[home] = table, {text: at for at, text in enumerate(table[0].to_pylist())}
-        return tables
+    def _side_ids(self) -> dict[str, coding.TextIndex]:
+        homes = set(self.store.facts["homes"].values()) - {"events"}
+        return {home: coding.TextIndex(self.store.tables[home][0]) for home in homes}

@@ -1,16 +1,19 @@
-"""A run's scoring function for programs that have JAX alone. docs/serving.md has the format."""
+"""A run's scoring function for programs without bst_jax. docs/serving.md has the format."""
 
-import shutil
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax import files
 from bst_jax.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
+from bst_jax.data.reading.spelling import other_spellings
 from bst_jax.errors import UserError
 from bst_jax.serving.saved import SavedRun
 
@@ -33,14 +36,15 @@ def write_export(run: SavedRun, folder: Path) -> None:
     with files.atomic(folder) as partial:
         partial.mkdir()
         (partial / "model.jax").write_bytes(exported.serialize())
-        for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
-            shutil.copyfile(run.coder.store.folder / name, partial / name)
-        for feature in batcher.derived:
-            for name, table in feature.export_tables().items():
-                with (partial / name).open("wb") as file:
-                    pq.write_table(table, file)
+        for name, table in _tables(run, described).items():
+            with (partial / name).open("wb") as file:
+                pq.write_table(table, file)
         manifest = {
             "format_version": 1,
+            # JAX promises to load an export for six months, and needs flatbuffers to do so.
+            "exported_on": datetime.now(UTC).date().isoformat(),
+            "versions": {package: version(package) for package in ("jax", "flatbuffers")},
+            "missing_values": sorted(run.coder.spelling.missing),
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
             "max_history": run.coder.data.max_history,
             "positive_events_only": run.coder.batcher.positive_only,
@@ -49,6 +53,25 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "fields": described,
         }
         files.write_json(partial / "inputs.json", manifest)
+
+
+def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
+    tables = {}
+    for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
+        own = run.coder.store.tables[Path(name).stem]
+        codes = dict(zip(*own.to_pydict().values(), strict=True))
+        # A client that looks up `str(True)` or `str(2.0)` finds those too.
+        others = {
+            text: code
+            for value, code in codes.items()
+            for text in other_spellings(value)
+            if text not in codes
+        }
+        added = pa.table([list(others), list(others.values())], schema=own.schema)
+        tables[name] = pa.concat_tables([added, own])
+    for feature in run.coder.batcher.derived:
+        tables |= feature.export_tables()
+    return tables
 
 
 def _exported(run: SavedRun) -> export.Exported:
@@ -64,8 +87,14 @@ def _exported(run: SavedRun) -> export.Exported:
         outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
         return jax.nn.sigmoid(outputs.logits[LABEL])
 
+    def history_shape(field: str) -> tuple:
+        return (rows, length, widths[field]) if field in lists else (rows, length)
+
     return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {t.field: jax.ShapeDtypeStruct((rows, length), np.int32) for t in model.tables.token},
+        {
+            t.field: jax.ShapeDtypeStruct(history_shape(t.field), np.int32)
+            for t in model.tables.token
+        },
         {
             t.field: jax.ShapeDtypeStruct((rows, widths[t.field]), np.int32)
             for t in model.tables.all

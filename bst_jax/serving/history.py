@@ -1,6 +1,5 @@
 """The events that histories come from: the run's own, or another log coded like them."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.batch import FIRST_CODE
-from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
@@ -19,11 +18,12 @@ from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.sql import first_row, literal
 from bst_jax.data.reading.tables import Column, Table, plain_name
 from bst_jax.data.store.coding import Texts, Vocabulary
-from bst_jax.data.store.events import ArrayWriter, EventStore
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input
 from bst_jax.settings import LabelRule
 
@@ -35,8 +35,11 @@ class HistorySource:
     batcher: Batcher
     users: Vocabulary | None  # None: there are no events
 
-    def past(self, user_ids: Texts, times: np.ndarray) -> Past:
-        return self.batcher.past_before(self._places(user_ids), times)
+    def past(self, user_ids: Texts, times: np.ndarray, doubts: Doubts) -> Past:
+        places = self._places(user_ids)
+        if self.users and any(user_ids):
+            doubts.count("user", user_ids, places < 0)
+        return self.batcher.past_before(places, times)
 
     def last_time(self, user_id: str | None, default: int) -> int:
         (place,), store = self._places([user_id]), self.batcher.store
@@ -55,18 +58,18 @@ class HistorySource:
 
 @contextmanager
 def open_history(
-    coder: Coder, given: Any, name: str, owner: str | None = None
+    coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None = None
 ) -> Iterator[HistorySource]:
     """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
     if given is None:
         yield HistorySource(coder.batcher, coder.vocabularies["user"])
     else:
         with reading(coder.data, name) as reader:
-            yield _read_history(reader, coder, given, name, owner)
+            yield _read_history(reader, coder, given, name, doubts, owner)
 
 
 def _read_history(
-    reader: Reader, coder: Coder, given: Any, name: str, owner: str | None
+    reader: Reader, coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
 ) -> HistorySource:
     if coder.batcher.ready_made:
         raise UserError("This run takes ready-made histories from each row. Give no history log.")
@@ -90,8 +93,8 @@ def _read_history(
     log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")
-    warn_of_dropped(log.dropped, log.name)
-    return _stored(reader, coder, features, list(homes), label_is_action)
+    warn_of_dropped(log.dropped, [table.label_of(part) for part in log.dropped_from] or [log.name])
+    return _stored(reader, coder, features, list(homes), label_is_action, doubts)
 
 
 def _stored(
@@ -100,6 +103,7 @@ def _stored(
     features: list[Feature],
     given: list[Feature],
     label_is_action: bool,
+    doubts: Doubts,
 ) -> HistorySource:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, store = coder.data, coder.store
@@ -109,24 +113,33 @@ def _stored(
     sizes = {f: index_ids(db, f, data, folder, False)["distinct"] for f in ("user", "item")}
     np.save(
         folder / "item_codes.npy",
-        coder.vocabularies["item"].codes(Vocabulary(folder, "item").values()),
+        coder.vocabularies["item"].codes(open_table(folder, "item")["value"].to_pylist()),
     )
     texts = ["item_id", "user_id", *(feature.field for feature in given)]
     ordered = db.sql(f"""SELECT user_ids.index AS "user", item_ids.index AS item, time, label,
         split, {", ".join(texts)} FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value ORDER BY user_ids.index, time, position""")
     writer = ArrayWriter(folder)
+    coded: dict[Feature, list[np.ndarray]] = {feature: [] for feature in features}
     for batch in ordered.to_arrow_reader(16 * CHUNK_ROWS):
         for name in ("user", "item", "time", "label", "split"):
             writer.append(name, batch[name].to_numpy())
         columns = {name: batch[name].to_pylist() for name in texts}
         for feature in features:
-            writer.append(feature.field, coder.feature(feature, columns)[:, 0])
+            coded[feature].append(coder.feature(feature, columns, doubts))
         if label_is_action:
             writer.append("action", batch["label"].to_numpy().astype(np.int32) + FIRST_CODE)
+    for feature, chunks in coded.items():
+        width = max(chunk.shape[1] for chunk in chunks)
+        codes = np.concatenate([widened(chunk, width) for chunk in chunks])
+        if feature.kind == "multi":  # Each event gets a list of its own.
+            np.save(folder / f"{feature.field}_lists.npy", codes)
+        writer.append(
+            feature.field, np.arange(len(codes)) if feature.kind == "multi" else codes[:, 0]
+        )
     build_indexes(folder, sizes["user"], sizes["item"], labelled=True)
-    shutil.copyfile(store.folder / "facts.json", folder / "facts.json")
-    return HistorySource(Batcher(EventStore(folder), coder.data), Vocabulary(folder, "user"))
+    events = EventStore(folder, store.facts)
+    return HistorySource(Batcher(events, coder.data), Vocabulary(events.tables["user"]))
 
 
 def _with_owner(reader: Reader, table: Table, name: str, owner: str) -> Table:

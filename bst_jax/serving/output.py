@@ -1,16 +1,20 @@
 """Writing scored rows as CSV or Parquet, whole or not at all."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
 from bst_jax import files
+from bst_jax.analysis.text_tables import FORMULA, NUMBER
 from bst_jax.errors import UserError
 
+logger = logging.getLogger(__name__)
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 
 
@@ -48,8 +52,26 @@ def write_scored(
         else:
             writer = pq.ParquetWriter(file, schema)
         with writer:
+            formulas = _formulas(pa.table([names], ["name"]))[:1]
             for chunk in chunks:
-                writer.write_table(scored(*chunk))
+                writer.write_table(table := scored(*chunk))
+                formulas = formulas or _formulas(table)
+    if separator and formulas:
+        logger.warning(
+            "Warning: %s keeps cells such as %r as they came, and a spreadsheet would run them as "
+            "formulas. Import its columns as text, or write a .parquet file.",
+            path,
+            formulas[0][:40],
+        )
+
+
+def _formulas(table: pa.Table) -> list[str]:
+    """The first cell of each column that a spreadsheet would take for a formula."""
+    found = []
+    for column in (column for column in table.columns if pa.types.is_string(column.type)):
+        cells = column.filter(pc.match_substring_regex(column, FORMULA))
+        found += cells.filter(pc.invert(pc.match_substring_regex(cells, NUMBER)))[:1].to_pylist()
+    return found
 
 
 def _flat(column: pa.ChunkedArray, list_separator: str) -> pa.ChunkedArray | pa.Array:

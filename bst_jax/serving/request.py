@@ -10,11 +10,13 @@ import numpy as np
 
 from bst_jax.batch import Batch
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.reading.spelling import LIST_GAP, as_text, is_list
 from bst_jax.data.reading.tables import plain_name
 from bst_jax.data.reading.times import parse_instant
-from bst_jax.data.store.coding import Texts, as_text, split_lists
+from bst_jax.data.store.coding import Texts, split_lists
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.history import HistorySource, open_history
 from bst_jax.serving.rows import feature_columns, open_input
 
@@ -26,17 +28,16 @@ class Request:
     history: HistorySource
     user: str  # empty if none was named
     time: int
-
-    @property
-    def items(self) -> Texts:
-        return self.columns["item_id"]
+    items: Texts  # the candidates, as they were given
+    doubts: Doubts
 
     def batch(self) -> Batch:
         if self.coder.batcher.ready_made:
             past = self.coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
         else:
-            past = self.history.past([self.user], np.array([self.time]))
-        target = self.coder.targets(self.columns, np.full(len(self.items), self.time))
+            past = self.history.past([self.user], np.array([self.time]), self.doubts)
+        self.doubts.count_history(past)
+        target = self.coder.targets(self.columns, np.full(len(self.items), self.time), self.doubts)
         return self.coder.batcher.complete(past, target)
 
     def past_events(self) -> tuple[list, list]:
@@ -44,7 +45,8 @@ class Request:
         data = self.coder.data
         if self.coder.batcher.ready_made:
             items = split_lists(self.columns["item_history"][:1], data.features.list_separator)[0]
-            return items[-data.max_history :], [None] * min(len(items), data.max_history)
+            shown = [None if item == LIST_GAP else item for item in items[-data.max_history :]]
+            return shown, [None] * len(shown)
         ids, times = self.history.events(self.user, self.time)
         return ids.to_pylist(), list((self.time - times) / 1e6)
 
@@ -58,39 +60,65 @@ def open_request(
     history: Any,
     context: Mapping[str, Any] | None,
 ) -> Iterator[Request]:
-    own, owner = _candidate_columns(coder, candidates), as_text(user) or ""
-    shared = {"user_id": user} | _context_fields(coder, context or {})
-    columns: Columns = {k: [as_text(value)] * len(own["item_id"]) for k, value in shared.items()}
-    with open_history(coder, history, "history", owner) as events:
+    doubts, (own, items) = Doubts(coder.store), _candidate_columns(coder, candidates)
+    shared = {"user_id": _one_value(coder, user, "user")}
+    shared |= _context_fields(coder, context or {}, doubts)
+    columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
+    for feature in coder.store.features:
+        if shared.get(feature.field) and feature.field in own:
+            doubts.ignored(f"context {feature.column!r}", "the candidates have that column")
+    if time is not None and coder.batcher.ready_made:
+        doubts.ignored("time", "ready-made histories have no times")
+    owner = shared["user_id"] or ""
+    with open_history(coder, history, "history", doubts, owner) as events:
         if time is None:
             log_end = max(split["end"] for split in coder.store.facts["splits"].values())
             now = events.last_time(owner, default=log_end) + 1_000_000
         else:
             now = parse_instant(str(time), "time", coder.store.facts["time_format"])
-        yield Request(coder, columns | own, events, owner, now)
+        yield Request(coder, columns | own, events, owner, now, items, doubts)
 
 
-def _context_fields(coder: Coder, context: Mapping[str, Any]) -> dict[str, Any]:
-    values = dict.fromkeys(f"{field}_history" for field in coder.batcher.ready_made)
+def _one_value(coder: Coder, given: Any, name: str) -> str | None:
+    if is_list(given):
+        raise UserError(f"{name} is {given!r:.80}, but takes one value. Use `score` for many rows.")
+    return coder.spelling.value(given)
+
+
+def _context_fields(
+    coder: Coder, context: Mapping[str, Any], doubts: Doubts
+) -> dict[str, str | None]:
+    histories = [f"{field}_history" for field in coder.batcher.ready_made]
+    values: dict[str, str | None] = dict.fromkeys(histories)
     columns = {feature.column: feature.field for feature in coder.store.features}
     columns |= {coder.data.columns[name]: name for name in values}
     fields = {plain_name(column): field for column, field in columns.items()}
     for name, value in context.items():
         if plain_name(name) not in fields:
             raise UserError(f"context has {name!r}. This run's features are: {', '.join(columns)}.")
-        values[fields[plain_name(name)]] = value
+        field = fields[plain_name(name)]
+        if field == "action":
+            doubts.ignored(repr(name), "the target's own action is hidden from the model")
+        elif field in histories or field in coder.batcher.list_fields:
+            values[field] = coder.spelling.list_text(value, keep_gaps=field in histories)
+        else:
+            values[field] = _one_value(coder, value, f"context[{name!r}]")
     return values
 
 
-def _candidate_columns(coder: Coder, candidates: Any) -> Columns:
+def _candidate_columns(coder: Coder, candidates: Any) -> tuple[Columns, Texts]:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
         if not isinstance(candidates, Iterable):
             raise UserError(f"candidates is {candidates!r}. Give a list of ids, or a table.")
         candidates = candidates.to_pylist() if hasattr(candidates, "to_pylist") else [*candidates]
         if not candidates or not isinstance(candidates[0], dict):
-            return {"item_id": [as_text(item) for item in candidates]}
+            if any(map(is_list, candidates)):
+                raise UserError("candidates holds a list. Give a flat list of ids, or a table.")
+            given, spell = [as_text(item) for item in candidates], coder.spelling.value
+            return {"item_id": [spell(text) for text in given]}, given
     with reading(coder.data, "candidates") as reader:
         table = open_input(reader, coder, candidates, "candidates")
         select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))
-        return reader.db.sql("FROM input").to_arrow_table().to_pydict()
+        columns = reader.db.sql("FROM input").to_arrow_table().to_pydict()
+    return columns, columns["item_id"]

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
-from bst_jax.data.reading.log import expected_columns
+from bst_jax.data.reading.log import expected_columns, feature_sql
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import Source, find_source
 from bst_jax.data.reading.sql import first_row
-from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
@@ -37,7 +37,7 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
         source = rows_as_published(find_source(str(given), name), coder.data)
     else:
         arrow = as_arrow(given, name)
-        source = Source((Path(name),), decode=lambda: [arrow])
+        source = Source((Path(name),), decode=lambda: [arrow], name=f"The table given as `{name}`")
     derived = dict(source.derived)
     for role, standard in (("user", "user_id"), ("item", "item_id"), ("timestamp", "timestamp")):
         forms = derived.get(coder.data.columns[role], ())
@@ -52,7 +52,7 @@ def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str,
     for feature in (f for f in coder.store.features if f.field != "action"):
         needed = need_context and feature.scope == "context"
         if text := (table.require if needed else table.find)(feature.column, feature.key):
-            select[feature.field] = text
+            select[feature.field] = feature_sql(table, feature, text)
     return select
 
 
@@ -63,6 +63,8 @@ class Rows:
             f"{f}_history": f"{f}_history" for f in ready_made
         }
         texts = {k: table.require(data.columns[r], f"data.columns.{r}") for k, r in roles.items()}
+        for name in (f"{field}_history" for field in ready_made):
+            texts[name] = table.spelling.list_sql(texts[name], keep_gaps=True)
         texts |= feature_columns(table, coder, need_context=True)
         time = "0::BIGINT" if ready_made else "time"
         if not ready_made:
@@ -70,9 +72,8 @@ class Rows:
         own = [column for column in table.columns if column.original]
         originals = {f"original_{i}": column.original for i, column in enumerate(own)}
         if table.kind != "parquet":  # Where a blank line is no row.
-            blank = " AND ".join(
-                f"{text} IS NULL" for text in (texts["item_id"], *(c.text for c in own))
-            )
+            cells = (texts["item_id"], *(trimmed(f"{c.original}::VARCHAR") for c in own))
+            blank = " AND ".join(f"{text} IS NULL" for text in cells)
             table = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
         reader.load("input", table, {"time": time} | texts | originals)
         self._fields, self.names = list(texts), [column.name for column in own]

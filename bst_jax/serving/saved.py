@@ -10,7 +10,6 @@ from bst_jax import run_folder
 from bst_jax.build.data import build_batcher
 from bst_jax.build.imports import refuse_code_inside
 from bst_jax.build.model import model_for
-from bst_jax.data.store.events import EventStore
 from bst_jax.provenance import own_code
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.scoring import Scorer
@@ -33,7 +32,7 @@ class SavedRun:
 def open_run(workdir: Path) -> SavedRun:
     config = run_folder.finished_config(workdir)
     refuse_code_inside(workdir, own_code(config))
-    batcher = build_batcher(config, EventStore(workdir / "store"))
+    batcher = build_batcher(config, run_folder.kept_store(workdir))
     model = model_for(config.model, batcher)
     row = batcher.store["train_rows"][:1]
     shapes = jax.eval_shape(

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.analysis.metrics import probabilities
 from bst_jax.errors import UserError
+from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.explanation import Explanation, attention_table
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
@@ -40,8 +41,10 @@ class TrainedModel:
     def score(self, rows: Any, history: Any = None) -> np.ndarray:
         """The click probability of each row, from its user's events before its time."""
         run = self._run
-        with open_rows(run, rows, history, ("rows", "history")) as opened:
-            chunks = [scores for _, scores in scored_chunks(run, *opened)]
+        doubts = Doubts(run.coder.store)
+        with open_rows(run, rows, history, ("rows", "history"), doubts) as opened:
+            chunks = [scores for _, scores in scored_chunks(run, *opened, doubts)]
+        doubts.warn()
         return np.concatenate([np.empty(0), *chunks])
 
     def rank(
@@ -62,6 +65,7 @@ class TrainedModel:
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
+        request.doubts.warn()
         table = pa.table({"item_id": pa.array(request.items, pa.string()), "score": scores})
         return table.take(np.argsort(-scores, kind="stable"))
 
@@ -78,6 +82,7 @@ class TrainedModel:
         run = self._run
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch, (items, gaps) = request.batch(), request.past_events()
+        request.doubts.warn()
         logits, attention = run.scorer.logits_and_attention(batch)
         if attention is None:
             encoder = type(run.scorer.model.encoder).__name__

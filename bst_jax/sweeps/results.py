@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -47,15 +48,15 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
             "method": sweep_tables.method(experiment, findings),
         }
         rows, bounds = sweep_tables.main_rows(experiment, findings), sweep_tables.bounds(findings)
-        notes = ["\n".join(f"- {bound}" for bound in bounds), *(f"Warning: {w}" for w in warnings)]
         table, latex = (text_tables.markdown(rows), text_tables.latex(rows)) if rows else ("", "")
+        escaped = {name: text_tables.markdown_text(words) for name, words in text.items()}
         parts = (
-            f"# {text['title']}",
-            text["headline"],
-            text["scope"],
+            f"# {escaped['title']}",
+            escaped["headline"],
+            escaped["scope"],
             table,
-            *notes,
-            text["method"],
+            *_notes(bounds, warnings, text_tables.markdown_text),
+            escaped["method"],
         )
         files.write_text(workdir / "results.md", _paragraphs(*parts) + "\n")
         files.write_text(workdir / "results.tex", latex + "\n")
@@ -74,7 +75,12 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         )
         files.write_text(workdir / "report.html", report)
     table = text_tables.plain(rows) if rows else ""
-    return _paragraphs(text["scope"], table, *notes, text["headline"])
+    return _paragraphs(text["scope"], table, *_notes(bounds, warnings, str), text["headline"])
+
+
+def _notes(bounds: list[str], warnings: list[str], escape: Callable[[str], str]) -> list[str]:
+    listed = "\n".join(f"- {escape(bound)}" for bound in bounds)
+    return [listed, *(f"Warning: {escape(warning)}" for warning in warnings)]
 
 
 def _paragraphs(*parts: str) -> str:
@@ -139,9 +145,9 @@ def _write_csv(path: Path, rows: list[dict]) -> None:
     if not rows:
         return path.unlink(missing_ok=True)
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    lines = [list(rows[0]), *([row.get(name) for name in rows[0]] for row in rows)]
+    cells = (map(text_tables.spreadsheet_cell, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(cells)
     files.write_text(path, text.getvalue())
 
 

@@ -11,6 +11,20 @@ from bst_jax.config.experiments import Experiment
 from bst_jax.data.draws import random_bits
 from bst_jax.errors import UserError
 
+MAX_TRIALS = 10_000
+
+
+def _refuse_too_many_trials(experiment: Experiment) -> None:
+    settings = math.prod(map(len, experiment.grid.values())) * max(len(experiment.variants), 1)
+    settings *= experiment.draws if experiment.random else 1
+    tuning = math.prod(map(len, experiment.tune.values())) * len(experiment.tuning_seeds)
+    count = settings * (len(experiment.seeds) * experiment.periods + tuning * bool(experiment.tune))
+    if count > MAX_TRIALS:
+        raise UserError(
+            f"The experiment has {count:,} trials, and the limit is {MAX_TRIALS:,}. Give fewer "
+            "values in grid or tune, or fewer seeds, periods or draws."
+        )
+
 
 def grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
@@ -36,6 +50,7 @@ def tuning_points(tune: Mapping[str, Sequence], own: dict[str, Any]) -> list[dic
 
 def choices(experiment: Experiment) -> list[tuple[str, dict[str, Any]]]:
     """variants × grid × random draws, each with its variant's name."""
+    _refuse_too_many_trials(experiment)
     grid = grid_points(experiment.grid)
     draws = [
         {key: _draw(key, space, number) for key, space in experiment.random.items()}

@@ -15,12 +15,11 @@ import jax
 import orbax.checkpoint.experimental.v1 as ocp
 
 from bst_jax.errors import UserError
-from bst_jax.files import file_digest, read_json, write_json
+from bst_jax.files import damaged, first_damaged, write_digests
 from bst_jax.training import devices, hosts
 
 logger = logging.getLogger(__name__)
 KEEP = 2
-_DIGESTS = "digests.json"
 _FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 
 
@@ -35,16 +34,15 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
     context.array.saving.enable_write_sharding_file = False
     context.array.saving.array_metadata_store = None
     try:
+        partial.parent.mkdir(exist_ok=True)
         with context:
             ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
         if hosts.is_lead():
-            written = sorted(file for file in partial.rglob("*") if file.is_file())
-            digests = {str(file.relative_to(partial)): file_digest(file) for file in written}
-            write_json(partial / _DIGESTS, digests)
+            write_digests(partial)
             shutil.rmtree(path, ignore_errors=True)
             partial.rename(path)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        _remove_partial(path.parent)
+        remove_unfinished(path.parent)
         cause = re.search(r"No space left on device|File too large|Disk quota exceeded", str(error))
         raise UserError(
             f"Cannot write {path}: {cause[0] if cause else str(error)[:300]}. Earlier checkpoints "
@@ -53,12 +51,10 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
     hosts.wait_for_all(f"saved {path.name}")  # A host that left now would abort the lead's work.
 
 
-def is_intact(path: Path) -> bool:
-    try:
-        digests = read_json(path / _DIGESTS)
-        return all(file_digest(path / name) == digest for name, digest in digests.items())
-    except (FileNotFoundError, ValueError):
-        return False
+def refuse_unusable_path(folder: Path) -> None:
+    """TensorStore takes a backslash for a slash, and would write to another folder."""
+    if any("\\" in name for name in folder.absolute().parts[1:]):
+        raise UserError(f"{folder.absolute()} holds a backslash. Give a folder without one.")
 
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
@@ -70,10 +66,12 @@ def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
 
 
 def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
-    if not is_intact(path):
-        raise UserError(
-            f"{path} is missing or damaged. Copy it again, or delete the run's metrics.json and "
-            "repeat its training command, which rebuilds it from the last checkpoint."
+    refuse_unusable_path(path.parent)
+    if file := first_damaged(path):
+        raise damaged(
+            file,
+            "Copy it again, or repeat the run's training command, which rebuilds it from the last "
+            "checkpoint.",
         )
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes), split)
@@ -109,7 +107,7 @@ def _require_same_arrays(path: Path, wanted: dict[str, Any], split: dict[str, bo
 def newest_intact(folder: Path) -> Path | None:
     """The newest checkpoint that is not damaged. Damaged ones are removed, with a warning."""
     for path in _newest_first(folder):
-        if is_intact(path):
+        if not first_damaged(path):
             return path
         logger.warning("The checkpoint %s is damaged. Going back to the one before it.", path)
         if hosts.is_lead():
@@ -122,13 +120,8 @@ def remove_old(folder: Path) -> None:
         shutil.rmtree(path)
 
 
-def remove_unfinished(workdir: Path) -> None:
-    """Clears what a process left behind when it was killed while it saved."""
-    for folder in (workdir, workdir / "checkpoints"):
-        _remove_partial(folder)
-
-
-def _remove_partial(folder: Path) -> None:
+def remove_unfinished(folder: Path) -> None:
+    """Clears what a save left behind when it failed or its process was killed."""
     for path in folder.glob("*.partial*"):
         if re.fullmatch(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?", path.name):
             shutil.rmtree(path, ignore_errors=True)

@@ -23,6 +23,10 @@ def on_each_device(function: Callable, donate_first: bool = False) -> Callable:
     return jax.pmap(function, AXIS, donate_argnums=(0,) if donate_first else ())
 
 
+def are_accelerators() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def host_share(batch_size: int) -> slice:
     """The rows of a global batch that this host's devices take."""
     count = jax.device_count()

@@ -1,6 +1,7 @@
 """Several hosts: joining them, agreeing among them, and leaving without a hang."""
 
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -9,12 +10,25 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from bst_jax.errors import UserError
+from bst_jax.training.interrupts import SIGNALS
 
 HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
     """Connects this host to the others, through the first one's HOST:PORT or "auto"."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    # Python's handlers cannot run while JAX waits, and there is nothing to save yet.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in SIGNALS}
+    try:
+        _connect(coordinator, count, index)
+        jax.devices()  # Hosts wait for each other here for two minutes only, so it is done early.
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _connect(coordinator: str, count: int | None, index: int | None) -> None:
     if coordinator == "auto":
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
@@ -32,6 +46,12 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
         coordinator_bind_address=coordinator if on_loopback else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
+
+
+def make_deterministic() -> None:
+    """Has GPUs add in a fixed order. Call it before JAX computes anything."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_exclude_nondeterministic_ops=true".strip()
 
 
 def is_lead() -> bool:

@@ -60,6 +60,12 @@ class Loop:
             tree, notes = checkpoints.load(saved, shapes, trainer.split_arrays(shapes))
             self._state, self.best_params = tree["state"], tree["best"]
             self.progress = Progress(**notes)
+            if self.progress.step > self._schedule.last_step:
+                raise UserError(
+                    f"{saved} lies past step {self._schedule.last_step:,}, where this run would "
+                    "end. Raise train.num_epochs or train.max_steps again, or give another "
+                    "--workdir."
+                )
             logger.info("Resuming from step %d", self.progress.step)
         else:
             self._state, self.progress = trainer.initial_state(), Progress()
@@ -85,11 +91,10 @@ class Loop:
     def advance(self, monitor: Monitor) -> None:
         """One dispatch, and the validation or checkpoint that is due after it."""
         started, first = time.perf_counter(), self.progress.step
-        step = self.progress.step = self._schedule.next_stop(first)
-        self._state, outcome = self._trainer.train(
-            self._state, first, step - first, self._request()
-        )
-        self._in_flight.append((step, step - first, outcome))
+        count = self._trainer.steps_at_once(self._schedule.next_stop(first) - first)
+        step = self.progress.step = first + count
+        self._state, outcome = self._trainer.train(self._state, first, count, self._request())
+        self._in_flight.append((step, count, outcome))
         # One dispatch stays in flight, so the devices never wait for the host.
         request = self.read_outcomes(monitor, keep=1)
         evaluates, saves = self._schedule.evaluates(step), self._schedule.saves(step)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -38,7 +39,7 @@ class State(NamedTuple):
 class Dispatch(NamedTuple):
     """One call from Python, which runs several training steps on the devices."""
 
-    count: Any  # the number of steps
+    count: Any  # the number of steps, or None for as many as there are batches
     seed: Any
     # Whether this host wants to go on, save or stop. The devices return the highest request of all
     # hosts with the metrics, so the hosts agree without a further round of communication.
@@ -126,8 +127,9 @@ class Steps:
 
         zeros = jax.tree.map(jnp.zeros_like, step.eval_shape(jnp.int32(0), state)[1])
         start = state, Outcome(zeros, dispatch.request)
-        state, (sums, request) = lax.fori_loop(jnp.int32(0), dispatch.count, accumulate, start)
-        return state, Outcome({name: x / dispatch.count for name, x in sums.items()}, request)
+        count = np.int32(len(batches.mask)) if dispatch.count is None else dispatch.count
+        state, (sums, request) = lax.fori_loop(np.int32(0), count, accumulate, start)
+        return state, Outcome({name: x / count for name, x in sums.items()}, request)
 
     def score(self, params: Params, batch: Batch) -> Scored:
         """Returns the rows of all devices."""

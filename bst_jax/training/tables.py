@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bst_jax.model.embedding import InputTables
-from bst_jax.training.devices import AXIS
+from bst_jax.training.devices import AXIS, are_accelerators
 from bst_jax.training.optimizer import Weights
 
 Update = Callable[[Weights, jax.Array], Weights]
@@ -60,7 +60,8 @@ def table_gradient(
         if touched_only:
             ids, gradients = ids.ravel(), gradients.reshape(-1, width)
             rows = jnp.sort(ids, stable=False)
-            summed = jnp.zeros_like(gradients).at[jnp.searchsorted(rows, ids)].add(gradients)
+            slots = jnp.searchsorted(rows, ids, method="sort" if are_accelerators() else "scan")
+            summed = jnp.zeros_like(gradients).at[slots].add(gradients)
             return TableGradient(summed, rows)
 
     gradient = jnp.zeros_like(table).at[ids].add(gradients, mode="drop")

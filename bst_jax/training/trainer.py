@@ -10,10 +10,11 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
-from bst_jax.training import devices, tables
+from bst_jax.training import devices, memory, tables
 from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
 
 SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
+_SURELY_SMALL = 2**24  # numbers in a batch's tokens, or in its pairs of tokens
 
 
 class CompiledSteps:
@@ -40,6 +41,30 @@ class Trainer:
     def state_shapes(self) -> State:
         return jax.eval_shape(self._compiled.init, self._seed, self._sample)
 
+    def require_memory(self) -> None:
+        """Refuses a step that cannot fit. On a CPU, the system would kill it without a word."""
+        if devices.are_accelerators() or jax.process_count() > 1:
+            return
+        held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes))
+        memory.require(held, "The model with its optimizer")
+        tokens = self._sample.mask.shape[1] + 1
+        pairs = self.dataset.batch_size * tokens * max(tokens, self.model.tables.token_dim)
+        if pairs > _SURELY_SMALL:
+            memory.require(self._step_bytes(), "A training step")
+
+    def _step_bytes(self) -> int:
+        """What XLA plans to allocate, as if one device took the whole batch."""
+        first = self._sample, self.dataset.stream.batches(0, 1, slice(1))[1]
+        size = (self._steps_per_dispatch, self.dataset.batch_size)
+        inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*size, *x.shape[1:]), x.dtype), first)
+        dispatch = Dispatch(np.int32(1), self._seed, np.int32(0))
+        arguments = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype),
+            (self.state_shapes, *inputs, dispatch),
+        )
+        planned = self._compiled.train.lower(*arguments).compile().memory_analysis()  # type: ignore[attr-defined]
+        return planned.argument_size_in_bytes + planned.temp_size_in_bytes
+
     def split_arrays(self, tree: Any) -> Any:
         return tables.split_arrays(tree, self.steps.large_tables)
 
@@ -47,18 +72,28 @@ class Trainer:
         split = self.split_arrays(self.state_shapes)
         return devices.stack(self._compiled.init, split, self._seed, self._sample)
 
+    def steps_at_once(self, wanted: int) -> int:
+        """An accelerator's loops have a fixed length, so it takes a short stretch step by step.
+
+        XLA would wait for the device at each turn of a loop whose length is an argument.
+        """
+        return 1 if devices.are_accelerators() and wanted < self._steps_per_dispatch else wanted
+
     def train(self, state: State, step: int, count: int, request: int = 0) -> tuple[State, Outcome]:
         """Starts `count` steps of one epoch. It returns before the devices have finished them."""
+        fixed = devices.are_accelerators()
 
         def by_device(array: np.ndarray) -> np.ndarray:
             array = array.reshape(count, jax.local_device_count(), -1, *array.shape[1:])
-            if count < self._steps_per_dispatch:  # Padded, so that the step compiles once.
+            if (
+                count < self._steps_per_dispatch and not fixed
+            ):  # Padded, so that the step compiles once.
                 array = array.take(np.arange(self._steps_per_dispatch), axis=0, mode="clip")
             return array.swapaxes(0, 1)
 
         batches, supervision = self.dataset.stream.batches(step, count, self._share)
         inputs = jax.tree.map(by_device, (self.model.tables.fields_read(batches), supervision))
-        dispatch = Dispatch(np.int32(count), self._seed, np.int32(request))
+        dispatch = Dispatch(None if fixed else np.int32(count), self._seed, np.int32(request))
         return self._compiled.train(state, *inputs, jax.tree.map(devices.for_each_device, dispatch))
 
     def score(self, params: Params, split: Split) -> np.ndarray:
@@ -79,7 +114,7 @@ class Trainer:
             # The last row fills up a short batch.
             examples = split.take(numbers.take(start + places, mode="clip"))
             batch = jax.tree.map(
-                lambda x: x.reshape(jax.local_device_count(), -1, x.shape[1]),
+                lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[1:]),
                 self.model.tables.fields_read(self.dataset.batcher.gather(examples)),
             )
             pending.append(keep(self._compiled.score(params, batch)))

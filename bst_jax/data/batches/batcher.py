@@ -24,7 +24,7 @@ class Batcher:
         self.store, self.length = store, data.max_history
         self.positive_only = store.labelled and data.history == "positive"
         self._item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
-        self._lists = {f.field for f in store.features if f.kind == "multi"}
+        self.list_fields = {f.field for f in store.features if f.kind == "multi"}
         tokens = {"item", "action"} | {f.field for f in store.features if f.in_token}
         self.token_fields = [field for field in store.facts["fields"] if field in tokens]
         self.ready_made: list[str] = store.facts["ready_made"]
@@ -56,27 +56,30 @@ class Batcher:
             places = store["positive_rows"].take(places)
         return places, mask
 
-    def past_before(self, users: np.ndarray, times: np.ndarray) -> Past:
+    def past_before(self, users: np.ndarray, times: np.ndarray, training: bool = False) -> Past:
         """Each user's coded history before each time. The user −1 is unknown, and has none."""
         rows, mask = self.rows_before(np.maximum(users, 0), times)
         mask &= users[:, None] >= 0
-        codes = {field: self.store.codes(field, rows) for field in self.token_fields}
+        codes = {field: self._codes(field, rows, training) for field in self.token_fields}
         return Past(codes, mask, (times[:, None] - self.store["time"].take(rows)) * mask)
 
-    def past_of(self, rows: np.ndarray) -> Past:
+    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
         store = self.store
         if not self.ready_made:
-            return self.past_before(store["user"].take(rows), store["time"].take(rows))
+            return self.past_before(store["user"].take(rows), store["time"].take(rows), training)
         lists = {f: store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.ready_made}
         return self.ready_made_past(lists)
 
     def ready_made_past(self, lists: dict[str, np.ndarray]) -> Past:
         unknown = {field: np.full_like(lists["item"], UNKNOWN) for field in self.token_fields}
-        return Past(unknown | lists, lists["item"] != PADDING, np.zeros(lists["item"].shape))
+        codes = {
+            f: x[..., None] if f in self.list_fields else x for f, x in (unknown | lists).items()
+        }
+        return Past(codes, lists["item"] != PADDING, np.zeros(lists["item"].shape))
 
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
         """A batch of every field. Training passes its `dropout`."""
-        past = self.past_of(examples.rows)
+        past = self.past_of(examples.rows, training=dropout is not None)
         targets = self._targets(examples.rows, examples.item_rows, training=dropout is not None)
         if dropout:
             dropout.apply(past.codes, "history")
@@ -92,7 +95,11 @@ class Batcher:
         """Hides the target's action, adds the derived features, and zeroes the padding."""
         hidden = {"action": np.full_like(targets.codes["item"], UNKNOWN)}
         targets = targets._replace(codes=targets.codes | hidden)
-        history = {name: codes * past.mask for name, codes in past.codes.items()}
+        history = {name: (codes.T * past.mask.T).T for name, codes in past.codes.items()}
+        for name in self.list_fields.intersection(history):
+            width = max(history[name].shape[2], targets.codes[name].shape[1])
+            history[name] = widened(history[name], width)
+            targets.codes[name] = widened(targets.codes[name], width)
         past, target = past._replace(codes=dict(history)), dict(targets.codes)
         for feature, fields in self.derived.items():
             own, earlier = feature.target_codes(targets, past), feature.history_codes(past)
@@ -121,11 +128,20 @@ class Batcher:
         return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        codes = self._codes(field, rows, training)
+        return codes if field in self.list_fields else codes[:, None]
+
+    def _codes(self, field: str, rows: np.ndarray, training: bool) -> np.ndarray:
+        """Shaped like `rows`, with one more axis if the field holds lists."""
         codes = self.store.codes(field, rows)
-        if field not in self._lists:
-            return codes[:, None]
+        if field not in self.list_fields:
+            return codes
         width = self.store.facts["fields"][field]["longest_in_training"] if training else None
         return self.store[f"{field}_lists"][codes, :width]
+
+
+def widened(lists: np.ndarray, width: int) -> np.ndarray:
+    return np.pad(lists, [(0, 0)] * (lists.ndim - 1) + [(0, width - lists.shape[-1])])
 
 
 def _checked(

@@ -1,5 +1,7 @@
 """Replacing ids with the unknown code during training."""
 
+import math
+
 import numpy as np
 
 from bst_jax.batch import PADDING, UNKNOWN
@@ -14,8 +16,9 @@ class IdDropout:
 
     def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
         for field, values in codes.items():
-            width = values.shape[1]
+            width = math.prod(values.shape[1:])
             words = -(-width // 4)  # Each hash gives four 16-bit draws.
             counters = self._counters[:, None] * words + np.arange(words)
             draws = random_bits(counters, "unknown", self._seed, part, field).view(np.uint16)
-            values[(draws[:, :width] < self._threshold) & (values != PADDING)] = UNKNOWN
+            drawn = draws[:, :width].reshape(values.shape) < self._threshold
+            values[drawn & (values != PADDING)] = UNKNOWN

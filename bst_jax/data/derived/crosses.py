@@ -16,7 +16,10 @@ _STREAM = "cross"
 
 
 class Crosses(DerivedFeature):
-    """A cross with more than `data.features.max_cross_rows` combinations is hashed to fit."""
+    """A cross with more than `data.features.max_cross_rows` combinations is hashed to fit.
+
+    Of several categories, the first is crossed.
+    """
 
     def __init__(self, store: EventStore, data: DataSettings) -> None:
         self._crosses = declared_crosses(data, store.has("category"))
@@ -35,7 +38,7 @@ class Crosses(DerivedFeature):
         for cross in self._crosses:
             sizes, number = self._sizes[cross.field], np.zeros((len(targets.items), 1), np.uint64)
             for part, size in zip(cross.parts, sizes, strict=True):
-                number = number * np.uint64(size) + targets.codes[part].astype(np.uint64)
+                number = number * np.uint64(size) + targets.codes[part][:, :1].astype(np.uint64)
             if math.prod(sizes) > self._max_rows:
                 number = random_bits(number, _STREAM) % np.uint64(self._max_rows)
             codes[cross.field] = FIRST_CODE + number.astype(np.int32)

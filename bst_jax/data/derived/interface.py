@@ -15,7 +15,7 @@ Role = Literal["other", "token", "position", "cross"]
 class Past(NamedTuple):
     """The histories of a batch, oldest event first. One row may serve all the targets."""
 
-    codes: dict[str, np.ndarray]  # [B, L] or [1, L] for each token field, such as "item"
+    codes: dict[str, np.ndarray]  # [B, L] or [1, L] by token field; [B, L, K] for one of lists
     mask: np.ndarray  # False at padding, where a derived feature sees codes and gaps of 0
     gaps: np.ndarray  # microseconds from each event to the target
 

@@ -14,7 +14,6 @@ from bst_jax.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
 from bst_jax.data.draws import first_not_below
-from bst_jax.data.store.coding import Vocabulary
 from bst_jax.data.store.events import EventStore
 
 AGES = {f"item_age_{back}": back for back in (1, 3, 10, 30)}  # How many rows back each looks.
@@ -74,7 +73,7 @@ class ItemTrends(DerivedFeature):
 
     def export_tables(self) -> dict[str, pa.Table]:
         events = self._events
-        ids = pa.array(Vocabulary(self.store.folder, "item").values(), pa.string())
+        ids = self.store.tables["item"]["value"]
         items = ids.take(np.repeat(np.arange(len(ids)), np.diff(events.offsets)))
         return {
             EXPORT_FILE: pa.table({"item": items, "time": events.times, "label": events.labels})

@@ -45,7 +45,7 @@ def find_files(data: DataSettings) -> LogFiles:
     if data.layout not in LAYOUTS:
         raise UserError(f"data.layout cannot be {data.layout!r}. Use one of: {', '.join(LAYOUTS)}.")
     files, named = (
-        own.with_side_tables(LAYOUTS[data.layout](data), data),
+        own.with_own_settings(LAYOUTS[data.layout](data), data),
         Path(data.path).expanduser(),
     )
     read = [path for source in files.sources.values() for path in source.paths]
@@ -58,6 +58,7 @@ def find_files(data: DataSettings) -> LogFiles:
 
 
 def rows_as_published(source: Source, data: DataSettings) -> Source:
+    source = replace(source, stated_names=tuple(map(str, data.column_names)))
     if source.paths[0].suffix == ".inter":
-        return replace(source, separator="\t", typed_header=True)
+        return replace(source, typed_header=True)
     return _PUBLISHED[data.layout](source, data) if data.layout in _PUBLISHED else source

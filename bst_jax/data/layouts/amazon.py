@@ -2,9 +2,11 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,6 +17,7 @@ from bst_jax.data.reading.sources import LogFiles, Source, existing_path, format
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
+_SENTENCE = re.compile(r".{60}|[%:;!<\"]|\w{4}\.$|^Imported$|closure$|^(Machine|Hand) Wash")
 _HEADERLESS = {
     "2014": ("user_id", "item_id", "rating", "timestamp"),
     "2018": ("item_id", "user_id", "rating", "timestamp"),
@@ -42,7 +45,9 @@ def files(data: DataSettings) -> LogFiles:
     events = published(Source((reviews[0],)), data)
     if not tables:
         return LogFiles(events)
-    decode = partial(_read_metadata, tables[0]) if format_of(tables[0]) == "json" else None
+    if format_of(tables[0]) != "json":
+        return LogFiles(events, items=Source((tables[0],)))
+    decode = partial(_read_metadata, tables[0], whole_paths=data.reader_version == 1)
     return LogFiles(events, items=Source((tables[0],), decode=decode))
 
 
@@ -57,7 +62,7 @@ def published(source: Source, data: DataSettings) -> Source:
     return replace(source, separator=",", names=_HEADERLESS[data.edition])
 
 
-def _read_metadata(path: Path) -> Iterator[pa.Table]:
+def _read_metadata(path: Path, whole_paths: bool) -> Iterator[pa.Table]:
     """Each item's category, the last on its first path, and its brand."""
     items: dict[str, tuple[str | None, str | None]] = {}
     with open_text(path, "utf-8-sig") as file:
@@ -66,7 +71,7 @@ def _read_metadata(path: Path) -> Iterator[pa.Table]:
                 try:
                     # 2014's lines are Python literals.
                     item = ast.literal_eval(line) if line.startswith("{'") else json.loads(line)
-                    described = _category(item), item.get("brand") or item.get("store")
+                    described = _category(item, whole_paths), item.get("brand") or item.get("store")
                     items.setdefault(item.get("parent_asin") or item["asin"], described)
                 except (ValueError, SyntaxError, KeyError, AttributeError):
                     raise UserError(
@@ -76,7 +81,11 @@ def _read_metadata(path: Path) -> Iterator[pa.Table]:
     yield pa.table([pa.array(c, pa.string()) for c in columns], ["item_id", "category", "brand"])
 
 
-def _category(item: dict) -> str | None:
+def _category(item: dict, whole_paths: bool) -> str | None:
     steps = item.get("categories") or item.get("category") or []
     steps = steps[0] if steps and isinstance(steps[0], list) else steps
+    if "category" in item and not whole_paths:
+        # In 2018's files, the product's bullet points can follow the path.
+        bullets = item.get("feature") or ()
+        steps = list(takewhile(lambda s: s not in bullets and not _SENTENCE.search(s), steps))
     return steps[-1] if steps else item.get("main_category") or item.get("main_cat")

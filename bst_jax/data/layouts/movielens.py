@@ -35,6 +35,8 @@ def files(data: DataSettings) -> LogFiles:
             return read(folder)
     if files_in(folder, "*.inter", required=False):
         atomic = recbole.files(data)
+        if not atomic.users:
+            atomic = replace(atomic, events=replace(atomic.events, derived=dict(_NO_USERS)))
         genre = {"first_genre": recbole.FIRST_CATEGORY}
         return replace(atomic, items=atomic.items and replace(atomic.items, derived=dict(genre)))
     raise UserError(f"{folder} has no u.data, ratings.dat or ratings.csv. Check data.path.")

@@ -24,10 +24,14 @@ def split_files(data: DataSettings) -> LogFiles:
     return LogFiles(Source(tuple(splits), constants=constants))
 
 
-def with_side_tables(files: LogFiles, data: DataSettings) -> LogFiles:
-    """Adds the user's own user and item tables, where the layout brings none."""
-    own = {role: s for role, s in _side_tables(data).items() if role not in files.sources}
-    return replace(files, **own)
+def with_own_settings(files: LogFiles, data: DataSettings) -> LogFiles:
+    """Adds the user's side tables, where the layout brings none, and names for the columns."""
+    keys = {"events": "column_names"} | {r: f"{r}_column_names" for r in ("users", "items")}
+    sources = (_side_tables(data) | files.sources).items()
+    named = {
+        role: replace(s, stated_names=tuple(map(str, data[keys[role]]))) for role, s in sources
+    }
+    return replace(files, **named)  # type: ignore[arg-type]
 
 
 def _side_tables(data: DataSettings) -> dict[str, Source]:

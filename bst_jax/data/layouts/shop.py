@@ -29,7 +29,8 @@ def files(data: DataSettings) -> LogFiles:
             pq.write_table(table, folder / f"{name}.parquet")
 
     folder = cached_folder(cache_root(data.cache_dir) / "shop", vars(data.shop), write)
-    return LogFiles(*(Source((folder / f"{name}.parquet",), generated=True) for name in TABLES))
+    events, users, items = (Source((folder / f"{n}.parquet",), generated=True) for n in TABLES)
+    return LogFiles(events, users, items)
 
 
 def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.Table, pa.Table]:

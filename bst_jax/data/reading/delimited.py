@@ -9,11 +9,19 @@ from typing import IO
 
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import MAX_LINE_BYTES, Column, Table, plain_name, trimmed
+from bst_jax.data.reading.tables import (
+    HEADER_SEARCH_LINES,
+    MAX_LINE_BYTES,
+    Column,
+    Table,
+    header_fit,
+    trimmed,
+)
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings, FeatureSettings
 
 SEPARATORS = ",\t;|"
-HEADER_SEARCH_LINES = 50
+_UNHEADED_SEPARATORS = (*SEPARATORS, "::", " ")
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
@@ -38,27 +46,47 @@ def read_csv_sql(path: Path, columns: int, separator: str, quote: str, options: 
 
 
 def open_delimited(
-    db: Connection, path: Path, label: str, source: Source, expected: Sequence[str], quotes: str
+    db: Connection,
+    path: Path,
+    label: str,
+    source: Source,
+    expected: Sequence[str],
+    data: DataSettings,
 ) -> Table:
-    skip, separator, names = 0, source.separator, list(source.names)
-    if not names:
-        skip, separator, names = _find_header(first_lines(path, label), source, expected)
+    skip, separator, names, headed = 0, source.separator, list(source.names), not source.names
+    if headed:
+        lines, stated = first_lines(path, label), source.stated_names
+        skip, separator, names = _find_header(lines, source, [*expected, *stated])
+        if names and stated and header_fit(names, [*expected, *stated])[0] < 2:
+            skip, names, headed = 0, list(stated), False
+            separator = _find_separator(lines, len(names), label)
     if not names:
         raise UserError(f"{label} is empty. Give a file with a header and rows.")
     # Publishers' files without commas use no quotes, and their titles hold stray ones.
-    quote = "" if quotes == "none" or source.separator not in ("", ",") else '"'
-    options = f"header = {not source.names}, skip = {skip}, null_padding = {source.short_lines}"
+    published = source.separator or source.typed_header
+    quote = "" if data.quotes == "none" or (published and separator != ",") else '"'
+    options = f"header = {headed}, skip = {skip}, null_padding = {source.short_lines}"
     columns = []
     for i, name in enumerate(names):
         text = trimmed(f"nullif(c{i}, '\\N')")  # How database dumps write a missing value.
         if source.typed_header:
             name, _, kind = name.partition(":")
-            text = f"replace({text}, ' ', chr(31))" if kind.endswith("_seq") else text
+            text = _recbole_list(text, data) if kind.endswith("_seq") else text
         columns.append(Column(name.strip(), text, f"c{i}"))
     table = Table(label, read_csv_sql(path, len(names), separator, quote, options), tuple(columns))
-    if quote and not quotes and separator != ",":
+    if quote and not data.quotes and separator != ",":
         _refuse_quoted_rows(db, table, separator)
     return table
+
+
+def _recbole_list(text: str, data: DataSettings) -> str:
+    """Its values are quoted, or else lie between spaces, unless the config names a separator."""
+    spaced = f"replace({text}, ' ', chr(31))"
+    if data.reader_version == 1:
+        return spaced
+    if data.features.list_separator != FeatureSettings.list_separator:
+        spaced = f"replace({text}, {literal(data.features.list_separator)}, chr(31))"
+    return f"""CASE WHEN {text}[1] IN ('''', '"') THEN '[' || {text} || ']' ELSE {spaced} END"""
 
 
 def _refuse_quoted_rows(db: Connection, table: Table, separator: str) -> None:
@@ -80,20 +108,35 @@ def _find_header(
     lines: list[str], source: Source, expected: Sequence[str]
 ) -> tuple[int, str, list[str]]:
     """(lines to skip, separator, names) of the first line that has the most expected names."""
-    limit = csv.field_size_limit()
     candidates = [
-        (
-            number,
-            separator,
-            next(csv.reader([line[:limit]], delimiter=separator, skipinitialspace=True)),
-        )
+        (number, separator, _fields(line, separator))
         for number, line in enumerate(lines)
         if line.strip()
         for separator in source.separator or SEPARATORS
     ]
-    wanted = {plain_name(name) for name in expected}
-    return max(
-        candidates,
-        key=lambda c: (len(wanted & set(map(plain_name, c[2]))), len(c[2])),
-        default=(0, ",", []),
+
+    def fit(names: list[str]) -> tuple[int, int]:
+        return header_fit(
+            [n.partition(":")[0] if source.typed_header else n for n in names], expected
+        )
+
+    return max(candidates, key=lambda candidate: fit(candidate[2]), default=(0, ",", []))
+
+
+def _find_separator(lines: list[str], columns: int, label: str) -> str:
+    line = next(line for line in lines if line.strip())
+    counts = {separator: len(_fields(line, separator)) for separator in _UNHEADED_SEPARATORS}
+    for separator, count in counts.items():
+        if count == columns:
+            return separator
+    raise UserError(
+        f"{label} starts with {line.strip()[:80]!r}, but the config names {columns} columns for "
+        "it. Give a name for each field, in data.column_names or its like for a side table."
     )
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    if len(separator) > 1:
+        return line.split(separator)
+    line = line[: csv.field_size_limit()]
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))

@@ -1,8 +1,10 @@
 """Which rows of `raw_events` are left out, and whether that is too many."""
 
 import logging
+from collections.abc import Sequence
 
-from bst_jax.data.reading.sql import Connection
+from bst_jax.data.reading.sql import Connection, first_row
+from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
@@ -19,21 +21,26 @@ def kept_sql(data: DataSettings, time_format: str) -> str:
     return " AND ".join(conditions)
 
 
-def warn_of_dropped(counts: dict[str, int], label: object) -> None:
+def warn_of_dropped(counts: dict[str, int], labels: Sequence[str]) -> None:
+    label = " and ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
     for reason, count in counts.items():
         logger.warning("Dropped %d row(s) with %s from %s.", count, reason, label)
 
 
-def count_dropped(db: Connection, kept: str, label: str, data: DataSettings) -> dict[str, int]:
-    """Counts the dropped rows by reason, and refuses too many. Blank rows are not counted."""
+def count_dropped(
+    db: Connection, kept: str, table: Table, data: DataSettings
+) -> tuple[dict[str, int], list[int]]:
+    """The dropped rows by reason, and the parts that hold them. Blank rows are not counted."""
     counts = db.execute(f"""
         SELECT CASE WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN 'blank'
             WHEN user_id IS NULL THEN 'no user' WHEN item_id IS NULL THEN 'no item'
             WHEN time IS NULL THEN 'no valid time' WHEN label IS NULL THEN 'no label'
-            ELSE '{_OUTSIDE}' END AS reason, count(*), min(bad_time)
+            ELSE '{_OUTSIDE}' END AS reason, count(*), min(bad_time), list(DISTINCT part)
         FROM raw_events WHERE ({kept}) IS NOT TRUE GROUP BY reason ORDER BY reason""").fetchall()
     ((left,),) = db.execute(f"SELECT count(*) FROM raw_events WHERE {kept}").fetchall()
-    dropped = [row for row in counts if row[0] != "blank"]
+    dropped = [row[:3] for row in counts if row[0] != "blank"]
+    parts = sorted({part for row in counts if row[0] != "blank" for part in row[3]})
+    label = table.label_of(parts[0]) if len(parts) == 1 and left else table.label
     rows = left + sum(count for _, count, _ in dropped)
     if not rows:
         raise UserError(f"{label} has no rows. Set data.path to a log with events.")
@@ -44,7 +51,19 @@ def count_dropped(db: Connection, kept: str, label: str, data: DataSettings) -> 
             for reason, count, text in dropped
         )
         raise UserError(
-            f"{label}: of {rows:,} rows, there are {summary}. Check data.columns and "
-            "data.time_format, or raise data.max_bad_fraction to drop such rows."
+            f"{label}: of the log's {rows:,} rows, there are {summary}. Check data.columns and "
+            "data.time_format, or raise data.max_bad_fraction to drop such rows. Words such as NA "
+            "and null count as missing, unless data.literal_values lists them."
         )
-    return {reason: count for reason, count, _ in dropped}
+    return {reason: count for reason, count, _ in dropped}, parts
+
+
+def drop_repeats(db: Connection, kept: str, has_action: bool) -> dict[str, int]:
+    """Keeps the first of the rows that share their user, item, time, label and action."""
+    same = "user_id, item_id, time, label" + ", action" * has_action
+    (count,) = first_row(
+        db,
+        f"""DELETE FROM raw_events WHERE {kept}
+        AND rowid NOT IN (SELECT min(rowid) FROM raw_events GROUP BY {same})""",
+    )
+    return {"an earlier copy": count} if count else {}

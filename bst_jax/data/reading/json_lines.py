@@ -30,7 +30,8 @@ def _column(name: str) -> Column:
     pointer = literal("/" + name.replace("~", "~0").replace("/", "~1"))
     value = f"json_extract(line, {pointer})"
     scalar = f"({value} ->> '$')"
+    values = f"[coalesce(v, chr(30)) FOR v IN ({value} ->> '$[*]')]"
     text = f"""CASE json_type({value})
-        WHEN 'ARRAY' THEN nullif(array_to_string({value} ->> '$[*]', chr(31)), '')
+        WHEN 'ARRAY' THEN nullif(array_to_string({values}, chr(31)), '')
         WHEN 'DOUBLE' THEN {whole_number(f"nullif({scalar}, 'NaN')")} ELSE {trimmed(scalar)} END"""
     return Column(name, text, scalar)

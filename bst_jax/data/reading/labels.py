@@ -1,13 +1,16 @@
 """From a log's label column to 0 and 1."""
 
 import logging
+import re
 
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import MISSING_SQL, Table
+from bst_jax.data.reading.tables import MISSING_SQL, Table, plain_name
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, LabelRule
 
 logger = logging.getLogger(__name__)
+_USUAL_NAMES = r"(is|has|was)?(cli?c?k|convert|purchase|like)(ed|d|s)?|conversion|rating|target|y"
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
 def label_column(events: Table, data: DataSettings) -> str | None:
@@ -38,14 +41,16 @@ def label_sql(column: str, rule: LabelRule) -> str:
 
 def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None:
     odd = first_row(
-        db, f"SELECT bad_label FROM raw_events WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1"
+        db,
+        f"SELECT bad_label, part FROM raw_events WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1",
     )
     if odd:
         expected = "0 or 1" if data.label.threshold is None else "numbers"
         raise UserError(
-            f"{events.label}, column {data.columns.label!r}, has values such as {odd[0][:40]!r}, "
-            f"which are not {expected}. Give a rule: data.label.threshold for numbers (4 makes "
-            "ratings of 4 and up positive), or data.label.positive_values for words (click,buy)."
+            f"{events.label_of(odd[1])}, column {data.columns.label!r}, has values such as "
+            f"{odd[0][:40]!r}, which are not {expected}. Give a rule: "
+            "data.label.threshold for numbers (4 makes ratings of 4 and up positive), or "
+            "data.label.positive_values for words (click,buy)."
         )
 
 
@@ -58,3 +63,15 @@ def warn_of_unmatched_values(db: Connection, events: Table, data: DataSettings) 
             logger.warning(
                 "No row of %s has %r, of data.label.positive_values.", events.label, value
             )
+
+
+def likely(db: Connection, events: Table, used: list[str]) -> tuple[str, ...]:
+    """The unused columns that are named like labels, or else those that hold 0 and 1 alone."""
+    unused = [c for c in events.columns if plain_name(c.name) not in map(plain_name, used)]
+    if named := [c.name for c in unused if re.fullmatch(_USUAL_NAMES, plain_name(c.name))]:
+        return tuple(named)
+    unused = unused[:_SAMPLE_COLUMNS]
+    values = ", ".join(f"list(DISTINCT {column.text})" for column in unused)
+    query = f"SELECT {values} FROM (FROM {events.relation} LIMIT {_SAMPLE_ROWS})"
+    found = zip(unused, first_row(db, query) if unused else (), strict=True)
+    return tuple(c.name for c, own in found if {*own} - {None} in ({"0", "1"}, {"false", "true"}))

@@ -1,11 +1,13 @@
 """Reading a log's tables into one checked relation of events."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from bst_jax.data.features import Feature, built_in_features, declared_features
 from bst_jax.data.reading import dropped, labels, times
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import LogFiles
+from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_SQL, Table
 from bst_jax.errors import UserError
@@ -29,6 +31,8 @@ class Log:
     labelled: bool
     time_format: str
     dropped: dict[str, int]  # rows, by reason
+    dropped_from: list[int]  # the parts of the table that hold those rows
+    likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
 
 
 def expected_columns(data: DataSettings) -> list[str]:
@@ -38,16 +42,41 @@ def expected_columns(data: DataSettings) -> list[str]:
 
 def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
     tables = {role: reader.open(s, expected_columns(data)) for role, s in files.sources.items()}
+    events = tables["events"]
     extras = {
         role: column
         for role in ("true_probability", "weight", "split", "item_history", "category_history")
-        if (column := _optional_column(tables["events"], data, role))
+        if (column := _optional_column(events, data, role))
     }
+    if files.split_column:
+        extras.setdefault("split", events.require(files.split_column, "data.layout"))
+    for role in {"item_history", "category_history"}.intersection(extras):
+        extras[role] = events.spelling.list_sql(extras[role], keep_gaps=True)
     log = load_events(reader, tables, data, _locate_features(tables, data), extras)
     if "weight" in extras:
-        _refuse_bad_weights(reader.db, tables["events"], data.columns.weight)
-    labels.warn_of_unmatched_values(reader.db, tables["events"], data)
-    return log
+        _refuse_bad_weights(reader.db, events, data.columns.weight)
+    labels.warn_of_unmatched_values(reader.db, events, data)
+    if not log.labelled and data.columns.label:
+        log = replace(log, likely_labels=labels.likely(reader.db, events, expected_columns(data)))
+    if data.reader_version == 1:
+        return log
+    return replace(log, homes=dict(_pooling_categories(reader.db, log, events.spelling)))
+
+
+def _pooling_categories(
+    db: Connection, log: Log, spelling: Spelling
+) -> Iterator[tuple[Feature, str]]:
+    """The log's features and their tables. The category is `multi` if any item has a list."""
+    listed = spelling.list_sql("category")
+    is_list = f"contains(category, chr(31)) OR {listed} IS DISTINCT FROM category"
+    for feature, home in log.homes.items():
+        table = "raw_events" if home == "events" else home
+        values = f"(SELECT DISTINCT category FROM {table})"
+        if feature.field == "category" and first_row(db, f"FROM {values} WHERE {is_list} LIMIT 1"):
+            db.execute(f"""CREATE OR REPLACE TABLE {table} AS
+                SELECT * REPLACE ({listed} AS category) FROM {table}""")
+            feature = replace(feature, kind="multi")
+        yield feature, home
 
 
 def load_events(
@@ -77,10 +106,13 @@ def load_events(
     # The text of what did not parse is kept for the messages.
     select["bad_label"] = f"CASE WHEN {select['label']} IS NULL THEN {label or 'NULL'} END::VARCHAR"
     select |= {f"{role}_text": column for role, column in extras.items()}
+    select["part"] = events.part_sql
     reader.load("raw_events", events, select | _columns_in("events", events, homes))
     labels.refuse_odd_labels(db, events, data)
     kept = dropped.kept_sql(data, time_format)
-    counts = dropped.count_dropped(db, kept, events.label, data)
+    counts, parts = dropped.count_dropped(db, kept, events, data)
+    if data.drop_repeats:
+        counts |= dropped.drop_repeats(db, kept, has_action=any(f.field == "action" for f in homes))
 
     joins = ""
     for role in ("user", "item"):
@@ -92,8 +124,8 @@ def load_events(
         FROM raw_events {joins} WHERE {kept}""")
     for feature, role in homes.items():
         if feature.kind == "numeric":
-            _refuse_non_numbers(db, tables[role], feature)
-    return Log(events.label, homes, list(extras), bool(label), time_format, counts)
+            _refuse_non_numbers(db, tables[role], feature, "part" if role == "events" else "0")
+    return Log(events.label, homes, list(extras), bool(label), time_format, counts, parts)
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:
@@ -117,7 +149,15 @@ def _locate_features(tables: dict[str, Table], data: DataSettings) -> dict[Featu
 
 
 def _columns_in(role: str, table: Table, homes: dict[Feature, str]) -> dict[str, str]:
-    return {f.field: table.require(f.column, f.key) for f, home in homes.items() if home == role}
+    return {
+        feature.field: feature_sql(table, feature, table.require(feature.column, feature.key))
+        for feature, home in homes.items()
+        if home == role
+    }
+
+
+def feature_sql(table: Table, feature: Feature, column: str) -> str:
+    return table.spelling.list_sql(column) if feature.kind == "multi" else column
 
 
 def _load_side_table(
@@ -150,15 +190,17 @@ def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
 def non_number(label: str, feature: Feature, text: str) -> UserError:
     return UserError(
         f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
-        f"Write it like 1234.5, or declare the column as categorical in {feature.key}."
+        "Write it like 1234.5, list it in data.missing_values, or declare the column as "
+        f"categorical in {feature.key}."
     )
 
 
-def _refuse_non_numbers(db: Connection, table: Table, feature: Feature) -> None:
+def _refuse_non_numbers(db: Connection, table: Table, feature: Feature, part: str) -> None:
+    text = feature.field
     odd = first_row(
         db,
-        f"""SELECT {feature.field} FROM events WHERE try_cast({feature.field} AS DOUBLE) IS NULL
-        AND lower({feature.field}) NOT IN {MISSING_SQL} LIMIT 1""",
+        f"""SELECT {text}, {part} FROM events
+        WHERE try_cast({text} AS DOUBLE) IS NULL AND lower({text}) NOT IN {MISSING_SQL} LIMIT 1""",
     )
     if odd:
-        raise non_number(table.label, feature, odd[0])
+        raise non_number(table.label if part == "0" else table.label_of(odd[1]), feature, odd[0])

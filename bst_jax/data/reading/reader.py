@@ -15,10 +15,13 @@ import duckdb
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.delimited import SEPARATORS, first_lines, open_delimited, open_text
 from bst_jax.data.reading.json_lines import open_json_lines
-from bst_jax.data.reading.sources import Source, format_of
+from bst_jax.data.reading.sources import Source, format_of, is_workbook
+from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import open_parquet, write_parquet
+from bst_jax.data.reading.workbooks import open_workbook
 from bst_jax.errors import UserError
+from bst_jax.files import writing
 from bst_jax.settings import DataSettings
 
 _PART = r"{(\w+)}"  # of a derived column
@@ -28,14 +31,14 @@ _FILE_ERRORS = (duckdb.InvalidInputException, duckdb.IOException, duckdb.Convers
 class Reader:
     def __init__(self, db: sql.Connection, scratch: Path, data: DataSettings) -> None:
         self.db, self.scratch = db, scratch
-        self._encoding, self._quotes = data.encoding, data.quotes
+        self._data, self._encoding = data, data.encoding
         self._labels: dict[str, str] = {}  # the user's file, by the path that DuckDB reads
 
     def open(self, source: Source, expected: Sequence[str] = ()) -> Table:
         """Opens a source as a table. The `expected` names tell its header from titles above it."""
         expected = [*expected, *re.findall(_PART, str(source.derived))]
         if source.decode:
-            label = str(source.paths[0]) if source.paths else "The table"
+            label = source.label()
             parts = [
                 open_parquet(self.db, write_parquet(self._new_file(label), source.decode()), label)
             ]
@@ -45,9 +48,10 @@ class Reader:
             added = [Column(name, sql.literal(v), sql.literal(v)) for name, v in constants.items()]
             own = [column for column in parts[i].columns if column.name not in constants]
             parts[i] = replace(parts[i], columns=(*own, *added))
-        table = parts[0] if len(parts) == 1 else stack(parts)
+        table = stack(parts)
         if len(table.columns) > MAX_COLUMNS:
             raise UserError(f"{table.label} has over {MAX_COLUMNS:,} columns, the limit.")
+        table = table.spelled(Spelling.of(self._data))
         return replace(table, columns=(*table.columns, *_derived_columns(table, source)))
 
     def load(self, name: str, table: Table, select: dict[str, str]) -> None:
@@ -64,15 +68,18 @@ class Reader:
             )
 
     def _open_file(self, path: Path, source: Source, expected: Sequence[str]) -> Table:
-        label, kind = str(path), format_of(path)
+        label, kind = source.name or str(path), format_of(path)
         try:
+            if is_workbook(path):
+                sheets = [str(name) for name in self._data.sheets]
+                return open_workbook(self.db, path, source, expected, sheets, self._new_file)
             if kind == "parquet":
                 return open_parquet(self.db, path, label)
             path = self._as_utf8(path, source.encoding or self._encoding)
             if kind == "json":
                 first_lines(path, label)
                 return open_json_lines(self.db, path, label)
-            return open_delimited(self.db, path, label, source, expected, self._quotes)
+            return open_delimited(self.db, path, label, source, expected, self._data)
         except LookupError:
             raise UserError(f"data.encoding cannot be {self._encoding!r}. Try cp1252.") from None
         except UnicodeError as error:
@@ -124,11 +131,17 @@ def reading(data: DataSettings, label: object, parent: Path | None = None) -> It
     """A reader with a scratch database under `parent`. `label` names the input in errors."""
     with tempfile.TemporaryDirectory(dir=parent) as scratch, sql.connect(Path(scratch)) as db:
         try:
-            yield Reader(db, Path(scratch), data)
+            with writing(Path(scratch)):
+                yield Reader(db, Path(scratch), data)
         except duckdb.InterruptException:
             raise KeyboardInterrupt from None
         except RuntimeError as error:  # How DuckDB passes on an exception of a signal handler.
             raise (KeyboardInterrupt if str(error) == "Query interrupted" else error) from None
+        except duckdb.OutOfMemoryException as error:
+            raise UserError(
+                f"Memory or disk ran out while preparing {label} ({error!s:.100}). Declare fewer "
+                "data.features, or move data.cache_dir to a larger disk."
+            ) from None
         except (*_FILE_ERRORS, duckdb.TransactionException, duckdb.FatalException) as error:
             raise UserError(f"Cannot prepare {label}: {str(error).splitlines()[0]}") from None
 
@@ -138,5 +151,6 @@ def _derived_columns(table: Table, source: Source) -> Iterator[Column]:
         for form in [forms] if isinstance(forms, str) else forms:
             parts = {part: table.find(part, "data.layout") for part in re.findall(_PART, form)}
             if all(parts.values()) and not table.find(name, "data.layout"):
-                yield Column(name, form.format(**parts))
+                listed = {part: table.spelling.list_sql(str(text)) for part, text in parts.items()}
+                yield Column(name, form.format(**listed if "chr(31)" in form else parts))
                 break

@@ -16,6 +16,7 @@ _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
 }
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Source:
     typed_header: bool = False  # RecBole's `name:type`
     decode: Callable[[], Iterable[pa.Table]] | None = None  # for formats that DuckDB lacks
     generated: bool = False  # one Parquet file that we wrote, from a simulation or a data frame
+    stated_names: tuple[str, ...] = ()  # `names` from the user, whose files may have a header too
+    name: str = ""  # for messages, if the paths mean nothing to the user
+
+    def label(self, part: int = 0) -> str:
+        return self.name or str(self.paths[min(part, len(self.paths) - 1)])  # Sheets share a file.
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,19 @@ class LogFiles:
     events: Source
     users: Source | None = None
     items: Source | None = None
+    split_column: str = ""  # for a layout whose files are the splits
 
     @property
     def sources(self) -> dict[str, Source]:
-        return {role: source for role, source in vars(self).items() if source}
+        return {role: source for role, source in vars(self).items() if isinstance(source, Source)}
 
 
 def format_of(path: Path) -> str | None:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in WORKBOOKS
 
 
 def existing_path(text: str, key: str) -> Path:
@@ -71,9 +82,13 @@ def find_source(text: str, key: str, without: Iterable[Path] = ()) -> Source:
             return Source((root,))
         matches = [root]
     left_out = set(without)
-    paths = tuple(dict.fromkeys(p for m in matches for p in _files_under(m) if p not in left_out))
-    if not paths:
-        raise UserError(f"{pattern} holds no {', '.join(_FORMATS)} file. Check {key}.")
+    # Beside other data files, a workbook is someone's notes.
+    for wanted in (format_of, is_workbook):
+        found = (path for match in matches for path in _files_under(match, wanted))
+        if paths := tuple(dict.fromkeys(path for path in found if path not in left_out)):
+            break
+    else:
+        raise UserError(f"{pattern} holds no {', '.join(_FORMATS)} or .xlsx file. Check {key}.")
     constants = [_partitions(path.relative_to(root)) for path in paths]
     return Source(paths, constants=tuple(constants) if any(constants) else ())
 
@@ -83,10 +98,11 @@ def _partitions(path: Path) -> dict[str, str]:
     return {unquote(name): unquote(value) for name, equals, value in folders if equals}
 
 
-def _files_under(path: Path) -> list[Path]:
-    if path.name.startswith((".", "_")) and path.is_file():  # Such as Spark's _SUCCESS.
+def _files_under(path: Path, wanted: Callable[[Path], object]) -> list[Path]:
+    # Such as Spark's _SUCCESS, and Excel's lock files.
+    if path.name.startswith((".", "_", "~$")) and path.is_file():
         return []
     if not path.is_dir():
         return [path] if path.stat().st_size else []  # Exports leave empty parts.
     inside = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_"))]
-    return [file for p in inside if p.is_dir() or format_of(p) for file in _files_under(p)]
+    return [file for p in inside if p.is_dir() or wanted(p) for file in _files_under(p, wanted)]

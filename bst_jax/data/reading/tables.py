@@ -1,15 +1,20 @@
 """A table whose columns are found by name and read as text."""
 
+import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from bst_jax.data.reading.spelling import Spelling
 from bst_jax.errors import UserError
 
-LIST_JOINER = "\x1f"  # Between the values of a typed list, once it is text.
 MAX_COLUMNS = 5000
 MAX_FIELD_BYTES = 1_000_000
 MAX_LINE_BYTES = 4_000_000
+HEADER_SEARCH_LINES = 50
+# Where only a number or a label can stand, these are missing in any case of letters.
 MISSING_NUMBERS = ("na", "n/a", "nan", "null", "none", "\\n", "-")
 MISSING_SQL = "('" + "', '".join(MISSING_NUMBERS) + "')"
 
@@ -27,6 +32,23 @@ class Table:
     columns: tuple[Column, ...]
     kind: str = "text"  # or json, or parquet
     gaps: dict[str, str] = field(default_factory=dict)  # column: a file of the table that lacks it
+    parts: tuple[str, ...] = ()  # the labels of its files, if it has several; see `part_sql`
+    spelling: Spelling = field(default_factory=Spelling)
+
+    @property
+    def part_sql(self) -> str:
+        return "part" if self.parts else "0"
+
+    def label_of(self, part: int) -> str:
+        return self.parts[part] if self.parts else self.label
+
+    def spelled(self, spelling: Spelling) -> "Table":
+        cells = ", ".join(f"{column.text} AS raw{i}" for i, column in enumerate(self.columns))
+        columns = (
+            c._replace(text=spelling.value_sql(f"raw{i}")) for i, c in enumerate(self.columns)
+        )
+        relation = f"(SELECT *, {cells} FROM {self.relation})"
+        return replace(self, relation=relation, columns=tuple(columns), spelling=spelling)
 
     def column(self, name: str, key: str) -> Column | None:
         """Finds a column, ignoring case and spacing. `key` is the config key to name in errors."""
@@ -51,12 +73,25 @@ class Table:
 
     def require(self, name: str, key: str) -> str:
         text = self.find(name, key)
-        if text is None:
-            names = ", ".join(repr(c.name[:40]) for c in self.columns[:30])
-            raise UserError(f"{self.label} has no column {name!r}. Set {key} to one of: {names}.")
-        return text
+        if text is not None:
+            return text
+        names = ", ".join(repr(c.name[:40]) for c in self.columns[:30])
+        if 2 * sum(c.name[:1].isdigit() for c in self.columns) >= len(self.columns) > 0:
+            raise UserError(
+                f"{self.label} has no column {name!r}, and seems to have no header: it starts with "
+                f"{names}. Name its {len(self.columns)} columns in order in data.column_names, or "
+                "in data.users_column_names or data.items_column_names for those tables."
+            )
+        raise UserError(f"{self.label} has no column {name!r}. Set {key} to one of: {names}.")
 
 
+def header_fit(names: Sequence[str], expected: Sequence[str]) -> tuple[int, int]:
+    """How well a row serves as the header: by the expected names in it, and then by its length."""
+    found = {plain_name(name) for name in names} & {plain_name(name) for name in expected}
+    return len(found), len(names)
+
+
+@lru_cache(4 * MAX_COLUMNS)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -72,6 +107,8 @@ def whole_number(text: str) -> str:
 
 def stack(parts: list[Table]) -> Table:
     """One table of the parts' rows, in order, with columns matched by name."""
+    if len(parts) == 1:
+        return parts[0]
     names: dict[str, list[str]] = {}  # by plain name; a file may hold several that share one
     for part in parts:
         own: dict[str, list[str]] = {}
@@ -82,7 +119,7 @@ def stack(parts: list[Table]) -> Table:
         }
     all_names = [name for found in names.values() for name in found]
     selects, gaps = [], {}
-    for part in parts:
+    for number, part in enumerate(parts):
         by_name = {plain_name(c.name): c for c in part.columns} | {c.name: c for c in part.columns}
         cells = []
         for i, name in enumerate(all_names):
@@ -91,7 +128,8 @@ def stack(parts: list[Table]) -> Table:
                 gaps[name] = part.label
             _, text, original = found or Column(name, "NULL", "NULL")
             cells.append(f"{text} AS t{i}, {original} AS o{i}")
-        selects.append(f"SELECT {', '.join(cells)} FROM {part.relation}")
+        selects.append(f"SELECT {number} AS part, {', '.join(cells)} FROM {part.relation}")
     columns = tuple(Column(name, f"t{i}", f"o{i}") for i, name in enumerate(all_names))
-    label = f"{parts[0].label} (and {len(parts) - 1} more)"
-    return Table(label, f"({' UNION ALL '.join(selects)})", columns, parts[0].kind, gaps)
+    labels = tuple(part.label for part in parts)
+    label = f"{os.path.commonpath(labels)} ({len(parts)} parts)"
+    return Table(label, f"({' UNION ALL '.join(selects)})", columns, parts[0].kind, gaps, labels)

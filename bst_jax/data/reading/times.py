@@ -1,6 +1,7 @@
 """Reading a log's times as microseconds since 1970, UTC."""
 
 import contextlib
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.zones import without_zones
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
@@ -16,11 +18,13 @@ MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 SAMPLE_ROWS = 100_000
 _IN_RANGE = "BETWEEN -30600000000000000 AND 95700000000000000"  # The years 1000 to 5000.
 _DAYS_BEFORE_1970 = 25_569  # in a spreadsheet's count
-_DATE_ORDERS = {"day_first": ("%d", "%m", "%Y"), "month_first": ("%m", "%d", "%Y")}
+_DATE_ORDERS = {"day_first": "%d/%m/%Y", "month_first": "%m/%d/%Y", "year_first": "%Y/%m/%d"}
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p")
 # Forms with a zone that a cast does not read.
 _ZONED = ["%Y-%m-%dT%H:%M%z", "%Y-%m-%d %H:%M%z", "%Y-%m-%d %H:%M:%S %z", "%Y-%m-%d %H:%M:%S.%f %z"]
-_DATE_AS_NUMBER = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}"
+_DATES_AS_NUMBERS = [
+    f"{year}%m%d{clock}" for year in ("%Y", "%y") for clock in ("", "%H", "%H%M", "%H%M%S")
+]
 
 
 def with_times(
@@ -32,51 +36,78 @@ def with_times(
     """
     column = table.require(data.columns.timestamp, "data.columns.timestamp")
     time_format = data.time_format or _detect_format(db, table, column, data, known)
+    pattern, local, offset = time_format, "time_text", "0"
+    relation = f"(SELECT *, {column} AS time_text FROM {table.relation})"
+    # A pattern may hold an abbreviation as plain text.
+    literally = "%" in time_format and re.search(r"(?<!%)[A-Z]{3}", time_format)
+    if time_format not in MICROSECONDS and data.reader_version > 1 and not literally:
+        local, offset = without_zones(db, relation, local, data.time_zones, table.label)
+        pattern = time_format if offset == "0" else time_format.replace(" %Z", "")
     valid = f"parsed {_IN_RANGE}"
     if not data.time_format and time_format in ("ms", "us", "ns"):
         valid += " AND abs(parsed) >= 1e14"  # Seconds among milliseconds would pass for 1970.
     relation = f"""(SELECT *, CASE WHEN {valid} THEN parsed END AS time
-        FROM (SELECT *, {_parse_sql("time_text", time_format)} AS parsed
-              FROM (SELECT *, {column} AS time_text FROM {table.relation})))"""
+        FROM (SELECT *, {_parse_sql(local, pattern, data)} - {offset} AS parsed FROM {relation}))"""
     return replace(table, relation=relation), time_format
 
 
 def _detect_format(
     db: Connection, table: Table, column: str, data: DataSettings, known: str
 ) -> str:
-    example, rows, numbers, size, date_numbers, serials, day_or_month_first = first_row(
+    # A date written as a number has its pattern's full width, and so comes back as it was.
+    patterns = _DATES_AS_NUMBERS[: 4 if data.reader_version == 1 else None]
+    fits = ", ".join(
+        f"""bool_and((strftime(try_strptime(t, '{p}'), '{p}') = t
+            AND ({"%y" in p} OR t[:2] IN ('19', '20'))) IS TRUE)"""
+        for p in patterns
+    )
+    example, rows, numbers, size, serials, unordered, *fitting = first_row(
         db,
         f"""SELECT first(t), count(*), count(try_cast(t AS DOUBLE)),
-            median(abs(try_cast(t AS DOUBLE))), bool_and(regexp_full_match(t, '{_DATE_AS_NUMBER}')),
+            median(abs(try_cast(t AS DOUBLE))),
             bool_and(try_cast(t AS DOUBLE) BETWEEN 36526 AND 55000),
-            avg(regexp_matches(t, '^\\d\\d?[-/.]\\d\\d?[-/.]\\d')::INT) > 0.5
+            avg(regexp_matches(t, '^\\d\\d?[-/.]\\d\\d?[-/.]\\d')::INT) > 0.5, {fits}
         FROM (FROM (SELECT {column} AS t FROM {table.relation})
               WHERE t IS NOT NULL LIMIT {SAMPLE_ROWS})""",
     )
-    if day_or_month_first:
-        if known in _DATE_ORDERS:
-            return known
-        counts = ", ".join(
-            f"count(CASE WHEN {_parse_sql(column, order)} {_IN_RANGE} THEN 1 END)"
-            for order in _DATE_ORDERS
-        )
-        by_day, by_month = first_row(db, f"SELECT {counts} FROM {table.relation}")
-        # A stray typo must not settle the order, so one has to fail far more often.
-        if abs(by_day - by_month) > data.max_bad_fraction * max(by_day, by_month):
-            return "day_first" if by_day > by_month else "month_first"
-    hints = {
-        "'%Y%m%d', or s for seconds": date_numbers,
-        "spreadsheet for its days, or s for seconds": serials,
-        "day_first, month_first or '%d/%m/%y'": day_or_month_first,
-    }
-    if (hint := next((hint for hint in hints if hints[hint]), None)) and (
-        known != "s" or day_or_month_first
-    ):
+    hint = ""
+    if unordered:
+        orders = [known] if known in _DATE_ORDERS else _likely_orders(db, table, column, data)
+        if len(orders) == 1:
+            return orders[0]
+        hint = " or ".join(orders)
+    elif any(fitting) and known != "s":
+        hint = f"'{patterns[fitting.index(True)]}', or to {_unit_of(size)} for an epoch time"
+    elif serials and known != "s":
+        hint = "spreadsheet for its days, or to s for seconds"
+    if hint:
         raise UserError(
             f"{table.label}, column {data.columns.timestamp!r}, has times such as {example!r}, "
-            f"which can be read in two ways. Set data.time_format, for example to {hint}."
+            f"which can be read in two ways. Set data.time_format to {hint}."
         )
     return _unit_of(size) if numbers * 2 >= max(rows, 1) else "iso"
+
+
+def _likely_orders(db: Connection, table: Table, column: str, data: DataSettings) -> list[str]:
+    """The orders of day, month and year that the column's dates can have."""
+    dates = f"""(SELECT regexp_extract({column}, '^[-/.\\d]+') AS date, count(*) AS n
+        FROM {table.relation} GROUP BY date)"""
+    times = ", ".join(f"{_parse_sql('date', order, data)} AS {order}" for order in _DATE_ORDERS)
+    measures = ", ".join(
+        f"(SELECT [coalesce(sum(n), 0), max({o}) - min({o})] FROM times WHERE {o} {_IN_RANGE})"
+        for o in _DATE_ORDERS
+    )
+    query = f"WITH times AS MATERIALIZED (SELECT n, {times} FROM {dates}) SELECT {measures}"
+    counts, spans = zip(*first_row(db, query), strict=True)
+    # A stray typo must not settle the order, so a rival has to fail far more often.
+    enough = (1 - data.max_bad_fraction) * max(counts)
+    fit = {
+        o: span or 0 for o, n, span in zip(_DATE_ORDERS, counts, spans, strict=True) if n >= enough
+    }
+    # Nearly every 25/03/24 could be a date of 2025. That is only likely if it shortens the log.
+    if fit.get("year_first", -1) > min(fit.values()):
+        del fit["year_first"]
+    return list(fit)
 
 
 def _unit_of(size: float) -> str:
@@ -84,7 +115,7 @@ def _unit_of(size: float) -> str:
     return "s" if size < 1e11 else "ms" if size < 1e14 else "us" if size < 1e17 else "ns"
 
 
-def _parse_sql(column: str, time_format: str) -> str:
+def _parse_sql(column: str, time_format: str, data: DataSettings) -> str:
     """SQL for microseconds, or NULL if the text is no time."""
     iso = f"epoch_us(try_cast({column} AS TIMESTAMPTZ))"  # Typed timestamps read like this too.
     if time_format in MICROSECONDS:
@@ -95,7 +126,8 @@ def _parse_sql(column: str, time_format: str) -> str:
     elif time_format == "iso":
         time = f"epoch_us(try_strptime({column}, {_ZONED}))"
     elif time_format in _DATE_ORDERS:
-        dates = [mark.join(_DATE_ORDERS[time_format]) for mark in "/-."]
+        order, years = _DATE_ORDERS[time_format], ("%y", "%Y")[data.reader_version == 1 :]
+        dates = [order.replace("/", mark).replace("%Y", year) for mark in "/-." for year in years]
         patterns = [date + clock for date in dates for clock in _CLOCKS]
         time = f"epoch_us(try_strptime({column}, {patterns}))"
     elif "%" in time_format:
@@ -103,7 +135,7 @@ def _parse_sql(column: str, time_format: str) -> str:
     else:
         raise UserError(
             f"data.time_format cannot be {time_format!r}. Use s, ms, us, ns, iso, day_first, "
-            "month_first, spreadsheet, or a pattern such as '%d/%m/%Y %H:%M'."
+            "month_first, year_first, spreadsheet, or a pattern such as '%d/%m/%Y %H:%M'."
         )
     return f"coalesce({iso}, {time})" if time_format == "iso" else f"coalesce({time}, {iso})"
 

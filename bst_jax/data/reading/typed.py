@@ -8,24 +8,37 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bst_jax.data.reading.spelling import as_text
 from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Column, Table, trimmed, whole_number
 from bst_jax.errors import UserError
+
+_MIXED = (pa.ArrowException, TypeError, OverflowError)
 
 
 def as_arrow(table: Any, label: str) -> pa.Table:
     """An Arrow table from pandas, Polars or Arrow, a dict of columns, or a list of rows."""
     try:
-        return (
-            pa.Table.from_struct_array(pa.array(table))
-            if isinstance(table, list)
-            else pa.table(table)
-        )
-    except (pa.ArrowException, TypeError, ValueError) as error:
+        if isinstance(table, list):
+            names = dict.fromkeys(name for row in table for name in row.keys())  # noqa: SIM118
+            table = {name: [row.get(name) for row in table] for name in names}
+        try:
+            return pa.table(table)
+        except _MIXED:
+            return pa.table({str(name): _as_array(values) for name, values in table.items()})
+    except (*_MIXED, ValueError, AttributeError) as error:
         raise UserError(
-            f"{label} is no table with one type in each column: {error}. Give a pandas, Polars or "
-            "Arrow table, and turn mixed columns into text."
+            f"{label} is no table ({error}). Give a pandas, Polars or Arrow table, a dict of "
+            "columns or a list of rows."
         ) from None
+
+
+def _as_array(values: Any) -> pa.Array:
+    """A column may mix types, as the ids 85123 and "85123A" do in a frame from a workbook."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except _MIXED:
+        return pa.array(map(as_text, values), pa.string())
 
 
 def write_parquet(path: Path, parts: Iterable[pa.Table]) -> Path:
@@ -52,7 +65,8 @@ def open_parquet(db: Connection, path: Path, label: str) -> Table:
 
 def _as_text(column: str, kind: str) -> str:
     if kind.endswith("]"):
-        values = f"list_transform({column}, lambda v: {_as_text('v', kind[: kind.rindex('[')])})"
+        inner = _as_text("v", kind[: kind.rindex("[")])
+        values = f"list_transform({column}, lambda v: coalesce({inner}, chr(30)))"
         return f"nullif(array_to_string({values}, chr(31)), '')"
     if kind in ("FLOAT", "DOUBLE"):
         return whole_number(f"nullif({column}, 'NaN')::VARCHAR")

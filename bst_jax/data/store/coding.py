@@ -2,40 +2,59 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import non_number
-from bst_jax.data.reading.tables import LIST_JOINER, MISSING_NUMBERS
+from bst_jax.data.reading.spelling import LIST_JOINER, nearest
+from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.errors import UserError
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
 
 
-class Vocabulary:
-    """A field's values and their codes. For users and items it lists every id of the log."""
+class TextIndex:
+    """Finds texts among distinct values."""
 
-    def __init__(self, folder: Path, field: str) -> None:
-        with (folder / f"{field}.parquet").open("rb") as file:
-            self._table = pq.read_table(file)
-        self._codes = np.r_[self._table["code"].to_numpy(), UNKNOWN].astype(np.int32)
+    def __init__(self, values: pa.ChunkedArray) -> None:
+        self._values = values
 
     @cached_property
     def _places(self) -> dict[str | None, int]:
         return {value: place for place, value in enumerate(self.values())}
 
+    @cached_property
+    def _nearby_places(self) -> dict[str, int]:
+        """The values that a data frame would have changed, by what it makes of them."""
+        values = self._values
+        places = pc.indices_nonzero(pc.match_substring_regex(values, r"\.|^(?i:true|false)$"))
+        texts = values.take(places).to_pylist()
+        return dict(zip(map(nearest, texts), places.to_pylist(), strict=True))
+
     def values(self) -> list[str]:
-        return self._table["value"].to_pylist()
+        return self._values.to_pylist()
 
     def places(self, texts: Texts) -> np.ndarray:
-        """Each text's position in the vocabulary, or −1 for a value that the log lacks."""
-        places = self._places
-        return np.array([places.get(text, -1) for text in texts], np.int64)
+        """Each text's position among the values, or −1."""
+        exact = self._places
+        places = np.array([exact.get(text, -1) for text in texts], np.int64)
+        for at in np.flatnonzero(places < 0).tolist():
+            near = nearest(texts[at] or "")
+            places[at] = exact.get(near, self._nearby_places.get(near, -1))
+        return places
+
+
+class Vocabulary(TextIndex):
+    """A field's values and their codes. For users and items it lists every id of the log."""
+
+    def __init__(self, table: pa.Table) -> None:
+        super().__init__(table["value"])
+        self._codes = np.r_[table["code"].to_numpy(), UNKNOWN].astype(np.int32)
 
     def codes(self, texts: Texts) -> np.ndarray:
         return self.codes_at(self.places(texts))
@@ -50,17 +69,6 @@ class Vocabulary:
         codes = np.full(filled.shape, PADDING, np.int32)
         codes[filled] = self.codes([value for values in lists for value in values])
         return codes
-
-
-def as_text(value: object) -> str | None:
-    """A Python value as the readers would give it."""
-    if isinstance(value, list | tuple | np.ndarray):
-        return LIST_JOINER.join(as_text(part) or "" for part in value)
-    if isinstance(value, float | np.floating):
-        return None if np.isnan(value) else str(value).removesuffix(".0")
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower()
-    return None if value is None else str(value).strip(" ") or None
 
 
 def split_lists(texts: Texts, separator: str) -> list[list[str]]:

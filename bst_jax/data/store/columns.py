@@ -8,7 +8,7 @@ from bst_jax.batch import FIRST_CODE
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.store import coding, vocabulary
-from bst_jax.data.store.events import ArrayWriter
+from bst_jax.data.store.events import ArrayWriter, open_table
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
@@ -41,7 +41,7 @@ def write_columns(
     columns = [*select.values(), *(f"{field}_history_text" for field in ready_made)]
     ordered = db.sql(f"""SELECT {", ".join(columns)} FROM split_events {" ".join(joins)}
         ORDER BY user_ids.index, time, position""")
-    vocabularies = {field: coding.Vocabulary(folder, field) for field in ready_made}
+    vocabularies = {field: coding.Vocabulary(open_table(folder, field)) for field in ready_made}
     writer = ArrayWriter(folder)
     batches = ordered.to_arrow_reader(_EXPORT_ROWS // (10 if ready_made else 1))
     with tqdm(desc="Writing", unit=" events", disable=None, leave=False, delay=2) as bar:

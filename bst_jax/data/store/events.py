@@ -2,11 +2,10 @@
 
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
 (microseconds), `label`, `split`, each feature's code, and ready-made histories (`past_*`). Beside
-them lie indexes (see `indexes.py`), vocabularies and side tables as Parquet, and `facts.json`.
-A run's folder keeps its store, so a change here needs a new format version there.
+them lie indexes (see `indexes.py`), vocabularies and side tables as Parquet, `facts.json` and
+`digests.json`. A run's folder keeps its store, so a change here needs a new format version there.
 """
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +13,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.data.features import Feature
+from bst_jax.files import read_json
 
 SAMPLE_ROWS = 1_000_000
+_MAPPED_BYTES = (
+    2**24
+)  # Smaller arrays are copied, so that overwriting their files cannot touch them.
 
 
 class EventStore:
-    def __init__(self, folder: Path) -> None:
+    """Opens all its files at once, so that its folder can be moved or replaced afterwards."""
+
+    def __init__(self, folder: Path, facts: dict | None = None) -> None:
         self.folder = folder
-        self.facts = json.loads((folder / "facts.json").read_text(encoding="utf-8"))
+        self.facts = facts or read_json(folder / "facts.json")
         self.features = [Feature(**feature) for feature in self.facts["features"]]
         self.labelled: bool = self.facts["labelled"]
-        self._arrays = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
+        arrays = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
+        self._arrays = {k: x if x.nbytes > _MAPPED_BYTES else x.copy() for k, x in arrays.items()}
+        self.tables = {
+            path.stem: open_table(folder, path.stem) for path in folder.glob("*.parquet")
+        }
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -46,8 +55,12 @@ class EventStore:
 
     def own_ids(self, field: str, rows: np.ndarray) -> pa.ChunkedArray:
         """The log's own text for the user or the item of each row."""
-        with (self.folder / f"{field}.parquet").open("rb") as file:
-            return pq.read_table(file)["value"].take(self[field][rows])
+        return self.tables[field]["value"].take(self[field][rows])
+
+
+def open_table(folder: Path, name: str) -> pa.Table:
+    with (folder / f"{name}.parquet").open("rb") as file:
+        return pq.ParquetFile(file).read(use_threads=False).combine_chunks()
 
 
 def open_array(folder: Path, name: str) -> np.ndarray:

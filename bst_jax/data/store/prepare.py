@@ -1,6 +1,5 @@
 """From a log's files to its cached event store."""
 
-import json
 import logging
 import tempfile
 from dataclasses import asdict, replace
@@ -21,6 +20,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.splits import SPLITS, assign_splits
 from bst_jax.errors import UserError
+from bst_jax.files import write_json
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,8 @@ _PLACE_KEYS = ("path", "users_path", "items_path", "cache_dir", "shop", "tfds")
 _BATCH_KEYS = ("history", "item_trends", "num_negatives")
 
 
-def prepare_store(data: DataSettings) -> EventStore:
-    return _prepare(find_files(data), data)
-
-
 def prepare_tables(data: DataSettings, tables: dict[str, Any]) -> EventStore:
-    """`prepare_store`, with tables in memory in place of the path keys that name them."""
+    """The log's store. `tables` in memory take the place of the path keys that name them."""
     if "path" in tables:
         data = replace(data, layout="log")
     with tempfile.TemporaryDirectory() as folder:
@@ -46,15 +42,15 @@ def prepare_tables(data: DataSettings, tables: dict[str, Any]) -> EventStore:
             data = replace(data, **{key: str(path)})  # type: ignore[arg-type]
         files = find_files(data)
         written = {
-            role: replace(source, generated=True)
+            role: replace(source, generated=True, name=f"The table given as `{role}`")
             for role, source in files.sources.items()
             if source.paths[0].parent.samefile(folder)
         }
-        return _prepare(replace(files, **written), data)
+        return _prepare(replace(files, **written), data)  # type: ignore[arg-type]
 
 
 def _prepare(files: LogFiles, data: DataSettings) -> EventStore:
-    content, name = content_digest(files, data), files.events.paths[0]
+    content, name = content_digest(files, data), files.events.label()
     settings = {k: v for k, v in asdict(data).items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     for key in ("crosses", "max_cross_rows", "derived"):
         del settings["features"][key]
@@ -63,19 +59,19 @@ def _prepare(files: LogFiles, data: DataSettings) -> EventStore:
 
     def build(folder: Path) -> None:
         logger.info("Preparing %s", name)
-        facts = _build(folder, files, data) | {"content": content}
-        (folder / "facts.json").write_text(json.dumps(facts, indent=1), encoding="utf-8")
+        write_json(folder / "facts.json", _build(folder, files, data) | {"content": content})
 
     parent = cache.cache_root(data.cache_dir) / "stores"
     store = EventStore(cache.cached_folder(parent, [content, settings], build))
-    warn_of_dropped(store.facts["dropped"], name)
+    labels = [files.events.label(part) for part in store.facts["dropped_from"]]
+    warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
     return store
 
 
 def _build(folder: Path, files: LogFiles, data: DataSettings) -> dict:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
     narrate = logger.info if large else logger.debug
-    with reading(data, files.events.paths[0], folder) as reader:
+    with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
         log = read_log(reader, files, data)
@@ -99,6 +95,8 @@ def _build(folder: Path, files: LogFiles, data: DataSettings) -> dict:
         "ready_made": ready_made_fields(log),
         "time_format": log.time_format,
         "dropped": log.dropped,
+        "dropped_from": log.dropped_from,
+        "likely_labels": log.likely_labels,
         "features": [asdict(feature) for feature in log.homes],
         "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,

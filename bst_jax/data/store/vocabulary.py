@@ -6,8 +6,8 @@ import numpy as np
 
 from bst_jax.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import LIST_JOINER
 from bst_jax.data.store.coding import refuse_long_list
 from bst_jax.settings import DataSettings
 
@@ -69,7 +69,8 @@ def fit_feature(
 def _values_in_histories(field: str, data: DataSettings) -> str:
     """SQL for the values in the training rows' ready-made histories, as far back as is read."""
     values = _split_list(f"{field}_history_text", data.features.list_separator)
-    return f"SELECT unnest({values}[-{data.max_history}:]) FROM split_events WHERE split = 0"
+    present = f"list_filter({values}[-{data.max_history}:], lambda v: v != {literal(LIST_GAP)})"
+    return f"SELECT unnest({present}) FROM split_events WHERE split = 0"
 
 
 def _split_list(column: str, separator: str) -> str:
@@ -80,8 +81,15 @@ def _split_list(column: str, separator: str) -> str:
 
 def _bucket_sql(column: str, edges: list[float]) -> str:
     number = _number(column)
-    passed = "".join(f" + ({number} >= {edge:.17e})::INT" for edge in edges)
-    return f"CASE WHEN {number} IS NULL THEN {UNKNOWN} ELSE {FIRST_CODE}{passed} END"
+
+    def search(low: int, high: int) -> str:
+        if low == high:
+            return str(FIRST_CODE + low)
+        middle = (low + high) // 2
+        below, above = search(low, middle), search(middle + 1, high)
+        return f"CASE WHEN {column}::DOUBLE < {edges[middle]:.17e} THEN {below} ELSE {above} END"
+
+    return f"CASE WHEN {number} IS NULL THEN {UNKNOWN} ELSE {search(0, len(edges))} END"
 
 
 def _number(column: str) -> str:
@@ -130,10 +138,10 @@ def _code_lists(db: Connection, feature: Feature, separator: str, folder: Path) 
         FROM (SELECT index, unnest(parts) AS value, generate_subscripts(parts, 1) AS place
               FROM {field}_lists) LEFT JOIN {field}_codes USING (value)""").fetchnumpy()
     (count,) = first_row(db, f"SELECT count(*) FROM {field}_lists")
-    lists = np.lib.format.open_memmap(
-        folder / f"{field}_lists.npy", "w+", np.int32, (count, max(longest, 1))
-    )
+    lists = np.zeros((count, max(longest, 1)), np.int32)
+    lists[:, 0] = feature.code_of_empty_list
     lists[coded["index"], coded["place"]] = coded["code"]
+    np.save(folder / f"{field}_lists.npy", lists)
     return {"longest_in_training": max(longest_in_training, 1)}
 
 

@@ -1,0 +1,54 @@
+"""Checks of a log's labels, times and rows."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.reading.times import describe
+from bst_jax.data.store.events import SAMPLE_ROWS
+from bst_jax.settings import DataSettings
+
+REPEATED_SHARE = 0.02
+_YEAR_1990, _DAY = 631_152_000 * 10**6, 86_400 * 10**6
+
+
+def missing_labels(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    if likely := dataset.store.facts["likely_labels"]:
+        yield (
+            f"The log has no column {data.columns.label!r}, so every row counts as a positive. If "
+            f"{' or '.join(map(repr, likely[:5]))} is its label, set data.columns.label to that; "
+            "if not, set data.columns.label=''."
+        )
+
+
+def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    facts = dataset.store.facts
+    start = min(split["start"] for split in facts["splits"].values())
+    end = max(split["end"] for split in facts["splits"].values())
+    span = f"The times of {data.columns.timestamp!r} run from {describe(start)} to {describe(end)}"
+    now = time.time() * 1e6 + 2 * _DAY
+    if end < _YEAR_1990 or start > now:
+        if not data.time_format and not facts["ready_made"]:
+            yield (
+                f"{span}. Check data.columns.timestamp, and set data.time_format: to a pattern "
+                "such as '%y%m%d%H' for dates, or to s or ms for a count from some other start."
+            )
+    elif start < _YEAR_1990 or end > now:
+        yield f"{span}. If some are wrong, leave them out with data.start or data.end."
+
+
+def repeated_rows(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    store = dataset.store
+    names = ["split", "label", *["action"] * store.has("action"), "item", "time", "user"]
+    columns = np.stack([store[name][:SAMPLE_ROWS] for name in names])
+    steps = np.diff(columns[:, np.lexsort(columns)])
+    repeats = ~steps[1:].any(0)
+    leaked = int((repeats & (steps[0] != 0)).sum())
+    if repeats.mean() > REPEATED_SHARE or leaked > REPEATED_SHARE / 4 * (columns[0] > 0).sum():
+        yield (
+            f"{repeats.mean():.1%} of the rows repeat another's user, item, time and label. "
+            + f"{leaked:,} have a copy in an earlier split, which raises the AUC. " * bool(leaked)
+            + "Unless they are separate events, set data.drop_repeats=True."
+        )

@@ -1,0 +1,59 @@
+"""Finding inputs that alone predict the label almost perfectly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bst_jax.analysis.metrics import auc
+from bst_jax.batch import UNKNOWN
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.checks.histories import Histories
+from bst_jax.settings import DataSettings
+
+LEAK_AUC, HISTORY_LEAK_AUC = 0.95, 0.8
+_MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
+
+
+def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    train, store = Histories.sample(dataset, "train"), dataset.store
+    if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
+        return
+    same = train.mask & (train.items == train.targets[:, None]) & (train.items != UNKNOWN)
+    scores = {"ends in": auc(train.labels, same[:, -1]), "holds": auc(train.labels, same.any(1))}
+    verb = max(scores, key=lambda verb: abs(scores[verb] - 0.5))
+    if (score := max(scores[verb], 1 - scores[verb])) >= HISTORY_LEAK_AUC:
+        if store.facts["ready_made"]:
+            remedy = "Take each row's own event out of data.columns.item_history."
+        elif store.labelled:
+            remedy = (
+                "If a view and its click are two rows, make them one, or set data.history=positive."
+            )
+        else:
+            remedy = "A user's own items are never sampled as negatives; give data.columns.label."
+        yield (
+            f"Whether the history {verb} the target predicts the label with an AUC of "
+            f"{score:.3f}, so it may give the label away. {remedy}"
+        )
+
+
+def telling_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    """Warns of each feature whose training click rates alone give a high validation AUC."""
+    store = dataset.store
+    train, valid = store.sample("train"), store.sample("valid")
+    labels, clicked = store["label"][valid], store["label"][train]
+    if np.bincount(labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
+        return
+    for feature in store.features:
+        if feature.field == "action":  # The target's own is hidden.
+            continue
+        seen, values = store[feature.field][train], store[feature.field][valid]
+        size = max(seen.max(), values.max()) + 1
+        rates = (np.bincount(seen, clicked, size) + clicked.mean()) / (
+            np.bincount(seen, None, size) + 1
+        )
+        if (score := auc(labels, rates[values])) >= LEAK_AUC:
+            yield (
+                f"The column {feature.column!r} alone predicts the label with an AUC of "
+                f"{score:.3f}, so it may leak. If it is known only after the event, take it out "
+                f"of {feature.key}."
+            )

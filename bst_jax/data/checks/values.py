@@ -1,0 +1,105 @@
+"""Checks of a log's ids and features."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.features import Feature
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
+
+DOMINANT_SHARE, DOMINANT_TIMES_THE_MEAN = 0.2, 10
+UNKNOWN_SHARE = 0.5
+_DECIMAL = r"-?\d*\.\d+(?:e[-+]?\d+)?"
+_MANY_VALUES, _SAMPLE_VALUES = 50, 200
+
+
+def unknown_share(store: EventStore, field: str, split: str) -> float:
+    """The share of the rows with a value that is missing, or that training did not keep."""
+    codes = store.codes(field, store.sample(split))
+    if any(f.field == field and f.kind == "multi" for f in store.features):
+        return float((store[f"{field}_lists"] == UNKNOWN).any(1)[codes].mean())
+    return float((codes == UNKNOWN).mean())
+
+
+def dominant_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    store = dataset.store
+    for field in ("user", "item"):
+        counts = np.bincount(store[field][store.sample("train")])
+        share, value = counts.max() / counts.sum(), store.tables[field]["value"][counts.argmax()]
+        if share > max(DOMINANT_SHARE, DOMINANT_TIMES_THE_MEAN / np.count_nonzero(counts)):
+            yield (
+                f"The {field} {value.as_py()[:40]!r} has {share:.0%} of the training rows. If it "
+                f"stands for no {field}, list it in data.missing_values and raise "
+                f"data.max_bad_fraction to drop its rows, or change data.columns.{field}."
+            )
+
+
+def damaged_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    for field in ("user", "item"):
+        ids = dataset.store.tables[field]["value"]
+        mend = (
+            f"Write {data.columns[field]!r} (data.columns.{field}) again from its source, as text."
+        )
+        rounded = ids.filter(pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$"))
+        if len(rounded):
+            yield (
+                f"The {field} ids include {rounded[0].as_py()!r}. A spreadsheet or a data frame "
+                f"has probably rounded long ids, so that several are now one. {mend}"
+            )
+        padded = ids.filter(pc.match_substring_regex(ids, r"^0+[1-9]\d*$"))
+        twice = padded.filter(pc.is_in(pc.utf8_ltrim(padded, "0"), ids)) if len(padded) else padded
+        if len(twice) > 0.1 * len(ids):
+            yield (
+                f"{len(twice):,} {field} ids, such as {twice[0].as_py()!r}, also occur without "
+                f"their leading zeros, and each counts as two. If a tool dropped the zeros: {mend}"
+            )
+
+
+def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    if (share := unknown_share(dataset.store, "item", "valid")) > UNKNOWN_SHARE:
+        yield (
+            f"{share:.0%} of the validation rows have an item that is unknown to training. Check "
+            "data.columns.item and data.min_count, or describe the items in data.features.item."
+        )
+
+
+def odd_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    store = dataset.store
+    for feature in store.features:
+        if wrong := feature.kind != "numeric" and _wrong_kind(store, feature, data):
+            yield f"The column {feature.column!r} {wrong}"
+        elif (share := unknown_share(store, feature.field, "valid")) > UNKNOWN_SHARE:
+            yield (
+                f"The column {feature.column!r} is missing, or unknown to training, in {share:.0%} "
+                f"of the validation rows. If that is not expected, change {feature.key}."
+            )
+
+
+def _wrong_kind(store: EventStore, feature: Feature, data: DataSettings) -> str:
+    size, column, key = store.table_rows(feature.field) - FIRST_CODE, feature.column, feature.key
+    values = store.tables[feature.field]["value"][:: size // _SAMPLE_VALUES + 1].to_pylist()
+
+    def mostly(pattern: str) -> bool:
+        return 2 * sum(bool(re.search(pattern, value, re.DOTALL)) for value in values) > len(values)
+
+    decimals = size > _MANY_VALUES and mostly(f"^{_DECIMAL}$")
+    if mostly(rf"({_DECIMAL}[\s,;|\x1f]+){{2}}") or (decimals and feature.kind == "multi"):
+        return (
+            f"seems to hold vectors, but is read as {size:,} unrelated values. Take it out of "
+            f"{key}, or give each number a column of the kind numeric."
+        )
+    if not feature.field.startswith("feature"):
+        return ""
+    if decimals:
+        return (
+            f"holds numbers, but is read as {size:,} unrelated values. "
+            f"Write {column}:numeric in {key}."
+        )
+    if mostly(rf"\x1f|^\[.*\]$|{re.escape(data.features.list_separator)}"):
+        return f"holds lists, but each is read as one value. Write {column}:multi in {key}."
+    return ""

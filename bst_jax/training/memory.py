@@ -1,0 +1,42 @@
+"""Saying which keys to lower when memory does not suffice."""
+
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+
+from bst_jax.errors import UserError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_REMEDY = (
+    "For a smaller step, lower train.batch_size, data.max_history, model.num_blocks or "
+    "model.mlp_dims. For smaller tables, lower model.item_dim or raise data.min_count."
+)
+
+
+def require(needed: int, what: str) -> None:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
+        limits.append(int(text))
+    if needed > (limit := min(limit for limit in limits if limit > 0)):
+        raise UserError(
+            f"{what} needs {needed / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f}. "
+            + _REMEDY
+        )
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        marks = ("RESOURCE_EXHAUSTED", "Out of memory")
+        if isinstance(error, UserError) or not (
+            isinstance(error, MemoryError) or any(mark in str(error) for mark in marks)
+        ):
+            raise
+        raise UserError(f"Memory ran out ({error!s:.150}). {_REMEDY}") from None
