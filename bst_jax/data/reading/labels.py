@@ -42,7 +42,8 @@ def label_sql(column: str, rule: LabelRule) -> str:
 def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None:
     odd = first_row(
         db,
-        f"SELECT bad_label, part FROM raw_events WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1",
+        f"""SELECT bad_label, part FROM raw_events
+        WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1""",
     )
     if odd:
         expected = "0 or 1" if data.label.threshold is None else "numbers"
