@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The tests that train no model and start no process.
-FAST := config drawn_logs examples imports metrics model periods reading statistics trends
+FAST := checks config drawn_logs examples imports metrics model ordinary_files periods reading \
+	statistics text trends
 
 .PHONY: train test test-fast install
 

@@ -1,0 +1,53 @@
+"""What an accelerator would run, tried on the CPU."""
+
+import os
+import signal
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from bst_jax import build_model, load_dataset, train_and_evaluate
+from bst_jax.training import compilation, hosts
+from tests.helpers import PLAIN, finish, scores_in, shop_config, start
+
+
+def test_loops_of_a_fixed_length_and_a_sorting_search_train_alike(tmp_path, monkeypatch):
+    touched = {"train.table_update": "touched", "train.large_table_rows": 20}
+    config = shop_config(PLAIN | touched | {"train.steps_per_dispatch": 4})
+    train_and_evaluate(config, tmp_path / "cpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(compilation, "_open_caches", [])
+    train_and_evaluate(config, tmp_path / "gpu")
+    np.testing.assert_allclose(scores_in(tmp_path / "gpu"), scores_in(tmp_path / "cpu"), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("key", "train", "precision"),
+    [("", False, "HIGHEST"), ("tensorfloat32", True, "HIGH"), ("tensorfloat32", False, "HIGHEST")],
+)
+def test_scoring_asks_for_full_precision_and_training_for_the_configs(key, train, precision):
+    config = shop_config(PLAIN | {"model.matmul_precision": key})
+    dataset = load_dataset(config)
+    model, (batch, _) = build_model(config, dataset), next(dataset.batches())
+    params = jax.eval_shape(model.init, jax.random.key(0), batch)
+    apply = jax.jit(lambda p: model.apply(p, batch, train, rngs={"dropout": jax.random.key(0)}))
+    products = [line for line in apply.lower(params).as_text().split("\n") if "dot_general" in line]
+    assert products and all(f"[{precision}, {precision}]" in line for line in products)
+
+
+def test_deterministic_sums_keep_the_users_other_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--mine")
+    hosts.make_deterministic()
+    assert os.environ["XLA_FLAGS"] == "--mine --xla_gpu_exclude_nondeterministic_ops=true"
+
+
+def test_a_host_that_waits_for_the_others_stops_when_it_is_told_to(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as coordinator:
+        coordinator.settimeout(300)
+        flags = [f"--coordinator=127.0.0.1:{coordinator.getsockname()[1]}", "--num_processes=2"]
+        host = start("bst_jax.main", *flags, "--process_id=1", f"--workdir={tmp_path}")
+        with coordinator.accept()[0]:
+            host.terminate()
+            finish(host, status=-signal.SIGTERM)

@@ -1,0 +1,152 @@
+"""The check of a prepared log finds each fault, and the key that it names mends it."""
+
+import re
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+
+from bst_jax import UserError, load_dataset
+from bst_jax.data.checks import log_warnings
+from bst_jax.data.summary import data_summary
+from tests.helpers import log_config, random_events, settings_of, write_csv
+
+EVENTS = random_events(600, users=40)
+READY_MADE = {"data.columns.item_history": "past", "model.position": "index"}
+
+
+def found_in(path, overrides=None):
+    config = log_config(path, overrides)
+    return "\n".join(log_warnings(load_dataset(config), settings_of(config)))
+
+
+def changed(**columns):
+    return [e | {k: make(i, e) for k, make in columns.items()} for i, e in enumerate(EVENTS)]
+
+
+def vector(i, _):
+    return " ".join(f"{x:.4f}" for x in np.random.default_rng(i).normal(size=4))
+
+
+# The rows, their config, what is said, and a change of config that mends it.
+FAULTS = {
+    "label under another name": (
+        [{k.replace("label", "clicked"): v for k, v in e.items()} for e in EVENTS],
+        {},
+        "If 'clicked' is its label, set data.columns.label",
+        {"data.columns.label": "clicked"},
+    ),
+    "repeated rows": (
+        EVENTS + EVENTS[::2],
+        {"data.split.by": "user"},
+        "have a copy in an earlier split.*data.drop_repeats",
+        {"data.drop_repeats": True},
+    ),
+    "one user for all guests": (
+        changed(user_id=lambda i, e: "guest" if i % 2 else e["user_id"]),
+        {},
+        "The user 'guest' has [45].% .*data.missing_values",
+        {"data.missing_values": ("guest",), "data.max_bad_fraction": 0.6},
+    ),
+    "a user for each row": (
+        changed(visit=lambda i, _: i),
+        {"data.columns.user": "visit"},
+        "100% of the training rows have an empty history.*data.columns.user",
+        {"data.columns.user": "user_id"},
+    ),
+    "an item for each row": (
+        changed(impression=lambda i, _: i),
+        {"data.columns.item": "impression"},
+        "100% of the validation rows have an item that is unknown.*data.columns.item",
+        {"data.columns.item": "item_id"},
+    ),
+    "times in 1970": (
+        changed(timestamp=lambda i, _: 90_000_000 + i),
+        {},
+        "run from 1972.*data.time_format",
+        {"data.time_format": "s"},
+    ),
+    "a time far in the future": (
+        changed(timestamp=lambda i, e: e["timestamp"] if i else 9 * 10**9),
+        {},
+        "to 2255.*data.end",
+        {"data.end": "2030-01-01"},
+    ),
+    "vectors": (
+        changed(embedding=vector),
+        {"data.features.context": "embedding"},
+        "'embedding' seems to hold vectors",
+        {"data.features.context": ""},
+    ),
+    "numbers as categories": (
+        changed(price=lambda i, _: i + 0.25),
+        {"data.features.context": "price"},
+        "Write price:numeric in data.features.context",
+        {"data.features.context": "price:numeric"},
+    ),
+    "lists as categories": (
+        changed(tags=lambda i, _: f"a{i % 3}|b{i % 2}"),
+        {"data.features.context": "tags"},
+        "Write tags:multi",
+        {"data.features.context": "tags:multi"},
+    ),
+    "a feature that training never saw": (
+        changed(day=lambda _, e: f"d{e['timestamp'] // 600}"),
+        {"data.features.context": "day"},
+        "'day' is missing, or unknown to training, in",
+        {"data.features.context": ""},
+    ),
+    "histories with another separator": (
+        changed(past=lambda i, _: f"i{i % 60};i{i % 7}"),
+        READY_MADE,
+        "no training row's item.*data.features.list_separator",
+        {"data.features.list_separator": ";"},
+    ),
+    "histories that end in a clicked target": (
+        changed(
+            past=lambda i, e: f"i{i % 60}|{e['item_id'] if e['label'] else 'i1'}",
+            earlier=lambda i, _: f"i{i % 60}",
+        ),
+        READY_MADE,
+        "Whether the history ends in the target",
+        {"data.columns.item_history": "earlier"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_said_and_its_remedy_works(tmp_path, name):
+    rows, options, said, remedy = FAULTS[name]
+    path = write_csv(tmp_path / "log.csv", rows)
+    assert re.search(said, found_in(path, options))
+    assert found_in(path, options | remedy) == ""
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda i, n: f"{n}" if i % 2 else f"000{n}", "without their leading zeros"),
+        (lambda _, n: f"1.{n}E+17", "rounded long ids"),
+    ],
+)
+def test_ids_that_a_tool_has_damaged_are_noticed(tmp_path, damage, said):
+    rows = changed(user_id=lambda i, e: damage(i, int(e["user_id"][1:]) + 1))
+    assert said in found_in(write_csv(tmp_path / "log.csv", rows))
+
+
+def test_hours_written_as_numbers_get_a_pattern_that_works(tmp_path):
+    hours = [1_698_000_000 // 3600 * 3600 + 3600 * i for i in range(len(EVENTS))]
+    rows = changed(timestamp=lambda i, _: f"{datetime.fromtimestamp(hours[i], UTC):%y%m%d%H}")
+    path = write_csv(tmp_path / "log.csv", rows)
+    with pytest.raises(UserError, match=r"data.time_format to '%y%m%d%H'"):
+        load_dataset(log_config(path))
+    store = load_dataset(log_config(path, {"data.time_format": "%y%m%d%H"})).store
+    assert sorted(store["time"] // 10**6) == hours
+
+
+def test_the_summary_gives_the_histories_that_the_model_sees(tmp_path):
+    config = log_config(write_csv(tmp_path / "log.csv", EVENTS))
+    dataset = load_dataset(config)
+    lengths = dataset.batcher.gather(dataset.splits["train"].all()).mask.sum(1)
+    training = data_summary(dataset, settings_of(config))["Histories"][0]
+    assert f"{(lengths == 0).mean():.1%}" in training.values()

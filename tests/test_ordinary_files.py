@@ -1,0 +1,168 @@
+"""Workbooks, files without a header, lists, short years and zones read like a plain file."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pandas as pd
+import pytest
+
+from bst_jax import UserError, load_config, load_dataset
+from tests.helpers import (
+    TINY,
+    all_batches,
+    assert_trees_equal,
+    log_config,
+    random_events,
+    store_of,
+    write_csv,
+)
+
+# Whole minutes, over several months.
+EVENTS = [e | {"timestamp": 1_700_000_040 + i * 60_000} for i, e in enumerate(random_events(200))]
+NAMES = tuple(EVENTS[0])
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return log_config(write_csv(tmp_path_factory.mktemp("plain") / "log.csv", EVENTS))
+
+
+def assert_same_log(config, plain):
+    assert_trees_equal(all_batches(config), all_batches(plain))
+    assert_trees_equal(store_of(config)["time"], store_of(plain)["time"])
+
+
+def dated(pattern, hours=0):
+    def text(event):
+        time = datetime.fromtimestamp(event["timestamp"], UTC) + timedelta(hours=hours)
+        return time.strftime(pattern)
+
+    return [event | {"timestamp": text(event)} for event in EVENTS]
+
+
+def test_a_workbook_with_notes_a_title_and_dates(tmp_path, plain):
+    frame = pd.DataFrame(EVENTS).assign(timestamp=lambda f: pd.to_datetime(f.timestamp, unit="s"))
+    with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+        pd.DataFrame({"Read me": ["Exported on Monday"]}).to_excel(book, sheet_name="Notes")
+        frame.to_excel(book, sheet_name="Events", index=False, startrow=2, startcol=1)
+        book.sheets["Events"]["A1"] = "Clicks"
+    assert_same_log(log_config(tmp_path / "log.xlsx"), plain)
+
+
+def test_sheets_that_are_alike_must_be_named(tmp_path, plain):
+    with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+        for name, rows in (("2023", EVENTS[:80]), ("2024", EVENTS[80:])):
+            pd.DataFrame(rows).to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(UserError, match=r"'2023', '2024'.*data.sheets"):
+        store_of(log_config(tmp_path / "log.xlsx"))
+    assert_same_log(log_config(tmp_path / "log.xlsx", {"data.sheets": "2023,2024"}), plain)
+
+
+def test_a_file_that_is_no_workbook_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"log.xlsx as a workbook"):
+        store_of(log_config(write_csv(tmp_path / "log.xlsx", EVENTS)))
+
+
+@pytest.mark.parametrize("separator", [",", "\t", "::", " "])
+def test_the_config_names_the_columns_of_a_file_without_a_header(tmp_path, plain, separator):
+    path = tmp_path / "log.dat"
+    path.write_text("".join(separator.join(map(str, e.values())) + "\n" for e in EVENTS))
+    assert_same_log(log_config(path, {"data.column_names": NAMES}), plain)
+    with pytest.raises(UserError, match="names 4 columns"):
+        store_of(log_config(path, {"data.column_names": NAMES[:4]}))
+
+
+def test_a_missing_header_is_said_and_a_present_one_is_no_row(tmp_path, plain):
+    (tmp_path / "log.dat").write_text("1,10,1700000000,1\n2,11,1700000001,0\n")
+    with pytest.raises(UserError, match=r"seems to have no header.*data.column_names"):
+        store_of(log_config(tmp_path / "log.dat"))
+    assert_same_log(log_config(plain.data.path, {"data.column_names": NAMES}), plain)
+
+
+@pytest.mark.parametrize("pattern", ["%m/%d/%y %H:%M", "%d.%m.%y %H:%M", "%d-%m-%y %I:%M %p"])
+def test_two_digit_years(tmp_path, plain, pattern):
+    assert_same_log(log_config(write_csv(tmp_path / "log.csv", dated(pattern))), plain)
+
+
+@pytest.mark.parametrize(("zone", "hours"), [("PDT", -7), ("CEST", 2), ("UTC", 0)])
+def test_a_zones_abbreviation_is_applied(tmp_path, plain, zone, hours):
+    path = write_csv(tmp_path / "log.csv", dated(f"%Y-%m-%d %H:%M:%S {zone}", hours))
+    assert_same_log(log_config(path), plain)
+
+
+@pytest.mark.parametrize("zone", ["BST", "CST", "IST"])
+def test_an_ambiguous_zone_must_be_stated(tmp_path, plain, zone):
+    path = write_csv(tmp_path / "log.csv", dated(f"%Y-%m-%d %H:%M:%S {zone}", -5.5))
+    with pytest.raises(UserError, match=f"data.time_zones={zone}="):
+        store_of(log_config(path))
+    assert_same_log(log_config(path, {"data.time_zones": f"{zone}=-05:30"}), plain)
+
+
+@pytest.mark.parametrize(
+    "form", [str, json.dumps, lambda ids: "{" + ",".join(ids) + "}"], ids=["Python", "JSON", "SQL"]
+)
+def test_histories_written_as_lists(tmp_path, form):
+    def batches(name, write):
+        rows = [e | {"past": write([f"i{j}" for j in range(i % 4)])} for i, e in enumerate(EVENTS)]
+        path = write_csv(tmp_path / name, rows)
+        return all_batches(log_config(path, {"data.columns.item_history": "past"}))
+
+    assert_trees_equal(batches("lists.csv", form), batches("joined.csv", "|".join))
+
+
+def recbole_config(folder):
+    return load_config("configs/recbole.py", TINY | {"data.path": str(folder)})
+
+
+def write_atomic(path, rows, delimiter="\t"):
+    kinds = {"timestamp": "float", "label": "float", "categories": "token_seq"}
+    typed = [{f"{k}:{kinds.get(k, 'token')}": v for k, v in row.items()} for row in rows]
+    write_csv(path, typed, delimiter=delimiter)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_recboles_other_separators(tmp_path, plain, delimiter):
+    write_atomic(tmp_path / "shop.inter", EVENTS, delimiter)
+    assert_same_log(recbole_config(tmp_path), plain)
+
+
+def test_recboles_ready_splits_and_quoted_categories(tmp_path):
+    events = [{k: v for k, v in event.items() if k != "category"} for event in EVENTS]
+    for split, rows in (("train", events[70:]), ("valid", events[:30]), ("test", events[30:70])):
+        write_atomic(tmp_path / f"shop.{split}.inter", rows)
+    items = [{"item_id": f"i{i}", "categories": "'Skin Care', 'Face'"} for i in range(60)]
+    write_atomic(tmp_path / "shop.item", items)
+    dataset = load_dataset(recbole_config(tmp_path))
+    assert [len(split) for split in dataset.splits.values()] == [130, 30, 40]
+    assert sorted(dataset.store.tables["category"]["value"].to_pylist()) == ["Face", "Skin Care"]
+
+
+def test_recboles_movielens_without_users(tmp_path):
+    rows = [
+        {k: e[k] for k in ("user_id", "item_id", "timestamp")} | {"rating": 3 + e["label"]}
+        for e in EVENTS
+    ]
+    write_atomic(tmp_path / "ml-10m.inter", rows)
+    write_atomic(tmp_path / "ml-10m.item", [{"item_id": "i1", "genre": "Drama"}])
+    store = store_of(load_config("configs/movielens.py", {"data.path": str(tmp_path)}))
+    assert store["label"].sum() == sum(event["label"] for event in EVENTS)
+
+
+def test_amazons_bullet_points_are_no_category(tmp_path):
+    reviews = [
+        {"reviewerID": e["user_id"], "asin": e["item_id"], "unixReviewTime": e["timestamp"]}
+        for e in EVENTS
+    ]
+    path = ["Clothing", "Shirts", "100% Cotton", "Imported"]
+    items = [{"asin": f"i{i}", "category": path} for i in range(60)]
+    for name, rows in (("reviews.json", reviews), ("meta_Clothing.json", items)):
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+    store = store_of(load_config("configs/amazon.py", {"data.path": str(tmp_path)}))
+    assert store.tables["category"]["value"].to_pylist() == ["Shirts"]
+
+
+def test_an_error_in_a_frame_names_the_frame():
+    frame = pd.DataFrame(EVENTS).assign(price="cheap")
+    config = load_config("configs/log.py", {"data.features.context": "price:numeric"})
+    with pytest.raises(UserError, match="given as `events`, column 'price'"):
+        load_dataset(config, events=frame)

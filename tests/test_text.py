@@ -1,0 +1,49 @@
+"""Users' text stays text in tables, figures and spreadsheets."""
+
+import html
+import re
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from bst_jax.analysis import pages, text_tables
+from bst_jax.serving.output import write_scored
+
+pytestmark = pytest.mark.figures
+
+
+@given(st.lists(st.sampled_from([*"a_*`[]()|\\$~#-&!", " ", "<script>", "&amp;"]), min_size=1))
+def test_markdown_shows_a_cell_as_it_is(pieces):
+    text = " ".join("".join(pieces).split())
+    page = (
+        MarkdownIt().enable(["table", "strikethrough"]).render(text_tables.markdown([{"a": text}]))
+    )
+    (cell,) = re.findall("<td[^>]*>(.*)</td>", page)
+    assert "<" not in cell and html.unescape(cell) == text
+
+
+@pytest.mark.parametrize("name", ["[a]", "*a"])
+def test_a_latex_row_is_no_argument_of_the_line_end_before_it(name):
+    assert not re.search(r"\\\\\s*[\[*]", text_tables.latex([{"x": "first"}, {"x": name}]))
+
+
+def test_a_formula_is_quoted_and_a_negative_number_is_not():
+    cells = map(text_tables.spreadsheet_cell, ["=1+1", "@a", "-a", "-0.5", -1, "a=b"])
+    assert list(cells) == ["'=1+1", "'@a", "'-a", "-0.5", -1, "a=b"]
+
+
+def test_dollar_signs_in_a_figure_are_no_mathematics():
+    axes = pages.new_axes("price_$ and cost_$", "")
+    assert "price_$ and cost_$" in pages.as_svg(axes)
+
+
+def test_predictions_keep_a_formula_and_warn_of_it(tmp_path, caplog):
+    for note, warns in (("-3", False), ("=1+1", True)):
+        table = pa.table({"note": ["a", note]})
+        write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones(2))], "|")
+        assert note in (tmp_path / "out.csv").read_text()
+        assert ("a spreadsheet would run" in caplog.text) == warns
