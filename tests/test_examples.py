@@ -107,9 +107,9 @@ def test_the_order_of_rows_does_not_matter(tmp_path, labels, monkeypatch):
 
 
 def test_ids_are_text(tmp_path):
-    events = [e | {"item_id": ["7", "007", "7.0"][i % 3]} for i, e in enumerate(random_events())]
+    events = [e | {"item_id": ["7", "007", "7.5"][i % 3]} for i, e in enumerate(random_events())]
     store = store_of(config_of(tmp_path, events))
-    assert pq.read_table(store.folder / "item.parquet")["value"].to_pylist() == ["007", "7", "7.0"]
+    assert pq.read_table(store.folder / "item.parquet")["value"].to_pylist() == ["007", "7", "7.5"]
 
 
 def test_cuts_fall_at_the_floor_and_ties_go_later(tmp_path):

@@ -169,7 +169,14 @@ def test_recbole(tmp_path):
     header = "user_id:token\titem_id:token\tlabel:float\ttimestamp:float\n"
     lines(tmp_path / "a.inter", "{user_id}\t{item_id}\t{label}\t{timestamp}", header=header)
     lines(tmp_path / "a.item", "{item_id}\t{category} x", ITEMS, "item_id:token\tclass:token_seq\n")
-    config = config_of("recbole", tmp_path, {"data.features.item": "class:multi"})
+    store = store_of(config_of("recbole", tmp_path))
+    names = Vocabulary(store.tables["category"]).values()
+    lists = store["category_lists"][store["category"]]
+    assert [[names[code - 2] for code in own] for own in lists] == [
+        [event["category"], "x"] for event in EVENTS
+    ]
+    released = {"data.features.item": "class:multi", "data.reader_version": 1}
+    config = config_of("recbole", tmp_path, released)
     assert assert_holds_the_events(config)["feature_0_lists"].shape == (5, 2)
 
 

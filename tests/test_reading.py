@@ -199,7 +199,6 @@ def test_names_and_paths_stay_text(tmp_path, clean):
     [
         ("label", lambda label: 3 + label, {"data.label.threshold": 4}),
         ("label", lambda label: ["view", "Buy"][label], {"data.label.positive_values": "buy,cart"}),
-        ("timestamp", dated("%d/%m/%y %H:%M:%S"), {"data.time_format": "%d/%m/%y %H:%M:%S"}),
         (
             "timestamp",
             lambda t: dated("03/04/2024 %H:%M:%S")(t - 20 * 3600),
@@ -213,6 +212,12 @@ def test_ambiguous_values_are_refused_until_stated(tmp_path, clean, column, chan
     path = write_csv(tmp_path / "log.csv", with_column(column, change))
     with pytest.raises(UserError, match=f"log.csv, column '{column}'.*{next(iter(stated))}"):
         store_of(log_config(path))
+    assert_trees_equal(all_batches(log_config(path, stated)), clean)
+
+
+@pytest.mark.parametrize("stated", [{}, {"data.time_format": "%d/%m/%y %H:%M:%S"}])
+def test_two_digit_years_are_read(tmp_path, clean, stated):
+    path = write_csv(tmp_path / "log.csv", with_column("timestamp", dated("%d/%m/%y %H:%M:%S")))
     assert_trees_equal(all_batches(log_config(path, stated)), clean)
 
 

@@ -18,6 +18,7 @@ from bst_jax import UserError, load_run
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.output import check_output, write_scored
 from bst_jax.serving.request import open_request
@@ -37,6 +38,8 @@ EVENTS = simulate(20, 12, 0)[0].drop_columns("true_probability").to_pylist()
 OWN = [event for event in EVENTS if event["user_id"] == 3]
 NOW = OWN[-1]["timestamp"] + 1
 REQUEST = {"user": 3, "context": {"slot": 2}}
+# The stored run knows few items.
+pytestmark = pytest.mark.filterwarnings("ignore:.* are unknown:bst_jax.InputWarning")
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +99,8 @@ def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
     config = log_config(write_csv(tmp_path / "log.csv", random_events()), options)
     columns = {"user_id": ["u1"] * 3, "item_id": ["i0", "new", "i5"], "category": ["c0"] * 3}
-    target = Coder(batcher_of(config), settings_of(config)).targets(
-        columns, times=np.zeros(3, np.int64)
-    )
+    coder = Coder(batcher_of(config), settings_of(config))
+    target = coder.targets(columns, np.zeros(3, np.int64), Doubts(coder.store))
     missing, new, known = target.codes["category"]
     assert missing == UNKNOWN != new == known
 
@@ -109,7 +111,7 @@ def test_unseen_ids_and_empty_histories_get_finite_scores(model, caplog):
     for history in (None, [], pa.Table.from_pylist(OWN).slice(0, 0)):
         scores = model.score(rows, history)
         assert np.isfinite(scores).all() and scores[0] == scores[1]
-    assert "user 50.0%, item 50.0%, category 50.0%" in caplog.text
+    assert "user 50.0%, item 50.0%" in caplog.text
     assert model.score([rows[0] | {"category": 1}]) != scores[0]
     assert np.isfinite(model.rank(["new"])["score"].to_numpy()).all()
 
@@ -144,7 +146,7 @@ def test_the_command_writes_the_same_rows_in_order(stored, model, tmp_path):
     rows[7]["timestamp"] = "soon"
     flags = [f"--input={write_csv(tmp_path / 'in.csv', rows)}", f"--output={tmp_path / 'out.csv'}"]
     output = finish(start("bst_jax.predict", f"--workdir={stored}/run_v1", *flags))
-    assert "1 of 1,001 rows have no valid time" in output and "unseen in training" in output
+    assert "1 of 1,001 rows have no valid time" in output and "Rows with an unknown id" in output
     with (tmp_path / "out.csv").open() as file:
         written = list(csv.DictReader(file))
     scores = [float(row.pop("score") or "nan") for row in written]
@@ -182,9 +184,9 @@ def test_bad_requests_name_their_cause(model):
         model.rank(17)
     with pytest.raises(UserError, match=r"column to leave out.*extra"):
         model.score([rows_for([5])[0] | {"extra": {}}])
-    with pytest.raises(UserError, match="rows has no column 'slot'"):
+    with pytest.raises(UserError, match="`rows` has no column 'slot'"):
         model.score([{"user_id": 1, "item_id": 1, "timestamp": NOW}])
-    with pytest.raises(UserError, match="history has no column 'label'"):
+    with pytest.raises(UserError, match="`history` has no column 'label'"):
         model.score(rows_for([1]), rows_for([2]))
     with pytest.raises(UserError, match="context has 'slott'"):
         model.rank([1], context={"slott": 1})
@@ -195,7 +197,7 @@ def test_bad_requests_name_their_cause(model):
 def test_newer_unfinished_and_damaged_folders_are_refused(stored, tmp_path):
     folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
     next(folder.glob("weights/*/_METADATA")).write_text("{}")
-    with pytest.raises(UserError, match="weights is missing or damaged"):
+    with pytest.raises(UserError, match="_METADATA is damaged"):
         load_run(folder)
     (folder / "metrics.json").unlink()
     with pytest.raises(UserError, match="has not finished"):

@@ -166,7 +166,7 @@ def test_bad_experiments_name_their_key(tmp_path, name, overrides, message):
 
 def test_tables_keep_text_as_text():
     rows = [{"a_b": "50% | <x> & \\y"}]
-    assert r"50% \| \<x> & \\y" in text_tables.markdown(rows)
+    assert r"50% \| &lt;x&gt; &amp; \\y" in text_tables.markdown(rows)
     assert r"50\% \textbar{} \textless{}x\textgreater{} \& \textbackslash{}y" in text_tables.latex(
         rows
     )
