@@ -9,6 +9,12 @@ FIRST_CODE = 2
 
 LABEL = "label"  # The name of the outcome that a model with one label predicts.
 
+# Fields that the timeline model reads as numbers, without a table.
+CLOCK = "clock"  # whole seconds since 1970, modulo CLOCK_PERIOD
+CLOCK_PERIOD = 2**31
+WINDOW_USER = "window_user"  # tells apart the users who share a window
+WINDOW_STOP = "window_stop"  # of a target: how many of its window's slots lie before it
+
 Array = Any  # NumPy on the host, JAX on a device.
 
 
@@ -16,7 +22,8 @@ class Batch(NamedTuple):
     """Integer-coded examples, by field name.
 
     Histories are oldest first and padded on the left. A history with one row is shared by all
-    the targets, as when ranking candidates for one user.
+    the targets, as when ranking candidates for one user. The timeline model also takes W windows
+    of events in place of B histories. Each window then serves B / W consecutive targets.
     """
 
     history: dict[str, Array]  # [B, L] or [1, L]; [B, L, K] if the field is multi-valued

@@ -31,7 +31,7 @@ def diagnose(trainer: Trainer, params: Params) -> Diagnostics:
     }
     distance = by_gap = None
     if scored.attention_BHT is not None:
-        _, mask_BL, gaps_BL = batcher.past_of(split.take(numbers).rows)
+        _, mask_BL, gaps_BL, _ = batcher.attended_past(split.rows(numbers))
         distance = distance_from_even(scored.attention_BHT, mask_BL)
         if mask_BL.any() and not batcher.ready_made:
             relative_BL = scored.attention_BHT.mean(1)[:, :-1] * (mask_BL.sum(1, keepdims=True) + 1)

@@ -35,7 +35,7 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
     metrics = all_metrics(examples.labels, logits, store["user"][examples.rows])
     metrics |= {f"{key}_auc": auc(examples.labels, scores) for key, scores in references.items()}
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
-    past_of = trainer.dataset.batcher.past_of
+    past_of = trainer.dataset.batcher.attended_past
     lengths = np.concatenate([past_of(rows).mask.sum(1) for rows in chunks])
     return Evaluation(examples, probabilities(logits), references, lengths, metrics)
 

@@ -127,6 +127,7 @@ class DataSettings(Settings):
 @dataclass(frozen=True)
 class TrainSettings(Settings):
     batch_size: int = DEFAULT_BATCH_SIZE
+    batch_windows: int = 16
     min_epoch_steps: int = 32
     num_epochs: int = 8
     max_steps: int = 0

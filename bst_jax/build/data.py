@@ -5,15 +5,17 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.build.imports import imported
+from bst_jax.build.model import build_encoder, encoder_class
 from bst_jax.config.checks import resolve
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature
-from bst_jax.data.derived.positions import EventsBack, TimeGap
+from bst_jax.data.derived.positions import Clock, EventsBack, TimeGap
 from bst_jax.data.derived.trends import ItemTrends
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.model.interfaces import Traits
 from bst_jax.settings import DataSettings, TrainSettings
 
 
@@ -28,13 +30,18 @@ def load_dataset(
     tables = {"path": events, "users_path": users, "items_path": items}
     given = {key: table for key, table in tables.items() if table is not None}
     batcher = build_batcher(config, prepare_tables(DataSettings.of(config.data), given))
-    return Dataset(batcher, config.data.num_negatives, TrainSettings.of(config.train), config.seed)
+    train, traits = TrainSettings.of(config.train), Traits.of(encoder_class(config.model))
+    return Dataset(batcher, config.data.num_negatives, train, config.seed, traits.reads_timeline)
 
 
 def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
     data, model, derived = DataSettings.of(config.data), config.model, list[DerivedFeature]()
     timed = not store.facts["ready_made"]  # Ready-made histories hold no times.
-    if model.position == "gap" and timed:
+    encoder, context = build_encoder(model), 0
+    if Traits.of(encoder).reads_timeline:
+        context = encoder.context * timed
+        derived += [Clock()] * (model.position == "gap" and timed)
+    elif model.position == "gap" and timed:
         derived.append(TimeGap(model.position_dim))
     elif model.position in ("gap", "index"):
         derived.append(EventsBack(model.position_dim, data.max_history))
@@ -42,4 +49,4 @@ def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
         derived.append(ItemTrends(store, model.trend_dim))
     for reference in data.features.derived:
         derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
-    return Batcher(store, data, [*derived, Crosses(store, data)])
+    return Batcher(store, data, [*derived, Crosses(store, data)], context)

@@ -1,11 +1,13 @@
 """From a config and its data to the model. Only this file reads `model.name`."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 from ml_collections import ConfigDict
 
+from bst_jax.batch import CLOCK, WINDOW_STOP, WINDOW_USER
 from bst_jax.build.imports import imported
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
@@ -19,6 +21,8 @@ from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
+from bst_jax.model.timeline.additions import TimelineMatches, TimelineProduct
+from bst_jax.model.timeline.model import TimelineModel
 
 SMALL_TABLE_ROWS = 128
 # Each addition by its name, with the key that gives its one argument. 0 leaves it out.
@@ -26,6 +30,10 @@ _ADDITIONS = {
     "summary": (HistorySummary, "summary_dim"),
     "matches": (Matches, "match_scale"),
     "product": (ItemProduct, "product_scale"),
+}
+_TIMELINE_ADDITIONS = {
+    "matches": (TimelineMatches, "match_scale"),
+    "product": (TimelineProduct, "product_scale"),
 }
 _HISTORY_KEYS = ("position", "position_dim", "action_dim", *(key for _, key in _ADDITIONS.values()))
 
@@ -39,15 +47,27 @@ def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
     encoder = build_encoder(model)
     traits = Traits.of(encoder)
     tables = _input_tables(model, traits, batcher)
-    if "num_heads" in traits.config_keys:
-        _check_heads(encoder.num_heads, tables)
-    additions = tuple(
-        (name, addition(model[key]))
-        for name, (addition, key) in _ADDITIONS.items()
-        if model[key] and traits.reads_history
-    )
     head = ClickHead(model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0)
-    return ClickModel(tables, encoder, head, additions, model.dtype, model.matmul_precision)
+
+    def parts(offered: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
+        additions = tuple(
+            (name, addition(model[key]))
+            for name, (addition, key) in offered.items()
+            if model[key] and traits.reads_history
+        )
+        precision = {key: model[key] for key in ("dtype", "matmul_precision")}
+        return dict(tables=tables, encoder=encoder, head=head, additions=additions, **precision)
+
+    if traits.reads_timeline:
+        _check_heads(encoder.num_heads, encoder.hidden_dim, "", "model.hidden_dim")
+        ordered = model.position != "none"
+        return TimelineModel(
+            **parts(_TIMELINE_ADDITIONS), max_history=batcher.max_history, ordered=ordered
+        )
+    if "num_heads" in traits.config_keys:
+        widths = ", ".join(f"{table.name} {table.width}" for table in tables.token)
+        _check_heads(encoder.num_heads, tables.token_dim, f" ({widths})", "model.item_dim")
+    return ClickModel(**parts(_ADDITIONS))
 
 
 def encoder_class(model: ConfigDict) -> Any:
@@ -75,6 +95,7 @@ def ignored_key_warnings(config: ConfigDict) -> list[str]:
     ignored -= {"dropout_rate"} if model.mlp_dropout else set()
     ignored |= set() if traits.reads_history else set(_HISTORY_KEYS)
     ignored |= {"position"} if traits.is_baseline and not model.baseline_position else set()
+    ignored |= {"position_dim", "summary_dim"} if traits.reads_timeline else set()
     usual = flatten(nearest_recipe(config).model)
     return [
         f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
@@ -116,20 +137,21 @@ def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputT
     when_and_how["action"] = model.action_dim * has_action
     other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")
     linear = ids | widths("token") | other | crosses if traits.has_wide_part else {}
+    has_sinusoid = has_position and model.position == "sinusoid" and not traits.reads_timeline
     return InputTables(
         token=tables(ids | when_and_how | widths("token")),
         # Crosses start at zero, so that combinations which training never saw score alike.
         other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
         wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
-        sinusoid_dim=model.position_dim if has_position and model.position == "sinusoid" else 0,
+        sinusoid_dim=model.position_dim * has_sinusoid,
+        raw=(CLOCK, WINDOW_USER, WINDOW_STOP) if traits.reads_timeline else (),
     )
 
 
-def _check_heads(num_heads: int, tables: InputTables) -> None:
-    if tables.token_dim % num_heads:
-        parts = ", ".join(f"{table.name} {table.width}" for table in tables.token)
-        heads = [str(h) for h in range(1, 17) if tables.token_dim % h == 0]
+def _check_heads(num_heads: int, width: int, parts: str, key: str) -> None:
+    if width % num_heads:
+        heads = [str(h) for h in range(1, 17) if width % h == 0]
         raise UserError(
             f"model.num_heads is {num_heads}, which does not divide the token's width of "
-            f"{tables.token_dim} ({parts}). Use {', '.join(heads)} heads, or change model.item_dim."
+            f"{width}{parts}. Use {', '.join(heads)} heads, or change {key}."
         )

@@ -35,7 +35,8 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
     endless = replace(train, num_epochs=0, max_steps=0, patience=0, checkpoint_every_steps=0)
     decay_steps = last_step * (train.schedule != "constant")
     settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
-    key: tuple = (settings, type(model.encoder), model.tables, dataset.batch_size, decay_steps)
+    sizes = (dataset.batch_size, config.data.max_history, decay_steps)
+    key: tuple = (settings, type(model.encoder), model.tables, *sizes)
     trainer = Trainer(dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch)
     trainer.require_memory()
     return trainer

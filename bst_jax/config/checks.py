@@ -29,7 +29,8 @@ _POSITIVE = """
     data.features.max_cross_rows data.shop.users data.shop.events_per_user model.num_blocks
     model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
-    model.trend_dim model.small_table_scale model.encoder_scale
+    model.trend_dim model.small_table_scale model.encoder_scale model.hidden_dim model.event_reach
+    train.batch_windows
 """.split()  # noqa: SIM905
 MAX_LAYERS = 100
 # Widths have the limit MAX_WIDTH.
@@ -41,6 +42,7 @@ LIMITS = {
     "data.shop.users": 10_000_000,
     "data.shop.events_per_user": 100_000,
     "model.num_blocks": MAX_LAYERS,
+    "model.event_reach": 10_000,
     "train.batch_size": 2**22,
     "train.steps_per_dispatch": 10_000,
 }

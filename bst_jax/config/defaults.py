@@ -24,6 +24,8 @@ def default_config() -> ConfigDict:
     model.num_blocks = 1
     model.num_heads = 4
     model.ffn_dim = 0
+    model.hidden_dim = 32
+    model.event_reach = 16
     model.mlp_dims = (256, 128, 64)
     model.dropout_rate = 0.1
     model.mlp_dropout = True

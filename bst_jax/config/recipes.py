@@ -1,5 +1,7 @@
 """Recipes: named sets of changes to a data set's default config."""
 
+from collections.abc import Callable
+
 from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import default_config
@@ -9,20 +11,16 @@ from bst_jax.errors import UserError
 
 def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
     """Applies a recipe to a data set's default config."""
-    if recipe == "paper":
-        _use_paper_settings(config)
-    elif recipe == "best":
-        _use_best_settings(config)
-    elif recipe:
-        raise UserError(
-            f"Unknown recipe {recipe!r} after the config's name. Use :paper, :best, or none."
-        )
+    if recipe not in _RECIPES:
+        names = ", ".join(f":{name}" for name in _RECIPES if name)
+        raise UserError(f"Unknown recipe {recipe!r} after the config's name. Use {names}, or none.")
+    _RECIPES[recipe](config)
     return config
 
 
 def nearest_recipe(config: ConfigDict) -> ConfigDict:
     """The defaults under the recipe from which this config differs in the fewest keys."""
-    recipes = [with_recipe(default_config(), recipe) for recipe in ("", "paper", "best")]
+    recipes = [with_recipe(default_config(), recipe) for recipe in _RECIPES]
     return min(recipes, key=lambda recipe: len(changed_keys(config, recipe)))
 
 
@@ -64,3 +62,31 @@ def _use_best_settings(config: ConfigDict) -> None:
     config.model.summary_dim = 32
     config.model.match_scale = 3.0
     config.model.product_scale = 3.0
+
+
+def _use_timeline_settings(config: ConfigDict) -> None:
+    """What `timeline` is on every log. A config may then change sizes, rates and features."""
+    config.data.max_history = 200
+    config.data.item_trends = True
+
+    model = config.model
+    model.name = "timeline"
+    model.mlp_dims = (128, 64)
+    model.small_table_scale = 10.0
+    model.encoder_scale = 0.3
+    model.match_scale = 1.0
+    model.product_scale = 3.0
+
+    train = config.train
+    train.batch_size = 1024
+    train.learning_rate = 4e-3
+    train.table_l2 = 3e-4
+    train.average_decay = 0.99
+
+
+_RECIPES: dict[str, Callable[[ConfigDict], None]] = {
+    "": lambda config: None,
+    "paper": _use_paper_settings,
+    "best": _use_best_settings,
+    "timeline": _use_timeline_settings,
+}

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from bst_jax.batch import UNKNOWN, Batch
 from bst_jax.model.embedding import history_and_target
 
-_NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.
+NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.
 
 
 class Pairs(NamedTuple):
@@ -24,9 +24,7 @@ class Pairs(NamedTuple):
     target_BD: jax.Array
     mask_BL: jax.Array
     parts: Mapping[str, tuple[jax.Array, jax.Array]]  # by token field: (past_BLF, target_BF)
-    same_BLK: (
-        jax.Array
-    )  # for each of the K ids in a token: does the event share it with the target?
+    same_BLK: jax.Array  # whether the event shares each of a token's K ids with the target
 
 
 def pair_up(tokens_BTD: jax.Array, parts: Mapping[str, jax.Array], batch: Batch) -> Pairs:
@@ -35,7 +33,7 @@ def pair_up(tokens_BTD: jax.Array, parts: Mapping[str, jax.Array], batch: Batch)
     same = [
         (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
         for field in parts
-        if field not in _NOT_IDS
+        if field not in NOT_IDS
     ]
     split = {field: history_and_target(part, length) for field, part in parts.items()}
     return Pairs(*history_and_target(tokens_BTD, length), batch.mask, split, jnp.stack(same, -1))
@@ -56,7 +54,7 @@ class Matches(nn.Module):
         means = [
             self.scale * (same_BKL @ past_BLF) / (count_BK1 + 1)
             for field, (past_BLF, _) in pairs.parts.items()
-            if field in _NOT_IDS
+            if field in NOT_IDS
         ]
         return jax.lax.collapse(jnp.concatenate([*means, jnp.log1p(count_BK1) / 3], -1), 1)
 

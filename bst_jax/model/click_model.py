@@ -44,9 +44,14 @@ class ClickModel(nn.Module):
     @nn.nowrap
     def network(self) -> "Network":
         """All but the tables, so that training can take gradients for the looked-up rows alone."""
+        return Network(
+            self.tables, self._parts(), self.dtype, self.matmul_precision, name="network"
+        )
+
+    @nn.nowrap
+    def _parts(self) -> dict[str, nn.Module]:
         parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
-        unbound = {name: part.copy(parent=None, name=None) for name, part in parts.items()}
-        return Network(self.tables, unbound, self.dtype, self.matmul_precision, name="network")
+        return {name: part.copy(parent=None, name=None) for name, part in parts.items()}
 
 
 class Network(nn.Module):
@@ -74,16 +79,14 @@ class Network(nn.Module):
         encoder, head = parts.pop("encoder"), parts.pop("mlp")
         rows = {table.name: rows[table.name] * table.scale for table in tables.all}
         rows, single = embedding.with_lists_pooled(tables, rows, batch)
-        tokens_BTD = embedding.token_values(tables, rows, batch.mask.shape[1]).astype(dtype)
-        encoded = _encode(encoder, tokens_BTD, single, train)
+        encoded, for_additions = self._encode(encoder, rows, single, dtype, train)
 
         others = embedding.pooled(tables.other, rows, batch)
         inputs = {"encoder": encoded.features_BF}
         inputs |= {table.name: x for table, x in zip(tables.other, others, strict=True)}
         linear_terms = embedding.pooled(tables.wide, rows, batch)
         for name, addition in parts.items():
-            token_parts = {table.field: rows[table.name] for table in tables.token}
-            inputs[name] = addition(pair_up(tokens_BTD, token_parts, single))
+            inputs[name] = addition(for_additions)
             linear_terms += [inputs[name]] * getattr(addition, "adds_to_logit", False)
 
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
@@ -91,6 +94,15 @@ class Network(nn.Module):
         return Outputs(
             {label: deep_B + linear_B for label, deep_B in deep.items()}, encoded, inputs
         )
+
+    @nn.nowrap
+    def _encode(
+        self, encoder: Any, rows: Lookups, batch: Batch, dtype: str, train: bool
+    ) -> tuple[Encoded, Any]:
+        """The encoder's result, and what the additions take."""
+        tokens_BTD = embedding.token_values(self.tables, rows, batch.mask.shape[1]).astype(dtype)
+        parts = {table.field: rows[table.name] for table in self.tables.token}
+        return _encode(encoder, tokens_BTD, batch, train), pair_up(tokens_BTD, parts, batch)
 
 
 def _encode(encoder: Any, tokens_BTD: jax.Array, batch: Batch, train: bool) -> Encoded:

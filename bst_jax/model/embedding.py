@@ -32,6 +32,7 @@ class InputTables:
     other: tuple[EmbeddingTable, ...] = ()  # the paper's "other features", which join the MLP
     wide: tuple[EmbeddingTable, ...] = ()  # Wide & Deep's linear part, added to the logit
     sinusoid_dim: int = 0  # the width of a fixed position encoding at the end of each token
+    raw: tuple[str, ...] = ()  # fields that are read without a table, where a batch has them
 
     @property
     def all(self) -> tuple[EmbeddingTable, ...]:
@@ -42,9 +43,13 @@ class InputTables:
         return sum(table.width for table in self.token) + self.sinusoid_dim
 
     def fields_read(self, batch: Batch) -> Batch:
-        """The batch without the fields that no table embeds."""
-        history = {table.field: batch.history[table.field] for table in self.token}
-        return Batch(history, {t.field: batch.target[t.field] for t in self.all}, batch.mask)
+        """The batch without the fields that the model does not read."""
+
+        def read(codes: dict, tables: tuple[EmbeddingTable, ...]) -> dict:
+            raw = [field for field in self.raw if field in codes]
+            return {field: codes[field] for field in (*(t.field for t in tables), *raw)}
+
+        return Batch(read(batch.history, self.token), read(batch.target, self.all), batch.mask)
 
     def ids(self, batch: Batch) -> Lookups:
         """The ids to look up. A shared history is looked up once, with every target after it."""

@@ -44,6 +44,8 @@ class Traits:
     is_baseline: bool = False
     # True if `shared_history(history_LD, target_BD, mask_T)` encodes many targets of one history.
     can_share_history: bool = False
+    # True if it takes a `Timeline` in place of `Tokens`, and has `context`, in events.
+    reads_timeline: bool = False
 
     @classmethod
     def of(cls, encoder: Any) -> "Traits":

@@ -25,8 +25,9 @@ def write_export(run: SavedRun, folder: Path) -> None:
         raise UserError(f"{folder} exists and is not empty. Give a new --output.")
     if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
         raise UserError("The weights are over 2 GB, jax.export's limit. Raise data.min_count.")
-    batcher, tables = run.coder.batcher, run.scorer.model.tables
-    fields = {table.field for table in tables.all}
+    batcher = run.coder.batcher
+    history, target = _read_fields(run)
+    fields = set(target)
     fields |= {
         part for f in batcher.derived_fields.values() if f.name in fields for part in f.parts
     }
@@ -46,13 +47,24 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "versions": {package: version(package) for package in ("jax", "flatbuffers")},
             "missing_values": sorted(run.coder.spelling.missing),
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
-            "max_history": run.coder.data.max_history,
+            "max_history": batcher.length,
             "positive_events_only": run.coder.batcher.positive_only,
-            "history_fields": [table.field for table in tables.token],
-            "target_fields": sorted({table.field for table in tables.all}),
+            "history_fields": history,
+            "target_fields": sorted(target),
             "fields": described,
         }
         files.write_json(partial / "inputs.json", manifest)
+
+
+def _read_fields(run: SavedRun) -> tuple[list[str], list[str]]:
+    """The fields that the model reads of the history, and of the target."""
+    read = run.scorer.model.tables.fields_read(_sample(run))
+    return list(read.history), list(read.target)
+
+
+def _sample(run: SavedRun) -> Batch:
+    row = run.coder.store["train_rows"][:1]
+    return run.coder.batcher.candidates(row[0], row)
 
 
 def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
@@ -75,10 +87,9 @@ def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
 
 
 def _exported(run: SavedRun) -> export.Exported:
-    model, length = run.scorer.model, run.coder.data.max_history
+    model, length = run.scorer.model, run.coder.batcher.length
     lists = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
-    row = run.coder.store["train_rows"][:1]
-    sample = run.coder.batcher.candidates(row[0], row).target
+    sample, (history, target) = _sample(run).target, _read_fields(run)
     rows, *sizes = export.symbolic_shape(", ".join(["rows", *(f"{f}_values" for f in lists)]))
     widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.items()}
     widths |= dict(zip(lists, sizes, strict=True))
@@ -91,14 +102,8 @@ def _exported(run: SavedRun) -> export.Exported:
         return (rows, length, widths[field]) if field in lists else (rows, length)
 
     return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {
-            t.field: jax.ShapeDtypeStruct(history_shape(t.field), np.int32)
-            for t in model.tables.token
-        },
-        {
-            t.field: jax.ShapeDtypeStruct((rows, widths[t.field]), np.int32)
-            for t in model.tables.all
-        },
+        {field: jax.ShapeDtypeStruct(history_shape(field), np.int32) for field in history},
+        {field: jax.ShapeDtypeStruct((rows, widths[field]), np.int32) for field in target},
         jax.ShapeDtypeStruct((rows, length), np.bool_),
     )
 

@@ -36,10 +36,14 @@ class HistorySource:
     users: Vocabulary | None  # None: there are no events
 
     def past(self, user_ids: Texts, times: np.ndarray, doubts: Doubts) -> Past:
+        return self.batcher.past_before(self.find(user_ids, doubts), times)
+
+    def find(self, user_ids: Texts, doubts: Doubts) -> np.ndarray:
+        """Each user's number in this log, or −1."""
         places = self._places(user_ids)
         if self.users and any(user_ids):
             doubts.count("user", user_ids, places < 0)
-        return self.batcher.past_before(places, times)
+        return places
 
     def last_time(self, user_id: str | None, default: int) -> int:
         (place,), store = self._places([user_id]), self.batcher.store
@@ -48,8 +52,8 @@ class HistorySource:
     def events(self, user_id: str | None, time: int) -> tuple[pa.ChunkedArray, np.ndarray]:
         """The items and times of one history, oldest first."""
         places, store = self._places([user_id]), self.batcher.store
-        rows, mask = self.batcher.rows_before(np.maximum(places, 0), np.array([time]))
-        rows = rows[mask & (places[0] >= 0)]
+        rows, mask = self.batcher.rows_before(places, np.array([time]))
+        rows = rows[mask][-self.batcher.max_history :]
         return store.own_ids("item", rows), store["time"][rows]
 
     def _places(self, user_ids: Texts) -> np.ndarray:
@@ -139,7 +143,10 @@ def _stored(
         )
     build_indexes(folder, sizes["user"], sizes["item"], labelled=True)
     events = EventStore(folder, store.facts)
-    return HistorySource(Batcher(events, coder.data), Vocabulary(events.tables["user"]))
+    return HistorySource(
+        Batcher(events, coder.data, context=coder.batcher.context),
+        Vocabulary(events.tables["user"]),
+    )
 
 
 def _with_owner(reader: Reader, table: Table, name: str, owner: str) -> Table:

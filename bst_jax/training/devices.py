@@ -27,18 +27,16 @@ def are_accelerators() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def host_share(batch_size: int) -> slice:
-    """The rows of a global batch that this host's devices take."""
+def host_share(parts: int, key: str = "train.batch_size") -> slice:
+    """The rows or windows of a global batch that this host's devices take."""
     count = jax.device_count()
-    if batch_size % count:
+    if parts % count:
         raise UserError(
-            f"train.batch_size is {batch_size}, which {count} devices do not divide. "
-            f"Use a multiple of {count}, such as {batch_size - batch_size % count + count}."
+            f"{key} is {parts}, which {count} devices do not divide. "
+            f"Use a multiple of {count}, such as {parts - parts % count + count}."
         )
     first = jax.devices().index(jax.local_devices()[0])
-    return slice(
-        first * batch_size // count, (first + jax.local_device_count()) * batch_size // count
-    )
+    return slice(first * parts // count, (first + jax.local_device_count()) * parts // count)
 
 
 def for_each_device(value: Any) -> np.ndarray:

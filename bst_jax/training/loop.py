@@ -77,7 +77,7 @@ class Loop:
         progress, last_step = self.progress, self._schedule.last_step
         board = self._workdir / "tensorboard" if hosts.is_lead() else None
         with Monitor(
-            board, progress.step, last_step, self._trainer.dataset.stream.batch_size
+            board, progress.step, last_step, self._trainer.dataset.stream.rows_per_step
         ) as monitor:
             with self._signals:
                 while progress.step < last_step and not progress.stalled(self._train.patience):

@@ -25,7 +25,7 @@ def batch_loss(loss: Loss, outputs: Outputs, supervision: Supervision) -> jax.Ar
         if losses_B.shape != labels_B.shape and (losses_B.shape or weights_B is not None):
             raise UserError(
                 f"train.loss returned the shape {losses_B.shape}. Return one loss for each row; "
-                "a single number is accepted only without data.columns.weight."
+                "a single number is accepted only for BST without data.columns.weight."
             )
         return (losses_B if weights_B is None else losses_B * weights_B).mean()
 

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, folder: Path | None, step: int, last_step: int, batch_size: int) -> None:
+    def __init__(self, folder: Path | None, step: int, last_step: int, batch_size: float) -> None:
         """`folder` takes the TensorBoard files. Other hosts than the first pass None."""
         self._board = folder and SummaryWriter(str(folder), purge_step=step + 1)
         self._batch_size, self._last_step = batch_size, last_step

@@ -10,10 +10,10 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.stream import SCORING_BATCHES
 from bst_jax.training import devices, memory, tables
 from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
 
-SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
 _SURELY_SMALL = 2**24  # numbers in a batch's tokens, or in its pairs of tokens
 
 
@@ -34,7 +34,7 @@ class Trainer:
         self.dataset, self.steps, self.model = dataset, compiled.steps, compiled.steps.model
         self._compiled, self._seed = compiled, np.uint32(seed)
         self._steps_per_dispatch = steps_per_dispatch
-        self._share = devices.host_share(dataset.batch_size)
+        self._share = devices.host_share(dataset.stream.parts, dataset.stream.parts_key)
         self._sample = self.model.tables.fields_read(dataset.stream.batches(0, 1, slice(1))[0])
 
     @cached_property
@@ -55,8 +55,10 @@ class Trainer:
     def _step_bytes(self) -> int:
         """What XLA plans to allocate, as if one device took the whole batch."""
         first = self._sample, self.dataset.stream.batches(0, 1, slice(1))[1]
-        size = (self._steps_per_dispatch, self.dataset.batch_size)
-        inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*size, *x.shape[1:]), x.dtype), first)
+        steps, parts = self._steps_per_dispatch, self.dataset.stream.parts
+        inputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((steps, parts * len(x), *x.shape[1:]), x.dtype), first
+        )
         dispatch = Dispatch(np.int32(1), self._seed, np.int32(0))
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype),
@@ -85,9 +87,8 @@ class Trainer:
 
         def by_device(array: np.ndarray) -> np.ndarray:
             array = array.reshape(count, jax.local_device_count(), -1, *array.shape[1:])
-            if (
-                count < self._steps_per_dispatch and not fixed
-            ):  # Padded, so that the step compiles once.
+            if count < self._steps_per_dispatch and not fixed:
+                # Padded, so that the step compiles once.
                 array = array.take(np.arange(self._steps_per_dispatch), axis=0, mode="clip")
             return array.swapaxes(0, 1)
 
@@ -107,21 +108,23 @@ class Trainer:
     def _scored(
         self, params: Params, split: Split, numbers: np.ndarray, keep: Callable[[Scored], Any]
     ) -> Any:
-        size = SCORING_BATCHES * self.dataset.batch_size
-        places = np.arange(size)[devices.host_share(size)]
-        done, pending = [], []
-        for start in range(0, len(numbers), size):
-            # The last row fills up a short batch.
-            examples = split.take(numbers.take(start + places, mode="clip"))
-            batch = jax.tree.map(
+        stream, done, pending = self.dataset.stream, [], list[tuple[Any, np.ndarray]]()
+
+        def fetch() -> None:
+            scored, real = pending.pop(0)
+            done.append(jax.tree.map(lambda x: devices.first_copy(x)[real], scored))
+
+        share = devices.host_share(SCORING_BATCHES * stream.parts)
+        for batch, real in stream.for_scoring(split, numbers, share):
+            by_device = jax.tree.map(
                 lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[1:]),
-                self.model.tables.fields_read(self.dataset.batcher.gather(examples)),
+                self.model.tables.fields_read(batch),
             )
-            pending.append(keep(self._compiled.score(params, batch)))
+            pending.append((keep(self._compiled.score(params, by_device)), real))
             if len(pending) > 1:
-                done.append(jax.tree.map(devices.first_copy, pending.pop(0)))
-        done.append(jax.tree.map(devices.first_copy, pending[0]))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(numbers)], *done)
+                fetch()
+        fetch()
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *done)
 
 
 # The next step takes over the state's buffers, so what is kept has to be a copy.

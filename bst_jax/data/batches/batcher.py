@@ -1,7 +1,7 @@
 """Gathering examples and their histories from the store, a batch at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,29 @@ from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 
+class Spans(NamedTuple):
+    """Where histories lie in the sequence of all the events that may enter one."""
+
+    users: np.ndarray
+    stop: np.ndarray
+    length: np.ndarray
+
+
 class Batcher:
-    """Makes batches of the store's fields and of the derived features."""
+    """Makes batches of the store's fields and of the derived features.
+
+    A batch's histories hold `context` more events than `data.max_history`.
+    """
 
     def __init__(
-        self, store: EventStore, data: DataSettings, derived: Sequence[DerivedFeature] = ()
+        self,
+        store: EventStore,
+        data: DataSettings,
+        derived: Sequence[DerivedFeature] = (),
+        context: int = 0,
     ) -> None:
-        self.store, self.length = store, data.max_history
+        self.store, self.max_history, self.context = store, data.max_history, context
+        self.length = data.max_history + context
         self.positive_only = store.labelled and data.history == "positive"
         self._item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
         self.list_fields = {f.field for f in store.features if f.kind == "multi"}
@@ -41,27 +57,48 @@ class Batcher:
         derived = self.derived_fields.get(field)
         return derived.rows if derived else self.store.table_rows(field)
 
-    def rows_before(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each user's latest events strictly before each time, and their mask."""
-        store = self.store
-        start, end = (store["all_offsets"].take(users + i) for i in (0, 1))
+    @property
+    def can_fill_windows(self) -> bool:
+        """Whether an event has the same codes in every history that holds it."""
+        return not self.ready_made and not any(f.relates_past_to_target for f in self.derived)
+
+    def spans_before(self, users: np.ndarray, times: np.ndarray) -> Spans:
+        """Each user's latest events strictly before each time. The user −1 has none."""
+        store, known = self.store, np.maximum(users, 0)
+        start, end = (store["all_offsets"].take(known + i) for i in (0, 1))
         stop = first_not_below(store["time"], start, end, times)
         if self.positive_only:
-            start, end = (store["positive_offsets"].take(users + i) for i in (0, 1))
+            start, end = (store["positive_offsets"].take(known + i) for i in (0, 1))
             stop = first_not_below(store["positive_rows"], start, end, stop)
-        places = stop[:, None] + np.arange(-self.length, 0)
-        mask = places >= start[:, None]
-        places *= mask
+        return Spans(users, stop, np.minimum(stop - start, self.length) * (users >= 0))
+
+    def spans_of(self, rows: np.ndarray) -> Spans:
+        return self.spans_before(self.store["user"].take(rows), self.store["time"].take(rows))
+
+    def rows_before(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The store's rows of `spans_before`, padded on the left, and their mask."""
+        spans, back = self.spans_before(users, times), np.arange(self.length, 0, -1)
+        mask = back <= spans.length[:, None]
+        return self.rows_at(spans.stop[:, None] - back, mask), mask
+
+    def rows_at(self, places: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        places = places * mask
         if self.positive_only and mask.any():
-            places = store["positive_rows"].take(places)
-        return places, mask
+            return self.store["positive_rows"].take(places)
+        return places
 
     def past_before(self, users: np.ndarray, times: np.ndarray, training: bool = False) -> Past:
-        """Each user's coded history before each time. The user −1 is unknown, and has none."""
-        rows, mask = self.rows_before(np.maximum(users, 0), times)
-        mask &= users[:, None] >= 0
+        past = self.past_at(*self.rows_before(users, times), training)
+        return past._replace(gaps=(times[:, None] - past.times) * past.mask)
+
+    def past_at(self, rows: np.ndarray, mask: np.ndarray, training: bool) -> Past:
+        """These events, coded. Their gaps are left at 0."""
         codes = {field: self._codes(field, rows, training) for field in self.token_fields}
-        return Past(codes, mask, (times[:, None] - self.store["time"].take(rows)) * mask)
+        return Past(codes, mask, np.zeros(mask.shape), self.store["time"].take(rows) * mask)
+
+    def attended_past(self, rows: np.ndarray) -> Past:
+        """These rows' histories without the context."""
+        return self.past_of(rows).latest(self.max_history)
 
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
         store = self.store
@@ -75,12 +112,13 @@ class Batcher:
         codes = {
             f: x[..., None] if f in self.list_fields else x for f, x in (unknown | lists).items()
         }
-        return Past(codes, lists["item"] != PADDING, np.zeros(lists["item"].shape))
+        zeros = np.zeros(lists["item"].shape, np.int64)
+        return Past(codes, lists["item"] != PADDING, zeros, zeros)
 
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
         """A batch of every field. Training passes its `dropout`."""
         past = self.past_of(examples.rows, training=dropout is not None)
-        targets = self._targets(examples.rows, examples.item_rows, training=dropout is not None)
+        targets = self.targets(examples.rows, examples.item_rows, training=dropout is not None)
         if dropout:
             dropout.apply(past.codes, "history")
             dropout.apply(targets.codes, "target")
@@ -88,7 +126,7 @@ class Batcher:
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
         """Many items for the user, time and context of one row. They share its one history."""
-        targets = self._targets(np.full_like(item_rows, row), item_rows, training=False)
+        targets = self.targets(np.full_like(item_rows, row), item_rows, training=False)
         return self.complete(self.past_of(np.array([row])), targets)
 
     def complete(self, past: Past, targets: Targets) -> Batch:
@@ -106,7 +144,7 @@ class Batcher:
             for field in fields:
                 codes = _checked(feature.target_codes, field, own.get(field.name))
                 target[field.name] = codes.reshape(len(targets.items), -1)
-                if field.role in ("token", "position"):
+                if field.role in ("token", "position", "raw"):
                     codes = _checked(
                         feature.history_codes, field, earlier.get(field.name), past.mask
                     )
@@ -117,7 +155,7 @@ class Batcher:
                         )
         return Batch(history, target, past.mask)
 
-    def _targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
+    def targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
         store = self.store
         codes = {
             name: self.target_codes(

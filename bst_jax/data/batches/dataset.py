@@ -8,6 +8,7 @@ from bst_jax.batch import Batch, Supervision
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.errors import UserError
 from bst_jax.settings import DEFAULT_BATCH_SIZE, TrainSettings
 
@@ -16,13 +17,24 @@ MIN_BATCH_SIZE = 16
 
 class Dataset:
     def __init__(
-        self, batcher: Batcher, num_negatives: int, train: TrainSettings, seed: int
+        self,
+        batcher: Batcher,
+        num_negatives: int,
+        train: TrainSettings,
+        seed: int,
+        timeline: bool = False,
     ) -> None:
         self.batcher, self.store = batcher, batcher.store
         self.splits = {n: Split(self.store, n, num_negatives) for n in self.store.facts["splits"]}
-        self.batch_size = _batch_size(train, len(self.splits["train"]))
-        self.stream = TrainingStream(
-            self.splits["train"], batcher, self.batch_size, train.id_dropout_rate, seed
+        rows = self.splits["train"]
+        self.batch_size = train.batch_size
+        if timeline or train.batch_size == DEFAULT_BATCH_SIZE:
+            self.batch_size = _batch_size(train, len(rows), train.batch_windows if timeline else 1)
+        options = (rows, batcher, self.batch_size, train.id_dropout_rate, seed)
+        self.stream = (
+            WindowStream(*options, train.batch_windows)
+            if timeline and batcher.can_fill_windows
+            else TrainingStream(*options)
         )
 
     def batches(self, split: str = "train", epoch: int = 0) -> Iterator[tuple[Batch, Supervision]]:
@@ -42,10 +54,11 @@ class Dataset:
             yield self.batcher.gather(examples), rows.supervision(examples)
 
 
-def _batch_size(train: TrainSettings, rows: int) -> int:
-    """Halves the default batch size on a small log, which would otherwise get a few steps only."""
+def _batch_size(train: TrainSettings, rows: int, multiple: int) -> int:
+    """Halves the batch size on a small log, which would otherwise get a few steps only."""
     size = train.batch_size
-    if size == DEFAULT_BATCH_SIZE:
-        while size > MIN_BATCH_SIZE and rows < size * train.min_epoch_steps:
-            size //= 2
+    while (
+        size > MIN_BATCH_SIZE and size % (2 * multiple) == 0 and rows < size * train.min_epoch_steps
+    ):
+        size //= 2
     return size

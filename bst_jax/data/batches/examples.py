@@ -23,7 +23,7 @@ class Split:
     def __init__(self, store: EventStore, name: str, num_negatives: int) -> None:
         self.store, self.name = store, name
         self._rows = store[f"{name}_rows"]
-        self._group = 1 if store.labelled else 1 + num_negatives
+        self.group = 1 if store.labelled else 1 + num_negatives  # examples for each event
         self._lone_rows = self._rows[:0]
         if not store.labelled:
             pool, size = ("train", "in_training") if name == "train" else ("all", "distinct")
@@ -33,10 +33,18 @@ class Split:
                 self._set_aside_users_without_negatives()
 
     def __len__(self) -> int:
-        return len(self._rows) * self._group + len(self._lone_rows)
+        return len(self._rows) * self.group + len(self._lone_rows)
 
     def all(self) -> Examples:
         return self.take(np.arange(len(self)))
+
+    def rows(self, numbers: np.ndarray) -> np.ndarray:
+        """The event of each example. They come in the order of user and time."""
+        rows = self._rows.take(numbers // self.group, mode="clip")
+        if len(self._lone_rows):
+            lone = numbers - len(self._rows) * self.group
+            rows[lone >= 0] = self._lone_rows[lone[lone >= 0]]
+        return rows
 
     def take(self, numbers: np.ndarray, *stream: object) -> Examples:
         """The examples with these numbers.
@@ -44,13 +52,10 @@ class Split:
         `stream` seeds the sampled negatives. Evaluation passes none, so its negatives never vary.
         """
         store = self.store
-        event, member = np.divmod(numbers, self._group)
-        rows = self._rows.take(event, mode="clip")
+        rows = self.rows(numbers)
         if store.labelled:
             return Examples(rows, rows, store["label"].take(rows))
-        lone = event >= len(self._rows)
-        rows[lone] = self._lone_rows[numbers[lone] - len(self._rows) * self._group]
-        negative = (member > 0) & ~lone
+        negative = (numbers % self.group > 0) & (numbers < len(self._rows) * self.group)
         items = store["item"].take(rows)
         bits = random_bits(numbers[negative], "negatives", self.name, *stream)
         items[negative] = self._other_items(store["user"].take(rows[negative]), bits)

@@ -1,5 +1,7 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bst_jax.batch import Batch, Supervision
@@ -8,14 +10,21 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.draws import shuffled
 
+SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
+
 
 class TrainingStream:
+    """A batch has `parts` that devices share out. Here they are its rows, each with its history."""
+
+    parts_key = "train.batch_size"
+
     def __init__(
         self, split: Split, batcher: Batcher, batch_size: int, id_dropout_rate: float, seed: int
     ) -> None:
         self._split, self._batcher, self._seed = split, batcher, seed
         self._id_dropout_rate = id_dropout_rate
-        self.batch_size = batch_size
+        self.batch_size = self.parts = batch_size
+        self.rows_per_step: float = batch_size
         self.steps_per_epoch = -(-len(split) // batch_size)
 
     def batches(
@@ -23,15 +32,31 @@ class TrainingStream:
     ) -> tuple[Batch, Supervision]:
         """`count` consecutive batches of one epoch, concatenated, with their labels.
 
-        `share` picks the rows of each batch that this host trains on. An epoch's last batch is
-        filled up with rows of its first.
+        `share` picks the parts of each batch that this host trains on. An epoch's last batch is
+        filled up with parts of its first.
         """
-        epoch, first = divmod(step, self.steps_per_epoch)
-        steps = first + np.arange(count)
-        places = (steps[:, None] * self.batch_size + np.arange(self.batch_size)[share]).ravel()
-        size = len(self._split)
+        (epoch, places, counters), size = self._places(step, count, share), len(self._split)
         numbers = shuffled(places % size, size, "order", self._seed, epoch)
         examples = self._split.take(numbers, self._seed, epoch)
-        counters = places + epoch * self.steps_per_epoch * self.batch_size
         dropout = IdDropout(self._id_dropout_rate, self._seed, counters)
         return self._batcher.gather(examples, dropout), self._split.supervision(examples)
+
+    def for_scoring(
+        self, split: Split, numbers: np.ndarray, share: slice
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        """This host's share of batches of one shape, which hold these ascending examples in order.
+
+        Each comes with a mask over the rows of all hosts, which is False where a row only fills up.
+        """
+        size = SCORING_BATCHES * self.parts
+        for start in range(0, len(numbers), size):
+            places = start + np.arange(size)
+            examples = split.take(numbers.take(places[share], mode="clip"))
+            yield self._batcher.gather(examples), places < len(numbers)
+
+    def _places(self, step: int, count: int, share: slice) -> tuple[int, np.ndarray, np.ndarray]:
+        """The epoch, and each part's place in it and in the whole of training."""
+        epoch, first = divmod(step, self.steps_per_epoch)
+        steps = first + np.arange(count)
+        places = (steps[:, None] * self.parts + np.arange(self.parts)[share]).ravel()
+        return epoch, places, places + epoch * self.steps_per_epoch * self.parts

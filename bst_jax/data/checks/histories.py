@@ -28,7 +28,7 @@ class Histories:
         count = min(len(split), _SAMPLE_EVENTS // batcher.length + 1)
         # Not a whole stride, which could fall on sampled negatives alone.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
-        past = batcher.past_of(examples.rows)
+        past = batcher.attended_past(examples.rows)
         targets = dataset.store.codes("item", examples.item_rows)
         return cls(past.codes["item"], past.mask, targets, examples.labels)
 

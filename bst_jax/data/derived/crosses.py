@@ -21,6 +21,8 @@ class Crosses(DerivedFeature):
     Of several categories, the first is crossed.
     """
 
+    relates_past_to_target = False
+
     def __init__(self, store: EventStore, data: DataSettings) -> None:
         self._crosses = declared_crosses(data, store.has("category"))
         self._titles = [f"cross {declared}" for declared in data.features.crosses]

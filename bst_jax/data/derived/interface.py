@@ -9,15 +9,20 @@ import pyarrow as pa
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 
-Role = Literal["other", "token", "position", "cross"]
+Role = Literal["other", "token", "position", "cross", "raw"]
 
 
 class Past(NamedTuple):
     """The histories of a batch, oldest event first. One row may serve all the targets."""
 
     codes: dict[str, np.ndarray]  # [B, L] or [1, L] by token field; [B, L, K] for one of lists
-    mask: np.ndarray  # False at padding, where a derived feature sees codes and gaps of 0
+    mask: np.ndarray  # False at padding, where a derived feature sees codes, gaps and times of 0
     gaps: np.ndarray  # microseconds from each event to the target
+    times: np.ndarray  # microseconds since 1970, UTC
+
+    def latest(self, count: int) -> "Past":
+        codes = {field: own[:, -count:] for field, own in self.codes.items()}
+        return Past(codes, self.mask[:, -count:], self.gaps[:, -count:], self.times[:, -count:])
 
 
 class Targets(NamedTuple):
@@ -48,6 +53,10 @@ class Field:
 
 class DerivedFeature:
     """A feature that is computed from a batch. Training, serving and export share one object."""
+
+    # False promises that a target's codes depend on that target alone, and an event's codes on
+    # that event's own codes and time. The timeline model can then share events among targets.
+    relates_past_to_target = True
 
     def __init__(self, store: EventStore) -> None:
         self.store = store

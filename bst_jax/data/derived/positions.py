@@ -1,10 +1,10 @@
-"""A token's position: its time gap to the target, or the number of events between them."""
+"""A token's position: its time gap to the target, the events between them, or its own time."""
 
 from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import FIRST_CODE
+from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 
 GAP_BUCKETS = 64  # Two to each doubling, up to 2^32.
@@ -55,3 +55,24 @@ class EventsBack(DerivedFeature):
 
     def describe(self, field: str) -> dict[str, Any]:
         return {"kind": "index"}
+
+
+class Clock(DerivedFeature):
+    """The time of each event and target, from which the timeline model takes the gaps itself."""
+
+    relates_past_to_target = False
+
+    def __init__(self) -> None:
+        pass
+
+    def fields(self) -> list[Field]:
+        return [Field(CLOCK, CLOCK_PERIOD, role="raw")]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        return {CLOCK: targets.times // 10**6 % CLOCK_PERIOD}
+
+    def history_codes(self, past: Past) -> dict[str, np.ndarray]:
+        return {CLOCK: past.times // 10**6 % CLOCK_PERIOD}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        return {"kind": "clock", "period": CLOCK_PERIOD}

@@ -32,6 +32,8 @@ class _ItemEvents(NamedTuple):
 class ItemTrends(DerivedFeature):
     """An item's number of earlier rows, their click odds, and the ages of the latest ones."""
 
+    relates_past_to_target = False
+
     def __init__(self, store: EventStore, width: int) -> None:
         self.store, self._width = store, width
         self._names = ("item_count", *["item_odds"] * store.labelled, *AGES)

@@ -1,8 +1,9 @@
-"""The shipped encoders, by their value of `model.name`. Each maps `Tokens` to one vector a row."""
+"""The shipped encoders, by their value of `model.name`. Each gives one vector a row."""
 
 import flax.linen as nn
 
 from bst_jax.model.encoders import bst, dien, din, gru, wdl
+from bst_jax.model.timeline.encoder import TimelineEncoder
 
 ENCODERS: dict[str, type[nn.Module]] = {
     "bst": bst.BST,
@@ -11,4 +12,5 @@ ENCODERS: dict[str, type[nn.Module]] = {
     "din": din.DIN,
     "gru": gru.GRU,
     "dien": dien.DIEN,
+    "timeline": TimelineEncoder,
 }

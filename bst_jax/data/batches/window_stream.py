@@ -1,0 +1,90 @@
+"""The timeline model's batches: windows, for any step of training and for scoring."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from bst_jax.batch import Batch, Supervision
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.examples import Examples, Split
+from bst_jax.data.batches.id_dropout import IdDropout
+from bst_jax.data.batches.stream import SCORING_BATCHES, TrainingStream
+from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
+from bst_jax.data.draws import shuffled
+from bst_jax.errors import UserError
+
+_PACKED_AT_ONCE = 2**20  # examples
+
+
+class WindowStream(TrainingStream):
+    """Each epoch has the same windows in a new order. Rows that fill up a window weigh nothing."""
+
+    parts_key = "train.batch_windows"
+
+    def __init__(
+        self,
+        split: Split,
+        batcher: Batcher,
+        batch_size: int,
+        id_dropout_rate: float,
+        seed: int,
+        windows: int,
+    ) -> None:
+        super().__init__(split, batcher, batch_size, id_dropout_rate, seed)
+        targets, rest = divmod(batch_size, windows)
+        if rest:
+            raise UserError(
+                f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
+                f"{windows}. Use {(targets + 1) * windows}, or change the number of windows."
+            )
+        longest = min(batcher.length, int(np.diff(batcher.store["all_offsets"]).max()))
+        self.shape = WindowShape.holding(targets, longest, split.group)
+        self._edges = self._pack(split, range(len(split)), self.shape)
+        self.parts, self.steps_per_epoch = windows, -(-(len(self._edges) - 1) // windows)
+        self.rows_per_step = len(split) * windows / (len(self._edges) - 1)
+
+    def batches(
+        self, step: int, count: int, share: slice = slice(None)
+    ) -> tuple[Batch, Supervision]:
+        epoch, places, counters = self._places(step, count, share)
+        size, targets = len(self._edges) - 1, self.shape.targets
+        windows = shuffled(places % size, size, "order", self._seed, epoch)
+        numbers, real = members(self._edges, windows, targets)
+        examples = self._split.take(numbers.ravel(), self._seed, epoch)
+        each_target = (counters[:, None] * targets + np.arange(targets)).ravel()
+        dropouts = [
+            IdDropout(self._id_dropout_rate, self._seed, c) for c in (counters, each_target)
+        ]
+        labels, own = self._split.supervision(examples)
+        weights = real.ravel() * np.float32(self.batch_size / self.rows_per_step)
+        supervision = Supervision(labels, weights if own is None else weights * own)
+        return self._gather(examples, self.shape, dropouts), supervision
+
+    def for_scoring(
+        self, split: Split, numbers: np.ndarray, share: slice
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        shape, edges = fitted(partial(self._pack, split, numbers), self.shape)
+        size, last = SCORING_BATCHES * self.parts, len(edges) - 2
+        for start in range(0, last + 1, size):
+            windows = start + np.arange(size)
+            places, real = members(edges, np.minimum(windows, last), shape.targets)
+            batch = self._gather(split.take(numbers[places[share].ravel()]), shape, [])
+            yield batch, (real & (windows <= last)[:, None]).ravel()
+
+    def _pack(self, split: Split, numbers: np.ndarray | range, shape: WindowShape) -> np.ndarray:
+        """The place among `numbers` at which each window starts, and then their count."""
+        starts = []
+        for first in range(0, len(numbers), _PACKED_AT_ONCE):
+            rows = split.rows(np.asarray(numbers[first : first + _PACKED_AT_ONCE]))
+            starts.append(first + window_starts(self._batcher.spans_of(rows), shape))
+        return np.concatenate([*starts, [len(numbers)]])
+
+    def _gather(self, examples: Examples, shape: WindowShape, dropouts: list[IdDropout]) -> Batch:
+        batcher, training = self._batcher, bool(dropouts)
+        windows = Windows.of(batcher, batcher.spans_of(examples.rows), shape, training)
+        targets = batcher.targets(examples.rows, examples.item_rows, training)
+        if training:
+            dropouts[0].apply(windows.past.codes, "history")
+            dropouts[1].apply(targets.codes, "target")
+        return windows.marked(batcher.complete(windows.past, targets))

@@ -1,0 +1,98 @@
+"""Packing examples into windows, each of which holds its examples' histories only once.
+
+Examples come in the order of user and time, so a history mostly repeats the one before it. A window
+takes consecutive examples for as long as they and their new events fit, whoever their users are.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bst_jax.batch import WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.data.batches.batcher import Batcher, Spans
+from bst_jax.data.derived.interface import Past
+
+_SLOT_MULTIPLE = 16  # Rows of this length suit vector instructions.
+
+
+class WindowShape(NamedTuple):
+    targets: int
+    slots: int
+
+    @classmethod
+    def holding(cls, targets: int, longest: int, per_event: int = 1) -> "WindowShape":
+        """Room for the longest history, and for the events that the further targets add."""
+        events = longest + (targets - 1) // per_event
+        return cls(targets, events + -events % _SLOT_MULTIPLE)
+
+
+def window_starts(spans: Spans, shape: WindowShape) -> np.ndarray:
+    """The first example of each window."""
+    needed, count = np.cumsum(_new_events(spans)), len(spans.stop)
+    # A window's first example brings its whole history.
+    fitting = np.searchsorted(needed, needed - spans.length + shape.slots, "right")
+    following = np.minimum(fitting, np.arange(count) + shape.targets)
+    starts, start = [], 0
+    while start < count:
+        starts.append(start)
+        start = following[start]
+    return np.array(starts, np.int64)
+
+
+def fitted(
+    edges_for: Callable[[WindowShape], np.ndarray], shape: WindowShape
+) -> tuple[WindowShape, np.ndarray]:
+    """A shape that is not mostly padding, and its edges: each window's start, and then the end.
+
+    Where users have few examples each, the slots fill up long before the targets do.
+    """
+    edges = edges_for(shape)
+    while shape.targets >= 4 and 4 * edges[-1] < shape.targets * (len(edges) - 1):
+        shape = shape._replace(targets=shape.targets // 4)
+        edges = edges_for(shape)
+    return shape, edges
+
+
+def members(edges: np.ndarray, windows: np.ndarray, targets: int) -> tuple[np.ndarray, np.ndarray]:
+    """The examples of these windows as [W, Q], and which are real. The last fills up a window."""
+    numbers, stop = edges[windows, None] + np.arange(targets), edges[windows + 1, None]
+    return np.minimum(numbers, stop - 1), numbers < stop
+
+
+class Windows(NamedTuple):
+    past: Past  # [W, P], padded on the right
+    owners: np.ndarray  # the user of each slot
+    users: np.ndarray  # [W, Q]
+    stops: np.ndarray  # [W, Q]: the slot after each example's latest event
+
+    @classmethod
+    def of(cls, batcher: Batcher, spans: Spans, shape: WindowShape, training: bool) -> "Windows":
+        """`spans` are those of `members`, flattened."""
+        new = _new_events(spans)
+        new[:: shape.targets] = spans.length[:: shape.targets]
+        stops = np.cumsum(new.reshape(-1, shape.targets), 1)
+        mask = np.arange(shape.slots) < stops[:, -1:]
+        offsets, owners = np.zeros((2, *mask.shape), np.int64)
+        offsets[mask] = np.repeat(spans.stop - stops.ravel(), new)
+        owners[mask] = np.repeat(spans.users, new)
+        rows = batcher.rows_at(offsets + np.arange(shape.slots), mask)
+        users = spans.users.reshape(stops.shape)
+        return cls(batcher.past_at(rows, mask, training), owners, users, stops)
+
+    def marked(self, batch: Batch) -> Batch:
+        """The batch of this past, with the fields that say which slots each target may see."""
+        target = {WINDOW_USER: self.users, WINDOW_STOP: self.stops}
+        return Batch(
+            batch.history | {WINDOW_USER: self.owners.astype(np.int32)},
+            batch.target | {k: x.reshape(-1, 1).astype(np.int32) for k, x in target.items()},
+            batch.mask,
+        )
+
+
+def _new_events(spans: Spans) -> np.ndarray:
+    """How many events of each history the example before it lacks."""
+    new = spans.length.copy()
+    goes_on = np.diff(spans.users) == 0
+    np.minimum(new[1:], np.diff(spans.stop), out=new[1:], where=goes_on)
+    return new

@@ -1,0 +1,91 @@
+"""One block of the timeline model. Events and candidates pass through the same weights."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bst_jax.model.layers import Dropout
+from bst_jax.model.timeline.inputs import Relations
+
+MAX_SCORE = 30.0  # Keeps exp finite, so that no row's maximum has to be found first.
+BIAS_GAIN = 8.0  # Multiplies the biases' parameters, which have far to go.
+
+
+class Memory(NamedTuple):
+    """The events as one block's queries read them."""
+
+    keys_WHPE: jax.Array
+    values_WHPE: jax.Array  # with a last column of ones, which sums the weights
+
+
+class Read(NamedTuple):
+    output_WQD: jax.Array
+    heads_WQF: jax.Array  # each head's mix of values, and log(1 + its total weight) / 3
+    weights_WHQP: jax.Array  # not yet divided by `totals_WHQ1`
+    totals_WHQ1: jax.Array
+
+
+class TimelineBlock(nn.Module):
+    """x + Dropout(W_O (heads · SiLU(W_G n))), where n = RMSNorm(x).
+
+    A head mixes the values of the visible events with the weights exp(s) / (1 + Σ exp(s)), so it
+    can attend to nothing. The score s is q·k/√E plus a learned multiple of each relation.
+    """
+
+    width: int
+    num_heads: int
+    dropout_rate: float = 0.0
+    even: bool = False  # sets every score to 0
+    dtype: jnp.dtype = jnp.float32
+
+    def setup(self) -> None:
+        def dense(width: int, bias: bool = False) -> nn.Dense:
+            return nn.Dense(width, use_bias=bias, dtype=self.dtype)
+
+        self.norm = nn.RMSNorm(dtype=self.dtype)
+        self.query, self.key, self.value, self.output = (dense(self.width) for _ in range(4))
+        self.gate = dense(self.width + self.num_heads, bias=True)
+        self.dropout = Dropout(self.dropout_rate)
+
+    def remember(self, events_WPD: jax.Array) -> Memory:
+        normed = self.norm(_flat(events_WPD))
+        keys, values = (self._by_head(f(normed), len(events_WPD)) for f in (self.key, self.value))
+        return Memory(keys, jnp.concatenate([values, jnp.ones_like(values[..., :1])], -1))
+
+    @nn.compact
+    def __call__(self, x_WQD: jax.Array, memory: Memory, pairs: Relations, train: bool) -> Read:
+        normed, windows = self.norm(_flat(x_WQD)), len(x_WQD)
+        query_WHQE = self._by_head(self.query(normed), windows)
+        scores = jnp.einsum("whqe,whpe->whqp", query_WHQE, memory.keys_WHPE)
+        scores = scores / (2 * query_WHQE.shape[3] ** 0.5) + self._bias(pairs)
+        scores = jnp.zeros_like(scores) if self.even else jnp.minimum(scores, MAX_SCORE)
+        weights = jnp.where(pairs.visible[:, None], jnp.exp(scores), 0).astype(self.dtype)
+        sums = jnp.einsum("whqp,whpe->whqe", weights, memory.values_WHPE)
+        totals = 1 + sums[..., -1:]
+        heads = jnp.concatenate([sums[..., :-1] / totals, jnp.log(totals) / 3], -1)
+        heads = heads.swapaxes(1, 2).reshape(len(normed), -1)
+        change = self.dropout(self.output(heads * nn.silu(self.gate(normed))), train)
+        output_WQD = x_WQD + change.reshape(x_WQD.shape)
+        return Read(output_WQD, heads.reshape(*x_WQD.shape[:2], -1), weights, totals)
+
+    @nn.nowrap
+    def _bias(self, pairs: Relations) -> jax.Array:
+        # From an even look at the whole history in the first head to a short one in the last.
+        slopes_H = -np.linspace(0, 2, self.num_heads) if self.num_heads > 1 else -np.ones(1)
+        start = [-slopes_H] + [slopes_H] * len(pairs.distances) + [0 * slopes_H] * len(pairs.same)
+        biases = self.param("bias", lambda _: jnp.array(np.stack(start) / BIAS_GAIN, jnp.float32))
+        constant, *factors = BIAS_GAIN * biases[..., None, None]
+        related = (*pairs.distances, *pairs.same)
+        return sum((f * x[:, None] for f, x in zip(factors, related, strict=True)), constant)
+
+    @nn.nowrap
+    def _by_head(self, x: jax.Array, windows: int) -> jax.Array:
+        return x.reshape(windows, -1, self.num_heads, self.width // self.num_heads).swapaxes(1, 2)
+
+
+def _flat(x_WXD: jax.Array) -> jax.Array:
+    """As plain matrices, the gradients of the dense layers need no transposed copies."""
+    return x_WXD.reshape(-1, x_WXD.shape[2])

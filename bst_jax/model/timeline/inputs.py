@@ -1,0 +1,90 @@
+"""A batch as windows of events and their candidates, and how each pair of the two is related."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bst_jax.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.model.additions import NOT_IDS
+from bst_jax.model.embedding import InputTables, Lookups
+
+
+class Marks(NamedTuple):
+    """What relates an event or a candidate to earlier events. Each array is [W, X]."""
+
+    slot: jax.Array  # A candidate has the slot after its latest event.
+    user: jax.Array
+    clock: jax.Array | None
+    ids: list[jax.Array]
+
+
+class Relations(NamedTuple):
+    """Between queries and earlier events. Each array is [W, Q, P]."""
+
+    visible: jax.Array
+    distances: list[jax.Array]  # log(events back) / 2, and log(1 + seconds) / 4 with a clock
+    same: list[jax.Array]  # whether the two share each of a token's ids
+
+
+class Timeline(NamedTuple):
+    events_WPF: jax.Array
+    actions_WPA: jax.Array  # A is 0 without actions
+    mask_WP: jax.Array
+    event_marks: Marks
+    candidates_WQF: jax.Array
+    candidate_marks: Marks
+    relations: Relations  # of the candidates to the events
+    item_dim: int  # Features start with the item's embedding.
+    max_history: int
+    ordered: bool  # False hides the order of the events, and their times
+
+
+def timeline_of(
+    tables: InputTables, rows: Lookups, batch: Batch, max_history: int, ordered: bool
+) -> Timeline:
+    """Without the window fields, a row of the history is one user's, before all its targets."""
+    windows, slots = batch.mask.shape
+    target = {field: codes[:, 0].reshape(windows, -1) for field, codes in batch.target.items()}
+    described = [table for table in tables.token if table.field != "action"]
+    features = jnp.concatenate([rows[table.name] for table in described], -1)
+
+    def marks(codes: dict[str, jax.Array], slot: jax.Array | int) -> Marks:
+        zeros = jnp.zeros_like(codes["item"])
+        ids = [codes[table.field] for table in described if table.field not in NOT_IDS]
+        return Marks(zeros + slot, codes.get(WINDOW_USER, zeros), codes.get(CLOCK), ids)
+
+    events = marks(batch.history, jnp.arange(slots, dtype=jnp.int32))
+    candidates = marks(target, target.get(WINDOW_STOP, slots))
+    return Timeline(
+        events_WPF=features[:, :slots],
+        actions_WPA=rows.get("action", features[..., :0])[:, :slots],
+        mask_WP=batch.mask,
+        event_marks=events,
+        candidates_WQF=features[:, slots:],
+        candidate_marks=candidates,
+        relations=relate(candidates, events, batch.mask, max_history, ordered),
+        item_dim=described[0].width,
+        max_history=max_history,
+        ordered=ordered,
+    )
+
+
+def relate(queries: Marks, keys: Marks, mask_WP: jax.Array, reach: int, ordered: bool) -> Relations:
+    """A query sees the `reach` slots before its own, where they hold its user's events."""
+    late, early = (
+        jax.tree.map(lambda x: x[:, :, None], queries),
+        jax.tree.map(lambda x: x[:, None], keys),
+    )
+    back = late.slot - early.slot
+    visible = (back > 0) & (back <= reach) & (late.user == early.user) & mask_WP[:, None]
+    distances = [jnp.log(jnp.maximum(back, 1).astype(jnp.float32)) / 2] * ordered
+    if late.clock is not None:
+        distances.append(log_gap(late.clock, early.clock))
+    same = [(a == b) & (a != UNKNOWN) for a, b in zip(late.ids, early.ids, strict=True)]
+    return Relations(visible, distances, same)
+
+
+def log_gap(late: jax.Array, early: jax.Array) -> jax.Array:
+    seconds = (late - early) & (CLOCK_PERIOD - 1)
+    return jnp.log(seconds.astype(jnp.float32) + 1) / 4
