@@ -17,7 +17,7 @@ def get_config(recipe: str = "") -> ConfigDict:
     config.train.batch_size = 512
     config.train.num_epochs = 10
     config = with_recipe(config, recipe)
-    if recipe == "best":
+    if recipe in ("best", "timeline"):
         _fit_best(config)
     return config
 

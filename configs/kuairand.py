@@ -25,7 +25,7 @@ def get_config(recipe: str = "") -> ConfigDict:
     data.features.crosses = ("user_active_degree*category",)
     config.model.embed_crosses = False
     config = with_recipe(config, recipe)
-    if recipe == "best":
+    if recipe in ("best", "timeline"):
         _fit_best(config)
     return config
 

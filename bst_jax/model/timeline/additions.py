@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bst_jax.model.timeline.attention import with_ones
 from bst_jax.model.timeline.block import BIAS_GAIN
 from bst_jax.model.timeline.inputs import Timeline
 
@@ -15,7 +16,7 @@ class TimelineMatches(nn.Module):
 
     def __call__(self, line: Timeline) -> jax.Array:
         visible, actions = line.relations.visible, line.actions_WPA
-        counted_WPF = jnp.pad(actions, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        counted_WPF = with_ones(actions)
         columns = []
         for picked in (visible, *(visible & same for same in line.relations.same)):
             sums_WQF = picked.astype(actions.dtype) @ counted_WPF
@@ -44,7 +45,7 @@ class TimelineProduct(nn.Module):
         decay = jnp.zeros(())
         for number, distance in enumerate(pairs.distances):
             decay += self.param(f"power_{number}", zeros, (), jnp.float32) * distance
-        weights_WQP = jnp.where(pairs.visible, jnp.exp(-decay), 0).astype(dtype)
-        sums = weights_WQP @ jnp.pad(items, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        weights_WQP = jnp.exp(jnp.where(pairs.visible, -decay, -jnp.inf)).astype(dtype)
+        sums = weights_WQP @ with_ones(items)
         taste_WQF = sums[..., :-1] * jax.lax.rsqrt(1 + sums[..., -1:])
         return jax.lax.collapse(self.scale * taste_WQF * line.candidates_WQF[..., :width], 0, 2)

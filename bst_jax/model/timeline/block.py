@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bst_jax.model.layers import Dropout
+from bst_jax.model.timeline.attention import Scoring, weighted_sums, with_ones
 from bst_jax.model.timeline.inputs import Relations
 
-MAX_SCORE = 30.0  # Keeps exp finite, so that no row's maximum has to be found first.
 BIAS_GAIN = 8.0  # Multiplies the biases' parameters, which have far to go.
 
 
@@ -24,15 +24,14 @@ class Memory(NamedTuple):
 class Read(NamedTuple):
     output_WQD: jax.Array
     heads_WQF: jax.Array  # each head's mix of values, and log(1 + its total weight) / 3
-    weights_WHQP: jax.Array  # not yet divided by `totals_WHQ1`
-    totals_WHQ1: jax.Array
+    scoring: Scoring
 
 
 class TimelineBlock(nn.Module):
     """x + Dropout(W_O (heads · SiLU(W_G n))), where n = RMSNorm(x).
 
     A head mixes the values of the visible events with the weights exp(s) / (1 + Σ exp(s)), so it
-    can attend to nothing. The score s is q·k/√E plus a learned multiple of each relation.
+    can attend to nothing. The score s is q·k/(2√E) plus a learned multiple of each relation.
     """
 
     width: int
@@ -53,33 +52,33 @@ class TimelineBlock(nn.Module):
     def remember(self, events_WPD: jax.Array) -> Memory:
         normed = self.norm(_flat(events_WPD))
         keys, values = (self._by_head(f(normed), len(events_WPD)) for f in (self.key, self.value))
-        return Memory(keys, jnp.concatenate([values, jnp.ones_like(values[..., :1])], -1))
+        return Memory(keys, with_ones(values))
 
     @nn.compact
     def __call__(self, x_WQD: jax.Array, memory: Memory, pairs: Relations, train: bool) -> Read:
         normed, windows = self.norm(_flat(x_WQD)), len(x_WQD)
         query_WHQE = self._by_head(self.query(normed), windows)
-        scores = jnp.einsum("whqe,whpe->whqp", query_WHQE, memory.keys_WHPE)
-        scores = scores / (2 * query_WHQE.shape[3] ** 0.5) + self._bias(pairs)
-        scores = jnp.zeros_like(scores) if self.even else jnp.minimum(scores, MAX_SCORE)
-        weights = jnp.where(pairs.visible[:, None], jnp.exp(scores), 0).astype(self.dtype)
-        sums = jnp.einsum("whqp,whpe->whqe", weights, memory.values_WHPE)
+        query_WHQE /= 2 * query_WHQE.shape[3] ** 0.5
+        biases_KH = self._biases(pairs)
+        if self.even:
+            query_WHQE, biases_KH = 0 * query_WHQE, 0 * biases_KH
+        related = jnp.stack([*pairs.distances, *pairs.same], 1, dtype=jnp.float32)
+        scoring = Scoring(query_WHQE, memory.keys_WHPE, biases_KH, related, pairs.visible)
+        sums = weighted_sums(scoring, memory.values_WHPE)
         totals = 1 + sums[..., -1:]
         heads = jnp.concatenate([sums[..., :-1] / totals, jnp.log(totals) / 3], -1)
         heads = heads.swapaxes(1, 2).reshape(len(normed), -1)
         change = self.dropout(self.output(heads * nn.silu(self.gate(normed))), train)
         output_WQD = x_WQD + change.reshape(x_WQD.shape)
-        return Read(output_WQD, heads.reshape(*x_WQD.shape[:2], -1), weights, totals)
+        return Read(output_WQD, heads.reshape(*x_WQD.shape[:2], -1), scoring)
 
     @nn.nowrap
-    def _bias(self, pairs: Relations) -> jax.Array:
+    def _biases(self, pairs: Relations) -> jax.Array:
         # From an even look at the whole history in the first head to a short one in the last.
         slopes_H = -np.linspace(0, 2, self.num_heads) if self.num_heads > 1 else -np.ones(1)
         start = [-slopes_H] + [slopes_H] * len(pairs.distances) + [0 * slopes_H] * len(pairs.same)
         biases = self.param("bias", lambda _: jnp.array(np.stack(start) / BIAS_GAIN, jnp.float32))
-        constant, *factors = BIAS_GAIN * biases[..., None, None]
-        related = (*pairs.distances, *pairs.same)
-        return sum((f * x[:, None] for f, x in zip(factors, related, strict=True)), constant)
+        return BIAS_GAIN * biases
 
     @nn.nowrap
     def _by_head(self, x: jax.Array, windows: int) -> jax.Array:

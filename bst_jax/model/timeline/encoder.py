@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.model.interfaces import Encoded
+from bst_jax.model.timeline.attention import weights_of, with_ones
 from bst_jax.model.timeline.block import Memory, Read, TimelineBlock
 from bst_jax.model.timeline.inputs import Timeline, log_gap, relate
 
@@ -118,11 +119,11 @@ def _recency(line: Timeline) -> jax.Array:
 def _attention_BHT(read: Read, line: Timeline) -> jax.Array:
     """The weights of the latest `max_history` events. The target's place holds what is left."""
     length = line.max_history
-    weights_WHQP = jnp.pad(read.weights_WHQP, [(0, 0)] * 3 + [(length, 0)])
+    weights_WHQP = jnp.pad(weights_of(read.scoring), [(0, 0)] * 3 + [(length, 0)])
 
     def latest(weights_HP: jax.Array, slot: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(weights_HP, slot, length, 1)
 
     own_WHQL = jax.vmap(jax.vmap(latest, (1, 0), 1))(weights_WHQP, line.candidate_marks.slot)
-    attention = jnp.pad(own_WHQL, [(0, 0)] * 3 + [(0, 1)], constant_values=1) / read.totals_WHQ1
-    return jax.lax.collapse(attention.swapaxes(1, 2), 0, 2)
+    weights_BHT = jax.lax.collapse(with_ones(own_WHQL).swapaxes(1, 2), 0, 2)
+    return weights_BHT / weights_BHT.sum(2, keepdims=True)
