@@ -135,6 +135,7 @@ def _write_results(
                 pq.write_table(predictions_table(store, evaluations["test"]), file)
         files.write_text(stage / "report.html", report)
         run_folder.write_config(stage, workdir, config)
+        metrics["settings"] = run_folder.settings_digest(stage)
         metrics["total_seconds"] = time.perf_counter() - started
         files.write_json(stage / "metrics.json", metrics)
     return metrics

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
@@ -108,8 +109,21 @@ def finished_config(folder: Path) -> ConfigDict:
             f"The run in {folder} has not finished: it has no metrics.json. Repeat its training "
             "command."
         )
-    read_json(folder / "metrics.json", _REPAIR)
-    return _stored_config(folder)
+    trained_as = read_json(folder / "metrics.json", _REPAIR).get("settings")
+    config = _stored_config(folder)
+    if trained_as not in (None, settings_digest(folder)):
+        raise UserError(
+            f"{folder / 'config.json'} is not the config that this run was trained with. Copy it "
+            "again, or train in a new folder."
+        )
+    return config
+
+
+def settings_digest(folder: Path) -> str:
+    """Of the keys in config.json that decide a score. The user's code may be renamed or moved."""
+    stored = flatten(read_json(folder / "config.json"))
+    free = (*NEUTRAL_KEYS, "model.name", "data.features.derived", "train.")
+    return digest({key: value for key, value in stored.items() if not key.startswith(free)})
 
 
 def _stored_config(folder: Path) -> ConfigDict:
@@ -190,7 +204,24 @@ def holds_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
         file = folder / "metrics.json"
     if file:
         logger.warning("%s is missing or damaged. Going on from the last checkpoint.", file)
+    elif lost := list(_lost_results(folder, config)):
+        logger.warning(
+            "Missing or damaged: %s. To write the results again from the last checkpoint, delete "
+            "metrics.json and repeat the command.",
+            ", ".join(map(str, lost)),
+        )
     return not file
+
+
+def _lost_results(folder: Path, config: ConfigDict) -> Iterator[Path]:
+    if not (folder / "report.html").exists():
+        yield folder / "report.html"
+    if config.train.evaluate_test:
+        try:
+            with (folder / "predictions.parquet").open("rb") as file:
+                pq.read_metadata(file)
+        except (OSError, ValueError):
+            yield folder / "predictions.parquet"
 
 
 def claim(folder: Path, config: ConfigDict, store: EventStore) -> None:

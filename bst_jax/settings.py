@@ -98,6 +98,8 @@ class DataSettings(Settings):
     encoding: str = "utf-8"
     quotes: str = ""
     sheets: tuple = ()
+    users_sheets: tuple = ()
+    items_sheets: tuple = ()
     column_names: tuple = ()
     users_column_names: tuple = ()
     items_column_names: tuple = ()

@@ -45,8 +45,8 @@ FAULTS = {
     "one user for all guests": (
         changed(user_id=lambda i, e: "guest" if i % 2 else e["user_id"]),
         {},
-        "The user 'guest' has [45].% .*data.missing_values",
-        {"data.missing_values": ("guest",), "data.max_bad_fraction": 0.6},
+        "The user 'guest' has [45].% .*user_id=guest in data.missing_values",
+        {"data.missing_values": ("user_id=guest",), "data.max_bad_fraction": 0.6},
     ),
     "a user for each row": (
         changed(visit=lambda i, _: i),
@@ -102,6 +102,18 @@ FAULTS = {
         "no training row's item.*data.features.list_separator",
         {"data.features.list_separator": ";"},
     ),
+    "histories that are padded with 0": (
+        changed(past=lambda i, _: f"[i{i % 60}, i{i % 7}, i{i % 11}, 0]"),
+        READY_MADE,
+        "list past=0 in data.missing_values",
+        {"data.missing_values": ("past=0",)},
+    ),
+    "categories between commas": (
+        changed(category=lambda i, _: f"c{i % 5}, c{i % 7}"),
+        {},
+        "seems to hold lists.*data.features.list_separator=','",
+        {"data.features.list_separator": ","},
+    ),
     "histories that end in a clicked target": (
         changed(
             past=lambda i, e: f"i{i % 60}|{e['item_id'] if e['label'] else 'i1'}",
@@ -127,11 +139,19 @@ def test_a_fault_is_said_and_its_remedy_works(tmp_path, name):
     [
         (lambda i, n: f"{n}" if i % 2 else f"000{n}", "without their leading zeros"),
         (lambda _, n: f"1.{n}E+17", "rounded long ids"),
+        (lambda _, n: int(float(9_100_000_000_000_001 + 3 * n)), "rounded long ids"),
+        (lambda _, n: int(np.float32(20_000_001 + 3 * n)), "rounded long ids"),
     ],
 )
 def test_ids_that_a_tool_has_damaged_are_noticed(tmp_path, damage, said):
     rows = changed(user_id=lambda i, e: damage(i, int(e["user_id"][1:]) + 1))
     assert said in found_in(write_csv(tmp_path / "log.csv", rows))
+
+
+@pytest.mark.parametrize("first", [20_000_001, 9_100_000_000_000_001])
+def test_long_ids_that_are_whole_are_not_doubted(tmp_path, first):
+    rows = changed(user_id=lambda _, e: first + int(e["user_id"][1:]))
+    assert found_in(write_csv(tmp_path / "log.csv", rows)) == ""
 
 
 def test_hours_written_as_numbers_get_a_pattern_that_works(tmp_path):

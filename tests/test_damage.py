@@ -116,3 +116,21 @@ def test_a_backslash_in_the_folder_is_refused_at_the_start(original, tmp_path):
     with pytest.raises(UserError, match="backslash"):
         train_and_evaluate(original[0], tmp_path / "runs\\mine")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_changed_config_is_refused(copy):
+    config = files.read_json(copy / "config.json")
+    config["data"]["max_history"] -= 1
+    files.write_json(copy / "config.json", config)
+    with pytest.raises(UserError, match=r"config.json is not the config"):
+        load_run(copy)
+
+
+def test_lost_results_are_named_and_can_be_written_again(original, copy, caplog):
+    halve(copy / "predictions.parquet"), delete(copy / "report.html")
+    train_and_evaluate(original[0], copy)
+    assert re.search(r"report.html.*predictions.parquet.*delete metrics.json", caplog.text)
+    delete(copy / "metrics.json")
+    train_and_evaluate(original[0], copy)
+    whole = (original[1] / "predictions.parquet").read_bytes()
+    assert (copy / "predictions.parquet").read_bytes() == whole and (copy / "report.html").exists()

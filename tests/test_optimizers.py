@@ -88,7 +88,8 @@ def test_the_step_equals_plain_optax_on_the_whole_loss(tmp_path):
 @pytest.mark.parametrize("weight", ["", "-1", "inf", "nan", "heavy"])
 def test_a_weight_that_is_no_finite_number_is_refused(tmp_path, weight):
     path, options = weighted_log(tmp_path, lambda event: weight if event["user_id"] == "u3" else 1)
-    with pytest.raises(UserError, match=f"column 'w', has the weight '{weight}'"):
+    what = "a missing weight" if weight in ("", "nan") else f"the weight '{weight}'"
+    with pytest.raises(UserError, match=f"column 'w', has {what}"):
         load_dataset(log_config(path, options))
 
 

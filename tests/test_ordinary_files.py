@@ -60,7 +60,7 @@ def test_sheets_that_are_alike_must_be_named(tmp_path, plain):
 
 def test_a_file_that_is_no_workbook_is_named(tmp_path):
     with pytest.raises(UserError, match=r"log.xlsx as a workbook"):
-        store_of(log_config(write_csv(tmp_path / "log.xlsx", EVENTS)))
+        store_of(log_config(write_csv(tmp_path / "log.xlsx", EVENTS[1:])))
 
 
 @pytest.mark.parametrize("separator", [",", "\t", "::", " "])
@@ -166,3 +166,80 @@ def test_an_error_in_a_frame_names_the_frame():
     config = load_config("configs/log.py", {"data.features.context": "price:numeric"})
     with pytest.raises(UserError, match="given as `events`, column 'price'"):
         load_dataset(config, events=frame)
+
+
+def test_a_workbook_holds_the_log_and_its_items(tmp_path, plain):
+    frame, path = pd.DataFrame(EVENTS), tmp_path / "shop.xlsx"
+    with pd.ExcelWriter(path) as book:
+        frame.drop(columns="category").to_excel(book, sheet_name="events", index=False)
+        frame[["item_id", "category"]].to_excel(book, sheet_name="items", index=False)
+    for named in ({}, {"data.sheets": "events", "data.items_sheets": "items"}):
+        assert_same_log(log_config(path, {"data.items_path": str(path)} | named), plain)
+    with pytest.raises(UserError, match=r"'events', 'items'.*data.sheets"):
+        store_of(log_config(path, {"data.sheets": "event"}))
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_no_sheet_with_more_rows_is_left_out_silently(tmp_path, header):
+    with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+        pd.DataFrame(EVENTS[:80]).to_excel(book, sheet_name="Jan", index=False)
+        rest = pd.DataFrame(EVENTS[80:]).drop(columns=["category"] * header)
+        rest.to_excel(book, sheet_name="Feb", index=False, header=header)
+    with pytest.raises(UserError, match=r"'Jan', 'Feb'.*data.sheets"):
+        store_of(log_config(tmp_path / "log.xlsx"))
+
+
+def test_a_first_row_of_text_ids_is_suspected_of_being_no_header(tmp_path):
+    pd.DataFrame(EVENTS).to_csv(tmp_path / "log.csv", header=False, index=False)
+    with pytest.raises(UserError, match=r"no header.*data.column_names"):
+        store_of(log_config(tmp_path / "log.csv"))
+
+
+@pytest.mark.parametrize(
+    ("zone", "pattern"), [("BST", "%H:%M %Z %d/%m/%Y"), ("bst", "%F %H:%M %Z")]
+)
+def test_an_ambiguous_zone_is_found_wherever_it_stands(tmp_path, plain, zone, pattern):
+    pattern = pattern.replace("%F", "%Y-%m-%d")
+    path = write_csv(tmp_path / "log.csv", dated(pattern.replace("%Z", zone), hours=1))
+    stated = {"data.time_format": pattern}
+    with pytest.raises(UserError, match=r"BST is \+01:00 in Britain"):
+        store_of(log_config(path, stated))
+    assert_same_log(log_config(path, stated | {"data.time_zones": ("BST=+01:00",)}), plain)
+
+
+def test_a_missing_value_of_one_column_is_kept_in_the_others(tmp_path):
+    rows = [e | {"user_id": int(e["user_id"][1:])} for e in EVENTS]
+    options = {"data.missing_values": ("user_id=0",), "data.max_bad_fraction": 0.5}
+    kept = write_csv(tmp_path / "kept.csv", [row for row in rows if row["user_id"]])
+    assert_same_log(log_config(write_csv(tmp_path / "log.csv", rows), options), log_config(kept))
+
+
+def test_the_padding_of_ready_made_histories_is_left_out(tmp_path):
+    def config(name, pads):
+        rows = [
+            e
+            | {"past": [f"p{i % 9}", f"p{i % 4}"] + ["-1"] * pads}
+            | {"kinds": [f"k{i % 3}", "k9"] + ["0"] * pads}
+            for i, e in enumerate(EVENTS)
+        ]
+        columns = {"data.columns.item_history": "past", "data.columns.category_history": "kinds"}
+        options = columns | {"data.missing_values": ("past=-1",)}
+        return log_config(write_csv(tmp_path / name, rows), options)
+
+    assert_same_log(config("padded.csv", 50), config("bare.csv", 0))
+
+
+@pytest.mark.parametrize("form", [str, lambda name: [name, "Face"]])
+def test_a_space_between_ids_does_not_split_a_categorys_name(tmp_path, form):
+    names = ["Skin Care", "Hair Care", "Toys"]
+    rows = [e | {"category": form(names[i % 3])} for i, e in enumerate(EVENTS)]
+    config = log_config(
+        write_csv(tmp_path / "log.csv", rows), {"data.features.list_separator": " "}
+    )
+    assert set(store_of(config).tables["category"]["value"].to_pylist()) - {"Face"} == set(names)
+
+
+def test_a_frame_may_hold_ranges(plain):
+    frame = pd.DataFrame(EVENTS).assign(band=lambda f: pd.qcut(f.timestamp % 7919, 3))
+    config = load_config("log", TINY | {"data.features.context": "band"})
+    assert load_dataset(config, events=frame).store.tables["feature_0"].num_rows == 3

@@ -113,7 +113,7 @@ def test_a_finished_run_is_kept(run, tmp_path):
     with pytest.raises(UserError, match="data that has changed"):
         train_and_evaluate(log_config(write_csv(tmp_path / "log.csv", random_events())), workdir)
     with locked(workdir), pytest.raises(UserError, match="in use"):
-        train_and_evaluate(config, workdir)
+        train_and_evaluate(changed(config, {"train.num_epochs": 99}), workdir)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ TEXTS = st.text("0129.-eTtruFalsNA", min_size=1, max_size=6) | st.sampled_from(
 
 
 def in_sql(make_sql, text):
-    return duckdb.sql(f"SELECT {make_sql('x')} FROM (SELECT {literal(text)} AS x)").fetchone()[0]
+    return duckdb.sql(f"SELECT {make_sql('x')} FROM (SELECT {literal(text)} AS x)").fetchall()[0][0]
 
 
 @settings(max_examples=100)
@@ -64,6 +64,12 @@ def test_a_list_is_the_same_however_it_is_written(values):
     forms = [values, "|".join(texts), json.dumps(values), str(values), str(np.array(values))]
     assert {spelling.list_text(form) for form in forms} == {"\x1f".join(texts)}
     assert {in_sql(spelling.list_sql, form) for form in forms[1:]} == {"\x1f".join(texts)}
+
+
+@pytest.mark.parametrize("text", ["[6. 12.]", "[ 6.  12.0]", "[np.int64(6), np.float32(12.0)]"])
+def test_numpys_numbers_in_a_list(text):
+    assert Spelling().list_text(text) == Spelling().list_text([6, 12])
+    assert Spelling().list_text("()") is None
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +184,26 @@ def test_a_missing_word_can_be_kept_as_a_value(tmp_path):
     assert (store_of(log_config(path))["category"] == UNKNOWN).all()
     kept = store_of(log_config(path, {"data.literal_values": ("NA",)}))
     assert kept.tables["category"]["value"].to_pylist() == ["NA"]
+
+
+def test_what_a_frame_has_made_of_zeros_and_dates_is_found_or_said(tmp_path):
+    rows = [
+        e | {"zip": ["01234", "90210", "10001", "60601"][i % 4], "day": f"2024-01-0{1 + i % 3}"}
+        for i, e in enumerate(random_events())
+    ]
+    path = write_csv(tmp_path / "log.csv", rows)
+    train_and_evaluate(log_config(path, {"data.features.context": "zip,day"}), tmp_path / "run")
+    model = load_run(tmp_path / "run")
+    frame = pd.read_csv(path, parse_dates=["day"], dtype={"zip": str})
+    np.testing.assert_array_equal(model.score(frame), model.score(path))
+    with pytest.warns(InputWarning, match="'1234' is unknown, though the run has '01234'"):
+        model.score(pd.read_csv(path))
+    context = {"context": {"zip": "90210", "day": "2024-01-01"}}
+    with pytest.warns(InputWarning, match="column 'user_id' was ignored"):
+        model.rank({"item_id": ["i1"], "user_id": ["u1"]}, **context)
+    with pytest.warns(InputWarning, match="1970.*over a year before"):
+        model.rank(["i1"], user="u1", time=20240201, **context)
+    with pytest.warns(InputWarning, match="history was ignored"):
+        model.rank(["i1"], user="u1", time=START - 1, history=rows, **context)
+    with pytest.warns(InputWarning, match="user ids have no events"):
+        model.score(frame.assign(user_id=None))

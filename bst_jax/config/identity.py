@@ -13,6 +13,8 @@ ADDED_SINCE_V1: dict[str, Any] = {
     "data.columns.weight": "",
     "data.features.derived": (),
     "data.sheets": (),
+    "data.users_sheets": (),
+    "data.items_sheets": (),
     "data.column_names": (),
     "data.users_column_names": (),
     "data.items_column_names": (),

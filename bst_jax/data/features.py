@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bst_jax.batch import PADDING, UNKNOWN
-from bst_jax.data.reading.tables import plain_name
+from bst_jax.data.reading.spelling import plain_name
 from bst_jax.errors import UserError
 from bst_jax.settings import MAX_WIDTH, DataSettings
 

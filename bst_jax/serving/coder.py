@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.batch import PADDING
+from bst_jax.batch import PADDING, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
@@ -40,7 +40,8 @@ class Coder:
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": self.vocabularies["item"].codes_at(items)[:, None],
         }
-        doubts.count_codes("item", columns["item_id"], target["item"])
+        self._count("item", columns["item_id"], target["item"], doubts)
+        doubts.count_times(times)
         for feature in self.store.features:
             if feature.field != "action":
                 # As in training: without labels, a known item always has the same description.
@@ -51,7 +52,7 @@ class Coder:
     def ready_made_past(self, columns: Columns) -> Past:
         texts = {field: columns[f"{field}_history"] for field in self.batcher.ready_made}
         lists = coding.ready_made_histories(
-            texts, self.vocabularies, self.data.features.list_separator, self.batcher.length
+            texts, self.vocabularies, self.spelling.remaining_separator, self.batcher.length
         )
         return self.batcher.ready_made_past(lists)
 
@@ -72,9 +73,8 @@ class Coder:
                 doubts.ignored(repr(feature.column), reason)
         codes = self._code(feature, texts)
         if given:
-            doubts.count_codes(
-                feature.field, [mine and t for mine, t in zip(own, texts, strict=True)], codes
-            )
+            used = [mine and text for mine, text in zip(own, texts, strict=True)]
+            self._count(feature.field, used, codes, doubts)
         if home == "events" and feature.scope != "context" and (prefer_stored or given is None):
             rows = self._describing_rows(feature.scope, columns[f"{feature.scope}_id"])
             (known,) = np.nonzero(rows >= 0)
@@ -84,6 +84,9 @@ class Coder:
                 doubts.ignored(repr(feature.column), reason)
             codes[known] = stored
         return codes
+
+    def _count(self, field: str, texts: coding.Texts, codes: np.ndarray, doubts: Doubts) -> None:
+        doubts.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 
     def _from_side_table(
         self, feature: Feature, ids: coding.Texts, own: coding.Texts
@@ -102,7 +105,7 @@ class Coder:
             return coding.bucket_codes(texts, edges, feature, "The input")[:, None]
         if feature.kind == "categorical":
             return self.vocabularies[field].codes(texts)[:, None]
-        lists = coding.split_lists(texts, self.data.features.list_separator)
+        lists = coding.split_lists(texts, self.spelling.remaining_separator)
         longest, width = max(map(len, lists)), self.store[f"{field}_lists"].shape[1]
         coding.refuse_long_list(feature, longest)
         while width < longest:  # Few widths, so few compilations.

@@ -8,12 +8,14 @@ import numpy as np
 
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.derived.interface import Past
-from bst_jax.data.store.coding import Texts
+from bst_jax.data.reading.times import describe
+from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import InputWarning
 
 logger = logging.getLogger(__name__)
 _HISTORY = "item history"
+_YEAR = 365 * 86_400 * 10**6
 
 
 class Doubts:
@@ -26,25 +28,43 @@ class Doubts:
         self._given: Counter[str] = Counter()
         self._unknown: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        self._ignored: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
+        self._zeros: dict[str, str] = {}
 
-    def count(self, field: str, texts: Texts, unknown: np.ndarray) -> None:
+    def count(
+        self, field: str, texts: Texts, unknown: np.ndarray, known: TextIndex | None = None
+    ) -> None:
         """A feature without a value is meant to be unknown. An id is not."""
         given = np.array([text is not None for text in texts]) | (field in ("user", "item"))
         self._given[field] += int(given.sum())
         if len(odd := np.flatnonzero(unknown & given)):
             self._unknown[field] += len(odd)
             self._examples.setdefault(field, texts[odd[0]] or "")
+        if known and field not in self._zeros:
+            for text in {texts[at] or "" for at in odd[:1000]}:
+                if (own := known.with_other_zeros(text)) not in (None, text):
+                    self._zeros[field] = (
+                        f"Among the {self._names[field]}, {text[:40]!r} is unknown, though the run "
+                        f"has {own!r:.42}. Leading zeros count: read the column as text."
+                    )
 
-    def count_codes(self, field: str, texts: Texts, codes: np.ndarray) -> None:
-        self.count(field, texts, codes.max(1) <= UNKNOWN)
+    def count_times(self, times: np.ndarray) -> None:
+        start = min(split["start"] for split in self._store.facts["splits"].values())
+        if (
+            len(early := times[times < start - _YEAR]) > len(times) / 2
+            and not self._store.facts["ready_made"]
+        ):
+            self._notes[
+                f"The time {describe(int(early[0]))} UTC lies over a year before the run's log, "
+                "so there are no earlier events. Write times as the log had them."
+            ] = None
 
     def count_history(self, past: Past) -> None:
         self._given[_HISTORY] += int(past.mask.sum())
         self._unknown[_HISTORY] += int((past.codes["item"][past.mask] == UNKNOWN).sum())
 
     def ignored(self, what: str, reason: str) -> None:
-        self._ignored[f"The given {what} was ignored, since {reason}."] = None
+        self._notes[f"The given {what} was ignored, since {reason}."] = None
 
     def log_shares(self) -> None:
         fields = [field for field in ("user", "item", "category") if self._given[field]]
@@ -54,7 +74,7 @@ class Doubts:
     def warn(self) -> None:
         """Call this from the public method, so that the warning points at its caller."""
         mostly = [field for field, count in self._unknown.items() if 2 * count > self._given[field]]
-        for message in (*map(self._describe, mostly), *self._ignored):
+        for message in (*map(self._describe, mostly), *self._zeros.values(), *self._notes):
             warnings.warn(message, InputWarning, stacklevel=3)
 
     def _describe(self, field: str) -> str:

@@ -15,8 +15,9 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import load_events
 from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import first_row, literal
-from bst_jax.data.reading.tables import Column, Table, plain_name
+from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.coding import Texts, Vocabulary
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes
@@ -41,8 +42,8 @@ class HistorySource:
     def find(self, user_ids: Texts, doubts: Doubts) -> np.ndarray:
         """Each user's number in this log, or −1."""
         places = self._places(user_ids)
-        if self.users and any(user_ids):
-            doubts.count("user", user_ids, places < 0)
+        if self.users and any(user != "" for user in user_ids):  # A request may name no user.
+            doubts.count("user", user_ids, places < 0, self.users)
         return places
 
     def last_time(self, user_id: str | None, default: int) -> int:

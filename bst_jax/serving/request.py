@@ -10,8 +10,7 @@ import numpy as np
 
 from bst_jax.batch import Batch
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.spelling import LIST_GAP, as_text, is_list
-from bst_jax.data.reading.tables import plain_name
+from bst_jax.data.reading.spelling import LIST_GAP, as_text, is_list, plain_name
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Texts, split_lists
 from bst_jax.errors import UserError
@@ -42,10 +41,10 @@ class Request:
 
     def past_events(self) -> tuple[list, list]:
         """The history's items and their gaps in seconds, oldest first."""
-        data = self.coder.data
+        separator = self.coder.spelling.remaining_separator
         if self.coder.batcher.ready_made:
-            items = split_lists(self.columns["item_history"][:1], data.features.list_separator)[0]
-            shown = [None if item == LIST_GAP else item for item in items[-data.max_history :]]
+            items = split_lists(self.columns["item_history"][:1], separator)[0]
+            shown = [item for item in items if item != LIST_GAP][-self.coder.data.max_history :]
             return shown, [None] * len(shown)
         ids, times = self.history.events(self.user, self.time)
         return ids.to_pylist(), list((self.time - times) / 1e6)
@@ -60,8 +59,9 @@ def open_request(
     history: Any,
     context: Mapping[str, Any] | None,
 ) -> Iterator[Request]:
-    doubts, (own, items) = Doubts(coder.store), _candidate_columns(coder, candidates)
-    shared = {"user_id": _one_value(coder, user, "user")}
+    doubts = Doubts(coder.store)
+    own, items = _candidate_columns(coder, candidates, doubts)
+    shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
     shared |= _context_fields(coder, context or {}, doubts)
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
     for feature in coder.store.features:
@@ -76,13 +76,15 @@ def open_request(
             now = events.last_time(owner, default=log_end) + 1_000_000
         else:
             now = parse_instant(str(time), "time", coder.store.facts["time_format"])
+        if history is not None and events.users and not len(events.events(owner, now)[1]):
+            doubts.ignored("history", "it holds no event of this user before the request's time")
         yield Request(coder, columns | own, events, owner, now, items, doubts)
 
 
-def _one_value(coder: Coder, given: Any, name: str) -> str | None:
+def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
     if is_list(given):
         raise UserError(f"{name} is {given!r:.80}, but takes one value. Use `score` for many rows.")
-    return coder.spelling.value(given)
+    return coder.spelling.of_column(column).value(given)
 
 
 def _context_fields(
@@ -100,13 +102,15 @@ def _context_fields(
         if field == "action":
             doubts.ignored(repr(name), "the target's own action is hidden from the model")
         elif field in histories or field in coder.batcher.list_fields:
-            values[field] = coder.spelling.list_text(value, keep_gaps=field in histories)
+            values[field] = coder.spelling.of_column(name).list_text(
+                value, keep_gaps=field in histories
+            )
         else:
-            values[field] = _one_value(coder, value, f"context[{name!r}]")
+            values[field] = _one_value(coder, value, f"context[{name!r}]", name)
     return values
 
 
-def _candidate_columns(coder: Coder, candidates: Any) -> tuple[Columns, Texts]:
+def _candidate_columns(coder: Coder, candidates: Any, doubts: Doubts) -> tuple[Columns, Texts]:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
         if not isinstance(candidates, Iterable):
             raise UserError(f"candidates is {candidates!r}. Give a list of ids, or a table.")
@@ -118,6 +122,10 @@ def _candidate_columns(coder: Coder, candidates: Any) -> tuple[Columns, Texts]:
             return {"item_id": [spell(text) for text in given]}, given
     with reading(coder.data, "candidates") as reader:
         table = open_input(reader, coder, candidates, "candidates")
+        for role, argument in (("user", "user"), ("timestamp", "time")):
+            if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
+                reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
+                doubts.ignored(f"column {name!r}", reason)
         select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))
         columns = reader.db.sql("FROM input").to_arrow_table().to_pydict()

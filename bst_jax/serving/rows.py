@@ -64,7 +64,7 @@ class Rows:
         }
         texts = {k: table.require(data.columns[r], f"data.columns.{r}") for k, r in roles.items()}
         for name in (f"{field}_history" for field in ready_made):
-            texts[name] = table.spelling.list_sql(texts[name], keep_gaps=True)
+            texts[name] = table.list_sql(data.columns[name], f"data.columns.{name}", keep_gaps=True)
         texts |= feature_columns(table, coder, need_context=True)
         time = "0::BIGINT" if ready_made else "time"
         if not ready_made:

@@ -11,6 +11,7 @@ from bst_jax.settings import DataSettings
 
 EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
 _SAMPLE_EVENTS = 400_000
+PADDING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     if ready_made:
         items = train.items[train.mask]
         targets = store.codes("item", store.sample("train"))
-        if len(strangers := items[~np.isin(items, targets)]) > UNKNOWN_SHARE * len(items):
+        strangers = items[~np.isin(items, targets)]
+        commonest = np.bincount(strangers[strangers != UNKNOWN], minlength=1).max()
+        if len(strangers) > UNKNOWN_SHARE * len(items) or commonest > PADDING_SHARE * len(items):
+            column, text = data.columns.item_history, _text_of(dataset, strangers)
             yield (
-                f"{len(strangers) / len(items):.0%} of the items in {data.columns.item_history!r} "
-                f"are no training row's item, such as {_text_of(dataset, strangers)!r}. Check "
-                "data.features.list_separator. If that id pads the lists, list it in "
-                "data.missing_values."
+                f"{len(strangers) / len(items):.0%} of the items in {column!r} are no training "
+                f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
+                f"pads the lists, list {column}={text} in data.missing_values."
             )
     elif (share := Histories.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
         yield (

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from bst_jax.batch import FIRST_CODE, UNKNOWN
@@ -34,8 +36,9 @@ def dominant_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         if share > max(DOMINANT_SHARE, DOMINANT_TIMES_THE_MEAN / np.count_nonzero(counts)):
             yield (
                 f"The {field} {value.as_py()[:40]!r} has {share:.0%} of the training rows. If it "
-                f"stands for no {field}, list it in data.missing_values and raise "
-                f"data.max_bad_fraction to drop its rows, or change data.columns.{field}."
+                f"stands for no {field}, list {data.columns[field]}={value.as_py()[:40]} in "
+                "data.missing_values and raise data.max_bad_fraction to drop its rows, or change "
+                f"data.columns.{field}."
             )
 
 
@@ -46,11 +49,13 @@ def damaged_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
             f"Write {data.columns[field]!r} (data.columns.{field}) again from its source, as text."
         )
         rounded = ids.filter(pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$"))
-        if len(rounded):
+        if rounded := rounded.to_pylist() or _float_grid(ids):
             yield (
-                f"The {field} ids include {rounded[0].as_py()!r}. A spreadsheet or a data frame "
+                f"The {field} ids include {rounded[0]!r}. A spreadsheet or a data frame "
                 f"has probably rounded long ids, so that several are now one. {mend}"
             )
+        if field == "item" and pc.any(pc.equal(ids, "...")).as_py():
+            yield f"The item ids include '...', so NumPy has printed only part of a list. {mend}"
         padded = ids.filter(pc.match_substring_regex(ids, r"^0+[1-9]\d*$"))
         twice = padded.filter(pc.is_in(pc.utf8_ltrim(padded, "0"), ids)) if len(padded) else padded
         if len(twice) > 0.1 * len(ids):
@@ -58,6 +63,23 @@ def damaged_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
                 f"{len(twice):,} {field} ids, such as {twice[0].as_py()!r}, also occur without "
                 f"their leading zeros, and each counts as two. If a tool dropped the zeros: {mend}"
             )
+
+
+def _float_grid(ids: pa.ChunkedArray) -> list[str]:
+    """The long ids, if all are floats of a size at which floats skip whole numbers."""
+    long = ids.filter(pc.match_substring_regex(ids, r"^[1-9]\d{7,18}$"))[
+        :_SAMPLE_VALUES
+    ].to_pylist()
+    for kind, exact in ((np.float32, 2**24), (np.float64, 2**53)):
+        past = [text for text in long if int(text) > exact]
+        # A float is printed with the fewest digits that tell it apart.
+        if (
+            len(past) >= 20
+            and all(int(text) in (int(kind(text)), int(Decimal(str(kind(text))))) for text in past)
+            and not all(text.endswith("00") for text in past)
+        ):
+            return past
+    return []
 
 
 def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
@@ -93,6 +115,15 @@ def _wrong_kind(store: EventStore, feature: Feature, data: DataSettings) -> str:
             f"seems to hold vectors, but is read as {size:,} unrelated values. Take it out of "
             f"{key}, or give each number a column of the kind numeric."
         )
+    for separator in ",;|^":
+        parts = {part.strip() for value in values for part in value.split(separator)}
+        if 0 < 2 * len(parts) <= len(values) and separator != data.features.list_separator:
+            declare = f", and write {column}:multi in {key}" * (feature.kind == "categorical")
+            return (
+                f"seems to hold lists, but is read as {size:,} unrelated values. Set "
+                f"data.features.list_separator={separator!r}"
+                f"{declare * feature.field.startswith('feature')}."
+            )
     if not feature.field.startswith("feature"):
         return ""
     if decimals:

@@ -17,7 +17,9 @@ from bst_jax.data.reading.sources import LogFiles, Source, existing_path, format
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
-_SENTENCE = re.compile(r".{60}|[%:;!<\"]|\w{4}\.$|^Imported$|closure$|^(Machine|Hand) Wash")
+_SENTENCE = re.compile(
+    r".{60}|[:;<\"]|\d\d%|(\S+ ){2}\S+[.!]$|^Imported$|closure$|^(Machine|Hand) Wash|^Made in"
+)
 _HEADERLESS = {
     "2014": ("user_id", "item_id", "rating", "timestamp"),
     "2018": ("item_id", "user_id", "rating", "timestamp"),

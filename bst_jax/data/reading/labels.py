@@ -3,8 +3,9 @@
 import logging
 import re
 
+from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import MISSING_SQL, Table, plain_name
+from bst_jax.data.reading.tables import MISSING_SQL, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, LabelRule
 

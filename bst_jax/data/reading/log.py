@@ -41,7 +41,10 @@ def expected_columns(data: DataSettings) -> list[str]:
 
 
 def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
-    tables = {role: reader.open(s, expected_columns(data)) for role, s in files.sources.items()}
+    tables = {
+        role: reader.open(source, expected_columns(data), role)
+        for role, source in files.sources.items()
+    }
     events = tables["events"]
     extras = {
         role: column
@@ -51,7 +54,7 @@ def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
     if files.split_column:
         extras.setdefault("split", events.require(files.split_column, "data.layout"))
     for role in {"item_history", "category_history"}.intersection(extras):
-        extras[role] = events.spelling.list_sql(extras[role], keep_gaps=True)
+        extras[role] = events.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
     log = load_events(reader, tables, data, _locate_features(tables, data), extras)
     if "weight" in extras:
         _refuse_bad_weights(reader.db, events, data.columns.weight)
@@ -67,16 +70,31 @@ def _pooling_categories(
     db: Connection, log: Log, spelling: Spelling
 ) -> Iterator[tuple[Feature, str]]:
     """The log's features and their tables. The category is `multi` if any item has a list."""
-    listed = spelling.list_sql("category")
-    is_list = f"contains(category, chr(31)) OR {listed} IS DISTINCT FROM category"
     for feature, home in log.homes.items():
         table = "raw_events" if home == "events" else home
-        values = f"(SELECT DISTINCT category FROM {table})"
-        if feature.field == "category" and first_row(db, f"FROM {values} WHERE {is_list} LIMIT 1"):
+        listed = spelling.of_column(feature.column).list_sql("category")
+        if feature.field == "category" and _holds_lists(db, table, listed, spelling.separator):
             db.execute(f"""CREATE OR REPLACE TABLE {table} AS
                 SELECT * REPLACE ({listed} AS category) FROM {table}""")
             feature = replace(feature, kind="multi")
         yield feature, home
+
+
+def _holds_lists(db: Connection, table: str, listed: str, separator: str) -> bool:
+    """A separator that was set for other columns, such as a space, may be part of plain names.
+
+    It joins lists only if their values recur: there are then fewer of them than of the lists.
+    """
+    db.execute(f"""CREATE TABLE categories AS
+        SELECT category, {listed} AS listed FROM (SELECT DISTINCT category FROM {table})""")
+    written, joined, texts, values = first_row(
+        db,
+        """SELECT bool_or(contains(category, chr(31)) OR
+                (listed IS DISTINCT FROM category AND ascii(category) IN (30, 40, 91, 123))),
+            bool_or(listed IS DISTINCT FROM category), count(category),
+            len(list_distinct(flatten(list(string_split(listed, chr(31)))))) FROM categories""",
+    )
+    return written or (joined and (separator == Spelling.separator or values < texts))
 
 
 def load_events(
@@ -157,7 +175,7 @@ def _columns_in(role: str, table: Table, homes: dict[Feature, str]) -> dict[str,
 
 
 def feature_sql(table: Table, feature: Feature, column: str) -> str:
-    return table.spelling.list_sql(column) if feature.kind == "multi" else column
+    return table.list_sql(feature.column, feature.key) if feature.kind == "multi" else column
 
 
 def _load_side_table(
@@ -181,8 +199,9 @@ def _load_side_table(
 def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
     valid = "try_cast(weight_text AS FLOAT) BETWEEN 0 AND 1e30"
     if odd := first_row(db, f"SELECT weight_text FROM events WHERE ({valid}) IS NOT TRUE LIMIT 1"):
+        what = f"the weight {odd[0][:40]!r}" if odd[0] else "a missing weight"
         raise UserError(
-            f"{events.label}, column {column!r}, has the weight {(odd[0] or '')[:40]!r}. Give "
+            f"{events.label}, column {column!r}, has {what}. Give "
             "every row a number of at least 0, written like 2.5, or unset data.columns.weight."
         )
 
@@ -190,8 +209,8 @@ def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
 def non_number(label: str, feature: Feature, text: str) -> UserError:
     return UserError(
         f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
-        "Write it like 1234.5, list it in data.missing_values, or declare the column as "
-        f"categorical in {feature.key}."
+        f"Write it like 1234.5, list {feature.column}={text[:40]} in data.missing_values, or "
+        f"declare the column as categorical in {feature.key}."
     )
 
 

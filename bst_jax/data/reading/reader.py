@@ -19,7 +19,7 @@ from bst_jax.data.reading.sources import Source, format_of, is_workbook
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import open_parquet, write_parquet
-from bst_jax.data.reading.workbooks import open_workbook
+from bst_jax.data.reading.workbooks import SheetChoice, open_workbook
 from bst_jax.errors import UserError
 from bst_jax.files import writing
 from bst_jax.settings import DataSettings
@@ -34,7 +34,7 @@ class Reader:
         self._data, self._encoding = data, data.encoding
         self._labels: dict[str, str] = {}  # the user's file, by the path that DuckDB reads
 
-    def open(self, source: Source, expected: Sequence[str] = ()) -> Table:
+    def open(self, source: Source, expected: Sequence[str] = (), role: str = "events") -> Table:
         """Opens a source as a table. The `expected` names tell its header from titles above it."""
         expected = [*expected, *re.findall(_PART, str(source.derived))]
         if source.decode:
@@ -43,7 +43,7 @@ class Reader:
                 open_parquet(self.db, write_parquet(self._new_file(label), source.decode()), label)
             ]
         else:
-            parts = [self._open_file(path, source, expected) for path in source.paths]
+            parts = [self._open_file(path, source, expected, role) for path in source.paths]
         for i, constants in enumerate(source.constants):
             added = [Column(name, sql.literal(v), sql.literal(v)) for name, v in constants.items()]
             own = [column for column in parts[i].columns if column.name not in constants]
@@ -67,11 +67,11 @@ class Reader:
                 f"{table.label} has a field of over {MAX_FIELD_BYTES:,} bytes, the limit."
             )
 
-    def _open_file(self, path: Path, source: Source, expected: Sequence[str]) -> Table:
+    def _open_file(self, path: Path, source: Source, expected: Sequence[str], role: str) -> Table:
         label, kind = source.name or str(path), format_of(path)
         try:
             if is_workbook(path):
-                sheets = [str(name) for name in self._data.sheets]
+                sheets = _sheet_choice(self._data, role)
                 return open_workbook(self.db, path, source, expected, sheets, self._new_file)
             if kind == "parquet":
                 return open_parquet(self.db, path, label)
@@ -144,6 +144,14 @@ def reading(data: DataSettings, label: object, parent: Path | None = None) -> It
             ) from None
         except (*_FILE_ERRORS, duckdb.TransactionException, duckdb.FatalException) as error:
             raise UserError(f"Cannot prepare {label}: {str(error).splitlines()[0]}") from None
+
+
+def _sheet_choice(data: DataSettings, role: str) -> SheetChoice:
+    keys = {"users": data.columns.user, "items": data.columns.item, "": data.columns.timestamp}
+    key = "sheets" if role == "events" else f"{role}_sheets"
+    wanted = [name for table, name in keys.items() if role in (table, "events")]
+    unwanted = [name for name in keys.values() if name not in wanted]
+    return SheetChoice(f"data.{key}", [str(name) for name in data[key]], wanted, unwanted)
 
 
 def _derived_columns(table: Table, source: Source) -> Iterator[Column]:

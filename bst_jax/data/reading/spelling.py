@@ -5,7 +5,8 @@ else stays as it is, so `007` is not `7`, and the version `1.10` is not `1.1`.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import duckdb
@@ -25,7 +26,7 @@ LIST_GAP = "\x1e"  # a missing value in a list
 _SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _WHOLE = r"^(-?(?:0|[1-9][0-9]*))\.0+$"
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]+)?")
-_BRACKETED = r"(?s)^(\[.*\]|\{[^:]*\}|\(.*,.*\))$"
+_BRACKETED = r"(?s)^(\[.*\]|\{[^:]*\}|\(.*,.*\)|\(\))$"
 _BOOLEANS = ("true", "false")
 
 
@@ -33,15 +34,28 @@ _BOOLEANS = ("true", "false")
 class Spelling:
     missing: frozenset[str] = frozenset(USUAL_MISSING)
     separator: str = "|"
+    missing_by_column: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, data: DataSettings) -> "Spelling":
         if data.reader_version == 1:
             return AsWritten(frozenset(), data.features.list_separator)
-        missing = {*USUAL_MISSING, *(_canonical(str(value)) for value in data.missing_values)}
+        stated = [str(value).rpartition("=") for value in data.missing_values]
+        missing = {*USUAL_MISSING, *(_canonical(value) for name, _, value in stated if not name)}
         return cls(
-            frozenset(missing - set(map(str, data.literal_values))), data.features.list_separator
+            frozenset(missing - set(map(str, data.literal_values))),
+            data.features.list_separator,
+            tuple((plain_name(name), _canonical(value)) for name, _, value in stated if name),
         )
+
+    def of_column(self, name: str) -> "Spelling":
+        own = {value for column, value in self.missing_by_column if column == plain_name(name)}
+        return replace(self, missing=self.missing | own)
+
+    @property
+    def remaining_separator(self) -> str:
+        """What can still stand between a list's values after `list_sql` and `list_text`."""
+        return LIST_JOINER
 
     def value_sql(self, text: str) -> str:
         """`text` is trimmed, and is a plain name, since it is repeated."""
@@ -63,8 +77,9 @@ class Spelling:
     def list_sql(self, text: str, keep_gaps: bool = False) -> str:
         """A list, however it is written, as its spelled values with LIST_JOINER between them."""
         separator, gap = literal(self.separator), "chr(30)" if keep_gaps else "NULL"
-        joined = f"CASE WHEN regexp_matches(t, '{_BRACKETED}') THEN {_unbracketed('t')} ELSE t END"
-        parts = f"string_split(replace({joined}, {separator}, chr(31)), chr(31))"
+        parts = f"""string_split(CASE
+            WHEN regexp_matches(t, '{_BRACKETED}') THEN {_unbracketed("t")}
+            WHEN contains(t, chr(31)) THEN t ELSE replace(t, {separator}, chr(31)) END, chr(31))"""
         spelled = f"coalesce(nullif({self.value_sql('v')}, chr(30)), {gap})"
         values = f"[{spelled} FOR v IN [trim(part) FOR part IN {parts}] IF v != '']"
         return f"""CASE WHEN contains({text}, {separator}) OR contains({text}, chr(31))
@@ -79,13 +94,17 @@ class Spelling:
             with duckdb.connect() as db:
                 query = f"SELECT {self.list_sql('x', keep_gaps)} FROM (SELECT {literal(text)} AS x)"
                 return first_row(db, query)[0]
-        parts = (text or "").replace(self.separator, LIST_JOINER).split(LIST_JOINER)
+        parts = (text or "").split(LIST_JOINER if LIST_JOINER in (text or "") else self.separator)
         values = (self.value(part) or LIST_GAP for part in parts if part.strip(_SPACES))
         return LIST_JOINER.join(v for v in values if keep_gaps or v != LIST_GAP) or None
 
 
 class AsWritten(Spelling):
     """How runs of format version 1 read their values, and go on reading them."""
+
+    @property
+    def remaining_separator(self) -> str:
+        return self.separator
 
     def value_sql(self, text: str) -> str:
         return text
@@ -98,6 +117,12 @@ class AsWritten(Spelling):
 
     def list_text(self, given: Any, keep_gaps: bool = False) -> str | None:
         return (as_text(given) or "").replace(LIST_GAP, "") or None
+
+
+@lru_cache(20_000)
+def plain_name(name: str) -> str:
+    """Column names are matched in this form."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def is_list(given: Any) -> bool:
@@ -129,8 +154,8 @@ def _canonical(text: str) -> str:
 
 
 def nearest(text: str) -> str:
-    """What a text becomes on its way through a data frame, which turns `2.50` into `2.5`."""
-    text = _canonical(text)
+    """What a text becomes on its way through a data frame, as `2.50` becomes `2.5`."""
+    text = re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00$", r"\1", _canonical(text))
     return str(float(text)).removesuffix(".0") if _DECIMAL.fullmatch(text) else text
 
 
@@ -143,9 +168,9 @@ def other_spellings(value: str) -> tuple[str, ...]:
 
 def _unbracketed(text: str) -> str:
     """A list as JSON, Python, NumPy or PostgreSQL writes it. NumPy leaves out the commas."""
-    inner = f"trim({text}[2:-2])"
+    inner = f"regexp_replace(trim({text}[2:-2]), 'np\\.\\w+\\(([^()]*)\\)', '\\1', 'g')"
     with_commas = f"""CASE WHEN regexp_full_match({inner}, '[-+.e0-9\\s]*')
-        THEN regexp_replace({inner}, '\\s+', ',', 'g')
+        THEN rtrim(regexp_replace({inner} || ' ', '(\\d)\\.?\\s+', '\\1,', 'g'), ', ')
         ELSE regexp_replace({inner}, '([''"])\\s+([''"])', '\\1,\\2', 'g') END"""
     values = f"""coalesce(try_cast(try_cast({text} AS JSON) AS VARCHAR[]),
         try_cast('[' || {with_commas} || ']' AS VARCHAR[]), string_split({inner}, ','))"""

@@ -1,13 +1,11 @@
 """A table whose columns are found by name and read as text."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import NamedTuple
 
-from bst_jax.data.reading.spelling import Spelling
+from bst_jax.data.reading.spelling import Spelling, plain_name
 from bst_jax.errors import UserError
 
 MAX_COLUMNS = 5000
@@ -45,10 +43,14 @@ class Table:
     def spelled(self, spelling: Spelling) -> "Table":
         cells = ", ".join(f"{column.text} AS raw{i}" for i, column in enumerate(self.columns))
         columns = (
-            c._replace(text=spelling.value_sql(f"raw{i}")) for i, c in enumerate(self.columns)
+            c._replace(text=spelling.of_column(c.name).value_sql(f"raw{i}"))
+            for i, c in enumerate(self.columns)
         )
         relation = f"(SELECT *, {cells} FROM {self.relation})"
         return replace(self, relation=relation, columns=tuple(columns), spelling=spelling)
+
+    def list_sql(self, name: str, key: str, keep_gaps: bool = False) -> str:
+        return self.spelling.of_column(name).list_sql(self.require(name, key), keep_gaps)
 
     def column(self, name: str, key: str) -> Column | None:
         """Finds a column, ignoring case and spacing. `key` is the config key to name in errors."""
@@ -76,24 +78,26 @@ class Table:
         if text is not None:
             return text
         names = ", ".join(repr(c.name[:40]) for c in self.columns[:30])
-        if 2 * sum(c.name[:1].isdigit() for c in self.columns) >= len(self.columns) > 0:
+        unheaded = (
+            f"Name its {len(self.columns)} columns in order in data.column_names, or in "
+            "data.users_column_names or data.items_column_names for those tables."
+        )
+        numbers = sum(c.name[:1].isdigit() for c in self.columns)
+        if 2 * numbers >= len(self.columns) > 0:
             raise UserError(
                 f"{self.label} has no column {name!r}, and seems to have no header: it starts with "
-                f"{names}. Name its {len(self.columns)} columns in order in data.column_names, or "
-                "in data.users_column_names or data.items_column_names for those tables."
+                f"{names}. {unheaded}"
             )
-        raise UserError(f"{self.label} has no column {name!r}. Set {key} to one of: {names}.")
+        raise UserError(
+            f"{self.label} has no column {name!r}. Set {key} to one of: {names}."
+            + f" Or has it no header? {unheaded}" * (numbers > 0)
+        )
 
 
 def header_fit(names: Sequence[str], expected: Sequence[str]) -> tuple[int, int]:
     """How well a row serves as the header: by the expected names in it, and then by its length."""
     found = {plain_name(name) for name in names} & {plain_name(name) for name in expected}
     return len(found), len(names)
-
-
-@lru_cache(4 * MAX_COLUMNS)
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def trimmed(text: str) -> str:

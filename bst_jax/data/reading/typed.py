@@ -23,9 +23,15 @@ def as_arrow(table: Any, label: str) -> pa.Table:
             names = dict.fromkeys(name for row in table for name in row.keys())  # noqa: SIM118
             table = {name: [row.get(name) for row in table] for name in names}
         try:
-            return pa.table(table)
+            arrow = pa.table(table)
         except _MIXED:
-            return pa.table({str(name): _as_array(values) for name, values in table.items()})
+            arrow = pa.table({str(name): _as_array(values) for name, values in table.items()})
+        for place, field in enumerate(arrow.schema):
+            # Parquet cannot hold the ranges that pandas' `cut` and `qcut` give.
+            if "pandas.interval" in str(field.type):
+                texts = pa.array(map(as_text, table[field.name]), pa.string())
+                arrow = arrow.set_column(place, field.name, texts)
+        return arrow
     except (*_MIXED, ValueError, AttributeError) as error:
         raise UserError(
             f"{label} is no table ({error}). Give a pandas, Polars or Arrow table, a dict of "

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
@@ -16,6 +17,16 @@ from bst_jax.data.reading.typed import open_parquet, write_parquet
 from bst_jax.errors import UserError
 
 _CHUNK_ROWS = 50_000
+
+
+class SheetChoice(NamedTuple):
+    key: str
+    stated: Sequence[str]  # the sheets that this key names
+    wanted: Sequence[str]  # columns that the table has
+    unwanted: Sequence[str]  # columns that mark a sheet as another table
+
+    def fit(self, names: Sequence[str]) -> int:
+        return 2 * header_fit(names, self.wanted)[0] - header_fit(names, self.unwanted)[0]
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,13 @@ def open_workbook(
     path: Path,
     source: Source,
     expected: Sequence[str],
-    chosen: Sequence[str],
+    choice: SheetChoice,
     new_file: Callable[[str], Path],
 ) -> Table:
-    """The `chosen` sheets that the workbook has, or else the one with the most expected names."""
+    """The stated sheets, or else the only one that can be the table."""
     try:
         with CalamineWorkbook.from_path(path) as book:
-            named = [name for name in chosen if name in book.sheet_names]
+            named = [name for name in choice.stated if name in book.sheet_names]
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
             cells = [book.get_sheet_by_name(name) for name in named or shown]
     except CalamineError as error:
@@ -55,13 +66,20 @@ def open_workbook(
     sheets = [_with_header(sheet, source, expected) for sheet in cells if sheet.height]
     if not sheets:
         raise UserError(f"{path} is empty. Give a workbook with a header and rows.")
+    unclear = len(named) < len(choice.stated) and len(shown) > 1
     if not named:
-        best = max(sheet.fit for sheet in sheets)
-        sheets = [sheet for sheet in sheets if sheet.fit == best]
-    if (len(sheets) > 1 and not named) or 0 < len(named) < len(chosen):
+        best = max(sheets, key=lambda sheet: choice.fit(sheet.names))
+        # A sheet as wide as the table, and without its header, may go on with its rows.
+        sheets = [
+            sheet
+            for sheet in sheets
+            if choice.fit(sheet.names) == choice.fit(best.names)
+            or (not sheet.fit and len(sheet.names) == len(best.names))
+        ]
+    if unclear or (len(sheets) > 1 and not named):
         raise UserError(
             f"{path} has the sheets {', '.join(map(repr, shown))}. Name the one to read in "
-            "data.sheets, or several to read them as one table."
+            f"{choice.key}, or several with the same header to read them as one table."
         )
     parts = []
     for sheet in sheets:

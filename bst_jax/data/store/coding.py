@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import non_number
-from bst_jax.data.reading.spelling import LIST_JOINER, nearest
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, nearest
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.errors import UserError
 
@@ -32,9 +32,21 @@ class TextIndex:
     def _nearby_places(self) -> dict[str, int]:
         """The values that a data frame would have changed, by what it makes of them."""
         values = self._values
-        places = pc.indices_nonzero(pc.match_substring_regex(values, r"\.|^(?i:true|false)$"))
+        places = pc.indices_nonzero(pc.match_substring_regex(values, r"\.|^(?i:true|false)$|:00$"))
         texts = values.take(places).to_pylist()
         return dict(zip(map(nearest, texts), places.to_pylist(), strict=True))
+
+    @cached_property
+    def _zero_padded(self) -> dict[str, str]:
+        padded = self._values.filter(pc.match_substring_regex(self._values, r"^0\d+$"))
+        return {value.lstrip("0"): value for value in padded.to_pylist()}
+
+    def with_other_zeros(self, text: str) -> str | None:
+        """The value that differs from this number in its leading zeros alone, if there is one."""
+        bare = text.lstrip("0")
+        if not text.isdigit():
+            return None
+        return bare if bare in self._places else self._zero_padded.get(bare)
 
     def values(self) -> list[str]:
         return self._values.to_pylist()
@@ -107,7 +119,15 @@ def ready_made_histories(
                 f"A history has {len(items)} items ({items[:3]}...) and {len(categories)} "
                 "categories. Check data.columns.category_history and data.features.list_separator."
             )
+
+    def latest(values: list[str], items: list[str]) -> list[str]:
+        if LIST_GAP in items:  # A missing item is padding, not an event.
+            values = [v for v, item in zip(values, items, strict=True) if item != LIST_GAP]
+        return values[-length:]
+
     return {
-        field: vocabularies[field].padded([v[-length:] for v in values], length, on_the_left=True)
-        for field, values in lists.items()
+        field: vocabularies[field].padded(
+            [*map(latest, own, lists["item"])], length, on_the_left=True
+        )
+        for field, own in lists.items()
     }

@@ -7,6 +7,7 @@ from tqdm import tqdm
 from bst_jax.batch import FIRST_CODE
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.log import Log
+from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.store import coding, vocabulary
 from bst_jax.data.store.events import ArrayWriter, open_table
 from bst_jax.settings import DataSettings
@@ -53,7 +54,7 @@ def write_columns(
                 histories = coding.ready_made_histories(
                     dict(zip(ready_made, lists, strict=True)),
                     vocabularies,
-                    data.features.list_separator,
+                    Spelling.of(data).remaining_separator,
                     data.max_history,
                 )
                 for field, codes in histories.items():

@@ -6,10 +6,12 @@ import numpy as np
 
 from bst_jax.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store.coding import refuse_long_list
 from bst_jax.settings import DataSettings
+
+_FEW_VALUES = 10_000  # These are coded without a join, since hundreds of joins are slow to plan.
 
 
 def index_ids(
@@ -43,12 +45,12 @@ def fit_feature(
 
     A multi-valued feature's code is the number of its list among the distinct lists.
     """
-    field = feature.field
+    field, separator = feature.field, Spelling.of(data).remaining_separator
     if feature.kind == "numeric":
         return _fit_buckets(db, field, data.features.numeric_buckets)
     value = field
     if feature.kind == "multi":
-        value = f"unnest({_split_list(field, data.features.list_separator)})"
+        value = f"unnest({_split_list(field, separator)})"
     values = f"SELECT {value} AS value FROM split_events WHERE split = 0"
     if ready_made:
         values += f" UNION ALL {_values_in_histories(field, data)}"
@@ -59,17 +61,25 @@ def fit_feature(
     _save(db, f"FROM {field}_codes ORDER BY code", folder, field)
     facts = {"rows": FIRST_CODE + first_row(db, f"SELECT count(*) FROM {field}_codes")[0]}
     if feature.kind == "multi":
-        facts |= _code_lists(db, feature, data.features.list_separator, folder)
+        facts |= _code_lists(db, feature, separator, folder)
         join = f"JOIN {field}_lists ON coalesce({field}, '') = {field}_lists.text"
         return f"{field}_lists.index", join, facts
+    if FIRST_CODE < facts["rows"] <= _FEW_VALUES:
+        db.execute(
+            f"CREATE TYPE {field}_kind AS ENUM (SELECT value FROM {field}_codes ORDER BY code)"
+        )
+        number = f"enum_code(try_cast({field} AS {field}_kind))::INT"
+        return f"coalesce({number} + {FIRST_CODE}, {UNKNOWN})", "", facts
     join = f"LEFT JOIN {field}_codes ON {field} = {field}_codes.value"
     return f"coalesce({field}_codes.code, {UNKNOWN})", join, facts
 
 
 def _values_in_histories(field: str, data: DataSettings) -> str:
     """SQL for the values in the training rows' ready-made histories, as far back as is read."""
-    values = _split_list(f"{field}_history_text", data.features.list_separator)
-    present = f"list_filter({values}[-{data.max_history}:], lambda v: v != {literal(LIST_GAP)})"
+    separator, gap = Spelling.of(data).remaining_separator, literal(LIST_GAP)
+    values, items = (_split_list(f"{f}_history_text", separator) for f in (field, "item"))
+    events = f"list_filter(list_zip({values}, {items}), lambda pair: pair[2] != {gap})"
+    present = f"[pair[1] FOR pair IN {events}[-{data.max_history}:] IF pair[1] != {gap}]"
     return f"SELECT unnest({present}) FROM split_events WHERE split = 0"
 
 
