@@ -49,6 +49,8 @@ def codes(name, event, target):
     kind, value = field["kind"], event.get(field.get("column"))
     if kind == "gap":
         return [2 + int(2 * math.log2(1 + target["timestamp"] - event["timestamp"]))]
+    if kind == "clock":
+        return [event["timestamp"] % field["period"]]
     if "events" in field:
         return [trend_code(field, target)]
     if kind == "label":

@@ -29,6 +29,12 @@ TINY = {
     "train.batch_size": 32,
     "train.num_epochs": 1,
 }
+TIMELINE = {key: value for key, value in TINY.items() if key != "model.position_dim"} | {
+    "model.name": "timeline",
+    "model.hidden_dim": 8,
+    "model.event_reach": 3,
+    "train.batch_windows": 4,
+}
 ADDITIONS = {
     "data.item_trends": True,
     "model.small_table_scale": 3.0,

@@ -51,12 +51,14 @@ class TimelineBlock(nn.Module):
 
     def remember(self, events_WPD: jax.Array) -> Memory:
         normed = self.norm(_flat(events_WPD))
-        keys, values = (self._by_head(f(normed), len(events_WPD)) for f in (self.key, self.value))
+        keys, values = (
+            self._by_head(f(normed), events_WPD.shape[0]) for f in (self.key, self.value)
+        )
         return Memory(keys, with_ones(values))
 
     @nn.compact
     def __call__(self, x_WQD: jax.Array, memory: Memory, pairs: Relations, train: bool) -> Read:
-        normed, windows = self.norm(_flat(x_WQD)), len(x_WQD)
+        normed, windows = self.norm(_flat(x_WQD)), x_WQD.shape[0]
         query_WHQE = self._by_head(self.query(normed), windows)
         query_WHQE /= 2 * query_WHQE.shape[3] ** 0.5
         biases_KH = self._biases(pairs)
@@ -67,7 +69,7 @@ class TimelineBlock(nn.Module):
         sums = weighted_sums(scoring, memory.values_WHPE)
         totals = 1 + sums[..., -1:]
         heads = jnp.concatenate([sums[..., :-1] / totals, jnp.log(totals) / 3], -1)
-        heads = heads.swapaxes(1, 2).reshape(len(normed), -1)
+        heads = heads.swapaxes(1, 2).reshape(normed.shape[0], -1)
         change = self.dropout(self.output(heads * nn.silu(self.gate(normed))), train)
         output_WQD = x_WQD + change.reshape(x_WQD.shape)
         return Read(output_WQD, heads.reshape(*x_WQD.shape[:2], -1), scoring)
