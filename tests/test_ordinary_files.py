@@ -243,3 +243,8 @@ def test_a_frame_may_hold_ranges(plain):
     frame = pd.DataFrame(EVENTS).assign(band=lambda f: pd.qcut(f.timestamp % 7919, 3))
     config = load_config("log", TINY | {"data.features.context": "band"})
     assert load_dataset(config, events=frame).store.tables["feature_0"].num_rows == 3
+
+
+@pytest.mark.parametrize("pattern", ["%d %b %Y %H:%M:%S", "%B %d, %Y %I:%M %p"])
+def test_months_may_have_names(tmp_path, plain, pattern):
+    assert_same_log(log_config(write_csv(tmp_path / "log.csv", dated(pattern))), plain)

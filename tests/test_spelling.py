@@ -29,7 +29,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 TEXTS = st.text("0129.-eTtruFalsNA", min_size=1, max_size=6) | st.sampled_from(
-    ["TRUE", "False", "2.0", "-0.0", "1.10", "007", "007.0", "1e3", *USUAL_MISSING]
+    ["TRUE", "False", "2.0", "-0.0", "1.10", "007", "007.0", "1e3", "a\xa0b", *USUAL_MISSING]
 )
 
 

@@ -1,7 +1,7 @@
 """The one spelling of a value, in SQL for files and frames and in Python for arguments.
 
-`True` and `TRUE` are `true`, `2.0` is `2`, and the usual words for a missing value are missing. All
-else stays as it is, so `007` is not `7`, and the version `1.10` is not `1.1`.
+`True` and `TRUE` are `true`, `2.0` is `2`, a no-break space is a space, and the usual words for a
+missing value are missing. All else stays as it is: `007` is not `7`, and `1.10` is not `1.1`.
 """
 
 import re
@@ -65,7 +65,8 @@ class Spelling:
         def unless_missing(value: str) -> str:
             return f"CASE WHEN NOT list_contains([{words}]::VARCHAR[], {value}) THEN {value} END"
 
-        return f"""CASE WHEN contains({text}, '.0') THEN {unless_missing(whole)}
+        return f"""CASE WHEN contains({text}, chr(160)) THEN replace({text}, chr(160), ' ')
+            WHEN contains({text}, '.0') THEN {unless_missing(whole)}
             WHEN {text} ILIKE 'true' OR {text} ILIKE 'false' THEN {unless_missing(f"lower({text})")}
             ELSE {unless_missing(text)} END"""
 
@@ -148,6 +149,8 @@ def as_text(given: Any) -> str | None:
 
 
 def _canonical(text: str) -> str:
+    if "\xa0" in text:
+        return text.replace("\xa0", " ")
     if ".0" in text:
         return re.sub(_WHOLE, r"\1", text)
     return text.lower() if text.lower() in _BOOLEANS else text

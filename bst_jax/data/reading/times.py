@@ -22,6 +22,12 @@ _DATE_ORDERS = {"day_first": "%d/%m/%Y", "month_first": "%m/%d/%Y", "year_first"
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p")
 # Forms with a zone that a cast does not read.
 _ZONED = ["%Y-%m-%dT%H:%M%z", "%Y-%m-%d %H:%M%z", "%Y-%m-%d %H:%M:%S %z", "%Y-%m-%d %H:%M:%S.%f %z"]
+_NAMED_MONTHS = [
+    date.replace("%b", month) + clock
+    for date in ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
+    for month in ("%b", "%B")
+    for clock in _CLOCKS
+]
 _DATES_AS_NUMBERS = [
     f"{year}%m%d{clock}" for year in ("%Y", "%y") for clock in ("", "%H", "%H%M", "%H%M%S")
 ]
@@ -124,7 +130,8 @@ def _parse_sql(column: str, time_format: str, data: DataSettings) -> str:
         days = f"(try_cast({column} AS DOUBLE) - {_DAYS_BEFORE_1970})"
         time = f"try_cast({days} * 86400 AS BIGINT) * 1000000"
     elif time_format == "iso":
-        time = f"epoch_us(try_strptime({column}, {_ZONED}))"
+        patterns = _ZONED + _NAMED_MONTHS * (data.reader_version > 1)
+        time = f"epoch_us(try_strptime({column}, {patterns}))"
     elif time_format in _DATE_ORDERS:
         order, years = _DATE_ORDERS[time_format], ("%y", "%Y")[data.reader_version == 1 :]
         dates = [order.replace("/", mark).replace("%Y", year) for mark in "/-." for year in years]
