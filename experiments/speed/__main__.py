@@ -34,8 +34,18 @@ def works(dtype: str) -> list[Work]:
         Work("Training, 4 million items", items=4_000_000, dtype=dtype),
         Work("Training, 2 blocks", blocks=2, dtype=dtype),
         Work("Training, 3 blocks", blocks=3, dtype=dtype),
-        Work("Scoring 1,000 candidates", scoring=True),
+        Work("Ranking 1,000 candidates", scoring=True),
         *(Work(f"Batches of {n}", batch_size=int(n), dtype=dtype) for n in _BATCH_SIZES.value),
+        Work("Timeline, training", blocks=2, history=200, dtype=dtype, recipe="timeline"),
+        Work("Timeline, ranking", blocks=2, history=200, scoring=True, recipe="timeline"),
+        Work(
+            "Timeline, history 1,000",
+            blocks=2,
+            history=1000,
+            own_history=100,
+            dtype=dtype,
+            recipe="timeline",
+        ),
     ]
 
 
@@ -43,6 +53,7 @@ def measure(work: Work, folder: Path) -> dict:
     prepare(work, folder)  # Here, so that the worker's peak memory is that of training.
     # Dense tables update all 4 million rows a step, and scoring has no gradients to be sparse.
     modes = ["sparse"] if work.items > 10**6 else ["dense"] if work.scoring else ["dense", "sparse"]
+    modes = ["own"] if work.own_history else modes
     workers = {side: Worker(side, work, folder) for side in ("ours", *modes)}
     rates: dict[str, list[float]] = {side: [] for side in workers}
     for _ in range(_ROUNDS.value):
@@ -70,7 +81,7 @@ def summarize(result: dict, gflops: float) -> dict[str, str]:
         "Work": work.title,
         "Ours, examples/s": spread(ours["rates"], ",.0f"),
         "Peer": f"{spread(peer['rates'], ',.0f')} {result['peer']}",
-        "Ratio": spread(ratios, ".1f"),
+        "Ratio": spread(ratios, ".2f" if work.own_history else ".1f"),
         "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}",
         "Compile, s": f"{ours['compile_seconds']:.1f}",
         "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}" if not work.scoring else "",

@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax import load_config, load_dataset
+from bst_jax import load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.build.trainer import build_trainer
-from bst_jax.serving.scoring import Scorer
 from bst_jax.settings import TrainSettings
-from bst_jax.training import devices
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
 from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_gflops
@@ -20,38 +18,66 @@ from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_g
 
 def prepare(work: Work, folder: Path) -> tuple:
     overrides = {
-        "data.path": str(generated_log(folder, work.items)),
+        "data.path": str(generated_log(folder, work.items, work.sizes.users)),
         "data.cache_dir": str(folder),
+        "data.max_history": work.history,
         "model.num_blocks": work.blocks,
+        "model.user_dim": work.sizes.user,
         "model.dtype": work.dtype,
-        "train.batch_size": work.batch_size,
         "train.num_epochs": 1000,
     }
-    config = load_config("configs/log.py:paper", overrides)
+    if work.recipe == "paper":
+        overrides["train.batch_size"] = work.batch_size
+    config = load_config(f"configs/log.py:{work.recipe}", overrides)
     return config, load_dataset(config)
 
 
-class Ours:
+def our_side(work: Work, folder: Path) -> "Training | Ranking":
+    return (Ranking if work.scoring else Training)(work, folder)
+
+
+class Ranking:
+    """`TrainedModel.rank`, from the ids as text to the sorted table."""
+
+    def __init__(self, work: Work, folder: Path) -> None:
+        config, workdir = prepare(work, folder)[0], tempfile.mkdtemp(dir=folder)
+        config.train.max_steps, config.train.evaluate_test = 1, False
+        train_and_evaluate(config, workdir)
+        self._work, self._model, self._rng = work, load_run(workdir), np.random.default_rng(0)
+
+    def advance(self) -> float:
+        items = self._rng.integers(self._work.items, size=CANDIDATES).tolist()
+        user = int(self._rng.integers(self._work.sizes.users))
+        return self._model.rank(items, user=user).num_rows
+
+    def wait(self) -> None:
+        pass
+
+    def facts(self) -> dict[str, float]:
+        return {"matmul_gflops": _matmul_gflops()}
+
+
+class _WithoutValidation(Loop):
+    """The timeline model ends an epoch within the benchmark, and the peer never validates."""
+
+    def _evaluate(self, monitor: Monitor) -> None:
+        pass
+
+
+class Training:
     def __init__(self, work: Work, folder: Path) -> None:
         config, dataset = prepare(work, folder)
-        self._work, self._trainer = work, build_trainer(config, dataset)
-        workdir = Path(tempfile.mkdtemp(dir=folder))
-        self._loop = Loop(self._trainer, TrainSettings.of(config.train), workdir)
-        self._monitor = Monitor(workdir, 0, 10**9, work.batch_size)
-        if work.scoring:
-            params = jax.device_put(jax.tree.map(devices.first_copy, self._loop.best_params))
-            self._scorer = Scorer(self._trainer.model, params)
-        self._rng = np.random.default_rng(0)
+        workdir, self._rows = Path(tempfile.mkdtemp(dir=folder)), dataset.stream.rows_per_step
+        self._loop = _WithoutValidation(
+            build_trainer(config, dataset), TrainSettings.of(config.train), workdir
+        )
+        self._monitor = Monitor(workdir, 0, 10**9, self._rows)
 
-    def advance(self) -> int:
+    def advance(self) -> float:
         """Does a little work, and returns the number of examples."""
-        if self._work.scoring:
-            rows = self._rng.integers(len(self._trainer.dataset.splits["train"]), size=CANDIDATES)
-            batch = self._trainer.dataset.batcher.candidates(rows[0], rows)
-            return len(self._scorer.logits(batch))
         before = self._loop.progress.step
         self._loop.advance(self._monitor)
-        return (self._loop.progress.step - before) * self._work.batch_size
+        return (self._loop.progress.step - before) * self._rows
 
     def wait(self) -> None:
         self._loop.read_outcomes(self._monitor)
@@ -60,7 +86,12 @@ class Ours:
         self._monitor.__exit__(None, None, None)
         started = time.perf_counter()
         self._loop.save()
-        saving = {} if self._work.scoring else {"checkpoint_seconds": time.perf_counter() - started}
-        square, multiply = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
-        rate = matmul_gflops(lambda: multiply(square, square).block_until_ready())
-        return saving | {"matmul_gflops": rate}
+        return {
+            "checkpoint_seconds": time.perf_counter() - started,
+            "matmul_gflops": _matmul_gflops(),
+        }
+
+
+def _matmul_gflops() -> float:
+    square, multiply = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
+    return matmul_gflops(lambda: multiply(square, square).block_until_ready())

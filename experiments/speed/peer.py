@@ -1,4 +1,4 @@
-"""torch-rechub's BST, set to the `paper` recipe's model."""
+"""torch-rechub's BST, set to the sizes of one of our recipes."""
 
 import itertools
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch import nn
 from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import BST
 
-from experiments.speed.workload import CANDIDATES, CATEGORIES, USERS, Work, matmul_gflops
+from experiments.speed.workload import CANDIDATES, CATEGORIES, Work, matmul_gflops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -18,8 +18,9 @@ class Peer:
 
     def __init__(self, work: Work, folder: Path, sparse: bool) -> None:
         self._work = work
-        sizes = {"item": work.items, "category": CATEGORIES, "gap": 64}
-        self._model = _paper_model(sizes, work.blocks, sparse).to(DEVICE).train(not work.scoring)
+        rows = {"item": work.items, "category": CATEGORIES, "gap": 64}
+        sizes = {name: rows[name] for name in work.sizes.token}
+        self._model = _model(sizes, work, sparse).to(DEVICE).train(not work.scoring)
         tables = list(self._model.embedding.parameters()) if sparse else []
         dense = [p for p in self._model.parameters() if not any(p is table for table in tables)]
         # PyTorch's fused Adagrad is its fastest, but takes neither sparse gradients nor CUDA.
@@ -51,41 +52,48 @@ class Peer:
 
     def _batch(self, sizes: dict[str, int]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         rows = CANDIDATES if self._work.scoring else self._work.batch_size
-        owners = 1 if self._work.scoring else rows
-        inputs = {"user": torch.randint(USERS, (owners,)).expand(rows)}
+        owners, length = 1 if self._work.scoring else rows, self._work.history
+        inputs = {"user": torch.randint(self._work.sizes.users, (owners,)).expand(rows)}
         for name, size in sizes.items():
             inputs[name] = torch.randint(1, size, (rows,))
-            inputs[f"past_{name}"] = torch.randint(1, size, (owners, 20)).expand(rows, 20)
+            inputs[f"past_{name}"] = torch.randint(1, size, (owners, length)).expand(rows, length)
         labels = torch.randint(2, (rows,)).float()
         return {name: ids.to(DEVICE) for name, ids in inputs.items()}, labels.to(DEVICE)
 
 
 class _WithoutTarget(nn.Linear):
+    """The peer feeds the target's embeddings to the MLP a second time, after its output."""
+
+    def __init__(self, token: int, other: int, outputs: int) -> None:
+        super().__init__(token + other, outputs)
+        self._token = token
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(torch.cat([x[:, :96], x[:, 192:]], 1))
+        return super().forward(torch.cat([x[:, : self._token], x[:, 2 * self._token :]], 1))
 
 
-def _paper_model(sizes: dict[str, int], blocks: int, sparse: bool) -> nn.Module:
+def _model(rows: dict[str, int], work: Work, sparse: bool) -> nn.Module:
+    sizes, width = work.sizes, sum(work.sizes.token.values())
     model = BST(
-        features=[SparseFeature("user", USERS, 32)],
+        features=[SparseFeature("user", sizes.users, sizes.user)],
         history_features=[
-            SequenceFeature(f"past_{name}", size, 32, "concat", shared_with=name)
-            for name, size in sizes.items()
+            SequenceFeature(f"past_{name}", rows[name], own, "concat", shared_with=name)
+            for name, own in sizes.token.items()
         ],
-        target_features=[SparseFeature(name, size, 32) for name, size in sizes.items()],
-        mlp_params={"dims": [1024, 512, 256], "activation": "leakyrelu"},
-        nhead=8,
-        dropout=0.2,
-        num_layers=blocks,
+        target_features=[SparseFeature(name, rows[name], own) for name, own in sizes.token.items()],
+        mlp_params={"dims": list(sizes.mlp), "activation": "leakyrelu"},
+        nhead=sizes.heads,
+        dropout=sizes.dropout_rate,
+        num_layers=work.blocks,
+        max_seq_len=work.history + 1,
     )
     # Take out what the paper's model lacks; each change makes the peer faster.
     for block in model.transformer_layers.layers:
-        block.linear1, block.linear2 = nn.Linear(96, 96), nn.Linear(96, 96)
+        block.linear1, block.linear2 = nn.Linear(width, width), nn.Linear(width, width)
         block.self_attn.dropout, block.dropout = 0.0, nn.Identity()
     extras = nn.BatchNorm1d | nn.Dropout
     model.mlp.mlp = nn.Sequential(*(m for m in model.mlp.mlp if not isinstance(m, extras)))
-    # It feeds the target's embeddings to the MLP a second time, in columns 96 to 192.
-    model.mlp.mlp[0] = _WithoutTarget(128, 1024)
+    model.mlp.mlp[0] = _WithoutTarget(width, sizes.user, sizes.mlp[0])
     for table in model.embedding.embed_dict.values():
         table.sparse = sparse
     return model

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from experiments.speed.workload import Work
 
 
 class Worker:
-    """`side` is "ours", or the peer's "dense" or "sparse" tables. Starting it warms it up."""
+    """`side` is "ours", or the peer: "dense" or "sparse" tables, or our "own". It starts warm."""
 
     def __init__(self, side: str, work: Work, folder: Path) -> None:
         context = multiprocessing.get_context("spawn")
@@ -40,11 +41,13 @@ class Worker:
 def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides may share one GPU.
     runner: Any
-    if side == "ours":
+    if side in ("ours", "own"):
         sys.modules["torch"] = None  # type: ignore[assignment]  # Or tensorboardX loads it.
-        from experiments.speed.ours import Ours
+        from experiments.speed.ours import our_side
 
-        runner = Ours(work, folder)
+        runner = our_side(
+            work if side == "ours" else replace(work, history=work.own_history), folder
+        )
     else:
         from experiments.speed.peer import Peer
 

@@ -3,13 +3,32 @@
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-USERS, CATEGORIES, CANDIDATES = 10_000, 1_000, 1_000
+CATEGORIES, CANDIDATES = 1_000, 1_000
+
+
+class Sizes(NamedTuple):
+    """Of a recipe's model, which the peer copies."""
+
+    token: dict[str, int]  # widths by field
+    user: int
+    heads: int
+    mlp: tuple[int, ...]
+    dropout_rate: float
+    users: int  # in the generated log
+
+
+SIZES = {
+    "paper": Sizes({"item": 32, "category": 32, "gap": 32}, 32, 8, (1024, 512, 256), 0.2, 10_000),
+    "timeline": Sizes({"item": 16, "category": 16}, 8, 4, (128, 64), 0.1, 200),
+}
 
 
 @dataclass(frozen=True)
@@ -17,27 +36,39 @@ class Work:
     title: str
     items: int = 4_000
     blocks: int = 1
-    batch_size: int = 256
+    batch_size: int = 256  # The timeline model keeps its recipe's.
     dtype: str = "float32"
     scoring: bool = False  # of CANDIDATES for one user; otherwise training
+    recipe: str = "paper"
+    history: int = 20
+    own_history: int = 0  # If given, the peer is our own model with this history.
+
+    @property
+    def sizes(self) -> Sizes:
+        return SIZES[self.recipe]
 
     def multiply_adds(self) -> int:
         """In the matrix products of one example's forward pass, with our shortcuts."""
-        width, tokens, heads = 96, 21, 8
+        sizes, tokens = self.sizes, self.history + 1
+        width = sum(sizes.token.values())
+        mlp = sum(a * b for a, b in pairwise((width + sizes.user, *sizes.mlp, 1)))
+        if self.recipe == "timeline":  # As if no window repeated an event, and none had padding.
+            candidate = 3 * width**2 + 2 * self.history * width
+            event = 0 if self.scoring else (5 * self.blocks - 3) * width**2
+            return self.blocks * candidate + event + mlp
         full_block = tokens * (6 * width**2 + 2 * tokens * width)
-        last_block = 6 * width**2 + 2 * heads * tokens * width
-        mlp = (width + 32) * 1024 + 1024 * 512 + 512 * 256 + 256
+        last_block = 6 * width**2 + 2 * sizes.heads * tokens * width
         return (self.blocks - 1) * full_block + last_block + mlp
 
 
-def generated_log(folder: Path, items: int) -> Path:
+def generated_log(folder: Path, items: int, users: int) -> Path:
     """Random events, in which every item occurs in training."""
-    path = folder / f"{items}.parquet"
+    path = folder / f"{items}-{users}.parquet"
     if not path.exists():
         rng, events = np.random.default_rng(0), max(items * 13 // 10, 1_000_000)
         item = np.resize(rng.permutation(items), events)
         columns = {
-            "user_id": rng.integers(0, USERS, events),
+            "user_id": rng.integers(0, users, events),
             "item_id": item,
             "category": item % CATEGORIES,
             "timestamp": 1_700_000_000 + np.arange(events),

@@ -1,0 +1,86 @@
+"""LightGBM on a config's splits, with statistics of its histories and its item trends.
+
+python -m experiments.peers.boosted_trees --config=configs/movielens.py:timeline --path=ml-100k
+
+A random search on validation picks the settings and the number of trees. Test is then scored once
+for each seed.
+"""
+
+import json
+from typing import Any
+
+import lightgbm
+import numpy as np
+from absl import app, flags
+
+from bst_jax import load_config, load_dataset
+from bst_jax.analysis.metrics import auc
+from experiments.peers.features import feature_table
+
+_CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
+_PATH = flags.DEFINE_string("path", None, "The log.", required=True)
+_TRENDS = flags.DEFINE_bool("trends", True, "Whether the trees get the item trends.")
+_TRIALS = flags.DEFINE_integer("trials", 20, "Settings to try on validation.")
+_SEEDS = flags.DEFINE_integer("seeds", 5, "Runs of the best setting that score test; may be 0.")
+_FEW_CODES = 128
+
+
+def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
+    def log_uniform(low: float, high: float) -> float:
+        return float(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    return {
+        "learning_rate": log_uniform(0.02, 0.1),
+        "num_leaves": round(log_uniform(15, 255)),
+        "min_data_in_leaf": round(log_uniform(20, 1000)),
+        "feature_fraction": rng.uniform(0.3, 1),
+        "lambda_l2": log_uniform(0.1, 100),
+        "cat_smooth": log_uniform(10, 300),
+        "large_ids": bool(rng.integers(2)),  # whether ids with many values are columns too
+    }
+
+
+def trained(tables: dict, setting: dict[str, Any], seed: int) -> tuple[Any, list[str]]:
+    """The trees, stopped at their best validation AUC, and the columns that they read."""
+    options = dict(setting)
+    large_ids = options.pop("large_ids")
+    names = [
+        name
+        for name, column in tables["train"][0].items()
+        if large_ids or not name.endswith(":id") or column.max() < _FEW_CODES
+    ]
+    ids = [place for place, name in enumerate(names) if name.endswith(":id")]
+    train = lightgbm.Dataset(*matrix(tables["train"], names), categorical_feature=ids)
+    options |= {"objective": "binary", "metric": "auc", "verbosity": -1, "seed": seed}
+    options |= {"bagging_fraction": 0.8, "bagging_freq": 1}
+    valid = train.create_valid(*matrix(tables["valid"], names))
+    stop = lightgbm.early_stopping(50, verbose=False)
+    return lightgbm.train(options, train, 3000, [valid], callbacks=[stop]), names
+
+
+def matrix(table: tuple[dict, np.ndarray], names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    columns, labels = table
+    return np.column_stack([columns[name] for name in names]), labels
+
+
+def auc_on(table: tuple[dict, np.ndarray], trees: Any, names: list[str]) -> float:
+    rows, labels = matrix(table, names)
+    return auc(labels, trees.predict(rows))
+
+
+def main(_: list[str]) -> None:
+    overrides = {"data.path": _PATH.value, "data.item_trends": _TRENDS.value}
+    dataset = load_dataset(load_config(_CONFIG.value, overrides))
+    tables = {name: feature_table(dataset, split) for name, split in dataset.splits.items()}
+    rng, tried = np.random.default_rng(0), []
+    for _trial in range(_TRIALS.value):
+        setting = drawn_setting(rng)
+        tried.append((auc_on(tables["valid"], *trained(tables, setting, 1000)), setting))
+        print(f"validation AUC {tried[-1][0]:.4f}: {setting}", flush=True)
+    valid_auc, best = max(tried, key=lambda trial: trial[0])
+    tests = [auc_on(tables["test"], *trained(tables, best, seed)) for seed in range(_SEEDS.value)]
+    print(json.dumps({"trials": len(tried), "setting": best, "valid": valid_auc, "test": tests}))
+
+
+if __name__ == "__main__":
+    app.run(main)
