@@ -10,7 +10,7 @@ import jax
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
-from bst_jax import files, run_folder
+from bst_jax import files, run_folder, staging
 from bst_jax.analysis.run_report import render_run_report
 from bst_jax.build.data import load_dataset
 from bst_jax.build.model import build_encoder, ignored_key_warnings
@@ -57,7 +57,7 @@ def train_and_evaluate(
     if hosts.from_lead(hosts.is_lead() and run_folder.holds_finished(workdir, config, store)):
         logger.info("This run is finished already.")
         return _with_warnings(files.read_json(workdir / "metrics.json"), config)
-    with run_folder.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
+    with staging.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
         if hosts.is_lead():
             run_folder.claim(workdir, config, store)
             checkpoints.remove_unfinished(workdir / "checkpoints")
@@ -98,7 +98,7 @@ def _write_results(
         name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
     }
     diagnostics = diagnose(trainer, loop.best_params)
-    weights = run_folder.stage_of(workdir) / "weights"
+    weights = staging.stage_of(workdir) / "weights"
     checkpoints.save(weights, loop.best_params, trainer.split_arrays(loop.best_params))
     progress, store = loop.progress, trainer.dataset.store
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
@@ -128,8 +128,8 @@ def _write_results(
         scores={"model": shown.scores} | shown.references,
         history_lengths=shown.history_lengths,
     )
-    with run_folder.staged(workdir) as stage, files.writing(workdir):
-        run_folder.keep_store(stage, store)
+    with staging.staged(workdir) as stage, files.writing(workdir):
+        staging.keep_store(stage, store)
         if "test" in evaluations:
             with (stage / "predictions.parquet").open("wb") as file:
                 pq.write_table(predictions_table(store, evaluations["test"]), file)

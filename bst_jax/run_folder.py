@@ -4,11 +4,9 @@ import logging
 import math
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
@@ -24,20 +22,11 @@ from bst_jax.data.cache import digest
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.integrity import damaged_file
 from bst_jax.errors import UserError
-from bst_jax.files import damaged, first_damaged, read_json, write_json, writing
+from bst_jax.files import damaged, first_damaged, read_json, write_json
+from bst_jax.staging import OUTPUTS, keep_store, locked, stage_of, staged
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
-# In the order of their publishing. metrics.json marks a finished run, and config.json says which.
-OUTPUTS = (
-    "checkpoints",
-    "weights",
-    "store",
-    "predictions.parquet",
-    "report.html",
-    "metrics.json",
-    "config.json",
-)
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
     "data.path",
@@ -51,10 +40,6 @@ _REPAIR = "Copy it again, or repeat the run's training command, which rebuilds i
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
 
 
-class FolderInUse(UserError):
-    """Another process holds the folder."""
-
-
 def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> Path:
     """`runs/<stem>-<hash of the keys that differ from their defaults>`.
 
@@ -64,20 +49,6 @@ def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> 
     new = Path("runs", f"{stem}-{digest(changed_keys(config))[:8]}")
     same_command = ADDED_SINCE_V1.keys().isdisjoint(overridden) and fits_v1(config)
     return old if same_command and old.is_dir() and not new.is_dir() else new
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Holds the folder against other processes. The system frees the lock if this one dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise FolderInUse(
-            f"{folder} is in use by another process. Give another --workdir."
-        ) from None
-    with lock:
-        yield
 
 
 def check_version(stamp: Path, known: int) -> dict:
@@ -240,38 +211,6 @@ def write_config(target: Path, folder: Path, config: ConfigDict) -> None:
 def _data_stamp(store: EventStore) -> dict:
     events = sum(split["events"] for split in store.facts["splits"].values())
     return {"data": store.facts["content"], "events": events}
-
-
-def stage_of(folder: Path) -> Path:
-    return folder / ".results"
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields a folder whose content replaces the run's results, once all of it is written."""
-    stage = stage_of(folder)
-    stage.mkdir(exist_ok=True)
-    try:
-        yield stage
-        for name in (name for name in OUTPUTS if (stage / name).exists()):
-            if (folder / name).is_dir():
-                (folder / name).rename(stage / f"old_{name}")
-            (stage / name).replace(folder / name)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def keep_store(folder: Path, store: EventStore) -> None:
-    """Puts the event store into the folder, as hard links where possible to save space."""
-    kept = folder / "store"
-    shutil.rmtree(kept, ignore_errors=True)
-    kept.mkdir()
-    for path in store.folder.iterdir():
-        try:
-            (kept / path.name).hardlink_to(path)
-        except OSError:
-            with writing(kept):
-                shutil.copyfile(path, kept / path.name)
 
 
 def extends(folder: Path, config: ConfigDict) -> bool:

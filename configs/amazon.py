@@ -19,6 +19,8 @@ def get_config(recipe: str = "") -> ConfigDict:
     config = with_recipe(config, recipe)
     if recipe in ("best", "timeline"):
         _fit_best(config)
+    if recipe == "timeline":
+        _fit_timeline(config)
     return config
 
 
@@ -35,3 +37,13 @@ def _fit_best(config: ConfigDict) -> None:
     train.evals_per_epoch = 1
     train.learning_rate = 4e-3
     train.table_l2 = 5e-4
+
+
+def _fit_timeline(config: ConfigDict) -> None:
+    """Chosen on validation, starting from `best`. A user has few examples, so windows are small."""
+    train = config.train
+    config.model.summary_dim = 0
+    train.batch_windows = 64
+    train.num_epochs = 14
+    train.learning_rate = 6e-3
+    train.schedule = "cosine"

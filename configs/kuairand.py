@@ -27,11 +27,12 @@ def get_config(recipe: str = "") -> ConfigDict:
     config = with_recipe(config, recipe)
     if recipe in ("best", "timeline"):
         _fit_best(config)
+        config.data.max_history = 50
     return config
 
 
 def _fit_best(config: ConfigDict) -> None:
-    """Chosen on validation. A video has few rows, and its click rate depends on the tab."""
+    """Chosen on validation, and kept for `timeline`. A video's click rate depends on the tab."""
     features, model, train = config.data.features, config.model, config.train
     features.token = ("tab", "author_id")
     features.crosses = ("tab*category", "tab*item", "tab*duration_ms", "tab*user")

@@ -22,4 +22,9 @@ def get_config(recipe: str = "") -> ConfigDict:
     if recipe == "best":  # Chosen on validation.
         config.model.trend_dim = 2
         config.model.match_scale = 1.0
+    if recipe == "timeline":  # Chosen on ML-100K's validation rows.
+        config.model.trend_dim = 2
+        config.train.batch_size = 512
+        config.train.learning_rate = 3e-3
+        config.train.table_l2 = 1e-3
     return config

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from bst_jax import UserError, files, load_run, run_folder, train_and_evaluate
+from bst_jax import UserError, files, load_run, staging, train_and_evaluate
 from tests.helpers import (
     all_batches,
     assert_trees_equal,
@@ -97,7 +97,7 @@ def test_a_failed_attempt_to_train_longer_leaves_the_model_in_service(original, 
 
     longer = log_config(original[0].data.path, {"train.num_epochs": 2})
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "keep_store", full_disk)
+        patch.setattr(staging, "keep_store", full_disk)
         with pytest.raises(OSError, match=f"No space left.*{re.escape(str(copy))}"):
             train_and_evaluate(longer, copy)
     model = load_run(copy)

@@ -5,7 +5,7 @@ import re
 from tests.helpers import ROOT
 
 ORDER = """errors batch settings files model config analysis data training build provenance
-    run_folder evaluation diagnostics run serving sweeps cli main sweep predict export
+    staging run_folder evaluation diagnostics run serving sweeps cli main sweep predict export
     __init__""".split()  # noqa: SIM905
 
 

@@ -11,7 +11,7 @@ from bst_jax import files
 from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
 from bst_jax.run import train_and_evaluate
-from bst_jax.run_folder import FolderInUse
+from bst_jax.staging import FolderInUse
 from bst_jax.sweeps.folder import claim
 from bst_jax.sweeps.trials import Setting, Trial, plan, shard_of
 from bst_jax.training.compilation import reusing_steps

@@ -35,10 +35,10 @@ sweep() {
 # The paper's table at the paper's own settings. Fixing the tuned keys skips the tuning stage.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
 for log in kuairand movielens; do sweep baselines:tuned $log paper "${as_published[@]}"; done
-for log in amazon ml1m; do
-  sweep baselines:tuned $log paper "${as_published[@]}" --config.skip=GRU,DIEN
-done
-for log in kuairand amazon ml1m; do sweep depth $log paper --config.model.num_heads=8; done
+sweep baselines:tuned amazon paper "${as_published[@]}" --config.skip=GRU,DIEN
+sweep baselines:tuned ml1m paper "${as_published[@]}" --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"
+for log in kuairand amazon; do sweep depth $log paper --config.model.num_heads=8; done
+sweep depth ml1m paper --config.model.num_heads=8 --config.grid.model.num_blocks=1,2
 
 # Blocks against heads.
 sweep depth movielens paper
