@@ -44,7 +44,7 @@ sweep depth ml1m paper --config.model.num_heads=8 --config.grid.model.num_blocks
 sweep depth movielens paper
 sweep depth kuairand default --config.grid.model.num_blocks=1,2 --config.grid.model.num_heads=1,4,8
 
-for log in kuairand amazon ml1m; do sweep attention $log default; done
+for log in kuairand amazon; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
 sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
   --config.grid.model.num_blocks=1,2
