@@ -123,6 +123,8 @@ def test_weights_that_no_longer_fit_the_code_are_refused(importable, tmp_path, m
         patch.setattr("my_lab.features.HourOfDay.fields", lambda _: [Field("hour", 30, 4)])
         load_run(importable[1])
     run = shutil.copytree(importable[1], tmp_path / "run")
+    # As in a folder of format version 1, which has no digest of its config.
+    (run / "metrics.json").write_text("{}")
     config = (run / "config.json").read_text()
     (run / "config.json").write_text(config.replace('"width": 4', '"width": 6'))
     with pytest.raises(UserError, match="does not fit the code"):

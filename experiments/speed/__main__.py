@@ -34,7 +34,7 @@ def works(dtype: str) -> list[Work]:
         Work("Training, 4 million items", items=4_000_000, dtype=dtype),
         Work("Training, 2 blocks", blocks=2, dtype=dtype),
         Work("Training, 3 blocks", blocks=3, dtype=dtype),
-        Work("Ranking 1,000 candidates", scoring=True),
+        Work("Scoring 1,000 candidates", scoring=True),
         *(Work(f"Batches of {n}", batch_size=int(n), dtype=dtype) for n in _BATCH_SIZES.value),
         Work("Timeline, training", blocks=2, history=200, dtype=dtype, recipe="timeline"),
         Work("Timeline, ranking", blocks=2, history=200, scoring=True, recipe="timeline"),

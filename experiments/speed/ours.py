@@ -33,7 +33,9 @@ def prepare(work: Work, folder: Path) -> tuple:
 
 
 def our_side(work: Work, folder: Path) -> "Training | Ranking":
-    return (Ranking if work.scoring else Training)(work, folder)
+    if not work.scoring:
+        return Training(work, folder)
+    return (Scoring if work.recipe == "paper" else Ranking)(work, folder)
 
 
 class Ranking:
@@ -55,6 +57,15 @@ class Ranking:
 
     def facts(self) -> dict[str, float]:
         return {"matmul_gflops": _matmul_gflops()}
+
+
+class Scoring(Ranking):
+    """From the candidates' codes to their scores."""
+
+    def advance(self) -> float:
+        run = self._model._saved
+        rows = self._rng.choice(run.coder.store["train_rows"], CANDIDATES)
+        return len(run.scorer.logits(run.coder.batcher.candidates(rows[0], rows)))
 
 
 class _WithoutValidation(Loop):
