@@ -26,13 +26,13 @@ def write_export(run: SavedRun, folder: Path) -> None:
     if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
         raise UserError("The weights are over 2 GB, jax.export's limit. Raise data.min_count.")
     batcher = run.coder.batcher
-    history, target = _read_fields(run)
-    fields = set(target)
+    sample = run.scorer.model.tables.fields_read(batcher.sample())
+    fields = set(sample.target)
     fields |= {
         part for f in batcher.derived_fields.values() if f.name in fields for part in f.parts
     }
     described = {field: _describe(run, field) for field in sorted(fields)}
-    exported = _exported(run)
+    exported = _exported(run, sample)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as partial:
         partial.mkdir()
@@ -49,22 +49,11 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
             "max_history": batcher.length,
             "positive_events_only": run.coder.batcher.positive_only,
-            "history_fields": history,
-            "target_fields": sorted(target),
+            "history_fields": list(sample.history),
+            "target_fields": sorted(sample.target),
             "fields": described,
         }
         files.write_json(partial / "inputs.json", manifest)
-
-
-def _read_fields(run: SavedRun) -> tuple[list[str], list[str]]:
-    """The fields that the model reads of the history, and of the target."""
-    read = run.scorer.model.tables.fields_read(_sample(run))
-    return list(read.history), list(read.target)
-
-
-def _sample(run: SavedRun) -> Batch:
-    row = run.coder.store["train_rows"][:1]
-    return run.coder.batcher.candidates(row[0], row)
 
 
 def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
@@ -86,12 +75,11 @@ def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
     return tables
 
 
-def _exported(run: SavedRun) -> export.Exported:
+def _exported(run: SavedRun, sample: Batch) -> export.Exported:
     model, length = run.scorer.model, run.coder.batcher.length
     lists = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
-    sample, (history, target) = _sample(run).target, _read_fields(run)
     rows, *sizes = export.symbolic_shape(", ".join(["rows", *(f"{f}_values" for f in lists)]))
-    widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.items()}
+    widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.target.items()}
     widths |= dict(zip(lists, sizes, strict=True))
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
@@ -102,8 +90,8 @@ def _exported(run: SavedRun) -> export.Exported:
         return (rows, length, widths[field]) if field in lists else (rows, length)
 
     return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {field: jax.ShapeDtypeStruct(history_shape(field), np.int32) for field in history},
-        {field: jax.ShapeDtypeStruct((rows, widths[field]), np.int32) for field in target},
+        {field: jax.ShapeDtypeStruct(history_shape(field), np.int32) for field in sample.history},
+        {field: jax.ShapeDtypeStruct((rows, widths[field]), np.int32) for field in sample.target},
         jax.ShapeDtypeStruct((rows, length), np.bool_),
     )
 

@@ -34,10 +34,7 @@ def open_run(workdir: Path) -> SavedRun:
     refuse_code_inside(workdir, own_code(config))
     batcher = build_batcher(config, run_folder.kept_store(workdir))
     model = model_for(config.model, batcher)
-    row = batcher.store["train_rows"][:1]
-    shapes = jax.eval_shape(
-        model.initial_params, jax.random.key(0), batcher.candidates(row[0], row)
-    )
+    shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
     split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
     params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
     return SavedRun(config, Coder(batcher, DataSettings.of(config.data)), Scorer(model, params))

@@ -129,6 +129,11 @@ class Batcher:
         targets = self.targets(np.full_like(item_rows, row), item_rows, training=False)
         return self.complete(self.past_of(np.array([row])), targets)
 
+    def sample(self) -> Batch:
+        """A batch of one row, which shows the fields and their shapes."""
+        row = self.store["train_rows"][:1]
+        return self.candidates(row[0], row)
+
     def complete(self, past: Past, targets: Targets) -> Batch:
         """Hides the target's action, adds the derived features, and zeroes the padding."""
         hidden = {"action": np.full_like(targets.codes["item"], UNKNOWN)}
