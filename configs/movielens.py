@@ -23,7 +23,10 @@ def get_config(recipe: str = "") -> ConfigDict:
         config.model.trend_dim = 2
         config.model.match_scale = 1.0
     if recipe == "timeline":  # Chosen on ML-100K's validation rows.
+        data.columns.category = "genres"
+        data.features.item, data.features.token = ("year:numeric",), ("year",)
         config.model.trend_dim = 2
+        config.train.num_epochs = 6
         config.train.batch_size = 512
         config.train.learning_rate = 3e-3
         config.train.table_l2 = 1e-3

@@ -10,7 +10,7 @@ import numpy as np
 
 from bst_jax.batch import Batch
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.spelling import LIST_GAP, as_text, is_list, plain_name
+from bst_jax.data.reading.spelling import LIST_GAP, as_texts, is_list, plain_name
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Texts, split_lists
 from bst_jax.errors import UserError
@@ -116,10 +116,10 @@ def _candidate_columns(coder: Coder, candidates: Any, doubts: Doubts) -> tuple[C
             raise UserError(f"candidates is {candidates!r}. Give a list of ids, or a table.")
         candidates = candidates.to_pylist() if hasattr(candidates, "to_pylist") else [*candidates]
         if not candidates or not isinstance(candidates[0], dict):
-            if any(map(is_list, candidates)):
+            if any(map(is_list, {type(item): item for item in candidates}.values())):
                 raise UserError("candidates holds a list. Give a flat list of ids, or a table.")
-            given, spell = [as_text(item) for item in candidates], coder.spelling.value
-            return {"item_id": [spell(text) for text in given]}, given
+            given = as_texts(candidates)
+            return {"item_id": coder.spelling.values(given)}, given
     with reading(coder.data, "candidates") as reader:
         table = open_input(reader, coder, candidates, "candidates")
         for role, argument in (("user", "user"), ("timestamp", "time")):

@@ -15,14 +15,13 @@ from absl import app, flags
 
 from bst_jax import load_config, load_dataset
 from bst_jax.analysis.metrics import auc
-from experiments.peers.features import feature_table
+from experiments.peers.features import FEW_CODES, feature_table
 
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
 _PATH = flags.DEFINE_string("path", None, "The log.", required=True)
 _TRENDS = flags.DEFINE_bool("trends", True, "Whether the trees get the item trends.")
 _TRIALS = flags.DEFINE_integer("trials", 20, "Settings to try on validation.")
 _SEEDS = flags.DEFINE_integer("seeds", 5, "Runs of the best setting that score test; may be 0.")
-_FEW_CODES = 128
 
 
 def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
@@ -47,7 +46,7 @@ def trained(tables: dict, setting: dict[str, Any], seed: int) -> tuple[Any, list
     names = [
         name
         for name, column in tables["train"][0].items()
-        if large_ids or not name.endswith(":id") or column.max() < _FEW_CODES
+        if large_ids or not name.endswith(":id") or column.max() < FEW_CODES
     ]
     ids = [place for place, name in enumerate(names) if name.endswith(":id")]
     train = lightgbm.Dataset(*matrix(tables["train"], names), categorical_feature=ids)

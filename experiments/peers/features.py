@@ -7,6 +7,7 @@ from bst_jax.batch import CLOCK, FIRST_CODE, UNKNOWN, Batch
 from bst_jax.data.batches.examples import Split
 
 LATEST_EVENTS, LATEST_SECONDS = (1, 3, 10, 30), (600, 3600, 86_400, 30 * 86_400)
+FEW_CODES = 128
 _CHUNK_ROWS, _MOST_ACTIONS = 4096, 8
 
 
@@ -29,6 +30,12 @@ def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
         for name, codes in batch.target.items()
         if name not in ("action", CLOCK)
     }
+    for name in dataset.batcher.list_fields:
+        if (rows := dataset.store.table_rows(name)) <= FEW_CODES:
+            lists = batch.target[name]
+            columns |= {
+                f"{name} {code}": (lists == code).any(1) for code in range(FIRST_CODE, rows)
+            }
     gaps = batch.target[CLOCK] - batch.history[CLOCK]
     actions = _action_columns(dataset, batch)
     for name, picked in _groups(batch, gaps).items():

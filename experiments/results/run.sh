@@ -21,6 +21,7 @@ sweep() {
   esac
   case $recipe in
     default) config=$config.py ;;
+    untrended) config=$config.py:timeline ;;
     converged) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
@@ -62,6 +63,13 @@ for log in kuairand movielens amazon; do
   sweep ablation $log best --config.seeds=0,1,2
 done
 sweep features kuairand best --config.seeds=0,1,2
+
+for log in kuairand movielens amazon; do sweep seeds $log timeline; done
+sweep seeds ml1m timeline --config.model.item_dim=32 --config.train.batch_size=1024 \
+  --config.train.learning_rate=4e-3 --config.train.table_l2=1e-4 --config.train.average_decay=0.997 \
+  --config.train.evals_per_epoch=1
+sweep seeds amazon untrended --config.data.item_trends=False
+sweep reach movielens timeline --config.seeds=0,1,2 --config.train.num_epochs=4
 
 # The paper's models, each tuned alike and trained to its best validation AUC.
 sweep baselines:tuned movielens converged --config.train.num_epochs=20 --config.train.patience=2 \

@@ -24,6 +24,7 @@ GENRES_100K = """unknown Action Adventure Animation Children Comedy Crime Docume
 """.split()  # noqa: SIM905
 _RATINGS = ("user_id", "item_id", "rating", "timestamp")
 _FIRST_GENRE = "split_part({genres}, '|', 1)"
+_YEAR = r"nullif(regexp_extract({title}, '.*\(([12]\d\d\d)\)', 1), '')"
 # Editions after 1M say nothing of their users, so these features are unknown throughout.
 _NO_USERS = dict.fromkeys(("age", "gender", "occupation"), "NULL::VARCHAR")
 
@@ -37,8 +38,12 @@ def files(data: DataSettings) -> LogFiles:
         atomic = recbole.files(data)
         if not atomic.users:
             atomic = replace(atomic, events=replace(atomic.events, derived=dict(_NO_USERS)))
-        genre = {"first_genre": recbole.FIRST_CATEGORY}
-        return replace(atomic, items=atomic.items and replace(atomic.items, derived=dict(genre)))
+        film: dict[str, str | tuple[str, ...]] = {
+            "first_genre": recbole.FIRST_CATEGORY,
+            "genres": recbole.CATEGORIES,
+            "year": "try_cast({release_year} AS INT)::VARCHAR",
+        }
+        return replace(atomic, items=atomic.items and replace(atomic.items, derived=film))
     raise UserError(f"{folder} has no u.data, ratings.dat or ratings.csv. Check data.path.")
 
 
@@ -68,7 +73,11 @@ def _100k(folder: Path) -> LogFiles:
             "|",
             film,
             "latin-1",
-            {"first_genre": f"coalesce({flags})", "genres": f"concat_ws('|', {flags})"},
+            {
+                "first_genre": f"coalesce({flags})",
+                "genres": f"concat_ws('|', {flags})",
+                "year": _YEAR,
+            },
         ),
     )
 
@@ -77,7 +86,11 @@ def _1m(folder: Path) -> LogFiles:
     ratings = Source(files_in(folder, "ratings.dat"), "::", _RATINGS)
     film = ("item_id", "title", "genres")
     films = Source(
-        files_in(folder, "movies.dat"), "::", film, "latin-1", {"first_genre": _FIRST_GENRE}
+        files_in(folder, "movies.dat"),
+        "::",
+        film,
+        "latin-1",
+        {"first_genre": _FIRST_GENRE, "year": _YEAR},
     )
     if users := files_in(folder, "users.dat", required=False):
         person = ("user_id", "gender", "age", "occupation", "zip")
@@ -89,5 +102,8 @@ def _csv(folder: Path) -> LogFiles:
     item = {"item_id": "{movieId}"}
     return LogFiles(
         Source(files_in(folder, "ratings.csv"), derived={**item, **_NO_USERS}),
-        items=Source(files_in(folder, "movies.csv"), derived={**item, "first_genre": _FIRST_GENRE}),
+        items=Source(
+            files_in(folder, "movies.csv"),
+            derived={**item, "first_genre": _FIRST_GENRE, "year": _YEAR},
+        ),
     )

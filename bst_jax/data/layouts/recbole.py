@@ -8,8 +8,8 @@ from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 # RecBole's data sets name the category in these ways.
-_CATEGORIES = tuple(f"{{{name}}}" for name in ("class", "genre", "genres", "categories"))
-FIRST_CATEGORY = tuple(f"split_part({column}, chr(31), 1)" for column in _CATEGORIES)
+CATEGORIES = tuple(f"{{{name}}}" for name in ("class", "genre", "genres", "categories"))
+FIRST_CATEGORY = tuple(f"split_part({column}, chr(31), 1)" for column in CATEGORIES)
 _SPLITS = ("train", "valid", "test")
 
 
@@ -27,7 +27,7 @@ def files(data: DataSettings) -> LogFiles:
             )
         constants = tuple({"split": split} for split in splits.values())
         events = replace(events, paths=tuple(splits), constants=constants)
-    category = FIRST_CATEGORY if data.reader_version == 1 else _CATEGORIES
+    category = FIRST_CATEGORY if data.reader_version == 1 else CATEGORIES
 
     def side_table(suffix: str) -> Source | None:
         paths = (found[0].with_name(name + suffix),)

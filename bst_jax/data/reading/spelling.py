@@ -5,6 +5,7 @@ missing value are missing. All else stays as it is: `007` is not `7`, and `1.10`
 """
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -74,6 +75,14 @@ class Spelling:
         text = as_text(given)
         text = text and _canonical(text)
         return None if text in self.missing else text
+
+    def values(self, texts: Sequence[str | None]) -> list[str | None]:
+        """`value` of each result of `as_text`. Most ids are spelled already."""
+        missing = self.missing
+        return [
+            t if t and t.isalnum() and t[-1] not in "eE" and t not in missing else self.value(t)
+            for t in texts
+        ]
 
     def list_sql(self, text: str, keep_gaps: bool = False) -> str:
         """A list, however it is written, as its spelled values with LIST_JOINER between them."""
@@ -146,6 +155,10 @@ def as_text(given: Any) -> str | None:
     if isinstance(given, bool | np.bool_):
         return str(given).lower()
     return None if given is None else str(given)
+
+
+def as_texts(given: Iterable) -> list[str | None]:
+    return [str(value) if type(value) is int else as_text(value) for value in given]
 
 
 def _canonical(text: str) -> str:

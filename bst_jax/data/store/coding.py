@@ -56,8 +56,9 @@ class TextIndex:
         exact = self._places
         places = np.array([exact.get(text, -1) for text in texts], np.int64)
         for at in np.flatnonzero(places < 0).tolist():
-            near = nearest(texts[at] or "")
-            places[at] = exact.get(near, self._nearby_places.get(near, -1))
+            if text := texts[at]:
+                near = nearest(text)
+                places[at] = exact.get(near, self._nearby_places.get(near, -1))
         return places
 
 

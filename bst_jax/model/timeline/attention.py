@@ -22,11 +22,16 @@ class Scoring(NamedTuple):
 def weights_of(scoring: Scoring) -> jax.Array:
     """exp(score) of the visible events and 0 for the rest, as [W, H, Q, P]."""
     query, keys, biases, related, visible = scoring
-    bias, *factors = biases[..., None, None]
+    products_WHQP = query @ keys.mT
+    # Over one long axis of pairs, XLA makes vector instructions even where windows are short.
+    products, related, visible = (
+        jax.lax.collapse(x, 2) for x in (products_WHQP, related, visible[:, None])
+    )
+    bias, *factors = biases[..., None]
     for number, factor in enumerate(factors):
         bias = bias + factor * related[:, number, None]
-    scores = jnp.minimum(query @ keys.mT + bias, MAX_SCORE)
-    return jnp.exp(jnp.where(visible[:, None], scores, -jnp.inf)).astype(query.dtype)
+    weights = jnp.exp(jnp.where(visible, jnp.minimum(products + bias, MAX_SCORE), -jnp.inf))
+    return weights.astype(query.dtype).reshape(products_WHQP.shape)
 
 
 @jax.custom_vjp
