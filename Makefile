@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The tests that train no model and start no process.
-FAST := checks config drawn_logs examples imports metrics model ordinary_files periods reading \
+FAST := checks config drawn_logs examples imports metrics model ordinary_files periods ranking reading \
 	statistics text trends
 
 .PHONY: train test test-fast install

@@ -14,6 +14,8 @@ CLOCK = "clock"  # whole seconds since 1970, modulo CLOCK_PERIOD
 CLOCK_PERIOD = 2**31
 WINDOW_USER = "window_user"  # tells apart the users who share a window
 WINDOW_STOP = "window_stop"  # of a target: how many of its window's slots lie before it
+# How often and how lately the user had the target, over their whole past. See `Repeats.describe`.
+REPEATS = "repeats"
 
 Array = Any  # NumPy on the host, JAX on a device.
 
@@ -36,3 +38,16 @@ class Supervision(NamedTuple):
 
     labels: dict[str, Array]  # [B] floats, by the outcome's name
     weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights
+
+
+class Choices(NamedTuple):
+    """What the next-item loss knows of B baskets, each with K items of its own, and S shared ones.
+
+    An item's count says how many of the catalogue's items it stands for in the softmax.
+    """
+
+    shares_BK: Array  # of the basket's loss; 0 for an item that is not in it
+    counts_BK: Array
+    counts_S: Array
+    shared_BS: Array  # False where the basket's own items stand for a shared one
+    weights_B: Array

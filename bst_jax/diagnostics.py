@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bst_jax.analysis import ranking
+from bst_jax.analysis.run_report import item_measure
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
@@ -63,8 +65,15 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     ]
     if beaten:
         warnings.append(
-            f"The model is no better than the item's click rate ({'; '.join(beaten)}). It may "
-            "need more training or another train.learning_rate, or the log holds little else."
+            f"The model is no better than the item's {item_measure(metrics)} "
+            f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
+            "the log holds little else."
+        )
+    ranked = metrics.get("test", metrics["valid"]).get("ranking")
+    if ranked and (better := ranking.outcomes(ranked).get("loses to")):
+        warnings.append(
+            f"Whatever its AUC, the model recommends worse than a simple rule: "
+            f"{'; '.join(better)}. The recipe :next_item trains for this task."
         )
     return warnings
 

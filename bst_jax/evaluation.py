@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.analysis.metrics import all_metrics, auc, probabilities
-from bst_jax.data.batches.examples import Examples
+from bst_jax.data.batches.batcher import Examples
 from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store.events import EventStore
 from bst_jax.training.step import Params

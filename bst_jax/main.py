@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.analysis import text_tables
-from bst_jax.analysis.run_report import metric_rows
+from bst_jax.analysis.run_report import metric_rows, ranking_section
 from bst_jax.build.data import load_dataset
 from bst_jax.build.model import ignored_key_warnings
 from bst_jax.build.trainer import build_trainer
@@ -44,6 +44,8 @@ def main(overrides: cli.Overrides) -> None:
     if not hosts.is_lead():
         return
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
+    if ranked := ranking_section(metrics):
+        print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n{ranked['verdict']}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 

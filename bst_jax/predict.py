@@ -10,7 +10,6 @@ from absl import flags
 from tqdm import tqdm
 
 from bst_jax import cli
-from bst_jax.config.overrides import override
 from bst_jax.data.reading.sources import find_source
 from bst_jax.errors import UserError
 from bst_jax.serving.doubts import Doubts
@@ -22,18 +21,6 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _INPUT = flags.DEFINE_string("input", None, "The rows, in any format that training reads.")
 _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
 _HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
-_READING_KEYS = tuple(
-    f"data.{key}"
-    for key in (
-        "encoding",
-        "quotes",
-        "sheets",
-        "column_names",
-        "time_format",
-        "time_zones",
-        "max_bad_fraction",
-    )
-)
 
 
 def main(overrides: cli.Overrides) -> None:
@@ -43,13 +30,7 @@ def main(overrides: cli.Overrides) -> None:
     given = [(flag.value, f"--{flag.name}") for flag in (_INPUT, _HISTORY) if flag.value]
     in_use = [path for text, name in given for path in find_source(text, name).paths]
     check_output(output, [*in_use, workdir / "predictions.parquet"])
-    run = open_run(workdir)
-    for key, value in overrides.items():
-        if key not in _READING_KEYS:
-            raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
-        override(run.config, key, value)
-    run.reread_config()
-
+    run = open_run(workdir, overrides)
     doubts, names = Doubts(run.coder.store), ("--input", "--history")
     with open_rows(run, _INPUT.value, _HISTORY.value, names, doubts) as (rows, history):
 

@@ -21,7 +21,9 @@ from bst_jax.data.checks import log_warnings
 from bst_jax.data.summary import data_summary
 from bst_jax.diagnostics import diagnose, model_warnings
 from bst_jax.evaluation import evaluate, predictions_table
+from bst_jax.model.interfaces import Traits
 from bst_jax.provenance import code_digest
+from bst_jax.ranking.measure import RankingMeasure
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
@@ -53,10 +55,11 @@ def train_and_evaluate(
     dataset = load_dataset(config, events=events, users=users, items=items)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer, store = build_trainer(config, dataset), dataset.store
-    code = code_digest(config)
+    code, train = code_digest(config), TrainSettings.of(config.train)
     if hosts.from_lead(hosts.is_lead() and run_folder.holds_finished(workdir, config, store)):
         logger.info("This run is finished already.")
         return _with_warnings(files.read_json(workdir / "metrics.json"), config)
+    ranking = RankingMeasure(trainer, train)
     with staging.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
         if hosts.is_lead():
             run_folder.claim(workdir, config, store)
@@ -66,15 +69,20 @@ def train_and_evaluate(
         negatives = "" if store.labelled else "; the log has no labels, so negatives are sampled"
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
         of_log = log_warnings(dataset, DataSettings.of(config.data))
+        of_log += ranking.warnings(_scored_splits(config))
         for warning in ignored_key_warnings(config) + of_log:
             logger.warning("Warning: %s", warning)
         if dataset.batch_size != config.train.batch_size:
-            logger.info("The log is small, so batches hold %d rows.", dataset.batch_size)
-        loop = Loop(trainer, TrainSettings.of(config.train), workdir)
+            logger.info("The log is small, so batches hold %d examples.", dataset.batch_size)
+        loop = Loop(trainer, train, workdir, ranking.selected)
         loop.run()
-        metrics = _write_results(config, workdir, trainer, loop, of_log, started, code)
+        metrics = _write_results(config, workdir, trainer, loop, ranking, of_log, started, code)
         hosts.wait_for_all("results")
         return _with_warnings(metrics, config)
+
+
+def _scored_splits(config: ConfigDict) -> tuple[str, ...]:
+    return ("valid", "test") if config.train.evaluate_test else ("valid",)
 
 
 def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
@@ -88,15 +96,20 @@ def _write_results(
     workdir: Path,
     trainer: Trainer,
     loop: Loop,
+    ranking: RankingMeasure,
     of_log: list[str],
     started: float,
     code: str,
 ) -> dict:
-    names = ("valid", "test") if config.train.evaluate_test else ("valid",)
+    names, by_user = _scored_splits(config), {}
     known = {"valid": loop.best_logits}
     evaluations = {
         name: evaluate(trainer, loop.best_params, name, known.get(name)) for name in names
     }
+    for name in filter(ranking.can_measure, names):
+        evaluations[name].metrics["ranking"], by_user[name] = ranking.measure(
+            loop.best_params, name
+        )
     diagnostics = diagnose(trainer, loop.best_params)
     weights = staging.stage_of(workdir) / "weights"
     checkpoints.save(weights, loop.best_params, trainer.split_arrays(loop.best_params))
@@ -105,6 +118,8 @@ def _write_results(
         "train": progress.train_metrics,
         "diagnostics": diagnostics.metrics,
         "code": code,
+        "labelled": store.labelled,
+        "predicts_labels": not Traits.of(trainer.model.encoder).picks_from_catalogue,
         "batch_size": trainer.dataset.batch_size,
         "steps": progress.step,
         "best_step": progress.best["step"],
@@ -133,6 +148,9 @@ def _write_results(
         if "test" in evaluations:
             with (stage / "predictions.parquet").open("wb") as file:
                 pq.write_table(predictions_table(store, evaluations["test"]), file)
+        if "test" in by_user:
+            with (stage / "ranking.parquet").open("wb") as file:
+                pq.write_table(by_user["test"], file)
         files.write_text(stage / "report.html", report)
         run_folder.write_config(stage, workdir, config)
         metrics["settings"] = run_folder.settings_digest(stage)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
 MAX_WIDTH = 65_536  # of an embedding or a layer
+RANKING_METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG"}  # with their titles
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,13 @@ class DataSettings(Settings):
     cache_dir: str = ""
     max_history: int = 20
     history: str = "all"
+    same_time: str = "hidden"
+    seen: str = "auto"
     item_trends: bool = False
     min_count: int = 1
     num_negatives: int = 1
+    negatives: str = "uniform"
+    repeat_negatives: bool = False
     columns: ColumnNames = field(default_factory=ColumnNames)
     label: LabelRule = field(default_factory=LabelRule)
     split: SplitSettings = field(default_factory=SplitSettings)
@@ -134,6 +139,8 @@ class TrainSettings(Settings):
     num_epochs: int = 8
     max_steps: int = 0
     loss: str = "cross_entropy"
+    softmax_items: int = 4096
+    later_weight: float = 0.0
     optimizer: str = "adam"
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     learning_rate: float = 2e-3
@@ -150,6 +157,9 @@ class TrainSettings(Settings):
     id_dropout_rate: float = 0.01
     evals_per_epoch: int = 2
     patience: int = 4
+    select_by: str = "auc"
+    ranking_k: tuple = (10,)
+    ranking_users: int = 0
     evaluate_test: bool = True
     checkpoint_every_steps: int = 0
     steps_per_dispatch: int = 16

@@ -17,6 +17,7 @@ OUTPUTS = (
     "weights",
     "store",
     "predictions.parquet",
+    "ranking.parquet",
     "report.html",
     "metrics.json",
     "config.json",

@@ -21,6 +21,8 @@ def get_config(recipe: str = "") -> ConfigDict:
         _fit_best(config)
     if recipe == "timeline":
         _fit_timeline(config)
+    if recipe == "next_item":
+        _fit_next_item(config)
     return config
 
 
@@ -47,3 +49,9 @@ def _fit_timeline(config: ConfigDict) -> None:
     train.num_epochs = 14
     train.learning_rate = 6e-3
     train.schedule = "cosine"
+
+
+def _fit_next_item(config: ConfigDict) -> None:
+    """Chosen on validation, with data.same_time=file_order."""
+    config.data.max_history = 30
+    config.train.table_update = "dense"

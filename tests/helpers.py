@@ -35,6 +35,17 @@ TIMELINE = {key: value for key, value in TINY.items() if key != "model.position_
     "model.event_reach": 3,
     "train.batch_windows": 4,
 }
+NEXT_ITEM = {
+    f"model.{key}_dim": 8 for key in ("hidden", "item", "category", "feature", "action")
+} | {
+    "model.mlp_dims": (8,),
+    "model.event_reach": 3,
+    "model.dropout_rate": 0.0,
+    "data.max_history": 5,
+    "train.batch_size": 16,
+    "train.batch_windows": 4,
+    "train.num_epochs": 2,
+}
 ADDITIONS = {
     "data.item_trends": True,
     "model.small_table_scale": 3.0,
@@ -62,6 +73,18 @@ def random_events(rows=400, users=20, items=60, seed=0, labels=True):
         event = {"user_id": f"u{rng.integers(users)}", "item_id": f"i{item}"}
         event |= {"category": f"c{item % 5}", "timestamp": int(time)}
         events.append(event | ({"label": int(rng.integers(2))} if labels else {}))
+    return events
+
+
+def purchases(users=40, items=30, visits=6, seed=0):
+    """Baskets without labels. Each user favours three items, so there are repeats and new items."""
+    rng, events = np.random.default_rng(seed), []
+    for user in range(users):
+        liked = rng.choice(items, 3)
+        for day in rng.choice(100, visits, replace=False):
+            for item in (*rng.choice(liked, 2), *rng.choice(items, rng.integers(3))):
+                event = {"user_id": f"u{user}", "item_id": f"i{item}", "category": f"c{item % 5}"}
+                events.append(event | {"timestamp": START + 86_400 * int(day) + user})
     return events
 
 

@@ -39,9 +39,13 @@ def on_one_device(workdir, overrides):
     return metrics, scores_in(workdir)
 
 
-def on_two_hosts(workdir, overrides):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+        return free.getsockname()[1]
+
+
+def on_two_hosts(workdir, overrides):
+    flags = [f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"]
     flags += [f"--workdir={workdir}", *as_flags(TINY_SHOP | OPTIONS | overrides)]
     return [start("bst_jax.main", *flags, f"--process_id={index}") for index in (0, 1)]
 

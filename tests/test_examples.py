@@ -33,9 +33,8 @@ def config_of(folder, events, overrides=None):
 
 
 def stream_of(config, seed=0):
-    store = store_of(config)
     batcher, rate = batcher_of(config), config.train.id_dropout_rate
-    return TrainingStream(Split(store, "train", config.data.num_negatives), batcher, 32, rate, seed)
+    return TrainingStream(Split(batcher, "train"), batcher, 32, rate, seed)
 
 
 def pairs_of(store, examples):

@@ -5,8 +5,8 @@ import re
 from tests.helpers import ROOT
 
 ORDER = """errors batch settings files model config analysis data training build provenance
-    staging run_folder evaluation diagnostics run serving sweeps cli main sweep predict export
-    __init__""".split()  # noqa: SIM905
+    staging run_folder scoring ranking evaluation diagnostics run serving sweeps cli main sweep
+    predict recommend export __init__""".split()  # noqa: SIM905
 
 
 def test_a_module_imports_only_from_earlier_ones():

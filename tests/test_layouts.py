@@ -23,6 +23,7 @@ from bst_jax.data.reading.reader import reading
 from bst_jax.data.store.coding import Vocabulary
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.rows import Rows, open_input
+from bst_jax.settings import DataSettings
 from tests.helpers import (
     random_events,
     ready_made_folder,
@@ -88,7 +89,9 @@ def assert_reads_as_rows_to_score(config, store):
 def test_real_samples(config, folder, rows, dropped):
     path = shared_data(folder)
     store = store_of(config_of(config, path))
-    found = [len(Split(store, name, 1)) for name in ("train", "valid", "test")]
+    found = [
+        len(Split(Batcher(store, DataSettings()), name)) for name in ("train", "valid", "test")
+    ]
     rows = rows or (path / "ratings.dat").read_bytes().count(b"\n")
     assert (found if isinstance(rows, list) else sum(found)) == rows
     assert sum(store.facts["dropped"].values()) == dropped

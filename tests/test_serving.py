@@ -183,7 +183,7 @@ def test_bad_requests_name_their_cause(model):
     with pytest.raises(UserError, match="Give a list of ids"):
         model.rank(17)
     with pytest.raises(UserError, match=r"column to leave out.*extra"):
-        model.score([rows_for([5])[0] | {"extra": {}}])
+        model.score([rows_for([5])[0] | {"extra": {}, "timestamp": "1 March 2024"}])
     with pytest.raises(UserError, match="`rows` has no column 'slot'"):
         model.score([{"user_id": 1, "item_id": 1, "timestamp": NOW}])
     with pytest.raises(UserError, match="`history` has no column 'label'"):

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bst_jax.analysis.statistics import Difference, PairedScores, paired_difference
+from bst_jax.analysis.ranking import metric_in, title
+from bst_jax.analysis.statistics import Difference, PairedScores, mean_difference, paired_difference
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,24 @@ class Result:
     predictions: list[list[Path]]
     response_ms: float | None
     tuned: dict[str, Any] = field(default_factory=dict)  # what the tuning stage picked
+    metric: str = "auc"  # what decides: the AUC or a ranking metric
 
     @property
     def tested(self) -> bool:
         return "test" in self.metrics[0][0]
 
-    def aucs(self, split: str, key: str = "auc") -> np.ndarray:
-        """For each seed, the mean over the periods."""
-        return np.mean([[run[split][key] for run in period] for period in self.metrics], 0)
+    def by_seed(self, split: str, key: str = "") -> np.ndarray:
+        """For each seed, the mean over the periods of the deciding metric, or of another."""
+        key = key or self.metric
+        return np.mean([[metric_in(run[split], key) for run in runs] for runs in self.metrics], 0)
 
     @property
-    def selection_auc(self) -> float:
-        """The validation AUC that picks among settings.
+    def selection_value(self) -> float:
+        """The validation metric that picks among settings.
 
         Only the earliest period counts, since a later one validates on rows that another tests.
         """
-        return float(np.mean([run["valid"]["auc"] for run in self.metrics[-1]]))
+        return float(np.mean([metric_in(run["valid"], self.metric) for run in self.metrics[-1]]))
 
     @property
     def attention_distance(self) -> float | None:
@@ -58,6 +61,10 @@ class Findings:
     def split(self) -> str:
         """The split that figures show."""
         return "test" if all(result.tested for result in self.results) else "valid"
+
+    @property
+    def metric_title(self) -> str:
+        return title(self.results[0].metric if self.results else "auc")
 
     def claim_verdict(self, claimed_aucs: Mapping[str, float], default_gap: float) -> str:
         """The verdict on the claim that the reference is best.
@@ -83,20 +90,43 @@ class Findings:
 
 def find(results: list[Result], groups: list[str], reference: str, complete: bool) -> Findings:
     chosen = {
-        group: max(members, key=lambda result: result.selection_auc)
+        group: max(members, key=lambda result: result.selection_value)
         for group in groups
         if (members := [result for result in results if result.group == group])
     }
     differences = {}
     if len(chosen) > 1 and reference in chosen and all(r.tested for r in chosen.values()):
-        rows, reference_scores = _predictions(chosen[reference])
-        labels, users = [period["label"].to_numpy() for period in rows], _user_numbers(rows)
+        compare = _auc_difference if chosen[reference].metric == "auc" else _ranking_difference
         for group in (group for group in chosen if group != reference):
-            own_rows, scores = _predictions(chosen[group])
-            if own_rows == rows:  # Scores of other test rows cannot be paired.
-                periods = list(map(PairedScores, labels, users, scores, reference_scores))
-                differences[group] = paired_difference(periods, comparisons=len(groups) - 1)
+            if found := compare(chosen[group], chosen[reference], len(groups) - 1):
+                differences[group] = found
     return Findings(results, chosen, reference, differences, complete)
+
+
+def _auc_difference(result: Result, reference: Result, comparisons: int) -> Difference | None:
+    (own_rows, scores), (rows, reference_scores) = _predictions(result), _predictions(reference)
+    if own_rows != rows:  # Scores of other test rows cannot be paired.
+        return None
+    labels, users = [period["label"].to_numpy() for period in rows], _user_numbers(rows)
+    periods = list(map(PairedScores, labels, users, scores, reference_scores))
+    return paired_difference(periods, comparisons)
+
+
+def _ranking_difference(result: Result, reference: Result, comparisons: int) -> Difference | None:
+    """On the users that both were measured on."""
+    if _predictions(result)[0] != _predictions(reference)[0]:
+        return None
+    users, gains = [], []
+    for paths in zip(result.predictions, reference.predictions, strict=True):
+        sides = [[pq.read_table(p.with_name("ranking.parquet")) for p in own] for own in paths]
+        common, *places = np.intersect1d(*(own[0]["user_id"] for own in sides), return_indices=True)  # type: ignore[call-overload]
+        ours, theirs = (
+            np.stack([table[result.metric].to_numpy()[at] for table in own])
+            for own, at in zip(sides, places, strict=True)
+        )
+        users.append(common)
+        gains.append(ours - theirs)
+    return mean_difference(gains, users, comparisons)
 
 
 def _predictions(result: Result) -> tuple[list[pa.Table], list[np.ndarray]]:

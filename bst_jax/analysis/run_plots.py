@@ -3,14 +3,15 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from bst_jax.analysis.metrics import auc, group_aucs
+from bst_jax.analysis.metrics import auc
 from bst_jax.analysis.pages import BLUE, GREEN, GREY, ORANGE, new_axes
+from bst_jax.analysis.ranking import title
+from bst_jax.analysis.statistics import auc_influence
 
-SCORERS = {
-    "model": ("Model", BLUE),
-    "item_rate": ("Item's click rate", GREY),
-    "best_possible": ("Best possible", GREEN),
-}
+_COLORS = {"model": BLUE, "item_rate": GREY, "best_possible": GREEN}
+_NAMES = {"model": "Model", "best_possible": "Best possible"}
+_FEWEST_OF_A_CLASS = 10  # With fewer rows, a slice gets no AUC.
+_Z = 1.96  # Bars are 95% intervals over the rows.
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 
@@ -36,24 +37,23 @@ def attention_by_gap(seconds: np.ndarray, attention: np.ndarray) -> Axes:
 def loss_curves(losses: list[tuple[int, float]], evaluations: list[dict]) -> Axes:
     axes = new_axes("Step", "Loss")
     axes.plot(*zip(*losses, strict=True), color=BLUE, linewidth=1, label="Training")
-    points = [(metrics["step"], metrics["logloss"]) for metrics in evaluations]
-    axes.plot(
-        *zip(*points, strict=True), "o-", color=ORANGE, markersize=4, label="Validation (log loss)"
-    )
+    if evaluations:
+        steps, values = ([metrics[key] for metrics in evaluations] for key in ("step", "logloss"))
+        axes.plot(steps, values, "o-", color=ORANGE, markersize=4, label="Validation (log loss)")
     axes.legend(frameon=False)
     return axes
 
 
-def auc_curve(evaluations: list[dict], best_step: int) -> Axes:
-    axes = new_axes("Step", "Validation AUC")
-    points = [(metrics["step"], metrics["auc"]) for metrics in evaluations]
+def validation_curve(evaluations: list[dict], name: str, best_step: int) -> Axes:
+    axes = new_axes("Step", f"Validation {title(name)}")
+    points = [(metrics["step"], metrics[name]) for metrics in evaluations]
     axes.plot(*zip(*points, strict=True), "o-", color=ORANGE, markersize=4)
     axes.axvline(best_step, color=GREY, linestyle="--", label="Chosen weights")
     axes.legend(frameon=False)
     return axes
 
 
-def roc(labels: np.ndarray, scores: dict[str, np.ndarray]) -> Axes:
+def roc(labels: np.ndarray, scores: dict[str, np.ndarray], item: str) -> Axes:
     axes = new_axes("False positive rate", "True positive rate")
     axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=1)
     for key, values in scores.items():
@@ -64,33 +64,48 @@ def roc(labels: np.ndarray, scores: dict[str, np.ndarray]) -> Axes:
             / (labels == label).sum()
             for label in (0, 1)
         ]
-        name, color = SCORERS[key]
-        axes.plot(*rates, color=color, label=f"{name}: {auc(labels, values):.4f}")
+        label = f"{_NAMES.get(key, item)}: {auc(labels, values):.4f}"
+        axes.plot(*rates, color=_COLORS[key], label=label)
     axes.legend(frameon=False, loc="lower right")
     return axes
 
 
-def calibration(labels: np.ndarray, scores: np.ndarray) -> Axes:
-    axes = new_axes("Mean score in a tenth of the rows", "Click rate")
+def calibration(labels: np.ndarray, scores: np.ndarray, observed_title: str) -> Axes:
+    axes = new_axes("Mean score in a tenth of the rows", observed_title)
     bins = np.array_split(np.argsort(scores), min(10, len(scores)))
     predicted, observed = ([values[rows].mean() for rows in bins] for values in (scores, labels))
     top = max(*predicted, *observed)
     axes.plot([0, top], [0, top], ":", color=GREY, linewidth=1)
-    axes.plot(predicted, observed, "o-", color=BLUE, markersize=4)
+    margins = [_Z * labels[rows].std() / len(rows) ** 0.5 for rows in bins]
+    axes.errorbar(predicted, observed, margins, fmt="o-", color=BLUE, markersize=4, elinewidth=1)
     return axes
 
 
-def auc_by_history(labels: np.ndarray, scores: dict[str, np.ndarray], lengths: np.ndarray) -> Axes:
-    axes = new_axes("Events in the history, and rows", "AUC")
+def auc_by_history(
+    labels: np.ndarray, scores: dict[str, np.ndarray], lengths: np.ndarray, item: str
+) -> Axes:
+    axes = new_axes("Events in the history, and rows", "AUC, with its 95% interval")
     longest = lengths.max()
     starts = np.unique([0, 1, *np.geomspace(1, max(longest, 1), 5).round().astype(int)])
     groups = np.searchsorted(starts, lengths, "right") - 1
-    for key, values in scores.items():
-        aucs, rows = group_aucs(labels, values, groups)
-        name, color = SCORERS[key]
-        axes.plot(aucs, "o-", color=color, markersize=4, label=name)
+    slices = {group: np.flatnonzero(groups == group) for group in np.unique(groups)}
+    for shift, (key, values) in enumerate(scores.items()):
+        found = [_auc_and_margin(labels[rows], values[rows]) for rows in slices.values()]
+        places, style = np.arange(len(slices)) + 0.06 * shift, {"fmt": "o-", "elinewidth": 1}
+        name, color = _NAMES.get(key, item), _COLORS[key]
+        axes.errorbar(places, *np.transpose(found), color=color, markersize=4, label=name, **style)  # type: ignore[arg-type,misc]
     ends = np.r_[starts[1:] - 1, longest]
-    spans = [f"{starts[g]}" + f"–{ends[g]}" * int(ends[g] > starts[g]) for g in np.unique(groups)]
-    axes.set_xticks(range(len(rows)), [f"{s}\n{n:,}" for s, n in zip(spans, rows, strict=True)])
+    ticks = [
+        f"{starts[g]}" + f"–{ends[g]}" * int(ends[g] > starts[g]) + f"\n{len(rows):,}"
+        for g, rows in slices.items()
+    ]
+    axes.set_xticks(range(len(slices)), ticks)
     axes.legend(frameon=False)
     return axes
+
+
+def _auc_and_margin(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    if np.bincount(labels, minlength=2).min() < _FEWEST_OF_A_CLASS:
+        return np.nan, np.nan
+    value, influence = auc_influence(labels, scores)
+    return value, _Z * float(np.linalg.norm(influence))

@@ -2,26 +2,44 @@
 
 import numpy as np
 
-from bst_jax.analysis import pages, run_plots
+from bst_jax.analysis import pages, ranking, run_plots
 from bst_jax.config.overrides import flatten
 
 _COLUMNS = {
     "auc": "AUC",
     "best_possible_auc": "Best possible AUC",
-    "item_rate_auc": "AUC of the item's click rate",
+    "item_rate_auc": "AUC of the item's {}",
     "gauc": "gAUC",
     "logloss": "Log loss",
     "calibration": "Calibration",
 }
 
 
+def item_measure(metrics: dict) -> str:
+    """Among sampled negatives, the share of positives is no click rate."""
+    return "click rate" if metrics.get("labelled", True) else "popularity"
+
+
 def metric_rows(metrics: dict) -> list[dict[str, str]]:
+    titles = {key: title.format(item_measure(metrics)) for key, title in _COLUMNS.items()}
+    if not metrics.get("predicts_labels", True):
+        del titles["logloss"], titles["calibration"]
+
     def row(split: str, values: dict) -> dict[str, str]:
-        shown = {title: values[key] for key, title in _COLUMNS.items() if key in values}
+        shown = {title: values[key] for key, title in titles.items() if key in values}
         texts = {title: "n/a" if x is None else f"{x:.4f}" for title, x in shown.items()}
         return {"Split": split, **texts, "Rows": f"{values['rows']:,}"}
 
     return [row(split, metrics[split]) for split in ("valid", "test") if split in metrics]
+
+
+def ranking_section(metrics: dict) -> dict | None:
+    """The words and the table on how the catalogue was ranked, if it was."""
+    split = "test" if "ranking" in metrics.get("test", {}) else "valid"
+    if not (own := metrics[split].get("ranking")):
+        return None
+    words = {"verdict": ranking.verdict(own, split), "scope": ranking.scope(own)}
+    return words | {"rows": ranking.table_rows(own)}
 
 
 def render_run_report(
@@ -40,15 +58,20 @@ def render_run_report(
     The last three arguments describe the test rows, or the validation rows if test is unscored.
     """
     split = "test" if "test" in metrics else "valid"
+    select_by, item = config["train"]["select_by"], f"Item's {item_measure(metrics)}"
     figures = {
-        "Learning curves": run_plots.loss_curves(*curves),
-        "Validation AUC": run_plots.auc_curve(curves[1], metrics["best_step"]),
-        f"ROC, {split}": run_plots.roc(labels, scores),
-        f"Calibration, {split}": run_plots.calibration(labels, scores["model"]),
+        "Learning curves": run_plots.loss_curves(curves[0], curves[1] * metrics["predicts_labels"]),
+        f"Validation {ranking.title(select_by)}": run_plots.validation_curve(
+            curves[1], select_by, metrics["best_step"]
+        ),
+        f"ROC, {split}": run_plots.roc(labels, scores, item),
         f"AUC by history length, {split}": run_plots.auc_by_history(
-            labels, scores, history_lengths
+            labels, scores, history_lengths, item
         ),
     }
+    if metrics["predicts_labels"]:
+        observed = "Click rate" if metrics["labelled"] else "Share of real events"
+        figures[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
     if attention:
         figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
     return pages.render(
@@ -57,6 +80,7 @@ def render_run_report(
         metrics=metrics,
         split=split,
         metric_rows=metric_rows(metrics),
+        ranking=ranking_section(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
         input_sizes=[
             {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}

@@ -54,9 +54,26 @@ def paired_difference(periods: Sequence[PairedScores], comparisons: int = 1) -> 
     periods as one cluster. Bonferroni's rule spreads the level over the comparisons.
     """
     differences, influences = zip(*map(_difference_and_influence, periods), strict=True)
-    _, users = np.unique(np.concatenate([p.users_R for p in periods]), return_inverse=True)
+    return _interval(differences, influences, [p.users_R for p in periods], comparisons)
+
+
+def mean_difference(
+    gains: Sequence[np.ndarray], users: Sequence[np.ndarray], comparisons: int = 1
+) -> Difference:
+    """`paired_difference` for a mean over users, from each period's [seeds, users] differences."""
+    influences = [(own.mean(0) - own.mean()) / own.shape[1] for own in gains]
+    return _interval([own.mean(1) for own in gains], influences, users, comparisons)
+
+
+def _interval(
+    differences: Sequence[np.ndarray],
+    influences: Sequence[np.ndarray],
+    users: Sequence[np.ndarray],
+    comparisons: int,
+) -> Difference:
+    _, numbers = np.unique(np.concatenate(users), return_inverse=True)
     by_seed = np.mean(differences, 0)
-    by_user = np.bincount(users, np.concatenate(influences)) / len(periods)
+    by_user = np.bincount(numbers, np.concatenate(influences)) / len(users)
     seeds = len(by_seed)
     if seeds < 2 or len(by_user) < 2:
         return Difference(float(by_seed.mean()), math.inf, math.inf)

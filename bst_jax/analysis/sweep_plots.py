@@ -8,7 +8,9 @@ from matplotlib.axes import Axes
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.pages import BLUE, GREY, ORANGE, new_axes
 
-_SPLIT_NAMES = {"valid": "Validation AUC", "test": "Test AUC"}
+
+def _measured(findings: Findings) -> str:
+    return f"{'Test' if findings.split == 'test' else 'Validation'} {findings.metric_title}"
 
 
 def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
@@ -23,9 +25,9 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     )
     aucs = np.full((len(rows), len(columns)), np.nan)
     axes = new_axes(across, down)
-    for result in sorted(findings.results, key=lambda result: result.selection_auc):
+    for result in sorted(findings.results, key=lambda result: result.selection_value):
         cell = rows.index(result.values[down]), columns.index(result.values[across])
-        aucs[cell] = result.aucs(findings.split).mean()
+        aucs[cell] = result.by_seed(findings.split).mean()
     # A floor under the colour range, so that noise does not look like a pattern.
     middle = (np.nanmax(aucs) + np.nanmin(aucs)) / 2
     reach = max(np.nanmax(aucs) - middle, 0.005)
@@ -38,7 +40,7 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     axes.set_xticks(range(len(columns)), map(str, columns))
     axes.set_yticks(range(len(rows)), map(str, rows))
     axes.grid(False)
-    axes.set_title(f"{_SPLIT_NAMES[findings.split]}; * picked on validation", fontsize=10)
+    axes.set_title(f"{_measured(findings)}; * picked on validation", fontsize=10)
     axes.figure.colorbar(image)
     return axes
 
@@ -46,7 +48,7 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
 def differences(findings: Findings, paper_auc: dict[str, float]) -> Axes | None:
     if not findings.differences:
         return None
-    axes = new_axes(f"Test AUC less that of {findings.reference}", "")
+    axes = new_axes(f"Test {findings.metric_title} less that of {findings.reference}", "")
     groups, found = zip(*findings.differences.items(), strict=True)
     margins = [d.margin if math.isfinite(d.margin) else np.nan for d in found]
     places = np.arange(len(groups))
@@ -67,11 +69,11 @@ def auc_against_cost(findings: Findings) -> Axes | None:
     timed = [result for result in findings.results if result.response_ms is not None]
     if not timed:
         return None
-    axes = new_axes("Response, ms for 1,000 candidates", _SPLIT_NAMES[findings.split])
+    axes = new_axes("Response, ms for 1,000 candidates", _measured(findings))
     names = []
     for group in findings.chosen:
         members = [result for result in timed if result.group == group]
-        aucs = np.array([result.aucs(findings.split) for result in members])
+        aucs = np.array([result.by_seed(findings.split) for result in members])
         if members:
             means = aucs.mean(1)
             spread = np.abs([means - aucs.min(1), aucs.max(1) - means])

@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from bst_jax.analysis.findings import Findings, Result
+from bst_jax.analysis.ranking import BASELINES, title
+from bst_jax.analysis.run_report import item_measure
 from bst_jax.analysis.statistics import Difference
 from bst_jax.analysis.text_tables import Rows, without_empty_columns
 from bst_jax.config.experiments import Experiment
@@ -31,7 +33,7 @@ def headline(experiment: Experiment, findings: Findings) -> str:
         return f'"{experiment.claim}": {_CLAIM_VERDICTS[claim_verdict(experiment, findings)]}'
     if not findings.results:
         return "No setting has finished all its seeds."
-    best = max(findings.results, key=lambda result: result.selection_auc)
+    best = max(findings.results, key=lambda result: result.selection_value)
     return f"Best on validation: {best.group or describe(best.values) or 'the base config'}."
 
 
@@ -53,20 +55,27 @@ def bounds(findings: Findings) -> list[str]:
 
 
 def floor(findings: Findings) -> str:
-    """A sentence with the AUC of the item's click rate, which any model should beat."""
-    aucs = {round(r.aucs(findings.split, "item_rate_auc")[0], 4) for r in findings.results}
-    return (
-        f" The item's click rate alone has a {findings.split} AUC of {aucs.pop():.4f}."
-        if len(aucs) == 1
-        else ""
-    )
+    """A sentence with the figure of a simple rule, which any model should beat."""
+    split, results = findings.split, findings.results
+    if results and results[0].metric != "auc":
+        rules = max((r.metrics[0][0][split]["ranking"] for r in results), key=lambda r: r["users"])
+        values = {name: own[results[0].metric] for name, own in rules["baselines"].items()}
+        name = max(values, key=values.__getitem__)
+        best = f"{split} {findings.metric_title} of {values[name]:.4f}"
+        return f" The best simple rule, {BASELINES[name]}, has a {best}."
+    aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
+    if len(aucs) != 1:
+        return ""
+    measure = item_measure(results[0].metrics[0][0])
+    return f" The item's {measure} alone has a {split} AUC of {aucs.pop():.4f}."
 
 
 def method(experiment: Experiment, findings: Findings) -> str:
+    means = "Figures are means over the seeds, with their standard deviation."
     if not findings.differences:
-        return "AUCs are means over the seeds, with their standard deviation."
+        return means
     return (
-        "AUCs are means over the seeds, with their standard deviation. Differences in test AUC "
+        f"{means} Differences in test {findings.metric_title} "
         f"are against {findings.reference}, paired by seed and by user. Their 95% intervals cover "
         "both, and are corrected for the number of comparisons. A group is equivalent if its "
         f"interval holds 0 and lies within ±{experiment.equivalence_margin:g}. A true difference "
@@ -77,7 +86,7 @@ def method(experiment: Experiment, findings: Findings) -> str:
 def main_rows(experiment: Experiment, findings: Findings) -> Rows:
     """A row for each compared group; without groups, for each setting."""
     if list(findings.chosen) == [""]:
-        ranked = sorted(findings.results, key=lambda result: -result.selection_auc)
+        ranked = sorted(findings.results, key=lambda result: -result.selection_value)
         return setting_rows(ranked)
     rows = []
     for group, result in findings.chosen.items():
@@ -98,8 +107,8 @@ def setting_rows(results: list[Result]) -> Rows:
 
 def _scores(result: Result) -> dict[str, str]:
     return {
-        "Validation AUC": _mean(result.aucs("valid")),
-        "Test AUC": _mean(result.aucs("test")) if result.tested else "",
+        f"Validation {title(result.metric)}": _mean(result.by_seed("valid")),
+        f"Test {title(result.metric)}": _mean(result.by_seed("test")) if result.tested else "",
         "Distance from even": _number(result.attention_distance, ".3f"),
         "Response, ms": _number(result.response_ms, ".1f"),
     }

@@ -5,16 +5,18 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.build.imports import imported
-from bst_jax.build.model import build_encoder, encoder_class
+from bst_jax.build.model import build_encoder
 from bst_jax.config.checks import resolve
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.timeline_batchers import NextItemBatcher, TimelineBatcher
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature
-from bst_jax.data.derived.positions import Clock, EventsBack, TimeGap
+from bst_jax.data.derived.positions import Clock, Era, EventsBack, TimeGap
 from bst_jax.data.derived.trends import ItemTrends
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.errors import UserError
 from bst_jax.model.interfaces import Traits
 from bst_jax.settings import DataSettings, TrainSettings
 
@@ -30,23 +32,47 @@ def load_dataset(
     tables = {"path": events, "users_path": users, "items_path": items}
     given = {key: table for key, table in tables.items() if table is not None}
     batcher = build_batcher(config, prepare_tables(DataSettings.of(config.data), given))
-    train, traits = TrainSettings.of(config.train), Traits.of(encoder_class(config.model))
-    return Dataset(batcher, config.data.num_negatives, train, config.seed, traits.reads_timeline)
+    return Dataset(batcher, TrainSettings.of(config.train), config.seed)
 
 
 def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
     data, model, derived = DataSettings.of(config.data), config.model, list[DerivedFeature]()
     timed = not store.facts["ready_made"]  # Ready-made histories hold no times.
-    encoder, context = build_encoder(model), 0
-    if Traits.of(encoder).reads_timeline:
-        context = encoder.context * timed
+    encoder = build_encoder(model)
+    traits = Traits.of(encoder)
+    if traits.reads_timeline:
         derived += [Clock()] * (model.position == "gap" and timed)
     elif model.position == "gap" and timed:
         derived.append(TimeGap(model.position_dim))
     elif model.position in ("gap", "index"):
         derived.append(EventsBack(model.position_dim, data.max_history))
+    if traits.picks_from_catalogue:
+        return _next_item_batcher(store, data, derived, encoder.context)
     if data.item_trends and timed:
         derived.append(ItemTrends(store, model.trend_dim))
     for reference in data.features.derived:
         derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
-    return Batcher(store, data, [*derived, Crosses(store, data)], context)
+    derived.append(Crosses(store, data))
+    if traits.reads_timeline:
+        return TimelineBatcher(store, data, derived, encoder.context * timed)
+    return Batcher(store, data, derived)
+
+
+def _next_item_batcher(
+    store: EventStore, data: DataSettings, derived: list[DerivedFeature], context: int
+) -> Batcher:
+    if store.facts["ready_made"]:
+        raise UserError(
+            "The next-item model needs a log of events, and this one has ready-made histories. "
+            "Use the recipe :timeline."
+        )
+    if data.item_trends or data.features.derived:
+        raise UserError(
+            "An item has one vector in the next-item model, whoever asks and when. Unset "
+            "data.item_trends and data.features.derived."
+        )
+    import os
+
+    if os.environ.get("X_ERA"):
+        derived.append(Era(store, int(os.environ["X_ERA"])))
+    return NextItemBatcher(store, data, derived, context)

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 from ml_collections import ConfigDict
 
-from bst_jax.batch import CLOCK, WINDOW_STOP, WINDOW_USER
+from bst_jax.batch import CLOCK, REPEATS, WINDOW_STOP, WINDOW_USER
 from bst_jax.build.imports import imported
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
@@ -21,6 +21,7 @@ from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
+from bst_jax.model.next_item.model import NextItemModel
 from bst_jax.model.timeline.additions import TimelineMatches, TimelineProduct
 from bst_jax.model.timeline.model import TimelineModel
 
@@ -60,14 +61,28 @@ def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
 
     if traits.reads_timeline:
         _check_heads(encoder.num_heads, encoder.hidden_dim, "", "model.hidden_dim")
-        ordered = model.position != "none"
-        return TimelineModel(
-            **parts(_TIMELINE_ADDITIONS), max_history=batcher.max_history, ordered=ordered
-        )
+        order: dict[str, Any] = {
+            "max_history": batcher.max_history,
+            "ordered": model.position != "none",
+        }
+        if traits.picks_from_catalogue:
+            return NextItemModel(**_for_catalogue(parts({}), batcher), **order)
+        return TimelineModel(**parts(_TIMELINE_ADDITIONS), **order)
     if "num_heads" in traits.config_keys:
         widths = ", ".join(f"{table.name} {table.width}" for table in tables.token)
         _check_heads(encoder.num_heads, tables.token_dim, f" ({widths})", "model.item_dim")
     return ClickModel(**parts(_ADDITIONS))
+
+
+def _for_catalogue(parts: dict[str, Any], batcher: Batcher) -> dict[str, Any]:
+    """The target's context is unknown when items are recommended, so only users' features stay."""
+    tables = parts["tables"]
+    other = tuple(table for table in tables.other if table.field in batcher.user_fields)
+    return parts | {
+        "tables": dataclasses.replace(tables, other=other, raw=(*tables.raw, REPEATS)),
+        "item_fields": tuple(t.field for t in tables.token if t.field in batcher.item_fields),
+        "items": batcher.store.facts["fields"]["item"]["in_training"],
+    }
 
 
 def encoder_class(model: ConfigDict) -> Any:
@@ -91,11 +106,13 @@ def ignored_key_warnings(config: ConfigDict) -> list[str]:
     """For keys that the encoder does not read, and that neither a default nor a recipe has set."""
     model, traits = config.model, Traits.of(encoder_class(config.model))
     ignored = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
+    ignored -= {"mlp_dims"}
     ignored -= set(traits.config_keys) - set(model.options)
     ignored -= {"dropout_rate"} if model.mlp_dropout else set()
     ignored |= set() if traits.reads_history else set(_HISTORY_KEYS)
     ignored |= {"position"} if traits.is_baseline and not model.baseline_position else set()
     ignored |= {"position_dim", "summary_dim"} if traits.reads_timeline else set()
+    ignored |= {key for _, key in _ADDITIONS.values() if traits.picks_from_catalogue}
     usual = flatten(nearest_recipe(config).model)
     return [
         f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
@@ -110,7 +127,9 @@ def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputT
 
     def widths(role: str) -> dict[str, int]:
         stored = {
-            f.field: f.width for f in declared if role == ("token" if f.in_token else "other")
+            f.field: f.width
+            for f in declared
+            if role == ("token" if f.field in batcher.token_fields else "other")
         }
         derived = {f.name: f.width for f in batcher.derived_fields.values() if f.role == role}
         return {field: width or model.feature_dim for field, width in (stored | derived).items()}
@@ -132,7 +151,10 @@ def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputT
 
     has_position = traits.reads_history and (model.baseline_position or not traits.is_baseline)
     has_action = traits.reads_history and "action" in batcher.token_fields
-    ids = {"item": model.item_dim, "category": model.category_dim * store.has("category")}
+    item_dim = model.item_dim
+    while 0 < model.max_table_size < item_dim * store.table_rows("item") and item_dim > 1:
+        item_dim //= 2
+    ids = {"item": item_dim, "category": model.category_dim * store.has("category")}
     when_and_how = widths("position") if has_position else {}
     when_and_how["action"] = model.action_dim * has_action
     other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")

@@ -1,6 +1,7 @@
 """From a config and its data set to the trainer."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 from ml_collections import ConfigDict
@@ -10,9 +11,11 @@ from bst_jax.build.model import model_for
 from bst_jax.build.optimizers import build_optimizers
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.errors import UserError
+from bst_jax.model.click_model import ClickModel
+from bst_jax.model.interfaces import Traits
 from bst_jax.settings import TrainSettings
 from bst_jax.training.compilation import reused
-from bst_jax.training.losses import LOSSES, Loss
+from bst_jax.training.losses import LOSSES, Objective, batch_loss, softmax_loss
 from bst_jax.training.schedule import Schedule
 from bst_jax.training.step import Steps
 from bst_jax.training.tables import large_tables
@@ -28,7 +31,9 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
         splits_tables = bool(large) and jax.device_count() > 1
         optimizers = build_optimizers(train, dataset.batch_size, last_step, splits_tables)
         touched_only = train.table_update == "touched"
-        steps = Steps(model, _loss(train.loss), *optimizers, train.clip_norm, touched_only, large)
+        steps = Steps(
+            model, _objective(model, train.loss), *optimizers, train.clip_norm, touched_only, large
+        )
         return CompiledSteps(steps)
 
     # Runs that differ only in their seed or in when they stop can share their compiled steps.
@@ -42,9 +47,13 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
     return trainer
 
 
-def _loss(name: str) -> Loss:
+def _objective(model: ClickModel, name: str) -> Objective:
+    if Traits.of(model.encoder).picks_from_catalogue:
+        if name != "cross_entropy":
+            raise UserError("The next-item model has a softmax as its loss. Unset train.loss.")
+        return softmax_loss
     if name not in LOSSES and ":" not in name:
         raise UserError(
             f"train.loss cannot be {name!r}. Use one of: {', '.join(LOSSES)}; or module:function."
         )
-    return LOSSES.get(name) or imported(name, "train.loss")
+    return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"))

@@ -10,10 +10,13 @@ from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override, set_option
 from bst_jax.errors import UserError
 from bst_jax.model.encoders import ENCODERS
-from bst_jax.settings import MAX_WIDTH
+from bst_jax.settings import MAX_WIDTH, RANKING_METRICS
 
 _CHOICES = {
     "data.history": ("all", "positive"),
+    "data.same_time": ("hidden", "file_order"),
+    "data.seen": ("auto", "include", "exclude"),
+    "data.negatives": ("uniform", "popular"),
     "data.quotes": ("", "double", "none"),
     "data.split.by": ("time", "user"),
     "model.position": ("gap", "index", "sinusoid", "none"),
@@ -30,7 +33,7 @@ _POSITIVE = """
     model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
     model.trend_dim model.small_table_scale model.encoder_scale model.hidden_dim model.event_reach
-    train.batch_windows
+    train.batch_windows train.softmax_items model.logit_scale
 """.split()  # noqa: SIM905
 MAX_LAYERS = 100
 # Widths have the limit MAX_WIDTH.
@@ -74,10 +77,21 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
         raise UserError(
             "data.split.valid_fraction and test_fraction leave no rows for training. Lower them."
         )
+    if not all(type(k) is int and k > 0 for k in resolved.train.ranking_k):
+        raise UserError("train.ranking_k must hold positive whole numbers, as in 10,20.")
+    check_metric("train.select_by", resolved.train.select_by, resolved.train.ranking_k)
     resolved.lock()
     for group in OPEN_GROUPS:
         resolved[group].unlock()
     return resolved
+
+
+def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
+    known = ["auc", *(f"{metric}@{k}" for k in cutoffs for metric in RANKING_METRICS)]
+    if name not in known:
+        raise UserError(
+            f"{key} cannot be {name!r}. Use one of: {', '.join(known)}; or change train.ranking_k."
+        )
 
 
 def _check_value(key: str, value: object) -> None:

@@ -26,6 +26,7 @@ def default_config() -> ConfigDict:
     model.ffn_dim = 0
     model.hidden_dim = 32
     model.event_reach = 16
+    model.logit_scale = 12.0
     model.mlp_dims = (256, 128, 64)
     model.dropout_rate = 0.1
     model.mlp_dropout = True
@@ -36,6 +37,7 @@ def default_config() -> ConfigDict:
     model.qk_norm = True
     model.even_attention = False
     model.item_dim = 16
+    model.max_table_size = 0
     model.category_dim = 16
     model.position_dim = 8
     model.action_dim = 8

@@ -6,12 +6,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.files import load_file
+from bst_jax.config.checks import check_metric
+from bst_jax.config.files import load_config, load_file
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.errors import UserError
 
 _OWN_KEYS = """
-    base seeds tuning_seeds periods draws skip compare reference equivalence_margin
+    base seeds tuning_seeds periods draws skip compare reference equivalence_margin metric
 """.split()  # noqa: SIM905
 _SPACES = ("grid", "random", "tune")
 _QUICK = {"data.shop.users": 500, "data.max_history": 8, "train.num_epochs": 3}
@@ -36,6 +37,7 @@ class Experiment:
     draws: int
     compare: str
     reference: str
+    metric: str
     equivalence_margin: float
     claim: str
     paper_auc: dict[str, float]
@@ -67,6 +69,7 @@ def default_experiment(form: str = "") -> ConfigDict:
     experiment.draws = 16
     experiment.compare = ""
     experiment.reference = ""
+    experiment.metric = ""
     experiment.equivalence_margin = 0.002
     experiment.claim = ""
     experiment.paper_auc = {}
@@ -105,6 +108,11 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
         _keep_reference_if_present(experiment)
     _check(experiment, name, overrides)
     experiment.variants = {k: v for k, v in experiment.variants.items() if k not in experiment.skip}
+    train = load_config(experiment.base, experiment.fixed).train
+    experiment.metric = experiment.metric or train.select_by
+    check_metric("metric", experiment.metric, train.ranking_k)
+    if experiment.metric != "auc":  # The paper's figures are AUCs.
+        experiment.paper_auc = {}
     return Experiment(**experiment)
 
 

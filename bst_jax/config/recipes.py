@@ -84,9 +84,37 @@ def _use_timeline_settings(config: ConfigDict) -> None:
     train.average_decay = 0.99
 
 
+def _use_next_item_settings(config: ConfigDict) -> None:
+    """What `next_item` is on every log."""
+    config.data.max_history = 100
+
+    model = config.model
+    model.name = "next_item"
+    model.hidden_dim = model.item_dim = model.category_dim = 64
+    model.feature_dim = model.action_dim = 64
+    model.max_table_size = 2**26
+    model.num_heads = 2
+    model.mlp_dims = (128,)
+    model.dropout_rate = 0.3
+    model.encoder_scale = 0.05
+
+    train = config.train
+    train.batch_size = 512
+    train.batch_windows = 16
+    train.min_epoch_steps = 100
+    train.num_epochs = 20
+    train.evals_per_epoch = 1
+    train.patience = 3
+    train.select_by = "ndcg@10"
+    train.table_l2 = 0.0
+    train.table_update = "touched"
+    train.average_decay = 0.99
+
+
 _RECIPES: dict[str, Callable[[ConfigDict], None]] = {
     "": lambda config: None,
     "paper": _use_paper_settings,
     "best": _use_best_settings,
     "timeline": _use_timeline_settings,
+    "next_item": _use_next_item_settings,
 }

@@ -51,3 +51,15 @@ def first_not_below(
         below = searching & (values.take(middle, mode="clip") < bound)
         low, high = np.where(below, middle + 1, low), np.where(below, high, middle)
     return low
+
+
+def fractions(counters: np.ndarray, *stream: object) -> np.ndarray:
+    """Uniform draws from 0 to below 1."""
+    return (random_bits(counters, *stream) >> np.uint64(11)) / 2**53
+
+
+def ranges(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All the numbers of each range(start, stop), as (the range's place, the number)."""
+    sizes = stop - start
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    return owners, np.arange(len(owners)) + (stop - np.cumsum(sizes))[owners]

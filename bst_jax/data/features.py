@@ -21,6 +21,10 @@ class Feature:
     in_token: bool = False
 
     @property
+    def holds_lists(self) -> bool:
+        return self.kind == "multi"
+
+    @property
     def code_of_empty_list(self) -> int:
         return UNKNOWN if self.in_token else PADDING  # In a token, padding stands for no event.
 

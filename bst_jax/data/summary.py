@@ -31,7 +31,9 @@ def _split_row(split: Split) -> dict[str, str]:
         "Split": split.name,
         "Rows": f"{len(split):,}",
         "Sampled negatives": f"{len(split) - facts['events']:,}",
-        "Click rate": f"{facts['positives'] / len(split):.1%}",
+        "Click rate"
+        if split.store.labelled
+        else "Real events": f"{facts['positives'] / len(split):.1%}",
         "From (UTC)": times.describe(facts["start"]),
         "To": times.describe(facts["end"]),
     }

@@ -24,10 +24,19 @@ class Encoded(NamedTuple):
     metrics: Mapping[str, jax.Array] = {}  # scalars that training only logs
 
 
+class Vectors(NamedTuple):
+    """Of the next-item model. A query's product with an item that is new to it is their logit."""
+
+    queries_BF: jax.Array  # one for each past
+    targets_BF: jax.Array  # one for each logit
+    shared_SF: jax.Array  # in training, the items that all the pasts share
+
+
 class Outputs(NamedTuple):
     logits: Mapping[str, jax.Array]  # [B] for each label, by its name
     encoded: Encoded
     mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by name
+    vectors: Vectors | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Traits:
     can_share_history: bool = False
     # True if it takes a `Timeline` in place of `Tokens`, and has `context`, in events.
     reads_timeline: bool = False
+    # True if its features are compared with item vectors, under a softmax over the catalogue.
+    picks_from_catalogue: bool = False
 
     @classmethod
     def of(cls, encoder: Any) -> "Traits":

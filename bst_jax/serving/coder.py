@@ -34,6 +34,15 @@ class Coder:
     def spelling(self) -> Spelling:
         return Spelling.of(self.data)
 
+    @property
+    def target_features(self) -> list[Feature]:
+        """The target's own action is hidden."""
+        return [feature for feature in self.store.features if feature.field != "action"]
+
+    @property
+    def log_end(self) -> int:
+        return max(split["end"] for split in self.store.facts["splits"].values())
+
     def targets(self, columns: Columns, times: np.ndarray, doubts: Doubts) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
         target = {
@@ -42,11 +51,10 @@ class Coder:
         }
         self._count("item", columns["item_id"], target["item"], doubts)
         doubts.count_times(times)
-        for feature in self.store.features:
-            if feature.field != "action":
-                # As in training: without labels, a known item always has the same description.
-                fixed = feature.scope == "item" and not self.store.labelled
-                target[feature.field] = self.feature(feature, columns, doubts, prefer_stored=fixed)
+        for feature in self.target_features:
+            # As in training: without labels, a known item always has the same description.
+            fixed = feature.scope == "item" and not self.store.labelled
+            target[feature.field] = self.feature(feature, columns, doubts, prefer_stored=fixed)
         return Targets(target, items, times)
 
     def ready_made_past(self, columns: Columns) -> Past:

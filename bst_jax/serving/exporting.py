@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax import files
-from bst_jax.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
+from bst_jax.batch import FIRST_CODE, LABEL, PADDING, REPEATS, UNKNOWN, Batch
 from bst_jax.data.reading.spelling import other_spellings
 from bst_jax.errors import UserError
 from bst_jax.serving.saved import SavedRun
@@ -101,6 +101,8 @@ def _describe(run: SavedRun, field: str) -> dict:
     for derived, fields in run.coder.batcher.derived.items():
         if field in [own.name for own in fields]:
             return derived.describe(field)
+    if field == REPEATS:
+        return {"kind": REPEATS}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
         return {"kind": "label", "column": data.columns.label}

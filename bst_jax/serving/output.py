@@ -30,8 +30,9 @@ def write_scored(
     schema: pa.Schema,
     chunks: Iterable[tuple[pa.Table, np.ndarray]],
     list_separator: str,
-) -> None:
-    separator = _SEPARATORS[path.suffix.lower()]
+) -> int:
+    """Returns the number of rows."""
+    count, separator = 0, _SEPARATORS[path.suffix.lower()]
     names = list(schema.names)
     while "score" in names:  # An earlier score is kept.
         name = "input_score"
@@ -56,6 +57,7 @@ def write_scored(
             for chunk in chunks:
                 writer.write_table(table := scored(*chunk))
                 formulas = formulas or _formulas(table)
+                count += table.num_rows
     if separator and formulas:
         logger.warning(
             "Warning: %s keeps cells such as %r as they came, and a spreadsheet would run them as "
@@ -63,6 +65,7 @@ def write_scored(
             path,
             formulas[0][:40],
         )
+    return count
 
 
 def _formulas(table: pa.Table) -> list[str]:

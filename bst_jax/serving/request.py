@@ -1,7 +1,7 @@
 """One user's request: many candidates that share a history, a time and a context."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,15 @@ import numpy as np
 from bst_jax.batch import Batch
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import LIST_GAP, as_texts, is_list, plain_name
+from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Texts, split_lists
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.doubts import Doubts
-from bst_jax.serving.history import HistorySource, open_history
+from bst_jax.serving.given_history import open_history
+from bst_jax.serving.history import HistorySource
+from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import feature_columns, open_input
 
 
@@ -31,13 +34,16 @@ class Request:
     doubts: Doubts
 
     def batch(self) -> Batch:
-        if self.coder.batcher.ready_made:
-            past = self.coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
+        coder, times = self.coder, np.full(len(self.items), self.time)
+        targets = coder.targets(self.columns, times, self.doubts)
+        if coder.batcher.ready_made:
+            past = coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
         else:
-            past = self.history.past([self.user], np.array([self.time]), self.doubts)
+            users = self.history.find([self.user], self.doubts)
+            past = self.history.past(users, times[:1])
+            targets = self.history.related(targets, users, self.columns["item_id"])
         self.doubts.count_history(past)
-        target = self.coder.targets(self.columns, np.full(len(self.items), self.time), self.doubts)
-        return self.coder.batcher.complete(past, target)
+        return coder.batcher.complete(past, targets)
 
     def past_events(self) -> tuple[list, list]:
         """The history's items and their gaps in seconds, oldest first."""
@@ -60,7 +66,7 @@ def open_request(
     context: Mapping[str, Any] | None,
 ) -> Iterator[Request]:
     doubts = Doubts(coder.store)
-    own, items = _candidate_columns(coder, candidates, doubts)
+    own, items = candidate_columns(coder, candidates, doubts)
     shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
     shared |= _context_fields(coder, context or {}, doubts)
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
@@ -72,8 +78,7 @@ def open_request(
     owner = shared["user_id"] or ""
     with open_history(coder, history, "history", doubts, owner) as events:
         if time is None:
-            log_end = max(split["end"] for split in coder.store.facts["splits"].values())
-            now = events.last_time(owner, default=log_end) + 1_000_000
+            now = int(events.moments(events.places([owner]), coder.log_end)[0])
         else:
             now = parse_instant(str(time), "time", coder.store.facts["time_format"])
         if history is not None and events.users and not len(events.events(owner, now)[1]):
@@ -110,23 +115,35 @@ def _context_fields(
     return values
 
 
-def _candidate_columns(coder: Coder, candidates: Any, doubts: Doubts) -> tuple[Columns, Texts]:
+def candidate_columns(
+    coder: Coder, candidates: Any, doubts: Doubts, label: str = "candidates"
+) -> tuple[Columns, Texts]:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
         if not isinstance(candidates, Iterable):
-            raise UserError(f"candidates is {candidates!r}. Give a list of ids, or a table.")
+            raise UserError(f"{label} is {candidates!r}. Give a list of ids, or a table.")
         candidates = candidates.to_pylist() if hasattr(candidates, "to_pylist") else [*candidates]
         if not candidates or not isinstance(candidates[0], dict):
             if any(map(is_list, {type(item): item for item in candidates}.values())):
-                raise UserError("candidates holds a list. Give a flat list of ids, or a table.")
+                raise UserError(f"{label} holds a list. Give a flat list of ids, or a table.")
             given = as_texts(candidates)
             return {"item_id": coder.spelling.values(given)}, given
-    with reading(coder.data, "candidates") as reader:
-        table = open_input(reader, coder, candidates, "candidates")
-        for role, argument in (("user", "user"), ("timestamp", "time")):
-            if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
-                reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
-                doubts.ignored(f"column {name!r}", reason)
+    with suppress(Unusual):
+        plain = PlainTable(coder, candidates, label)
+        columns = {"item_id": plain.texts(plain.column("item"))}
+        columns |= plain.features(coder.target_features, need_context=False)
+        _doubt_shared_columns(coder, plain.table, doubts)
+        return columns, columns["item_id"]
+    with reading(coder.data, label) as reader:
+        table = open_input(reader, coder, candidates, label)
+        _doubt_shared_columns(coder, table, doubts)
         select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))
         columns = reader.db.sql("FROM input").to_arrow_table().to_pydict()
     return columns, columns["item_id"]
+
+
+def _doubt_shared_columns(coder: Coder, table: Table, doubts: Doubts) -> None:
+    for role, argument in (("user", "user"), ("timestamp", "time")):
+        if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
+            reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
+            doubts.ignored(f"column {name!r}", reason)

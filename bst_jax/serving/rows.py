@@ -19,6 +19,7 @@ from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.plain import STANDARD_NAMES
 
 logger = logging.getLogger(__name__)
 CHUNK_ROWS = 16_384
@@ -39,7 +40,7 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
         arrow = as_arrow(given, name)
         source = Source((Path(name),), decode=lambda: [arrow], name=f"The table given as `{name}`")
     derived = dict(source.derived)
-    for role, standard in (("user", "user_id"), ("item", "item_id"), ("timestamp", "timestamp")):
+    for role, standard in STANDARD_NAMES.items():
         forms = derived.get(coder.data.columns[role], ())
         forms = (forms,) if isinstance(forms, str) else forms
         derived[coder.data.columns[role]] = (f"{{{standard}}}", *forms)
@@ -49,7 +50,7 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
 def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str, str]:
     """SQL by field, for the features that the rows bring."""
     select = {}
-    for feature in (f for f in coder.store.features if f.field != "action"):
+    for feature in coder.target_features:
         needed = need_context and feature.scope == "context"
         if text := (table.require if needed else table.find)(feature.column, feature.key):
             select[feature.field] = feature_sql(table, feature, text)

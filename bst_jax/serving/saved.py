@@ -1,5 +1,6 @@
 """What a finished run's folder holds for scoring."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,19 @@ from bst_jax import run_folder
 from bst_jax.build.data import build_batcher
 from bst_jax.build.imports import refuse_code_inside
 from bst_jax.build.model import model_for
+from bst_jax.config.overrides import override
+from bst_jax.errors import UserError
 from bst_jax.provenance import own_code
+from bst_jax.scoring import Scorer
 from bst_jax.serving.coder import Coder
-from bst_jax.serving.scoring import Scorer
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.tables import large_tables, split_arrays
+
+_READING_KEYS = (
+    *("data.encoding", "data.quotes", "data.sheets", "data.column_names"),
+    *("data.time_format", "data.time_zones", "data.max_bad_fraction"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,13 @@ class SavedRun:
         self.coder.data = DataSettings.of(self.config.data)
 
 
-def open_run(workdir: Path) -> SavedRun:
+def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
+    """`overrides` may say how the inputs are read."""
     config = run_folder.finished_config(workdir)
+    for key, value in overrides.items():
+        if key not in _READING_KEYS:
+            raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
+        override(config, key, value)
     refuse_code_inside(workdir, own_code(config))
     batcher = build_batcher(config, run_folder.kept_store(workdir))
     model = model_for(config.model, batcher)

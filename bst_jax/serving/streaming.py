@@ -1,7 +1,7 @@
 """Scoring rows that each have their own user and time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
@@ -9,17 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.analysis.metrics import probabilities
-from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
-from bst_jax.data.derived.interface import Targets
+from bst_jax.data.batches.windows import packed
 from bst_jax.data.reading.reader import reading
-from bst_jax.model.interfaces import Traits
-from bst_jax.serving.coder import Columns
+from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.doubts import Doubts
-from bst_jax.serving.history import HistorySource, open_history
+from bst_jax.serving.given_history import open_history
+from bst_jax.serving.history import HistorySource
+from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import Rows, open_input
 from bst_jax.serving.saved import SavedRun
-
-WINDOW_TARGETS = 64
 
 
 @contextmanager
@@ -33,44 +31,51 @@ def open_rows(
             yield loaded, events
 
 
+def scores_of(run: SavedRun, rows: Any, history: Any, doubts: Doubts) -> np.ndarray:
+    """`TrainedModel.score`."""
+    if plain := _plain_rows(run.coder, rows):
+        with open_history(run.coder, history, "history", doubts) as events:
+            scores = probabilities(logits_of(run, *plain, events, doubts))
+        doubts.log_shares()
+        return scores
+    with open_rows(run, rows, history, ("rows", "history"), doubts) as opened:
+        chunks = [scores for _, scores in scored_chunks(run, *opened, doubts)]
+    return np.concatenate([np.empty(0), *chunks])
+
+
+def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
+    if not coder.batcher.ready_made:
+        with suppress(Unusual):
+            plain = PlainTable(coder, rows, "rows")
+            ids = {f"{role}_id": plain.texts(plain.column(role), True) for role in ("user", "item")}
+            return ids | plain.features(coder.target_features, need_context=True), plain.times()
+    return None
+
+
 def scored_chunks(
     run: SavedRun, rows: Rows, history: HistorySource, doubts: Doubts
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields each chunk's input columns and scores."""
-    timeline = Traits.of(run.scorer.model.encoder).reads_timeline
-    logits = _in_windows if timeline and run.coder.batcher.can_fill_windows else _row_by_row
     for columns, times, timed, originals in rows:
-        targets = run.coder.targets(columns, times, doubts)
-        scores = probabilities(logits(run, columns, targets, history, doubts))
+        scores = probabilities(logits_of(run, columns, times, history, doubts))
         yield originals, np.where(timed, scores, np.nan)
     doubts.log_shares()
 
 
-def _row_by_row(
-    run: SavedRun, columns: Columns, targets: Targets, history: HistorySource, doubts: Doubts
+def logits_of(
+    run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource, doubts: Doubts
 ) -> np.ndarray:
-    if run.coder.batcher.ready_made:
+    batcher, targets = run.coder.batcher, run.coder.targets(columns, times, doubts)
+    if batcher.ready_made:
         past = run.coder.ready_made_past(columns)
     else:
-        past = history.past(columns["user_id"], targets.times, doubts)
+        users = history.find(columns["user_id"], doubts)
+        targets = history.related(targets, users, columns["item_id"])
+        if batcher.fills_windows and len(times) > 1:
+            windows, sources, places = packed(history.batcher, history.spans(users, times))
+            doubts.count_history(windows.past)
+            batch = batcher.complete(windows.past, jax.tree.map(lambda x: x[sources], targets))
+            return run.scorer.window_logits(windows.marked(batch))[places]
+        past = history.past(users, times)
     doubts.count_history(past)
-    return run.scorer.logits(run.coder.batcher.complete(past, targets))
-
-
-def _in_windows(
-    run: SavedRun, columns: Columns, targets: Targets, history: HistorySource, doubts: Doubts
-) -> np.ndarray:
-    users = history.find(columns["user_id"], doubts)
-    order = np.lexsort((targets.times, users))
-    spans = history.batcher.spans_before(users[order], targets.times[order])
-    shape, edges = fitted(
-        lambda shape: np.append(window_starts(spans, shape), len(order)),
-        WindowShape.holding(WINDOW_TARGETS, history.batcher.length),
-    )
-    places, real = members(edges, np.arange(len(edges) - 1), shape.targets)
-    own = jax.tree.map(lambda x: x[places.ravel()], spans)
-    windows = Windows.of(history.batcher, own, shape, training=False)
-    doubts.count_history(windows.past)
-    targets = jax.tree.map(lambda x: x[order[places.ravel()]], targets)
-    batch = windows.marked(run.coder.batcher.complete(windows.past, targets))
-    return run.scorer.window_logits(batch)[real.ravel()][np.argsort(order)]
+    return run.scorer.logits(batcher.complete(past, targets))

@@ -12,9 +12,10 @@ from bst_jax.analysis.metrics import probabilities
 from bst_jax.errors import UserError
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.explanation import Explanation, attention_table
+from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
-from bst_jax.serving.streaming import open_rows, scored_chunks
+from bst_jax.serving.streaming import scores_of
 
 
 def load_run(workdir: str | Path) -> "TrainedModel":
@@ -23,7 +24,7 @@ def load_run(workdir: str | Path) -> "TrainedModel":
 
 
 class TrainedModel:
-    """A finished run, which scores rows, ranks candidates and explains a score.
+    """A finished run, which scores rows, ranks candidates, recommends and explains a score.
 
     A table is a path, a pandas, Polars or Arrow table, a dict of columns or a list of rows.
     Without a `history` table, histories come from the log that the run was trained on.
@@ -42,10 +43,9 @@ class TrainedModel:
         """The click probability of each row, from its user's events before its time."""
         run = self._run
         doubts = Doubts(run.coder.store)
-        with open_rows(run, rows, history, ("rows", "history"), doubts) as opened:
-            chunks = [scores for _, scores in scored_chunks(run, *opened, doubts)]
+        scores = scores_of(run, rows, history, doubts)
         doubts.warn()
-        return np.concatenate([np.empty(0), *chunks])
+        return scores
 
     def rank(
         self,
@@ -68,6 +68,34 @@ class TrainedModel:
         request.doubts.warn()
         table = pa.table({"item_id": pa.array(request.items, pa.string()), "score": scores})
         return table.take(np.argsort(-scores, kind="stable"))
+
+    def recommend(
+        self,
+        users: Any = None,
+        *,
+        k: int = 10,
+        history: Any = None,
+        seen: str | None = None,
+        items: Any = None,
+        rerank: "TrainedModel | None" = None,
+        candidates: int = 100,
+        progress: bool = False,
+    ) -> pa.Table:
+        """`user_id`, `rank`, `item_id` and `score` of each user's best `k` items.
+
+        `users` is an id, a list of ids or a table; by default it is everyone with events. `items`
+        lists the allowed items, as `rank` takes candidates. `seen` is "include" or "exclude", and
+        by default what the run was measured with. A `rerank` model orders the best `candidates`.
+        """
+        run = self._run
+        wish = Wish(users, k, history, seen, items, rerank._run if rerank else None, candidates)
+        doubts = Doubts(run.coder.store)
+        chunks = [
+            (SCHEMA.empty_table(), np.empty(0)),
+            *recommendations(run, wish, doubts, progress),
+        ]
+        doubts.warn()
+        return pa.concat_tables(rows.append_column("score", [scores]) for rows, scores in chunks)
 
     def explain(
         self,

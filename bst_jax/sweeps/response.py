@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from bst_jax import files
 from bst_jax.build.data import load_dataset
 from bst_jax.build.trainer import build_trainer
-from bst_jax.serving.scoring import Scorer
+from bst_jax.scoring import Scorer
 from bst_jax.sweeps.trials import Setting
 
 CANDIDATES = 1000

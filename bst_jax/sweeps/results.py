@@ -28,7 +28,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
     Shards write one at a time, so the last one sees every trial.
     """
     with FileLock(workdir / ".results.lock"):
-        results = [_result(s, experiment.periods) for s in settings if s.finished]
+        results = [_result(s, experiment) for s in settings if s.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]
         findings = find(results, groups, reference, complete=len(results) == len(settings))
@@ -101,16 +101,28 @@ def _trial_row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[st
         "folder": f"trials/{trial.folder.name}",
         "period": trial.config.data.split.period,
         "attention_distance": metrics.get("diagnostics", {}).get("attention_distance"),
+        **{
+            f"{split}_{name}": value
+            for split in ("valid", "test")
+            for name, value in metrics.get(split, {}).get("ranking", {}).items()
+            if "@" in name
+        },
     }
 
 
-def _result(setting: Setting, periods: int) -> Result:
-    seeds = len(setting.trials) // periods
+def _result(setting: Setting, experiment: Experiment) -> Result:
+    seeds = len(setting.trials) // experiment.periods
     by_period = [setting.trials[at : at + seeds] for at in range(0, len(setting.trials), seeds)]
     metrics = [[trial.metrics() for trial in trials] for trials in by_period]
     predictions = [[t.folder / "predictions.parquet" for t in trials] for trials in by_period]
     return Result(
-        setting.group, setting.values, metrics, predictions, _response_ms(setting), setting.tuned
+        setting.group,
+        setting.values,
+        metrics,
+        predictions,
+        _response_ms(setting),
+        setting.tuned,
+        experiment.metric,
     )
 
 
@@ -145,7 +157,8 @@ def _write_csv(path: Path, rows: list[dict]) -> None:
     if not rows:
         return path.unlink(missing_ok=True)
     text = io.StringIO()
-    lines = [list(rows[0]), *([row.get(name) for name in rows[0]] for row in rows)]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, *([row.get(name) for name in names] for row in rows)]
     cells = (map(text_tables.spreadsheet_cell, line) for line in lines)
     csv.writer(text, lineterminator="\n").writerows(cells)
     files.write_text(path, text.getvalue())

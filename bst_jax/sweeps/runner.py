@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from bst_jax import files
+from bst_jax.analysis.ranking import metric_in, title
 from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
 from bst_jax.run import train_and_evaluate
@@ -40,9 +41,10 @@ def run_missing(trials: list[Trial], kind: str = "trials") -> int:
     failures = 0
     for trial in tqdm(missing, unit="trial", disable=None, leave=False, smoothing=0):
         try:
-            auc = train_and_evaluate(trial.config, trial.folder)["valid"]["auc"]
+            name = trial.config.train.select_by
+            value = metric_in(train_and_evaluate(trial.config, trial.folder)["valid"], name)
             trial.failure_file.unlink(missing_ok=True)
-            outcome = f"validation AUC {auc:.4f}"
+            outcome = f"validation {title(name)} {value:.4f}"
         except FolderInUse:
             outcome = "another process is running it"
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from bst_jax.analysis.ranking import metric_in
 from bst_jax.analysis.sweep_tables import describe
 from bst_jax.config.defaults import default_config
 from bst_jax.config.experiments import Experiment
@@ -130,7 +131,7 @@ class _Planner:
         if experiment.tune:
             points = tuning_points(experiment.tune, flat)
             setting = replace(setting, candidates=[self._candidate(values, p) for p in points])
-            if (winner := _winner(setting.candidates)) is None:
+            if (winner := _winner(setting.candidates, experiment.metric)) is None:
                 return setting
             values = values | winner.values
             timing_file = self._timing_file(self._config(values))
@@ -182,12 +183,12 @@ class _Planner:
         return digest([deciding, self._contents[paths]])[:12]
 
 
-def _winner(candidates: list[Candidate]) -> Candidate | None:
+def _winner(candidates: list[Candidate], metric: str) -> Candidate | None:
     """The best on validation, once all have been run. One that failed, as by diverging, loses."""
     if not all(trial.finished or trial.failed for c in candidates for trial in c.trials):
         return None
     return max(
         (candidate for candidate in candidates if all(t.finished for t in candidate.trials)),
-        key=lambda c: np.mean([trial.metrics()["valid"]["auc"] for trial in c.trials]),
+        key=lambda c: np.mean([metric_in(trial.metrics()["valid"], metric) for trial in c.trials]),
         default=None,
     )

@@ -77,6 +77,13 @@ def unstack(stacked: Tree, split: Tree) -> Tree:
     )(stacked)
 
 
+def on_one_device(stacked: Tree, split: Tree, shapes: Tree) -> Tree:
+    """Whole arrays of these shapes, on this host's first device. All hosts must call it."""
+    whole = multihost_utils.process_allgather(unstack(stacked, split), tiled=True)
+    unpadded = jax.tree.map(lambda x, own: x[tuple(map(slice, own.shape))], whole, shapes)
+    return jax.device_put(unpadded, jax.local_devices()[0])
+
+
 def unstacked_shapes(shapes: Tree, split: Tree) -> Tree:
     """The shapes and shardings that `unstack` returns for a tree of these shapes."""
 

@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -35,17 +36,25 @@ class Progress:
     train_metrics: dict[str, float] = field(default_factory=dict)  # means of the latest steps
     train_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
+    select_by: str = "auc"
 
     @property
     def best(self) -> dict:
-        return max(self.evaluations, key=lambda metrics: metrics["auc"])
+        return max(self.evaluations, key=lambda metrics: metrics[self.select_by])
 
     def stalled(self, patience: int) -> bool:
         return bool(patience and self.evaluations) and self.best not in self.evaluations[-patience:]
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, train: TrainSettings, workdir: Path) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        train: TrainSettings,
+        workdir: Path,
+        further_metrics: Callable[[Params], dict[str, float]] = lambda params: {},
+    ) -> None:
+        self._further_metrics = further_metrics
         self._trainer, self._train, self._workdir = trainer, train, workdir
         self._schedule = Schedule(train, trainer.dataset.stream.steps_per_epoch)
         self._folder = workdir / "checkpoints"
@@ -68,7 +77,10 @@ class Loop:
                 )
             logger.info("Resuming from step %d", self.progress.step)
         else:
-            self._state, self.progress = trainer.initial_state(), Progress()
+            self._state, self.progress = (
+                trainer.initial_state(),
+                Progress(select_by=train.select_by),
+            )
             self.best_params = copy_params(self._state)
         self.resumed_from_step = self._saved_step = self.progress.step
         self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
@@ -138,10 +150,11 @@ class Loop:
         logits, examples = self._trainer.score(params, split), split.all()
         _require_finite(logits, self.progress.step)
         metrics = all_metrics(examples.labels, logits, split.store["user"][examples.rows])
-        self.progress.evaluations.append(metrics | {"step": self.progress.step})
+        further = self._further_metrics(params)
+        self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
         if self.progress.best is self.progress.evaluations[-1]:
             self.best_params, self.best_logits = params, logits
-        monitor.evaluated(self.progress.step, metrics)
+        monitor.evaluated(self.progress.step, metrics, further)
 
     def _request(self) -> int:
         if self._signals.received:

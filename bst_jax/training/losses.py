@@ -1,15 +1,20 @@
-"""Losses. Each maps logits [B] and labels [B] to a loss for each row."""
+"""What training minimises. A `Loss` maps logits [B] and labels [B] to a loss for each row."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from bst_jax.batch import Supervision
+from bst_jax.batch import LABEL, Choices, Supervision
 from bst_jax.errors import UserError
 from bst_jax.model.interfaces import Outputs
+from bst_jax.model.next_item.totals import totals
+from bst_jax.training.devices import AXIS
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
+Objective = Callable[[Outputs, Any], jax.Array]  # of one device's share of a batch
 
 LOSSES: dict[str, Loss] = {
     "cross_entropy": optax.sigmoid_binary_cross_entropy,
@@ -31,3 +36,17 @@ def batch_loss(loss: Loss, outputs: Outputs, supervision: Supervision) -> jax.Ar
 
     first, *others = (mean(outputs.logits[name], y) for name, y in supervision.labels.items())
     return sum(others, first)
+
+
+def softmax_loss(outputs: Outputs, choices: Choices) -> jax.Array:
+    """The mean over the baskets of their items' negative log-probability."""
+    assert outputs.vectors is not None
+    queries_BF, _, shared_SF = outputs.vectors
+    shared_SF, counts_S = jax.lax.all_gather((shared_SF, choices.counts_S), AXIS, tiled=True)
+    own_BK = outputs.logits[LABEL].reshape(choices.shares_BK.shape)
+    own = choices.counts_BK * jnp.exp(jnp.where(choices.counts_BK > 0, own_BK, 0))
+    log_total_B = jnp.log(totals(queries_BF, shared_SF, counts_S, choices.shared_BS) + own.sum(1))
+    losses_B = (choices.shares_BK * (log_total_B[:, None] - own_BK)).sum(1)
+    # This adds 0, with the gradient that moves the offset alone towards a total of 1.
+    stop, offset_B = jax.lax.stop_gradient, queries_BF[:, -1]
+    return ((losses_B + stop(log_total_B) * (offset_B - stop(offset_B))) * choices.weights_B).mean()

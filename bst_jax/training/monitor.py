@@ -46,17 +46,17 @@ class Monitor:
     def curve_point(self, step: int, metrics: dict[str, float]) -> None:
         self._scalars(step, "train", {**metrics, "examples_per_second": self._speed})
 
-    def evaluated(self, step: int, metrics: dict) -> None:
+    def evaluated(self, step: int, metrics: dict, further: dict[str, float]) -> None:
+        usual = {k: metrics[k] for k in ("auc", "gauc", "logloss", "calibration")}
         self._scalars(
-            step, "valid", {k: metrics[k] for k in ("auc", "gauc", "logloss", "calibration")}
+            step, "valid", usual | {k.replace("@", "_at_"): x for k, x in further.items()}
         )
         self._mark = None
         if self._board:
             self._bar.clear()
-            logger.info(
-                "step %d/%d: validation AUC %.4f, log loss %.4f",
-                *(step, self._last_step, metrics["auc"], metrics["logloss"]),
-            )
+            shown = {"AUC": metrics["auc"]} | (further or {"log loss": metrics["logloss"]})
+            listed = ", ".join(f"{name} {value:.4f}" for name, value in shown.items())
+            logger.info("step %d/%d: validation %s", step, self._last_step, listed)
 
     def _scalars(self, step: int, group: str, values: dict[str, float | None]) -> None:
         for name, value in values.items():

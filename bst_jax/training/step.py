@@ -16,7 +16,7 @@ from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import dropout_key
 from bst_jax.training import tables
 from bst_jax.training.devices import AXIS
-from bst_jax.training.losses import Loss, batch_loss
+from bst_jax.training.losses import Objective
 from bst_jax.training.optimizer import Optimizer, Weights
 
 Params = dict[str, Any]  # ClickModel's: {"network": ..., "tables": {name: embeddings}}
@@ -60,7 +60,7 @@ class Scored(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Steps:
     model: ClickModel
-    loss: Loss
+    objective: Objective
     optimizer: Optimizer
     table_optimizer: Optimizer
     clip_norm: float  # the largest global norm of the gradient; 0 does not clip
@@ -84,7 +84,7 @@ class Steps:
             outputs: Any = self.model.network().apply(
                 {"params": params}, rows, batch, train=True, rngs={"dropout": key}
             )
-            loss, encoded = batch_loss(self.loss, outputs, supervision), outputs.encoded
+            loss, encoded = self.objective(outputs, supervision), outputs.encoded
             logged = {**encoded.metrics, **encoded.losses}
             metrics = {"loss": loss} | {f"encoder/{name}": x for name, x in logged.items()}
             total = sum(map(jnp.mean, encoded.losses.values()), loss)

@@ -5,6 +5,7 @@ python -m experiments.speed [--batch_sizes=256,1024,4096] [--dtype=bfloat16] [--
 
 import os
 import platform
+import re
 import statistics
 import tempfile
 from dataclasses import asdict
@@ -24,7 +25,7 @@ _ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed rounds of each side.")
 _SECONDS = flags.DEFINE_float("seconds", 1.5, "The least length of a round.")
 _BATCH_SIZES = flags.DEFINE_list("batch_sizes", "64,1024,4096", "Scanned beside the table's 256.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of the computation.")
-_ONLY = flags.DEFINE_string("only", "", "Run only the rows whose title holds this text.")
+_ONLY = flags.DEFINE_string("only", "", "Run only the rows whose title matches this pattern.")
 _OUTPUT = flags.DEFINE_string("output", None, "A JSON file for every round's figures.")
 
 
@@ -42,9 +43,21 @@ def works(dtype: str) -> list[Work]:
             "Timeline, history 1,000",
             blocks=2,
             history=1000,
-            own_history=100,
+            against={"history": 100},
             dtype=dtype,
             recipe="timeline",
+        ),
+        Work(
+            "Recommending, users/s",
+            items=30_000,
+            recipe="next_item",
+            history=50,
+            call="recommend",
+            against={"recipe": "", "history": 20, "call": "rank_all"},
+        ),
+        *(
+            Work(f"Requests/s, {call}", recipe="", call=call, against={"call": "rank_user"})
+            for call in ("rank_history", "rank_table", "score_row")
         ),
     ]
 
@@ -53,7 +66,7 @@ def measure(work: Work, folder: Path) -> dict:
     prepare(work, folder)  # Here, so that the worker's peak memory is that of training.
     # Dense tables update all 4 million rows a step, and scoring has no gradients to be sparse.
     modes = ["sparse"] if work.items > 10**6 else ["dense"] if work.scoring else ["dense", "sparse"]
-    modes = ["own"] if work.own_history else modes
+    modes = ["own"] if work.against else modes
     workers = {side: Worker(side, work, folder) for side in ("ours", *modes)}
     rates: dict[str, list[float]] = {side: [] for side in workers}
     for _ in range(_ROUNDS.value):
@@ -81,10 +94,13 @@ def summarize(result: dict, gflops: float) -> dict[str, str]:
         "Work": work.title,
         "Ours, examples/s": spread(ours["rates"], ",.0f"),
         "Peer": f"{spread(peer['rates'], ',.0f')} {result['peer']}",
-        "Ratio": spread(ratios, ".2f" if work.own_history else ".1f"),
-        "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}",
+        "Ratio": spread(ratios, ".2f" if work.against else ".1f"),
+        "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}"
+        * (not work.call),
         "Compile, s": f"{ours['compile_seconds']:.1f}",
-        "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}" if not work.scoring else "",
+        "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}"
+        if "checkpoint_seconds" in ours
+        else "",
         "Peak GB, ours / peer": f"{ours['peak_memory_gb']:.1f} / {peer['peak_memory_gb']:.1f}",
     }
 
@@ -93,7 +109,7 @@ def main(_: list[str]) -> None:
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for work in works(_DTYPE.value):
-            if _ONLY.value in work.title:
+            if re.search(_ONLY.value, work.title):
                 print(work.title, flush=True)
                 results.append(measure(work, Path(folder)))
     gflops = max(side["matmul_gflops"] for r in results for side in r["sides"].values())

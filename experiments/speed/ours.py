@@ -13,6 +13,7 @@ from bst_jax.build.trainer import build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
+from experiments.speed.calls import CALLS
 from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_gflops
 
 
@@ -33,6 +34,8 @@ def prepare(work: Work, folder: Path) -> tuple:
 
 
 def our_side(work: Work, folder: Path) -> "Training | Ranking":
+    if work.call:
+        return Calling(work, folder)
     if not work.scoring:
         return Training(work, folder)
     return (Scoring if work.recipe == "paper" else Ranking)(work, folder)
@@ -44,6 +47,7 @@ class Ranking:
     def __init__(self, work: Work, folder: Path) -> None:
         config, workdir = prepare(work, folder)[0], tempfile.mkdtemp(dir=folder)
         config.train.max_steps, config.train.evaluate_test = 1, False
+        config.train.select_by, config.train.ranking_k = "auc", ()
         train_and_evaluate(config, workdir)
         self._work, self._model, self._rng = work, load_run(workdir), np.random.default_rng(0)
 
@@ -66,6 +70,11 @@ class Scoring(Ranking):
         run = self._model._saved
         rows = self._rng.choice(run.coder.store["train_rows"], CANDIDATES)
         return len(run.scorer.logits(run.coder.batcher.candidates(rows[0], rows)))
+
+
+class Calling(Ranking):
+    def advance(self) -> float:
+        return CALLS[self._work.call](self._model, self._work, self._rng)
 
 
 class _WithoutValidation(Loop):

@@ -45,9 +45,7 @@ def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]  # Or tensorboardX loads it.
         from experiments.speed.ours import our_side
 
-        runner = our_side(
-            work if side == "ours" else replace(work, history=work.own_history), folder
-        )
+        runner = our_side(work if side == "ours" else replace(work, **work.against), folder)
     else:
         from experiments.speed.peer import Peer
 

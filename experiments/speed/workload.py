@@ -2,7 +2,7 @@
 
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,8 @@ class Sizes(NamedTuple):
 SIZES = {
     "paper": Sizes({"item": 32, "category": 32, "gap": 32}, 32, 8, (1024, 512, 256), 0.2, 10_000),
     "timeline": Sizes({"item": 16, "category": 16}, 8, 4, (128, 64), 0.1, 200),
+    "": Sizes({}, 0, 0, (), 0, 10_000),
+    "next_item": Sizes({}, 0, 0, (), 0, 10_000),
 }
 
 
@@ -41,7 +43,10 @@ class Work:
     scoring: bool = False  # of CANDIDATES for one user; otherwise training
     recipe: str = "paper"
     history: int = 20
-    own_history: int = 0  # If given, the peer is our own model with this history.
+    call: str = ""  # in place of training or scoring, one of `calls.CALLS`
+    against: dict = field(
+        default_factory=dict
+    )  # If given, the peer is our work with these changes.
 
     @property
     def sizes(self) -> Sizes:

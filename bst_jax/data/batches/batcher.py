@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bst_jax.batch import PADDING, UNKNOWN, Batch
-from bst_jax.data.batches.examples import Examples
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
+
+
+class Examples(NamedTuple):
+    rows: np.ndarray  # the event that gives the user, the time and the context
+    item_rows: np.ndarray  # the event that gives the item and its features
+    labels: np.ndarray
 
 
 class Spans(NamedTuple):
@@ -26,8 +31,11 @@ class Spans(NamedTuple):
 class Batcher:
     """Makes batches of the store's fields and of the derived features.
 
-    A batch's histories hold `context` more events than `data.max_history`.
+    A batch's histories hold `context` more events than `data.max_history`. A user's past ends at a
+    `stop`, which is the first of the store's rows that it lacks. The user −1 has no past.
     """
+
+    fills_windows = False  # whether training and scoring pack their examples into windows
 
     def __init__(
         self,
@@ -37,11 +45,12 @@ class Batcher:
         context: int = 0,
     ) -> None:
         self.store, self.max_history, self.context = store, data.max_history, context
-        self.length = data.max_history + context
+        self.data, self.length = data, data.max_history + context
         self.positive_only = store.labelled and data.history == "positive"
-        self._item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
+        self.item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
         self.list_fields = {f.field for f in store.features if f.kind == "multi"}
-        tokens = {"item", "action"} | {f.field for f in store.features if f.in_token}
+        self.user_fields = {"user"} | {f.field for f in store.features if f.scope == "user"}
+        tokens = self._tokens()
         self.token_fields = [field for field in store.facts["fields"] if field in tokens]
         self.ready_made: list[str] = store.facts["ready_made"]
         if (data.history == "positive" or self.ready_made) and store.has("action"):
@@ -58,26 +67,39 @@ class Batcher:
         return derived.rows if derived else self.store.table_rows(field)
 
     @property
-    def can_fill_windows(self) -> bool:
-        """Whether an event has the same codes in every history that holds it."""
-        return not self.ready_made and not any(f.relates_past_to_target for f in self.derived)
+    def reads_labels(self) -> bool:
+        """Whether the past events' labels matter, other than as their actions."""
+        return self.positive_only
 
-    def spans_before(self, users: np.ndarray, times: np.ndarray) -> Spans:
-        """Each user's latest events strictly before each time. The user −1 has none."""
+    def over(self, store: EventStore) -> "Batcher":
+        """For the histories of another log, which is in this one's codes."""
+        return type(self)(store, self.data, context=self.context)
+
+    def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
+        offsets = self.store["all_offsets"]
+        start, end = (offsets.take(np.maximum(users, 0) + i) for i in (0, 1))
+        return first_not_below(self.store["time"], start, end, times)
+
+    def stops_of(self, rows: np.ndarray) -> np.ndarray:
+        if self.data.same_time == "file_order":
+            return rows.astype(np.int64)
+        return self.stops_before(self.store["user"].take(rows), self.store["time"].take(rows))
+
+    def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
+        """The latest events of each past."""
         store, known = self.store, np.maximum(users, 0)
-        start, end = (store["all_offsets"].take(known + i) for i in (0, 1))
-        stop = first_not_below(store["time"], start, end, times)
+        start = store["all_offsets"].take(known)
         if self.positive_only:
             start, end = (store["positive_offsets"].take(known + i) for i in (0, 1))
-            stop = first_not_below(store["positive_rows"], start, end, stop)
-        return Spans(users, stop, np.minimum(stop - start, self.length) * (users >= 0))
+            stops = first_not_below(store["positive_rows"], start, end, stops)
+        return Spans(users, stops, np.minimum(stops - start, self.length) * (users >= 0))
 
     def spans_of(self, rows: np.ndarray) -> Spans:
-        return self.spans_before(self.store["user"].take(rows), self.store["time"].take(rows))
+        return self.spans_until(self.store["user"].take(rows), self.stops_of(rows))
 
-    def rows_before(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The store's rows of `spans_before`, padded on the left, and their mask."""
-        spans, back = self.spans_before(users, times), np.arange(self.length, 0, -1)
+    def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+        """The store's rows, padded on the left, and their mask."""
+        back = np.arange(self.length, 0, -1)
         mask = back <= spans.length[:, None]
         return self.rows_at(spans.stop[:, None] - back, mask), mask
 
@@ -87,14 +109,14 @@ class Batcher:
             return self.store["positive_rows"].take(places)
         return places
 
-    def past_before(self, users: np.ndarray, times: np.ndarray, training: bool = False) -> Past:
-        past = self.past_at(*self.rows_before(users, times), training)
-        return past._replace(gaps=(times[:, None] - past.times) * past.mask)
+    def past_in(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
+        return self.past_at(*self.rows_in(spans), times[:, None], training)
 
-    def past_at(self, rows: np.ndarray, mask: np.ndarray, training: bool) -> Past:
-        """These events, coded. Their gaps are left at 0."""
+    def past_at(self, rows: np.ndarray, mask: np.ndarray, now: Any, training: bool) -> Past:
+        """These events, coded, with their gaps to `now`."""
         codes = {field: self._codes(field, rows, training) for field in self.token_fields}
-        return Past(codes, mask, np.zeros(mask.shape), self.store["time"].take(rows) * mask)
+        times = self.store["time"].take(rows)
+        return Past(codes, mask, (now - times) * mask, times * mask)
 
     def attended_past(self, rows: np.ndarray) -> Past:
         """These rows' histories without the context."""
@@ -103,7 +125,7 @@ class Batcher:
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
         store = self.store
         if not self.ready_made:
-            return self.past_before(store["user"].take(rows), store["time"].take(rows), training)
+            return self.past_in(self.spans_of(rows), store["time"].take(rows), training)
         lists = {f: store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.ready_made}
         return self.ready_made_past(lists)
 
@@ -122,11 +144,12 @@ class Batcher:
         if dropout:
             dropout.apply(past.codes, "history")
             dropout.apply(targets.codes, "target")
-        return self.complete(past, targets)
+        return self.complete(past, self.related(targets, examples.rows))
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
         """Many items for the user, time and context of one row. They share its one history."""
-        targets = self.targets(np.full_like(item_rows, row), item_rows, training=False)
+        rows = np.full_like(item_rows, row)
+        targets = self.related(self.targets(rows, item_rows, training=False), rows)
         return self.complete(self.past_of(np.array([row])), targets)
 
     def sample(self) -> Batch:
@@ -163,12 +186,23 @@ class Batcher:
     def targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
         store = self.store
         codes = {
-            name: self.target_codes(
-                name, item_rows if name in self._item_fields else rows, training
-            )
+            name: self.target_codes(name, item_rows if name in self.item_fields else rows, training)
             for name in store.facts["fields"]
         }
         return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
+
+    def related(self, targets: Targets, rows: np.ndarray) -> Targets:
+        """The targets of these rows, with what the model reads of the users' whole past."""
+        return targets
+
+    def related_to(
+        self, targets: Targets, users: np.ndarray, items: np.ndarray, stops: np.ndarray
+    ) -> Targets:
+        """`related`, for any pasts and items of this store."""
+        return targets
+
+    def _tokens(self) -> set[str]:
+        return {"item", "action"} | {f.field for f in self.store.features if f.in_token}
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         codes = self._codes(field, rows, training)

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from bst_jax.batch import Batch, Supervision
+from bst_jax.data.batches.basket_stream import BasketStream
+from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.batches.timeline_batchers import NextItemBatcher, TimelineBatcher
 from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.errors import UserError
 from bst_jax.settings import DEFAULT_BATCH_SIZE, TrainSettings
@@ -16,26 +19,11 @@ MIN_BATCH_SIZE = 16
 
 
 class Dataset:
-    def __init__(
-        self,
-        batcher: Batcher,
-        num_negatives: int,
-        train: TrainSettings,
-        seed: int,
-        timeline: bool = False,
-    ) -> None:
+    def __init__(self, batcher: Batcher, train: TrainSettings, seed: int) -> None:
         self.batcher, self.store = batcher, batcher.store
-        self.splits = {n: Split(self.store, n, num_negatives) for n in self.store.facts["splits"]}
-        rows = self.splits["train"]
-        self.batch_size = train.batch_size
-        if timeline or train.batch_size == DEFAULT_BATCH_SIZE:
-            self.batch_size = _batch_size(train, len(rows), train.batch_windows if timeline else 1)
-        options = (rows, batcher, self.batch_size, train.id_dropout_rate, seed)
-        self.stream = (
-            WindowStream(*options, train.batch_windows)
-            if timeline and batcher.can_fill_windows
-            else TrainingStream(*options)
-        )
+        self.splits = {name: Split(batcher, name) for name in self.store.facts["splits"]}
+        self.stream = _stream(self.splits["train"], batcher, train, seed)
+        self.batch_size = self.stream.batch_size
 
     def batches(self, split: str = "train", epoch: int = 0) -> Iterator[tuple[Batch, Supervision]]:
         """One pass over `train`, `valid` or `test`, as NumPy arrays.
@@ -52,6 +40,22 @@ class Dataset:
         for start in range(0, len(rows), self.batch_size):
             examples = rows.take(np.arange(start, min(start + self.batch_size, len(rows))))
             yield self.batcher.gather(examples), rows.supervision(examples)
+
+
+def _stream(split: Split, batcher: Batcher, train: TrainSettings, seed: int) -> TrainingStream:
+    draws, windows = (train.id_dropout_rate, seed), train.batch_windows
+    if isinstance(batcher, NextItemBatcher):
+        baskets = Baskets(batcher, split.events)
+        size = _batch_size(train, len(baskets), windows)
+        return BasketStream(baskets, batcher, size, train, seed)
+    size = train.batch_size
+    if isinstance(batcher, TimelineBatcher):
+        size = _batch_size(train, len(split), windows)
+    elif size == DEFAULT_BATCH_SIZE:
+        size = _batch_size(train, len(split), 1)
+    if batcher.fills_windows:
+        return WindowStream(split, batcher, size, *draws, windows)
+    return TrainingStream(split, batcher, size, *draws)
 
 
 def _batch_size(train: TrainSettings, rows: int, multiple: int) -> int:

@@ -1,10 +1,11 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import Batch, Supervision
+from bst_jax.batch import Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropout
@@ -27,9 +28,7 @@ class TrainingStream:
         self.rows_per_step: float = batch_size
         self.steps_per_epoch = -(-len(split) // batch_size)
 
-    def batches(
-        self, step: int, count: int, share: slice = slice(None)
-    ) -> tuple[Batch, Supervision]:
+    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
         """`count` consecutive batches of one epoch, concatenated, with their labels.
 
         `share` picks the parts of each batch that this host trains on. An epoch's last batch is

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from bst_jax.batch import Batch, Supervision
-from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.batches.examples import Examples, Split
+from bst_jax.data.batches.batcher import Batcher, Examples
+from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.batches.stream import SCORING_BATCHES, TrainingStream
 from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
@@ -24,7 +25,7 @@ class WindowStream(TrainingStream):
 
     def __init__(
         self,
-        split: Split,
+        split: Any,
         batcher: Batcher,
         batch_size: int,
         id_dropout_rate: float,
@@ -39,32 +40,23 @@ class WindowStream(TrainingStream):
                 f"{windows}. Use {(targets + 1) * windows}, or change the number of windows."
             )
         longest = min(batcher.length, int(np.diff(batcher.store["all_offsets"]).max()))
-        self.shape = WindowShape.holding(targets, longest, split.group)
+        self.shape = self._scoring_shape = WindowShape.holding(targets, longest, split.group)
         self._edges = self._pack(split, range(len(split)), self.shape)
         self.parts, self.steps_per_epoch = windows, -(-(len(self._edges) - 1) // windows)
         self.rows_per_step = len(split) * windows / (len(self._edges) - 1)
 
-    def batches(
-        self, step: int, count: int, share: slice = slice(None)
-    ) -> tuple[Batch, Supervision]:
-        epoch, places, counters = self._places(step, count, share)
-        size, targets = len(self._edges) - 1, self.shape.targets
-        windows = shuffled(places % size, size, "order", self._seed, epoch)
-        numbers, real = members(self._edges, windows, targets)
-        examples = self._split.take(numbers.ravel(), self._seed, epoch)
-        each_target = (counters[:, None] * targets + np.arange(targets)).ravel()
-        dropouts = [
-            IdDropout(self._id_dropout_rate, self._seed, c) for c in (counters, each_target)
-        ]
+    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
+        epoch, numbers, weights, counters = self._members(step, count, share)
+        examples = self._split.take(numbers, self._seed, epoch)
+        dropouts = [self._dropout(counters, size) for size in (1, self.shape.targets)]
         labels, own = self._split.supervision(examples)
-        weights = real.ravel() * np.float32(self.batch_size / self.rows_per_step)
         supervision = Supervision(labels, weights if own is None else weights * own)
         return self._gather(examples, self.shape, dropouts), supervision
 
     def for_scoring(
         self, split: Split, numbers: np.ndarray, share: slice
     ) -> Iterator[tuple[Batch, np.ndarray]]:
-        shape, edges = fitted(partial(self._pack, split, numbers), self.shape)
+        shape, edges = fitted(partial(self._pack, split, numbers), self._scoring_shape)
         size, last = SCORING_BATCHES * self.parts, len(edges) - 2
         for start in range(0, last + 1, size):
             windows = start + np.arange(size)
@@ -72,7 +64,22 @@ class WindowStream(TrainingStream):
             batch = self._gather(split.take(numbers[places[share].ravel()]), shape, [])
             yield batch, (real & (windows <= last)[:, None]).ravel()
 
-    def _pack(self, split: Split, numbers: np.ndarray | range, shape: WindowShape) -> np.ndarray:
+    def _members(
+        self, step: int, count: int, share: slice
+    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        """The epoch, the examples with their weights, and each window's place in all training."""
+        epoch, places, counters = self._places(step, count, share)
+        size = len(self._edges) - 1
+        windows = shuffled(places % size, size, "order", self._seed, epoch)
+        numbers, real = members(self._edges, windows, self.shape.targets)
+        weights = real.ravel() * np.float32(self.batch_size / self.rows_per_step)
+        return epoch, numbers.ravel(), weights, counters
+
+    def _dropout(self, counters: np.ndarray, rows_a_window: int) -> IdDropout:
+        each = (counters[:, None] * rows_a_window + np.arange(rows_a_window)).ravel()
+        return IdDropout(self._id_dropout_rate, self._seed, each)
+
+    def _pack(self, split: Any, numbers: np.ndarray | range, shape: WindowShape) -> np.ndarray:
         """The place among `numbers` at which each window starts, and then their count."""
         starts = []
         for first in range(0, len(numbers), _PACKED_AT_ONCE):
@@ -87,4 +94,6 @@ class WindowStream(TrainingStream):
         if training:
             dropouts[0].apply(windows.past.codes, "history")
             dropouts[1].apply(targets.codes, "target")
-        return windows.marked(batcher.complete(windows.past, targets))
+        return windows.marked(
+            batcher.complete(windows.past, batcher.related(targets, examples.rows))
+        )

@@ -13,6 +13,7 @@ from bst_jax.batch import WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.data.batches.batcher import Batcher, Spans
 from bst_jax.data.derived.interface import Past
 
+_SCORING_TARGETS = 64
 _SLOT_MULTIPLE = 16  # Rows of this length suit vector instructions.
 
 
@@ -21,9 +22,9 @@ class WindowShape(NamedTuple):
     slots: int
 
     @classmethod
-    def holding(cls, targets: int, longest: int, per_event: int = 1) -> "WindowShape":
+    def holding(cls, targets: int, longest: int, per_event: float = 1) -> "WindowShape":
         """Room for the longest history, and for the events that the further targets add."""
-        events = longest + (targets - 1) // per_event
+        events = longest + int((targets - 1) // per_event)
         return cls(targets, events + -events % _SLOT_MULTIPLE)
 
 
@@ -78,7 +79,8 @@ class Windows(NamedTuple):
         owners[mask] = np.repeat(spans.users, new)
         rows = batcher.rows_at(offsets + np.arange(shape.slots), mask)
         users = spans.users.reshape(stops.shape)
-        return cls(batcher.past_at(rows, mask, training), owners, users, stops)
+        past = batcher.past_at(rows, mask, batcher.store["time"].take(rows), training)  # no gaps
+        return cls(past, owners, users, stops)
 
     def marked(self, batch: Batch) -> Batch:
         """The batch of this past, with the fields that say which slots each target may see."""
@@ -88,6 +90,23 @@ class Windows(NamedTuple):
             batch.target | {k: x.reshape(-1, 1).astype(np.int32) for k, x in target.items()},
             batch.mask,
         )
+
+
+def packed(batcher: Batcher, spans: Spans) -> tuple[Windows, np.ndarray, np.ndarray]:
+    """Windows for scoring histories that come in any order.
+
+    It also returns the history of each of their targets, and the target of each history.
+    """
+    order = np.lexsort((spans.stop, spans.users))
+    in_order = Spans(*(x[order] for x in spans))
+    shape, edges = fitted(
+        lambda shape: np.append(window_starts(in_order, shape), len(order)),
+        WindowShape.holding(_SCORING_TARGETS, batcher.length),
+    )
+    places, real = members(edges, np.arange(len(edges) - 1), shape.targets)
+    sources = order[places.ravel()]
+    windows = Windows.of(batcher, Spans(*(x[sources] for x in spans)), shape, training=False)
+    return windows, sources, np.flatnonzero(real)[np.argsort(order)]
 
 
 def _new_events(spans: Spans) -> np.ndarray:

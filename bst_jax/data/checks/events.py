@@ -23,6 +23,15 @@ def missing_labels(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
+def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    if data.same_time == "file_order":
+        yield (
+            "Under data.same_time=file_order, a history holds the earlier rows of its own instant, "
+            "such as the rest of a basket. The metrics then count on an order that a live service "
+            "may not know. It is meant for comparing with published tables."
+        )
+
+
 def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     facts = dataset.store.facts
     start = min(split["start"] for split in facts["splits"].values())

@@ -7,6 +7,7 @@ import numpy as np
 from bst_jax.analysis.metrics import auc
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.timeline_batchers import NextItemBatcher
 from bst_jax.data.checks.histories import Histories
 from bst_jax.settings import DataSettings
 
@@ -16,6 +17,8 @@ _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
 
 def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     train, store = Histories.sample(dataset, "train"), dataset.store
+    if isinstance(dataset.batcher, NextItemBatcher):  # It learns which repeats come next.
+        return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
     same = train.mask & (train.items == train.targets[:, None]) & (train.items != UNKNOWN)
@@ -29,7 +32,10 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
                 "If a view and its click are two rows, make them one, or set data.history=positive."
             )
         else:
-            remedy = "A user's own items are never sampled as negatives; give data.columns.label."
+            remedy = (
+                "A user's own items are never sampled as negatives. Use the recipe :next_item, set "
+                "data.repeat_negatives=True, or give data.columns.label."
+            )
         yield (
             f"Whether the history {verb} the target predicts the label with an AUC of "
             f"{score:.3f}, so it may give the label away. {remedy}"

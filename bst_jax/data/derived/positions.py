@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
+from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+from bst_jax.data.store.events import EventStore
 
 GAP_BUCKETS = 64  # Two to each doubling, up to 2^32.
 
@@ -76,3 +77,25 @@ class Clock(DerivedFeature):
 
     def describe(self, field: str) -> dict[str, Any]:
         return {"kind": "clock", "period": CLOCK_PERIOD}
+
+
+class Era(DerivedFeature):
+    """In which of some equal stretches of the training rows an event's time lies."""
+
+    relates_past_to_target = False
+
+    def __init__(self, store: EventStore, count: int) -> None:
+        times = store["time"].take(store.sample("train"))
+        self._edges = np.quantile(times, np.arange(1, count) / count, method="lower")
+
+    def fields(self) -> list[Field]:
+        return [Field("era", FIRST_CODE + len(self._edges) + 1, role="token")]
+
+    def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
+        return {"era": np.full(len(targets.items), UNKNOWN)}
+
+    def history_codes(self, past: Past) -> dict[str, np.ndarray]:
+        return {"era": FIRST_CODE + self._edges.searchsorted(past.times, "right")}
+
+    def describe(self, field: str) -> dict[str, Any]:
+        return {"kind": "era", "edges": self._edges.tolist()}

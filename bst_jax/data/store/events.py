@@ -6,6 +6,7 @@ them lie indexes (see `indexes.py`), vocabularies and side tables as Parquet, `f
 `digests.json`. A run's folder keeps its store, so a change here needs a new format version there.
 """
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,12 @@ class EventStore:
         self.tables = {
             path.stem: open_table(folder, path.stem) for path in folder.glob("*.parquet")
         }
+
+    def holding(self, arrays: dict[str, np.ndarray], tables: dict[str, pa.Table]) -> "EventStore":
+        """A store in memory of other events, in this one's codes."""
+        other = copy.copy(self)
+        other._arrays, other.tables = arrays, tables
+        return other
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]

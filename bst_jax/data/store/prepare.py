@@ -28,7 +28,10 @@ _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
 _PLACE_KEYS = ("path", "users_path", "items_path", "cache_dir", "shop", "tfds")
-_BATCH_KEYS = ("history", "item_trends", "num_negatives")
+_BATCH_KEYS = (
+    *("history", "same_time", "seen", "item_trends"),
+    *("num_negatives", "negatives", "repeat_negatives"),
+)
 
 
 def prepare_tables(data: DataSettings, tables: dict[str, Any]) -> EventStore:

@@ -3,6 +3,7 @@
 import flax.linen as nn
 
 from bst_jax.model.encoders import bst, dien, din, gru, wdl
+from bst_jax.model.next_item.encoder import NextItemEncoder
 from bst_jax.model.timeline.encoder import TimelineEncoder
 
 ENCODERS: dict[str, type[nn.Module]] = {
@@ -13,4 +14,5 @@ ENCODERS: dict[str, type[nn.Module]] = {
     "gru": gru.GRU,
     "dien": dien.DIEN,
     "timeline": TimelineEncoder,
+    "next_item": NextItemEncoder,
 }

@@ -49,11 +49,11 @@ def _backward(kept: tuple, of_sums: jax.Array) -> tuple:
     capped = weights >= 0.99 * math.exp(MAX_SCORE)
     of_scores = jnp.where(capped, 0, (of_sums @ values.mT) * weights)
     # A column of ones in the query gives the constant's gradient too.
-    of_keys = _transposed_product(of_scores, with_ones(query))
+    of_keys = transposed_product(of_scores, with_ones(query))
     by_relation = jax.lax.collapse(related, 2) @ jax.lax.collapse(of_scores, 2).mT
     of_biases = jnp.concatenate([of_keys[..., -1].sum((0, 2))[None], by_relation.sum(0)])
     of_scoring = (of_scores @ keys, of_keys[..., :-1], of_biases.astype(biases.dtype), None, None)
-    return Scoring(*of_scoring), _transposed_product(weights, of_sums)  # type: ignore[arg-type]
+    return Scoring(*of_scoring), transposed_product(weights, of_sums)  # type: ignore[arg-type]
 
 
 weighted_sums.defvjp(_forward, _backward)
@@ -64,7 +64,7 @@ def with_ones(x: jax.Array) -> jax.Array:
     return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1), x.dtype)], -1)
 
 
-def _transposed_product(large: jax.Array, small: jax.Array) -> jax.Array:
+def transposed_product(large: jax.Array, small: jax.Array) -> jax.Array:
     """large.mT @ small. On a CPU, XLA's fast products take no transposed left side."""
     fence = jax.lax.optimization_barrier
     return fence(fence(small.mT) @ large).mT

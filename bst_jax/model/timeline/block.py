@@ -64,7 +64,8 @@ class TimelineBlock(nn.Module):
         biases_KH = self._biases(pairs)
         if self.even:
             query_WHQE, biases_KH = 0 * query_WHQE, 0 * biases_KH
-        related = jnp.stack([*pairs.distances, *pairs.same], 1, dtype=jnp.float32)
+        relations = [*pairs.distances, *pairs.same]
+        related = jnp.stack(relations or [pairs.visible], 1, dtype=jnp.float32)[:, : len(relations)]
         scoring = Scoring(query_WHQE, memory.keys_WHPE, biases_KH, related, pairs.visible)
         sums = weighted_sums(scoring, memory.values_WHPE)
         totals = 1 + sums[..., -1:]

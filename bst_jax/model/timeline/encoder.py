@@ -45,9 +45,7 @@ class TimelineEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, line: Timeline, train: bool = False) -> Encoded:
-        dtype, width = line.events_WPF.dtype, self.hidden_dim
-        options = (width, self.num_heads, self.dropout_rate, self.even_attention, dtype)
-        blocks = [TimelineBlock(*options, name=f"block_{n}") for n in range(self.num_blocks)]
+        dtype, width, blocks = line.events_WPF.dtype, self.hidden_dim, self._blocks(line)
         project = nn.Dense(width, dtype=dtype, name="features")
         memories: tuple[Memory, ...] | None = self.get_variable(CACHE, "memories")
         if memories is None:
@@ -59,10 +57,18 @@ class TimelineEncoder(nn.Module):
         for block, memory in zip(blocks, memories, strict=True):
             read = block(x_WQD, memory, line.relations, train)
             x_WQD = read.output_WQD
-        at_unit_size = [nn.RMSNorm(dtype=dtype, name="norm")(x_WQD), read.heads_WQF, _recency(line)]
+        at_unit_size = [nn.RMSNorm(dtype=dtype, name="norm")(x_WQD), read.heads_WQF, recency(line)]
         features = [self.encoder_scale * x for x in at_unit_size] + [line.candidates_WQF]
         features_BF = jax.lax.collapse(jnp.concatenate(features, -1), 0, 2)
-        return Encoded(features_BF, None if train else _attention_BHT(read, line))
+        return Encoded(features_BF, None if train else attention_of(read, line))
+
+    @nn.nowrap
+    def _blocks(self, line: Timeline) -> list[TimelineBlock]:
+        options = (self.num_heads, self.dropout_rate, self.even_attention, line.events_WPF.dtype)
+        return [
+            TimelineBlock(self.hidden_dim, *options, name=f"block_{number}")
+            for number in range(self.num_blocks)
+        ]
 
     @nn.nowrap
     def _event_tokens(self, project: nn.Dense, line: Timeline) -> jax.Array:
@@ -106,7 +112,7 @@ class TimelineEncoder(nn.Module):
         return tuple(memories)
 
 
-def _recency(line: Timeline) -> jax.Array:
+def recency(line: Timeline) -> jax.Array:
     """The log of the history's length and, with a clock, of the gap to its latest event."""
     count_WQ = line.relations.visible.sum(2)
     columns, own = [jnp.log1p(count_WQ.astype(jnp.float32))], line.candidate_marks
@@ -116,7 +122,7 @@ def _recency(line: Timeline) -> jax.Array:
     return jnp.stack(columns, -1).astype(line.events_WPF.dtype)
 
 
-def _attention_BHT(read: Read, line: Timeline) -> jax.Array:
+def attention_of(read: Read, line: Timeline) -> jax.Array:
     """The weights of the latest `max_history` events. The target's place holds what is left."""
     length = line.max_history
     weights_WHQP = jnp.pad(weights_of(read.scoring), [(0, 0)] * 3 + [(length, 0)])

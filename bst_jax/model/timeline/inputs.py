@@ -70,6 +70,37 @@ def timeline_of(
     )
 
 
+def latest_events(events_WPD: jax.Array, batch: Batch, max_history: int, ordered: bool) -> Timeline:
+    """A timeline in which each past's latest event takes the candidate's place."""
+    (windows, slots), history = batch.mask.shape, batch.history
+    zeros = jnp.zeros_like(history["item"])
+    owners = history.get(WINDOW_USER, zeros)
+    events = Marks(zeros + jnp.arange(slots, dtype=jnp.int32), owners, history.get(CLOCK), [])
+    stops, users = (
+        batch.target.get(field, zeros[:, :1] + default).reshape(windows, -1)
+        for field, default in ((WINDOW_STOP, slots), (WINDOW_USER, 0))
+    )
+
+    def latest(x: jax.Array) -> jax.Array:
+        places = jnp.maximum(stops - 1, 0).reshape(*stops.shape, *[1] * (x.ndim - 2))
+        return jnp.take_along_axis(x, places, 1, mode="clip")
+
+    queries = jax.tree.map(latest, events)._replace(slot=stops, user=users)
+    relations = relate(queries, events, batch.mask, max_history, ordered)
+    return Timeline(
+        events_WPF=events_WPD,
+        actions_WPA=events_WPD[..., :0],
+        mask_WP=batch.mask,
+        event_marks=events,
+        candidates_WQF=jnp.where(relations.visible.any(2)[..., None], latest(events_WPD), 0),
+        candidate_marks=queries,
+        relations=relations,
+        item_dim=events_WPD.shape[2],
+        max_history=max_history,
+        ordered=ordered,
+    )
+
+
 def relate(queries: Marks, keys: Marks, mask_WP: jax.Array, reach: int, ordered: bool) -> Relations:
     """A query sees the `reach` slots before its own, where they hold its user's events."""
     late, early = (

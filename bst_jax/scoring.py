@@ -1,5 +1,6 @@
 """Scoring a batch of any size on one device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,11 +9,13 @@ import numpy as np
 from bst_jax.batch import LABEL, Batch
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.interfaces import Traits
+from bst_jax.model.next_item.head import PairLogits
+from bst_jax.model.next_item.model import PAIRS
 from bst_jax.model.timeline.encoder import CACHE
 from bst_jax.training.step import Params
 
 SMALL_CALL, LARGE_CALL = 128, 1024  # Batches are padded to one of two sizes, so each compiles once.
-WINDOWS_A_CALL = 16
+WINDOWS_A_CALL, PAIRS_A_CALL = 16, 4096
 
 
 class Scorer:
@@ -25,6 +28,7 @@ class Scorer:
 
         self._with_attention = jax.jit(outputs)
         self._logits = jax.jit(lambda variables, batch: outputs(variables, batch)[0])
+        self._vectors = jax.jit(lambda variables, batch: model.apply(variables, batch).vectors)  # type: ignore[union-attr]
         self._cache = jax.jit(lambda *args: model.apply(*args, mutable=[CACHE])[1])
 
     def logits(self, batch: Batch) -> np.ndarray:
@@ -32,7 +36,7 @@ class Scorer:
         batch, count, calls = self.model.tables.fields_read(batch), len(batch.target["item"]), []
         size = SMALL_CALL if count <= 4 * SMALL_CALL else LARGE_CALL
         variables, shared = {"params": self.params}, len(batch.mask) == 1
-        if shared and Traits.of(self.model.encoder).reads_timeline:
+        if shared and count > size and Traits.of(self.model.encoder).reads_timeline:
             variables |= self._cache(variables, batch._replace(target=_rows(batch.target, 0, 1)))
         for start in range(0, count, size):
             part = (
@@ -45,18 +49,54 @@ class Scorer:
 
     def window_logits(self, batch: Batch) -> np.ndarray:
         """The logits of a batch of windows."""
-        batch, windows, calls = self.model.tables.fields_read(batch), len(batch.mask), []
-        by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
-        for start in range(0, windows, WINDOWS_A_CALL):
-            part = _rows(by_window, start, WINDOWS_A_CALL)
-            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), part)
-            calls.append(self._logits({"params": self.params}, flat))
-        return np.concatenate(jax.device_get(calls))[: len(batch.target["item"])]
+        return self._by_windows(self._logits, batch)
+
+    def queries(self, batch: Batch) -> np.ndarray:
+        """The next-item model's vector for the past of each target in a batch of windows."""
+        return self._by_windows(lambda *args: self._vectors(*args).queries_BF, batch)
+
+    def item_vectors(self, batch: Batch) -> np.ndarray:
+        """The next-item model's vector for each target of one shared history."""
+        batch, count = self.model.tables.fields_read(batch), len(batch.target["item"])
+        parts = (_rows(batch.target, start, LARGE_CALL) for start in range(0, count, LARGE_CALL))
+        calls = (self._vectors({"params": self.params}, batch._replace(target=p)) for p in parts)
+        return np.concatenate([np.asarray(call.targets_BF) for call in calls])[:count]
+
+    def pair_logits(
+        self, queries: np.ndarray, items: np.ndarray, repeats: np.ndarray
+    ) -> np.ndarray:
+        """The next-item model's logit for each row of vectors and repeats."""
+        variables, pairs = (
+            {"params": self.params["network"][PAIRS]},
+            (queries, items[:, None], repeats[:, None]),
+        )
+        calls = [
+            _pair_logits(variables, *_rows(pairs, start, PAIRS_A_CALL))
+            for start in range(0, len(queries), PAIRS_A_CALL)
+        ]
+        return np.concatenate([np.empty((0, 1), np.float32), *jax.device_get(calls)])[
+            : len(queries), 0
+        ]
 
     def logits_and_attention(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
         """The attention is [B, H, T], or None for an encoder that reports none."""
         batch = self.model.tables.fields_read(batch)
         return jax.device_get(self._with_attention({"params": self.params}, batch))
+
+    def _by_windows(self, function: Callable[[dict, Batch], jax.Array], batch: Batch) -> np.ndarray:
+        batch, windows, calls = self.model.tables.fields_read(batch), len(batch.mask), []
+        by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
+        for start in range(0, windows, WINDOWS_A_CALL):
+            part = _rows(by_window, start, WINDOWS_A_CALL)
+            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), part)
+            calls.append(function({"params": self.params}, flat))
+        return np.concatenate(jax.device_get(calls))[: len(batch.target["item"])]
+
+
+@jax.jit
+def _pair_logits(variables: dict, *pairs: jax.Array) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return PairLogits().apply(variables, *pairs)
 
 
 def _rows(tree: Any, start: int, count: int) -> Any:

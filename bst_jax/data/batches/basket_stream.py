@@ -1,0 +1,150 @@
+"""The next-item model's training batches: windows of baskets, and items to tell them from.
+
+A basket's softmax runs over items of its own, which are its contents and its user's past items,
+and over items that the whole batch shares. Where there are too many of a kind, some are drawn, and
+each counts for those that it stands for. That is the log-Q correction.
+"""
+
+import math
+
+import numpy as np
+
+from bst_jax.batch import REPEATS, Batch, Choices
+from bst_jax.data.batches.baskets import Baskets, excludes_seen
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.window_stream import WindowStream
+from bst_jax.data.batches.windows import Windows
+from bst_jax.data.draws import fractions
+from bst_jax.data.store.repeats import Repeats
+from bst_jax.settings import TrainSettings
+
+MOST_CONTENTS, LATER_BASKETS = 32, 2
+MOST_PAST, FEW_PAST = 64, 1  # Few suffice where the seen items are left out anyway.
+
+
+class SharedItems:
+    """Draws `size` training items, none twice, with chances that rise with their popularity."""
+
+    def __init__(self, events_by_item: np.ndarray, size: int) -> None:
+        self.size, self._chances = size, np.ones(max(len(events_by_item), size))
+        self._items = len(events_by_item)
+        if self._items > size:
+            weights = np.sqrt(events_by_item)
+            # The heaviest are always drawn, and the others share the remaining places.
+            falling = np.sort(weights)[::-1]
+            factors = (size - np.arange(size)) / np.cumsum(falling[::-1])[::-1][:size]
+            self._chances = np.minimum(
+                weights * factors[np.argmax(factors * falling[:size] <= 1)], 1
+            )
+        self._ends = np.cumsum(self._chances)
+
+    def draw(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each offset from 0 to 1: ascending items, and how many items each stands for."""
+        marks = offsets[:, None] + np.arange(self.size)
+        drawn = np.minimum(self._ends.searchsorted(marks, "right"), len(self._ends) - 1)
+        return np.minimum(drawn, self._items - 1), (drawn < self._items) / self._chances[drawn]
+
+
+class BasketStream(WindowStream):
+    def __init__(
+        self, baskets: Baskets, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
+    ) -> None:
+        windows = train.batch_windows
+        super().__init__(baskets, batcher, batch_size, train.id_dropout_rate, seed, windows)
+        self._baskets, store, targets = baskets, batcher.store, self.shape.targets
+        self._scoring_shape = self.shape._replace(targets=2 * math.ceil(targets / baskets.group))
+        counts = np.bincount(store["item"].take(store["train_rows"]))
+        size = min(len(counts), train.softmax_items)
+        self._shared = SharedItems(counts, size + -size % windows)
+        self._ahead = train.later_weight ** np.arange(1 + LATER_BASKETS * bool(train.later_weight))
+        self._contents = min(baskets.largest * len(self._ahead), MOST_CONTENTS)
+        self._past = FEW_PAST if excludes_seen(batcher) else MOST_PAST
+
+    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Choices]:
+        """A window's targets are the own items of each basket, and then its part of the shared."""
+        batcher, store, baskets = self._batcher, self._batcher.store, self.shape.targets
+        _, numbers, weights, counters = self._members(step, count, share)
+        rows = self._baskets.rows(numbers)
+        users, stops = store["user"].take(rows), batcher.stops_of(rows)
+        each_basket = (counters[:, None] * baskets + np.arange(baskets)).ravel()
+        offsets = fractions(each_basket, "own items", self._seed)
+
+        contents, shares, in_basket = self._targets(numbers, offsets)
+        repeats = Repeats(store, users)
+        had = repeats.distinct(users, stops)
+        past, past_counts = _some_of(*had, offsets, self._past)
+        past_counts *= (past[:, :, None] != contents[:, None]).all(2)
+        own = np.hstack([contents, past])
+
+        shared, shared_counts = self._shared.draw(
+            fractions(step + np.arange(count), "shared items", self._seed)
+        )
+        apart = _apart(shared, len(rows), [had, (np.arange(len(rows))[:, None], contents)])
+        shared, shared_counts = (
+            x.reshape(count, self.parts, -1)[:, share].reshape(len(counters), -1)
+            for x in (shared, shared_counts)
+        )
+        item_rows = store["item_rows"].take(np.hstack([own.reshape(len(counters), -1), shared]))
+        batch = self._windows_with(rows, item_rows, counters)
+        pairs = np.repeat(users, own.shape[1]), own.ravel(), np.repeat(stops, own.shape[1])
+        batch.target[REPEATS] = repeats.describe(*pairs)
+        return batch, Choices(
+            np.hstack([shares, 0 * past_counts], dtype=np.float32),
+            np.hstack([in_basket, past_counts], dtype=np.float32),
+            shared_counts.ravel().astype(np.float32),
+            apart,
+            weights,
+        )
+
+    def _targets(self, numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
+        """[B, K]: the items to predict, their shares of the loss, and which places are in use."""
+        store, baskets, ahead = self._batcher.store, self._baskets, np.arange(len(self._ahead))
+        following = np.minimum(numbers[:, None] + ahead, len(baskets) - 1)
+        users = store["user"].take(baskets.rows(following))
+        sources, steps = np.nonzero((users == users[:, :1]) & (following - ahead == numbers[:, None]))
+        places, events = baskets.contents(following[sources, steps])
+        weights = self._ahead[steps[places]] / np.bincount(places)[places]
+        keys, pairs = np.unique(sources[places] << 32 | store["item"].take(events), return_inverse=True)
+        picked, counts = _some_of(keys >> 32, np.arange(len(keys)), offsets, self._contents)
+        totals = (np.bincount(pairs, weights)[picked] * counts).sum(1, keepdims=True)
+        if store.facts.get("weighted"):
+            weights *= store["weight"].take(events)
+        return keys[picked] % 2**32, np.bincount(pairs, weights)[picked] * counts / totals, counts > 0
+
+    def _windows_with(self, rows: np.ndarray, item_rows: np.ndarray, counters: np.ndarray) -> Batch:
+        batcher = self._batcher
+        windows = Windows.of(batcher, batcher.spans_of(rows), self.shape, training=True)
+        targets = batcher.targets(item_rows.ravel(), item_rows.ravel(), training=True)
+        users = {field: batcher.target_codes(field, rows, True) for field in batcher.user_fields}
+        self._dropout(counters, 1).apply(windows.past.codes, "history")
+        self._dropout(counters, item_rows.shape[1]).apply(targets.codes, "target")
+        self._dropout(counters, self.shape.targets).apply(users, "user")
+        batch = windows.marked(batcher.complete(windows.past, targets))
+        return batch._replace(target=batch.target | users)
+
+
+def _some_of(
+    owners: np.ndarray, values: np.ndarray, offsets: np.ndarray, most: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`most` evenly spaced values of each owner, and how many each stands for.
+
+    An owner with fewer repeats its last, which then stands for none.
+    """
+    edges = owners.searchsorted(np.arange(len(offsets) + 1))
+    sizes, slots = np.diff(edges)[:, None], np.arange(most)
+    stride = np.maximum(sizes / most, 1)
+    places = np.minimum((offsets[:, None] + slots) * stride, sizes - 1).astype(np.int64)
+    picked = np.r_[values, 0][np.where(sizes > 0, edges[:-1, None] + places, -1)]
+    return picked, stride * (slots < sizes)
+
+
+def _apart(shared: np.ndarray, baskets: int, own: list[tuple]) -> np.ndarray:
+    """[baskets, S]: whether its step's shared item is none of the basket's (basket, item) pairs."""
+    steps, size = shared.shape
+    keys, apart = (np.arange(steps)[:, None] << 32 | shared).ravel(), np.ones((baskets, size), bool)
+    for owners, items in (np.broadcast_arrays(*pairs) for pairs in own):
+        wanted = owners // (baskets // steps) << 32 | items
+        places = keys.searchsorted(wanted)
+        found = keys.take(places, mode="clip") == wanted
+        apart[owners[found], places[found] % size] = False
+    return apart

@@ -1,0 +1,148 @@
+"""How well a model ranks the whole catalogue for the first basket of each user in a split."""
+
+import logging
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.analysis.ranking import Truth, by_user, interval, summarize
+from bst_jax.data.batches.baskets import Baskets, excludes_seen
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.draws import shuffled
+from bst_jax.errors import UserError
+from bst_jax.model.interfaces import Traits
+from bst_jax.ranking.baselines import baselines
+from bst_jax.ranking.models import Catalogue, model_ranker
+from bst_jax.ranking.top import MOMENT, Audience, Ranker, top_items
+from bst_jax.scoring import Scorer
+from bst_jax.settings import TrainSettings
+from bst_jax.training import devices
+from bst_jax.training.step import Params
+from bst_jax.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+# Without train.ranking_users, a split gets as many users as have this many scores in all.
+CLICK_SCORES, NEXT_ITEM_SCORES = 1_500_000, 1_000_000_000
+FEWEST_USERS = 10
+
+
+class Questions:
+    """A sample of the users whose first basket in a split has a past. A larger one holds it."""
+
+    def __init__(self, batcher: Batcher, split: str, most: int) -> None:
+        store = batcher.store
+        baskets = Baskets(batcher, store[f"{split}_rows"])
+        rows = baskets.rows(np.arange(len(baskets)))
+        numbers = np.flatnonzero(np.diff(store["user"].take(rows), prepend=-1))
+        users = store["user"].take(rows[numbers])
+        numbers = numbers[batcher.stops_of(rows[numbers]) > store["all_offsets"].take(users)]
+        self.returning = len(numbers)
+        numbers = numbers[
+            np.sort(shuffled(np.arange(min(most, len(numbers))), len(numbers), "users"))
+        ]
+        users, stops = store["user"].take(rows[numbers]), batcher.stops_of(rows[numbers])
+        self.audience = Audience(
+            batcher,
+            np.arange(len(store["item_codes"])),
+            users,
+            stops,
+            store["time"].take(stops - 1) + MOMENT,
+            {field: batcher.target_codes(field, stops - 1) for field in batcher.user_fields},
+        )
+        owners, events = baskets.contents(numbers)
+        items = store["item"].take(events)
+        earlier = self.audience.repeats.count(users[owners], items, stops[owners])
+        self.truth = Truth(owners, items, earlier > 0)
+
+
+class RankingMeasure:
+    """It applies to the next-item model, and to any model on a log without labels."""
+
+    def __init__(self, trainer: Trainer, train: TrainSettings) -> None:
+        self._trainer, self._train, self._batcher = trainer, train, trainer.dataset.batcher
+        self._scorer, store = Scorer(trainer.model, {}), trainer.dataset.store
+        by_vectors = Traits.of(trainer.model.encoder).picks_from_catalogue
+        self._items, self._questions = len(store["item_codes"]), dict[str, Questions]()
+        affordable = (NEXT_ITEM_SCORES if by_vectors else CLICK_SCORES) // self._items
+        self._most_users = train.ranking_users or affordable * (affordable >= FEWEST_USERS)
+        wanted = by_vectors or not store.labelled or train.select_by != "auc"
+        self._applies = wanted and bool(train.ranking_k) and not self._batcher.ready_made
+        if train.select_by != "auc" and not self.can_measure("valid"):
+            raise UserError(
+                f"train.select_by is {train.select_by}, but {self._obstacle('valid')}. Mend that, "
+                "or set train.select_by=auc."
+            )
+
+    def can_measure(self, split: str) -> bool:
+        return self._applies and len(self._asked(split).audience) > 0
+
+    def warnings(self, splits: tuple[str, ...]) -> list[str]:
+        lacking = [split for split in splits if self._applies and not self.can_measure(split)]
+        reasons = dict.fromkeys(map(self._obstacle, lacking))
+        return [f"The catalogue was not ranked, since {reason}." for reason in reasons]
+
+    def selected(self, params: Params) -> dict[str, float]:
+        """The validation metric that picks the checkpoint, if it is no AUC."""
+        name = self._train.select_by
+        if name == "auc":
+            return {}
+        top = self._top(self._ranker(params), "valid")
+        return {
+            name: float(
+                by_user(top, self._asked("valid").truth, self._train.ranking_k)[name].mean()
+            )
+        }
+
+    def measure(self, params: Params, split: str) -> tuple[dict, pa.Table]:
+        """The entry of metrics.json, and each user's own metrics."""
+        asked, cutoffs, store = self._asked(split), self._train.ranking_k, self._batcher.store
+        logger.info("Ranking the catalogue for %s %s users", f"{len(asked.audience):,}", split)
+        top = self._top(self._ranker(params), split)
+        own, rivals = by_user(top, asked.truth, cutoffs), {}
+        for name, rule in baselines(store, split).items():
+            theirs = self._top(rule, split)
+            gains = {
+                metric: interval(own[metric] - values)
+                for metric, values in by_user(theirs, asked.truth, cutoffs).items()
+            }
+            rivals[name] = summarize(theirs, asked.truth, cutoffs, self._items) | {
+                "model_gain": gains
+            }
+        entry = summarize(top, asked.truth, cutoffs, self._items) | {
+            "k": list(cutoffs),
+            "of_users": asked.returning,
+            "items": self._items,
+            "seen": "exclude" if self._excludes_seen else "include",
+            "baselines": rivals,
+        }
+        return entry, pa.table({"user_id": store.own_ids("user", asked.audience.stops - 1), **own})
+
+    @cached_property
+    def _excludes_seen(self) -> bool:
+        return excludes_seen(self._batcher)
+
+    def _asked(self, split: str) -> Questions:
+        if split not in self._questions:
+            self._questions[split] = Questions(self._batcher, split, self._most_users)
+        return self._questions[split]
+
+    def _obstacle(self, split: str) -> str:
+        if self._batcher.ready_made:
+            return "the log has ready-made histories in place of events"
+        if not self._most_users:
+            return f"its {self._items:,} items take too long, unless train.ranking_users is set"
+        return f"no user of the {split} split has an earlier event (see data.split)"
+
+    def _ranker(self, params: Params) -> Ranker:
+        shapes = self._trainer.state_shapes.params()
+        self._scorer.params = devices.on_one_device(
+            params, self._trainer.split_arrays(params), shapes
+        )
+        return model_ranker(self._scorer, self._batcher, Catalogue.of(self._batcher))
+
+    def _top(self, ranker: Ranker, split: str) -> np.ndarray:
+        audience, k = self._asked(split).audience, max(self._train.ranking_k)
+        return np.concatenate(
+            [t.columns for t in top_items(ranker, audience, k, self._excludes_seen)]
+        )

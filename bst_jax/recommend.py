@@ -1,0 +1,54 @@
+"""Writes each user's best items of the whole catalogue.
+
+python -m bst_jax.recommend --workdir=DIR --output=FILE [--k=10] [--users=FILE] [--history=FILE]
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from bst_jax import cli
+from bst_jax.data.reading.sources import find_source
+from bst_jax.errors import UserError
+from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.output import check_output, write_scored
+from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
+from bst_jax.serving.saved import open_run
+
+_WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
+_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
+_K = flags.DEFINE_integer("k", 10, "Items for each user.")
+_USERS = flags.DEFINE_string("users", None, "A table of users. Default: everyone with events.")
+_HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
+_SEEN = flags.DEFINE_enum("seen", None, ["include", "exclude"], "Default: as the run's report.")
+_ITEMS = flags.DEFINE_string("items", None, "A table of the allowed items. Default: the log's.")
+_RERANK = flags.DEFINE_string("rerank", None, "A second run, which orders the best candidates.")
+_CANDIDATES = flags.DEFINE_integer("candidates", 100, "How many items --rerank gets for a user.")
+
+
+def main(overrides: cli.Overrides) -> None:
+    if not (_WORKDIR.value and _OUTPUT.value):
+        raise UserError("Give --workdir=DIR and --output=FILE.")
+    workdirs = [Path(flag.value).expanduser() for flag in (_WORKDIR, _RERANK) if flag.value]
+    given = [(flag.value, f"--{flag.name}") for flag in (_USERS, _HISTORY, _ITEMS) if flag.value]
+    in_use = [path for text, name in given for path in find_source(text, name).paths]
+    output = Path(_OUTPUT.value).expanduser()
+    check_output(output, [*in_use, *(path for own in workdirs for path in own.glob("*.parquet"))])
+    run, *second = (open_run(workdir, overrides) for workdir in workdirs)
+    wish = Wish(
+        users=Path(_USERS.value) if _USERS.value else None,
+        k=_K.value,
+        history=_HISTORY.value,
+        seen=_SEEN.value,
+        items=_ITEMS.value,
+        rerank=next(iter(second), None),
+        candidates=_CANDIDATES.value,
+    )
+    doubts = Doubts(run.coder.store)
+    count = write_scored(output, SCHEMA, recommendations(run, wish, doubts, progress=True), "")
+    doubts.warn()
+    print(f"Wrote {count:,} recommendations to {output}")
+
+
+if __name__ == "__main__":
+    cli.run_command(main)

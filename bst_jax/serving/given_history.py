@@ -1,0 +1,191 @@
+"""Reading a log that is given as the history, and coding it like the run's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.batch import FIRST_CODE
+from bst_jax.data.batches.batcher import widened
+from bst_jax.data.features import Feature
+from bst_jax.data.reading.dropped import warn_of_dropped
+from bst_jax.data.reading.labels import label_column
+from bst_jax.data.reading.log import load_events
+from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.spelling import plain_name
+from bst_jax.data.reading.sql import first_row, literal
+from bst_jax.data.reading.tables import Column, Table
+from bst_jax.data.store.coding import TextIndex
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
+from bst_jax.data.store.indexes import build_indexes
+from bst_jax.data.store.vocabulary import index_ids
+from bst_jax.errors import UserError
+from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.history import HistorySource
+from bst_jax.serving.plain import PlainTable, Unusual
+from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input
+from bst_jax.settings import LabelRule
+
+
+@contextmanager
+def open_history(
+    coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None = None
+) -> Iterator[HistorySource]:
+    """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
+    known = coder.vocabularies
+    if given is None:
+        yield HistorySource(coder.batcher, known["user"], known["item"])
+    elif coder.batcher.ready_made:
+        raise UserError("This run takes ready-made histories from each row. Give no history log.")
+    elif isinstance(given, list) and not given:
+        yield HistorySource(coder.batcher, None, known["item"])
+    elif in_memory := _plain_history(coder, given, name, doubts, owner):
+        yield in_memory
+    else:
+        with reading(coder.data, name) as reader:
+            yield _read_history(reader, coder, given, name, doubts, owner)
+
+
+def _needs(coder: Coder) -> tuple[list[Feature], bool, bool]:
+    """The token's features, whether the label is the action, and whether it is needed at all."""
+    fields = coder.batcher.token_fields
+    features = [feature for feature in coder.store.features if feature.field in fields]
+    label_is_action = "action" in fields and all(f.field != "action" for f in features)
+    return features, label_is_action, label_is_action or coder.batcher.reads_labels
+
+
+def _plain_history(
+    coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
+) -> HistorySource | None:
+    """None for a table that needs the reader."""
+    data, (features, label_is_action, needs_label) = coder.data, _needs(coder)
+    if data.start or data.drop_repeats:
+        return None
+    try:
+        plain = PlainTable(coder, given, name)
+        user = plain.column("user")
+        columns = plain.features(features, need_context=True) | {
+            "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
+            "item_id": plain.texts(plain.column("item"), True),
+        }
+        times, labels = plain.times(), np.ones(plain.rows, np.int8)
+        if needs_label:
+            labels = plain.labels(label_column(plain.table, data))
+    except Unusual:
+        return None
+    if owner == "":
+        if len({*columns["user_id"]}) > 1:
+            return None
+        columns["user_id"] = [owner] * plain.rows
+    arrays = {"time": times, "label": labels}
+    arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if label_is_action else {}
+    return _in_memory(coder, columns, arrays, features, doubts)
+
+
+def _in_memory(
+    coder: Coder,
+    columns: Columns,
+    arrays: dict[str, np.ndarray],
+    features: list[Feature],
+    doubts: Doubts,
+) -> HistorySource:
+    """What `_stored` writes, for a few events."""
+    ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
+    for field in ("user", "item"):
+        texts = columns[f"{field}_id"]
+        ids[field] = {text: number for number, text in enumerate(sorted({*map(str, texts)}))}
+        arrays[field] = np.array([ids[field][str(text)] for text in texts])
+        tables[field] = pa.table([pa.array(ids[field], pa.string())], ["value"])
+    for feature in features:
+        codes = coder.feature(feature, columns, doubts)
+        arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
+        wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
+    order = np.lexsort((arrays["time"], arrays["user"]))
+    arrays = {name: column[order] for name, column in arrays.items()} | wholes
+    arrays["item_codes"] = coder.vocabularies["item"].codes([*ids["item"]])
+    arrays["all_offsets"] = arrays["user"].searchsorted(np.arange(len(ids["user"]) + 1))
+    arrays["positive_rows"] = np.flatnonzero(arrays["label"] == 1)
+    arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
+    return _source(coder, coder.store.holding(arrays, tables))
+
+
+def _source(coder: Coder, events: EventStore) -> HistorySource:
+    users, items = (TextIndex(events.tables[field]["value"]) for field in ("user", "item"))
+    return HistorySource(coder.batcher.over(events), users, items)
+
+
+def _read_history(
+    reader: Reader, coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
+) -> HistorySource:
+    table, data = open_input(reader, coder, given, name), coder.data
+    if not first_row(reader.db, f"SELECT 1 FROM {table.relation} LIMIT 1"):
+        return HistorySource(coder.batcher, None, coder.vocabularies["item"])
+    if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
+        table = _with_owner(reader, table, data.columns.user, owner)
+
+    data = replace(data, end="")  # A history may go on past the log that was trained on.
+    store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
+    if not needs_label:
+        data = replace(data, columns=replace(data.columns, label=""), label=LabelRule())
+    present = feature_columns(table, coder, need_context=False)
+    homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
+    log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
+    if needs_label and not log.labelled:
+        table.require(data.columns.label, "data.columns.label")
+    warn_of_dropped(log.dropped, [table.label_of(part) for part in log.dropped_from] or [log.name])
+    return _stored(reader, coder, features, list(homes), label_is_action, doubts)
+
+
+def _stored(
+    reader: Reader,
+    coder: Coder,
+    features: list[Feature],
+    given: list[Feature],
+    label_is_action: bool,
+    doubts: Doubts,
+) -> HistorySource:
+    """Writes the loaded events as a store of the token's fields, in the run's codes."""
+    data, store = coder.data, coder.store
+    folder, db = reader.scratch / "history", reader.db
+    folder.mkdir()
+    db.execute("CREATE VIEW split_events AS SELECT *, 0::TINYINT AS split FROM events")
+    sizes = {f: index_ids(db, f, data, folder, False)["distinct"] for f in ("user", "item")}
+    np.save(
+        folder / "item_codes.npy",
+        coder.vocabularies["item"].codes(open_table(folder, "item")["value"].to_pylist()),
+    )
+    texts = ["item_id", "user_id", *(feature.field for feature in given)]
+    ordered = db.sql(f"""SELECT user_ids.index AS "user", item_ids.index AS item, time, label,
+        split, {", ".join(texts)} FROM split_events JOIN user_ids ON user_id = user_ids.value
+        JOIN item_ids ON item_id = item_ids.value ORDER BY user_ids.index, time, position""")
+    writer = ArrayWriter(folder)
+    coded: dict[Feature, list[np.ndarray]] = {feature: [] for feature in features}
+    for batch in ordered.to_arrow_reader(16 * CHUNK_ROWS):
+        for name in ("user", "item", "time", "label", "split"):
+            writer.append(name, batch[name].to_numpy())
+        columns = {name: batch[name].to_pylist() for name in texts}
+        for feature in features:
+            coded[feature].append(coder.feature(feature, columns, doubts))
+        if label_is_action:
+            writer.append("action", batch["label"].to_numpy().astype(np.int32) + FIRST_CODE)
+    for feature, chunks in coded.items():
+        width = max(chunk.shape[1] for chunk in chunks)
+        codes = np.concatenate([widened(chunk, width) for chunk in chunks])
+        if feature.holds_lists:  # Each event gets a list of its own.
+            np.save(folder / f"{feature.field}_lists.npy", codes)
+        writer.append(feature.field, np.arange(len(codes)) if feature.holds_lists else codes[:, 0])
+    build_indexes(folder, sizes["user"], sizes["item"], labelled=True)
+    return _source(coder, EventStore(folder, store.facts))
+
+
+def _with_owner(reader: Reader, table: Table, name: str, owner: str) -> Table:
+    if users := table.find(name, "data.columns.user"):
+        (count,) = first_row(reader.db, f"SELECT count(DISTINCT {users}) FROM {table.relation}")
+        if count > 1:
+            raise UserError(f"The history holds {count:,} users. Say which is meant, with `user`.")
+    others = [column for column in table.columns if plain_name(column.name) != plain_name(name)]
+    return replace(table, columns=(*others, Column(name, literal(owner))))

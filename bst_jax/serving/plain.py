@@ -1,0 +1,117 @@
+"""Reading a small table of plain values without a database, as a live request needs.
+
+It takes only what it is sure to read as `Reader` does. Anything else, and every fault, raises
+`Unusual`, and is then left to the reader.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.data.features import Feature
+from bst_jax.data.reading.spelling import as_texts
+from bst_jax.data.reading.tables import MAX_FIELD_BYTES, Column, Table
+from bst_jax.data.reading.times import MICROSECONDS
+from bst_jax.data.reading.typed import as_arrow
+from bst_jax.data.store.coding import Texts
+from bst_jax.serving.coder import Coder
+
+MOST_ROWS = 10_000
+STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
+_ISO = re.compile(r"[12]\d{3}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?Z?", re.ASCII)
+_EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}  # in which no other reading is likely
+_TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
+_FLAT = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null, pa.types.is_float64)
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+
+
+class Unusual(Exception):
+    pass
+
+
+class PlainTable:
+    def __init__(self, coder: Coder, given: Any, name: str) -> None:
+        if isinstance(given, str | Path):
+            raise Unusual
+        self._coder, self._spelling, self._arrow = coder, coder.spelling, as_arrow(given, name)
+        self.rows, names = self._arrow.num_rows, self._arrow.column_names
+        if not 0 < self.rows <= MOST_ROWS or len({*names}) < len(names):
+            raise Unusual
+        columns = [Column(own, own) for own in names if own]
+        table = Table(f"The table given as `{name}`", "", tuple(columns))
+        for role, standard in STANDARD_NAMES.items():
+            own, found = coder.data.columns[role], table.find(standard, "data.layout")
+            if found and not table.find(own, "data.layout"):
+                columns.append(Column(own, found))
+        self.table = Table(table.label, "", tuple(columns))
+
+    def column(self, role: str) -> str | None:
+        return self.table.find(self._coder.data.columns[role], f"data.columns.{role}")
+
+    def texts(self, column: str | None, complete: bool = False) -> Texts:
+        if column is None:
+            raise Unusual
+        texts = self._spelling.of_column(column).values(as_texts(self._values(column)))
+        if complete and None in texts:
+            raise Unusual
+        return texts
+
+    def features(self, features: list[Feature], need_context: bool) -> dict[str, Texts]:
+        """Those that the table has, by field."""
+        found: dict[str, Texts] = {}
+        for feature in features:
+            column = self.table.find(feature.column, feature.key)
+            if column and feature.holds_lists:
+                spelling = self._spelling.of_column(column)
+                found[feature.field] = [spelling.list_text(x) for x in self._values(column, True)]
+            elif column or (need_context and feature.scope == "context"):
+                found[feature.field] = self.texts(column)
+        return found
+
+    def times(self) -> np.ndarray:
+        """Microseconds."""
+        name, stated = self.column("timestamp"), self._coder.data.time_format
+        if name is None or (column := self._arrow[name]).null_count:
+            raise Unusual
+        if pa.types.is_timestamp(column.type) and column.type.unit != "ns":
+            return _in_usual_years(column.to_numpy().astype("datetime64[us]"))
+        values, unit = self._values(name), stated or self._coder.store.facts["time_format"]
+        if column.type in _TEXT and not stated and all(map(_ISO.fullmatch, values)):
+            try:
+                return _in_usual_years(np.array([x.rstrip("Z") for x in values], "datetime64[us]"))
+            except ValueError:
+                raise Unusual from None
+        low, high = _EPOCH_RANGES.get(unit, (0, 0))
+        if not all(type(x) in (int, float) and low <= x < high for x in values):
+            raise Unusual
+        return np.rint(np.array(values, np.float64) * MICROSECONDS[unit]).astype(np.int64)
+
+    def labels(self, column: str | None) -> np.ndarray:
+        rule, texts = self._coder.data.label, [t or "" for t in self.texts(column, complete=True)]
+        numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", text, re.ASCII) for text in texts)
+        wanted = [str(value).lower() for value in rule.positive_values]
+        if rule.threshold is not None and numbers:
+            return (np.array(texts, np.float64) >= rule.threshold).astype(np.int8)
+        if wanted and all(word.isalpha() and word.isascii() for word in (*wanted, *texts)):
+            return np.array([text.lower() in wanted for text in texts], np.int8)
+        if rule.threshold is None and not wanted and _TRUTH.keys() >= {*texts}:
+            return np.array([_TRUTH[text] for text in texts], np.int8)
+        raise Unusual
+
+    def _values(self, name: str, lists: bool = False) -> list:
+        column = self._arrow[name]
+        kind = getattr(column.type, "value_type", column.type)  # of a list, or of categories
+        nested = pa.types.is_nested(column.type)
+        plain = kind in _TEXT or any(test(kind) for test in _FLAT)
+        if not plain or nested > lists or column.nbytes > MAX_FIELD_BYTES:
+            raise Unusual
+        return column.to_pylist()
+
+
+def _in_usual_years(times: np.ndarray) -> np.ndarray:
+    if times.min() < np.datetime64("1900") or times.max() > np.datetime64("3000"):
+        raise Unusual
+    return times.astype(np.int64)

@@ -1,0 +1,141 @@
+"""The next-item model's loss is a softmax over the catalogue, and it sees no future."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bst_jax import UserError, build_model, load_config, load_dataset
+from bst_jax.batch import WINDOW_STOP
+from bst_jax.data.batches import basket_stream
+from bst_jax.data.batches.baskets import Baskets
+from bst_jax.model.next_item.totals import totals
+from bst_jax.training.devices import AXIS
+from bst_jax.training.losses import softmax_loss
+from tests.helpers import NEXT_ITEM, assert_trees_close, purchases, ready_made_folder
+
+EVENTS = purchases(users=4, items=22)
+PLAIN = NEXT_ITEM | {"train.id_dropout_rate": 0.0, "model.num_blocks": 2, "model.logit_scale": 3.0}
+
+
+class Case:
+    def __init__(self, overrides=None, events=EVENTS):
+        config = load_config("log.py:next_item", PLAIN | (overrides or {}))
+        self.dataset = load_dataset(config, events=events)
+        self.model, self.batcher = build_model(config, self.dataset), self.dataset.batcher
+        shapes = jax.eval_shape(self.model.initial_params, jax.random.key(0), self.batcher.sample())
+        rng = np.random.default_rng(0)
+        self.params = jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape), shapes)
+        self.apply = jax.jit(lambda params, batch: self.model.apply({"params": params}, batch))
+
+    def loss(self, params, batch, choices):
+        def on_device(_):
+            return softmax_loss(self.apply(params, batch), choices)
+
+        return jax.vmap(on_device, axis_name=AXIS)(jnp.zeros(1))[0]
+
+    def epoch_losses(self, epochs):
+        """A window that only fills up an epoch's last batch is left out."""
+        stream, loss = self.dataset.stream, jax.jit(self.loss)
+        windows = len(stream._edges) - 1
+        for epoch in range(epochs):
+            batch, choices = stream.batches(epoch * stream.steps_per_epoch, 1)
+            assert stream.steps_per_epoch == 1
+            once = np.repeat(np.arange(stream.parts) < windows, stream.shape.targets)
+            weights = (choices.weights_B > 0) * once
+            yield loss(self.params, batch, choices._replace(weights_B=weights / weights.mean()))
+
+    def plain_loss(self):
+        """Each basket scores each training item alone."""
+        store, losses = self.dataset.store, []
+        baskets = Baskets(self.batcher, store["train_rows"])
+        catalogue = store["item_rows"][: store.facts["fields"]["item"]["in_training"]]
+        for row in baskets.rows(np.arange(len(baskets))):
+            logits = self.apply(self.params, self.batcher.candidates(row, catalogue)).logits[
+                "label"
+            ]
+            same = (store["user"] == store["user"][row]) & (store["time"] == store["time"][row])
+            bought = np.unique(store["item"][same & (store["label"] == 1)])
+            losses.append(-jax.nn.log_softmax(logits)[bought].mean())
+        return np.mean(losses)
+
+
+ONE_STEP = {"train.batch_size": 64, "train.batch_windows": 8}
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_the_loss_is_the_plain_softmax(labelled):
+    events = [e | {"label": at % 2} for at, e in enumerate(EVENTS)] if labelled else EVENTS
+    case = Case(ONE_STEP, events)
+    assert next(case.epoch_losses(1)) == pytest.approx(case.plain_loss(), rel=1e-5)
+
+
+def test_drawn_items_give_nearly_that_loss_on_average(monkeypatch):
+    monkeypatch.setattr(basket_stream, "MOST_PAST", 6)
+    monkeypatch.setattr(basket_stream, "MOST_CONTENTS", 2)
+    case = Case(ONE_STEP | {"train.softmax_items": 8})
+    losses = list(case.epoch_losses(150))
+    assert np.std(losses) > 0.01 and np.mean(losses) == pytest.approx(case.plain_loss(), rel=0.02)
+
+
+@pytest.mark.parametrize("offset", [-2.0, 2.0])
+def test_training_moves_the_probabilities_towards_a_total_of_one(offset):
+    case = Case(ONE_STEP)
+    case.params["network"]["query"]["offset"]["bias"][:] = offset
+    gradient = jax.jit(jax.grad(case.loss))(case.params, *case.dataset.stream.batches(0, 1))
+    assert gradient["network"]["query"]["offset"]["bias"][0] * offset > 10
+
+
+def test_the_written_out_gradient_is_the_plain_one():
+    rng = np.random.default_rng(0)
+    queries, items = rng.normal(size=(5, 4)), np.c_[rng.normal(size=(7, 3)), np.ones(7)]
+    counts, kept = rng.random(7), rng.random((5, 7)) < 0.7
+
+    def plain(queries, items, counts, kept):
+        return (jnp.exp(queries @ items.T) * kept) @ counts
+
+    fast, slow = (
+        jax.value_and_grad(lambda q, v, f=f: jnp.log(f(q, v, counts, kept)).sum(), (0, 1))(
+            queries, items
+        )
+        for f in (totals, plain)
+    )
+    assert_trees_close(fast, slow)
+
+
+def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
+    case = Case()
+    store, split = case.dataset.store, case.dataset.splits["train"]
+    examples = split.all()
+    scored = case.dataset.stream.for_scoring(split, np.arange(len(split)), slice(None))
+    batches = list(scored)
+    assert WINDOW_STOP in batches[0][0].target
+    logits = np.concatenate(
+        [case.apply(case.params, b).logits["label"][real] for b, real in batches]
+    )
+    for number in range(1, len(split), 9):
+        row = examples.rows[number]
+        kept = {name: store[name].copy() for name in ("item", "category", "time")}
+        later = (store["user"] == store["user"][row]) & (store["time"] >= store["time"][row])
+        targets = case.batcher.targets(examples.rows[[number]], examples.item_rows[[number]], False)
+        store["item"][later], store["category"][later] = 0, 2
+        store["time"][later] += 10**12
+        targets = case.batcher.related(targets._replace(times=targets.times + 10**12), row[None])
+        batch = case.batcher.complete(case.batcher.past_of(row[None]), targets)
+        for name, column in kept.items():
+            store[name][:] = column
+        alone = case.apply(case.params, batch).logits["label"]
+        assert alone[0] == pytest.approx(logits[number], abs=1e-4)
+
+
+def test_a_large_catalogue_gets_narrower_rows():
+    assert Case().params["tables"]["item"].shape[1] == 8
+    assert Case({"model.max_table_size": 60}).params["tables"]["item"].shape[1] == 2
+
+
+def test_what_has_no_vector_for_each_item_is_refused(tmp_path):
+    ready_made_folder(tmp_path)
+    with pytest.raises(UserError, match="ready-made"):
+        load_dataset(load_config("bars.py:next_item", {"data.path": str(tmp_path)}))
+    with pytest.raises(UserError, match="item_trends"):
+        Case({"data.item_trends": True})

@@ -1,0 +1,176 @@
+"""The parts of ranking a catalogue, each against a plain computation."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bst_jax import UserError, load_config, load_dataset
+from bst_jax.analysis import ranking
+from bst_jax.analysis.statistics import mean_difference
+from bst_jax.data.batches.basket_stream import SharedItems
+from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.store.repeats import Repeats
+from bst_jax.ranking.baselines import baselines
+from bst_jax.ranking.measure import Questions
+from bst_jax.ranking.top import highest
+from tests.helpers import TINY, purchases, random_events
+
+EVENTS = purchases()
+
+
+def dataset_of(overrides=None, events=EVENTS):
+    return load_dataset(load_config("log.py", TINY | (overrides or {})), events=events)
+
+
+def rows_of(store, user, stop):
+    return [row for row in range(stop) if store["user"][row] == user]
+
+
+@given(st.integers(1, 900), st.integers(1, 6), st.integers(1, 2000), st.integers(0, 99))
+def test_the_highest_are_those_of_a_stable_sort(items, k, distinct, seed):
+    rng = np.random.default_rng(seed)
+    scores = rng.integers(distinct, size=(3, items)).astype(np.float32)
+    scores[0, rng.random(items) < 0.99] = -np.inf
+    order = np.argsort(-scores, 1, kind="stable")[:, :k]
+    expected = np.where(np.take_along_axis(scores, order, 1) > -np.inf, order, -1)
+    np.testing.assert_array_equal(highest(scores, k).columns, expected)
+
+
+def test_repeats_describe_the_whole_past():
+    events = [e | {"label": at % 3 // 2} for at, e in enumerate(EVENTS)]
+    store, rng = dataset_of(events=events).store, np.random.default_rng(0)
+    stops = rng.integers(len(events), size=300)
+    users, items = (
+        store["user"][stops],
+        store["item"][np.maximum(stops - rng.integers(9, size=300), 0)],
+    )
+    repeats = Repeats(store, users)
+    described, (owners, distinct) = (
+        repeats.describe(users, items, stops),
+        repeats.distinct(users, stops),
+    )
+    for at, (user, item, stop) in enumerate(zip(users, items, stops, strict=True)):
+        past = rows_of(store, user, stop)
+        assert sorted(distinct[owners == at]) == sorted({*store["item"][past]})
+        had, expected = [row for row in past if store["item"][row] == item], [0] * 9
+        if had:
+            instants = sorted({*store["time"][past]}, reverse=True)
+            ages = [1 + instants.index(store["time"][row]) for row in reversed(had)]
+            seconds = (instants[0] - store["time"][had[-1]]) // 10**6
+            counts = [len(had), store["label"][had].sum(), len(past), len(instants)]
+            expected = [*counts, seconds, ages[-1], *[*ages, 0, 0][:3]]
+        assert described[at].tolist() == expected
+    assert 50 < np.count_nonzero(described[:, 0]) < 250
+
+
+@pytest.mark.parametrize("size", [8, 40, 48])
+def test_drawn_items_stand_for_the_whole_catalogue(size):
+    items, counts = SharedItems(np.arange(1, 41) ** 5, size).draw((np.arange(4000) + 0.5) / 4000)
+    assert all(len({*own[n > 0]}) == min(size, 40) for own, n in zip(items, counts, strict=True))
+    mean_counts = np.bincount(items.ravel(), counts.ravel()) / 4000
+    np.testing.assert_allclose(mean_counts[5:], 1, atol=0.05)
+
+
+def test_the_baselines_are_the_plain_rules():
+    batcher = dataset_of().batcher
+    store, audience = batcher.store, Questions(batcher, "test", 1000).audience
+    scores = {name: rule.scores(audience) for name, rule in baselines(store, "test").items()}
+    earlier, items = store["split"] < 2, range(len(store["item_codes"]))
+    counts, times = Counter(store["item"][earlier]), store["time"][earlier]
+    recent = Counter(store["item"][earlier][times >= times.max() - np.ptp(times) // 10])
+    buyers = [{*store["user"][earlier & (store["item"] == item)]} for item in items]
+    for at, (user, stop) in enumerate(zip(audience.users, audience.stops, strict=True)):
+        past = store["item"][rows_of(store, user, stop)].tolist()
+        latest = {item: place for place, item in enumerate(past)}
+        keys = {
+            "popular": [(counts[i],) for i in items],
+            "recently_popular": [(recent[i], counts[i]) for i in items],
+            "buy_again": [(past.count(i), latest.get(i, -1), counts[i]) for i in items],
+        }
+        for name, key in keys.items():
+            expected = sorted(items, key=key.__getitem__, reverse=True)
+            assert np.argsort(-scores[name][at], kind="stable").tolist() == expected, name
+        cosines = [
+            sum(len(own & buyers[j]) / math.sqrt(len(own) * len(buyers[j])) for j in {*past} - {i})
+            for i, own in enumerate(buyers)
+        ]
+        np.testing.assert_allclose(scores["neighbours"][at], cosines, 1e-4)
+
+
+def test_the_verdict_says_which_rules_the_model_beats():
+    gains = dict(zip(ranking.BASELINES, ([0.1, 0.2], [0.01, 0.2], [-0.2, -0.1], None), strict=True))
+    rules = {name: {"model_gain": {"recall@5": gain}} for name, gain in gains.items()}
+    assert ranking.verdict({"k": [5], "baselines": rules}, "test") == (
+        "By test recall@5, at 95%, the model beats most popular and recently popular; it loses to "
+        "buy it again; it is not distinguishable from item-to-item neighbours."
+    )
+
+
+def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
+    gains = np.random.default_rng(0).normal(size=50)
+    found = mean_difference([np.stack([gains, gains])], [np.arange(50)])
+    assert [found.low, found.high] == pytest.approx(ranking.interval(gains))
+
+
+def test_a_smaller_sample_of_users_lies_within_a_larger():
+    batcher = dataset_of().batcher
+    few, many = (Questions(batcher, "test", most) for most in (4, 9))
+    assert len(few.audience) == 4 and {*few.audience.users} < {*many.audience.users}
+    assert few.returning == many.returning > 9
+
+
+def test_seen_items_are_left_out_only_where_nobody_repeats():
+    once = list({(e["user_id"], e["item_id"]): e for e in EVENTS}.values())
+    assert excludes_seen(dataset_of(events=once).batcher)
+    assert not excludes_seen(dataset_of().batcher)
+    assert excludes_seen(dataset_of({"data.seen": "exclude"}).batcher)
+
+
+@pytest.mark.parametrize("same_time", ["hidden", "file_order"])
+def test_only_file_order_lets_in_earlier_rows_of_the_instant(same_time):
+    basket = [
+        {"user_id": "z", "item_id": f"i{n}", "timestamp": EVENTS[0]["timestamp"]} for n in (7, 3, 5)
+    ]
+    batcher = dataset_of({"data.same_time": same_time}, EVENTS + basket).batcher
+    rows, mask = batcher.rows_in(batcher.spans_of(len(EVENTS) + np.arange(3)))
+    pasts = [
+        batcher.store.own_ids("item", r[m]).to_pylist() for r, m in zip(rows, mask, strict=True)
+    ]
+    assert pasts == ([[], ["i7"], ["i7", "i3"]] if same_time == "file_order" else [[]] * 3)
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_negatives_may_be_repeats_but_never_of_their_basket(split, repeats):
+    options = {"data.repeat_negatives": repeats, "data.negatives": "popular"}
+    dataset = dataset_of(options | {"data.num_negatives": 3})
+    store, (rows, item_rows, labels) = dataset.store, dataset.splits[split].all()
+    known, owned = store["split"] <= (0 if split == "train" else 2), []
+    for row, item in zip(rows[labels == 0], store["item"][item_rows[labels == 0]], strict=True):
+        own = known & (store["user"] == store["user"][row]) & (store["item"] == item)
+        assert not (own & (store["time"] == store["time"][row])).any()
+        owned.append(own.any())
+    assert np.mean(owned) > 0.1 if repeats else not any(owned)
+
+
+@pytest.mark.parametrize(("kind", "low", "high"), [("uniform", 0, 0.05), ("popular", 0.25, 0.45)])
+def test_popular_negatives_follow_the_training_rows(kind, low, high):
+    events = random_events(1500, users=600, labels=False)
+    events = [e | {"item_id": "hit"} if int(e["user_id"][1:]) % 3 == 0 else e for e in events]
+    dataset = dataset_of({"data.negatives": kind}, events)
+    _, item_rows, labels = dataset.splits["train"].all()
+    drawn = dataset.store.own_ids("item", item_rows[labels == 0]).to_pylist()
+    assert low < drawn.count("hit") / (len(drawn) * 2 / 3) < high
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("train.select_by", "ndcg@20"), ("train.ranking_k", (0,)), ("data.seen", "no")],
+)
+def test_a_wrong_key_is_refused_by_name(key, value):
+    with pytest.raises(UserError, match=key):
+        dataset_of({key: value})
