@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 class Supervision(NamedTuple):
     """What the loss compares a batch's logits with. The model never sees it."""
 
-    labels: dict[str, Array]  # [B] floats, by the outcome's name
+    labels: dict[str, Array]  # [B] floats, by the outcome's name; NaN where missing
     weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights
 
 

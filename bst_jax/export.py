@@ -1,6 +1,6 @@
 """Writes a run's scoring function, with its vocabularies and bucket edges.
 
-python -m bst_jax.export --workdir=DIR --output=NEW_DIR
+python -m bst_jax.export --workdir=DIR --output=NEW_DIR [--format=onnx]
 """
 
 from pathlib import Path
@@ -9,17 +9,23 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.errors import UserError
-from bst_jax.serving.exporting import write_export
+from bst_jax.serving.exporting import write_export, write_onnx
 from bst_jax.serving.saved import open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
+_WRITERS = {"jax": write_export, "onnx": write_onnx}
+_FORMAT = flags.DEFINE_enum(
+    "format", "jax", [*_WRITERS], "onnx takes raw values, and needs no JAX."
+)
 
 
 def main(overrides: cli.Overrides) -> None:
     if overrides or not (_WORKDIR.value and _OUTPUT.value):
-        raise UserError("Give --workdir=DIR and --output=NEW_DIR, and nothing else.")
-    write_export(open_run(Path(_WORKDIR.value).expanduser()), Path(_OUTPUT.value).expanduser())
+        raise UserError("Give --workdir=DIR and --output=NEW_DIR, and no config key.")
+    _WRITERS[_FORMAT.value](
+        open_run(Path(_WORKDIR.value).expanduser()), Path(_OUTPUT.value).expanduser()
+    )
     print(f"Wrote {_OUTPUT.value}")
 
 

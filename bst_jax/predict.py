@@ -40,7 +40,8 @@ def main(overrides: cli.Overrides) -> None:
                     yield table, scores
                     bar.update(len(scores))
 
-        write_scored(output, rows.schema(), chunks(), run.config.data.features.list_separator)
+        separator, outcomes = run.config.data.features.list_separator, run.coder.store.outcomes
+        write_scored(output, rows.schema(), chunks(), separator, outcomes)
     doubts.warn()
     print(f"Wrote {rows.count:,} rows to {output}")
 

@@ -14,12 +14,14 @@ from bst_jax import files, run_folder, staging
 from bst_jax.analysis.run_report import render_run_report
 from bst_jax.build.data import load_dataset
 from bst_jax.build.model import build_encoder, ignored_key_warnings
+from bst_jax.build.parent import Parent
 from bst_jax.build.trainer import build_trainer
 from bst_jax.config.checks import resolve
 from bst_jax.data.cache import cache_root
 from bst_jax.data.checks import log_warnings
 from bst_jax.data.summary import data_summary
 from bst_jax.diagnostics import diagnose, model_warnings
+from bst_jax.errors import UserError
 from bst_jax.evaluation import evaluate, predictions_table
 from bst_jax.model.interfaces import Traits
 from bst_jax.provenance import code_digest
@@ -51,6 +53,12 @@ def train_and_evaluate(
     workdir = Path(workdir).expanduser()
     checkpoints.refuse_unusable_path(workdir)
     config = run_folder.as_begun(workdir, resolve(config))
+    if (earlier := config.train.init_from) and workdir.resolve().is_relative_to(
+        Path(earlier).expanduser().resolve()
+    ):
+        raise UserError(
+            f"{earlier} is train.init_from, which stays as it is. Give another --workdir."
+        )
     build_encoder(config.model)  # A wrong name or option is refused before the log is read.
     dataset = load_dataset(config, events=events, users=users, items=items)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
@@ -122,6 +130,7 @@ def _write_results(
         "predicts_labels": not Traits.of(trainer.model.encoder).picks_from_catalogue,
         "batch_size": trainer.dataset.batch_size,
         "steps": progress.step,
+        "examples": round(progress.step * trainer.dataset.stream.rows_per_step),
         "best_step": progress.best["step"],
         "devices": jax.device_count(),
         "resumed_from_step": loop.resumed_from_step,
@@ -129,6 +138,8 @@ def _write_results(
         "train_seconds": progress.train_seconds,
         "checkpoint_seconds": progress.checkpoint_seconds,
     }
+    if parent := Parent.of(config):
+        metrics["parent"] = parent.record()
     if not hosts.is_lead():
         return metrics
     shown = evaluations[names[-1]]
@@ -139,9 +150,7 @@ def _write_results(
         warnings=of_log + model_warnings(metrics, config.model.even_attention),
         attention=diagnostics.attention_by_gap,
         curves=(progress.losses, progress.evaluations),
-        labels=shown.examples.labels,
-        scores={"model": shown.scores} | shown.references,
-        history_lengths=shown.history_lengths,
+        **shown.main_outcome(),
     )
     with staging.staged(workdir) as stage, files.writing(workdir):
         staging.keep_store(stage, store)

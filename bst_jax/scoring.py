@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bst_jax.batch import LABEL, Batch
+from bst_jax.batch import Batch
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.next_item.head import PairLogits
@@ -24,7 +24,7 @@ class Scorer:
 
         def outputs(variables: dict, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
             result: Any = model.apply(variables, batch)
-            return result.logits[LABEL], result.encoded.attention_BHT
+            return model.stacked_logits(result), result.encoded.attention_BHT
 
         self._with_attention = jax.jit(outputs)
         self._logits = jax.jit(lambda variables, batch: outputs(variables, batch)[0])
@@ -32,7 +32,7 @@ class Scorer:
         self._cache = jax.jit(lambda *args: model.apply(*args, mutable=[CACHE])[1])
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """A history of one row is shared by all the targets."""
+        """A column for each label. A history of one row is shared by all the targets."""
         batch, count, calls = self.model.tables.fields_read(batch), len(batch.target["item"]), []
         size = SMALL_CALL if count <= 4 * SMALL_CALL else LARGE_CALL
         variables, shared = {"params": self.params}, len(batch.mask) == 1

@@ -37,12 +37,18 @@ class ColumnNames(Settings):
     category: str = "category"
     timestamp: str = "timestamp"
     label: str = "label"
+    labels: tuple = ()
     action: str = ""
     weight: str = ""
     split: str = ""
     item_history: str = ""
     category_history: str = ""
     true_probability: str = ""
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The label columns, if there are several."""
+        return tuple(map(str, self.labels)) if len(self.labels) > 1 else ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class FeatureSettings(Settings):
     numeric_buckets: int = 16
     list_separator: str = "|"
     max_cross_rows: int = 2**18
+    vector_dim: int = 64
+    text_encoder: str = ""
 
 
 @dataclass(frozen=True)
@@ -133,14 +141,16 @@ class DataSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
+    init_from: str = ""
+    init_rows: str = "new"
     batch_size: int = DEFAULT_BATCH_SIZE
     batch_windows: int = 16
     min_epoch_steps: int = 32
     num_epochs: int = 8
     max_steps: int = 0
     loss: str = "cross_entropy"
+    label_weights: tuple = ()
     softmax_items: int = 4096
-    later_weight: float = 0.0
     optimizer: str = "adam"
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     learning_rate: float = 2e-3

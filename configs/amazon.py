@@ -53,5 +53,13 @@ def _fit_timeline(config: ConfigDict) -> None:
 
 def _fit_next_item(config: ConfigDict) -> None:
     """Chosen on validation, with data.same_time=file_order."""
-    config.data.max_history = 30
-    config.train.table_update = "dense"
+    model, train = config.model, config.train
+    config.data.max_history = 20
+    model.num_blocks, model.event_reach = 2, 8
+    model.logit_scale = 14.0
+    train.batch_size, train.batch_windows = 1024, 32
+    train.softmax_items = 6144
+    train.num_epochs = 10
+    train.optimizer, train.optimizer_options.weight_decay = "adamw", 0.1
+    train.learning_rate, train.schedule = 6e-3, "cosine"
+    train.table_update = "dense"

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import load_config, load_dataset
+from bst_jax import build_model, load_config, load_dataset, run_folder, staging
 from bst_jax.build.trainer import build_trainer
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.settings import DataSettings
+from bst_jax.training import checkpoints
 
 ROOT = Path(__file__).parent.parent
 START = 1_700_000_000
@@ -36,7 +37,7 @@ TIMELINE = {key: value for key, value in TINY.items() if key != "model.position_
     "train.batch_windows": 4,
 }
 NEXT_ITEM = {
-    f"model.{key}_dim": 8 for key in ("hidden", "item", "category", "feature", "action")
+    f"model.{key}_dim": 8 for key in ("hidden", "item", "category", "feature", "action", "era")
 } | {
     "model.mlp_dims": (8,),
     "model.event_reach": 3,
@@ -118,6 +119,19 @@ def batcher_of(config):
 
 def trainer_of(config):
     return build_trainer(config, load_dataset(config))
+
+
+def untrained_run(config, folder, **tables):
+    """A finished run's folder with large random weights, which every input moves."""
+    dataset, rng = load_dataset(config, **tables), np.random.default_rng(0)
+    model = build_model(config, dataset)
+    shapes = jax.eval_shape(model.initial_params, jax.random.key(0), dataset.batcher.sample())
+    params = jax.tree.map(lambda s: rng.normal(0, 0.4, (1, *s.shape)).astype(np.float32), shapes)
+    folder.mkdir()
+    run_folder.claim(folder, config, dataset.store)
+    staging.keep_store(folder, dataset.store)
+    checkpoints.save(folder / "weights", params, jax.tree.map(lambda _: False, params))
+    (folder / "metrics.json").write_text("{}")
 
 
 def whole_split(config, name):

@@ -4,8 +4,8 @@ import re
 
 from tests.helpers import ROOT
 
-ORDER = """errors batch settings files model config analysis data training build provenance
-    staging run_folder scoring ranking evaluation diagnostics run serving sweeps cli main sweep
+ORDER = """errors batch settings files model config analysis data training staging run_folder
+    build provenance scoring ranking evaluation diagnostics run serving sweeps cli main sweep
     predict recommend export __init__""".split()  # noqa: SIM905
 
 

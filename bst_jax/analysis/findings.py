@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bst_jax.analysis.ranking import metric_in, title
 from bst_jax.analysis.statistics import Difference, PairedScores, mean_difference, paired_difference
+
+_ROW_COLUMNS = ["user_id", "item_id", "timestamp", "label"]
 
 
 @dataclass(frozen=True)
@@ -131,9 +134,12 @@ def _ranking_difference(result: Result, reference: Result, comparisons: int) -> 
 
 def _predictions(result: Result) -> tuple[list[pa.Table], list[np.ndarray]]:
     """For each period: the test rows, and their scores by seed."""
-    rows = [pq.read_table(paths[0]).drop_columns("score") for paths in result.predictions]
+    known = pc.field("label").is_valid()
+    rows = [
+        pq.read_table(paths[0], columns=_ROW_COLUMNS, filters=known) for paths in result.predictions
+    ]
     scores = [
-        np.stack([pq.read_table(path, columns=["score"])["score"].to_numpy() for path in paths])
+        np.stack([pq.read_table(path, columns=["score"], filters=known)["score"] for path in paths])
         for paths in result.predictions
     ]
     return rows, scores

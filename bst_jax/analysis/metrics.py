@@ -31,7 +31,13 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
-    """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels."""
+    """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels.
+
+    Rows with the label −1 have none, and are left out.
+    """
+    labels, logits, users = (x[labels >= 0] for x in (labels, logits, users))
+    if len(np.unique(labels)) < 2:
+        return dict.fromkeys(("auc", "gauc", "logloss", "calibration")) | {"rows": len(labels)}
     scores = probabilities(logits)
     user_aucs, rows = group_aucs(labels, scores, users)
     both = ~np.isnan(user_aucs)

@@ -30,7 +30,14 @@ def metric_rows(metrics: dict) -> list[dict[str, str]]:
         texts = {title: "n/a" if x is None else f"{x:.4f}" for title, x in shown.items()}
         return {"Split": split, **texts, "Rows": f"{values['rows']:,}"}
 
-    return [row(split, metrics[split]) for split in ("valid", "test") if split in metrics]
+    rows = []
+    for split in (split for split in ("valid", "test") if split in metrics):
+        main, outcomes = row(split, metrics[split]), [*metrics[split].get("outcomes", {}).items()]
+        rows.append(main | ({"Split": f"{split}, {outcomes[0][0]}"} if outcomes else {}))
+        rows += [
+            dict.fromkeys(main, "") | row(f"{split}, {name}", own) for name, own in outcomes[1:]
+        ]
+    return rows
 
 
 def ranking_section(metrics: dict) -> dict | None:

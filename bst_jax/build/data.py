@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.build.imports import imported
 from bst_jax.build.model import build_encoder
+from bst_jax.build.parent import Parent
 from bst_jax.config.checks import resolve
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
@@ -31,7 +32,9 @@ def load_dataset(
     config = resolve(config)
     tables = {"path": events, "users_path": users, "items_path": items}
     given = {key: table for key, table in tables.items() if table is not None}
-    batcher = build_batcher(config, prepare_tables(DataSettings.of(config.data), given))
+    parent = Parent.of(config)
+    store = prepare_tables(DataSettings.of(config.data), given, parent.store if parent else None)
+    batcher = build_batcher(config, store)
     return Dataset(batcher, TrainSettings.of(config.train), config.seed)
 
 
@@ -47,6 +50,7 @@ def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
     elif model.position in ("gap", "index"):
         derived.append(EventsBack(model.position_dim, data.max_history))
     if traits.picks_from_catalogue:
+        derived += [Era(store, model.era_dim)] if model.era_dim else []
         return _next_item_batcher(store, data, derived, encoder.context)
     if data.item_trends and timed:
         derived.append(ItemTrends(store, model.trend_dim))
@@ -66,13 +70,13 @@ def _next_item_batcher(
             "The next-item model needs a log of events, and this one has ready-made histories. "
             "Use the recipe :timeline."
         )
+    if store.outcomes:
+        raise UserError(
+            "The next-item model predicts items, not outcomes. Unset data.columns.labels."
+        )
     if data.item_trends or data.features.derived:
         raise UserError(
             "An item has one vector in the next-item model, whoever asks and when. Unset "
             "data.item_trends and data.features.derived."
         )
-    import os
-
-    if os.environ.get("X_ERA"):
-        derived.append(Era(store, int(os.environ["X_ERA"])))
     return NextItemBatcher(store, data, derived, context)

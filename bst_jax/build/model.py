@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 from ml_collections import ConfigDict
 
-from bst_jax.batch import CLOCK, REPEATS, WINDOW_STOP, WINDOW_USER
+from bst_jax.batch import CLOCK, LABEL, REPEATS, WINDOW_STOP, WINDOW_USER
 from bst_jax.build.imports import imported
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
@@ -48,7 +48,11 @@ def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
     encoder = build_encoder(model)
     traits = Traits.of(encoder)
     tables = _input_tables(model, traits, batcher)
-    head = ClickHead(model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0)
+    head = ClickHead(
+        model.mlp_dims,
+        model.dropout_rate if model.mlp_dropout else 0.0,
+        batcher.store.outcomes or (LABEL,),
+    )
 
     def parts(offered: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
         additions = tuple(
@@ -113,6 +117,7 @@ def ignored_key_warnings(config: ConfigDict) -> list[str]:
     ignored |= {"position"} if traits.is_baseline and not model.baseline_position else set()
     ignored |= {"position_dim", "summary_dim"} if traits.reads_timeline else set()
     ignored |= {key for _, key in _ADDITIONS.values() if traits.picks_from_catalogue}
+    ignored |= set() if traits.picks_from_catalogue else {"era_dim"}
     usual = flatten(nearest_recipe(config).model)
     return [
         f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
@@ -137,22 +142,23 @@ def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputT
     def tables(
         widths: dict[str, int], prefix: str = "", deviation: float = 0.01
     ) -> tuple[EmbeddingTable, ...]:
-        sizes = {field: batcher.table_rows(field) for field, width in widths.items() if width}
-        return tuple(
-            EmbeddingTable(
-                prefix + field, field, rows, widths[field], deviation, scale(field, rows)
-            )
-            for field, rows in sizes.items()
-        )
+        return tuple(table(prefix, *sized, deviation) for sized in widths.items() if sized[1])
 
-    def scale(field: str, rows: int) -> float:
+    def table(prefix: str, field: str, width: int, deviation: float) -> EmbeddingTable:
+        if any(feature.field == field and feature.is_vector for feature in declared):
+            rows = store[f"{field}_lists"].shape[1]
+            return EmbeddingTable(prefix + field, field, rows, width, deviation, of_vectors=True)
         # Items are left out even where they are few, since ItemProduct has a scale of its own.
-        return model.small_table_scale if rows <= SMALL_TABLE_ROWS and field != "item" else 1.0
+        small = batcher.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
+        scale = model.small_table_scale if small else 1.0
+        return EmbeddingTable(
+            prefix + field, field, batcher.table_rows(field), width, deviation, scale
+        )
 
     has_position = traits.reads_history and (model.baseline_position or not traits.is_baseline)
     has_action = traits.reads_history and "action" in batcher.token_fields
     item_dim = model.item_dim
-    while 0 < model.max_table_size < item_dim * store.table_rows("item") and item_dim > 1:
+    while 0 < model.max_table_size < item_dim * batcher.first_table_rows("item") and item_dim > 1:
         item_dim //= 2
     ids = {"item": item_dim, "category": model.category_dim * store.has("category")}
     when_and_how = widths("position") if has_position else {}

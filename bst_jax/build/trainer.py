@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from bst_jax.build.imports import imported
 from bst_jax.build.model import model_for
 from bst_jax.build.optimizers import build_optimizers
+from bst_jax.build.parent import Parent
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.errors import UserError
 from bst_jax.model.click_model import ClickModel
@@ -32,7 +33,7 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
         optimizers = build_optimizers(train, dataset.batch_size, last_step, splits_tables)
         touched_only = train.table_update == "touched"
         steps = Steps(
-            model, _objective(model, train.loss), *optimizers, train.clip_norm, touched_only, large
+            model, _objective(model, train), *optimizers, train.clip_norm, touched_only, large
         )
         return CompiledSteps(steps)
 
@@ -41,13 +42,26 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
     decay_steps = last_step * (train.schedule != "constant")
     settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
     sizes = (dataset.batch_size, config.data.max_history, decay_steps)
-    key: tuple = (settings, type(model.encoder), model.tables, *sizes)
-    trainer = Trainer(dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch)
+    key: tuple = (
+        settings,
+        type(model.encoder),
+        model.tables,
+        model.labels,
+        getattr(model, "items", 0),
+        *sizes,
+    )
+    parent = Parent.of(config)
+    inherit = (
+        partial(parent.inherited, tables=model.tables, batcher=dataset.batcher) if parent else None
+    )
+    compiled = reused(key, compile_steps)
+    trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)
     trainer.require_memory()
     return trainer
 
 
-def _objective(model: ClickModel, name: str) -> Objective:
+def _objective(model: ClickModel, train: TrainSettings) -> Objective:
+    name, labels = train.loss, model.labels if len(model.labels) > 1 else ()
     if Traits.of(model.encoder).picks_from_catalogue:
         if name != "cross_entropy":
             raise UserError("The next-item model has a softmax as its loss. Unset train.loss.")
@@ -56,4 +70,5 @@ def _objective(model: ClickModel, name: str) -> Objective:
         raise UserError(
             f"train.loss cannot be {name!r}. Use one of: {', '.join(LOSSES)}; or module:function."
         )
-    return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"))
+    weights = dict(zip(labels, train.label_weights or [1.0] * len(labels), strict=False))
+    return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"), weights)

@@ -24,6 +24,7 @@ _CHOICES = {
     "model.dtype": ("float32", "bfloat16"),
     "model.matmul_precision": ("", "bfloat16", "tensorfloat32", "float32"),
     "data.reader_version": (1, 2),
+    "train.init_rows": ("new", "all"),
     "train.table_update": ("touched", "dense"),
 }
 _POSITIVE = """
@@ -33,7 +34,7 @@ _POSITIVE = """
     model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
     model.trend_dim model.small_table_scale model.encoder_scale model.hidden_dim model.event_reach
-    train.batch_windows train.softmax_items model.logit_scale
+    train.batch_windows train.softmax_items model.logit_scale data.features.vector_dim
 """.split()  # noqa: SIM905
 MAX_LAYERS = 100
 # Widths have the limit MAX_WIDTH.
@@ -80,10 +81,22 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     if not all(type(k) is int and k > 0 for k in resolved.train.ranking_k):
         raise UserError("train.ranking_k must hold positive whole numbers, as in 10,20.")
     check_metric("train.select_by", resolved.train.select_by, resolved.train.ranking_k)
+    _check_labels(resolved.data.columns.labels, resolved.train.label_weights)
     resolved.lock()
     for group in OPEN_GROUPS:
         resolved[group].unlock()
     return resolved
+
+
+def _check_labels(labels: tuple, weights: tuple) -> None:
+    if len(set(labels)) < len(labels):
+        raise UserError("data.columns.labels names a column twice.")
+    usable = all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in weights)
+    if weights and (len(weights) != len(labels) or not usable):
+        raise UserError(
+            f"train.label_weights is {weights}. Give a number of at least 0 for each of the "
+            f"{len(labels)} data.columns.labels."
+        )
 
 
 def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:

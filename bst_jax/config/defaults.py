@@ -45,6 +45,7 @@ def default_config() -> ConfigDict:
     model.feature_dim = 8
     model.embed_crosses = True
     model.trend_dim = 4
+    model.era_dim = 0
     model.small_table_scale = 1.0
     model.summary_dim = 0
     model.match_scale = 0.0

@@ -86,21 +86,21 @@ def _use_timeline_settings(config: ConfigDict) -> None:
 
 def _use_next_item_settings(config: ConfigDict) -> None:
     """What `next_item` is on every log."""
-    config.data.max_history = 100
+    config.data.max_history = 50
 
     model = config.model
     model.name = "next_item"
     model.hidden_dim = model.item_dim = model.category_dim = 64
-    model.feature_dim = model.action_dim = 64
+    model.feature_dim = model.action_dim = model.era_dim = 64
     model.max_table_size = 2**26
-    model.num_heads = 2
+    model.logit_scale = 10.0
     model.mlp_dims = (128,)
-    model.dropout_rate = 0.3
+    model.dropout_rate = 0.4
     model.encoder_scale = 0.05
 
     train = config.train
     train.batch_size = 512
-    train.batch_windows = 16
+    train.learning_rate = 4e-3
     train.min_epoch_steps = 100
     train.num_epochs = 20
     train.evals_per_epoch = 1

@@ -8,6 +8,8 @@ import hashlib
 
 import numpy as np
 
+GOLDEN, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
 
 def stream_start(*stream: object) -> int:
     return int.from_bytes(hashlib.sha256(" ".join(map(str, stream)).encode()).digest()[:8])
@@ -16,8 +18,8 @@ def stream_start(*stream: object) -> int:
 def random_bits(counters: np.ndarray, *stream: object) -> np.ndarray:
     """SplitMix64's output at each counter, in the stream that the other arguments name."""
     start = stream_start(*stream)
-    bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    bits = counters.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(start)
+    for shift, factor in MIXING:
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
     return bits ^ (bits >> np.uint64(31))

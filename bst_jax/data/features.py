@@ -7,7 +7,7 @@ from bst_jax.data.reading.spelling import plain_name
 from bst_jax.errors import UserError
 from bst_jax.settings import MAX_WIDTH, DataSettings
 
-KINDS = ("categorical", "numeric", "multi")
+KINDS = ("categorical", "numeric", "multi", "vector", "text")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,12 @@ class Feature:
 
     @property
     def holds_lists(self) -> bool:
-        return self.kind == "multi"
+        """Whether an event's code picks a row of the store's `<field>_lists`."""
+        return self.kind == "multi" or self.is_vector
+
+    @property
+    def is_vector(self) -> bool:
+        return self.kind in ("vector", "text")
 
     @property
     def code_of_empty_list(self) -> int:
@@ -59,6 +64,12 @@ def declared_features(data: DataSettings) -> list[Feature]:
                 )
             field, token = f"feature_{len(features)}", plain_name(column) in in_token
             features.append(Feature(field, column, scope, key, kind or KINDS[0], width, token))
+    outcomes = {plain_name(str(name)) for name in data.columns.labels}
+    if leak := next((f for f in features if plain_name(f.column) in outcomes), None):
+        raise UserError(
+            f"{leak.key} has {leak.column!r}, which is among data.columns.labels. An outcome of a "
+            "row cannot be its input; as data.columns.action it describes past events alone."
+        )
     if stray := in_token - {plain_name(f.column) for f in features}:
         raise UserError(
             f"data.features.token names {stray.pop()!r}. Declare it in data.features.item or "
@@ -72,7 +83,7 @@ def declared_crosses(data: DataSettings, has_category: bool) -> list[Cross]:
     if has_category:
         columns |= {data.columns.category: "category", "category": "category"}
     columns |= {"user": "user", "item": "item"}
-    columns |= {f.column: f.field for f in declared_features(data) if f.kind != "multi"}
+    columns |= {f.column: f.field for f in declared_features(data) if not f.holds_lists}
     fields = {plain_name(column): field for column, field in columns.items()}
     crosses = []
     for number, declaration in enumerate(data.features.crosses):

@@ -30,10 +30,10 @@ def _split_row(split: Split) -> dict[str, str]:
     return {
         "Split": split.name,
         "Rows": f"{len(split):,}",
-        "Sampled negatives": f"{len(split) - facts['events']:,}",
+        "Sampled negatives": f"{len(split) - len(split.events):,}",
         "Click rate"
         if split.store.labelled
-        else "Real events": f"{facts['positives'] / len(split):.1%}",
+        else "Real events": f"{split.store['label'][split.events].sum() / len(split):.1%}",
         "From (UTC)": times.describe(facts["start"]),
         "To": times.describe(facts["end"]),
     }
@@ -68,11 +68,10 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
         for field, column, role, kind in described
     ]
     others = [(data.columns.timestamp, "time", store.facts["time_format"])]
-    others.append(
-        (data.columns.label, "label", _label_rule(data))
-        if store.labelled
-        else ("(none)", "label", "negatives are sampled")
-    )
+    labels = [
+        (str(c), "label", _label_rule(data)) for c in data.columns.labels or [data.columns.label]
+    ]
+    others += labels if store.labelled else [("(none)", "label", "negatives are sampled")]
     others += [
         (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]
     ]

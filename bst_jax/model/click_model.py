@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.batch import Batch
+from bst_jax.batch import LABEL, Batch
 from bst_jax.errors import UserError
 from bst_jax.model import embedding
 from bst_jax.model.additions import pair_up
@@ -29,6 +29,15 @@ class ClickModel(nn.Module):
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:
         rows = embedding.Embeddings(self.tables.all, name="tables")(self.tables.ids(batch))
         return self.network()(rows, batch, train)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the logits, the main one first."""
+        return getattr(self.head, "labels", (LABEL,))
+
+    @nn.nowrap
+    def stacked_logits(self, outputs: Any) -> jax.Array:
+        return jnp.stack([outputs.logits[label] for label in self.labels], 1)
 
     @nn.nowrap
     def initial_params(self, key: jax.Array, batch: Batch) -> Any:
@@ -67,7 +76,8 @@ class Network(nn.Module):
         # With less than full float32, a score would depend on the shape of its batch.
         precision = self.matmul_precision if train else "highest"
         with jax.default_matmul_precision(precision) if precision else nullcontext():
-            return self._outputs(rows, batch, train)
+            rows = {table.name: rows[table.name] * table.scale for table in self.tables.all}
+            return self._outputs(*embedding.with_vectors_projected(self.tables, rows, batch), train)
 
     @nn.nowrap
     def _outputs(self, rows: Lookups, batch: Batch, train: bool) -> Outputs:
@@ -77,7 +87,6 @@ class Network(nn.Module):
         if taken := [table.name for table in tables.other if table.name in parts]:
             raise UserError(f"A part of the model is named {taken[0]!r}. Rename that field.")
         encoder, head = parts.pop("encoder"), parts.pop("mlp")
-        rows = {table.name: rows[table.name] * table.scale for table in tables.all}
         rows, single = embedding.with_lists_pooled(tables, rows, batch)
         encoded, for_additions = self._encode(encoder, rows, single, dtype, train)
 

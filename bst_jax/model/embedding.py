@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.batch import PADDING, Batch
+from bst_jax.batch import PADDING, UNKNOWN, Batch
 
 Lookups = dict[str, jax.Array]  # By table name: ids, or the embeddings that they pick.
 
@@ -22,6 +22,7 @@ class EmbeddingTable:
     width: int
     init_deviation: float = 0.01
     scale: float = 1.0  # multiplies the embeddings as they are read
+    of_vectors: bool = False  # The field holds `rows` numbers, which weigh the table's rows.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class InputTables:
 
     def ids(self, batch: Batch) -> Lookups:
         """The ids to look up. A shared history is looked up once, with every target after it."""
+        whole = {table.name: jnp.arange(table.rows) for table in self.all if table.of_vectors}
+        return self.inputs(batch) | whole
+
+    def inputs(self, batch: Batch) -> Lookups:
         ids = {table.name: batch.target[table.field] for table in self.all}
         for table in self.token:
             history = batch.history[table.field]
@@ -81,9 +86,23 @@ def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, j
     return values_BTF[:, :length], values_BTF[:, length:].reshape(-1, values_BTF.shape[2])
 
 
+def with_vectors_projected(
+    tables: InputTables, rows: Lookups, batch: Batch
+) -> tuple[Lookups, Batch]:
+    """Makes each vector look like an unknown id, whose embedding is the vector's projection."""
+    rows, values, history, target = dict(rows), tables.inputs(batch), {}, {}
+    for table in (table for table in tables.all if table.of_vectors):
+        own = values[table.name] if table in tables.token else values[table.name][:, None]
+        rows[table.name] = own @ rows[table.name] / table.rows**0.5
+        target[table.field] = jnp.full((batch.target[table.field].shape[0], 1), UNKNOWN)
+        if table in tables.token:
+            history[table.field] = jnp.full(batch.mask.shape, UNKNOWN)
+    return rows, Batch(batch.history | history, batch.target | target, batch.mask)
+
+
 def with_lists_pooled(tables: InputTables, rows: Lookups, batch: Batch) -> tuple[Lookups, Batch]:
     """Gives each token one vector and one code a field: the mean of a list, and its first code."""
-    rows, read, ids = dict(rows), tables.fields_read(batch), tables.ids(batch)
+    rows, read, ids = dict(rows), tables.fields_read(batch), tables.inputs(batch)
     for table in (table for table in tables.token if ids[table.name].ndim == 3):
         rows[table.name] = jax.vmap(masked_mean)(rows[table.name], ids[table.name] != PADDING)
         read.history[table.field] = batch.history[table.field][..., 0]

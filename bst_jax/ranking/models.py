@@ -49,7 +49,7 @@ class PairRanker:
         for part in self._parts:
             shared = {f: np.repeat(x, len(part.numbers), 0) for f, x in user.codes.items()}
             targets = _targets(self._batcher, part.codes | shared, part.numbers, user.times)
-            logits.append(self._scorer.logits(self._batcher.complete(past, targets)))
+            logits.append(self._scorer.logits(self._batcher.complete(past, targets))[:, 0])
         return np.concatenate(logits)
 
 

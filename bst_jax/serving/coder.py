@@ -10,7 +10,7 @@ from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling, nearest
-from bst_jax.data.store import coding
+from bst_jax.data.store import coding, vectors
 from bst_jax.serving.doubts import Doubts
 from bst_jax.settings import DataSettings
 
@@ -25,7 +25,7 @@ class Coder:
         store = batcher.store
         self.store, self.data, self.batcher = store, data, batcher
         self.vocabularies = {
-            field: coding.Vocabulary(table)
+            field: coding.Vocabulary(table, store.tables.get(f"{field}_absent"))
             for field, table in store.tables.items()
             if store.has(field)
         }
@@ -47,7 +47,7 @@ class Coder:
         items = self.vocabularies["item"].places(columns["item_id"])
         target = {
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
-            "item": self.vocabularies["item"].codes_at(items)[:, None],
+            "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
         }
         self._count("item", columns["item_id"], target["item"], doubts)
         doubts.count_times(times)
@@ -71,6 +71,8 @@ class Coder:
 
         The order is: the run's user or item table, the rows' own column, the run's events.
         """
+        if feature.is_vector:
+            return self._vectors(feature, columns, prefer_stored)
         given, home = columns.get(feature.field), self.store.facts["homes"][feature.field]
         own = texts = given or [None] * len(columns["item_id"])
         if home != "events":
@@ -91,6 +93,24 @@ class Coder:
                 reason = "in a log without labels, a known item keeps the values of its first event"
                 doubts.ignored(repr(feature.column), reason)
             codes[known] = stored
+        return codes
+
+    def _vectors(self, feature: Feature, columns: Columns, prefer_stored: bool) -> np.ndarray:
+        """From the same sources. Only what the store lacks is parsed or encoded."""
+        field, store, ids = feature.field, self.store, columns.get(f"{feature.scope}_id", [])
+        given, in_events = columns.get(field), store.facts["homes"][field] == "events"
+        texts = given or [None] * len(columns["item_id"])
+        places = np.full(len(texts), -1)
+        if feature.scope != "context" and (prefer_stored or given is None or not in_events):
+            rows = self._describing_rows(feature.scope, ids)
+            places = np.where(rows < 0, -1, store[field].take(rows))
+        if not in_events and (places < 0).any():
+            texts = self._from_side_table(feature, ids, texts)
+        if feature.kind == "text":
+            places = np.where(places < 0, self.vocabularies[field].places(texts), places)
+        codes, (new,) = store[f"{field}_lists"][places], np.nonzero(places < 0)
+        basis = store[f"{field}_basis"]
+        codes[new] = vectors.coded([texts[at] for at in new.tolist()], basis, feature, self.data)
         return codes
 
     def _count(self, field: str, texts: coding.Texts, codes: np.ndarray, doubts: Doubts) -> None:

@@ -1,4 +1,4 @@
-"""A run's scoring function for programs without bst_jax. docs/serving.md has the format."""
+"""A run's scoring function for programs without bst_jax. docs/export.md has the formats."""
 
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -12,19 +12,36 @@ import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax import files
-from bst_jax.batch import FIRST_CODE, LABEL, PADDING, REPEATS, UNKNOWN, Batch
+from bst_jax.batch import FIRST_CODE, PADDING, REPEATS, UNKNOWN, Batch
 from bst_jax.data.reading.spelling import other_spellings
 from bst_jax.errors import UserError
 from bst_jax.serving.saved import SavedRun
 
-MAX_BYTES = 2_000_000_000  # What one FlatBuffer holds.
+MAX_BYTES = 2_000_000_000  # What one FlatBuffer or Protocol Buffer holds.
 
 
-def write_export(run: SavedRun, folder: Path) -> None:
+def write_onnx(run: SavedRun, folder: Path) -> None:
+    _require_room(run, folder)
+    try:
+        from bst_jax.serving.portable.model import onnx_model
+    except ImportError:
+        raise UserError('--format=onnx needs the extra: pip install ".[onnx]".') from None
+    content = onnx_model(run).SerializeToString()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic(folder) as partial:
+        partial.mkdir()
+        (partial / "model.onnx").write_bytes(content)
+
+
+def _require_room(run: SavedRun, folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Give a new --output.")
     if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
-        raise UserError("The weights are over 2 GB, jax.export's limit. Raise data.min_count.")
+        raise UserError("The weights are over 2 GB, an export's limit. Raise data.min_count.")
+
+
+def write_export(run: SavedRun, folder: Path) -> None:
+    _require_room(run, folder)
     batcher = run.coder.batcher
     sample = run.scorer.model.tables.fields_read(batcher.sample())
     fields = set(sample.target)
@@ -52,14 +69,15 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "history_fields": list(sample.history),
             "target_fields": sorted(sample.target),
             "fields": described,
-        }
+        } | ({"outcomes": outcomes} if (outcomes := run.coder.store.outcomes) else {})
         files.write_json(partial / "inputs.json", manifest)
 
 
 def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
     tables = {}
     for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
-        own = run.coder.store.tables[Path(name).stem]
+        stored, field = run.coder.store.tables, Path(name).stem
+        own = pa.concat_tables(stored[key] for key in (field, f"{field}_absent") if key in stored)
         codes = dict(zip(*own.to_pydict().values(), strict=True))
         # A client that looks up `str(True)` or `str(2.0)` finds those too.
         others = {
@@ -84,14 +102,15 @@ def _exported(run: SavedRun, sample: Batch) -> export.Exported:
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
         outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
-        return jax.nn.sigmoid(outputs.logits[LABEL])
+        scores = jax.nn.sigmoid(model.stacked_logits(outputs))
+        return scores if run.coder.store.outcomes else scores[:, 0]
 
     def history_shape(field: str) -> tuple:
-        return (rows, length, widths[field]) if field in lists else (rows, length)
+        return (rows, length, widths[field]) if sample.history[field].ndim == 3 else (rows, length)
 
     return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {field: jax.ShapeDtypeStruct(history_shape(field), np.int32) for field in sample.history},
-        {field: jax.ShapeDtypeStruct((rows, widths[field]), np.int32) for field in sample.target},
+        {f: jax.ShapeDtypeStruct(history_shape(f), x.dtype) for f, x in sample.history.items()},
+        {f: jax.ShapeDtypeStruct((rows, widths[f]), x.dtype) for f, x in sample.target.items()},
         jax.ShapeDtypeStruct((rows, length), np.bool_),
     )
 
@@ -105,10 +124,18 @@ def _describe(run: SavedRun, field: str) -> dict:
         return {"kind": REPEATS}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
-        return {"kind": "label", "column": data.columns.label}
+        return {"kind": "label", "column": (data.columns.labels or [data.columns.label])[0]}
     column, kind = (
         (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
     )
+    if feature and feature.is_vector:
+        encoder = {"encoder": data.features.text_encoder} if kind == "text" else {}
+        return {
+            "kind": kind,
+            "column": column,
+            "basis": store[f"{field}_basis"].tolist(),
+            **encoder,
+        }
     if kind == "numeric":
         return {"kind": kind, "column": column, "edges": store.facts["fields"][field]["edges"]}
     return {"kind": kind, "column": column, "vocabulary": f"{field}.parquet"}

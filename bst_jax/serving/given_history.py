@@ -12,7 +12,7 @@ from bst_jax.batch import FIRST_CODE
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
-from bst_jax.data.reading.labels import label_column
+from bst_jax.data.reading.labels import action_sql, label_column
 from bst_jax.data.reading.log import load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.spelling import plain_name
@@ -130,7 +130,7 @@ def _read_history(
     data = replace(data, end="")  # A history may go on past the log that was trained on.
     store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
     if not needs_label:
-        data = replace(data, columns=replace(data.columns, label=""), label=LabelRule())
+        data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     present = feature_columns(table, coder, need_context=False)
     homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
     log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
@@ -160,7 +160,8 @@ def _stored(
     )
     texts = ["item_id", "user_id", *(feature.field for feature in given)]
     ordered = db.sql(f"""SELECT user_ids.index AS "user", item_ids.index AS item, time, label,
-        split, {", ".join(texts)} FROM split_events JOIN user_ids ON user_id = user_ids.value
+        {action_sql(data) if label_is_action else 0} AS label_action, split, {", ".join(texts)}
+        FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value ORDER BY user_ids.index, time, position""")
     writer = ArrayWriter(folder)
     coded: dict[Feature, list[np.ndarray]] = {feature: [] for feature in features}
@@ -171,7 +172,7 @@ def _stored(
         for feature in features:
             coded[feature].append(coder.feature(feature, columns, doubts))
         if label_is_action:
-            writer.append("action", batch["label"].to_numpy().astype(np.int32) + FIRST_CODE)
+            writer.append("action", batch["label_action"].to_numpy())
     for feature, chunks in coded.items():
         width = max(chunk.shape[1] for chunk in chunks)
         codes = np.concatenate([widened(chunk, width) for chunk in chunks])

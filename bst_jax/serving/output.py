@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from bst_jax import files
 from bst_jax.analysis.text_tables import FORMULA, NUMBER
 from bst_jax.errors import UserError
+from bst_jax.evaluation import score_columns
 
 logger = logging.getLogger(__name__)
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
@@ -30,21 +31,23 @@ def write_scored(
     schema: pa.Schema,
     chunks: Iterable[tuple[pa.Table, np.ndarray]],
     list_separator: str,
+    outcomes: tuple[str, ...] = (),
 ) -> int:
     """Returns the number of rows."""
     count, separator = 0, _SEPARATORS[path.suffix.lower()]
     names = list(schema.names)
-    while "score" in names:  # An earlier score is kept.
-        name = "input_score"
-        while name in names:
-            name = f"input_{name}"
-        names[names.index("score")] = name
+    nothing = np.empty((0, len(outcomes) or 1))
+    added = [*score_columns(outcomes, nothing)]
+    for at in (at for at, name in enumerate(schema.names) if name in added):
+        while names[at] in (*added, *names[:at], *names[at + 1 :]):  # An earlier score is kept.
+            names[at] = f"input_{names[at]}"
 
     def scored(table: pa.Table, scores: np.ndarray) -> pa.Table:
         columns = [_flat(c, list_separator) if separator else c for c in table.columns]
-        return pa.table([*columns, pa.array(scores, from_pandas=True)], [*names, "score"])
+        columns += [pa.array(x, from_pandas=True) for x in score_columns(outcomes, scores).values()]
+        return pa.table(columns, [*names, *added])
 
-    schema = scored(schema.empty_table(), np.empty(0)).schema
+    schema = scored(schema.empty_table(), nothing).schema
     path.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(path) as partial, partial.open("wb") as file:
         if separator:

@@ -64,7 +64,10 @@ class PlainTable:
         found: dict[str, Texts] = {}
         for feature in features:
             column = self.table.find(feature.column, feature.key)
-            if column and feature.holds_lists:
+            if column and feature.kind == "vector":
+                spelling = self._spelling.of_column(column)
+                found[feature.field] = [spelling.value(x) for x in self._values(column, True)]
+            elif column and feature.kind == "multi":
                 spelling = self._spelling.of_column(column)
                 found[feature.field] = [spelling.list_text(x) for x in self._values(column, True)]
             elif column or (need_context and feature.scope == "context"):

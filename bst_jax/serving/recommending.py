@@ -81,7 +81,7 @@ def recommendations(
                     top = _reranked(second, later, own, ids, top, wish.k, doubts)
                 owners, ranks = np.nonzero(top.columns >= 0)
                 rows = [own.take(owners), ranks + 1, ids.take(top.columns[owners, ranks])]
-                yield pa.table(rows, schema=SCHEMA), probabilities(top.scores[owners, ranks])
+                yield pa.table(rows, schema=SCHEMA), probabilities(top.scores[owners, ranks, None])
                 bar.update(len(own))
 
 
@@ -148,6 +148,6 @@ def _reranked(
         own = owners[start : start + _RERANKED_AT_ONCE], ranks[start : start + _RERANKED_AT_ONCE]
         columns = {"user_id": users.take(own[0]), "item_id": items.take(top.columns[own])}
         texts = {name: column.to_pylist() for name, column in columns.items()}
-        logits[own] = logits_of(run, texts, times[own[0]], events, doubts)
+        logits[own] = logits_of(run, texts, times[own[0]], events, doubts)[:, 0]
     places, scores = highest(logits, k)
     return Top(np.where(places < 0, -1, np.take_along_axis(top.columns, places, 1)), scores)

@@ -106,6 +106,8 @@ def _context_fields(
         field = fields[plain_name(name)]
         if field == "action":
             doubts.ignored(repr(name), "the target's own action is hidden from the model")
+        elif any(f.field == field and f.is_vector for f in coder.store.features):
+            values[field] = coder.spelling.of_column(name).value(value)
         elif field in histories or field in coder.batcher.list_fields:
             values[field] = coder.spelling.of_column(name).list_text(
                 value, keep_gaps=field in histories

@@ -32,7 +32,7 @@ def open_rows(
 
 
 def scores_of(run: SavedRun, rows: Any, history: Any, doubts: Doubts) -> np.ndarray:
-    """`TrainedModel.score`."""
+    """A column for each label."""
     if plain := _plain_rows(run.coder, rows):
         with open_history(run.coder, history, "history", doubts) as events:
             scores = probabilities(logits_of(run, *plain, events, doubts))
@@ -40,7 +40,7 @@ def scores_of(run: SavedRun, rows: Any, history: Any, doubts: Doubts) -> np.ndar
         return scores
     with open_rows(run, rows, history, ("rows", "history"), doubts) as opened:
         chunks = [scores for _, scores in scored_chunks(run, *opened, doubts)]
-    return np.concatenate([np.empty(0), *chunks])
+    return np.concatenate([np.empty((0, len(run.scorer.model.labels))), *chunks])
 
 
 def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
@@ -58,7 +58,7 @@ def scored_chunks(
     """Yields each chunk's input columns and scores."""
     for columns, times, timed, originals in rows:
         scores = probabilities(logits_of(run, columns, times, history, doubts))
-        yield originals, np.where(timed, scores, np.nan)
+        yield originals, np.where(timed[:, None], scores, np.nan)
     doubts.log_shares()
 
 

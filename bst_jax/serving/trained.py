@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.analysis.metrics import probabilities
 from bst_jax.errors import UserError
+from bst_jax.evaluation import score_columns
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.explanation import Explanation, attention_table
 from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
@@ -39,13 +40,16 @@ class TrainedModel:
         self._saved.reread_config()  # A caller may have changed `config.data.encoding` or the like.
         return self._saved
 
-    def score(self, rows: Any, history: Any = None) -> np.ndarray:
-        """The click probability of each row, from its user's events before its time."""
-        run = self._run
+    def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
+        """The probability of each row's label, from its user's events before its time.
+
+        Of several labels it is the first, unless `outcome` names another.
+        """
+        run, column = self._run, 0 if outcome is None else self._column(outcome)
         doubts = Doubts(run.coder.store)
         scores = scores_of(run, rows, history, doubts)
         doubts.warn()
-        return scores
+        return scores[:, column]
 
     def rank(
         self,
@@ -55,19 +59,25 @@ class TrainedModel:
         time: Any = None,
         history: Any = None,
         context: Mapping[str, Any] | None = None,
+        weights: Mapping[str, float] | None = None,
     ) -> pa.Table:
         """`item_id` and `score` of the candidates (ids, or a table of items), best first.
 
         Unless given, `time` is one second after the user's last event, or after the run's log for
-        a user without one. `context` gives the request's other columns by name.
+        a user without one. `context` gives the request's other columns by name. With several labels
+        the table has each `score_NAME` too, and `weights` make `score` their weighted sum.
         """
-        run, scores = self._run, np.empty(0)
+        run = self._run
+        scores = np.empty((0, len(run.scorer.model.labels)))
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
         request.doubts.warn()
-        table = pa.table({"item_id": pa.array(request.items, pa.string()), "score": scores})
-        return table.take(np.argsort(-scores, kind="stable"))
+        columns = score_columns(run.coder.store.outcomes, scores)
+        if weights:
+            columns["score"] = scores[:, [*map(self._column, weights)]] @ [*weights.values()]
+        table = pa.table({"item_id": pa.array(request.items, pa.string()), **columns})
+        return table.take(np.argsort(-columns["score"], kind="stable"))
 
     def recommend(
         self,
@@ -91,11 +101,13 @@ class TrainedModel:
         wish = Wish(users, k, history, seen, items, rerank._run if rerank else None, candidates)
         doubts = Doubts(run.coder.store)
         chunks = [
-            (SCHEMA.empty_table(), np.empty(0)),
+            (SCHEMA.empty_table(), np.empty((0, 1))),
             *recommendations(run, wish, doubts, progress),
         ]
         doubts.warn()
-        return pa.concat_tables(rows.append_column("score", [scores]) for rows, scores in chunks)
+        return pa.concat_tables(
+            rows.append_column("score", [scores[:, 0]]) for rows, scores in chunks
+        )
 
     def explain(
         self,
@@ -117,4 +129,9 @@ class TrainedModel:
             raise UserError(f"This run's encoder, {encoder}, reports no attention to explain.")
         attention_HT = attention[0, :, -len(items) - 1 :]
         table = attention_table([*items, *request.items], [*gaps, 0], attention_HT)
-        return Explanation(float(probabilities(logits)[0]), table)
+        return Explanation(float(probabilities(logits)[0, 0]), table)
+
+    def _column(self, outcome: str) -> int:
+        if outcome not in (labels := self._saved.scorer.model.labels):
+            raise UserError(f"This run has no outcome {outcome!r}. It has: {', '.join(labels)}.")
+        return labels.index(outcome)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from bst_jax.errors import UserError
@@ -26,7 +27,7 @@ _FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> None:
     """Writes `path` atomically, with a digest of each file."""
     partial = path.absolute().with_name(f"{path.name}.partial")
-    arrays = _by_name(devices.unstack(stacked, split))
+    arrays = by_name(devices.unstack(stacked, split))
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
     # Loading needs neither the sharding file nor the array metadata. After a failed save, their
@@ -77,9 +78,21 @@ def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
     return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes), split)
 
 
+def arrays_in(path: Path) -> dict[str, np.ndarray]:
+    """A checkpoint's arrays by name, on the host."""
+    stored = ocp.metadata(path.absolute()).metadata
+    return ocp.load(path.absolute(), {k: np.empty(x.shape, x.dtype) for k, x in stored.items()})
+
+
+def filled(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """The tree, with those of its arrays replaced that `arrays_in` has."""
+    leaves = [arrays.get(name, own) for name, own in by_name(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
 def _load(path: Path, placed_shapes: Any, split: Any) -> Any:
-    wanted = _by_name(placed_shapes)
-    _require_same_arrays(path, wanted, _by_name(split))
+    wanted = by_name(placed_shapes)
+    _require_same_arrays(path, wanted, by_name(split))
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
@@ -106,7 +119,7 @@ def _require_same_arrays(path: Path, wanted: dict[str, Any], split: dict[str, bo
 
 def newest_intact(folder: Path) -> Path | None:
     """The newest checkpoint that is not damaged. Damaged ones are removed, with a warning."""
-    for path in _newest_first(folder):
+    for path in newest_first(folder):
         if not first_damaged(path):
             return path
         logger.warning("The checkpoint %s is damaged. Going back to the one before it.", path)
@@ -116,7 +129,7 @@ def newest_intact(folder: Path) -> Path | None:
 
 
 def remove_old(folder: Path) -> None:
-    for path in _newest_first(folder)[KEEP:]:
+    for path in newest_first(folder)[KEEP:]:
         shutil.rmtree(path)
 
 
@@ -127,12 +140,12 @@ def remove_unfinished(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
     paths = [path for path in folder.glob("*") if path.name.isdecimal()]
     return sorted(paths, key=lambda path: -int(path.name))
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: Any) -> dict[str, Any]:
     """Stored names leave out the place of Adam's or Adagrad's state in its Optax chain."""
     names = (
         (jax.tree_util.keystr(path, simple=True, separator="-"), array)

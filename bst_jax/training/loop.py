@@ -149,7 +149,8 @@ class Loop:
         split, params = self._trainer.dataset.splits["valid"], copy_params(self._state)
         logits, examples = self._trainer.score(params, split), split.all()
         _require_finite(logits, self.progress.step)
-        metrics = all_metrics(examples.labels, logits, split.store["user"][examples.rows])
+        labels = next(iter(split.outcomes(examples).values()))
+        metrics = all_metrics(labels, logits[:, 0], split.store["user"][examples.rows])
         further = self._further_metrics(params)
         self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
         if self.progress.best is self.progress.evaluations[-1]:

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from bst_jax.batch import LABEL, Batch, Supervision
+from bst_jax.batch import Batch, Supervision
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import dropout_key
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
 
 
 class Scored(NamedTuple):
-    logits_B: Any
+    logits_BN: Any  # a column for each label
     attention_BHT: Any  # from the target; None for an encoder that reports no attention
     mean_squares: Any  # [B] for each input of the MLP, by name
 
@@ -136,7 +136,7 @@ class Steps:
         rows = self._look_up(params["tables"], self.model.tables.ids(batch))
         outputs: Any = self.model.network().apply({"params": params["network"]}, rows, batch)
         squares = {name: jnp.square(x_BF).mean(1) for name, x_BF in outputs.mlp_inputs.items()}
-        scored = Scored(outputs.logits[LABEL], outputs.encoded.attention_BHT, squares)
+        scored = Scored(self.model.stacked_logits(outputs), outputs.encoded.attention_BHT, squares)
         return lax.all_gather(scored, AXIS, tiled=True)
 
     def _look_up(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:

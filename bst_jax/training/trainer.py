@@ -29,8 +29,14 @@ class Trainer:
     """The states and parameters that it takes and returns have a leading device axis."""
 
     def __init__(
-        self, dataset: Dataset, compiled: CompiledSteps, seed: int, steps_per_dispatch: int
+        self,
+        dataset: Dataset,
+        compiled: CompiledSteps,
+        seed: int,
+        steps_per_dispatch: int,
+        inherit: Callable[[State], State] | None = None,
     ) -> None:
+        self._inherit = inherit
         self.dataset, self.steps, self.model = dataset, compiled.steps, compiled.steps.model
         self._compiled, self._seed = compiled, np.uint32(seed)
         self._steps_per_dispatch = steps_per_dispatch
@@ -72,6 +78,9 @@ class Trainer:
 
     def initial_state(self) -> State:
         split = self.split_arrays(self.state_shapes)
+        if self._inherit:
+            state = self._inherit(self._compiled.init(self._seed, self._sample))
+            return devices.stack(lambda state: state, split, jax.device_get(state))
         return devices.stack(self._compiled.init, split, self._seed, self._sample)
 
     def steps_at_once(self, wanted: int) -> int:
@@ -98,8 +107,8 @@ class Trainer:
         return self._compiled.train(state, *inputs, jax.tree.map(devices.for_each_device, dispatch))
 
     def score(self, params: Params, split: Split) -> np.ndarray:
-        """The logit of every example of a split, in order."""
-        return self._scored(params, split, np.arange(len(split)), lambda scored: scored.logits_B)
+        """The logits of every example of a split, in order, with a column for each label."""
+        return self._scored(params, split, np.arange(len(split)), lambda scored: scored.logits_BN)
 
     def inspect(self, params: Params, split: Split, numbers: np.ndarray) -> Scored:
         """The logits of these examples of a split, and what the model computed on the way."""

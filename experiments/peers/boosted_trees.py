@@ -73,11 +73,12 @@ def main(_: list[str]) -> None:
     tables = {name: feature_table(dataset, split) for name, split in dataset.splits.items()}
     rng, tried = np.random.default_rng(0), []
     for _trial in range(_TRIALS.value):
-        setting = drawn_setting(rng)
-        tried.append((auc_on(tables["valid"], *trained(tables, setting, 1000)), setting))
+        model = trained(tables, setting := drawn_setting(rng), 0)
+        tried.append((auc_on(tables["valid"], *model), setting, model))
         print(f"validation AUC {tried[-1][0]:.4f}: {setting}", flush=True)
-    valid_auc, best = max(tried, key=lambda trial: trial[0])
-    tests = [auc_on(tables["test"], *trained(tables, best, seed)) for seed in range(_SEEDS.value)]
+    valid_auc, best, model = max(tried, key=lambda trial: trial[0])
+    models = (trained(tables, best, seed) if seed else model for seed in range(_SEEDS.value))
+    tests = [auc_on(tables["test"], *own) for own in models]
     print(json.dumps({"trials": len(tried), "setting": best, "valid": valid_auc, "test": tests}))
 
 

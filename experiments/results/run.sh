@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN]
-# DATA holds kuairand-pure, ml-100k, ml-1m-coarse and amazon-beauty. PATTERN picks sweeps, as in
-# 'depth-*'. A sweep that was stopped goes on where it was.
+# DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty and online-retail. PATTERN picks
+# sweeps, as in 'depth-*'. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*}
 
@@ -17,11 +17,13 @@ sweep() {
     movielens) config=movielens source=path=$data/ml-100k ;;
     ml1m) config=movielens source=path=$data/ml-1m-coarse ;;
     amazon) config=amazon source=path=$data/amazon-beauty ;;
+    retail) config=retail source=path=$data/online-retail ;;
     control_*) config=control source=edition=${log#control_} ;;
   esac
   case $recipe in
     default) config=$config.py ;;
     untrended) config=$config.py:timeline ;;
+    attributes) config=$config.py:next_item ;;
     converged) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
@@ -68,8 +70,14 @@ for log in kuairand movielens amazon; do sweep seeds $log timeline; done
 sweep seeds ml1m timeline --config.model.item_dim=32 --config.train.batch_size=1024 \
   --config.train.learning_rate=4e-3 --config.train.table_l2=1e-4 --config.train.average_decay=0.997 \
   --config.train.evals_per_epoch=1
-sweep seeds amazon untrended --config.data.item_trends=False
-sweep reach movielens timeline --config.seeds=0,1,2 --config.train.num_epochs=4
+sweep seeds amazon untrended --config.data.item_trends=False --config.seeds=0,1,2
+sweep reach movielens timeline --config.seeds=0,1 --config.train.num_epochs=4 \
+  --config.train.batch_windows=8 --config.train.batch_size=1024 --config.train.learning_rate=5e-3
+
+in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
+sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=
+sweep seeds amazon attributes "${in_file_order[@]}" --config.data.columns.category=attribute_ids
+sweep seeds retail next_item --config.seeds=0,1,2
 
 # The paper's models, each tuned alike and trained to its best validation AUC.
 sweep baselines:tuned movielens converged --config.train.num_epochs=20 --config.train.patience=2 \

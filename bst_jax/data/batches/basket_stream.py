@@ -18,7 +18,7 @@ from bst_jax.data.draws import fractions
 from bst_jax.data.store.repeats import Repeats
 from bst_jax.settings import TrainSettings
 
-MOST_CONTENTS, LATER_BASKETS = 32, 2
+MOST_CONTENTS = 16
 MOST_PAST, FEW_PAST = 64, 1  # Few suffice where the seen items are left out anyway.
 
 
@@ -56,8 +56,7 @@ class BasketStream(WindowStream):
         counts = np.bincount(store["item"].take(store["train_rows"]))
         size = min(len(counts), train.softmax_items)
         self._shared = SharedItems(counts, size + -size % windows)
-        self._ahead = train.later_weight ** np.arange(1 + LATER_BASKETS * bool(train.later_weight))
-        self._contents = min(baskets.largest * len(self._ahead), MOST_CONTENTS)
+        self._contents = min(baskets.largest, MOST_CONTENTS)
         self._past = FEW_PAST if excludes_seen(batcher) else MOST_PAST
 
     def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Choices]:
@@ -98,18 +97,12 @@ class BasketStream(WindowStream):
 
     def _targets(self, numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
         """[B, K]: the items to predict, their shares of the loss, and which places are in use."""
-        store, baskets, ahead = self._batcher.store, self._baskets, np.arange(len(self._ahead))
-        following = np.minimum(numbers[:, None] + ahead, len(baskets) - 1)
-        users = store["user"].take(baskets.rows(following))
-        sources, steps = np.nonzero((users == users[:, :1]) & (following - ahead == numbers[:, None]))
-        places, events = baskets.contents(following[sources, steps])
-        weights = self._ahead[steps[places]] / np.bincount(places)[places]
-        keys, pairs = np.unique(sources[places] << 32 | store["item"].take(events), return_inverse=True)
-        picked, counts = _some_of(keys >> 32, np.arange(len(keys)), offsets, self._contents)
-        totals = (np.bincount(pairs, weights)[picked] * counts).sum(1, keepdims=True)
+        store = self._batcher.store
+        events, counts = _some_of(*self._baskets.contents(numbers), offsets, self._contents)
+        shares = counts / counts.sum(1, keepdims=True)
         if store.facts.get("weighted"):
-            weights *= store["weight"].take(events)
-        return keys[picked] % 2**32, np.bincount(pairs, weights)[picked] * counts / totals, counts > 0
+            shares *= store["weight"].take(events)
+        return store["item"].take(events), shares, counts > 0
 
     def _windows_with(self, rows: np.ndarray, item_rows: np.ndarray, counters: np.ndarray) -> Batch:
         batcher = self._batcher

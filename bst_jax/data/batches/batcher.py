@@ -1,11 +1,12 @@
 """Gathering examples and their histories from the store, a batch at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bst_jax.batch import PADDING, UNKNOWN, Batch
+from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.draws import first_not_below
@@ -48,7 +49,7 @@ class Batcher:
         self.data, self.length = data, data.max_history + context
         self.positive_only = store.labelled and data.history == "positive"
         self.item_fields = {"item"} | {f.field for f in store.features if f.scope == "item"}
-        self.list_fields = {f.field for f in store.features if f.kind == "multi"}
+        self.list_fields = {f.field for f in store.features if f.holds_lists}
         self.user_fields = {"user"} | {f.field for f in store.features if f.scope == "user"}
         tokens = self._tokens()
         self.token_fields = [field for field in store.facts["fields"] if field in tokens]
@@ -65,6 +66,13 @@ class Batcher:
     def table_rows(self, field: str) -> int:
         derived = self.derived_fields.get(field)
         return derived.rows if derived else self.store.table_rows(field)
+
+    def first_table_rows(self, field: str) -> int:
+        """In the first of a line of runs that train on. It decides scales and widths for all."""
+        derived, first = self.derived_fields.get(field), self.store.generations[0]
+        if derived and derived.role == "cross" and derived.parts:
+            return min(derived.rows, FIRST_CODE + math.prod(first[part] for part in derived.parts))
+        return derived.rows if derived else first[field]
 
     @property
     def reads_labels(self) -> bool:

@@ -12,6 +12,7 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.batches.timeline_batchers import NextItemBatcher, TimelineBatcher
 from bst_jax.data.batches.window_stream import WindowStream
+from bst_jax.data.reading.times import describe
 from bst_jax.errors import UserError
 from bst_jax.settings import DEFAULT_BATCH_SIZE, TrainSettings
 
@@ -22,6 +23,15 @@ class Dataset:
     def __init__(self, batcher: Batcher, train: TrainSettings, seed: int) -> None:
         self.batcher, self.store = batcher, batcher.store
         self.splits = {name: Split(batcher, name) for name in self.store.facts["splits"]}
+        if train.init_from and train.init_rows == "new":
+            until = self.store.facts["trained_until"]
+            if self.store.facts["splits"]["train"]["end"] <= until:
+                raise UserError(
+                    f"No training row lies after {describe(until)} UTC, where the training of "
+                    "train.init_from ended. Give a log with newer events, move data.split later, "
+                    "or set train.init_rows=all."
+                )
+            self.splits["train"] = Split(batcher, "train", after=until)
         self.stream = _stream(self.splits["train"], batcher, train, seed)
         self.batch_size = self.stream.batch_size
 

@@ -13,9 +13,10 @@ from bst_jax.errors import UserError
 class Split:
     """Numbers a split's examples from 0: each event, followed by its negatives."""
 
-    def __init__(self, batcher: Batcher, name: str) -> None:
+    def __init__(self, batcher: Batcher, name: str, after: int | None = None) -> None:
         self.store, self.name = batcher.store, name
-        self.events = self._rows = self.store[f"{name}_rows"]
+        rows = self.store[f"{name}_rows"]
+        self.events = self._rows = rows if after is None else rows[self.store["time"][rows] > after]
         self.group, self._lone_rows = 1, self._rows[:0]  # A group is the examples of one event.
         if not self.store.labelled:
             self.group += batcher.data.num_negatives
@@ -56,7 +57,17 @@ class Split:
         weights = None
         if self.store.facts.get("weighted"):
             weights = self.store["weight"].take(examples.rows) / self._mean_training_weight
-        return Supervision({LABEL: examples.labels.astype(np.float32)}, weights)
+        labels = {
+            name: np.where(own < 0, np.nan, own).astype(np.float32)
+            for name, own in self.outcomes(examples).items()
+        }
+        return Supervision(labels, weights)
+
+    def outcomes(self, examples: Examples) -> dict[str, np.ndarray]:
+        """Each label by its name, the main one first. −1 stands for a missing one."""
+        named = enumerate(self.store.outcomes)
+        several = {name: self.store[f"outcome_{n}"].take(examples.rows) for n, name in named}
+        return several or {LABEL: examples.labels}
 
     @cached_property
     def _mean_training_weight(self) -> float:

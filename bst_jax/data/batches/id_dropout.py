@@ -16,6 +16,8 @@ class IdDropout:
 
     def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
         for field, values in codes.items():
+            if values.dtype.kind == "f":  # A vector is no id.
+                continue
             width = math.prod(values.shape[1:])
             words = -(-width // 4)  # Each hash gives four 16-bit draws.
             counters = self._counters[:, None] * words + np.arange(words)

@@ -7,6 +7,7 @@ from bst_jax.settings import DataSettings
 _CHECKS = (
     events.missing_labels,
     events.file_order,
+    events.missing_past,
     events.odd_times,
     events.repeated_rows,
     values.dominant_ids,

@@ -32,6 +32,15 @@ def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
+def missing_past(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    facts = dataset.store.facts
+    if (until := facts.get("trained_until")) and facts["splits"]["train"]["start"] > until:
+        yield (
+            "The log starts after the training of train.init_from ended, so its histories lack the "
+            "earlier events. Keep those in data.path: they are not trained on again."
+        )
+
+
 def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     facts = dataset.store.facts
     start = min(split["start"] for split in facts["splits"].values())

@@ -23,6 +23,8 @@ _MANY_VALUES, _SAMPLE_VALUES = 50, 200
 def unknown_share(store: EventStore, field: str, split: str) -> float:
     """The share of the rows with a value that is missing, or that training did not keep."""
     codes = store.codes(field, store.sample(split))
+    if any(f.field == field and f.is_vector for f in store.features):
+        return float((codes == 0).mean())
     if any(f.field == field and f.kind == "multi" for f in store.features):
         return float((store[f"{field}_lists"] == UNKNOWN).any(1)[codes].mean())
     return float((codes == UNKNOWN).mean())
@@ -93,7 +95,7 @@ def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
 def odd_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     store = dataset.store
     for feature in store.features:
-        if wrong := feature.kind != "numeric" and _wrong_kind(store, feature, data):
+        if wrong := feature.kind in ("categorical", "multi") and _wrong_kind(store, feature, data):
             yield f"The column {feature.column!r} {wrong}"
         elif (share := unknown_share(store, feature.field, "valid")) > UNKNOWN_SHARE:
             yield (
@@ -112,8 +114,8 @@ def _wrong_kind(store: EventStore, feature: Feature, data: DataSettings) -> str:
     decimals = size > _MANY_VALUES and mostly(f"^{_DECIMAL}$")
     if mostly(rf"({_DECIMAL}[\s,;|\x1f]+){{2}}") or (decimals and feature.kind == "multi"):
         return (
-            f"seems to hold vectors, but is read as {size:,} unrelated values. Take it out of "
-            f"{key}, or give each number a column of the kind numeric."
+            f"seems to hold vectors, but is read as {size:,} unrelated values. Write "
+            f"{column}:vector in data.features."
         )
     for separator in ",;|^":
         parts = {part.strip() for value in values for part in value.split(separator)}

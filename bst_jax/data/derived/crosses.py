@@ -27,7 +27,13 @@ class Crosses(DerivedFeature):
         self._crosses = declared_crosses(data, store.has("category"))
         self._titles = [f"cross {declared}" for declared in data.features.crosses]
         self._max_rows = data.features.max_cross_rows
-        self._sizes = {c.field: [store.table_rows(p) for p in c.parts] for c in self._crosses}
+        self.sizes = {}
+        for cross in self._crosses:
+            # Once a cross is hashed, later runs keep its sizes, and so its combinations' rows.
+            for rows in store.generations:
+                sizes = self.sizes[cross.field] = [rows[part] for part in cross.parts]
+                if math.prod(sizes) > self._max_rows:
+                    break
 
     def fields(self) -> list[Field]:
         return [
@@ -36,24 +42,36 @@ class Crosses(DerivedFeature):
         ]
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
-        codes = {}
-        for cross in self._crosses:
-            sizes, number = self._sizes[cross.field], np.zeros((len(targets.items), 1), np.uint64)
-            for part, size in zip(cross.parts, sizes, strict=True):
-                number = number * np.uint64(size) + targets.codes[part][:, :1].astype(np.uint64)
-            if math.prod(sizes) > self._max_rows:
-                number = random_bits(number, _STREAM) % np.uint64(self._max_rows)
-            codes[cross.field] = FIRST_CODE + number.astype(np.int32)
-        return codes
+        return {
+            cross.field: self._codes(
+                cross.field, [targets.codes[part][:, :1] for part in cross.parts]
+            )
+            for cross in self._crosses
+        }
+
+    def rows_after(self, earlier: "Crosses", field: str) -> np.ndarray:
+        """The row that each of an earlier run's rows has now."""
+        sizes = earlier.sizes[field]
+        if math.prod(sizes) > self._max_rows:
+            return np.arange(FIRST_CODE + self._max_rows)
+        return np.r_[np.arange(FIRST_CODE), self._codes(field, np.indices(sizes)).ravel()]
 
     def describe(self, field: str) -> dict[str, Any]:
         parts = next(cross.parts for cross in self._crosses if cross.field == field)
         return {
             "kind": "cross",
-            "parts": dict(zip(parts, self._sizes[field], strict=True)),
+            "parts": dict(zip(parts, self.sizes[field], strict=True)),
             "max_rows": self._max_rows,
             "hash_start": stream_start(_STREAM),
         }
 
+    def _codes(self, field: str, parts: Any) -> np.ndarray:
+        sizes, number = self.sizes[field], np.zeros(parts[0].shape, np.uint64)
+        for codes, size in zip(parts, sizes, strict=True):
+            number = number * np.uint64(size) + codes.astype(np.uint64)
+        if math.prod(sizes) > self._max_rows:
+            number = random_bits(number, _STREAM) % np.uint64(self._max_rows)
+        return FIRST_CODE + number.astype(np.int32)
+
     def _rows(self, field: str) -> int:
-        return min(math.prod(self._sizes[field]), self._max_rows)
+        return min(math.prod(self.sizes[field]), self._max_rows)

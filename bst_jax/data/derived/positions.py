@@ -80,16 +80,15 @@ class Clock(DerivedFeature):
 
 
 class Era(DerivedFeature):
-    """In which of some equal stretches of the training rows an event's time lies."""
+    """In which stretch of the training period an event lies, so that fashions can be learned."""
 
     relates_past_to_target = False
 
-    def __init__(self, store: EventStore, count: int) -> None:
-        times = store["time"].take(store.sample("train"))
-        self._edges = np.quantile(times, np.arange(1, count) / count, method="lower")
+    def __init__(self, store: EventStore, width: int) -> None:
+        self._edges, self._width = np.array(store.facts["era_edges"]), width
 
     def fields(self) -> list[Field]:
-        return [Field("era", FIRST_CODE + len(self._edges) + 1, role="token")]
+        return [Field("era", FIRST_CODE + len(self._edges) + 1, self._width, "token")]
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
         return {"era": np.full(len(targets.items), UNKNOWN)}

@@ -37,10 +37,10 @@ class ItemTrends(DerivedFeature):
     def __init__(self, store: EventStore, width: int) -> None:
         self.store, self._width = store, width
         self._names = ("item_count", *["item_odds"] * store.labelled, *AGES)
-        self._end: int = store.facts["splits"]["train"]["end"]
+        self.end: int = store.facts["splits"]["train"]["end"]
 
     @cached_property
-    def _events(self) -> _ItemEvents:
+    def events(self) -> _ItemEvents:
         store, rows = self.store, self.store["train_rows"]
         rows = rows[np.lexsort((store["time"][rows], store["item"][rows]))]
         offsets = np.searchsorted(store["item"][rows], np.arange(len(store["item_codes"]) + 1))
@@ -51,7 +51,7 @@ class ItemTrends(DerivedFeature):
         return [Field(name, FIRST_CODE + GAP_BUCKETS, self._width) for name in self._names]
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
-        events, items, times = self._events, targets.items, targets.times
+        events, items, times = self.events, targets.items, targets.times
         start = events.offsets.take(items) * (items >= 0)
         stop = first_not_below(events.times, start, events.offsets.take(items + 1), times)
         count, clicks = stop - start, events.clicks_before[stop] - events.clicks_before[start]
@@ -61,7 +61,7 @@ class ItemTrends(DerivedFeature):
             "item_odds": FIRST_CODE + odds.clip(0, GAP_BUCKETS - 1).astype(np.int32),
         }
         # The clock stops where training ends, or every item would seem to fade after it.
-        now = np.minimum(times, self._end)
+        now = np.minimum(times, self.end)
         for field, back in AGES.items():
             ages = (now - events.times.take(stop - back, mode="clip")) * (count >= back)
             codes[field] = np.where(count >= back, gap_codes(ages), UNKNOWN)
@@ -70,11 +70,11 @@ class ItemTrends(DerivedFeature):
     def describe(self, field: str) -> dict[str, Any]:
         entry = {"kind": field, "events": EXPORT_FILE, "buckets": GAP_BUCKETS}
         if field in AGES:
-            entry |= {"kind": "item_age", "back": AGES[field], "end": self._end}
+            entry |= {"kind": "item_age", "back": AGES[field], "end": self.end}
         return entry
 
     def export_tables(self) -> dict[str, pa.Table]:
-        events = self._events
+        events = self.events
         ids = self.store.tables["item"]["value"]
         items = ids.take(np.repeat(np.arange(len(ids)), np.diff(events.offsets)))
         return {

@@ -3,6 +3,7 @@
 import logging
 import re
 
+from bst_jax.batch import FIRST_CODE
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MISSING_SQL, Table
@@ -15,6 +16,8 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
 def label_column(events: Table, data: DataSettings) -> str | None:
+    if data.columns.labels:
+        return events.require(str(data.columns.labels[0]), "data.columns.labels")
     name, rule = data.columns.label, data.label
     has_rule = rule.threshold is not None or rule.positive_values
     if has_rule and name == "label" and data.columns.action and not events.find(name, "label"):
@@ -22,6 +25,37 @@ def label_column(events: Table, data: DataSettings) -> str | None:
     if has_rule or name not in ("", "label"):
         return events.require(name, "data.columns.label")
     return events.find(name, "data.columns.label") if name else None
+
+
+def label_columns_sql(events: Table, data: DataSettings, only_first: bool) -> dict[str, str]:
+    """`label`, and the text of a label that did not parse with the number of its column.
+
+    With several labels, `outcome_N` holds each, and −1 where it is missing. `label` is then 1 where
+    the first is, and no row is dropped for lack of one.
+    """
+    first, outcomes = label_column(events, data), data.columns.outcomes
+    if first is None:
+        return {"label": "1::TINYINT", "bad_label": "NULL::VARCHAR", "bad_outcome": "0"}
+    others = () if only_first else outcomes[1:]
+    texts = [first, *(events.require(name, "data.columns.labels") for name in others)]
+    values = [label_sql(text, data.label) for text in texts]
+    odd = [
+        f"WHEN {v} IS NULL AND lower({t}) NOT IN {MISSING_SQL}"
+        for t, v in zip(texts, values, strict=True)
+    ]
+    select = {"label": values[0]}
+    for name, results in (("bad_label", texts), ("bad_outcome", range(len(texts)))):
+        cases = (f"{case} THEN {result}" for case, result in zip(odd, results, strict=True))
+        select[name] = f"CASE {' '.join(cases)} END"
+    if outcomes:
+        select |= {f"outcome_{n}": f"coalesce({v}, -1)::TINYINT" for n, v in enumerate(values)}
+        select["label"] = f"coalesce({values[0]}, 0)::TINYINT"
+    return select
+
+
+def action_sql(data: DataSettings) -> str:
+    """The code of an event's action, where the label stands for it. −1 gives the unknown code."""
+    return f"{'outcome_0' if data.columns.outcomes else 'label'}::INT + {FIRST_CODE}"
 
 
 def label_sql(column: str, rule: LabelRule) -> str:
@@ -41,15 +75,15 @@ def label_sql(column: str, rule: LabelRule) -> str:
 
 
 def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None:
-    odd = first_row(
-        db,
-        f"""SELECT bad_label, part FROM raw_events
-        WHERE lower(bad_label) NOT IN {MISSING_SQL} LIMIT 1""",
+    query = (
+        "SELECT bad_label, part, bad_outcome FROM raw_events WHERE bad_label IS NOT NULL LIMIT 1"
     )
+    odd = first_row(db, query)
     if odd:
+        column = (data.columns.labels or [data.columns.label])[odd[2]]
         expected = "0 or 1" if data.label.threshold is None else "numbers"
         raise UserError(
-            f"{events.label_of(odd[1])}, column {data.columns.label!r}, has values such as "
+            f"{events.label_of(odd[1])}, column {column!r}, has values such as "
             f"{odd[0][:40]!r}, which are not {expected}. Give a rule: "
             "data.label.threshold for numbers (4 makes ratings of 4 and up positive), or "
             "data.label.positive_values for words (click,buy)."

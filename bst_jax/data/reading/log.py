@@ -36,7 +36,7 @@ class Log:
 
 def expected_columns(data: DataSettings) -> list[str]:
     names = [*vars(data.columns).values(), *(feature.column for feature in declared_features(data))]
-    return [name for name in names if name]
+    return [name for name in (*names, *data.columns.labels) if name and isinstance(name, str)]
 
 
 def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
@@ -88,9 +88,7 @@ def load_events(
         events, time_format = times.with_times(db, events, data, known_time_format)
         select |= {"time": "time", "bad_time": "CASE WHEN time IS NULL THEN time_text END"}
     label = labels.label_column(events, data)
-    select["label"] = labels.label_sql(label, data.label) if label else "1::TINYINT"
-    # The text of what did not parse is kept for the messages.
-    select["bad_label"] = f"CASE WHEN {select['label']} IS NULL THEN {label or 'NULL'} END::VARCHAR"
+    select |= labels.label_columns_sql(events, data, only_first=bool(known_time_format))
     select |= {f"{role}_text": column for role, column in extras.items()}
     select["part"] = events.part_sql
     reader.load("raw_events", events, select | _columns_in("events", events, homes))

@@ -65,15 +65,18 @@ class TextIndex:
 class Vocabulary(TextIndex):
     """A field's values and their codes. For users and items it lists every id of the log."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, absent: pa.Table | None = None) -> None:
+        """`absent` holds ids that an earlier run knew, and that this log lacks."""
         super().__init__(table["value"])
+        self.absent = Vocabulary(absent) if absent else None
         self._codes = np.r_[table["code"].to_numpy(), UNKNOWN].astype(np.int32)
 
     def codes(self, texts: Texts) -> np.ndarray:
-        return self.codes_at(self.places(texts))
+        return self.codes_at(self.places(texts), texts)
 
-    def codes_at(self, places: np.ndarray) -> np.ndarray:
-        return self._codes[places]
+    def codes_at(self, places: np.ndarray, texts: Texts) -> np.ndarray:
+        codes = self._codes[places]
+        return np.where(places < 0, self.absent.codes(texts), codes) if self.absent else codes
 
     def padded(self, lists: list[list[str]], width: int, on_the_left: bool = False) -> np.ndarray:
         lengths = np.array([len(values) for values in lists], np.int64)[:, None]

@@ -6,26 +6,28 @@ from tqdm import tqdm
 
 from bst_jax.batch import FIRST_CODE
 from bst_jax.data.reading import sql
+from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.store import coding, vocabulary
-from bst_jax.data.store.events import ArrayWriter, open_table
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
 
 
 def write_columns(
-    db: sql.Connection, log: Log, data: DataSettings, folder: Path
+    db: sql.Connection, log: Log, data: DataSettings, folder: Path, parent: EventStore | None
 ) -> dict[str, dict]:
     """Writes the coded columns, and returns each field's sizes and bucket edges for facts.json."""
     ready_made = ready_made_fields(log)
     fields = {
-        field: vocabulary.index_ids(db, field, data, folder, field in ready_made)
+        field: vocabulary.index_ids(db, field, data, folder, field in ready_made, parent)
         for field in ("user", "item")
     }
     select = {"user": "user_ids.index", "item": "item_ids.index"}
     select |= {name: name for name in ("time", "label", "split")}
+    select |= {f"outcome_{n}": f"outcome_{n}" for n in range(len(data.columns.outcomes))}
     if "true_probability" in log.extras:
         select["truth"] = "try_cast(true_probability_text AS FLOAT)"
     if "weight" in log.extras:
@@ -33,11 +35,11 @@ def write_columns(
     joins = [f"JOIN {f}_ids ON {f}_id = {f}_ids.value" for f in ("user", "item")]
     for feature in log.homes:
         select[feature.field], join, fields[feature.field] = vocabulary.fit_feature(
-            db, feature, data, folder, feature.field in ready_made
+            db, feature, data, folder, feature.field in ready_made, parent
         )
         joins.append(join)
     if log.labelled and "action" not in fields and not ready_made:
-        select["action"], fields["action"] = f"label::INT + {FIRST_CODE}", {"rows": FIRST_CODE + 2}
+        select["action"], fields["action"] = action_sql(data), {"rows": FIRST_CODE + 2}
 
     columns = [*select.values(), *(f"{field}_history_text" for field in ready_made)]
     ordered = db.sql(f"""SELECT {", ".join(columns)} FROM split_events {" ".join(joins)}

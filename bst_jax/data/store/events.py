@@ -30,6 +30,7 @@ class EventStore:
         self.facts = facts or read_json(folder / "facts.json")
         self.features = [Feature(**feature) for feature in self.facts["features"]]
         self.labelled: bool = self.facts["labelled"]
+        self.outcomes: tuple[str, ...] = tuple(self.facts.get("outcomes", ()))  # if several
         arrays = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
         self._arrays = {k: x if x.nbytes > _MAPPED_BYTES else x.copy() for k, x in arrays.items()}
         self.tables = {
@@ -50,6 +51,12 @@ class EventStore:
 
     def table_rows(self, field: str) -> int:
         return self.facts["fields"][field]["rows"]
+
+    @property
+    def generations(self) -> list[dict[str, int]]:
+        """Each field's table rows in the runs that this one trains on from, and then in its own."""
+        own = {field: facts["rows"] for field, facts in self.facts["fields"].items()}
+        return [*self.facts.get("earlier_rows", ()), own]
 
     def sample(self, split: str) -> np.ndarray:
         """Up to SAMPLE_ROWS evenly spaced rows of a split."""

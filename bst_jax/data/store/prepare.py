@@ -2,11 +2,15 @@
 
 import logging
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bst_jax.data import cache
+from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.dropped import warn_of_dropped
@@ -16,14 +20,15 @@ from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.typed import as_arrow, write_parquet
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.splits import SPLITS, assign_splits
 from bst_jax.errors import UserError
-from bst_jax.files import write_json
+from bst_jax.files import file_digest, write_json
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
+_ERAS = 32  # equally full stretches of the training period
 _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
@@ -34,8 +39,13 @@ _BATCH_KEYS = (
 )
 
 
-def prepare_tables(data: DataSettings, tables: dict[str, Any]) -> EventStore:
-    """The log's store. `tables` in memory take the place of the path keys that name them."""
+def prepare_tables(
+    data: DataSettings, tables: dict[str, Any], parent: EventStore | None = None
+) -> EventStore:
+    """The log's store. `tables` in memory take the place of the path keys that name them.
+
+    The codes, bucket edges and bases of a `parent` are kept.
+    """
     if "path" in tables:
         data = replace(data, layout="log")
     with tempfile.TemporaryDirectory() as folder:
@@ -49,10 +59,10 @@ def prepare_tables(data: DataSettings, tables: dict[str, Any]) -> EventStore:
             for role, source in files.sources.items()
             if source.paths[0].parent.samefile(folder)
         }
-        return _prepare(replace(files, **written), data)  # type: ignore[arg-type]
+        return _prepare(replace(files, **written), data, parent)  # type: ignore[arg-type]
 
 
-def _prepare(files: LogFiles, data: DataSettings) -> EventStore:
+def _prepare(files: LogFiles, data: DataSettings, parent: EventStore | None) -> EventStore:
     content, name = content_digest(files, data), files.events.label()
     settings = {k: v for k, v in asdict(data).items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     for key in ("crosses", "max_cross_rows", "derived"):
@@ -62,16 +72,24 @@ def _prepare(files: LogFiles, data: DataSettings) -> EventStore:
 
     def build(folder: Path) -> None:
         logger.info("Preparing %s", name)
-        write_json(folder / "facts.json", _build(folder, files, data) | {"content": content})
+        write_json(
+            folder / "facts.json", _build(folder, files, data, parent) | {"content": content}
+        )
 
-    parent = cache.cache_root(data.cache_dir) / "stores"
-    store = EventStore(cache.cached_folder(parent, [content, settings], build))
+    shape = [content, settings, parent and [parent.facts, _file_digests(parent.folder)]]
+    store = EventStore(
+        cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
+    )
     labels = [files.events.label(part) for part in store.facts["dropped_from"]]
     warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
     return store
 
 
-def _build(folder: Path, files: LogFiles, data: DataSettings) -> dict:
+def _file_digests(folder: Path) -> list[str]:
+    return [file_digest(path) for path in sorted(folder.glob("*.parquet"))]
+
+
+def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore | None) -> dict:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
     narrate = logger.info if large else logger.debug
     with reading(data, files.events.label(), folder) as reader:
@@ -80,19 +98,23 @@ def _build(folder: Path, files: LogFiles, data: DataSettings) -> dict:
         log = read_log(reader, files, data)
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
+        if parent:
+            _require_same_columns(log, parent)
         narrate("2/4 Splitting")
         assign_splits(db, data.split, log.time_format, given="split" in log.extras)
         splits = _describe_splits(db, log)
+        _require_both_classes(db, log, data.columns.outcomes[:1])
         narrate(
             "3/4 Coding and sorting %s events", f"{sum(s['events'] for s in splits.values()):,}"
         )
-        fields = write_columns(db, log, data, folder)
+        fields = write_columns(db, log, data, folder, parent)
         for table in set(log.homes.values()) - {"events"}:
             db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
     narrate("4/4 Indexing")
     build_indexes(folder, fields["user"]["distinct"], fields["item"]["distinct"], log.labelled)
     return {
         "labelled": log.labelled,
+        "outcomes": data.columns.outcomes,
         "has_truth": "true_probability" in log.extras,
         "weighted": "weight" in log.extras,
         "ready_made": ready_made_fields(log),
@@ -104,7 +126,27 @@ def _build(folder: Path, files: LogFiles, data: DataSettings) -> dict:
         "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,
         "splits": splits,
+        "era_edges": (parent and parent.facts.get("era_edges")) or _era_edges(folder),
+        "earlier_rows": parent.generations if parent else [],
+        "trained_until": parent and parent.facts["splits"]["train"]["end"],
     }
+
+
+def _era_edges(folder: Path) -> list[int]:
+    rows = open_array(folder, "train_rows")
+    times = open_array(folder, "time")[rows[:: len(rows) // SAMPLE_ROWS + 1]]
+    return np.quantile(times, np.arange(1, _ERAS) / _ERAS, method="lower").tolist()
+
+
+def _require_same_columns(log: Log, parent: EventStore) -> None:
+    def shape(features: Iterable[Feature], labelled: bool) -> set[str]:
+        return {f"{f.field} ({f.kind})" for f in features} | ({"label"} if labelled else set())
+
+    if odd := shape(log.homes, log.labelled) ^ shape(parent.features, parent.labelled):
+        raise UserError(
+            f"{log.name} and the log of train.init_from differ in: {', '.join(sorted(odd))}. Give "
+            "both the same columns, or train from the start."
+        )
 
 
 def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
@@ -130,3 +172,13 @@ def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
                 "data.label; for a log of positives alone, set data.columns.label=''."
             )
     return splits
+
+
+def _require_both_classes(db: sql.Connection, log: Log, first: tuple[str, ...]) -> None:
+    """The first of several labels picks the checkpoint, so every split needs its 0s too."""
+    query = "SELECT split FROM split_events GROUP BY split HAVING count_if(outcome_0 = 0) = 0"
+    if first and (lacking := sql.first_row(db, query)):
+        raise UserError(
+            f"{log.name}: no row of the {SPLITS[lacking[0]]} split has a 0 in {first[0]!r}. Put a "
+            "column with both classes first in data.columns.labels."
+        )

@@ -1,0 +1,128 @@
+"""Writing an ONNX graph with Python's operators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+OPSETS = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnx.ml", 2)]
+
+
+def _operator(op: str) -> Callable[["Value", Any], "Value"]:
+    return lambda left, right: left.graph(op, left, right)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph. Whole numbers beside it are int64, and indexing takes rows."""
+
+    graph: "Graph"
+    name: str
+
+    __add__, __sub__, __mul__ = _operator("Add"), _operator("Sub"), _operator("Mul")
+    __floordiv__, __mod__, __and__ = _operator("Div"), _operator("Mod"), _operator("And")
+    __lt__, __gt__, __ge__ = _operator("Less"), _operator("Greater"), _operator("GreaterOrEqual")
+    __getitem__ = _operator("Gather")
+
+    def astype(self, dtype: Any) -> "Value":
+        return self.graph("Cast", self, to=element_type(dtype))
+
+    def reshape(self, *shape: int) -> "Value":
+        return self.graph("Reshape", self, np.array(shape, np.int64))
+
+    def expanded(self, axis: int) -> "Value":
+        return self.graph("Unsqueeze", self, [axis])
+
+    def where(self, chosen: Any, other: Any) -> "Value":
+        return self.graph("Where", self, chosen, other)
+
+    def count(self, axis: int) -> "Value":
+        return self.graph("ReduceSum", self.astype(np.int64), [axis], keepdims=0)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, np.ndarray] = {}
+        self._count = 0
+
+    def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+        given, names = [self.value(x).name for x in inputs], [self._name() for _ in range(outputs)]
+        self._nodes.append(helper.make_node(op, given, names, **attributes))
+        values = [Value(self, name) for name in names]
+        return values if outputs > 1 else values[0]
+
+    def value(self, x: Any) -> Value:
+        if isinstance(x, Value):
+            return x
+        self._constants[name := self._name()] = np.asarray(x)
+        return Value(self, name)
+
+    def input(self, name: str, dtype: Any, shape: tuple) -> Value:
+        """An input that is asked for twice keeps its first type, and is cast."""
+        self.inputs.setdefault(
+            name, helper.make_tensor_value_info(name, element_type(dtype), shape)
+        )
+        same = self.inputs[name].type.tensor_type.elem_type == element_type(dtype)
+        return Value(self, name) if same else Value(self, name).astype(dtype)
+
+    def look_up(self, texts: Value, codes: dict[str, int], default: int) -> Value:
+        keys = {"keys_strings": [*codes] or [""], "values_int64s": [*codes.values()] or [default]}
+        return self("LabelEncoder", texts, domain="ai.onnx.ml", default_int64=default, **keys)  # type: ignore[arg-type]
+
+    def for_each_row(self, rows: Value, body: Callable[[Value], Value]) -> Value:
+        """Stacks the float32 results of `body` on each row of a matrix of int64."""
+        outer, self._nodes, row = self._nodes, [], Value(self, self._name())
+        result = self("Identity", body(row))
+        ends = ((row, np.int64), (result, np.float32))
+        first, last = (
+            [helper.make_tensor_value_info(x.name, element_type(t), None)] for x, t in ends
+        )
+        inner, self._nodes = _needed(self._nodes, {result.name}), outer
+        return self(
+            "Scan", rows, body=helper.make_graph(inner, "block", first, last), num_scan_inputs=1
+        )
+
+    def model(self, outputs: dict[str, Value], shape: tuple) -> onnx.ModelProto:
+        """Without the nodes, constants and inputs that these float32 outputs do not need."""
+        ends = [helper.make_node("Identity", [x.name], [name]) for name, x in outputs.items()]
+        nodes = _needed(self._nodes + ends, used := set(outputs))
+        graph = helper.make_graph(
+            nodes,
+            "bst_jax",
+            [declared for name, declared in self.inputs.items() if name in used],
+            [helper.make_tensor_value_info(n, element_type(np.float32), shape) for n in outputs],
+            [
+                numpy_helper.from_array(x, name)
+                for name, x in self._constants.items()
+                if name in used
+            ],
+        )
+        return helper.make_model(graph, opset_imports=OPSETS, ir_version=9)
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"bst_jax/{self._count}"
+
+
+def element_type(dtype: Any) -> int:
+    return (
+        onnx.TensorProto.STRING
+        if dtype is str
+        else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    )
+
+
+def _needed(nodes: list[onnx.NodeProto], used: set[str]) -> list[onnx.NodeProto]:
+    """The nodes that lead to the `used` names, to which it adds all that they read."""
+    kept = []
+    for node in reversed(nodes):
+        if used.intersection(node.output):
+            kept.append(node)
+            inner = (own for attribute in node.attribute for own in attribute.g.node)
+            used.update(node.input, *(own.input for own in inner))
+    return kept[::-1]

@@ -1,0 +1,86 @@
+"""Joining the coding and the network. The network has fixed shapes, and takes a block at a time."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+
+from bst_jax.batch import REPEATS, Batch
+from bst_jax.evaluation import score_columns
+from bst_jax.serving.portable.derived import Block, derive, repeats
+from bst_jax.serving.portable.graph import Graph, Value
+from bst_jax.serving.portable.network import translated
+from bst_jax.serving.portable.raw import RawRequest
+from bst_jax.serving.saved import SavedRun
+
+BLOCK = 64  # candidates
+
+
+def onnx_model(run: SavedRun) -> onnx.ModelProto:
+    graph = Graph()
+    raw, outcomes = RawRequest(graph, run.coder), run.coder.store.outcomes
+    count = graph("Size", raw.item_ids)
+    padded = graph("Range", 0, (count + BLOCK - 1) // BLOCK * BLOCK, 1)
+    blocks = graph("Min", padded, count - 1).reshape(-1, BLOCK)
+    scores = graph.for_each_row(
+        blocks, lambda places: _scores(run, graph, _batch(run, raw, places))
+    )
+    scores = scores.reshape(-1, len(outcomes) or 1)[graph("Range", 0, count, 1)]
+    columns = score_columns(outcomes, np.arange(len(outcomes) or 1)[None])
+    outputs = {name: graph("Gather", scores, at[0], axis=1) for name, at in columns.items()}
+    return graph.model(outputs, ("candidates",))
+
+
+def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
+    """`Batcher.complete`, with the codes as int64 and one row for all where they share it."""
+    graph, batcher, rows = raw.graph, run.coder.batcher, raw.earlier
+    if batcher.positive_only and not batcher.ready_made:
+        rows = graph("Compress", rows, graph("Or", raw.past_labels[rows] > 0, rows < 1))
+    rows = graph("Pad", rows, [batcher.length, 0])[np.arange(-batcher.length, 0)]
+    history = {field: raw.past[field][rows] for field in batcher.token_fields}
+    target = raw.shared | {field: codes[places] for field, codes in raw.items.items()}
+    block = Block(
+        graph, target, raw.item_numbers[places], raw.time, raw.past_times[rows], batcher.length
+    )
+    for feature in batcher.derived:
+        earlier, own = derive(feature, block)
+        history |= {field: graph.value(x).expanded(1) for field, x in earlier.items()}
+        target |= {field: graph.value(x).expanded(1) for field, x in own.items()}
+    if REPEATS in run.scorer.model.tables.raw:
+        target[REPEATS] = repeats(raw, raw.item_ids[places])
+    return Batch(history, target, (rows > 0).expanded(0))
+
+
+def _scores(run: SavedRun, graph: Graph, batch: Batch) -> Value:
+    model, params = run.scorer.model, run.scorer.params
+    sample, batch = (model.tables.fields_read(own) for own in (run.coder.batcher.sample(), batch))
+    sample = sample._replace(target={f: x.repeat(BLOCK, 0) for f, x in sample.target.items()})
+    history, target = {}, {}
+    for field, like in sample.target.items():
+        target[field] = graph("Expand", batch.target[field].astype(like.dtype), like.shape)
+    for field, like in sample.history.items():
+        codes = batch.history[field].astype(like.dtype) * batch.mask.reshape(-1, 1).astype(
+            like.dtype
+        )
+        if field in run.coder.batcher.ready_made and like.ndim == 3:
+            codes = graph("Pad", codes, [0, 0, 0, like.shape[2] - 1])
+        history[field] = codes.reshape(*like.shape)
+    batch = Batch(history, target, batch.mask)
+
+    # The tables are read here, so that the translated part holds no large array.
+    rows, tables = {}, params["tables"]
+    for name, table in tables.items():
+        ids = translated(graph, lambda own, name=name: model.tables.ids(own)[name], batch, sample)
+        rows[name] = graph.value(table)[ids]
+    of_rows = jax.eval_shape(
+        lambda: {n: tables[n][at] for n, at in model.tables.ids(sample).items()}
+    )
+
+    def network(inputs: Any) -> jax.Array:
+        outputs = model.network().apply({"params": params["network"]}, *inputs)
+        return model.stacked_logits(outputs)
+
+    logits = translated(graph, network, (rows, batch), (of_rows, sample))
+    # ONNX Runtime's Sigmoid is coarse for the next-item model's small scores.
+    return graph("Reciprocal", graph("Exp", graph("Neg", logits)) + np.float32(1))

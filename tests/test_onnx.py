@@ -1,0 +1,110 @@
+"""An ONNX export scores raw values as `predict` does."""
+
+import re
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from bst_jax import UserError, load_config, load_run, train_and_evaluate
+from bst_jax.serving.exporting import write_onnx
+from bst_jax.serving.saved import open_run
+from tests.helpers import (
+    NEXT_ITEM,
+    ROOT,
+    TIMELINE,
+    TINY,
+    purchases,
+    ready_made_folder,
+    untrained_run,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+CLIENT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[0]
+RNG = np.random.default_rng(0)
+EVENTS = [
+    e
+    | {"label": int(RNG.integers(2)), "like": [None, 0, 1][at % 3], "stars": 1 + at % 5}
+    | {"slot": [None, 1, 2][at % 3], "wait": RNG.random(), "mood": RNG.normal(size=3).tolist()}
+    | {"keys": [["a", "b"], ["c", ""], ["", ""]][at % 3]}
+    for at, e in enumerate(purchases(users=12))
+]
+USERS = [{"user_id": f"u{n}", "age": 20 + n} for n in range(11)]
+ITEMS = [{"item_id": f"i{n}", "tags": f"t{n % 3}|t{n % 7}", "shape": [n, n % 4]} for n in range(33)]
+FEATURES = {
+    "data.features.user": "age:numeric",
+    "data.features.item": "tags:multi,shape:vector",
+    "data.features.context": "slot,wait:numeric,keys:multi,mood:vector",
+    "data.features.token": "tags,slot,keys,mood",
+    "data.features.crosses": "age*category,user*item*slot",
+    "data.features.max_cross_rows": 500,
+    "model.user_dim": 2,
+}
+RATED = {"data.columns.label": "stars", "data.columns.action": "stars", "data.label.threshold": 4}
+CASES = {
+    "default": ("", TINY | {"data.columns.labels": "like,label"}),
+    "paper": ("paper", TINY | RATED | {"model.num_blocks": 2, "model.position": "index"}),
+    "best": ("best", TINY | FEATURES),
+    "timeline": ("timeline", TIMELINE | FEATURES | {"model.num_blocks": 2}),
+    "next_item": ("next_item", NEXT_ITEM | FEATURES | {"model.num_blocks": 2}),
+    "unlabelled": ("next_item", NEXT_ITEM | {"data.columns.label": ""}),
+    "din": ("", TINY | {"model.name": "din", "model.position": "sinusoid"}),
+    "dien": ("", TINY | {"model.name": "dien"}),
+    "wdl_seq": ("", TINY | FEATURES | {"model.name": "wdl_seq"}),
+}
+
+
+def client_of(folder, monkeypatch):
+    write_onnx(open_run(folder / "run"), folder / "exported")
+    monkeypatch.chdir(folder)
+    exec(CLIENT, names := {})
+    return names["score"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_documented_client_gets_the_scores_of_predict(tmp_path, monkeypatch, case):
+    recipe, options = CASES[case]
+    untrained_run(
+        load_config(f"log.py:{recipe}", options),
+        tmp_path / "run",
+        events=EVENTS,
+        users=USERS,
+        items=ITEMS,
+    )
+    score, model = client_of(tmp_path, monkeypatch), load_run(tmp_path / "run")
+    items = [f"i{n}" for n in range(70)]
+    stranger = EVENTS[5] | {"user_id": "new"}
+    for request in (EVENTS[0], EVENTS[7], EVENTS[-1], EVENTS[-9] | {"timestamp": 2e9}, stranger):
+        request = {key: value for key, value in request.items() if key != "category"}
+        past = [e for e in EVENTS if e["user_id"] == request["user_id"]]
+        rows = [request | {"item_id": item} for item in items]
+        scores = score(request, items, past)
+        np.testing.assert_allclose(scores["score"], model.score(rows), rtol=1e-4)
+        assert np.ptp(np.log(scores["score"])) > 0.01
+    if case == "default":
+        np.testing.assert_allclose(scores["score_label"], model.score(rows, outcome="label"), 1e-5)
+
+
+def test_the_client_fits_in_fifteen_lines_and_needs_no_jax():
+    assert len([line for line in CLIENT.splitlines() if line]) <= 15 and "jax" not in CLIENT
+
+
+def test_ready_made_histories(tmp_path):
+    row = max(ready_made_folder(tmp_path), key=lambda row: len(row["item_history"]))
+    train_and_evaluate(
+        load_config("bars.py", TINY | {"data.path": str(tmp_path)}), tmp_path / "run"
+    )
+    write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
+    session = onnxruntime.InferenceSession(tmp_path / "exported/model.onnx")
+    given = {i.name: np.array(str(row[i.name]).split("^"), object) for i in session.get_inputs()}
+    assert session.run(None, given)[0] == pytest.approx(
+        load_run(tmp_path / "run").score([row]), abs=1e-6
+    )
+
+
+def test_a_feature_in_python_is_refused_by_name(tmp_path):
+    options = TINY | {"data.features.derived": "tests.test_timeline_runs:Recent"}
+    untrained_run(load_config("log.py", options), tmp_path / "run", events=EVENTS)
+    with pytest.raises(UserError, match="Recent is Python"):
+        write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
+    assert not (tmp_path / "exported").exists()
