@@ -60,7 +60,8 @@ class Case:
         return np.mean(losses)
 
 
-ONE_STEP = {"train.batch_size": 64, "train.batch_windows": 8}
+# Scoring is for the last era, so a loss with eras is no mean of scores.
+ONE_STEP = {"train.batch_size": 64, "train.batch_windows": 8, "model.era_dim": 0}
 
 
 @pytest.mark.parametrize("labelled", [False, True])
@@ -126,6 +127,17 @@ def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
             store[name][:] = column
         alone = case.apply(case.params, batch).logits["label"]
         assert alone[0] == pytest.approx(logits[number], abs=1e-4)
+
+
+def test_a_basket_has_its_own_era_in_training_and_the_last_in_scoring():
+    case = Case({"train.batch_size": 64, "train.batch_windows": 8})
+    batch, choices = case.dataset.stream.batches(0, 1)
+    store = case.dataset.store
+    times = np.unique(store["time"][store["train_rows"]])
+    expected = {2 + sum(edge <= time for edge in store.facts["era_edges"]) for time in times}
+    assert {*batch.target["basket_era"][choices.weights_B > 0, 0]} == expected
+    assert case.batcher.sample().target["basket_era"] == max(expected) == 33
+    assert "basket_era" not in Case({"data.split.by": "user"}).params["tables"]
 
 
 def test_a_large_catalogue_gets_narrower_rows():

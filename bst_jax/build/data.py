@@ -50,7 +50,8 @@ def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:
     elif model.position in ("gap", "index"):
         derived.append(EventsBack(model.position_dim, data.max_history))
     if traits.picks_from_catalogue:
-        derived += [Era(store, model.era_dim)] if model.era_dim else []
+        # Under a split by user, validation and test do not lie after the training period.
+        derived += [Era(store, model.era_dim, data.split.by == "time")] if model.era_dim else []
         return _next_item_batcher(store, data, derived, encoder.context)
     if data.item_trends and timed:
         derived.append(ItemTrends(store, model.trend_dim))

@@ -14,6 +14,7 @@ from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.derived.positions import NOW
 from bst_jax.errors import UserError
 from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
 from bst_jax.model.click_model import ClickModel
@@ -81,7 +82,7 @@ def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
 def _for_catalogue(parts: dict[str, Any], batcher: Batcher) -> dict[str, Any]:
     """The target's context is unknown when items are recommended, so only users' features stay."""
     tables = parts["tables"]
-    other = tuple(table for table in tables.other if table.field in batcher.user_fields)
+    other = tuple(table for table in tables.other if table.field in (*batcher.user_fields, NOW))
     return parts | {
         "tables": dataclasses.replace(tables, other=other, raw=(*tables.raw, REPEATS)),
         "item_fields": tuple(t.field for t in tables.token if t.field in batcher.item_fields),

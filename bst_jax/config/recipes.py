@@ -93,7 +93,7 @@ def _use_next_item_settings(config: ConfigDict) -> None:
     model.hidden_dim = model.item_dim = model.category_dim = 64
     model.feature_dim = model.action_dim = model.era_dim = 64
     model.max_table_size = 2**26
-    model.logit_scale = 10.0
+    model.logit_scale = 8.0
     model.mlp_dims = (128,)
     model.dropout_rate = 0.4
     model.encoder_scale = 0.05

@@ -14,6 +14,7 @@ from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.data.batches.windows import Windows
+from bst_jax.data.derived.positions import NOW, Era
 from bst_jax.data.draws import fractions
 from bst_jax.data.store.repeats import Repeats
 from bst_jax.settings import TrainSettings
@@ -113,6 +114,8 @@ class BasketStream(WindowStream):
         self._dropout(counters, item_rows.shape[1]).apply(targets.codes, "target")
         self._dropout(counters, self.shape.targets).apply(users, "user")
         batch = windows.marked(batcher.complete(windows.past, targets))
+        for era in (feature for feature in batcher.derived if isinstance(feature, Era)):
+            users[NOW] = era.codes_at(batcher.store["time"].take(rows))[:, None]
         return batch._replace(target=batch.target | users)
 
 

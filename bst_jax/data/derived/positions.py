@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
-from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
+from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
+from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Role, Targets
 from bst_jax.data.store.events import EventStore
 
+NOW = "basket_era"
 GAP_BUCKETS = 64  # Two to each doubling, up to 2^32.
 
 
@@ -80,21 +81,30 @@ class Clock(DerivedFeature):
 
 
 class Era(DerivedFeature):
-    """In which stretch of the training period an event lies, so that fashions can be learned."""
+    """In which stretch of the training period an event lies, so that fashions can be learned.
+
+    With `of_targets`, a basket in training has its era too. Scoring is for the present, which is
+    the last era.
+    """
 
     relates_past_to_target = False
 
-    def __init__(self, store: EventStore, width: int) -> None:
+    def __init__(self, store: EventStore, width: int, of_targets: bool) -> None:
         self._edges, self._width = np.array(store.facts["era_edges"]), width
+        self._of_targets, self.last = of_targets, FIRST_CODE + len(self._edges)
 
     def fields(self) -> list[Field]:
-        return [Field("era", FIRST_CODE + len(self._edges) + 1, self._width, "token")]
+        roles: dict[str, Role] = {"era": "token"} | ({NOW: "other"} if self._of_targets else {})  # type: ignore[assignment]
+        return [Field(name, self.last + 1, self._width, role) for name, role in roles.items()]
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
-        return {"era": np.full(len(targets.items), UNKNOWN)}
+        return dict.fromkeys(("era", NOW), np.full(len(targets.items), self.last))
 
     def history_codes(self, past: Past) -> dict[str, np.ndarray]:
-        return {"era": FIRST_CODE + self._edges.searchsorted(past.times, "right")}
+        return {"era": self.codes_at(past.times)}
+
+    def codes_at(self, times: np.ndarray) -> np.ndarray:
+        return FIRST_CODE + self._edges.searchsorted(times, "right").astype(np.int32)
 
     def describe(self, field: str) -> dict[str, Any]:
         return {"kind": "era", "edges": self._edges.tolist()}

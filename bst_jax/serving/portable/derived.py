@@ -10,7 +10,15 @@ import numpy as np
 from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature, Targets
-from bst_jax.data.derived.positions import GAP_BUCKETS, Clock, Era, EventsBack, TimeGap, gap_codes
+from bst_jax.data.derived.positions import (
+    GAP_BUCKETS,
+    NOW,
+    Clock,
+    Era,
+    EventsBack,
+    TimeGap,
+    gap_codes,
+)
 from bst_jax.data.derived.trends import AGES, ItemTrends
 from bst_jax.data.draws import GOLDEN, MIXING
 from bst_jax.data.store.repeats import LATEST
@@ -60,7 +68,7 @@ def _(feature: Clock, block: Block) -> Derived:
 @derive.register
 def _(feature: Era, block: Block) -> Derived:
     edges = np.array(feature.describe("era")["edges"], np.int64)
-    return {"era": bucket(block.past_times, edges)}, {"era": [UNKNOWN]}
+    return {"era": bucket(block.past_times, edges)}, dict.fromkeys(("era", NOW), (feature.last,))
 
 
 @derive.register
