@@ -59,7 +59,7 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
 
 def item_click_rates(store: EventStore) -> np.ndarray:
     """Each item's smoothed rate in training. Without labels, this ranks by popularity."""
-    rows, size = store["train_rows"], len(store["item_codes"])
+    rows, size = store.with_main_label(store["train_rows"]), len(store["item_codes"])
     items, labels = store["item"][rows], store["label"][rows]
     shown, clicks = (
         np.bincount(items, minlength=size),

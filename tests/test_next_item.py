@@ -140,6 +140,18 @@ def test_a_basket_has_its_own_era_in_training_and_the_last_in_scoring():
     assert "basket_era" not in Case({"data.split.by": "user"}).params["tables"]
 
 
+def test_training_takes_no_items_features_from_later_rows():
+    def first_batch(changed):
+        events = [e | {"label": at % 2, "views": at % 4} for at, e in enumerate(EVENTS)]
+        events = [e | {"views": 0} if e["timestamp"] >= changed else e for e in events]
+        config = load_config("log.py:next_item", NEXT_ITEM | {"data.features.item": "views"})
+        dataset = load_dataset(config, events=events)
+        return dataset.stream.batches(0, 1), dataset.store.facts["splits"]["valid"]["start"] / 1e6
+
+    batch, valid_start = first_batch(np.inf)
+    assert_trees_close(batch, first_batch(valid_start)[0])
+
+
 def test_a_large_catalogue_gets_narrower_rows():
     assert Case().params["tables"]["item"].shape[1] == 8
     assert Case({"model.max_table_size": 60}).params["tables"]["item"].shape[1] == 2

@@ -35,7 +35,7 @@ FEATURES = {
     "data.features.user": "age:numeric",
     "data.features.item": "tags:multi,shape:vector",
     "data.features.context": "slot,wait:numeric,keys:multi,mood:vector",
-    "data.features.token": "tags,slot,keys,mood",
+    "data.features.token": "age,tags,slot,keys,mood",
     "data.features.crosses": "age*category,user*item*slot",
     "data.features.max_cross_rows": 500,
     "model.user_dim": 2,
@@ -48,6 +48,7 @@ CASES = {
     "timeline": ("timeline", TIMELINE | FEATURES | {"model.num_blocks": 2}),
     "next_item": ("next_item", NEXT_ITEM | FEATURES | {"model.num_blocks": 2}),
     "unlabelled": ("next_item", NEXT_ITEM | {"data.columns.label": ""}),
+    "other_action": ("paper", TINY | {"data.label.threshold": 1, "data.columns.action": "stars"}),
     "din": ("", TINY | {"model.name": "din", "model.position": "sinusoid"}),
     "dien": ("", TINY | {"model.name": "dien"}),
     "wdl_seq": ("", TINY | FEATURES | {"model.name": "wdl_seq"}),
@@ -102,9 +103,16 @@ def test_ready_made_histories(tmp_path):
     )
 
 
-def test_a_feature_in_python_is_refused_by_name(tmp_path):
-    options = TINY | {"data.features.derived": "tests.test_timeline_runs:Recent"}
-    untrained_run(load_config("log.py", options), tmp_path / "run", events=EVENTS)
-    with pytest.raises(UserError, match="Recent is Python"):
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"data.features.derived": "tests.test_timeline_runs:Recent"}, "Recent is Python"),
+        ({"data.features.context": "score"}, "'score' has the name of an output"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_name(tmp_path, options, cause):
+    events = [e | {"score": 1} for e in EVENTS]
+    untrained_run(load_config("log.py", TINY | options), tmp_path / "run", events=events)
+    with pytest.raises(UserError, match=cause):
         write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
     assert not (tmp_path / "exported").exists()

@@ -11,6 +11,7 @@ import pytest
 from bst_jax import Supervision, UserError, load_dataset, load_run, train_and_evaluate
 from bst_jax.analysis.metrics import auc
 from bst_jax.batch import UNKNOWN
+from bst_jax.evaluation import item_click_rates
 from bst_jax.files import read_json
 from bst_jax.model import Outputs
 from bst_jax.training.losses import batch_loss
@@ -119,6 +120,17 @@ def test_no_outcome_of_a_row_is_its_input(tmp_path):
 def test_a_past_event_without_the_first_label_has_an_unknown_action(tmp_path):
     store = load_dataset(config_of(tmp_path)).store
     assert (store["action"] == UNKNOWN).sum() == sum(e["click"] is None for e in EVENTS)
+
+
+def test_a_missing_label_lowers_no_click_rate(tmp_path):
+    store = load_dataset(config_of(tmp_path)).store
+    rows = store.with_main_label(store["train_rows"])
+    shown = np.bincount(store["item"][rows])
+    clicked = np.array([int(item[1:]) % 2 for item in store.tables["item"]["value"].to_pylist()])
+    expected = (shown * clicked + 10 * store["label"][rows].mean()) / (shown + 10)
+    assert len(rows) < len(store["train_rows"]) and item_click_rates(store) == pytest.approx(
+        expected
+    )
 
 
 def test_one_label_in_the_list_is_the_usual_run(tmp_path):

@@ -15,7 +15,17 @@ from bst_jax import InputWarning, UserError, load_config, load_run, train_and_ev
 from bst_jax.data.batches.examples import Split
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
-from tests.helpers import NEXT_ITEM, TINY, as_flags, finish, purchases, scores_in, start, write_csv
+from tests.helpers import (
+    NEXT_ITEM,
+    TINY,
+    as_flags,
+    finish,
+    purchases,
+    scores_in,
+    start,
+    untrained_run,
+    write_csv,
+)
 from tests.test_devices import free_port
 
 pytestmark = [pytest.mark.figures, pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")]
@@ -124,6 +134,38 @@ def test_a_click_model_orders_the_candidates(models):
     assert len(lists) == 40
     for user, candidates in lists_in(first.recommend(["u3", "u7"], k=8)).items():
         assert lists[user] == second.rank(candidates, user=user)["item_id"].to_pylist()[:3]
+
+
+@both_kinds
+def test_features_of_every_kind_and_source_reach_both_stages(tmp_path, kind):
+    events = [
+        e
+        | {
+            "mood": [at % 3, at % 5],
+            "age": len(e["user_id"]),
+            "taste": [1, len(e["user_id"])],
+            "keys": "a|b",
+        }
+        for at, e in enumerate(EVENTS)
+    ]
+    options = {
+        "data.features.user": "age,taste:vector",
+        "data.features.context": "mood:vector,keys:multi",
+        "data.features.token": "mood",
+    }
+    untrained_run(
+        load_config(KINDS[kind][0], KINDS[kind][1] | options), tmp_path / "run", events=events
+    )
+    model, items = (
+        load_run(tmp_path / "run"),
+        {"item_id": ["a", "b", "i1"], "category": ["c0", "c1", "c1"]},
+    )
+    for user, own in (("u3", {}), ("new", {"age": 2, "taste": [1, 9]})):
+        ranked = model.rank(items, user=user, context=own)
+        for second in (None, model):
+            top = model.recommend([{"user_id": user} | own], items=items, rerank=second)
+            assert top["item_id"] == ranked["item_id"] and len({*top["score"].to_pylist()}) == 3
+            np.testing.assert_allclose(top["score"], ranked["score"], 1e-4)
 
 
 def test_the_command_writes_what_the_method_returns(folder, models, tmp_path):

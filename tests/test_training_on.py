@@ -142,6 +142,7 @@ def test_a_run_of_format_version_1_can_be_trained_on_from(stored, tmp_path):
     ("overrides", "events", "cause"),
     [
         ({"model.item_dim": 6}, NEW, "model.item_dim: was 4, now 6"),
+        ({"data.label.threshold": 1}, NEW, "data.label.threshold: was None"),
         ({"train.optimizer": "sgd"}, NEW, "train.optimizer: was 'adam'"),
         ({"data.columns.category": ""}, NEW, "differ in: category"),
         ({"data.history": "positive"}, NEW, "the array tables-action"),

@@ -83,6 +83,11 @@ def test_the_basis_keeps_the_largest_components_at_unit_size(length, most, seed)
         np.testing.assert_allclose(rows.std(0) / rows.std(0)[0], spread / spread[0], 1e-4)
 
 
+def test_a_number_that_never_varies_in_training_counts_for_nothing():
+    raw = np.c_[np.arange(500), np.full(500, 0.1)].astype(np.float32)
+    assert not vectors.fitted_basis(raw, 2)[:, 1].any()
+
+
 def test_the_basis_comes_from_training_rows_alone():
     late = max(EVENTS, key=lambda e: e["timestamp"])["item_id"]
     changed = [item | {"shape": [99.0] * 12} if item["item_id"] == late else item for item in ITEMS]

@@ -26,7 +26,15 @@ from bst_jax.training.step import State
 logger = logging.getLogger(__name__)
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
-    *("model.", "data.features.", "data.columns.labels", "data.item_trends", "data.reader_version"),
+    *(
+        "model.",
+        "data.features.",
+        "data.columns.label",
+        "data.columns.action",
+        "data.label.",
+        "data.item_trends",
+        "data.reader_version",
+    ),
     *("train.optimizer", "train.table_optimizer"),
 )
 _FREE = (

@@ -139,7 +139,11 @@ class RankingMeasure:
         self._scorer.params = devices.on_one_device(
             params, self._trainer.split_arrays(params), shapes
         )
-        return model_ranker(self._scorer, self._batcher, Catalogue.of(self._batcher))
+        return model_ranker(
+            self._scorer,
+            self._batcher,
+            Catalogue.of(self._batcher, self._batcher.training_item_rows),
+        )
 
     def _top(self, ranker: Ranker, split: str) -> np.ndarray:
         audience, k = self._asked(split).audience, max(self._train.ranking_k)

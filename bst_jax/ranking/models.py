@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bst_jax.batch import REPEATS, UNKNOWN
+from bst_jax.batch import REPEATS
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.windows import packed
 from bst_jax.data.derived.interface import Targets
@@ -21,9 +21,8 @@ class Catalogue(NamedTuple):
     numbers: np.ndarray  # in the run's store, or −1
 
     @classmethod
-    def of(cls, batcher: Batcher) -> "Catalogue":
-        """Every item of the log."""
-        rows = batcher.store["item_rows"]
+    def of(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
+        """Every item of the log, each described by one of these events."""
         codes = {field: batcher.target_codes(field, rows) for field in batcher.item_fields}
         return cls(codes, np.arange(len(rows)))
 
@@ -96,7 +95,6 @@ def _targets(
     batcher: Batcher, codes: dict[str, np.ndarray], numbers: np.ndarray, time: np.ndarray
 ) -> Targets:
     """The fields that `codes` lacks are unknown."""
-    unknown = dict.fromkeys(
-        batcher.store.facts["fields"], np.full((len(numbers), 1), UNKNOWN, np.int32)
+    return Targets(
+        batcher.blank_codes(len(numbers)) | codes, numbers, np.repeat(time, len(numbers))
     )
-    return Targets(unknown | codes, numbers, np.repeat(time, len(numbers)))

@@ -1,6 +1,6 @@
 """Each user's best items of the whole catalogue, for the moment after their last event."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -23,7 +23,7 @@ from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.request import candidate_columns
-from bst_jax.serving.rows import open_input
+from bst_jax.serving.rows import feature_columns, open_input
 from bst_jax.serving.saved import SavedRun
 from bst_jax.serving.streaming import logits_of
 
@@ -58,8 +58,8 @@ def recommendations(
     coder, second = run.coder, wish.rerank
     if any(own.coder.batcher.ready_made for own in (run, second or run)):
         raise UserError("A run on ready-made histories knows no user's past. Use `rank`.")
-    named = None if wish.users is None else _user_ids(coder, wish.users)
-    owner = named[0] if named and len(named) == 1 else None
+    named = {} if wish.users is None else _user_columns(coder, wish.users)
+    owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
     ids, catalogue = _catalogue(coder, wish.items, doubts)
     exclude = wish.seen == "exclude" if wish.seen else excludes_seen(coder.batcher)
     with (
@@ -68,86 +68,109 @@ def recommendations(
             (second or run).coder, wish.history if second else None, "history", doubts, owner
         ) as later,
     ):
-        users = (events.users.values() if events.users else []) if named is None else named
-        if not users:
+        named = named or {"user_id": events.users.values() if events.users else []}
+        if not (users := named["user_id"]):
             return
-        audience, done = _audience(coder, events, users, ids, wish.items is None, doubts), 0
+        audience, done = _audience(coder, events, named, ids, wish.items is None, doubts), 0
         ranker = model_ranker(run.scorer, coder.batcher, catalogue)
+        reranked = _Reranker(second, later, wish, ids, doubts) if second else None
         first_k = max(wish.k, wish.candidates) if second else wish.k
         with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
             for top in top_items(ranker, audience, first_k, exclude):
                 own = pa.array(users[done : (done := done + len(top.columns))], pa.string())
-                if second:
-                    top = _reranked(second, later, own, ids, top, wish.k, doubts)
+                if reranked:
+                    top = reranked(top, np.arange(done - len(own), done), users)
                 owners, ranks = np.nonzero(top.columns >= 0)
                 rows = [own.take(owners), ranks + 1, ids.take(top.columns[owners, ranks])]
                 yield pa.table(rows, schema=SCHEMA), probabilities(top.scores[owners, ranks, None])
                 bar.update(len(own))
 
 
-def _user_ids(coder: Coder, given: Any) -> list[str]:
-    if isinstance(given, Path | dict) or hasattr(given, "columns"):
-        with reading(coder.data, "users") as reader:
-            table = open_input(reader, coder, given, "users")
-            column = table.require(coder.data.columns.user, "data.columns.user")
-            reader.load("input", table, {"user_id": column})
-            texts = reader.db.sql("FROM input").to_arrow_table()["user_id"].to_pylist()
-    else:
+def _user_columns(coder: Coder, given: Any) -> Columns:
+    """Distinct users, with the features that a table brings."""
+    is_rows = isinstance(given, list) and bool(given) and isinstance(given[0], dict)
+    if not (is_rows or isinstance(given, Path | dict) or hasattr(given, "columns")):
         spelling = coder.spelling.of_column(coder.data.columns.user)
         texts = spelling.values(as_texts(given if is_list(given) else [given]))
-    return [text for text in dict.fromkeys(texts) if text is not None]
+        return _distinct({"user_id": texts}, "user_id")
+    with reading(coder.data, "users") as reader:
+        table = open_input(reader, coder, given, "users")
+        select = {"user_id": table.require(coder.data.columns.user, "data.columns.user")}
+        features = feature_columns(table, coder, need_context=False).items()
+        reader.load(
+            "input", table, select | {f: x for f, x in features if f in coder.batcher.user_fields}
+        )
+        return _distinct(reader.db.sql("FROM input").to_arrow_table().to_pydict(), "user_id")
+
+
+def _distinct(columns: Columns, key: str) -> Columns:
+    """The first row of each id."""
+    first = {text: at for at, text in reversed([*enumerate(columns[key])]) if text}
+    return _taken(columns, sorted(first.values()))
+
+
+def _taken(columns: Columns, places: Sequence[int]) -> Columns:
+    return {name: [texts[at] for at in places] for name, texts in columns.items()}
+
+
+def _item_columns(coder: Coder, given: Any, doubts: Doubts) -> Columns:
+    columns = _distinct(candidate_columns(coder, given, doubts, "items")[0], "item_id")
+    if not columns["item_id"]:
+        raise UserError("items holds no item. Leave it out to rank every item of the log.")
+    return columns
 
 
 def _catalogue(coder: Coder, given: Any, doubts: Doubts) -> tuple[Any, Catalogue]:
     """The items' ids and codes."""
     if given is None:
-        return coder.store.tables["item"]["value"], Catalogue.of(coder.batcher)
-    columns = candidate_columns(coder, given, doubts, "items")[0]
-    first = {item: at for at, item in reversed([*enumerate(columns["item_id"])]) if item}
-    if not first:
-        raise UserError("items holds no item. Leave it out to rank every item of the log.")
-    kept = sorted(first.values())
-    columns = {name: [texts[at] for at in kept] for name, texts in columns.items()}
-    nobody: Columns = {"user_id": [None] * len(kept)}
-    targets = coder.targets(columns | nobody, np.full(len(kept), coder.log_end), doubts)
+        store = coder.store
+        return store.tables["item"]["value"], Catalogue.of(coder.batcher, store["item_rows"])
+    count = len((columns := _item_columns(coder, given, doubts))["item_id"])
+    nobody: Columns = {"user_id": [None] * count}
+    targets = coder.targets(columns | nobody, np.full(count, coder.log_end), doubts)
     codes = {field: targets.codes[field] for field in coder.batcher.item_fields}
     return pa.array(columns["item_id"], pa.string()), Catalogue(codes, targets.items)
 
 
 def _audience(
-    coder: Coder, events: HistorySource, ids: Texts, items: Any, whole: bool, doubts: Doubts
+    coder: Coder, events: HistorySource, named: Columns, items: Any, whole: bool, doubts: Doubts
 ) -> Audience:
-    users, store = events.find(ids, doubts), events.batcher.store
+    ids, store = named["user_id"], events.batcher.store
+    users = events.find(ids, doubts)
     columns = np.arange(len(store["item_codes"]))
     if not whole or store is not coder.store:
         found = events.items.places(items.to_pylist())
         columns.fill(-1)
         columns[found[found >= 0]] = np.flatnonzero(found >= 0)
-    nothing: Columns = {"user_id": ids, "item_id": [None] * len(ids)}
+    no_items: Columns = {"item_id": [None] * len(ids)}
     codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
     for feature in (f for f in coder.store.features if f.scope == "user"):
-        codes[feature.field] = coder.feature(feature, nothing, doubts)
+        codes[feature.field] = coder.feature(feature, named | no_items, doubts)
     stops, times = store["all_offsets"].take(users + 1), events.moments(users, coder.log_end)
     return Audience(events.batcher, columns, users, stops, times, codes)
 
 
-def _reranked(
-    run: SavedRun,
-    events: HistorySource,
-    users: pa.Array,
-    items: Any,
-    top: Top,
-    k: int,
-    doubts: Doubts,
-) -> Top:
-    """The first stage's candidates, by the scores of a second run."""
-    owners, ranks = np.nonzero(top.columns >= 0)
-    times = events.moments(events.places(users.to_pylist()), run.coder.log_end)
-    logits = np.full(top.columns.shape, -np.inf, np.float32)
-    for start in range(0, len(owners), _RERANKED_AT_ONCE):
-        own = owners[start : start + _RERANKED_AT_ONCE], ranks[start : start + _RERANKED_AT_ONCE]
-        columns = {"user_id": users.take(own[0]), "item_id": items.take(top.columns[own])}
-        texts = {name: column.to_pylist() for name, column in columns.items()}
-        logits[own] = logits_of(run, texts, times[own[0]], events, doubts)[:, 0]
-    places, scores = highest(logits, k)
-    return Top(np.where(places < 0, -1, np.take_along_axis(top.columns, places, 1)), scores)
+class _Reranker:
+    """Orders the first stage's candidates by the scores of a second run."""
+
+    def __init__(
+        self, run: SavedRun, events: HistorySource, wish: Wish, ids: Any, doubts: Doubts
+    ) -> None:
+        self._run, self._events, self._k, self._doubts = run, events, wish.k, doubts
+        self._users = {} if wish.users is None else _user_columns(run.coder, wish.users)
+        self._items: Columns = {"item_id": ids.to_pylist()}
+        if wish.items is not None:
+            self._items = _item_columns(run.coder, wish.items, doubts)
+
+    def __call__(self, top: Top, places: np.ndarray, users: Texts) -> Top:
+        """`places` are those of the top's rows among the `users`."""
+        run, events, (owners, ranks) = self._run, self._events, np.nonzero(top.columns >= 0)
+        logits = np.full(top.columns.shape, -np.inf, np.float32)
+        for start in range(0, len(owners), _RERANKED_AT_ONCE):
+            own = owners[start:][:_RERANKED_AT_ONCE], ranks[start:][:_RERANKED_AT_ONCE]
+            columns = _taken(self._users or {"user_id": users}, places[own[0]].tolist())
+            columns |= _taken(self._items, top.columns[own].tolist())
+            times = events.moments(events.places(columns["user_id"]), run.coder.log_end)
+            logits[own] = logits_of(run, columns, times, events, self._doubts)[:, 0]
+        best, scores = highest(logits, self._k)
+        return Top(np.where(best < 0, -1, np.take_along_axis(top.columns, best, 1)), scores)

@@ -1,6 +1,7 @@
 """Our side of a race to a validation metric. Compiling counts; validating does not."""
 
 import tempfile
+import time
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -17,11 +18,13 @@ Curve = list[tuple[float, float]]  # seconds of training, and the validation met
 
 def our_curve(config: ConfigDict, goal: float) -> Curve:
     """Trains as `bst_jax.main` does, until the goal is reached or the run ends."""
-    trainer, train = build_trainer(config, load_dataset(config)), TrainSettings.of(config.train)
+    dataset, started = load_dataset(config), time.perf_counter()
+    trainer, train = build_trainer(config, dataset), TrainSettings.of(config.train)
     steps, curve = train.num_epochs * trainer.dataset.stream.steps_per_epoch, Curve()
     with tempfile.TemporaryDirectory() as folder, Monitor(None, 0, steps, 1) as monitor:
         loop = Loop(trainer, train, Path(folder), RankingMeasure(trainer, train).selected)
         progress = loop.progress
+        progress.train_seconds = time.perf_counter() - started
         while progress.step < steps and not (curve and curve[-1][1] >= goal):
             loop.advance(monitor)
             if len(progress.evaluations) > len(curve):

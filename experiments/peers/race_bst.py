@@ -22,6 +22,7 @@ from experiments.peers.race import Curve, report
 _PATH = flags.DEFINE_string("path", None, "MovieLens 100K.", required=True)
 _HISTORY = flags.DEFINE_integer("history", 50, "Events in a history.")
 _BLOCKS = flags.DEFINE_integer("blocks", 1, "Of both models.")
+_RATES = flags.DEFINE_list("rates", "1e-3,4e-3", "The peer races with its best learning rate.")
 _CHECKS_AN_EPOCH, _PATIENCE = 4, 4
 
 
@@ -88,7 +89,10 @@ def main(_: list[str]) -> None:
     }
     own |= {"data.item_trends": False, "model.hidden_dim": 48}
     own |= {"train.evals_per_epoch": _CHECKS_AN_EPOCH}
-    peer = peer_curve(load_config("configs/movielens.py", shared))
+    configs = (
+        load_config("movielens.py", shared | {"train.learning_rate": r}) for r in _RATES.value
+    )
+    peer = max(map(peer_curve, configs), key=lambda curve: max(value for _, value in curve))
     report(load_config("configs/movielens.py:timeline", shared | own), peer)
 
 

@@ -71,7 +71,7 @@ def measure(work: Work, folder: Path) -> dict:
     rates: dict[str, list[float]] = {side: [] for side in workers}
     for _ in range(_ROUNDS.value):
         for side, worker in workers.items():
-            rates[side].append(round(worker.rate(_SECONDS.value)))
+            rates[side].append(worker.rate(_SECONDS.value))
     sides = {side: worker.finish() | {"rates": rates[side]} for side, worker in workers.items()}
     peer = max(modes, key=lambda mode: statistics.median(rates[mode]))
     return {"work": asdict(work), "peer": peer, "sides": sides}
@@ -93,7 +93,7 @@ def summarize(result: dict, gflops: float) -> dict[str, str]:
     return {
         "Work": work.title,
         "Ours, examples/s": spread(ours["rates"], ",.0f"),
-        "Peer": f"{spread(peer['rates'], ',.0f')} {result['peer']}",
+        "Peer": f"{spread(peer['rates'], ',.1f' if work.call else ',.0f')} {result['peer']}",
         "Ratio": spread(ratios, ".2f" if work.against else ".1f"),
         "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}"
         * (not work.call),

@@ -84,7 +84,9 @@ class BasketStream(WindowStream):
             x.reshape(count, self.parts, -1)[:, share].reshape(len(counters), -1)
             for x in (shared, shared_counts)
         )
-        item_rows = store["item_rows"].take(np.hstack([own.reshape(len(counters), -1), shared]))
+        item_rows = batcher.training_item_rows.take(
+            np.hstack([own.reshape(len(counters), -1), shared])
+        )
         batch = self._windows_with(rows, item_rows, counters)
         pairs = np.repeat(users, own.shape[1]), own.ravel(), np.repeat(stops, own.shape[1])
         batch.target[REPEATS] = repeats.describe(*pairs)

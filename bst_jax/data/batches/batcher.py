@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,33 @@ class Batcher:
     def reads_labels(self) -> bool:
         """Whether the past events' labels matter, other than as their actions."""
         return self.positive_only
+
+    @cached_property
+    def training_item_rows(self) -> np.ndarray:
+        """The event that describes each item without a look ahead.
+
+        With labels, that is its latest training row, or else its first row.
+        """
+        store = self.store
+        if not store.labelled:
+            return store["item_rows"]
+        found, rows = store["item_rows"].copy(), np.lexsort((-store["time"], store["item"]))
+        trained = rows[store["split"].take(rows) == 0]
+        for own in (rows[::-1], trained):
+            items, first = np.unique(store["item"].take(own), return_index=True)
+            found[items] = own[first]
+        return found
+
+    def blank_codes(self, count: int) -> dict[str, np.ndarray]:
+        """Of targets that have no value in any field."""
+        codes = {
+            field: np.full((count, 1), UNKNOWN, np.int32) for field in self.store.facts["fields"]
+        }
+        for feature in (feature for feature in self.store.features if feature.holds_lists):
+            lists = self.store[f"{feature.field}_lists"]
+            codes[feature.field] = np.zeros((count, lists.shape[1]), lists.dtype)
+            codes[feature.field][:, 0] = 0 if feature.is_vector else feature.code_of_empty_list
+        return codes
 
     def over(self, store: EventStore) -> "Batcher":
         """For the histories of another log, which is in this one's codes."""

@@ -55,8 +55,10 @@ class RedrawnNegatives(UniformNegatives):
     def _proposals(self, bits: np.ndarray) -> np.ndarray:
         if self._data.negatives == "uniform":
             return (bits % np.uint64(self._items)).astype(np.int64)
-        rows = self._store["train_rows"]
-        return self._store["item"].take(rows[bits % np.uint64(len(rows))])
+        items, training = self._store["item"], self._store["train_rows"]
+        if self._split == "train":
+            return items.take(training[bits % np.uint64(len(training))])
+        return items[bits % np.uint64(len(items))]  # Or a new item would always be a positive.
 
     def _barred_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The user's events whose items cannot be negatives."""

@@ -41,7 +41,7 @@ class ItemTrends(DerivedFeature):
 
     @cached_property
     def events(self) -> _ItemEvents:
-        store, rows = self.store, self.store["train_rows"]
+        store, rows = self.store, self.store.with_main_label(self.store["train_rows"])
         rows = rows[np.lexsort((store["time"][rows], store["item"][rows]))]
         offsets = np.searchsorted(store["item"][rows], np.arange(len(store["item_codes"]) + 1))
         labels = store["label"][rows]

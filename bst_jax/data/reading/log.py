@@ -31,6 +31,7 @@ class Log:
     time_format: str
     dropped: dict[str, int]  # rows, by reason
     dropped_from: list[int]  # the parts of the table that hold those rows
+    label_column: str = ""  # the name of the main label's column
     likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
 
 
@@ -109,7 +110,8 @@ def load_events(
     for feature, role in homes.items():
         if feature.kind == "numeric":
             _refuse_non_numbers(db, tables[role], feature, "part" if role == "events" else "0")
-    return Log(events.label, homes, list(extras), bool(label), time_format, counts, parts)
+    named = next((column.name for column in events.columns if column.text == label), "")
+    return Log(events.label, homes, list(extras), bool(label), time_format, counts, parts, named)
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:

@@ -63,6 +63,10 @@ class EventStore:
         rows = self[f"{split}_rows"]
         return rows[:: len(rows) // SAMPLE_ROWS + 1]
 
+    def with_main_label(self, rows: np.ndarray) -> np.ndarray:
+        """Of several labels, the main one may be missing."""
+        return rows[self["outcome_0"].take(rows) >= 0] if self.outcomes else rows
+
     def codes(self, field: str, rows: np.ndarray) -> np.ndarray:
         values = self[field].take(rows)
         return self[f"{field}_codes"].take(values) if field in ("user", "item") else values

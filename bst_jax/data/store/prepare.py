@@ -114,6 +114,7 @@ def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore
     build_indexes(folder, fields["user"]["distinct"], fields["item"]["distinct"], log.labelled)
     return {
         "labelled": log.labelled,
+        "label_column": log.label_column,
         "outcomes": data.columns.outcomes,
         "has_truth": "true_probability" in log.extras,
         "weighted": "weight" in log.extras,

@@ -46,7 +46,7 @@ def cached_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np
 def fitted_basis(vectors: np.ndarray, most: int) -> np.ndarray:
     """A matrix, and a last row to add, that give these rows a mean of 0 and a mean square of 1."""
     mean = vectors.mean(0, dtype=np.float64)
-    axes = np.diag(1 / np.where((spread := vectors.std(0)) > 0, spread, np.inf))
+    axes = np.diag(1 / np.where(np.ptp(vectors, 0) > 0, vectors.std(0, np.float64), np.inf))
     if len(mean) > most:
         variances, axes = np.linalg.eigh(np.cov(vectors.T, bias=True))
         axes = axes[:, ::-1][:, :most] / (np.sqrt(max(variances[-most:].mean(), 0)) or 1)

@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bst_jax.errors import UserError
+
 OPSETS = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnx.ml", 2)]
 
 
@@ -102,6 +104,8 @@ class Graph:
                 if name in used
             ],
         )
+        if taken := outputs.keys() & self.inputs.keys():
+            raise UserError(f"The column {taken.pop()!r} has the name of an output. Rename it.")
         return helper.make_model(graph, opset_imports=OPSETS, ir_version=9)
 
     def _name(self) -> str:

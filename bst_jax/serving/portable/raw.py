@@ -4,7 +4,7 @@ import numpy as np
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.spelling import other_spellings
+from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.doubts import Doubts
@@ -46,6 +46,8 @@ class RawRequest:
         past = {"action": (labels + FIRST_CODE).expanded(1)} | past
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
+        for field in self._coder.batcher.user_fields:
+            self.past[field] = self.shared[field][graph("Pad", times * 0, [1, 0])]
         self.past |= self._described(self.past_ids, *self._item_tables)[0]
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
         keys = graph("Pad", times, [1, 0], np.iinfo(np.int64).min)
@@ -65,9 +67,12 @@ class RawRequest:
     def _labels(self) -> Value:
         """1, 0, or −1 for a missing one."""
         data, graph = self._coder.data, self.graph
-        name, rule = f"past_{(data.columns.labels or [data.columns.label])[0]}", data.label
-        if name == "past_label" and data.columns.action and rule != type(rule)():
-            name = f"past_{data.columns.action}"  # As in reading, where the log has no such column.
+        named = [*map(str, data.columns.labels), data.columns.label, data.columns.action]
+        read = plain_name(self._coder.store.facts.get("label_column", named[0]))
+        name, rule = (
+            "past_" + next((n for n in named if plain_name(n) == read), named[0]),
+            data.label,
+        )
         if rule.positive_values:
             words = [str(value) for value in rule.positive_values]
             cases = [own for w in words for own in (w, w.lower(), w.upper(), w.title(), f"{w}.0")]
