@@ -21,11 +21,11 @@ def time_missing(settings: list[Setting]) -> None:
     for setting in settings:
         if not setting.timing_file.exists():
             setting.timing_file.parent.mkdir(exist_ok=True)
-            milliseconds = _response_ms(setting.trials[0].config)
+            milliseconds = response_ms(setting.trials[0].config)
             files.write_json(setting.timing_file, {"response_ms": round(milliseconds, 2)})
 
 
-def _response_ms(config: ConfigDict) -> float:
+def response_ms(config: ConfigDict) -> float:
     dataset = load_dataset(config)
     trainer, batcher = build_trainer(config, dataset), dataset.batcher
     # The time depends on the weights' shapes, not on their values.
