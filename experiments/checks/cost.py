@@ -45,7 +45,7 @@ def main(_: list[str]) -> None:
     for group, own in points("reach", "timeline").items():
         label = f"Timeline, {group.partition('=')[2]} block(s); 20, 100, 500 events"
         axes.plot(*zip(*own, strict=True), "o-", markersize=4, linewidth=1, label=label)
-    by_length = [own[0] for own in points("history", "").values()]
+    by_length = sorted(own[0] for own in points("history", "").values())
     label = "BST, 1 block; 5 to 100 events"
     axes.plot(*zip(*by_length, strict=True), "s--", color=pages.GREY, markersize=4, label=label)
     single = points("baselines", "") | {"BST, best": points("seeds", "best")[""]}
