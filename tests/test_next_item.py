@@ -76,7 +76,8 @@ def test_drawn_items_give_nearly_that_loss_on_average(monkeypatch):
     monkeypatch.setattr(basket_stream, "MOST_CONTENTS", 2)
     case = Case(ONE_STEP | {"train.softmax_items": 8})
     losses = list(case.epoch_losses(150))
-    assert np.std(losses) > 0.01 and np.mean(losses) == pytest.approx(case.plain_loss(), rel=0.02)
+    # The denominator is unbiased, so its logarithm lies a little low.
+    assert np.std(losses) > 0.01 and 0.96 < np.mean(losses) / case.plain_loss() < 1.005
 
 
 @pytest.mark.parametrize("offset", [-2.0, 2.0])

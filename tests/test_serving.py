@@ -162,7 +162,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
         yield table, np.ones(1)
         raise OSError
 
-    write_scored(path, table.schema, [(table, np.zeros(1))], "|")
+    write_scored(path, table.schema, [(table, np.zeros((1, 1)))], "|")
     with pytest.raises(OSError):
         write_scored(path, table.schema, failing(), "|")
     assert list(tmp_path.iterdir()) == [path]
@@ -175,7 +175,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
 
 def test_bytes_are_written_as_text(tmp_path):
     table = pa.table({"blob": [b"caf\xe9", None]})
-    write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones(2))], "|")
+    write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones((2, 1)))], "|")
     assert (tmp_path / "out.csv").read_text().split()[1:] == ['"caf\\xe9",1', ",1"]
 
 

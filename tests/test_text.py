@@ -44,6 +44,6 @@ def test_dollar_signs_in_a_figure_are_no_mathematics():
 def test_predictions_keep_a_formula_and_warn_of_it(tmp_path, caplog):
     for note, warns in (("-3", False), ("=1+1", True)):
         table = pa.table({"note": ["a", note]})
-        write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones(2))], "|")
+        write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones((2, 1)))], "|")
         assert note in (tmp_path / "out.csv").read_text()
         assert ("a spreadsheet would run" in caplog.text) == warns
