@@ -159,7 +159,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
     table, path = pa.table({"score": [1], "tags": [["a", "b"]]}), tmp_path / "out.parquet"
 
     def failing():
-        yield table, np.ones(1)
+        yield table, np.ones((1, 1))
         raise OSError
 
     write_scored(path, table.schema, [(table, np.zeros((1, 1)))], "|")
