@@ -89,8 +89,11 @@ def main(_: list[str]) -> None:
     }
     own |= {"data.item_trends": False, "model.hidden_dim": 48}
     own |= {"train.evals_per_epoch": _CHECKS_AN_EPOCH}
+    # The peer needs embeddings of one width, and four of them make a token.
+    equal = {f"model.{part}_dim": 12 for part in ("item", "category", "position", "action")}
     configs = (
-        load_config("movielens.py", shared | {"train.learning_rate": r}) for r in _RATES.value
+        load_config("movielens.py", shared | equal | {"train.learning_rate": r})
+        for r in _RATES.value
     )
     peer = max(map(peer_curve, configs), key=lambda curve: max(value for _, value in curve))
     report(load_config("configs/movielens.py:timeline", shared | own), peer)
