@@ -45,14 +45,16 @@ def main(_: list[str]) -> None:
     for group, own in points("reach", "timeline").items():
         label = f"Timeline, {group.partition('=')[2]} block(s); 20, 100, 500 events"
         axes.plot(*zip(*own, strict=True), "o-", markersize=4, linewidth=1, label=label)
-    by_length = sorted(own[0] for own in points("history", "").values())
+    lengths = points("history", "")
+    by_length = [lengths[group][0] for group in sorted(lengths, key=lambda name: (len(name), name))]
     label = "BST, 1 block; 5 to 100 events"
     axes.plot(*zip(*by_length, strict=True), "s--", color=pages.GREY, markersize=4, label=label)
     single = points("baselines", "") | {"BST, best": points("seeds", "best")[""]}
     for group, (point,) in single.items():
         if group != "BST, 1 block":
             axes.plot(*point, "D", color="black", markersize=3)
-            axes.annotate(group, point, (4, -3), textcoords="offset points", fontsize=7)
+            offset = (4, -11 if "even" in group else -3)  # It lies close to WDL(+Seq).
+            axes.annotate(group, point, offset, textcoords="offset points", fontsize=7)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.legend(frameon=False, fontsize=8, loc="lower right")
