@@ -71,9 +71,14 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
         )
     ranked = metrics.get("test", metrics["valid"]).get("ranking")
     if ranked and (better := ranking.outcomes(ranked).get("loses to")):
+        advice = (
+            "The recipe :next_item trains for this task."
+            if metrics.get("predicts_labels", True)
+            else "It may need more training or more events; until then, use the rule."
+        )
         warnings.append(
             f"Whatever its AUC, the model recommends worse than a simple rule: "
-            f"{'; '.join(better)}. The recipe :next_item trains for this task."
+            f"{'; '.join(better)}. {advice}"
         )
     return warnings
 

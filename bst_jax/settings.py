@@ -46,6 +46,10 @@ class ColumnNames(Settings):
     true_probability: str = ""
 
     @property
+    def all_labels(self) -> tuple:
+        return self.labels or (self.label,)
+
+    @property
     def outcomes(self) -> tuple[str, ...]:
         """The label columns, if there are several."""
         return tuple(map(str, self.labels)) if len(self.labels) > 1 else ()

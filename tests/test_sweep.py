@@ -5,7 +5,7 @@ import time
 import pytest
 
 from bst_jax import UserError
-from bst_jax.analysis import text_tables
+from bst_jax.analysis import latex, text_tables
 from bst_jax.analysis.findings import Result, find
 from bst_jax.config.experiments import load_experiment
 from bst_jax.sweeps import runner
@@ -68,6 +68,10 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_stops_no_other(tmp_path):
         assert difference["verdict"] in (tmp_path / name).read_text()
         assert "0.7885" in (tmp_path / name).read_text()
     assert (tmp_path / "report.html").read_text().count('src="data:') == 2  # Only one key varies.
+    for_paper = (tmp_path / "table.tex").read_text()
+    assert r"Blocks & Test AUC & Difference (95\% interval)" in for_paper
+    assert f"2 & {sum(aucs[2:]) / 2:.4f} $\\pm$" in for_paper
+    assert "The data is simulated." in for_paper and "over 2 seeds" in for_paper
 
 
 def test_trials_are_reused_by_settings_and_data(tmp_path):
@@ -167,6 +171,4 @@ def test_bad_experiments_name_their_key(tmp_path, name, overrides, message):
 def test_tables_keep_text_as_text():
     rows = [{"a_b": "50% | <x> & \\y"}]
     assert r"50% \| &lt;x&gt; &amp; \\y" in text_tables.markdown(rows)
-    assert r"50\% \textbar{} \textless{}x\textgreater{} \& \textbackslash{}y" in text_tables.latex(
-        rows
-    )
+    assert r"50\% \textbar{} \textless{}x\textgreater{} \& \textbackslash{}y" in latex.tabular(rows)

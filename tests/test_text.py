@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from bst_jax.analysis import pages, text_tables
+from bst_jax.analysis import latex, pages, text_tables
 from bst_jax.serving.output import write_scored
 
 pytestmark = pytest.mark.figures
@@ -28,7 +28,11 @@ def test_markdown_shows_a_cell_as_it_is(pieces):
 
 @pytest.mark.parametrize("name", ["[a]", "*a"])
 def test_a_latex_row_is_no_argument_of_the_line_end_before_it(name):
-    assert not re.search(r"\\\\\s*[\[*]", text_tables.latex([{"x": "first"}, {"x": name}]))
+    assert not re.search(r"\\\\\s*[\[*]", latex.tabular([{"x": "first"}, {"x": name}]))
+
+
+def test_latex_sets_signs_as_mathematics_and_keeps_hyphens():
+    assert latex.text("ML-100K 1e-05 -0.1 (+0.2)†") == r"ML-100K 1e-05 $-$0.1 ($+$0.2)$^\dagger$"
 
 
 def test_a_formula_is_quoted_and_a_negative_number_is_not():

@@ -107,8 +107,10 @@ def setting_rows(results: list[Result]) -> Rows:
 
 def _scores(result: Result) -> dict[str, str]:
     return {
-        f"Validation {title(result.metric)}": _mean(result.by_seed("valid")),
-        f"Test {title(result.metric)}": _mean(result.by_seed("test")) if result.tested else "",
+        f"Validation {title(result.metric)}": mean_and_deviation(result.by_seed("valid")),
+        f"Test {title(result.metric)}": mean_and_deviation(result.by_seed("test"))
+        if result.tested
+        else "",
         "Distance from even": _number(result.attention_distance, ".3f"),
         "Response, ms": _number(result.response_ms, ".1f"),
     }
@@ -126,7 +128,7 @@ def _comparison(difference: Difference | None, equivalence_margin: float) -> dic
     }
 
 
-def _mean(values: np.ndarray) -> str:
+def mean_and_deviation(values: np.ndarray) -> str:
     return f"{values.mean():.4f}" + (f" ± {values.std(ddof=1):.4f}" if len(values) > 1 else "")
 
 

@@ -1,4 +1,4 @@
-"""Tables, as rows of text by column title, for a terminal, Markdown, LaTeX and spreadsheets."""
+"""Tables, as rows of text by column title, for a terminal, Markdown and spreadsheets."""
 
 import html
 import re
@@ -6,18 +6,6 @@ import re
 Rows = list[dict[str, str]]
 # A spreadsheet runs a cell that starts like a formula, unless it is a number.
 FORMULA, NUMBER = r"^\s*[-+=@][\s\S]", r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
-_LATEX = {
-    # After a line's end, these two would be read as its argument.
-    "[": "{[}",
-    "*": "{*}",
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-} | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
 def plain(rows: Rows) -> str:
@@ -42,16 +30,6 @@ def spreadsheet_cell(value: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     runs = isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value)
     return f"'{value}" if runs else value
-
-
-def latex(rows: Rows) -> str:
-    head, *body = (
-        " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in line)
-        + r" \\"
-        for line in _lines(rows)
-    )
-    start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    return "\n".join([start, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
 
 
 def without_empty_columns(rows: Rows) -> Rows:

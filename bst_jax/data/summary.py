@@ -68,9 +68,7 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
         for field, column, role, kind in described
     ]
     others = [(data.columns.timestamp, "time", store.facts["time_format"])]
-    labels = [
-        (str(c), "label", _label_rule(data)) for c in data.columns.labels or [data.columns.label]
-    ]
+    labels = [(str(c), "label", _label_rule(data)) for c in data.columns.all_labels]
     others += labels if store.labelled else [("(none)", "label", "negatives are sampled")]
     others += [
         (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]

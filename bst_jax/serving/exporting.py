@@ -124,7 +124,7 @@ def _describe(run: SavedRun, field: str) -> dict:
         return {"kind": REPEATS}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
-        return {"kind": "label", "column": (data.columns.labels or [data.columns.label])[0]}
+        return {"kind": "label", "column": data.columns.all_labels[0]}
     column, kind = (
         (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
     )

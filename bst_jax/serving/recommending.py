@@ -11,13 +11,12 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from bst_jax.analysis.metrics import probabilities
-from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import Texts
 from bst_jax.errors import UserError
 from bst_jax.ranking.models import Catalogue, model_ranker
-from bst_jax.ranking.top import Audience, Top, highest, top_items
+from bst_jax.ranking.top import Audience, Ranker, Top, highest, top_items
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.given_history import open_history
@@ -60,8 +59,8 @@ def recommendations(
         raise UserError("A run on ready-made histories knows no user's past. Use `rank`.")
     named = {} if wish.users is None else _user_columns(coder, wish.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
-    ids, catalogue = _catalogue(coder, wish.items, doubts)
-    exclude = wish.seen == "exclude" if wish.seen else excludes_seen(coder.batcher)
+    ids, ranker = _ranker(run, wish.items, doubts)
+    exclude = wish.seen == "exclude" if wish.seen else run.excludes_seen
     with (
         open_history(coder, wish.history, "history", doubts, owner) as events,
         open_history(
@@ -72,7 +71,6 @@ def recommendations(
         if not (users := named["user_id"]):
             return
         audience, done = _audience(coder, events, named, ids, wish.items is None, doubts), 0
-        ranker = model_ranker(run.scorer, coder.batcher, catalogue)
         reranked = _Reranker(second, later, wish, ids, doubts) if second else None
         first_k = max(wish.k, wish.candidates) if second else wish.k
         with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
@@ -120,16 +118,17 @@ def _item_columns(coder: Coder, given: Any, doubts: Doubts) -> Columns:
     return columns
 
 
-def _catalogue(coder: Coder, given: Any, doubts: Doubts) -> tuple[Any, Catalogue]:
-    """The items' ids and codes."""
+def _ranker(run: SavedRun, given: Any, doubts: Doubts) -> tuple[Any, Ranker]:
+    """The allowed items' ids, and what ranks them."""
+    coder = run.coder
     if given is None:
-        store = coder.store
-        return store.tables["item"]["value"], Catalogue.of(coder.batcher, store["item_rows"])
+        return coder.store.tables["item"]["value"], run.ranker
     count = len((columns := _item_columns(coder, given, doubts))["item_id"])
     nobody: Columns = {"user_id": [None] * count}
     targets = coder.targets(columns | nobody, np.full(count, coder.log_end), doubts)
     codes = {field: targets.codes[field] for field in coder.batcher.item_fields}
-    return pa.array(columns["item_id"], pa.string()), Catalogue(codes, targets.items)
+    ranker = model_ranker(run.scorer, coder.batcher, Catalogue(codes, targets.items))
+    return pa.array(columns["item_id"], pa.string()), ranker
 
 
 def _audience(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import jax
@@ -12,8 +13,11 @@ from bst_jax.build.data import build_batcher
 from bst_jax.build.imports import refuse_code_inside
 from bst_jax.build.model import model_for
 from bst_jax.config.overrides import override
+from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.errors import UserError
 from bst_jax.provenance import own_code
+from bst_jax.ranking.models import Catalogue, model_ranker
+from bst_jax.ranking.top import Ranker
 from bst_jax.scoring import Scorer
 from bst_jax.serving.coder import Coder
 from bst_jax.settings import DataSettings
@@ -31,6 +35,16 @@ class SavedRun:
     config: ConfigDict
     coder: Coder
     scorer: Scorer
+
+    @cached_property
+    def excludes_seen(self) -> bool:
+        return excludes_seen(self.coder.batcher)
+
+    @cached_property
+    def ranker(self) -> Ranker:
+        """Of every item of the log. It keeps their vectors for the next request."""
+        batcher = self.coder.batcher
+        return model_ranker(self.scorer, batcher, Catalogue.of(batcher, batcher.store["item_rows"]))
 
     def reread_config(self) -> None:
         """Applies changes to the keys that say how inputs are read, such as `data.encoding`."""

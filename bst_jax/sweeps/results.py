@@ -11,8 +11,9 @@ from typing import Any
 from filelock import FileLock
 
 from bst_jax import files
-from bst_jax.analysis import pages, sweep_plots, sweep_tables, text_tables
+from bst_jax.analysis import latex, pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.analysis.findings import Findings, Result, find
+from bst_jax.analysis.paper_table import paper_table
 from bst_jax.config.experiments import Experiment
 from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trials import Setting, Trial
@@ -48,7 +49,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
             "method": sweep_tables.method(experiment, findings),
         }
         rows, bounds = sweep_tables.main_rows(experiment, findings), sweep_tables.bounds(findings)
-        table, latex = (text_tables.markdown(rows), text_tables.latex(rows)) if rows else ("", "")
+        table = text_tables.markdown(rows) if rows else ""
         escaped = {name: text_tables.markdown_text(words) for name, words in text.items()}
         parts = (
             f"# {escaped['title']}",
@@ -59,7 +60,9 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
             escaped["method"],
         )
         files.write_text(workdir / "results.md", _paragraphs(*parts) + "\n")
-        files.write_text(workdir / "results.tex", latex + "\n")
+        for_paper = paper_table(experiment, findings, _is_simulated(settings)) if rows else ""
+        files.write_text(workdir / "table.tex", for_paper + "\n")
+        files.write_text(workdir / "results.tex", (latex.tabular(rows) if rows else "") + "\n")
         failed = [
             {"Trial": t["folder"], "Cause": t["error"]} for t in tuning + trials if t["error"]
         ]
@@ -143,9 +146,14 @@ def _scope(experiment: Experiment, settings: list[Setting]) -> str:
             f" Each setting is the best of {len(settings[0].candidates)} on validation, tuned with "
             f"other seeds ({_progress(tuning, len(tuning))})."
         )
-    if (trials + tuning)[0].config.data.layout in _SIMULATED_LAYOUTS:
+    if _is_simulated(settings):
         scope += " The data is simulated, and proves nothing about the paper."
     return scope
+
+
+def _is_simulated(settings: list[Setting]) -> bool:
+    first = (*settings[0].trials, *settings[0].tuning_trials)[0]
+    return first.config.data.layout in _SIMULATED_LAYOUTS
 
 
 def _progress(trials: list[Trial], planned: int) -> str:

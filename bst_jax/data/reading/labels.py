@@ -80,7 +80,7 @@ def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None
     )
     odd = first_row(db, query)
     if odd:
-        column = (data.columns.labels or [data.columns.label])[odd[2]]
+        column = data.columns.all_labels[odd[2]]
         expected = "0 or 1" if data.label.threshold is None else "numbers"
         raise UserError(
             f"{events.label_of(odd[1])}, column {column!r}, has values such as "
