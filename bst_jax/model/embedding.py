@@ -1,5 +1,6 @@
 """From ids to tokens and to the vector of other features."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -100,11 +101,23 @@ def with_vectors_projected(
     return rows, Batch(batch.history | history, batch.target | target, batch.mask)
 
 
-def with_lists_pooled(tables: InputTables, rows: Lookups, batch: Batch) -> tuple[Lookups, Batch]:
-    """Gives each token one vector and one code a field: the mean of a list, and its first code."""
+def masked_sum(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
+    return jnp.where(mask_BK[..., None], values_BKF, 0).sum(1)
+
+
+def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
+    """The mean over the unmasked values of each row, or zeros if there are none."""
+    count_B1 = jnp.maximum(mask_BK.sum(1, keepdims=True), 1).astype(values_BKF.dtype)
+    return masked_sum(values_BKF, mask_BK) / count_B1
+
+
+def with_lists_pooled(
+    tables: InputTables, rows: Lookups, batch: Batch, pool: Callable = masked_mean
+) -> tuple[Lookups, Batch]:
+    """Gives each token one vector and one code a field: a list pooled, and its first code."""
     rows, read, ids = dict(rows), tables.fields_read(batch), tables.inputs(batch)
     for table in (table for table in tables.token if ids[table.name].ndim == 3):
-        rows[table.name] = jax.vmap(masked_mean)(rows[table.name], ids[table.name] != PADDING)
+        rows[table.name] = jax.vmap(pool)(rows[table.name], ids[table.name] != PADDING)
         read.history[table.field] = batch.history[table.field][..., 0]
         read.target[table.field] = batch.target[table.field][:, :1]
     return rows, read
@@ -130,9 +143,3 @@ def sinusoids(steps_back_T: np.ndarray, width: int) -> np.ndarray:
 def pooled(tables: tuple[EmbeddingTable, ...], rows: Lookups, batch: Batch) -> list[jax.Array]:
     """One vector for each feature: the mean of its values' embeddings, or zeros if it has none."""
     return [masked_mean(rows[table.name], batch.target[table.field] != PADDING) for table in tables]
-
-
-def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
-    """The mean over the unmasked values of each row, or zeros if there are none."""
-    count_B1 = jnp.maximum(mask_BK.sum(1, keepdims=True), 1).astype(values_BKF.dtype)
-    return jnp.where(mask_BK[..., None], values_BKF, 0).sum(1) / count_B1

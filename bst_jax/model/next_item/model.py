@@ -40,7 +40,7 @@ class NextItemNetwork(TimelineNetwork):
         tables, encoder = self.tables, self.parts["encoder"].copy(name="encoder")
         (windows, slots), width = batch.mask.shape, encoder.hidden_dim
         pasts = batch.target[WINDOW_STOP].shape[0] if WINDOW_STOP in batch.target else windows
-        rows, single = embedding.with_lists_pooled(tables, rows, batch)
+        rows, single = embedding.with_lists_pooled(tables, rows, batch, embedding.masked_sum)
 
         def widened(table: EmbeddingTable, x: jax.Array) -> jax.Array:
             if table.width == width:
