@@ -59,7 +59,8 @@ def _fit_next_item(config: ConfigDict) -> None:
     model.logit_scale = 14.0
     train.batch_size, train.batch_windows = 1024, 32
     train.softmax_items = 6144
-    train.num_epochs = 10
+    train.num_epochs = 12
+    train.id_dropout_rate = 0.15
     train.optimizer, train.optimizer_options.weight_decay = "adamw", 0.1
     train.learning_rate, train.schedule = 6e-3, "cosine"
     train.table_update = "dense"

@@ -1,4 +1,4 @@
-"""An item with several categories has their mean in its token."""
+"""An item with several categories has their mean in its token, or the next-item model their sum."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from bst_jax import build_model, load_dataset, load_run, train_and_evaluate
+from bst_jax import build_model, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.batch import FIRST_CODE, PADDING
-from tests.helpers import ADDITIONS, log_config, random_events, scores_in, write_csv
+from tests.helpers import ADDITIONS, NEXT_ITEM, log_config, random_events, scores_in, write_csv
 
 GENRES = ["Action", "Drama", "Horror", "War"]
 
@@ -22,10 +22,16 @@ def config(tmp_path):
     return log_config(write_csv(tmp_path / "log.csv", events))
 
 
-def test_a_list_scores_like_one_category_with_the_mean_embedding(config):
+@pytest.mark.parametrize("pool", [np.mean, np.sum])
+def test_a_list_scores_like_one_category_with_the_pooled_embedding(config, pool):
+    if pool is np.sum:
+        config = load_config("log.py:next_item", NEXT_ITEM | {"data.path": config.data.path})
     dataset = load_dataset(config)
     assert sorted(dataset.store.tables["category"]["value"].to_pylist()) == GENRES
-    model, (batch, _) = build_model(config, dataset), next(dataset.batches("valid"))
+    model, batch = (
+        build_model(config, dataset),
+        dataset.batcher.gather(dataset.splits["valid"].all()),
+    )
     params = jax.jit(model.init)(jax.random.key(0), batch)
     tables = params["params"]["tables"]
     table = np.asarray(tables["category"]) * 30
@@ -35,7 +41,7 @@ def test_a_list_scores_like_one_category_with_the_mean_embedding(config):
     # The plain model gets a row of its table for each token.
     lists = np.concatenate([batch.history["category"], batch.target["category"][:, None]], 1)
     means = [
-        table[own[own != PADDING]].mean(0) if own.any() else table[0] for own in np.vstack(lists)
+        pool(table[own[own != PADDING]], 0) if own.any() else table[0] for own in np.vstack(lists)
     ]
     codes = FIRST_CODE + np.arange(len(means)).reshape(lists.shape[:2])
     tables["category"] = np.vstack([table[:FIRST_CODE], means])

@@ -23,6 +23,7 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.",
 _RECIPE = flags.DEFINE_string("recipe", "", "Of configs/kuairand.py.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "At least 2.")
 
+UPDATE = {"train.num_epochs": 1, "train.learning_rate": 1e-3, "train.table_l2": 0.0}
 DAY = timedelta(days=1)
 FIRST, *LATER = (datetime.fromisoformat("2022-05-04T00:00+08:00") + n * DAY for n in range(5))
 
@@ -47,7 +48,7 @@ def main(_: list[str]) -> None:
     days: dict[str, list[Predictions]] = {"Stale": [], "Updated": [], "Retrained": []}
     for day in LATER:
         updated = [
-            trained("updated", day, seed, {"train.init_from": str(run), "train.num_epochs": 1})
+            trained("updated", day, seed, UPDATE | {"train.init_from": str(run)})
             for seed, run in enumerate(updated)
         ]
         retrained = [trained("retrained", day, seed, {}) for seed in seeds]
