@@ -14,7 +14,7 @@ from bst_jax import files, run_folder, staging
 from bst_jax.analysis.run_report import render_run_report
 from bst_jax.build.data import load_dataset
 from bst_jax.build.model import build_encoder, ignored_key_warnings
-from bst_jax.build.parent import Parent
+from bst_jax.build.parent import Parent, update_warnings
 from bst_jax.build.trainer import build_trainer
 from bst_jax.config.checks import resolve
 from bst_jax.data.cache import cache_root
@@ -78,7 +78,7 @@ def train_and_evaluate(
         logger.info("Rows for training / validation / test: %s%s", rows, negatives)
         of_log = log_warnings(dataset, DataSettings.of(config.data))
         of_log += ranking.warnings(_scored_splits(config))
-        for warning in ignored_key_warnings(config) + of_log:
+        for warning in ignored_key_warnings(config) + update_warnings(train) + of_log:
             logger.warning("Warning: %s", warning)
         if dataset.batch_size != config.train.batch_size:
             logger.info("The log is small, so batches hold %d examples.", dataset.batch_size)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
+from bst_jax.build.parent import update_warnings
 from bst_jax.build.trainer import build_trainer
 from bst_jax.files import read_json
+from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints
 from tests.helpers import NEXT_ITEM, START, TIMELINE, TINY, random_events, stamps
 
@@ -105,6 +107,15 @@ def test_the_optimizer_goes_on_but_its_schedule_starts_again(parents):
         adam.nu[0], np.pad(earlier, ((0, adam.nu.shape[1] - len(earlier)), (0, 0)))
     )
     assert all(x.any() for x in jax.tree.leaves(state.network.moments[0].nu["mlp"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "warnings"),
+    [({}, 1), ({"table_l2": 0}, 0), ({"init_rows": "all"}, 0), ({"init_from": ""}, 0)],
+)
+def test_l2_that_would_fade_the_earlier_run_is_warned_of(change, warnings):
+    train = {"init_from": "runs/a", "table_l2": 1e-3, "table_update": "dense"} | change
+    assert len(update_warnings(TrainSettings(**train))) == warnings
 
 
 def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path, caplog):

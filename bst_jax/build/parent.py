@@ -19,6 +19,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import DIGESTS, damaged, file_digest, first_damaged
 from bst_jax.model.embedding import EmbeddingTable, InputTables
+from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.optimizer import Weights
 from bst_jax.training.step import State
@@ -125,6 +126,16 @@ class Parent:
             if isinstance(feature, Crosses) and any(own.name == table.field for own in fields):
                 return feature.rows_after(Crosses(self.store, batcher.data), table.field)
         return None
+
+
+def update_warnings(train: TrainSettings) -> list[str]:
+    only_new = train.init_from and train.init_rows == "new"
+    if not (only_new and train.table_l2 and train.table_update == "dense"):
+        return []
+    return [
+        "train.table_l2 fades what train.init_from learned of every id that the new rows seldom "
+        "hold. Set it to 0, or set train.init_rows=all."
+    ]
 
 
 @dataclass(frozen=True)
