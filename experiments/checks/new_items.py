@@ -61,6 +61,7 @@ def main(_: list[str]) -> None:
         run = Path(_WORKDIR.value, f"{name}-{seed}")
         options = {
             "seed": seed,
+            "data.columns.label": "",
             "data.split.valid_start": "2011-10-18",
             "data.split.test_start": TEST_START,
             "data.features.item": FEATURES[name],
