@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN]
-# DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty and online-retail. PATTERN picks
-# sweeps, as in 'depth-*'. A sweep that was stopped goes on where it was.
+# DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, online-retail, ml-latest-small and
+# taobao. PATTERN picks sweeps, as in 'depth-*'. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*}
 
@@ -18,6 +18,10 @@ sweep() {
     ml1m) config=movielens source=path=$data/ml-1m-coarse ;;
     amazon) config=amazon source=path=$data/amazon-beauty ;;
     retail) config=retail source=path=$data/online-retail ;;
+    mlsmall) config=log source=path=$data/ml-latest-small/ratings.csv ;;
+    taobao) # The sample's last line is cut off.
+      config=log source=path=$workdir/taobao.csv
+      mkdir -p "$workdir" && sed '$d' "$data/taobao/UserBehavior.csv" >"$workdir/taobao.csv" ;;
     control_*) config=control source=edition=${log#control_} ;;
   esac
   case $recipe in
@@ -78,6 +82,10 @@ in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
 sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=
 sweep seeds amazon attributes "${in_file_order[@]}" --config.data.columns.category=attribute_ids
 sweep seeds retail next_item --config.seeds=0,1,2
+# The recipe as it is, on logs that played no part in choosing it.
+unlabelled=(--config.seeds=0,1,2 --config.data.columns.label=)
+sweep seeds mlsmall next_item "${unlabelled[@]}" --config.data.columns.item=movieId --config.data.split.by=user
+sweep seeds taobao next_item "${unlabelled[@]}" --config.data.column_names=user_id,item_id,category,type,timestamp
 
 # The paper's models, each tuned alike and trained to its best validation AUC.
 sweep baselines:tuned movielens converged --config.train.num_epochs=20 --config.train.patience=2 \
