@@ -87,6 +87,16 @@ def test_the_documented_client_gets_the_scores_of_predict(tmp_path, monkeypatch,
         np.testing.assert_allclose(scores["score_label"], model.score(rows, outcome="label"), 1e-5)
 
 
+def test_times_are_in_the_unit_of_the_log(tmp_path, monkeypatch):
+    events = [e | {"timestamp": 1000 * e["timestamp"]} for e in EVENTS]
+    config = load_config("log.py", TINY | {"model.encoder_scale": 0.5})
+    untrained_run(config, tmp_path / "run", events=events)
+    past = [e for e in events if e["user_id"] == "u0"]
+    last = max(past, key=lambda e: e["timestamp"])
+    scores = client_of(tmp_path, monkeypatch)(last, [last["item_id"]], past)
+    assert scores["score"] == pytest.approx(load_run(tmp_path / "run").score([last]), abs=1e-6)
+
+
 def test_the_client_fits_in_fifteen_lines_and_needs_no_jax():
     assert len([line for line in CLIENT.splitlines() if line]) <= 15 and "jax" not in CLIENT
 

@@ -11,6 +11,7 @@ import pytest
 from bst_jax import Supervision, UserError, load_dataset, load_run, train_and_evaluate
 from bst_jax.analysis.metrics import auc
 from bst_jax.batch import UNKNOWN
+from bst_jax.data.checks.leaks import telling_features
 from bst_jax.evaluation import item_click_rates
 from bst_jax.files import read_json
 from bst_jax.model import Outputs
@@ -113,8 +114,27 @@ def test_no_outcome_of_a_row_is_its_input(tmp_path):
         for x in (0, 1)
     ]
     assert_trees_equal(*batches)
-    with pytest.raises(UserError, match="cannot be its input"):
-        load_dataset(config_of(tmp_path, {"data.features.context": "like"}))
+    for key in ("data.features.context", "data.columns.category"):
+        with pytest.raises(UserError, match=f"{key} has 'like'.*cannot be its input"):
+            load_dataset(config_of(tmp_path, {key: "like"}))
+
+
+def test_a_column_that_gives_any_outcome_away_is_warned_of(tmp_path):
+    dataset = load_dataset(config_of(tmp_path, {"data.split.valid_fraction": 0.3}))
+    (warning,) = telling_features(dataset, dataset.batcher.data)
+    assert "'category' alone predicts 'like'" in warning
+
+
+def test_a_row_that_differs_in_a_later_outcome_is_no_repeat(tmp_path):
+    liked = [e | {"like": 1} for e in EVENTS if e["like"] == 0][:50]
+    config = config_of(tmp_path, {"data.drop_repeats": True}, EVENTS + liked + EVENTS[:7])
+    assert load_dataset(config).store.facts["dropped"] == {"an earlier copy": 7}
+
+
+def test_a_rule_that_leaves_an_outcome_one_class_is_refused(tmp_path):
+    rated = [e | {"click": 5 * (e["click"] or 0)} for e in EVENTS]
+    with pytest.raises(UserError, match="no training row has the label 1 in 'like'"):
+        load_dataset(config_of(tmp_path, {"data.label.threshold": 4}, rated))
 
 
 def test_a_past_event_without_the_first_label_has_an_unknown_action(tmp_path):
@@ -142,7 +162,7 @@ def test_one_label_in_the_list_is_the_usual_run(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"data.columns.labels": "click,category"}, "column 'category', has values such as"),
+        ({"data.columns.labels": "click,item_id"}, "column 'item_id', has values such as"),
         ({"data.columns.labels": "click,buy"}, "no column 'buy'"),
         ({"data.columns.labels": "click,click"}, "twice"),
         ({"train.label_weights": "1,2,3"}, "train.label_weights"),

@@ -13,7 +13,7 @@ from bst_jax import UserError, load_run, train_and_evaluate
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.serving import plain
-from tests.helpers import START, log_config, random_events, write_csv
+from tests.helpers import START, log_config, random_events, untrained_run, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 EVENTS = [
@@ -32,6 +32,8 @@ TIMES = {
     "naive": lambda t: datetime.fromtimestamp(t, UTC).replace(tzinfo=None),
     "zoned": lambda t: datetime.fromtimestamp(t, timezone(timedelta(hours=8))),
     "iso": lambda t: datetime.fromtimestamp(t, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    "offset": lambda t: datetime.fromtimestamp(t, timezone(timedelta(hours=-3.5))).isoformat(),
+    "dates": lambda t: datetime.fromtimestamp(t, UTC).date(),
 }
 
 
@@ -85,7 +87,7 @@ def test_both_paths_give_the_same_scores_and_errors(model, table):
 
 
 @pytest.mark.parametrize("form", [list, pd.DataFrame, pl.DataFrame])
-@pytest.mark.parametrize("time", ["seconds", "fractions", "naive", "zoned", "iso"])
+@pytest.mark.parametrize("time", ["seconds", "fractions", "naive", "zoned", "iso", "offset"])
 def test_a_usual_request_opens_no_database(model, monkeypatch, form, time):
     events = [e for e in EVENTS if e["user_id"] == "u1"]
     expected = model.rank(range(9), user="u1", time=START + 10**5)["score"]
@@ -94,6 +96,20 @@ def test_a_usual_request_opens_no_database(model, monkeypatch, form, time):
     ranked = model.rank({"item_id": range(9)}, history=table, time=START + 10**5)
     np.testing.assert_allclose(ranked["score"], expected, 1e-6)
     assert len(model.score(table[:1])) == 1
+
+
+def test_nanosecond_times_and_single_precision_vectors_open_no_database(tmp_path, monkeypatch):
+    frame = pd.DataFrame(EVENTS).astype({"timestamp": "datetime64[s]"})
+    frame = frame.astype({"timestamp": "datetime64[ns]"})
+    frame["mood"] = list(np.random.default_rng(0).normal(size=(len(frame), 3)).astype(np.float32))
+    options = {"data.features.context": "mood:vector", "data.features.token": "mood"}
+    untrained_run(log_config("", options), tmp_path / "run", events=frame)
+    model = load_run(tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(plain, "MOST_ROWS", 0)
+        expected = model.score(frame, frame)
+    monkeypatch.setattr(sql, "connect", None)
+    np.testing.assert_array_equal(model.score(frame, frame), expected)
 
 
 @given(st.lists(st.sampled_from(["TRUE", "false", "a1", "NA", "1.0", "007", "nan", None, "é"])))

@@ -33,6 +33,7 @@ def test_a_latex_row_is_no_argument_of_the_line_end_before_it(name):
 
 def test_latex_sets_signs_as_mathematics_and_keeps_hyphens():
     assert latex.text("ML-100K 1e-05 -0.1 (+0.2)†") == r"ML-100K 1e-05 $-$0.1 ($+$0.2)$^\dagger$"
+    assert latex.text("α≤ω") == r"$\alpha$$\le$$\omega$"
 
 
 def test_a_formula_is_quoted_and_a_negative_number_is_not():

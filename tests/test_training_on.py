@@ -9,6 +9,7 @@ import pytest
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.build.parent import update_warnings
 from bst_jax.build.trainer import build_trainer
+from bst_jax.data.checks.updates import against_the_parent
 from bst_jax.files import read_json
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints
@@ -130,6 +131,21 @@ def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path,
     )
     third = store["item_codes"][store.tables["item"]["value"].to_pylist().index("i3")]
     assert first == second == third > 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "events", "warning"),
+    [
+        ({}, OLD + NEW, None),
+        ({"train.init_rows": "all", "data.split.test_fraction": 0.4}, OLD, "metrics are too high"),
+        ({"data.split.by": "user"}, OLD, "yet are left out"),
+        ({"data.split.by": "user", "train.init_rows": "all"}, OLD, None),
+    ],
+)
+def test_a_split_that_misfits_the_earlier_run_is_warned_of(parents, overrides, events, warning):
+    dataset = load_dataset(child_config(parents("bst"), overrides), events=events)
+    found = list(against_the_parent(dataset, dataset.batcher.data))
+    assert [warning in text for text in found] == [True] * bool(warning)
 
 
 def test_a_run_without_checkpoints_gives_its_weights_alone(parents, tmp_path, caplog):

@@ -106,6 +106,8 @@ def test_the_basis_comes_from_training_rows_alone():
         ("1 2", "of 2 and of 12 numbers"),
         ("red", "no list of finite"),
         ("1 nan", "no list of finite"),
+        ("0,5;1,25", "no list of finite"),
+        ("0,5 1,25", "no list of finite"),
     ],
 )
 def test_a_bad_vector_names_its_column(odd, cause):
@@ -146,6 +148,21 @@ def test_each_text_is_encoded_once(tmp_path, encoded):
         zip(*load_run(tmp_path).rank(candidates, user="u1").to_pydict().values(), strict=True)
     )
     assert encoded[6:] == ["a-a"] and scores["x"] == pytest.approx(scores["y"]) != scores["z"]
+
+
+def test_an_update_encodes_the_new_texts_alone(tmp_path, encoded):
+    train_and_evaluate(load_config("log.py", TEXT), tmp_path, events=EVENTS, items=TITLES)
+    encoded.clear()
+    update = load_config(
+        "log.py", TEXT | {"train.init_from": str(tmp_path), "train.init_rows": "all"}
+    )
+    store = load_dataset(
+        update, events=EVENTS, items=[TITLES[0] | {"title": "ab"}, *TITLES[1:]]
+    ).store
+    texts, basis = store.tables["feature_0"]["value"].to_pylist(), store["feature_0_basis"]
+    assert encoded == ["ab"]
+    expected = [np.r_[[text.count(letter) for letter in "abc"], 1] @ basis for text in texts[1:]]
+    np.testing.assert_allclose(store["feature_0_lists"][1:], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,10 @@ import re
 
 from bst_jax.analysis.text_tables import Rows
 
+_GREEK = r"""\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu
+    \xi o \pi \rho \varsigma \sigma \tau \upsilon \phi \chi \psi \omega""".split()  # noqa: SIM905
+_SYMBOLS = {"±": r"\pm", "†": r"^\dagger", "−": "-", "≤": r"\le", "≥": r"\ge", "Δ": r"\Delta"}
+_SYMBOLS |= {chr(ord("α") + at): name for at, name in enumerate(_GREEK)}
 _SPECIAL = str.maketrans(
     {
         # After a line's end, these two would be read as its argument.
@@ -15,9 +19,8 @@ _SPECIAL = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        "±": r"$\pm$",
-        "†": r"$^\dagger$",
     }
+    | {symbol: f"${formula}$" for symbol, formula in _SYMBOLS.items()}
     | {character: f"\\{character}" for character in "&%$#_{}"}
 )
 _SIGN = re.compile(r"(?<![^\s(=])[-+](?=\d)")

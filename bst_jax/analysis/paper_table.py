@@ -21,7 +21,7 @@ def paper_table(experiment: Experiment, findings: Findings, simulated: bool) -> 
     ]
     seeds, periods = len(set(experiment.seeds)), experiment.periods
     sentences = {
-        f"{experiment.title.rstrip('.?')}.": True,
+        experiment.title + "." * (not experiment.title.endswith((".", "?"))): True,
         "The data is simulated.": simulated,
         f"{measure} is the mean ± standard deviation over {seeds} seeds.": seeds > 1,
         "Each row is one seed.": seeds == 1,
@@ -48,7 +48,7 @@ def _heading(key: str) -> str:
 
 
 def _value(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _difference(group: str, findings: Findings) -> str:

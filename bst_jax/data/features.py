@@ -65,11 +65,14 @@ def declared_features(data: DataSettings) -> list[Feature]:
             field, token = f"feature_{len(features)}", plain_name(column) in in_token
             features.append(Feature(field, column, scope, key, kind or KINDS[0], width, token))
     outcomes = {plain_name(str(name)) for name in data.columns.labels}
-    if leak := next((f for f in features if plain_name(f.column) in outcomes), None):
-        raise UserError(
-            f"{leak.key} has {leak.column!r}, which is among data.columns.labels. An outcome of a "
-            "row cannot be its input; as data.columns.action it describes past events alone."
-        )
+    inputs = {"data.columns.category": data.columns.category}
+    inputs |= {f.key: f.column for f in features if plain_name(f.column) in outcomes}
+    for key, column in inputs.items():
+        if plain_name(column) in outcomes:
+            raise UserError(
+                f"{key} has {column!r}, which is among data.columns.labels. An outcome of a row "
+                "cannot be its input; as data.columns.action it describes past events alone."
+            )
     if stray := in_token - {plain_name(f.column) for f in features}:
         raise UserError(
             f"data.features.token names {stray.pop()!r}. Declare it in data.features.item or "

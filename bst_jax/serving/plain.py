@@ -5,6 +5,7 @@ It takes only what it is sure to read as `Reader` does. Anything else, and every
 """
 
 import re
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ from bst_jax.serving.coder import Coder
 
 MOST_ROWS = 10_000
 STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
-_ISO = re.compile(r"[12]\d{3}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?Z?", re.ASCII)
+_ISO = re.compile(
+    r"[12]\d{3}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[-+](0\d|1[0-4]):[0-5]\d)?", re.ASCII
+)
 _EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}  # in which no other reading is likely
 _TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
 _FLAT = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null, pa.types.is_float64)
@@ -66,7 +69,7 @@ class PlainTable:
             column = self.table.find(feature.column, feature.key)
             if column and feature.kind == "vector":
                 spelling = self._spelling.of_column(column)
-                found[feature.field] = [spelling.value(x) for x in self._values(column, True)]
+                found[feature.field] = [spelling.value(x) for x in self._vectors(column)]
             elif column and feature.kind == "multi":
                 spelling = self._spelling.of_column(column)
                 found[feature.field] = [spelling.list_text(x) for x in self._values(column, True)]
@@ -79,12 +82,12 @@ class PlainTable:
         name, stated = self.column("timestamp"), self._coder.data.time_format
         if name is None or (column := self._arrow[name]).null_count:
             raise Unusual
-        if pa.types.is_timestamp(column.type) and column.type.unit != "ns":
-            return _in_usual_years(column.to_numpy().astype("datetime64[us]"))
+        if pa.types.is_timestamp(column.type) or pa.types.is_date32(column.type):
+            return _microseconds(column.to_numpy())
         values, unit = self._values(name), stated or self._coder.store.facts["time_format"]
         if column.type in _TEXT and not stated and all(map(_ISO.fullmatch, values)):
             try:
-                return _in_usual_years(np.array([x.rstrip("Z") for x in values], "datetime64[us]"))
+                return _microseconds(np.array([*map(_in_utc, values)], "datetime64[us]"))
             except ValueError:
                 raise Unusual from None
         low, high = _EPOCH_RANGES.get(unit, (0, 0))
@@ -104,6 +107,16 @@ class PlainTable:
             return np.array([_TRUTH[text] for text in texts], np.int8)
         raise Unusual
 
+    def _vectors(self, name: str) -> list:
+        """Elsewhere a float32 is left to the reader, which spells it with fewer digits."""
+        column = self._arrow[name]
+        single = getattr(column.type, "value_type", None) == pa.float32()
+        return (
+            column.to_pylist()
+            if single and pa.types.is_nested(column.type)
+            else self._values(name, True)
+        )
+
     def _values(self, name: str, lists: bool = False) -> list:
         column = self._arrow[name]
         kind = getattr(column.type, "value_type", column.type)  # of a list, or of categories
@@ -114,7 +127,14 @@ class PlainTable:
         return column.to_pylist()
 
 
-def _in_usual_years(times: np.ndarray) -> np.ndarray:
-    if times.min() < np.datetime64("1900") or times.max() > np.datetime64("3000"):
+def _in_utc(text: str) -> datetime:
+    time = datetime.fromisoformat(text)
+    return time.replace(tzinfo=None) - (time.utcoffset() or timedelta())
+
+
+def _microseconds(times: np.ndarray) -> np.ndarray:
+    whole = times.astype("datetime64[us]")
+    usual = whole.min() >= np.datetime64("1900") and whole.max() <= np.datetime64("3000")
+    if not usual or (whole != times).any():
         raise Unusual
-    return times.astype(np.int64)
+    return whole.astype(np.int64)

@@ -2,7 +2,8 @@
 
 python -m experiments.checks.outcomes --path=kuairand-pure --workdir=runs/outcomes
 
-All the models read the same inputs: a past event's action is its click.
+All the models read the same inputs: a past event's action is its click. Each outcome's own model
+picks its checkpoint by that outcome, and the shared one by the click.
 """
 
 from pathlib import Path
@@ -15,7 +16,6 @@ from experiments.checks.predictions import Predictions, gain, in_words
 
 _PATH = flags.DEFINE_string("path", None, "KuaiRand-Pure.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
-_RECIPE = flags.DEFINE_string("recipe", "", "Of configs/kuairand.py.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "At least 2.")
 
 OUTCOMES = ("is_click", "long_view", "is_profile_enter", "is_like")
@@ -25,7 +25,7 @@ def trained(name: str, labels: dict) -> list[Path]:
     runs = [Path(_WORKDIR.value, f"{name}-{seed}") for seed in range(_SEEDS.value)]
     for seed, run in enumerate(runs):
         options = {"data.path": _PATH.value, "data.columns.action": "is_click", "seed": seed}
-        train_and_evaluate(load_config(f"kuairand.py:{_RECIPE.value}", options | labels), run)
+        train_and_evaluate(load_config("kuairand.py", options | labels), run)
     return runs
 
 

@@ -39,7 +39,11 @@ def trained(name: str, day: datetime, seed: int, options: dict) -> Path:
 
 
 def examples(runs: list[Path]) -> float:
-    return mean(read_json(run / "metrics.json")["examples"] for run in runs)
+    """A retraining counts only up to the checkpoint that it kept."""
+    metrics = [read_json(run / "metrics.json") for run in runs]
+    return mean(
+        m["examples"] * (1 if "parent" in m else m["best_step"] / m["steps"]) for m in metrics
+    )
 
 
 def main(_: list[str]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.reading.times import describe
-from bst_jax.data.store.events import SAMPLE_ROWS
+from bst_jax.data.store.events import SAMPLE_ROWS, EventStore
 from bst_jax.settings import DataSettings
 
 REPEATED_SHARE = 0.02
@@ -32,15 +32,6 @@ def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
-def missing_past(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    facts = dataset.store.facts
-    if (until := facts.get("trained_until")) and facts["splits"]["train"]["start"] > until:
-        yield (
-            "The log starts after the training of train.init_from ended, so its histories lack the "
-            "earlier events. Keep those in data.path: they are not trained on again."
-        )
-
-
 def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     facts = dataset.store.facts
     start = min(split["start"] for split in facts["splits"].values())
@@ -57,9 +48,16 @@ def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         yield f"{span}. If some are wrong, leave them out with data.start or data.end."
 
 
+def _further_labels(store: EventStore) -> list[str]:
+    return [
+        *(f"outcome_{n}" for n in range(len(store.outcomes))),
+        *["action"] * store.has("action"),
+    ]
+
+
 def repeated_rows(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     store = dataset.store
-    names = ["split", "label", *["action"] * store.has("action"), "item", "time", "user"]
+    names = ["split", "label", *_further_labels(store), "item", "time", "user"]
     columns = np.stack([store[name][:SAMPLE_ROWS] for name in names])
     steps = np.diff(columns[:, np.lexsort(columns)])
     repeats = ~steps[1:].any(0)

@@ -9,6 +9,7 @@ from bst_jax.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.timeline_batchers import NextItemBatcher
 from bst_jax.data.checks.histories import Histories
+from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
 LEAK_AUC, HISTORY_LEAK_AUC = 0.95, 0.8
@@ -45,9 +46,15 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
 def telling_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     """Warns of each feature whose training click rates alone give a high validation AUC."""
     store = dataset.store
-    train, valid = store.sample("train"), store.sample("valid")
-    labels, clicked = store["label"][valid], store["label"][train]
-    if np.bincount(labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
+    targets = {f"outcome_{n}": repr(name) for n, name in enumerate(store.outcomes)}
+    for field, title in (targets or {"label": "the label"}).items():
+        yield from _telling(store, store[field], title)
+
+
+def _telling(store: EventStore, target: np.ndarray, title: str) -> Iterator[str]:
+    train, valid = (rows[target[rows] >= 0] for rows in map(store.sample, ("train", "valid")))
+    labels, clicked = target[valid], target[train]
+    if not len(train) or np.bincount(labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
     for feature in store.features:
         if feature.field == "action":  # The target's own is hidden.
@@ -59,7 +66,7 @@ def telling_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
         if (score := auc(labels, rates[values])) >= LEAK_AUC:
             yield (
-                f"The column {feature.column!r} alone predicts the label with an AUC of "
+                f"The column {feature.column!r} alone predicts {title} with an AUC of "
                 f"{score:.3f}, so it may leak. If it is known only after the event, take it out "
                 f"of {feature.key}."
             )

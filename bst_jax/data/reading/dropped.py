@@ -58,9 +58,11 @@ def count_dropped(
     return {reason: count for reason, count, _ in dropped}, parts
 
 
-def drop_repeats(db: Connection, kept: str, has_action: bool) -> dict[str, int]:
-    """Keeps the first of the rows that share their user, item, time, label and action."""
-    same = "user_id, item_id, time, label" + ", action" * has_action
+def drop_repeats(
+    db: Connection, kept: str, has_action: bool, outcomes: list[str]
+) -> dict[str, int]:
+    """Keeps the first of the rows that share their user, item, time, labels and action."""
+    same = ", ".join(["user_id, item_id, time, label", *outcomes, *["action"] * has_action])
     (count,) = first_row(
         db,
         f"""DELETE FROM raw_events WHERE {kept}

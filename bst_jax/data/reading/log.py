@@ -97,7 +97,10 @@ def load_events(
     kept = dropped.kept_sql(data, time_format)
     counts, parts = dropped.count_dropped(db, kept, events, data)
     if data.drop_repeats:
-        counts |= dropped.drop_repeats(db, kept, has_action=any(f.field == "action" for f in homes))
+        has_action = any(f.field == "action" for f in homes)
+        counts |= dropped.drop_repeats(
+            db, kept, has_action, [name for name in select if name.startswith("outcome_")]
+        )
 
     joins = ""
     for role in ("user", "item"):

@@ -103,7 +103,7 @@ def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore
         narrate("2/4 Splitting")
         assign_splits(db, data.split, log.time_format, given="split" in log.extras)
         splits = _describe_splits(db, log)
-        _require_both_classes(db, log, data.columns.outcomes[:1])
+        _require_both_classes(db, log, data.columns.outcomes)
         narrate(
             "3/4 Coding and sorting %s events", f"{sum(s['events'] for s in splits.values()):,}"
         )
@@ -129,8 +129,14 @@ def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore
         "splits": splits,
         "era_edges": (parent and parent.facts.get("era_edges")) or _era_edges(folder),
         "earlier_rows": parent.generations if parent else [],
-        "trained_until": parent and parent.facts["splits"]["train"]["end"],
+        "trained_until": parent and _trained_until(parent),
     }
+
+
+def _trained_until(store: EventStore) -> int:
+    """The latest time that this store's run, or one that it started from, has trained on."""
+    end = store.facts["splits"]["train"]["end"]
+    return max(end, store.facts.get("trained_until") or end)
 
 
 def _era_edges(folder: Path) -> list[int]:
@@ -175,11 +181,19 @@ def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
     return splits
 
 
-def _require_both_classes(db: sql.Connection, log: Log, first: tuple[str, ...]) -> None:
+def _require_both_classes(db: sql.Connection, log: Log, outcomes: tuple[str, ...]) -> None:
     """The first of several labels picks the checkpoint, so every split needs its 0s too."""
     query = "SELECT split FROM split_events GROUP BY split HAVING count_if(outcome_0 = 0) = 0"
-    if first and (lacking := sql.first_row(db, query)):
+    if outcomes and (lacking := sql.first_row(db, query)):
         raise UserError(
-            f"{log.name}: no row of the {SPLITS[lacking[0]]} split has a 0 in {first[0]!r}. Put a "
-            "column with both classes first in data.columns.labels."
+            f"{log.name}: no row of the {SPLITS[lacking[0]]} split has a 0 in {outcomes[0]!r}. Put "
+            "a column with both classes first in data.columns.labels."
         )
+    for number, name in enumerate(outcomes):
+        query = f"SELECT DISTINCT outcome_{number} FROM split_events WHERE split = 0"
+        if absent := {0, 1} - {value for (value,) in db.execute(query).fetchall()}:
+            raise UserError(
+                f"{log.name}: no training row has the label {max(absent)} in {name!r}. The rule in "
+                "data.label applies to every column of data.columns.labels: mend it, or leave this "
+                "one out."
+            )

@@ -14,10 +14,12 @@ import numpy as np
 from bst_jax.data import cache
 from bst_jax.data.features import Feature
 from bst_jax.data.store.coding import Texts
+from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _BETWEEN_NUMBERS = re.compile(r"[\x1f\s,;|]+")
+_DECIMAL_COMMA = re.compile(r"\d,\d+[\s;|]+[-+\d]")  # as in 0,5; 1,25
 
 
 def raw_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.ndarray:
@@ -68,10 +70,21 @@ def coded(texts: Texts, basis: np.ndarray, feature: Feature, data: DataSettings)
     return rows[[places.get(text or "", -1) for text in texts]]
 
 
+def coded_as_in(
+    store: EventStore, texts: list[str], feature: Feature, data: DataSettings
+) -> np.ndarray:
+    """In that store's basis. The texts that it holds are not encoded again."""
+    field = feature.field
+    held = store.tables[field]["value"].to_pylist() if feature.kind == "text" else []
+    known = {text: at for at, text in enumerate(held)}
+    rows = coded([None if t in known else t for t in texts], store[f"{field}_basis"], feature, data)
+    return rows + store[f"{field}_lists"][[known.get(text, 0) for text in texts]]
+
+
 def _numbers(text: str, feature: Feature) -> np.ndarray:
     try:
         numbers = np.array(_BETWEEN_NUMBERS.split(text.strip("[](){} \n")), np.float32)
-        if np.isfinite(numbers).all():
+        if np.isfinite(numbers).all() and not _DECIMAL_COMMA.search(text):
             return numbers
     except ValueError:
         pass

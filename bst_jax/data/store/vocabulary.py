@@ -203,12 +203,15 @@ def _code_vectors(
     found = db.sql(f"FROM {field}_lists WHERE index > 0 ORDER BY index").to_arrow_table()
     if not (in_training := found["in_training"].to_numpy()).any():
         raise UserError(f"No training row has a value in {feature.column!r}. Check {feature.key}.")
-    raw = vectors.cached_vectors(found["text"].to_pylist(), feature, data)
-    most = data.features.vector_dim
-    basis = parent[f"{field}_basis"] if parent else vectors.fitted_basis(raw[in_training], most)
+    texts = found["text"].to_pylist()
+    if parent:
+        basis, rows = parent[f"{field}_basis"], vectors.coded_as_in(parent, texts, feature, data)
+    else:
+        raw = vectors.cached_vectors(texts, feature, data)
+        basis = vectors.fitted_basis(raw[in_training], data.features.vector_dim)
+        rows = vectors.projected(raw, basis, feature)
     np.save(folder / f"{field}_basis.npy", basis)
-    rows = np.pad(vectors.projected(raw, basis, feature), ((1, 0), (0, 0)))
-    np.save(folder / f"{field}_lists.npy", rows)
+    np.save(folder / f"{field}_lists.npy", np.pad(rows, ((1, 0), (0, 0))))
     if feature.kind == "text":  # So that scoring needs the encoder for new texts alone.
         _save(
             db,

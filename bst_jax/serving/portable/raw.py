@@ -5,6 +5,7 @@ import numpy as np
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import other_spellings, plain_name
+from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.doubts import Doubts
@@ -76,13 +77,16 @@ class RawRequest:
         if rule.positive_values:
             words = [str(value) for value in rule.positive_values]
             cases = [own for w in words for own in (w, w.lower(), w.upper(), w.title(), f"{w}.0")]
-            return graph.look_up(graph.input(name, str, ("events",)), dict.fromkeys(cases, 1), 0)
+            codes = {"": -1} | dict.fromkeys(cases, 1)
+            return graph.look_up(graph.input(name, str, ("events",)), codes, 0)
         numbers = graph.input(name, np.float64, ("events",))
         positive = numbers >= float(1 if rule.threshold is None else rule.threshold)
         return graph("IsNaN", numbers).where(-1, positive.astype(np.int64))
 
-    def _microseconds(self, seconds: Value) -> Value:
-        return self.graph("Round", seconds * 1e6).astype(np.int64)
+    def _microseconds(self, times: Value) -> Value:
+        """From the log's own unit, or from seconds if the log has dates."""
+        unit = MICROSECONDS.get(self._coder.store.facts["time_format"], MICROSECONDS["s"])
+        return self.graph("Round", times * unit).astype(np.int64)
 
     def _tables(self, scope: str) -> tuple[dict[str, int], dict[str, Value], Value]:
         """Each user's or item's place, with its codes and number. The last place is unknown."""
