@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
+import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import UserError, default_config, load_config, load_run, train_and_evaluate
@@ -37,6 +38,20 @@ def test_a_version_1_run_trains_on(stored, tmp_path):
     assert train_and_evaluate(config, folder) == before
     config.train.num_epochs += 1
     assert train_and_evaluate(config, folder)["resumed_from_step"] == before["steps"]
+
+
+@pytest.mark.parametrize("name", ["bst", "updated", "timeline", "next_item"])
+def test_a_version_2_run_scores_as_it_did_and_trains_on(stored, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
+    model, before = load_run(name), read_json(Path(name, "metrics.json"))
+    tested = pq.read_table(f"{name}/predictions.parquet").to_pandas()
+    keys = ["user_id", "item_id", "timestamp"]
+    rows = pq.read_table("events.parquet").to_pandas().drop_duplicates(keys, keep=False)
+    rows = rows.merge(tested[[*keys, "score"]]).drop(columns=["tags"] * (name == "next_item"))
+    assert len(rows) > 5
+    np.testing.assert_allclose(model.score(rows), rows["score"], 1e-4)
+    model.config.train.num_epochs += 1
+    assert train_and_evaluate(model.config, name)["resumed_from_step"] == before["steps"]
 
 
 def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(
@@ -85,18 +100,20 @@ def test_the_shop_is_the_same_data_on_a_processor_that_rounds_otherwise(monkeypa
     assert simulate(50, 20, 0) == here
 
 
-def test_a_version_1_sweep_is_reused_whole(stored, tmp_path):
-    folder = shutil.copytree(stored / "sweep_v1", tmp_path / "sweep")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sweep_is_reused_whole(stored, tmp_path, version):
+    folder = shutil.copytree(stored / f"sweep_v{version}", tmp_path / "sweep")
     saved = read_json(folder / "sweep.json")["experiment"]
     grid = {f"grid.{key}": values for key, values in saved["grid"].items()}
     experiment = load_experiment("position", saved["fixed"] | grid | {"seeds": saved["seeds"]})
     sweep_folder.claim(folder, experiment)
     settings = plan(experiment, folder)
     assert [trial.finished for setting in settings for trial in setting.trials] == [True] * 4
-    assert "An earlier release began this folder" in write_results(experiment, settings, folder)
+    summary = write_results(experiment, settings, folder)
+    assert version > 1 or "An earlier release began this folder" in summary
     with (
         (folder / "results.csv").open() as new,
-        (stored / "sweep_v1" / "results.csv").open() as old,
+        (stored / f"sweep_v{version}" / "results.csv").open() as old,
     ):
         for now, then in zip(csv.DictReader(new), csv.DictReader(old), strict=True):
             assert then.items() <= now.items()
