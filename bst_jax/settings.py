@@ -83,7 +83,7 @@ class FeatureSettings(Settings):
     numeric_buckets: int = 16
     list_separator: str = "|"
     max_cross_rows: int = 2**18
-    vector_dim: int = 64
+    vector_dim: int = 128
     text_encoder: str = ""
 
 

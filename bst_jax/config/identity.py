@@ -25,7 +25,7 @@ ADDED_SINCE_V1: dict[str, Any] = {
     "data.drop_repeats": False,
     "data.split.period": 0,
     "data.columns.labels": (),
-    "data.features.vector_dim": 64,
+    "data.features.vector_dim": 128,
     "data.features.text_encoder": "",
     "train.label_weights": (),
     "train.init_from": "",

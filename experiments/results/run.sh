@@ -80,7 +80,9 @@ sweep reach movielens timeline --config.seeds=0,1 --config.train.num_epochs=4 \
 
 in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
 sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=
-sweep seeds amazon attributes "${in_file_order[@]}" --config.data.columns.category=attribute_ids
+sweep seeds amazon attributes "${in_file_order[@]}" --config.data.columns.category=attribute_ids \
+  --config.model.{hidden,item,category,era}_dim=128 --config.model.mlp_dims=256 \
+  --config.model.dropout_rate=0.5 --config.model.logit_scale=12 --config.train.learning_rate=5e-3
 sweep seeds retail next_item --config.seeds=0,1,2
 # The recipe as it is, on logs that played no part in choosing it.
 unlabelled=(--config.seeds=0,1,2 --config.data.columns.label=)
