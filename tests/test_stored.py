@@ -1,5 +1,6 @@
 """Folders that a release wrote, from simulated data. Every later release has to open them.
 
+The run and the sweep of version 1 are from commit 1cab3c3.
 Never write these again: a new format adds its own beside them.
 """
 
