@@ -5,13 +5,14 @@ python -m experiments.peers.race_sasrec --path=amazon-beauty --python=rectools/b
 Neither side reads the items' attributes.
 """
 
+import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from absl import app, flags
+from pyarrow import csv
 
 from bst_jax import load_config, load_dataset
 from experiments.peers.race import Curve, report
@@ -20,6 +21,8 @@ _PATH = flags.DEFINE_string("path", None, "Amazon Beauty.", required=True)
 _PYTHON = flags.DEFINE_string(
     "python", None, "One with RecTools, which needs NumPy 1.", required=True
 )
+# The peer's logits take 93 MB a step, which glibc would otherwise map and fault in each time.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def main(_: list[str]) -> None:
@@ -32,13 +35,15 @@ def main(_: list[str]) -> None:
     store = load_dataset(config).store
     events = pa.table({"user_id": store["user"], "item_id": store["item"], "split": store["split"]})
     with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(events, path := Path(folder, "events.parquet"))
+        csv.write_csv(events, path := Path(folder, "events.csv"))
         command = [
             str(Path(_PYTHON.value).absolute()),
             str(Path(__file__).with_name("sasrec.py")),
             str(path),
         ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as peer:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, cwd=folder, env=os.environ | KEEP_MEMORY
+        ) as peer:
             for line in peer.stdout or ():
                 seconds, value = map(float, line.split())
                 curve.append((seconds, value))

@@ -1,6 +1,6 @@
 """RecTools' SASRec with a softmax loss. `race_sasrec` runs it, in an environment of its own.
 
-It reads the training and validation events from a Parquet file, and prints for each epoch the
+It reads the training and validation events from a CSV file, and prints for each epoch the
 seconds of training so far and the validation NDCG@10.
 """
 
@@ -20,7 +20,7 @@ PATIENCE = 3
 def main(path: str) -> None:
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     seed_everything(0, verbose=False)
-    events = pd.read_parquet(path)
+    events = pd.read_csv(path)
     events = events.assign(weight=1.0, datetime=pd.to_datetime(events.index, unit="s"))
     dataset, truth = Dataset.construct(events[events.split == 0]), events[events.split == 1]
     # Nine in ten of Beauty's users have under 15 training events, and padding costs it time.
