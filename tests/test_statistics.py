@@ -1,5 +1,7 @@
 """The intervals, on simulated scores whose true difference is known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import ndtr
@@ -7,6 +9,7 @@ from scipy.special import ndtr
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.metrics import auc
 from bst_jax.analysis.statistics import Difference, PairedScores, auc_influence, paired_difference
+from bst_jax.analysis.sweep_tables import bounds
 
 
 def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, comparisons=1, periods=1):
@@ -115,3 +118,17 @@ def test_the_claim_follows_the_intervals(means, complete, verdict):
     claimed = {"": 5, "0": 4}  # The gap claimed for "0" is 1, and for "1" the default of 0.8.
     findings = Findings([], {}, "", differences, complete)
     assert findings.claim_verdict(claimed, default_gap=0.8) == verdict
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "sentence"),
+    [
+        (0.003, 0.001, "gains at least 0.0020 and at most 0.0040"),
+        (-0.003, 0.001, "loses at least 0.0020 and at most 0.0040"),
+        (0.001, 0.003, "gains at most 0.0040 and loses at most 0.0020"),
+        (0.0, 0.0, "gains at most 0.0000 and loses at most 0.0000"),
+    ],
+)
+def test_an_interval_is_said_as_gains_and_losses_without_signs(mean, margin, sentence):
+    findings = SimpleNamespace(reference="a", differences={"b": Difference(mean, margin, margin)})
+    assert bounds(findings) == [f"b {sentence}, against a."]

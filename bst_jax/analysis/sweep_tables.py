@@ -45,7 +45,7 @@ def bounds(findings: Findings) -> list[str]:
             return f"gains at least {difference.low:.4f} and at most {difference.high:.4f}"
         if difference.high < 0:
             return f"loses at least {-difference.high:.4f} and at most {-difference.low:.4f}"
-        return f"gains at most {difference.high:.4f} and loses at most {-difference.low:.4f}"
+        return f"gains at most {difference.high:.4f} and loses at most {abs(difference.low):.4f}"
 
     return [
         f"{group} {bound(difference)}, against {findings.reference}."
