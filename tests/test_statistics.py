@@ -1,7 +1,5 @@
 """The intervals, on simulated scores whose true difference is known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.special import ndtr
@@ -130,5 +128,5 @@ def test_the_claim_follows_the_intervals(means, complete, verdict):
     ],
 )
 def test_an_interval_is_said_as_gains_and_losses_without_signs(mean, margin, sentence):
-    findings = SimpleNamespace(reference="a", differences={"b": Difference(mean, margin, margin)})
+    findings = Findings([], {}, "a", {"b": Difference(mean, margin, margin)}, complete=True)
     assert bounds(findings) == [f"b {sentence}, against a."]
