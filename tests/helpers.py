@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,10 @@ def shared_data(folder):
     if not path.exists():
         pytest.skip(f"{folder} may not be redistributed, and is not beside this checkout")
     return path
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def random_events(rows=400, users=20, items=60, seed=0, labels=True):

@@ -10,13 +10,9 @@ import pytest
 import bst_jax.model
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.data.layouts import LAYOUTS
-from tests.helpers import ROOT, log_config, random_events, write_csv
+from tests.helpers import ROOT, log_config, python_blocks, random_events, write_csv
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_from_a_trained_run_to_ranked_candidates(stored, tmp_path, monkeypatch):

@@ -1,7 +1,5 @@
 """An ONNX export scores raw values as `predict` does."""
 
-import re
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -11,16 +9,16 @@ from bst_jax.serving.exporting import write_onnx
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     NEXT_ITEM,
-    ROOT,
     TIMELINE,
     TINY,
     purchases,
+    python_blocks,
     ready_made_folder,
     untrained_run,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
-CLIENT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[0]
+CLIENT = python_blocks("export.md")[0]
 RNG = np.random.default_rng(0)
 EVENTS = [
     e

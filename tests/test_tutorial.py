@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pandas as pd
 
 from bst_jax.files import read_json
-from tests.helpers import NEXT_ITEM, ROOT, START, as_flags, finish, purchases, start
+from tests.helpers import NEXT_ITEM, ROOT, START, as_flags, finish, purchases, python_blocks, start
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 SMALL = as_flags({key: value for key, value in NEXT_ITEM.items() if key != "train.num_epochs"})
@@ -40,7 +40,7 @@ def test_every_command_runs_and_writes_what_the_page_says(tmp_path, monkeypatch,
     )
 
     monkeypatch.chdir(tmp_path)
-    (program,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    (program,) = python_blocks("tutorial.md")
     exec(program, {})
     listed = pd.read_csv("top.csv").query("user_id == 12347")["item_id"].tolist()
     assert re.findall(r"'item_id': '(\w+)'", capsys.readouterr().out) == listed != []
