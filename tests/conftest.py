@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,10 @@ from hypothesis import settings
 
 # The tests check behaviour on tiny models, so compiling takes most of their time.
 os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
+if version("jaxlib").startswith("0.10."):  # A later XLA lacks this flag, and would abort.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
