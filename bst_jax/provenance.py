@@ -1,13 +1,15 @@
 """Which code decides a run's scores: the package's own, and the user's that its config names."""
 
-import importlib
 from functools import cache
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from bst_jax.build.own_modules import module_digests
 from bst_jax.data.cache import digest
-from bst_jax.files import file_digest
+from bst_jax.data.store.vectors import encoder_digest
+from bst_jax.files import file_digest, read_json
+from bst_jax.settings import DataSettings
 
 _SCORING_KEYS = ("model.name", "data.features.derived")
 _TRAINING_KEYS = ("train.loss", "train.optimizer", "train.table_optimizer", "train.schedule")
@@ -19,15 +21,40 @@ def own_code(config: ConfigDict, keys: tuple[str, ...] = _SCORING_KEYS) -> list[
     return [str(value) for listed in values for value in listed if ":" in str(value)]
 
 
+def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, str]:
+    """A digest for each of the user's modules, and for the folder of a text encoder.
+
+    A run keeps it in run.json as "own_code". Without `training`, it covers what scoring needs.
+    """
+    keys = _SCORING_KEYS + _TRAINING_KEYS if training else _SCORING_KEYS
+    record = module_digests(own_code(config, keys))
+    if encoder := encoder_digest(DataSettings.of(config.data)):
+        record["data.features.text_encoder"] = encoder
+    return record
+
+
+def changed_code(folder: Path, config: ConfigDict, *, training: bool) -> list[str]:
+    """The entries of the record that are not what the folder's run was trained with.
+
+    A run without a record passes, and so does a module that was only renamed or is absent.
+    """
+    stamp = folder / "run.json"
+    was = read_json(stamp).get("own_code") if stamp.exists() else None
+    if was is None:
+        return []
+    return [
+        name
+        for name, now in own_code_record(config, training=training).items()
+        if (was[name] != now if name in was else now not in was.values())
+    ]
+
+
 def code_digest(config: ConfigDict) -> str:
-    """A digest of the source files, by which a sweep finds trials that other code made."""
-    names = (name.partition(":")[0] for name in own_code(config, _SCORING_KEYS + _TRAINING_KEYS))
-    paths = (getattr(importlib.import_module(name), "__file__", None) for name in names)
+    """Of the package's code and the user's, by which a sweep finds trials that other code made."""
+    return digest([_package_digests(), own_code_record(config)])[:12]
+
+
+@cache  # A process keeps running the code that it imported, even if a file is edited meanwhile.
+def _package_digests() -> list[str]:
     package, parts = Path(__file__).parent, ("model", "data", "training", "build")
-    own = [path for part in parts for path in sorted((package / part).rglob("*.py"))]
-    users = [Path(path) for path in paths if path and Path(path).is_file()]
-    return digest([*map(_first_digest, own + users)])[:12]
-
-
-# A process keeps running the code that it imported, even if the file is edited meanwhile.
-_first_digest = cache(file_digest)
+    return [file_digest(path) for part in parts for path in sorted((package / part).rglob("*.py"))]

@@ -11,6 +11,7 @@ from bst_jax import files
 from bst_jax.analysis.ranking import metric_in, title
 from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
+from bst_jax.provenance import changed_code
 from bst_jax.run import train_and_evaluate
 from bst_jax.staging import FolderInUse
 from bst_jax.sweeps.folder import claim
@@ -22,6 +23,7 @@ def run_shard(experiment: Experiment, workdir: Path, shard: str) -> tuple[list[S
     """Runs the tuning stage, if any, and then its winners. Also returns how many trials failed."""
     settings = plan(experiment, workdir)
     trials = shard_of(settings, shard)
+    _refuse_changed_code(settings)
     claim(workdir, experiment)
     if not experiment.tune:
         return settings, run_missing(trials)
@@ -30,6 +32,19 @@ def run_shard(experiment: Experiment, workdir: Path, shard: str) -> tuple[list[S
     winners = shard_of(plan(experiment, workdir), shard)
     failures += run_missing([trial for trial in winners if trial.folder not in tuning])
     return plan(experiment, workdir), failures  # Other shards may have found winners meanwhile.
+
+
+def _refuse_changed_code(settings: list[Setting]) -> None:
+    """A finished trial is never opened again, so the run's own check would not see it."""
+    trials = [t for s in settings for t in (*s.tuning_trials, *s.trials) if t.finished]
+    changes = {t.folder: changed_code(t.folder, t.config, training=True) for t in trials}
+    if stale := [folder for folder, names in changes.items() if names]:
+        names = sorted({name for names in changes.values() for name in names})
+        raise UserError(
+            f"Your code has changed since {len(stale)} of the {len(trials)} finished trials were "
+            f"made: {', '.join(names)}. Give another --workdir, undo the change, or delete these "
+            "trials to run them again:" + "".join(f"\n  {folder}" for folder in stale)
+        )
 
 
 @reusing_steps()

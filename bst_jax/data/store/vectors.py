@@ -4,6 +4,7 @@ The store keeps each distinct vector once, centred and scaled. A long one keeps 
 components, since batches would otherwise carry hundreds of numbers for each past event.
 """
 
+import glob
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from bst_jax.data import cache
-from bst_jax.data.features import Feature
+from bst_jax.data.features import Feature, declared_features
 from bst_jax.data.store.coding import Texts
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
+from bst_jax.files import file_digest
 from bst_jax.settings import DataSettings
 
 _BETWEEN_NUMBERS = re.compile(r"[\x1f\s,;|]+")
@@ -25,7 +27,8 @@ _DECIMAL_COMMA = re.compile(r"\d,\d+[\s;|]+[-+\d]")  # as in 0,5; 1,25
 def raw_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.ndarray:
     """A row for each of one or more texts."""
     if feature.kind == "text":
-        return np.asarray(_encoder(_encoder_name(feature, data)).encode(texts), np.float32)
+        encoder = _encoder(_encoder_name(feature, data), encoder_digest(data))
+        return np.asarray(encoder.encode(texts), np.float32)
     rows = [_numbers(text, feature) for text in texts]
     if len(lengths := sorted({len(row) for row in rows})) > 1:
         raise _other_length(feature, lengths[0], lengths[-1])
@@ -40,9 +43,27 @@ def cached_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np
     def build(folder: Path) -> None:
         np.save(folder / "vectors.npy", raw_vectors(texts, feature, data))
 
-    name = cache.digest([_encoder_name(feature, data), texts])
+    name = cache.digest([encoder_digest(data) or _encoder_name(feature, data), texts])
     folder = cache.folder_built_once(cache.cache_root(data.cache_dir) / "vectors" / name, build)
     return np.load(folder / "vectors.npy")
+
+
+def encoder_digest(data: DataSettings) -> str:
+    """Of the files of the encoder's folder. It is empty for a hub id, and without text features."""
+    folder = Path(data.features.text_encoder)
+    has_text = any(feature.kind == "text" for feature in declared_features(data))
+    if not (data.features.text_encoder and has_text and folder.is_dir()):
+        return ""
+    # Unlike rglob, this follows links and leaves out what is hidden, such as .git.
+    names = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
+    stats = {name.as_posix(): (folder / name).stat() for name in names if (folder / name).is_file()}
+    versions = tuple((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items())
+    return _content_digest(folder.resolve(), versions)
+
+
+@lru_cache(2)
+def _content_digest(folder: Path, versions: tuple) -> str:
+    return cache.digest({name: file_digest(folder / name) for name, *_ in versions})
 
 
 def fitted_basis(vectors: np.ndarray, most: int) -> np.ndarray:
@@ -111,7 +132,8 @@ def _encoder_name(feature: Feature, data: DataSettings) -> str:
 
 
 @lru_cache(2)
-def _encoder(name: str) -> Any:
+def _encoder(name: str, content: str) -> Any:
+    """`content` only tells the cache when the folder has changed."""
     try:
         from sentence_transformers import SentenceTransformer
 
