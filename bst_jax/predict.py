@@ -10,10 +10,10 @@ from absl import flags
 from tqdm import tqdm
 
 from bst_jax import cli
-from bst_jax.data.reading.sources import find_source
 from bst_jax.errors import UserError
+from bst_jax.serving.destination import check_output
 from bst_jax.serving.doubts import Doubts
-from bst_jax.serving.output import check_output, write_scored
+from bst_jax.serving.output import write_scored
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
 
@@ -27,9 +27,7 @@ def main(overrides: cli.Overrides) -> None:
     if not (_WORKDIR.value and _INPUT.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR, --input=FILE and --output=FILE.")
     workdir, output = Path(_WORKDIR.value).expanduser(), Path(_OUTPUT.value).expanduser()
-    given = [(flag.value, f"--{flag.name}") for flag in (_INPUT, _HISTORY) if flag.value]
-    in_use = [path for text, name in given for path in find_source(text, name).paths]
-    check_output(output, [*in_use, workdir / "predictions.parquet"])
+    check_output(output, [workdir], {"--input": _INPUT.value, "--history": _HISTORY.value})
     run = open_run(workdir, overrides)
     doubts, names = Doubts(run.coder.store), ("--input", "--history")
     with open_rows(run, _INPUT.value, _HISTORY.value, names, doubts) as (rows, history):

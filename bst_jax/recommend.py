@@ -8,10 +8,10 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.data.reading.sources import find_source
 from bst_jax.errors import UserError
+from bst_jax.serving.destination import check_output
 from bst_jax.serving.doubts import Doubts
-from bst_jax.serving.output import check_output, write_scored
+from bst_jax.serving.output import write_scored
 from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
 from bst_jax.serving.saved import open_run
 
@@ -30,10 +30,8 @@ def main(overrides: cli.Overrides) -> None:
     if not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=FILE.")
     workdirs = [Path(flag.value).expanduser() for flag in (_WORKDIR, _RERANK) if flag.value]
-    given = [(flag.value, f"--{flag.name}") for flag in (_USERS, _HISTORY, _ITEMS) if flag.value]
-    in_use = [path for text, name in given for path in find_source(text, name).paths]
     output = Path(_OUTPUT.value).expanduser()
-    check_output(output, [*in_use, *(path for own in workdirs for path in own.glob("*.parquet"))])
+    check_output(output, workdirs, {f"--{f.name}": f.value for f in (_USERS, _HISTORY, _ITEMS)})
     run, *second = (open_run(workdir, overrides) for workdir in workdirs)
     wish = Wish(
         users=Path(_USERS.value) if _USERS.value else None,

@@ -18,9 +18,10 @@ from bst_jax import UserError, load_run
 from bst_jax.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.destination import check_output
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.exporting import write_export
-from bst_jax.serving.output import check_output, write_scored
+from bst_jax.serving.output import write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
 from tests import oracle
@@ -168,7 +169,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     assert pq.read_table(path).to_pylist() == [{"input_score": 1, "tags": ["a", "b"], "score": 0}]
     with pytest.raises(UserError, match="would overwrite"):
-        check_output(path, [path])
+        check_output(path, [], {"--input": str(path)})
     with pytest.raises(UserError, match="not empty"):
         write_export(open_run(stored / "run_v1"), tmp_path)
 

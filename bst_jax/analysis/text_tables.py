@@ -5,7 +5,8 @@ import re
 
 Rows = list[dict[str, str]]
 # A spreadsheet runs a cell that starts like a formula, unless it is a number.
-FORMULA, NUMBER = r"^\s*[-+=@][\s\S]", r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
+FORMULA = r"^(?:[\t\r]|\s*[-+=@][\s\S])"
+NUMBER = r"^ *[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
 
 
 def plain(rows: Rows) -> str:
@@ -28,8 +29,11 @@ def markdown_text(text: str) -> str:
 
 def spreadsheet_cell(value: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    runs = isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value)
-    return f"'{value}" if runs else value
+    if not isinstance(value, str):
+        return value
+    runs = re.match(FORMULA, value) and not re.match(NUMBER, value)
+    # Before Python 3.13, `csv` may leave a carriage return unquoted, where it would start a row.
+    return re.sub(r"\r\n?", "\n", f"'{value}" if runs else value)
 
 
 def without_empty_columns(rows: Rows) -> Rows:

@@ -15,18 +15,25 @@ from bst_jax import files
 from bst_jax.batch import FIRST_CODE, PADDING, REPEATS, UNKNOWN, Batch
 from bst_jax.data.reading.spelling import other_spellings
 from bst_jax.errors import UserError
+from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
 
 MAX_BYTES = 2_000_000_000  # What one FlatBuffer or Protocol Buffer holds.
+_TOO_LARGE = "The model's file would be over 2 GB, its limit. Train with a higher data.min_count."
 
 
 def write_onnx(run: SavedRun, folder: Path) -> None:
     _require_room(run, folder)
     try:
+        from google.protobuf.message import EncodeError
+
         from bst_jax.serving.portable.model import onnx_model
     except ImportError:
         raise UserError('--format=onnx needs the extra: pip install ".[onnx]".') from None
-    content = onnx_model(run).SerializeToString()
+    try:
+        content = _limited(onnx_model(run).SerializeToString())
+    except EncodeError:  # Protocol Buffers' own refusal
+        raise UserError(_TOO_LARGE) from None
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as partial:
         partial.mkdir()
@@ -34,10 +41,15 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
 
 
 def _require_room(run: SavedRun, folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not empty. Give a new --output.")
+    check_export(folder, run.workdir)
     if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
-        raise UserError("The weights are over 2 GB, an export's limit. Raise data.min_count.")
+        raise UserError(_TOO_LARGE)
+
+
+def _limited(content: bytes | bytearray) -> bytes | bytearray:
+    if len(content) > MAX_BYTES:
+        raise UserError(_TOO_LARGE)
+    return content
 
 
 def write_export(run: SavedRun, folder: Path) -> None:
@@ -49,11 +61,11 @@ def write_export(run: SavedRun, folder: Path) -> None:
         part for f in batcher.derived_fields.values() if f.name in fields for part in f.parts
     }
     described = {field: _describe(run, field) for field in sorted(fields)}
-    exported = _exported(run, sample)
+    content = _limited(_exported(run, sample).serialize())
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as partial:
         partial.mkdir()
-        (partial / "model.jax").write_bytes(exported.serialize())
+        (partial / "model.jax").write_bytes(content)
         for name, table in _tables(run, described).items():
             with (partial / name).open("wb") as file:
                 pq.write_table(table, file)

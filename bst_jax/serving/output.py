@@ -1,6 +1,5 @@
 """Writing scored rows as CSV or Parquet, whole or not at all."""
 
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,18 +11,9 @@ import pyarrow.parquet as pq
 
 from bst_jax import files
 from bst_jax.analysis.text_tables import FORMULA, NUMBER
-from bst_jax.errors import UserError
 from bst_jax.evaluation import score_columns
 
-logger = logging.getLogger(__name__)
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
-
-
-def check_output(path: Path, inputs: Iterable[Path]) -> None:
-    if path.suffix.lower() not in _SEPARATORS:
-        raise UserError(f"--output is {path}. Give a name that ends in {', '.join(_SEPARATORS)}.")
-    if path.exists() and any(path.samefile(other) for other in inputs if other.exists()):
-        raise UserError(f"--output would overwrite {path}, which is in use. Give another name.")
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 
 
 def write_scored(
@@ -34,18 +24,19 @@ def write_scored(
     outcomes: tuple[str, ...] = (),
 ) -> int:
     """Returns the number of rows."""
-    count, separator = 0, _SEPARATORS[path.suffix.lower()]
+    count, separator = 0, SEPARATORS[path.suffix.lower()]
     names = list(schema.names)
     nothing = np.empty((0, len(outcomes) or 1))
     added = [*score_columns(outcomes, nothing)]
     for at in (at for at, name in enumerate(schema.names) if name in added):
         while names[at] in (*added, *names[:at], *names[at + 1 :]):  # An earlier score is kept.
             names[at] = f"input_{names[at]}"
+    header = pa.array([*names, *added])
 
     def scored(table: pa.Table, scores: np.ndarray) -> pa.Table:
-        columns = [_flat(c, list_separator) if separator else c for c in table.columns]
+        columns = [_inert(_flat(c, list_separator)) if separator else c for c in table.columns]
         columns += [pa.array(x, from_pandas=True) for x in score_columns(outcomes, scores).values()]
-        return pa.table(columns, [*names, *added])
+        return pa.table(columns, _inert(header).to_pylist() if separator else header.to_pylist())
 
     schema = scored(schema.empty_table(), nothing).schema
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,28 +47,20 @@ def write_scored(
         else:
             writer = pq.ParquetWriter(file, schema)
         with writer:
-            formulas = _formulas(pa.table([names], ["name"]))[:1]
             for chunk in chunks:
                 writer.write_table(table := scored(*chunk))
-                formulas = formulas or _formulas(table)
                 count += table.num_rows
-    if separator and formulas:
-        logger.warning(
-            "Warning: %s keeps cells such as %r as they came, and a spreadsheet would run them as "
-            "formulas. Import its columns as text, or write a .parquet file.",
-            path,
-            formulas[0][:40],
-        )
     return count
 
 
-def _formulas(table: pa.Table) -> list[str]:
-    """The first cell of each column that a spreadsheet would take for a formula."""
-    found = []
-    for column in (column for column in table.columns if pa.types.is_string(column.type)):
-        cells = column.filter(pc.match_substring_regex(column, FORMULA))
-        found += cells.filter(pc.invert(pc.match_substring_regex(cells, NUMBER)))[:1].to_pylist()
-    return found
+def _inert(column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
+    """`spreadsheet_cell` for a whole column."""
+    if pa.types.is_dictionary(column.type) or column.type in (pa.large_string(), pa.string_view()):
+        column = column.cast(pa.string())
+    if not pa.types.is_string(column.type):
+        return column
+    runs = pc.and_not(*(pc.match_substring_regex(column, form) for form in (FORMULA, NUMBER)))
+    return pc.if_else(runs, pc.binary_join_element_wise("'", column, ""), column)
 
 
 def _flat(column: pa.ChunkedArray, list_separator: str) -> pa.ChunkedArray | pa.Array:

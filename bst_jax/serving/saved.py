@@ -32,6 +32,7 @@ _READING_KEYS = (
 
 @dataclass(frozen=True)
 class SavedRun:
+    workdir: Path
     config: ConfigDict
     coder: Coder
     scorer: Scorer
@@ -64,4 +65,5 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
     split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
     params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
-    return SavedRun(config, Coder(batcher, DataSettings.of(config.data)), Scorer(model, params))
+    coder = Coder(batcher, DataSettings.of(config.data))
+    return SavedRun(workdir, config, coder, Scorer(model, params))
