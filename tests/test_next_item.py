@@ -1,5 +1,7 @@
 """The next-item model's loss is a softmax over the catalogue, and it sees no future."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,18 @@ from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.batch import WINDOW_STOP
 from bst_jax.data.batches import basket_stream
 from bst_jax.data.batches.baskets import Baskets
+from bst_jax.data.store import repeats
 from bst_jax.model.next_item.totals import totals
 from bst_jax.training.devices import AXIS
 from bst_jax.training.losses import softmax_loss
-from tests.helpers import NEXT_ITEM, assert_trees_close, purchases, ready_made_folder
+from tests.helpers import (
+    NEXT_ITEM,
+    START,
+    assert_trees_close,
+    assert_trees_equal,
+    purchases,
+    ready_made_folder,
+)
 
 EVENTS = purchases(users=4, items=22)
 PLAIN = NEXT_ITEM | {"train.id_dropout_rate": 0.0, "model.num_blocks": 2, "model.logit_scale": 3.0}
@@ -164,3 +174,54 @@ def test_what_has_no_vector_for_each_item_is_refused(tmp_path):
         load_dataset(load_config("bars.py:next_item", {"data.path": str(tmp_path)}))
     with pytest.raises(UserError, match="item_trends"):
         Case({"data.item_trends": True})
+
+
+def with_a_heavy_user(events, instants, items, seed=0):
+    rng = np.random.default_rng(seed)
+    times = START + rng.integers(instants, size=events) * (50 * 86_400 // instants)
+    heavy = [
+        {"user_id": "bot", "item_id": f"i{item}", "category": "c0", "timestamp": int(time)}
+        for item, time in zip(rng.integers(items, size=events), times, strict=True)
+    ]
+    return purchases(users=30) + heavy
+
+
+@pytest.mark.parametrize(("instants", "softmax_items"), [(300, 8), (300, 4096), (2, 40)])
+def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, softmax_items):
+    config = load_config("log.py:next_item", PLAIN | {"train.softmax_items": softmax_items})
+    events, made = with_a_heavy_user(300, instants, 91), []
+    for long_past, most_kept in ((10**9, 0), (15, 400), (0, 10**9)):
+        monkeypatch.setattr(repeats, "LONG_PAST", long_past)
+        monkeypatch.setattr(repeats, "MOST_KEPT", most_kept)
+        dataset = load_dataset(config, events=events)
+        store, stream = dataset.store, dataset.stream
+        made.append(stream.batches(0, steps := stream.steps_per_epoch))
+        assert_trees_equal(made[-1], made[0])
+    batch, choices = made[0]
+    rows = stream._baskets.rows(stream._members(0, steps, slice(None))[1])
+    codes, own = batch.target["item"].reshape(steps, stream.parts, -1), choices.counts_BK.shape[1]
+    own_codes, shared = np.split(codes, [stream.shape.targets * own], 2)
+    own_codes, shared = own_codes.reshape(len(rows), own), shared.reshape(steps, -1)
+    drawn = choices.counts_S.reshape(steps, -1) > 0
+    for at, row in enumerate(rows):
+        mine = np.flatnonzero(store["user"] == store["user"][row])
+        until_now = store.codes("item", mine[store["time"][mine] <= store["time"][row]])
+        step = at // stream.batch_size
+        expected = ~np.isin(shared[step], until_now)
+        if len({*store["item"][mine[store["time"][mine] == store["time"][row]]]}) <= 16:
+            assert (choices.shared_BS[at] == expected)[drawn[step]].all()
+        assert np.isin(own_codes[at][choices.counts_BK[at] > 0], until_now).all()
+
+
+def test_a_dispatch_takes_no_more_memory_for_a_longer_past():
+    def peak(events):
+        config = load_config("log.py:next_item", PLAIN | {"train.softmax_items": 64})
+        stream = load_dataset(config, events=with_a_heavy_user(events, events, events)).stream
+        stream.batches(0, 4)
+        tracemalloc.start()
+        stream.batches(0, 4)
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(40_000) < 1.5 * peak(2_000)

@@ -71,15 +71,18 @@ class BasketStream(WindowStream):
 
         contents, shares, in_basket = self._targets(numbers, offsets)
         repeats = Repeats(store, users)
-        had = repeats.distinct(users, stops)
-        past, past_counts = _some_of(*had, offsets, self._past)
+        had = repeats.count_distinct(users, stops)
+        places, past_counts = _some_of(had, offsets, self._past)
+        past, some = np.zeros_like(places), had > 0
+        past[some] = repeats.nth_distinct(users[some], places[some])
         past_counts *= (past[:, :, None] != contents[:, None]).all(2)
         own = np.hstack([contents, past])
 
         shared, shared_counts = self._shared.draw(
             fractions(step + np.arange(count), "shared items", self._seed)
         )
-        apart = _apart(shared, len(rows), [had, (np.arange(len(rows))[:, None], contents)])
+        apart = _never_had(shared, repeats, users, stops, had)
+        _strike(apart, shared, *np.broadcast_arrays(np.arange(len(rows))[:, None], contents))
         shared, shared_counts = (
             x.reshape(count, self.parts, -1)[:, share].reshape(len(counters), -1)
             for x in (shared, shared_counts)
@@ -101,7 +104,10 @@ class BasketStream(WindowStream):
     def _targets(self, numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
         """[B, K]: the items to predict, their shares of the loss, and which places are in use."""
         store = self._batcher.store
-        events, counts = _some_of(*self._baskets.contents(numbers), offsets, self._contents)
+        numbers, copies = np.unique(numbers, return_inverse=True)  # The last fills up a window.
+        owners, events = self._baskets.contents(numbers)
+        places, counts = _some_of(np.bincount(owners)[copies], offsets, self._contents)
+        events = events[owners.searchsorted(copies)[:, None] + places]
         shares = counts / counts.sum(1, keepdims=True)
         if store.facts.get("weighted"):
             shares *= store["weight"].take(events)
@@ -121,28 +127,43 @@ class BasketStream(WindowStream):
         return batch._replace(target=batch.target | users)
 
 
-def _some_of(
-    owners: np.ndarray, values: np.ndarray, offsets: np.ndarray, most: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """`most` evenly spaced values of each owner, and how many each stands for.
+def _some_of(sizes: np.ndarray, offsets: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """`most` evenly spaced places below each size, and how many each stands for.
 
-    An owner with fewer repeats its last, which then stands for none.
+    A smaller size repeats its last place, which then stands for none.
     """
-    edges = owners.searchsorted(np.arange(len(offsets) + 1))
-    sizes, slots = np.diff(edges)[:, None], np.arange(most)
+    sizes, slots = sizes[:, None], np.arange(most)
     stride = np.maximum(sizes / most, 1)
     places = np.minimum((offsets[:, None] + slots) * stride, sizes - 1).astype(np.int64)
-    picked = np.r_[values, 0][np.where(sizes > 0, edges[:-1, None] + places, -1)]
-    return picked, stride * (slots < sizes)
+    return places, stride * (slots < sizes)
 
 
-def _apart(shared: np.ndarray, baskets: int, own: list[tuple]) -> np.ndarray:
-    """[baskets, S]: whether its step's shared item is none of the basket's (basket, item) pairs."""
-    steps, size = shared.shape
-    keys, apart = (np.arange(steps)[:, None] << 32 | shared).ravel(), np.ones((baskets, size), bool)
-    for owners, items in (np.broadcast_arrays(*pairs) for pairs in own):
-        wanted = owners // (baskets // steps) << 32 | items
-        places = keys.searchsorted(wanted)
-        found = keys.take(places, mode="clip") == wanted
-        apart[owners[found], places[found] % size] = False
+def _never_had(
+    shared: np.ndarray, repeats: Repeats, users: np.ndarray, stops: np.ndarray, had: np.ndarray
+) -> np.ndarray:
+    """[baskets, S]: whether each shared item of its step is none of the `had` in a basket's past.
+
+    Short pasts are looked up among the shared items, and the shared items in long pasts.
+    """
+    steps, size = np.arange(len(users)) // (len(users) // len(shared)), shared.shape[1]
+    # The baskets from one edge to the next have one user and one step.
+    edges = np.flatnonzero(np.r_[True, (np.diff(users) != 0) | (np.diff(steps) != 0), True])
+    long = np.add.reduceat(had, edges[:-1]) > size // 2
+    apart, short = np.ones((len(users), size), bool), np.flatnonzero(~long.repeat(np.diff(edges)))
+    owners, items = repeats.distinct(users[short], stops[short])
+    _strike(apart, shared, short[owners], items)
+    without_padding = np.where(np.diff(shared, prepend=-1) > 0, shared, -1)
+    for start, end in zip(edges[:-1][long], edges[1:][long], strict=True):
+        first_rows = repeats.first_rows(users[start].repeat(size), without_padding[steps[start]])
+        np.greater_equal(first_rows, stops[start:end, None], out=apart[start:end])
     return apart
+
+
+def _strike(apart: np.ndarray, shared: np.ndarray, baskets: np.ndarray, items: np.ndarray) -> None:
+    """Clears `apart` where an item of a basket is among the shared ones of the basket's step."""
+    steps, size = shared.shape
+    keys = (np.arange(steps)[:, None] << 32 | shared).ravel()
+    wanted = baskets // (len(apart) // steps) << 32 | items
+    places = keys.searchsorted(wanted)
+    found = keys.take(places, mode="clip") == wanted
+    apart[baskets[found], places[found] % size] = False

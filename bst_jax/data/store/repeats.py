@@ -1,6 +1,8 @@
 """What users had before, over their whole past."""
 
+from collections.abc import Callable
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
 
 LATEST = (1, 2, 3)  # The events with an item whose age is told, counted from the latest.
+# Pasts of more events are sorted once for a store, and the others for each batch. The longest come
+# first, until they hold MOST_KEPT events, at 56 bytes each.
+LONG_PAST, MOST_KEPT = 1024, 2**23
 
 
 class Repeats:
@@ -18,28 +23,36 @@ class Repeats:
     """
 
     def __init__(self, store: EventStore, users: np.ndarray) -> None:
-        users, offsets = np.unique(users[users >= 0]), store["all_offsets"]
-        self._store, self._rows = store, ranges(offsets[users], offsets[users + 1])[1]
-        keys = self._keys_of(store["user"].take(self._rows), store["item"].take(self._rows))
-        order = np.argsort(keys, kind="stable")
-        self._keys, self._by_pair, self._order = keys[order], self._rows[order], order
+        if store not in _long_pasts:
+            _long_pasts[store] = _Pasts(store, _users_with_long_pasts(store))
+        self._long, users = _long_pasts[store], np.unique(users[users >= 0])
+        self._short = _Pasts(store, np.setdiff1d(users, self._long.users, assume_unique=True))
 
     def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        start, stop = self._span(users, items, stops)
-        return stop - start
+        return self._ask(_Pasts.count, users, items, stops)
+
+    def count_distinct(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self._ask(_Pasts.count_distinct, users, stops)
+
+    def nth_distinct(self, users: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The items at [B] or [B, K] places among each user's, in the order of first having."""
+        return self._ask(_Pasts.nth_distinct, users, places)
 
     def distinct(self, users: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each past's distinct items, as (the place in `users`, the item)."""
-        first = np.where(users < 0, stops, self._store["all_offsets"].take(users))
-        owners, places = ranges(*self._firsts.searchsorted([first, stops]))
-        return owners, self._store["item"].take(self._firsts[places])
+        owners, places = ranges(np.zeros_like(stops), self.count_distinct(users, stops))
+        return owners, self.nth_distinct(users[owners], places)
+
+    def first_rows(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Each user's first event with the item. Where there is none, it lies after every stop."""
+        return self._ask(_Pasts.first_rows, users, items)
 
     def positives(
         self, users: np.ndarray, items: np.ndarray, stops: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """For items that the user had: the number of positive events, and the latest row."""
-        start, stop = self._span(users, items, stops)
-        return self._positives[stop] - self._positives[start], self._by_pair[stop - 1]
+        counts, rows = self._ask(_Pasts.positives, users, items, stops).T
+        return counts, rows
 
     def describe(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """[B, 9] whole numbers, which are all 0 for an item that the user never had.
@@ -48,6 +61,52 @@ class Repeats:
         seconds from the item's latest event to the user's, and how many instants back the item's
         first event and its LATEST ones lie. The user's latest instant is 1 back.
         """
+        return self._ask(_Pasts.describe, users, items, stops)
+
+    def _ask(self, method: Callable, users: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+        long = np.isin(users, self._long.users)
+        if long.all() and len(users):
+            return method(self._long, users, *columns)
+        if not long.any():
+            return method(self._short, users, *columns)
+        of_short = method(self._short, *(x[~long] for x in (users, *columns)))
+        answers = np.empty((len(users), *of_short.shape[1:]), of_short.dtype)
+        answers[~long] = of_short
+        answers[long] = method(self._long, *(x[long] for x in (users, *columns)))
+        return answers
+
+
+class _Pasts:
+    """Answers `Repeats` for these ascending users, whose events it sorts when first asked."""
+
+    def __init__(self, store: EventStore, users: np.ndarray) -> None:
+        # It holds no store, or the store could never leave `_long_pasts`.
+        names = ("all_offsets", "user", "item", "item_codes", "time", "label")
+        self._store, self.users = {name: store[name] for name in names}, users
+
+    def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        start, stop = self._span(users, items, stops)
+        return stop - start
+
+    def count_distinct(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        first = np.where(users < 0, stops, self._store["all_offsets"].take(users))
+        return self._firsts.searchsorted(stops) - self._firsts.searchsorted(first)
+
+    def nth_distinct(self, users: np.ndarray, places: np.ndarray) -> np.ndarray:
+        start = self._firsts.searchsorted(self._store["all_offsets"].take(users))
+        return self._store["item"].take(self._firsts[(start + places.T).T])
+
+    def first_rows(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        keys = self._keys_of(users, items)
+        start = self._keys.searchsorted(keys)
+        found = self._keys.take(start, mode="clip") == keys
+        return np.where(found, self._by_pair.take(start, mode="clip"), len(self._store["item"]))
+
+    def positives(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        start, stop = self._span(users, items, stops)
+        return np.c_[self._positives[stop] - self._positives[start], self._by_pair[stop - 1]]
+
+    def describe(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
         start, stop = self._span(users, items, stops)
         described, had = np.zeros((len(items), 6 + len(LATEST)), np.int32), stop > start
         start, stop, stops, store = start[had], stop[had], stops[had], self._store
@@ -74,12 +133,32 @@ class Repeats:
         keys = users.astype(np.int64) * len(self._store["item_codes"]) + items
         return np.where((users < 0) | (items < 0), -1, keys)
 
+    def _keys_at(self, rows: np.ndarray) -> np.ndarray:
+        return self._keys_of(self._store["user"].take(rows), self._store["item"].take(rows))
+
     def _span(
         self, users: np.ndarray, items: np.ndarray, stops: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         keys = self._keys_of(users, items)
         start, end = self._keys.searchsorted(keys), self._keys.searchsorted(keys, "right")
         return start, first_not_below(self._by_pair, start, end, stops)
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        offsets = self._store["all_offsets"]
+        return ranges(offsets[self.users], offsets[self.users + 1])[1]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self._keys_at(self._rows), kind="stable")
+
+    @cached_property
+    def _by_pair(self) -> np.ndarray:
+        return self._rows[self._order]
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return self._keys_at(self._by_pair)
 
     @cached_property
     def _firsts(self) -> np.ndarray:
@@ -92,6 +171,16 @@ class Repeats:
     @cached_property
     def _instants(self) -> np.ndarray:
         return np.cumsum(np.diff(self._store["time"].take(self._rows), prepend=0) != 0)
+
+
+_long_pasts: WeakKeyDictionary[EventStore, _Pasts] = WeakKeyDictionary()
+
+
+def _users_with_long_pasts(store: EventStore) -> np.ndarray:
+    sizes = np.diff(store["all_offsets"])
+    users = np.flatnonzero(sizes > LONG_PAST)
+    users = users[np.argsort(-sizes[users], kind="stable")]
+    return np.sort(users[np.cumsum(sizes[users]) - sizes[users] < MOST_KEPT])
 
 
 def repeat_share(store: EventStore, users: int = 10_000) -> float:
