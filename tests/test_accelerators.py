@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 from bst_jax import build_model, load_dataset, train_and_evaluate
+from bst_jax.model.next_item.totals import totals
+from bst_jax.model.precision import products_in
+from bst_jax.model.timeline.attention import Scoring, weighted_sums
 from bst_jax.training import compilation, hosts
 from tests.helpers import PLAIN, finish, scores_in, shop_config, start
 
@@ -35,6 +38,21 @@ def test_scoring_asks_for_full_precision_and_training_for_the_configs(key, train
     apply = jax.jit(lambda p: model.apply(p, batch, train, rngs={"dropout": jax.random.key(0)}))
     products = [line for line in apply.lower(params).as_text().split("\n") if "dot_general" in line]
     assert products and all(f"[{precision}, {precision}]" in line for line in products)
+
+
+def test_written_out_gradients_keep_the_precision_of_their_call():
+    floats = [np.ones(shape, np.float32) for shape in [(1, 2, 3, 3)] * 4 + [(3, 2)]]
+
+    @jax.jit  # Its rules are then traced after the call has returned, the forward one too.
+    def loss(query, keys, related, values, biases):
+        with products_in("tensorfloat32"):
+            scoring = Scoring(query, keys, biases, related, related[:, 0] > 0)
+            sums = weighted_sums(scoring, values)[0, 0]
+            return totals(sums, sums, sums[0], sums > 0).sum()
+
+    program = jax.jit(jax.value_and_grad(loss, range(5))).lower(*floats).as_text()
+    products = [line for line in program.split("\n") if "dot_general" in line]
+    assert len(products) == 12 and all("[HIGH, HIGH]" in line for line in products)
 
 
 def test_deterministic_sums_keep_the_users_other_flags(monkeypatch):

@@ -107,8 +107,8 @@ def test_the_written_out_gradient_is_the_plain_one():
         return (jnp.exp(queries @ items.T) * kept) @ counts
 
     fast, slow = (
-        jax.value_and_grad(lambda q, v, f=f: jnp.log(f(q, v, counts, kept)).sum(), (0, 1))(
-            queries, items
+        jax.value_and_grad(lambda *floats, f=f: jnp.log(f(*floats, kept)).sum(), (0, 1, 2))(
+            queries, items, counts
         )
         for f in (totals, plain)
     )

@@ -123,18 +123,20 @@ def test_gradients_are_those_of_the_plain_model(name):
 def test_the_written_gradient_of_attention_is_the_automatic_one_past_the_cap_too():
     rng = np.random.default_rng(0)
     shapes = [(2, 3, 4, 5), (2, 3, 6, 5), (3, 3), (2, 3, 6, 2), (2, 2, 4, 6)]
-    *arguments, related = (np.float32(3 * rng.normal(size=shape)) for shape in shapes)
+    arguments = [np.float32(3 * rng.normal(size=shape)) for shape in shapes]
     visible = rng.random((2, 4, 6)) < 0.8
 
     def gradients(sums):
-        def loss(query, keys, biases, values):
+        def loss(query, keys, biases, values, related):
             scoring = attention.Scoring(query, keys, biases, related, visible)
             totals = sums(scoring, attention.with_ones(values))
             return (totals / (1 + totals[..., -1:])).sum()
 
-        return jax.jit(jax.grad(loss, (0, 1, 2, 3)))(*arguments)
+        return jax.jit(jax.grad(loss, range(5)))(*arguments)
 
-    assert attention.weights_of(attention.Scoring(*arguments[:3], related, visible)).max() > 1e13
+    assert (
+        attention.weights_of(attention.Scoring(*arguments[:3], arguments[4], visible)).max() > 1e13
+    )
     automatic = gradients(lambda scoring, values: attention.weights_of(scoring) @ values)
     for own, expected in zip(gradients(attention.weighted_sums), automatic, strict=True):
         np.testing.assert_allclose(own, expected, atol=1e-4)

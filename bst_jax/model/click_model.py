@@ -1,6 +1,5 @@
 """The whole model: embeddings, an encoder of the history and the target, and the MLP."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import flax.linen as nn
@@ -13,6 +12,7 @@ from bst_jax.model import embedding
 from bst_jax.model.additions import pair_up
 from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
+from bst_jax.model.precision import products_in
 
 
 class ClickModel(nn.Module):
@@ -74,8 +74,7 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
         # With less than full float32, a score would depend on the shape of its batch.
-        precision = self.matmul_precision if train else "highest"
-        with jax.default_matmul_precision(precision) if precision else nullcontext():
+        with products_in(self.matmul_precision if train else "highest"):
             rows = {table.name: rows[table.name] * table.scale for table in self.tables.all}
             return self._outputs(*embedding.with_vectors_projected(self.tables, rows, batch), train)
 

@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+from bst_jax.model.precision import with_gradient
 from bst_jax.model.timeline.attention import transposed_product
 
 
-@jax.custom_vjp
 def totals(
     queries_BF: jax.Array, items_SF: jax.Array, counts_S: jax.Array, kept_BS: jax.Array
 ) -> jax.Array:
     """Σ count · exp(query · item) over the kept items. An item's last column must be 1."""
-    return _forward(queries_BF, items_SF, counts_S, kept_BS)[0]
+    return with_gradient(_forward, _backward, queries_BF, items_SF, counts_S, kept_BS)
 
 
 def _forward(
@@ -26,7 +26,5 @@ def _forward(
 def _backward(kept: tuple, of_totals_B: jax.Array) -> tuple:
     queries_BF, counts_S, powers_BS, sums_BF = kept
     of_items_SF = transposed_product(powers_BS, of_totals_B[:, None] * queries_BF)
-    return of_totals_B[:, None] * sums_BF, counts_S[:, None] * of_items_SF, None, None
-
-
-totals.defvjp(_forward, _backward)
+    of_counts_S = of_totals_B @ powers_BS
+    return of_totals_B[:, None] * sums_BF, counts_S[:, None] * of_items_SF, of_counts_S, None

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bst_jax.model.precision import with_gradient
+
 MAX_SCORE = 30.0  # Keeps exp finite, so that no row's maximum has to be found first.
 
 
@@ -34,9 +36,8 @@ def weights_of(scoring: Scoring) -> jax.Array:
     return weights.astype(query.dtype).reshape(products_WHQP.shape)
 
 
-@jax.custom_vjp
 def weighted_sums(scoring: Scoring, values_WHPE: jax.Array) -> jax.Array:
-    return weights_of(scoring) @ values_WHPE
+    return with_gradient(_forward, _backward, scoring, values_WHPE)
 
 
 def _forward(scoring: Scoring, values_WHPE: jax.Array) -> tuple[jax.Array, tuple]:
@@ -52,11 +53,10 @@ def _backward(kept: tuple, of_sums: jax.Array) -> tuple:
     of_keys = transposed_product(of_scores, with_ones(query))
     by_relation = jax.lax.collapse(related, 2) @ jax.lax.collapse(of_scores, 2).mT
     of_biases = jnp.concatenate([of_keys[..., -1].sum((0, 2))[None], by_relation.sum(0)])
-    of_scoring = (of_scores @ keys, of_keys[..., :-1], of_biases.astype(biases.dtype), None, None)
+    of_related = jnp.einsum("kh,whqp->wkqp", biases[1:], of_scores)  # XLA drops it if it is unused.
+    of_pairs = of_biases.astype(biases.dtype), of_related.astype(related.dtype), None
+    of_scoring = (of_scores @ keys, of_keys[..., :-1], *of_pairs)
     return Scoring(*of_scoring), transposed_product(weights, of_sums)  # type: ignore[arg-type]
-
-
-weighted_sums.defvjp(_forward, _backward)
 
 
 def with_ones(x: jax.Array) -> jax.Array:
