@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from bst_jax.data.cache import acquired
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.files import writing
@@ -33,7 +34,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Holds the folder against other processes. The system frees the lock if this one dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = acquired(folder / ".lock", "--workdir", blocking=False)
     except Timeout:
         raise FolderInUse(
             f"{folder} is in use by another process. Give another --workdir."

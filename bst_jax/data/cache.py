@@ -1,15 +1,18 @@
 """Folders that are built once, named by what shaped them, and never used half-built or damaged."""
 
+import errno
 import hashlib
 import json
 import logging
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from filelock import FileLock
 
+from bst_jax.errors import UserError
 from bst_jax.files import atomic, file_digest, first_damaged, write_digests
 
 logger = logging.getLogger(__name__)
@@ -24,6 +27,19 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def acquired(lock: Path, setting: str, blocking: bool = True) -> AbstractContextManager:
+    """A lock that the system frees if this process dies. `setting` says where the file lies."""
+    try:
+        return FileLock(lock, fallback_to_soft=False).acquire(blocking=blocking)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise UserError(
+            f"The file system of {lock.parent} has no flock, so a killed job would leave it "
+            f"locked. Give a {setting} on another one, such as a local disk."
+        ) from None
+
+
 def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:
     # The code is part of the key, so that editing it never serves a stale folder.
     code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
@@ -34,7 +50,7 @@ def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
     if not first_damaged(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with acquired(folder.with_suffix(".lock"), "data.cache_dir"):
         if damaged := first_damaged(folder):
             with atomic(folder, folder.with_suffix(".partial")) as partial:
                 if folder.is_dir():

@@ -8,13 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from bst_jax import files
 from bst_jax.analysis import latex, pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.analysis.findings import Findings, Result, find
 from bst_jax.analysis.paper_table import paper_table
 from bst_jax.config.experiments import Experiment
+from bst_jax.data.cache import acquired
 from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trials import Setting, Trial
 
@@ -28,7 +27,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
 
     Shards write one at a time, so the last one sees every trial.
     """
-    with FileLock(workdir / ".results.lock"):
+    with acquired(workdir / ".results.lock", "--workdir"):
         results = [_result(s, experiment) for s in settings if s.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from bst_jax import files
 from bst_jax.analysis.ranking import metric_in, title
 from bst_jax.config.experiments import Experiment
+from bst_jax.data.cache import acquired
 from bst_jax.errors import UserError
 from bst_jax.provenance import changed_code
 from bst_jax.run import train_and_evaluate
@@ -24,7 +25,9 @@ def run_shard(experiment: Experiment, workdir: Path, shard: str) -> tuple[list[S
     settings = plan(experiment, workdir)
     trials = shard_of(settings, shard)
     _refuse_changed_code(settings)
-    claim(workdir, experiment)
+    workdir.mkdir(parents=True, exist_ok=True)
+    with acquired(workdir / ".results.lock", "--workdir"):  # Without locks, every trial would fail.
+        claim(workdir, experiment)
     if not experiment.tune:
         return settings, run_missing(trials)
     tuning = {trial.folder for setting in settings for trial in setting.tuning_trials}

@@ -1,9 +1,8 @@
 """Saying which keys to lower when memory does not suffice."""
 
 import os
-import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -18,11 +17,16 @@ _REMEDY = (
 
 
 def require(needed: int, what: str) -> None:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits = []
+    # Windows has neither of these. It promises no memory that it lacks, so an allocation fails.
+    with suppress(AttributeError, ImportError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        import resource
+
+        limits += [resource.getrlimit(x)[0] for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
         limits.append(int(text))
-    if needed > (limit := min(limit for limit in limits if limit > 0)):
+    if needed > (limit := min((limit for limit in limits if limit > 0), default=needed)):
         raise UserError(
             f"{what} needs {needed / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f}. "
             + _REMEDY
