@@ -17,6 +17,7 @@ from bst_jax.settings import DataSettings
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 SAMPLE_ROWS = 100_000
 _IN_RANGE = "BETWEEN -30600000000000000 AND 95700000000000000"  # The years 1000 to 5000.
+_RECENT = "BETWEEN 6.3e14 AND 2.147e15"  # From 1990, and short of the placeholder 2**31 - 1.
 _DAYS_BEFORE_1970 = 25_569  # in a spreadsheet's count
 _DATE_ORDERS = {"day_first": "%d/%m/%Y", "month_first": "%m/%d/%Y", "year_first": "%Y/%m/%d"}
 _CLOCKS = (" %H:%M:%S", " %H:%M", "", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p")
@@ -49,12 +50,23 @@ def with_times(
     if time_format not in MICROSECONDS and data.reader_version > 1 and not literally:
         local, offset = without_zones(db, relation, local, data.time_zones, table.label)
         pattern = time_format if offset == "0" else time_format.replace(" %Z", "")
-    valid = f"parsed {_IN_RANGE}"
-    if not data.time_format and time_format in ("ms", "us", "ns"):
-        valid += " AND abs(parsed) >= 1e14"  # Seconds among milliseconds would pass for 1970.
-    relation = f"""(SELECT *, CASE WHEN {valid} THEN parsed END AS time
+    valid, otherwise = f"parsed {_IN_RANGE}", "NULL"
+    if not data.time_format and time_format in MICROSECONDS:
+        otherwise = _in_any_unit("try_cast(time_text AS DOUBLE)")
+        if time_format != "s":
+            valid += " AND abs(parsed) >= 1e14"  # Seconds among milliseconds would pass for 1970.
+    relation = f"""(SELECT *, CASE WHEN {valid} THEN parsed ELSE {otherwise} END AS time
         FROM (SELECT *, {_parse_sql(local, pattern, data)} - {offset} AS parsed FROM {relation}))"""
     return replace(table, relation=relation), time_format
+
+
+def _in_any_unit(number: str) -> str:
+    """SQL for an epoch time in another unit than its log's. At most one makes it a recent time."""
+    cases = (
+        f"WHEN {number} * {size:e} {_RECENT} THEN ({number} * {size:e})::BIGINT"
+        for size in MICROSECONDS.values()
+    )
+    return f"CASE {' '.join(cases)} END"
 
 
 def _detect_format(
