@@ -1,10 +1,14 @@
 """Workbooks, files without a header, lists, short years and zones read like a plain file."""
 
+import csv
 import json
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
 
 from bst_jax import UserError, load_config, load_dataset
 from tests.helpers import (
@@ -248,3 +252,109 @@ def test_a_frame_may_hold_ranges(plain):
 @pytest.mark.parametrize("pattern", ["%d %b %Y %H:%M:%S", "%B %d, %Y %I:%M %p"])
 def test_months_may_have_names(tmp_path, plain, pattern):
     assert_same_log(log_config(write_csv(tmp_path / "log.csv", dated(pattern))), plain)
+
+
+def values_of(config, field):
+    return set(store_of(config).tables[field]["value"].to_pylist())
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    ("names", "dialect"),
+    [
+        (['Lamp "Nova",\tXL', 'Pipe 12"', "Shelf"], {"escapechar": "\\", "doublequote": False}),
+        (["Drive, C:\\", 'Say \\"x\\"', 'Pipe 12"'], {}),
+    ],
+)
+def test_a_quote_is_escaped_by_a_backslash_or_doubled(tmp_path, names, dialect, quoting, delimiter):
+    rows = [e | {"category": names[i % 3]} for i, e in enumerate(EVENTS)]
+    path = write_csv(tmp_path / "log.csv", rows, quoting=quoting, delimiter=delimiter, **dialect)
+    assert values_of(log_config(path), "category") == set(names)
+    assert len(store_of(log_config(path))["time"]) == len(EVENTS)
+
+
+@pytest.mark.parametrize(
+    "shares", [(5, 5, 0, 0), (9, 1, 0, 0), (1, 9, 0, 0), (0, 1, 9, 0), (1, 0, 0, 9), (1, 1, 1, 1)]
+)
+def test_epoch_times_may_mix_their_units(tmp_path, plain, shares):
+    powers = np.random.default_rng(0).choice(4, len(EVENTS), p=np.divide(shares, sum(shares)))
+    rows = [
+        e | {"timestamp": e["timestamp"] * 1000 ** int(power)}
+        for e, power in zip(EVENTS, powers, strict=True)
+    ]
+    assert_same_log(log_config(write_csv(tmp_path / "log.csv", rows)), plain)
+
+
+@pytest.mark.parametrize(
+    ("scale", "stray", "stated"),
+    [(1, 9_999_999_999_999, ""), (1000, 0, ""), (1000, 2**31 - 1, ""), (1, 1_700_000_040_000, "s")],
+)
+def test_a_placeholder_or_a_stated_unit_allows_no_other_unit(tmp_path, plain, scale, stray, stated):
+    rows = [e | {"timestamp": e["timestamp"] * scale} for e in EVENTS]
+    path = write_csv(tmp_path / "log.csv", [*rows, EVENTS[0] | {"timestamp": stray}])
+    assert_same_log(log_config(path, {"data.time_format": stated}), plain)
+
+
+def workbook_of(rows, margin=0):
+    book = openpyxl.Workbook()
+    for row in [list(rows[0]), *(list(row.values()) for row in rows)]:
+        book.active.append([None] * margin + row)
+    return book
+
+
+@pytest.mark.parametrize(("first", "step"), [(10**16, 1), (4 * 10**15, 10)])
+def test_a_workbooks_ids_that_may_be_rounded_are_refused(tmp_path, first, step):
+    def config(kind):
+        rows = [e | {"item_id": kind(first + step * int(e["item_id"][1:]))} for e in EVENTS]
+        workbook_of(rows).save(tmp_path / "log.xlsx")
+        return log_config(tmp_path / "log.xlsx")
+
+    with pytest.raises(UserError, match=r"log.xlsx, column 'item_id'.*may be rounded.*as text"):
+        store_of(config(int))
+    assert str(first + step) in values_of(config(str), "item")
+
+
+def test_a_workbooks_long_numbers_that_lose_nothing_are_read(tmp_path, plain):
+    rows = [
+        e | {"timestamp": e["timestamp"] * 10**9, "order": 10**17 + i} for i, e in enumerate(EVENTS)
+    ]
+    workbook_of(rows).save(tmp_path / "log.xlsx")
+    assert_same_log(log_config(tmp_path / "log.xlsx"), plain)
+    ids = [4 * 10**15 + i % 7 for i in range(len(EVENTS))]
+    workbook_of([e | {"item_id": i} for e, i in zip(EVENTS, ids, strict=True)]).save(
+        tmp_path / "ids.xlsx"
+    )
+    assert values_of(log_config(tmp_path / "ids.xlsx"), "item") == set(map(str, ids))
+
+
+@pytest.mark.parametrize(("epoch", "days"), [(WINDOWS_EPOCH, 25_569), (MAC_EPOCH, 24_107)])
+def test_days_count_from_the_workbooks_own_start(tmp_path, plain, epoch, days):
+    rows = [e | {"timestamp": days + e["timestamp"] / 86400} for e in EVENTS]
+    rows[0]["timestamp"] = datetime.fromtimestamp(EVENTS[0]["timestamp"], UTC).replace(tzinfo=None)
+    book = workbook_of(rows)
+    book.epoch = epoch
+    book.save(tmp_path / "log.xlsx")
+    assert_same_log(log_config(tmp_path / "log.xlsx", {"data.time_format": "spreadsheet"}), plain)
+
+
+@pytest.mark.parametrize("margin", [0, 2])
+def test_merged_cells_hold_their_value_throughout(tmp_path, margin):
+    shared = ("user_id", "category", "timestamp")
+    rows = [e | {name: EVENTS[i - i % 4][name] for name in shared} for i, e in enumerate(EVENTS)]
+    book = workbook_of(rows, margin)
+    book.active.insert_rows(2)  # for a header that is two rows high
+    for column, name in enumerate(NAMES, margin + 1):
+        spans = [(top, top + 3) for top in range(3, len(rows), 4) if name in shared]
+        for top, bottom in [(1, 2), *spans]:
+            book.active.merge_cells(None, top, column, bottom, column)
+    book.save(tmp_path / "log.xlsx")
+    plain = log_config(write_csv(tmp_path / "log.csv", rows))
+    assert_same_log(log_config(tmp_path / "log.xlsx", {"data.max_bad_fraction": 0.0}), plain)
+
+
+def test_a_heading_across_the_table_is_no_event(tmp_path, plain):
+    book = workbook_of([*EVENTS, {"user_id": datetime(2024, 3, 1)}])
+    book.active.merge_cells(None, len(EVENTS) + 2, 1, len(EVENTS) + 2, len(NAMES))
+    book.save(tmp_path / "log.xlsx")
+    assert_same_log(log_config(tmp_path / "log.xlsx"), plain)

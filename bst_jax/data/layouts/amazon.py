@@ -12,8 +12,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from bst_jax.data.layouts.folders import lacks_header
-from bst_jax.data.reading.delimited import open_text
-from bst_jax.data.reading.sources import LogFiles, Source, existing_path, format_of
+from bst_jax.data.reading.formats import format_of, open_text
+from bst_jax.data.reading.parts import is_data
+from bst_jax.data.reading.sources import LogFiles, Source, existing_path
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
@@ -34,7 +35,10 @@ _NAMES: dict[str, str | tuple[str, ...]] = {
 
 def files(data: DataSettings) -> LogFiles:
     path = existing_path(data.path, "data.path")
-    found = [p for p in sorted(path.iterdir()) if format_of(p)] if path.is_dir() else [path]
+    found = [path]
+    if path.is_dir():
+        inside = (p for p in sorted(path.iterdir()) if p.is_file() and is_data(p))
+        found = [p for p in inside if format_of(p) in ("text", "json", "parquet")]
     tables = [p for p in found if p.name.startswith(("meta", "items."))]
     if data.items_path:
         tables = [existing_path(data.items_path, "data.items_path")]

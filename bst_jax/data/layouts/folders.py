@@ -1,9 +1,11 @@
 """Finding a publisher's files in the folder that they were unpacked to."""
 
+import re
 from pathlib import Path
 
-from bst_jax.data.reading.delimited import open_text
-from bst_jax.data.reading.sources import existing_path, format_of
+from bst_jax.data.reading import formats
+from bst_jax.data.reading.parts import is_data, is_hidden, without_packed_copies
+from bst_jax.data.reading.sources import existing_path
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
@@ -15,9 +17,12 @@ def given_folder(data: DataSettings) -> Path:
 
 
 def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, ...]:
-    """The files that match, in the folder or its `data/`, or else their gzipped forms."""
-    for form in (pattern, f"data/{pattern}", f"{pattern}.gz"):
-        if paths := sorted(path for path in folder.glob(form) if path.is_file()):
+    """The files that match, plain or compressed, in the folder or else in its `data/`."""
+    for place in (folder, folder / "data"):
+        forms = (pattern + suffix for suffix in ("", *formats.COMPRESSED_SUFFIXES))
+        found = sorted({path for form in forms for path in place.glob(form) if path.is_file()})
+        data = [path for path in found if not pattern.endswith("*") or is_data(path)]
+        if paths := without_packed_copies(data, found):
             return tuple(paths)
     if required:
         raise UserError(f"{folder} has no {pattern}. Set data.path to the data set's folder.")
@@ -26,7 +31,8 @@ def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, .
 
 def lacks_header(path: Path) -> bool:
     """Whether the file starts with a line of comma-separated values that ends in a time."""
-    if format_of(path) != "text":
+    if formats.format_of(path) not in (None, "text", *formats.ARCHIVES):
         return False
-    with open_text(path, "latin-1") as file:
-        return file.readline(1000).strip().rpartition(",")[2].isdecimal()
+    with formats.members(path) as members:
+        start = next((file.read(1000) for name, file in members if not is_hidden(name)), b"")
+    return bool(re.match(rb"[^\r\n]*,\d+ *([\r\n]|$)", start))

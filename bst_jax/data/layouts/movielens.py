@@ -6,6 +6,7 @@ from pathlib import Path
 from bst_jax.data.layouts import recbole
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.layouts.folders import files_in, given_folder
+from bst_jax.data.reading.formats import inner_name
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
@@ -49,7 +50,7 @@ def files(data: DataSettings) -> LogFiles:
 
 def published(source: Source, data: DataSettings) -> Source:
     """How to read one file of ratings, of any edition, as rows to score."""
-    suffix = Path(source.paths[0].name.removesuffix(".gz")).suffix
+    suffix = Path(inner_name(source.paths[0])).suffix
     if separator := {".data": "\t", ".base": "\t", ".test": "\t", ".dat": "::"}.get(suffix):
         return replace(source, separator=separator, names=_RATINGS)
     return replace(source, derived={"item_id": "{movieId}"})

@@ -18,7 +18,7 @@ def split_files(data: DataSettings) -> LogFiles:
     splits = {
         path: split
         for split in ("train", "valid", "test")
-        for path in files_in(folder, f"{split}*.*", required=split != "valid")
+        for path in files_in(folder, f"{split}*", required=split != "valid")
     }
     constants = tuple({"split": split} for split in splits.values())
     return LogFiles(Source(tuple(splits), constants=constants))

@@ -25,7 +25,7 @@ def published_behavior(source: Source, data: DataSettings) -> Source:
 def display_ads(data: DataSettings) -> LogFiles:
     """The publisher's three tables, or joined train, valid and test files."""
     folder = given_folder(data)
-    if files_in(folder, "train*.*", required=False):
+    if files_in(folder, "train*", required=False):
         return LogFiles(published_ads(own.split_files(data).events, data))
     return LogFiles(
         published_ads(Source(files_in(folder, "raw_sample.csv")), data),

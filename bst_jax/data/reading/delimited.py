@@ -2,10 +2,9 @@
 
 import csv
 import glob
-import gzip
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO
 
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import Connection, first_row, literal
@@ -21,12 +20,7 @@ from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, FeatureSettings
 
 SEPARATORS = ",\t;|"
-_UNHEADED_SEPARATORS = (*SEPARATORS, "::", " ")
-
-
-def open_text(path: Path, encoding: str) -> IO[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding=encoding)  # type: ignore[return-value]
+_UNHEADED_SEPARATORS = (*SEPARATORS, "::", "\x01", " ")  # Hive writes \x01.
 
 
 def first_lines(path: Path, label: str) -> list[str]:
@@ -37,12 +31,14 @@ def first_lines(path: Path, label: str) -> list[str]:
     return lines
 
 
-def read_csv_sql(path: Path, columns: int, separator: str, quote: str, options: str) -> str:
+def read_csv_sql(
+    path: Path, columns: int, separator: str, quote: str, options: str, escape: str = ""
+) -> str:
     types = ", ".join(f"c{i}: 'VARCHAR'" for i in range(columns))
     return f"""read_csv({literal(glob.escape(str(path)))}, auto_detect = false, {options},
-        delim = {literal(separator)}, quote = '{quote}', escape = '{quote}', columns = {{{types}}},
-        max_line_size = {MAX_LINE_BYTES},
-        buffer_size = {4 * MAX_LINE_BYTES}, hive_partitioning = false, store_rejects = true)"""
+        delim = {literal(separator)}, quote = '{quote}', escape = '{escape or quote}',
+        columns = {{{types}}}, max_line_size = {MAX_LINE_BYTES},
+        buffer_size = {4 * MAX_LINE_BYTES}, hive_partitioning = false)"""
 
 
 def open_delimited(
@@ -66,17 +62,36 @@ def open_delimited(
     published = source.separator or source.typed_header
     quote = "" if data.quotes == "none" or (published and separator != ",") else '"'
     options = f"header = {headed}, skip = {skip}, null_padding = {source.short_lines}"
+    scan = partial(read_csv_sql, path, len(names), separator, quote)
+    escape = _find_escape(db, path, scan, options) if quote and not data.quotes else quote
     columns = []
     for i, name in enumerate(names):
-        text = trimmed(f"nullif(c{i}, '\\N')")  # How database dumps write a missing value.
+        # DuckDB takes the escapes out of quoted fields alone.
+        cell = f"""replace(c{i}, '\\"', '"')""" if escape == "\\" else f"c{i}"
+        text = trimmed(f"nullif({cell}, '\\N')")  # How database dumps write a missing value.
         if source.typed_header:
             name, _, kind = name.partition(":")
             text = _recbole_list(text, data) if kind.endswith("_seq") else text
-        columns.append(Column(name.strip(), text, f"c{i}"))
-    table = Table(label, read_csv_sql(path, len(names), separator, quote, options), tuple(columns))
+        columns.append(Column(name.strip(), text, cell))
+    table = Table(label, scan(f"{options}, store_rejects = true", escape), tuple(columns))
     if quote and not data.quotes and separator != ",":
         _refuse_quoted_rows(db, table, separator)
     return table
+
+
+def _find_escape(db: Connection, path: Path, scan: Callable[[str, str], str], options: str) -> str:
+    """What escapes a quote: a second one, unless a backslash lets more rows be read."""
+    with path.open("rb") as file:
+        blocks = iter(lambda: file.read(2**20) + file.readline(), b"")
+        if not any(b'\\"' in block for block in blocks):
+            return '"'
+
+    def rows(escape: str) -> int:
+        return first_row(
+            db, f"SELECT count(*) FROM {scan(f'{options}, ignore_errors = true', escape)}"
+        )[0]
+
+    return max('"\\', key=rows)
 
 
 def _recbole_list(text: str, data: DataSettings) -> str:

@@ -1,16 +1,27 @@
-"""JSON Lines. Values are taken as text one by one, so no guessed type can change an id."""
+"""JSON Lines, or an array of objects. Values are text, so no guessed type changes an id."""
 
+import glob
+from codecs import BOM_UTF8
 from pathlib import Path
 
-from bst_jax.data.reading.delimited import read_csv_sql
+from bst_jax.data.reading.delimited import first_lines, read_csv_sql
+from bst_jax.data.reading.formats import head
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MAX_COLUMNS, Column, Table, trimmed, whole_number
 from bst_jax.errors import UserError
 
 
 def open_json_lines(db: Connection, path: Path, label: str) -> Table:
-    lines = read_csv_sql(path, 1, "\x01", "", "header = false")  # JSON never holds this byte.
-    relation = f"(SELECT c0 AS line FROM {lines} WHERE regexp_matches(c0, '\\S'))"
+    if head(path).removeprefix(BOM_UTF8).lstrip().startswith(b"["):
+        file = literal(glob.escape(str(path)))
+        relation = (
+            f"(SELECT json::VARCHAR AS line FROM read_json_objects({file}, format = 'array'))"
+        )
+    else:
+        first_lines(path, label)
+        # JSON never holds this separator.
+        lines = read_csv_sql(path, 1, "\x01", "", "header = false, store_rejects = true")
+        relation = f"(SELECT c0 AS line FROM {lines} WHERE regexp_matches(c0, '\\S'))"
     is_object = "json_valid(line) AND starts_with(ltrim(line), '{')"
     if odd := first_row(db, f"SELECT line FROM {relation} WHERE NOT ({is_object}) LIMIT 1"):
         raise UserError(

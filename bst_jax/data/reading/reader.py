@@ -1,29 +1,30 @@
 """Opening a source of any format, and loading from it with every skipped line accounted for."""
 
-import gzip
+import logging
 import re
 import shutil
 import tempfile
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
-from bst_jax.data.reading import sql
-from bst_jax.data.reading.delimited import SEPARATORS, first_lines, open_delimited, open_text
+from bst_jax.data.reading import formats, sql
+from bst_jax.data.reading.delimited import SEPARATORS, open_delimited
 from bst_jax.data.reading.json_lines import open_json_lines
-from bst_jax.data.reading.sources import Source, format_of, is_workbook
-from bst_jax.data.reading.spelling import Spelling
+from bst_jax.data.reading.sources import Source, source_under
+from bst_jax.data.reading.spelling import Spelling, plain_name
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
-from bst_jax.data.reading.typed import open_parquet, write_parquet
-from bst_jax.data.reading.workbooks import SheetChoice, open_workbook
+from bst_jax.data.reading.typed import ARROW_READERS, open_parquet, write_parquet
+from bst_jax.data.reading.workbooks import SheetChoice, has_columns, open_workbook
 from bst_jax.errors import UserError
 from bst_jax.files import writing
 from bst_jax.settings import DataSettings
 
+logger = logging.getLogger(__name__)
 _PART = r"{(\w+)}"  # of a derived column
 _FILE_ERRORS = (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException)
 
@@ -38,17 +39,11 @@ class Reader:
         """Opens a source as a table. The `expected` names tell its header from titles above it."""
         expected = [*expected, *re.findall(_PART, str(source.derived))]
         if source.decode:
-            label = source.label()
-            parts = [
-                open_parquet(self.db, write_parquet(self._new_file(label), source.decode()), label)
-            ]
+            table = self._open_arrow(source.decode(), source.label())
+        elif parts := self._open_files(source, expected, role):
+            table = stack(parts)
         else:
-            parts = [self._open_file(path, source, expected, role) for path in source.paths]
-        for i, constants in enumerate(source.constants):
-            added = [Column(name, sql.literal(v), sql.literal(v)) for name, v in constants.items()]
-            own = [column for column in parts[i].columns if column.name not in constants]
-            parts[i] = replace(parts[i], columns=(*own, *added))
-        table = stack(parts)
+            raise UserError(f"{source.label()} holds no data file, such as CSV or Parquet.")
         if len(table.columns) > MAX_COLUMNS:
             raise UserError(f"{table.label} has over {MAX_COLUMNS:,} columns, the limit.")
         table = table.spelled(Spelling.of(self._data))
@@ -67,42 +62,113 @@ class Reader:
                 f"{table.label} has a field of over {MAX_FIELD_BYTES:,} bytes, the limit."
             )
 
-    def _open_file(self, path: Path, source: Source, expected: Sequence[str], role: str) -> Table:
-        label, kind = source.name or str(path), format_of(path)
+    def _open_files(self, source: Source, expected: Sequence[str], role: str) -> list[Table]:
+        """A table for each file, and for each member of an archive."""
+        kinds = {path: formats.format_of(path) for path in source.paths}
+        opened: dict[Path, list[Table]] = {}
+        for path in sorted(kinds, key=lambda path: kinds[path] == "workbook"):
+            if kinds[path] == "workbook" and self._is_notes(path, opened, kinds, role):
+                logger.info("Left out %s, which lacks the table's columns.", self._label(path))
+                continue
+            if kinds[path] not in (None, "text", "json") and formats.is_packed(path):
+                opened[path] = self._open_members(path, source, expected, role)
+            else:
+                opened[path] = [self._open_file(path, kinds[path], source, expected, role)]
+        constants = dict(zip(source.paths, source.constants, strict=False))
+        return [
+            _with_constants(table, constants.get(path, {}))
+            for path in source.paths
+            for table in opened.get(path, ())
+        ]
+
+    def _is_notes(
+        self, workbook: Path, opened: dict[Path, list[Table]], kinds: dict, role: str
+    ) -> bool:
+        """Beside other data files, a workbook without their key columns is someone's notes."""
+        others = [t for path, tables in opened.items() if kinds[path] != "workbook" for t in tables]
+        keys = _sheet_choice(self._data, role).wanted
+        needed = [key for key in keys if others and others[0].column(key, "data.columns")]
+        return bool(needed) and not has_columns(workbook, needed)
+
+    def _open_members(
+        self, path: Path, source: Source, expected: Sequence[str], role: str
+    ) -> list[Table]:
+        folder = self._new_file(self._label(path))
         try:
-            if is_workbook(path):
+            formats.unpack(path, folder)
+            found = source_under(folder, [folder])
+            inner = replace(source, paths=found.paths, constants=found.constants)
+            tables = self._open_files(inner, expected, role)
+        except UserError as error:
+            raise UserError(str(error).replace(str(folder), self._label(path))) from None
+        lacking = stack(tables).gaps if tables else {}
+        for name, label in lacking.items():
+            if plain_name(name) in map(plain_name, expected):
+                raise UserError(
+                    f"{label} has no column {name!r}, unlike other files in the archive. Unpack "
+                    "it, and give each table's files on their own."
+                )
+        return tables
+
+    def _open_file(
+        self, path: Path, kind: str | None, source: Source, expected: Sequence[str], role: str
+    ) -> Table:
+        label = source.name or self._label(path)
+        if kind in formats.UNREAD:
+            raise UserError(f"{label} {formats.UNREAD[kind]}")
+        try:
+            if kind == "workbook":
                 sheets = _sheet_choice(self._data, role)
-                return open_workbook(self.db, path, source, expected, sheets, self._new_file)
+                return open_workbook(
+                    self.db, path, label, source, expected, sheets, self._data, self._new_file
+                )
             if kind == "parquet":
                 return open_parquet(self.db, path, label)
-            path = self._as_utf8(path, source.encoding or self._encoding)
+            if kind in ARROW_READERS:
+                with formats.open_bytes(path) as file:
+                    return self._open_arrow([ARROW_READERS[kind](file)], label)
+            copy = self._as_utf8(path, source.encoding or self._encoding)
             if kind == "json":
-                first_lines(path, label)
-                return open_json_lines(self.db, path, label)
-            return open_delimited(self.db, path, label, source, expected, self._data)
+                return open_json_lines(self.db, copy, label)
+            return open_delimited(self.db, copy, label, source, expected, self._data)
         except LookupError:
             raise UserError(f"data.encoding cannot be {self._encoding!r}. Try cp1252.") from None
         except UnicodeError as error:
+            if formats.is_binary(path):
+                raise UserError(
+                    f"{label} is a binary file of no known format. Write the table as CSV, "
+                    "Parquet or JSON Lines."
+                ) from None
             start = getattr(error, "start", 0)
             example = getattr(error, "object", b"")[max(start - 20, 0) : start + 20] or str(error)
             raise UserError(
                 f"{label} is not text in the stated encoding ({example!r}). "
                 "Set data.encoding to the file's own, such as cp1252, utf-16 or gbk."
             ) from None
-        except (*_FILE_ERRORS, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except (*_FILE_ERRORS, pa.ArrowException) as error:
             raise UserError(f"Cannot read {label}: {str(error).splitlines()[0]}") from None
+
+    def _open_arrow(self, tables: Iterable[pa.Table], label: str) -> Table:
+        return open_parquet(self.db, write_parquet(self._new_file(label), tables), label)
 
     def _as_utf8(self, path: Path, encoding: str) -> Path:
         """A plain copy with one kind of line end, since DuckDB knows few encodings and no mix."""
-        copy = self._new_file(str(path))
-        with open_text(path, encoding) as file, copy.open("w", encoding="utf-8") as target:
-            shutil.copyfileobj(file, target, 2**20)
+        copy = self._new_file(self._label(path))
+        with formats.open_text(path, encoding) as file, copy.open("w", encoding="utf-8") as out:
+            shutil.copyfileobj(file, out, 2**20)
         return copy
 
     def _new_file(self, label: str) -> Path:
         path = self.scratch / f"file_{len(self._labels)}"
         self._labels[str(path)] = label
         return path
+
+    def _label(self, path: Path) -> str:
+        """The path as the user knows it. An archive stands in for the folder of its members."""
+        for folder in path.parents:
+            if archive := self._labels.get(str(folder)):
+                return str(archive / path.relative_to(folder))
+        return str(path)
 
     def _refuse_unread_lines(self) -> None:
         """Raises if a read so far has skipped a line that holds anything."""
@@ -144,6 +210,12 @@ def reading(data: DataSettings, label: object, parent: Path | None = None) -> It
             ) from None
         except (*_FILE_ERRORS, duckdb.TransactionException, duckdb.FatalException) as error:
             raise UserError(f"Cannot prepare {label}: {str(error).splitlines()[0]}") from None
+
+
+def _with_constants(table: Table, constants: dict[str, str]) -> Table:
+    added = [Column(name, sql.literal(v), sql.literal(v)) for name, v in constants.items()]
+    own = [column for column in table.columns if column.name not in constants]
+    return replace(table, columns=(*own, *added))
 
 
 def _sheet_choice(data: DataSettings, role: str) -> SheetChoice:

@@ -1,6 +1,7 @@
 """The files of a log's tables, and finding them from a path, a folder or a glob."""
 
 import glob
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,15 +9,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from bst_jax.data.reading import formats, parts
 from bst_jax.errors import UserError
 
-_FORMATS = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
-}
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,14 +49,6 @@ class LogFiles:
         return {role: source for role, source in vars(self).items() if isinstance(source, Source)}
 
 
-def format_of(path: Path) -> str | None:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-
-
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in WORKBOOKS
-
-
 def existing_path(text: str, key: str) -> Path:
     if not text:
         raise UserError(f"{key} is not set. Add --config.{key}=YOUR_DATA.")
@@ -75,20 +63,36 @@ def find_source(text: str, key: str, without: Iterable[Path] = ()) -> Source:
     pattern = Path(text).expanduser().absolute()
     if glob.has_magic(text) and not pattern.exists():
         root = next(p for p in pattern.parents if p.exists())
-        matches = sorted(root.glob(str(pattern.relative_to(root))))
+        wanted = pattern.relative_to(root)
+        matches = sorted(root.glob(str(wanted)))
+        if not parts.is_hidden(wanted):
+            matches = [path for path in matches if not parts.is_hidden(path.relative_to(root))]
     else:
         root = existing_path(text, key)
         if not root.is_dir():
             return Source((root,))
         matches = [root]
-    left_out = set(without)
-    # Beside other data files, a workbook is someone's notes.
-    for wanted in (format_of, is_workbook):
-        found = (path for match in matches for path in _files_under(match, wanted))
-        if paths := tuple(dict.fromkeys(path for path in found if path not in left_out)):
-            break
-    else:
-        raise UserError(f"{pattern} holds no {', '.join(_FORMATS)} or .xlsx file. Check {key}.")
+    # A glob that states how the names end means every file that it matches.
+    source = source_under(root, matches, () if text.endswith("*") else matches, without)
+    if not source.paths:
+        raise UserError(f"{pattern} holds no data file, such as CSV or Parquet. Check {key}.")
+    return source
+
+
+def source_under(
+    root: Path, places: Iterable[Path], stated: Iterable[Path] = (), without: Iterable[Path] = ()
+) -> Source:
+    """The table of the data files in these `places`, with the `stated` files whatever they hold."""
+    files = list(dict.fromkeys(file for place in places for file in parts.files_under(place)))
+    stated, without = set(stated), set(without)
+    data = [
+        path for path in files if path not in without and (path in stated or parts.is_data(path))
+    ]
+    parts.refuse_versioned_tables(data)
+    if others := sorted({path.name for path in set(files) - without - set(data)}):
+        logger.info("Left out %d file(s) as no data: %s", len(others), ", ".join(others[:10]))
+    # Exports leave empty parts.
+    paths = tuple(parts.without_packed_copies([p for p in data if formats.head(p)], files))
     constants = [_partitions(path.relative_to(root)) for path in paths]
     return Source(paths, constants=tuple(constants) if any(constants) else ())
 
@@ -96,13 +100,3 @@ def find_source(text: str, key: str, without: Iterable[Path] = ()) -> Source:
 def _partitions(path: Path) -> dict[str, str]:
     folders = (folder.partition("=") for folder in path.parent.parts)
     return {unquote(name): unquote(value) for name, equals, value in folders if equals}
-
-
-def _files_under(path: Path, wanted: Callable[[Path], object]) -> list[Path]:
-    # Such as Spark's _SUCCESS, and Excel's lock files.
-    if path.name.startswith((".", "_", "~$")) and path.is_file():
-        return []
-    if not path.is_dir():
-        return [path] if path.stat().st_size else []  # Exports leave empty parts.
-    inside = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_"))]
-    return [file for p in inside if p.is_dir() or wanted(p) for file in _files_under(p, wanted)]

@@ -1,18 +1,24 @@
-"""Tables whose columns have types: Parquet files, and data frames on their way to one."""
+"""Tables whose columns have types: Parquet files, and other tables on their way to one."""
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import feather, orc
 
 from bst_jax.data.reading.spelling import as_text
 from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Column, Table, trimmed, whole_number
 from bst_jax.errors import UserError
 
+ARROW_READERS: dict[str, Callable[[Any], pa.Table]] = {
+    "feather": feather.read_table,
+    "arrow stream": lambda file: pa.ipc.open_stream(file).read_all(),
+    "orc": orc.read_table,
+}
 _MIXED = (pa.ArrowException, TypeError, OverflowError)
 
 
