@@ -24,29 +24,25 @@ def changed(**columns):
     return [e | {k: make(i, e) for k, make in columns.items()} for i, e in enumerate(EVENTS)]
 
 
-def vector(i, _):
-    return " ".join(f"{x:.4f}" for x in np.random.default_rng(i).normal(size=4))
-
-
 # The rows, their config, what is said, and a change of config that mends it.
 FAULTS = {
     "label under another name": (
-        [{k.replace("label", "clicked"): v for k, v in e.items()} for e in EVENTS],
+        [{k.replace("label", "engaged"): v for k, v in e.items()} for e in EVENTS],
         {},
-        "If 'clicked' is its label, set data.columns.label",
-        {"data.columns.label": "clicked"},
+        "If 'engaged' is its label, set data.columns.label",
+        {"data.columns.label": "engaged"},
     ),
     "repeated rows": (
         EVENTS + EVENTS[::2],
         {"data.split.by": "user"},
-        "have a copy in an earlier split.*data.drop_repeats",
+        "33.4% of the rows repeat another's.*data.drop_repeats",
         {"data.drop_repeats": True},
     ),
     "one user for all guests": (
-        changed(user_id=lambda i, e: "guest" if i % 2 else e["user_id"]),
+        changed(user_id=lambda i, e: "walk-in" if i % 2 else e["user_id"]),
         {},
-        "The user 'guest' has [45].% .*user_id=guest in data.missing_values",
-        {"data.missing_values": ("user_id=guest",), "data.max_bad_fraction": 0.6},
+        "The user 'walk-in' has [45].% .*user_id=walk-in in data.missing_values",
+        {"data.missing_values": ("user_id=walk-in",), "data.max_bad_fraction": 0.6},
     ),
     "a user for each row": (
         changed(visit=lambda i, _: i),
@@ -71,24 +67,6 @@ FAULTS = {
         {},
         "to 2255.*data.end",
         {"data.end": "2030-01-01"},
-    ),
-    "vectors": (
-        changed(embedding=vector),
-        {"data.features.context": "embedding"},
-        "'embedding' seems to hold vectors",
-        {"data.features.context": ""},
-    ),
-    "numbers as categories": (
-        changed(price=lambda i, _: i + 0.25),
-        {"data.features.context": "price"},
-        "Write price:numeric in data.features.context",
-        {"data.features.context": "price:numeric"},
-    ),
-    "lists as categories": (
-        changed(tags=lambda i, _: f"a{i % 3}|b{i % 2}"),
-        {"data.features.context": "tags"},
-        "Write tags:multi",
-        {"data.features.context": "tags:multi"},
     ),
     "a feature that training never saw": (
         changed(day=lambda _, e: f"d{e['timestamp'] // 600}"),

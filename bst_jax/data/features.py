@@ -81,6 +81,16 @@ def declared_features(data: DataSettings) -> list[Feature]:
     return features
 
 
+def fields_without_kind(data: DataSettings) -> list[str]:
+    """These count as categorical until their values are read; the store has their true kinds."""
+    declarations = (*data.features.user, *data.features.item, *data.features.context)
+    return [
+        feature.field
+        for feature, declaration in zip(declared_features(data), declarations, strict=True)
+        if not _split_width(str(declaration))[0].partition(":")[2]
+    ]
+
+
 def declared_crosses(data: DataSettings, has_category: bool) -> list[Cross]:
     columns = {data.columns[role]: role for role in ("user", "item")}
     if has_category:

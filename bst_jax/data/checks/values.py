@@ -1,6 +1,5 @@
 """Checks of a log's ids and features."""
 
-import re
 from collections.abc import Iterator
 from decimal import Decimal
 
@@ -16,8 +15,7 @@ from bst_jax.settings import DataSettings
 
 DOMINANT_SHARE, DOMINANT_TIMES_THE_MEAN = 0.2, 10
 UNKNOWN_SHARE = 0.5
-_DECIMAL = r"-?\d*\.\d+(?:e[-+]?\d+)?"
-_MANY_VALUES, _SAMPLE_VALUES = 50, 200
+_SAMPLE_VALUES = 200
 
 
 def unknown_share(store: EventStore, field: str, split: str) -> float:
@@ -95,7 +93,7 @@ def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
 def odd_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     store = dataset.store
     for feature in store.features:
-        if wrong := feature.kind in ("categorical", "multi") and _wrong_kind(store, feature, data):
+        if wrong := feature.kind in ("categorical", "multi") and _unsplit(store, feature, data):
             yield f"The column {feature.column!r} {wrong}"
         elif (share := unknown_share(store, feature.field, "valid")) > UNKNOWN_SHARE:
             yield (
@@ -104,35 +102,15 @@ def odd_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
             )
 
 
-def _wrong_kind(store: EventStore, feature: Feature, data: DataSettings) -> str:
-    size, column, key = store.table_rows(feature.field) - FIRST_CODE, feature.column, feature.key
+def _unsplit(store: EventStore, feature: Feature, data: DataSettings) -> str:
+    """Names such as `Portland, OR` look the same, so only the user can say."""
+    size = store.table_rows(feature.field) - FIRST_CODE
     values = store.tables[feature.field]["value"][:: size // _SAMPLE_VALUES + 1].to_pylist()
-
-    def mostly(pattern: str) -> bool:
-        return 2 * sum(bool(re.search(pattern, value, re.DOTALL)) for value in values) > len(values)
-
-    decimals = size > _MANY_VALUES and mostly(f"^{_DECIMAL}$")
-    if mostly(rf"({_DECIMAL}[\s,;|\x1f]+){{2}}") or (decimals and feature.kind == "multi"):
-        return (
-            f"seems to hold vectors, but is read as {size:,} unrelated values. Write "
-            f"{column}:vector in data.features."
-        )
     for separator in ",;|^":
         parts = {part.strip() for value in values for part in value.split(separator)}
         if 0 < 2 * len(parts) <= len(values) and separator != data.features.list_separator:
-            declare = f", and write {column}:multi in {key}" * (feature.kind == "categorical")
             return (
                 f"seems to hold lists, but is read as {size:,} unrelated values. Set "
-                f"data.features.list_separator={separator!r}"
-                f"{declare * feature.field.startswith('feature')}."
+                f"data.features.list_separator={separator!r}."
             )
-    if not feature.field.startswith("feature"):
-        return ""
-    if decimals:
-        return (
-            f"holds numbers, but is read as {size:,} unrelated values. "
-            f"Write {column}:numeric in {key}."
-        )
-    if mostly(rf"\x1f|^\[.*\]$|{re.escape(data.features.list_separator)}"):
-        return f"holds lists, but each is read as one value. Write {column}:multi in {key}."
     return ""

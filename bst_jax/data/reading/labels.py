@@ -2,29 +2,93 @@
 
 import logging
 import re
+from dataclasses import replace
 
 from bst_jax.batch import FIRST_CODE
+from bst_jax.data.features import declared_features
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import MISSING_SQL, Table
+from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, LabelRule
 
 logger = logging.getLogger(__name__)
-_USUAL_NAMES = r"(is|has|was)?(cli?c?k|convert|purchase|like)(ed|d|s)?|conversion|rating|target|y"
+_CLICKS = r"(is|has|was|did|user)?(cli?c?k(ed|s|through)?)(flag|label)?|islabel|labels"
+# A 0 in one of these may mark a negative, or a detail of a positive, such as a view without a like.
+_OUTCOMES = (
+    r"(is|has|was|did)?((convert|purchase|like|watch|buy)(ed|d|s)?|bought|ordered|conversion)"
+    r"|rating|target|y|outcome|reward|isorder|ispositive"
+)
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
 def label_column(events: Table, data: DataSettings) -> str | None:
+    """Told from the names alone, so that a short history is read as the log was."""
     if data.columns.labels:
         return events.require(str(data.columns.labels[0]), "data.columns.labels")
-    name, rule = data.columns.label, data.label
-    has_rule = rule.threshold is not None or rule.positive_values
-    if has_rule and name == "label" and data.columns.action and not events.find(name, "label"):
-        return events.require(data.columns.action, "data.columns.action")
-    if has_rule or name not in ("", "label"):
+    name, action, rule = data.columns.label, data.columns.action, data.label
+    if name not in ("", "label") or (name and events.find(name, "data.columns.label")):
         return events.require(name, "data.columns.label")
-    return events.find(name, "data.columns.label") if name else None
+    has_rule = rule.threshold is not None or rule.positive_values
+    if has_rule and action:
+        return events.require(action, "data.columns.action")
+    if name and data.reader_version > 1 and len(clicks := _named(events, data, _CLICKS)) == 1:
+        return events.require(clicks[0].name, "data.columns.label")
+    return events.require(name, "data.columns.label") if has_rule else None
+
+
+def label_name(events: Table, data: DataSettings) -> str:
+    text = label_column(events, data)
+    return next((column.name for column in events.columns if column.text == text), "")
+
+
+def _named(events: Table, data: DataSettings, pattern: str) -> list[Column]:
+    """The columns with such names that have no other role, save that of the action."""
+    taken = [name for role, name in vars(data.columns).items() if role not in ("action", "labels")]
+    used = {plain_name(name) for name in (*taken, *(f.column for f in declared_features(data)))}
+    names = ((column, plain_name(column.name)) for column in events.columns)
+    return [column for column, name in names if name not in used and re.fullmatch(pattern, name)]
+
+
+def settle_label(db: Connection, events: Table, data: DataSettings) -> DataSettings:
+    """For a log without a stated label: its clicks are none if no row lacks one, as with counts.
+
+    A log whose 0s would all count as positives is refused.
+    """
+    unstated = data.columns.all_labels == ("label",) and data.label == LabelRule()
+    if not unstated or events.find("label", "data.columns.label"):
+        return data
+
+    def has_negatives(text: str, blank: str) -> bool:
+        negative = f"try_cast({text} AS DOUBLE) <= 0 OR NOT try_cast({text} AS BOOLEAN)"
+        where = f"CASE WHEN {text} IS NULL THEN {blank} ELSE {negative} END"
+        return bool(first_row(db, f"SELECT 1 FROM {events.relation} WHERE {where} LIMIT 1"))
+
+    if clicks := label_column(events, data):
+        if has_negatives(clicks, blank="true"):
+            return data
+        return replace(data, columns=replace(data.columns, label=""))
+    named = _named(events, data, f"{_CLICKS}|{_OUTCOMES}")
+    if found := [c.name for c in _binary(db, events, named) if has_negatives(c.text, "false")]:
+        raise UserError(
+            f"{events.label} has no column 'label', but {' and '.join(map(repr, found[:5]))} may "
+            f"be one. Set data.columns.label={found[0]} to predict it, or data.columns.label='' "
+            "to count every row as a positive."
+        )
+    return data
+
+
+def _binary(db: Connection, events: Table, columns: list[Column], least: int = 1) -> list[Column]:
+    """Those whose first rows hold at least so many values, all of them a yes or a no."""
+    values = ", ".join(f"list(DISTINCT lower({column.text}))" for column in columns)
+    query = f"SELECT {values} FROM (FROM {events.relation} LIMIT {_SAMPLE_ROWS})"
+    found = [{*(own or ())} - {None} for own in (first_row(db, query) if columns else ())]
+    pairs = ({"0", "1"}, {"-1", "1"}, {"false", "true"}, {"no", "yes"}, {"n", "y"}, {"f", "t"})
+    return [
+        column
+        for column, own in zip(columns, found, strict=True)
+        if len(own) >= least and any(own <= pair for pair in pairs)
+    ]
 
 
 def label_columns_sql(events: Table, data: DataSettings, only_first: bool) -> dict[str, str]:
@@ -80,13 +144,14 @@ def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None
     )
     odd = first_row(db, query)
     if odd:
-        column = data.columns.all_labels[odd[2]]
+        column = data.columns.labels[odd[2]] if odd[2] else label_name(events, data)
         expected = "0 or 1" if data.label.threshold is None else "numbers"
         raise UserError(
             f"{events.label_of(odd[1])}, column {column!r}, has values such as "
             f"{odd[0][:40]!r}, which are not {expected}. Give a rule: "
             "data.label.threshold for numbers (4 makes ratings of 4 and up positive), or "
-            "data.label.positive_values for words (click,buy)."
+            "data.label.positive_values for words (click,buy). If it is no label, set "
+            "data.columns.label=''."
         )
 
 
@@ -101,13 +166,9 @@ def warn_of_unmatched_values(db: Connection, events: Table, data: DataSettings) 
             )
 
 
-def likely(db: Connection, events: Table, used: list[str]) -> tuple[str, ...]:
-    """The unused columns that are named like labels, or else those that hold 0 and 1 alone."""
-    unused = [c for c in events.columns if plain_name(c.name) not in map(plain_name, used)]
-    if named := [c.name for c in unused if re.fullmatch(_USUAL_NAMES, plain_name(c.name))]:
-        return tuple(named)
-    unused = unused[:_SAMPLE_COLUMNS]
-    values = ", ".join(f"list(DISTINCT {column.text})" for column in unused)
-    query = f"SELECT {values} FROM (FROM {events.relation} LIMIT {_SAMPLE_ROWS})"
-    found = zip(unused, first_row(db, query) if unused else (), strict=True)
-    return tuple(c.name for c, own in found if {*own} - {None} in ({"0", "1"}, {"false", "true"}))
+def likely(db: Connection, events: Table, data: DataSettings) -> tuple[str, ...]:
+    """The unused columns that are named like labels, or else those that hold a yes or a no."""
+    unused = _named(events, data, ".*")[:_SAMPLE_COLUMNS]
+    found = _named(events, data, _OUTCOMES) or _binary(db, events, unused, least=2)
+    action = plain_name(data.columns.action)
+    return tuple(column.name for column in found if plain_name(column.name) != action)

@@ -1,10 +1,13 @@
 """Reading a log's tables into one checked relation of events."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from bst_jax.data.features import Feature, built_in_features, declared_features
-from bst_jax.data.reading import dropped, labels, times
-from bst_jax.data.reading.categories import pooling_categories
+from bst_jax.data.reading import dropped, exclusions, item_lists, labels, order_lines, times
+from bst_jax.data.reading.exclusions import Exclusion
+from bst_jax.data.reading.kinds import with_kinds
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.sql import Connection, first_row
@@ -14,6 +17,21 @@ from bst_jax.settings import DataSettings
 
 # Columns that may be absent while their key holds their own name.
 _OPTIONAL = ("category", "split", "item_history", "category_history")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a log was found to mean by its cells. A history that is given later means the same."""
+
+    item_separator: str = ""  # between the items of a cell
+    marked_items: bool = False  # whether each of them ends in its label
+    order_lines: bool = False
+    exclusions: tuple[Exclusion, ...] = ()
+
+    @classmethod
+    def of(cls, facts: Mapping[str, Any]) -> Self:
+        stored = cls(**facts.get("conventions", {}))
+        return replace(stored, exclusions=tuple(Exclusion(*own) for own in stored.exclusions))
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,7 @@ class Log:
     dropped_from: list[int]  # the parts of the table that hold those rows
     label_column: str = ""  # the name of the main label's column
     likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
+    conventions: Conventions = Conventions()
 
 
 def expected_columns(data: DataSettings) -> list[str]:
@@ -40,12 +59,15 @@ def expected_columns(data: DataSettings) -> list[str]:
     return [name for name in (*names, *data.columns.labels) if name and isinstance(name, str)]
 
 
-def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
+def read_log(
+    reader: Reader, files: LogFiles, data: DataSettings, kinds: Mapping[str, str] | None = None
+) -> Log:
+    """`kinds`, by field, take the place of those that the values would suggest."""
     tables = {
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
     }
-    events = tables["events"]
+    db, events, infers = reader.db, tables["events"], data.reader_version > 1
     extras = {
         role: column
         for role in ("true_probability", "weight", "split", "item_history", "category_history")
@@ -55,15 +77,33 @@ def read_log(reader: Reader, files: LogFiles, data: DataSettings) -> Log:
         extras.setdefault("split", events.require(files.split_column, "data.layout"))
     for role in {"item_history", "category_history"}.intersection(extras):
         extras[role] = events.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
-    log = load_events(reader, tables, data, _locate_features(tables, data), extras)
+    homes, conventions = _locate_features(tables, data), Conventions()
+    if infers:
+        data, conventions = _find_conventions(db, events, data)
+    log = load_events(reader, tables, data, homes, extras, conventions=conventions)
     if "weight" in extras:
-        _refuse_bad_weights(reader.db, events, data.columns.weight)
-    labels.warn_of_unmatched_values(reader.db, events, data)
+        _refuse_bad_weights(db, events, data.columns.weight)
+    if not conventions.marked_items:
+        labels.warn_of_unmatched_values(db, events, data)
     if not log.labelled and data.columns.label:
-        log = replace(log, likely_labels=labels.likely(reader.db, events, expected_columns(data)))
-    if data.reader_version == 1:
-        return log
-    return replace(log, homes=dict(pooling_categories(reader.db, log.homes, events.spelling)))
+        log = replace(log, likely_labels=labels.likely(db, events, data))
+    if infers:
+        log = replace(log, homes=with_kinds(db, homes, data, kinds or {}))
+        _refuse_non_numbers(db, tables, {f: t for f, t in log.homes.items() if f not in homes})
+    return log
+
+
+def _find_conventions(
+    db: Connection, events: Table, data: DataSettings
+) -> tuple[DataSettings, Conventions]:
+    excluded = [*exclusions.placeholders(db, events, data)]
+    separator, marked = item_lists.find_lists(db, events, data)
+    if separator:
+        events = item_lists.one_item_a_row(events, data, separator, marked)
+    data = labels.settle_label(db, events, data)
+    if not labels.label_column(events, data):
+        excluded += exclusions.non_positives(events, data)
+    return data, Conventions(separator, marked, exclusions=tuple(excluded))
 
 
 def load_events(
@@ -73,8 +113,12 @@ def load_events(
     homes: dict[Feature, str],
     extras: dict[str, str],
     known_time_format: str = "",
+    conventions: Conventions = Conventions(),
 ) -> Log:
-    db, events = reader.db, tables["events"]
+    """With a `known_time_format`, the events are a history for a run that has been trained."""
+    db, events, is_history = reader.db, tables["events"], bool(known_time_format)
+    if separator := conventions.item_separator:
+        events = item_lists.one_item_a_row(events, data, separator, conventions.marked_items)
     select = {
         f"{r}_id": events.require(data.columns[r], f"data.columns.{r}") for r in ("user", "item")
     }
@@ -88,14 +132,22 @@ def load_events(
     else:
         events, time_format = times.with_times(db, events, data, known_time_format)
         select |= {"time": "time", "bad_time": "CASE WHEN time IS NULL THEN time_text END"}
-    label = labels.label_column(events, data)
-    select |= labels.label_columns_sql(events, data, only_first=bool(known_time_format))
+    select |= labels.label_columns_sql(events, data, only_first=is_history)
     select |= {f"{role}_text": column for role, column in extras.items()}
-    select["part"] = events.part_sql
-    reader.load("raw_events", events, select | _columns_in("events", events, homes))
+    select |= {"part": events.part_sql} | _columns_in("events", events, homes)
+    rules = [own for own in conventions.exclusions if events.find(own.column, "data.columns")]
+    working = {"order_key": order_lines.order_sql(events)} | {
+        f"excluded_{n}": own.sql(events.require(own.column, "data.columns"))
+        for n, own in enumerate(rules)
+    }
+    reader.load("raw_events", events, select | working)
     labels.refuse_odd_labels(db, events, data)
-    kept = dropped.kept_sql(data, time_format)
-    counts, parts = dropped.count_dropped(db, kept, events, data)
+    if not is_history and data.reader_version > 1:
+        conventions = replace(conventions, order_lines=order_lines.has_order_lines(db))
+    if conventions.order_lines:
+        order_lines.fill_down(db, [*select, *working])
+    kept = dropped.kept_sql(data, time_format, len(rules))
+    counts, parts = dropped.count_dropped(db, kept, events, data, rules, is_history)
     if data.drop_repeats:
         has_action = any(f.field == "action" for f in homes)
         counts |= dropped.drop_repeats(
@@ -105,16 +157,15 @@ def load_events(
     joins = ""
     for role in ("user", "item"):
         if f"{role}s" in tables:
-            _load_side_table(reader, role, tables[f"{role}s"], data, homes)
+            _load_side_table(reader, role, tables[f"{role}s"], data, homes, rules)
             joins += f" LEFT JOIN {role}s USING ({role}_id)"
     in_file_order = "REPLACE (raw_events.rowid * 1000000 AS time)" if untimed else ""
-    db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position, * {in_file_order}
-        FROM raw_events {joins} WHERE {kept}""")
-    for feature, role in homes.items():
-        if feature.kind == "numeric":
-            _refuse_non_numbers(db, tables[role], feature, "part" if role == "events" else "0")
-    named = next((column.name for column in events.columns if column.text == label), "")
-    return Log(events.label, homes, list(extras), bool(label), time_format, counts, parts, named)
+    db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position,
+        * EXCLUDE ({", ".join(working)}) {in_file_order} FROM raw_events {joins} WHERE {kept}""")
+    _refuse_non_numbers(db, tables, homes)
+    label = labels.label_name(events, data)
+    log = Log(events.label, homes, list(extras), bool(label), time_format, counts, parts, label)
+    return replace(log, conventions=conventions)
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:
@@ -150,12 +201,19 @@ def feature_sql(table: Table, feature: Feature, column: str) -> str:
 
 
 def _load_side_table(
-    reader: Reader, role: str, table: Table, data: DataSettings, homes: dict[Feature, str]
+    reader: Reader,
+    role: str,
+    table: Table,
+    data: DataSettings,
+    homes: dict[Feature, str],
+    rules: list[Exclusion],
 ) -> None:
     db, name, key = reader.db, f"{role}s", f"{role}_id"
     ids = table.require(data.columns[role], f"data.columns.{role}")
     reader.load(f"raw_{name}", table, {key: ids} | _columns_in(name, table, homes))
-    db.execute(f"CREATE TABLE {name} AS SELECT DISTINCT * FROM raw_{name} WHERE {key} IS NOT NULL")
+    placeholders = (own.sql(key) for own in rules if own.column == data.columns[role])
+    real = " AND NOT ".join([f"{key} IS NOT NULL", *placeholders])
+    db.execute(f"CREATE TABLE {name} AS SELECT DISTINCT * FROM raw_{name} WHERE {real}")
     if twice := first_row(db, f"SELECT {key} FROM {name} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"):
         raise UserError(
             f"{table.label} has differing rows for the {role} {twice[0]!r}. Keep one row an id."
@@ -185,12 +243,13 @@ def non_number(label: str, feature: Feature, text: str) -> UserError:
     )
 
 
-def _refuse_non_numbers(db: Connection, table: Table, feature: Feature, part: str) -> None:
-    text = feature.field
-    odd = first_row(
-        db,
-        f"""SELECT {text}, {part} FROM events
-        WHERE try_cast({text} AS DOUBLE) IS NULL AND lower({text}) NOT IN {MISSING_SQL} LIMIT 1""",
-    )
-    if odd:
-        raise non_number(table.label if part == "0" else table.label_of(odd[1]), feature, odd[0])
+def _refuse_non_numbers(
+    db: Connection, tables: dict[str, Table], homes: dict[Feature, str]
+) -> None:
+    for feature, role in homes.items():
+        text, table = feature.field, tables[role]
+        query = f"""SELECT {text}, part FROM events WHERE try_cast({text} AS DOUBLE) IS NULL
+            AND lower({text}) NOT IN {MISSING_SQL} LIMIT 1"""
+        if feature.kind == "numeric" and (odd := first_row(db, query)):
+            label = table.label_of(odd[1]) if role == "events" else table.label
+            raise non_number(label, feature, odd[0])

@@ -1,0 +1,106 @@
+"""Rows that are complete, but no events: placeholders for ids, refunds and removals."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from bst_jax.data.reading.spelling import plain_name
+from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.reading.tables import Table
+from bst_jax.settings import DataSettings
+
+
+def _either(words: str) -> str:
+    return f"(?:{'|'.join(words.split())})"
+
+
+def _phrase(core: str, around: str) -> str:
+    """One of the `core` words among the words `around`, joined in any way."""
+    return rf"(?:{_either(around)}[ _.:/-]*)*{_either(core)}(?:[ _.:/-]*{_either(around)})*"
+
+
+# Python and DuckDB read these patterns alike.
+_NO_VALUE = _either(
+    r"""unknown(?:[_\x20-]?(?:item|product|user|customer|id))? undefined unspecified unset none null
+    n/a not[_\x20-]?(?:set|provided|available|applicable|specified|found)"""
+)
+_ALSO_NAMES = "missing other blank empty nil unk na tbd"  # such as a film's, but for their case
+_PLACEHOLDER = "|".join(
+    [
+        rf"(?i:{_NO_VALUE}|_*[(<\[_]_*(?:{_NO_VALUE}|{_either(_ALSO_NAMES)})[)>\]_]_*)",
+        _either(f"{_ALSO_NAMES} {_ALSO_NAMES.upper()}"),
+        r"-+|–|—|\?+|\[object Object\]|#(?:REF!|VALUE!|NAME\?)|0{8}(?:-0{4}){3}-0{12}",
+    ]
+)
+_NOBODY = rf"{_PLACEHOLDER}|(?i:[(<\[]?(?:guest|anonymous|anon)(?:[ _-]?user)?[)>\]]?)"
+_UNDOING = _phrase(
+    r"""remov(?:e|ed|al) delet(?:e|ed|ion) refund(?:ed|s)? return(?:ed|s)? cancel(?:l?ed|l?ation)?
+    chargeback void(?:ed)? revers(?:ed|al) credit[_\x20-]?(?:note|memo) dislike[ds]? skip(?:ped)?
+    un(?:like|fav|favou?rite|follow|subscribe|save|bookmark|cart)(?:e?d)? hide hate downvoted?
+    thumbs?[_\x20-]?down not[_\x20-]?interested""",
+    """from to the by is cart basket bag wish list watch fav(?:ou?rite)?s? item product order line
+    purchase sales? partial(?:ly)? full(?:y)? customer user request(?:ed)? issued complete(?:d)?
+    event shopping payment transaction track song video""",
+)
+_NEGATIVE = r"[^\d]{0,4}[-−][^\d]{0,4}[\d.,]*[1-9].*|\(\D{0,4}[\d.,]*[1-9].*\)|[\d.,]*[1-9][\d.,]*-"
+# These are of columns' names, in lower-case letters alone.
+_QUALIFIERS = """line item product order ordered unit net gross total sales? sold purchased? paid
+    payment transaction invoice in usd eur gbp"""
+_AMOUNTS = _phrase(
+    "quantity qty units amount amt revenue sales (?:sub)?total price", f"{_QUALIFIERS} value"
+)
+_AMOUNTS += "|(?:order|purchase|sales?|transaction|line)value"
+_ACTIONS = _phrase(
+    "action event behaviou?r interaction activity feedback reaction operation type",
+    "user name type kind transaction order line",
+)
+_STATUSES = _phrase("status", "order line item financial payment transaction")
+_FLAGS = "(?:is|was)?(?:return|refund|cancel|cancell|void)(?:ed|ation)?(?:flag)?"
+_SAMPLE_ROWS = 10_000
+
+
+class Exclusion(NamedTuple):
+    column: str
+    pattern: str  # of the whole value
+    but: list[str]  # values that stay
+    reason: str
+    doubtful: bool = False  # if it fits much of a log, where the column may mean something else
+
+    def sql(self, text: str) -> str:
+        kept = ", ".join(map(literal, self.but))
+        matches = f"regexp_full_match({text}, {literal(self.pattern)})"
+        return f"({matches} AND {text} NOT IN ({kept}))" if kept else matches
+
+    def fits(self, texts: Iterable[str | None]) -> bool:
+        return any(re.fullmatch(self.pattern, t) for t in {*texts} - {*self.but} if t)
+
+
+def placeholders(db: Connection, events: Table, data: DataSettings) -> Iterator[Exclusion]:
+    for role, pattern in (("user", _NOBODY), ("item", _PLACEHOLDER)):
+        name, but = data.columns[role], [*map(str, data.literal_values)]
+        ids = f"""SELECT {events.require(name, f"data.columns.{role}")} AS id
+            FROM {events.relation} LIMIT {_SAMPLE_ROWS}"""
+        signed = first_row(db, f"FROM ({ids}) WHERE id LIKE '-_%' AND id != '-1' LIMIT 1")
+        pattern += "" if signed else "|-1"
+        yield Exclusion(name, pattern, but, f"a placeholder for the {role}")
+
+
+def non_positives(events: Table, data: DataSettings) -> Iterator[Exclusion]:
+    """For a log in which every row would count as a positive."""
+    but = [*map(str, data.literal_values)]
+    ids = [data.columns[role] for role in ("user", "item", "category", "timestamp")]
+    names = [plain_name(column.name) for column in events.columns]
+    for column in events.columns:
+        name, plain = column.name, plain_name(column.name)
+        if plain in map(plain_name, (*ids, *but)) or name in events.gaps or names.count(plain) > 1:
+            continue
+        letters, undone = re.sub("[^a-z]", "", plain), f"a removal or a return in {name!r}"
+        if plain == plain_name(data.columns.action) or re.fullmatch(_ACTIONS, letters):
+            yield Exclusion(name, f"(?i:{_UNDOING})", but, undone)
+        elif re.fullmatch(_STATUSES, letters):
+            yield Exclusion(name, f"(?i:{_UNDOING})", but, undone, True)
+        elif re.fullmatch(_FLAGS, letters):
+            yield Exclusion(name, "(?i:1|true|t|yes|y)", [], undone, True)
+        elif re.fullmatch(_AMOUNTS, letters):
+            unpriced = ["-1", "-999", "-9999"] if "price" in letters else []
+            yield Exclusion(name, _NEGATIVE, unpriced, f"a negative {name!r}", True)

@@ -1,0 +1,347 @@
+"""What a log means by its cells: lists of items, refunds, placeholders, clicks and order lines."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from bst_jax import UserError, load_config, load_dataset
+from bst_jax.data.layouts import find_files
+from bst_jax.data.reading.log import read_log
+from bst_jax.data.reading.reader import reading
+from tests.helpers import START, log_config, random_events, settings_of, store_of, write_csv
+
+CLICKS, SALES = (
+    [
+        {k: v for k, v in event.items() if k != "category"}
+        for event in random_events(200, labels=own)
+    ]
+    for own in (True, False)
+)
+WORDS = ["milk", "whole wheat bread", "eggs", "tea", "rolls/buns", "jam", "soda", "rice", "oil"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The rows' events in the file's order, and the log."""
+
+    def read(rows, options=None, columns="user_id, item_id, time // 1000000, label", kinds=None):
+        path = tmp_path / "log.parquet"
+        if any(isinstance(value, list) for value in rows[0].values()):
+            pq.write_table(pa.Table.from_pylist(rows), path)
+        else:
+            path = write_csv(tmp_path / "log.csv", rows)
+        data = settings_of(log_config(path, options))
+        with reading(data, "log") as reader:
+            log = read_log(reader, find_files(data), data, kinds)
+            return reader.db.sql(f"SELECT {columns} FROM events ORDER BY position").fetchall(), log
+
+    return read
+
+
+def plain(rows):
+    return [(r["user_id"], str(r["item_id"]), r["timestamp"], r.get("label", 1)) for r in rows]
+
+
+def with_column(name, values, rows=SALES):
+    return [row | {name: values[i % len(values)]} for i, row in enumerate(rows)]
+
+
+def baskets(items, sizes):
+    rng = np.random.default_rng(0)
+    drawn = (sorted(rng.choice(len(items), rng.choice(sizes), replace=False)) for _ in SALES)
+    return [[items[i] for i in own] for own in drawn]
+
+
+@pytest.mark.parametrize(
+    ("items", "sizes", "write"),
+    [
+        (range(10, 40), [3], lambda own: ", ".join(map(str, own))),
+        (range(100, 140), [1, 2, 3], lambda own: ",".join(map(str, own))),
+        (range(10**6), [1, 2, 3, 4], lambda own: ";".join(map(str, own))),
+        (range(30), [1] * 9 + [2], lambda own: "|".join(map(str, own))),
+        ([f"N{i}" for i in range(30)], [2, 5], " ".join),
+        (WORDS, [1, 2, 4], ",".join),
+        (WORDS, [2], json.dumps),
+        (WORDS, [1, 3], str),
+        (range(30), [1, 3], lambda own: str(np.array(own))),
+        (range(30), [1, 3], list),
+    ],
+)
+def test_each_item_of_a_basket_is_an_event(read, items, sizes, write):
+    lists = baskets(items, sizes)
+    events, _ = read(with_column("item_id", [write(own) for own in lists]))
+    lines = [row | {"item_id": x} for row, own in zip(SALES, lists, strict=True) for x in own]
+    assert events == plain(lines)
+
+
+@pytest.mark.parametrize("write", [" ".join, ",".join, json.dumps, list])
+def test_impressions_bring_their_labels(read, write):
+    lists = baskets([f"N{i}-{label}" for i in range(30) for label in (0, 1)], [2, 3])
+    events, log = read(with_column("item_id", [write(own) for own in lists]))
+    assert [f"{item}-{label}" for _, item, _, label in events] == [x for own in lists for x in own]
+    assert log.labelled
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda i: f"{['Red', 'Blue', 'Dark Blue'][i % 3]} {['Hat', 'Wool Hat', 'Mug'][i % 7 % 3]}",
+        lambda i: ["Shirt", "Hat", "Sock"][i % 3] + ["", ", red", ", red, L", ", L", ", M"][i % 5],
+        lambda i: f"Film {i}, The (19{i % 90 + 10})" if i % 3 else f"[REC] {i}",
+        lambda i: f"iPhone {i % 15} Pro {2 ** (i % 4 + 6)}",
+        lambda i: f"{i % 4}|{i}",
+        lambda i: "|".join(map(str, [i % 3, 10 + i % 9, 100 + i % 27, 1000 + i][: 2 + i % 3])),
+        lambda i: f"{i * 173:,}",
+        lambda i: f"SKU{i // 2}-{i % 2}",
+        lambda i: f"{{{i:08X}-4F89-11D3}}",
+        lambda i: f"({i % 9}, {i % 7})",
+        lambda i: i - 30,
+        lambda i: ["Missing", "Blank", "Other", "Unknown Pleasures", "0", "Guest", "Nan"][i % 7],
+    ],
+)
+def test_names_and_keys_of_several_parts_are_ids(read, name):
+    rows = with_column("item_id", [name(i) for i in range(100)])
+    assert read(rows)[0] == plain(rows)
+
+
+def test_pairs_may_be_baskets_or_ids(read):
+    rows = with_column("item_id", [f"{a}|{b}" for a, b in baskets(range(20), [2])])
+    with pytest.raises(UserError, match=r"may hold lists.*list item_id in data.literal_values"):
+        read(rows)
+    assert read(rows, {"data.literal_values": "item_id"})[0] == plain(rows)
+
+
+@pytest.mark.parametrize(
+    ("column", "sale", "undone"),
+    [
+        ("quantity", 2, -1),
+        ("Qty.", "1e-05", "−2"),
+        ("Order Amount ($)", "$12.50", "-$12.50"),
+        ("line_total", "0.00", "(1,200.00)"),
+        ("revenue", "-0.00", "12,50-"),
+        ("UnitPrice", -1, -0.5),
+        ("action", "add_to_cart", "remove_from_cart"),
+        ("eventType", "return_visit", "RemoveFromWishlist"),
+        ("event_name", "view_refund_policy", "Refund"),
+        ("behavior", "like", "dislike"),
+        ("transaction_type", "Sale", "Return"),
+        ("order_status", "not returned", "Order Cancelled"),
+        ("is_return", "False", "True"),
+    ],
+)
+def test_what_undoes_a_purchase_is_none(read, column, sale, undone):
+    rows = with_column(column, [sale, sale, sale, undone])
+    events, log = read(rows)
+    assert events == plain([row for row in rows if row[column] == sale])
+    assert [(repr(column) in why, count) for why, count in log.dropped.items()] == [(True, 50)]
+    assert read(rows, {"data.literal_values": (column,)})[0] == plain(rows)
+    assert read(with_column(column, [sale, undone], CLICKS))[0] == plain(CLICKS)
+
+
+def test_a_stated_action_may_have_any_name_and_any_share_of_removals(read):
+    rows = with_column("what", ["buy", "cancel", "refunded", "return"])
+    options = {"data.columns.action": "what"}
+    assert read(rows, options)[0] == plain(rows[::4])
+    assert len(read(rows, options | {"data.literal_values": "return"})[0]) == 100
+
+
+@pytest.mark.parametrize("column", ["discount_amount", "profit", "longitude", "stock_quantity"])
+def test_other_negative_numbers_mean_nothing(read, column):
+    assert read(with_column(column, [1, 2, -3]))[0] == plain(SALES)
+
+
+@pytest.mark.parametrize(
+    ("column", "usual", "rare"), [("amount", -5, 5), ("status", "returned", "due")]
+)
+def test_a_log_of_debits_or_of_loans_can_mean_two_things(read, column, usual, rare):
+    rows = with_column(column, [rare, usual, usual, usual])
+    with pytest.raises(UserError, match=f"max_bad_fraction.*list {column} in data.literal_values"):
+        read(rows)
+    assert read(rows, {"data.literal_values": column})[0] == plain(rows)
+    assert read(rows, {"data.max_bad_fraction": 0.8})[0] == plain(rows[::4])
+
+
+@pytest.mark.parametrize("role", ["user", "item"])
+def test_a_placeholder_is_no_id(read, role):
+    words = ["(not set)", "unknown", "Unknown", "(none)", "undefined", "<UNK>", "NOT_SET", "-"]
+    words += ["?", "-1", "(other)", "MISSING", *(["guest", "Anonymous"] if role == "user" else [])]
+    rows = CLICKS + with_column(f"{role}_id", words, CLICKS)
+    events, log = read(rows)
+    assert events == plain(CLICKS)
+    assert log.dropped == {f"a placeholder for the {role}": 200}
+    assert log.conventions.exclusions[role == "item"].fits(words[:1])
+    kept = read(rows, {"data.literal_values": "Unknown"})[0][200:]
+    assert {event[role == "item"] for event in kept} == {"Unknown"}
+    assert read(rows, {"data.reader_version": 1})[0] == plain(rows)
+
+
+def test_a_side_table_loses_its_placeholders(read, tmp_path):
+    items = [{"item_id": x, "category": i} for i, x in enumerate(["i1", "unknown", "unknown"])]
+    options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
+    assert read(SALES, options, "(SELECT list(item_id) FROM items)")[0][0] == (["i1"],)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "options"),
+    [
+        ("click", (0, 1), {}),
+        ("Clicked", ("no", "yes"), {}),
+        ("is_click", (False, True), {}),
+        ("clk", (-1, 1), {"data.label.positive_values": "1"}),
+    ],
+)
+def test_a_column_of_clicks_is_the_label(read, name, values, options):
+    clicks = [values[event["label"]] for event in CLICKS]
+    rows = [{k: v for k, v in e.items() if k != "label"} for e in with_column(name, clicks, CLICKS)]
+    events, log = read(with_column("is_like", [0, 1], rows), options)
+    assert (events, log.label_column) == (plain(CLICKS), name)
+    assert not read(rows, {"data.columns.label": ""})[1].labelled
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "options"),
+    [
+        ("click", [1], {}),
+        ("clicks", [1, 2, 7], {}),
+        ("click", [0, 1], {"data.features.context": "click"}),
+        ("click", [0, 1], {"data.reader_version": 1}),
+        ("likes", [0, 1, 250], {}),
+        ("is_mobile", [0, 1], {}),
+    ],
+)
+def test_other_columns_leave_a_log_of_positives(read, name, values, options):
+    assert read(with_column(name, values), options)[0] == plain(SALES)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("purchased", [1, 0]), ("target", [1, -1]), ("clicks", [0, 1, 2])]
+)
+def test_a_column_that_may_be_the_label_is_named(read, name, values):
+    rows = with_column(name, values)
+    with pytest.raises(UserError, match=f"'{name}'.*data.columns.label=''"):
+        read(rows)
+    assert read(rows, {"data.columns.label": ""})[0] == plain(SALES)
+    labels = read(rows, {"data.columns.label": name, "data.label.threshold": 1}, "label")[0]
+    assert labels == [(row[name] >= 1,) for row in rows]
+
+
+def test_a_label_rule_reads_the_action_of_taobao(tmp_path):
+    lines = (
+        f"{i % 9},{i % 7},1,{['pv', 'buy'][i % 2]},{1511539200 + 7000 * i}" for i in range(110)
+    )
+    (tmp_path / "UserBehavior.csv").write_text("\n".join(lines))
+    options = {"data.path": str(tmp_path), "data.label.positive_values": "buy"}
+    assert Counter(store_of(load_config("configs/taobao.py", options))["label"]) == {0: 55, 1: 55}
+
+
+def orders(blank, numbered=True):
+    """Whole lines, and those in which only an order's first has the `blank` columns."""
+    lines = [
+        {"order": i // 3, "user_id": f"u{i // 3 % 7}", "timestamp": START + i // 3}
+        | {"item_id": f"i{i % 11}", "shop": f"s{i // 3 % 2}", "colour": "red" if i % 2 else ""}
+        for i in range(120)
+    ]
+    lines = [{k: v for k, v in line.items() if numbered or k != "order"} for line in lines]
+    return lines, [x | dict.fromkeys(blank, "") if i % 3 else x for i, x in enumerate(lines)]
+
+
+@pytest.mark.parametrize(("more", "numbered"), [([], True), (["order"], True), ([], False)])
+def test_further_lines_have_their_orders_user_time_and_context(read, more, numbered):
+    whole, rows = orders(["user_id", "timestamp", "shop", *more], numbered)
+    asked = {"data.features.context": "shop,colour"}, "user_id, item_id, time, feature_0, feature_1"
+    assert read(rows, *asked)[0] == read(whole, *asked)[0]
+
+
+def test_a_guests_order_and_a_cancelled_one_are_left_out_whole(read):
+    whole, rows = orders(["user_id", "timestamp"])
+    rows = with_column("status", ["paid", "", ""], rows)
+    rows[3]["user_id"], rows[6]["status"] = "", "cancelled"
+    assert read(rows)[0] == plain(whole[:3] + whole[9:])
+
+
+def test_only_the_lines_of_one_order_are_filled(read):
+    whole, rows = orders(["user_id", "timestamp"])
+    rows[4]["order"] = "another"
+    assert read(rows)[0] == plain(whole[:4] + whole[5:])
+    bare = {"user_id": "", "timestamp": ""}
+    assert read([*SALES, SALES[0] | bare])[0] == plain(SALES)
+    whole, _ = orders([], numbered=False)
+    with pytest.raises(UserError, match="3 with no user and no time"):
+        read(whole + [whole[0] | bare] * 3)
+
+
+def test_guests_are_left_out_but_blank_repeats_are_refused(read):
+    rows = [row if i % 4 else row | {"user_id": ""} for i, row in enumerate(SALES)]
+    events, log = read(rows)
+    assert (events, log.dropped) == (plain([r for r in rows if r["user_id"]]), {"no user": 50})
+    rows = [row if i % 3 < 2 else row | {"user_id": ""} for i, row in enumerate(orders([])[0])]
+    with pytest.raises(UserError, match="40 with no user"):
+        read(rows)
+
+
+VECTORS = np.random.default_rng(0).normal(size=(40, 3)).round(3).tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([i + 0.25 for i in range(99)] + [7, "", "-"], "numeric"),
+        ([3.5, 4, 4.5], "numeric"),
+        (VECTORS, "vector"),
+        ([json.dumps(vector) for vector in VECTORS], "vector"),
+        ([" ".join(map(str, vector)) for vector in VECTORS], "vector"),
+        ([f"a{i % 3}|b{i % 2}" for i in range(6)], "multi"),
+        ([[1, 2], [3, 4]], "multi"),
+        (['["a", "b"]', '["c"]', "[]"], "multi"),
+        ([float(i) for i in range(99)], "categorical"),
+        (["1.1", "1.10", "1.2"], "categorical"),
+        (["01.11", "01.12", "10.13"], "categorical"),
+        (["250.01", "V12.3", "E11.9"], "categorical"),
+        (["1,234.50", "2,100.25"], "categorical"),
+        (["Portland, OR", "Salem, OR", "A|B Testing"], "categorical"),
+    ],
+)
+def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
+    def kind_and_texts(declared, options=None, kinds=None):
+        options = {"data.features.context": declared} | (options or {})
+        texts, log = read(with_column("x", values), options, "feature_0", kinds)
+        return next(iter(log.homes)).kind, texts
+
+    assert kind_and_texts("x:4") == kind_and_texts(f"x:{kind}")
+    assert kind_and_texts("x:categorical", kinds={"feature_0": "multi"})[0] == "categorical"
+    assert kind_and_texts("x", kinds={"feature_0": "multi"}) == kind_and_texts("x:multi")
+    assert kind_and_texts("x", {"data.reader_version": 1})[0] == "categorical"
+
+
+@pytest.mark.parametrize(("values", "kind"), [(["a"], "multi"), (["a|b", "a"], "categorical")])
+def test_a_known_kind_holds_for_the_category_too(read, values, kind):
+    log = read(with_column("category", values), kinds={"category": kind})[1]
+    assert [feature.kind for feature in log.homes] == [kind]
+
+
+def test_a_word_among_decimals_is_named(read):
+    rows = with_column("price", [i + 0.5 for i in range(99)] + ["ask"])
+    options = {"data.features.context": "price"}
+    with pytest.raises(UserError, match=r"list price=ask in data.missing_values"):
+        read(rows, options)
+    log = read(rows, options | {"data.missing_values": "price=ask"})[1]
+    assert [feature.kind for feature in log.homes] == ["numeric"]
+
+
+def test_inferred_kinds_reach_side_tables_and_crosses(tmp_path):
+    items = [
+        {"item_id": f"i{i}", "price": i + 0.5, "tags": f"a{i % 3}|b{i % 2}", "at": f"{i}.5 1.5"}
+        for i in range(60)
+    ]
+    options = {
+        "data.items_path": str(write_csv(tmp_path / "items.csv", items)),
+        "data.features.item": "price,tags,at",
+        "data.features.crosses": "price*at",
+    }
+    dataset = load_dataset(log_config(write_csv(tmp_path / "log.csv", CLICKS), options))
+    assert [f.kind for f in dataset.store.features] == ["numeric", "multi", "categorical"]
+    assert dataset.store.tables["feature_1"]["value"].to_pylist() == ["a0", "a1", "a2", "b0", "b1"]
