@@ -1,9 +1,12 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+# Versions to install in place of the newest, such as jax==0.10.2.
+PINS :=
+BIN := $(VENV)/bin
 
 # The tests that train no model and start no process.
-FAST := checks config drawn_logs examples imports metrics model ordinary_files periods ranking reading \
-	statistics text trends
+FAST := checks config drawn_logs examples imports metrics model ordinary_files own_code periods \
+	ranking reading statistics text trends
 
 .PHONY: train test test-fast install
 
@@ -19,9 +22,9 @@ test: install
 test-fast: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(FAST:%=tests/test_%.py)
 
-install: .venv/installed
+install: $(VENV)/installed
 
-.venv/installed: requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(VENV)/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@
