@@ -67,9 +67,9 @@ workbook = partial(written, lambda table, file: table.to_pandas().to_excel(file,
 zstd = partial(pa.compress, codec="zstd", asbytes=True)
 
 
-def zipped(files):
+def zipped(files, method=zipfile.ZIP_DEFLATED):
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(file, "w", method) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return file.getvalue()
@@ -109,7 +109,7 @@ FILES = {
     "log.parquet.gz": gzip.compress(parquet(EVENTS)),
     "log.zip": zipped({"log.csv": text(EVENTS)}),
     "parts.zip": zipped(PARTS | NOTES),
-    "workbook.zip": zipped({"log.xlsx": workbook(EVENTS)}),
+    "workbook.zip": zipped({"log.xlsx": workbook(EVENTS)}, zipfile.ZIP_STORED),
     "log.tar": tarred(PARTS),
     "log.tgz": gzip.compress(tarred({f"./{name}": c for name, c in (PARTS | NOTES).items()})),
     "log.tar.zst": zstd(tarred({"../log.csv": text(EVENTS)})),

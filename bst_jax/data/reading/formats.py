@@ -58,6 +58,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.input_stream, compression="zstd"),
     rb"\x04\x22\x4d\x18": partial(pa.input_stream, compression="lz4"),
 }
+_IN_WORKBOOKS = rb"xl/work|opendocument\.spreadsheet"
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _HEAD_BYTES = 2**16
 
@@ -69,7 +70,7 @@ def format_of(path: Path) -> str | None:
         return named
     signed = (name for name, signature in _SIGNATURES.items() if re.match(signature, start, re.S))
     kind = next(signed, named)
-    if kind == "zip" and re.search(rb"xl/work|opendocument\.spreadsheet", start):
+    if kind == "zip" and path.suffix.lower() != ".zip" and re.search(_IN_WORKBOOKS, start):
         return "workbook"
     return "json" if not named and re.match(rb'(\xef\xbb\xbf)?\s*\{ *"', start) else kind
 
