@@ -22,7 +22,7 @@ _imported_sources: dict[int, tuple[ModuleSpec, bytes]] = {}
 
 def module_digests(references: list[str]) -> dict[str, str]:
     """Of the modules that these `module:name` lie in, and of the user's that those import."""
-    digests, pending = {}, []
+    digests, pending = {}, list[str]()
     for reference in references:
         module, _, name = reference.partition(":")
         if module == "__main__":
