@@ -87,8 +87,11 @@ def test_an_imported_module_changes_when_it_is_reloaded(code):
 SCRIPT = """import flax.linen as nn
 from helper_x import squash
 GAIN, EPOCHS = 2, 5
-def scaled(x):
-    return GAIN * squash(x)
+def scaled_by(factors):
+    def scaled(x):
+        return factors["x"] * GAIN * squash(x)
+    return scaled
+scaled = scaled_by({"x": 4})
 class Mine(nn.Module):
     width: int = 7
     @nn.compact
@@ -101,6 +104,7 @@ class Mine(nn.Module):
     ("old", "new", "counts"),
     [
         *[("2, 5", "3, 5", True), ("GAIN *", "GAIN +", True), ("= 7", "= 8", True)],
+        ("4", "9", True),
         *[("-1", "0", True), ("2, 5", "2, 6", False), ("class", "# A note.\nclass", False)],
     ],
 )

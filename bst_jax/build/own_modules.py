@@ -107,8 +107,8 @@ def _definitions(value: Any, modules: list[str], seen: set[int]) -> Iterator[Any
     """
     if isinstance(value, bool | int | float | str | None):
         yield repr(value)
-    elif isinstance(value, tuple | list):
-        for part in value:
+    elif isinstance(value, tuple | list | dict):
+        for part in value.items() if isinstance(value, dict) else value:
             yield from _definitions(part, modules, seen)
     elif inspect.ismodule(value):
         modules.append(value.__name__)
@@ -127,5 +127,6 @@ def _definitions(value: Any, modules: list[str], seen: set[int]) -> Iterator[Any
                 modules += _imports(tree, "")
                 used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
                 own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-                parts = [function.__globals__.get(name) for name in sorted(used - own)]
+                visible = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+                parts = [visible.get(name) for name in sorted(used - own)]
         yield from _definitions(parts, modules, seen)

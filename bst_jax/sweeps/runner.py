@@ -43,10 +43,12 @@ def _refuse_changed_code(settings: list[Setting]) -> None:
     changes = {t.folder: changed_code(t.folder, t.config, training=True) for t in trials}
     if stale := [folder for folder, names in changes.items() if names]:
         names = sorted({name for names in changes.values() for name in names})
+        timed = (s for s in settings if s.trials and s.trials[0].folder in stale)
+        paths = [*stale, *(s.timing_file for s in timed if s.timing_file.exists())]
         raise UserError(
             f"Your code has changed since {len(stale)} of the {len(trials)} finished trials were "
             f"made: {', '.join(names)}. Give another --workdir, undo the change, or delete these "
-            "trials to run them again:" + "".join(f"\n  {folder}" for folder in stale)
+            "to run them again:" + "".join(f"\n  {path}" for path in paths)
         )
 
 
