@@ -173,6 +173,7 @@ def test_a_placeholder_is_no_id(read, role):
     events, log = read(rows)
     assert events == plain(CLICKS)
     assert log.dropped == {f"a placeholder for the {role}": 200}
+    assert read([*CLICKS, CLICKS[0] | {f"{role}_id": "null"}])[1].dropped == {f"no {role}": 1}
     assert log.conventions.exclusions[role == "item"].fits(words[:1])
     kept = read(rows, {"data.literal_values": "Unknown"})[0][200:]
     assert {event[role == "item"] for event in kept} == {"Unknown"}
@@ -261,6 +262,11 @@ def test_a_guests_order_and_a_cancelled_one_are_left_out_whole(read):
     rows = with_column("status", ["paid", "", ""], rows)
     rows[3]["user_id"], rows[6]["status"] = "", "cancelled"
     assert read(rows)[0] == plain(whole[:3] + whole[9:])
+
+
+def test_a_refund_on_an_orders_first_line_leaves_the_others(read):
+    whole, rows = orders(["user_id", "timestamp"])
+    assert read(with_column("quantity", [-1] + [1] * 119, rows))[0] == plain(whole[1:])
 
 
 def test_only_the_lines_of_one_order_are_filled(read):

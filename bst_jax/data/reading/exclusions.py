@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
 
@@ -66,10 +66,13 @@ class Exclusion(NamedTuple):
     reason: str
     doubtful: bool = False  # if it fits much of a log, where the column may mean something else
 
-    def sql(self, text: str) -> str:
-        kept = ", ".join(map(literal, self.but))
-        matches = f"regexp_full_match({text}, {literal(self.pattern)})"
-        return f"({matches} AND {text} NOT IN ({kept}))" if kept else matches
+    def sql(self, column: Column) -> str:
+        """Spelling a value costs more than matching it, so it is first tried as the file has it."""
+        written = literal(rf"\s*(?:{self.pattern})(?:\.0+)?\s*")
+        cell = f"({column.original or column.text})::VARCHAR"
+        return f"""CASE WHEN regexp_full_match({cell}, {written})
+            THEN NOT list_contains([{", ".join(map(literal, self.but))}]::VARCHAR[], {column.text})
+            WHEN {cell} != '' THEN false END"""
 
     def fits(self, texts: Iterable[str | None]) -> bool:
         return any(re.fullmatch(self.pattern, t) for t in {*texts} - {*self.but} if t)

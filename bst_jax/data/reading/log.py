@@ -11,7 +11,7 @@ from bst_jax.data.reading.kinds import with_kinds
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.sql import Connection, first_row
-from bst_jax.data.reading.tables import MISSING_SQL, Table
+from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
@@ -32,6 +32,9 @@ class Conventions:
     def of(cls, facts: Mapping[str, Any]) -> Self:
         stored = cls(**facts.get("conventions", {}))
         return replace(stored, exclusions=tuple(Exclusion(*own) for own in stored.exclusions))
+
+    def sparing(self, column: str) -> Self:
+        return replace(self, exclusions=tuple(e for e in self.exclusions if e.column != column))
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,11 @@ def load_events(
     select |= labels.label_columns_sql(events, data, only_first=is_history)
     select |= {f"{role}_text": column for role, column in extras.items()}
     select |= {"part": events.part_sql} | _columns_in("events", events, homes)
-    rules = [own for own in conventions.exclusions if events.find(own.column, "data.columns")]
-    working = {"order_key": order_lines.order_sql(events)} | {
-        f"excluded_{n}": own.sql(events.require(own.column, "data.columns"))
-        for n, own in enumerate(rules)
-    }
+    rules, working = [], {"order_key": order_lines.order_sql(events)}
+    for rule in conventions.exclusions:
+        if column := events.column(rule.column, "data.columns"):
+            working[f"excluded_{len(rules)}"] = rule.sql(column)
+            rules.append(rule)
     reader.load("raw_events", events, select | working)
     labels.refuse_odd_labels(db, events, data)
     if not is_history and data.reader_version > 1:
@@ -211,8 +214,8 @@ def _load_side_table(
     db, name, key = reader.db, f"{role}s", f"{role}_id"
     ids = table.require(data.columns[role], f"data.columns.{role}")
     reader.load(f"raw_{name}", table, {key: ids} | _columns_in(name, table, homes))
-    placeholders = (own.sql(key) for own in rules if own.column == data.columns[role])
-    real = " AND NOT ".join([f"{key} IS NOT NULL", *placeholders])
+    placeholders = (own.sql(Column(key, key)) for own in rules if own.column == data.columns[role])
+    real = " AND ".join([f"{key} IS NOT NULL", *(f"({x}) IS NOT TRUE" for x in placeholders)])
     db.execute(f"CREATE TABLE {name} AS SELECT DISTINCT * FROM raw_{name} WHERE {real}")
     if twice := first_row(db, f"SELECT {key} FROM {name} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"):
         raise UserError(

@@ -17,7 +17,7 @@ def order_sql(events: Table) -> str:
     """A short stand-in for a row's order number, which is only compared with its neighbours'."""
     for column in events.columns:
         if re.fullmatch(_ORDER, plain_name(column.name)):
-            text = column.text
+            text = f"nullif(({column.original or column.text})::VARCHAR, '')"
             return f"CASE WHEN {text} IS NOT NULL THEN (hash({text}) % 65536)::USMALLINT END"
     return "NULL::USMALLINT"
 
