@@ -64,7 +64,8 @@ def count_dropped(
     if "no user" in plausible and not is_history and _are_guests(db, data.max_bad_fraction * rows):
         meant.add("no user")
     bad = sum(count for reason, count in by_reason.items() if reason not in meant)
-    if bad > data.max_bad_fraction * rows or not left:
+    may_be_empty = is_history and any(own.reason in by_reason for own in exclusions)
+    if bad > data.max_bad_fraction * rows or not (left or may_be_empty):
         summary = ", ".join(
             f"{count:,} with {reason}" + (f" (such as {text[:40]!r})" if text else "")
             for reason, count, text in dropped

@@ -69,9 +69,10 @@ class Exclusion(NamedTuple):
     def sql(self, column: Column) -> str:
         """Spelling a value costs more than matching it, so it is first tried as the file has it."""
         written = literal(rf"\s*(?:{self.pattern})(?:\.0+)?\s*")
-        cell = f"({column.original or column.text})::VARCHAR"
+        cell, text = f"({column.original or column.text})::VARCHAR", column.text
+        but = f"[{', '.join(map(literal, self.but))}]::VARCHAR[]"
         return f"""CASE WHEN regexp_full_match({cell}, {written})
-            THEN NOT list_contains([{", ".join(map(literal, self.but))}]::VARCHAR[], {column.text})
+            THEN {text} IS NOT NULL AND NOT list_contains({but}, {text})
             WHEN {cell} != '' THEN false END"""
 
     def fits(self, texts: Iterable[str | None]) -> bool:
