@@ -14,7 +14,7 @@ from bst_jax.errors import UserError
 from bst_jax.serving.destination import check_output
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.output import write_scored
-from bst_jax.serving.saved import open_run
+from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
@@ -23,6 +23,7 @@ _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
 _HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
 
 
+@only_usable_advice()
 def main(overrides: cli.Overrides) -> None:
     if not (_WORKDIR.value and _INPUT.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR, --input=FILE and --output=FILE.")

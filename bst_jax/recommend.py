@@ -13,7 +13,7 @@ from bst_jax.serving.destination import check_output
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
-from bst_jax.serving.saved import open_run
+from bst_jax.serving.saved import only_usable_advice, open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
@@ -26,6 +26,7 @@ _RERANK = flags.DEFINE_string("rerank", None, "A second run, which orders the be
 _CANDIDATES = flags.DEFINE_integer("candidates", 100, "How many items --rerank gets for a user.")
 
 
+@only_usable_advice()
 def main(overrides: cli.Overrides) -> None:
     if not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=FILE.")

@@ -49,6 +49,7 @@ CASES = {
     "other_action": ("paper", TINY | {"data.label.threshold": 1, "data.columns.action": "stars"}),
     "din": ("", TINY | {"model.name": "din", "model.position": "sinusoid"}),
     "dien": ("", TINY | {"model.name": "dien"}),
+    "gru": ("", TINY | {"model.name": "gru"}),
     "wdl_seq": ("", TINY | FEATURES | {"model.name": "wdl_seq"}),
 }
 
@@ -107,9 +108,10 @@ def test_ready_made_histories(tmp_path):
     write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
     session = onnxruntime.InferenceSession(tmp_path / "exported/model.onnx")
     given = {i.name: np.array(str(row[i.name]).split("^"), object) for i in session.get_inputs()}
-    assert session.run(None, given)[0] == pytest.approx(
-        load_run(tmp_path / "run").score([row]), abs=1e-6
-    )
+    expected = pytest.approx(load_run(tmp_path / "run").score([row]), abs=1e-6)
+    assert session.run(None, given)[0] == expected
+    padded = {name: np.append(x, "NULL") for name, x in given.items() if "history" in name}
+    assert session.run(None, given | padded)[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,12 @@ def test_nanosecond_times_and_single_precision_vectors_open_no_database(tmp_path
     np.testing.assert_array_equal(model.score(frame, frame), expected)
 
 
-@given(st.lists(st.sampled_from(["TRUE", "false", "a1", "NA", "1.0", "007", "nan", None, "é"])))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["TRUE", "false", "a1", "NA", "1.0", "007", "nan", None, "é", "\u1112\u1161"]
+        )
+    )
+)
 def test_spelling_many_values_is_spelling_each(texts):
     assert Spelling().values(texts) == [Spelling().value(text) for text in texts]

@@ -83,6 +83,8 @@ def test_every_model_and_option(tmp_path):
             continue
         pq.write_table(events, folder / "log.parquet")
         own = {(str(e["user_id"]), e["timestamp"]): e for e in events.to_pylist()}
+        if name == "unlabelled":  # Its examples describe each item by the stored values.
+            own = {key: {"kind": event["kind"]} for key, event in own.items()}
         write_csv(
             folder / "rows.csv", [own[r["user_id"], r["timestamp"]] | r for r in rows.to_pylist()]
         )

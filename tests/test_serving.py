@@ -99,11 +99,12 @@ def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     items = [{"item_id": f"i{i}", "category": f"c{i % 5}"} for i in range(1, 60)]
     options = {"data.items_path": str(write_csv(tmp_path / "items.csv", items))}
     config = log_config(write_csv(tmp_path / "log.csv", random_events()), options)
-    columns = {"user_id": ["u1"] * 3, "item_id": ["i0", "new", "i5"], "category": ["c0"] * 3}
+    columns = {"user_id": ["u1"] * 4, "item_id": ["i0", "i0", "new", "i5"]}
+    columns["category"] = [None, "c0", "c0", None]
     coder = Coder(batcher_of(config), settings_of(config))
-    target = coder.targets(columns, np.zeros(3, np.int64), Doubts(coder.store))
-    missing, new, known = target.codes["category"]
-    assert missing == UNKNOWN != new == known
+    target = coder.targets(columns, np.zeros(4, np.int64), Doubts(coder.store))
+    missing, given, new, known = target.codes["category"]
+    assert missing == UNKNOWN != given == new == known
 
 
 def test_unseen_ids_and_empty_histories_get_finite_scores(model, caplog):

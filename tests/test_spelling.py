@@ -28,8 +28,14 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
-TEXTS = st.text("0129.-eTtruFalsNA", min_size=1, max_size=6) | st.sampled_from(
-    ["TRUE", "False", "2.0", "-0.0", "1.10", "007", "007.0", "1e3", "a\xa0b", *USUAL_MISSING]
+TEXTS = (
+    st.text("0129.-eTtruFalsNA", min_size=1, max_size=6)
+    | st.sampled_from(
+        ["TRUE", "False", "2.0", "-0.0", "1.10", "007", "007.0", "1e3", "a\xa0b", *USUAL_MISSING]
+    )
+    | st.text("ae1.0\xe9\xa0\u0301\u0323\u212b\u1112\u1161\u11ab", min_size=1, max_size=5).filter(
+        lambda t: t == t.strip()
+    )
 )
 
 
@@ -108,6 +114,15 @@ def test_every_path_gives_the_same_score(folder, model, user, item, member, tier
         assert without["score"][0].as_py() != ranked
 
 
+def test_an_empty_list_is_a_missing_vector(tmp_path):
+    def batches(missing):
+        events = [e | {"mood": [i, 1] if i % 3 else missing} for i, e in enumerate(random_events())]
+        path = write_csv(tmp_path / f"{len(missing)}.csv", events)
+        return all_batches(log_config(path, {"data.features.context": "mood:vector"}))
+
+    assert_trees_equal(batches("[]"), batches(""))
+
+
 def test_an_export_knows_the_usual_spellings(folder, tmp_path):
     write_export(open_run(folder / "run"), tmp_path / "export")
     inputs = json.loads((tmp_path / "export/inputs.json").read_text())
@@ -136,16 +151,6 @@ def test_a_request_warns_of_what_is_unknown_and_refuses_two_users(model):
 @pytest.mark.filterwarnings("error")
 def test_an_ordinary_request_does_not_warn(model):
     assert model.rank([3, 4, "new"], user=3).num_rows == 3
-
-
-def test_a_value_that_cannot_be_used_is_said(tmp_path):
-    events = [e | {"price": int(e["item_id"][1:])} for e in random_events(labels=False)]
-    features = {"data.features.item": "price:numeric"}
-    train_and_evaluate(
-        log_config(write_csv(tmp_path / "log.csv", events), features), tmp_path / "r"
-    )
-    with pytest.warns(InputWarning, match="The given 'price' was ignored"):
-        load_run(tmp_path / "r").rank([{"item_id": "i1", "price": 59}], user="u1")
 
 
 def test_a_part_with_float_ids_holds_the_same_users_and_gets_the_blame(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """From the text of raw rows to a run's codes."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,8 @@ from bst_jax.batch import PADDING, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.spelling import Spelling, nearest
+from bst_jax.data.reading.spelling import Spelling
+from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import coding, vectors
 from bst_jax.serving.doubts import Doubts
 from bst_jax.settings import DataSettings
@@ -23,7 +25,8 @@ class Coder:
 
     def __init__(self, batcher: Batcher, data: DataSettings) -> None:
         store = batcher.store
-        self.store, self.data, self.batcher = store, data, batcher
+        self.store, self.batcher = store, batcher
+        self.data = data  # how inputs are read; `batcher.data` is how the log was
         self.vocabularies = {
             field: coding.Vocabulary(table, store.tables.get(f"{field}_absent"))
             for field, table in store.tables.items()
@@ -35,9 +38,25 @@ class Coder:
         return Spelling.of(self.data)
 
     @property
+    def features(self) -> list[Feature]:
+        """With the names that the inputs give to the category and the action."""
+        columns = vars(self.data.columns)
+        return [replace(f, column=columns.get(f.field) or f.column) for f in self.store.features]
+
+    @property
     def target_features(self) -> list[Feature]:
         """The target's own action is hidden."""
-        return [feature for feature in self.store.features if feature.field != "action"]
+        return [feature for feature in self.features if feature.field != "action"]
+
+    @property
+    def label_is_action(self) -> bool:
+        own_action = any(feature.field == "action" for feature in self.store.features)
+        return "action" in self.batcher.token_fields and not own_action
+
+    @property
+    def label_is_needed(self) -> bool:
+        """For the events of a history."""
+        return self.label_is_action or self.batcher.reads_labels
 
     @property
     def log_end(self) -> int:
@@ -52,9 +71,7 @@ class Coder:
         self._count("item", columns["item_id"], target["item"], doubts)
         doubts.count_times(times)
         for feature in self.target_features:
-            # As in training: without labels, a known item always has the same description.
-            fixed = feature.scope == "item" and not self.store.labelled
-            target[feature.field] = self.feature(feature, columns, doubts, prefer_stored=fixed)
+            target[feature.field] = self.feature(feature, columns, doubts)
         return Targets(target, items, times)
 
     def ready_made_past(self, columns: Columns) -> Past:
@@ -64,50 +81,39 @@ class Coder:
         )
         return self.batcher.ready_made_past(lists)
 
-    def feature(
-        self, feature: Feature, columns: Columns, doubts: Doubts, prefer_stored: bool = False
-    ) -> np.ndarray:
-        """A feature's codes, from the first source that has a value.
+    def feature(self, feature: Feature, columns: Columns, doubts: Doubts) -> np.ndarray:
+        """A feature's codes, for each row from the first source that has a value.
 
-        The order is: the run's user or item table, the rows' own column, the run's events.
+        The order is: the row's own cell, the run's user or item table, the run's events.
         """
-        if feature.is_vector:
-            return self._vectors(feature, columns, prefer_stored)
-        given, home = columns.get(feature.field), self.store.facts["homes"][feature.field]
-        own = texts = given or [None] * len(columns["item_id"])
-        if home != "events":
-            texts = self._from_side_table(feature, columns[f"{feature.scope}_id"], own)
-            pairs = set(zip(own, texts, strict=True)) if given else ()
-            if any(mine and nearest(mine) != nearest(kept or "") for mine, kept in pairs):
-                reason = f"the run's table of {home} describes each {feature.scope} that it knows"
-                doubts.ignored(repr(feature.column), reason)
-        codes = self._code(feature, texts)
-        if given:
-            used = [mine and text for mine, text in zip(own, texts, strict=True)]
-            self._count(feature.field, used, codes, doubts)
-        if home == "events" and feature.scope != "context" and (prefer_stored or given is None):
-            rows = self._describing_rows(feature.scope, columns[f"{feature.scope}_id"])
-            (known,) = np.nonzero(rows >= 0)
-            stored = widened(self.batcher.target_codes(feature.field, rows[known]), codes.shape[1])
-            if given and any(given[at] for at in known[(codes[known] != stored).any(1)]):
-                reason = "in a log without labels, a known item keeps the values of its first event"
-                doubts.ignored(repr(feature.column), reason)
-            codes[known] = stored
+        field, home = feature.field, self.store.facts["homes"][feature.field]
+        own = columns.get(field) or [None] * len(columns["item_id"])
+        if feature.kind == "numeric":
+            own = [None if text and text.lower() in MISSING_NUMBERS else text for text in own]
+        texts, rows = list(own), np.full(len(own), -1)
+        blank = [at for at, text in enumerate(own) if not text]
+        if blank and feature.scope != "context":
+            ids = [columns[f"{feature.scope}_id"][at] for at in blank]
+            rows[blank] = self._describing_rows(feature.scope, ids)
+            if home != "events":  # The store has its codes for the ids of the log alone.
+                found = self._side_ids[home].places(ids)
+                kept = pa.array(found, mask=(found < 0) | (rows[blank] >= 0))
+                for at, text in zip(
+                    blank, self.store.tables[home][field].take(kept).to_pylist(), strict=True
+                ):
+                    texts[at] = text
+        codes, (known,) = self._code(feature, texts), np.nonzero(rows >= 0)
+        if field in columns and not feature.is_vector:
+            self._count(field, own, codes, doubts)
+        if len(known):
+            codes[known] = widened(self.batcher.target_codes(field, rows[known]), codes.shape[1])
         return codes
 
-    def _vectors(self, feature: Feature, columns: Columns, prefer_stored: bool) -> np.ndarray:
-        """From the same sources. Only what the store lacks is parsed or encoded."""
-        field, store, ids = feature.field, self.store, columns.get(f"{feature.scope}_id", [])
-        given, in_events = columns.get(field), store.facts["homes"][field] == "events"
-        texts = given or [None] * len(columns["item_id"])
-        places = np.full(len(texts), -1)
-        if feature.scope != "context" and (prefer_stored or given is None or not in_events):
-            rows = self._describing_rows(feature.scope, ids)
-            places = np.where(rows < 0, -1, store[field].take(rows))
-        if not in_events and (places < 0).any():
-            texts = self._from_side_table(feature, ids, texts)
+    def _vectors(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
+        """Only the texts that the store lacks are encoded."""
+        field, store, places = feature.field, self.store, np.full(len(texts), -1)
         if feature.kind == "text":
-            places = np.where(places < 0, self.vocabularies[field].places(texts), places)
+            places = self.vocabularies[field].places(texts)
         codes, (new,) = store[f"{field}_lists"][places], np.nonzero(places < 0)
         basis = store[f"{field}_basis"]
         codes[new] = vectors.coded([texts[at] for at in new.tolist()], basis, feature, self.data)
@@ -116,18 +122,10 @@ class Coder:
     def _count(self, field: str, texts: coding.Texts, codes: np.ndarray, doubts: Doubts) -> None:
         doubts.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 
-    def _from_side_table(
-        self, feature: Feature, ids: coding.Texts, own: coding.Texts
-    ) -> coding.Texts:
-        home = f"{feature.scope}s"
-        found = self._side_ids[home].places(ids)
-        kept = self.store.tables[home][feature.field].take(pa.array(found, mask=found < 0))
-        # An id of the log that the table lacks had no value in training either.
-        new = (self.vocabularies[feature.scope].places(ids) < 0) & (found < 0)
-        return [mine if n else k for n, k, mine in zip(new, kept.to_pylist(), own, strict=True)]
-
     def _code(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
         field = feature.field
+        if feature.is_vector:
+            return self._vectors(feature, texts)
         if feature.kind == "numeric":
             edges = self.store.facts["fields"][field]["edges"]
             return coding.bucket_codes(texts, edges, feature, "The input")[:, None]

@@ -27,8 +27,8 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.plain import PlainTable, Unusual
-from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input
-from bst_jax.settings import LabelRule
+from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
+from bst_jax.settings import DataSettings, LabelRule
 
 
 @contextmanager
@@ -52,10 +52,8 @@ def open_history(
 
 def _needs(coder: Coder) -> tuple[list[Feature], bool, bool]:
     """The token's features, whether the label is the action, and whether it is needed at all."""
-    fields = coder.batcher.token_fields
-    features = [feature for feature in coder.store.features if feature.field in fields]
-    label_is_action = "action" in fields and all(f.field != "action" for f in features)
-    return features, label_is_action, label_is_action or coder.batcher.reads_labels
+    features = [f for f in coder.features if f.field in coder.batcher.token_fields]
+    return features, coder.label_is_action, coder.label_is_needed
 
 
 def _plain_history(
@@ -122,22 +120,42 @@ def _read_history(
     reader: Reader, coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
 ) -> HistorySource:
     table, data = open_input(reader, coder, given, name), coder.data
-    if not first_row(reader.db, f"SELECT 1 FROM {table.relation} LIMIT 1"):
+    store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
+    if _has_rows(reader, table):
+        table = _complete_rows(reader, table, data, needs_label)
+    if not _has_rows(reader, table):
         return HistorySource(coder.batcher, None, coder.vocabularies["item"])
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
 
     data = replace(data, end="")  # A history may go on past the log that was trained on.
-    store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
     if not needs_label:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     present = feature_columns(table, coder, need_context=False)
     homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
+    for feature in homes:
+        require_feature(table, feature)
     log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")
     warn_of_dropped(log.dropped, [table.label_of(part) for part in log.dropped_from] or [log.name])
     return _stored(reader, coder, features, list(homes), label_is_action, doubts)
+
+
+def _has_rows(reader: Reader, table: Table) -> bool:
+    return bool(first_row(reader.db, f"SELECT 1 FROM {table.relation} LIMIT 1"))
+
+
+def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label: bool) -> Table:
+    """A row without an item or a label is no event, however few the others are."""
+    cells = {"no item": table.require(data.columns.item, "data.columns.item")}
+    if needs_label and not data.columns.outcomes and (label := label_column(table, data)):
+        cells["no label"] = label
+    reason = f"CASE {' '.join(f'WHEN {x} IS NULL THEN {literal(r)}' for r, x in cells.items())} END"
+    query = f"SELECT {reason} AS reason, count(*) FROM {table.relation} GROUP BY ALL ORDER BY ALL"
+    counts = {own: count for own, count in reader.db.execute(query).fetchall() if own}
+    warn_of_dropped(counts, [table.label])
+    return replace(table, relation=f"(FROM {table.relation} WHERE {reason} IS NULL)")
 
 
 def _stored(

@@ -5,6 +5,7 @@ It takes only what it is sure to read as `Reader` does. Anything else, and every
 """
 
 import re
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,19 @@ class Unusual(Exception):
     pass
 
 
+def with_usual_names(table: Table, coder: Coder) -> Table:
+    """Where a table lacks a stated column, the log's name for it or the standard one will do."""
+    for role, stated in vars(coder.data.columns).items():
+        key, others = (
+            f"data.columns.{role}",
+            (coder.batcher.data.columns[role], STANDARD_NAMES.get(role)),
+        )
+        for other in (name for name in others if name and name != stated and isinstance(name, str)):
+            if stated and not table.find(stated, key) and (text := table.find(other, key)):
+                table = replace(table, columns=(*table.columns, Column(stated, text)))
+    return table
+
+
 class PlainTable:
     def __init__(self, coder: Coder, given: Any, name: str) -> None:
         if isinstance(given, str | Path):
@@ -43,13 +57,8 @@ class PlainTable:
         self.rows, names = self._arrow.num_rows, self._arrow.column_names
         if not 0 < self.rows <= MOST_ROWS or len({*names}) < len(names):
             raise Unusual
-        columns = [Column(own, own) for own in names if own]
-        table = Table(f"The table given as `{name}`", "", tuple(columns))
-        for role, standard in STANDARD_NAMES.items():
-            own, found = coder.data.columns[role], table.find(standard, "data.layout")
-            if found and not table.find(own, "data.layout"):
-                columns.append(Column(own, found))
-        self.table = Table(table.label, "", tuple(columns))
+        columns = tuple(Column(own, own) for own in names if own)
+        self.table = with_usual_names(Table(f"The table given as `{name}`", "", columns), coder)
 
     def column(self, role: str) -> str | None:
         return self.table.find(self._coder.data.columns[role], f"data.columns.{role}")

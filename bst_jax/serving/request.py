@@ -70,9 +70,8 @@ def open_request(
     shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
     shared |= _context_fields(coder, context or {}, doubts)
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
-    for feature in coder.store.features:
-        if shared.get(feature.field) and feature.field in own:
-            doubts.ignored(f"context {feature.column!r}", "the candidates have that column")
+    for field in own.keys() & shared.keys():
+        own[field] = [text or shared[field] for text in own[field]]
     if time is not None and coder.batcher.ready_made:
         doubts.ignored("time", "ready-made histories have no times")
     owner = shared["user_id"] or ""
@@ -97,7 +96,7 @@ def _context_fields(
 ) -> dict[str, str | None]:
     histories = [f"{field}_history" for field in coder.batcher.ready_made]
     values: dict[str, str | None] = dict.fromkeys(histories)
-    columns = {feature.column: feature.field for feature in coder.store.features}
+    columns = {feature.column: feature.field for feature in coder.features}
     columns |= {coder.data.columns[name]: name for name in values}
     fields = {plain_name(column): field for column, field in columns.items()}
     for name, value in context.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.data.features import Feature
 from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
 from bst_jax.data.reading.log import expected_columns, feature_sql
@@ -19,7 +20,7 @@ from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.plain import STANDARD_NAMES
+from bst_jax.serving.plain import STANDARD_NAMES, with_usual_names
 
 logger = logging.getLogger(__name__)
 CHUNK_ROWS = 16_384
@@ -35,7 +36,9 @@ class Chunk(NamedTuple):
 def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
     """Opens a path or a table. It may use `user_id`, `item_id` and `timestamp` as column names."""
     if isinstance(given, str | Path):
-        source = rows_as_published(find_source(str(given), name), coder.data)
+        names = vars(coder.data).get(f"{name}_column_names") or coder.data.column_names
+        source = find_source(str(given), name)
+        source = rows_as_published(source, replace(coder.data, column_names=names))
     else:
         arrow = as_arrow(given, name)
         source = Source((Path(name),), decode=lambda: [arrow], name=f"The table given as `{name}`")
@@ -44,15 +47,25 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
         forms = derived.get(coder.data.columns[role], ())
         forms = (forms,) if isinstance(forms, str) else forms
         derived[coder.data.columns[role]] = (f"{{{standard}}}", *forms)
-    return reader.open(replace(source, derived=derived), expected_columns(coder.data))
+    expected = [*expected_columns(coder.data), *expected_columns(coder.batcher.data)]
+    return with_usual_names(reader.open(replace(source, derived=derived), expected), coder)
+
+
+def require_feature(table: Table, feature: Feature) -> None:
+    if not table.find(feature.column, feature.key):
+        raise UserError(
+            f"{table.label} has no column {feature.column!r}, which the run reads. Add it, with "
+            "blank cells where it is unknown."
+        )
 
 
 def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str, str]:
     """SQL by field, for the features that the rows bring."""
     select = {}
     for feature in coder.target_features:
-        needed = need_context and feature.scope == "context"
-        if text := (table.require if needed else table.find)(feature.column, feature.key):
+        if need_context and feature.scope == "context":
+            require_feature(table, feature)
+        if text := table.find(feature.column, feature.key):
             select[feature.field] = feature_sql(table, feature, text)
     return select
 

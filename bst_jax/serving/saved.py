@@ -1,11 +1,18 @@
 """What a finished run's folder holds for scoring."""
 
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
+from unicodedata import is_normalized
 
 import jax
+import pyarrow as pa
+import pyarrow.compute as pc
 from ml_collections import ConfigDict
 
 from bst_jax import run_folder
@@ -14,8 +21,10 @@ from bst_jax.build.imports import refuse_code_inside
 from bst_jax.build.model import model_for
 from bst_jax.config.overrides import override
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.errors import UserError
-from bst_jax.provenance import own_code
+from bst_jax.data.reading.spelling import Uncomposed
+from bst_jax.data.store.events import EventStore
+from bst_jax.errors import InputWarning, UserError
+from bst_jax.provenance import changed_code, own_code
 from bst_jax.ranking.models import Catalogue, model_ranker
 from bst_jax.ranking.top import Ranker
 from bst_jax.scoring import Scorer
@@ -24,9 +33,13 @@ from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.tables import large_tables, split_arrays
 
+# These say how the inputs are read, and leave the model as it is.
+_WORD_LISTS = ("data.missing_values", "data.literal_values")
 _READING_KEYS = (
-    *("data.encoding", "data.quotes", "data.sheets", "data.column_names"),
-    *("data.time_format", "data.time_zones", "data.max_bad_fraction"),
+    *("data.encoding", "data.quotes", "data.sheets", "data.time_format", "data.time_zones"),
+    *("data.column_names", "data.users_column_names", "data.items_column_names", *_WORD_LISTS),
+    *("data.max_bad_fraction", "data.columns.*", "data.label.*"),
+    *("data.features.list_separator", "data.features.text_encoder"),
 )
 
 
@@ -49,21 +62,55 @@ class SavedRun:
 
     def reread_config(self) -> None:
         """Applies changes to the keys that say how inputs are read, such as `data.encoding`."""
-        self.coder.data = DataSettings.of(self.config.data)
+        self.coder.data = type(self.coder.data).of(self.config.data)
 
 
 def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     """`overrides` may say how the inputs are read."""
     config = run_folder.finished_config(workdir)
-    for key, value in overrides.items():
-        if key not in _READING_KEYS:
-            raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
-        override(config, key, value)
+    if fixed := next(filter(_is_fixed, overrides), None):
+        raise UserError(f"The run has fixed {fixed}. You can set {', '.join(_READING_KEYS)}.")
     refuse_code_inside(workdir, own_code(config))
     batcher = build_batcher(config, run_folder.kept_store(workdir))
     model = model_for(config.model, batcher)
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
     split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
     params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
-    coder = Coder(batcher, DataSettings.of(config.data))
-    return SavedRun(workdir, config, coder, Scorer(model, params))
+    for key, value in overrides.items():
+        earlier = config[key] if key in _WORD_LISTS else ()
+        override(config, key, value)
+        if earlier:
+            override(config, key, (*earlier, *config[key]))
+    if changed := changed_code(workdir, config, training=False):
+        warnings.warn(
+            f"The code has changed since {workdir} was trained, and its scores may have too: "
+            f"{', '.join(changed)}. Restore it, or train again in a new folder.",
+            InputWarning,
+            stacklevel=3,
+        )
+    data = (DataSettings if _is_composed(batcher.store) else Uncomposed).of(config.data)
+    return SavedRun(workdir, config, Coder(batcher, data), Scorer(model, params))
+
+
+@contextmanager
+def only_usable_advice() -> Iterator[None]:
+    """The readers' errors also offer keys that only training takes. Those offers are left out."""
+
+    def usable(offer: re.Match) -> str:
+        return "" if _is_fixed(offer["key"]) else offer[0]
+
+    try:
+        yield
+    except UserError as error:
+        offers = r",? or [a-z ]+ (?P<key>data(\.\w+)+)[a-z ]*(?=\.$)"
+        raise UserError(re.sub(offers, usable, str(error))) from None
+
+
+def _is_fixed(key: str) -> bool:
+    return not any(fnmatch(key, pattern) for pattern in _READING_KEYS)
+
+
+def _is_composed(store: EventStore) -> bool:
+    columns = (c for table in store.tables.values() for c in table.columns if c.type == pa.string())
+    beyond_ascii = (column.filter(pc.invert(pc.string_is_ascii(column))) for column in columns)
+    return all(is_normalized("NFC", text) for own in beyond_ascii for text in own.to_pylist())

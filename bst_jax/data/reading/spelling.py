@@ -1,14 +1,17 @@
 """The one spelling of a value, in SQL for files and frames and in Python for arguments.
 
-`True` and `TRUE` are `true`, `2.0` is `2`, a no-break space is a space, and the usual words for a
-missing value are missing. All else stays as it is: `007` is not `7`, and `1.10` is not `1.1`.
+`True` and `TRUE` are `true`, `2.0` is `2`, a no-break space is a space, accents are composed (NFC),
+and the usual words for a missing value are missing. All else stays as it is: `007` is not `7`, and
+`1.10` is not `1.1`.
 """
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 from typing import Any
+from unicodedata import normalize
 
 import duckdb
 import numpy as np
@@ -24,11 +27,17 @@ USUAL_MISSING = (
 LIST_JOINER = "\x1f"  # between the values of a list, once it is text
 LIST_GAP = "\x1e"  # a missing value in a list
 # The characters that DuckDB's `trim` removes.
-_SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_WHOLE = r"^(-?(?:0|[1-9][0-9]*))\.0+$"
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]+)?")
+SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+WHOLE = r"^(-?(?:0|[1-9][0-9]*))\.0+$"
+DECIMAL = r"-?(0|[1-9][0-9]{0,99})?\.[0-9]{1,99}([eE][-+]?0?[0-9]{1,2})?"
+_DATE = r"\d{4}-\d\d-\d\d"
 _BRACKETED = r"(?s)^(\[.*\]|\{[^:]*\}|\(.*,.*\)|\(\))$"
 _BOOLEANS = ("true", "false")
+_EMPTY_VECTORS = ("[]", "[ ]", "{}", "()")
+
+
+class Uncomposed(DataSettings):
+    """The settings of a run that knows texts in other forms than NFC, and so tells them apart."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +45,24 @@ class Spelling:
     missing: frozenset[str] = frozenset(USUAL_MISSING)
     separator: str = "|"
     missing_by_column: tuple[tuple[str, str], ...] = ()
+    composes: bool = True
 
     @classmethod
     def of(cls, data: DataSettings) -> "Spelling":
-        if data.reader_version == 1:
-            return AsWritten(frozenset(), data.features.list_separator)
+        first = data.reader_version == 1
+        composes = not (first or isinstance(data, Uncomposed))
         stated = [str(value).rpartition("=") for value in data.missing_values]
-        missing = {*USUAL_MISSING, *(_canonical(value) for name, _, value in stated if not name)}
-        return cls(
+        words = [(plain_name(name), _canonical(word, composes)) for name, _, word in stated]
+        for declared in (*data.features.user, *data.features.item, *data.features.context):
+            column, *kind = str(declared).split(":")
+            if "vector" in kind:
+                words += [(plain_name(column), word) for word in _EMPTY_VECTORS]
+        missing = {*(() if first else USUAL_MISSING), *(word for name, word in words if not name)}
+        return (AsWritten if first else cls)(
             frozenset(missing - set(map(str, data.literal_values))),
             data.features.list_separator,
-            tuple((plain_name(name), _canonical(value)) for name, _, value in stated if name),
+            tuple((name, word) for name, word in words if name),
+            composes,
         )
 
     def of_column(self, name: str) -> "Spelling":
@@ -60,27 +76,31 @@ class Spelling:
 
     def value_sql(self, text: str) -> str:
         """`text` is trimmed, and is a plain name, since it is repeated."""
-        words = ", ".join(map(literal, sorted(self.missing)))
-        whole = f"regexp_replace({text}, '{_WHOLE}', '\\1')"
-
-        def unless_missing(value: str) -> str:
-            return f"CASE WHEN NOT list_contains([{words}]::VARCHAR[], {value}) THEN {value} END"
-
-        return f"""CASE WHEN contains({text}, chr(160)) THEN replace({text}, chr(160), ' ')
+        whole = f"regexp_replace({text}, '{WHOLE}', '\\1')"
+        spaced = f"replace({text}, chr(160), ' ')"
+        beyond_ascii = f"nfc_normalize({spaced})" if self.composes else spaced
+        unless_missing = self._unless_missing
+        return f"""CASE WHEN strlen({text}) > length({text}) THEN {unless_missing(beyond_ascii)}
             WHEN contains({text}, '.0') THEN {unless_missing(whole)}
             WHEN {text} ILIKE 'true' OR {text} ILIKE 'false' THEN {unless_missing(f"lower({text})")}
             ELSE {unless_missing(text)} END"""
 
+    def _unless_missing(self, value: str) -> str:
+        words = ", ".join(map(literal, sorted(self.missing)))
+        return f"CASE WHEN NOT list_contains([{words}]::VARCHAR[], {value}) THEN {value} END"
+
     def value(self, given: Any) -> str | None:
         text = as_text(given)
-        text = text and _canonical(text)
+        text = text and _canonical(text, self.composes)
         return None if text in self.missing else text
 
     def values(self, texts: Sequence[str | None]) -> list[str | None]:
         """`value` of each result of `as_text`. Most ids are spelled already."""
         missing = self.missing
         return [
-            t if t and t.isalnum() and t[-1] not in "eE" and t not in missing else self.value(t)
+            t
+            if t and t.isascii() and t.isalnum() and t[-1] not in "eE" and t not in missing
+            else self.value(t)
             for t in texts
         ]
 
@@ -105,7 +125,7 @@ class Spelling:
                 query = f"SELECT {self.list_sql('x', keep_gaps)} FROM (SELECT {literal(text)} AS x)"
                 return first_row(db, query)[0]
         parts = (text or "").split(LIST_JOINER if LIST_JOINER in (text or "") else self.separator)
-        values = (self.value(part) or LIST_GAP for part in parts if part.strip(_SPACES))
+        values = (self.value(part) or LIST_GAP for part in parts if part.strip(SPACES))
         return LIST_JOINER.join(v for v in values if keep_gaps or v != LIST_GAP) or None
 
 
@@ -117,10 +137,10 @@ class AsWritten(Spelling):
         return self.separator
 
     def value_sql(self, text: str) -> str:
-        return text
+        return self._unless_missing(text) if self.missing else text
 
     def value(self, given: Any) -> str | None:
-        return as_text(given)
+        return None if (text := as_text(given)) in self.missing else text
 
     def list_sql(self, text: str, keep_gaps: bool = False) -> str:
         return f"replace({text}, chr(30), '')"
@@ -132,7 +152,7 @@ class AsWritten(Spelling):
 @lru_cache(20_000)
 def plain_name(name: str) -> str:
     """Column names are matched in this form."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", normalize("NFC", name)).casefold()
 
 
 def is_list(given: Any) -> bool:
@@ -143,7 +163,7 @@ def is_list(given: Any) -> bool:
 def as_text(given: Any) -> str | None:
     """A Python value as a typed column gives it, before it is spelled."""
     if isinstance(given, str | int) and not isinstance(given, bool):
-        return str(given).strip(_SPACES) or None
+        return str(given).strip(SPACES) or None
     if hasattr(given, "as_py"):
         return as_text(given.as_py())
     if is_list(given):
@@ -161,25 +181,37 @@ def as_texts(given: Iterable) -> list[str | None]:
     return [str(value) if type(value) is int else as_text(value) for value in given]
 
 
-def _canonical(text: str) -> str:
-    if "\xa0" in text:
-        return text.replace("\xa0", " ")
+def _canonical(text: str, composes: bool = True) -> str:
+    if not text.isascii():
+        return (normalize("NFC", text) if composes else text).replace("\xa0", " ")
     if ".0" in text:
-        return re.sub(_WHOLE, r"\1", text)
+        return re.sub(WHOLE, r"\1", text)
     return text.lower() if text.lower() in _BOOLEANS else text
 
 
 def nearest(text: str) -> str:
-    """What a text becomes on its way through a data frame, as `2.50` becomes `2.5`."""
-    text = re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00$", r"\1", _canonical(text))
-    return str(float(text)).removesuffix(".0") if _DECIMAL.fullmatch(text) else text
+    """What a text becomes on its way through a data frame, as `2.50` becomes `2.5`.
+
+    It also loses the apostrophe that kept it from being a formula in one of our CSV files.
+    """
+    if text.isascii() and text.isdigit():
+        return text
+    text = re.sub(rf"^({_DATE})[ T]00:00:00$|^'(?=[-+=@])", r"\1", _canonical(text))
+    return str(float(text)).removesuffix(".0") if re.fullmatch(DECIMAL, text) else text
 
 
 def other_spellings(value: str) -> tuple[str, ...]:
-    """How files and Python's `str` commonly write a spelled value."""
+    """The texts that lead to this one, but for more spaces or zeros. Exports list them."""
     if value in _BOOLEANS:
-        return value.title(), value.upper()
-    return (f"{value}.0",) if re.match(_WHOLE, f"{value}.0") else ()
+        return tuple(map("".join, product(*zip(value, value.upper(), strict=True))))[1:]
+    if re.fullmatch(_DATE, value):
+        return f"{value} 00:00:00", f"{value}T00:00:00"
+    forms = [value, normalize("NFC", value), normalize("NFD", value)]
+    if value.startswith(("-", "+", "=", "@")):
+        forms += [f"'{form}" for form in forms]
+    if re.match(WHOLE, f"{value}.0"):
+        forms.append(f"{value}.0")
+    return tuple(dict.fromkeys(forms))[1:]
 
 
 def _unbracketed(text: str) -> str:

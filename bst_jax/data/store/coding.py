@@ -31,8 +31,8 @@ class TextIndex:
     @cached_property
     def _nearby_places(self) -> dict[str, int]:
         """The values that a data frame would have changed, by what it makes of them."""
-        values = self._values
-        places = pc.indices_nonzero(pc.match_substring_regex(values, r"\.|^(?i:true|false)$|:00$"))
+        values, changed = self._values, r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
+        places = pc.indices_nonzero(pc.match_substring_regex(values, changed))
         texts = values.take(places).to_pylist()
         return dict(zip(map(nearest, texts), places.to_pylist(), strict=True))
 

@@ -104,11 +104,13 @@ def _(feature: ItemTrends, block: Block) -> Derived:
     return {}, codes
 
 
-def repeats(raw: RawRequest, ids: Value) -> Value:
+def repeats(raw: RawRequest, places: Value) -> Value:
     """`Repeats.describe` for these candidates."""
     graph, times = raw.graph, raw.past_times[raw.earlier]
-    real, own_ids = raw.earlier > 0, raw.past_ids[raw.earlier]
-    same = (graph("Equal", ids.expanded(1), own_ids) & real).astype(np.int64)
+    real, known = raw.earlier > 0, raw.item_places[places].expanded(1)
+    same_text = graph("Equal", raw.item_ids[places].expanded(1), raw.past_ids[raw.earlier])
+    same_place = graph("Equal", known, raw.past_places[raw.earlier]) & (known >= 0)
+    same = (graph("Or", same_text, same_place) & real).astype(np.int64)
     before = graph("Slice", graph("Pad", times, [1, 0]), [0], [-1])
     starts = (graph("Not", graph("Equal", times, before)) & real).astype(np.int64)
     ages = graph("CumSum", starts, 0, reverse=1, exclusive=1) + 1

@@ -1,6 +1,6 @@
 """Writing an ONNX graph with Python's operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 
 from bst_jax.errors import UserError
 
-OPSETS = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnx.ml", 2)]
+OPSETS = [helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 4)]
+_MOST_REPEATS = 10_000
 
 
 def _operator(op: str) -> Callable[["Value", Any], "Value"]:
@@ -50,6 +51,7 @@ class Graph:
         self.inputs: dict[str, onnx.ValueInfoProto] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, np.ndarray] = {}
+        self._named: dict[int, tuple[Any, Value]] = {}  # by identity, so weights are held once
         self._count = 0
 
     def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
@@ -61,33 +63,51 @@ class Graph:
     def value(self, x: Any) -> Value:
         if isinstance(x, Value):
             return x
-        self._constants[name := self._name()] = np.asarray(x)
-        return Value(self, name)
+        if id(x) not in self._named:
+            self._constants[name := self._name()] = np.asarray(x)
+            self._named[id(x)] = x, Value(self, name)
+        return self._named[id(x)][1]
 
     def input(self, name: str, dtype: Any, shape: tuple) -> Value:
         """An input that is asked for twice keeps its first type, and is cast."""
-        self.inputs.setdefault(
-            name, helper.make_tensor_value_info(name, element_type(dtype), shape)
-        )
+        self.inputs.setdefault(name, _declared(name, dtype, shape))
         same = self.inputs[name].type.tensor_type.elem_type == element_type(dtype)
         return Value(self, name) if same else Value(self, name).astype(dtype)
 
-    def look_up(self, texts: Value, codes: dict[str, int], default: int) -> Value:
-        keys = {"keys_strings": [*codes] or [""], "values_int64s": [*codes.values()] or [default]}
-        return self("LabelEncoder", texts, domain="ai.onnx.ml", default_int64=default, **keys)  # type: ignore[arg-type]
+    def look_up(self, keys: Value, codes: dict[str, int] | dict[float, int], default: int) -> Value:
+        table: dict[str, Any] = {"values_int64s": [*codes.values()] or [default]}
+        if isinstance(next(iter(codes), ""), str):
+            table["keys_strings"] = [*codes] or [""]
+        else:
+            table["keys_tensor"] = numpy_helper.from_array(np.array([*codes], np.float64))
+        return self("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=default, **table)
 
     def for_each_row(self, rows: Value, body: Callable[[Value], Value]) -> Value:
         """Stacks the float32 results of `body` on each row of a matrix of int64."""
-        outer, self._nodes, row = self._nodes, [], Value(self, self._name())
-        result = self("Identity", body(row))
-        ends = ((row, np.int64), (result, np.float32))
-        first, last = (
-            [helper.make_tensor_value_info(x.name, element_type(t), None)] for x, t in ends
-        )
-        inner, self._nodes = _needed(self._nodes, {result.name}), outer
-        return self(
-            "Scan", rows, body=helper.make_graph(inner, "block", first, last), num_scan_inputs=1
-        )
+        block = self._inner(lambda row: [body(row)], [(np.int64, [None])], [np.float32])
+        return self("Scan", rows, body=block, num_scan_inputs=1)
+
+    def repeated(self, step: Callable, texts: Value, needed: Callable[[Value], Value]) -> Value:
+        """Takes steps on the texts for as long as that is `needed`."""
+
+        def body(_number: Value, _needed: Value, own: Value) -> list[Value]:
+            return [needed(own := step(own)), own]
+
+        block = self._inner(body, [(np.int64, []), (bool, []), (str, [None])], [bool, str])
+        return self("Loop", _MOST_REPEATS, needed(texts), texts, body=block)
+
+    def either(self, condition: Value, first: Callable, second: Callable) -> Value:
+        """The float32 result of one of two functions. The other is not run."""
+        one, other = (self._inner(lambda f=f: [f()], [], [np.float32]) for f in (first, second))
+        return self("If", condition, then_branch=one, else_branch=other)
+
+    def _inner(self, body: Callable, takes: list, gives: list) -> onnx.GraphProto:
+        outer, self._nodes, given = self._nodes, [], [Value(self, self._name()) for _ in takes]
+        results = [self("Identity", x) for x in body(*given)]
+        first = [_declared(x.name, *form) for x, form in zip(given, takes, strict=True)]
+        last = [_declared(x.name, dtype, None) for x, dtype in zip(results, gives, strict=True)]
+        inner, self._nodes = _needed(self._nodes, {x.name for x in results}), outer
+        return helper.make_graph(inner, self._name(), first, last)
 
     def model(self, outputs: dict[str, Value], shape: tuple) -> onnx.ModelProto:
         """Without the nodes, constants and inputs that these float32 outputs do not need."""
@@ -97,7 +117,7 @@ class Graph:
             nodes,
             "bst_jax",
             [declared for name, declared in self.inputs.items() if name in used],
-            [helper.make_tensor_value_info(n, element_type(np.float32), shape) for n in outputs],
+            [_declared(name, np.float32, shape) for name in outputs],
             [
                 numpy_helper.from_array(x, name)
                 for name, x in self._constants.items()
@@ -111,6 +131,10 @@ class Graph:
     def _name(self) -> str:
         self._count += 1
         return f"bst_jax/{self._count}"
+
+
+def _declared(name: str, dtype: Any, shape: Any) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
 
 def element_type(dtype: Any) -> int:
@@ -127,6 +151,11 @@ def _needed(nodes: list[onnx.NodeProto], used: set[str]) -> list[onnx.NodeProto]
     for node in reversed(nodes):
         if used.intersection(node.output):
             kept.append(node)
-            inner = (own for attribute in node.attribute for own in attribute.g.node)
-            used.update(node.input, *(own.input for own in inner))
+            used.update(_names_read(node))
     return kept[::-1]
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for own in (own for attribute in node.attribute for own in attribute.g.node):
+        yield from _names_read(own)

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 
 from bst_jax.batch import REPEATS, Batch
+from bst_jax.data.batches.batcher import widened
+from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.evaluation import score_columns
 from bst_jax.serving.portable.derived import Block, derive, repeats
 from bst_jax.serving.portable.graph import Graph, Value
@@ -23,9 +25,29 @@ def onnx_model(run: SavedRun) -> onnx.ModelProto:
     count = graph("Size", raw.item_ids)
     padded = graph("Range", 0, (count + BLOCK - 1) // BLOCK * BLOCK, 1)
     blocks = graph("Min", padded, count - 1).reshape(-1, BLOCK)
-    scores = graph.for_each_row(
-        blocks, lambda places: _scores(run, graph, _batch(run, raw, places))
-    )
+    sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    lists = [field for field in raw.lists if field in sample.target]
+
+    def scored(like: Batch) -> Value:
+        return graph.for_each_row(
+            blocks, lambda places: _scores(run, graph, _batch(run, raw, places), like, lists)
+        )
+
+    if lists:  # A second network takes lists that are longer than any of the log.
+        history, target = (
+            {f: widened(x, MAX_LIST_LENGTH) if f in lists else x for f, x in part.items()}
+            for part in (sample.history, sample.target)
+        )
+        given = [(raw.shared[f], f) for f in lists]
+        given += [(raw.past[f], f) for f in lists if f in sample.history]
+        excess = [graph("Shape", x)[1] - sample.target[f].shape[1] for x, f in given]
+        scores = graph.either(
+            graph("Max", *excess) > 0,
+            lambda: scored(Batch(history, target, sample.mask)),
+            lambda: scored(sample),
+        )
+    else:
+        scores = scored(sample)
     scores = scores.reshape(-1, len(outcomes) or 1)[graph("Range", 0, count, 1)]
     columns = score_columns(outcomes, np.arange(len(outcomes) or 1)[None])
     outputs = {name: graph("Gather", scores, at[0], axis=1) for name, at in columns.items()}
@@ -48,13 +70,21 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
         history |= {field: graph.value(x).expanded(1) for field, x in earlier.items()}
         target |= {field: graph.value(x).expanded(1) for field, x in own.items()}
     if REPEATS in run.scorer.model.tables.raw:
-        target[REPEATS] = repeats(raw, raw.item_ids[places])
+        target[REPEATS] = repeats(raw, places)
     return Batch(history, target, (rows > 0).expanded(0))
 
 
-def _scores(run: SavedRun, graph: Graph, batch: Batch) -> Value:
+def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch, lists: list[str]) -> Value:
     model, params = run.scorer.model, run.scorer.params
-    sample, batch = (model.tables.fields_read(own) for own in (run.coder.batcher.sample(), batch))
+    batch = model.tables.fields_read(batch)
+    for part in (batch.history, batch.target):
+        for field in (field for field in lists if field in part):
+            lacking = graph(
+                "Max",
+                graph.value(sample.target[field].shape[1]) - graph("Shape", part[field])[1],
+                0,
+            )
+            part[field] = graph("Pad", part[field], lacking * np.array([0, 0, 0, 1]))
     sample = sample._replace(target={f: x.repeat(BLOCK, 0) for f, x in sample.target.items()})
     history, target = {}, {}
     for field, like in sample.target.items():

@@ -171,7 +171,10 @@ class _Rules:
         return x.reshape(-1)[shifts + np.asarray(first, np.int64)]
 
     def of_scan(self, *inputs: Value, jaxpr: ClosedJaxpr, length: int, **params: Any) -> list:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # Since JAX 0.11
+            fixed, carried, _ = (len([*part]) for part in params["ft_in"].unpack())
+        else:
+            fixed, carried = params["num_consts"], params["num_carry"]
         carry, results = inputs[fixed : fixed + carried], []
         direction = -1 if params["reverse"] else 1
         for at in range(length)[::direction]:

@@ -1,5 +1,7 @@
 """The ONNX model's inputs, and their codes. It mirrors `Coder`, for one user's request."""
 
+import re
+
 import numpy as np
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
@@ -10,6 +12,7 @@ from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.portable.graph import Graph, Value
+from bst_jax.serving.portable.texts import is_given, places, spelled
 
 Codes = dict[str, Value]  # [rows, K] by field
 
@@ -19,16 +22,16 @@ class RawRequest:
 
     def __init__(self, graph: Graph, coder: Coder) -> None:
         self.graph, self._coder, columns = graph, coder, coder.data.columns
-        self._item_tables = self._tables("item")
-        self.item_ids = graph.input(columns.item, str, ("candidates",))
-        self.items, self.item_numbers = self._described(self.item_ids, *self._item_tables)
-        self.shared = self._described(graph.input(columns.user, str, (1,)), *self._tables("user"))[
-            0
-        ]
+        self._items, self._item_codes, numbers = self._tables("item")
+        self.item_ids, self.item_places = self._found("", columns.item, "candidates", self._items)
+        self.items = {field: x[self.item_places] for field, x in self._item_codes.items()}
+        self.item_numbers = numbers[self.item_places]
+        users, user_codes, _ = self._tables("user")
+        _, user = self._found("", columns.user, 1, users)
+        self.shared = {field: x[user] for field, x in user_codes.items()}
         context = [feature for feature in coder.store.features if feature.scope == "context"]
-        self.shared |= {
-            f.field: self._feature(f, f.column, 1) for f in context if f.field != "action"
-        }
+        self.lists = [f.field for f in context if f.kind == "multi"]  # of any width
+        self.shared |= {f.field: self._feature(f, "", 1) for f in context if f.field != "action"}
         self.shared["action"] = graph.value([[UNKNOWN]])
         self.time = self._microseconds(graph.input(columns.timestamp, np.float64, (1,)))
         if coder.batcher.ready_made:
@@ -38,32 +41,42 @@ class RawRequest:
 
     def _read_events(self, context: list[Feature]) -> None:
         graph, columns = self.graph, self._coder.data.columns
-        ids = graph.input(f"past_{columns.item}", str, ("events",))
-        past = {f.field: self._feature(f, f"past_{f.column}", "events") for f in context}
-        times = self._microseconds(
-            graph.input(f"past_{columns.timestamp}", np.float64, ("events",))
+        ids, found = self._found("past_", columns.item, "events", self._items)
+        past = {f.field: self._feature(f, "past_", "events") for f in context}
+        given = graph.input(f"past_{columns.timestamp}", np.float64, ("events",))
+        times, whole = (
+            self._microseconds(given),
+            is_given(ids) & graph("Not", graph("IsNaN", given)),
         )
         labels = self._labels() if self._coder.store.labelled else times * 0 + 1
+        if self._coder.store.labelled and self._coder.label_is_needed and not columns.outcomes:
+            whole = whole & (labels >= 0)
         past = {"action": (labels + FIRST_CODE).expanded(1)} | past
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
         for field in self._coder.batcher.user_fields:
             self.past[field] = self.shared[field][graph("Pad", times * 0, [1, 0])]
-        self.past |= self._described(self.past_ids, *self._item_tables)[0]
+        self.past_places = graph("Pad", found, [1, 0], -1)
+        self.past |= {field: x[self.past_places] for field, x in self._item_codes.items()}
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
-        keys = graph("Pad", times, [1, 0], np.iinfo(np.int64).min)
+        limits = np.iinfo(np.int64)  # An incomplete event lies after any request.
+        keys = graph("Pad", whole.where(times, limits.max), [1, 0], limits.min)
         ordered, order = graph("TopK", keys, graph("Shape", keys), largest=0, outputs=2)
         self.earlier = graph("Compress", order, ordered < self.time)  # the blank event too
 
     def _read_ready_made(self) -> None:
         graph, batcher = self.graph, self._coder.batcher
-        own = {}
+        own, present = {}, {}
         for field in batcher.ready_made:
-            texts = graph.input(self._coder.data.columns[f"{field}_history"], str, ("events",))
-            own[field] = graph("Pad", self._looked_up(field, texts), [1, 0]).expanded(1)
+            column = self._coder.data.columns[f"{field}_history"]
+            present[field], codes = self._coded(
+                field, column, graph.input(column, str, ("events",))
+            )
+            own[field] = graph("Pad", codes, [1, 0]).expanded(1)
         self.past = dict.fromkeys(batcher.token_fields, own["item"] * 0 + UNKNOWN) | own
         self.past_labels = self.past_times = own["item"].reshape(-1) * 0
-        self.earlier = graph("Range", 0, graph("Size", self.past_times), 1)
+        kept = graph("Concat", [True], present["item"], axis=0)
+        self.earlier = graph("NonZero", kept).reshape(-1)
 
     def _labels(self) -> Value:
         """1, 0, or −1 for a missing one."""
@@ -75,10 +88,12 @@ class RawRequest:
             data.label,
         )
         if rule.positive_values:
-            words = [str(value) for value in rule.positive_values]
-            cases = [own for w in words for own in (w, w.lower(), w.upper(), w.title(), f"{w}.0")]
-            codes = {"": -1} | dict.fromkeys(cases, 1)
-            return graph.look_up(graph.input(name, str, ("events",)), codes, 0)
+            spelling = self._coder.spelling.of_column(name.removeprefix("past_"))
+            texts = spelled(graph.input(name, str, ("events",)), spelling)
+            words = (spelling.value(value) or "" for value in rule.positive_values)
+            forms = "|".join(re.escape(own) for w in words for own in (w, *other_spellings(w)))
+            positive = graph("RegexFullMatch", texts, pattern=f"(?i){forms}")
+            return is_given(texts).where(positive.astype(np.int64), -1)
         numbers = graph.input(name, np.float64, ("events",))
         positive = numbers >= float(1 if rule.threshold is None else rule.threshold)
         return graph("IsNaN", numbers).where(-1, positive.astype(np.int64))
@@ -88,8 +103,8 @@ class RawRequest:
         unit = MICROSECONDS.get(self._coder.store.facts["time_format"], MICROSECONDS["s"])
         return self.graph("Round", times * unit).astype(np.int64)
 
-    def _tables(self, scope: str) -> tuple[dict[str, int], dict[str, Value], Value]:
-        """Each user's or item's place, with its codes and number. The last place is unknown."""
+    def _tables(self, scope: str) -> tuple[list[str], Codes, Value]:
+        """The users or items, with their codes and numbers. A last row is for unknown ones."""
         coder, store = self._coder, self._coder.store
         tables = [
             store.tables[n] for n in (scope, f"{scope}_absent", f"{scope}s") if n in store.tables
@@ -99,19 +114,21 @@ class RawRequest:
         columns = {"user_id": [None] * len(ids), "item_id": [None] * len(ids), f"{scope}_id": ids}
         codes = {scope: coder.vocabularies[scope].codes(ids)[:, None]}
         for feature in (feature for feature in store.features if feature.scope == scope):
-            codes[feature.field] = coder.feature(feature, columns, Doubts(store), True)  # type: ignore[arg-type]
-        places = _with_other_spellings({text: place for place, text in enumerate(known)})
+            codes[feature.field] = coder.feature(feature, columns, Doubts(store))  # type: ignore[arg-type]
         numbers = self.graph.value(coder.vocabularies[scope].places(ids))
-        return places, {field: self.graph.value(x) for field, x in codes.items()}, numbers
+        return known, {field: self.graph.value(x) for field, x in codes.items()}, numbers
 
-    def _described(
-        self, ids: Value, places: dict[str, int], tables: Codes, numbers: Value
-    ) -> tuple[Codes, Value]:
-        found = self.graph.look_up(ids, places, -1)
-        return {field: table[found] for field, table in tables.items()}, numbers[found]
+    def _found(
+        self, prefix: str, column: str, rows: int | str, known: list[str]
+    ) -> tuple[Value, Value]:
+        """An input's ids as they are spelled, and their places among the known ones."""
+        given = self.graph.input(prefix + column, str, (rows,))
+        ids = spelled(given, self._coder.spelling.of_column(column))
+        return ids, places(given, ids, known)
 
-    def _feature(self, feature: Feature, name: str, rows: int | str) -> Value:
+    def _feature(self, feature: Feature, prefix: str, rows: int | str) -> Value:
         graph, store, field = self.graph, self._coder.store, feature.field
+        name = prefix + feature.column
         if feature.kind == "text":
             raise UserError(
                 f"The context {feature.column!r} is text, and an ONNX export holds no sentence "
@@ -123,26 +140,34 @@ class RawRequest:
             vectors = (graph("MatMul", given, basis[:-1]) + basis[-1]).astype(np.float32)
             return graph("IsNaN", vectors).where(np.float32(0), vectors)
         if feature.kind == "multi":
-            width = store[f"{field}_lists"].shape[1]
-            codes = self._looked_up(field, graph.input(name, str, (rows, width)), {"": PADDING})
-            first = np.eye(width, dtype=np.int64)[0] * feature.code_of_empty_list
-            return codes + ((codes > PADDING).count(1) < 1).astype(np.int64).expanded(1) * first
+            return self._list(feature, graph.input(name, str, (rows, f"{name}_values")))
         if feature.kind == "numeric":
             numbers = graph.input(name, np.float64, (rows,))
             codes = bucket(numbers, np.array(store.facts["fields"][field]["edges"], np.float64))
             return graph("IsNaN", numbers).where(UNKNOWN, codes).expanded(1)
-        return self._looked_up(field, graph.input(name, str, (rows,))).expanded(1)
+        return self._coded(field, feature.column, graph.input(name, str, (rows,)))[1].expanded(1)
 
-    def _looked_up(self, field: str, texts: Value, more: dict[str, int] | None = None) -> Value:
+    def _list(self, feature: Feature, texts: Value) -> Value:
+        """The codes of each row's values and then padding, as wide as the longest row needs."""
+        graph = self.graph
+        present, codes = self._coded(feature.field, feature.column, texts.reshape(-1))
+        codes = graph("Reshape", present.where(codes, PADDING), graph("Shape", texts), allowzero=1)
+        codes = graph("Pad", codes, [0, 0, 1, 1])  # so that no axis is empty
+        counts = (codes > PADDING).count(1)
+        longest = graph("Max", graph("ReduceMax", counts), 1)
+        _, first = graph("TopK", (codes > PADDING).astype(np.int64), longest, outputs=2)
+        starts = graph("Range", 0, longest[0], 1) < 1
+        empty = ((counts < 1).expanded(1) & starts).astype(np.int64) * feature.code_of_empty_list
+        return graph("Slice", graph("GatherElements", codes, first, axis=1) + empty, [0], [-1])
+
+    def _coded(self, field: str, column: str, given: Value) -> tuple[Value, Value]:
+        """Whether each text has a value, and its code."""
         table = self._coder.store.tables[field].to_pydict()
-        codes = _with_other_spellings(dict(zip(table["value"], table["code"], strict=True)))
-        return self.graph.look_up(texts, codes | (more or {}), UNKNOWN)
+        texts = spelled(given, self._coder.spelling.of_column(column))
+        codes = self.graph.value([*table["code"], UNKNOWN])
+        return is_given(texts), codes[places(given, texts, table["value"])]
 
 
 def bucket(values: Value, edges: np.ndarray) -> Value:
     """FIRST_CODE + the number of edges at or below each value."""
     return (values.expanded(-1) >= edges).count(-1) + FIRST_CODE
-
-
-def _with_other_spellings(codes: dict[str, int]) -> dict[str, int]:
-    return {text: code for value, code in codes.items() for text in other_spellings(value)} | codes
