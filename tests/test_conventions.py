@@ -28,7 +28,7 @@ WORDS = ["milk", "whole wheat bread", "eggs", "tea", "rolls/buns", "jam", "soda"
 def read(tmp_path):
     """The rows' events in the file's order, and the log."""
 
-    def read(rows, options=None, columns="user_id, item_id, time // 1000000, label", kinds=None):
+    def read(rows, options=None, columns="user_id, item_id, time // 1000000, label", **known):
         path = tmp_path / "log.parquet"
         if any(isinstance(value, list) for value in rows[0].values()):
             pq.write_table(pa.Table.from_pylist(rows), path)
@@ -36,7 +36,7 @@ def read(tmp_path):
             path = write_csv(tmp_path / "log.csv", rows)
         data = settings_of(log_config(path, options))
         with reading(data, "log") as reader:
-            log = read_log(reader, find_files(data), data, kinds)
+            log = read_log(reader, find_files(data), data, **known)
             return reader.db.sql(f"SELECT {columns} FROM events ORDER BY position").fetchall(), log
 
     return read
@@ -106,6 +106,12 @@ def test_impressions_bring_their_labels(read, write):
 def test_names_and_keys_of_several_parts_are_ids(read, name):
     rows = with_column("item_id", [name(i) for i in range(100)])
     assert read(rows)[0] == plain(rows)
+
+
+def test_a_short_update_has_the_lists_of_the_earlier_log(read):
+    _, log = read(with_column("item_id", [";".join(own) for own in baskets(WORDS, [1, 3])]))
+    events, _ = read([SALES[0] | {"item_id": "tea;jam"}], earlier=log.conventions)
+    assert [event[1] for event in events] == ["tea", "jam"]
 
 
 def test_pairs_may_be_baskets_or_ids(read):
@@ -314,7 +320,7 @@ VECTORS = np.random.default_rng(0).normal(size=(40, 3)).round(3).tolist()
 def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
     def kind_and_texts(declared, options=None, kinds=None):
         options = {"data.features.context": declared} | (options or {})
-        texts, log = read(with_column("x", values), options, "feature_0", kinds)
+        texts, log = read(with_column("x", values), options, "feature_0", kinds=kinds)
         return next(iter(log.homes)).kind, texts
 
     assert kind_and_texts("x:4") == kind_and_texts(f"x:{kind}")

@@ -63,9 +63,13 @@ def expected_columns(data: DataSettings) -> list[str]:
 
 
 def read_log(
-    reader: Reader, files: LogFiles, data: DataSettings, kinds: Mapping[str, str] | None = None
+    reader: Reader,
+    files: LogFiles,
+    data: DataSettings,
+    kinds: Mapping[str, str] | None = None,
+    earlier: Conventions = Conventions(),
 ) -> Log:
-    """`kinds`, by field, take the place of those that the values would suggest."""
+    """A short log may not show its `kinds` (by field) and conventions, so an update gives them."""
     tables = {
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
@@ -82,7 +86,7 @@ def read_log(
         extras[role] = events.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
     homes, conventions = _locate_features(tables, data), Conventions()
     if infers:
-        data, conventions = _find_conventions(db, events, data)
+        data, conventions = _find_conventions(db, events, data, earlier)
     log = load_events(reader, tables, data, homes, extras, conventions=conventions)
     if "weight" in extras:
         _refuse_bad_weights(db, events, data.columns.weight)
@@ -97,16 +101,18 @@ def read_log(
 
 
 def _find_conventions(
-    db: Connection, events: Table, data: DataSettings
+    db: Connection, events: Table, data: DataSettings, earlier: Conventions
 ) -> tuple[DataSettings, Conventions]:
     excluded = [*exclusions.placeholders(db, events, data)]
-    separator, marked = item_lists.find_lists(db, events, data)
+    separator, marked = earlier.item_separator, earlier.marked_items
+    if not separator:
+        separator, marked = item_lists.find_lists(db, events, data)
     if separator:
         events = item_lists.one_item_a_row(events, data, separator, marked)
     data = labels.settle_label(db, events, data)
     if not labels.label_column(events, data):
         excluded += exclusions.non_positives(events, data)
-    return data, Conventions(separator, marked, exclusions=tuple(excluded))
+    return data, Conventions(separator, marked, earlier.order_lines, tuple(excluded))
 
 
 def load_events(
@@ -145,7 +151,7 @@ def load_events(
             rules.append(rule)
     reader.load("raw_events", events, select | working)
     labels.refuse_odd_labels(db, events, data)
-    if not is_history and data.reader_version > 1:
+    if not (is_history or conventions.order_lines) and data.reader_version > 1:
         conventions = replace(conventions, order_lines=order_lines.has_order_lines(db))
     if conventions.order_lines:
         order_lines.fill_down(db, [*select, *working])
