@@ -11,6 +11,7 @@ from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
 
 SAMPLE_ROWS = 20_000
+WORSE_AUC = 0.005  # An update that loses more than this is warned of.
 EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
 
 
@@ -69,7 +70,15 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
             f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
             "the log holds little else."
         )
-    ranked = metrics.get("test", metrics["valid"]).get("ranking")
+    split = "test" if "test" in metrics else "valid"
+    if earlier := metrics.get("parent", {}).get(split):
+        now, was = metrics[split]["auc"], earlier["auc"]
+        if metrics["predicts_labels"] and now < was - WORSE_AUC:
+            warnings.append(
+                f"The update is worse than the earlier model ({split} AUC {now:.4f} against "
+                f"{was:.4f}). Check the new events, or train from the start."
+            )
+    ranked = metrics[split].get("ranking")
     if ranked and (better := ranking.outcomes(ranked).get("loses to")):
         advice = (
             "The recipe :next_item trains for this task."

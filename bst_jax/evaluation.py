@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.analysis.metrics import all_metrics, auc, probabilities
+from bst_jax.analysis.metrics import all_metrics, auc, probabilities, weighted_calibration
 from bst_jax.data.batches.batcher import Examples
 from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store.events import EventStore
@@ -45,6 +45,10 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
         references["best_possible"] = store["truth"][examples.rows]
     labels, users = split.outcomes(examples), store["user"][examples.rows]
     each = {o: all_metrics(own, logits[:, n], users) for n, (o, own) in enumerate(labels.items())}
+    if store.facts.get("weighted"):
+        weights = store["weight"].take(examples.rows)
+        for n, (outcome, own) in enumerate(labels.items()):
+            each[outcome]["weighted_calibration"] = weighted_calibration(own, logits[:, n], weights)
     main = next(iter(labels))
     known = labels[main] >= 0
     metrics = each[main] | {

@@ -10,9 +10,10 @@ from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.analysis import text_tables
-from bst_jax.analysis.run_report import metric_rows, ranking_section
+from bst_jax.analysis.run_report import delivered_model, metric_rows, ranking_section
 from bst_jax.build.data import load_dataset
 from bst_jax.build.model import ignored_key_warnings
+from bst_jax.build.parent import Parent
 from bst_jax.build.trainer import build_trainer
 from bst_jax.config.files import load_config, split_name
 from bst_jax.data.checks import log_warnings
@@ -47,10 +48,13 @@ def main(overrides: cli.Overrides) -> None:
     if ranked := ranking_section(metrics):
         print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n{ranked['verdict']}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
+    print(delivered_model(metrics))
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 
 
 def _print_understanding(config: ConfigDict) -> None:
+    if parent := Parent.of(config):
+        config = parent.update_config(config)
     dataset = load_dataset(config)
     build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
     store, data = dataset.store, DataSettings.of(config.data)

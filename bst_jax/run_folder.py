@@ -3,19 +3,19 @@
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import resolve
+from bst_jax.config.checks import resolve, with_encoder_located
 from bst_jax.config.identity import (
     ADDED_SINCE_V1,
-    as_v1_dict,
+    CHANGED_BY_DEFAULT,
+    as_stored_by,
     changed_keys,
     fits_v1,
-    with_v1_defaults,
 )
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
@@ -26,7 +26,7 @@ from bst_jax.files import damaged, first_damaged, read_json, write_json
 from bst_jax.staging import OUTPUTS, keep_store, locked, stage_of, staged
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
     "data.path",
@@ -40,13 +40,15 @@ _REPAIR = "Copy it again, or repeat the run's training command, which rebuilds i
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
 
 
-def default_folder(stem: str, config: ConfigDict, overridden: Iterable[str]) -> Path:
+def default_folder(stem: str, config: ConfigDict, overridden: Collection[str]) -> Path:
     """`runs/<stem>-<hash of the keys that differ from their defaults>`.
 
     Version 1 hashed every key. Its folder is used if it exists and the command could have made it.
     """
-    old = Path("runs", f"{stem}-{digest(as_v1_dict(config))[:8]}")
-    new = Path("runs", f"{stem}-{digest(changed_keys(config))[:8]}")
+    old = Path("runs", f"{stem}-{digest(as_stored_by(1, config))[:8]}")
+    unnamed = [key for key in CHANGED_BY_DEFAULT[2] if key not in overridden]
+    named = {key: value for key, value in changed_keys(config).items() if key not in unnamed}
+    new = Path("runs", f"{stem}-{digest(named)[:8]}")
     same_command = ADDED_SINCE_V1.keys().isdisjoint(overridden) and fits_v1(config)
     return old if same_command and old.is_dir() and not new.is_dir() else new
 
@@ -102,19 +104,25 @@ def _stored_config(folder: Path) -> ConfigDict:
     return resolve(ADDED_SINCE_V1 | flatten(stored))
 
 
-def _holds_work(folder: Path) -> bool:
+def holds_work(folder: Path) -> bool:
     return (folder / "metrics.json").exists() or any(folder.glob("checkpoints/*[0-9]"))
 
 
-def _is_v1(folder: Path) -> bool:
+def version_of(folder: Path) -> int:
+    """A folder keeps the format version in which its training began."""
     stamp = folder / "run.json"
-    version = check_version(stamp, FORMAT_VERSION)["format_version"] if stamp.exists() else None
-    return version == 1 and _holds_work(folder)
+    if not stamp.exists():
+        return FORMAT_VERSION
+    version = check_version(stamp, FORMAT_VERSION)["format_version"]
+    return version if holds_work(folder) else FORMAT_VERSION
 
 
 def as_begun(folder: Path, config: ConfigDict) -> ConfigDict:
-    """The config to go on with. A run of format version 1 keeps the model that it began with."""
-    begun = with_v1_defaults(config) if _is_v1(folder) else config
+    """The config to go on with. A run of an older format keeps the defaults that it began with."""
+    if not (keys := CHANGED_BY_DEFAULT.get(version_of(folder))):
+        return config
+    stored = _stored_config(folder)
+    begun = resolve(flatten(config) | {key: stored[key] for key in keys})
     if kept := changed_keys(begun, config):
         logger.warning(
             "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "
@@ -123,6 +131,29 @@ def as_begun(folder: Path, config: ConfigDict) -> ConfigDict:
             ", ".join(f"{key}={value}" for key, value in kept.items()),
         )
     return begun
+
+
+def store_as_begun(
+    folder: Path, config: ConfigDict, content: Callable[[], str]
+) -> EventStore | None:
+    """The store of a run of an older format, since today's reader may read its log otherwise."""
+    if version_of(folder) == FORMAT_VERSION:
+        return None
+    if not (folder / "store").exists() or _damage_in_store(folder):
+        if config.train.init_from:
+            raise UserError(
+                f"An earlier release began the update in {folder}, and split its log otherwise. "
+                "Finish it with that release, or give a new --workdir."
+            )
+        return None
+    extends(folder, config)
+    store = kept_store(folder)
+    return store if store.facts["content"] == content() else None
+
+
+def refit_checkpoints(folder: Path, steps: int) -> Path:
+    """Named by the length of the training before it, since a run can be made longer."""
+    return folder / "checkpoints" / f"refit-{steps}"
 
 
 def kept_store(folder: Path) -> EventStore:
@@ -138,7 +169,7 @@ def _damage_in_store(folder: Path) -> Path | None:
     return None if read_json(facts)["content"] == stamp["data"] else facts  # Another run's store.
 
 
-def _has_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
+def _has_finished(folder: Path, config: ConfigDict, inputs: dict) -> bool:
     """Whether this very run has finished there. It refuses another run's folder."""
     stamp = folder / "run.json"
     if not stamp.exists():
@@ -148,26 +179,34 @@ def _has_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
                 "--workdir."
             )
         return False
-    was, now = check_version(stamp, FORMAT_VERSION), _data_stamp(store)
-    if not _holds_work(folder):
+    was = check_version(stamp, FORMAT_VERSION)
+    if not holds_work(folder):
         return False
-    if was["data"] != now["data"]:
+    if was["data"] != inputs["data"]:
         raise UserError(
             f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
             f"  data: was {was['events']:,} events (digest {was['data']}), "
-            f"now {now['events']:,} ({now['data']})"
+            f"now {inputs['events']:,} ({inputs['data']})"
         )
-    return not extends(folder, config) and (folder / "metrics.json").exists()
+    longer = extends(folder, config)
+    if was.get("parent", inputs["parent"]) != inputs["parent"]:
+        raise UserError(
+            f"{folder} holds an update of other weights: the earlier run, "
+            f"{config.train.init_from}, has changed since. Give another --workdir."
+        )
+    return not longer and (folder / "metrics.json").exists()
 
 
-def holds_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
+def holds_finished(
+    folder: Path, config: ConfigDict, inputs: dict, delivered: Callable[[], EventStore]
+) -> bool:
     """Whether the run has finished there and is whole. It writes only to restore the store."""
-    if not _has_finished(folder, config, store):
+    if not _has_finished(folder, config, inputs):
         return False
     if file := _damage_in_store(folder):
         logger.warning("%s is missing or damaged. Restoring the run's store.", file)
         with locked(folder), staged(folder) as stage:
-            keep_store(stage, store)
+            keep_store(stage, delivered())
     try:
         read_json(folder / "metrics.json")
         file = first_damaged(folder / "weights")
@@ -175,7 +214,7 @@ def holds_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
         file = folder / "metrics.json"
     if file:
         logger.warning("%s is missing or damaged. Going on from the last checkpoint.", file)
-    elif lost := list(_lost_results(folder, config)):
+    elif lost := list(_lost_results(folder)):
         logger.warning(
             "Missing or damaged: %s. To write the results again from the last checkpoint, delete "
             "metrics.json and repeat the command.",
@@ -184,10 +223,10 @@ def holds_finished(folder: Path, config: ConfigDict, store: EventStore) -> bool:
     return not file
 
 
-def _lost_results(folder: Path, config: ConfigDict) -> Iterator[Path]:
+def _lost_results(folder: Path) -> Iterator[Path]:
     if not (folder / "report.html").exists():
         yield folder / "report.html"
-    if config.train.evaluate_test:
+    if "test" in read_json(folder / "metrics.json"):
         try:
             with (folder / "predictions.parquet").open("rb") as file:
                 pq.read_metadata(file)
@@ -195,30 +234,31 @@ def _lost_results(folder: Path, config: ConfigDict) -> Iterator[Path]:
             yield folder / "predictions.parquet"
 
 
-def claim(folder: Path, config: ConfigDict, store: EventStore) -> None:
+def claim(folder: Path, config: ConfigDict, inputs: dict) -> None:
     """Readies the folder for this run. A finished run keeps its config until it is replaced."""
     shutil.rmtree(stage_of(folder), ignore_errors=True)
-    if not _has_finished(folder, config, store) and not (folder / "metrics.json").exists():
-        version = 1 if _is_v1(folder) else FORMAT_VERSION
-        write_json(folder / "run.json", {"format_version": version} | _data_stamp(store))
+    if not _has_finished(folder, config, inputs) and not (folder / "metrics.json").exists():
+        write_json(folder / "run.json", {"format_version": version_of(folder)} | inputs)
         write_config(folder, folder, config)
 
 
 def write_config(target: Path, folder: Path, config: ConfigDict) -> None:
-    write_json(target / "config.json", as_v1_dict(config) if _is_v1(folder) else config.to_dict())
+    write_json(target / "config.json", as_stored_by(version_of(folder), config))
 
 
-def _data_stamp(store: EventStore) -> dict:
+def inputs_of(store: EventStore, own_code: dict[str, str], parent_weights: str | None) -> dict:
+    """What decides a run beside its config, for run.json."""
     events = sum(split["events"] for split in store.facts["splits"].values())
-    return {"data": store.facts["content"], "events": events}
+    data = {"data": store.facts["content"], "events": events}
+    return data | {"own_code": own_code, "parent": parent_weights}
 
 
 def extends(folder: Path, config: ConfigDict) -> bool:
-    """Whether the config trains the folder's run longer or adds its test. Other changes raise."""
-    old, new = flatten(_stored_config(folder)), flatten(config)
+    """Whether the config trains the run longer, or adds its test or refit. Other changes raise."""
+    old, new = (flatten(with_encoder_located(own)) for own in (_stored_config(folder), config))
     old, new = ({key: side.get(key, "unset") for key in old | new} for side in (old, new))
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
-    more = ["train.evaluate_test"] * new["train.evaluate_test"]
+    more = [key for key in ("train.evaluate_test", "train.refit") if new[key]]
     if new["train.schedule"] == "constant":  # Any other schedule depends on the run's length.
         more += [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
     if conflicts := [key for key in changed if key not in more]:

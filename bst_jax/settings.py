@@ -69,6 +69,7 @@ class SplitSettings(Settings):
     valid_start: str = ""
     test_start: str = ""
     last_events: int = 1
+    ties: str = "together"
     period: int = 0
 
 
@@ -134,7 +135,7 @@ class DataSettings(Settings):
     min_count: int = 1
     num_negatives: int = 1
     negatives: str = "uniform"
-    repeat_negatives: bool = False
+    repeat_negatives: bool = True
     columns: ColumnNames = field(default_factory=ColumnNames)
     label: LabelRule = field(default_factory=LabelRule)
     split: SplitSettings = field(default_factory=SplitSettings)
@@ -145,6 +146,7 @@ class DataSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
+    refit: bool = True
     init_from: str = ""
     init_rows: str = "new"
     batch_size: int = DEFAULT_BATCH_SIZE

@@ -10,9 +10,12 @@ from bst_jax import default_config, with_recipe
 
 def get_config(recipe: str = "") -> ConfigDict:
     config = default_config()
+    config.train.refit = False
     config.data.layout = "amazon"
     config.data.columns.label = ""
-    config.data.split.by = "user"
+    # The literature's protocol: the last review tests, against an item that the user never had.
+    config.data.split.by, config.data.split.ties = "user", "file_order"
+    config.data.repeat_negatives = False
     config.model.item_dim = config.model.category_dim = 32
     config.train.batch_size = 512
     config.train.num_epochs = 10

@@ -10,6 +10,7 @@ from bst_jax import default_config, with_recipe
 
 def get_config(recipe: str = "") -> ConfigDict:
     config = default_config()
+    config.train.refit = False
     config.data.layout = "shop"
     config.data.columns.true_probability = "true_probability"
     config.data.features.user = ("age:numeric", "gender:4")

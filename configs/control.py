@@ -11,6 +11,7 @@ from bst_jax.data.layouts.control import MEMORY_EVENTS
 
 def get_config(recipe: str = "") -> ConfigDict:
     config = default_config()
+    config.train.refit = False
     data = config.data
     data.layout = "control"
     data.edition = "attention"

@@ -11,6 +11,7 @@ from bst_jax import load_config
 def get_config(recipe: str = "") -> ConfigDict:
     """It is `log.py`, with the columns and the split of this log."""
     config = load_config(f"configs/log.py:{recipe}")
+    config.train.refit = False
     data = config.data
     data.layout = "retail"
     data.columns.user = "buyer"

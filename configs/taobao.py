@@ -10,6 +10,7 @@ from bst_jax import default_config, with_recipe
 
 def get_config(recipe: str = "") -> ConfigDict:
     config = default_config()
+    config.train.refit = False
     data = config.data
     data.layout = "taobao"
     data.columns.label = ""

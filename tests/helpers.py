@@ -15,6 +15,7 @@ import pytest
 from bst_jax import build_model, load_config, load_dataset, run_folder, staging
 from bst_jax.build.trainer import build_trainer
 from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.provenance import own_code_record
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 
@@ -133,7 +134,9 @@ def untrained_run(config, folder, **tables):
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), dataset.batcher.sample())
     params = jax.tree.map(lambda s: rng.normal(0, 0.4, (1, *s.shape)).astype(np.float32), shapes)
     folder.mkdir()
-    run_folder.claim(folder, config, dataset.store)
+    run_folder.claim(
+        folder, config, run_folder.inputs_of(dataset.store, own_code_record(config), None)
+    )
     staging.keep_store(folder, dataset.store)
     checkpoints.save(folder / "weights", params, jax.tree.map(lambda _: False, params))
     (folder / "metrics.json").write_text("{}")

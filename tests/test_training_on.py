@@ -5,11 +5,11 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from bst_jax.data.checks.updates import against_the_parent
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.build.parent import update_warnings
 from bst_jax.build.trainer import build_trainer
-from bst_jax.data.checks.updates import against_the_parent
 from bst_jax.files import read_json
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints

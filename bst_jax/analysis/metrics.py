@@ -30,6 +30,15 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return expit(logits.astype(np.float64))
 
 
+def weighted_calibration(
+    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray
+) -> float | None:
+    """Σ weight · score / Σ weight · label, over the rows that have a label."""
+    labels, logits, weights = (x[labels >= 0] for x in (labels, logits, weights.astype(np.float64)))
+    positives = weights @ labels
+    return float(weights @ probabilities(logits) / positives) if positives else None
+
+
 def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
     """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels.
 

@@ -107,7 +107,7 @@ def scope(ranking: dict) -> str:
     )
 
 
-def table_rows(ranking: dict) -> Rows:
+def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
     def cell(own: dict, name: str) -> str:
         if own[name] is None:
             return ""
@@ -121,7 +121,8 @@ def table_rows(ranking: dict) -> Rows:
         cells |= {f"Recall, {part}": cell(own[part], f"recall@{k}") for part in ("repeat", "new")}
         return {"Ranked by": name, "K": str(k), **cells, "Coverage": f"{own[f'coverage@{k}']:.1%}"}
 
-    named = {"the model": ranking} | {BASELINES[n]: own for n, own in ranking["baselines"].items()}
+    named = {"the model": ranking} | ({"the earlier model": earlier} if earlier else {})
+    named |= {BASELINES[name]: own for name, own in ranking["baselines"].items()}
     return without_empty_columns([row(*pair, k) for k in ranking["k"] for pair in named.items()])
 
 

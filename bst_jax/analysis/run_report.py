@@ -12,6 +12,7 @@ _COLUMNS = {
     "gauc": "gAUC",
     "logloss": "Log loss",
     "calibration": "Calibration",
+    "weighted_calibration": "Weighted calibration",
 }
 
 
@@ -23,7 +24,7 @@ def item_measure(metrics: dict) -> str:
 def metric_rows(metrics: dict) -> list[dict[str, str]]:
     titles = {key: title.format(item_measure(metrics)) for key, title in _COLUMNS.items()}
     if not metrics.get("predicts_labels", True):
-        del titles["logloss"], titles["calibration"]
+        del titles["logloss"], titles["calibration"], titles["weighted_calibration"]
 
     def row(split: str, values: dict) -> dict[str, str]:
         shown = {title: values[key] for key, title in titles.items() if key in values}
@@ -37,7 +38,20 @@ def metric_rows(metrics: dict) -> list[dict[str, str]]:
         rows += [
             dict.fromkeys(main, "") | row(f"{split}, {name}", own) for name, own in outcomes[1:]
         ]
+        if earlier := metrics.get("parent", {}).get(split):
+            rows.append(dict.fromkeys(main, "") | row(f"{split}, the earlier model", earlier))
     return rows
+
+
+def delivered_model(metrics: dict) -> str:
+    """Says which model was measured, and which one the run's folder serves."""
+    measured = "The metrics come from weights that had not seen the held-out rows."
+    if refit := metrics.get("refit"):
+        return (
+            f"{measured} The model that this run delivers then learned from those rows too, up to "
+            f"{refit['trained_until']} UTC, so no row is left to measure it on."
+        )
+    return f"{measured} This run delivers those weights; train.refit=True adds the later rows."
 
 
 def ranking_section(metrics: dict) -> dict | None:
@@ -46,7 +60,8 @@ def ranking_section(metrics: dict) -> dict | None:
     if not (own := metrics[split].get("ranking")):
         return None
     words = {"verdict": ranking.verdict(own, split), "scope": ranking.scope(own)}
-    return words | {"rows": ranking.table_rows(own)}
+    earlier = metrics.get("parent", {}).get(split, {}).get("ranking")
+    return words | {"rows": ranking.table_rows(own, earlier)}
 
 
 def render_run_report(
@@ -86,6 +101,7 @@ def render_run_report(
         config=config,
         metrics=metrics,
         split=split,
+        delivered=delivered_model(metrics),
         metric_rows=metric_rows(metrics),
         ranking=ranking_section(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},

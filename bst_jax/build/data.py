@@ -30,12 +30,21 @@ def load_dataset(
     `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
     """
     config = resolve(config)
+    if parent := Parent.of(config):
+        config = parent.update_config(config)
+    tables = given_tables(events, users, items)
+    store = prepare_tables(DataSettings.of(config.data), tables, parent.store if parent else None)
+    return dataset_of(config, store)
+
+
+def given_tables(events: Any, users: Any, items: Any) -> dict[str, Any]:
+    """By the path keys whose place they take."""
     tables = {"path": events, "users_path": users, "items_path": items}
-    given = {key: table for key, table in tables.items() if table is not None}
-    parent = Parent.of(config)
-    store = prepare_tables(DataSettings.of(config.data), given, parent.store if parent else None)
-    batcher = build_batcher(config, store)
-    return Dataset(batcher, TrainSettings.of(config.train), config.seed)
+    return {key: table for key, table in tables.items() if table is not None}
+
+
+def dataset_of(config: ConfigDict, store: EventStore) -> Dataset:
+    return Dataset(build_batcher(config, store), TrainSettings.of(config.train), config.seed)
 
 
 def build_batcher(config: ConfigDict, store: EventStore) -> Batcher:

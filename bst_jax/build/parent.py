@@ -1,166 +1,58 @@
 """The run that `train.init_from` names. It is only read."""
 
-import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from bst_jax import run_folder
-from bst_jax.batch import UNKNOWN
-from bst_jax.config.overrides import flatten
-from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.derived.crosses import Crosses
+from bst_jax.build.start import Start
+from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
-from bst_jax.files import DIGESTS, damaged, file_digest, first_damaged
-from bst_jax.model.embedding import EmbeddingTable, InputTables
-from bst_jax.settings import TrainSettings
-from bst_jax.training import checkpoints
-from bst_jax.training.optimizer import Weights
-from bst_jax.training.step import State
-
-logger = logging.getLogger(__name__)
-# The keys that say what the weights and the optimizer's state mean, and exceptions among them.
-_FIXED = (
-    *(
-        "model.",
-        "data.features.",
-        "data.columns.label",
-        "data.columns.action",
-        "data.label.",
-        "data.item_trends",
-        "data.reader_version",
-    ),
-    *("train.optimizer", "train.table_optimizer"),
-)
-_FREE = (
-    *("model.dropout_rate", "model.mlp_dropout", "model.dtype", "model.matmul_precision"),
-    *("train.optimizer_options", "train.table_optimizer_options"),
-)
+from bst_jax.files import DIGESTS, damaged, file_digest, first_damaged, read_json
 
 
 @dataclass(frozen=True)
 class Parent:
     folder: Path
-    store: EventStore
+    config: ConfigDict
+    metrics: dict
 
     @classmethod
     def of(cls, config: ConfigDict) -> "Parent | None":
         if not config.train.init_from:
             return None
         folder = Path(config.train.init_from).expanduser()
-        was, now = flatten(run_folder.finished_config(folder)), flatten(config)
-        fixed = [key for key in was | now if key.startswith(_FIXED) and not key.startswith(_FREE)]
-        if changed := [key for key in fixed if was.get(key) != now.get(key)]:
-            lines = "".join(
-                f"\n  {key}: was {was.get(key)!r}, now {now.get(key)!r}" for key in changed
-            )
-            raise UserError(
-                f"The model of train.init_from has another shape. Keep these keys:{lines}"
-            )
-        if file := first_damaged(folder / "weights"):
+        return cls(folder, run_folder.finished_config(folder), read_json(folder / "metrics.json"))
+
+    @cached_property
+    def store(self) -> EventStore:
+        return run_folder.kept_store(self.folder)
+
+    @cached_property
+    def start(self) -> Start:
+        if file := first_damaged(self.folder / "weights"):
             raise damaged(file, "Copy it again, or give another train.init_from.")
-        return cls(folder, run_folder.kept_store(folder))
+        saved = self.folder / "checkpoints"
+        if "refit" in self.metrics:
+            saved = run_folder.refit_checkpoints(self.folder, self.metrics["steps"])
+        return Start(self.folder / "weights", saved, self.store)
 
     def record(self) -> dict[str, Any]:
-        """For the new run's metrics.json."""
+        """For the new run's run.json and metrics.json."""
         return {
             "folder": str(self.folder.absolute()),
             "data": self.store.facts["content"],
-            "weights": file_digest(self.folder / "weights" / DIGESTS)[:20],
+            "weights": file_digest(self.start.weights / DIGESTS)[:20],
+            "first_run": self._first_run(),
         }
 
-    def inherited(self, fresh: State, tables: InputTables, batcher: Batcher) -> State:
-        """The weights that its validation chose, with the optimizer's state of its last step."""
-        weights, saved = checkpoints.arrays_in(self.folder / "weights"), self._last_checkpoint()
-        if odd := sorted(weights.keys() ^ checkpoints.by_name(fresh.params()).keys()):
-            raise UserError(
-                f"Only one of this model and that of train.init_from has the array {odd[0]}. Keep "
-                "its data.history, columns and code."
-            )
-        chosen = checkpoints.filled(fresh.params(), weights)
-        moments = checkpoints.filled({"state": fresh}, saved)["state"]
+    def update_config(self, config: ConfigDict) -> ConfigDict:
+        return as_update(config, self.config, self._first_run())
 
-        def joined(own: Weights, value: Any, earlier: Weights, fit: Any) -> Weights:
-            value = jax.tree.map(lambda new, old: fit(new, old, True), own.value, value)
-            kept = jax.tree.map(
-                lambda new, old: new if _is_schedule(new) or not saved else fit(new, old, False),
-                own.moments,
-                earlier.moments,
-                is_leaf=_is_schedule,
-            )
-            return Weights(value, kept, None if own.average is None else value)
-
-        rows = {
-            t.name: joined(
-                fresh.tables[t.name],
-                chosen["tables"][t.name],
-                moments.tables[t.name],
-                _Rows(t, self._rows_now(t, batcher)).fit,
-            )
-            for t in tables.all
-        }
-        return State(
-            fresh.step, joined(fresh.network, chosen["network"], moments.network, _same), rows
-        )
-
-    def _last_checkpoint(self) -> dict[str, np.ndarray]:
-        for path in checkpoints.newest_first(self.folder / "checkpoints"):
-            if not first_damaged(path):
-                return checkpoints.arrays_in(path)
-        logger.warning(
-            "Warning: %s has no checkpoint, so the optimizer starts afresh.", self.folder
-        )
-        return {}
-
-    def _rows_now(self, table: EmbeddingTable, batcher: Batcher) -> np.ndarray | None:
-        """Where the earlier table's rows go. None for a table that cannot grow."""
-        if self.store.has(table.field) and not table.of_vectors:
-            return np.arange(self.store.table_rows(table.field))
-        for feature, fields in batcher.derived.items():
-            if isinstance(feature, Crosses) and any(own.name == table.field for own in fields):
-                return feature.rows_after(Crosses(self.store, batcher.data), table.field)
-        return None
-
-
-def update_warnings(train: TrainSettings) -> list[str]:
-    only_new = train.init_from and train.init_rows == "new"
-    if not (only_new and train.table_l2 and train.table_update == "dense"):
-        return []
-    return [
-        "train.table_l2 fades what train.init_from learned of every id that the new rows seldom "
-        "hold. Set it to 0, or set train.init_rows=all."
-    ]
-
-
-@dataclass(frozen=True)
-class _Rows:
-    table: EmbeddingTable
-    places: np.ndarray | None
-
-    def fit(self, new: Any, old: Any, is_value: bool) -> Any:
-        if self.places is None or np.shape(new) != (self.table.rows, self.table.width):
-            return _same(new, old, is_value)
-        # A new id starts where the earlier run had it: as unknown. Crosses start at 0.
-        as_unknown = is_value and self.table.init_deviation > 0
-        rows = np.array(np.broadcast_to(old[UNKNOWN], new.shape) if as_unknown else new)
-        rows[self.places] = old[: len(self.places)]  # A split table was saved with padding.
-        return rows
-
-
-def _same(new: Any, old: Any, is_value: bool) -> Any:
-    if np.shape(new) != np.shape(old):
-        raise UserError(
-            f"The model of train.init_from has an array of the shape {np.shape(old)} where this "
-            f"one has {np.shape(new)}. Keep its data.max_history, data.history and code."
-        )
-    return old
-
-
-def _is_schedule(state: Any) -> bool:
-    return isinstance(state, optax.ScaleByScheduleState)
+    def _first_run(self) -> dict[str, Any]:
+        """The rates and dates of the run that began this line of updates."""
+        own = {key: self.config[key] for key in FIRST_RUN_KEYS}
+        return self.metrics.get("parent", {}).get("first_run", own)

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from bst_jax.build.imports import imported
 from bst_jax.build.model import model_for
 from bst_jax.build.optimizers import build_optimizers
-from bst_jax.build.parent import Parent
+from bst_jax.build.start import Start
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.errors import UserError
 from bst_jax.model.click_model import ClickModel
@@ -23,7 +23,8 @@ from bst_jax.training.tables import large_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
 
 
-def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
+def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = None) -> Trainer:
+    """Without a `start`, its first weights are random."""
     train, model = TrainSettings.of(config.train), model_for(config.model, dataset.batcher)
     last_step = Schedule(train, dataset.stream.steps_per_epoch).last_step
 
@@ -50,9 +51,8 @@ def build_trainer(config: ConfigDict, dataset: Dataset) -> Trainer:
         getattr(model, "items", 0),
         *sizes,
     )
-    parent = Parent.of(config)
     inherit = (
-        partial(parent.inherited, tables=model.tables, batcher=dataset.batcher) if parent else None
+        partial(start.inherited, tables=model.tables, batcher=dataset.batcher) if start else None
     )
     compiled = reused(key, compile_steps)
     trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -19,6 +20,7 @@ _CHOICES = {
     "data.negatives": ("uniform", "popular"),
     "data.quotes": ("", "double", "none"),
     "data.split.by": ("time", "user"),
+    "data.split.ties": ("together", "file_order"),
     "model.position": ("gap", "index", "sinusoid", "none"),
     "model.readout": ("target", "flatten", "mean"),
     "model.dtype": ("float32", "bfloat16"),
@@ -29,7 +31,7 @@ _CHOICES = {
 }
 _POSITIVE = """
     data.max_history data.min_count data.num_negatives data.split.last_events
-    data.split.valid_fraction data.split.test_fraction data.features.numeric_buckets
+    data.split.valid_fraction data.features.numeric_buckets
     data.features.max_cross_rows data.shop.users data.shop.events_per_user model.num_blocks
     model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
     train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
@@ -86,6 +88,14 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     for group in OPEN_GROUPS:
         resolved[group].unlock()
     return resolved
+
+
+def with_encoder_located(config: ConfigDict) -> ConfigDict:
+    """A text encoder's folder gets its absolute path, so that the run loads from anywhere."""
+    name = config.data.features.text_encoder
+    if not (name and (folder := Path(name).expanduser()).is_dir()):
+        return config
+    return resolve(flatten(config) | {"data.features.text_encoder": str(folder.resolve())})
 
 
 def _check_labels(labels: tuple, weights: tuple) -> None:

@@ -1,4 +1,4 @@
-"""What names a run or a trial, and how folders of format version 1 are recognised."""
+"""What names a run or a trial, and the config as older format versions had it."""
 
 from collections.abc import Container
 from typing import Any
@@ -8,8 +8,9 @@ from ml_collections import ConfigDict
 from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override
 
-# The keys that a folder of format version 1 lacks, each with the value that behaves as it did.
-ADDED_SINCE_V1: dict[str, Any] = {
+# The keys that a folder of an older format lacks, each with the value that behaves as it did.
+ADDED_SINCE_V2: dict[str, Any] = {"train.refit": False, "data.split.ties": "file_order"}
+ADDED_SINCE_V1: dict[str, Any] = ADDED_SINCE_V2 | {
     "data.columns.weight": "",
     "data.features.derived": (),
     "data.sheets": (),
@@ -57,14 +58,15 @@ ADDED_SINCE_V1: dict[str, Any] = {
     "train.table_optimizer": "",
     "train.table_learning_rate": 0.0,
 }
-# Those of them that a config or a recipe changes without being asked to.
-_CHANGED_BY_DEFAULT = (
-    "data.reader_version",
-    "model.baseline_position",
-    "model.encoder_scale",
-    "model.qk_norm",
-    "train.min_epoch_steps",
-)
+# By format version: those of them that a config or a recipe now changes without being asked to.
+_SINCE_V2 = (*ADDED_SINCE_V2, "data.repeat_negatives")
+CHANGED_BY_DEFAULT = {
+    1: (
+        *("data.reader_version", "model.baseline_position", "model.encoder_scale"),
+        *("model.qk_norm", "train.min_epoch_steps", *_SINCE_V2),
+    ),
+    2: _SINCE_V2,
+}
 
 
 def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict[str, Any]:
@@ -73,10 +75,10 @@ def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict
     return {k: v for k, v in flatten(config).items() if k not in unchanged or v != unchanged[k]}
 
 
-def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDict:
-    """A copy of the config with the reader, scales, baselines and batch size of version 1."""
+def with_defaults_of(version: int, config: ConfigDict, keep: Container[str] = ()) -> ConfigDict:
+    """A copy of the config with the defaults of that format version, except in `keep`."""
     copy = config.copy_and_resolve_references()
-    for key in _CHANGED_BY_DEFAULT:
+    for key in CHANGED_BY_DEFAULT.get(version, ()):
         if key not in keep:
             override(copy, key, ADDED_SINCE_V1[key])
     return copy
@@ -84,14 +86,14 @@ def with_v1_defaults(config: ConfigDict, keep: Container[str] = ()) -> ConfigDic
 
 def fits_v1(config: ConfigDict) -> bool:
     """Whether the config asks for nothing that version 1 lacked."""
-    flat = flatten(with_v1_defaults(config))
+    flat = flatten(with_defaults_of(1, config))
     return ADDED_SINCE_V1.items() <= flat.items() and not any(map(is_option, flat))
 
 
-def as_v1_dict(config: ConfigDict) -> dict[str, Any]:
-    """The config as version 1 stored and hashed it: without the added keys."""
+def as_stored_by(version: int, config: ConfigDict) -> dict[str, Any]:
+    """The config as that format version stores it: without the keys added since."""
     settings = config.to_dict()
-    for key in (*ADDED_SINCE_V1, *OPEN_GROUPS):
+    for key in {1: (*ADDED_SINCE_V1, *OPEN_GROUPS), 2: (*ADDED_SINCE_V2,)}.get(version, ()):
         *groups, name = key.split(".")
         group = settings
         for part in groups:

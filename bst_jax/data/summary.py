@@ -1,5 +1,7 @@
 """What was understood of a log, as small tables for people."""
 
+from itertools import zip_longest
+
 import numpy as np
 
 from bst_jax.analysis.text_tables import Rows
@@ -26,7 +28,7 @@ def data_summary(dataset: Dataset, data: DataSettings) -> dict[str, Rows]:
 
 
 def _split_row(split: Split) -> dict[str, str]:
-    facts = split.store.facts["splits"][split.name]
+    moments = split.store["time"].take(split.events)
     return {
         "Split": split.name,
         "Rows": f"{len(split):,}",
@@ -34,8 +36,8 @@ def _split_row(split: Split) -> dict[str, str]:
         "Click rate"
         if split.store.labelled
         else "Real events": f"{split.store['label'][split.events].sum() / len(split):.1%}",
-        "From (UTC)": times.describe(facts["start"]),
-        "To": times.describe(facts["end"]),
+        "From (UTC)": times.describe(int(moments.min())),
+        "To": times.describe(int(moments.max())),
     }
 
 
@@ -62,8 +64,11 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
             "Role": role,
             "Kind": kind,
             "Values in training": f"{store.table_rows(field) - FIRST_CODE:,}",
-            "Unknown in validation": f"{unknown_share(store, field, 'valid'):.1%}",
-            "Unknown in test": f"{unknown_share(store, field, 'test'):.1%}",
+        }
+        | {
+            f"Unknown in {title}": f"{unknown_share(store, field, split):.1%}"
+            for split, title in (("valid", "validation"), ("test", "test"))
+            if split in store.facts["splits"]
         }
         for field, column, role, kind in described
     ]
@@ -74,7 +79,7 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
         (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]
     ]
     others += [(str(cross), "cross", "") for cross in data.features.crosses]
-    return rows + [dict(zip(rows[0], (*row, "", "", ""), strict=True)) for row in others]
+    return rows + [dict(zip_longest(rows[0], row, fillvalue="")) for row in others]
 
 
 def _label_rule(data: DataSettings) -> str:

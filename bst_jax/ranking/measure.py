@@ -94,6 +94,11 @@ class RankingMeasure:
             )
         }
 
+    def summary(self, params: Params, split: str) -> dict:
+        """The model's metrics, without the rules'."""
+        top = self._top(self._ranker(params), split)
+        return summarize(top, self._asked(split).truth, self._train.ranking_k, self._items)
+
     def measure(self, params: Params, split: str) -> tuple[dict, pa.Table]:
         """The entry of metrics.json, and each user's own metrics."""
         asked, cutoffs, store = self._asked(split), self._train.ranking_k, self._batcher.store

@@ -8,7 +8,7 @@ from bst_jax.config.experiments import Experiment
 from bst_jax.errors import UserError
 from bst_jax.run_folder import check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OUTPUTS = (
     "results.csv",
     "tuning.csv",

@@ -11,10 +11,11 @@ from ml_collections import ConfigDict
 
 from bst_jax.analysis.ranking import metric_in
 from bst_jax.analysis.sweep_tables import describe
+from bst_jax.build.parent import Parent
 from bst_jax.config.defaults import default_config
 from bst_jax.config.experiments import Experiment
 from bst_jax.config.files import load_config
-from bst_jax.config.identity import changed_keys, with_v1_defaults
+from bst_jax.config.identity import changed_keys, with_defaults_of
 from bst_jax.config.overrides import flatten
 from bst_jax.data.cache import digest
 from bst_jax.data.layouts import find_files
@@ -114,8 +115,8 @@ def shard_of(settings: list[Setting], shard: str) -> list[Trial]:
 class _Planner:
     def __init__(self, experiment: Experiment, workdir: Path, swept_keys: list[str]) -> None:
         self._experiment, self._workdir, self._swept_keys = experiment, workdir, swept_keys
-        self._is_v1 = sweep_folder.version(workdir) == 1
-        self._defaults = with_v1_defaults(default_config()) if self._is_v1 else default_config()
+        self._version = sweep_folder.version(workdir)
+        self._defaults = with_defaults_of(self._version, default_config())
         self._contents: dict[tuple, str] = {}
 
     def setting(self, variant: str, values: dict[str, Any]) -> Setting:
@@ -166,8 +167,11 @@ class _Planner:
 
     def _config(self, values: dict[str, Any]) -> ConfigDict:
         overrides = self._experiment.fixed | values
-        config = load_config(self._experiment.base, overrides)
-        return with_v1_defaults(config, keep=overrides) if self._is_v1 else config
+        config = load_config(self._experiment.base, {"train.refit": False} | overrides)
+        if self._version < sweep_folder.FORMAT_VERSION:
+            return with_defaults_of(self._version, config, keep=overrides)
+        parent = Parent.of(config)
+        return parent.update_config(config) if parent else config
 
     def _timing_file(self, config: ConfigDict) -> Path:
         return self._workdir / "timings" / f"{self._name(config)}.json"

@@ -35,7 +35,7 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
     context.array.saving.enable_write_sharding_file = False
     context.array.saving.array_metadata_store = None
     try:
-        partial.parent.mkdir(exist_ok=True)
+        partial.parent.mkdir(parents=True, exist_ok=True)
         with context:
             ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
         if hosts.is_lead():

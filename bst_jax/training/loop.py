@@ -53,11 +53,14 @@ class Loop:
         train: TrainSettings,
         workdir: Path,
         further_metrics: Callable[[Params], dict[str, float]] = lambda params: {},
+        saved_in: Path | None = None,
     ) -> None:
+        """On a data set without validation rows, the best weights are the last."""
+        self._validates = "valid" in trainer.dataset.splits
         self._further_metrics = further_metrics
         self._trainer, self._train, self._workdir = trainer, train, workdir
         self._schedule = Schedule(train, trainer.dataset.stream.steps_per_epoch)
-        self._folder = workdir / "checkpoints"
+        self._folder = saved_in or workdir / "checkpoints"
         self._in_flight: list[tuple[int, int, Outcome]] = []  # (step, count, outcome)
         self._window: list[tuple[int, dict]] = []  # (count, metrics) since the last curve point
         self._signals = DeferredSignals()
@@ -87,17 +90,18 @@ class Loop:
 
     def run(self) -> None:
         progress, last_step = self.progress, self._schedule.last_step
-        board = self._workdir / "tensorboard" if hosts.is_lead() else None
-        with Monitor(
-            board, progress.step, last_step, self._trainer.dataset.stream.rows_per_step
-        ) as monitor:
+        board = self._workdir / ("tensorboard" if self._validates else "tensorboard/refit")
+        rows = self._trainer.dataset.stream.rows_per_step
+        with Monitor(board if hosts.is_lead() else None, progress.step, last_step, rows) as monitor:
             with self._signals:
                 while progress.step < last_step and not progress.stalled(self._train.patience):
                     self.advance(monitor)
                 self.read_outcomes(monitor)
                 self.save()
+            if not self._validates:
+                self.best_params = copy_params(self._state)
             # The checkpoint must not hold this validation: a longer run would not make it.
-            if not self._schedule.evaluates(progress.step):
+            elif not self._schedule.evaluates(progress.step):
                 self._evaluate(monitor)
 
     def advance(self, monitor: Monitor) -> None:
@@ -113,7 +117,7 @@ class Loop:
         if request or evaluates or saves:
             request = max(request, self.read_outcomes(monitor))
         self.progress.train_seconds += time.perf_counter() - started
-        if evaluates:
+        if evaluates and self._validates:
             self._evaluate(monitor)
         if request or saves:
             self.save()

@@ -22,16 +22,17 @@ MIN_BATCH_SIZE = 16
 class Dataset:
     def __init__(self, batcher: Batcher, train: TrainSettings, seed: int) -> None:
         self.batcher, self.store = batcher, batcher.store
-        self.splits = {name: Split(batcher, name) for name in self.store.facts["splits"]}
-        if train.init_from and train.init_rows == "new":
-            until = self.store.facts["trained_until"]
-            if self.store.facts["splits"]["train"]["end"] <= until:
-                raise UserError(
-                    f"No training row lies after {describe(until)} UTC, where the training of "
-                    "train.init_from ended. Give a log with newer events, move data.split later, "
-                    "or set train.init_rows=all."
-                )
-            self.splits["train"] = Split(batcher, "train", after=until)
+        only_new = train.init_rows == "new" and bool(self.store.facts.get("earlier_rows"))
+        self.splits = {
+            name: Split(batcher, name, only_new and name == "train")
+            for name in self.store.facts["splits"]
+        }
+        if not self.store["label"].take(self.splits["train"].events).any():
+            raise UserError(
+                "No positive training row is new to train.init_from, which has trained up to "
+                f"{describe(self.store.facts['trained_until'])} UTC. Give a log with more newer "
+                "events, move data.split later, or set train.init_rows=all."
+            )
         self.stream = _stream(self.splits["train"], batcher, train, seed)
         self.batch_size = self.stream.batch_size
 

@@ -13,15 +13,15 @@ from bst_jax.errors import UserError
 class Split:
     """Numbers a split's examples from 0: each event, followed by its negatives."""
 
-    def __init__(self, batcher: Batcher, name: str, after: int | None = None) -> None:
+    def __init__(self, batcher: Batcher, name: str, only_new: bool = False) -> None:
         self.store, self.name = batcher.store, name
         rows = self.store[f"{name}_rows"]
-        self.events = self._rows = rows if after is None else rows[self.store["time"][rows] > after]
+        self.events = self._rows = rows[~self.store.already_trained(rows)] if only_new else rows
         self.group, self._lone_rows = 1, self._rows[:0]  # A group is the examples of one event.
         if not self.store.labelled:
             self.group += batcher.data.num_negatives
             self._negatives = negatives_for(batcher, name)
-            self._set_aside_users_without_negatives()
+            self._set_aside_events_without_negatives()
 
     def __len__(self) -> int:
         return len(self._rows) * self.group + len(self._lone_rows)
@@ -76,14 +76,14 @@ class Split:
             raise UserError("Every training row has the weight 0. Check data.columns.weight.")
         return mean
 
-    def _set_aside_users_without_negatives(self) -> None:
-        """A user with events on every item gets no negatives. Their positives are numbered last."""
-        if self._negatives.choices.all():
+    def _set_aside_events_without_negatives(self) -> None:
+        """Those that bar every item are numbered last."""
+        if not (lone := self._negatives.lacking(self._rows)).any():
             return
-        lone = self._negatives.choices[self.store["user"][self._rows]] == 0
         if lone.all():
             raise UserError(
-                f"No negatives can be drawn for the {self.name} split: its users have touched "
-                "every item. Give a log with labels (data.columns.label), or with more items."
+                f"No negatives can be drawn for the {self.name} split: each event's basket, or "
+                "under data.repeat_negatives=False its user, has every item. Give a log with "
+                "labels (data.columns.label), or with more items."
             )
         self._rows, self._lone_rows = self._rows[~lone], self._rows[lone]

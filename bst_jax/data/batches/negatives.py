@@ -3,9 +3,8 @@
 import numpy as np
 
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.draws import first_not_below, random_bits
+from bst_jax.data.draws import first_not_below, random_bits, ranges
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.repeats import Repeats
 
 _REDRAWS = 16
 
@@ -18,38 +17,54 @@ class UniformNegatives:
         self._split, self._items = split, store.facts["fields"]["item"][size]
         self._skips, self._offsets = store[f"{pool}_skips"], store[f"{pool}_skip_offsets"]
         self._user = store["user"]
-        self.choices = self._items - np.diff(self._offsets)  # for each user
+        self._choices = self._items - np.diff(self._offsets)  # for each user
+
+    def lacking(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these events bar every item."""
+        return (self._choices == 0).take(self._user.take(rows))
 
     def draw(self, rows: np.ndarray, counters: np.ndarray, *stream: object) -> np.ndarray:
-        users, bits = (
-            self._user.take(rows),
-            random_bits(counters, "negatives", self._split, *stream),
-        )
-        rank = (bits % self.choices[users].astype(np.uint64)).astype(np.int64)
+        users, bits = self._user.take(rows), self._bits(counters, *stream)
         start, stop = self._offsets[users], self._offsets[users + 1]
-        return rank + first_not_below(self._skips, start, stop, rank + 1) - start
+        return _free_items(bits, self._items, self._skips, start, stop)
+
+    def _bits(self, counters: np.ndarray, *stream: object) -> np.ndarray:
+        return random_bits(counters, "negatives", self._split, *stream)
 
 
 class RedrawnNegatives(UniformNegatives):
-    """Draws by popularity, or allows repeats. An item that may not serve is drawn again."""
+    """Allows the user's items of other instants, or draws by popularity.
+
+    An item that may not serve is drawn again, and in the end evenly from those that may.
+    """
 
     def __init__(self, batcher: Batcher, split: str) -> None:
         super().__init__(batcher.store, split)
         self._store, self._data = batcher.store, batcher.data
         self._batcher = batcher
 
+    def lacking(self, rows: np.ndarray) -> np.ndarray:
+        lacking = super().lacking(rows)
+        if lacking.any():
+            firsts, barred = self._barred(rows[lacking])
+            start, stop = barred.searchsorted([firsts, firsts + self._items])
+            lacking[lacking] = stop - start == self._items
+        return lacking
+
     def draw(self, rows: np.ndarray, counters: np.ndarray, *stream: object) -> np.ndarray:
-        users, (start, stop) = self._user.take(rows), self._barred_rows(rows)
-        repeats, pending = Repeats(self._store, users), np.arange(len(rows))
-        items = super().draw(rows, counters, *stream)  # for those whose every draw fails
+        (firsts, barred), items = self._barred(rows), np.empty(len(rows), np.int64)
+        pending = np.arange(len(rows))
         for attempt in range(_REDRAWS):
-            bits = random_bits(counters[pending], "negatives", self._split, attempt, *stream)
-            drawn = self._proposals(bits)
-            before, after = (
-                repeats.count(users[pending], drawn, x[pending]) for x in (start, stop)
-            )
-            items[pending[before == after]] = drawn[before == after]
-            pending = pending[before != after]
+            items[pending] = self._proposals(self._bits(counters[pending], attempt, *stream))
+            keys = firsts[pending] + items[pending]
+            pending = pending[barred.take(barred.searchsorted(keys), mode="clip") == keys]
+            if not len(pending):
+                return items
+        own = barred % self._items
+        skips = own - (np.arange(len(own)) - barred.searchsorted(barred - own))
+        spans = barred.searchsorted([firsts[pending], firsts[pending] + self._items])
+        bits = self._bits(counters[pending], *stream)
+        items[pending] = _free_items(bits, self._items, skips, *spans)
         return items
 
     def _proposals(self, bits: np.ndarray) -> np.ndarray:
@@ -60,16 +75,32 @@ class RedrawnNegatives(UniformNegatives):
             return items.take(training[bits % np.uint64(len(training))])
         return items[bits % np.uint64(len(items))]  # Or a new item would always be a positive.
 
-    def _barred_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The user's events whose items cannot be negatives."""
+    def _barred(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A number for each event, and the sorted sums of such a number and an item that it bars.
+
+        Events that bar the same items share their number, so a basket is listed only once.
+        """
         store, users = self._store, self._user.take(rows)
-        start, stop = (store["all_offsets"].take(users + i) for i in (0, 1))
         if self._data.repeat_negatives:
             times = store["time"].take(rows)
             start, stop = (self._batcher.stops_before(users, times + i) for i in (0, 1))
+        else:
+            start, stop = (store["all_offsets"].take(users + i) for i in (0, 1))
+        _, first, groups = np.unique(start, return_index=True, return_inverse=True)
+        owners, events = ranges(start[first], stop[first])
+        keys = owners * self._items + store["item"].take(events)
         if self._split == "train":
-            stop = first_not_below(store["split"], start, stop, np.ones_like(start))
-        return start, stop
+            keys = keys[store["split"].take(events) == 0]
+        keys.sort()
+        return groups * self._items, keys[np.diff(keys, prepend=-1) > 0]
+
+
+def _free_items(
+    bits: np.ndarray, items: int, skips: np.ndarray, start: np.ndarray, stop: np.ndarray
+) -> np.ndarray:
+    """An even draw from the items that are not barred. `skips` has the barred, less their rank."""
+    rank = (bits % (items - (stop - start)).astype(np.uint64)).astype(np.int64)
+    return rank + first_not_below(skips, start, stop, rank + 1) - start
 
 
 def negatives_for(batcher: Batcher, split: str) -> UniformNegatives:

@@ -1,13 +1,12 @@
 """One check of a prepared log, for the dry run, the start of training and the report."""
 
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.checks import events, histories, leaks, updates, values
+from bst_jax.data.checks import events, histories, leaks, values
 from bst_jax.settings import DataSettings
 
 _CHECKS = (
     events.missing_labels,
     events.file_order,
-    updates.against_the_parent,
     events.odd_times,
     events.repeated_rows,
     values.dominant_ids,

@@ -32,10 +32,11 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
             remedy = (
                 "If a view and its click are two rows, make them one, or set data.history=positive."
             )
+        elif data.repeat_negatives:  # These users do come back to their items.
+            return
         else:
             remedy = (
-                "A user's own items are never sampled as negatives. Use the recipe :next_item, set "
-                "data.repeat_negatives=True, or give data.columns.label."
+                "A user's own items are never sampled as negatives. Set data.repeat_negatives=True."
             )
         yield (
             f"Whether the history {verb} the target predicts the label with an AUC of "

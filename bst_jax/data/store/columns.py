@@ -28,6 +28,8 @@ def write_columns(
     select = {"user": "user_ids.index", "item": "item_ids.index"}
     select |= {name: name for name in ("time", "label", "split")}
     select |= {f"outcome_{n}": f"outcome_{n}" for n in range(len(data.columns.outcomes))}
+    if parent:
+        select["trained"] = "trained"
     if "true_probability" in log.extras:
         select["truth"] = "try_cast(true_probability_text AS FLOAT)"
     if "weight" in log.extras:

@@ -1,9 +1,10 @@
 """The event store: a log sorted by user and time, integer-coded and memory-mapped.
 
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
-(microseconds), `label`, `split`, each feature's code, and ready-made histories (`past_*`). Beside
-them lie indexes (see `indexes.py`), vocabularies and side tables as Parquet, `facts.json` and
-`digests.json`. A run's folder keeps its store, so a change here needs a new format version there.
+(microseconds), `label`, `split`, each feature's code, ready-made histories (`past_*`), and in an
+update or a refit `trained`. Beside them lie indexes (see `indexes.py`), vocabularies and side
+tables as Parquet, `facts.json` and `digests.json`. A run's folder keeps its store, so a change here
+needs a new format version there.
 """
 
 import copy
@@ -43,8 +44,34 @@ class EventStore:
         other._arrays, other.tables = arrays, tables
         return other
 
+    def replacing(self, arrays: dict[str, np.ndarray], facts: dict) -> "EventStore":
+        other = self.holding(self._arrays | arrays, self.tables)
+        other.facts = self.facts | facts
+        return other
+
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    @property
+    def end(self) -> int:
+        """The time of the last event."""
+        return max(split["end"] for split in self.facts["splits"].values())
+
+    @property
+    def trained_until(self) -> int:
+        """The latest time that this store's run, or one that it started from, has trained on."""
+        end = self.facts["splits"]["train"]["end"]
+        return max(end, self.facts.get("trained_until") or end)
+
+    def already_trained(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows the weights that a run starts from have trained on."""
+        if "trained" in self:
+            return self["trained"].take(rows)
+        until = self.facts.get("trained_until")  # All that format version 2 has.
+        return np.zeros(len(rows), bool) if until is None else self["time"].take(rows) <= until
 
     def has(self, field: str) -> bool:
         return field in self.facts["fields"]

@@ -2,7 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,18 @@ from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import Log, read_log
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.sources import LogFiles
+from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
+from bst_jax.data.store.continuity import refuse_changed_meaning
+from bst_jax.data.store.earlier import join_earlier_events, load_earlier_events, side_tables
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
-from bst_jax.data.store.splits import SPLITS, assign_splits
+from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
+from bst_jax.data.store.vectors import encoder_digest
 from bst_jax.errors import UserError
-from bst_jax.files import file_digest, write_json
+from bst_jax.files import DIGESTS, file_digest, write_json
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -33,65 +37,98 @@ _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
 _PLACE_KEYS = ("path", "users_path", "items_path", "cache_dir", "shop", "tfds")
-_BATCH_KEYS = (
-    *("history", "same_time", "seen", "item_trends"),
-    *("num_negatives", "negatives", "repeat_negatives"),
-)
+_BATCH_KEYS = ("history", "seen", "item_trends", "num_negatives", "negatives", "repeat_negatives")
 
 
 def prepare_tables(
-    data: DataSettings, tables: dict[str, Any], parent: EventStore | None = None
+    data: DataSettings,
+    tables: dict[str, Any],
+    parent: EventStore | None = None,
+    held_out: EventStore | None = None,
 ) -> EventStore:
     """The log's store. `tables` in memory take the place of the path keys that name them.
 
-    The codes, bucket edges and bases of a `parent` are kept.
+    An update keeps the events, codes, bucket edges and bases of its `parent`. Given the store that
+    has this log's `held_out` rows, it builds on that one's codes, and every row is for training.
     """
+    with _log_files(data, tables, parent) as files:
+        content, name = content_digest(files, data), files.events.label()
+
+        def build(folder: Path) -> None:
+            logger.info("Preparing %s", "the whole log for the refit" if held_out else name)
+            facts = _build(folder, files, data, parent, held_out)
+            write_json(folder / "facts.json", facts | {"content": content})
+
+        earlier = [_identity(parent), _identity(held_out)]
+        shape = [content, _shaping_settings(data), encoder_digest(data), earlier]
+        store = EventStore(
+            cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
+        )
+    if not held_out:
+        labels = [files.events.label(part) for part in store.facts["dropped_from"]]
+        warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
+    return store
+
+
+def log_digest(data: DataSettings, tables: dict[str, Any]) -> str:
+    """The `content` that the log's store would have."""
+    with _log_files(data, tables, None) as files:
+        return content_digest(files, data)
+
+
+@contextmanager
+def _log_files(
+    data: DataSettings, tables: dict[str, Any], parent: EventStore | None
+) -> Iterator[LogFiles]:
     if "path" in tables:
         data = replace(data, layout="log")
     with tempfile.TemporaryDirectory() as folder:
+
+        def written(name: str, table: Any) -> Path:
+            return write_parquet(Path(folder, f"{name}.parquet"), [as_arrow(table, name)])
+
         for key, table in tables.items():
-            name = key.removesuffix("path").rstrip("_") or "events"
-            path = write_parquet(Path(folder, f"{name}.parquet"), [as_arrow(table, name)])
+            path = written(key.removesuffix("path").rstrip("_") or "events", table)
             data = replace(data, **{key: str(path)})  # type: ignore[arg-type]
         files = find_files(data)
-        written = {
+        sources = {
             role: replace(source, generated=True, name=f"The table given as `{role}`")
             for role, source in files.sources.items()
             if source.paths[0].parent.samefile(folder)
         }
-        return _prepare(replace(files, **written), data, parent)  # type: ignore[arg-type]
+        for role, table in side_tables(parent, data).items() if parent else ():
+            if role not in files.sources:
+                name = f"The table of {role} of train.init_from"
+                sources[role] = Source((written(role, table),), generated=True, name=name)
+        yield replace(files, **sources)  # type: ignore[arg-type]
 
 
-def _prepare(files: LogFiles, data: DataSettings, parent: EventStore | None) -> EventStore:
-    content, name = content_digest(files, data), files.events.label()
+def _shaping_settings(data: DataSettings) -> dict:
     settings = {k: v for k, v in asdict(data).items() if k not in _PLACE_KEYS + _BATCH_KEYS}
     for key in ("crosses", "max_cross_rows", "derived"):
         del settings["features"][key]
     if not data.columns.item_history:
         del settings["max_history"]
-
-    def build(folder: Path) -> None:
-        logger.info("Preparing %s", name)
-        write_json(
-            folder / "facts.json", _build(folder, files, data, parent) | {"content": content}
-        )
-
-    shape = [content, settings, parent and [parent.facts, _file_digests(parent.folder)]]
-    store = EventStore(
-        cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
-    )
-    labels = [files.events.label(part) for part in store.facts["dropped_from"]]
-    warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
-    return store
+    return settings
 
 
-def _file_digests(folder: Path) -> list[str]:
-    return [file_digest(path) for path in sorted(folder.glob("*.parquet"))]
+def _identity(store: EventStore | None) -> list | None:
+    if store is None:
+        return None
+    digests = store.folder / DIGESTS  # Format version 1 has none.
+    paths = [digests] if digests.exists() else sorted(store.folder.iterdir())
+    return [*map(file_digest, paths)]
 
 
-def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore | None) -> dict:
+def _build(
+    folder: Path,
+    files: LogFiles,
+    data: DataSettings,
+    parent: EventStore | None,
+    held_out: EventStore | None,
+) -> dict:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
-    narrate = logger.info if large else logger.debug
+    narrate, start = logger.info if large else logger.debug, held_out or parent
     with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
@@ -100,14 +137,22 @@ def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
         if parent:
             _require_same_columns(log, parent)
+            load_earlier_events(db, log, parent)
+            refuse_changed_meaning(db, log, parent, data)
+            join_earlier_events(db, log, parent, data)
         narrate("2/4 Splitting")
-        assign_splits(db, data.split, log.time_format, given="split" in log.extras)
-        splits = _describe_splits(db, log)
-        _require_both_classes(db, log, data.columns.outcomes)
+        until = parent.trained_until if parent else None
+        assign_splits(db, data, log.time_format, "split" in log.extras, until)
+        if held_out:
+            train_on_all(db)
+        splits = _describe_splits(db)
+        if not held_out:
+            _require_splits(splits, log, data, until)
+            _require_both_classes(db, log, data.columns.outcomes)
         narrate(
             "3/4 Coding and sorting %s events", f"{sum(s['events'] for s in splits.values()):,}"
         )
-        fields = write_columns(db, log, data, folder, parent)
+        fields = write_columns(db, log, data, folder, start)
         for table in set(log.homes.values()) - {"events"}:
             db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
     narrate("4/4 Indexing")
@@ -127,16 +172,10 @@ def _build(folder: Path, files: LogFiles, data: DataSettings, parent: EventStore
         "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,
         "splits": splits,
-        "era_edges": (parent and parent.facts.get("era_edges")) or _era_edges(folder),
-        "earlier_rows": parent.generations if parent else [],
-        "trained_until": parent and _trained_until(parent),
+        "era_edges": (start and start.facts.get("era_edges")) or _era_edges(folder),
+        "earlier_rows": start.generations if start else [],
+        "trained_until": until,
     }
-
-
-def _trained_until(store: EventStore) -> int:
-    """The latest time that this store's run, or one that it started from, has trained on."""
-    end = store.facts["splits"]["train"]["end"]
-    return max(end, store.facts.get("trained_until") or end)
 
 
 def _era_edges(folder: Path) -> list[int]:
@@ -156,21 +195,34 @@ def _require_same_columns(log: Log, parent: EventStore) -> None:
         )
 
 
-def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
+def _describe_splits(db: sql.Connection) -> dict[str, dict]:
     found = db.execute("""SELECT split, count(*), sum(label), min(time), max(time)
         FROM split_events GROUP BY split ORDER BY split""").fetchall()
-    splits = {
+    return {
         SPLITS[index]: {"events": n, "positives": k, "start": start, "end": end}
         for index, n, k, start, end in found
     }
-    for name in SPLITS:
+
+
+def _require_splits(
+    splits: dict[str, dict], log: Log, data: DataSettings, trained_until: int | None
+) -> None:
+    needs_test = wants_test(data.split) and "split" not in log.extras
+    for name in SPLITS if needs_test else SPLITS[:2]:
         if name not in splits:
-            first, last = min(row[3] for row in found), max(row[4] for row in found)
-            raise UserError(
+            found = splits.values()
+            first, last = min(own["start"] for own in found), max(own["end"] for own in found)
+            message = (
                 f"{log.name}: the {name} split is empty. The log has "
-                f"{sum(row[1] for row in found):,} events, from {times.describe(first)} to "
-                f"{times.describe(last)} UTC. Change data.split, or give a longer log."
+                f"{sum(own['events'] for own in found):,} events, from {times.describe(first)} to "
+                f"{times.describe(last)} UTC."
             )
+            if trained_until is not None:
+                message += (
+                    f" train.init_from has trained on those up to {times.describe(trained_until)},"
+                    " and only newer ones can be held out."
+                )
+            raise UserError(f"{message} Change data.split, or give a longer log.")
     for name, split in splits.items():
         if log.labelled and split["positives"] in (0, split["events"]):
             raise UserError(
@@ -178,7 +230,6 @@ def _describe_splits(db: sql.Connection, log: Log) -> dict[str, dict]:
                 f"{int(split['positives'] > 0)}, and both classes are needed. Change data.split or "
                 "data.label; for a log of positives alone, set data.columns.label=''."
             )
-    return splits
 
 
 def _require_both_classes(db: sql.Connection, log: Log, outcomes: tuple[str, ...]) -> None:

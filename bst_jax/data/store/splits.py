@@ -7,57 +7,101 @@ import numpy as np
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.errors import UserError
-from bst_jax.settings import SplitSettings
+from bst_jax.settings import DataSettings, SplitSettings
 
 SPLITS = ("train", "valid", "test")
 
 
-def assign_splits(db: Connection, split: SplitSettings, time_format: str, given: bool) -> None:
-    """Makes `split_events`: the events, and in `split` their index in SPLITS."""
+def assign_splits(
+    db: Connection, data: DataSettings, time_format: str, given: bool, trained_until: int | None
+) -> None:
+    """Makes `split_events`: the events, and in `split` their index in SPLITS.
+
+    An update has a `trained_until`. It holds out only rows that the earlier run cannot know.
+    """
+    split, is_update = data.split, trained_until is not None
+    by_time, settled = split.by == "time" and not given, "false"
+    if is_update:
+        settled = f"(trained OR time < {trained_until})" if by_time else "trained"
+    db.execute(f"CREATE VIEW unsplit AS FROM events WHERE NOT {settled}")
+    by_row = "file_order" in (split.ties, data.same_time)
     if given:
-        _take_given_splits(db, split)
+        _take_given_splits(db, split, by_row)
     elif split.by == "user":
-        from_end = "row_number() OVER (PARTITION BY user_id ORDER BY time DESC, position DESC)"
-        index = f"greatest({2 + split.period} - ({from_end} - 1) // {split.last_events}, 0)"
-        db.execute(f"""CREATE TABLE split_events AS
-            SELECT * REPLACE (split::TINYINT AS split)
-            FROM (SELECT *, {index} AS split FROM events) WHERE split <= 2""")
+        _split_by_user(db, split, by_row)
+    elif is_update and not (split.valid_start or split.test_start or split.period):
+        _split_new_events(db, split)
     else:
         valid_start, test_start, end = _cuts(db, split, time_format)
         index = f"(time >= {valid_start})::TINYINT + (time >= {test_start})::TINYINT"
         kept = "" if end is None else f"WHERE time < {end}"
-        db.execute(f"CREATE VIEW split_events AS SELECT *, {index} AS split FROM events {kept}")
+        db.execute(f"CREATE VIEW assigned AS SELECT *, {index} AS split FROM unsplit {kept}")
+    db.execute(f"""CREATE VIEW split_events AS
+        FROM assigned UNION ALL SELECT *, 0::TINYINT FROM events WHERE {settled}""")
 
 
-def _take_given_splits(db: Connection, split: SplitSettings) -> None:
+def train_on_all(db: Connection) -> None:
+    """Moves the held-out events to training. The others count as `trained`."""
+    db.execute("ALTER VIEW split_events RENAME TO held_out")
+    db.execute("""CREATE VIEW split_events AS
+        SELECT COLUMNS(lambda c: c NOT IN ('split', 'trained')),
+        split = 0 AS trained, 0::TINYINT AS split FROM held_out""")
+
+
+def wants_test(split: SplitSettings) -> bool:
+    return bool(split.test_fraction or split.test_start)
+
+
+def _split_by_user(db: Connection, split: SplitSettings, by_row: bool) -> None:
+    order = "time DESC, position DESC" if by_row else "time DESC"
+    from_end = f"dense_rank() OVER (PARTITION BY user_id ORDER BY {order})"
+    last = 2 if wants_test(split) else 1
+    index = f"greatest({last + split.period} - ({from_end} - 1) // {split.last_events}, 0)"
+    db.execute(f"""CREATE TABLE assigned AS SELECT * REPLACE (split::TINYINT AS split)
+        FROM (SELECT *, {index} AS split FROM unsplit) WHERE split <= {last}""")
+
+
+def _split_new_events(db: Connection, split: SplitSettings) -> None:
+    """By time, and within an instant by user, since a day's events may all have one date."""
+    (count,) = first_row(db, "SELECT count(*) FROM unsplit")
+    before_test = (1 - Fraction(str(split.test_fraction))) * count
+    before_valid = before_test - Fraction(str(split.valid_fraction)) * count
+    db.execute(f"""CREATE TABLE assigned AS SELECT * EXCLUDE (place),
+            (place > {int(before_valid)})::TINYINT + (place > {int(before_test)})::TINYINT AS split
+        FROM (SELECT *, rank() OVER (ORDER BY time, md5(user_id)) AS place FROM unsplit)""")
+
+
+def _take_given_splits(db: Connection, split: SplitSettings, by_row: bool) -> None:
     """Splits by the log's own column. Without validation rows, the last training rows serve."""
     if split.period:
         raise UserError("data.split.period must be 0, since the log brings its own splits.")
-    db.execute("""CREATE TABLE split_events AS SELECT *, CASE
+    db.execute("""CREATE TABLE assigned AS SELECT *, CASE
         WHEN lower(split_text) IN ('train', 'training') THEN 0
         WHEN lower(split_text) IN ('valid', 'validation', 'val', 'dev') THEN 1
-        WHEN lower(split_text) = 'test' THEN 2 END::TINYINT AS split FROM events""")
-    if odd := first_row(db, "SELECT split_text FROM split_events WHERE split IS NULL LIMIT 1"):
+        WHEN lower(split_text) = 'test' THEN 2 END::TINYINT AS split FROM unsplit""")
+    if odd := first_row(db, "SELECT split_text FROM assigned WHERE split IS NULL LIMIT 1"):
         raise UserError(f"data.columns.split holds {odd[0]!r}. Use train, valid or test.")
     train, valid = first_row(
-        db, "SELECT count_if(split = 0), count_if(split = 1) FROM split_events"
+        db, "SELECT count(*) FILTER (split = 0), count(*) FILTER (split = 1) FROM assigned"
     )
     if not valid:
-        db.execute(f"""UPDATE split_events SET split = 1 WHERE position IN (
-            SELECT position FROM split_events WHERE split = 0 ORDER BY time DESC, position DESC
-            LIMIT {int(train * Fraction(str(split.valid_fraction)))})""")
+        order = "position DESC" if by_row else "md5(user_id)"
+        db.execute(f"""UPDATE assigned SET split = 1 WHERE position IN (
+            SELECT position FROM assigned WHERE split = 0 QUALIFY rank() OVER
+            (ORDER BY time DESC, {order}) <= {int(train * Fraction(str(split.valid_fraction)))})""")
 
 
 def _cuts(db: Connection, split: SplitSettings, time_format: str) -> tuple[int, int, int | None]:
     """The times at which validation and test start, and test ends. Ties go to the later split."""
     dates_suffice = split.valid_start and split.test_start and not split.period
     rows = "LIMIT 0" if dates_suffice else ""
-    time = np.asarray(db.execute(f"SELECT time FROM events {rows}").fetchnumpy()["time"])
+    time = np.asarray(db.execute(f"SELECT time FROM unsplit {rows}").fetchnumpy()["time"])
 
     def cut(key: str, rows_before: Fraction) -> int:
         if split[key]:
             return parse_instant(split[key], f"data.split.{key}", time_format)
-        row = max(int(rows_before), 0)
+        if (row := max(int(rows_before), 0)) == len(time):
+            return np.iinfo(np.int64).max
         time.partition(row)
         return int(time[row])
 

@@ -10,6 +10,7 @@ from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import refuse_long_list
+from bst_jax.data.store.earlier import STORED_VECTOR
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
@@ -83,7 +84,7 @@ def fit_feature(
     first = _inherit(db, field, parent)
     db.execute(f"""CREATE TABLE {field}_codes AS FROM {field}_inherited UNION ALL
         SELECT value, (row_number() OVER (ORDER BY value) + {first} - 1)::INT AS code
-        FROM ({values}) ANTI JOIN {field}_inherited USING (value) WHERE value IS NOT NULL
+        FROM ({values}) ANTI JOIN {field}_inherited USING (value) WHERE value != {literal(LIST_GAP)}
         GROUP BY value HAVING count(*) >= {data.min_count}""")
     _save(db, f"FROM {field}_codes ORDER BY code", folder, field)
     facts = {"rows": FIRST_CODE + first_row(db, f"SELECT count(*) FROM {field}_codes")[0]}
@@ -205,7 +206,7 @@ def _code_vectors(
         raise UserError(f"No training row has a value in {feature.column!r}. Check {feature.key}.")
     texts = found["text"].to_pylist()
     if parent:
-        basis, rows = parent[f"{field}_basis"], vectors.coded_as_in(parent, texts, feature, data)
+        basis, rows = parent[f"{field}_basis"], _vectors_as_in(parent, texts, feature, data)
     else:
         raw = vectors.cached_vectors(texts, feature, data)
         basis = vectors.fitted_basis(raw[in_training], data.features.vector_dim)
@@ -220,6 +221,15 @@ def _code_vectors(
             field,
         )
     return {"rows": FIRST_CODE + int(in_training.sum()), "longest_in_training": rows.shape[1]}
+
+
+def _vectors_as_in(
+    store: EventStore, texts: list[str], feature: Feature, data: DataSettings
+) -> np.ndarray:
+    stored = [int(text[1:]) if text.startswith(STORED_VECTOR) else 0 for text in texts]
+    others = ["" if row else text for row, text in zip(stored, texts, strict=True)]
+    rows = vectors.coded_as_in(store, others, feature, data)
+    return rows + store[f"{feature.field}_lists"][stored]
 
 
 def _save(db: Connection, query: str, folder: Path, field: str) -> None:

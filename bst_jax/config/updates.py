@@ -1,0 +1,68 @@
+"""The settings of an update, which follow from those of the run that it starts from."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bst_jax.config.checks import resolve, with_encoder_located
+from bst_jax.config.defaults import default_config
+from bst_jax.config.overrides import flatten
+from bst_jax.config.recipes import nearest_recipe
+from bst_jax.errors import UserError
+
+_RATES = ("train.learning_rate", "train.table_learning_rate")
+_DATES = ("data.split.valid_start", "data.split.test_start")
+FIRST_RUN_KEYS = (*_RATES, *_DATES, "train.num_epochs", "train.evals_per_epoch", "train.table_l2")
+# The keys that say what the weights and the optimizer's state mean, and exceptions among them.
+_FIXED = (
+    *("model.", "data.features.", "data.item_trends", "data.reader_version", "data.label."),
+    *("data.columns.label", "data.columns.action", "data.columns.category"),
+    *("train.optimizer", "train.table_optimizer"),
+)
+_FREE = (
+    *("model.dropout_rate", "model.mlp_dropout", "model.dtype", "model.matmul_precision"),
+    *("train.optimizer_options", "train.table_optimizer_options"),
+)
+_INHERITED = (
+    *_FIXED,
+    *("data.columns.", "data.missing_values", "data.literal_values"),
+    *("data.max_history", "data.history", "data.min_count"),
+)
+
+
+def catch_up_rates(first_run: dict[str, Any]) -> dict[str, Any]:
+    """One whole pass at half the rate. L2 would fade every id that the new rows seldom hold."""
+    halved = {key: first_run[key] / 2 for key in _RATES}
+    return halved | {"train.num_epochs": 1, "train.evals_per_epoch": 1, "train.table_l2": 0.0}
+
+
+def as_update(config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any]) -> ConfigDict:
+    """The config, with what it leaves unsaid taken from the `earlier` run.
+
+    An update's command usually repeats the first run's. So rates and split dates that are the same
+    as that run's count as unsaid too.
+    """
+    now, was = (flatten(with_encoder_located(own)) for own in (config, earlier))
+    recipe = flatten(nearest_recipe(config))
+    usual = recipe if recipe == flatten(nearest_recipe(earlier)) else flatten(default_config())
+    now |= {k: was[k] for k in was if k.startswith(_INHERITED) and now.get(k) == usual.get(k)}
+    _refuse_changes(was, now)
+    if config.train.init_rows == "new":
+        rates = catch_up_rates(first_run)
+        now |= {key: rates[key] for key in rates if now[key] in (first_run[key], recipe[key])}
+        if all(now[key] == first_run[key] for key in _DATES):
+            now |= dict.fromkeys(_DATES, "")
+    return resolve(now)
+
+
+def _refuse_changes(was: dict[str, Any], now: dict[str, Any]) -> None:
+    fixed = [key for key in was | now if key.startswith(_FIXED) and not key.startswith(_FREE)]
+    # These columns may have new names, but not each other's.
+    roles = [f"data.columns.{role}" for role in ("user", "item", "timestamp", "category")]
+    fixed += [key for key in roles[:3] if now[key] in map(was.get, roles)]
+    if changed := [key for key in fixed if was.get(key) != now.get(key)]:
+        lines = "".join(f"\n  {key}: was {was.get(key)!r}, now {now.get(key)!r}" for key in changed)
+        raise UserError(
+            "The weights of train.init_from were trained for other columns or another model. Keep "
+            f"these keys, or train from the start:{lines}"
+        )
