@@ -31,6 +31,7 @@ TINY = {
     "model.action_dim": 2,
     "train.batch_size": 32,
     "train.num_epochs": 1,
+    "train.refit": False,  # So a run's folder serves the weights that gave its predictions.
 }
 TIMELINE = {key: value for key, value in TINY.items() if key != "model.position_dim"} | {
     "model.name": "timeline",
@@ -48,6 +49,7 @@ NEXT_ITEM = {
     "train.batch_size": 16,
     "train.batch_windows": 4,
     "train.num_epochs": 2,
+    "train.refit": False,
 }
 ADDITIONS = {
     "data.item_trends": True,

@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_trees_equal,
     batcher_of,
     log_config,
+    purchases,
     random_events,
     shop_config,
     store_of,
@@ -128,9 +129,35 @@ def test_cuts_fall_at_the_floor_and_ties_go_later(tmp_path):
     assert sizes(events) == [78, 12, 10]
 
 
-def test_split_by_user_takes_the_last_events_with_ties_in_file_order(tmp_path):
+@pytest.mark.parametrize(
+    "overrides", [{"data.split.by": "user"}, {"data.columns.split": "split"}, {}]
+)
+def test_a_basket_and_its_copies_lie_in_one_split(tmp_path, overrides):
+    events = [e | {"split": "train"} for e in purchases() * 2]
+    store = store_of(config_of(tmp_path, events, overrides))
+    splits = {}
+    for user, time, split in zip(store["user"], store["time"], store["split"], strict=True):
+        assert splits.setdefault((user, time), split) == split
+    if "data.split.by" in overrides:
+        assert [*splits.values()] == [0, 0, 0, 0, 1, 2] * 40
+    assert 1 in splits.values()
+
+
+@pytest.mark.parametrize("by", ["time", "user"])
+def test_a_log_can_be_split_without_test_rows(tmp_path, by):
+    options = {"data.split.by": by, "data.split.test_fraction": 0}
+    splits = store_of(config_of(tmp_path, random_events(), options)).facts["splits"]
+    held_out = 40 if by == "time" else 20
+    assert {k: own["events"] for k, own in splits.items()} == {
+        "train": 400 - held_out,
+        "valid": held_out,
+    }
+
+
+@pytest.mark.parametrize("key", ["data.split.ties", "data.same_time"])
+def test_in_file_order_a_split_by_user_takes_the_last_rows(tmp_path, key):
     events = [e | {"timestamp": e["timestamp"] // 6000} for e in random_events(labels=False)]
-    config = config_of(tmp_path, events, {"data.split.by": "user"})
+    config = config_of(tmp_path, events, {"data.split.by": "user", key: "file_order"})
     by_user = {}
     for event in sorted(events, key=lambda event: event["timestamp"]):
         by_user.setdefault(event["user_id"], []).append((event["user_id"], event["item_id"]))
@@ -142,7 +169,9 @@ def test_split_by_user_takes_the_last_events_with_ties_in_file_order(tmp_path):
 @pytest.mark.parametrize("name", ["train", "test"])
 def test_negatives_are_uniform_over_the_untouched_items(tmp_path, name):
     events = random_events(300, users=4, items=120, labels=False)
-    config = config_of(tmp_path, events, {"data.num_negatives": 600})
+    config = config_of(
+        tmp_path, events, {"data.num_negatives": 600, "data.repeat_negatives": False}
+    )
     store, examples, batch = whole_split(config, name)
     known = [e for e in events if name == "test" or e["timestamp"] < START + 240 * 60]
     allowed = {e["item_id"] for e in known} - {e["item_id"] for e in known if e["user_id"] == "u1"}
@@ -158,7 +187,36 @@ def test_negatives_are_uniform_over_the_untouched_items(tmp_path, name):
     assert list(batch.target["category"][:, 0] - FIRST_CODE) == [int(i[1:]) % 5 for i in items]
 
 
-def test_a_user_who_touched_every_item_keeps_their_positives(tmp_path):
+@pytest.mark.parametrize("negatives", ["uniform", "popular"])
+@pytest.mark.parametrize("size", [1, 10, 29])
+def test_a_negative_is_any_item_outside_its_basket(tmp_path, negatives, size):
+    """A basket of nearly all items exhausts the redraws."""
+    events = random_events(300, items=30, labels=False)
+    own = events[0] | {"user_id": "own", "timestamp": START}
+    events += [own | {"item_id": f"i{i}"} for i in range(size)]
+    events += [own | {"item_id": f"i{i}", "timestamp": START + 1 + i} for i in range(30)]
+    options = {"data.num_negatives": 2000 // size, "data.negatives": negatives}
+    batcher = batcher_of(config_of(tmp_path, events, options))
+    store, examples = batcher.store, Split(batcher, "train").all()
+    asked = (store["time"][examples.rows] == START * 10**6) & (examples.labels == 0)
+    pairs = (pair for pair, kept in zip(pairs_of(store, examples), asked, strict=True) if kept)
+    assert {item for user, item in pairs if user == "own"} == {f"i{i}" for i in range(size, 30)}
+
+
+def test_having_had_an_item_does_not_give_the_label_away(tmp_path):
+    events = random_events(3000, users=100, items=40, labels=False)
+    _, examples, batch = whole_split(config_of(tmp_path, events, {"data.max_history": 30}), "test")
+    had = (batch.history["item"] == batch.target["item"]).any(1)
+    assert had[examples.labels == 1].mean() == pytest.approx(0.5, abs=0.1)
+    assert had[examples.labels == 0].mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_catalogue_of_four_items_has_negatives(tmp_path):
+    _, examples, _ = whole_split(config_of(tmp_path, random_events(items=4, labels=False)), "test")
+    assert examples.labels.tolist() == [1, 0] * 40
+
+
+def test_a_basket_of_every_item_keeps_its_positives(tmp_path):
     events = random_events(labels=False, items=30)
     events += [
         events[0] | {"user_id": "all", "item_id": f"i{i}", "timestamp": START} for i in range(30)

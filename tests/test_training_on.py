@@ -4,16 +4,24 @@ import shutil
 
 import jax
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from bst_jax.data.checks.updates import against_the_parent
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.build.parent import update_warnings
+from bst_jax.analysis.metrics import auc
+from bst_jax.build.parent import Parent
 from bst_jax.build.trainer import build_trainer
 from bst_jax.files import read_json
-from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints
-from tests.helpers import NEXT_ITEM, START, TIMELINE, TINY, random_events, stamps
+from tests.helpers import (
+    NEXT_ITEM,
+    START,
+    TIMELINE,
+    TINY,
+    assert_trees_equal,
+    random_events,
+    stamps,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 OLD = [
@@ -23,7 +31,7 @@ OLD = [
 # New ids sort before the old ones, and prices have risen.
 NEW = [
     e
-    | {"timestamp": e["timestamp"] + 10**5, "price": 1000 + at, "slot": at % 5 - 2}
+    | {"timestamp": e["timestamp"] + 10**5, "price": 100 + at % 50, "slot": at % 5 - 2}
     | ({"item_id": f"a{at}", "user_id": f"a{at % 4}", "category": "a"} if at % 2 else {})
     for at, e in enumerate(random_events(300, items=30, seed=1))
 ]
@@ -36,6 +44,7 @@ FEATURES = {
 }
 KINDS = {
     "bst": ("log.py", TINY | FEATURES),
+    "refitted": ("log.py", TINY | FEATURES | {"train.refit": True, "data.item_trends": True}),
     "timeline": ("log.py", TIMELINE | FEATURES | {"train.schedule": "cosine"}),
     "next_item": ("log.py:next_item", NEXT_ITEM | {"train.num_epochs": 1}),
 }
@@ -57,7 +66,12 @@ def child_config(parent, overrides=None):
     return load_config(name, options | {"train.init_from": str(parent)} | (overrides or {}))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def first_state(config):
+    dataset = load_dataset(config, events=OLD + NEW)
+    return build_trainer(config, dataset, Parent.of(config).start).initial_state()
+
+
+@pytest.mark.parametrize("kind", ["bst", "timeline", "next_item"])
 def test_without_learning_the_new_run_scores_as_the_earlier_one(parents, kind, tmp_path):
     parent = parents(kind)
     before, config = stamps(parent), child_config(parent, {"train.learning_rate": 1e-12})
@@ -87,17 +101,17 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
         ]
     assert new.facts["fields"]["feature_0"] == old.facts["fields"]["feature_0"]
     rows = dataset.splits["train"].events
-    assert len(rows) == 480 - 240 and (new["time"][rows] > until).all()
+    assert len(rows) == 0.8 * (600 - 240) and (new["time"][rows] > until).all()
     past = dataset.batcher.past_of(rows)
     assert (past.times[past.mask] <= until).any()
     everything = load_dataset(child_config(parent, {"train.init_rows": "all"}), events=OLD + NEW)
-    assert len(everything.splits["train"]) == 480
+    assert len(everything.splits["train"]) == 240 + len(rows)
 
 
 def test_the_optimizer_goes_on_but_its_schedule_starts_again(parents):
     parent = parents("timeline")
     config, steps = child_config(parent), read_json(parent / "metrics.json")["steps"]
-    state = build_trainer(config, load_dataset(config, events=OLD + NEW)).initial_state()
+    state = first_state(config)
     (adam, schedule), saved = (
         state.tables["item"].moments,
         checkpoints.arrays_in(parent / "checkpoints" / str(steps)),
@@ -110,19 +124,163 @@ def test_the_optimizer_goes_on_but_its_schedule_starts_again(parents):
     assert all(x.any() for x in jax.tree.leaves(state.network.moments[0].nu["mlp"]))
 
 
+def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs(parents, tmp_path):
+    def rates(config):
+        train = config.train
+        return train.num_epochs, train.evals_per_epoch, train.learning_rate, train.table_l2
+
+    first = load_config("log.py", TINY | {"train.num_epochs": 2, "train.learning_rate": 0.01})
+    first.data.split.valid_start, first.data.split.test_start = (
+        str(START + 14400),
+        str(START + 16200),
+    )
+    train_and_evaluate(first, tmp_path / "0", events=OLD)
+    bare = load_config("log.py", {"train.init_from": str(tmp_path / "0"), "train.refit": False})
+    train_and_evaluate(bare, tmp_path / "1", events=NEW)
+    assert rates(stored := load_run(tmp_path / "1").config) == (1, 1, 0.005, 0)
+    assert stored.model == first.model
+    first.train.init_from = str(tmp_path / "1")
+    second = Parent.of(first).update_config(first)
+    assert rates(second) == (1, 1, 0.005, 0) and second.data.split.valid_start == ""
+    first.train.num_epochs, first.train.learning_rate = 3, 0.005
+    assert rates(Parent.of(first).update_config(first)) == (3, 1, 0.005, 0)
+
+
+def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):
+    week = [
+        e | {"item_id": ("miss", "hit")[n % 2], "label": n % 2} if n % 3 else e
+        for n, e in enumerate(NEW)
+    ]
+    train_and_evaluate(child_config(parents("refitted")), tmp_path, events=week)
+    model = load_run(tmp_path)
+    assert model.rank(["miss", "hit"], user="u1")["item_id"].to_pylist() == ["hit", "miss"]
+    store = model._saved.coder.store
+    assert len(store["train_rows"]) == 600 and store.trained_until == store.end
+
+
+@pytest.mark.parametrize("kind", ["refitted", "next_item"])
+def test_the_earlier_model_is_measured_on_the_same_rows(parents, kind, tmp_path):
+    metrics = train_and_evaluate(child_config(parents(kind)), tmp_path, events=NEW)
+    tested = pq.read_table(tmp_path / "predictions.parquet").select(["timestamp"]).to_pydict()
+    rows = [e for e in NEW if e["timestamp"] in tested["timestamp"]]
+    scores = load_run(parents(kind)).score(rows, history=OLD + NEW)
+    earlier, labels = metrics["parent"]["test"], np.array([e["label"] for e in rows])
+    assert earlier["rows"] == metrics["test"]["rows"] == len(rows)
+    assert earlier["auc"] == pytest.approx(auc(labels, scores))
+    assert "test, the earlier model" in (tmp_path / "report.html").read_text()
+    if kind == "next_item":
+        assert earlier["ranking"]["users"] == metrics["test"]["ranking"]["users"]
+    else:
+        assert earlier["calibration"] == pytest.approx(scores.mean() / labels.mean(), 1e-5)
+
+
+@pytest.mark.parametrize("side_table", [False, True])
+@pytest.mark.parametrize("overlap", [0, 100])
+def test_a_log_of_new_events_alone_gives_what_the_whole_log_gives(tmp_path, side_table, overlap):
+    def described(item):
+        n = int(item[1:])
+        columns = {"brand": f"b{n % 7}" if n % 4 else None, "cost": n * 1.5, "look": [n, n % 3, 1]}
+        return {"item_id": item, "tags": "|".join("xyz"[: n % 4]) or None} | columns
+
+    old = sorted(OLD + OLD[:9], key=lambda e: e["timestamp"])
+    late = [e | {"timestamp": e["timestamp"] + 1} for e in OLD[:5]]
+    new = late + [e for e in NEW if e["item_id"] not in ("i1", "i2") and e["user_id"] != "u1"]
+    old, new = ([e | {"weight": 1 + e["slot"] % 3} for e in own] for own in (old, new))
+
+    def tables(events):
+        if side_table:
+            return {"events": events, "items": [*map(described, {e["item_id"] for e in events})]}
+        return {"events": [e | described(e["item_id"]) for e in events]}
+
+    options = TINY | {
+        "data.features.item": "brand,cost:numeric,tags:multi,look:vector",
+        "data.features.context": "slot",
+        "data.columns.weight": "weight",
+        "train.refit": True,
+    }
+    train_and_evaluate(load_config("log.py", options), tmp_path, **tables(old))
+    config = load_config("log.py", options | {"train.init_from": str(tmp_path)})
+    whole, part = (
+        load_dataset(config, **tables(own + new)) for own in (old, old[len(old) - overlap :])
+    )
+    assert len(whole.store["user"]) == len(old + new)
+    assert sum(len(split) for split in part.splits.values()) == len(new)
+    for name in whole.splits:
+        assert_trees_equal(*([*own.batches(name)] for own in (part, whole)))
+    for own in (whole, part):
+        own.everything = own.batcher.targets(*[np.arange(len(old + new))] * 2, training=False)
+    assert_trees_equal(part.everything, whole.everything)
+    if side_table:  # The earlier run's table need not be given again.
+        assert load_dataset(config, events=new).store.tables["items"].num_rows == 30
+
+
+def test_one_new_day_with_one_date_is_split_by_user(parents):
+    day = [e | {"timestamp": START + 10**5} for e in NEW]
+    store = load_dataset(child_config(parents("refitted")), events=day).store
+    users = [{*store["user"][store[f"{name}_rows"]]} for name in ("valid", "test")]
+    assert all(users) and not users[0] & users[1]
+
+
+@pytest.mark.parametrize("by", ["time", "user"])
+def test_no_row_that_the_earlier_run_trained_on_is_held_out(parents, by):
+    options = {"data.split.by": by, "data.split.last_events": 9, "data.split.test_fraction": 0.7}
+    store = load_dataset(child_config(parents("refitted"), options), events=OLD + NEW).store
+    assert store["time"][store["split"] > 0].min() >= (START + 10**5) * 10**6
+
+
+def changed(column, change, events=NEW):
+    return [e | {column: change(e)} for e in events]
+
+
+STEADY = changed("timestamp", lambda e: e["timestamp"] + 10**5, OLD)
+
+
 @pytest.mark.parametrize(
-    ("change", "warnings"),
-    [({}, 1), ({"table_l2": 0}, 0), ({"init_rows": "all"}, 0), ({"init_from": ""}, 0)],
+    ("events", "cause"),
+    [
+        (changed("item_id", lambda e: e["item_id"].upper(), OLD + STEADY), "'i0' where .* 'I0'"),
+        (OLD + changed("user_id", lambda e: "00" + e["user_id"], STEADY), "'user_id' are not the"),
+        (changed("item_id", lambda e: "sku" + e["item_id"], STEADY), "'item_id' are not the"),
+        ([e | {"user_id": e["item_id"], "item_id": e["user_id"]} for e in STEADY], "are swapped"),
+        (changed("category", lambda e: f"c{int(e['item_id'][1:]) // 6}", STEADY), "'category' has"),
+        (changed("slot", lambda e: "abc"[e["slot"]], STEADY), "'slot' has changed its meaning"),
+        (changed("price", lambda e: 100 * e["price"], STEADY), "'price' .* or its unit"),
+        (changed("label", lambda e: 1 - e["label"], OLD + STEADY), "other labels in 'label'"),
+        (changed("timestamp", lambda e: e["timestamp"] + 7, OLD + STEADY), "items or times"),
+    ],
 )
-def test_l2_that_would_fade_the_earlier_run_is_warned_of(change, warnings):
-    train = {"init_from": "runs/a", "table_l2": 1e-3, "table_update": "dense"} | change
-    assert len(update_warnings(TrainSettings(**train))) == warnings
+def test_a_log_that_has_changed_its_meaning_is_refused(parents, events, cause):
+    with pytest.raises(UserError, match=cause):
+        load_dataset(child_config(parents("refitted")), events=events)
 
 
-def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path, caplog):
+@pytest.mark.parametrize(
+    "events",
+    [
+        changed("user_id", lambda e: e["user_id"] + "x" * (e["slot"] > 0), STEADY),
+        changed("slot", lambda e: "a new campaign", STEADY),
+        changed("price", lambda e: 2 * e["price"], OLD + STEADY),
+        changed("label", lambda e: e["label"] | (e["price"] < 3), OLD + STEADY),
+    ],
+)
+def test_ordinary_change_is_no_change_of_meaning(parents, events):
+    assert len(load_dataset(child_config(parents("refitted")), events=events).splits["test"]) == 30
+
+
+def test_an_update_of_a_run_that_was_trained_again_is_refused(tmp_path):
+    config = load_config("log.py", TINY | {"train.init_from": str(tmp_path / "first")})
+    train_and_evaluate(load_config("log.py", TINY), tmp_path / "first", events=OLD)
+    metrics = train_and_evaluate(config, tmp_path / "update", events=NEW)
+    assert train_and_evaluate(config, tmp_path / "update", events=NEW) == metrics
+    shutil.rmtree(tmp_path / "first")
+    train_and_evaluate(load_config("log.py", TINY | {"seed": 1}), tmp_path / "first", events=OLD)
+    with pytest.raises(UserError, match=r"the earlier run, .* has changed since"):
+        train_and_evaluate(config, tmp_path / "update", events=NEW)
+
+
+def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path):
     parent, without = parents("bst"), [e for e in NEW if e["item_id"] != "i3"]
     train_and_evaluate(child_config(parent), tmp_path / "bst", events=without)
-    assert "histories lack the earlier events" in caplog.text
     later = [e | {"timestamp": e["timestamp"] + 10**6} for e in OLD]
     store = load_dataset(child_config(tmp_path / "bst"), events=later).store
     first, second = (
@@ -133,27 +291,11 @@ def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path,
     assert first == second == third > 1
 
 
-@pytest.mark.parametrize(
-    ("overrides", "events", "warning"),
-    [
-        ({}, OLD + NEW, None),
-        ({"train.init_rows": "all", "data.split.test_fraction": 0.4}, OLD, "metrics are too high"),
-        ({"data.split.by": "user"}, OLD, "yet are left out"),
-        ({"data.split.by": "user", "train.init_rows": "all"}, OLD, None),
-    ],
-)
-def test_a_split_that_misfits_the_earlier_run_is_warned_of(parents, overrides, events, warning):
-    dataset = load_dataset(child_config(parents("bst"), overrides), events=events)
-    found = list(against_the_parent(dataset, dataset.batcher.data))
-    assert [warning in text for text in found] == [True] * bool(warning)
-
-
 def test_a_run_without_checkpoints_gives_its_weights_alone(parents, tmp_path, caplog):
     parent = shutil.copytree(
         parents("bst"), tmp_path / "bst", ignore=shutil.ignore_patterns("checkpoints")
     )
-    config = child_config(parent)
-    state = build_trainer(config, load_dataset(config, events=OLD + NEW)).initial_state()
+    state = first_state(child_config(parent))
     assert state.network.moments[0].count[0] == 0 and "starts afresh" in caplog.text
 
 
@@ -161,8 +303,13 @@ def test_a_run_of_format_version_1_can_be_trained_on_from(stored, tmp_path):
     config = load_run(stored / "run_v1").config
     config.train.init_from, config.train.init_rows = str(stored / "run_v1"), "all"
     config.train.learning_rate = 1e-12
-    auc = train_and_evaluate(config, tmp_path)["test"]["auc"]
-    assert auc == pytest.approx(read_json(stored / "run_v1/metrics.json")["test"]["auc"])
+    metrics = train_and_evaluate(config, tmp_path)
+    assert metrics["test"]["auc"] == pytest.approx(metrics["parent"]["test"]["auc"])
+    before, after = (
+        load_run(own).score(stored / "run_v1_test_rows.csv")
+        for own in (stored / "run_v1", tmp_path)
+    )
+    np.testing.assert_allclose(after, before, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -171,9 +318,11 @@ def test_a_run_of_format_version_1_can_be_trained_on_from(stored, tmp_path):
         ({"model.item_dim": 6}, NEW, "model.item_dim: was 4, now 6"),
         ({"data.label.threshold": 1}, NEW, "data.label.threshold: was None"),
         ({"train.optimizer": "sgd"}, NEW, "train.optimizer: was 'adam'"),
-        ({"data.columns.category": ""}, NEW, "differ in: category"),
+        ({"data.columns.category": "slot"}, NEW, "category: was 'category', now 'slot'"),
+        ({"data.columns.user": "item_id", "data.columns.item": "user_id"}, NEW, "user: was"),
+        ({}, [{k: v for k, v in e.items() if k != "category"} for e in NEW], "differ in: category"),
         ({"data.history": "positive"}, NEW, "the array tables-action"),
-        ({}, [e for e in OLD if e["timestamp"] < START + 9000], "No training row lies after"),
+        ({"data.end": START + 9000}, OLD, "only newer ones can be held out"),
     ],
 )
 def test_another_shape_is_refused_by_name(parents, tmp_path, overrides, events, cause):

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from absl import app, flags
 
 from bst_jax.files import read_json
+from bst_jax.training.checkpoints import arrays_in
 
 _KILLS = flags.DEFINE_integer("kills", 20, "How many runs to kill.")
 _SEED = flags.DEFINE_integer("seed", 0, "Of the moments.")
@@ -37,14 +38,16 @@ SETTINGS = {
     "train.batch_size": 64,
     "train.num_epochs": 30,
     "train.patience": 3,
-    "train.checkpoint_every_steps": 45,
+    "train.checkpoint_every_steps": 15,
+    "train.refit": True,
 }
 # phase: (a glob that marks its start, the longest wait after that in seconds)
 PHASES = {
     "saving": ("run/checkpoints/90.partial*", 0.05),
+    "refitting": ("run/checkpoints/refit-*/15", 0.05),
     "training and validating": ("run/checkpoints/45", 0.5),
     "preparing": ("cache/stores/*.partial", 0.1),
-    "scoring test": ("run/weights*", 0.3),
+    "scoring test": ("run/.results/weights*", 0.3),
     "compiling": ("run/run.json", 1.0),
 }
 
@@ -60,11 +63,14 @@ def start(folder: Path) -> subprocess.Popen:
 
 
 def finish(folder: Path) -> tuple[list[float], dict]:
+    """The test scores and the delivered weights, and the metrics."""
     process = start(folder)
     output, _ = process.communicate()
     if process.returncode:
         sys.exit(output)
     scores = pq.read_table(folder / "run" / "predictions.parquet")["score"].to_pylist()
+    for _, weights in sorted(arrays_in(folder / "run" / "weights").items()):
+        scores += weights.ravel().tolist()
     return scores, read_json(folder / "run" / "metrics.json")
 
 

@@ -61,6 +61,7 @@ def main(_: list[str]) -> None:
         run = Path(_WORKDIR.value, f"{name}-{seed}")
         options = {
             "seed": seed,
+            "train.refit": False,  # The test events are the truth.
             "data.columns.label": "",
             "data.split.valid_start": "2011-10-18",
             "data.split.test_start": TEST_START,

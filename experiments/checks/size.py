@@ -88,6 +88,7 @@ def main(_: list[str]) -> None:
             title = f"{generate(0.2)}, a whole run of 200 steps, histories of {length}"
             run = ["-m", "bst_jax.main", "--config=configs/log.py", f"--workdir={folder}/{length}"]
             settings = (f"data.path={log}", f"data.max_history={length}", "train.max_steps=200")
+            run.append("--config.train.refit=False")
             measure(title, folder, *run, *(f"--config.{setting}" for setting in settings))
     print(f"\nTen times the events took {seconds[1] / seconds[0.1]:.1f} times as long.")
     print(f"File to first step took {seconds[1] / bare:.1f} times as long as the bare sort.")

@@ -26,6 +26,7 @@ def prepare(work: Work, folder: Path) -> tuple:
         "model.user_dim": work.sizes.user,
         "model.dtype": work.dtype,
         "train.num_epochs": 1000,
+        "train.refit": False,
     }
     if work.recipe == "paper":
         overrides["train.batch_size"] = work.batch_size

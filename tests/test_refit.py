@@ -1,0 +1,135 @@
+"""The model that a run delivers has learned from the held-out rows, and its metrics have not."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from bst_jax import UserError, load_config, load_run, train_and_evaluate
+from bst_jax.config.experiments import load_experiment
+from bst_jax.files import read_json
+from bst_jax.sweeps.trials import plan
+from bst_jax.training.checkpoints import arrays_in
+from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.trainer import Trainer
+from tests.helpers import (
+    ADDITIONS,
+    NEXT_ITEM,
+    ROOT,
+    START,
+    TIMELINE,
+    TINY,
+    assert_trees_equal,
+    purchases,
+    random_events,
+    scores_in,
+    write_csv,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+REFIT = {"train.refit": True, "train.learning_rate": 0.02}
+END = START + 60 * 400
+# Two items and a category arrive with the held-out rows. One is always clicked, the other never.
+LATE = random_events() + [
+    {"user_id": f"u{n % 20}", "item_id": ("miss", "hit")[n % 2], "category": "new"}
+    | {"timestamp": END + 60 * n, "label": n % 2}
+    for n in range(90)
+]
+KINDS = {
+    "bst": TINY | ADDITIONS | {"data.features.crosses": "user*category"},
+    "din": TINY | {"model.name": "din"},
+    "timeline": TIMELINE,
+}
+
+
+def config_of(kind="bst", overrides=None):
+    return load_config("log.py", KINDS[kind] | REFIT | (overrides or {}))
+
+
+@pytest.fixture(scope="module")
+def refitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("refitted")
+    train_and_evaluate(config_of(), folder, events=LATE)
+    return folder
+
+
+def test_only_a_users_own_log_is_refitted_by_default(tmp_path):
+    names = [path.name for path in (ROOT / "configs").glob("*.py")]
+    assert [name for name in names if load_config(name).train.refit] == ["log.py"]
+    options = {"base": "log.py", "data.path": str(write_csv(tmp_path / "log.csv", LATE))}
+    (setting,) = plan(load_experiment("seeds", options), tmp_path / "sweep")
+    assert [trial.config.train.refit for trial in setting.trials] == [False] * len(setting.trials)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_delivered_model_knows_the_latest_items(kind, tmp_path):
+    metrics = train_and_evaluate(config_of(kind), tmp_path, events=LATE)
+    model = load_run(tmp_path)
+    ranked = model.rank(["miss", "never seen", "hit"], user="u1", time=END + 10**4)
+    assert ranked["item_id"].to_pylist()[0] == "hit" and len({*ranked["score"].to_pylist()}) == 3
+    assert "new" in model._saved.coder.store.tables["category"]["value"].to_pylist()
+    assert metrics["refit"]["trained_until"] == "2023-11-15 06:22:20"
+    assert "then learned from those rows too" in (tmp_path / "report.html").read_text()
+
+
+def test_the_metrics_are_those_of_a_run_without_a_refit_which_can_add_it(refitted, tmp_path):
+    stale = train_and_evaluate(config_of("bst", {"train.refit": False}), tmp_path, events=LATE)
+    metrics = read_json(refitted / "metrics.json")
+    assert (metrics["valid"], metrics["test"]) == (stale["valid"], stale["test"])
+    np.testing.assert_array_equal(scores_in(refitted), scores_in(tmp_path))
+    assert len({*load_run(tmp_path).rank(["miss", "hit"], user="u1")["score"].to_pylist()}) == 1
+    added = train_and_evaluate(config_of(), tmp_path, events=LATE)
+    assert added["resumed_from_step"] == stale["steps"]
+    assert_trees_equal(arrays_in(tmp_path / "weights"), arrays_in(refitted / "weights"))
+
+
+def test_trends_count_the_held_out_rows(refitted):
+    batcher = load_run(refitted)._saved.coder.batcher
+    (trends,) = (own for own in batcher.derived if hasattr(own, "events"))
+    assert len(trends.events.times) == len(LATE)
+
+
+def test_a_late_best_seller_is_recommended(tmp_path):
+    events = purchases(visits=12)
+    last = max(event["timestamp"] for event in events)
+    hit = {"item_id": "hit", "category": "c0"}
+    events += [hit | {"user_id": f"u{n % 40}", "timestamp": last + 60 * n} for n in range(200)]
+    options = NEXT_ITEM | REFIT | {"data.split.test_fraction": 0, "data.split.valid_fraction": 0.2}
+    metrics = train_and_evaluate(load_config("log.py:next_item", options), tmp_path, events=events)
+    assert "test" not in metrics and not (tmp_path / "predictions.parquet").exists()
+    assert load_run(tmp_path).recommend(k=3)["item_id"].to_pylist().count("hit") >= 35
+
+
+def test_a_refit_that_is_stopped_goes_on_exactly(tmp_path, monkeypatch):
+    config, train = config_of("bst", {"train.steps_per_dispatch": 1}), Trainer.train
+
+    def signalled(self, state, step, *rest):
+        if "valid" not in self.dataset.splits and step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return train(self, state, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Trainer, "train", signalled)
+        train_and_evaluate(config, tmp_path / "stopped", events=LATE)
+    with pytest.raises(UserError, match="has not finished"):
+        load_run(tmp_path / "stopped")
+    refit = train_and_evaluate(config, tmp_path / "stopped", events=LATE)["refit"]
+    assert 0 < refit["resumed_from_step"] < refit["steps"]
+    train_and_evaluate(config, tmp_path / "whole", events=LATE)
+    assert_trees_equal(*(arrays_in(tmp_path / own / "weights") for own in ("stopped", "whole")))
+
+
+def test_a_longer_run_is_refitted_anew(refitted, tmp_path):
+    config, longer = config_of("bst", {"train.num_epochs": 2}), tmp_path / "longer"
+    train_and_evaluate(config, shutil.copytree(refitted, longer), events=LATE)
+    train_and_evaluate(config, tmp_path / "long", events=LATE)
+    assert_trees_equal(arrays_in(longer / "weights"), arrays_in(tmp_path / "long/weights"))
+    assert len([*longer.glob("checkpoints/refit-*")]) == 1
+
+
+def test_a_lost_store_is_restored_as_the_whole_one(refitted, tmp_path):
+    copy = shutil.copytree(refitted, tmp_path / "run", ignore=shutil.ignore_patterns("store"))
+    train_and_evaluate(config_of(), copy, events=LATE)
+    np.testing.assert_array_equal(*(load_run(own).score(LATE[-9:]) for own in (copy, refitted)))
