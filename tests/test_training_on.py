@@ -221,6 +221,13 @@ def test_one_new_day_with_one_date_is_split_by_user(parents):
     assert all(users) and not users[0] & users[1]
 
 
+def test_a_few_new_events_with_rare_clicks_can_be_split(parents):
+    rare = sorted(NEW, key=lambda e: e["timestamp"])[:30]
+    rare = [e | {"label": int(n % 8 == 0)} for n, e in enumerate(rare)]
+    splits = load_dataset(child_config(parents("refitted")), events=rare).splits
+    assert [len(split) for split in splits.values()] == [16, 8, 6]
+
+
 @pytest.mark.parametrize("by", ["time", "user"])
 def test_no_row_that_the_earlier_run_trained_on_is_held_out(parents, by):
     options = {"data.split.by": by, "data.split.last_events": 9, "data.split.test_fraction": 0.7}

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bst_jax.analysis.metrics import auc
@@ -18,14 +17,10 @@ class Predictions(NamedTuple):
     scores_SR: np.ndarray
 
     @classmethod
-    def of(
-        cls, runs: Sequence[Path], suffix: str = "", rows: pc.Expression | None = None
-    ) -> "Predictions":
+    def of(cls, runs: Sequence[Path], suffix: str = "") -> "Predictions":
         """`suffix` names one of several outcomes, as in `_like`."""
         order = [(key, "ascending") for key in ("user_id", "timestamp", "item_id")]
-        tables = [
-            pq.read_table(run / "predictions.parquet", filters=rows).sort_by(order) for run in runs
-        ]
+        tables = [pq.read_table(run / "predictions.parquet").sort_by(order) for run in runs]
         labels, users = (tables[0][key].to_numpy() for key in (f"label{suffix}", "user_id"))
         return cls(labels, users, np.stack([table[f"score{suffix}"] for table in tables]))
 

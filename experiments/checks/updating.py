@@ -2,18 +2,21 @@
 
 python -m experiments.checks.updating --path=kuairand-pure --workdir=runs/updating
 
-For each test day, the day before validates and all earlier days train. An update starts from the
-previous day's update, and makes one pass over the one day that is new to it.
+Each run delivers a model from the log before a test day, and that model scores the day. An update
+starts from the previous day's, and has no further flag.
 """
 
 from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 from absl import app, flags
 
-from bst_jax import load_config, train_and_evaluate
+from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.analysis.text_tables import markdown
 from bst_jax.files import read_json
 from experiments.checks.predictions import Predictions, gain, in_words
@@ -23,43 +26,44 @@ _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.",
 _RECIPE = flags.DEFINE_string("recipe", "", "Of configs/kuairand.py.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "At least 2.")
 
-UPDATE = {"train.num_epochs": 1, "train.learning_rate": 1e-3, "train.table_l2": 0.0}
+AS_OWN_LOG = {"train.refit": True, "data.split.valid_start": "", "data.split.test_start": ""}
 DAY = timedelta(days=1)
 FIRST, *LATER = (datetime.fromisoformat("2022-05-04T00:00+08:00") + n * DAY for n in range(5))
 
 
-def trained(name: str, day: datetime, seed: int, options: dict) -> Path:
+def trained(name: str, day: datetime, seed: int, earlier: Path | None = None) -> Path:
     folder = Path(_WORKDIR.value, f"{name}-{day:%m%d}-{seed}")
-    split = {"data.split.valid_start": day - DAY, "data.split.test_start": day}
-    ends = {} if name == "stale" else {"data.end": day + DAY}
-    times = {key: time.isoformat() for key, time in (split | ends).items()}
-    options = {"data.path": _PATH.value, "seed": seed} | times | options
+    options = AS_OWN_LOG | {"data.path": _PATH.value, "data.end": day.isoformat(), "seed": seed}
+    if earlier:
+        options |= {"train.init_from": str(earlier)}
     train_and_evaluate(load_config(f"kuairand.py:{_RECIPE.value}", options), folder)
     return folder
 
 
+def scored(runs: list[Path], log: pa.Table, day: datetime) -> Predictions:
+    """Histories are current, whatever the model's age."""
+    start, end = (int(time.timestamp() * 1000) for time in (day, day + DAY))
+    rows = log.filter((pc.field("time_ms") >= start) & (pc.field("time_ms") < end))
+    scores = np.stack([load_run(run).score(rows, history=log) for run in runs])
+    return Predictions(rows["is_click"].to_numpy(), rows["user_id"].to_numpy(), scores)
+
+
 def examples(runs: list[Path]) -> float:
-    """A retraining counts only up to the checkpoint that it kept."""
     metrics = [read_json(run / "metrics.json") for run in runs]
-    return mean(
-        m["examples"] * (1 if "parent" in m else m["best_step"] / m["steps"]) for m in metrics
-    )
+    return mean(own["examples"] + own["refit"]["examples"] for own in metrics)
 
 
 def main(_: list[str]) -> None:
+    files = sorted(Path(_PATH.value).rglob("log_standard_*.csv"))
+    log = pa.concat_tables(map(pyarrow.csv.read_csv, files))
     seeds, rows = range(_SEEDS.value), []
-    stale = updated = [trained("stale", FIRST, seed, {}) for seed in seeds]
+    stale = updated = [trained("stale", FIRST, seed) for seed in seeds]
     days: dict[str, list[Predictions]] = {"Stale": [], "Updated": [], "Retrained": []}
     for day in LATER:
-        updated = [
-            trained("updated", day, seed, UPDATE | {"train.init_from": str(run)})
-            for seed, run in enumerate(updated)
-        ]
-        retrained = [trained("retrained", day, seed, {}) for seed in seeds]
-        start, end = (int(time.timestamp() * 1000) for time in (day, day + DAY))
-        of_day = (pc.field("timestamp") >= start) & (pc.field("timestamp") < end)
+        updated = [trained("updated", day, seed, run) for seed, run in enumerate(updated)]
+        retrained = [trained("retrained", day, seed) for seed in seeds]
         for own, runs in zip(days.values(), (stale, updated, retrained), strict=True):
-            own.append(Predictions.of(runs, rows=of_day))
+            own.append(scored(runs, log, day))
         rows.append(
             {"Day": f"{day:%Y-%m-%d}"}
             | {name: f"{own[-1].auc:.4f}" for name, own in days.items()}

@@ -16,7 +16,7 @@ from bst_jax.settings import DataSettings
 
 FEWEST_ROWS, SAMPLE_ROWS = 20, 100_000
 STEADY = 0.7  # Where the earlier log knew less of its last tenth, new values are no sign.
-KNOWN_VALUES, KNOWN_PAIRS = 0.05, 0.4  # Below these shares, a steady column has changed.
+KNOWN_VALUES, KNOWN_PAIRS = 0.05, 0.5  # Below these shares, a steady column has changed.
 OTHER_UNIT = 10  # times the outermost bucket edges
 _BARE = "ltrim(regexp_replace(lower(id), '[^\\pL\\pN]', '', 'g'), '0')"
 

@@ -62,13 +62,22 @@ def _split_by_user(db: Connection, split: SplitSettings, by_row: bool) -> None:
 
 
 def _split_new_events(db: Connection, split: SplitSettings) -> None:
-    """By time, and within an instant by user, since a day's events may all have one date."""
-    (count,) = first_row(db, "SELECT count(*) FROM unsplit")
-    before_test = (1 - Fraction(str(split.test_fraction))) * count
-    before_valid = before_test - Fraction(str(split.valid_fraction)) * count
-    db.execute(f"""CREATE TABLE assigned AS SELECT * EXCLUDE (place),
-            (place > {int(before_valid)})::TINYINT + (place > {int(before_test)})::TINYINT AS split
-        FROM (SELECT *, rank() OVER (ORDER BY time, md5(user_id)) AS place FROM unsplit)""")
+    """By time, and within an instant by user, since a day's events may all have one date.
+
+    They may be few, so a held-out split grows until it has both labels.
+    """
+    db.execute("""CREATE TABLE placed AS
+        SELECT *, rank() OVER (ORDER BY time, md5(user_id)) AS place FROM unsplit""")
+    (count,) = first_row(db, "SELECT count(*) FROM placed")
+
+    def start(fraction: float, stop: int) -> int:
+        lasts = f"SELECT max(place) AS last FROM placed WHERE place < {stop} GROUP BY label"
+        (with_both,) = first_row(db, f"SELECT coalesce(min(last), {stop}) FROM ({lasts})")
+        return min(stop - int(Fraction(str(fraction)) * count), with_both)
+
+    test = start(split.test_fraction, count + 1) if split.test_fraction else count + 1
+    index = f"(place >= {start(split.valid_fraction, test)})::TINYINT + (place >= {test})::TINYINT"
+    db.execute(f"CREATE VIEW assigned AS SELECT * EXCLUDE (place), {index} AS split FROM placed")
 
 
 def _take_given_splits(db: Connection, split: SplitSettings, by_row: bool) -> None:
