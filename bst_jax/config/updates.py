@@ -60,6 +60,8 @@ def _refuse_changes(was: dict[str, Any], now: dict[str, Any]) -> None:
     # These columns may have new names, but not each other's.
     roles = [f"data.columns.{role}" for role in ("user", "item", "timestamp", "category")]
     fixed += [key for key in roles[:3] if now[key] in map(was.get, roles)]
+    if not now["data.columns.label"]:  # It may only confirm that the log has no labels.
+        fixed.remove("data.columns.label")
     if changed := [key for key in fixed if was.get(key) != now.get(key)]:
         lines = "".join(f"\n  {key}: was {was.get(key)!r}, now {now.get(key)!r}" for key in changed)
         raise UserError(

@@ -15,7 +15,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.dropped import warn_of_dropped
-from bst_jax.data.reading.log import Log, read_log
+from bst_jax.data.reading.log import Conventions, Log, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
@@ -132,7 +132,8 @@ def _build(
     with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
-        log = read_log(reader, files, data)
+        kinds = {feature.field: feature.kind for feature in start.features} if start else {}
+        log = read_log(reader, files, data, kinds, Conventions.of(start.facts if start else {}))
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
         if parent:
@@ -168,6 +169,7 @@ def _build(
         "dropped": log.dropped,
         "dropped_from": log.dropped_from,
         "likely_labels": log.likely_labels,
+        "conventions": asdict(log.conventions),
         "features": [asdict(feature) for feature in log.homes],
         "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,
