@@ -69,6 +69,7 @@ def baskets(items, sizes):
         (WORDS, [1, 3], str),
         (range(30), [1, 3], lambda own: str(np.array(own))),
         (range(30), [1, 3], list),
+        (range(30), [1, 3], lambda own: str(tuple(own))),
     ],
 )
 def test_each_item_of_a_basket_is_an_event(read, items, sizes, write):
@@ -98,8 +99,9 @@ def test_impressions_bring_their_labels(read, write):
         lambda i: f"{i * 173:,}",
         lambda i: f"SKU{i // 2}-{i % 2}",
         lambda i: f"{{{i:08X}-4F89-11D3}}",
-        lambda i: f"({i % 9}, {i % 7})",
+        lambda i: f"({i % 4}, {i + 10})",
         lambda i: i - 30,
+        lambda i: f"{4000 + i} {i * 7919 % 10**4:04} {i * 31 % 10**4:04}",
         lambda i: ["Missing", "Blank", "Other", "Unknown Pleasures", "0", "Guest", "Nan"][i % 7],
     ],
 )
@@ -114,8 +116,14 @@ def test_a_short_update_has_the_lists_of_the_earlier_log(read):
     assert [event[1] for event in events] == ["tea", "jam"]
 
 
-def test_pairs_may_be_baskets_or_ids(read):
-    rows = with_column("item_id", [f"{a}|{b}" for a, b in baskets(range(20), [2])])
+@pytest.mark.parametrize(
+    ("items", "sizes", "separator"),
+    [(range(20), [2], "|"), (range(10**6), [3], ","), (["tea", "jam", "oil", "rye"], [2, 3], " ")],
+)
+def test_some_cells_may_be_baskets_or_ids(read, items, sizes, separator):
+    rng = np.random.default_rng(0)
+    cells = [separator.join(map(str, rng.permutation(own))) for own in baskets(items, sizes)]
+    rows = with_column("item_id", cells)
     with pytest.raises(UserError, match=r"may hold lists.*list item_id in data.literal_values"):
         read(rows)
     assert read(rows, {"data.literal_values": "item_id"})[0] == plain(rows)

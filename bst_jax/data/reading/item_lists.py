@@ -31,6 +31,7 @@ def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, 
     ):
         lists = [re.findall(r"""[^][{}'",\s]+""", cell) for cell in cells]
         return LIST_JOINER, unlabelled and _are_marked(lists)
+    cells = [cell[1:-1] if re.fullmatch(r"\([^()]*,[^()]*\)", cell) else cell for cell in cells]
     for separator in dict.fromkeys((data.features.list_separator, *_SEPARATORS)):
         lists = [[p.strip() for p in cell.split(separator) if p.strip()] for cell in cells]
         if sum(len(own) > 1 for own in lists) < _FEW:
@@ -55,17 +56,19 @@ def _are_lists(lists: list[list[str]], separator: str, label: str, column: str) 
         any(x[0] == "0" for x in later) or all(len(own[0]) < 3 for own in lists if own[1:])
     ):
         return False  # 12,345
+    # In a large catalogue few items recur, but neither do the first parts, as those of keys would.
+    sparse = like_ids and max(lengths) > 2 and 2 * len(firsts) > len(lists)
     if separator == " " and not like_ids:  # The words of names change places too.
-        found, doubtful = shared >= 0.9 * len(firsts | later), True
+        found, doubtful = False, shared >= 0.9 * len(firsts | later)
     elif len(lengths) == 1:
-        found = shared >= 0.25 * max(len(firsts), len(later))
-        doubtful = lengths == {2} or any(len({*own}) < len(own) for own in lists)
+        recur = shared >= 0.25 * max(len(firsts), len(later))
+        found = recur and lengths != {2} and all(len({*own}) == len(own) for own in lists)
+        doubtful = recur or (sparse and separator != " ")
     else:
-        # In a large catalogue, few items recur.
-        sparse = like_ids and len(lengths) > 2 and 2 * len(firsts) > len(lists)
-        recur = shared >= _FEW and 2 * shared > min(len(firsts), len(later))
-        found, doubtful = sparse or recur, False
-    if found and doubtful:
+        share = shared / min(len(firsts), len(later)) if shared >= _FEW else 0
+        found = share > 0.5 or (sparse and len(lengths) > 2 and separator != " ")
+        doubtful = share > 0.2 and 2 * sum(len(own) > 1 for own in lists) > len(lists)
+    if doubtful and not found:
         example = separator.join(max(lists, key=len))[:60]
         raise UserError(
             f"{label}, column {column!r}, has cells such as {example!r}, which may hold lists of "
