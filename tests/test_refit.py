@@ -29,7 +29,7 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
-REFIT = {"train.refit": True, "train.learning_rate": 0.02}
+REFIT = {"train.refit": True, "train.learning_rate": 0.02, "train.batch_size": 8}
 END = START + 60 * 400
 # Two items and a category arrive with the held-out rows. One is always clicked, the other never.
 LATE = random_events() + [

@@ -48,7 +48,7 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
         FROM (SELECT *, {copy} FROM events WHERE time <= {parent.end}) AS own
         JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {start}) AS earlier
         USING (user_id, item_id, time, copy)""")
-    carried = f"FROM earlier_events WHERE {kept_sql(data, log.time_format)}"
+    carried = f"FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}"
     carried += " AND position NOT IN (SELECT was FROM shared)"
     if parent.facts["ready_made"]:  # Each row brings all that it needs.
         carried += " AND false"
