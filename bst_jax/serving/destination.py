@@ -17,6 +17,7 @@ from scipy.special import logit
 from bst_jax import files, run_folder, staging
 from bst_jax.analysis.metrics import probabilities
 from bst_jax.data.layouts import find_files
+from bst_jax.data.reading.parts import is_hidden
 from bst_jax.data.reading.sources import find_source
 from bst_jax.data.store.content import content_digest
 from bst_jax.errors import UserError
@@ -119,7 +120,7 @@ def _reads(text: str, place: Path, layout: str, key: str) -> bool:
 
 def _visible_folders(place: Path) -> Iterator[Path]:
     """The folders whose reading would reach this file."""
-    while place.name and not place.name.startswith((".", "_")):
+    while place.name and not is_hidden(Path(place.name)):
         yield (place := place.parent)
 
 

@@ -13,7 +13,7 @@ from bst_jax.data.batches.batcher import widened
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.labels import action_sql, label_column
-from bst_jax.data.reading.log import load_events
+from bst_jax.data.reading.log import Conventions, load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import first_row, literal
@@ -61,10 +61,16 @@ def _plain_history(
 ) -> HistorySource | None:
     """None for a table that needs the reader."""
     data, (features, label_is_action, needs_label) = coder.data, _needs(coder)
-    if data.start or data.drop_repeats:
+    conventions = Conventions.of(coder.store.facts)
+    if data.start or data.drop_repeats or conventions.item_separator:
         return None
     try:
         plain = PlainTable(coder, given, name)
+        for rule in conventions.exclusions:
+            if (own := plain.table.find(rule.column, "data.columns")) and rule.fits(
+                plain.texts(own)
+            ):
+                return None
         user = plain.column("user")
         columns = plain.features(features, need_context=True) | {
             "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
@@ -121,12 +127,15 @@ def _read_history(
 ) -> HistorySource:
     table, data = open_input(reader, coder, given, name), coder.data
     store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
-    if _has_rows(reader, table):
+    conventions = Conventions.of(store.facts)
+    nothing = HistorySource(coder.batcher, None, coder.vocabularies["item"])
+    if _has_rows(reader, table.relation) and not conventions.order_lines:
         table = _complete_rows(reader, table, data, needs_label)
-    if not _has_rows(reader, table):
-        return HistorySource(coder.batcher, None, coder.vocabularies["item"])
+    if not _has_rows(reader, table.relation):
+        return nothing
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
+        conventions = conventions.sparing(data.columns.user)
 
     data = replace(data, end="")  # A history may go on past the log that was trained on.
     if not needs_label:
@@ -135,15 +144,19 @@ def _read_history(
     homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
     for feature in homes:
         require_feature(table, feature)
-    log = load_events(reader, {"events": table}, data, homes, {}, store.facts["time_format"])
+    log = load_events(
+        reader, {"events": table}, data, homes, {}, store.facts["time_format"], conventions
+    )
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")
     warn_of_dropped(log.dropped, [table.label_of(part) for part in log.dropped_from] or [log.name])
+    if not _has_rows(reader, "events"):
+        return nothing
     return _stored(reader, coder, features, list(homes), label_is_action, doubts)
 
 
-def _has_rows(reader: Reader, table: Table) -> bool:
-    return bool(first_row(reader.db, f"SELECT 1 FROM {table.relation} LIMIT 1"))
+def _has_rows(reader: Reader, relation: str) -> bool:
+    return bool(first_row(reader.db, f"SELECT 1 FROM {relation} LIMIT 1"))
 
 
 def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label: bool) -> Table:

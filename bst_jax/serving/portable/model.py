@@ -112,5 +112,6 @@ def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch, lists: lis
         return model.stacked_logits(outputs)
 
     logits = translated(graph, network, (rows, batch), (of_rows, sample))
+    logits = logits.reshape(BLOCK, len(model.labels))  # Scan must know its rows' shape.
     # ONNX Runtime's Sigmoid is coarse for the next-item model's small scores.
     return graph("Reciprocal", graph("Exp", graph("Neg", logits)) + np.float32(1))

@@ -6,13 +6,14 @@ import numpy as np
 
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.log import Conventions
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.portable.graph import Graph, Value
-from bst_jax.serving.portable.texts import is_given, places, spelled
+from bst_jax.serving.portable.texts import is_given, matches, places, spelled
 
 Codes = dict[str, Value]  # [rows, K] by field
 
@@ -51,6 +52,7 @@ class RawRequest:
         labels = self._labels() if self._coder.store.labelled else times * 0 + 1
         if self._coder.store.labelled and self._coder.label_is_needed and not columns.outcomes:
             whole = whole & (labels >= 0)
+        whole = self._without_excluded(whole, context)
         past = {"action": (labels + FIRST_CODE).expanded(1)} | past
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
@@ -63,6 +65,18 @@ class RawRequest:
         keys = graph("Pad", whole.where(times, limits.max), [1, 0], limits.min)
         ordered, order = graph("TopK", keys, graph("Shape", keys), largest=0, outputs=2)
         self.earlier = graph("Compress", order, ordered < self.time)  # the blank event too
+
+    def _without_excluded(self, kept: Value, context: list[Feature]) -> Value:
+        """Placeholders and removals are no events, as far as the inputs of text show them."""
+        graph, coder = self.graph, self._coder
+        names = [coder.data.columns.item, *(f.column for f in context if f.kind == "categorical")]
+        for rule in Conventions.of(coder.store.facts).exclusions:
+            for name in (name for name in names if plain_name(name) == plain_name(rule.column)):
+                given = graph.input(f"past_{name}", str, ("events",))
+                texts = spelled(given, coder.spelling.of_column(name))
+                spared = graph.look_up(texts, dict.fromkeys(rule.but, 1), 0) > 0
+                kept = kept & graph("Or", graph("Not", matches(texts, rule.pattern)), spared)
+        return kept
 
     def _read_ready_made(self) -> None:
         graph, batcher = self.graph, self._coder.batcher
@@ -92,7 +106,7 @@ class RawRequest:
             texts = spelled(graph.input(name, str, ("events",)), spelling)
             words = (spelling.value(value) or "" for value in rule.positive_values)
             forms = "|".join(re.escape(own) for w in words for own in (w, *other_spellings(w)))
-            positive = graph("RegexFullMatch", texts, pattern=f"(?i){forms}")
+            positive = matches(texts, f"(?i){forms}")
             return is_given(texts).where(positive.astype(np.int64), -1)
         numbers = graph.input(name, np.float64, ("events",))
         positive = numbers >= float(1 if rule.threshold is None else rule.threshold)

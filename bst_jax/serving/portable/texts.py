@@ -17,14 +17,14 @@ _END = "\uffff"  # No text holds it, so it can mark both ends of one.
 def spelled(texts: Value, spelling: Spelling) -> Value:
     """For texts along one axis. A missing one is empty."""
     graph, odd = texts.graph, f"(?s)[{SPACES}].*|.*[{SPACES}]|.*\xa0.*"
-    texts = graph.repeated(_respaced, texts, lambda own: _matches(own, odd).count(0) > 0)
-    texts = _matches(texts, WHOLE).where(_halves(texts, ".")[0], texts)
+    texts = graph.repeated(_respaced, texts, lambda own: matches(own, odd).count(0) > 0)
+    texts = matches(texts, WHOLE).where(_halves(texts, ".")[0], texts)
     missing = [own for word in sorted(spelling.missing) for own in (word, *other_spellings(word))]
     return (graph.look_up(texts, dict.fromkeys(missing, 1), 0) > 0).where("", texts)
 
 
 def is_given(spelled_texts: Value) -> Value:
-    return _matches(spelled_texts, "(?s).+")
+    return matches(spelled_texts, "(?s).+")
 
 
 def places(texts: Value, spelled_texts: Value, values: list[str]) -> Value:
@@ -39,7 +39,7 @@ def places(texts: Value, spelled_texts: Value, values: list[str]) -> Value:
     )
     found = (both[0] < 0).where(both[1], both[0])
     numbers = {x: table[text] for text in near if (x := _decimal(text)) is not None}
-    decimal = _matches(spelled_texts, DECIMAL)
+    decimal = matches(spelled_texts, DECIMAL)
     by_number = graph.look_up(decimal.where(spelled_texts, "0").astype(np.float64), numbers, -1)
     return (decimal & (found < 0)).where(by_number, found) if numbers else found
 
@@ -52,7 +52,7 @@ def _decimal(text: str) -> float | None:
         return None
 
 
-def _matches(texts: Value, pattern: str) -> Value:
+def matches(texts: Value, pattern: str) -> Value:
     return texts.graph("RegexFullMatch", texts, pattern=pattern)
 
 
