@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from bst_jax import InputWarning, UserError, load_config, load_run
-from bst_jax.data.reading.exclusions import Exclusion
-from bst_jax.data.reading.log import Conventions
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.serving import exporting, plain
 from bst_jax.serving.saved import only_usable_advice, open_run
@@ -184,13 +182,10 @@ def test_the_export_takes_lists_of_any_allowed_length(spelt):
         spelt[1](REQUEST | {"keys": IDS * 101}, IDS, [])
 
 
-def test_a_history_is_read_by_the_conventions_of_the_log(tmp_path, monkeypatch):
+def test_a_history_is_read_by_the_conventions_of_the_log(tmp_path):
     events = [e | {"kind": "view", "quantity": 1} for e in random_events(labels=False)]
     config = log_config("", {"data.columns.action": "kind", "model.encoder_scale": 0.5})
     untrained_run(config, tmp_path / "run", events=events)
-    rules = [("item_id", r"\(not set\)"), ("kind", "remove.*"), ("quantity", "-.*")]
-    stated = Conventions(exclusions=tuple(Exclusion(*rule, [], "no event") for rule in rules))
-    monkeypatch.setattr(Conventions, "of", lambda facts: stated)
     both, request = (
         (load_run(tmp_path / "run"), client_of(tmp_path)),
         events[0] | {"timestamp": NOW},

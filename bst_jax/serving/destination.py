@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -88,7 +89,9 @@ def _key_that_reads(place: Path, workdir: Path) -> str | None:
     """A run does not say which folder its paths start from, so the likely ones are tried."""
     data = DataSettings.of(run_folder.finished_config(workdir).data)
     for base in dict.fromkeys((Path.cwd(), *workdir.parents, *place.parents)):
-        paths = {key: str(base / Path(data[key]).expanduser()) for key in _PATH_KEYS if data[key]}
+        paths: dict[str, Any] = {
+            k: str(base / Path(data[k]).expanduser()) for k in _PATH_KEYS if data[k]
+        }
         for key in (key for key in paths if _reads(paths[key], place, data.layout, key)):
             first = next(iter(Path(data[key]).parts), "..")
             named_beside = base in workdir.parents and first != ".." and (base / first).is_dir()
@@ -97,7 +100,7 @@ def _key_that_reads(place: Path, workdir: Path) -> str | None:
                     base == Path.cwd()
                     or named_beside
                     or _is_data_of(workdir, replace(data, **paths))
-                ):  # type: ignore[arg-type]
+                ):
                     return f"data.{key}={data[key]}"
     return None
 
