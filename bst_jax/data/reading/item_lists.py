@@ -69,7 +69,7 @@ def _are_lists(lists: list[list[str]], separator: str, label: str, column: str) 
         found = share > 0.5 or (sparse and len(lengths) > 2 and separator != " ")
         doubtful = share > 0.2 and 2 * sum(len(own) > 1 for own in lists) > len(lists)
     if doubtful and not found:
-        example = separator.join(max(lists, key=len))[:60]
+        example = next(separator.join(own) for own in lists if own[1:])[:60]
         raise UserError(
             f"{label}, column {column!r}, has cells such as {example!r}, which may hold lists of "
             "items, or ids of several parts. Write lists in brackets, as in [a, b], or one item a "

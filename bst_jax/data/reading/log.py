@@ -144,7 +144,8 @@ def load_events(
     select |= labels.label_columns_sql(events, data, only_first=is_history)
     select |= {f"{role}_text": column for role, column in extras.items()}
     select |= {"part": events.part_sql} | _columns_in("events", events, homes)
-    rules, working = [], {"order_key": order_lines.order_sql(events)}
+    rules: list[Exclusion] = []
+    working = {"order_key": order_lines.order_sql(events)}
     for rule in conventions.exclusions:
         if column := events.column(rule.column, "data.columns"):
             working[f"excluded_{len(rules)}"] = rule.sql(column)
