@@ -16,7 +16,7 @@ _OUTSIDE = "a time outside data.start and data.end"
 _PLAUSIBLE_SHARE = 0.4  # of guests' rows, or of refunds
 
 
-def kept_sql(data: DataSettings, time_format: str, exclusions: int = 0) -> str:
+def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
     conditions = [f"{name} IS NOT NULL" for name in ("user_id", "item_id", "time", "label")]
     conditions += [f"excluded_{n} IS NOT TRUE" for n in range(exclusions)]
     for key, sign in (("start", ">="), ("end", "<")):
