@@ -69,7 +69,9 @@ def damaged(path: Path, remedy: str) -> UserError:
 
 def write_digests(folder: Path) -> None:
     written = sorted(path for path in folder.rglob("*") if path.is_file())
-    write_json(folder / DIGESTS, {str(p.relative_to(folder)): file_digest(p) for p in written})
+    write_json(
+        folder / DIGESTS, {p.relative_to(folder).as_posix(): file_digest(p) for p in written}
+    )
 
 
 def first_damaged(folder: Path) -> Path | None:

@@ -8,12 +8,23 @@ import jax
 import numpy as np
 import pytest
 
-from bst_jax import build_model, load_dataset, train_and_evaluate
+from bst_jax import build_model, load_config, load_dataset, train_and_evaluate
+from bst_jax.build.trainer import build_trainer
 from bst_jax.model.next_item.totals import totals
 from bst_jax.model.precision import products_in
 from bst_jax.model.timeline.attention import Scoring, weighted_sums
 from bst_jax.training import compilation, hosts
-from tests.helpers import PLAIN, finish, scores_in, shop_config, start
+from bst_jax.training.devices import AXIS
+from tests.helpers import (
+    NEXT_ITEM,
+    PLAIN,
+    TIMELINE,
+    finish,
+    purchases,
+    scores_in,
+    shop_config,
+    start,
+)
 
 
 def test_loops_of_a_fixed_length_and_a_sorting_search_train_alike(tmp_path, monkeypatch):
@@ -38,6 +49,17 @@ def test_scoring_asks_for_full_precision_and_training_for_the_configs(key, train
     apply = jax.jit(lambda p: model.apply(p, batch, train, rngs={"dropout": jax.random.key(0)}))
     products = [line for line in apply.lower(params).as_text().split("\n") if "dot_general" in line]
     assert products and all(f"[{precision}, {precision}]" in line for line in products)
+
+
+@pytest.mark.parametrize(("recipe", "sizes"), [("timeline", TIMELINE), ("next_item", NEXT_ITEM)])
+def test_every_product_of_a_training_step_has_the_stated_precision(recipe, sizes):
+    config = load_config(f"log.py:{recipe}", sizes | {"model.matmul_precision": "tensorfloat32"})
+    trainer = build_trainer(config, load_dataset(config, events=purchases()))
+    batch, supervision = trainer.dataset.stream.batches(0, 1)
+    step = jax.make_jaxpr(trainer.steps.train, axis_env=[(AXIS, 1)])
+    program = str(step(trainer.state_shapes, batch, supervision, np.uint32(0)))
+    stated = program.count("precision=(Precision.HIGH, Precision.HIGH)")
+    assert stated == program.count("dot_general[") > 20
 
 
 def test_written_out_gradients_keep_the_precision_of_their_call():

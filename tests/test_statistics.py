@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
+from bst_jax.analysis import latex, paper_table, sweep_tables
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.metrics import auc
 from bst_jax.analysis.statistics import Difference, PairedScores, auc_influence, paired_difference
@@ -130,3 +131,11 @@ def test_the_claim_follows_the_intervals(means, complete, verdict):
 def test_an_interval_is_said_as_gains_and_losses_without_signs(mean, margin, sentence):
     findings = Findings([], {}, "a", {"b": Difference(mean, margin, margin)}, complete=True)
     assert bounds(findings) == [f"b {sentence}, against a."]
+
+
+@pytest.mark.parametrize("mean", [-4e-5, -0.0, 4e-5])
+def test_a_difference_that_rounds_to_zero_has_no_sign(mean):
+    findings = Findings([], {}, "a", {"b": Difference(mean, 1e-3, 1e-3)}, complete=True)
+    cells = sweep_tables._comparison(findings.differences["b"], 0.002)
+    assert cells["Difference (95%)"] == "0.0000 (-0.0010 to +0.0010)"
+    assert latex.text(paper_table._difference("b", findings)) == "0.0000 ($-$0.0010, $+$0.0010)"

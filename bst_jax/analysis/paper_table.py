@@ -4,7 +4,7 @@ import math
 
 from bst_jax.analysis import latex
 from bst_jax.analysis.findings import Findings, Result
-from bst_jax.analysis.sweep_tables import mean_and_deviation
+from bst_jax.analysis.sweep_tables import mean_and_deviation, signed
 from bst_jax.analysis.text_tables import without_empty_columns
 from bst_jax.config.experiments import Experiment
 
@@ -57,7 +57,7 @@ def _difference(group: str, findings: Findings) -> str:
     if not (difference := findings.differences.get(group)) or not _has_intervals(findings):
         return ""
     mark = "†" if difference.low > 0 or difference.high < 0 else ""
-    return f"{difference.mean:+.4f} ({difference.low:+.4f}, {difference.high:+.4f}){mark}"
+    return f"{signed(difference.mean)} ({signed(difference.low)}, {signed(difference.high)}){mark}"
 
 
 def _has_intervals(findings: Findings) -> bool:

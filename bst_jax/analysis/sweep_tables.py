@@ -45,7 +45,7 @@ def bounds(findings: Findings) -> list[str]:
             return f"gains at least {difference.low:.4f} and at most {difference.high:.4f}"
         if difference.high < 0:
             return f"loses at least {-difference.high:.4f} and at most {-difference.low:.4f}"
-        return f"gains at most {difference.high:.4f} and loses at most {abs(difference.low):.4f}"
+        return f"gains at most {difference.high:z.4f} and loses at most {abs(difference.low):.4f}"
 
     return [
         f"{group} {bound(difference)}, against {findings.reference}."
@@ -120,12 +120,18 @@ def _comparison(difference: Difference | None, equivalence_margin: float) -> dic
     if difference is None:
         return dict.fromkeys(("Difference (95%)", "Verdict", "Detectable"), "")
     bounded = math.isfinite(difference.margin)
-    interval = f"{difference.low:+.4f} to {difference.high:+.4f}" if bounded else "needs more seeds"
+    mean, low, high = map(signed, (difference.mean, difference.low, difference.high))
+    interval = f"{low} to {high}" if bounded else "needs more seeds"
     return {
-        "Difference (95%)": f"{difference.mean:+.4f} ({interval})",
+        "Difference (95%)": f"{mean} ({interval})",
         "Verdict": difference.verdict(equivalence_margin),
         "Detectable": f"{difference.detectable:.4f}" if bounded else "none",
     }
+
+
+def signed(value: float) -> str:
+    """What rounds to zero has no sign."""
+    return f"{value:+.4f}" if round(value, 4) else "0.0000"
 
 
 def mean_and_deviation(values: np.ndarray) -> str:

@@ -14,6 +14,7 @@ from bst_jax.batch import Batch, Supervision
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import dropout_key
+from bst_jax.model.precision import products_in
 from bst_jax.training import tables
 from bst_jax.training.devices import AXIS
 from bst_jax.training.losses import Objective
@@ -84,7 +85,8 @@ class Steps:
             outputs: Any = self.model.network().apply(
                 {"params": params}, rows, batch, train=True, rngs={"dropout": key}
             )
-            loss, encoded = self.objective(outputs, supervision), outputs.encoded
+            with products_in(self.model.matmul_precision):
+                loss, encoded = self.objective(outputs, supervision), outputs.encoded
             logged = {**encoded.metrics, **encoded.losses}
             metrics = {"loss": loss} | {f"encoder/{name}": x for name, x in logged.items()}
             total = sum(map(jnp.mean, encoded.losses.values()), loss)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from bst_jax.analysis.metrics import auc
 from bst_jax.analysis.statistics import Difference, PairedScores, paired_difference
+from bst_jax.analysis.sweep_tables import signed
 
 
 class Predictions(NamedTuple):
@@ -37,4 +38,4 @@ def gain(periods: Sequence[Predictions], references: Sequence[Predictions]) -> D
 
 
 def in_words(difference: Difference) -> str:
-    return f"{difference.mean:+.4f} ({difference.low:+.4f} to {difference.high:+.4f})"
+    return f"{signed(difference.mean)} ({signed(difference.low)} to {signed(difference.high)})"
