@@ -41,7 +41,7 @@ def earlier_metrics(
 
 def _in_codes_of(earlier: EventStore, store: EventStore) -> EventStore:
     """The store's events, with all that is new since `earlier` unknown and uncounted."""
-    arrays, fields = {}, dict(store.facts["fields"])
+    arrays, fields = dict[str, np.ndarray](), dict(store.facts["fields"])
     coded = {"user": ["user_codes"], "item": ["item_codes"]}
     for feature in store.features:
         if feature.kind in ("categorical", "multi"):

@@ -75,7 +75,7 @@ def train_and_evaluate(
         hosts.wait_for_all("claimed")
         measured = train_and_measure(config, workdir, trainer, ranking)
         del trainer, ranking  # The next models need their memory.
-        metrics = measured.metrics | {"code": code}
+        metrics: dict = measured.metrics | {"code": code}
         if parent:
             splits = scored_splits(config, dataset)
             metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)

@@ -174,13 +174,13 @@ def _build(
         "homes": {feature.field: home for feature, home in log.homes.items()},
         "fields": fields,
         "splits": splits,
-        "era_edges": (start and start.facts.get("era_edges")) or _era_edges(folder),
+        "era_edges": (start and start.facts.get("era_edges")) or era_edges(folder),
         "earlier_rows": start.generations if start else [],
         "trained_until": until,
     }
 
 
-def _era_edges(folder: Path) -> list[int]:
+def era_edges(folder: Path) -> list[int]:
     rows = open_array(folder, "train_rows")
     times = open_array(folder, "time")[rows[:: len(rows) // SAMPLE_ROWS + 1]]
     return np.quantile(times, np.arange(1, _ERAS) / _ERAS, method="lower").tolist()
