@@ -15,7 +15,7 @@ _YEAR_1990, _DAY = 631_152_000 * 10**6, 86_400 * 10**6
 
 
 def missing_labels(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    if likely := dataset.store.facts["likely_labels"]:
+    if likely := dataset.store.facts.get("likely_labels"):  # Format version 1 has none.
         yield (
             f"The log has no column {data.columns.label!r}, so every row counts as a positive. If "
             f"{' or '.join(map(repr, likely[:5]))} is its label, set data.columns.label to that; "
