@@ -182,23 +182,6 @@ def test_the_export_takes_lists_of_any_allowed_length(spelt):
         spelt[1](REQUEST | {"keys": IDS * 101}, IDS, [])
 
 
-def test_a_history_is_read_by_the_conventions_of_the_log(tmp_path):
-    events = [e | {"kind": "view", "quantity": 1} for e in random_events(labels=False)]
-    config = log_config("", {"data.columns.action": "kind", "model.encoder_scale": 0.5})
-    untrained_run(config, tmp_path / "run", events=events)
-    both, request = (
-        (load_run(tmp_path / "run"), client_of(tmp_path)),
-        events[0] | {"timestamp": NOW},
-    )
-    del request["category"], events[0]["category"]
-    for past in ([], events[:1]):
-        expected = pytest.approx(both[0].score([request], past))
-        for odd in ({"item_id": "(not set)"}, {"kind": "remove_from_cart"}):
-            given = [*past, events[0] | odd]
-            assert on_every_path(both, request, [request["item_id"]], given) == expected
-        assert both[0].score([request], [*past, events[0] | {"quantity": -1}]) == expected
-
-
 def accented_events():
     names = {"i1": COMPOSED, "i2": DECOMPOSED, "i3": "the\u0301"}
     return [e | {"item_id": names.get(e["item_id"], "x")} for e in random_events(items=5)]

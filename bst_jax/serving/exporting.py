@@ -136,7 +136,8 @@ def _describe(run: SavedRun, field: str) -> dict:
         return {"kind": REPEATS}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
-        return {"kind": "label", "column": data.columns.all_labels[0]}
+        column = store.facts.get("label_column", data.columns.all_labels[0])
+        return {"kind": "label", "column": column}
     column, kind = (
         (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
     )

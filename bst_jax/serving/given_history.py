@@ -56,12 +56,18 @@ def _needs(coder: Coder) -> tuple[list[Feature], bool, bool]:
     return features, coder.label_is_action, coder.label_is_needed
 
 
+def _conventions(coder: Coder, owner: str | None) -> Conventions:
+    """Whoever is named as the owner is a user, even under a name such as `guest`."""
+    conventions = Conventions.of(coder.store.facts)
+    return conventions if owner is None else conventions.sparing(coder.data.columns.user)
+
+
 def _plain_history(
     coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
 ) -> HistorySource | None:
     """None for a table that needs the reader."""
     data, (features, label_is_action, needs_label) = coder.data, _needs(coder)
-    conventions = Conventions.of(coder.store.facts)
+    conventions = _conventions(coder, owner)
     if data.start or data.drop_repeats or conventions.item_separator:
         return None
     try:
@@ -127,7 +133,7 @@ def _read_history(
 ) -> HistorySource:
     table, data = open_input(reader, coder, given, name), coder.data
     store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
-    conventions = Conventions.of(store.facts)
+    conventions = _conventions(coder, owner)
     nothing = HistorySource(coder.batcher, None, coder.vocabularies["item"])
     if _has_rows(reader, table.relation) and not conventions.order_lines:
         table = _complete_rows(reader, table, data, needs_label)
@@ -135,7 +141,6 @@ def _read_history(
         return nothing
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
-        conventions = conventions.sparing(data.columns.user)
 
     data = replace(data, end="")  # A history may go on past the log that was trained on.
     if not needs_label:

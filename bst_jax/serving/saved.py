@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from unicodedata import is_normalized
 
 import jax
-import pyarrow as pa
-import pyarrow.compute as pc
 from ml_collections import ConfigDict
 
 from bst_jax import run_folder
@@ -21,8 +18,7 @@ from bst_jax.build.imports import refuse_code_inside
 from bst_jax.build.model import model_for
 from bst_jax.config.overrides import override
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.data.reading.spelling import Uncomposed
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.coding import spelling_as_in
 from bst_jax.errors import InputWarning, UserError
 from bst_jax.provenance import changed_code, own_code
 from bst_jax.ranking.models import Catalogue, model_ranker
@@ -88,7 +84,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
             InputWarning,
             stacklevel=3,
         )
-    data = (DataSettings if _is_composed(batcher.store) else Uncomposed).of(config.data)
+    data = spelling_as_in(batcher.store, DataSettings.of(config.data))
     return SavedRun(workdir, config, Coder(batcher, data), Scorer(model, params))
 
 
@@ -108,9 +104,3 @@ def only_usable_advice() -> Iterator[None]:
 
 def _is_fixed(key: str) -> bool:
     return not any(fnmatch(key, pattern) for pattern in _READING_KEYS)
-
-
-def _is_composed(store: EventStore) -> bool:
-    columns = (c for table in store.tables.values() for c in table.columns if c.type == pa.string())
-    beyond_ascii = (column.filter(pc.invert(pc.string_is_ascii(column))) for column in columns)
-    return all(is_normalized("NFC", text) for own in beyond_ascii for text in own.to_pylist())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from unicodedata import is_normalized
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,11 @@ import pyarrow.compute as pc
 from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import non_number
-from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, nearest
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Uncomposed, nearest
 from bst_jax.data.reading.tables import MISSING_NUMBERS
+from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
+from bst_jax.settings import DataSettings
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
@@ -85,6 +88,14 @@ class Vocabulary(TextIndex):
         codes = np.full(filled.shape, PADDING, np.int32)
         codes[filled] = self.codes([value for values in lists for value in values])
         return codes
+
+
+def spelling_as_in(store: EventStore, data: DataSettings) -> DataSettings:
+    """The settings under which new text finds the store's, which may not be composed."""
+    columns = (c for table in store.tables.values() for c in table.columns if c.type == pa.string())
+    beyond_ascii = (column.filter(pc.invert(pc.string_is_ascii(column))) for column in columns)
+    composed = all(is_normalized("NFC", text) for own in beyond_ascii for text in own.to_pylist())
+    return data if composed else Uncomposed(**vars(data))
 
 
 def split_lists(texts: Texts, separator: str) -> list[list[str]]:

@@ -96,9 +96,9 @@ class RawRequest:
         """1, 0, or −1 for a missing one."""
         data, graph = self._coder.data, self.graph
         named = [*map(str, data.columns.labels), data.columns.label, data.columns.action]
-        read = plain_name(self._coder.store.facts.get("label_column", named[0]))
+        read = self._coder.store.facts.get("label_column") or named[0]
         name, rule = (
-            "past_" + next((n for n in named if plain_name(n) == read), named[0]),
+            "past_" + next((n for n in named if plain_name(n) == plain_name(read)), read),
             data.label,
         )
         if rule.positive_values:
