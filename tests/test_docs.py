@@ -12,7 +12,7 @@ from bst_jax import load_run, train_and_evaluate
 from bst_jax.data.layouts import LAYOUTS
 from tests.helpers import ROOT, log_config, python_blocks, random_events, write_csv
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
 
 
 def test_from_a_trained_run_to_ranked_candidates(stored, tmp_path, monkeypatch):

@@ -10,7 +10,9 @@ from bst_jax.files import read_json
 from tests.helpers import NEXT_ITEM, ROOT, START, as_flags, finish, purchases, python_blocks, start
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-SMALL = as_flags({key: value for key, value in NEXT_ITEM.items() if key != "train.num_epochs"})
+SMALL = as_flags(
+    {k: v for k, v in NEXT_ITEM.items() if k not in ("train.num_epochs", "train.refit")}
+)
 SHORTER = {
     "bst_jax.main": [*SMALL, "--config.train.max_steps=8"],
     "bst_jax.sweep": [*SMALL, "--config.train.max_steps=8", "--config.seeds=0,1"],

@@ -133,6 +133,8 @@ def _build(
         db = reader.db
         narrate("1/4 Reading")
         kinds = {feature.field: feature.kind for feature in start.features} if start else {}
+        if parent and not parent.labelled:  # Its run ignored any column of clicks.
+            data = replace(data, columns=replace(data.columns, label=""))
         log = read_log(reader, files, data, kinds, Conventions.of(start.facts if start else {}))
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
