@@ -76,6 +76,21 @@ def test_two_hosts_score_like_one(tmp_path):
     np.testing.assert_allclose(scores_in(tmp_path / "two"), scores, atol=1e-4)
 
 
+def test_two_hosts_refit_and_update_like_one(tmp_path):
+    first = {"train.refit": True, "data.end": "2023-11-18"}
+    update = {"train.refit": True, "train.init_from": str(tmp_path / "two/first")}
+    for name, overrides in (("first", first), ("update", update)):
+        hosts = on_two_hosts(tmp_path / "two" / name, overrides)
+        expected, _ = on_one_device(tmp_path / "one" / name, overrides)
+        for host in hosts:
+            finish(host)
+        one, two = (load_run(tmp_path / own / name) for own in ("one", "two"))
+        rows = tmp_path / "one" / name / "predictions.parquet"
+        np.testing.assert_allclose(two.score(rows), one.score(rows), atol=1e-4)
+    earlier = read_json(tmp_path / "two/update/metrics.json")["parent"]["test"]
+    assert earlier == pytest.approx(expected["parent"]["test"], abs=1e-3)
+
+
 def test_a_host_that_dies_ends_the_other(tmp_path):
     endless = {"train.max_steps": 0, "train.num_epochs": 10**6, "train.patience": 0}
     lead, other = on_two_hosts(tmp_path, endless)

@@ -80,8 +80,10 @@ def test_editing_test_rows_changes_no_training_batch(tmp_path, labels):
         "data.item_trends": True,
         "train.id_dropout_rate": 0.2,
     }
-    events = [e | {"price": i, "tags": "a|b"} for i, e in enumerate(random_events(labels=labels))]
-    edit = {"item_id": "a new item", "category": "a", "price": -5, "tags": "0|1|2|3"}
+    events = [
+        e | {"price": i, "tags": "a|b"} for i, e in enumerate(random_events(labels=labels), 9)
+    ]
+    edit = {"item_id": "a new item", "category": "a", "price": 0, "tags": "0|1|2|3"}
     edited = [
         e | edit | ({"user_id": "a new user"} if i % 2 else {})
         if e["timestamp"] >= START + 360 * 60

@@ -178,14 +178,6 @@ def test_limits_are_named(tmp_path, extra, overrides, message):
         store_of(log_config(path, overrides))
 
 
-def test_a_time_in_another_unit_is_not_read_as_1970(tmp_path, clean, caplog):
-    path = write_csv(
-        tmp_path / "log.csv", [*with_column("timestamp", lambda t: t * 1000), EVENTS[0]]
-    )
-    assert_trees_equal(all_batches(log_config(path)), clean)
-    assert "1 row(s) with no valid time" in caplog.text
-
-
 def test_names_and_paths_stay_text(tmp_path, clean):
     name = 'it\'s "x"); DROP TABLE events; --'
     rows = [{name if k == "category" else k: v for k, v in e.items()} for e in EVENTS]

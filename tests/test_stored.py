@@ -5,6 +5,7 @@ Never write these again: a new format adds its own beside them.
 """
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from bst_jax.run_folder import default_folder
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.trials import plan
-from tests.helpers import TINY, scores_in
+from tests.helpers import TINY, scores_in, stamps
 
 RUN_V1 = TINY | {"data.shop.users": 20, "data.shop.events_per_user": 12, "model.user_dim": 2}
 LOSS_V1 = 0.6528645  # The last training loss when release 1cab3c3 trains run_v1 for a second epoch.
@@ -55,6 +56,19 @@ def test_a_version_2_run_scores_as_it_did_and_trains_on(stored, tmp_path, monkey
     assert train_and_evaluate(model.config, name)["resumed_from_step"] == before["steps"]
 
 
+def test_a_version_2_run_keeps_its_defaults_and_its_version(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
+    config, before = load_run("next_item").config, stamps(Path("next_item"))
+    config.train.refit, config.data.repeat_negatives = True, True
+    config.data.split.ties = "together"
+    assert "refit" not in train_and_evaluate(config, "next_item")
+    assert stamps(Path("next_item")) == before
+    config.train.num_epochs += 1
+    assert "refit" not in train_and_evaluate(config, "next_item")
+    assert read_json(Path("next_item/run.json"))["format_version"] == 2
+    assert "refit" not in read_json(Path("next_item/config.json"))["train"]
+
+
 def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(
     stored, tmp_path, caplog
 ):
@@ -64,9 +78,8 @@ def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did
         if epochs == 2:
             losses = ocp.metadata(folder / "checkpoints/12").custom_metadata["losses"]
             assert losses[-1] == [12, pytest.approx(LOSS_V1, abs=1e-5)]
-    assert (
-        "keeps data.reader_version=1, model.encoder_scale=1.0, model.qk_norm=False" in caplog.text
-    )
+    for kept in ("data.reader_version=1", "model.encoder_scale=1.0", "model.qk_norm=False"):
+        assert re.search(f"so it keeps .*{kept}", caplog.text)
     assert read_json(folder / "run.json")["format_version"] == 1
     assert "qk_norm" not in read_json(folder / "config.json")["model"]
     with pytest.raises(UserError, match="even_attention: was False, now True"):

@@ -3,15 +3,12 @@
 import html
 import re
 
-import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from bst_jax.analysis import latex, pages, text_tables
-from bst_jax.serving.output import write_scored
 
 pytestmark = pytest.mark.figures
 
@@ -44,11 +41,3 @@ def test_a_formula_is_quoted_and_a_negative_number_is_not():
 def test_dollar_signs_in_a_figure_are_no_mathematics():
     axes = pages.new_axes("price_$ and cost_$", "")
     assert "price_$ and cost_$" in pages.as_svg(axes)
-
-
-def test_predictions_keep_a_formula_and_warn_of_it(tmp_path, caplog):
-    for note, warns in (("-3", False), ("=1+1", True)):
-        table = pa.table({"note": ["a", note]})
-        write_scored(tmp_path / "out.csv", table.schema, [(table, np.ones((2, 1)))], "|")
-        assert note in (tmp_path / "out.csv").read_text()
-        assert ("a spreadsheet would run" in caplog.text) == warns

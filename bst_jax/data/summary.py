@@ -73,7 +73,8 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
         for field, column, role, kind in described
     ]
     others = [(data.columns.timestamp, "time", store.facts["time_format"])]
-    labels = [(str(c), "label", _label_rule(data)) for c in data.columns.all_labels]
+    names = data.columns.labels or [store.facts.get("label_column", data.columns.label)]
+    labels = [(str(name), "label", _label_rule(data)) for name in names]
     others += labels if store.labelled else [("(none)", "label", "negatives are sampled")]
     others += [
         (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]

@@ -17,7 +17,7 @@ def with_gradient(forward: Callable, backward: Callable, *arguments: Any) -> jax
 
     JAX traces the rules later, when the `products_in` around the call has ended.
     """
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.config.values["jax_default_matmul_precision"]
 
     def precise(rule: Callable) -> Callable:
         def call(*values: Any) -> Any:

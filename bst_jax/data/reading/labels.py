@@ -130,18 +130,19 @@ def label_sql(column: str, rule: LabelRule) -> str:
     if rule.threshold is not None:
         return f"({number} >= {float(rule.threshold):.17e})::TINYINT"
     if rule.positive_values:
-        values = ", ".join(f"lower({literal(value)})" for value in rule.positive_values)
+        values = ", ".join(f"lower(nfc_normalize({literal(v)}))" for v in rule.positive_values)
         numbers = ", ".join(f"try_cast({literal(v)} AS DOUBLE)" for v in rule.positive_values)
-        return f"(lower({column}) IN ({values}) OR ({number} IN ({numbers})) IS TRUE)::TINYINT"
+        text = f"lower(nfc_normalize({column}))"
+        return f"({text} IN ({values}) OR ({number} IN ({numbers})) IS TRUE)::TINYINT"
     return f"""CASE {column} WHEN '0' THEN 0 WHEN '1' THEN 1 ELSE
         CASE WHEN {number} IN (0, 1) THEN {number} ELSE try_cast({column} AS BOOLEAN)::INT END
         END::TINYINT"""
 
 
 def refuse_odd_labels(db: Connection, events: Table, data: DataSettings) -> None:
-    query = (
-        "SELECT bad_label, part, bad_outcome FROM raw_events WHERE bad_label IS NOT NULL LIMIT 1"
-    )
+    # A row of totals has no item.
+    query = """SELECT bad_label, part, bad_outcome FROM raw_events
+        WHERE bad_label IS NOT NULL AND item_id IS NOT NULL LIMIT 1"""
     odd = first_row(db, query)
     if odd:
         column = data.columns.labels[odd[2]] if odd[2] else label_name(events, data)

@@ -19,6 +19,7 @@ from bst_jax.data.reading.log import Conventions, Log, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
+from bst_jax.data.store.coding import spelling_as_in
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
@@ -129,12 +130,12 @@ def _build(
 ) -> dict:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
     narrate, start = logger.info if large else logger.debug, held_out or parent
+    if parent:
+        data = spelling_as_in(parent, data)
     with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
         kinds = {feature.field: feature.kind for feature in start.features} if start else {}
-        if parent and not parent.labelled:  # Its run ignored any column of clicks.
-            data = replace(data, columns=replace(data.columns, label=""))
         log = read_log(reader, files, data, kinds, Conventions.of(start.facts if start else {}))
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
