@@ -116,6 +116,27 @@ def test_a_short_update_has_the_lists_of_the_earlier_log(read):
     assert [event[1] for event in events] == ["tea", "jam"]
 
 
+def test_an_update_has_the_earlier_order_of_day_and_month_unless_it_shows_another(read):
+    def first_time(dates):
+        return read(with_column("timestamp", dates), known_time_format="day_first")[0][0][2]
+
+    assert first_time(["04/03/2024", "10/03/2024"]) == 1709510400
+    assert first_time(["03/04/2024", "03/14/2024"]) == 1709510400
+
+
+@pytest.mark.parametrize("listed", ["a", "z"])
+def test_an_updates_item_table_gains_the_earlier_and_the_new_items(read, tmp_path, listed):
+    items = write_csv(tmp_path / "items.csv", [{"item_id": listed, "category": "given"}])
+    earlier = {"items": pa.table({"item_id": ["a", "b"], "category": ["old", "old"]})}
+    cells = [("a", 1, "own"), ("b", 1, "own"), ("c", 2, "late"), ("c", 1, "early"), ("c", 3, "")]
+    rows = [
+        {"user_id": "u", "item_id": item, "timestamp": START + time, "category": category}
+        for item, time, category in cells
+    ]
+    found, _ = read(rows, {"data.items_path": str(items)}, "category", earlier_tables=earlier)
+    assert found == [("given" if listed == "a" else "old",), ("old",), *[("late",)] * 3]
+
+
 @pytest.mark.parametrize(
     ("items", "sizes", "separator"),
     [(range(20), [2], "|"), (range(10**6), [3], ","), (["tea", "jam", "oil", "rye"], [2, 3], " ")],

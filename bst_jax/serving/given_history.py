@@ -149,8 +149,9 @@ def _read_history(
     homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
     for feature in homes:
         require_feature(table, feature)
+    known = store.facts["time_format"]
     log = load_events(
-        reader, {"events": table}, data, homes, {}, store.facts["time_format"], conventions
+        reader, {"events": table}, data, homes, {}, known, conventions, is_history=True
     )
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")

@@ -1,8 +1,10 @@
 """Reading a log's tables into one checked relation of events."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
+
+import pyarrow as pa
 
 from bst_jax.data.features import Feature, built_in_features, declared_features
 from bst_jax.data.reading import dropped, exclusions, item_lists, labels, order_lines, times
@@ -68,8 +70,13 @@ def read_log(
     data: DataSettings,
     kinds: Mapping[str, str] | None = None,
     earlier: Conventions = Conventions(),
+    known_time_format: str = "",
+    earlier_tables: Mapping[str, pa.Table] = {},
 ) -> Log:
-    """A short log may not show its `kinds` (by field) and conventions, so an update gives them."""
+    """A short log may not show its `kinds` (by field), conventions and order of day and month.
+
+    So an update gives them, and the `earlier_tables` of users and items, as a store keeps them.
+    """
     tables = {
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
@@ -87,7 +94,9 @@ def read_log(
     homes, conventions = _locate_features(tables, data), Conventions()
     if infers:
         data, conventions = _find_conventions(db, events, data, earlier)
-    log = load_events(reader, tables, data, homes, extras, conventions=conventions)
+    log = load_events(
+        reader, tables, data, homes, extras, known_time_format, conventions, earlier_tables
+    )
     if "weight" in extras:
         _refuse_bad_weights(db, events, data.columns.weight)
     if not conventions.marked_items:
@@ -123,9 +132,11 @@ def load_events(
     extras: dict[str, str],
     known_time_format: str = "",
     conventions: Conventions = Conventions(),
+    earlier_tables: Mapping[str, pa.Table] = {},
+    is_history: bool = False,
 ) -> Log:
-    """With a `known_time_format`, the events are a history for a run that has been trained."""
-    db, events, is_history = reader.db, tables["events"], bool(known_time_format)
+    """A history is given to a run that has been trained, and may be short."""
+    db, events = reader.db, tables["events"]
     if separator := conventions.item_separator:
         events = item_lists.one_item_a_row(events, data, separator, conventions.marked_items)
     select = {
@@ -139,7 +150,7 @@ def load_events(
             "bad_time": "NULL::VARCHAR",
         }
     else:
-        events, time_format = times.with_times(db, events, data, known_time_format)
+        events, time_format = times.with_times(db, events, data, known_time_format, is_history)
         select |= {"time": "time", "bad_time": "CASE WHEN time IS NULL THEN time_text END"}
     select |= labels.label_columns_sql(events, data, only_first=is_history)
     select |= {f"{role}_text": column for role, column in extras.items()}
@@ -150,6 +161,9 @@ def load_events(
         if column := events.column(rule.column, "data.columns"):
             working[f"excluded_{len(rules)}"] = rule.sql(column)
             rules.append(rule)
+    for feature, home in homes.items() if earlier_tables else ():
+        if home != "events" and (text := events.find(feature.column, feature.key)):
+            working[f"own_{feature.field}"] = feature_sql(events, feature, text)
     reader.load("raw_events", events, select | working)
     labels.refuse_odd_labels(db, events, data)
     if not (is_history or conventions.order_lines) and data.reader_version > 1:
@@ -166,8 +180,12 @@ def load_events(
 
     joins = ""
     for role in ("user", "item"):
-        if f"{role}s" in tables:
-            _load_side_table(reader, role, tables[f"{role}s"], data, homes, rules)
+        if table := tables.get(f"{role}s"):
+            _load_side_table(reader, role, table, data, homes, rules)
+            if earlier_tables:
+                _add_lacking_ids(db, role, earlier_tables.get(f"{role}s"), working, kept)
+            else:
+                _require_shared_ids(db, role, table)
             joins += f" LEFT JOIN {role}s USING ({role}_id)"
     in_file_order = "REPLACE (raw_events.rowid * 1000000 AS time)" if untimed else ""
     db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position,
@@ -228,10 +246,31 @@ def _load_side_table(
         raise UserError(
             f"{table.label} has differing rows for the {role} {twice[0]!r}. Keep one row an id."
         )
-    if not first_row(db, f"SELECT 1 FROM {name} SEMI JOIN raw_events USING ({key}) LIMIT 1"):
+
+
+def _add_lacking_ids(
+    db: Connection, role: str, earlier: pa.Table | None, loaded: Container[str], kept: str
+) -> None:
+    """An update's side table gets them from the earlier one, or else from their latest events."""
+    name, key = f"{role}s", f"{role}_id"
+    columns, lacking = db.table(name).columns, f"ANTI JOIN {name} USING ({key})"
+    if earlier is not None:
+        db.register(
+            "earlier_table", earlier.select([c for c in earlier.column_names if c in columns])
+        )
+        db.execute(f"INSERT INTO {name} BY NAME FROM earlier_table {lacking}")
+    latest = [f"arg_max(own_{c}, (time, line)) AS {c}" for c in columns if f"own_{c}" in loaded]
+    if latest:
+        db.execute(f"""INSERT INTO {name} BY NAME SELECT {key}, {", ".join(latest)}
+            FROM (SELECT rowid AS line, * FROM raw_events WHERE {kept}) {lacking}
+            GROUP BY {key} ORDER BY {key}""")
+
+
+def _require_shared_ids(db: Connection, role: str, table: Table) -> None:
+    if not first_row(db, f"SELECT 1 FROM {role}s SEMI JOIN raw_events USING ({role}_id) LIMIT 1"):
         raise UserError(
             f"{table.label} shares no {role} id with the events. Ids are compared as text "
-            f"(007 is not 7); check data.{name}_path."
+            f"(007 is not 7); check data.{role}s_path."
         )
 
 

@@ -35,14 +35,15 @@ _DATES_AS_NUMBERS = [
 
 
 def with_times(
-    db: Connection, table: Table, data: DataSettings, known: str = ""
+    db: Connection, table: Table, data: DataSettings, known: str = "", binding: bool = True
 ) -> tuple[Table, str]:
     """The table with `time_text` and `time` (microseconds, or NULL), and the times' format.
 
     `known` is the format of the log that a model was trained on, which settles ambiguous dates.
+    Unless it is `binding`, dates that can only have another order are read in that one.
     """
     column = table.require(data.columns.timestamp, "data.columns.timestamp")
-    time_format = data.time_format or _detect_format(db, table, column, data, known)
+    time_format = data.time_format or _detect_format(db, table, column, data, known, binding)
     pattern, local, offset = time_format, "time_text", "0"
     relation = f"(SELECT *, {column} AS time_text FROM {table.relation})"
     # A pattern may hold an abbreviation as plain text.
@@ -70,7 +71,7 @@ def _in_any_unit(number: str) -> str:
 
 
 def _detect_format(
-    db: Connection, table: Table, column: str, data: DataSettings, known: str
+    db: Connection, table: Table, column: str, data: DataSettings, known: str, binding: bool
 ) -> str:
     # A date written as a number has its pattern's full width, and so comes back as it was.
     patterns = _DATES_AS_NUMBERS[: 4 if data.reader_version == 1 else None]
@@ -90,9 +91,11 @@ def _detect_format(
     )
     hint = ""
     if unordered:
-        orders = [known] if known in _DATE_ORDERS else _likely_orders(db, table, column, data)
-        if len(orders) == 1:
-            return orders[0]
+        if binding and known in _DATE_ORDERS:
+            return known
+        orders = _likely_orders(db, table, column, data)
+        if known in orders or len(orders) == 1:
+            return known if known in orders else orders[0]
         hint = " or ".join(orders)
     elif any(fitting) and known != "s":
         hint = f"'{patterns[fitting.index(True)]}', or to {_unit_of(size)} for an epoch time"
