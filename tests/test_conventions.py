@@ -10,6 +10,8 @@ import pytest
 
 from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
+from bst_jax.data.reading.dropped import warn_of_dropped
+from bst_jax.data.reading.item_lists import _are_lists
 from bst_jax.data.reading.log import read_log
 from bst_jax.data.reading.reader import reading
 from tests.helpers import START, log_config, random_events, settings_of, store_of, write_csv
@@ -61,8 +63,8 @@ def baskets(items, sizes):
     [
         (range(10, 40), [3], lambda own: ", ".join(map(str, own))),
         (range(100, 140), [1, 2, 3], lambda own: ",".join(map(str, own))),
-        (range(10**6), [1, 2, 3, 4], lambda own: ";".join(map(str, own))),
-        (range(30), [1] * 9 + [2], lambda own: "|".join(map(str, own))),
+        ([f"{i:03}" for i in range(1, 99)], [1, 2, 3, 4], ",".join),
+        (range(30), [1, 2, 3], lambda own: "/".join(map(str, own))),
         ([f"N{i}" for i in range(30)], [2, 5], " ".join),
         (WORDS, [1, 2, 4], ",".join),
         (WORDS, [2], json.dumps),
@@ -74,7 +76,8 @@ def baskets(items, sizes):
 )
 def test_each_item_of_a_basket_is_an_event(read, items, sizes, write):
     lists = baskets(items, sizes)
-    events, _ = read(with_column("item_id", [write(own) for own in lists]))
+    events, log = read(with_column("item_id", [write(own) for own in lists]))
+    assert log.notes[0].startswith(f"Split {sum(len(own) > 1 for own in lists)} cell(s)")
     lines = [row | {"item_id": x} for row, own in zip(SALES, lists, strict=True) for x in own]
     assert events == plain(lines)
 
@@ -101,6 +104,10 @@ def test_impressions_bring_their_labels(read, write):
         lambda i: f"{{{i:08X}-4F89-11D3}}",
         lambda i: f"({i % 4}, {i + 10})",
         lambda i: i - 30,
+        lambda i: "|".join(map(str, [10000 + i, i % 5, i % 9, i % 7][: 2 + i % 3])),
+        lambda i: ",".join(map(str, [f"SKU{100 + i}", 38 + i % 5, 30 + i % 4][: 1 + i % 3])),
+        lambda i: ["", "Manager, ", "Director, "][i % 3] + WORDS[i // 3 % 9],
+        lambda i: f"{i % 28 + 1}/{i % 12 + 1}/2024",
         lambda i: f"{4000 + i} {i * 7919 % 10**4:04} {i * 31 % 10**4:04}",
         lambda i: ["Missing", "Blank", "Other", "Unknown Pleasures", "0", "Guest", "Nan"][i % 7],
     ],
@@ -139,7 +146,14 @@ def test_an_updates_item_table_gains_the_earlier_and_the_new_items(read, tmp_pat
 
 @pytest.mark.parametrize(
     ("items", "sizes", "separator"),
-    [(range(20), [2], "|"), (range(10**6), [3], ","), (["tea", "jam", "oil", "rye"], [2, 3], " ")],
+    [
+        (range(20), [2], "|"),
+        (range(10**6), [3], ","),
+        (range(10**6), [1, 2, 3, 4], ";"),
+        (range(100), [1] * 9 + [2], "|"),
+        (["tea", "jam", "oil", "rye"], [2, 3], " "),
+        ([f"{i}:{n}" for i in range(20) for n in (1, 2)], [1, 2, 3], ";"),
+    ],
 )
 def test_some_cells_may_be_baskets_or_ids(read, items, sizes, separator):
     rng = np.random.default_rng(0)
@@ -150,9 +164,30 @@ def test_some_cells_may_be_baskets_or_ids(read, items, sizes, separator):
     assert read(rows, {"data.literal_values": "item_id"})[0] == plain(rows)
 
 
+def test_a_list_of_records_is_refused(read):
+    cells = [json.dumps([{"id": x} for x in own]) for own in baskets(range(30), [1, 2])]
+    with pytest.raises(UserError, match="other details"):
+        read(with_column("item_id", cells))
+
+
+@pytest.mark.parametrize("sizes", [[3], [1, 2, 3], [2, 4, 8], [30, 50]])
+@pytest.mark.parametrize("items", [60, 150, 400, 1000, 3000, 10**5])
+def test_baskets_never_pass_for_ids_whatever_the_catalogues_size(items, sizes):
+    lists = baskets([f"i{i}" for i in range(items)], sizes)
+    assert any(_are_lists(lists, ","))
+
+
 @pytest.mark.parametrize(
     ("column", "sale", "undone"),
     [
+        ("Quantity (units)", 2, -1),
+        ("qty_shipped", 2, -1),
+        ("itemCount", 2, -1),
+        ("state", "non-refundable", "canceled"),
+        ("fulfillment_status", "refund denied", "cancelled"),
+        ("event_action", "Add to Cart", "Remove from Cart"),
+        ("event", "order_created", "refund_created"),
+        ("event", "Return of the King", "Cancelled by seller"),
         ("quantity", 2, -1),
         ("Qty.", "1e-05", "−2"),
         ("Order Amount ($)", "$12.50", "-$12.50"),
@@ -168,11 +203,15 @@ def test_some_cells_may_be_baskets_or_ids(read, items, sizes, separator):
         ("is_return", "False", "True"),
     ],
 )
-def test_what_undoes_a_purchase_is_none(read, column, sale, undone):
+def test_what_undoes_a_purchase_is_none(read, caplog, column, sale, undone):
     rows = with_column(column, [sale, sale, sale, undone])
     events, log = read(rows)
     assert events == plain([row for row in rows if row[column] == sale])
     assert [(repr(column) in why, count) for why, count in log.dropped.items()] == [(True, 50)]
+    warn_of_dropped(log.dropped, ["log"])
+    assert "list that column in data.literal_values" in caplog.text
+    assert log.conventions.exclusions[-1].fits([str(undone)])
+    assert not log.conventions.exclusions[-1].fits([str(sale)])
     assert read(rows, {"data.literal_values": (column,)})[0] == plain(rows)
     assert read(with_column(column, [sale, undone], CLICKS))[0] == plain(CLICKS)
 
@@ -190,7 +229,8 @@ def test_other_negative_numbers_mean_nothing(read, column):
 
 
 @pytest.mark.parametrize(
-    ("column", "usual", "rare"), [("amount", -5, 5), ("status", "returned", "due")]
+    ("column", "usual", "rare"),
+    [("amount", -5, 5), ("status", "returned", "due"), ("type", "return", "single")],
 )
 def test_a_log_of_debits_or_of_loans_can_mean_two_things(read, column, usual, rare):
     rows = with_column(column, [rare, usual, usual, usual])
@@ -198,6 +238,11 @@ def test_a_log_of_debits_or_of_loans_can_mean_two_things(read, column, usual, ra
         read(rows)
     assert read(rows, {"data.literal_values": column})[0] == plain(rows)
     assert read(rows, {"data.max_bad_fraction": 0.8})[0] == plain(rows[::4])
+
+
+@pytest.mark.parametrize("column", ["account_status", "ticket_type", "event_title"])
+def test_what_describes_something_else_undoes_nothing(read, column):
+    assert read(with_column(column, ["a", "b", "Cancelled"]))[0] == plain(SALES)
 
 
 @pytest.mark.parametrize("role", ["user", "item"])
@@ -254,7 +299,12 @@ def test_other_columns_leave_a_log_of_positives(read, name, values, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "values"), [("purchased", [1, 0]), ("target", [1, -1]), ("clicks", [0, 1, 2])]
+    ("name", "values"),
+    [
+        *((name, [1, 0]) for name in ("purchased", "ad_click", "clicked_item", "label_click")),
+        ("target", [1, -1]),
+        ("clicks", [0, 1, 2]),
+    ],
 )
 def test_a_column_that_may_be_the_label_is_named(read, name, values):
     rows = with_column(name, values)
@@ -315,11 +365,48 @@ def test_only_the_lines_of_one_order_are_filled(read):
         read(whole + [whole[0] | bare] * 3)
 
 
+@pytest.mark.parametrize("blank", ["user_id", "timestamp"])
+def test_numbered_lines_get_what_they_lack(read, blank):
+    whole, rows = orders([blank])
+    events, log = read(rows)
+    assert events == plain(whole) and log.notes[0].startswith("Gave 80 row(s)")
+
+
+def test_a_number_that_users_share_gives_a_guest_no_user(read):
+    rows = [row if i % 4 else row | {"user_id": ""} for i, row in enumerate(SALES)]
+    assert read(with_column("order", range(99), rows))[1].dropped == {"no user": 50}
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_status_that_only_first_lines_have_is_the_orders(read, numbered):
+    whole, _ = orders([], numbered)
+    statuses = ["refunded", "", ""] + ["paid", "", ""] * 39
+    assert read(with_column("status", statuses, whole))[0] == plain(whole[3:])
+    statuses[-1] = "refunded"
+    assert read(with_column("status", statuses, whole))[0] == plain(whole[1:-1])
+
+
+@pytest.mark.parametrize("step", [10, 50])
+def test_a_few_bare_rows_are_no_orders_lines(read, step):
+    bare = {"user_id": "", "timestamp": ""}
+    rows = [row | bare if i % step == 7 else row for i, row in enumerate(SALES)]
+    with pytest.raises(UserError, match="with no user and no time"):
+        read(rows)
+
+
+def test_a_log_of_dates_may_have_guests(read):
+    rows = [row | {"timestamp": f"2024-03-{i // 20 + 10}"} for i, row in enumerate(SALES)]
+    rows = [row | {"user_id": ""} if i % 10 == 7 else row for i, row in enumerate(rows)]
+    assert read(rows)[1].dropped == {"no user": 20}
+
+
 def test_guests_are_left_out_but_blank_repeats_are_refused(read):
     rows = [row if i % 4 else row | {"user_id": ""} for i, row in enumerate(SALES)]
     events, log = read(rows)
     assert (events, log.dropped) == (plain([r for r in rows if r["user_id"]]), {"no user": 50})
-    rows = [row if i % 3 < 2 else row | {"user_id": ""} for i, row in enumerate(orders([])[0])]
+    rows = [
+        row if i % 3 < 2 else row | {"user_id": ""} for i, row in enumerate(orders([], False)[0])
+    ]
     with pytest.raises(UserError, match="40 with no user"):
         read(rows)
 
@@ -342,7 +429,7 @@ VECTORS = np.random.default_rng(0).normal(size=(40, 3)).round(3).tolist()
         (["1.1", "1.10", "1.2"], "categorical"),
         (["01.11", "01.12", "10.13"], "categorical"),
         (["250.01", "V12.3", "E11.9"], "categorical"),
-        (["1,234.50", "2,100.25"], "categorical"),
+        (["$", "$$", "$0-$10"], "categorical"),
         (["Portland, OR", "Salem, OR", "A|B Testing"], "categorical"),
     ],
 )
@@ -362,6 +449,14 @@ def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
 def test_a_known_kind_holds_for_the_category_too(read, values, kind):
     log = read(with_column("category", values), kinds={"category": kind})[1]
     assert [feature.kind for feature in log.homes] == [kind]
+
+
+@pytest.mark.parametrize("price", ["12,50", "$12.50", "1,234.50", "1.234,50 €", "USD 12"])
+def test_prices_that_are_no_plain_numbers_are_named(read, price):
+    rows = with_column("price", [price, 7])
+    with pytest.raises(UserError, match=r"'price'.*1234\.5.*price:categorical"):
+        read(rows, {"data.features.context": "price"})
+    assert read(rows, {"data.features.context": "price:categorical"}, "feature_0")[0][0] == (price,)
 
 
 def test_a_word_among_decimals_is_named(read):

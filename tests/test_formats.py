@@ -142,6 +142,7 @@ def test_every_part_is_read_and_no_note(tmp_path, pattern):
         "xaa": json_lines,
         "events.dat": partial(text, sep="|"),
         "events.csv.1": text,
+        "part-0.csv.2": text,
         "more/events.log": partial(text, sep="\t"),
         "april.zip": lambda rows: zipped({"april.csv": text(rows)}),
         "may.xlsx": workbook,
@@ -151,7 +152,7 @@ def test_every_part_is_read_and_no_note(tmp_path, pattern):
     others = {
         "columns.xlsx": workbook([{"column": "user_id", "meaning": "the buyer"}]),
         "pictures.zip": zipped({"1.png": b"\x89PNG"}),
-        "part-0.csv.bak": parts["part-0.csv"],
+        **{f"part-0.csv.{end}": parts["part-0.csv"] for end in ("bak", "backup", "swp", "1")},
         "part-3.csv.gz": gzip.compress(b""),
     }
     assert_holds_the_events(log_config(folder_of(tmp_path, parts | others | NOTES) / pattern))

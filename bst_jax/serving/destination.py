@@ -22,10 +22,11 @@ from bst_jax.data.reading.parts import is_hidden
 from bst_jax.data.reading.sources import find_source
 from bst_jax.data.store.content import content_digest
 from bst_jax.errors import UserError
-from bst_jax.serving.output import SEPARATORS
+from bst_jax.serving.output import MARK, SEPARATORS
 from bst_jax.settings import DataSettings
 
 _PATH_KEYS = ("path", "users_path", "items_path")
+_PREDICTIONS = ["user_id", "item_id", "timestamp", "label"]
 # What a folder with this stamp keeps for itself.
 _OWN_NAMES = {
     "run.json": staging.OUTPUTS,
@@ -139,9 +140,16 @@ def _is_earlier_output(path: Path, suffix: str) -> bool:
         scores = head.columns[-1].cast(pa.float64()).drop_null().to_numpy()
     except (ValueError, OSError, pa.ArrowException):
         return False
-    if not head.num_rows or head.column_names == ["user_id", "rank", "item_id", "score"]:
+    if not head.num_rows:
         return True
-    # A log may end in a `score` too. Only a model's come from single-precision logits.
+    # A saved copy of a run's predictions differs from an output only in the mark.
+    if suffix == ".parquet" and head.column_names[:4] == _PREDICTIONS:
+        return MARK in (head.schema.metadata or {}) and _are_a_models(scores)
+    return _are_a_models(scores)
+
+
+def _are_a_models(scores: np.ndarray) -> bool:
+    """A log may end in a `score` too. Only a model's come from single-precision logits."""
     again = probabilities(logit(scores).astype(np.float32))
     return np.allclose(again, scores, rtol=1e-13, atol=0) and bool((scores % 0.5).any())
 

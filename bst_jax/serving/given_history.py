@@ -155,7 +155,8 @@ def _read_history(
     )
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")
-    warn_of_dropped(log.dropped, [table.label_of(part) for part in log.dropped_from] or [log.name])
+    parts = [table.label_of(part) for part in log.dropped_from] or [log.name]
+    warn_of_dropped(log.dropped, parts, advise=False)  # The run has settled what is left out.
     if not _has_rows(reader, "events"):
         return nothing
     return _stored(reader, coder, features, list(homes), label_is_action, doubts)

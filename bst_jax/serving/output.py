@@ -14,6 +14,7 @@ from bst_jax.analysis.text_tables import FORMULA, NUMBER
 from bst_jax.evaluation import score_columns
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+MARK = b"bst_jax_output"  # a key of a Parquet output's metadata
 
 
 def write_scored(
@@ -45,7 +46,7 @@ def write_scored(
             options = pyarrow.csv.WriteOptions(delimiter=separator)
             writer = pyarrow.csv.CSVWriter(file, schema, write_options=options)
         else:
-            writer = pq.ParquetWriter(file, schema)
+            writer = pq.ParquetWriter(file, schema.with_metadata({MARK: b""}))
         with writer:
             for chunk in chunks:
                 writer.write_table(table := scored(*chunk))

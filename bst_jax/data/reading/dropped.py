@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from bst_jax.data.reading.exclusions import Exclusion
+from bst_jax.data.reading.exclusions import Exclusion, way_to_keep
 from bst_jax.data.reading.order_lines import repeats_are_blank
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
@@ -25,10 +25,11 @@ def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
     return " AND ".join(conditions)
 
 
-def warn_of_dropped(counts: dict[str, int], labels: Sequence[str]) -> None:
+def warn_of_dropped(counts: dict[str, int], labels: Sequence[str], advise: bool = True) -> None:
     label = " and ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
     for reason, count in counts.items():
-        logger.warning("Dropped %d row(s) with %s from %s.", count, reason, label)
+        advice = way_to_keep(reason) if advise else ""
+        logger.warning("Dropped %d row(s) with %s from %s.%s", count, reason, label, advice)
 
 
 def count_dropped(

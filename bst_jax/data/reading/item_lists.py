@@ -4,15 +4,18 @@ import re
 from dataclasses import replace
 
 from bst_jax.data.reading.spelling import LIST_JOINER, plain_name
-from bst_jax.data.reading.sql import Connection
+from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 5000
-_SEPARATORS = ",;|^\t\n "
+_SEPARATORS = ",;|^\t\n /"
 _MARK = "[-:]([01])$"  # as in N12-1
-_FEW = 5
+_QUANTITY = r"(?:[:*=×] ?| x ?)[\d.]+$| ?\(\d\d?\)$|^\d+ ?[x×] "  # as in 12:2
+_RECORD = r"""\[?\s*\{\s*["'].*:"""
+_FEW, _MOST_KEY_PARTS = 5, 4
+_WITH_DETAILS = "lists of items with their quantities or other details"
 
 
 def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, bool]:
@@ -24,6 +27,9 @@ def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, 
         AS x FROM {events.relation} LIMIT {_SAMPLE_ROWS}) WHERE strlen(x) < {_SAMPLE_BYTES}""")
     cells = sorted(cell for (cell,) in rows.fetchall())
     unlabelled = data.columns.all_labels == ("label",) and not events.find("label", "label")
+    records = [cell for cell in cells if re.match(_RECORD, cell)]
+    if 2 * len(records) > len(cells):
+        raise _unclear(events, name, records[0], _WITH_DETAILS)
     bracketed = [c for c in cells if c[0] + c[-1] in ("[]", "{}") and '":' not in c]
     typed = any(LIST_JOINER in cell for cell in cells)
     if typed or (
@@ -36,9 +42,31 @@ def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, 
         lists = [[p.strip() for p in cell.split(separator) if p.strip()] for cell in cells]
         if sum(len(own) > 1 for own in lists) < _FEW:
             continue
-        if (marked := _are_marked(lists)) or _are_lists(lists, separator, events.label, name):
-            return separator, unlabelled and marked
+        if _are_marked(lists):
+            return separator, unlabelled
+        plainly, perhaps = _are_lists(lists, separator)
+        example = next(separator.join(own) for own in lists if own[1:])
+        if (plainly or perhaps) and _have_quantities(lists):
+            raise _unclear(events, name, example, _WITH_DETAILS)
+        if plainly:
+            return separator, False
+        if perhaps:
+            raise _unclear(events, name, example, "lists of items, or ids of several parts")
     return "", False
+
+
+def _unclear(events: Table, column: str, example: str, meaning: str) -> UserError:
+    return UserError(
+        f"{events.label}, column {column!r}, has cells such as {example[:60]!r}, which may hold "
+        f"{meaning}. Write lists of ids alone in brackets, as in [a, b], or one item a row. If "
+        f"each cell is one id, list {column} in data.literal_values."
+    )
+
+
+def _have_quantities(lists: list[list[str]]) -> bool:
+    """Ids such as sku:12 have few stems."""
+    stems = [re.subn(_QUANTITY, "", part) for own in lists for part in own]
+    return 2 * sum(count for _, count in stems) > len(stems) and len({*stems}) >= _FEW
 
 
 def _are_marked(lists: list[list[str]]) -> bool:
@@ -46,36 +74,45 @@ def _are_marked(lists: list[list[str]]) -> bool:
     return marks == {"0", "1"}
 
 
-def _are_lists(lists: list[list[str]], separator: str, label: str, column: str) -> bool:
-    """An item can stand anywhere in a list, but each part of a name or a key has its own place."""
-    firsts = {own[0] for own in lists if own}
-    later = {x for own in lists for x in own[1:]}
-    shared, lengths = len(firsts & later), {len(own) for own in lists}
+def _are_lists(lists: list[list[str]], separator: str) -> tuple[bool, bool]:
+    """Whether they plainly are, and whether they may be.
+
+    An item can stand anywhere in a list, but each part of a name or a key has its own place.
+    """
+    several, alone = [own for own in lists if own[1:]], {own[0] for own in lists if len(own) == 1}
+    heads, tails = [own[0] for own in several], [x for own in several for x in own[1:]]
+    firsts, later, lengths = {*heads}, {*tails}, {len(own) for own in lists}
     like_ids = all(re.fullmatch(r"\S*\d\S*", x) for x in firsts | later)
-    if all(re.fullmatch(r"\d{3}", x) for x in later) and (
-        any(x[0] == "0" for x in later) or all(len(own[0]) < 3 for own in lists if own[1:])
+    if all(re.fullmatch(r"[1-9]\d{0,2}( \d{3})+", " ".join(own)) for own in several) and (
+        any(x[0] == "0" for x in later) or all(len(x) < 3 for x in firsts)
     ):
-        return False  # 12,345
-    # In a large catalogue few items recur, but neither do the first parts, as those of keys would.
-    sparse = like_ids and max(lengths) > 2 and 2 * len(firsts) > len(lists)
-    if separator == " " and not like_ids:  # The words of names change places too.
-        found, doubtful = False, shared >= 0.9 * len(firsts | later)
-    elif len(lengths) == 1:
-        recur = shared >= 0.25 * max(len(firsts), len(later))
-        found = recur and lengths != {2} and all(len({*own}) == len(own) for own in lists)
-        doubtful = recur or (sparse and separator != " ")
-    else:
-        share = shared / min(len(firsts), len(later)) if shared >= _FEW else 0
-        found = share > 0.5 or (sparse and len(lengths) > 2 and separator != " ")
-        doubtful = share > 0.2 and 2 * sum(len(own) > 1 for own in lists) > len(lists)
-    if doubtful and not found:
-        example = next(separator.join(own) for own in lists if own[1:])[:60]
-        raise UserError(
-            f"{label}, column {column!r}, has cells such as {example!r}, which may hold lists of "
-            "items, or ids of several parts. Write lists in brackets, as in [a, b], or one item a "
-            f"row. If each cell is one id, list {column} in data.literal_values."
-        )
-    return found
+        return False, False  # 12,345
+    if separator in " /" and not like_ids:  # The words of names and paths change places too.
+        leading = firsts | alone
+        return False, separator == " " and len(leading & later) >= 0.9 * len(leading | later)
+    moved = _share(heads, later) if len(firsts & later) > 2 else 0
+    mixed, long = min(moved, _share(tails, firsts | alone)), max(lengths) > _MOST_KEY_PARTS
+    # Keys such as 3|3|7 have parts of one range, which coincide now and then.
+    unlike_keys = long or (lengths != {2} and all(len({*own}) == len(own) for own in several))
+    if separator == "/" or mixed > 0.5:
+        return mixed > 0.5 and unlike_keys, mixed > 0.5
+    # In a large catalogue few items recur, while some part of a key does.
+    sparse = like_ids and 2 * len(firsts) > len(heads) and 2 * len(later) > len(tails)
+    sparse &= max(lengths) > 2 and (separator != " " or len(lengths) > 2)
+    stand_alone = min(_share(heads, alone), _share(tails, alone)) > 0.5
+    return False, mixed > 0.25 or sparse or stand_alone or (long and moved > 0.25)
+
+
+def _share(parts: list[str], among: set[str]) -> float:
+    return sum(part in among for part in parts) / len(parts)
+
+
+def count_split(db: Connection, events: Table, data: DataSettings, separator: str) -> int:
+    """The number of cells that hold several items."""
+    name = data.columns.item
+    items = replace(events.spelling.of_column(name), separator=separator).list_sql("cell")
+    cells = f"SELECT {events.require(name, 'data.columns.item')} AS cell FROM {events.relation}"
+    return first_row(db, f"SELECT count(*) FROM ({cells}) WHERE contains({items}, chr(31))")[0]
 
 
 def one_item_a_row(events: Table, data: DataSettings, separator: str, marked: bool) -> Table:

@@ -8,10 +8,17 @@ from bst_jax.data.features import Feature, declared_crosses, fields_without_kind
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_NUMBERS
+from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 100_000, 2000
 _NUMBER = r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"  # 01.10 is a code.
+_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|USD|EUR|GBP|CHF|JPY|CNY|INR|kr\.?|zł|元|円)"
+_DIGITS = r"(?:\d{1,3}(?:[,.' ]\d{3})+|\d+)"
+_AMOUNT = (  # with a currency, a decimal comma or a mark between thousands
+    rf"-?(?:{_CURRENCY} ?-?{_DIGITS}(?:[.,]\d+)?|{_DIGITS}(?:[.,]\d+)? ?{_CURRENCY}"
+    rf"|{_DIGITS},\d\d?|\d{{1,3}}(?:[,']\d{{3}})+(?:\.\d+)?)"
+)
 _NUMBERS_SHARE, _FEW_VALUES = 0.95, 50
 
 
@@ -30,7 +37,7 @@ def with_kinds(
             elif field == "category":
                 kind = "multi" if _holds_categories(db, table, spelling) else "categorical"
             else:
-                kind = _kind_of(db, table, field, spelling, field in crossed)
+                kind = _kind_of(db, table, feature, spelling, field in crossed)
             if kind == "multi":
                 db.execute(f"""CREATE OR REPLACE TABLE {table} AS
                     SELECT * REPLACE ({spelling.list_sql(field)} AS {field}) FROM {table}""")
@@ -57,13 +64,23 @@ def _holds_categories(db: Connection, table: str, spelling: Spelling) -> bool:
     return written or (joined and (spelling.separator == Spelling.separator or values < texts))
 
 
-def _kind_of(db: Connection, table: str, field: str, spelling: Spelling, crossed: bool) -> str:
+def _kind_of(
+    db: Connection, table: str, feature: Feature, spelling: Spelling, crossed: bool
+) -> str:
     rows = db.execute(f"""SELECT DISTINCT x
-        FROM (SELECT {field} AS x FROM {table} WHERE x IS NOT NULL LIMIT {_SAMPLE_ROWS})
+        FROM (SELECT {feature.field} AS x FROM {table} WHERE x IS NOT NULL LIMIT {_SAMPLE_ROWS})
         ORDER BY hash(x) LIMIT {_SAMPLE_VALUES}""").fetchall()
     texts = [text for (text,) in rows if text.lower() not in MISSING_NUMBERS]
     if _are_decimals(texts):
         return "numeric"
+    amounts = [text for text in texts if re.fullmatch(_AMOUNT, text)]
+    numbers = len(amounts) + sum(bool(re.fullmatch(_NUMBER, text)) for text in texts)
+    if amounts and numbers >= _NUMBERS_SHARE * len(texts) and spelling.separator not in amounts[0]:
+        raise UserError(
+            f"The column {feature.column!r} has values such as {amounts[0][:40]!r}, which may be "
+            "amounts. Write them like 1234.5 to have them read as numbers, or keep them as they "
+            f"are with {feature.column}:categorical in {feature.key}."
+        )
     if crossed or not texts:  # A cross needs one value.
         return "categorical"
     if _are_vectors(texts[:_FEW_VALUES]):

@@ -19,6 +19,7 @@ _OUTCOMES = (
     r"(is|has|was|did)?((convert|purchase|like|watch|buy)(ed|d|s)?|bought|ordered|conversion)"
     r"|rating|target|y|outcome|reward|isorder|ispositive"
 )
+_PERHAPS_LABELS = rf".*(click|clk).*|islabel|label.*|({_CLICKS}|{_OUTCOMES})(flag|label|yn)?"
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
@@ -68,7 +69,7 @@ def settle_label(db: Connection, events: Table, data: DataSettings) -> DataSetti
         if has_negatives(clicks, blank="true"):
             return data
         return replace(data, columns=replace(data.columns, label=""))
-    named = _named(events, data, f"{_CLICKS}|{_OUTCOMES}")
+    named = _named(events, data, _PERHAPS_LABELS)
     if found := [c.name for c in _binary(db, events, named) if has_negatives(c.text, "false")]:
         raise UserError(
             f"{events.label} has no column 'label', but {' and '.join(map(repr, found[:5]))} may "

@@ -1,5 +1,6 @@
 """Reading a log's tables into one checked relation of events."""
 
+import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -17,6 +18,7 @@ from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
+logger = logging.getLogger(__name__)
 # Columns that may be absent while their key holds their own name.
 _OPTIONAL = ("category", "split", "item_history", "category_history")
 
@@ -57,6 +59,7 @@ class Log:
     label_column: str = ""  # the name of the main label's column
     likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
     conventions: Conventions = Conventions()
+    notes: tuple[str, ...] = ()  # on the cells that were split or filled
 
 
 def expected_columns(data: DataSettings) -> list[str]:
@@ -106,6 +109,8 @@ def read_log(
     if infers:
         log = replace(log, homes=with_kinds(db, homes, data, kinds or {}))
         _refuse_non_numbers(db, tables, {f: t for f, t in log.homes.items() if f not in homes})
+    for note in log.notes:
+        logger.warning("%s", note)
     return log
 
 
@@ -137,7 +142,13 @@ def load_events(
 ) -> Log:
     """A history is given to a run that has been trained, and may be short."""
     db, events = reader.db, tables["events"]
+    notes = []
     if separator := conventions.item_separator:
+        if not is_history and (split := item_lists.count_split(db, events, data, separator)):
+            notes.append(
+                f"Split {split:,} cell(s) of {data.columns.item!r} into an event for each item. If "
+                "each cell is one id, list that column in data.literal_values."
+            )
         events = item_lists.one_item_a_row(events, data, separator, conventions.marked_items)
     select = {
         f"{r}_id": events.require(data.columns[r], f"data.columns.{r}") for r in ("user", "item")
@@ -168,8 +179,13 @@ def load_events(
     labels.refuse_odd_labels(db, events, data)
     if not (is_history or conventions.order_lines) and data.reader_version > 1:
         conventions = replace(conventions, order_lines=order_lines.has_order_lines(db))
+    lacking = order_lines.count_lacking(db)
     if conventions.order_lines:
         order_lines.fill_down(db, [*select, *working])
+    if data.reader_version > 1:
+        order_lines.fill_within_orders(db, [f"excluded_{n}" for n in range(len(rules))])
+    if filled := lacking - order_lines.count_lacking(db):
+        notes.append(f"Gave {filled:,} row(s) the user or the time of their order's first line.")
     kept = dropped.kept_sql(data, time_format, len(rules))
     counts, parts = dropped.count_dropped(db, kept, events, data, rules, is_history)
     if data.drop_repeats:
@@ -193,7 +209,7 @@ def load_events(
     _refuse_non_numbers(db, tables, homes)
     label = labels.label_name(events, data)
     log = Log(events.label, homes, list(extras), bool(label), time_format, counts, parts, label)
-    return replace(log, conventions=conventions)
+    return replace(log, conventions=conventions, notes=tuple(notes))
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:

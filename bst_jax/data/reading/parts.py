@@ -19,7 +19,7 @@ _NOTES = re.compile(
 _NO_DATA = re.compile(  # Documents, code, checksums, markers and backups.
     r".*(~|\.(md|rst|pdf|html?|docx?|pptx?|odt|png|jpe?g|svg|py|ipynb|r|sh|sql|ya?ml|toml|xml|ini"
     r"|npz|pt|crc|(md5|sha\d*|check)(sum)?|sig|asc|done|ok|lock|meta(data)?|manifest|schema"
-    r"|bak|old|orig|tmp|crdownload))"
+    r"|(bak|backup|bkp?|old|orig|save)[-_.\d]*|copy|prev|sw[op]|te?mp|crdownload))"
 )
 # Such as part-2, 000000_0.deflate and events.2024-03-01.
 _NUMBERED = re.compile(
@@ -50,7 +50,7 @@ def files_under(path: Path) -> list[Path]:
 def is_data(path: Path) -> bool:
     """In doubt a file is data, so that it is read or refused, and never lost."""
     name = formats.inner_name(path).lower()
-    if _named_as_no_data(name):
+    if _named_as_no_data(name) or _is_backup(path):
         return False
     if _TABLES.search(name) or _NUMBERED.fullmatch(name):
         return True
@@ -58,6 +58,15 @@ def is_data(path: Path) -> bool:
         return True
     # Under other suffixes lie programs' logs and settings, which often have one comma a line.
     return _has_rows(path, 2 if Path(name).suffix in ("", ".txt", ".dat") else 3)
+
+
+def _is_backup(path: Path) -> bool:
+    """Beside a.csv, a.csv.1 is a backup if it repeats that file's rows, and else a rotated log."""
+    original = path.with_name(Path(formats.inner_name(path)).stem)
+    if not (_TABLES.search(original.name.lower()) and original.is_file()):
+        return False
+    own, others = ({*formats.head(file).splitlines()[1:]} for file in (path, original))
+    return 2 * len(own & others) > min(len(own), len(others))
 
 
 def _named_as_no_data(name: str) -> bool:
