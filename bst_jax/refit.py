@@ -40,6 +40,7 @@ def refit(
     checkpoints.save(stage_of(workdir) / "weights", params, trainer.split_arrays(params))
     return {
         "trained_until": describe(whole.end),
+        "whole_pass": loop.progress.step >= stream.steps_per_epoch,
         "steps": loop.progress.step,
         "examples": round(loop.progress.step * stream.rows_per_step),
         "resumed_from_step": loop.resumed_from_step,

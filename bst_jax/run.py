@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shutil
 import time
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from bst_jax.config.checks import resolve, with_encoder_located
 from bst_jax.config.identity import changed_keys
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.prepare import log_digest, prepare_tables
+from bst_jax.data.store.prepare import log_digest, prepare_tables, prepare_with_whole
 from bst_jax.diagnostics import model_warnings
 from bst_jax.earlier_model import earlier_metrics
 from bst_jax.errors import UserError
@@ -54,10 +54,12 @@ def train_and_evaluate(
     started, workdir = time.perf_counter(), Path(workdir).expanduser()
     config, parent = _settled(config, workdir)
     data, tables = DataSettings.of(config.data), given_tables(events, users, items)
-    prepared = partial(prepare_tables, data, tables, parent.store if parent else None)
-    store = run_folder.store_as_begun(workdir, config, partial(log_digest, data, tables))
-    store = store or prepared()
-    delivered = cache(lambda: prepared(held_out=store) if config.train.refit else store)
+    earlier = parent.store if parent else None
+    if config.train.refit:
+        store, delivered = prepare_with_whole(data, tables, earlier)
+    else:
+        begun = run_folder.store_as_begun(workdir, config, partial(log_digest, data, tables))
+        store = delivered = begun or prepare_tables(data, tables, earlier)
     dataset, code = dataset_of(config, store), code_digest(config)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer = build_trainer(config, dataset, parent.start if parent else None)
@@ -80,9 +82,9 @@ def train_and_evaluate(
             splits = scored_splits(config, dataset)
             metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)
         if config.train.refit:
-            metrics["refit"] = _refit(config, workdir, store, delivered(), metrics["steps"])
+            metrics["refit"] = _refit(config, workdir, store, delivered, metrics["steps"])
         if hosts.is_lead():
-            _publish(config, workdir, measured, metrics, delivered(), started)
+            _publish(config, workdir, measured, metrics, delivered, started)
         hosts.wait_for_all("results")
         return _with_warnings(metrics, config)
 

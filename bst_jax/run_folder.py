@@ -197,16 +197,14 @@ def _has_finished(folder: Path, config: ConfigDict, inputs: dict) -> bool:
     return not longer and (folder / "metrics.json").exists()
 
 
-def holds_finished(
-    folder: Path, config: ConfigDict, inputs: dict, delivered: Callable[[], EventStore]
-) -> bool:
+def holds_finished(folder: Path, config: ConfigDict, inputs: dict, delivered: EventStore) -> bool:
     """Whether the run has finished there and is whole. It writes only to restore the store."""
     if not _has_finished(folder, config, inputs):
         return False
     if file := _damage_in_store(folder):
         logger.warning("%s is missing or damaged. Restoring the run's store.", file)
         with locked(folder), staged(folder) as stage:
-            keep_store(stage, delivered())
+            keep_store(stage, delivered)
     try:
         read_json(folder / "metrics.json")
         file = first_damaged(folder / "weights")

@@ -129,6 +129,18 @@ def test_a_longer_run_is_refitted_anew(refitted, tmp_path):
     assert len([*longer.glob("checkpoints/refit-*")]) == 1
 
 
+def test_a_log_may_grow_while_its_run_trains(tmp_path, monkeypatch):
+    log, train = write_csv(tmp_path / "log.csv", LATE), Trainer.train
+
+    def growing(*arguments):
+        write_csv(log, LATE + LATE[:3])
+        return train(*arguments)
+
+    monkeypatch.setattr(Trainer, "train", growing)
+    train_and_evaluate(config_of("bst", {"data.path": str(log)}), tmp_path / "run")
+    assert len(load_run(tmp_path / "run")._saved.coder.store["user"]) == len(LATE)
+
+
 def test_a_lost_store_is_restored_as_the_whole_one(refitted, tmp_path):
     copy = shutil.copytree(refitted, tmp_path / "run", ignore=shutil.ignore_patterns("store"))
     train_and_evaluate(config_of(), copy, events=LATE)

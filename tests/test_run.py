@@ -131,3 +131,13 @@ def test_a_diverging_run_says_so(run, tmp_path):
     with pytest.raises(UserError, match=r"NaN.*train.learning_rate"):
         train_and_evaluate(changed(run[0], {"train.learning_rate": 1e30}), tmp_path)
     assert not (tmp_path / "metrics.json").exists()
+
+
+def test_weights_that_undo_down_sampling_give_a_calibration_of_their_own(tmp_path):
+    events = [e | {"weight": 1 if e["label"] else 4} for e in random_events()]
+    config = log_config("", {"data.columns.weight": "weight"})
+    metrics = train_and_evaluate(config, tmp_path, events=events)["test"]
+    labels = pq.read_table(tmp_path / "predictions.parquet")["label"].to_numpy()
+    expected = np.where(labels, 1, 4) @ scores_in(tmp_path) / labels.sum()
+    assert metrics["weighted_calibration"] == pytest.approx(expected)
+    assert "Weighted calibration" in (tmp_path / "report.html").read_text()

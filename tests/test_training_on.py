@@ -21,6 +21,7 @@ from tests.helpers import (
     assert_trees_equal,
     random_events,
     stamps,
+    untrained_run,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -155,7 +156,7 @@ def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):
     model = load_run(tmp_path)
     assert model.rank(["miss", "hit"], user="u1")["item_id"].to_pylist() == ["hit", "miss"]
     store = model._saved.coder.store
-    assert len(store["train_rows"]) == 600 and store.trained_until == store.end
+    assert len(store["train_rows"]) == 600 and [*store.facts["splits"]] == ["train"]
 
 
 @pytest.mark.parametrize("kind", ["refitted", "next_item"])
@@ -252,6 +253,7 @@ STEADY = changed("timestamp", lambda e: e["timestamp"] + 10**5, OLD)
         (changed("category", lambda e: f"c{int(e['item_id'][1:]) // 6}", STEADY), "'category' has"),
         (changed("slot", lambda e: "abc"[e["slot"]], STEADY), "'slot' has changed its meaning"),
         (changed("price", lambda e: 100 * e["price"], STEADY), "'price' .* or its unit"),
+        (changed("item_id", lambda e: e["item_id"][e["slot"] > 0 :], STEADY), "'i1' where .* '1'"),
         (changed("label", lambda e: 1 - e["label"], OLD + STEADY), "other labels in 'label'"),
         (changed("timestamp", lambda e: e["timestamp"] + 7, OLD + STEADY), "items or times"),
     ],
@@ -272,6 +274,58 @@ def test_a_log_that_has_changed_its_meaning_is_refused(parents, events, cause):
 )
 def test_ordinary_change_is_no_change_of_meaning(parents, events):
     assert len(load_dataset(child_config(parents("refitted")), events=events).splits["test"]) == 30
+
+
+def described(event, week=0):
+    n = int(event["item_id"][1:])
+    columns = {"cost": 1 + n, "kg": 1 + n * 7 % 30, "sale": int(n % 10 < (8 if week else 1))}
+    campaign = f"{(event['timestamp'] - START) // 6000}-{event['slot']}"
+    return event | columns | {"tags": f"t{n % 4}|s{n % 3}", "campaign": campaign}
+
+
+def test_features_that_are_swapped_or_renamed_are_refused_and_a_sale_is_not(tmp_path):
+    options = TINY | {
+        "data.features.item": "cost:numeric,kg:numeric,sale,tags:multi",
+        "data.features.context": "campaign",
+    }
+    untrained_run(load_config("log.py", options), tmp_path / "run", events=[*map(described, OLD)])
+    update, week = {"train.init_from": str(tmp_path / "run")}, [described(e, 1) for e in STEADY]
+    config, renamed = (
+        load_config("log.py", update),
+        changed("tags", lambda e: e["tags"].upper(), week),
+    )
+    assert len(load_dataset(config, events=week).store["user"]) == 600
+    with pytest.raises(UserError, match="'cost' has changed its meaning"):
+        load_dataset(config, events=[e | {"cost": e["kg"], "kg": e["cost"]} for e in week])
+    with pytest.raises(UserError, match="list tags in data.literal_values"):
+        load_dataset(config, events=renamed)
+    config = load_config("log.py", update | {"data.literal_values": "tags"})
+    assert len(load_dataset(config, events=renamed).store["user"]) == 600
+
+
+def test_late_events_and_a_stray_time_do_not_block_an_update(tmp_path):
+    config = load_config("log.py", TINY | {"train.refit": True})
+    train_and_evaluate(config, tmp_path, events=[*OLD, OLD[0] | {"timestamp": 2 * 10**9}])
+    late = [e | {"timestamp": START + 16_201 + 59 * n} for n, e in enumerate(OLD[:30])]
+    config.train.init_from = str(tmp_path)
+    splits = load_dataset(config, events=late + STEADY).splits
+    assert [len(split) for split in splits.values()] == [270, 30, 30]
+
+
+def test_an_update_keeps_the_protocol_and_learns_what_the_earlier_run_held_out(tmp_path):
+    newcomer = {"user_id": "u1", "item_id": "new", "category": "novel"}
+    old = [*random_events(300, labels=False), newcomer | {"timestamp": START + 20_000}]
+    week = changed(
+        "timestamp", lambda e: e["timestamp"] + 10**5, [old[-1] | {"timestamp": START}, *old]
+    )
+    kept = {"data.start": START + 6000, "data.drop_repeats": True, "data.num_negatives": 3}
+    untrained_run(load_config("log.py", TINY | kept), tmp_path / "run", events=old)
+    config = load_config("log.py", {"train.init_from": str(tmp_path / "run")})
+    for events in (week, 2 * (old + week)):
+        dataset = load_dataset(config, events=events)
+        store, items = dataset.store, dataset.store.tables["item"]["value"].to_pylist()
+        assert (len(store["user"]), dataset.splits["train"].group) == (201 + 302, 4)
+        assert store["category"][store["item"] == items.index("new")].min() > 1
 
 
 def test_an_update_of_a_run_that_was_trained_again_is_refused(tmp_path):

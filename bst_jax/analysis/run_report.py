@@ -47,8 +47,9 @@ def delivered_model(metrics: dict) -> str:
     """Says which model was measured, and which one the run's folder serves."""
     measured = "The metrics come from weights that had not seen the held-out rows."
     if refit := metrics.get("refit"):
+        rows = "those rows" if refit["whole_pass"] else "some of those rows (train.max_steps)"
         return (
-            f"{measured} The model that this run delivers then learned from those rows too, up to "
+            f"{measured} The model that this run delivers then learned from {rows} too, up to "
             f"{refit['trained_until']} UTC, so no row is left to measure it on."
         )
     return f"{measured} This run delivers those weights; train.refit=True adds the later rows."

@@ -6,13 +6,21 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve, with_encoder_located
 from bst_jax.config.defaults import default_config
+from bst_jax.config.identity import CHANGED_BY_DEFAULT
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.errors import UserError
 
 _RATES = ("train.learning_rate", "train.table_learning_rate")
 _DATES = ("data.split.valid_start", "data.split.test_start")
-FIRST_RUN_KEYS = (*_RATES, *_DATES, "train.num_epochs", "train.evals_per_epoch", "train.table_l2")
+FIRST_RUN_KEYS = (
+    *_RATES,
+    *_DATES,
+    "train.num_epochs",
+    "train.evals_per_epoch",
+    "train.table_l2",
+    "train.warmup_steps",
+)
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
     *("model.", "data.features.", "data.item_trends", "data.reader_version", "data.label."),
@@ -23,17 +31,21 @@ _FREE = (
     *("model.dropout_rate", "model.mlp_dropout", "model.dtype", "model.matmul_precision"),
     *("train.optimizer_options", "train.table_optimizer_options"),
 )
-_INHERITED = (
-    *_FIXED,
-    *("data.columns.", "data.missing_values", "data.literal_values"),
-    *("data.max_history", "data.history", "data.min_count"),
+# An update takes any other key that it leaves unsaid from the earlier run.
+_NOT_INHERITED = (
+    *FIRST_RUN_KEYS,
+    *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
+    *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
+    *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
+    *("train.init_", "train.max_steps", "train.evaluate_test", *CHANGED_BY_DEFAULT[2]),
 )
 
 
 def catch_up_rates(first_run: dict[str, Any]) -> dict[str, Any]:
     """One whole pass at half the rate. L2 would fade every id that the new rows seldom hold."""
     halved = {key: first_run[key] / 2 for key in _RATES}
-    return halved | {"train.num_epochs": 1, "train.evals_per_epoch": 1, "train.table_l2": 0.0}
+    once = {"train.num_epochs": 1, "train.evals_per_epoch": 1, "train.warmup_steps": 0}
+    return halved | once | {"train.table_l2": 0.0}
 
 
 def as_update(config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any]) -> ConfigDict:
@@ -45,7 +57,8 @@ def as_update(config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any]
     now, was = (flatten(with_encoder_located(own)) for own in (config, earlier))
     recipe = flatten(nearest_recipe(config))
     usual = recipe if recipe == flatten(nearest_recipe(earlier)) else flatten(default_config())
-    now |= {k: was[k] for k in was if k.startswith(_INHERITED) and now.get(k) == usual.get(k)}
+    unsaid = [key for key in was if now.get(key) == usual.get(key)]
+    now |= {key: was[key] for key in unsaid if not key.startswith(_NOT_INHERITED)}
     _refuse_changes(was, now)
     if config.train.init_rows == "new":
         rates = catch_up_rates(first_run)

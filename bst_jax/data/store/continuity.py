@@ -4,16 +4,19 @@ Logs differ in how fast their ids turn over. So the yardstick is the earlier log
 of its last tenth was known from the rest.
 """
 
+import math
 from collections.abc import Iterator
 
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import Log
-from bst_jax.data.reading.sql import Connection, first_row
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, plain_name
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
+Change = tuple[str, str]  # a column, and what has become of it
 FEWEST_ROWS, SAMPLE_ROWS = 20, 100_000
 STEADY = 0.7  # Where the earlier log knew less of its last tenth, new values are no sign.
 KNOWN_VALUES, KNOWN_PAIRS = 0.05, 0.5  # Below these shares, a steady column has changed.
@@ -29,81 +32,120 @@ def refuse_changed_meaning(
         SELECT approx_quantile(time, 0.9) AS start FROM earlier_events""")
     db.execute("CREATE VIEW older AS FROM earlier_events WHERE time < (FROM tenth)")
     db.execute("CREATE VIEW latest AS FROM earlier_events WHERE time >= (FROM tenth)")
+    db.execute("""CREATE VIEW first_half AS FROM earlier_events
+        WHERE time < (SELECT approx_quantile(time, 0.5) FROM earlier_events)""")
+    exempt = {plain_name(str(name)) for name in data.literal_values}
     for side in ("<=", ">"):
         db.execute(f"""CREATE OR REPLACE TABLE probe AS FROM events WHERE time {side} {parent.end}
             ORDER BY time, position LIMIT {SAMPLE_ROWS}""")
-        for change in (*_changed_ids(db, data), *_changed_columns(db, log, parent)):
-            raise UserError(
-                f"{log.name} does not go on from the log of train.init_from: {change}. Write it "
-                "as that log was written, or train from the start without train.init_from."
-            )
+        for column, change in (*_changed_ids(db, data), *_changed_columns(db, log, parent)):
+            if plain_name(column) not in exempt:
+                raise UserError(
+                    f"{log.name} does not go on from the log of train.init_from: {change}. Write "
+                    "it as that log was written, or train from the start without train.init_from. "
+                    f"If the column does mean what it did, list {column} in data.literal_values."
+                )
     if not parent.facts["ready_made"]:
         _refuse_another_past(db, log, parent)
 
 
-def _changed_ids(db: Connection, data: DataSettings) -> Iterator[str]:
+def _changed_ids(db: Connection, data: DataSettings) -> Iterator[Change]:
     user, item = data.columns.user, data.columns.item
     own = [_known(db, "probe", "earlier_events", key) for key in ("user_id", "item_id")]
     swapped = "(SELECT item_id AS user_id, user_id AS item_id FROM earlier_events)"
     crossed = [_known(db, "probe", swapped, key) for key in ("user_id", "item_id")]
     if min(crossed) > max(min(own) + 0.1, 0.5) and sum(crossed) > sum(own) + 0.1:
-        yield (
-            f"the columns {user!r} and {item!r} are swapped, since its users are that log's items "
-            "and its items that log's users"
-        )
+        yield user, f"the columns {user!r} and {item!r} are swapped, to judge by their ids"
     for key, column, known in zip(("user_id", "item_id"), (user, item), own, strict=True):
         said = f"the ids in {column!r} are not the earlier run's"
         if respelt := _respelt(db, key):
-            yield f"{said}, which has {respelt[1][:40]!r} where this log has {respelt[0][:40]!r}"
+            now, was = (text[:40] for text in respelt)
+            yield column, f"{said}, which has {was!r} where this log has {now!r}"
         elif known < KNOWN_VALUES and _known(db, "latest", "older", key) >= STEADY:
-            yield f"{said}: {_examples(db, key)}"
+            yield column, f"{said}: {_examples(db, key)}"
 
 
 def _respelt(db: Connection, key: str) -> tuple | None:
-    """A new id and its earlier form, if many differ only in case, signs and leading zeros."""
-    ids = f"SELECT id, {_BARE} AS bare FROM (SELECT DISTINCT {key} AS id FROM {{}})"
+    """A new id and its earlier form, if many differ only in case, signs, zeros or a prefix."""
+    ids = f"""SELECT id, {_BARE} AS bare, regexp_replace(bare, '^[a-z]+0*([0-9]+)$', '\\1') AS stem
+        FROM (SELECT DISTINCT {key} AS id FROM {{}})"""
+    pairs = " UNION ".join(
+        f"SELECT new.id, known.id AS was FROM new JOIN known ON new.{one} = known.{other}"
+        for one, other in (("bare", "bare"), ("stem", "bare"), ("bare", "stem"))
+    )
     return first_row(
         db,
-        f"""WITH own AS ({ids.format("probe")}), known AS ({ids.format("earlier_events")})
-        SELECT min(new.id), arg_min(gone.id, new.id)
-        FROM (FROM own ANTI JOIN known USING (id)) AS new
-        JOIN (FROM known ANTI JOIN own USING (id)) AS gone USING (bare)
-        HAVING count(*) >= greatest(3, 0.1 * (SELECT count(*) FROM own))
+        f"""WITH own AS ({ids.format("probe")}), known AS ({ids.format("earlier_events")}),
+            new AS (FROM own ANTI JOIN known USING (id))
+        SELECT min(id), arg_min(was, id) FROM ({pairs})
+        HAVING count(DISTINCT id) >= greatest(3, 0.1 * (SELECT count(*) FROM own))
             AND (SELECT count(DISTINCT bare) > 0.99 * count(*) FROM known)""",
     )
 
 
-def _changed_columns(db: Connection, log: Log, parent: EventStore) -> Iterator[str]:
+def _changed_columns(db: Connection, log: Log, parent: EventStore) -> Iterator[Change]:
     for feature in log.homes:
-        said = f"the column {feature.column!r} has changed its meaning"
+        column, field = feature.column, feature.field
+        said = f"the column {column!r} has changed its meaning"
         if feature.kind == "numeric":
-            if change := _other_unit(db, feature, parent.facts["fields"][feature.field]["edges"]):
-                yield f"{said}, or its unit: {change}"
-        elif feature.kind == "categorical" and _has_other_values(db, feature):
-            yield f"{said}: {_examples(db, feature.field)}"
-    rates = "SELECT avg(label) FROM {} HAVING count(*) >= " + str(FEWEST_ROWS)
+            if change := _other_unit(db, feature, parent.facts["fields"][field]["edges"]):
+                yield column, f"{said}, or its unit: {change}"
+            elif _is_in_other_order(db, feature):
+                yield column, f"{said}: the known {feature.scope}s have unrelated values"
+        elif feature.kind == "categorical" and _describes_otherwise(db, feature):
+            yield column, f"{said}: most known {feature.scope}s have other values"
+        elif not feature.is_vector and _has_other_values(db, field):
+            yield column, f"{said}: {_examples(db, field)}"
+    rates = "SELECT avg(label), count(*) FROM {} HAVING count(*) >= " + str(FEWEST_ROWS)
     was, now = (first_row(db, rates.format(rows)) for rows in ("latest", "probe"))
-    if was and now and abs(was[0] - now[0]) > 0.6:
-        yield (
-            f"the column {log.label_column!r} has changed its meaning: {now[0]:.0%} of its rows "
-            f"are positive, against {was[0]:.0%} before"
-        )
+    if was and now and abs(was[0] - now[0]) > 0.35 + min(was[1], now[1]) ** -0.5:
+        shares = f"{now[0]:.0%} of its rows are positive, against {was[0]:.0%} before"
+        yield log.label_column, f"the column {log.label_column!r} has changed its meaning: {shares}"
 
 
-def _has_other_values(db: Connection, feature: Feature) -> bool:
+def _describes_otherwise(db: Connection, feature: Feature) -> bool:
+    if feature.scope == "context":
+        return False
     field, owner = feature.field, f"{feature.scope}_id"
-    given = f"(FROM probe WHERE {field} IS NOT NULL)"
-    if feature.scope != "context":
-        now = f"(FROM {given} SEMI JOIN (FROM earlier_events WHERE {field} != '') USING ({owner}))"
-        before = f"(FROM latest SEMI JOIN older USING ({owner}))"
-        pair = f"{owner}, {field}"
-        if _known(db, now, "earlier_events", pair) < KNOWN_PAIRS:
-            return _known(db, before, "older", pair) >= STEADY
-    # One or two new values may be a new month or campaign.
+    described = f"(FROM earlier_events WHERE {field} != '')"
+    now = f"(FROM probe SEMI JOIN {described} USING ({owner}) WHERE {field} IS NOT NULL)"
+    before, pair = f"(FROM latest SEMI JOIN older USING ({owner}))", f"{owner}, {field}"
+    # A flag, such as a sale's, may well change for most.
+    is_flag = first_row(db, f"SELECT count(DISTINCT {field}) <= 2 FROM latest")[0]
+    changed = _known(db, now, "earlier_events", pair) < (KNOWN_VALUES if is_flag else KNOWN_PAIRS)
+    return changed and _known(db, before, "older", pair) >= STEADY
+
+
+def _has_other_values(db: Connection, field: str) -> bool:
+    """One or two new values may be a new month, and values that came and went may go again."""
+    split = f"unnest(string_split({field}, {literal(LIST_JOINER)})) AS value"
+    now, earlier, latest, early = (
+        f"(FROM (SELECT {split} FROM {rows}) WHERE value != {literal(LIST_GAP)})"
+        for rows in ("probe", "earlier_events", "latest", "first_half")
+    )
     return (
-        first_row(db, f"SELECT count(DISTINCT {field}) FROM probe")[0] > 2
-        and _known(db, given, "earlier_events", field) < KNOWN_VALUES
-        and _known(db, "latest", "older", field) >= STEADY
+        first_row(db, f"SELECT count(DISTINCT value) FROM {now}")[0] > 2
+        and _known(db, now, earlier, "value") < KNOWN_VALUES
+        and _known(db, latest, early, "value") >= STEADY
+    )
+
+
+def _is_in_other_order(db: Connection, feature: Feature) -> bool:
+    """Prices may all rise, but the dear items stay dear."""
+
+    def rank_correlation(*tables: str) -> float:
+        key, number = f"{feature.scope}_id", f"try_cast({feature.field} AS DOUBLE)"
+        one, other = (f"(SELECT {key}, avg({number}) AS x FROM {t} GROUP BY 1)" for t in tables)
+        query = f"""SELECT corr(a, b) FROM (SELECT rank() OVER (ORDER BY one.x) AS a,
+                rank() OVER (ORDER BY other.x) AS b
+            FROM {one} AS one JOIN {other} AS other USING ({key}) WHERE one.x + other.x NOT NULL)
+            HAVING count(*) >= {FEWEST_ROWS} AND count(DISTINCT b) > 4"""
+        return (first_row(db, query) or (math.nan,))[0]
+
+    return (
+        feature.scope != "context"
+        and rank_correlation("probe", "earlier_events") < 0.4
+        and rank_correlation("latest", "older") > 0.9
     )
 
 
@@ -132,7 +174,13 @@ def _refuse_another_past(db: Connection, log: Log, parent: EventStore) -> None:
             FROM {own} AS own JOIN {earlier} AS earlier USING (user_id, item_id, time)
             GROUP BY own.position)""",
     )
-    other_events = held >= FEWEST_ROWS and 2 * count > held and 2 * same < min(count, held)
+    # Events that merely came late repeat neither the earlier ones' ids nor their times.
+    other_events = (
+        held >= FEWEST_ROWS
+        and 2 * same < min(count, held)
+        and 0.8 < count / held < 1.25
+        and max(_known(db, own, earlier, key) for key in ("user_id, item_id", "time")) > 0.8
+    )
     if other_events or flipped > max(same / 4, FEWEST_ROWS):
         what = "users, items or times" if other_events else f"labels in {log.label_column!r}"
         raise UserError(
@@ -147,7 +195,7 @@ def _known(db: Connection, rows: str, reference: str, key: str) -> float:
     query = f"SELECT count(*) FROM {rows} AS own"
     (count,) = first_row(db, query)
     (known,) = first_row(db, f"{query} SEMI JOIN {reference} AS other USING ({key})")
-    return known / count if count >= FEWEST_ROWS else float("nan")
+    return known / count if count >= FEWEST_ROWS else math.nan
 
 
 def _examples(db: Connection, key: str) -> str:

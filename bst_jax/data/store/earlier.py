@@ -10,7 +10,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import kept_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
-from bst_jax.data.reading.sql import Connection, first_row
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
@@ -55,9 +55,35 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
     for table in set(log.homes.values()) - {"events"}:
         carried = _described_by(db, table, carried, log, parent)
     db.execute("ALTER VIEW events RENAME TO own_events")
+    for scope in ("user", "item"):
+        carried = _completed(db, scope, carried, log)
     db.execute(f"""CREATE VIEW events AS
         SELECT own_events.*, coalesce(trained, false) AS trained
         FROM own_events LEFT JOIN shared USING (position) UNION ALL BY NAME ({carried})""")
+
+
+def trained_until(db: Connection) -> int:
+    """The time of the latest trained event. One after all the new events has a stray time."""
+    query = """SELECT coalesce(max(time) FILTER (trained), min(time)) FROM events
+        WHERE time <= (SELECT coalesce(max(time) FILTER (NOT trained), max(time)) FROM events)"""
+    return first_row(db, query)[0]
+
+
+def _completed(db: Connection, scope: str, events: str, log: Log) -> str:
+    """SQL for these events with the log's values where the earlier run did not keep its own."""
+    fields = [f.field for f, home in log.homes.items() if (f.scope, home) == (scope, "events")]
+    if not fields:
+        return events
+    latest = ", ".join(f"arg_max({field}, (time, position)) AS {field}" for field in fields)
+    db.execute(f"""CREATE TABLE {scope}_values AS
+        SELECT {scope}_id, {latest} FROM own_events GROUP BY {scope}_id""")
+    values = ", ".join(
+        f"""CASE WHEN e.{field} != '' AND NOT contains(e.{field}, {literal(LIST_GAP)})
+        THEN e.{field} ELSE coalesce(new.{field}, e.{field}) END AS {field}"""
+        for field in fields
+    )
+    return f"""SELECT e.* REPLACE ({values})
+        FROM ({events}) AS e LEFT JOIN {scope}_values AS new USING ({scope}_id)"""
 
 
 def _described_by(db: Connection, table: str, events: str, log: Log, parent: EventStore) -> str:

@@ -60,12 +60,6 @@ class EventStore:
         """The time of the last event."""
         return max(split["end"] for split in self.facts["splits"].values())
 
-    @property
-    def trained_until(self) -> int:
-        """The latest time that this store's run, or one that it started from, has trained on."""
-        end = self.facts["splits"]["train"]["end"]
-        return max(end, self.facts.get("trained_until") or end)
-
     def already_trained(self, rows: np.ndarray) -> np.ndarray:
         """Which of these rows the weights that a run starts from have trained on."""
         if "trained" in self:

@@ -23,7 +23,12 @@ from bst_jax.data.store.coding import spelling_as_in
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
-from bst_jax.data.store.earlier import join_earlier_events, load_earlier_events, side_tables
+from bst_jax.data.store.earlier import (
+    join_earlier_events,
+    load_earlier_events,
+    side_tables,
+    trained_until,
+)
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
@@ -42,29 +47,46 @@ _BATCH_KEYS = ("history", "seen", "item_trends", "num_negatives", "negatives", "
 
 
 def prepare_tables(
-    data: DataSettings,
-    tables: dict[str, Any],
-    parent: EventStore | None = None,
-    held_out: EventStore | None = None,
+    data: DataSettings, tables: dict[str, Any], parent: EventStore | None = None
 ) -> EventStore:
     """The log's store. `tables` in memory take the place of the path keys that name them.
 
-    An update keeps the events, codes, bucket edges and bases of its `parent`. Given the store that
-    has this log's `held_out` rows, it builds on that one's codes, and every row is for training.
+    An update keeps the events, codes, bucket edges and bases of its `parent`.
     """
     with _log_files(data, tables, parent) as files:
-        content, name = content_digest(files, data), files.events.label()
+        return _prepare(files, data, parent, None)
 
-        def build(folder: Path) -> None:
-            logger.info("Preparing %s", "the whole log for the refit" if held_out else name)
-            facts = _build(folder, files, data, parent, held_out)
-            write_json(folder / "facts.json", facts | {"content": content})
 
-        earlier = [_identity(parent), _identity(held_out)]
-        shape = [content, _shaping_settings(data), encoder_digest(data), earlier]
-        store = EventStore(
-            cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
-        )
+def prepare_with_whole(
+    data: DataSettings, tables: dict[str, Any], parent: EventStore | None
+) -> tuple[EventStore, EventStore]:
+    """The log's store, and one that builds on its codes and has every row for training.
+
+    Both are made at once, since the files may change while a model trains.
+    """
+    with _log_files(data, tables, parent) as files:
+        held_out = _prepare(files, data, parent, None)
+        return held_out, _prepare(files, data, parent, held_out)
+
+
+def _prepare(
+    files: LogFiles, data: DataSettings, parent: EventStore | None, held_out: EventStore | None
+) -> EventStore:
+    content = held_out.facts["content"] if held_out else content_digest(files, data)
+    name = files.events.label()
+
+    def build(folder: Path) -> None:
+        logger.info("Preparing %s", "the whole log for the refit" if held_out else name)
+        facts = _build(folder, files, data, parent, held_out)
+        if held_out and facts["splits"]["train"]["events"] != len(held_out["user"]):
+            raise UserError(f"{name} has changed while it was read. Give a copy of it.")
+        write_json(folder / "facts.json", facts | {"content": content})
+
+    earlier = [_identity(parent), _identity(held_out)]
+    shape = [content, _shaping_settings(data), encoder_digest(data), earlier]
+    store = EventStore(
+        cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
+    )
     if not held_out:
         labels = [files.events.label(part) for part in store.facts["dropped_from"]]
         warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
@@ -139,13 +161,14 @@ def _build(
         log = read_log(reader, files, data, kinds, Conventions.of(start.facts if start else {}))
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
+        until = None
         if parent:
             _require_same_columns(log, parent)
             load_earlier_events(db, log, parent)
             refuse_changed_meaning(db, log, parent, data)
             join_earlier_events(db, log, parent, data)
+            until = trained_until(db)
         narrate("2/4 Splitting")
-        until = parent.trained_until if parent else None
         assign_splits(db, data, log.time_format, "split" in log.extras, until)
         if held_out:
             train_on_all(db)
@@ -196,7 +219,8 @@ def _require_same_columns(log: Log, parent: EventStore) -> None:
     if odd := shape(log.homes, log.labelled) ^ shape(parent.features, parent.labelled):
         raise UserError(
             f"{log.name} and the log of train.init_from differ in: {', '.join(sorted(odd))}. Give "
-            "both the same columns, or train from the start."
+            "both the same columns, or train from the start. To ignore a label that the earlier "
+            "run ignored, set data.columns.label=''."
         )
 
 
@@ -210,7 +234,7 @@ def _describe_splits(db: sql.Connection) -> dict[str, dict]:
 
 
 def _require_splits(
-    splits: dict[str, dict], log: Log, data: DataSettings, trained_until: int | None
+    splits: dict[str, dict], log: Log, data: DataSettings, until: int | None
 ) -> None:
     needs_test = wants_test(data.split) and "split" not in log.extras
     for name in SPLITS if needs_test else SPLITS[:2]:
@@ -222,9 +246,9 @@ def _require_splits(
                 f"{sum(own['events'] for own in found):,} events, from {times.describe(first)} to "
                 f"{times.describe(last)} UTC."
             )
-            if trained_until is not None:
+            if until is not None:
                 message += (
-                    f" train.init_from has trained on those up to {times.describe(trained_until)},"
+                    f" train.init_from has trained on those up to {times.describe(until)},"
                     " and only newer ones can be held out."
                 )
             raise UserError(f"{message} Change data.split, or give a longer log.")
