@@ -297,7 +297,7 @@ def test_features_that_are_swapped_or_renamed_are_refused_and_a_sale_is_not(tmp_
     assert len(load_dataset(config, events=week).store["user"]) == 600
     with pytest.raises(UserError, match="'cost' has changed its meaning"):
         load_dataset(config, events=[e | {"cost": e["kg"], "kg": e["cost"]} for e in week])
-    with pytest.raises(UserError, match="list tags in data.literal_values"):
+    with pytest.raises(UserError, match=r"list tags in data\.literal_values"):
         load_dataset(config, events=renamed)
     config = load_config("log.py", update | {"data.literal_values": "tags"})
     assert len(load_dataset(config, events=renamed).store["user"]) == 600
