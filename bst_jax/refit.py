@@ -22,10 +22,12 @@ from bst_jax.training.loop import Loop
 logger = logging.getLogger(__name__)
 
 
-def refit_config(config: ConfigDict) -> ConfigDict:
+def refit_config(config: ConfigDict, batch_size: int) -> ConfigDict:
     """An update's rates are those of a catch-up already."""
-    keys = flatten(config) | {"train.init_rows": "new"}
-    return resolve(keys if config.train.init_from else keys | catch_up_rates(keys))
+    keys = flatten(config)
+    if not config.train.init_from or config.train.init_rows == "all":
+        keys |= catch_up_rates(keys, batch_size)
+    return resolve(keys | {"train.init_rows": "new"})
 
 
 def refit(

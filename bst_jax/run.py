@@ -82,7 +82,7 @@ def train_and_evaluate(
             splits = scored_splits(config, dataset)
             metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)
         if config.train.refit:
-            metrics["refit"] = _refit(config, workdir, store, delivered, metrics["steps"])
+            metrics["refit"] = _refit(config, workdir, store, delivered, metrics)
         if hosts.is_lead():
             _publish(config, workdir, measured, metrics, delivered, started)
         hosts.wait_for_all("results")
@@ -113,17 +113,17 @@ def _settled(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, Parent | No
 
 
 def _refit(
-    config: ConfigDict, workdir: Path, held_out: EventStore, whole: EventStore, steps: int
+    config: ConfigDict, workdir: Path, held_out: EventStore, whole: EventStore, metrics: dict
 ) -> dict:
     logger.info("Refitting on the whole log")
     start = Start(staging.stage_of(workdir) / "weights", workdir / "checkpoints", held_out)
-    saved_in = run_folder.refit_checkpoints(workdir, steps)
+    saved_in = run_folder.refit_checkpoints(workdir, metrics["steps"])
     if hosts.is_lead():
         for stale in set(start.checkpoints.glob("refit-*")) - {saved_in}:
             shutil.rmtree(stale)
         checkpoints.remove_unfinished(saved_in)
     hosts.wait_for_all("refit")
-    return refit(refit_config(config), whole, start, workdir, saved_in)
+    return refit(refit_config(config, metrics["batch_size"]), whole, start, workdir, saved_in)
 
 
 def _with_warnings(metrics: dict, config: ConfigDict) -> dict:

@@ -85,6 +85,12 @@ def test_the_metrics_are_those_of_a_run_without_a_refit_which_can_add_it(refitte
     assert_trees_equal(arrays_in(tmp_path / "weights"), arrays_in(refitted / "weights"))
 
 
+def test_a_refit_keeps_the_batch_size_of_its_run(tmp_path):
+    config = config_of("din", {"train.batch_size": 256, "train.min_epoch_steps": 10})
+    metrics = train_and_evaluate(config, tmp_path, events=LATE)
+    assert (metrics["batch_size"], metrics["refit"]["steps"]) == (32, 4)
+
+
 def test_trends_count_the_held_out_rows(refitted):
     batcher = load_run(refitted)._saved.coder.batcher
     (trends,) = (own for own in batcher.derived if hasattr(own, "events"))

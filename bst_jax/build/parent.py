@@ -50,7 +50,8 @@ class Parent:
         }
 
     def update_config(self, config: ConfigDict) -> ConfigDict:
-        return as_update(config, self.config, self._first_run())
+        batch_size = self.metrics.get("batch_size", self.config.train.batch_size)
+        return as_update(config, self.config, self._first_run(), batch_size)
 
     def _first_run(self) -> dict[str, Any]:
         """The rates and dates of the run that began this line of updates."""

@@ -20,6 +20,7 @@ FIRST_RUN_KEYS = (
     "train.evals_per_epoch",
     "train.table_l2",
     "train.warmup_steps",
+    *("train.batch_size", "train.min_epoch_steps"),
 )
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
@@ -41,14 +42,21 @@ _NOT_INHERITED = (
 )
 
 
-def catch_up_rates(first_run: dict[str, Any]) -> dict[str, Any]:
-    """One whole pass at half the rate. L2 would fade every id that the new rows seldom hold."""
+def catch_up_rates(first_run: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    """One whole pass at half the rate, in batches of the size that the weights were trained with.
+
+    Smaller batches would give the few new rows more weight than the others had, and L2 would fade
+    every id that they seldom hold.
+    """
     halved = {key: first_run[key] / 2 for key in _RATES}
     once = {"train.num_epochs": 1, "train.evals_per_epoch": 1, "train.warmup_steps": 0}
-    return halved | once | {"train.table_l2": 0.0}
+    batches = {"train.batch_size": batch_size, "train.min_epoch_steps": 0}
+    return halved | once | batches | {"train.table_l2": 0.0}
 
 
-def as_update(config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any]) -> ConfigDict:
+def as_update(
+    config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any], batch_size: int
+) -> ConfigDict:
     """The config, with what it leaves unsaid taken from the `earlier` run.
 
     An update's command usually repeats the first run's. So rates and split dates that are the same
@@ -61,7 +69,7 @@ def as_update(config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any]
     now |= {key: was[key] for key in unsaid if not key.startswith(_NOT_INHERITED)}
     _refuse_changes(was, now)
     if config.train.init_rows == "new":
-        rates = catch_up_rates(first_run)
+        rates = catch_up_rates(first_run, batch_size)
         now |= {key: rates[key] for key in rates if now[key] in (first_run[key], recipe[key])}
         if all(now[key] == first_run[key] for key in _DATES):
             now |= dict.fromkeys(_DATES, "")

@@ -53,7 +53,7 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
     if parent.facts["ready_made"]:  # Each row brings all that it needs.
         carried += " AND false"
     for table in set(log.homes.values()) - {"events"}:
-        carried = _described_by(db, table, carried, log, parent)
+        carried = _described_by(table, carried, log)
     db.execute("ALTER VIEW events RENAME TO own_events")
     for scope in ("user", "item"):
         carried = _completed(db, scope, carried, log)
@@ -86,13 +86,9 @@ def _completed(db: Connection, scope: str, events: str, log: Log) -> str:
         FROM ({events}) AS e LEFT JOIN {scope}_values AS new USING ({scope}_id)"""
 
 
-def _described_by(db: Connection, table: str, events: str, log: Log, parent: EventStore) -> str:
-    """SQL for these events with the features of a side table, which keeps its earlier ids."""
+def _described_by(table: str, events: str, log: Log) -> str:
+    """SQL for these events with the features of a side table."""
     key, fields = f"{table[:-1]}_id", [f.field for f, home in log.homes.items() if home == table]
-    if table in parent.tables:
-        kept = [name for name in parent.tables[table].column_names if name in (key, *fields)]
-        db.register("earlier", parent.tables[table].select(kept))
-        db.execute(f"INSERT INTO {table} BY NAME FROM earlier ANTI JOIN {table} USING ({key})")
     values = ", ".join(f"coalesce({table}.{field}, e.{field}) AS {field}" for field in fields)
     return f"SELECT e.* REPLACE ({values}) FROM ({events}) AS e LEFT JOIN {table} USING ({key})"
 

@@ -158,7 +158,9 @@ def _build(
         db = reader.db
         narrate("1/4 Reading")
         kinds = {feature.field: feature.kind for feature in start.features} if start else {}
-        log = read_log(reader, files, data, kinds, Conventions.of(start.facts if start else {}))
+        conventions = Conventions.of(start.facts if start else {})
+        earlier = (parent.facts["time_format"], parent.tables) if parent else ()
+        log = read_log(reader, files, data, kinds, conventions, *earlier)
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
         until = None
