@@ -147,6 +147,13 @@ def test_a_log_may_grow_while_its_run_trains(tmp_path, monkeypatch):
     assert len(load_run(tmp_path / "run")._saved.coder.store["user"]) == len(LATE)
 
 
+def test_a_run_in_its_logs_folder_is_no_part_of_the_log(tmp_path):
+    write_csv(tmp_path / "log.csv", LATE)
+    config = config_of("bst", {"data.path": str(tmp_path)})
+    first, again = (train_and_evaluate(config, tmp_path / "run") for _ in range(2))
+    assert first == again
+
+
 def test_a_lost_store_is_restored_as_the_whole_one(refitted, tmp_path):
     copy = shutil.copytree(refitted, tmp_path / "run", ignore=shutil.ignore_patterns("store"))
     train_and_evaluate(config_of(), copy, events=LATE)

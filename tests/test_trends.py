@@ -60,9 +60,10 @@ def test_trends_count_strictly_earlier_training_rows(by, labels, seed):
     training = [e for e in events if e["timestamp"] < START + 60 * 320]
     if by == "user":
         training = all_but_each_users_last_two(events)
+    options = {"data.split.by": by, "data.split.ties": "file_order"}
     for name in ("train", "test"):
         with tempfile.TemporaryDirectory() as folder:
-            store, examples, batch = split_of(Path(folder), events, name, {"data.split.by": by})
+            store, examples, batch = split_of(Path(folder), events, name, options)
         items = store.own_ids("item", examples.item_rows).to_pylist()
         for row, (item, time) in enumerate(zip(items, store["time"][examples.rows], strict=True)):
             found = {f: codes[row, 0] for f, codes in batch.target.items() if "item_" in f}

@@ -1,6 +1,5 @@
 """Reading a log's tables into one checked relation of events."""
 
-import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,7 +17,6 @@ from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
 from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
-logger = logging.getLogger(__name__)
 # Columns that may be absent while their key holds their own name.
 _OPTIONAL = ("category", "split", "item_history", "category_history")
 
@@ -109,8 +107,6 @@ def read_log(
     if infers:
         log = replace(log, homes=with_kinds(db, homes, data, kinds or {}))
         _refuse_non_numbers(db, tables, {f: t for f, t in log.homes.items() if f not in homes})
-    for note in log.notes:
-        logger.warning("%s", note)
     return log
 
 
@@ -169,6 +165,8 @@ def load_events(
     rules: list[Exclusion] = []
     working = {"order_key": order_lines.order_sql(events)}
     for rule in conventions.exclusions:
+        if rule.column in (data.columns.user, data.columns.item):  # A history may exempt more ids.
+            rule = rule._replace(but=[*rule.but, *map(str, data.literal_values)])
         if column := events.column(rule.column, "data.columns"):
             working[f"excluded_{len(rules)}"] = rule.sql(column)
             rules.append(rule)

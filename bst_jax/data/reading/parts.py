@@ -43,8 +43,13 @@ def is_hidden(path: Path) -> bool:
 def files_under(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    inside = (p for p in sorted(path.iterdir()) if not is_hidden(Path(p.name)))
+    inside = (p for p in sorted(path.iterdir()) if not is_hidden(Path(p.name)) and not _is_run(p))
     return [file for p in inside for file in files_under(p)]
+
+
+def _is_run(path: Path) -> bool:
+    """A run may be kept in its log's folder."""
+    return (path / "run.json").exists() and (path / "config.json").exists()
 
 
 def is_data(path: Path) -> bool:

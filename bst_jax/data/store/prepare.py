@@ -90,6 +90,8 @@ def _prepare(
     if not held_out:
         labels = [files.events.label(part) for part in store.facts["dropped_from"]]
         warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
+        for note in store.facts["notes"]:
+            logger.warning("%s", note)
     return store
 
 
@@ -196,6 +198,7 @@ def _build(
         "time_format": log.time_format,
         "dropped": log.dropped,
         "dropped_from": log.dropped_from,
+        "notes": log.notes,
         "likely_labels": log.likely_labels,
         "conventions": asdict(log.conventions),
         "features": [asdict(feature) for feature in log.homes],
