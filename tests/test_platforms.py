@@ -14,7 +14,7 @@ from bst_jax.sweeps.trials import plan
 from tests.helpers import PLAIN_SHOP, as_flags, finish, start
 
 AS_ON_WINDOWS = """import os, runpy, sys
-import psutil  # Orbax imports it, and its Linux half needs what goes below.
+import asyncio, psutil  # Their Unix halves need what goes below.
 sys.modules["resource"] = None
 del os.sysconf
 runpy.run_module("bst_jax.main", run_name="__main__")
