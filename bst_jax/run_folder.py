@@ -188,13 +188,12 @@ def _has_finished(folder: Path, config: ConfigDict, inputs: dict) -> bool:
             f"  data: was {was['events']:,} events (digest {was['data']}), "
             f"now {inputs['events']:,} ({inputs['data']})"
         )
-    longer = extends(folder, config)
     if was.get("parent", inputs["parent"]) != inputs["parent"]:
         raise UserError(
             f"{folder} holds an update of other weights: the earlier run, "
             f"{config.train.init_from}, has changed since. Give another --workdir."
         )
-    return not longer and (folder / "metrics.json").exists()
+    return not extends(folder, config) and (folder / "metrics.json").exists()
 
 
 def holds_finished(folder: Path, config: ConfigDict, inputs: dict, delivered: EventStore) -> bool:

@@ -8,7 +8,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from bst_jax import UserError, load_config
+from bst_jax import UserError, load_config, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.data.features import declared_features
 from bst_jax.data.store import vectors
@@ -16,7 +16,7 @@ from bst_jax.files import write_json
 from bst_jax.provenance import changed_code, own_code_record
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.trials import plan
-from tests.helpers import TINY_SHOP, settings_of
+from tests.helpers import TINY_SHOP, settings_of, untrained_run
 
 SOURCES = {
     "lab_x/__init__.py": "import json, numpy\nimport bst_jax.model\n",
@@ -164,3 +164,14 @@ def test_text_vectors_come_from_the_encoders_folder_as_it_is_now(tmp_path, monke
         assert changed == ([] if value == 1 else ["data.features.text_encoder"])
     assert loads == [1, 22]
     vectors._encoder.cache_clear()
+
+
+def test_the_training_command_refuses_a_folder_of_other_code(tmp_path, monkeypatch):
+    module = tmp_path / "loss_y.py"
+    module.write_text("def square(logits, labels):\n    return (logits - labels) ** 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = load_config("base.py", TINY_SHOP | {"train.loss": "loss_y:square"})
+    untrained_run(config, tmp_path / "run")
+    module.write_text(module.read_text().replace("** 2", "** 4"))
+    with pytest.raises(UserError, match=r"The code has changed .*: loss_y"):
+        train_and_evaluate(config, tmp_path / "run")

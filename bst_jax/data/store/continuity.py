@@ -139,7 +139,7 @@ def _is_in_other_order(db: Connection, feature: Feature) -> bool:
         query = f"""SELECT corr(a, b) FROM (SELECT rank() OVER (ORDER BY one.x) AS a,
                 rank() OVER (ORDER BY other.x) AS b
             FROM {one} AS one JOIN {other} AS other USING ({key}) WHERE one.x + other.x NOT NULL)
-            HAVING count(*) >= {FEWEST_ROWS} AND count(DISTINCT b) > 4"""
+            HAVING count(*) >= 12 AND count(DISTINCT b) > 4"""
         return (first_row(db, query) or (math.nan,))[0]
 
     return (
