@@ -21,8 +21,8 @@ _DETERMINISTIC = flags.DEFINE_bool(
 )
 
 
-def run_command(main: Callable[[Overrides], int | None]) -> None:
-    """Parses the absl flags, and hands the config's overrides to `main`."""
+def run_command(main: Callable[..., int | None], takes_arguments: bool = False) -> None:
+    """Parses the absl flags, and hands the config's overrides and any arguments to `main`."""
     try:
         expanded = flags.FLAGS.read_flags_from_files(sys.argv[1:])
     except flags.Error as error:
@@ -39,14 +39,14 @@ def run_command(main: Callable[[Overrides], int | None]) -> None:
         _log_plainly()
         signal.signal(signal.SIGTERM, terminate)
         try:
-            if unparsed[1:]:
+            if unparsed[1:] and not takes_arguments:
                 raise UserError(
                     f"Unexpected argument {unparsed[1]!r}. Write flags as --NAME=VALUE."
                 )
             if _DETERMINISTIC.value:
                 hosts.make_deterministic()
             with explaining_exhaustion():
-                sys.exit(main(overrides))
+                sys.exit(main(overrides, *unparsed[1:]))
         except (UserError, OSError) as error:
             _fail(f"Error: {error}", 1)
         except KeyboardInterrupt as interrupt:

@@ -8,7 +8,8 @@ import jax
 import pyarrow as pa
 from ml_collections import ConfigDict
 
-from bst_jax import staging
+from bst_jax import files, staging
+from bst_jax.analysis.pairing import PREDICTIONS, RANKINGS
 from bst_jax.build.model import ignored_key_warnings
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.checks import log_warnings
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 class Measured:
     metrics: dict
     tables: dict[str, pa.Table]  # by their files' names
+    validations: list[dict]
     warnings: list[str]  # about the log
     report: dict  # further arguments of `render_run_report`
 
@@ -39,25 +41,24 @@ def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
 
 
 def train_and_measure(
-    config: ConfigDict, workdir: Path, trainer: Trainer, ranking: RankingMeasure
-) -> Measured:
-    """It stages the chosen weights."""
+    config: ConfigDict, workdir: Path, trainer: Trainer, ranking: RankingMeasure, validations: float
+) -> Measured | None:
+    """It stages the chosen weights. A run that pauses after `validations` is not measured."""
     dataset, data = trainer.dataset, DataSettings.of(config.data)
     store, names = dataset.store, scored_splits(config, dataset)
     warnings = log_warnings(dataset, data) + ranking.warnings(names)
     _announce(config, dataset, warnings)
     loop = Loop(trainer, TrainSettings.of(config.train), workdir, ranking.selected)
-    loop.run()
+    loop.run(validations)
+    if not loop.ended:
+        files.write_json(workdir / "validations.json", loop.progress.evaluations)
+        return None
 
     params, progress, known = loop.best_params, loop.progress, {"valid": loop.best_logits}
     evaluations = {name: evaluate(trainer, params, name, known.get(name)) for name in names}
-    tables = {}
-    if "test" in evaluations:
-        tables["predictions.parquet"] = predictions_table(store, evaluations["test"])
+    tables = {PREDICTIONS[name]: predictions_table(store, evaluations[name]) for name in names}
     for name in filter(ranking.can_measure, names):
-        evaluations[name].metrics["ranking"], by_user = ranking.measure(params, name)
-        if name == "test":
-            tables["ranking.parquet"] = by_user
+        evaluations[name].metrics["ranking"], tables[RANKINGS[name]] = ranking.measure(params, name)
     diagnostics = diagnose(trainer, params)
     checkpoints.save(staging.stage_of(workdir) / "weights", params, trainer.split_arrays(params))
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
@@ -80,7 +81,7 @@ def train_and_measure(
         "attention": diagnostics.attention_by_gap,
         "curves": (progress.losses, progress.evaluations),
     }
-    return Measured(metrics, tables, warnings, report)
+    return Measured(metrics, tables, progress.evaluations, warnings, report)
 
 
 def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None:

@@ -1,5 +1,7 @@
 """Which code decides a run's scores: the package's own, and the user's that its config names."""
 
+import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -52,6 +54,21 @@ def changed_code(folder: Path, config: ConfigDict, *, training: bool) -> list[st
 def code_digest(config: ConfigDict) -> str:
     """Of the package's code and the user's, by which a sweep finds trials that other code made."""
     return digest([_package_digests(), own_code_record(config)])[:12]
+
+
+@cache
+def commit() -> str | None:
+    """Of the checkout that the package runs from, with `-dirty` if its code was edited since."""
+    root = Path(__file__).parent.parent
+    if not ((root / ".git").exists() and shutil.which("git")):
+        return None
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
+
+    edited = git("status", "--porcelain", "--", "bst_jax", "configs")
+    return git("rev-parse", "--short", "HEAD") + ("-dirty" if edited else "") or None
 
 
 @cache  # A process keeps running the code that it imported, even if a file is edited meanwhile.

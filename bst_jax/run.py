@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import shutil
 import time
 from functools import partial
@@ -27,7 +28,7 @@ from bst_jax.diagnostics import model_warnings
 from bst_jax.earlier_model import earlier_metrics
 from bst_jax.errors import UserError
 from bst_jax.held_out import Measured, scored_splits, train_and_measure
-from bst_jax.provenance import changed_code, code_digest, own_code_record
+from bst_jax.provenance import changed_code, code_digest, commit, own_code_record
 from bst_jax.ranking.measure import RankingMeasure
 from bst_jax.refit import refit, refit_config
 from bst_jax.settings import DataSettings, TrainSettings
@@ -38,7 +39,6 @@ from bst_jax.training.memory import explaining_exhaustion
 logger = logging.getLogger(__name__)
 
 
-@explaining_exhaustion()
 def train_and_evaluate(
     config: ConfigDict,
     workdir: str | Path,
@@ -51,16 +51,23 @@ def train_and_evaluate(
 
     `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
     """
-    started, workdir = time.perf_counter(), Path(workdir).expanduser()
+    tables = given_tables(events, users, items)
+    return train_until(math.inf, config, Path(workdir).expanduser(), tables)
+
+
+@explaining_exhaustion()
+def train_until(validations: float, config: ConfigDict, workdir: Path, tables: dict) -> dict:
+    """`train_and_evaluate`, but a run that has not ended by then pauses, and has no metrics."""
+    started = time.perf_counter()
     config, parent = _settled(config, workdir)
-    data, tables = DataSettings.of(config.data), given_tables(events, users, items)
+    data = DataSettings.of(config.data)
     earlier = parent.store if parent else None
     if config.train.refit:
         store, delivered = prepare_with_whole(data, tables, earlier)
     else:
         begun = run_folder.store_as_begun(workdir, config, partial(log_digest, data, tables))
         store = delivered = begun or prepare_tables(data, tables, earlier)
-    dataset, code = dataset_of(config, store), code_digest(config)
+    dataset, code = dataset_of(config, store), {"code": code_digest(config), "commit": commit()}
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer = build_trainer(config, dataset, parent.start if parent else None)
     record = parent.record() if parent else {}
@@ -75,9 +82,11 @@ def train_and_evaluate(
             run_folder.claim(workdir, config, inputs)
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
-        measured = train_and_measure(config, workdir, trainer, ranking)
+        measured = train_and_measure(config, workdir, trainer, ranking, validations)
+        if measured is None:
+            return {}
         del trainer, ranking  # The next models need their memory.
-        metrics: dict = measured.metrics | {"code": code}
+        metrics: dict = measured.metrics | code
         if parent:
             splits = scored_splits(config, dataset)
             metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)
@@ -147,6 +156,7 @@ def _publish(
         for name, table in measured.tables.items():
             with (stage / name).open("wb") as file:
                 pq.write_table(table, file)
+        files.write_json(stage / "validations.json", measured.validations)
         files.write_text(stage / "report.html", report)
         run_folder.write_config(stage, workdir, config)
         metrics["settings"] = run_folder.settings_digest(stage)

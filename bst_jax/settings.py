@@ -10,7 +10,9 @@ from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
 MAX_WIDTH = 65_536  # of an embedding or a layer
-RANKING_METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG"}  # with their titles
+# The metrics that can select and compare, with their titles.
+ROW_METRICS = {"auc": "AUC", "gauc": "gAUC", "logloss": "log loss"}
+RANKING_METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG"}
 
 
 @dataclass(frozen=True)

@@ -12,48 +12,62 @@ from bst_jax.analysis import text_tables
 from bst_jax.config.experiments import Experiment, load_experiment
 from bst_jax.config.overrides import flatten
 from bst_jax.errors import UserError
-from bst_jax.sweeps import response, runner
+from bst_jax.sweeps import cost, response, runner
+from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
-from bst_jax.sweeps.trials import Setting, plan, shard_of
+from bst_jax.sweeps.shards import Shard
+from bst_jax.sweeps.trials import Setting
 
 _CONFIG = flags.DEFINE_string(
     "config", None, "An experiment: FILE.py, FILE.py:quick or FILE.py:tuned."
 )
 _WORKDIR = flags.DEFINE_string("workdir", None, "The sweep's folder.")
+_WORKERS = flags.DEFINE_integer("workers", 1, "How many trials run at a time.", lower_bound=1)
 _SHARD = flags.DEFINE_string("shard", "0/1", "I/N runs one of N shares; I counts from 0.")
-_DRY_RUN = flags.DEFINE_bool("dry_run", False, "List the trials, and run none.")
+_TUNE_ONLY = flags.DEFINE_bool("tune_only", False, "Stop after tuning, with test unscored.")
+_DRY_RUN = flags.DEFINE_bool("dry_run", False, "List the trials and estimate their time.")
 
 
 def main(overrides: cli.Overrides) -> int:
     if not _CONFIG.value or not _WORKDIR.value:
         raise UserError("Give --config=experiments/depth.py (or another) and --workdir=DIR.")
     experiment, workdir = load_experiment(_CONFIG.value, overrides), Path(_WORKDIR.value)
+    shard, tune_only = Shard.of(_SHARD.value), _TUNE_ONLY.value
+    if tune_only and not experiment.tune:
+        raise UserError("--tune_only needs an experiment that tunes, such as depth.py:tuned.")
     if _DRY_RUN.value:
-        print(_listing(experiment, plan(experiment, workdir)))
+        _print_plan(experiment, plan(experiment, workdir), shard)
         return 0
-    settings, failures = runner.run_shard(experiment, workdir, _SHARD.value)
-    own = {trial.folder for trial in shard_of(settings, _SHARD.value) if trial.finished}
+    settings = runner.run_shard(experiment, workdir, shard, _WORKERS.value, tune_only)
+    final = [] if tune_only else shard.final_trials(settings)
+    own = {trial.folder for trial in final if trial.finished}
     response.time_missing([s for s in settings if s.trials and s.trials[0].folder in own])
     print(f"\n{write_results(experiment, settings, workdir)}\nReport: {workdir / 'report.html'}")
-    return 1 if failures else 0
+    failed = any(trial.failed for trial in shard.trials(settings))
+    undecided = any(setting.tuning_tasks for setting in settings)
+    return int(failed or undecided or not all(trial.finished for trial in final))
 
 
-def _listing(experiment: Experiment, settings: list[Setting]) -> str:
-    keys = [
-        *settings[0].values,
-        *experiment.tune,
-        *["data.split.period"] * (experiment.periods > 1),
-    ]
+def _print_plan(experiment: Experiment, settings: list[Setting], shard: Shard) -> None:
+    keys = [*settings[0].values, *experiment.tune]
+    keys += ["data.split.period", "seed"] if experiment.periods > 1 else ["seed"]
+    own = {trial.folder for trial in shard.trials(settings)}
     rows = [
-        {key: str(flatten(trial.config).get(key)) for key in (*keys, "seed")}
+        {key: str((setting.values | flatten(trial.config)).get(key)) for key in keys}
         | {"status": "finished" if trial.finished else "to run"}
-        for trial in shard_of(settings, _SHARD.value)
+        for setting in settings
+        for trial in (*setting.tuning_trials, *setting.trials)
+        if trial.folder in own
     ]
-    listing = f"{text_tables.plain(rows) if rows else ''}\n{len(rows)} trials."
+    print(f"{text_tables.plain(rows) if rows else ''}\n{len(rows)} trials.", flush=True)
     if not all(setting.trials for setting in settings):
         count = experiment.periods * len(set(experiment.seeds))
-        listing += f" After its tuning, each setting runs {count} more."
-    return listing
+        print(f"After its tuning, each setting runs {count} more.", flush=True)
+    if seconds := cost.seconds_left(experiment, settings, shard):
+        print(
+            f"Estimated time: {cost.in_words(seconds)} with one worker on this machine. Early "
+            "stopping can shorten that, and ranking the catalogue adds to it."
+        )
 
 
 if __name__ == "__main__":

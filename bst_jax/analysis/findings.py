@@ -1,19 +1,17 @@
 """What a sweep found: validation picks a setting for each group, and test compares the groups."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from bst_jax.analysis.ranking import metric_in, title
-from bst_jax.analysis.statistics import Difference, PairedScores, mean_difference, paired_difference
-
-_ROW_COLUMNS = ["user_id", "item_id", "timestamp", "label"]
+from bst_jax.analysis.pairing import OtherRows, paired_runs
+from bst_jax.analysis.power import Needs, needs
+from bst_jax.analysis.selection import merit, metric_in, title
+from bst_jax.analysis.statistics import Difference
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,10 @@ class Result:
     group: str
     values: dict[str, Any]
     metrics: list[list[dict]]
-    predictions: list[list[Path]]
+    folders: list[list[Path]]
     response_ms: float | None
     tuned: dict[str, Any] = field(default_factory=dict)  # what the tuning stage picked
-    metric: str = "auc"  # what decides: the AUC or a ranking metric
+    metric: str = "auc"  # what decides
 
     @property
     def tested(self) -> bool:
@@ -39,11 +37,11 @@ class Result:
 
     @property
     def selection_value(self) -> float:
-        """The validation metric that picks among settings.
+        """What picks among settings: the validation metric, turned so that higher is better.
 
         Only the earliest period counts, since a later one validates on rows that another tests.
         """
-        return float(np.mean([metric_in(run["valid"], self.metric) for run in self.metrics[-1]]))
+        return float(np.mean([merit(run["valid"], self.metric) for run in self.metrics[-1]]))
 
     @property
     def attention_distance(self) -> float | None:
@@ -66,8 +64,12 @@ class Findings:
         return "test" if all(result.tested for result in self.results) else "valid"
 
     @property
+    def metric(self) -> str:
+        return self.results[0].metric if self.results else "auc"
+
+    @property
     def metric_title(self) -> str:
-        return title(self.results[0].metric if self.results else "auc")
+        return title(self.metric)
 
     def claim_verdict(self, claimed_aucs: Mapping[str, float], default_gap: float) -> str:
         """The verdict on the claim that the reference is best.
@@ -77,18 +79,36 @@ class Findings:
         differences = self.differences
         if not self.complete or not differences or len(differences) < len(self.chosen) - 1:
             return "open"
-        if any(difference.low > 0 for difference in differences.values()):
-            return "contradicted"
-        unproven = {group: d for group, d in differences.items() if d.high >= 0}
-        if not unproven:
-            return "reproduced"
+        return verdict_on_losses(
+            (difference, self._claimed_gain(group, claimed_aucs) or -default_gap)
+            for group, difference in differences.items()
+        )
 
-        def claimed(group: str) -> float:
-            known = group in claimed_aucs and self.reference in claimed_aucs
-            return claimed_aucs[group] - claimed_aucs[self.reference] if known else -default_gap
+    def needs(self, claimed_aucs: Mapping[str, float], default_gap: float) -> dict[str, Needs]:
+        """For each group whose interval holds both 0 and its gap, what would find that gap."""
+        found = {}
+        for group, difference in self.differences.items():
+            claimed, (low, high) = self._claimed_gain(group, claimed_aucs), difference.gain
+            gaps = (claimed,) if claimed else (-default_gap, default_gap)
+            undecided = low <= 0 <= high and any(low <= gap <= high for gap in gaps)
+            if undecided and difference.bounded and gaps[0]:
+                found[group] = needs(difference, abs(gaps[0]), len(self.chosen[group].metrics))
+        return found
 
-        ruled_out = any(difference.low > claimed(group) for group, difference in unproven.items())
-        return "not reproduced" if ruled_out else "inconclusive"
+    def _claimed_gain(self, group: str, claimed_aucs: Mapping[str, float]) -> float | None:
+        known = group in claimed_aucs and self.reference in claimed_aucs
+        return claimed_aucs[group] - claimed_aucs[self.reference] if known else None
+
+
+def verdict_on_losses(claims: Iterable[tuple[Difference, float]]) -> str:
+    """On the claim that each difference is a loss. Each comes with the gain claimed for it."""
+    intervals = [(*difference.gain, claimed) for difference, claimed in claims]
+    if any(low > 0 for low, _, _ in intervals):
+        return "contradicted"
+    unproven = [(low, claimed) for low, high, claimed in intervals if high >= 0]
+    if not unproven:
+        return "reproduced"
+    return "not reproduced" if any(low > claimed for low, claimed in unproven) else "inconclusive"
 
 
 def find(results: list[Result], groups: list[str], reference: str, complete: bool) -> Findings:
@@ -98,56 +118,11 @@ def find(results: list[Result], groups: list[str], reference: str, complete: boo
         if (members := [result for result in results if result.group == group])
     }
     differences = {}
-    if len(chosen) > 1 and reference in chosen and all(r.tested for r in chosen.values()):
-        compare = _auc_difference if chosen[reference].metric == "auc" else _ranking_difference
+    if reference in chosen and all(result.tested for result in chosen.values()):
         for group in (group for group in chosen if group != reference):
-            if found := compare(chosen[group], chosen[reference], len(groups) - 1):
-                differences[group] = found
+            sides = chosen[group].folders, chosen[reference].folders
+            with suppress(OtherRows):
+                differences[group] = paired_runs(
+                    *sides, chosen[group].metric, comparisons=len(groups) - 1
+                )
     return Findings(results, chosen, reference, differences, complete)
-
-
-def _auc_difference(result: Result, reference: Result, comparisons: int) -> Difference | None:
-    (own_rows, scores), (rows, reference_scores) = _predictions(result), _predictions(reference)
-    if own_rows != rows:  # Scores of other test rows cannot be paired.
-        return None
-    labels, users = [period["label"].to_numpy() for period in rows], _user_numbers(rows)
-    periods = list(map(PairedScores, labels, users, scores, reference_scores))
-    return paired_difference(periods, comparisons)
-
-
-def _ranking_difference(result: Result, reference: Result, comparisons: int) -> Difference | None:
-    """On the users that both were measured on."""
-    if _predictions(result)[0] != _predictions(reference)[0]:
-        return None
-    users, gains = [], []
-    for paths in zip(result.predictions, reference.predictions, strict=True):
-        sides = [[pq.read_table(p.with_name("ranking.parquet")) for p in own] for own in paths]
-        common, *places = np.intersect1d(*(own[0]["user_id"] for own in sides), return_indices=True)  # type: ignore[call-overload]
-        ours, theirs = (
-            np.stack([table[result.metric].to_numpy()[at] for table in own])
-            for own, at in zip(sides, places, strict=True)
-        )
-        users.append(common)
-        gains.append(ours - theirs)
-    return mean_difference(gains, users, comparisons)
-
-
-def _predictions(result: Result) -> tuple[list[pa.Table], list[np.ndarray]]:
-    """For each period: the test rows, and their scores by seed."""
-    known = pc.field("label").is_valid()
-    rows = [
-        pq.read_table(paths[0], columns=_ROW_COLUMNS, filters=known) for paths in result.predictions
-    ]
-    scores = [
-        np.stack([pq.read_table(path, columns=["score"], filters=known)["score"] for path in paths])
-        for paths in result.predictions
-    ]
-    return rows, scores
-
-
-def _user_numbers(periods: list[pa.Table]) -> list[np.ndarray]:
-    """Each row's user, numbered alike in all periods."""
-    users = pa.concat_tables(periods)["user_id"].combine_chunks().dictionary_encode()
-    return np.split(
-        users.indices.to_numpy(), np.cumsum([len(rows) for rows in periods[:-1]], dtype=int)
-    )

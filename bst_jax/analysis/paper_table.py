@@ -1,7 +1,5 @@
 """A sweep's table as a paper prints it: few columns, and a caption that explains them."""
 
-import math
-
 from bst_jax.analysis import latex
 from bst_jax.analysis.findings import Findings, Result
 from bst_jax.analysis.sweep_tables import mean_and_deviation, signed
@@ -61,4 +59,4 @@ def _difference(group: str, findings: Findings) -> str:
 
 
 def _has_intervals(findings: Findings) -> bool:
-    return any(math.isfinite(difference.margin) for difference in findings.differences.values())
+    return any(difference.bounded for difference in findings.differences.values())

@@ -8,7 +8,6 @@ from scipy.special import stdtrit
 
 from bst_jax.analysis.statistics import CONFIDENCE
 from bst_jax.analysis.text_tables import Rows, without_empty_columns
-from bst_jax.errors import UserError
 from bst_jax.settings import RANKING_METRICS
 
 BASELINES = {
@@ -66,21 +65,6 @@ def summarize(top: np.ndarray, truth: Truth, cutoffs: Sequence[int], items: int)
     coverage = {f"coverage@{k}": len(np.setdiff1d(top[:, :k], -1)) / items for k in cutoffs}
     parts = {"repeat": truth.where(truth.repeated), "new": truth.where(~truth.repeated)}
     return means(truth) | coverage | {name: means(own) for name, own in parts.items()}
-
-
-def title(metric: str) -> str:
-    name, _, k = metric.partition("@")
-    return f"{RANKING_METRICS[name]}@{k}" if k else "AUC"
-
-
-def metric_in(metrics: dict, name: str) -> float:
-    """`auc` or a ranking metric, from the metrics of one split."""
-    if name not in (known := metrics | metrics.get("ranking", {})):
-        raise UserError(
-            f"A trial has no {name}. On a log with labels, a click model ranks the catalogue only "
-            f"under train.select_by={name}."
-        )
-    return known[name]
 
 
 def outcomes(ranking: dict) -> dict[str, list[str]]:

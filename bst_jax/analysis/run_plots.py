@@ -3,10 +3,10 @@
 import numpy as np
 from matplotlib.axes import Axes
 
+from bst_jax.analysis.influence import auc_influence
 from bst_jax.analysis.metrics import auc
 from bst_jax.analysis.pages import BLUE, GREEN, GREY, ORANGE, new_axes
-from bst_jax.analysis.ranking import title
-from bst_jax.analysis.statistics import auc_influence
+from bst_jax.analysis.selection import title
 
 _COLORS = {"model": BLUE, "item_rate": GREY, "best_possible": GREEN}
 _NAMES = {"model": "Model", "best_possible": "Best possible"}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bst_jax.analysis import pages, ranking, run_plots
+from bst_jax.analysis import pages, ranking, run_plots, selection
 from bst_jax.config.overrides import flatten
 
 _COLUMNS = {
@@ -84,7 +84,7 @@ def render_run_report(
     select_by, item = config["train"]["select_by"], f"Item's {item_measure(metrics)}"
     figures = {
         "Learning curves": run_plots.loss_curves(curves[0], curves[1] * metrics["predicts_labels"]),
-        f"Validation {ranking.title(select_by)}": run_plots.validation_curve(
+        f"Validation {selection.title(select_by)}": run_plots.validation_curve(
             curves[1], select_by, metrics["best_step"]
         ),
         f"ROC, {split}": run_plots.roc(labels, scores, item),

@@ -1,24 +1,45 @@
-"""The difference between two settings' AUCs, with an interval over seeds and test users."""
+"""The difference between two settings in a metric, with an interval over seeds and users."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
-from bst_jax.analysis import metrics
+from bst_jax.analysis.influence import Influence, auc_influence, mean_influence
 
 CONFIDENCE = 0.95
 POWER = 0.8
+_REPEATS = 40_000  # simulated for `detectable`, which they fix to about 1%
+
+
+class Variance(NamedTuple):
+    """One independent part of a difference's variance."""
+
+    source: Literal["seeds", "users"]
+    value: float
+    degrees: float  # of freedom; 0 with one seed or one user, which leave the value unknown
 
 
 @dataclass(frozen=True)
 class Difference:
     mean: float
-    margin: float  # half of the interval; infinite with one seed or one user
-    detectable: float  # a true difference of this size is found with about POWER
+    variances: tuple[Variance, ...]
+    comparisons: int = 1  # Bonferroni's rule spreads the level over them.
+    sign: int = 1  # −1 where lower is better
+
+    @property
+    def bounded(self) -> bool:
+        return all(part.degrees for part in self.variances)
+
+    @property
+    def margin(self) -> float:
+        """Half of Banerjee's interval, √Σ t²(degrees) · variance. It holds even with two seeds."""
+        if not self.bounded:
+            return math.inf
+        return math.sqrt(sum(self._t(part) ** 2 * part.value for part in self.variances))
 
     @property
     def low(self) -> float:
@@ -28,13 +49,108 @@ class Difference:
     def high(self) -> float:
         return self.mean + self.margin
 
+    @property
+    def gain(self) -> tuple[float, float]:
+        """The interval, turned so that higher is better."""
+        return self.sign * self.mean - self.margin, self.sign * self.mean + self.margin
+
+    @property
+    def detectable(self) -> float:
+        """The true difference that a repeat of the experiment would find with POWER.
+
+        The variances are estimates, here and in the repeat, and with few seeds they are rough. So
+        it draws true variances that fit ours, and from those the repeat's error and margin.
+        """
+        if not self.bounded:
+            return math.inf
+        rng = np.random.default_rng(0)
+        error = rng.normal(size=_REPEATS)
+        variance, squared_margin = np.zeros((2, _REPEATS))
+        for part in self.variances:
+            ours, repeated = rng.chisquare(part.degrees, (2, _REPEATS)) / part.degrees
+            variance += part.value / ours
+            squared_margin += self._t(part) ** 2 * part.value / ours * repeated
+        return float(np.quantile(np.sqrt(squared_margin) - error * np.sqrt(variance), POWER))
+
     def verdict(self, equivalence_margin: float = 0.0) -> str:
-        if self.low > 0:
+        low, high = self.gain
+        if low > 0:
             return "better"
-        if self.high < 0:
+        if high < 0:
             return "worse"
-        within = -equivalence_margin < self.low and self.high < equivalence_margin
+        within = -equivalence_margin < low and high < equivalence_margin
         return "equivalent" if within else "not distinguishable"
+
+    def _t(self, part: Variance) -> float:
+        return stdtrit(part.degrees, 1 - (1 - CONFIDENCE) / 2 / self.comparisons)
+
+
+class Estimate(NamedTuple):
+    """One setting's metric for each of S seeds, and how far each of U users moves it."""
+
+    values_S: np.ndarray
+    users_U: np.ndarray
+    influence_SU: np.ndarray
+
+    @classmethod
+    def of(cls, seeds: Iterable[Influence], users_R: np.ndarray) -> "Estimate":
+        """A user's rows are one cluster."""
+        users_U, places = np.unique(users_R, return_inverse=True)
+        by_user = [(value, np.bincount(places, by_row)) for value, by_row in seeds]
+        values, influences = zip(*by_user, strict=True)
+        return cls(np.array(values), users_U, np.stack(influences))
+
+    @classmethod
+    def over_periods(cls, periods: Sequence["Estimate"]) -> "Estimate":
+        """Their mean. A user's rows of all periods are one cluster."""
+        values: Any = np.mean([period.values_S for period in periods], 0)
+        influence = np.hstack([period.influence_SU for period in periods]) / len(periods)
+        users = np.concatenate([period.users_U for period in periods])
+        return cls.of(zip(values, influence, strict=True), users)
+
+
+def difference(
+    own: Estimate, reference: Estimate, comparisons: int = 1, sign: int = 1
+) -> Difference:
+    """Of two estimates from the same users. Equal numbers of seeds are paired, in their order."""
+    sides = [own, reference]
+    if len(own.values_S) == len(reference.values_S):
+        influence = own.influence_SU - reference.influence_SU
+        sides = [Estimate(own.values_S - reference.values_S, own.users_U, influence)]
+    by_user = own.influence_SU.mean(0) - reference.influence_SU.mean(0)
+    variances = (*(_of_seeds(side.values_S) for side in sides), _of_users(by_user, sides))
+    mean = float(own.values_S.mean() - reference.values_S.mean())
+    return Difference(mean, variances, comparisons, sign)
+
+
+def pooled(differences: Sequence[Difference], comparisons: int = 1) -> Difference:
+    """The plain mean of differences that share neither seeds nor users."""
+    parts = (part for each in differences for part in each.variances)
+    variances = tuple(part._replace(value=part.value / len(differences) ** 2) for part in parts)
+    mean = float(np.mean([each.mean for each in differences]))
+    return Difference(mean, variances, comparisons, differences[0].sign)
+
+
+def _of_seeds(values_S: np.ndarray) -> Variance:
+    seeds = len(values_S)
+    return Variance("seeds", float(values_S.var(ddof=1)) / seeds if seeds > 1 else 0.0, seeds - 1)
+
+
+def _of_users(influence_U: np.ndarray, sides: Sequence[Estimate]) -> Variance:
+    """What would be left with endless seeds.
+
+    Each user's influence also holds the seeds' noise, which the seeds' variance counts already.
+    """
+    users, squares = len(influence_U), influence_U**2
+    if users < 2:
+        return Variance("users", 0.0, 0)
+    noisy = (side.influence_SU for side in sides if len(side.values_S) > 1)
+    noise = sum(influence.var(0, ddof=1).sum() / len(influence) for influence in noisy)
+    value = max(squares.sum() - noise, 0.0) * users / (users - 1)
+    # Satterthwaite's degrees of freedom, which are few if a few users have most of the rows.
+    spread = users * squares.var()
+    degrees = min(users - 1, 2 * squares.sum() ** 2 / spread if spread else math.inf)
+    return Variance("users", float(value), float(degrees))
 
 
 class PairedScores(NamedTuple):
@@ -47,66 +163,18 @@ class PairedScores(NamedTuple):
 
 
 def paired_difference(periods: Sequence[PairedScores], comparisons: int = 1) -> Difference:
-    """AUC(scores) − AUC(reference), as a mean over the seeds and the periods.
+    """AUC(scores) − AUC(reference), as a mean over the seeds and the periods."""
 
-    margin² = t²(seeds − 1) · v_seeds + t²(users − 1) · v_users. This is Banerjee's interval, which
-    keeps its level even with two seeds. v_users is DeLong's variance, with a user's rows of all
-    periods as one cluster. Bonferroni's rule spreads the level over the comparisons.
-    """
-    differences, influences = zip(*map(_difference_and_influence, periods), strict=True)
-    return _interval(differences, influences, [p.users_R for p in periods], comparisons)
+    def estimate(period: PairedScores, scores_SR: np.ndarray) -> Estimate:
+        return Estimate.of((auc_influence(period.labels_R, s) for s in scores_SR), period.users_R)
 
-
-def mean_difference(
-    gains: Sequence[np.ndarray], users: Sequence[np.ndarray], comparisons: int = 1
-) -> Difference:
-    """`paired_difference` for a mean over users, from each period's [seeds, users] differences."""
-    influences = [(own.mean(0) - own.mean()) / own.shape[1] for own in gains]
-    return _interval([own.mean(1) for own in gains], influences, users, comparisons)
+    own = Estimate.over_periods([estimate(period, period.scores_SR) for period in periods])
+    reference = Estimate.over_periods([estimate(period, period.reference_SR) for period in periods])
+    return difference(own, reference, comparisons)
 
 
-def _interval(
-    differences: Sequence[np.ndarray],
-    influences: Sequence[np.ndarray],
-    users: Sequence[np.ndarray],
-    comparisons: int,
-) -> Difference:
-    _, numbers = np.unique(np.concatenate(users), return_inverse=True)
-    by_seed = np.mean(differences, 0)
-    by_user = np.bincount(numbers, np.concatenate(influences)) / len(users)
-    seeds = len(by_seed)
-    if seeds < 2 or len(by_user) < 2:
-        return Difference(float(by_seed.mean()), math.inf, math.inf)
-    variances = np.array([by_seed.var(ddof=1) / seeds, by_user.var(ddof=1) * len(by_user)])
-    t = stdtrit([seeds - 1, len(by_user) - 1], 1 - (1 - CONFIDENCE) / 2 / comparisons)
-    margin = math.sqrt(t**2 @ variances)
-    detectable = margin + float(ndtri(POWER)) * math.sqrt(variances.sum())
-    return Difference(float(by_seed.mean()), margin, detectable)
-
-
-def _difference_and_influence(period: PairedScores) -> tuple[np.ndarray, np.ndarray]:
-    """Each seed's difference in AUC, and how far each row moves their mean."""
-    aucs, influence = zip(
-        *(auc_influence(period.labels_R, row) for row in (*period.scores_SR, *period.reference_SR)),
-        strict=True,
-    )
-    seeds = len(period.scores_SR)
-    by_row = np.mean(influence[:seeds], 0) - np.mean(influence[seeds:], 0)
-    return np.subtract(aucs[:seeds], aucs[seeds:]), by_row
-
-
-def auc_influence(labels: np.ndarray, scores: np.ndarray) -> tuple[float, np.ndarray]:
-    """The AUC, and how far each row moves it: the AUC's derivative by the row's weight."""
-    positive = labels == 1
-    wins = _share_below(scores[~positive], scores[positive])
-    losses = 1 - _share_below(scores[positive], scores[~positive])
-    auc, influence = metrics.auc(labels, scores), np.empty(len(labels))
-    influence[positive] = (wins - auc) / len(wins)
-    influence[~positive] = (losses - auc) / len(losses)
-    return auc, influence
-
-
-def _share_below(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """For each score, the share of `others` that lie below it. Ties count half."""
-    others = np.sort(others)
-    return (others.searchsorted(scores) + others.searchsorted(scores, "right")) / 2 / len(others)
+def mean_difference(gains: Sequence[np.ndarray], users: Sequence[np.ndarray]) -> Difference:
+    """The same for a mean over users, from each period's [seeds, users] differences."""
+    periods = zip(gains, users, strict=True)
+    own = Estimate.over_periods([Estimate.of(map(mean_influence, g), ids) for g, ids in periods])
+    return difference(own, Estimate(0 * own.values_S, own.users_U, 0 * own.influence_SU))

@@ -1,12 +1,11 @@
 """The figures of a sweep's report. Each is None where the sweep has nothing for it."""
 
-import math
-
 import numpy as np
 from matplotlib.axes import Axes
 
 from bst_jax.analysis.findings import Findings
 from bst_jax.analysis.pages import BLUE, GREY, ORANGE, new_axes
+from bst_jax.analysis.selection import sign
 
 
 def _measured(findings: Findings) -> str:
@@ -14,7 +13,7 @@ def _measured(findings: Findings) -> str:
 
 
 def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
-    """AUC by the first two grid keys that vary. Validation picks among a cell's settings."""
+    """The metric by the first two grid keys that vary. Validation picks among a cell's settings."""
     varying = [key for key in grid_keys if len({r.values[key] for r in findings.results}) > 1]
     if len(varying) < 2:
         return None
@@ -31,11 +30,12 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     # A floor under the colour range, so that noise does not look like a pattern.
     middle = (np.nanmax(aucs) + np.nanmin(aucs)) / 2
     reach = max(np.nanmax(aucs) - middle, 0.005)
-    image = axes.imshow(aucs, "Blues", aspect="auto", vmin=middle - reach, vmax=middle + reach)
+    colors = "Blues" if sign(findings.metric) > 0 else "Blues_r"  # The better, the darker.
+    image = axes.imshow(aucs, colors, aspect="auto", vmin=middle - reach, vmax=middle + reach)
     picked = {(r.values[down], r.values[across]) for r in findings.chosen.values()}
     for y, x in zip(*np.nonzero(~np.isnan(aucs)), strict=True):
         text = f"{aucs[y, x]:.4f}" + "*" * ((rows[y], columns[x]) in picked)
-        color = "white" if aucs[y, x] > middle + 0.2 * reach else "black"
+        color = "white" if sign(findings.metric) * (aucs[y, x] - middle) > 0.2 * reach else "black"
         axes.text(x, y, text, ha="center", va="center", color=color)
     axes.set_xticks(range(len(columns)), map(str, columns))
     axes.set_yticks(range(len(rows)), map(str, rows))
@@ -50,7 +50,7 @@ def differences(findings: Findings, paper_auc: dict[str, float]) -> Axes | None:
         return None
     axes = new_axes(f"Test {findings.metric_title} less that of {findings.reference}", "")
     groups, found = zip(*findings.differences.items(), strict=True)
-    margins = [d.margin if math.isfinite(d.margin) else np.nan for d in found]
+    margins = [d.margin if d.bounded else np.nan for d in found]
     places = np.arange(len(groups))
     axes.axvline(0, color=GREY)
     means = [difference.mean for difference in found]

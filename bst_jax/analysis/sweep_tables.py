@@ -1,15 +1,16 @@
 """A sweep's findings in words and tables."""
 
-import math
-
 import numpy as np
 
 from bst_jax.analysis.findings import Findings, Result
-from bst_jax.analysis.ranking import BASELINES, title
+from bst_jax.analysis.power import MANY_SEEDS, Needs
+from bst_jax.analysis.ranking import BASELINES
 from bst_jax.analysis.run_report import item_measure
+from bst_jax.analysis.selection import title
 from bst_jax.analysis.statistics import Difference
 from bst_jax.analysis.text_tables import Rows, without_empty_columns
 from bst_jax.config.experiments import Experiment
+from bst_jax.settings import ROW_METRICS
 
 _CLAIM_VERDICTS = {
     "reproduced": "reproduced on this log. Every alternative is worse.",
@@ -40,31 +41,45 @@ def headline(experiment: Experiment, findings: Findings) -> str:
 def bounds(findings: Findings) -> list[str]:
     """What each interval rules out, as a sentence."""
 
-    def bound(difference: Difference) -> str:
-        if difference.low > 0:
-            return f"gains at least {difference.low:.4f} and at most {difference.high:.4f}"
-        if difference.high < 0:
-            return f"loses at least {-difference.high:.4f} and at most {-difference.low:.4f}"
-        return f"gains at most {difference.high:z.4f} and loses at most {abs(difference.low):.4f}"
+    def bound(low: float, high: float) -> str:
+        if low > 0:
+            return f"gains at least {low:.4f} and at most {high:.4f}"
+        if high < 0:
+            return f"loses at least {-high:.4f} and at most {-low:.4f}"
+        return f"gains at most {high:z.4f} and loses at most {abs(low):.4f}"
 
     return [
-        f"{group} {bound(difference)}, against {findings.reference}."
+        f"{group} {bound(*difference.gain)}, against {findings.reference}."
         for group, difference in findings.differences.items()
-        if math.isfinite(difference.margin)
+        if difference.bounded
     ]
+
+
+def remedy(group: str, needs: Needs) -> str:
+    """What would decide an open comparison, as a sentence."""
+    goal = f"find a true gap of {needs.gap:.4f} for {group} four times in five"
+    if needs.seeds and needs.seeds <= MANY_SEEDS:
+        return f"About {needs.seeds} seeds would {goal}."
+    if needs.seeds:
+        by_seeds = f"It would take about {needs.seeds:,} seeds to {goal}."
+    else:
+        by_seeds = f"No number of seeds can {goal}: the test users set the bound."
+    if not needs.periods:
+        return f"{by_seeds} Use a log with more users."
+    return f"{by_seeds} With {MANY_SEEDS} seeds, it would take at least {needs.periods} periods."
 
 
 def floor(findings: Findings) -> str:
     """A sentence with the figure of a simple rule, which any model should beat."""
     split, results = findings.split, findings.results
-    if results and results[0].metric != "auc":
+    if results and results[0].metric not in ROW_METRICS:
         rules = max((r.metrics[0][0][split]["ranking"] for r in results), key=lambda r: r["users"])
         values = {name: own[results[0].metric] for name, own in rules["baselines"].items()}
         name = max(values, key=values.__getitem__)
         best = f"{split} {findings.metric_title} of {values[name]:.4f}"
         return f" The best simple rule, {BASELINES[name]}, has a {best}."
     aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
-    if len(aucs) != 1:
+    if len(aucs) != 1 or findings.metric != "auc":
         return ""
     measure = item_measure(results[0].metrics[0][0])
     return f" The item's {measure} alone has a {split} AUC of {aucs.pop():.4f}."
@@ -79,7 +94,7 @@ def method(experiment: Experiment, findings: Findings) -> str:
         f"are against {findings.reference}, paired by seed and by user. Their 95% intervals cover "
         "both, and are corrected for the number of comparisons. A group is equivalent if its "
         f"interval holds 0 and lies within ±{experiment.equivalence_margin:g}. A true difference "
-        "of the detectable size would be found about four times in five."
+        "of the detectable size would be found about four times in five by a repeat."
     )
 
 
@@ -94,7 +109,7 @@ def main_rows(experiment: Experiment, findings: Findings) -> Rows:
         picked = {k: v for k, v in result.values.items() if any(r[k] != v for r in rivals)}
         row = {"Compared": group, "Picked on validation": describe(picked | result.tuned)}
         row |= _scores(result)
-        row |= _comparison(findings.differences.get(group), experiment.equivalence_margin)
+        row |= comparison(findings.differences.get(group), experiment.equivalence_margin)
         row["Paper's AUC"] = _number(experiment.paper_auc.get(group), ".4f")
         rows.append(row | {"Paper's ms": _number(experiment.paper_ms.get(group), "g")})
     return without_empty_columns(rows)
@@ -116,10 +131,10 @@ def _scores(result: Result) -> dict[str, str]:
     }
 
 
-def _comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:
+def comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:
     if difference is None:
         return dict.fromkeys(("Difference (95%)", "Verdict", "Detectable"), "")
-    bounded = math.isfinite(difference.margin)
+    bounded = difference.bounded
     mean, low, high = map(signed, (difference.mean, difference.low, difference.high))
     interval = f"{low} to {high}" if bounded else "needs more seeds"
     return {

@@ -11,7 +11,7 @@ from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override, set_option
 from bst_jax.errors import UserError
 from bst_jax.model.encoders import ENCODERS
-from bst_jax.settings import MAX_WIDTH, RANKING_METRICS
+from bst_jax.settings import MAX_WIDTH, RANKING_METRICS, ROW_METRICS
 
 _CHOICES = {
     "data.history": ("all", "positive"),
@@ -110,7 +110,7 @@ def _check_labels(labels: tuple, weights: tuple) -> None:
 
 
 def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
-    known = ["auc", *(f"{metric}@{k}" for k in cutoffs for metric in RANKING_METRICS)]
+    known = [*ROW_METRICS, *(f"{metric}@{k}" for k in cutoffs for metric in RANKING_METRICS)]
     if name not in known:
         raise UserError(
             f"{key} cannot be {name!r}. Use one of: {', '.join(known)}; or change train.ranking_k."

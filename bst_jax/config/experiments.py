@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import check_metric
-from bst_jax.config.files import load_config, load_file
+from bst_jax.config.files import load_config, load_file, split_name
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.errors import UserError
 
@@ -108,12 +108,21 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
         _keep_reference_if_present(experiment)
     _check(experiment, name, overrides)
     experiment.variants = {k: v for k, v in experiment.variants.items() if k not in experiment.skip}
-    train = load_config(experiment.base, experiment.fixed).train
+    train = trial_config(experiment.base, experiment.fixed).train
     experiment.metric = experiment.metric or train.select_by
     check_metric("metric", experiment.metric, train.ranking_k)
     if experiment.metric != "auc":  # The paper's figures are AUCs.
         experiment.paper_auc = {}
     return Experiment(**experiment)
+
+
+def trial_config(base: str, values: Mapping[str, Any]) -> ConfigDict:
+    """The base config with these run keys. The key `recipe` replaces the base's recipe."""
+    keys = dict(values)
+    if "recipe" in keys:
+        recipe = keys.pop("recipe")
+        base = f"{split_name(base)[0]}:{'' if recipe == 'default' else recipe}"
+    return load_config(base, keys)
 
 
 def _keep_reference_if_present(experiment: ConfigDict) -> None:
@@ -139,9 +148,7 @@ def _check(experiment: ConfigDict, name: str, overrides: Mapping[str, Any]) -> N
     if experiment.periods < 1:
         raise UserError(f"periods is {experiment.periods}. Give 1 or more.")
     if not experiment.equivalence_margin >= 0:
-        raise UserError(
-            "equivalence_margin must be an AUC difference of at least 0, such as 0.002."
-        )
+        raise UserError("equivalence_margin must be a difference of at least 0, such as 0.002.")
     tuning_seeds = set(experiment.tuning_seeds)
     if experiment.tune and (not tuning_seeds or tuning_seeds & set(experiment.seeds)):
         raise UserError("tuning_seeds needs one or more seeds that are not among `seeds`.")

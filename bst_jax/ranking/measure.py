@@ -16,7 +16,7 @@ from bst_jax.ranking.baselines import baselines
 from bst_jax.ranking.models import Catalogue, model_ranker
 from bst_jax.ranking.top import MOMENT, Audience, Ranker, top_items
 from bst_jax.scoring import Scorer
-from bst_jax.settings import TrainSettings
+from bst_jax.settings import ROW_METRICS, TrainSettings
 from bst_jax.training import devices
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
@@ -66,9 +66,10 @@ class RankingMeasure:
         self._items, self._questions = len(store["item_codes"]), dict[str, Questions]()
         affordable = (NEXT_ITEM_SCORES if by_vectors else CLICK_SCORES) // self._items
         self._most_users = train.ranking_users or affordable * (affordable >= FEWEST_USERS)
-        wanted = by_vectors or not store.labelled or train.select_by != "auc"
+        self._selects = train.select_by not in ROW_METRICS
+        wanted = by_vectors or not store.labelled or self._selects
         self._applies = wanted and bool(train.ranking_k) and not self._batcher.ready_made
-        if train.select_by != "auc" and not self.can_measure("valid"):
+        if self._selects and not self.can_measure("valid"):
             raise UserError(
                 f"train.select_by is {train.select_by}, but {self._obstacle('valid')}. Mend that, "
                 "or set train.select_by=auc."
@@ -83,16 +84,12 @@ class RankingMeasure:
         return [f"The catalogue was not ranked, since {reason}." for reason in reasons]
 
     def selected(self, params: Params) -> dict[str, float]:
-        """The validation metric that picks the checkpoint, if it is no AUC."""
-        name = self._train.select_by
-        if name == "auc":
+        """The validation rows' ranking metrics, if one of them picks the checkpoint."""
+        if not self._selects:
             return {}
         top = self._top(self._ranker(params), "valid")
-        return {
-            name: float(
-                by_user(top, self._asked("valid").truth, self._train.ranking_k)[name].mean()
-            )
-        }
+        found = by_user(top, self._asked("valid").truth, self._train.ranking_k)
+        return {name: float(values.mean()) for name, values in found.items()}
 
     def summary(self, params: Params, split: str) -> dict:
         """The model's metrics, without the rules'."""

@@ -9,7 +9,7 @@ from bst_jax.analysis.sweep_tables import describe
 from bst_jax.config.experiments import Experiment
 from bst_jax.provenance import code_digest
 from bst_jax.sweeps import folder
-from bst_jax.sweeps.trials import Setting
+from bst_jax.sweeps.trials import Setting, all_trials
 
 
 def cautions(
@@ -21,7 +21,7 @@ def cautions(
             "A winner lies at the edge of its grid, so a better value may lie beyond it: "
             f"{'; '.join(edges)}."
         )
-    trials = [t for s in settings for t in (*s.tuning_trials, *s.trials) if t.finished]
+    trials = [trial for trial in all_trials(settings) if trial.finished]
     if stale := sum(trial.metrics().get("code") != code_digest(trial.config) for trial in trials):
         found.append(
             f"{stale} of the {len(trials)} finished trials were made by other code. If the change "
@@ -38,12 +38,14 @@ def cautions(
 def _winners_at_an_edge(
     experiment: Experiment, settings: list[Setting], findings: Findings
 ) -> Iterator[str]:
-    for group, result in findings.chosen.items():
-        rivals = [setting for setting in settings if setting.group == group]
-        winner = next(setting for setting in rivals if setting.values == result.values)
-        tried = {key: [rival.values[key] for rival in rivals] for key in experiment.grid}
-        tried |= {key: [c.values[key] for c in winner.candidates] for key in winner.tuned}
-        picked = winner.values | winner.tuned
+    for setting in settings:
+        tried = {key: [c.values[key] for c in setting.candidates] for key in setting.tuned}
+        if (chosen := findings.chosen.get(setting.group)) and chosen.values != setting.values:
+            continue
+        if chosen:
+            rivals = [rival for rival in settings if rival.group == setting.group]
+            tried |= {key: [rival.values[key] for rival in rivals] for key in experiment.grid}
+        picked, group = setting.values | setting.tuned, setting.group
         if edge := {key: picked[key] for key in tried if _at_an_edge(picked[key], tried[key])}:
             yield f"{group} ({describe(edge)})" if group else describe(edge)
 

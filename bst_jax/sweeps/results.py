@@ -1,12 +1,8 @@
 """Writing a sweep's results from whichever of its trials have finished."""
 
-import csv
-import io
-import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from bst_jax import files
 from bst_jax.analysis import latex, pages, sweep_plots, sweep_tables, text_tables
@@ -15,10 +11,9 @@ from bst_jax.analysis.paper_table import paper_table
 from bst_jax.config.experiments import Experiment
 from bst_jax.data.cache import acquired
 from bst_jax.sweeps.cautions import cautions
-from bst_jax.sweeps.trials import Setting, Trial
+from bst_jax.sweeps.trial_tables import status, write_trial_tables
+from bst_jax.sweeps.trials import Setting, Trial, all_trials
 
-_SPLIT_METRICS = ("auc", "gauc", "logloss", "calibration", "rows")
-_RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
 _SIMULATED_LAYOUTS = ("shop", "control")
 
 
@@ -32,12 +27,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]
         findings = find(results, groups, reference, complete=len(results) == len(settings))
-        trials = [_trial_row(s, s.tuned, trial) for s in settings for trial in s.trials]
-        tuning = [
-            _trial_row(s, c.values, t) for s in settings for c in s.candidates for t in c.trials
-        ]
-        _write_csv(workdir / "results.csv", trials)
-        _write_csv(workdir / "tuning.csv", tuning)
+        trial_rows = write_trial_tables(settings, workdir)
         warnings = cautions(experiment, settings, findings, workdir)
         _write_verdicts(workdir / "verdicts.json", experiment, findings, warnings)
 
@@ -45,9 +35,12 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
             "title": f"{experiment.title}: {Path(experiment.base).name}",
             "headline": sweep_tables.headline(experiment, findings),
             "scope": _scope(experiment, settings) + sweep_tables.floor(findings),
-            "method": sweep_tables.method(experiment, findings),
+            "method": sweep_tables.method(experiment, findings) + _origin(settings),
         }
         rows, bounds = sweep_tables.main_rows(experiment, findings), sweep_tables.bounds(findings)
+        needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
+        bounds += [sweep_tables.remedy(group, own) for group, own in needs.items()]
+        bounds += [_picked(s) for s in settings if s.tuned and not s.finished]
         table = text_tables.markdown(rows) if rows else ""
         escaped = {name: text_tables.markdown_text(words) for name, words in text.items()}
         parts = (
@@ -62,9 +55,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         for_paper = paper_table(experiment, findings, _is_simulated(settings)) if rows else ""
         files.write_text(workdir / "table.tex", for_paper + "\n")
         files.write_text(workdir / "results.tex", (latex.tabular(rows) if rows else "") + "\n")
-        failed = [
-            {"Trial": t["folder"], "Cause": t["error"]} for t in tuning + trials if t["error"]
-        ]
+        failed = [{"Trial": t["folder"], "Cause": t["error"]} for t in trial_rows if t["error"]]
         others = sweep_tables.setting_rows(results) if len(results) > len(rows) else []
         report = pages.render(
             "sweep.html",
@@ -85,52 +76,29 @@ def _notes(bounds: list[str], warnings: list[str], escape: Callable[[str], str])
     return [listed, *(f"Warning: {escape(warning)}" for warning in warnings)]
 
 
+def _picked(setting: Setting) -> str:
+    name = setting.group or sweep_tables.describe(setting.values) or "the base config"
+    return f"Tuning picked {sweep_tables.describe(setting.tuned)} for {name}."
+
+
 def _paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
-
-
-def _trial_row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any]:
-    metrics, failed = trial.metrics(), trial.failed
-    row = setting.values | tuned | {"seed": trial.config.seed}
-    for name in _SPLIT_METRICS:
-        row |= {f"{split}_{name}": metrics.get(split, {}).get(name) for split in ("valid", "test")}
-    row |= {name: metrics.get(name) for name in _RUN_METRICS}
-    return row | {
-        "response_ms": _response_ms(setting),
-        "group": setting.group,
-        "status": "finished" if metrics else "failed" if failed else "missing",
-        "error": trial.failure_file.read_text(encoding="utf-8").splitlines()[0] if failed else "",
-        "folder": f"trials/{trial.folder.name}",
-        "period": trial.config.data.split.period,
-        "attention_distance": metrics.get("diagnostics", {}).get("attention_distance"),
-        **{
-            f"{split}_{name}": value
-            for split in ("valid", "test")
-            for name, value in metrics.get(split, {}).get("ranking", {}).items()
-            if "@" in name
-        },
-    }
 
 
 def _result(setting: Setting, experiment: Experiment) -> Result:
     seeds = len(setting.trials) // experiment.periods
     by_period = [setting.trials[at : at + seeds] for at in range(0, len(setting.trials), seeds)]
     metrics = [[trial.metrics() for trial in trials] for trials in by_period]
-    predictions = [[t.folder / "predictions.parquet" for t in trials] for trials in by_period]
+    folders = [[trial.folder for trial in trials] for trials in by_period]
     return Result(
         setting.group,
         setting.values,
         metrics,
-        predictions,
-        _response_ms(setting),
+        folders,
+        setting.response_ms,
         setting.tuned,
         experiment.metric,
     )
-
-
-def _response_ms(setting: Setting) -> float | None:
-    path = setting.timing_file
-    return files.read_json(path)["response_ms"] if path.exists() else None
 
 
 def _scope(experiment: Experiment, settings: list[Setting]) -> str:
@@ -156,31 +124,36 @@ def _is_simulated(settings: list[Setting]) -> bool:
 
 
 def _progress(trials: list[Trial], planned: int) -> str:
-    finished, failed = sum(t.finished for t in trials), sum(t.failed for t in trials)
-    return f"{finished} of {planned} trials finished" + f", {failed} failed" * bool(failed)
+    counts = Counter(map(status, trials))
+    others = [f"{counts[name]} {name}" for name in ("stopped early", "failed") if counts[name]]
+    return ", ".join([f"{counts['finished']} of {planned} trials finished", *others])
 
 
-def _write_csv(path: Path, rows: list[dict]) -> None:
-    if not rows:
-        return path.unlink(missing_ok=True)
-    text = io.StringIO()
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
-    cells = (map(text_tables.spreadsheet_cell, line) for line in lines)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    files.write_text(path, text.getvalue())
+def _origin(settings: list[Setting]) -> str:
+    commits = {trial.metrics().get("commit") for trial in all_trials(settings) if trial.finished}
+    if not any(commits):
+        return ""
+    listed = " and ".join(sorted(commit or "unknown" for commit in commits))
+    return f" The trials were made at commit{'s' if len(commits) > 1 else ''} {listed} of bst_jax."
 
 
 def _write_verdicts(
     path: Path, experiment: Experiment, findings: Findings, warnings: list[str]
 ) -> None:
+    needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
     differences = {
-        group: {key: x if math.isfinite(x) else None for key, x in asdict(difference).items()}
-        | {"verdict": difference.verdict(experiment.equivalence_margin)}
+        group: {
+            "mean": difference.mean,
+            "margin": difference.margin if difference.bounded else None,
+            "detectable": difference.detectable if difference.bounded else None,
+            "verdict": difference.verdict(experiment.equivalence_margin),
+            "needs": needs[group]._asdict() if group in needs else None,
+        }
         for group, difference in findings.differences.items()
     }
     verdicts = {
         "claim": sweep_tables.claim_verdict(experiment, findings) if experiment.claim else None,
+        "metric": experiment.metric,
         "reference": findings.reference,
         "chosen": {
             group: result.values | result.tuned for group, result in findings.chosen.items()

@@ -13,7 +13,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class DeferredSignals:
-    """Notes the first signal in its block, and raises at the end. A second one acts at once."""
+    """Notes the first signal in its block, and raises at the end. Ctrl-C then acts at once.
+
+    SIGTERM may come twice, from a scheduler and from a parent process, and must not cost the save.
+    """
 
     def __init__(self) -> None:
         self.received = 0
@@ -29,8 +32,8 @@ class DeferredSignals:
             raise Interrupted(self.received)
 
     def _note(self, number: int, _: object) -> None:
-        self.received = number
-        self._restore()
+        self.received = self.received or number
+        signal.signal(signal.SIGINT, self._before[signal.SIGINT] or signal.SIG_DFL)
 
     def _restore(self) -> None:
         for number, handler in self._before.items():

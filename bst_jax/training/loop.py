@@ -1,6 +1,7 @@
 """The training loop: dispatch steps, validate, keep the best weights, save."""
 
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bst_jax.analysis.metrics import all_metrics
+from bst_jax.analysis.selection import best_validation
 from bst_jax.errors import UserError
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
@@ -40,7 +42,7 @@ class Progress:
 
     @property
     def best(self) -> dict:
-        return max(self.evaluations, key=lambda metrics: metrics[self.select_by])
+        return best_validation(self.evaluations, self.select_by)
 
     def stalled(self, patience: int) -> bool:
         return bool(patience and self.evaluations) and self.best not in self.evaluations[-patience:]
@@ -88,20 +90,26 @@ class Loop:
         self.resumed_from_step = self._saved_step = self.progress.step
         self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
 
-    def run(self) -> None:
+    @property
+    def ended(self) -> bool:
+        progress = self.progress
+        return progress.step >= self._schedule.last_step or progress.stalled(self._train.patience)
+
+    def run(self, validations: float = math.inf) -> None:
+        """Trains to the end, or pauses with a checkpoint once it has that many validations."""
         progress, last_step = self.progress, self._schedule.last_step
         board = self._workdir / ("tensorboard" if self._validates else "tensorboard/refit")
         rows = self._trainer.dataset.stream.rows_per_step
         with Monitor(board if hosts.is_lead() else None, progress.step, last_step, rows) as monitor:
             with self._signals:
-                while progress.step < last_step and not progress.stalled(self._train.patience):
+                while not self.ended and len(progress.evaluations) < validations:
                     self.advance(monitor)
                 self.read_outcomes(monitor)
                 self.save()
             if not self._validates:
                 self.best_params = copy_params(self._state)
             # The checkpoint must not hold this validation: a longer run would not make it.
-            elif not self._schedule.evaluates(progress.step):
+            elif self.ended and not self._schedule.evaluates(progress.step):
                 self._evaluate(monitor)
 
     def advance(self, monitor: Monitor) -> None:
@@ -159,7 +167,7 @@ class Loop:
         self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
         if self.progress.best is self.progress.evaluations[-1]:
             self.best_params, self.best_logits = params, logits
-        monitor.evaluated(self.progress.step, metrics, further)
+        monitor.evaluated(self.progress.step, metrics, further, self._train.select_by)
 
     def _request(self) -> int:
         if self._signals.received:

@@ -8,6 +8,8 @@ from types import TracebackType
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from bst_jax.analysis.selection import title
+
 logger = logging.getLogger(__name__)
 
 
@@ -46,7 +48,9 @@ class Monitor:
     def curve_point(self, step: int, metrics: dict[str, float]) -> None:
         self._scalars(step, "train", {**metrics, "examples_per_second": self._speed})
 
-    def evaluated(self, step: int, metrics: dict, further: dict[str, float]) -> None:
+    def evaluated(
+        self, step: int, metrics: dict, further: dict[str, float], select_by: str
+    ) -> None:
         usual = {k: metrics[k] for k in ("auc", "gauc", "logloss", "calibration")}
         self._scalars(
             step, "valid", usual | {k.replace("@", "_at_"): x for k, x in further.items()}
@@ -54,8 +58,8 @@ class Monitor:
         self._mark = None
         if self._board:
             self._bar.clear()
-            shown = {"AUC": metrics["auc"]} | (further or {"log loss": metrics["logloss"]})
-            listed = ", ".join(f"{name} {value:.4f}" for name, value in shown.items())
+            shown = ("auc", "logloss" if select_by == "auc" else select_by)
+            listed = ", ".join(f"{title(name)} {(metrics | further)[name]:.4f}" for name in shown)
             logger.info("step %d/%d: validation %s", step, self._last_step, listed)
 
     def _scalars(self, step: int, group: str, values: dict[str, float | None]) -> None:

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
-#   experiments/results/run.sh DATA WORKDIR [PATTERN]
+#   experiments/results/run.sh DATA WORKDIR [PATTERN [FLAG...]]
 # DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, online-retail, ml-latest-small and
-# taobao. PATTERN picks sweeps, as in 'depth-*'. A sweep that was stopped goes on where it was.
+# taobao. PATTERN picks sweeps, as in 'depth-*', and each gets the FLAGs, such as --workers=2.
+# A sweep that was stopped goes on where it was.
 set -euo pipefail
-data=$1 workdir=$2 pattern=${3:-*}
+data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 
 # sweep EXPERIMENT[:FORM] LOG RECIPE [FLAG...]
 sweep() {
@@ -28,34 +29,71 @@ sweep() {
     default) config=$config.py ;;
     untrended) config=$config.py:timeline ;;
     attributes) config=$config.py:next_item ;;
-    converged) config=$config.py:paper ;;
+    tuned | heads) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
   # Experiments on one log and recipe share a folder, and so their common trials.
-  local shared=$workdir/$log-$recipe out=experiments/results/$name
+  local shared=$workdir/$log-$recipe out=$results/$name
   python -m bst_jax.sweep --config="experiments/$experiment.py$form" --workdir="$shared" \
-    --config.base="configs/$config" "--config.data.$source" --config.seeds=0,1,2,3,4 "$@"
+    --config.base="configs/$config" "--config.data.$source" --config.seeds=0,1,2,3,4 "$@" \
+    ${flags[@]+"${flags[@]}"}
+  [[ " ${flags[*]-} " != *\ --@(dry_run|tune_only)\ * ]] || return 0
   rm -rf "$out" && mkdir -p "$out"
   cp "$shared"/*.csv "$shared"/results.md "$shared"/figures/*.svg "$out"
 }
 
-# The paper's table at the paper's own settings. Fixing the tuned keys skips the tuning stage.
+# THE PAPER'S VERDICT. This plan was fixed before any of its trials scored a test row.
+#
+# Models    The paper's six, under the `paper` recipe with embeddings 16 wide. The paper gives 4 to
+#           64, and 16 validated as well as the recipe's 32, at 60% of the cost.
+# Training  On KuaiRand and ML-100K, until an epoch fails to raise the validation AUC. On ML-1M, for
+#           one epoch. Validation picks the checkpoint.
+# Tuning    On a log, all models get the same grid and seed, and successive halving. If a winner
+#           lies at an edge, that log's grid is widened for all models, with --tune_only, before the
+#           winner scores test. L2 is tuned on ML-100K alone: on KuaiRand it lowered the validation
+#           AUC of a one-block pilot, and ML-1M has only one epoch.
+# Seeds     Ten for one and two blocks, and the first five of them for the other models. The logs
+#           share no seed, so that their errors are independent. What is left of ten core-hours goes
+#           to one and two blocks, on the log where it narrows the pooled interval most. That is
+#           judged by the intervals' widths alone, and never by where they lie.
+# Estimates A difference uses every seed that both models have. The pooled one is the plain mean of
+#           the three logs'. The main result is 2 blocks less 1, with its own 95% interval.
+# Claims    "One block is best" is two comparisons, and "BST > DIN > WDL(+Seq) > WDL" is three, each
+#           of neighbours. Both are judged by the rules of docs/sweeps.md, with Bonferroni's
+#           correction within the claim and with the paper's gaps, on each log and pooled.
+narrow=(--config.model.{item,category,position,user}_dim=16)
+converged=(--config.train.evals_per_epoch=1 --config.train.patience=1)
+
+# tuned EXPERIMENT LOG SEEDS [FLAG...]
+tuned() {
+  local experiment=$1 log=$2 seeds=$3 first rates training
+  shift 3
+  case $log in
+    kuairand) first=100 rates=0.0025,0.005,0.01,0.02,0.04
+      training=("${converged[@]}" --config.train.num_epochs=4) ;;
+    movielens) first=200 rates=0.005,0.01,0.02
+      training=("${converged[@]}" --config.train.num_epochs=20 --config.periods=4
+        --config.train.table_update=dense --config.tune.train.table_l2=0,0.01,0.1) ;;
+    ml1m) first=300 rates=0.005,0.01,0.02,0.04 training=(--config.train.num_epochs=1) ;;
+  esac
+  sweep "$experiment" "$log" tuned "${narrow[@]}" "${training[@]}" \
+    --config.tune.train.learning_rate=$rates --config.seeds="$(seq -s, $first $((first + seeds - 1)))" "$@"
+}
+for log in kuairand ml1m movielens; do
+  tuned depth $log 10 --config.model.num_heads=8 --config.grid.model.num_blocks=1,2
+done
+for log in kuairand ml1m movielens; do
+  tuned baselines $log 5 --config.skip="('GRU', 'DIEN', 'BST, even attention')"
+done
+# Blocks against heads, at the paper's rate and for its one epoch.
+sweep depth kuairand heads "${narrow[@]}" --config.seeds=100,101,102
+
+# OTHER COMPARISONS, with each recipe untuned.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
-for log in kuairand movielens; do sweep baselines:tuned $log paper "${as_published[@]}"; done
 sweep baselines:tuned amazon paper "${as_published[@]}" --config.skip=GRU,DIEN
-sweep baselines:tuned ml1m paper "${as_published[@]}" --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"
-for log in kuairand amazon; do sweep depth $log paper --config.model.num_heads=8; done
-sweep depth ml1m paper --config.model.num_heads=8 --config.grid.model.num_blocks=1,2
-
-# Blocks against heads.
-sweep depth movielens paper
-sweep depth kuairand default --config.grid.model.num_blocks=1,2 --config.grid.model.num_heads=1,4,8
-
 for log in kuairand amazon; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
-sweep depth movielens default --config.periods=4 --config.model.num_heads=4 \
-  --config.grid.model.num_blocks=1,2
-for experiment in baselines position history; do sweep $experiment movielens default; done
+for experiment in position history; do sweep $experiment movielens default; done
 
 # Each simulated control needs one ability, and `none` needs no history at all.
 for rule in attention none; do sweep attention control_$rule default; done
@@ -88,7 +126,3 @@ sweep seeds retail next_item --config.seeds=0,1,2
 unlabelled=(--config.seeds=0,1,2 --config.data.columns.label=)
 sweep seeds mlsmall next_item "${unlabelled[@]}" --config.data.columns.item=movieId --config.data.split.by=user
 sweep seeds taobao next_item "${unlabelled[@]}" --config.data.column_names=user_id,item_id,category,type,timestamp
-
-# The paper's models, each tuned alike and trained to its best validation AUC.
-sweep baselines:tuned movielens converged --config.train.num_epochs=20 --config.train.patience=2 \
-  --config.tune.train.table_l2=0,1e-3 --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"

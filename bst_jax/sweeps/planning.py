@@ -1,0 +1,128 @@
+"""Planning an experiment's trials. A trial's folder is named by all that decides its result."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bst_jax.analysis.sweep_tables import describe
+from bst_jax.build.parent import Parent
+from bst_jax.config.defaults import default_config
+from bst_jax.config.experiments import Experiment, trial_config
+from bst_jax.config.identity import changed_keys, with_defaults_of
+from bst_jax.config.overrides import flatten
+from bst_jax.data.cache import digest
+from bst_jax.data.layouts import find_files
+from bst_jax.data.store.content import content_digest
+from bst_jax.errors import UserError
+from bst_jax.run_folder import NEUTRAL_KEYS, extends
+from bst_jax.settings import DataSettings
+from bst_jax.sweeps import folder as sweep_folder
+from bst_jax.sweeps.halving import race
+from bst_jax.sweeps.spaces import choices, tuning_points
+from bst_jax.sweeps.trials import Candidate, Setting, Trial, all_trials
+
+
+def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
+    settings = Planner(experiment, workdir).settings()
+    groups = list(dict.fromkeys(setting.group for setting in settings))
+    if experiment.reference and experiment.reference not in groups:
+        raise UserError(f"reference is {experiment.reference!r}. Use one of: {'; '.join(groups)}.")
+    for trial in all_trials(settings):
+        if trial.has_results:  # Its name leaves out the defaults, which an edit may have changed.
+            extends(trial.folder, trial.config)
+    return settings
+
+
+class Planner:
+    """It can be asked again and again, as the tuning stage goes on."""
+
+    def __init__(self, experiment: Experiment, workdir: Path) -> None:
+        self._experiment, self._workdir = experiment, workdir
+        self._points = choices(sweep_folder.as_begun(workdir, experiment))
+        self._swept_keys = list(dict.fromkeys(key for _, values in self._points for key in values))
+        if "seed" in (*self._swept_keys, *experiment.tune):
+            raise UserError("seed cannot be swept as a key. List the seeds in `seeds`.")
+        self._version = sweep_folder.version(workdir)
+        self._defaults = with_defaults_of(self._version, default_config())
+        self._contents: dict[tuple, str] = {}
+        self._configs: dict[str, ConfigDict] = {}
+
+    def settings(self) -> list[Setting]:
+        planned = (self._setting(variant, values) for variant, values in self._points)
+        return list({(s.timing_file, s.group): s for s in planned}.values())
+
+    def _setting(self, variant: str, values: dict[str, Any]) -> Setting:
+        experiment, config = self._experiment, self._config(values)
+        flat = values | flatten(config)
+        compared = {experiment.compare: flat[experiment.compare]} if experiment.compare else {}
+        setting = Setting(
+            group=variant or describe(compared),
+            values={key: flat.get(key) for key in self._swept_keys},
+            trials=[],
+            timing_file=self._timing_file(config),
+        )
+        if experiment.tune:
+            candidates = [self._candidate(values, p) for p in tuning_points(experiment.tune, flat)]
+            winner, due = race(candidates, experiment.metric)
+            setting = replace(setting, candidates=candidates, tuning_tasks=due)
+            if winner is None:
+                return setting
+            values = values | winner.values
+            timing_file = self._timing_file(self._config(values))
+            setting = replace(setting, tuned=winner.values, timing_file=timing_file)
+        for period in range(experiment.periods):
+            setting.trials.extend(self._trials(values | self._in_period(period), experiment.seeds))
+        return setting
+
+    def _candidate(self, values: dict[str, Any], point: dict[str, Any]) -> Candidate:
+        """It runs in the earliest period, whose validation rows no period tests on."""
+        stage = self._in_period(self._experiment.periods - 1) | {"train.evaluate_test": False}
+        trials = self._trials(values | point | stage, self._experiment.tuning_seeds)
+        flat = point | flatten(trials[0].config)
+        return Candidate({key: flat[key] for key in point}, trials)
+
+    def _in_period(self, period: int) -> dict[str, int]:
+        return {"data.split.period": period} if self._experiment.periods > 1 else {}
+
+    def _trials(self, values: dict[str, Any], seeds: Iterable[int]) -> list[Trial]:
+        configs = [self._config(values | {"seed": seed}) for seed in dict.fromkeys(seeds)]
+        flat, name = values | flatten(configs[0]), self._name(configs[0])
+        shown = describe(
+            {key: flat.get(key) for key in (*self._swept_keys, *self._experiment.tune)}
+        )
+        readable = re.sub(r"[^\w.=,-]+", "", shown, flags=re.ASCII)[:80] or "trial"
+        parent, trials = self._workdir / "trials", []
+        for config in configs:
+            suffix = f"{name}-seed{config.seed}"
+            folder = next(parent.glob(f"*-{suffix}"), parent / f"{readable}-{suffix}")
+            trials.append(Trial(config, folder))
+        return trials
+
+    def _config(self, values: dict[str, Any]) -> ConfigDict:
+        if (key := repr(values)) not in self._configs:
+            self._configs[key] = self._loaded(self._experiment.fixed | values)
+        return self._configs[key]
+
+    def _loaded(self, overrides: dict[str, Any]) -> ConfigDict:
+        config = trial_config(self._experiment.base, {"train.refit": False} | overrides)
+        if self._version < sweep_folder.FORMAT_VERSION:
+            return with_defaults_of(self._version, config, keep=overrides)
+        parent = Parent.of(config)
+        return parent.update_config(config) if parent else config
+
+    def _timing_file(self, config: ConfigDict) -> Path:
+        return self._workdir / "timings" / f"{self._name(config)}.json"
+
+    def _name(self, config: ConfigDict) -> str:
+        data = DataSettings.of(config.data)
+        files = find_files(data)
+        paths = tuple(source.paths for source in files.sources.values())
+        if paths not in self._contents:
+            self._contents[paths] = content_digest(files, data)
+        changed = changed_keys(config, self._defaults)
+        deciding = {k: value for k, value in changed.items() if k not in (*NEUTRAL_KEYS, "seed")}
+        return digest([deciding, self._contents[paths]])[:12]
