@@ -5,8 +5,8 @@ PINS :=
 BIN := $(VENV)/bin
 
 # The tests that train no model and start no process.
-FAST := checks config drawn_logs examples imports metrics model ordinary_files own_code periods \
-	ranking reading statistics text trends
+FAST := checks compare config drawn_logs examples imports metrics model ordinary_files own_code \
+	periods power ranking reading scheduling statistics text trends
 
 .PHONY: train test test-fast install
 

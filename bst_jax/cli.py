@@ -1,16 +1,15 @@
 """What the commands share: `--config.KEY=VALUE` flags, logging, and errors without a traceback."""
 
-import logging
 import signal
 import sys
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
 from absl import app, flags
 
-from bst_jax.errors import InputWarning, UserError
+from bst_jax.console import log_plainly
+from bst_jax.errors import UserError
 from bst_jax.training import hosts
 from bst_jax.training.interrupts import Interrupted
 from bst_jax.training.memory import explaining_exhaustion
@@ -36,7 +35,7 @@ def run_command(main: Callable[..., int | None], takes_arguments: bool = False) 
         raise Interrupted(number)
 
     def guarded(unparsed: list[str]) -> None:
-        _log_plainly()
+        log_plainly()
         signal.signal(signal.SIGTERM, terminate)
         try:
             if unparsed[1:] and not takes_arguments:
@@ -91,17 +90,3 @@ def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
         else:
             others.append(argument)
     return overrides, others
-
-
-def _log_plainly() -> None:
-    logging.getLogger().setLevel(logging.WARNING)
-    # Orbax narrates every save, and logs a traceback for each error that it also raises.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logger = logging.getLogger("bst_jax")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment]
-        f"Warning: {message}\n" if category is InputWarning else usual(message, category, *place)
-    )

@@ -4,9 +4,9 @@ import re
 
 from tests.helpers import ROOT
 
-ORDER = """errors batch settings files model config analysis data training staging run_folder
-    build provenance scoring ranking evaluation diagnostics held_out earlier_model refit run
-    serving sweeps cli main sweep predict recommend export __init__""".split()  # noqa: SIM905
+ORDER = """errors console batch settings files model config analysis data training staging
+    run_folder build provenance scoring ranking evaluation diagnostics held_out earlier_model refit
+    run serving sweeps cli main sweep compare predict recommend export __init__""".split()  # noqa: SIM905
 
 
 def test_a_module_imports_only_from_earlier_ones():

@@ -8,7 +8,7 @@ import pytest
 from bst_jax import UserError, load_config
 from bst_jax.config.checks import LIMITS
 from bst_jax.config.experiments import load_experiment
-from bst_jax.sweeps.trials import plan
+from bst_jax.sweeps.planning import plan
 from bst_jax.training.memory import explaining_exhaustion
 from tests.helpers import PLAIN, shop_config, trainer_of
 

@@ -15,7 +15,8 @@ from bst_jax.data.store import vectors
 from bst_jax.files import write_json
 from bst_jax.provenance import changed_code, own_code_record
 from bst_jax.sweeps import runner
-from bst_jax.sweeps.trials import plan
+from bst_jax.sweeps.planning import plan
+from bst_jax.sweeps.shards import Shard
 from tests.helpers import TINY_SHOP, settings_of, untrained_run
 
 SOURCES = {
@@ -130,14 +131,14 @@ def test_a_sweep_refuses_trials_of_other_code_until_they_are_deleted(code, monke
         write_json(trial.folder / "config.json", trial.config.to_dict())
         write_json(trial.folder / "metrics.json", {})
         write_json(trial.folder / "run.json", {"own_code": own_code_record(trial.config)})
-    monkeypatch.setattr(runner, "run_missing", lambda trials: sum(not t.finished for t in trials))
-    assert runner.run_shard(experiment, workdir, "0/1")[1] == 0
+    monkeypatch.setattr(runner, "work", lambda *arguments: None)
+    assert runner.run_shard(experiment, workdir, Shard())[0].finished
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
     with pytest.raises(UserError, match=r"2 of the 2 finished trials .*: helper_x\.") as refusal:
-        runner.run_shard(experiment, workdir, "0/1")
+        runner.run_shard(experiment, workdir, Shard())
     for folder in str(refusal.value).split("\n  ")[1:]:
         shutil.rmtree(folder)
-    assert runner.run_shard(experiment, workdir, "0/1")[1] == 2
+    assert not any(t.finished for t in runner.run_shard(experiment, workdir, Shard())[0].trials)
 
 
 def test_text_vectors_come_from_the_encoders_folder_as_it_is_now(tmp_path, monkeypatch):

@@ -9,8 +9,9 @@ import pytest
 from bst_jax import UserError, staging
 from bst_jax.config.experiments import load_experiment
 from bst_jax.data.cache import folder_built_once
+from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
-from bst_jax.sweeps.trials import plan
+from bst_jax.sweeps.shards import Shard
 from tests.helpers import PLAIN_SHOP, as_flags, finish, start
 
 AS_ON_WINDOWS = """import os, runpy, sys
@@ -40,7 +41,7 @@ def test_a_file_system_without_flock_is_refused_at_once(tmp_path, monkeypatch, n
         with pytest.raises(UserError, match=r"no flock.*--workdir"), staging.locked(tmp_path):
             pass
         with pytest.raises(UserError, match=r"no flock.*--workdir"):
-            run_shard(experiment, tmp_path / "sweep", "0/1")
+            run_shard(experiment, tmp_path / "sweep", Shard())
         with pytest.raises(UserError, match=r"no flock.*data.cache_dir"):
             folder_built_once(tmp_path / "built", lambda _: None)
     with staging.locked(tmp_path), pytest.raises(staging.FolderInUse), staging.locked(tmp_path):

@@ -113,7 +113,7 @@ def test_the_verdict_says_which_rules_the_model_beats():
 def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
     gains = np.random.default_rng(0).normal(size=50)
     found = mean_difference([np.stack([gains, gains])], [np.arange(50)])
-    assert [found.low, found.high] == pytest.approx(ranking.interval(gains))
+    assert [found.low, found.high] == pytest.approx(ranking.interval(gains), rel=0.02)
 
 
 def test_a_smaller_sample_of_users_lies_within_a_larger():

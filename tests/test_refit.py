@@ -10,7 +10,7 @@ import pytest
 from bst_jax import UserError, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.files import read_json
-from bst_jax.sweeps.trials import plan
+from bst_jax.sweeps.planning import plan
 from bst_jax.training.checkpoints import arrays_in
 from bst_jax.training.interrupts import Interrupted
 from bst_jax.training.trainer import Trainer

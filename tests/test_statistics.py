@@ -5,10 +5,17 @@ import pytest
 from scipy.special import ndtr
 
 from bst_jax.analysis import latex, paper_table, sweep_tables
-from bst_jax.analysis.findings import Findings
+from bst_jax.analysis.findings import Findings, Result
+from bst_jax.analysis.influence import auc_influence
 from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, PairedScores, auc_influence, paired_difference
+from bst_jax.analysis.statistics import Difference, PairedScores, Variance, paired_difference
 from bst_jax.analysis.sweep_tables import bounds
+
+
+def known(mean, margin):
+    """A difference with this interval."""
+    unit = Difference(0, (Variance("users", 1, 1000),)).margin
+    return Difference(mean, (Variance("users", (margin / unit) ** 2, 1000),))
 
 
 def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, comparisons=1, periods=1):
@@ -64,7 +71,7 @@ def test_more_periods_narrow_the_interval():
     ],
 )
 def test_equivalence_needs_the_whole_interval_inside_the_margin(mean, margin, verdict):
-    assert Difference(mean, margin, margin).verdict(equivalence_margin=2) == verdict
+    assert known(mean, margin).verdict(equivalence_margin=2) == verdict
 
 
 def test_a_true_difference_is_covered_and_found():
@@ -76,13 +83,12 @@ def test_a_true_difference_is_covered_and_found():
     assert experiment(rng, gain=-0.4).verdict() == "worse"
 
 
-def test_the_detectable_difference_is_usually_found():
-    rng = np.random.default_rng(0)
-    found = [experiment(rng, gain=0.42, user_noise=0.7) for _ in range(200)]
-    assert np.mean([d.mean for d in found]) == pytest.approx(
-        np.mean([d.detectable for d in found]), rel=0.15
-    )
-    assert 0.65 < [d.verdict() for d in found].count("better") / 200 < 0.92
+def test_a_repeat_finds_the_detectable_auc_four_times_in_five():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(300):
+        first, repeat = (experiment(rng, seed_noise=0.1, user_noise=0.2) for _ in range(2))
+        found.append(repeat.low + first.detectable > 0)
+    assert 0.74 < np.mean(found) < 0.87
 
 
 def test_comparisons_widen_the_interval_and_one_seed_decides_nothing():
@@ -113,10 +119,18 @@ def test_influence_is_the_change_from_repeating_a_row():
     ],
 )
 def test_the_claim_follows_the_intervals(means, complete, verdict):
-    differences = {str(i): Difference(mean, 1, 1.5) for i, mean in enumerate(means)}
+    differences = {str(i): known(mean, 1) for i, mean in enumerate(means)}
     claimed = {"": 5, "0": 4}  # The gap claimed for "0" is 1, and for "1" the default of 0.8.
     findings = Findings([], {}, "", differences, complete)
     assert findings.claim_verdict(claimed, default_gap=0.8) == verdict
+
+
+def test_only_an_open_comparison_says_what_it_needs():
+    means = {"worse": -2, "gap ruled out": 0.5, "open": -0.2, "unclaimed": 0.3}
+    chosen = dict.fromkeys(means, Result("", {}, [[{}]], [], None))
+    findings = Findings([], chosen, "", {g: known(mean, 1) for g, mean in means.items()}, True)
+    found = findings.needs({"": 5, "worse": 4, "gap ruled out": 4, "open": 4}, default_gap=1.2)
+    assert {group: own.gap for group, own in found.items()} == {"open": 1, "unclaimed": 1.2}
 
 
 @pytest.mark.parametrize(
@@ -129,13 +143,13 @@ def test_the_claim_follows_the_intervals(means, complete, verdict):
     ],
 )
 def test_an_interval_is_said_as_gains_and_losses_without_signs(mean, margin, sentence):
-    findings = Findings([], {}, "a", {"b": Difference(mean, margin, margin)}, complete=True)
+    findings = Findings([], {}, "a", {"b": known(mean, margin)}, complete=True)
     assert bounds(findings) == [f"b {sentence}, against a."]
 
 
 @pytest.mark.parametrize("mean", [-4e-5, -0.0, 4e-5])
 def test_a_difference_that_rounds_to_zero_has_no_sign(mean):
-    findings = Findings([], {}, "a", {"b": Difference(mean, 1e-3, 1e-3)}, complete=True)
-    cells = sweep_tables._comparison(findings.differences["b"], 0.002)
+    findings = Findings([], {}, "a", {"b": known(mean, 1e-3)}, complete=True)
+    cells = sweep_tables.comparison(findings.differences["b"], 0.002)
     assert cells["Difference (95%)"] == "0.0000 (-0.0010 to +0.0010)"
     assert latex.text(paper_table._difference("b", findings)) == "0.0000 ($-$0.0010, $+$0.0010)"

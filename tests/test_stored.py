@@ -21,8 +21,8 @@ from bst_jax.data.layouts.shop import simulate
 from bst_jax.files import read_json
 from bst_jax.run_folder import default_folder
 from bst_jax.sweeps import folder as sweep_folder
+from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
-from bst_jax.sweeps.trials import plan
 from tests.helpers import TINY, scores_in, stamps
 
 RUN_V1 = TINY | {"data.shop.users": 20, "data.shop.events_per_user": 12, "model.user_dim": 2}

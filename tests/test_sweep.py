@@ -4,13 +4,15 @@ import time
 
 import pytest
 
-from bst_jax import UserError
+from bst_jax import UserError, load_config
 from bst_jax.analysis import latex, text_tables
 from bst_jax.analysis.findings import Result, find
 from bst_jax.config.experiments import load_experiment
+from bst_jax.config.overrides import flatten
 from bst_jax.sweeps import runner
+from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
-from bst_jax.sweeps.trials import plan, shard_of
+from bst_jax.sweeps.shards import Shard
 from tests.helpers import ROOT, TINY_SHOP, as_flags, finish, stamps, start
 
 pytestmark = pytest.mark.figures
@@ -52,8 +54,7 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_stops_no_other(tmp_path):
     assert "model.num_heads is 5" in (tmp_path / "report.html").read_text()
 
     before, experiment = stamps(tmp_path / "trials"), load_experiment("depth", SMALL)
-    settings = plan(experiment, tmp_path)
-    assert runner.run_missing(shard_of(settings, "0/1")) == 0
+    settings = runner.run_shard(experiment, tmp_path, Shard())
     write_results(experiment, settings, tmp_path)
     assert stamps(tmp_path / "trials") == before
     rows = results_in(tmp_path)
@@ -99,7 +100,7 @@ def test_a_changed_file_gets_new_trials(tmp_path):
 @pytest.mark.parametrize("count", [1, 2, 5, 40])
 def test_shards_cover_every_trial_once(tmp_path, count):
     settings = plan(load_experiment("depth", FIXED), tmp_path)
-    shares = [trial.folder for i in range(count) for trial in shard_of(settings, f"{i}/{count}")]
+    shares = [trial.folder for i in range(count) for trial in Shard(i, count).trials(settings)]
     assert len(shares) == len(set(shares)) == 36
 
 
@@ -132,6 +133,17 @@ def test_a_claim_stays_with_its_reference(overrides, reference, claim):
     assert (experiment.reference, experiment.claim) == (reference, claim)
 
 
+def test_a_variant_or_a_grid_changes_the_recipe(tmp_path):
+    settings = plan(load_experiment("recipes", {"base": "base.py:paper"}), tmp_path)
+    for setting, recipe in zip(settings, ("", "paper", "best", "timeline"), strict=True):
+        alone = load_config(f"base.py:{recipe}", {"train.refit": False})
+        assert flatten(setting.trials[0].config) == flatten(alone)
+    varied = {"grid.recipe": "paper,best", "compare": "recipe"}
+    by_grid = plan(load_experiment("seeds", varied), tmp_path)
+    assert [setting.group for setting in by_grid] == ["recipe=paper", "recipe=best"]
+    assert [s.timing_file for s in by_grid] == [s.timing_file for s in settings[1:3]]
+
+
 def test_skipped_variants_are_left_out():
     whole, fewer = (load_experiment("baselines", o).variants for o in ({}, {"skip": "GRU,DIEN"}))
     assert set(whole) - set(fewer) == {"GRU", "DIEN"}
@@ -158,6 +170,8 @@ def test_the_earliest_periods_validation_picks_each_groups_setting():
         ("depth", {"grid.model.name": "bst,lstm"}, "model.name cannot be 'lstm'"),
         ("depth.py:tuned", {"seeds": "0,1000"}, "tuning_seeds needs"),
         ("depth", {"tune.train.learning_rate": "x2,xy"}, "tune.train.learning_rate cannot be 'xy'"),
+        ("seeds", {"grid.recipe": "paper,bets"}, "Unknown recipe 'bets'"),
+        ("depth", {"metric": "rmse"}, "Use one of: auc, gauc, logloss"),
         ("depth", {"periods": "0"}, "periods is 0"),
         ("baselines", {"skip": "LSTM"}, "Name some, but not all, of the variants"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),

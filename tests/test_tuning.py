@@ -11,8 +11,10 @@ from bst_jax.analysis.findings import Result, find
 from bst_jax.config.experiments import load_experiment
 from bst_jax.files import read_json, write_json
 from bst_jax.sweeps import runner
+from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
-from bst_jax.sweeps.trials import plan, shard_of
+from bst_jax.sweeps.shards import Shard
+from bst_jax.sweeps.trials import all_trials
 from tests.helpers import PLAIN_SHOP, stamps
 
 GROUPS = ("max_steps=5", "max_steps=20")  # Two groups that share their compiled steps.
@@ -29,9 +31,9 @@ OPTIONS = PLAIN_SHOP | {
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     workdir, experiment = tmp_path_factory.mktemp("tuned"), load_experiment("history", OPTIONS)
-    settings, failures = runner.run_shard(experiment, workdir, "0/1")
+    settings = runner.run_shard(experiment, workdir, Shard())
     write_results(experiment, settings, workdir)
-    return experiment, workdir, failures
+    return experiment, workdir, sum(trial.failed for trial in all_trials(settings))
 
 
 def table(path):
@@ -72,9 +74,9 @@ def test_a_narrower_grid_reuses_its_trials_and_warns_of_its_edge_and_of_old_code
     write_json(edited, read_json(edited) | {"code": "other"})
     experiment = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "x0.001,x5"})
     before = stamps(workdir / "trials")
-    settings, failures = runner.run_shard(experiment, workdir, "0/1")
+    settings = runner.run_shard(experiment, workdir, Shard())
     summary = write_results(experiment, settings, workdir)
-    assert (failures, stamps(workdir / "trials")) == (0, before)
+    assert stamps(workdir / "trials") == before
     for text in (summary, (workdir / "report.html").read_text()):
         assert "1 of the 12 finished trials were made by other code" in text
         assert f"{GROUPS[1]} (learning_rate={settings[1].tuned['train.learning_rate']})" in text
@@ -86,9 +88,10 @@ def test_the_tuned_form_gives_every_model_the_same_budget(tmp_path):
     budgets = Counter(tuple(c.values.items()) for s in settings for c in s.candidates)
     assert set(budgets.values()) == {len(settings)}
     assert {dict(values)["train.learning_rate"] for values in budgets} == {0.005, 0.01, 0.02}
-    shards = [{trial.folder for trial in shard_of(settings, f"{i}/3")} for i in range(3)]
     for setting in settings:
-        assert sum({t.folder for t in setting.tuning_trials} <= shard for shard in shards) == 1
+        own = {trial.folder for trial in setting.tuning_trials}
+        shares = [{t.folder for t in Shard(i, 3).trials(settings)} & own for i in range(3)]
+        assert list(map(len, shares)) == [4, 4, 4]
 
 
 def test_the_heat_map_skips_keys_with_one_value():

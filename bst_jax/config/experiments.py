@@ -11,6 +11,7 @@ from bst_jax.config.files import load_config, load_file, split_name
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.errors import UserError
 
+EQUIVALENCE_MARGIN = 0.002
 _OWN_KEYS = """
     base seeds tuning_seeds periods draws skip compare reference equivalence_margin metric
 """.split()  # noqa: SIM905
@@ -70,7 +71,7 @@ def default_experiment(form: str = "") -> ConfigDict:
     experiment.compare = ""
     experiment.reference = ""
     experiment.metric = ""
-    experiment.equivalence_margin = 0.002
+    experiment.equivalence_margin = EQUIVALENCE_MARGIN
     experiment.claim = ""
     experiment.paper_auc = {}
     experiment.paper_ms = {}

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from bst_jax.console import log_plainly
 from bst_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def run_in_processes(work: Callable[[], None], count: int) -> None:
 
 def _child(work: Callable[[], None]) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share a GPU's memory.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    log_plainly()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):
         try:

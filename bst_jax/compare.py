@@ -1,0 +1,61 @@
+"""Prints the paired differences of finished runs from the first, with their intervals.
+
+python -m bst_jax.compare RUN RUN... [--metric=logloss] [--split=valid]
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from bst_jax import cli
+from bst_jax.analysis import sweep_tables, text_tables
+from bst_jax.analysis.selection import title
+from bst_jax.config.checks import check_metric
+from bst_jax.config.experiments import EQUIVALENCE_MARGIN
+from bst_jax.errors import UserError
+from bst_jax.sweeps.run_groups import Group, Run, difference_of, grouped
+
+_METRIC = flags.DEFINE_string("metric", "", "Default: the first run's train.select_by.")
+_SPLIT = flags.DEFINE_enum("split", "test", ["test", "valid"], "The rows to compare on.")
+_MARGIN = flags.DEFINE_float(
+    "equivalence_margin", EQUIVALENCE_MARGIN, "A difference too small to matter.", lower_bound=0
+)
+
+
+def main(overrides: cli.Overrides, *folders: str) -> None:
+    if overrides or len(folders) < 2:
+        raise UserError("Give the folders of two or more finished runs, and no --config flag.")
+    runs, split = [Run.of(Path(folder).expanduser()) for folder in folders], _SPLIT.value
+    train = runs[0].config.train
+    metric = _METRIC.value or train.select_by
+    check_metric("--metric", metric, train.ranking_k)
+    if untested := [run.folder for run in runs if split not in run.metrics]:
+        raise UserError(f"{untested[0]} has not scored its {split} rows. Give --split=valid.")
+    first, *others = groups = grouped(runs)
+    rows = [_row(group, metric, split) for group in groups]
+    differences = [difference_of(group, first, metric, split, len(others)) for group in others]
+    for row, difference in zip(rows, [None, *differences], strict=True):
+        row |= sweep_tables.comparison(difference, _MARGIN.value)
+    print(text_tables.plain(rows))
+    print(
+        "\nDifferences are from the first row, on the same rows and users. The intervals are "
+        "corrected for the number of comparisons."
+    )
+    if any(group.seeds == 1 for group in groups):
+        print(
+            "With one seed, an interval covers the users alone, and another seed could fall "
+            "outside it. To compare settings, give several seeds' runs of each."
+        )
+    if split == "valid":
+        print("These rows picked the checkpoints, so their figures are a little too good.")
+
+
+def _row(group: Group, metric: str, split: str) -> dict[str, str]:
+    measure = f"{'Test' if split == 'test' else 'Validation'} {title(metric)}"
+    row = {"Run": str(group.folders[0][0]), "Seeds": str(group.seeds)}
+    row |= {"Periods": str(len(group.runs))} if len(group.runs) > 1 else {}
+    return row | {measure: sweep_tables.mean_and_deviation(group.by_seed(metric, split))}
+
+
+if __name__ == "__main__":
+    cli.run_command(main, takes_arguments=True)

@@ -1,0 +1,97 @@
+"""Any finished runs, grouped as a sweep's trials are, and compared by the same rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bst_jax.analysis.pairing import paired_runs
+from bst_jax.analysis.selection import metric_in
+from bst_jax.analysis.statistics import Difference
+from bst_jax.config.overrides import flatten
+from bst_jax.data.cache import digest
+from bst_jax.errors import UserError
+from bst_jax.files import read_json
+from bst_jax.run_folder import NEUTRAL_KEYS, finished_config
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: ConfigDict
+    metrics: dict
+
+    @classmethod
+    def of(cls, folder: Path) -> "Run":
+        return cls(folder, finished_config(folder), read_json(folder / "metrics.json"))
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.config.data.split.period, self.config.seed
+
+    @property
+    def setting(self) -> str:
+        """All that decides its scores, apart from its place."""
+        free = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit")
+        keys = {key: value for key, value in flatten(self.config).items() if key not in free}
+        stamp = read_json(self.folder / "run.json")
+        return digest([keys, stamp["data"], stamp.get("parent"), self.metrics.get("code")])
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs of one setting, by period and then by seed."""
+
+    runs: list[list[Run]]
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Group":
+        periods: dict[int, list[Run]] = {}
+        for run in sorted(runs, key=lambda run: run.place):
+            periods.setdefault(run.place[0], []).append(run)
+        if len({tuple(run.config.seed for run in own) for own in periods.values()}) > 1:
+            raise UserError(
+                f"The runs of {runs[0].folder}'s setting have other seeds in one period than in "
+                "another. Give the same seeds for each."
+            )
+        return cls(list(periods.values()))
+
+    @property
+    def folders(self) -> list[list[Path]]:
+        return [[run.folder for run in period] for period in self.runs]
+
+    @property
+    def seeds(self) -> int:
+        return len(self.runs[0])
+
+    def by_seed(self, metric: str, split: str) -> np.ndarray:
+        return np.mean([[metric_in(r.metrics[split], metric) for r in own] for own in self.runs], 0)
+
+
+def grouped(runs: Sequence[Run]) -> list[Group]:
+    """In the order of their first runs. If all runs are of one setting, each stands alone."""
+    settings: list[tuple[str, list[Run]]] = []
+    for run in runs:
+        setting = run.setting
+        same = (own for name, own in settings if name == setting)
+        if fitting := next((own for own in same if all(r.place != run.place for r in own)), None):
+            fitting.append(run)
+        else:
+            settings.append((setting, [run]))
+    if len(settings) == 1:
+        return [Group.of([run]) for run in runs]
+    return [Group.of(own) for _, own in settings]
+
+
+def difference_of(group: Group, first: Group, metric: str, split: str, others: int) -> Difference:
+    """With one seed, the interval is about the trained model, and covers the users alone."""
+    if len(group.runs) != len(first.runs):
+        raise UserError(
+            f"{group.folders[0][0]} comes with {len(group.runs)} period(s), and "
+            f"{first.folders[0][0]} with {len(first.runs)}. Give the same periods of each."
+        )
+    found = paired_runs(group.folders, first.folders, metric, split, others)
+    known = (part for part in found.variances if part.degrees or part.source == "users")
+    return replace(found, variances=tuple(known))

@@ -1,0 +1,127 @@
+"""Comparing finished runs by any metric. The folders are written here, with known scores."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from absl import flags
+from absl.testing import flagsaver
+from scipy.special import expit
+
+from bst_jax import UserError, compare
+from bst_jax.analysis.findings import Result, find
+from bst_jax.analysis.metrics import all_metrics
+from bst_jax.analysis.pairing import PREDICTIONS, paired_runs
+from bst_jax.analysis.sweep_tables import bounds, comparison
+from bst_jax.files import read_json, write_json
+from bst_jax.sweeps.run_groups import Run, grouped
+from tests.helpers import shop_config
+
+USERS = np.repeat(np.arange(80), 10)
+
+
+def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slice(None)):
+    folder = folder / f"{skill}-{period}-{seed}"
+    folder.mkdir(parents=True)
+    shared, own = np.random.default_rng(period), np.random.default_rng([seed, int(10 * skill)])
+    metrics = {}
+    for split in splits:
+        labels = shared.integers(0, 2, len(USERS))
+        logits = skill * (labels - 0.5) + shared.normal(size=len(USERS))
+        logits += own.normal(0, 0.1, len(USERS))
+        table = {"user_id": USERS.astype(str), "item_id": ["i"] * len(USERS), "label": labels}
+        table |= {"timestamp": np.arange(len(USERS)) + 1000 * period, "score": expit(logits)}
+        pq.write_table(pa.table(table).take(np.arange(800)[rows]), folder / PREDICTIONS[split])
+        metrics[split] = all_metrics(labels, logits, USERS)
+    keys = {"model.dropout_rate": skill / 10, "seed": seed, "data.split.period": period}
+    write_json(folder / "config.json", shop_config(keys).to_dict())
+    write_json(folder / "run.json", {"format_version": 3, "data": "one log"})
+    write_json(folder / "metrics.json", metrics)
+    return folder
+
+
+@pytest.fixture
+def printed(capsys):
+    def call(*folders, **values):
+        flags.FLAGS.mark_as_parsed()
+        with flagsaver.flagsaver(**values):
+            compare.main({}, *map(str, folders))
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize("metric", ["auc", "gauc", "logloss"])
+def test_it_gives_a_sweeps_interval_and_the_better_model_wins(tmp_path, printed, metric):
+    results = []
+    for name, skill in (("weak", 1.0), ("strong", 2.0)):
+        folders = [[run(tmp_path, skill, seed, period) for seed in range(3)] for period in range(2)]
+        metrics = [[read_json(folder / "metrics.json") for folder in own] for own in folders]
+        results.append(Result(name, {}, metrics, folders, None, metric=metric))
+    findings = find(results, ["weak", "strong"], "weak", complete=True)
+    found, (weak, strong) = findings.differences["strong"], results
+    assert found.mean == pytest.approx((strong.by_seed("test") - weak.by_seed("test")).mean())
+    assert (found.mean < 0) == (metric == "logloss")
+    assert found.verdict() == "better" and "strong gains at least" in bounds(findings)[0]
+    assert findings.claim_verdict({}, 0.002) == "contradicted"
+    assert strong.selection_value > weak.selection_value
+
+    given = [weak.folders[1][2], *sorted(set(tmp_path.iterdir()) - {weak.folders[1][2]})[::-1]]
+    output = printed(*given, metric=metric)
+    assert all(cell in output for cell in comparison(found, 0.002).values())
+    assert "With one seed" not in output
+
+
+@pytest.mark.parametrize("metric", ["auc", "gauc", "logloss"])
+def test_a_single_runs_interval_is_that_of_resampling_the_users(tmp_path, metric):
+    folders = run(tmp_path, 2.0), run(tmp_path, 1.0)
+    tables = [pq.read_table(folder / "predictions.parquet") for folder in folders]
+    labels, rng, gains = tables[0]["label"].to_numpy(), np.random.default_rng(0), []
+    logits = [np.log(t["score"].to_numpy() / (1 - t["score"].to_numpy())) for t in tables]
+    for _ in range(400):
+        rows = np.arange(800).reshape(80, 10)[rng.integers(80, size=80)].ravel()
+        own, other = (all_metrics(labels[rows], x[rows], USERS)[metric] for x in logits)
+        gains.append(own - other)
+    _, users = paired_runs([folders[:1]], [folders[1:]], metric).variances
+    assert np.sqrt(users.value) == pytest.approx(np.std(gains), rel=0.12)
+
+
+def test_single_runs_say_what_their_interval_covers(tmp_path, printed):
+    first, second = run(tmp_path, 1.0), run(tmp_path, 2.0, seed=5, rows=slice(None, None, -1))
+    output = printed(first, second)
+    assert "better" in output and "With one seed" in output and "needs more seeds" not in output
+
+
+def test_runs_of_one_setting_stand_alone_and_unequal_seeds_are_compared(tmp_path, printed):
+    weak = [run(tmp_path, 1.0, seed) for seed in range(3)]
+    strong = [run(tmp_path, 2.0, seed) for seed in (7, 8)]
+    for folders, seeds in ((weak, [1, 1, 1]), (weak + strong, [3, 2]), (weak + weak[:1], [3, 1])):
+        assert [group.seeds for group in grouped(list(map(Run.of, folders)))] == seeds
+    assert "better" in printed(*weak, *strong)
+
+
+def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
+    first, unscored = run(tmp_path), run(tmp_path, 4.0, splits=("valid",))
+    unfinished = run(tmp_path, 5.0)
+    (unfinished / "metrics.json").unlink()
+    damaged = run(tmp_path, 6.0)
+    (damaged / "predictions.parquet").write_text("")
+    for other, message in (
+        (run(tmp_path, 2.0, rows=slice(700)), r"other test rows than .*\(700 against 800\)"),
+        (run(tmp_path, 3.0, period=1), "they differ in timestamp, label"),
+        (unscored, "has not scored its test rows. Give --split=valid"),
+        (unfinished, "has not finished"),
+        (damaged, "predictions.parquet is missing or damaged"),
+        (tmp_path, "is no run's folder"),
+    ):
+        with pytest.raises(UserError, match=message):
+            printed(first, other)
+    assert "better" in printed(first, unscored, split="valid")
+    with pytest.raises(UserError, match="two or more"):
+        printed(first)
+
+
+def test_a_released_run_is_compared_with_its_sweeps_others(stored, printed):
+    output = printed(*sorted((stored / "sweep_v1" / "trials").iterdir()))
+    (old,) = read_json(stored / "sweep_v1" / "verdicts.json")["differences"].values()
+    assert f"{abs(old['mean']):.4f} (" in output

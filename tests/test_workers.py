@@ -1,0 +1,76 @@
+"""Workers and pauses change no score."""
+
+import csv
+import signal
+import time
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from bst_jax import train_and_evaluate
+from bst_jax.analysis.metrics import auc
+from bst_jax.files import read_json
+from bst_jax.run import train_until
+from bst_jax.training.compilation import reusing_steps
+from tests.helpers import PLAIN_SHOP, as_flags, finish, scores_in, shop_config, start
+
+OPTIONS = PLAIN_SHOP | {
+    "model.name": "wdl",
+    "train.num_epochs": 2,
+    "train.select_by": "logloss",
+    "tune.train.learning_rate": "1e-5,1e-2,1",
+    "seeds": "0,1",
+}
+
+
+def sweep(workdir, *flags):
+    experiment = "--config=experiments/seeds.py"
+    return start("bst_jax.sweep", experiment, f"--workdir={workdir}", *as_flags(OPTIONS), *flags)
+
+
+def untimed(workdir):
+    rows = []
+    for name in ("tuning.csv", "results.csv"):
+        with (workdir / name).open() as file:
+            rows += [row | {"train_seconds": 0, "response_ms": 0} for row in csv.DictReader(file)]
+    return rows
+
+
+def test_two_workers_stop_with_their_parent_and_give_the_results_of_one(tmp_path):
+    output = finish(sweep(tmp_path / "one", "--dry_run"))
+    assert "3 trials." in output and "Estimated time: " in output
+    assert not (tmp_path / "one").exists()
+    finish(sweep(tmp_path / "one"))
+
+    parent = sweep(tmp_path / "two", "--workers=2")
+    while len(list(tmp_path.glob("two/trials/*/run.json"))) < 2 and parent.poll() is None:
+        time.sleep(0.02)
+    workers = psutil.Process(parent.pid).children()
+    parent.terminate()
+    assert "Traceback" not in finish(parent, status=128 + signal.SIGTERM)
+    assert not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
+    finish(sweep(tmp_path / "two", "--workers=2"))
+
+    rows = untimed(tmp_path / "two")
+    assert rows == untimed(tmp_path / "one")
+    assert [row["status"] for row in rows].count("stopped early") == 1
+    best = min(rows[:3], key=lambda row: float(row["valid_logloss"]))
+    assert {row["train.learning_rate"] for row in rows[3:]} == {best["train.learning_rate"]}
+
+
+@reusing_steps()
+def test_a_paused_run_ends_as_a_whole_one_and_keeps_its_validation(tmp_path):
+    keys = {"train.num_epochs": 3, "train.schedule": "cosine", "train.select_by": "logloss"}
+    config = shop_config(PLAIN_SHOP | keys | {"model.name": "wdl", "train.learning_rate": 0.05})
+    whole = train_and_evaluate(config, tmp_path / "whole")
+    assert train_until(3, config, tmp_path / "paused", {}) == {}
+    curve = read_json(tmp_path / "whole/validations.json")
+    assert read_json(tmp_path / "paused/validations.json") == curve[:3]
+    assert train_and_evaluate(config, tmp_path / "paused")["resumed_from_step"] == curve[2]["step"]
+    assert list(scores_in(tmp_path / "paused")) == list(scores_in(tmp_path / "whole"))
+
+    assert whole["best_step"] == min(curve, key=lambda own: own["logloss"])["step"]
+    rows = pq.read_table(tmp_path / "whole/valid_predictions.parquet")
+    found = auc(rows["label"].to_numpy(), rows["score"].to_numpy())
+    assert found == pytest.approx(whole["valid"]["auc"])
