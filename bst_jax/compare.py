@@ -29,8 +29,8 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
     train = runs[0].config.train
     metric = _METRIC.value or train.select_by
     check_metric("--metric", metric, train.ranking_k)
-    if untested := [run.folder for run in runs if split not in run.metrics]:
-        raise UserError(f"{untested[0]} has not scored its {split} rows. Give --split=valid.")
+    for run in runs:
+        run.require(metric, split)
     first, *others = groups = grouped(runs)
     rows = [_row(group, metric, split) for group in groups]
     differences = [difference_of(group, first, metric, split, len(others)) for group in others]
@@ -46,6 +46,8 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
             "With one seed, an interval covers the users alone, and another seed could fall "
             "outside it. To compare settings, give several seeds' runs of each."
         )
+    if len({run.metrics.get("code") for run in runs}) > 1:
+        print("Different code made these runs, so each version's have rows of their own.")
     if split == "valid":
         print("These rows picked the checkpoints, so their figures are a little too good.")
 

@@ -16,6 +16,7 @@ from bst_jax.sweeps import cost, response, runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.shards import Shard
+from bst_jax.sweeps.trial_tables import status
 from bst_jax.sweeps.trials import Setting
 
 _CONFIG = flags.DEFINE_string(
@@ -36,25 +37,27 @@ def main(overrides: cli.Overrides) -> int:
     if tune_only and not experiment.tune:
         raise UserError("--tune_only needs an experiment that tunes, such as depth.py:tuned.")
     if _DRY_RUN.value:
-        _print_plan(experiment, plan(experiment, workdir), shard)
+        _print_plan(experiment, plan(experiment, workdir), shard, tune_only)
         return 0
     settings = runner.run_shard(experiment, workdir, shard, _WORKERS.value, tune_only)
     final = [] if tune_only else shard.final_trials(settings)
     own = {trial.folder for trial in final if trial.finished}
     response.time_missing([s for s in settings if s.trials and s.trials[0].folder in own])
     print(f"\n{write_results(experiment, settings, workdir)}\nReport: {workdir / 'report.html'}")
-    failed = any(trial.failed for trial in shard.trials(settings))
+    failed = any(trial.failed for trial in shard.depends_on(settings))
     undecided = any(setting.tuning_tasks for setting in settings)
     return int(failed or undecided or not all(trial.finished for trial in final))
 
 
-def _print_plan(experiment: Experiment, settings: list[Setting], shard: Shard) -> None:
+def _print_plan(
+    experiment: Experiment, settings: list[Setting], shard: Shard, tune_only: bool
+) -> None:
     keys = [*settings[0].values, *experiment.tune]
     keys += ["data.split.period", "seed"] if experiment.periods > 1 else ["seed"]
     own = {trial.folder for trial in shard.trials(settings)}
     rows = [
         {key: str((setting.values | flatten(trial.config)).get(key)) for key in keys}
-        | {"status": "finished" if trial.finished else "to run"}
+        | {"status": "to run" if status(trial) == "missing" else status(trial)}
         for setting in settings
         for trial in (*setting.tuning_trials, *setting.trials)
         if trial.folder in own
@@ -63,7 +66,7 @@ def _print_plan(experiment: Experiment, settings: list[Setting], shard: Shard) -
     if not all(setting.trials for setting in settings):
         count = experiment.periods * len(set(experiment.seeds))
         print(f"After its tuning, each setting runs {count} more.", flush=True)
-    if seconds := cost.seconds_left(experiment, settings, shard):
+    if seconds := cost.seconds_left(experiment, settings, shard, tune_only):
         print(
             f"Estimated time: {cost.in_words(seconds)} with one worker on this machine. Early "
             "stopping can shorten that, and ranking the catalogue adds to it."

@@ -37,6 +37,7 @@ def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slic
     write_json(folder / "config.json", shop_config(keys).to_dict())
     write_json(folder / "run.json", {"format_version": 3, "data": "one log"})
     write_json(folder / "metrics.json", metrics)
+    write_json(folder / "validations.json", [])
     return folder
 
 
@@ -117,11 +118,16 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
         with pytest.raises(UserError, match=message):
             printed(first, other)
     assert "better" in printed(first, unscored, split="valid")
+    with pytest.raises(UserError, match=r"1.0-0-0: A run has no ndcg@10.*--metric"):
+        printed(first, first, metric="ndcg@10")
     with pytest.raises(UserError, match="two or more"):
         printed(first)
 
 
 def test_a_released_run_is_compared_with_its_sweeps_others(stored, printed):
-    output = printed(*sorted((stored / "sweep_v1" / "trials").iterdir()))
+    trials = sorted((stored / "sweep_v1" / "trials").iterdir())
+    with pytest.raises(UserError, match="a release that kept no validation predictions"):
+        printed(*trials, split="valid")
+    output = printed(*trials)
     (old,) = read_json(stored / "sweep_v1" / "verdicts.json")["differences"].values()
     assert f"{abs(old['mean']):.4f} (" in output

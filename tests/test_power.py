@@ -98,7 +98,13 @@ def test_no_number_of_seeds_helps_where_the_users_set_the_bound():
     assert wanted.periods in (16, 17)  # (1.96 + 0.84)² times as many.
     assert "No number of seeds can" in (sentence := remedy("b", wanted))
     assert f"at least {wanted.periods} periods" in sentence
-    assert remedy("b", Needs(0.001, 12, 1)).startswith("About 12 seeds would find")
+    assert remedy("b", Needs(0.001, 12, 1)).startswith("About 12 seeds in all would find")
+
+
+def test_an_open_comparison_never_asks_for_fewer_seeds_than_it_had():
+    found = Difference(-0.00045, (Variance("seeds", 4.5e-8, 9), Variance("users", 4e-9, 5000)))
+    assert found.low < -0.0009 < 0 < found.high and found.detectable < 0.0009
+    assert needs(found, 0.0009, periods=1).seeds == 11
 
 
 def test_one_seed_leaves_the_interval_unbounded():

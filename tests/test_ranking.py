@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
 from bst_jax.analysis import ranking
-from bst_jax.analysis.statistics import mean_difference
+from bst_jax.analysis.influence import mean_influence
+from bst_jax.analysis.statistics import Estimate, difference
 from bst_jax.data.batches.basket_stream import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.store.repeats import Repeats
@@ -112,7 +113,8 @@ def test_the_verdict_says_which_rules_the_model_beats():
 
 def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
     gains = np.random.default_rng(0).normal(size=50)
-    found = mean_difference([np.stack([gains, gains])], [np.arange(50)])
+    sides = (Estimate.of([mean_influence(own)] * 2, np.arange(50)) for own in (gains, 0 * gains))
+    found = difference(*sides)
     assert [found.low, found.high] == pytest.approx(ranking.interval(gains), rel=0.02)
 
 

@@ -78,6 +78,25 @@ def test_tuning_can_stop_before_test_and_a_wider_grid_reuses_it(tmp_path, calls)
     assert not [name for _, name, _ in calls if "rate=3.0" in name]
 
 
+def test_candidates_of_a_release_that_kept_no_validations_meet_whole_rivals(tmp_path, calls):
+    narrow = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "3,4"})
+    run_shard(narrow, tmp_path, Shard(), tune_only=True)
+    for path in tmp_path.glob("trials/*/validations.json"):
+        path.unlink()
+    wider = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "1,2,3,4,5"})
+    setting, _ = run_shard(wider, tmp_path, Shard(), tune_only=True)
+    assert setting.tuned == {"train.learning_rate": 5}
+
+
+def test_every_shard_tries_a_failed_candidate_again_before_it_names_a_winner(tmp_path, calls):
+    experiment = load_experiment("history", OPTIONS)
+    best = plan(experiment, tmp_path)[0].tuning_trials[4]
+    best.folder.mkdir(parents=True)
+    best.failure_file.write_text("out of memory")
+    assert best not in Shard(1, 2).trials(plan(experiment, tmp_path))
+    assert run_shard(experiment, tmp_path, Shard(1, 2))[0].tuned == {"train.learning_rate": 5}
+
+
 def test_shards_that_start_one_after_another_finish_the_sweep(tmp_path, calls):
     experiment, done = load_experiment("history", OPTIONS), []
     for index in (2, 0, 1):
@@ -136,5 +155,7 @@ def test_the_estimate_counts_what_is_left(tmp_path, calls, monkeypatch):
 
     whole_trials = 8 / 4 + 4 / 4 + 2 / 2 + 3
     assert left(Shard()) == 2 * left(Shard(0, 2)) == 2 * (9 + 100 * whole_trials)
+    tuning = cost.seconds_left(experiment, plan(experiment, tmp_path), Shard(), tune_only=True)
+    assert tuning == 2 * (8 + 100 * (whole_trials - 3))
     run_shard(experiment, tmp_path, Shard(0, 3))
     assert (left(Shard(0, 3)), left(Shard())) == (0, 4 * 7)

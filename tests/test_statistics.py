@@ -8,7 +8,7 @@ from bst_jax.analysis import latex, paper_table, sweep_tables
 from bst_jax.analysis.findings import Findings, Result
 from bst_jax.analysis.influence import auc_influence
 from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, PairedScores, Variance, paired_difference
+from bst_jax.analysis.statistics import Difference, Estimate, Variance, difference
 from bst_jax.analysis.sweep_tables import bounds
 
 
@@ -29,9 +29,10 @@ def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, compariso
     def period():
         labels, shared = rng.integers(0, 2, len(users)), rng.normal(size=len(users))
         scores = [labels * skill + shared + rng.normal(0, 0.1, skill.shape) for skill in skills]
-        return PairedScores(labels, users, *scores)
+        return [Estimate.of((auc_influence(labels, s) for s in own), users) for own in scores]
 
-    return paired_difference([period() for _ in range(periods)], comparisons)
+    sides = zip(*(period() for _ in range(periods)), strict=True)
+    return difference(*map(Estimate.over_periods, sides), comparisons)
 
 
 @pytest.mark.parametrize(

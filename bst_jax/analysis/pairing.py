@@ -87,6 +87,6 @@ def _read(path: Path, columns: list[str]) -> pa.Table:
             return pq.read_table(file, columns=columns)
     except (OSError, ValueError):
         raise UserError(
-            f"{path} is missing or damaged. To write it again, delete the run's metrics.json and "
-            "repeat its command."
+            f"{path} is missing or damaged. To write it, delete the run's metrics.json and repeat "
+            "its command."
         ) from None

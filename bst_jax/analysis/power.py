@@ -19,8 +19,9 @@ class Needs(NamedTuple):
 
 
 def needs(difference: Difference, gap: float, periods: int) -> Needs:
-    """What would make `gap` detectable, if the variances are as estimated."""
-    seeds, counts = range(2, MOST_SEEDS), range(periods, MOST_PERIODS)
+    """What more would make `gap` detectable, if the variances are as estimated."""
+    run = round(difference.variances[0].degrees) + 1
+    seeds, counts = range(run + 1, MOST_SEEDS), range(periods, MOST_PERIODS)
     enough = bisect_left(seeds, True, key=lambda n: _scaled(difference, n, 1).detectable <= gap)
     longer = bisect_left(
         counts, True, key=lambda n: _scaled(difference, MANY_SEEDS, n / periods).detectable <= gap

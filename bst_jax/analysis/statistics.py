@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from bst_jax.analysis.influence import Influence, auc_influence, mean_influence
+from bst_jax.analysis.influence import Influence
 
 CONFIDENCE = 0.95
 POWER = 0.8
@@ -151,30 +151,3 @@ def _of_users(influence_U: np.ndarray, sides: Sequence[Estimate]) -> Variance:
     spread = users * squares.var()
     degrees = min(users - 1, 2 * squares.sum() ** 2 / spread if spread else math.inf)
     return Variance("users", float(value), float(degrees))
-
-
-class PairedScores(NamedTuple):
-    """Two models on the R test rows of one period, with S seeds each."""
-
-    labels_R: np.ndarray
-    users_R: np.ndarray  # A user has the same value in every period.
-    scores_SR: np.ndarray
-    reference_SR: np.ndarray
-
-
-def paired_difference(periods: Sequence[PairedScores], comparisons: int = 1) -> Difference:
-    """AUC(scores) − AUC(reference), as a mean over the seeds and the periods."""
-
-    def estimate(period: PairedScores, scores_SR: np.ndarray) -> Estimate:
-        return Estimate.of((auc_influence(period.labels_R, s) for s in scores_SR), period.users_R)
-
-    own = Estimate.over_periods([estimate(period, period.scores_SR) for period in periods])
-    reference = Estimate.over_periods([estimate(period, period.reference_SR) for period in periods])
-    return difference(own, reference, comparisons)
-
-
-def mean_difference(gains: Sequence[np.ndarray], users: Sequence[np.ndarray]) -> Difference:
-    """The same for a mean over users, from each period's [seeds, users] differences."""
-    periods = zip(gains, users, strict=True)
-    own = Estimate.over_periods([Estimate.of(map(mean_influence, g), ids) for g, ids in periods])
-    return difference(own, Estimate(0 * own.values_S, own.users_U, 0 * own.influence_SU))

@@ -59,7 +59,7 @@ def remedy(group: str, needs: Needs) -> str:
     """What would decide an open comparison, as a sentence."""
     goal = f"find a true gap of {needs.gap:.4f} for {group} four times in five"
     if needs.seeds and needs.seeds <= MANY_SEEDS:
-        return f"About {needs.seeds} seeds would {goal}."
+        return f"About {needs.seeds} seeds in all would {goal}."
     if needs.seeds:
         by_seeds = f"It would take about {needs.seeds:,} seeds to {goal}."
     else:
@@ -134,14 +134,16 @@ def _scores(result: Result) -> dict[str, str]:
 def comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:
     if difference is None:
         return dict.fromkeys(("Difference (95%)", "Verdict", "Detectable"), "")
-    bounded = difference.bounded
-    mean, low, high = map(signed, (difference.mean, difference.low, difference.high))
-    interval = f"{low} to {high}" if bounded else "needs more seeds"
     return {
-        "Difference (95%)": f"{mean} ({interval})",
+        "Difference (95%)": with_interval(difference),
         "Verdict": difference.verdict(equivalence_margin),
-        "Detectable": f"{difference.detectable:.4f}" if bounded else "none",
+        "Detectable": f"{difference.detectable:.4f}" if difference.bounded else "none",
     }
+
+
+def with_interval(difference: Difference) -> str:
+    mean, low, high = map(signed, (difference.mean, difference.low, difference.high))
+    return f"{mean} ({low} to {high})" if difference.bounded else f"{mean} (needs more seeds)"
 
 
 def signed(value: float) -> str:

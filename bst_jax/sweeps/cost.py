@@ -30,15 +30,17 @@ class Cost(NamedTuple):
     trial: float
 
 
-def seconds_left(experiment: Experiment, settings: list[Setting], shard: Shard) -> float:
+def seconds_left(
+    experiment: Experiment, settings: list[Setting], shard: Shard, tune_only: bool = False
+) -> float:
     """For one worker, if no trial that has to be timed stops early."""
-    own = {trial.folder for trial in shard.final_trials(settings)}
-    final_trials = experiment.periods * len(set(experiment.seeds))
+    own = {trial.folder for trial in ([] if tune_only else shard.final_trials(settings))}
+    periods = 0 if tune_only else experiment.periods
     work = []  # (setting, configs to compile, whole trials)
     for setting in settings:
         if setting.tuning_tasks:
-            configs = len(setting.candidates) + experiment.periods
-            trials = _tuning_left(setting) + final_trials
+            configs = len(setting.candidates) + periods
+            trials = _tuning_left(setting) + periods * len(set(experiment.seeds))
             work.append((setting, configs / shard.count, trials / shard.count))
         elif missing := [t for t in setting.trials if t.folder in own and not t.finished]:
             work.append((setting, len({t.config.data.split.period for t in missing}), len(missing)))
@@ -65,7 +67,7 @@ def _tuning_left(setting: Setting) -> float:
 
 
 def _share_done(trial: Trial) -> float:
-    return 1 if trial.finished else len(trial.validations()) / trial.most_validations
+    return 1 if trial.finished else len(trial.validations()) / trial.possible_stops
 
 
 def _cost(setting: Setting) -> Cost:

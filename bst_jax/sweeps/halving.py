@@ -13,7 +13,7 @@ from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 def rounds(candidates: list[Candidate]) -> list[tuple[int, float]]:
     """For each round, how many candidates train, and up to what share of their length."""
-    shortest = min(trial.most_validations for candidate in candidates for trial in candidate.trials)
+    shortest = min(trial.possible_stops for candidate in candidates for trial in candidate.trials)
     cuts = max(min(math.ceil(math.log2(len(candidates))) - 1, int(math.log2(shortest))), 0)
     return [(math.ceil(len(candidates) / 2**n), 2.0 ** (n - cuts)) for n in range(cuts + 1)]
 
@@ -34,7 +34,7 @@ def race(candidates: list[Candidate], metric: str) -> tuple[Candidate | None, li
 
 
 def _task(trial: Trial, share: float) -> Task:
-    return Task(trial, math.ceil(share * trial.most_validations) if share < 1 else math.inf)
+    return Task(trial, math.ceil(share * trial.possible_stops) if share < 1 else math.inf)
 
 
 def _merit(task: Task, metric: str) -> float:
@@ -42,7 +42,7 @@ def _merit(task: Task, metric: str) -> float:
     trial, seen = task.trial, task.trial.validations()
     if not trial.has_results:  # It has failed in another process since the race was read.
         return -math.inf
-    if task.validations == math.inf or not seen:
+    if task.validations == math.inf:
         return merit(trial.metrics()["valid"], metric) if trial.finished else -math.inf
     select_by = trial.config.train.select_by
     best = best_validation(seen[: int(task.validations)], select_by)

@@ -33,9 +33,8 @@ def run_in_processes(work: Callable[[], None], count: int) -> None:
         for process in running:
             process.join()
     for status in filter(None, (process.exitcode for process in processes)):
-        logger.warning(
-            "Warning: a worker ended with status %d. If memory ran out, use fewer.", status
-        )
+        if status < 0:  # Any other has said why it ended.
+            logger.warning("Warning: signal %d ended a worker. Did memory run out?", -status)
 
 
 def _child(work: Callable[[], None]) -> None:

@@ -27,6 +27,16 @@ class Run:
     def of(cls, folder: Path) -> "Run":
         return cls(folder, finished_config(folder), read_json(folder / "metrics.json"))
 
+    def require(self, metric: str, split: str) -> None:
+        if split not in self.metrics:
+            raise UserError(f"{self.folder} has not scored its {split} rows. Give --split=valid.")
+        if split == "valid" and not (self.folder / "validations.json").exists():
+            raise UserError(f"{self.folder} is of a release that kept no validation predictions.")
+        try:
+            metric_in(self.metrics[split], metric)
+        except UserError as error:
+            raise UserError(f"{self.folder}: {error} --metric picks another.") from None
+
     @property
     def place(self) -> tuple[int, int]:
         return self.config.data.split.period, self.config.seed

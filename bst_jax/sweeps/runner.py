@@ -25,9 +25,9 @@ def run_shard(
     workdir.mkdir(parents=True, exist_ok=True)
     with acquired(workdir / ".results.lock", "--workdir"):  # Without locks, every trial would fail.
         claim(workdir, experiment)
-    trials = shard.trials(settings)
-    for trial in trials:
+    for trial in shard.depends_on(settings):
         trial.failure_file.unlink(missing_ok=True)
+    trials = shard.trials(settings)
     finished = sum(trial.finished for trial in trials)
     print(f"{finished} of {len(trials)} trials are finished.", file=sys.stderr)
     run_in_processes(partial(work, experiment, workdir, shard, tune_only), workers)

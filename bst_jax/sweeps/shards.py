@@ -28,6 +28,10 @@ class Shard:
     def trials(self, settings: list[Setting]) -> list[Trial]:
         return self.tuning_trials(settings) + self.final_trials(settings)
 
+    def depends_on(self, settings: list[Setting]) -> list[Trial]:
+        """Its final trials, and the tuning of all shards, which decides what those are."""
+        return Shard().tuning_trials(settings) + self.final_trials(settings)
+
     def tasks(self, settings: list[Setting]) -> tuple[list[Task], list[Task]]:
         """Its own tasks that are due, and the tuning tasks of others, which it has to await."""
         tuning = [task for setting in settings for task in setting.tuning_tasks]

@@ -32,8 +32,11 @@ class Trial:
         return self.finished or bool(self.validations())
 
     @property
-    def most_validations(self) -> int:
-        return self.config.train.num_epochs * self.config.train.evals_per_epoch
+    def possible_stops(self) -> int:
+        """At how many validations it can be judged. Where they are unknown, only its end counts."""
+        train = self.config.train
+        unknown = train.max_steps or (self.finished and not self.validations())
+        return 1 if unknown else train.num_epochs * train.evals_per_epoch
 
     def metrics(self) -> dict:
         return read_json(self.folder / "metrics.json") if self.finished else {}

@@ -15,9 +15,9 @@ import pyarrow as pa
 from absl import app, flags
 
 from bst_jax import load_config, load_run, train_and_evaluate
-from bst_jax.analysis.statistics import mean_difference
+from bst_jax.analysis.sweep_tables import with_interval
 from bst_jax.analysis.text_tables import markdown
-from experiments.checks.predictions import in_words
+from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
@@ -78,8 +78,8 @@ def main(_: list[str]) -> None:
     rows = [{"Description as": n, f"Recall@{K}": f"{r.mean():.4f}"} for n, r in found.items()]
     print(markdown(rows))
     for other, recall in (("chance", K / len(items)), ("words", found["Words"])):
-        difference = mean_difference([found["Text"] - recall], [np.arange(len(users))])
-        print(f"Text less {other}: {in_words(difference)}")
+        difference = mean_gain(found["Text"], recall)
+        print(f"Text less {other}: {with_interval(difference)}")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from pathlib import Path
 from absl import app, flags
 
 from bst_jax import load_config, train_and_evaluate
+from bst_jax.analysis.sweep_tables import with_interval
 from bst_jax.analysis.text_tables import markdown
-from experiments.checks.predictions import Predictions, gain, in_words
+from experiments.checks.predictions import Predictions, gain
 
 _PATH = flags.DEFINE_string("path", None, "KuaiRand-Pure.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
@@ -40,7 +41,7 @@ def main(_: list[str]) -> None:
                 "Rate": f"{alone.labels_R.mean():.1%}",
                 "Its own model": f"{alone.auc:.4f}",
                 "One model for all": f"{shared.auc:.4f}",
-                "Gain (95%)": in_words(gain([shared], [alone])),
+                "Gain (95%)": with_interval(gain([shared], [alone])),
             }
         )
     print(markdown(rows))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
+from bst_jax.analysis.influence import auc_influence, mean_influence
 from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, PairedScores, paired_difference
-from bst_jax.analysis.sweep_tables import signed
+from bst_jax.analysis.statistics import Difference, Estimate, difference
 
 
 class Predictions(NamedTuple):
@@ -29,13 +29,23 @@ class Predictions(NamedTuple):
     def auc(self) -> float:
         return float(np.mean([auc(self.labels_R, scores) for scores in self.scores_SR]))
 
+    @property
+    def estimate(self) -> Estimate:
+        seeds = (auc_influence(self.labels_R, scores) for scores in self.scores_SR)
+        return Estimate.of(seeds, self.users_R)
+
 
 def gain(periods: Sequence[Predictions], references: Sequence[Predictions]) -> Difference:
-    pairs = list(zip(periods, references, strict=True))
+    pairs = zip(periods, references, strict=True)
     if not all(np.array_equal(own.labels_R, other.labels_R) for own, other in pairs):
         raise ValueError("The runs scored different rows.")
-    return paired_difference([PairedScores(*own, other.scores_SR) for own, other in pairs])
+    own, other = ([period.estimate for period in side] for side in (periods, references))
+    return difference(Estimate.over_periods(own), Estimate.over_periods(other))
 
 
-def in_words(difference: Difference) -> str:
-    return f"{signed(difference.mean)} ({signed(difference.low)} to {signed(difference.high)})"
+def mean_gain(values_SU: np.ndarray, reference_SU: np.ndarray | float) -> Difference:
+    """The same for a mean over users, such as a recall."""
+    users = np.arange(values_SU.shape[1])
+    sides = np.broadcast_arrays(values_SU, reference_SU)
+    own, other = (Estimate.of(map(mean_influence, side), users) for side in sides)
+    return difference(own, other)

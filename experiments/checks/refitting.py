@@ -14,13 +14,13 @@ from absl import app, flags
 from ml_collections import ConfigDict
 
 from bst_jax import load_config, load_run, run_folder, staging, train_and_evaluate
-from bst_jax.analysis.statistics import mean_difference
+from bst_jax.analysis.sweep_tables import with_interval
 from bst_jax.analysis.text_tables import markdown
 from bst_jax.build.data import dataset_of
 from bst_jax.data.store.prepare import era_edges
 from bst_jax.files import DIGESTS, read_json, write_digests, write_json
 from bst_jax.refit import refit
-from experiments.checks.predictions import in_words
+from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
@@ -89,8 +89,8 @@ def measured(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
     }
     row |= {name: f"{own.mean():.3f}" for name, own in found.items()}
     for name, other in (("the rule", rule), ("the retrained", found["Retrained"])):
-        lead = mean_difference([found["Delivered"] - other], [np.arange(len(users))])
-        row[f"Lead over {name}"] = in_words(lead)
+        lead = mean_gain(found["Delivered"], other)
+        row[f"Lead over {name}"] = with_interval(lead)
     return row
 
 

@@ -17,9 +17,10 @@ import pyarrow.csv
 from absl import app, flags
 
 from bst_jax import load_config, load_run, train_and_evaluate
+from bst_jax.analysis.sweep_tables import with_interval
 from bst_jax.analysis.text_tables import markdown
 from bst_jax.files import read_json
-from experiments.checks.predictions import Predictions, gain, in_words
+from experiments.checks.predictions import Predictions, gain
 
 _PATH = flags.DEFINE_string("path", None, "KuaiRand-Pure.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
@@ -71,7 +72,7 @@ def main(_: list[str]) -> None:
         )
     print(markdown(rows))
     for other in ("Stale", "Retrained"):
-        print(f"Updated less {other.lower()}: {in_words(gain(days['Updated'], days[other]))}")
+        print(f"Updated less {other.lower()}: {with_interval(gain(days['Updated'], days[other]))}")
 
 
 if __name__ == "__main__":

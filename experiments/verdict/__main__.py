@@ -5,7 +5,9 @@ python -m experiments.verdict --workdir=WORKDIR
 differences.json keeps each log's variances, so a log whose trials are elsewhere keeps its figures.
 """
 
+import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from absl import app, flags
@@ -14,10 +16,9 @@ from bst_jax import files
 from bst_jax.analysis.findings import verdict_on_losses
 from bst_jax.analysis.power import needs
 from bst_jax.analysis.statistics import Difference, Variance, pooled
-from bst_jax.analysis.sweep_tables import remedy
+from bst_jax.analysis.sweep_tables import remedy, with_interval
 from bst_jax.analysis.text_tables import Rows, markdown
-from experiments.checks.predictions import in_words
-from experiments.verdict.claims import CLAIMS, LOGS, PAIRS, POOLED, Differences, differences_on
+from experiments.verdict.claims import CLAIMS, LOGS, PAIRS, POOLED, Differences, difference_on
 from experiments.verdict.forest import forest_plot
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "The one that run.sh was given.", required=True)
@@ -27,10 +28,13 @@ RESULTS = Path(__file__).parents[1] / "results"
 
 def measured(workdir: Path, record: Path) -> Differences:
     stored = files.read_json(record) if record.exists() else {}
-    for log, name in LOGS.items():
-        for pair, found in differences_on(log, RESULTS, workdir).items():
+    for pair, (log, name) in product(PAIRS, LOGS.items()):
+        if found := difference_on(log, pair, RESULTS, workdir):
             entry = {"mean": found.mean, "variances": [part._asdict() for part in found.variances]}
             stored.setdefault(pair.title, {})[name] = entry
+            print(f"Measured {pair.title} on {name}.", file=sys.stderr)
+    if not stored:
+        sys.exit(f"{workdir} holds the trials of no table in {RESULTS}.")
     files.write_json(record, stored)
     differences = {}
     for pair in (pair for pair in PAIRS if pair.title in stored):
@@ -52,7 +56,7 @@ def difference_rows(differences: Differences) -> Rows:
             "Comparison": pair.title,
             "Log": log,
             "Seeds": "" if log == POOLED else f"{found.variances[0].degrees + 1:.0f}",
-            "Difference (95%)": in_words(found),
+            "Difference (95%)": with_interval(found),
             "Half-width": f"{found.margin:.5f}",
             "With endless seeds": f"{_users_alone(found).margin:.5f}",
             "Detectable": f"{found.detectable:.4f}",

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from bst_jax.analysis.pages import BLUE, GREY, ORANGE, as_svg
 from bst_jax.analysis.statistics import Difference
-from experiments.checks.predictions import in_words
+from bst_jax.analysis.sweep_tables import with_interval
 from experiments.verdict.claims import POOLED, Differences, Pair
 
 
@@ -33,7 +33,9 @@ def _panel(axes: Axes, pair: Pair, by_log: dict[str, Difference]) -> None:
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_yticks(rows, [*by_log, "The paper"])
     figures = axes.secondary_yaxis("right")
-    figures.set_ticks(rows, [*map(in_words, by_log.values()), f"{gap:+.4f}"], family="monospace")
+    figures.set_ticks(
+        rows, [*map(with_interval, by_log.values()), f"{gap:+.4f}"], family="monospace"
+    )
     axes.locator_params(axis="x", nbins=6)
     for own in (axes, figures):
         own.spines[["top", "left", "right"]].set_visible(False)
