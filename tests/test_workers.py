@@ -4,6 +4,7 @@ import csv
 import signal
 import time
 
+import jax
 import psutil
 import pyarrow.parquet as pq
 import pytest
@@ -12,7 +13,7 @@ from bst_jax import train_and_evaluate
 from bst_jax.analysis.metrics import auc
 from bst_jax.files import read_json
 from bst_jax.run import train_until
-from bst_jax.training.compilation import reusing_steps
+from bst_jax.training import compilation
 from tests.helpers import PLAIN_SHOP, as_flags, finish, scores_in, shop_config, start
 
 OPTIONS = PLAIN_SHOP | {
@@ -59,7 +60,6 @@ def test_two_workers_stop_with_their_parent_and_give_the_results_of_one(tmp_path
     assert {row["train.learning_rate"] for row in rows[3:]} == {best["train.learning_rate"]}
 
 
-@reusing_steps()
 def test_a_paused_run_ends_as_a_whole_one_and_keeps_its_validation(tmp_path):
     keys = {"train.num_epochs": 3, "train.schedule": "cosine", "train.select_by": "logloss"}
     config = shop_config(PLAIN_SHOP | keys | {"model.name": "wdl", "train.learning_rate": 0.05})
@@ -74,3 +74,14 @@ def test_a_paused_run_ends_as_a_whole_one_and_keeps_its_validation(tmp_path):
     rows = pq.read_table(tmp_path / "whole/valid_predictions.parquet")
     found = auc(rows["label"].to_numpy(), rows["score"].to_numpy())
     assert found == pytest.approx(whole["valid"]["auc"])
+
+
+def test_a_long_sweep_unloads_the_programs_of_earlier_settings():
+    traced = []
+    step = jax.jit(lambda x: traced.append(x) or x + 1)
+    step(0), step(0)
+    assert len(traced) == 1
+    for setting in range(compilation.KEPT_IN_MEMORY):
+        assert compilation.reused(setting, object) is compilation.reused(setting, object)
+    step(0)
+    assert len(traced) == 2

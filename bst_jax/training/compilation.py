@@ -1,5 +1,6 @@
 """Reusing compiled steps: on disk between processes, and in memory between a sweep's trials."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ T = TypeVar("T")
 KEPT_IN_MEMORY = 16
 _chosen_here: set[str] = set()
 _open_caches: list[dict[Hashable, Any]] = []
+_made = itertools.count(1)
 
 
 def cache_compilations(folder: Path) -> None:
@@ -39,7 +41,10 @@ def reusing_steps() -> Iterator[None]:
 
 def reused(key: Hashable, make: Callable[[], T]) -> T:
     cache = _open_caches[0] if _open_caches else {}
-    cache[key] = cache.pop(key) if key in cache else make()
-    if len(cache) > KEPT_IN_MEMORY:
-        del cache[next(iter(cache))]  # the one least recently used
+    if key not in cache:
+        if next(_made) % KEPT_IN_MEMORY == 0:
+            # JAX keeps every program loaded, in hundreds of memory maps, and Linux allows 65,530.
+            cache.clear()
+            jax.clear_caches()
+        cache[key] = make()
     return cache[key]
