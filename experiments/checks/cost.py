@@ -1,4 +1,4 @@
-"""Draws test AUC against response time for every model that was run on ML-100K.
+"""Draws test AUC against response time for BST and the timeline model on ML-100K.
 
 python -m experiments.checks.cost --path=ml-100k
 
@@ -49,12 +49,8 @@ def main(_: list[str]) -> None:
     by_length = [lengths[group][0] for group in sorted(lengths, key=lambda name: (len(name), name))]
     label = "BST, 1 block; 5 to 100 events"
     axes.plot(*zip(*by_length, strict=True), "s--", color=pages.GREY, markersize=4, label=label)
-    single = points("baselines", "") | {"BST, best": points("seeds", "best")[""]}
-    for group, (point,) in single.items():
-        if group != "BST, 1 block":
-            axes.plot(*point, "D", color="black", markersize=3)
-            offset = (4, -11 if "even" in group else -3)  # It lies close to WDL(+Seq).
-            axes.annotate(group, point, offset, textcoords="offset points", fontsize=7)
+    (best,) = points("seeds", "best")[""]
+    axes.plot(*best, "D", color="black", markersize=4, label="BST, best")
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.legend(frameon=False, fontsize=8, loc="lower right")

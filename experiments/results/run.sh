@@ -45,7 +45,8 @@ sweep() {
 # THE PAPER'S VERDICT. This plan was fixed before any of its trials scored a test row.
 #
 # Models    The paper's six, under the `paper` recipe with embeddings 16 wide. The paper gives 4 to
-#           64, and 16 validated as well as the recipe's 32, at 60% of the cost.
+#           64. In pilots on KuaiRand and ML-100K, 16 validated as well as the recipe's 32, at 60%
+#           of the cost.
 # Training  On KuaiRand and ML-100K, until an epoch fails to raise the validation AUC. On ML-1M, for
 #           one epoch. Validation picks the checkpoint.
 # Tuning    On a log, all models get the same grid and seed, and successive halving. If a winner
@@ -91,6 +92,7 @@ sweep depth kuairand heads "${narrow[@]}" --config.seeds=100,101,102
 # OTHER COMPARISONS, with each recipe untuned.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
 sweep baselines:tuned amazon paper "${as_published[@]}" --config.skip=GRU,DIEN
+sweep baselines:tuned ml1m paper "${as_published[@]}" --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"
 for log in kuairand amazon; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
 for experiment in position history; do sweep $experiment movielens default; done
