@@ -51,8 +51,6 @@ def main(_: list[str]) -> None:
     axes.plot(*zip(*by_length, strict=True), "s--", color=pages.GREY, markersize=4, label=label)
     (best,) = points("seeds", "best")[""]
     axes.plot(*best, "D", color="black", markersize=4, label="BST, best")
-    axes.set_xscale("log")
-    axes.xaxis.set_major_formatter("{x:g}")
     axes.legend(frameon=False, fontsize=8, loc="lower right")
     (_RESULTS / "auc_against_cost.svg").write_text(pages.as_svg(axes), encoding="utf-8")
 
