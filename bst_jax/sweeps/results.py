@@ -8,6 +8,7 @@ from bst_jax import files
 from bst_jax.analysis import latex, pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.analysis.findings import Findings, Result, find
 from bst_jax.analysis.paper_table import paper_table
+from bst_jax.analysis.power import Needs
 from bst_jax.config.experiments import Experiment
 from bst_jax.data.cache import acquired
 from bst_jax.sweeps.cautions import cautions
@@ -29,7 +30,8 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         findings = find(results, groups, reference, complete=len(results) == len(settings))
         trial_rows = write_trial_tables(settings, workdir)
         warnings = cautions(experiment, settings, findings, workdir)
-        _write_verdicts(workdir / "verdicts.json", experiment, findings, warnings)
+        needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
+        _write_verdicts(workdir / "verdicts.json", experiment, findings, needs, warnings)
 
         text = {
             "title": f"{experiment.title}: {Path(experiment.base).name}",
@@ -38,7 +40,6 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
             "method": sweep_tables.method(experiment, findings) + _origin(settings),
         }
         rows, bounds = sweep_tables.main_rows(experiment, findings), sweep_tables.bounds(findings)
-        needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
         bounds += [sweep_tables.remedy(group, own) for group, own in needs.items()]
         bounds += [_picked(s) for s in settings if s.tuned and not s.finished]
         table = text_tables.markdown(rows) if rows else ""
@@ -138,9 +139,12 @@ def _origin(settings: list[Setting]) -> str:
 
 
 def _write_verdicts(
-    path: Path, experiment: Experiment, findings: Findings, warnings: list[str]
+    path: Path,
+    experiment: Experiment,
+    findings: Findings,
+    needs: dict[str, Needs],
+    warnings: list[str],
 ) -> None:
-    needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
     differences = {
         group: {
             "mean": difference.mean,
