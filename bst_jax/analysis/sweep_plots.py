@@ -33,7 +33,7 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     colors = "Blues" if sign(findings.metric) > 0 else "Blues_r"  # The better, the darker.
     image = axes.imshow(aucs, colors, aspect="auto", vmin=middle - reach, vmax=middle + reach)
     picked = {(r.values[down], r.values[across]) for r in findings.chosen.values()}
-    for y, x in zip(*np.nonzero(~np.isnan(aucs)), strict=True):
+    for y, x in np.argwhere(~np.isnan(aucs)).tolist():
         text = f"{aucs[y, x]:.4f}" + "*" * ((rows[y], columns[x]) in picked)
         color = "white" if sign(findings.metric) * (aucs[y, x] - middle) > 0.2 * reach else "black"
         axes.text(x, y, text, ha="center", va="center", color=color)

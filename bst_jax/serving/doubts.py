@@ -37,7 +37,7 @@ class Doubts:
         """A feature without a value is meant to be unknown. An id is not."""
         given = np.array([text is not None for text in texts]) | (field in ("user", "item"))
         self._given[field] += int(given.sum())
-        if len(odd := np.flatnonzero(unknown & given)):
+        if odd := np.flatnonzero(unknown & given).tolist():
             self._unknown[field] += len(odd)
             self._examples.setdefault(field, texts[odd[0]] or "")
         if known and field not in self._zeros:
