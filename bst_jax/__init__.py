@@ -1,16 +1,16 @@
 """The Behavior Sequence Transformer in JAX and Flax. docs/api.md describes the public API."""
 
-from bst_jax.batch import Supervision
-from bst_jax.build.data import load_dataset
-from bst_jax.build.model import build_model
 from bst_jax.config.defaults import default_config
 from bst_jax.config.experiments import default_experiment
 from bst_jax.config.files import load_config
 from bst_jax.config.recipes import with_recipe
+from bst_jax.core.batch import Supervision
+from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
-from bst_jax.errors import InputWarning, UserError
-from bst_jax.run import train_and_evaluate
+from bst_jax.families.parts import build_model
+from bst_jax.runs.building import load_dataset
+from bst_jax.runs.train import train_and_evaluate
 from bst_jax.serving.explanation import Explanation
 from bst_jax.serving.trained import TrainedModel, load_run
 

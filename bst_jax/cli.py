@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from absl import app, flags
 
-from bst_jax.console import log_plainly
-from bst_jax.errors import UserError
+from bst_jax.core.console import log_plainly
+from bst_jax.core.errors import UserError
 from bst_jax.training import hosts
-from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.hosts import Interrupted
 from bst_jax.training.memory import explaining_exhaustion
 
 Overrides = dict[str, str]

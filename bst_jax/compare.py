@@ -8,11 +8,11 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.analysis import sweep_tables, text_tables
-from bst_jax.analysis.selection import title
 from bst_jax.config.checks import check_metric
 from bst_jax.config.experiments import EQUIVALENCE_MARGIN
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
+from bst_jax.evaluation.selection import title
+from bst_jax.reports import sweep_tables, text_tables
 from bst_jax.sweeps.run_groups import Group, Run, difference_of, grouped
 
 _METRIC = flags.DEFINE_string("metric", "", "Default: the first run's train.select_by.")

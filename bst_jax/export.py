@@ -8,7 +8,7 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.serving.exporting import write_export, write_onnx
 from bst_jax.serving.saved import open_run
 

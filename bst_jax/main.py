@@ -9,17 +9,16 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from bst_jax import cli
-from bst_jax.analysis import text_tables
-from bst_jax.analysis.run_report import delivered_model, metric_rows, ranking_section
-from bst_jax.build.data import load_dataset
-from bst_jax.build.model import ignored_key_warnings
-from bst_jax.build.parent import Parent
-from bst_jax.build.trainer import build_trainer
 from bst_jax.config.files import load_config, split_name
-from bst_jax.data.checks import log_warnings
-from bst_jax.data.summary import data_summary
-from bst_jax.run import train_and_evaluate
-from bst_jax.run_folder import default_folder
+from bst_jax.families.parts import ignored_key_warnings
+from bst_jax.reports import text_tables
+from bst_jax.reports.data_summary import data_summary
+from bst_jax.reports.log_checks import log_warnings
+from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section
+from bst_jax.runs.building import build_trainer, load_dataset
+from bst_jax.runs.folder import default_folder
+from bst_jax.runs.parent import Parent
+from bst_jax.runs.train import train_and_evaluate
 from bst_jax.settings import DataSettings
 from bst_jax.training import hosts
 

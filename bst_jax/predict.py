@@ -10,9 +10,9 @@ from absl import flags
 from tqdm import tqdm
 
 from bst_jax import cli
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
@@ -30,18 +30,18 @@ def main(overrides: cli.Overrides) -> None:
     workdir, output = Path(_WORKDIR.value).expanduser(), Path(_OUTPUT.value).expanduser()
     check_output(output, [workdir], {"--input": _INPUT.value, "--history": _HISTORY.value})
     run = open_run(workdir, overrides)
-    doubts, names = Doubts(run.coder.store), ("--input", "--history")
-    with open_rows(run, _INPUT.value, _HISTORY.value, names, doubts) as (rows, history):
+    warnings, names = InputWarnings(run.coder.store), ("--input", "--history")
+    with open_rows(run, _INPUT.value, _HISTORY.value, names, warnings) as (rows, history):
 
         def chunks() -> Iterator[tuple]:
             with tqdm(total=rows.count, unit="row", disable=None, leave=False) as bar:
-                for table, scores in scored_chunks(run, rows, history, doubts):
+                for table, scores in scored_chunks(run, rows, history, warnings):
                     yield table, scores
                     bar.update(len(scores))
 
         separator, outcomes = run.config.data.features.list_separator, run.coder.store.outcomes
         write_scored(output, rows.schema(), chunks(), separator, outcomes)
-    doubts.warn()
+    warnings.warn()
     print(f"Wrote {rows.count:,} rows to {output}")
 
 

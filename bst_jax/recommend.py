@@ -8,11 +8,11 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
-from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
+from bst_jax.serving.recommending import SCHEMA, RecommendOptions, recommendations
 from bst_jax.serving.saved import only_usable_advice, open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
@@ -34,7 +34,7 @@ def main(overrides: cli.Overrides) -> None:
     output = Path(_OUTPUT.value).expanduser()
     check_output(output, workdirs, {f"--{f.name}": f.value for f in (_USERS, _HISTORY, _ITEMS)})
     run, *second = (open_run(workdir, overrides) for workdir in workdirs)
-    wish = Wish(
+    options = RecommendOptions(
         users=Path(_USERS.value) if _USERS.value else None,
         k=_K.value,
         history=_HISTORY.value,
@@ -43,9 +43,9 @@ def main(overrides: cli.Overrides) -> None:
         rerank=next(iter(second), None),
         candidates=_CANDIDATES.value,
     )
-    doubts = Doubts(run.coder.store)
-    count = write_scored(output, SCHEMA, recommendations(run, wish, doubts, progress=True), "")
-    doubts.warn()
+    warnings = InputWarnings(run.coder.store)
+    count = write_scored(output, SCHEMA, recommendations(run, options, warnings, progress=True), "")
+    warnings.warn()
     print(f"Wrote {count:,} recommendations to {output}")
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.analysis import text_tables
 from bst_jax.config.experiments import Experiment, load_experiment
 from bst_jax.config.overrides import flatten
-from bst_jax.errors import UserError
-from bst_jax.sweeps import cost, response, runner
+from bst_jax.core.errors import UserError
+from bst_jax.reports import text_tables
+from bst_jax.sweeps import cost, runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.shards import Shard
@@ -42,7 +42,7 @@ def main(overrides: cli.Overrides) -> int:
     settings = runner.run_shard(experiment, workdir, shard, _WORKERS.value, tune_only)
     final = [] if tune_only else shard.final_trials(settings)
     own = {trial.folder for trial in final if trial.finished}
-    response.time_missing([s for s in settings if s.trials and s.trials[0].folder in own])
+    cost.time_responses([s for s in settings if s.trials and s.trials[0].folder in own])
     print(f"\n{write_results(experiment, settings, workdir)}\nReport: {workdir / 'report.html'}")
     failed = any(trial.failed for trial in shard.depends_on(settings))
     undecided = any(setting.tuning_tasks for setting in settings)

@@ -34,7 +34,7 @@ def undrawn_figures(request):
     """Drawing takes half of a tiny run. Modules that read reports are marked `figures`."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("figures"):
-            patch.setattr("bst_jax.analysis.pages.as_svg", lambda axes: "")
+            patch.setattr("bst_jax.reports.pages.as_svg", lambda axes: "")
         yield
 
 

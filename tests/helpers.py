@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import build_model, load_config, load_dataset, run_folder, staging
-from bst_jax.build.trainer import build_trainer
+from bst_jax import build_model, load_config, load_dataset
 from bst_jax.data.store.prepare import prepare_tables
-from bst_jax.provenance import own_code_record
+from bst_jax.runs import folder as run_folder
+from bst_jax.runs import staging
+from bst_jax.runs.building import build_trainer
+from bst_jax.runs.provenance import own_code_record
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 

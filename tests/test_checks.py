@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, load_dataset
-from bst_jax.data.checks import log_warnings
-from bst_jax.data.summary import data_summary
+from bst_jax.reports.data_summary import data_summary
+from bst_jax.reports.log_checks import log_warnings
 from tests.helpers import log_config, random_events, settings_of, write_csv
 
 EVENTS = random_events(600, users=40)

@@ -9,11 +9,11 @@ from absl.testing import flagsaver
 from scipy.special import expit
 
 from bst_jax import UserError, compare
-from bst_jax.analysis.findings import Result, find
-from bst_jax.analysis.metrics import all_metrics
-from bst_jax.analysis.pairing import PREDICTIONS, paired_runs
-from bst_jax.analysis.sweep_tables import bounds, comparison
-from bst_jax.files import read_json, write_json
+from bst_jax.core.files import read_json, write_json
+from bst_jax.evaluation.findings import Result, find
+from bst_jax.evaluation.pairing import PREDICTIONS, paired_runs
+from bst_jax.evaluation.row_metrics import all_metrics
+from bst_jax.reports.sweep_tables import bounds, comparison
 from bst_jax.sweeps.run_groups import Run, grouped
 from tests.helpers import shop_config
 

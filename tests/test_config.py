@@ -5,7 +5,7 @@ import pytest
 from bst_jax.config.defaults import default_config
 from bst_jax.config.files import load_config
 from bst_jax.config.overrides import flatten
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from tests.helpers import (
     ADDITIONS,
     ROOT,

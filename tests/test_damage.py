@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
-from bst_jax import UserError, files, load_run, staging, train_and_evaluate
+from bst_jax import UserError, load_run, train_and_evaluate
+from bst_jax.core import files
+from bst_jax.runs import staging
 from tests.helpers import (
     all_batches,
     assert_trees_equal,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, load_run, train_and_evaluate
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 from tests.helpers import (
     ADDITIONS,
     TINY_SHOP,

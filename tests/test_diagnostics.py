@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from bst_jax import load_config, train_and_evaluate
-from bst_jax.diagnostics import diagnose, distance_from_even, model_warnings
+from bst_jax.evaluation.diagnostics import diagnose, distance_from_even
+from bst_jax.reports.run_report import model_warnings
 from bst_jax.training.trainer import copy_params
 from tests.helpers import (
     TINY,

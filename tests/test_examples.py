@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.derived.positions import gap_codes

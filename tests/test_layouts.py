@@ -14,7 +14,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 from bst_jax import UserError, load_config
-from bst_jax.batch import UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.layouts import find_files, kuairand, movielens

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bst_jax.analysis.metrics import all_metrics, auc
+from bst_jax.evaluation.row_metrics import all_metrics, auc
 
 ROWS = st.lists(st.tuples(st.integers(0, 1), st.integers(-3, 3), st.integers(0, 4)), max_size=40)
 

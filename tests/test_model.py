@@ -6,8 +6,8 @@ import optax
 import pytest
 
 from bst_jax import load_config
-from bst_jax.batch import FIRST_CODE, UNKNOWN, Batch
-from bst_jax.build.model import model_for
+from bst_jax.core.batch import FIRST_CODE, UNKNOWN, Batch
+from bst_jax.families.parts import model_for
 from bst_jax.model.hashing import dropout_key
 from bst_jax.model.layers import Dropout, keep_mask
 from tests import oracle

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
-from bst_jax.batch import WINDOW_STOP
+from bst_jax.core.batch import WINDOW_STOP
 from bst_jax.data.batches import basket_stream
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.store import repeats

@@ -7,10 +7,10 @@ import optax
 import pytest
 
 from bst_jax import UserError, load_dataset
-from bst_jax.build.optimizers import build_optimizers
 from bst_jax.model import Encoded
 from bst_jax.settings import TrainSettings
 from bst_jax.training import devices
+from bst_jax.training.optimizer import build_optimizers
 from bst_jax.training.trainer import copy_params
 from tests.helpers import assert_trees_close, log_config, random_events, trainer_of, write_csv
 

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import Supervision, UserError, load_dataset, load_run, train_and_evaluate
-from bst_jax.analysis.metrics import auc
-from bst_jax.batch import UNKNOWN
-from bst_jax.data.checks.leaks import telling_features
-from bst_jax.evaluation import item_click_rates
-from bst_jax.files import read_json
+from bst_jax.core.batch import UNKNOWN
+from bst_jax.core.files import read_json
+from bst_jax.evaluation.row_metrics import auc
+from bst_jax.evaluation.rows import item_click_rates
 from bst_jax.model import Outputs
+from bst_jax.reports.log_checks.leaks import telling_features
 from bst_jax.training.losses import batch_loss
 from tests.helpers import (
     TIMELINE,

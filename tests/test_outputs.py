@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError
-from bst_jax.analysis.metrics import probabilities
-from bst_jax.analysis.text_tables import spreadsheet_cell
+from bst_jax.evaluation.row_metrics import probabilities
+from bst_jax.reports.text_tables import spreadsheet_cell
 from bst_jax.serving.destination import check_export, check_output
 from bst_jax.serving.output import write_scored
 from tests.helpers import finish, log_config, random_events, start, untrained_run, write_csv

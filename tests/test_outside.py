@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
-from bst_jax.build.model import ignored_key_warnings
-from bst_jax.files import read_json, write_json
+from bst_jax.core.files import read_json, write_json
+from bst_jax.families.parts import ignored_key_warnings
 from bst_jax.model import Encoded
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run

@@ -10,10 +10,10 @@ import pytest
 
 from bst_jax import UserError, load_config, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
+from bst_jax.core.files import write_json
 from bst_jax.data.features import declared_features
 from bst_jax.data.store import vectors
-from bst_jax.files import write_json
-from bst_jax.provenance import changed_code, own_code_record
+from bst_jax.runs.provenance import changed_code, own_code_record
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.shards import Shard

@@ -6,9 +6,10 @@ import os
 
 import pytest
 
-from bst_jax import UserError, staging
+from bst_jax import UserError
 from bst_jax.config.experiments import load_experiment
 from bst_jax.data.cache import folder_built_once
+from bst_jax.runs import staging
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard

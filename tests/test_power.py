@@ -5,11 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bst_jax.analysis import statistics
-from bst_jax.analysis.influence import mean_influence
-from bst_jax.analysis.power import Needs, needs
-from bst_jax.analysis.statistics import Difference, Estimate, Variance, difference, pooled
-from bst_jax.analysis.sweep_tables import remedy
+from bst_jax.evaluation import statistics
+from bst_jax.evaluation.row_metrics import mean_influence
+from bst_jax.evaluation.statistics import (
+    Difference,
+    Estimate,
+    Needs,
+    Variance,
+    difference,
+    needs,
+    pooled,
+)
+from bst_jax.reports.sweep_tables import remedy
 
 REPEATS = 600
 # Deviations of a seed's effect, of a user's, and of one user's under one seed.

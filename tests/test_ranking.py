@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
-from bst_jax.analysis import ranking
-from bst_jax.analysis.influence import mean_influence
-from bst_jax.analysis.statistics import Estimate, difference
 from bst_jax.data.batches.basket_stream import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.store.repeats import Repeats
-from bst_jax.ranking.baselines import baselines
-from bst_jax.ranking.measure import Questions
-from bst_jax.ranking.top import highest
+from bst_jax.evaluation import list_metrics as ranking
+from bst_jax.evaluation.ranking import HeldOutBaskets
+from bst_jax.evaluation.row_metrics import mean_influence
+from bst_jax.evaluation.rules import baselines
+from bst_jax.evaluation.statistics import Estimate, difference
+from bst_jax.evaluation.top import highest
 from tests.helpers import TINY, purchases, random_events
 
 EVENTS = purchases()
@@ -78,13 +78,13 @@ def test_drawn_items_stand_for_the_whole_catalogue(size):
 
 def test_the_baselines_are_the_plain_rules():
     batcher = dataset_of().batcher
-    store, audience = batcher.store, Questions(batcher, "test", 1000).audience
-    scores = {name: rule.scores(audience) for name, rule in baselines(store, "test").items()}
+    store, user_batch = batcher.store, HeldOutBaskets(batcher, "test", 1000).user_batch
+    scores = {name: rule.scores(user_batch) for name, rule in baselines(store, "test").items()}
     earlier, items = store["split"] < 2, range(len(store["item_codes"]))
     counts, times = Counter(store["item"][earlier]), store["time"][earlier]
     recent = Counter(store["item"][earlier][times >= times.max() - np.ptp(times) // 10])
     buyers = [{*store["user"][earlier & (store["item"] == item)]} for item in items]
-    for at, (user, stop) in enumerate(zip(audience.users, audience.stops, strict=True)):
+    for at, (user, stop) in enumerate(zip(user_batch.users, user_batch.stops, strict=True)):
         past = store["item"][rows_of(store, user, stop)].tolist()
         latest = {item: place for place, item in enumerate(past)}
         keys = {
@@ -120,8 +120,8 @@ def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
 
 def test_a_smaller_sample_of_users_lies_within_a_larger():
     batcher = dataset_of().batcher
-    few, many = (Questions(batcher, "test", most) for most in (4, 9))
-    assert len(few.audience) == 4 and {*few.audience.users} < {*many.audience.users}
+    few, many = (HeldOutBaskets(batcher, "test", most) for most in (4, 9))
+    assert len(few.user_batch) == 4 and {*few.user_batch.users} < {*many.user_batch.users}
     assert few.returning == many.returning > 9
 
 

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import load_dataset
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Vocabulary
-from bst_jax.errors import UserError
 from tests.helpers import (
     all_batches,
     assert_trees_equal,

@@ -9,10 +9,10 @@ import pytest
 
 from bst_jax import UserError, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 from bst_jax.sweeps.planning import plan
 from bst_jax.training.checkpoints import arrays_in
-from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.hosts import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import (
     ADDITIONS,

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, train_and_evaluate
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 from bst_jax.training import checkpoints, devices, loop
-from bst_jax.training.interrupts import Interrupted
+from bst_jax.training.hosts import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import finish, log_config, random_events, scores_in, start, write_csv
 

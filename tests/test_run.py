@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import train_and_evaluate
-from bst_jax.analysis.metrics import auc
-from bst_jax.errors import UserError
-from bst_jax.staging import locked
+from bst_jax.core.errors import UserError
+from bst_jax.evaluation.row_metrics import auc
+from bst_jax.runs.staging import locked
 from bst_jax.training.loop import Progress
 from tests.helpers import START, log_config, random_events, scores_in, write_csv
 

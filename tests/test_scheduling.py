@@ -9,7 +9,7 @@ import pytest
 
 from bst_jax import UserError
 from bst_jax.config.experiments import load_experiment
-from bst_jax.files import write_json
+from bst_jax.core.files import write_json
 from bst_jax.sweeps import cost, worker
 from bst_jax.sweeps.halving import rounds
 from bst_jax.sweeps.planning import plan

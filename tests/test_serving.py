@@ -15,12 +15,12 @@ import pytest
 from scipy.special import softmax
 
 from bst_jax import UserError, load_run
-from bst_jax.batch import UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.exporting import write_export
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
@@ -102,7 +102,7 @@ def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     columns = {"user_id": ["u1"] * 4, "item_id": ["i0", "i0", "new", "i5"]}
     columns["category"] = [None, "c0", "c0", None]
     coder = Coder(batcher_of(config), settings_of(config))
-    target = coder.targets(columns, np.zeros(4, np.int64), Doubts(coder.store))
+    target = coder.targets(columns, np.zeros(4, np.int64), InputWarnings(coder.store))
     missing, given, new, known = target.codes["category"]
     assert missing == UNKNOWN != given == new == known
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bst_jax import InputWarning, UserError, load_run, train_and_evaluate
-from bst_jax.batch import UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.reading.spelling import USUAL_MISSING, Spelling
 from bst_jax.data.reading.sql import literal
 from bst_jax.serving.exporting import write_export

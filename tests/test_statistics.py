@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
-from bst_jax.analysis import latex, paper_table, sweep_tables
-from bst_jax.analysis.findings import Findings, Result
-from bst_jax.analysis.influence import auc_influence
-from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, Estimate, Variance, difference
-from bst_jax.analysis.sweep_tables import bounds
+from bst_jax.evaluation.findings import Findings, Result
+from bst_jax.evaluation.row_metrics import auc, auc_influence
+from bst_jax.evaluation.statistics import Difference, Estimate, Variance, difference
+from bst_jax.reports import latex, paper_table, sweep_tables
+from bst_jax.reports.sweep_tables import bounds
 
 
 def known(mean, margin):

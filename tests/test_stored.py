@@ -17,9 +17,9 @@ import pytest
 from bst_jax import UserError, default_config, load_config, load_run, train_and_evaluate
 from bst_jax.config import identity
 from bst_jax.config.experiments import load_experiment
+from bst_jax.core.files import read_json
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.files import read_json
-from bst_jax.run_folder import default_folder
+from bst_jax.runs.folder import default_folder
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from bst_jax import UserError, load_config
-from bst_jax.analysis import latex, text_tables
-from bst_jax.analysis.findings import Result, find
 from bst_jax.config.experiments import load_experiment
 from bst_jax.config.overrides import flatten
+from bst_jax.evaluation.findings import Result, find
+from bst_jax.reports import latex, text_tables
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from bst_jax.analysis import latex, pages, text_tables
+from bst_jax.reports import latex, pages, text_tables
 
 pytestmark = pytest.mark.figures
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bst_jax import UserError, build_model, load_config, load_dataset
-from bst_jax.batch import WINDOW_STOP, WINDOW_USER
+from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.batcher import Spans
 from bst_jax.data.batches.windows import Windows, WindowShape, members, window_starts
 from bst_jax.model.timeline import attention

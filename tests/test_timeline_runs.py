@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import DerivedFeature, Field, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.batch import FIRST_CODE, WINDOW_STOP
+from bst_jax.core.batch import FIRST_CODE, WINDOW_STOP
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run

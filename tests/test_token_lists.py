@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bst_jax import build_model, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.batch import FIRST_CODE, PADDING
+from bst_jax.core.batch import FIRST_CODE, PADDING
 from tests.helpers import ADDITIONS, NEXT_ITEM, log_config, random_events, scores_in, write_csv
 
 GENRES = ["Action", "Drama", "Horror", "War"]

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.analysis.metrics import auc
-from bst_jax.build.parent import Parent
-from bst_jax.build.trainer import build_trainer
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
+from bst_jax.evaluation.row_metrics import auc
+from bst_jax.runs.building import build_trainer
+from bst_jax.runs.parent import Parent
 from bst_jax.training import checkpoints
 from tests.helpers import (
     NEXT_ITEM,

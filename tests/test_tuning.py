@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from bst_jax.analysis import sweep_plots
-from bst_jax.analysis.findings import Result, find
 from bst_jax.config.experiments import load_experiment
-from bst_jax.files import read_json, write_json
+from bst_jax.core.files import read_json, write_json
+from bst_jax.evaluation.findings import Result, find
+from bst_jax.reports import sweep_plots
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 import pandas as pd
 
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 from tests.helpers import NEXT_ITEM, ROOT, START, as_flags, finish, purchases, python_blocks, start
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()

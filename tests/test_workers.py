@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import train_and_evaluate
-from bst_jax.analysis.metrics import auc
-from bst_jax.files import read_json
-from bst_jax.run import train_until
+from bst_jax.core.files import read_json
+from bst_jax.evaluation.row_metrics import auc
+from bst_jax.runs.train import train_until
 from bst_jax.training import compilation
 from tests.helpers import PLAIN_SHOP, as_flags, finish, scores_in, shop_config, start
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.batch import UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 
 
 class Event(NamedTuple):

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override, set_option
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.settings import MAX_WIDTH, RANKING_METRICS, ROW_METRICS
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.checks import check_metric
 from bst_jax.config.files import load_config, load_file, split_name
 from bst_jax.config.overrides import override, parse_list
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 EQUIVALENCE_MARGIN = 0.002
 _OWN_KEYS = """

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.checks import resolve
 from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import has_key, override
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel keeps the shipped files inside the package; a checkout keeps them beside it.

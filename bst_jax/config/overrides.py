@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import OPEN_GROUPS
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _EXAMPLES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import default_config
 from bst_jax.config.identity import changed_keys
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 
 def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:

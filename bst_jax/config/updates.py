@@ -9,7 +9,7 @@ from bst_jax.config.defaults import default_config
 from bst_jax.config.identity import CHANGED_BY_DEFAULT
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 _RATES = ("train.learning_rate", "train.table_learning_rate")
 _DATES = ("data.split.valid_start", "data.split.test_start")

@@ -1,19 +1,12 @@
 """Folders that are built once, named by what shaped them, and never used half-built or damaged."""
 
-import errno
-import hashlib
-import json
 import logging
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import FileLock
-
-from bst_jax.errors import UserError
-from bst_jax.files import atomic, file_digest, first_damaged, write_digests
+from bst_jax.core.files import acquired, atomic, digest, file_digest, first_damaged, write_digests
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +14,6 @@ logger = logging.getLogger(__name__)
 def cache_root(cache_dir: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bst_jax"
     return Path(cache_dir or os.environ.get("BST_JAX_CACHE") or default).expanduser().absolute()
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def acquired(lock: Path, setting: str, blocking: bool = True) -> AbstractContextManager:
-    """A lock that the system frees if this process dies. `setting` says where the file lies."""
-    try:
-        return FileLock(lock, fallback_to_soft=False).acquire(blocking=blocking)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        raise UserError(
-            f"The file system of {lock.parent} has no flock, so a killed job would leave it "
-            f"locked. Give a {setting} on another one, such as a local disk."
-        ) from None
 
 
 def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:

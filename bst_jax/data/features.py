@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bst_jax.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import PADDING, UNKNOWN
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import plain_name
-from bst_jax.errors import UserError
 from bst_jax.settings import MAX_WIDTH, DataSettings
 
 KINDS = ("categorical", "numeric", "multi", "vector", "text")

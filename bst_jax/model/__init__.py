@@ -5,15 +5,14 @@ An array's name ends in its shape:
     D token width, H heads, E head width, K values of a feature, F any other width.
 """
 
-from bst_jax.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
+from bst_jax.core.batch import FIRST_CODE, LABEL, PADDING, UNKNOWN, Batch
 from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
 from bst_jax.model.attention import SelfAttention
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.embedding import EmbeddingTable, InputTables, masked_mean
 from bst_jax.model.encoders.bst import BST, Block
-from bst_jax.model.encoders.dien import DIEN
 from bst_jax.model.encoders.din import DIN
-from bst_jax.model.encoders.gru import GRU
+from bst_jax.model.encoders.recurrent import DIEN, GRU
 from bst_jax.model.encoders.wdl import WDL, WDLSeq
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens
 from bst_jax.model.layers import MLP, ClickHead, Dropout

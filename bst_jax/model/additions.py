@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.batch import UNKNOWN, Batch
+from bst_jax.core.batch import UNKNOWN, Batch
 from bst_jax.model.embedding import history_and_target
 
 NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.

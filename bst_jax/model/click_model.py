@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.batch import LABEL, Batch
-from bst_jax.errors import UserError
+from bst_jax.core.batch import LABEL, Batch
+from bst_jax.core.errors import UserError
 from bst_jax.model import embedding
 from bst_jax.model.additions import pair_up
 from bst_jax.model.embedding import InputTables, Lookups

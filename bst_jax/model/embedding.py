@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.batch import PADDING, UNKNOWN, Batch
+from bst_jax.core.batch import PADDING, UNKNOWN, Batch
 
 Lookups = dict[str, jax.Array]  # By table name: ids, or the embeddings that they pick.
 

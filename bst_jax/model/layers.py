@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.batch import LABEL
+from bst_jax.core.batch import LABEL
 
 NORMALIZED_SIZE = 0.5  # Attention scores then start with a deviation of about 0.25.
 

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import PADDING, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import coding, vectors
-from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.settings import DataSettings
 
 # Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
@@ -62,16 +62,16 @@ class Coder:
     def log_end(self) -> int:
         return max(split["end"] for split in self.store.facts["splits"].values())
 
-    def targets(self, columns: Columns, times: np.ndarray, doubts: Doubts) -> Targets:
+    def targets(self, columns: Columns, times: np.ndarray, warnings: InputWarnings) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
         target = {
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
         }
-        self._count("item", columns["item_id"], target["item"], doubts)
-        doubts.count_times(times)
+        self._count("item", columns["item_id"], target["item"], warnings)
+        warnings.count_times(times)
         for feature in self.target_features:
-            target[feature.field] = self.feature(feature, columns, doubts)
+            target[feature.field] = self.feature(feature, columns, warnings)
         return Targets(target, items, times)
 
     def ready_made_past(self, columns: Columns) -> Past:
@@ -81,7 +81,7 @@ class Coder:
         )
         return self.batcher.ready_made_past(lists)
 
-    def feature(self, feature: Feature, columns: Columns, doubts: Doubts) -> np.ndarray:
+    def feature(self, feature: Feature, columns: Columns, warnings: InputWarnings) -> np.ndarray:
         """A feature's codes, for each row from the first source that has a value.
 
         The order is: the row's own cell, the run's user or item table, the run's events.
@@ -104,7 +104,7 @@ class Coder:
                     texts[at] = text
         codes, (known,) = self._code(feature, texts), np.nonzero(rows >= 0)
         if field in columns and not feature.is_vector:
-            self._count(field, own, codes, doubts)
+            self._count(field, own, codes, warnings)
         if len(known):
             codes[known] = widened(self.batcher.target_codes(field, rows[known]), codes.shape[1])
         return codes
@@ -119,8 +119,10 @@ class Coder:
         codes[new] = vectors.coded([texts[at] for at in new.tolist()], basis, feature, self.data)
         return codes
 
-    def _count(self, field: str, texts: coding.Texts, codes: np.ndarray, doubts: Doubts) -> None:
-        doubts.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
+    def _count(
+        self, field: str, texts: coding.Texts, codes: np.ndarray, warnings: InputWarnings
+    ) -> None:
+        warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 
     def _code(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
         field = feature.field

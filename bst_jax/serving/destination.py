@@ -15,13 +15,15 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from scipy.special import logit
 
-from bst_jax import files, run_folder, staging
-from bst_jax.analysis.metrics import probabilities
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.parts import is_hidden
 from bst_jax.data.reading.sources import find_source
 from bst_jax.data.store.content import content_digest
-from bst_jax.errors import UserError
+from bst_jax.evaluation.row_metrics import probabilities
+from bst_jax.runs import folder as run_folder
+from bst_jax.runs import staging
 from bst_jax.serving.output import MARK, SEPARATORS
 from bst_jax.settings import DataSettings
 

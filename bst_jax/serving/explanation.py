@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from matplotlib.figure import Figure
 
-from bst_jax.analysis.pages import BLUE, ORANGE, new_axes
-from bst_jax.analysis.run_plots import duration
+from bst_jax.reports.pages import BLUE, ORANGE, new_axes
+from bst_jax.reports.run_plots import duration
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jax import export
 
-from bst_jax import files
-from bst_jax.batch import FIRST_CODE, PADDING, REPEATS, UNKNOWN, Batch
+from bst_jax.core import files
+from bst_jax.core.batch import FIRST_CODE, PADDING, REPEATS, UNKNOWN, Batch
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import other_spellings
-from bst_jax.errors import UserError
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.batch import FIRST_CODE
+from bst_jax.core.batch import FIRST_CODE
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
@@ -22,10 +23,9 @@ from bst_jax.data.store.coding import TextIndex
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.vocabulary import index_ids
-from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.history import HistorySource
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
@@ -33,7 +33,7 @@ from bst_jax.settings import DataSettings, LabelRule
 
 @contextmanager
 def open_history(
-    coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None = None
+    coder: Coder, given: Any, name: str, warnings: InputWarnings, owner: str | None = None
 ) -> Iterator[HistorySource]:
     """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
     known = coder.vocabularies
@@ -43,11 +43,11 @@ def open_history(
         raise UserError("This run takes ready-made histories from each row. Give no history log.")
     elif isinstance(given, list) and not given:
         yield HistorySource(coder.batcher, None, known["item"])
-    elif in_memory := _plain_history(coder, given, name, doubts, owner):
+    elif in_memory := _plain_history(coder, given, name, warnings, owner):
         yield in_memory
     else:
         with reading(coder.data, name) as reader:
-            yield _read_history(reader, coder, given, name, doubts, owner)
+            yield _read_history(reader, coder, given, name, warnings, owner)
 
 
 def _needs(coder: Coder) -> tuple[list[Feature], bool, bool]:
@@ -63,7 +63,7 @@ def _conventions(coder: Coder, owner: str | None) -> Conventions:
 
 
 def _plain_history(
-    coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
+    coder: Coder, given: Any, name: str, warnings: InputWarnings, owner: str | None
 ) -> HistorySource | None:
     """None for a table that needs the reader."""
     data, (features, label_is_action, needs_label) = coder.data, _needs(coder)
@@ -93,7 +93,7 @@ def _plain_history(
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": labels}
     arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if label_is_action else {}
-    return _in_memory(coder, columns, arrays, features, doubts)
+    return _in_memory(coder, columns, arrays, features, warnings)
 
 
 def _in_memory(
@@ -101,7 +101,7 @@ def _in_memory(
     columns: Columns,
     arrays: dict[str, np.ndarray],
     features: list[Feature],
-    doubts: Doubts,
+    warnings: InputWarnings,
 ) -> HistorySource:
     """What `_stored` writes, for a few events."""
     ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
@@ -111,7 +111,7 @@ def _in_memory(
         arrays[field] = np.array([ids[field][str(text)] for text in texts])
         tables[field] = pa.table([pa.array(ids[field], pa.string())], ["value"])
     for feature in features:
-        codes = coder.feature(feature, columns, doubts)
+        codes = coder.feature(feature, columns, warnings)
         arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
         wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
     order = np.lexsort((arrays["time"], arrays["user"]))
@@ -129,7 +129,12 @@ def _source(coder: Coder, events: EventStore) -> HistorySource:
 
 
 def _read_history(
-    reader: Reader, coder: Coder, given: Any, name: str, doubts: Doubts, owner: str | None
+    reader: Reader,
+    coder: Coder,
+    given: Any,
+    name: str,
+    warnings: InputWarnings,
+    owner: str | None,
 ) -> HistorySource:
     table, data = open_input(reader, coder, given, name), coder.data
     store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
@@ -159,7 +164,7 @@ def _read_history(
     warn_of_dropped(log.dropped, parts, advise=False)  # The run has settled what is left out.
     if not _has_rows(reader, "events"):
         return nothing
-    return _stored(reader, coder, features, list(homes), label_is_action, doubts)
+    return _stored(reader, coder, features, list(homes), label_is_action, warnings)
 
 
 def _has_rows(reader: Reader, relation: str) -> bool:
@@ -184,7 +189,7 @@ def _stored(
     features: list[Feature],
     given: list[Feature],
     label_is_action: bool,
-    doubts: Doubts,
+    warnings: InputWarnings,
 ) -> HistorySource:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, store = coder.data, coder.store
@@ -208,7 +213,7 @@ def _stored(
             writer.append(name, batch[name].to_numpy())
         columns = {name: batch[name].to_pylist() for name in texts}
         for feature in features:
-            coded[feature].append(coder.feature(feature, columns, doubts))
+            coded[feature].append(coder.feature(feature, columns, warnings))
         if label_is_action:
             writer.append("action", batch["label_action"].to_numpy())
     for feature, chunks in coded.items():

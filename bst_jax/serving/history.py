@@ -8,8 +8,8 @@ import pyarrow as pa
 from bst_jax.data.batches.batcher import Batcher, Spans
 from bst_jax.data.derived.interface import Past, Targets
 from bst_jax.data.store.coding import TextIndex, Texts
-from bst_jax.ranking.top import MOMENT
-from bst_jax.serving.doubts import Doubts
+from bst_jax.evaluation.top import MOMENT
+from bst_jax.serving.input_warnings import InputWarnings
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class HistorySource:
         users, stops = (np.broadcast_to(x, len(item_ids)) for x in (users, stops))
         return self.batcher.related_to(targets, users, self.items.places(item_ids), stops)
 
-    def find(self, user_ids: Texts, doubts: Doubts) -> np.ndarray:
+    def find(self, user_ids: Texts, warnings: InputWarnings) -> np.ndarray:
         """Each user's number in this log, or −1."""
         places = self.places(user_ids)
         if self.users and any(user != "" for user in user_ids):  # A request may name no user.
-            doubts.count("user", user_ids, places < 0, self.users)
+            warnings.count("user", user_ids, places < 0, self.users)
         return places
 
     def moments(self, users: np.ndarray, default: int) -> np.ndarray:

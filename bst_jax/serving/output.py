@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from bst_jax import files
-from bst_jax.analysis.text_tables import FORMULA, NUMBER
-from bst_jax.evaluation import score_columns
+from bst_jax.core import files
+from bst_jax.evaluation.rows import score_columns
+from bst_jax.reports.text_tables import FORMULA, NUMBER
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 MARK = b"bst_jax_output"  # a key of a Parquet output's metadata

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from bst_jax.analysis.metrics import probabilities
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import Texts
-from bst_jax.errors import UserError
-from bst_jax.ranking.models import Catalogue, model_ranker
-from bst_jax.ranking.top import Audience, Ranker, Top, highest, top_items
+from bst_jax.evaluation.row_metrics import probabilities
+from bst_jax.evaluation.scoring import Catalogue, model_ranker
+from bst_jax.evaluation.top import Ranker, Top, UserBatch, highest, top_items
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.request import candidate_columns
 from bst_jax.serving.rows import feature_columns, open_input
 from bst_jax.serving.saved import SavedRun
@@ -31,7 +31,7 @@ _RERANKED_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
-class Wish:
+class RecommendOptions:
     """The arguments of `TrainedModel.recommend`."""
 
     users: Any
@@ -51,30 +51,37 @@ class Wish:
 
 
 def recommendations(
-    run: SavedRun, wish: Wish, doubts: Doubts, progress: bool
+    run: SavedRun, options: RecommendOptions, warnings: InputWarnings, progress: bool
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields rows of SCHEMA and their scores, for some of the users at a time."""
-    coder, second = run.coder, wish.rerank
+    coder, second = run.coder, options.rerank
     if any(own.coder.batcher.ready_made for own in (run, second or run)):
         raise UserError("A run on ready-made histories knows no user's past. Use `rank`.")
-    named = {} if wish.users is None else _user_columns(coder, wish.users)
+    named = {} if options.users is None else _user_columns(coder, options.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
-    ids, ranker = _ranker(run, wish.items, doubts)
-    exclude = wish.seen == "exclude" if wish.seen else run.excludes_seen
+    ids, ranker = _ranker(run, options.items, warnings)
+    exclude = options.seen == "exclude" if options.seen else run.excludes_seen
     with (
-        open_history(coder, wish.history, "history", doubts, owner) as events,
+        open_history(coder, options.history, "history", warnings, owner) as events,
         open_history(
-            (second or run).coder, wish.history if second else None, "history", doubts, owner
+            (second or run).coder,
+            options.history if second else None,
+            "history",
+            warnings,
+            owner,
         ) as later,
     ):
         named = named or {"user_id": events.users.values() if events.users else []}
         if not (users := named["user_id"]):
             return
-        audience, done = _audience(coder, events, named, ids, wish.items is None, doubts), 0
-        reranked = _Reranker(second, later, wish, ids, doubts) if second else None
-        first_k = max(wish.k, wish.candidates) if second else wish.k
+        user_batch, done = (
+            _user_batch(coder, events, named, ids, options.items is None, warnings),
+            0,
+        )
+        reranked = _Reranker(second, later, options, ids, warnings) if second else None
+        first_k = max(options.k, options.candidates) if second else options.k
         with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
-            for top in top_items(ranker, audience, first_k, exclude):
+            for top in top_items(ranker, user_batch, first_k, exclude):
                 own = pa.array(users[done : (done := done + len(top.columns))], pa.string())
                 if reranked:
                     top = reranked(top, np.arange(done - len(own), done), users)
@@ -111,31 +118,36 @@ def _taken(columns: Columns, places: Sequence[int]) -> Columns:
     return {name: [texts[at] for at in places] for name, texts in columns.items()}
 
 
-def _item_columns(coder: Coder, given: Any, doubts: Doubts) -> Columns:
-    columns = _distinct(candidate_columns(coder, given, doubts, "items")[0], "item_id")
+def _item_columns(coder: Coder, given: Any, warnings: InputWarnings) -> Columns:
+    columns = _distinct(candidate_columns(coder, given, warnings, "items")[0], "item_id")
     if not columns["item_id"]:
         raise UserError("items holds no item. Leave it out to rank every item of the log.")
     return columns
 
 
-def _ranker(run: SavedRun, given: Any, doubts: Doubts) -> tuple[Any, Ranker]:
+def _ranker(run: SavedRun, given: Any, warnings: InputWarnings) -> tuple[Any, Ranker]:
     """The allowed items' ids, and what ranks them."""
     coder = run.coder
     if given is None:
         return coder.store.tables["item"]["value"], run.ranker
-    count = len((columns := _item_columns(coder, given, doubts))["item_id"])
+    count = len((columns := _item_columns(coder, given, warnings))["item_id"])
     nobody: Columns = {"user_id": [None] * count}
-    targets = coder.targets(columns | nobody, np.full(count, coder.log_end), doubts)
+    targets = coder.targets(columns | nobody, np.full(count, coder.log_end), warnings)
     codes = {field: targets.codes[field] for field in coder.batcher.item_fields}
     ranker = model_ranker(run.scorer, coder.batcher, Catalogue(codes, targets.items))
     return pa.array(columns["item_id"], pa.string()), ranker
 
 
-def _audience(
-    coder: Coder, events: HistorySource, named: Columns, items: Any, whole: bool, doubts: Doubts
-) -> Audience:
+def _user_batch(
+    coder: Coder,
+    events: HistorySource,
+    named: Columns,
+    items: Any,
+    whole: bool,
+    warnings: InputWarnings,
+) -> UserBatch:
     ids, store = named["user_id"], events.batcher.store
-    users = events.find(ids, doubts)
+    users = events.find(ids, warnings)
     columns = np.arange(len(store["item_codes"]))
     if not whole or store is not coder.store:
         found = events.items.places(items.to_pylist())
@@ -144,22 +156,32 @@ def _audience(
     no_items: Columns = {"item_id": [None] * len(ids)}
     codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
     for feature in (f for f in coder.store.features if f.scope == "user"):
-        codes[feature.field] = coder.feature(feature, named | no_items, doubts)
+        codes[feature.field] = coder.feature(feature, named | no_items, warnings)
     stops, times = store["all_offsets"].take(users + 1), events.moments(users, coder.log_end)
-    return Audience(events.batcher, columns, users, stops, times, codes)
+    return UserBatch(events.batcher, columns, users, stops, times, codes)
 
 
 class _Reranker:
     """Orders the first stage's candidates by the scores of a second run."""
 
     def __init__(
-        self, run: SavedRun, events: HistorySource, wish: Wish, ids: Any, doubts: Doubts
+        self,
+        run: SavedRun,
+        events: HistorySource,
+        options: RecommendOptions,
+        ids: Any,
+        warnings: InputWarnings,
     ) -> None:
-        self._run, self._events, self._k, self._doubts = run, events, wish.k, doubts
-        self._users = {} if wish.users is None else _user_columns(run.coder, wish.users)
+        self._run, self._events, self._k, self._warnings = (
+            run,
+            events,
+            options.k,
+            warnings,
+        )
+        self._users = {} if options.users is None else _user_columns(run.coder, options.users)
         self._items: Columns = {"item_id": ids.to_pylist()}
-        if wish.items is not None:
-            self._items = _item_columns(run.coder, wish.items, doubts)
+        if options.items is not None:
+            self._items = _item_columns(run.coder, options.items, warnings)
 
     def __call__(self, top: Top, places: np.ndarray, users: Texts) -> Top:
         """`places` are those of the top's rows among the `users`."""
@@ -170,6 +192,6 @@ class _Reranker:
             columns = _taken(self._users or {"user_id": users}, places[own[0]].tolist())
             columns |= _taken(self._items, top.columns[own].tolist())
             times = events.moments(events.places(columns["user_id"]), run.coder.log_end)
-            logits[own] = logits_of(run, columns, times, events, self._doubts)[:, 0]
+            logits[own] = logits_of(run, columns, times, events, self._warnings)[:, 0]
         best, scores = highest(logits, self._k)
         return Top(np.where(best < 0, -1, np.take_along_axis(top.columns, best, 1)), scores)

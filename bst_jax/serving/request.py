@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import Batch
+from bst_jax.core.batch import Batch
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import LIST_GAP, as_texts, is_list, plain_name
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Texts, split_lists
-from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import feature_columns, open_input
 
@@ -31,18 +31,18 @@ class Request:
     user: str  # empty if none was named
     time: int
     items: Texts  # the candidates, as they were given
-    doubts: Doubts
+    warnings: InputWarnings
 
     def batch(self) -> Batch:
         coder, times = self.coder, np.full(len(self.items), self.time)
-        targets = coder.targets(self.columns, times, self.doubts)
+        targets = coder.targets(self.columns, times, self.warnings)
         if coder.batcher.ready_made:
             past = coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
         else:
-            users = self.history.find([self.user], self.doubts)
+            users = self.history.find([self.user], self.warnings)
             past = self.history.past(users, times[:1])
             targets = self.history.related(targets, users, self.columns["item_id"])
-        self.doubts.count_history(past)
+        self.warnings.count_history(past)
         return coder.batcher.complete(past, targets)
 
     def past_events(self) -> tuple[list, list]:
@@ -65,24 +65,24 @@ def open_request(
     history: Any,
     context: Mapping[str, Any] | None,
 ) -> Iterator[Request]:
-    doubts = Doubts(coder.store)
-    own, items = candidate_columns(coder, candidates, doubts)
+    warnings = InputWarnings(coder.store)
+    own, items = candidate_columns(coder, candidates, warnings)
     shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
-    shared |= _context_fields(coder, context or {}, doubts)
+    shared |= _context_fields(coder, context or {}, warnings)
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
     for field in own.keys() & shared.keys():
         own[field] = [text or shared[field] for text in own[field]]
     if time is not None and coder.batcher.ready_made:
-        doubts.ignored("time", "ready-made histories have no times")
+        warnings.ignored("time", "ready-made histories have no times")
     owner = shared["user_id"] or ""
-    with open_history(coder, history, "history", doubts, owner) as events:
+    with open_history(coder, history, "history", warnings, owner) as events:
         if time is None:
             now = int(events.moments(events.places([owner]), coder.log_end)[0])
         else:
             now = parse_instant(str(time), "time", coder.store.facts["time_format"])
         if history is not None and events.users and not len(events.events(owner, now)[1]):
-            doubts.ignored("history", "it holds no event of this user before the request's time")
-        yield Request(coder, columns | own, events, owner, now, items, doubts)
+            warnings.ignored("history", "it holds no event of this user before the request's time")
+        yield Request(coder, columns | own, events, owner, now, items, warnings)
 
 
 def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
@@ -92,7 +92,7 @@ def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
 
 
 def _context_fields(
-    coder: Coder, context: Mapping[str, Any], doubts: Doubts
+    coder: Coder, context: Mapping[str, Any], warnings: InputWarnings
 ) -> dict[str, str | None]:
     histories = [f"{field}_history" for field in coder.batcher.ready_made]
     values: dict[str, str | None] = dict.fromkeys(histories)
@@ -104,7 +104,7 @@ def _context_fields(
             raise UserError(f"context has {name!r}. This run's features are: {', '.join(columns)}.")
         field = fields[plain_name(name)]
         if field == "action":
-            doubts.ignored(repr(name), "the target's own action is hidden from the model")
+            warnings.ignored(repr(name), "the target's own action is hidden from the model")
         elif any(f.field == field and f.is_vector for f in coder.store.features):
             values[field] = coder.spelling.of_column(name).value(value)
         elif field in histories or field in coder.batcher.list_fields:
@@ -117,7 +117,7 @@ def _context_fields(
 
 
 def candidate_columns(
-    coder: Coder, candidates: Any, doubts: Doubts, label: str = "candidates"
+    coder: Coder, candidates: Any, warnings: InputWarnings, label: str = "candidates"
 ) -> tuple[Columns, Texts]:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
         if not isinstance(candidates, Iterable):
@@ -132,19 +132,19 @@ def candidate_columns(
         plain = PlainTable(coder, candidates, label)
         columns = {"item_id": plain.texts(plain.column("item"))}
         columns |= plain.features(coder.target_features, need_context=False)
-        _doubt_shared_columns(coder, plain.table, doubts)
+        _warn_of_shared_columns(coder, plain.table, warnings)
         return columns, columns["item_id"]
     with reading(coder.data, label) as reader:
         table = open_input(reader, coder, candidates, label)
-        _doubt_shared_columns(coder, table, doubts)
+        _warn_of_shared_columns(coder, table, warnings)
         select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))
         columns = reader.db.sql("FROM input").to_arrow_table().to_pydict()
     return columns, columns["item_id"]
 
 
-def _doubt_shared_columns(coder: Coder, table: Table, doubts: Doubts) -> None:
+def _warn_of_shared_columns(coder: Coder, table: Table, warnings: InputWarnings) -> None:
     for role, argument in (("user", "user"), ("timestamp", "time")):
         if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
             reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
-            doubts.ignored(f"column {name!r}", reason)
+            warnings.ignored(f"column {name!r}", reason)

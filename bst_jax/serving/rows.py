@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
@@ -18,7 +19,6 @@ from bst_jax.data.reading.sources import Source, find_source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
-from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.plain import STANDARD_NAMES, with_usual_names
 

@@ -12,18 +12,17 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from bst_jax import run_folder
-from bst_jax.build.data import build_batcher
-from bst_jax.build.imports import refuse_code_inside
-from bst_jax.build.model import model_for
 from bst_jax.config.overrides import override
+from bst_jax.core.errors import InputWarning, UserError
+from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.store.coding import spelling_as_in
-from bst_jax.errors import InputWarning, UserError
-from bst_jax.provenance import changed_code, own_code
-from bst_jax.ranking.models import Catalogue, model_ranker
-from bst_jax.ranking.top import Ranker
-from bst_jax.scoring import Scorer
+from bst_jax.evaluation.scoring import Catalogue, Scorer, model_ranker
+from bst_jax.evaluation.top import Ranker
+from bst_jax.families.parts import model_for
+from bst_jax.runs import folder as run_folder
+from bst_jax.runs.building import build_batcher
+from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.serving.coder import Coder
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints

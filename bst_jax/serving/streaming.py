@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.analysis.metrics import probabilities
 from bst_jax.data.batches.windows import packed
 from bst_jax.data.reading.reader import reading
+from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.doubts import Doubts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import Rows, open_input
 from bst_jax.serving.saved import SavedRun
@@ -22,24 +22,24 @@ from bst_jax.serving.saved import SavedRun
 
 @contextmanager
 def open_rows(
-    run: SavedRun, rows: Any, history: Any, names: tuple[str, str], doubts: Doubts
+    run: SavedRun, rows: Any, history: Any, names: tuple[str, str], warnings: InputWarnings
 ) -> Iterator[tuple[Rows, HistorySource]]:
     """Opens the rows to score and their history. `names` label the two in error messages."""
     with reading(run.coder.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
-        with open_history(run.coder, history, names[1], doubts) as events:
+        with open_history(run.coder, history, names[1], warnings) as events:
             yield loaded, events
 
 
-def scores_of(run: SavedRun, rows: Any, history: Any, doubts: Doubts) -> np.ndarray:
+def scores_of(run: SavedRun, rows: Any, history: Any, warnings: InputWarnings) -> np.ndarray:
     """A column for each label."""
     if plain := _plain_rows(run.coder, rows):
-        with open_history(run.coder, history, "history", doubts) as events:
-            scores = probabilities(logits_of(run, *plain, events, doubts))
-        doubts.log_shares()
+        with open_history(run.coder, history, "history", warnings) as events:
+            scores = probabilities(logits_of(run, *plain, events, warnings))
+        warnings.log_shares()
         return scores
-    with open_rows(run, rows, history, ("rows", "history"), doubts) as opened:
-        chunks = [scores for _, scores in scored_chunks(run, *opened, doubts)]
+    with open_rows(run, rows, history, ("rows", "history"), warnings) as opened:
+        chunks = [scores for _, scores in scored_chunks(run, *opened, warnings)]
     return np.concatenate([np.empty((0, len(run.scorer.model.labels))), *chunks])
 
 
@@ -53,29 +53,33 @@ def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
 
 
 def scored_chunks(
-    run: SavedRun, rows: Rows, history: HistorySource, doubts: Doubts
+    run: SavedRun, rows: Rows, history: HistorySource, warnings: InputWarnings
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields each chunk's input columns and scores."""
     for columns, times, timed, originals in rows:
-        scores = probabilities(logits_of(run, columns, times, history, doubts))
+        scores = probabilities(logits_of(run, columns, times, history, warnings))
         yield originals, np.where(timed[:, None], scores, np.nan)
-    doubts.log_shares()
+    warnings.log_shares()
 
 
 def logits_of(
-    run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource, doubts: Doubts
+    run: SavedRun,
+    columns: Columns,
+    times: np.ndarray,
+    history: HistorySource,
+    warnings: InputWarnings,
 ) -> np.ndarray:
-    batcher, targets = run.coder.batcher, run.coder.targets(columns, times, doubts)
+    batcher, targets = run.coder.batcher, run.coder.targets(columns, times, warnings)
     if batcher.ready_made:
         past = run.coder.ready_made_past(columns)
     else:
-        users = history.find(columns["user_id"], doubts)
+        users = history.find(columns["user_id"], warnings)
         targets = history.related(targets, users, columns["item_id"])
         if batcher.fills_windows and len(times) > 1:
             windows, sources, places = packed(history.batcher, history.spans(users, times))
-            doubts.count_history(windows.past)
+            warnings.count_history(windows.past)
             batch = batcher.complete(windows.past, jax.tree.map(lambda x: x[sources], targets))
             return run.scorer.window_logits(windows.marked(batch))[places]
         past = history.past(users, times)
-    doubts.count_history(past)
+    warnings.count_history(past)
     return run.scorer.logits(batcher.complete(past, targets))

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 from ml_collections import ConfigDict
 
-from bst_jax.analysis.metrics import probabilities
-from bst_jax.errors import UserError
-from bst_jax.evaluation import score_columns
-from bst_jax.serving.doubts import Doubts
+from bst_jax.core.errors import UserError
+from bst_jax.evaluation.row_metrics import probabilities
+from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
-from bst_jax.serving.recommending import SCHEMA, Wish, recommendations
+from bst_jax.serving.input_warnings import InputWarnings
+from bst_jax.serving.recommending import SCHEMA, RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
 from bst_jax.serving.streaming import scores_of
@@ -46,9 +46,9 @@ class TrainedModel:
         Of several labels it is the first, unless `outcome` names another.
         """
         run, column = self._run, 0 if outcome is None else self._column(outcome)
-        doubts = Doubts(run.coder.store)
-        scores = scores_of(run, rows, history, doubts)
-        doubts.warn()
+        warnings = InputWarnings(run.coder.store)
+        scores = scores_of(run, rows, history, warnings)
+        warnings.warn()
         return scores[:, column]
 
     def rank(
@@ -72,7 +72,7 @@ class TrainedModel:
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
-        request.doubts.warn()
+        request.warnings.warn()
         columns = score_columns(run.coder.store.outcomes, scores)
         if weights:
             columns["score"] = scores[:, [*map(self._column, weights)]] @ [*weights.values()]
@@ -98,13 +98,15 @@ class TrainedModel:
         by default what the run was measured with. A `rerank` model orders the best `candidates`.
         """
         run = self._run
-        wish = Wish(users, k, history, seen, items, rerank._run if rerank else None, candidates)
-        doubts = Doubts(run.coder.store)
+        options = RecommendOptions(
+            users, k, history, seen, items, rerank._run if rerank else None, candidates
+        )
+        warnings = InputWarnings(run.coder.store)
         chunks = [
             (SCHEMA.empty_table(), np.empty((0, 1))),
-            *recommendations(run, wish, doubts, progress),
+            *recommendations(run, options, warnings, progress),
         ]
-        doubts.warn()
+        warnings.warn()
         return pa.concat_tables(
             rows.append_column("score", [scores[:, 0]]) for rows, scores in chunks
         )
@@ -122,7 +124,7 @@ class TrainedModel:
         run = self._run
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch, (items, gaps) = request.batch(), request.past_events()
-        request.doubts.warn()
+        request.warnings.warn()
         logits, attention = run.scorer.logits_and_attention(batch)
         if attention is None:
             encoder = type(run.scorer.model.encoder).__name__

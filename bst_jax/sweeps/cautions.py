@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bst_jax.analysis.findings import Findings
-from bst_jax.analysis.sweep_tables import describe
 from bst_jax.config.experiments import Experiment
-from bst_jax.provenance import code_digest
+from bst_jax.evaluation.findings import Findings
+from bst_jax.reports.sweep_tables import describe
+from bst_jax.runs.provenance import code_digest
 from bst_jax.sweeps import folder
 from bst_jax.sweeps.trials import Setting, all_trials
 

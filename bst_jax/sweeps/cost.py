@@ -1,16 +1,19 @@
-"""How long a sweep's missing trials will take, from a few timed steps of each model."""
+"""What a setting costs: the time that its trials still need, and the time of a response."""
 
+import statistics
 import time
+import timeit
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.build.data import load_dataset
-from bst_jax.build.trainer import build_trainer
 from bst_jax.config.experiments import Experiment
+from bst_jax.core import files
 from bst_jax.data.cache import cache_root
+from bst_jax.evaluation.scoring import Scorer
+from bst_jax.runs.building import build_trainer, load_dataset
 from bst_jax.settings import TrainSettings
 from bst_jax.sweeps.halving import rounds
 from bst_jax.sweeps.shards import Shard
@@ -96,3 +99,31 @@ def _timed(config: ConfigDict) -> Cost:
     scorings = last_step / epoch * train.evals_per_epoch + 1  # The last is of the test rows.
     trial = last_step * training / steps + scorings * len(valid) * scoring / len(rows)
     return Cost(max(first_training + first_scoring - training - scoring, 0), trial)
+
+
+CANDIDATES = 1000
+CALLS = 21
+
+
+def time_responses(settings: list[Setting]) -> None:
+    for setting in settings:
+        if not setting.timing_file.exists():
+            setting.timing_file.parent.mkdir(exist_ok=True)
+            milliseconds = response_ms(setting.trials[0].config)
+            files.write_json(setting.timing_file, {"response_ms": round(milliseconds, 2)})
+
+
+def response_ms(config: ConfigDict) -> float:
+    dataset = load_dataset(config)
+    trainer, batcher = build_trainer(config, dataset), dataset.batcher
+    # The time depends on the weights' shapes, not on their values.
+    shapes = trainer.state_shapes.params()
+    params = jax.device_put(jax.tree.map(lambda s: np.full(s.shape, 0.01, s.dtype), shapes))
+    rows = np.random.default_rng(0).choice(dataset.store["train_rows"], CANDIDATES)
+    scorer = Scorer(trainer.model, params)
+
+    def respond() -> None:
+        scorer.logits(batcher.candidates(rows[0], rows))
+
+    respond()
+    return 1000 * statistics.median(timeit.repeat(respond, number=1, repeat=CALLS))

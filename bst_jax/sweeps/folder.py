@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bst_jax import files
 from bst_jax.config.experiments import Experiment
-from bst_jax.errors import UserError
-from bst_jax.run_folder import check_version
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
+from bst_jax.runs.folder import check_version
 
 FORMAT_VERSION = 3
 OUTPUTS = (

@@ -8,17 +8,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.analysis.sweep_tables import describe
-from bst_jax.build.parent import Parent
 from bst_jax.config.defaults import default_config
 from bst_jax.config.experiments import Experiment, trial_config
 from bst_jax.config.identity import changed_keys, with_defaults_of
 from bst_jax.config.overrides import flatten
-from bst_jax.data.cache import digest
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import digest
 from bst_jax.data.layouts import find_files
 from bst_jax.data.store.content import content_digest
-from bst_jax.errors import UserError
-from bst_jax.run_folder import NEUTRAL_KEYS, extends
+from bst_jax.reports.sweep_tables import describe
+from bst_jax.runs.folder import NEUTRAL_KEYS, extends
+from bst_jax.runs.parent import Parent
 from bst_jax.settings import DataSettings
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.halving import race

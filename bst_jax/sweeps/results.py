@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from bst_jax import files
-from bst_jax.analysis import latex, pages, sweep_plots, sweep_tables, text_tables
-from bst_jax.analysis.findings import Findings, Result, find
-from bst_jax.analysis.paper_table import paper_table
-from bst_jax.analysis.power import Needs
 from bst_jax.config.experiments import Experiment
-from bst_jax.data.cache import acquired
+from bst_jax.core import files
+from bst_jax.core.files import acquired
+from bst_jax.evaluation.findings import Findings, Result, find
+from bst_jax.evaluation.statistics import Needs
+from bst_jax.reports import latex, pages, sweep_plots, sweep_tables, text_tables
+from bst_jax.reports.paper_table import paper_table
 from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trial_tables import status, write_trial_tables
 from bst_jax.sweeps.trials import Setting, Trial, all_trials

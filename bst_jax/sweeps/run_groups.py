@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.analysis.pairing import paired_runs
-from bst_jax.analysis.selection import metric_in
-from bst_jax.analysis.statistics import Difference
 from bst_jax.config.overrides import flatten
-from bst_jax.data.cache import digest
-from bst_jax.errors import UserError
-from bst_jax.files import read_json
-from bst_jax.run_folder import NEUTRAL_KEYS, finished_config
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import digest, read_json
+from bst_jax.evaluation.pairing import paired_runs
+from bst_jax.evaluation.selection import metric_in
+from bst_jax.evaluation.statistics import Difference
+from bst_jax.runs.folder import NEUTRAL_KEYS, finished_config
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.sweeps.trials import Setting, Task, Trial
 
 

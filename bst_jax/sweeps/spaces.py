@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bst_jax.config.experiments import Experiment
+from bst_jax.core.errors import UserError
 from bst_jax.data.draws import random_bits
-from bst_jax.errors import UserError
 
 MAX_TRIALS = 10_000
 

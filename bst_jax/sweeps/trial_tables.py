@@ -5,9 +5,9 @@ import io
 from pathlib import Path
 from typing import Any
 
-from bst_jax import files
-from bst_jax.analysis import text_tables
-from bst_jax.analysis.selection import best_validation
+from bst_jax.core import files
+from bst_jax.evaluation.selection import best_validation
+from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 
 _SPLIT_METRICS = ("auc", "gauc", "logloss", "calibration", "rows")

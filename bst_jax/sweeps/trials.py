@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bst_jax import files
-from bst_jax.analysis.selection import best_validation, metric_in, title
 from bst_jax.config.experiments import Experiment
-from bst_jax.data.cache import acquired
-from bst_jax.errors import UserError
-from bst_jax.run import train_until
-from bst_jax.staging import FolderInUse
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import acquired
+from bst_jax.evaluation.selection import best_validation, metric_in, title
+from bst_jax.runs.staging import FolderInUse
+from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
 from bst_jax.sweeps.shards import Shard
 from bst_jax.sweeps.trials import Task, Trial

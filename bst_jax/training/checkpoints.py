@@ -15,8 +15,8 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
-from bst_jax.errors import UserError
-from bst_jax.files import damaged, first_damaged, write_digests
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import damaged, first_damaged, write_digests
 from bst_jax.training import devices, hosts
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 AXIS = "devices"
 Tree = Any

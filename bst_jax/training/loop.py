@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bst_jax.analysis.metrics import all_metrics
-from bst_jax.analysis.selection import best_validation
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
+from bst_jax.evaluation.row_metrics import all_metrics
+from bst_jax.evaluation.selection import best_validation
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
-from bst_jax.training.interrupts import DeferredSignals, Interrupted
+from bst_jax.training.hosts import DeferredSignals, Interrupted
 from bst_jax.training.monitor import Monitor
 from bst_jax.training.schedule import Schedule
 from bst_jax.training.step import Outcome, Params

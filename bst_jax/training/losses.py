@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bst_jax.batch import LABEL, Choices, Supervision
-from bst_jax.errors import UserError
+from bst_jax.core.batch import LABEL, Choices, Supervision
+from bst_jax.core.errors import UserError
 from bst_jax.model.interfaces import Outputs
 from bst_jax.model.next_item.totals import totals
 from bst_jax.training.devices import AXIS

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _REMEDY = (

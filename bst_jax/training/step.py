@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from bst_jax.batch import Batch, Supervision
+from bst_jax.core.batch import Batch, Supervision
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import dropout_key

@@ -13,8 +13,8 @@ from statistics import mean
 from absl import app, flags
 
 from bst_jax import load_config
-from bst_jax.analysis import pages
-from bst_jax.sweeps.response import response_ms
+from bst_jax.reports import pages
+from bst_jax.sweeps.cost import response_ms
 
 _PATH = flags.DEFINE_string("path", None, "MovieLens 100K.", required=True)
 _RESULTS = Path(__file__).parent.parent / "results"

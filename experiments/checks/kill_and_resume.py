@@ -18,7 +18,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from absl import app, flags
 
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 from bst_jax.training.checkpoints import arrays_in
 
 _KILLS = flags.DEFINE_integer("kills", 20, "How many runs to kill.")

@@ -15,8 +15,8 @@ import pyarrow as pa
 from absl import app, flags
 
 from bst_jax import load_config, load_run, train_and_evaluate
-from bst_jax.analysis.sweep_tables import with_interval
-from bst_jax.analysis.text_tables import markdown
+from bst_jax.reports.sweep_tables import with_interval
+from bst_jax.reports.text_tables import markdown
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet.", required=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 from absl import app, flags
 
 from bst_jax import load_config, train_and_evaluate
-from bst_jax.analysis.sweep_tables import with_interval
-from bst_jax.analysis.text_tables import markdown
+from bst_jax.reports.sweep_tables import with_interval
+from bst_jax.reports.text_tables import markdown
 from experiments.checks.predictions import Predictions, gain
 
 _PATH = flags.DEFINE_string("path", None, "KuaiRand-Pure.", required=True)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
-from bst_jax.analysis.influence import auc_influence, mean_influence
-from bst_jax.analysis.metrics import auc
-from bst_jax.analysis.statistics import Difference, Estimate, difference
+from bst_jax.evaluation.row_metrics import auc, auc_influence, mean_influence
+from bst_jax.evaluation.statistics import Difference, Estimate, difference
 
 
 class Predictions(NamedTuple):

@@ -13,13 +13,15 @@ import numpy as np
 from absl import app, flags
 from ml_collections import ConfigDict
 
-from bst_jax import load_config, load_run, run_folder, staging, train_and_evaluate
-from bst_jax.analysis.sweep_tables import with_interval
-from bst_jax.analysis.text_tables import markdown
-from bst_jax.build.data import dataset_of
+from bst_jax import load_config, load_run, train_and_evaluate
+from bst_jax.core.files import DIGESTS, read_json, write_digests, write_json
 from bst_jax.data.store.prepare import era_edges
-from bst_jax.files import DIGESTS, read_json, write_digests, write_json
-from bst_jax.refit import refit
+from bst_jax.reports.sweep_tables import with_interval
+from bst_jax.reports.text_tables import markdown
+from bst_jax.runs import folder as run_folder
+from bst_jax.runs import staging
+from bst_jax.runs.building import dataset_of
+from bst_jax.runs.refit import refit
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)

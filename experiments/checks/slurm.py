@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from bst_jax.files import read_json
+from bst_jax.core.files import read_json
 
 SHARDS, AT_A_TIME = 3, 2  # So one shard starts late, and the others must not wait for it.
 SMALL = [

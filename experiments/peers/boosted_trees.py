@@ -14,7 +14,7 @@ import numpy as np
 from absl import app, flags
 
 from bst_jax import load_config, load_dataset
-from bst_jax.analysis.metrics import auc
+from bst_jax.evaluation.row_metrics import auc
 from experiments.peers.features import FEW_CODES, feature_table
 
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)

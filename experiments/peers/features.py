@@ -3,7 +3,7 @@
 import numpy as np
 
 from bst_jax import Dataset
-from bst_jax.batch import CLOCK, FIRST_CODE, UNKNOWN, Batch
+from bst_jax.core.batch import CLOCK, FIRST_CODE, UNKNOWN, Batch
 from bst_jax.data.batches.examples import Split
 
 LATEST_EVENTS, LATEST_SECONDS = (1, 3, 10, 30), (600, 3600, 86_400, 30 * 86_400)

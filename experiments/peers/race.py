@@ -7,8 +7,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from bst_jax import load_dataset
-from bst_jax.build.trainer import build_trainer
-from bst_jax.ranking.measure import RankingMeasure
+from bst_jax.evaluation.ranking import RankingMeasure
+from bst_jax.runs.building import build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor

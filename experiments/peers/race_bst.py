@@ -15,8 +15,8 @@ from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models.ranking import BST
 
 from bst_jax import Dataset, build_model, load_config, load_dataset
-from bst_jax.analysis.metrics import auc
-from bst_jax.batch import LABEL, Batch
+from bst_jax.core.batch import LABEL, Batch
+from bst_jax.evaluation.row_metrics import auc
 from experiments.peers.race import Curve, report
 
 _PATH = flags.DEFINE_string("path", None, "MovieLens 100K.", required=True)

@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 from absl import app, flags
 
-from bst_jax.analysis import text_tables
-from bst_jax.files import write_json
+from bst_jax.core.files import write_json
+from bst_jax.reports import text_tables
 from experiments.speed.ours import prepare
 from experiments.speed.worker import Worker
 from experiments.speed.workload import Work

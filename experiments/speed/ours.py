@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bst_jax import load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.build.trainer import build_trainer
+from bst_jax.runs.building import build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from absl import app, flags
 
-from bst_jax import files
-from bst_jax.analysis.findings import verdict_on_losses
-from bst_jax.analysis.power import needs
-from bst_jax.analysis.statistics import Difference, Variance, pooled
-from bst_jax.analysis.sweep_tables import remedy, with_interval
-from bst_jax.analysis.text_tables import Rows, markdown
+from bst_jax.core import files
+from bst_jax.evaluation.findings import verdict_on_losses
+from bst_jax.evaluation.statistics import Difference, Variance, needs, pooled
+from bst_jax.reports.sweep_tables import remedy, with_interval
+from bst_jax.reports.text_tables import Rows, markdown
 from experiments.verdict.claims import CLAIMS, LOGS, PAIRS, POOLED, Differences, difference_on
 from experiments.verdict.forest import forest_plot
 

@@ -4,9 +4,9 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from bst_jax.analysis.pairing import paired_runs
-from bst_jax.analysis.statistics import Difference
 from bst_jax.config.experiments import load_experiment
+from bst_jax.evaluation.pairing import paired_runs
+from bst_jax.evaluation.statistics import Difference
 
 LOGS = {"kuairand": "KuaiRand", "movielens": "ML-100K", "ml1m": "ML-1M"}
 POOLED = "Pooled"

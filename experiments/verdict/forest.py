@@ -3,9 +3,9 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bst_jax.analysis.pages import BLUE, GREY, ORANGE, as_svg
-from bst_jax.analysis.statistics import Difference
-from bst_jax.analysis.sweep_tables import with_interval
+from bst_jax.evaluation.statistics import Difference
+from bst_jax.reports.pages import BLUE, GREY, ORANGE, as_svg
+from bst_jax.reports.sweep_tables import with_interval
 from experiments.verdict.claims import POOLED, Differences, Pair
 
 

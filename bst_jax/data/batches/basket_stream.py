@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bst_jax.batch import REPEATS, Batch, Choices
+from bst_jax.core.batch import REPEATS, Batch, Choices
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.window_stream import WindowStream

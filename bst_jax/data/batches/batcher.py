@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
+from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 

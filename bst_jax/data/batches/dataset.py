@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bst_jax.batch import Batch, Supervision
+from bst_jax.core.batch import Batch, Supervision
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.basket_stream import BasketStream
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
@@ -13,7 +14,6 @@ from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.batches.timeline_batchers import NextItemBatcher, TimelineBatcher
 from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.data.reading.times import describe
-from bst_jax.errors import UserError
 from bst_jax.settings import DEFAULT_BATCH_SIZE, TrainSettings
 
 MIN_BATCH_SIZE = 16

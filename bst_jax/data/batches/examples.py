@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from bst_jax.batch import LABEL, Supervision
+from bst_jax.core.batch import LABEL, Supervision
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.batches.negatives import negatives_for
-from bst_jax.errors import UserError
 
 
 class Split:

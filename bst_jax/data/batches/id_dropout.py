@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bst_jax.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import PADDING, UNKNOWN
 from bst_jax.data.draws import random_bits
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import Batch
+from bst_jax.core.batch import Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropout

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bst_jax.batch import REPEATS
+from bst_jax.core.batch import REPEATS
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Targets
 from bst_jax.data.store.repeats import Repeats

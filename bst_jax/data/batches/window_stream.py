@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import Batch, Supervision
+from bst_jax.core.batch import Batch, Supervision
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.batches.stream import SCORING_BATCHES, TrainingStream
 from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
 from bst_jax.data.draws import shuffled
-from bst_jax.errors import UserError
 
 _PACKED_AT_ONCE = 2**20  # examples
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.batch import WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.data.batches.batcher import Batcher, Spans
 from bst_jax.data.derived.interface import Past
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import FIRST_CODE
+from bst_jax.core.batch import FIRST_CODE
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.draws import random_bits, stream_start
 from bst_jax.data.features import declared_crosses

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
 
 Role = Literal["other", "token", "position", "cross", "raw"]
 

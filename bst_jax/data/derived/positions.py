@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
+from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Role, Targets
 from bst_jax.data.store.events import EventStore
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
 from bst_jax.data.draws import first_not_below

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import (
     amazon,
     control,
@@ -17,7 +18,6 @@ from bst_jax.data.layouts import (
     tfds,
 )
 from bst_jax.data.reading.sources import LogFiles, Source
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.layouts.folders import lacks_header
 from bst_jax.data.reading.formats import format_of, open_text
 from bst_jax.data.reading.parts import is_data
 from bst_jax.data.reading.sources import LogFiles, Source, existing_path
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SENTENCE = re.compile(

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root, cached_folder
 from bst_jax.data.reading.sources import LogFiles, Source
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 ITEMS, CATEGORIES = 24, 8

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bst_jax import files
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root, folder_built_once
-from bst_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 30

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading import formats
 from bst_jax.data.reading.parts import is_data, is_hidden, without_packed_copies
 from bst_jax.data.reading.sources import existing_path
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import recbole
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.layouts.folders import files_in, given_folder
 from bst_jax.data.reading.formats import inner_name
 from bst_jax.data.reading.sources import LogFiles, Source
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SITE = "https://files.grouplens.org/datasets/movielens"

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.layouts.folders import files_in, given_folder
 from bst_jax.data.reading.sources import LogFiles, Source, existing_path
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 # RecBole's data sets name the category in these ways.

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sources import LogFiles, Source
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _CHUNK_ROWS = 50_000

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import (
@@ -16,7 +17,6 @@ from bst_jax.data.reading.tables import (
     header_fit,
     trimmed,
 )
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, FeatureSettings
 
 SEPARATORS = ",\t;|"

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Sequence
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.exclusions import Exclusion, way_to_keep
 from bst_jax.data.reading.order_lines import repeats_are_blank
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)

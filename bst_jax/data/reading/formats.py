@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 _SUFFIXES = {

@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import LIST_JOINER, plain_name
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 5000

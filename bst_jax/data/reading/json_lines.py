@@ -4,11 +4,11 @@ import glob
 from codecs import BOM_UTF8
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.delimited import first_lines, read_csv_sql
 from bst_jax.data.reading.formats import head
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MAX_COLUMNS, Column, Table, trimmed, whole_number
-from bst_jax.errors import UserError
 
 
 def open_json_lines(db: Connection, path: Path, label: str) -> Table:

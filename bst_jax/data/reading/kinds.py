@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature, declared_crosses, fields_without_kind
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_NUMBERS
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 100_000, 2000

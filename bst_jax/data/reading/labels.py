@@ -4,12 +4,12 @@ import logging
 import re
 from dataclasses import replace
 
-from bst_jax.batch import FIRST_CODE
+from bst_jax.core.batch import FIRST_CODE
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import declared_features
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, LabelRule
 
 logger = logging.getLogger(__name__)

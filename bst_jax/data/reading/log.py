@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature, built_in_features, declared_features
 from bst_jax.data.reading import dropped, exclusions, item_lists, labels, order_lines, times
 from bst_jax.data.reading.exclusions import Exclusion
@@ -14,7 +15,6 @@ from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 # Columns that may be absent while their key holds their own name.

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import file_digest
 from bst_jax.data.reading import formats
-from bst_jax.errors import UserError
-from bst_jax.files import file_digest
 
 _TABLES = re.compile(r"\.(csv|tsv|jsonl|ndjson|parquet|pq)(\.|$)")
 _NOTES = re.compile(

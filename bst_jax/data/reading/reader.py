@@ -12,6 +12,8 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import writing
 from bst_jax.data.reading import formats, sql
 from bst_jax.data.reading.delimited import SEPARATORS, open_delimited
 from bst_jax.data.reading.json_lines import open_json_lines
@@ -20,8 +22,6 @@ from bst_jax.data.reading.spelling import Spelling, plain_name
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import ARROW_READERS, open_parquet, write_parquet
 from bst_jax.data.reading.workbooks import SheetChoice, has_columns, open_workbook
-from bst_jax.errors import UserError
-from bst_jax.files import writing
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)

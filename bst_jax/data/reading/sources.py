@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading import formats, parts
-from bst_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 

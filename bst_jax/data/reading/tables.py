@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import Spelling, plain_name
-from bst_jax.errors import UserError
 
 MAX_COLUMNS = 5000
 MAX_FIELD_BYTES = 1_000_000

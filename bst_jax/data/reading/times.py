@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.zones import without_zones
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import feather, orc
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import as_text
 from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Column, Table, trimmed, whole_number
-from bst_jax.errors import UserError
 
 ARROW_READERS: dict[str, Callable[[Any], pa.Table]] = {
     "feather": feather.read_table,

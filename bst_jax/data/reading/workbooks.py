@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.spelling import as_text, plain_name
 from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import HEADER_SEARCH_LINES, Column, Table, header_fit, stack
 from bst_jax.data.reading.typed import open_parquet, write_parquet
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _CHUNK_ROWS = 50_000

@@ -2,8 +2,8 @@
 
 import re
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sql import Connection, literal
-from bst_jax.errors import UserError
 
 # Hours east of UTC. Those in _MEANINGS each name several zones.
 _HOURS = {

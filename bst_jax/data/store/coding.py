@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import non_number
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Uncomposed, nearest
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 Texts = Sequence[str | None]

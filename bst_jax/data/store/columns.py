@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bst_jax.batch import FIRST_CODE
+from bst_jax.core.batch import FIRST_CODE
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log

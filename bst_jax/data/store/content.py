@@ -1,11 +1,10 @@
 """The digest by which stores, runs and sweeps know their data again."""
 
-from bst_jax.data.cache import digest
+from bst_jax.core.files import digest, file_digest
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.typed import open_parquet
-from bst_jax.files import file_digest
 from bst_jax.settings import DataSettings
 
 

@@ -7,13 +7,13 @@ of its last tenth was known from the rest.
 import math
 from collections.abc import Iterator
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 Change = tuple[str, str]  # a column, and what has become of it

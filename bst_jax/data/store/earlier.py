@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.batch import FIRST_CODE, PADDING
+from bst_jax.core.batch import FIRST_CODE, PADDING
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import kept_sql
 from bst_jax.data.reading.log import Log

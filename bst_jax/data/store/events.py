@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bst_jax.core.files import read_json
 from bst_jax.data.features import Feature
-from bst_jax.files import read_json
 
 SAMPLE_ROWS = 1_000_000
 _MAPPED_BYTES = (

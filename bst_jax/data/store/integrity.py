@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bst_jax.core.files import DIGESTS, first_damaged, read_json
 from bst_jax.data.store.events import EventStore, open_array, open_table
-from bst_jax.files import DIGESTS, first_damaged, read_json
 
 
 def damaged_file(folder: Path, may_lack_digests: bool) -> Path | None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import DIGESTS, file_digest, write_json
 from bst_jax.data import cache
 from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
@@ -33,8 +35,6 @@ from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
-from bst_jax.errors import UserError
-from bst_jax.files import DIGESTS, file_digest, write_json
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)

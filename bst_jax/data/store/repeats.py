@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bst_jax.batch import CLOCK_PERIOD
+from bst_jax.core.batch import CLOCK_PERIOD
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
 

@@ -4,9 +4,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.times import parse_instant
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings, SplitSettings
 
 SPLITS = ("train", "valid", "test")

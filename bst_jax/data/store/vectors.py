@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import file_digest
 from bst_jax.data import cache
 from bst_jax.data.features import Feature, declared_features
 from bst_jax.data.store.coding import Texts
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
-from bst_jax.files import file_digest
 from bst_jax.settings import DataSettings
 
 _BETWEEN_NUMBERS = re.compile(r"[\x1f\s,;|]+")

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bst_jax.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
 from bst_jax.data.reading.sql import Connection, first_row, literal
@@ -12,7 +13,6 @@ from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import refuse_long_list
 from bst_jax.data.store.earlier import STORED_VECTOR
 from bst_jax.data.store.events import EventStore
-from bst_jax.errors import UserError
 from bst_jax.settings import DataSettings
 
 _FEW_VALUES = 10_000  # These are coded without a join, since hundreds of joins are slow to plan.

@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 
-from bst_jax.model.encoders import bst, dien, din, gru, wdl
+from bst_jax.model.encoders import bst, din, recurrent, wdl
 from bst_jax.model.next_item.encoder import NextItemEncoder
 from bst_jax.model.timeline.encoder import TimelineEncoder
 
@@ -11,8 +11,8 @@ ENCODERS: dict[str, type[nn.Module]] = {
     "wdl": wdl.WDL,
     "wdl_seq": wdl.WDLSeq,
     "din": din.DIN,
-    "gru": gru.GRU,
-    "dien": dien.DIEN,
+    "gru": recurrent.GRU,
+    "dien": recurrent.DIEN,
     "timeline": TimelineEncoder,
     "next_item": NextItemEncoder,
 }

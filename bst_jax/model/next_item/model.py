@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.batch import LABEL, REPEATS, WINDOW_STOP, Batch
+from bst_jax.core.batch import LABEL, REPEATS, WINDOW_STOP, Batch
 from bst_jax.model import embedding
 from bst_jax.model.embedding import EmbeddingTable, Lookups
 from bst_jax.model.interfaces import Outputs, Vectors

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bst_jax.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.model.additions import NOT_IDS
 from bst_jax.model.embedding import InputTables, Lookups
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from bst_jax.batch import Batch
+from bst_jax.core.batch import Batch
 from bst_jax.model.click_model import ClickModel, Network
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.interfaces import Encoded

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
+from bst_jax.core.errors import UserError
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature, Targets
 from bst_jax.data.derived.positions import (
@@ -22,7 +23,6 @@ from bst_jax.data.derived.positions import (
 from bst_jax.data.derived.trends import AGES, ItemTrends
 from bst_jax.data.draws import GOLDEN, MIXING
 from bst_jax.data.store.repeats import LATEST
-from bst_jax.errors import UserError
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.raw import Codes, RawRequest, bucket
 

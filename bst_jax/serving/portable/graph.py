@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 
 OPSETS = [helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 4)]
 _MOST_REPEATS = 10_000

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import onnx
 
-from bst_jax.batch import REPEATS, Batch
+from bst_jax.core.batch import REPEATS, Batch
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.store.coding import MAX_LIST_LENGTH
-from bst_jax.evaluation import score_columns
+from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.portable.derived import Block, derive, repeats
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.network import translated

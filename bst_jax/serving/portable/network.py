@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from bst_jax.errors import UserError
+from bst_jax.core.errors import UserError
 from bst_jax.serving.portable.graph import Graph, Value
 
 _SAME_MEANING = {

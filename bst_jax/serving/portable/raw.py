@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 
-from bst_jax.batch import FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import Conventions
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
-from bst_jax.errors import UserError
 from bst_jax.serving.coder import Coder
-from bst_jax.serving.doubts import Doubts
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.texts import is_given, matches, places, spelled
 
@@ -128,7 +128,7 @@ class RawRequest:
         columns = {"user_id": [None] * len(ids), "item_id": [None] * len(ids), f"{scope}_id": ids}
         codes = {scope: coder.vocabularies[scope].codes(ids)[:, None]}
         for feature in (feature for feature in store.features if feature.scope == scope):
-            codes[feature.field] = coder.feature(feature, columns, Doubts(store))  # type: ignore[arg-type]
+            codes[feature.field] = coder.feature(feature, columns, InputWarnings(store))  # type: ignore[arg-type]
         numbers = self.graph.value(coder.vocabularies[scope].places(ids))
         return known, {field: self.graph.value(x) for field, x in codes.items()}, numbers
 

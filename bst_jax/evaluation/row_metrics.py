@@ -1,0 +1,99 @@
+"""Metrics of scored rows, and their derivatives by each row's weight, which give variances."""
+
+import numpy as np
+from scipy.special import expit
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive outscores a negative, ties counting half. NaN with one class."""
+    return float(group_aucs(labels, scores, np.zeros(len(labels), np.int8))[0][0])
+
+
+def group_aucs(
+    labels: np.ndarray, scores: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The AUC (NaN with one class) and the number of rows of each group, in sorted order."""
+    order = np.lexsort((scores, groups))
+    labels, scores, groups = labels[order], scores[order], groups[order]
+    new_group = np.r_[True, groups[1:] != groups[:-1]]
+    ties = np.flatnonzero(new_group | np.r_[True, scores[1:] != scores[:-1]])
+    starts = np.flatnonzero(new_group)
+    rows, tied = np.diff(starts, append=len(labels)), np.diff(ties, append=len(labels))
+    ranks = np.repeat(ties + (tied + 1) / 2, tied) - np.repeat(starts, rows)
+    positives = np.add.reduceat(labels, starts, dtype=np.float64)
+    wins = np.add.reduceat(ranks * labels, starts) - positives * (positives + 1) / 2
+    pairs = positives * (rows - positives)
+    return np.divide(wins, pairs, out=np.full(len(rows), np.nan), where=pairs > 0), rows
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    return expit(logits.astype(np.float64))
+
+
+def weighted_calibration(
+    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray
+) -> float | None:
+    """Σ weight · score / Σ weight · label, over the rows that have a label."""
+    labels, logits, weights = (x[labels >= 0] for x in (labels, logits, weights.astype(np.float64)))
+    positives = weights @ labels
+    return float(weights @ probabilities(logits) / positives) if positives else None
+
+
+def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
+    """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels.
+
+    Rows with the label −1 have none, and are left out.
+    """
+    labels, logits, users = (x[labels >= 0] for x in (labels, logits, users))
+    if len(np.unique(labels)) < 2:
+        return dict.fromkeys(("auc", "gauc", "logloss", "calibration")) | {"rows": len(labels)}
+    scores = probabilities(logits)
+    user_aucs, rows = group_aucs(labels, scores, users)
+    both = ~np.isnan(user_aucs)
+    signed = np.where(labels, -logits, logits).astype(np.float64)
+    return {
+        "auc": auc(labels, scores),
+        "gauc": float(np.average(user_aucs[both], weights=rows[both])) if both.any() else None,
+        "logloss": float(np.logaddexp(0, signed).mean()),
+        "calibration": float(scores.mean() / labels.mean()),
+        "rows": len(labels),
+        "gauc_users": int(both.sum()),
+        "gauc_skipped_users": int((~both).sum()),
+    }
+
+
+Influence = tuple[float, np.ndarray]
+
+
+def mean_influence(values: np.ndarray) -> Influence:
+    return float(values.mean()), (values - values.mean()) / len(values)
+
+
+def logloss_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
+    likelihoods = np.where(labels == 1, scores, 1 - scores)
+    return mean_influence(-np.log(np.maximum(likelihoods, np.finfo(float).epsneg)))
+
+
+def gauc_influence(labels: np.ndarray, scores: np.ndarray, users: np.ndarray) -> Influence:
+    """A user's influence is shared evenly among their rows. `users` counts from 0 without gaps."""
+    aucs, rows = group_aucs(labels, scores, users)
+    both = ~np.isnan(aucs)
+    gauc = float(np.average(aucs[both], weights=rows[both]))
+    return gauc, np.where(both, aucs - gauc, 0)[users] / rows[both].sum()
+
+
+def auc_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
+    """These are DeLong's components."""
+    positive = labels == 1
+    wins = _share_below(scores[~positive], scores[positive])
+    losses = 1 - _share_below(scores[positive], scores[~positive])
+    value, influence = auc(labels, scores), np.empty(len(labels))
+    influence[positive] = (wins - value) / len(wins)
+    influence[~positive] = (losses - value) / len(losses)
+    return value, influence
+
+
+def _share_below(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """For each score, the share of `others` that lie below it. Ties count half."""
+    others = np.sort(others)
+    return (others.searchsorted(scores) + others.searchsorted(scores, "right")) / 2 / len(others)

@@ -1,0 +1,91 @@
+"""Scoring a split, beside the references that put its metrics in context."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.data.batches.batcher import Examples
+from bst_jax.data.reading.times import in_own_unit
+from bst_jax.data.store.events import EventStore
+from bst_jax.evaluation.row_metrics import all_metrics, auc, probabilities, weighted_calibration
+from bst_jax.training.step import Params
+from bst_jax.training.trainer import Trainer
+
+PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
+_CHUNK_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    examples: Examples
+    labels: dict[str, np.ndarray]  # by outcome, the main one first; −1 where missing
+    scores: np.ndarray  # a column for each outcome
+    references: dict[str, np.ndarray]  # other scores of the main outcome
+    history_lengths: np.ndarray
+    metrics: dict
+
+    def main_outcome(self) -> dict:
+        """What a report draws, of the rows that have the main label."""
+        labels = next(iter(self.labels.values()))
+        scores = {"model": self.scores[:, 0]} | self.references
+        return {
+            "labels": labels[labels >= 0],
+            "scores": {name: own[labels >= 0] for name, own in scores.items()},
+            "history_lengths": self.history_lengths[labels >= 0],
+        }
+
+
+def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | None) -> Evaluation:
+    """Scores the named split. Pass the `logits` of these `params` if they are known already."""
+    split, store = trainer.dataset.splits[name], trainer.dataset.store
+    logits, examples = trainer.score(params, split) if logits is None else logits, split.all()
+    references = {"item_rate": item_click_rates(store)[store["item"][examples.item_rows]]}
+    if store.facts["has_truth"]:
+        references["best_possible"] = store["truth"][examples.rows]
+    labels, users = split.outcomes(examples), store["user"][examples.rows]
+    each = {o: all_metrics(own, logits[:, n], users) for n, (o, own) in enumerate(labels.items())}
+    if store.facts.get("weighted"):
+        weights = store["weight"].take(examples.rows)
+        for n, (outcome, own) in enumerate(labels.items()):
+            each[outcome]["weighted_calibration"] = weighted_calibration(own, logits[:, n], weights)
+    main = next(iter(labels))
+    known = labels[main] >= 0
+    metrics = each[main] | {
+        f"{key}_auc": auc(labels[main][known], scores[known]) for key, scores in references.items()
+    }
+    metrics |= {"outcomes": each} if store.outcomes else {}
+    chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
+    past_of = trainer.dataset.batcher.attended_past
+    lengths = np.concatenate([past_of(rows).mask.sum(1) for rows in chunks])
+    return Evaluation(examples, labels, probabilities(logits), references, lengths, metrics)
+
+
+def item_click_rates(store: EventStore) -> np.ndarray:
+    """Each item's smoothed rate in training. Without labels, this ranks by popularity."""
+    rows, size = store.with_main_label(store["train_rows"]), len(store["item_codes"])
+    items, labels = store["item"][rows], store["label"][rows]
+    shown, clicks = (
+        np.bincount(items, minlength=size),
+        np.bincount(items[labels == 1], minlength=size),
+    )
+    overall = labels.mean() if store.labelled else 0.0
+    return (clicks + PRIOR_ROWS * overall) / (shown + PRIOR_ROWS)
+
+
+def predictions_table(store: EventStore, evaluation: Evaluation) -> pa.Table:
+    rows, item_rows, _ = evaluation.examples
+    labels = [pa.array(own, mask=own < 0) for own in evaluation.labels.values()]
+    columns = {
+        "user_id": store.own_ids("user", rows),
+        "item_id": store.own_ids("item", item_rows),
+        "timestamp": in_own_unit(store["time"][rows], store.facts["time_format"]),
+        "label": labels[0],
+    }
+    columns |= {f"label_{name}": own for name, own in zip(store.outcomes, labels, strict=False)}
+    return pa.table(columns | score_columns(store.outcomes, evaluation.scores))
+
+
+def score_columns(outcomes: tuple[str, ...], scores: np.ndarray) -> dict[str, np.ndarray]:
+    """`score` for the main outcome and, if there are several, `score_NAME` for each."""
+    return {"score": scores[:, 0]} | {f"score_{o}": scores[:, n] for n, o in enumerate(outcomes)}

@@ -1,0 +1,76 @@
+"""What the histories of a log's rows hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bst_jax.core.batch import UNKNOWN
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.settings import DataSettings
+
+EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
+_SAMPLE_EVENTS = 400_000
+PADDING_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Histories:
+    """Those of evenly spaced examples of a split."""
+
+    items: np.ndarray  # codes, [B, L]
+    mask: np.ndarray
+    targets: np.ndarray  # codes, [B]
+    labels: np.ndarray
+
+    @classmethod
+    def sample(cls, dataset: Dataset, name: str) -> "Histories":
+        split, batcher = dataset.splits[name], dataset.batcher
+        count = min(len(split), _SAMPLE_EVENTS // batcher.length + 1)
+        # Not a whole stride, which could fall on sampled negatives alone.
+        examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
+        past = batcher.attended_past(examples.rows)
+        targets = dataset.store.codes("item", examples.item_rows)
+        return cls(past.codes["item"], past.mask, targets, examples.labels)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.mask.sum(1)
+
+    @property
+    def unknown_share(self) -> float:
+        return float((self.items[self.mask] == UNKNOWN).sum() / max(self.mask.sum(), 1))
+
+
+def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    store, train = dataset.store, Histories.sample(dataset, "train")
+    ready_made = store.facts["ready_made"]
+    if (empty := (train.lengths == 0).mean()) > EMPTY_SHARE:
+        keys = "data.columns.item_history"
+        if not ready_made:
+            keys = "data.columns.user, data.columns.timestamp and data.history"
+        cause = "" if ready_made else " A history holds only events strictly before its row's time."
+        yield f"{empty:.0%} of the training rows have an empty history.{cause} Check {keys}."
+    if ready_made:
+        items = train.items[train.mask]
+        targets = store.codes("item", store.sample("train"))
+        strangers = items[~np.isin(items, targets)]
+        commonest = np.bincount(strangers[strangers != UNKNOWN], minlength=1).max()
+        if len(strangers) > UNKNOWN_SHARE * len(items) or commonest > PADDING_SHARE * len(items):
+            column, text = data.columns.item_history, _text_of(dataset, strangers)
+            yield (
+                f"{len(strangers) / len(items):.0%} of the items in {column!r} are no training "
+                f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
+                f"pads the lists, list {column}={text} in data.missing_values."
+            )
+    elif (share := Histories.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
+        yield (
+            f"{share:.0%} of the items in the validation rows' histories are unknown to training. "
+            "Check data.columns.item and data.min_count."
+        )
+
+
+def _text_of(dataset: Dataset, codes: np.ndarray) -> str:
+    """The most frequent of these items."""
+    place = np.argmax(dataset.store["item_codes"] == np.bincount(codes).argmax())
+    return dataset.store.tables["item"]["value"][place].as_py()[:40]

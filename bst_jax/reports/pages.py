@@ -1,0 +1,43 @@
+"""Self-contained HTML pages, with their figures inside."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+BLUE, ORANGE, GREEN, GREY = "#0b62a4", "#d9730d", "#1a8754", "#8a8f98"
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("bst_jax.reports"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(**values)
+
+
+def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -> Axes:
+    axes = Figure(figsize=size, layout="constrained").add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def as_svg(axes: Axes) -> str:
+    text = io.StringIO()
+    for label in axes.figure.findobj(Text):  # Users' names may hold dollar signs.
+        label.set_parse_math(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bst_jax"}):
+        axes.figure.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
+
+
+def as_image_source(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

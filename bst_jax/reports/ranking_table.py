@@ -1,0 +1,58 @@
+"""How well a run ranked the catalogue, in words and as a table."""
+
+from bst_jax.reports.text_tables import Rows, without_empty_columns
+from bst_jax.settings import RANKING_METRICS
+
+BASELINES = {
+    "popular": "most popular",
+    "recently_popular": "recently popular",
+    "buy_again": "buy it again",
+    "neighbours": "item-to-item neighbours",
+}
+
+
+def outcomes(ranking: dict) -> dict[str, list[str]]:
+    """The baselines' titles, by how the model's recall compares with theirs."""
+    found: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
+    for name, own in ranking["baselines"].items():
+        low, high = own["model_gain"][f"recall@{ranking['k'][0]}"] or (0, 0)
+        outcome = "beats" if low > 0 else "loses to" if high < 0 else "is not distinguishable from"
+        found[outcome].append(BASELINES[name])
+    return {outcome: names for outcome, names in found.items() if names}
+
+
+def verdict(ranking: dict, split: str) -> str:
+    clauses = [f"{outcome} {_listed(names)}" for outcome, names in outcomes(ranking).items()]
+    return f"By {split} recall@{ranking['k'][0]}, at 95%, the model {'; it '.join(clauses)}."
+
+
+def scope(ranking: dict) -> str:
+    users, whole = ranking["users"], ranking["of_users"]
+    sample = f"a sample of {users:,} of the " * (users < whole)
+    return (
+        f"All {ranking['items']:,} items were ranked for the next basket of {sample}{whole:,} "
+        f"returning users. Items that a user had seen were {ranking['seen']}d."
+    )
+
+
+def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
+    def cell(own: dict, name: str) -> str:
+        if own[name] is None:
+            return ""
+        ends = own.get("intervals", {}).get(name)
+        return f"{own[name]:.4f}" + (f" ± {(ends[1] - ends[0]) / 2:.4f}" if ends else "")
+
+    def row(name: str, own: dict, k: int) -> dict[str, str]:
+        cells = {
+            text[0].upper() + text[1:]: cell(own, f"{m}@{k}") for m, text in RANKING_METRICS.items()
+        }
+        cells |= {f"Recall, {part}": cell(own[part], f"recall@{k}") for part in ("repeat", "new")}
+        return {"Ranked by": name, "K": str(k), **cells, "Coverage": f"{own[f'coverage@{k}']:.1%}"}
+
+    named = {"the model": ranking} | ({"the earlier model": earlier} if earlier else {})
+    named |= {BASELINES[name]: own for name, own in ranking["baselines"].items()}
+    return without_empty_columns([row(*pair, k) for k in ranking["k"] for pair in named.items()])
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:-1]) + " and " * (len(names) > 1) + names[-1]

@@ -1,0 +1,162 @@
+"""A run's metrics for people: its table, its warnings and `report.html`."""
+
+import numpy as np
+
+from bst_jax.config.overrides import flatten
+from bst_jax.evaluation import selection
+from bst_jax.reports import pages, ranking_table, run_plots
+
+WORSE_AUC = 0.005  # An update that loses more than this is warned of.
+EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
+_COLUMNS = {
+    "auc": "AUC",
+    "best_possible_auc": "Best possible AUC",
+    "item_rate_auc": "AUC of the item's {}",
+    "gauc": "gAUC",
+    "logloss": "Log loss",
+    "calibration": "Calibration",
+    "weighted_calibration": "Weighted calibration",
+}
+
+
+def item_measure(metrics: dict) -> str:
+    """Among sampled negatives, the share of positives is no click rate."""
+    return "click rate" if metrics.get("labelled", True) else "popularity"
+
+
+def metric_rows(metrics: dict) -> list[dict[str, str]]:
+    titles = {key: title.format(item_measure(metrics)) for key, title in _COLUMNS.items()}
+    if not metrics.get("predicts_labels", True):
+        del titles["logloss"], titles["calibration"], titles["weighted_calibration"]
+
+    def row(split: str, values: dict) -> dict[str, str]:
+        shown = {title: values[key] for key, title in titles.items() if key in values}
+        texts = {title: "n/a" if x is None else f"{x:.4f}" for title, x in shown.items()}
+        return {"Split": split, **texts, "Rows": f"{values['rows']:,}"}
+
+    rows = []
+    for split in (split for split in ("valid", "test") if split in metrics):
+        main, outcomes = row(split, metrics[split]), [*metrics[split].get("outcomes", {}).items()]
+        rows.append(main | ({"Split": f"{split}, {outcomes[0][0]}"} if outcomes else {}))
+        rows += [
+            dict.fromkeys(main, "") | row(f"{split}, {name}", own) for name, own in outcomes[1:]
+        ]
+        if earlier := metrics.get("parent", {}).get(split):
+            rows.append(dict.fromkeys(main, "") | row(f"{split}, the earlier model", earlier))
+    return rows
+
+
+def delivered_model(metrics: dict) -> str:
+    """Says which model was measured, and which one the run's folder serves."""
+    measured = "The metrics come from weights that had not seen the held-out rows."
+    if refit := metrics.get("refit"):
+        rows = "those rows" if refit["whole_pass"] else "some of those rows (train.max_steps)"
+        return (
+            f"{measured} The model that this run delivers then learned from {rows} too, up to "
+            f"{refit['trained_until']} UTC, so no row is left to measure it on."
+        )
+    return f"{measured} This run delivers those weights; train.refit=True adds the later rows."
+
+
+def ranking_section(metrics: dict) -> dict | None:
+    """The words and the table on how the catalogue was ranked, if it was."""
+    split = "test" if "ranking" in metrics.get("test", {}) else "valid"
+    if not (own := metrics[split].get("ranking")):
+        return None
+    words = {"verdict": ranking_table.verdict(own, split), "scope": ranking_table.scope(own)}
+    earlier = metrics.get("parent", {}).get(split, {}).get("ranking")
+    return words | {"rows": ranking_table.table_rows(own, earlier)}
+
+
+def render_run_report(
+    config: dict,
+    metrics: dict,
+    data: dict[str, list[dict[str, str]]],
+    warnings: list[str],
+    attention: tuple[np.ndarray, np.ndarray] | None,
+    curves: tuple[list[tuple[int, float]], list[dict]],
+    labels: np.ndarray,
+    scores: dict[str, np.ndarray],
+    history_lengths: np.ndarray,
+) -> str:
+    """The report's HTML.
+
+    The last three arguments describe the test rows, or the validation rows if test is unscored.
+    """
+    split = "test" if "test" in metrics else "valid"
+    select_by, item = config["train"]["select_by"], f"Item's {item_measure(metrics)}"
+    figures = {
+        "Learning curves": run_plots.loss_curves(curves[0], curves[1] * metrics["predicts_labels"]),
+        f"Validation {selection.title(select_by)}": run_plots.validation_curve(
+            curves[1], select_by, metrics["best_step"]
+        ),
+        f"ROC, {split}": run_plots.roc(labels, scores, item),
+        f"AUC by history length, {split}": run_plots.auc_by_history(
+            labels, scores, history_lengths, item
+        ),
+    }
+    if metrics["predicts_labels"]:
+        observed = "Click rate" if metrics["labelled"] else "Share of real events"
+        figures[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
+    if attention:
+        figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
+    return pages.render(
+        "run.html",
+        config=config,
+        metrics=metrics,
+        split=split,
+        delivered=delivered_model(metrics),
+        metric_rows=metric_rows(metrics),
+        ranking=ranking_section(metrics),
+        figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
+        input_sizes=[
+            {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}
+            for name, size in metrics["diagnostics"]["mlp_input_sizes"].items()
+        ],
+        data=data,
+        warnings=warnings,
+        settings=[{"Key": key, "Value": repr(value)} for key, value in flatten(config).items()],
+    )
+
+
+def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
+    """What a run's metrics show to be wrong with its model."""
+    warnings = []
+    distance = metrics.get("diagnostics", {}).get("attention_distance")
+    if distance is not None and distance < EVEN_DISTANCE and not even_on_purpose:
+        warnings.append(
+            f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
+            "history. Check that the histories are not empty, and set model.qk_norm=True or lower "
+            "model.encoder_scale."
+        )
+    beaten = [
+        f"{split} AUC {scores['auc']:.4f} against {scores['item_rate_auc']:.4f}"
+        for split in ("valid", "test")
+        if (scores := metrics.get(split)) and scores["auc"] <= scores["item_rate_auc"]
+    ]
+    if beaten:
+        warnings.append(
+            f"The model is no better than the item's {item_measure(metrics)} "
+            f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
+            "the log holds little else."
+        )
+    split = "test" if "test" in metrics else "valid"
+    if earlier := metrics.get("parent", {}).get(split):
+        now, was = metrics[split]["auc"], earlier["auc"]
+        if metrics["predicts_labels"] and now < was - WORSE_AUC:
+            warnings.append(
+                f"The update is worse than the earlier model ({split} AUC {now:.4f} against "
+                f"{was:.4f}). Check the new events, or train from the start."
+            )
+    ranked = metrics[split].get("ranking")
+    if ranked and (better := ranking_table.outcomes(ranked).get("loses to")):
+        advice = (
+            "The recipe :next_item trains for this task."
+            if metrics.get("predicts_labels", True)
+            else "It may need more training or more events; until then, use the rule."
+        )
+        warnings.append(
+            f"Whatever its AUC, the model recommends worse than a simple rule: "
+            f"{'; '.join(better)}. {advice}"
+        )
+    return warnings

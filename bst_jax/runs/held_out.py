@@ -1,0 +1,99 @@
+"""Training with rows held out, and measuring the weights that validation chose on them."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import pyarrow as pa
+from ml_collections import ConfigDict
+
+from bst_jax.core import files
+from bst_jax.runs import staging
+from bst_jax.evaluation.pairing import PREDICTIONS
+from bst_jax.evaluation.pairing import RANKINGS
+from bst_jax.families.parts import ignored_key_warnings
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.reports.log_checks import log_warnings
+from bst_jax.reports.data_summary import data_summary
+from bst_jax.evaluation.diagnostics import diagnose
+from bst_jax.evaluation.rows import evaluate
+from bst_jax.evaluation.rows import predictions_table
+from bst_jax.model.interfaces import Traits
+from bst_jax.evaluation.ranking import RankingMeasure
+from bst_jax.settings import DataSettings, TrainSettings
+from bst_jax.training import checkpoints
+from bst_jax.training.loop import Loop
+from bst_jax.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measured:
+    metrics: dict
+    tables: dict[str, pa.Table]  # by their files' names
+    validations: list[dict]
+    warnings: list[str]  # about the log
+    report: dict  # further arguments of `render_run_report`
+
+
+def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
+    tests = config.train.evaluate_test and "test" in dataset.splits
+    return ("valid", "test") if tests else ("valid",)
+
+
+def train_and_measure(
+    config: ConfigDict, workdir: Path, trainer: Trainer, ranking: RankingMeasure, validations: float
+) -> Measured | None:
+    """It stages the chosen weights. A run that pauses after `validations` is not measured."""
+    dataset, data = trainer.dataset, DataSettings.of(config.data)
+    store, names = dataset.store, scored_splits(config, dataset)
+    warnings = log_warnings(dataset, data) + ranking.warnings(names)
+    _announce(config, dataset, warnings)
+    loop = Loop(trainer, TrainSettings.of(config.train), workdir, ranking.selected)
+    loop.run(validations)
+    if not loop.ended:
+        files.write_json(workdir / "validations.json", loop.progress.evaluations)
+        return None
+
+    params, progress, known = loop.best_params, loop.progress, {"valid": loop.best_logits}
+    evaluations = {name: evaluate(trainer, params, name, known.get(name)) for name in names}
+    tables = {PREDICTIONS[name]: predictions_table(store, evaluations[name]) for name in names}
+    for name in filter(ranking.can_measure, names):
+        evaluations[name].metrics["ranking"], tables[RANKINGS[name]] = ranking.measure(params, name)
+    diagnostics = diagnose(trainer, params)
+    checkpoints.save(staging.stage_of(workdir) / "weights", params, trainer.split_arrays(params))
+    metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
+        "train": progress.train_metrics,
+        "diagnostics": diagnostics.metrics,
+        "labelled": store.labelled,
+        "predicts_labels": not Traits.of(trainer.model.encoder).picks_from_catalogue,
+        "batch_size": dataset.batch_size,
+        "steps": progress.step,
+        "examples": round(progress.step * dataset.stream.rows_per_step),
+        "best_step": progress.best["step"],
+        "devices": jax.device_count(),
+        "resumed_from_step": loop.resumed_from_step,
+        "parameters": sum(x.size for x in jax.tree.leaves(trainer.state_shapes.params())),
+        "train_seconds": progress.train_seconds,
+        "checkpoint_seconds": progress.checkpoint_seconds,
+    }
+    report = evaluations[names[-1]].main_outcome() | {
+        "data": data_summary(dataset, data),
+        "attention": diagnostics.attention_by_gap,
+        "curves": (progress.losses, progress.evaluations),
+    }
+    return Measured(metrics, tables, progress.evaluations, warnings, report)
+
+
+def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None:
+    rows = ", ".join(f"{name} {len(split):,}" for name, split in dataset.splits.items())
+    negatives = (
+        "" if dataset.store.labelled else "; the log has no labels, so negatives are sampled"
+    )
+    logger.info("Rows: %s%s", rows, negatives)
+    for warning in ignored_key_warnings(config) + warnings:
+        logger.warning("Warning: %s", warning)
+    if dataset.batch_size != config.train.batch_size:
+        logger.info("The log is small, so batches hold %d examples.", dataset.batch_size)
