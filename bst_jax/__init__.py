@@ -8,8 +8,8 @@ from bst_jax.core.batch import Supervision
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
-from bst_jax.families.parts import build_model
-from bst_jax.runs.building import load_dataset
+from bst_jax.evaluation.metrics import ListMetric, RowMetric
+from bst_jax.runs.building import build_model, load_dataset
 from bst_jax.runs.train import train_and_evaluate
 from bst_jax.serving.explanation import Explanation
 from bst_jax.serving.trained import TrainedModel, load_run
@@ -20,7 +20,9 @@ __all__ = [
     "Explanation",
     "Field",
     "InputWarning",
+    "ListMetric",
     "Past",
+    "RowMetric",
     "Supervision",
     "Targets",
     "TrainedModel",

@@ -8,10 +8,9 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.config.checks import check_metric
 from bst_jax.config.experiments import EQUIVALENCE_MARGIN
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.selection import title
+from bst_jax.evaluation.metrics import check_metric, title
 from bst_jax.reports import sweep_tables, text_tables
 from bst_jax.sweeps.run_groups import Group, Run, difference_of, grouped
 
@@ -25,7 +24,7 @@ _MARGIN = flags.DEFINE_float(
 def main(overrides: cli.Overrides, *folders: str) -> None:
     if overrides or len(folders) < 2:
         raise UserError("Give the folders of two or more finished runs, and no --config flag.")
-    runs, split = [Run.of(Path(folder).expanduser()) for folder in folders], _SPLIT.value
+    runs, split = [Run.finished(Path(folder).expanduser()) for folder in folders], _SPLIT.value
     train = runs[0].config.train
     metric = _METRIC.value or train.select_by
     check_metric("--metric", metric, train.ranking_k)
@@ -46,7 +45,7 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
             "With one seed, an interval covers the users alone, and another seed could fall "
             "outside it. To compare settings, give several seeds' runs of each."
         )
-    if len({run.metrics.get("code") for run in runs}) > 1:
+    if len({run.metrics["code"] for run in runs}) > 1:
         print("Different code made these runs, so each version's have rows of their own.")
     if split == "valid":
         print("These rows picked the checkpoints, so their figures are a little too good.")

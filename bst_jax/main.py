@@ -10,14 +10,15 @@ from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.config.files import load_config, split_name
-from bst_jax.families.parts import ignored_key_warnings
+from bst_jax.families import family_of
 from bst_jax.reports import text_tables
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section
 from bst_jax.runs.building import build_trainer, load_dataset
 from bst_jax.runs.folder import default_folder
-from bst_jax.runs.parent import Parent
+from bst_jax.runs.parent import completed
+from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.train import train_and_evaluate
 from bst_jax.settings import DataSettings
 from bst_jax.training import hosts
@@ -39,10 +40,11 @@ def main(overrides: cli.Overrides) -> None:
     if _COORDINATOR.value:
         hosts.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
     stem = split_name(_CONFIG.value)[0].stem
-    workdir = Path(_WORKDIR.value or default_folder(stem, config, overrides))
-    metrics = train_and_evaluate(config, workdir)
+    workdir = Path(_WORKDIR.value or default_folder(stem, config)).expanduser()
+    train_and_evaluate(config, workdir)
     if not hosts.is_lead():
         return
+    metrics = StoredRun(workdir).metrics
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
     if ranked := ranking_section(metrics):
         print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n{ranked['verdict']}\n")
@@ -52,15 +54,13 @@ def main(overrides: cli.Overrides) -> None:
 
 
 def _print_understanding(config: ConfigDict) -> None:
-    if parent := Parent.of(config):
-        config = parent.update_config(config)
-    dataset = load_dataset(config)
+    dataset = load_dataset(config := completed(config))
     build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
     store, data = dataset.store, DataSettings.of(config.data)
     for title, rows in data_summary(dataset, data).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
-    print("" if store.facts["dropped"] else "\nNo row was dropped.")
-    for warning in ignored_key_warnings(config) + log_warnings(dataset, data):
+    print("" if store.schema.dropped else "\nNo row was dropped.")
+    for warning in family_of(config).key_warnings() + log_warnings(dataset, data):
         print(f"Warning: {warning}")
 
 

@@ -10,9 +10,6 @@ from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
 MAX_WIDTH = 65_536  # of an embedding or a layer
-# The metrics that can select and compare, with their titles.
-ROW_METRICS = {"auc": "AUC", "gauc": "gAUC", "logloss": "log loss"}
-RANKING_METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,8 @@ class Settings:
                 return kind.of(given)  # type: ignore[union-attr]
             return given.to_dict() if hasattr(given, "to_dict") else given
 
-        return cls(**{key.name: value(key.type, group[key.name]) for key in fields(cls)})
+        keys = (key for key in fields(cls) if key.name in group)
+        return cls(**{key.name: value(key.type, group[key.name]) for key in keys})
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
@@ -121,7 +119,6 @@ class DataSettings(Settings):
     items_column_names: tuple = ()
     missing_values: tuple = ()
     literal_values: tuple = ()
-    reader_version: int = 2
     time_format: str = ""
     time_zones: tuple = ()
     start: str = ""
@@ -144,6 +141,8 @@ class DataSettings(Settings):
     features: FeatureSettings = field(default_factory=FeatureSettings)
     tfds: TfdsSettings = field(default_factory=TfdsSettings)
     shop: ShopSettings = field(default_factory=ShopSettings)
+    # No key, but the spelling of the vocabularies that new text has to find: see `Spelling.of`.
+    spelling: str = "composed"
 
 
 @dataclass(frozen=True)
@@ -168,7 +167,6 @@ class TrainSettings(Settings):
     table_optimizer: str = ""
     table_optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     table_learning_rate: float = 0.0
-    adagrad_accumulator: float | None = None
     table_l2: float = 1e-3
     average_decay: float = 0.995
     table_update: str = "dense"

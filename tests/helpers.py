@@ -18,6 +18,7 @@ from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.provenance import own_code_record
+from bst_jax.runs.stored import Stamp
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 
@@ -138,9 +139,8 @@ def untrained_run(config, folder, **tables):
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), dataset.batcher.sample())
     params = jax.tree.map(lambda s: rng.normal(0, 0.4, (1, *s.shape)).astype(np.float32), shapes)
     folder.mkdir()
-    run_folder.claim(
-        folder, config, run_folder.inputs_of(dataset.store, own_code_record(config), None)
-    )
+    stamp = Stamp(dataset.store.schema.content, len(dataset.store["user"]), own_code_record(config))
+    run_folder.claim(folder, config, stamp)
     staging.keep_store(folder, dataset.store)
     checkpoints.save(folder / "weights", params, jax.tree.map(lambda _: False, params))
     (folder / "metrics.json").write_text("{}")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bst_jax import build_model, load_config, load_dataset, train_and_evaluate
-from bst_jax.model.next_item.totals import totals
+from bst_jax.families.next_item.loss import totals
 from bst_jax.model.precision import products_in
 from bst_jax.model.timeline.attention import Scoring, weighted_sums
 from bst_jax.runs.building import build_trainer

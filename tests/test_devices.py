@@ -108,7 +108,7 @@ def on_four_devices(folder):
     trainer = trainer_of(config)
     tables = trainer.initial_state().tables
     for name, rows in (
-        ("item", -(-trainer.dataset.batcher.table_rows("item") // 4)),
+        ("item", -(-trainer.dataset.batcher.fields.table_rows("item") // 4)),
         ("category", 12),
     ):
         arrays = [array for array in jax.tree.leaves(tables[name]) if array.ndim > 1]

@@ -94,7 +94,7 @@ def test_editing_test_rows_changes_no_training_batch(tmp_path, labels):
     def training(events):
         config = config_of(tmp_path, events, options)
         stream, store = stream_of(config), store_of(config)
-        sizes = [store.table_rows(field) for field in store.facts["fields"]]
+        sizes = [store.table_rows(field) for field in store.schema.fields]
         return stream.batches(0, stream.steps_per_epoch), sizes
 
     assert_trees_equal(training(edited), training(events))
@@ -116,8 +116,8 @@ def test_ids_are_text(tmp_path):
 
 def test_cuts_fall_at_the_floor_and_ties_go_later(tmp_path):
     def sizes(events, overrides=None):
-        splits = store_of(config_of(tmp_path, events, overrides)).facts["splits"]
-        return [split["events"] for split in splits.values()]
+        splits = store_of(config_of(tmp_path, events, overrides)).schema.splits
+        return [split.events for split in splits.values()]
 
     events = sorted(random_events(100), key=lambda event: event["timestamp"])
     assert sizes(events, {"data.split.test_fraction": 0.2}) == [70, 10, 20]
@@ -148,9 +148,9 @@ def test_a_basket_and_its_copies_lie_in_one_split(tmp_path, overrides):
 @pytest.mark.parametrize("by", ["time", "user"])
 def test_a_log_can_be_split_without_test_rows(tmp_path, by):
     options = {"data.split.by": by, "data.split.test_fraction": 0}
-    splits = store_of(config_of(tmp_path, random_events(), options)).facts["splits"]
+    splits = store_of(config_of(tmp_path, random_events(), options)).schema.splits
     held_out = 40 if by == "time" else 20
-    assert {k: own["events"] for k, own in splits.items()} == {
+    assert {k: own.events for k, own in splits.items()} == {
         "train": 400 - held_out,
         "valid": held_out,
     }

@@ -94,7 +94,7 @@ def test_real_samples(config, folder, rows, dropped):
     ]
     rows = rows or (path / "ratings.dat").read_bytes().count(b"\n")
     assert (found if isinstance(rows, list) else sum(found)) == rows
-    assert sum(store.facts["dropped"].values()) == dropped
+    assert sum(store.schema.dropped.values()) == dropped
     assert store.table_rows("category") > 12
 
 
@@ -191,7 +191,7 @@ def test_taobao_drops_stray_times_and_a_cut_off_line(tmp_path):
     path.write_text(path.read_text() + "u1,i1,c1,pv,-2134949234\nu1,i1,c1,buy,2122867355\nu1,i1,c")
     options = BY_FRACTION | {"data.start": "2023-01-01", "data.end": "2024-01-01"}
     store = assert_holds_the_events(config_of("taobao", tmp_path, options), False)
-    assert sorted(store.facts["dropped"].values()) == [1, 2]
+    assert sorted(store.schema.dropped.values()) == [1, 2]
 
 
 def test_taobao_ads_with_missing_profiles(tmp_path):
@@ -219,7 +219,7 @@ def test_ready_made_histories(tmp_path):
     rows = ready_made_folder(tmp_path)
     config = config_of("bars", tmp_path, {"data.max_history": 3})
     store, examples, batch = whole_split(config, "train")
-    assert [split["events"] for split in store.facts["splits"].values()] == [180, 20, 50]
+    assert [split.events for split in store.schema.splits.values()] == [180, 20, 50]
     for field, column in (("item", "item_history"), ("category", "cate_history")):
         vocabulary = Vocabulary(store.tables[field])
         for row, codes in zip(

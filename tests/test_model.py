@@ -7,7 +7,7 @@ import pytest
 
 from bst_jax import load_config
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN, Batch
-from bst_jax.families.parts import model_for
+from bst_jax.families import family_of
 from bst_jax.model.hashing import dropout_key
 from bst_jax.model.layers import Dropout, keep_mask
 from tests import oracle
@@ -43,7 +43,7 @@ class Case:
         config = shop_config({f"model.{key}": value for key, value in options.items()})
         _, examples, batch = whole_split(config, "train")
         self.batch, self.labels = jax.tree.map(lambda x: x[:10], (batch, examples.labels * 1.0))
-        self.model = model_for(config.model, batcher_of(config))
+        self.model = family_of(config).model(batcher_of(config))
         model = self.model
         shapes = jax.eval_shape(model.init, jax.random.key(0), self.batch)["params"]
         rng = np.random.default_rng(0)
@@ -167,7 +167,7 @@ def test_wide_part_covers_ids_features_and_crosses():
 @pytest.mark.parametrize("name", ["din", "wdl_seq", "bst"])
 def test_under_paper_only_bst_sees_the_time_gap(name):
     config = load_config("base.py:paper", TINY_SHOP | {"model.name": name})
-    spec = model_for(config.model, batcher_of(config))
+    spec = family_of(config).model(batcher_of(config))
     assert ("gap" in [table.field for table in spec.tables.token]) == (name == "bst")
 
 

@@ -9,12 +9,11 @@ import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP
-from bst_jax.data.batches import basket_stream
 from bst_jax.data.batches.baskets import Baskets
-from bst_jax.data.store import repeats
-from bst_jax.model.next_item.totals import totals
+from bst_jax.data.derived import repeats
+from bst_jax.families.next_item import stream as basket_stream
+from bst_jax.families.next_item.loss import softmax_loss, totals
 from bst_jax.training.devices import AXIS
-from bst_jax.training.losses import softmax_loss
 from tests.helpers import (
     NEXT_ITEM,
     START,
@@ -59,7 +58,7 @@ class Case:
         """Each basket scores each training item alone."""
         store, losses = self.dataset.store, []
         baskets = Baskets(self.batcher, store["train_rows"])
-        catalogue = store["item_rows"][: store.facts["fields"]["item"]["in_training"]]
+        catalogue = store["item_rows"][: store.schema.fields["item"].in_training]
         for row in baskets.rows(np.arange(len(baskets))):
             logits = self.apply(self.params, self.batcher.candidates(row, catalogue)).logits[
                 "label"
@@ -132,8 +131,8 @@ def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
         targets = case.batcher.targets(examples.rows[[number]], examples.item_rows[[number]], False)
         store["item"][later], store["category"][later] = 0, 2
         store["time"][later] += 10**12
-        targets = case.batcher.related(targets._replace(times=targets.times + 10**12), row[None])
-        batch = case.batcher.complete(case.batcher.past_of(row[None]), targets)
+        targets = case.batcher.with_pairs(targets._replace(times=targets.times + 10**12), row[None])
+        batch = case.batcher.complete(case.batcher.histories.past_of(row[None]), targets)
         for name, column in kept.items():
             store[name][:] = column
         alone = case.apply(case.params, batch).logits["label"]
@@ -145,7 +144,7 @@ def test_a_basket_has_its_own_era_in_training_and_the_last_in_scoring():
     batch, choices = case.dataset.stream.batches(0, 1)
     store = case.dataset.store
     times = np.unique(store["time"][store["train_rows"]])
-    expected = {2 + sum(edge <= time for edge in store.facts["era_edges"]) for time in times}
+    expected = {2 + sum(edge <= time for edge in store.schema.era_edges) for time in times}
     assert {*batch.target["basket_era"][choices.weights_B > 0, 0]} == expected
     assert case.batcher.sample().target["basket_era"] == max(expected) == 33
     assert "basket_era" not in Case({"data.split.by": "user"}).params["tables"]
@@ -157,7 +156,7 @@ def test_training_takes_no_items_features_from_later_rows():
         events = [e | {"views": 0} if e["timestamp"] >= changed else e for e in events]
         config = load_config("log.py:next_item", NEXT_ITEM | {"data.features.item": "views"})
         dataset = load_dataset(config, events=events)
-        return dataset.stream.batches(0, 1), dataset.store.facts["splits"]["valid"]["start"] / 1e6
+        return dataset.stream.batches(0, 1), dataset.store.schema.splits["valid"].start / 1e6
 
     batch, valid_start = first_batch(np.inf)
     assert_trees_close(batch, first_batch(valid_start)[0])

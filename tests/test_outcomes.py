@@ -128,7 +128,7 @@ def test_a_column_that_gives_any_outcome_away_is_warned_of(tmp_path):
 def test_a_row_that_differs_in_a_later_outcome_is_no_repeat(tmp_path):
     liked = [e | {"like": 1} for e in EVENTS if e["like"] == 0][:50]
     config = config_of(tmp_path, {"data.drop_repeats": True}, EVENTS + liked + EVENTS[:7])
-    assert load_dataset(config).store.facts["dropped"] == {"an earlier copy": 7}
+    assert load_dataset(config).store.schema.dropped == {"an earlier copy": 7}
 
 
 def test_a_rule_that_leaves_an_outcome_one_class_is_refused(tmp_path):

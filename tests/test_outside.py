@@ -12,7 +12,7 @@ import pytest
 
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.core.files import read_json, write_json
-from bst_jax.families.parts import ignored_key_warnings
+from bst_jax.families import family_of
 from bst_jax.model import Encoded
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
@@ -262,5 +262,5 @@ def test_a_part_that_cannot_work_is_named(overrides, message):
     ],
 )
 def test_a_key_that_the_model_ignores_gets_a_warning(name, overrides, ignored):
-    warnings = ignored_key_warnings(load_config(name, overrides))
+    warnings = family_of(load_config(name, overrides)).key_warnings()
     assert [warning.split()[0] for warning in warnings] == [f"model.{key}" for key in ignored]

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
-from bst_jax.data.batches.basket_stream import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.data.store.repeats import Repeats
+from bst_jax.data.derived.repeats import Repeats
 from bst_jax.evaluation import list_metrics as ranking
 from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.rules import baselines
 from bst_jax.evaluation.statistics import Estimate, difference
 from bst_jax.evaluation.top import highest
+from bst_jax.families.next_item.stream import SharedItems
 from tests.helpers import TINY, purchases, random_events
 
 EVENTS = purchases()

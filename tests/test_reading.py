@@ -150,7 +150,7 @@ def test_tables_in_memory_read_like_the_clean_file(tmp_path, clean, library):
 
 def test_tables_in_memory_are_known_by_their_values():
     def content(table):
-        return load_dataset(log_config(""), events=table).store.facts["content"]
+        return load_dataset(log_config(""), events=table).store.schema.content
 
     table = pa.Table.from_pylist(EVENTS)
     known = content(table)

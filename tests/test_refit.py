@@ -93,7 +93,7 @@ def test_a_refit_keeps_the_batch_size_of_its_run(tmp_path):
 
 def test_trends_count_the_held_out_rows(refitted):
     batcher = load_run(refitted)._saved.coder.batcher
-    (trends,) = (own for own in batcher.derived if hasattr(own, "events"))
+    (trends,) = (own for own in batcher.fields.by_feature if hasattr(own, "events"))
     assert len(trends.events.times) == len(LATE)
 
 

@@ -7,7 +7,8 @@ from scipy.special import ndtr
 from bst_jax.evaluation.findings import Findings, Result
 from bst_jax.evaluation.row_metrics import auc, auc_influence
 from bst_jax.evaluation.statistics import Difference, Estimate, Variance, difference
-from bst_jax.reports import latex, paper_table, sweep_tables
+from bst_jax.reports import latex, sweep_tables
+from bst_jax.reports import latex as paper_table
 from bst_jax.reports.sweep_tables import bounds
 
 

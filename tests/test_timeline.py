@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER
-from bst_jax.data.batches.batcher import Spans
+from bst_jax.data.batches.histories import Spans
 from bst_jax.data.batches.windows import Windows, WindowShape, members, window_starts
 from bst_jax.model.timeline import attention
 from tests.helpers import START, TIMELINE, random_events

@@ -91,7 +91,7 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
     parent = parents("bst")
     old = load_run(parent)._saved.coder.store
     dataset = load_dataset(child_config(parent), events=OLD + NEW)
-    new, until = dataset.store, old.facts["splits"]["train"]["end"]
+    new, until = dataset.store, old.schema.splits["train"].end
     for field in ("item", "user", "category", "feature_1"):
         was, now = (
             dict(zip(*s.tables[field].to_pydict().values(), strict=True)) for s in (old, new)
@@ -100,10 +100,10 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
         assert sorted(code for code in now.values() if code > 1) == [
             *range(2, new.table_rows(field))
         ]
-    assert new.facts["fields"]["feature_0"] == old.facts["fields"]["feature_0"]
+    assert new.schema.fields["feature_0"] == old.schema.fields["feature_0"]
     rows = dataset.splits["train"].events
     assert len(rows) == 0.8 * (600 - 240) and (new["time"][rows] > until).all()
-    past = dataset.batcher.past_of(rows)
+    past = dataset.batcher.histories.past_of(rows)
     assert (past.times[past.mask] <= until).any()
     everything = load_dataset(child_config(parent, {"train.init_rows": "all"}), events=OLD + NEW)
     assert len(everything.splits["train"]) == 240 + len(rows)
@@ -156,7 +156,7 @@ def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):
     model = load_run(tmp_path)
     assert model.rank(["miss", "hit"], user="u1")["item_id"].to_pylist() == ["hit", "miss"]
     store = model._saved.coder.store
-    assert len(store["train_rows"]) == 600 and [*store.facts["splits"]] == ["train"]
+    assert len(store["train_rows"]) == 600 and [*store.schema.splits] == ["train"]
 
 
 @pytest.mark.parametrize("kind", ["refitted", "next_item"])

@@ -10,8 +10,9 @@ from ml_collections import ConfigDict
 from bst_jax.config.defaults import OPEN_GROUPS, default_config
 from bst_jax.config.overrides import flatten, is_option, override, set_option
 from bst_jax.core.errors import UserError
+from bst_jax.evaluation.metrics import check_metric
 from bst_jax.model.encoders import ENCODERS
-from bst_jax.settings import MAX_WIDTH, RANKING_METRICS, ROW_METRICS
+from bst_jax.settings import MAX_WIDTH
 
 _CHOICES = {
     "data.history": ("all", "positive"),
@@ -25,7 +26,6 @@ _CHOICES = {
     "model.readout": ("target", "flatten", "mean"),
     "model.dtype": ("float32", "bfloat16"),
     "model.matmul_precision": ("", "bfloat16", "tensorfloat32", "float32"),
-    "data.reader_version": (1, 2),
     "train.init_rows": ("new", "all"),
     "train.table_update": ("touched", "dense"),
 }
@@ -109,20 +109,12 @@ def _check_labels(labels: tuple, weights: tuple) -> None:
         )
 
 
-def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
-    known = [*ROW_METRICS, *(f"{metric}@{k}" for k in cutoffs for metric in RANKING_METRICS)]
-    if name not in known:
-        raise UserError(
-            f"{key} cannot be {name!r}. Use one of: {', '.join(known)}; or change train.ranking_k."
-        )
-
-
 def _check_value(key: str, value: object) -> None:
     choices = _CHOICES.get(key)
     if choices and value not in choices:
         listed = ", ".join(map(str, filter(None, choices)))
         raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
-    if value is None and key not in ("data.label.threshold", "train.adagrad_accumulator"):
+    if value is None and key != "data.label.threshold":
         raise UserError(f"{key} cannot be None. Give a value.")
     if not isinstance(value, int | float) or key == "data.label.threshold":
         return

@@ -15,11 +15,13 @@ def default_config() -> ConfigDict:
     """A config with every key at its default, to be changed by a config file."""
     data, train = asdict(DataSettings()), asdict(TrainSettings())
     data["label"]["threshold"] = placeholder(float)
-    train["adagrad_accumulator"] = placeholder(float)
+    del data["spelling"]
     config = ConfigDict({"seed": 0, "data": data, "train": train})
 
     model = config.model = ConfigDict()
     model.name = "bst"
+    model.block = ""
+    model.head = ""
     model.options = ConfigDict()
     model.num_blocks = 1
     model.num_heads = 4

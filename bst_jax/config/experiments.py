@@ -6,10 +6,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import check_metric
 from bst_jax.config.files import load_config, load_file, split_name
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.core.errors import UserError
+from bst_jax.evaluation.metrics import check_metric
 
 EQUIVALENCE_MARGIN = 0.002
 _OWN_KEYS = """
@@ -109,6 +109,9 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
         _keep_reference_if_present(experiment)
     _check(experiment, name, overrides)
     experiment.variants = {k: v for k, v in experiment.variants.items() if k not in experiment.skip}
+    own = experiment.metric  # A trial measures a user's own metric only if it selects by it.
+    if ":" in own and experiment.fixed.setdefault("train.select_by", own) != own:
+        raise UserError(f"metric is your own {own}, so train.select_by must be that too.")
     train = trial_config(experiment.base, experiment.fixed).train
     experiment.metric = experiment.metric or train.select_by
     check_metric("metric", experiment.metric, train.ranking_k)

@@ -1,11 +1,12 @@
 """Recipes: named sets of changes to a data set's default config."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import default_config
-from bst_jax.config.identity import changed_keys
+from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 
 
@@ -118,3 +119,9 @@ _RECIPES: dict[str, Callable[[ConfigDict], None]] = {
     "timeline": _use_timeline_settings,
     "next_item": _use_next_item_settings,
 }
+
+
+def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict[str, Any]:
+    """The keys that differ from their defaults. A key that is added later changes no such set."""
+    unchanged = flatten(defaults or default_config())
+    return {k: v for k, v in flatten(config).items() if k not in unchanged or v != unchanged[k]}

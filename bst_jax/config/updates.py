@@ -6,7 +6,6 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve, with_encoder_located
 from bst_jax.config.defaults import default_config
-from bst_jax.config.identity import CHANGED_BY_DEFAULT
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.core.errors import UserError
@@ -24,7 +23,7 @@ FIRST_RUN_KEYS = (
 )
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
-    *("model.", "data.features.", "data.item_trends", "data.reader_version", "data.label."),
+    *("model.", "data.features.", "data.item_trends", "data.label."),
     *("data.columns.label", "data.columns.action", "data.columns.category"),
     *("train.optimizer", "train.table_optimizer"),
 )
@@ -38,7 +37,8 @@ _NOT_INHERITED = (
     *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
     *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
     *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
-    *("train.init_", "train.max_steps", "train.evaluate_test", *CHANGED_BY_DEFAULT[2]),
+    *("train.init_", "train.max_steps", "train.evaluate_test", "train.refit"),
+    *("data.split.ties", "data.repeat_negatives"),
 )
 
 

@@ -38,16 +38,3 @@ class Supervision(NamedTuple):
 
     labels: dict[str, Array]  # [B] floats, by the outcome's name; NaN where missing
     weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights
-
-
-class Choices(NamedTuple):
-    """What the next-item loss knows of B baskets, each with K items of its own, and S shared ones.
-
-    An item's count says how many of the catalogue's items it stands for in the softmax.
-    """
-
-    shares_BK: Array  # of the basket's loss; 0 for an item that is not in it
-    counts_BK: Array
-    counts_S: Array
-    shared_BS: Array  # False where the basket's own items stand for a shared one
-    weights_B: Array

@@ -70,10 +70,15 @@ def damaged(path: Path, remedy: str) -> UserError:
 
 
 def write_digests(folder: Path) -> None:
+    write_json(folder / DIGESTS, digests_of(folder))
+
+
+def digests_of(folder: Path) -> dict[str, str]:
+    """Of each file, as `write_digests` recorded them if it did."""
+    if (folder / DIGESTS).exists():
+        return read_json(folder / DIGESTS)
     written = sorted(path for path in folder.rglob("*") if path.is_file())
-    write_json(
-        folder / DIGESTS, {p.relative_to(folder).as_posix(): file_digest(p) for p in written}
-    )
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in written}
 
 
 def first_damaged(folder: Path) -> Path | None:

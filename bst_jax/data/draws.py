@@ -5,8 +5,11 @@ in whatever order, and a resumed run needs no generator's state.
 """
 
 import hashlib
+import math
 
 import numpy as np
+
+from bst_jax.core.batch import PADDING, UNKNOWN
 
 GOLDEN, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
@@ -65,3 +68,21 @@ def ranges(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     sizes = stop - start
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return owners, np.arange(len(owners)) + (stop - np.cumsum(sizes))[owners]
+
+
+class IdDropout:
+    """Replaces a share of the ids with UNKNOWN, so that its row is trained."""
+
+    def __init__(self, rate: float, seed: int, counters: np.ndarray) -> None:
+        self._threshold, self._seed, self._counters = round(rate * 2**16), seed, counters
+
+    def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
+        for field, values in codes.items():
+            if values.dtype.kind == "f":  # A vector is no id.
+                continue
+            width = math.prod(values.shape[1:])
+            words = -(-width // 4)  # Each hash gives four 16-bit draws.
+            counters = self._counters[:, None] * words + np.arange(words)
+            draws = random_bits(counters, "unknown", self._seed, part, field).view(np.uint16)
+            drawn = draws[:, :width].reshape(values.shape) < self._threshold
+            values[drawn & (values != PADDING)] = UNKNOWN

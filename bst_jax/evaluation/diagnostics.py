@@ -1,12 +1,14 @@
 """Looking inside a trained model: does it attend, and does one input of the MLP drown the rest?"""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.training.step import Params
-from bst_jax.training.trainer import Trainer
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.examples import Split
 
 SAMPLE_ROWS = 20_000
 
@@ -18,11 +20,11 @@ class Diagnostics:
     attention_by_gap: tuple[np.ndarray, np.ndarray] | None
 
 
-def diagnose(trainer: Trainer, params: Params) -> Diagnostics:
-    """Reads up to SAMPLE_ROWS evenly spaced validation rows."""
-    split, batcher = trainer.dataset.splits["valid"], trainer.dataset.batcher
+def diagnose(dataset: Dataset, inspect: Callable[[Split, np.ndarray], Any]) -> Diagnostics:
+    """Reads up to SAMPLE_ROWS evenly spaced validation rows. `inspect` is `Trainer.inspect`."""
+    split, batcher = dataset.splits["valid"], dataset.batcher
     numbers = np.linspace(0, len(split) - 1, min(len(split), SAMPLE_ROWS)).round().astype(np.int64)
-    scored = trainer.inspect(params, split, numbers)
+    scored = inspect(split, numbers)
     names = _declared_names(batcher)
     sizes = {
         names.get(name, name): float(np.sqrt(squares.mean()))
@@ -30,9 +32,9 @@ def diagnose(trainer: Trainer, params: Params) -> Diagnostics:
     }
     distance = by_gap = None
     if scored.attention_BHT is not None:
-        _, mask_BL, gaps_BL, _ = batcher.attended_past(split.rows(numbers))
+        _, mask_BL, gaps_BL, _ = batcher.histories.attended(split.rows(numbers))
         distance = distance_from_even(scored.attention_BHT, mask_BL)
-        if mask_BL.any() and not batcher.ready_made:
+        if mask_BL.any() and batcher.histories.timed:
             relative_BL = scored.attention_BHT.mean(1)[:, :-1] * (mask_BL.sum(1, keepdims=True) + 1)
             by_gap = gaps_BL[mask_BL] / 1e6, relative_BL[mask_BL]
     return Diagnostics({"attention_distance": distance, "mlp_input_sizes": sizes}, by_gap)
@@ -47,5 +49,5 @@ def distance_from_even(attention_BHT: np.ndarray, mask_BL: np.ndarray) -> float:
 
 def _declared_names(batcher: Batcher) -> dict[str, str]:
     """The user's own name for each feature and cross, by its field."""
-    names = {name: field.title or name for name, field in batcher.derived_fields.items()}
+    names = {name: field.title or name for name, field in batcher.fields.derived.items()}
     return names | {f.field: f"{f.scope} feature {f.column}" for f in batcher.store.features}

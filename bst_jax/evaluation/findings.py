@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from bst_jax.evaluation.metrics import merit, metric_in, title
 from bst_jax.evaluation.pairing import OtherRows, paired_runs
-from bst_jax.evaluation.selection import merit, metric_in, title
 from bst_jax.evaluation.statistics import Difference, Needs, needs
 
 
@@ -44,8 +44,7 @@ class Result:
 
     @property
     def attention_distance(self) -> float | None:
-        runs = [run.get("diagnostics", {}) for period in self.metrics for run in period]
-        distances = [run.get("attention_distance") for run in runs]
+        distances = [r["diagnostics"]["attention_distance"] for runs in self.metrics for r in runs]
         return None if None in distances else float(np.mean(distances))
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from bst_jax.core.errors import UserError
+from bst_jax.evaluation.metrics import metric_named
 from bst_jax.evaluation.statistics import CONFIDENCE
 
 
@@ -20,18 +22,18 @@ class Truth(NamedTuple):
         return Truth(*(x[kept] for x in self))
 
 
-def by_user(top: np.ndarray, truth: Truth, cutoffs: Sequence[int]) -> dict[str, np.ndarray]:
-    """Each metric for the users who have any item in `truth`. `top` is [users, k] columns."""
-    sizes = np.bincount(truth.owners, minlength=len(top))
+def by_user(top: np.ndarray, truth: Truth, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """These metrics for the users who have any item in `truth`. `top` is [users, k] columns."""
+    sizes, metrics = np.bincount(truth.owners, minlength=len(top)), {}
     pairs, ranks = np.nonzero(top[truth.owners] == truth.columns[:, None])
-    gains, metrics = 1 / np.log2(2 + np.arange(max(top.shape[1], sizes.max()))), {}
-    for k in cutoffs:
-        owners = truth.owners[pairs[ranks < k]]
-        hits = np.bincount(owners, minlength=len(top))[sizes > 0]
-        gained = np.bincount(owners, gains[ranks[ranks < k]], len(top))[sizes > 0]
-        metrics[f"hit_rate@{k}"] = (hits > 0).astype(float)
-        metrics[f"recall@{k}"] = hits / sizes[sizes > 0]
-        metrics[f"ndcg@{k}"] = gained / gains.cumsum()[np.minimum(sizes[sizes > 0], k) - 1]
+    for name in names:
+        k = int(name.partition("@")[2])
+        hits = np.zeros((len(top), k), bool)
+        hits[truth.owners[pairs[ranks < k]], ranks[ranks < k]] = True
+        hits, own = hits[sizes > 0], sizes[sizes > 0]
+        metrics[name] = np.asarray(metric_named(name)(hits, own) if len(own) else own, float)
+        if metrics[name].shape != own.shape or not np.isfinite(metrics[name]).all():
+            raise UserError(f"The metric {name} must return a finite number for each user.")
     return metrics
 
 
@@ -44,15 +46,16 @@ def interval(values: np.ndarray) -> list[float] | None:
     return [float(values.mean() - margin), float(values.mean() + margin)]
 
 
-def summarize(top: np.ndarray, truth: Truth, cutoffs: Sequence[int], items: int) -> dict:
+def summarize(top: np.ndarray, truth: Truth, names: Sequence[str], items: int) -> dict:
     def means(own: Truth) -> dict:
-        metrics = by_user(top, own, cutoffs)
+        metrics = by_user(top, own, names)
         users = len(next(iter(metrics.values())))
         return {name: float(x.mean()) if users else None for name, x in metrics.items()} | {
             "users": users,
             "intervals": {name: interval(x) for name, x in metrics.items()},
         }
 
+    cutoffs = dict.fromkeys(int(name.partition("@")[2]) for name in names)
     coverage = {f"coverage@{k}": len(np.setdiff1d(top[:, :k], -1)) / items for k in cutoffs}
     parts = {"repeat": truth.where(truth.repeated), "new": truth.where(~truth.repeated)}
     return means(truth) | coverage | {name: means(own) for name, own in parts.items()}

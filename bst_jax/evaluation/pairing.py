@@ -1,6 +1,6 @@
 """The difference between two settings' finished runs, from the predictions that they keep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,25 +9,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bst_jax.core.errors import UserError
+from bst_jax.evaluation.metrics import is_list_metric, metric_named, sign
 from bst_jax.evaluation.row_metrics import (
-    Influence,
-    auc_influence,
-    gauc_influence,
-    logloss_influence,
     mean_influence,
 )
-from bst_jax.evaluation.selection import sign
 from bst_jax.evaluation.statistics import Difference, Estimate, difference
 
 Runs = Sequence[Sequence[Path]]  # folders, by period and then by seed
 PREDICTIONS = {"test": "predictions.parquet", "valid": "valid_predictions.parquet"}
 RANKINGS = {"test": "ranking.parquet", "valid": "valid_ranking.parquet"}
 _ROW_COLUMNS = ["user_id", "timestamp", "item_id", "label"]
-_INFLUENCES: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], Influence]] = {
-    "auc": lambda labels, scores, users: auc_influence(labels, scores),
-    "logloss": lambda labels, scores, users: logloss_influence(labels, scores),
-    "gauc": gauc_influence,
-}
 
 
 class OtherRows(UserError):
@@ -37,7 +28,7 @@ class OtherRows(UserError):
 def paired_runs(
     runs: Runs, reference: Runs, metric: str, split: str = "test", comparisons: int = 1
 ) -> Difference:
-    estimate = _by_row if metric in _INFLUENCES else _by_ranked_user
+    estimate = _by_ranked_user if is_list_metric(metric) else _by_row
     own, others = [], []
     for ours, theirs in zip(runs, reference, strict=True):
         values, users, by_user = estimate([*theirs, *ours], metric, split)
@@ -50,9 +41,10 @@ def paired_runs(
 def _by_row(folders: list[Path], metric: str, split: str) -> Estimate:
     rows, scores = _common_rows(folders, split)
     users = rows["user_id"].combine_chunks().dictionary_encode()
-    labels, numbers = rows["label"].to_numpy(), users.indices.to_numpy()
-    found = Estimate.of((_INFLUENCES[metric](labels, own, numbers) for own in scores), numbers)
-    return found._replace(users_U=users.dictionary.to_numpy(zero_copy_only=False))
+    ids = users.dictionary.to_numpy(zero_copy_only=False)
+    return metric_named(metric).estimate(
+        rows["label"].to_numpy(), scores, users.indices.to_numpy(), ids
+    )
 
 
 def _by_ranked_user(folders: list[Path], metric: str, split: str) -> Estimate:

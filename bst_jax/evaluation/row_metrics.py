@@ -69,7 +69,7 @@ def mean_influence(values: np.ndarray) -> Influence:
     return float(values.mean()), (values - values.mean()) / len(values)
 
 
-def logloss_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
+def logloss_influence(labels: np.ndarray, scores: np.ndarray, users: np.ndarray) -> Influence:
     likelihoods = np.where(labels == 1, scores, 1 - scores)
     return mean_influence(-np.log(np.maximum(likelihoods, np.finfo(float).epsneg)))
 

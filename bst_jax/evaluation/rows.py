@@ -1,16 +1,18 @@
 """Scoring a split, beside the references that put its metrics in context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from bst_jax.data.batches.batcher import Examples
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.histories import Histories
 from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store.events import EventStore
+from bst_jax.evaluation.metrics import own_row_metric
 from bst_jax.evaluation.row_metrics import all_metrics, auc, probabilities, weighted_calibration
-from bst_jax.training.step import Params
-from bst_jax.training.trainer import Trainer
 
 PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
 _CHUNK_ROWS = 10_000
@@ -36,16 +38,15 @@ class Evaluation:
         }
 
 
-def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | None) -> Evaluation:
-    """Scores the named split. Pass the `logits` of these `params` if they are known already."""
-    split, store = trainer.dataset.splits[name], trainer.dataset.store
-    logits, examples = trainer.score(params, split) if logits is None else logits, split.all()
+def evaluate(split: Split, logits: np.ndarray, histories: Histories, select_by: str) -> Evaluation:
+    """`logits` are those of all the split's examples, with a column for each label."""
+    store, examples = split.store, split.all()
     references = {"item_rate": item_click_rates(store)[store["item"][examples.item_rows]]}
-    if store.facts["has_truth"]:
+    if store.schema.has_truth:
         references["best_possible"] = store["truth"][examples.rows]
     labels, users = split.outcomes(examples), store["user"][examples.rows]
     each = {o: all_metrics(own, logits[:, n], users) for n, (o, own) in enumerate(labels.items())}
-    if store.facts.get("weighted"):
+    if store.schema.weighted:
         weights = store["weight"].take(examples.rows)
         for n, (outcome, own) in enumerate(labels.items()):
             each[outcome]["weighted_calibration"] = weighted_calibration(own, logits[:, n], weights)
@@ -54,10 +55,10 @@ def evaluate(trainer: Trainer, params: Params, name: str, logits: np.ndarray | N
     metrics = each[main] | {
         f"{key}_auc": auc(labels[main][known], scores[known]) for key, scores in references.items()
     }
+    metrics |= own_row_metric(select_by, labels[main], logits[:, 0], users)
     metrics |= {"outcomes": each} if store.outcomes else {}
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
-    past_of = trainer.dataset.batcher.attended_past
-    lengths = np.concatenate([past_of(rows).mask.sum(1) for rows in chunks])
+    lengths = np.concatenate([histories.attended(rows).mask.sum(1) for rows in chunks])
     return Evaluation(examples, labels, probabilities(logits), references, lengths, metrics)
 
 
@@ -79,13 +80,13 @@ def predictions_table(store: EventStore, evaluation: Evaluation) -> pa.Table:
     columns = {
         "user_id": store.own_ids("user", rows),
         "item_id": store.own_ids("item", item_rows),
-        "timestamp": in_own_unit(store["time"][rows], store.facts["time_format"]),
+        "timestamp": in_own_unit(store["time"][rows], store.schema.time_format),
         "label": labels[0],
     }
     columns |= {f"label_{name}": own for name, own in zip(store.outcomes, labels, strict=False)}
     return pa.table(columns | score_columns(store.outcomes, evaluation.scores))
 
 
-def score_columns(outcomes: tuple[str, ...], scores: np.ndarray) -> dict[str, np.ndarray]:
+def score_columns(outcomes: Sequence[str], scores: np.ndarray) -> dict[str, np.ndarray]:
     """`score` for the main outcome and, if there are several, `score_NAME` for each."""
     return {"score": scores[:, 0]} | {f"score_{o}": scores[:, n] for n, o in enumerate(outcomes)}

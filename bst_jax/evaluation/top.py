@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bst_jax.data.batches.batcher import Batcher, Spans
-from bst_jax.data.store.repeats import Repeats
+from bst_jax.data.batches.histories import EventHistories, Spans
+from bst_jax.data.derived.repeats import Repeats
 
 MOMENT = 10**6  # Items are ranked for this many microseconds after a user's latest event.
 _MOST_SCORES = 2**26  # that are held at once
@@ -25,9 +25,9 @@ class SeenItems(NamedTuple):
 
 @dataclass(frozen=True)
 class UserBatch:
-    """The users to rank for, with their pasts in the store of `batcher`."""
+    """The users to rank for, with their pasts in the store of `histories`."""
 
-    batcher: Batcher
+    histories: EventHistories
     columns: np.ndarray  # the place in the catalogue of each of that store's items, or −1
     users: np.ndarray  # −1 for a user without events
     stops: np.ndarray
@@ -43,11 +43,11 @@ class UserBatch:
 
     @cached_property
     def spans(self) -> Spans:
-        return self.batcher.spans_until(self.users, self.stops)
+        return self.histories.spans_until(self.users, self.stops)
 
     @cached_property
     def repeats(self) -> Repeats:
-        return Repeats(self.batcher.store, self.users)
+        return Repeats(self.histories.store, self.users)
 
     @cached_property
     def seen(self) -> SeenItems:

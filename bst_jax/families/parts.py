@@ -1,186 +1,88 @@
-"""From a config and its data to the model. Only this file reads `model.name`."""
+"""The encoder, the block and the head that a config names, each built from its own fields."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import resolve
-from bst_jax.config.overrides import flatten
-from bst_jax.config.recipes import nearest_recipe
-from bst_jax.core.batch import CLOCK, LABEL, REPEATS, WINDOW_STOP, WINDOW_USER
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
-from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.derived.positions import NOW
-from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
-from bst_jax.model.click_model import ClickModel
-from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
-from bst_jax.model.layers import ClickHead
-from bst_jax.model.next_item.model import NextItemModel
-from bst_jax.model.timeline.additions import TimelineMatches, TimelineProduct
-from bst_jax.model.timeline.model import TimelineModel
+from bst_jax.model.own_parts import refuse_leaky_block
 
-SMALL_TABLE_ROWS = 128
-# Each addition by its name, with the key that gives its one argument. 0 leaves it out.
-_ADDITIONS = {
-    "summary": (HistorySummary, "summary_dim"),
-    "matches": (Matches, "match_scale"),
-    "product": (ItemProduct, "product_scale"),
+_PARTS = ("block", "head")
+_NO_OPTIONS = {"parent", "name", "outputs"}
+# The encoders' keys that only their shipped block and head read.
+_REPLACED = {
+    "block": {"num_heads", "ffn_dim", "qk_norm", "even_attention"},
+    "head": {"mlp_dims"},
 }
-_TIMELINE_ADDITIONS = {
-    "matches": (TimelineMatches, "match_scale"),
-    "product": (TimelineProduct, "product_scale"),
-}
-_HISTORY_KEYS = ("position", "position_dim", "action_dim", *(key for _, key in _ADDITIONS.values()))
 
 
-def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
-    """The model that `bst_jax.main` trains, with tables sized for this data set."""
-    return model_for(resolve(config).model, dataset.batcher)
+class Parts:
+    def __init__(self, model: ConfigDict) -> None:
+        self._model = model
+        encoder = ENCODERS.get(model.name) or imported(model.name, "model.name", nn.Module)
+        self.classes, self.traits = {"name": encoder}, Traits.of(encoder)
+        for key in (key for key in _PARTS if model[key]):
+            self.classes[key] = imported(model[key], f"model.{key}", nn.Module)
+        if model.block and "block" not in _fields(encoder):
+            raise UserError(f"model.block is set, but the model {model.name} has no blocks.")
+        if model.head and "outputs" not in _fields(self.classes["head"]):
+            raise UserError(f"model.head is {model.head}, which lacks the field `outputs: int`.")
+        if unknown := sorted(set(model.options) - set(self._options())):
+            raise self._misfit(f"none takes {unknown[0]!r}")
+        self.block = self._built("block") if model.block else None
 
+    def encoder(self, **given: Any) -> Any:
+        return self._built("name", **given, **({"block": self.block} if self._model.block else {}))
 
-def model_for(model: ConfigDict, batcher: Batcher) -> ClickModel:
-    encoder = build_encoder(model)
-    traits = Traits.of(encoder)
-    tables = _input_tables(model, traits, batcher)
-    head = ClickHead(
-        model.mlp_dims,
-        model.dropout_rate if model.mlp_dropout else 0.0,
-        batcher.store.outcomes or (LABEL,),
-    )
+    def head(self, outputs: int) -> nn.Module | None:
+        return self._built("head", outputs=outputs) if self._model.head else None
 
-    def parts(offered: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
-        additions = tuple(
-            (name, addition(model[key]))
-            for name, (addition, key) in offered.items()
-            if model[key] and traits.reads_history
-        )
-        precision = {key: model[key] for key in ("dtype", "matmul_precision")}
-        return dict(tables=tables, encoder=encoder, head=head, additions=additions, **precision)
+    def keys_read(self) -> set[str]:
+        """The `model.` keys whose values reach a part."""
+        keys = {*self.traits.config_keys, "mlp_dims"}
+        own = [key for key in _PARTS if key in self.classes]
+        keys = keys.difference(*(_REPLACED[key] for key in own))
+        return keys.union(*(Traits.of(self.classes[key]).config_keys for key in own))
 
-    if traits.reads_timeline:
-        _check_heads(encoder.num_heads, encoder.hidden_dim, "", "model.hidden_dim")
-        order: dict[str, Any] = {
-            "max_history": batcher.max_history,
-            "ordered": model.position != "none",
-        }
-        if traits.picks_from_catalogue:
-            return NextItemModel(**_for_catalogue(parts({}), batcher), **order)
-        return TimelineModel(**parts(_TIMELINE_ADDITIONS), **order)
-    if "num_heads" in traits.config_keys:
-        widths = ", ".join(f"{table.name} {table.width}" for table in tables.token)
-        _check_heads(encoder.num_heads, tables.token_dim, f" ({widths})", "model.item_dim")
-    return ClickModel(**parts(_ADDITIONS))
+    def check_block(self, encoder: Any, width: int, widths: str, key: str) -> None:
+        """For tokens of this width, which `widths` explains and `key` changes."""
+        if "num_heads" in self.keys_read():
+            heads = getattr(self.block, "num_heads", None) or encoder.num_heads
+            if width % heads:
+                fitting = ", ".join(str(h) for h in range(1, 17) if width % h == 0)
+                raise UserError(
+                    f"model.num_heads is {heads}, which does not divide the token's width of "
+                    f"{width}{widths}. Use {fitting} heads, or change {key}."
+                )
+        if self.block is not None:
+            refuse_leaky_block(self.block, width)
 
+    def _built(self, key: str, **given: Any) -> Any:
+        """An option goes to every part that has a field of its name."""
+        model, part = self._model, self.classes[key]
+        values = {name: model[name] for name in Traits.of(part).config_keys}
+        values |= {name: x for name, x in model.options.to_dict().items() if name in _fields(part)}
+        try:
+            return part(**values | given)
+        except TypeError as error:
+            raise self._misfit(str(error)) from None
 
-def _for_catalogue(parts: dict[str, Any], batcher: Batcher) -> dict[str, Any]:
-    """The target's context is unknown when items are recommended, so only users' features stay."""
-    tables = parts["tables"]
-    other = tuple(table for table in tables.other if table.field in (*batcher.user_fields, NOW))
-    return parts | {
-        "tables": dataclasses.replace(tables, other=other, raw=(*tables.raw, REPEATS)),
-        "item_fields": tuple(t.field for t in tables.token if t.field in batcher.item_fields),
-        "items": batcher.store.facts["fields"]["item"]["in_training"],
-    }
+    def _options(self) -> list[str]:
+        names = (name for part in self.classes.values() for name in _fields(part))
+        taken = _NO_OPTIONS.union(_PARTS if self._model.name in ENCODERS else ())
+        return [name for name in dict.fromkeys(names) if name not in taken]
 
-
-def encoder_class(model: ConfigDict) -> Any:
-    return ENCODERS.get(model.name) or imported(model.name, "model.name", nn.Module)
-
-
-def build_encoder(model: ConfigDict) -> nn.Module:
-    encoder = encoder_class(model)
-    options = {key: model[key] for key in Traits.of(encoder).config_keys} | model.options.to_dict()
-    try:
-        return encoder(**options)
-    except TypeError as error:
-        known = [f.name for f in dataclasses.fields(encoder) if f.name not in ("parent", "name")]
-        raise UserError(
-            f"model.options do not fit {model.name}: {error}. "
-            f"Its options are: {', '.join(known) or 'none'}."
-        ) from None
-
-
-def ignored_key_warnings(config: ConfigDict) -> list[str]:
-    """For keys that the encoder does not read, and that neither a default nor a recipe has set."""
-    model, traits = config.model, Traits.of(encoder_class(config.model))
-    ignored = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
-    ignored -= {"mlp_dims"}
-    ignored -= set(traits.config_keys) - set(model.options)
-    ignored -= {"dropout_rate"} if model.mlp_dropout else set()
-    ignored |= set() if traits.reads_history else set(_HISTORY_KEYS)
-    ignored |= {"position"} if traits.is_baseline and not model.baseline_position else set()
-    ignored |= {"position_dim", "summary_dim"} if traits.reads_timeline else set()
-    ignored |= {key for _, key in _ADDITIONS.values() if traits.picks_from_catalogue}
-    ignored |= set() if traits.picks_from_catalogue else {"era_dim"}
-    usual = flatten(nearest_recipe(config).model)
-    return [
-        f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
-        for key in sorted(ignored)
-        if model[key] != usual[key]
-    ]
-
-
-def _input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTables:
-    store = batcher.store
-    declared = [f for f in store.features if f.field not in ("category", "action")]
-
-    def widths(role: str) -> dict[str, int]:
-        stored = {
-            f.field: f.width
-            for f in declared
-            if role == ("token" if f.field in batcher.token_fields else "other")
-        }
-        derived = {f.name: f.width for f in batcher.derived_fields.values() if f.role == role}
-        return {field: width or model.feature_dim for field, width in (stored | derived).items()}
-
-    def tables(
-        widths: dict[str, int], prefix: str = "", deviation: float = 0.01
-    ) -> tuple[EmbeddingTable, ...]:
-        return tuple(table(prefix, *sized, deviation) for sized in widths.items() if sized[1])
-
-    def table(prefix: str, field: str, width: int, deviation: float) -> EmbeddingTable:
-        if any(feature.field == field and feature.is_vector for feature in declared):
-            rows = store[f"{field}_lists"].shape[1]
-            return EmbeddingTable(prefix + field, field, rows, width, deviation, of_vectors=True)
-        # Items are left out even where they are few, since ItemProduct has a scale of its own.
-        small = batcher.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
-        scale = model.small_table_scale if small else 1.0
-        return EmbeddingTable(
-            prefix + field, field, batcher.table_rows(field), width, deviation, scale
+    def _misfit(self, cause: str) -> UserError:
+        return UserError(
+            f"model.options do not fit {' and '.join(self._model[key] for key in self.classes)}: "
+            f"{cause}. Its options are: {', '.join(self._options()) or 'none'}."
         )
 
-    has_position = traits.reads_history and (model.baseline_position or not traits.is_baseline)
-    has_action = traits.reads_history and "action" in batcher.token_fields
-    item_dim = model.item_dim
-    while 0 < model.max_table_size < item_dim * batcher.first_table_rows("item") and item_dim > 1:
-        item_dim //= 2
-    ids = {"item": item_dim, "category": model.category_dim * store.has("category")}
-    when_and_how = widths("position") if has_position else {}
-    when_and_how["action"] = model.action_dim * has_action
-    other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")
-    linear = ids | widths("token") | other | crosses if traits.has_wide_part else {}
-    has_sinusoid = has_position and model.position == "sinusoid" and not traits.reads_timeline
-    return InputTables(
-        token=tables(ids | when_and_how | widths("token")),
-        # Crosses start at zero, so that combinations which training never saw score alike.
-        other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
-        wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
-        sinusoid_dim=model.position_dim * has_sinusoid,
-        raw=(CLOCK, WINDOW_USER, WINDOW_STOP) if traits.reads_timeline else (),
-    )
 
-
-def _check_heads(num_heads: int, width: int, parts: str, key: str) -> None:
-    if width % num_heads:
-        heads = [str(h) for h in range(1, 17) if width % h == 0]
-        raise UserError(
-            f"model.num_heads is {num_heads}, which does not divide the token's width of "
-            f"{width}{parts}. Use {', '.join(heads)} heads, or change {key}."
-        )
+def _fields(part: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(part)]

@@ -14,7 +14,7 @@ from bst_jax.model.encoders.bst import BST, Block
 from bst_jax.model.encoders.din import DIN
 from bst_jax.model.encoders.recurrent import DIEN, GRU
 from bst_jax.model.encoders.wdl import WDL, WDLSeq
-from bst_jax.model.interfaces import Encoded, Outputs, Tokens
+from bst_jax.model.interfaces import Encoded, Outputs, Relations, Tokens
 from bst_jax.model.layers import MLP, ClickHead, Dropout
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "ItemProduct",
     "Matches",
     "Outputs",
+    "Relations",
     "SelfAttention",
     "Tokens",
     "WDLSeq",

@@ -95,7 +95,8 @@ class Network(nn.Module):
         linear_terms = embedding.pooled(tables.wide, rows, batch)
         for name, addition in parts.items():
             inputs[name] = addition(for_additions)
-            linear_terms += [inputs[name]] * getattr(addition, "adds_to_logit", False)
+            if getattr(addition, "adds_to_logit", False):
+                linear_terms.append(inputs[name])
 
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
         linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)

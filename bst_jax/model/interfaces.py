@@ -1,4 +1,4 @@
-"""What an encoder takes and returns, what it can declare, and what the whole model returns."""
+"""What the parts of a model take and return, and what an encoder can declare."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -22,6 +22,14 @@ class Encoded(NamedTuple):
     attention_BHT: jax.Array | None = None  # from the target; each head's weights sum to 1
     losses: Mapping[str, jax.Array] = {}  # scalars that training adds to the loss, and logs
     metrics: Mapping[str, jax.Array] = {}  # scalars that training only logs
+
+
+class Relations(NamedTuple):
+    """Between a block's Q queries and the P events that they read. Each array is [B, Q, P]."""
+
+    visible: jax.Array
+    distances: list[jax.Array]  # log(events back) / 2, and log(1 + seconds) / 4 with a clock
+    same: list[jax.Array]  # whether the two share each of a token's ids
 
 
 class Vectors(NamedTuple):
@@ -53,10 +61,8 @@ class Traits:
     is_baseline: bool = False
     # True if `shared_history(history_LD, target_BD, mask_T)` encodes many targets of one history.
     can_share_history: bool = False
-    # True if it takes a `Timeline` in place of `Tokens`, and has `context`, in events.
-    reads_timeline: bool = False
-    # True if its features are compared with item vectors, under a softmax over the catalogue.
-    picks_from_catalogue: bool = False
+    # The name of the family that makes its batches and builds the model around it.
+    family: str = "click"
 
     @classmethod
     def of(cls, encoder: Any) -> "Traits":

@@ -9,7 +9,7 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.reading import times
 from bst_jax.data.store.events import EventStore
-from bst_jax.reports.log_checks.histories import Histories
+from bst_jax.reports.log_checks.histories import HistorySample
 from bst_jax.reports.log_checks.values import unknown_share
 from bst_jax.reports.text_tables import Rows
 from bst_jax.settings import DataSettings
@@ -18,11 +18,13 @@ from bst_jax.settings import DataSettings
 def data_summary(dataset: Dataset, data: DataSettings) -> dict[str, Rows]:
     """The splits, histories, columns and dropped rows, as tables by their titles."""
     store, splits = dataset.store, dataset.splits
-    dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.facts["dropped"].items()]
+    dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.schema.dropped.items()]
     tables = {
         "Splits": [_split_row(split) for split in splits.values()],
-        "Histories": [_history_row(name, Histories.sample(dataset, name)) for name in splits],
-        "Columns": _columns(store, data),
+        "HistorySample": [
+            _history_row(name, HistorySample.sample(dataset, name)) for name in splits
+        ],
+        "Columns": _columns(store, data, dataset.batcher.histories.columns),
     }
     return tables | ({"Dropped rows": dropped} if dropped else {})
 
@@ -41,7 +43,7 @@ def _split_row(split: Split) -> dict[str, str]:
     }
 
 
-def _history_row(split: str, histories: Histories) -> dict[str, str]:
+def _history_row(split: str, histories: HistorySample) -> dict[str, str]:
     lengths, longest = histories.lengths, histories.mask.shape[1]
     return {
         "Split": split,
@@ -53,7 +55,7 @@ def _history_row(split: str, histories: Histories) -> dict[str, str]:
     }
 
 
-def _columns(store: EventStore, data: DataSettings) -> Rows:
+def _columns(store: EventStore, data: DataSettings, histories: tuple[str, ...]) -> Rows:
     described = [(field, data.columns[field], field, "id") for field in ("user", "item")]
     for feature in store.features:
         role = f"{feature.scope} feature" if feature.field.startswith("feature") else feature.field
@@ -68,17 +70,15 @@ def _columns(store: EventStore, data: DataSettings) -> Rows:
         | {
             f"Unknown in {title}": f"{unknown_share(store, field, split):.1%}"
             for split, title in (("valid", "validation"), ("test", "test"))
-            if split in store.facts["splits"]
+            if split in store.schema.splits
         }
         for field, column, role, kind in described
     ]
-    others = [(data.columns.timestamp, "time", store.facts["time_format"])]
-    names = data.columns.labels or [store.facts.get("label_column", data.columns.label)]
+    others = [(data.columns.timestamp, "time", store.schema.time_format)]
+    names = data.columns.labels or [store.schema.label_column]
     labels = [(str(name), "label", _label_rule(data)) for name in names]
     others += labels if store.labelled else [("(none)", "label", "negatives are sampled")]
-    others += [
-        (data.columns[f"{f}_history"], f"{f} history", "list") for f in store.facts["ready_made"]
-    ]
+    others += [(data.columns[role], role.replace("_", " "), "list") for role in histories]
     others += [(str(cross), "cross", "") for cross in data.features.crosses]
     return rows + [dict(zip_longest(rows[0], row, fillvalue="")) for row in others]
 

@@ -1,8 +1,11 @@
-"""Tables in LaTeX. They need no package."""
+"""A sweep's tables in LaTeX, one of them as a paper prints it. They need no package."""
 
 import re
 
-from bst_jax.reports.text_tables import Rows
+from bst_jax.config.experiments import Experiment
+from bst_jax.evaluation.findings import Findings, Result
+from bst_jax.reports.sweep_tables import mean_and_deviation, signed
+from bst_jax.reports.text_tables import Rows, without_empty_columns
 
 _GREEK = r"""\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu
     \xi o \pi \rho \varsigma \sigma \tau \upsilon \phi \chi \psi \omega""".split()  # noqa: SIM905
@@ -44,3 +47,58 @@ def table(rows: Rows, caption: str, name: str) -> str:
     heading = [rf"\caption{{{text(caption)}}}", rf"\label{{tab:{label}}}", r"\smallskip"]
     style = r"\centering\small\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.15}"
     return "\n".join([r"\begin{table}", style, *heading, tabular(rows), r"\end{table}"])
+
+
+def paper_table(experiment: Experiment, findings: Findings, simulated: bool) -> str:
+    split = "Test" if findings.split == "test" else "Validation"
+    measure, grouped = f"{split} {findings.metric_title}", list(findings.chosen) != [""]
+    ranked = sorted(findings.results, key=lambda result: -result.selection_value)
+    rows = [
+        _names(result, experiment)
+        | {measure: mean_and_deviation(result.by_seed(findings.split))}
+        | {"Difference (95% interval)": _difference(result.group, findings)}
+        for result in (findings.chosen.values() if grouped else ranked)
+    ]
+    seeds, periods = len(set(experiment.seeds)), experiment.periods
+    sentences = {
+        experiment.title + ("" if experiment.title.endswith((".", "?")) else "."): True,
+        "The data is simulated.": simulated,
+        f"{measure} is the mean ± standard deviation over {seeds} seeds.": seeds > 1,
+        "Each row is one seed.": seeds == 1,
+        f"A seed's figure is its mean over {periods} test periods.": periods > 1,
+        "Each row's other settings were chosen on validation data.": experiment.tune
+        or (grouped and len(findings.results) > len(rows)),
+        "Differences are from the reference, paired by seed and by user, with Bonferroni's "
+        "correction; † marks an interval that excludes 0.": _has_intervals(findings),
+        "Some trials have not finished.": not findings.complete,
+    }
+    caption = " ".join(sentence for sentence, holds in sentences.items() if holds)
+    return table(without_empty_columns(rows), caption, experiment.title)
+
+
+def _names(result: Result, experiment: Experiment) -> dict[str, str]:
+    if experiment.variants:
+        return {"Model": result.group}
+    keys = [experiment.compare] if experiment.compare else result.values
+    return {_heading(key): _value(result.values[key]) for key in keys}
+
+
+def _heading(key: str) -> str:
+    return key.rpartition(".")[2].removeprefix("num_").replace("_", " ").capitalize()
+
+
+def _value(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _difference(group: str, findings: Findings) -> str:
+    if group == findings.reference and _has_intervals(findings):
+        return "reference"
+    if not (difference := findings.differences.get(group)) or not _has_intervals(findings):
+        return ""
+    mark = "†" if difference.low > 0 or difference.high < 0 else ""
+    return f"{signed(difference.mean)} ({signed(difference.low)}, {signed(difference.high)}){mark}"
+
+
+def _has_intervals(findings: Findings) -> bool:
+    return any(difference.bounded for difference in findings.differences.values())

@@ -1,7 +1,7 @@
 """How well a run ranked the catalogue, in words and as a table."""
 
+from bst_jax.evaluation.metrics import title
 from bst_jax.reports.text_tables import Rows, without_empty_columns
-from bst_jax.settings import RANKING_METRICS
 
 BASELINES = {
     "popular": "most popular",
@@ -28,7 +28,7 @@ def verdict(ranking: dict, split: str) -> str:
 
 def scope(ranking: dict) -> str:
     users, whole = ranking["users"], ranking["of_users"]
-    sample = f"a sample of {users:,} of the " * (users < whole)
+    sample = f"a sample of {users:,} of the " if users < whole else ""
     return (
         f"All {ranking['items']:,} items were ranked for the next basket of {sample}{whole:,} "
         f"returning users. Items that a user had seen were {ranking['seen']}d."
@@ -37,22 +37,27 @@ def scope(ranking: dict) -> str:
 
 def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
     def cell(own: dict, name: str) -> str:
-        if own[name] is None:
+        if own.get(name) is None:
             return ""
         ends = own.get("intervals", {}).get(name)
         return f"{own[name]:.4f}" + (f" ± {(ends[1] - ends[0]) / 2:.4f}" if ends else "")
 
     def row(name: str, own: dict, k: int) -> dict[str, str]:
-        cells = {
-            text[0].upper() + text[1:]: cell(own, f"{m}@{k}") for m, text in RANKING_METRICS.items()
-        }
+        cells = {_heading(m): cell(own, m) for m in ranking["intervals"] if m.endswith(f"@{k}")}
         cells |= {f"Recall, {part}": cell(own[part], f"recall@{k}") for part in ("repeat", "new")}
         return {"Ranked by": name, "K": str(k), **cells, "Coverage": f"{own[f'coverage@{k}']:.1%}"}
 
     named = {"the model": ranking} | ({"the earlier model": earlier} if earlier else {})
     named |= {BASELINES[name]: own for name, own in ranking["baselines"].items()}
-    return without_empty_columns([row(*pair, k) for k in ranking["k"] for pair in named.items()])
+    rows = [row(*pair, k) for k in ranking["k"] for pair in named.items()]
+    blank = {heading: "" for own in rows for heading in own}
+    return without_empty_columns([blank | own for own in rows])
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:-1]) + " and " * (len(names) > 1) + names[-1]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _heading(metric: str) -> str:
+    text = title(metric).partition("@")[0]
+    return text[0].upper() + text[1:]

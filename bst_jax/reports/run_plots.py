@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.axes import Axes
 
+from bst_jax.evaluation.metrics import title
 from bst_jax.evaluation.row_metrics import auc, auc_influence
-from bst_jax.evaluation.selection import title
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, new_axes
 
 _COLORS = {"model": BLUE, "item_rate": GREY, "best_possible": GREEN}
@@ -95,7 +95,7 @@ def auc_by_history(
         axes.errorbar(places, *np.transpose(found), color=color, markersize=4, label=name, **style)  # type: ignore[arg-type,misc]
     ends = np.r_[starts[1:] - 1, longest]
     ticks = [
-        f"{starts[g]}" + f"–{ends[g]}" * int(ends[g] > starts[g]) + f"\n{len(rows):,}"
+        (f"{starts[g]}–{ends[g]}" if ends[g] > starts[g] else f"{starts[g]}") + f"\n{len(rows):,}"
         for g, rows in slices.items()
     ]
     axes.set_xticks(range(len(slices)), ticks)

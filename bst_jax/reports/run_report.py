@@ -3,7 +3,7 @@
 import numpy as np
 
 from bst_jax.config.overrides import flatten
-from bst_jax.evaluation import selection
+from bst_jax.evaluation.metrics import title
 from bst_jax.reports import pages, ranking_table, run_plots
 
 WORSE_AUC = 0.005  # An update that loses more than this is warned of.
@@ -21,12 +21,13 @@ _COLUMNS = {
 
 def item_measure(metrics: dict) -> str:
     """Among sampled negatives, the share of positives is no click rate."""
-    return "click rate" if metrics.get("labelled", True) else "popularity"
+    return "click rate" if metrics["labelled"] else "popularity"
 
 
 def metric_rows(metrics: dict) -> list[dict[str, str]]:
-    titles = {key: title.format(item_measure(metrics)) for key, title in _COLUMNS.items()}
-    if not metrics.get("predicts_labels", True):
+    titles = {key: text.format(item_measure(metrics)) for key, text in _COLUMNS.items()}
+    titles |= {name: title(name) for name in metrics["valid"] if ":" in name}
+    if not metrics["predicts_labels"]:
         del titles["logloss"], titles["calibration"], titles["weighted_calibration"]
 
     def row(split: str, values: dict) -> dict[str, str]:
@@ -71,8 +72,9 @@ def ranking_section(metrics: dict) -> dict | None:
 def render_run_report(
     config: dict,
     metrics: dict,
-    data: dict[str, list[dict[str, str]]],
     warnings: list[str],
+    name: str,
+    data: dict[str, list[dict[str, str]]],
     attention: tuple[np.ndarray, np.ndarray] | None,
     curves: tuple[list[tuple[int, float]], list[dict]],
     labels: np.ndarray,
@@ -85,10 +87,12 @@ def render_run_report(
     """
     split = "test" if "test" in metrics else "valid"
     select_by, item = config["train"]["select_by"], f"Item's {item_measure(metrics)}"
+    losses, validations = curves
+    comparable = validations if metrics["predicts_labels"] else []  # with the training loss
     figures = {
-        "Learning curves": run_plots.loss_curves(curves[0], curves[1] * metrics["predicts_labels"]),
-        f"Validation {selection.title(select_by)}": run_plots.validation_curve(
-            curves[1], select_by, metrics["best_step"]
+        "Learning curves": run_plots.loss_curves(losses, comparable),
+        f"Validation {title(select_by)}": run_plots.validation_curve(
+            validations, select_by, metrics["best_step"]
         ),
         f"ROC, {split}": run_plots.roc(labels, scores, item),
         f"AUC by history length, {split}": run_plots.auc_by_history(
@@ -102,6 +106,7 @@ def render_run_report(
         figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
     return pages.render(
         "run.html",
+        name=name,
         config=config,
         metrics=metrics,
         split=split,
@@ -122,7 +127,7 @@ def render_run_report(
 def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     """What a run's metrics show to be wrong with its model."""
     warnings = []
-    distance = metrics.get("diagnostics", {}).get("attention_distance")
+    distance = metrics["diagnostics"]["attention_distance"]
     if distance is not None and distance < EVEN_DISTANCE and not even_on_purpose:
         warnings.append(
             f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
@@ -152,7 +157,7 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     if ranked and (better := ranking_table.outcomes(ranked).get("loses to")):
         advice = (
             "The recipe :next_item trains for this task."
-            if metrics.get("predicts_labels", True)
+            if metrics["predicts_labels"]
             else "It may need more training or more events; until then, use the rule."
         )
         warnings.append(

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from bst_jax.evaluation.findings import Findings
-from bst_jax.evaluation.selection import sign
+from bst_jax.evaluation.metrics import sign
 from bst_jax.reports.pages import BLUE, GREY, ORANGE, new_axes
 
 
@@ -34,7 +34,7 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     image = axes.imshow(aucs, colors, aspect="auto", vmin=middle - reach, vmax=middle + reach)
     picked = {(r.values[down], r.values[across]) for r in findings.chosen.values()}
     for y, x in np.argwhere(~np.isnan(aucs)).tolist():
-        text = f"{aucs[y, x]:.4f}" + "*" * ((rows[y], columns[x]) in picked)
+        text = f"{aucs[y, x]:.4f}" + ("*" if (rows[y], columns[x]) in picked else "")
         color = "white" if sign(findings.metric) * (aucs[y, x] - middle) > 0.2 * reach else "black"
         axes.text(x, y, text, ha="center", va="center", color=color)
     axes.set_xticks(range(len(columns)), map(str, columns))

@@ -4,12 +4,11 @@ import numpy as np
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
-from bst_jax.evaluation.selection import title
+from bst_jax.evaluation.metrics import is_list_metric, title
 from bst_jax.evaluation.statistics import MANY_SEEDS, Difference, Needs
 from bst_jax.reports.ranking_table import BASELINES
 from bst_jax.reports.run_report import item_measure
 from bst_jax.reports.text_tables import Rows, without_empty_columns
-from bst_jax.settings import ROW_METRICS
 
 _CLAIM_VERDICTS = {
     "reproduced": "reproduced on this log. Every alternative is worse.",
@@ -71,7 +70,7 @@ def remedy(group: str, needs: Needs) -> str:
 def floor(findings: Findings) -> str:
     """A sentence with the figure of a simple rule, which any model should beat."""
     split, results = findings.split, findings.results
-    if results and results[0].metric not in ROW_METRICS:
+    if results and is_list_metric(results[0].metric):
         rules = max((r.metrics[0][0][split]["ranking"] for r in results), key=lambda r: r["users"])
         values = {name: own[results[0].metric] for name, own in rules["baselines"].items()}
         name = max(values, key=values.__getitem__)

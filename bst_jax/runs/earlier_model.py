@@ -1,20 +1,20 @@
 """The metrics that the model of `train.init_from` has on an update's own rows."""
 
+from dataclasses import replace
+
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.core.batch import UNKNOWN
-from bst_jax.runs.building import dataset_of
-from bst_jax.runs.parent import Parent
-from bst_jax.runs.building import build_trainer
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.events import EventStore
-from bst_jax.evaluation.rows import evaluate
-from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.settings import TrainSettings
+from bst_jax.families import family_of
+from bst_jax.runs.building import build_ranking, build_trainer
+from bst_jax.runs.held_out import evaluate_split
+from bst_jax.runs.parent import Parent
 from bst_jax.training import checkpoints
 
 _OWN_KEYS = ("data.max_history", "data.history", "train.large_table_rows")
@@ -27,11 +27,13 @@ def earlier_metrics(
     keys = flatten(config) | {key: parent.config[key] for key in _OWN_KEYS}
     seen = "exclude" if excludes_seen(dataset.batcher) else "include"
     config = resolve(keys | {"train.init_rows": "all", "data.seen": seen})
-    trainer = build_trainer(config, dataset_of(config, _in_codes_of(parent.store, dataset.store)))
+    trainer = build_trainer(
+        config, family_of(config).dataset(_in_codes_of(parent.store, dataset.store))
+    )
     shapes = trainer.state_shapes.params()
     params, _ = checkpoints.load(parent.start.weights, shapes, trainer.split_arrays(shapes))
-    ranking = RankingMeasure(trainer, TrainSettings.of(config.train))
-    metrics = {name: evaluate(trainer, params, name, None).metrics for name in splits}
+    ranking = build_ranking(config, trainer)
+    metrics = {name: evaluate_split(trainer, params, name, config).metrics for name in splits}
     for name in filter(ranking.can_measure, splits):
         metrics[name]["ranking"] = ranking.summary(params, name)
     for own in metrics.values():
@@ -41,20 +43,22 @@ def earlier_metrics(
 
 def _in_codes_of(earlier: EventStore, store: EventStore) -> EventStore:
     """The store's events, with all that is new since `earlier` unknown and uncounted."""
-    arrays, fields = dict[str, np.ndarray](), dict(store.facts["fields"])
+    arrays, fields = dict[str, np.ndarray](), dict(store.schema.fields)
     coded = {"user": ["user_codes"], "item": ["item_codes"]}
     for feature in store.features:
         if feature.kind in ("categorical", "multi"):
             coded[feature.field] = [feature.field + ("_lists" if feature.holds_lists else "")]
-    for field in store.facts["ready_made"]:
+    for field in store.schema.ready_made:
         coded[field].append(f"past_{field}")
     for field, names in coded.items():
         rows = earlier.table_rows(field)
-        fields[field] = fields[field] | {"rows": rows}
+        fields[field] = replace(fields[field], rows=rows)
         arrays |= {name: np.where(store[name] < rows, store[name], UNKNOWN) for name in names}
-    training, splits = store["train_rows"], dict(store.facts["splits"])
+    training, splits = store["train_rows"], dict(store.schema.splits)
     trained = training[store.already_trained(training)]
     if store["label"].take(trained).any():  # Trends count these.
-        arrays["train_rows"], splits["train"] = trained, earlier.facts["splits"]["train"]
-    facts = {"fields": fields, "splits": splits, "earlier_rows": earlier.generations[:-1]}
-    return store.replacing(arrays, facts)
+        arrays["train_rows"], splits["train"] = trained, earlier.schema.splits["train"]
+    schema = replace(
+        store.schema, fields=fields, splits=splits, earlier_rows=earlier.schema.earlier_rows
+    )
+    return store.replacing(arrays=store.arrays | arrays, schema=schema)

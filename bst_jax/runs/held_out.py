@@ -2,28 +2,27 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jax
+import numpy as np
 import pyarrow as pa
 from ml_collections import ConfigDict
 
 from bst_jax.core import files
-from bst_jax.runs import staging
-from bst_jax.evaluation.pairing import PREDICTIONS
-from bst_jax.evaluation.pairing import RANKINGS
-from bst_jax.families.parts import ignored_key_warnings
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.reports.log_checks import log_warnings
-from bst_jax.reports.data_summary import data_summary
 from bst_jax.evaluation.diagnostics import diagnose
-from bst_jax.evaluation.rows import evaluate
-from bst_jax.evaluation.rows import predictions_table
-from bst_jax.model.interfaces import Traits
+from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
 from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.settings import DataSettings, TrainSettings
+from bst_jax.evaluation.rows import Evaluation, evaluate, predictions_table
+from bst_jax.families import family_of
+from bst_jax.reports.data_summary import data_summary
+from bst_jax.reports.log_checks import log_warnings
+from bst_jax.runs import staging
 from bst_jax.training import checkpoints
 from bst_jax.training.loop import Loop
+from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -47,28 +46,28 @@ def train_and_measure(
     config: ConfigDict, workdir: Path, trainer: Trainer, ranking: RankingMeasure, validations: float
 ) -> Measured | None:
     """It stages the chosen weights. A run that pauses after `validations` is not measured."""
-    dataset, data = trainer.dataset, DataSettings.of(config.data)
+    dataset, family = trainer.dataset, family_of(config)
     store, names = dataset.store, scored_splits(config, dataset)
-    warnings = log_warnings(dataset, data) + ranking.warnings(names)
-    _announce(config, dataset, warnings)
-    loop = Loop(trainer, TrainSettings.of(config.train), workdir, ranking.selected)
+    warnings = log_warnings(dataset, family.data) + ranking.warnings(names)
+    _announce(config, dataset, family.key_warnings() + warnings)
+    loop = Loop(trainer, family.train, workdir, ranking.selected)
     loop.run(validations)
     if not loop.ended:
         files.write_json(workdir / "validations.json", loop.progress.evaluations)
         return None
 
     params, progress, known = loop.best_params, loop.progress, {"valid": loop.best_logits}
-    evaluations = {name: evaluate(trainer, params, name, known.get(name)) for name in names}
+    evaluations = {n: evaluate_split(trainer, params, n, config, known.get(n)) for n in names}
     tables = {PREDICTIONS[name]: predictions_table(store, evaluations[name]) for name in names}
     for name in filter(ranking.can_measure, names):
         evaluations[name].metrics["ranking"], tables[RANKINGS[name]] = ranking.measure(params, name)
-    diagnostics = diagnose(trainer, params)
+    diagnostics = diagnose(dataset, partial(trainer.inspect, params))
     checkpoints.save(staging.stage_of(workdir) / "weights", params, trainer.split_arrays(params))
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "train": progress.train_metrics,
         "diagnostics": diagnostics.metrics,
         "labelled": store.labelled,
-        "predicts_labels": not Traits.of(trainer.model.encoder).picks_from_catalogue,
+        "predicts_labels": family.predicts_labels,
         "batch_size": dataset.batch_size,
         "steps": progress.step,
         "examples": round(progress.step * dataset.stream.rows_per_step),
@@ -80,11 +79,25 @@ def train_and_measure(
         "checkpoint_seconds": progress.checkpoint_seconds,
     }
     report = evaluations[names[-1]].main_outcome() | {
-        "data": data_summary(dataset, data),
+        "name": family.title,
+        "data": data_summary(dataset, family.data),
         "attention": diagnostics.attention_by_gap,
         "curves": (progress.losses, progress.evaluations),
     }
     return Measured(metrics, tables, progress.evaluations, warnings, report)
+
+
+def evaluate_split(
+    trainer: Trainer,
+    params: Params,
+    name: str,
+    config: ConfigDict,
+    logits: np.ndarray | None = None,
+) -> Evaluation:
+    """Pass the `logits` of these `params` if they are known already."""
+    split, histories = trainer.dataset.splits[name], trainer.dataset.batcher.histories
+    logits = trainer.score(params, split) if logits is None else logits
+    return evaluate(split, logits, histories, config.train.select_by)
 
 
 def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None:
@@ -93,7 +106,7 @@ def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None
         "" if dataset.store.labelled else "; the log has no labels, so negatives are sampled"
     )
     logger.info("Rows: %s%s", rows, negatives)
-    for warning in ignored_key_warnings(config) + warnings:
+    for warning in warnings:
         logger.warning("Warning: %s", warning)
     if dataset.batch_size != config.train.batch_size:
         logger.info("The log is small, so batches hold %d examples.", dataset.batch_size)

@@ -7,22 +7,25 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from bst_jax.runs.own_modules import module_digests
-from bst_jax.core.files import digest
+from bst_jax.core.files import digest, file_digest
 from bst_jax.data.store.vectors import encoder_digest
-from bst_jax.core.files import file_digest
-from bst_jax.core.files import read_json
+from bst_jax.runs.own_modules import module_digests
+from bst_jax.runs.stored import SCORING_CODE_KEYS, StoredRun
 from bst_jax.settings import DataSettings
 
 _PACKAGE = Path(__file__).parent.parent
-_SCORING_KEYS = ("model.name", "data.features.derived")
-_TRAINING_KEYS = ("train.loss", "train.optimizer", "train.table_optimizer", "train.schedule")
+_TRAINING_KEYS = (
+    *("train.loss", "train.optimizer", "train.table_optimizer", "train.schedule"),
+    "train.select_by",
+)
 
 
-def own_code(config: ConfigDict, keys: tuple[str, ...] = _SCORING_KEYS) -> list[str]:
+def own_code(config: ConfigDict, keys: tuple[str, ...] = SCORING_CODE_KEYS) -> list[str]:
     """The `module:name` references under these keys. By default, those that scoring imports."""
     values = (config[key] if isinstance(config[key], tuple) else (config[key],) for key in keys)
-    return [str(value) for listed in values for value in listed if ":" in str(value)]
+    return [
+        str(value).partition("@")[0] for listed in values for value in listed if ":" in str(value)
+    ]
 
 
 def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, str]:
@@ -30,21 +33,19 @@ def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, s
 
     A run keeps it in run.json as "own_code". Without `training`, it covers what scoring needs.
     """
-    keys = _SCORING_KEYS + _TRAINING_KEYS if training else _SCORING_KEYS
+    keys = SCORING_CODE_KEYS + _TRAINING_KEYS if training else SCORING_CODE_KEYS
     record = module_digests(own_code(config, keys))
     if encoder := encoder_digest(DataSettings.of(config.data)):
         record["data.features.text_encoder"] = encoder
     return record
 
 
-def changed_code(folder: Path, config: ConfigDict, *, training: bool) -> list[str]:
-    """The entries of the record that are not what the folder's run was trained with.
+def changed_code(run: StoredRun, config: ConfigDict, *, training: bool) -> list[str]:
+    """The entries of the record that are not what the run was trained with.
 
     A run without a record passes, and so does a module that was only renamed or is absent.
     """
-    stamp = folder / "run.json"
-    was = read_json(stamp).get("own_code") if stamp.exists() else None
-    if was is None:
+    if not run.exists or (was := run.stamp.own_code) is None:
         return []
     return [
         name

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bst_jax.core.files import acquired
-from bst_jax.data.store.events import EventStore
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import writing
+from bst_jax.core.files import DIGESTS, acquired, write_digests, writing
+from bst_jax.data.store.events import EventStore
 
 # In the order of their publishing. metrics.json marks a finished run, and config.json says which.
 OUTPUTS = (
     "checkpoints",
     "weights",
     "store",
+    "run.json",
     "predictions.parquet",
     "ranking.parquet",
     "valid_predictions.parquet",
@@ -76,3 +76,5 @@ def keep_store(folder: Path, store: EventStore) -> None:
         except OSError:
             with writing(kept):
                 shutil.copyfile(path, kept / path.name)
+    if not (kept / DIGESTS).exists():
+        write_digests(kept)

@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from bst_jax.core.batch import UNKNOWN
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import first_damaged
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.store.events import EventStore
-from bst_jax.core.errors import UserError
-from bst_jax.core.files import first_damaged
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.training import checkpoints
 from bst_jax.training.optimizer import Weights
@@ -76,7 +76,7 @@ class Start:
         """Where the earlier table's rows go. None for a table that cannot grow."""
         if self.store.has(table.field) and not table.of_vectors:
             return np.arange(self.store.table_rows(table.field))
-        for feature, fields in batcher.derived.items():
+        for feature, fields in batcher.fields.by_feature.items():
             if isinstance(feature, Crosses) and any(own.name == table.field for own in fields):
                 return feature.rows_after(Crosses(self.store, batcher.data), table.field)
         return None

@@ -5,42 +5,32 @@ import logging
 import math
 import shutil
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
-from bst_jax.core import files
-from bst_jax.runs import folder as run_folder
-from bst_jax.runs import staging
-from bst_jax.reports.run_report import render_run_report
-from bst_jax.runs.building import dataset_of
-from bst_jax.runs.building import given_tables
-from bst_jax.families.parts import build_encoder
-from bst_jax.runs.parent import Parent
-from bst_jax.runs.start import Start
-from bst_jax.runs.building import build_trainer
 from bst_jax.config.checks import resolve, with_encoder_located
-from bst_jax.config.identity import changed_keys
+from bst_jax.config.recipes import changed_keys
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.prepare import log_digest, prepare_tables, prepare_with_whole
-from bst_jax.reports.run_report import model_warnings
+from bst_jax.data.store.prepare import prepare_tables, prepare_with_whole
+from bst_jax.evaluation.metrics import metric_named
+from bst_jax.families import family_of
+from bst_jax.reports.run_report import model_warnings, render_run_report
+from bst_jax.runs import folder as run_folder
+from bst_jax.runs import staging
+from bst_jax.runs.building import build_ranking, build_trainer, given_tables
 from bst_jax.runs.earlier_model import earlier_metrics
-from bst_jax.core.errors import UserError
-from bst_jax.runs.held_out import Measured
-from bst_jax.runs.held_out import scored_splits
-from bst_jax.runs.held_out import train_and_measure
-from bst_jax.runs.provenance import changed_code
-from bst_jax.runs.provenance import code_digest
-from bst_jax.runs.provenance import commit
-from bst_jax.runs.provenance import own_code_record
-from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.runs.refit import refit
-from bst_jax.runs.refit import refit_config
-from bst_jax.settings import DataSettings, TrainSettings
+from bst_jax.runs.held_out import Measured, scored_splits, train_and_measure
+from bst_jax.runs.parent import Parent, completed
+from bst_jax.runs.provenance import changed_code, code_digest, commit, own_code_record
+from bst_jax.runs.refit import refit, refit_config
+from bst_jax.runs.start import Start
+from bst_jax.runs.stored import Stamp, StoredRun, settings_digest
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.memory import explaining_exhaustion
@@ -68,27 +58,30 @@ def train_and_evaluate(
 def train_until(validations: float, config: ConfigDict, workdir: Path, tables: dict) -> dict:
     """`train_and_evaluate`, but a run that has not ended by then pauses, and has no metrics."""
     started = time.perf_counter()
-    config, parent = _settled(config, workdir)
-    data = DataSettings.of(config.data)
-    earlier = parent.store if parent else None
-    if config.train.refit:
-        store, delivered = prepare_with_whole(data, tables, earlier)
+    stored = StoredRun(workdir)
+    config, parent = _settled(config, stored)
+    family, earlier, begun = family_of(config), parent.store if parent else None, stored.begun
+    if begun and begun.kept:
+        store = delivered = run_folder.store_as_begun(stored, config, tables)
+    elif config.train.refit:
+        store, delivered = prepare_with_whole(family.data, tables, earlier)
     else:
-        begun = run_folder.store_as_begun(workdir, config, partial(log_digest, data, tables))
-        store = delivered = begun or prepare_tables(data, tables, earlier)
-    dataset, code = dataset_of(config, store), {"code": code_digest(config), "commit": commit()}
+        store = delivered = prepare_tables(family.data, tables, earlier)
+    dataset, code = family.dataset(store), {"code": code_digest(config), "commit": commit()}
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer = build_trainer(config, dataset, parent.start if parent else None)
-    record = parent.record() if parent else {}
-    inputs = run_folder.inputs_of(store, own_code_record(config), record.get("weights"))
-    finished = hosts.is_lead() and run_folder.holds_finished(workdir, config, inputs, delivered)
+    record, schema = parent.record() if parent else {}, store.schema
+    inputs = (schema.content, len(store["user"]), own_code_record(config), record.get("weights"))
+    stamp = Stamp(*inputs, begun.kept if begun else (), schema.spelling)
+    finished = hosts.is_lead() and run_folder.holds_finished(workdir, config, stamp, delivered)
     if hosts.from_lead(finished):
         logger.info("This run is finished already.")
-        return _with_warnings(files.read_json(workdir / "metrics.json"), config)
-    ranking = RankingMeasure(trainer, TrainSettings.of(config.train))
+        _warn(stored.metrics, config)
+        return files.read_json(workdir / "metrics.json")
+    ranking = build_ranking(config, trainer)
     with staging.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
         if hosts.is_lead():
-            run_folder.claim(workdir, config, inputs)
+            run_folder.claim(workdir, config, stamp)
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
         measured = train_and_measure(config, workdir, trainer, ranking, validations)
@@ -102,27 +95,28 @@ def train_until(validations: float, config: ConfigDict, workdir: Path, tables: d
         if config.train.refit:
             metrics["refit"] = _refit(config, workdir, store, delivered, metrics)
         if hosts.is_lead():
-            _publish(config, workdir, measured, metrics, delivered, started)
+            _publish(config, stamp, workdir, measured, metrics, delivered, started)
         hosts.wait_for_all("results")
-        return _with_warnings(metrics, config)
+        _warn(metrics, config)
+        return metrics
 
 
-def _settled(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, Parent | None]:
+def _settled(config: ConfigDict, stored: StoredRun) -> tuple[ConfigDict, Parent | None]:
     """The config that this folder's run has. What cannot work is refused before a log is read."""
-    checkpoints.refuse_unusable_path(workdir)
-    config = run_folder.as_begun(workdir, with_encoder_located(resolve(config)))
+    checkpoints.refuse_unusable_path(workdir := stored.folder)
+    config = run_folder.as_begun(stored, with_encoder_located(resolve(config)))
     if parent := Parent.of(config):
         if workdir.resolve().is_relative_to(parent.folder.resolve()):
             raise UserError(
                 f"{parent.folder} is train.init_from, which stays as it is. Give another --workdir."
             )
-        if run_folder.version_of(workdir) == run_folder.FORMAT_VERSION:
-            given, config = config, parent.update_config(config)
+        if not (stored.begun and stored.stamp.kept):
+            given, config = config, completed(config)
             if taken := changed_keys(config, given):
                 listed = ", ".join(f"{key}={value}" for key, value in taken.items())
                 logger.info("As an update of %s, this run has %s.", parent.folder, listed)
-    build_encoder(config.model)
-    if run_folder.holds_work(workdir) and (changed := changed_code(workdir, config, training=True)):
+    metric_named(config.train.select_by)
+    if stored.begun and (changed := changed_code(stored, config, training=True)):
         raise UserError(
             f"The code has changed since the run in {workdir} was trained: {', '.join(changed)}. "
             "Give another --workdir, or restore that code."
@@ -144,14 +138,14 @@ def _refit(
     return refit(refit_config(config, metrics["batch_size"]), whole, start, workdir, saved_in)
 
 
-def _with_warnings(metrics: dict, config: ConfigDict) -> dict:
+def _warn(metrics: dict, config: ConfigDict) -> None:
     for warning in model_warnings(metrics, config.model.even_attention):
         logger.warning("Warning: %s", warning)
-    return metrics
 
 
 def _publish(
     config: ConfigDict,
+    stamp: Stamp,
     workdir: Path,
     measured: Measured,
     metrics: dict,
@@ -159,7 +153,7 @@ def _publish(
     started: float,
 ) -> None:
     warnings = measured.warnings + model_warnings(metrics, config.model.even_attention)
-    report = render_run_report(config.to_dict(), metrics, warnings=warnings, **measured.report)
+    report = render_run_report(config.to_dict(), metrics, warnings, **measured.report)
     with staging.staged(workdir) as stage, files.writing(workdir):
         staging.keep_store(stage, store)
         for name, table in measured.tables.items():
@@ -167,7 +161,8 @@ def _publish(
                 pq.write_table(table, file)
         files.write_json(stage / "validations.json", measured.validations)
         files.write_text(stage / "report.html", report)
-        run_folder.write_config(stage, workdir, config)
-        metrics["settings"] = run_folder.settings_digest(stage)
+        files.write_json(stage / "config.json", config.to_dict())
+        stamp.write(stage)
+        metrics["settings"] = settings_digest(stage)
         metrics["total_seconds"] = time.perf_counter() - started
         files.write_json(stage / "metrics.json", metrics)

@@ -6,18 +6,19 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
-from bst_jax.data.derived.interface import Past, Targets
+from bst_jax.data.derived.interface import Targets
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
-from bst_jax.data.store import coding, vectors
+from bst_jax.data.store import vectors
+from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.settings import DataSettings
 
 # Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
-Columns = dict[str, coding.Texts]
+Columns = dict[str, Texts]
 
 
 class Coder:
@@ -28,7 +29,7 @@ class Coder:
         self.store, self.batcher = store, batcher
         self.data = data  # how inputs are read; `batcher.data` is how the log was
         self.vocabularies = {
-            field: coding.Vocabulary(table, store.tables.get(f"{field}_absent"))
+            field: Vocabulary(table, store.tables.get(f"{field}_absent"))
             for field, table in store.tables.items()
             if store.has(field)
         }
@@ -49,18 +50,19 @@ class Coder:
         return [feature for feature in self.features if feature.field != "action"]
 
     @property
+    def token_features(self) -> list[Feature]:
+        return [f for f in self.features if f.field in self.batcher.histories.fields]
+
+    @property
     def label_is_action(self) -> bool:
         own_action = any(feature.field == "action" for feature in self.store.features)
-        return "action" in self.batcher.token_fields and not own_action
+        return "action" in self.batcher.histories.fields and not own_action
 
     @property
     def label_is_needed(self) -> bool:
         """For the events of a history."""
-        return self.label_is_action or self.batcher.reads_labels
-
-    @property
-    def log_end(self) -> int:
-        return max(split["end"] for split in self.store.facts["splits"].values())
+        reads_labels = self.store.labelled and bool(self.batcher.pair_features)
+        return self.label_is_action or self.batcher.histories.positive_only or reads_labels
 
     def targets(self, columns: Columns, times: np.ndarray, warnings: InputWarnings) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
@@ -69,24 +71,16 @@ class Coder:
             "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
         }
         self._count("item", columns["item_id"], target["item"], warnings)
-        warnings.count_times(times)
         for feature in self.target_features:
             target[feature.field] = self.feature(feature, columns, warnings)
         return Targets(target, items, times)
-
-    def ready_made_past(self, columns: Columns) -> Past:
-        texts = {field: columns[f"{field}_history"] for field in self.batcher.ready_made}
-        lists = coding.ready_made_histories(
-            texts, self.vocabularies, self.spelling.remaining_separator, self.batcher.length
-        )
-        return self.batcher.ready_made_past(lists)
 
     def feature(self, feature: Feature, columns: Columns, warnings: InputWarnings) -> np.ndarray:
         """A feature's codes, for each row from the first source that has a value.
 
         The order is: the row's own cell, the run's user or item table, the run's events.
         """
-        field, home = feature.field, self.store.facts["homes"][feature.field]
+        field, home = feature.field, self.store.schema.homes[feature.field]
         own = columns.get(field) or [None] * len(columns["item_id"])
         if feature.kind == "numeric":
             own = [None if text and text.lower() in MISSING_NUMBERS else text for text in own]
@@ -106,10 +100,10 @@ class Coder:
         if field in columns and not feature.is_vector:
             self._count(field, own, codes, warnings)
         if len(known):
-            codes[known] = widened(self.batcher.target_codes(field, rows[known]), codes.shape[1])
+            codes[known] = widened(self.store.target_codes(field, rows[known]), codes.shape[1])
         return codes
 
-    def _vectors(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
+    def _vectors(self, feature: Feature, texts: Texts) -> np.ndarray:
         """Only the texts that the store lacks are encoded."""
         field, store, places = feature.field, self.store, np.full(len(texts), -1)
         if feature.kind == "text":
@@ -119,30 +113,21 @@ class Coder:
         codes[new] = vectors.coded([texts[at] for at in new.tolist()], basis, feature, self.data)
         return codes
 
-    def _count(
-        self, field: str, texts: coding.Texts, codes: np.ndarray, warnings: InputWarnings
-    ) -> None:
+    def _count(self, field: str, texts: Texts, codes: np.ndarray, warnings: InputWarnings) -> None:
         warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 
-    def _code(self, feature: Feature, texts: coding.Texts) -> np.ndarray:
+    def _code(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
         if feature.is_vector:
             return self._vectors(feature, texts)
         if feature.kind == "numeric":
-            edges = self.store.facts["fields"][field]["edges"]
-            return coding.bucket_codes(texts, edges, feature, "The input")[:, None]
+            return Buckets(feature, self.store.schema.fields[field].edges).codes(texts)[:, None]
         if feature.kind == "categorical":
             return self.vocabularies[field].codes(texts)[:, None]
-        lists = coding.split_lists(texts, self.spelling.remaining_separator)
-        longest, width = max(map(len, lists)), self.store[f"{field}_lists"].shape[1]
-        coding.refuse_long_list(feature, longest)
-        while width < longest:  # Few widths, so few compilations.
-            width *= 2
-        codes = self.vocabularies[field].padded(lists, width)
-        codes[codes[:, 0] == PADDING, 0] = feature.code_of_empty_list
-        return codes
+        separator, width = self.spelling.remaining_separator, self.store[f"{field}_lists"].shape[1]
+        return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
-    def _describing_rows(self, scope: str, ids: coding.Texts) -> np.ndarray:
+    def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
         """An event of each user or item, or −1."""
         places, store = self.vocabularies[scope].places(ids), self.store
         rows = (
@@ -151,6 +136,6 @@ class Coder:
         return np.where(places < 0, -1, rows)
 
     @cached_property
-    def _side_ids(self) -> dict[str, coding.TextIndex]:
-        homes = set(self.store.facts["homes"].values()) - {"events"}
-        return {home: coding.TextIndex(self.store.tables[home][0]) for home in homes}
+    def _side_ids(self) -> dict[str, TextIndex]:
+        homes = self.store.schema.side_tables
+        return {home: TextIndex(self.store.tables[home][0]) for home in homes}

@@ -15,15 +15,14 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from scipy.special import logit
 
-from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.parts import is_hidden
 from bst_jax.data.reading.sources import find_source
 from bst_jax.data.store.content import content_digest
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
+from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.output import MARK, SEPARATORS
 from bst_jax.settings import DataSettings
 
@@ -80,17 +79,17 @@ def _check_place(path: Path, workdirs: Iterable[Path], shown: Path | None = None
 def _with_earlier_runs(workdirs: Iterable[Path]) -> list[Path]:
     found = [workdir.resolve() for workdir in workdirs]
     for workdir in found:  # It grows on the way.
-        earlier = Path(run_folder.finished_config(workdir).train.init_from).expanduser()
+        earlier = Path(StoredRun.finished(workdir).config.train.init_from).expanduser()
         for folder in ((base / earlier).resolve() for base in (Path.cwd(), *workdir.parents)):
             with suppress(UserError):
-                if earlier.parts and folder not in found and run_folder.finished_config(folder):
+                if earlier.parts and folder not in found and StoredRun.finished(folder):
                     found.append(folder)
     return found
 
 
 def _key_that_reads(place: Path, workdir: Path) -> str | None:
     """A run does not say which folder its paths start from, so the likely ones are tried."""
-    data = DataSettings.of(run_folder.finished_config(workdir).data)
+    data = DataSettings.of(StoredRun.finished(workdir).config.data)
     for base in dict.fromkeys((Path.cwd(), *workdir.parents, *place.parents)):
         paths: dict[str, Any] = {
             k: str(base / Path(data[k]).expanduser()) for k in _PATH_KEYS if data[k]
@@ -109,7 +108,7 @@ def _key_that_reads(place: Path, workdir: Path) -> str | None:
 
 
 def _is_data_of(workdir: Path, data: DataSettings) -> bool:
-    return content_digest(find_files(data), data) == files.read_json(workdir / "run.json")["data"]
+    return content_digest(find_files(data), data) == StoredRun(workdir).stamp.data
 
 
 def _reads(text: str, place: Path, layout: str, key: str) -> bool:

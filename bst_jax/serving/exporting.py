@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax.core import files
-from bst_jax.core.batch import FIRST_CODE, PADDING, REPEATS, UNKNOWN, Batch
+from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.spelling import other_spellings
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
 
@@ -58,7 +57,7 @@ def write_export(run: SavedRun, folder: Path) -> None:
     sample = run.scorer.model.tables.fields_read(batcher.sample())
     fields = set(sample.target)
     fields |= {
-        part for f in batcher.derived_fields.values() if f.name in fields for part in f.parts
+        part for f in batcher.fields.derived.values() if f.name in fields for part in f.parts
     }
     described = {field: _describe(run, field) for field in sorted(fields)}
     content = _limited(_exported(run, sample).serialize())
@@ -76,8 +75,8 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "versions": {package: version(package) for package in ("jax", "flatbuffers")},
             "missing_values": sorted(run.coder.spelling.missing),
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
-            "max_history": batcher.length,
-            "positive_events_only": run.coder.batcher.positive_only,
+            "max_history": batcher.histories.length,
+            "positive_events_only": run.coder.batcher.histories.positive_only,
             "history_fields": list(sample.history),
             "target_fields": sorted(sample.target),
             "fields": described,
@@ -88,25 +87,20 @@ def write_export(run: SavedRun, folder: Path) -> None:
 def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
     tables = {}
     for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
-        stored, field = run.coder.store.tables, Path(name).stem
-        own = pa.concat_tables(stored[key] for key in (field, f"{field}_absent") if key in stored)
-        codes = dict(zip(*own.to_pydict().values(), strict=True))
+        vocabulary = run.coder.vocabularies[Path(name).stem]
+        parts = [own for own in (vocabulary, vocabulary.absent) if own]
+        values = [text for own in parts for text in own.values()]
         # A client that looks up `str(True)` or `str(2.0)` finds those too.
-        others = {
-            text: code
-            for value, code in codes.items()
-            for text in other_spellings(value)
-            if text not in codes
-        }
-        added = pa.table([list(others), list(others.values())], schema=own.schema)
-        tables[name] = pa.concat_tables([added, own])
-    for feature in run.coder.batcher.derived:
+        texts = sorted({text for own in parts for text in own.spellings()} - {*values}) + values
+        codes = vocabulary.codes(texts)
+        tables[name] = pa.table({"value": pa.array(texts, pa.string()), "code": codes})
+    for feature in run.coder.batcher.fields.by_feature:
         tables |= feature.export_tables()
     return tables
 
 
 def _exported(run: SavedRun, sample: Batch) -> export.Exported:
-    model, length = run.scorer.model, run.coder.batcher.length
+    model, length = run.scorer.model, run.coder.batcher.histories.length
     lists = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
     rows, *sizes = export.symbolic_shape(", ".join(["rows", *(f"{f}_values" for f in lists)]))
     widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.target.items()}
@@ -129,15 +123,14 @@ def _exported(run: SavedRun, sample: Batch) -> export.Exported:
 
 def _describe(run: SavedRun, field: str) -> dict:
     store, data = run.coder.store, run.coder.data
-    for derived, fields in run.coder.batcher.derived.items():
+    for derived, fields in run.coder.batcher.fields.by_feature.items():
         if field in [own.name for own in fields]:
             return derived.describe(field)
-    if field == REPEATS:
-        return {"kind": REPEATS}
+    if any(feature.field == field for feature in run.coder.batcher.pair_features):
+        return {"kind": field}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
-        column = store.facts.get("label_column", data.columns.all_labels[0])
-        return {"kind": "label", "column": column}
+        return {"kind": "label", "column": store.schema.label_column}
     column, kind = (
         (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
     )
@@ -150,5 +143,5 @@ def _describe(run: SavedRun, field: str) -> dict:
             **encoder,
         }
     if kind == "numeric":
-        return {"kind": kind, "column": column, "edges": store.facts["fields"][field]["edges"]}
+        return {"kind": kind, "column": column, "edges": store.schema.fields[field].edges}
     return {"kind": kind, "column": column, "vocabulary": f"{field}.parquet"}

@@ -11,6 +11,7 @@ import pyarrow as pa
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import widened
+from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.labels import action_sql, label_column
@@ -24,7 +25,7 @@ from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.history import HistorySource
+from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
@@ -33,41 +34,59 @@ from bst_jax.settings import DataSettings, LabelRule
 
 @contextmanager
 def open_history(
-    coder: Coder, given: Any, name: str, warnings: InputWarnings, owner: str | None = None
+    coder: Coder,
+    given: Any,
+    warnings: InputWarnings,
+    owner: str | None = None,
+    name: str = "history",
 ) -> Iterator[HistorySource]:
+    if given is None and isinstance(lists := coder.batcher.histories, ReadyMadeHistories):
+        yield RowHistory(coder, lists)
+    else:
+        with open_log(coder, given, warnings, owner, name) as log:
+            yield log
+
+
+@contextmanager
+def open_log(
+    coder: Coder,
+    given: Any,
+    warnings: InputWarnings,
+    owner: str | None = None,
+    name: str = "history",
+) -> Iterator[LogHistory]:
     """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
-    known = coder.vocabularies
+    remedy = "Give no history log: `rank` and `score` take ready-made histories from each row."
+    own, known = coder.batcher.histories.of_events(remedy), coder.vocabularies
+
+    def history(store: EventStore | None) -> LogHistory:
+        if store is None:
+            return LogHistory(coder, own, None, known["item"])
+        users, items = (TextIndex(store.tables[field]["value"]) for field in ("user", "item"))
+        return LogHistory(coder, own.over(store), users, items)
+
     if given is None:
-        yield HistorySource(coder.batcher, known["user"], known["item"])
-    elif coder.batcher.ready_made:
-        raise UserError("This run takes ready-made histories from each row. Give no history log.")
+        yield LogHistory(coder, own, known["user"], known["item"])
     elif isinstance(given, list) and not given:
-        yield HistorySource(coder.batcher, None, known["item"])
+        yield history(None)
     elif in_memory := _plain_history(coder, given, name, warnings, owner):
-        yield in_memory
+        yield history(in_memory)
     else:
         with reading(coder.data, name) as reader:
-            yield _read_history(reader, coder, given, name, warnings, owner)
-
-
-def _needs(coder: Coder) -> tuple[list[Feature], bool, bool]:
-    """The token's features, whether the label is the action, and whether it is needed at all."""
-    features = [f for f in coder.features if f.field in coder.batcher.token_fields]
-    return features, coder.label_is_action, coder.label_is_needed
+            yield history(_read_history(reader, coder, given, name, warnings, owner))
 
 
 def _conventions(coder: Coder, owner: str | None) -> Conventions:
     """Whoever is named as the owner is a user, even under a name such as `guest`."""
-    conventions = Conventions.of(coder.store.facts)
+    conventions = coder.store.schema.conventions
     return conventions if owner is None else conventions.sparing(coder.data.columns.user)
 
 
 def _plain_history(
     coder: Coder, given: Any, name: str, warnings: InputWarnings, owner: str | None
-) -> HistorySource | None:
+) -> EventStore | None:
     """None for a table that needs the reader."""
-    data, (features, label_is_action, needs_label) = coder.data, _needs(coder)
-    conventions = _conventions(coder, owner)
+    data, conventions = coder.data, _conventions(coder, owner)
     if data.start or data.drop_repeats or conventions.item_separator:
         return None
     try:
@@ -78,12 +97,12 @@ def _plain_history(
             ):
                 return None
         user = plain.column("user")
-        columns = plain.features(features, need_context=True) | {
+        columns = plain.features(coder.token_features, need_context=True) | {
             "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
             "item_id": plain.texts(plain.column("item"), True),
         }
         times, labels = plain.times(), np.ones(plain.rows, np.int8)
-        if needs_label:
+        if coder.label_is_needed:
             labels = plain.labels(label_column(plain.table, data))
     except Unusual:
         return None
@@ -92,17 +111,13 @@ def _plain_history(
             return None
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": labels}
-    arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if label_is_action else {}
-    return _in_memory(coder, columns, arrays, features, warnings)
+    arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if coder.label_is_action else {}
+    return _in_memory(coder, columns, arrays, warnings)
 
 
 def _in_memory(
-    coder: Coder,
-    columns: Columns,
-    arrays: dict[str, np.ndarray],
-    features: list[Feature],
-    warnings: InputWarnings,
-) -> HistorySource:
+    coder: Coder, columns: Columns, arrays: dict[str, np.ndarray], warnings: InputWarnings
+) -> EventStore:
     """What `_stored` writes, for a few events."""
     ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
     for field in ("user", "item"):
@@ -110,7 +125,7 @@ def _in_memory(
         ids[field] = {text: number for number, text in enumerate(sorted({*map(str, texts)}))}
         arrays[field] = np.array([ids[field][str(text)] for text in texts])
         tables[field] = pa.table([pa.array(ids[field], pa.string())], ["value"])
-    for feature in features:
+    for feature in coder.token_features:
         codes = coder.feature(feature, columns, warnings)
         arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
         wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
@@ -120,12 +135,7 @@ def _in_memory(
     arrays["all_offsets"] = arrays["user"].searchsorted(np.arange(len(ids["user"]) + 1))
     arrays["positive_rows"] = np.flatnonzero(arrays["label"] == 1)
     arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
-    return _source(coder, coder.store.holding(arrays, tables))
-
-
-def _source(coder: Coder, events: EventStore) -> HistorySource:
-    users, items = (TextIndex(events.tables[field]["value"]) for field in ("user", "item"))
-    return HistorySource(coder.batcher.over(events), users, items)
+    return coder.store.replacing(arrays=arrays, tables=tables)
 
 
 def _read_history(
@@ -135,15 +145,14 @@ def _read_history(
     name: str,
     warnings: InputWarnings,
     owner: str | None,
-) -> HistorySource:
+) -> EventStore | None:
+    """None for a log without events."""
     table, data = open_input(reader, coder, given, name), coder.data
-    store, (features, label_is_action, needs_label) = coder.store, _needs(coder)
-    conventions = _conventions(coder, owner)
-    nothing = HistorySource(coder.batcher, None, coder.vocabularies["item"])
+    conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
     if _has_rows(reader, table.relation) and not conventions.order_lines:
         table = _complete_rows(reader, table, data, needs_label)
     if not _has_rows(reader, table.relation):
-        return nothing
+        return None
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
 
@@ -151,10 +160,12 @@ def _read_history(
     if not needs_label:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     present = feature_columns(table, coder, need_context=False)
-    homes = {f: "events" for f in features if f.field in present or f.scope == "context"}
+    homes = {
+        f: "events" for f in coder.token_features if f.field in present or f.scope == "context"
+    }
     for feature in homes:
         require_feature(table, feature)
-    known = store.facts["time_format"]
+    known = coder.store.schema.time_format
     log = load_events(
         reader, {"events": table}, data, homes, {}, known, conventions, is_history=True
     )
@@ -163,8 +174,8 @@ def _read_history(
     parts = [table.label_of(part) for part in log.dropped_from] or [log.name]
     warn_of_dropped(log.dropped, parts, advise=False)  # The run has settled what is left out.
     if not _has_rows(reader, "events"):
-        return nothing
-    return _stored(reader, coder, features, list(homes), label_is_action, warnings)
+        return None
+    return _stored(reader, coder, list(homes), warnings)
 
 
 def _has_rows(reader: Reader, relation: str) -> bool:
@@ -184,19 +195,14 @@ def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label
 
 
 def _stored(
-    reader: Reader,
-    coder: Coder,
-    features: list[Feature],
-    given: list[Feature],
-    label_is_action: bool,
-    warnings: InputWarnings,
-) -> HistorySource:
+    reader: Reader, coder: Coder, given: list[Feature], warnings: InputWarnings
+) -> EventStore:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
-    data, store = coder.data, coder.store
+    data, features, label_is_action = coder.data, coder.token_features, coder.label_is_action
     folder, db = reader.scratch / "history", reader.db
     folder.mkdir()
     db.execute("CREATE VIEW split_events AS SELECT *, 0::TINYINT AS split FROM events")
-    sizes = {f: index_ids(db, f, data, folder, False)["distinct"] for f in ("user", "item")}
+    sizes = {f: index_ids(db, f, data, folder, False).info.distinct for f in ("user", "item")}
     np.save(
         folder / "item_codes.npy",
         coder.vocabularies["item"].codes(open_table(folder, "item")["value"].to_pylist()),
@@ -223,7 +229,7 @@ def _stored(
             np.save(folder / f"{feature.field}_lists.npy", codes)
         writer.append(feature.field, np.arange(len(codes)) if feature.holds_lists else codes[:, 0])
     build_indexes(folder, sizes["user"], sizes["item"], labelled=True)
-    return _source(coder, EventStore(folder, store.facts))
+    return EventStore(folder, coder.store.schema)
 
 
 def _with_owner(reader: Reader, table: Table, name: str, owner: str) -> Table:

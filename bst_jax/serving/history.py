@@ -1,56 +1,98 @@
-"""The events that histories come from: the run's own, or another log coded like them."""
+"""Where a request's histories come from: a log in the run's codes, or the rows themselves."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
-import pyarrow as pa
 
-from bst_jax.data.batches.batcher import Batcher, Spans
-from bst_jax.data.derived.interface import Past, Targets
-from bst_jax.data.store.coding import TextIndex, Texts
+from bst_jax.core.batch import Batch
+from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories
+from bst_jax.data.derived.interface import Targets
+from bst_jax.data.reading.spelling import LIST_GAP
+from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
 from bst_jax.evaluation.top import MOMENT
+from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.input_warnings import InputWarnings
 
 
-@dataclass(frozen=True)
-class HistorySource:
-    """A log in the run's codes, in which any user's events before a time can be looked up."""
+class HistorySource(Protocol):
+    """`users` holds the id of each row's user, or the one that all rows share."""
 
-    batcher: Batcher
+    def batch(
+        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+    ) -> tuple[Batch, np.ndarray | slice]:
+        """The targets with their histories, and each target's row in that batch."""
+
+    def moments(self, users: Texts) -> np.ndarray:
+        """The times to score for, where none is given."""
+
+    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
+        """One history's items and their gaps in seconds, oldest first."""
+
+
+@dataclass(frozen=True)
+class LogHistory:
+    """The run's own events or another log, in which any user's past can be looked up."""
+
+    coder: Coder
+    events: EventHistories
     users: TextIndex | None  # None: there are no events
     items: TextIndex
 
-    def past(self, users: np.ndarray, times: np.ndarray) -> Past:
-        return self.batcher.past_in(self.spans(users, times), times)
+    def batch(
+        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+    ) -> tuple[Batch, np.ndarray | slice]:
+        warnings.count_times(targets.times)
+        batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users, warnings)
+        stops = store.stops_before(numbers, targets.times[: len(users)])
+        for feature in batcher.pair_features:
+            pairs = np.broadcast_arrays(numbers, self.items.places(columns["item_id"]), stops)
+            targets.codes[feature.field] = feature.values(store, *pairs)
+        return batcher.for_scoring(self.events, self.events.spans_until(numbers, stops), targets)
 
-    def spans(self, users: np.ndarray, times: np.ndarray) -> Spans:
-        return self.batcher.spans_until(users, self.batcher.stops_before(users, times))
+    def moments(self, users: Texts) -> np.ndarray:
+        """Just after each user's last event, or after the run's log for a user without one."""
+        numbers, store = self._numbers(users), self.events.store
+        last = store["time"].take(store["all_offsets"].take(numbers + 1) - 1)
+        return np.where(numbers < 0, self.coder.store.schema.end, last) + MOMENT
 
-    def related(self, targets: Targets, users: np.ndarray, item_ids: Texts) -> Targets:
-        """`users` has one for each target, or one for all."""
-        stops = self.batcher.stops_before(users, targets.times[: len(users)])
-        users, stops = (np.broadcast_to(x, len(item_ids)) for x in (users, stops))
-        return self.batcher.related_to(targets, users, self.items.places(item_ids), stops)
+    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
+        numbers, store = self._numbers([user]), self.events.store
+        spans = self.events.spans_until(numbers, store.stops_before(numbers, np.array([time])))
+        rows, mask = self.events.rows_in(spans)
+        rows = rows[mask][-self.events.data.max_history :]
+        return store.own_ids("item", rows).to_pylist(), list((time - store["time"][rows]) / 1e6)
 
-    def find(self, user_ids: Texts, warnings: InputWarnings) -> np.ndarray:
+    def find(self, users: Texts, warnings: InputWarnings) -> np.ndarray:
         """Each user's number in this log, or −1."""
-        places = self.places(user_ids)
-        if self.users and any(user != "" for user in user_ids):  # A request may name no user.
-            warnings.count("user", user_ids, places < 0, self.users)
-        return places
+        numbers = self._numbers(users)
+        if self.users and any(user != "" for user in users):  # A request may name no user.
+            warnings.count("user", users, numbers < 0, self.users)
+        return numbers
 
-    def moments(self, users: np.ndarray, default: int) -> np.ndarray:
-        """The moment after each user's last event, or after `default` for a user without one."""
-        store = self.batcher.store
-        last = store["time"].take(store["all_offsets"].take(users + 1) - 1)
-        return np.where(users < 0, default, last) + MOMENT
+    def _numbers(self, users: Texts) -> np.ndarray:
+        return self.users.places(users) if self.users else np.full(len(users), -1)
 
-    def events(self, user_id: str | None, time: int) -> tuple[pa.ChunkedArray, np.ndarray]:
-        """The items and times of one history, oldest first."""
-        places, store = self.places([user_id]), self.batcher.store
-        rows, mask = self.batcher.rows_in(self.spans(places, np.array([time])))
-        rows = rows[mask][-self.batcher.max_history :]
-        return store.own_ids("item", rows), store["time"][rows]
 
-    def places(self, user_ids: Texts) -> np.ndarray:
-        return self.users.places(user_ids) if self.users else np.full(len(user_ids), -1)
+@dataclass(frozen=True)
+class RowHistory:
+    """Ready-made histories, which each row brings in its own columns."""
+
+    coder: Coder
+    lists: ReadyMadeHistories
+
+    def batch(
+        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+    ) -> tuple[Batch, np.ndarray | slice]:
+        coder, separator = self.coder, self.coder.spelling.remaining_separator
+        texts = {field: columns[f"{field}_history"][: len(users)] for field in self.lists.listed}
+        codes = ready_made_histories(texts, coder.vocabularies, separator, self.lists.length)
+        return coder.batcher.complete(self.lists.past_in(codes), targets), slice(None)
+
+    def moments(self, users: Texts) -> np.ndarray:
+        return np.full(len(users), self.coder.store.schema.end + MOMENT)
+
+    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
+        (items,) = split_lists(columns["item_history"][:1], self.coder.spelling.remaining_separator)
+        items = [item for item in items if item != LIST_GAP][-self.lists.length :]
+        return items, [None] * len(items)

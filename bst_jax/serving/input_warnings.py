@@ -6,9 +6,8 @@ from collections import Counter
 
 import numpy as np
 
-from bst_jax.core.batch import UNKNOWN
+from bst_jax.core.batch import UNKNOWN, Batch
 from bst_jax.core.errors import InputWarning
-from bst_jax.data.derived.interface import Past
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
@@ -49,19 +48,15 @@ class InputWarnings:
                     )
 
     def count_times(self, times: np.ndarray) -> None:
-        start = min(split["start"] for split in self._store.facts["splits"].values())
-        if (
-            len(early := times[times < start - _YEAR]) > len(times) / 2
-            and not self._store.facts["ready_made"]
-        ):
+        if len(early := times[times < self._store.schema.start - _YEAR]) > len(times) / 2:
             self._notes[
                 f"The time {describe(int(early[0]))} UTC lies over a year before the run's log, "
                 "so there are no earlier events. Write times as the log had them."
             ] = None
 
-    def count_history(self, past: Past) -> None:
-        self._given[_HISTORY] += int(past.mask.sum())
-        self._unknown[_HISTORY] += int((past.codes["item"][past.mask] == UNKNOWN).sum())
+    def count_history(self, batch: Batch) -> None:
+        self._given[_HISTORY] += int(batch.mask.sum())
+        self._unknown[_HISTORY] += int((batch.history["item"] == UNKNOWN).sum())
 
     def ignored(self, what: str, reason: str) -> None:
         self._notes[f"The given {what} was ignored, since {reason}."] = None
@@ -85,4 +80,4 @@ class InputWarnings:
         table = self._store.tables.get("item" if field == _HISTORY else field)
         known = table["value"][:2].to_pylist() if table else []
         like = " and ".join(repr(value[:40]) for value in known)
-        return f"{message}." + f" The run's own look like {like}." * bool(known)
+        return f"{message}. The run's own look like {like}." if known else f"{message}."

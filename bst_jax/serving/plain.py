@@ -93,7 +93,7 @@ class PlainTable:
             raise Unusual
         if pa.types.is_timestamp(column.type) or pa.types.is_date32(column.type):
             return _microseconds(column.to_numpy())
-        values, unit = self._values(name), stated or self._coder.store.facts["time_format"]
+        values, unit = self._values(name), stated or self._coder.store.schema.time_format
         if column.type in _TEXT and not stated and all(map(_ISO.fullmatch, values)):
             try:
                 return _microseconds(np.array([*map(_in_utc, values)], "datetime64[us]"))

@@ -15,11 +15,11 @@ from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.evaluation.scoring import Catalogue, model_ranker
 from bst_jax.evaluation.top import Ranker, Top, UserBatch, highest, top_items
+from bst_jax.families.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_history import open_history
-from bst_jax.serving.history import HistorySource
+from bst_jax.serving.given_history import open_log
+from bst_jax.serving.history import LogHistory
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.request import candidate_columns
 from bst_jax.serving.rows import feature_columns, open_input
@@ -55,29 +55,22 @@ def recommendations(
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields rows of SCHEMA and their scores, for some of the users at a time."""
     coder, second = run.coder, options.rerank
-    if any(own.coder.batcher.ready_made for own in (run, second or run)):
-        raise UserError("A run on ready-made histories knows no user's past. Use `rank`.")
+    for own in (run, second or run):
+        own.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
     named = {} if options.users is None else _user_columns(coder, options.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
     ids, ranker = _ranker(run, options.items, warnings)
     exclude = options.seen == "exclude" if options.seen else run.excludes_seen
     with (
-        open_history(coder, options.history, "history", warnings, owner) as events,
-        open_history(
-            (second or run).coder,
-            options.history if second else None,
-            "history",
-            warnings,
-            owner,
+        open_log(coder, options.history, warnings, owner) as events,
+        open_log(
+            (second or run).coder, options.history if second else None, warnings, owner
         ) as later,
     ):
         named = named or {"user_id": events.users.values() if events.users else []}
         if not (users := named["user_id"]):
             return
-        user_batch, done = (
-            _user_batch(coder, events, named, ids, options.items is None, warnings),
-            0,
-        )
+        user_batch, done = _user_batch(events, named, ids, options.items is None, warnings), 0
         reranked = _Reranker(second, later, options, ids, warnings) if second else None
         first_k = max(options.k, options.candidates) if second else options.k
         with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
@@ -103,7 +96,7 @@ def _user_columns(coder: Coder, given: Any) -> Columns:
         select = {"user_id": table.require(coder.data.columns.user, "data.columns.user")}
         features = feature_columns(table, coder, need_context=False).items()
         reader.load(
-            "input", table, select | {f: x for f, x in features if f in coder.batcher.user_fields}
+            "input", table, select | {f: x for f, x in features if f in coder.batcher.fields.user}
         )
         return _distinct(reader.db.sql("FROM input").to_arrow_table().to_pydict(), "user_id")
 
@@ -132,21 +125,16 @@ def _ranker(run: SavedRun, given: Any, warnings: InputWarnings) -> tuple[Any, Ra
         return coder.store.tables["item"]["value"], run.ranker
     count = len((columns := _item_columns(coder, given, warnings))["item_id"])
     nobody: Columns = {"user_id": [None] * count}
-    targets = coder.targets(columns | nobody, np.full(count, coder.log_end), warnings)
-    codes = {field: targets.codes[field] for field in coder.batcher.item_fields}
-    ranker = model_ranker(run.scorer, coder.batcher, Catalogue(codes, targets.items))
+    targets = coder.targets(columns | nobody, np.full(count, coder.store.schema.end), warnings)
+    codes = {field: targets.codes[field] for field in coder.batcher.fields.item}
+    ranker = run.scorer.ranker(coder.batcher, Catalogue(codes, targets.items))
     return pa.array(columns["item_id"], pa.string()), ranker
 
 
 def _user_batch(
-    coder: Coder,
-    events: HistorySource,
-    named: Columns,
-    items: Any,
-    whole: bool,
-    warnings: InputWarnings,
+    events: LogHistory, named: Columns, items: Any, whole: bool, warnings: InputWarnings
 ) -> UserBatch:
-    ids, store = named["user_id"], events.batcher.store
+    ids, coder, store = named["user_id"], events.coder, events.events.store
     users = events.find(ids, warnings)
     columns = np.arange(len(store["item_codes"]))
     if not whole or store is not coder.store:
@@ -157,8 +145,8 @@ def _user_batch(
     codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
     for feature in (f for f in coder.store.features if f.scope == "user"):
         codes[feature.field] = coder.feature(feature, named | no_items, warnings)
-    stops, times = store["all_offsets"].take(users + 1), events.moments(users, coder.log_end)
-    return UserBatch(events.batcher, columns, users, stops, times, codes)
+    stops, times = store["all_offsets"].take(users + 1), events.moments(ids)
+    return UserBatch(events.events, columns, users, stops, times, codes)
 
 
 class _Reranker:
@@ -167,17 +155,12 @@ class _Reranker:
     def __init__(
         self,
         run: SavedRun,
-        events: HistorySource,
+        events: LogHistory,
         options: RecommendOptions,
         ids: Any,
         warnings: InputWarnings,
     ) -> None:
-        self._run, self._events, self._k, self._warnings = (
-            run,
-            events,
-            options.k,
-            warnings,
-        )
+        self._run, self._events, self._k, self._warnings = run, events, options.k, warnings
         self._users = {} if options.users is None else _user_columns(run.coder, options.users)
         self._items: Columns = {"item_id": ids.to_pylist()}
         if options.items is not None:
@@ -191,7 +174,7 @@ class _Reranker:
             own = owners[start:][:_RERANKED_AT_ONCE], ranks[start:][:_RERANKED_AT_ONCE]
             columns = _taken(self._users or {"user_id": users}, places[own[0]].tolist())
             columns |= _taken(self._items, top.columns[own].tolist())
-            times = events.moments(events.places(columns["user_id"]), run.coder.log_end)
+            times = events.moments(columns["user_id"])
             logits[own] = logits_of(run, columns, times, events, self._warnings)[:, 0]
         best, scores = highest(logits, self._k)
         return Top(np.where(best < 0, -1, np.take_along_axis(top.columns, best, 1)), scores)

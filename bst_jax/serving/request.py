@@ -11,13 +11,13 @@ import numpy as np
 from bst_jax.core.batch import Batch
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.spelling import LIST_GAP, as_texts, is_list, plain_name
+from bst_jax.data.reading.spelling import as_texts, is_list, plain_name
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
-from bst_jax.data.store.coding import Texts, split_lists
+from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
-from bst_jax.serving.history import HistorySource
+from bst_jax.serving.history import HistorySource, LogHistory
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import feature_columns, open_input
@@ -34,26 +34,12 @@ class Request:
     warnings: InputWarnings
 
     def batch(self) -> Batch:
-        coder, times = self.coder, np.full(len(self.items), self.time)
-        targets = coder.targets(self.columns, times, self.warnings)
-        if coder.batcher.ready_made:
-            past = coder.ready_made_past({k: texts[:1] for k, texts in self.columns.items()})
-        else:
-            users = self.history.find([self.user], self.warnings)
-            past = self.history.past(users, times[:1])
-            targets = self.history.related(targets, users, self.columns["item_id"])
-        self.warnings.count_history(past)
-        return coder.batcher.complete(past, targets)
-
-    def past_events(self) -> tuple[list, list]:
-        """The history's items and their gaps in seconds, oldest first."""
-        separator = self.coder.spelling.remaining_separator
-        if self.coder.batcher.ready_made:
-            items = split_lists(self.columns["item_history"][:1], separator)[0]
-            shown = [item for item in items if item != LIST_GAP][-self.coder.data.max_history :]
-            return shown, [None] * len(shown)
-        ids, times = self.history.events(self.user, self.time)
-        return ids.to_pylist(), list((self.time - times) / 1e6)
+        targets = self.coder.targets(
+            self.columns, np.full(len(self.items), self.time), self.warnings
+        )
+        batch, _ = self.history.batch([self.user], self.columns, targets, self.warnings)
+        self.warnings.count_history(batch)
+        return batch
 
 
 @contextmanager
@@ -72,17 +58,18 @@ def open_request(
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
     for field in own.keys() & shared.keys():
         own[field] = [text or shared[field] for text in own[field]]
-    if time is not None and coder.batcher.ready_made:
+    if time is not None and not coder.batcher.histories.timed:
         warnings.ignored("time", "ready-made histories have no times")
     owner = shared["user_id"] or ""
-    with open_history(coder, history, "history", warnings, owner) as events:
+    with open_history(coder, history, warnings, owner) as source:
         if time is None:
-            now = int(events.moments(events.places([owner]), coder.log_end)[0])
+            now = int(source.moments([owner])[0])
         else:
-            now = parse_instant(str(time), "time", coder.store.facts["time_format"])
-        if history is not None and events.users and not len(events.events(owner, now)[1]):
+            now = parse_instant(str(time), "time", coder.store.schema.time_format)
+        has_log = history is not None and isinstance(source, LogHistory) and source.users
+        if has_log and not source.shown(owner, columns, now)[0]:
             warnings.ignored("history", "it holds no event of this user before the request's time")
-        yield Request(coder, columns | own, events, owner, now, items, warnings)
+        yield Request(coder, columns | own, source, owner, now, items, warnings)
 
 
 def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
@@ -94,7 +81,7 @@ def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
 def _context_fields(
     coder: Coder, context: Mapping[str, Any], warnings: InputWarnings
 ) -> dict[str, str | None]:
-    histories = [f"{field}_history" for field in coder.batcher.ready_made]
+    histories = coder.batcher.histories.columns
     values: dict[str, str | None] = dict.fromkeys(histories)
     columns = {feature.column: feature.field for feature in coder.features}
     columns |= {coder.data.columns[name]: name for name in values}
@@ -107,7 +94,7 @@ def _context_fields(
             warnings.ignored(repr(name), "the target's own action is hidden from the model")
         elif any(f.field == field and f.is_vector for f in coder.store.features):
             values[field] = coder.spelling.of_column(name).value(value)
-        elif field in histories or field in coder.batcher.list_fields:
+        elif field in histories or field in coder.batcher.store.list_fields:
             values[field] = coder.spelling.of_column(name).list_text(
                 value, keep_gaps=field in histories
             )

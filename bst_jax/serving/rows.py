@@ -72,17 +72,17 @@ def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str,
 
 class Rows:
     def __init__(self, reader: Reader, coder: Coder, table: Table) -> None:
-        data, ready_made, self._db = coder.data, coder.batcher.ready_made, reader.db
-        roles = {f"{r}_id": r for r in ("user", "item")} | {
-            f"{f}_history": f"{f}_history" for f in ready_made
+        data, histories, self._db = coder.data, coder.batcher.histories, reader.db
+        texts = {
+            f"{r}_id": table.require(data.columns[r], f"data.columns.{r}") for r in ("user", "item")
         }
-        texts = {k: table.require(data.columns[r], f"data.columns.{r}") for k, r in roles.items()}
-        for name in (f"{field}_history" for field in ready_made):
-            texts[name] = table.list_sql(data.columns[name], f"data.columns.{name}", keep_gaps=True)
+        for role in histories.columns:
+            table.require(data.columns[role], key := f"data.columns.{role}")
+            texts[role] = table.list_sql(data.columns[role], key, keep_gaps=True)
         texts |= feature_columns(table, coder, need_context=True)
-        time = "0::BIGINT" if ready_made else "time"
-        if not ready_made:
-            table, _ = times.with_times(self._db, table, data, coder.store.facts["time_format"])
+        time = "time" if histories.timed else "0::BIGINT"
+        if histories.timed:
+            table, _ = times.with_times(self._db, table, data, coder.store.schema.time_format)
         own = [column for column in table.columns if column.original]
         originals = {f"original_{i}": column.original for i, column in enumerate(own)}
         if table.kind != "parquet":  # Where a blank line is no row.

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +16,12 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.data.store.coding import spelling_as_in
-from bst_jax.evaluation.scoring import Catalogue, Scorer, model_ranker
+from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.top import Ranker
-from bst_jax.families.parts import model_for
-from bst_jax.runs import folder as run_folder
-from bst_jax.runs.building import build_batcher
+from bst_jax.families import family_of
+from bst_jax.families.scorer import Catalogue, Scorer
 from bst_jax.runs.provenance import changed_code, own_code
+from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.coder import Coder
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
@@ -53,21 +52,22 @@ class SavedRun:
     def ranker(self) -> Ranker:
         """Of every item of the log. It keeps their vectors for the next request."""
         batcher = self.coder.batcher
-        return model_ranker(self.scorer, batcher, Catalogue.of(batcher, batcher.store["item_rows"]))
+        return self.scorer.ranker(batcher, Catalogue.of(batcher, batcher.store["item_rows"]))
 
     def reread_config(self) -> None:
         """Applies changes to the keys that say how inputs are read, such as `data.encoding`."""
-        self.coder.data = type(self.coder.data).of(self.config.data)
+        self.coder.data = _reading_settings(self.config, self.coder.store)
 
 
 def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     """`overrides` may say how the inputs are read."""
-    config = run_folder.finished_config(workdir)
+    stored = StoredRun.finished(workdir)
+    config = stored.config
     if fixed := next(filter(_is_fixed, overrides), None):
         raise UserError(f"The run has fixed {fixed}. You can set {', '.join(_READING_KEYS)}.")
     refuse_code_inside(workdir, own_code(config))
-    batcher = build_batcher(config, run_folder.kept_store(workdir))
-    model = model_for(config.model, batcher)
+    family = family_of(config)
+    model = family.model(batcher := family.batcher(stored.store))
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
     split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
     params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
@@ -76,15 +76,19 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
         override(config, key, value)
         if earlier:
             override(config, key, (*earlier, *config[key]))
-    if changed := changed_code(workdir, config, training=False):
+    if changed := changed_code(stored, config, training=False):
         warnings.warn(
             f"The code has changed since {workdir} was trained, and its scores may have too: "
             f"{', '.join(changed)}. Restore it, or train again in a new folder.",
             InputWarning,
             stacklevel=3,
         )
-    data = spelling_as_in(batcher.store, DataSettings.of(config.data))
-    return SavedRun(workdir, config, Coder(batcher, data), Scorer(model, params))
+    coder = Coder(batcher, _reading_settings(config, stored.store))
+    return SavedRun(workdir, config, coder, family.scorer(model, params))
+
+
+def _reading_settings(config: ConfigDict, store: EventStore) -> DataSettings:
+    return replace(DataSettings.of(config.data), spelling=store.schema.spelling)
 
 
 @contextmanager

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import jax
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.data.batches.windows import packed
 from bst_jax.data.reading.reader import reading
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
@@ -27,14 +25,14 @@ def open_rows(
     """Opens the rows to score and their history. `names` label the two in error messages."""
     with reading(run.coder.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
-        with open_history(run.coder, history, names[1], warnings) as events:
+        with open_history(run.coder, history, warnings, name=names[1]) as events:
             yield loaded, events
 
 
 def scores_of(run: SavedRun, rows: Any, history: Any, warnings: InputWarnings) -> np.ndarray:
     """A column for each label."""
     if plain := _plain_rows(run.coder, rows):
-        with open_history(run.coder, history, "history", warnings) as events:
+        with open_history(run.coder, history, warnings) as events:
             scores = probabilities(logits_of(run, *plain, events, warnings))
         warnings.log_shares()
         return scores
@@ -44,7 +42,7 @@ def scores_of(run: SavedRun, rows: Any, history: Any, warnings: InputWarnings) -
 
 
 def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
-    if not coder.batcher.ready_made:
+    if not coder.batcher.histories.columns:
         with suppress(Unusual):
             plain = PlainTable(coder, rows, "rows")
             ids = {f"{role}_id": plain.texts(plain.column(role), True) for role in ("user", "item")}
@@ -69,17 +67,7 @@ def logits_of(
     history: HistorySource,
     warnings: InputWarnings,
 ) -> np.ndarray:
-    batcher, targets = run.coder.batcher, run.coder.targets(columns, times, warnings)
-    if batcher.ready_made:
-        past = run.coder.ready_made_past(columns)
-    else:
-        users = history.find(columns["user_id"], warnings)
-        targets = history.related(targets, users, columns["item_id"])
-        if batcher.fills_windows and len(times) > 1:
-            windows, sources, places = packed(history.batcher, history.spans(users, times))
-            warnings.count_history(windows.past)
-            batch = batcher.complete(windows.past, jax.tree.map(lambda x: x[sources], targets))
-            return run.scorer.window_logits(windows.marked(batch))[places]
-        past = history.past(users, times)
-    warnings.count_history(past)
-    return run.scorer.logits(batcher.complete(past, targets))
+    targets = run.coder.targets(columns, times, warnings)
+    batch, places = history.batch(columns["user_id"], columns, targets, warnings)
+    warnings.count_history(batch)
+    return run.scorer.logits(batch)[places]

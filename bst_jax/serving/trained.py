@@ -123,7 +123,8 @@ class TrainedModel:
         """The attention that one item pays to each past event, in the last block."""
         run = self._run
         with open_request(run.coder, [item], user, time, history, context) as request:
-            batch, (items, gaps) = request.batch(), request.past_events()
+            batch = request.batch()
+            items, gaps = request.history.shown(request.user, request.columns, request.time)
         request.warnings.warn()
         logits, attention = run.scorer.logits_and_attention(batch)
         if attention is None:

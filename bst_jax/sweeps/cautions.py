@@ -8,7 +8,7 @@ from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings
 from bst_jax.reports.sweep_tables import describe
 from bst_jax.runs.provenance import code_digest
-from bst_jax.sweeps import folder
+from bst_jax.sweeps.folder import Begun
 from bst_jax.sweeps.trials import Setting, all_trials
 
 
@@ -22,15 +22,15 @@ def cautions(
             f"{'; '.join(edges)}."
         )
     trials = [trial for trial in all_trials(settings) if trial.finished]
-    if stale := sum(trial.metrics().get("code") != code_digest(trial.config) for trial in trials):
+    if stale := sum(trial.metrics()["code"] != code_digest(trial.config) for trial in trials):
         found.append(
             f"{stale} of the {len(trials)} finished trials were made by other code. If the change "
             "could move a score, run the sweep again in a new folder."
         )
-    if folder.version(workdir) == 1:
+    if kept := Begun.of(workdir).kept:
         found.append(
-            "An earlier release began this folder, so its trials keep that release's scales, under "
-            "which BST hardly attends. For today's model, give a new --workdir."
+            f"An earlier release began this folder, so its trials keep {describe(kept)}. For "
+            "today's model, give a new --workdir."
         )
     return found
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.data.cache import cache_root
-from bst_jax.evaluation.scoring import Scorer
+from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer, load_dataset
 from bst_jax.settings import TrainSettings
 from bst_jax.sweeps.halving import rounds
@@ -24,6 +24,7 @@ from bst_jax.training.trainer import copy_params
 
 MOST_TIMED = 12  # Further settings get the mean of these.
 SCORED_ROWS = 4096
+CANDIDATES, CALLS = 1000, 21
 
 
 class Cost(NamedTuple):
@@ -101,10 +102,6 @@ def _timed(config: ConfigDict) -> Cost:
     return Cost(max(first_training + first_scoring - training - scoring, 0), trial)
 
 
-CANDIDATES = 1000
-CALLS = 21
-
-
 def time_responses(settings: list[Setting]) -> None:
     for setting in settings:
         if not setting.timing_file.exists():
@@ -120,7 +117,7 @@ def response_ms(config: ConfigDict) -> float:
     shapes = trainer.state_shapes.params()
     params = jax.device_put(jax.tree.map(lambda s: np.full(s.shape, 0.01, s.dtype), shapes))
     rows = np.random.default_rng(0).choice(dataset.store["train_rows"], CANDIDATES)
-    scorer = Scorer(trainer.model, params)
+    scorer = family_of(config).scorer(trainer.model, params)
 
     def respond() -> None:
         scorer.logits(batcher.candidates(rows[0], rows))

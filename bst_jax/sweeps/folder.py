@@ -1,12 +1,15 @@
-"""A sweep's folder: whose it is, and its format version."""
+"""A sweep's folder. One of an earlier format is read as today's, and becomes so when it runs."""
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
-from bst_jax.runs.folder import check_version
+from bst_jax.runs import migrations
+from bst_jax.runs.stored import StoredRun
+from bst_jax.sweeps.trials import trial_name
 
 FORMAT_VERSION = 3
 OUTPUTS = (
@@ -18,28 +21,36 @@ OUTPUTS = (
     "verdicts.json",
     "figures",
 )
-# By an experiment's title: the variants that it has gained since, which its old folders do not run.
 _VARIANTS_SINCE_V1 = {"BST and its baselines": ("BST, even attention", "GRU", "DIEN")}
 
 
-def version(workdir: Path) -> int:
-    """A folder keeps the version that it began with, so that all its trials share one model."""
-    stamp = workdir / "sweep.json"
-    if not stamp.exists():
-        return FORMAT_VERSION
-    return check_version(stamp, FORMAT_VERSION)["format_version"]
+@dataclass(frozen=True)
+class Begun:
+    """What a folder keeps from the release that began it, so that its trials share one model."""
 
+    kept: dict[str, Any] = field(default_factory=dict)  # defaults that have changed since
+    # By an experiment's title: its newer variants, which would widen the intervals.
+    skipped: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # of its trials, by `trial_name`
 
-def as_begun(workdir: Path, experiment: Experiment) -> Experiment:
-    """The experiment to go on with. More variants would widen an old sweep's intervals."""
-    added = _VARIANTS_SINCE_V1.get(experiment.title, ()) if version(workdir) == 1 else ()
-    kept = {name: variant for name, variant in experiment.variants.items() if name not in added}
-    return replace(experiment, variants=kept)
+    @classmethod
+    def of(cls, workdir: Path) -> Self:
+        if not (workdir / "sweep.json").exists():
+            return cls()
+        stamp = migrations.read_versioned(workdir / "sweep.json", FORMAT_VERSION)
+        if (version := stamp["format_version"]) == FORMAT_VERSION:
+            return cls(**stamp.get("begun", {}))
+        runs = [StoredRun(path.parent) for path in workdir.glob("trials/*-*-seed*/config.json")]
+        names = {trial_name(r.config, r.stamp.data): r.folder.name.split("-")[-2] for r in runs}
+        newer = _VARIANTS_SINCE_V1 if version == 1 else {}
+        return cls(migrations.KEPT_DEFAULTS[version], newer, names)
 
 
 def claim(workdir: Path, experiment: Experiment) -> None:
-    stamp, kept = workdir / "sweep.json", version(workdir)
+    stamp, begun = workdir / "sweep.json", asdict(Begun.of(workdir))
     if not stamp.exists() and (taken := [name for name in OUTPUTS if (workdir / name).exists()]):
         raise UserError(f"{workdir} is no sweep's folder, yet has {taken[0]}. Give another one.")
     workdir.mkdir(parents=True, exist_ok=True)
-    files.write_json(stamp, {"format_version": kept, "experiment": vars(experiment)})
+    files.write_json(
+        stamp, {"format_version": FORMAT_VERSION, "experiment": vars(experiment), "begun": begun}
+    )

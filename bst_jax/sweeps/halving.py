@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from bst_jax.evaluation.selection import best_validation, merit
+from bst_jax.evaluation.metrics import best_validation, merit
 from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 

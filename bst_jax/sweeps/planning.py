@@ -8,22 +8,20 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.defaults import default_config
 from bst_jax.config.experiments import Experiment, trial_config
-from bst_jax.config.identity import changed_keys, with_defaults_of
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import digest
 from bst_jax.data.layouts import find_files
 from bst_jax.data.store.content import content_digest
 from bst_jax.reports.sweep_tables import describe
-from bst_jax.runs.folder import NEUTRAL_KEYS, extends
-from bst_jax.runs.parent import Parent
+from bst_jax.runs.folder import extends
+from bst_jax.runs.parent import completed
+from bst_jax.runs.stored import StoredRun
 from bst_jax.settings import DataSettings
-from bst_jax.sweeps import folder as sweep_folder
+from bst_jax.sweeps.folder import Begun
 from bst_jax.sweeps.halving import race
 from bst_jax.sweeps.spaces import choices, tuning_points
-from bst_jax.sweeps.trials import Candidate, Setting, Trial, all_trials
+from bst_jax.sweeps.trials import Candidate, Setting, Trial, all_trials, trial_name
 
 
 def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
@@ -33,7 +31,7 @@ def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
         raise UserError(f"reference is {experiment.reference!r}. Use one of: {'; '.join(groups)}.")
     for trial in all_trials(settings):
         if trial.has_results:  # Its name leaves out the defaults, which an edit may have changed.
-            extends(trial.folder, trial.config)
+            extends(StoredRun(trial.folder), trial.config)
     return settings
 
 
@@ -42,12 +40,12 @@ class Planner:
 
     def __init__(self, experiment: Experiment, workdir: Path) -> None:
         self._experiment, self._workdir = experiment, workdir
-        self._points = choices(sweep_folder.as_begun(workdir, experiment))
+        self._begun = Begun.of(workdir)
+        skipped = self._begun.skipped.get(experiment.title, ())
+        self._points = [point for point in choices(experiment) if point[0] not in skipped]
         self._swept_keys = list(dict.fromkeys(key for _, values in self._points for key in values))
         if "seed" in (*self._swept_keys, *experiment.tune):
             raise UserError("seed cannot be swept as a key. List the seeds in `seeds`.")
-        self._version = sweep_folder.version(workdir)
-        self._defaults = with_defaults_of(self._version, default_config())
         self._contents: dict[tuple, str] = {}
         self._configs: dict[str, ConfigDict] = {}
 
@@ -108,11 +106,9 @@ class Planner:
         return self._configs[key]
 
     def _loaded(self, overrides: dict[str, Any]) -> ConfigDict:
-        config = trial_config(self._experiment.base, {"train.refit": False} | overrides)
-        if self._version < sweep_folder.FORMAT_VERSION:
-            return with_defaults_of(self._version, config, keep=overrides)
-        parent = Parent.of(config)
-        return parent.update_config(config) if parent else config
+        kept = self._begun.kept
+        config = trial_config(self._experiment.base, {"train.refit": False} | kept | overrides)
+        return config if kept else completed(config)
 
     def _timing_file(self, config: ConfigDict) -> Path:
         return self._workdir / "timings" / f"{self._name(config)}.json"
@@ -123,6 +119,5 @@ class Planner:
         paths = tuple(source.paths for source in files.sources.values())
         if paths not in self._contents:
             self._contents[paths] = content_digest(files, data)
-        changed = changed_keys(config, self._defaults)
-        deciding = {k: value for k, value in changed.items() if k not in (*NEUTRAL_KEYS, "seed")}
-        return digest([deciding, self._contents[paths]])[:12]
+        name = trial_name(config, self._contents[paths])
+        return self._begun.names.get(name, name)

@@ -10,7 +10,7 @@ from bst_jax.core.files import acquired
 from bst_jax.evaluation.findings import Findings, Result, find
 from bst_jax.evaluation.statistics import Needs
 from bst_jax.reports import latex, pages, sweep_plots, sweep_tables, text_tables
-from bst_jax.reports.paper_table import paper_table
+from bst_jax.reports.latex import paper_table
 from bst_jax.sweeps.cautions import cautions
 from bst_jax.sweeps.trial_tables import status, write_trial_tables
 from bst_jax.sweeps.trials import Setting, Trial, all_trials
@@ -131,7 +131,7 @@ def _progress(trials: list[Trial], planned: int) -> str:
 
 
 def _origin(settings: list[Setting]) -> str:
-    commits = {trial.metrics().get("commit") for trial in all_trials(settings) if trial.finished}
+    commits = {trial.metrics()["commit"] for trial in all_trials(settings) if trial.finished}
     if not any(commits):
         return ""
     listed = " and ".join(sorted(commit or "unknown" for commit in commits))

@@ -5,32 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import digest, read_json
+from bst_jax.core.files import digest
+from bst_jax.core.imports import refuse_code_inside
+from bst_jax.evaluation.metrics import metric_in
 from bst_jax.evaluation.pairing import paired_runs
-from bst_jax.evaluation.selection import metric_in
 from bst_jax.evaluation.statistics import Difference
-from bst_jax.runs.folder import NEUTRAL_KEYS, finished_config
+from bst_jax.runs.stored import NEUTRAL_KEYS, StoredRun
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    config: ConfigDict
-    metrics: dict
-
-    @classmethod
-    def of(cls, folder: Path) -> "Run":
-        return cls(folder, finished_config(folder), read_json(folder / "metrics.json"))
-
+class Run(StoredRun):
     def require(self, metric: str, split: str) -> None:
         if split not in self.metrics:
             raise UserError(f"{self.folder} has not scored its {split} rows. Give --split=valid.")
-        if split == "valid" and not (self.folder / "validations.json").exists():
-            raise UserError(f"{self.folder} is of a release that kept no validation predictions.")
+        refuse_code_inside(self.folder, [metric] if ":" in metric else [])
         try:
             metric_in(self.metrics[split], metric)
         except UserError as error:
@@ -45,8 +35,7 @@ class Run:
         """All that decides its scores, apart from its place."""
         free = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit")
         keys = {key: value for key, value in flatten(self.config).items() if key not in free}
-        stamp = read_json(self.folder / "run.json")
-        return digest([keys, stamp["data"], stamp.get("parent"), self.metrics.get("code")])
+        return digest([keys, self.stamp.data, self.stamp.parent, self.metrics["code"]])
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,14 @@ from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import acquired
 from bst_jax.runs.provenance import changed_code
+from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps.folder import claim
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.shards import Shard
 from bst_jax.sweeps.trials import Setting, all_trials
 from bst_jax.sweeps.worker import work
+
+logger = logging.getLogger(__name__)
 
 
 def run_shard(
@@ -44,7 +47,7 @@ def run_shard(
 def _refuse_changed_code(settings: list[Setting]) -> None:
     """A finished or stopped trial is never opened again, so the run's own check cannot see it."""
     trials = [trial for trial in all_trials(settings) if trial.has_results]
-    changes = {t.folder: changed_code(t.folder, t.config, training=True) for t in trials}
+    changes = {t.folder: changed_code(StoredRun(t.folder), t.config, training=True) for t in trials}
     if stale := [folder for folder, names in changes.items() if names]:
         names = sorted({name for names in changes.values() for name in names})
         timed = (s for s in settings if s.trials and s.trials[0].folder in stale)
@@ -54,9 +57,6 @@ def _refuse_changed_code(settings: list[Setting]) -> None:
             f"made: {', '.join(names)}. Give another --workdir, undo the change, or delete these "
             "to run them again:" + "".join(f"\n  {path}" for path in paths)
         )
-
-
-logger = logging.getLogger(__name__)
 
 
 def run_in_processes(work: Callable[[], None], count: int) -> None:

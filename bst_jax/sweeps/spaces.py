@@ -18,7 +18,8 @@ def _refuse_too_many_trials(experiment: Experiment) -> None:
     settings = math.prod(map(len, experiment.grid.values())) * max(len(experiment.variants), 1)
     settings *= experiment.draws if experiment.random else 1
     tuning = math.prod(map(len, experiment.tune.values())) * len(experiment.tuning_seeds)
-    count = settings * (len(experiment.seeds) * experiment.periods + tuning * bool(experiment.tune))
+    final = len(experiment.seeds) * experiment.periods
+    count = settings * (final + tuning if experiment.tune else final)
     if count > MAX_TRIALS:
         raise UserError(
             f"The experiment has {count:,} trials, and the limit is {MAX_TRIALS:,}. Give fewer "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bst_jax.core import files
-from bst_jax.evaluation.selection import best_validation
+from bst_jax.evaluation.metrics import best_validation
 from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 

@@ -7,7 +7,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.core.files import read_json
+from bst_jax.config.recipes import changed_keys
+from bst_jax.core.files import digest, read_json
+from bst_jax.runs import migrations
+from bst_jax.runs.stored import NEUTRAL_KEYS
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class Trial:
         return 1 if unknown else train.num_epochs * train.evals_per_epoch
 
     def metrics(self) -> dict:
-        return read_json(self.folder / "metrics.json") if self.finished else {}
+        return migrations.metrics_of(self.folder) if self.finished else {}
 
     def validations(self) -> list[dict]:
-        """Up to the run's end or its last pause. Older formats kept none."""
+        """Up to the run's end or its last pause."""
         path = self.folder / "validations.json"
         return read_json(path) if path.exists() else []
 
@@ -94,6 +97,12 @@ class Setting:
     @property
     def tuning_trials(self) -> list[Trial]:
         return [trial for candidate in self.candidates for trial in candidate.trials]
+
+
+def trial_name(config: ConfigDict, content: str) -> str:
+    """Of all that decides a trial's result but its seed. `content` is the log's digest."""
+    changed = changed_keys(config)
+    return digest([{k: changed[k] for k in changed.keys() - {*NEUTRAL_KEYS, "seed"}}, content])[:12]
 
 
 def all_trials(settings: list[Setting]) -> list[Trial]:

@@ -12,7 +12,7 @@ from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import acquired
-from bst_jax.evaluation.selection import best_validation, metric_in, title
+from bst_jax.evaluation.metrics import best_validation, metric_in, title
 from bst_jax.runs.staging import FolderInUse
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from bst_jax.core.errors import UserError
+from bst_jax.evaluation.metrics import best_validation, own_row_metric
 from bst_jax.evaluation.row_metrics import all_metrics
-from bst_jax.evaluation.selection import best_validation
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
 from bst_jax.training.hosts import DeferredSignals, Interrupted
@@ -82,10 +82,8 @@ class Loop:
                 )
             logger.info("Resuming from step %d", self.progress.step)
         else:
-            self._state, self.progress = (
-                trainer.initial_state(),
-                Progress(select_by=train.select_by),
-            )
+            self._state = trainer.initial_state()
+            self.progress = Progress(select_by=train.select_by)
             self.best_params = copy_params(self._state)
         self.resumed_from_step = self._saved_step = self.progress.step
         self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
@@ -162,8 +160,9 @@ class Loop:
         logits, examples = self._trainer.score(params, split), split.all()
         _require_finite(logits, self.progress.step)
         labels = next(iter(split.outcomes(examples).values()))
-        metrics = all_metrics(labels, logits[:, 0], split.store["user"][examples.rows])
-        further = self._further_metrics(params)
+        rows = labels, logits[:, 0], split.store["user"][examples.rows]
+        metrics = all_metrics(*rows)
+        further = own_row_metric(self._train.select_by, *rows) | self._further_metrics(params)
         self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
         if self.progress.best is self.progress.evaluations[-1]:
             self.best_params, self.best_logits = params, logits

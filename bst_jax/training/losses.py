@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bst_jax.core.batch import LABEL, Choices, Supervision
+from bst_jax.core.batch import Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.model.interfaces import Outputs
-from bst_jax.model.next_item.totals import totals
-from bst_jax.training.devices import AXIS
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 Objective = Callable[[Outputs, Any], jax.Array]  # of one device's share of a batch
@@ -43,17 +41,3 @@ def batch_loss(
 
     first, *others = (mean(*named) for named in supervision.labels.items())
     return sum(others, first)
-
-
-def softmax_loss(outputs: Outputs, choices: Choices) -> jax.Array:
-    """The mean over the baskets of their items' negative log-probability."""
-    assert outputs.vectors is not None
-    queries_BF, _, shared_SF = outputs.vectors
-    shared_SF, counts_S = jax.lax.all_gather((shared_SF, choices.counts_S), AXIS, tiled=True)
-    own_BK = outputs.logits[LABEL].reshape(choices.shares_BK.shape)
-    own = choices.counts_BK * jnp.exp(jnp.where(choices.counts_BK > 0, own_BK, 0))
-    log_total_B = jnp.log(totals(queries_BF, shared_SF, counts_S, choices.shared_BS) + own.sum(1))
-    losses_B = (choices.shares_BK * (log_total_B[:, None] - own_BK)).sum(1)
-    # This adds 0, with the gradient that moves the offset alone towards a total of 1.
-    stop, offset_B = jax.lax.stop_gradient, queries_BF[:, -1]
-    return ((losses_B + stop(log_total_B) * (offset_B - stop(offset_B))) * choices.weights_B).mean()

@@ -8,7 +8,7 @@ from types import TracebackType
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from bst_jax.evaluation.selection import title
+from bst_jax.evaluation.metrics import title
 
 logger = logging.getLogger(__name__)
 

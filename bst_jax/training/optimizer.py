@@ -89,10 +89,8 @@ def build_optimizers(
         key: str, rate: float, options: Mapping[str, Any]
     ) -> optax.GradientTransformation:
         if train[key] == "adagrad":
-            start = train.adagrad_accumulator
             # 0.1 suits a summed loss, and ours is a mean. Optax's epsilon would rival the result.
-            start = 0.1 / batch_size**2 if start is None else start
-            options = {"initial_accumulator_value": start, "eps": 0.0, **options}
+            options = {"initial_accumulator_value": 0.1 / batch_size**2, "eps": 0.0, **options}
         return _transform(train[key], f"train.{key}", _schedule(train, rate, last_step), options)
 
     network = transform("optimizer", train.learning_rate, train.optimizer_options)

@@ -16,12 +16,12 @@ from ml_collections import ConfigDict
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.core.files import DIGESTS, read_json, write_digests, write_json
 from bst_jax.data.store.prepare import era_edges
+from bst_jax.families import family_of
 from bst_jax.reports.sweep_tables import with_interval
 from bst_jax.reports.text_tables import markdown
-from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
-from bst_jax.runs.building import dataset_of
 from bst_jax.runs.refit import refit
+from bst_jax.runs.stored import StoredRun
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
@@ -46,11 +46,11 @@ def retrain(config: ConfigDict, caught_up: Path, folder: Path) -> None:
     write_json(folder / "store/facts.json", facts)
     (folder / "store" / DIGESTS).unlink()
     write_digests(folder / "store")
-    whole, metrics = run_folder.kept_store(folder), read_json(folder / "metrics.json")
+    whole, metrics = StoredRun(folder).store, read_json(folder / "metrics.json")
     config.train.init_rows = "all"
     examples = metrics["examples"] * metrics["best_step"] / metrics["steps"]
     examples /= np.mean(whole["trained"])
-    config.train.max_steps = round(examples / dataset_of(config, whole).stream.rows_per_step)
+    config.train.max_steps = round(examples / family_of(config).dataset(whole).stream.rows_per_step)
     with staging.staged(folder):
         refit(config, whole, None, folder, folder / "retraining")
 

@@ -22,7 +22,7 @@ def feature_table(dataset: Dataset, split: Split) -> tuple[dict[str, np.ndarray]
 
 
 def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
-    derived = dataset.batcher.derived_fields
+    derived = dataset.batcher.fields.derived
     ordered = {f.field for f in dataset.store.features if f.kind == "numeric"}
     ordered |= {name for name, field in derived.items() if field.role == "other"}  # the trends
     columns = {
@@ -30,7 +30,7 @@ def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
         for name, codes in batch.target.items()
         if name not in ("action", CLOCK)
     }
-    for name in dataset.batcher.list_fields:
+    for name in dataset.batcher.store.list_fields:
         if (rows := dataset.store.table_rows(name)) <= FEW_CODES:
             lists = batch.target[name]
             columns |= {

@@ -7,8 +7,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from bst_jax import load_dataset
-from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.runs.building import build_trainer
+from bst_jax.runs.building import build_ranking, build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
@@ -22,7 +21,7 @@ def our_curve(config: ConfigDict, goal: float) -> Curve:
     trainer, train = build_trainer(config, dataset), TrainSettings.of(config.train)
     steps, curve = train.num_epochs * trainer.dataset.stream.steps_per_epoch, Curve()
     with tempfile.TemporaryDirectory() as folder, Monitor(None, 0, steps, 1) as monitor:
-        loop = Loop(trainer, train, Path(folder), RankingMeasure(trainer, train).selected)
+        loop = Loop(trainer, train, Path(folder), build_ranking(config, trainer).selected)
         progress = loop.progress
         progress.train_seconds = time.perf_counter() - started
         while progress.step < steps and not (curve and curve[-1][1] >= goal):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.derived.repeats import repeat_share
 from bst_jax.data.draws import ranges
-from bst_jax.data.store.repeats import repeat_share
 
 RARE_REPEATS = 0.01
 

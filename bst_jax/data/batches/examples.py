@@ -20,7 +20,7 @@ class Split:
         self.group, self._lone_rows = 1, self._rows[:0]  # A group is the examples of one event.
         if not self.store.labelled:
             self.group += batcher.data.num_negatives
-            self._negatives = negatives_for(batcher, name)
+            self._negatives = negatives_for(self.store, batcher.data, name)
             self._set_aside_events_without_negatives()
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Split:
     def supervision(self, examples: Examples) -> Supervision:
         """The examples' labels and weights. A sampled negative has the weight of its positive."""
         weights = None
-        if self.store.facts.get("weighted"):
+        if self.store.schema.weighted:
             weights = self.store["weight"].take(examples.rows) / self._mean_training_weight
         labels = {
             name: np.where(own < 0, np.nan, own).astype(np.float32)

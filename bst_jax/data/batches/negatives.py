@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.draws import first_not_below, random_bits, ranges
 from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
 
 _REDRAWS = 16
 
@@ -13,8 +13,9 @@ class UniformNegatives:
     """Any item that the user has no event with. Training knows its own rows and items alone."""
 
     def __init__(self, store: EventStore, split: str) -> None:
-        pool, size = ("train", "in_training") if split == "train" else ("all", "distinct")
-        self._split, self._items = split, store.facts["fields"]["item"][size]
+        items = store.schema.fields["item"]
+        pool, size = ("train", items.in_training) if split == "train" else ("all", items.distinct)
+        self._split, self._items = split, size
         self._skips, self._offsets = store[f"{pool}_skips"], store[f"{pool}_skip_offsets"]
         self._user = store["user"]
         self._choices = self._items - np.diff(self._offsets)  # for each user
@@ -38,10 +39,9 @@ class RedrawnNegatives(UniformNegatives):
     An item that may not serve is drawn again, and in the end evenly from those that may.
     """
 
-    def __init__(self, batcher: Batcher, split: str) -> None:
-        super().__init__(batcher.store, split)
-        self._store, self._data = batcher.store, batcher.data
-        self._batcher = batcher
+    def __init__(self, store: EventStore, data: DataSettings, split: str) -> None:
+        super().__init__(store, split)
+        self._store, self._data = store, data
 
     def lacking(self, rows: np.ndarray) -> np.ndarray:
         lacking = super().lacking(rows)
@@ -83,7 +83,7 @@ class RedrawnNegatives(UniformNegatives):
         store, users = self._store, self._user.take(rows)
         if self._data.repeat_negatives:
             times = store["time"].take(rows)
-            start, stop = (self._batcher.stops_before(users, times + i) for i in (0, 1))
+            start, stop = (store.stops_before(users, times + i) for i in (0, 1))
         else:
             start, stop = (store["all_offsets"].take(users + i) for i in (0, 1))
         _, first, groups = np.unique(start, return_index=True, return_inverse=True)
@@ -103,7 +103,7 @@ def _free_items(
     return rank + first_not_below(skips, start, stop, rank + 1) - start
 
 
-def negatives_for(batcher: Batcher, split: str) -> UniformNegatives:
-    if batcher.data.negatives == "uniform" and not batcher.data.repeat_negatives:
-        return UniformNegatives(batcher.store, split)
-    return RedrawnNegatives(batcher, split)
+def negatives_for(store: EventStore, data: DataSettings, split: str) -> UniformNegatives:
+    if data.negatives == "uniform" and not data.repeat_negatives:
+        return UniformNegatives(store, split)
+    return RedrawnNegatives(store, data, split)

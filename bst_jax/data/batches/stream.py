@@ -8,9 +8,10 @@ import numpy as np
 from bst_jax.core.batch import Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.id_dropout import IdDropout
-from bst_jax.data.draws import shuffled
+from bst_jax.data.draws import IdDropout, shuffled
+from bst_jax.settings import TrainSettings
 
+MIN_BATCH_SIZE = 16
 SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
 
 
@@ -18,12 +19,13 @@ class TrainingStream:
     """A batch has `parts` that devices share out. Here they are its rows, each with its history."""
 
     parts_key = "train.batch_size"
+    has_labels = True  # whether its batches come with a `Supervision`
 
     def __init__(
-        self, split: Split, batcher: Batcher, batch_size: int, id_dropout_rate: float, seed: int
+        self, split: Split, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
     ) -> None:
         self._split, self._batcher, self._seed = split, batcher, seed
-        self._id_dropout_rate = id_dropout_rate
+        self._id_dropout_rate = train.id_dropout_rate
         self.batch_size = self.parts = batch_size
         self.rows_per_step: float = batch_size
         self.steps_per_epoch = -(-len(split) // batch_size)
@@ -59,3 +61,11 @@ class TrainingStream:
         steps = first + np.arange(count)
         places = (steps[:, None] * self.parts + np.arange(self.parts)[share]).ravel()
         return epoch, places, places + epoch * self.steps_per_epoch * self.parts
+
+
+def fitted_batch_size(train: TrainSettings, rows: int, multiple: int) -> int:
+    """Halves the batch size on a small log, which would otherwise get a few steps only."""
+    size, steps = train.batch_size, train.min_epoch_steps
+    while size > MIN_BATCH_SIZE and size % (2 * multiple) == 0 and rows < size * steps:
+        size //= 2
+    return size

@@ -1,4 +1,4 @@
-"""The timeline model's batches: windows, for any step of training and for scoring."""
+"""Batches of windows, for any step of training and for scoring."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,10 +10,10 @@ from bst_jax.core.batch import Batch, Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.id_dropout import IdDropout
 from bst_jax.data.batches.stream import SCORING_BATCHES, TrainingStream
 from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
-from bst_jax.data.draws import shuffled
+from bst_jax.data.draws import IdDropout, shuffled
+from bst_jax.settings import TrainSettings
 
 _PACKED_AT_ONCE = 2**20  # examples
 
@@ -24,22 +24,20 @@ class WindowStream(TrainingStream):
     parts_key = "train.batch_windows"
 
     def __init__(
-        self,
-        split: Any,
-        batcher: Batcher,
-        batch_size: int,
-        id_dropout_rate: float,
-        seed: int,
-        windows: int,
+        self, split: Any, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
     ) -> None:
-        super().__init__(split, batcher, batch_size, id_dropout_rate, seed)
+        super().__init__(split, batcher, batch_size, train, seed)
+        self._events, windows = (
+            batcher.histories.of_events("Windows need events."),
+            train.batch_windows,
+        )
         targets, rest = divmod(batch_size, windows)
         if rest:
             raise UserError(
                 f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
                 f"{windows}. Use {(targets + 1) * windows}, or change the number of windows."
             )
-        longest = min(batcher.length, int(np.diff(batcher.store["all_offsets"]).max()))
+        longest = min(batcher.histories.length, int(np.diff(batcher.store["all_offsets"]).max()))
         self.shape = self._scoring_shape = WindowShape.holding(targets, longest, split.group)
         self._edges = self._pack(split, range(len(split)), self.shape)
         self.parts, self.steps_per_epoch = windows, -(-(len(self._edges) - 1) // windows)
@@ -84,16 +82,16 @@ class WindowStream(TrainingStream):
         starts = []
         for first in range(0, len(numbers), _PACKED_AT_ONCE):
             rows = split.rows(np.asarray(numbers[first : first + _PACKED_AT_ONCE]))
-            starts.append(first + window_starts(self._batcher.spans_of(rows), shape))
+            starts.append(first + window_starts(self._events.spans_of(rows), shape))
         return np.concatenate([*starts, [len(numbers)]])
 
     def _gather(self, examples: Examples, shape: WindowShape, dropouts: list[IdDropout]) -> Batch:
         batcher, training = self._batcher, bool(dropouts)
-        windows = Windows.of(batcher, batcher.spans_of(examples.rows), shape, training)
+        windows = Windows.of(self._events, self._events.spans_of(examples.rows), shape, training)
         targets = batcher.targets(examples.rows, examples.item_rows, training)
         if training:
             dropouts[0].apply(windows.past.codes, "history")
             dropouts[1].apply(targets.codes, "target")
         return windows.marked(
-            batcher.complete(windows.past, batcher.related(targets, examples.rows))
+            batcher.complete(windows.past, batcher.with_pairs(targets, examples.rows))
         )

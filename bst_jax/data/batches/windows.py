@@ -5,13 +5,15 @@ takes consecutive examples for as long as they and their new events fit, whoever
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER, Batch
-from bst_jax.data.batches.batcher import Batcher, Spans
-from bst_jax.data.derived.interface import Past
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.histories import EventHistories, Spans
+from bst_jax.data.derived.interface import Past, Targets
 
 _SCORING_TARGETS = 64
 _SLOT_MULTIPLE = 16  # Rows of this length suit vector instructions.
@@ -68,7 +70,7 @@ class Windows(NamedTuple):
     stops: np.ndarray  # [W, Q]: the slot after each example's latest event
 
     @classmethod
-    def of(cls, batcher: Batcher, spans: Spans, shape: WindowShape, training: bool) -> "Windows":
+    def of(cls, events: EventHistories, spans: Spans, shape: WindowShape, training: bool) -> Self:
         """`spans` are those of `members`, flattened."""
         new = _new_events(spans)
         new[:: shape.targets] = spans.length[:: shape.targets]
@@ -77,9 +79,9 @@ class Windows(NamedTuple):
         offsets, owners = np.zeros((2, *mask.shape), np.int64)
         offsets[mask] = np.repeat(spans.stop - stops.ravel(), new)
         owners[mask] = np.repeat(spans.users, new)
-        rows = batcher.rows_at(offsets + np.arange(shape.slots), mask)
+        rows = events.rows_at(offsets + np.arange(shape.slots), mask)
         users = spans.users.reshape(stops.shape)
-        past = batcher.past_at(rows, mask, batcher.store["time"].take(rows), training)  # no gaps
+        past = events.past_at(rows, mask, events.store["time"].take(rows), training)  # no gaps
         return cls(past, owners, users, stops)
 
     def marked(self, batch: Batch) -> Batch:
@@ -92,21 +94,26 @@ class Windows(NamedTuple):
         )
 
 
-def packed(batcher: Batcher, spans: Spans) -> tuple[Windows, np.ndarray, np.ndarray]:
-    """Windows for scoring histories that come in any order.
+class WindowBatcher(Batcher):
+    """It packs the rows to score, in whatever order they come, into windows."""
 
-    It also returns the history of each of their targets, and the target of each history.
-    """
-    order = np.lexsort((spans.stop, spans.users))
-    in_order = Spans(*(x[order] for x in spans))
-    shape, edges = fitted(
-        lambda shape: np.append(window_starts(in_order, shape), len(order)),
-        WindowShape.holding(_SCORING_TARGETS, batcher.length),
-    )
-    places, real = members(edges, np.arange(len(edges) - 1), shape.targets)
-    sources = order[places.ravel()]
-    windows = Windows.of(batcher, Spans(*(x[sources] for x in spans)), shape, training=False)
-    return windows, sources, np.flatnonzero(real)[np.argsort(order)]
+    def for_scoring(
+        self, histories: EventHistories, spans: Spans, targets: Targets
+    ) -> tuple[Batch, np.ndarray | slice]:
+        if len(spans.users) == 1:
+            return super().for_scoring(histories, spans, targets)
+        order = np.lexsort((spans.stop, spans.users))
+        in_order = Spans(*(x[order] for x in spans))
+        shape, edges = fitted(
+            lambda shape: np.append(window_starts(in_order, shape), len(order)),
+            WindowShape.holding(_SCORING_TARGETS, histories.length),
+        )
+        places, real = members(edges, np.arange(len(edges) - 1), shape.targets)
+        sources = order[places.ravel()]
+        spans, targets = jax.tree.map(lambda x: x[sources], (spans, targets))
+        windows = Windows.of(histories, spans, shape, training=False)
+        batch = windows.marked(self.complete(windows.past, targets))
+        return batch, np.flatnonzero(real)[np.argsort(order)]
 
 
 def _new_events(spans: Spans) -> np.ndarray:

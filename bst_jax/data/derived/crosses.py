@@ -30,7 +30,7 @@ class Crosses(DerivedFeature):
         self.sizes = {}
         for cross in self._crosses:
             # Once a cross is hashed, later runs keep its sizes, and so its combinations' rows.
-            for rows in store.generations:
+            for rows in store.schema.generations:
                 sizes = self.sizes[cross.field] = [rows[part] for part in cross.parts]
                 if math.prod(sizes) > self._max_rows:
                     break

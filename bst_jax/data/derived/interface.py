@@ -1,7 +1,7 @@
 """What a derived feature is given, and what it has to provide."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -86,3 +86,17 @@ class DerivedFeature:
     def export_tables(self) -> dict[str, pa.Table]:
         """Tables that such a client needs, by the name of their Parquet file."""
         return {}
+
+
+class PairFeature(Protocol):
+    """Numbers about a user and an item, from all of a log's events before a row, with their labels.
+
+    Unlike a derived feature it follows the log that histories come from, and has no table.
+    """
+
+    field: str
+
+    def values(
+        self, store: EventStore, users: np.ndarray, items: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        """[B, F], for users and items by their numbers in that store. −1 is one that it lacks."""

@@ -90,7 +90,7 @@ class Era(DerivedFeature):
     relates_past_to_target = False
 
     def __init__(self, store: EventStore, width: int, of_targets: bool) -> None:
-        self._edges, self._width = np.array(store.facts["era_edges"]), width
+        self._edges, self._width = np.array(store.schema.era_edges), width
         self._of_targets, self.last = of_targets, FIRST_CODE + len(self._edges)
 
     def fields(self) -> list[Field]:

@@ -36,8 +36,10 @@ class ItemTrends(DerivedFeature):
 
     def __init__(self, store: EventStore, width: int) -> None:
         self.store, self._width = store, width
-        self._names = ("item_count", *["item_odds"] * store.labelled, *AGES)
-        self.end: int = store.facts["splits"]["train"]["end"]
+        self._names = (
+            ("item_count", "item_odds", *AGES) if store.labelled else ("item_count", *AGES)
+        )
+        self.end: int = store.schema.splits["train"].end
 
     @cached_property
     def events(self) -> _ItemEvents:
@@ -52,7 +54,7 @@ class ItemTrends(DerivedFeature):
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
         events, items, times = self.events, targets.items, targets.times
-        start = events.offsets.take(items) * (items >= 0)
+        start = np.where(items < 0, 0, events.offsets.take(items))
         stop = first_not_below(events.times, start, events.offsets.take(items + 1), times)
         count, clicks = stop - start, events.clicks_before[stop] - events.clicks_before[start]
         odds = np.floor(4 * np.log2((clicks + 2) / (count - clicks + 2))) + GAP_BUCKETS // 2
@@ -63,7 +65,7 @@ class ItemTrends(DerivedFeature):
         # The clock stops where training ends, or every item would seem to fade after it.
         now = np.minimum(times, self.end)
         for field, back in AGES.items():
-            ages = (now - events.times.take(stop - back, mode="clip")) * (count >= back)
+            ages = np.where(count >= back, now - events.times.take(stop - back, mode="clip"), 0)
             codes[field] = np.where(count >= back, gap_codes(ages), UNKNOWN)
         return {name: codes[name] for name in self._names}
 

@@ -53,8 +53,7 @@ def files(data: DataSettings) -> LogFiles:
         return LogFiles(events)
     if format_of(tables[0]) != "json":
         return LogFiles(events, items=Source((tables[0],)))
-    decode = partial(_read_metadata, tables[0], whole_paths=data.reader_version == 1)
-    return LogFiles(events, items=Source((tables[0],), decode=decode))
+    return LogFiles(events, items=Source((tables[0],), decode=partial(_read_metadata, tables[0])))
 
 
 def published(source: Source, data: DataSettings) -> Source:
@@ -68,7 +67,7 @@ def published(source: Source, data: DataSettings) -> Source:
     return replace(source, separator=",", names=_HEADERLESS[data.edition])
 
 
-def _read_metadata(path: Path, whole_paths: bool) -> Iterator[pa.Table]:
+def _read_metadata(path: Path) -> Iterator[pa.Table]:
     """Each item's category, the last on its first path, and its brand."""
     items: dict[str, tuple[str | None, str | None]] = {}
     with open_text(path, "utf-8-sig") as file:
@@ -77,7 +76,7 @@ def _read_metadata(path: Path, whole_paths: bool) -> Iterator[pa.Table]:
                 try:
                     # 2014's lines are Python literals.
                     item = ast.literal_eval(line) if line.startswith("{'") else json.loads(line)
-                    described = _category(item, whole_paths), item.get("brand") or item.get("store")
+                    described = _category(item), item.get("brand") or item.get("store")
                     items.setdefault(item.get("parent_asin") or item["asin"], described)
                 except (ValueError, SyntaxError, KeyError, AttributeError):
                     raise UserError(
@@ -87,10 +86,10 @@ def _read_metadata(path: Path, whole_paths: bool) -> Iterator[pa.Table]:
     yield pa.table([pa.array(c, pa.string()) for c in columns], ["item_id", "category", "brand"])
 
 
-def _category(item: dict, whole_paths: bool) -> str | None:
+def _category(item: dict) -> str | None:
     steps = item.get("categories") or item.get("category") or []
     steps = steps[0] if steps and isinstance(steps[0], list) else steps
-    if "category" in item and not whole_paths:
+    if "category" in item:
         # In 2018's files, the product's bullet points can follow the path.
         bullets = item.get("feature") or ()
         steps = list(takewhile(lambda s: s not in bullets and not _SENTENCE.search(s), steps))

@@ -27,11 +27,11 @@ def files(data: DataSettings) -> LogFiles:
             )
         constants = tuple({"split": split} for split in splits.values())
         events = replace(events, paths=tuple(splits), constants=constants)
-    category = FIRST_CATEGORY if data.reader_version == 1 else CATEGORIES
 
     def side_table(suffix: str) -> Source | None:
         paths = (found[0].with_name(name + suffix),)
-        source = Source(paths, derived={"category": category}, typed_header=True)
+        source = Source(paths, derived={"category": CATEGORIES}, typed_header=True)
         return source if paths[0].exists() else None
 
-    return LogFiles(events, side_table(".user"), side_table(".item"), "split" * (len(found) > 1))
+    split_column = "split" if len(found) > 1 else ""
+    return LogFiles(events, side_table(".user"), side_table(".item"), split_column)

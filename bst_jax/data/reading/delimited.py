@@ -97,8 +97,6 @@ def _find_escape(db: Connection, path: Path, scan: Callable[[str, str], str], op
 def _recbole_list(text: str, data: DataSettings) -> str:
     """Its values are quoted, or else lie between spaces, unless the config names a separator."""
     spaced = f"replace({text}, ' ', chr(31))"
-    if data.reader_version == 1:
-        return spaced
     if data.features.list_separator != FeatureSettings.list_separator:
         spaced = f"replace({text}, {literal(data.features.list_separator)}, chr(31))"
     return f"""CASE WHEN {text}[1] IN ('''', '"') THEN '[' || {text} || ']' ELSE {spaced} END"""

@@ -33,7 +33,7 @@ def label_column(events: Table, data: DataSettings) -> str | None:
     has_rule = rule.threshold is not None or rule.positive_values
     if has_rule and action:
         return events.require(action, "data.columns.action")
-    if name and data.reader_version > 1 and len(clicks := _named(events, data, _CLICKS)) == 1:
+    if name and len(clicks := _named(events, data, _CLICKS)) == 1:
         return events.require(clicks[0].name, "data.columns.label")
     return events.require(name, "data.columns.label") if has_rule else None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import pyarrow as pa
 
@@ -29,11 +29,6 @@ class Conventions:
     marked_items: bool = False  # whether each of them ends in its label
     order_lines: bool = False
     exclusions: tuple[Exclusion, ...] = ()
-
-    @classmethod
-    def of(cls, facts: Mapping[str, Any]) -> Self:
-        stored = cls(**facts.get("conventions", {}))
-        return replace(stored, exclusions=tuple(Exclusion(*own) for own in stored.exclusions))
 
     def sparing(self, column: str) -> Self:
         return replace(self, exclusions=tuple(e for e in self.exclusions if e.column != column))
@@ -82,7 +77,7 @@ def read_log(
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
     }
-    db, events, infers = reader.db, tables["events"], data.reader_version > 1
+    db, events = reader.db, tables["events"]
     extras = {
         role: column
         for role in ("true_probability", "weight", "split", "item_history", "category_history")
@@ -92,9 +87,8 @@ def read_log(
         extras.setdefault("split", events.require(files.split_column, "data.layout"))
     for role in {"item_history", "category_history"}.intersection(extras):
         extras[role] = events.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
-    homes, conventions = _locate_features(tables, data), Conventions()
-    if infers:
-        data, conventions = _find_conventions(db, events, data, earlier)
+    homes = _locate_features(tables, data)
+    data, conventions = _find_conventions(db, events, data, earlier)
     log = load_events(
         reader, tables, data, homes, extras, known_time_format, conventions, earlier_tables
     )
@@ -104,9 +98,8 @@ def read_log(
         labels.warn_of_unmatched_values(db, events, data)
     if not log.labelled and data.columns.label:
         log = replace(log, likely_labels=labels.likely(db, events, data))
-    if infers:
-        log = replace(log, homes=with_kinds(db, homes, data, kinds or {}))
-        _refuse_non_numbers(db, tables, {f: t for f, t in log.homes.items() if f not in homes})
+    log = replace(log, homes=with_kinds(db, homes, data, kinds or {}))
+    _refuse_non_numbers(db, tables, {f: t for f, t in log.homes.items() if f not in homes})
     return log
 
 
@@ -175,13 +168,12 @@ def load_events(
             working[f"own_{feature.field}"] = feature_sql(events, feature, text)
     reader.load("raw_events", events, select | working)
     labels.refuse_odd_labels(db, events, data)
-    if not (is_history or conventions.order_lines) and data.reader_version > 1:
+    if not (is_history or conventions.order_lines):
         conventions = replace(conventions, order_lines=order_lines.has_order_lines(db))
     lacking = order_lines.count_lacking(db)
     if conventions.order_lines:
         order_lines.fill_down(db, [*select, *working])
-    if data.reader_version > 1:
-        order_lines.fill_within_orders(db, [f"excluded_{n}" for n in range(len(rules))])
+    order_lines.fill_within_orders(db, [f"excluded_{n}" for n in range(len(rules))])
     if filled := lacking - order_lines.count_lacking(db):
         notes.append(f"Gave {filled:,} row(s) the user or the time of their order's first line.")
     kept = dropped.kept_sql(data, time_format, len(rules))

@@ -36,10 +36,6 @@ _BOOLEANS = ("true", "false")
 _EMPTY_VECTORS = ("[]", "[ ]", "{}", "()")
 
 
-class Uncomposed(DataSettings):
-    """The settings of a run that knows texts in other forms than NFC, and so tells them apart."""
-
-
 @dataclass(frozen=True)
 class Spelling:
     missing: frozenset[str] = frozenset(USUAL_MISSING)
@@ -49,16 +45,16 @@ class Spelling:
 
     @classmethod
     def of(cls, data: DataSettings) -> "Spelling":
-        first = data.reader_version == 1
-        composes = not (first or isinstance(data, Uncomposed))
+        as_written, composes = data.spelling == "as_written", data.spelling == "composed"
         stated = [str(value).rpartition("=") for value in data.missing_values]
         words = [(plain_name(name), _canonical(word, composes)) for name, _, word in stated]
         for declared in (*data.features.user, *data.features.item, *data.features.context):
             column, *kind = str(declared).split(":")
             if "vector" in kind:
                 words += [(plain_name(column), word) for word in _EMPTY_VECTORS]
-        missing = {*(() if first else USUAL_MISSING), *(word for name, word in words if not name)}
-        return (AsWritten if first else cls)(
+        missing = {word for name, word in words if not name}
+        missing.update(() if as_written else USUAL_MISSING)
+        return (AsWritten if as_written else cls)(
             frozenset(missing - set(map(str, data.literal_values))),
             data.features.list_separator,
             tuple((name, word) for name, word in words if name),
@@ -130,7 +126,7 @@ class Spelling:
 
 
 class AsWritten(Spelling):
-    """How runs of format version 1 read their values, and go on reading them."""
+    """For a store whose vocabularies hold the cells as they stood, so that `2.0` is not `2`."""
 
     @property
     def remaining_separator(self) -> str:

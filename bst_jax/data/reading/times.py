@@ -48,7 +48,7 @@ def with_times(
     relation = f"(SELECT *, {column} AS time_text FROM {table.relation})"
     # A pattern may hold an abbreviation as plain text.
     literally = "%" in time_format and re.search(r"(?<!%)[A-Z]{3}", time_format)
-    if time_format not in MICROSECONDS and data.reader_version > 1 and not literally:
+    if time_format not in MICROSECONDS and not literally:
         local, offset = without_zones(db, relation, local, data.time_zones, table.label)
         pattern = time_format if offset == "0" else time_format.replace(" %Z", "")
     valid, otherwise = f"parsed {_IN_RANGE}", "NULL"
@@ -74,7 +74,7 @@ def _detect_format(
     db: Connection, table: Table, column: str, data: DataSettings, known: str, binding: bool
 ) -> str:
     # A date written as a number has its pattern's full width, and so comes back as it was.
-    patterns = _DATES_AS_NUMBERS[: 4 if data.reader_version == 1 else None]
+    patterns = _DATES_AS_NUMBERS
     fits = ", ".join(
         f"""bool_and((strftime(try_strptime(t, '{p}'), '{p}') = t
             AND ({"%y" in p} OR t[:2] IN ('19', '20'))) IS TRUE)"""
@@ -145,10 +145,9 @@ def _parse_sql(column: str, time_format: str, data: DataSettings) -> str:
         days = f"(try_cast({column} AS DOUBLE) - {_DAYS_BEFORE_1970})"
         time = f"try_cast({days} * 86400 AS BIGINT) * 1000000"
     elif time_format == "iso":
-        patterns = _ZONED + _NAMED_MONTHS * (data.reader_version > 1)
-        time = f"epoch_us(try_strptime({column}, {patterns}))"
+        time = f"epoch_us(try_strptime({column}, {_ZONED + _NAMED_MONTHS}))"
     elif time_format in _DATE_ORDERS:
-        order, years = _DATE_ORDERS[time_format], ("%y", "%Y")[data.reader_version == 1 :]
+        order, years = _DATE_ORDERS[time_format], ("%y", "%Y")
         dates = [order.replace("/", mark).replace("%Y", year) for mark in "/-." for year in years]
         patterns = [date + clock for date in dates for clock in _CLOCKS]
         time = f"epoch_us(try_strptime({column}, {patterns}))"

@@ -1,8 +1,12 @@
-"""Coding text with a store's saved vocabularies, as `vocabulary.py` coded the log itself."""
+"""The one way from a value's text to its code.
+
+The store is written through these classes, requests are coded by them, and the exports' tables are
+filled from their answers.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from unicodedata import is_normalized
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +16,8 @@ from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.log import non_number
-from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Uncomposed, nearest
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, SPACES, nearest, other_spellings
 from bst_jax.data.reading.tables import MISSING_NUMBERS
-from bst_jax.data.store.events import EventStore
-from bst_jax.settings import DataSettings
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
@@ -64,6 +66,13 @@ class TextIndex:
                 places[at] = exact.get(near, self._nearby_places.get(near, -1))
         return places
 
+    def spellings(self) -> dict[str, int]:
+        """`places` of the values and their other spellings, for an export that only looks up."""
+        near = [*map(nearest, values := self.values())]
+        others = [own for text in near for own in other_spellings(text)]
+        texts = [*dict.fromkeys([*values, *near, *others])]
+        return dict(zip(texts, self.places(texts).tolist(), strict=True))
+
 
 class Vocabulary(TextIndex):
     """A field's values and their codes. For users and items it lists every id of the log."""
@@ -90,37 +99,53 @@ class Vocabulary(TextIndex):
         return codes
 
 
-def spelling_as_in(store: EventStore, data: DataSettings) -> DataSettings:
-    """The settings under which new text finds the store's, which may not be composed."""
-    columns = (c for table in store.tables.values() for c in table.columns if c.type == pa.string())
-    beyond_ascii = (column.filter(pc.invert(pc.string_is_ascii(column))) for column in columns)
-    composed = all(is_normalized("NFC", text) for own in beyond_ascii for text in own.to_pylist())
-    return data if composed else Uncomposed(**vars(data))
+@dataclass(frozen=True)
+class Buckets:
+    """A number's code is FIRST_CODE plus the count of the edges at or below it."""
+
+    feature: Feature
+    edges: Sequence[float]
+
+    def codes(self, texts: Texts) -> np.ndarray:
+        return self.of_numbers(np.array([*map(self._number, texts)], np.float64))
+
+    def of_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        codes = FIRST_CODE + np.searchsorted(self.edges, numbers, "right")
+        return np.where(np.isnan(numbers), UNKNOWN, codes).astype(np.int32)
+
+    def _number(self, text: str | None) -> float:
+        try:
+            return np.nan if text is None or text.lower() in MISSING_NUMBERS else float(text)
+        except ValueError:
+            raise non_number("The input", self.feature, str(text)) from None
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A list's codes are those of its values, and then padding."""
+
+    feature: Feature
+    vocabulary: Vocabulary
+    separator: str
+    width: int  # Longer lists double it, so that there are few widths to compile for.
+
+    def codes(self, texts: Texts) -> np.ndarray:
+        lists, width = split_lists(texts, self.separator), self.width
+        if (longest := max(map(len, lists))) > MAX_LIST_LENGTH:
+            raise UserError(
+                f"Column {self.feature.column!r} has a list of {longest:,} values; the limit is "
+                f"{MAX_LIST_LENGTH:,}. Shorten it, or check data.features.list_separator."
+            )
+        while width < longest:
+            width *= 2
+        codes = self.vocabulary.padded(lists, width)
+        codes[codes[:, 0] == PADDING, 0] = self.feature.code_of_empty_list
+        return codes
 
 
 def split_lists(texts: Texts, separator: str) -> list[list[str]]:
     joined = ((text or "").replace(separator, LIST_JOINER).split(LIST_JOINER) for text in texts)
-    return [[part.strip(" ") for part in parts if part.strip(" ")] for parts in joined]
-
-
-def refuse_long_list(feature: Feature, length: int) -> None:
-    if length > MAX_LIST_LENGTH:
-        raise UserError(
-            f"Column {feature.column!r} has a list of {length:,} values; the limit is "
-            f"{MAX_LIST_LENGTH:,}. Shorten it, or check data.features.list_separator."
-        )
-
-
-def bucket_codes(texts: Texts, edges: list[float], feature: Feature, label: str) -> np.ndarray:
-    def number(text: str | None) -> float:
-        try:
-            return np.nan if text is None or text.lower() in MISSING_NUMBERS else float(text)
-        except ValueError:
-            raise non_number(label, feature, str(text)) from None
-
-    numbers = np.array([number(text) for text in texts], np.float64)
-    codes = FIRST_CODE + np.searchsorted(edges, numbers, "right")
-    return np.where(np.isnan(numbers), UNKNOWN, codes).astype(np.int32)
+    return [[value for part in parts if (value := part.strip(SPACES))] for parts in joined]
 
 
 def ready_made_histories(

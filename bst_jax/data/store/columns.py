@@ -9,8 +9,10 @@ from bst_jax.data.reading import sql
 from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import Spelling
-from bst_jax.data.store import coding, vocabulary
+from bst_jax.data.store import coding
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
+from bst_jax.data.store.schema import FieldInfo
+from bst_jax.data.store.vocabulary import Fitted, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
@@ -18,14 +20,15 @@ _EXPORT_ROWS = 500_000
 
 def write_columns(
     db: sql.Connection, log: Log, data: DataSettings, folder: Path, parent: EventStore | None
-) -> dict[str, dict]:
-    """Writes the coded columns, and returns each field's sizes and bucket edges for facts.json."""
+) -> dict[str, FieldInfo]:
     ready_made = ready_made_fields(log)
-    fields = {
-        field: vocabulary.index_ids(db, field, data, folder, field in ready_made, parent)
-        for field in ("user", "item")
-    }
-    select = {"user": "user_ids.index", "item": "item_ids.index"}
+    fitted = {f: index_ids(db, f, data, folder, f in ready_made, parent) for f in ("user", "item")}
+    for feature in log.homes:
+        in_histories = feature.field in ready_made
+        fitted[feature.field] = fit_feature(db, feature, data, folder, in_histories, parent)
+    if log.labelled and "action" not in fitted and not ready_made:
+        fitted["action"] = Fitted(FieldInfo(FIRST_CODE + 2), action_sql(data))
+    select = {field: own.sql for field, own in fitted.items()}
     select |= {name: name for name in ("time", "label", "split")}
     select |= {f"outcome_{n}": f"outcome_{n}" for n in range(len(data.columns.outcomes))}
     if parent:
@@ -34,17 +37,10 @@ def write_columns(
         select["truth"] = "try_cast(true_probability_text AS FLOAT)"
     if "weight" in log.extras:
         select["weight"] = "weight_text::FLOAT"
-    joins = [f"JOIN {f}_ids ON {f}_id = {f}_ids.value" for f in ("user", "item")]
-    for feature in log.homes:
-        select[feature.field], join, fields[feature.field] = vocabulary.fit_feature(
-            db, feature, data, folder, feature.field in ready_made, parent
-        )
-        joins.append(join)
-    if log.labelled and "action" not in fields and not ready_made:
-        select["action"], fields["action"] = action_sql(data), {"rows": FIRST_CODE + 2}
 
+    joins = " ".join(own.join for own in fitted.values())
     columns = [*select.values(), *(f"{field}_history_text" for field in ready_made)]
-    ordered = db.sql(f"""SELECT {", ".join(columns)} FROM split_events {" ".join(joins)}
+    ordered = db.sql(f"""SELECT {", ".join(columns)} FROM split_events {joins}
         ORDER BY user_ids.index, time, position""")
     vocabularies = {field: coding.Vocabulary(open_table(folder, field)) for field in ready_made}
     writer = ArrayWriter(folder)
@@ -52,7 +48,8 @@ def write_columns(
     with tqdm(desc="Writing", unit=" events", disable=None, leave=False, delay=2) as bar:
         for batch in batches:
             for name, column in zip(select, batch.columns, strict=False):
-                writer.append(name, column.to_numpy(zero_copy_only=False))
+                values = column.to_numpy(zero_copy_only=False)
+                writer.append(name, fitted[name].coded(values) if name in fitted else values)
             if ready_made:
                 lists = (column.to_pylist() for column in batch.columns[len(select) :])
                 histories = coding.ready_made_histories(
@@ -64,7 +61,7 @@ def write_columns(
                 for field, codes in histories.items():
                     writer.append(f"past_{field}", codes.ravel())
             bar.update(len(batch))
-    return fields
+    return {field: own.info for field, own in fitted.items()}
 
 
 def ready_made_fields(log: Log) -> list[str]:
@@ -72,4 +69,4 @@ def ready_made_fields(log: Log) -> list[str]:
     if "item_history" not in log.extras:
         return []
     has_category = any(feature.field == "category" for feature in log.homes)
-    return ["item"] + ["category"] * (has_category and "category_history" in log.extras)
+    return ["item", "category"] if has_category and "category_history" in log.extras else ["item"]

@@ -5,7 +5,7 @@ of its last tenth was known from the rest.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
@@ -34,9 +34,9 @@ def refuse_changed_meaning(
     db.execute("CREATE VIEW latest AS FROM earlier_events WHERE time >= (FROM tenth)")
     db.execute("""CREATE VIEW first_half AS FROM earlier_events
         WHERE time < (SELECT approx_quantile(time, 0.5) FROM earlier_events)""")
-    exempt = {plain_name(str(name)) for name in data.literal_values}
+    end, exempt = parent.schema.end, {plain_name(str(name)) for name in data.literal_values}
     for side in ("<=", ">"):
-        db.execute(f"""CREATE OR REPLACE TABLE probe AS FROM events WHERE time {side} {parent.end}
+        db.execute(f"""CREATE OR REPLACE TABLE probe AS FROM events WHERE time {side} {end}
             ORDER BY time, position LIMIT {SAMPLE_ROWS}""")
         for column, change in (*_changed_ids(db, data), *_changed_columns(db, log, parent)):
             if plain_name(column) not in exempt:
@@ -45,7 +45,7 @@ def refuse_changed_meaning(
                     "it as that log was written, or train from the start without train.init_from. "
                     f"If the column does mean what it did, list {column} in data.literal_values."
                 )
-    if not parent.facts["ready_made"]:
+    if not parent.schema.ready_made:
         _refuse_another_past(db, log, parent)
 
 
@@ -88,7 +88,7 @@ def _changed_columns(db: Connection, log: Log, parent: EventStore) -> Iterator[C
         column, field = feature.column, feature.field
         said = f"the column {column!r} has changed its meaning"
         if feature.kind == "numeric":
-            if change := _other_unit(db, feature, parent.facts["fields"][field]["edges"]):
+            if change := _other_unit(db, feature, parent.schema.fields[field].edges):
                 yield column, f"{said}, or its unit: {change}"
             elif _is_in_other_order(db, feature):
                 yield column, f"{said}: the known {feature.scope}s have unrelated values"
@@ -149,7 +149,7 @@ def _is_in_other_order(db: Connection, feature: Feature) -> bool:
     )
 
 
-def _other_unit(db: Connection, feature: Feature, edges: list[float]) -> str:
+def _other_unit(db: Connection, feature: Feature, edges: Sequence[float]) -> str:
     number = f"try_cast({feature.field} AS DOUBLE)"
     query = f"SELECT median({number}) FROM probe HAVING count({number}) >= {FEWEST_ROWS}"
     if len(edges) < 4 or edges[0] <= 0 or not (found := first_row(db, query)):
@@ -161,11 +161,12 @@ def _other_unit(db: Connection, feature: Feature, edges: list[float]) -> str:
 
 def _refuse_another_past(db: Connection, log: Log, parent: EventStore) -> None:
     """With shifted times or renumbered ids, each of the earlier events would count twice."""
-    own = f"(FROM events WHERE time < {parent.end})"
+    end = parent.schema.end
+    own = f"(FROM events WHERE time < {end})"
     count, start = first_row(db, f"SELECT count(*), min(time) FROM {own}")
     if count < FEWEST_ROWS:
         return
-    earlier = f"(FROM earlier_events WHERE time >= {start} AND time < {parent.end})"
+    earlier = f"(FROM earlier_events WHERE time >= {start} AND time < {end})"
     (held,) = first_row(db, f"SELECT count(*) FROM {earlier}")
     same, flipped = first_row(
         db,
@@ -185,7 +186,7 @@ def _refuse_another_past(db: Connection, log: Log, parent: EventStore) -> None:
         what = "users, items or times" if other_events else f"labels in {log.label_column!r}"
         raise UserError(
             f"{log.name} has other {what} than the log of train.init_from had before "
-            f"{describe(parent.end)} UTC, so its ids, times or columns have changed their meaning. "
+            f"{describe(end)} UTC, so its ids, times or columns have changed their meaning. "
             "Write it as that log was written, or train from the start without train.init_from."
         )
 

@@ -22,7 +22,7 @@ def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
     """The earlier run's tables of users and items, under their columns' own names."""
     names = {f"{role}_id": data.columns[role] for role in ("user", "item")}
     names |= {feature.field: feature.column for feature in parent.features}
-    tables = {home: parent.tables[home] for home in {*parent.facts["homes"].values()} - {"events"}}
+    tables = {home: parent.tables[home] for home in parent.schema.side_tables}
     return {
         home: pa.table({names[name]: table[name] for name in table.column_names})
         for home, table in tables.items()
@@ -45,12 +45,12 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
     (start,) = first_row(db, "SELECT min(time) FROM events")
     copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY position) AS copy"
     db.execute(f"""CREATE TABLE shared AS SELECT own.position, earlier.position AS was, trained
-        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.end}) AS own
+        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.schema.end}) AS own
         JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {start}) AS earlier
         USING (user_id, item_id, time, copy)""")
     carried = f"FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}"
     carried += " AND position NOT IN (SELECT was FROM shared)"
-    if parent.facts["ready_made"]:  # Each row brings all that it needs.
+    if parent.schema.ready_made:  # Each row brings all that it needs.
         carried += " AND false"
     for table in set(log.homes.values()) - {"events"}:
         carried = _described_by(table, carried, log)
@@ -104,7 +104,7 @@ def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
         columns |= {field: own.take(parent[field][rows]) for field, own in texts.items()}
         for extra, array in (("weight", "weight"), ("true_probability", "truth")):
             if extra in log.extras:
-                values = parent[array][rows] if array in parent else np.ones(len(rows))
+                values = parent[array][rows] if array in parent.arrays else np.ones(len(rows))
                 columns[f"{extra}_text"] = pa.array(values).cast(pa.string())
         if "split" in log.extras:
             columns["split_text"] = pa.repeat("train", len(rows))
@@ -115,7 +115,7 @@ def _texts(store: EventStore, feature: Feature) -> pa.Array:
     """A text for each of the feature's stored codes. An unknown value stays unknown."""
     field, texts = feature.field, list[str | None]([None] * FIRST_CODE)
     if feature.kind == "numeric":
-        edges = store.facts["fields"][field]["edges"]
+        edges = store.schema.fields[field].edges
         texts += map(repr, [float(np.nextafter(edges[0], -np.inf)) if edges else 0.0, *edges])
     elif feature.kind == "vector":
         texts = [None, *(f"{STORED_VECTOR}{n}" for n in range(1, len(store[f"{field}_lists"])))]

@@ -9,75 +9,51 @@ needs a new format version there.
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.core.files import read_json
-from bst_jax.data.features import Feature
+from bst_jax.data.draws import first_not_below
+from bst_jax.data.store.schema import Schema
 
 SAMPLE_ROWS = 1_000_000
-_MAPPED_BYTES = (
-    2**24
-)  # Smaller arrays are copied, so that overwriting their files cannot touch them.
+# Smaller arrays are copied, so that overwriting their files cannot touch them.
+_MAPPED_BYTES = 2**24
 
 
 class EventStore:
     """Opens all its files at once, so that its folder can be moved or replaced afterwards."""
 
-    def __init__(self, folder: Path, facts: dict | None = None) -> None:
-        self.folder = folder
-        self.facts = facts or read_json(folder / "facts.json")
-        self.features = [Feature(**feature) for feature in self.facts["features"]]
-        self.labelled: bool = self.facts["labelled"]
-        self.outcomes: tuple[str, ...] = tuple(self.facts.get("outcomes", ()))  # if several
+    def __init__(self, folder: Path, schema: Schema | None = None) -> None:
+        self.folder, self.schema = folder, schema or Schema.of(read_json(folder / "facts.json"))
+        self.features, self.labelled = self.schema.features, self.schema.labelled
+        self.outcomes = tuple(self.schema.outcomes)
+        self.list_fields = {feature.field for feature in self.features if feature.holds_lists}
         arrays = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
-        self._arrays = {k: x if x.nbytes > _MAPPED_BYTES else x.copy() for k, x in arrays.items()}
-        self.tables = {
-            path.stem: open_table(folder, path.stem) for path in folder.glob("*.parquet")
-        }
+        self.arrays = {k: x if x.nbytes > _MAPPED_BYTES else x.copy() for k, x in arrays.items()}
+        self.tables = {p.stem: open_table(folder, p.stem) for p in folder.glob("*.parquet")}
 
-    def holding(self, arrays: dict[str, np.ndarray], tables: dict[str, pa.Table]) -> "EventStore":
-        """A store in memory of other events, in this one's codes."""
+    def replacing(self, **parts: Any) -> "EventStore":
+        """A copy in memory, with other `arrays`, `tables` or another `schema`."""
         other = copy.copy(self)
-        other._arrays, other.tables = arrays, tables
-        return other
-
-    def replacing(self, arrays: dict[str, np.ndarray], facts: dict) -> "EventStore":
-        other = self.holding(self._arrays | arrays, self.tables)
-        other.facts = self.facts | facts
+        vars(other).update(parts)
         return other
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
+        return self.arrays[name]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._arrays
+    def has(self, field: str) -> bool:
+        return field in self.schema.fields
 
-    @property
-    def end(self) -> int:
-        """The time of the last event."""
-        return max(split["end"] for split in self.facts["splits"].values())
+    def table_rows(self, field: str) -> int:
+        return self.schema.fields[field].rows
 
     def already_trained(self, rows: np.ndarray) -> np.ndarray:
         """Which of these rows the weights that a run starts from have trained on."""
-        if "trained" in self:
-            return self["trained"].take(rows)
-        until = self.facts.get("trained_until")  # All that format version 2 has.
-        return np.zeros(len(rows), bool) if until is None else self["time"].take(rows) <= until
-
-    def has(self, field: str) -> bool:
-        return field in self.facts["fields"]
-
-    def table_rows(self, field: str) -> int:
-        return self.facts["fields"][field]["rows"]
-
-    @property
-    def generations(self) -> list[dict[str, int]]:
-        """Each field's table rows in the runs that this one trains on from, and then in its own."""
-        own = {field: facts["rows"] for field, facts in self.facts["fields"].items()}
-        return [*self.facts.get("earlier_rows", ()), own]
+        return self["trained"].take(rows) if "trained" in self.arrays else np.zeros(len(rows), bool)
 
     def sample(self, split: str) -> np.ndarray:
         """Up to SAMPLE_ROWS evenly spaced rows of a split."""
@@ -88,9 +64,22 @@ class EventStore:
         """Of several labels, the main one may be missing."""
         return rows[self["outcome_0"].take(rows) >= 0] if self.outcomes else rows
 
-    def codes(self, field: str, rows: np.ndarray) -> np.ndarray:
+    def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Each user's first row that is not before the time."""
+        start, end = (self["all_offsets"].take(np.maximum(users, 0) + i) for i in (0, 1))
+        return first_not_below(self["time"], start, end, times)
+
+    def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        """Shaped like `rows`, with one more axis if the field holds lists."""
         values = self[field].take(rows)
+        if field in self.list_fields:
+            width = self.schema.fields[field].longest_in_training if training else None
+            return self[f"{field}_lists"][values, :width]
         return self[f"{field}_codes"].take(values) if field in ("user", "item") else values
+
+    def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        codes = self.codes(field, rows, training)
+        return codes if field in self.list_fields else codes[:, None]
 
     def own_ids(self, field: str, rows: np.ndarray) -> pa.ChunkedArray:
         """The log's own text for the user or the item of each row."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bst_jax.data.store.events import ArrayWriter, open_array
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
 from bst_jax.data.store.splits import SPLITS
 
 CHUNK_ROWS = 2_000_000
@@ -66,3 +66,18 @@ def _skips(user: np.ndarray, item: np.ndarray, items: int) -> tuple[np.ndarray, 
     owner, own_item = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], items)
     rank = np.arange(len(owner)) - np.searchsorted(owner, owner)
     return owner, (own_item - rank).astype(np.int32)
+
+
+def training_item_rows(store: EventStore) -> np.ndarray:
+    """The event that describes each item without a look ahead.
+
+    With labels, that is its latest training row, or else its first row.
+    """
+    if not store.labelled:
+        return store["item_rows"]
+    found, rows = store["item_rows"].copy(), np.lexsort((-store["time"], store["item"]))
+    trained = rows[store["split"].take(rows) == 0]
+    for own in (rows[::-1], trained):
+        items, first = np.unique(store["item"].take(own), return_index=True)
+        found[items] = own[first]
+    return found

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import DIGESTS, file_digest, write_json
+from bst_jax.core.files import digests_of, write_json
 from bst_jax.data import cache
 from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
@@ -21,7 +21,6 @@ from bst_jax.data.reading.log import Conventions, Log, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
-from bst_jax.data.store.coding import spelling_as_in
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
@@ -33,6 +32,7 @@ from bst_jax.data.store.earlier import (
 )
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
+from bst_jax.data.store.schema import Schema, SplitInfo
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
 from bst_jax.settings import DataSettings
@@ -72,15 +72,15 @@ def prepare_with_whole(
 def _prepare(
     files: LogFiles, data: DataSettings, parent: EventStore | None, held_out: EventStore | None
 ) -> EventStore:
-    content = held_out.facts["content"] if held_out else content_digest(files, data)
+    content = held_out.schema.content if held_out else content_digest(files, data)
     name = files.events.label()
 
     def build(folder: Path) -> None:
         logger.info("Preparing %s", "the whole log for the refit" if held_out else name)
-        facts = _build(folder, files, data, parent, held_out)
-        if held_out and facts["splits"]["train"]["events"] != len(held_out["user"]):
+        schema = _build(folder, files, data, parent, held_out, content)
+        if held_out and schema.splits["train"].events != len(held_out["user"]):
             raise UserError(f"{name} has changed while it was read. Give a copy of it.")
-        write_json(folder / "facts.json", facts | {"content": content})
+        write_json(folder / "facts.json", asdict(schema))
 
     earlier = [_identity(parent), _identity(held_out)]
     shape = [content, _shaping_settings(data), encoder_digest(data), earlier]
@@ -88,9 +88,9 @@ def _prepare(
         cache.cached_folder(cache.cache_root(data.cache_dir) / "stores", shape, build)
     )
     if not held_out:
-        labels = [files.events.label(part) for part in store.facts["dropped_from"]]
-        warn_of_dropped(store.facts["dropped"], list(dict.fromkeys(labels)) or [name])
-        for note in store.facts["notes"]:
+        labels = [files.events.label(part) for part in store.schema.dropped_from]
+        warn_of_dropped(store.schema.dropped, list(dict.fromkeys(labels)) or [name])
+        for note in store.schema.notes:
             logger.warning("%s", note)
     return store
 
@@ -140,9 +140,7 @@ def _shaping_settings(data: DataSettings) -> dict:
 def _identity(store: EventStore | None) -> list | None:
     if store is None:
         return None
-    digests = store.folder / DIGESTS  # Format version 1 has none.
-    paths = [digests] if digests.exists() else sorted(store.folder.iterdir())
-    return [*map(file_digest, paths)]
+    return [store.schema.spelling, digests_of(store.folder)]
 
 
 def _build(
@@ -151,17 +149,18 @@ def _build(
     data: DataSettings,
     parent: EventStore | None,
     held_out: EventStore | None,
-) -> dict:
+    content: str,
+) -> Schema:
     large = sum(path.stat().st_size for path in files.events.paths) > _NARRATE_BYTES
     narrate, start = logger.info if large else logger.debug, held_out or parent
     if parent:
-        data = spelling_as_in(parent, data)
+        data = replace(data, spelling=parent.schema.spelling)
     with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
         kinds = {feature.field: feature.kind for feature in start.features} if start else {}
-        conventions = Conventions.of(start.facts if start else {})
-        earlier = (parent.facts["time_format"], parent.tables) if parent else ()
+        conventions = start.schema.conventions if start else Conventions()
+        earlier = (parent.schema.time_format, parent.tables) if parent else ()
         log = read_log(reader, files, data, kinds, conventions, *earlier)
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
@@ -180,35 +179,35 @@ def _build(
         if not held_out:
             _require_splits(splits, log, data, until)
             _require_both_classes(db, log, data.columns.outcomes)
-        narrate(
-            "3/4 Coding and sorting %s events", f"{sum(s['events'] for s in splits.values()):,}"
-        )
+        narrate("3/4 Coding and sorting %s events", f"{sum(s.events for s in splits.values()):,}")
         fields = write_columns(db, log, data, folder, start)
         for table in set(log.homes.values()) - {"events"}:
             db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
     narrate("4/4 Indexing")
-    build_indexes(folder, fields["user"]["distinct"], fields["item"]["distinct"], log.labelled)
-    return {
-        "labelled": log.labelled,
-        "label_column": log.label_column,
-        "outcomes": data.columns.outcomes,
-        "has_truth": "true_probability" in log.extras,
-        "weighted": "weight" in log.extras,
-        "ready_made": ready_made_fields(log),
-        "time_format": log.time_format,
-        "dropped": log.dropped,
-        "dropped_from": log.dropped_from,
-        "notes": log.notes,
-        "likely_labels": log.likely_labels,
-        "conventions": asdict(log.conventions),
-        "features": [asdict(feature) for feature in log.homes],
-        "homes": {feature.field: home for feature, home in log.homes.items()},
-        "fields": fields,
-        "splits": splits,
-        "era_edges": (start and start.facts.get("era_edges")) or era_edges(folder),
-        "earlier_rows": start.generations if start else [],
-        "trained_until": until,
-    }
+    build_indexes(folder, fields["user"].distinct, fields["item"].distinct, log.labelled)
+    return Schema(
+        content=content,
+        spelling=data.spelling,
+        labelled=log.labelled,
+        label_column=log.label_column,
+        outcomes=data.columns.outcomes,
+        has_truth="true_probability" in log.extras,
+        weighted="weight" in log.extras,
+        ready_made=ready_made_fields(log),
+        time_format=log.time_format,
+        dropped=log.dropped,
+        dropped_from=log.dropped_from,
+        notes=log.notes,
+        likely_labels=log.likely_labels,
+        conventions=log.conventions,
+        features=[*log.homes],
+        homes={feature.field: home for feature, home in log.homes.items()},
+        fields=fields,
+        splits=splits,
+        era_edges=(start and start.schema.era_edges) or era_edges(folder),
+        earlier_rows=start.schema.generations if start else [],
+        trained_until=until,
+    )
 
 
 def era_edges(folder: Path) -> list[int]:
@@ -229,26 +228,23 @@ def _require_same_columns(log: Log, parent: EventStore) -> None:
         )
 
 
-def _describe_splits(db: sql.Connection) -> dict[str, dict]:
+def _describe_splits(db: sql.Connection) -> dict[str, SplitInfo]:
     found = db.execute("""SELECT split, count(*), sum(label), min(time), max(time)
         FROM split_events GROUP BY split ORDER BY split""").fetchall()
-    return {
-        SPLITS[index]: {"events": n, "positives": k, "start": start, "end": end}
-        for index, n, k, start, end in found
-    }
+    return {SPLITS[index]: SplitInfo(*figures) for index, *figures in found}
 
 
 def _require_splits(
-    splits: dict[str, dict], log: Log, data: DataSettings, until: int | None
+    splits: dict[str, SplitInfo], log: Log, data: DataSettings, until: int | None
 ) -> None:
     needs_test = wants_test(data.split) and "split" not in log.extras
     for name in SPLITS if needs_test else SPLITS[:2]:
         if name not in splits:
             found = splits.values()
-            first, last = min(own["start"] for own in found), max(own["end"] for own in found)
+            first, last = min(own.start for own in found), max(own.end for own in found)
             message = (
                 f"{log.name}: the {name} split is empty. The log has "
-                f"{sum(own['events'] for own in found):,} events, from {times.describe(first)} to "
+                f"{sum(own.events for own in found):,} events, from {times.describe(first)} to "
                 f"{times.describe(last)} UTC."
             )
             if until is not None:
@@ -258,10 +254,10 @@ def _require_splits(
                 )
             raise UserError(f"{message} Change data.split, or give a longer log.")
     for name, split in splits.items():
-        if log.labelled and split["positives"] in (0, split["events"]):
+        if log.labelled and split.positives in (0, split.events):
             raise UserError(
                 f"{log.name}: every row of the {name} split has the label "
-                f"{int(split['positives'] > 0)}, and both classes are needed. Change data.split or "
+                f"{int(split.positives > 0)}, and both classes are needed. Change data.split or "
                 "data.label; for a log of positives alone, set data.columns.label=''."
             )
 

@@ -1,8 +1,15 @@
-"""Integer codes for ids and features, fitted on training rows alone."""
+"""Fitting the vocabularies and the bucket edges, on training rows alone.
 
+SQL counts the values and numbers a column's distinct cells. `coding.py` says what their codes are.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.core.errors import UserError
@@ -10,12 +17,23 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store import vectors
-from bst_jax.data.store.coding import refuse_long_list
+from bst_jax.data.store.coding import MAX_LIST_LENGTH, Buckets, Lists, Vocabulary
 from bst_jax.data.store.earlier import STORED_VECTOR
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import EventStore, open_table
+from bst_jax.data.store.schema import FieldInfo
 from bst_jax.settings import DataSettings
 
-_FEW_VALUES = 10_000  # These are coded without a join, since hundreds of joins are slow to plan.
+_FEW_CELLS = 10_000  # These are numbered without a join, since hundreds of joins are slow to plan.
+_LISTS_AT_ONCE = 100_000
+
+
+class Fitted(NamedTuple):
+    """How to write one array of the store: `coded` takes what `sql` selects."""
+
+    info: FieldInfo
+    sql: str
+    join: str = ""
+    coded: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
 def index_ids(
@@ -25,7 +43,7 @@ def index_ids(
     folder: Path,
     ready_made: bool,
     parent: EventStore | None = None,
-) -> dict[str, int]:
+) -> Fitted:
     """Numbers all the log's users or items in the table `<field>_ids`, and codes the known ones.
 
     Items seen in training come first, so that test rows cannot shift their numbers.
@@ -49,8 +67,8 @@ def index_ids(
     codes = db.execute(f"SELECT code FROM {field}_ids ORDER BY index").fetchnumpy()["code"]
     np.save(folder / f"{field}_codes.npy", np.asarray(codes))
     (in_training,) = first_row(db, f"SELECT count(*) FROM {field}_ids WHERE seen > 0")
-    rows = max(int(codes.max()) + 1, first)
-    return {"rows": rows, "distinct": len(codes), "in_training": in_training}
+    info = FieldInfo(max(int(codes.max()) + 1, first), len(codes), in_training)
+    return Fitted(info, f"{field}_ids.index", f"JOIN {field}_ids ON {field}_id = {field}_ids.value")
 
 
 def fit_feature(
@@ -60,44 +78,59 @@ def fit_feature(
     folder: Path,
     ready_made: bool,
     parent: EventStore | None,
-) -> tuple[str, str, dict]:
-    """(SQL for the feature's code, the join that it needs, facts for the store).
-
-    A multi-valued feature's code is the number of its list among the distinct lists.
-    """
+) -> Fitted:
+    """Of a list or a vector, an event keeps the number of its row in `<field>_lists`."""
     field, separator = feature.field, Spelling.of(data).remaining_separator
-    of_list = (
-        f"{field}_lists.index",
-        f"JOIN {field}_lists ON coalesce({field}, '') = {field}_lists.text",
-    )
     if feature.kind == "numeric":
-        edges = parent.facts["fields"][field]["edges"] if parent else _edges(db, field, data)
-        return _bucket_sql(field, edges), "", {"rows": FIRST_CODE + len(edges) + 1, "edges": edges}
+        edges = parent.schema.fields[field].edges if parent else _edges(db, field, data)
+        info, buckets = FieldInfo(FIRST_CODE + len(edges) + 1, edges=edges), Buckets(feature, edges)
+        return Fitted(info, f"coalesce({_number(field)}, 'NaN')", "", buckets.of_numbers)
+    cells, in_training, number, join = _distinct_cells(db, field)
     if feature.is_vector:
-        return *of_list, _code_vectors(db, feature, data, folder, parent)
-    value = field
-    if feature.kind == "multi":
-        value = f"unnest({_split_list(field, separator)})"
+        return Fitted(
+            _code_vectors(cells, in_training, feature, data, folder, parent), number, join
+        )
+    value = f"unnest({_split_list(field, separator)})" if feature.kind == "multi" else field
     values = f"SELECT {value} AS value FROM split_events WHERE split = 0"
     if ready_made:
         values += f" UNION ALL {_values_in_histories(field, data)}"
     first = _inherit(db, field, parent)
-    db.execute(f"""CREATE TABLE {field}_codes AS FROM {field}_inherited UNION ALL
+    known = f"""FROM (FROM {field}_inherited UNION ALL
         SELECT value, (row_number() OVER (ORDER BY value) + {first} - 1)::INT AS code
         FROM ({values}) ANTI JOIN {field}_inherited USING (value) WHERE value != {literal(LIST_GAP)}
-        GROUP BY value HAVING count(*) >= {data.min_count}""")
-    _save(db, f"FROM {field}_codes ORDER BY code", folder, field)
-    facts = {"rows": FIRST_CODE + first_row(db, f"SELECT count(*) FROM {field}_codes")[0]}
-    if feature.kind == "multi":
-        return *of_list, facts | _code_lists(db, feature, separator, folder)
-    if FIRST_CODE < facts["rows"] <= _FEW_VALUES:
+        GROUP BY value HAVING count(*) >= {data.min_count}) ORDER BY code"""
+    _save(db, known, folder, field)
+    table = open_table(folder, field)
+    rows, vocabulary = FIRST_CODE + len(table), Vocabulary(table)
+    if feature.kind == "categorical":
+        return Fitted(FieldInfo(rows), number, join, vocabulary.codes(cells).take)
+    (longest,) = first_row(
+        db, f"SELECT max(len({_split_list('text', separator)})) FROM {field}_cells"
+    )
+    lists = Lists(feature, vocabulary, separator, min(max(longest, 1), MAX_LIST_LENGTH))
+    starts = range(0, len(cells), _LISTS_AT_ONCE)
+    codes = np.concatenate([lists.codes(cells[at : at + _LISTS_AT_ONCE]) for at in starts])
+    np.save(folder / f"{field}_lists.npy", codes)
+    width = int(np.count_nonzero(codes, 1)[in_training].max(initial=1))
+    return Fitted(FieldInfo(rows, longest_in_training=width), number, join)
+
+
+def _distinct_cells(db: Connection, field: str) -> tuple[list[str], np.ndarray, str, str]:
+    """The cells, the empty one first; which are in training; SQL and a join for their places."""
+    cell = f"coalesce({field}, '')"
+    db.execute(f"""CREATE TABLE {field}_cells AS
+        SELECT text, bool_or(split = 0) AS in_training,
+            (row_number() OVER (ORDER BY text) - 1)::INT AS index
+        FROM (SELECT {cell} AS text, split FROM split_events UNION ALL SELECT '', 1)
+        GROUP BY text""")
+    cells = db.sql(f"FROM {field}_cells ORDER BY index").to_arrow_table()
+    number, join = f"{field}_cells.index", f"JOIN {field}_cells ON {cell} = {field}_cells.text"
+    if len(cells) <= _FEW_CELLS:
         db.execute(
-            f"CREATE TYPE {field}_kind AS ENUM (SELECT value FROM {field}_codes ORDER BY code)"
+            f"CREATE TYPE {field}_kind AS ENUM (SELECT text FROM {field}_cells ORDER BY index)"
         )
-        number = f"enum_code(try_cast({field} AS {field}_kind))::INT"
-        return f"coalesce({number} + {FIRST_CODE}, {UNKNOWN})", "", facts
-    join = f"LEFT JOIN {field}_codes ON {field} = {field}_codes.value"
-    return f"coalesce({field}_codes.code, {UNKNOWN})", join, facts
+        number, join = f"enum_code({cell}::{field}_kind)::INT", ""
+    return cells["text"].to_pylist(), cells["in_training"].to_numpy(), number, join
 
 
 def _inherit(db: Connection, field: str, parent: EventStore | None) -> int:
@@ -122,19 +155,6 @@ def _split_list(column: str, separator: str) -> str:
     joiner = literal(LIST_JOINER)
     parts = f"string_split(replace({column}, {literal(separator)}, {joiner}), {joiner})"
     return f"list_filter(list_transform({parts}, lambda v: trim(v)), lambda v: v != '')"
-
-
-def _bucket_sql(column: str, edges: list[float]) -> str:
-    number = _number(column)
-
-    def search(low: int, high: int) -> str:
-        if low == high:
-            return str(FIRST_CODE + low)
-        middle = (low + high) // 2
-        below, above = search(low, middle), search(middle + 1, high)
-        return f"CASE WHEN {column}::DOUBLE < {edges[middle]:.17e} THEN {below} ELSE {above} END"
-
-    return f"CASE WHEN {number} IS NULL THEN {UNKNOWN} ELSE {search(0, len(edges))} END"
 
 
 def _number(column: str) -> str:
@@ -168,43 +188,18 @@ def _with_edge_above_minimum(
     return edges if next_value is None else sorted({*edges, next_value})
 
 
-def _code_lists(db: Connection, feature: Feature, separator: str, folder: Path) -> dict[str, int]:
-    field = feature.field
-    db.execute(f"""CREATE TABLE {field}_lists AS
-        SELECT text, in_training, (row_number() OVER (ORDER BY text) - 1)::INT AS index,
-            {_split_list("text", separator)} AS parts
-        FROM (SELECT coalesce({field}, '') AS text, bool_or(split = 0) AS in_training
-              FROM split_events GROUP BY ALL)""")
-    longest, longest_in_training = first_row(
-        db, f"SELECT max(len(parts)), max(len(parts) * in_training::INT) FROM {field}_lists"
-    )
-    refuse_long_list(feature, longest)
-    coded = db.execute(f"""
-        SELECT index, place - 1 AS place, coalesce(code, {UNKNOWN}) AS code
-        FROM (SELECT index, unnest(parts) AS value, generate_subscripts(parts, 1) AS place
-              FROM {field}_lists) LEFT JOIN {field}_codes USING (value)""").fetchnumpy()
-    (count,) = first_row(db, f"SELECT count(*) FROM {field}_lists")
-    lists = np.zeros((count, max(longest, 1)), np.int32)
-    lists[:, 0] = feature.code_of_empty_list
-    lists[coded["index"], coded["place"]] = coded["code"]
-    np.save(folder / f"{field}_lists.npy", lists)
-    return {"longest_in_training": max(longest_in_training, 1)}
-
-
 def _code_vectors(
-    db: Connection, feature: Feature, data: DataSettings, folder: Path, parent: EventStore | None
-) -> dict[str, int]:
+    cells: list[str],
+    in_training: np.ndarray,
+    feature: Feature,
+    data: DataSettings,
+    folder: Path,
+    parent: EventStore | None,
+) -> FieldInfo:
     """Row 0 of the lists stands for a missing vector."""
-    field = feature.field
-    db.execute(f"""CREATE TABLE {field}_lists AS
-        SELECT text, bool_or(split = 0) AS in_training,
-            (row_number() OVER (ORDER BY text) - 1)::INT AS index
-        FROM (SELECT coalesce({field}, '') AS text, split FROM split_events UNION ALL SELECT '', 1)
-        GROUP BY text""")
-    found = db.sql(f"FROM {field}_lists WHERE index > 0 ORDER BY index").to_arrow_table()
-    if not (in_training := found["in_training"].to_numpy()).any():
+    field, texts, in_training = feature.field, cells[1:], in_training[1:]
+    if not in_training.any():
         raise UserError(f"No training row has a value in {feature.column!r}. Check {feature.key}.")
-    texts = found["text"].to_pylist()
     if parent:
         basis, rows = parent[f"{field}_basis"], _vectors_as_in(parent, texts, feature, data)
     else:
@@ -214,13 +209,9 @@ def _code_vectors(
     np.save(folder / f"{field}_basis.npy", basis)
     np.save(folder / f"{field}_lists.npy", np.pad(rows, ((1, 0), (0, 0))))
     if feature.kind == "text":  # So that scoring needs the encoder for new texts alone.
-        _save(
-            db,
-            f"SELECT text AS value, index AS code FROM {field}_lists ORDER BY index",
-            folder,
-            field,
-        )
-    return {"rows": FIRST_CODE + int(in_training.sum()), "longest_in_training": rows.shape[1]}
+        with (folder / f"{field}.parquet").open("wb") as file:
+            pq.write_table(pa.table({"value": cells, "code": np.arange(len(cells))}), file)
+    return FieldInfo(FIRST_CODE + int(in_training.sum()), longest_in_training=rows.shape[1])
 
 
 def _vectors_as_in(

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 
 from bst_jax.model.attention import Attended, SelfAttention
 from bst_jax.model.embedding import masked_mean
-from bst_jax.model.interfaces import Encoded, Tokens
+from bst_jax.model.interfaces import Encoded, Relations, Tokens
 from bst_jax.model.layers import Dropout
+from bst_jax.model.own_parts import call_block
 
 
 class Block(nn.Module):
@@ -74,6 +75,7 @@ class BST(nn.Module):
     encoder_scale: float = 0.1
     qk_norm: bool = True  # Q and K read RMS-normalised tokens instead, in every block
     even_attention: bool = False  # every unmasked token gets the same weight
+    block: nn.Module | None = None  # of the user's own, in place of `Block`
 
     config_keys = (
         "num_blocks",
@@ -89,6 +91,8 @@ class BST(nn.Module):
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> Encoded:
         x_BTD, mask_BT = tokens.values_BTD, tokens.mask_BT
+        if self.block is not None:
+            return self._through(self.block, x_BTD / self.encoder_scale, mask_BT, train)
         *earlier, last = self._blocks(x_BTD.shape[2])
         for block in earlier:
             x_BTD, _ = block(x_BTD, mask_BT, train)
@@ -102,7 +106,7 @@ class BST(nn.Module):
     @property
     def can_share_history(self) -> bool:
         """In any other case the past tokens' outputs are needed, and they depend on the target."""
-        return self.num_blocks == 1 and self.readout == "target"
+        return self.num_blocks == 1 and self.readout == "target" and self.block is None
 
     @nn.compact
     def shared_history(
@@ -111,6 +115,20 @@ class BST(nn.Module):
         """The features of `__call__` for many targets of one history."""
         (block,) = self._blocks(target_BD.shape[1])
         return self.encoder_scale * block.shared_history(history_LD, target_BD, mask_T)
+
+    @nn.nowrap
+    def _through(
+        self, own: nn.Module, x_BTD: jax.Array, mask_BT: jax.Array, train: bool
+    ) -> Encoded:
+        for number in range(self.num_blocks):
+            only_target = number == self.num_blocks - 1 and self.readout == "target"
+            queries_BQD = x_BTD[:, -1:] if only_target else x_BTD
+            relations = Relations(mask_BT[:, None].repeat(queries_BQD.shape[1], 1), [], [])
+            block = own.copy(name=f"block_{number}")
+            x_BTD, attention = call_block(block, queries_BQD, x_BTD, relations, train)
+        features_BF = x_BTD[:, 0] if only_target else _POOLING[self.readout](x_BTD, mask_BT)
+        attention_BHT = None if attention is None else attention[:, :, -1]
+        return Encoded(self.encoder_scale * features_BF, attention_BHT)
 
     def _blocks(self, width: int) -> list[Block]:
         if width % self.num_heads:

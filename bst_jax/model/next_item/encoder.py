@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from bst_jax.model.interfaces import Encoded
 from bst_jax.model.layers import Dropout
+from bst_jax.model.own_parts import call_head
 from bst_jax.model.timeline.encoder import TimelineEncoder, attention_of, recency
 from bst_jax.model.timeline.inputs import Timeline
 
@@ -15,17 +16,15 @@ class NextItemEncoder(TimelineEncoder):
 
     mlp_dims: tuple[int, ...] = (128,)
     logit_scale: float = 12.0
+    head: nn.Module | None = None  # of the user's own, in place of the MLP
 
     config_keys = (*TimelineEncoder.config_keys, "mlp_dims", "logit_scale")  # type: ignore[assignment]
-    picks_from_catalogue = True
+    family = "next_item"
 
     @nn.compact
     def __call__(self, line: Timeline, train: bool = False) -> Encoded:
-        dtype, dropout, blocks = (
-            line.events_WPF.dtype,
-            Dropout(self.dropout_rate),
-            self._blocks(line),
-        )
+        dtype, dropout = line.events_WPF.dtype, Dropout(self.dropout_rate)
+        blocks = self._blocks(line)
         events_WPD, x_WQD = (
             dropout(x / self.encoder_scale, train) for x in (line.events_WPF, line.candidates_WQF)
         )
@@ -35,7 +34,11 @@ class NextItemEncoder(TimelineEncoder):
             x_WQD = read.output_WQD
         x_BD, count_B1 = (jax.lax.collapse(x, 0, 2) for x in (x_WQD, recency(line)[..., :1]))
         hidden = jnp.concatenate([nn.RMSNorm(dtype=dtype, name="norm")(x_BD), count_B1], 1)
-        for layer, width in enumerate(self.mlp_dims):
-            hidden = nn.silu(nn.Dense(width, dtype=dtype, name=f"hidden_{layer}")(hidden))
-        change = nn.Dense(self.hidden_dim, dtype=dtype, name="output")(hidden)
+        change = self._mlp(hidden) if self.head is None else call_head(self.head, hidden, train)
         return Encoded(x_BD + dropout(change, train), None if train else attention_of(read, line))
+
+    @nn.nowrap
+    def _mlp(self, x_BF: jax.Array) -> jax.Array:
+        for layer, width in enumerate(self.mlp_dims):
+            x_BF = nn.silu(nn.Dense(width, dtype=x_BF.dtype, name=f"hidden_{layer}")(x_BF))
+        return nn.Dense(self.hidden_dim, dtype=x_BF.dtype, name="output")(x_BF)

@@ -1,5 +1,6 @@
 """One block of the timeline model. Events and candidates pass through the same weights."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bst_jax.model.interfaces import Relations
 from bst_jax.model.layers import Dropout
-from bst_jax.model.timeline.attention import Scoring, weighted_sums, with_ones
-from bst_jax.model.timeline.inputs import Relations
+from bst_jax.model.own_parts import call_block
+from bst_jax.model.timeline.attention import Scoring, weighted_sums, weights_of, with_ones
 
 BIAS_GAIN = 8.0  # Multiplies the biases' parameters, which have far to go.
 
@@ -24,7 +26,8 @@ class Memory(NamedTuple):
 class Read(NamedTuple):
     output_WQD: jax.Array
     heads_WQF: jax.Array  # each head's mix of values, and log(1 + its total weight) / 3
-    scoring: Scoring
+    # Gives the weights [W, H, Q, P] of the events, and [W, H, Q, 1] of attending to nothing.
+    weights: Callable[[], tuple[jax.Array, jax.Array]] | None
 
 
 class TimelineBlock(nn.Module):
@@ -73,7 +76,8 @@ class TimelineBlock(nn.Module):
         heads = heads.swapaxes(1, 2).reshape(normed.shape[0], -1)
         change = self.dropout(self.output(heads * nn.silu(self.gate(normed))), train)
         output_WQD = x_WQD + change.reshape(x_WQD.shape)
-        return Read(output_WQD, heads.reshape(*x_WQD.shape[:2], -1), scoring)
+        heads_WQF = heads.reshape(*x_WQD.shape[:2], -1)
+        return Read(output_WQD, heads_WQF, lambda: (weights_of(scoring), jnp.ones_like(totals)))
 
     @nn.nowrap
     def _biases(self, pairs: Relations) -> jax.Array:
@@ -86,6 +90,27 @@ class TimelineBlock(nn.Module):
     @nn.nowrap
     def _by_head(self, x: jax.Array, windows: int) -> jax.Array:
         return x.reshape(windows, -1, self.num_heads, self.width // self.num_heads).swapaxes(1, 2)
+
+
+class OwnBlock(NamedTuple):
+    """A block of the user's own, behind the methods of `TimelineBlock`.
+
+    Its events start with a slot of zeros that every query sees, so no softmax is over nothing.
+    """
+
+    block: nn.Module
+
+    def remember(self, events_WPD: jax.Array) -> jax.Array:
+        return events_WPD[:, None]
+
+    def __call__(self, x_WQD: jax.Array, memory: jax.Array, pairs: Relations, train: bool) -> Read:
+        events_WPD = jnp.pad(memory[:, 0], ((0, 0), (1, 0), (0, 0)))
+        pairs = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (1, 0))), pairs)
+        pairs = pairs._replace(visible=pairs.visible | (np.arange(events_WPD.shape[1]) == 0))
+        output_WQD, attention = call_block(self.block, x_WQD, events_WPD, pairs, train)
+        if attention is None:
+            return Read(output_WQD, x_WQD[..., :0], None)
+        return Read(output_WQD, x_WQD[..., :0], lambda: (attention[..., 1:], attention[..., :1]))
 
 
 def _flat(x_WXD: jax.Array) -> jax.Array:

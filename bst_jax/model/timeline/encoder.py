@@ -1,12 +1,13 @@
 """The timeline model's encoder: causal blocks over the events, which the candidates then read."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bst_jax.model.interfaces import Encoded
-from bst_jax.model.timeline.attention import weights_of, with_ones
-from bst_jax.model.timeline.block import Memory, Read, TimelineBlock
+from bst_jax.model.timeline.block import Memory, OwnBlock, Read, TimelineBlock
 from bst_jax.model.timeline.inputs import Timeline, log_gap, relate
 
 CACHE = "cache"  # The Flax collection that keeps one history's keys and values between calls.
@@ -26,6 +27,7 @@ class TimelineEncoder(nn.Module):
     dropout_rate: float = 0.0
     encoder_scale: float = 0.1  # Embeddings are divided by it, and the output is multiplied.
     even_attention: bool = False
+    block: nn.Module | None = None  # of the user's own, in place of `TimelineBlock`
 
     config_keys = (
         "num_blocks",
@@ -36,7 +38,7 @@ class TimelineEncoder(nn.Module):
         "encoder_scale",
         "even_attention",
     )
-    reads_timeline = True
+    family = "timeline"
 
     @property
     def context(self) -> int:
@@ -63,12 +65,12 @@ class TimelineEncoder(nn.Module):
         return Encoded(features_BF, None if train else attention_of(read, line))
 
     @nn.nowrap
-    def _blocks(self, line: Timeline) -> list[TimelineBlock]:
+    def _blocks(self, line: Timeline) -> list[Any]:
+        names = [f"block_{number}" for number in range(self.num_blocks)]
+        if self.block is not None:
+            return [OwnBlock(self.block.copy(name=name)) for name in names]
         options = (self.num_heads, self.dropout_rate, self.even_attention, line.events_WPF.dtype)
-        return [
-            TimelineBlock(self.hidden_dim, *options, name=f"block_{number}")
-            for number in range(self.num_blocks)
-        ]
+        return [TimelineBlock(self.hidden_dim, *options, name=name) for name in names]
 
     @nn.nowrap
     def _event_tokens(self, project: nn.Dense, line: Timeline) -> jax.Array:
@@ -82,7 +84,7 @@ class TimelineEncoder(nn.Module):
 
     @nn.nowrap
     def _memories(
-        self, blocks: list[TimelineBlock], x_WPD: jax.Array, line: Timeline, train: bool
+        self, blocks: list[Any], x_WPD: jax.Array, line: Timeline, train: bool
     ) -> tuple[Memory, ...]:
         """Each chunk of `event_reach` events attends to itself and the chunk before it."""
         windows, slots, width = x_WPD.shape
@@ -122,14 +124,16 @@ def recency(line: Timeline) -> jax.Array:
     return jnp.stack(columns, -1).astype(line.events_WPF.dtype)
 
 
-def attention_of(read: Read, line: Timeline) -> jax.Array:
+def attention_of(read: Read, line: Timeline) -> jax.Array | None:
     """The weights of the latest `max_history` events. The target's place holds what is left."""
-    length = line.max_history
-    weights_WHQP = jnp.pad(weights_of(read.scoring), [(0, 0)] * 3 + [(length, 0)])
+    if read.weights is None:
+        return None
+    length, (weights_WHQP, left_WHQ1) = line.max_history, read.weights()
+    weights_WHQP = jnp.pad(weights_WHQP, [(0, 0)] * 3 + [(length, 0)])
 
     def latest(weights_HP: jax.Array, slot: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(weights_HP, slot, length, 1)
 
     own_WHQL = jax.vmap(jax.vmap(latest, (1, 0), 1))(weights_WHQP, line.candidate_marks.slot)
-    weights_BHT = jax.lax.collapse(with_ones(own_WHQL).swapaxes(1, 2), 0, 2)
+    weights_BHT = jax.lax.collapse(jnp.concatenate([own_WHQL, left_WHQ1], -1).swapaxes(1, 2), 0, 2)
     return weights_BHT / weights_BHT.sum(2, keepdims=True)

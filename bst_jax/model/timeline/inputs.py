@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.model.additions import NOT_IDS
 from bst_jax.model.embedding import InputTables, Lookups
+from bst_jax.model.interfaces import Relations
 
 
 class Marks(NamedTuple):
@@ -17,14 +18,6 @@ class Marks(NamedTuple):
     user: jax.Array
     clock: jax.Array | None
     ids: list[jax.Array]
-
-
-class Relations(NamedTuple):
-    """Between queries and earlier events. Each array is [W, Q, P]."""
-
-    visible: jax.Array
-    distances: list[jax.Array]  # log(events back) / 2, and log(1 + seconds) / 4 with a clock
-    same: list[jax.Array]  # whether the two share each of a token's ids
 
 
 class Timeline(NamedTuple):
@@ -109,7 +102,7 @@ def relate(queries: Marks, keys: Marks, mask_WP: jax.Array, reach: int, ordered:
     )
     back = late.slot - early.slot
     visible = (back > 0) & (back <= reach) & (late.user == early.user) & mask_WP[:, None]
-    distances = [jnp.log(jnp.maximum(back, 1).astype(jnp.float32)) / 2] * ordered
+    distances = [jnp.log(jnp.maximum(back, 1).astype(jnp.float32)) / 2] if ordered else []
     if late.clock is not None:
         distances.append(log_gap(late.clock, early.clock))
     same = [(a == b) & (a != UNKNOWN) for a, b in zip(late.ids, early.ids, strict=True)]

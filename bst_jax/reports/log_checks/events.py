@@ -1,5 +1,6 @@
 """Checks of a log's labels, times and rows."""
 
+import re
 import time
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.reading.times import describe
-from bst_jax.data.store.events import SAMPLE_ROWS, EventStore
+from bst_jax.data.store.events import SAMPLE_ROWS
 from bst_jax.settings import DataSettings
 
 REPEATED_SHARE = 0.02
@@ -15,7 +16,7 @@ _YEAR_1990, _DAY = 631_152_000 * 10**6, 86_400 * 10**6
 
 
 def missing_labels(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    if likely := dataset.store.facts.get("likely_labels"):  # Format version 1 has none.
+    if likely := dataset.store.schema.likely_labels:
         yield (
             f"The log has no column {data.columns.label!r}, so every row counts as a positive. If "
             f"{' or '.join(map(repr, likely[:5]))} is its label, set data.columns.label to that; "
@@ -33,13 +34,11 @@ def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
 
 
 def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    facts = dataset.store.facts
-    start = min(split["start"] for split in facts["splits"].values())
-    end = max(split["end"] for split in facts["splits"].values())
+    start, end = dataset.store.schema.start, dataset.store.schema.end
     span = f"The times of {data.columns.timestamp!r} run from {describe(start)} to {describe(end)}"
     now = time.time() * 1e6 + 2 * _DAY
     if end < _YEAR_1990 or start > now:
-        if not data.time_format and not facts["ready_made"]:
+        if not data.time_format and dataset.batcher.histories.timed:
             yield (
                 f"{span}. Check data.columns.timestamp, and set data.time_format: to a pattern "
                 "such as '%y%m%d%H' for dates, or to s or ms for a count from some other start."
@@ -48,23 +47,18 @@ def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         yield f"{span}. If some are wrong, leave them out with data.start or data.end."
 
 
-def _further_labels(store: EventStore) -> list[str]:
-    return [
-        *(f"outcome_{n}" for n in range(len(store.outcomes))),
-        *["action"] * store.has("action"),
-    ]
-
-
 def repeated_rows(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     store = dataset.store
-    names = ["split", "label", *_further_labels(store), "item", "time", "user"]
+    labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
+    names = ["split", *sorted(labels), "item", "time", "user"]
     columns = np.stack([store[name][:SAMPLE_ROWS] for name in names])
     steps = np.diff(columns[:, np.lexsort(columns)])
     repeats = ~steps[1:].any(0)
     leaked = int((repeats & (steps[0] != 0)).sum())
     if repeats.mean() > REPEATED_SHARE or leaked > REPEATED_SHARE / 4 * (columns[0] > 0).sum():
+        across = f"{leaked:,} have a copy in an earlier split, which raises the AUC. "
         yield (
             f"{repeats.mean():.1%} of the rows repeat another's user, item, time and label. "
-            + f"{leaked:,} have a copy in an earlier split, which raises the AUC. " * bool(leaked)
-            + "Unless they are separate events, set data.drop_repeats=True."
+            f"{across if leaked else ''}Unless they are separate events, set "
+            "data.drop_repeats=True."
         )

@@ -15,7 +15,7 @@ PADDING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Histories:
+class HistorySample:
     """Those of evenly spaced examples of a split."""
 
     items: np.ndarray  # codes, [B, L]
@@ -24,12 +24,12 @@ class Histories:
     labels: np.ndarray
 
     @classmethod
-    def sample(cls, dataset: Dataset, name: str) -> "Histories":
+    def sample(cls, dataset: Dataset, name: str) -> "HistorySample":
         split, batcher = dataset.splits[name], dataset.batcher
-        count = min(len(split), _SAMPLE_EVENTS // batcher.length + 1)
+        count = min(len(split), _SAMPLE_EVENTS // batcher.histories.length + 1)
         # Not a whole stride, which could fall on sampled negatives alone.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
-        past = batcher.attended_past(examples.rows)
+        past = batcher.histories.attended(examples.rows)
         targets = dataset.store.codes("item", examples.item_rows)
         return cls(past.codes["item"], past.mask, targets, examples.labels)
 
@@ -43,15 +43,15 @@ class Histories:
 
 
 def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    store, train = dataset.store, Histories.sample(dataset, "train")
-    ready_made = store.facts["ready_made"]
+    store, train = dataset.store, HistorySample.sample(dataset, "train")
+    in_rows = dataset.batcher.histories.columns
     if (empty := (train.lengths == 0).mean()) > EMPTY_SHARE:
-        keys = "data.columns.item_history"
-        if not ready_made:
+        keys, cause = "data.columns.item_history", ""
+        if not in_rows:
             keys = "data.columns.user, data.columns.timestamp and data.history"
-        cause = "" if ready_made else " A history holds only events strictly before its row's time."
+            cause = " A history holds only events strictly before its row's time."
         yield f"{empty:.0%} of the training rows have an empty history.{cause} Check {keys}."
-    if ready_made:
+    if in_rows:
         items = train.items[train.mask]
         targets = store.codes("item", store.sample("train"))
         strangers = items[~np.isin(items, targets)]
@@ -63,7 +63,7 @@ def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
                 f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
                 f"pads the lists, list {column}={text} in data.missing_values."
             )
-    elif (share := Histories.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
+    elif (share := HistorySample.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
         yield (
             f"{share:.0%} of the items in the validation rows' histories are unknown to training. "
             "Check data.columns.item and data.min_count."

@@ -6,10 +6,9 @@ import numpy as np
 
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.batches.timeline_batchers import NextItemBatcher
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.row_metrics import auc
-from bst_jax.reports.log_checks.histories import Histories
+from bst_jax.reports.log_checks.histories import HistorySample
 from bst_jax.settings import DataSettings
 
 LEAK_AUC, HISTORY_LEAK_AUC = 0.95, 0.8
@@ -17,8 +16,8 @@ _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
 
 
 def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    train, store = Histories.sample(dataset, "train"), dataset.store
-    if isinstance(dataset.batcher, NextItemBatcher):  # It learns which repeats come next.
+    train, store = HistorySample.sample(dataset, "train"), dataset.store
+    if not dataset.stream.has_labels:  # The model learns which repeats come next.
         return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
@@ -26,7 +25,7 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
     scores = {"ends in": auc(train.labels, same[:, -1]), "holds": auc(train.labels, same.any(1))}
     verb = max(scores, key=lambda verb: abs(scores[verb] - 0.5))
     if (score := max(scores[verb], 1 - scores[verb])) >= HISTORY_LEAK_AUC:
-        if store.facts["ready_made"]:
+        if dataset.batcher.histories.columns:
             remedy = "Take each row's own event out of data.columns.item_history."
         elif store.labelled:
             remedy = (

@@ -20,12 +20,12 @@ _SAMPLE_VALUES = 200
 
 def unknown_share(store: EventStore, field: str, split: str) -> float:
     """The share of the rows with a value that is missing, or that training did not keep."""
-    codes = store.codes(field, store.sample(split))
-    if any(f.field == field and f.is_vector for f in store.features):
-        return float((codes == 0).mean())
-    if any(f.field == field and f.kind == "multi" for f in store.features):
-        return float((store[f"{field}_lists"] == UNKNOWN).any(1)[codes].mean())
-    return float((codes == UNKNOWN).mean())
+    rows = store.sample(split)
+    if field not in store.list_fields:
+        return float((store.codes(field, rows) == UNKNOWN).mean())
+    if any(feature.field == field and feature.is_vector for feature in store.features):
+        return float((store[field][rows] == 0).mean())
+    return float((store[f"{field}_lists"] == UNKNOWN).any(1)[store[field][rows]].mean())
 
 
 def dominant_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.crosses import Crosses
-from bst_jax.data.derived.interface import DerivedFeature, Targets
+from bst_jax.data.derived.interface import DerivedFeature, PairFeature, Targets
 from bst_jax.data.derived.positions import (
     GAP_BUCKETS,
     NOW,
@@ -20,9 +20,9 @@ from bst_jax.data.derived.positions import (
     TimeGap,
     gap_codes,
 )
+from bst_jax.data.derived.repeats import LATEST, RepeatCounts
 from bst_jax.data.derived.trends import AGES, ItemTrends
 from bst_jax.data.draws import GOLDEN, MIXING
-from bst_jax.data.store.repeats import LATEST
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.raw import Codes, RawRequest, bucket
 
@@ -104,8 +104,14 @@ def _(feature: ItemTrends, block: Block) -> Derived:
     return {}, codes
 
 
-def repeats(raw: RawRequest, places: Value) -> Value:
-    """`Repeats.describe` for these candidates."""
+@singledispatch
+def pair_values(feature: PairFeature, raw: RawRequest, places: Value) -> Value:
+    """`feature.values` for these candidates."""
+    raise NotImplementedError
+
+
+@pair_values.register
+def _(feature: RepeatCounts, raw: RawRequest, places: Value) -> Value:
     graph, times = raw.graph, raw.past_times[raw.earlier]
     real, known = raw.earlier > 0, raw.item_places[places].expanded(1)
     same_text = graph("Equal", raw.item_ids[places].expanded(1), raw.past_ids[raw.earlier])

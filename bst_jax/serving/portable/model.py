@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import onnx
 
-from bst_jax.core.batch import REPEATS, Batch
+from bst_jax.core.batch import Batch
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.evaluation.rows import score_columns
-from bst_jax.serving.portable.derived import Block, derive, repeats
+from bst_jax.serving.portable.derived import Block, derive, pair_values
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.network import translated
 from bst_jax.serving.portable.raw import RawRequest
@@ -57,20 +57,26 @@ def onnx_model(run: SavedRun) -> onnx.ModelProto:
 def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
     """`Batcher.complete`, with the codes as int64 and one row for all where they share it."""
     graph, batcher, rows = raw.graph, run.coder.batcher, raw.earlier
-    if batcher.positive_only and not batcher.ready_made:
+    if batcher.histories.positive_only:
         rows = graph("Compress", rows, graph("Or", raw.past_labels[rows] > 0, rows < 1))
-    rows = graph("Pad", rows, [batcher.length, 0])[np.arange(-batcher.length, 0)]
-    history = {field: raw.past[field][rows] for field in batcher.token_fields}
+    rows = graph("Pad", rows, [batcher.histories.length, 0])[
+        np.arange(-batcher.histories.length, 0)
+    ]
+    history = {field: raw.past[field][rows] for field in batcher.histories.fields}
     target = raw.shared | {field: codes[places] for field, codes in raw.items.items()}
     block = Block(
-        graph, target, raw.item_numbers[places], raw.time, raw.past_times[rows], batcher.length
+        graph,
+        target,
+        raw.item_numbers[places],
+        raw.time,
+        raw.past_times[rows],
+        batcher.histories.length,
     )
-    for feature in batcher.derived:
+    for feature in batcher.fields.by_feature:
         earlier, own = derive(feature, block)
         history |= {field: graph.value(x).expanded(1) for field, x in earlier.items()}
         target |= {field: graph.value(x).expanded(1) for field, x in own.items()}
-    if REPEATS in run.scorer.model.tables.raw:
-        target[REPEATS] = repeats(raw, places)
+    target |= {own.field: pair_values(own, raw, places) for own in batcher.pair_features}
     return Batch(history, target, (rows > 0).expanded(0))
 
 
@@ -93,7 +99,7 @@ def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch, lists: lis
         codes = batch.history[field].astype(like.dtype) * batch.mask.reshape(-1, 1).astype(
             like.dtype
         )
-        if field in run.coder.batcher.ready_made and like.ndim == 3:
+        if field in run.coder.store.schema.ready_made and like.ndim == 3:
             codes = graph("Pad", codes, [0, 0, 0, like.shape[2] - 1])
         history[field] = codes.reshape(*like.shape)
     batch = Batch(history, target, batch.mask)

@@ -6,8 +6,8 @@ import numpy as np
 
 from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
+from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.log import Conventions
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.serving.coder import Coder
@@ -35,10 +35,10 @@ class RawRequest:
         self.shared |= {f.field: self._feature(f, "", 1) for f in context if f.field != "action"}
         self.shared["action"] = graph.value([[UNKNOWN]])
         self.time = self._microseconds(graph.input(columns.timestamp, np.float64, (1,)))
-        if coder.batcher.ready_made:
-            self._read_ready_made()
+        if isinstance(histories := coder.batcher.histories, ReadyMadeHistories):
+            self._read_ready_made(histories)
         else:
-            self._read_events([f for f in context if f.field in coder.batcher.token_fields])
+            self._read_events([f for f in context if f.field in histories.fields])
 
     def _read_events(self, context: list[Feature]) -> None:
         graph, columns = self.graph, self._coder.data.columns
@@ -56,7 +56,7 @@ class RawRequest:
         past = {"action": (labels + FIRST_CODE).expanded(1)} | past
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
-        for field in self._coder.batcher.user_fields:
+        for field in self._coder.batcher.fields.user:
             self.past[field] = self.shared[field][graph("Pad", times * 0, [1, 0])]
         self.past_places = graph("Pad", found, [1, 0], -1)
         self.past |= {field: x[self.past_places] for field, x in self._item_codes.items()}
@@ -70,7 +70,7 @@ class RawRequest:
         """Placeholders and removals are no events, as far as the inputs of text show them."""
         graph, coder = self.graph, self._coder
         names = [coder.data.columns.item, *(f.column for f in context if f.kind == "categorical")]
-        for rule in Conventions.of(coder.store.facts).exclusions:
+        for rule in coder.store.schema.conventions.exclusions:
             for name in (name for name in names if plain_name(name) == plain_name(rule.column)):
                 given = graph.input(f"past_{name}", str, ("events",))
                 texts = spelled(given, coder.spelling.of_column(name))
@@ -78,16 +78,15 @@ class RawRequest:
                 kept = kept & graph("Or", graph("Not", matches(texts, rule.pattern)), spared)
         return kept
 
-    def _read_ready_made(self) -> None:
-        graph, batcher = self.graph, self._coder.batcher
-        own, present = {}, {}
-        for field in batcher.ready_made:
+    def _read_ready_made(self, histories: ReadyMadeHistories) -> None:
+        graph, own, present = self.graph, {}, {}
+        for field in histories.listed:
             column = self._coder.data.columns[f"{field}_history"]
             present[field], codes = self._coded(
                 field, column, graph.input(column, str, ("events",))
             )
             own[field] = graph("Pad", codes, [1, 0]).expanded(1)
-        self.past = dict.fromkeys(batcher.token_fields, own["item"] * 0 + UNKNOWN) | own
+        self.past = dict.fromkeys(histories.fields, own["item"] * 0 + UNKNOWN) | own
         self.past_labels = self.past_times = own["item"].reshape(-1) * 0
         kept = graph("Concat", [True], present["item"], axis=0)
         self.earlier = graph("NonZero", kept).reshape(-1)
@@ -96,7 +95,7 @@ class RawRequest:
         """1, 0, or −1 for a missing one."""
         data, graph = self._coder.data, self.graph
         named = [*map(str, data.columns.labels), data.columns.label, data.columns.action]
-        read = self._coder.store.facts.get("label_column") or named[0]
+        read = self._coder.store.schema.label_column
         name, rule = (
             "past_" + next((n for n in named if plain_name(n) == plain_name(read)), read),
             data.label,
@@ -114,7 +113,7 @@ class RawRequest:
 
     def _microseconds(self, times: Value) -> Value:
         """From the log's own unit, or from seconds if the log has dates."""
-        unit = MICROSECONDS.get(self._coder.store.facts["time_format"], MICROSECONDS["s"])
+        unit = MICROSECONDS.get(self._coder.store.schema.time_format, MICROSECONDS["s"])
         return self.graph("Round", times * unit).astype(np.int64)
 
     def _tables(self, scope: str) -> tuple[list[str], Codes, Value]:
@@ -157,7 +156,7 @@ class RawRequest:
             return self._list(feature, graph.input(name, str, (rows, f"{name}_values")))
         if feature.kind == "numeric":
             numbers = graph.input(name, np.float64, (rows,))
-            codes = bucket(numbers, np.array(store.facts["fields"][field]["edges"], np.float64))
+            codes = bucket(numbers, np.array(store.schema.fields[field].edges, np.float64))
             return graph("IsNaN", numbers).where(UNKNOWN, codes).expanded(1)
         return self._coded(field, feature.column, graph.input(name, str, (rows,)))[1].expanded(1)
 

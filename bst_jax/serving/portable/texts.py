@@ -30,9 +30,7 @@ def is_given(spelled_texts: Value) -> Value:
 def places(texts: Value, spelled_texts: Value, values: list[str]) -> Value:
     """Each text's position among the values, or −1."""
     graph, index = texts.graph, TextIndex(pa.chunked_array([values], pa.string()))
-    near = [*map(nearest, values)]
-    keys = [*values, *near, *(own for text in near for own in other_spellings(text))]
-    table = dict(zip(keys, index.places(keys).tolist(), strict=True))
+    near, table = [*map(nearest, values)], index.spellings()
     # As it came first, since an older run's values may differ in their spelling alone.
     both = graph.look_up(
         graph("Concat", texts.expanded(0), spelled_texts.expanded(0), axis=0), table, -1

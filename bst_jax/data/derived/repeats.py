@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bst_jax.core.batch import CLOCK_PERIOD
+from bst_jax.core.batch import CLOCK_PERIOD, REPEATS
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
 
@@ -76,6 +76,17 @@ class Repeats:
         return answers
 
 
+class RepeatCounts:
+    """The `PairFeature` of `Repeats.describe`."""
+
+    field = REPEATS
+
+    def values(
+        self, store: EventStore, users: np.ndarray, items: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        return Repeats(store, users).describe(users, items, stops)
+
+
 class _Pasts:
     """Answers `Repeats` for these ascending users, whose events it sorts when first asked."""
 
@@ -125,7 +136,7 @@ class _Pasts:
         ]
         for back in LATEST:
             age = now - instants[self._order.take(stop - back, mode="clip")]
-            columns.append(age * (stop - start >= back))
+            columns.append(np.where(stop - start >= back, age, 0))
         described[had] = np.stack(columns, 1)
         return described
 

@@ -6,21 +6,36 @@ each counts for those that it stands for. That is the log-Q correction.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.core.batch import REPEATS, Batch, Choices
+from bst_jax.core.batch import REPEATS, Array, Batch
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.data.batches.windows import Windows
 from bst_jax.data.derived.positions import NOW, Era
+from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import fractions
-from bst_jax.data.store.repeats import Repeats
+from bst_jax.data.store.indexes import training_item_rows
 from bst_jax.settings import TrainSettings
 
 MOST_CONTENTS = 16
 MOST_PAST, FEW_PAST = 64, 1  # Few suffice where the seen items are left out anyway.
+
+
+class Choices(NamedTuple):
+    """What the next-item loss knows of B baskets, each with K items of its own, and S shared ones.
+
+    An item's count says how many of the catalogue's items it stands for in the softmax.
+    """
+
+    shares_BK: Array  # of the basket's loss; 0 for an item that is not in it
+    counts_BK: Array
+    counts_S: Array
+    shared_BS: Array  # False where the basket's own items stand for a shared one
+    weights_B: Array
 
 
 class SharedItems:
@@ -47,16 +62,18 @@ class SharedItems:
 
 
 class BasketStream(WindowStream):
+    has_labels = False
+
     def __init__(
         self, baskets: Baskets, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
     ) -> None:
-        windows = train.batch_windows
-        super().__init__(baskets, batcher, batch_size, train.id_dropout_rate, seed, windows)
+        super().__init__(baskets, batcher, batch_size, train, seed)
+        self._item_rows = training_item_rows(batcher.store)
         self._baskets, store, targets = baskets, batcher.store, self.shape.targets
         self._scoring_shape = self.shape._replace(targets=2 * math.ceil(targets / baskets.group))
         counts = np.bincount(store["item"].take(store["train_rows"]))
         size = min(len(counts), train.softmax_items)
-        self._shared = SharedItems(counts, size + -size % windows)
+        self._shared = SharedItems(counts, size + -size % train.batch_windows)
         self._contents = min(baskets.largest, MOST_CONTENTS)
         self._past = FEW_PAST if excludes_seen(batcher) else MOST_PAST
 
@@ -65,7 +82,7 @@ class BasketStream(WindowStream):
         batcher, store, baskets = self._batcher, self._batcher.store, self.shape.targets
         _, numbers, weights, counters = self._members(step, count, share)
         rows = self._baskets.rows(numbers)
-        users, stops = store["user"].take(rows), batcher.stops_of(rows)
+        users, stops = store["user"].take(rows), batcher.histories.stops_of(rows)
         each_basket = (counters[:, None] * baskets + np.arange(baskets)).ravel()
         offsets = fractions(each_basket, "own items", self._seed)
 
@@ -87,9 +104,7 @@ class BasketStream(WindowStream):
             x.reshape(count, self.parts, -1)[:, share].reshape(len(counters), -1)
             for x in (shared, shared_counts)
         )
-        item_rows = batcher.training_item_rows.take(
-            np.hstack([own.reshape(len(counters), -1), shared])
-        )
+        item_rows = self._item_rows.take(np.hstack([own.reshape(len(counters), -1), shared]))
         batch = self._windows_with(rows, item_rows, counters)
         pairs = np.repeat(users, own.shape[1]), own.ravel(), np.repeat(stops, own.shape[1])
         batch.target[REPEATS] = repeats.describe(*pairs)
@@ -109,20 +124,22 @@ class BasketStream(WindowStream):
         places, counts = _some_of(np.bincount(owners)[copies], offsets, self._contents)
         events = events[owners.searchsorted(copies)[:, None] + places]
         shares = counts / counts.sum(1, keepdims=True)
-        if store.facts.get("weighted"):
+        if store.schema.weighted:
             shares *= store["weight"].take(events)
         return store["item"].take(events), shares, counts > 0
 
     def _windows_with(self, rows: np.ndarray, item_rows: np.ndarray, counters: np.ndarray) -> Batch:
         batcher = self._batcher
-        windows = Windows.of(batcher, batcher.spans_of(rows), self.shape, training=True)
+        windows = Windows.of(self._events, self._events.spans_of(rows), self.shape, training=True)
         targets = batcher.targets(item_rows.ravel(), item_rows.ravel(), training=True)
-        users = {field: batcher.target_codes(field, rows, True) for field in batcher.user_fields}
+        users = {
+            field: batcher.store.target_codes(field, rows, True) for field in batcher.fields.user
+        }
         self._dropout(counters, 1).apply(windows.past.codes, "history")
         self._dropout(counters, item_rows.shape[1]).apply(targets.codes, "target")
         self._dropout(counters, self.shape.targets).apply(users, "user")
         batch = windows.marked(batcher.complete(windows.past, targets))
-        for era in (feature for feature in batcher.derived if isinstance(feature, Era)):
+        for era in (feature for feature in batcher.fields.by_feature if isinstance(feature, Era)):
             users[NOW] = era.codes_at(batcher.store["time"].take(rows))[:, None]
         return batch._replace(target=batch.target | users)
 

@@ -1,0 +1,138 @@
+"""Where an example's past comes from: its user's earlier events, or lists that came with it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bst_jax.core.batch import PADDING, UNKNOWN
+from bst_jax.core.errors import UserError
+from bst_jax.data.derived.interface import Past
+from bst_jax.data.draws import first_not_below
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
+
+
+class Histories(ABC):
+    """They hold `context` more events than `data.max_history`, each with the token's `fields`."""
+
+    timed = True  # whether the events have times
+    positive_only = False  # whether only positive events enter
+    columns: tuple[str, ...] = ()  # the roles of the columns in which a row brings its history
+
+    def __init__(
+        self, store: EventStore, data: DataSettings, tokens: set[str], context: int
+    ) -> None:
+        self.store, self.data, self.context = store, data, context
+        self.length = data.max_history + context
+        self.fields = [field for field in store.schema.fields if field in tokens]
+
+    @abstractmethod
+    def past_of(self, rows: np.ndarray, training: bool = False) -> Past: ...
+
+    @abstractmethod
+    def of_events(self, remedy: str) -> "EventHistories":
+        """For work that needs each user's past at any time. `remedy` goes into a refusal."""
+
+    def attended(self, rows: np.ndarray) -> Past:
+        """These rows' histories without the context."""
+        return self.past_of(rows).latest(self.data.max_history)
+
+    def stops_of(self, rows: np.ndarray) -> np.ndarray:
+        """A user's past ends at a stop, which is the first of the store's rows that it lacks."""
+        if self.data.same_time == "file_order":
+            return rows.astype(np.int64)
+        return self.store.stops_before(self.store["user"].take(rows), self.store["time"].take(rows))
+
+
+def histories_in(
+    store: EventStore, data: DataSettings, context: int = 0, further_tokens: Iterable[str] = ()
+) -> Histories:
+    tokens = {"item", "action", *further_tokens, *(f.field for f in store.features if f.in_token)}
+    if store.schema.ready_made:
+        return ReadyMadeHistories(store, data, tokens - {"action"})
+    if data.history == "positive":
+        tokens.remove("action")
+    return EventHistories(store, data, tokens, context)
+
+
+class Spans(NamedTuple):
+    """Where histories lie in the sequence of all the events that may enter one."""
+
+    users: np.ndarray  # The user −1 has no past.
+    stop: np.ndarray
+    length: np.ndarray
+
+
+class EventHistories(Histories):
+    @property
+    def positive_only(self) -> bool:  # type: ignore[override]
+        return self.store.labelled and self.data.history == "positive"
+
+    def of_events(self, remedy: str) -> "EventHistories":
+        return self
+
+    def over(self, store: EventStore) -> "EventHistories":
+        """Those of another log, which is in this one's codes."""
+        return EventHistories(store, self.data, {*self.fields}, self.context)
+
+    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+        return self.past_in(self.spans_of(rows), self.store["time"].take(rows), training)
+
+    def past_in(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
+        return self.past_at(*self.rows_in(spans), times[:, None], training)
+
+    def past_at(self, rows: np.ndarray, mask: np.ndarray, now: Any, training: bool) -> Past:
+        """These events, coded, with their gaps to `now`."""
+        codes = {field: self.store.codes(field, rows, training) for field in self.fields}
+        times = self.store["time"].take(rows)
+        return Past(codes, mask, (now - times) * mask, times * mask)
+
+    def spans_of(self, rows: np.ndarray) -> Spans:
+        return self.spans_until(self.store["user"].take(rows), self.stops_of(rows))
+
+    def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
+        """The latest events of each past."""
+        store, known = self.store, np.maximum(users, 0)
+        start = store["all_offsets"].take(known)
+        if self.positive_only:
+            start, end = (store["positive_offsets"].take(known + i) for i in (0, 1))
+            stops = first_not_below(store["positive_rows"], start, end, stops)
+        return Spans(users, stops, np.where(users < 0, 0, np.minimum(stops - start, self.length)))
+
+    def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+        """The store's rows, padded on the left, and their mask."""
+        back = np.arange(self.length, 0, -1)
+        mask = back <= spans.length[:, None]
+        return self.rows_at(spans.stop[:, None] - back, mask), mask
+
+    def rows_at(self, places: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        places = places * mask
+        if self.positive_only and mask.any():
+            return self.store["positive_rows"].take(places)
+        return places
+
+
+class ReadyMadeHistories(Histories):
+    """Lists of items and perhaps categories. The token's other fields are unknown in them."""
+
+    timed = False
+
+    def __init__(self, store: EventStore, data: DataSettings, tokens: set[str]) -> None:
+        super().__init__(store, data, tokens, context=0)
+        self.listed = store.schema.ready_made
+        self.columns = tuple(f"{field}_history" for field in self.listed)
+
+    def of_events(self, remedy: str) -> EventHistories:
+        raise UserError(f"This log has ready-made histories in place of events. {remedy}")
+
+    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+        lists = {f: self.store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.listed}
+        return self.past_in(lists)
+
+    def past_in(self, lists: dict[str, np.ndarray]) -> Past:
+        codes = {field: np.full_like(lists["item"], UNKNOWN) for field in self.fields} | lists
+        codes = {f: x[..., None] if f in self.store.list_fields else x for f, x in codes.items()}
+        zeros = np.zeros(lists["item"].shape, np.int64)
+        return Past(codes, lists["item"] != PADDING, zeros, zeros)

@@ -1,0 +1,123 @@
+"""What a family gives: its batches, its model and loss, its scorer, and how it is measured."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+from ml_collections import ConfigDict
+
+from bst_jax.config.overrides import flatten
+from bst_jax.config.recipes import nearest_recipe
+from bst_jax.core.batch import LABEL
+from bst_jax.core.errors import UserError
+from bst_jax.core.imports import imported
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.histories import Histories
+from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.derived.crosses import Crosses
+from bst_jax.data.derived.interface import DerivedFeature
+from bst_jax.data.derived.trends import ItemTrends
+from bst_jax.data.store.events import EventStore
+from bst_jax.families.parts import Parts
+from bst_jax.families.scorer import Scorer
+from bst_jax.model.click_model import ClickModel
+from bst_jax.model.encoders import ENCODERS
+from bst_jax.model.interfaces import Traits
+from bst_jax.model.layers import ClickHead
+from bst_jax.model.own_parts import LabelledHead
+from bst_jax.settings import DataSettings, TrainSettings
+from bst_jax.training.losses import LOSSES, Objective, batch_loss
+
+_PART_KEYS = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
+_HISTORY_KEYS = {
+    "position",
+    "position_dim",
+    "action_dim",
+    "summary_dim",
+    "match_scale",
+    "product_scale",
+}
+
+
+class Family(ABC):
+    """Its defaults suit a model that gives each row a logit for each label."""
+
+    title = ""  # in reports, if the encoder's name says too little
+    scorer: type[Scorer] = Scorer
+    predicts_labels = True  # False: it ranks the catalogue, whether the log has labels or not
+    # Without train.ranking_users, a split gets as many users as have this many scores in all.
+    affordable_scores = 1_500_000
+    ignored_keys: tuple[str, ...] = ("era_dim",)  # of `model.`
+
+    def __init__(self, config: ConfigDict, parts: Parts) -> None:
+        self.config, self.parts, self.encoder = config, parts, parts.encoder()
+        self.data, self.train = DataSettings.of(config.data), TrainSettings.of(config.train)
+
+    @abstractmethod
+    def batcher(self, store: EventStore) -> Batcher: ...
+
+    @abstractmethod
+    def stream(self, split: Split, batcher: Batcher) -> TrainingStream: ...
+
+    @abstractmethod
+    def model(self, batcher: Batcher) -> ClickModel: ...
+
+    def objective(self, model: ClickModel) -> Objective:
+        name, labels = self.train.loss, model.labels if len(model.labels) > 1 else ()
+        if name not in LOSSES and ":" not in name:
+            raise UserError(
+                f"train.loss cannot be {name!r}. Use one of: {', '.join(LOSSES)}; or "
+                "module:function."
+            )
+        weights = dict(zip(labels, self.train.label_weights or [1.0] * len(labels), strict=False))
+        return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"), weights)
+
+    def dataset(self, store: EventStore) -> Dataset:
+        return Dataset(self.batcher(store), self.train, self.stream)
+
+    def key_warnings(self) -> list[str]:
+        """For keys that the model does not read, and that no default or recipe has set."""
+        model, traits = self.config.model, self.parts.traits
+        read = self.parts.keys_read() - set(model.options)
+        if model.mlp_dropout:
+            read.add("dropout_rate")
+        ignored = (_PART_KEYS - read).union(self.ignored_keys)
+        if not traits.reads_history:
+            ignored |= _HISTORY_KEYS
+        if traits.is_baseline and not model.baseline_position:
+            ignored.add("position")
+        usual = flatten(nearest_recipe(self.config).model)
+        return [
+            f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
+            for key in sorted(ignored)
+            if model[key] != usual[key]
+        ]
+
+    def _derived(self, histories: Histories) -> list[DerivedFeature]:
+        """The derived features that the config asks for, other than positions."""
+        data, store, derived = self.data, histories.store, list[DerivedFeature]()
+        if data.item_trends and histories.timed:
+            derived.append(ItemTrends(store, self.config.model.trend_dim))
+        for reference in data.features.derived:
+            derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
+        return [*derived, Crosses(store, data)]
+
+    def _around_encoder(self, store: EventStore, **additions: Any) -> dict[str, Any]:
+        """The fields of a `ClickModel`, but for its tables. An addition of size 0 is left out."""
+        model, labels = self.config.model, store.outcomes or (LABEL,)
+        head: nn.Module = ClickHead(
+            model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0, labels
+        )
+        if (own := self.parts.head(len(labels))) is not None:
+            head = LabelledHead(own, labels)
+        sized = additions.items() if self.parts.traits.reads_history else ()
+        return {
+            "encoder": self.encoder,
+            "head": head,
+            "additions": tuple((name, part(size)) for name, (part, size) in sized if size),
+            "dtype": model.dtype,
+            "matmul_precision": model.matmul_precision,
+        }

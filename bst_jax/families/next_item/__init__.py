@@ -1,0 +1,82 @@
+"""The next-item model: the timeline's windows, and a softmax over the catalogue for each basket."""
+
+from dataclasses import replace
+from functools import partial
+
+from bst_jax.core.batch import REPEATS
+from bst_jax.core.errors import UserError
+from bst_jax.core.imports import imported
+from bst_jax.data.batches.baskets import Baskets
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.histories import histories_in
+from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
+from bst_jax.data.batches.windows import WindowBatcher
+from bst_jax.data.derived.positions import NOW, Era
+from bst_jax.data.derived.repeats import RepeatCounts
+from bst_jax.data.store.events import EventStore
+from bst_jax.families.next_item.loss import own_loss, softmax_loss
+from bst_jax.families.next_item.scorer import NextItemScorer
+from bst_jax.families.next_item.stream import BasketStream
+from bst_jax.families.timeline import TimelineFamily
+from bst_jax.model.click_model import ClickModel
+from bst_jax.model.layers import ClickHead
+from bst_jax.model.next_item.model import NextItemModel
+from bst_jax.training.losses import Objective
+
+
+class NextItemFamily(TimelineFamily):
+    title = "The next-item model"
+    scorer = NextItemScorer
+    predicts_labels = False
+    affordable_scores = 1_000_000_000
+    ignored_keys = ("position_dim", "summary_dim", "match_scale", "product_scale")
+
+    def batcher(self, store: EventStore) -> Batcher:
+        """All of an item's features are in its token."""
+        data, era_dim = self.data, self.config.model.era_dim
+        histories = histories_in(store, data, self.encoder.context, store.schema.fields_of("item"))
+        events = histories.of_events("The next-item model needs events: use the recipe :timeline.")
+        if store.outcomes:
+            raise UserError(
+                "The next-item model predicts items, not outcomes. Unset data.columns.labels."
+            )
+        if data.item_trends or data.features.derived:
+            raise UserError(
+                "An item has one vector in the next-item model, whoever asks and when. Unset "
+                "data.item_trends and data.features.derived."
+            )
+        derived = self._clock(events)
+        if era_dim:  # Under a split by user, validation and test do not lie after training.
+            derived.append(Era(store, era_dim, of_targets=data.split.by == "time"))
+        return WindowBatcher(events, derived, [RepeatCounts()])
+
+    def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
+        baskets = Baskets(batcher, split.events)
+        size = fitted_batch_size(self.train, len(baskets), self.train.batch_windows)
+        return BasketStream(baskets, batcher, size, self.train, self.config.seed)
+
+    def model(self, batcher: Batcher) -> ClickModel:
+        """The context is unknown when items are recommended, so only users' features stay."""
+        model, tables, fields = self.config.model, self._tables(batcher), batcher.fields
+        other = tuple(table for table in tables.other if table.field in (*fields.user, NOW))
+        return NextItemModel(
+            replace(tables, other=other, raw=(*tables.raw, REPEATS)),
+            self.parts.encoder(head=self.parts.head(self.encoder.hidden_dim)),
+            ClickHead(),
+            dtype=model.dtype,
+            matmul_precision=model.matmul_precision,
+            item_fields=tuple(table.field for table in tables.token if table.field in fields.item),
+            items=batcher.store.schema.fields["item"].in_training,
+            **self._order(),
+        )
+
+    def objective(self, model: ClickModel) -> Objective:
+        if self.train.loss == "cross_entropy":
+            return softmax_loss
+        if ":" not in self.train.loss:
+            raise UserError(
+                "The next-item model has a softmax as its loss. Unset train.loss, or name one of "
+                "your own as module:function."
+            )
+        return partial(own_loss, imported(self.train.loss, "train.loss"))

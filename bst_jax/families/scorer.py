@@ -1,0 +1,96 @@
+"""Scoring a batch of any size on one device, and ranking a catalogue by such scores."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bst_jax.core.batch import Batch
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.evaluation.top import Ranker, UserBatch
+from bst_jax.model.click_model import ClickModel
+from bst_jax.training.step import Params
+
+SMALL_CALL, LARGE_CALL = 128, 1024  # Batches are padded to one of two sizes, so each compiles once.
+_ITEMS_AT_ONCE = 2**16
+
+
+class Catalogue(NamedTuple):
+    codes: dict[str, np.ndarray]  # of the items' own fields
+    numbers: np.ndarray  # in the run's store, or −1
+
+    @classmethod
+    def of(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
+        """Every item of the log, each described by one of these events."""
+        codes = {field: batcher.store.target_codes(field, rows) for field in batcher.fields.item}
+        return cls(codes, np.arange(len(rows)))
+
+    def parts(self) -> list["Catalogue"]:
+        starts = range(0, len(self.numbers), _ITEMS_AT_ONCE)
+        return [jax.tree.map(lambda x, at=at: x[at : at + _ITEMS_AT_ONCE], self) for at in starts]
+
+
+class Scorer:
+    def __init__(self, model: ClickModel, params: Params) -> None:
+        self.model, self.params = model, params
+
+        def outputs(variables: dict, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+            result: Any = model.apply(variables, batch)
+            return model.stacked_logits(result), result.encoded.attention_BHT
+
+        self._with_attention = jax.jit(outputs)
+        self._logits = jax.jit(lambda variables, batch: outputs(variables, batch)[0])
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        """A column for each label. A history of one row is shared by all the targets."""
+        return self._by_rows({"params": self.params}, self.model.tables.fields_read(batch))
+
+    def logits_and_attention(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
+        """The attention is [B, H, T], or None for an encoder that reports none."""
+        batch = self.model.tables.fields_read(batch)
+        return jax.device_get(self._with_attention({"params": self.params}, batch))
+
+    def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
+        return PairRanker(self, batcher, catalogue)
+
+    def _by_rows(self, variables: dict, batch: Batch) -> np.ndarray:
+        count, size, calls = len(batch.target["item"]), call_size(batch), []
+        for start in range(0, count, size):
+            if len(batch.mask) == 1:
+                part = batch._replace(target=rows_of(batch.target, start, size))
+            else:
+                part = rows_of(batch, start, size)
+            calls.append(self._logits(variables, part))
+        return np.concatenate(jax.device_get(calls))[:count]
+
+
+class PairRanker:
+    """It scores each user with each item. The context is unknown."""
+
+    users_at_once = 8
+
+    def __init__(self, scorer: Scorer, batcher: Batcher, catalogue: Catalogue) -> None:
+        self._scorer, self._batcher, self._parts = scorer, batcher, catalogue.parts()
+        self.items = len(catalogue.numbers)
+
+    def scores(self, users: UserBatch) -> np.ndarray:
+        return np.stack([self._of_one(users[at : at + 1]) for at in range(len(users))])
+
+    def _of_one(self, user: UserBatch) -> np.ndarray:
+        past, logits = user.histories.past_in(user.spans, user.times), []
+        for part in self._parts:
+            shared = {f: np.repeat(x, len(part.numbers), 0) for f, x in user.codes.items()}
+            targets = self._batcher.fields.blank_targets(
+                part.codes | shared, part.numbers, user.times
+            )
+            logits.append(self._scorer.logits(self._batcher.complete(past, targets))[:, 0])
+        return np.concatenate(logits)
+
+
+def rows_of(tree: Any, start: int, count: int) -> Any:
+    """The last row fills up what is missing."""
+    return jax.tree.map(lambda x: x.take(start + np.arange(count), axis=0, mode="clip"), tree)
+
+
+def call_size(batch: Batch) -> int:
+    return SMALL_CALL if len(batch.target["item"]) <= 4 * SMALL_CALL else LARGE_CALL

@@ -1,0 +1,152 @@
+"""What a run's folder of an earlier format holds, in today's. No other module knows a version.
+
+These functions only read. The folder changes when its run trains on, and then has today's format.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+from unicodedata import is_normalized
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bst_jax.config.overrides import flatten
+from bst_jax.core.errors import UserError
+from bst_jax.core.files import DIGESTS, first_damaged, read_json
+from bst_jax.data.reading.log import Conventions
+from bst_jax.data.store.events import EventStore, open_array, open_table
+from bst_jax.data.store.schema import Schema
+
+FORMAT_VERSION = 3
+# By version: the keys whose defaults have changed since, with the values that behave as it did.
+# Any other key that a folder lacks does so at its default.
+_SINCE_V2 = {"train.refit": False, "data.split.ties": "file_order", "data.repeat_negatives": False}
+_SINCE_V1 = {"model.baseline_position": True, "model.encoder_scale": 1.0, "model.qk_norm": False}
+KEPT_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2,
+    2: _SINCE_V2,
+}
+
+
+def read_versioned(path: Path, known: int) -> dict:
+    try:
+        stamp = read_json(path)
+        newer = stamp["format_version"] > known
+    except (ValueError, LookupError, TypeError):
+        raise UserError(
+            f"{path} is damaged, or was not written by bst_jax. Copy it again, or give another "
+            "folder."
+        ) from None
+    if newer:
+        raise UserError(
+            f"{path.parent} has format version {stamp['format_version']}, and this bst_jax knows "
+            f"versions up to {known}. Upgrade bst_jax."
+        )
+    return stamp
+
+
+def stamp_of(folder: Path) -> dict:
+    stamp = read_versioned(folder / "run.json", FORMAT_VERSION)
+    if (version := stamp.pop("format_version")) < FORMAT_VERSION:
+        config = folder / "config.json"
+        as_written = (
+            config.exists() and read_json(config)["data"].get("reader_version", version) == 1
+        )
+        stamp["spelling"] = "as_written" if as_written else "composed"
+        stamp["kept"] = [*KEPT_DEFAULTS[version]]
+    return stamp
+
+
+def config_keys(stored: dict) -> dict[str, Any]:
+    keys = KEPT_DEFAULTS[1] | flatten(stored)
+    keys.pop("data.reader_version", None)
+    if (start := keys.pop("train.adagrad_accumulator", None)) is not None:
+        for key in ("train.optimizer", "train.table_optimizer"):
+            if keys.get(key) == "adagrad":
+                keys.setdefault(f"{key}_options.initial_accumulator_value", start)
+    return keys
+
+
+def metrics_of(folder: Path, remedy: str = "Copy it again.") -> dict:
+    metrics = read_json(folder / "metrics.json", remedy)
+    if "steps" in metrics and "batch_size" not in metrics:
+        metrics["batch_size"] = read_json(folder / "config.json")["train"]["batch_size"]
+    diagnostics: dict = {"attention_distance": None, "mlp_input_sizes": {}}
+    lacking = {"labelled": True, "predicts_labels": True, "code": None, "commit": None}
+    return lacking | {"diagnostics": diagnostics} | metrics
+
+
+def store_of(folder: Path) -> EventStore:
+    facts = read_json(folder / "store/facts.json")
+    if "spelling" in facts:
+        return EventStore(folder / "store")
+    lacking: dict[str, Any] = {
+        "spelling": stamp_of(folder)["spelling"],
+        "label_column": read_json(folder / "config.json")["data"]["columns"]["label"],
+        "conventions": asdict(Conventions()),
+        "weighted": False,
+        "trained_until": None,
+    }
+    lists = ("outcomes", "dropped_from", "notes", "likely_labels", "era_edges", "earlier_rows")
+    store = EventStore(folder / "store", Schema.of(lacking | {key: [] for key in lists} | facts))
+    if store.schema.trained_until is not None:
+        store.arrays.setdefault("trained", store["time"] <= store.schema.trained_until)
+    if store.schema.spelling == "composed" and not _is_composed(store):
+        store.schema = replace(store.schema, spelling="uncomposed")
+    return store
+
+
+def _is_composed(store: EventStore) -> bool:
+    """A store that knows texts in other forms than NFC goes on telling them apart."""
+    columns = (c for table in store.tables.values() for c in table.columns if c.type == pa.string())
+    beyond_ascii = (column.filter(pc.invert(pc.string_is_ascii(column))) for column in columns)
+    return all(is_normalized("NFC", text) for own in beyond_ascii for text in own.to_pylist())
+
+
+def damage_in_store(folder: Path) -> Path | None:
+    store, version = folder / "store", read_json(folder / "run.json")["format_version"]
+    if version > 1 or (store / DIGESTS).exists():
+        return first_damaged(store)
+    # Version 1 kept no digests, so its files are held against each other.
+    name = "facts.json"
+    try:
+        for name in _expected_files(read_json(store / name)):  # noqa: B020
+            (open_array if name.endswith(".npy") else open_table)(store, Path(name).stem)
+    except (OSError, ValueError, EOFError, KeyError):
+        return store / name
+    odd = (name for name, agrees in _agreements(store_of(folder)) if not agrees)
+    return next((store / f"{name}.npy" for name in odd), None)
+
+
+def _expected_files(facts: dict) -> Iterator[str]:
+    indexes = ["positive_rows", "positive_offsets"]
+    if not facts["labelled"]:
+        indexes = ["train_skips", "train_skip_offsets", "all_skips", "all_skip_offsets"]
+    arrays = [*facts["fields"], "time", "label", "split", "user_codes", "item_codes", *indexes]
+    arrays += ["all_offsets", "item_rows", *(f"{split}_rows" for split in facts["splits"])]
+    arrays += [f"past_{field}" for field in facts["ready_made"]]
+    arrays += [f"{f['field']}_lists" for f in facts["features"] if f["kind"] == "multi"]
+    tables = ["user", "item", *(f["field"] for f in facts["features"] if f["kind"] != "numeric")]
+    tables += set(facts["homes"].values()) - {"events"}
+    yield from (f"{name}.npy" for name in arrays)
+    yield from (f"{name}.parquet" for name in tables)
+
+
+def _agreements(store: EventStore) -> Iterator[tuple[str, bool | np.bool_]]:
+    splits, lists = store.schema.splits, {f.field for f in store.features if f.kind == "multi"}
+    for field in store.schema.fields.keys() - lists:
+        name = f"{field}_codes" if field in ("user", "item") else field
+        yield name, 0 < store[name].min() <= store[name].max() < store.table_rows(field)
+    offsets, users = store["all_offsets"], np.arange(len(store["user_codes"]))
+    yield "all_offsets", (np.diff(offsets) > 0).all() and offsets[-1] == len(store["user"])
+    yield "user", np.array_equal(store["user"], np.repeat(users, np.diff(offsets)))
+    (items,) = np.nonzero(store["item_rows"] >= 0)
+    yield "item_rows", len(np.unique(store["item_rows"][items])) == len(items)
+    yield "item", np.array_equal(store["item"].take(store["item_rows"][items], mode="clip"), items)
+    yield "time", store["time"].min() == store.schema.start
+    yield "label", store["label"].sum() == sum(split.positives for split in splits.values())
+    if store.labelled:
+        yield "positive_rows", np.array_equal(store["positive_rows"], store["label"].nonzero()[0])
