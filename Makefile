@@ -5,8 +5,11 @@ PINS :=
 BIN := $(VENV)/bin
 
 # The tests that train no model and start no process.
-FAST := checks compare config drawn_logs examples imports metrics model ordinary_files own_code \
-	periods power ranking reading scheduling statistics text trends
+FAST := tests/test_imports.py tests/config tests/data/batches tests/data/derived tests/model/test_model.py \
+	$(patsubst %,tests/data/reading/test_%.py,drawn_logs ordinary_files reading) \
+	$(patsubst %,tests/evaluation/test_%.py,metrics power ranking statistics) \
+	tests/data/store/test_periods.py tests/reports tests/runs/test_own_code.py \
+	tests/sweeps/test_compare.py tests/sweeps/test_scheduling.py
 
 .PHONY: train test test-fast install
 
@@ -20,7 +23,7 @@ test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-fast: install
-	$(BIN)/pytest -q -n 2 --dist loadfile $(FAST:%=tests/test_%.py)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(FAST)
 
 install: $(VENV)/installed
 

@@ -8,16 +8,20 @@ from pathlib import Path
 from absl import flags
 
 from bst_jax import cli
-from bst_jax.config.experiments import EQUIVALENCE_MARGIN
+from bst_jax.config.experiments import Experiment
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.metrics import check_metric, title
+from bst_jax.evaluation.findings import Result
+from bst_jax.evaluation.metrics import check_metric
 from bst_jax.reports import sweep_tables, text_tables
-from bst_jax.sweeps.run_groups import Group, Run, difference_of, grouped
+from bst_jax.sweeps.run_groups import Run, difference_of, grouped
 
 _METRIC = flags.DEFINE_string("metric", "", "Default: the first run's train.select_by.")
 _SPLIT = flags.DEFINE_enum("split", "test", ["test", "valid"], "The rows to compare on.")
 _MARGIN = flags.DEFINE_float(
-    "equivalence_margin", EQUIVALENCE_MARGIN, "A difference too small to matter.", lower_bound=0
+    "equivalence_margin",
+    Experiment.equivalence_margin,
+    "A difference too small to matter.",
+    lower_bound=0,
 )
 
 
@@ -30,9 +34,9 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
     check_metric("--metric", metric, train.ranking_k)
     for run in runs:
         run.require(metric, split)
-    first, *others = groups = grouped(runs)
-    rows = [_row(group, metric, split) for group in groups]
-    differences = [difference_of(group, first, metric, split, len(others)) for group in others]
+    first, *others = groups = grouped(runs, metric)
+    rows = [_row(group, split) for group in groups]
+    differences = [difference_of(group, first, split, len(others)) for group in others]
     for row, difference in zip(rows, [None, *differences], strict=True):
         row |= sweep_tables.comparison(difference, _MARGIN.value)
     print(text_tables.plain(rows))
@@ -51,11 +55,11 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
         print("These rows picked the checkpoints, so their figures are a little too good.")
 
 
-def _row(group: Group, metric: str, split: str) -> dict[str, str]:
-    measure = f"{'Test' if split == 'test' else 'Validation'} {title(metric)}"
-    row = {"Run": str(group.folders[0][0]), "Seeds": str(group.seeds)}
-    row |= {"Periods": str(len(group.runs))} if len(group.runs) > 1 else {}
-    return row | {measure: sweep_tables.mean_and_deviation(group.by_seed(metric, split))}
+def _row(result: Result, split: str) -> dict[str, str]:
+    row = {"Run": result.group, "Seeds": str(result.seeds)}
+    row |= {"Periods": str(len(result.folders))} if len(result.folders) > 1 else {}
+    measure = sweep_tables.measure(split, result.metric)
+    return row | {measure: sweep_tables.mean_and_deviation(result.by_seed(split))}
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ from bst_jax.runs.folder import default_folder
 from bst_jax.runs.parent import completed
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.train import train_and_evaluate
-from bst_jax.settings import DataSettings
 from bst_jax.training import hosts
 
 _CONFIG = flags.DEFINE_string("config", "configs/base.py", "FILE.py, or FILE.py:RECIPE.")
@@ -56,11 +55,10 @@ def main(overrides: cli.Overrides) -> None:
 def _print_understanding(config: ConfigDict) -> None:
     dataset = load_dataset(config := completed(config))
     build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
-    store, data = dataset.store, DataSettings.of(config.data)
-    for title, rows in data_summary(dataset, data).items():
+    for title, rows in data_summary(dataset).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
-    print("" if store.schema.dropped else "\nNo row was dropped.")
-    for warning in family_of(config).key_warnings() + log_warnings(dataset, data):
+    print("" if dataset.store.schema.dropped else "\nNo row was dropped.")
+    for warning in family_of(config).key_warnings() + log_warnings(dataset):
         print(f"Warning: {warning}")
 
 

@@ -3,16 +3,13 @@
 python -m bst_jax.predict --workdir=DIR --input=FILE --output=FILE [--history=FILE]
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from absl import flags
-from tqdm import tqdm
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
@@ -30,18 +27,11 @@ def main(overrides: cli.Overrides) -> None:
     workdir, output = Path(_WORKDIR.value).expanduser(), Path(_OUTPUT.value).expanduser()
     check_output(output, [workdir], {"--input": _INPUT.value, "--history": _HISTORY.value})
     run = open_run(workdir, overrides)
-    warnings, names = InputWarnings(run.coder.store), ("--input", "--history")
-    with open_rows(run, _INPUT.value, _HISTORY.value, names, warnings) as (rows, history):
-
-        def chunks() -> Iterator[tuple]:
-            with tqdm(total=rows.count, unit="row", disable=None, leave=False) as bar:
-                for table, scores in scored_chunks(run, rows, history, warnings):
-                    yield table, scores
-                    bar.update(len(scores))
-
+    with open_rows(run, _INPUT.value, _HISTORY.value, ("--input", "--history")) as (rows, history):
+        chunks = scored_chunks(run, rows, history, progress=True)
         separator, outcomes = run.config.data.features.list_separator, run.coder.store.outcomes
-        write_scored(output, rows.schema(), chunks(), separator, outcomes)
-    warnings.warn()
+        write_scored(output, rows.schema(), chunks, separator, outcomes)
+    run.coder.warnings.warn()
     print(f"Wrote {rows.count:,} rows to {output}")
 
 

@@ -10,7 +10,6 @@ from absl import flags
 from bst_jax import cli
 from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.recommending import SCHEMA, RecommendOptions, recommendations
 from bst_jax.serving.saved import only_usable_advice, open_run
@@ -43,9 +42,8 @@ def main(overrides: cli.Overrides) -> None:
         rerank=next(iter(second), None),
         candidates=_CANDIDATES.value,
     )
-    warnings = InputWarnings(run.coder.store)
-    count = write_scored(output, SCHEMA, recommendations(run, options, warnings, progress=True), "")
-    warnings.warn()
+    count = write_scored(output, SCHEMA, recommendations(run, options, progress=True), "")
+    run.coder.warnings.warn()
     print(f"Wrote {count:,} recommendations to {output}")
 
 

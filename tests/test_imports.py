@@ -1,26 +1,49 @@
-"""Imports point one way, and the model knows no file and no config."""
+"""Imports point one way, and the layers around the families know none of them."""
 
+import ast
 import re
+
+import pytest
 
 from tests.helpers import ROOT
 
-ORDER = """errors console batch settings files model config analysis data training staging
-    run_folder build provenance scoring ranking evaluation diagnostics held_out earlier_model refit
-    run serving sweeps cli main sweep compare predict recommend export __init__""".split()  # noqa: SIM905
+PACKAGE = ROOT / "bst_jax"
+ORDER = """core settings model data evaluation training config families reports runs serving sweeps
+    cli main sweep compare predict recommend export __init__""".split()  # noqa: SIM905
+FAMILY_CODE = r"bst_jax\.(families|model)\.(click|timeline|next_item)\b|.*\.batches\.window"
 
 
-def test_a_module_imports_only_from_earlier_ones():
-    for path in (ROOT / "bst_jax").rglob("*.py"):
-        own = path.relative_to(ROOT / "bst_jax").parts[0].removesuffix(".py")
-        found = re.findall(r"from bst_jax(?:\.(\w+)| import ([\w, ]+))", path.read_text())
-        used = {name.strip() for dotted, listed in found for name in (dotted or listed).split(",")}
-        allowed = (
-            {"errors", "batch", "model"} if own == "model" else set(ORDER[: ORDER.index(own) + 1])
-        )
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_a_module_imports_only_from_earlier_layers():
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports_of(path) if name.startswith("bst_jax.")}
+        allowed = {"core", "model"} if own == "model" else set(ORDER[: ORDER.index(own) + 1])
         assert used <= allowed, path
 
 
-def test_the_parts_see_no_config():
-    for part in ("model", "analysis", "data", "training"):
-        for path in (ROOT / "bst_jax" / part).rglob("*.py"):
-            assert "ml_collections" not in path.read_text(), path
+@pytest.mark.parametrize("layer", ["model", "data", "evaluation", "training"])
+def test_the_lower_layers_see_no_config(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        assert not any(name.startswith("ml_collections") for name in imports_of(path)), path
+
+
+@pytest.mark.parametrize("layer", ["evaluation", "training", "runs", "serving", "sweeps"])
+def test_a_layer_knows_no_family(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        assert not [name for name in imports_of(path) if re.match(FAMILY_CODE, name)], path
+        told_apart = r"[\"'](timeline|next_item|click)[\"']|Traits|\w+Family\b|model\.name (==|in)"
+        assert not re.search(told_apart, path.read_text()), path
+
+
+def test_only_the_migrations_know_a_format_version():
+    asks = re.compile(r'\["format_version"\]|\bversion [<>=]')
+    knowing = {p.relative_to(PACKAGE) for p in PACKAGE.rglob("*.py") if asks.search(p.read_text())}
+    assert {path.as_posix() for path in knowing} == {"runs/migrations.py", "sweeps/folder.py"}

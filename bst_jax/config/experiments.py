@@ -1,7 +1,7 @@
 """An experiment's keys, and their overrides. docs/sweeps.md explains them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -11,38 +11,47 @@ from bst_jax.config.overrides import override, parse_list
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.metrics import check_metric
 
-EQUIVALENCE_MARGIN = 0.002
 _OWN_KEYS = """
     base seeds tuning_seeds periods draws skip compare reference equivalence_margin metric
 """.split()  # noqa: SIM905
 _SPACES = ("grid", "random", "tune")
 _QUICK = {"data.shop.users": 500, "data.max_history": 8, "train.num_epochs": 3}
-_TUNE = {"train.learning_rate": ("x0.5", "x1", "x2"), "train.table_l2": (0.0, 1e-4, 1e-3, 1e-2)}
+_TUNE: dict[str, tuple] = {
+    "train.learning_rate": ("x0.5", "x1", "x2"),
+    "train.table_l2": (0.0, 1e-4, 1e-3, 1e-2),
+}
 
 
 @dataclass(frozen=True)
 class Experiment:
     """An experiment after its overrides and checks. Its dictionaries go by dotted run keys."""
 
-    title: str
-    base: str
-    seeds: tuple[int, ...]
-    periods: int
-    tune: dict[str, tuple]
-    tuning_seeds: tuple[int, ...]
-    fixed: dict[str, Any]
-    variants: dict[str, dict[str, Any]]
-    skip: tuple[str, ...]
-    grid: dict[str, tuple]
-    random: dict[str, tuple]
-    draws: int
-    compare: str
-    reference: str
-    metric: str
-    equivalence_margin: float
-    claim: str
-    paper_auc: dict[str, float]
-    paper_ms: dict[str, float]
+    title: str = "Sweep"
+    base: str = "configs/base.py"
+    seeds: tuple[int, ...] = (0, 1, 2)
+    periods: int = 1
+    tune: dict[str, tuple] = field(default_factory=dict)
+    tuning_seeds: tuple[int, ...] = (1000,)
+    fixed: dict[str, Any] = field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    skip: tuple[str, ...] = ()
+    grid: dict[str, tuple] = field(default_factory=dict)
+    random: dict[str, tuple] = field(default_factory=dict)
+    draws: int = 16
+    compare: str = ""
+    reference: str = ""
+    metric: str = ""
+    equivalence_margin: float = 0.002
+    claim: str = ""
+    paper_auc: dict[str, float] = field(default_factory=dict)
+    paper_ms: dict[str, float] = field(default_factory=dict)
+
+
+_FORMS = {
+    "": Experiment(),
+    "quick": Experiment(fixed=_QUICK),
+    "tuned": Experiment(seeds=(0, 1, 2, 3, 4), tune=_TUNE),
+}
 
 
 def default_experiment(form: str = "") -> ConfigDict:
@@ -50,32 +59,12 @@ def default_experiment(form: str = "") -> ConfigDict:
 
     The `tuned` form tunes each setting's learning rate and L2, and runs the winner on five seeds.
     """
-    if form not in ("", "quick", "tuned"):
+    if form not in _FORMS:
         raise UserError(
             f"Unknown form {form!r} after the experiment's name. Use :quick, :tuned, or none. "
             "A recipe goes after the base config, as in --config.base=configs/base.py:paper."
         )
-    experiment = ConfigDict(convert_dict=False)  # Its dictionaries have dotted keys.
-    experiment.title = "Sweep"
-    experiment.base = "configs/base.py"
-    experiment.seeds = (0, 1, 2, 3, 4) if form == "tuned" else (0, 1, 2)
-    experiment.periods = 1
-    experiment.tune = dict(_TUNE) if form == "tuned" else {}
-    experiment.tuning_seeds = (1000,)
-    experiment.fixed = dict(_QUICK) if form == "quick" else {}
-    experiment.variants = {}
-    experiment.skip = ()
-    experiment.grid = {}
-    experiment.random = {}
-    experiment.draws = 16
-    experiment.compare = ""
-    experiment.reference = ""
-    experiment.metric = ""
-    experiment.equivalence_margin = EQUIVALENCE_MARGIN
-    experiment.claim = ""
-    experiment.paper_auc = {}
-    experiment.paper_ms = {}
-    return experiment.lock()
+    return ConfigDict(asdict(_FORMS[form]), convert_dict=False).lock()  # Its keys are dotted.
 
 
 def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:

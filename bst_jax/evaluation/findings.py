@@ -26,6 +26,10 @@ class Result:
     metric: str = "auc"  # what decides
 
     @property
+    def seeds(self) -> int:
+        return len(self.folders[0])
+
+    @property
     def tested(self) -> bool:
         return "test" in self.metrics[0][0]
 

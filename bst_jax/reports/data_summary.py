@@ -15,7 +15,7 @@ from bst_jax.reports.text_tables import Rows
 from bst_jax.settings import DataSettings
 
 
-def data_summary(dataset: Dataset, data: DataSettings) -> dict[str, Rows]:
+def data_summary(dataset: Dataset) -> dict[str, Rows]:
     """The splits, histories, columns and dropped rows, as tables by their titles."""
     store, splits = dataset.store, dataset.splits
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.schema.dropped.items()]
@@ -24,7 +24,7 @@ def data_summary(dataset: Dataset, data: DataSettings) -> dict[str, Rows]:
         "HistorySample": [
             _history_row(name, HistorySample.sample(dataset, name)) for name in splits
         ],
-        "Columns": _columns(store, data, dataset.batcher.histories.columns),
+        "Columns": _columns(store, dataset.data, dataset.batcher.histories.columns),
     }
     return tables | ({"Dropped rows": dropped} if dropped else {})
 

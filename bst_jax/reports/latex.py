@@ -4,7 +4,7 @@ import re
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
-from bst_jax.reports.sweep_tables import mean_and_deviation, signed
+from bst_jax.reports.sweep_tables import mean_and_deviation, measure, signed
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
 _GREEK = r"""\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu
@@ -50,12 +50,11 @@ def table(rows: Rows, caption: str, name: str) -> str:
 
 
 def paper_table(experiment: Experiment, findings: Findings, simulated: bool) -> str:
-    split = "Test" if findings.split == "test" else "Validation"
-    measure, grouped = f"{split} {findings.metric_title}", list(findings.chosen) != [""]
+    heading, grouped = measure(findings.split, findings.metric), list(findings.chosen) != [""]
     ranked = sorted(findings.results, key=lambda result: -result.selection_value)
     rows = [
         _names(result, experiment)
-        | {measure: mean_and_deviation(result.by_seed(findings.split))}
+        | {heading: mean_and_deviation(result.by_seed(findings.split))}
         | {"Difference (95% interval)": _difference(result.group, findings)}
         for result in (findings.chosen.values() if grouped else ranked)
     ]
@@ -63,7 +62,7 @@ def paper_table(experiment: Experiment, findings: Findings, simulated: bool) -> 
     sentences = {
         experiment.title + ("" if experiment.title.endswith((".", "?")) else "."): True,
         "The data is simulated.": simulated,
-        f"{measure} is the mean ± standard deviation over {seeds} seeds.": seeds > 1,
+        f"{heading} is the mean ± standard deviation over {seeds} seeds.": seeds > 1,
         "Each row is one seed.": seeds == 1,
         f"A seed's figure is its mean over {periods} test periods.": periods > 1,
         "Each row's other settings were chosen on validation data.": experiment.tune

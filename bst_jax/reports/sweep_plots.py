@@ -6,10 +6,7 @@ from matplotlib.axes import Axes
 from bst_jax.evaluation.findings import Findings
 from bst_jax.evaluation.metrics import sign
 from bst_jax.reports.pages import BLUE, GREY, ORANGE, new_axes
-
-
-def _measured(findings: Findings) -> str:
-    return f"{'Test' if findings.split == 'test' else 'Validation'} {findings.metric_title}"
+from bst_jax.reports.sweep_tables import measure
 
 
 def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
@@ -40,7 +37,9 @@ def heat_map(findings: Findings, grid_keys: list[str]) -> Axes | None:
     axes.set_xticks(range(len(columns)), map(str, columns))
     axes.set_yticks(range(len(rows)), map(str, rows))
     axes.grid(False)
-    axes.set_title(f"{_measured(findings)}; * picked on validation", fontsize=10)
+    axes.set_title(
+        f"{measure(findings.split, findings.metric)}; * picked on validation", fontsize=10
+    )
     axes.figure.colorbar(image)
     return axes
 
@@ -69,7 +68,7 @@ def auc_against_cost(findings: Findings) -> Axes | None:
     timed = [result for result in findings.results if result.response_ms is not None]
     if not timed:
         return None
-    axes = new_axes("Response, ms for 1,000 candidates", _measured(findings))
+    axes = new_axes("Response, ms for 1,000 candidates", measure(findings.split, findings.metric))
     names = []
     for group in findings.chosen:
         members = [result for result in timed if result.group == group]

@@ -23,6 +23,10 @@ def describe(values: dict) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
 
 
+def measure(split: str, metric: str) -> str:
+    return f"{'Test' if split == 'test' else 'Validation'} {title(metric)}"
+
+
 def claim_verdict(experiment: Experiment, findings: Findings) -> str:
     return findings.claim_verdict(experiment.paper_auc, experiment.equivalence_margin)
 
@@ -79,8 +83,8 @@ def floor(findings: Findings) -> str:
     aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
     if len(aucs) != 1 or findings.metric != "auc":
         return ""
-    measure = item_measure(results[0].metrics[0][0])
-    return f" The item's {measure} alone has a {split} AUC of {aucs.pop():.4f}."
+    rule = item_measure(results[0].metrics[0][0])
+    return f" The item's {rule} alone has a {split} AUC of {aucs.pop():.4f}."
 
 
 def method(experiment: Experiment, findings: Findings) -> str:
@@ -119,11 +123,10 @@ def setting_rows(results: list[Result]) -> Rows:
 
 
 def _scores(result: Result) -> dict[str, str]:
+    test = mean_and_deviation(result.by_seed("test")) if result.tested else ""
     return {
-        f"Validation {title(result.metric)}": mean_and_deviation(result.by_seed("valid")),
-        f"Test {title(result.metric)}": mean_and_deviation(result.by_seed("test"))
-        if result.tested
-        else "",
+        measure("valid", result.metric): mean_and_deviation(result.by_seed("valid")),
+        measure("test", result.metric): test,
         "Distance from even": _number(result.attention_distance, ".3f"),
         "Response, ms": _number(result.response_ms, ".1f"),
     }

@@ -47,12 +47,9 @@ def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = No
     sizes = (dataset.batch_size, 0 if train.schedule == "constant" else last_step)
     settings = repr((model, config.model.to_dict(), replace(endless, evaluate_test=False)))
     key: tuple = (settings, *family.parts.classes.values(), config.data.max_history, *sizes)
-    inherit = (
-        partial(start.inherited, tables=model.tables, batcher=dataset.batcher) if start else None
-    )
-    trainer = Trainer(
-        dataset, reused(key, compile_steps), config.seed, train.steps_per_dispatch, inherit
-    )
+    inherit = partial(start.inherited, model.tables, dataset.batcher) if start else None
+    compiled = reused(key, compile_steps)
+    trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)
     trainer.require_memory()
     return trainer
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
-import numpy as np
 import pyarrow as pa
 from ml_collections import ConfigDict
 
@@ -48,7 +48,7 @@ def train_and_measure(
     """It stages the chosen weights. A run that pauses after `validations` is not measured."""
     dataset, family = trainer.dataset, family_of(config)
     store, names = dataset.store, scored_splits(config, dataset)
-    warnings = log_warnings(dataset, family.data) + ranking.warnings(names)
+    warnings = log_warnings(dataset) + ranking.warnings(names)
     _announce(config, dataset, family.key_warnings() + warnings)
     loop = Loop(trainer, family.train, workdir, ranking.selected)
     loop.run(validations)
@@ -80,7 +80,7 @@ def train_and_measure(
     }
     report = evaluations[names[-1]].main_outcome() | {
         "name": family.title,
-        "data": data_summary(dataset, family.data),
+        "data": data_summary(dataset),
         "attention": diagnostics.attention_by_gap,
         "curves": (progress.losses, progress.evaluations),
     }
@@ -88,11 +88,7 @@ def train_and_measure(
 
 
 def evaluate_split(
-    trainer: Trainer,
-    params: Params,
-    name: str,
-    config: ConfigDict,
-    logits: np.ndarray | None = None,
+    trainer: Trainer, params: Params, name: str, config: ConfigDict, logits: Any = None
 ) -> Evaluation:
     """Pass the `logits` of these `params` if they are known already."""
     split, histories = trainer.dataset.splits[name], trainer.dataset.batcher.histories
@@ -102,10 +98,8 @@ def evaluate_split(
 
 def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None:
     rows = ", ".join(f"{name} {len(split):,}" for name, split in dataset.splits.items())
-    negatives = (
-        "" if dataset.store.labelled else "; the log has no labels, so negatives are sampled"
-    )
-    logger.info("Rows: %s%s", rows, negatives)
+    sampled = "" if dataset.store.labelled else "; the log has no labels, so negatives are sampled"
+    logger.info("Rows: %s%s", rows, sampled)
     for warning in warnings:
         logger.warning("Warning: %s", warning)
     if dataset.batch_size != config.train.batch_size:

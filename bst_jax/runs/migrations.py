@@ -122,9 +122,7 @@ def damage_in_store(folder: Path) -> Path | None:
 
 
 def _expected_files(facts: dict) -> Iterator[str]:
-    indexes = ["positive_rows", "positive_offsets"]
-    if not facts["labelled"]:
-        indexes = ["train_skips", "train_skip_offsets", "all_skips", "all_skip_offsets"]
+    indexes = ["positive_rows", "positive_offsets"] if facts["labelled"] else []
     arrays = [*facts["fields"], "time", "label", "split", "user_codes", "item_codes", *indexes]
     arrays += ["all_offsets", "item_rows", *(f"{split}_rows" for split in facts["splits"])]
     arrays += [f"past_{field}" for field in facts["ready_made"]]

@@ -1,5 +1,7 @@
 """The model that a run delivers: the weights that validation chose, caught up with the log."""
 
+import logging
+import shutil
 import time
 from pathlib import Path
 
@@ -12,19 +14,31 @@ from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer
+from bst_jax.runs.folder import refit_checkpoints
 from bst_jax.runs.staging import stage_of
 from bst_jax.runs.start import Start
 from bst_jax.settings import TrainSettings
-from bst_jax.training import checkpoints
+from bst_jax.training import checkpoints, hosts
 from bst_jax.training.loop import Loop
 
+logger = logging.getLogger(__name__)
 
-def refit_config(config: ConfigDict, batch_size: int) -> ConfigDict:
-    """An update's rates are those of a catch-up already."""
-    keys = flatten(config)
-    if not config.train.init_from or config.train.init_rows == "all":
-        keys |= catch_up_rates(keys, batch_size)
-    return resolve(keys | {"train.init_rows": "new"})
+
+def catch_up(
+    config: ConfigDict, workdir: Path, held_out: EventStore, whole: EventStore, metrics: dict
+) -> dict:
+    """Refits the staged weights, which were trained on `held_out` and have these metrics."""
+    logger.info("Refitting on the whole log")
+    start = Start(stage_of(workdir) / "weights", workdir / "checkpoints", held_out)
+    saved_in, keys = refit_checkpoints(workdir, metrics["steps"]), flatten(config)
+    if hosts.is_lead():
+        for stale in set(start.checkpoints.glob("refit-*")) - {saved_in}:
+            shutil.rmtree(stale)
+        checkpoints.remove_unfinished(saved_in)
+    hosts.wait_for_all("refit")
+    if not config.train.init_from or config.train.init_rows == "all":  # An update has these rates.
+        keys |= catch_up_rates(keys, metrics["batch_size"])
+    return refit(resolve(keys | {"train.init_rows": "new"}), whole, start, workdir, saved_in)
 
 
 def refit(

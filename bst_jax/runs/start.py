@@ -29,7 +29,7 @@ class Start:
     checkpoints: Path  # Its newest gives the optimizer's state.
     store: EventStore  # in whose codes the weights are
 
-    def inherited(self, fresh: State, tables: InputTables, batcher: Batcher) -> State:
+    def inherited(self, tables: InputTables, batcher: Batcher, fresh: State) -> State:
         """The weights in this model's tables, with the optimizer's state of the last step."""
         weights, saved = checkpoints.arrays_in(self.weights), self._last_checkpoint()
         if odd := sorted(weights.keys() ^ checkpoints.by_name(fresh.params()).keys()):

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,7 @@ from bst_jax.runs.earlier_model import earlier_metrics
 from bst_jax.runs.held_out import Measured, scored_splits, train_and_measure
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.runs.provenance import changed_code, code_digest, commit, own_code_record
-from bst_jax.runs.refit import refit, refit_config
-from bst_jax.runs.start import Start
+from bst_jax.runs.refit import catch_up
 from bst_jax.runs.stored import Stamp, StoredRun, settings_digest
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
@@ -93,7 +91,7 @@ def train_until(validations: float, config: ConfigDict, workdir: Path, tables: d
             splits = scored_splits(config, dataset)
             metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)
         if config.train.refit:
-            metrics["refit"] = _refit(config, workdir, store, delivered, metrics)
+            metrics["refit"] = catch_up(config, workdir, store, delivered, metrics)
         if hosts.is_lead():
             _publish(config, stamp, workdir, measured, metrics, delivered, started)
         hosts.wait_for_all("results")
@@ -122,20 +120,6 @@ def _settled(config: ConfigDict, stored: StoredRun) -> tuple[ConfigDict, Parent 
             "Give another --workdir, or restore that code."
         )
     return config, parent
-
-
-def _refit(
-    config: ConfigDict, workdir: Path, held_out: EventStore, whole: EventStore, metrics: dict
-) -> dict:
-    logger.info("Refitting on the whole log")
-    start = Start(staging.stage_of(workdir) / "weights", workdir / "checkpoints", held_out)
-    saved_in = run_folder.refit_checkpoints(workdir, metrics["steps"])
-    if hosts.is_lead():
-        for stale in set(start.checkpoints.glob("refit-*")) - {saved_in}:
-            shutil.rmtree(stale)
-        checkpoints.remove_unfinished(saved_in)
-    hosts.wait_for_all("refit")
-    return refit(refit_config(config, metrics["batch_size"]), whole, start, workdir, saved_in)
 
 
 def _warn(metrics: dict, config: ConfigDict) -> None:

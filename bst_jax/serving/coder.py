@@ -1,7 +1,8 @@
 """From the text of raw rows to a run's codes."""
 
+import copy
 from dataclasses import replace
-from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +29,21 @@ class Coder:
         store = batcher.store
         self.store, self.batcher = store, batcher
         self.data = data  # how inputs are read; `batcher.data` is how the log was
+        self.warnings = InputWarnings(store)
+        self._side_ids = {
+            home: TextIndex(store.tables[home][0]) for home in store.schema.side_tables
+        }
         self.vocabularies = {
             field: Vocabulary(table, store.tables.get(f"{field}_absent"))
             for field, table in store.tables.items()
             if store.has(field)
         }
+
+    def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
+        """A copy that shares the vocabularies, and has the warnings of one request."""
+        own = copy.copy(self)
+        own.data, own.warnings = data, warnings or InputWarnings(self.store)
+        return own
 
     @property
     def spelling(self) -> Spelling:
@@ -64,18 +75,18 @@ class Coder:
         reads_labels = self.store.labelled and bool(self.batcher.pair_features)
         return self.label_is_action or self.batcher.histories.positive_only or reads_labels
 
-    def targets(self, columns: Columns, times: np.ndarray, warnings: InputWarnings) -> Targets:
+    def targets(self, columns: Columns, times: np.ndarray) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
         target = {
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
         }
-        self._count("item", columns["item_id"], target["item"], warnings)
+        self._count("item", columns["item_id"], target["item"])
         for feature in self.target_features:
-            target[feature.field] = self.feature(feature, columns, warnings)
+            target[feature.field] = self.feature(feature, columns)
         return Targets(target, items, times)
 
-    def feature(self, feature: Feature, columns: Columns, warnings: InputWarnings) -> np.ndarray:
+    def feature(self, feature: Feature, columns: Columns) -> np.ndarray:
         """A feature's codes, for each row from the first source that has a value.
 
         The order is: the row's own cell, the run's user or item table, the run's events.
@@ -92,34 +103,25 @@ class Coder:
             if home != "events":  # The store has its codes for the ids of the log alone.
                 found = self._side_ids[home].places(ids)
                 kept = pa.array(found, mask=(found < 0) | (rows[blank] >= 0))
-                for at, text in zip(
-                    blank, self.store.tables[home][field].take(kept).to_pylist(), strict=True
-                ):
+                stored = self.store.tables[home][field].take(kept).to_pylist()
+                for at, text in zip(blank, stored, strict=True):
                     texts[at] = text
         codes, (known,) = self._code(feature, texts), np.nonzero(rows >= 0)
         if field in columns and not feature.is_vector:
-            self._count(field, own, codes, warnings)
+            self._count(field, own, codes)
         if len(known):
             codes[known] = widened(self.store.target_codes(field, rows[known]), codes.shape[1])
         return codes
 
-    def _vectors(self, feature: Feature, texts: Texts) -> np.ndarray:
-        """Only the texts that the store lacks are encoded."""
-        field, store, places = feature.field, self.store, np.full(len(texts), -1)
-        if feature.kind == "text":
-            places = self.vocabularies[field].places(texts)
-        codes, (new,) = store[f"{field}_lists"][places], np.nonzero(places < 0)
-        basis = store[f"{field}_basis"]
-        codes[new] = vectors.coded([texts[at] for at in new.tolist()], basis, feature, self.data)
-        return codes
-
-    def _count(self, field: str, texts: Texts, codes: np.ndarray, warnings: InputWarnings) -> None:
-        warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
+    def _count(self, field: str, texts: Texts, codes: np.ndarray) -> None:
+        self.warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 
     def _code(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
         if feature.is_vector:
-            return self._vectors(feature, texts)
+            return vectors.coded(
+                self.store, texts, self.vocabularies.get(field), feature, self.data
+            )
         if feature.kind == "numeric":
             return Buckets(feature, self.store.schema.fields[field].edges).codes(texts)[:, None]
         if feature.kind == "categorical":
@@ -130,12 +132,6 @@ class Coder:
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
         """An event of each user or item, or −1."""
         places, store = self.vocabularies[scope].places(ids), self.store
-        rows = (
-            store["item_rows"][places] if scope == "item" else store["all_offsets"][places + 1] - 1
-        )
-        return np.where(places < 0, -1, rows)
-
-    @cached_property
-    def _side_ids(self) -> dict[str, TextIndex]:
-        homes = self.store.schema.side_tables
-        return {home: TextIndex(self.store.tables[home][0]) for home in homes}
+        if scope == "user":
+            return store["all_offsets"][places + 1] - 1
+        return np.where(places < 0, -1, store["item_rows"][places])

@@ -26,7 +26,6 @@ from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
@@ -34,26 +33,18 @@ from bst_jax.settings import DataSettings, LabelRule
 
 @contextmanager
 def open_history(
-    coder: Coder,
-    given: Any,
-    warnings: InputWarnings,
-    owner: str | None = None,
-    name: str = "history",
+    coder: Coder, given: Any, owner: str | None = None, name: str = "history"
 ) -> Iterator[HistorySource]:
     if given is None and isinstance(lists := coder.batcher.histories, ReadyMadeHistories):
         yield RowHistory(coder, lists)
     else:
-        with open_log(coder, given, warnings, owner, name) as log:
+        with open_log(coder, given, owner, name) as log:
             yield log
 
 
 @contextmanager
 def open_log(
-    coder: Coder,
-    given: Any,
-    warnings: InputWarnings,
-    owner: str | None = None,
-    name: str = "history",
+    coder: Coder, given: Any, owner: str | None = None, name: str = "history"
 ) -> Iterator[LogHistory]:
     """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
     remedy = "Give no history log: `rank` and `score` take ready-made histories from each row."
@@ -69,11 +60,11 @@ def open_log(
         yield LogHistory(coder, own, known["user"], known["item"])
     elif isinstance(given, list) and not given:
         yield history(None)
-    elif in_memory := _plain_history(coder, given, name, warnings, owner):
+    elif in_memory := _plain_history(coder, given, name, owner):
         yield history(in_memory)
     else:
         with reading(coder.data, name) as reader:
-            yield history(_read_history(reader, coder, given, name, warnings, owner))
+            yield history(_read_history(reader, coder, given, name, owner))
 
 
 def _conventions(coder: Coder, owner: str | None) -> Conventions:
@@ -82,9 +73,7 @@ def _conventions(coder: Coder, owner: str | None) -> Conventions:
     return conventions if owner is None else conventions.sparing(coder.data.columns.user)
 
 
-def _plain_history(
-    coder: Coder, given: Any, name: str, warnings: InputWarnings, owner: str | None
-) -> EventStore | None:
+def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> EventStore | None:
     """None for a table that needs the reader."""
     data, conventions = coder.data, _conventions(coder, owner)
     if data.start or data.drop_repeats or conventions.item_separator:
@@ -92,9 +81,8 @@ def _plain_history(
     try:
         plain = PlainTable(coder, given, name)
         for rule in conventions.exclusions:
-            if (own := plain.table.find(rule.column, "data.columns")) and rule.fits(
-                plain.texts(own)
-            ):
+            own = plain.table.find(rule.column, "data.columns")
+            if own and rule.fits(plain.texts(own)):
                 return None
         user = plain.column("user")
         columns = plain.features(coder.token_features, need_context=True) | {
@@ -112,12 +100,10 @@ def _plain_history(
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": labels}
     arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if coder.label_is_action else {}
-    return _in_memory(coder, columns, arrays, warnings)
+    return _in_memory(coder, columns, arrays)
 
 
-def _in_memory(
-    coder: Coder, columns: Columns, arrays: dict[str, np.ndarray], warnings: InputWarnings
-) -> EventStore:
+def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
     """What `_stored` writes, for a few events."""
     ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
     for field in ("user", "item"):
@@ -126,7 +112,7 @@ def _in_memory(
         arrays[field] = np.array([ids[field][str(text)] for text in texts])
         tables[field] = pa.table([pa.array(ids[field], pa.string())], ["value"])
     for feature in coder.token_features:
-        codes = coder.feature(feature, columns, warnings)
+        codes = coder.feature(feature, columns)
         arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
         wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
     order = np.lexsort((arrays["time"], arrays["user"]))
@@ -139,12 +125,7 @@ def _in_memory(
 
 
 def _read_history(
-    reader: Reader,
-    coder: Coder,
-    given: Any,
-    name: str,
-    warnings: InputWarnings,
-    owner: str | None,
+    reader: Reader, coder: Coder, given: Any, name: str, owner: str | None
 ) -> EventStore | None:
     """None for a log without events."""
     table, data = open_input(reader, coder, given, name), coder.data
@@ -175,7 +156,7 @@ def _read_history(
     warn_of_dropped(log.dropped, parts, advise=False)  # The run has settled what is left out.
     if not _has_rows(reader, "events"):
         return None
-    return _stored(reader, coder, list(homes), warnings)
+    return _stored(reader, coder, list(homes))
 
 
 def _has_rows(reader: Reader, relation: str) -> bool:
@@ -194,19 +175,15 @@ def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label
     return replace(table, relation=f"(FROM {table.relation} WHERE {reason} IS NULL)")
 
 
-def _stored(
-    reader: Reader, coder: Coder, given: list[Feature], warnings: InputWarnings
-) -> EventStore:
+def _stored(reader: Reader, coder: Coder, given: list[Feature]) -> EventStore:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, features, label_is_action = coder.data, coder.token_features, coder.label_is_action
     folder, db = reader.scratch / "history", reader.db
     folder.mkdir()
     db.execute("CREATE VIEW split_events AS SELECT *, 0::TINYINT AS split FROM events")
     sizes = {f: index_ids(db, f, data, folder, False).info.distinct for f in ("user", "item")}
-    np.save(
-        folder / "item_codes.npy",
-        coder.vocabularies["item"].codes(open_table(folder, "item")["value"].to_pylist()),
-    )
+    items = open_table(folder, "item")["value"].to_pylist()
+    np.save(folder / "item_codes.npy", coder.vocabularies["item"].codes(items))
     texts = ["item_id", "user_id", *(feature.field for feature in given)]
     ordered = db.sql(f"""SELECT user_ids.index AS "user", item_ids.index AS item, time, label,
         {action_sql(data) if label_is_action else 0} AS label_action, split, {", ".join(texts)}
@@ -219,7 +196,7 @@ def _stored(
             writer.append(name, batch[name].to_numpy())
         columns = {name: batch[name].to_pylist() for name in texts}
         for feature in features:
-            coded[feature].append(coder.feature(feature, columns, warnings))
+            coded[feature].append(coder.feature(feature, columns))
         if label_is_action:
             writer.append("action", batch["label_action"].to_numpy())
     for feature, chunks in coded.items():

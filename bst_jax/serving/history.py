@@ -12,14 +12,13 @@ from bst_jax.data.reading.spelling import LIST_GAP
 from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
 from bst_jax.evaluation.top import MOMENT
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.input_warnings import InputWarnings
 
 
 class HistorySource(Protocol):
     """`users` holds the id of each row's user, or the one that all rows share."""
 
     def batch(
-        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+        self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
         """The targets with their histories, and each target's row in that batch."""
 
@@ -40,10 +39,10 @@ class LogHistory:
     items: TextIndex
 
     def batch(
-        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+        self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        warnings.count_times(targets.times)
-        batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users, warnings)
+        self.coder.warnings.count_times(targets.times)
+        batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users)
         stops = store.stops_before(numbers, targets.times[: len(users)])
         for feature in batcher.pair_features:
             pairs = np.broadcast_arrays(numbers, self.items.places(columns["item_id"]), stops)
@@ -63,11 +62,11 @@ class LogHistory:
         rows = rows[mask][-self.events.data.max_history :]
         return store.own_ids("item", rows).to_pylist(), list((time - store["time"][rows]) / 1e6)
 
-    def find(self, users: Texts, warnings: InputWarnings) -> np.ndarray:
+    def find(self, users: Texts) -> np.ndarray:
         """Each user's number in this log, or −1."""
         numbers = self._numbers(users)
         if self.users and any(user != "" for user in users):  # A request may name no user.
-            warnings.count("user", users, numbers < 0, self.users)
+            self.coder.warnings.count("user", users, numbers < 0, self.users)
         return numbers
 
     def _numbers(self, users: Texts) -> np.ndarray:
@@ -82,7 +81,7 @@ class RowHistory:
     lists: ReadyMadeHistories
 
     def batch(
-        self, users: Texts, columns: Columns, targets: Targets, warnings: InputWarnings
+        self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
         coder, separator = self.coder, self.coder.spelling.remaining_separator
         texts = {field: columns[f"{field}_history"][: len(users)] for field in self.lists.listed}

@@ -11,7 +11,6 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
@@ -20,9 +19,8 @@ from bst_jax.families.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_log
 from bst_jax.serving.history import LogHistory
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.request import candidate_columns
-from bst_jax.serving.rows import feature_columns, open_input
+from bst_jax.serving.rows import read_columns
 from bst_jax.serving.saved import SavedRun
 from bst_jax.serving.streaming import logits_of
 
@@ -51,27 +49,26 @@ class RecommendOptions:
 
 
 def recommendations(
-    run: SavedRun, options: RecommendOptions, warnings: InputWarnings, progress: bool
+    run: SavedRun, options: RecommendOptions, progress: bool
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields rows of SCHEMA and their scores, for some of the users at a time."""
-    coder, second = run.coder, options.rerank
+    coder = run.coder
+    second = options.rerank and options.rerank.for_request(coder.warnings)
     for own in (run, second or run):
         own.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
     named = {} if options.users is None else _user_columns(coder, options.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
-    ids, ranker = _ranker(run, options.items, warnings)
-    exclude = options.seen == "exclude" if options.seen else run.excludes_seen
+    ids, ranker = _ranker(run, options.items)
+    exclude = options.seen == "exclude" if options.seen else run.excludes_seen()
     with (
-        open_log(coder, options.history, warnings, owner) as events,
-        open_log(
-            (second or run).coder, options.history if second else None, warnings, owner
-        ) as later,
+        open_log(coder, options.history, owner) as events,
+        open_log((second or run).coder, options.history if second else None, owner) as later,
     ):
         named = named or {"user_id": events.users.values() if events.users else []}
         if not (users := named["user_id"]):
             return
-        user_batch, done = _user_batch(events, named, ids, options.items is None, warnings), 0
-        reranked = _Reranker(second, later, options, ids, warnings) if second else None
+        user_batch, done = _user_batch(events, named, ids, options.items is None), 0
+        reranked = _Reranker(second, later, options, ids) if second else None
         first_k = max(options.k, options.candidates) if second else options.k
         with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
             for top in top_items(ranker, user_batch, first_k, exclude):
@@ -91,14 +88,9 @@ def _user_columns(coder: Coder, given: Any) -> Columns:
         spelling = coder.spelling.of_column(coder.data.columns.user)
         texts = spelling.values(as_texts(given if is_list(given) else [given]))
         return _distinct({"user_id": texts}, "user_id")
-    with reading(coder.data, "users") as reader:
-        table = open_input(reader, coder, given, "users")
-        select = {"user_id": table.require(coder.data.columns.user, "data.columns.user")}
-        features = feature_columns(table, coder, need_context=False).items()
-        reader.load(
-            "input", table, select | {f: x for f, x in features if f in coder.batcher.fields.user}
-        )
-        return _distinct(reader.db.sql("FROM input").to_arrow_table().to_pydict(), "user_id")
+    columns = read_columns(coder, given, "users", "user")[1]
+    own = columns.keys() & {"user_id", *coder.batcher.fields.user}
+    return _distinct({name: columns[name] for name in own}, "user_id")
 
 
 def _distinct(columns: Columns, key: str) -> Columns:
@@ -111,31 +103,29 @@ def _taken(columns: Columns, places: Sequence[int]) -> Columns:
     return {name: [texts[at] for at in places] for name, texts in columns.items()}
 
 
-def _item_columns(coder: Coder, given: Any, warnings: InputWarnings) -> Columns:
-    columns = _distinct(candidate_columns(coder, given, warnings, "items")[0], "item_id")
+def _item_columns(coder: Coder, given: Any) -> Columns:
+    columns = _distinct(candidate_columns(coder, given, "items")[0], "item_id")
     if not columns["item_id"]:
         raise UserError("items holds no item. Leave it out to rank every item of the log.")
     return columns
 
 
-def _ranker(run: SavedRun, given: Any, warnings: InputWarnings) -> tuple[Any, Ranker]:
+def _ranker(run: SavedRun, given: Any) -> tuple[Any, Ranker]:
     """The allowed items' ids, and what ranks them."""
     coder = run.coder
     if given is None:
-        return coder.store.tables["item"]["value"], run.ranker
-    count = len((columns := _item_columns(coder, given, warnings))["item_id"])
+        return coder.store.tables["item"]["value"], run.ranker()
+    count = len((columns := _item_columns(coder, given))["item_id"])
     nobody: Columns = {"user_id": [None] * count}
-    targets = coder.targets(columns | nobody, np.full(count, coder.store.schema.end), warnings)
+    targets = coder.targets(columns | nobody, np.full(count, coder.store.schema.end))
     codes = {field: targets.codes[field] for field in coder.batcher.fields.item}
     ranker = run.scorer.ranker(coder.batcher, Catalogue(codes, targets.items))
     return pa.array(columns["item_id"], pa.string()), ranker
 
 
-def _user_batch(
-    events: LogHistory, named: Columns, items: Any, whole: bool, warnings: InputWarnings
-) -> UserBatch:
+def _user_batch(events: LogHistory, named: Columns, items: Any, whole: bool) -> UserBatch:
     ids, coder, store = named["user_id"], events.coder, events.events.store
-    users = events.find(ids, warnings)
+    users = events.find(ids)
     columns = np.arange(len(store["item_codes"]))
     if not whole or store is not coder.store:
         found = events.items.places(items.to_pylist())
@@ -144,7 +134,7 @@ def _user_batch(
     no_items: Columns = {"item_id": [None] * len(ids)}
     codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
     for feature in (f for f in coder.store.features if f.scope == "user"):
-        codes[feature.field] = coder.feature(feature, named | no_items, warnings)
+        codes[feature.field] = coder.feature(feature, named | no_items)
     stops, times = store["all_offsets"].take(users + 1), events.moments(ids)
     return UserBatch(events.events, columns, users, stops, times, codes)
 
@@ -153,18 +143,13 @@ class _Reranker:
     """Orders the first stage's candidates by the scores of a second run."""
 
     def __init__(
-        self,
-        run: SavedRun,
-        events: LogHistory,
-        options: RecommendOptions,
-        ids: Any,
-        warnings: InputWarnings,
+        self, run: SavedRun, events: LogHistory, options: RecommendOptions, ids: Any
     ) -> None:
-        self._run, self._events, self._k, self._warnings = run, events, options.k, warnings
+        self._run, self._events, self._k = run, events, options.k
         self._users = {} if options.users is None else _user_columns(run.coder, options.users)
         self._items: Columns = {"item_id": ids.to_pylist()}
         if options.items is not None:
-            self._items = _item_columns(run.coder, options.items, warnings)
+            self._items = _item_columns(run.coder, options.items)
 
     def __call__(self, top: Top, places: np.ndarray, users: Texts) -> Top:
         """`places` are those of the top's rows among the `users`."""
@@ -175,6 +160,6 @@ class _Reranker:
             columns = _taken(self._users or {"user_id": users}, places[own[0]].tolist())
             columns |= _taken(self._items, top.columns[own].tolist())
             times = events.moments(columns["user_id"])
-            logits[own] = logits_of(run, columns, times, events, self._warnings)[:, 0]
+            logits[own] = logits_of(run, columns, times, events)[:, 0]
         best, scores = highest(logits, self._k)
         return Top(np.where(best < 0, -1, np.take_along_axis(top.columns, best, 1)), scores)

@@ -10,7 +10,6 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list, plain_name
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
@@ -18,9 +17,8 @@ from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource, LogHistory
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
-from bst_jax.serving.rows import feature_columns, open_input
+from bst_jax.serving.rows import read_columns
 
 
 @dataclass(frozen=True)
@@ -31,45 +29,38 @@ class Request:
     user: str  # empty if none was named
     time: int
     items: Texts  # the candidates, as they were given
-    warnings: InputWarnings
 
     def batch(self) -> Batch:
-        targets = self.coder.targets(
-            self.columns, np.full(len(self.items), self.time), self.warnings
-        )
-        batch, _ = self.history.batch([self.user], self.columns, targets, self.warnings)
-        self.warnings.count_history(batch)
+        targets = self.coder.targets(self.columns, np.full(len(self.items), self.time))
+        batch, _ = self.history.batch([self.user], self.columns, targets)
+        self.coder.warnings.count_history(batch)
         return batch
 
 
 @contextmanager
 def open_request(
-    coder: Coder,
-    candidates: Any,
-    user: Any,
-    time: Any,
-    history: Any,
-    context: Mapping[str, Any] | None,
+    coder: Coder, candidates: Any, user: Any, time: Any, history: Any, context: Mapping | None
 ) -> Iterator[Request]:
-    warnings = InputWarnings(coder.store)
-    own, items = candidate_columns(coder, candidates, warnings)
+    own, items = candidate_columns(coder, candidates)
     shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
-    shared |= _context_fields(coder, context or {}, warnings)
+    shared |= _context_fields(coder, context or {})
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
     for field in own.keys() & shared.keys():
         own[field] = [text or shared[field] for text in own[field]]
     if time is not None and not coder.batcher.histories.timed:
-        warnings.ignored("time", "ready-made histories have no times")
+        coder.warnings.ignored("time", "ready-made histories have no times")
     owner = shared["user_id"] or ""
-    with open_history(coder, history, warnings, owner) as source:
+    with open_history(coder, history, owner) as source:
         if time is None:
             now = int(source.moments([owner])[0])
         else:
             now = parse_instant(str(time), "time", coder.store.schema.time_format)
         has_log = history is not None and isinstance(source, LogHistory) and source.users
         if has_log and not source.shown(owner, columns, now)[0]:
-            warnings.ignored("history", "it holds no event of this user before the request's time")
-        yield Request(coder, columns | own, source, owner, now, items, warnings)
+            coder.warnings.ignored(
+                "history", "it holds no event of this user before the request's time"
+            )
+        yield Request(coder, columns | own, source, owner, now, items)
 
 
 def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
@@ -78,9 +69,7 @@ def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
     return coder.spelling.of_column(column).value(given)
 
 
-def _context_fields(
-    coder: Coder, context: Mapping[str, Any], warnings: InputWarnings
-) -> dict[str, str | None]:
+def _context_fields(coder: Coder, context: Mapping[str, Any]) -> dict[str, str | None]:
     histories = coder.batcher.histories.columns
     values: dict[str, str | None] = dict.fromkeys(histories)
     columns = {feature.column: feature.field for feature in coder.features}
@@ -89,22 +78,20 @@ def _context_fields(
     for name, value in context.items():
         if plain_name(name) not in fields:
             raise UserError(f"context has {name!r}. This run's features are: {', '.join(columns)}.")
-        field = fields[plain_name(name)]
+        field, spelling = fields[plain_name(name)], coder.spelling.of_column(name)
         if field == "action":
-            warnings.ignored(repr(name), "the target's own action is hidden from the model")
+            coder.warnings.ignored(repr(name), "the target's own action is hidden from the model")
         elif any(f.field == field and f.is_vector for f in coder.store.features):
-            values[field] = coder.spelling.of_column(name).value(value)
-        elif field in histories or field in coder.batcher.store.list_fields:
-            values[field] = coder.spelling.of_column(name).list_text(
-                value, keep_gaps=field in histories
-            )
+            values[field] = spelling.value(value)
+        elif field in histories or field in coder.store.list_fields:
+            values[field] = spelling.list_text(value, keep_gaps=field in histories)
         else:
             values[field] = _one_value(coder, value, f"context[{name!r}]", name)
     return values
 
 
 def candidate_columns(
-    coder: Coder, candidates: Any, warnings: InputWarnings, label: str = "candidates"
+    coder: Coder, candidates: Any, label: str = "candidates"
 ) -> tuple[Columns, Texts]:
     if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
         if not isinstance(candidates, Iterable):
@@ -119,19 +106,15 @@ def candidate_columns(
         plain = PlainTable(coder, candidates, label)
         columns = {"item_id": plain.texts(plain.column("item"))}
         columns |= plain.features(coder.target_features, need_context=False)
-        _warn_of_shared_columns(coder, plain.table, warnings)
+        _warn_of_shared_columns(coder, plain.table)
         return columns, columns["item_id"]
-    with reading(coder.data, label) as reader:
-        table = open_input(reader, coder, candidates, label)
-        _warn_of_shared_columns(coder, table, warnings)
-        select = {"item_id": table.require(coder.data.columns.item, "data.columns.item")}
-        reader.load("input", table, select | feature_columns(table, coder, need_context=False))
-        columns = reader.db.sql("FROM input").to_arrow_table().to_pydict()
+    table, columns = read_columns(coder, candidates, label, "item")
+    _warn_of_shared_columns(coder, table)
     return columns, columns["item_id"]
 
 
-def _warn_of_shared_columns(coder: Coder, table: Table, warnings: InputWarnings) -> None:
+def _warn_of_shared_columns(coder: Coder, table: Table) -> None:
     for role, argument in (("user", "user"), ("timestamp", "time")):
         if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
             reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
-            warnings.ignored(f"column {name!r}", reason)
+            coder.warnings.ignored(f"column {name!r}", reason)

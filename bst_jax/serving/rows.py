@@ -14,7 +14,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
 from bst_jax.data.reading.log import expected_columns, feature_sql
-from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.sources import Source, find_source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
@@ -68,6 +68,15 @@ def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str,
         if text := table.find(feature.column, feature.key):
             select[feature.field] = feature_sql(table, feature, text)
     return select
+
+
+def read_columns(coder: Coder, given: Any, label: str, role: str) -> tuple[Table, Columns]:
+    """The ids of a table of users or of items, and the features that it brings."""
+    with reading(coder.data, label) as reader:
+        table = open_input(reader, coder, given, label)
+        select = {f"{role}_id": table.require(coder.data.columns[role], f"data.columns.{role}")}
+        reader.load("input", table, select | feature_columns(table, coder, need_context=False))
+        return table, reader.db.sql("FROM input").to_arrow_table().to_pydict()
 
 
 class Rows:

@@ -2,12 +2,13 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cache
 from pathlib import Path
+from typing import Self
 
 import jax
 from ml_collections import ConfigDict
@@ -16,13 +17,13 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.scorer import Catalogue, Scorer
 from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.tables import large_tables, split_arrays
@@ -43,20 +44,14 @@ class SavedRun:
     config: ConfigDict
     coder: Coder
     scorer: Scorer
+    # Each is worked out once, when it is first needed.
+    excludes_seen: Callable[[], bool]
+    ranker: Callable[[], Ranker]  # of every item of the log
 
-    @cached_property
-    def excludes_seen(self) -> bool:
-        return excludes_seen(self.coder.batcher)
-
-    @cached_property
-    def ranker(self) -> Ranker:
-        """Of every item of the log. It keeps their vectors for the next request."""
-        batcher = self.coder.batcher
-        return self.scorer.ranker(batcher, Catalogue.of(batcher, batcher.store["item_rows"]))
-
-    def reread_config(self) -> None:
-        """Applies changes to the keys that say how inputs are read, such as `data.encoding`."""
-        self.coder.data = _reading_settings(self.config, self.coder.store)
+    def for_request(self, warnings: InputWarnings | None = None) -> Self:
+        """It reads inputs as the config says now: a caller may have changed `data.encoding`."""
+        data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
+        return replace(self, coder=self.coder.for_request(data, warnings))
 
 
 def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
@@ -83,12 +78,11 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
             InputWarning,
             stacklevel=3,
         )
-    coder = Coder(batcher, _reading_settings(config, stored.store))
-    return SavedRun(workdir, config, coder, family.scorer(model, params))
-
-
-def _reading_settings(config: ConfigDict, store: EventStore) -> DataSettings:
-    return replace(DataSettings.of(config.data), spelling=store.schema.spelling)
+    scorer, item_rows = family.scorer(model, params), stored.store["item_rows"]
+    seen = cache(lambda: excludes_seen(batcher))
+    ranker = cache(lambda: scorer.ranker(batcher, Catalogue.of(batcher, item_rows)))
+    coder = Coder(batcher, batcher.data)
+    return SavedRun(workdir, config, coder, scorer, seen, ranker).for_request()
 
 
 @contextmanager

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
 from bst_jax.data.reading.reader import reading
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import Rows, open_input
 from bst_jax.serving.saved import SavedRun
@@ -20,24 +20,24 @@ from bst_jax.serving.saved import SavedRun
 
 @contextmanager
 def open_rows(
-    run: SavedRun, rows: Any, history: Any, names: tuple[str, str], warnings: InputWarnings
+    run: SavedRun, rows: Any, history: Any, names: tuple[str, str]
 ) -> Iterator[tuple[Rows, HistorySource]]:
     """Opens the rows to score and their history. `names` label the two in error messages."""
     with reading(run.coder.data, names[0]) as reader:
         loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
-        with open_history(run.coder, history, warnings, name=names[1]) as events:
+        with open_history(run.coder, history, name=names[1]) as events:
             yield loaded, events
 
 
-def scores_of(run: SavedRun, rows: Any, history: Any, warnings: InputWarnings) -> np.ndarray:
+def scores_of(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
     """A column for each label."""
     if plain := _plain_rows(run.coder, rows):
-        with open_history(run.coder, history, warnings) as events:
-            scores = probabilities(logits_of(run, *plain, events, warnings))
-        warnings.log_shares()
+        with open_history(run.coder, history) as events:
+            scores = probabilities(logits_of(run, *plain, events))
+        run.coder.warnings.log_shares()
         return scores
-    with open_rows(run, rows, history, ("rows", "history"), warnings) as opened:
-        chunks = [scores for _, scores in scored_chunks(run, *opened, warnings)]
+    with open_rows(run, rows, history, ("rows", "history")) as opened:
+        chunks = [scores for _, scores in scored_chunks(run, *opened)]
     return np.concatenate([np.empty((0, len(run.scorer.model.labels))), *chunks])
 
 
@@ -51,23 +51,21 @@ def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
 
 
 def scored_chunks(
-    run: SavedRun, rows: Rows, history: HistorySource, warnings: InputWarnings
+    run: SavedRun, rows: Rows, history: HistorySource, progress: bool = False
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Yields each chunk's input columns and scores."""
-    for columns, times, timed, originals in rows:
-        scores = probabilities(logits_of(run, columns, times, history, warnings))
-        yield originals, np.where(timed[:, None], scores, np.nan)
-    warnings.log_shares()
+    with tqdm(total=rows.count, unit="row", disable=not progress or None, leave=False) as bar:
+        for columns, times, timed, originals in rows:
+            scores = probabilities(logits_of(run, columns, times, history))
+            yield originals, np.where(timed[:, None], scores, np.nan)
+            bar.update(len(scores))
+    run.coder.warnings.log_shares()
 
 
 def logits_of(
-    run: SavedRun,
-    columns: Columns,
-    times: np.ndarray,
-    history: HistorySource,
-    warnings: InputWarnings,
+    run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource
 ) -> np.ndarray:
-    targets = run.coder.targets(columns, times, warnings)
-    batch, places = history.batch(columns["user_id"], columns, targets, warnings)
-    warnings.count_history(batch)
+    targets = run.coder.targets(columns, times)
+    batch, places = history.batch(columns["user_id"], columns, targets)
+    run.coder.warnings.count_history(batch)
     return run.scorer.logits(batch)[places]

@@ -12,7 +12,6 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.recommending import SCHEMA, RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
@@ -35,20 +34,14 @@ class TrainedModel:
         self.config: ConfigDict = run.config
         self._saved = run
 
-    @property
-    def _run(self) -> SavedRun:
-        self._saved.reread_config()  # A caller may have changed `config.data.encoding` or the like.
-        return self._saved
-
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """The probability of each row's label, from its user's events before its time.
 
         Of several labels it is the first, unless `outcome` names another.
         """
-        run, column = self._run, 0 if outcome is None else self._column(outcome)
-        warnings = InputWarnings(run.coder.store)
-        scores = scores_of(run, rows, history, warnings)
-        warnings.warn()
+        run, column = self._saved.for_request(), 0 if outcome is None else self._column(outcome)
+        scores = scores_of(run, rows, history)
+        run.coder.warnings.warn()
         return scores[:, column]
 
     def rank(
@@ -67,12 +60,12 @@ class TrainedModel:
         a user without one. `context` gives the request's other columns by name. With several labels
         the table has each `score_NAME` too, and `weights` make `score` their weighted sum.
         """
-        run = self._run
+        run = self._saved.for_request()
         scores = np.empty((0, len(run.scorer.model.labels)))
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
-        request.warnings.warn()
+        run.coder.warnings.warn()
         columns = score_columns(run.coder.store.outcomes, scores)
         if weights:
             columns["score"] = scores[:, [*map(self._column, weights)]] @ [*weights.values()]
@@ -97,19 +90,15 @@ class TrainedModel:
         lists the allowed items, as `rank` takes candidates. `seen` is "include" or "exclude", and
         by default what the run was measured with. A `rerank` model orders the best `candidates`.
         """
-        run = self._run
-        options = RecommendOptions(
-            users, k, history, seen, items, rerank._run if rerank else None, candidates
-        )
-        warnings = InputWarnings(run.coder.store)
+        run = self._saved.for_request()
+        second = rerank._saved if rerank else None
+        options = RecommendOptions(users, k, history, seen, items, second, candidates)
         chunks = [
             (SCHEMA.empty_table(), np.empty((0, 1))),
-            *recommendations(run, options, warnings, progress),
+            *recommendations(run, options, progress),
         ]
-        warnings.warn()
-        return pa.concat_tables(
-            rows.append_column("score", [scores[:, 0]]) for rows, scores in chunks
-        )
+        run.coder.warnings.warn()
+        return pa.concat_tables(rows.append_column("score", [x[:, 0]]) for rows, x in chunks)
 
     def explain(
         self,
@@ -121,11 +110,11 @@ class TrainedModel:
         context: Mapping[str, Any] | None = None,
     ) -> Explanation:
         """The attention that one item pays to each past event, in the last block."""
-        run = self._run
+        run = self._saved.for_request()
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch = request.batch()
             items, gaps = request.history.shown(request.user, request.columns, request.time)
-        request.warnings.warn()
+        run.coder.warnings.warn()
         logits, attention = run.scorer.logits_and_attention(batch)
         if attention is None:
             encoder = type(run.scorer.model.encoder).__name__

@@ -91,15 +91,8 @@ def _result(setting: Setting, experiment: Experiment) -> Result:
     by_period = [setting.trials[at : at + seeds] for at in range(0, len(setting.trials), seeds)]
     metrics = [[trial.metrics() for trial in trials] for trials in by_period]
     folders = [[trial.folder for trial in trials] for trials in by_period]
-    return Result(
-        setting.group,
-        setting.values,
-        metrics,
-        folders,
-        setting.response_ms,
-        setting.tuned,
-        experiment.metric,
-    )
+    further = (setting.response_ms, setting.tuned, experiment.metric)
+    return Result(setting.group, setting.values, metrics, folders, *further)
 
 
 def _scope(experiment: Experiment, settings: list[Setting]) -> str:

@@ -1,15 +1,13 @@
 """Any finished runs, grouped as a sweep's trials are, and compared by the same rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import numpy as np
+from dataclasses import replace
 
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest
 from bst_jax.core.imports import refuse_code_inside
+from bst_jax.evaluation.findings import Result
 from bst_jax.evaluation.metrics import metric_in
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.statistics import Difference
@@ -38,37 +36,21 @@ class Run(StoredRun):
         return digest([keys, self.stamp.data, self.stamp.parent, self.metrics["code"]])
 
 
-@dataclass(frozen=True)
-class Group:
-    """Runs of one setting, by period and then by seed."""
-
-    runs: list[list[Run]]
-
-    @classmethod
-    def of(cls, runs: Sequence[Run]) -> "Group":
-        periods: dict[int, list[Run]] = {}
-        for run in sorted(runs, key=lambda run: run.place):
-            periods.setdefault(run.place[0], []).append(run)
-        if len({tuple(run.config.seed for run in own) for own in periods.values()}) > 1:
-            raise UserError(
-                f"The runs of {runs[0].folder}'s setting have other seeds in one period than in "
-                "another. Give the same seeds for each."
-            )
-        return cls(list(periods.values()))
-
-    @property
-    def folders(self) -> list[list[Path]]:
-        return [[run.folder for run in period] for period in self.runs]
-
-    @property
-    def seeds(self) -> int:
-        return len(self.runs[0])
-
-    def by_seed(self, metric: str, split: str) -> np.ndarray:
-        return np.mean([[metric_in(r.metrics[split], metric) for r in own] for own in self.runs], 0)
+def _result(runs: Sequence[Run], metric: str) -> Result:
+    periods: dict[int, list[Run]] = {}
+    for run in sorted(runs, key=lambda run: run.place):
+        periods.setdefault(run.place[0], []).append(run)
+    if len({tuple(run.config.seed for run in own) for own in periods.values()}) > 1:
+        raise UserError(
+            f"The runs of {runs[0].folder}'s setting have other seeds in one period than in "
+            "another. Give the same seeds for each."
+        )
+    metrics = [[run.metrics for run in own] for own in periods.values()]
+    folders = [[run.folder for run in own] for own in periods.values()]
+    return Result(str(folders[0][0]), {}, metrics, folders, None, metric=metric)
 
 
-def grouped(runs: Sequence[Run]) -> list[Group]:
+def grouped(runs: Sequence[Run], metric: str) -> list[Result]:
     """In the order of their first runs. If all runs are of one setting, each stands alone."""
     settings: list[tuple[str, list[Run]]] = []
     for run in runs:
@@ -79,17 +61,17 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         else:
             settings.append((setting, [run]))
     if len(settings) == 1:
-        return [Group.of([run]) for run in runs]
-    return [Group.of(own) for _, own in settings]
+        return [_result([run], metric) for run in runs]
+    return [_result(own, metric) for _, own in settings]
 
 
-def difference_of(group: Group, first: Group, metric: str, split: str, others: int) -> Difference:
+def difference_of(own: Result, first: Result, split: str, others: int) -> Difference:
     """With one seed, the interval is about the trained model, and covers the users alone."""
-    if len(group.runs) != len(first.runs):
+    if len(own.folders) != len(first.folders):
         raise UserError(
-            f"{group.folders[0][0]} comes with {len(group.runs)} period(s), and "
-            f"{first.folders[0][0]} with {len(first.runs)}. Give the same periods of each."
+            f"{own.group} comes with {len(own.folders)} period(s), and {first.group} with "
+            f"{len(first.folders)}. Give the same periods of each."
         )
-    found = paired_runs(group.folders, first.folders, metric, split, others)
+    found = paired_runs(own.folders, first.folders, own.metric, split, others)
     known = (part for part in found.variances if part.degrees or part.source == "users")
     return replace(found, variances=tuple(known))

@@ -3,7 +3,6 @@
 import logging
 import time
 from pathlib import Path
-from types import TracebackType
 
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
@@ -31,7 +30,7 @@ class Monitor:
     def __enter__(self) -> "Monitor":
         return self
 
-    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.close()
         if self._board:
             self._board.close()

@@ -12,7 +12,7 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import SCORING_BATCHES
 from bst_jax.training import devices, memory, tables
-from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
+from bst_jax.training.step import Dispatch, Outcome, Params, State, Steps
 
 _SURELY_SMALL = 2**24  # numbers in a batch's tokens, or in its pairs of tokens
 
@@ -108,15 +108,12 @@ class Trainer:
 
     def score(self, params: Params, split: Split) -> np.ndarray:
         """The logits of every example of a split, in order, with a column for each label."""
-        return self._scored(params, split, np.arange(len(split)), lambda scored: scored.logits_BN)
+        return self.inspect(params, split, np.arange(len(split)), lambda scored: scored.logits_BN)
 
-    def inspect(self, params: Params, split: Split, numbers: np.ndarray) -> Scored:
-        """The logits of these examples of a split, and what the model computed on the way."""
-        return self._scored(params, split, numbers, lambda scored: scored)
-
-    def _scored(
-        self, params: Params, split: Split, numbers: np.ndarray, keep: Callable[[Scored], Any]
+    def inspect(
+        self, params: Params, split: Split, numbers: np.ndarray, keep: Callable = lambda x: x
     ) -> Any:
+        """What `keep` takes from the `Scored` of these examples of a split."""
         stream, done, pending = self.dataset.stream, [], list[tuple[Any, np.ndarray]]()
 
         def fetch() -> None:

@@ -69,5 +69,5 @@ def _action_columns(dataset: Dataset, batch: Batch) -> np.ndarray:
         batch.history["action"][..., None],
         dataset.store.table_rows("action") - FIRST_CODE,
     )
-    each = FIRST_CODE + np.arange(min(kinds, _MOST_ACTIONS) * (kinds > 2))
+    each = FIRST_CODE + np.arange(min(kinds, _MOST_ACTIONS) if kinds > 2 else 0)
     return np.concatenate([codes, codes == each], -1, dtype=np.float32)

@@ -20,7 +20,7 @@ class Dataset:
         train: TrainSettings,
         stream_of: Callable[[Split, Batcher], TrainingStream],
     ) -> None:
-        self.batcher, self.store = batcher, batcher.store
+        self.batcher, self.store, self.data = batcher, batcher.store, batcher.data
         only_new = train.init_rows == "new" and bool(self.store.schema.earlier_rows)
         self.splits = {
             name: Split(batcher, name, only_new and name == "train")

@@ -7,7 +7,12 @@ import numpy as np
 from bst_jax.core.batch import LABEL, Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
-from bst_jax.data.batches.negatives import negatives_for
+from bst_jax.data.draws import first_not_below, random_bits, ranges
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import DataSettings
+
+_REDRAWS = 16
+_ROWS_AT_ONCE = 2**20
 
 
 class Split:
@@ -20,7 +25,7 @@ class Split:
         self.group, self._lone_rows = 1, self._rows[:0]  # A group is the examples of one event.
         if not self.store.labelled:
             self.group += batcher.data.num_negatives
-            self._negatives = negatives_for(self.store, batcher.data, name)
+            self._negatives = Negatives(self.store, batcher.data, name)
             self._set_aside_events_without_negatives()
 
     def __len__(self) -> int:
@@ -87,3 +92,74 @@ class Split:
                 "labels (data.columns.label), or with more items."
             )
         self._rows, self._lone_rows = self._rows[~lone], self._rows[lone]
+
+
+class Negatives:
+    """An event bars its basket's items, or all of its user's. Training knows its own rows alone.
+
+    An item that is barred is drawn again, and in the end evenly from those that are not.
+    """
+
+    def __init__(self, store: EventStore, data: DataSettings, split: str) -> None:
+        self._store, self._data, self._split, self._user = store, data, split, store["user"]
+        items = store.schema.fields["item"]
+        self._items = items.in_training if split == "train" else items.distinct
+        self._redraws = _REDRAWS if data.repeat_negatives or data.negatives == "popular" else 0
+
+    def lacking(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these events bar every item."""
+        lacking = (np.diff(self._store["all_offsets"]) >= self._items).take(self._user.take(rows))
+        (possible,) = np.nonzero(lacking)
+        for first in range(0, len(possible), _ROWS_AT_ONCE):
+            own = possible[first : first + _ROWS_AT_ONCE]
+            firsts, barred = self._barred(rows[own])
+            start, stop = barred.searchsorted([firsts, firsts + self._items])
+            lacking[own] = stop - start == self._items
+        return lacking
+
+    def draw(self, rows: np.ndarray, counters: np.ndarray, *stream: object) -> np.ndarray:
+        (firsts, barred), items = self._barred(rows), np.empty(len(rows), np.int64)
+        pending, name = np.arange(len(rows)), ("negatives", self._split)
+        for attempt in range(self._redraws):
+            items[pending] = self._proposals(
+                random_bits(counters[pending], *name, attempt, *stream)
+            )
+            keys = firsts[pending] + items[pending]
+            pending = pending[barred.take(barred.searchsorted(keys), mode="clip") == keys]
+            if not len(pending):
+                return items
+        # The n-th free item lies past each barred one that has at most n free ones before it.
+        own = barred % self._items
+        free_before = own - (np.arange(len(own)) - barred.searchsorted(barred - own))
+        start, stop = barred.searchsorted([firsts[pending], firsts[pending] + self._items])
+        free = (self._items - (stop - start)).astype(np.uint64)
+        rank = (random_bits(counters[pending], *name, *stream) % free).astype(np.int64)
+        items[pending] = rank + first_not_below(free_before, start, stop, rank + 1) - start
+        return items
+
+    def _proposals(self, bits: np.ndarray) -> np.ndarray:
+        if self._data.negatives == "uniform":
+            return (bits % np.uint64(self._items)).astype(np.int64)
+        items, training = self._store["item"], self._store["train_rows"]
+        if self._split == "train":
+            return items.take(training[bits % np.uint64(len(training))])
+        return items[bits % np.uint64(len(items))]  # Or a new item would always be a positive.
+
+    def _barred(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A number for each event, and the sorted sums of such a number and an item that it bars.
+
+        Events that bar the same items share their number, so a basket is listed only once.
+        """
+        store, users = self._store, self._user.take(rows)
+        if self._data.repeat_negatives:
+            times = store["time"].take(rows)
+            start, stop = (store.stops_before(users, times + i) for i in (0, 1))
+        else:
+            start, stop = (store["all_offsets"].take(users + i) for i in (0, 1))
+        _, first, groups = np.unique(start, return_index=True, return_inverse=True)
+        owners, events = ranges(start[first], stop[first])
+        keys = owners * self._items + store["item"].take(events)
+        if self._split == "train":
+            keys = keys[store["split"].take(events) == 0]
+        keys.sort()
+        return groups * self._items, keys[np.diff(keys, prepend=-1) > 0]

@@ -41,7 +41,9 @@ def _needs_attention(now: Moment) -> np.ndarray:
 
 def _needs_gap(now: Moment) -> np.ndarray:
     """Was the previous event recent? Gaps are independent, so the order of events says nothing."""
-    return np.where(now.gap_U < SHORT_GAP_SECONDS, 1, -1) * (now.past_items_UM.shape[1] > 0)
+    return (
+        np.where(now.gap_U < SHORT_GAP_SECONDS, 1, -1) if now.past_items_UM.size else 0 * now.gap_U
+    )
 
 
 def _needs_second_block(now: Moment) -> np.ndarray:
@@ -92,7 +94,7 @@ def simulate(rule: str, users: int, events_per_user: int, seed: int) -> pa.Table
         "timestamp": START + rng.integers(0, 10**8, (users, 1)) + gap.cumsum(1),
         "label": clicked,
         # Only this rule needs past clicks. Under `depth` they would give the answer away.
-        "action": clicked * (rule == "attention"),
+        "action": clicked if rule == "attention" else np.zeros_like(clicked),
         "true_probability": probability,
     }
     return pa.table({name: values.ravel() for name, values in columns.items()})

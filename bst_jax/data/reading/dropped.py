@@ -26,7 +26,7 @@ def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
 
 
 def warn_of_dropped(counts: dict[str, int], labels: Sequence[str], advise: bool = True) -> None:
-    label = " and ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
+    label = " and ".join([*labels[:3], f"{len(labels) - 3} more"] if labels[3:] else labels)
     for reason, count in counts.items():
         advice = way_to_keep(reason) if advise else ""
         logger.warning("Dropped %d row(s) with %s from %s.%s", count, reason, label, advice)
@@ -90,11 +90,9 @@ def _are_guests(db: Connection, few: float) -> bool:
     return not first_row(db, f"SELECT part {parts}") and not repeats_are_blank(db)
 
 
-def drop_repeats(
-    db: Connection, kept: str, has_action: bool, outcomes: list[str]
-) -> dict[str, int]:
+def drop_repeats(db: Connection, kept: str, labels: list[str]) -> dict[str, int]:
     """Keeps the first of the rows that share their user, item, time, labels and action."""
-    same = ", ".join(["user_id, item_id, time, label", *outcomes, *["action"] * has_action])
+    same = ", ".join(["user_id, item_id, time, label", *labels])
     (count,) = first_row(
         db,
         f"""DELETE FROM raw_events WHERE {kept}

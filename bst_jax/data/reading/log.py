@@ -179,10 +179,8 @@ def load_events(
     kept = dropped.kept_sql(data, time_format, len(rules))
     counts, parts = dropped.count_dropped(db, kept, events, data, rules, is_history)
     if data.drop_repeats:
-        has_action = any(f.field == "action" for f in homes)
-        counts |= dropped.drop_repeats(
-            db, kept, has_action, [name for name in select if name.startswith("outcome_")]
-        )
+        further = [name for name in select if name.startswith("outcome_") or name == "action"]
+        counts |= dropped.drop_repeats(db, kept, further)
 
     joins = ""
     for role in ("user", "item"):

@@ -88,9 +88,9 @@ class Table:
                 f"{self.label} has no column {name!r}, and seems to have no header: it starts with "
                 f"{names}. {unheaded}"
             )
+        doubt = f" Or has it no header? {unheaded}" if numbers else ""
         raise UserError(
-            f"{self.label} has no column {name!r}. Set {key} to one of: {names}."
-            + f" Or has it no header? {unheaded}" * (numbers > 0)
+            f"{self.label} has no column {name!r}. Set {key} to one of: {names}.{doubt}"
         )
 
 

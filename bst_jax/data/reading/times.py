@@ -74,11 +74,10 @@ def _detect_format(
     db: Connection, table: Table, column: str, data: DataSettings, known: str, binding: bool
 ) -> str:
     # A date written as a number has its pattern's full width, and so comes back as it was.
-    patterns = _DATES_AS_NUMBERS
     fits = ", ".join(
         f"""bool_and((strftime(try_strptime(t, '{p}'), '{p}') = t
             AND ({"%y" in p} OR t[:2] IN ('19', '20'))) IS TRUE)"""
-        for p in patterns
+        for p in _DATES_AS_NUMBERS
     )
     example, rows, numbers, size, serials, unordered, *fitting = first_row(
         db,
@@ -98,7 +97,8 @@ def _detect_format(
             return known if known in orders else orders[0]
         hint = " or ".join(orders)
     elif any(fitting) and known != "s":
-        hint = f"'{patterns[fitting.index(True)]}', or to {_unit_of(size)} for an epoch time"
+        pattern = _DATES_AS_NUMBERS[fitting.index(True)]
+        hint = f"'{pattern}', or to {_unit_of(size)} for an epoch time"
     elif serials and known != "s":
         hint = "spreadsheet for its days, or to s for seconds"
     if hint:

@@ -16,7 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.core.files import file_digest
 from bst_jax.data import cache
 from bst_jax.data.features import Feature, declared_features
-from bst_jax.data.store.coding import Texts
+from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
@@ -82,24 +82,18 @@ def projected(vectors: np.ndarray, basis: np.ndarray, feature: Feature) -> np.nd
     return (vectors @ basis[:-1] + basis[-1]).astype(np.float32)
 
 
-def coded(texts: Texts, basis: np.ndarray, feature: Feature, data: DataSettings) -> np.ndarray:
-    """As the store holds them. A missing vector is all 0, which is the mean."""
-    places = {text: at for at, text in enumerate(dict.fromkeys(filter(None, texts)))}
-    rows = np.zeros((len(places) + 1, basis.shape[1]), np.float32)
-    if places:
-        rows[:-1] = projected(raw_vectors([*places], feature, data), basis, feature)
-    return rows[[places.get(text or "", -1) for text in texts]]
-
-
-def coded_as_in(
-    store: EventStore, texts: list[str], feature: Feature, data: DataSettings
+def coded(
+    store: EventStore, texts: Texts, known: TextIndex | None, feature: Feature, data: DataSettings
 ) -> np.ndarray:
-    """In that store's basis. The texts that it holds are not encoded again."""
-    field = feature.field
-    held = store.tables[field]["value"].to_pylist() if feature.kind == "text" else []
-    known = {text: at for at, text in enumerate(held)}
-    rows = coded([None if t in known else t for t in texts], store[f"{field}_basis"], feature, data)
-    return rows + store[f"{field}_lists"][[known.get(text, 0) for text in texts]]
+    """In the store's basis, where a missing one is all 0. `known` texts are not encoded again."""
+    held = known.places(texts) if known else np.full(len(texts), -1)
+    rows = store[f"{feature.field}_lists"][np.maximum(held, 0)]
+    new = [at for at, text in enumerate(texts) if text and held[at] < 0]
+    if places := {text: at for at, text in enumerate(dict.fromkeys(str(texts[at]) for at in new))}:
+        raw = raw_vectors([*places], feature, data)
+        vectors = projected(raw, store[f"{feature.field}_basis"], feature)
+        rows[new] = vectors[[places[str(texts[at])] for at in new]]
+    return rows
 
 
 def _numbers(text: str, feature: Feature) -> np.ndarray:

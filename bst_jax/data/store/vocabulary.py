@@ -17,7 +17,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store import vectors
-from bst_jax.data.store.coding import MAX_LIST_LENGTH, Buckets, Lists, Vocabulary
+from bst_jax.data.store.coding import MAX_LIST_LENGTH, Buckets, Lists, TextIndex, Vocabulary
 from bst_jax.data.store.earlier import STORED_VECTOR
 from bst_jax.data.store.events import EventStore, open_table
 from bst_jax.data.store.schema import FieldInfo
@@ -219,7 +219,8 @@ def _vectors_as_in(
 ) -> np.ndarray:
     stored = [int(text[1:]) if text.startswith(STORED_VECTOR) else 0 for text in texts]
     others = ["" if row else text for row, text in zip(stored, texts, strict=True)]
-    rows = vectors.coded_as_in(store, others, feature, data)
+    known = TextIndex(store.tables[feature.field]["value"]) if feature.kind == "text" else None
+    rows = vectors.coded(store, others, known, feature, data)
     return rows + store[f"{feature.field}_lists"][stored]
 
 

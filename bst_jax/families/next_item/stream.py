@@ -152,7 +152,7 @@ def _some_of(sizes: np.ndarray, offsets: np.ndarray, most: int) -> tuple[np.ndar
     sizes, slots = sizes[:, None], np.arange(most)
     stride = np.maximum(sizes / most, 1)
     places = np.minimum((offsets[:, None] + slots) * stride, sizes - 1).astype(np.int64)
-    return places, stride * (slots < sizes)
+    return places, np.where(slots < sizes, stride, 0)
 
 
 def _never_had(

@@ -2,7 +2,6 @@
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.reports.log_checks import events, histories, leaks, values
-from bst_jax.settings import DataSettings
 
 _CHECKS = (
     events.missing_labels,
@@ -19,6 +18,6 @@ _CHECKS = (
 )
 
 
-def log_warnings(dataset: Dataset, data: DataSettings) -> list[str]:
+def log_warnings(dataset: Dataset) -> list[str]:
     """What seems wrong with the log. Each warning names the key that mends it."""
-    return [warning for check in _CHECKS for warning in check(dataset, data)]
+    return [warning for check in _CHECKS for warning in check(dataset)]

@@ -9,23 +9,23 @@ import numpy as np
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import SAMPLE_ROWS
-from bst_jax.settings import DataSettings
 
 REPEATED_SHARE = 0.02
 _YEAR_1990, _DAY = 631_152_000 * 10**6, 86_400 * 10**6
 
 
-def missing_labels(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def missing_labels(dataset: Dataset) -> Iterator[str]:
+    label = dataset.data.columns.label
     if likely := dataset.store.schema.likely_labels:
         yield (
-            f"The log has no column {data.columns.label!r}, so every row counts as a positive. If "
+            f"The log has no column {label!r}, so every row counts as a positive. If "
             f"{' or '.join(map(repr, likely[:5]))} is its label, set data.columns.label to that; "
             "if not, set data.columns.label=''."
         )
 
 
-def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    if data.same_time == "file_order":
+def file_order(dataset: Dataset) -> Iterator[str]:
+    if dataset.data.same_time == "file_order":
         yield (
             "Under data.same_time=file_order, a history holds the earlier rows of its own instant, "
             "such as the rest of a basket. The metrics then count on an order that a live service "
@@ -33,12 +33,13 @@ def file_order(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
-def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def odd_times(dataset: Dataset) -> Iterator[str]:
     start, end = dataset.store.schema.start, dataset.store.schema.end
-    span = f"The times of {data.columns.timestamp!r} run from {describe(start)} to {describe(end)}"
+    column = dataset.data.columns.timestamp
+    span = f"The times of {column!r} run from {describe(start)} to {describe(end)}"
     now = time.time() * 1e6 + 2 * _DAY
     if end < _YEAR_1990 or start > now:
-        if not data.time_format and dataset.batcher.histories.timed:
+        if not dataset.data.time_format and dataset.batcher.histories.timed:
             yield (
                 f"{span}. Check data.columns.timestamp, and set data.time_format: to a pattern "
                 "such as '%y%m%d%H' for dates, or to s or ms for a count from some other start."
@@ -47,7 +48,7 @@ def odd_times(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         yield f"{span}. If some are wrong, leave them out with data.start or data.end."
 
 
-def repeated_rows(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def repeated_rows(dataset: Dataset) -> Iterator[str]:
     store = dataset.store
     labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
     names = ["split", *sorted(labels), "item", "time", "user"]

@@ -7,7 +7,6 @@ import numpy as np
 
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.settings import DataSettings
 
 EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
 _SAMPLE_EVENTS = 400_000
@@ -42,7 +41,7 @@ class HistorySample:
         return float((self.items[self.mask] == UNKNOWN).sum() / max(self.mask.sum(), 1))
 
 
-def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
     store, train = dataset.store, HistorySample.sample(dataset, "train")
     in_rows = dataset.batcher.histories.columns
     if (empty := (train.lengths == 0).mean()) > EMPTY_SHARE:
@@ -57,7 +56,7 @@ def empty_or_unknown(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         strangers = items[~np.isin(items, targets)]
         commonest = np.bincount(strangers[strangers != UNKNOWN], minlength=1).max()
         if len(strangers) > UNKNOWN_SHARE * len(items) or commonest > PADDING_SHARE * len(items):
-            column, text = data.columns.item_history, _text_of(dataset, strangers)
+            column, text = dataset.data.columns.item_history, _text_of(dataset, strangers)
             yield (
                 f"{len(strangers) / len(items):.0%} of the items in {column!r} are no training "
                 f"row's item, such as {text!r}. Check data.features.list_separator. If that id "

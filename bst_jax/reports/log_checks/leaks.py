@@ -9,13 +9,12 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.reports.log_checks.histories import HistorySample
-from bst_jax.settings import DataSettings
 
 LEAK_AUC, HISTORY_LEAK_AUC = 0.95, 0.8
 _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
 
 
-def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def targets_in_histories(dataset: Dataset) -> Iterator[str]:
     train, store = HistorySample.sample(dataset, "train"), dataset.store
     if not dataset.stream.has_labels:  # The model learns which repeats come next.
         return
@@ -31,7 +30,7 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
             remedy = (
                 "If a view and its click are two rows, make them one, or set data.history=positive."
             )
-        elif data.repeat_negatives:  # These users do come back to their items.
+        elif dataset.data.repeat_negatives:  # These users do come back to their items.
             return
         else:
             remedy = (
@@ -43,7 +42,7 @@ def targets_in_histories(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
-def telling_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def telling_features(dataset: Dataset) -> Iterator[str]:
     """Warns of each feature whose training click rates alone give a high validation AUC."""
     store = dataset.store
     targets = {f"outcome_{n}": repr(name) for n, name in enumerate(store.outcomes)}

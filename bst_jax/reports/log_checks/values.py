@@ -28,26 +28,24 @@ def unknown_share(store: EventStore, field: str, split: str) -> float:
     return float((store[f"{field}_lists"] == UNKNOWN).any(1)[store[field][rows]].mean())
 
 
-def dominant_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
-    store = dataset.store
+def dominant_ids(dataset: Dataset) -> Iterator[str]:
+    store, columns = dataset.store, dataset.data.columns
     for field in ("user", "item"):
         counts = np.bincount(store[field][store.sample("train")])
         share, value = counts.max() / counts.sum(), store.tables[field]["value"][counts.argmax()]
         if share > max(DOMINANT_SHARE, DOMINANT_TIMES_THE_MEAN / np.count_nonzero(counts)):
             yield (
                 f"The {field} {value.as_py()[:40]!r} has {share:.0%} of the training rows. If it "
-                f"stands for no {field}, list {data.columns[field]}={value.as_py()[:40]} in "
+                f"stands for no {field}, list {columns[field]}={value.as_py()[:40]} in "
                 "data.missing_values and raise data.max_bad_fraction to drop its rows, or change "
                 f"data.columns.{field}."
             )
 
 
-def damaged_ids(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def damaged_ids(dataset: Dataset) -> Iterator[str]:
     for field in ("user", "item"):
-        ids = dataset.store.tables[field]["value"]
-        mend = (
-            f"Write {data.columns[field]!r} (data.columns.{field}) again from its source, as text."
-        )
+        ids, column = dataset.store.tables[field]["value"], dataset.data.columns[field]
+        mend = f"Write {column!r} (data.columns.{field}) again from its source, as text."
         rounded = ids.filter(pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$"))
         if rounded := rounded.to_pylist() or _float_grid(ids):
             yield (
@@ -82,7 +80,7 @@ def _float_grid(ids: pa.ChunkedArray) -> list[str]:
     return []
 
 
-def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def unknown_items(dataset: Dataset) -> Iterator[str]:
     if (share := unknown_share(dataset.store, "item", "valid")) > UNKNOWN_SHARE:
         yield (
             f"{share:.0%} of the validation rows have an item that is unknown to training. Check "
@@ -90,10 +88,12 @@ def unknown_items(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
-def odd_features(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+def odd_features(dataset: Dataset) -> Iterator[str]:
     store = dataset.store
     for feature in store.features:
-        if wrong := feature.kind in ("categorical", "multi") and _unsplit(store, feature, data):
+        if wrong := feature.kind in ("categorical", "multi") and _unsplit(
+            store, feature, dataset.data
+        ):
             yield f"The column {feature.column!r} {wrong}"
         elif (share := unknown_share(store, feature.field, "valid")) > UNKNOWN_SHARE:
             yield (

@@ -11,7 +11,6 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.serving.coder import Coder
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.texts import is_given, matches, places, spelled
 
@@ -127,7 +126,7 @@ class RawRequest:
         columns = {"user_id": [None] * len(ids), "item_id": [None] * len(ids), f"{scope}_id": ids}
         codes = {scope: coder.vocabularies[scope].codes(ids)[:, None]}
         for feature in (feature for feature in store.features if feature.scope == scope):
-            codes[feature.field] = coder.feature(feature, columns, InputWarnings(store))  # type: ignore[arg-type]
+            codes[feature.field] = coder.feature(feature, columns)  # type: ignore[arg-type]
         numbers = self.graph.value(coder.vocabularies[scope].places(ids))
         return known, {field: self.graph.value(x) for field, x in codes.items()}, numbers
 

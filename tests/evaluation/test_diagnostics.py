@@ -1,5 +1,7 @@
 """The model attends, at the size of its other inputs, and a run says so when it does not."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,9 @@ def test_the_distance_is_the_share_of_attention_that_has_to_move():
 def test_a_new_model_attends_and_drowns_no_input(recipe, options):
     config = load_config(f"base.py{recipe}", TINY_SHOP | options)
     trainer = trainer_of(config)
-    found = diagnose(trainer, copy_params(trainer.initial_state())).metrics
+    found = diagnose(
+        trainer.dataset, partial(trainer.inspect, copy_params(trainer.initial_state()))
+    ).metrics
     assert found["attention_distance"] > 0.03
     sizes = found["mlp_input_sizes"]
     assert sizes["item feature shop"] == pytest.approx(0.01, rel=0.3)

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.derived.repeats import Repeats
-from bst_jax.evaluation import list_metrics as ranking
+from bst_jax.evaluation.list_metrics import interval
 from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.rules import baselines
 from bst_jax.evaluation.statistics import Estimate, difference
 from bst_jax.evaluation.top import highest
 from bst_jax.families.next_item.stream import SharedItems
+from bst_jax.reports import ranking_table
 from tests.helpers import TINY, purchases, random_events
 
 EVENTS = purchases()
@@ -78,13 +79,13 @@ def test_drawn_items_stand_for_the_whole_catalogue(size):
 
 def test_the_baselines_are_the_plain_rules():
     batcher = dataset_of().batcher
-    store, user_batch = batcher.store, HeldOutBaskets(batcher, "test", 1000).user_batch
-    scores = {name: rule.scores(user_batch) for name, rule in baselines(store, "test").items()}
+    store, users = batcher.store, HeldOutBaskets(batcher, "test", 1000).users
+    scores = {name: rule.scores(users) for name, rule in baselines(store, "test").items()}
     earlier, items = store["split"] < 2, range(len(store["item_codes"]))
     counts, times = Counter(store["item"][earlier]), store["time"][earlier]
     recent = Counter(store["item"][earlier][times >= times.max() - np.ptp(times) // 10])
     buyers = [{*store["user"][earlier & (store["item"] == item)]} for item in items]
-    for at, (user, stop) in enumerate(zip(user_batch.users, user_batch.stops, strict=True)):
+    for at, (user, stop) in enumerate(zip(users.users, users.stops, strict=True)):
         past = store["item"][rows_of(store, user, stop)].tolist()
         latest = {item: place for place, item in enumerate(past)}
         keys = {
@@ -103,9 +104,11 @@ def test_the_baselines_are_the_plain_rules():
 
 
 def test_the_verdict_says_which_rules_the_model_beats():
-    gains = dict(zip(ranking.BASELINES, ([0.1, 0.2], [0.01, 0.2], [-0.2, -0.1], None), strict=True))
+    gains = dict(
+        zip(ranking_table.BASELINES, ([0.1, 0.2], [0.01, 0.2], [-0.2, -0.1], None), strict=True)
+    )
     rules = {name: {"model_gain": {"recall@5": gain}} for name, gain in gains.items()}
-    assert ranking.verdict({"k": [5], "baselines": rules}, "test") == (
+    assert ranking_table.verdict({"k": [5], "baselines": rules}, "test") == (
         "By test recall@5, at 95%, the model beats most popular and recently popular; it loses to "
         "buy it again; it is not distinguishable from item-to-item neighbours."
     )
@@ -115,13 +118,13 @@ def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
     gains = np.random.default_rng(0).normal(size=50)
     sides = (Estimate.of([mean_influence(own)] * 2, np.arange(50)) for own in (gains, 0 * gains))
     found = difference(*sides)
-    assert [found.low, found.high] == pytest.approx(ranking.interval(gains), rel=0.02)
+    assert [found.low, found.high] == pytest.approx(interval(gains), rel=0.02)
 
 
 def test_a_smaller_sample_of_users_lies_within_a_larger():
     batcher = dataset_of().batcher
     few, many = (HeldOutBaskets(batcher, "test", most) for most in (4, 9))
-    assert len(few.user_batch) == 4 and {*few.user_batch.users} < {*many.user_batch.users}
+    assert len(few.users) == 4 and {*few.users.users} < {*many.users.users}
     assert few.returning == many.returning > 9
 
 
@@ -138,7 +141,7 @@ def test_only_file_order_lets_in_earlier_rows_of_the_instant(same_time):
         {"user_id": "z", "item_id": f"i{n}", "timestamp": EVENTS[0]["timestamp"]} for n in (7, 3, 5)
     ]
     batcher = dataset_of({"data.same_time": same_time}, EVENTS + basket).batcher
-    rows, mask = batcher.rows_in(batcher.spans_of(len(EVENTS) + np.arange(3)))
+    rows, mask = batcher.histories.rows_in(batcher.histories.spans_of(len(EVENTS) + np.arange(3)))
     pasts = [
         batcher.store.own_ids("item", r[m]).to_pylist() for r, m in zip(rows, mask, strict=True)
     ]

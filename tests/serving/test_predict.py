@@ -26,7 +26,7 @@ from tests.helpers import (
     start,
     write_csv,
 )
-from tests.test_model import VARIANTS
+from tests.model.test_model import VARIANTS
 
 # The data's options are spread over the models', since each run takes seconds to compile.
 SHOP_OPTIONS = {
@@ -91,7 +91,9 @@ def test_every_model_and_option(tmp_path):
     (tmp_path / "log.csv").unlink()
 
     output = finish(
-        start("tests.test_predict", tmp_path / "cases", BST_JAX_CACHE=str(tmp_path / "none"))
+        start(
+            "tests.serving.test_predict", tmp_path / "cases", BST_JAX_CACHE=str(tmp_path / "none")
+        )
     )
     for name, found in json.loads(output.splitlines()[-1]).items():
         for scores in found:

@@ -121,7 +121,7 @@ def test_no_outcome_of_a_row_is_its_input(tmp_path):
 
 def test_a_column_that_gives_any_outcome_away_is_warned_of(tmp_path):
     dataset = load_dataset(config_of(tmp_path, {"data.split.valid_fraction": 0.3}))
-    (warning,) = telling_features(dataset, dataset.batcher.data)
+    (warning,) = telling_features(dataset)
     assert "'category' alone predicts 'like'" in warning
 
 

@@ -19,7 +19,7 @@ from tests.helpers import (
     shop_config,
     start,
 )
-from tests.test_devices import OPTIONS, on_one_device, on_two_hosts
+from tests.training.test_devices import OPTIONS, on_one_device, on_two_hosts
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 DEEP = TIMELINE | {
@@ -115,6 +115,6 @@ def test_a_feature_that_reads_the_past_gets_a_history_for_each_row():
     def first_batch(overrides):
         return next(load_dataset(shop_config(OPTIONS | DEEP | overrides)).batches())[0]
 
-    own = first_batch({"data.features.derived": "tests.test_timeline_runs:Recent"})
+    own = first_batch({"data.features.derived": "tests.families.test_timeline_runs:Recent"})
     assert WINDOW_STOP not in own.target and len(own.mask) == len(own.target["recent"])
     assert len(first_batch({}).mask) == TIMELINE["train.batch_windows"]

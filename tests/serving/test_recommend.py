@@ -26,7 +26,7 @@ from tests.helpers import (
     untrained_run,
     write_csv,
 )
-from tests.test_devices import free_port
+from tests.training.test_devices import free_port
 
 pytestmark = [pytest.mark.figures, pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")]
 EVENTS = purchases()

@@ -17,6 +17,7 @@ from bst_jax import UserError, load_config
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.histories import histories_in
 from bst_jax.data.layouts import find_files, kuairand, movielens
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.reading.reader import reading
@@ -65,7 +66,7 @@ def assert_holds_the_events(config, labelled=True):
 
 def assert_reads_as_rows_to_score(config, store):
     data = settings_of(config)
-    coder, path = Coder(Batcher(store, data), data), find_files(data).events.paths[0]
+    coder, path = Coder(Batcher(histories_in(store, data)), data), find_files(data).events.paths[0]
     with reading(data, path) as reader:
         (chunk,) = Rows(reader, coder, open_input(reader, coder, path, "rows"))
     assert chunk.columns["item_id"][: len(EVENTS)] == [event["item_id"] for event in EVENTS]
@@ -90,7 +91,8 @@ def test_real_samples(config, folder, rows, dropped):
     path = shared_data(folder)
     store = store_of(config_of(config, path))
     found = [
-        len(Split(Batcher(store, DataSettings()), name)) for name in ("train", "valid", "test")
+        len(Split(Batcher(histories_in(store, DataSettings())), name))
+        for name in ("train", "valid", "test")
     ]
     rows = rows or (path / "ratings.dat").read_bytes().count(b"\n")
     assert (found if isinstance(rows, list) else sum(found)) == rows
@@ -178,9 +180,8 @@ def test_recbole(tmp_path):
     assert [[names[code - 2] for code in own] for own in lists] == [
         [event["category"], "x"] for event in EVENTS
     ]
-    released = {"data.features.item": "class:multi", "data.reader_version": 1}
-    config = config_of("recbole", tmp_path, released)
-    assert assert_holds_the_events(config)["feature_0_lists"].shape == (5, 2)
+    config = config_of("recbole", tmp_path, {"data.features.item": "class:multi"})
+    assert assert_holds_the_events(config)["feature_0_lists"][1:].shape == (5, 2)
 
 
 BY_FRACTION = {"data.split.valid_start": "", "data.split.test_start": ""}

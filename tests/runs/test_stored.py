@@ -15,12 +15,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import UserError, default_config, load_config, load_run, train_and_evaluate
-from bst_jax.config import identity
+from bst_jax.config import recipes
+from bst_jax.config.checks import resolve
 from bst_jax.config.experiments import load_experiment
+from bst_jax.config.overrides import flatten
 from bst_jax.core.files import read_json
 from bst_jax.data.layouts.shop import simulate
+from bst_jax.runs import migrations
 from bst_jax.runs.folder import default_folder
+from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps import folder as sweep_folder
+from bst_jax.sweeps.folder import Begun
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
 from tests.helpers import TINY, scores_in, stamps
@@ -32,6 +37,56 @@ LOSS_V1 = 0.6528645  # The last training loss when release 1cab3c3 trains run_v1
 def test_a_version_1_run_scores_as_it_did(stored):
     scores = load_run(stored / "run_v1").score(stored / "run_v1_test_rows.csv")
     np.testing.assert_allclose(scores, scores_in(stored / "run_v1"), atol=1e-5)
+
+
+def test_opening_a_stored_folder_changes_no_file(stored):
+    before = stamps(stored)
+    for stamp in stored.rglob("run.json"):
+        run = StoredRun.finished(stamp.parent)
+        assert run.store.schema.content == run.stamp.data and run.stamp.kept
+    assert Begun.of(stored / "sweep_v1").names
+    assert stamps(stored) == before
+
+
+def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
+    """If one of these defaults changes, `migrations.KEPT_DEFAULTS` needs its value from here."""
+    keys = flatten(StoredRun(stored / "run_v1").config)
+    lacking = keys.keys() - flatten(read_json(stored / "run_v1/config.json")).keys()
+    assert {key: keys[key] for key in lacking if keys[key]} == {
+        "data.features.vector_dim": 128,
+        "data.negatives": "uniform",
+        "data.same_time": "hidden",
+        "data.seen": "auto",
+        "data.split.ties": "file_order",
+        "model.baseline_position": True,
+        "model.encoder_scale": 1.0,
+        "model.event_reach": 16,
+        "model.hidden_dim": 32,
+        "model.logit_scale": 12.0,
+        "train.batch_windows": 16,
+        "train.init_rows": "new",
+        "train.loss": "cross_entropy",
+        "train.ranking_k": (10,),
+        "train.schedule": "constant",
+        "train.select_by": "auc",
+        "train.softmax_items": 4096,
+    }
+
+
+def test_a_stored_adagrad_accumulator_becomes_its_option():
+    train = {"optimizer": "adam", "table_optimizer": "adagrad", "adagrad_accumulator": 0.5}
+    config = resolve(migrations.config_keys({"train": train})).train
+    assert config.table_optimizer_options.to_dict() == {"initial_accumulator_value": 0.5}
+    assert not config.optimizer_options.to_dict()
+
+
+def test_an_unfinished_version_1_run_reads_its_log_again_and_goes_on(stored, tmp_path):
+    folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
+    (folder / "metrics.json").unlink()
+    shutil.rmtree(folder / "store")
+    assert train_and_evaluate(load_config("base.py", RUN_V1), folder)["resumed_from_step"] == 6
+    np.testing.assert_allclose(scores_in(folder), scores_in(stored / "run_v1"), atol=1e-5)
+    assert StoredRun.finished(folder).store.schema.spelling == "as_written"
 
 
 def test_a_version_1_run_trains_on(stored, tmp_path):
@@ -56,7 +111,7 @@ def test_a_version_2_run_scores_as_it_did_and_trains_on(stored, tmp_path, monkey
     assert train_and_evaluate(model.config, name)["resumed_from_step"] == before["steps"]
 
 
-def test_a_version_2_run_keeps_its_defaults_and_its_version(stored, tmp_path, monkeypatch):
+def test_a_version_2_run_keeps_its_defaults(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
     config, before = load_run("next_item").config, stamps(Path("next_item"))
     config.train.refit, config.data.repeat_negatives = True, True
@@ -65,8 +120,9 @@ def test_a_version_2_run_keeps_its_defaults_and_its_version(stored, tmp_path, mo
     assert stamps(Path("next_item")) == before
     config.train.num_epochs += 1
     assert "refit" not in train_and_evaluate(config, "next_item")
-    assert read_json(Path("next_item/run.json"))["format_version"] == 2
-    assert "refit" not in read_json(Path("next_item/config.json"))["train"]
+    assert read_json(Path("next_item/run.json"))["format_version"] == 3
+    config.train.num_epochs += 1
+    assert "refit" not in train_and_evaluate(config, "next_item")
 
 
 def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did(
@@ -78,34 +134,20 @@ def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did
         if epochs == 2:
             losses = ocp.metadata(folder / "checkpoints/12").custom_metadata["losses"]
             assert losses[-1] == [12, pytest.approx(LOSS_V1, abs=1e-5)]
-    for kept in ("data.reader_version=1", "model.encoder_scale=1.0", "model.qk_norm=False"):
+    for kept in ("model.encoder_scale=1.0", "model.qk_norm=False"):
         assert re.search(f"so it keeps .*{kept}", caplog.text)
-    assert read_json(folder / "run.json")["format_version"] == 1
-    assert "qk_norm" not in read_json(folder / "config.json")["model"]
+    assert read_json(folder / "run.json")["format_version"] == 3
+    assert StoredRun.finished(folder).store.schema.spelling == "as_written"
     with pytest.raises(UserError, match="even_attention: was False, now True"):
         train_and_evaluate(load_config("base.py", RUN_V1 | {"model.even_attention": True}), folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "released"),
-    [("base.py", "446684bc"), ("base.py:paper", "eece381f"), ("log.py:best", "295420f7")],
-)
-def test_the_released_name_of_a_run_is_found(tmp_path, monkeypatch, name, released):
-    monkeypatch.chdir(tmp_path)
-    config, old = load_config(name), Path(f"runs/x-{released}")
-    assert default_folder("x", config, {}) != old
-    old.mkdir(parents=True)
-    assert default_folder("x", config, {}) == old
-    changed = {"model.encoder_scale": 0.3}
-    assert default_folder("x", load_config(name, changed), changed) != old
-
-
 def test_a_new_key_renames_no_run(monkeypatch):
     config, defaults = load_config("base.py:paper"), default_config()
-    before = default_folder("x", config, {})
+    before = default_folder("x", config)
     config.unlock().model.new_key = defaults.model.new_key = 3
-    monkeypatch.setattr(identity, "default_config", lambda: defaults)
-    assert default_folder("x", config, {}) == before
+    monkeypatch.setattr(recipes, "default_config", lambda: defaults)
+    assert default_folder("x", config) == before
 
 
 def test_the_shop_is_the_same_data_on_a_processor_that_rounds_otherwise(monkeypatch):

@@ -1,12 +1,14 @@
 """A history means by its cells what the run's log meant."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from bst_jax import load_run
 from bst_jax.data.reading.log import Conventions
 from tests.helpers import START, log_config, random_events, untrained_run, write_csv
-from tests.test_onnx import client_of
+from tests.serving.test_onnx import client_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 SALES = [event | {"quantity": 1, "action": "buy"} for event in random_events(labels=False)]
@@ -42,7 +44,8 @@ def test_refunds_removals_and_placeholders_enter_no_history(tmp_path, monkeypatc
 
     assert ranked("guest") == ranked("someone new")
     # As for a run that was stored without conventions.
-    monkeypatch.setattr(Conventions, "of", lambda _: Conventions())
+    store = model._saved.coder.store
+    store.schema = replace(store.schema, conventions=Conventions())
     assert model.score([REQUEST], PAST + odd[:1]) == model.score([REQUEST], PAST + PAST[:1])
     assert model.score([REQUEST], PAST + odd[:1]) != expected
 

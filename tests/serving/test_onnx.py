@@ -117,7 +117,7 @@ def test_ready_made_histories(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"data.features.derived": "tests.test_timeline_runs:Recent"}, "Recent is Python"),
+        ({"data.features.derived": "tests.families.test_timeline_runs:Recent"}, "Recent is Python"),
         ({"data.features.context": "score"}, "'score' has the name of an output"),
     ],
 )

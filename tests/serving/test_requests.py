@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from bst_jax import InputWarning, UserError, load_config, load_run
+from bst_jax.core.files import read_json, write_digests, write_json
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.serving import exporting, plain
 from bst_jax.serving.saved import only_usable_advice, open_run
@@ -199,6 +200,11 @@ def test_a_run_that_told_the_normal_forms_apart_still_does(tmp_path, monkeypatch
         patch.setattr(Spelling, "of", lambda data: Spelling(composes=False))
         config = log_config("", {"data.cache_dir": str(tmp_path / "cache")})
         untrained_run(config, tmp_path / "run", events=accented_events())
+        facts = read_json(tmp_path / "run/store/facts.json")
+        del facts["spelling"]
+        write_json(tmp_path / "run/store/facts.json", facts)
+        (tmp_path / "run/store/digests.json").unlink()
+        write_digests(tmp_path / "run/store")
         old = load_run(tmp_path / "run").score(rows)
     assert len({*old}) == 4 and old[2] == old[3]
     model, path = load_run(tmp_path / "run"), write_csv(tmp_path / "rows.csv", rows)
@@ -282,10 +288,10 @@ def test_the_command_offers_no_key_that_it_would_refuse(priced, tmp_path):
 
 
 def test_loading_a_run_says_that_its_code_has_changed(tmp_path):
-    config = log_config("", {"data.features.derived": "tests.test_timeline_runs:Recent"})
+    config = log_config("", {"data.features.derived": "tests.families.test_timeline_runs:Recent"})
     untrained_run(config, tmp_path / "run", events=random_events())
     stamp = tmp_path / "run/run.json"
-    record = {"own_code": {"tests.test_timeline_runs": "another digest"}}
+    record = {"own_code": {"tests.families.test_timeline_runs": "another digest"}}
     stamp.write_text(json.dumps(json.loads(stamp.read_text()) | record))
     with pytest.warns(InputWarning, match="code has changed.*test_timeline_runs"):
         load_run(tmp_path / "run")

@@ -97,7 +97,7 @@ def test_runs_of_one_setting_stand_alone_and_unequal_seeds_are_compared(tmp_path
     weak = [run(tmp_path, 1.0, seed) for seed in range(3)]
     strong = [run(tmp_path, 2.0, seed) for seed in (7, 8)]
     for folders, seeds in ((weak, [1, 1, 1]), (weak + strong, [3, 2]), (weak + weak[:1], [3, 1])):
-        assert [group.seeds for group in grouped(list(map(Run.of, folders)))] == seeds
+        assert [group.seeds for group in grouped(list(map(Run.finished, folders)), "auc")] == seeds
     assert "better" in printed(*weak, *strong)
 
 
@@ -126,7 +126,7 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
 
 def test_a_released_run_is_compared_with_its_sweeps_others(stored, printed):
     trials = sorted((stored / "sweep_v1" / "trials").iterdir())
-    with pytest.raises(UserError, match="a release that kept no validation predictions"):
+    with pytest.raises(UserError, match="valid_predictions.parquet is missing.*To write it"):
         printed(*trials, split="valid")
     output = printed(*trials)
     (old,) = read_json(stored / "sweep_v1" / "verdicts.json")["differences"].values()

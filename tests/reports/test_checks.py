@@ -9,7 +9,7 @@ import pytest
 from bst_jax import UserError, load_dataset
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
-from tests.helpers import log_config, random_events, settings_of, write_csv
+from tests.helpers import log_config, random_events, write_csv
 
 EVENTS = random_events(600, users=40)
 READY_MADE = {"data.columns.item_history": "past", "model.position": "index"}
@@ -17,7 +17,7 @@ READY_MADE = {"data.columns.item_history": "past", "model.position": "index"}
 
 def found_in(path, overrides=None):
     config = log_config(path, overrides)
-    return "\n".join(log_warnings(load_dataset(config), settings_of(config)))
+    return "\n".join(log_warnings(load_dataset(config)))
 
 
 def changed(**columns):
@@ -146,5 +146,5 @@ def test_the_summary_gives_the_histories_that_the_model_sees(tmp_path):
     config = log_config(write_csv(tmp_path / "log.csv", EVENTS))
     dataset = load_dataset(config)
     lengths = dataset.batcher.gather(dataset.splits["train"].all()).mask.sum(1)
-    training = data_summary(dataset, settings_of(config))["Histories"][0]
+    training = data_summary(dataset)["Histories"][0]
     assert f"{(lengths == 0).mean():.1%}" in training.values()

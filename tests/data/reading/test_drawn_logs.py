@@ -105,8 +105,8 @@ def test_splits_are_cut_at_the_floor_and_ties_go_later(events, valid, test):
 def test_histories_hold_the_latest_strictly_earlier_events(events, history, length):
     with prepared(events, options={"data.history": history, "data.max_history": length}) as dataset:
         store, ordered = dataset.store, in_store_order(events)
-        pasts, masks = dataset.batcher.rows_in(
-            dataset.batcher.spans_of(np.arange(len(store["user"])))
+        pasts, masks = dataset.batcher.histories.rows_in(
+            dataset.batcher.histories.spans_of(np.arange(len(store["user"])))
         )
         for target, past, mask in zip(ordered, pasts, masks, strict=True):
             expected = [

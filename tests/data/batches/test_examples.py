@@ -34,8 +34,8 @@ def config_of(folder, events, overrides=None):
 
 
 def stream_of(config, seed=0):
-    batcher, rate = batcher_of(config), config.train.id_dropout_rate
-    return TrainingStream(Split(batcher, "train"), batcher, 32, rate, seed)
+    batcher = batcher_of(config)
+    return TrainingStream(Split(batcher, "train"), batcher, 32, config.train, seed)
 
 
 def pairs_of(store, examples):

@@ -53,7 +53,7 @@ def on_two_hosts(workdir, overrides):
 def test_four_devices_score_like_one_and_checkpoints_cross_over(tmp_path):
     touched = {"train.table_update": "touched"}
     on_one_device(tmp_path / "one_then_four", touched | {"train.max_steps": 10})
-    four = start("tests.test_devices", tmp_path, JAX_NUM_CPU_DEVICES="4")
+    four = start("tests.training.test_devices", tmp_path, JAX_NUM_CPU_DEVICES="4")
     _, expected = on_one_device(tmp_path / "one", touched)
     finish(four)
     assert on_one_device(tmp_path / "four_then_one", touched)[0]["resumed_from_step"] == 10

@@ -257,7 +257,6 @@ def test_a_placeholder_is_no_id(read, role):
     assert log.conventions.exclusions[role == "item"].fits(words[:1])
     kept = read(rows, {"data.literal_values": "Unknown"})[0][200:]
     assert {event[role == "item"] for event in kept} == {"Unknown"}
-    assert read(rows, {"data.reader_version": 1})[0] == plain(rows)
 
 
 def test_a_side_table_loses_its_placeholders(read, tmp_path):
@@ -289,7 +288,6 @@ def test_a_column_of_clicks_is_the_label(read, name, values, options):
         ("click", [1], {}),
         ("clicks", [1, 2, 7], {}),
         ("click", [0, 1], {"data.features.context": "click"}),
-        ("click", [0, 1], {"data.reader_version": 1}),
         ("likes", [0, 1, 250], {}),
         ("is_mobile", [0, 1], {}),
     ],
@@ -442,7 +440,6 @@ def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
     assert kind_and_texts("x:4") == kind_and_texts(f"x:{kind}")
     assert kind_and_texts("x:categorical", kinds={"feature_0": "multi"})[0] == "categorical"
     assert kind_and_texts("x", kinds={"feature_0": "multi"}) == kind_and_texts("x:multi")
-    assert kind_and_texts("x", {"data.reader_version": 1})[0] == "categorical"
 
 
 @pytest.mark.parametrize(("values", "kind"), [(["a"], "multi"), (["a|b", "a"], "categorical")])

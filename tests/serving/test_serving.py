@@ -20,7 +20,6 @@ from bst_jax.data.layouts.shop import simulate
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.destination import check_output
 from bst_jax.serving.exporting import write_export
-from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
@@ -60,12 +59,12 @@ def test_ranking_agrees_with_scoring_and_compiles_for_no_new_count(model):
     items = [str(item) for item in range(1500)]
     expected = dict(zip(items, model.score(rows_for(items)), strict=True))
     model.rank(items[:1], **REQUEST), model.rank(items[:600], **REQUEST)
-    compiled = model._run.scorer._logits._cache_size()
+    compiled = model._saved.scorer._logits._cache_size()
     for count in (0, 2, 129, 513, 1500):
         ranked = model.rank(items[:count], **REQUEST)
         assert by_item(ranked) == pytest.approx({i: expected[i] for i in items[:count]}, abs=1e-6)
         assert (np.diff(ranked["score"].to_numpy()) <= 0).all()
-    assert model._run.scorer._logits._cache_size() == compiled
+    assert model._saved.scorer._logits._cache_size() == compiled
 
 
 @pytest.mark.parametrize("library", [list, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
@@ -102,7 +101,7 @@ def test_an_id_that_the_side_table_lacks_is_coded_as_in_training(tmp_path):
     columns = {"user_id": ["u1"] * 4, "item_id": ["i0", "i0", "new", "i5"]}
     columns["category"] = [None, "c0", "c0", None]
     coder = Coder(batcher_of(config), settings_of(config))
-    target = coder.targets(columns, np.zeros(4, np.int64), InputWarnings(coder.store))
+    target = coder.targets(columns, np.zeros(4, np.int64))
     missing, given, new, known = target.codes["category"]
     assert missing == UNKNOWN != given == new == known
 
