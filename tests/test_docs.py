@@ -4,13 +4,15 @@ import re
 import shutil
 
 import jax
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import bst_jax.model
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.data.layouts import LAYOUTS
-from tests.helpers import ROOT, log_config, python_blocks, random_events, write_csv
+from bst_jax.evaluation.metrics import metric_named
+from tests.helpers import ROOT, log_config, python_blocks, random_events, untrained_run, write_csv
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
 
@@ -68,15 +70,22 @@ def test_the_reference_names_the_whole_public_api():
 
 
 def test_a_new_encoder_loss_and_feature_on_a_new_data_set(tmp_path, monkeypatch):
-    *parts, layout = python_blocks("extending.md")
-    for name, code in zip(("my_encoder", "my_loss", "my_feature"), parts, strict=True):
+    names = ("my_block", "my_head", "my_encoder", "my_loss", "my_metric", "my_feature")
+    for name, code in zip(names, python_blocks("extending.md"), strict=True):
         (tmp_path / f"{name}.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
+    (layout,) = python_blocks("contributing.md")
+    mixing = log_config("", {"model.block": "my_block:Mixer"})
+    untrained_run(mixing, tmp_path / "mixer", events=random_events())
+    assert len({*load_run(tmp_path / "mixer").rank(["i1", "i2"], user="u1")["score"]}) == 2
+    assert list(metric_named("my_metric:MRR@2")(np.eye(3, 2, dtype=bool), None)) == [1, 0.5, 0]
     options = {
         "data.layout": "plays",
         "model.name": "my_encoder:Recency",
         "model.options.half_life": 2.0,
+        "model.head": "my_head:Gated",
         "train.loss": "my_loss:brier",
+        "train.select_by": "my_metric:Brier",
         "data.features.derived": "my_feature:Repeats",
     }
     exec(layout, names := {})

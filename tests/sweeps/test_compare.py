@@ -126,7 +126,7 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
 
 def test_a_released_run_is_compared_with_its_sweeps_others(stored, printed):
     trials = sorted((stored / "sweep_v1" / "trials").iterdir())
-    with pytest.raises(UserError, match="valid_predictions.parquet is missing.*To write it"):
+    with pytest.raises(UserError, match=r"valid_predictions.parquet is missing.*To write it"):
         printed(*trials, split="valid")
     output = printed(*trials)
     (old,) = read_json(stored / "sweep_v1" / "verdicts.json")["differences"].values()
