@@ -32,8 +32,8 @@ def main(_: list[str]) -> None:
         run = ["--config=configs/log.py:next_item", f"--config.data.path={log}", workdir]
         run += ["--config.train.max_steps=200", "--config.train.refit=False"]
         measure("A whole run of 200 steps", folder, "-m", "bst_jax.main", *run)
-        wish = [workdir, f"--users={users}", f"--output={folder}/top.csv"]
-        measure("Recommending to 200 users", folder, "-m", "bst_jax.recommend", *wish)
+        options = [workdir, f"--users={users}", f"--output={folder}/top.csv"]
+        measure("Recommending to 200 users", folder, "-m", "bst_jax.recommend", *options)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ duckdb.sql(f'''
 FIRST_STEP = """
 import sys
 from bst_jax import load_config, load_dataset
-from bst_jax.build.trainer import build_trainer
+from bst_jax.runs.building import build_trainer
 config = load_config("configs/log.py", {"data.path": sys.argv[1]})
 trainer = build_trainer(config, load_dataset(config))
 trainer.train(trainer.initial_state(), 0, 1)[1].metrics["loss"].block_until_ready()
