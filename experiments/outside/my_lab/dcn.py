@@ -1,0 +1,31 @@
+"""The network of DCN-v2 (Wang et al., arXiv 2008.13535), as a head."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from bst_jax.model import Dropout
+
+
+class DCNv2(nn.Module):
+    """The paper's parallel form: the cross layers and the deep part both read the input."""
+
+    config_keys = ("mlp_dims", "dropout_rate")
+
+    outputs: int
+    cross_layers: int = 2
+    mlp_dims: tuple[int, ...] = (128, 64)
+    dropout_rate: float = 0.0
+
+    @nn.compact
+    def __call__(self, x_BF: jax.Array, train: bool) -> jax.Array:
+        crossed_BF = x_BF
+        for layer in range(self.cross_layers):  # Each raises the polynomial's degree by one.
+            linear = nn.Dense(x_BF.shape[-1], name=f"cross_{layer}")
+            crossed_BF = x_BF * linear(crossed_BF) + crossed_BF
+
+        deep_BF = x_BF
+        for layer, width in enumerate(self.mlp_dims):
+            deep_BF = nn.relu(nn.Dense(width, name=f"deep_{layer}")(deep_BF))
+            deep_BF = Dropout(self.dropout_rate)(deep_BF, train)
+        return nn.Dense(self.outputs, name="output")(jnp.concatenate([crossed_BF, deep_BF], -1))
