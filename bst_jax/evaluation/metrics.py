@@ -142,8 +142,7 @@ def metric_in(metrics: dict, name: str) -> float:
     """The named metric, from the metrics of one split."""
     if name not in (known := metrics | metrics.get("ranking", {})):
         raise UserError(
-            f"A run has no {name}. A metric of your own is measured only under "
-            f"train.select_by={name}, and so is a click model's ranking on a log with labels."
+            f"A run has no {name}. Train it with train.select_by={name} to have that measured."
         )
     if known[name] is None:
         raise UserError(f"{name} has no value, since no user has both labels. Use another metric.")

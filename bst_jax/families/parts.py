@@ -33,7 +33,7 @@ class Parts:
         if model.head and "outputs" not in _fields(self.classes["head"]):
             raise UserError(f"model.head is {model.head}, which lacks the field `outputs: int`.")
         if unknown := sorted(set(model.options) - set(self._options())):
-            raise self._misfit(f"none takes {unknown[0]!r}")
+            raise self._misfit(f"no part has the field {unknown[0]!r}")
         self.block = self._built("block") if model.block else None
 
     def encoder(self, **given: Any) -> Any:
@@ -54,9 +54,10 @@ class Parts:
         if "num_heads" in self.keys_read():
             heads = getattr(self.block, "num_heads", None) or encoder.num_heads
             if width % heads:
+                name = "model.options" if "num_heads" in self._model.options else "model"
                 fitting = ", ".join(str(h) for h in range(1, 17) if width % h == 0)
                 raise UserError(
-                    f"model.num_heads is {heads}, which does not divide the token's width of "
+                    f"{name}.num_heads is {heads}, which does not divide the token's width of "
                     f"{width}{widths}. Use {fitting} heads, or change {key}."
                 )
         if self.block is not None:
@@ -67,6 +68,9 @@ class Parts:
         model, part = self._model, self.classes[key]
         values = {name: model[name] for name in Traits.of(part).config_keys}
         values |= {name: x for name, x in model.options.to_dict().items() if name in _fields(part)}
+        for own in dataclasses.fields(part):
+            if own.type in (int, float, bool) and isinstance(text := values.get(own.name), str):
+                raise self._misfit(f"{own.name} is the text {text!r}, and no {own.type.__name__}")
         try:
             return part(**values | given)
         except TypeError as error:
@@ -80,7 +84,7 @@ class Parts:
     def _misfit(self, cause: str) -> UserError:
         return UserError(
             f"model.options do not fit {' and '.join(self._model[key] for key in self.classes)}: "
-            f"{cause}. Its options are: {', '.join(self._options()) or 'none'}."
+            f"{cause}. The options are: {', '.join(self._options()) or 'none'}."
         )
 
 

@@ -21,9 +21,7 @@ def data_summary(dataset: Dataset) -> dict[str, Rows]:
     dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.schema.dropped.items()]
     tables = {
         "Splits": [_split_row(split) for split in splits.values()],
-        "HistorySample": [
-            _history_row(name, HistorySample.sample(dataset, name)) for name in splits
-        ],
+        "Histories": [_history_row(name, HistorySample.sample(dataset, name)) for name in splits],
         "Columns": _columns(store, dataset.data, dataset.batcher.histories.columns),
     }
     return tables | ({"Dropped rows": dropped} if dropped else {})

@@ -1,6 +1,7 @@
 """How well a run ranked the catalogue, in words and as a table."""
 
 from bst_jax.evaluation.metrics import title
+from bst_jax.evaluation.ranking import FEWEST_USERS
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
 BASELINES = {
@@ -39,7 +40,7 @@ def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
     def cell(own: dict, name: str) -> str:
         if own.get(name) is None:
             return ""
-        ends = own.get("intervals", {}).get(name)
+        ends = own["intervals"][name] if own["users"] >= FEWEST_USERS else None
         return f"{own[name]:.4f}" + (f" ± {(ends[1] - ends[0]) / 2:.4f}" if ends else "")
 
     def row(name: str, own: dict, k: int) -> dict[str, str]:

@@ -139,7 +139,7 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
         for split in ("valid", "test")
         if (scores := metrics.get(split)) and scores["auc"] <= scores["item_rate_auc"]
     ]
-    if beaten:
+    if beaten and metrics["predicts_labels"]:
         warnings.append(
             f"The model is no better than the item's {item_measure(metrics)} "
             f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "

@@ -177,5 +177,5 @@ def _write_figures(folder: Path, experiment: Experiment, findings: Findings) -> 
         path.unlink(missing_ok=True)
         if axes:
             files.write_text(path, svg := pages.as_svg(axes))
-            sources[title] = pages.as_image_source(svg)
+            sources[title.replace("AUC", findings.metric_title)] = pages.as_image_source(svg)
     return sources

@@ -75,7 +75,7 @@ tuned() {
     movielens) first=200 rates=0.00125,0.0025,0.005,0.01,0.02,0.04
       training=("${converged[@]}" --config.train.num_epochs=20 --config.periods=4
         --config.train.table_update=dense --config.tune.train.table_l2=0,0.01,0.1,1) ;;
-    ml1m) first=300 rates=0.005,0.01,0.02,0.04 training=(--config.train.num_epochs=1) ;;
+    ml1m) first=300 rates=0.005,0.01,0.02,0.04,0.08 training=(--config.train.num_epochs=1) ;;
   esac
   sweep "$experiment" "$log" tuned "${narrow[@]}" "${training[@]}" \
     --config.tune.train.learning_rate=$rates --config.seeds="$(seq -s, $first $((first + seeds - 1)))" "$@"

@@ -8,26 +8,36 @@ import sys
 import flax.linen as nn
 import jax
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
+from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json, write_json
 from bst_jax.families import family_of
 from bst_jax.model import Encoded
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
+from bst_jax.sweeps.results import write_results
+from bst_jax.sweeps.runner import run_shard
+from bst_jax.sweeps.shards import Shard
 from bst_jax.training import compilation
 from bst_jax.training.trainer import copy_params
 from tests.helpers import (
+    NEXT_ITEM,
+    PLAIN,
     PLAIN_SHOP,
     ROOT,
+    TIMELINE,
     as_flags,
     finish,
+    random_events,
     scores_in,
     shop_config,
     start,
     trainer_of,
 )
+from tests.serving.test_onnx import client_of
 
 OPTIONS = {key: value for key, value in PLAIN_SHOP.items() if key != "model.num_heads"}
 
@@ -94,6 +104,43 @@ def test_the_run_resumes_to_the_same_scores(importable, tmp_path):
             train_and_evaluate(
                 load_config(str(folder / "config.py"), options | {key: value}), tmp_path
             )
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "part"),
+    [("sasrec.py", NEXT_ITEM, "'slopes'"), ("dcn.py", TIMELINE, "'cross_1'")],
+)
+def test_the_block_and_the_head_resume_serve_and_export(
+    importable, tmp_path, monkeypatch, file, options, part
+):
+    events, run = random_events(), tmp_path / "run"
+    options = options | PLAIN | {"data.columns.true_probability": "", "train.num_epochs": 1}
+    config = load_config(str(importable[0] / file), options)
+    first = train_and_evaluate(config, run, events=events)
+    config.train.num_epochs = 2
+    assert train_and_evaluate(config, run, events=events)["resumed_from_step"] == first["steps"]
+    assert part in str(jax.tree.structure(open_run(run).scorer.params))
+    row = pq.read_table(run / "predictions.parquet").to_pylist()[-1]
+    expected = pytest.approx([row["score"]], rel=2e-4)
+    ranked = load_run(run).rank([row["item_id"]], user=row["user_id"], time=row["timestamp"])
+    assert ranked["score"].to_pylist() == expected
+    past = [event for event in events if event["user_id"] == row["user_id"]]
+    assert client_of(tmp_path, monkeypatch)(row, [row["item_id"]], past)["score"] == expected
+
+
+def test_a_sweep_over_the_heads_option_is_decided_by_a_metric_of_ones_own(
+    importable, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(importable[0])
+    metric = "tests.families.test_own_parts:Brier"
+    keys = {"metric": metric, "seeds": "0,1", "grid.model.options.cross_layers": "0,1"}
+    sizes = {key: value for key, value in PLAIN_SHOP.items() if key.startswith("data.")}
+    experiment = load_experiment("crosses.py", TIMELINE | sizes | keys)
+    write_results(experiment, run_shard(experiment, tmp_path, Shard()), tmp_path)
+    with (tmp_path / "results.csv").open() as file:
+        values = np.reshape([float(row[f"test_{metric}"]) for row in csv.DictReader(file)], (2, 2))
+    found = read_json(tmp_path / "verdicts.json")["differences"]["cross_layers=1"]
+    assert found["mean"] == pytest.approx(values[1].mean() - values[0].mean()) and found["margin"]
 
 
 def test_loading_names_a_missing_module_and_runs_no_code_from_the_run(lab, tmp_path, monkeypatch):
@@ -235,7 +282,7 @@ class Overflowing(DerivedFeature):
         ({"model.name": "nowhere.x:Y"}, "finds no module 'nowhere'"),
         ({"model.name": f"{__name__}:Typo"}, "has no attribute 'Typo'"),
         ({"model.name": "my/file.py:Y"}, "Write it as my_package"),
-        ({"model.name": "gru", "model.options.widht": 3}, "'widht'.*Its options are: width"),
+        ({"model.name": "gru", "model.options.widht": 3}, "'widht'.*The options are: width"),
         ({"model.options.act": np.tanh}, "config.json must hold it"),
         ({"model.name": f"{__name__}:Unpooled"}, r"Unpooled returned \(1, 6, 12\)"),
         ({"data.features.derived": f"{__name__}:Overflowing"}, "'big' integer codes from 0 to 4"),
