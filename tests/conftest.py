@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from importlib.metadata import version
@@ -12,8 +13,17 @@ os.environ["XLA_FLAGS"] = (
 )
 if version("jaxlib").startswith("0.10."):  # A later XLA lacks this flag, and would abort.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package again.
+gc.set_threshold(100_000)  # Tracing makes millions of short-lived objects.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+class _Undrawn:
+    """Takes any call of Matplotlib's axes."""
+
+    def __getattr__(self, name):
+        return lambda *args, **options: (0, 1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +45,7 @@ def undrawn_figures(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("figures"):
             patch.setattr("bst_jax.reports.pages.as_svg", lambda axes: "")
+            patch.setattr("bst_jax.reports.run_plots.new_axes", lambda *labels: _Undrawn())
         yield
 
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import build_model, load_config, load_dataset
+from bst_jax.core.files import write_json
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
@@ -143,7 +144,7 @@ def untrained_run(config, folder, **tables):
     run_folder.claim(folder, config, stamp)
     staging.keep_store(folder, dataset.store)
     checkpoints.save(folder / "weights", params, jax.tree.map(lambda _: False, params))
-    (folder / "metrics.json").write_text("{}")
+    write_json(folder / "metrics.json", {"batch_size": config.train.batch_size})
 
 
 def whole_split(config, name):

@@ -14,6 +14,7 @@ from bst_jax.evaluation.metrics import check_metric
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.settings import MAX_WIDTH
 
+_DEFAULTS = flatten(default_config())
 _CHOICES = {
     "data.history": ("all", "positive"),
     "data.same_time": ("hidden", "file_order"),
@@ -59,10 +60,11 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A checked copy of the config, with the defaults for any key that it lacks."""
     resolved = default_config()
     for key, value in flatten(config).items():
-        (set_option if is_option(key) else override)(resolved, key, value)
-    for key, value in flatten(resolved).items():
-        if not is_option(key):
-            _check_value(key, value)
+        if is_option(key):
+            set_option(resolved, key, value)
+        elif key not in _DEFAULTS or value is not _DEFAULTS[key]:
+            override(resolved, key, value)
+            _check_value(key, resolved[key])
     if resolved.model.name not in ENCODERS and ":" not in resolved.model.name:
         raise UserError(
             f"model.name cannot be {resolved.model.name!r}. Use one of: {', '.join(ENCODERS)}; "

@@ -1,5 +1,6 @@
 """What a family gives: its batches, its model and loss, its scorer, and how it is measured."""
 
+import copy
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
@@ -29,7 +30,9 @@ from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
 from bst_jax.model.own_parts import LabelledHead
 from bst_jax.settings import DataSettings, TrainSettings
+from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Objective, batch_loss
+from bst_jax.training.step import Params
 
 _PART_KEYS = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
 _HISTORY_KEYS = {
@@ -46,7 +49,7 @@ class Family(ABC):
     """Its defaults suit a model that gives each row a logit for each label."""
 
     title = ""  # in reports, if the encoder's name says too little
-    scorer: type[Scorer] = Scorer
+    scorer_class: type[Scorer] = Scorer
     predicts_labels = True  # False: it ranks the catalogue, whether the log has labels or not
     # Without train.ranking_users, a split gets as many users as have this many scores in all.
     affordable_scores = 1_500_000
@@ -74,6 +77,17 @@ class Family(ABC):
             )
         weights = dict(zip(labels, self.train.label_weights or [1.0] * len(labels), strict=False))
         return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"), weights)
+
+    def scorer(self, model: ClickModel, params: Params) -> Scorer:
+        """A sweep's trials share its compiled functions."""
+        make = partial(self.scorer_class, model, {})
+        scorer = copy.copy(reused(self.identity(model), make, may_clear=False))
+        scorer.params = params
+        return scorer
+
+    def identity(self, model: ClickModel) -> tuple:
+        """What tells apart the programs of two models."""
+        return repr(model), *self.parts.classes.values()
 
     def dataset(self, store: EventStore) -> Dataset:
         return Dataset(self.batcher(store), self.train, self.stream)

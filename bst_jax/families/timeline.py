@@ -56,7 +56,7 @@ class TimelineScorer(Scorer):
 
 class TimelineFamily(Family):
     title = "The timeline model"
-    scorer = TimelineScorer
+    scorer_class = TimelineScorer
     ignored_keys: tuple[str, ...] = ("era_dim", "position_dim", "summary_dim")
 
     def batcher(self, store: EventStore) -> Batcher:

@@ -45,8 +45,8 @@ def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = No
     # Runs that differ only in their seed or in when they stop can share their compiled steps.
     endless = replace(train, num_epochs=0, max_steps=0, patience=0, checkpoint_every_steps=0)
     sizes = (dataset.batch_size, 0 if train.schedule == "constant" else last_step)
-    settings = repr((model, config.model.to_dict(), replace(endless, evaluate_test=False)))
-    key: tuple = (settings, *family.parts.classes.values(), config.data.max_history, *sizes)
+    settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
+    key = (family.identity(model), settings, config.data.max_history, *sizes)
     inherit = partial(start.inherited, model.tables, dataset.batcher) if start else None
     compiled = reused(key, compile_steps)
     trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)

@@ -61,9 +61,8 @@ def refuse_unusable_path(folder: Path) -> None:
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     """The tree of these shapes, stacked by device, and the notes that were saved with it."""
     tree = _load(path, devices.unstacked_shapes(shapes, split), split)
-    return devices.stack(lambda tree: tree, split, tree), ocp.metadata(
-        path.absolute()
-    ).custom_metadata
+    notes = ocp.metadata(path.absolute()).custom_metadata
+    return devices.stack(devices.as_it_is, split, tree), notes
 
 
 def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:

@@ -39,10 +39,11 @@ def reusing_steps() -> Iterator[None]:
         _open_caches.pop()
 
 
-def reused(key: Hashable, make: Callable[[], T]) -> T:
+def reused(key: Hashable, make: Callable[[], T], may_clear: bool = True) -> T:
+    """Serving passes `may_clear=False`, since other loaded models would have to compile again."""
     cache = _open_caches[0] if _open_caches else {}
     if key not in cache:
-        if next(_made) % KEPT_IN_MEMORY == 0:
+        if may_clear and next(_made) % KEPT_IN_MEMORY == 0:
             # JAX keeps every program loaded, in hundreds of memory maps, and Linux allows 65,530.
             cache.clear()
             jax.clear_caches()

@@ -5,6 +5,7 @@ other gives each device a copy. `split` arguments are trees of booleans that say
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -49,32 +50,49 @@ def first_copy(stacked: jax.Array) -> np.ndarray:
 
 def stack(make_tree: Callable[..., Tree], split: Tree, *args: Any) -> Tree:
     """`make_tree(*args)`, stacked by device. No device ever holds the whole of a split array."""
-    count = jax.device_count()
+    flags, structure = jax.tree.flatten(split)
+    stacked = _stacking(make_tree, structure, tuple(flags))(*args)
+    return multihost_utils.global_array_to_host_local_array(stacked, _mesh(), PartitionSpec(AXIS))
+
+
+def unstack(stacked: Tree, split: Tree) -> Tree:
+    """Global arrays without the device axis. Split ones stay split, and keep their padding."""
+    stacked = multihost_utils.host_local_array_to_global_array(
+        stacked, _mesh(), PartitionSpec(AXIS)
+    )
+    flags, structure = jax.tree.flatten(split)
+    return _unstacking(structure, tuple(flags))(stacked)
+
+
+# A run saves many times, and a sweep starts many runs, so these two are traced once.
+@lru_cache(8)
+def _stacking(make_tree: Callable[..., Tree], structure: Any, flags: tuple[bool, ...]) -> Callable:
+    count, split = jax.device_count(), structure.unflatten(flags)
 
     def by_device(array: jax.Array, is_split: bool) -> jax.Array:
         if not is_split:
             return jnp.broadcast_to(array, (count, *array.shape))
         return jnp.pad(array, ((0, -len(array) % count), (0, 0))).reshape(count, -1, array.shape[1])
 
-    stacked = jax.jit(
+    return jax.jit(
         lambda *args: jax.tree.map(by_device, make_tree(*args), split),
         out_shardings=_sharding(True),
-    )(*args)
-    return multihost_utils.global_array_to_host_local_array(stacked, _mesh(), PartitionSpec(AXIS))
+    )
 
 
-def unstack(stacked: Tree, split: Tree) -> Tree:
-    """Global arrays without the device axis. Split ones stay split, and keep their padding."""
-
+@lru_cache(8)
+def _unstacking(structure: Any, flags: tuple[bool, ...]) -> Callable:
     def whole(array: jax.Array, is_split: bool) -> jax.Array:
         return array.reshape(-1, array.shape[2]) if is_split else array[0]
 
-    stacked = multihost_utils.host_local_array_to_global_array(
-        stacked, _mesh(), PartitionSpec(AXIS)
-    )
+    split = structure.unflatten(flags)
     return jax.jit(
         lambda tree: jax.tree.map(whole, tree, split), out_shardings=jax.tree.map(_sharding, split)
-    )(stacked)
+    )
+
+
+def as_it_is(tree: Tree) -> Tree:
+    return tree
 
 
 def on_one_device(stacked: Tree, split: Tree, shapes: Tree) -> Tree:

@@ -80,7 +80,7 @@ class Trainer:
         split = self.split_arrays(self.state_shapes)
         if self._inherit:
             state = self._inherit(self._compiled.init(self._seed, self._sample))
-            return devices.stack(lambda state: state, split, jax.device_get(state))
+            return devices.stack(devices.as_it_is, split, jax.device_get(state))
         return devices.stack(self._compiled.init, split, self._seed, self._sample)
 
     def steps_at_once(self, wanted: int) -> int:

@@ -72,7 +72,7 @@ tuned() {
   case $log in
     kuairand) first=100 rates=0.0025,0.005,0.01,0.02,0.04
       training=("${converged[@]}" --config.train.num_epochs=4) ;;
-    movielens) first=200 rates=0.00125,0.0025,0.005,0.01,0.02,0.04
+    movielens) first=200 rates=0.00125,0.0025,0.005,0.01,0.02,0.04,0.08
       training=("${converged[@]}" --config.train.num_epochs=20 --config.periods=4
         --config.train.table_update=dense --config.tune.train.table_l2=0,0.01,0.1,1) ;;
     ml1m) first=300 rates=0.005,0.01,0.02,0.04,0.08 training=(--config.train.num_epochs=1) ;;

@@ -69,6 +69,8 @@ def test_warnings_follow_the_metrics(distance, control, auc, expected):
         "valid": {"auc": 0.8, "item_rate_auc": 0.7},
         "test": {"auc": auc, "item_rate_auc": 0.7},
         "diagnostics": {"attention_distance": distance},
+        "labelled": True,
+        "predicts_labels": True,
     }
     warnings = model_warnings(metrics, control)
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))

@@ -48,6 +48,7 @@ def simulated_log(rule):
 def test_recipes_learn_a_rule_and_nothing_from_noise(tmp_path, recipe, rule, low, high):
     pq.write_table(simulated_log(rule), tmp_path / "log.parquet")
     quicker = {"data.max_history": 8, "train.num_epochs": 4}
+    quicker |= {"train.refit": False, "train.ranking_k": ()}  # Neither moves the test AUC.
     path = {"data.path": str(tmp_path / "log.parquet")}
     config = load_config(f"configs/log.py{recipe}", path | quicker)
     assert low < train_and_evaluate(config, tmp_path / "run")["test"]["auc"] <= high

@@ -97,7 +97,7 @@ def test_all_four_train_select_and_serve(tmp_path, recipe):
         jax.tree_util.keystr(k): x for k, x in jax.tree.leaves_with_path(model._saved.scorer.params)
     }
     assert any("block_1']['Dense_1" in key for key in arrays)
-    assert any("['head']['Dense_0']['bias']" in key and len(x) == 3 for key, x in arrays.items())
+    assert any("['head']['Dense_1']['bias']" in key and len(x) == 3 for key, x in arrays.items())
 
     tested = pq.read_table(tmp_path / "predictions.parquet")
     for row in tested.to_pylist()[::9]:  # Alone, a row has no window that could show its future.
@@ -133,7 +133,7 @@ def test_a_softmax_of_ones_own_is_the_shipped_loss():
         def loss(_):
             return trainer.steps.objective(trainer.model.apply({"params": params}, batch), choices)
 
-        return jax.jit(jax.vmap(loss, axis_name=AXIS))(np.zeros(1))[0]
+        return float(jax.jit(jax.vmap(loss, axis_name=AXIS))(np.zeros(1))[0])
 
     assert first_loss(own("softmax")) == pytest.approx(first_loss("cross_entropy"), rel=1e-5)
 

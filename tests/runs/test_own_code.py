@@ -14,6 +14,7 @@ from bst_jax.core.files import write_json
 from bst_jax.data.features import declared_features
 from bst_jax.data.store import vectors
 from bst_jax.runs.provenance import changed_code, own_code_record
+from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.shards import Shard
@@ -43,7 +44,7 @@ def code(tmp_path, monkeypatch):
         (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "code" / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path / "code")
-    write_json(tmp_path / "run.json", {"own_code": own_code_record(CONFIG)})
+    Stamp("a log", 0, own_code_record(CONFIG)).write(tmp_path)
     yield tmp_path / "code"
     sys.modules.pop("helper_x", None)
 
@@ -52,7 +53,9 @@ def code(tmp_path, monkeypatch):
 def test_an_edit_of_any_module_in_use_is_named(code, file):
     (code / file).write_text(SOURCES[file] + "\nedited = True\n")
     module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-    trained, scored = (changed_code(code.parent, CONFIG, training=t) for t in (True, False))
+    trained, scored = (
+        changed_code(StoredRun(code.parent), CONFIG, training=t) for t in (True, False)
+    )
     assert trained == ([] if module == "lab_x.unused" else [module])
     assert scored == ([] if module == "loss_x" else trained)
 
@@ -69,12 +72,12 @@ def test_comments_layout_and_the_folder_do_not_count(code, monkeypatch):
     (moved / "lab_x/shared.py").write_bytes(b'"""Doc."""\r\n\r\nimport   lab_x.encoder  # why\r\n')
     (moved / "loss_x.py").unlink()
     assert "lab_x.shared" in own_code_record(CONFIG)
-    assert changed_code(code.parent, CONFIG, training=False) == []
+    assert changed_code(StoredRun(code.parent), CONFIG, training=False) == []
 
 
 def test_a_run_without_a_record_passes(code):
-    write_json(code.parent / "run.json", {})
-    assert changed_code(code.parent, CONFIG, training=True) == []
+    Stamp("a log", 0).write(code.parent)
+    assert changed_code(StoredRun(code.parent), CONFIG, training=True) == []
 
 
 def test_an_imported_module_changes_when_it_is_reloaded(code):
@@ -82,7 +85,7 @@ def test_an_imported_module_changes_when_it_is_reloaded(code):
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
     assert own_code_record(CONFIG) == before
     importlib.reload(helper)
-    assert changed_code(code.parent, CONFIG, training=False) == ["helper_x"]
+    assert changed_code(StoredRun(code.parent), CONFIG, training=False) == ["helper_x"]
 
 
 SCRIPT = """import flax.linen as nn
@@ -130,7 +133,7 @@ def test_a_sweep_refuses_trials_of_other_code_until_they_are_deleted(code, monke
         trial.folder.mkdir(parents=True)
         write_json(trial.folder / "config.json", trial.config.to_dict())
         write_json(trial.folder / "metrics.json", {})
-        write_json(trial.folder / "run.json", {"own_code": own_code_record(trial.config)})
+        Stamp("a log", 0, own_code_record(trial.config)).write(trial.folder)
     monkeypatch.setattr(runner, "work", lambda *arguments: None)
     assert runner.run_shard(experiment, workdir, Shard())[0].finished
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
@@ -156,12 +159,12 @@ def test_text_vectors_come_from_the_encoders_folder_as_it_is_now(tmp_path, monke
     (feature,) = declared_features(data)
     weights.parent.mkdir(parents=True)
     weights.write_text("1")
-    write_json(tmp_path / "run.json", {"own_code": own_code_record(config)})
+    Stamp("a log", 0, own_code_record(config)).write(tmp_path)
     for value in (1, 22, 1):
         weights.write_text(str(value))
         for encode in (vectors.cached_vectors, vectors.raw_vectors):
             np.testing.assert_array_equal(encode(["a"], feature, data), [[value]])
-        changed = changed_code(tmp_path, config, training=False)
+        changed = changed_code(StoredRun(tmp_path), config, training=False)
         assert changed == ([] if value == 1 else ["data.features.text_encoder"])
     assert loads == [1, 22]
     vectors._encoder.cache_clear()

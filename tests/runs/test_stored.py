@@ -63,6 +63,8 @@ def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
         "model.event_reach": 16,
         "model.hidden_dim": 32,
         "model.logit_scale": 12.0,
+        "model.small_table_scale": 1.0,
+        "model.trend_dim": 4,
         "train.batch_windows": 16,
         "train.init_rows": "new",
         "train.loss": "cross_entropy",

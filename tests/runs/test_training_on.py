@@ -1,6 +1,7 @@
 """A run starts from another's weights and optimizer state, on a log with newer events."""
 
 import shutil
+from functools import cache
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from bst_jax import UserError, load_config, load_dataset, load_run, train_and_ev
 from bst_jax.core.files import read_json
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.building import build_trainer
-from bst_jax.runs.parent import Parent
+from bst_jax.runs.parent import Parent, completed
 from bst_jax.training import checkpoints
 from tests.helpers import (
     NEXT_ITEM,
@@ -55,6 +56,7 @@ KINDS = {
 def parents(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parents")
 
+    @cache
     def parent(kind):
         train_and_evaluate(load_config(*KINDS[kind]), folder / kind, events=OLD)
         return folder / kind
@@ -141,10 +143,10 @@ def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs
     assert rates(stored := load_run(tmp_path / "1").config) == (1, 1, 0.005, 0)
     assert stored.model == first.model
     first.train.init_from = str(tmp_path / "1")
-    second = Parent.of(first).update_config(first)
+    second = completed(first)
     assert rates(second) == (1, 1, 0.005, 0) and second.data.split.valid_start == ""
     first.train.num_epochs, first.train.learning_rate = 3, 0.005
-    assert rates(Parent.of(first).update_config(first)) == (3, 1, 0.005, 0)
+    assert rates(completed(first)) == (3, 1, 0.005, 0)
 
 
 def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):

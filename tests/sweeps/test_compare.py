@@ -14,6 +14,7 @@ from bst_jax.evaluation.findings import Result, find
 from bst_jax.evaluation.pairing import PREDICTIONS, paired_runs
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.reports.sweep_tables import bounds, comparison
+from bst_jax.runs.stored import Stamp
 from bst_jax.sweeps.run_groups import Run, grouped
 from tests.helpers import shop_config
 
@@ -35,7 +36,7 @@ def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slic
         metrics[split] = all_metrics(labels, logits, USERS)
     keys = {"model.dropout_rate": skill / 10, "seed": seed, "data.split.period": period}
     write_json(folder / "config.json", shop_config(keys).to_dict())
-    write_json(folder / "run.json", {"format_version": 3, "data": "one log"})
+    Stamp("one log", 800).write(folder)
     write_json(folder / "metrics.json", metrics)
     write_json(folder / "validations.json", [])
     return folder

@@ -27,7 +27,7 @@ from bst_jax.training.losses import Objective
 
 class NextItemFamily(TimelineFamily):
     title = "The next-item model"
-    scorer = NextItemScorer
+    scorer_class = NextItemScorer
     predicts_labels = False
     affordable_scores = 1_000_000_000
     ignored_keys = ("position_dim", "summary_dim", "match_scale", "product_scale")

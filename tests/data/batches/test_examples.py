@@ -292,7 +292,10 @@ def test_crosses_follow_their_parts_and_fit_their_table(limit):
     assert len(rows) == 20
     assert len(set(rows[:, 2])) == 20 or limit == 7
     assert (
-        FIRST_CODE <= rows[:, 2].min() < rows[:, 2].max() < batcher_of(config).table_rows("cross_0")
+        FIRST_CODE
+        <= rows[:, 2].min()
+        < rows[:, 2].max()
+        < batcher_of(config).fields.table_rows("cross_0")
     )
 
 
