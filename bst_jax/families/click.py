@@ -1,5 +1,7 @@
 """BST and its baselines, which encode each example's history together with its target."""
 
+from functools import partial
+
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import histories_in
@@ -35,10 +37,10 @@ class ClickFamily(Family):
         tables = input_tables(model, self.parts.traits, batcher)
         widths = ", ".join(f"{table.name} {table.width}" for table in tables.token)
         self.parts.check_block(self.encoder, tables.token_dim, f" ({widths})", "model.item_dim")
-        around = self._around_encoder(
-            batcher.store,
+        return self._with_head(
+            partial(ClickModel, tables),
+            batcher,
             summary=(HistorySummary, model.summary_dim),
             matches=(Matches, model.match_scale),
             product=(ItemProduct, model.product_scale),
         )
-        return ClickModel(tables, **around)

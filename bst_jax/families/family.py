@@ -2,10 +2,11 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import flax.linen as nn
+import jax
 from ml_collections import ConfigDict
 
 from bst_jax.config.overrides import flatten
@@ -28,7 +29,7 @@ from bst_jax.model.click_model import ClickModel
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
-from bst_jax.model.own_parts import LabelledHead
+from bst_jax.model.own_parts import LabelledHead, refuse_leaky_head
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Objective, batch_loss
@@ -119,19 +120,23 @@ class Family(ABC):
             derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
         return [*derived, Crosses(store, data)]
 
-    def _around_encoder(self, store: EventStore, **additions: Any) -> dict[str, Any]:
-        """The fields of a `ClickModel`, but for its tables. An addition of size 0 is left out."""
-        model, labels = self.config.model, store.outcomes or (LABEL,)
-        head: nn.Module = ClickHead(
-            model.mlp_dims, model.dropout_rate if model.mlp_dropout else 0.0, labels
-        )
-        if (own := self.parts.head(len(labels))) is not None:
-            head = LabelledHead(own, labels)
+    def _with_head(
+        self, make: Callable[..., ClickModel], batcher: Batcher, **additions: Any
+    ) -> ClickModel:
+        """`make` gets a `ClickModel`'s fields, but for its tables. An addition of 0 is left out."""
+        keys, labels = self.config.model, batcher.store.outcomes or (LABEL,)
+        own, rate = self.parts.head(len(labels)), keys.dropout_rate if keys.mlp_dropout else 0.0
         sized = additions.items() if self.parts.traits.reads_history else ()
-        return {
-            "encoder": self.encoder,
-            "head": head,
-            "additions": tuple((name, part(size)) for name, (part, size) in sized if size),
-            "dtype": model.dtype,
-            "matmul_precision": model.matmul_precision,
-        }
+        model = make(
+            encoder=self.encoder,
+            head=ClickHead(keys.mlp_dims, rate, labels)
+            if own is None
+            else LabelledHead(own, labels),
+            additions=tuple((name, part(size)) for name, (part, size) in sized if size),
+            dtype=keys.dtype,
+            matmul_precision=keys.matmul_precision,
+        )
+        if own is not None:
+            outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), batcher.sample())
+            refuse_leaky_head(own, sum(x.shape[1] for x in outputs.mlp_inputs.values()))
+        return model

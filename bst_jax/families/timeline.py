@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -73,12 +74,12 @@ class TimelineFamily(Family):
         return stream(split, batcher, size, self.train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:
-        around = self._around_encoder(
-            batcher.store,
+        return self._with_head(
+            partial(TimelineModel, self._tables(batcher), **self._order()),
+            batcher,
             matches=(TimelineMatches, self.config.model.match_scale),
             product=(TimelineProduct, self.config.model.product_scale),
         )
-        return TimelineModel(self._tables(batcher), **around, **self._order())
 
     def _clock(self, histories: Histories) -> list[DerivedFeature]:
         return [Clock()] if self.config.model.position == "gap" and histories.timed else []

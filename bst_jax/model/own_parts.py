@@ -1,5 +1,7 @@
 """Calling a block or a head of the user's own. docs/extending.md has their interfaces."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -41,29 +43,50 @@ class LabelledHead(nn.Module):
 
 
 def refuse_leaky_block(block: nn.Module, width: int) -> None:
-    """A window holds a row's own outcome and other users' events, so a leak would inflate the AUC.
+    """A window holds a row's own outcome and other users' events, which must stay hidden."""
+    rng, seen = np.random.default_rng(0), np.array([False, True, False, True, False])
 
-    With random weights, it changes all that the first query of the first row must not read.
-    """
-    rng, visible = np.random.default_rng(0), jnp.asarray(np.tile([True, True, False], (2, 2, 1)))
-    queries, events = (rng.normal(size=(2, n, width)).astype(np.float32) for n in (2, 3))
-    relations = Relations(visible, [visible.astype(jnp.float32)] * 2, [visible] * 2)
+    def drawn() -> list[np.ndarray]:
+        shapes = ((3, 3, width), (3, 5, width), (3, 3, 5))
+        return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
-    def call(module: nn.Module, *inputs: jax.Array) -> jax.Array:
-        return call_block(module, *inputs, relations, False)[0][0, 0]  # type: ignore[arg-type,call-arg]
+    def call(module: Any, queries: jax.Array, events: jax.Array, pairs: Any, train: bool) -> Any:
+        relations = Relations(pairs > 0, [jnp.maximum(pairs, 0)] * 2, [pairs > 0.5] * 2)
+        return call_block(module, queries, events, relations, train)[0][1, 1]
 
-    shapes = jax.eval_shape(nn.init(call, block), jax.random.key(0), queries, events)
-    variables = jax.tree.map(lambda s: rng.normal(0, width**-0.5, s.shape).astype(s.dtype), shapes)
-    others, hidden = -3 * queries, -3 * events
-    others[0, 0], hidden[0, :2] = queries[0, 0], events[0, :2]
-    first = jax.jit(nn.apply(call, block))
-    if not np.allclose(
-        first(variables, queries, events), first(variables, others, hidden), 0, 1e-5
-    ):
+    first, second = drawn(), drawn()
+    second[0][1, 1], second[1][1, seen] = first[0][1, 1], first[1][1, seen]
+    for pairs in (first[2], second[2]):
+        pairs[..., 1], pairs[1, 1] = 1, seen
+    if _differ(block, call, first, second):
         raise UserError(
             f"A query's output of {type(block).__name__} depends on other queries, or on events "
             "that are not visible to it. Mask the attention with relations.visible."
         )
+
+
+def refuse_leaky_head(head: nn.Module, width: int) -> None:
+    """Later rows of a batch hold the outcomes of earlier ones."""
+    first, second = np.random.default_rng(0).normal(size=(2, 3, width)).astype(np.float32)
+    second[1] = first[1]
+    if _differ(head, lambda *arguments: call_head(*arguments)[1], [first], [second]):
+        raise UserError(
+            f"A row's output of {type(head).__name__} depends on the batch's other rows."
+        )
+
+
+def _differ(part: nn.Module, call: Callable, first: list, second: list) -> bool:
+    """Whether two inputs give other outputs under random weights, in training or in scoring."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+
+    def both(module: nn.Module, inputs: list) -> jax.Array:
+        return jnp.stack([call(module, *inputs, train) for train in (True, False)])
+
+    shapes = jax.eval_shape(nn.init(both, part), {"params": key, "dropout": key}, first)
+    weights = jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape).astype(s.dtype), shapes)
+    outputs = jax.jit(partial(nn.apply(both, part, mutable=True), rngs={"dropout": key}))
+    one, other = (outputs(weights, inputs)[0] for inputs in (first, second))
+    return not np.allclose(one, other, atol=1e-5, equal_nan=True)
 
 
 def _require_shape(part: Any, array: Any, shape: tuple) -> None:

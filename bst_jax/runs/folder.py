@@ -15,7 +15,7 @@ from bst_jax.config.checks import resolve, with_encoder_located
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import digest, first_damaged, read_json, write_json
+from bst_jax.core.files import digest, first_damaged, read_json, write_digests, write_json
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.prepare import log_digest, prepare_tables
 from bst_jax.runs.staging import OUTPUTS, keep_store, locked, stage_of, staged
@@ -32,9 +32,7 @@ def default_folder(stem: str, config: ConfigDict) -> Path:
 
 def as_begun(run: StoredRun, config: ConfigDict) -> ConfigDict:
     """The config to go on with. A run keeps the defaults that it began with."""
-    if not (run.begun and run.stamp.kept):
-        return config
-    begun = resolve(flatten(config) | {key: run.config[key] for key in run.stamp.kept})
+    begun = resolve(flatten(config) | {key: run.config[key] for key in run.kept})
     if kept := changed_keys(begun, config):
         logger.warning(
             "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "
@@ -127,6 +125,8 @@ def claim(folder: Path, config: ConfigDict, stamp: Stamp) -> None:
     """Readies the folder for this run. A finished run keeps its config until it is replaced."""
     shutil.rmtree(stage_of(folder), ignore_errors=True)
     if not _has_finished(run := StoredRun(folder), config, stamp) and not run.has_finished:
+        if run.begun and not run.damage_in_store():  # Today's format asks for its digests.
+            write_digests(folder / "store")
         stamp.write(folder)
         write_json(folder / "config.json", config.to_dict())
 

@@ -1,6 +1,6 @@
-"""What a run's folder of an earlier format holds, in today's. No other module knows a version.
+"""What a run's folder of an earlier format holds, in today's. Only this reads a run's version.
 
-These functions only read. The folder changes when its run trains on, and then has today's format.
+These functions only read. A run that trains on gets a new stamp and config, and keeps its store.
 """
 
 from collections.abc import Iterator

@@ -8,7 +8,9 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
 from bst_jax.core.files import DIGESTS, damaged, file_digest, first_damaged
+from bst_jax.core.imports import refuse_code_inside
 from bst_jax.runs import folder as run_folder
+from bst_jax.runs.provenance import own_code
 from bst_jax.runs.start import Start
 from bst_jax.runs.stored import StoredRun
 
@@ -46,4 +48,5 @@ def completed(config: ConfigDict) -> ConfigDict:
     """The config, with what an update takes from its earlier run."""
     if not (parent := Parent.of(config)):
         return config
+    refuse_code_inside(parent.folder, own_code(parent.config, training=True))
     return as_update(config, parent.config, parent.first_run(), parent.metrics["batch_size"])

@@ -20,12 +20,11 @@ _TRAINING_KEYS = (
 )
 
 
-def own_code(config: ConfigDict, keys: tuple[str, ...] = SCORING_CODE_KEYS) -> list[str]:
-    """The `module:name` references under these keys. By default, those that scoring imports."""
+def own_code(config: ConfigDict, *, training: bool) -> list[str]:
+    """The config's `module:name` references. Without `training`, those that scoring imports."""
+    keys = SCORING_CODE_KEYS + _TRAINING_KEYS if training else SCORING_CODE_KEYS
     values = (config[key] if isinstance(config[key], tuple) else (config[key],) for key in keys)
-    return [
-        str(value).partition("@")[0] for listed in values for value in listed if ":" in str(value)
-    ]
+    return [str(value).partition("@")[0] for own in values for value in own if ":" in str(value)]
 
 
 def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, str]:
@@ -33,8 +32,7 @@ def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, s
 
     A run keeps it in run.json as "own_code". Without `training`, it covers what scoring needs.
     """
-    keys = SCORING_CODE_KEYS + _TRAINING_KEYS if training else SCORING_CODE_KEYS
-    record = module_digests(own_code(config, keys))
+    record = module_digests(own_code(config, training=training))
     if encoder := encoder_digest(DataSettings.of(config.data)):
         record["data.features.text_encoder"] = encoder
     return record

@@ -80,6 +80,10 @@ class StoredRun:
         stamp = self.stamp if self.exists else None
         return stamp if self.has_finished or any(self.folder.glob("checkpoints/*[0-9]")) else None
 
+    @property
+    def kept(self) -> Sequence[str]:
+        return begun.kept if (begun := self.begun) else ()
+
     @cached_property
     def stamp(self) -> Stamp:
         try:

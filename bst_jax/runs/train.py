@@ -58,8 +58,8 @@ def train_until(validations: float, config: ConfigDict, workdir: Path, tables: d
     started = time.perf_counter()
     stored = StoredRun(workdir)
     config, parent = _settled(config, stored)
-    family, earlier, begun = family_of(config), parent.store if parent else None, stored.begun
-    if begun and begun.kept:
+    family, earlier = family_of(config), parent.store if parent else None
+    if stored.kept:
         store = delivered = run_folder.store_as_begun(stored, config, tables)
     elif config.train.refit:
         store, delivered = prepare_with_whole(family.data, tables, earlier)
@@ -70,7 +70,7 @@ def train_until(validations: float, config: ConfigDict, workdir: Path, tables: d
     trainer = build_trainer(config, dataset, parent.start if parent else None)
     record, schema = parent.record() if parent else {}, store.schema
     inputs = (schema.content, len(store["user"]), own_code_record(config), record.get("weights"))
-    stamp = Stamp(*inputs, begun.kept if begun else (), schema.spelling)
+    stamp = Stamp(*inputs, stored.kept, schema.spelling)
     finished = hosts.is_lead() and run_folder.holds_finished(workdir, config, stamp, delivered)
     if hosts.from_lead(finished):
         logger.info("This run is finished already.")
@@ -108,7 +108,7 @@ def _settled(config: ConfigDict, stored: StoredRun) -> tuple[ConfigDict, Parent 
             raise UserError(
                 f"{parent.folder} is train.init_from, which stays as it is. Give another --workdir."
             )
-        if not (stored.begun and stored.stamp.kept):
+        if not stored.kept:
             given, config = config, completed(config)
             if taken := changed_keys(config, given):
                 listed = ", ".join(f"{key}={value}" for key, value in taken.items())

@@ -60,7 +60,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     config = stored.config
     if fixed := next(filter(_is_fixed, overrides), None):
         raise UserError(f"The run has fixed {fixed}. You can set {', '.join(_READING_KEYS)}.")
-    refuse_code_inside(workdir, own_code(config))
+    refuse_code_inside(workdir, own_code(config, training=False))
     family = family_of(config)
     model = family.model(batcher := family.batcher(stored.store))
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())

@@ -1,5 +1,6 @@
 """A sweep's folder. One of an earlier format is read as today's, and becomes so when it runs."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -40,8 +41,10 @@ class Begun:
         stamp = migrations.read_versioned(workdir / "sweep.json", FORMAT_VERSION)
         if (version := stamp["format_version"]) == FORMAT_VERSION:
             return cls(**stamp.get("begun", {}))
-        runs = [StoredRun(path.parent) for path in workdir.glob("trials/*-*-seed*/config.json")]
-        names = {trial_name(r.config, r.stamp.data): r.folder.name.split("-")[-2] for r in runs}
+        names = {}
+        for run in map(StoredRun, workdir.glob("trials/*-*-seed*")):
+            with suppress(UserError):  # A damaged trial need not be one of those that are planned.
+                names[trial_name(run.config, run.stamp.data)] = run.folder.name.split("-")[-2]
         newer = _VARIANTS_SINCE_V1 if version == 1 else {}
         return cls(migrations.KEPT_DEFAULTS[version], newer, names)
 

@@ -17,14 +17,16 @@ from bst_jax import (
     train_and_evaluate,
 )
 from bst_jax.config.experiments import load_experiment
-from bst_jax.core.files import read_json
+from bst_jax.core.files import read_json, write_json
 from bst_jax.evaluation.metrics import metric_named
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.evaluation.statistics import difference
 from bst_jax.families import family_of
+from bst_jax.model.interfaces import Relations
+from bst_jax.model.timeline.block import OwnBlock
 from bst_jax.runs.building import build_trainer
 from bst_jax.training.devices import AXIS
-from tests.helpers import NEXT_ITEM, TIMELINE, TINY, purchases, random_events
+from tests.helpers import NEXT_ITEM, TIMELINE, TINY, purchases, random_events, untrained_run
 
 
 class Attention(nn.Module):
@@ -143,6 +145,53 @@ class Unmasked(Attention):
         return True
 
 
+class Causal(Attention):
+    def seen(self, relations):
+        return jnp.tril(jnp.ones(relations.visible.shape[1:], bool))
+
+
+class Convolved(nn.Module):
+    @nn.compact
+    def __call__(self, queries, events, relations, train):
+        return nn.Conv(queries.shape[2], (3,), padding="CAUSAL")(queries)
+
+
+class PeekingInTraining(nn.Module):
+    def __call__(self, queries, events, relations, train):
+        return queries + events.mean(1, keepdims=True) if train else queries
+
+
+class BatchCentred(Head):
+    def __call__(self, x, train):
+        return super().__call__(x - x.mean(0), train)
+
+
+class Counting(nn.Module):
+    def __call__(self, queries, events, relations, train):
+        return queries + sum(
+            x.sum(2, keepdims=True) for x in (*relations.same, *relations.distances)
+        )
+
+
+def test_a_block_gets_no_relation_to_a_hidden_event():
+    visible = np.array([[[False, True, False]]])
+    relations = Relations(visible, [np.full((1, 1, 3), 10.0)], [np.ones((1, 1, 3), bool)])
+    block = OwnBlock(Counting().bind({}))
+    read = block(jnp.zeros((1, 1, 2)), block.remember(np.ones((1, 3, 2))), relations, False)
+    assert read.output_WQD.tolist() == [[[11, 11]]]
+
+
+def test_an_update_imports_nothing_from_the_earlier_runs_folder(tmp_path, monkeypatch):
+    untrained_run(load_config("log.py", TINY), run := tmp_path / "theirs", events=random_events())
+    (run / "part.py").write_text("raise AssertionError('imported')")
+    config = read_json(run / "config.json")
+    config["train"]["loss"] = "theirs.part:loss"
+    write_json(run / "config.json", config)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="inside the run's folder"):
+        load_dataset(load_config("log.py", {"train.init_from": str(run)}), events=random_events())
+
+
 class Centred(nn.Module):
     def __call__(self, queries, events, relations, train):
         return queries - queries.mean(1, keepdims=True)
@@ -159,8 +208,13 @@ class Narrowing(nn.Module):
     ("recipe", "overrides", "message"),
     [
         ("timeline", {"model.block": own("Unmasked")}, "Unmasked depends on .* not visible"),
+        ("timeline", {"model.block": own("Causal")}, "Causal depends on"),
+        ("timeline", {"model.block": own("Convolved")}, "Convolved depends on"),
+        ("timeline", {"model.block": own("PeekingInTraining")}, "PeekingInTraining depends on"),
+        ("timeline", {"model.head": own("BatchCentred")}, "depends on the batch's other rows"),
+        ("next_item", {"model.head": own("BatchCentred")}, "depends on the batch's other rows"),
         ("next_item", {"model.block": own("Centred")}, "Centred depends on other queries"),
-        ("", {"model.block": own("Narrowing")}, r"Narrowing returned \(2, 2, 2\)"),
+        ("", {"model.block": own("Narrowing")}, r"Narrowing returned \(3, 3, 2\)"),
         ("", {"model.head": own("Narrowing")}, r"returned \(1, 2\), where \(1, 1\)"),
         ("", {"model.head": own("Centred")}, "lacks the field `outputs"),
         ("", {"model.block": own("Attention"), "model.name": "din"}, "din has no blocks"),

@@ -21,6 +21,7 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.config.overrides import flatten
 from bst_jax.core.files import read_json
 from bst_jax.data.layouts.shop import simulate
+from bst_jax.runs import folder as run_folder
 from bst_jax.runs import migrations
 from bst_jax.runs.folder import default_folder
 from bst_jax.runs.stored import StoredRun
@@ -89,6 +90,22 @@ def test_an_unfinished_version_1_run_reads_its_log_again_and_goes_on(stored, tmp
     assert train_and_evaluate(load_config("base.py", RUN_V1), folder)["resumed_from_step"] == 6
     np.testing.assert_allclose(scores_in(folder), scores_in(stored / "run_v1"), atol=1e-5)
     assert StoredRun.finished(folder).store.schema.spelling == "as_written"
+
+
+def test_a_version_1_run_that_is_stopped_while_it_trains_on_keeps_its_store(stored, tmp_path):
+    folder = shutil.copytree(stored / "run_v1", tmp_path / "run")
+    (folder / "metrics.json").unlink()
+    run = StoredRun(folder)
+    run_folder.claim(folder, run.config, run.stamp)
+    assert read_json(folder / "run.json")["format_version"] == 3
+    assert StoredRun(folder).store.schema == StoredRun(stored / "run_v1").store.schema
+
+
+def test_a_damaged_trial_does_not_block_an_old_sweep(stored, tmp_path):
+    folder = shutil.copytree(stored / "sweep_v2", tmp_path / "sweep")
+    (folder / "trials/old-abcdef012345-seed9").mkdir()
+    (folder / "trials/old-abcdef012345-seed9/config.json").touch()
+    assert Begun.of(folder) == Begun.of(stored / "sweep_v2")
 
 
 def test_a_version_1_run_trains_on(stored, tmp_path):

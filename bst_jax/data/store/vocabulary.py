@@ -1,6 +1,6 @@
 """Fitting the vocabularies and the bucket edges, on training rows alone.
 
-SQL counts the values and numbers a column's distinct cells. `coding.py` says what their codes are.
+SQL counts the values, parses numbers and lists the distinct cells. `coding.py` gives their codes.
 """
 
 from collections.abc import Callable

@@ -22,6 +22,7 @@ from bst_jax.families.timeline import TimelineFamily
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.layers import ClickHead
 from bst_jax.model.next_item.model import NextItemModel
+from bst_jax.model.own_parts import refuse_leaky_head
 from bst_jax.training.losses import Objective
 
 
@@ -60,9 +61,11 @@ class NextItemFamily(TimelineFamily):
         """The context is unknown when items are recommended, so only users' features stay."""
         model, tables, fields = self.config.model, self._tables(batcher), batcher.fields
         other = tuple(table for table in tables.other if table.field in (*fields.user, NOW))
+        if (head := self.parts.head(self.encoder.hidden_dim)) is not None:
+            refuse_leaky_head(head, self.encoder.hidden_dim + 1)
         return NextItemModel(
             replace(tables, other=other, raw=(*tables.raw, REPEATS)),
-            self.parts.encoder(head=self.parts.head(self.encoder.hidden_dim)),
+            self.parts.encoder(head=head),
             ClickHead(),
             dtype=model.dtype,
             matmul_precision=model.matmul_precision,

@@ -105,6 +105,8 @@ class OwnBlock(NamedTuple):
 
     def __call__(self, x_WQD: jax.Array, memory: jax.Array, pairs: Relations, train: bool) -> Read:
         events_WPD = jnp.pad(memory[:, 0], ((0, 0), (1, 0), (0, 0)))
+        # A hidden event's relations would tell of the future too.
+        pairs = jax.tree.map(lambda x: jnp.where(pairs.visible, x, jnp.zeros_like(x)), pairs)
         pairs = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (1, 0))), pairs)
         pairs = pairs._replace(visible=pairs.visible | (np.arange(events_WPD.shape[1]) == 0))
         output_WQD, attention = call_block(self.block, x_WQD, events_WPD, pairs, train)
