@@ -92,7 +92,6 @@ sweep depth kuairand heads "${narrow[@]}" --config.seeds=100,101,102
 # OTHER COMPARISONS, with each recipe untuned.
 as_published=(--config.train.learning_rate=0.01 --config.train.table_l2=0)
 sweep baselines:tuned amazon paper "${as_published[@]}" --config.skip=GRU,DIEN
-sweep baselines:tuned ml1m paper "${as_published[@]}" --config.skip="('GRU', 'DIEN', 'BST, 3 blocks')"
 for log in kuairand amazon; do sweep attention $log default; done
 sweep attention movielens default --config.periods=4
 for experiment in position history; do sweep $experiment movielens default; done
