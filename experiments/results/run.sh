@@ -62,6 +62,8 @@ sweep() {
 # Claims    "One block is best" is two comparisons, and "BST > DIN > WDL(+Seq) > WDL" is three, each
 #           of neighbours. Both are judged by the rules of docs/sweeps.md, with Bonferroni's
 #           correction within the claim and with the paper's gaps, on each log and pooled.
+# Departure The MovieLens grids below were widened for DIN and WDL(+Seq) after one and two blocks had
+#           scored test. That used validation alone, and those two winners stayed the same.
 narrow=(--config.model.{item,category,position,user}_dim=16)
 converged=(--config.train.evals_per_epoch=1 --config.train.patience=1)
 
