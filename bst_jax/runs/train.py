@@ -53,8 +53,13 @@ def train_and_evaluate(
 
 
 @explaining_exhaustion()
-def train_until(validations: float, config: ConfigDict, workdir: Path, tables: dict) -> dict:
-    """`train_and_evaluate`, but a run that has not ended by then pauses, and has no metrics."""
+def train_until(
+    validations: float, config: ConfigDict, workdir: Path, tables: dict, held: bool = False
+) -> dict:
+    """`train_and_evaluate`, but a run that has not ended by then pauses, and has no metrics.
+
+    With `held`, the caller has locked the folder of an unfinished run.
+    """
     started = time.perf_counter()
     stored = StoredRun(workdir)
     config, parent = _settled(config, stored)
@@ -77,7 +82,7 @@ def train_until(validations: float, config: ConfigDict, workdir: Path, tables: d
         _warn(stored.metrics, config)
         return files.read_json(workdir / "metrics.json")
     ranking = build_ranking(config, trainer)
-    with staging.locked(workdir) if hosts.is_lead() else contextlib.nullcontext():
+    with staging.locked(workdir) if hosts.is_lead() and not held else contextlib.nullcontext():
         if hosts.is_lead():
             run_folder.claim(workdir, config, stamp)
             checkpoints.remove_unfinished(workdir / "checkpoints")

@@ -6,18 +6,15 @@ import time
 import traceback
 from pathlib import Path
 
-from filelock import Timeout
-
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import acquired
 from bst_jax.evaluation.metrics import best_validation, metric_in, title
-from bst_jax.runs.staging import FolderInUse
+from bst_jax.runs.staging import FolderInUse, locked
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
 from bst_jax.sweeps.shards import Shard
-from bst_jax.sweeps.trials import Task, Trial
+from bst_jax.sweeps.trials import Task
 from bst_jax.training.compilation import reusing_steps
 
 POLL_SECONDS = 1
@@ -46,37 +43,30 @@ def work(experiment: Experiment, workdir: Path, shard: Shard, tune_only: bool) -
 def run_if_free(task: Task) -> bool:
     """Returns whether this process ran it."""
     trial = task.trial
-    trial.folder.mkdir(parents=True, exist_ok=True)
+    started = time.perf_counter()
     try:
-        claim = acquired(trial.folder / ".claim", "--workdir", blocking=False)
-    except Timeout:
+        with locked(trial.folder):
+            if not task.due:
+                return False
+            outcome = _outcome(task)
+    except FolderInUse:
         return False
-    with claim:
-        if not task.due:
-            return False
-        started = time.perf_counter()
-        try:
-            outcome = _train(task)
-        except FolderInUse:
-            return False
-        except Exception as error:
-            outcome = f"FAILED: {_record_failure(trial, error)}"
     took = time.perf_counter() - started
     print(f"{trial.folder.name}: {outcome} ({took:.0f} s)", file=sys.stderr, flush=True)
     return True
 
 
-def _train(task: Task) -> str:
+def _outcome(task: Task) -> str:
+    """Trains, or writes failure.txt. An unexpected error adds its traceback there."""
     trial, name = task.trial, task.trial.config.train.select_by
-    metrics = train_until(task.validations, trial.config, trial.folder, {})
-    valid = metrics["valid"] if metrics else best_validation(trial.validations(), name)
-    outcome = f"validation {title(name)} {metric_in(valid, name):.4f}"
+    try:
+        metrics = train_until(task.validations, trial.config, trial.folder, {}, held=True)
+        valid = metrics["valid"] if metrics else best_validation(trial.validations(), name)
+        outcome = f"validation {title(name)} {metric_in(valid, name):.4f}"
+    except Exception as error:
+        expected = isinstance(error, UserError | OSError)
+        cause = " ".join((str(error) if expected else repr(error)).split())
+        details = "" if expected else traceback.format_exc()
+        files.write_text(trial.failure_file, f"{cause}\n{details}")
+        return f"FAILED: {cause}"
     return outcome if metrics else f"{outcome} so far"
-
-
-def _record_failure(trial: Trial, error: Exception) -> str:
-    """Writes failure.txt and returns the cause. An unexpected error adds its traceback."""
-    expected = isinstance(error, UserError | OSError)
-    cause = " ".join((str(error) if expected else repr(error)).split())
-    files.write_text(trial.failure_file, f"{cause}\n{'' if expected else traceback.format_exc()}")
-    return cause

@@ -33,7 +33,7 @@ def calls(monkeypatch):
     """The rate 5 is best, then 4, 6 and 3. The rate 6 diverges after two epochs."""
     made = []
 
-    def train_until(validations, config, folder, tables):
+    def train_until(validations, config, folder, tables, held):
         rate, epochs = config.train.learning_rate, int(min(validations, 8))
         made.append((threading.current_thread().name, folder.name, epochs))
         time.sleep(0.01)
@@ -112,10 +112,10 @@ def test_shards_side_by_side_all_tune_and_run_nothing_twice(tmp_path, calls):
     ready = threading.Barrier(3)
     train = worker.train_until
 
-    def together(*arguments):
+    def together(*arguments, **options):
         if threading.current_thread().name not in {name for name, *_ in calls}:
             ready.wait(30)  # It fails unless all three are in a tuning trial at once.
-        return train(*arguments)
+        return train(*arguments, **options)
 
     worker.train_until = together
     shards = [
