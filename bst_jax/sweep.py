@@ -57,7 +57,7 @@ def _print_plan(
     own = {trial.folder for trial in shard.trials(settings)}
     rows = [
         {key: str((setting.values | flatten(trial.config)).get(key)) for key in keys}
-        | {"status": "to run" if status(trial) == "missing" else status(trial)}
+        | {"status": status(trial).replace("missing", "to run")}
         for setting in settings
         for trial in (*setting.tuning_trials, *setting.trials)
         if trial.folder in own

@@ -39,11 +39,11 @@ def _task(trial: Trial, share: float) -> Task:
 
 def _merit(task: Task, metric: str) -> float:
     """It ignores what a trial did later, so the order in which trials ran decides nothing."""
-    trial, seen = task.trial, task.trial.validations()
-    if not trial.has_results:  # It has failed in another process since the race was read.
-        return -math.inf
+    trial = task.trial
     if task.validations == math.inf:
         return merit(trial.metrics()["valid"], metric) if trial.finished else -math.inf
+    if not (seen := trial.validations()):  # It has failed in another process meanwhile.
+        return -math.inf
     select_by = trial.config.train.select_by
     best = best_validation(seen[: int(task.validations)], select_by)
     return merit(best, metric if metric in best else select_by)

@@ -113,8 +113,7 @@ def _scope(experiment: Experiment, settings: list[Setting]) -> str:
 
 
 def _is_simulated(settings: list[Setting]) -> bool:
-    first = (*settings[0].trials, *settings[0].tuning_trials)[0]
-    return first.config.data.layout in _SIMULATED_LAYOUTS
+    return all_trials(settings)[0].config.data.layout in _SIMULATED_LAYOUTS
 
 
 def _progress(trials: list[Trial], planned: int) -> str:
