@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Iterator
 from functools import reduce
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +44,21 @@ def refuse_code_inside(folder: Path, references: list[str]) -> None:
 
 
 def _places_of(module: str) -> Iterator[str]:
-    """The files and folders that importing a module and its parents would read. It imports none."""
-    top, *inner = module.split(".")
-    spec = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
-    if spec and spec.has_location and spec.origin:
-        yield spec.origin
-    folders = list(spec.submodule_search_locations or ()) if spec else []
-    yield from folders
-    for name in inner:
-        folders = [str(Path(parent, name)) for parent in folders]
-        yield from (
-            path for base in folders for path in (base, f"{base}.py") if Path(path).exists()
-        )
+    """The files and folders that importing a module and its parents would read."""
+    while module not in ("", "__main__"):
+        if spec := spec_of(module):
+            yield from [str(spec.origin)] if spec.has_location else ()
+            yield from spec.submodule_search_locations or ()
+        module = module.rpartition(".")[0]
+
+
+def spec_of(module: str) -> ModuleSpec | None:
+    """Where a module would be imported from. It imports neither the module nor its parents."""
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__spec__", None)
+    package, _, name = module.rpartition(".")
+    if not package:
+        return importlib.util.find_spec(name) if name else None
+    parent = spec_of(package)  # For a dotted name, find_spec would run the package.
+    folders = parent.submodule_search_locations if parent else None
+    return PathFinder.find_spec(name, list(folders or ()))

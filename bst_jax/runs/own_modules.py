@@ -2,17 +2,17 @@
 
 import ast
 import hashlib
-import importlib.util
 import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from bst_jax.core.files import digest
+from bst_jax.core.imports import spec_of
 
 _LIBRARIES = {"bst_jax", "flax", "jax", "optax"}  # A config may name their classes too.
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -40,7 +40,7 @@ def module_digests(references: list[str]) -> dict[str, str]:
         if top in _LIBRARIES or top in sys.stdlib_module_names - named:
             continue
         pending.append(package)
-        spec = _spec_of(module)
+        spec = spec_of(module)
         if not (spec and spec.has_location):
             continue
         if top in named or _INSTALLED.isdisjoint(Path(str(spec.origin)).parts):
@@ -53,17 +53,6 @@ def module_digests(references: list[str]) -> dict[str, str]:
                 digests[module] = digest(_meaning(tree))
                 pending += _imports(tree, module if spec.submodule_search_locations else package)
     return dict(sorted(digests.items()))
-
-
-def _spec_of(module: str) -> ModuleSpec | None:
-    if module in sys.modules:
-        return getattr(sys.modules[module], "__spec__", None)
-    package, _, name = module.rpartition(".")
-    if not package:
-        return importlib.util.find_spec(name) if name else None
-    parent = _spec_of(package)  # For a dotted name, find_spec would run the package.
-    folders = parent.submodule_search_locations if parent else None
-    return PathFinder.find_spec(name, list(folders or ()))
 
 
 def _source_of(module: str, spec: Any) -> bytes:
