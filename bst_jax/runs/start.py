@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Start:
                 fresh.tables[t.name],
                 chosen["tables"][t.name],
                 moments.tables[t.name],
-                _Rows(t, self._rows_now(t, batcher)).fit,
+                partial(_grown, t, self._rows_now(t, batcher)),
             )
             for t in tables.all
         }
@@ -82,19 +83,16 @@ class Start:
         return None
 
 
-@dataclass(frozen=True)
-class _Rows:
-    table: EmbeddingTable
-    places: np.ndarray | None
-
-    def fit(self, new: Any, old: Any, is_value: bool) -> Any:
-        if self.places is None or np.shape(new) != (self.table.rows, self.table.width):
-            return _same(new, old, is_value)
-        # A new id starts where the earlier run had it: as unknown. Crosses start at 0.
-        as_unknown = is_value and self.table.init_deviation > 0
-        rows = np.array(np.broadcast_to(old[UNKNOWN], new.shape) if as_unknown else new)
-        rows[self.places] = old[: len(self.places)]  # A split table was saved with padding.
-        return rows
+def _grown(
+    table: EmbeddingTable, places: np.ndarray | None, new: Any, old: Any, is_value: bool
+) -> Any:
+    if places is None or np.shape(new) != (table.rows, table.width):
+        return _same(new, old, is_value)
+    # A new id starts where the earlier run had it: as unknown. Crosses start at 0.
+    as_unknown = is_value and table.init_deviation > 0
+    rows = np.array(np.broadcast_to(old[UNKNOWN], new.shape) if as_unknown else new)
+    rows[places] = old[: len(places)]  # A split table was saved with padding.
+    return rows
 
 
 def _same(new: Any, old: Any, is_value: bool) -> Any:

@@ -103,14 +103,11 @@ class DeferredSignals:
             self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self._restore()
+        for number, handler in self._before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
         if self.received and kind is None:
             raise Interrupted(self.received)
 
     def _note(self, number: int, _: object) -> None:
         self.received = self.received or number
         signal.signal(signal.SIGINT, self._before[signal.SIGINT] or signal.SIG_DFL)
-
-    def _restore(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

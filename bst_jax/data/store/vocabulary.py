@@ -164,28 +164,14 @@ def _number(column: str) -> str:
 def _edges(db: Connection, field: str, data: DataSettings) -> list[float]:
     buckets = data.features.numeric_buckets
     shares = [i / buckets for i in range(buckets)]
-    (quantiles,) = first_row(
-        db,
-        f"""SELECT quantile_disc(x, {shares}::DOUBLE[]) FROM
-        (SELECT {_number(field)} AS x FROM split_events WHERE split = 0) WHERE isfinite(x)""",
-    )
+    numbers = f"(SELECT {_number(field)} AS x FROM split_events WHERE split = 0) WHERE isfinite(x)"
+    (quantiles,) = first_row(db, f"SELECT quantile_disc(x, {shares}::DOUBLE[]) FROM {numbers}")
     # An edge at the minimum would make a bucket that training never fills.
-    edges = sorted(set(quantiles or ()))[1:]
+    edges = set(sorted(set(quantiles or ()))[1:])
     if quantiles and len(edges) < buckets - 1:
-        edges = _with_edge_above_minimum(db, field, quantiles[0], edges)
-    return edges
-
-
-def _with_edge_above_minimum(
-    db: Connection, field: str, minimum: float, edges: list[float]
-) -> list[float]:
-    """A column that is mostly 0 has all its quantiles there; this still tells 0 from the rest."""
-    (next_value,) = first_row(
-        db,
-        f"""SELECT min(x) FROM (SELECT {_number(field)} AS x FROM split_events WHERE split = 0)
-        WHERE isfinite(x) AND x > {minimum:.17e}""",
-    )
-    return edges if next_value is None else sorted({*edges, next_value})
+        # A column that is mostly 0 has all its quantiles there. This still tells 0 from the rest.
+        edges.update(first_row(db, f"SELECT min(x) FROM {numbers} AND x > {quantiles[0]:.17e}"))
+    return sorted(edges - {None})
 
 
 def _code_vectors(
