@@ -19,7 +19,8 @@ _AMOUNT = (  # with a currency, a decimal comma or a mark between thousands
     rf"-?(?:{_CURRENCY} ?-?{_DIGITS}(?:[.,]\d+)?|{_DIGITS}(?:[.,]\d+)? ?{_CURRENCY}"
     rf"|{_DIGITS},\d\d?|\d{{1,3}}(?:[,']\d{{3}})+(?:\.\d+)?)"
 )
-_NUMBERS_SHARE, _FEW_VALUES = 0.95, 50
+_WORD = r"\D*(?:[^\W\d]|$)"  # no digit, or a letter before the first
+_NUMBERS_SHARE, _STRAY_SHARE, _FEW_VALUES = 0.95, 0.05, 50
 
 
 def with_kinds(
@@ -67,15 +68,16 @@ def _holds_categories(db: Connection, table: str, spelling: Spelling) -> bool:
 def _kind_of(
     db: Connection, table: str, feature: Feature, spelling: Spelling, crossed: bool
 ) -> str:
-    rows = db.execute(f"""SELECT DISTINCT x
+    rows = db.execute(f"""SELECT x, count(*)
         FROM (SELECT {feature.field} AS x FROM {table} WHERE x IS NOT NULL LIMIT {_SAMPLE_ROWS})
-        ORDER BY hash(x) LIMIT {_SAMPLE_VALUES}""").fetchall()
-    texts = [text for (text,) in rows if text.lower() not in MISSING_NUMBERS]
-    if _are_decimals(texts):
+        GROUP BY x ORDER BY hash(x) LIMIT {_SAMPLE_VALUES}""").fetchall()
+    counts = {text: count for text, count in rows if text.lower() not in MISSING_NUMBERS}
+    texts, usual = list(counts), _without_stray_words(counts)
+    if _are_decimals(usual):
         return "numeric"
-    amounts = [text for text in texts if re.fullmatch(_AMOUNT, text)]
-    numbers = len(amounts) + sum(bool(re.fullmatch(_NUMBER, text)) for text in texts)
-    if amounts and numbers >= _NUMBERS_SHARE * len(texts) and spelling.separator not in amounts[0]:
+    amounts = [text for text in usual if re.fullmatch(_AMOUNT, text)]
+    numbers = len(amounts) + sum(bool(re.fullmatch(_NUMBER, text)) for text in usual)
+    if amounts and numbers >= _NUMBERS_SHARE * len(usual) and spelling.separator not in amounts[0]:
         raise UserError(
             f"The column {feature.column!r} has values such as {amounts[0][:40]!r}, which may be "
             "amounts. Write them like 1234.5 to have them read as numbers, or keep them as they "
@@ -86,6 +88,13 @@ def _kind_of(
     if _are_vectors(texts[:_FEW_VALUES]):
         return "vector"
     return "multi" if _are_lists(texts, spelling.separator) else "categorical"
+
+
+def _without_stray_words(counts: dict[str, int]) -> list[str]:
+    """Words are strays, such as a row of units, if they fill one cell or a small share of them."""
+    words = {text for text in counts if re.match(_WORD, text) and not re.fullmatch(_AMOUNT, text)}
+    rare = sum(counts[word] for word in words) <= max(_STRAY_SHARE * sum(counts.values()), 1)
+    return [text for text in counts if not (rare and text in words)]
 
 
 def _are_decimals(texts: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """What a log means by its cells: lists of items, refunds, placeholders, clicks and order lines."""
 
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -427,6 +428,7 @@ VECTORS = np.random.default_rng(0).normal(size=(40, 3)).round(3).tolist()
         (["1.1", "1.10", "1.2"], "categorical"),
         (["01.11", "01.12", "10.13"], "categorical"),
         (["250.01", "V12.3", "E11.9"], "categorical"),
+        ([0.5, 1.5, "large"], "categorical"),
         (["$", "$$", "$0-$10"], "categorical"),
         (["Portland, OR", "Salem, OR", "A|B Testing"], "categorical"),
     ],
@@ -462,6 +464,17 @@ def test_a_word_among_decimals_is_named(read):
     with pytest.raises(UserError, match=r"list price=ask in data.missing_values"):
         read(rows, options)
     log = read(rows, options | {"data.missing_values": "price=ask"})[1]
+    assert [feature.kind for feature in log.homes] == ["numeric"]
+
+
+@pytest.mark.parametrize("word", ["kg", "m2", "(EUR)", "%"])
+def test_one_word_among_few_distinct_decimals_is_named(read, word):
+    rows, options = with_column("size", [0.5, 1, 1.5]), {"data.features.context": "size"}
+    rows[0] = rows[0] | {"size": word}
+    with pytest.raises(UserError, match=f"'size', has '{re.escape(word)}', which is no number"):
+        read(rows, options)
+    units = dict.fromkeys(rows[0], "") | {"size": word}
+    log = read([units, *rows[1:]], options)[1]
     assert [feature.kind for feature in log.homes] == ["numeric"]
 
 
