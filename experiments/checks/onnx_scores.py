@@ -7,6 +7,7 @@ The export is called by the client that docs/export.md prints.
 
 import contextlib
 import re
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -18,6 +19,7 @@ from absl import app, flags
 from pyarrow import csv
 
 from bst_jax import load_config, train_and_evaluate
+from bst_jax.reports.text_tables import markdown
 
 _PATH = flags.DEFINE_string("path", None, "MovieLens latest-small's ratings.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
@@ -43,7 +45,7 @@ def main(_: list[str]) -> None:
     for event in events:
         past[event["userId"]].append(event)
     rows = [events[at] for at in np.random.default_rng(0).permutation(len(events))[: _ROWS.value]]
-    gaps = {}
+    gaps = []
     for recipe in RECIPES:
         folder = workdir / (recipe or "default")
         config = load_config(f"log.py:{recipe}", OPTIONS | {"data.path": str(path)})
@@ -51,16 +53,21 @@ def main(_: list[str]) -> None:
         with contextlib.chdir(folder):
             csv.write_csv(pa.Table.from_pylist(rows), "rows.csv")
             command("bst_jax.predict", "--workdir=run", "--input=rows.csv", "--output=scored.csv")
+            shutil.rmtree("exported", ignore_errors=True)  # An export needs an empty folder.
             command("bst_jax.export", "--workdir=run", "--format=onnx", "--output=exported")
             predicted = csv.read_csv("scored.csv")["score"].to_numpy()
             names: dict = {}
             exec(client, names)
         exported = [names["score"](r, [r["movieId"]], past[r["userId"]])["score"][0] for r in rows]
         gap = np.abs(exported - predicted)
-        gaps[folder.name] = f"{gap.max():.1e} | {(gap / predicted).max():.1e}"
-    print("| Recipe | Largest difference | As a share of the score |\n| --- | --- | --- |")
-    for name, cells in gaps.items():
-        print(f"| {name} | {cells} |")
+        gaps.append(
+            {
+                "Recipe": folder.name,
+                "Largest difference": f"{gap.max():.1e}",
+                "As a share of the score": f"{(gap / predicted).max():.1e}",
+            }
+        )
+    print(markdown(gaps))
 
 
 if __name__ == "__main__":
