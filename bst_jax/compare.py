@@ -11,7 +11,7 @@ from bst_jax import cli
 from bst_jax.config.experiments import Experiment
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.findings import Result
-from bst_jax.evaluation.metrics import check_metric
+from bst_jax.evaluation.metrics import check_metric, settled
 from bst_jax.reports import sweep_tables, text_tables
 from bst_jax.sweeps.run_groups import Run, difference_of, grouped
 
@@ -30,7 +30,7 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
         raise UserError("Give the folders of two or more finished runs, and no --config flag.")
     runs, split = [Run.finished(Path(folder).expanduser()) for folder in folders], _SPLIT.value
     train = runs[0].config.train
-    metric = _METRIC.value or train.select_by
+    metric = settled(_METRIC.value or train.select_by, runs[0].metrics["valid"])
     check_metric("--metric", metric, train.ranking_k)
     for run in runs:
         run.require(metric, split)

@@ -14,6 +14,7 @@ from bst_jax.serving.saved import open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
+_OBSERVE = flags.DEFINE_string("observe", None, "A log of newer events, for the items' counts.")
 _WRITERS = {"jax": write_export, "onnx": write_onnx}
 _FORMAT = flags.DEFINE_enum(
     "format", "jax", [*_WRITERS], "onnx takes raw values, and needs no JAX."
@@ -23,9 +24,10 @@ _FORMAT = flags.DEFINE_enum(
 def main(overrides: cli.Overrides) -> None:
     if overrides or not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=NEW_DIR, and no config key.")
-    _WRITERS[_FORMAT.value](
-        open_run(Path(_WORKDIR.value).expanduser()), Path(_OUTPUT.value).expanduser()
-    )
+    run = open_run(Path(_WORKDIR.value).expanduser())
+    if _OBSERVE.value:
+        run = run.observing(_OBSERVE.value, "--observe")
+    _WRITERS[_FORMAT.value](run, Path(_OUTPUT.value).expanduser())
     print(f"Wrote {_OUTPUT.value}")
 
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from bst_jax import cli
 from bst_jax.config.files import load_config, split_name
 from bst_jax.families import family_of
-from bst_jax.reports import text_tables
+from bst_jax.reports import request_table, text_tables
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section
@@ -45,7 +45,7 @@ def main(overrides: cli.Overrides) -> None:
         return
     metrics = StoredRun(workdir).metrics
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
-    if ranked := ranking_section(metrics):
+    for ranked in filter(None, (request_table.section(metrics), ranking_section(metrics))):
         print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n{ranked['verdict']}\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(delivered_model(metrics))

@@ -41,6 +41,7 @@ class ColumnNames(Settings):
     action: str = ""
     weight: str = ""
     split: str = ""
+    request: str = "request_id"
     item_history: str = ""
     category_history: str = ""
     true_probability: str = ""
@@ -107,6 +108,7 @@ class DataSettings(Settings):
     path: str = ""
     users_path: str = ""
     items_path: str = ""
+    behaviour_path: str = ""
     layout: str = "log"
     edition: str = ""
     encoding: str = "utf-8"
@@ -131,6 +133,8 @@ class DataSettings(Settings):
     same_time: str = "hidden"
     seen: str = "auto"
     item_trends: bool = False
+    live_counts: bool = True
+    outcome_delay: float = 60.0
     min_count: int = 1
     num_negatives: int = 1
     negatives: str = "uniform"
@@ -144,6 +148,10 @@ class DataSettings(Settings):
     # No key, but the spelling of the vocabularies that new text has to find: see `Spelling.of`.
     spelling: str = "composed"
 
+    @property
+    def counts_live(self) -> bool:
+        return self.item_trends and self.live_counts
+
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
@@ -156,6 +164,7 @@ class TrainSettings(Settings):
     num_epochs: int = 8
     max_steps: int = 0
     loss: str = "cross_entropy"
+    request_weight: float = 0.0
     label_weights: tuple = ()
     softmax_items: int = 4096
     optimizer: str = "adam"
@@ -173,7 +182,7 @@ class TrainSettings(Settings):
     id_dropout_rate: float = 0.01
     evals_per_epoch: int = 2
     patience: int = 4
-    select_by: str = "auc"
+    select_by: str = "auto"
     ranking_k: tuple = (10,)
     ranking_users: int = 0
     evaluate_test: bool = True

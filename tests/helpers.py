@@ -213,3 +213,23 @@ def ready_made_folder(folder):
 
 def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def impressions(requests=240, users=12, seed=0, noise=False):
+    """A shop's two logs. Items come and go, and a user mostly clicks the one they last viewed."""
+    rng, shown, viewed = np.random.default_rng(seed), [], []
+    for request in range(requests):
+        user, time = f"u{rng.integers(users)}", START + 50 * request
+        items = request // 6 + rng.choice(12, rng.integers(2, 8), replace=False)
+        liked, other = rng.choice(items, 2)
+        action = ("view", "zoom")[request % 2]
+        view = {"user_id": user, "item_id": f"i{liked}", "timestamp": time - 5, "action": action}
+        viewed += [view, view | {"item_id": f"i{other}", "timestamp": time}][: 1 + request % 2]
+        clicked = other if noise or rng.random() < 0.2 else liked
+        shown += [
+            {"request_id": f"r{request}", "user_id": user, "item_id": f"i{item}"}
+            | {"category": f"c{item % 3}", "timestamp": time, "label": int(item == clicked)}
+            | {"position": place, "device": ("phone", "desk")[request % 2]}
+            for place, item in enumerate(items)
+        ]
+    return shown, viewed

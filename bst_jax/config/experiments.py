@@ -104,8 +104,6 @@ def load_experiment(name: str, overrides: Mapping[str, Any]) -> Experiment:
     train = trial_config(experiment.base, experiment.fixed).train
     experiment.metric = experiment.metric or train.select_by
     check_metric("metric", experiment.metric, train.ranking_k)
-    if experiment.metric != "auc":  # The paper's figures are AUCs.
-        experiment.paper_auc = {}
     return Experiment(**experiment)
 
 

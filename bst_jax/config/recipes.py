@@ -55,7 +55,7 @@ def _use_paper_settings(config: ConfigDict) -> None:
 def _use_best_settings(config: ConfigDict) -> None:
     """What `best` is on every log. A config may then change sizes, learning rate and features."""
     config.data.max_history = 50
-    config.data.item_trends = True
+    config.data.item_trends, config.data.live_counts = True, False
     config.model.small_table_scale = 10.0
     # The table scale already makes the tokens large enough to attend, and validates better alone.
     config.model.encoder_scale = 1.0
@@ -81,6 +81,7 @@ def _use_timeline_settings(config: ConfigDict) -> None:
     train = config.train
     train.batch_size = 1024
     train.learning_rate = 4e-3
+    train.request_weight = 1.0
     train.table_l2 = 3e-4
     train.average_decay = 0.99
 

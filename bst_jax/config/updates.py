@@ -23,7 +23,7 @@ FIRST_RUN_KEYS = (
 )
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
-    *("model.", "data.features.", "data.item_trends", "data.label."),
+    *("model.", "data.features.", "data.item_trends", "data.live_counts", "data.label."),
     *("data.columns.label", "data.columns.action", "data.columns.category"),
     *("train.optimizer", "train.table_optimizer"),
 )
@@ -36,7 +36,7 @@ _NOT_INHERITED = (
     *FIRST_RUN_KEYS,
     *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
     *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
-    *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
+    *("data.behaviour_path", "data.end", "data.split.period", "data.cache_dir", "data.shop."),
     *("train.init_", "train.max_steps", "train.evaluate_test", "train.refit"),
     *("data.split.ties", "data.repeat_negatives"),
 )

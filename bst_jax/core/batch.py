@@ -16,6 +16,12 @@ WINDOW_USER = "window_user"  # tells apart the users who share a window
 WINDOW_STOP = "window_stop"  # of a target: how many of its window's slots lie before it
 # How often and how lately the user had the target, over their whole past. See `Repeats.describe`.
 REPEATS = "repeats"
+# Live counts of the target's item among all users, and of its user with and without that item.
+ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
+WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted
+LATEST_CLICKS = (1, 4, 16)  # its clicks whose ages are told, counted from the latest
+# Numbers that are equal where the items' raw ids are, even if training never saw them.
+IDENTITY = "identity"
 
 Array = Any  # NumPy on the host, JAX on a device.
 
@@ -38,3 +44,11 @@ class Supervision(NamedTuple):
 
     labels: dict[str, Array]  # [B] floats, by the outcome's name; NaN where missing
     weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights
+
+
+class RequestSupervision(NamedTuple):
+    """The `Supervision` of a batch in which the rows of each request are adjacent."""
+
+    labels: dict[str, Array]
+    weights: Array
+    starts: Array  # [B]; True at a request's first row, and at each row that only fills up

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bst_jax.core.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
 
 GOLDEN, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
@@ -78,7 +78,7 @@ class IdDropout:
 
     def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
         for field, values in codes.items():
-            if values.dtype.kind == "f":  # A vector is no id.
+            if values.dtype.kind == "f" or field == IDENTITY:  # Neither has a row to train.
                 continue
             width = math.prod(values.shape[1:])
             words = -(-width // 4)  # Each hash gives four 16-bit draws.

@@ -10,10 +10,10 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
+from bst_jax.evaluation.request_metrics import CUTOFF
 from bst_jax.evaluation.row_metrics import (
     Influence,
     auc_influence,
-    gauc_influence,
     logloss_influence,
     probabilities,
 )
@@ -56,15 +56,20 @@ class ListMetric(Metric):
 
 @dataclass
 class _WithInfluence(RowMetric):
-    influence: Callable[[np.ndarray, np.ndarray, np.ndarray], Influence]
+    influence: Callable[[np.ndarray, np.ndarray], Influence]
     title: str
     higher_is_better: bool = True
 
     def estimate(
         self, labels: np.ndarray, seeds: list[np.ndarray], users: np.ndarray, ids: np.ndarray
     ) -> Estimate:
-        found = Estimate.of((self.influence(labels, own, users) for own in seeds), users)
+        found = Estimate.of((self.influence(labels, own) for own in seeds), users)
         return found._replace(users_U=ids)
+
+
+@dataclass
+class _OfRequests(Metric):
+    title: str
 
 
 class HitRate(ListMetric):
@@ -88,19 +93,34 @@ class NDCG(ListMetric):
 
 
 ROW_METRICS: dict[str, Metric] = {
-    "auc": _WithInfluence(lambda labels, scores, _: auc_influence(labels, scores), "AUC"),
-    "gauc": _WithInfluence(gauc_influence, "gAUC"),
+    "auc": _WithInfluence(auc_influence, "AUC"),
     "logloss": _WithInfluence(logloss_influence, "log loss", higher_is_better=False),
 }
 LIST_METRICS: dict[str, Metric] = {"hit_rate": HitRate(), "recall": Recall(), "ndcg": NDCG()}
 
+AUTO, REQUEST_AUC = "auto", "requests.auc"
+REQUEST_METRICS: dict[str, Metric] = {
+    REQUEST_AUC: _OfRequests("request AUC"),
+    "requests.mrr": _OfRequests("request MRR"),
+    f"requests.ndcg@{CUTOFF}": _OfRequests("request NDCG"),
+}
+
 
 def is_list_metric(name: str) -> bool:
-    return "@" in name
+    return "@" in name and name not in REQUEST_METRICS
+
+
+def settled(name: str, valid: dict) -> str:
+    """What `auto` stands for in a run with these validation metrics."""
+    if name != AUTO:
+        return name
+    return REQUEST_AUC if "requests" in valid else "auc"
 
 
 def metric_named(name: str) -> Any:
     """A shipped name or `module:Class`. That of a list metric ends in its cutoff, as in @10."""
+    if name in REQUEST_METRICS or name == AUTO:
+        return REQUEST_METRICS.get(name, ROW_METRICS["auc"])
     stem = name.partition("@")[0]
     shipped, base = (LIST_METRICS, ListMetric) if is_list_metric(name) else (ROW_METRICS, RowMetric)
     return shipped.get(stem) or imported(stem, "The metric", base)()
@@ -108,7 +128,12 @@ def metric_named(name: str) -> Any:
 
 def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
     """It imports nothing, since a stored config may come from anyone."""
-    known = [*ROW_METRICS, *(f"{metric}@{k}" for k in cutoffs for metric in LIST_METRICS)]
+    known = [
+        AUTO,
+        *ROW_METRICS,
+        *REQUEST_METRICS,
+        *(f"{metric}@{k}" for k in cutoffs for metric in LIST_METRICS),
+    ]
     stem, _, k = name.partition("@")
     if name not in known and not (":" in stem and k in ("", *map(str, cutoffs))):
         raise UserError(
@@ -119,7 +144,7 @@ def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
 
 def own_row_metric(name: str, labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
     """Its value by its name, if `name` is a row metric of the user's own."""
-    if name in ROW_METRICS or is_list_metric(name):
+    if ":" not in name or is_list_metric(name):
         return {}
     known = labels >= 0
     value = float(metric_named(name)(labels[known], probabilities(logits[known]), users[known]))
@@ -140,12 +165,17 @@ def sign(name: str) -> int:
 
 def metric_in(metrics: dict, name: str) -> float:
     """The named metric, from the metrics of one split."""
+    if (name := settled(name, metrics)) in REQUEST_METRICS:
+        if "requests" not in metrics:
+            raise UserError(
+                f"{name} has no value, since no held-out request has both labels. Check "
+                "data.columns.request, or use another metric."
+            )
+        return metrics["requests"][name.partition(".")[2]]
     if name not in (known := metrics | metrics.get("ranking", {})):
         raise UserError(
             f"A run has no {name}. Train it with train.select_by={name} to have that measured."
         )
-    if known[name] is None:
-        raise UserError(f"{name} has no value, since no user has both labels. Use another metric.")
     return known[name]
 
 

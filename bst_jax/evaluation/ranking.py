@@ -11,6 +11,7 @@ import pyarrow as pa
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.derived.interface import Located
 from bst_jax.data.draws import shuffled
 from bst_jax.evaluation.list_metrics import Truth, by_user, interval, summarize
 from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
@@ -39,11 +40,12 @@ class HeldOutBaskets:
         users, stops = store["user"].take(rows[numbers]), events.stops_of(rows[numbers])
         self.users = UserBatch(
             events,
-            np.arange(len(store["item_codes"])),
+            items := np.arange(len(store["item_codes"])),
             users,
             stops,
             store["time"].take(stops - 1) + MOMENT,
             {field: store.target_codes(field, stops - 1) for field in batcher.fields.user},
+            Located(store, items),
         )
         owners, rows = baskets.contents(numbers)
         items = store["item"].take(rows)

@@ -39,26 +39,17 @@ def weighted_calibration(
     return float(weights @ probabilities(logits) / positives) if positives else None
 
 
-def all_metrics(labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
-    """A split's metrics. gAUC is the row-weighted mean AUC of the users who have both labels.
-
-    Rows with the label −1 have none, and are left out.
-    """
-    labels, logits, users = (x[labels >= 0] for x in (labels, logits, users))
+def all_metrics(labels: np.ndarray, logits: np.ndarray) -> dict:
+    """Pooled over a split's rows. Those with the label −1 have none, and are left out."""
+    labels, logits = labels[labels >= 0], logits[labels >= 0]
     if len(np.unique(labels)) < 2:
-        return dict.fromkeys(("auc", "gauc", "logloss", "calibration")) | {"rows": len(labels)}
-    scores = probabilities(logits)
-    user_aucs, rows = group_aucs(labels, scores, users)
-    both = ~np.isnan(user_aucs)
-    signed = np.where(labels, -logits, logits).astype(np.float64)
+        return dict.fromkeys(("auc", "logloss", "calibration")) | {"rows": len(labels)}
+    scores, signed = probabilities(logits), np.where(labels, -logits, logits).astype(np.float64)
     return {
         "auc": auc(labels, scores),
-        "gauc": float(np.average(user_aucs[both], weights=rows[both])) if both.any() else None,
         "logloss": float(np.logaddexp(0, signed).mean()),
         "calibration": float(scores.mean() / labels.mean()),
         "rows": len(labels),
-        "gauc_users": int(both.sum()),
-        "gauc_skipped_users": int((~both).sum()),
     }
 
 
@@ -69,17 +60,9 @@ def mean_influence(values: np.ndarray) -> Influence:
     return float(values.mean()), (values - values.mean()) / len(values)
 
 
-def logloss_influence(labels: np.ndarray, scores: np.ndarray, users: np.ndarray) -> Influence:
+def logloss_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
     likelihoods = np.where(labels == 1, scores, 1 - scores)
     return mean_influence(-np.log(np.maximum(likelihoods, np.finfo(float).epsneg)))
-
-
-def gauc_influence(labels: np.ndarray, scores: np.ndarray, users: np.ndarray) -> Influence:
-    """A user's influence is shared evenly among their rows. `users` counts from 0 without gaps."""
-    aucs, rows = group_aucs(labels, scores, users)
-    both = ~np.isnan(aucs)
-    gauc = float(np.average(aucs[both], weights=rows[both]))
-    return gauc, np.where(both, aucs - gauc, 0)[users] / rows[both].sum()
 
 
 def auc_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:

@@ -12,6 +12,7 @@ from bst_jax.data.batches.histories import Histories
 from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.metrics import own_row_metric
+from bst_jax.evaluation.requests import Requests
 from bst_jax.evaluation.row_metrics import all_metrics, auc, probabilities, weighted_calibration
 
 PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
@@ -45,7 +46,7 @@ def evaluate(split: Split, logits: np.ndarray, histories: Histories, select_by: 
     if store.schema.has_truth:
         references["best_possible"] = store["truth"][examples.rows]
     labels, users = split.outcomes(examples), store["user"][examples.rows]
-    each = {o: all_metrics(own, logits[:, n], users) for n, (o, own) in enumerate(labels.items())}
+    each = {o: all_metrics(own, logits[:, n]) for n, (o, own) in enumerate(labels.items())}
     if store.schema.weighted:
         weights = store["weight"].take(examples.rows)
         for n, (outcome, own) in enumerate(labels.items()):
@@ -59,6 +60,7 @@ def evaluate(split: Split, logits: np.ndarray, histories: Histories, select_by: 
     metrics |= {"outcomes": each} if store.outcomes else {}
     chunks = np.array_split(examples.rows, len(logits) // _CHUNK_ROWS + 1)
     lengths = np.concatenate([histories.attended(rows).mask.sum(1) for rows in chunks])
+    metrics |= Requests(split).measure(logits[:, 0], histories, lengths)
     return Evaluation(examples, labels, probabilities(logits), references, lengths, metrics)
 
 
@@ -83,6 +85,8 @@ def predictions_table(store: EventStore, evaluation: Evaluation) -> pa.Table:
         "timestamp": in_own_unit(store["time"][rows], store.schema.time_format),
         "label": labels[0],
     }
+    if store.schema.has_requests:
+        columns["request_id"] = store.request_ids(rows)
     columns |= {f"label_{name}": own for name, own in zip(store.outcomes, labels, strict=False)}
     return pa.table(columns | score_columns(store.outcomes, evaluation.scores))
 

@@ -124,6 +124,13 @@ def difference(
     return Difference(mean, variances, comparisons, sign)
 
 
+def interval_by_user(estimate: Estimate) -> list[float] | None:
+    """Of one trained model's figure."""
+    variance = _of_users(estimate.influence_SU[0], [])
+    found = Difference(float(estimate.values_S[0]), (variance,))
+    return [found.low, found.high] if found.bounded else None
+
+
 def pooled(differences: Sequence[Difference], comparisons: int = 1) -> Difference:
     """The plain mean of differences that share neither seeds nor users."""
     parts = (part for each in differences for part in each.variances)

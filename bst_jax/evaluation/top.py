@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bst_jax.data.batches.histories import EventHistories, Spans
+from bst_jax.data.derived.interface import Located
 from bst_jax.data.derived.repeats import Repeats
 
 MOMENT = 10**6  # Items are ranked for this many microseconds after a user's latest event.
@@ -33,11 +34,12 @@ class UserBatch:
     stops: np.ndarray
     times: np.ndarray
     codes: dict[str, np.ndarray]  # of the users' own fields
+    everyone: Located  # the catalogue's items, in the log of all users' events
 
     def __len__(self) -> int:
         return len(self.users)
 
-    def __getitem__(self, part: slice) -> "UserBatch":
+    def __getitem__(self, part: slice | np.ndarray) -> "UserBatch":
         own = {name: getattr(self, name)[part] for name in ("users", "stops", "times")}
         return replace(self, **own, codes={field: x[part] for field, x in self.codes.items()})
 

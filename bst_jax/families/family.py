@@ -11,21 +11,23 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
-from bst_jax.core.batch import LABEL
+from bst_jax.core.batch import IDENTITY, LABEL
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.histories import Histories
+from bst_jax.data.batches.histories import Histories, histories_in
 from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.derived.counts import Identity, ItemCounts, UserCounts
 from bst_jax.data.derived.crosses import Crosses
-from bst_jax.data.derived.interface import DerivedFeature
+from bst_jax.data.derived.interface import DerivedFeature, PairFeature
 from bst_jax.data.derived.trends import ItemTrends
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
 from bst_jax.families.scorer import Scorer
 from bst_jax.model.click_model import ClickModel
+from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
@@ -77,7 +79,8 @@ class Family(ABC):
                 "module:function."
             )
         weights = dict(zip(labels, self.train.label_weights or [1.0] * len(labels), strict=False))
-        return partial(batch_loss, LOSSES.get(name) or imported(name, "train.loss"), weights)
+        loss = LOSSES.get(name) or imported(name, "train.loss")
+        return partial(batch_loss, loss, weights, self.train.request_weight)
 
     def scorer(self, model: ClickModel, params: Params) -> Scorer:
         """A sweep's trials share its compiled functions."""
@@ -111,10 +114,20 @@ class Family(ABC):
             if model[key] != usual[key]
         ]
 
+    def _histories(self, store: EventStore, context: int, compares_items: bool) -> Histories:
+        raw_ids = [IDENTITY] if compares_items and self.data.live_counts else []
+        return histories_in(store, self.data, context, raw_ids)
+
+    def _pair_features(self, histories: Histories) -> list[PairFeature]:
+        features: list[PairFeature] = [Identity()] if IDENTITY in histories.fields else []
+        if self.data.counts_live and histories.timed:
+            features += [ItemCounts(self.data.outcome_delay), UserCounts()]
+        return features
+
     def _derived(self, histories: Histories) -> list[DerivedFeature]:
         """The derived features that the config asks for, other than positions."""
         data, store, derived = self.data, histories.store, list[DerivedFeature]()
-        if data.item_trends and histories.timed:
+        if data.item_trends and not data.live_counts and histories.timed:
             derived.append(ItemTrends(store, self.config.model.trend_dim))
         for reference in data.features.derived:
             derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
@@ -127,12 +140,18 @@ class Family(ABC):
         keys, labels = self.config.model, batcher.store.outcomes or (LABEL,)
         own, rate = self.parts.head(len(labels)), keys.dropout_rate if keys.mlp_dropout else 0.0
         sized = additions.items() if self.parts.traits.reads_history else ()
+        counts = {feature.field for feature in batcher.pair_features}
+        counted = [
+            (part.field, part())
+            for part in (ItemCountInputs, UserCountInputs)
+            if part.field in counts
+        ]
         model = make(
             encoder=self.encoder,
             head=ClickHead(keys.mlp_dims, rate, labels)
             if own is None
             else LabelledHead(own, labels),
-            additions=tuple((name, part(size)) for name, (part, size) in sized if size),
+            additions=(*((name, part(size)) for name, (part, size) in sized if size), *counted),
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
         )

@@ -7,6 +7,7 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.derived.interface import Located, Pairs
 from bst_jax.evaluation.top import Ranker, UserBatch
 from bst_jax.model.click_model import ClickModel
 from bst_jax.training.step import Params
@@ -77,13 +78,20 @@ class PairRanker:
         return np.stack([self._of_one(users[at : at + 1]) for at in range(len(users))])
 
     def _of_one(self, user: UserBatch) -> np.ndarray:
-        past, logits = user.histories.past_in(user.spans, user.times), []
+        batcher, past, logits = self._batcher, user.histories.past_in(user.spans, user.times), []
+        own, (listed,) = np.full(self.items, -1), np.nonzero(user.columns >= 0)
+        own[user.columns[listed]], done = listed, 0
         for part in self._parts:
-            shared = {f: np.repeat(x, len(part.numbers), 0) for f, x in user.codes.items()}
-            targets = self._batcher.fields.blank_targets(
-                part.codes | shared, part.numbers, user.times
+            columns = np.arange(done, done := done + len(part.numbers))
+            each = user[np.zeros_like(columns)]
+            targets = batcher.fields.blank_targets(
+                part.codes | each.codes, part.numbers, user.times
             )
-            logits.append(self._scorer.logits(self._batcher.complete(past, targets))[:, 0])
+            items = Located(user.histories.store, own[columns])
+            everyone = Located(user.everyone.store, user.everyone.items[columns])
+            pairs = Pairs(items, each.users, each.stops, each.times, everyone)
+            batch = batcher.complete(past, batcher.paired(targets, pairs))
+            logits.append(self._scorer.logits(batch)[:, 0])
         return np.concatenate(logits)
 
 

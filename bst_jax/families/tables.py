@@ -58,4 +58,5 @@ def input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTa
         other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
         wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
         sinusoid_dim=model.position_dim if has_sinusoid else 0,
+        raw=tuple(feature.field for feature in batcher.pair_features),
     )

@@ -11,7 +11,8 @@ import numpy as np
 from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.histories import Histories, histories_in
+from bst_jax.data.batches.histories import Histories
+from bst_jax.data.batches.pack_stream import PackStream, compares_requests
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.window_stream import WindowStream
 from bst_jax.data.batches.windows import WindowBatcher
@@ -61,16 +62,18 @@ class TimelineFamily(Family):
     ignored_keys: tuple[str, ...] = ("era_dim", "position_dim", "summary_dim")
 
     def batcher(self, store: EventStore) -> Batcher:
-        histories = histories_in(store, self.data, self.encoder.context)
+        histories = self._histories(store, self.encoder.context, compares_items=True)
         derived = self._clock(histories) + self._derived(histories)
         # In a window, an event must have the same codes in every history that holds it.
-        if histories.columns or any(feature.relates_past_to_target for feature in derived):
-            return Batcher(histories, derived)
-        return WindowBatcher(histories, derived)
+        own_past = histories.columns or any(feature.relates_past_to_target for feature in derived)
+        batcher = Batcher if own_past else WindowBatcher
+        return batcher(histories, derived, self._pair_features(histories))
 
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
         size = fitted_batch_size(self.train, len(split), self.train.batch_windows)
-        stream = WindowStream if isinstance(batcher, WindowBatcher) else TrainingStream
+        stream = PackStream if compares_requests(split, self.train) else TrainingStream
+        if isinstance(batcher, WindowBatcher):
+            stream = WindowStream
         return stream(split, batcher, size, self.train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:
@@ -87,7 +90,7 @@ class TimelineFamily(Family):
     def _tables(self, batcher: Batcher) -> InputTables:
         self.parts.check_block(self.encoder, self.encoder.hidden_dim, "", "model.hidden_dim")
         tables = input_tables(self.config.model, self.parts.traits, batcher)
-        return replace(tables, sinusoid_dim=0, raw=(CLOCK, WINDOW_USER, WINDOW_STOP))
+        return replace(tables, sinusoid_dim=0, raw=(*tables.raw, CLOCK, WINDOW_USER, WINDOW_STOP))
 
     def _order(self) -> dict[str, Any]:
         return {

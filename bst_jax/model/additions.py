@@ -1,17 +1,17 @@
 """Further inputs of the MLP, which the `best` recipe uses. The paper has none of them.
 
 Each is a module that maps `Pairs` to [B, F]. If it declares `adds_to_logit`, the sum of its output
-also goes straight to the logit.
+also goes straight to the logit. If it declares a `field`, it gets that in place of `Pairs`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.core.batch import UNKNOWN, Batch
+from bst_jax.core.batch import IDENTITY, UNKNOWN, Batch
 from bst_jax.model.embedding import history_and_target
 
 NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.
@@ -27,13 +27,18 @@ class Pairs(NamedTuple):
     same_BLK: jax.Array  # whether the event shares each of a token's K ids with the target
 
 
+def compared_fields(token_fields: Iterable[str], batch: Batch) -> list[str]:
+    """Those that hold ids. Where the batch has the items' identity, it stands for their codes."""
+    ids = [field for field in token_fields if field not in NOT_IDS]
+    return [IDENTITY if field == "item" and IDENTITY in batch.history else field for field in ids]
+
+
 def pair_up(tokens_BTD: jax.Array, parts: Mapping[str, jax.Array], batch: Batch) -> Pairs:
     """`parts` holds the embeddings that make up the tokens, by field."""
     length = batch.mask.shape[1]
     same = [
         (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
-        for field in parts
-        if field not in NOT_IDS
+        for field in compared_fields(parts, batch)
     ]
     split = {field: history_and_target(part, length) for field, part in parts.items()}
     return Pairs(*history_and_target(tokens_BTD, length), batch.mask, split, jnp.stack(same, -1))

@@ -94,7 +94,8 @@ class Network(nn.Module):
         inputs |= {table.name: x for table, x in zip(tables.other, others, strict=True)}
         linear_terms = embedding.pooled(tables.wide, rows, batch)
         for name, addition in parts.items():
-            inputs[name] = addition(for_additions)
+            field = getattr(addition, "field", None)
+            inputs[name] = addition(batch.target[field] if field else for_additions)
             if getattr(addition, "adds_to_logit", False):
                 linear_terms.append(inputs[name])
 

@@ -14,17 +14,25 @@ BASELINES = {
 
 def outcomes(ranking: dict) -> dict[str, list[str]]:
     """The baselines' titles, by how the model's recall compares with theirs."""
+    return outcomes_by(f"recall@{ranking['k'][0]}", ranking["baselines"], BASELINES)
+
+
+def outcomes_by(metric: str, baselines: dict, titles: dict[str, str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
-    for name, own in ranking["baselines"].items():
-        low, high = own["model_gain"][f"recall@{ranking['k'][0]}"] or (0, 0)
+    for name, own in baselines.items():
+        low, high = own["model_gain"][metric] or (0, 0)
         outcome = "beats" if low > 0 else "loses to" if high < 0 else "is not distinguishable from"
-        found[outcome].append(BASELINES[name])
+        found[outcome].append(titles[name])
     return {outcome: names for outcome, names in found.items() if names}
 
 
 def verdict(ranking: dict, split: str) -> str:
-    clauses = [f"{outcome} {_listed(names)}" for outcome, names in outcomes(ranking).items()]
-    return f"By {split} recall@{ranking['k'][0]}, at 95%, the model {'; it '.join(clauses)}."
+    return sentence(f"{split} recall@{ranking['k'][0]}", outcomes(ranking))
+
+
+def sentence(measure: str, found: dict[str, list[str]]) -> str:
+    clauses = [f"{outcome} {_listed(names)}" for outcome, names in found.items()]
+    return f"By {measure}, at 95%, the model {'; it '.join(clauses)}."
 
 
 def scope(ranking: dict) -> str:

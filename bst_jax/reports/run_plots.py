@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from bst_jax.evaluation.metrics import title
+from bst_jax.evaluation.metrics import metric_in, title
 from bst_jax.evaluation.row_metrics import auc, auc_influence
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, new_axes
 
@@ -45,7 +45,7 @@ def loss_curves(losses: list[tuple[int, float]], evaluations: list[dict]) -> Axe
 
 def validation_curve(evaluations: list[dict], name: str, best_step: int) -> Axes:
     axes = new_axes("Step", f"Validation {title(name)}")
-    points = [(metrics["step"], metrics[name]) for metrics in evaluations]
+    points = [(metrics["step"], metric_in(metrics, name)) for metrics in evaluations]
     axes.plot(*zip(*points, strict=True), "o-", color=ORANGE, markersize=4)
     axes.axvline(best_step, color=GREY, linestyle="--", label="Chosen weights")
     axes.legend(frameon=False)

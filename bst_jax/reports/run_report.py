@@ -3,8 +3,8 @@
 import numpy as np
 
 from bst_jax.config.overrides import flatten
-from bst_jax.evaluation.metrics import title
-from bst_jax.reports import pages, ranking_table, run_plots
+from bst_jax.evaluation.metrics import AUTO, metric_in, settled, title
+from bst_jax.reports import pages, ranking_table, request_table, run_plots
 
 WORSE_AUC = 0.005  # An update that loses more than this is warned of.
 EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
@@ -12,7 +12,6 @@ _COLUMNS = {
     "auc": "AUC",
     "best_possible_auc": "Best possible AUC",
     "item_rate_auc": "AUC of the item's {}",
-    "gauc": "gAUC",
     "logloss": "Log loss",
     "calibration": "Calibration",
     "weighted_calibration": "Weighted calibration",
@@ -86,7 +85,8 @@ def render_run_report(
     The last three arguments describe the test rows, or the validation rows if test is unscored.
     """
     split = "test" if "test" in metrics else "valid"
-    select_by, item = config["train"]["select_by"], f"Item's {item_measure(metrics)}"
+    select_by = settled(config["train"]["select_by"], metrics["valid"])
+    item = f"Item's {item_measure(metrics)}"
     losses, validations = curves
     comparable = validations if metrics["predicts_labels"] else []  # with the training loss
     figures = {
@@ -113,6 +113,7 @@ def render_run_report(
         delivered=delivered_model(metrics),
         metric_rows=metric_rows(metrics),
         ranking=ranking_section(metrics),
+        requests=request_table.section(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
         input_sizes=[
             {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}
@@ -139,7 +140,7 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
         for split in ("valid", "test")
         if (scores := metrics.get(split)) and scores["auc"] <= scores["item_rate_auc"]
     ]
-    if beaten and metrics["predicts_labels"]:
+    if beaten and metrics["predicts_labels"] and "requests" not in metrics["valid"]:
         warnings.append(
             f"The model is no better than the item's {item_measure(metrics)} "
             f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
@@ -147,12 +148,14 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
         )
     split = "test" if "test" in metrics else "valid"
     if earlier := metrics.get("parent", {}).get(split):
-        now, was = metrics[split]["auc"], earlier["auc"]
+        name = settled(AUTO, earlier)
+        now, was = (metric_in(own, name) for own in (metrics[split], earlier))
         if metrics["predicts_labels"] and now < was - WORSE_AUC:
             warnings.append(
-                f"The update is worse than the earlier model ({split} AUC {now:.4f} against "
-                f"{was:.4f}). Check the new events, or train from the start."
+                f"The update is worse than the earlier model ({split} {title(name)} {now:.4f} "
+                f"against {was:.4f}). Check the new events, or train from the start."
             )
+    warnings += request_table.warnings(metrics)
     ranked = metrics[split].get("ranking")
     if ranked and (better := ranking_table.outcomes(ranked).get("loses to")):
         advice = (

@@ -4,9 +4,10 @@ import numpy as np
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
-from bst_jax.evaluation.metrics import is_list_metric, title
+from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_in, title
 from bst_jax.evaluation.statistics import MANY_SEEDS, Difference, Needs
 from bst_jax.reports.ranking_table import BASELINES
+from bst_jax.reports.request_table import RULES
 from bst_jax.reports.run_report import item_measure
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
@@ -80,6 +81,14 @@ def floor(findings: Findings) -> str:
         name = max(values, key=values.__getitem__)
         best = f"{split} {findings.metric_title} of {values[name]:.4f}"
         return f" The best simple rule, {BASELINES[name]}, has a {best}."
+    if results and results[0].metric in REQUEST_METRICS:
+        rules = results[0].metrics[0][0][split]["requests"]["baselines"]
+        values = {
+            name: metric_in({"requests": own}, findings.metric) for name, own in rules.items()
+        }
+        name = max(values, key=values.__getitem__)
+        best = f"{split} {findings.metric_title} of {values[name]:.4f}"
+        return f" The best simple rule, {RULES[name]}, has a {best}."
     aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
     if len(aucs) != 1 or findings.metric != "auc":
         return ""

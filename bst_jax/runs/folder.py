@@ -11,13 +11,14 @@ from typing import Any
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import resolve, with_encoder_located
+from bst_jax.config.checks import with_encoder_located
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest, first_damaged, read_json, write_digests, write_json
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.prepare import log_digest, prepare_tables
+from bst_jax.runs import migrations
 from bst_jax.runs.staging import OUTPUTS, keep_store, locked, stage_of, staged
 from bst_jax.runs.stored import NEUTRAL_KEYS, Stamp, StoredRun
 from bst_jax.settings import DataSettings
@@ -32,7 +33,7 @@ def default_folder(stem: str, config: ConfigDict) -> Path:
 
 def as_begun(run: StoredRun, config: ConfigDict) -> ConfigDict:
     """The config to go on with. A run keeps the defaults that it began with."""
-    begun = resolve(flatten(config) | {key: run.config[key] for key in run.kept})
+    begun = migrations.with_kept(config, {key: run.config[key] for key in run.kept})
     if kept := changed_keys(begun, config):
         logger.warning(
             "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "

@@ -1,18 +1,21 @@
 """Training with rows held out, and measuring the weights that validation chose on them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pyarrow as pa
 from ml_collections import ConfigDict
 
 from bst_jax.core import files
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.evaluation.diagnostics import diagnose
+from bst_jax.evaluation.input_worth import input_worth
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.rows import Evaluation, evaluate, predictions_table
@@ -65,7 +68,7 @@ def train_and_measure(
     checkpoints.save(staging.stage_of(workdir) / "weights", params, trainer.split_arrays(params))
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "train": progress.train_metrics,
-        "diagnostics": diagnostics.metrics,
+        "diagnostics": diagnostics.metrics | _worth(trainer, params),
         "labelled": store.labelled,
         "predicts_labels": family.predicts_labels,
         "batch_size": dataset.batch_size,
@@ -94,6 +97,16 @@ def evaluate_split(
     split, histories = trainer.dataset.splits[name], trainer.dataset.batcher.histories
     logits = trainer.score(params, split) if logits is None else logits
     return evaluate(split, logits, histories, config.train.select_by)
+
+
+def _worth(trainer: Trainer, params: Params) -> dict:
+    def logits_of(numbers: np.ndarray, change: Callable) -> np.ndarray:
+        valid = trainer.dataset.splits["valid"]
+        return trainer.inspect(params, valid, numbers, lambda x: x.logits_BN, change)[:, 0]
+
+    tables = trainer.model.tables
+    worth = input_worth(trainer.dataset, {*tables.raw, *(t.field for t in tables.all)}, logits_of)
+    return {"input_worth": worth} if worth else {}
 
 
 def _announce(config: ConfigDict, dataset: Dataset, warnings: list[str]) -> None:

@@ -12,18 +12,28 @@ from unicodedata import is_normalized
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from ml_collections import ConfigDict
 
+from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import DIGESTS, first_damaged, read_json
 from bst_jax.data.reading.log import Conventions
 from bst_jax.data.store.events import EventStore, open_array, open_table
 from bst_jax.data.store.schema import Schema
+from bst_jax.evaluation.metrics import AUTO
 
 FORMAT_VERSION = 3
 # By version: the keys whose defaults have changed since, with the values that behave as it did.
 # Any other key that a folder lacks does so at its default.
-_SINCE_V2 = {"train.refit": False, "data.split.ties": "file_order", "data.repeat_negatives": False}
+_SINCE_V2 = {
+    "train.refit": False,
+    "data.split.ties": "file_order",
+    "data.repeat_negatives": False,
+    "data.columns.request": "",
+    "data.live_counts": False,
+    "train.request_weight": 0.0,
+}
 _SINCE_V1 = {"model.baseline_position": True, "model.encoder_scale": 1.0, "model.qk_norm": False}
 KEPT_DEFAULTS: dict[int, dict[str, Any]] = {
     1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2,
@@ -63,11 +73,20 @@ def stamp_of(folder: Path) -> dict:
 def config_keys(stored: dict) -> dict[str, Any]:
     keys = KEPT_DEFAULTS[1] | flatten(stored)
     keys.pop("data.reader_version", None)
+    if keys.get("train.select_by") == "gauc":
+        keys["train.select_by"] = "auc"
     if (start := keys.pop("train.adagrad_accumulator", None)) is not None:
         for key in ("train.optimizer", "train.table_optimizer"):
             if keys.get(key) == "adagrad":
                 keys.setdefault(f"{key}_options.initial_accumulator_value", start)
     return keys
+
+
+def with_kept(config: ConfigDict, kept: dict[str, Any]) -> ConfigDict:
+    """With the values that an earlier format keeps. Its `select_by` had no `auto`."""
+    if kept and config.train.select_by == AUTO:
+        kept = kept | {"train.select_by": "auc"}
+    return resolve(flatten(config) | kept)
 
 
 def metrics_of(folder: Path, remedy: str = "Copy it again.") -> dict:

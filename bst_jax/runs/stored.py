@@ -18,7 +18,7 @@ from bst_jax.runs import migrations
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
     *("data.path", "data.users_path", "data.items_path", "data.tfds.data_dir", "data.cache_dir"),
-    "train.checkpoint_every_steps",
+    *("data.behaviour_path", "train.checkpoint_every_steps"),
 )
 SCORING_CODE_KEYS = ("model.name", "model.block", "model.head", "data.features.derived")
 _REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."

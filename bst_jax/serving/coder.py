@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.batch import UNKNOWN
+from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Targets
 from bst_jax.data.features import Feature
@@ -16,6 +16,7 @@ from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
 from bst_jax.serving.input_warnings import InputWarnings
+from bst_jax.serving.known_log import KnownLog
 from bst_jax.settings import DataSettings
 
 # Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
@@ -38,12 +39,22 @@ class Coder:
             for field, table in store.tables.items()
             if store.has(field)
         }
+        self.known = KnownLog(store, self.vocabularies["user"], self.vocabularies["item"])
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
         """A copy that shares the vocabularies, and has the warnings of one request."""
         own = copy.copy(self)
         own.data, own.warnings = data, warnings or InputWarnings(self.store)
         return own
+
+    def knowing(self, log: KnownLog) -> Self:
+        own = copy.copy(self)
+        own.known = log
+        return own
+
+    @property
+    def has_live_counts(self) -> bool:
+        return any(feature.field == ITEM_COUNTS for feature in self.batcher.pair_features)
 
     @property
     def spelling(self) -> Spelling:
@@ -72,8 +83,9 @@ class Coder:
     @property
     def label_is_needed(self) -> bool:
         """For the events of a history."""
-        reads_labels = self.store.labelled and bool(self.batcher.pair_features)
-        return self.label_is_action or self.batcher.histories.positive_only or reads_labels
+        counted = any(feature.field != IDENTITY for feature in self.batcher.pair_features)
+        read = counted or self.label_is_action or self.batcher.histories.positive_only
+        return self.store.labelled and (read or bool(self.store.schema.behaviour_events))
 
     def targets(self, columns: Columns, times: np.ndarray) -> Targets:
         items = self.vocabularies["item"].places(columns["item_id"])
@@ -81,7 +93,11 @@ class Coder:
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
         }
-        self._count("item", columns["item_id"], target["item"])
+        unknown = target["item"][:, 0] <= UNKNOWN
+        if self.has_live_counts:  # These describe any item that has events.
+            observed = self.known.items is not self.vocabularies["item"]
+            unknown &= (self.known.items.places(columns["item_id"]) if observed else items) < 0
+        self.warnings.count("item", columns["item_id"], unknown, self.vocabularies["item"])
         for feature in self.target_features:
             target[feature.field] = self.feature(feature, columns)
         return Targets(target, items, times)

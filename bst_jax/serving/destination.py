@@ -26,7 +26,7 @@ from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.output import MARK, SEPARATORS
 from bst_jax.settings import DataSettings
 
-_PATH_KEYS = ("path", "users_path", "items_path")
+_PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path")
 _PREDICTIONS = ["user_id", "item_id", "timestamp", "label"]
 # What a folder with this stamp keeps for itself.
 _OWN_NAMES = {

@@ -14,6 +14,9 @@ from jax import export
 from bst_jax.core import files
 from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.core.errors import UserError
+from bst_jax.data.derived.counts import EXPORT_FILE
+from bst_jax.data.reading.behaviour import BEHAVIOUR
+from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
 
@@ -96,6 +99,9 @@ def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
         tables[name] = pa.table({"value": pa.array(texts, pa.string()), "code": codes})
     for feature in run.coder.batcher.fields.by_feature:
         tables |= feature.export_tables()
+    if run.coder.has_live_counts:
+        known = run.coder.known
+        tables[EXPORT_FILE] = ItemEvents.of(known.store).table(known.items.table()["value"])
     return tables
 
 
@@ -126,11 +132,12 @@ def _describe(run: SavedRun, field: str) -> dict:
     for derived, fields in run.coder.batcher.fields.by_feature.items():
         if field in [own.name for own in fields]:
             return derived.describe(field)
-    if any(feature.field == field for feature in run.coder.batcher.pair_features):
-        return {"kind": field}
+    for pairs in (own for own in run.coder.batcher.pair_features if own.field == field):
+        return pairs.describe(run.coder.known.store)
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
-        return {"kind": "label", "column": store.schema.label_column}
+        behaviour = {"behaviour": FIRST_CODE + BEHAVIOUR} if store.schema.behaviour_events else {}
+        return {"kind": "label", "column": store.schema.label_column} | behaviour
     column, kind = (
         (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
     )

@@ -13,10 +13,18 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.behaviour import (
+    BEHAVIOUR,
+    IS_BEHAVIOUR,
+    STAND_INS,
+    kind_sql,
+    stand_in_sql,
+)
 from bst_jax.data.reading.dropped import warn_of_dropped
-from bst_jax.data.reading.labels import action_sql, label_column
-from bst_jax.data.reading.log import Conventions, load_events
+from bst_jax.data.reading.labels import label_column
+from bst_jax.data.reading.log import Conventions, Log, load_events
 from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import first_row, literal
 from bst_jax.data.reading.tables import Column, Table
@@ -28,7 +36,7 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
-from bst_jax.settings import DataSettings, LabelRule
+from bst_jax.settings import ColumnNames, DataSettings, LabelRule
 
 
 @contextmanager
@@ -48,23 +56,33 @@ def open_log(
 ) -> Iterator[LogHistory]:
     """The run's own events, or the `given` log. Without a user column, it belongs to `owner`."""
     remedy = "Give no history log: `rank` and `score` take ready-made histories from each row."
-    own, known = coder.batcher.histories.of_events(remedy), coder.vocabularies
-
-    def history(store: EventStore | None) -> LogHistory:
-        if store is None:
-            return LogHistory(coder, own, None, known["item"])
-        users, items = (TextIndex(store.tables[field]["value"]) for field in ("user", "item"))
-        return LogHistory(coder, own.over(store), users, items)
-
+    own, known = coder.batcher.histories.of_events(remedy), coder.known
     if given is None:
-        yield LogHistory(coder, own, known["user"], known["item"])
-    elif isinstance(given, list) and not given:
-        yield history(None)
+        yield LogHistory(coder, own.over(known.store), known.users, known.items, known)
+        return
+    with coded_log(coder, given, owner, name) as store:
+        if store is None:
+            yield LogHistory(coder, own, None, coder.vocabularies["item"], known)
+            return
+        users, items = (TextIndex(store.tables[field]["value"]) for field in ("user", "item"))
+        # One user's events tell nothing of how an item is doing with the others.
+        if coder.has_live_counts and len(store.tables["user"]) > 1:
+            known = known.counting(store)
+        yield LogHistory(coder, own.over(store), users, items, known)
+
+
+@contextmanager
+def coded_log(
+    coder: Coder, given: Any, owner: str | None, name: str
+) -> Iterator[EventStore | None]:
+    """A log's events in the run's codes, or None if it has none."""
+    if isinstance(given, list) and not given:
+        yield None
     elif in_memory := _plain_history(coder, given, name, owner):
-        yield history(in_memory)
+        yield in_memory
     else:
         with reading(coder.data, name) as reader:
-            yield history(_read_history(reader, coder, given, name, owner))
+            yield _read_history(reader, coder, given, name, owner)
 
 
 def _conventions(coder: Coder, owner: str | None) -> Conventions:
@@ -76,6 +94,7 @@ def _conventions(coder: Coder, owner: str | None) -> Conventions:
 def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> EventStore | None:
     """None for a table that needs the reader."""
     data, conventions = coder.data, _conventions(coder, owner)
+    has_behaviour = bool(coder.store.schema.behaviour_events)
     if data.start or data.drop_repeats or conventions.item_separator:
         return None
     try:
@@ -85,22 +104,40 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
             if own and rule.fits(plain.texts(own)):
                 return None
         user = plain.column("user")
-        columns = plain.features(coder.token_features, need_context=True) | {
+        columns = plain.features(coder.token_features, need_context=not has_behaviour) | {
             "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
             "item_id": plain.texts(plain.column("item"), True),
         }
-        times, labels = plain.times(), np.ones(plain.rows, np.int8)
-        if coder.label_is_needed:
-            labels = plain.labels(label_column(plain.table, data))
+        times, kinds = plain.times(), _plain_kinds(coder, plain)
     except Unusual:
         return None
     if owner == "":
         if len({*columns["user_id"]}) > 1:
             return None
         columns["user_id"] = [owner] * plain.rows
-    arrays = {"time": times, "label": labels}
-    arrays |= {"action": labels.astype(np.int32) + FIRST_CODE} if coder.label_is_action else {}
+    arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
+    arrays |= {"outcome_0": arrays["label"]} if coder.store.outcomes else {}
+    if coder.label_is_action:
+        arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
+    elif has_behaviour:
+        actions = zip(columns.get("action", [None] * plain.rows), kinds, strict=True)
+        columns["action"] = [text or STAND_INS[kind] for text, kind in actions]
     return _in_memory(coder, columns, arrays)
+
+
+def _plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
+    """`kind_sql` of each row, for the common cases of `_with_behaviour_marked`."""
+    if not coder.store.schema.behaviour_events:
+        if not coder.label_is_needed:
+            return np.ones(plain.rows, np.int8)
+        return plain.labels(label_column(plain.table, coder.data))
+    column = plain.table.find(coder.store.schema.label_column, "data.columns.label")
+    if not column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
+        raise Unusual
+    labelled = np.array([text is not None for text in plain.texts(column)])
+    kinds = np.full(plain.rows, BEHAVIOUR, np.int8)
+    kinds[labelled] = plain.labels(column, skip_blanks=True)
+    return kinds
 
 
 def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
@@ -115,11 +152,11 @@ def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) ->
         codes = coder.feature(feature, columns)
         arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
         wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
-    order = np.lexsort((arrays["time"], arrays["user"]))
+    order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
     arrays = {name: column[order] for name, column in arrays.items()} | wholes
     arrays["item_codes"] = coder.vocabularies["item"].codes([*ids["item"]])
     arrays["all_offsets"] = arrays["user"].searchsorted(np.arange(len(ids["user"]) + 1))
-    arrays["positive_rows"] = np.flatnonzero(arrays["label"] == 1)
+    arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays["behaviour"])
     arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
     return coder.store.replacing(arrays=arrays, tables=tables)
 
@@ -130,8 +167,11 @@ def _read_history(
     """None for a log without events."""
     table, data = open_input(reader, coder, given, name), coder.data
     conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
+    extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
+    if has_behaviour := coder.store.schema.behaviour_events:
+        table, extras["behaviour"] = _with_behaviour_marked(table, coder, "request" in extras)
     if _has_rows(reader, table.relation) and not conventions.order_lines:
-        table = _complete_rows(reader, table, data, needs_label)
+        table = _complete_rows(reader, table, data, needs_label and not has_behaviour)
     if not _has_rows(reader, table.relation):
         return None
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
@@ -148,7 +188,7 @@ def _read_history(
         require_feature(table, feature)
     known = coder.store.schema.time_format
     log = load_events(
-        reader, {"events": table}, data, homes, {}, known, conventions, is_history=True
+        reader, {"events": table}, data, homes, extras, known, conventions, is_history=True
     )
     if needs_label and not log.labelled:
         table.require(data.columns.label, "data.columns.label")
@@ -156,7 +196,28 @@ def _read_history(
     warn_of_dropped(log.dropped, parts, advise=False)  # The run has settled what is left out.
     if not _has_rows(reader, "events"):
         return None
-    return _stored(reader, coder, list(homes))
+    return _stored(reader, coder, log)
+
+
+def _with_behaviour_marked(table: Table, coder: Coder, has_requests: bool) -> tuple[Table, str]:
+    """With blanks for the columns that behaviour lacks, and SQL for whether a row is behaviour.
+
+    Such a row is marked, or has no label in a log where each example has one.
+    """
+    marks, data = ["false"], coder.data
+    if marked := table.find(IS_BEHAVIOUR, "history"):
+        marks.append(f"{marked}::BOOLEAN IS TRUE")
+    for feature in (feature for feature in coder.token_features if feature.scope == "context"):
+        table = table.with_blank(feature.column)
+    if coder.store.labelled:
+        stated = data.columns.all_labels[0]
+        name = coder.store.schema.label_column if stated in ("", ColumnNames.label) else stated
+        if has_requests and not marked:  # Rows that were shown and have lost their labels.
+            table.require(name, "data.columns.label")
+        if not (table.find(name, "data.columns.label") and coder.store.outcomes):
+            table = table.with_blank(name)
+            marks.append(f"{table.require(name, 'data.columns.label')} IS NULL")
+    return table, f"({' OR '.join(marks)})"
 
 
 def _has_rows(reader: Reader, relation: str) -> bool:
@@ -175,30 +236,38 @@ def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label
     return replace(table, relation=f"(FROM {table.relation} WHERE {reason} IS NULL)")
 
 
-def _stored(reader: Reader, coder: Coder, given: list[Feature]) -> EventStore:
+def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, features, label_is_action = coder.data, coder.token_features, coder.label_is_action
     folder, db = reader.scratch / "history", reader.db
     folder.mkdir()
-    db.execute("CREATE VIEW split_events AS SELECT *, 0::TINYINT AS split FROM events")
+    marks = "behaviour_text" if "behaviour" in log.extras else "false"
+    db.execute(f"CREATE VIEW marked AS SELECT *, {marks} AS behaviour FROM events")
+    filled = ""
+    if "behaviour" in log.extras and not label_is_action:
+        filled = f"REPLACE (coalesce(action, {stand_in_sql(data)}) AS action)"
+    db.execute(f"CREATE VIEW split_events AS SELECT * {filled}, 0::TINYINT AS split FROM marked")
     sizes = {f: index_ids(db, f, data, folder, False).info.distinct for f in ("user", "item")}
     items = open_table(folder, "item")["value"].to_pylist()
     np.save(folder / "item_codes.npy", coder.vocabularies["item"].codes(items))
-    texts = ["item_id", "user_id", *(feature.field for feature in given)]
-    ordered = db.sql(f"""SELECT user_ids.index AS "user", item_ids.index AS item, time, label,
-        {action_sql(data) if label_is_action else 0} AS label_action, split, {", ".join(texts)}
+    texts = ["item_id", "user_id", *(feature.field for feature in log.homes)]
+    arrays = {"user": "user_ids.index", "item": "item_ids.index"}
+    arrays |= {name: name for name in ("time", "label", "split", "behaviour")}
+    arrays |= {"lag": "lag"} if log.has_lags else {}
+    arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
+    arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
+    ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value
-        JOIN item_ids ON item_id = item_ids.value ORDER BY user_ids.index, time, position""")
+        JOIN item_ids ON item_id = item_ids.value
+        ORDER BY user_ids.index, time, behaviour, position""")
     writer = ArrayWriter(folder)
     coded: dict[Feature, list[np.ndarray]] = {feature: [] for feature in features}
     for batch in ordered.to_arrow_reader(16 * CHUNK_ROWS):
-        for name in ("user", "item", "time", "label", "split"):
-            writer.append(name, batch[name].to_numpy())
+        for name, column in zip(arrays, batch.columns, strict=False):
+            writer.append(name, column.to_numpy(zero_copy_only=False))
         columns = {name: batch[name].to_pylist() for name in texts}
         for feature in features:
             coded[feature].append(coder.feature(feature, columns))
-        if label_is_action:
-            writer.append("action", batch["label_action"].to_numpy())
     for feature, chunks in coded.items():
         width = max(chunk.shape[1] for chunk in chunks)
         codes = np.concatenate([widened(chunk, width) for chunk in chunks])

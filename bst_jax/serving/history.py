@@ -7,11 +7,12 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories
-from bst_jax.data.derived.interface import Targets
+from bst_jax.data.derived.interface import Located, Pairs, Targets
 from bst_jax.data.reading.spelling import LIST_GAP
 from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
 from bst_jax.evaluation.top import MOMENT
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.known_log import KnownLog
 
 
 class HistorySource(Protocol):
@@ -37,6 +38,7 @@ class LogHistory:
     events: EventHistories
     users: TextIndex | None  # None: there are no events
     items: TextIndex
+    everyone: KnownLog  # for the items' counts
 
     def batch(
         self, users: Texts, columns: Columns, targets: Targets
@@ -44,16 +46,34 @@ class LogHistory:
         self.coder.warnings.count_times(targets.times)
         batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users)
         stops = store.stops_before(numbers, targets.times[: len(users)])
-        for feature in batcher.pair_features:
-            pairs = np.broadcast_arrays(numbers, self.items.places(columns["item_id"]), stops)
-            targets.codes[feature.field] = feature.values(store, *pairs)
+        if batcher.pair_features:
+            each = (np.broadcast_to(x, targets.times.shape) for x in (numbers, stops))
+            own, everyone = (
+                Located(
+                    log,
+                    targets.items
+                    if ids is self.coder.vocabularies["item"]
+                    else ids.places(columns["item_id"]),
+                )
+                for log, ids in ((store, self.items), (self.everyone.store, self.everyone.items))
+            )
+            targets = batcher.paired(
+                targets, Pairs(own, next(each), next(each), targets.times, everyone)
+            )
         return batcher.for_scoring(self.events, self.events.spans_until(numbers, stops), targets)
 
     def moments(self, users: Texts) -> np.ndarray:
-        """Just after each user's last event, or after the run's log for a user without one."""
+        """Just after each user's last event, or after all known ones for a user without any.
+
+        With live counts and no given history it is always the latter, or they would be old.
+        """
         numbers, store = self._numbers(users), self.events.store
-        last = store["time"].take(store["all_offsets"].take(numbers + 1) - 1)
-        return np.where(numbers < 0, self.coder.store.schema.end, last) + MOMENT
+        end = self.everyone.store.schema.known_until
+        last = np.where(
+            numbers < 0, end, store["time"].take(store["all_offsets"].take(numbers + 1) - 1)
+        )
+        is_live = self.coder.has_live_counts and store is self.everyone.store
+        return (np.maximum(last, end) if is_live else last) + MOMENT
 
     def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
         numbers, store = self._numbers([user]), self.events.store

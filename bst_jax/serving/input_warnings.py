@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from bst_jax.core.batch import UNKNOWN, Batch
+from bst_jax.core.batch import ITEM_COUNTS, UNKNOWN, Batch
 from bst_jax.core.errors import InputWarning
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.coding import TextIndex, Texts
@@ -55,6 +55,8 @@ class InputWarnings:
             ] = None
 
     def count_history(self, batch: Batch) -> None:
+        if ITEM_COUNTS in batch.target and self._store.schema.has_requests:
+            return  # Most items may have no embedding there.
         self._given[_HISTORY] += int(batch.mask.sum())
         self._unknown[_HISTORY] += int((batch.history["item"] == UNKNOWN).sum())
 

@@ -87,7 +87,20 @@ class PlainTable:
         return found
 
     def times(self) -> np.ndarray:
-        """Microseconds."""
+        """Microseconds. The reader gives a request's rows one time, if they have several."""
+        times = self._own_times()
+        if self._coder.store.schema.has_requests and (column := self.column("request")):
+            ids = self._values(column)
+            timed = {
+                (own, time)
+                for own, time in zip(ids, times.tolist(), strict=True)
+                if own is not None
+            }
+            if len(timed) > len({own for own, _ in timed}):
+                raise Unusual
+        return times
+
+    def _own_times(self) -> np.ndarray:
         name, stated = self.column("timestamp"), self._coder.data.time_format
         if name is None or (column := self._arrow[name]).null_count:
             raise Unusual
@@ -104,8 +117,8 @@ class PlainTable:
             raise Unusual
         return np.rint(np.array(values, np.float64) * MICROSECONDS[unit]).astype(np.int64)
 
-    def labels(self, column: str | None) -> np.ndarray:
-        rule, texts = self._coder.data.label, [t or "" for t in self.texts(column, complete=True)]
+    def labels(self, column: str | None, skip_blanks: bool = False) -> np.ndarray:
+        rule, texts = self._coder.data.label, [t for t in self.texts(column, not skip_blanks) if t]
         numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", text, re.ASCII) for text in texts)
         wanted = [str(value).lower() for value in rule.positive_values]
         if rule.threshold is not None and numbers:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from bst_jax.core.errors import UserError
+from bst_jax.data.derived.interface import Located
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
@@ -136,7 +137,12 @@ def _user_batch(events: LogHistory, named: Columns, items: Any, whole: bool) -> 
     for feature in (f for f in coder.store.features if f.scope == "user"):
         codes[feature.field] = coder.feature(feature, named | no_items)
     stops, times = store["all_offsets"].take(users + 1), events.moments(ids)
-    return UserBatch(events.events, columns, users, stops, times, codes)
+    # The run's own items keep their numbers when others are observed.
+    known = events.everyone
+    everyone = (
+        Located(known.store, np.arange(len(items))) if whole else known.located(items.to_pylist())
+    )
+    return UserBatch(events.events, columns, users, stops, times, codes, everyone)
 
 
 class _Reranker:

@@ -15,6 +15,7 @@ from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
 from bst_jax.data.reading.log import expected_columns, feature_sql
 from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.requests import request_columns, start_together
 from bst_jax.data.reading.sources import Source, find_source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
@@ -86,12 +87,13 @@ class Rows:
             f"{r}_id": table.require(data.columns[r], f"data.columns.{r}") for r in ("user", "item")
         }
         for role in histories.columns:
-            table.require(data.columns[role], key := f"data.columns.{role}")
-            texts[role] = table.list_sql(data.columns[role], key, keep_gaps=True)
+            texts[role] = table.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
         texts |= feature_columns(table, coder, need_context=True)
         time = "time" if histories.timed else "0::BIGINT"
         if histories.timed:
             table, _ = times.with_times(self._db, table, data, coder.store.schema.time_format)
+        if coder.store.schema.has_requests and (found := request_columns(table, data, False)):
+            texts["request_text"] = found["request"]
         own = [column for column in table.columns if column.original]
         originals = {f"original_{i}": column.original for i, column in enumerate(own)}
         if table.kind != "parquet":  # Where a blank line is no row.
@@ -99,6 +101,8 @@ class Rows:
             blank = " AND ".join(f"{text} IS NULL" for text in cells)
             table = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
         reader.load("input", table, {"time": time} | texts | originals)
+        if "request_text" in texts:
+            start_together(self._db, "input")
         self._fields, self.names = list(texts), [column.name for column in own]
         self.count, untimed = first_row(
             self._db,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 from ml_collections import ConfigDict
@@ -23,6 +23,7 @@ from bst_jax.families.scorer import Catalogue, Scorer
 from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
@@ -52,6 +53,14 @@ class SavedRun:
         """It reads inputs as the config says now: a caller may have changed `data.encoding`."""
         data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
         return replace(self, coder=self.coder.for_request(data, warnings))
+
+    def observing(self, events: Any, name: str) -> Self:
+        """A copy whose histories and counts hold these events too."""
+        coder = self.for_request().coder
+        fields = coder.batcher.histories.of_events("It has nothing to keep current.").fields
+        with coded_log(coder, events, None, name) as log:
+            known = coder.known.with_events(log, fields) if log else coder.known
+        return replace(self, coder=self.coder.knowing(known))
 
 
 def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:

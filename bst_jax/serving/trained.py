@@ -1,5 +1,6 @@
 """The public face of a finished run."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,20 @@ class TrainedModel:
     """A finished run, which scores rows, ranks candidates, recommends and explains a score.
 
     A table is a path, a pandas, Polars or Arrow table, a dict of columns or a list of rows.
-    Without a `history` table, histories come from the log that the run was trained on.
+    Without a `history` table, histories come from the run's log and from `observe`.
     """
 
     def __init__(self, run: SavedRun) -> None:
         self.config: ConfigDict = run.config
-        self._saved = run
+        self._saved, self._observing = run, threading.Lock()
+
+    def observe(self, events: Any) -> None:
+        """Adds a table of events to the histories and counts. It changes no weight and no file.
+
+        An event that is known already is replaced, so a later label can be sent as the same row.
+        """
+        with self._observing:
+            self._saved = self._saved.observing(events, "events")
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """The probability of each row's label, from its user's events before its time.
@@ -56,9 +65,10 @@ class TrainedModel:
     ) -> pa.Table:
         """`item_id` and `score` of the candidates (ids, or a table of items), best first.
 
-        Unless given, `time` is one second after the user's last event, or after the run's log for
-        a user without one. `context` gives the request's other columns by name. With several labels
-        the table has each `score_NAME` too, and `weights` make `score` their weighted sum.
+        Unless given, `time` is one second after the user's last event. For a user without one, and
+        with live counts and no `history`, it is one second after the latest event of anyone.
+        `context` gives the request's other columns by name. With several labels the table has each
+        `score_NAME` too, and `weights` make `score` their weighted sum.
         """
         run = self._saved.for_request()
         scores = np.empty((0, len(run.scorer.model.labels)))

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from bst_jax.evaluation.metrics import best_validation, merit
+from bst_jax.evaluation.metrics import AUTO, REQUEST_METRICS, best_validation, merit
 from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 
@@ -46,4 +46,4 @@ def _merit(task: Task, metric: str) -> float:
         return -math.inf
     select_by = trial.config.train.select_by
     best = best_validation(seen[: int(task.validations)], select_by)
-    return merit(best, metric if metric in best else select_by)
+    return merit(best, metric if metric in (*best, AUTO, *REQUEST_METRICS) else select_by)

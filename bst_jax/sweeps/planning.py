@@ -14,6 +14,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import find_files
 from bst_jax.data.store.content import content_digest
 from bst_jax.reports.sweep_tables import describe
+from bst_jax.runs import migrations
 from bst_jax.runs.folder import extends
 from bst_jax.runs.parent import completed
 from bst_jax.runs.stored import StoredRun
@@ -108,7 +109,11 @@ class Planner:
     def _loaded(self, overrides: dict[str, Any]) -> ConfigDict:
         kept = self._begun.kept
         config = trial_config(self._experiment.base, {"train.refit": False} | kept | overrides)
-        return config if kept else completed(config)
+        return (
+            migrations.with_kept(config, {k: config[k] for k in kept})
+            if kept
+            else completed(config)
+        )
 
     def _timing_file(self, config: ConfigDict) -> Path:
         return self._workdir / "timings" / f"{self._name(config)}.json"

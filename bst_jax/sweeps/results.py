@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.files import acquired
 from bst_jax.evaluation.findings import Findings, Result, find
+from bst_jax.evaluation.metrics import settled
 from bst_jax.evaluation.statistics import Needs
 from bst_jax.reports import latex, pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.reports.latex import paper_table
@@ -24,6 +26,7 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
     Shards write one at a time, so the last one sees every trial.
     """
     with acquired(workdir / ".results.lock", "--workdir"):
+        experiment = _with_metric_settled(experiment, settings)
         results = [_result(s, experiment) for s in settings if s.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]
@@ -70,6 +73,16 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         files.write_text(workdir / "report.html", report)
     table = text_tables.plain(rows) if rows else ""
     return _paragraphs(text["scope"], table, *_notes(bounds, warnings, str), text["headline"])
+
+
+def _with_metric_settled(experiment: Experiment, settings: list[Setting]) -> Experiment:
+    """Requests decide if every setting has them. The paper's figures are pooled AUCs."""
+    firsts = [setting.trials[0].metrics()["valid"] for setting in settings if setting.finished]
+    names = {settled(experiment.metric, valid) for valid in firsts or [{}]}
+    metric = names.pop() if len(names) == 1 else "auc"
+    return replace(
+        experiment, metric=metric, paper_auc=experiment.paper_auc if metric == "auc" else {}
+    )
 
 
 def _notes(bounds: list[str], warnings: list[str], escape: Callable[[str], str]) -> list[str]:

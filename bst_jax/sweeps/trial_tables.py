@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from bst_jax.core import files
-from bst_jax.evaluation.metrics import best_validation
+from bst_jax.evaluation.metrics import REQUEST_METRICS, best_validation, metric_in
 from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 
-_SPLIT_METRICS = ("auc", "gauc", "logloss", "calibration", "rows")
+_SPLIT_METRICS = ("auc", "logloss", "calibration", "rows")
 _RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
 
 
@@ -52,6 +52,12 @@ def _row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any
             for split in ("valid", "test")
             for name, value in metrics.get(split, {}).get("ranking", {}).items()
             if "@" in name
+        },
+        **{
+            f"{split}_{name}": metric_in(metrics[split], name)
+            for split in ("valid", "test")
+            for name in REQUEST_METRICS
+            if "requests" in metrics.get(split, ())
         },
     }
 

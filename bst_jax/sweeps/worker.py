@@ -9,7 +9,7 @@ from pathlib import Path
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.metrics import best_validation, metric_in, title
+from bst_jax.evaluation.metrics import best_validation, metric_in, settled, title
 from bst_jax.runs.staging import FolderInUse, locked
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
@@ -62,7 +62,7 @@ def _outcome(task: Task) -> str:
     try:
         metrics = train_until(task.validations, trial.config, trial.folder, {}, held=True)
         valid = metrics["valid"] if metrics else best_validation(trial.validations(), name)
-        outcome = f"validation {title(name)} {metric_in(valid, name):.4f}"
+        outcome = f"validation {title(settled(name, valid))} {metric_in(valid, name):.4f}"
     except Exception as error:
         expected = isinstance(error, UserError | OSError)
         cause = " ".join((str(error) if expected else repr(error)).split())

@@ -12,6 +12,7 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.metrics import best_validation, own_row_metric
+from bst_jax.evaluation.requests import Requests
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
@@ -73,7 +74,7 @@ class Loop:
             shapes = {"state": state, "best": state.params()}
             tree, notes = checkpoints.load(saved, shapes, trainer.split_arrays(shapes))
             self._state, self.best_params = tree["state"], tree["best"]
-            self.progress = Progress(**notes)
+            self.progress = Progress(**notes | {"select_by": train.select_by})
             if self.progress.step > self._schedule.last_step:
                 raise UserError(
                     f"{saved} lies past step {self._schedule.last_step:,}, where this run would "
@@ -161,7 +162,7 @@ class Loop:
         _require_finite(logits, self.progress.step)
         labels = next(iter(split.outcomes(examples).values()))
         rows = labels, logits[:, 0], split.store["user"][examples.rows]
-        metrics = all_metrics(*rows)
+        metrics = all_metrics(*rows[:2]) | Requests(split).summary(logits[:, 0])
         further = own_row_metric(self._train.select_by, *rows) | self._further_metrics(params)
         self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
         if self.progress.best is self.progress.evaluations[-1]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bst_jax.core.batch import Supervision
+from bst_jax.core.batch import LABEL, RequestSupervision, Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.model.interfaces import Outputs
 
@@ -21,7 +21,11 @@ LOSSES: dict[str, Loss] = {
 
 
 def batch_loss(
-    loss: Loss, label_weights: Mapping[str, float], outputs: Outputs, supervision: Supervision
+    loss: Loss,
+    label_weights: Mapping[str, float],
+    request_weight: float,
+    outputs: Outputs,
+    supervision: Supervision | RequestSupervision,
 ) -> jax.Array:
     """The weighted mean over the rows, summed over the labels. A missing label adds nothing."""
 
@@ -40,4 +44,28 @@ def batch_loss(
         return (losses_B if weights_B is None else losses_B * weights_B).mean()
 
     first, *others = (mean(*named) for named in supervision.labels.items())
+    if isinstance(supervision, RequestSupervision):
+        main = next(iter(label_weights), LABEL)
+        rows = outputs.logits[main], supervision.labels[main], *supervision[1:]
+        others.append(request_weight * label_weights.get(main, 1) * request_softmax(*rows))
     return sum(others, first)
+
+
+def request_softmax(
+    logits_B: jax.Array, labels_B: jax.Array, weights_B: jax.Array, starts_B: jax.Array
+) -> jax.Array:
+    """−log softmax within a request, as a mean over its positives. Each of its rows bears that.
+
+    It is the weighted mean over the rows. A row without a label is left out of its request.
+    """
+    requests_B, size = jnp.cumsum(starts_B) - 1, len(starts_B)
+
+    def of_request(values_B: jax.Array, reduce: Callable = jax.ops.segment_sum) -> jax.Array:
+        return reduce(values_B, requests_B, size, indices_are_sorted=True)[requests_B]
+
+    known_B, labels_B = ~jnp.isnan(labels_B), jnp.nan_to_num(labels_B)
+    logits_B = jnp.where(known_B, logits_B, -1e9)
+    logits_B -= of_request(jax.lax.stop_gradient(logits_B), jax.ops.segment_max)
+    surprise_B = jnp.log(of_request(jnp.exp(logits_B))) - logits_B
+    shares_B = labels_B * of_request(known_B * 1.0) / jnp.maximum(of_request(labels_B), 1)
+    return (weights_B * shares_B * surprise_B).mean()

@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from bst_jax.evaluation.metrics import title
+from bst_jax.evaluation.metrics import REQUEST_METRICS, metric_in, settled, title
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +50,16 @@ class Monitor:
     def evaluated(
         self, step: int, metrics: dict, further: dict[str, float], select_by: str
     ) -> None:
-        usual = {k: metrics[k] for k in ("auc", "gauc", "logloss", "calibration")}
-        self._scalars(
-            step, "valid", usual | {k.replace("@", "_at_"): x for k, x in further.items()}
-        )
+        values = {k: metrics[k] for k in ("auc", "logloss", "calibration")} | further
+        if "requests" in metrics:
+            values |= {name: metric_in(metrics, name) for name in REQUEST_METRICS}
+        self._scalars(step, "valid", {k.replace("@", "_at_"): x for k, x in values.items()})
         self._mark = None
         if self._board:
             self._bar.clear()
+            select_by = settled(select_by, metrics)
             shown = ("auc", "logloss" if select_by == "auc" else select_by)
-            listed = ", ".join(f"{title(name)} {(metrics | further)[name]:.4f}" for name in shown)
+            listed = ", ".join(f"{title(name)} {values[name]:.4f}" for name in shown)
             logger.info("step %d/%d: validation %s", step, self._last_step, listed)
 
     def _scalars(self, step: int, group: str, values: dict[str, float | None]) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.stream import SCORING_BATCHES
 from bst_jax.training import devices, memory, tables
 from bst_jax.training.step import Dispatch, Outcome, Params, State, Steps
 
@@ -111,20 +110,25 @@ class Trainer:
         return self.inspect(params, split, np.arange(len(split)), lambda scored: scored.logits_BN)
 
     def inspect(
-        self, params: Params, split: Split, numbers: np.ndarray, keep: Callable = lambda x: x
+        self,
+        params: Params,
+        split: Split,
+        numbers: np.ndarray,
+        keep: Callable = lambda x: x,
+        change: Callable = lambda batch: batch,
     ) -> Any:
-        """What `keep` takes from the `Scored` of these examples of a split."""
+        """What `keep` takes from the `Scored` of these examples, after a `change` of each batch."""
         stream, done, pending = self.dataset.stream, [], list[tuple[Any, np.ndarray]]()
 
         def fetch() -> None:
             scored, real = pending.pop(0)
             done.append(jax.tree.map(lambda x: devices.first_copy(x)[real], scored))
 
-        share = devices.host_share(SCORING_BATCHES * stream.parts)
+        share = devices.host_share(stream.scoring_parts)
         for batch, real in stream.for_scoring(split, numbers, share):
             by_device = jax.tree.map(
                 lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[1:]),
-                self.model.tables.fields_read(batch),
+                change(self.model.tables.fields_read(batch)),
             )
             pending.append((keep(self._compiled.score(params, by_device)), real))
             if len(pending) > 1:

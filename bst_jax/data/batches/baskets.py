@@ -16,7 +16,7 @@ class Baskets:
         store = self._store = batcher.store
         self._rows = rows[store["label"].take(rows) == 1]
         starts = np.ones(len(self._rows) + 1, bool)
-        if batcher.data.same_time == "hidden":
+        if not batcher.histories.in_file_order:
             users, times = (store[name].take(self._rows) for name in ("user", "time"))
             starts[1:-1] = (users[1:] != users[:-1]) | (times[1:] != times[:-1])
         self._edges = np.flatnonzero(starts)

@@ -8,7 +8,14 @@ import numpy as np
 from bst_jax.core.batch import UNKNOWN, Batch
 from bst_jax.data.batches.fields import Fields
 from bst_jax.data.batches.histories import EventHistories, Histories, Spans
-from bst_jax.data.derived.interface import DerivedFeature, PairFeature, Past, Targets
+from bst_jax.data.derived.interface import (
+    DerivedFeature,
+    Located,
+    PairFeature,
+    Pairs,
+    Past,
+    Targets,
+)
 from bst_jax.data.draws import IdDropout
 
 
@@ -66,10 +73,16 @@ class Batcher:
         return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
 
     def with_pairs(self, targets: Targets, rows: np.ndarray) -> Targets:
-        for feature in self.pair_features:
-            users, stops = self.store["user"].take(rows), self.histories.stops_of(rows)
-            targets.codes[feature.field] = feature.values(self.store, users, targets.items, stops)
-        return targets
+        """For targets of the store's own rows."""
+        if not self.pair_features:
+            return targets
+        items, users = Located(self.store, targets.items), self.store["user"].take(rows)
+        pairs = Pairs(items, users, self.histories.stops_of(rows), targets.times, items)
+        return self.paired(targets, pairs)
+
+    def paired(self, targets: Targets, pairs: Pairs) -> Targets:
+        values = {feature.field: feature.values(pairs) for feature in self.pair_features}
+        return targets._replace(codes=targets.codes | values)
 
     def complete(self, past: Past, targets: Targets) -> Batch:
         """Hides the target's action, adds the derived features, and zeroes the padding."""

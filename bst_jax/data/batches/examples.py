@@ -9,6 +9,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.draws import first_not_below, random_bits, ranges
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.indexes import changes
 from bst_jax.settings import DataSettings
 
 _REDRAWS = 16
@@ -73,6 +74,16 @@ class Split:
         named = enumerate(self.store.outcomes)
         several = {name: self.store[f"outcome_{n}"].take(examples.rows) for n, name in named}
         return several or {LABEL: examples.labels}
+
+    @cached_property
+    def request_edges(self) -> np.ndarray:
+        """In a log of requests, the number of each one's first example, and then the count."""
+        starts = []
+        for first in range(0, len(self), _ROWS_AT_ONCE):
+            rows = self._rows[max(first - 1, 0) : first + _ROWS_AT_ONCE]
+            new = changes(*(self.store[name].take(rows) for name in ("user", "time", "request")))
+            starts.append(first + np.flatnonzero(new[1:] if first else new))
+        return np.concatenate([*starts, [len(self)]])
 
     @cached_property
     def _mean_training_weight(self) -> float:
@@ -159,7 +170,9 @@ class Negatives:
         _, first, groups = np.unique(start, return_index=True, return_inverse=True)
         owners, events = ranges(start[first], stop[first])
         keys = owners * self._items + store["item"].take(events)
-        if self._split == "train":
-            keys = keys[store["split"].take(events) == 0]
+        keys = keys[
+            ~store.is_behaviour(events)
+            & ((store["split"].take(events) == 0) | (self._split != "train"))
+        ]
         keys.sort()
         return groups * self._items, keys[np.diff(keys, prepend=-1) > 0]

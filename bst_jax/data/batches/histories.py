@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bst_jax.core.batch import PADDING, UNKNOWN
+from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
@@ -26,7 +26,9 @@ class Histories(ABC):
     ) -> None:
         self.store, self.data, self.context = store, data, context
         self.length = data.max_history + context
-        self.fields = [field for field in store.schema.fields if field in tokens]
+        # The rows of a request never see each other.
+        self.in_file_order = data.same_time == "file_order" and not store.schema.has_requests
+        self.fields = [field for field in (*store.schema.fields, IDENTITY) if field in tokens]
 
     @abstractmethod
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past: ...
@@ -41,7 +43,7 @@ class Histories(ABC):
 
     def stops_of(self, rows: np.ndarray) -> np.ndarray:
         """A user's past ends at a stop, which is the first of the store's rows that it lacks."""
-        if self.data.same_time == "file_order":
+        if self.in_file_order:
             return rows.astype(np.int64)
         return self.store.stops_before(self.store["user"].take(rows), self.store["time"].take(rows))
 
@@ -51,8 +53,8 @@ def histories_in(
 ) -> Histories:
     tokens = {"item", "action", *further_tokens, *(f.field for f in store.features if f.in_token)}
     if store.schema.ready_made:
-        return ReadyMadeHistories(store, data, tokens - {"action"})
-    if data.history == "positive":
+        return ReadyMadeHistories(store, data, tokens - {"action", IDENTITY})
+    if data.history == "positive" and not store.schema.behaviour_events:
         tokens.remove("action")
     return EventHistories(store, data, tokens, context)
 

@@ -30,6 +30,10 @@ class TrainingStream:
         self.rows_per_step: float = batch_size
         self.steps_per_epoch = -(-len(split) // batch_size)
 
+    @property
+    def scoring_parts(self) -> int:
+        return SCORING_BATCHES * self.batch_size
+
     def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
         """`count` consecutive batches of one epoch, concatenated, with their labels.
 
@@ -49,7 +53,7 @@ class TrainingStream:
 
         Each comes with a mask over the rows of all hosts, which is False where a row only fills up.
         """
-        size = SCORING_BATCHES * self.parts
+        size = self.scoring_parts
         for start in range(0, len(numbers), size):
             places = start + np.arange(size)
             examples = split.take(numbers.take(places[share], mode="clip"))

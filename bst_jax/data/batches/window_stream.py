@@ -1,89 +1,73 @@
 """Batches of windows, for any step of training and for scoring."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from bst_jax.core.batch import Batch, Supervision
-from bst_jax.core.errors import UserError
-from bst_jax.data.batches.batcher import Batcher, Examples
+from bst_jax.core.batch import Batch
+from bst_jax.data.batches.batcher import Examples
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.stream import SCORING_BATCHES, TrainingStream
-from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_starts
-from bst_jax.data.draws import IdDropout, shuffled
-from bst_jax.settings import TrainSettings
+from bst_jax.data.batches.histories import EventHistories
+from bst_jax.data.batches.pack_stream import PackStream
+from bst_jax.data.batches.stream import SCORING_BATCHES
+from bst_jax.data.batches.windows import Windows, WindowShape, fitted, members, window_reach
+from bst_jax.data.draws import IdDropout
 
-_PACKED_AT_ONCE = 2**20  # examples
 
+class WindowStream(PackStream):
+    """Its packs are windows, which hold their examples' histories only once."""
 
-class WindowStream(TrainingStream):
-    """Each epoch has the same windows in a new order. Rows that fill up a window weigh nothing."""
+    @cached_property
+    def shape(self) -> WindowShape:
+        longest = min(self._events.length, int(np.diff(self._events.store["all_offsets"]).max()))
+        return WindowShape.holding(self.targets, longest, self._split.group)
 
-    parts_key = "train.batch_windows"
+    @cached_property
+    def _scoring_shape(self) -> WindowShape:
+        return self.shape
 
-    def __init__(
-        self, split: Any, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
-    ) -> None:
-        super().__init__(split, batcher, batch_size, train, seed)
-        self._events, windows = (
-            batcher.histories.of_events("Windows need events."),
-            train.batch_windows,
-        )
-        targets, rest = divmod(batch_size, windows)
-        if rest:
-            raise UserError(
-                f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
-                f"{windows}. Use {(targets + 1) * windows}, or change the number of windows."
-            )
-        longest = min(batcher.histories.length, int(np.diff(batcher.store["all_offsets"]).max()))
-        self.shape = self._scoring_shape = WindowShape.holding(targets, longest, split.group)
-        self._edges = self._pack(split, range(len(split)), self.shape)
-        self.parts, self.steps_per_epoch = windows, -(-(len(self._edges) - 1) // windows)
-        self.rows_per_step = len(split) * windows / (len(self._edges) - 1)
+    @property
+    def scoring_parts(self) -> int:
+        return SCORING_BATCHES * self.parts
 
-    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
-        epoch, numbers, weights, counters = self._members(step, count, share)
-        examples = self._split.take(numbers, self._seed, epoch)
-        dropouts = [self._dropout(counters, size) for size in (1, self.shape.targets)]
-        labels, own = self._split.supervision(examples)
-        supervision = Supervision(labels, weights if own is None else weights * own)
-        return self._gather(examples, self.shape, dropouts), supervision
+    @property
+    def _events(self) -> EventHistories:
+        return self._batcher.histories.of_events("Windows need events.")
 
     def for_scoring(
         self, split: Split, numbers: np.ndarray, share: slice
     ) -> Iterator[tuple[Batch, np.ndarray]]:
         shape, edges = fitted(partial(self._pack, split, numbers), self._scoring_shape)
-        size, last = SCORING_BATCHES * self.parts, len(edges) - 2
+        size, last = self.scoring_parts, len(edges) - 2
         for start in range(0, last + 1, size):
             windows = start + np.arange(size)
             places, real = members(edges, np.minimum(windows, last), shape.targets)
             batch = self._gather(split.take(numbers[places[share].ravel()]), shape, [])
             yield batch, (real & (windows <= last)[:, None]).ravel()
 
-    def _members(
-        self, step: int, count: int, share: slice
-    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-        """The epoch, the examples with their weights, and each window's place in all training."""
-        epoch, places, counters = self._places(step, count, share)
-        size = len(self._edges) - 1
-        windows = shuffled(places % size, size, "order", self._seed, epoch)
-        numbers, real = members(self._edges, windows, self.shape.targets)
-        weights = real.ravel() * np.float32(self.batch_size / self.rows_per_step)
-        return epoch, numbers.ravel(), weights, counters
+    def _training_edges(self) -> np.ndarray:
+        return self._pack(self._split, None, self.shape, self._requests)
 
-    def _dropout(self, counters: np.ndarray, rows_a_window: int) -> IdDropout:
-        each = (counters[:, None] * rows_a_window + np.arange(rows_a_window)).ravel()
-        return IdDropout(self._id_dropout_rate, self._seed, each)
+    def _training_batch(self, examples: Examples, counters: np.ndarray) -> Batch:
+        dropouts = [self._dropout(counters, size) for size in (1, self.targets)]
+        return self._gather(examples, self.shape, dropouts)
 
-    def _pack(self, split: Any, numbers: np.ndarray | range, shape: WindowShape) -> np.ndarray:
-        """The place among `numbers` at which each window starts, and then their count."""
-        starts = []
-        for first in range(0, len(numbers), _PACKED_AT_ONCE):
-            rows = split.rows(np.asarray(numbers[first : first + _PACKED_AT_ONCE]))
-            starts.append(first + window_starts(self._events.spans_of(rows), shape))
-        return np.concatenate([*starts, [len(numbers)]])
+    def _pack(
+        self,
+        split: Any,
+        numbers: np.ndarray | None,
+        shape: WindowShape,
+        requests: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The edges of the windows among these `numbers`, or among all of the split's."""
+
+        def reach(places: np.ndarray) -> np.ndarray:
+            rows = split.rows(places if numbers is None else numbers[places])
+            return window_reach(self._events.spans_of(rows), shape)
+
+        return self._packed(len(split if numbers is None else numbers), reach, requests)
 
     def _gather(self, examples: Examples, shape: WindowShape, dropouts: list[IdDropout]) -> Batch:
         batcher, training = self._batcher, bool(dropouts)

@@ -30,16 +30,23 @@ class WindowShape(NamedTuple):
         return cls(targets, events + -events % _SLOT_MULTIPLE)
 
 
-def window_starts(spans: Spans, shape: WindowShape) -> np.ndarray:
-    """The first example of each window."""
+def window_reach(spans: Spans, shape: WindowShape) -> np.ndarray:
+    """For a window that starts at each example, the first one that does not fit."""
     needed, count = np.cumsum(_new_events(spans)), len(spans.stop)
     # A window's first example brings its whole history.
     fitting = np.searchsorted(needed, needed - spans.length + shape.slots, "right")
-    following = np.minimum(fitting, np.arange(count) + shape.targets)
+    return np.minimum(fitting, np.arange(count) + shape.targets)
+
+
+def pack_starts(reach: np.ndarray, requests: np.ndarray | None = None) -> np.ndarray:
+    """The first example of each pack. It ends at one of the `requests`' edges, if any fits."""
+    if requests is not None:
+        whole = requests[requests.searchsorted(reach, "right") - 1]
+        reach = np.where(whole > np.arange(len(reach)), whole, reach)
     starts, start = [], 0
-    while start < count:
+    while start < len(reach):
         starts.append(start)
-        start = following[start]
+        start = reach[start]
     return np.array(starts, np.int64)
 
 
@@ -105,7 +112,7 @@ class WindowBatcher(Batcher):
         order = np.lexsort((spans.stop, spans.users))
         in_order = Spans(*(x[order] for x in spans))
         shape, edges = fitted(
-            lambda shape: np.append(window_starts(in_order, shape), len(order)),
+            lambda shape: np.append(pack_starts(window_reach(in_order, shape)), len(order)),
             WindowShape.holding(_SCORING_TARGETS, histories.length),
         )
         places, real = members(edges, np.arange(len(edges) - 1), shape.targets)

@@ -88,15 +88,33 @@ class DerivedFeature:
         return {}
 
 
+class Located(NamedTuple):
+    """Items by their numbers in a store. −1 is one that it lacks."""
+
+    store: EventStore
+    items: np.ndarray
+
+
+class Pairs(NamedTuple):
+    """The users and items to score, with the logs that hold their pasts."""
+
+    own: Located  # in the log that histories come from
+    users: np.ndarray  # in that log
+    stops: np.ndarray  # its first row that each past lacks
+    times: np.ndarray
+    everyone: Located  # in the log of all users' events
+
+
 class PairFeature(Protocol):
     """Numbers about a user and an item, from all of a log's events before a row, with their labels.
 
-    Unlike a derived feature it follows the log that histories come from, and has no table.
+    Unlike a derived feature it follows the events that are given or observed, and has no table.
     """
 
     field: str
 
-    def values(
-        self, store: EventStore, users: np.ndarray, items: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        """[B, F], for users and items by their numbers in that store. −1 is one that it lacks."""
+    def values(self, pairs: Pairs) -> np.ndarray:
+        """[B, F] whole numbers."""
+
+    def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """The field's entry in an export's inputs.json."""

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from bst_jax.core.batch import CLOCK_PERIOD, REPEATS
+from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.indexes import changes
 
 LATEST = (1, 2, 3)  # The events with an item whose age is told, counted from the latest.
 # Pasts of more events are sorted once for a store, and the others for each batch. The longest come
-# first, until they hold MOST_KEPT events, at 56 bytes each.
+# first, until they hold MOST_KEPT events, at up to 150 bytes each.
 LONG_PAST, MOST_KEPT = 1024, 2**23
+MOST_SECONDS = 2**31 - 2  # of an age
 
 
 class Repeats:
@@ -63,6 +67,16 @@ class Repeats:
         """
         return self._ask(_Pasts.describe, users, items, stops)
 
+    def by_kind(
+        self, users: np.ndarray, items: np.ndarray, stops: np.ndarray, times: np.ndarray
+    ) -> np.ndarray:
+        """[B, 3, 5] whole numbers about the examples, the positive ones and the behaviour.
+
+        They are the user's count and the latest one's age, the same with this item, and how many
+        events of that kind back the latter lies. An age is 1 + whole seconds, or 0 for no event.
+        """
+        return self._ask(_Pasts.by_kind, users, items, stops, times)
+
     def _ask(self, method: Callable, users: np.ndarray, *columns: np.ndarray) -> np.ndarray:
         long = np.isin(users, self._long.users)
         if long.all() and len(users):
@@ -81,10 +95,12 @@ class RepeatCounts:
 
     field = REPEATS
 
-    def values(
-        self, store: EventStore, users: np.ndarray, items: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        return Repeats(store, users).describe(users, items, stops)
+    def values(self, pairs: Pairs) -> np.ndarray:
+        store, items = pairs.own
+        return Repeats(store, pairs.users).describe(pairs.users, items, pairs.stops)
+
+    def describe(self, everyone: EventStore) -> dict[str, Any]:
+        return {"kind": self.field}
 
 
 class _Pasts:
@@ -94,6 +110,7 @@ class _Pasts:
         # It holds no store, or the store could never leave `_long_pasts`.
         names = ("all_offsets", "user", "item", "item_codes", "time", "label")
         self._store, self.users = {name: store[name] for name in names}, users
+        self._behaviour = store.arrays.get("behaviour")
 
     def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
         start, stop = self._span(users, items, stops)
@@ -140,6 +157,33 @@ class _Pasts:
         described[had] = np.stack(columns, 1)
         return described
 
+    def by_kind(
+        self, users: np.ndarray, items: np.ndarray, stops: np.ndarray, times: np.ndarray
+    ) -> np.ndarray:
+        found = np.zeros((len(items), 3, 5), np.int32)
+        start, stop = self._span(users, items, stops)
+        had = np.flatnonzero(stop > start)
+        # The rows of a request share what does not depend on their items.
+        new = changes(users, stops, times)
+        shared, users, stops, times = new.cumsum() - 1, users[new], stops[new], times[new]
+        first_rows = np.where(users < 0, stops, self._store["all_offsets"].take(users))
+        first, end = self._rows.searchsorted(first_rows), self._rows.searchsorted(stops)
+        of_users = np.zeros((len(users), 3, 2), np.int32)
+        for number, kind in enumerate(self._kinds):
+            if not len(kind.times):
+                continue
+            before, last = kind.before[first], kind.before[end]
+            age = ages(times, kind.times.take(last - 1))
+            of_users[:, number] = np.c_[last - before, np.where(last > before, age, 0)]
+            low, high = kind.before_pair[start[had]], kind.before_pair[stop[had]]
+            own, latest = had[high > low], kind.by_pair[high[high > low] - 1]
+            age = ages(times[shared[own]], kind.times[latest])
+            found[own, number, 2:] = np.c_[
+                (high - low)[high > low], age, last[shared[own]] - latest
+            ]
+        found[..., :2] = of_users[shared]
+        return found
+
     def _keys_of(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         keys = users.astype(np.int64) * len(self._store["item_codes"]) + items
         return np.where((users < 0) | (items < 0), -1, keys)
@@ -180,8 +224,31 @@ class _Pasts:
         return np.r_[0, np.cumsum(self._store["label"].take(self._by_pair))]
 
     @cached_property
+    def _kinds(self) -> list["_Kind"]:
+        rows, kinds = self._rows, []
+        other = np.zeros(len(rows), bool) if self._behaviour is None else self._behaviour.take(rows)
+        for chosen in (~other, self._store["label"].take(rows) == 1, other):
+            before, in_pairs = np.r_[0, chosen.cumsum()], chosen[self._order]
+            times, by_pair = self._store["time"].take(rows[chosen]), before[self._order[in_pairs]]
+            kinds.append(_Kind(times, before, np.r_[0, in_pairs.cumsum()], by_pair))
+        return kinds
+
+    @cached_property
     def _instants(self) -> np.ndarray:
         return np.cumsum(np.diff(self._store["time"].take(self._rows), prepend=0) != 0)
+
+
+class _Kind(NamedTuple):
+    """Some of the events of `_Pasts`, numbered in the order of user and time."""
+
+    times: np.ndarray
+    before: np.ndarray  # how many lie before each place of `_rows`
+    before_pair: np.ndarray  # and of `_by_pair`
+    by_pair: np.ndarray  # their numbers, in the order of user and item
+
+
+def ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    return 1 + np.minimum((now - then) // 10**6, MOST_SECONDS)
 
 
 _long_pasts: WeakKeyDictionary[EventStore, _Pasts] = WeakKeyDictionary()

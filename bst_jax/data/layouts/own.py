@@ -29,11 +29,12 @@ def with_own_settings(files: LogFiles, data: DataSettings) -> LogFiles:
     keys = {"events": "column_names"} | {r: f"{r}_column_names" for r in ("users", "items")}
     sources = (_side_tables(data) | files.sources).items()
     named = {
-        role: replace(s, stated_names=tuple(map(str, data[keys[role]]))) for role, s in sources
+        role: replace(s, stated_names=tuple(map(str, data[keys[role]]))) if role in keys else s
+        for role, s in sources
     }
     return replace(files, **named)  # type: ignore[arg-type]
 
 
 def _side_tables(data: DataSettings) -> dict[str, Source]:
-    keys = {role: f"{role}_path" for role in ("users", "items")}
+    keys = {role: f"{role}_path" for role in ("users", "items", "behaviour")}
     return {role: find_source(data[key], f"data.{key}") for role, key in keys.items() if data[key]}

@@ -12,6 +12,7 @@ from bst_jax.data.reading import dropped, exclusions, item_lists, labels, order_
 from bst_jax.data.reading.exclusions import Exclusion
 from bst_jax.data.reading.kinds import with_kinds
 from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.requests import request_columns, start_together
 from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import MISSING_SQL, Column, Table
@@ -44,7 +45,7 @@ class Log:
 
     name: str
     homes: dict[Feature, str]  # each feature's table; the category and the action too
-    extras: list[str]  # of true_probability, weight, split, item_history and category_history
+    extras: list[str]  # of true_probability, weight, split, request, shown and the histories
     labelled: bool
     time_format: str
     dropped: dict[str, int]  # rows, by reason
@@ -53,6 +54,7 @@ class Log:
     likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
     conventions: Conventions = Conventions()
     notes: tuple[str, ...] = ()  # on the cells that were split or filled
+    has_lags: bool = False  # whether `lag` says how long after its request's start a row was logged
 
 
 def expected_columns(data: DataSettings) -> list[str]:
@@ -68,15 +70,20 @@ def read_log(
     earlier: Conventions = Conventions(),
     known_time_format: str = "",
     earlier_tables: Mapping[str, pa.Table] = {},
+    actions_elsewhere: bool = False,
 ) -> Log:
     """A short log may not show its `kinds` (by field), conventions and order of day and month.
 
     So an update gives them, and the `earlier_tables` of users and items, as a store keeps them.
+    With `actions_elsewhere`, in a log of behaviour, this one may lack that column.
     """
     tables = {
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
+        if role != "behaviour"
     }
+    if actions_elsewhere:
+        tables["events"] = tables["events"].with_blank(data.columns.action)
     db, events = reader.db, tables["events"]
     extras = {
         role: column
@@ -89,6 +96,10 @@ def read_log(
         extras[role] = events.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
     homes = _locate_features(tables, data)
     data, conventions = _find_conventions(db, events, data, earlier)
+    if conventions.marked_items or labels.label_column(events, data):
+        extras |= request_columns(events, data)
+    if conventions.marked_items and data.columns.request:  # Each cell lists one request's items.
+        extras.setdefault("request", "NULL::VARCHAR")
     log = load_events(
         reader, tables, data, homes, extras, known_time_format, conventions, earlier_tables
     )
@@ -153,6 +164,9 @@ def load_events(
         events, time_format = times.with_times(db, events, data, known_time_format, is_history)
         select |= {"time": "time", "bad_time": "CASE WHEN time IS NULL THEN time_text END"}
     select |= labels.label_columns_sql(events, data, only_first=is_history)
+    if is_behaviour := extras.get("behaviour"):
+        select["label"] = f"if({is_behaviour}, 0, {select['label']})::TINYINT"
+        select["bad_label"] = f"if({is_behaviour}, NULL, {select['bad_label']})"
     select |= {f"{role}_text": column for role, column in extras.items()}
     select |= {"part": events.part_sql} | _columns_in("events", events, homes)
     rules: list[Exclusion] = []
@@ -191,13 +205,18 @@ def load_events(
             else:
                 _require_shared_ids(db, role, table)
             joins += f" LEFT JOIN {role}s USING ({role}_id)"
-    in_file_order = "REPLACE (raw_events.rowid * 1000000 AS time)" if untimed else ""
+    if untimed:
+        db.execute("UPDATE raw_events SET time = rowid * 1000000 WHERE time IS NOT NULL")
+    lags = ""
+    if "request" in extras and (moved := start_together(db, "raw_events")) and not untimed:
+        notes.append(f"Gave {moved:,} row(s) the time of their request's first row.")
+        lags = ", coalesce((SELECT lag FROM moved WHERE line = raw_events.rowid), 0) AS lag"
     db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position,
-        * EXCLUDE ({", ".join(working)}) {in_file_order} FROM raw_events {joins} WHERE {kept}""")
+        * EXCLUDE ({", ".join(working)}) {lags} FROM raw_events {joins} WHERE {kept}""")
     _refuse_non_numbers(db, tables, homes)
     label = labels.label_name(events, data)
     log = Log(events.label, homes, list(extras), bool(label), time_format, counts, parts, label)
-    return replace(log, conventions=conventions, notes=tuple(notes))
+    return replace(log, conventions=conventions, notes=tuple(notes), has_lags=bool(lags))
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:

@@ -43,6 +43,7 @@ class LogFiles:
     users: Source | None = None
     items: Source | None = None
     split_column: str = ""  # for a layout whose files are the splits
+    behaviour: Source | None = None
 
     @property
     def sources(self) -> dict[str, Source]:

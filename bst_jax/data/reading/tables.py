@@ -49,6 +49,12 @@ class Table:
         relation = f"(SELECT *, {cells} FROM {self.relation})"
         return replace(self, relation=relation, columns=tuple(columns), spelling=spelling)
 
+    def with_blank(self, name: str) -> "Table":
+        """With a column of this name, which is blank if the table lacks it."""
+        if not name or self.column(name, "data.columns"):
+            return self
+        return replace(self, columns=(*self.columns, Column(name, "NULL::VARCHAR")))
+
     def list_sql(self, name: str, key: str, keep_gaps: bool = False) -> str:
         return self.spelling.of_column(name).list_sql(self.require(name, key), keep_gaps)
 

@@ -56,6 +56,21 @@ class TextIndex:
     def values(self) -> list[str]:
         return self._values.to_pylist()
 
+    def extended(self, texts: list[str]) -> "TextIndex":
+        """A copy with further values."""
+        if not texts:
+            return self
+        more = TextIndex(
+            pa.chunked_array(
+                [pa.concat_arrays([*self._values.chunks, pa.array(texts, self._values.type)])]
+            )
+        )
+        more._places = self._places | {text: len(self._values) + n for n, text in enumerate(texts)}
+        return more
+
+    def table(self) -> pa.Table:
+        return pa.table({"value": self._values})
+
     def places(self, texts: Texts) -> np.ndarray:
         """Each text's position among the values, or −1."""
         exact = self._places

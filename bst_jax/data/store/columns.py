@@ -1,11 +1,13 @@
 """Coding the events, sorting them by user and time, and streaming them to the store's arrays."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.data.reading import sql
+from bst_jax.data.reading.behaviour import STAND_INS, kind_sql
 from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import Spelling
@@ -16,27 +18,50 @@ from bst_jax.data.store.vocabulary import Fitted, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
+EXPECTED_CLICKS = 3  # in the training rows of an item that has an embedding, at the overall rate
 
 
 def write_columns(
-    db: sql.Connection, log: Log, data: DataSettings, folder: Path, parent: EventStore | None
+    db: sql.Connection,
+    log: Log,
+    data: DataSettings,
+    folder: Path,
+    parent: EventStore | None,
+    has_behaviour: bool,
 ) -> dict[str, FieldInfo]:
     ready_made = ready_made_fields(log)
-    fitted = {f: index_ids(db, f, data, folder, f in ready_made, parent) for f in ("user", "item")}
+    fitted = {
+        "user": index_ids(db, "user", data, folder, False, parent),
+        "item": index_ids(db, "item", _for_items(db, log, data), folder, bool(ready_made), parent),
+    }
     for feature in log.homes:
         in_histories = feature.field in ready_made
         fitted[feature.field] = fit_feature(db, feature, data, folder, in_histories, parent)
-    if log.labelled and "action" not in fitted and not ready_made:
+    if has_behaviour and "action" not in fitted:
+        code = f"{kind_sql(data)} + {FIRST_CODE}"
+        fitted["action"] = Fitted(FieldInfo(FIRST_CODE + len(STAND_INS)), code)
+    elif log.labelled and "action" not in fitted and not ready_made:
         fitted["action"] = Fitted(FieldInfo(FIRST_CODE + 2), action_sql(data))
     select = {field: own.sql for field, own in fitted.items()}
     select |= {name: name for name in ("time", "label", "split")}
     select |= {f"outcome_{n}": f"outcome_{n}" for n in range(len(data.columns.outcomes))}
     if parent:
-        select["trained"] = "trained"
+        select["trained"] = "trained IS TRUE"
     if "true_probability" in log.extras:
         select["truth"] = "try_cast(true_probability_text AS FLOAT)"
     if "weight" in log.extras:
-        select["weight"] = "weight_text::FLOAT"
+        select["weight"] = "coalesce(weight_text::FLOAT, 0)"
+    if has_behaviour:
+        select["behaviour"] = "behaviour"
+    if log.has_lags:
+        select["lag"] = "coalesce(lag, 0)"
+    if "shown" in log.extras:
+        select["shown"] = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"
+    if "request" in log.extras:  # Only the rows that are scored need their id's own text.
+        select["request"] = "hash(request_text)"
+        db.execute(f"""COPY (SELECT DISTINCT hash(request_text) AS key, request_text AS value
+            FROM split_events WHERE split > 0 ORDER BY key)
+            TO {sql.literal(folder / "requests.parquet")}""")
 
     joins = " ".join(own.join for own in fitted.values())
     columns = [*select.values(), *(f"{field}_history_text" for field in ready_made)]
@@ -62,6 +87,16 @@ def write_columns(
                     writer.append(f"past_{field}", codes.ravel())
             bar.update(len(batch))
     return {field: own.info for field, own in fitted.items()}
+
+
+def _for_items(db: sql.Connection, log: Log, data: DataSettings) -> DataSettings:
+    """In a log of requests, live counts describe a rare item. Its embedding would only memorise."""
+    if not (data.counts_live and "request" in log.extras) or ready_made_fields(log):
+        return data
+    rows, clicks = sql.first_row(
+        db, "SELECT count(*), sum(label) FROM split_events WHERE split = 0"
+    )
+    return replace(data, min_count=max(data.min_count, EXPECTED_CLICKS * rows // clicks))
 
 
 def ready_made_fields(log: Log) -> list[str]:

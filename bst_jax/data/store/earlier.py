@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bst_jax.core.batch import FIRST_CODE, PADDING
 from bst_jax.data.features import Feature
@@ -30,11 +31,15 @@ def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
 
 
 def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
-    """Makes the table `earlier_events`, as text that is coded back to what the store holds."""
+    """Makes `earlier_events` and `earlier_behaviour`, as text that is coded back to the store's."""
     for number, events in enumerate(_decoded(log, parent)):
         db.register("decoded", events)
-        verb = "INSERT INTO earlier_events" if number else "CREATE TABLE earlier_events AS"
+        verb = "INSERT INTO stored_events" if number else "CREATE TABLE stored_events AS"
         db.execute(f"{verb} FROM decoded")
+    own = ", ".join(["position, user_id, item_id, time", *(f.field for f in parent.features)])
+    db.execute(f"""CREATE VIEW earlier_events AS
+            SELECT * EXCLUDE (behaviour) FROM stored_events WHERE NOT behaviour;
+        CREATE VIEW earlier_behaviour AS SELECT {own} FROM stored_events WHERE behaviour""")
 
 
 def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: DataSettings) -> None:
@@ -106,6 +111,12 @@ def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
             if extra in log.extras:
                 values = parent[array][rows] if array in parent.arrays else np.ones(len(rows))
                 columns[f"{extra}_text"] = pa.array(values).cast(pa.string())
+        columns["behaviour"] = parent.is_behaviour(rows)
+        if "request" in log.extras and parent.schema.has_requests:
+            keys = pa.array(parent["request"][rows]).cast(pa.string())
+            columns["request_text"] = pc.coalesce(parent.request_ids(rows), keys)
+        if log.has_lags and "lag" in parent.arrays:
+            columns["lag"] = parent["lag"][rows]
         if "split" in log.extras:
             columns["split_text"] = pa.repeat("train", len(rows))
         yield pa.table(columns)

@@ -2,9 +2,11 @@
 
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
 (microseconds), `label`, `split`, each feature's code, ready-made histories (`past_*`), and in an
-update or a refit `trained`. Beside them lie indexes (see `indexes.py`), vocabularies and side
-tables as Parquet, `facts.json` and `digests.json`. A run's folder keeps its store, so a change here
-needs a new format version there.
+update or a refit `trained`. A log of requests adds `request` (a hash of the id), and perhaps
+`shown` (the place in it) and `lag` (from its start to the row's own time). `behaviour` marks the
+events of a second log. Beside them lie indexes (see `indexes.py` and `item_events.py`),
+vocabularies and side tables as Parquet, `facts.json` and `digests.json`. A run's folder keeps its
+store, so a change here needs a new format version there.
 """
 
 import copy
@@ -13,8 +15,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from bst_jax.core.batch import FIRST_CODE, IDENTITY
 from bst_jax.core.files import read_json
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
@@ -55,6 +59,15 @@ class EventStore:
         """Which of these rows the weights that a run starts from have trained on."""
         return self["trained"].take(rows) if "trained" in self.arrays else np.zeros(len(rows), bool)
 
+    def is_behaviour(self, rows: np.ndarray) -> np.ndarray:
+        marks = self.arrays.get("behaviour")
+        return np.zeros(rows.shape, bool) if marks is None else marks.take(rows)
+
+    def request_ids(self, rows: np.ndarray) -> pa.ChunkedArray:
+        """The log's own text for the request of each held-out row."""
+        table = self.tables["requests"]
+        return table["value"].take(pc.index_in(pa.array(self["request"].take(rows)), table["key"]))
+
     def sample(self, split: str) -> np.ndarray:
         """Up to SAMPLE_ROWS evenly spaced rows of a split."""
         rows = self[f"{split}_rows"]
@@ -71,6 +84,8 @@ class EventStore:
 
     def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         """Shaped like `rows`, with one more axis if the field holds lists."""
+        if field == IDENTITY:
+            return self["item"].take(rows) + FIRST_CODE
         values = self[field].take(rows)
         if field in self.list_fields:
             width = self.schema.fields[field].longest_in_training if training else None
@@ -93,6 +108,10 @@ def open_table(folder: Path, name: str) -> pa.Table:
 
 def open_array(folder: Path, name: str) -> np.ndarray:
     return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+
+
+def open_optional(folder: Path, name: str) -> np.ndarray | None:
+    return open_array(folder, name) if (folder / f"{name}.npy").exists() else None
 
 
 class ArrayWriter:

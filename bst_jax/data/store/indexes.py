@@ -1,8 +1,8 @@
 """The store's indexes, built a few million rows at a time.
 
-`<split>_rows`     the events of a split
+`<split>_rows`     the examples of a split, with the rows of each request next to each other
 `all_offsets`      where each user's events start
-`positive_rows`    the positive events, with `positive_offsets` by user
+`positive_rows`    the positive events and the behaviour, with `positive_offsets` by user
 `item_rows`        the event that describes each item: its latest; without labels its first, and
                    one in training if there is any
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_array, open_optional
 from bst_jax.data.store.splits import SPLITS
 
 CHUNK_ROWS = 2_000_000
@@ -20,30 +20,56 @@ _COLUMNS = ("user", "item", "label", "split", "time")
 
 def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
     user, item, label, split, time = (open_array(folder, name) for name in _COLUMNS)
-    np.save(
-        folder / "all_offsets.npy", np.searchsorted(user, np.arange(users + 1, dtype=user.dtype))
-    )
-    writer, positives = ArrayWriter(folder), np.zeros(users + 1, np.int64)
-    item_rows = np.full(items, 2 * len(user))
+    request, behaviour = (open_optional(folder, name) for name in ("request", "behaviour"))
+    offsets = np.searchsorted(user, np.arange(users + 1, dtype=user.dtype))
+    np.save(folder / "all_offsets.npy", offsets)
+    writer, positives, start = ArrayWriter(folder), np.zeros(users + 1, np.int64), 0
+    item_rows = np.full(items, 3 * len(user))
     latest = np.full(items, np.iinfo(np.int64).min)
-    for start in range(0, len(user), CHUNK_ROWS):
-        chunk = slice(start, min(start + CHUNK_ROWS, len(user)))
-        rows = np.arange(start, chunk.stop, dtype=np.int32 if len(user) < 2**31 else np.int64)
+    while start < len(user):
+        last = min(start + CHUNK_ROWS, len(user)) - 1  # A chunk ends where an instant does.
+        stop = last + time[last : offsets[user[last] + 1]].searchsorted(time[last], "right")
+        chunk = slice(start, start := stop)
+        rows = np.arange(chunk.start, stop, dtype=np.int32 if len(user) < 2**31 else np.int64)
+        is_example = np.ones(len(rows), bool) if behaviour is None else ~behaviour[chunk]
         for index, name in enumerate(SPLITS):
-            writer.append(f"{name}_rows", rows[split[chunk] == index])
+            own = rows[(split[chunk] == index) & is_example]
+            if request is not None:
+                own = own[_by_request(user[own], time[own], request[own])]
+            writer.append(f"{name}_rows", own)
+        positive = rows[(label[chunk] == 1) | ~is_example]
         if labelled:
-            positive = rows[label[chunk] == 1]
             writer.append("positive_rows", positive)
             positives[1:] += np.bincount(user[positive], minlength=users)
             np.maximum.at(latest, item[chunk], time[chunk])
             newest = rows[time[chunk] == latest[item[chunk]]]
             item_rows[item[newest]] = newest
         else:
-            np.minimum.at(item_rows, item[chunk], rows + np.where(split[chunk] > 0, len(user), 0))
+            tier = np.where(is_example, split[chunk] > 0, 2)
+            np.minimum.at(item_rows, item[chunk], rows + tier * len(user))
     np.save(folder / "positive_offsets.npy", positives.cumsum())
     # An item that only ready-made histories hold has no event.
-    item_rows = np.where(item_rows < 2 * len(user), item_rows % len(user), -1)
+    item_rows = np.where(item_rows < 3 * len(user), item_rows % len(user), -1)
     np.save(folder / "item_rows.npy", item_rows)
+
+
+def changes(*columns: np.ndarray) -> np.ndarray:
+    """True at the first row, and wherever a column differs from the row before."""
+    changed = np.arange(len(columns[0])) == 0
+    for column in columns:
+        changed[1:] |= column[1:] != column[:-1]
+    return changed
+
+
+def _by_request(users: np.ndarray, times: np.ndarray, requests: np.ndarray) -> np.ndarray:
+    """The order that moves each row up to its request's earlier ones."""
+    new_instant = changes(users, times)
+    if not (changes(requests) & ~new_instant).any():
+        return np.arange(len(users))
+    instants = new_instant.cumsum()
+    order = np.lexsort((requests, instants))
+    starts = changes(instants[order], requests[order])
+    return order[np.argsort(order[starts][starts.cumsum() - 1], kind="stable")]
 
 
 def training_item_rows(store: EventStore) -> np.ndarray:

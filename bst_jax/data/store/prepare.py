@@ -21,6 +21,7 @@ from bst_jax.data.reading.log import Conventions, Log, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
+from bst_jax.data.store.behaviour import join_behaviour, load_behaviour
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
@@ -32,6 +33,7 @@ from bst_jax.data.store.earlier import (
 )
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
+from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.schema import Schema, SplitInfo
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
@@ -42,8 +44,8 @@ _ERAS = 32  # equally full stretches of the training period
 _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
-_PLACE_KEYS = ("path", "users_path", "items_path", "cache_dir", "shop", "tfds")
-_BATCH_KEYS = ("history", "seen", "item_trends", "num_negatives", "negatives", "repeat_negatives")
+_PLACE_KEYS = ("path", "users_path", "items_path", "behaviour_path", "cache_dir", "shop", "tfds")
+_BATCH_KEYS = ("history", "seen", "outcome_delay", "num_negatives", "negatives", "repeat_negatives")
 
 
 def prepare_tables(
@@ -78,7 +80,7 @@ def _prepare(
     def build(folder: Path) -> None:
         logger.info("Preparing %s", "the whole log for the refit" if held_out else name)
         schema = _build(folder, files, data, parent, held_out, content)
-        if held_out and schema.splits["train"].events != len(held_out["user"]):
+        if held_out and schema.splits["train"].events != held_out.schema.examples:
             raise UserError(f"{name} has changed while it was read. Give a copy of it.")
         write_json(folder / "facts.json", asdict(schema))
 
@@ -160,32 +162,40 @@ def _build(
         narrate("1/4 Reading")
         kinds = {feature.field: feature.kind for feature in start.features} if start else {}
         conventions = start.schema.conventions if start else Conventions()
-        earlier = (parent.schema.time_format, parent.tables) if parent else ()
-        log = read_log(reader, files, data, kinds, conventions, *earlier)
+        time_format, tables = (parent.schema.time_format, parent.tables) if parent else ("", {})
+        carried = bool(parent and parent.schema.behaviour_events)
+        has_behaviour = carried or bool(files.behaviour)
+        log = read_log(reader, files, data, kinds, conventions, time_format, tables, has_behaviour)
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
         until = None
         if parent:
-            _require_same_columns(log, parent)
+            _require_same_columns(log, files, parent)
             load_earlier_events(db, log, parent)
             refuse_changed_meaning(db, log, parent, data)
             join_earlier_events(db, log, parent, data)
             until = trained_until(db)
         narrate("2/4 Splitting")
-        assign_splits(db, data, log.time_format, "split" in log.extras, until)
+        assign_splits(db, data, log.time_format, log.extras, until)
         if held_out:
             train_on_all(db)
         splits = _describe_splits(db)
         if not held_out:
             _require_splits(splits, log, data, until)
             _require_both_classes(db, log, data.columns.outcomes)
+        views = []
+        if files.behaviour:
+            log = _with_behaviour(log, load_behaviour(reader, files.behaviour, data, log))
+            views.append("own_behaviour")
+        if views := views + (["earlier_behaviour"] if carried else []):
+            join_behaviour(db, log, data, views)
         narrate("3/4 Coding and sorting %s events", f"{sum(s.events for s in splits.values()):,}")
-        fields = write_columns(db, log, data, folder, start)
+        fields = write_columns(db, log, data, folder, start, has_behaviour)
         for table in set(log.homes.values()) - {"events"}:
             db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
     narrate("4/4 Indexing")
     build_indexes(folder, fields["user"].distinct, fields["item"].distinct, log.labelled)
-    return Schema(
+    schema = Schema(
         content=content,
         spelling=data.spelling,
         labelled=log.labelled,
@@ -207,16 +217,42 @@ def _build(
         era_edges=(start and start.schema.era_edges) or era_edges(folder),
         earlier_rows=start.schema.generations if start else [],
         trained_until=until,
+        has_requests="request" in log.extras,
+        longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )
+    if schema.has_requests or data.counts_live:
+        index_items(folder, fields["item"].distinct)
+    return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
+
+
+def _with_behaviour(log: Log, behaviour: Log) -> Log:
+    """The log, with what its user should know of the second one."""
+    if ready_made_fields(log):
+        raise UserError(f"{log.name} has ready-made histories, so unset data.behaviour_path.")
+    dropped = [
+        f"Dropped {count} row(s) with {reason} from {behaviour.name}."
+        for reason, count in behaviour.dropped.items()
+    ]
+    return replace(log, notes=(*log.notes, *behaviour.notes, *dropped))
 
 
 def era_edges(folder: Path) -> list[int]:
+    shares = np.arange(1, _ERAS) / _ERAS
+    return np.quantile(_training_times(folder), shares, method="lower").tolist()
+
+
+def _training_times(folder: Path) -> np.ndarray:
     rows = open_array(folder, "train_rows")
-    times = open_array(folder, "time")[rows[:: len(rows) // SAMPLE_ROWS + 1]]
-    return np.quantile(times, np.arange(1, _ERAS) / _ERAS, method="lower").tolist()
+    return open_array(folder, "time")[rows[:: len(rows) // SAMPLE_ROWS + 1]]
 
 
-def _require_same_columns(log: Log, parent: EventStore) -> None:
+def _require_same_columns(log: Log, files: LogFiles, parent: EventStore) -> None:
+    if files.behaviour and not parent.schema.behaviour_events:
+        raise UserError(
+            "train.init_from has learned from no log of behaviour. Unset data.behaviour_path, or "
+            "train from the start."
+        )
+
     def shape(features: Iterable[Feature], labelled: bool) -> set[str]:
         return {f"{f.field} ({f.kind})" for f in features} | ({"label"} if labelled else set())
 

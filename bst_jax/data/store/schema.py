@@ -51,6 +51,10 @@ class Schema:
     era_edges: list[int]
     earlier_rows: list[dict[str, int]]  # each field's table rows in the runs before an update
     trained_until: int | None  # by the weights that an update starts from
+    has_requests: bool = False
+    behaviour_events: int = 0
+    longest_silence: int = 0  # between two training rows
+    observed_until: int = 0  # the time of the latest event that was added to a loaded model
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
@@ -70,6 +74,14 @@ class Schema:
     @property
     def end(self) -> int:
         return max(split.end for split in self.splits.values())
+
+    @property
+    def known_until(self) -> int:
+        return max(self.end, self.observed_until) if self.observed_until else self.end
+
+    @property
+    def examples(self) -> int:
+        return sum(split.events for split in self.splits.values())
 
     @property
     def side_tables(self) -> set[str]:

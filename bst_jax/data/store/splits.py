@@ -13,18 +13,22 @@ SPLITS = ("train", "valid", "test")
 
 
 def assign_splits(
-    db: Connection, data: DataSettings, time_format: str, given: bool, trained_until: int | None
+    db: Connection,
+    data: DataSettings,
+    time_format: str,
+    extras: list[str],
+    trained_until: int | None,
 ) -> None:
     """Makes `split_events`: the events, and in `split` their index in SPLITS.
 
     An update has a `trained_until`. It holds out only rows that the earlier run cannot know.
     """
-    split, is_update = data.split, trained_until is not None
+    split, is_update, given = data.split, trained_until is not None, "split" in extras
     by_time, settled = split.by == "time" and not given, "false"
     if is_update:
         settled = f"(trained OR time < {trained_until})" if by_time else "trained"
     db.execute(f"CREATE VIEW unsplit AS FROM events WHERE NOT {settled}")
-    by_row = "file_order" in (split.ties, data.same_time)
+    by_row = "file_order" in (split.ties, data.same_time) and "request" not in extras
     if given:
         _take_given_splits(db, split, by_row)
     elif split.by == "user":

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from bst_jax.core.batch import REPEATS
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
 from bst_jax.data.batches.baskets import Baskets
@@ -64,7 +63,7 @@ class NextItemFamily(TimelineFamily):
         if (head := self.parts.head(self.encoder.hidden_dim)) is not None:
             refuse_leaky_head(head, self.encoder.hidden_dim + 1)
         return NextItemModel(
-            replace(tables, other=other, raw=(*tables.raw, REPEATS)),
+            replace(tables, other=other),
             self.parts.encoder(head=head),
             ClickHead(),
             dtype=model.dtype,

@@ -71,7 +71,9 @@ class BasketStream(WindowStream):
         self._item_rows = training_item_rows(batcher.store)
         self._baskets, store, targets = baskets, batcher.store, self.shape.targets
         self._scoring_shape = self.shape._replace(targets=2 * math.ceil(targets / baskets.group))
-        counts = np.bincount(store["item"].take(store["train_rows"]))
+        # An item that is in the behaviour alone is a choice too.
+        items = store.schema.fields["item"].in_training
+        counts = np.bincount(store["item"].take(store["train_rows"]), minlength=items).clip(1)
         size = min(len(counts), train.softmax_items)
         self._shared = SharedItems(counts, size + -size % train.batch_windows)
         self._contents = min(baskets.largest, MOST_CONTENTS)

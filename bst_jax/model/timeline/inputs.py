@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
-from bst_jax.model.additions import NOT_IDS
+from bst_jax.model.additions import compared_fields
 from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Relations
 
@@ -44,7 +44,7 @@ def timeline_of(
 
     def marks(codes: dict[str, jax.Array], slot: jax.Array | int) -> Marks:
         zeros = jnp.zeros_like(codes["item"])
-        ids = [codes[table.field] for table in described if table.field not in NOT_IDS]
+        ids = [codes[field] for field in compared_fields((t.field for t in described), batch)]
         return Marks(zeros + slot, codes.get(WINDOW_USER, zeros), codes.get(CLOCK), ids)
 
     events = marks(batch.history, jnp.arange(slots, dtype=jnp.int32))

@@ -25,7 +25,7 @@ def missing_labels(dataset: Dataset) -> Iterator[str]:
 
 
 def file_order(dataset: Dataset) -> Iterator[str]:
-    if dataset.data.same_time == "file_order":
+    if dataset.batcher.histories.in_file_order:
         yield (
             "Under data.same_time=file_order, a history holds the earlier rows of its own instant, "
             "such as the rest of a basket. The metrics then count on an order that a live service "
@@ -52,7 +52,10 @@ def repeated_rows(dataset: Dataset) -> Iterator[str]:
     store = dataset.store
     labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
     names = ["split", *sorted(labels), "item", "time", "user"]
-    columns = np.stack([store[name][:SAMPLE_ROWS] for name in names])
+    rows = np.arange(min(len(store["user"]), SAMPLE_ROWS))
+    columns = np.stack([store[name][rows[~store.is_behaviour(rows)]] for name in names])
+    if columns.shape[1] < 2:
+        return
     steps = np.diff(columns[:, np.lexsort(columns)])
     repeats = ~steps[1:].any(0)
     leaked = int((repeats & (steps[0] != 0)).sum())

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import FIRST_CODE, ITEM_COUNTS, UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.features import Feature
 from bst_jax.data.store.events import EventStore
@@ -81,6 +81,8 @@ def _float_grid(ids: pa.ChunkedArray) -> list[str]:
 
 
 def unknown_items(dataset: Dataset) -> Iterator[str]:
+    if any(feature.field == ITEM_COUNTS for feature in dataset.batcher.pair_features):
+        return  # They describe an item that training never saw.
     if (share := unknown_share(dataset.store, "item", "valid")) > UNKNOWN_SHARE:
         yield (
             f"{share:.0%} of the validation rows have an item that is unknown to training. Check "

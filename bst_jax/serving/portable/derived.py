@@ -10,7 +10,7 @@ import numpy as np
 from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.crosses import Crosses
-from bst_jax.data.derived.interface import DerivedFeature, PairFeature, Targets
+from bst_jax.data.derived.interface import DerivedFeature, Targets
 from bst_jax.data.derived.positions import (
     GAP_BUCKETS,
     NOW,
@@ -20,11 +20,10 @@ from bst_jax.data.derived.positions import (
     TimeGap,
     gap_codes,
 )
-from bst_jax.data.derived.repeats import LATEST, RepeatCounts
 from bst_jax.data.derived.trends import AGES, ItemTrends
 from bst_jax.data.draws import GOLDEN, MIXING
 from bst_jax.serving.portable.graph import Graph, Value
-from bst_jax.serving.portable.raw import Codes, RawRequest, bucket
+from bst_jax.serving.portable.raw import Codes, bucket
 
 Derived = tuple[dict[str, Any], dict[str, Any]]  # codes of the history [L], and of the targets
 
@@ -61,7 +60,7 @@ def _(feature: EventsBack, block: Block) -> Derived:
 
 @derive.register
 def _(feature: Clock, block: Block) -> Derived:
-    past, own = (_seconds(times) % CLOCK_PERIOD for times in (block.past_times, block.time))
+    past, own = (seconds(times) % CLOCK_PERIOD for times in (block.past_times, block.time))
     return {CLOCK: past}, {CLOCK: own}
 
 
@@ -88,12 +87,9 @@ def _(feature: Crosses, block: Block) -> Derived:
 def _(feature: ItemTrends, block: Block) -> Derived:
     graph, events, known = block.graph, feature.events, block.numbers >= 0
     offsets, times = graph.value(events.offsets), graph.value(np.r_[events.times, 0])
-    low = start = known.where(offsets[block.numbers], 0)
-    high = offsets[block.numbers + 1]
-    for _step in range(int(np.diff(events.offsets).max()).bit_length()):
-        middle = (low + high) // 2
-        below = (low < high) & (times[middle] < block.time)
-        low, high = below.where(middle + 1, low), below.where(high, middle)
+    start = known.where(offsets[block.numbers], 0)
+    longest = int(np.diff(events.offsets).max())
+    low = first_not_below(times, start, offsets[block.numbers + 1], block.time, longest)
     # A count and its odds are those just after the item's latest earlier row, or of no row.
     items = np.r_[-1, np.repeat(np.arange(len(events.offsets) - 1), np.diff(events.offsets))]
     after = feature.target_codes(Targets({}, items, np.r_[0, events.times + 1]), None)  # type: ignore[arg-type]
@@ -104,41 +100,16 @@ def _(feature: ItemTrends, block: Block) -> Derived:
     return {}, codes
 
 
-@singledispatch
-def pair_values(feature: PairFeature, raw: RawRequest, places: Value) -> Value:
-    """`feature.values` for these candidates."""
-    raise NotImplementedError
+def first_not_below(values: Value, low: Value, high: Value, bound: Value, longest: int) -> Value:
+    """That of `draws`, for slices of at most this length. `values` needs one more at its end."""
+    for _step in range(longest.bit_length()):
+        middle = (low + high) // 2
+        below = (low < high) & (values[middle] < bound)
+        low, high = below.where(middle + 1, low), below.where(high, middle)
+    return low
 
 
-@pair_values.register
-def _(feature: RepeatCounts, raw: RawRequest, places: Value) -> Value:
-    graph, times = raw.graph, raw.past_times[raw.earlier]
-    real, known = raw.earlier > 0, raw.item_places[places].expanded(1)
-    same_text = graph("Equal", raw.item_ids[places].expanded(1), raw.past_ids[raw.earlier])
-    same_place = graph("Equal", known, raw.past_places[raw.earlier]) & (known >= 0)
-    same = (graph("Or", same_text, same_place) & real).astype(np.int64)
-    before = graph("Slice", graph("Pad", times, [1, 0]), [0], [-1])
-    starts = (graph("Not", graph("Equal", times, before)) & real).astype(np.int64)
-    ages = graph("CumSum", starts, 0, reverse=1, exclusive=1) + 1
-    from_latest = graph("CumSum", same, 1, reverse=1) * same
-    count = same.count(1)
-
-    def of_event(back: Any, values: Value) -> Value:
-        return (graph("Equal", from_latest, back).astype(np.int64) * same * values).count(1)
-
-    columns = [
-        count,
-        (same * (raw.past_labels[raw.earlier] > 0).astype(np.int64)).count(1),
-        real.count(0),
-        starts.count(0),
-        (_seconds(times[-1]) - of_event(1, _seconds(times))) % CLOCK_PERIOD,
-        of_event(count.expanded(1), ages),
-        *(of_event(back, ages) for back in LATEST),
-    ]
-    return graph("Concat", *((count > 0).where(x, 0).expanded(1) for x in columns), axis=1)
-
-
-def _seconds(microseconds: Value) -> Value:
+def seconds(microseconds: Value) -> Value:
     return (microseconds - microseconds % 10**6) // 10**6  # ONNX divides towards 0.
 
 

@@ -74,6 +74,11 @@ class Graph:
         same = self.inputs[name].type.tensor_type.elem_type == element_type(dtype)
         return Value(self, name) if same else Value(self, name).astype(dtype)
 
+    def optional_input(self, name: str, default: np.ndarray) -> Value:
+        """An input of any number of rows, which a client may leave out."""
+        self._constants[name] = default
+        return self.input(name, default.dtype, (f"{name}_rows", *default.shape[1:]))
+
     def look_up(self, keys: Value, codes: dict[str, int] | dict[float, int], default: int) -> Value:
         table: dict[str, Any] = {"values_int64s": [*codes.values()] or [default]}
         if isinstance(next(iter(codes), ""), str):

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 import onnx
 
-from bst_jax.core.batch import Batch
+from bst_jax.core.batch import IDENTITY, Batch
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.evaluation.rows import score_columns
-from bst_jax.serving.portable.derived import Block, derive, pair_values
+from bst_jax.serving.portable.derived import Block, derive
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.network import translated
+from bst_jax.serving.portable.pairs import pair_values, past_identity
 from bst_jax.serving.portable.raw import RawRequest
 from bst_jax.serving.saved import SavedRun
 
@@ -58,11 +59,15 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
     """`Batcher.complete`, with the codes as int64 and one row for all where they share it."""
     graph, batcher, rows = raw.graph, run.coder.batcher, raw.earlier
     if batcher.histories.positive_only:
-        rows = graph("Compress", rows, graph("Or", raw.past_labels[rows] > 0, rows < 1))
+        enters = raw.past_labels[rows] + raw.past_behaviour[rows] > 0
+        rows = graph("Compress", rows, graph("Or", enters, rows < 1))
     rows = graph("Pad", rows, [batcher.histories.length, 0])[
         np.arange(-batcher.histories.length, 0)
     ]
-    history = {field: raw.past[field][rows] for field in batcher.histories.fields}
+    history = {
+        field: past_identity(raw, rows) if field == IDENTITY else raw.past[field][rows]
+        for field in batcher.histories.fields
+    }
     target = raw.shared | {field: codes[places] for field, codes in raw.items.items()}
     block = Block(
         graph,
@@ -76,7 +81,7 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
         earlier, own = derive(feature, block)
         history |= {field: graph.value(x).expanded(1) for field, x in earlier.items()}
         target |= {field: graph.value(x).expanded(1) for field, x in own.items()}
-    target |= {own.field: pair_values(own, raw, places) for own in batcher.pair_features}
+    target |= {own.field: pair_values(own, raw, places, rows) for own in batcher.pair_features}
     return Batch(history, target, (rows > 0).expanded(0))
 
 

@@ -8,6 +8,7 @@ from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.serving.coder import Coder
@@ -23,9 +24,12 @@ class RawRequest:
     def __init__(self, graph: Graph, coder: Coder) -> None:
         self.graph, self._coder, columns = graph, coder, coder.data.columns
         self._items, self._item_codes, numbers = self._tables("item")
+        self.known = coder.known
         self.item_ids, self.item_places = self._found("", columns.item, "candidates", self._items)
         self.items = {field: x[self.item_places] for field, x in self._item_codes.items()}
         self.item_numbers = numbers[self.item_places]
+        known = graph.value(self.known.items.places([*self._items, None]))
+        self.known_items = known[self.item_places]  # their numbers in the log of all users
         users, user_codes, _ = self._tables("user")
         _, user = self._found("", columns.user, 1, users)
         self.shared = {field: x[user] for field, x in user_codes.items()}
@@ -49,10 +53,26 @@ class RawRequest:
             is_given(ids) & graph("Not", graph("IsNaN", given)),
         )
         labels = self._labels() if self._coder.store.labelled else times * 0 + 1
-        if self._coder.store.labelled and self._coder.label_is_needed and not columns.outcomes:
+        behaviour = self._is_behaviour(labels)
+        labels, kinds = behaviour.where(0, labels), behaviour.where(BEHAVIOUR, labels)
+        if self._coder.label_is_needed and not columns.outcomes:
             whole = whole & (labels >= 0)
         whole = self._without_excluded(whole, context)
-        past = {"action": (labels + FIRST_CODE).expanded(1)} | past
+        if "action" not in past:
+            past["action"] = (kinds + FIRST_CODE).expanded(1)
+        elif self._coder.store.schema.behaviour_events:
+            name = next(feature.column for feature in context if feature.field == "action")
+            given = spelled(
+                graph.input(f"past_{name}", str, ("events",)), self._coder.spelling.of_column(name)
+            )
+            stand_ins = (
+                self._coder.vocabularies["action"].codes([*STAND_INS, None]).astype(np.int64)
+            )
+            past["action"] = (
+                is_given(given)
+                .expanded(1)
+                .where(past["action"], graph.value(stand_ins)[kinds].expanded(1))
+            )
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
         for field in self._coder.batcher.fields.user:
@@ -60,10 +80,24 @@ class RawRequest:
         self.past_places = graph("Pad", found, [1, 0], -1)
         self.past |= {field: x[self.past_places] for field, x in self._item_codes.items()}
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
+        self.past_behaviour = graph("Pad", behaviour.astype(np.int64), [1, 0])
         limits = np.iinfo(np.int64)  # An incomplete event lies after any request.
-        keys = graph("Pad", whole.where(times, limits.max), [1, 0], limits.min)
+        keys = graph(
+            "Pad",
+            whole.where(times * 2 + behaviour.astype(np.int64), limits.max),
+            [1, 0],
+            limits.min,
+        )
         ordered, order = graph("TopK", keys, graph("Shape", keys), largest=0, outputs=2)
-        self.earlier = graph("Compress", order, ordered < self.time)  # the blank event too
+        self.earlier = graph("Compress", order, ordered < self.time * 2)  # the blank event too
+
+    def _is_behaviour(self, labels: Value) -> Value:
+        store = self._coder.store
+        if not store.schema.behaviour_events:
+            return labels > 1
+        if store.labelled and not store.outcomes:
+            return labels < 0
+        return self.graph.input(f"past_{IS_BEHAVIOUR}", bool, ("events",))
 
     def _without_excluded(self, kept: Value, context: list[Feature]) -> Value:
         """Placeholders and removals are no events, as far as the inputs of text show them."""
@@ -121,6 +155,7 @@ class RawRequest:
         tables = [
             store.tables[n] for n in (scope, f"{scope}_absent", f"{scope}s") if n in store.tables
         ]
+        tables.append(coder.known.store.tables[scope])
         known = list(dict.fromkeys(text for table in tables for text in table[0].to_pylist()))
         ids: list[str | None] = [*known, None]
         columns = {"user_id": [None] * len(ids), "item_id": [None] * len(ids), f"{scope}_id": ids}

@@ -1,0 +1,113 @@
+"""Batches whose parts are packs: stretches of consecutive examples, filled up to one size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bst_jax.core.batch import Batch, RequestSupervision, Supervision
+from bst_jax.core.errors import UserError
+from bst_jax.data.batches.batcher import Batcher, Examples
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.batches.windows import members, pack_starts
+from bst_jax.data.draws import IdDropout, shuffled
+from bst_jax.settings import TrainSettings
+
+_PACKED_AT_ONCE = 2**20  # examples
+# A pack grows to hold any request of up to so many rows, and all but this share of the requests.
+_ALWAYS_WHOLE, _LONGEST_SHARE = 256, 0.01
+
+
+class PackStream(TrainingStream):
+    """Each epoch has the same packs in a new order. Rows that fill up a pack weigh nothing.
+
+    Where the loss compares the rows of a request, a pack holds whole requests. So they stay whole
+    on any number of devices.
+    """
+
+    parts_key = "train.batch_windows"
+
+    def __init__(
+        self, split: Any, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
+    ) -> None:
+        packs = train.batch_windows
+        self.targets, rest = divmod(batch_size, packs)
+        if rest:
+            raise UserError(
+                f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
+                f"{packs}. Use {(self.targets + 1) * packs}, or change the number of windows."
+            )
+        self._requests = (
+            split.request_edges if self.has_labels and compares_requests(split, train) else None
+        )
+        if self._requests is not None:
+            sizes = np.diff(self._requests)
+            usual = int(np.quantile(sizes, 1 - _LONGEST_SHARE, method="higher"))
+            self.targets = max(
+                self.targets, usual, int(sizes[sizes <= _ALWAYS_WHOLE].max(initial=0))
+            )
+        super().__init__(split, batcher, packs * self.targets, train, seed)
+        self._edges = self._training_edges()
+        self.parts, self.steps_per_epoch = packs, -(-(len(self._edges) - 1) // packs)
+        self.rows_per_step = len(split) * packs / (len(self._edges) - 1)
+
+    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
+        epoch, numbers, weights, counters = self._members(step, count, share)
+        examples = self._split.take(numbers, self._seed, epoch)
+        batch, (labels, own) = (
+            self._training_batch(examples, counters),
+            self._split.supervision(examples),
+        )
+        weighed = weights if own is None else weights * own
+        if (edges := self._requests) is None:
+            return batch, Supervision(labels, weighed)
+        starts = (edges.take(edges.searchsorted(numbers)) == numbers) | (weights == 0)
+        starts[:: self.targets] = True
+        return batch, RequestSupervision(labels, weighed, starts)
+
+    def _training_edges(self) -> np.ndarray:
+        return self._packed(
+            len(self._split), lambda own: own - own[0] + self.targets, self._requests
+        )
+
+    def _packed(self, count: int, reach: Callable, requests: np.ndarray | None) -> np.ndarray:
+        """The place at which each pack starts, and then the count.
+
+        `reach` takes a stretch of places, and gives the end of a pack that starts at each.
+        """
+        starts, first = [], 0
+        while first < count:
+            stop, own = min(first + _PACKED_AT_ONCE, count), None
+            if requests is not None:
+                own = (
+                    requests[requests.searchsorted(first) : requests.searchsorted(stop) + 1] - first
+                )
+                stop = first + own[-1]
+            starts.append(first + pack_starts(reach(np.arange(first, stop)), own))
+            first = stop
+        return np.concatenate([*starts, [count]])
+
+    def _training_batch(self, examples: Examples, counters: np.ndarray) -> Batch:
+        return self._batcher.gather(examples, self._dropout(counters, self.targets))
+
+    def _members(
+        self, step: int, count: int, share: slice
+    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        """The epoch, the examples with their weights, and each pack's place in all training."""
+        epoch, places, counters = self._places(step, count, share)
+        size = len(self._edges) - 1
+        packs = shuffled(places % size, size, "order", self._seed, epoch)
+        numbers, real = members(self._edges, packs, self.targets)
+        weights = real.ravel() * np.float32(self.batch_size / self.rows_per_step)
+        return epoch, numbers.ravel(), weights, counters
+
+    def _dropout(self, counters: np.ndarray, rows_a_pack: int) -> IdDropout:
+        each = (counters[:, None] * rows_a_pack + np.arange(rows_a_pack)).ravel()
+        return IdDropout(self._id_dropout_rate, self._seed, each)
+
+
+def compares_requests(split: Split, train: TrainSettings) -> bool:
+    if not (train.request_weight and split.store.schema.has_requests):
+        return False
+    return len(split.request_edges) - 1 < len(split)

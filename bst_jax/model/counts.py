@@ -1,0 +1,45 @@
+"""From live counts to inputs of the MLP: logarithms, and the odds of a click."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, WINDOWS
+
+
+class ItemCountInputs(nn.Module):
+    """Of the columns of `ItemCounts`."""
+
+    field = ITEM_COUNTS
+
+    def __call__(self, counts_BF: jax.Array) -> jax.Array:
+        windows = 1 + len(WINDOWS)
+        rows_B1, clicks_BF, ages_BF = jnp.split(counts_BF.astype(jnp.float32), [1, 1 + windows], 1)
+        rows_BF = jnp.minimum(rows_B1, np.array([np.inf, *WINDOWS], np.float32))
+        odds_BF = jnp.log((clicks_BF + 0.5) / (rows_BF - clicks_BF + 2))
+        return jnp.concatenate(
+            [_size(rows_B1), _size(clicks_BF), odds_BF / 2 + 0.5, *_age(ages_BF)], 1
+        )
+
+
+class UserCountInputs(nn.Module):
+    """Of the columns of `UserCounts`."""
+
+    field = USER_COUNTS
+
+    def __call__(self, counts_BF: jax.Array) -> jax.Array:
+        by_kind = counts_BF.astype(jnp.float32).reshape(-1, 3, 5)
+        events, age, with_item, item_age, back = (by_kind[..., column] for column in range(5))
+        nearness = jnp.where(back > 0, 1 / jnp.maximum(back, 1), 0)
+        parts = [_size(events), *_age(age), jnp.log1p(with_item), *_age(item_age)]
+        return jnp.concatenate([*parts, _size(back), nearness], 1)
+
+
+def _size(counts: jax.Array) -> jax.Array:
+    return jnp.log1p(counts) / 3
+
+
+def _age(ages: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Its logarithm, about 0 at an hour, and whether there is an event at all."""
+    return jnp.where(ages > 0, jnp.log(jnp.maximum(ages, 1)) / 3 - 2.7, 0), jnp.minimum(ages, 1) / 2

@@ -1,0 +1,114 @@
+"""The events that a loaded model knows: its run's, and those that it has observed since."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bst_jax.data.batches.batcher import widened
+from bst_jax.data.derived.interface import Located
+from bst_jax.data.draws import first_not_below, ranges
+from bst_jax.data.store.coding import TextIndex, Texts
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.item_events import ItemEvents, counted_rows
+
+_ROW_ARRAYS = ("user", "item", "time", "label", "behaviour", "lag", "outcome_0")
+
+
+@dataclass(frozen=True)
+class KnownLog:
+    """It never changes, so a request that has begun keeps its own."""
+
+    store: EventStore
+    users: TextIndex
+    items: TextIndex
+
+    def located(self, items: Texts) -> Located:
+        return Located(self.store, self.items.places(items))
+
+    def counting(self, log: EventStore) -> "KnownLog":
+        """With the newer events of another log in the items' counts, but in no history."""
+        newer = np.flatnonzero(log["time"] > self.store.schema.known_until)
+        if not (len(newer) and ItemEvents.exist_in(self.store)):
+            return self
+        items, numbers = _numbered(self.items, log, "item")
+        added = {name: log[name][newer] for name in _ROW_ARRAYS if name in log.arrays}
+        added["item"] = numbers[added["item"]]
+        return KnownLog(
+            _counted(self.store, newer[:0], added, len(items.table())), self.users, items
+        )
+
+    def with_events(self, log: EventStore, fields: list[str]) -> "KnownLog":
+        """With those of a log in the run's codes, whose tokens have these `fields`.
+
+        Its n-th event of a user, an item and a time replaces the n-th that is known.
+        """
+        store, count = self.store, len(log["user"])
+        users, user_numbers = _numbered(self.users, log, "user")
+        items, item_numbers = _numbered(self.items, log, "item")
+        names = [name for name in dict.fromkeys((*_ROW_ARRAYS, *fields)) if name in store.arrays]
+        new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
+        new |= {"user": user_numbers[log["user"]], "item": item_numbers[log["item"]]}
+        arrays = {}
+        for field in store.list_fields.intersection(fields):
+            lists = store[f"{field}_lists"], log[f"{field}_lists"]
+            width, new[field] = max(x.shape[1] for x in lists), new[field] + len(lists[0])
+            arrays[f"{field}_lists"] = np.concatenate([widened(x, width) for x in lists])
+        kinds = log.is_behaviour(np.arange(count))
+        order = np.lexsort((kinds, new["time"], new["user"]))
+        new, kinds = {name: column[order] for name, column in new.items()}, kinds[order]
+
+        at, replaced = _places(store, new, kinds)
+        fresh, gone = replaced < 0, replaced[replaced >= 0]
+        for name, column in new.items():
+            arrays[name] = np.insert(store[name], at[fresh], column[fresh])
+            arrays[name][gone + at[fresh].searchsorted(gone, "right")] = column[~fresh]
+        arrays["item_codes"] = np.resize(store["item_codes"], len(items.table()))
+        is_new = item_numbers >= len(store["item_codes"])
+        arrays["item_codes"][item_numbers[is_new]] = log["item_codes"][is_new]
+        everyone = np.arange(len(users.table()) + 1, dtype=arrays["user"].dtype)
+        arrays["all_offsets"] = arrays["user"].searchsorted(everyone)
+        arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays.get("behaviour", False))
+        arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
+        if ItemEvents.exist_in(store):
+            store = _counted(store, gone, new, len(items.table()))
+        tables = store.tables | {"user": users.table(), "item": items.table()}
+        return KnownLog(store.replacing(arrays=store.arrays | arrays, tables=tables), users, items)
+
+
+def _numbered(known: TextIndex, log: EventStore, field: str) -> tuple[TextIndex, np.ndarray]:
+    """The known ids and then the log's new ones, and the place among them of each of the log's."""
+    texts = log.tables[field]["value"].to_pylist()
+    numbers = known.places(texts)
+    (new,) = np.nonzero(numbers < 0)
+    numbers[new] = len(known.table()) + np.arange(len(new))
+    return known.extended([texts[at] for at in new]), numbers
+
+
+def _counted(store: EventStore, gone: np.ndarray, added: dict, items: int) -> EventStore:
+    rows = counted_rows(added, slice(None))
+    events = ItemEvents.of(store).changed(counted_rows(store.arrays, gone), rows, items)
+    latest = int(rows["time"].to_numpy().max(initial=store.schema.known_until))
+    schema = replace(store.schema, observed_until=latest)
+    return store.replacing(arrays=store.arrays | events.arrays(), schema=schema)
+
+
+def _places(store: EventStore, new: dict, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each new event: the row before which it goes, and the row that it replaces, or −1."""
+    low, high = (store["all_offsets"].take(new["user"] + i, mode="clip") for i in (0, 1))
+    start, stop = (first_not_below(store["time"], low, high, new["time"] + i) for i in (0, 1))
+    at = stop
+    if "behaviour" in store.arrays:  # It comes last in its instant.
+        at = first_not_below(store["behaviour"], start, stop, 1 + kinds)
+    first = changes(new["user"], new["time"])
+    instants, rows = ranges(start[first], stop[first])
+    known: dict[tuple, list[int]] = {}
+    for *event, row in zip(
+        instants, store["item"][rows], store.is_behaviour(rows), rows, strict=True
+    ):
+        known.setdefault(tuple(event), []).append(row)
+    replaced, instant = np.full(len(at), -1), first.cumsum() - 1
+    for place in np.flatnonzero(stop > start):
+        if copies := known.get((instant[place], new["item"][place], kinds[place])):
+            replaced[place] = copies.pop(0)
+    return at, replaced

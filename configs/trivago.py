@@ -1,0 +1,19 @@
+"""Trivago (RecSys Challenge 2019): which hotel of a search was clicked?
+
+python -m bst_jax.main --config=configs/trivago.py:timeline \\
+  --config.data.path=impressions.parquet --config.data.behaviour_path=actions.parquet
+"""
+
+from ml_collections import ConfigDict
+
+from bst_jax import default_config, with_recipe
+
+
+def get_config(recipe: str = "") -> ConfigDict:
+    config = default_config()
+    config.train.refit = False
+    config.data.columns.action = "action"
+    config.data.split.valid_start = "2018-11-08T11:41:23"
+    config.data.split.test_start = "2018-11-08T15:33:18"
+    config.data.features.context = ("position", "price:numeric", "device", "platform")
+    return with_recipe(config, recipe)
