@@ -16,7 +16,7 @@ from bst_jax.settings import MAX_WIDTH
 
 _DEFAULTS = flatten(default_config())
 _CHOICES = {
-    "data.history": ("all", "positive"),
+    "data.history": ("all", "positive", "auto"),
     "data.same_time": ("hidden", "file_order"),
     "data.seen": ("auto", "include", "exclude"),
     "data.negatives": ("uniform", "popular"),

@@ -68,6 +68,7 @@ def _use_best_settings(config: ConfigDict) -> None:
 def _use_timeline_settings(config: ConfigDict) -> None:
     """What `timeline` is on every log. A config may then change sizes, rates and features."""
     config.data.max_history = 200
+    config.data.history = "auto"
     config.data.item_trends = True
 
     model = config.model

@@ -19,6 +19,7 @@ REPEATS = "repeats"
 # Live counts of the target's item among all users, and of its user with and without that item.
 ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
 WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted
+WHOLE_SHARE = 2**16  # A row's share is this over the number of rows that were shown with it.
 LATEST_CLICKS = (1, 4, 16)  # its clicks whose ages are told, counted from the latest
 # Numbers that are equal where the items' raw ids are, even if training never saw them.
 IDENTITY = "identity"

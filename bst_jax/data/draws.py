@@ -73,8 +73,9 @@ def ranges(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 class IdDropout:
     """Replaces a share of the ids with UNKNOWN, so that its row is trained."""
 
-    def __init__(self, rate: float, seed: int, counters: np.ndarray) -> None:
-        self._threshold, self._seed, self._counters = round(rate * 2**16), seed, counters
+    def __init__(self, rate: float, seed: int, counters: np.ndarray, new_items: float = 0) -> None:
+        """A target's item is replaced at the rate `new_items`, if that is higher."""
+        self._rate, self._new_items, self._seed, self._counters = rate, new_items, seed, counters
 
     def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
         for field, values in codes.items():
@@ -84,5 +85,6 @@ class IdDropout:
             words = -(-width // 4)  # Each hash gives four 16-bit draws.
             counters = self._counters[:, None] * words + np.arange(words)
             draws = random_bits(counters, "unknown", self._seed, part, field).view(np.uint16)
-            drawn = draws[:, :width].reshape(values.shape) < self._threshold
+            rate = max(self._rate, self._new_items if (part, field) == ("target", "item") else 0)
+            drawn = draws[:, :width].reshape(values.shape) < round(rate * 2**16)
             values[drawn & (values != PADDING)] = UNKNOWN

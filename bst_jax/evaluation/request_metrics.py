@@ -17,7 +17,8 @@ def by_request(
 
     The MRR is that of the first positive. Rows with the label −1 have none, and are left out.
     """
-    known = np.flatnonzero(labels >= 0)
+    if not len(known := np.flatnonzero(labels >= 0)):
+        return known, dict.fromkeys(NAMES, np.zeros(0))
     order = known[np.lexsort((-scores[known], requests[known]))]
     labels, scores, requests = labels[order].astype(np.int64), scores[order], requests[order]
     new_request, new_score = changes(requests), changes(requests, scores)

@@ -34,7 +34,7 @@ class ClickFamily(Family):
         size = self.train.batch_size
         if size == DEFAULT_BATCH_SIZE:
             size = fitted_batch_size(self.train, len(split), 1)
-        stream = PackStream if compares_requests(split, self.train) else TrainingStream
+        stream = PackStream if compares_requests(split.store, self.train) else TrainingStream
         return stream(split, batcher, size, self.train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:

@@ -18,6 +18,7 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories, histories_in
+from bst_jax.data.batches.pack_stream import compares_requests
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.derived.counts import Identity, ItemCounts, UserCounts
 from bst_jax.data.derived.crosses import Crosses
@@ -115,8 +116,10 @@ class Family(ABC):
         ]
 
     def _histories(self, store: EventStore, context: int, compares_items: bool) -> Histories:
-        raw_ids = [IDENTITY] if compares_items and self.data.live_counts else []
-        return histories_in(store, self.data, context, raw_ids)
+        further = [IDENTITY] if compares_items and self.data.live_counts else []
+        if further and store.schema.shows_lists:  # as where, and at what price, a click was shown
+            further += [f.field for f in store.features if f.scope != "user" and not f.holds_lists]
+        return histories_in(store, self.data, context, further)
 
     def _pair_features(self, histories: Histories) -> list[PairFeature]:
         features: list[PairFeature] = [Identity()] if IDENTITY in histories.fields else []
@@ -138,7 +141,10 @@ class Family(ABC):
     ) -> ClickModel:
         """`make` gets a `ClickModel`'s fields, but for its tables. An addition of 0 is left out."""
         keys, labels = self.config.model, batcher.store.outcomes or (LABEL,)
-        own, rate = self.parts.head(len(labels)), keys.dropout_rate if keys.mlp_dropout else 0.0
+        # Under a softmax, which ignores the logits' level, dropout would spoil the calibration.
+        compares = compares_requests(batcher.store, self.train)
+        rate = keys.dropout_rate if keys.mlp_dropout and not compares else 0.0
+        own = self.parts.head(len(labels))
         sized = additions.items() if self.parts.traits.reads_history else ()
         counts = {feature.field for feature in batcher.pair_features}
         counted = [
@@ -154,6 +160,7 @@ class Family(ABC):
             additions=(*((name, part(size)) for name, (part, size) in sized if size), *counted),
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
+            learns_sharpness=compares,
         )
         if own is not None:
             outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), batcher.sample())

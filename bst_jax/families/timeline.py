@@ -71,7 +71,7 @@ class TimelineFamily(Family):
 
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
         size = fitted_batch_size(self.train, len(split), self.train.batch_windows)
-        stream = PackStream if compares_requests(split, self.train) else TrainingStream
+        stream = PackStream if compares_requests(split.store, self.train) else TrainingStream
         if isinstance(batcher, WindowBatcher):
             stream = WindowStream
         return stream(split, batcher, size, self.train, self.config.seed)

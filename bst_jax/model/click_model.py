@@ -14,6 +14,8 @@ from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
 from bst_jax.model.precision import products_in
 
+SHARPNESS_GAIN = 8.0  # Multiplies its parameter, which has far to go.
+
 
 class ClickModel(nn.Module):
     """Batch → Outputs. Its parameters are {"tables": ..., "network": ...}."""
@@ -24,6 +26,9 @@ class ClickModel(nn.Module):
     additions: tuple[tuple[str, nn.Module], ...] = ()  # further inputs of the head, with names
     dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
     matmul_precision: str = ""  # in training, if not JAX's default; scoring uses the highest
+    # A request's rows differ more surely than their chances of a click do, since they compete. With
+    # one scale for both, the softmax over them would make the scores overconfident.
+    learns_sharpness: bool = False
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:
@@ -53,9 +58,8 @@ class ClickModel(nn.Module):
     @nn.nowrap
     def network(self) -> "Network":
         """All but the tables, so that training can take gradients for the looked-up rows alone."""
-        return Network(
-            self.tables, self._parts(), self.dtype, self.matmul_precision, name="network"
-        )
+        options = (self.dtype, self.matmul_precision, self.learns_sharpness)
+        return Network(self.tables, self._parts(), *options, name="network")
 
     @nn.nowrap
     def _parts(self) -> dict[str, nn.Module]:
@@ -70,6 +74,7 @@ class Network(nn.Module):
     parts: dict[str, nn.Module]  # "encoder", "mlp" and the additions
     dtype: str
     matmul_precision: str
+    learns_sharpness: bool
 
     @nn.compact
     def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
@@ -101,9 +106,11 @@ class Network(nn.Module):
 
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
         linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)
-        return Outputs(
-            {label: deep_B + linear_B for label, deep_B in deep.items()}, encoded, inputs
-        )
+        logits = {label: deep_B + linear_B for label, deep_B in deep.items()}
+        if not self.learns_sharpness:
+            return Outputs(logits, encoded, inputs)
+        exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
+        return Outputs(logits, encoded, inputs, sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
 
     @nn.nowrap
     def _encode(

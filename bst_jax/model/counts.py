@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, WINDOWS
+from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, WHOLE_SHARE, WINDOWS
 
 
 class ItemCountInputs(nn.Module):
@@ -14,13 +14,16 @@ class ItemCountInputs(nn.Module):
     field = ITEM_COUNTS
 
     def __call__(self, counts_BF: jax.Array) -> jax.Array:
-        windows = 1 + len(WINDOWS)
-        rows_B1, clicks_BF, ages_BF = jnp.split(counts_BF.astype(jnp.float32), [1, 1 + windows], 1)
+        cuts = 1 + (1 + len(WINDOWS)) * np.arange(3)
+        rows_B1, clicks_BF, shares_BF, ages_BF = jnp.split(counts_BF.astype(jnp.float32), cuts, 1)
         rows_BF = jnp.minimum(rows_B1, np.array([np.inf, *WINDOWS], np.float32))
         odds_BF = jnp.log((clicks_BF + 0.5) / (rows_BF - clicks_BF + 2))
-        return jnp.concatenate(
-            [_size(rows_B1), _size(clicks_BF), odds_BF / 2 + 0.5, *_age(ages_BF)], 1
-        )
+        # A click among few rows says less than one among many.
+        shares_BF = shares_BF / WHOLE_SHARE
+        lifts_BF = jnp.log((clicks_BF + 1) / (rows_BF * shares_BF + 1))
+        crowds_BF = -jnp.log(jnp.where(shares_BF > 0, shares_BF, 1))
+        parts = [_size(rows_B1), _size(clicks_BF), odds_BF / 2 + 0.5, lifts_BF, crowds_BF / 2]
+        return jnp.concatenate([*parts, *_age(ages_BF)], 1)
 
 
 class UserCountInputs(nn.Module):

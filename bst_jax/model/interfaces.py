@@ -45,6 +45,7 @@ class Outputs(NamedTuple):
     encoded: Encoded
     mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by name
     vectors: Vectors | None = None
+    sharpness: jax.Array | float = 1.0  # multiplies the logits in the softmax over a request
 
 
 @dataclass(frozen=True)

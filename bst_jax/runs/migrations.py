@@ -35,6 +35,7 @@ _SINCE_V2 = {
     "train.request_weight": 0.0,
 }
 _SINCE_V1 = {"model.baseline_position": True, "model.encoder_scale": 1.0, "model.qk_norm": False}
+_BEFORE_AUTO = {"train.select_by": "auc", "data.history": "all"}
 KEPT_DEFAULTS: dict[int, dict[str, Any]] = {
     1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2,
     2: _SINCE_V2,
@@ -83,10 +84,11 @@ def config_keys(stored: dict) -> dict[str, Any]:
 
 
 def with_kept(config: ConfigDict, kept: dict[str, Any]) -> ConfigDict:
-    """With the values that an earlier format keeps. Its `select_by` had no `auto`."""
-    if kept and config.train.select_by == AUTO:
-        kept = kept | {"train.select_by": "auc"}
-    return resolve(flatten(config) | kept)
+    """With the values that an earlier format keeps, in which nothing followed from requests."""
+    if not kept:
+        return config
+    was = {key: value for key, value in _BEFORE_AUTO.items() if config[key] == AUTO}
+    return resolve(flatten(config) | was | kept)
 
 
 def metrics_of(folder: Path, remedy: str = "Copy it again.") -> dict:

@@ -180,6 +180,8 @@ def _read_history(
     data = replace(data, end="")  # A history may go on past the log that was trained on.
     if not needs_label:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
+    for feature in (f for f in coder.token_features if f.scope == "context" and not f.in_token):
+        table = table.with_blank(feature.column)  # The config did not ask for it in histories.
     present = feature_columns(table, coder, need_context=False)
     homes = {
         f: "events" for f in coder.token_features if f.field in present or f.scope == "context"

@@ -55,7 +55,7 @@ class InputWarnings:
             ] = None
 
     def count_history(self, batch: Batch) -> None:
-        if ITEM_COUNTS in batch.target and self._store.schema.has_requests:
+        if ITEM_COUNTS in batch.target and self._store.schema.shows_lists:
             return  # Most items may have no embedding there.
         self._given[_HISTORY] += int(batch.mask.sum())
         self._unknown[_HISTORY] += int((batch.history["item"] == UNKNOWN).sum())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.derived.interface import Located
@@ -34,9 +35,8 @@ class KnownLog:
         items, numbers = _numbered(self.items, log, "item")
         added = {name: log[name][newer] for name in _ROW_ARRAYS if name in log.arrays}
         added["item"] = numbers[added["item"]]
-        return KnownLog(
-            _counted(self.store, newer[:0], added, len(items.table())), self.users, items
-        )
+        rows = counted_rows(added, np.arange(len(newer)))
+        return KnownLog(_counted(self.store, rows[:0], rows, len(items.table())), self.users, items)
 
     def with_events(self, log: EventStore, fields: list[str]) -> "KnownLog":
         """With those of a log in the run's codes, whose tokens have these `fields`.
@@ -71,7 +71,9 @@ class KnownLog:
         arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays.get("behaviour", False))
         arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
         if ItemEvents.exist_in(store):
-            store = _counted(store, gone, new, len(items.table()))
+            # A row's share changes with the others of its instant, so those are counted anew.
+            old, now = (counted_rows(own, _instants(own, new)[1]) for own in (store.arrays, arrays))
+            store = _counted(store, old, now, len(items.table()))
         tables = store.tables | {"user": users.table(), "item": items.table()}
         return KnownLog(store.replacing(arrays=store.arrays | arrays, tables=tables), users, items)
 
@@ -85,29 +87,39 @@ def _numbered(known: TextIndex, log: EventStore, field: str) -> tuple[TextIndex,
     return known.extended([texts[at] for at in new]), numbers
 
 
-def _counted(store: EventStore, gone: np.ndarray, added: dict, items: int) -> EventStore:
-    rows = counted_rows(added, slice(None))
-    events = ItemEvents.of(store).changed(counted_rows(store.arrays, gone), rows, items)
-    latest = int(rows["time"].to_numpy().max(initial=store.schema.known_until))
+def _counted(store: EventStore, removed: pa.Table, added: pa.Table, items: int) -> EventStore:
+    events = ItemEvents.of(store).changed(removed, added, items)
+    latest = int(added["time"].to_numpy().max(initial=store.schema.known_until))
     schema = replace(store.schema, observed_until=latest)
     return store.replacing(arrays=store.arrays | events.arrays(), schema=schema)
 
 
+def _spans(arrays: dict, new: dict) -> tuple[np.ndarray, np.ndarray]:
+    """Where a store's arrays hold the rows that share each new event's user and time."""
+    low, high = (arrays["all_offsets"].take(new["user"] + i, mode="clip") for i in (0, 1))
+    start, stop = (first_not_below(arrays["time"], low, high, new["time"] + i) for i in (0, 1))
+    return start, stop
+
+
+def _instants(arrays: dict, new: dict) -> tuple[np.ndarray, np.ndarray]:
+    """Those rows, each once, as (the number of its instant among the new ones, the row)."""
+    first = changes(new["user"], new["time"])
+    return ranges(*_spans(arrays, {name: new[name][first] for name in ("user", "time")}))
+
+
 def _places(store: EventStore, new: dict, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each new event: the row before which it goes, and the row that it replaces, or −1."""
-    low, high = (store["all_offsets"].take(new["user"] + i, mode="clip") for i in (0, 1))
-    start, stop = (first_not_below(store["time"], low, high, new["time"] + i) for i in (0, 1))
+    start, stop = _spans(store.arrays, new)
     at = stop
     if "behaviour" in store.arrays:  # It comes last in its instant.
         at = first_not_below(store["behaviour"], start, stop, 1 + kinds)
-    first = changes(new["user"], new["time"])
-    instants, rows = ranges(start[first], stop[first])
+    instants, rows = _instants(store.arrays, new)
     known: dict[tuple, list[int]] = {}
     for *event, row in zip(
         instants, store["item"][rows], store.is_behaviour(rows), rows, strict=True
     ):
         known.setdefault(tuple(event), []).append(row)
-    replaced, instant = np.full(len(at), -1), first.cumsum() - 1
+    replaced, instant = np.full(len(at), -1), changes(new["user"], new["time"]).cumsum() - 1
     for place in np.flatnonzero(stop > start):
         if copies := known.get((instant[place], new["item"][place], kinds[place])):
             replaced[place] = copies.pop(0)

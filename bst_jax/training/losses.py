@@ -46,7 +46,7 @@ def batch_loss(
     first, *others = (mean(*named) for named in supervision.labels.items())
     if isinstance(supervision, RequestSupervision):
         main = next(iter(label_weights), LABEL)
-        rows = outputs.logits[main], supervision.labels[main], *supervision[1:]
+        rows = outputs.sharpness * outputs.logits[main], supervision.labels[main], *supervision[1:]
         others.append(request_weight * label_weights.get(main, 1) * request_softmax(*rows))
     return sum(others, first)
 

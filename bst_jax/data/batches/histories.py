@@ -54,9 +54,14 @@ def histories_in(
     tokens = {"item", "action", *further_tokens, *(f.field for f in store.features if f.in_token)}
     if store.schema.ready_made:
         return ReadyMadeHistories(store, data, tokens - {"action", IDENTITY})
-    if data.history == "positive" and not store.schema.behaviour_events:
+    if _wants_positives(store, data) and not store.schema.behaviour_events:
         tokens.remove("action")
     return EventHistories(store, data, tokens, context)
+
+
+def _wants_positives(store: EventStore, data: DataSettings) -> bool:
+    """In a log of requests, the rows that were only shown would drown the clicks."""
+    return data.history == "positive" or (data.history == "auto" and store.schema.shows_lists)
 
 
 class Spans(NamedTuple):
@@ -70,7 +75,7 @@ class Spans(NamedTuple):
 class EventHistories(Histories):
     @property
     def positive_only(self) -> bool:  # type: ignore[override]
-        return self.store.labelled and self.data.history == "positive"
+        return self.store.labelled and _wants_positives(self.store, self.data)
 
     def of_events(self, remedy: str) -> "EventHistories":
         return self

@@ -8,10 +8,10 @@ import numpy as np
 from bst_jax.core.batch import Batch, RequestSupervision, Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
-from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.batches.windows import members, pack_starts
 from bst_jax.data.draws import IdDropout, shuffled
+from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
 
 _PACKED_AT_ONCE = 2**20  # examples
@@ -39,9 +39,13 @@ class PackStream(TrainingStream):
                 f"{packs}. Use {(self.targets + 1) * packs}, or change the number of windows."
             )
         self._requests = (
-            split.request_edges if self.has_labels and compares_requests(split, train) else None
+            split.request_edges
+            if self.has_labels and compares_requests(split.store, train)
+            else None
         )
+        self._new_items = 0.0
         if self._requests is not None:
+            self._new_items = new_item_share(batcher.store) if train.id_dropout_rate else 0.0
             sizes = np.diff(self._requests)
             usual = int(np.quantile(sizes, 1 - _LONGEST_SHARE, method="higher"))
             self.targets = max(
@@ -104,10 +108,23 @@ class PackStream(TrainingStream):
 
     def _dropout(self, counters: np.ndarray, rows_a_pack: int) -> IdDropout:
         each = (counters[:, None] * rows_a_pack + np.arange(rows_a_pack)).ravel()
-        return IdDropout(self._id_dropout_rate, self._seed, each)
+        return IdDropout(self._id_dropout_rate, self._seed, each, self._new_items)
 
 
-def compares_requests(split: Split, train: TrainSettings) -> bool:
-    if not (train.request_weight and split.store.schema.has_requests):
-        return False
-    return len(split.request_edges) - 1 < len(split)
+def compares_requests(store: EventStore, train: TrainSettings) -> bool:
+    return bool(train.request_weight) and store.schema.shows_lists
+
+
+def new_item_share(store: EventStore) -> float:
+    """Of the last fifth of the training rows, those whose item the earlier ones never showed.
+
+    Training hides the target's id as often, or the ids would learn what the counts should.
+    """
+    rows = store["train_rows"]
+    cut = np.quantile(store["time"].take(store.sample("train")), 0.8, method="lower")
+    early, late = np.zeros((2, len(store["item_codes"])), np.int64)
+    for own in np.array_split(rows, len(rows) // _PACKED_AT_ONCE + 1):
+        items, is_late = store["item"].take(own), store["time"].take(own) > cut
+        np.add.at(early, items[~is_late], 1)
+        np.add.at(late, items[is_late], 1)
+    return float(late[early == 0].sum() / max(late.sum(), 1))

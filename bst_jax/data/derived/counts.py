@@ -25,9 +25,9 @@ class ItemCounts:
     """Of the item's rows that lie more than `delay` seconds back, and of the latest of them.
 
     A window is a number of rows, so it spans minutes for a headline and weeks for a rare product.
-    The columns are the rows; the clicks and the age of each window's first row, for all rows and
-    then for WINDOWS; and the ages of LATEST_CLICKS. Ages are as in `Repeats.by_kind`. Where there
-    are too few rows or clicks, the first one stands in.
+    The columns are the number of rows; for all of them and then for each of WINDOWS, the clicks,
+    the mean share and the first row's age; and the ages of LATEST_CLICKS. Ages are as in
+    `Repeats.by_kind`. Where there are too few rows or clicks, the first one stands in.
     """
 
     field = ITEM_COUNTS
@@ -45,6 +45,8 @@ class ItemCounts:
         columns = (
             [stop - start],
             last - before,
+            (events.shares_before.take(stop) - events.shares_before.take(firsts))
+            // np.maximum(stop - firsts, 1),
             ages(now, events.times.take(firsts, mode="clip")) * (stop > start),
             ages(now, events.click_times.take(latest, mode="clip")) * (last > before[0]),
         )

@@ -54,6 +54,7 @@ class Log:
     likely_labels: tuple[str, ...] = ()  # columns, in a log that seems to have no labels
     conventions: Conventions = Conventions()
     notes: tuple[str, ...] = ()  # on the cells that were split or filled
+    shows_lists: bool = False  # as in the store's schema; known once the log is split
     has_lags: bool = False  # whether `lag` says how long after its request's start a row was logged
 
 

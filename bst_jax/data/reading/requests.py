@@ -18,6 +18,13 @@ def request_columns(events: Table, data: DataSettings, required: bool = True) ->
     return {"request": request} | ({"shown": shown} if shown else {})
 
 
+def shows_lists(db: Connection) -> bool:
+    """Whether training's requests have two rows or more. An id may also be that of a single row."""
+    query = """SELECT count(*) >= 2 * count(DISTINCT hash(user_id, time, request_text))
+        FROM split_events WHERE split = 0"""
+    return first_row(db, query)[0]
+
+
 def start_together(db: Connection, table: str) -> int:
     """Gives a request's rows the time of its first, so that none is in another's past.
 

@@ -91,7 +91,7 @@ def write_columns(
 
 def _for_items(db: sql.Connection, log: Log, data: DataSettings) -> DataSettings:
     """In a log of requests, live counts describe a rare item. Its embedding would only memorise."""
-    if not (data.counts_live and "request" in log.extras) or ready_made_fields(log):
+    if not (data.counts_live and log.shows_lists) or ready_made_fields(log):
         return data
     rows, clicks = sql.first_row(
         db, "SELECT count(*), sum(label) FROM split_events WHERE split = 0"

@@ -7,6 +7,7 @@
                    one in training if there is any
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +24,11 @@ def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
     request, behaviour = (open_optional(folder, name) for name in ("request", "behaviour"))
     offsets = np.searchsorted(user, np.arange(users + 1, dtype=user.dtype))
     np.save(folder / "all_offsets.npy", offsets)
-    writer, positives, start = ArrayWriter(folder), np.zeros(users + 1, np.int64), 0
+    writer, positives = ArrayWriter(folder), np.zeros(users + 1, np.int64)
     item_rows = np.full(items, 3 * len(user))
     latest = np.full(items, np.iinfo(np.int64).min)
-    while start < len(user):
-        last = min(start + CHUNK_ROWS, len(user)) - 1  # A chunk ends where an instant does.
-        stop = last + time[last : offsets[user[last] + 1]].searchsorted(time[last], "right")
-        chunk = slice(start, start := stop)
-        rows = np.arange(chunk.start, stop, dtype=np.int32 if len(user) < 2**31 else np.int64)
+    for chunk in whole_instants(user, time, offsets):
+        rows = np.arange(chunk.start, chunk.stop, dtype=np.int32 if len(user) < 2**31 else np.int64)
         is_example = np.ones(len(rows), bool) if behaviour is None else ~behaviour[chunk]
         for index, name in enumerate(SPLITS):
             own = rows[(split[chunk] == index) & is_example]
@@ -51,6 +49,15 @@ def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
     # An item that only ready-made histories hold has no event.
     item_rows = np.where(item_rows < 3 * len(user), item_rows % len(user), -1)
     np.save(folder / "item_rows.npy", item_rows)
+
+
+def whole_instants(user: np.ndarray, time: np.ndarray, offsets: np.ndarray) -> Iterator[slice]:
+    """Chunks of about CHUNK_ROWS rows, which keep a user's rows of one instant together."""
+    start = 0
+    while start < len(user):
+        last = min(start + CHUNK_ROWS, len(user)) - 1
+        stop = last + time[last : offsets[user[last] + 1]].searchsorted(time[last], "right")
+        yield slice(start, start := int(stop))
 
 
 def changes(*columns: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Every split's examples by item and then by time, from which the items' live counts are read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
@@ -8,21 +8,24 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.core.batch import WHOLE_SHARE
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.reading import sql
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
+from bst_jax.data.store.indexes import changes, whole_instants
 
 _ROWS_AT_ONCE = 1_000_000
 _PREFIX = "by_item_"
 
 
 class ItemEvents(NamedTuple):
-    """Item i's rows are offsets[i] to offsets[i + 1]. Within an instant, the clicks come last."""
+    """Item i's rows are offsets[i] to offsets[i + 1]. Those of an instant go by label and share."""
 
     offsets: np.ndarray
     times: np.ndarray
     clicks_before: np.ndarray  # the running sum of the labels, from 0
     click_times: np.ndarray
+    shares_before: np.ndarray  # the running sum of the rows' shares of their user's instant
 
     @classmethod
     def of(cls, store: EventStore) -> Self:
@@ -38,8 +41,8 @@ class ItemEvents(NamedTuple):
     def table(self, ids: pa.ChunkedArray) -> pa.Table:
         """For an export."""
         items = ids.take(np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets)))
-        labels = np.diff(self.clicks_before).astype(np.int8)
-        return pa.table({"item": items, "time": self.times, "label": labels})
+        labels, shares = np.diff(self.clicks_before).astype(np.int8), np.diff(self.shares_before)
+        return pa.table({"item": items, "time": self.times, "label": labels, "share": shares})
 
     def before(self, items: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The start and the stop of each item's earlier rows. The item −1 has none."""
@@ -51,64 +54,73 @@ class ItemEvents(NamedTuple):
         return start, stop
 
     def changed(self, removed: pa.Table, added: pa.Table, items: int) -> "ItemEvents":
-        """Without and with some rows, given as `counted_rows`, in a catalogue of this size."""
+        """Without and with some `counted_rows`, in a catalogue of this size."""
         sizes = np.pad(np.diff(self.offsets), (0, items + 1 - len(self.offsets)))
-        offsets, labels = np.r_[0, sizes.cumsum()], np.diff(self.clicks_before).astype(np.int8)
+        offsets, click = np.r_[0, sizes.cumsum()], 2 * WHOLE_SHARE
+        marks = np.diff(self.clicks_before) * click + np.diff(self.shares_before)
 
         def places(rows: pa.Table) -> tuple[np.ndarray, ...]:
             rows = rows.sort_by([(name, "ascending") for name in rows.column_names])
-            item, time, label = (column.to_numpy() for column in rows.columns)
+            item, time, label, share = (x.to_numpy().astype(np.int64) for x in rows.columns)
             start, stop = (
                 first_not_below(self.times, offsets[item], offsets[item + 1], time + after)
                 for after in (0, 1)
             )
-            return first_not_below(labels, start, stop, label), item, time, label
+            own = label * click + share
+            return first_not_below(marks, start, stop, own), item, time, own
 
         gone, of_gone, _, _ = places(removed)
         gone += np.arange(len(gone)) - gone.searchsorted(gone)  # Copies follow each other.
-        at, item, time, label = places(added)
+        at, item, time, own = places(added)
         at -= gone.searchsorted(at)
-        times, labels = (
+        times, marks = (
             np.insert(np.delete(old, gone), at, new)
-            for old, new in ((self.times, time), (labels, label))
+            for old, new in ((self.times, time), (marks, own))
         )
         sizes += np.bincount(item, minlength=items) - np.bincount(of_gone, minlength=items)
-        return ItemEvents(
-            np.r_[0, sizes.cumsum()], times, np.r_[0, labels.cumsum()], times[labels > 0]
+        labels, shares = np.divmod(marks, click)
+        offsets, clicks_before, shares_before = (
+            np.r_[0, x.cumsum()] for x in (sizes, labels, shares)
         )
+        return ItemEvents(offsets, times, clicks_before, times[labels > 0], shares_before)
 
 
-def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> pa.Table:
-    """The item, own time and label of those among a store's rows that are labelled examples."""
-    item, time, label = (columns[name][rows] for name in ("item", "time", "label"))
-    kept = np.ones(len(item), bool)
+def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray) -> pa.Table:
+    """The item, own time, label and share of the labelled examples among a store's rows.
+
+    These must be all the rows of their users' instants.
+    """
+    if "behaviour" in columns:
+        rows = rows[~columns["behaviour"][rows]]
+    user, item, time, label = (columns[name][rows] for name in ("user", "item", "time", "label"))
+    instants = changes(user, time).cumsum()
+    share = (WHOLE_SHARE // np.bincount(instants)[instants]).astype(np.int32)
     if "lag" in columns:
         time = time + columns["lag"][rows]
-    if "behaviour" in columns:
-        kept &= ~columns["behaviour"][rows]
-    if "outcome_0" in columns:
-        kept &= columns["outcome_0"][rows] >= 0
-    return pa.table({"item": item[kept], "time": time[kept], "label": label[kept]})
+    table = pa.table({"item": item, "time": time, "label": label, "share": share})
+    return table.filter(columns["outcome_0"][rows] >= 0) if "outcome_0" in columns else table
 
 
 def index_items(folder: Path, items: int) -> None:
     """Adds the `ItemEvents` to a store's folder. The sort spills to disk."""
     columns = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
-
-    def chunks() -> Iterator[pa.RecordBatch]:
-        for start in range(0, len(columns["item"]), _ROWS_AT_ONCE):
-            yield from counted_rows(columns, slice(start, start + _ROWS_AT_ONCE)).to_batches()
-
-    writer, sizes, clicks = ArrayWriter(folder), np.zeros(items, np.int64), np.zeros(1, np.int64)
-    writer.append(_PREFIX + "clicks_before", clicks)
+    chunks = whole_instants(columns["user"], columns["time"], columns["all_offsets"])
+    tables = (counted_rows(columns, np.arange(chunk.start, chunk.stop)) for chunk in chunks)
+    batches = (batch for table in tables for batch in table.to_batches())
+    writer, sizes = ArrayWriter(folder), np.zeros(items, np.int64)
+    sums = {"clicks_before": np.zeros(1, np.int64), "shares_before": np.zeros(1, np.int64)}
+    for name, zero in sums.items():
+        writer.append(_PREFIX + name, zero)
     with TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
-        schema = counted_rows(columns, slice(0)).schema
-        db.register("counted", pa.RecordBatchReader.from_batches(schema, chunks()))
+        schema = counted_rows(columns, np.arange(0)).schema
+        db.register("counted", pa.RecordBatchReader.from_batches(schema, batches))
         for batch in db.sql("FROM counted ORDER BY ALL").to_arrow_reader(_ROWS_AT_ONCE):
-            item, time, label = (column.to_numpy() for column in batch.columns)
+            item, time, label, share = (column.to_numpy() for column in batch.columns)
             sizes[item[0] : item[-1] + 1] += np.bincount(item - item[0])
-            clicks = clicks[-1] + label.cumsum()
-            writer.append(_PREFIX + "times", time)
-            writer.append(_PREFIX + "clicks_before", clicks)
-            writer.append(_PREFIX + "click_times", time[label > 0])
+            sums = {
+                k: x[-1] + own.cumsum()
+                for (k, x), own in zip(sums.items(), (label, share), strict=True)
+            }
+            for name, array in (sums | {"times": time, "click_times": time[label > 0]}).items():
+                writer.append(_PREFIX + name, array)
     writer.append(_PREFIX + "offsets", np.r_[0, sizes.cumsum()])

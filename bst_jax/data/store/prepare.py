@@ -19,6 +19,7 @@ from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import Conventions, Log, read_log
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.reading.requests import shows_lists
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.typed import as_arrow, write_parquet
 from bst_jax.data.store.behaviour import join_behaviour, load_behaviour
@@ -183,7 +184,8 @@ def _build(
         if not held_out:
             _require_splits(splits, log, data, until)
             _require_both_classes(db, log, data.columns.outcomes)
-        views = []
+        lists = start.schema.shows_lists if start else "request" in log.extras and shows_lists(db)
+        log, views = replace(log, shows_lists=lists), []
         if files.behaviour:
             log = _with_behaviour(log, load_behaviour(reader, files.behaviour, data, log))
             views.append("own_behaviour")
@@ -218,6 +220,7 @@ def _build(
         earlier_rows=start.schema.generations if start else [],
         trained_until=until,
         has_requests="request" in log.extras,
+        shows_lists=lists,
         longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )
     if schema.has_requests or data.counts_live:
@@ -251,6 +254,12 @@ def _require_same_columns(log: Log, files: LogFiles, parent: EventStore) -> None
         raise UserError(
             "train.init_from has learned from no log of behaviour. Unset data.behaviour_path, or "
             "train from the start."
+        )
+
+    if parent.schema.shows_lists and "request" not in log.extras:
+        raise UserError(
+            f"train.init_from has learned from requests, and {log.name} has no column for them. "
+            "Set data.columns.request, or train from the start."
         )
 
     def shape(features: Iterable[Feature], labelled: bool) -> set[str]:

@@ -51,7 +51,8 @@ class Schema:
     era_edges: list[int]
     earlier_rows: list[dict[str, int]]  # each field's table rows in the runs before an update
     trained_until: int | None  # by the weights that an update starts from
-    has_requests: bool = False
+    has_requests: bool = False  # whether the log has their column
+    shows_lists: bool = False  # whether those of training have, on average, two rows or more
     behaviour_events: int = 0
     longest_silence: int = 0  # between two training rows
     observed_until: int = 0  # the time of the latest event that was added to a loaded model

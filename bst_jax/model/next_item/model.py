@@ -26,7 +26,13 @@ class NextItemModel(TimelineModel):
     @nn.nowrap
     def network(self) -> "NextItemNetwork":
         parts = {"encoder": self.encoder.copy(parent=None, name=None)}
-        options = (self.dtype, self.matmul_precision, self.max_history, self.ordered)
+        options = (
+            self.dtype,
+            self.matmul_precision,
+            self.learns_sharpness,
+            self.max_history,
+            self.ordered,
+        )
         own = (self.item_fields, self.items)
         return NextItemNetwork(self.tables, parts, *options, *own, name="network")
 

@@ -19,8 +19,10 @@ class TimelineModel(ClickModel):
 
     @nn.nowrap
     def network(self) -> "TimelineNetwork":
-        options = (self.dtype, self.matmul_precision, self.max_history, self.ordered)
-        return TimelineNetwork(self.tables, self._parts(), *options, name="network")
+        options = (self.dtype, self.matmul_precision, self.learns_sharpness)
+        return TimelineNetwork(
+            self.tables, self._parts(), *options, self.max_history, self.ordered, name="network"
+        )
 
 
 class TimelineNetwork(Network):

@@ -62,7 +62,7 @@ def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
                 f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
                 f"pads the lists, list {column}={text} in data.missing_values."
             )
-    elif IDENTITY in dataset.batcher.histories.fields and dataset.store.schema.has_requests:
+    elif IDENTITY in dataset.batcher.histories.fields and dataset.store.schema.shows_lists:
         return  # The model tells unknown items apart.
     elif (share := HistorySample.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
         yield (

@@ -18,6 +18,8 @@ def targets_in_histories(dataset: Dataset) -> Iterator[str]:
     train, store = HistorySample.sample(dataset, "train"), dataset.store
     if not dataset.stream.has_labels:  # The model learns which repeats come next.
         return
+    if store.schema.behaviour_events:  # Users do click what they have just looked at.
+        return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
     same = train.mask & (train.items == train.targets[:, None]) & (train.items != UNKNOWN)

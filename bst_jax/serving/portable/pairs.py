@@ -86,7 +86,9 @@ def _(feature: ItemCounts, raw: RawRequest, places: Value, rows: Value) -> Value
     """From the events that the export holds, unless the client gives the counts."""
     graph, store = raw.graph, raw.known.store
     events, stopped = ItemEvents.of(store), clock_stop(store)
-    offsets, clicks = graph.value(events.offsets), graph.value(events.clicks_before)
+    offsets, clicks, shares = map(
+        graph.value, (events.offsets, events.clicks_before, events.shares_before)
+    )
     times, click_times = (graph.value(np.r_[x, 0]) for x in (events.times, events.click_times))
     items, now = raw.known_items[places], (raw.time < stopped).where(raw.time, stopped)
     start, longest = (items >= 0).where(offsets[items], 0), int(np.diff(events.offsets).max())
@@ -97,10 +99,11 @@ def _(feature: ItemCounts, raw: RawRequest, places: Value, rows: Value) -> Value
     columns = (
         stop - start,
         clicks[stop] - clicks[firsts],
+        (shares[stop] - shares[firsts]) // graph("Max", stop - firsts, 1),
         (stop > start).where(_ages(now, times[firsts]), 0),
         (clicks[stop] > clicks[start]).where(_ages(now, click_times[latest]), 0),
     )
-    width = 3 + 2 * len(WINDOWS) + len(LATEST_CLICKS)
+    width = 4 + 3 * len(WINDOWS) + len(LATEST_CLICKS)
     given = graph.optional_input(ITEM_COUNTS, np.zeros((0, width), np.int64))
     padded = graph("Pad", given, graph("Size", raw.item_ids) * np.array([0, 0, 1, 0]))
     return (graph("Size", given) > 0).where(padded[places], graph("Concat", *columns, axis=1))

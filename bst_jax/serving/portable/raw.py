@@ -97,7 +97,7 @@ class RawRequest:
             return labels > 1
         if store.labelled and not store.outcomes:
             return labels < 0
-        return self.graph.input(f"past_{IS_BEHAVIOUR}", bool, ("events",))
+        return self.graph.input(f"past_{IS_BEHAVIOUR}", np.float64, ("events",)) > 0.0
 
     def _without_excluded(self, kept: Value, context: list[Feature]) -> Value:
         """Placeholders and removals are no events, as far as the inputs of text show them."""

@@ -1,0 +1,182 @@
+"""Training on a log of requests: whole requests in a batch, their softmax, and what a run says."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from scipy.special import log_softmax
+
+from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
+from bst_jax.data.batches import pack_stream
+from bst_jax.evaluation.pairing import paired_runs
+from bst_jax.evaluation.request_metrics import NAMES, by_request
+from bst_jax.training.losses import request_softmax
+from tests.helpers import NEXT_ITEM, START, TIMELINE, TINY, impressions, write_csv
+
+pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+SHOWN, VIEWED = impressions(requests=900)
+SMALL = TIMELINE | {
+    "model.mlp_dims": (32,),
+    "data.columns.action": "action",
+    "data.columns.category": "",
+    "data.features.context": "device",
+    "data.split.test_fraction": 0.3,
+    "train.num_epochs": 3,
+    "train.learning_rate": 0.01,
+}
+
+
+def config_of(folder, options=None, logs=(SHOWN, VIEWED), recipe="timeline"):
+    paths = {
+        f"data.{key}": str(write_csv(folder / f"{key}.csv", rows))
+        for key, rows in zip(("path", "behaviour_path"), logs, strict=False)
+    }
+    return load_config(
+        f"log.py:{recipe}", (SMALL if recipe == "timeline" else {}) | paths | (options or {})
+    )
+
+
+def test_the_softmax_is_that_of_each_request():
+    logits = np.random.default_rng(0).normal(size=9).astype(np.float32) * 30
+    labels = np.array([0, 1, 0, 1, 1, np.nan, 0, 0, 1], np.float32)
+    starts, weights = np.isin(np.arange(9), [0, 3, 7, 8]), np.r_[[1.0] * 3, [2.0] * 4, 1, 0]
+    first, second = log_softmax(logits[:3])[1], log_softmax(logits[[3, 4, 6]])[:2].mean()
+    expected = -(3 * first + 2 * 3 * second) / 9
+    assert request_softmax(logits, labels, weights, starts) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["timeline", "din"])
+def test_each_part_of_a_batch_holds_whole_requests(tmp_path, monkeypatch, name):
+    """Two requests share each instant here, and their rows are mixed."""
+    monkeypatch.setattr(pack_stream, "_PACKED_AT_ONCE", 500)
+    both = SHOWN + [row | {"request_id": row["request_id"] + "b"} for row in SHOWN[:-1]]
+    both = [row | {"device": row["request_id"]} for row in both]
+    np.random.default_rng(0).shuffle(both)
+    options = {"model.name": name, "train.id_dropout_rate": 0, "train.batch_size": 16}
+    dataset = load_dataset(config_of(tmp_path, options, (both, VIEWED)))
+    store, stream, sizes = dataset.store, dataset.stream, {}
+    for step in range(stream.steps_per_epoch):
+        for part in (slice(0, 2), slice(2, 4)):
+            batch, (_, weights, starts) = stream.batches(step, 1, part)
+            codes, starts = batch.target["feature_0"][weights > 0, 0], starts[weights > 0]
+            for request in np.split(codes, np.flatnonzero(starts)[1:]):
+                (code,) = set(request)
+                assert sizes.setdefault(code, len(request)) == len(request)
+    codes, counts = np.unique(store["feature_0"][store["train_rows"]], return_counts=True)
+    assert sizes == dict(zip(codes, counts, strict=True))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("requests")
+    return folder / "run", train_and_evaluate(config_of(folder), folder / "run")
+
+
+def test_a_run_learns_the_order_and_measures_it_beside_the_rules(run):
+    folder, metrics = run
+    own, rows = metrics["test"]["requests"], pq.read_table(folder / "predictions.parquet")
+    labels, requests = (
+        rows["label"].to_numpy(),
+        np.unique(rows["request_id"], return_inverse=True)[1],
+    )
+    found = by_request(labels, rows["score"].to_numpy(), requests)[1]
+    assert [own[name] for name in NAMES] == pytest.approx([found[n].mean() for n in NAMES])
+    assert own["count"] == requests.max() + 1 and own["auc"] > 0.8
+    assert own["intervals"]["auc"][0] < own["auc"] < own["intervals"]["auc"][1]
+
+    pairs = [*zip(rows["request_id"].to_pylist(), rows["item_id"].to_pylist(), strict=True)]
+    places = {(row["request_id"], row["item_id"]): row["position"] for row in SHOWN}
+    viewed = {
+        (f"r{(e['timestamp'] - START + 5) // 50}", e["item_id"])
+        for e in VIEWED
+        if e["timestamp"] % 50
+    }
+    shown = -np.array([places[pair] for pair in pairs])
+    latest = np.where([pair in viewed for pair in pairs], 1, shown)
+    for name, scores in (("order_shown", shown), ("latest_item", latest)):
+        expected = by_request(labels, scores, requests)[1]["auc"].mean()
+        assert own["baselines"][name]["auc"] == pytest.approx(expected)
+    assert own["baselines"]["order_shown"]["model_gain"]["auc"][0] > 0.1
+    for by in ("item", "user", "history length", "device"):
+        assert sum(each["count"] for each in own["slices"] if each["by"] == by) == own["count"]
+    worth = metrics["diagnostics"]["input_worth"]
+    assert max(worth, key=worth.get) in ("the user's counts", "the history")
+    assert abs(worth["context features"]) < 0.03
+    page = (folder / "report.html").read_text()
+    assert "the latest item first" in page and "device: phone" in page
+
+
+def test_the_requests_pick_the_checkpoint_and_pair_runs(run, tmp_path):
+    folder, metrics = run
+    validations = json.loads((folder / "validations.json").read_text())
+    assert metrics["best_step"] == max(validations, key=lambda v: v["requests"]["auc"])["step"]
+    noise = pq.read_table(folder / "predictions.parquet")
+    pq.write_table(
+        noise.drop("score").append_column("score", pa.repeat(0.5, len(noise))),
+        tmp_path / "predictions.parquet",
+    )
+    difference = paired_runs([[folder]], [[tmp_path]], "requests.auc")
+    assert difference.mean == pytest.approx(metrics["test"]["requests"]["auc"] - 0.5)
+
+
+def test_a_log_of_noise_gives_one_half(tmp_path):
+    logs = impressions(requests=900, noise=True)
+    viewed = [
+        event for event in logs[1] if event["timestamp"] % 50 == 0 or event["action"] == "view"
+    ]
+    own = train_and_evaluate(config_of(tmp_path, logs=(logs[0], viewed)), tmp_path / "run")["test"]
+    assert own["requests"]["auc"] == pytest.approx(0.5, abs=0.06)
+
+
+def test_an_update_and_its_refit_keep_the_earlier_behaviour(run, tmp_path):
+    shown, viewed = impressions(requests=1100)
+    newer = [[e for e in log if e["timestamp"] > START + 50 * 880 + 1] for log in (shown, viewed)]
+    options = {"train.init_from": str(run[0]), "train.refit": True}
+    metrics = train_and_evaluate(config_of(tmp_path, options, newer), tmp_path / "run")
+    assert min(own["test"]["requests"]["auc"] for own in (metrics, metrics["parent"])) > 0.75
+    schema = json.loads((tmp_path / "run/store/facts.json").read_text())
+    assert (schema["splits"]["train"]["events"], schema["behaviour_events"]) == (
+        len(shown),
+        len(viewed),
+    )
+    rows = shown[-20:]
+    model, blank = load_run(tmp_path / "run"), dict.fromkeys([*shown[0], "action"])
+    given = model.score(rows, [blank | event for event in shown + viewed])
+    np.testing.assert_allclose(model.score(rows), given, atol=1e-5)
+
+
+@pytest.mark.parametrize(("recipe", "sizes"), [("", TINY), ("next_item", NEXT_ITEM)])
+def test_behaviour_is_history_and_no_example_in_a_log_without_labels(tmp_path, recipe, sizes):
+    bought = [
+        {k: row[k] for k in ("user_id", "item_id", "timestamp")} for row in SHOWN if row["label"]
+    ]
+    config = config_of(tmp_path, sizes, (bought, VIEWED), recipe)
+    dataset = load_dataset(config)
+    assert sum(len(split.events) for split in dataset.splits.values()) == len(bought)
+    batch, _ = next(dataset.batches("test"))
+    assert (batch.history["action"][:, -1] == 4).all() and 3 in batch.history["action"]
+    train_and_evaluate(config, tmp_path / "run")
+    model, rows = load_run(tmp_path / "run"), bought[-9:]
+    marked = [e | {"is_behaviour": log is VIEWED} for log in (bought, VIEWED) for e in log]
+    np.testing.assert_allclose(model.score(rows), model.score(rows, marked), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "viewed", "cause"),
+    [
+        ({"data.columns.request": "impression"}, VIEWED, "no column 'impression'"),
+        ({}, [e | {"user_id": "x" + e["user_id"]} for e in VIEWED], "shares no user id"),
+        ({}, [{"user_id": "u1", "item_id": "i1"}], "behaviour_path.csv has no column 'timestamp'"),
+    ],
+)
+def test_a_log_that_cannot_be_meant_is_refused(tmp_path, options, viewed, cause):
+    with pytest.raises(UserError, match=cause):
+        load_dataset(config_of(tmp_path, options, (SHOWN, viewed)))
+
+
+def test_an_id_that_comes_back_after_a_pause_is_a_new_request(tmp_path):
+    shown = [row | {"request_id": int(row["request_id"][1:]) % 40} for row in SHOWN]
+    splits = load_dataset(config_of(tmp_path, logs=(shown, VIEWED))).splits.values()
+    assert sum(len(split.request_edges) - 1 for split in splits) == 900
