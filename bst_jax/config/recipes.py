@@ -82,7 +82,7 @@ def _use_timeline_settings(config: ConfigDict) -> None:
     train = config.train
     train.batch_size = 1024
     train.learning_rate = 4e-3
-    train.request_weight = 1.0
+    train.request_weight = 0.3
     train.table_l2 = 3e-4
     train.average_decay = 0.99
 

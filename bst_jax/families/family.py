@@ -116,10 +116,8 @@ class Family(ABC):
         ]
 
     def _histories(self, store: EventStore, context: int, compares_items: bool) -> Histories:
-        further = [IDENTITY] if compares_items and self.data.live_counts else []
-        if further and store.schema.shows_lists:  # as where, and at what price, a click was shown
-            further += [f.field for f in store.features if f.scope != "user" and not f.holds_lists]
-        return histories_in(store, self.data, context, further)
+        raw_ids = [IDENTITY] if compares_items and self.data.live_counts else []
+        return histories_in(store, self.data, context, raw_ids)
 
     def _pair_features(self, histories: Histories) -> list[PairFeature]:
         features: list[PairFeature] = [Identity()] if IDENTITY in histories.fields else []
@@ -160,7 +158,7 @@ class Family(ABC):
             additions=(*((name, part(size)) for name, (part, size) in sized if size), *counted),
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
-            learns_sharpness=compares,
+            compares_requests=compares,
         )
         if own is not None:
             outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), batcher.sample())

@@ -14,6 +14,7 @@ from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
 from bst_jax.model.precision import products_in
 
+LEVEL = "level"  # The parameter that calibration adds to the main logit. Training leaves it alone.
 SHARPNESS_GAIN = 8.0  # Multiplies its parameter, which has far to go.
 
 
@@ -26,9 +27,7 @@ class ClickModel(nn.Module):
     additions: tuple[tuple[str, nn.Module], ...] = ()  # further inputs of the head, with names
     dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
     matmul_precision: str = ""  # in training, if not JAX's default; scoring uses the highest
-    # A request's rows differ more surely than their chances of a click do, since they compete. With
-    # one scale for both, the softmax over them would make the scores overconfident.
-    learns_sharpness: bool = False
+    compares_requests: bool = False  # whether training adds a softmax over each request
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:
@@ -58,7 +57,7 @@ class ClickModel(nn.Module):
     @nn.nowrap
     def network(self) -> "Network":
         """All but the tables, so that training can take gradients for the looked-up rows alone."""
-        options = (self.dtype, self.matmul_precision, self.learns_sharpness)
+        options = (self.dtype, self.matmul_precision, self.compares_requests)
         return Network(self.tables, self._parts(), *options, name="network")
 
     @nn.nowrap
@@ -74,7 +73,7 @@ class Network(nn.Module):
     parts: dict[str, nn.Module]  # "encoder", "mlp" and the additions
     dtype: str
     matmul_precision: str
-    learns_sharpness: bool
+    compares_requests: bool
 
     @nn.compact
     def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
@@ -107,9 +106,13 @@ class Network(nn.Module):
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
         linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)
         logits = {label: deep_B + linear_B for label, deep_B in deep.items()}
-        if not self.learns_sharpness:
+        if not self.compares_requests:
             return Outputs(logits, encoded, inputs)
+        # A request's rows compete, so they differ more surely than their chances of a click do.
+        # With one scale for both, the softmax would make the scores overconfident.
         exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
+        level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
+        logits[getattr(head, "labels", (LABEL,))[0]] += jax.lax.stop_gradient(level)
         return Outputs(logits, encoded, inputs, sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
 
     @nn.nowrap

@@ -24,6 +24,7 @@ from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.runs import staging
 from bst_jax.training import checkpoints
+from bst_jax.training.calibration import calibrated
 from bst_jax.training.loop import Loop
 from bst_jax.training.step import Params
 from bst_jax.training.trainer import Trainer
@@ -60,6 +61,10 @@ def train_and_measure(
         return None
 
     params, progress, known = loop.best_params, loop.progress, {"valid": loop.best_logits}
+    if trainer.model.compares_requests:
+        valid, logits = dataset.splits["valid"], known.pop("valid")
+        logits = trainer.score(params, valid) if logits is None else logits
+        params = calibrated(params, valid, logits[:, 0])
     evaluations = {n: evaluate_split(trainer, params, n, config, known.get(n)) for n in names}
     tables = {PREDICTIONS[name]: predictions_table(store, evaluations[name]) for name in names}
     for name in filter(ranking.can_measure, names):

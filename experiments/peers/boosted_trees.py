@@ -1,9 +1,9 @@
-"""LightGBM on a config's splits, with statistics of its histories and its item trends.
+"""LightGBM on a config's splits, with our counts and with statistics of our histories.
 
 python -m experiments.peers.boosted_trees --config=configs/movielens.py:timeline --path=ml-100k
 
-A random search on validation picks the settings and the number of trees. Test is then scored once
-for each seed.
+On a log of requests it is lambdarank, and the AUC is that within a request. A random search on
+validation picks the settings and the number of trees. Test is then scored once for each seed.
 """
 
 import json
@@ -13,15 +13,33 @@ import lightgbm
 import numpy as np
 from absl import app, flags
 
-from bst_jax import load_config, load_dataset
-from bst_jax.evaluation.row_metrics import auc
+from bst_jax import Dataset, load_config, load_dataset
+from bst_jax.data.batches.examples import Split
+from bst_jax.evaluation.row_metrics import auc, group_aucs
 from experiments.peers.features import FEW_CODES, feature_table
 
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
 _PATH = flags.DEFINE_string("path", None, "The log.", required=True)
-_TRENDS = flags.DEFINE_bool("trends", True, "Whether the trees get the item trends.")
+_BEHAVIOUR = flags.DEFINE_string("behaviour_path", "", "The second log, if there is one.")
+_TRENDS = flags.DEFINE_bool("trends", True, "Whether the trees get the counts.")
 _TRIALS = flags.DEFINE_integer("trials", 20, "Settings to try on validation.")
 _SEEDS = flags.DEFINE_integer("seeds", 5, "Runs of the best setting that score test; may be 0.")
+
+
+class Rows:
+    def __init__(self, dataset: Dataset, split: Split) -> None:
+        self.columns, self.labels = feature_table(dataset, split)
+        self.sizes = np.diff(split.request_edges) if dataset.store.schema.shows_lists else None
+
+    def for_lightgbm(self, names: list[str]) -> dict[str, Any]:
+        data = np.column_stack([self.columns[name] for name in names])
+        return {"data": data, "label": self.labels, "group": self.sizes}
+
+    def auc(self, scores: np.ndarray) -> float:
+        if self.sizes is None:
+            return auc(self.labels, scores)
+        requests = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return float(np.nanmean(group_aucs(self.labels, scores, requests)[0]))
 
 
 def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
@@ -39,38 +57,40 @@ def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
     }
 
 
-def trained(tables: dict, setting: dict[str, Any], seed: int) -> tuple[Any, list[str]]:
+def trained(tables: dict[str, Rows], setting: dict[str, Any], seed: int) -> tuple[Any, list[str]]:
     """The trees, stopped at their best validation AUC, and the columns that they read."""
     options = dict(setting)
     large_ids = options.pop("large_ids")
     names = [
         name
-        for name, column in tables["train"][0].items()
+        for name, column in tables["train"].columns.items()
         if large_ids or not name.endswith(":id") or column.max() < FEW_CODES
     ]
     ids = [place for place, name in enumerate(names) if name.endswith(":id")]
-    train = lightgbm.Dataset(*matrix(tables["train"], names), categorical_feature=ids)
-    options |= {"objective": "binary", "metric": "auc", "verbosity": -1, "seed": seed}
-    options |= {"bagging_fraction": 0.8, "bagging_freq": 1}
-    valid = train.create_valid(*matrix(tables["valid"], names))
-    stop = lightgbm.early_stopping(50, verbose=False)
-    return lightgbm.train(options, train, 3000, [valid], callbacks=[stop]), names
+    train, valid = (tables[split].for_lightgbm(names) for split in ("train", "valid"))
+    options |= {"bagging_fraction": 0.8, "bagging_freq": 1, "verbosity": -1, "seed": seed}
+    options["objective"] = "binary" if tables["train"].sizes is None else "lambdarank"
+    training = lightgbm.Dataset(**train, categorical_feature=ids)
+    trees = lightgbm.train(
+        options | {"metric": "None"},
+        training,
+        3000,
+        [training.create_valid(**valid)],
+        feval=lambda scores, _: ("auc", tables["valid"].auc(scores), True),
+        callbacks=[lightgbm.early_stopping(50, verbose=False)],
+    )
+    return trees, names
 
 
-def matrix(table: tuple[dict, np.ndarray], names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    columns, labels = table
-    return np.column_stack([columns[name] for name in names]), labels
-
-
-def auc_on(table: tuple[dict, np.ndarray], trees: Any, names: list[str]) -> float:
-    rows, labels = matrix(table, names)
-    return auc(labels, trees.predict(rows))
+def auc_on(rows: Rows, trees: Any, names: list[str]) -> float:
+    return rows.auc(trees.predict(rows.for_lightgbm(names)["data"]))
 
 
 def main(_: list[str]) -> None:
     overrides = {"data.path": _PATH.value, "data.item_trends": _TRENDS.value}
+    overrides["data.behaviour_path"] = _BEHAVIOUR.value
     dataset = load_dataset(load_config(_CONFIG.value, overrides))
-    tables = {name: feature_table(dataset, split) for name, split in dataset.splits.items()}
+    tables = {name: Rows(dataset, split) for name, split in dataset.splits.items()}
     rng, tried = np.random.default_rng(0), []
     for _trial in range(_TRIALS.value):
         model = trained(tables, setting := drawn_setting(rng), 0)

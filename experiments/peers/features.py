@@ -3,11 +3,13 @@
 import numpy as np
 
 from bst_jax import Dataset
-from bst_jax.core.batch import CLOCK, FIRST_CODE, UNKNOWN, Batch
+from bst_jax.core.batch import CLOCK, FIRST_CODE, IDENTITY, ITEM_COUNTS, UNKNOWN, USER_COUNTS, Batch
 from bst_jax.data.batches.examples import Split
+from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 
 LATEST_EVENTS, LATEST_SECONDS = (1, 3, 10, 30), (600, 3600, 86_400, 30 * 86_400)
 FEW_CODES = 128
+_NO_FEATURES = ("action", CLOCK, IDENTITY)
 _CHUNK_ROWS, _MOST_ACTIONS = 4096, 8
 
 
@@ -28,14 +30,22 @@ def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
     columns = {
         name if name in ordered else f"{name}:id": codes[:, 0]
         for name, codes in batch.target.items()
-        if name not in ("action", CLOCK)
+        if name not in (*_NO_FEATURES, ITEM_COUNTS, USER_COUNTS)
     }
+    for inputs in (ItemCountInputs(), UserCountInputs()):
+        if inputs.field in batch.target:
+            values = np.asarray(inputs.apply({}, batch.target[inputs.field]))
+            columns |= {f"{inputs.field} {number}": x for number, x in enumerate(values.T)}
     for name in dataset.batcher.store.list_fields:
         if (rows := dataset.store.table_rows(name)) <= FEW_CODES:
             lists = batch.target[name]
             columns |= {
                 f"{name} {code}": (lists == code).any(1) for code in range(FIRST_CODE, rows)
             }
+    # The latest event's features, which our models read in its token.
+    single = (f.field for f in dataset.store.features if not f.holds_lists)
+    for name in (name for name in single if name in batch.history):
+        columns[f"latest {name}" + ("" if name in ordered else ":id")] = batch.history[name][:, -1]
     gaps = batch.target[CLOCK] - batch.history[CLOCK]
     actions = _action_columns(dataset, batch)
     for name, picked in _groups(batch, gaps).items():
@@ -55,7 +65,7 @@ def _groups(batch: Batch, gaps: np.ndarray) -> dict[str, np.ndarray]:
     groups |= {f"last {count}": back <= count for count in LATEST_EVENTS}
     groups |= {f"last {seconds} s": gaps <= seconds for seconds in LATEST_SECONDS}
     for field, codes in batch.history.items():
-        if field not in ("action", CLOCK):
+        if field not in ("action", CLOCK) and not (field == "item" and IDENTITY in batch.history):
             first = codes if codes.ndim == 2 else codes[..., 0]
             groups[f"same {field}"] = (first == batch.target[field][:, :1]) & (first != UNKNOWN)
     return {name: picked & batch.mask for name, picked in groups.items()}

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN [FLAG...]]
-# DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, online-retail, ml-latest-small and
-# taobao. PATTERN picks sweeps, as in 'depth-*', and each gets the FLAGs, such as --workers=2.
-# A sweep that was stopped goes on where it was.
+# DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, ebnerd-demo, trivago, online-retail,
+# ml-latest-small and taobao. PATTERN picks sweeps, as in 'depth-*', and each gets the FLAGs, such as
+# --workers=2. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 
@@ -18,6 +18,10 @@ sweep() {
     movielens) config=movielens source=path=$data/ml-100k ;;
     ml1m) config=movielens source=path=$data/ml-1m-coarse ;;
     amazon) config=amazon source=path=$data/amazon-beauty ;;
+    ebnerd) config=ebnerd source=path=$data/ebnerd-demo/impressions.parquet
+      set -- "--config.data.behaviour_path=$data/ebnerd-demo/reads.parquet" "$@" ;;
+    trivago) config=trivago source=path=$data/trivago/impressions.parquet
+      set -- "--config.data.behaviour_path=$data/trivago/actions.parquet" "$@" ;;
     retail) config=retail source=path=$data/online-retail ;;
     mlsmall) config=log source=path=$data/ml-latest-small/ratings.csv ;;
     taobao) # The sample's last line is cut off.
@@ -118,6 +122,12 @@ sweep seeds ml1m timeline --config.model.item_dim=32 --config.train.batch_size=1
 sweep seeds amazon untrended --config.data.item_trends=False --config.seeds=0,1,2
 sweep reach movielens timeline --config.seeds=0,1 --config.train.num_epochs=4 \
   --config.train.batch_windows=8 --config.train.batch_size=1024 --config.train.learning_rate=5e-3
+
+for log in ebnerd trivago; do
+  sweep seeds $log timeline
+  sweep requests $log default --config.seeds=0,1,2 --config.train.num_epochs=4 --config.train.patience=2 \
+    --config.data.max_history=10 --config.model.{item,position,action}_dim=8
+done
 
 in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
 sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=

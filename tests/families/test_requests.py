@@ -84,6 +84,8 @@ def test_a_run_learns_the_order_and_measures_it_beside_the_rules(run):
     found = by_request(labels, rows["score"].to_numpy(), requests)[1]
     assert [own[name] for name in NAMES] == pytest.approx([found[n].mean() for n in NAMES])
     assert own["count"] == requests.max() + 1 and own["auc"] > 0.8
+    assert metrics["valid"]["calibration"] == pytest.approx(1, abs=1e-4)
+    assert 0.9 < metrics["test"]["calibration"] < 1.1
     assert own["intervals"]["auc"][0] < own["auc"] < own["intervals"]["auc"][1]
 
     pairs = [*zip(rows["request_id"].to_pylist(), rows["item_id"].to_pylist(), strict=True)]

@@ -54,6 +54,8 @@ def histories_in(
     tokens = {"item", "action", *further_tokens, *(f.field for f in store.features if f.in_token)}
     if store.schema.ready_made:
         return ReadyMadeHistories(store, data, tokens - {"action", IDENTITY})
+    if data.history == "auto" and store.schema.shows_lists:  # where, or at what price, it was shown
+        tokens |= {f.field for f in store.features if f.scope != "user" and not f.holds_lists}
     if _wants_positives(store, data) and not store.schema.behaviour_events:
         tokens.remove("action")
     return EventHistories(store, data, tokens, context)

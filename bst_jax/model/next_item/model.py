@@ -29,7 +29,7 @@ class NextItemModel(TimelineModel):
         options = (
             self.dtype,
             self.matmul_precision,
-            self.learns_sharpness,
+            self.compares_requests,
             self.max_history,
             self.ordered,
         )

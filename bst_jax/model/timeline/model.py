@@ -19,7 +19,7 @@ class TimelineModel(ClickModel):
 
     @nn.nowrap
     def network(self) -> "TimelineNetwork":
-        options = (self.dtype, self.matmul_precision, self.learns_sharpness)
+        options = (self.dtype, self.matmul_precision, self.compares_requests)
         return TimelineNetwork(
             self.tables, self._parts(), *options, self.max_history, self.ordered, name="network"
         )
