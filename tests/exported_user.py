@@ -1,4 +1,4 @@
-"""Scores raw events with an export, following docs/serving.md, without bst_jax or Flax.
+"""Scores raw events with an export, following docs/export.md, without bst_jax or Flax.
 
 python exported_user.py EXPORT EVENTS.json
 """
@@ -44,6 +44,42 @@ def trend_code(field, target):
     return 2 + int(2 * math.log2(1 + age / 1e6))
 
 
+def age(now, then):
+    return 1 + (now - then) // 10**6
+
+
+def item_counts(field, target):
+    item, now = str(target["item_id"]), target["timestamp"] * 10**6
+    filters = [("item", "=", item), ("time", "<", now - field["delay"])]
+    rows = pq.read_table(folder / field["events"], filters=filters).to_pylist()
+    windows = [rows, *(rows[-size:] for size in field["windows"])]
+    clicks = [[row for row in rows if row["label"]][-back:] for back in field["latest_clicks"]]
+    return [
+        len(rows),
+        *(sum(row["label"] for row in own) for own in windows),
+        *(sum(row["share"] for row in own) // max(len(own), 1) for own in windows),
+        *(
+            age(min(now, field["clock_stop"]), own[0]["time"]) if own else 0
+            for own in windows + clicks
+        ),
+    ]
+
+
+def user_counts(target):
+    past, found = past_of(target), []
+    for kind in (past, [event for event in past if event["label"]], []):
+        places = [at for at, event in enumerate(kind) if event["item_id"] == target["item_id"]]
+        for own in (kind, [kind[at] for at in places]):
+            found += [len(own), 1 + target["timestamp"] - own[-1]["timestamp"] if own else 0]
+        found.append(len(kind) - places[-1] if places else 0)
+    return found
+
+
+def past_of(target):
+    own = (event for event in events if event["user_id"] == target["user_id"])
+    return [event for event in own if event["timestamp"] < target["timestamp"]]
+
+
 def codes(name, event, target):
     field = inputs["fields"][name]
     kind, value = field["kind"], event.get(field.get("column"))
@@ -51,6 +87,10 @@ def codes(name, event, target):
         return [2 + int(2 * math.log2(1 + target["timestamp"] - event["timestamp"]))]
     if kind == "clock":
         return [event["timestamp"] % field["period"]]
+    if kind == "identity":
+        return [2 + [e["item_id"] for e in events].index(event["item_id"])]
+    if kind in ("item_counts", "user_counts"):
+        return item_counts(field, target) if "events" in field else user_counts(target)
     if "events" in field:
         return [trend_code(field, target)]
     if kind == "label":
@@ -72,12 +112,7 @@ def codes(name, event, target):
 
 
 events, length = json.loads(Path(sys.argv[2]).read_text()), inputs["max_history"]
-pasts = [
-    [e for e in events if e["user_id"] == t["user_id"] and e["timestamp"] < t["timestamp"]][
-        -length:
-    ]
-    for t in events
-]
+pasts = [past_of(target)[-length:] for target in events]
 history = {
     name: np.int32(
         [

@@ -15,27 +15,22 @@ def pairwise_auc(labels, scores):
 
 @given(ROWS)
 def test_metrics_match_their_definitions(rows):
-    labels, logits, users = np.array([*rows, (0, 0, 0), (1, 1, 0)]).T
-    metrics = all_metrics(labels.astype(np.int8), logits.astype(np.float32), users)
+    labels, logits, _ = np.array([*rows, (0, 0, 0), (1, 1, 0)]).T
+    metrics = all_metrics(labels.astype(np.int8), logits.astype(np.float32))
     p = 1 / (1 + np.exp(-logits))
-    mixed = [users == u for u in set(users) if len(set(labels[users == u])) == 2]
-    by_user = [pairwise_auc(labels[own], logits[own]) for own in mixed]
     assert metrics == pytest.approx(
         {
             "auc": pairwise_auc(labels, logits),
-            "gauc": np.average(by_user, weights=[own.sum() for own in mixed]),
             "logloss": -np.log(np.where(labels, p, 1 - p)).mean(),
             "calibration": p.mean() / labels.mean(),
             "rows": len(labels),
-            "gauc_users": len(mixed),
-            "gauc_skipped_users": len(set(users)) - len(mixed),
         }
     )
 
 
-def test_only_one_class_users_leave_auc_defined():
-    metrics = all_metrics(np.array([0, 1]), np.array([-200.0, 200.0]), np.array([0, 1]))
-    assert (metrics["auc"], metrics["gauc"], metrics["gauc_skipped_users"]) == (1, None, 2)
+def test_extreme_logits_leave_the_metrics_finite():
+    metrics = all_metrics(np.array([0, 1]), np.array([-200.0, 200.0]))
+    assert (metrics["auc"], metrics["logloss"]) == (1, pytest.approx(0))
 
 
 def test_counts_do_not_overflow_small_label_types():

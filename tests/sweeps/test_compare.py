@@ -33,7 +33,7 @@ def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slic
         table = {"user_id": USERS.astype(str), "item_id": ["i"] * len(USERS), "label": labels}
         table |= {"timestamp": np.arange(len(USERS)) + 1000 * period, "score": expit(logits)}
         pq.write_table(pa.table(table).take(np.arange(800)[rows]), folder / PREDICTIONS[split])
-        metrics[split] = all_metrics(labels, logits, USERS)
+        metrics[split] = all_metrics(labels, logits)
     keys = {"model.dropout_rate": skill / 10, "seed": seed, "data.split.period": period}
     write_json(folder / "config.json", shop_config(keys).to_dict())
     Stamp("one log", 800).write(folder)
@@ -53,7 +53,7 @@ def printed(capsys):
     return call
 
 
-@pytest.mark.parametrize("metric", ["auc", "gauc", "logloss"])
+@pytest.mark.parametrize("metric", ["auc", "logloss"])
 def test_it_gives_a_sweeps_interval_and_the_better_model_wins(tmp_path, printed, metric):
     results = []
     for name, skill in (("weak", 1.0), ("strong", 2.0)):
@@ -74,7 +74,7 @@ def test_it_gives_a_sweeps_interval_and_the_better_model_wins(tmp_path, printed,
     assert "With one seed" not in output
 
 
-@pytest.mark.parametrize("metric", ["auc", "gauc", "logloss"])
+@pytest.mark.parametrize("metric", ["auc", "logloss"])
 def test_a_single_runs_interval_is_that_of_resampling_the_users(tmp_path, metric):
     folders = run(tmp_path, 2.0), run(tmp_path, 1.0)
     tables = [pq.read_table(folder / "predictions.parquet") for folder in folders]
@@ -82,7 +82,7 @@ def test_a_single_runs_interval_is_that_of_resampling_the_users(tmp_path, metric
     logits = [np.log(t["score"].to_numpy() / (1 - t["score"].to_numpy())) for t in tables]
     for _ in range(400):
         rows = np.arange(800).reshape(80, 10)[rng.integers(80, size=80)].ravel()
-        own, other = (all_metrics(labels[rows], x[rows], USERS)[metric] for x in logits)
+        own, other = (all_metrics(labels[rows], x[rows])[metric] for x in logits)
         gains.append(own - other)
     _, users = paired_runs([folders[:1]], [folders[1:]], metric).variances
     assert np.sqrt(users.value) == pytest.approx(np.std(gains), rel=0.12)

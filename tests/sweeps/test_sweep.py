@@ -171,7 +171,7 @@ def test_the_earliest_periods_validation_picks_each_groups_setting():
         ("depth.py:tuned", {"seeds": "0,1000"}, "tuning_seeds needs"),
         ("depth", {"tune.train.learning_rate": "x2,xy"}, "tune.train.learning_rate cannot be 'xy'"),
         ("seeds", {"grid.recipe": "paper,bets"}, "Unknown recipe 'bets'"),
-        ("depth", {"metric": "rmse"}, "Use one of: auc, gauc, logloss"),
+        ("depth", {"metric": "rmse"}, "Use one of: auto, auc, logloss"),
         ("depth", {"periods": "0"}, "periods is 0"),
         ("baselines", {"skip": "LSTM"}, "Name some, but not all, of the variants"),
         ("search", {"random.train.table_l2": "log,0,1"}, "random.train.table_l2 cannot be"),
