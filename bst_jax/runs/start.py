@@ -36,7 +36,7 @@ class Start:
         if odd := sorted(weights.keys() ^ checkpoints.by_name(fresh.params()).keys()):
             raise UserError(
                 f"Only one of this model and that of train.init_from has the array {odd[0]}. Keep "
-                "its data.history, columns and code."
+                "its data.history, train.request_weight, columns and code."
             )
         chosen = checkpoints.filled(fresh.params(), weights)
         moments = checkpoints.filled({"state": fresh}, saved)["state"]

@@ -129,6 +129,19 @@ class Coder:
             codes[known] = widened(self.store.target_codes(field, rows[known]), codes.shape[1])
         return codes
 
+    def past_feature(self, feature: Feature, columns: Columns, behaviour: np.ndarray) -> np.ndarray:
+        """Of a history's events. As in training, an item's examples do not describe behaviour."""
+        if feature.field in self.of_item_examples and behaviour.any():
+            items = zip(columns["item_id"], behaviour, strict=True)
+            columns = columns | {"item_id": [None if other else text for text, other in items]}
+        return self.feature(feature, columns)
+
+    @property
+    def of_item_examples(self) -> set[str]:
+        """The items' features that no side table holds."""
+        schema = self.store.schema
+        return {f for f in schema.fields_of("item") if schema.homes.get(f) == "events"}
+
     def _count(self, field: str, texts: Texts, codes: np.ndarray) -> None:
         self.warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
 

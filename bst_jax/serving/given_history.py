@@ -15,7 +15,6 @@ from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import (
     BEHAVIOUR,
-    IS_BEHAVIOUR,
     STAND_INS,
     kind_sql,
     stand_in_sql,
@@ -33,10 +32,11 @@ from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
-from bst_jax.settings import ColumnNames, DataSettings, LabelRule
+from bst_jax.settings import DataSettings, LabelRule
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def coded_log(
     coder: Coder, given: Any, owner: str | None, name: str
 ) -> Iterator[EventStore | None]:
     """A log's events in the run's codes, or None if it has none."""
-    if isinstance(given, list) and not given:
+    if (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0):
         yield None
     elif in_memory := _plain_history(coder, given, name, owner):
         yield in_memory
@@ -108,7 +108,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
             "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
             "item_id": plain.texts(plain.column("item"), True),
         }
-        times, kinds = plain.times(), _plain_kinds(coder, plain)
+        times, kinds = plain.times(), plain_kinds(coder, plain)
     except Unusual:
         return None
     if owner == "":
@@ -125,21 +125,6 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
     return _in_memory(coder, columns, arrays)
 
 
-def _plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
-    """`kind_sql` of each row, for the common cases of `_with_behaviour_marked`."""
-    if not coder.store.schema.behaviour_events:
-        if not coder.label_is_needed:
-            return np.ones(plain.rows, np.int8)
-        return plain.labels(label_column(plain.table, coder.data))
-    column = plain.table.find(coder.store.schema.label_column, "data.columns.label")
-    if not column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
-        raise Unusual
-    labelled = np.array([text is not None for text in plain.texts(column)])
-    kinds = np.full(plain.rows, BEHAVIOUR, np.int8)
-    kinds[labelled] = plain.labels(column, skip_blanks=True)
-    return kinds
-
-
 def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
     """What `_stored` writes, for a few events."""
     ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
@@ -149,7 +134,7 @@ def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) ->
         arrays[field] = np.array([ids[field][str(text)] for text in texts])
         tables[field] = pa.table([pa.array(ids[field], pa.string())], ["value"])
     for feature in coder.token_features:
-        codes = coder.feature(feature, columns)
+        codes = coder.past_feature(feature, columns, arrays["behaviour"])
         arrays[feature.field] = np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
         wholes |= {f"{feature.field}_lists": codes} if feature.holds_lists else {}
     order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
@@ -169,7 +154,7 @@ def _read_history(
     conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
     extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
     if has_behaviour := coder.store.schema.behaviour_events:
-        table, extras["behaviour"] = _with_behaviour_marked(table, coder, "request" in extras)
+        table, extras["behaviour"] = with_behaviour_marked(table, coder, "request" in extras)
     if _has_rows(reader, table.relation) and not conventions.order_lines:
         table = _complete_rows(reader, table, data, needs_label and not has_behaviour)
     if not _has_rows(reader, table.relation):
@@ -199,27 +184,6 @@ def _read_history(
     if not _has_rows(reader, "events"):
         return None
     return _stored(reader, coder, log)
-
-
-def _with_behaviour_marked(table: Table, coder: Coder, has_requests: bool) -> tuple[Table, str]:
-    """With blanks for the columns that behaviour lacks, and SQL for whether a row is behaviour.
-
-    Such a row is marked, or has no label in a log where each example has one.
-    """
-    marks, data = ["false"], coder.data
-    if marked := table.find(IS_BEHAVIOUR, "history"):
-        marks.append(f"{marked}::BOOLEAN IS TRUE")
-    for feature in (feature for feature in coder.token_features if feature.scope == "context"):
-        table = table.with_blank(feature.column)
-    if coder.store.labelled:
-        stated = data.columns.all_labels[0]
-        name = coder.store.schema.label_column if stated in ("", ColumnNames.label) else stated
-        if has_requests and not marked:  # Rows that were shown and have lost their labels.
-            table.require(name, "data.columns.label")
-        if not (table.find(name, "data.columns.label") and coder.store.outcomes):
-            table = table.with_blank(name)
-            marks.append(f"{table.require(name, 'data.columns.label')} IS NULL")
-    return table, f"({' OR '.join(marks)})"
 
 
 def _has_rows(reader: Reader, relation: str) -> bool:
@@ -268,8 +232,9 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
         for name, column in zip(arrays, batch.columns, strict=False):
             writer.append(name, column.to_numpy(zero_copy_only=False))
         columns = {name: batch[name].to_pylist() for name in texts}
+        behaviour = batch["behaviour"].to_numpy(zero_copy_only=False)
         for feature in features:
-            coded[feature].append(coder.feature(feature, columns))
+            coded[feature].append(coder.past_feature(feature, columns, behaviour))
     for feature, chunks in coded.items():
         width = max(chunk.shape[1] for chunk in chunks)
         codes = np.concatenate([widened(chunk, width) for chunk in chunks])

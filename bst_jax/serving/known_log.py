@@ -46,9 +46,12 @@ class KnownLog:
         store, count = self.store, len(log["user"])
         users, user_numbers = _numbered(self.users, log, "user")
         items, item_numbers = _numbered(self.items, log, "item")
+        if "lag" in log.arrays and "lag" not in store.arrays:
+            store = store.replacing(arrays=store.arrays | {"lag": np.zeros_like(store["time"])})
         names = [name for name in dict.fromkeys((*_ROW_ARRAYS, *fields)) if name in store.arrays]
         new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
         new |= {"user": user_numbers[log["user"]], "item": item_numbers[log["item"]]}
+        new |= _as_known(store, new) if "lag" in new else {}
         arrays = {}
         for field in store.list_fields.intersection(fields):
             lists = store[f"{field}_lists"], log[f"{field}_lists"]
@@ -92,6 +95,23 @@ def _counted(store: EventStore, removed: pa.Table, added: pa.Table, items: int) 
     latest = int(added["time"].to_numpy().max(initial=store.schema.known_until))
     schema = replace(store.schema, observed_until=latest)
     return store.replacing(arrays=store.arrays | events.arrays(), schema=schema)
+
+
+def _as_known(store: EventStore, new: dict) -> dict[str, np.ndarray]:
+    """The times and lags of new events, where the store has moved them to their request's start."""
+    users = np.unique(new["user"])
+    start, stop = (store["all_offsets"].take(users + i, mode="clip") for i in (0, 1))
+    rows = ranges(start, stop)[1]
+    user, item, time, lag = (
+        store[name][rows[store["lag"][rows] > 0]] for name in ("user", "item", "time", "lag")
+    )
+    known, own = (
+        dict(zip(zip(user, item, time + lag, strict=True), lag, strict=True)),
+        new["time"] + new["lag"],
+    )
+    events = zip(new["user"], new["item"], own, strict=True)
+    lags = np.array([*map(known.get, events, new["lag"])], np.int64)
+    return {"time": own - lags, "lag": lags}
 
 
 def _spans(arrays: dict, new: dict) -> tuple[np.ndarray, np.ndarray]:

@@ -66,7 +66,7 @@ class TrainedModel:
         """`item_id` and `score` of the candidates (ids, or a table of items), best first.
 
         Unless given, `time` is one second after the user's last event. For a user without one, and
-        with live counts and no `history`, it is one second after the latest event of anyone.
+        with live counts and no `history`, it is one second after the latest example of anyone.
         `context` gives the request's other columns by name. With several labels the table has each
         `score_NAME` too, and `weights` make `score` their weighted sum.
         """

@@ -20,7 +20,6 @@ SHOWN, VIEWED = impressions(requests=900)
 SMALL = TIMELINE | {
     "model.mlp_dims": (32,),
     "data.columns.action": "action",
-    "data.columns.category": "",
     "data.features.context": "device",
     "data.split.test_fraction": 0.3,
     "train.num_epochs": 3,
@@ -182,3 +181,11 @@ def test_an_id_that_comes_back_after_a_pause_is_a_new_request(tmp_path):
     shown = [row | {"request_id": int(row["request_id"][1:]) % 40} for row in SHOWN]
     splits = load_dataset(config_of(tmp_path, logs=(shown, VIEWED))).splits.values()
     assert sum(len(split.request_edges) - 1 for split in splits) == 900
+
+
+def test_requests_without_times_stay_whole_in_a_shuffled_file(tmp_path):
+    rows = [{k: x for k, x in row.items() if k != "timestamp"} | {"past": "i1|i2"} for row in SHOWN]
+    np.random.default_rng(0).shuffle(rows)
+    options = {"data.columns.item_history": "past", "data.columns.action": ""}
+    dataset = load_dataset(config_of(tmp_path, options, (rows,)))
+    assert sum(len(split.request_edges) - 1 for split in dataset.splits.values()) == 900

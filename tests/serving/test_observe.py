@@ -19,9 +19,10 @@ CUT = START + 50 * 200
 COMMON = {
     "data.split.valid_start": str(START + 50 * 160),
     "data.split.test_start": str(START + 50 * 180),
-    "data.columns.category": "",
     "data.features.context": "device",
     "model.encoder_scale": 0.5,
+    "model.small_table_scale": 1.0,
+    "model.product_scale": 0.5,
 }
 MATCHES = {"data.item_trends": True, "model.summary_dim": 3, "model.match_scale": 1.0}
 CASES = {
@@ -47,7 +48,8 @@ def request_of(number):
 def ranked(model, rows, **options):
     first, items = rows[0], [row["item_id"] for row in rows]
     request = {"user": first["user_id"], "time": first["timestamp"]} | options
-    table = model.rank(items, context={"device": first["device"]}, **request).to_pydict()
+    given = {"item_id": items, "category": [row["category"] for row in rows]}
+    table = model.rank(given, context={"device": first["device"]}, **request).to_pydict()
     return [table["score"][table["item_id"].index(item)] for item in items]
 
 
@@ -74,7 +76,7 @@ def runs(request, tmp_path_factory):
 def test_score_agrees_with_training_from_the_run_and_from_a_newer_log(runs):
     folder, trained = runs
     rows = [row for row in SHOWN if row["timestamp"] >= CUT]
-    assert np.std(trained(rows)) > 0.003
+    assert np.std(trained(rows)) > 0.003 and 0.02 < np.median(trained(rows)) < 0.98
     np.testing.assert_allclose(load_run(folder / "whole").score(rows), trained(rows), atol=1e-5)
     early = load_run(folder / "early")
     assert np.abs(early.score(rows) - trained(rows)).max() > 0.003
@@ -124,10 +126,12 @@ def test_without_a_time_the_request_is_for_now(runs):
 
 def test_onnx_agrees_with_training(runs, tmp_path):
     folder, trained = runs
-    write_onnx(open_run(folder / "early").observing(SHOWN, "events"), tmp_path / "fresh")
+    write_onnx(open_run(folder / "whole"), tmp_path / "fresh")
+    write_onnx(open_run(folder / "early").observing(SHOWN, "events"), tmp_path / "observed")
     write_onnx(open_run(folder / "early"), tmp_path / "stale")
-    fresh, stale = (
-        onnxruntime.InferenceSession(tmp_path / name / "model.onnx") for name in ("fresh", "stale")
+    fresh, observed, stale = (
+        onnxruntime.InferenceSession(tmp_path / name / "model.onnx")
+        for name in ("fresh", "observed", "stale")
     )
     whole = open_run(folder / "whole").coder.batcher
     for rows in map(request_of, (181, 207, 239)):
@@ -142,4 +146,34 @@ def test_onnx_agrees_with_training(runs, tmp_path):
         (own,) = np.nonzero(whole.store["time"] == rows[0]["timestamp"] * 10**6)
         own = own[~whole.store.is_behaviour(own)]
         counts = {ITEM_COUNTS: whole.candidates(own[0], own).target[ITEM_COUNTS].astype(np.int64)}
-        np.testing.assert_allclose(stale.run(None, feed | counts)[0], trained(rows), atol=2e-5)
+        # These two know the same counts, and no category of an item that is new to their run.
+        given, held = stale.run(None, feed | counts)[0], observed.run(None, feed)[0]
+        np.testing.assert_allclose(given, held, atol=2e-5)
+    assert np.abs(stale.run(None, feed)[0] - held).max() > 1e-3
+
+
+def test_a_row_with_a_time_of_its_own_is_replaced_too(tmp_path):
+    shown = [row | {"timestamp": row["timestamp"] + row["position"]} for row in SHOWN]
+    untrained_run(config_of("timeline", tmp_path, VIEWED), tmp_path / "run", events=shown)
+    model, later = load_run(tmp_path / "run"), [SHOWN[-1] | {"timestamp": START + 12_100}]
+    scores = model.score(shown[-30:] + later)
+    model.observe(shown[-1:])
+    np.testing.assert_array_equal(model.score(shown[-30:] + later), scores)
+
+
+def test_cells_with_marked_items_are_requests_and_plain_ones_behaviour(tmp_path):
+    lines = [
+        {key: rows[0][key] for key in ("user_id", "timestamp", "device")}
+        | {"item_id": " ".join(f"{row['item_id']}-{row['label']}" for row in rows)}
+        for rows in map(request_of, range(240))
+    ]
+    config = config_of("timeline", tmp_path, VIEWED)
+    untrained_run(config, tmp_path / "whole", events=lines)
+    config = config_of("timeline", tmp_path, before(VIEWED, CUT))
+    untrained_run(config, tmp_path / "early", events=before(lines, CUT))
+    model, rows = load_run(tmp_path / "early"), request_of(239)
+    model.observe(lines[200:])
+    model.observe(VIEWED)
+    np.testing.assert_allclose(
+        model.score(rows), load_run(tmp_path / "whole").score(rows), atol=1e-6
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 from bst_jax.data.reading import exclusions, item_lists
 from bst_jax.data.reading.log import Conventions, Log, expected_columns, load_events
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import literal
 from bst_jax.settings import DataSettings, LabelRule
@@ -42,4 +43,4 @@ def read_behaviour(source: Source, data: DataSettings, log: Log, target: Path) -
         )
         kept = ", ".join(["position, user_id, item_id, time", *(f.field for f in homes)])
         db.execute(f"COPY (SELECT {kept} FROM events) TO {literal(target)}")
-    return found
+        return replace(found, extras=[*request_columns(table, data, required=False)])

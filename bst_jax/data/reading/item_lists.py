@@ -11,7 +11,7 @@ from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 5000
 _SEPARATORS = ",;|^\t\n /"
-_MARK = "[-:]([01])$"  # as in N12-1
+MARK = "[-:]([01])$"  # as in N12-1
 _QUANTITY = r"(?:[:*=×] ?| x ?)[\d.]+$| ?\(\d\d?\)$|^\d+ ?[x×] "  # as in 12:2
 _RECORD = r"""\[?\s*\{\s*["'].*:"""
 _FEW, _MOST_KEY_PARTS = 5, 4
@@ -70,7 +70,7 @@ def _have_quantities(lists: list[list[str]]) -> bool:
 
 
 def _are_marked(lists: list[list[str]]) -> bool:
-    marks = {(found := re.search(_MARK, x)) and found[1] for own in lists for x in own}
+    marks = {(found := re.search(MARK, x)) and found[1] for own in lists for x in own}
     return marks == {"0", "1"}
 
 
@@ -127,8 +127,8 @@ def one_item_a_row(events: Table, data: DataSettings, separator: str, marked: bo
     own = [Column(cell.name, "listed")]
     if marked and not events.find("label", "data.columns.label"):
         own = [
-            Column(cell.name, f"regexp_replace(listed, '{_MARK}', '')"),
-            Column("label", f"nullif(regexp_extract(listed, '{_MARK}', 1), '')"),
+            Column(cell.name, f"regexp_replace(listed, '{MARK}', '')"),
+            Column("label", f"nullif(regexp_extract(listed, '{MARK}', 1), '')"),
         ]
     others = (column for column in events.columns if column != cell)
     return replace(events, relation=relation, columns=(*others, *own))

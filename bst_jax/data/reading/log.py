@@ -158,7 +158,7 @@ def load_events(
     if untimed:
         time_format = "s"
         select |= {
-            "time": f"CASE WHEN {select['item_id']} IS NOT NULL THEN 0 END",
+            "time": f"CASE WHEN {select['item_id']} IS NOT NULL THEN 0::BIGINT END",
             "bad_time": "NULL::VARCHAR",
         }
     else:
@@ -208,8 +208,9 @@ def load_events(
             joins += f" LEFT JOIN {role}s USING ({role}_id)"
     if untimed:
         db.execute("UPDATE raw_events SET time = rowid * 1000000 WHERE time IS NOT NULL")
-    lags = ""
-    if "request" in extras and (moved := start_together(db, "raw_events")) and not untimed:
+    lags, shown = "", "NOT behaviour_text" if is_behaviour else "true"
+    moved = "request" in extras and start_together(db, "raw_events", not untimed, shown)
+    if moved and not untimed:
         notes.append(f"Gave {moved:,} row(s) the time of their request's first row.")
         lags = ", coalesce((SELECT lag FROM moved WHERE line = raw_events.rowid), 0) AS lag"
     db.execute(f"""CREATE VIEW events AS SELECT raw_events.rowid AS position,

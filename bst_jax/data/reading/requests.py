@@ -25,20 +25,30 @@ def shows_lists(db: Connection) -> bool:
     return first_row(db, query)[0]
 
 
-def start_together(db: Connection, table: str) -> int:
+def start_together(db: Connection, table: str, timed: bool = True, shown: str = "true") -> int:
     """Gives a request's rows the time of its first, so that none is in another's past.
 
-    The table `moved` gets the `line` and the `lag` of the rows that were later. It counts them.
+    A request that begins while its user's last one goes on gets that time too, or it would see the
+    later rows. Only the rows that are `shown` move. The table `moved` gets their `line` and `lag`,
+    and their number is returned.
     """
-    request = "user_id, request_text"
-    own = f"OVER (PARTITION BY {request} ORDER BY time)"
-    db.execute(f"""CREATE TABLE moved AS
-        SELECT line, time - max(start) {own} AS lag FROM (
-            SELECT rowid AS line, {request}, time,
-                if(time - lag(time) {own} <= {LONGEST_PAUSE}, NULL, time) AS start
-            FROM {table} SEMI JOIN (
-                SELECT {request} FROM {table} GROUP BY ALL HAVING min(time) < max(time)
-            ) USING ({request}))
-        QUALIFY lag > 0""")
+    request, rows = "user_id, request_text", f"(SELECT rowid AS line, * FROM {table} WHERE {shown})"
+    own = f"PARTITION BY {request} ORDER BY time"
+    goes_on = f"time - lag(time) OVER ({own}) <= {LONGEST_PAUSE if timed else 2**62}"
+    earlier = (
+        "PARTITION BY user_id ORDER BY start RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
+    )
+    first = "max(mark) OVER (PARTITION BY user_id ORDER BY start)" if timed else "start"
+    db.execute(f"""CREATE TABLE moved AS WITH
+        spread AS (SELECT user_id FROM {rows} WHERE request_text IS NOT NULL
+            GROUP BY {request} HAVING min(time) < max(time)),
+        marked AS (SELECT line, {request}, time,
+                if(request_text IS NOT NULL AND {goes_on}, NULL, time) AS mark
+            FROM {rows} SEMI JOIN spread USING (user_id) WHERE time IS NOT NULL),
+        started AS (SELECT line, user_id, time, max(mark) OVER ({own}) AS start FROM marked),
+        apart AS (SELECT *, if(start <= max(time) OVER ({earlier}), NULL, start) AS mark
+            FROM started)
+        FROM (SELECT line, time - {first} AS lag
+        FROM apart) WHERE lag > 0""")
     db.execute(f"UPDATE {table} SET time = time - lag FROM moved WHERE {table}.rowid = line")
     return first_row(db, "SELECT count(*) FROM moved")[0]

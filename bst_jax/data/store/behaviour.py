@@ -1,5 +1,6 @@
 """Adding the events of behaviour to a log that has been split."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from bst_jax.core.errors import UserError
@@ -8,22 +9,45 @@ from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.reading.times import describe
 from bst_jax.settings import DataSettings
 
+_DAY = 86_400 * 10**6
+_YEAR = 365 * _DAY
 _AFTER_EXAMPLES = 2**50  # Within an instant, behaviour comes last.
 
 
 def load_behaviour(reader: Reader, source: Source, data: DataSettings, log: Log) -> Log:
-    """Makes the view `own_behaviour`."""
+    """Makes the view `own_behaviour`. Its `notes` tell all that a user should know of it."""
     db, file = reader.db, Path(reader.scratch, "behaviour.parquet")
-    found = read_behaviour(source, data, log, file)
-    db.execute(f"CREATE VIEW own_behaviour AS FROM read_parquet({literal(file)})")
-    if not first_row(db, "SELECT 1 FROM own_behaviour SEMI JOIN events USING (user_id) LIMIT 1"):
-        raise UserError(
-            f"{found.name} shares no user id with {log.name}. Ids are compared as text "
-            "(007 is not 7); check data.behaviour_path."
+    found, events = read_behaviour(source, data, log, file), f"read_parquet({literal(file)})"
+    notes = [
+        f"Dropped {n} row(s) with {why} from {found.name}." for why, n in found.dropped.items()
+    ]
+    span = f"SELECT min(time), max(time), bool_and(time % {_DAY} = 0) FROM "
+    (start, end, dated), (first, last, all_dated) = (
+        first_row(db, span + own) for own in (events, "events")
+    )
+    if dated and not all_dated:
+        events = f"(SELECT * REPLACE (time + {_DAY - 1} AS time) FROM {events})"
+        notes.append(f"{found.name} has only dates, so its events count from the end of their day.")
+    if start > last or end < first - _YEAR:
+        notes.append(
+            f"{found.name} runs from {describe(start)} to {describe(end)}, and {log.name} from "
+            f"{describe(first)} to {describe(last)}. Check data.time_format."
         )
-    return found
+    db.execute(f"CREATE VIEW own_behaviour AS FROM {events}")
+    for role in ("user", "item"):
+        if not first_row(db, f"FROM own_behaviour SEMI JOIN events USING ({role}_id) LIMIT 1"):
+            notes.append(
+                f"{found.name} shares no {role} id with {log.name}. Ids are compared as text "
+                "(007 is not 7); check data.behaviour_path."
+            )
+            if (
+                role == "user"
+            ):  # Other items, such as articles beside products, still tell something.
+                raise UserError(notes[-1])
+    return replace(found, notes=(*found.notes, *notes))
 
 
 def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str]) -> None:
@@ -65,9 +89,14 @@ def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str
 
 
 def _described(scope: str, events: str, log: Log) -> str:
-    """SQL for these events with the features of their side table, or of the latest example."""
+    """SQL for these events with the features of their side table, or of their user's last example.
+
+    An item's examples describe none of them, since serving could not tell which had come before.
+    """
     key = f"{scope}_id"
     for home in dict.fromkeys(home for f, home in log.homes.items() if f.scope == scope):
+        if (scope, home) == ("item", "events"):
+            continue
         fields = [f.field for f, own in log.homes.items() if (f.scope, own) == (scope, home)]
         join = f"LEFT JOIN {home} AS other USING ({key})"
         if home == "events":

@@ -18,7 +18,7 @@ from bst_jax.data.store.vocabulary import Fitted, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
-EXPECTED_CLICKS = 3  # in the training rows of an item that has an embedding, at the overall rate
+EXPECTED_CLICKS = 3  # in an embedded item's training events, behaviour too, at the overall rate
 
 
 def write_columns(

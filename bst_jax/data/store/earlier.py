@@ -115,7 +115,7 @@ def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
         if "request" in log.extras and parent.schema.has_requests:
             keys = pa.array(parent["request"][rows]).cast(pa.string())
             columns["request_text"] = pc.coalesce(parent.request_ids(rows), keys)
-        if log.has_lags and "lag" in parent.arrays:
+        if "lag" in parent.arrays:
             columns["lag"] = parent["lag"][rows]
         if "split" in log.extras:
             columns["split_text"] = pa.repeat("train", len(rows))

@@ -3,7 +3,7 @@
 `<split>_rows`     the examples of a split, with the rows of each request next to each other
 `all_offsets`      where each user's events start
 `positive_rows`    the positive events and the behaviour, with `positive_offsets` by user
-`item_rows`        the event that describes each item: its latest; without labels its first, and
+`item_rows`        the example that describes each item: its latest; without labels its first, and
                    one in training if there is any
 """
 
@@ -39,8 +39,9 @@ def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
         if labelled:
             writer.append("positive_rows", positive)
             positives[1:] += np.bincount(user[positive], minlength=users)
-            np.maximum.at(latest, item[chunk], time[chunk])
-            newest = rows[time[chunk] == latest[item[chunk]]]
+            times = np.where(is_example, time[chunk], np.iinfo(np.int64).min)
+            np.maximum.at(latest, item[chunk], times)
+            newest = rows[times == latest[item[chunk]]]
             item_rows[item[newest]] = newest
         else:
             tier = np.where(is_example, split[chunk] > 0, 2)
@@ -87,6 +88,7 @@ def training_item_rows(store: EventStore) -> np.ndarray:
     if not store.labelled:
         return store["item_rows"]
     found, rows = store["item_rows"].copy(), np.lexsort((-store["time"], store["item"]))
+    rows = rows[~store.is_behaviour(rows)]
     trained = rows[store["split"].take(rows) == 0]
     for own in (rows[::-1], trained):
         items, first = np.unique(store["item"].take(own), return_index=True)

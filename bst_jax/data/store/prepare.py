@@ -172,6 +172,7 @@ def _build(
         until = None
         if parent:
             _require_same_columns(log, files, parent)
+            log = replace(log, has_lags=log.has_lags or "lag" in parent.arrays)
             load_earlier_events(db, log, parent)
             refuse_changed_meaning(db, log, parent, data)
             join_earlier_events(db, log, parent, data)
@@ -186,8 +187,13 @@ def _build(
             _require_both_classes(db, log, data.columns.outcomes)
         lists = start.schema.shows_lists if start else "request" in log.extras and shows_lists(db)
         log, views = replace(log, shows_lists=lists), []
+        brought = [*parent.schema.behaviour_columns] if parent else []
         if files.behaviour:
-            log = _with_behaviour(log, load_behaviour(reader, files.behaviour, data, log))
+            if ready_made_fields(log):
+                raise UserError(f"{log.name} has ready-made histories: unset data.behaviour_path.")
+            second = load_behaviour(reader, files.behaviour, data, log)
+            log = replace(log, notes=(*log.notes, *second.notes))
+            brought += [*second.extras, *(feature.field for feature in second.homes)]
             views.append("own_behaviour")
         if views := views + (["earlier_behaviour"] if carried else []):
             join_behaviour(db, log, data, views)
@@ -221,22 +227,12 @@ def _build(
         trained_until=until,
         has_requests="request" in log.extras,
         shows_lists=lists,
+        behaviour_columns=sorted({*brought}),
         longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )
     if schema.has_requests or data.counts_live:
         index_items(folder, fields["item"].distinct)
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
-
-
-def _with_behaviour(log: Log, behaviour: Log) -> Log:
-    """The log, with what its user should know of the second one."""
-    if ready_made_fields(log):
-        raise UserError(f"{log.name} has ready-made histories, so unset data.behaviour_path.")
-    dropped = [
-        f"Dropped {count} row(s) with {reason} from {behaviour.name}."
-        for reason, count in behaviour.dropped.items()
-    ]
-    return replace(log, notes=(*log.notes, *behaviour.notes, *dropped))
 
 
 def era_edges(folder: Path) -> list[int]:

@@ -54,8 +54,9 @@ class Schema:
     has_requests: bool = False  # whether the log has their column
     shows_lists: bool = False  # whether those of training have, on average, two rows or more
     behaviour_events: int = 0
+    behaviour_columns: Sequence[str] = ()  # the fields that their own log has, and `request`
     longest_silence: int = 0  # between two training rows
-    observed_until: int = 0  # the time of the latest event that was added to a loaded model
+    observed_until: int = 0  # the time of the latest example that was added to a loaded model
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:

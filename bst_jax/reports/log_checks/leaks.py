@@ -18,8 +18,6 @@ def targets_in_histories(dataset: Dataset) -> Iterator[str]:
     train, store = HistorySample.sample(dataset, "train"), dataset.store
     if not dataset.stream.has_labels:  # The model learns which repeats come next.
         return
-    if store.schema.behaviour_events:  # Users do click what they have just looked at.
-        return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
     same = train.mask & (train.items == train.targets[:, None]) & (train.items != UNKNOWN)
@@ -28,6 +26,8 @@ def targets_in_histories(dataset: Dataset) -> Iterator[str]:
     if (score := max(scores[verb], 1 - scores[verb])) >= HISTORY_LEAK_AUC:
         if dataset.batcher.histories.columns:
             remedy = "Take each row's own event out of data.columns.item_history."
+        elif store.schema.behaviour_events:
+            remedy = "Check that data.behaviour_path holds no event that the row itself caused."
         elif store.labelled:
             remedy = (
                 "If a view and its click are two rows, make them one, or set data.history=positive."

@@ -78,7 +78,10 @@ class RawRequest:
         for field in self._coder.batcher.fields.user:
             self.past[field] = self.shared[field][graph("Pad", times * 0, [1, 0])]
         self.past_places = graph("Pad", found, [1, 0], -1)
-        self.past |= {field: x[self.past_places] for field, x in self._item_codes.items()}
+        undescribed = self._coder.of_item_examples - {*self._coder.store.schema.behaviour_columns}
+        of_examples = graph("Pad", behaviour.where(-1, found), [1, 0], -1)
+        for field, codes in self._item_codes.items():
+            self.past[field] = codes[of_examples if field in undescribed else self.past_places]
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
         self.past_behaviour = graph("Pad", behaviour.astype(np.int64), [1, 0])
         limits = np.iinfo(np.int64)  # An incomplete event lies after any request.

@@ -119,3 +119,20 @@ def test_an_item_that_training_never_saw_is_still_itself(tmp_path):
     same = batch.history[IDENTITY][:, -1] == batch.target[IDENTITY][:, 0]
     assert same.tolist() == [latest[request] == item for request, item in names]
     assert (batch.target["item"][same] == UNKNOWN).sum() > 10
+
+
+def test_a_request_in_between_sees_no_later_row_of_the_one_before(tmp_path):
+    first = {"request_id": "r300", "user_id": "u1", "item_id": "i40", "timestamp": START + 13_000}
+    between = first | {"request_id": "r301", "timestamp": START + 13_100, "label": 0}
+    late = first | {"item_id": "i41", "timestamp": START + 13_600}
+    logs = ([*SHOWN, first | {"label": 0}, between, late | {"label": x}] for x in (0, 1))
+    assert_trees_equal(*(inputs_until(dataset_of(tmp_path, log, VIEWED), 301) for log in logs))
+
+
+def test_behaviour_with_only_dates_is_known_from_the_end_of_its_day(tmp_path):
+    dated = [e | {"timestamp": START // 86_400 * 86_400} for e in VIEWED]
+    dataset = dataset_of(tmp_path, SHOWN, dated)
+    examples = dataset.splits["train"].all()
+    touched = dataset.batcher.gather(examples).target[USER_COUNTS][:, 10] > 0
+    next_day = dataset.store["time"][examples.rows] // 86_400_000_000 > START // 86_400
+    assert (touched == next_day).all() and 0 < touched.mean() < 1
