@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.core.batch import IDENTITY, LABEL
@@ -108,11 +109,11 @@ class Family(ABC):
             ignored |= _HISTORY_KEYS
         if traits.is_baseline and not model.baseline_position:
             ignored.add("position")
-        usual = flatten(nearest_recipe(self.config).model)
+        usual = [flatten(own.model) for own in (nearest_recipe(self.config), default_config())]
         return [
             f"model.{key} is {model[key]!r}, but the model {model.name} ignores that key."
             for key in sorted(ignored)
-            if model[key] != usual[key]
+            if all(model[key] != own[key] for own in usual)
         ]
 
     def _histories(self, store: EventStore, context: int, compares_items: bool) -> Histories:

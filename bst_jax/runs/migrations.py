@@ -72,7 +72,7 @@ def stamp_of(folder: Path) -> dict:
 
 
 def config_keys(stored: dict) -> dict[str, Any]:
-    keys = KEPT_DEFAULTS[1] | flatten(stored)
+    keys = _BEFORE_AUTO | KEPT_DEFAULTS[1] | flatten(stored)
     keys.pop("data.reader_version", None)
     if keys.get("train.select_by") == "gauc":
         keys["train.select_by"] = "auc"

@@ -35,7 +35,8 @@ def _row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any
     metrics = trial.metrics() or _so_far(trial)
     row = setting.values | tuned | {"seed": trial.config.seed}
     own = (name for name in metrics.get("valid", ()) if ":" in name and "@" not in name)
-    for name in (*_SPLIT_METRICS, *own):
+    stored = {"gauc"}.intersection(metrics.get("valid", ()))  # Earlier releases measured it.
+    for name in (*_SPLIT_METRICS, *stored, *own):
         row |= {f"{split}_{name}": metrics.get(split, {}).get(name) for split in ("valid", "test")}
     row |= {name: metrics.get(name) for name in _RUN_METRICS}
     cause = trial.failure_file.read_text(encoding="utf-8") if trial.failed else ""

@@ -13,7 +13,18 @@ from bst_jax.data.batches import pack_stream
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.request_metrics import NAMES, by_request
 from bst_jax.training.losses import request_softmax
-from tests.helpers import NEXT_ITEM, START, TIMELINE, TINY, impressions, write_csv
+from tests.helpers import (
+    NEXT_ITEM,
+    START,
+    TIMELINE,
+    TINY,
+    as_flags,
+    finish,
+    impressions,
+    scores_in,
+    start,
+    write_csv,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 SHOWN, VIEWED = impressions(requests=900)
@@ -120,6 +131,21 @@ def test_the_requests_pick_the_checkpoint_and_pair_runs(run, tmp_path):
     )
     difference = paired_runs([[folder]], [[tmp_path]], "requests.auc")
     assert difference.mean == pytest.approx(metrics["test"]["requests"]["auc"] - 0.5)
+
+
+def test_two_devices_train_like_one(tmp_path):
+    options = SMALL | {"model.dropout_rate": 0.0, "train.max_steps": 10}
+    config = config_of(tmp_path, options)
+    options |= {f"data.{key}": config.data[key] for key in ("path", "behaviour_path")}
+    flags = [
+        "--config=configs/log.py:timeline",
+        f"--workdir={tmp_path / 'two'}",
+        *as_flags(options),
+    ]
+    two = start("bst_jax.main", *flags, JAX_NUM_CPU_DEVICES="2")
+    train_and_evaluate(config, tmp_path / "one")
+    assert "By test request AUC" in finish(two)
+    np.testing.assert_allclose(scores_in(tmp_path / "two"), scores_in(tmp_path / "one"), atol=1e-4)
 
 
 def test_a_log_of_noise_gives_one_half(tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.histories import Spans
-from bst_jax.data.batches.windows import Windows, WindowShape, members, window_starts
+from bst_jax.data.batches.windows import Windows, WindowShape, members, pack_starts, window_reach
 from bst_jax.model.timeline import attention
 from tests.helpers import START, TIMELINE, random_events
 from tests.timeline_oracle import Event, Plain
@@ -209,7 +209,7 @@ def test_every_history_lies_whole_in_its_window(new_events, targets, length, spa
         Spans(users, 100 * users + counts, np.minimum(counts, length)),
         WindowShape(targets, length + spare),
     )
-    edges = np.append(window_starts(spans, shape), len(users))
+    edges = np.append(pack_starts(window_reach(spans, shape)), len(users))
     places, real = members(edges, np.arange(len(edges) - 1), targets)
     assert list(places[real]) == list(range(len(users)))
     batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, past_at=lambda rows, *_: rows)

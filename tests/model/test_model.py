@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from bst_jax import load_config
-from bst_jax.core.batch import FIRST_CODE, UNKNOWN, Batch
+from bst_jax.core.batch import FIRST_CODE, IDENTITY, UNKNOWN, Batch
 from bst_jax.families import family_of
 from bst_jax.model.hashing import dropout_key
 from bst_jax.model.layers import Dropout, keep_mask
@@ -87,8 +87,14 @@ def test_repeated_ids_match_as_in_the_oracle_and_unknown_ones_never():
         target[:] = rng.integers(UNKNOWN, FIRST_CODE + 2, target.shape)
         assert (past == target)[target[:, 0] == UNKNOWN].any()
         assert (past == target)[target[:, 0] != UNKNOWN].sum(1).max() > 1
+    for part in (batch.history, batch.target):
+        part[IDENTITY] = part["item"]
     expected = oracle.logits(case.model, case.params, batch)
     np.testing.assert_allclose(case.logits(batch), expected, atol=2e-5)
+    for part in (batch.history, batch.target):  # Now the unknown items are one that came late.
+        part[IDENTITY] = np.where(part["item"] == UNKNOWN, 99, part["item"])
+    matched = ((batch.history["item"] == UNKNOWN) & (batch.target["item"] == UNKNOWN)).any(1)
+    assert (np.abs(case.logits(batch) - expected) > 1e-4).tolist() == matched.tolist()
 
 
 @every_variant

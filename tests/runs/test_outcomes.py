@@ -94,7 +94,7 @@ def test_the_loss_weighs_the_labels_and_skips_missing_ones():
 
     def loss(logits):
         cross_entropy, outputs = optax.sigmoid_binary_cross_entropy, Outputs(logits, None, {})
-        return batch_loss(cross_entropy, {"a": 1, "b": 6}, outputs, Supervision(labels, None))
+        return batch_loss(cross_entropy, {"a": 1, "b": 6}, 0.0, outputs, Supervision(labels, None))
 
     value, gradient = jax.value_and_grad(loss)({"a": np.zeros(3), "b": np.zeros(3)})
     assert value == pytest.approx(8 * np.log(2) / 3)

@@ -38,7 +38,7 @@ LATE = random_events() + [
     for n in range(90)
 ]
 KINDS = {
-    "bst": TINY | ADDITIONS | {"data.features.crosses": "user*category"},
+    "bst": TINY | ADDITIONS | {"data.features.crosses": "user*category", "data.live_counts": False},
     "din": TINY | {"model.name": "din"},
     "timeline": TIMELINE,
 }

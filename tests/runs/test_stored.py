@@ -56,6 +56,7 @@ def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
     assert {key: keys[key] for key in lacking if keys[key]} == {
         "data.features.vector_dim": 128,
         "data.negatives": "uniform",
+        "data.outcome_delay": 60.0,
         "data.same_time": "hidden",
         "data.seen": "auto",
         "data.split.ties": "file_order",

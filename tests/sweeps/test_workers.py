@@ -47,7 +47,9 @@ def test_two_workers_stop_with_their_parent_and_give_the_results_of_one(tmp_path
     parent = sweep(tmp_path / "two", "--workers=2")
     while len(list(tmp_path.glob("two/trials/*/run.json"))) < 2 and parent.poll() is None:
         time.sleep(0.02)
-    workers = psutil.Process(parent.pid).children()
+    # Python's resource tracker is a child too, and ends only after its parent.
+    workers = [w for w in psutil.Process(parent.pid).children() if "spawn_main" in str(w.cmdline())]
+    assert len(workers) == 2
     parent.terminate()
     assert "Traceback" not in finish(parent, status=128 + signal.SIGTERM)
     assert not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bst_jax.core.batch import IDENTITY, UNKNOWN
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 
 EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
@@ -62,8 +62,8 @@ def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
                 f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
                 f"pads the lists, list {column}={text} in data.missing_values."
             )
-    elif IDENTITY in dataset.batcher.histories.fields and dataset.store.schema.shows_lists:
-        return  # The model tells unknown items apart.
+    elif dataset.data.counts_live and store.schema.shows_lists:
+        return  # Most items may have no embedding, by design.
     elif (share := HistorySample.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
         yield (
             f"{share:.0%} of the items in the validation rows' histories are unknown to training. "

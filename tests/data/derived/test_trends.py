@@ -22,7 +22,7 @@ from tests.helpers import (
 
 
 def split_of(folder, events, name, overrides=None):
-    options = {"data.item_trends": True} | (overrides or {})
+    options = {"data.item_trends": True, "data.live_counts": False} | (overrides or {})
     return whole_split(log_config(write_csv(folder / "log.csv", events), options), name)
 
 
@@ -86,6 +86,6 @@ def test_no_input_depends_on_a_label_of_its_own_time_or_later(tmp_path, name, by
 
 def test_candidates_get_the_trends_of_ordinary_rows(tmp_path):
     _, examples, batch = split_of(tmp_path, random_events(labels=False), "test")
-    config = log_config(tmp_path / "log.csv", {"data.item_trends": True})
+    config = log_config(tmp_path / "log.csv", {"data.item_trends": True, "data.live_counts": False})
     shared = batcher_of(config).candidates(examples.rows[0], examples.item_rows[:2])
     assert_trees_equal(shared.target, jax.tree.map(lambda x: x[:2], batch.target))
