@@ -88,7 +88,8 @@ def render_run_report(
     select_by = settled(config["train"]["select_by"], metrics["valid"])
     item = f"Item's {item_measure(metrics)}"
     losses, validations = curves
-    comparable = validations if metrics["predicts_labels"] else []  # with the training loss
+    listwise = config["train"]["request_weight"] and "requests" in metrics["valid"]
+    comparable = validations if metrics["predicts_labels"] and not listwise else []  # as losses
     figures = {
         "Learning curves": run_plots.loss_curves(losses, comparable),
         f"Validation {title(select_by)}": run_plots.validation_curve(

@@ -115,19 +115,21 @@ for log in kuairand movielens amazon; do
 done
 sweep features kuairand best --config.seeds=0,1,2
 
-for log in kuairand movielens amazon; do sweep seeds $log timeline; done
-sweep seeds ml1m timeline --config.model.item_dim=32 --config.train.batch_size=1024 \
+for log in kuairand movielens; do sweep seeds $log timeline; done
+sweep seeds amazon timeline --config.seeds=0,1
+sweep seeds ml1m timeline --config.seeds=0,1 \
+  --config.model.item_dim=32 --config.train.batch_size=1024 \
   --config.train.learning_rate=4e-3 --config.train.table_l2=1e-4 --config.train.average_decay=0.997 \
   --config.train.evals_per_epoch=1
 sweep seeds amazon untrended --config.data.item_trends=False --config.seeds=0,1,2
 sweep reach movielens timeline --config.seeds=0,1 --config.train.num_epochs=4 \
   --config.train.batch_windows=8 --config.train.batch_size=1024 --config.train.learning_rate=5e-3
 
-for log in ebnerd trivago; do
-  sweep seeds $log timeline
-  sweep requests $log default --config.seeds=0,1,2 --config.train.num_epochs=4 --config.train.patience=2 \
-    --config.data.max_history=10 --config.model.{item,position,action}_dim=8
-done
+for log in ebnerd trivago; do sweep seeds $log timeline; done
+short=(--config.seeds=0,1 --config.train.patience=2 --config.data.max_history=10
+  --config.model.{item,position,action}_dim=8)
+sweep requests trivago default "${short[@]}" --config.train.num_epochs=4
+sweep requests ebnerd default "${short[@]}" --config.train.num_epochs=3
 
 in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
 sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=

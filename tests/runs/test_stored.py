@@ -24,6 +24,7 @@ from bst_jax.data.layouts.shop import simulate
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import migrations
 from bst_jax.runs.folder import default_folder
+from bst_jax.runs.parent import completed
 from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.folder import Begun
@@ -203,3 +204,15 @@ def test_a_version_1_baselines_sweep_keeps_its_six_models(stored, tmp_path):
     old, new = (plan(experiment, folder) for folder in (stored / "sweep_v1", tmp_path))
     assert [setting.group for setting in old] == list(experiment.paper_auc)
     assert {"GRU", "DIEN", "BST, even attention"} < {setting.group for setting in new}
+
+
+def test_todays_timeline_recipe_finds_and_updates_a_version_2_run(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
+    config, today = load_run("timeline").config, load_config("log.py:timeline")
+    keys = ("data.history", "data.live_counts", "data.columns.request", "train.request_weight")
+    config.update_from_flattened_dict({key: today[key] for key in (*keys, "train.select_by")})
+    before = read_json(Path("timeline/metrics.json"))
+    assert train_and_evaluate(config, "timeline") == before
+    config.train.init_from = "timeline"
+    update = completed(config)
+    assert (update.data.live_counts, update.data.history) == (False, "all")

@@ -20,7 +20,10 @@ _AFTER_EXAMPLES = 2**50  # Within an instant, behaviour comes last.
 def load_behaviour(reader: Reader, source: Source, data: DataSettings, log: Log) -> Log:
     """Makes the view `own_behaviour`. Its `notes` tell all that a user should know of it."""
     db, file = reader.db, Path(reader.scratch, "behaviour.parquet")
-    found, events = read_behaviour(source, data, log, file), f"read_parquet({literal(file)})"
+    try:
+        found, events = read_behaviour(source, data, log, file), f"read_parquet({literal(file)})"
+    except UserError as error:
+        raise UserError(str(error).replace("data.path", "data.behaviour_path")) from None
     notes = [
         f"Dropped {n} row(s) with {why} from {found.name}." for why, n in found.dropped.items()
     ]
