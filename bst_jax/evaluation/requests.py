@@ -32,14 +32,15 @@ class Requests:
         """The entry `requests` of a split's metrics. It is absent if none has both labels."""
         if not self._store.schema.has_requests:
             return {}
-        clicked, values = by_request(self._labels, scores, self._numbers)
-        return {"requests": _means(values) | {"count": len(clicked)}} if len(clicked) else {}
+        return _summary(*by_request(self._labels, scores, self._numbers))
 
     def measure(self, scores: np.ndarray, histories: Histories, lengths: np.ndarray) -> dict:
         """`summary` with intervals, rules and slices. `lengths` are the rows' histories'."""
-        if not (summary := self.summary(scores)):
+        if not self._store.schema.has_requests:
             return {}
         clicked, own = by_request(self._labels, scores, self._numbers)
+        if not (summary := _summary(clicked, own)):
+            return {}
         users = self._store["user"].take(self._rows[clicked])
 
         def intervals(values: dict[str, np.ndarray]) -> dict:
@@ -67,6 +68,10 @@ class Requests:
         ]
         further = {"intervals": intervals(own), "baselines": baselines, "slices": slices}
         return {"requests": summary["requests"] | further}
+
+
+def _summary(clicked: np.ndarray, values: dict[str, np.ndarray]) -> dict:
+    return {"requests": _means(values) | {"count": len(clicked)}} if len(clicked) else {}
 
 
 def _means(values: dict[str, np.ndarray]) -> dict:

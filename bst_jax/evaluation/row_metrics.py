@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.special import expit
 
+from bst_jax.data.store.indexes import changes
+
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
     """The chance that a positive outscores a negative, ties counting half. NaN with one class."""
@@ -15,8 +17,8 @@ def group_aucs(
     """The AUC (NaN with one class) and the number of rows of each group, in sorted order."""
     order = np.lexsort((scores, groups))
     labels, scores, groups = labels[order], scores[order], groups[order]
-    new_group = np.r_[True, groups[1:] != groups[:-1]]
-    ties = np.flatnonzero(new_group | np.r_[True, scores[1:] != scores[:-1]])
+    new_group = changes(groups)
+    ties = np.flatnonzero(new_group | changes(scores))
     starts = np.flatnonzero(new_group)
     rows, tied = np.diff(starts, append=len(labels)), np.diff(ties, append=len(labels))
     ranks = np.repeat(ties + (tied + 1) / 2, tied) - np.repeat(starts, rows)

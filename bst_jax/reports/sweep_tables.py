@@ -77,23 +77,23 @@ def floor(findings: Findings) -> str:
     split, results = findings.split, findings.results
     if results and is_list_metric(results[0].metric):
         rules = max((r.metrics[0][0][split]["ranking"] for r in results), key=lambda r: r["users"])
-        values = {name: own[results[0].metric] for name, own in rules["baselines"].items()}
-        name = max(values, key=values.__getitem__)
-        best = f"{split} {findings.metric_title} of {values[name]:.4f}"
-        return f" The best simple rule, {BASELINES[name]}, has a {best}."
+        values = {BASELINES[name]: own[findings.metric] for name, own in rules["baselines"].items()}
+        return _best_rule(findings, values)
     if results and results[0].metric in REQUEST_METRICS:
         rules = results[0].metrics[0][0][split]["requests"]["baselines"]
-        values = {
-            name: metric_in({"requests": own}, findings.metric) for name, own in rules.items()
-        }
-        name = max(values, key=values.__getitem__)
-        best = f"{split} {findings.metric_title} of {values[name]:.4f}"
-        return f" The best simple rule, {RULES[name]}, has a {best}."
+        values = {RULES[k]: metric_in({"requests": x}, findings.metric) for k, x in rules.items()}
+        return _best_rule(findings, values)
     aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
     if len(aucs) != 1 or findings.metric != "auc":
         return ""
     rule = item_measure(results[0].metrics[0][0])
     return f" The item's {rule} alone has a {split} AUC of {aucs.pop():.4f}."
+
+
+def _best_rule(findings: Findings, values: dict[str, float]) -> str:
+    name = max(values, key=values.__getitem__)
+    best = f"{findings.split} {findings.metric_title} of {values[name]:.4f}"
+    return f" The best simple rule, {name}, has a {best}."
 
 
 def method(experiment: Experiment, findings: Findings) -> str:

@@ -53,7 +53,8 @@ def repeated_rows(dataset: Dataset) -> Iterator[str]:
     labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
     names = ["split", *sorted(labels), "item", "time", "user"]
     rows = np.arange(min(len(store["user"]), SAMPLE_ROWS))
-    columns = np.stack([store[name][rows[~store.is_behaviour(rows)]] for name in names])
+    rows = rows[~store.is_behaviour(rows)]
+    columns = np.stack([store[name][rows] for name in names])
     if columns.shape[1] < 2:
         return
     steps = np.diff(columns[:, np.lexsort(columns)])
