@@ -92,7 +92,7 @@ def _slices(
         if feature.field != "action" and not feature.holds_lists:
             codes = store[feature.field].take(rows)
             for code in np.sort(np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]):
-                yield feature.column, _text_of(store, feature, code), codes == code
+                yield feature.column, _text_of(store, feature, int(code)), codes == code
 
 
 def _text_of(store: EventStore, feature: Feature, code: int) -> str:

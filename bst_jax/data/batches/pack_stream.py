@@ -127,4 +127,4 @@ def new_item_share(store: EventStore) -> float:
         items, is_late = store["item"].take(own), store["time"].take(own) > cut
         np.add.at(early, items[~is_late], 1)
         np.add.at(late, items[is_late], 1)
-    return float(late[early == 0].sum() / max(late.sum(), 1))
+    return int(late[early == 0].sum()) / max(int(late.sum()), 1)
