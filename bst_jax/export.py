@@ -1,6 +1,6 @@
-"""Writes a run's scoring function, with its vocabularies and bucket edges.
+"""Writes a run's scoring function, or its users' and items' vectors.
 
-python -m bst_jax.export --workdir=DIR --output=NEW_DIR [--format=onnx]
+python -m bst_jax.export --workdir=DIR --output=NEW_DIR [--format=onnx|vectors]
 """
 
 from pathlib import Path
@@ -9,15 +9,18 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
-from bst_jax.serving.exporting import write_export, write_onnx
+from bst_jax.serving.exporting import contents, write_export, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
 _OBSERVE = flags.DEFINE_string("observe", None, "A log of newer events, for the items' counts.")
-_WRITERS = {"jax": write_export, "onnx": write_onnx}
+_WRITERS = {"jax": write_export, "onnx": write_onnx, "vectors": write_vectors}
 _FORMAT = flags.DEFINE_enum(
-    "format", "jax", [*_WRITERS], "onnx takes raw values, and needs no JAX."
+    "format",
+    "jax",
+    [*_WRITERS],
+    "onnx takes raw values, and needs no JAX. vectors are for an index.",
 )
 
 
@@ -29,6 +32,11 @@ def main(overrides: cli.Overrides) -> None:
         run = run.observing(_OBSERVE.value, "--observe")
     _WRITERS[_FORMAT.value](run, Path(_OUTPUT.value).expanduser())
     print(f"Wrote {_OUTPUT.value}")
+    if "lacks" in contents(run):
+        print(
+            "It holds the network alone, without the second stage, so it orders items otherwise "
+            "than recommend does. The report's row 'its network alone' measures it."
+        )
 
 
 if __name__ == "__main__":

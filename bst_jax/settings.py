@@ -180,6 +180,7 @@ class TrainSettings(Settings):
     average_decay: float = 0.995
     table_update: str = "dense"
     id_dropout_rate: float = 0.01
+    dropout_events: int = 0
     evals_per_epoch: int = 2
     patience: int = 4
     select_by: str = "auto"

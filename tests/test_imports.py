@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "bst_jax"
 ORDER = """core settings model data evaluation training config families reports runs serving sweeps
-    cli main sweep compare predict recommend export __init__""".split()  # noqa: SIM905
+    cli main sweep compare predict recommend similar export __init__""".split()  # noqa: SIM905
 FAMILY_CODE = r"bst_jax\.(families|model)\.(click|timeline|next_item)\b|.*\.batches\.window"
 
 

@@ -50,6 +50,7 @@ LIMITS = {
     "data.shop.events_per_user": 100_000,
     "model.num_blocks": MAX_LAYERS,
     "model.event_reach": 10_000,
+    "model.candidates": 10_000,
     "train.batch_size": 2**22,
     "train.steps_per_dispatch": 10_000,
 }

@@ -29,6 +29,7 @@ def default_config() -> ConfigDict:
     model.hidden_dim = 32
     model.event_reach = 16
     model.logit_scale = 12.0
+    model.candidates = 0
     model.mlp_dims = (256, 128, 64)
     model.dropout_rate = 0.1
     model.mlp_dropout = True

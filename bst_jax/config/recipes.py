@@ -93,17 +93,21 @@ def _use_next_item_settings(config: ConfigDict) -> None:
 
     model = config.model
     model.name = "next_item"
+    model.candidates = 100
     model.hidden_dim = model.item_dim = model.category_dim = 64
-    model.feature_dim = model.action_dim = model.era_dim = 64
+    model.feature_dim = model.action_dim = 64
     model.max_table_size = 2**26
-    model.logit_scale = 8.0
+    model.num_blocks, model.event_reach = 2, 8
+    model.logit_scale = 14.0
     model.mlp_dims = (128,)
     model.dropout_rate = 0.4
     model.encoder_scale = 0.05
 
     train = config.train
-    train.batch_size = 512
-    train.learning_rate = 4e-3
+    train.batch_size, train.batch_windows = 1024, 32
+    train.optimizer, train.optimizer_options.weight_decay = "adamw", 0.1
+    train.learning_rate = 6e-3
+    train.id_dropout_rate, train.dropout_events = 0.15, 16
     train.min_epoch_steps = 100
     train.num_epochs = 20
     train.evals_per_epoch = 1

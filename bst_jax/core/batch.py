@@ -16,6 +16,8 @@ WINDOW_USER = "window_user"  # tells apart the users who share a window
 WINDOW_STOP = "window_stop"  # of a target: how many of its window's slots lie before it
 # How often and how lately the user had the target, over their whole past. See `Repeats.describe`.
 REPEATS = "repeats"
+# What item-to-item counts say of the user's past and the target. See `Counts.describe`.
+AFFINITIES = "affinities"
 # Live counts of the target's item among all users, and of its user with and without that item.
 ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
 WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted

@@ -46,16 +46,25 @@ def interval(values: np.ndarray) -> list[float] | None:
     return [float(values.mean() - margin), float(values.mean() + margin)]
 
 
-def summarize(top: np.ndarray, truth: Truth, names: Sequence[str], items: int) -> dict:
-    def means(own: Truth) -> dict:
-        metrics = by_user(top, own, names)
-        users = len(next(iter(metrics.values())))
-        return {name: float(x.mean()) if users else None for name, x in metrics.items()} | {
-            "users": users,
-            "intervals": {name: interval(x) for name, x in metrics.items()},
-        }
+def means(top: np.ndarray, truth: Truth, names: Sequence[str]) -> dict:
+    metrics = by_user(top, truth, names)
+    users = len(next(iter(metrics.values())))
+    return {name: float(x.mean()) if users else None for name, x in metrics.items()} | {
+        "users": users,
+        "intervals": {name: interval(x) for name, x in metrics.items()},
+    }
 
-    cutoffs = dict.fromkeys(int(name.partition("@")[2]) for name in names)
-    coverage = {f"coverage@{k}": len(np.setdiff1d(top[:, :k], -1)) / items for k in cutoffs}
+
+def gini(counts: np.ndarray, items: int) -> float:
+    """Of how often each of so many items is listed. `counts` leaves out those that never are."""
+    ranks = np.arange(items - len(counts), items)
+    return float((2 * ranks + 1 - items) @ np.sort(counts) / (items * max(counts.sum(), 1)))
+
+
+def summarize(top: np.ndarray, truth: Truth, names: Sequence[str], items: int) -> dict:
+    spread = {}
+    for k in dict.fromkeys(int(name.partition("@")[2]) for name in names):
+        counts = np.unique(top[:, :k][top[:, :k] >= 0], return_counts=True)[1]
+        spread |= {f"coverage@{k}": len(counts) / items, f"gini@{k}": gini(counts, items)}
     parts = {"repeat": truth.where(truth.repeated), "new": truth.where(~truth.repeated)}
-    return means(truth) | coverage | {name: means(own) for name, own in parts.items()}
+    return means(top, truth, names) | spread | {n: means(top, x, names) for n, x in parts.items()}

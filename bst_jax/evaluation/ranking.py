@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +11,18 @@ import pyarrow as pa
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.derived.interface import Located
 from bst_jax.data.draws import shuffled
-from bst_jax.evaluation.list_metrics import Truth, by_user, interval, summarize
+from bst_jax.evaluation.list_metrics import Truth, by_user, interval, means, summarize
 from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
 from bst_jax.evaluation.rules import baselines
-from bst_jax.evaluation.top import MOMENT, Ranker, UserBatch, top_items
+from bst_jax.evaluation.top import MOMENT, DenseRanker, Ranker, UserBatch, top_columns
 from bst_jax.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 FEWEST_USERS = 10
+SHOWN_USERS, SHOWN_ITEMS = 5, 10
 
 
 class HeldOutBaskets:
@@ -53,19 +55,34 @@ class HeldOutBaskets:
         self.truth = Truth(owners, items, earlier > 0)
 
 
+class Shown(NamedTuple):
+    """One user's items, for a person to judge. They are numbers in the store."""
+
+    past: np.ndarray  # the latest first
+    listed: np.ndarray
+    basket: np.ndarray
+
+
+class Ranked(NamedTuple):
+    metrics: dict  # the entry of metrics.json
+    by_user: pa.Table
+    shown: list[Shown]
+
+
 class RankingMeasure:
     def __init__(
         self,
         batcher: Batcher,
         train: TrainSettings,
-        ranker_of: Callable[[Any], Ranker],
+        network_of: Callable[[Any], DenseRanker],
         wanted: bool,
         most_scores: int,
     ) -> None:
-        """`ranker_of` takes a model's weights. A list metric that selects makes it `wanted`."""
-        self._batcher, self._train, self._ranker = batcher, train, ranker_of
+        """`network_of` takes a model's weights. A list metric that selects makes it `wanted`."""
+        self.batcher, self._train, self.network = batcher, train, network_of
+        self._known = dict[str, KnownBaskets]()
         self._items, self._by_split = len(batcher.store["item_codes"]), dict[str, HeldOutBaskets]()
-        affordable = most_scores // self._items
+        self.affordable_users = affordable = most_scores // self._items
         self._most_users = train.ranking_users or (affordable if affordable >= FEWEST_USERS else 0)
         self._selects = is_list_metric(train.select_by)
         self._names = [f"{name}@{k}" for k in train.ranking_k for name in LIST_METRICS]
@@ -90,55 +107,81 @@ class RankingMeasure:
         """The validation rows' ranking metrics, if one of them picks the checkpoint."""
         if not self._selects:
             return {}
-        top = self._top(self._ranker(params), "valid")
+        top = self._top(self.network(params), "valid", self._excludes_seen)
         found = by_user(top, self._baskets("valid").truth, self._names)
         return {name: float(values.mean()) for name, values in found.items()}
 
-    def summary(self, params: Any, split: str) -> dict:
-        """The model's metrics, without the rules'."""
-        top = self._top(self._ranker(params), split)
-        return summarize(top, self._baskets(split).truth, self._names, self._items)
+    def known(self, split: str) -> KnownBaskets:
+        """What may be counted for this split. The rules and a second stage share it."""
+        if split not in self._known:
+            self._known = {split: KnownBaskets(self.batcher.histories, split)}
+        return self._known[split]
 
-    def measure(self, params: Any, split: str) -> tuple[dict, pa.Table]:
-        """The entry of metrics.json, and each user's own metrics."""
-        baskets, names, store = self._baskets(split), self._names, self._batcher.store
+    def summary(self, ranker: Ranker, split: str) -> dict:
+        """One ranker's metrics."""
+        return self._measured(ranker, split)[0]
+
+    def measure(self, model: Ranker, stages: dict[str, Ranker], split: str) -> Ranked:
+        """Beside each of the model's `stages` alone, and beside the rules."""
+        baskets, names, store = self._baskets(split), self._names, self.batcher.store
         logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
-        top = self._top(self._ranker(params), split)
-        own, rivals = by_user(top, baskets.truth, names), {}
-        for name, rule in baselines(store, split).items():
-            theirs = self._top(rule, split)
-            gains = {
-                metric: interval(own[metric] - values)
-                for metric, values in by_user(theirs, baskets.truth, names).items()
-            }
-            rivals[name] = summarize(theirs, baskets.truth, names, self._items) | {
-                "model_gain": gains
-            }
-        entry = summarize(top, baskets.truth, names, self._items) | {
+        entry, top = self._measured(model, split)
+        own = by_user(top, baskets.truth, names)
+
+        def compared(rival: Ranker) -> dict:
+            summary, theirs = self._measured(rival, split)
+            values = by_user(theirs, baskets.truth, names)
+            return summary | {"model_gain": {n: interval(own[n] - values[n]) for n in names}}
+
+        entry |= {
             "k": list(self._train.ranking_k),
             "of_users": baskets.returning,
             "items": self._items,
             "seen": "exclude" if self._excludes_seen else "include",
-            "baselines": rivals,
+            "stages": {name: compared(stage) for name, stage in stages.items()},
+            "baselines": {n: compared(rule) for n, rule in baselines(self.known(split)).items()},
         }
-        return entry, pa.table({"user_id": store.own_ids("user", baskets.users.stops - 1), **own})
+        ids = store.own_ids("user", baskets.users.stops - 1)
+        return Ranked(entry, pa.table({"user_id": ids, **own}), _shown(baskets, top))
+
+    def _measured(self, ranker: Ranker, split: str) -> tuple[dict, np.ndarray]:
+        truth, top = self._baskets(split).truth, self._top(ranker, split, self._excludes_seen)
+        summary = summarize(top, truth, self._names, self._items)
+        if not self._excludes_seen:
+            new = self._top(ranker, split, exclude_seen=True), truth.where(~truth.repeated)
+            summary["new_only"] = means(*new, self._names)
+        return summary, top
 
     @cached_property
     def _excludes_seen(self) -> bool:
-        return excludes_seen(self._batcher)
+        return excludes_seen(self.batcher)
 
     def _baskets(self, split: str) -> HeldOutBaskets:
         if split not in self._by_split:
-            self._by_split[split] = HeldOutBaskets(self._batcher, split, self._most_users)
+            self._by_split[split] = HeldOutBaskets(self.batcher, split, self._most_users)
         return self._by_split[split]
 
     def _obstacle(self, split: str) -> str:
-        if not self._batcher.histories.timed:
+        if not self.batcher.histories.timed:
             return "the log has ready-made histories in place of events"
         if not self._most_users:
             return f"its {self._items:,} items take too long, unless train.ranking_users is set"
         return f"no user of the {split} split has an earlier event (see data.split)"
 
-    def _top(self, ranker: Ranker, split: str) -> np.ndarray:
+    def _top(self, ranker: Ranker, split: str, exclude_seen: bool) -> np.ndarray:
         users, k = self._baskets(split).users, max(self._train.ranking_k)
-        return np.concatenate([t.columns for t in top_items(ranker, users, k, self._excludes_seen)])
+        return top_columns(ranker, users, k, exclude_seen)
+
+
+def _shown(baskets: HeldOutBaskets, top: np.ndarray) -> list[Shown]:
+    """Of users who are drawn without a look at their lists."""
+    places = shuffled(np.arange(min(SHOWN_USERS, len(top))), len(top), "shown users")
+    (owners, items, _), truth = baskets.users[places].latest, baskets.truth
+    return [
+        Shown(
+            items[owners == at][::-1][:SHOWN_ITEMS],
+            top[place][top[place] >= 0][:SHOWN_ITEMS],
+            truth.columns[truth.owners == place],
+        )
+        for at, place in enumerate(places)
+    ]

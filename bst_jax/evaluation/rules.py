@@ -3,15 +3,14 @@
 import numpy as np
 from scipy import sparse
 
-from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.splits import SPLITS
-from bst_jax.evaluation.top import Ranker, UserBatch
+from bst_jax.data.counting.known_baskets import KnownBaskets
+from bst_jax.data.counting.latest import ages_of
+from bst_jax.evaluation.top import DenseRanker, UserBatch, highest
 
 RECENT = 14 * 86_400 * 10**6
-MOST_EVENTS = 5_000_000  # Of a larger log, about this many of the latest are read.
 
 
-class Popular:
+class Popular(DenseRanker):
     """By the number of events. Its scores lie from −1 to 0, and break the other rules' ties."""
 
     users_at_once = 1024
@@ -37,43 +36,94 @@ class BuyAgain(Popular):
         return scores
 
 
-class Neighbours(Popular):
-    """By the sum of an item's cosines with the user's other items, over who had them."""
+class FromCounts(Popular):
+    """A rule that sums counts. Items without any follow by their popularity."""
 
     users_at_once = 256
 
-    def __init__(self, counts: np.ndarray, users: np.ndarray, items: np.ndarray) -> None:
-        super().__init__(counts)
-        shape = (self.items, users.max(initial=0) + 1)
-        had = sparse.csr_array((np.ones(len(users), np.float32), (items, users)), shape).sign()
-        self._sizes = had.sum(1)
-        self._by_item = (had / np.sqrt(np.maximum(self._sizes, 1))[:, None]).tocsr()
-        self._by_user = self._by_item.T.tocsr()
+    def __init__(self, known: KnownBaskets) -> None:
+        super().__init__(known.counts())
 
-    def scores(self, users: UserBatch) -> np.ndarray:
+    def _then_popular(self, sums: np.ndarray) -> np.ndarray:
+        return np.where(sums > 1e-5, sums, self._scores)
+
+    def _liked(self, users: UserBatch) -> sparse.csr_array:
+        """[users, items]: ones at their positive events."""
         seen = users.seen
         liked = users.repeats.positives(*seen.pairs)[0] > 0
         places = seen.owners[liked], seen.columns[liked]
-        own = sparse.csr_array((np.ones(liked.sum(), np.float32), places), (len(users), self.items))
-        sums = ((own @ self._by_item) @ self._by_user).toarray()
+        return sparse.csr_array(
+            (np.ones(liked.sum(), np.float32), places), (len(users), self.items)
+        )
+
+
+class Neighbours(FromCounts):
+    """By the sum of an item's cosines with the user's other items, over who had them."""
+
+    def __init__(self, known: KnownBaskets) -> None:
+        super().__init__(known)
+        self._sizes = known.had.sum(0)
+        self._by_item = (known.had.T / np.sqrt(np.maximum(self._sizes, 1))[:, None]).tocsr()
+        self._by_user = self._by_item.T.tocsr()
+
+    def scores(self, users: UserBatch) -> np.ndarray:
+        own = self._liked(users)
+        sums, places = ((own @ self._by_item) @ self._by_user).toarray(), own.nonzero()
         sums[places] -= self._sizes[places[1]] > 0
-        return np.where(sums > 1e-5, sums, self._scores)
+        return self._then_popular(sums)
 
 
-def baselines(store: EventStore, split: str) -> dict[str, Ranker]:
-    rows = np.concatenate([store[f"{name}_rows"] for name in SPLITS[: SPLITS.index(split)]])
-    times = store["time"].take(rows)
-    start = np.quantile(
-        times[:: len(rows) // MOST_EVENTS + 1], max(1 - MOST_EVENTS / len(rows), 0), method="lower"
-    )
-    kept = (times >= start) & (store["label"].take(rows) == 1)
-    rows, times = rows[kept], times[kept]
-    items, size = store["item"].take(rows), len(store["item_codes"])
-    counts, end = np.bincount(items, minlength=size), times.max(initial=start)
-    recent = np.bincount(items[times >= end - min(RECENT, (end - start) // 10)], minlength=size)
+class Ease(FromCounts):
+    def __init__(self, known: KnownBaskets) -> None:
+        super().__init__(known)
+        self._ease = known.ease
+
+    def scores(self, users: UserBatch) -> np.ndarray:
+        (items, weights), sums = self._ease, np.zeros((len(users), self.items), np.float32)
+        sums[:, items] = self._liked(users)[:, items] @ weights
+        return self._then_popular(sums)
+
+
+class TifuKnn(FromCounts):
+    """Hu et al., arXiv 2006.00556: a user's fading counts, mixed with those of the nearest users."""
+
+    GROUPS, BASKET_DECAY, GROUP_DECAY, NEAREST, OWN_SHARE = 7, 0.9, 0.7, 300, 0.7
+    MOST_USERS = 2**15  # among whom the nearest are sought
+
+    def __init__(self, known: KnownBaskets) -> None:
+        super().__init__(known)
+        weights = self._weights(known.users, ages_of(known.users, known.baskets))
+        others = known.by_item(known.users, weights)
+        self._others = others[:: others.shape[0] // self.MOST_USERS + 1]
+        self._by_item, self._squares = self._others.T.tocsr(), (self._others**2).sum(1)
+
+    def scores(self, users: UserBatch) -> np.ndarray:
+        owners, items, ages = users.latest
+        events = self._weights(owners, ages), (owners, users.columns[items])
+        own = sparse.csr_array(events, (len(users), self.items))
+        closeness = 2 * (own @ self._by_item).toarray() - self._squares
+        nearest = highest(closeness, self.NEAREST).columns
+        shares = np.full(nearest.size, (1 - self.OWN_SHARE) / nearest.shape[1], np.float32)
+        places = np.arange(len(users)).repeat(nearest.shape[1]), nearest.ravel()
+        theirs = sparse.csr_array((shares, places), closeness.shape) @ self._others
+        return self._then_popular((self.OWN_SHARE * own + theirs).toarray())
+
+    def _weights(self, owners: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """A user's baskets fall into equal groups. Both are averaged, with older ones fading."""
+        baskets = 1 + ages[owners.searchsorted(owners)]
+        size = -(-baskets // self.GROUPS)
+        fading = self.BASKET_DECAY ** (ages % size) * self.GROUP_DECAY ** (ages // size)
+        return (fading / size / -(-baskets // size)).astype(np.float32)
+
+
+def baselines(known: KnownBaskets) -> dict[str, DenseRanker]:
+    counts = known.counts()
+    recent = known.counts(known.times >= known.end - min(RECENT, (known.end - known.start) // 10))
     return {
         "popular": Popular(counts),
         "recently_popular": Popular(recent, counts),
         "buy_again": BuyAgain(counts),
-        "neighbours": Neighbours(counts, store["user"].take(rows), items),
+        "neighbours": Neighbours(known),
+        "ease": Ease(known),
+        "tifu_knn": TifuKnn(known),
     }

@@ -1,6 +1,6 @@
 """Each user's best items, by any ranker."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bst_jax.data.batches.histories import EventHistories, Spans
+from bst_jax.data.counting.latest import Latest, latest_of
 from bst_jax.data.derived.interface import Located
 from bst_jax.data.derived.repeats import Repeats
 
@@ -59,13 +60,13 @@ class UserBatch:
             owners, self.columns[items], (self.users[owners], items, self.stops[owners])
         )
 
+    @cached_property
+    def latest(self) -> Latest:
+        return latest_of(self.histories.store, self.users, self.stops, self.histories.in_file_order)
 
-class Ranker(Protocol):
-    items: int  # in its catalogue
-    users_at_once: int
-
-    def scores(self, users: UserBatch) -> np.ndarray:
-        """A new array of [users, items] floats."""
+    def barred(self, exclude_seen: bool) -> tuple[np.ndarray, np.ndarray]:
+        none = np.zeros(0, np.int64)
+        return (self.seen.owners, self.seen.columns) if exclude_seen else (none, none)
 
 
 class Top(NamedTuple):
@@ -75,15 +76,46 @@ class Top(NamedTuple):
     scores: np.ndarray
 
 
-def top_items(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> Iterator[Top]:
-    """For a stretch of the users at a time."""
-    size = min(ranker.users_at_once, max(_MOST_SCORES // ranker.items, 1))
-    for start in range(0, len(users), size):
-        part = users[start : start + size]
-        scores = ranker.scores(part)
-        if exclude_seen:
-            scores[part.seen.owners, part.seen.columns] = -np.inf
-        yield highest(scores, k)
+# Pairs of a place in a batch of users and a column, or a mask of users by columns.
+Barred = tuple[np.ndarray, np.ndarray] | np.ndarray
+
+
+class Ranker(Protocol):
+    items: int  # in its catalogue
+    users_at_once: int
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top: ...
+
+
+class DenseRanker(ABC):
+    """It scores every item for every user."""
+
+    items: int
+    users_at_once: int
+
+    @abstractmethod
+    def scores(self, users: UserBatch) -> np.ndarray:
+        """A new array of [users, items] floats."""
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
+        scores = self.scores(users)
+        scores[barred] = -np.inf
+        return highest(scores, k)
+
+
+def stretches(count: int, most: int, items: int) -> list[slice]:
+    """Of so many users, up to `most` at a time, or fewer if the items are many."""
+    size = min(most, max(_MOST_SCORES // items, 1))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> np.ndarray:
+    parts = (
+        users[stretch] for stretch in stretches(len(users), ranker.users_at_once, ranker.items)
+    )
+    return np.concatenate(
+        [ranker.top(part, k, part.barred(exclude_seen)).columns for part in parts]
+    )
 
 
 def highest(scores: np.ndarray, k: int) -> Top:

@@ -2,11 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from bst_jax.config.defaults import default_config
@@ -28,6 +29,7 @@ from bst_jax.data.derived.trends import ItemTrends
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
 from bst_jax.families.scorer import Scorer
+from bst_jax.families.second_stage import SecondStage
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 from bst_jax.model.encoders import ENCODERS
@@ -58,7 +60,7 @@ class Family(ABC):
     predicts_labels = True  # False: it ranks the catalogue, whether the log has labels or not
     # Without train.ranking_users, a split gets as many users as have this many scores in all.
     affordable_scores = 1_500_000
-    ignored_keys: tuple[str, ...] = ("era_dim",)  # of `model.`
+    ignored_keys: tuple[str, ...] = ("era_dim", "candidates")  # of `model.`
 
     def __init__(self, config: ConfigDict, parts: Parts) -> None:
         self.config, self.parts, self.encoder = config, parts, parts.encoder()
@@ -90,6 +92,10 @@ class Family(ABC):
         scorer = copy.copy(reused(self.identity(model), make, may_clear=False))
         scorer.params = params
         return scorer
+
+    def second_stage(self, arrays: Mapping[str, np.ndarray] = {}) -> SecondStage:
+        """Without the `arrays` of one that was kept, it has yet to be fitted."""
+        return SecondStage()
 
     def identity(self, model: ClickModel) -> tuple:
         """What tells apart the programs of two models."""

@@ -1,18 +1,21 @@
 """Scoring a batch of any size on one device, and ranking a catalogue by such scores."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from bst_jax.core.batch import Batch
+from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Located, Pairs
-from bst_jax.evaluation.top import Ranker, UserBatch
+from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
 from bst_jax.model.click_model import ClickModel
 from bst_jax.training.step import Params
 
 SMALL_CALL, LARGE_CALL = 128, 1024  # Batches are padded to one of two sizes, so each compiles once.
+PAIRS_A_CALL = 4096
 _ITEMS_AT_ONCE = 2**16
 
 
@@ -31,7 +34,20 @@ class Catalogue(NamedTuple):
         return [jax.tree.map(lambda x, at=at: x[at : at + _ITEMS_AT_ONCE], self) for at in starts]
 
 
+class VectorSpace(Protocol):
+    """Unit vectors, whose products order the items that are new to a user as the network does."""
+
+    items: int
+    users_at_once: int
+
+    def item_vectors(self) -> np.ndarray: ...
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray: ...
+
+
 class Scorer:
+    stages: tuple[str, ...] = ("network",)
+
     def __init__(self, model: ClickModel, params: Params) -> None:
         self.model, self.params = model, params
 
@@ -46,13 +62,23 @@ class Scorer:
         """A column for each label. A history of one row is shared by all the targets."""
         return self._by_rows({"params": self.params}, self.model.tables.fields_read(batch))
 
-    def logits_and_attention(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
-        """The attention is [B, H, T], or None for an encoder that reports none."""
+    def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """Each stage's part of the logits, and the attention [B, H, T] if the encoder has one."""
         batch = self.model.tables.fields_read(batch)
-        return jax.device_get(self._with_attention({"params": self.params}, batch))
+        logits, attention = jax.device_get(self._with_attention({"params": self.params}, batch))
+        return [logits], attention
 
     def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
+        return self.network_ranker(batcher, catalogue)
+
+    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> DenseRanker:
         return PairRanker(self, batcher, catalogue)
+
+    def vector_space(self, batcher: Batcher, catalogue: Catalogue) -> VectorSpace:
+        raise UserError(
+            "This run's model has no vector for each user and item. Train with the recipe "
+            ":next_item."
+        )
 
     def _by_rows(self, variables: dict, batch: Batch) -> np.ndarray:
         count, size, calls = len(batch.target["item"]), call_size(batch), []
@@ -65,7 +91,7 @@ class Scorer:
         return np.concatenate(jax.device_get(calls))[:count]
 
 
-class PairRanker:
+class PairRanker(DenseRanker):
     """It scores each user with each item. The context is unknown."""
 
     users_at_once = 8
@@ -98,6 +124,15 @@ class PairRanker:
 def rows_of(tree: Any, start: int, count: int) -> Any:
     """The last row fills up what is missing."""
     return jax.tree.map(lambda x: x.take(start + np.arange(count), axis=0, mode="clip"), tree)
+
+
+def in_calls(function: Callable[[Any], jax.Array], pairs: Any) -> np.ndarray:
+    """A compiled function of each row of these arrays, in calls of one size."""
+    count = len(jax.tree.leaves(pairs)[0])
+    if not count:
+        return np.zeros((like := jax.eval_shape(function, pairs)).shape, like.dtype)
+    calls = [function(rows_of(pairs, at, PAIRS_A_CALL)) for at in range(0, count, PAIRS_A_CALL)]
+    return np.concatenate(jax.device_get(calls))[:count]
 
 
 def call_size(batch: Batch) -> int:

@@ -59,7 +59,7 @@ class TimelineScorer(Scorer):
 class TimelineFamily(Family):
     title = "The timeline model"
     scorer_class = TimelineScorer
-    ignored_keys: tuple[str, ...] = ("era_dim", "position_dim", "summary_dim")
+    ignored_keys: tuple[str, ...] = ("era_dim", "candidates", "position_dim", "summary_dim")
 
     def batcher(self, store: EventStore) -> Batcher:
         histories = self._histories(store, self.encoder.context, compares_items=True)

@@ -9,7 +9,10 @@ BASELINES = {
     "recently_popular": "recently popular",
     "buy_again": "buy it again",
     "neighbours": "item-to-item neighbours",
+    "ease": "EASE",
+    "tifu_knn": "TIFU-KNN",
 }
+STAGES = {"network": "its network alone", "counts": "its counts alone"}
 
 
 def outcomes(ranking: dict) -> dict[str, list[str]]:

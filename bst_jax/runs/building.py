@@ -12,7 +12,7 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.indexes import training_item_rows
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.evaluation.top import Ranker
+from bst_jax.evaluation.top import DenseRanker
 from bst_jax.families import family_of
 from bst_jax.families.scorer import Catalogue
 from bst_jax.model.click_model import ClickModel
@@ -82,10 +82,10 @@ def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:
     family, batcher = family_of(config), trainer.dataset.batcher
     scorer, item_rows = family.scorer(trainer.model, {}), cache(training_item_rows)
 
-    def ranker(params: Params) -> Ranker:
+    def network(params: Params) -> DenseRanker:
         shapes = trainer.state_shapes.params()
         scorer.params = devices.on_one_device(params, trainer.split_arrays(params), shapes)
-        return scorer.ranker(batcher, Catalogue.of(batcher, item_rows(batcher.store)))
+        return scorer.network_ranker(batcher, Catalogue.of(batcher, item_rows(batcher.store)))
 
     wanted = not (family.predicts_labels and batcher.store.labelled)
-    return RankingMeasure(batcher, family.train, ranker, wanted, family.affordable_scores)
+    return RankingMeasure(batcher, family.train, network, wanted, family.affordable_scores)

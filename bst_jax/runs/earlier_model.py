@@ -27,15 +27,16 @@ def earlier_metrics(
     keys = flatten(config) | {key: parent.config[key] for key in _OWN_KEYS}
     seen = "exclude" if excludes_seen(dataset.batcher) else "include"
     config = resolve(keys | {"train.init_rows": "all", "data.seen": seen})
-    trainer = build_trainer(
-        config, family_of(config).dataset(_in_codes_of(parent.store, dataset.store))
-    )
+    family = family_of(config)
+    trainer = build_trainer(config, family.dataset(_in_codes_of(parent.store, dataset.store)))
     shapes = trainer.state_shapes.params()
     params, _ = checkpoints.load(parent.start.weights, shapes, trainer.split_arrays(shapes))
     ranking = build_ranking(config, trainer)
-    metrics = {name: evaluate_split(trainer, params, name, config).metrics for name in splits}
+    stage = family.second_stage(parent.start.second_stage())
+    metrics = {n: evaluate_split(trainer, params, stage, n, config).metrics for n in splits}
     for name in filter(ranking.can_measure, splits):
-        metrics[name]["ranking"] = ranking.summary(params, name)
+        whole, _ = stage.rankers(ranking.network(params), ranking.batcher, name)
+        metrics[name]["ranking"] = ranking.summary(whole, name)
     for own in metrics.values():
         del own["item_rate_auc"]
     return metrics

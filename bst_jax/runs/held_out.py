@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.evaluation.diagnostics import diagnose
 from bst_jax.evaluation.input_worth import input_worth
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
-from bst_jax.evaluation.ranking import RankingMeasure
+from bst_jax.evaluation.ranking import RankingMeasure, Shown
 from bst_jax.evaluation.rows import Evaluation, evaluate, predictions_table
 from bst_jax.families import family_of
+from bst_jax.families.second_stage import SecondStage
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.runs import staging
@@ -39,6 +40,7 @@ class Measured:
     validations: list[dict]
     warnings: list[str]  # about the log
     report: dict  # further arguments of `render_run_report`
+    shown: list[Shown]
 
 
 def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
@@ -47,7 +49,12 @@ def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
 
 
 def train_and_measure(
-    config: ConfigDict, workdir: Path, trainer: Trainer, ranking: RankingMeasure, validations: float
+    config: ConfigDict,
+    workdir: Path,
+    trainer: Trainer,
+    ranking: RankingMeasure,
+    stage: SecondStage,
+    validations: float,
 ) -> Measured | None:
     """It stages the chosen weights. A run that pauses after `validations` is not measured."""
     dataset, family = trainer.dataset, family_of(config)
@@ -65,12 +72,20 @@ def train_and_measure(
         valid, logits = dataset.splits["valid"], known.pop("valid")
         logits = trainer.score(params, valid) if logits is None else logits
         params = calibrated(params, valid, logits[:, 0])
-    evaluations = {n: evaluate_split(trainer, params, n, config, known.get(n)) for n in names}
-    tables = {PREDICTIONS[name]: predictions_table(store, evaluations[name]) for name in names}
-    for name in filter(ranking.can_measure, names):
-        evaluations[name].metrics["ranking"], tables[RANKINGS[name]] = ranking.measure(params, name)
+    network, batcher = cache(partial(ranking.network, params)), dataset.batcher
+    stage, evaluations, tables, shown = stage.fitted(network, ranking), {}, {}, list[Shown]()
+    for name in ("valid", "test"):
+        if name == "test":  # Whether or not it is scored, the kept counts hold the validation rows.
+            stage = stage.counting(partial(ranking.known, name), batcher)
+        if name not in names:
+            continue
+        evaluations[name] = evaluate_split(trainer, params, stage, name, config, known.get(name))
+        tables[PREDICTIONS[name]] = predictions_table(store, evaluations[name])
+        if ranking.can_measure(name):
+            ranked = ranking.measure(*stage.rankers(network(), batcher, name), name)
+            evaluations[name].metrics["ranking"], tables[RANKINGS[name]], shown = ranked
     diagnostics = diagnose(dataset, partial(trainer.inspect, params))
-    checkpoints.save(staging.stage_of(workdir) / "weights", params, trainer.split_arrays(params))
+    stage_weights(workdir, trainer, params, stage)
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
         "train": progress.train_metrics,
         "diagnostics": diagnostics.metrics | _worth(trainer, params),
@@ -92,16 +107,28 @@ def train_and_measure(
         "attention": diagnostics.attention_by_gap,
         "curves": (progress.losses, progress.evaluations),
     }
-    return Measured(metrics, tables, progress.evaluations, warnings, report)
+    return Measured(metrics, tables, progress.evaluations, warnings, report, shown)
+
+
+def stage_weights(workdir: Path, trainer: Trainer, params: Params, stage: SecondStage) -> None:
+    path = staging.stage_of(workdir) / "weights"
+    checkpoints.save(path, params, trainer.split_arrays(params), second_stage=stage.arrays())
 
 
 def evaluate_split(
-    trainer: Trainer, params: Params, name: str, config: ConfigDict, logits: Any = None
+    trainer: Trainer,
+    params: Params,
+    stage: SecondStage,
+    name: str,
+    config: ConfigDict,
+    logits: Any = None,
 ) -> Evaluation:
     """Pass the `logits` of these `params` if they are known already."""
-    split, histories = trainer.dataset.splits[name], trainer.dataset.batcher.histories
+    split, batcher = trainer.dataset.splits[name], trainer.dataset.batcher
     logits = trainer.score(params, split) if logits is None else logits
-    return evaluate(split, logits, histories, config.train.select_by)
+    return evaluate(
+        split, stage.logits(logits, split, batcher), batcher.histories, config.train.select_by
+    )
 
 
 def _worth(trainer: Trainer, params: Params) -> dict:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -10,11 +11,13 @@ from ml_collections import ConfigDict
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
 from bst_jax.config.updates import catch_up_rates
+from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.folder import refit_checkpoints
+from bst_jax.runs.held_out import stage_weights
 from bst_jax.runs.staging import stage_of
 from bst_jax.runs.start import Start
 from bst_jax.settings import TrainSettings
@@ -45,12 +48,14 @@ def refit(
     config: ConfigDict, whole: EventStore, start: Start | None, workdir: Path, saved_in: Path
 ) -> dict:
     """Trains on the store that holds nothing out, and stages the weights. Returns a record."""
-    started = time.perf_counter()
-    trainer = build_trainer(config, family_of(config).dataset(whole), start)
+    started, family = time.perf_counter(), family_of(config)
+    trainer = build_trainer(config, family.dataset(whole), start)
+    stage = family.second_stage(start.second_stage() if start else {})
     loop = Loop(trainer, TrainSettings.of(config.train), workdir, saved_in=saved_in)
     loop.run()
-    params, stream = loop.best_params, trainer.dataset.stream
-    checkpoints.save(stage_of(workdir) / "weights", params, trainer.split_arrays(params))
+    batcher, stream = trainer.dataset.batcher, trainer.dataset.stream
+    stage = stage.counting(partial(KnownBaskets, batcher.histories, "test"), batcher)
+    stage_weights(workdir, trainer, loop.best_params, stage)
     return {
         "trained_until": describe(whole.schema.end),
         "whole_pass": loop.progress.step >= stream.steps_per_epoch,

@@ -30,6 +30,9 @@ class Start:
     checkpoints: Path  # Its newest gives the optimizer's state.
     store: EventStore  # in whose codes the weights are
 
+    def second_stage(self) -> dict[str, np.ndarray]:
+        return checkpoints.second_stage_in(self.weights)
+
     def inherited(self, tables: InputTables, batcher: Batcher, fresh: State) -> State:
         """The weights in this model's tables, with the optimizer's state of the last step."""
         weights, saved = checkpoints.arrays_in(self.weights), self._last_checkpoint()

@@ -87,10 +87,11 @@ def train_until(
             run_folder.claim(workdir, config, stamp)
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
-        measured = train_and_measure(config, workdir, trainer, ranking, validations)
+        stage = family.second_stage(parent.start.second_stage() if parent else {})
+        measured = train_and_measure(config, workdir, trainer, ranking, stage, validations)
         if measured is None:
             return {}
-        del trainer, ranking  # The next models need their memory.
+        del trainer, ranking, stage  # The next models need their memory.
         metrics: dict = measured.metrics | code
         if parent:
             splits = scored_splits(config, dataset)

@@ -24,6 +24,7 @@ from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.runs import staging
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.output import MARK, SEPARATORS
+from bst_jax.serving.vectors import SIMILAR
 from bst_jax.settings import DataSettings
 
 _PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path")
@@ -44,7 +45,7 @@ def check_output(path: Path, workdirs: Iterable[Path], inputs: dict[str, str | N
             raise _refusal(path, f"would overwrite a file of {flag}")
     _check_place(path, workdirs)
     if (real := path.resolve()).exists() and not _is_earlier_output(real, path.suffix.lower()):
-        raise _refusal(path, "exists, and is no earlier output of predict or recommend")
+        raise _refusal(path, "exists, and is no earlier output of predict, recommend or similar")
 
 
 def check_export(folder: Path, workdir: Path) -> None:
@@ -141,7 +142,7 @@ def _is_earlier_output(path: Path, suffix: str) -> bool:
         scores = head.columns[-1].cast(pa.float64()).drop_null().to_numpy()
     except (ValueError, OSError, pa.ArrowException):
         return False
-    if not head.num_rows:
+    if not head.num_rows or head.column_names[:3] == SIMILAR.names:
         return True
     # A saved copy of a run's predictions differs from an output only in the mark.
     if suffix == ".parquet" and head.column_names[:4] == _PREDICTIONS:

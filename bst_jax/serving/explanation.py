@@ -1,4 +1,4 @@
-"""What a target attended to."""
+"""Where a score comes from."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,12 @@ class Explanation:
     """One item's score, and the attention that it pays to the history.
 
     `table` has a row for each past event, oldest first, and then one for the target itself.
+    `stages` holds each stage's part of the score's logit.
     """
 
     score: float
     table: pa.Table
+    stages: dict[str, float]
 
     def plot(self) -> Figure:
         items, gaps = (self.table[name].to_pylist() for name in ("item_id", "gap_seconds"))
@@ -33,7 +35,8 @@ class Explanation:
         )
         axes.set_yticks(range(len(names)), names, parse_math=False)
         axes.invert_yaxis()
-        axes.set_title(f"Score {self.score:.3f}")
+        parts = ", ".join(f"{name.replace('_', ' ')} {x:+.2f}" for name, x in self.stages.items())
+        axes.set_title(f"Score {self.score:.3f}" + (f"\nLogit: {parts}" if "," in parts else ""))
         return axes.figure.figure
 
 

@@ -19,9 +19,25 @@ from bst_jax.data.reading.behaviour import BEHAVIOUR
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
+from bst_jax.serving.vectors import write_vector_tables
 
 MAX_BYTES = 2_000_000_000  # What one FlatBuffer or Protocol Buffer holds.
 _TOO_LARGE = "The model's file would be over 2 GB, its limit. Train with a higher data.min_count."
+
+
+def contents(run: SavedRun) -> dict[str, str]:
+    """Which of the run's stages an export holds. Its files and the command's output say so."""
+    held, *lacking = run.scorer.stages
+    return {"holds": held} | ({"lacks": ", ".join(lacking)} if lacking else {})
+
+
+def write_vectors(run: SavedRun, folder: Path) -> None:
+    check_export(folder, run.workdir)
+    run.vector_space()  # A model that has none is refused before a folder is made.
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic(folder) as partial:
+        partial.mkdir()
+        write_vector_tables(run, partial, contents(run))
 
 
 def write_onnx(run: SavedRun, folder: Path) -> None:
@@ -33,7 +49,7 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
     except ImportError:
         raise UserError('--format=onnx needs the extra: pip install ".[onnx]".') from None
     try:
-        content = _limited(onnx_model(run).SerializeToString())
+        content = _limited(onnx_model(run, contents(run)).SerializeToString())
     except EncodeError:  # Protocol Buffers' own refusal
         raise UserError(_TOO_LARGE) from None
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -76,6 +92,7 @@ def write_export(run: SavedRun, folder: Path) -> None:
             # JAX promises to load an export for six months, and needs flatbuffers to do so.
             "exported_on": datetime.now(UTC).date().isoformat(),
             "versions": {package: version(package) for package in ("jax", "flatbuffers")},
+            **contents(run),
             "missing_values": sorted(run.coder.spelling.missing),
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
             "max_history": batcher.histories.length,

@@ -1,6 +1,6 @@
 """Writing scored rows as CSV or Parquet, whole or not at all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +52,11 @@ def write_scored(
                 writer.write_table(table := scored(*chunk))
                 count += table.num_rows
     return count
+
+
+def write_lists(path: Path, chunks: Iterator[tuple[pa.Table, np.ndarray]], separator: str) -> int:
+    """The first chunk has no rows, and shows the columns."""
+    return write_scored(path, next(chunks)[0].schema, chunks, separator)
 
 
 def _inert(column: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:

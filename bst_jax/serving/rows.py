@@ -71,11 +71,13 @@ def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str,
     return select
 
 
-def read_columns(coder: Coder, given: Any, label: str, role: str) -> tuple[Table, Columns]:
-    """The ids of a table of users or of items, and the features that it brings."""
+def read_columns(coder: Coder, given: Any, label: str, *roles: str) -> tuple[Table, Columns]:
+    """The ids of a table of users, of items or of both, and the features that it brings."""
     with reading(coder.data, label) as reader:
         table = open_input(reader, coder, given, label)
-        select = {f"{role}_id": table.require(coder.data.columns[role], f"data.columns.{role}")}
+        select = {
+            f"{r}_id": table.require(coder.data.columns[r], f"data.columns.{r}") for r in roles
+        }
         reader.load("input", table, select | feature_columns(table, coder, need_context=False))
         return table, reader.db.sql("FROM input").to_arrow_table().to_pydict()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
-from bst_jax.families.scorer import Catalogue, Scorer
+from bst_jax.families.scorer import Catalogue, Scorer, VectorSpace
 from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.coder import Coder
@@ -48,6 +48,7 @@ class SavedRun:
     # Each is worked out once, when it is first needed.
     excludes_seen: Callable[[], bool]
     ranker: Callable[[], Ranker]  # of every item of the log
+    vector_space: Callable[[], VectorSpace]
 
     def for_request(self, warnings: InputWarnings | None = None) -> Self:
         """It reads inputs as the config says now: a caller may have changed `data.encoding`."""
@@ -87,11 +88,14 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
             InputWarning,
             stacklevel=3,
         )
-    scorer, item_rows = family.scorer(model, params), stored.store["item_rows"]
+    stage = family.second_stage(checkpoints.second_stage_in(workdir / "weights"))
+    scorer, batcher = stage.served(family.scorer(model, params), batcher)
+    catalogue = partial(Catalogue.of, batcher, stored.store["item_rows"])
     seen = cache(lambda: excludes_seen(batcher))
-    ranker = cache(lambda: scorer.ranker(batcher, Catalogue.of(batcher, item_rows)))
+    ranker = cache(lambda: scorer.ranker(batcher, catalogue()))
+    vectors = cache(lambda: scorer.vector_space(batcher, catalogue()))
     coder = Coder(batcher, batcher.data)
-    return SavedRun(workdir, config, coder, scorer, seen, ranker).for_request()
+    return SavedRun(workdir, config, coder, scorer, seen, ranker, vectors).for_request()
 
 
 @contextmanager

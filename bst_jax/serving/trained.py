@@ -1,7 +1,7 @@
 """The public face of a finished run."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
-from bst_jax.serving.recommending import SCHEMA, RecommendOptions, recommendations
+from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
 from bst_jax.serving.streaming import scores_of
+from bst_jax.serving.vectors import similar_items
 
 
 def load_run(workdir: str | Path) -> "TrainedModel":
@@ -92,6 +93,10 @@ class TrainedModel:
         items: Any = None,
         rerank: "TrainedModel | None" = None,
         candidates: int = 100,
+        exclude: Any = None,
+        details: Any = None,
+        cap: int | None = None,
+        cap_by: str | None = None,
         progress: bool = False,
     ) -> pa.Table:
         """`user_id`, `rank`, `item_id` and `score` of each user's best `k` items.
@@ -99,16 +104,28 @@ class TrainedModel:
         `users` is an id, a list of ids or a table; by default it is everyone with events. `items`
         lists the allowed items, as `rank` takes candidates. `seen` is "include" or "exclude", and
         by default what the run was measured with. A `rerank` model orders the best `candidates`.
+        `exclude` is a table of pairs of a user and an item to leave out. `details` is a table of
+        items, whose columns are added. A list holds at most `cap` items of one category, or of
+        one value of the column `cap_by`.
         """
         run = self._saved.for_request()
         second = rerank._saved if rerank else None
-        options = RecommendOptions(users, k, history, seen, items, second, candidates)
-        chunks = [
-            (SCHEMA.empty_table(), np.empty((0, 1))),
-            *recommendations(run, options, progress),
-        ]
+        options = RecommendOptions(
+            users, k, history, seen, items, second, candidates, exclude, details, cap, cap_by
+        )
+        table = _scored(recommendations(run, options, progress))
         run.coder.warnings.warn()
-        return pa.concat_tables(rows.append_column("score", [x[:, 0]]) for rows, x in chunks)
+        return table
+
+    def similar(self, items: Any = None, k: int = 10, *, details: Any = None) -> pa.Table:
+        """`item_id`, `rank`, `similar_item_id` and `score`: the cosine of the two items' vectors.
+
+        `items` is an id, or what `rank` takes as candidates; by default it is every item.
+        """
+        run = self._saved.for_request()
+        table = _scored(similar_items(run, items, k, details))
+        run.coder.warnings.warn()
+        return table
 
     def explain(
         self,
@@ -119,21 +136,26 @@ class TrainedModel:
         history: Any = None,
         context: Mapping[str, Any] | None = None,
     ) -> Explanation:
-        """The attention that one item pays to each past event, in the last block."""
+        """Each stage's part of one item's score, and its attention in the last block."""
         run = self._saved.for_request()
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch = request.batch()
             items, gaps = request.history.shown(request.user, request.columns, request.time)
         run.coder.warnings.warn()
-        logits, attention = run.scorer.logits_and_attention(batch)
+        parts, attention = run.scorer.parts_and_attention(batch)
         if attention is None:
             encoder = type(run.scorer.model.encoder).__name__
             raise UserError(f"This run's encoder, {encoder}, reports no attention to explain.")
         attention_HT = attention[0, :, -len(items) - 1 :]
         table = attention_table([*items, *request.items], [*gaps, 0], attention_HT)
-        return Explanation(float(probabilities(logits)[0, 0]), table)
+        stages = {name: float(x[0, 0]) for name, x in zip(run.scorer.stages, parts, strict=True)}
+        return Explanation(float(probabilities(np.sum(parts, 0))[0, 0]), table, stages)
 
     def _column(self, outcome: str) -> int:
         if outcome not in (labels := self._saved.scorer.model.labels):
             raise UserError(f"This run has no outcome {outcome!r}. It has: {', '.join(labels)}.")
         return labels.index(outcome)
+
+
+def _scored(chunks: Iterable[tuple[pa.Table, np.ndarray]]) -> pa.Table:
+    return pa.concat_tables(rows.append_column("score", [x[:, 0]]) for rows, x in chunks)

@@ -21,10 +21,17 @@ from bst_jax.training import devices, hosts
 
 logger = logging.getLogger(__name__)
 KEEP = 2
+_SECOND_STAGE = "second_stage.npz"
 _FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 
 
-def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> None:
+def save(
+    path: Path,
+    stacked: Any,
+    split: Any,
+    notes: dict | None = None,
+    second_stage: dict | None = None,
+) -> None:
     """Writes `path` atomically, with a digest of each file."""
     partial = path.absolute().with_name(f"{path.name}.partial")
     arrays = by_name(devices.unstack(stacked, split))
@@ -39,6 +46,8 @@ def save(path: Path, stacked: Any, split: Any, notes: dict | None = None) -> Non
         with context:
             ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
         if hosts.is_lead():
+            if second_stage:
+                np.savez(partial / _SECOND_STAGE, **second_stage)
             write_digests(partial)
             shutil.rmtree(path, ignore_errors=True)
             partial.rename(path)
@@ -81,6 +90,13 @@ def arrays_in(path: Path) -> dict[str, np.ndarray]:
     """A checkpoint's arrays by name, on the host."""
     stored = ocp.metadata(path.absolute()).metadata
     return ocp.load(path.absolute(), {k: np.empty(x.shape, x.dtype) for k, x in stored.items()})
+
+
+def second_stage_in(path: Path) -> dict[str, np.ndarray]:
+    if not (path / _SECOND_STAGE).exists():
+        return {}
+    with np.load(path / _SECOND_STAGE) as arrays:
+        return dict(arrays)
 
 
 def filled(tree: Any, arrays: dict[str, np.ndarray]) -> Any:

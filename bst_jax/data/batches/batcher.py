@@ -1,7 +1,8 @@
 """Joining targets and their histories into batches."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -34,6 +35,11 @@ class Batcher:
     ) -> None:
         self.histories, self.store, self.data = histories, histories.store, histories.data
         self.fields, self.pair_features = Fields(self.store, derived), pair_features
+
+    def adding(self, feature: PairFeature) -> Self:
+        own = copy.copy(self)
+        own.pair_features = (*self.pair_features, feature)
+        return own
 
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
         """A batch of every field. Training passes its `dropout`."""
@@ -76,9 +82,12 @@ class Batcher:
         """For targets of the store's own rows."""
         if not self.pair_features:
             return targets
-        items, users = Located(self.store, targets.items), self.store["user"].take(rows)
-        pairs = Pairs(items, users, self.histories.stops_of(rows), targets.times, items)
-        return self.paired(targets, pairs)
+        return self.paired(targets, self.pairs_of(rows, targets.items))
+
+    def pairs_of(self, rows: np.ndarray, items: np.ndarray) -> Pairs:
+        users, times = (self.store[name].take(rows) for name in ("user", "time"))
+        located = Located(self.store, items)
+        return Pairs(located, users, self.histories.stops_of(rows), times, located)
 
     def paired(self, targets: Targets, pairs: Pairs) -> Targets:
         values = {feature.field: feature.values(pairs) for feature in self.pair_features}

@@ -114,7 +114,7 @@ class PairFeature(Protocol):
     field: str
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        """[B, F] whole numbers."""
+        """[B, F] numbers."""
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
         """The field's entry in an export's inputs.json."""

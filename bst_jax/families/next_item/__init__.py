@@ -1,7 +1,10 @@
 """The next-item model: the timeline's windows, and a softmax over the catalogue for each basket."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
@@ -16,7 +19,9 @@ from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.next_item.loss import own_loss, softmax_loss
 from bst_jax.families.next_item.scorer import NextItemScorer
+from bst_jax.families.next_item.second_stage import CountsAndRank
 from bst_jax.families.next_item.stream import BasketStream
+from bst_jax.families.second_stage import SecondStage
 from bst_jax.families.timeline import TimelineFamily
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.layers import ClickHead
@@ -54,7 +59,9 @@ class NextItemFamily(TimelineFamily):
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
         baskets = Baskets(batcher, split.events)
         size = fitted_batch_size(self.train, len(baskets), self.train.batch_windows)
-        return BasketStream(baskets, batcher, size, self.train, self.config.seed)
+        rate = self.train.id_dropout_rate * self._dropout_factor(batcher.store)
+        train = replace(self.train, id_dropout_rate=rate)
+        return BasketStream(baskets, batcher, size, train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:
         """The context is unknown when items are recommended, so only users' features stay."""
@@ -62,9 +69,11 @@ class NextItemFamily(TimelineFamily):
         other = tuple(table for table in tables.other if table.field in (*fields.user, NOW))
         if (head := self.parts.head(self.encoder.hidden_dim)) is not None:
             refuse_leaky_head(head, self.encoder.hidden_dim + 1)
+        encoder = self.parts.encoder(head=head)
+        rate = encoder.dropout_rate * self._dropout_factor(batcher.store)
         return NextItemModel(
             replace(tables, other=other),
-            self.parts.encoder(head=head),
+            encoder.clone(dropout_rate=rate),
             ClickHead(),
             dtype=model.dtype,
             matmul_precision=model.matmul_precision,
@@ -72,6 +81,12 @@ class NextItemFamily(TimelineFamily):
             items=batcher.store.schema.fields["item"].in_training,
             **self._order(),
         )
+
+    def second_stage(self, arrays: Mapping[str, np.ndarray] = {}) -> SecondStage:
+        if not self.config.model.candidates:
+            return SecondStage()
+        stage = CountsAndRank(self.config.model.candidates, self.config.seed)
+        return stage.loaded(arrays) if arrays else stage
 
     def objective(self, model: ClickModel) -> Objective:
         if self.train.loss == "cross_entropy":
@@ -82,3 +97,8 @@ class NextItemFamily(TimelineFamily):
                 "your own as module:function."
             )
         return partial(own_loss, imported(self.train.loss, "train.loss"))
+
+    def _dropout_factor(self, store: EventStore) -> float:
+        """The more events an item has, the less its vector can overfit."""
+        events = store.schema.splits["train"].positives / store.schema.fields["item"].in_training
+        return min((self.train.dropout_events or events) / events, 1) ** (1 / 3)

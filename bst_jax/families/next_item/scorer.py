@@ -1,5 +1,6 @@
 """The next-item model's ranking: one matrix product, and a second look at the items users had."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,14 +9,12 @@ import numpy as np
 from bst_jax.core.batch import REPEATS, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Targets
-from bst_jax.evaluation.top import Ranker, UserBatch
-from bst_jax.families.scorer import LARGE_CALL, Catalogue, rows_of
+from bst_jax.evaluation.top import DenseRanker, UserBatch
+from bst_jax.families.scorer import LARGE_CALL, Catalogue, in_calls, rows_of
 from bst_jax.families.timeline import TimelineScorer
 from bst_jax.model.next_item.head import PairLogits
 from bst_jax.model.next_item.model import PAIRS
 from bst_jax.training.step import Params
-
-PAIRS_A_CALL = 4096
 
 
 class NextItemScorer(TimelineScorer):
@@ -24,8 +23,10 @@ class NextItemScorer(TimelineScorer):
         self._queries = jax.jit(lambda *args: model.apply(*args).vectors.queries_BF)
         self._items = jax.jit(lambda *args: model.apply(*args).vectors.targets_BF)
 
-    def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
+    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> "VectorRanker":
         return VectorRanker(self, batcher, catalogue)
+
+    vector_space = network_ranker
 
     def queries(self, batch: Batch) -> np.ndarray:
         """The vector of each target's past."""
@@ -41,19 +42,17 @@ class NextItemScorer(TimelineScorer):
     def pair_logits(
         self, queries: np.ndarray, items: np.ndarray, repeats: np.ndarray
     ) -> np.ndarray:
-        variables, count = {"params": self.params["network"][PAIRS]}, len(queries)
-        pairs, starts = (queries, items[:, None], repeats[:, None]), range(0, count, PAIRS_A_CALL)
-        calls = [_pair_logits(variables, *rows_of(pairs, at, PAIRS_A_CALL)) for at in starts]
-        return np.concatenate([np.empty((0, 1), np.float32), *jax.device_get(calls)])[:count, 0]
+        logits = partial(_pair_logits, {"params": self.params["network"][PAIRS]})
+        return in_calls(logits, (queries, items[:, None], repeats[:, None]))[:, 0]
 
 
 @jax.jit
-def _pair_logits(variables: dict, *pairs: jax.Array) -> Any:
+def _pair_logits(variables: dict, pairs: tuple) -> Any:
     with jax.default_matmul_precision("highest"):
         return PairLogits().apply(variables, *pairs)
 
 
-class VectorRanker:
+class VectorRanker(DenseRanker):
     users_at_once = 1024
 
     def __init__(self, scorer: NextItemScorer, batcher: Batcher, catalogue: Catalogue) -> None:
@@ -65,15 +64,24 @@ class VectorRanker:
             vectors = scorer.item_vectors(batcher.complete(past, self._targets(*part)))
             self._vectors[done : (done := done + len(vectors))] = vectors
 
+    def item_vectors(self) -> np.ndarray:
+        return self._vectors[:, :-1]
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray:
+        return self._queries(users)[:, :-1] / np.float32(self._scorer.model.encoder.logit_scale)
+
     def scores(self, users: UserBatch) -> np.ndarray:
-        targets = self._targets(users.codes, np.full(len(users), -1))
-        batch, places = self._batcher.for_scoring(users.histories, users.spans, targets)
-        queries, seen = self._scorer.queries(batch)[places], users.seen
+        queries, seen = self._queries(users), users.seen
         scores = queries @ self._vectors.T
         scores[seen.owners, seen.columns] = self._scorer.pair_logits(
             queries[seen.owners], self._vectors[seen.columns], users.repeats.describe(*seen.pairs)
         )
         return scores
+
+    def _queries(self, users: UserBatch) -> np.ndarray:
+        targets = self._targets(users.codes, np.full(len(users), -1))
+        batch, places = self._batcher.for_scoring(users.histories, users.spans, targets)
+        return self._scorer.queries(batch)[places]
 
     def _targets(self, codes: dict[str, np.ndarray], numbers: np.ndarray) -> Targets:
         codes = codes | {REPEATS: np.repeat(self._no_repeats, len(numbers), 0)}

@@ -20,7 +20,7 @@ from bst_jax.serving.saved import SavedRun
 BLOCK = 64  # candidates
 
 
-def onnx_model(run: SavedRun) -> onnx.ModelProto:
+def onnx_model(run: SavedRun, metadata: dict[str, str]) -> onnx.ModelProto:
     graph = Graph()
     raw, outcomes = RawRequest(graph, run.coder), run.coder.store.outcomes
     count = graph("Size", raw.item_ids)
@@ -52,7 +52,9 @@ def onnx_model(run: SavedRun) -> onnx.ModelProto:
     scores = scores.reshape(-1, len(outcomes) or 1)[graph("Range", 0, count, 1)]
     columns = score_columns(outcomes, np.arange(len(outcomes) or 1)[None])
     outputs = {name: graph("Gather", scores, at[0], axis=1) for name, at in columns.items()}
-    return graph.model(outputs, ("candidates",))
+    model = graph.model(outputs, ("candidates",))
+    onnx.helper.set_model_props(model, metadata)
+    return model
 
 
 def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
@@ -81,7 +83,8 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
         earlier, own = derive(feature, block)
         history |= {field: graph.value(x).expanded(1) for field, x in earlier.items()}
         target |= {field: graph.value(x).expanded(1) for field, x in own.items()}
-    target |= {own.field: pair_values(own, raw, places, rows) for own in batcher.pair_features}
+    read = (own for own in batcher.pair_features if own.field in run.scorer.model.tables.raw)
+    target |= {own.field: pair_values(own, raw, places, rows) for own in read}
     return Batch(history, target, (rows > 0).expanded(0))
 
 

@@ -1,0 +1,126 @@
+"""What counting knows of a user and an item: the inputs of the next-item model's second stage."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from bst_jax.core.batch import AFFINITIES, FIRST_CODE, UNKNOWN
+from bst_jax.data.counting.known_baskets import KnownBaskets
+from bst_jax.data.counting.latest import Latest, latest_of
+from bst_jax.data.counting.neighbours import MEASURES, Neighbours, neighbours_of
+from bst_jax.data.derived.interface import Located, Pairs
+from bst_jax.data.draws import ranges
+from bst_jax.data.store.events import EventStore
+
+DECAYS = np.array([0.0, 0.6, 0.9, 1.0], np.float32)  # of an event's weight, with each later basket
+HALF_LIVES = (1 / 256, 1 / 32, 1 / 8)  # of recent popularity, as shares of the log's span
+# The columns of `Counts.describe`, by group.
+GROUPS = {
+    **dict.fromkeys((*MEASURES, "own"), len(DECAYS)),
+    "item": 2 + len(HALF_LIVES),
+    "user": 3,
+}
+WIDTH = sum(GROUPS.values())
+PASTS_AT_ONCE = 256
+
+
+class Pasts(NamedTuple):
+    """`Latest` in item codes, with each event's weight under each decay."""
+
+    count: int
+    owners: np.ndarray
+    codes: np.ndarray
+    weights: np.ndarray  # A past's sum to 1.
+    sizes: np.ndarray  # [count, 3]: of events, of baskets and of the latest basket
+
+    @classmethod
+    def of(cls, latest: Latest, item_codes: np.ndarray, count: int) -> Self:
+        owners, weights = latest.owners, DECAYS ** latest.ages[:, None].astype(np.float32)
+        totals = np.stack([np.bincount(owners, own, count) for own in weights.T], 1)
+        baskets = np.zeros(count)
+        np.maximum.at(baskets, owners, latest.ages + 1)
+        sizes = np.stack([totals[:, -1], baskets, totals[:, 0]], 1)
+        weights = (weights / totals[owners]).astype(np.float32)
+        return cls(count, owners, item_codes.take(latest.items), weights, sizes)
+
+
+class Counts(NamedTuple):
+    """By item code. An item that training never saw has none."""
+
+    neighbours: Neighbours
+    items: np.ndarray  # its share of the events, how often its users repeat it, its recent shares
+
+    @classmethod
+    def of(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
+        """Without `by_clock`, the times of different users are never compared."""
+        counts, ages = known.counts(), (known.end - known.times) / max(known.end - known.start, 1)
+        recent = [known.counts(by_clock * 0.5 ** (ages / life)) for life in HALF_LIVES]
+        shares = [own * table_rows / max(own.sum(), 1) for own in (counts, *recent)]
+        repeats = (counts - known.had.sum(0)) / (counts + 2)
+        items, coded = np.zeros((table_rows, GROUPS["item"]), np.float32), known.codes >= FIRST_CODE
+        items[known.codes[coded]] = np.stack([shares[0], repeats, *shares[1:]], 1)[coded]
+        return cls(neighbours_of(known, table_rows), items)
+
+    def describe(self, pasts: Pasts, owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """[pairs, F] for pairs of a past and an item's code.
+
+        Each of the MEASURES is a weighted mean over the past's events, for each of the DECAYS.
+        """
+        distinct, columns = np.unique(codes, return_inverse=True)
+        column_of = np.zeros(len(self.items), np.int32)  # 0 is that of any other item
+        column_of[distinct] = np.where(distinct == UNKNOWN, 0, 1 + np.arange(len(distinct)))
+        width = len(distinct) + 1
+        keys, pair_of = owners * width + 1 + columns, np.zeros(pasts.count * width, np.int32)
+        pair_of[keys] = 1 + np.arange(len(keys))  # Of equal pairs, one stands for all.
+
+        starts, others, values = self.neighbours
+        events, entries = ranges(starts[pasts.codes], starts[pasts.codes + 1])
+        pairs = pair_of.take(
+            (pasts.owners * width).take(events) + column_of.take(others.take(entries))
+        )
+        (found,) = pairs.nonzero()
+        own = pair_of.take(pasts.owners * width + column_of.take(pasts.codes))
+        weights, values = pasts.weights.take(events[found], 0), values.take(entries[found], 0)
+        near = _sums(pairs[found], values[:, :, None] * weights[:, None], len(keys) + 1)
+        sums = np.hstack([near, _sums(own, pasts.weights, len(keys) + 1)]).take(pair_of[keys], 0)
+        return np.hstack([sums, self.items[codes], pasts.sizes[owners]], dtype=np.float32)
+
+
+class Affinities:
+    """The `PairFeature` of `Counts.describe`. Its numbers are fractions."""
+
+    field = AFFINITIES
+
+    def __init__(self, counts: Counts, in_file_order: bool) -> None:
+        self._counts, self._in_file_order = counts, in_file_order
+
+    def values(self, pairs: Pairs) -> np.ndarray:
+        store, codes = pairs.own.store, codes_of(pairs.everyone)
+        keys = 2 * pairs.users.astype(np.int64) * len(store["user"]) + pairs.stops
+        _, first, owners = np.unique(keys, return_index=True, return_inverse=True)
+        order, values = np.argsort(owners), np.empty((len(codes), WIDTH), np.float32)
+        starts = np.arange(0, len(first), PASTS_AT_ONCE)
+        parts = np.split(order, owners[order].searchsorted(starts[1:]))
+        for start, own in zip(starts, parts, strict=False):
+            rows = first[start : start + PASTS_AT_ONCE]
+            latest = latest_of(store, pairs.users[rows], pairs.stops[rows], self._in_file_order)
+            pasts = Pasts.of(latest, store["item_codes"], len(rows))
+            values[own] = self._counts.describe(pasts, owners[own] - start, codes[own])
+        return values
+
+    def describe(self, everyone: EventStore) -> dict[str, Any]:
+        return {"kind": self.field}
+
+
+def codes_of(located: Located) -> np.ndarray:
+    return np.where(located.items < 0, UNKNOWN, located.store["item_codes"].take(located.items))
+
+
+def _sums(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """The sum of each group's rows, flattened."""
+    places = np.arange(len(groups) + 1)
+    members = sparse.csc_array(
+        (np.ones(len(groups), np.float32), groups, places), (count, len(groups))
+    )
+    return members @ values.reshape(len(groups), np.prod(values.shape[1:]))

@@ -1,0 +1,123 @@
+"""Fitting the second stage on validation baskets, which neither the network nor a count has seen.
+
+Each member leaves out one fold of the users, so validation can still measure it.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bst_jax.data.counting.affinities import WIDTH
+from bst_jax.data.derived.repeats import LATEST
+from bst_jax.evaluation.ranking import HeldOutBaskets
+from bst_jax.evaluation.top import stretches
+from bst_jax.families.next_item.match import Match
+from bst_jax.families.scorer import in_calls
+from bst_jax.model.next_item.rank import MEMBERS, Corrections, Evidence, RankWeights
+
+INPUTS = 1 + 6 + len(LATEST) + WIDTH
+BATCH, EPOCHS, FEWEST_STEPS = 32, 4, 400
+LEARNING_RATE = 3e-3
+L2 = 10.0  # against the summed loss of all baskets, so that a few baskets change little
+LEVEL_WEIGHT = 0.1  # of the loss that keeps a logit near the item's log-probability
+LEAST_DEVIATION = 0.3  # Dividing by less would blow up an input that is seldom set.
+
+
+class Sample(NamedTuple):
+    inputs: np.ndarray  # [pairs, INPUTS], by basket
+    priors: np.ndarray
+    shares: np.ndarray  # of its basket; 0 for an item that is not in it
+    edges: np.ndarray  # each basket's first pair, and then the end
+    folds: np.ndarray
+
+
+def folds_of(users: np.ndarray) -> np.ndarray:
+    return users % MEMBERS
+
+
+def unfitted(seed: int) -> RankWeights:
+    """They correct nothing."""
+    params = jax.jit(Corrections().init)(jax.random.key(seed), np.zeros(INPUTS))["params"]
+    ones = np.ones(INPUTS, np.float32)
+    return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones)
+
+
+def fit(
+    match: Match, baskets: HeldOutBaskets, size: int, earlier: RankWeights | None, seed: int
+) -> RankWeights:
+    """The penalty draws the weights towards the `earlier` ones, or else towards the priors."""
+    weights, users = earlier or unfitted(seed), baskets.users
+    if not len(users):
+        return weights
+    if not earlier:
+        some = users[np.arange(0, len(users), len(users) // 1024 + 1)]
+        part = some[stretches(len(some), len(some), match.items)[0]]
+        weights = _standardising(weights, match.candidates(part, size, part.barred(False)).evidence)
+    centre = weights.params if earlier else jax.tree.map(np.zeros_like, weights.params)
+    sample = _sample(match, baskets, size, weights)
+    steps = max(EPOCHS * len(users) // BATCH, FEWEST_STEPS)
+    order = np.resize(np.random.default_rng(seed).permutation(len(users)), (steps, BATCH))
+    width = int(np.diff(sample.edges).max())
+    return weights._replace(
+        params=jax.device_get(_fit(weights.params, centre, sample, order, width))
+    )
+
+
+def _standardising(weights: RankWeights, evidence: Evidence) -> RankWeights:
+    sizes = abs(evidence.affinities)
+    scales = sizes.sum(0, np.float64) / np.count_nonzero(sizes, 0).clip(1)
+    weights = weights._replace(scales=np.where(scales > 0, scales, 1).astype(np.float32))
+    inputs = in_calls(partial(_inputs, weights), evidence).astype(np.float64)
+    moments = np.stack([inputs.mean(0), inputs.std(0).clip(LEAST_DEVIATION)], dtype=np.float32)
+    return weights._replace(means=moments[0], deviations=moments[1])
+
+
+def _sample(match: Match, baskets: HeldOutBaskets, size: int, weights: RankWeights) -> Sample:
+    users, truth, parts = baskets.users, baskets.truth, []
+    bought, sizes = truth.owners * match.items + truth.columns, np.bincount(truth.owners)
+    for stretch in stretches(len(users), match.users_at_once, match.items):
+        part = users[stretch]
+        owners, columns, evidence = match.candidates(part, size, part.barred(False))
+        owners = owners + stretch.start
+        shares = np.isin(owners * match.items + columns, bought) / sizes[owners]
+        inputs = in_calls(partial(_inputs, weights), evidence).astype(np.float16)
+        parts.append((inputs, evidence.priors, shares.astype(np.float32), owners.astype(np.int32)))
+    inputs, priors, shares, owners = map(np.concatenate, zip(*parts, strict=True))
+    edges = owners.searchsorted(np.arange(len(users) + 1))
+    return Sample(inputs, priors, shares, edges, folds_of(users.users))
+
+
+_inputs = jax.jit(RankWeights.inputs)
+
+
+@partial(jax.jit, static_argnums=4)
+def _fit(params: dict, centre: dict, sample: Sample, order: jax.Array, width: int) -> dict:
+    rate = optax.cosine_decay_schedule(LEARNING_RATE, len(order))
+    optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(rate))
+
+    def loss(params: dict, baskets_B: jax.Array) -> jax.Array:
+        pairs_BC = sample.edges[baskets_B, None] + jnp.arange(width)
+        real_BC1 = (pairs_BC < sample.edges[baskets_B + 1, None])[..., None]
+        inputs, priors, shares = (jnp.take(x, pairs_BC, 0, mode="clip") for x in sample[:3])
+        logits_BCM = priors[..., None] + jnp.asarray(
+            Corrections().apply({"params": params}, inputs.astype(jnp.float32))
+        )
+        shares_BC1 = shares[..., None] * real_BC1
+        total_BM, found_B1 = jax.nn.logsumexp(logits_BCM, 1, where=real_BC1), shares_BC1.sum(1)
+        softmax_BM = found_B1 * total_BM - (shares_BC1 * logits_BCM).sum(1)
+        level_BM = jnp.exp(total_BM) - found_B1 * total_BM
+        trains_BM = sample.folds[baskets_B, None] != jnp.arange(MEMBERS)
+        away = optax.tree.norm(optax.tree.sub(params, centre), squared=True)
+        losses_BM = (softmax_BM + LEVEL_WEIGHT * level_BM) * trains_BM
+        return losses_BM.mean() + L2 / MEMBERS * away / len(sample.folds)
+
+    def step(state: tuple, baskets_B: jax.Array) -> tuple[tuple, None]:
+        params, moments = state
+        updates, moments = optimizer.update(jax.grad(loss)(params, baskets_B), moments)
+        return (optax.apply_updates(params, updates), moments), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), order)[0][0]

@@ -1,0 +1,75 @@
+"""Scoring with both stages. A score depends on its user and item alone, whatever else is ranked."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.counting.affinities import Counts, codes_of
+from bst_jax.data.derived.interface import Located
+from bst_jax.evaluation.top import Barred, Ranker, Top, UserBatch, highest
+from bst_jax.families.next_item.fitting import folds_of
+from bst_jax.families.next_item.match import Match
+from bst_jax.families.next_item.scorer import NextItemScorer
+from bst_jax.families.scorer import Catalogue, Scorer, in_calls
+from bst_jax.model.next_item.rank import Evidence, RankWeights
+
+_corrections = jax.jit(RankWeights.corrections)
+
+
+class Rank(NamedTuple):
+    weights: RankWeights
+    # The users' baskets have fitted it, so each user gets the one member that left them out.
+    out_of_fold: bool = False
+
+    def corrections(self, evidence: Evidence, users: np.ndarray | None = None) -> np.ndarray:
+        each = in_calls(partial(_corrections, jax.device_put(self.weights)), evidence)
+        if self.out_of_fold and users is not None:
+            return each[np.arange(len(each)), folds_of(users)]
+        return each.mean(1)
+
+
+class TwoStageRanker:
+    def __init__(self, match: Match, rank: Rank, size: int) -> None:
+        self._match, self._rank, self._size = match, rank, size
+        self.items, self.users_at_once = match.items, match.users_at_once
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
+        found, k = self._match.candidates(users, max(self._size, k), barred), min(k, self.items)
+        corrections = self._rank.corrections(found.evidence, users.users[found.owners])
+        places = found.owners, found.slots()
+        shape = len(users), max(places[1].max(initial=0) + 1, k)
+        columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
+        columns[places], scores[places] = found.columns, found.evidence.priors + corrections
+        best, scores = highest(scores, k)
+        return Top(np.where(best < 0, -1, np.take_along_axis(columns, best, 1)), scores)
+
+
+class TwoStageScorer(NextItemScorer):
+    """Its batches have the field AFFINITIES."""
+
+    stages = ("network", "second_stage")
+
+    def __init__(self, network: Scorer, counts: Counts, rank: Rank, size: int) -> None:
+        vars(self).update(vars(network))  # It shares the compiled functions.
+        self._counts, self._rank, self._size = counts, rank, size
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        priors = super().logits(batch)
+        return priors + self._corrections(priors, batch)
+
+    def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
+        (priors,), attention = super().parts_and_attention(batch)
+        return [priors, self._corrections(priors, batch)], attention
+
+    def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
+        codes = codes_of(Located(batcher.store, catalogue.numbers))
+        match = Match(self.network_ranker(batcher, catalogue), self._counts, codes)
+        return TwoStageRanker(match, self._rank, self._size)
+
+    def _corrections(self, priors: np.ndarray, batch: Batch) -> np.ndarray:
+        evidence = Evidence(priors[:, 0], batch.target[REPEATS], batch.target[AFFINITIES])
+        return self._rank.corrections(evidence)[:, None]

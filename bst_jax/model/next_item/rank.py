@@ -1,0 +1,50 @@
+"""The second stage's model: a few small MLPs, each of which corrects the network's logit."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from bst_jax.core.batch import Array
+
+MEMBERS = 4
+
+
+class Evidence(NamedTuple):
+    """What the second stage reads of each pair of a user and an item."""
+
+    priors: Array  # about the log-probability, by the network or what stands in for it
+    repeats: Array
+    affinities: Array
+
+
+class Corrections(nn.Module):
+    """Standardised inputs [..., F] → a change of the logit [..., MEMBERS]. It starts at 0."""
+
+    width: int = 24
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        zeros = nn.initializers.zeros
+        hidden = nn.relu(nn.Dense(MEMBERS * self.width, name="hidden")(inputs))
+        output = self.param("output", zeros, (MEMBERS * self.width,))
+        # As a product with a block-diagonal matrix, each member's sum is fast on a CPU.
+        own = output[:, None] * jnp.eye(MEMBERS).repeat(self.width, 0)
+        return hidden @ own + nn.Dense(MEMBERS, kernel_init=zeros, name="linear")(inputs)
+
+
+class RankWeights(NamedTuple):
+    params: Any
+    scales: Array  # the affinities' usual sizes
+    means: Array
+    deviations: Array
+
+    def inputs(self, evidence: Evidence) -> jax.Array:
+        priors, repeats, affinities = evidence
+        parts = [priors[:, None], jnp.log1p(repeats), jnp.arcsinh(affinities / self.scales)]
+        return (jnp.hstack(parts) - self.means) / self.deviations
+
+    def corrections(self, evidence: Evidence) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return Corrections().apply({"params": self.params}, self.inputs(evidence))

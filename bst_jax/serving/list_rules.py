@@ -1,0 +1,87 @@
+"""A shop's rules for its lists: items to leave out for a user, and a cap for each category."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from bst_jax.core.batch import FIRST_CODE
+from bst_jax.core.errors import UserError
+from bst_jax.data.store.coding import TextIndex, Texts
+from bst_jax.evaluation.top import Top
+from bst_jax.families.scorer import Catalogue
+from bst_jax.serving.coder import Coder
+from bst_jax.serving.details import Details
+from bst_jax.serving.rows import read_columns
+
+_DEPTH = 4  # A capped list is picked from this many times its length, in each round.
+
+
+def exclusions(coder: Coder, given: Any, users: Texts, items: Any) -> sparse.csr_array:
+    """[users, items]: True at the pairs that the table lists."""
+    shape = len(users), len(items)
+    if given is None or (isinstance(given, list) and not given):
+        return sparse.csr_array(shape, dtype=bool)
+    columns = read_columns(coder, given, "exclude", "user", "item")[1]
+    places = []
+    for role, ids in (("user", pa.chunked_array([users], pa.string())), ("item", items)):
+        texts, known = columns[f"{role}_id"], coder.vocabularies[role]
+        places.append(TextIndex(pa.chunked_array(ids)).places(texts))
+        coder.warnings.count(role, texts, (places[-1] < 0) & (known.places(texts) < 0), known)
+    owners, found = (x[(places[0] >= 0) & (places[1] >= 0)] for x in places)
+    return sparse.csr_array((np.ones(len(owners), bool), (owners, found)), shape)
+
+
+def categories(coder: Coder, name: str | None, details: Details, items: Catalogue) -> np.ndarray:
+    """A number for each item's value of this column, or −1 where it has none."""
+    name = name or coder.data.columns.category or "category"
+    if (column := details.column(name)) is not None:
+        if pa.types.is_nested(column.type):
+            raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
+        texts = pc.utf8_trim_whitespace(column.cast(pa.string()))
+        return (
+            pc.index_in(texts, pc.unique(texts.filter(pc.not_equal(texts, ""))))
+            .fill_null(-1)
+            .to_numpy()
+        )
+    own = {f.column: f for f in coder.features if f.field in items.codes and not f.is_vector}
+    if name not in own:
+        raise UserError(
+            f"A cap needs each item's {name!r}, which neither the run nor `details` has. Give a "
+            "table with it as details, or name another column as cap_by."
+        )
+    return np.maximum(items.codes[own[name].field][:, 0] - FIRST_CODE, -1)
+
+
+def capped(
+    top_of: Callable[[np.ndarray, int, np.ndarray], Top],
+    barred: np.ndarray,
+    k: int,
+    groups: np.ndarray,
+    cap: int,
+) -> Top:
+    """Each user's best `k`, passing over an item whose group has `cap` better ones.
+
+    `top_of` takes places among the users, a length, and their rows of the mask `barred`.
+    """
+    shape, short = (len(barred), min(k, len(groups))), np.arange(len(barred))
+    columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
+    while len(short):
+        top, again = top_of(short, _DEPTH * k, barred[short]), []
+        for user, own, own_scores in zip(short, *top, strict=True):
+            own, own_scores = own[own >= 0], own_scores[own >= 0]
+            order, earlier = np.argsort(groups[own], kind="stable"), np.empty(len(own), int)
+            in_order = groups[own][order]
+            earlier[order] = np.arange(len(own)) - in_order.searchsorted(in_order)
+            fits = (earlier < cap) | (groups[own] < 0)
+            count = min(fits.sum(), k)
+            columns[user, :count], scores[user, :count] = own[fits][:k], own_scores[fits][:k]
+            if count < k and len(own) == _DEPTH * k:
+                barred[user] |= np.isin(groups, groups[own[~fits]])
+                barred[user, own[fits]] = False
+                again.append(user)
+        short = np.array(again, int)
+    return Top(columns, scores)

@@ -1,0 +1,38 @@
+"""Writes each item's most similar items, by the cosine of the next-item model's vectors.
+
+python -m bst_jax.similar --workdir=DIR --output=FILE [--k=10] [--items=FILE] [--details=FILE]
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from bst_jax import cli
+from bst_jax.core.errors import UserError
+from bst_jax.serving.destination import check_output
+from bst_jax.serving.output import write_lists
+from bst_jax.serving.saved import only_usable_advice, open_run
+from bst_jax.serving.vectors import similar_items
+
+_WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
+_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
+_K = flags.DEFINE_integer("k", 10, "Similar items for each item.")
+_ITEMS = flags.DEFINE_string("items", None, "A table of the items to ask for. Default: the log's.")
+_DETAILS = flags.DEFINE_string("details", None, "A table of items, whose columns are added.")
+
+
+@only_usable_advice()
+def main(overrides: cli.Overrides) -> None:
+    if not (_WORKDIR.value and _OUTPUT.value):
+        raise UserError("Give --workdir=DIR and --output=FILE.")
+    workdir, output = (Path(flag.value or "").expanduser() for flag in (_WORKDIR, _OUTPUT))
+    check_output(output, [workdir], {f"--{f.name}": f.value for f in (_ITEMS, _DETAILS)})
+    run, items = open_run(workdir, overrides), Path(_ITEMS.value) if _ITEMS.value else None
+    chunks = similar_items(run, items, _K.value, _DETAILS.value)
+    count = write_lists(output, chunks, run.coder.data.features.list_separator)
+    run.coder.warnings.warn()
+    print(f"Wrote {count:,} pairs of items to {output}")
+
+
+if __name__ == "__main__":
+    cli.run_command(main)
