@@ -176,6 +176,7 @@ class TrainSettings(Settings):
     table_optimizer: str = ""
     table_optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     table_learning_rate: float = 0.0
+    weight_decay: float = 0.0
     table_l2: float = 1e-3
     average_decay: float = 0.995
     table_update: str = "dense"

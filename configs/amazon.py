@@ -24,8 +24,6 @@ def get_config(recipe: str = "") -> ConfigDict:
         _fit_best(config)
     if recipe == "timeline":
         _fit_timeline(config)
-    if recipe == "next_item":
-        _fit_next_item(config)
     return config
 
 
@@ -52,18 +50,3 @@ def _fit_timeline(config: ConfigDict) -> None:
     train.num_epochs = 14
     train.learning_rate = 6e-3
     train.schedule = "cosine"
-
-
-def _fit_next_item(config: ConfigDict) -> None:
-    """Chosen on validation, with data.same_time=file_order."""
-    model, train = config.model, config.train
-    config.data.max_history = 20
-    model.num_blocks, model.event_reach = 2, 8
-    model.logit_scale = 14.0
-    train.batch_size, train.batch_windows = 1024, 32
-    train.softmax_items = 6144
-    train.num_epochs = 12
-    train.id_dropout_rate = 0.15
-    train.optimizer, train.optimizer_options.weight_decay = "adamw", 0.1
-    train.learning_rate, train.schedule = 6e-3, "cosine"
-    train.table_update = "dense"

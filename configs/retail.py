@@ -21,7 +21,4 @@ def get_config(recipe: str = "") -> ConfigDict:
     data.max_bad_fraction = 0.3  # A quarter of the lines have no customer.
     data.split.valid_start = "2011-10-18"
     data.split.test_start = "2011-11-01"
-    if recipe == "next_item":  # Chosen on validation. Most of what can be foreseen is a repeat.
-        config.model.logit_scale = 2.5
-        config.train.average_decay = 0.995
     return config

@@ -40,7 +40,7 @@ def test_a_layer_knows_no_family(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
         assert not [name for name in imports_of(path) if re.match(FAMILY_CODE, name)], path
         told_apart = r"[\"'](timeline|next_item|click)[\"']|Traits|\w+Family\b|model\.name (==|in)"
-        assert not re.search(told_apart, path.read_text()), path
+        assert path.name == "migrations.py" or not re.search(told_apart, path.read_text()), path
 
 
 def test_only_the_migrations_know_a_format_version():

@@ -105,8 +105,7 @@ def _use_next_item_settings(config: ConfigDict) -> None:
 
     train = config.train
     train.batch_size, train.batch_windows = 1024, 32
-    train.optimizer, train.optimizer_options.weight_decay = "adamw", 0.1
-    train.learning_rate = 6e-3
+    train.learning_rate, train.weight_decay = 6e-3, 0.1
     train.id_dropout_rate, train.dropout_events = 0.15, 16
     train.min_epoch_steps = 100
     train.num_epochs = 20

@@ -62,7 +62,7 @@ def gini(counts: np.ndarray, items: int) -> float:
 
 
 def summarize(top: np.ndarray, truth: Truth, names: Sequence[str], items: int) -> dict:
-    spread = {}
+    spread: dict = {}
     for k in dict.fromkeys(int(name.partition("@")[2]) for name in names):
         counts = np.unique(top[:, :k][top[:, :k] >= 0], return_counts=True)[1]
         spread |= {f"coverage@{k}": len(counts) / items, f"gini@{k}": gini(counts, items)}

@@ -85,7 +85,7 @@ class Ease(FromCounts):
 
 
 class TifuKnn(FromCounts):
-    """Hu et al., arXiv 2006.00556: a user's fading counts, mixed with those of the nearest users."""
+    """A user's fading counts, mixed with those of the nearest users (arXiv 2006.00556)."""
 
     GROUPS, BASKET_DECAY, GROUP_DECAY, NEAREST, OWN_SHARE = 7, 0.9, 0.7, 300, 0.7
     MOST_USERS = 2**15  # among whom the nearest are sought

@@ -57,9 +57,13 @@ def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
     def row(name: str, own: dict, k: int) -> dict[str, str]:
         cells = {_heading(m): cell(own, m) for m in ranking["intervals"] if m.endswith(f"@{k}")}
         cells |= {f"Recall, {part}": cell(own[part], f"recall@{k}") for part in ("repeat", "new")}
-        return {"Ranked by": name, "K": str(k), **cells, "Coverage": f"{own[f'coverage@{k}']:.1%}"}
+        cells["Recall, new only"] = cell(own.get("new_only", {}), f"recall@{k}")
+        cells["Coverage"] = f"{own[f'coverage@{k}']:.1%}"
+        cells["Gini"] = f"{own[f'gini@{k}']:.3f}" if f"gini@{k}" in own else ""
+        return {"Ranked by": name, "K": str(k), **cells}
 
-    named = {"the model": ranking} | ({"the earlier model": earlier} if earlier else {})
+    named = {"the model": ranking} | {STAGES[n]: x for n, x in ranking.get("stages", {}).items()}
+    named |= {"the earlier model": earlier} if earlier else {}
     named |= {BASELINES[name]: own for name, own in ranking["baselines"].items()}
     rows = [row(*pair, k) for k in ranking["k"] for pair in named.items()]
     blank = {heading: "" for own in rows for heading in own}

@@ -74,6 +74,7 @@ def render_run_report(
     warnings: list[str],
     name: str,
     data: dict[str, list[dict[str, str]]],
+    lists: list[list[dict[str, str]]],
     attention: tuple[np.ndarray, np.ndarray] | None,
     curves: tuple[list[tuple[int, float]], list[dict]],
     labels: np.ndarray,
@@ -114,6 +115,7 @@ def render_run_report(
         delivered=delivered_model(metrics),
         metric_rows=metric_rows(metrics),
         ranking=ranking_section(metrics),
+        lists=lists,
         requests=request_table.section(metrics),
         figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
         input_sizes=[

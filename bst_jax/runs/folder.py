@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.checks import with_encoder_located
 from bst_jax.config.overrides import flatten
-from bst_jax.config.recipes import changed_keys
+from bst_jax.config.recipes import changed_keys, nearest_recipe
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest, first_damaged, read_json, write_digests, write_json
 from bst_jax.data.store.events import EventStore
@@ -33,7 +33,11 @@ def default_folder(stem: str, config: ConfigDict) -> Path:
 
 def as_begun(run: StoredRun, config: ConfigDict) -> ConfigDict:
     """The config to go on with. A run keeps the defaults that it began with."""
-    begun = migrations.with_kept(config, {key: run.config[key] for key in run.kept})
+    values = {key: run.config[key] for key in run.kept}
+    for key in values.keys() & _LENGTH_KEYS:  # It can still be made longer.
+        if config[key] != nearest_recipe(config)[key]:
+            del values[key]
+    begun = migrations.with_kept(config, values)
     if kept := changed_keys(begun, config):
         logger.warning(
             "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "

@@ -73,7 +73,8 @@ def train_and_measure(
         logits = trainer.score(params, valid) if logits is None else logits
         params = calibrated(params, valid, logits[:, 0])
     network, batcher = cache(partial(ranking.network, params)), dataset.batcher
-    stage, evaluations, tables, shown = stage.fitted(network, ranking), {}, {}, list[Shown]()
+    stage, shown = stage.fitted(network, ranking), list[Shown]()
+    evaluations, tables = dict[str, Evaluation](), {}
     for name in ("valid", "test"):
         if name == "test":  # Whether or not it is scored, the kept counts hold the validation rows.
             stage = stage.counting(partial(ranking.known, name), batcher)

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
+from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import DIGESTS, first_damaged, read_json
@@ -40,6 +41,22 @@ KEPT_DEFAULTS: dict[int, dict[str, Any]] = {
     1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2,
     2: _SINCE_V2,
 }
+# Up to version 2, :next_item and the shipped configs gave these other values, which a folder keeps.
+_NEXT_ITEM_KEYS = (
+    *("data.max_history", "model.candidates", "model.era_dim", "model.num_blocks"),
+    *("model.event_reach", "model.logit_scale", "train.batch_size", "train.batch_windows"),
+    *("train.softmax_items", "train.num_epochs", "train.id_dropout_rate", "train.dropout_events"),
+    *("train.optimizer", "train.optimizer_options.weight_decay", "train.weight_decay"),
+    *("train.learning_rate", "train.schedule", "train.table_update", "train.average_decay"),
+)
+
+
+def kept_recipe(keys: dict[str, Any]) -> dict[str, Any]:
+    """Those of an earlier run's keys that its recipe sets otherwise today."""
+    if keys.get("model.name") != "next_item":
+        return {}
+    keys = flatten(default_config()) | keys
+    return {key: keys[key] for key in _NEXT_ITEM_KEYS if key in keys}
 
 
 def read_versioned(path: Path, known: int) -> dict:
@@ -63,11 +80,10 @@ def stamp_of(folder: Path) -> dict:
     stamp = read_versioned(folder / "run.json", FORMAT_VERSION)
     if (version := stamp.pop("format_version")) < FORMAT_VERSION:
         config = folder / "config.json"
-        as_written = (
-            config.exists() and read_json(config)["data"].get("reader_version", version) == 1
-        )
+        keys = flatten(read_json(config)) if config.exists() else {}
+        as_written = keys and keys.get("data.reader_version", version) == 1
         stamp["spelling"] = "as_written" if as_written else "composed"
-        stamp["kept"] = [*KEPT_DEFAULTS[version]]
+        stamp["kept"] = [*KEPT_DEFAULTS[version], *kept_recipe(keys)]
     return stamp
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.prepare import prepare_tables, prepare_with_whole
+from bst_jax.data.store.titles import titles_of
 from bst_jax.evaluation.metrics import metric_named
 from bst_jax.families import family_of
 from bst_jax.reports.run_report import model_warnings, render_run_report
+from bst_jax.reports.shown_lists import shown_tables
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_ranking, build_trainer, given_tables
@@ -99,6 +102,9 @@ def train_until(
         if config.train.refit:
             metrics["refit"] = catch_up(config, workdir, store, delivered, metrics)
         if hosts.is_lead():
+            titles = partial(titles_of, data=family.data, tables=tables)
+            lists = shown_tables(measured.shown, store.tables["item"]["value"], titles)
+            measured.report["lists"] = lists
             _publish(config, stamp, workdir, measured, metrics, delivered, started)
         hosts.wait_for_all("results")
         _warn(metrics, config)

@@ -1,11 +1,13 @@
 """A sweep's folder. One of an earlier format is read as today's, and becomes so when it runs."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from bst_jax.config.experiments import Experiment
+from bst_jax.config.overrides import flatten
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.runs import migrations
@@ -41,12 +43,24 @@ class Begun:
         stamp = migrations.read_versioned(workdir / "sweep.json", FORMAT_VERSION)
         if (version := stamp["format_version"]) == FORMAT_VERSION:
             return cls(**stamp.get("begun", {}))
-        names = {}
+        names, recipes = {}, []
         for run in map(StoredRun, workdir.glob("trials/*-*-seed*")):
             with suppress(UserError):  # A damaged trial need not be one of those that are planned.
                 names[trial_name(run.config, run.stamp.data)] = run.folder.name.split("-")[-2]
+                recipes.append(migrations.kept_recipe(flatten(run.config)))
         newer = _VARIANTS_SINCE_V1 if version == 1 else {}
-        return cls(migrations.KEPT_DEFAULTS[version], newer, names)
+        recipe = _of_base(recipes, stamp.get("experiment", {}).get("variants", {}))
+        return cls(migrations.KEPT_DEFAULTS[version] | recipe, newer, names)
+
+
+def _of_base(trials: list[dict], variants: dict[str, dict]) -> dict[str, Any]:
+    """Each key's most common value among the trials, passing over those that a variant set."""
+    values = {}
+    for key in {key for trial in trials for key in trial}:
+        found = Counter(trial[key] for trial in trials if key in trial)
+        varied = [variant.get(key) for variant in variants.values()]
+        values[key] = max((value not in varied, count, value) for value, count in found.items())[2]
+    return dict(sorted(values.items()))
 
 
 def claim(workdir: Path, experiment: Experiment) -> None:

@@ -51,8 +51,7 @@ def _row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any
         **{
             f"{split}_{name}": value
             for split in ("valid", "test")
-            for name, value in metrics.get(split, {}).get("ranking", {}).items()
-            if "@" in name
+            for name, value in _list_metrics(metrics.get(split, {}).get("ranking", {})).items()
         },
         **{
             f"{split}_{name}": metric_in(metrics[split], name)
@@ -61,6 +60,12 @@ def _row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any
             if "requests" in metrics.get(split, ())
         },
     }
+
+
+def _list_metrics(ranking: dict) -> dict:
+    own = {"": ranking, "new_only_": ranking.get("new_only", {})}
+    own |= {f"{stage}_alone_": x for stage, x in ranking.get("stages", {}).items()}
+    return {part + name: x[name] for part, x in own.items() for name in x if "@" in name}
 
 
 def _so_far(trial: Trial) -> dict:

@@ -30,18 +30,21 @@ class Optimizer:
     transform: optax.GradientTransformation
     l2: float = 0.0
     average_decay: float = 0.0
+    shrinkage: optax.Schedule | None = None  # the rate times the weight decay, as in AdamW
 
     def init(self, value: Any) -> Weights:
         return Weights(value, self.transform.init(value), value if self.average_decay else None)
 
     def update(self, weights: Weights, gradient: Any, step: jax.Array) -> Weights:
-        """w ← w + transform(g + l2 · w);  average ← d · average + (1 − d) · w.
+        """w ← w + transform(g + l2 · w) − shrinkage · w;  average ← d · average + (1 − d) · w.
 
         d = min(average_decay, (1 + step) / (10 + step)), so the first weights are soon forgotten.
         """
         if self.l2:
             gradient = jax.tree.map(lambda g, w: g + self.l2 * w, gradient, weights.value)
         updates, moments = self.transform.update(gradient, weights.moments, weights.value)
+        if self.shrinkage:
+            updates = optax.tree.add_scale(updates, -self.shrinkage(step), weights.value)
         value = optax.apply_updates(weights.value, updates)
         if weights.average is None:
             return Weights(value, moments, None)
@@ -96,7 +99,8 @@ def build_optimizers(
     network = transform("optimizer", train.learning_rate, train.optimizer_options)
     key = "table_optimizer" if train.table_optimizer else "optimizer"
     options = {**train[f"{key}_options"], **train.table_optimizer_options}
-    tables = transform(key, train.table_learning_rate or train.learning_rate, options)
+    table_rate = train.table_learning_rate or train.learning_rate
+    tables = transform(key, table_rate, options)
     needs_rows = train.table_update == "touched" or splits_tables
     if needs_rows and (reason := why_not_row_wise(tables)):
         raise UserError(
@@ -104,8 +108,15 @@ def build_optimizers(
             f"{reason}. Set train.table_optimizer=adam, or set train.table_update=dense and, on "
             "several devices, raise train.large_table_rows so that no table is split."
         )
-    decay = train.average_decay
-    return Optimizer(network, 0.0, decay), Optimizer(tables, train.table_l2, decay)
+
+    def optimizer(own: optax.GradientTransformation, l2: float, rate: float) -> Optimizer:
+        shrinkage = _schedule(train, rate * train.weight_decay, last_step)
+        by_step = shrinkage if callable(shrinkage) else optax.constant_schedule(shrinkage)
+        return Optimizer(own, l2, train.average_decay, by_step if train.weight_decay else None)
+
+    return optimizer(network, 0.0, train.learning_rate), optimizer(
+        tables, train.table_l2, table_rate
+    )
 
 
 def _schedule(train: TrainSettings, rate: float, last_step: int) -> optax.ScalarOrSchedule:

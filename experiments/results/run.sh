@@ -2,8 +2,8 @@
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN [FLAG...]]
 # DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, ebnerd-demo, trivago, online-retail,
-# ml-latest-small and taobao. PATTERN picks sweeps, as in 'depth-*', and each gets the FLAGs, such as
-# --workers=2. A sweep that was stopped goes on where it was.
+# lastfm, ml-1m-ordered, tafeng, ml-latest-small and taobao. PATTERN picks sweeps, as in 'depth-*', and
+# each gets the FLAGs, such as --workers=2. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 
@@ -23,6 +23,8 @@ sweep() {
     trivago) config=trivago source=path=$data/trivago/impressions.parquet
       set -- "--config.data.behaviour_path=$data/trivago/actions.parquet" "$@" ;;
     retail) config=retail source=path=$data/online-retail ;;
+    lastfm | tafeng) config=log source=path=$data/$log/events.parquet ;;
+    ml1m_ordered) config=log source=path=$data/ml-1m-ordered/events.parquet ;;
     mlsmall) config=log source=path=$data/ml-latest-small/ratings.csv ;;
     taobao) # The sample's last line is cut off.
       config=log source=path=$workdir/taobao.csv
@@ -32,7 +34,6 @@ sweep() {
   case $recipe in
     default) config=$config.py ;;
     untrended) config=$config.py:timeline ;;
-    attributes) config=$config.py:next_item ;;
     tuned | heads) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
@@ -131,13 +132,14 @@ short=(--config.seeds=0,1 --config.train.patience=2 --config.data.max_history=10
 sweep requests trivago default "${short[@]}" --config.train.num_epochs=4
 sweep requests ebnerd default "${short[@]}" --config.train.num_epochs=3
 
-in_file_order=(--config.seeds=0,1,2 --config.data.same_time=file_order)
-sweep seeds amazon next_item "${in_file_order[@]}" --config.data.columns.category=
-sweep seeds amazon attributes "${in_file_order[@]}" --config.data.columns.category=attribute_ids \
-  --config.model.{hidden,item,category,era}_dim=128 --config.model.mlp_dims=256 \
-  --config.model.dropout_rate=0.5 --config.model.logit_scale=12 --config.train.learning_rate=5e-3
-sweep seeds retail next_item --config.seeds=0,1,2
-# The recipe as it is, on logs that played no part in choosing it.
+# The recipe :next_item as it is. These keys only state each log's protocol.
 unlabelled=(--config.seeds=0,1,2 --config.data.columns.label=)
-sweep seeds mlsmall next_item "${unlabelled[@]}" --config.data.columns.item=movieId --config.data.split.by=user
+by_user=("${unlabelled[@]}" --config.data.split.by=user)
+sweep seeds amazon next_item "${by_user[@]}" --config.data.seen=exclude \
+  --config.data.same_time=file_order --config.data.columns.category=
+for log in lastfm ml1m_ordered; do sweep seeds $log next_item "${by_user[@]}" --config.data.seen=exclude; done
+sweep seeds tafeng next_item "${by_user[@]}" --config.data.seen=include
+sweep seeds retail next_item "${unlabelled[@]}"
 sweep seeds taobao next_item "${unlabelled[@]}" --config.data.column_names=user_id,item_id,category,type,timestamp
+# This log played no part in choosing the recipe.
+sweep seeds mlsmall next_item "${by_user[@]}" --config.data.columns.item=movieId

@@ -28,11 +28,10 @@ PASTS_AT_ONCE = 256
 class Pasts(NamedTuple):
     """`Latest` in item codes, with each event's weight under each decay."""
 
-    count: int
     owners: np.ndarray
     codes: np.ndarray
     weights: np.ndarray  # A past's sum to 1.
-    sizes: np.ndarray  # [count, 3]: of events, of baskets and of the latest basket
+    sizes: np.ndarray  # [pasts, 3]: of events, of baskets and of the latest basket
 
     @classmethod
     def of(cls, latest: Latest, item_codes: np.ndarray, count: int) -> Self:
@@ -42,7 +41,7 @@ class Pasts(NamedTuple):
         np.maximum.at(baskets, owners, latest.ages + 1)
         sizes = np.stack([totals[:, -1], baskets, totals[:, 0]], 1)
         weights = (weights / totals[owners]).astype(np.float32)
-        return cls(count, owners, item_codes.take(latest.items), weights, sizes)
+        return cls(owners, item_codes.take(latest.items), weights, sizes)
 
 
 class Counts(NamedTuple):
@@ -71,7 +70,7 @@ class Counts(NamedTuple):
         column_of = np.zeros(len(self.items), np.int32)  # 0 is that of any other item
         column_of[distinct] = np.where(distinct == UNKNOWN, 0, 1 + np.arange(len(distinct)))
         width = len(distinct) + 1
-        keys, pair_of = owners * width + 1 + columns, np.zeros(pasts.count * width, np.int32)
+        keys, pair_of = owners * width + 1 + columns, np.zeros(len(pasts.sizes) * width, np.int32)
         pair_of[keys] = 1 + np.arange(len(keys))  # Of equal pairs, one stands for all.
 
         starts, others, values = self.neighbours

@@ -41,7 +41,7 @@ def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
     contents.eliminate_zeros()
     spans = [_span(known, weights) for weights in SPANS.values()]
     by_item, shrink = contents.T.tocsr(), (counts.clip(1) ** -0.5).astype(np.float32)
-    pairs = by_item @ (sum(spans).sign() @ contents.sum(1))
+    pairs = by_item @ (_span(known, np.ones(len(_STEPS))) @ contents.sum(1))
     entries = [(np.zeros(0, np.int32),) * 2 + (np.zeros((0, len(MEASURES)), np.float32),)]
     for items in _blocks(np.flatnonzero(kept), pairs):
         near = [by_item[items] @ span @ contents for span in spans]
@@ -50,11 +50,11 @@ def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
         rows, others = chosen.nonzero()
         rows, others = (x[kept[others] & (others != items[rows])] for x in (rows, others))
         sizes = shrink[items[rows]] * shrink[others]
-        values = [
+        measures = [
             _weights(known, items[rows], others),
             *(_at(x, rows, others) * sizes for x in near),
         ]
-        entries.append((known.codes[items[rows]], known.codes[others], np.stack(values, 1)))
+        entries.append((known.codes[items[rows]], known.codes[others], np.stack(measures, 1)))
     own, others, values = map(np.concatenate, zip(*entries, strict=True))
     order = np.argsort(own, kind="stable")
     starts = own[order].searchsorted(np.arange(table_rows + 1))

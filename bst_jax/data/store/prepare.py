@@ -56,7 +56,7 @@ def prepare_tables(
 
     An update keeps the events, codes, bucket edges and bases of its `parent`.
     """
-    with _log_files(data, tables, parent) as files:
+    with log_files(data, tables, parent) as files:
         return _prepare(files, data, parent, None)
 
 
@@ -67,7 +67,7 @@ def prepare_with_whole(
 
     Both are made at once, since the files may change while a model trains.
     """
-    with _log_files(data, tables, parent) as files:
+    with log_files(data, tables, parent) as files:
         held_out = _prepare(files, data, parent, None)
         return held_out, _prepare(files, data, parent, held_out)
 
@@ -100,12 +100,12 @@ def _prepare(
 
 def log_digest(data: DataSettings, tables: dict[str, Any]) -> str:
     """The `content` that the log's store would have."""
-    with _log_files(data, tables, None) as files:
+    with log_files(data, tables, None) as files:
         return content_digest(files, data)
 
 
 @contextmanager
-def _log_files(
+def log_files(
     data: DataSettings, tables: dict[str, Any], parent: EventStore | None
 ) -> Iterator[LogFiles]:
     if "path" in tables:

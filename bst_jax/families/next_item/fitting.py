@@ -4,7 +4,7 @@ Each member leaves out one fold of the users, so validation can still measure it
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,10 @@ from bst_jax.families.scorer import in_calls
 from bst_jax.model.next_item.rank import MEMBERS, Corrections, Evidence, RankWeights
 
 INPUTS = 1 + 6 + len(LATEST) + WIDTH
-BATCH, EPOCHS, FEWEST_STEPS = 32, 4, 400
-LEARNING_RATE = 3e-3
-L2 = 10.0  # against the summed loss of all baskets, so that a few baskets change little
+BATCH, EPOCHS, FEWEST_STEPS = 32, 8, 400
+LEARNING_RATE = 1e-2
+L2 = 3.0  # against the summed loss of all baskets, so that a few baskets change little
+LINEAR_L2 = 0.1  # of that, for the linear part
 LEVEL_WEIGHT = 0.1  # of the loss that keeps a logit near the item's log-probability
 LEAST_DEVIATION = 0.3  # Dividing by less would blow up an input that is seldom set.
 
@@ -40,8 +41,10 @@ def folds_of(users: np.ndarray) -> np.ndarray:
 
 
 def unfitted(seed: int) -> RankWeights:
-    """They correct nothing."""
-    params = jax.jit(Corrections().init)(jax.random.key(seed), np.zeros(INPUTS))["params"]
+    """They leave the order of the priors as it is."""
+    params = jax.jit(Corrections().init)(jax.random.key(seed), np.zeros(INPUTS), np.zeros(()))[
+        "params"
+    ]
     ones = np.ones(INPUTS, np.float32)
     return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones)
 
@@ -49,7 +52,7 @@ def unfitted(seed: int) -> RankWeights:
 def fit(
     match: Match, baskets: HeldOutBaskets, size: int, earlier: RankWeights | None, seed: int
 ) -> RankWeights:
-    """The penalty draws the weights towards the `earlier` ones, or else towards the priors."""
+    """The penalty draws the weights towards the `earlier` ones, or else towards 0."""
     weights, users = earlier or unfitted(seed), baskets.users
     if not len(users):
         return weights
@@ -62,9 +65,10 @@ def fit(
     steps = max(EPOCHS * len(users) // BATCH, FEWEST_STEPS)
     order = np.resize(np.random.default_rng(seed).permutation(len(users)), (steps, BATCH))
     width = int(np.diff(sample.edges).max())
-    return weights._replace(
-        params=jax.device_get(_fit(weights.params, centre, sample, order, width))
-    )
+    # A large basket tells more than one item does, but less than as many users would.
+    l2 = L2 / np.sqrt(np.bincount(baskets.truth.owners)).sum()
+    params = _fit(weights.params, centre, sample, order, l2, width)
+    return weights._replace(params=jax.device_get(params))
 
 
 def _standardising(weights: RankWeights, evidence: Evidence) -> RankWeights:
@@ -94,8 +98,10 @@ def _sample(match: Match, baskets: HeldOutBaskets, size: int, weights: RankWeigh
 _inputs = jax.jit(RankWeights.inputs)
 
 
-@partial(jax.jit, static_argnums=4)
-def _fit(params: dict, centre: dict, sample: Sample, order: jax.Array, width: int) -> dict:
+@partial(jax.jit, static_argnums=5)
+def _fit(
+    params: dict, centre: dict, sample: Sample, order: jax.Array, l2: float, width: int
+) -> dict:
     rate = optax.cosine_decay_schedule(LEARNING_RATE, len(order))
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(rate))
 
@@ -103,17 +109,19 @@ def _fit(params: dict, centre: dict, sample: Sample, order: jax.Array, width: in
         pairs_BC = sample.edges[baskets_B, None] + jnp.arange(width)
         real_BC1 = (pairs_BC < sample.edges[baskets_B + 1, None])[..., None]
         inputs, priors, shares = (jnp.take(x, pairs_BC, 0, mode="clip") for x in sample[:3])
-        logits_BCM = priors[..., None] + jnp.asarray(
-            Corrections().apply({"params": params}, inputs.astype(jnp.float32))
+        changes_BCM: Any = Corrections().apply(
+            {"params": params}, inputs.astype(jnp.float32), priors
         )
+        logits_BCM = priors[..., None] + changes_BCM
         shares_BC1 = shares[..., None] * real_BC1
         total_BM, found_B1 = jax.nn.logsumexp(logits_BCM, 1, where=real_BC1), shares_BC1.sum(1)
         softmax_BM = found_B1 * total_BM - (shares_BC1 * logits_BCM).sum(1)
         level_BM = jnp.exp(total_BM) - found_B1 * total_BM
         trains_BM = sample.folds[baskets_B, None] != jnp.arange(MEMBERS)
-        away = optax.tree.norm(optax.tree.sub(params, centre), squared=True)
+        away = jax.tree.map(lambda x, y: jnp.square(x - y).sum(), params, centre)
+        penalty = away["hidden"]["kernel"] + away["output"] + LINEAR_L2 * away["linear"]["kernel"]
         losses_BM = (softmax_BM + LEVEL_WEIGHT * level_BM) * trains_BM
-        return losses_BM.mean() + L2 / MEMBERS * away / len(sample.folds)
+        return losses_BM.mean() + l2 / MEMBERS * penalty
 
     def step(state: tuple, baskets_B: jax.Array) -> tuple[tuple, None]:
         params, moments = state

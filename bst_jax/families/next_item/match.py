@@ -55,9 +55,10 @@ class Match:
         events = pasts.weights @ _OF_DECAYS, (pasts.owners, pasts.codes)
         near = (sparse.csr_array(events, (len(users), self._near.shape[0])) @ self._near).tocoo()
         allowed = (near.data > 0) & (priors[near.coords] > -np.inf)
+        rows, columns = (x[allowed] for x in near.coords)
         proposed = [
             highest(priors, size).columns,
-            _highest_of(*(x[allowed] for x in (*near.coords, near.data)), len(users), size),
+            _highest_of(rows, columns, near.data[allowed], len(users), size),
             np.broadcast_to(self._trending, (len(users), len(self._trending))),
         ]
         new = np.sort(np.hstack(proposed), 1)

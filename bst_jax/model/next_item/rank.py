@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from bst_jax.core.batch import Array
 
 MEMBERS = 4
+# The network is too sure on new baskets, and the counts repeat much of it. So the fit starts from
+# its logits drawn this far towards a typical candidate's.
+SHRINKAGE, TYPICAL_LOGIT = 0.6, -7.0
 
 
 class Evidence(NamedTuple):
@@ -20,18 +23,19 @@ class Evidence(NamedTuple):
 
 
 class Corrections(nn.Module):
-    """Standardised inputs [..., F] → a change of the logit [..., MEMBERS]. It starts at 0."""
+    """Standardised inputs [..., F] and priors [...] → changes of the logit [..., MEMBERS]."""
 
     width: int = 24
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, priors: jax.Array) -> jax.Array:
         zeros = nn.initializers.zeros
         hidden = nn.relu(nn.Dense(MEMBERS * self.width, name="hidden")(inputs))
         output = self.param("output", zeros, (MEMBERS * self.width,))
         # As a product with a block-diagonal matrix, each member's sum is fast on a CPU.
         own = output[:, None] * jnp.eye(MEMBERS).repeat(self.width, 0)
-        return hidden @ own + nn.Dense(MEMBERS, kernel_init=zeros, name="linear")(inputs)
+        linear = nn.Dense(MEMBERS, kernel_init=zeros, name="linear")(inputs)
+        return hidden @ own + linear + SHRINKAGE * (TYPICAL_LOGIT - priors[..., None])
 
 
 class RankWeights(NamedTuple):
@@ -47,4 +51,5 @@ class RankWeights(NamedTuple):
 
     def corrections(self, evidence: Evidence) -> Any:
         with jax.default_matmul_precision("highest"):
-            return Corrections().apply({"params": self.params}, self.inputs(evidence))
+            inputs = self.inputs(evidence)
+            return Corrections().apply({"params": self.params}, inputs, evidence.priors)
