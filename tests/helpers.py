@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -14,7 +15,10 @@ import pytest
 
 from bst_jax import build_model, load_config, load_dataset
 from bst_jax.core.files import write_json
+from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.families import family_of
+from bst_jax.families.next_item.fitting import unfitted
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_trainer
@@ -49,12 +53,15 @@ NEXT_ITEM = {
     "model.mlp_dims": (8,),
     "model.event_reach": 3,
     "model.dropout_rate": 0.0,
+    "model.num_blocks": 1,
+    "model.candidates": 0,
     "data.max_history": 5,
     "train.batch_size": 16,
     "train.batch_windows": 4,
     "train.num_epochs": 2,
     "train.refit": False,
 }
+TWO_STAGES = NEXT_ITEM | {"model.candidates": 100}
 ADDITIONS = {
     "data.item_trends": True,
     "model.small_table_scale": 3.0,
@@ -143,7 +150,14 @@ def untrained_run(config, folder, **tables):
     stamp = Stamp(dataset.store.schema.content, len(dataset.store["user"]), own_code_record(config))
     run_folder.claim(folder, config, stamp)
     staging.keep_store(folder, dataset.store)
-    checkpoints.save(folder / "weights", params, jax.tree.map(lambda _: False, params))
+    stage, batcher = family_of(config).second_stage(), dataset.batcher
+    if config.model.candidates:
+        stage = stage.counting(lambda: KnownBaskets(batcher.histories, "test"), batcher)
+        rank = unfitted(0)
+        drawn = jax.tree.map(lambda x: rng.normal(0, 0.05, x.shape).astype(x.dtype), rank.params)
+        stage = replace(stage, weights=rank._replace(params=drawn))
+    whole = jax.tree.map(lambda _: False, params)
+    checkpoints.save(folder / "weights", params, whole, second_stage=stage.arrays())
     write_json(folder / "metrics.json", {"batch_size": config.train.batch_size})
 
 

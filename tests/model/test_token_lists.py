@@ -8,7 +8,7 @@ import pytest
 
 from bst_jax import build_model, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.core.batch import FIRST_CODE, PADDING
-from tests.helpers import ADDITIONS, NEXT_ITEM, log_config, random_events, scores_in, write_csv
+from tests.helpers import ADDITIONS, TWO_STAGES, log_config, random_events, scores_in, write_csv
 
 GENRES = ["Action", "Drama", "Horror", "War"]
 
@@ -25,7 +25,7 @@ def config(tmp_path):
 @pytest.mark.parametrize("pool", [np.mean, np.sum])
 def test_a_list_scores_like_one_category_with_the_pooled_embedding(config, pool):
     if pool is np.sum:
-        config = load_config("log.py:next_item", NEXT_ITEM | {"data.path": config.data.path})
+        config = load_config("log.py:next_item", TWO_STAGES | {"data.path": config.data.path})
     dataset = load_dataset(config)
     assert sorted(dataset.store.tables["category"]["value"].to_pylist()) == GENRES
     model, batch = (

@@ -16,11 +16,11 @@ from bst_jax.training.hosts import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import (
     ADDITIONS,
-    NEXT_ITEM,
     ROOT,
     START,
     TIMELINE,
     TINY,
+    TWO_STAGES,
     assert_trees_equal,
     purchases,
     random_events,
@@ -102,7 +102,7 @@ def test_a_late_best_seller_is_recommended(tmp_path):
     last = max(event["timestamp"] for event in events)
     hit = {"item_id": "hit", "category": "c0"}
     events += [hit | {"user_id": f"u{n % 40}", "timestamp": last + 60 * n} for n in range(200)]
-    options = NEXT_ITEM | REFIT | {"data.split.test_fraction": 0, "data.split.valid_fraction": 0.2}
+    options = TWO_STAGES | REFIT | {"data.split.test_fraction": 0, "data.split.valid_fraction": 0.2}
     metrics = train_and_evaluate(load_config("log.py:next_item", options), tmp_path, events=events)
     assert "test" not in metrics and not (tmp_path / "predictions.parquet").exists()
     assert load_run(tmp_path).recommend(k=3)["item_id"].to_pylist().count("hit") >= 35

@@ -19,7 +19,7 @@ from bst_jax.config import recipes
 from bst_jax.config.checks import resolve
 from bst_jax.config.experiments import load_experiment
 from bst_jax.config.overrides import flatten
-from bst_jax.core.files import read_json
+from bst_jax.core.files import read_json, write_json
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import migrations
@@ -130,6 +130,18 @@ def test_a_version_2_run_scores_as_it_did_and_trains_on(stored, tmp_path, monkey
     np.testing.assert_allclose(model.score(rows), rows["score"], 1e-4)
     model.config.train.num_epochs += 1
     assert train_and_evaluate(model.config, name)["resumed_from_step"] == before["steps"]
+
+
+def test_version_2_folders_keep_their_next_item_recipe(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
+    was, today = load_run("next_item").config, load_config("log.py:next_item")
+    changed = ("model.candidates", "train.weight_decay", "train.learning_rate", "train.num_epochs")
+    repeated = resolve(flatten(was) | {key: today[key] for key in changed})
+    assert run_folder.as_begun(StoredRun(Path("next_item")), repeated) == was != repeated
+    shutil.copytree("next_item", "sweep/trials/trial-abcdef012345-seed0")
+    write_json(Path("sweep/sweep.json"), {"format_version": 2})
+    kept = Begun.of(Path("sweep")).kept
+    assert [kept[key] for key in changed] == [was[key] for key in changed]
 
 
 def test_a_version_2_run_keeps_its_defaults(stored, tmp_path, monkeypatch):

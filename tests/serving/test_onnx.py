@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.special import expit
 
 from bst_jax import UserError, load_config, load_run, train_and_evaluate
 from bst_jax.serving.exporting import write_onnx
@@ -11,6 +12,7 @@ from tests.helpers import (
     NEXT_ITEM,
     TIMELINE,
     TINY,
+    TWO_STAGES,
     purchases,
     python_blocks,
     ready_made_folder,
@@ -84,6 +86,16 @@ def test_the_documented_client_gets_the_scores_of_predict(tmp_path, monkeypatch,
         assert scores["score"].max() > 1.003 * scores["score"].min()
     if case == "default":
         np.testing.assert_allclose(scores["score_label"], model.score(rows, outcome="label"), 1e-5)
+
+
+def test_of_two_stages_it_holds_the_network_and_says_so(tmp_path, monkeypatch):
+    untrained_run(load_config("log.py:next_item", TWO_STAGES), tmp_path / "run", events=EVENTS)
+    past = [e for e in EVENTS if e["user_id"] == "u0"]
+    scores = client_of(tmp_path, monkeypatch)(past[0] | {"timestamp": 2e9}, ["i3"], past)
+    stages = load_run(tmp_path / "run").explain("i3", user="u0", time=2e9).stages
+    assert scores["score"] == pytest.approx(expit(stages["network"]), rel=2e-4)
+    described = onnxruntime.InferenceSession("exported/model.onnx").get_modelmeta()
+    assert described.custom_metadata_map == {"holds": "network", "lacks": "second_stage"}
 
 
 def test_times_are_in_the_unit_of_the_log(tmp_path, monkeypatch):

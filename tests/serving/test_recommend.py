@@ -10,14 +10,15 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pyarrow.parquet as pq
 import pytest
 from jax import export
+from scipy.special import expit
 
 from bst_jax import InputWarning, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.data.batches.examples import Split
 from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
-    NEXT_ITEM,
     TINY,
+    TWO_STAGES,
     as_flags,
     finish,
     purchases,
@@ -35,7 +36,7 @@ SPLIT = {"data.split.test_start": str(TEST_START), "train.ranking_k": (5, 10)}
 KINDS = {
     "next_item": (
         "log.py:next_item",
-        NEXT_ITEM | SPLIT | {"model.user_dim": 4, "train.large_table_rows": 20},
+        TWO_STAGES | SPLIT | {"model.user_dim": 4, "train.large_table_rows": 20},
     ),
     "bst": ("log.py", TINY | SPLIT | {"data.item_trends": True}),
 }
@@ -91,6 +92,10 @@ def test_the_metrics_are_those_of_the_recommendations(folder, models, kind):
             for name, values in plain.items():
                 assert reported[f"{name}@{k}"] == pytest.approx(np.mean(values))
                 assert reported["users"] == len(values) > 5
+    fresh = lists_in(models[kind].recommend(list(baskets), history=past, seen="exclude"))
+    new = {u: {i for i in own if (u, i) not in had} for u, own in baskets.items()}
+    recalls = [len(own & {*fresh[u]}) / len(own) for u, own in new.items() if own]
+    assert ranking["new_only"]["recall@10"] == pytest.approx(np.mean(recalls))
     covered = {item for own in lists.values() for item in own}
     assert ranking["coverage@10"] == len(covered) / 30
     by_user = pq.read_table(folder / kind / "ranking.parquet").to_pydict()
@@ -189,6 +194,8 @@ def test_a_wrong_argument_is_refused_by_name(models, wrong):
 def test_the_report_sets_the_model_beside_the_rules(folder, kind):
     report = (folder / kind / "report.html").read_text()
     assert "By test recall@5, at 95%, the model" in report and "buy it again" in report
+    assert "TIFU-KNN" in report and "Gini" in report and report.count("<th>Next basket") == 5
+    assert ("its counts alone" in report) == (kind == "next_item")
     assert "click rate" not in report.lower().replace("is no click rate", "")
 
 
@@ -199,7 +206,7 @@ def test_the_model_learns_repeats_and_a_ranking_metric_picks_its_weights(folder,
     assert ranking["baselines"]["popular"]["model_gain"]["recall@5"][0] > 0.1
     notes = ocp.metadata(tmp_path / "checkpoints" / str(metrics["steps"])).custom_metadata
     best = max(evaluation["ndcg@10"] for evaluation in notes["evaluations"])
-    assert metrics["valid"]["ranking"]["ndcg@10"] == pytest.approx(best)
+    assert metrics["valid"]["ranking"]["stages"]["network"]["ndcg@10"] == pytest.approx(best)
 
 
 def test_a_resumed_run_and_two_hosts_end_with_the_same_scores(folder, tmp_path):
@@ -219,15 +226,24 @@ def test_a_resumed_run_and_two_hosts_end_with_the_same_scores(folder, tmp_path):
     np.testing.assert_allclose(scores_in(tmp_path / "b"), scores_in(folder / "next_item"), 1e-3)
 
 
-def test_an_export_scores_coded_rows(folder, tmp_path):
+def test_an_export_holds_the_network_and_says_so(folder, tmp_path):
     run = open_run(folder / "next_item")
     write_export(run, tmp_path / "export")
     batcher = run.coder.batcher
-    batch = run.scorer.model.tables.fields_read(batcher.gather(Split(batcher, "test").all()))
+    whole = batcher.gather(Split(batcher, "test").all())
+    batch, (network, correction) = (
+        run.scorer.model.tables.fields_read(whole),
+        run.scorer.parts_and_attention(whole)[0],
+    )
     scores = export.deserialize(bytearray((tmp_path / "export/model.jax").read_bytes())).call(
         *batch
     )
-    np.testing.assert_allclose(scores, scores_in(folder / "next_item"), 1e-4)
+    np.testing.assert_allclose(scores, expit(network[:, 0]), 1e-4)
+    np.testing.assert_allclose(
+        expit(network + correction)[:, 0], scores_in(folder / "next_item"), 1e-4
+    )
+    described = json.loads((tmp_path / "export/inputs.json").read_text())
+    assert (described["holds"], described["lacks"]) == ("network", "second_stage")
 
 
 def test_a_ranking_metric_decides_a_sweep(folder, tmp_path):
@@ -238,6 +254,7 @@ def test_a_ranking_metric_decides_a_sweep(folder, tmp_path):
     output = finish(start("bst_jax.sweep", "--config=experiments/seeds.py", *flags))
     assert "Test recall@5" in output and "The best simple rule" in output
     rows = list(csv.DictReader((tmp_path / "results.csv").open()))
+    assert float(rows[0]["test_network_alone_recall@5"]) > 0
     means = [np.mean([float(r["test_recall@5"]) for r in rows[at : at + 2]]) for at in (0, 2)]
     found = json.loads((tmp_path / "verdicts.json").read_text())["differences"]["seen=exclude"]
     assert found["mean"] == pytest.approx(means[1] - means[0]) and found["mean"] < 0

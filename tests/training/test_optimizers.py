@@ -33,6 +33,21 @@ def weighted_log(folder, weight_of):
     return write_csv(folder / "log.csv", events), {"data.columns.weight": "w"}
 
 
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_weight_decay_makes_adam_adamw(schedule):
+    def trained(**keys):
+        train, ends = TrainSettings(schedule=schedule, learning_rate=0.1, table_l2=0, **keys), []
+        for optimizer in build_optimizers(train, 8, 3, False):
+            weights = optimizer.init(np.arange(3.0))
+            for step in range(3):
+                weights = optimizer.update(weights, np.cos(np.arange(3.0) + step), np.int32(step))
+            ends.append(weights.value)
+        return ends
+
+    adamw = trained(optimizer="adamw", optimizer_options={"weight_decay": 0.5})
+    assert_trees_close(trained(weight_decay=0.5), adamw)
+
+
 def test_the_step_equals_plain_optax_on_the_whole_loss(tmp_path):
     path, options = weighted_log(tmp_path, lambda event: 10 + 20 * event["label"])
     options |= {

@@ -46,7 +46,7 @@ def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
     for items in _blocks(np.flatnonzero(kept), pairs):
         near = [by_item[items] @ span @ contents for span in spans]
         of_ease = _largest_weights(known, items, half)
-        chosen = _largest(sum(near) @ sparse.diags_array(shrink), half) + of_ease
+        chosen = _largest(sum(near) @ sparse.diags_array(shrink), half, items) + of_ease
         rows, others = chosen.nonzero()
         rows, others = (x[kept[others] & (others != items[rows])] for x in (rows, others))
         sizes = shrink[items[rows]] * shrink[others]
@@ -79,10 +79,10 @@ def _blocks(items: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
     return np.split(items, np.flatnonzero(np.diff(block)) + 1) if len(items) else []
 
 
-def _largest(matrix: sparse.csr_array, most: int) -> sparse.csr_array:
-    """Ones at the `most` largest entries of each row."""
+def _largest(matrix: sparse.csr_array, most: int, items: np.ndarray) -> sparse.csr_array:
+    """Ones at the `most` largest entries of each item's row. Its own column comes last."""
     entries = matrix.tocoo()
-    order = np.lexsort((-entries.data, entries.row))
+    order = np.lexsort((-entries.data * (entries.col != items[entries.row]), entries.row))
     order = order[np.arange(len(order)) - matrix.indptr[entries.row] < most]
     places = entries.row[order], entries.col[order]
     return sparse.csr_array((np.ones(len(order), bool), places), matrix.shape)

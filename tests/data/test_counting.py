@@ -1,0 +1,100 @@
+"""The item-to-item counts, each against a plain computation."""
+
+from collections import Counter, defaultdict
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from bst_jax import load_config, load_dataset
+from bst_jax.data.counting import ease, neighbours
+from bst_jax.data.counting.affinities import DECAYS, Affinities, Counts
+from bst_jax.data.counting.known_baskets import KnownBaskets
+from tests.helpers import TINY, purchases
+
+EVENTS = purchases(users=12, items=14)
+
+
+def counted(events=EVENTS, by_clock=True):
+    batcher = load_dataset(load_config("log.py", TINY), events=events).batcher
+    known = KnownBaskets(batcher.histories, "test")
+    return batcher, known, Counts.of(known, batcher.store.table_rows("item"), by_clock)
+
+
+def entries_of(counts):
+    starts, others, values = counts.neighbours
+    owners = np.arange(len(starts) - 1).repeat(np.diff(starts))
+    return dict(zip(zip(owners, others, strict=True), values, strict=True))
+
+
+def baskets_in(store, rows):
+    """Each user's, oldest first, as lists of item codes."""
+    found = defaultdict(lambda: defaultdict(list))
+    for row in rows[store["label"][rows] == 1]:
+        found[store["user"][row]][store["time"][row]].append(
+            store["item_codes"][store["item"][row]]
+        )
+    return [[*own.values()] for own in found.values()]
+
+
+@given(st.integers(0, 99))
+def test_ease_is_a_ridge_regression_of_each_item_on_the_others(seed):
+    had = (np.random.default_rng(seed).random((12, 7)) < 0.3).astype(np.float32)
+    items, weights = ease.ease_of(sparse.csr_array(had))
+    assert items.tolist() == np.flatnonzero(had.sum(0) > 1).tolist()
+    had = had[:, items]
+    ridge = ease.RIDGE * np.sqrt(had.sum(0).mean()) * np.eye(len(items) - 1)
+    for at in range(len(items)):
+        others = np.delete(had, at, 1)
+        expected = np.linalg.solve(others.T @ others + ridge, others.T @ had[:, at])
+        np.testing.assert_allclose(weights[:, at], np.insert(expected, at, 0), atol=1e-6)
+
+
+def test_ease_and_the_neighbours_keep_to_their_limits(monkeypatch):
+    monkeypatch.setattr(ease, "MOST_ITEMS", 5)
+    monkeypatch.setattr(neighbours, "MOST_NEIGHBOURS", 4)
+    _, known, counts = counted()
+    users = known.had.sum(0)
+    assert sorted(users[known.ease.items]) == sorted(users)[-5:]
+    assert {*np.diff(counts.neighbours.starts)[2:]} <= {2, 3, 4}
+
+
+@pytest.mark.parametrize("pairs_at_once", [20, 10**6])
+def test_the_neighbours_count_the_pairs_of_a_users_baskets(monkeypatch, pairs_at_once):
+    monkeypatch.setattr(neighbours, "_PAIRS_AT_ONCE", pairs_at_once)
+    batcher, _, counts = counted([e | {"label": at % 5 > 0} for at, e in enumerate(EVENTS)])
+    users = baskets_in(batcher.store, np.flatnonzero(batcher.store["split"] < 2))
+    sizes = Counter(code for own in users for basket in own for code in basket)
+    expected = defaultdict(lambda: np.zeros(4))
+    for own in users:
+        for (start, first), (end, second) in product(enumerate(own), repeat=2):
+            step = end - start
+            weights = [step == 1, 0.8**step * (step > 1), 0.7**-step * (step < 0), step == 0]
+            for a, b in product({*first}, {*second}):
+                if a != b and min(sizes[a], sizes[b]) > 1:
+                    expected[a, b] += np.array(weights) / np.sqrt(sizes[a] * sizes[b])
+    entries = entries_of(counts)
+    assert len(expected) > 100 and expected.keys() <= entries.keys()
+    for pair, values in entries.items():
+        np.testing.assert_allclose(values[1:], expected[pair], atol=1e-5)
+
+
+def test_an_affinity_is_a_fading_mean_over_the_past(monkeypatch):
+    monkeypatch.setattr("bst_jax.data.counting.affinities.PASTS_AT_ONCE", 7)
+    (batcher, _, counts), rng = counted(), np.random.default_rng(0)
+    store, entries = batcher.store, entries_of(counts)
+    rows, items = rng.integers(len(EVENTS), size=200), rng.integers(14, size=200)
+    values = Affinities(counts, False).values(batcher.pairs_of(rows, items))
+    for row, code, found in zip(rows, store["item_codes"][items], values, strict=True):
+        earlier = (store["user"] == store["user"][row]) & (store["time"] < store["time"][row])
+        (past,) = baskets_in(store, np.flatnonzero(earlier)) or [[]]
+        sums, totals = np.zeros((6, len(DECAYS))), np.zeros(len(DECAYS))
+        for age, basket in enumerate(reversed(past)):
+            for own in basket:
+                sums += np.outer([*entries.get((own, code), [0] * 5), own == code], DECAYS**age)
+                totals += DECAYS**age
+        np.testing.assert_allclose(found[:24], (sums / totals.clip(1)).ravel(), atol=1e-5)
+        assert found[-3:].tolist() == [totals[-1], len(past), totals[0]]

@@ -1,0 +1,123 @@
+"""The next-item model's two stages: what they may know, and what a shop does with them."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from bst_jax import UserError, load_config, load_run, train_and_evaluate
+from bst_jax.core.files import read_json
+from bst_jax.evaluation import ranking
+from bst_jax.serving.saved import open_run
+from tests.helpers import START, TWO_STAGES, purchases
+
+pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+EVENTS = purchases()
+BY_USER = TWO_STAGES | {"data.split.by": "user", "model.candidates": 10, "model.era_dim": 0}
+
+
+def trained(folder, events=EVENTS, options=None):
+    config = load_config("log.py:next_item", BY_USER | (options or {}))
+    return train_and_evaluate(config, folder, events=events)
+
+
+def lists_made(folder, events):
+    """The lists of the model, of its stages and of the rules, for each split in turn."""
+    made, top_columns = [], ranking.top_columns
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranking, "top_columns", lambda *x: made.append(top_columns(*x)) or made[-1])
+        trained(folder, events)
+    return made
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_stages")
+    return folder, lists_made(folder, EVENTS)
+
+
+def test_shuffling_the_test_baskets_moves_no_list(usual, tmp_path):
+    last = {e["user_id"]: e["timestamp"] for e in sorted(EVENTS, key=lambda e: e["timestamp"])}
+    heir = dict(zip(last, np.roll([*last], 1).tolist(), strict=True))
+    events = [
+        e | {"user_id": heir[e["user_id"]], "timestamp": last[heir[e["user_id"]]]}
+        if e["timestamp"] == last[e["user_id"]]
+        else e
+        for e in EVENTS
+    ]
+    np.testing.assert_array_equal(lists_made(tmp_path, events), usual[1])
+    was, now = (read_json(f / "metrics.json")["test"]["ranking"] for f in (usual[0], tmp_path))
+    assert was["recall@10"] > now["recall@10"] + 0.2
+
+
+def test_under_a_split_by_user_no_list_follows_the_clock_across_users(usual, tmp_path):
+    """Each user's events move by a time of their own."""
+    events = [e | {"timestamp": e["timestamp"] + 10**7 * int(e["user_id"][1:])} for e in EVENTS]
+    trained(tmp_path, events)
+    was, now = (load_run(folder).recommend().to_pydict() for folder in (usual[0], tmp_path))
+    assert was == now
+
+
+def test_a_few_candidates_keep_their_scores_and_nearly_fill_the_top(usual):
+    model, items, found = load_run(usual[0]), [f"i{n}" for n in range(30)], []
+    for user in (f"u{n}" for n in range(20)):
+        ranked, top = model.rank(items, user=user).to_pydict(), model.recommend(user, k=5)
+        scores = dict(zip(ranked["item_id"], ranked["score"], strict=True))
+        listed = top["item_id"].to_pylist()
+        np.testing.assert_allclose(top["score"], [scores[item] for item in listed], 1e-4)
+        found += [item in ranked["item_id"][:5] for item in listed]
+    assert np.mean(found) > 0.95
+
+
+def test_the_stages_parts_add_up_to_the_score(usual):
+    model = load_run(usual[0])
+    explanation = model.explain("i3", user="u1")
+    assert [*explanation.stages] == ["network", "second_stage"] and all(explanation.stages.values())
+    assert explanation.score == pytest.approx(expit(sum(explanation.stages.values())), rel=1e-5)
+    assert explanation.score == pytest.approx(
+        model.rank(["i3"], user="u1")["score"][0].as_py(), 1e-4
+    )
+
+
+def test_counting_finds_what_an_untrained_network_cannot(tmp_path):
+    """Each item is followed by the next."""
+    events = [
+        {"user_id": f"u{n}", "item_id": f"i{(7 * n + step) % 200}", "timestamp": START + step}
+        for n in range(300)
+        for step in range(6)
+    ]
+    own = trained(tmp_path, events, {"train.max_steps": 1})["test"]["ranking"]
+    assert min(own["ndcg@10"], own["stages"]["counts"]["ndcg@10"]) > 0.95
+    assert own["stages"]["network"]["ndcg@10"] < 0.2
+
+
+def test_the_delivered_counts_and_an_updates_hold_every_event(tmp_path):
+    def shares(folder):
+        run = open_run(folder)
+        store, counts = run.coder.store, run.scorer._counts.items[:, 0]
+        own = counts[store["item_codes"]] / counts.sum()
+        return dict(zip(store.tables["item"]["value"].to_pylist(), own, strict=True))
+
+    def expected(events):
+        return {i: n / len(events) for i, n in Counter(e["item_id"] for e in events).items()}
+
+    options = {"train.refit": True, "data.split.by": "time"}
+    trained(tmp_path / "first", EVENTS, options)
+    assert shares(tmp_path / "first") == pytest.approx(expected(EVENTS), rel=1e-5)
+    later = [e | {"timestamp": e["timestamp"] + 10**7} for e in purchases(items=35, seed=1)]
+    trained(tmp_path / "update", later, options | {"train.init_from": str(tmp_path / "first")})
+    assert shares(tmp_path / "update") == pytest.approx(expected(EVENTS + later), rel=1e-5)
+
+
+def test_a_lost_second_stage_is_noticed(tmp_path):
+    trained(tmp_path)
+    (tmp_path / "weights/second_stage.npz").unlink()
+    with pytest.raises(UserError, match=r"second_stage\.npz"):
+        load_run(tmp_path)
+
+
+def test_the_report_shows_titles_as_text(tmp_path):
+    trained(tmp_path, [e | {"Title": f"<b>{e['item_id']} & co"} for e in EVENTS])
+    report = (tmp_path / "report.html").read_text()
+    assert report.count("&lt;b&gt;i") > 100 and "<b>" not in report and "✓ &lt;b&gt;" in report
