@@ -41,16 +41,25 @@ def catch_up(
     hosts.wait_for_all("refit")
     if not config.train.init_from or config.train.init_rows == "all":  # An update has these rates.
         keys |= catch_up_rates(keys, metrics["batch_size"])
-    return refit(resolve(keys | {"train.init_rows": "new"}), whole, start, workdir, saved_in)
+    config = resolve(keys | {"train.init_rows": "new"})
+    return refit(config, whole, start, start.second_stage(), workdir, saved_in)
 
 
 def refit(
-    config: ConfigDict, whole: EventStore, start: Start | None, workdir: Path, saved_in: Path
+    config: ConfigDict,
+    whole: EventStore,
+    start: Start | None,
+    second_stage: dict,
+    workdir: Path,
+    saved_in: Path,
 ) -> dict:
-    """Trains on the store that holds nothing out, and stages the weights. Returns a record."""
+    """Trains on the store that holds nothing out, and stages the weights. Returns a record.
+
+    The `second_stage` keeps its weights, which need held-out rows, and counts all rows anew.
+    """
     started, family = time.perf_counter(), family_of(config)
     trainer = build_trainer(config, family.dataset(whole), start)
-    stage = family.second_stage(start.second_stage() if start else {})
+    stage = family.second_stage(second_stage)
     loop = Loop(trainer, TrainSettings.of(config.train), workdir, saved_in=saved_in)
     loop.run()
     batcher, stream = trainer.dataset.batcher, trainer.dataset.stream

@@ -31,6 +31,7 @@ OPTIONS = {
     "data.columns.item": "movieId",
     "data.columns.label": "rating",
     "data.label.threshold": 4,
+    "model.candidates": 0,  # An export holds no second stage.
 }
 
 

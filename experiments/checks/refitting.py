@@ -22,6 +22,7 @@ from bst_jax.reports.text_tables import markdown
 from bst_jax.runs import staging
 from bst_jax.runs.refit import refit
 from bst_jax.runs.stored import StoredRun
+from bst_jax.training.checkpoints import second_stage_in
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
@@ -52,7 +53,9 @@ def retrain(config: ConfigDict, caught_up: Path, folder: Path) -> None:
     examples /= np.mean(whole["trained"])
     config.train.max_steps = round(examples / family_of(config).dataset(whole).stream.rows_per_step)
     with staging.staged(folder):
-        refit(config, whole, None, folder, folder / "retraining")
+        refit(
+            config, whole, None, second_stage_in(folder / "weights"), folder, folder / "retraining"
+        )
 
 
 def models(log: Path, seed: int) -> dict[str, Path]:
