@@ -114,7 +114,7 @@ def _use_next_item_settings(config: ConfigDict) -> None:
     train.select_by = "ndcg@10"
     train.table_l2 = 0.0
     train.table_update = "touched"
-    train.average_decay = 0.99
+    train.average_decay = 0.999
 
 
 _RECIPES: dict[str, Callable[[ConfigDict], None]] = {

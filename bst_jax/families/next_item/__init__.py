@@ -101,4 +101,4 @@ class NextItemFamily(TimelineFamily):
     def _dropout_factor(self, store: EventStore) -> float:
         """The more events an item has, the less its vector can overfit."""
         events = store.schema.splits["train"].positives / store.schema.fields["item"].in_training
-        return min((self.train.dropout_events or events) / events, 1) ** (1 / 3)
+        return min((self.train.dropout_events or events) / events, 1) ** 0.5
