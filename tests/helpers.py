@@ -15,6 +15,7 @@ import pytest
 
 from bst_jax import build_model, load_config, load_dataset
 from bst_jax.core.files import write_json
+from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.families import family_of
@@ -152,10 +153,11 @@ def untrained_run(config, folder, **tables):
     staging.keep_store(folder, dataset.store)
     stage, batcher = family_of(config).second_stage(), dataset.batcher
     if config.model.candidates:
-        stage = stage.counting(lambda: KnownBaskets(batcher.histories, "test"), batcher)
+        known = KnownBaskets(batcher.histories, "test")
+        counts = Counts.of(known, batcher.store.table_rows("item"), by_clock=True)
         rank = unfitted(0)
         drawn = jax.tree.map(lambda x: rng.normal(0, 0.05, x.shape).astype(x.dtype), rank.params)
-        stage = replace(stage, weights=rank._replace(params=drawn))
+        stage = replace(stage, counts=counts, weights=rank._replace(params=drawn))
     whole = jax.tree.map(lambda _: False, params)
     checkpoints.save(folder / "weights", params, whole, second_stage=stage.arrays())
     write_json(folder / "metrics.json", {"batch_size": config.train.batch_size})

@@ -142,8 +142,10 @@ def _is_earlier_output(path: Path, suffix: str) -> bool:
         scores = head.columns[-1].cast(pa.float64()).drop_null().to_numpy()
     except (ValueError, OSError, pa.ArrowException):
         return False
-    if not head.num_rows or head.column_names[:3] == SIMILAR.names:
+    if not head.num_rows:
         return True
+    if head.column_names[:3] == SIMILAR.names:  # Its cosines have single precision.
+        return bool((scores.astype(np.float32) == scores).all() and (scores % 2**-8).any())
     # A saved copy of a run's predictions differs from an output only in the mark.
     if suffix == ".parquet" and head.column_names[:4] == _PREDICTIONS:
         return MARK in (head.schema.metadata or {}) and _are_a_models(scores)

@@ -34,7 +34,7 @@ class InputWarnings:
         self, field: str, texts: Texts, unknown: np.ndarray, known: TextIndex | None = None
     ) -> None:
         """A feature without a value is meant to be unknown. An id is not."""
-        given = np.array([text is not None for text in texts]) | (field in ("user", "item"))
+        given = np.array([text is not None for text in texts], bool) | (field in ("user", "item"))
         self._given[field] += int(given.sum())
         if odd := np.flatnonzero(unknown & given).tolist():
             self._unknown[field] += len(odd)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy import sparse
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
+from bst_jax.data.reading.spelling import as_texts, plain_name
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.evaluation.top import Top
 from bst_jax.families.scorer import Catalogue
-from bst_jax.serving.coder import Coder
+from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.details import Details
 from bst_jax.serving.rows import read_columns
 
@@ -35,25 +35,35 @@ def exclusions(coder: Coder, given: Any, users: Texts, items: Any) -> sparse.csr
     return sparse.csr_array((np.ones(len(owners), bool), (owners, found)), shape)
 
 
-def categories(coder: Coder, name: str | None, details: Details, items: Catalogue) -> np.ndarray:
-    """A number for each item's value of this column, or −1 where it has none."""
+def categories(
+    coder: Coder, name: str | None, details: Details, given: Columns, items: Catalogue
+) -> np.ndarray:
+    """A number for each item's value of this column, or −1 where it has none.
+
+    The value comes from the `details`, or else from the `given` items, or else from the run.
+    """
     name = name or coder.data.columns.category or "category"
-    if (column := details.column(name)) is not None:
-        if pa.types.is_nested(column.type):
-            raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
-        texts = pc.utf8_trim_whitespace(column.cast(pa.string()))
-        return (
-            pc.index_in(texts, pc.unique(texts.filter(pc.not_equal(texts, ""))))
-            .fill_null(-1)
-            .to_numpy()
-        )
-    own = {f.column: f for f in coder.features if f.field in items.codes and not f.is_vector}
-    if name not in own:
+    own = (f for f in coder.features if f.field in items.codes and not f.is_vector)
+    feature = next((f for f in own if plain_name(f.column) == plain_name(name)), None)
+    if (column := details.column(name)) is None and not feature:
         raise UserError(
             f"A cap needs each item's {name!r}, which neither the run nor `details` has. Give a "
             "table with it as details, or name another column as cap_by."
         )
-    return np.maximum(items.codes[own[name].field][:, 0] - FIRST_CODE, -1)
+    codes = items.codes[feature.field][:, 0].copy() if feature else 0 * items.numbers
+    field = feature.field if feature and feature.kind == "categorical" else ""
+    stated = {at: text for at, text in enumerate(given.get(field, ())) if text}
+    if column is not None:
+        if pa.types.is_nested(column.type):
+            raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
+        texts = coder.spelling.of_column(name).values(as_texts(column.to_pylist()))
+        stated |= {at: text for at, text in enumerate(texts) if text}
+    values = [*dict.fromkeys(stated.values())]
+    known = coder.vocabularies[field].codes(values) if field else np.zeros(len(values), int)
+    new = max(codes.max(), known.max(initial=FIRST_CODE)) + 1 + np.arange(len(values))
+    code_of = dict(zip(values, np.where(known >= FIRST_CODE, known, new), strict=True))
+    codes[[*stated]] = [code_of[text] for text in stated.values()]
+    return np.maximum(codes - FIRST_CODE, -1)
 
 
 def capped(

@@ -68,15 +68,16 @@ def recommendations(
         own.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
     named = {} if options.users is None else user_columns(coder, options.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
+    given = {} if whole else item_columns(coder, options.items)
     if whole:
         ids, ranker = coder.store.tables["item"]["value"], run.ranker()
     else:
-        ids, catalogue = catalogue_of(coder, item_columns(coder, options.items))
+        ids, catalogue = catalogue_of(coder, given)
         ranker = run.scorer.ranker(coder.batcher, catalogue)
     details = Details(coder, options.details, ids)
     if options.cap:
         catalogue = Catalogue.of(coder.batcher, coder.store["item_rows"]) if whole else catalogue
-        groups = list_rules.categories(coder, options.cap_by, details, catalogue)
+        groups = list_rules.categories(coder, options.cap_by, details, given, catalogue)
     yield details.joined(_SCHEMA.empty_table(), np.zeros(0, int)), np.empty((0, 1))
     excludes_seen = options.seen == "exclude" if options.seen else run.excludes_seen()
     with (

@@ -120,7 +120,7 @@ class TrainedModel:
     def similar(self, items: Any = None, k: int = 10, *, details: Any = None) -> pa.Table:
         """`item_id`, `rank`, `similar_item_id` and `score`: the cosine of the two items' vectors.
 
-        `items` is an id, or what `rank` takes as candidates; by default it is every item.
+        `items` is an id, a list of ids, a table or its `Path`; by default it is every item.
         """
         run = self._saved.for_request()
         table = _scored(similar_items(run, items, k, details))

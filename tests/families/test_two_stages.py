@@ -59,6 +59,25 @@ def test_under_a_split_by_user_no_list_follows_the_clock_across_users(usual, tmp
     assert was == now
 
 
+def test_a_split_by_user_that_comes_as_a_column_gets_no_recent_popularity(tmp_path):
+    def split(event):
+        later = {e["timestamp"] for e in EVENTS if e["user_id"] == event["user_id"]}
+        later = sum(time > event["timestamp"] for time in later)
+        return ("test", "valid", "train")[min(later, 2)]
+
+    events = [e | {"split": split(e)} for e in EVENTS]
+    trained(tmp_path, events, {"data.split.by": "time", "train.refit": True})
+    assert not open_run(tmp_path).scorer._counts.by_clock
+
+
+def test_without_a_basket_to_fit_on_the_second_stage_changes_nothing(tmp_path, caplog):
+    events = [e | {"user_id": f"{e['user_id']}-{e['timestamp']}"} for e in EVENTS]
+    trained(tmp_path, events, {"data.split.by": "time", "train.select_by": "auc"})
+    assert "the second stage is idle" in caplog.text
+    stages = load_run(tmp_path).explain("i3", user=events[0]["user_id"]).stages
+    assert stages["second_stage"] == pytest.approx(0, abs=1e-5)
+
+
 def test_a_few_candidates_keep_their_scores_and_nearly_fill_the_top(usual):
     model, items, found = load_run(usual[0]), [f"i{n}" for n in range(30)], []
     for user in (f"u{n}" for n in range(20)):
@@ -105,6 +124,7 @@ def test_the_delivered_counts_and_an_updates_hold_every_event(tmp_path):
     options = {"train.refit": True, "data.split.by": "time"}
     trained(tmp_path / "first", EVENTS, options)
     assert shares(tmp_path / "first") == pytest.approx(expected(EVENTS), rel=1e-5)
+    assert open_run(tmp_path / "first").scorer._counts.by_clock
     later = [e | {"timestamp": e["timestamp"] + 10**7} for e in purchases(items=35, seed=1)]
     trained(tmp_path / "update", later, options | {"train.init_from": str(tmp_path / "first")})
     assert shares(tmp_path / "update") == pytest.approx(expected(EVENTS + later), rel=1e-5)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_run
 from bst_jax.evaluation.top import highest
+from bst_jax.serving.destination import check_output
 from bst_jax.serving.exporting import write_vectors
 from bst_jax.serving.list_rules import capped
 from bst_jax.serving.saved import open_run
@@ -68,6 +69,30 @@ def test_a_cap_goes_by_the_category_or_by_a_column_of_the_details(model):
     brands = {row["item_id"]: row["brand"] for row in DETAILS}
     top = model.recommend("u3", cap=2, cap_by="brand", details=DETAILS)
     assert listed(top) == [*plainly_capped(order, brands.get, 2)]
+
+
+def test_a_cap_takes_each_value_from_the_first_source_that_has_one(model):
+    assert (
+        model.recommend("u3", cap=1, details=[{"item_id": "i7", "Category": "c2"}])["item_id"]
+        == model.recommend("u3", cap=1)["item_id"]
+    )
+    new = {"item_id": ["a", "b", "c", "d"], "category": ["x", "x", "y", None]}
+    assert len(model.recommend("u3", items=new, cap=1, cap_by="CATEGORY")) == 3
+    for missing in ("NULL", float("nan")):
+        details = [row | {"brand": missing} for row in DETAILS]
+        assert len(model.recommend("u3", cap=1, cap_by="brand", details=details)) == 10
+
+
+def test_a_table_may_exclude_nothing(model, tmp_path):
+    (tmp_path / "none.csv").write_text("user_id,item_id\n")
+    for nothing in (tmp_path / "none.csv", {"user_id": [], "item_id": []}, []):
+        assert model.recommend("u3", exclude=nothing) == model.recommend("u3")
+
+
+def test_a_shops_own_table_of_similar_items_is_not_replaced(folder, tmp_path):
+    own = [{"item_id": "a", "rank": 1, "similar_item_id": "b", "score": x} for x in (5, 0.75)]
+    with pytest.raises(UserError, match="no earlier output"):
+        check_output(write_csv(tmp_path / "own.csv", own), [folder], {})
 
 
 def test_an_item_is_left_out_for_its_user_alone(model):

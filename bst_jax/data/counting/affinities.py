@@ -61,6 +61,10 @@ class Counts(NamedTuple):
         items[known.codes[coded]] = np.stack([shares[0], repeats, *shares[1:]], 1)[coded]
         return cls(neighbours_of(known, table_rows), items)
 
+    @property
+    def by_clock(self) -> bool:
+        return bool(self.items[:, -1].any())
+
     def describe(self, pasts: Pasts, owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """[pairs, F] for pairs of a past and an item's code.
 

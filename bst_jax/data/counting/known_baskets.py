@@ -19,10 +19,11 @@ class KnownBaskets:
     def __init__(self, histories: Histories, before: str) -> None:
         store, earlier = histories.store, SPLITS[: SPLITS.index(before)]
         rows = np.concatenate([store[f"{n}_rows"] for n in earlier if n in store.schema.splits])
+        rows = rows[store["label"].take(rows) == 1]
         times = store["time"].take(rows)
         dropped = max(1 - MOST_EVENTS / len(rows), 0)
         self.start = np.quantile(times[:: len(rows) // MOST_EVENTS + 1], dropped, method="lower")
-        rows = np.sort(rows[(times >= self.start) & (store["label"].take(rows) == 1)])
+        rows = np.sort(rows[times >= self.start])
         users, self.items, self.times = (store[n].take(rows) for n in ("user", "item", "time"))
         self.end, self.codes = self.times.max(initial=self.start), store["item_codes"]
         self.users = changes(users).cumsum() - 1  # numbered anew

@@ -6,18 +6,20 @@ from typing import Any
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.log import expected_columns
 from bst_jax.data.reading.reader import Reader, reading
+from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.prepare import log_files
 from bst_jax.settings import DataSettings
 
-_NAMES = ("title", "item_title", "item_name", "product_name", "description")
+_NAMES = ("title", "item_title", "item_name", "product_name", "name", "description")
+_LOG_NAMES = tuple(name for name in _NAMES if name != "name")  # That may be a person's.
 MOST_BYTES = 200_000_000  # A larger table is not read a second time.
 
 
 def titles_of(ids: list[str], data: DataSettings, tables: dict[str, Any]) -> dict[str, str]:
     """From the table of items, or else from the log. Files that have gone since give none."""
     with suppress(UserError), log_files(data, tables, None) as files:
-        for role, names in (("items", (*_NAMES, "name")), ("events", _NAMES)):
+        for role, names in (("items", _NAMES), ("events", _LOG_NAMES)):
             source = files.sources.get(role)
             if source and sum(path.stat().st_size for path in source.paths) <= MOST_BYTES:
                 with reading(data, source.label()) as reader:
@@ -36,4 +38,5 @@ def _titles_in(
     reader.load("titles", table, select)
     query = """SELECT item, mode(title ORDER BY title) FROM titles
         WHERE item IN (SELECT unnest(?)) AND title IS NOT NULL GROUP BY item"""
-    return dict(reader.db.execute(query, [ids]).fetchall())
+    found = reader.db.execute(query, [ids]).fetchall()
+    return {item: title.replace(LIST_JOINER, ", ") for item, title in found}

@@ -17,7 +17,14 @@ from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.top import stretches
 from bst_jax.families.next_item.match import Match
 from bst_jax.families.scorer import in_calls
-from bst_jax.model.next_item.rank import MEMBERS, Corrections, Evidence, RankWeights
+from bst_jax.model.next_item.rank import (
+    MEMBERS,
+    SHRINKAGE,
+    TYPICAL_LOGIT,
+    Corrections,
+    Evidence,
+    RankWeights,
+)
 
 INPUTS = 1 + 6 + len(LATEST) + WIDTH
 BATCH, EPOCHS, FEWEST_STEPS = 32, 8, 400
@@ -47,6 +54,14 @@ def unfitted(seed: int) -> RankWeights:
     ]
     ones = np.ones(INPUTS, np.float32)
     return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones)
+
+
+def idle() -> RankWeights:
+    """They leave the priors, which are the first input, as they are."""
+    weights = jax.tree.map(np.array, unfitted(0))
+    linear = weights.params["linear"]
+    linear["kernel"][0], linear["bias"][:] = SHRINKAGE, -SHRINKAGE * TYPICAL_LOGIT
+    return weights
 
 
 def fit(

@@ -15,7 +15,7 @@ from bst_jax.data.counting.neighbours import Neighbours
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
 from bst_jax.evaluation.top import DenseRanker, Ranker
-from bst_jax.families.next_item.fitting import fit, unfitted
+from bst_jax.families.next_item.fitting import fit, idle, unfitted
 from bst_jax.families.next_item.match import Frequencies, Match
 from bst_jax.families.next_item.two_stages import Rank, TwoStageRanker, TwoStageScorer
 from bst_jax.families.scorer import Scorer
@@ -50,7 +50,13 @@ class CountsAndRank(SecondStage):
         most = min(max(ranking.affordable_users, FEWEST_BASKETS), MOST_PAIRS // (3 * self.size) + 1)
         baskets = HeldOutBaskets(batcher, "valid", most)
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
-        counts = self.counting(lambda: ranking.known("valid"), batcher).counts
+        # Unless training ends first, the known baskets hold other users' later events.
+        train, valid = (batcher.store.schema.splits[name] for name in ("train", "valid"))
+        by_clock = batcher.data.split.by == "time" and train.end <= valid.start
+        counts = Counts.of(ranking.known("valid"), batcher.store.table_rows("item"), by_clock)
+        if not (len(baskets.users) or self.weights):
+            logger.warning("Warning: no validation user has a past, so the second stage is idle.")
+            return replace(self, counts=counts, weights=idle())
         whole, alone = (
             fit(Match(prior, counts, codes), baskets, self.size, earlier, self.seed)
             for prior, earlier in ((network(), self.weights), (Frequencies(counts, codes), None))
@@ -58,9 +64,8 @@ class CountsAndRank(SecondStage):
         return replace(self, counts=counts, weights=whole, without_network=alone)
 
     def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
-        # Under a split by user, the known baskets hold other users' later events.
-        rows, by_clock = batcher.store.table_rows("item"), batcher.data.split.by == "time"
-        return replace(self, counts=Counts.of(known(), rows, by_clock))
+        rows = batcher.store.table_rows("item")
+        return replace(self, counts=Counts.of(known(), rows, self.counts.by_clock))
 
     def logits(self, of_network: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
         examples, rank, logits = (
