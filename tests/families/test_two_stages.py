@@ -65,8 +65,8 @@ def test_a_split_by_user_that_comes_as_a_column_gets_no_recent_popularity(tmp_pa
         later = sum(time > event["timestamp"] for time in later)
         return ("test", "valid", "train")[min(later, 2)]
 
-    events = [e | {"split": split(e)} for e in EVENTS]
-    trained(tmp_path, events, {"data.split.by": "time", "train.refit": True})
+    events, given = [e | {"split": split(e)} for e in EVENTS], {"data.columns.split": "split"}
+    trained(tmp_path, events, {"data.split.by": "time", "train.refit": True} | given)
     assert not open_run(tmp_path).scorer._counts.by_clock
 
 
