@@ -39,12 +39,13 @@ def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
     usual = np.bincount(known.baskets).take(known.baskets) <= LARGEST_BASKET
     contents = known.by_item(known.baskets, usual & kept.take(known.items)).sign()
     contents.eliminate_zeros()
-    spans = [_span(known, weights) for weights in SPANS.values()]
+    users = known.users[np.diff(known.baskets, prepend=-1) > 0]  # of each basket
     by_item, shrink = contents.T.tocsr(), (counts.clip(1) ** -0.5).astype(np.float32)
-    pairs = by_item @ (_span(known, np.ones(len(_STEPS))) @ contents.sum(1))
+    pairs = by_item @ np.convolve(contents.sum(1) + 1, np.ones(len(_STEPS)))[REACH:-REACH]
     entries = [(np.zeros(0, np.int32),) * 2 + (np.zeros((0, len(MEASURES)), np.float32),)]
     for items in _blocks(np.flatnonzero(kept), pairs):
-        near = [by_item[items] @ span @ contents for span in spans]
+        held = by_item[items]
+        near = [_shifted(held, users, weights) @ contents for weights in SPANS.values()]
         of_ease = _largest_weights(known, items, half)
         chosen = _largest(sum(near) @ sparse.diags_array(shrink), half, items) + of_ease
         rows, others = chosen.nonzero()
@@ -61,21 +62,19 @@ def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
     return Neighbours(starts, others[order], values[order])
 
 
-def _span(known: KnownBaskets, weights: np.ndarray) -> sparse.csr_array:
-    """[baskets, baskets]: these weights, for each two baskets of one user."""
-    users = known.users[np.diff(known.baskets, prepend=-1) > 0]
-    count = max(len(users), 1)
-    steps = _STEPS[(weights > 0) & (abs(_STEPS) < count)]
-    same = [users[abs(step) :] == users[: count - abs(step)] for step in steps]
-    diagonals = [weights[REACH + step] * x for step, x in zip(steps, same, strict=True)]
-    if not (len(users) and diagonals):
-        return sparse.csr_array((count, count), dtype=np.float32)
-    return sparse.diags_array(diagonals, offsets=steps, format="csr", dtype=np.float32)
+def _shifted(held: sparse.csr_array, users: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
+    """[items, baskets]: these weights, at a user's baskets around each one that `held` an item."""
+    (rows, baskets), steps = held.nonzero(), _STEPS[weights > 0]
+    others = baskets[:, None] + steps
+    same = users.take(others, mode="clip") == users[baskets, None]
+    entries, at = np.nonzero(same & (others >= 0) & (others < len(users)))
+    values = weights[weights > 0].astype(np.float32)[at]
+    return sparse.csr_array((values, (rows[entries], others[entries, at])), held.shape)
 
 
 def _blocks(items: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
     """Runs of these items that have about _PAIRS_AT_ONCE of the `pairs`."""
-    block = np.cumsum(np.minimum(pairs[items], len(items)), dtype=np.float64) // _PAIRS_AT_ONCE
+    block = np.cumsum(pairs[items], dtype=np.float64) // _PAIRS_AT_ONCE
     return np.split(items, np.flatnonzero(np.diff(block)) + 1) if len(items) else []
 
 
