@@ -1,6 +1,7 @@
 """Each user's best items of the whole catalogue, for the moment after their last event."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -26,6 +27,7 @@ from bst_jax.serving.streaming import logits_of
 
 _SCHEMA = pa.schema({"user_id": pa.string(), "rank": pa.int32(), "item_id": pa.string()})
 _RERANKED_AT_ONCE = 16_384
+_THREADS, _STRETCHES_AT_ONCE = 2, 16  # Counting uses one core, and lets other threads run.
 
 
 @dataclass(frozen=True)
@@ -97,20 +99,29 @@ def recommendations(
             first = ranker.top(everyone[places[some]], max(k, options.candidates), barred)
             return reranked(first, places[some], k)
 
-        with tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar:
-            for stretch in stretches(len(users), ranker.users_at_once, ranker.items):
-                places, barred = np.arange(stretch.start, stretch.stop), excluded[stretch].toarray()
-                barred[everyone[stretch].barred(excludes_seen)] = True
-                if options.cap:
-                    best = partial(top_of, places)
-                    top = list_rules.capped(best, barred, options.k, groups, options.cap)
-                else:
-                    top = top_of(places, places - stretch.start, options.k, barred)
-                owners, ranks = np.nonzero(top.columns >= 0)
-                own, columns = pa.array(users[stretch], pa.string()), top.columns[owners, ranks]
-                rows = pa.table([own.take(owners), ranks + 1, ids.take(columns)], schema=_SCHEMA)
-                yield details.joined(rows, columns), probabilities(top.scores[owners, ranks, None])
-                bar.update(len(own))
+        def lists_of(stretch: slice) -> tuple[pa.Table, np.ndarray]:
+            places, barred = np.arange(stretch.start, stretch.stop), excluded[stretch].toarray()
+            barred[everyone[stretch].barred(excludes_seen)] = True
+            if options.cap:
+                best = partial(top_of, places)
+                top = list_rules.capped(best, barred, options.k, groups, options.cap)
+            else:
+                top = top_of(places, places - stretch.start, options.k, barred)
+            owners, ranks = np.nonzero(top.columns >= 0)
+            own, columns = pa.array(users[stretch], pa.string()), top.columns[owners, ranks]
+            rows = pa.table([own.take(owners), ranks + 1, ids.take(columns)], schema=_SCHEMA)
+            return details.joined(rows, columns), probabilities(top.scores[owners, ranks, None])
+
+        parts = stretches(len(users), ranker.users_at_once, ranker.items)
+        with (
+            ThreadPoolExecutor(1 if reranked else _THREADS) as pool,  # A reranker counts warnings.
+            tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar,
+        ):
+            for start in range(0, len(parts), _STRETCHES_AT_ONCE):
+                some = parts[start : start + _STRETCHES_AT_ONCE]
+                for stretch, lists in zip(some, pool.map(lists_of, some), strict=True):
+                    yield lists
+                    bar.update(stretch.stop - stretch.start)
 
 
 class _Reranker:
