@@ -98,3 +98,17 @@ def test_an_affinity_is_a_fading_mean_over_the_past(monkeypatch):
                 totals += DECAYS**age
         np.testing.assert_allclose(found[:24], (sums / totals.clip(1)).ravel(), atol=1e-5)
         assert found[-3:].tolist() == [totals[-1], len(past), totals[0]]
+
+
+def test_a_repeat_of_an_item_that_came_after_training_is_described_as_a_repeat():
+    end = max(e["timestamp"] for e in EVENTS)
+    late = [
+        {"user_id": "z", "item_id": item, "timestamp": end + at}
+        for at, item in enumerate(("new", "newer", "newest"), 1)
+    ]
+    batcher, _, counts = counted(EVENTS + late)
+    rows = len(EVENTS) + np.arange(3)
+    pairs = batcher.pairs_of(rows[[2, 2, 2]], batcher.store["item"][rows])
+    values = Affinities(counts, False).values(pairs)
+    assert values[:, [20, 23]].tolist() == [[0, 0.5], [1, 0.5], [0, 0]]
+    assert (values[:, 24] > 0).tolist() == [True, True, False]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from bst_jax.core.batch import AFFINITIES, FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.latest import Latest, latest_of
 from bst_jax.data.counting.neighbours import MEASURES, Neighbours, neighbours_of
@@ -29,6 +29,7 @@ class Pasts(NamedTuple):
     """`Latest` in item codes, with each event's weight under each decay."""
 
     owners: np.ndarray
+    items: np.ndarray  # numbers, which also tell apart the items that have no code
     codes: np.ndarray
     weights: np.ndarray  # A past's sum to 1.
     sizes: np.ndarray  # [pasts, 3]: of events, of baskets and of the latest basket
@@ -41,11 +42,24 @@ class Pasts(NamedTuple):
         np.maximum.at(baskets, owners, latest.ages + 1)
         sizes = np.stack([totals[:, -1], baskets, totals[:, 0]], 1)
         weights = (weights / totals[owners]).astype(np.float32)
-        return cls(owners, item_codes.take(latest.items), weights, sizes)
+        return cls(owners, latest.items, item_codes.take(latest.items), weights, sizes)
+
+    def shares(self, owners: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """[pairs, DECAYS]: each item's part of its owner's past. The item −1 has none."""
+        had = (self.owners.astype(np.int64) << 32) + self.items
+        had, groups = np.unique(np.r_[had, np.iinfo(np.int64).max], return_inverse=True)
+        wanted = (owners.astype(np.int64) << 32) + items
+        places = had.searchsorted(wanted)
+        places[(had[places] != wanted) | (items < 0)] = len(had) - 1
+        return _sums(groups[:-1], self.weights, len(had)).take(places, 0)
 
 
 class Counts(NamedTuple):
-    """By item code. An item that training never saw has none."""
+    """By item code. An item that training never saw has none.
+
+    In a user's own past it has the row PADDING, which describes a typical newcomer. The rank model
+    is fitted on pasts of counted items, and would not know what to make of zeros.
+    """
 
     neighbours: Neighbours
     items: np.ndarray  # its share of the events, how often its users repeat it, its recent shares
@@ -58,15 +72,20 @@ class Counts(NamedTuple):
         shares = [own * table_rows / max(own.sum(), 1) for own in (counts, *recent)]
         repeats = (counts - known.had.sum(0)) / (counts + 2)
         items, coded = np.zeros((table_rows, GROUPS["item"]), np.float32), known.codes >= FIRST_CODE
-        items[known.codes[coded]] = np.stack([shares[0], repeats, *shares[1:]], 1)[coded]
+        rows = np.stack([shares[0], repeats, *shares[1:]], 1)
+        new = (counts > 0) & ~coded
+        items[PADDING] = rows[new if new.any() else counts == counts[counts > 0].min()].mean(0)
+        items[known.codes[coded]] = rows[coded]
         return cls(neighbours_of(known, table_rows), items)
 
     @property
     def by_clock(self) -> bool:
         return bool(self.items[:, -1].any())
 
-    def describe(self, pasts: Pasts, owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """[pairs, F] for pairs of a past and an item's code.
+    def describe(
+        self, pasts: Pasts, owners: np.ndarray, items: np.ndarray, codes: np.ndarray
+    ) -> np.ndarray:
+        """[pairs, F] for pairs of a past and an item, which is numbered as the pasts' are.
 
         Each of the MEASURES is a weighted mean over the past's events, for each of the DECAYS.
         """
@@ -83,11 +102,12 @@ class Counts(NamedTuple):
             (pasts.owners * width).take(events) + column_of.take(others.take(entries))
         )
         (found,) = pairs.nonzero()
-        own = pair_of.take(pasts.owners * width + column_of.take(pasts.codes))
         weights, values = pasts.weights.take(events[found], 0), values.take(entries[found], 0)
         near = _sums(pairs[found], values[:, :, None] * weights[:, None], len(keys) + 1)
-        sums = np.hstack([near, _sums(own, pasts.weights, len(keys) + 1)]).take(pair_of[keys], 0)
-        return np.hstack([sums, self.items[codes], pasts.sizes[owners]], dtype=np.float32)
+        own = pasts.shares(owners, items)
+        of_items = self.items[np.where((codes == UNKNOWN) & (own[:, -1] > 0), PADDING, codes)]
+        parts = [near.take(pair_of[keys], 0), own, of_items, pasts.sizes[owners]]
+        return np.hstack(parts, dtype=np.float32)
 
 
 class Affinities:
@@ -99,7 +119,7 @@ class Affinities:
         self._counts, self._in_file_order = counts, in_file_order
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        store, codes = pairs.own.store, codes_of(pairs.everyone)
+        store, items, codes = pairs.own.store, pairs.own.items, codes_of(pairs.everyone)
         keys = 2 * pairs.users.astype(np.int64) * len(store["user"]) + pairs.stops
         _, first, owners = np.unique(keys, return_index=True, return_inverse=True)
         order, values = np.argsort(owners), np.empty((len(codes), WIDTH), np.float32)
@@ -109,7 +129,7 @@ class Affinities:
             rows = first[start : start + PASTS_AT_ONCE]
             latest = latest_of(store, pairs.users[rows], pairs.stops[rows], self._in_file_order)
             pasts = Pasts.of(latest, store["item_codes"], len(rows))
-            values[own] = self._counts.describe(pasts, owners[own] - start, codes[own])
+            values[own] = self._counts.describe(pasts, owners[own] - start, items[own], codes[own])
         return values
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:

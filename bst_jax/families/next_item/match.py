@@ -47,6 +47,7 @@ class Match:
         """Up to `size` from each source."""
         priors, seen = self._prior.scores(users), users.seen
         pasts = Pasts.of(users.latest, users.histories.store["item_codes"], len(users))
+        pasts = pasts._replace(items=users.columns[pasts.items])
         priors[barred], had = -np.inf, (seen.owners, seen.columns)
         own_priors, priors[had] = priors[had], -np.inf
         best_first = np.lexsort((-own_priors, seen.owners))
@@ -70,7 +71,7 @@ class Match:
         keys.sort()
         owners, columns = np.divmod(keys[np.diff(keys, prepend=-1) > 0], self.items)
         owners, columns = (x[priors[owners, columns] > -np.inf] for x in (owners, columns))
-        counted = self._counts.describe(pasts, owners, self._codes[columns])
+        counted = self._counts.describe(pasts, owners, columns, self._codes[columns])
         repeats = self._repeats(users, owners * self.items + columns)
         return Candidates(owners, columns, Evidence(priors[owners, columns], repeats, counted))
 
