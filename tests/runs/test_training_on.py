@@ -15,10 +15,10 @@ from bst_jax.runs.building import build_trainer
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.training import checkpoints
 from tests.helpers import (
+    NEXT_ITEM,
     START,
     TIMELINE,
     TINY,
-    TWO_STAGES,
     assert_trees_equal,
     random_events,
     stamps,
@@ -48,7 +48,7 @@ KINDS = {
     "bst": ("log.py", TINY | FEATURES),
     "refitted": ("log.py", TINY | FEATURES | {"train.refit": True, "data.item_trends": True}),
     "timeline": ("log.py", TIMELINE | FEATURES | {"train.schedule": "cosine"}),
-    "next_item": ("log.py:next_item", TWO_STAGES | {"train.num_epochs": 1}),
+    "next_item": ("log.py:next_item", NEXT_ITEM | {"train.num_epochs": 1}),
 }
 
 

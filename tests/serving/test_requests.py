@@ -17,9 +17,9 @@ from bst_jax.serving import exporting, plain
 from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.trained import TrainedModel
 from tests.helpers import (
+    NEXT_ITEM,
     START,
     TINY,
-    TWO_STAGES,
     finish,
     log_config,
     python_blocks,
@@ -120,7 +120,7 @@ def spelt(request, tmp_path_factory):
     options = {"data.features.context": "page,keys:multi", "data.features.token": "page,keys"}
     options |= {"model.user_dim": 2, "model.encoder_scale": 0.5}
     config = load_config(
-        f"log.py:{request.param}", (TWO_STAGES if request.param else TINY) | options
+        f"log.py:{request.param}", (NEXT_ITEM if request.param else TINY) | options
     )
     untrained_run(config, folder / "run", events=events)
     return load_run(folder / "run"), client_of(folder)
