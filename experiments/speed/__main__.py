@@ -9,7 +9,7 @@ import re
 import statistics
 import tempfile
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
@@ -21,6 +21,7 @@ from experiments.speed.ours import prepare
 from experiments.speed.worker import Worker
 from experiments.speed.workload import Work
 
+_LIBRARIES = ("jax", "torch", "torch-rechub")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed rounds of each side.")
 _SECONDS = flags.DEFINE_float("seconds", 1.5, "The least length of a round.")
 _BATCH_SIZES = flags.DEFINE_list("batch_sizes", "64,1024,4096", "Scanned beside the table's 256.")
@@ -117,7 +118,7 @@ def main(_: list[str]) -> None:
         "devices": [device.device_kind for device in jax.local_devices()],
         "processor": f"{os.cpu_count()} cores, {platform.machine()}",
         "matmul_gflops": round(gflops),
-        "versions": {name: version(name) for name in ("jax", "torch", "torch-rechub")},
+        "versions": {d.name: d.version for d in distributions() if d.name in _LIBRARIES},
     }
     print(f"\n{machine}\nMedians, with the range over {_ROUNDS.value} rounds:\n")
     print(text_tables.markdown([summarize(result, gflops) for result in results]))
