@@ -136,6 +136,12 @@ def highest(scores: np.ndarray, k: int) -> Top:
     return Top(np.where(scores > -np.inf, columns, -1), scores)
 
 
+def highest_among(columns: np.ndarray, scores: np.ndarray, k: int) -> Top:
+    """`highest`, where each user's scores are those of their own `columns`."""
+    best, scores = highest(scores, k)
+    return Top(np.where(best < 0, -1, np.take_along_axis(columns, best, 1)), scores)
+
+
 def _falling(scores: np.ndarray) -> np.ndarray:
     return np.argsort(-scores, axis=1, kind="stable")
 

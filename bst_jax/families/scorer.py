@@ -37,9 +37,6 @@ class Catalogue(NamedTuple):
 class VectorSpace(Protocol):
     """Unit vectors, whose products order the items that are new to a user as the network does."""
 
-    items: int
-    users_at_once: int
-
     def item_vectors(self) -> np.ndarray: ...
 
     def user_vectors(self, users: UserBatch) -> np.ndarray: ...

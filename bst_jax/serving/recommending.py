@@ -14,7 +14,7 @@ from tqdm import tqdm
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.evaluation.top import Top, highest, stretches
+from bst_jax.evaluation.top import Top, highest_among, stretches
 from bst_jax.families.scorer import Catalogue
 from bst_jax.serving import list_rules
 from bst_jax.serving.catalogue import catalogue_of, item_columns, taken, user_batch, user_columns
@@ -148,5 +148,4 @@ class _Reranker:
             columns |= taken(self._items, top.columns[own].tolist())
             times = events.moments(columns["user_id"])
             logits[own] = logits_of(run, columns, times, events)[:, 0]
-        best, scores = highest(logits, k)
-        return Top(np.where(best < 0, -1, np.take_along_axis(top.columns, best, 1)), scores)
+        return highest_among(top.columns, logits, k)

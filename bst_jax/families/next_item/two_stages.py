@@ -10,7 +10,7 @@ from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.affinities import Counts, codes_of
 from bst_jax.data.derived.interface import Located
-from bst_jax.evaluation.top import Barred, Ranker, Top, UserBatch, highest
+from bst_jax.evaluation.top import Barred, Ranker, Top, UserBatch, highest_among
 from bst_jax.families.next_item.fitting import folds_of
 from bst_jax.families.next_item.match import Match
 from bst_jax.families.next_item.scorer import NextItemScorer
@@ -44,8 +44,7 @@ class TwoStageRanker:
         shape = len(users), max(places[1].max(initial=0) + 1, k)
         columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
         columns[places], scores[places] = found.columns, found.evidence.priors + corrections
-        best, scores = highest(scores, k)
-        return Top(np.where(best < 0, -1, np.take_along_axis(columns, best, 1)), scores)
+        return highest_among(columns, scores, k)
 
 
 class TwoStageScorer(NextItemScorer):
