@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import imported
+from bst_jax.model.block_positions import refuse_block_that_reads_indexes
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.own_parts import refuse_leaky_block
@@ -62,6 +63,21 @@ class Parts:
                 )
         if self.block is not None:
             refuse_leaky_block(self.block, width)
+
+    def check_block_positions(self, timed: bool) -> None:
+        """Refuses to train a block that reads indexes, in a model where they are no positions.
+
+        Opening a run does not ask this, so that one which has such a block still opens. `timed`
+        says whether the events have times.
+        """
+        if self.block is None or self.traits.family == "click":  # BST's tokens never move.
+            return
+        position = self._model.position
+        has_order = position != "none"
+        has_clock = position == "gap" and timed
+        refuse_block_that_reads_indexes(
+            self.block, self.encoder().hidden_dim, distances=has_order + has_clock
+        )
 
     def _built(self, key: str, **given: Any) -> Any:
         """An option goes to every part that has a field of its name."""

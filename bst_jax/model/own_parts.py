@@ -75,15 +75,22 @@ def refuse_leaky_head(head: nn.Module, width: int) -> None:
         )
 
 
+def random_weights(part: nn.Module, call: Callable, inputs: Any) -> Any:
+    """Variables for `call(part, inputs)`. They are drawn, since a layer may start at zero."""
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
+    shapes = jax.eval_shape(nn.init(call, part), {"params": key, "dropout": key}, inputs)
+    return jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape).astype(s.dtype), shapes)
+
+
 def _differ(part: nn.Module, call: Callable, first: list, second: list) -> bool:
     """Whether two inputs give other outputs under random weights, in training or in scoring."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
+    key = jax.random.key(0)
 
     def both(module: nn.Module, inputs: list) -> jax.Array:
         return jnp.stack([call(module, *inputs, train) for train in (True, False)])
 
-    shapes = jax.eval_shape(nn.init(both, part), {"params": key, "dropout": key}, first)
-    weights = jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape).astype(s.dtype), shapes)
+    weights = random_weights(part, both, first)
     outputs = jax.jit(partial(nn.apply(both, part, mutable=True), rngs={"dropout": key}))
     one, other = (outputs(weights, inputs)[0] for inputs in (first, second))
     return not np.allclose(one, other, atol=1e-5, equal_nan=True)
