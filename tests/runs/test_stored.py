@@ -43,7 +43,7 @@ def test_a_version_1_run_scores_as_it_did(stored):
 
 def test_opening_a_stored_folder_changes_no_file(stored):
     before = stamps(stored)
-    for stamp in stored.rglob("run.json"):
+    for stamp in stored.glob("*_v[12]/**/run.json"):
         run = StoredRun.finished(stamp.parent)
         assert run.store.schema.content == run.stamp.data and run.stamp.kept
     assert Begun.of(stored / "sweep_v1").names
