@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
+DEFAULT_ITEM_DELAY = 60.0  # seconds
 MAX_WIDTH = 65_536  # of an embedding or a layer
 
 
@@ -134,7 +135,7 @@ class DataSettings(Settings):
     seen: str = "auto"
     item_trends: bool = False
     live_counts: bool = True
-    outcome_delay: float = 60.0
+    outcome_delay: float | None = None
     min_count: int = 1
     num_negatives: int = 1
     negatives: str = "uniform"
@@ -151,6 +152,19 @@ class DataSettings(Settings):
     @property
     def counts_live(self) -> bool:
         return self.item_trends and self.live_counts
+
+    @property
+    def item_delay(self) -> float:
+        """An example enters its item's counts after so many seconds."""
+        return DEFAULT_ITEM_DELAY if self.outcome_delay is None else self.outcome_delay
+
+    @property
+    def history_delay(self) -> float:
+        """An example enters its user's history and counts after so many seconds.
+
+        Unless a delay is stated, users are taken to have answered one list before the next.
+        """
+        return self.outcome_delay or 0.0
 
 
 @dataclass(frozen=True)

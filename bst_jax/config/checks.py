@@ -117,7 +117,7 @@ def _check_value(key: str, value: object) -> None:
     if choices and value not in choices:
         listed = ", ".join(map(str, filter(None, choices)))
         raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
-    if value is None and key != "data.label.threshold":
+    if value is None and key not in ("data.label.threshold", "data.outcome_delay"):
         raise UserError(f"{key} cannot be None. Give a value.")
     if not isinstance(value, int | float) or key == "data.label.threshold":
         return

@@ -15,6 +15,7 @@ def default_config() -> ConfigDict:
     """A config with every key at its default, to be changed by a config file."""
     data, train = asdict(DataSettings()), asdict(TrainSettings())
     data["label"]["threshold"] = placeholder(float)
+    data["outcome_delay"] = placeholder(float)
     del data["spelling"]
     config = ConfigDict({"seed": 0, "data": data, "train": train})
 

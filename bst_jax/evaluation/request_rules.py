@@ -31,7 +31,7 @@ def rule_scores(histories: Histories, rows: np.ndarray) -> dict[str, np.ndarray]
 
 def _recent_click_rate(histories: Histories, rows: np.ndarray) -> np.ndarray:
     """In the item's latest rows, after PRIOR_ROWS at the rate of training."""
-    store, delay = histories.store, round(histories.data.outcome_delay * 10**6)
+    store, delay = histories.store, round(histories.data.item_delay * 10**6)
     events, train = ItemEvents.of(store), store.schema.splits["train"]
     start, stop = events.before(store["item"].take(rows), store["time"].take(rows) - delay)
     start = np.maximum(start, stop - RECENT_ROWS)

@@ -129,7 +129,7 @@ class Family(ABC):
     def _pair_features(self, histories: Histories) -> list[PairFeature]:
         features: list[PairFeature] = [Identity()] if IDENTITY in histories.fields else []
         if self.data.counts_live and histories.timed:
-            features += [ItemCounts(self.data.outcome_delay), UserCounts()]
+            features += [ItemCounts(self.data.item_delay), UserCounts()]
         return features
 
     def _derived(self, histories: Histories) -> list[DerivedFeature]:

@@ -23,8 +23,9 @@ from bst_jax.data.reading.log import Conventions
 from bst_jax.data.store.events import EventStore, open_array, open_table
 from bst_jax.data.store.schema import Schema
 from bst_jax.evaluation.metrics import AUTO
+from bst_jax.settings import DEFAULT_ITEM_DELAY
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # By version: the keys whose defaults have changed since, with the values that behave as it did.
 # Any other key that a folder lacks does so at its default.
 _SINCE_V2 = {
@@ -77,7 +78,7 @@ def read_versioned(path: Path, known: int) -> dict:
 
 def stamp_of(folder: Path) -> dict:
     stamp = read_versioned(folder / "run.json", FORMAT_VERSION)
-    if (version := stamp.pop("format_version")) < FORMAT_VERSION:
+    if (version := stamp.pop("format_version")) in KEPT_DEFAULTS:
         config = folder / "config.json"
         keys = flatten(read_json(config)) if config.exists() else {}
         as_written = keys and keys.get("data.reader_version", version) == 1
@@ -86,8 +87,18 @@ def stamp_of(folder: Path) -> dict:
     return stamp
 
 
-def config_keys(stored: dict) -> dict[str, Any]:
+def config_of(folder: Path) -> dict[str, Any]:
+    """The keys of a run's config.json, as today's code names and means them."""
+    stored = read_json(folder / "config.json", "Copy it again, or train in a new folder.")
+    stamp = read_versioned(folder / "run.json", FORMAT_VERSION)
+    return config_keys(stored, stamp["format_version"])
+
+
+def config_keys(stored: dict, version: int) -> dict[str, Any]:
     keys = _BEFORE_AUTO | KEPT_DEFAULTS[1] | flatten(stored)
+    # Up to version 3, a delay that nobody had set was stored as a number.
+    if version <= 3 and keys.get("data.outcome_delay") == DEFAULT_ITEM_DELAY:
+        del keys["data.outcome_delay"]
     keys.pop("data.reader_version", None)
     if keys.get("train.select_by") == "gauc":
         keys["train.select_by"] = "auc"

@@ -93,8 +93,7 @@ class StoredRun:
 
     @cached_property
     def config(self) -> ConfigDict:
-        stored = read_json(self.folder / "config.json", "Copy it again, or train in a new folder.")
-        return resolve(migrations.config_keys(stored))
+        return resolve(migrations.config_of(self.folder))
 
     @cached_property
     def metrics(self) -> dict:

@@ -57,7 +57,6 @@ def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
     assert {key: keys[key] for key in lacking if keys[key]} == {
         "data.features.vector_dim": 128,
         "data.negatives": "uniform",
-        "data.outcome_delay": 60.0,
         "data.same_time": "hidden",
         "data.seen": "auto",
         "data.split.ties": "file_order",
@@ -80,7 +79,7 @@ def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
 
 def test_a_stored_adagrad_accumulator_becomes_its_option():
     train = {"optimizer": "adam", "table_optimizer": "adagrad", "adagrad_accumulator": 0.5}
-    config = resolve(migrations.config_keys({"train": train})).train
+    config = resolve(migrations.config_keys({"train": train}, 2)).train
     assert config.table_optimizer_options.to_dict() == {"initial_accumulator_value": 0.5}
     assert not config.optimizer_options.to_dict()
 
@@ -99,7 +98,7 @@ def test_a_version_1_run_that_is_stopped_while_it_trains_on_keeps_its_store(stor
     (folder / "metrics.json").unlink()
     run = StoredRun(folder)
     run_folder.claim(folder, run.config, run.stamp)
-    assert read_json(folder / "run.json")["format_version"] == 3
+    assert read_json(folder / "run.json")["format_version"] == migrations.FORMAT_VERSION
     assert StoredRun(folder).store.schema == StoredRun(stored / "run_v1").store.schema
 
 
@@ -153,7 +152,7 @@ def test_a_version_2_run_keeps_its_defaults(stored, tmp_path, monkeypatch):
     assert stamps(Path("next_item")) == before
     config.train.num_epochs += 1
     assert "refit" not in train_and_evaluate(config, "next_item")
-    assert read_json(Path("next_item/run.json"))["format_version"] == 3
+    assert read_json(Path("next_item/run.json"))["format_version"] == migrations.FORMAT_VERSION
     config.train.num_epochs += 1
     assert "refit" not in train_and_evaluate(config, "next_item")
 
@@ -169,7 +168,7 @@ def test_the_old_command_finds_a_version_1_run_and_trains_it_as_that_release_did
             assert losses[-1] == [12, pytest.approx(LOSS_V1, abs=1e-5)]
     for kept in ("model.encoder_scale=1.0", "model.qk_norm=False"):
         assert re.search(f"so it keeps .*{kept}", caplog.text)
-    assert read_json(folder / "run.json")["format_version"] == 3
+    assert read_json(folder / "run.json")["format_version"] == migrations.FORMAT_VERSION
     assert StoredRun.finished(folder).store.schema.spelling == "as_written"
     with pytest.raises(UserError, match="even_attention: was False, now True"):
         train_and_evaluate(load_config("base.py", RUN_V1 | {"model.even_attention": True}), folder)

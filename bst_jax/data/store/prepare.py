@@ -46,7 +46,7 @@ _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
 _PLACE_KEYS = ("path", "users_path", "items_path", "behaviour_path", "cache_dir", "shop", "tfds")
-_BATCH_KEYS = ("history", "seen", "outcome_delay", "num_negatives", "negatives", "repeat_negatives")
+_BATCH_KEYS = ("history", "seen", "num_negatives", "negatives", "repeat_negatives")
 
 
 def prepare_tables(
@@ -227,6 +227,7 @@ def _build(
         trained_until=until,
         has_requests="request" in log.extras,
         shows_lists=lists,
+        history_delay=round(data.history_delay * 10**6),
         behaviour_columns=sorted({*brought}),
         longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )

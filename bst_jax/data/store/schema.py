@@ -56,6 +56,7 @@ class Schema:
     behaviour_events: int = 0
     behaviour_columns: Sequence[str] = ()  # the fields that their own log has, and `request`
     longest_silence: int = 0  # between two training rows
+    history_delay: int = 0  # from an example's time until it enters its user's past
     observed_until: int = 0  # the time of the latest example that was added to a loaded model
 
     @classmethod
