@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.errors import ScopeParamNotFoundError, ScopeParamShapeError
 
@@ -88,8 +89,12 @@ def _inputs(layout: _Layout, width: int, distances: int) -> tuple:
     visible_BQP[:, :, 0] = False
     relations_KBQP *= visible_BQP
     visible_BQP[:, :, 0] = True
-    same = list(relations_KBQP[distances:] > 0.5)
-    return queries_BQD, events_BPD, Relations(visible_BQP, list(relations_KBQP[:distances]), same)
+    relations = Relations(
+        visible=jnp.asarray(visible_BQP),
+        distances=list(relations_KBQP[:distances]),
+        same=list(relations_KBQP[distances:] > 0.5),
+    )
+    return queries_BQD, events_BPD, relations
 
 
 def _refusal(block: nn.Module, distances: int) -> UserError:
