@@ -1,5 +1,7 @@
 """An ONNX export scores raw values as `predict` does."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -108,8 +110,12 @@ def test_times_are_in_the_unit_of_the_log(tmp_path, monkeypatch):
     assert scores["score"] == pytest.approx(load_run(tmp_path / "run").score([last]), abs=1e-6)
 
 
-def test_the_client_fits_in_fifteen_lines_and_needs_no_jax():
-    assert len([line for line in CLIENT.splitlines() if line]) <= 15 and "jax" not in CLIENT
+def test_the_client_needs_only_numpy_and_onnx_runtime():
+    assert re.findall(r"^\s*(?:import|from) (\w+)", CLIENT, re.MULTILINE) == [
+        "numpy",
+        "onnxruntime",
+    ]
+    assert "jax" not in CLIENT
 
 
 def test_ready_made_histories(tmp_path):

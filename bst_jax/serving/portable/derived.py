@@ -22,8 +22,9 @@ from bst_jax.data.derived.positions import (
 )
 from bst_jax.data.derived.trends import AGES, ItemTrends
 from bst_jax.data.draws import GOLDEN, MIXING
+from bst_jax.serving.portable.features import bucket
 from bst_jax.serving.portable.graph import Graph, Value
-from bst_jax.serving.portable.raw import Codes, bucket
+from bst_jax.serving.portable.raw import Codes
 
 Derived = tuple[dict[str, Any], dict[str, Any]]  # codes of the history [L], and of the targets
 

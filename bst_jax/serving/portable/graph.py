@@ -74,10 +74,20 @@ class Graph:
         same = self.inputs[name].type.tensor_type.elem_type == element_type(dtype)
         return Value(self, name) if same else Value(self, name).astype(dtype)
 
-    def optional_input(self, name: str, default: np.ndarray) -> Value:
-        """An input of any number of rows, which a client may leave out."""
-        self._constants[name] = default
-        return self.input(name, default.dtype, (f"{name}_rows", *default.shape[1:]))
+    def takes_text(self, name: str) -> bool:
+        """Whether an input of this name has been declared, as text."""
+        declared = self.inputs.get(name)
+        return declared is not None and declared.type.tensor_type.elem_type == element_type(str)
+
+    def optional_input(self, name: str, dtype: Any, shape: tuple) -> Value:
+        """An input that a client may leave out. It then has no rows."""
+        sizes = [size if isinstance(size, int) else 1 for size in shape[1:]]
+        self._constants[name] = np.empty((0, *sizes), object if dtype is str else dtype)
+        return self.input(name, dtype, shape)
+
+    def unique(self, description: str) -> str:
+        """A name for a node. ONNX Runtime quotes it if that node fails."""
+        return f"{description} ({self._name()})"
 
     def look_up(self, keys: Value, codes: dict[str, int] | dict[float, int], default: int) -> Value:
         table: dict[str, Any] = {"values_int64s": [*codes.values()] or [default]}

@@ -11,6 +11,7 @@ from bst_jax.data.batches.batcher import widened
 from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.portable.derived import Block, derive
+from bst_jax.serving.portable.features import CANDIDATES, padded_lists
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.network import translated
 from bst_jax.serving.portable.pairs import pair_values, past_identity
@@ -22,39 +23,48 @@ BLOCK = 64  # candidates
 
 def onnx_model(run: SavedRun, metadata: dict[str, str]) -> onnx.ModelProto:
     graph = Graph()
-    raw, outcomes = RawRequest(graph, run.coder), run.coder.store.outcomes
-    count = graph("Size", raw.item_ids)
+    raw = RawRequest(graph, run.coder)
+    outcomes = run.coder.store.outcomes
+    count = raw.candidates
     padded = graph("Range", 0, (count + BLOCK - 1) // BLOCK * BLOCK, 1)
     blocks = graph("Min", padded, count - 1).reshape(-1, BLOCK)
     sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
-    lists = [field for field in raw.lists if field in sample.target]
+    features = run.coder.store.features
+    lists = [f.field for f in features if f.kind == "multi" and f.field in sample.target]
+    # A side table may hold longer lists than the log does.
+    widths = {f: max(sample.target[f].shape[1], raw.stored_widths.get(f, 0)) for f in lists}
 
-    def scored(like: Batch) -> Value:
+    def scored(list_widths: dict[str, int]) -> Value:
+        like = _with_list_widths(sample, list_widths)
         return graph.for_each_row(
-            blocks, lambda places: _scores(run, graph, _batch(run, raw, places), like, lists)
+            blocks, lambda places: _scores(run, graph, _batch(run, raw, places), like)
         )
 
-    if lists:  # A second network takes lists that are longer than any of the log.
-        history, target = (
-            {f: widened(x, MAX_LIST_LENGTH) if f in lists else x for f, x in part.items()}
-            for part in (sample.history, sample.target)
-        )
-        given = [(raw.shared[f], f) for f in lists]
+    if lists:  # A second network takes lists that are longer than any that the run knows.
+        targets = raw.targets(blocks[0])
+        given = [(targets[f], f) for f in lists]
         given += [(raw.past[f], f) for f in lists if f in sample.history]
-        excess = [graph("Shape", x)[1] - sample.target[f].shape[1] for x, f in given]
+        excess = [graph("Shape", x)[1] - widths[f] for x, f in given]
         scores = graph.either(
             graph("Max", *excess) > 0,
-            lambda: scored(Batch(history, target, sample.mask)),
-            lambda: scored(sample),
+            lambda: scored(dict.fromkeys(lists, MAX_LIST_LENGTH)),
+            lambda: scored(widths),
         )
     else:
-        scores = scored(sample)
+        scores = scored({})
     scores = scores.reshape(-1, len(outcomes) or 1)[graph("Range", 0, count, 1)]
     columns = score_columns(outcomes, np.arange(len(outcomes) or 1)[None])
     outputs = {name: graph("Gather", scores, at[0], axis=1) for name, at in columns.items()}
-    model = graph.model(outputs, ("candidates",))
+    model = graph.model(outputs, (CANDIDATES,))
     onnx.helper.set_model_props(model, metadata)
     return model
+
+
+def _with_list_widths(sample: Batch, widths: dict[str, int]) -> Batch:
+    def fitted(part: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {f: widened(x, widths[f]) if f in widths else x for f, x in part.items()}
+
+    return Batch(fitted(sample.history), fitted(sample.target), sample.mask)
 
 
 def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
@@ -70,7 +80,7 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
         field: past_identity(raw, rows) if field == IDENTITY else raw.past[field][rows]
         for field in batcher.histories.fields
     }
-    target = raw.shared | {field: codes[places] for field, codes in raw.items.items()}
+    target = raw.targets(places)
     block = Block(
         graph,
         target,
@@ -88,17 +98,12 @@ def _batch(run: SavedRun, raw: RawRequest, places: Value) -> Batch:
     return Batch(history, target, (rows > 0).expanded(0))
 
 
-def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch, lists: list[str]) -> Value:
+def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch) -> Value:
     model, params = run.scorer.model, run.scorer.params
     batch = model.tables.fields_read(batch)
     for part in (batch.history, batch.target):
-        for field in (field for field in lists if field in part):
-            lacking = graph(
-                "Max",
-                graph.value(sample.target[field].shape[1]) - graph("Shape", part[field])[1],
-                0,
-            )
-            part[field] = graph("Pad", part[field], lacking * np.array([0, 0, 0, 1]))
+        for field in sorted(run.coder.store.list_fields.intersection(part)):
+            part[field] = padded_lists(part[field], sample.target[field].shape[1])
     sample = sample._replace(target={f: x.repeat(BLOCK, 0) for f, x in sample.target.items()})
     history, target = {}, {}
     for field, like in sample.target.items():
@@ -107,8 +112,6 @@ def _scores(run: SavedRun, graph: Graph, batch: Batch, sample: Batch, lists: lis
         codes = batch.history[field].astype(like.dtype) * batch.mask.reshape(-1, 1).astype(
             like.dtype
         )
-        if field in run.coder.store.schema.ready_made and like.ndim == 3:
-            codes = graph("Pad", codes, [0, 0, 0, like.shape[2] - 1])
         history[field] = codes.reshape(*like.shape)
     batch = Batch(history, target, batch.mask)
 

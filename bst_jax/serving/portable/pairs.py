@@ -18,6 +18,7 @@ from bst_jax.data.derived.interface import PairFeature
 from bst_jax.data.derived.repeats import LATEST, MOST_SECONDS, RepeatCounts
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving.portable.derived import first_not_below, seconds
+from bst_jax.serving.portable.features import CANDIDATES, one_or_each, row_of_each
 from bst_jax.serving.portable.graph import Value
 from bst_jax.serving.portable.raw import RawRequest
 
@@ -104,9 +105,13 @@ def _(feature: ItemCounts, raw: RawRequest, places: Value, rows: Value) -> Value
         (clicks[stop] > clicks[start]).where(_ages(now, click_times[latest]), 0),
     )
     width = 4 + 3 * len(WINDOWS) + len(LATEST_CLICKS)
-    given = graph.optional_input(ITEM_COUNTS, np.zeros((0, width), np.int64))
-    padded = graph("Pad", given, graph("Size", raw.item_ids) * np.array([0, 0, 1, 0]))
-    return (graph("Size", given) > 0).where(padded[places], graph("Concat", *columns, axis=1))
+    given = graph.optional_input(
+        ITEM_COUNTS, np.int64, (one_or_each(ITEM_COUNTS, CANDIDATES), width)
+    )
+    is_left_out = graph("Size", given) < 1
+    padded = graph("Pad", given, is_left_out.astype(np.int64) * np.array([0, 0, 1, 0]))
+    rows = row_of_each(padded, raw.candidates, ITEM_COUNTS, CANDIDATES)
+    return is_left_out.where(graph("Concat", *columns, axis=1), padded[rows[places]])
 
 
 def _same_item(raw: RawRequest, places: Value, rows: Value) -> Value:

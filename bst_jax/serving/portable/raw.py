@@ -4,50 +4,119 @@ import re
 
 import numpy as np
 
-from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
-from bst_jax.core.errors import UserError
+from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.portable.features import (
+    CANDIDATES,
+    EVENTS,
+    PAST,
+    Cells,
+    FeatureInputs,
+    features_with_inputs,
+    given_or_stored,
+    one_or_each,
+    row_of_each,
+)
 from bst_jax.serving.portable.graph import Graph, Value
 from bst_jax.serving.portable.texts import is_given, matches, places, spelled
 
 Codes = dict[str, Value]  # [rows, K] by field
 
 
+def time_unit(coder: Coder) -> float:
+    """The microseconds in the inputs' unit of time: the log's, or a second if that has dates."""
+    return MICROSECONDS.get(coder.store.schema.time_format, MICROSECONDS["s"])
+
+
+def label_column(coder: Coder) -> str:
+    """The column that the run read its label from, as the config spells it."""
+    columns = coder.data.columns
+    read = coder.store.schema.label_column
+    named = [*map(str, columns.labels), columns.label, columns.action]
+    return next((name for name in named if plain_name(name) == plain_name(read)), read)
+
+
 class RawRequest:
-    """The past's arrays start with a blank event, which stands for padding."""
+    """The codes of one user, their past and their candidates.
+
+    `shared` holds the codes of the user, and those of the context as it was given: one row for all
+    the candidates, or one for each. The past's arrays start with a blank event, which stands for
+    padding.
+    """
 
     def __init__(self, graph: Graph, coder: Coder) -> None:
-        self.graph, self._coder, columns = graph, coder, coder.data.columns
-        self._items, self._item_codes, numbers = self._tables("item")
+        self.graph = graph
         self.known = coder.known
-        self.item_ids, self.item_places = self._found("", columns.item, "candidates", self._items)
-        self.items = {field: x[self.item_places] for field, x in self._item_codes.items()}
-        self.item_numbers = numbers[self.item_places]
-        known = graph.value(self.known.items.places([*self._items, None]))
-        self.known_items = known[self.item_places]  # their numbers in the log of all users
-        users, user_codes, _ = self._tables("user")
-        _, user = self._found("", columns.user, 1, users)
-        self.shared = {field: x[user] for field, x in user_codes.items()}
+        self._coder = coder
+        self._inputs = FeatureInputs(graph, coder)
+        self._with_inputs = features_with_inputs(coder)
+        self.stored_widths: dict[str, int] = {}  # of the users' and items' codes, by field
+        self._read_candidates()
+        self._read_user()
         context = [feature for feature in coder.store.features if feature.scope == "context"]
-        self.lists = [f.field for f in context if f.kind == "multi"]  # of any width
-        self.shared |= {f.field: self._feature(f, "", 1) for f in context if f.field != "action"}
-        self.shared["action"] = graph.value([[UNKNOWN]])
-        self.time = self._microseconds(graph.input(columns.timestamp, np.float64, (1,)))
+        self._read_context([feature for feature in context if feature.field != "action"])
+        self.time = self._microseconds(graph.input(coder.data.columns.timestamp, np.float64, (1,)))
         if isinstance(histories := coder.batcher.histories, ReadyMadeHistories):
             self._read_ready_made(histories)
         else:
             self._read_events([f for f in context if f.field in histories.fields])
 
+    def targets(self, places: Value) -> Codes:
+        """The codes of the candidates at these places. What all of them share has one row."""
+        codes = self.shared | {field: x[places] for field, x in self._candidate_codes.items()}
+        for field, rows in self._context_rows.items():
+            codes[field] = self.shared[field][rows[places]]
+        return codes
+
+    def _read_candidates(self) -> None:
+        column = self._coder.data.columns.item
+        self._items, self._item_codes, numbers = self._tables("item")
+        self.item_ids, self.item_places = self._found("", column, CANDIDATES, self._items)
+        self.candidates = self.graph("Size", self.item_ids)
+        self.item_numbers = numbers[self.item_places]
+        known = self.graph.value(self.known.items.places([*self._items, None]))
+        self.known_items = known[self.item_places]  # their numbers in the log of all users
+        stored = {field: x[self.item_places] for field, x in self._item_codes.items()}
+        self._candidate_codes = self._with_given_values(stored, CANDIDATES)
+
+    def _read_user(self) -> None:
+        users, codes, _ = self._tables("user")
+        _, place = self._found("", self._coder.data.columns.user, 1, users)
+        self._user_codes = {field: x[place] for field, x in codes.items()}
+        self.shared = self._with_given_values(self._user_codes, "users")
+
+    def _with_given_values(self, stored: Codes, of: str) -> Codes:
+        """The stored codes of a user or of items, but where the client gives a feature's value."""
+        codes = dict(stored)
+        for feature in self._with_inputs:
+            if feature.field in stored:
+                cells = self._inputs.optional(feature, feature.column, of)
+                codes[feature.field] = given_or_stored(
+                    cells, stored[feature.field], feature.column, of
+                )
+        return codes
+
+    def _read_context(self, context: list[Feature]) -> None:
+        self.shared["action"] = self.graph.value([[UNKNOWN]])
+        self._context_rows: dict[str, Value] = {}
+        for feature in context:
+            name = feature.column
+            codes = self._inputs.required(feature, name, one_or_each(name, CANDIDATES))
+            self.shared[feature.field] = codes
+            self._context_rows[feature.field] = row_of_each(
+                codes, self.candidates, name, CANDIDATES
+            )
+
     def _read_events(self, context: list[Feature]) -> None:
         graph, columns = self.graph, self._coder.data.columns
-        ids, found = self._found("past_", columns.item, "events", self._items)
-        past = {f.field: self._feature(f, "past_", "events") for f in context}
-        given = graph.input(f"past_{columns.timestamp}", np.float64, ("events",))
+        ids, found = self._found(PAST, columns.item, EVENTS, self._items)
+        past = {f.field: self._inputs.required(f, PAST + f.column, EVENTS) for f in context}
+        given = graph.input(PAST + columns.timestamp, np.float64, (EVENTS,))
         times, whole = (
             self._microseconds(given),
             is_given(ids) & graph("Not", graph("IsNaN", given)),
@@ -63,7 +132,7 @@ class RawRequest:
         elif self._coder.store.schema.behaviour_events:
             name = next(feature.column for feature in context if feature.field == "action")
             given = spelled(
-                graph.input(f"past_{name}", str, ("events",)), self._coder.spelling.of_column(name)
+                graph.input(PAST + name, str, (EVENTS,)), self._coder.spelling.of_column(name)
             )
             stand_ins = (
                 self._coder.vocabularies["action"].codes([*STAND_INS, None]).astype(np.int64)
@@ -74,14 +143,9 @@ class RawRequest:
                 .where(past["action"], graph.value(stand_ins)[kinds].expanded(1))
             )
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
+        past |= self._past_users_and_items(found, behaviour)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}
-        for field in self._coder.batcher.fields.user:
-            self.past[field] = self.shared[field][graph("Pad", times * 0, [1, 0])]
         self.past_places = graph("Pad", found, [1, 0], -1)
-        undescribed = self._coder.of_item_examples - {*self._coder.store.schema.behaviour_columns}
-        of_examples = graph("Pad", behaviour.where(-1, found), [1, 0], -1)
-        for field, codes in self._item_codes.items():
-            self.past[field] = codes[of_examples if field in undescribed else self.past_places]
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
         self.past_behaviour = graph("Pad", behaviour.astype(np.int64), [1, 0])
         limits = np.iinfo(np.int64)  # An incomplete event lies after any request.
@@ -94,13 +158,44 @@ class RawRequest:
         ordered, order = graph("TopK", keys, graph("Shape", keys), largest=0, outputs=2)
         self.earlier = graph("Compress", order, ordered < self.time * 2)  # the blank event too
 
+    def _past_users_and_items(self, items: Value, behaviour: Value) -> Codes:
+        """The codes of each event's user and item, by the items' places among the known ones."""
+        coder = self._coder
+        codes = {field: x[items * 0] for field, x in self._user_codes.items()}
+        codes |= {field: x[items] for field, x in self._item_codes.items()}
+        for feature in coder.store.features:
+            if feature.scope == "context":
+                continue
+            name = PAST + feature.column
+            cells = None
+            if feature in self._with_inputs:
+                cells = self._inputs.optional(feature, name, EVENTS)
+            if feature.field in coder.of_item_examples:
+                sources = self._undescribed(feature, cells, behaviour).where(-1, items)
+                codes[feature.field] = self._item_codes[feature.field][sources]
+            if cells is not None:
+                codes[feature.field] = given_or_stored(cells, codes[feature.field], name, EVENTS)
+        return codes
+
+    def _undescribed(self, feature: Feature, cells: Cells | None, behaviour: Value) -> Value:
+        """The events that do not take this feature from their item's examples.
+
+        As in training, those are the behaviour. But where its log had the column and the client
+        leaves that out, the item's value is the best stand-in.
+        """
+        if feature.field not in self._coder.store.schema.behaviour_columns:
+            return behaviour
+        if cells is None:
+            return behaviour & np.False_
+        return behaviour & (self.graph("Size", cells.given) > 0)
+
     def _is_behaviour(self, labels: Value) -> Value:
         store = self._coder.store
         if not store.schema.behaviour_events:
             return labels > 1
         if store.labelled and not store.outcomes:
             return labels < 0
-        return self.graph.input(f"past_{IS_BEHAVIOUR}", np.float64, ("events",)) > 0.0
+        return self.graph.input(PAST + IS_BEHAVIOUR, np.float64, (EVENTS,)) > 0.0
 
     def _without_excluded(self, kept: Value, context: list[Feature]) -> Value:
         """Placeholders and removals are no events, as far as the inputs of text show them."""
@@ -108,7 +203,7 @@ class RawRequest:
         names = [coder.data.columns.item, *(f.column for f in context if f.kind == "categorical")]
         for rule in coder.store.schema.conventions.exclusions:
             for name in (name for name in names if plain_name(name) == plain_name(rule.column)):
-                given = graph.input(f"past_{name}", str, ("events",))
+                given = graph.input(PAST + name, str, (EVENTS,))
                 texts = spelled(given, coder.spelling.of_column(name))
                 spared = graph.look_up(texts, dict.fromkeys(rule.but, 1), 0) > 0
                 kept = kept & graph("Or", graph("Not", matches(texts, rule.pattern)), spared)
@@ -118,8 +213,8 @@ class RawRequest:
         graph, own, present = self.graph, {}, {}
         for field in histories.listed:
             column = self._coder.data.columns[f"{field}_history"]
-            present[field], codes = self._coded(
-                field, column, graph.input(column, str, ("events",))
+            present[field], codes = self._inputs.texts(
+                field, column, graph.input(column, str, (EVENTS,))
             )
             own[field] = graph("Pad", codes, [1, 0]).expanded(1)
         self.past = dict.fromkeys(histories.fields, own["item"] * 0 + UNKNOWN) | own
@@ -130,27 +225,25 @@ class RawRequest:
     def _labels(self) -> Value:
         """1, 0, or −1 for a missing one."""
         data, graph = self._coder.data, self.graph
-        named = [*map(str, data.columns.labels), data.columns.label, data.columns.action]
-        read = self._coder.store.schema.label_column
-        name, rule = (
-            "past_" + next((n for n in named if plain_name(n) == plain_name(read)), read),
-            data.label,
-        )
+        name = PAST + label_column(self._coder)
+        rule = data.label
+        spelling = self._coder.spelling.of_column(label_column(self._coder))
         if rule.positive_values:
-            spelling = self._coder.spelling.of_column(name.removeprefix("past_"))
-            texts = spelled(graph.input(name, str, ("events",)), spelling)
+            texts = spelled(graph.input(name, str, (EVENTS,)), spelling)
             words = (spelling.value(value) or "" for value in rule.positive_values)
             forms = "|".join(re.escape(own) for w in words for own in (w, *other_spellings(w)))
             positive = matches(texts, f"(?i){forms}")
             return is_given(texts).where(positive.astype(np.int64), -1)
-        numbers = graph.input(name, np.float64, ("events",))
+        if graph.takes_text(name):  # The column is the action too, and may have blank cells.
+            texts = spelled(graph.input(name, str, (EVENTS,)), spelling)
+            numbers = is_given(texts).where(texts, "nan").astype(np.float64)
+        else:
+            numbers = graph.input(name, np.float64, (EVENTS,))
         positive = numbers >= float(1 if rule.threshold is None else rule.threshold)
         return graph("IsNaN", numbers).where(-1, positive.astype(np.int64))
 
     def _microseconds(self, times: Value) -> Value:
-        """From the log's own unit, or from seconds if the log has dates."""
-        unit = MICROSECONDS.get(self._coder.store.schema.time_format, MICROSECONDS["s"])
-        return self.graph("Round", times * unit).astype(np.int64)
+        return self.graph("Round", times * time_unit(self._coder)).astype(np.int64)
 
     def _tables(self, scope: str) -> tuple[list[str], Codes, Value]:
         """The users or items, with their codes and numbers. A last row is for unknown ones."""
@@ -165,6 +258,7 @@ class RawRequest:
         codes = {scope: coder.vocabularies[scope].codes(ids)[:, None]}
         for feature in (feature for feature in store.features if feature.scope == scope):
             codes[feature.field] = coder.feature(feature, columns)  # type: ignore[arg-type]
+        self.stored_widths |= {field: x.shape[1] for field, x in codes.items()}
         numbers = self.graph.value(coder.vocabularies[scope].places(ids))
         return known, {field: self.graph.value(x) for field, x in codes.items()}, numbers
 
@@ -175,49 +269,3 @@ class RawRequest:
         given = self.graph.input(prefix + column, str, (rows,))
         ids = spelled(given, self._coder.spelling.of_column(column))
         return ids, places(given, ids, known)
-
-    def _feature(self, feature: Feature, prefix: str, rows: int | str) -> Value:
-        graph, store, field = self.graph, self._coder.store, feature.field
-        name = prefix + feature.column
-        if feature.kind == "text":
-            raise UserError(
-                f"The context {feature.column!r} is text, and an ONNX export holds no sentence "
-                "encoder. Train with its vectors as a column of the kind vector."
-            )
-        if feature.kind == "vector":
-            basis = store[f"{field}_basis"]
-            given = graph.input(name, np.float64, (rows, len(basis) - 1))
-            vectors = (graph("MatMul", given, basis[:-1]) + basis[-1]).astype(np.float32)
-            return graph("IsNaN", vectors).where(np.float32(0), vectors)
-        if feature.kind == "multi":
-            return self._list(feature, graph.input(name, str, (rows, f"{name}_values")))
-        if feature.kind == "numeric":
-            numbers = graph.input(name, np.float64, (rows,))
-            codes = bucket(numbers, np.array(store.schema.fields[field].edges, np.float64))
-            return graph("IsNaN", numbers).where(UNKNOWN, codes).expanded(1)
-        return self._coded(field, feature.column, graph.input(name, str, (rows,)))[1].expanded(1)
-
-    def _list(self, feature: Feature, texts: Value) -> Value:
-        """The codes of each row's values and then padding, as wide as the longest row needs."""
-        graph = self.graph
-        present, codes = self._coded(feature.field, feature.column, texts.reshape(-1))
-        codes = graph("Reshape", present.where(codes, PADDING), graph("Shape", texts), allowzero=1)
-        codes = graph("Pad", codes, [0, 0, 1, 1])  # so that no axis is empty
-        counts = (codes > PADDING).count(1)
-        longest = graph("Max", graph("ReduceMax", counts), 1)
-        _, first = graph("TopK", (codes > PADDING).astype(np.int64), longest, outputs=2)
-        starts = graph("Range", 0, longest[0], 1) < 1
-        empty = ((counts < 1).expanded(1) & starts).astype(np.int64) * feature.code_of_empty_list
-        return graph("Slice", graph("GatherElements", codes, first, axis=1) + empty, [0], [-1])
-
-    def _coded(self, field: str, column: str, given: Value) -> tuple[Value, Value]:
-        """Whether each text has a value, and its code."""
-        table = self._coder.store.tables[field].to_pydict()
-        texts = spelled(given, self._coder.spelling.of_column(column))
-        codes = self.graph.value([*table["code"], UNKNOWN])
-        return is_given(texts), codes[places(given, texts, table["value"])]
-
-
-def bucket(values: Value, edges: np.ndarray) -> Value:
-    """FIRST_CODE + the number of edges at or below each value."""
-    return (values.expanded(-1) >= edges).count(-1) + FIRST_CODE
