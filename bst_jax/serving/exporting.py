@@ -18,6 +18,7 @@ from bst_jax.data.derived.counts import EXPORT_FILE
 from bst_jax.data.reading.behaviour import BEHAVIOUR
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving.destination import check_export
+from bst_jax.serving.export_checks import check_jax_export, check_vectors
 from bst_jax.serving.saved import SavedRun
 from bst_jax.serving.vectors import write_vector_tables
 
@@ -38,6 +39,7 @@ def write_vectors(run: SavedRun, folder: Path) -> None:
     with files.atomic(folder) as partial:
         partial.mkdir()
         write_vector_tables(run, partial, contents(run))
+        check_vectors(run, partial)
 
 
 def write_onnx(run: SavedRun, folder: Path) -> None:
@@ -45,6 +47,7 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
     try:
         from google.protobuf.message import EncodeError
 
+        from bst_jax.serving.portable.check import check_onnx_export
         from bst_jax.serving.portable.model import onnx_model
     except ImportError:
         raise UserError('--format=onnx needs the extra: pip install ".[onnx]".') from None
@@ -52,6 +55,7 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
         content = _limited(onnx_model(run, contents(run)).SerializeToString())
     except EncodeError:  # Protocol Buffers' own refusal
         raise UserError(_TOO_LARGE) from None
+    check_onnx_export(run, bytes(content))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as partial:
         partial.mkdir()
@@ -80,6 +84,7 @@ def write_export(run: SavedRun, folder: Path) -> None:
     }
     described = {field: _describe(run, field) for field in sorted(fields)}
     content = _limited(_exported(run, sample).serialize())
+    check_jax_export(run, content)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as partial:
         partial.mkdir()
