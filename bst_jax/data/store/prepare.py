@@ -227,7 +227,7 @@ def _build(
         trained_until=until,
         has_requests="request" in log.extras,
         shows_lists=lists,
-        history_delay=round(data.history_delay * 10**6),
+        history_delay=round(data.history_delay * 10**6) if log.labelled else 0,
         behaviour_columns=sorted({*brought}),
         longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )
