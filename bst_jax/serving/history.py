@@ -45,7 +45,7 @@ class LogHistory:
     ) -> tuple[Batch, np.ndarray | slice]:
         self.coder.warnings.count_times(targets.times)
         batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users)
-        stops = store.stops_before(numbers, targets.times[: len(users)])
+        stops = self.events.pasts.stops_before(numbers, targets.times[: len(users)])
         if batcher.pair_features:
             each = (np.broadcast_to(x, targets.times.shape) for x in (numbers, stops))
             own, everyone = (
@@ -69,14 +69,25 @@ class LogHistory:
         """
         numbers, store = self._numbers(users), self.events.store
         end = self.everyone.store.schema.known_until
-        last = np.where(
-            numbers < 0, end, store["time"].take(store["all_offsets"].take(numbers + 1) - 1)
-        )
+        last = np.where(numbers < 0, end, self._last_times(numbers, end))
         is_live = self.coder.has_live_counts and store is self.everyone.store
         return (np.maximum(last, end) if is_live else last) + MOMENT
 
+    def _last_times(self, users: np.ndarray, end: int) -> np.ndarray:
+        """The time of each user's last event or click.
+
+        The delay of a last example is waited out too, as far as it is over by the log's `end`.
+        """
+        store = self.events.store
+        pasts = self.events.pasts
+        last_event = store["time"].take(store["all_offsets"].take(users + 1) - 1)
+        all_known = pasts.ordering_times.take(pasts["all_offsets"].take(users + 1) - 1)
+        ends_in_click = all_known > last_event + store.schema.history_delay
+        return np.where(ends_in_click, all_known, np.clip(end, last_event, all_known))
+
     def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
-        numbers, store = self._numbers([user]), self.events.store
+        numbers = self._numbers([user])
+        store = self.events.pasts
         spans = self.events.spans_until(numbers, store.stops_before(numbers, np.array([time])))
         rows, mask = self.events.rows_in(spans)
         rows = rows[mask][-self.events.data.max_history :]

@@ -17,6 +17,7 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.store.pasts import pasts_of
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.scorer import Catalogue, Scorer, VectorSpace
@@ -61,6 +62,7 @@ class SavedRun:
         fields = coder.batcher.histories.of_events("It has nothing to keep current.").fields
         with coded_log(coder, events, None, name) as log:
             known = coder.known.with_events(log, fields) if log else coder.known
+        pasts_of(known.store)  # They are ordered now, so that no request has to wait for it.
         return replace(self, coder=self.coder.knowing(known))
 
 

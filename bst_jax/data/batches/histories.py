@@ -12,6 +12,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.pasts import pasts_of
 from bst_jax.settings import DataSettings
 
 
@@ -26,6 +27,7 @@ class Histories(ABC):
         self, store: EventStore, data: DataSettings, tokens: set[str], context: int
     ) -> None:
         self.store, self.data, self.context = store, data, context
+        self.pasts = pasts_of(store)  # Stops and the rows of a history are places in these.
         self.length = data.max_history + context
         # The rows of a request never see each other.
         self.in_file_order = data.same_time == "file_order" and not store.schema.has_requests
@@ -47,7 +49,11 @@ class Histories(ABC):
         return self.past_of(rows).latest(self.data.max_history)
 
     def stops_of(self, rows: np.ndarray) -> np.ndarray:
-        """A user's past ends at a stop, which is the first of the store's rows that it lacks."""
+        """A user's past ends at a stop, which is the first row of `pasts` that it lacks."""
+        if self.pasts is not self.store:
+            # Where labels take time, no row knows another of its instant, even in file order.
+            users = self.store["user"].take(rows)
+            return self.pasts.stops_before(users, self.store["time"].take(rows))
         store, stops = self.store, rows.astype(np.int64)
         if not self.in_file_order:
             times = store["time"].take(rows)
@@ -105,8 +111,8 @@ class EventHistories(Histories):
 
     def past_at(self, rows: np.ndarray, mask: np.ndarray, now: Any, training: bool) -> Past:
         """These events, coded, with their gaps to `now`."""
-        codes = {field: self.store.codes(field, rows, training) for field in self.fields}
-        times = self.store["time"].take(rows)
+        codes = {field: self.pasts.codes(field, rows, training) for field in self.fields}
+        times = self.pasts["time"].take(rows)
         gaps = now - times
         gaps *= mask
         times *= mask
@@ -117,7 +123,8 @@ class EventHistories(Histories):
 
     def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
         """The latest events of each past."""
-        store, known = self.store, np.maximum(users, 0)
+        store = self.pasts
+        known = np.maximum(users, 0)
         start = store["all_offsets"].take(known)
         if self.positive_only:
             start, end = (store["positive_offsets"].take(known + i) for i in (0, 1))
@@ -125,7 +132,7 @@ class EventHistories(Histories):
         return Spans(users, stops, np.where(users < 0, 0, np.minimum(stops - start, self.length)))
 
     def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
-        """The store's rows, padded on the left, and their mask."""
+        """The rows of `pasts`, padded on the left, and their mask."""
         back = np.arange(self.length, 0, -1)
         mask = back <= spans.length[:, None]
         return self.rows_at(spans.stop[:, None] - back, mask), mask
@@ -133,7 +140,7 @@ class EventHistories(Histories):
     def rows_at(self, places: np.ndarray, mask: np.ndarray) -> np.ndarray:
         places = places * mask
         if self.positive_only and mask.any():
-            return self.store["positive_rows"].take(places).astype(np.intp)  # as `take` wants them
+            return self.pasts["positive_rows"].take(places).astype(np.intp)  # as `take` wants them
         return places
 
 

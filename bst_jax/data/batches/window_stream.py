@@ -22,7 +22,7 @@ class WindowStream(PackStream):
 
     @cached_property
     def shape(self) -> WindowShape:
-        longest = min(self._events.length, int(np.diff(self._events.store["all_offsets"]).max()))
+        longest = min(self._events.length, int(np.diff(self._events.pasts["all_offsets"]).max()))
         return WindowShape.holding(self.targets, longest, self._split.group)
 
     @cached_property

@@ -88,7 +88,7 @@ class Windows(NamedTuple):
         owners[mask] = np.repeat(spans.users, new)
         rows = events.rows_at(offsets + np.arange(shape.slots), mask)
         users = spans.users.reshape(stops.shape)
-        past = events.past_at(rows, mask, events.store["time"].take(rows), training)  # no gaps
+        past = events.past_at(rows, mask, events.pasts["time"].take(rows), training)  # no gaps
         return cls(past, owners, users, stops)
 
     def marked(self, batch: Batch) -> Batch:

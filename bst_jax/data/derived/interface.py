@@ -100,7 +100,7 @@ class Pairs(NamedTuple):
 
     own: Located  # in the log that histories come from
     users: np.ndarray  # in that log
-    stops: np.ndarray  # its first row that each past lacks
+    stops: np.ndarray  # the first row of its `pasts_of` that each past lacks
     times: np.ndarray
     everyone: Located  # in the log of all users' events
 

@@ -6,12 +6,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bst_jax.core.batch import CLOCK_PERIOD, REPEATS
+from bst_jax.core.batch import REPEATS
+from bst_jax.core.clock import seconds_apart
 from bst_jax.core.threads import once
 from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.pasts import pasts_of
 
 LATEST = (1, 2, 3)  # The events with an item whose age is told, counted from the latest.
 # Pasts of more events are sorted once for a store, and the others for each batch. The longest come
@@ -26,10 +28,12 @@ _NEVER = -(2**30)  # A term that makes its sum negative, which is then cut to 0.
 class Repeats:
     """The events of some users, by item. A past ends at a `stop`: the first row that it lacks.
 
-    Users and items are numbers in the store. −1 stands for one that it lacks.
+    Users and items are numbers in the store. −1 stands for one that it lacks. Rows and stops are
+    places in `pasts_of(store)`.
     """
 
     def __init__(self, store: EventStore, users: np.ndarray) -> None:
+        store = pasts_of(store)
         if store not in _long_pasts:
             _long_pasts[store] = _Pasts(store, _users_with_long_pasts(store))
         self._long, users = _long_pasts[store], np.unique(users[users >= 0])
@@ -146,7 +150,7 @@ class _Pasts:
         described += self._past_terms(users[firsts], stops[firsts]).repeat(
             np.diff(firsts, append=len(users)), axis=0
         )
-        described[:, _SECONDS] &= (stop > start) * np.int32(CLOCK_PERIOD - 1)
+        described[:, _SECONDS] = seconds_apart(described[:, _SECONDS]) * (stop > start)
         return np.maximum(described, 0, out=described)
 
     def _past_terms(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -304,5 +308,5 @@ def repeat_share(store: EventStore, users: int = 10_000) -> float:
     kept = (store["split"].take(rows) == 0) & (store["label"].take(rows) == 1)
     owners, rows = sample[owners[kept]], rows[kept]
     stops = first_not_below(store["time"], offsets[owners], rows, store["time"].take(rows))
-    earlier = Repeats(store, sample).count(owners, store["item"].take(rows), stops)
+    earlier = _Pasts(store, sample).count(owners, store["item"].take(rows), stops)
     return float(np.count_nonzero(earlier) / max(len(rows), 1))

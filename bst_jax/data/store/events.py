@@ -3,10 +3,11 @@
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
 (microseconds), `label`, `split`, each feature's code, ready-made histories (`past_*`), and in an
 update or a refit `trained`. A log of requests adds `request` (a hash of the id), and perhaps
-`shown` (the place in it) and `lag` (from its start to the row's own time). `behaviour` marks the
-events of a second log. Beside them lie indexes (see `indexes.py` and `item_events.py`),
-vocabularies and side tables as Parquet, `facts.json` and `digests.json`. A run's folder keeps its
-store, so a change here needs a new format version there.
+`shown` (the place in it) and `lag` (from its start to the row's own time). Where clicks were logged
+apart, `label_lag` runs from a row's `time` to its click. `behaviour` marks the events of a second
+log. Beside them lie indexes (see `indexes.py` and `item_events.py`), vocabularies and side tables
+as Parquet, `facts.json` and `digests.json`. A run's folder keeps its store, so a change here needs
+a new format version there.
 """
 
 import copy
@@ -24,6 +25,7 @@ from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
 
 SAMPLE_ROWS = 1_000_000
+KNOWN_AT = "known_at"  # In the stores of `pasts.py`, this array orders a user's rows.
 # Smaller arrays are copied, so that overwriting their files cannot touch them.
 _MAPPED_BYTES = 2**24
 
@@ -82,10 +84,15 @@ class EventStore:
         """Of several labels, the main one may be missing."""
         return rows[self["outcome_0"].take(rows) >= 0] if self.outcomes else rows
 
+    @property
+    def ordering_times(self) -> np.ndarray:
+        """The times by which each user's rows are sorted."""
+        return self.arrays.get(KNOWN_AT, self["time"])
+
     def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Each user's first row that is not before the time."""
         start, end = (self["all_offsets"].take(np.maximum(users, 0) + i) for i in (0, 1))
-        return first_not_below(self["time"], start, end, times)
+        return first_not_below(self.ordering_times, start, end, times)
 
     def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         """Shaped like `rows`, with one more axis if the field holds lists."""

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.core.batch import CLOCK, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.core.clock import seconds_apart
 from bst_jax.model.additions import compared_fields
 from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Relations
@@ -110,5 +111,5 @@ def relate(queries: Marks, keys: Marks, mask_WP: jax.Array, reach: int, ordered:
 
 
 def log_gap(late: jax.Array, early: jax.Array) -> jax.Array:
-    seconds = (late - early) & (CLOCK_PERIOD - 1)
+    seconds = seconds_apart(late - early)
     return jnp.log(seconds.astype(jnp.float32) + 1) / 4

@@ -44,8 +44,9 @@ def plain_item_counts(row, shown, delay):
     return [len(own), *(sum(e["label"] for e in window) for window in windows), *shares, *ages]
 
 
-def plain_user_counts(row, shown, viewed):
+def plain_user_counts(row, shown, viewed, delay):
     now, columns = row["timestamp"], []
+    shown = [e for e in shown if e["timestamp"] + delay < now]
     for kind in (shown, [e for e in shown if e["label"]], viewed):
         own = [e for e in kind if e["user_id"] == row["user_id"] and e["timestamp"] < now]
         own.sort(key=lambda e: e["timestamp"])
@@ -72,7 +73,8 @@ def test_counts_are_those_of_a_plain_loop(tmp_path_factory, seed, delay, in_smal
     rows = [by_name[name] for name in names]
     assert len(rows) == sum(row["timestamp"] >= START + 10_000 for row in shown)
     assert batch.target[ITEM_COUNTS].tolist() == [plain_item_counts(r, shown, delay) for r in rows]
-    assert batch.target[USER_COUNTS].tolist() == [plain_user_counts(r, shown, viewed) for r in rows]
+    of_users = [plain_user_counts(row, shown, viewed, delay) for row in rows]
+    assert batch.target[USER_COUNTS].tolist() == of_users
 
 
 def inputs_until(dataset, last):
