@@ -45,7 +45,7 @@ def trend_code(field, target):
 
 
 def age(now, then):
-    return 1 + (now - then) // 10**6
+    return 1 + max(now - then, 0) // 10**6
 
 
 def item_counts(field, target):
@@ -77,7 +77,8 @@ def user_counts(target):
 
 def past_of(target):
     own = (event for event in events if event["user_id"] == target["user_id"])
-    return [event for event in own if event["timestamp"] < target["timestamp"]]
+    known_until = target["timestamp"] - inputs["history_delay"] / 10**6
+    return [event for event in own if event["timestamp"] < known_until]
 
 
 def codes(name, event, target):

@@ -102,6 +102,7 @@ def write_export(run: SavedRun, folder: Path) -> None:
             "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
             "max_history": batcher.histories.length,
             "positive_events_only": run.coder.batcher.histories.positive_only,
+            "history_delay": run.coder.store.schema.history_delay,
             "history_fields": list(sample.history),
             "target_fields": sorted(sample.target),
             "fields": described,

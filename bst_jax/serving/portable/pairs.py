@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from bst_jax.core.batch import (
-    CLOCK_PERIOD,
     FIRST_CODE,
     ITEM_COUNTS,
     LATEST_CLICKS,
@@ -47,7 +46,8 @@ def _(feature: RepeatCounts, raw: RawRequest, places: Value, rows: Value) -> Val
         (same * (raw.past_labels[raw.earlier] > 0).astype(np.int64)).count(1),
         real.count(0),
         starts.count(0),
-        (seconds(times[-1]) - of_event(1, seconds(times))) % CLOCK_PERIOD,
+        # Under a delay, the past's last event may be older than the item's.
+        graph("Abs", seconds(times[-1]) - of_event(1, seconds(times))),
         of_event(count.expanded(1), ages),
         *(of_event(back, ages) for back in LATEST),
     ]
@@ -139,5 +139,6 @@ def _latest(chosen: Value) -> Value:
 
 
 def _ages(now: Value, then: Value) -> Value:
-    whole = (now - then) // 10**6
+    """As `ages`. An item's row that came after the `clock_stop` is as young as any can be."""
+    whole = (now > then).where(now - then, 0) // 10**6
     return (whole < MOST_SECONDS).where(whole, MOST_SECONDS) + 1

@@ -148,15 +148,21 @@ class RawRequest:
         self.past_places = graph("Pad", found, [1, 0], -1)
         self.past_times, self.past_labels = (graph("Pad", x, [1, 0]) for x in (times, labels))
         self.past_behaviour = graph("Pad", behaviour.astype(np.int64), [1, 0])
-        limits = np.iinfo(np.int64)  # An incomplete event lies after any request.
-        keys = graph(
-            "Pad",
-            whole.where(times * 2 + behaviour.astype(np.int64), limits.max),
-            [1, 0],
-            limits.min,
-        )
+        self.earlier = self._known_events(times, behaviour, whole)
+
+    def _known_events(self, times: Value, behaviour: Value, complete: Value) -> Value:
+        """The places of the blank event and of those that the request may know, as in `pasts_of`.
+
+        They are ordered by when they became known, and within an instant behaviour comes last.
+        """
+        graph = self.graph
+        known_at = behaviour.where(times, times + self._coder.store.schema.history_delay)
+        limits = np.iinfo(np.int64)
+        # An incomplete event lies after any request, and the blank one before any.
+        keys = complete.where(known_at * 2 + behaviour.astype(np.int64), limits.max)
+        keys = graph("Pad", keys, [1, 0], limits.min)
         ordered, order = graph("TopK", keys, graph("Shape", keys), largest=0, outputs=2)
-        self.earlier = graph("Compress", order, ordered < self.time * 2)  # the blank event too
+        return graph("Compress", order, ordered < self.time * 2)
 
     def _past_users_and_items(self, items: Value, behaviour: Value) -> Codes:
         """The codes of each event's user and item, by the items' places among the known ones."""
