@@ -228,11 +228,12 @@ def _build(
         has_requests="request" in log.extras,
         shows_lists=lists,
         history_delay=round(data.history_delay * 10**6) if log.labelled else 0,
+        trend_delay=round(data.item_delay * 10**6) if log.labelled else 0,
         behaviour_columns=sorted({*brought}),
         longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
     )
     if schema.has_requests or data.counts_live:
-        index_items(folder, fields["item"].distinct)
+        index_items(folder, fields["item"].distinct, round(data.item_delay * 10**6))
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
 
 

@@ -57,7 +57,8 @@ class Schema:
     behaviour_columns: Sequence[str] = ()  # the fields that their own log has, and `request`
     longest_silence: int = 0  # between two training rows
     history_delay: int = 0  # from an example's time until it enters its user's past
-    observed_until: int = 0  # the time of the latest example that was added to a loaded model
+    trend_delay: int | None = None  # until it enters the trends; None: from its request's start
+    observed_until: int = 0  # the present, as the examples that a loaded model was given show it
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
