@@ -1,7 +1,8 @@
 """How an item was doing before a given time, from the training rows alone.
 
 These are ordered target statistics (Prokhorenkova et al., CatBoost, arXiv 1706.09516) in time's
-order. Only strictly earlier rows count, so no row sees its own label or its user's future.
+order. A row counts once its label is known, as in the live counts, so no row sees its own label or
+its user's future.
 """
 
 from functools import cached_property
@@ -15,6 +16,7 @@ from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.item_events import outcomes_of
 
 AGES = {f"item_age_{back}": back for back in (1, 3, 10, 30)}  # How many rows back each looks.
 EXPORT_FILE = "item_events.parquet"
@@ -23,7 +25,7 @@ EXPORT_FILE = "item_events.parquet"
 class _ItemEvents(NamedTuple):
     """The training rows, sorted by item and time. Item i's are offsets[i] to offsets[i + 1]."""
 
-    times: np.ndarray
+    times: np.ndarray  # after which each counts, and from which its age runs
     labels: np.ndarray
     offsets: np.ndarray
     clicks_before: np.ndarray  # the running sum of the labels
@@ -39,15 +41,26 @@ class ItemTrends(DerivedFeature):
         self._names = (
             ("item_count", "item_odds", *AGES) if store.labelled else ("item_count", *AGES)
         )
-        self.end: int = store.schema.splits["train"].end
+        self._delay = store.schema.trend_delay
+        self.end: int = store.schema.splits["train"].end + (self._delay or 0)
 
     @cached_property
     def events(self) -> _ItemEvents:
-        store, rows = self.store, self.store.with_main_label(self.store["train_rows"])
-        rows = rows[np.lexsort((store["time"][rows], store["item"][rows]))]
-        offsets = np.searchsorted(store["item"][rows], np.arange(len(store["item_codes"]) + 1))
-        labels = store["label"][rows]
-        return _ItemEvents(store["time"][rows], labels, offsets, np.r_[0, np.cumsum(labels)])
+        items, times, labels = self._known_rows()
+        order = np.lexsort((times, items))
+        offsets = np.searchsorted(items[order], np.arange(len(self.store["item_codes"]) + 1))
+        return _ItemEvents(times[order], labels[order], offsets, np.r_[0, labels[order].cumsum()])
+
+    def _known_rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The item, time and label of each entry that is known when the trends end."""
+        store = self.store
+        rows = store.with_main_label(store["train_rows"])
+        if self._delay is None:  # The run has learned from trends that did not wait.
+            return store["item"][rows], store["time"][rows], store["label"][rows]
+        places, times, labels = outcomes_of(store.arrays, rows, self._delay)
+        times = times + self._delay
+        known = times <= self.end
+        return store["item"][rows[places[known]]], times[known], labels[known]
 
     def fields(self) -> list[Field]:
         return [Field(name, FIRST_CODE + GAP_BUCKETS, self._width) for name in self._names]

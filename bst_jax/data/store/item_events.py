@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import WHOLE_SHARE
+from bst_jax.core.bounded import numbers_in
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.reading import sql
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
@@ -85,34 +86,64 @@ class ItemEvents(NamedTuple):
         return ItemEvents(offsets, times, clicks_before, times[labels > 0], shares_before)
 
 
-def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray) -> pa.Table:
-    """The item, own time, label and share of the labelled examples among a store's rows.
+class Outcomes(NamedTuple):
+    """What some examples tell of their items. Each entry counts from a delay after its time."""
+
+    places: np.ndarray  # among the examples
+    times: np.ndarray
+    labels: np.ndarray
+
+
+def outcomes_of(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int) -> Outcomes:
+    """An entry for each of these examples, at its own time, and one for each late click.
+
+    A click is late if it comes after the delay. Its row then counts as not clicked, since a row
+    that was missing until its click would give the click away. The click's own entry is dated so
+    that it counts from when it happened.
+    """
+    places = np.arange(len(rows))
+    starts = columns["time"][rows]
+    times = starts + columns["lag"][rows] if "lag" in columns else starts
+    labels = columns["label"][rows]
+    if "label_lag" not in columns:
+        return Outcomes(places, times, labels)
+    click_times = starts + columns["label_lag"][rows] - delay
+    is_late = click_times > times
+    return Outcomes(
+        np.r_[places, places[is_late]],
+        np.r_[times, click_times[is_late]],
+        np.r_[labels * ~is_late, labels[is_late]],
+    )
+
+
+def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int) -> pa.Table:
+    """The item, time, label and share of the `outcomes_of` the labelled examples among some rows.
 
     These must be all the rows of their users' instants.
     """
     if "behaviour" in columns:
         rows = rows[~columns["behaviour"][rows]]
-    user, item, time, label = (columns[name][rows] for name in ("user", "item", "time", "label"))
-    instants = changes(user, time).cumsum()
-    share = (WHOLE_SHARE // np.bincount(instants)[instants]).astype(np.int32)
-    if "lag" in columns:
-        time = time + columns["lag"][rows]
-    table = pa.table({"item": item, "time": time, "label": label, "share": share})
+    instants = changes(columns["user"][rows], columns["time"][rows]).cumsum()
+    shares = (WHOLE_SHARE // np.bincount(instants)[instants]).astype(np.int32)
+    places, times, labels = outcomes_of(columns, rows, delay)
+    rows = rows[places]
+    items = columns["item"][rows]
+    table = pa.table({"item": items, "time": times, "label": labels, "share": shares[places]})
     return table.filter(columns["outcome_0"][rows] >= 0) if "outcome_0" in columns else table
 
 
-def index_items(folder: Path, items: int) -> None:
+def index_items(folder: Path, items: int, delay: int) -> None:
     """Adds the `ItemEvents` to a store's folder. The sort spills to disk."""
     columns = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
     chunks = whole_instants(columns["user"], columns["time"], columns["all_offsets"])
-    tables = (counted_rows(columns, np.arange(chunk.start, chunk.stop)) for chunk in chunks)
+    tables = (counted_rows(columns, numbers_in(chunk), delay) for chunk in chunks)
     batches = (batch for table in tables for batch in table.to_batches())
     writer, sizes = ArrayWriter(folder), np.zeros(items, np.int64)
     sums = {"clicks_before": np.zeros(1, np.int64), "shares_before": np.zeros(1, np.int64)}
     for name, zero in sums.items():
         writer.append(_PREFIX + name, zero)
     with TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
-        schema = counted_rows(columns, np.arange(0)).schema
+        schema = counted_rows(columns, np.arange(0), delay).schema
         db.register("counted", pa.RecordBatchReader.from_batches(schema, batches))
         for batch in db.sql("FROM counted ORDER BY ALL").to_arrow_reader(_ROWS_AT_ONCE):
             item, time, label, share = (column.to_numpy() for column in batch.columns)

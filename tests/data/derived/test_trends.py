@@ -14,6 +14,7 @@ from tests.helpers import (
     START,
     assert_trees_equal,
     batcher_of,
+    impressions,
     log_config,
     random_events,
     whole_split,
@@ -27,6 +28,8 @@ def split_of(folder, events, name, overrides=None):
 
 
 def plain_codes(training, item, time):
+    delay = 60 if "label" in training[0] else 0
+    training = [e | {"timestamp": e["timestamp"] + delay} for e in training]
     before = [e for e in training if e["item_id"] == item and e["timestamp"] < time]
     times = sorted((e["timestamp"] for e in before), reverse=True)
     now = min(time, max(e["timestamp"] for e in training))
@@ -82,6 +85,25 @@ def test_no_input_depends_on_a_label_of_its_own_time_or_later(tmp_path, name, by
     assert_trees_equal(*(jax.tree.map(lambda x: x[times <= cut], b) for b in (before, after)))
     if name == "train":
         assert (before.target["item_odds"] != after.target["item_odds"]).any()
+
+
+@pytest.mark.parametrize("delay", [None, 0, 500])
+def test_a_click_that_is_logged_after_its_request_counts_from_its_own_time(tmp_path, delay):
+    shown, _ = impressions(requests=120, users=120)
+    shown = [e | {"timestamp": e["timestamp"] + 400 * e["label"]} for e in shown]
+    options = {"data.outcome_delay": delay}
+    store, examples, batch = split_of(tmp_path, shown, "train", options)
+    rows = examples.rows
+    items = store.own_ids("item", rows).to_pylist()
+    starts = store["time"][rows] // 10**6
+    known_at = starts + store["lag"][rows] // 10**6 + (60 if delay is None else delay)
+    counts = [
+        sum(other == item and time < now for other, time in zip(items, known_at, strict=True))
+        for item, now in zip(items, starts, strict=True)
+    ]
+    assert batch.target["item_count"][:, 0].tolist() == [
+        2 + int(2 * math.log2(1 + count)) for count in counts
+    ]
 
 
 def test_candidates_get_the_trends_of_ordinary_rows(tmp_path):
