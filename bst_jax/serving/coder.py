@@ -39,7 +39,10 @@ class Coder:
             for field, table in store.tables.items()
             if store.has(field)
         }
-        self.known = KnownLog(store, self.vocabularies["user"], self.vocabularies["item"])
+        item_delay = round(batcher.data.item_delay * 10**6)
+        self.known = KnownLog(
+            store, self.vocabularies["user"], self.vocabularies["item"], item_delay
+        )
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
         """A copy that shares the vocabularies, and has the warnings of one request."""

@@ -1,7 +1,7 @@
 """Reading a log that is given as the history, and coding it like the run's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.plain import PlainTable, Unusual
+from bst_jax.serving.present import refuse_far_future
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
 
@@ -78,11 +79,15 @@ def coded_log(
     """A log's events in the run's codes, or None if it has none."""
     if (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0):
         yield None
-    elif in_memory := _plain_history(coder, given, name, owner):
-        yield in_memory
-    else:
-        with reading(coder.data, name) as reader:
-            yield _read_history(reader, coder, given, name, owner)
+        return
+    with ExitStack() as stack:
+        log = _plain_history(coder, given, name, owner)
+        if log is None:
+            reader = stack.enter_context(reading(coder.data, name))
+            log = _read_history(reader, coder, given, name, owner)
+        if log is not None:
+            refuse_far_future(log, coder.known.store.schema.known_until, name)
+        yield log
 
 
 def _conventions(coder: Coder, owner: str | None) -> Conventions:

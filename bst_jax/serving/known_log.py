@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.derived.interface import Located
@@ -12,8 +11,10 @@ from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.item_events import ItemEvents, counted_rows
+from bst_jax.serving.present import advanced
 
-_ROW_ARRAYS = ("user", "item", "time", "label", "behaviour", "lag", "outcome_0")
+_OPTIONAL_ARRAYS = ("lag", "label_lag")  # They are 0 in a log that lacks them.
+_ROW_ARRAYS = ("user", "item", "time", "label", "behaviour", "outcome_0", *_OPTIONAL_ARRAYS)
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,28 @@ class KnownLog:
     store: EventStore
     users: TextIndex
     items: TextIndex
+    item_delay: int  # in microseconds, as in `ItemCounts`
 
     def located(self, items: Texts) -> Located:
         return Located(self.store, self.items.places(items))
 
     def counting(self, log: EventStore) -> "KnownLog":
         """With the newer events of another log in the items' counts, but in no history."""
-        newer = np.flatnonzero(log["time"] > self.store.schema.known_until)
-        if not (len(newer) and ItemEvents.exist_in(self.store)):
+        store = self.store
+        newer = _rows_after(log.arrays, store.schema.known_until)
+        if not (len(newer) and ItemEvents.exist_in(store)):
             return self
         items, numbers = _numbered(self.items, log, "item")
         added = {name: log[name][newer] for name in _ROW_ARRAYS if name in log.arrays}
         added["item"] = numbers[added["item"]]
-        rows = counted_rows(added, np.arange(len(newer)))
-        return KnownLog(_counted(self.store, rows[:0], rows, len(items.table())), self.users, items)
+        # The log may hold those of the known events that are dated ahead, so it replaces them.
+        ahead = _rows_after(store.arrays, store.schema.known_until)
+        events = ItemEvents.of(store).changed(
+            counted_rows(store.arrays, ahead, self.item_delay),
+            counted_rows(added, np.arange(len(newer)), self.item_delay),
+            len(items.table()),
+        )
+        return replace(self, store=_counted(store, events, added), items=items)
 
     def with_events(self, log: EventStore, fields: list[str]) -> "KnownLog":
         """With those of a log in the run's codes, whose tokens have these `fields`.
@@ -46,8 +55,9 @@ class KnownLog:
         store, count = self.store, len(log["user"])
         users, user_numbers = _numbered(self.users, log, "user")
         items, item_numbers = _numbered(self.items, log, "item")
-        if "lag" in log.arrays and "lag" not in store.arrays:
-            store = store.replacing(arrays=store.arrays | {"lag": np.zeros_like(store["time"])})
+        for name in _OPTIONAL_ARRAYS:
+            if name in log.arrays and name not in store.arrays:
+                store = store.replacing(arrays=store.arrays | {name: np.zeros_like(store["time"])})
         names = [name for name in dict.fromkeys((*_ROW_ARRAYS, *fields)) if name in store.arrays]
         new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
         new |= {"user": user_numbers[log["user"]], "item": item_numbers[log["item"]]}
@@ -75,10 +85,15 @@ class KnownLog:
         arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
         if ItemEvents.exist_in(store):
             # A row's share changes with the others of its instant, so those are counted anew.
-            old, now = (counted_rows(own, _instants(own, new)[1]) for own in (store.arrays, arrays))
-            store = _counted(store, old, now, len(items.table()))
+            removed, added = (
+                counted_rows(columns, _instants(columns, new)[1], self.item_delay)
+                for columns in (store.arrays, arrays)
+            )
+            events = ItemEvents.of(store).changed(removed, added, len(items.table()))
+            store = _counted(store, events, arrays)
         tables = store.tables | {"user": users.table(), "item": items.table()}
-        return KnownLog(store.replacing(arrays=store.arrays | arrays, tables=tables), users, items)
+        store = store.replacing(arrays=store.arrays | arrays, tables=tables)
+        return replace(self, store=store, users=users, items=items)
 
 
 def _numbered(known: TextIndex, log: EventStore, field: str) -> tuple[TextIndex, np.ndarray]:
@@ -90,10 +105,17 @@ def _numbered(known: TextIndex, log: EventStore, field: str) -> tuple[TextIndex,
     return known.extended([texts[at] for at in new]), numbers
 
 
-def _counted(store: EventStore, removed: pa.Table, added: pa.Table, items: int) -> EventStore:
-    events = ItemEvents.of(store).changed(removed, added, items)
-    latest = int(added["time"].to_numpy().max(initial=store.schema.known_until))
-    schema = replace(store.schema, observed_until=latest)
+def _rows_after(arrays: dict, time: int) -> np.ndarray:
+    """The examples that are later than this time."""
+    rows = np.flatnonzero(arrays["time"] > time)
+    return rows[~arrays["behaviour"][rows]] if "behaviour" in arrays else rows
+
+
+def _counted(store: EventStore, events: ItemEvents, arrays: dict) -> EventStore:
+    """The store with these counts, and with the present that the rows in `arrays` show."""
+    rows = _rows_after(arrays, store.schema.known_until)
+    times = arrays["time"][rows] + (arrays["lag"][rows] if "lag" in arrays else 0)
+    schema = advanced(store.schema, arrays["user"][rows], times)
     return store.replacing(arrays=store.arrays | events.arrays(), schema=schema)
 
 
@@ -111,7 +133,11 @@ def _as_known(store: EventStore, new: dict) -> dict[str, np.ndarray]:
     )
     events = zip(new["user"], new["item"], own, strict=True)
     lags = np.array([*map(known.get, events, new["lag"])], np.int64)
-    return {"time": own - lags, "lag": lags}
+    moved = {"time": own - lags, "lag": lags}
+    if "label_lag" in new:  # A click keeps its time.
+        since_start = new["label_lag"] + new["time"] - moved["time"]
+        moved["label_lag"] = np.where(new["label_lag"] > 0, since_start.clip(0), 0)
+    return moved
 
 
 def _spans(arrays: dict, new: dict) -> tuple[np.ndarray, np.ndarray]:

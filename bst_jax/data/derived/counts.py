@@ -47,8 +47,8 @@ class ItemCounts:
             last - before,
             (events.shares_before.take(stop) - events.shares_before.take(firsts))
             // np.maximum(stop - firsts, 1),
-            ages(now, events.times.take(firsts, mode="clip")) * (stop > start),
-            ages(now, events.click_times.take(latest, mode="clip")) * (last > before[0]),
+            _ages(now, events.times.take(firsts, mode="clip")) * (stop > start),
+            _ages(now, events.click_times.take(latest, mode="clip")) * (last > before[0]),
         )
         return np.concatenate(columns, dtype=np.int32).T
 
@@ -87,6 +87,11 @@ class Identity:
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
         return {"kind": self.field}
+
+
+def _ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """A row that came after the `clock_stop` is as young as any can be."""
+    return ages(np.maximum(now, then), then)
 
 
 def clock_stop(store: EventStore) -> int:
