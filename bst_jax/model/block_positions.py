@@ -20,7 +20,9 @@ from bst_jax.model.own_parts import call_block, random_weights
 _ROWS = 4
 _HISTORY = 4  # events that the probed query sees, besides the slot of zeros
 _COMPARED_IDS = 2
-_TOLERANCE = 1e-4  # as a share of the largest output; arrays of other shapes round otherwise
+# Arrays of other shapes round otherwise. These are shares of the largest output.
+_TOLERANCE = 1e-4
+_HALF_PRECISION_TOLERANCE = 1e-2
 
 
 class _Layout(NamedTuple):
@@ -47,7 +49,8 @@ def refuse_block_that_reads_indexes(block: nn.Module, width: int, distances: int
         queries_BQD, events_BPD, relations = inputs
         return call_block(module, queries_BQD, events_BPD, relations, train=False)[0]
 
-    weights = random_weights(block, call, _inputs(_LAYOUTS[0], width, distances))
+    sample = _inputs(_LAYOUTS[0], width, distances)
+    weights = random_weights(block, call, sample)
     apply = jax.jit(nn.apply(call, block, mutable=True))
 
     def probed_output(layout: _Layout) -> np.ndarray:
@@ -56,7 +59,9 @@ def refuse_block_that_reads_indexes(block: nn.Module, width: int, distances: int
         return np.asarray(output_BQD)[:, layout.query_index]
 
     expected = probed_output(_LAYOUTS[0])
-    tolerance = _TOLERANCE * np.abs(np.nan_to_num(expected)).max()
+    has_half_precision = "f16[" in str(jax.make_jaxpr(apply)(weights, sample))  # bfloat16 too
+    share = _HALF_PRECISION_TOLERANCE if has_half_precision else _TOLERANCE
+    tolerance = share * np.abs(np.nan_to_num(expected)).max()
     for layout in _LAYOUTS[1:]:
         try:
             output = probed_output(layout)

@@ -100,6 +100,14 @@ class KnowingTheSlotOfZeros(Attention):
         return queries @ keys.mT + (jnp.arange(keys.shape[1]) == 0)
 
 
+class InHalfPrecision(nn.Module):
+    @nn.compact
+    def __call__(self, queries, events, relations, train):
+        attention = nn.MultiHeadDotProductAttention(4, dtype=jnp.float16)
+        norm = nn.LayerNorm()
+        return queries + attention(norm(queries), norm(events), mask=relations.visible[:, None])
+
+
 def config_of(recipe, block, overrides=None):
     options = {"": TINY, "timeline": TIMELINE, "next_item": NEXT_ITEM}[recipe]
     options = options | {"model.block": f"{__name__}:{block.__name__}"}
@@ -125,7 +133,8 @@ def test_any_use_of_an_index_is_found(block):
 
 @pytest.mark.parametrize("width", [8, 512])
 @pytest.mark.parametrize(
-    "block", [SASRecBlock, RotaryByDistance, CountingVisibleEvents, KnowingTheSlotOfZeros]
+    "block",
+    [SASRecBlock, RotaryByDistance, CountingVisibleEvents, KnowingTheSlotOfZeros, InHalfPrecision],
 )
 def test_a_sound_block_passes(block, width):
     refuse_block_that_reads_indexes(block(), width, distances=2)

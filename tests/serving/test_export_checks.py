@@ -1,11 +1,14 @@
 """An export that differs from the model is refused, and leaves no output."""
 
+from types import SimpleNamespace
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from bst_jax import UserError, load_config, load_run
+from bst_jax.data.store import vectors
 from bst_jax.families.next_item.scorer import VectorRanker
 from bst_jax.serving.export_checks import require_agreement
 from bst_jax.serving.exporting import write_export, write_onnx, write_vectors
@@ -13,7 +16,7 @@ from bst_jax.serving.portable import features, network
 from bst_jax.serving.sample_rows import cells_of
 from bst_jax.serving.saved import open_run
 from tests.families.test_block_positions import run_with_indexes
-from tests.helpers import NEXT_ITEM, START, TINY, purchases, random_events, untrained_run
+from tests.helpers import NEXT_ITEM, START, TINY, purchases, random_events, untrained_run, write_csv
 from tests.serving.test_onnx import client_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -111,3 +114,27 @@ def test_the_sampled_cells_have_the_codes_of_their_rows(folder):
         columns = {"item_id": items, feature.field: cells_of(coder.store, feature, rows)}
         stored = coder.store.target_codes(feature.field, rows)
         np.testing.assert_allclose(coder.feature(feature, columns), stored, atol=1e-5)
+
+
+@pytest.mark.parametrize("write", [write_onnx, write_export])
+def test_changing_texts_and_several_labels_pass_without_the_encoder(tmp_path, monkeypatch, write):
+    def encode(texts):
+        return [[ord(letter) for letter in text] for text in texts]
+
+    events = [
+        event | {"title": f"{at % 7}{at % 3}", "like": [0, 1, None][at % 3]}
+        for at, event in enumerate(random_events())
+    ]
+    views = [
+        {"user_id": e["user_id"], "item_id": e["item_id"], "timestamp": e["timestamp"] + 7}
+        | {"title": e["title"][::-1]}
+        for e in events
+    ]
+    options = {"data.features.item": "title:text", "data.features.token": "title"}
+    options |= {"data.features.text_encoder": "codes", "data.columns.labels": "like,label"}
+    options |= {"data.behaviour_path": str(write_csv(tmp_path / "views.csv", views))}
+    with monkeypatch.context() as patch:
+        patch.setattr(vectors, "_encoder", lambda *_: SimpleNamespace(encode=encode))
+        untrained_run(load_config("log.py", TINY | options), tmp_path / "run", events=events)
+    write(open_run(tmp_path / "run"), tmp_path / "exported")
+    assert any((tmp_path / "exported").iterdir())

@@ -7,8 +7,9 @@ import pytest
 
 from bst_jax import load_config, load_run
 from bst_jax.core.files import read_json
-from bst_jax.serving.exporting import write_export, write_vectors
+from bst_jax.serving.exporting import write_export, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
+from bst_jax.serving.trained import TrainedModel
 from tests.helpers import (
     NEXT_ITEM,
     TIMELINE,
@@ -20,7 +21,7 @@ from tests.helpers import (
     untrained_run,
     write_csv,
 )
-from tests.serving.test_onnx_features import exported, ranked
+from tests.serving.test_onnx_features import CLIENT, client, exported, ranked
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 DELAY = 900
@@ -83,3 +84,16 @@ def test_a_client_of_the_jax_export_gets_the_models_scores(tmp_path):
     output = finish(start("tests.exported_user", tmp_path / "jax", tmp_path / "events.json"))
     scores = json.loads(output.splitlines()[-1])[:-1]
     np.testing.assert_allclose(scores, load_run(tmp_path / "run").score(events), atol=1e-5)
+
+
+def test_onnx_counts_an_items_row_that_came_after_the_clocks_stop(tmp_path):
+    untrained_run(
+        load_config("log.py:timeline", RECIPES["timeline"]), tmp_path / "run", events=SHOWN
+    )
+    stray = LAST | {"timestamp": LAST["timestamp"] + 10**7, "label": 1, "request_id": "stray"}
+    run = open_run(tmp_path / "run").observing([stray], "events")
+    write_onnx(run, tmp_path / "exported")
+    request = {"user_id": "new", "timestamp": stray["timestamp"] + 10**5}
+    scores = client(CLIENT, tmp_path / "exported")(request, ITEMS, [])["score"]
+    expected = ranked(TrainedModel(run), ITEMS, user="new", time=request["timestamp"])
+    np.testing.assert_allclose(scores, expected, 2e-4)
