@@ -11,6 +11,7 @@ from typing import Any, Self
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_ITEM_DELAY = 60.0  # seconds
 MAX_WIDTH = 65_536  # of an embedding or a layer
+PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path", "clicks_path")  # of `data`
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class ColumnNames(Settings):
     weight: str = ""
     split: str = ""
     request: str = "request_id"
+    position: str = "position"
+    shown_items: str = ""
     item_history: str = ""
     category_history: str = ""
     true_probability: str = ""
@@ -61,6 +64,21 @@ class ColumnNames(Settings):
 class LabelRule(Settings):
     threshold: float | None = None
     positive_values: tuple = ()
+    impression_values: tuple = ()
+
+
+@dataclass(frozen=True)
+class SecondLogSettings(Settings):
+    """How a log of behaviour or of clicks differs from the first, where a key is not empty."""
+
+    user: str = ""
+    item: str = ""
+    timestamp: str = ""
+    request: str = ""
+    action: str = ""
+    time_format: str = ""
+    column_names: tuple = ()
+    sheets: tuple = ()
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,8 @@ class DataSettings(Settings):
     users_path: str = ""
     items_path: str = ""
     behaviour_path: str = ""
+    clicks_path: str = ""
+    click_window: float = 1800.0
     layout: str = "log"
     edition: str = ""
     encoding: str = "utf-8"
@@ -141,6 +161,8 @@ class DataSettings(Settings):
     negatives: str = "uniform"
     repeat_negatives: bool = True
     columns: ColumnNames = field(default_factory=ColumnNames)
+    behaviour: SecondLogSettings = field(default_factory=SecondLogSettings)
+    clicks: SecondLogSettings = field(default_factory=SecondLogSettings)
     label: LabelRule = field(default_factory=LabelRule)
     split: SplitSettings = field(default_factory=SplitSettings)
     features: FeatureSettings = field(default_factory=FeatureSettings)

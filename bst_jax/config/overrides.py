@@ -4,6 +4,9 @@ import ast
 import difflib
 import json
 from collections.abc import Mapping
+from datetime import date
+from numbers import Number
+from os import PathLike
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -12,6 +15,7 @@ from bst_jax.config.defaults import OPEN_GROUPS
 from bst_jax.core.errors import UserError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_AS_TEXT = (str, PathLike, Number, date, type(None))  # what a key for text takes
 _EXAMPLES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -53,6 +57,11 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
     for group in groups:
         config = config[group]
     kind = config.get_type(name)
+    if kind is str and not isinstance(value, _AS_TEXT):
+        raise UserError(
+            f"{key} cannot be a {type(value).__name__}. Give text. A table in memory goes to "
+            "train_and_evaluate or load_dataset, as events, users, items, behaviour or clicks."
+        )
     try:
         if value is not None and (isinstance(value, str) or kind is str):
             value = _parse(str(value), kind)

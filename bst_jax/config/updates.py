@@ -36,7 +36,8 @@ _NOT_INHERITED = (
     *FIRST_RUN_KEYS,
     *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
     *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
-    *("data.behaviour_path", "data.end", "data.split.period", "data.cache_dir", "data.shop."),
+    *("data.behaviour_path", "data.behaviour.", "data.clicks_path", "data.clicks."),
+    *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
     *("train.init_", "train.max_steps", "train.evaluate_test", "train.refit"),
     *("data.split.ties", "data.repeat_negatives"),
 )

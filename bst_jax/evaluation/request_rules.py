@@ -11,22 +11,21 @@ _ROWS_AT_ONCE = 2**16
 
 
 def rule_scores(histories: Histories, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """By the rule's name. Without a column of positions, the order shown is the file's."""
+    """Each rule's scores, by its name. The order shown is left out if the log does not tell it."""
     store = histories.store
-    places = store["shown"].take(rows) if "shown" in store.arrays else rows
-    shown = -np.unique(places, return_inverse=True)[1]
+    rules = {}
+    if store.schema.tells_order:
+        places = store["shown"].take(rows) if "shown" in store.arrays else rows
+        rules["order_shown"] = -np.unique(places, return_inverse=True)[1]
     if not histories.timed:
-        return {"order_shown": shown}
+        return rules
     chunks = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
     rates, latest = (
         np.concatenate([rule(histories, own) for own in chunks])
         for rule in (_recent_click_rate, _is_latest_item)
     )
-    return {
-        "order_shown": shown,
-        "recent_click_rate": rates,
-        "latest_item": np.where(latest, 1, shown),
-    }
+    latest_first = np.where(latest, 1, rules.get("order_shown", 0))
+    return rules | {"recent_click_rate": rates, "latest_item": latest_first}
 
 
 def _recent_click_rate(histories: Histories, rows: np.ndarray) -> np.ndarray:

@@ -25,6 +25,11 @@ def data_summary(dataset: Dataset) -> dict[str, Rows]:
         "Histories": [_history_row(name, HistorySample.sample(dataset, name)) for name in splits],
         "Columns": _columns(store, dataset.data, dataset.batcher.histories.columns),
     }
+    if columns := store.schema.columns:
+        titles = ("Table", "Column", "Role")
+        tables["Every column of the files"] = [
+            dict(zip(titles, row, strict=True)) for row in columns
+        ]
     return tables | ({"Dropped rows": dropped} if dropped else {})
 
 

@@ -18,6 +18,7 @@ from bst_jax.families.scorer import Catalogue
 from bst_jax.model.click_model import ClickModel
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.runs.start import Start
+from bst_jax.settings import PATH_KEYS
 from bst_jax.training import devices
 from bst_jax.training.compilation import reused
 from bst_jax.training.optimizer import build_optimizers
@@ -55,21 +56,30 @@ def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = No
 
 
 def load_dataset(
-    config: ConfigDict, *, events: Any = None, users: Any = None, items: Any = None
+    config: ConfigDict,
+    *,
+    events: Any = None,
+    users: Any = None,
+    items: Any = None,
+    behaviour: Any = None,
+    clicks: Any = None,
 ) -> Dataset:
     """Prepares the config's log, or takes it from the cache.
 
-    `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
+    The keyword arguments are pandas, Polars or Arrow tables, in place of the config's files.
     """
-    config, tables = completed(resolve(config)), given_tables(events, users, items)
+    config = completed(resolve(config))
+    tables = given_tables(events, users, items, behaviour, clicks)
     family, parent = family_of(config), Parent.of(config)
     return family.dataset(prepare_tables(family.data, tables, parent.store if parent else None))
 
 
-def given_tables(events: Any, users: Any, items: Any) -> dict[str, Any]:
-    """By the path keys whose place they take."""
-    tables = {"path": events, "users_path": users, "items_path": items}
-    return {key: table for key, table in tables.items() if table is not None}
+def given_tables(
+    events: Any, users: Any, items: Any, behaviour: Any, clicks: Any
+) -> dict[str, Any]:
+    """The tables that were given, by the path keys whose place they take."""
+    tables = zip(PATH_KEYS, (events, users, items, behaviour, clicks), strict=True)
+    return {key: table for key, table in tables if table is not None}
 
 
 def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:

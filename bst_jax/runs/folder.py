@@ -77,7 +77,7 @@ def _has_finished(run: StoredRun, config: ConfigDict, now: Stamp) -> bool:
         )
     if not (was := run.begun):
         return False
-    if was.data != now.data or (was.kept and was.events != now.events):
+    if was.data != now.data:
         raise UserError(
             f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
             f"  data: was {was.events:,} events (digest {was.data}), "
@@ -88,7 +88,13 @@ def _has_finished(run: StoredRun, config: ConfigDict, now: Stamp) -> bool:
             f"{folder} holds an update of other weights: the earlier run, "
             f"{config.train.init_from}, has changed since. Give another --workdir."
         )
-    return not extends(run, config) and run.has_finished
+    is_longer = extends(run, config)
+    if was.events != now.events:
+        raise UserError(
+            f"An earlier release began {folder}, and read {was.events:,} events where this one "
+            f"reads {now.events:,}. Give another --workdir."
+        )
+    return run.has_finished and not is_longer
 
 
 def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, delivered: EventStore) -> bool:

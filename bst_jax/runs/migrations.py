@@ -19,7 +19,7 @@ from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import DIGESTS, first_damaged, read_json
-from bst_jax.data.reading.log import Conventions
+from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.store.events import EventStore, open_array, open_table
 from bst_jax.data.store.schema import Schema
 from bst_jax.evaluation.metrics import AUTO

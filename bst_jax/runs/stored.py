@@ -14,11 +14,12 @@ from bst_jax.core.errors import UserError
 from bst_jax.core.files import damaged, digest, read_json, write_json
 from bst_jax.data.store.events import EventStore
 from bst_jax.runs import migrations
+from bst_jax.settings import PATH_KEYS
 
 # These change where things are and how work is cut up, but no result.
 NEUTRAL_KEYS = (
-    *("data.path", "data.users_path", "data.items_path", "data.tfds.data_dir", "data.cache_dir"),
-    *("data.behaviour_path", "train.checkpoint_every_steps"),
+    *(f"data.{key}" for key in PATH_KEYS),
+    *("data.tfds.data_dir", "data.cache_dir", "train.checkpoint_every_steps"),
 )
 SCORING_CODE_KEYS = ("model.name", "model.block", "model.head", "data.features.derived")
 _REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."

@@ -49,12 +49,14 @@ def train_and_evaluate(
     events: Any = None,
     users: Any = None,
     items: Any = None,
+    behaviour: Any = None,
+    clicks: Any = None,
 ) -> dict:
     """Trains, or goes on from the folder's last checkpoint. Returns what `metrics.json` holds.
 
-    `events`, `users` and `items` are pandas, Polars or Arrow tables, in place of files.
+    The keyword arguments are pandas, Polars or Arrow tables, in place of the config's files.
     """
-    tables = given_tables(events, users, items)
+    tables = given_tables(events, users, items, behaviour, clicks)
     return train_until(math.inf, config, Path(workdir).expanduser(), tables)
 
 

@@ -19,9 +19,10 @@ from bst_jax.data.reading.behaviour import (
     kind_sql,
     stand_in_sql,
 )
+from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.labels import label_column
-from bst_jax.data.reading.log import Conventions, Log, load_events
+from bst_jax.data.reading.log import Log, load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.spelling import plain_name
@@ -219,7 +220,7 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     texts = ["item_id", "user_id", *(feature.field for feature in log.homes)]
     arrays = {"user": "user_ids.index", "item": "item_ids.index"}
     arrays |= {name: name for name in ("time", "label", "split", "behaviour")}
-    arrays |= {"lag": "lag"} if log.has_lags else {}
+    arrays |= {name: name for name in log.timings}
     arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
     arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
     ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}

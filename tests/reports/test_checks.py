@@ -62,8 +62,8 @@ FAULTS = {
         "run from 1972.*data.time_format",
         {"data.time_format": "s"},
     ),
-    "a time far in the future": (
-        changed(timestamp=lambda i, e: e["timestamp"] if i else 9 * 10**9),
+    "times far in the future, too many to be dropped as strays": (
+        changed(timestamp=lambda i, e: e["timestamp"] if i >= 10 else 9 * 10**9),
         {},
         "to 2255.*data.end",
         {"data.end": "2030-01-01"},

@@ -8,6 +8,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import (
     amazon,
     control,
+    ebnerd,
     kuairand,
     movielens,
     own,
@@ -26,6 +27,7 @@ LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {
     "shop": shop.files,
     "control": control.files,
     "amazon": amazon.files,
+    "ebnerd": ebnerd.files,
     "kuairand": kuairand.files,
     "movielens": movielens.files,
     "recbole": recbole.files,
@@ -37,6 +39,7 @@ LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {
 # How a publisher's file of events is read when it comes alone, as rows to score.
 _PUBLISHED: dict[str, Callable[[Source, DataSettings], Source]] = {
     "amazon": amazon.published,
+    "ebnerd": ebnerd.published,
     "movielens": movielens.published,
     "taobao": taobao.published_behavior,
     "taobao_ads": taobao.published_ads,

@@ -26,15 +26,18 @@ def split_files(data: DataSettings) -> LogFiles:
 
 def with_own_settings(files: LogFiles, data: DataSettings) -> LogFiles:
     """Adds the user's side tables, where the layout brings none, and names for the columns."""
-    keys = {"events": "column_names"} | {r: f"{r}_column_names" for r in ("users", "items")}
-    sources = (_side_tables(data) | files.sources).items()
-    named = {
-        role: replace(s, stated_names=tuple(map(str, data[keys[role]]))) if role in keys else s
-        for role, s in sources
+    names = {
+        "events": data.column_names,
+        "users": data.users_column_names,
+        "items": data.items_column_names,
+        "behaviour": data.behaviour.column_names,
+        "clicks": data.clicks.column_names,
     }
+    sources = (_side_tables(data) | files.sources).items()
+    named = {role: replace(s, stated_names=tuple(map(str, names[role]))) for role, s in sources}
     return replace(files, **named)  # type: ignore[arg-type]
 
 
 def _side_tables(data: DataSettings) -> dict[str, Source]:
-    keys = {role: f"{role}_path" for role in ("users", "items", "behaviour")}
+    keys = {role: f"{role}_path" for role in ("users", "items", "behaviour", "clicks")}
     return {role: find_source(data[key], f"data.{key}") for role, key in keys.items() if data[key]}

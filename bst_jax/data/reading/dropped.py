@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from bst_jax.core.errors import UserError
+from bst_jax.data.reading import strays
 from bst_jax.data.reading.exclusions import Exclusion, way_to_keep
 from bst_jax.data.reading.order_lines import repeats_are_blank
 from bst_jax.data.reading.sql import Connection, first_row, literal
@@ -29,6 +30,8 @@ def warn_of_dropped(counts: dict[str, int], labels: Sequence[str], advise: bool 
     label = " and ".join([*labels[:3], f"{len(labels) - 3} more"] if labels[3:] else labels)
     for reason, count in counts.items():
         advice = way_to_keep(reason) if advise else ""
+        if reason == strays.REASON:
+            advice = " To keep them, set data.end to a time after them."
         logger.warning("Dropped %d row(s) with %s from %s.%s", count, reason, label, advice)
 
 

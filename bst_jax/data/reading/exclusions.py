@@ -25,14 +25,14 @@ _NO_VALUE = _either(
     n/a not[_\x20-]?(?:set|provided|available|applicable|specified|found)"""
 )
 _ALSO_NAMES = "missing other blank empty nil unk na tbd"  # such as a film's, but for their case
-_PLACEHOLDER = "|".join(
+PLACEHOLDER = "|".join(
     [
         rf"(?i:{_NO_VALUE}|_*[(<\[_]_*(?:{_NO_VALUE}|{_either(_ALSO_NAMES)})[)>\]_]_*)",
         _either(f"{_ALSO_NAMES} {_ALSO_NAMES.upper()}"),
         r"-+|–|—|\?+|\[object Object\]|#(?:REF!|VALUE!|NAME\?)|0{8}(?:-0{4}){3}-0{12}",
     ]
 )
-_NOBODY = rf"{_PLACEHOLDER}|(?i:[(<\[]?(?:guest|anonymous|anon)(?:[ _-]?user)?[)>\]]?)"
+_NOBODY = rf"{PLACEHOLDER}|(?i:[(<\[]?(?:guest|anonymous|anon)(?:[ _-]?user)?[)>\]]?)"
 _UNDOING = _phrase(
     r"""remov(?:e|ed|al) delet(?:e|ed|ion) refund(?:ed|s)? return(?:ed|s)? cancel(?:l?ed|l?ation)?
     chargeback void(?:ed)? revers(?:ed|al) credit[_\x20-]?(?:note|memo) dislike[ds]? skip(?:ped)?
@@ -109,7 +109,7 @@ def way_to_keep(reason: str) -> str:
 
 
 def placeholders(db: Connection, events: Table, data: DataSettings) -> Iterator[Exclusion]:
-    for role, pattern in (("user", _NOBODY), ("item", _PLACEHOLDER)):
+    for role, pattern in (("user", _NOBODY), ("item", PLACEHOLDER)):
         name, but = data.columns[role], [*map(str, data.literal_values)]
         ids = f"""SELECT {events.require(name, f"data.columns.{role}")} AS id
             FROM {events.relation} LIMIT {_SAMPLE_ROWS}"""

@@ -1,12 +1,12 @@
-"""Item cells that hold lists, such as a basket, or a page of impressions with their labels."""
+"""Telling item cells that hold lists, such as a basket or a page of results, from single ids."""
 
 import re
-from dataclasses import replace
+from collections.abc import Callable
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.spelling import LIST_JOINER, plain_name
-from bst_jax.data.reading.sql import Connection, first_row
-from bst_jax.data.reading.tables import Column, Table
+from bst_jax.data.reading.spelling import LIST_JOINER, is_literal
+from bst_jax.data.reading.sql import Connection
+from bst_jax.data.reading.tables import Table
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 5000
@@ -18,10 +18,15 @@ _FEW, _MOST_KEY_PARTS = 5, 4
 _WITH_DETAILS = "lists of items with their quantities or other details"
 
 
-def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, bool]:
-    """What separates a cell's items, or '' if it is one id; and whether each ends in its label."""
+def find_lists(
+    db: Connection, events: Table, data: DataSettings, go_with_labels: Callable[[str], bool]
+) -> tuple[str, bool]:
+    """What separates a cell's items, or '' if it is one id; and whether each ends in its label.
+
+    `go_with_labels` says whether the label column fits the lists that a separator would give.
+    """
     name = data.columns.item
-    if plain_name(name) in (plain_name(str(value)) for value in data.literal_values):
+    if is_literal(name, data) and not data.columns.shown_items:
         return "", False
     rows = db.execute(f"""SELECT DISTINCT x FROM (SELECT {events.require(name, "data.columns.item")}
         AS x FROM {events.relation} LIMIT {_SAMPLE_ROWS}) WHERE strlen(x) < {_SAMPLE_BYTES}""")
@@ -48,18 +53,34 @@ def find_lists(db: Connection, events: Table, data: DataSettings) -> tuple[str, 
         example = next(separator.join(own) for own in lists if own[1:])
         if (plainly or perhaps) and _have_quantities(lists):
             raise _unclear(events, name, example, _WITH_DETAILS)
-        if plainly:
+        is_stated = data.columns.shown_items and separator == data.features.list_separator
+        if plainly or is_stated or go_with_labels(separator):
             return separator, False
         if perhaps:
             raise _unclear(events, name, example, "lists of items, or ids of several parts")
+    if data.columns.shown_items:
+        return _stated_separator(events, data, cells), False
     return "", False
+
+
+def _stated_separator(events: Table, data: DataSettings, cells: list[str]) -> str:
+    separator = data.features.list_separator
+    if cells and not any(separator in cell for cell in cells):
+        raise UserError(
+            f"{events.label}, column {data.columns.shown_items!r}, has cells such as "
+            f"{cells[0][:60]!r}, which are no lists with {separator!r} between their items. Set "
+            "data.features.list_separator, or name the column in data.columns.item instead."
+        )
+    return separator
 
 
 def _unclear(events: Table, column: str, example: str, meaning: str) -> UserError:
     return UserError(
         f"{events.label}, column {column!r}, has cells such as {example[:60]!r}, which may hold "
         f"{meaning}. Write lists of ids alone in brackets, as in [a, b], or one item a row. If "
-        f"each cell is one id, list {column} in data.literal_values."
+        f"they are the items that a request showed, set data.columns.shown_items={column} and "
+        f"data.features.list_separator. If each cell is one id, list {column} in "
+        "data.literal_values."
     )
 
 
@@ -105,30 +126,3 @@ def _are_lists(lists: list[list[str]], separator: str) -> tuple[bool, bool]:
 
 def _share(parts: list[str], among: set[str]) -> float:
     return sum(part in among for part in parts) / len(parts)
-
-
-def count_split(db: Connection, events: Table, data: DataSettings, separator: str) -> int:
-    """The number of cells that hold several items."""
-    name = data.columns.item
-    items = replace(events.spelling.of_column(name), separator=separator).list_sql("cell")
-    cells = f"SELECT {events.require(name, 'data.columns.item')} AS cell FROM {events.relation}"
-    return first_row(db, f"SELECT count(*) FROM ({cells}) WHERE contains({items}, chr(31))")[0]
-
-
-def one_item_a_row(events: Table, data: DataSettings, separator: str, marked: bool) -> Table:
-    """The marks become the label column, unless the table has one."""
-    name = data.columns.item
-    cell = events.column(name, "data.columns.item")
-    if not cell:
-        return events
-    items = replace(events.spelling.of_column(name), separator=separator).list_sql("cell")
-    relation = f"""(SELECT *, unnest(coalesce(string_split({items}, chr(31)), [NULL])) AS listed
-        FROM (SELECT *, {cell.text} AS cell FROM {events.relation}))"""
-    own = [Column(cell.name, "listed")]
-    if marked and not events.find("label", "data.columns.label"):
-        own = [
-            Column(cell.name, f"regexp_replace(listed, '{MARK}', '')"),
-            Column("label", f"nullif(regexp_extract(listed, '{MARK}', 1), '')"),
-        ]
-    others = (column for column in events.columns if column != cell)
-    return replace(events, relation=relation, columns=(*others, *own))

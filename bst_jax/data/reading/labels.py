@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bst_jax.core.batch import FIRST_CODE
@@ -20,27 +21,44 @@ _OUTCOMES = (
     r"|rating|target|y|outcome|reward|isorder|ispositive"
 )
 _PERHAPS_LABELS = rf".*(click|clk).*|islabel|label.*|({_CLICKS}|{_OUTCOMES})(flag|label|yn)?"
+_GRADES = r".*(relevan(ce|t)|grade|judge?ments?)(label|level|score)?|rel|gain"
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
 def label_column(events: Table, data: DataSettings) -> str | None:
-    """Told from the names alone, so that a short history is read as the log was."""
+    """SQL for the main label. Names alone tell it, so a short history is read as the log was."""
+    columns = label_columns(events, _with_main_label(data))
+    return columns[0].text if columns else None
+
+
+def label_columns(events: Table, data: DataSettings) -> list[Column]:
+    """The column of each label, the main one first. A log without labels has none."""
     if data.columns.labels:
-        return events.require(str(data.columns.labels[0]), "data.columns.labels")
-    name, action, rule = data.columns.label, data.columns.action, data.label
-    if name not in ("", "label") or (name and events.find(name, "data.columns.label")):
-        return events.require(name, "data.columns.label")
-    has_rule = rule.threshold is not None or rule.positive_values
-    if has_rule and action:
-        return events.require(action, "data.columns.action")
+        return [events.require_column(str(n), "data.columns.labels") for n in data.columns.labels]
+    name = data.columns.label
+    key = "data.columns.label"
+    if name not in ("", "label") or (name and events.find(name, key)):
+        return [events.require_column(name, key)]
+    has_rule = data.label.threshold is not None or data.label.positive_values
+    if has_rule and data.columns.action:
+        return [events.require_column(data.columns.action, "data.columns.action")]
     if name and len(clicks := _named(events, data, _CLICKS)) == 1:
-        return events.require(clicks[0].name, "data.columns.label")
-    return events.require(name, "data.columns.label") if has_rule else None
+        return [events.require_column(clicks[0].name, key)]
+    return [events.require_column(name, key)] if has_rule else []
 
 
 def label_name(events: Table, data: DataSettings) -> str:
-    text = label_column(events, data)
-    return next((column.name for column in events.columns if column.text == text), "")
+    columns = label_columns(events, _with_main_label(data))
+    return columns[0].name if columns else ""
+
+
+def _with_main_label(data: DataSettings) -> DataSettings:
+    """A given history needs none of the further labels."""
+    return replace(data, columns=replace(data.columns, labels=data.columns.labels[:1]))
+
+
+def unused_columns(events: Table, data: DataSettings) -> list[Column]:
+    return _named(events, data, ".*")[:_SAMPLE_COLUMNS]
 
 
 def _named(events: Table, data: DataSettings, pattern: str) -> list[Column]:
@@ -76,7 +94,35 @@ def settle_label(db: Connection, events: Table, data: DataSettings) -> DataSetti
             f"be one. Set data.columns.label={found[0]} to predict it, or data.columns.label='' "
             "to count every row as a positive."
         )
+    if graded := [c.name for c in _named(events, data, _GRADES) if has_negatives(c.text, "false")]:
+        raise UserError(
+            f"{events.label} has no column 'label', but {graded[0]!r} may hold grades, and some "
+            f"are 0. Set data.columns.label={graded[0]} and data.label.threshold=1 to predict "
+            "those from 1 up, or data.columns.label='' to count every row as a positive."
+        )
     return data
+
+
+def only_positive_or_blank(db: Connection, events: Table, data: DataSettings) -> Iterator[str]:
+    """The label columns with blanks and no negative, as a left join with the clicks writes them."""
+
+    def has_row(column: Column, condition: str) -> bool:
+        rows = f"(SELECT {column.text} AS cell FROM {events.relation})"
+        return bool(first_row(db, f"SELECT 1 FROM {rows} WHERE {condition} LIMIT 1"))
+
+    for column in label_columns(events, data):
+        if not has_row(column, f"{label_sql('cell', data.label)} = 0") and has_row(
+            column, "cell IS NULL"
+        ):
+            yield column.name
+
+
+def with_blanks_as_negatives(events: Table, names: Sequence[str]) -> Table:
+    """The table with 0 in the blank cells of these columns, as far as it has them."""
+    for name in names:
+        if text := events.find(name, "data.columns.label"):
+            events = events.with_column(name, f"coalesce({text}, '0')")
+    return events
 
 
 def _binary(db: Connection, events: Table, columns: list[Column], least: int = 1) -> list[Column]:
@@ -170,7 +216,7 @@ def warn_of_unmatched_values(db: Connection, events: Table, data: DataSettings) 
 
 def likely(db: Connection, events: Table, data: DataSettings) -> tuple[str, ...]:
     """The unused columns that are named like labels, or else those that hold a yes or a no."""
-    unused = _named(events, data, ".*")[:_SAMPLE_COLUMNS]
+    unused = unused_columns(events, data)
     found = _named(events, data, _OUTCOMES) or _binary(db, events, unused, least=2)
     action = plain_name(data.columns.action)
     return tuple(column.name for column in found if plain_name(column.name) != action)

@@ -4,7 +4,7 @@ import re
 
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row
-from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.tables import Column, Table
 
 _ORDER = r"(order|invoice|basket|receipt|transaction)(id|no\.?|nr|number|#)?"
 _BARE = "(user_id IS NULL AND time IS NULL AND bad_time IS NULL AND item_id IS NOT NULL)"
@@ -13,13 +13,16 @@ _MANY_BARE = 0.2  # of the rows
 _HEADS = f"(SELECT rowid AS line, * FROM raw_events WHERE NOT {_BARE})"
 
 
+def order_column(events: Table) -> Column | None:
+    return next((c for c in events.columns if re.fullmatch(_ORDER, plain_name(c.name))), None)
+
+
 def order_sql(events: Table) -> str:
     """A short stand-in for a row's order number."""
-    for column in events.columns:
-        if re.fullmatch(_ORDER, plain_name(column.name)):
-            text = f"nullif(({column.original or column.text})::VARCHAR, '')"
-            return f"CASE WHEN {text} IS NOT NULL THEN hash({text}) END"
-    return "NULL::UBIGINT"
+    if not (column := order_column(events)):
+        return "NULL::UBIGINT"
+    text = f"nullif(({column.original or column.text})::VARCHAR, '')"
+    return f"CASE WHEN {text} IS NOT NULL THEN hash({text}) END"
 
 
 def has_order_lines(db: Connection) -> bool:

@@ -17,7 +17,7 @@ from bst_jax.core.files import writing
 from bst_jax.data.reading import formats, sql
 from bst_jax.data.reading.delimited import SEPARATORS, open_delimited
 from bst_jax.data.reading.json_lines import open_json_lines
-from bst_jax.data.reading.sources import Source, source_under
+from bst_jax.data.reading.sources import DERIVED_PART, Source, source_under
 from bst_jax.data.reading.spelling import Spelling, plain_name
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import ARROW_READERS, open_parquet, write_parquet
@@ -25,7 +25,6 @@ from bst_jax.data.reading.workbooks import SheetChoice, has_columns, open_workbo
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
-_PART = r"{(\w+)}"  # of a derived column
 _FILE_ERRORS = (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException)
 
 
@@ -37,7 +36,7 @@ class Reader:
 
     def open(self, source: Source, expected: Sequence[str] = (), role: str = "events") -> Table:
         """Opens a source as a table. The `expected` names tell its header from titles above it."""
-        expected = [*expected, *re.findall(_PART, str(source.derived))]
+        expected = [*expected, *re.findall(DERIVED_PART, str(source.derived))]
         if source.decode:
             table = self._open_arrow(source.decode(), source.label())
         elif parts := self._open_files(source, expected, role):
@@ -229,7 +228,9 @@ def _sheet_choice(data: DataSettings, role: str) -> SheetChoice:
 def _derived_columns(table: Table, source: Source) -> Iterator[Column]:
     for name, forms in source.derived.items():
         for form in [forms] if isinstance(forms, str) else forms:
-            parts = {part: table.find(part, "data.layout") for part in re.findall(_PART, form)}
+            parts = {
+                part: table.find(part, "data.layout") for part in re.findall(DERIVED_PART, form)
+            }
             if all(parts.values()) and not table.find(name, "data.layout"):
                 listed = {part: table.spelling.list_sql(str(text)) for part, text in parts.items()}
                 yield Column(name, form.format(**listed if "chr(31)" in form else parts))

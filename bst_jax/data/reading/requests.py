@@ -1,21 +1,47 @@
 """Requests: the rows that were shown together. They share a user, an id and a moment."""
 
-from bst_jax.data.reading.sql import Connection, first_row
-from bst_jax.data.reading.tables import Table
+from bst_jax.core.errors import UserError
+from bst_jax.data.reading.exclusions import PLACEHOLDER, Exclusion
+from bst_jax.data.reading.spelling import is_literal
+from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import ColumnNames, DataSettings
 
 LONGEST_PAUSE = 1800 * 10**6  # An id that comes back after a longer one is a new request's.
-_PLACES = ("position", "display_position", "slot", "rank")
+_POSITION_NAMES = ("position", "display_position", "slot", "rank")
 
 
-def request_columns(events: Table, data: DataSettings, required: bool = True) -> dict[str, str]:
-    """SQL for `request` and, if a column gives each row's place in it, for `shown`."""
-    name, key = data.columns.request, "data.columns.request"
-    find = events.require if required and name != ColumnNames.request else events.find
-    if not (name and (request := find(name, key))):
+def request_columns(
+    events: Table, data: DataSettings, required: bool = True, otherwise: str = ""
+) -> dict[str, str]:
+    """SQL for `request` and, if a column gives each row's place in it, for `shown`.
+
+    `otherwise` is SQL for the request of a table that lacks the column.
+    """
+    if not (request := request_sql(events, data, required) or (data.columns.request and otherwise)):
         return {}
-    shown = next(filter(None, (events.find(place, key) for place in _PLACES)), None)
-    return {"request": request} | ({"shown": shown} if shown else {})
+    position = position_column(events, data, required)
+    return {"request": request} | ({"shown": position.text} if position else {})
+
+
+def request_sql(events: Table, data: DataSettings, required: bool = True) -> str | None:
+    """SQL for the request's id, if the table has one. A placeholder such as `(not set)` is none."""
+    name = data.columns.request
+    find = events.require_column if required and name != ColumnNames.request else events.column
+    if not (name and (column := find(name, "data.columns.request"))):
+        return None
+    placeholder = Exclusion(name, f"{PLACEHOLDER}|-1", [*map(str, data.literal_values)], "")
+    return f"if({placeholder.sql(column)}, NULL, {column.text})"
+
+
+def position_column(events: Table, data: DataSettings, required: bool = True) -> Column | None:
+    name = data.columns.position
+    key = "data.columns.position"
+    if name == ColumnNames.position:
+        return next(filter(None, (events.column(usual, key) for usual in _POSITION_NAMES)), None)
+    if not name:
+        return None
+    return events.require_column(name, key) if required else events.column(name, key)
 
 
 def shows_lists(db: Connection) -> bool:
@@ -29,8 +55,8 @@ def start_together(db: Connection, table: str, timed: bool = True, shown: str = 
     """Gives a request's rows the time of its first, so that none is in another's past.
 
     A request that begins while its user's last one goes on gets that time too, or it would see the
-    later rows. Only the rows that are `shown` move. The table `moved` gets their `line` and `lag`,
-    and their number is returned.
+    later rows. Only the rows that are `shown` move. The table `moved` gets their `line` and
+    `shift`, and their number is returned.
     """
     request, rows = "user_id, request_text", f"(SELECT rowid AS line, * FROM {table} WHERE {shown})"
     own = f"PARTITION BY {request} ORDER BY time"
@@ -48,7 +74,52 @@ def start_together(db: Connection, table: str, timed: bool = True, shown: str = 
         started AS (SELECT line, user_id, time, max(mark) OVER ({own}) AS start FROM marked),
         apart AS (SELECT *, if(start <= max(time) OVER ({earlier}), NULL, start) AS mark
             FROM started)
-        FROM (SELECT line, time - {first} AS lag
-        FROM apart) WHERE lag > 0""")
-    db.execute(f"UPDATE {table} SET time = time - lag FROM moved WHERE {table}.rowid = line")
+        FROM (SELECT line, time - {first} AS shift
+        FROM apart) WHERE shift > 0""")
+    db.execute(f"UPDATE {table} SET time = time - shift FROM moved WHERE {table}.rowid = line")
     return first_row(db, "SELECT count(*) FROM moved")[0]
+
+
+def refuse_shared_id(db: Connection, name: str, data: DataSettings) -> None:
+    """Refuses a placeholder that only its use gives away, once `start_together` has run.
+
+    Several users have it, and its rows lie apart in time far more often than other ids' rows do.
+    """
+    if is_literal(data.columns.request, data):
+        return
+    suspect, shifted, users = first_row(
+        db,
+        """SELECT request_text, count(*), count(DISTINCT user_id)
+        FROM raw_events JOIN moved ON raw_events.rowid = line
+        GROUP BY request_text ORDER BY count(*) DESC, request_text LIMIT 1""",
+    )
+    if suspect is None or users < 3:
+        return
+    size, others, all_shifted = first_row(
+        db,
+        f"""SELECT count_if(request_text = {literal(suspect)}),
+            count_if(request_text != {literal(suspect)}), (SELECT count(*) FROM moved)
+        FROM raw_events WHERE is_impression""",
+    )
+    if shifted / size > 5 * (all_shifted - shifted) / max(others, 1):
+        column = data.columns.request
+        raise UserError(
+            f"{name} has the request id {suspect[:40]!r} in {size:,} rows of several users and "
+            f"times, so it seems to be a placeholder. To read it as no id, set "
+            f"data.missing_values={column}={suspect[:40]}. If it does name requests, list "
+            f"{column} in data.literal_values."
+        )
+
+
+def hide_from_requests(db: Connection, table: str, is_behaviour: str, impressions: str) -> None:
+    """Moves behaviour that carries a request's id, and is dated before it, up to its time.
+
+    The request has caused it, whatever the clocks say. Where an id is used again, the event belongs
+    to the nearest request.
+    """
+    db.execute(f"""UPDATE {table} SET time = nearest.time FROM (
+        SELECT line, arg_min(request.time, (abs(request.time - event.time), request.time)) AS time
+        FROM (SELECT rowid AS line, * FROM {table} WHERE {is_behaviour}) AS event
+        JOIN (SELECT DISTINCT user_id, request_text, time FROM {impressions}) AS request
+            USING (user_id, request_text)
+        GROUP BY line) AS nearest WHERE {table}.rowid = line AND {table}.time < nearest.time""")

@@ -13,6 +13,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.reading import formats, parts
 
 logger = logging.getLogger(__name__)
+DERIVED_PART = r"{(\w+)}"  # a column's name in the SQL of a derived one
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Source:
     derived: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
     constants: tuple[dict[str, str], ...] = ()  # more columns, for each file
     short_lines: bool = False  # whether a line may lack its last fields
+    overlapping: bool = False  # whether its files repeat each other's events, which count once
     typed_header: bool = False  # RecBole's `name:type`
     decode: Callable[[], Iterable[pa.Table]] | None = None  # for formats that DuckDB lacks
     generated: bool = False  # one Parquet file that we wrote, from a simulation or a data frame
@@ -44,6 +46,7 @@ class LogFiles:
     items: Source | None = None
     split_column: str = ""  # for a layout whose files are the splits
     behaviour: Source | None = None
+    clicks: Source | None = None
 
     @property
     def sources(self) -> dict[str, Source]:

@@ -158,6 +158,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", normalize("NFC", name)).casefold()
 
 
+def is_literal(column: str, data: DataSettings) -> bool:
+    """Whether `data.literal_values` says that the column's cells mean nothing special."""
+    return plain_name(column) in (plain_name(str(value)) for value in data.literal_values)
+
+
 def is_list(given: Any) -> bool:
     iterable = hasattr(given, "__iter__") and getattr(given, "ndim", 1) > 0
     return iterable and not isinstance(given, str | bytes)

@@ -55,6 +55,13 @@ class Table:
             return self
         return replace(self, columns=(*self.columns, Column(name, "NULL::VARCHAR")))
 
+    def with_column(self, name: str, text: str) -> "Table":
+        """With a column of this name and SQL, which takes the place of any that the table has."""
+        old = self.column(name, "data.columns")
+        new = Column(old.name if old else name, text, text)
+        columns = [new if column == old else column for column in self.columns]
+        return replace(self, columns=(*columns,) if old else (*columns, new))
+
     def list_sql(self, name: str, key: str, keep_gaps: bool = False) -> str:
         return self.spelling.of_column(name).list_sql(self.require(name, key), keep_gaps)
 
@@ -80,9 +87,11 @@ class Table:
         return column.text if column else None
 
     def require(self, name: str, key: str) -> str:
-        text = self.find(name, key)
-        if text is not None:
-            return text
+        return self.require_column(name, key).text
+
+    def require_column(self, name: str, key: str) -> Column:
+        if column := self.column(name, key):
+            return column
         names = ", ".join(repr(c.name[:40]) for c in self.columns[:30])
         unheaded = (
             f"Name its {len(self.columns)} columns in order in data.column_names, or in "

@@ -1,56 +1,36 @@
 """Adding the events of behaviour to a log that has been split."""
 
-from dataclasses import replace
-from pathlib import Path
-
-from bst_jax.core.errors import UserError
-from bst_jax.data.reading.behaviour import read_behaviour, stand_in_sql
+from bst_jax.data.reading.behaviour import stand_in_sql
 from bst_jax.data.reading.log import Log
-from bst_jax.data.reading.reader import Reader
-from bst_jax.data.reading.sources import Source
-from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.requests import hide_from_requests
+from bst_jax.data.reading.second_log import SecondLog
+from bst_jax.data.reading.sql import Connection
 from bst_jax.settings import DataSettings
 
-_DAY = 86_400 * 10**6
-_YEAR = 365 * _DAY
 _AFTER_EXAMPLES = 2**50  # Within an instant, behaviour comes last.
+_AFTER_SECOND_LOG = 2**40
 
 
-def load_behaviour(reader: Reader, source: Source, data: DataSettings, log: Log) -> Log:
-    """Makes the view `own_behaviour`. Its `notes` tell all that a user should know of it."""
-    db, file = reader.db, Path(reader.scratch, "behaviour.parquet")
-    try:
-        found, events = read_behaviour(source, data, log, file), f"read_parquet({literal(file)})"
-    except UserError as error:
-        raise UserError(str(error).replace("data.path", "data.behaviour_path")) from None
-    notes = [
-        f"Dropped {n} row(s) with {why} from {found.name}." for why, n in found.dropped.items()
-    ]
-    span = f"SELECT min(time), max(time), bool_and(time % {_DAY} = 0) FROM "
-    (start, end, dated), (first, last, all_dated) = (
-        first_row(db, span + own) for own in (events, "events")
+def second_log_view(db: Connection, behaviour: SecondLog) -> str:
+    """Makes a view of the second log's events for `join_behaviour`, and returns its name."""
+    rows = behaviour.relation
+    if behaviour.has_requests:
+        db.execute(f"CREATE TABLE with_requests AS FROM {rows}")
+        hide_from_requests(db, "with_requests", "true", "events")
+        rows = "with_requests"
+    columns = ", ".join(["position, user_id, item_id, time", *behaviour.fields])
+    db.execute(f"CREATE VIEW second_behaviour AS SELECT {columns} FROM {rows}")
+    return "second_behaviour"
+
+
+def other_actions_view(db: Connection, log: Log) -> str:
+    """Makes such a view of the log's own `other_actions`, and returns its name."""
+    fields = [feature.field for feature, home in log.homes.items() if home == "events"]
+    columns = ", ".join(
+        [f"position + {_AFTER_SECOND_LOG} AS position, user_id, item_id, time", *fields]
     )
-    if dated and not all_dated:
-        events = f"(SELECT * REPLACE (time + {_DAY - 1} AS time) FROM {events})"
-        notes.append(f"{found.name} has only dates, so its events count from the end of their day.")
-    if start > last or end < first - _YEAR:
-        notes.append(
-            f"{found.name} runs from {describe(start)} to {describe(end)}, and {log.name} from "
-            f"{describe(first)} to {describe(last)}. Check data.time_format."
-        )
-    db.execute(f"CREATE VIEW own_behaviour AS FROM {events}")
-    for role in ("user", "item"):
-        if not first_row(db, f"FROM own_behaviour SEMI JOIN events USING ({role}_id) LIMIT 1"):
-            notes.append(
-                f"{found.name} shares no {role} id with {log.name}. Ids are compared as text "
-                "(007 is not 7); check data.behaviour_path."
-            )
-            if (
-                role == "user"
-            ):  # Other items, such as articles beside products, still tell something.
-                raise UserError(notes[-1])
-    return replace(found, notes=(*found.notes, *notes))
+    db.execute(f"CREATE VIEW logged_behaviour AS SELECT {columns} FROM other_actions")
+    return "logged_behaviour"
 
 
 def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str]) -> None:

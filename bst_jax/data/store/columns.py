@@ -53,8 +53,7 @@ def write_columns(
         select["weight"] = "coalesce(weight_text::FLOAT, 0)"
     if has_behaviour:
         select["behaviour"] = "behaviour"
-    if log.has_lags:
-        select["lag"] = "coalesce(lag, 0)"
+    select |= {name: f"coalesce({name}, 0)" for name in log.timings}
     if "shown" in log.extras:
         select["shown"] = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"
     if "request" in log.extras:  # Only the rows that are scored need their id's own text.

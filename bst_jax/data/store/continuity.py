@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.id_spellings import respelt
 from bst_jax.data.reading.log import Log
-from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, plain_name
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, is_literal
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
@@ -21,7 +22,6 @@ FEWEST_ROWS, SAMPLE_ROWS = 20, 100_000
 STEADY = 0.7  # Where the earlier log knew less of its last tenth, new values are no sign.
 KNOWN_VALUES, KNOWN_PAIRS = 0.05, 0.5  # Below these shares, a steady column has changed.
 OTHER_UNIT = 10  # times the outermost bucket edges
-_BARE = "ltrim(regexp_replace(lower(id), '[^\\pL\\pN]', '', 'g'), '0')"
 
 
 def refuse_changed_meaning(
@@ -34,12 +34,12 @@ def refuse_changed_meaning(
     db.execute("CREATE VIEW latest AS FROM earlier_events WHERE time >= (FROM tenth)")
     db.execute("""CREATE VIEW first_half AS FROM earlier_events
         WHERE time < (SELECT approx_quantile(time, 0.5) FROM earlier_events)""")
-    end, exempt = parent.schema.end, {plain_name(str(name)) for name in data.literal_values}
+    end = parent.schema.end
     for side in ("<=", ">"):
         db.execute(f"""CREATE OR REPLACE TABLE probe AS FROM events WHERE time {side} {end}
             ORDER BY time, position LIMIT {SAMPLE_ROWS}""")
         for column, change in (*_changed_ids(db, data), *_changed_columns(db, log, parent)):
-            if plain_name(column) not in exempt:
+            if not is_literal(column, data):
                 raise UserError(
                     f"{log.name} does not go on from the log of train.init_from: {change}. Write "
                     "it as that log was written, or train from the start without train.init_from. "
@@ -58,29 +58,11 @@ def _changed_ids(db: Connection, data: DataSettings) -> Iterator[Change]:
         yield user, f"the columns {user!r} and {item!r} are swapped, to judge by their ids"
     for key, column, known in zip(("user_id", "item_id"), (user, item), own, strict=True):
         said = f"the ids in {column!r} are not the earlier run's"
-        if respelt := _respelt(db, key):
-            now, was = (text[:40] for text in respelt)
+        if spellings := respelt(db, key, "probe", "earlier_events"):
+            now, was = spellings
             yield column, f"{said}, which has {was!r} where this log has {now!r}"
         elif known < KNOWN_VALUES and _known(db, "latest", "older", key) >= STEADY:
             yield column, f"{said}: {_examples(db, key)}"
-
-
-def _respelt(db: Connection, key: str) -> tuple | None:
-    """A new id and its earlier form, if many differ only in case, signs, zeros or a prefix."""
-    ids = f"""SELECT id, {_BARE} AS bare, regexp_replace(bare, '^[a-z]+0*([0-9]+)$', '\\1') AS stem
-        FROM (SELECT DISTINCT {key} AS id FROM {{}})"""
-    pairs = " UNION ".join(
-        f"SELECT new.id, known.id AS was FROM new JOIN known ON new.{one} = known.{other}"
-        for one, other in (("bare", "bare"), ("stem", "bare"), ("bare", "stem"))
-    )
-    return first_row(
-        db,
-        f"""WITH own AS ({ids.format("probe")}), known AS ({ids.format("earlier_events")}),
-            new AS (FROM own ANTI JOIN known USING (id))
-        SELECT min(id), arg_min(was, id) FROM ({pairs})
-        HAVING count(DISTINCT id) >= greatest(3, 0.1 * (SELECT count(*) FROM own))
-            AND (SELECT count(DISTINCT bare) > 0.99 * count(*) FROM known)""",
-    )
 
 
 def _changed_columns(db: Connection, log: Log, parent: EventStore) -> Iterator[Change]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from bst_jax.core.batch import FIRST_CODE, PADDING
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import kept_sql
-from bst_jax.data.reading.log import Log
+from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store.events import EventStore
@@ -115,8 +115,7 @@ def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
         if "request" in log.extras and parent.schema.has_requests:
             keys = pa.array(parent["request"][rows]).cast(pa.string())
             columns["request_text"] = pc.coalesce(parent.request_ids(rows), keys)
-        if "lag" in parent.arrays:
-            columns["lag"] = parent["lag"][rows]
+        columns |= {name: parent[name][rows] for name in TIMINGS if name in parent.arrays}
         if "split" in log.extras:
             columns["split_text"] = pa.repeat("train", len(rows))
         yield pa.table(columns)

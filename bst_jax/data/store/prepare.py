@@ -17,12 +17,14 @@ from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.dropped import warn_of_dropped
-from bst_jax.data.reading.log import Conventions, Log, read_log
+from bst_jax.data.reading.log import TIMINGS, Log
+from bst_jax.data.reading.main_log import Earlier, Reading, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.requests import shows_lists
 from bst_jax.data.reading.sources import LogFiles, Source
+from bst_jax.data.reading.strays import STRAY_SHARE
 from bst_jax.data.reading.typed import as_arrow, write_parquet
-from bst_jax.data.store.behaviour import join_behaviour, load_behaviour
+from bst_jax.data.store.behaviour import join_behaviour, other_actions_view, second_log_view
 from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
@@ -38,14 +40,14 @@ from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.schema import Schema, SplitInfo
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
-from bst_jax.settings import DataSettings
+from bst_jax.settings import PATH_KEYS, DataSettings
 
 logger = logging.getLogger(__name__)
 _ERAS = 32  # equally full stretches of the training period
 _NARRATE_BYTES = 50_000_000  # Smaller logs are ready in seconds.
 # These keys are left out of the cache key. Files count by their content, not by their path, and
 # the batch keys apply only after the store is built.
-_PLACE_KEYS = ("path", "users_path", "items_path", "behaviour_path", "cache_dir", "shop", "tfds")
+_PLACE_KEYS = (*PATH_KEYS, "cache_dir", "shop", "tfds")
 _BATCH_KEYS = ("history", "seen", "num_negatives", "negatives", "repeat_negatives")
 
 
@@ -161,18 +163,15 @@ def _build(
     with reading(data, files.events.label(), folder) as reader:
         db = reader.db
         narrate("1/4 Reading")
-        kinds = {feature.field: feature.kind for feature in start.features} if start else {}
-        conventions = start.schema.conventions if start else Conventions()
-        time_format, tables = (parent.schema.time_format, parent.tables) if parent else ("", {})
-        carried = bool(parent and parent.schema.behaviour_events)
-        has_behaviour = carried or bool(files.behaviour)
-        log = read_log(reader, files, data, kinds, conventions, time_format, tables, has_behaviour)
+        found = read_log(reader, files, data, _known_from(start, parent))
+        log = found.log
         if ready_made_fields(log) and not log.labelled:
             raise UserError(f"{log.name} has ready-made histories, so set data.columns.label too.")
         until = None
         if parent:
             _require_same_columns(log, files, parent)
-            log = replace(log, has_lags=log.has_lags or "lag" in parent.arrays)
+            timings = (name for name in TIMINGS if name in (*log.timings, *parent.arrays))
+            log = replace(log, timings=tuple(timings))
             load_earlier_events(db, log, parent)
             refuse_changed_meaning(db, log, parent, data)
             join_earlier_events(db, log, parent, data)
@@ -186,19 +185,12 @@ def _build(
             _require_splits(splits, log, data, until)
             _require_both_classes(db, log, data.columns.outcomes)
         lists = start.schema.shows_lists if start else "request" in log.extras and shows_lists(db)
-        log, views = replace(log, shows_lists=lists), []
-        brought = [*parent.schema.behaviour_columns] if parent else []
-        if files.behaviour:
-            if ready_made_fields(log):
-                raise UserError(f"{log.name} has ready-made histories: unset data.behaviour_path.")
-            second = load_behaviour(reader, files.behaviour, data, log)
-            log = replace(log, notes=(*log.notes, *second.notes))
-            brought += [*second.extras, *(feature.field for feature in second.homes)]
-            views.append("own_behaviour")
-        if views := views + (["earlier_behaviour"] if carried else []):
+        log = replace(log, shows_lists=lists)
+        log, views, brought = _behaviour_views(db, log, found, parent)
+        if views:
             join_behaviour(db, log, data, views)
         narrate("3/4 Coding and sorting %s events", f"{sum(s.events for s in splits.values()):,}")
-        fields = write_columns(db, log, data, folder, start, has_behaviour)
+        fields = write_columns(db, log, data, folder, start, bool(views))
         for table in set(log.homes.values()) - {"events"}:
             db.execute(f"COPY {table} TO {sql.literal(folder / f'{table}.parquet')}")
     narrate("4/4 Indexing")
@@ -225,15 +217,56 @@ def _build(
         era_edges=(start and start.schema.era_edges) or era_edges(folder),
         earlier_rows=start.schema.generations if start else [],
         trained_until=until,
+        columns=found.columns,
+        tells_order=log.tells_order,
         has_requests="request" in log.extras,
         shows_lists=lists,
         history_delay=round(data.history_delay * 10**6),
         behaviour_columns=sorted({*brought}),
-        longest_silence=int(np.diff(np.sort(_training_times(folder))).max(initial=0)),
+        longest_silence=_longest_silence(folder),
     )
     if schema.has_requests or data.counts_live:
         index_items(folder, fields["item"].distinct)
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
+
+
+def _known_from(start: EventStore | None, parent: EventStore | None) -> Earlier:
+    """What the reader takes from the store whose codes are kept, and from an update's parent."""
+    if not start:
+        return Earlier()
+    kinds = {feature.field: feature.kind for feature in start.features}
+    if not parent:
+        return Earlier(kinds, start.schema.conventions)
+    schema = parent.schema
+    fields = [*schema.fields] if schema.behaviour_events else []
+    return Earlier(kinds, start.schema.conventions, schema.time_format, parent.tables, fields)
+
+
+def _behaviour_views(
+    db: sql.Connection, log: Log, found: Reading, parent: EventStore | None
+) -> tuple[Log, list[str], list[str]]:
+    """The log with any further note, the views that hold behaviour, and the columns that it has."""
+    views = []
+    columns = [*parent.schema.behaviour_columns] if parent else []
+    if found.behaviour:
+        views.append(second_log_view(db, found.behaviour))
+        columns += [*found.behaviour.fields, *(["request"] if found.behaviour.has_requests else [])]
+    if log.other_actions and parent and not parent.schema.behaviour_events:
+        reason = "no impression, since train.init_from has learned from no behaviour"
+        log = replace(log, dropped=log.dropped | {reason: log.other_actions})
+    elif log.other_actions:
+        views.append(other_actions_view(db, log))
+        columns += [feature.field for feature, home in log.homes.items() if home == "events"]
+    if parent and parent.schema.behaviour_events:
+        views.append("earlier_behaviour")
+    return log, views, columns
+
+
+def _longest_silence(folder: Path) -> int:
+    """The longest time between two training rows. The first and last few may be wrongly dated."""
+    times = np.sort(_training_times(folder))
+    strays = max(int(STRAY_SHARE * len(times)), 1)
+    return int(np.diff(times[strays:-strays]).max(initial=0))
 
 
 def era_edges(folder: Path) -> list[int]:

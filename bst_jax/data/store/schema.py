@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.exclusions import Exclusion
-from bst_jax.data.reading.log import Conventions
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Schema:
     era_edges: list[int]
     earlier_rows: list[dict[str, int]]  # each field's table rows in the runs before an update
     trained_until: int | None  # by the weights that an update starts from
+    columns: Sequence[Sequence[str]] = ()  # of all the log's files: the table, the name, the role
+    tells_order: bool = True  # whether `shown`, or else the rows' order, is the one users saw
     has_requests: bool = False  # whether the log has their column
     shows_lists: bool = False  # whether those of training have, on average, two rows or more
     behaviour_events: int = 0

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bst_jax.core.batch import UNKNOWN
+from bst_jax.core.batch import IDENTITY, UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.histories import histories_in
 
 EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
 _SAMPLE_EVENTS = 400_000
@@ -19,18 +20,22 @@ class HistorySample:
 
     items: np.ndarray  # codes, [B, L]
     mask: np.ndarray
-    targets: np.ndarray  # codes, [B]
+    is_target: np.ndarray  # [B, L]: whether an event has its example's item
     labels: np.ndarray
 
     @classmethod
     def sample(cls, dataset: Dataset, name: str) -> "HistorySample":
-        split, batcher = dataset.splits[name], dataset.batcher
-        count = min(len(split), _SAMPLE_EVENTS // batcher.histories.length + 1)
+        split = dataset.splits[name]
+        histories = histories_in(dataset.store, dataset.data, further_tokens=[IDENTITY])
+        count = min(len(split), _SAMPLE_EVENTS // histories.length + 1)
         # Not a whole stride, which could fall on sampled negatives alone.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
-        past = batcher.histories.attended(examples.rows)
-        targets = dataset.store.codes("item", examples.item_rows)
-        return cls(past.codes["item"], past.mask, targets, examples.labels)
+        past = histories.attended(examples.rows)
+        # Models match raw ids, also those without an embedding. Ready-made histories have none.
+        field = IDENTITY if IDENTITY in past.codes else "item"
+        targets = dataset.store.codes(field, examples.item_rows)[:, None]
+        is_target = past.mask & (past.codes[field] == targets) & (targets != UNKNOWN)
+        return cls(past.codes["item"], past.mask, is_target, examples.labels)
 
     @property
     def lengths(self) -> np.ndarray:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.row_metrics import auc
@@ -16,21 +15,26 @@ _MIN_ROWS_A_CLASS = 10  # With fewer, a high AUC can be luck.
 
 def targets_in_histories(dataset: Dataset) -> Iterator[str]:
     train, store = HistorySample.sample(dataset, "train"), dataset.store
-    if not dataset.stream.has_labels:  # The model learns which repeats come next.
+    if not (store.labelled or dataset.stream.has_labels):  # It learns which repeats come next.
         return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
-    same = train.mask & (train.items == train.targets[:, None]) & (train.items != UNKNOWN)
+    same = train.is_target
     scores = {"ends in": auc(train.labels, same[:, -1]), "holds": auc(train.labels, same.any(1))}
     verb = max(scores, key=lambda verb: abs(scores[verb] - 0.5))
     if (score := max(scores[verb], 1 - scores[verb])) >= HISTORY_LEAK_AUC:
         if dataset.batcher.histories.columns:
             remedy = "Take each row's own event out of data.columns.item_history."
         elif store.schema.behaviour_events:
-            remedy = "Check that data.behaviour_path holds no event that the row itself caused."
+            remedy = (
+                "Check that data.behaviour_path holds no event that the row itself caused. Such "
+                "an event seems to come first if the two logs' clocks or time zones differ; a "
+                "time without a zone is read as UTC."
+            )
         elif store.labelled:
             remedy = (
-                "If a view and its click are two rows, make them one, or set data.history=positive."
+                "If an impression and its click are two rows, set data.label.impression_values. "
+                "To keep both as examples, set data.history=positive."
             )
         elif dataset.data.repeat_negatives:  # These users do come back to their items.
             return

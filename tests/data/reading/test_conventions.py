@@ -13,7 +13,7 @@ from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.item_lists import _are_lists
-from bst_jax.data.reading.log import read_log
+from bst_jax.data.reading.main_log import Earlier, read_log
 from bst_jax.data.reading.reader import reading
 from tests.helpers import START, log_config, random_events, settings_of, store_of, write_csv
 
@@ -39,7 +39,7 @@ def read(tmp_path):
             path = write_csv(tmp_path / "log.csv", rows)
         data = settings_of(log_config(path, options))
         with reading(data, "log") as reader:
-            log = read_log(reader, find_files(data), data, **known)
+            log = read_log(reader, find_files(data), data, Earlier(**known)).log
             return reader.db.sql(f"SELECT {columns} FROM events ORDER BY position").fetchall(), log
 
     return read
@@ -120,13 +120,13 @@ def test_names_and_keys_of_several_parts_are_ids(read, name):
 
 def test_a_short_update_has_the_lists_of_the_earlier_log(read):
     _, log = read(with_column("item_id", [";".join(own) for own in baskets(WORDS, [1, 3])]))
-    events, _ = read([SALES[0] | {"item_id": "tea;jam"}], earlier=log.conventions)
+    events, _ = read([SALES[0] | {"item_id": "tea;jam"}], conventions=log.conventions)
     assert [event[1] for event in events] == ["tea", "jam"]
 
 
 def test_an_update_has_the_earlier_order_of_day_and_month_unless_it_shows_another(read):
     def first_time(dates):
-        return read(with_column("timestamp", dates), known_time_format="day_first")[0][0][2]
+        return read(with_column("timestamp", dates), time_format="day_first")[0][0][2]
 
     assert first_time(["04/03/2024", "10/03/2024"]) == 1709510400
     assert first_time(["03/04/2024", "03/14/2024"]) == 1709510400
@@ -141,7 +141,7 @@ def test_an_updates_item_table_gains_the_earlier_and_the_new_items(read, tmp_pat
         {"user_id": "u", "item_id": item, "timestamp": START + time, "category": category}
         for item, time, category in cells
     ]
-    found, _ = read(rows, {"data.items_path": str(items)}, "category", earlier_tables=earlier)
+    found, _ = read(rows, {"data.items_path": str(items)}, "category", tables=earlier)
     assert found == [("given" if listed == "a" else "old",), ("old",), *[("late",)] * 3]
 
 
@@ -436,7 +436,7 @@ VECTORS = np.random.default_rng(0).normal(size=(40, 3)).round(3).tolist()
 def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
     def kind_and_texts(declared, options=None, kinds=None):
         options = {"data.features.context": declared} | (options or {})
-        texts, log = read(with_column("x", values), options, "feature_0", kinds=kinds)
+        texts, log = read(with_column("x", values), options, "feature_0", kinds=kinds or {})
         return next(iter(log.homes)).kind, texts
 
     assert kind_and_texts("x:4") == kind_and_texts(f"x:{kind}")
