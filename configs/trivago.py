@@ -2,6 +2,8 @@
 
 python -m bst_jax.main --config=configs/trivago.py:timeline \\
   --config.data.path=impressions.parquet --config.data.behaviour_path=actions.parquet
+
+docs/tutorial.md makes the two files from the publisher's train.csv.
 """
 
 from ml_collections import ConfigDict
@@ -13,7 +15,6 @@ def get_config(recipe: str = "") -> ConfigDict:
     config = default_config()
     config.train.refit = False
     config.data.columns.action = "action"
-    config.data.split.valid_start = "2018-11-08T11:41:23"
-    config.data.split.test_start = "2018-11-08T15:33:18"
+    config.data.split.test_fraction = 0.2
     config.data.features.context = ("position", "price:numeric", "device", "platform")
     return with_recipe(config, recipe)

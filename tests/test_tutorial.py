@@ -1,59 +1,63 @@
-"""The tutorial's commands, on a small file with the columns of its log."""
+"""The tutorial's commands, on a simulated file with the publisher's columns and times."""
 
 import re
 import shlex
-from itertools import groupby
 
+import numpy as np
 import pytest
 
+from bst_jax import load_run
 from bst_jax.core.files import read_json
-from tests.helpers import (
-    ROOT,
-    START,
-    TIMELINE,
-    as_flags,
-    finish,
-    impressions,
-    python_blocks,
-    start,
-    write_csv,
-)
+from tests.helpers import ROOT, TIMELINE, as_flags, finish, python_blocks, start, write_csv
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 SMALL = as_flags(
     {k: v for k, v in TIMELINE.items() if k not in ("train.num_epochs", "train.refit")}
 )
 SHORTER = {
-    "bst_jax.main": [*SMALL, "--config.train.max_steps=8"],
+    "bst_jax.main": [*SMALL, "--config.train.max_steps=150"],
     "bst_jax.sweep": [*SMALL, "--config.train.max_steps=8", "--config.seeds=0,1"],
 }
+FIRST_TIME, LAST_TIME = 1_541_030_408, 1_541_548_799  # of the publisher's train.csv
+COLUMNS = (
+    *("user_id", "session_id", "timestamp", "step", "action_type", "reference", "platform"),
+    *("city", "device", "current_filters", "impressions", "prices"),
+)
 
 
-def published_lines():
-    """Over the two days that the tutorial reads."""
-    shown, viewed = impressions(requests=340)
-
-    def line(event, action, rows=()):
-        time = 1_541_548_900 + 10 * (event["timestamp"] - START)
-        lists = {
-            "impressions": [r["item_id"] for r in rows],
-            "prices": [r["item_id"][1:] for r in rows],
-        }
-        own = {"user_id": event["user_id"], "timestamp": time, "action_type": action}
-        own |= {"reference": event["item_id"], "platform": "AU", "device": "tablet"}
-        return own | {name: "|".join(values) for name, values in lists.items()}
-
-    requests = ([*rows] for _, rows in groupby(shown, lambda row: row["request_id"]))
-    clicks = [line(max(rows, key=lambda r: r["label"]), "clickout item", rows) for rows in requests]
-    return clicks + [line(event, "interaction item image") for event in viewed]
+def published_lines(sessions=500):
+    """Users click the hotel that they have looked at, or else mostly one near the top."""
+    rng = np.random.default_rng(0)
+    lines = []
+    for number, time in enumerate(np.linspace(FIRST_TIME + 60, LAST_TIME, sessions).astype(int)):
+        hotels = [str(hotel) for hotel in 100_000 + rng.choice(20_000, 6, replace=False)]
+        clicked = hotels[min(rng.geometric(0.5), 6) - 1]
+        steps = [(60, "search for destination", "Sydney, Australia")]
+        if number % 2:
+            clicked = rng.choice(hotels)
+            steps.append((20, "interaction item image", clicked))
+        steps.append((0, "clickout item", clicked))
+        for step, (seconds_before, action, reference) in enumerate(steps, 1):
+            session = (f"USER{number // 2}", f"{number:013x}", time - seconds_before, step)
+            context = ("AU", "Sydney, Australia", "tablet", "Sort by Price|Hotel")
+            lists = ("|".join(hotels), "|".join(map(str, rng.integers(40, 200, 6))))
+            cells = (
+                *session,
+                action,
+                reference,
+                *context,
+                *(("", "") if seconds_before else lists),
+            )
+            lines.append(dict(zip(COLUMNS, cells, strict=True)))
+    return lines
 
 
 @pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
-def test_every_command_runs_and_writes_what_the_page_says(tmp_path, monkeypatch):
+def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_csv(tmp_path / "train.csv", published_lines())
-    unnesting, ranking = python_blocks("tutorial.md")
-    exec(unnesting, {})
+    two_tables, ranking = python_blocks("tutorial.md")
+    exec(two_tables, {})
     script = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", "")
     for _, _, module, *arguments in map(shlex.split, script.splitlines()):
         finish(start(module, *arguments, *SHORTER.get(module, ()), cwd=tmp_path))
@@ -65,6 +69,10 @@ def test_every_command_runs_and_writes_what_the_page_says(tmp_path, monkeypatch)
     assert read_json(tmp_path / "runs/updated/metrics.json")["parent"]["folder"].endswith("search")
 
     exec(ranking, names := {})
-    assert len({*names["ranked"]["score"]}) == 3
+    viewed = names["look"]["item_id"]
+    context = {"device": "tablet", "platform": "AU"}
+    unseen = load_run("runs/search").rank(names["hotels"], time=names["now"], context=context)
+    assert unseen["item_id"][0].as_py() != viewed
+    assert names["ranked"]["item_id"][0].as_py() == viewed
     exec(*python_blocks("requests.md"), names)
     assert len({*names["ranked"]["score"]}) == 3
