@@ -12,7 +12,8 @@ from bst_jax.core.errors import UserError
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _REMEDY = (
     "For a smaller step, lower train.batch_size, data.max_history, model.num_blocks or "
-    "model.mlp_dims. For smaller tables, lower model.item_dim or raise data.min_count."
+    "model.mlp_dims, and on a log of requests train.batch_windows. "
+    "For smaller tables, lower model.item_dim or raise data.min_count."
 )
 
 

@@ -1,6 +1,7 @@
 """Training on a log of requests: whole requests in a batch, their softmax, and what a run says."""
 
 import json
+import resource
 
 import numpy as np
 import pyarrow as pa
@@ -76,6 +77,64 @@ def test_each_part_of_a_batch_holds_whole_requests(tmp_path, monkeypatch, name):
                 assert sizes.setdefault(code, len(request)) == len(request)
     codes, counts = np.unique(store["feature_0"][store["train_rows"]], return_counts=True)
     assert sizes == dict(zip(codes, counts, strict=True))
+
+
+def requests_of(sizes):
+    """Returns a table of requests that have these numbers of rows, in this order."""
+    rng = np.random.default_rng(0)
+    requests = np.repeat(np.arange(len(sizes)), sizes)
+    columns = {
+        "request_id": requests,
+        "user_id": requests % 7,
+        "item_id": np.concatenate([rng.choice(6000, size, replace=False) for size in sizes]),
+        "timestamp": START + 600 * requests,
+        "label": (rng.random(len(requests)) < 0.2).astype(int),
+    }
+    return pa.table(columns)
+
+
+@pytest.mark.parametrize("name", ["timeline", "din"])
+@pytest.mark.parametrize(
+    ("sizes", "batch_size", "part"),
+    [
+        ([5000] * 6 + [5] * 500, 16, 5),
+        ([5000] * 6 + [5] * 500, 1024, 256),
+        ([5000] * 6 + [5] * 500, 8192, 2048),
+        ([700] * 20, 64, 16),
+        # The parts of these logs must stay as they are, or a stored run would resume otherwise.
+        ([256] + [5] * 500, 16, 256),
+        ([700] + [5] * 500, 1024, 256),
+        ([700] * 20, 1024, 700),
+    ],
+)
+def test_long_requests_are_cut_so_that_a_step_follows_the_batch_size(name, sizes, batch_size, part):
+    options = {"model.name": name, "train.batch_size": batch_size, "train.min_epoch_steps": 0}
+    options |= {"data.split.valid_fraction": 0.01, "data.split.test_fraction": 0.01}
+    events = requests_of([*sizes, *[5] * 50])
+    dataset = load_dataset(load_config("log.py:timeline", TIMELINE | options), events=events)
+    assert dataset.batch_size == 4 * part
+
+
+def test_long_requests_are_trained_scored_and_measured_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (10**9, -1))
+    events = requests_of(([5] * 20 + [5000]) * 4 + ([5] * 210 + [5000]) * 2)
+    options = {"train.batch_size": 256, "train.max_steps": 4}
+    options |= {"data.split.valid_fraction": 0.2, "data.split.test_fraction": 0.2}
+    config = load_config("log.py:timeline", TIMELINE | options)
+    dataset = load_dataset(config, events=events)
+    weights = [supervision.weights for _, supervision in dataset.batches("train")]
+    assert {len(batch) for batch in weights} == {256}
+    repeated = np.count_nonzero(weights) - len(dataset.splits["train"])
+    assert 0 <= repeated < 256  # An epoch's last batch is filled up with parts of its first.
+
+    metrics = train_and_evaluate(config, tmp_path, events=events)
+    rows = pq.read_table(tmp_path / "predictions.parquet")
+    requests = np.unique(rows["request_id"], return_inverse=True)[1]
+    assert np.bincount(requests).max() == 5000
+    whole = by_request(rows["label"].to_numpy(), rows["score"].to_numpy(), requests)[1]
+    assert metrics["test"]["requests"]["auc"] == pytest.approx(whole["auc"].mean())
+    rescored = load_run(tmp_path).score(rows.drop_columns("score"))
+    np.testing.assert_allclose(rescored, rows["score"], atol=1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -15,15 +15,16 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
 
 _PACKED_AT_ONCE = 2**20  # examples
-# A pack grows to hold any request of up to so many rows, and all but this share of the requests.
-_ALWAYS_WHOLE, _LONGEST_SHARE = 256, 0.01
+_ALWAYS_WHOLE = 256  # A pack grows to hold any request of up to so many rows.
+_LONGEST_WHOLE = 1024  # It never grows for a longer one, since a window's memory is quadratic.
+_LONGEST_SHARE = 0.01  # Between the two, it does not grow for this share of the requests.
 
 
 class PackStream(TrainingStream):
     """Each epoch has the same packs in a new order. Rows that fill up a pack weigh nothing.
 
     Where the loss compares the rows of a request, a pack holds whole requests. So they stay whole
-    on any number of devices.
+    on any number of devices. A request that no pack can hold is cut into several.
     """
 
     parts_key = "train.batch_windows"
@@ -46,11 +47,8 @@ class PackStream(TrainingStream):
         self._new_items = 0.0
         if self._requests is not None:
             self._new_items = new_item_share(batcher.store) if train.id_dropout_rate else 0.0
-            sizes = np.diff(self._requests)
-            usual = int(np.quantile(sizes, 1 - _LONGEST_SHARE, method="higher"))
-            self.targets = max(
-                self.targets, usual, int(sizes[sizes <= _ALWAYS_WHOLE].max(initial=0))
-            )
+            longest = _longest_whole_request(np.diff(self._requests), train.batch_size)
+            self.targets = max(self.targets, longest)
         super().__init__(split, batcher, packs * self.targets, train, seed)
         self._edges = self._training_edges()
         self.parts, self.steps_per_epoch = packs, -(-(len(self._edges) - 1) // packs)
@@ -109,6 +107,16 @@ class PackStream(TrainingStream):
     def _dropout(self, counters: np.ndarray, rows_a_pack: int) -> IdDropout:
         each = (counters[:, None] * rows_a_pack + np.arange(rows_a_pack)).ravel()
         return IdDropout(self._id_dropout_rate, self._seed, each, self._new_items)
+
+
+def _longest_whole_request(sizes: np.ndarray, batch_size: int) -> int:
+    """Returns the number of rows that a pack grows to, for requests of these sizes.
+
+    Every pack of every step has that size, so a few long requests must not set it.
+    """
+    usual = int(np.quantile(sizes, 1 - _LONGEST_SHARE, method="higher"))
+    limit = max(_ALWAYS_WHOLE, min(usual, batch_size, _LONGEST_WHOLE))
+    return int(sizes[sizes <= limit].max(initial=0))
 
 
 def compares_requests(store: EventStore, train: TrainSettings) -> bool:
