@@ -18,6 +18,7 @@ from bst_jax.evaluation.requests import Requests
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
+from bst_jax.training.compilation import CompileTimer
 from bst_jax.training.feed import Feed
 from bst_jax.training.hosts import DeferredSignals, Interrupted
 from bst_jax.training.monitor import Monitor
@@ -129,7 +130,10 @@ class Loop:
         inputs, waited = self.feed.next(self.progress.step, self._devices_are_idle)
         self.progress.waiting_seconds += waited
         step = self.progress.step = self.progress.step + inputs.steps
-        self._state, outcome = self._trainer.train(self._state, inputs, self._request())
+        # A step compiles here after a resume, on several hosts, and for an accelerator's leftovers.
+        with CompileTimer() as compiling:
+            self._state, outcome = self._trainer.train(self._state, inputs, self._request())
+        self.progress.starting_seconds += compiling.seconds
         self._in_flight.append((step, inputs.steps, outcome))
         # One dispatch stays in flight, so the devices work while the next is sent.
         request = self.read_outcomes(monitor, keep=1)
