@@ -29,7 +29,7 @@ _COORDINATOR = flags.DEFINE_string(
     "coordinator", None, "For several hosts: the first one's HOST:PORT, or auto (Slurm, TPU pods)."
 )
 _NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "With --coordinator=HOST:PORT.")
-_PROCESS_ID = flags.DEFINE_integer("process_id", None, "This host's number, from 0.")
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, "This process's number, from 0.")
 
 
 def main(overrides: cli.Overrides) -> None:

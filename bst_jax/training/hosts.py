@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from bst_jax.core.errors import UserError
+from bst_jax.training import gpus
 
 HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
+_EXCHANGE_MILLISECONDS = 300_000  # This is as long as JAX waits for the hosts to connect.
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
@@ -22,6 +25,7 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in SIGNALS}
     try:
         _connect(coordinator, count, index)
+        gpus.take_share(_exchange)
         jax.devices()  # Hosts wait for each other here for two minutes only, so it is done early.
     finally:
         for number, handler in handlers.items():
@@ -46,6 +50,21 @@ def _connect(coordinator: str, count: int | None, index: int | None) -> None:
         coordinator_bind_address=coordinator if on_loopback else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
+
+
+def _exchange(message: str) -> tuple[list[str], int]:
+    """Returns the messages of all processes, and the index of this one's among them.
+
+    JAX's public ways to communicate would open the devices, so this uses the coordinator's store.
+    """
+    state = distributed.global_state
+    client: Any = state.client
+    keys = [f"bst_jax/joining/{index}" for index in range(state.num_processes)]
+    client.key_value_set(keys[state.process_id], message)
+    messages = [client.blocking_key_value_get(key, _EXCHANGE_MILLISECONDS) for key in keys]
+    # The store ends with the first process, which may refuse to go on once it has read these.
+    client.wait_at_barrier("bst_jax/joined", _EXCHANGE_MILLISECONDS)
+    return messages, state.process_id
 
 
 def make_deterministic() -> None:
