@@ -23,7 +23,9 @@ _CONFIG = flags.DEFINE_string(
     "config", None, "An experiment: FILE.py, FILE.py:quick or FILE.py:tuned."
 )
 _WORKDIR = flags.DEFINE_string("workdir", None, "The sweep's folder.")
-_WORKERS = flags.DEFINE_integer("workers", 1, "How many trials run at a time.", lower_bound=1)
+_WORKERS = flags.DEFINE_integer(
+    "workers", 1, "How many trials run at a time; on a TPU, only 1.", lower_bound=1
+)
 _SHARD = flags.DEFINE_string("shard", "0/1", "I/N runs one of N shares; I counts from 0.")
 _TUNE_ONLY = flags.DEFINE_bool("tune_only", False, "Stop after tuning, with test unscored.")
 _DRY_RUN = flags.DEFINE_bool("dry_run", False, "List the trials and estimate their time.")

@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import jax
+
 from bst_jax.config.experiments import Experiment
 from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
@@ -30,6 +32,7 @@ def run_shard(
     experiment: Experiment, workdir: Path, shard: Shard, workers: int = 1, tune_only: bool = False
 ) -> list[Setting]:
     """Runs the tuning stage, if any, and its winners. Trials that failed before are tried again."""
+    _open_devices(workers)
     settings = plan(experiment, workdir)
     _refuse_changed_code(settings)
     workdir.mkdir(parents=True, exist_ok=True)
@@ -42,6 +45,25 @@ def run_shard(
     print(f"{finished} of {len(trials)} trials are finished.", file=sys.stderr)
     run_in_processes(partial(work, experiment, workdir, shard, tune_only), workers)
     return plan(experiment, workdir)
+
+
+def _open_devices(workers: int) -> None:
+    """Refuses devices that the workers cannot have, or every trial would be recorded as failed."""
+    if workers > 1:
+        # The workers inherit this. They share each GPU's memory, with this process too.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        platform = jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(
+            f"JAX cannot open this machine's devices. If another process holds its TPU, wait for "
+            f"that one, or give this shard another machine. ({error!s:.300})"
+        ) from None
+    if platform == "tpu" and workers > 1:
+        raise UserError(
+            f"--workers is {workers}, but a TPU serves one process at a time. Use --workers=1, "
+            "and --shard to spread the trials over several machines."
+        )
 
 
 def _refuse_changed_code(settings: list[Setting]) -> None:
@@ -82,7 +104,6 @@ def run_in_processes(work: Callable[[], None], count: int) -> None:
 
 
 def _child(work: Callable[[], None]) -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share a GPU's memory.
     log_plainly()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):

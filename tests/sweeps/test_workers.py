@@ -1,6 +1,7 @@
 """Workers and pauses change no score."""
 
 import csv
+import os
 import signal
 import time
 
@@ -9,10 +10,13 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import train_and_evaluate
+from bst_jax import UserError, train_and_evaluate
+from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.train import train_until
+from bst_jax.sweeps import runner
+from bst_jax.sweeps.shards import Shard
 from bst_jax.training import compilation
 from tests.helpers import PLAIN_SHOP, as_flags, finish, scores_in, shop_config, start
 
@@ -60,6 +64,29 @@ def test_two_workers_stop_with_their_parent_and_give_the_results_of_one(tmp_path
     assert [row["status"] for row in rows].count("stopped early") == 1
     best = min(rows[:3], key=lambda row: float(row["valid_logloss"]))
     assert {row["train.learning_rate"] for row in rows[3:]} == {best["train.learning_rate"]}
+
+
+def test_several_workers_on_a_tpu_are_refused_before_any_trial(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(runner, "run_in_processes", lambda work, count: started.append(count))
+    experiment = load_experiment("seeds", PLAIN_SHOP)
+    with pytest.raises(UserError, match=r"--workers is 2, but a TPU .* Use --workers=1"):
+        runner.run_shard(experiment, tmp_path / "sweep", Shard.of("0/1"), workers=2)
+    assert not (tmp_path / "sweep").exists()
+    runner.run_shard(experiment, tmp_path / "sweep", Shard.of("0/1"), workers=1)
+    assert started == [1]
+
+
+def test_a_shard_that_finds_the_tpu_taken_fails_no_trial(tmp_path, monkeypatch):
+    def taken():
+        raise RuntimeError("Unable to initialize backend 'tpu': The TPU is already in use")
+
+    monkeypatch.setattr(jax, "default_backend", taken)
+    with pytest.raises(UserError, match=r"another process holds its TPU.*already in use"):
+        runner.run_shard(load_experiment("seeds", PLAIN_SHOP), tmp_path / "sweep", Shard.of("1/2"))
+    assert not (tmp_path / "sweep").exists()
 
 
 def test_a_paused_run_ends_as_a_whole_one_and_keeps_its_validation(tmp_path):
