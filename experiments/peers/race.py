@@ -1,9 +1,11 @@
 """Our side of a race to a validation metric. Compiling counts; validating does not."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from bst_jax import load_dataset
@@ -13,6 +15,12 @@ from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
 
 Curve = list[tuple[float, float]]  # seconds of training, and the validation metric
+
+
+def use_the_cpu() -> None:
+    """Keeps both sides off any accelerator, which they would not use alike. Call it first."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def our_curve(config: ConfigDict, goal: float) -> Curve:

@@ -17,7 +17,7 @@ from torch_rechub.models.ranking import BST
 from bst_jax import Dataset, build_model, load_config, load_dataset
 from bst_jax.core.batch import LABEL, Batch
 from bst_jax.evaluation.row_metrics import auc
-from experiments.peers.race import Curve, report
+from experiments.peers.race import Curve, report, use_the_cpu
 
 _PATH = flags.DEFINE_string("path", None, "MovieLens 100K.", required=True)
 _HISTORY = flags.DEFINE_integer("history", 50, "Events in a history.")
@@ -80,6 +80,7 @@ def peer_curve(config: Any) -> Curve:
 
 
 def main(_: list[str]) -> None:
+    use_the_cpu()
     shared = {"data.path": _PATH.value, "data.max_history": _HISTORY.value}
     shared |= {"model.num_blocks": _BLOCKS.value, "model.mlp_dims": (128, 64)}
     own: dict[str, Any] = {

@@ -15,7 +15,7 @@ from absl import app, flags
 from pyarrow import csv
 
 from bst_jax import load_config, load_dataset
-from experiments.peers.race import Curve, report
+from experiments.peers.race import Curve, report, use_the_cpu
 
 _PATH = flags.DEFINE_string("path", None, "Amazon Beauty.", required=True)
 _PYTHON = flags.DEFINE_string(
@@ -26,6 +26,7 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def main(_: list[str]) -> None:
+    use_the_cpu()
     options = {
         "data.path": _PATH.value,
         "data.same_time": "file_order",

@@ -1,6 +1,8 @@
 """Times our whole loop against torch-rechub's bare step, in alternating rounds.
 
 python -m experiments.speed [--batch_sizes=256,1024,4096] [--dtype=bfloat16] [--output=FILE]
+
+Both sides get one GPU, or the CPU. A peer that is missing or cannot have our devices is left out.
 """
 
 import os
@@ -19,7 +21,7 @@ from absl import app, flags
 from bst_jax.core.files import write_json
 from bst_jax.reports import text_tables
 from experiments.speed.ours import prepare
-from experiments.speed.worker import Worker
+from experiments.speed.worker import show_one_gpu, start_workers
 from experiments.speed.workload import Work, spread
 
 _LIBRARIES = ("jax", "torch", "torch-rechub")
@@ -63,44 +65,45 @@ def works(dtype: str) -> list[Work]:
 
 def measure(work: Work, folder: Path) -> dict:
     prepare(work, folder)  # Here, so that the worker's peak memory is that of training.
-    # Dense tables update all 4 million rows a step, and scoring has no gradients to be sparse.
-    modes = ["sparse"] if work.items > 10**6 else ["dense"] if work.scoring else ["dense", "sparse"]
-    modes = ["own"] if work.against else modes
-    workers = {side: Worker(side, work, folder) for side in ("ours", *modes)}
+    workers = start_workers(work, folder)
     rates: dict[str, list[float]] = {side: [] for side in workers}
     for _ in range(_ROUNDS.value):
         for side, worker in workers.items():
             rates[side].append(worker.rate(_SECONDS.value))
     sides = {side: worker.finish() | {"rates": rates[side]} for side, worker in workers.items()}
-    peer = max(modes, key=lambda mode: statistics.median(rates[mode]))
+    others = [side for side in workers if side != "ours"]
+    peer = max(others, key=lambda side: statistics.median(rates[side]), default=None)
     return {"work": asdict(work), "peer": peer, "sides": sides}
 
 
 def summarize(result: dict, gflops: float) -> dict[str, str]:
-    work, ours, peer = (
-        Work(**result["work"]),
-        result["sides"]["ours"],
-        result["sides"][result["peer"]],
-    )
-    ratios = [a / b for a, b in zip(ours["rates"], peer["rates"], strict=True)]
+    work = Work(**result["work"])
+    ours = result["sides"]["ours"]
     flops = 2 * work.multiply_adds() * (1 if work.scoring else 3)  # Backward costs twice forward.
-
-    return {
+    row = {
         "Work": work.title,
         "Ours, examples/s": spread(ours["rates"], ",.0f"),
-        "Peer": f"{spread(peer['rates'], ',.1f' if work.call else ',.0f')} {result['peer']}",
-        "Ratio": spread(ratios, ".2f" if work.against else ".1f"),
+        "Peer": "",
+        "Ratio": "",
         "Matmul share": f"{statistics.median(ours['rates']) * flops / 1e9 / gflops:.0%}"
         * (not work.call),
         "Compile, s": f"{ours['compile_seconds'] + ours.get('starting_seconds', 0):.1f}",
         "Checkpoint, s": f"{ours['checkpoint_seconds']:.1f}"
         if "checkpoint_seconds" in ours
         else "",
-        "Peak GB, ours / peer": f"{ours['peak_memory_gb']:.1f} / {peer['peak_memory_gb']:.1f}",
+        "Peak GB, ours / peer": f"{ours['peak_memory_gb']:.1f}",
     }
+    if result["peer"]:
+        peer = result["sides"][result["peer"]]
+        ratios = [a / b for a, b in zip(ours["rates"], peer["rates"], strict=True)]
+        row["Peer"] = f"{spread(peer['rates'], ',.1f' if work.call else ',.0f')} {result['peer']}"
+        row["Ratio"] = spread(ratios, ".2f" if work.against else ".1f")
+        row["Peak GB, ours / peer"] += f" / {peer['peak_memory_gb']:.1f}"
+    return row
 
 
 def main(_: list[str]) -> None:
+    show_one_gpu()
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for work in works(_DTYPE.value):

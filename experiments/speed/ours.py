@@ -62,6 +62,9 @@ class Ranking:
     def wait(self) -> None:
         pass
 
+    def devices(self) -> list[str]:
+        return _platforms()
+
     def facts(self) -> dict[str, float]:
         return {"matmul_gflops": _matmul_gflops()}
 
@@ -108,6 +111,9 @@ class Training:
         self._loop.read_outcomes(self._monitor)
         self._loop.feed.close()  # So that no round starts with batches that it did not gather.
 
+    def devices(self) -> list[str]:
+        return _platforms()
+
     def facts(self) -> dict[str, float]:
         self._monitor.__exit__(None, None, None)
         started = time.perf_counter()
@@ -117,6 +123,10 @@ class Training:
             "checkpoint_seconds": time.perf_counter() - started,
             "matmul_gflops": _matmul_gflops(),
         }
+
+
+def _platforms() -> list[str]:
+    return [device.platform for device in jax.local_devices()]
 
 
 def _matmul_gflops() -> float:

@@ -18,6 +18,8 @@ class Peer:
 
     def __init__(self, work: Work, folder: Path, sparse: bool) -> None:
         self._work = work
+        # Like ours, its float32 products on a GPU use TF32 in training, and not in scoring.
+        torch.backends.cuda.matmul.allow_tf32 = not work.scoring
         rows = {"item": work.items, "category": CATEGORIES, "gap": 64}
         sizes = {name: rows[name] for name in work.sizes.token}
         self._model = _model(sizes, work, sparse).to(DEVICE).train(not work.scoring)
@@ -45,6 +47,9 @@ class Peer:
     def wait(self) -> None:
         if DEVICE == "cuda":
             torch.cuda.synchronize()
+
+    def devices(self) -> list[str]:
+        return ["gpu" if DEVICE == "cuda" else "cpu"]
 
     def facts(self) -> dict[str, float]:
         left, right = torch.ones(2, 2048, 2048, device=DEVICE)

@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Worker:
         )
         self._process.start()
         theirs.close()
+        self.devices: list[str] = self._pipe.recv()  # such as ["gpu"]
         self._compile_seconds = self._pipe.recv()
 
     def rate(self, seconds: float) -> float:
@@ -38,6 +40,38 @@ class Worker:
         return facts | {"compile_seconds": self._compile_seconds}
 
 
+def show_one_gpu() -> None:
+    """Hides all GPUs but the first from the workers. The peer uses one, and JAX would use all."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+
+
+def start_workers(work: Work, folder: Path) -> dict[str, Worker]:
+    """Starts our side, and each other side that runs on the same devices."""
+    ours = Worker("ours", work, folder)
+    workers = {"ours": ours}
+    for side in _peer_sides(work):
+        peer = Worker(side, work, folder)
+        if peer.devices != ours.devices:
+            print(f"  The peer is left out: it runs on {peer.devices}, and we on {ours.devices}.")
+            peer.finish()
+            break
+        workers[side] = peer
+    return workers
+
+
+def _peer_sides(work: Work) -> list[str]:
+    """Returns the other sides of this work, of which the fastest counts."""
+    if work.against:
+        return ["own"]
+    if not (find_spec("torch") and find_spec("torch_rechub")):
+        print("  The peer is left out, since the extra `bench` is not installed.")
+        return []
+    if work.items > 10**6:  # Dense tables would update all 4 million rows a step.
+        return ["sparse"]
+    return ["dense"] if work.scoring else ["dense", "sparse"]
+
+
 def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides may share one GPU.
     runner: Any
@@ -50,6 +84,7 @@ def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
         from experiments.speed.peer import Peer
 
         runner = Peer(work, folder, sparse=side == "sparse")
+    pipe.send(runner.devices())
     first, second = (_run(runner, 0)[1] for _ in range(2))
     _run(runner, 0.5)
     pipe.send(first - second)
