@@ -28,7 +28,7 @@ test-fast: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(FAST)
 
 hardware: install
-	PATH="$(abspath $(BIN)):$$PATH" experiments/hardware.sh $(BENCHMARK)
+	PATH="$(abspath $(BIN)):$$PATH" experiments/hardware.sh --install $(BENCHMARK)
 
 install: $(VENV)/installed
 

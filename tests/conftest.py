@@ -2,10 +2,10 @@ import gc
 import os
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 # The tests check behaviour on tiny models, so compiling takes most of their time.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
@@ -15,8 +15,13 @@ if version("jaxlib").startswith("0.10."):  # A later XLA lacks this flag, and wo
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package again.
 gc.set_threshold(100_000)  # Tracing makes millions of short-lived objects.
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # Without it, the modules that import it fail, and the others can run.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+    )
+    settings.load_profile("seeded")
 
 
 class _Undrawn:
@@ -27,12 +32,13 @@ class _Undrawn:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_caches(tmp_path_factory, worker_id):
+def shared_caches(tmp_path_factory, pytestconfig):
     """All workers and their subprocesses share one new cache of stores and compiled code."""
     from bst_jax.training.compilation import cache_compilations, reusing_steps
 
     base = tmp_path_factory.getbasetemp()
-    cache = (base if worker_id == "master" else base.parent) / "cache"
+    in_worker = hasattr(pytestconfig, "workerinput")  # pytest-xdist sets it, if it is installed.
+    cache = (base.parent if in_worker else base) / "cache"
     os.environ["BST_JAX_CACHE"] = str(cache)
     cache_compilations(cache / "compiled")
     with reusing_steps():
