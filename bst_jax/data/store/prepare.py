@@ -221,12 +221,13 @@ def _build(
         tells_order=log.tells_order,
         has_requests="request" in log.extras,
         shows_lists=lists,
-        history_delay=round(data.history_delay * 10**6),
+        history_delay=round(data.history_delay * 10**6) if log.labelled else 0,
+        trend_delay=round(data.item_delay * 10**6) if log.labelled else 0,
         behaviour_columns=sorted({*brought}),
         longest_silence=_longest_silence(folder),
     )
     if schema.has_requests or data.counts_live:
-        index_items(folder, fields["item"].distinct)
+        index_items(folder, fields["item"].distinct, round(data.item_delay * 10**6))
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
 
 
