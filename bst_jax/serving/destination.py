@@ -25,9 +25,8 @@ from bst_jax.runs import staging
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.output import MARK, SEPARATORS
 from bst_jax.serving.vectors import SIMILAR
-from bst_jax.settings import DataSettings
+from bst_jax.settings import PATH_KEYS, DataSettings
 
-_PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path")
 _PREDICTIONS = ["user_id", "item_id", "timestamp", "label"]
 # What a folder with this stamp keeps for itself.
 _OWN_NAMES = {
@@ -93,7 +92,7 @@ def _key_that_reads(place: Path, workdir: Path) -> str | None:
     data = DataSettings.of(StoredRun.finished(workdir).config.data)
     for base in dict.fromkeys((Path.cwd(), *workdir.parents, *place.parents)):
         paths: dict[str, Any] = {
-            k: str(base / Path(data[k]).expanduser()) for k in _PATH_KEYS if data[k]
+            k: str(base / Path(data[k]).expanduser()) for k in PATH_KEYS if data[k]
         }
         for key in (key for key in paths if _reads(paths[key], place, data.layout, key)):
             first = next(iter(Path(data[key]).parts), "..")

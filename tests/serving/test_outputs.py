@@ -145,6 +145,9 @@ def test_a_copy_of_predictions_and_a_list_made_by_hand_are_kept(tmp_path):
 def test_no_table_that_a_release_stored_is_replaced(stored):
     tables = [path for path in stored.rglob("*") if path.suffix in (".csv", ".parquet")]
     assert len(tables) > 50
+    recommended = stored / "runs_v3/next_item_top.parquet"  # This one is an earlier output.
+    check_output(recommended, [], {})
+    tables.remove(recommended)
     for path in (path for path in tables if path.parent != stored):
         with pytest.raises(UserError, match="Give another --output"):
             check_output(path, [], {})
@@ -191,3 +194,15 @@ def test_a_column_is_guarded_as_each_of_its_cells(tmp_path_factory, cells):
 
 def test_a_carriage_return_starts_no_row_of_a_sweeps_table():
     assert spreadsheet_cell("a\r=1+1") == "a\n=1+1"
+
+
+def test_an_output_does_not_join_the_folder_of_clicks(tmp_path):
+    events = random_events()
+    shown = [{key: value for key, value in e.items() if key != "label"} for e in events]
+    clicks = [row for row, event in zip(shown, events, strict=True) if event["label"]]
+    (tmp_path / "clicks").mkdir()
+    write_csv(tmp_path / "clicks/a.csv", clicks)
+    options = {"data.clicks_path": str(tmp_path / "clicks")}
+    untrained_run(log_config(write_csv(tmp_path / "shown.csv", shown), options), tmp_path / "run")
+    with pytest.raises(UserError, match=r"add to data\.clicks_path"):
+        check_output(tmp_path / "clicks/top.csv", [tmp_path / "run"], {})
