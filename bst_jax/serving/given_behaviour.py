@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from bst_jax.core.errors import UserError
 from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR
 from bst_jax.data.reading.item_lists import MARK
-from bst_jax.data.reading.labels import label_column
+from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.given_impressions import (
+    main_label_name,
+    signs_of_impressions,
+    with_unclicked_impressions,
+)
 from bst_jax.serving.plain import PlainTable, Unusual
-from bst_jax.settings import ColumnNames
 
 
 def plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
@@ -17,20 +20,23 @@ def plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
     if not coder.store.schema.behaviour_events:
         if not coder.label_is_needed:
             return np.ones(plain.rows, np.int8)
-        return plain.labels(label_column(plain.table, coder.data))
+        name = main_label_name(plain.table, coder)
+        return plain.labels(plain.table.find(name, "data.columns.label"))
     column = plain.table.find(coder.store.schema.label_column, "data.columns.label")
     if not column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
         raise Unusual
     labelled = np.array([text is not None for text in plain.texts(column)])
+    if not labelled.all() and signs_of_impressions(plain.filled_in(~labelled), coder):
+        raise Unusual
     kinds = np.full(plain.rows, BEHAVIOUR, np.int8)
     kinds[labelled] = plain.labels(column, skip_blanks=True)
     return kinds
 
 
-def with_behaviour_marked(table: Table, coder: Coder, has_requests: bool) -> tuple[Table, str]:
+def with_behaviour_marked(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:
     """With blanks for the columns that behaviour lacks, and SQL for whether a row is behaviour.
 
-    Such a row is marked, or has no label in a log where each example has one.
+    Such a row is marked, or else has no label and no sign of an impression.
     """
     marks, data = ["false"], coder.data
     if marked := table.find(IS_BEHAVIOUR, "history"):
@@ -42,15 +48,8 @@ def with_behaviour_marked(table: Table, coder: Coder, has_requests: bool) -> tup
         cell = table.require(data.columns.item, "data.columns.item")
         marks.append(f"NOT regexp_matches({cell}, '{MARK}')")
     elif coder.store.labelled:
-        stated = data.columns.all_labels[0]
-        name = coder.store.schema.label_column if stated in ("", ColumnNames.label) else stated
-        seems_shown = has_requests and "request" not in schema.behaviour_columns
-        if seems_shown and not marked and not table.find(name, "data.columns.label"):
-            raise UserError(
-                f"{table.label} has requests, but no column {name!r}. Add their labels, or mark "
-                f"the rows as behaviour in a column {IS_BEHAVIOUR!r}."
-            )
+        name = main_label_name(table, coder)
         if not (table.find(name, "data.columns.label") and coder.store.outcomes):
-            table = table.with_blank(name)
+            table = with_unclicked_impressions(db, table, coder).with_blank(name)
             marks.append(f"{table.require(name, 'data.columns.label')} IS NULL")
     return table, f"({' OR '.join(marks)})"

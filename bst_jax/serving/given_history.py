@@ -29,13 +29,15 @@ from bst_jax.data.reading.sql import first_row, literal
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.coding import TextIndex
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
-from bst_jax.data.store.indexes import build_indexes
+from bst_jax.data.store.indexes import build_indexes, user_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
+from bst_jax.serving.given_impressions import with_unclicked_impressions
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.present import refuse_far_future
+from bst_jax.serving.request_ids import can_hide, request_keys
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
 
@@ -114,6 +116,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
             "item_id": plain.texts(plain.column("item"), True),
         }
         times, kinds = plain.times(), plain_kinds(coder, plain)
+        request_ids = plain.request_ids()
     except Unusual:
         return None
     if owner == "":
@@ -122,6 +125,8 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
     arrays |= {"outcome_0": arrays["label"]} if coder.store.outcomes else {}
+    if can_hide(coder.store):
+        arrays["request"] = request_keys(request_ids)
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
     elif has_behaviour:
@@ -145,9 +150,7 @@ def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) ->
     order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
     arrays = {name: column[order] for name, column in arrays.items()} | wholes
     arrays["item_codes"] = coder.vocabularies["item"].codes([*ids["item"]])
-    arrays["all_offsets"] = arrays["user"].searchsorted(np.arange(len(ids["user"]) + 1))
-    arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays["behaviour"])
-    arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
+    arrays |= user_indexes(arrays, len(ids["user"]))
     return coder.store.replacing(arrays=arrays, tables=tables)
 
 
@@ -159,7 +162,9 @@ def _read_history(
     conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
     extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
     if has_behaviour := coder.store.schema.behaviour_events:
-        table, extras["behaviour"] = with_behaviour_marked(table, coder, "request" in extras)
+        table, extras["behaviour"] = with_behaviour_marked(reader.db, table, coder)
+    elif needs_label:
+        table = with_unclicked_impressions(reader.db, table, coder)
     if _has_rows(reader, table.relation) and not conventions.order_lines:
         table = _complete_rows(reader, table, data, needs_label and not has_behaviour)
     if not _has_rows(reader, table.relation):
@@ -227,6 +232,8 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     arrays |= {"lag": "lag"} if log.has_lags else {}
     arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
     arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
+    if can_hide(coder.store):
+        arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
     ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value

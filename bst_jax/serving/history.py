@@ -13,6 +13,14 @@ from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, sp
 from bst_jax.evaluation.top import MOMENT
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.known_log import KnownLog
+from bst_jax.serving.request_ids import (
+    Tagged,
+    can_hide,
+    hidden_from,
+    request_keys,
+    rows_of,
+    tagged_behaviour,
+)
 
 
 class HistorySource(Protocol):
@@ -44,8 +52,11 @@ class LogHistory:
         self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
         self.coder.warnings.count_times(targets.times)
-        batcher, store, numbers = self.coder.batcher, self.events.store, self.find(users)
-        stops = self.events.pasts.stops_before(numbers, targets.times[: len(users)])
+        batcher = self.coder.batcher
+        numbers = self.find(users)
+        events = self._hidden_from(numbers, columns.get("request_text"), targets.times)
+        store = events.store
+        stops = events.pasts.stops_before(numbers, targets.times[: len(users)])
         if batcher.pair_features:
             each = (np.broadcast_to(x, targets.times.shape) for x in (numbers, stops))
             own, everyone = (
@@ -60,7 +71,20 @@ class LogHistory:
             targets = batcher.paired(
                 targets, Pairs(own, next(each), next(each), targets.times, everyone)
             )
-        return batcher.for_scoring(self.events, self.events.spans_until(numbers, stops), targets)
+        return batcher.for_scoring(events, events.spans_until(numbers, stops), targets)
+
+    def _hidden_from(
+        self, users: np.ndarray, request_ids: Texts | None, times: np.ndarray
+    ) -> EventHistories:
+        """These users' histories, in which no request sees the behaviour that carries its id."""
+        store = self.events.store
+        if request_ids is None or not can_hide(store):
+            return self.events
+        rows = rows_of(store, users)
+        if not len(tagged_behaviour(store.arrays, rows)):
+            return self.events
+        requests = Tagged(users, request_keys(request_ids), times)
+        return self.events.over(hidden_from(store, requests, rows))
 
     def moments(self, users: Texts) -> np.ndarray:
         """Just after each user's last event, or after all known ones for a user without any.

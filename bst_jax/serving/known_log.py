@@ -8,13 +8,19 @@ from bst_jax.data.batches.batcher import widened
 from bst_jax.data.derived.interface import Located
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.coding import TextIndex, Texts
-from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.events import EVENT_ARRAYS, EventStore
+from bst_jax.data.store.indexes import changes, user_indexes
 from bst_jax.data.store.item_events import ItemEvents, counted_rows
 from bst_jax.serving.present import advanced
+from bst_jax.serving.request_ids import (
+    Tagged,
+    can_hide,
+    hidden_from,
+    hidden_times,
+    tagged_behaviour,
+)
 
 _OPTIONAL_ARRAYS = ("lag", "label_lag")  # They are 0 in a log that lacks them.
-_ROW_ARRAYS = ("user", "item", "time", "label", "behaviour", "outcome_0", *_OPTIONAL_ARRAYS)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class KnownLog:
         if not (len(newer) and ItemEvents.exist_in(store)):
             return self
         items, numbers = _numbered(self.items, log, "item")
-        added = {name: log[name][newer] for name in _ROW_ARRAYS if name in log.arrays}
+        added = {name: log[name][newer] for name in EVENT_ARRAYS if name in log.arrays}
         added["item"] = numbers[added["item"]]
         # The log may hold those of the known events that are dated ahead, so it replaces them.
         ahead = _rows_after(store.arrays, store.schema.known_until)
@@ -58,10 +64,14 @@ class KnownLog:
         for name in _OPTIONAL_ARRAYS:
             if name in log.arrays and name not in store.arrays:
                 store = store.replacing(arrays=store.arrays | {name: np.zeros_like(store["time"])})
-        names = [name for name in dict.fromkeys((*_ROW_ARRAYS, *fields)) if name in store.arrays]
+        names = [name for name in dict.fromkeys((*EVENT_ARRAYS, *fields)) if name in store.arrays]
         new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
         new |= {"user": user_numbers[log["user"]], "item": item_numbers[log["item"]]}
         new |= _as_known(store, new) if "lag" in new else {}
+        if can_hide(store):
+            tagged = tagged_behaviour(new, np.arange(count))
+            new["time"] = new["time"].copy()
+            new["time"][tagged] = hidden_times(store, Tagged.at(new, tagged))
         arrays = {}
         for field in store.list_fields.intersection(fields):
             lists = store[f"{field}_lists"], log[f"{field}_lists"]
@@ -79,10 +89,7 @@ class KnownLog:
         arrays["item_codes"] = np.resize(store["item_codes"], len(items.table()))
         is_new = item_numbers >= len(store["item_codes"])
         arrays["item_codes"][item_numbers[is_new]] = log["item_codes"][is_new]
-        everyone = np.arange(len(users.table()) + 1, dtype=arrays["user"].dtype)
-        arrays["all_offsets"] = arrays["user"].searchsorted(everyone)
-        arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays.get("behaviour", False))
-        arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
+        arrays |= user_indexes(arrays, len(users.table()))
         if ItemEvents.exist_in(store):
             # A row's share changes with the others of its instant, so those are counted anew.
             removed, added = (
@@ -93,6 +100,8 @@ class KnownLog:
             store = _counted(store, events, arrays)
         tables = store.tables | {"user": users.table(), "item": items.table()}
         store = store.replacing(arrays=store.arrays | arrays, tables=tables)
+        if can_hide(store):
+            store = hidden_from(store, Tagged.at(new, ~kinds))
         return replace(self, store=store, users=users, items=items)
 
 

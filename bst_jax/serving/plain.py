@@ -20,6 +20,7 @@ from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.request_ids import can_hide
 
 MOST_ROWS = 10_000
 STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
@@ -63,6 +64,12 @@ class PlainTable:
     def column(self, role: str) -> str | None:
         return self.table.find(self._coder.data.columns[role], f"data.columns.{role}")
 
+    def filled_in(self, rows: np.ndarray) -> Table:
+        """The table without the columns that are empty in all the rows of this mask."""
+        chosen = self._arrow.filter(rows)
+        columns = (c for c in self.table.columns if chosen[c.text].null_count < len(chosen))
+        return replace(self.table, columns=tuple(columns))
+
     def texts(self, column: str | None, complete: bool = False) -> Texts:
         if column is None:
             raise Unusual
@@ -85,6 +92,11 @@ class PlainTable:
             elif column or (need_context and feature.scope == "context"):
                 found[feature.field] = self.texts(column)
         return found
+
+    def request_ids(self) -> Texts:
+        """Each row's id, or None. Only a run with behaviour has a use for them."""
+        column = self.column("request") if can_hide(self._coder.store) else None
+        return self.texts(column) if column else [None] * self.rows
 
     def times(self) -> np.ndarray:
         """Microseconds. The reader gives a request's rows one time, if they have several."""

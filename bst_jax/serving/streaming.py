@@ -46,6 +46,7 @@ def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
         with suppress(Unusual):
             plain = PlainTable(coder, rows, "rows")
             ids = {f"{role}_id": plain.texts(plain.column(role), True) for role in ("user", "item")}
+            ids["request_text"] = plain.request_ids()
             return ids | plain.features(coder.target_features, need_context=True), plain.times()
     return None
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import UserError, load_config, load_dataset, load_run
+from bst_jax import load_config, load_dataset, load_run
 from bst_jax.core.batch import ITEM_COUNTS
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.exporting import write_onnx
@@ -105,12 +105,13 @@ def test_a_label_that_comes_later_replaces_the_earlier_one(runs):
     folder, trained = runs
     model, newer = load_run(folder / "early"), [e for e in SHOWN if e["timestamp"] >= CUT]
     model.observe([event | {"label": 0} for event in newer])
+    unclicked = model.score(newer)
+    model.observe([{k: x for k, x in event.items() if k != "label"} for event in newer])
+    np.testing.assert_array_equal(model.score(newer), unclicked)
     model.observe(VIEWED)
     assert np.abs(model.score(newer) - trained(newer)).max() > 1e-3
     model.observe([event for event in newer if event["label"]])
     np.testing.assert_allclose(model.score(newer), trained(newer), atol=1e-5)
-    with pytest.raises(UserError, match="no column 'label'"):
-        model.observe([{k: x for k, x in event.items() if k != "label"} for event in newer])
 
 
 def test_without_a_time_the_request_is_for_now(runs):

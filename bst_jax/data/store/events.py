@@ -25,6 +25,11 @@ from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
 
 SAMPLE_ROWS = 1_000_000
+# What histories and counts read of an event, beside its fields. A store may lack the later ones.
+EVENT_ARRAYS = (
+    *("user", "item", "time", "label"),
+    *("behaviour", "outcome_0", "request", "lag", "label_lag"),
+)
 KNOWN_AT = "known_at"  # In the stores of `pasts.py`, this array orders a user's rows.
 # Smaller arrays are copied, so that overwriting their files cannot touch them.
 _MAPPED_BYTES = 2**24
@@ -54,6 +59,13 @@ class EventStore:
     def column(self, name: str, rows: np.ndarray) -> np.ndarray:
         """An array's values at any number of rows, in bounded memory."""
         return by_stretch(self[name].take, rows)
+
+    def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The arrays that histories and counts read, at any number of rows."""
+        names = dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields))
+        # Given and observed events bring only the fields that histories read.
+        whole = [name for name in names if len(self.arrays.get(name, ())) == len(self["user"])]
+        return {name: self.column(name, rows) for name in whole}
 
     def has(self, field: str) -> bool:
         return field in self.schema.fields

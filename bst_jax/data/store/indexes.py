@@ -53,6 +53,17 @@ def build_indexes(folder: Path, users: int, items: int, labelled: bool) -> None:
     np.save(folder / "item_rows.npy", item_rows)
 
 
+def user_indexes(arrays: dict[str, np.ndarray], users: int) -> dict[str, np.ndarray]:
+    """`all_offsets` and the positive rows, for the sorted events of so many users."""
+    offsets = arrays["user"].searchsorted(np.arange(users + 1, dtype=arrays["user"].dtype))
+    positive = np.flatnonzero(arrays["label"] | arrays.get("behaviour", False))
+    return {
+        "all_offsets": offsets,
+        "positive_rows": positive,
+        "positive_offsets": positive.searchsorted(offsets),
+    }
+
+
 def whole_instants(user: np.ndarray, time: np.ndarray, offsets: np.ndarray) -> Iterator[slice]:
     """Chunks of about CHUNK_ROWS rows, which keep a user's rows of one instant together."""
     start = 0

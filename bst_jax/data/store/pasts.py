@@ -18,7 +18,7 @@ import numpy as np
 from bst_jax.core import bounded
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.store.events import KNOWN_AT, EventStore
-from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.indexes import changes, user_indexes
 
 _pasts: WeakKeyDictionary[EventStore, EventStore] = WeakKeyDictionary()
 
@@ -49,27 +49,18 @@ class _Order(NamedTuple):
 
 def _ordered_store(store: EventStore) -> EventStore:
     order = _whole_order(store)
-    count = len(store["user"])
-    # A log that is given or observed holds only the fields that histories read.
-    names = [
-        name
-        for name in ("user", "item", "label", "behaviour", *store.schema.fields)
-        if len(store.arrays.get(name, ())) == count
-    ]
-    arrays = {name: x for name, x in store.arrays.items() if name.endswith(("_codes", "_lists"))}
-    arrays |= {"time": order.times, KNOWN_AT: order.known_at}
-    if len(order.rows) == count and not store.schema.behaviour_events:  # No event has moved.
-        return store.replacing(arrays=store.arrays | arrays)
+    has_late_clicks = len(order.rows) > len(store["user"])
+    can_overtake = store.schema.history_delay and store.schema.behaviour_events
+    if not (has_late_clicks or can_overtake):  # No event has moved.
+        return store.replacing(arrays=store.arrays | {KNOWN_AT: order.known_at})
 
-    arrays |= {name: store.column(name, order.rows) for name in dict.fromkeys(names)}
+    arrays = {name: x for name, x in store.arrays.items() if name.endswith(("_codes", "_lists"))}
+    arrays |= store.at_rows(order.rows) | {"time": order.times, KNOWN_AT: order.known_at}
     awaiting = np.flatnonzero(order.awaits_click)
     arrays["label"][awaiting] = 0
     if len(awaiting) and "action" in arrays:
         arrays["action"][awaiting] = _action_without_click(store)
-    users = np.arange(len(store["all_offsets"]), dtype=arrays["user"].dtype)
-    arrays["all_offsets"] = arrays["user"].searchsorted(users)
-    arrays["positive_rows"] = np.flatnonzero(arrays["label"] | arrays.get("behaviour", False))
-    arrays["positive_offsets"] = arrays["positive_rows"].searchsorted(arrays["all_offsets"])
+    arrays |= user_indexes(arrays, len(store["all_offsets"]) - 1)
     return store.replacing(arrays=arrays)
 
 
