@@ -3,7 +3,6 @@
 import numpy as np
 
 from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR
-from bst_jax.data.reading.item_lists import MARK
 from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
@@ -26,8 +25,10 @@ def plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
     if not column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
         raise Unusual
     labelled = np.array([text is not None for text in plain.texts(column)])
-    if not labelled.all() and signs_of_impressions(plain.filled_in(~labelled), coder):
-        raise Unusual
+    if not labelled.all():
+        signs = signs_of_impressions(plain.filled_in(~labelled), coder)
+        if signs or coder.store.schema.conventions.blank_negatives:
+            raise Unusual
     kinds = np.full(plain.rows, BEHAVIOUR, np.int8)
     kinds[labelled] = plain.labels(column, skip_blanks=True)
     return kinds
@@ -38,18 +39,15 @@ def with_behaviour_marked(db: Connection, table: Table, coder: Coder) -> tuple[T
 
     Such a row is marked, or else has no label and no sign of an impression.
     """
-    marks, data = ["false"], coder.data
+    marks = ["false"]
     if marked := table.find(IS_BEHAVIOUR, "history"):
         marks.append(f"{marked}::BOOLEAN IS TRUE")
     for feature in (feature for feature in coder.token_features if feature.scope == "context"):
         table = table.with_blank(feature.column)
-    schema = coder.store.schema
-    if schema.conventions.marked_items and not table.find("label", "data.columns.label"):
-        cell = table.require(data.columns.item, "data.columns.item")
-        marks.append(f"NOT regexp_matches({cell}, '{MARK}')")
-    elif coder.store.labelled:
+    if coder.store.labelled:
         name = main_label_name(table, coder)
-        if not (table.find(name, "data.columns.label") and coder.store.outcomes):
-            table = with_unclicked_impressions(db, table, coder).with_blank(name)
+        may_be_missing = coder.store.outcomes and table.find(name, "data.columns.label")
+        table = with_unclicked_impressions(db, table, coder).with_blank(name)
+        if not may_be_missing:
             marks.append(f"{table.require(name, 'data.columns.label')} IS NULL")
     return table, f"({' OR '.join(marks)})"

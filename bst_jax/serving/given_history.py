@@ -35,10 +35,12 @@ from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
 from bst_jax.serving.given_impressions import with_unclicked_impressions
+from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
+from bst_jax.serving.later_clicks import LONE_CLICK, known_request_sql
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.present import refuse_far_future
-from bst_jax.serving.request_ids import can_hide, request_keys
+from bst_jax.serving.request_ids import reads_request_ids, request_keys
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
 
@@ -77,9 +79,12 @@ def open_log(
 
 @contextmanager
 def coded_log(
-    coder: Coder, given: Any, owner: str | None, name: str
+    coder: Coder, given: Any, owner: str | None, name: str, is_observed: bool = False
 ) -> Iterator[EventStore | None]:
-    """A log's events in the run's codes, or None if it has none."""
+    """A log's events in the run's codes, or None if it has none.
+
+    The clicks of one that `is_observed` may be on impressions that the model already knows.
+    """
     if (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0):
         yield None
         return
@@ -87,7 +92,7 @@ def coded_log(
         log = _plain_history(coder, given, name, owner)
         if log is None:
             reader = stack.enter_context(reading(coder.data, name))
-            log = _read_history(reader, coder, given, name, owner)
+            log = _read_history(reader, coder, given, name, owner, is_observed)
         if log is not None:
             refuse_far_future(log, coder.known.store.schema.known_until, name)
         yield log
@@ -103,7 +108,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
     """None for a table that needs the reader."""
     data, conventions = coder.data, _conventions(coder, owner)
     has_behaviour = bool(coder.store.schema.behaviour_events)
-    if data.start or data.drop_repeats or conventions.item_separator:
+    if data.start or data.drop_repeats or conventions.item_separator or conventions.click_rows:
         return None
     try:
         plain = PlainTable(coder, given, name)
@@ -126,7 +131,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
     arrays |= {"outcome_0": arrays["label"]} if coder.store.outcomes else {}
-    if can_hide(coder.store):
+    if reads_request_ids(coder.store):
         arrays["request"] = request_keys(request_ids)
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
@@ -156,12 +161,15 @@ def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) ->
 
 
 def _read_history(
-    reader: Reader, coder: Coder, given: Any, name: str, owner: str | None
+    reader: Reader, coder: Coder, given: Any, name: str, owner: str | None, is_observed: bool
 ) -> EventStore | None:
     """None for a log without events."""
     table, data = open_input(reader, coder, given, name), coder.data
     conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
+    table = with_one_item_a_row(reader.db, table, coder, conventions)
     extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
+    if is_observed and conventions.click_rows and "request" in extras:
+        extras["known_request"] = known_request_sql(reader.db, table, extras["request"], coder)
     if has_behaviour := coder.store.schema.behaviour_events:
         table, extras["behaviour"] = with_behaviour_marked(reader.db, table, coder)
     elif needs_label:
@@ -213,13 +221,29 @@ def _complete_rows(reader: Reader, table: Table, data: DataSettings, needs_label
     return replace(table, relation=f"(FROM {table.relation} WHERE {reason} IS NULL)")
 
 
+def _marked_sql(log: Log) -> str:
+    """SQL for the events with the column `behaviour`, and with LONE_CLICK if clicks are rows."""
+    has_behaviour = "behaviour" in log.extras
+    marks = "behaviour_text" if has_behaviour else "false"
+    if "label_lag" not in log.timings:
+        return f"SELECT *, {marks} AS behaviour FROM events"
+    events = f"(SELECT *, label = 1 AND click_time IS NULL AS {LONE_CLICK} FROM events)"
+    if not has_behaviour:
+        return f"SELECT *, false AS behaviour FROM {events}"
+    # As in training, a click without an impression is behaviour, at its own time.
+    changed = [f"if({LONE_CLICK}, 0, label)::TINYINT AS label"]
+    if "lag" in log.timings:
+        changed += [f"time + if({LONE_CLICK}, lag, 0) AS time", f"if({LONE_CLICK}, 0, lag) AS lag"]
+    columns = f"* REPLACE ({', '.join(changed)}), {marks} OR {LONE_CLICK} AS behaviour"
+    return f"SELECT {columns} FROM {events}"
+
+
 def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     """Writes the loaded events as a store of the token's fields, in the run's codes."""
     data, features, label_is_action = coder.data, coder.token_features, coder.label_is_action
     folder, db = reader.scratch / "history", reader.db
     folder.mkdir()
-    marks = "behaviour_text" if "behaviour" in log.extras else "false"
-    db.execute(f"CREATE VIEW marked AS SELECT *, {marks} AS behaviour FROM events")
+    db.execute(f"CREATE VIEW marked AS {_marked_sql(log)}")
     filled = ""
     if "behaviour" in log.extras and not label_is_action:
         filled = f"REPLACE (coalesce(action, {stand_in_sql(data)}) AS action)"
@@ -231,9 +255,10 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     arrays = {"user": "user_ids.index", "item": "item_ids.index"}
     arrays |= {name: name for name in ("time", "label", "split", "behaviour")}
     arrays |= {name: name for name in log.timings}
+    arrays |= {LONE_CLICK: LONE_CLICK} if "label_lag" in log.timings else {}
     arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
     arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
-    if can_hide(coder.store):
+    if reads_request_ids(coder.store):
         arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
     ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value

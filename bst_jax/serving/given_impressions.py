@@ -1,27 +1,28 @@
 """Finding the impressions that have no click yet, among the events that a model is given."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.behaviour import IS_BEHAVIOUR, STAND_INS
-from bst_jax.data.reading.labels import label_name
-from bst_jax.data.reading.requests import request_columns
+from bst_jax.data.reading.labels import label_name, with_blanks_as_negatives
+from bst_jax.data.reading.requests import position_column, request_sql
+from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.tables import Column, Table
+from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
 from bst_jax.settings import ColumnNames, LabelRule
 
 
 def signs_of_impressions(table: Table, coder: Coder) -> dict[str, str]:
     """The table's cells for the request id and the position, as `request` and `shown`."""
-    data = coder.data
-    found = request_columns(table.with_blank(data.columns.request), data, required=False)
-    if not table.find(data.columns.request, "data.columns.request"):
-        found.pop("request", None)
-    return found
+    signs = {}
+    if request := request_sql(table, coder.data, required=False):
+        signs["request"] = request
+    if position := position_column(table, coder.data, required=False):
+        signs["shown"] = position.text
+    return signs
 
 
 def main_label_name(table: Table, coder: Coder) -> str:
@@ -40,10 +41,12 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
     makes the row an impression, unless the run's behaviour has those too.
     """
     name = main_label_name(table, coder)
+    schema = coder.store.schema
+    # Beside behaviour, a blank stands for 0 only if nothing else can tell an impression.
+    if schema.outcomes or not (schema.behaviour_events and schema.has_requests):
+        table = with_blanks_as_negatives(table, schema.conventions.blank_negatives)
     column = table.column(name, "data.columns.label")
-    has_marks = coder.store.schema.conventions.marked_items
-    # Of several labels, any may be missing from an example, as in training.
-    if (column and coder.store.outcomes) or (has_marks and not column):
+    if column and schema.outcomes:  # Of several labels any may be missing, as in training.
         return table
     signs = signs_of_impressions(table, coder)
     mark = table.find(IS_BEHAVIOUR, "history")
@@ -59,8 +62,7 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
         _refuse_doubtful_rows(db, table, coder, undecided, [signs[role] for role in shared])
     negative = literal(_negative_label(coder.data.label))
     filled = f"coalesce({label}, if(coalesce({stated}, {is_shown}), {negative}, NULL))"
-    others = [other for other in table.columns if other != column]
-    return replace(table, columns=(*others, Column(column.name if column else name, filled)))
+    return table.with_column(name, filled)
 
 
 def _any_given(cells: list[str]) -> str:
@@ -69,16 +71,21 @@ def _any_given(cells: list[str]) -> str:
 
 def _negative_label(rule: LabelRule) -> str:
     """A text that the rule reads as no click."""
+    if rule.impression_values:
+        return str(rule.impression_values[0])
     if rule.threshold is not None:
         return repr(rule.threshold - 1)
     return STAND_INS[0] if rule.positive_values else "0"
 
 
 def _signs_in_behaviour(table: Table, coder: Coder, signs: dict[str, str]) -> set[str]:
-    """Those of the signs that the run's log of behaviour had too, perhaps as a feature."""
-    columns = coder.store.schema.behaviour_columns
-    features = [table.find(f.column, f.key) for f in coder.features if f.field in columns]
-    return {role for role, cell in signs.items() if role in columns or cell in features}
+    """Those of the signs that the run's log of behaviour had too, whether it used them or not."""
+    schema = coder.store.schema
+    names = {plain_name(name) for source, name, _ in schema.columns if source == "behaviour"}
+    cells = {column.text for column in table.columns if plain_name(column.name) in names}
+    return {
+        role for role, cell in signs.items() if role in schema.behaviour_columns or cell in cells
+    }
 
 
 def _refuse_doubtful_rows(
@@ -86,9 +93,10 @@ def _refuse_doubtful_rows(
 ) -> None:
     """A row that either log could hold is behaviour only if no impression of the run is like it."""
     doubtful = f"{undecided} AND {_any_given(shared_cells)}"
-    if "shown" in coder.store.arrays:  # The run's impressions have positions.
-        position = signs_of_impressions(table, coder).get("shown", "NULL")
-        doubtful += f" AND {position} IS NOT NULL"
+    signs = signs_of_impressions(table, coder)
+    for role in ("request", "shown"):
+        if role in coder.store.arrays:  # The run's impressions have it.
+            doubtful += f" AND {signs.get(role, 'NULL')} IS NOT NULL"
     action = table.find(coder.data.columns.action, "data.columns.action")
     if action and _only_behaviour_has_actions(coder):
         doubtful += f" AND {action} IS NULL"

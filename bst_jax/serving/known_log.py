@@ -53,6 +53,31 @@ class KnownLog:
         )
         return replace(self, store=_counted(store, events, added), items=items)
 
+    def with_clicks(
+        self, rows: np.ndarray, times: np.ndarray, actions: np.ndarray | None
+    ) -> "KnownLog":
+        """With a click at each of these times on a known row, of which the first one counts."""
+        store = self.store
+        lags = np.maximum(times - store["time"][rows], 0)
+        by_lag = np.argsort(lags, kind="stable")
+        first = by_lag[np.unique(rows[by_lag], return_index=True)[1]]
+        was_clicked = store["label"][rows[first]] == 1
+        first = first[~was_clicked | (lags[first] < store["label_lag"][rows[first]])]
+        rows = rows[first]
+        values = {"label": 1, "label_lag": lags[first]}
+        if actions is not None:
+            values["action"] = actions[first]
+        arrays = store.arrays | {name: store[name].copy() for name in values}
+        for name, value in values.items():
+            arrays[name][rows] = value
+        arrays |= user_indexes(arrays, len(self.users.table()))
+        if ItemEvents.exist_in(store):
+            _, lists = _instants(arrays, {name: arrays[name][rows] for name in ("user", "time")})
+            removed = counted_rows(store.arrays, lists, self.item_delay)
+            added = counted_rows(arrays, lists, self.item_delay)
+            arrays |= ItemEvents.of(store).changed(removed, added, len(self.items.table())).arrays()
+        return replace(self, store=store.replacing(arrays=arrays))
+
     def with_events(self, log: EventStore, fields: list[str]) -> "KnownLog":
         """With those of a log in the run's codes, whose tokens have these `fields`.
 

@@ -20,7 +20,7 @@ from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
-from bst_jax.serving.request_ids import can_hide
+from bst_jax.serving.request_ids import reads_request_ids
 
 MOST_ROWS = 10_000
 STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
@@ -94,8 +94,8 @@ class PlainTable:
         return found
 
     def request_ids(self) -> Texts:
-        """Each row's id, or None. Only a run with behaviour has a use for them."""
-        column = self.column("request") if can_hide(self._coder.store) else None
+        """Each row's id, or None. A run that has no use for them gets none."""
+        column = self.column("request") if reads_request_ids(self._coder.store) else None
         return self.texts(column) if column else [None] * self.rows
 
     def times(self) -> np.ndarray:

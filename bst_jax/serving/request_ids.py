@@ -54,6 +54,11 @@ def no_request() -> np.uint64:
     return _hashed([None])[0]
 
 
+def reads_request_ids(store: EventStore) -> bool:
+    """Whether a run needs the ids of given events, for their behaviour or for later clicks."""
+    return can_hide(store) or (store.schema.has_requests and "label_lag" in store.arrays)
+
+
 def can_hide(store: EventStore) -> bool:
     return bool(store.schema.has_requests and store.schema.behaviour_events)
 

@@ -26,6 +26,7 @@ from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
+from bst_jax.serving.later_clicks import with_later_clicks
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.tables import large_tables, split_arrays
@@ -60,8 +61,11 @@ class SavedRun:
         """A copy whose histories and counts hold these events too."""
         coder = self.for_request().coder
         fields = coder.batcher.histories.of_events("It has nothing to keep current.").fields
-        with coded_log(coder, events, None, name) as log:
-            known = coder.known.with_events(log, fields) if log else coder.known
+        with coded_log(coder, events, None, name, is_observed=True) as log:
+            known = coder.known
+            if log:
+                known, others = with_later_clicks(coder, log)
+                known = known.with_events(others, fields) if len(others["user"]) else known
         pasts_of(known.store)  # They are ordered now, so that no request has to wait for it.
         return replace(self, coder=self.coder.knowing(known))
 

@@ -116,6 +116,13 @@ def test_where_behaviour_has_request_ids_the_position_tells(tagged_run):
     assert scores_after(tagged_run, together) == scores_after(tagged_run, UNCLICKED, marked)
 
 
+def test_where_behaviour_has_positions_the_request_id_tells(tmp_path):
+    viewed = [row | {"position": 0} for row in VIEWED]
+    run = run_in(tmp_path, OLDER, viewed[:100])
+    assert scores_after(run, without(NEWER, "label")) == scores_after(run, UNCLICKED)
+    assert scores_after(run, viewed[100:]) == scores_after(run, VIEWED[100:])
+
+
 def test_a_row_that_either_log_could_hold_is_refused_until_it_is_marked(tmp_path):
     def with_action(views):
         return [row | {"action": "view"} for row in views]

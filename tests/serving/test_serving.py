@@ -203,6 +203,6 @@ def test_newer_unfinished_and_damaged_folders_are_refused(stored, tmp_path):
     (folder / "metrics.json").unlink()
     with pytest.raises(UserError, match="has not finished"):
         load_run(folder)
-    (folder / "run.json").write_text(json.dumps({"format_version": 4}))
-    with pytest.raises(UserError, match="format version 4"):
+    (folder / "run.json").write_text(json.dumps({"format_version": 5}))
+    with pytest.raises(UserError, match="format version 5"):
         load_run(folder)
