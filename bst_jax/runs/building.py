@@ -32,6 +32,7 @@ def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = No
     """Without a `start`, its first weights are random."""
     family = family_of(config)
     train, model = family.train, family.model(dataset.batcher)
+    family.parts.check_block_positions(dataset.batcher.histories.timed)
     last_step = Schedule(train, dataset.stream.steps_per_epoch).last_step
 
     def compile_steps() -> CompiledSteps:
@@ -84,7 +85,10 @@ def given_tables(
 
 def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
     """The model that `bst_jax.main` trains, with tables sized for this data set."""
-    return family_of(resolve(config)).model(dataset.batcher)
+    family = family_of(resolve(config))
+    model = family.model(dataset.batcher)
+    family.parts.check_block_positions(dataset.batcher.histories.timed)
+    return model
 
 
 def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:

@@ -138,10 +138,10 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
     elif has_behaviour:
         actions = zip(columns.get("action", [None] * plain.rows), kinds, strict=True)
         columns["action"] = [text or STAND_INS[kind] for text, kind in actions]
-    return _in_memory(coder, columns, arrays)
+    return store_in_memory(coder, columns, arrays)
 
 
-def _in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
+def store_in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
     """What `_stored` writes, for a few events."""
     ids, tables, wholes = {}, {}, dict[str, np.ndarray]()
     for field in ("user", "item"):

@@ -20,7 +20,7 @@ from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.export_checks import network_logits, require_agreement
-from bst_jax.serving.given_history import _in_memory
+from bst_jax.serving.given_history import store_in_memory
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.portable.features import CANDIDATES, EVENTS, PAST, features_with_inputs
 from bst_jax.serving.portable.raw import label_column, time_unit
@@ -172,7 +172,7 @@ def _history(coder: Coder, columns: Columns, times: np.ndarray, kinds: np.ndarra
         stand_ins = dict(enumerate(STAND_INS))
         actions = zip(columns["action"], kinds.tolist(), strict=True)
         columns = columns | {"action": [text or stand_ins.get(kind) for text, kind in actions]}
-    log = _in_memory(coder, columns, arrays)
+    log = store_in_memory(coder, columns, arrays)
     events = coder.batcher.histories.of_events("").over(log)
     users = TextIndex(log.tables["user"]["value"])
     items = TextIndex(log.tables["item"]["value"])
