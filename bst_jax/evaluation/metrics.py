@@ -41,7 +41,9 @@ class RowMetric(Metric):
         groups = np.array([crc32(name.encode()) % GROUPS for name in ids])[users]
         kept = [groups != group for group in np.unique(groups)]
         without = np.array([[self(labels[k], own[k], users[k]) for k in kept] for own in seeds])
-        influence = (without.mean(1, keepdims=True) - without) * (1 - 1 / len(kept)) ** 0.5
+        # For a mean, this is each group's deviation over the number of groups, as a user's
+        # influence is. `statistics` corrects the sum of the squares for that number.
+        influence = (without.mean(1, keepdims=True) - without) * (1 - 1 / len(kept))
         values = np.array([self(labels, own, users) for own in seeds])
         return Estimate(values, np.unique(groups), influence)
 

@@ -1,9 +1,13 @@
+from zlib import crc32
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bst_jax.evaluation.metrics import GROUPS, RowMetric
 from bst_jax.evaluation.row_metrics import all_metrics, auc
+from bst_jax.evaluation.statistics import difference
 
 ROWS = st.lists(st.tuples(st.integers(0, 1), st.integers(-3, 3), st.integers(0, 4)), max_size=40)
 
@@ -36,3 +40,25 @@ def test_extreme_logits_leave_the_metrics_finite():
 def test_counts_do_not_overflow_small_label_types():
     labels = np.repeat(np.int8([0, 1]), 100_000)
     assert auc(labels, np.arange(200_000.0)) == 1
+
+
+class MeanScore(RowMetric):
+    def __call__(self, labels, scores, users):
+        return scores.mean()
+
+
+@pytest.mark.parametrize("user_count", [5, 400])
+def test_the_jackknife_gives_its_textbook_variance(user_count):
+    users = np.arange(user_count).repeat(3)
+    ids = np.array([f"u{n}" for n in range(user_count)], object)
+    scores = np.random.default_rng(0).random(len(users))
+    labels = np.zeros(len(users))
+    model = MeanScore().estimate(labels, [scores], users, ids)
+    reference = MeanScore().estimate(labels, [0 * scores], users, ids)
+    of_users = difference(model, reference).variances[-1]
+
+    groups = np.array([crc32(name.encode()) % GROUPS for name in ids[users]])
+    left_out = np.array([scores[groups != group].mean() for group in set(groups)])
+    count = len(left_out)
+    expected = (count - 1) / count * ((left_out - left_out.mean()) ** 2).sum()
+    assert of_users.value == pytest.approx(expected)
