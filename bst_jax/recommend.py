@@ -10,6 +10,7 @@ from absl import flags
 from bst_jax import cli
 from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
+from bst_jax.serving.excluded import path_or_ids
 from bst_jax.serving.output import write_lists
 from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.saved import only_usable_advice, open_run
@@ -23,7 +24,11 @@ _SEEN = flags.DEFINE_enum("seen", None, ["include", "exclude"], "Default: as the
 _ITEMS = flags.DEFINE_string("items", None, "A table of the allowed items. Default: the log's.")
 _RERANK = flags.DEFINE_string("rerank", None, "A second run, which orders the best candidates.")
 _CANDIDATES = flags.DEFINE_integer("candidates", 100, "How many items --rerank gets for a user.")
-_EXCLUDE = flags.DEFINE_string("exclude", None, "A table of pairs of a user and an item to skip.")
+_EXCLUDE = flags.DEFINE_string(
+    "exclude",
+    None,
+    "Items to leave out: as A,B, or a table of items or of users and items.",
+)
 _DETAILS = flags.DEFINE_string("details", None, "A table of items, whose columns are added.")
 _CAP = flags.DEFINE_integer("cap", None, "The most items of one category in a list.")
 _CAP_BY = flags.DEFINE_string("cap_by", None, "The column for --cap. Default: the category.")
@@ -35,9 +40,12 @@ def main(overrides: cli.Overrides) -> None:
         raise UserError("Give --workdir=DIR and --output=FILE.")
     workdirs = [Path(flag.value).expanduser() for flag in (_WORKDIR, _RERANK) if flag.value]
     output = Path(_OUTPUT.value).expanduser()
-    inputs = (_USERS, _HISTORY, _ITEMS, _EXCLUDE, _DETAILS)
-    check_output(output, workdirs, {f"--{flag.name}": flag.value for flag in inputs})
     run, *second = (open_run(workdir, overrides) for workdir in workdirs)
+    exclude = path_or_ids(run.coder, _EXCLUDE.value) if _EXCLUDE.value else None
+    inputs = [_USERS, _HISTORY, _ITEMS, _DETAILS]
+    if isinstance(exclude, Path):
+        inputs.append(_EXCLUDE)
+    check_output(output, workdirs, {f"--{flag.name}": flag.value for flag in inputs})
     options = RecommendOptions(
         users=Path(_USERS.value) if _USERS.value else None,
         k=_K.value,
@@ -46,7 +54,7 @@ def main(overrides: cli.Overrides) -> None:
         items=_ITEMS.value,
         rerank=next(iter(second), None),
         candidates=_CANDIDATES.value,
-        exclude=_EXCLUDE.value,
+        exclude=exclude,
         details=_DETAILS.value,
         cap=_CAP.value,
         cap_by=_CAP_BY.value,

@@ -1,38 +1,19 @@
-"""A shop's rules for its lists: items to leave out for a user, and a cap for each category."""
+"""A shop's cap on the items of one category that a list may hold."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import as_texts, plain_name
-from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.evaluation.top import Top
 from bst_jax.families.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.details import Details
-from bst_jax.serving.rows import read_columns
 
 _DEPTH = 4  # A capped list is picked from this many times its length, in each round.
-
-
-def exclusions(coder: Coder, given: Any, users: Texts, items: Any) -> sparse.csr_array:
-    """[users, items]: True at the pairs that the table lists."""
-    shape = len(users), len(items)
-    if given is None or (isinstance(given, list) and not given):
-        return sparse.csr_array(shape, dtype=bool)
-    columns = read_columns(coder, given, "exclude", "user", "item")[1]
-    places = []
-    for role, ids in (("user", pa.chunked_array([users], pa.string())), ("item", items)):
-        texts, known = columns[f"{role}_id"], coder.vocabularies[role]
-        places.append(TextIndex(pa.chunked_array(ids)).places(texts))
-        coder.warnings.count(role, texts, (places[-1] < 0) & (known.places(texts) < 0), known)
-    owners, found = (x[(places[0] >= 0) & (places[1] >= 0)] for x in places)
-    return sparse.csr_array((np.ones(len(owners), bool), (owners, found)), shape)
 
 
 def categories(

@@ -20,6 +20,7 @@ from bst_jax.serving import list_rules
 from bst_jax.serving.catalogue import catalogue_of, item_columns, taken, user_batch, user_columns
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.details import Details
+from bst_jax.serving.excluded import excluded_of
 from bst_jax.serving.given_history import open_log
 from bst_jax.serving.history import LogHistory
 from bst_jax.serving.saved import SavedRun
@@ -90,7 +91,7 @@ def recommendations(
         if not (users := named["user_id"]):
             return
         everyone = user_batch(events, named, ids, whole)
-        excluded = list_rules.exclusions(coder, options.exclude, users, ids)
+        excluded = excluded_of(coder, options.exclude, users, ids)
         reranked = _Reranker(second, later, options, users, ids) if second else None
 
         def top_of(places: np.ndarray, some: np.ndarray, k: int, barred: np.ndarray) -> Top:
@@ -100,7 +101,7 @@ def recommendations(
             return reranked(first, places[some], k)
 
         def lists_of(stretch: slice) -> tuple[pa.Table, np.ndarray]:
-            places, barred = np.arange(stretch.start, stretch.stop), excluded[stretch].toarray()
+            places, barred = np.arange(stretch.start, stretch.stop), excluded.mask(stretch)
             barred[everyone[stretch].barred(excludes_seen)] = True
             if options.cap:
                 best = partial(top_of, places)

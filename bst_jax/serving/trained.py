@@ -104,9 +104,9 @@ class TrainedModel:
         `users` is an id, a list of ids or a table; by default it is everyone with events. `items`
         lists the allowed items, as `rank` takes candidates. `seen` is "include" or "exclude", and
         by default what the run was measured with. A `rerank` model orders the best `candidates`.
-        `exclude` is a table of pairs of a user and an item to leave out. `details` is a table of
-        items, whose columns are added. A list holds at most `cap` items of one category, or of
-        one value of the column `cap_by`.
+        `exclude` lists items to leave out for everyone, or is a table of pairs of a user and an
+        item. `details` is a table of items, whose columns are added. A list holds at most `cap`
+        items of one category, or of one value of the column `cap_by`.
         """
         run = self._saved.for_request()
         second = rerank._saved if rerank else None

@@ -4,6 +4,7 @@ import csv
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -104,13 +105,44 @@ def test_an_item_is_left_out_for_its_user_alone(model):
     assert listed(top, "u4") == listed(usual, "u4")[:9]
 
 
+def test_a_list_of_items_is_left_out_for_everyone(model, tmp_path):
+    barred = listed(model.recommend("u3", k=2))
+    allowed = [f"i{n}" for n in range(30) if f"i{n}" not in barred]
+    expected = model.recommend(items=allowed).drop_columns("score")
+    rows = [{"item_id": item} for item in barred]
+    path = write_csv(tmp_path / "barred.csv", rows)
+    lists = [barred, set(barred), np.array(barred), pa.array(barred), [*barred, "unknown"]]
+    texts = [",".join(barred), ",".join(barred * 100), str(path)]
+    tables = [rows, {"item_id": barred}, pa.table({"Item ID": barred}), path]
+    for exclude in (*lists, *texts, *tables):
+        assert model.recommend(exclude=exclude).drop_columns("score") == expected
+
+
+def test_a_list_of_items_is_left_out_under_the_other_rules(model):
+    best, *others = listed(model.recommend("u3", k=30))
+    top = model.recommend("u3", exclude=[best], cap=1)
+    assert listed(top) == [*plainly_capped(others, lambda item: int(item[1:]) % 5, 1)]
+    top = model.recommend("u3", exclude=[best, "new"], items=[best, "new", others[0]], rerank=model)
+    assert listed(top) == others[:1]
+
+
+def test_the_command_leaves_items_out_for_everyone(folder, tmp_path):
+    output = tmp_path / "top.csv"
+    flags = [f"--workdir={folder}", f"--output={output}", "--k=30", "--exclude=i5,i7"]
+    assert "1,120 recommendations" in finish(start("bst_jax.recommend", *flags))
+    assert not {"i5", "i7"} & {row["item_id"] for row in csv.DictReader(output.open())}
+
+
 @pytest.mark.parametrize(
     ("wrong", "cause"),
     [
         ({"cap": 0}, "cap is 0"),
         ({"cap_by": "brand"}, "needs cap"),
         ({"cap": 1, "cap_by": "brand"}, "needs each item's 'brand'"),
-        ({"exclude": [{"item_id": "i1"}]}, "no column 'user_id'"),
+        ({"exclude": [{"customer": "u1", "item_id": "i1"}]}, "no column 'user_id'.* column alone"),
+        ({"exclude": [{"user_id": "u1"}]}, "no column 'item_id'"),
+        ({"exclude": "i1,skipped.csv"}, "no such file, and the run has no item 'skipped.csv'"),
+        ({"exclude": [("u1", "i1")]}, "exclude holds a list"),
         ({"details": [{"item_id": "x", "title": "y"}]}, "none of the items"),
     ],
 )
