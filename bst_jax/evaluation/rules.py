@@ -118,7 +118,8 @@ class TifuKnn(FromCounts):
 
 def baselines(known: KnownBaskets) -> dict[str, DenseRanker]:
     counts = known.counts()
-    recent = known.counts(known.times >= known.end - min(RECENT, (known.end - known.start) // 10))
+    recent_since = known.period.end - min(RECENT, known.period.length // 10)
+    recent = known.counts(known.times >= recent_since)
     return {
         "popular": Popular(counts),
         "recently_popular": Popular(recent, counts),

@@ -11,9 +11,11 @@ from scipy import sparse
 
 from bst_jax import load_config, load_dataset
 from bst_jax.data.counting import ease, neighbours
-from bst_jax.data.counting.affinities import DECAYS, Affinities, Counts
+from bst_jax.data.counting.affinities import DECAYS, HALF_LIVES, Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from tests.helpers import TINY, purchases
+from bst_jax.data.counting.surges import STANDARD_ERRORS, surges_of
+from bst_jax.evaluation.rules import baselines
+from tests.helpers import START, TINY, purchases
 
 EVENTS = purchases(users=12, items=14)
 
@@ -112,3 +114,83 @@ def test_a_repeat_of_an_item_that_came_after_training_is_described_as_a_repeat()
     values = Affinities(counts, False).values(pairs)
     assert values[:, [20, 23]].tolist() == [[0, 0.5], [1, 0.5], [0, 0]]
     assert (values[:, 24] > 0).tolist() == [True, True, False]
+
+
+DAY = 86_400
+
+
+def changing_fashion(rows=2000):
+    """Purchases over 60 days. Items come and go, so that the latest ones differ from the others."""
+    rng = np.random.default_rng(0)
+    return [
+        {
+            "user_id": f"u{rng.integers(100)}",
+            "item_id": f"i{20 * row // rows + rng.integers(10)}",
+            "timestamp": START + 60 * DAY * row // rows,
+        }
+        for row in range(rows)
+    ]
+
+
+def all_counted(events):
+    """Returns the known baskets and the counts of all these events, and the items' ids."""
+    held_out = [events[0] | {"split": "test"}]
+    rows = [e | {"split": ("train", "valid")[at % 10 == 9]} for at, e in enumerate(events)]
+    config = load_config("log.py", TINY | {"data.columns.split": "split"})
+    batcher = load_dataset(config, events=rows + held_out).batcher
+    known = KnownBaskets(batcher.histories, "test")
+    counts = Counts.of(known, batcher.store.table_rows("item"), by_clock=True)
+    return known, counts, batcher.store.tables["item"]["value"].to_pylist()
+
+
+@pytest.mark.parametrize("lines", [1, 5])
+@pytest.mark.parametrize("day", [60.5, 63, 425, -3650])
+def test_one_order_with_a_wrong_date_does_not_set_the_clock(day, lines):
+    """Its rows weigh no more than if they had come at the log's nearer end."""
+
+    def recent_popularity(day):
+        time = START + int(day * DAY)
+        order = [{"user_id": "u1", "item_id": f"i{n}", "timestamp": time} for n in range(lines)]
+        known, counts, _ = all_counted(changing_fashion() + order)
+        by_rule = baselines(known)["recently_popular"].scores([0])[0]
+        return counts.items[:, 2:], np.argsort(-by_rule)[:10].tolist()
+
+    shares, best = recent_popularity(day)
+    sound_shares, sound_best = recent_popularity(np.clip(day, 0, 60))
+    np.testing.assert_allclose(shares, sound_shares, atol=0.01)
+    assert best == sound_best
+
+
+def test_a_surge_is_a_lower_bound_of_the_recent_share_less_the_overall_share():
+    events = changing_fashion()
+    known, _, ids = all_counted(events)
+    start, end = np.array(known.period) / 1e6
+    expected = dict.fromkeys(ids, 0.0)
+    for half_life, item in product(HALF_LIVES, ids):
+        ages = [max(end - e["timestamp"], 0) / (end - start) for e in events]
+        weights = [0.5 ** (age / half_life) for age in ages]
+        of_item = [(e, w) for e, w in zip(events, weights, strict=True) if e["item_id"] == item]
+        latest = np.array([*{e["user_id"]: weight for e, weight in of_item}.values()])
+        error = np.sqrt((latest**2).sum() / latest.sum()) / 2
+        bound = max(np.sqrt(latest.sum()) - STANDARD_ERRORS * error, 0) ** 2
+        expected[item] = max(expected[item], bound / sum(weights) - len(of_item) / len(events))
+    assert 0 < np.count_nonzero([*expected.values()]) < len(ids)
+    np.testing.assert_allclose(surges_of(known, HALF_LIVES), [*expected.values()], atol=1e-9)
+
+
+def test_neither_chance_nor_a_single_user_makes_a_surge():
+    rng = np.random.default_rng(0)
+    steady = [e | {"item_id": f"i{rng.integers(50)}"} for e in changing_fashion()]
+    hoarded = [e | {"user_id": "u1", "item_id": "hoarded"} for e in steady[-60:]]
+    _, counts, _ = all_counted(steady + hoarded)
+    assert not counts.surges.any()
+
+
+def test_a_user_who_has_a_surging_item_gets_its_floor_only_if_others_repeat_it():
+    steady = changing_fashion()
+    once = [e | {"user_id": f"u{n}", "item_id": "once"} for n, e in enumerate(steady[-60:])]
+    twice = [e | {"user_id": f"u{n % 30}", "item_id": "twice"} for n, e in enumerate(steady[-60:])]
+    known, counts, ids = all_counted(steady + once + twice)
+    codes = known.codes[[ids.index("once"), ids.index("twice")]]
+    assert np.isfinite(counts.floors(codes, np.array([False, False]))).tolist() == [True, True]
+    assert np.isfinite(counts.floors(codes, np.array([True, True]))).tolist() == [False, True]

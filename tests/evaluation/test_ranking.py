@@ -85,7 +85,9 @@ def test_the_baselines_are_the_plain_rules():
     scores = {name: rule.scores(users) for name, rule in rules.items()}
     earlier, items = store["split"] < 2, range(len(store["item_codes"]))
     counts, times = Counter(store["item"][earlier]), store["time"][earlier]
-    recent = Counter(store["item"][earlier][times >= times.max() - np.ptp(times) // 10])
+    baskets = {*zip(store["user"][earlier], times, strict=True)}
+    start, *_, end = sorted(time for _, time in baskets)[3:-3]
+    recent = Counter(store["item"][earlier][times >= end - (end - start) // 10])
     buyers = [{*store["user"][earlier & (store["item"] == item)]} for item in items]
     for at, (user, stop) in enumerate(zip(users.users, users.stops, strict=True)):
         past = store["item"][rows_of(store, user, stop)].tolist()

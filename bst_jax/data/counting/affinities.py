@@ -9,12 +9,13 @@ from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.latest import Latest, latest_of
 from bst_jax.data.counting.neighbours import MEASURES, Neighbours, neighbours_of
+from bst_jax.data.counting.surges import surges_of
 from bst_jax.data.derived.interface import Located, Pairs
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 
 DECAYS = np.array([0.0, 0.6, 0.9, 1.0], np.float32)  # of an event's weight, with each later basket
-HALF_LIVES = (1 / 256, 1 / 32, 1 / 8)  # of recent popularity, as shares of the log's span
+HALF_LIVES = (1 / 256, 1 / 32, 1 / 8)  # of recent popularity, as shares of the log's period
 # The columns of `Counts.describe`, by group.
 GROUPS = {
     **dict.fromkeys((*MEASURES, "own"), len(DECAYS)),
@@ -23,6 +24,7 @@ GROUPS = {
 }
 WIDTH = sum(GROUPS.values())
 PASTS_AT_ONCE = 256
+OFTEN_REPEATED = 0.1  # An item is, if more than this share of its events are repeats.
 
 
 class Pasts(NamedTuple):
@@ -63,11 +65,13 @@ class Counts(NamedTuple):
 
     neighbours: Neighbours
     items: np.ndarray  # its share of the events, how often its users repeat it, its recent shares
+    surges: np.ndarray  # see `surges_of`
 
     @classmethod
     def of(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
         """Without `by_clock`, the times of different users are never compared."""
-        counts, ages = known.counts(), (known.end - known.times) / max(known.end - known.start, 1)
+        counts = known.counts()
+        ages = known.period.ages(known.times)
         recent = [known.counts(by_clock * 0.5 ** (ages / life)) for life in HALF_LIVES]
         shares = [own * table_rows / max(own.sum(), 1) for own in (counts, *recent)]
         repeats = (counts - known.had.sum(0)) / (counts + 2)
@@ -76,11 +80,24 @@ class Counts(NamedTuple):
         new = (counts > 0) & ~coded
         items[PADDING] = rows[new if new.any() else counts == counts[counts > 0].min()].mean(0)
         items[known.codes[coded]] = rows[coded]
-        return cls(neighbours_of(known, table_rows), items)
+        surges = np.zeros(table_rows, np.float32)
+        if by_clock:
+            surges[known.codes[coded]] = surges_of(known, HALF_LIVES)[coded]
+        return cls(neighbours_of(known, table_rows), items, surges)
 
     @property
     def by_clock(self) -> bool:
         return bool(self.items[:, -1].any())
+
+    def floors(self, codes: np.ndarray, is_repeat: np.ndarray) -> np.ndarray:
+        """Returns the least logit of each pair of a user and an item: the log of the item's surge.
+
+        It is −∞ without a surge, and where the user has had an item that is seldom repeated.
+        """
+        surges = self.surges[codes]
+        often_repeated = self.items[codes, 1] > OFTEN_REPEATED
+        has_floor = (surges > 0) & (often_repeated | ~is_repeat)
+        return np.log(surges, where=has_floor, out=np.full_like(surges, -np.inf))
 
     def describe(
         self, pasts: Pasts, owners: np.ndarray, items: np.ndarray, codes: np.ndarray

@@ -9,6 +9,7 @@ from scipy import sparse
 from bst_jax.core.bounded import stretches
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.counting.ease import Ease, ease_of
+from bst_jax.data.counting.period import period_of
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.splits import SPLITS
 
@@ -29,12 +30,13 @@ class KnownBaskets:
 
         count, time = sum(store.schema.splits[name].positives for name in splits), store["time"]
         sample = np.concatenate([time[own[:: count // MOST_EVENTS + 1]] for own in positives()])
-        self.start = np.quantile(sample, max(1 - MOST_EVENTS / count, 0), method="lower")
-        rows = np.sort(np.concatenate([own[time[own] >= self.start] for own in positives()]))
+        oldest = np.quantile(sample, max(1 - MOST_EVENTS / count, 0), method="lower")
+        rows = np.sort(np.concatenate([own[time[own] >= oldest] for own in positives()]))
         users, self.items, self.times = (store[n].take(rows) for n in ("user", "item", "time"))
-        self.end, self.codes = self.times.max(initial=self.start), store["item_codes"]
+        self.codes = store["item_codes"]
         self.users = changes(users).cumsum() - 1  # numbered anew
         self.baskets = changes(users, rows if histories.in_file_order else self.times).cumsum() - 1
+        self.period = period_of(self.times[changes(users, self.times)])
 
     def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Each item's number of events, or their summed weights."""

@@ -1,0 +1,53 @@
+"""The items that have lately become far more popular than chance can explain.
+
+The rank model is fitted on validation baskets. Unless these hold a surge, it cannot learn what one
+means, and it may even take a new best seller's unheard-of counts as a reason against it. So a
+surge is estimated from the counts alone, and sets a floor under the item's score.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from bst_jax.data.counting.known_baskets import KnownBaskets
+
+STANDARD_ERRORS = 3.0  # A recent count is lowered by so many, since a catalogue has many items.
+
+
+def surges_of(known: KnownBaskets, half_lives: Iterable[float]) -> np.ndarray:
+    """Returns how far each item's recent share of the events surely exceeds its overall share.
+
+    It is 0 for most items. Each item gets the largest excess under any of the half-lives, which
+    are shares of the log's period.
+    """
+    counts = known.counts()
+    overall_shares = counts / counts.sum()
+    ages = known.period.ages(known.times)
+    is_latest = _is_latest_of_its_user_and_item(known)
+    surges = np.zeros(len(counts))
+    for half_life in half_lives:
+        weights = 0.5 ** (ages / half_life)
+        # A user counts once for an item, so that no single user can make a surge.
+        recent_counts = _lower_bounds(known, weights * is_latest)
+        surges = np.maximum(surges, recent_counts / weights.sum() - overall_shares)
+    return surges
+
+
+def _lower_bounds(known: KnownBaskets, weights: np.ndarray) -> np.ndarray:
+    """Returns a lower confidence bound for each item's sum of these weights of the events.
+
+    The events are taken as Poisson counts. A sum's square root is then nearly normal.
+    """
+    sums = known.counts(weights)
+    variances = known.counts(weights**2)
+    errors_of_roots = np.sqrt(variances / np.where(sums > 0, sums, 1)) / 2
+    return np.maximum(np.sqrt(sums) - STANDARD_ERRORS * errors_of_roots, 0) ** 2
+
+
+def _is_latest_of_its_user_and_item(known: KnownBaskets) -> np.ndarray:
+    pairs = known.users.astype(np.int64) * len(known.codes) + known.items
+    # A user's events are in the order of time, so a pair's first from the end is its latest.
+    _, from_end = np.unique(pairs[::-1], return_index=True)
+    is_latest = np.zeros(len(pairs), bool)
+    is_latest[len(pairs) - 1 - from_end] = True
+    return is_latest
