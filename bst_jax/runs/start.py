@@ -16,6 +16,7 @@ from bst_jax.core.files import first_damaged
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.store.events import EventStore
+from bst_jax.families.family import Family
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.training import checkpoints
 from bst_jax.training.optimizer import Weights
@@ -33,7 +34,9 @@ class Start:
     def second_stage(self) -> dict[str, np.ndarray]:
         return checkpoints.second_stage_in(self.weights)
 
-    def inherited(self, tables: InputTables, batcher: Batcher, fresh: State) -> State:
+    def inherited(
+        self, family: Family, tables: InputTables, batcher: Batcher, fresh: State
+    ) -> State:
         """The weights in this model's tables, with the optimizer's state of the last step."""
         weights, saved = checkpoints.arrays_in(self.weights), self._last_checkpoint()
         if odd := sorted(weights.keys() ^ checkpoints.by_name(fresh.params()).keys()):
@@ -42,7 +45,10 @@ class Start:
                 "its data.history, train.request_weight, columns and code."
             )
         chosen = checkpoints.filled(fresh.params(), weights)
-        moments = checkpoints.filled({"state": fresh}, saved)["state"]
+        chosen = family.inherited(chosen, self.store, batcher.store)
+        # An update may give the optimizer other options, whose state the checkpoint lacks.
+        state_arrays = checkpoints.by_name({"state": fresh}) | saved
+        moments = checkpoints.filled({"state": fresh}, state_arrays)["state"]
 
         def joined(own: Weights, value: Any, earlier: Weights, fit: Any) -> Weights:
             value = jax.tree.map(lambda new, old: fit(new, old, True), own.value, value)

@@ -8,6 +8,7 @@ keeps the last two itself, and the training loop decides when to save.
 import logging
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,9 +100,9 @@ def second_stage_in(path: Path) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
-def filled(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """The tree, with those of its arrays replaced that `arrays_in` has."""
-    leaves = [arrays.get(name, own) for name, own in by_name(tree).items()]
+def filled(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """Returns a tree of this structure with these arrays, which must hold all of its names."""
+    leaves = [arrays[name] for name in by_name(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 

@@ -1,16 +1,20 @@
 """The next-item model's two stages: what they may know, and what a shop does with them."""
 
+import shutil
 from collections import Counter
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from bst_jax import UserError, load_config, load_run, train_and_evaluate
-from bst_jax.core.files import read_json
+from bst_jax.core.files import DIGESTS, read_json, write_digests
 from bst_jax.evaluation import ranking
+from bst_jax.families import family_of
 from bst_jax.serving.saved import open_run
-from tests.helpers import START, TWO_STAGES, purchases
+from bst_jax.training.checkpoints import second_stage_in
+from tests.helpers import START, TWO_STAGES, purchases, scores_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 EVENTS = purchases()
@@ -86,7 +90,7 @@ def test_a_few_candidates_keep_their_scores_and_nearly_fill_the_top(usual):
         listed = top["item_id"].to_pylist()
         np.testing.assert_allclose(top["score"], [scores[item] for item in listed], 1e-4)
         found += [item in ranked["item_id"][:5] for item in listed]
-    assert np.mean(found) > 0.85
+    assert np.mean(found) > 0.95
 
 
 def test_the_stages_parts_add_up_to_the_score(usual):
@@ -135,6 +139,69 @@ def test_a_lost_second_stage_is_noticed(tmp_path):
     (tmp_path / "weights/second_stage.npz").unlink()
     with pytest.raises(UserError, match=r"second_stage\.npz"):
         load_run(tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["this code", "a release"])
+def test_a_second_stage_that_lacks_any_array_is_refused(usual, stored, tmp_path, writer):
+    run = usual[0] if writer == "this code" else stored / "runs_v3/next_item"
+    weights = shutil.copytree(run, tmp_path / "run") / "weights"
+    arrays = second_stage_in(weights)
+    family = family_of(load_run(run).config)
+    for name in arrays:
+        others = {other: array for other, array in arrays.items() if other != name}
+        with pytest.raises(UserError, match=f"lacks the array .*{name.partition('-')[2]}"):
+            family.second_stage(others)
+    for kept in (others, {}):
+        np.savez(weights / "second_stage.npz", **kept)
+        (weights / DIGESTS).unlink()
+        write_digests(weights)
+        with pytest.raises(UserError, match=r"second_stage\.npz lacks the array"):
+            load_run(tmp_path / "run")
+
+
+def with_best_seller(item, share_of_log):
+    """1,600 purchases by 90 users. In the last part of the log, four in ten are of this item."""
+    rng = np.random.default_rng(0)
+    events = []
+    for row in range(1600):
+        is_bought = row >= 1600 * (1 - share_of_log) and rng.random() < 0.4
+        bought = item if is_bought else f"i{rng.integers(60)}"
+        user = f"u{rng.integers(90)}"
+        events.append({"user_id": user, "item_id": bought, "timestamp": START + 3000 * row})
+    return events
+
+
+@pytest.mark.parametrize(("item", "share_of_log"), [("new", 0.09), ("i7", 0.04)])
+def test_a_sudden_best_seller_is_in_most_lists(tmp_path, item, share_of_log):
+    options = {"data.split.by": "time", "train.refit": True}
+    trained(tmp_path, with_best_seller(item, share_of_log), options)
+    model = load_run(tmp_path)
+    lists = model.recommend(k=5).to_pylist()
+    listed = [row for row in lists if row["item_id"] == item]
+    assert len(listed) > 60
+    for row in listed[:5]:
+        ranked = model.rank([item], user=row["user_id"])
+        assert ranked["score"][0].as_py() == pytest.approx(row["score"], 1e-4)
+
+
+def test_the_metrics_see_a_surge_as_the_served_model_does(tmp_path):
+    trained(tmp_path, with_best_seller("i7", 0.15), {"data.split.by": "time"})
+    rows = pq.read_table(tmp_path / "predictions.parquet")
+    run = open_run(tmp_path)
+    surge = run.scorer._counts.surges.max()
+    assert np.isclose(logit(scores_in(tmp_path)), np.log(surge)).any()
+    np.testing.assert_allclose(load_run(tmp_path).score(rows), scores_in(tmp_path), 1e-4)
+
+
+def test_one_late_training_row_does_not_turn_recent_popularity_off(tmp_path):
+    def split(event):
+        day = (event["timestamp"] - START) // 86_400
+        return "train" if day < 80 else "valid" if day < 90 else "test"
+
+    events = [e | {"split": split(e)} for e in EVENTS]
+    events.append(events[0] | {"split": "train", "timestamp": START + 95 * 86_400})
+    trained(tmp_path, events, {"data.split.by": "time", "data.columns.split": "split"})
+    assert open_run(tmp_path).scorer._counts.by_clock
 
 
 def test_the_report_shows_titles_as_text(tmp_path):

@@ -10,15 +10,17 @@ import pytest
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.core.files import read_json
+from bst_jax.data.counting.affinities import Counts
+from bst_jax.data.counting.neighbours import Neighbours
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.training import checkpoints
 from tests.helpers import (
-    NEXT_ITEM,
     START,
     TIMELINE,
     TINY,
+    TWO_STAGES,
     assert_trees_equal,
     random_events,
     stamps,
@@ -48,7 +50,7 @@ KINDS = {
     "bst": ("log.py", TINY | FEATURES),
     "refitted": ("log.py", TINY | FEATURES | {"train.refit": True, "data.item_trends": True}),
     "timeline": ("log.py", TIMELINE | FEATURES | {"train.schedule": "cosine"}),
-    "next_item": ("log.py:next_item", NEXT_ITEM | {"train.num_epochs": 1}),
+    "next_item": ("log.py:next_item", TWO_STAGES | {"train.num_epochs": 1}),
 }
 
 
@@ -74,17 +76,35 @@ def first_state(config):
     return build_trainer(config, dataset, Parent.of(config).start).initial_state()
 
 
+def count_no_new_event(parent, monkeypatch):
+    """An update gets the parent's item counts. Its own would hold the new events at any rate."""
+    (starts, others, values), items, surges = load_run(parent)._saved.scorer._counts
+
+    def earlier_counts(known, table_rows, by_clock):
+        new_items = table_rows - len(items)
+        return Counts(
+            Neighbours(np.pad(starts, (0, new_items), "edge"), others, values),
+            np.pad(items, ((0, new_items), (0, 0))),
+            np.pad(surges, (0, new_items)),
+        )
+
+    monkeypatch.setattr(Counts, "of", earlier_counts)
+
+
 @pytest.mark.parametrize("kind", ["bst", "timeline", "next_item"])
-def test_without_learning_the_new_run_scores_as_the_earlier_one(parents, kind, tmp_path):
+def test_without_learning_the_new_run_scores_as_the_earlier_one(
+    parents, kind, tmp_path, monkeypatch
+):
     parent = parents(kind)
+    if kind == "next_item":
+        count_no_new_event(parent, monkeypatch)
     before, config = stamps(parent), child_config(parent, {"train.learning_rate": 1e-12})
     metrics = train_and_evaluate(config, tmp_path, events=OLD + NEW)
     assert stamps(parent) == before
     assert metrics["parent"]["folder"] == str(parent) and metrics["resumed_from_step"] == 0
     old, new = (load_run(folder).score(OLD[:80]) for folder in (parent, tmp_path))
-    if kind == "next_item":  # A larger catalogue lowers every score alike.
+    if kind == "next_item":  # Its scores are small, so their logits tell more.
         old, new = (np.log(x / (1 - x)) for x in (old, new))
-        new += (old - new).mean()
     np.testing.assert_allclose(new, old, atol=1e-5)
     assert np.ptp(old) > 1e-3
 

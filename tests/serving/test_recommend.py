@@ -228,8 +228,7 @@ def test_a_resumed_run_and_two_hosts_end_with_the_same_scores(folder, tmp_path):
         batch = run.coder.batcher.gather(Split(run.coder.batcher, "test").all())
         logits.append(run.scorer.parts_and_attention(batch)[0][0])
     np.testing.assert_allclose(*logits, atol=1e-3)
-    # Fitting the second stage amplifies the network's rounding.
-    np.testing.assert_allclose(scores_in(tmp_path / "b"), scores_in(folder / "next_item"), 0.1)
+    np.testing.assert_allclose(scores_in(tmp_path / "b"), scores_in(folder / "next_item"), 1e-3)
 
 
 def test_an_export_holds_the_network_and_says_so(folder, tmp_path):

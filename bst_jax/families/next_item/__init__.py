@@ -1,5 +1,6 @@
 """The next-item model: the timeline's windows, and a softmax over the catalogue for each basket."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -25,9 +26,10 @@ from bst_jax.families.second_stage import SecondStage
 from bst_jax.families.timeline import TimelineFamily
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.layers import ClickHead
-from bst_jax.model.next_item.model import NextItemModel
+from bst_jax.model.next_item.model import NextItemModel, with_logits_raised
 from bst_jax.model.own_parts import refuse_leaky_head
 from bst_jax.training.losses import Objective
+from bst_jax.training.step import Params
 
 
 class NextItemFamily(TimelineFamily):
@@ -82,11 +84,18 @@ class NextItemFamily(TimelineFamily):
             **self._order(),
         )
 
-    def second_stage(self, arrays: Mapping[str, np.ndarray] = {}) -> SecondStage:
+    def second_stage(self, arrays: Mapping[str, np.ndarray] | None = None) -> SecondStage:
         if not self.config.model.candidates:
             return SecondStage()
-        stage = CountsAndRank(self.config.model.candidates, self.config.seed)
-        return stage.loaded(arrays) if arrays else stage
+        config = self.config
+        stage = CountsAndRank(config.model.candidates, config.seed, self.train.learning_rate)
+        return stage if arrays is None else stage.loaded(arrays)
+
+    def inherited(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
+        """A larger catalogue would lower every logit, and the second stage reads their level."""
+        items_before = earlier.schema.fields["item"].in_training
+        items_now = store.schema.fields["item"].in_training
+        return with_logits_raised(params, math.log(items_now / items_before))
 
     def objective(self, model: ClickModel) -> Objective:
         if self.train.loss == "cross_entropy":

@@ -20,6 +20,7 @@ from bst_jax.families.scorer import in_calls
 from bst_jax.model.next_item.rank import (
     MEMBERS,
     SHRINKAGE,
+    SMOOTH_SHARPNESS,
     TYPICAL_LOGIT,
     Corrections,
     Evidence,
@@ -30,13 +31,19 @@ INPUTS = 1 + DESCRIBED + WIDTH
 BATCH, EPOCHS, FEWEST_STEPS = 32, 8, 400
 LEARNING_RATE = 1e-2
 L2 = 3.0  # against the summed loss of all baskets, so that a few baskets change little
-LINEAR_L2 = 0.1  # of that, for the linear part
 LEVEL_WEIGHT = 0.1  # of the loss that keeps a logit near the item's log-probability
 LEAST_DEVIATION = 0.3  # Dividing by less would blow up an input that is seldom set.
 
 
 class Sample(NamedTuple):
-    inputs: np.ndarray  # [pairs, INPUTS], by basket
+    """The candidates of the validation baskets, by basket.
+
+    The inputs from counts are the same on any machine, so they can be rounded to save memory. The
+    network's are not: rounding would turn a difference in their last bit into a far larger one.
+    """
+
+    network_inputs: np.ndarray  # [pairs, 1]
+    count_inputs: np.ndarray  # [pairs, INPUTS − 1], as float16
     priors: np.ndarray
     shares: np.ndarray  # of its basket; 0 for an item that is not in it
     edges: np.ndarray  # each basket's first pair, and then the end
@@ -49,11 +56,11 @@ def folds_of(users: np.ndarray) -> np.ndarray:
 
 def unfitted(seed: int) -> RankWeights:
     """They leave the order of the priors as it is."""
-    params = jax.jit(Corrections().init)(jax.random.key(seed), np.zeros(INPUTS), np.zeros(()))[
-        "params"
-    ]
+    sharpness = np.array(SMOOTH_SHARPNESS, np.float32)
+    init = jax.jit(Corrections().init)
+    params = init(jax.random.key(seed), np.zeros(INPUTS), np.zeros(()), sharpness)["params"]
     ones = np.ones(INPUTS, np.float32)
-    return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones)
+    return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones, sharpness)
 
 
 def idle() -> RankWeights:
@@ -65,7 +72,12 @@ def idle() -> RankWeights:
 
 
 def fit(
-    match: Match, baskets: HeldOutBaskets, size: int, earlier: RankWeights | None, seed: int
+    match: Match,
+    baskets: HeldOutBaskets,
+    size: int,
+    seed: int,
+    earlier: RankWeights | None = None,
+    learning_rate: float = LEARNING_RATE,
 ) -> RankWeights:
     """The penalty draws the weights towards the `earlier` ones, or else towards 0."""
     weights, users = earlier or unfitted(seed), baskets.users
@@ -82,7 +94,7 @@ def fit(
     width = int(np.diff(sample.edges).max())
     # A large basket tells more than one item does, but less than as many users would.
     l2 = L2 / np.sqrt(np.bincount(baskets.truth.owners)).sum()
-    params = _fit(weights.params, centre, sample, order, l2, width)
+    params = _fit(weights, centre, sample, order, l2, learning_rate, width)
     return weights._replace(params=jax.device_get(params))
 
 
@@ -100,33 +112,48 @@ def _sample(match: Match, baskets: HeldOutBaskets, size: int, weights: RankWeigh
     bought, sizes = truth.owners * match.items + truth.columns, np.bincount(truth.owners)
     for stretch in stretches(len(users), match.users_at_once, match.items):
         part = users[stretch]
-        owners, columns, evidence = match.candidates(part, size, part.barred(False))
+        owners, columns, evidence, _ = match.candidates(part, size, part.barred(False))
         owners = owners + stretch.start
         shares = np.isin(owners * match.items + columns, bought) / sizes[owners]
-        inputs = in_calls(partial(_inputs, weights), evidence).astype(np.float16)
-        parts.append((inputs, evidence.priors, shares.astype(np.float32), owners.astype(np.int32)))
-    inputs, priors, shares, owners = map(np.concatenate, zip(*parts, strict=True))
+        inputs = in_calls(partial(_inputs, weights), evidence)
+        parts.append(
+            (
+                inputs[:, :1].copy(),  # A view would keep all the inputs in memory.
+                inputs[:, 1:].astype(np.float16),
+                evidence.priors,
+                shares.astype(np.float32),
+                owners.astype(np.int32),
+            )
+        )
+    of_network, of_counts, priors, shares, owners = map(np.concatenate, zip(*parts, strict=True))
     edges = owners.searchsorted(np.arange(len(users) + 1))
-    return Sample(inputs, priors, shares, edges, folds_of(users.users))
+    return Sample(of_network, of_counts, priors, shares, edges, folds_of(users.users))
 
 
 _inputs = jax.jit(RankWeights.inputs)
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(jax.jit, static_argnames="width")
 def _fit(
-    params: dict, centre: dict, sample: Sample, order: jax.Array, l2: float, width: int
+    start: RankWeights,
+    centre: dict,
+    sample: Sample,
+    order: jax.Array,
+    l2: float,
+    learning_rate: float,
+    width: int,
 ) -> dict:
-    rate = optax.cosine_decay_schedule(LEARNING_RATE, len(order))
+    rate = optax.cosine_decay_schedule(learning_rate, len(order))
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(rate))
 
     def loss(params: dict, baskets_B: jax.Array) -> jax.Array:
         pairs_BC = sample.edges[baskets_B, None] + jnp.arange(width)
         real_BC1 = (pairs_BC < sample.edges[baskets_B + 1, None])[..., None]
-        inputs, priors, shares = (jnp.take(x, pairs_BC, 0, mode="clip") for x in sample[:3])
-        changes_BCM: Any = Corrections().apply(
-            {"params": params}, inputs.astype(jnp.float32), priors
-        )
+        take = partial(jnp.take, indices=pairs_BC, axis=0, mode="clip")
+        inputs = jnp.concatenate([take(sample.network_inputs), take(sample.count_inputs)], -1)
+        priors = take(sample.priors)
+        shares = take(sample.shares)
+        changes_BCM: Any = Corrections().apply({"params": params}, inputs, priors, start.sharpness)
         logits_BCM = priors[..., None] + changes_BCM
         shares_BC1 = shares[..., None] * real_BC1
         total_BM, found_B1 = jax.nn.logsumexp(logits_BCM, 1, where=real_BC1), shares_BC1.sum(1)
@@ -134,7 +161,7 @@ def _fit(
         level_BM = jnp.exp(total_BM) - found_B1 * total_BM
         trains_BM = sample.folds[baskets_B, None] != jnp.arange(MEMBERS)
         away = jax.tree.map(lambda x, y: jnp.square(x - y).sum(), params, centre)
-        penalty = away["hidden"]["kernel"] + away["output"] + LINEAR_L2 * away["linear"]["kernel"]
+        penalty = away["hidden"]["kernel"] + away["output"] + away["linear"]["kernel"]
         losses_BM = (softmax_BM + LEVEL_WEIGHT * level_BM) * trains_BM
         return losses_BM.mean() + l2 / MEMBERS * penalty
 
@@ -143,4 +170,4 @@ def _fit(
         updates, moments = optimizer.update(jax.grad(loss)(params, baskets_B), moments)
         return (optax.apply_updates(params, updates), moments), None
 
-    return jax.lax.scan(step, (params, optimizer.init(params)), order)[0][0]
+    return jax.lax.scan(step, (start.params, optimizer.init(start.params)), order)[0][0]

@@ -14,7 +14,7 @@ from bst_jax.model.next_item.rank import Evidence
 # How the counts propose: the weight of each of the neighbours' measures, and of each decay.
 _OF_MEASURES = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
 _OF_DECAYS = np.array([0.5, 1.0, 1.0, 1.0], np.float32)
-_TRENDING = 32  # items that everyone gets, by their latest events
+_TRENDING = 32  # items that everyone gets, by their latest events, and at most as many by surges
 
 
 class Candidates(NamedTuple):
@@ -23,6 +23,7 @@ class Candidates(NamedTuple):
     owners: np.ndarray
     columns: np.ndarray
     evidence: Evidence
+    floors: np.ndarray  # see `Counts.floors`
 
     def slots(self) -> np.ndarray:
         """Each pair's place among its user's."""
@@ -40,8 +41,9 @@ class Match:
             (np.ones(len(coded), np.float32), (codes[coded], coded)), (shape[0], len(codes))
         )
         self._near = sparse.csr_array((values @ _OF_MEASURES, others, starts), shape) @ columns
-        recent = counts.items[codes, -2]
-        self._trending = np.argsort(-recent, kind="stable")[: min(_TRENDING, (recent > 0).sum())]
+        recent = _largest_positive(counts.items[codes, -2], _TRENDING)
+        surging = _largest_positive(counts.surges[codes], _TRENDING)
+        self._trending = np.union1d(recent, surging)
 
     def candidates(self, users: UserBatch, size: int, barred: Barred) -> Candidates:
         """Up to `size` from each source."""
@@ -73,13 +75,21 @@ class Match:
         owners, columns = (x[priors[owners, columns] > -np.inf] for x in (owners, columns))
         counted = self._counts.describe(pasts, owners, columns, self._codes[columns])
         repeats = self._repeats(users, owners * self.items + columns)
-        return Candidates(owners, columns, Evidence(priors[owners, columns], repeats, counted))
+        evidence = Evidence(priors[owners, columns], repeats, counted)
+        floors = self._counts.floors(self._codes[columns], evidence.is_repeat)
+        return Candidates(owners, columns, evidence, floors)
 
     def _repeats(self, users: UserBatch, keys: np.ndarray) -> np.ndarray:
         seen, repeats = users.seen, np.zeros((len(keys), DESCRIBED), np.int32)
         _, places, had = np.intersect1d(keys, seen.owners * self.items + seen.columns, True, True)
         repeats[places] = users.repeats.describe(*(x[had] for x in seen.pairs))
         return repeats
+
+
+def _largest_positive(values: np.ndarray, most: int) -> np.ndarray:
+    """Returns the places of the `most` largest values, or of fewer if fewer are above 0."""
+    places = np.argsort(-values, kind="stable")[:most]
+    return places[values[places] > 0]
 
 
 def _highest_of(

@@ -12,17 +12,18 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.counting.affinities import Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.neighbours import Neighbours
+from bst_jax.data.counting.period import period_of
 from bst_jax.data.derived.repeats import RepeatCounts
+from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
 from bst_jax.evaluation.top import DenseRanker, Ranker
-from bst_jax.families.next_item.fitting import fit, idle, unfitted
+from bst_jax.families.next_item import stored
+from bst_jax.families.next_item.fitting import LEARNING_RATE, fit, idle
 from bst_jax.families.next_item.match import Frequencies, Match
 from bst_jax.families.next_item.two_stages import Rank, TwoStageRanker, TwoStageScorer
 from bst_jax.families.scorer import Scorer
 from bst_jax.families.second_stage import SecondStage
 from bst_jax.model.next_item.rank import Evidence, RankWeights
-from bst_jax.training.checkpoints import by_name, filled
 
 logger = logging.getLogger(__name__)
 FEWEST_BASKETS, MOST_PAIRS = 256, 8_000_000  # to fit on, if the log has them
@@ -33,35 +34,36 @@ _ROWS_AT_ONCE = 2**16
 class CountsAndRank(SecondStage):
     size: int  # of the candidates from each source
     seed: int
+    network_learning_rate: float
     counts: Any = None  # `Counts`, once it is fitted
     weights: Any = None  # `RankWeights`, then too
     without_network: RankWeights | None = None  # They only show what counting does alone.
 
     def loaded(self, arrays: Mapping[str, np.ndarray]) -> Self:
-        nothing = np.zeros(0)
-        like = Counts(Neighbours(nothing, nothing, nothing), nothing), unfitted(0)
-        counts, weights = filled(like, dict(arrays))
+        counts, weights = stored.from_arrays(arrays)
         return replace(self, counts=counts, weights=weights)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return by_name((self.counts, self.weights))
+        return stored.to_arrays(self.counts, self.weights)
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
         batcher, codes = ranking.batcher, ranking.batcher.store["item_codes"]
         most = min(max(ranking.affordable_users, FEWEST_BASKETS), MOST_PAIRS // (3 * self.size) + 1)
         baskets = HeldOutBaskets(batcher, "valid", most)
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
-        # Unless training ends first, the known baskets hold other users' later events.
-        train, valid = (batcher.store.schema.splits[name] for name in ("train", "valid"))
-        by_clock = batcher.data.split.by == "time" and train.end <= valid.start
-        counts = Counts.of(ranking.known("valid"), batcher.store.table_rows("item"), by_clock)
+        known = ranking.known("valid")
+        by_clock = _ends_before_validation(known, batcher)
+        counts = Counts.of(known, batcher.store.table_rows("item"), by_clock)
         if not (len(baskets.users) or self.weights):
             logger.warning("Warning: no validation user has a past, so the second stage is idle.")
             return replace(self, counts=counts, weights=idle())
-        whole, alone = (
-            fit(Match(prior, counts, codes), baskets, self.size, earlier, self.seed)
-            for prior, earlier in ((network(), self.weights), (Frequencies(counts, codes), None))
-        )
+        rate = LEARNING_RATE
+        if self.weights:  # An update moves these weights no faster than the network's.
+            rate = min(rate, self.network_learning_rate)
+        with_network = Match(network(), counts, codes)
+        whole = fit(with_network, baskets, self.size, self.seed, self.weights, rate)
+        without_network = Match(Frequencies(counts, codes), counts, codes)
+        alone = fit(without_network, baskets, self.size, self.seed)
         return replace(self, counts=counts, weights=whole, without_network=alone)
 
     def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
@@ -77,7 +79,9 @@ class CountsAndRank(SecondStage):
             items = batcher.store["item"].take(examples.item_rows[own])
             pairs = batcher.pairs_of(examples.rows[own], items)
             known = RepeatCounts().values(pairs), affinities.values(pairs)
-            logits[own, 0] += rank.corrections(Evidence(logits[own, 0], *known), pairs.users)
+            evidence = Evidence(logits[own, 0], *known)
+            floors = self.counts.floors(batcher.store["item_codes"].take(items), evidence.is_repeat)
+            logits[own, 0] += rank.corrections(evidence, floors, pairs.users)
         return logits
 
     def rankers(
@@ -101,3 +105,15 @@ class CountsAndRank(SecondStage):
     def _rank(self, weights: RankWeights, split: str) -> Rank:
         """Weights that were loaded have not seen this run's validation baskets."""
         return Rank(weights, out_of_fold=split == "valid" and self.without_network is not None)
+
+
+def _ends_before_validation(training: KnownBaskets, batcher: Batcher) -> bool:
+    """Tells whether recent popularity is safe. Otherwise it counts other users' later events."""
+    if batcher.data.split.by != "time":
+        return False
+    # The log's own split column need not follow the clock.
+    store = batcher.store
+    users = store["user"].take(store["valid_rows"])
+    times = store["time"].take(store["valid_rows"])
+    validation = period_of(times[changes(users, times)])
+    return training.period.end <= validation.start

@@ -25,11 +25,16 @@ class Rank(NamedTuple):
     # The users' baskets have fitted it, so each user gets the one member that left them out.
     out_of_fold: bool = False
 
-    def corrections(self, evidence: Evidence, users: np.ndarray | None = None) -> np.ndarray:
+    def corrections(
+        self, evidence: Evidence, floors: np.ndarray, users: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns what to add to the priors. No corrected logit lies below its floor."""
         each = in_calls(partial(_corrections, jax.device_put(self.weights)), evidence)
         if self.out_of_fold and users is not None:
-            return each[np.arange(len(each)), folds_of(users)]
-        return each.mean(1)
+            learned = each[np.arange(len(each)), folds_of(users)]
+        else:
+            learned = each.mean(1)
+        return np.maximum(learned, floors - evidence.priors)
 
 
 class TwoStageRanker:
@@ -39,7 +44,9 @@ class TwoStageRanker:
 
     def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
         found, k = self._match.candidates(users, max(self._size, k), barred), min(k, self.items)
-        corrections = self._rank.corrections(found.evidence, users.users[found.owners])
+        corrections = self._rank.corrections(
+            found.evidence, found.floors, users.users[found.owners]
+        )
         places = found.owners, found.slots()
         shape = len(users), max(places[1].max(initial=0) + 1, k)
         columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
@@ -71,4 +78,5 @@ class TwoStageScorer(NextItemScorer):
 
     def _corrections(self, priors: np.ndarray, batch: Batch) -> np.ndarray:
         evidence = Evidence(priors[:, 0], batch.target[REPEATS], batch.target[AFFINITIES])
-        return self._rank.corrections(evidence)[:, None]
+        floors = self._counts.floors(np.asarray(batch.target["item"])[:, 0], evidence.is_repeat)
+        return self._rank.corrections(evidence, floors)[:, None]

@@ -29,6 +29,12 @@ class Query(nn.Module):
         return jnp.concatenate([self.scale * direction, -self.log_items - _GAIN * offset], -1)
 
 
+def raised(query_params: dict, amount: float) -> dict:
+    """Returns the parameters of a `Query` whose logits are all higher by this amount."""
+    offset = query_params["offset"]
+    return query_params | {"offset": offset | {"bias": offset["bias"] - amount / _GAIN}}
+
+
 def item_vectors(sums: jax.Array) -> jax.Array:
     return jnp.concatenate([unit(sums), jnp.ones_like(sums[..., :1])], -1)
 

@@ -10,11 +10,18 @@ from bst_jax.core.batch import LABEL, REPEATS, WINDOW_STOP, Batch
 from bst_jax.model import embedding
 from bst_jax.model.embedding import EmbeddingTable, Lookups
 from bst_jax.model.interfaces import Outputs, Vectors
-from bst_jax.model.next_item.head import PairLogits, Query, item_vectors
+from bst_jax.model.next_item.head import PairLogits, Query, item_vectors, raised
 from bst_jax.model.timeline.inputs import latest_events
 from bst_jax.model.timeline.model import TimelineModel, TimelineNetwork
 
 PAIRS = "pairs"  # The name of PairLogits' parameters in the network's.
+_QUERY = "query"
+
+
+def with_logits_raised(params: dict, amount: float) -> dict:
+    """Returns the parameters of a `NextItemModel` whose logits are all higher by this amount."""
+    network = params["network"]
+    return params | {"network": network | {_QUERY: raised(network[_QUERY], amount)}}
 
 
 class NextItemModel(TimelineModel):
@@ -68,7 +75,7 @@ class NextItemNetwork(TimelineNetwork):
             line = line._replace(candidates_WQF=latest_WQD)
         encoded = encoder(line, train)
 
-        query = Query(encoder.logit_scale, math.log(self.items), name="query")
+        query = Query(encoder.logit_scale, math.log(self.items), name=_QUERY)
         queries_BF = query(encoded.features_BF.astype(jnp.float32))
         repeats = batch.target[REPEATS].reshape(pasts, -1, batch.target[REPEATS].shape[1])
         own = batch.target[REPEATS].shape[0] // windows

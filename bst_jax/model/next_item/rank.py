@@ -12,6 +12,10 @@ MEMBERS = 4
 # The network is too sure on new baskets, and the counts repeat much of it. So the fit starts from
 # its logits drawn this far towards a typical candidate's.
 SHRINKAGE, TYPICAL_LOGIT = 0.6, -7.0
+# The activation is Swish, x · sigmoid(sharpness · x). A ReLU's gradient jumps at 0, so that its fit
+# turns the last bit of a prior into another score. With a smooth one, the fit is reproducible.
+SMOOTH_SHARPNESS = 1.0
+RELU_SHARPNESS = 1e12
 
 
 class Evidence(NamedTuple):
@@ -21,6 +25,11 @@ class Evidence(NamedTuple):
     repeats: Array
     affinities: Array
 
+    @property
+    def is_repeat(self) -> Any:
+        """Whether the user has had a positive event with the item."""
+        return self.repeats[:, 1] > 0
+
 
 class Corrections(nn.Module):
     """Standardised inputs [..., F] and priors [...] → changes of the logit [..., MEMBERS]."""
@@ -28,9 +37,10 @@ class Corrections(nn.Module):
     width: int = 24
 
     @nn.compact
-    def __call__(self, inputs: jax.Array, priors: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, priors: jax.Array, sharpness: Array) -> jax.Array:
         zeros = nn.initializers.zeros
-        hidden = nn.relu(nn.Dense(MEMBERS * self.width, name="hidden")(inputs))
+        hidden = nn.Dense(MEMBERS * self.width, name="hidden")(inputs)
+        hidden = hidden * nn.sigmoid(sharpness * hidden)
         output = self.param("output", zeros, (MEMBERS * self.width,))
         # As a product with a block-diagonal matrix, each member's sum is fast on a CPU.
         own = output[:, None] * jnp.eye(MEMBERS).repeat(self.width, 0)
@@ -43,6 +53,7 @@ class RankWeights(NamedTuple):
     scales: Array  # the affinities' usual sizes
     means: Array
     deviations: Array
+    sharpness: Array  # of the activation
 
     def inputs(self, evidence: Evidence) -> jax.Array:
         priors, repeats, affinities = evidence
@@ -52,4 +63,5 @@ class RankWeights(NamedTuple):
     def corrections(self, evidence: Evidence) -> Any:
         with jax.default_matmul_precision("highest"):
             inputs = self.inputs(evidence)
-            return Corrections().apply({"params": self.params}, inputs, evidence.priors)
+            variables = {"params": self.params}
+            return Corrections().apply(variables, inputs, evidence.priors, self.sharpness)
