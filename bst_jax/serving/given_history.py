@@ -1,7 +1,7 @@
 """Reading a log that is given as the history, and coding it like the run's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,10 @@ from bst_jax.data.reading.behaviour import (
     kind_sql,
     stand_in_sql,
 )
+from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.labels import label_column
-from bst_jax.data.reading.log import Conventions, Log, load_events
+from bst_jax.data.reading.log import Log, load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.spelling import plain_name
@@ -35,6 +36,7 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.plain import PlainTable, Unusual
+from bst_jax.serving.present import refuse_far_future
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
 
@@ -78,11 +80,15 @@ def coded_log(
     """A log's events in the run's codes, or None if it has none."""
     if (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0):
         yield None
-    elif in_memory := _plain_history(coder, given, name, owner):
-        yield in_memory
-    else:
-        with reading(coder.data, name) as reader:
-            yield _read_history(reader, coder, given, name, owner)
+        return
+    with ExitStack() as stack:
+        log = _plain_history(coder, given, name, owner)
+        if log is None:
+            reader = stack.enter_context(reading(coder.data, name))
+            log = _read_history(reader, coder, given, name, owner)
+        if log is not None:
+            refuse_far_future(log, coder.known.store.schema.known_until, name)
+        yield log
 
 
 def _conventions(coder: Coder, owner: str | None) -> Conventions:
@@ -219,7 +225,7 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     texts = ["item_id", "user_id", *(feature.field for feature in log.homes)]
     arrays = {"user": "user_ids.index", "item": "item_ids.index"}
     arrays |= {name: name for name in ("time", "label", "split", "behaviour")}
-    arrays |= {"lag": "lag"} if log.has_lags else {}
+    arrays |= {name: name for name in log.timings}
     arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
     arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
     ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.exclusions import Exclusion
-from bst_jax.data.reading.log import Conventions
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,16 @@ class Schema:
     era_edges: list[int]
     earlier_rows: list[dict[str, int]]  # each field's table rows in the runs before an update
     trained_until: int | None  # by the weights that an update starts from
+    columns: Sequence[Sequence[str]] = ()  # of all the log's files: the table, the name, the role
+    tells_order: bool = True  # whether `shown`, or else the rows' order, is the one users saw
     has_requests: bool = False  # whether the log has their column
     shows_lists: bool = False  # whether those of training have, on average, two rows or more
     behaviour_events: int = 0
     behaviour_columns: Sequence[str] = ()  # the fields that their own log has, and `request`
     longest_silence: int = 0  # between two training rows
     history_delay: int = 0  # from an example's time until it enters its user's past
-    observed_until: int = 0  # the time of the latest example that was added to a loaded model
+    trend_delay: int | None = None  # until it enters the trends; None: from its request's start
+    observed_until: int = 0  # the present, as the examples that a loaded model was given show it
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
