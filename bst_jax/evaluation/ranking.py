@@ -17,6 +17,7 @@ from bst_jax.data.derived.interface import Located
 from bst_jax.data.draws import shuffled
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.pasts import delayed_times
 from bst_jax.evaluation.list_metrics import Truth, by_user, interval, means, summarize
 from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
 from bst_jax.evaluation.rules import baselines
@@ -37,7 +38,7 @@ class HeldOutBaskets:
         rows = baskets.rows(np.arange(len(baskets)))
         numbers = np.flatnonzero(np.diff(store["user"].take(rows), prepend=-1))
         users = store["user"].take(rows[numbers])
-        numbers = numbers[events.stops_of(rows[numbers]) > store["all_offsets"].take(users)]
+        numbers = numbers[events.stops_of(rows[numbers]) > events.pasts["all_offsets"].take(users)]
         self.returning = len(numbers)
         numbers = numbers[
             np.sort(shuffled(np.arange(min(most, len(numbers))), len(numbers), "users"))
@@ -48,8 +49,8 @@ class HeldOutBaskets:
             items := np.arange(len(store["item_codes"])),
             users,
             stops,
-            store["time"].take(stops - 1) + MOMENT,
-            {field: store.target_codes(field, stops - 1) for field in batcher.fields.user},
+            delayed_times(events.pasts, stops - 1) + MOMENT,
+            {name: events.pasts.target_codes(name, stops - 1) for name in batcher.fields.user},
             Located(store, items),
         )
         owners, rows = baskets.contents(numbers)
@@ -136,7 +137,7 @@ class RankingMeasure:
 
     def measure(self, model: Ranker, stages: dict[str, Ranker], split: str) -> Ranked:
         """Beside each of the model's `stages` alone, and beside the rules."""
-        baskets, names, store = self._baskets(split), self._names, self.batcher.store
+        baskets, names, pasts = self._baskets(split), self._names, self.batcher.histories.pasts
         logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
         entry, top = self._measured(model, split)
         own = by_user(top, baskets.truth, names)
@@ -154,7 +155,7 @@ class RankingMeasure:
             "stages": {name: compared(stage) for name, stage in stages.items()},
             "baselines": {n: compared(rule) for n, rule in baselines(self.known(split)).items()},
         }
-        ids = store.own_ids("user", baskets.users.stops - 1)
+        ids = pasts.own_ids("user", baskets.users.stops - 1)
         return Ranked(entry, pa.table({"user_id": ids, **own}), _shown(baskets, top))
 
     def _measured(self, ranker: Ranker, split: str) -> tuple[dict, np.ndarray]:

@@ -64,6 +64,10 @@ class UserBatch:
     def latest(self) -> Latest:
         return latest_of(self.histories.store, self.users, self.stops, self.histories.in_file_order)
 
+    def with_pending(self) -> "UserBatch":
+        """The same users with all their events, also those whose label is not yet known."""
+        return replace(self, stops=self.histories.pasts["all_offsets"].take(self.users + 1))
+
     def barred(self, exclude_seen: bool) -> tuple[np.ndarray, np.ndarray]:
         none = np.zeros(0, np.int64)
         return (self.seen.owners, self.seen.columns) if exclude_seen else (none, none)

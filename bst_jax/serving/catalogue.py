@@ -68,7 +68,8 @@ def user_batch(events: LogHistory, named: Columns, items: Any, whole: bool) -> U
     codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
     for feature in (f for f in coder.store.features if f.scope == "user"):
         codes[feature.field] = coder.feature(feature, named | no_items)
-    stops, times = store["all_offsets"].take(users + 1), events.moments(ids)
+    times = events.moments(ids)
+    stops = events.events.pasts.stops_before(users, times)
     # The run's own items keep their numbers when others are observed.
     known = events.everyone
     everyone = (

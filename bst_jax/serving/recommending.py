@@ -102,7 +102,7 @@ def recommendations(
 
         def lists_of(stretch: slice) -> tuple[pa.Table, np.ndarray]:
             places, barred = np.arange(stretch.start, stretch.stop), excluded.mask(stretch)
-            barred[everyone[stretch].barred(excludes_seen)] = True
+            barred[everyone[stretch].with_pending().barred(excludes_seen)] = True
             if options.cap:
                 best = partial(top_of, places)
                 top = list_rules.capped(best, barred, options.k, groups, options.cap)

@@ -7,6 +7,7 @@ import numpy as np
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.pasts import pasts_of
 
 MOST_EVENTS = 256  # of one past
 
@@ -21,6 +22,7 @@ def latest_of(
     store: EventStore, users: np.ndarray, stops: np.ndarray, in_file_order: bool
 ) -> Latest:
     """The user −1 has no past."""
+    store = pasts_of(store)
     first = np.where(users < 0, stops, store["all_offsets"].take(users))
     if store.labelled:
         first, stops = (store["positive_rows"].searchsorted(rows) for rows in (first, stops))
