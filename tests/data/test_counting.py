@@ -144,9 +144,9 @@ def all_counted(events):
 
 
 @pytest.mark.parametrize("lines", [1, 5])
-@pytest.mark.parametrize("day", [60.5, 63, 425, -3650])
+@pytest.mark.parametrize("day", [60.3, 60.9, -3650])
 def test_one_order_with_a_wrong_date_does_not_set_the_clock(day, lines):
-    """Its rows weigh no more than if they had come at the log's nearer end."""
+    """Its rows weigh as if they had come at the log's nearer end. The reader drops later ones."""
 
     def recent_popularity(day):
         time = START + int(day * DAY)
