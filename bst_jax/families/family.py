@@ -93,9 +93,13 @@ class Family(ABC):
         scorer.params = params
         return scorer
 
-    def second_stage(self, arrays: Mapping[str, np.ndarray] = {}) -> SecondStage:
+    def second_stage(self, arrays: Mapping[str, np.ndarray] | None = None) -> SecondStage:
         """Without the `arrays` of one that was kept, it has yet to be fitted."""
         return SecondStage()
+
+    def inherited(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
+        """Adapts weights that were trained on the `earlier` store to score alike on this one."""
+        return params
 
     def identity(self, model: ClickModel) -> tuple:
         """What tells apart the programs of two models."""

@@ -49,7 +49,7 @@ def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = No
     sizes = (dataset.batch_size, 0 if train.schedule == "constant" else last_step)
     settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
     key = (family.identity(model), settings, config.data.max_history, *sizes)
-    inherit = partial(start.inherited, model.tables, dataset.batcher) if start else None
+    inherit = partial(start.inherited, family, model.tables, dataset.batcher) if start else None
     compiled = reused(key, compile_steps)
     trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)
     trainer.require_memory()

@@ -31,6 +31,7 @@ def earlier_metrics(
     trainer = build_trainer(config, family.dataset(_in_codes_of(parent.store, dataset.store)))
     shapes = trainer.state_shapes.params()
     params, _ = checkpoints.load(parent.start.weights, shapes, trainer.split_arrays(shapes))
+    params = family.inherited(params, parent.store, dataset.store)
     ranking = build_ranking(config, trainer)
     stage = family.second_stage(parent.start.second_stage())
     metrics = {n: evaluate_split(trainer, params, stage, n, config).metrics for n in splits}

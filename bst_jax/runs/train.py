@@ -95,7 +95,7 @@ def train_until(
             run_folder.claim(workdir, config, stamp)
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
-        stage = family.second_stage(parent.start.second_stage() if parent else {})
+        stage = family.second_stage(parent.start.second_stage() if parent else None)
         measured = train_and_measure(config, workdir, trainer, ranking, stage, validations)
         if measured is None:
             return {}
