@@ -13,9 +13,10 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.layouts import rows_as_published
 from bst_jax.data.reading import times
+from bst_jax.data.reading.labels import label_sql
 from bst_jax.data.reading.log import expected_columns, feature_sql
 from bst_jax.data.reading.reader import Reader, reading
-from bst_jax.data.reading.requests import request_columns, start_together
+from bst_jax.data.reading.requests import request_sql, start_together
 from bst_jax.data.reading.sources import Source, find_source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
@@ -82,6 +83,13 @@ def read_columns(coder: Coder, given: Any, label: str, *roles: str) -> tuple[Tab
         return table, reader.db.sql("FROM input").to_arrow_table().to_pydict()
 
 
+def _is_shown_sql(table: Table, coder: Coder) -> str:
+    """Where clicks are rows of their own, they do not make their request last longer."""
+    schema = coder.store.schema
+    label = schema.conventions.click_rows and table.find(schema.label_column, "data.columns.label")
+    return f"{label_sql(label, coder.data.label)} IS DISTINCT FROM 1" if label else "true"
+
+
 class Rows:
     def __init__(self, reader: Reader, coder: Coder, table: Table) -> None:
         data, histories, self._db = coder.data, coder.batcher.histories, reader.db
@@ -94,8 +102,9 @@ class Rows:
         time = "time" if histories.timed else "0::BIGINT"
         if histories.timed:
             table, _ = times.with_times(self._db, table, data, coder.store.schema.time_format)
-        if coder.store.schema.has_requests and (found := request_columns(table, data, False)):
-            texts["request_text"] = found["request"]
+        if coder.store.schema.has_requests and (request := request_sql(table, data, False)):
+            texts["request_text"] = request
+            texts["is_shown"] = _is_shown_sql(table, coder)
         own = [column for column in table.columns if column.original]
         originals = {f"original_{i}": column.original for i, column in enumerate(own)}
         if table.kind != "parquet":  # Where a blank line is no row.
@@ -104,7 +113,7 @@ class Rows:
             table = replace(table, relation=f"{table.relation} WHERE NOT ({blank})")
         reader.load("input", table, {"time": time} | texts | originals)
         if "request_text" in texts:
-            start_together(self._db, "input")
+            start_together(self._db, "input", shown="is_shown")
         self._fields, self.names = list(texts), [column.name for column in own]
         self.count, untimed = first_row(
             self._db,

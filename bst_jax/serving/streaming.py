@@ -12,6 +12,7 @@ from bst_jax.data.reading.reader import reading
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
+from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import Rows, open_input
@@ -24,7 +25,11 @@ def open_rows(
 ) -> Iterator[tuple[Rows, HistorySource]]:
     """Opens the rows to score and their history. `names` label the two in error messages."""
     with reading(run.coder.data, names[0]) as reader:
-        loaded = Rows(reader, run.coder, open_input(reader, run.coder, rows, names[0]))
+        table = open_input(reader, run.coder, rows, names[0])
+        if _lists_are_requests(run.coder):
+            conventions = run.coder.store.schema.conventions
+            table = with_one_item_a_row(reader.db, table, run.coder, conventions)
+        loaded = Rows(reader, run.coder, table)
         with open_history(run.coder, history, name=names[1]) as events:
             yield loaded, events
 
@@ -41,8 +46,14 @@ def scores_of(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
     return np.concatenate([np.empty((0, len(run.scorer.model.labels))), *chunks])
 
 
+def _lists_are_requests(coder: Coder) -> bool:
+    """Whether a row to score may hold a whole request, as the rows of the run's log did."""
+    schema = coder.store.schema
+    return schema.has_requests and bool(schema.conventions.item_separator)
+
+
 def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
-    if not coder.batcher.histories.columns:
+    if not (coder.batcher.histories.columns or _lists_are_requests(coder)):
         with suppress(Unusual):
             plain = PlainTable(coder, rows, "rows")
             ids = {f"{role}_id": plain.texts(plain.column(role), True) for role in ("user", "item")}

@@ -103,8 +103,11 @@ def label_impressions(
     The clicks that matched are deleted. Returns their number, and that of the others.
     """
     action = "action" if has_action else "NULL::VARCHAR"
+    # An observed click may name a request of an earlier call, and so none of these impressions.
+    elsewhere = "known_request_text" if "known_request" in extras else "false"
+    more = f", {action} AS action, {elsewhere} AS is_elsewhere"
     # A file of clicks has been checked already, and its rows may lack the user and the time.
-    clicks = _rows_sql(f"(part = {CLICKS_FILE} OR {kept})", extras, f", {action} AS action")
+    clicks = _rows_sql(f"(part = {CLICKS_FILE} OR {kept})", extras, more)
     db.execute(f"CREATE TABLE clicks AS {clicks} AND NOT is_impression AND label = 1")
     db.execute(f"""CREATE TABLE matches AS WITH
         shown AS MATERIALIZED (
@@ -122,7 +125,7 @@ def label_impressions(
             ASOF JOIN (SELECT user_id, item_id, time, min(line) AS line FROM shown GROUP BY ALL)
                 AS shown ON clicks.user_id = shown.user_id AND clicks.item_id = shown.item_id
                 AND clicks.time >= shown.time
-            WHERE clicks.time - shown.time <= {_window(data)})
+            WHERE clicks.time - shown.time <= {_window(data)} AND NOT is_elsewhere)
         FROM by_request UNION ALL FROM by_time""")
     db.execute("ALTER TABLE raw_events ADD COLUMN click_time BIGINT")
     with_action = ", action = coalesce(first.action, raw_events.action)" if has_action else ""

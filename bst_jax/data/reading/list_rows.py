@@ -111,7 +111,8 @@ def one_item_a_row(
     if conventions.marked_items and not table.find("label", "data.columns.label"):
         table = table.with_column(items.column.name, f"regexp_replace(listed, '{MARK}', '')")
         table = table.with_column("label", f"nullif(regexp_extract(listed, '{MARK}', 1), '')")
-    if data.columns.position and at_one_time and position not in parallel:
+    has_lists = not (is_history and sample.is_blank(items.column))
+    if data.columns.position and has_lists and at_one_time and position not in parallel:
         alone = position.text if position else "NULL"
         if (
             not is_history

@@ -19,8 +19,8 @@ def targets_in_histories(dataset: Dataset) -> Iterator[str]:
         return
     if np.bincount(train.labels, minlength=2).min() < _MIN_ROWS_A_CLASS:
         return
-    same = train.is_target
-    scores = {"ends in": auc(train.labels, same[:, -1]), "holds": auc(train.labels, same.any(1))}
+    matches = {"ends in": train.is_target[:, -1], "holds": train.is_target.max(axis=1)}
+    scores = {verb: auc(train.labels, found) for verb, found in matches.items()}
     verb = max(scores, key=lambda verb: abs(scores[verb] - 0.5))
     if (score := max(scores[verb], 1 - scores[verb])) >= HISTORY_LEAK_AUC:
         if dataset.batcher.histories.columns:
