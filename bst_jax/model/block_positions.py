@@ -20,7 +20,7 @@ from bst_jax.model.own_parts import call_block, random_weights
 _ROWS = 4
 _HISTORY = 4  # events that the probed query sees, besides the slot of zeros
 _COMPARED_IDS = 2
-# Arrays of other shapes round otherwise. These are shares of the largest output.
+# Arrays of other shapes round differently. These are shares of the largest output.
 _TOLERANCE = 1e-4
 _HALF_PRECISION_TOLERANCE = 1e-2
 

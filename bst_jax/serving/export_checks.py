@@ -20,7 +20,7 @@ from bst_jax.serving.history import HistorySource
 from bst_jax.serving.sample_rows import columns_of, sample_rows
 from bst_jax.serving.saved import SavedRun
 
-# Two correct programs round otherwise, but their logits stay far closer than this.
+# Two correct programs round differently, but their logits stay far closer than this.
 LOGIT_TOLERANCE = 1e-3
 _PART_ADVICE = (
     "If the model has a part of your own, make its output independent of the batch's shape and of "

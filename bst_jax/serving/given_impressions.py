@@ -42,7 +42,7 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
     """
     name = main_label_name(table, coder)
     schema = coder.store.schema
-    # Beside behaviour, a blank stands for 0 only if nothing else can tell an impression.
+    # In a run with requests and behaviour, a blank label may be behaviour, so it is no 0.
     if schema.outcomes or not (schema.behaviour_events and schema.has_requests):
         table = with_blanks_as_negatives(table, schema.conventions.blank_negatives)
     column = table.column(name, "data.columns.label")

@@ -38,7 +38,7 @@ def refuse_far_future(log: EventStore, known_until: int, name: str) -> None:
 
 
 def advanced(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
-    """The schema with the time that these examples show. They are all those after its own.
+    """The schema with its present advanced. `times` holds all the examples after that present.
 
     The time follows the examples from one to the next. It crosses a long silence only to a period
     that is credible.

@@ -40,15 +40,12 @@ def has_click_rows(
     negative rows must also be called impressions.
     """
     column = labels.label_name(table, data)
-    if is_literal(column, data) or not ("request" in extras or data.label.positive_values):
-        return False
-    if "request" in extras and not _positives_repeat_negatives(db, data, kept, extras):
+    has_requests = "request" in extras
+    if is_literal(column, data) or not (has_requests or data.label.positive_values):
         return False
     words = _negative_values(db, table, data)
     named = [word for word in words if re.fullmatch(IMPRESSION_WORDS, word)]
-    if "request" not in extras and not (
-        named and _positives_repeat_negatives(db, data, kept, extras)
-    ):
+    if not ((has_requests or named) and _positives_repeat_negatives(db, data, kept, extras)):
         return False
     if len(words) > 1:
         raise UserError(
@@ -76,7 +73,11 @@ def _negative_values(db: Connection, table: Table, data: DataSettings) -> list[s
 def _positives_repeat_negatives(
     db: Connection, data: DataSettings, kept: str, extras: Sequence[str]
 ) -> bool:
-    # An item that is shown again, and is then clicked, has other rows of its list at its own time.
+    """Whether most positive rows have a negative twin that they could be a click on.
+
+    The twin has the row's own time, or else the row has no negative at all at its time. That tells
+    a click from an item that is shown again and then clicked, which has the rest of its list there.
+    """
     rows = _rows_sql(kept, extras)
     (share,) = first_row(
         db,
@@ -170,9 +171,10 @@ def report_matches(name: str, data: DataSettings, matched: int, unmatched: int) 
 
 
 def keep_lone_clicks(db: Connection, has_behaviour: bool) -> None:
-    """Among the events that a trained model is given, an unmatched click stays a positive example.
+    """Keeps the unmatched clicks among the events that a trained model is given, as positive rows.
 
-    Its impression may have been given earlier. Other actions are behaviour, if the run knows any.
+    Their impressions may have been given earlier, so serving settles what they are. Other actions
+    are behaviour, if the run knows any.
     """
     if has_behaviour:
         db.execute(

@@ -1,7 +1,7 @@
-"""A second log whose times are cut to the minute, the hour or the day.
+"""A second log whose times are cut to a unit, from a second to a day.
 
 Such a time lies before the event, perhaps before the request that caused it. So the event counts
-from the end of its minute, hour or day.
+from the end of that unit.
 """
 
 from collections import Counter

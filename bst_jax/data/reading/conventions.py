@@ -12,7 +12,7 @@ class Conventions:
     """A run keeps these, so that the events that it is given later are read as its log was."""
 
     item_separator: str = ""  # between the items of a cell
-    marked_items: bool = False  # whether each of them ends in its label
+    marked_items: bool = False  # whether each of them ends in its label, as in `N12-1`
     order_lines: bool = False  # whether only an order's first line has its user and time
     exclusions: tuple[Exclusion, ...] = ()
     clicked_lists: Sequence[str] = ()  # the label columns that list a row's clicked items

@@ -16,7 +16,9 @@ from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
 _SAMPLE_ROWS = 2000
-_PARALLEL_SHARE = 0.5  # Past this share of the rows, the others are damaged and are refused.
+# A column is parallel if over this share of its lists fit. Its other rows are then refused.
+_PARALLEL_SHARE = 0.5
+_MOST_GRADES = 4  # beside 0 and 1, in a list of labels
 _YES_OR_NO = {"0", "1", "true", "false"}
 
 
@@ -84,7 +86,11 @@ class ListSample:
         if not (parallel := self.as_parallel(column)):
             return False
         found = {value for _, values in self._lists(parallel) for value in values} - {LIST_GAP}
-        return len(found) > 1 and bool(found & {"0", "false"}) and len(found - _YES_OR_NO) < 5
+        return (
+            len(found) > 1
+            and bool(found & {"0", "false"})
+            and len(found - _YES_OR_NO) <= _MOST_GRADES
+        )
 
     def _candidates(self, column: Column, lone_values: bool) -> list[ListColumn]:
         """The column with each separator that it may have. `lone_values` may lack any."""

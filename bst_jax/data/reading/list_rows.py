@@ -114,12 +114,10 @@ def one_item_a_row(
     has_lists = not (is_history and sample.is_blank(items.column))
     if data.columns.position and has_lists and at_one_time and position not in parallel:
         alone = position.text if position else "NULL"
-        if (
-            not is_history
-        ):  # A single item is a list of one, unless it is given later or is a click.
-            alone = (
-                f"coalesce({alone}, if({_may_be_click_sql(table, data, conventions)}, NULL, '1'))"
-            )
+        # In training a single item is a list of one, unless its row is a click.
+        if not is_history:
+            is_click = _may_be_click_sql(table, data, conventions)
+            alone = f"coalesce({alone}, if({is_click}, NULL, '1'))"
         table = table.with_column(data.columns.position, f"if(size > 1, place::VARCHAR, {alone})")
     return Unlisted(table, conventions, notes, at_one_time)
 
@@ -227,7 +225,7 @@ def _unnested(table: Table, lists: _Lists, is_history: bool) -> Table:
 def _refuse_one_label_for_a_list(
     db: Connection, table: Table, data: DataSettings, items: ListColumn, label: Column
 ) -> None:
-    """A basket's items do share a word such as `purchase`, and an unclicked list's items a 0."""
+    """One label may only stand for a basket, as `purchase` does, or for a list without a click."""
     has_words = any(str(value).isalpha() for value in data.label.positive_values)
     has_requests = data.columns.shown_items or table.find(
         data.columns.request, "data.columns.request"

@@ -39,7 +39,7 @@ class Log:
 
     name: str
     homes: dict[Feature, str]  # each feature's table; the category and the action too
-    extras: list[str]  # of true_probability, weight, split, request, shown and the histories
+    extras: list[str]  # the optional columns that it has, such as weight, request and shown
     labelled: bool
     time_format: str
     dropped: dict[str, int]  # rows, by reason
@@ -78,8 +78,8 @@ def load_events(
 ) -> Log:
     """Makes the view `events` of a table that has one item a row.
 
-    A history is given to a run that has been trained, and may be short. The log that `sets_clock`
-    is the one whose latest row says what time it is.
+    With `is_history`, a trained model is given or observes the table, which may be short.
+    The log that `sets_clock` is the one whose latest row says what time it is.
     """
     db = reader.db
     events = tables["events"]
@@ -171,7 +171,7 @@ def _working_columns(
 ) -> dict[str, str]:
     """SQL for the columns that `raw_events` needs, and that `events` leaves out.
 
-    In an update, the events describe the ids that a side table among these `homes` lacks.
+    In an update, ids that a side table lacks take the features among `homes` from their events.
     """
     working = {"order_key": order_lines.order_sql(events)}
     working["is_impression"] = click_rows.is_impression_sql(events, data)

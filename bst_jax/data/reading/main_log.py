@@ -53,7 +53,8 @@ def read_log(
 ) -> Reading:
     """Reads all of a log's files. The rows are then in the views that `Log` describes."""
     db = reader.db
-    data = replace(data, clicks_path=files.clicks.label() if files.clicks else "")  # also a table
+    # The clicks may have come as a table in memory, for which the key is empty.
+    data = replace(data, clicks_path=files.clicks.label() if files.clicks else "")
     as_written = {
         role: reader.open(source, expected_columns(data), role)
         for role, source in files.sources.items()
@@ -208,7 +209,8 @@ def _optional_column(events: Table, data: DataSettings, role: str) -> str | None
     name, key = data.columns[role], f"data.columns.{role}"
     if not name:
         return None
-    return events.find(name, key) if name == role in _OPTIONAL else events.require(name, key)
+    may_be_absent = role in _OPTIONAL and name == role
+    return events.find(name, key) if may_be_absent else events.require(name, key)
 
 
 def _locate_features(tables: dict[str, Table], data: DataSettings) -> dict[Feature, str]:
@@ -219,7 +221,7 @@ def _locate_features(tables: dict[str, Table], data: DataSettings) -> dict[Featu
         found = [role for role in roles if tables[role].find(feature.column, feature.key)]
         if found:
             homes[feature] = found[0]
-        elif not feature.column == feature.field in _OPTIONAL:
+        elif not (feature.field in _OPTIONAL and feature.column == feature.field):
             tables[roles[0]].require(feature.column, feature.key)
     return homes
 

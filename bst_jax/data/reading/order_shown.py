@@ -13,7 +13,7 @@ from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Table
 from bst_jax.settings import DataSettings
 
-_POSITION_NAMES = r".*(position|pos|rank|slot|ordinal)(in.*|index|idx|no|nr|number)?"
+_LIKE_A_POSITION = r".*(position|pos|rank|slot|ordinal)(in.*|index|idx|no|nr|number)?"
 _SAMPLE_ROWS = 50_000
 _SAMPLE_COLUMNS = 50
 _SORTED_SHARE = 0.95
@@ -24,7 +24,8 @@ _FEWEST_REQUESTS = 10
 def doubt_about_order(
     db: Connection, as_written: Table, data: DataSettings, extras: dict[str, str], from_lists: bool
 ) -> str:
-    """Why the view `events` does not tell the order shown, with a way on; or '' if it does."""
+    """Why the view `events` does not tell the order shown, with advice; or '' if it does."""
+    # `shown_text` is the place on the page, and `position` the row's number in the file.
     place = "try_cast(shown_text AS DOUBLE)" if "shown" in extras else "position"
     db.execute(f"""CREATE TABLE order_sample AS
         SELECT count(*) AS size, count(DISTINCT {place}) AS places,
@@ -41,17 +42,17 @@ def doubt_about_order(
         )
     if column and not from_lists:
         return ""
-    way_on = "Set data.columns.position to the column of the positions, or to '' if there is none"
+    advice = "Set data.columns.position to the column of the positions, or to '' if there is none"
     if not from_lists and (name := _likely_positions(db, as_written, data, extras["request"])):
-        return f"no key names the positions, which {name!r} seems to hold. {way_on}"
+        return f"no key names the positions, which {name!r} seems to hold. {advice}"
     mixed = "list_min(labels) < list_max(labels)"
     for order in ("list_sort", "list_reverse_sort"):
         if _holds_for(db, f"labels = {order}(labels)", mixed, _SORTED_SHARE):
-            return f"each request's items are sorted by their label. {way_on}"
+            return f"each request's items are sorted by their label. {advice}"
         for ids in ("items", "try_cast(items AS DOUBLE[])"):
             comparable = f"size > 2 AND list_count({ids}) = size"
             if _holds_for(db, f"{ids} = {order}({ids})", comparable, _SORTED_SHARE):
-                return f"each request's items are sorted by their id. {way_on}"
+                return f"each request's items are sorted by their id. {advice}"
     return ""
 
 
@@ -80,7 +81,7 @@ def _likely_positions(db: Connection, table: Table, data: DataSettings, request:
                     FROM {table.relation} LIMIT {_SAMPLE_ROWS // 10})
                 GROUP BY who, id HAVING size > 2)""",
         )
-        is_named = re.fullmatch(_POSITION_NAMES, plain_name(column.name))
+        is_named = re.fullmatch(_LIKE_A_POSITION, plain_name(column.name))
         if (counts_up or 0) > 0.8 or (is_named and (varies or 0) > 0.5):
             return column.name
     return ""

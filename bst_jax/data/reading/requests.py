@@ -8,6 +8,8 @@ from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import ColumnNames, DataSettings
 
 LONGEST_PAUSE = 1800 * 10**6  # An id that comes back after a longer one is a new request's.
+_FEWEST_SHARING_USERS = 3  # of a placeholder
+_TIMES_AS_OFTEN = 5  # as other ids' rows, a placeholder's lie after their request's start
 _POSITION_NAMES = ("position", "display_position", "slot", "rank")
 
 
@@ -18,7 +20,8 @@ def request_columns(
 
     `otherwise` is SQL for the request of a table that lacks the column.
     """
-    if not (request := request_sql(events, data, required) or (data.columns.request and otherwise)):
+    request = request_sql(events, data, required) or otherwise
+    if not (request and data.columns.request):
         return {}
     position = position_column(events, data, required)
     return {"request": request} | ({"shown": position.text} if position else {})
@@ -27,7 +30,8 @@ def request_columns(
 def request_sql(events: Table, data: DataSettings, required: bool = True) -> str | None:
     """SQL for the request's id, if the table has one. A placeholder such as `(not set)` is none."""
     name = data.columns.request
-    find = events.require_column if required and name != ColumnNames.request else events.column
+    is_stated = name != ColumnNames.request
+    find = events.require_column if required and is_stated else events.column
     if not (name and (column := find(name, "data.columns.request"))):
         return None
     placeholder = Exclusion(name, f"{PLACEHOLDER}|-1", [*map(str, data.literal_values)], "")
@@ -45,7 +49,7 @@ def position_column(events: Table, data: DataSettings, required: bool = True) ->
 
 
 def shows_lists(db: Connection) -> bool:
-    """Whether training's requests have two rows or more. An id may also be that of a single row."""
+    """Whether training's requests have two rows or more on average. An id may be a single row's."""
     query = """SELECT count(*) >= 2 * count(DISTINCT hash(user_id, time, request_text))
         FROM split_events WHERE split = 0"""
     return first_row(db, query)[0]
@@ -58,30 +62,32 @@ def start_together(db: Connection, table: str, timed: bool = True, shown: str = 
     later rows. Only the rows that are `shown` move. The table `moved` gets their `line` and
     `shift`, and their number is returned.
     """
-    request, rows = "user_id, request_text", f"(SELECT rowid AS line, * FROM {table} WHERE {shown})"
-    own = f"PARTITION BY {request} ORDER BY time"
-    goes_on = f"time - lag(time) OVER ({own}) <= {LONGEST_PAUSE if timed else 2**62}"
-    earlier = (
-        "PARTITION BY user_id ORDER BY start RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
-    )
-    first = "max(mark) OVER (PARTITION BY user_id ORDER BY start)" if timed else "start"
+    rows = f"(SELECT rowid AS line, * FROM {table} WHERE {shown})"
+    in_request = "PARTITION BY user_id, request_text ORDER BY time"
+    goes_on = f"time - lag(time) OVER ({in_request}) <= {LONGEST_PAUSE if timed else 2**62}"
+    by_start = "PARTITION BY user_id ORDER BY start"
+    earlier = f"{by_start} RANGE BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
+    shared_start = f"max(free_start) OVER ({by_start})" if timed else "start"
     db.execute(f"""CREATE TABLE moved AS WITH
+        -- Only these users have a request whose rows differ in their time.
         spread AS (SELECT user_id FROM {rows} WHERE request_text IS NOT NULL
-            GROUP BY {request} HAVING min(time) < max(time)),
-        marked AS (SELECT line, {request}, time,
-                if(request_text IS NOT NULL AND {goes_on}, NULL, time) AS mark
+            GROUP BY user_id, request_text HAVING min(time) < max(time)),
+        -- A row that begins a request has an opening, and the others take the latest one.
+        opened AS (SELECT line, user_id, request_text, time,
+                if(request_text IS NOT NULL AND {goes_on}, NULL, time) AS opening
             FROM {rows} SEMI JOIN spread USING (user_id) WHERE time IS NOT NULL),
-        started AS (SELECT line, user_id, time, max(mark) OVER ({own}) AS start FROM marked),
-        apart AS (SELECT *, if(start <= max(time) OVER ({earlier}), NULL, start) AS mark
+        started AS (SELECT line, user_id, time, max(opening) OVER ({in_request}) AS start
+            FROM opened),
+        -- A start is free if no earlier request goes on then. The others take the latest free one.
+        freed AS (SELECT *, if(start <= max(time) OVER ({earlier}), NULL, start) AS free_start
             FROM started)
-        FROM (SELECT line, time - {first} AS shift
-        FROM apart) WHERE shift > 0""")
+        FROM (SELECT line, time - {shared_start} AS shift FROM freed) WHERE shift > 0""")
     db.execute(f"UPDATE {table} SET time = time - shift FROM moved WHERE {table}.rowid = line")
     return first_row(db, "SELECT count(*) FROM moved")[0]
 
 
 def refuse_shared_id(db: Connection, name: str, data: DataSettings) -> None:
-    """Refuses a placeholder that only its use gives away, once `start_together` has run.
+    """Refuses a request id that behaves like a placeholder, once `start_together` has run.
 
     Several users have it, and its rows lie apart in time far more often than other ids' rows do.
     """
@@ -93,7 +99,7 @@ def refuse_shared_id(db: Connection, name: str, data: DataSettings) -> None:
         FROM raw_events JOIN moved ON raw_events.rowid = line
         GROUP BY request_text ORDER BY count(*) DESC, request_text LIMIT 1""",
     )
-    if suspect is None or users < 3:
+    if suspect is None or users < _FEWEST_SHARING_USERS:
         return
     size, others, all_shifted = first_row(
         db,
@@ -101,7 +107,7 @@ def refuse_shared_id(db: Connection, name: str, data: DataSettings) -> None:
             count_if(request_text != {literal(suspect)}), (SELECT count(*) FROM moved)
         FROM raw_events WHERE is_impression""",
     )
-    if shifted / size > 5 * (all_shifted - shifted) / max(others, 1):
+    if shifted / size > _TIMES_AS_OFTEN * (all_shifted - shifted) / max(others, 1):
         column = data.columns.request
         raise UserError(
             f"{name} has the request id {suspect[:40]!r} in {size:,} rows of several users and "

@@ -121,7 +121,7 @@ def _write_rows(role: str, source: Source, data: DataSettings, main: Log, file: 
         excluded = [*exclusions.placeholders(db, table, data)]
         if role == "behaviour":
             excluded += main.conventions.exclusions
-        # It has no examples, so its requests' rows keep their own times.
+        # Under the name `request`, the rows of each would be moved to one time, as examples are.
         ids = {"request_id": extras["request"]} if extras else {}
         conventions = Conventions(exclusions=tuple(excluded))
         log = load_events(
@@ -219,5 +219,6 @@ def _check_ids(
             )
             if field == "user":
                 raise UserError(message)
-            notes.append(message)  # Other items, such as articles beside products, still tell.
+            # Other items, such as articles beside products, still say something of the user.
+            notes.append(message)
     return notes

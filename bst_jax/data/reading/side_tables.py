@@ -36,7 +36,7 @@ def load_side_table(
 def add_lacking_ids(
     db: Connection, role: str, earlier: pa.Table | None, loaded: Container[str], kept: str
 ) -> None:
-    """An update's side table gets them from the earlier one, or else from their latest events."""
+    """Adds the ids that an update's side table lacks, from the earlier table or their events."""
     name, key = f"{role}s", f"{role}_id"
     columns, lacking = db.table(name).columns, f"ANTI JOIN {name} USING ({key})"
     if earlier is not None:

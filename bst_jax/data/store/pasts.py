@@ -133,8 +133,8 @@ def _order_of(store: EventStore, rows: np.ndarray, late: np.ndarray) -> _Order:
 def _after_clicks(users: np.ndarray, delayed: np.ndarray, click_times: np.ndarray) -> np.ndarray:
     """When each event is known, if its list and all that follows wait for the list's clicks.
 
-    The clicks are those that are not late, so no request of the log has to wait. A request that is
-    scored later for such a time does, since it must not see the click.
+    The clicks are those that are not late, so this delays no request of the log. It matters to a
+    request that is scored later, for a time between a row and its click.
     """
     starts = changes(users, delayed)
     complete = np.maximum.reduceat(np.maximum(delayed, click_times), np.flatnonzero(starts))
