@@ -108,7 +108,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
     """None for a table that needs the reader."""
     data, conventions = coder.data, _conventions(coder, owner)
     has_behaviour = bool(coder.store.schema.behaviour_events)
-    if data.start or data.drop_repeats or conventions.item_separator or conventions.click_rows:
+    if data.start or data.drop_repeats or conventions.click_rows:
         return None
     try:
         plain = PlainTable(coder, given, name)
@@ -119,7 +119,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
         user = plain.column("user")
         columns = plain.features(coder.token_features, need_context=not has_behaviour) | {
             "user_id": plain.texts(user, True) if user or owner is None else [owner] * plain.rows,
-            "item_id": plain.texts(plain.column("item"), True),
+            "item_id": plain.items(),
         }
         times, kinds = plain.times(), plain_kinds(coder, plain)
         request_ids = plain.request_ids()

@@ -70,6 +70,16 @@ class PlainTable:
         columns = (c for c in self.table.columns if chosen[c.text].null_count < len(chosen))
         return replace(self.table, columns=tuple(columns))
 
+    def items(self) -> Texts:
+        """The items' ids. If the run's log had lists, a cell that may be one needs the reader."""
+        texts = self.texts(self.column("item"), complete=True)
+        conventions = self._coder.store.schema.conventions
+        if separator := conventions.item_separator:
+            may_be_list = any(separator in text or text[0] in "[({" for text in map(str, texts))
+            if may_be_list or conventions.marked_items or self.column("shown_items"):
+                raise Unusual
+        return texts
+
     def texts(self, column: str | None, complete: bool = False) -> Texts:
         if column is None:
             raise Unusual

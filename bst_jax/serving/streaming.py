@@ -53,10 +53,10 @@ def _lists_are_requests(coder: Coder) -> bool:
 
 
 def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
-    if not (coder.batcher.histories.columns or _lists_are_requests(coder)):
+    if not coder.batcher.histories.columns:
         with suppress(Unusual):
             plain = PlainTable(coder, rows, "rows")
-            ids = {f"{role}_id": plain.texts(plain.column(role), True) for role in ("user", "item")}
+            ids = {"user_id": plain.texts(plain.column("user"), True), "item_id": plain.items()}
             ids["request_text"] = plain.request_ids()
             return ids | plain.features(coder.target_features, need_context=True), plain.times()
     return None

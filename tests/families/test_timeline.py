@@ -213,7 +213,7 @@ def test_every_history_lies_whole_in_its_window(new_events, targets, length, spa
     places, real = members(edges, np.arange(len(edges) - 1), targets)
     assert list(places[real]) == list(range(len(users)))
     batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, past_at=lambda rows, *_: rows)
-    batcher.store = {"time": np.zeros(100 * len(users) + counts.max() + shape.slots)}
+    batcher.pasts = {"time": np.zeros(100 * len(users) + counts.max() + shape.slots)}
     windows = Windows.of(batcher, Spans(*(x[places.ravel()] for x in spans)), shape, False)
     for (window, slot), at in np.ndenumerate(places):
         stop, size = windows.stops[window, slot], spans.length[at]

@@ -112,6 +112,19 @@ def test_a_row_may_list_a_request(tmp_path, labels):
     model.observe(VIEWED)
     model.observe(lists[220:])
     assert_same_scores(model, whole)
+    np.testing.assert_allclose(whole.score(lists[220:]), whole.score(NEWER), atol=1e-6)
+
+
+def test_joined_lists_get_a_score_for_each_item_with_its_position(tmp_path):
+    lists = []
+    for number in range(240):
+        rows = [row for row in SHOWN if row["request_id"] == f"r{number}"]
+        joined = {name: "|".join(str(row[name]) for row in rows) for name in ("item_id", "label")}
+        lists.append({name: rows[0][name] for name in ("user_id", "timestamp")} | joined)
+    model, _ = models(tmp_path, lists, {"data.features.context": ("position",)})
+    expected = model.score([row | {"position": row["position"] + 1} for row in NEWER])
+    np.testing.assert_allclose(model.score(lists[220:]), expected, atol=1e-6)
+    assert np.abs(model.score(NEWER) - expected).max() > 1e-3
 
 
 def test_a_blank_label_is_no_click_where_it_was_none_in_training(tmp_path):

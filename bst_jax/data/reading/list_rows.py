@@ -212,12 +212,11 @@ def _unnested(table: Table, lists: _Lists, is_history: bool) -> Table:
     for n, found in enumerate(lists.parallel):
         table = table.with_column(found.column.name, f"nullif(value_{n}, chr(30))")
     for n, found in enumerate(lists.clicked):
-        otherwise = "'0'"
+        label = f"if(list_contains(clicked_{n}, listed), '1', '0')"
         if is_history:  # A single event may come with a plain label, or as behaviour without any.
             cell = f"clicked_{n}_cell"
             plain = f"size = 1 AND coalesce({cell}, '0') IN ('0', '1', 'false', 'true')"
-            otherwise = f"if({plain}, {cell}, '0')"
-        label = f"if(list_contains(clicked_{n}, listed), '1', {otherwise})"
+            label = f"if({plain}, {cell}, {label})"
         table = table.with_column(found.column.name, label)
     return table
 
