@@ -14,7 +14,7 @@ from bst_jax.data.reading.conventions import PLAIN, Conventions
 from bst_jax.data.reading.kinds import with_kinds
 from bst_jax.data.reading.list_rows import Unlisted
 from bst_jax.data.reading.log import Log, expected_columns, load_events, refuse_non_numbers
-from bst_jax.data.reading.order_shown import doubt_about_order
+from bst_jax.data.reading.order_shown import doubt_about_order, unreadable_positions
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.second_log import SecondLog, read_second_log
@@ -200,7 +200,8 @@ def _with_order_checked(
         return replace(log, tells_order=False)
     doubt = doubt_about_order(db, as_written, data, extras, unlisted.has_lists_at_one_time)
     if not doubt:
-        return log
+        notes = unreadable_positions(db) if "shown" in extras else []
+        return replace(log, notes=(*log.notes, *notes))
     note = f"The model is not compared with the order shown, since {doubt}."
     return replace(log, tells_order=False, notes=(*log.notes, note))
 

@@ -56,6 +56,21 @@ def doubt_about_order(
     return ""
 
 
+def unreadable_positions(db: Connection) -> list[str]:
+    """A note on the rows of `events` whose position is no number, if there are any."""
+    count, example = first_row(
+        db,
+        """SELECT count(*), min(shown_text) FROM events
+        WHERE shown_text NOT NULL AND try_cast(shown_text AS DOUBLE) IS NULL""",
+    )
+    if not count:
+        return []
+    return [
+        f"{count:,} row(s) have a position that is no number, such as {example[:40]!r}. They "
+        "come last in the order shown."
+    ]
+
+
 def _holds_for(db: Connection, condition: str, among: str, share: float) -> bool:
     """Whether the condition holds for over this share of the sampled requests that meet `among`."""
     holding, count = first_row(
