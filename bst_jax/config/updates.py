@@ -31,12 +31,14 @@ _FREE = (
     *("model.dropout_rate", "model.mlp_dropout", "model.dtype", "model.matmul_precision"),
     *("train.optimizer_options", "train.table_optimizer_options"),
 )
+_FILE_KEYS = ("time_format", "column_names", "sheets")
 # An update takes any other key that it leaves unsaid from the earlier run.
 _NOT_INHERITED = (
     *FIRST_RUN_KEYS,
     *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
     *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
-    *("data.behaviour_path", "data.behaviour.", "data.clicks_path", "data.clicks."),
+    *("data.behaviour_path", "data.clicks_path"),
+    *(f"data.{log}.{key}" for log in ("behaviour", "clicks") for key in _FILE_KEYS),
     *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
     *("train.init_", "train.max_steps", "train.evaluate_test", "train.refit"),
     *("data.split.ties", "data.repeat_negatives"),

@@ -42,6 +42,7 @@ from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.present import refuse_far_future
 from bst_jax.serving.request_ids import reads_request_ids, request_keys
 from bst_jax.serving.rows import CHUNK_ROWS, feature_columns, open_input, require_feature
+from bst_jax.serving.second_logs import as_clicks, time_format_of, with_first_logs_names
 from bst_jax.settings import DataSettings, LabelRule
 
 
@@ -79,20 +80,26 @@ def open_log(
 
 @contextmanager
 def coded_log(
-    coder: Coder, given: Any, owner: str | None, name: str, is_observed: bool = False
+    coder: Coder,
+    given: Any,
+    owner: str | None,
+    name: str,
+    is_observed: bool = False,
+    are_clicks: bool = False,
 ) -> Iterator[EventStore | None]:
     """A log's events in the run's codes, or None if it has none.
 
     The clicks of one that `is_observed` may be on impressions that the model already knows.
+    Its rows `are_clicks` if it is like the run's `data.clicks_path`.
     """
     if (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0):
         yield None
         return
     with ExitStack() as stack:
-        log = _plain_history(coder, given, name, owner)
+        log = None if are_clicks else _plain_history(coder, given, name, owner)
         if log is None:
             reader = stack.enter_context(reading(coder.data, name))
-            log = _read_history(reader, coder, given, name, owner, is_observed)
+            log = _read_history(reader, coder, given, name, owner, is_observed, are_clicks)
         if log is not None:
             refuse_far_future(log, coder.known.store.schema.known_until, name)
         yield log
@@ -109,6 +116,8 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
     data, conventions = coder.data, _conventions(coder, owner)
     has_behaviour = bool(coder.store.schema.behaviour_events)
     if data.start or data.drop_repeats or conventions.click_rows:
+        return None
+    if conventions.behaviour_unit or data.behaviour.time_format:
         return None
     try:
         plain = PlainTable(coder, given, name)
@@ -161,16 +170,29 @@ def store_in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray
 
 
 def _read_history(
-    reader: Reader, coder: Coder, given: Any, name: str, owner: str | None, is_observed: bool
+    reader: Reader,
+    coder: Coder,
+    given: Any,
+    name: str,
+    owner: str | None,
+    is_observed: bool,
+    are_clicks: bool,
 ) -> EventStore | None:
     """None for a log without events."""
     table, data = open_input(reader, coder, given, name), coder.data
     conventions, needs_label = _conventions(coder, owner), coder.label_is_needed
-    table = with_one_item_a_row(reader.db, table, coder, conventions)
+    has_behaviour = bool(coder.store.schema.behaviour_events)
+    table = with_first_logs_names(table, data, "clicks" if are_clicks else "behaviour")
+    time_format = time_format_of(table, coder)
+    if are_clicks:
+        table = as_clicks(reader.db, table, coder)
+        time_format = data.clicks.time_format or data.time_format
+        conventions = replace(conventions, click_rows=True)
+    table = with_one_item_a_row(reader.db, table, coder, conventions, has_behaviour)
     extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
     if is_observed and conventions.click_rows and "request" in extras:
         extras["known_request"] = known_request_sql(reader.db, table, extras["request"], coder)
-    if has_behaviour := coder.store.schema.behaviour_events:
+    if has_behaviour:
         table, extras["behaviour"] = with_behaviour_marked(reader.db, table, coder)
     elif needs_label:
         table = with_unclicked_impressions(reader.db, table, coder)
@@ -181,7 +203,8 @@ def _read_history(
     if owner is not None and not (owner and table.find(data.columns.user, "data.columns.user")):
         table = _with_owner(reader, table, data.columns.user, owner)
 
-    data = replace(data, end="")  # A history may go on past the log that was trained on.
+    # A history may go on past the log that was trained on.
+    data = replace(data, end="", time_format=time_format)
     if not needs_label:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     for feature in (f for f in coder.token_features if f.scope == "context" and not f.in_token):

@@ -107,10 +107,14 @@ class KnownLog:
         new, kinds = {name: column[order] for name, column in new.items()}, kinds[order]
 
         at, replaced = _places(store, new, kinds)
-        fresh, gone = replaced < 0, replaced[replaced >= 0]
+        fresh = replaced < 0
+        replaces = ~fresh
+        if "label_lag" in store.arrays:  # An impression that is sent again lacks its click's row.
+            replaces &= new["label"] >= store["label"][replaced]
+        gone = replaced[replaces]
         for name, column in new.items():
             arrays[name] = np.insert(store[name], at[fresh], column[fresh])
-            arrays[name][gone + at[fresh].searchsorted(gone, "right")] = column[~fresh]
+            arrays[name][gone + at[fresh].searchsorted(gone, "right")] = column[replaces]
         arrays["item_codes"] = np.resize(store["item_codes"], len(items.table()))
         is_new = item_numbers >= len(store["item_codes"])
         arrays["item_codes"][item_numbers[is_new]] = log["item_codes"][is_new]

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
+from bst_jax.core.errors import UserError
 from bst_jax.data.reading.behaviour import BEHAVIOUR, STAND_INS
 from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
@@ -37,10 +38,12 @@ def known_request_sql(db: Connection, table: Table, request: str, coder: Coder) 
 
 
 def with_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventStore]:
-    """The known events with those of a log's clicks that label one, and the rest of that log."""
+    """Applies a log's clicks to the known impressions. Returns those, and the rest of the log."""
     if "label_lag" not in coder.store.arrays:  # The run's clicks were no rows of their own.
         return coder.known, log
-    clicks, impressions = _matches(coder, log)
+    _refuse_unlabelled_clicks(coder, log)
+    (candidates,) = np.nonzero(log.arrays.get(LONE_CLICK, log["label"]))
+    clicks, impressions = _matches(coder, log, candidates, LONE_CLICK in log.arrays)
     if not len(clicks):
         return coder.known, log
     times = _own_times(log, clicks)
@@ -49,11 +52,27 @@ def with_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventSto
     return known, log.replacing(arrays=log.arrays | log.at_rows(others))
 
 
-def _matches(coder: Coder, log: EventStore) -> tuple[np.ndarray, np.ndarray]:
-    """The log's rows that are clicks on known impressions, and the rows of those."""
+def _refuse_unlabelled_clicks(coder: Coder, log: EventStore) -> None:
+    """A file of clicks has the columns of one of impressions, and would count as such."""
+    rows = np.arange(len(log["user"]))
+    rows = rows[(log["label"] == 0) & ~log.is_behaviour(rows)]
+    if not (coder.store.schema.conventions.click_file and len(rows)):
+        return
+    repeating, _ = _matches(coder, log, rows, are_clicks=False)
+    if 2 * len(repeating) > len(rows):
+        raise UserError(
+            f"{len(repeating):,} observed row(s) have no click, and come after a known impression "
+            "of their request and item. If they are clicks, give them as observe(clicks=TABLE). "
+            "If the items were shown again, give them a new request id."
+        )
+
+
+def _matches(
+    coder: Coder, log: EventStore, clicks: np.ndarray, are_clicks: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those of these rows of the log that match known impressions, and the rows of those."""
     known = coder.known
     store = known.store
-    (clicks,) = np.nonzero(log.arrays.get(LONE_CLICK, log["label"]))
     users = known.users.places(log.own_ids("user", clicks).to_pylist())
     items = known.items.places(log.own_ids("item", clicks).to_pylist())
     rows = rows_of(store, users)
@@ -63,23 +82,25 @@ def _matches(coder: Coder, log: EventStore) -> tuple[np.ndarray, np.ndarray]:
         shown[store["user"][event.row], store["item"][event.row]].append(event)
     pairs = []
     for user, item, click in zip(users, items, _events(log, clicks), strict=True):
-        if impression := _impression_of(click, shown[user, item], coder):
+        if impression := _impression_of(click, shown[user, item], coder, are_clicks):
             pairs.append((click.row, impression.row))
     matched = np.array(pairs, np.int64).reshape(-1, 2)
     return matched[:, 0], matched[:, 1]
 
 
-def _impression_of(click: _Event, shown: list[_Event], coder: Coder) -> _Event | None:
+def _impression_of(
+    click: _Event, shown: list[_Event], coder: Coder, is_click: bool
+) -> _Event | None:
     """Among the impressions of a click's user and item, it is the one that the reader would take.
 
-    Where the clicks had a file of their own, a positive row may also be a whole example. It is then
-    a click only if it has an earlier impression's request.
+    Unless the row certainly `is_click`, it may also be a whole example. It is then a click only if
+    it has an earlier impression's request.
     """
     of_request = [e for e in shown if click.request is not None and e.request == click.request]
     nearest = min(
         of_request, key=lambda e: (e.time > click.time, abs(click.time - e.time)), default=None
     )
-    if not coder.store.schema.conventions.click_rows:
+    if not is_click:
         return nearest if nearest and nearest.time < click.time else None
     if nearest:
         return nearest

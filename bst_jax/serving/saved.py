@@ -57,11 +57,11 @@ class SavedRun:
         data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
         return replace(self, coder=self.coder.for_request(data, warnings))
 
-    def observing(self, events: Any, name: str) -> Self:
+    def observing(self, events: Any, name: str, are_clicks: bool = False) -> Self:
         """A copy whose histories and counts hold these events too."""
         coder = self.for_request().coder
         fields = coder.batcher.histories.of_events("It has nothing to keep current.").fields
-        with coded_log(coder, events, None, name, is_observed=True) as log:
+        with coded_log(coder, events, None, name, is_observed=True, are_clicks=are_clicks) as log:
             known = coder.known
             if log:
                 known, others = with_later_clicks(coder, log)

@@ -28,7 +28,9 @@ def open_rows(
         table = open_input(reader, run.coder, rows, names[0])
         if _lists_are_requests(run.coder):
             conventions = run.coder.store.schema.conventions
-            table = with_one_item_a_row(reader.db, table, run.coder, conventions)
+            table = with_one_item_a_row(
+                reader.db, table, run.coder, conventions, beside_behaviour=False
+            )
         loaded = Rows(reader, run.coder, table)
         with open_history(run.coder, history, name=names[1]) as events:
             yield loaded, events

@@ -36,13 +36,21 @@ class TrainedModel:
         self.config: ConfigDict = run.config
         self._saved, self._observing = run, threading.Lock()
 
-    def observe(self, events: Any) -> None:
+    def observe(self, events: Any = None, *, clicks: Any = None) -> None:
         """Adds a table of events to the histories and counts. It changes no weight and no file.
 
         An event that is known already is replaced, so a later label can be sent as the same row.
+        `clicks` is a table like the run's `data.clicks_path`, whose rows label impressions.
         """
+        if events is None and clicks is None:
+            raise UserError("observe needs a table of `events`, or one of `clicks`.")
         with self._observing:
-            self._saved = self._saved.observing(events, "events")
+            run = self._saved
+            if events is not None:
+                run = run.observing(events, "events")
+            if clicks is not None:
+                run = run.observing(clicks, "clicks", are_clicks=True)
+            self._saved = run
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """The probability of each row's label, from its user's events before its time.

@@ -1,11 +1,13 @@
 """Given and observed events may have any shape that the run's log had."""
 
+from datetime import UTC, datetime
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import load_config, load_run
+from bst_jax import UserError, load_config, load_run
 from tests.helpers import START, TIMELINE, impressions, untrained_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -89,6 +91,36 @@ def test_a_click_of_a_second_file_is_observed_by_its_request(tmp_path):
     model.observe([row for row in clicks() if row["timestamp"] >= CUT])
     assert_same_scores(model, whole)
 
+    newer = [row for row in shown if row["timestamp"] >= CUT]
+    new_clicks = [row for row in logged if row["timestamp"] >= CUT]
+    model = load_run(early)
+    model.observe(newer)
+    with pytest.raises(UserError, match=r"observe\(clicks=TABLE\)"):
+        model.observe(new_clicks)
+    model.observe(clicks=new_clicks)
+    model.observe(newer)
+    assert_same_scores(model, whole)
+    in_one_table = [row | {"label": 0} for row in shown] + clicks()
+    assert_same_scores(whole, whole, in_one_table)
+
+
+def test_behaviour_is_observed_with_its_own_names_time_format_and_unit(tmp_path):
+    def by_minute(views):
+        times = (datetime.fromtimestamp(view["timestamp"], UTC) for view in views)
+        return [
+            {"visitor": view["user_id"], "item_id": view["item_id"]}
+            | {"timestamp": time.strftime("%y%m%d%H%M")}
+            for view, time in zip(views, times, strict=True)
+        ]
+
+    options = {"data.behaviour.user": "visitor", "data.behaviour.time_format": "%y%m%d%H%M"}
+    config = load_config("log.py:timeline", OPTIONS | options)
+    untrained_run(config, tmp_path / "whole", events=SHOWN, behaviour=by_minute(VIEWED))
+    untrained_run(config, tmp_path / "early", events=SHOWN, behaviour=by_minute(before(VIEWED)))
+    model = load_run(tmp_path / "early")
+    model.observe(by_minute(VIEWED))
+    assert_same_scores(model, load_run(tmp_path / "whole"))
+
 
 @pytest.mark.parametrize("labels", ["clicked", "parallel"])
 def test_a_row_may_list_a_request(tmp_path, labels):
@@ -124,6 +156,8 @@ def test_joined_lists_get_a_score_for_each_item_with_its_position(tmp_path):
     model, _ = models(tmp_path, lists, {"data.features.context": ("position",)})
     expected = model.score([row | {"position": row["position"] + 1} for row in NEWER])
     np.testing.assert_allclose(model.score(lists[220:]), expected, atol=1e-6)
+    alone = lists[220] | {"item_id": NEWER[0]["item_id"], "label": "0"}
+    np.testing.assert_allclose(model.score([alone, lists[221]])[0], expected[0], atol=1e-6)
     assert np.abs(model.score(NEWER) - expected).max() > 1e-3
 
 

@@ -5,6 +5,8 @@ from the end of that unit.
 """
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from bst_jax.data.reading.sql import Connection
 
@@ -12,15 +14,15 @@ _SECOND = 10**6
 _MINUTE = 60 * _SECOND
 _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
-_UNITS = {
-    "day": _DAY,
-    "hour": _HOUR,
-    "half hour": 30 * _MINUTE,
-    "quarter of an hour": 15 * _MINUTE,
-    "ten minutes": 10 * _MINUTE,
-    "five minutes": 5 * _MINUTE,
-    "minute": _MINUTE,
-    "second": _SECOND,
+_UNITS = {  # the coarsest first
+    count * size: f"{count} {name}s" if count > 1 else name
+    for name, size, counts in (
+        ("day", _DAY, (1,)),
+        ("hour", _HOUR, (12, 8, 6, 4, 3, 2, 1)),
+        ("minute", _MINUTE, (30, 20, 15, 10, 5, 3, 2, 1)),
+        ("second", _SECOND, (30, 20, 15, 10, 5, 1)),
+    )
+    for count in counts
 }
 _ZONE_STEP = 15 * _MINUTE  # Every time zone is a multiple of this from UTC.
 _CUT_SHARE = 0.9
@@ -28,22 +30,29 @@ _FEWEST_EVENTS = 10  # Fewer may share their time of day by chance.
 _SAMPLE_ROWS = 20_000
 
 
-def end_of_unit(db: Connection, events: str, impressions: str) -> tuple[str, str] | None:
-    """SQL for the `time` from which one of the `events` counts, and the name of their unit.
+class Cut(NamedTuple):
+    """The unit to which a log's times are cut."""
 
-    It is None if their times are as fine as those of the `impressions`.
-    """
+    name: str
+    unit: int  # microseconds
+    offsets: list[int]  # of the units' starts from UTC's
+
+
+def find_cut(db: Connection, events: str, impressions: str) -> Cut | None:
+    """The unit of the `events`, or None if their times are as fine as the `impressions`' are."""
     times = _sample(db, events)
     finer = _sample(db, impressions)
-    for name, unit in _UNITS.items():
-        starts = _starts(times, unit)
-        if not starts:
-            continue
-        if _share_at(finer, unit, starts) >= _CUT_SHARE:
-            return None
-        is_cut = f"(time % {unit} + {unit}) % {unit} IN ({', '.join(map(str, starts))})"
-        return f"if({is_cut}, time + {unit - 1}, time)", name
+    for unit, name in _UNITS.items():
+        if offsets := _starts(times, unit):
+            is_shared = _share_at(finer, unit, offsets) >= _CUT_SHARE
+            return None if is_shared else Cut(name, unit, offsets)
     return None
+
+
+def end_sql(unit: int, offsets: Sequence[int]) -> str:
+    """SQL for the end of the unit of a `time` that is cut to it. Any other time stays."""
+    is_cut = f"(time % {unit} + {unit}) % {unit} IN ({', '.join(map(str, offsets))})"
+    return f"if({is_cut}, time + {unit - 1}, time)"
 
 
 def _sample(db: Connection, relation: str) -> list[int]:
@@ -53,9 +62,11 @@ def _sample(db: Connection, relation: str) -> list[int]:
 
 def _starts(times: list[int], unit: int) -> list[int]:
     """The offsets from UTC's units at which nearly all the times lie, if there are such."""
+    if len(times) < _FEWEST_EVENTS and unit not in (_DAY, _HOUR, _MINUTE, _SECOND):
+        return []
     zones = [[0]]
-    if len(times) >= _FEWEST_EVENTS:
-        offsets = range(0, unit, _ZONE_STEP) if unit in (_HOUR, _DAY) else ()
+    if len(times) >= _FEWEST_EVENTS and unit >= _HOUR:
+        offsets = range(0, unit, _ZONE_STEP)
         zones += [[offset] for offset in offsets]
         if unit == _DAY:  # Summer time moves a local midnight by an hour.
             zones += [[offset, (offset + _HOUR) % _DAY] for offset in offsets]

@@ -19,6 +19,9 @@ class Conventions:
     label_lists: Sequence[str] = ()  # those that list a label for each of its items
     blank_negatives: Sequence[str] = ()  # those in which a blank stands for 0
     click_rows: bool = False  # whether the log has a row for each click, beside its impression's
+    click_file: bool = False  # whether a second file had those rows
+    behaviour_unit: int = 0  # the microseconds to which the behaviour's times are cut, if they are
+    behaviour_offsets: Sequence[int] = ()  # of those units' starts from UTC's
 
     @property
     def lists_have_labels(self) -> bool:

@@ -2,7 +2,9 @@
 
 from bst_jax.data.reading.sql import Connection, first_row
 
-_BARE = "ltrim(regexp_replace(lower(id), '[^\\pL\\pN]', '', 'g'), '0')"
+
+def _bare_sql(text: str) -> str:
+    return f"ltrim(regexp_replace(lower({text}), '[^\\pL\\pN]', '', 'g'), '0')"
 
 
 def respelt(db: Connection, key: str, rows: str, reference: str) -> tuple[str, str] | None:
@@ -11,11 +13,21 @@ def respelt(db: Connection, key: str, rows: str, reference: str) -> tuple[str, s
     They may differ in case, punctuation, leading zeros or a prefix. Where the reference itself has
     ids that differ so little, they are taken to be different ids.
     """
-    ids = f"""SELECT id, {_BARE} AS bare, regexp_replace(bare, '^[a-z]+0*([0-9]+)$', '\\1') AS stem
+    # An id such as `web:User_007` has the tail `user007`, the letters `webuser` and the number `7`.
+    ids = f"""SELECT id, {_bare_sql("id")} AS bare,
+            {_bare_sql("regexp_replace(id, '^[A-Za-z]+[:_/-]', '')")} AS tail,
+            regexp_extract(bare, '^([a-z]*)[0-9]+$', 1) AS letters,
+            nullif(regexp_extract(bare, '^[a-z]*0*([0-9]+)$', 1), '') AS number
         FROM (SELECT DISTINCT {key} AS id FROM {{}})"""
+    overlap = " OR ".join(
+        f"{holds}({longer}.letters, {shorter}.letters)"
+        for holds in ("starts_with", "ends_with")
+        for longer, shorter in (("new", "known"), ("known", "new"))
+    )
+    alike = ("new.bare = known.bare", "new.tail = known.bare", "new.bare = known.tail")
     pairs = " UNION ".join(
-        f"SELECT new.id, known.id AS was FROM new JOIN known ON new.{one} = known.{other}"
-        for one, other in (("bare", "bare"), ("stem", "bare"), ("bare", "stem"))
+        f"SELECT new.id, known.id AS was FROM new JOIN known ON {condition}"
+        for condition in (*alike, f"new.number = known.number AND ({overlap})")
     )
     found = first_row(
         db,

@@ -25,10 +25,11 @@ def find_lists(
 
     `go_with_labels` says whether the label column fits the lists that a separator would give.
     """
-    name = data.columns.item
+    name = data.columns.shown_items or data.columns.item
     if is_literal(name, data) and not data.columns.shown_items:
         return "", False
-    rows = db.execute(f"""SELECT DISTINCT x FROM (SELECT {events.require(name, "data.columns.item")}
+    cell = events.require(data.columns.item, "data.columns.item")
+    rows = db.execute(f"""SELECT DISTINCT x FROM (SELECT {cell}
         AS x FROM {events.relation} LIMIT {_SAMPLE_ROWS}) WHERE strlen(x) < {_SAMPLE_BYTES}""")
     cells = sorted(cell for (cell,) in rows.fetchall())
     unlabelled = data.columns.all_labels == ("label",) and not events.find("label", "label")
@@ -75,11 +76,14 @@ def _stated_separator(events: Table, data: DataSettings, cells: list[str]) -> st
 
 
 def _unclear(events: Table, column: str, example: str, meaning: str) -> UserError:
+    shown = (
+        f" If they are the items that a request showed, set data.columns.shown_items={column} and "
+        "data.features.list_separator."
+    )
     return UserError(
         f"{events.label}, column {column!r}, has cells such as {example[:60]!r}, which may hold "
-        f"{meaning}. Write lists of ids alone in brackets, as in [a, b], or one item a row. If "
-        f"they are the items that a request showed, set data.columns.shown_items={column} and "
-        f"data.features.list_separator. If each cell is one id, list {column} in "
+        f"{meaning}. Write lists of ids alone in brackets, as in [a, b], or one item a row."
+        f"{'' if meaning == _WITH_DETAILS else shown} If each cell is one id, list {column} in "
         "data.literal_values."
     )
 

@@ -21,7 +21,10 @@ _OUTCOMES = (
     r"|rating|target|y|outcome|reward|isorder|ispositive"
 )
 _PERHAPS_LABELS = rf".*(click|clk).*|islabel|label.*|({_CLICKS}|{_OUTCOMES})(flag|label|yn)?"
-_GRADES = r".*(relevan(ce|t)|grade|judge?ments?)(label|level|score)?|rel|gain"
+_GRADES = r"(.*(relevan(ce|t)|judge?ments?)|grade|rel|gain)(grade|label|level|score)?"
+_ACTIONS = (
+    r"(user)?(action|event|behaviou?r|interaction|activity|feedback|reaction)(type|name|kind)?|type"
+)
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 10_000, 200
 
 
@@ -59,6 +62,13 @@ def _with_main_label(data: DataSettings) -> DataSettings:
 
 def unused_columns(events: Table, data: DataSettings) -> list[Column]:
     return _named(events, data, ".*")[:_SAMPLE_COLUMNS]
+
+
+def action_columns(events: Table, data: DataSettings) -> list[Column]:
+    """The columns that the key or their names show to say what happened in a row."""
+    pattern = f"{_ACTIONS}|{re.escape(plain_name(data.columns.action))}"
+    columns = (column for column in events.columns if column.name not in events.gaps)
+    return [column for column in columns if re.fullmatch(pattern, plain_name(column.name))]
 
 
 def _named(events: Table, data: DataSettings, pattern: str) -> list[Column]:
@@ -120,7 +130,7 @@ def only_positive_or_blank(db: Connection, events: Table, data: DataSettings) ->
 def with_blanks_as_negatives(events: Table, names: Sequence[str]) -> Table:
     """The table with 0 in the blank cells of these columns, as far as it has them."""
     for name in names:
-        if text := events.find(name, "data.columns.label"):
+        if name and (text := events.find(name, "data.columns.label")):
             events = events.with_column(name, f"coalesce({text}, '0')")
     return events
 

@@ -1,5 +1,6 @@
 """Turning a row that lists several items into a row for each, with its own label and features."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
+_BASKET_WORDS = r"(?i)purchas|buy|bought|order|checkout|cart|basket|paid|sale|transaction"
 ROW_NUMBER_SQL = "'row ' || list_number"  # of the file's row that an item came from
 
 
@@ -40,9 +42,14 @@ def with_shown_items(table: Table, data: DataSettings, required: bool = True) ->
     """The table, in which the column `data.columns.shown_items` stands for that of the item."""
     name = data.columns.shown_items
     key = "data.columns.shown_items"
-    if name and (required or table.find(name, key)):
-        return table.with_column(data.columns.item, table.require(name, key))
-    return table
+    if not (name and (required or table.find(name, key))):
+        return table
+    items = table.require(name, key)
+    # Where clicks are rows of their own, they may have their item in the item's column.
+    single = table.find(data.columns.item, "data.columns.item")
+    if single and data.label.positive_values:
+        items = f"coalesce({items}, {single})"
+    return table.with_column(data.columns.item, items)
 
 
 def find_item_lists(
@@ -69,10 +76,12 @@ def one_item_a_row(
     data: DataSettings,
     conventions: Conventions,
     is_history: bool = False,
+    beside_behaviour: bool = False,
 ) -> Unlisted:
     """Splits the table's lists. A history is given to a trained model, and may hold single events.
 
     The label columns then hold a label, and `data.columns.position` the item's place in its list.
+    With `beside_behaviour`, a single item without a label is an event of behaviour, and no list.
     """
     if not conventions.item_separator:
         return Unlisted(table, conventions)
@@ -81,10 +90,13 @@ def one_item_a_row(
     clicked = []
     label_lists = []
     for column in labels.label_columns(table, data):
-        if found := sample.as_clicked(column):
-            clicked.append(found)
-        elif found := sample.as_parallel(column):
-            label_lists.append(found)
+        as_clicked = sample.as_clicked(column)
+        as_parallel = sample.as_parallel(column)
+        # Small ids may look like grades, and a short history's lists may be clicked throughout.
+        if as_clicked and (not as_parallel or column.name in conventions.clicked_lists):
+            clicked.append(as_clicked)
+        elif as_parallel:
+            label_lists.append(as_parallel)
         elif sample.is_blank(column) and column.name in conventions.clicked_lists:
             clicked.append(ListColumn(column, items.separator))
         elif not is_history or conventions.lists_have_labels:
@@ -96,7 +108,7 @@ def one_item_a_row(
     lists = _Lists(items, clicked, [*label_lists, *filter(None, features)])
 
     table = _with_parsed_lists(table, lists)
-    notes = _check_lists(db, table, data, lists)
+    notes, empty = _check_lists(db, table, data, lists)
     conventions = replace(
         conventions,
         clicked_lists=_names(conventions.clicked_lists, clicked),
@@ -104,29 +116,52 @@ def one_item_a_row(
     )
     parallel = [found.column for found in lists.parallel]
     at_one_time = table.column(data.columns.timestamp, "data.columns.timestamp") not in parallel
-    position = data.columns.position and table.column(
-        data.columns.position, "data.columns.position"
-    )
+    is_listed = _is_listed_sql(table, data, conventions, beside_behaviour)
     table = _unnested(table, lists, is_history)
+    for found in label_lists:  # A request without a click may have no list of labels at all.
+        label = table.require(found.column.name, "data.columns.label")
+        blank = f"{found.column.text} IS NULL AND size > 1"
+        table = table.with_column(found.column.name, f"if({blank}, '0', {label})")
     if conventions.marked_items and not table.find("label", "data.columns.label"):
         table = table.with_column(items.column.name, f"regexp_replace(listed, '{MARK}', '')")
         table = table.with_column("label", f"nullif(regexp_extract(listed, '{MARK}', 1), '')")
-    has_lists = not (is_history and sample.is_blank(items.column))
-    if data.columns.position and has_lists and at_one_time and position not in parallel:
-        alone = position.text if position else "NULL"
-        # In training a single item is a list of one, unless its row is a click.
-        if not is_history:
-            is_click = _may_be_click_sql(table, data, conventions)
-            alone = f"coalesce({alone}, if({is_click}, NULL, '1'))"
-        table = table.with_column(data.columns.position, f"if(size > 1, place::VARCHAR, {alone})")
+    has_lists = not (is_history and sample.is_blank(items.column)) or _shown_sql(table, data)
+    if has_lists and at_one_time:
+        table = _with_positions(table, data, parallel, is_listed)
+    if empty and not is_history and (data.columns.shown_items or conventions.lists_have_labels):
+        # A search without results is no damaged row, however many there are.
+        table = replace(table, relation=f"(FROM {table.relation} WHERE items IS NOT NULL)")
+        notes += (f"Left out {empty:,} row(s) that show no item.",)
     return Unlisted(table, conventions, notes, at_one_time)
 
 
-def _may_be_click_sql(table: Table, data: DataSettings, conventions: Conventions) -> str:
+def _shown_sql(table: Table, data: DataSettings) -> str | None:
+    name = data.columns.shown_items
+    return table.find(name, "data.columns.shown_items") if name else None
+
+
+def _is_listed_sql(
+    table: Table, data: DataSettings, conventions: Conventions, beside_behaviour: bool
+) -> str:
+    """SQL for whether a row with a single item is a list of one, and no click or behaviour."""
     label = labels.label_column(table, data)
-    if conventions.lists_have_labels or not label:
-        return "false"
-    return f"{labels.label_sql(label, data.label)} = 1"
+    if label and not conventions.lists_have_labels:
+        return f"{labels.label_sql(label, data.label)} = 0"
+    if shown := _shown_sql(table, data):
+        return f"{shown} IS NOT NULL"
+    return f"{label or 'NULL'} IS NOT NULL" if beside_behaviour else "true"
+
+
+def _with_positions(
+    table: Table, data: DataSettings, parallel: list[Column], is_listed: str
+) -> Table:
+    """The table with each item's place in its list, unless a parallel list gives the positions."""
+    name = data.columns.position
+    stated = table.column(name, "data.columns.position") if name else None
+    if not name or (stated and stated.name in (column.name for column in parallel)):
+        return table
+    alone = f"coalesce({stated.text if stated else 'NULL'}, if({is_listed}, '1', NULL))"
+    return table.with_column(name, f"if(size > 1, place::VARCHAR, {alone})")
 
 
 def _item_column(table: Table, data: DataSettings, separator: str) -> ListColumn:
@@ -162,8 +197,8 @@ def _with_parsed_lists(table: Table, lists: _Lists) -> Table:
 
 def _check_lists(
     db: Connection, table: Table, data: DataSettings, lists: _Lists
-) -> tuple[str, ...]:
-    """Refuses a parallel list of another length, and gives notes on what is split."""
+) -> tuple[tuple[str, ...], int]:
+    """Refuses a parallel list of another length. Returns notes, and the number of empty lists."""
     uneven = [
         f"min((list_number, len(items), {length})) FILTER (len(items) != {length})"
         for length in (f"len(parallel_{n})" for n in range(len(lists.parallel)))
@@ -172,8 +207,8 @@ def _check_lists(
         f"count_if(len(items) > 1 AND NOT list_has_all(items, clicked_{n}))"
         for n in range(len(lists.clicked))
     ]
-    measures = ", ".join(["count_if(len(items) > 1)", *uneven, *unshown])
-    split, *figures = first_row(db, f"SELECT {measures} FROM {table.relation}")
+    measures = ", ".join(["count_if(len(items) > 1)", "count_if(items IS NULL)", *uneven, *unshown])
+    split, empty, *figures = first_row(db, f"SELECT {measures} FROM {table.relation}")
     name = data.columns.shown_items or data.columns.item
     for found, first in zip(lists.parallel, figures, strict=False):
         if first:
@@ -195,7 +230,7 @@ def _check_lists(
                 f"In {rows:,} row(s), {found.column.name!r} has an item that {name!r} does not "
                 "list. Those clicks label nothing."
             )
-    return tuple(notes)
+    return tuple(notes), empty
 
 
 def _unnested(table: Table, lists: _Lists, is_history: bool) -> Table:
@@ -225,11 +260,12 @@ def _refuse_one_label_for_a_list(
     db: Connection, table: Table, data: DataSettings, items: ListColumn, label: Column
 ) -> None:
     """One label may only stand for a basket, as `purchase` does, or for a list without a click."""
-    has_words = any(str(value).isalpha() for value in data.label.positive_values)
+    values = data.label.positive_values
+    is_basket = values and all(re.search(_BASKET_WORDS, str(value)) for value in values)
     has_requests = data.columns.shown_items or table.find(
         data.columns.request, "data.columns.request"
     )
-    if has_words and not has_requests:
+    if is_basket and not has_requests:
         return
     value = labels.label_sql("label_cell", data.label)
     example = first_row(
@@ -260,4 +296,13 @@ def _refuse_unnamed_labels(table: Table, data: DataSettings, sample: ListSample)
                 f"but the lists in {column.name!r} seem to tell which were clicked. Set "
                 f"data.columns.label={column.name} to predict that, or data.columns.label='' to "
                 "count every listed item as a positive."
+            )
+    for column in labels.unused_columns(table, data):
+        if re.search("(?i)click", column.name):
+            raise UserError(
+                f"{table.label} has lists of items in {data.columns.item!r} and no column 'label', "
+                f"and {column.name!r} cannot tell which item of a list was clicked. Set "
+                "data.columns.label to a column that lists the ids of the clicked items, or a "
+                "label for each item. If every listed item is a positive, set "
+                "data.columns.label=''."
             )

@@ -9,6 +9,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature, declared_features
 from bst_jax.data.reading import (
     click_rows,
+    coarse_times,
     dropped,
     labels,
     order_lines,
@@ -50,7 +51,7 @@ class Log:
     notes: tuple[str, ...] = ()  # on the cells that were split or filled
     shows_lists: bool = False  # as in the store's schema; known once the log is split
     timings: tuple[str, ...] = ()  # those of TIMINGS that its rows have
-    other_actions: int = 0  # the rows of that view
+    clicks: click_rows.ClickCounts | None = None  # if they are rows of their own
     tells_order: bool = True  # whether `shown`, or else `position`, is the order that users saw
 
 
@@ -97,6 +98,11 @@ def load_events(
     if not (is_history or conventions.order_lines):
         conventions = replace(conventions, order_lines=order_lines.has_order_lines(db))
     notes = _fill_orders(db, conventions, [*select, *working], len(rules))
+    if "request" in extras and order_lines.count_lacking(db):
+        click_rows.fill_in_users(db)
+    if "behaviour" in extras and conventions.behaviour_unit:
+        time = coarse_times.end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
+        db.execute(f"UPDATE raw_events SET time = {time} WHERE behaviour_text")
     kept = dropped.kept_sql(data, time_format, len(rules))
     counts, parts = dropped.count_dropped(db, kept, events, data, rules, is_history)
     if data.drop_repeats:
@@ -206,12 +212,13 @@ def _join_clicks(
     add_clicks: AddClicks | None,
 ) -> Log:
     """Lets the clicks that are rows of their own label their impressions, if there are any."""
-    if is_history:
-        in_log = log.conventions.click_rows
-    elif data.label.impression_values:
+    known = log.conventions.click_rows
+    if data.label.impression_values:
         in_log = True
+    elif is_history and (known or not log.conventions.click_file):
+        in_log = known
     else:
-        in_log = click_rows.has_click_rows(db, events, data, kept, log.extras)
+        in_log = click_rows.has_click_rows(db, events, data, kept, log.extras, known)
     log = replace(log, conventions=replace(log.conventions, click_rows=in_log))
     if not (in_log or add_clicks):
         return log
@@ -223,19 +230,12 @@ def _join_clicks(
     if add_clicks:
         add_clicks(log, f"(FROM raw_events WHERE {kept} AND is_impression)")
     has_action = any(feature.field == "action" for feature in log.homes)
-    matched, unmatched = click_rows.label_impressions(db, data, kept, log.extras, has_action)
+    counts = click_rows.label_impressions(db, data, kept, log.extras, has_action)
     db.execute("ALTER TABLE raw_events ADD COLUMN label_lag BIGINT")
     log = replace(log, timings=("label_lag",))
     if is_history:
         click_rows.keep_lone_clicks(db, "behaviour" in log.extras)
-        return log
-    notes = click_rows.report_matches(log.name, data, matched, unmatched)
-    (others,) = first_row(db, f"SELECT count(*) FROM raw_events WHERE {kept} AND NOT is_impression")
-    if others > unmatched:
-        notes.append(
-            f"{others - unmatched:,} row(s) are neither impressions nor clicks, and are behaviour."
-        )
-    return replace(log, notes=(*log.notes, *notes), other_actions=others)
+    return replace(log, clicks=counts)
 
 
 def _start_requests_together(
@@ -253,7 +253,7 @@ def _start_requests_together(
         )
         note = f"Gave {moved:,} row(s) the time of their request's first row."
         log = replace(log, notes=(*log.notes, note), timings=("lag", *log.timings))
-    if log.other_actions or "behaviour" in log.extras:
+    if log.clicks or "behaviour" in log.extras:
         requests.hide_from_requests(
             db, "raw_events", f"NOT ({shown})", f"(FROM raw_events WHERE {shown})"
         )

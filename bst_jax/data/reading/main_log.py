@@ -16,7 +16,7 @@ from bst_jax.data.reading.list_rows import Unlisted
 from bst_jax.data.reading.log import Log, expected_columns, load_events, refuse_non_numbers
 from bst_jax.data.reading.order_shown import doubt_about_order, unreadable_positions
 from bst_jax.data.reading.reader import Reader
-from bst_jax.data.reading.requests import request_columns
+from bst_jax.data.reading.requests import position_column, request_columns
 from bst_jax.data.reading.second_log import SecondLog, read_second_log
 from bst_jax.data.reading.sources import LogFiles
 from bst_jax.data.reading.sql import Connection, first_row
@@ -110,6 +110,11 @@ def read_log(
             raise UserError(f"{log.name} has ready-made histories: unset data.behaviour_path.")
         behaviour = read_second_log(reader, "behaviour", files.behaviour, data, log, "events")
         second_logs.append(behaviour)
+        if cut := behaviour.cut:
+            conventions = replace(
+                log.conventions, behaviour_unit=cut.unit, behaviour_offsets=cut.offsets
+            )
+            log = replace(log, conventions=conventions)
     brought = [*earlier.behaviour_fields, *(f for second in second_logs for f in second.fields)]
     if lacks_action and "action" not in brought:
         raise UserError(
@@ -134,6 +139,7 @@ def _one_labelled_item_a_row(
     events = list_rows.with_shown_items(events, data)
     if data.clicks_path:
         events = events.with_blank(data.columns.label)
+    position = position_column(events, data, required=False)  # before a basket's list gives one
     conventions = list_rows.find_item_lists(db, events, data, earlier)
     unlisted = list_rows.one_item_a_row(db, events, data, conventions)
     events = unlisted.table
@@ -141,7 +147,7 @@ def _one_labelled_item_a_row(
         if not (unlisted.has_lists_at_one_time and unlisted.conventions.lists_have_labels):
             shape_checks.refuse_unnamed_requests(db, events, data)
         if not labels.label_column(events, data):
-            shape_checks.refuse_unlabelled_impressions(db, events, data)
+            shape_checks.refuse_unlabelled_impressions(db, events, data, position)
     data = labels.settle_label(db, events, data)
     blank = tuple(
         dict.fromkeys([*earlier.blank_negatives, *labels.only_positive_or_blank(db, events, data)])
@@ -149,7 +155,12 @@ def _one_labelled_item_a_row(
     excluded = [*exclusions.placeholders(db, events, data)]
     if not labels.label_column(events, data):
         excluded += exclusions.non_positives(events, data)
-    conventions = replace(unlisted.conventions, exclusions=tuple(excluded), blank_negatives=blank)
+    conventions = replace(
+        unlisted.conventions,
+        exclusions=tuple(excluded),
+        blank_negatives=blank,
+        click_file=bool(data.clicks_path),
+    )
     events = labels.with_blanks_as_negatives(events, blank)
     return data, replace(unlisted, table=events, conventions=conventions)
 

@@ -17,6 +17,7 @@ _LIKE_A_POSITION = r".*(position|pos|rank|slot|ordinal)(in.*|index|idx|no|nr|num
 _SAMPLE_ROWS = 50_000
 _SAMPLE_COLUMNS = 50
 _SORTED_SHARE = 0.95
+_LABEL_SORTED_SHARE = 0.85  # No attention to the top is so strong, and no column vouches for it.
 _REPEATING_SHARE = 0.02
 _FEWEST_REQUESTS = 10
 
@@ -40,17 +41,20 @@ def doubt_about_order(
             f"the positions in {name} are repeated or missing within a request, as when each page "
             "counts from 1. Set data.columns.position to a column that counts on over the pages"
         )
-    if column and not from_lists:
-        return ""
     advice = "Set data.columns.position to the column of the positions, or to '' if there is none"
-    if not from_lists and (name := _likely_positions(db, as_written, data, extras["request"])):
+    is_stated = column and not from_lists
+    if not (column or from_lists) and (
+        name := _likely_positions(db, as_written, data, extras["request"])
+    ):
         return f"no key names the positions, which {name!r} seems to hold. {advice}"
     mixed = "list_min(labels) < list_max(labels)"
+    numbers = "[try_cast(regexp_extract(id, '[0-9]+') AS HUGEINT) FOR id IN items]"
     for order in ("list_sort", "list_reverse_sort"):
-        if _holds_for(db, f"labels = {order}(labels)", mixed, _SORTED_SHARE):
+        share = _SORTED_SHARE if is_stated else _LABEL_SORTED_SHARE
+        if _holds_for(db, f"labels = {order}(labels)", mixed, share):
             return f"each request's items are sorted by their label. {advice}"
-        for ids in ("items", "try_cast(items AS DOUBLE[])"):
-            comparable = f"size > 2 AND list_count({ids}) = size"
+        for ids in () if is_stated else ("items", numbers):
+            comparable = f"size > 2 AND list_unique({ids}) = size"
             if _holds_for(db, f"{ids} = {order}({ids})", comparable, _SORTED_SHARE):
                 return f"each request's items are sorted by their id. {advice}"
     return ""

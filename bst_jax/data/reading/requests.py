@@ -9,6 +9,7 @@ from bst_jax.settings import ColumnNames, DataSettings
 
 LONGEST_PAUSE = 1800 * 10**6  # An id that comes back after a longer one is a new request's.
 _FEWEST_SHARING_USERS = 3  # of a placeholder
+_MOST_PLACEHOLDERS = 5  # More shared ids are numbers that start again for each user.
 _TIMES_AS_OFTEN = 5  # as other ids' rows, a placeholder's lie after their request's start
 _POSITION_NAMES = ("position", "display_position", "slot", "rank")
 
@@ -93,27 +94,28 @@ def refuse_shared_id(db: Connection, name: str, data: DataSettings) -> None:
     """
     if is_literal(data.columns.request, data):
         return
-    suspect, shifted, users = first_row(
-        db,
-        """SELECT request_text, count(*), count(DISTINCT user_id)
-        FROM raw_events JOIN moved ON raw_events.rowid = line
-        GROUP BY request_text ORDER BY count(*) DESC, request_text LIMIT 1""",
-    )
-    if suspect is None or users < _FEWEST_SHARING_USERS:
+    suspects = db.execute(f"""SELECT request_text
+        FROM raw_events WHERE is_impression AND request_text IN (
+            SELECT request_text FROM raw_events JOIN moved ON raw_events.rowid = line)
+        GROUP BY request_text HAVING count(DISTINCT user_id) >= {_FEWEST_SHARING_USERS}
+        ORDER BY count(*) DESC, request_text LIMIT {_MOST_PLACEHOLDERS + 1}""").fetchall()
+    ids = [text for (text,) in suspects]
+    if not 0 < len(ids) <= _MOST_PLACEHOLDERS:
         return
-    size, others, all_shifted = first_row(
+    is_suspect = f"request_text IN ({', '.join(map(literal, ids))})"
+    share, usual = first_row(
         db,
-        f"""SELECT count_if(request_text = {literal(suspect)}),
-            count_if(request_text != {literal(suspect)}), (SELECT count(*) FROM moved)
-        FROM raw_events WHERE is_impression""",
+        f"""SELECT avg((shift NOT NULL)::INT) FILTER ({is_suspect}),
+            coalesce(avg((shift NOT NULL)::INT) FILTER (NOT {is_suspect}), 0)
+        FROM raw_events LEFT JOIN moved ON raw_events.rowid = line WHERE is_impression""",
     )
-    if shifted / size > _TIMES_AS_OFTEN * (all_shifted - shifted) / max(others, 1):
+    if share > _TIMES_AS_OFTEN * usual:
         column = data.columns.request
         raise UserError(
-            f"{name} has the request id {suspect[:40]!r} in {size:,} rows of several users and "
-            f"times, so it seems to be a placeholder. To read it as no id, set "
-            f"data.missing_values={column}={suspect[:40]}. If it does name requests, list "
-            f"{column} in data.literal_values."
+            f"{name} has the request id {' and '.join(repr(text[:40]) for text in ids)} in rows "
+            "of several users and times, so it seems to be a placeholder. To read it as no id, set "
+            f"data.missing_values={','.join(f'{column}={text}' for text in ids)}. If it does name "
+            f"requests, list {column} in data.literal_values."
         )
 
 

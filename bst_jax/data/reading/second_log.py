@@ -16,12 +16,12 @@ from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.spelling import is_literal
-from bst_jax.data.reading.sql import first_row, literal
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import describe
 from bst_jax.settings import DataSettings, LabelRule
 
-_NAMED_ROLES = ("user", "item", "timestamp", "request", "action")
+NAMED_ROLES = ("user", "item", "timestamp", "request", "action")
 _YEAR = 365 * 86_400 * 10**6
 _UNKNOWN_USER = "chr(30)"  # It keeps a click that only names its request from being dropped.
 
@@ -40,6 +40,7 @@ class SecondLog:
     has_requests: bool
     notes: tuple[str, ...]
     columns: list[ColumnRole]
+    cut: coarse_times.Cut | None = None  # the unit of its times, if that is coarse
 
 
 def read_second_log(
@@ -57,20 +58,20 @@ def read_second_log(
     notes = [*log.notes, *_check_period(reader, role, data, log, main, impressions)]
     notes += _check_ids(reader, role, data, log, main, impressions)
     relation = log.relation
-    if coarse := coarse_times.end_of_unit(reader.db, relation, impressions):
-        time, unit = coarse
+    if cut := coarse_times.find_cut(reader.db, relation, impressions):
+        time = coarse_times.end_sql(cut.unit, cut.offsets)
         relation = f"(SELECT * REPLACE ({time} AS time) FROM {relation})"
         notes.append(
-            f"The times of {log.name} are cut to the {unit}, so its events count from the end of "
-            f"their {unit}."
+            f"The times of {log.name} are cut to the {cut.name}, so its events count from the end "
+            f"of their {cut.name}."
         )
-    return replace(log, relation=relation, notes=tuple(notes))
+    return replace(log, relation=relation, notes=tuple(notes), cut=cut)
 
 
 def _settings_for(role: str, source: Source, data: DataSettings) -> DataSettings:
     """The settings under which the second log is read like a first."""
     stated = data[role]
-    names = {key: stated[key] for key in _NAMED_ROLES if stated[key]}
+    names = {key: stated[key] for key in NAMED_ROLES if stated[key]}
     columns = replace(data.columns, **names, shown_items="", position="", labels=())
     data = replace(
         data,
@@ -90,7 +91,7 @@ def _without_labels(data: DataSettings) -> DataSettings:
 
 def _with_keys_of(role: str, message: str) -> str:
     """An error's message, which names the second log's keys in place of the first's."""
-    shared = rf"data\.(?:columns\.({'|'.join(_NAMED_ROLES)})|(time_format|sheets|column_names))\b"
+    shared = rf"data\.(?:columns\.({'|'.join(NAMED_ROLES)})|(time_format|sheets|column_names))\b"
     message, count = re.subn(shared, rf"data.{role}.\1\2", message)
     message = message.replace("data.path", f"data.{role}_path")
     message = message.replace("Check data.columns and", f"Check the names in data.{role} and")
@@ -106,10 +107,11 @@ def _write_rows(role: str, source: Source, data: DataSettings, main: Log, file: 
     with reading(data, source.label(), file.parent) as reader:
         db = reader.db
         as_written = reader.open(source, expected_columns(data))
-        if not _has_label(as_written, data):
-            data = _without_labels(data)
+        if role == "clicks":
+            data = click_label(db, as_written, data)
         conventions = list_rows.find_item_lists(db, as_written, data, PLAIN)
         table = list_rows.one_item_a_row(db, as_written, data, conventions).table
+        table = labels.with_blanks_as_negatives(table, [labels.label_name(table, data)])
         extras = request_columns(table, data, required=bool(data[role].request))
         extras = extras if "request" in main.extras else {}
         timed = role == "behaviour" or not extras or bool(_time_column(table, data))
@@ -131,19 +133,38 @@ def _write_rows(role: str, source: Source, data: DataSettings, main: Log, file: 
         select = ["position", f"nullif(user_id, {_UNKNOWN_USER}) AS user_id", "item_id", "label"]
         select.append("time" if timed else "NULL::BIGINT AS time")
         select += ["request_id_text AS request_text"] if extras else []
-        db.execute(f"COPY (SELECT {', '.join([*select, *fields])} FROM events) TO {literal(file)}")
+        # Another word is another action, but a 0 says that nothing happened.
+        happened = "true" if data.label.positive_values else "label = 1"
+        rows = f"SELECT {', '.join([*select, *fields])} FROM events WHERE {happened}"
+        db.execute(f"COPY ({rows}) TO {literal(file)}")
     dropped = [f"Dropped {n} row(s) with {why} from {log.name}." for why, n in log.dropped.items()]
     columns = roles_in(role, as_written, source, data, replace(log, extras=[*extras]))
     relation = f"read_parquet({literal(file)})"
     return SecondLog(log.name, relation, fields, bool(extras), (*log.notes, *dropped), columns)
 
 
-def _has_label(table: Table, data: DataSettings) -> bool:
-    """A log of clicks may hold other actions too, which the label's column and rule tell apart."""
-    names = [data.columns.label]
-    if data.label != LabelRule():
-        names.append(data.columns.action)
-    return any(name and table.find(name, "data.columns.label") for name in names)
+def click_label(db: Connection, table: Table, data: DataSettings) -> DataSettings:
+    """The settings under which a log of clicks has a label, if only some of its rows are clicks."""
+    key = "data.columns.label"
+    names = [data.columns.label, data.columns.action if data.label != LabelRule() else ""]
+    for name in names:
+        if name and table.find(name, key):
+            return replace(data, columns=replace(data.columns, label=name))
+    unstated = replace(data, columns=replace(data.columns, label="label"), label=LabelRule())
+    unstated = labels.settle_label(db, table, unstated)
+    if labels.label_column(table, unstated):
+        return unstated
+    for column in labels.action_columns(table, data):
+        query = f"SELECT {column.text} AS word FROM {table.relation} WHERE word NOT NULL"
+        words = db.execute(f"{query} GROUP BY word ORDER BY count(*) DESC, word LIMIT 5").fetchall()
+        if len(words) > 1 and not is_literal(column.name, data):
+            raise UserError(
+                f"{table.label} has {', '.join(repr(word[:40]) for (word,) in words)} in "
+                f"{column.name!r}, so some of its rows may be no clicks. Say which are, with "
+                f"data.clicks.action={column.name} and data.label.positive_values=click. If all "
+                f"are, list {column.name} in data.literal_values."
+            )
+    return _without_labels(data)
 
 
 def _time_column(table: Table, data: DataSettings) -> str | None:

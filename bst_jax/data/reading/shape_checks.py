@@ -4,19 +4,19 @@ import re
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading import labels
-from bst_jax.data.reading.click_rows import IMPRESSION_WORDS
+from bst_jax.data.reading.click_rows import IMPRESSION_WORDS, SHOW_WORDS
 from bst_jax.data.reading.requests import request_sql
 from bst_jax.data.reading.spelling import plain_name
-from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import ColumnNames, DataSettings
 
 _REQUEST_NAMES = (
-    r".*(search|srch|impression|imp|query|req(uest)?|serp|slate|list|ranking|auction|pageview|pv"
-    r"|rec(ommendation)?s?|response|results?)(id|uuid|key|token|no|nr|number)|qid|request"
+    r"(?!research).*(search|srch|impression|query|req|request|serp|slate|ranking|auction)"
+    r"(id|uuid|key|token|no|nr|number)|qid|request"
 )
-_ID_NAMES = r".*(id|key|token)"
-_ACTION_NAMES = r".*(action|event|behaviou?r|interaction|activity|type|kind).*"
+# A column with such a name is a request's only if its values show that too.
+_ID_NAMES = r".*(id|key|token)|search|query|impression|serp|slate|list|page(view)?|session"
 _SAMPLE_ROWS = 20_000
 
 
@@ -78,8 +78,10 @@ def _marks_lists(db: Connection, table: Table, data: DataSettings, column: Colum
     return bool(found)
 
 
-def refuse_unlabelled_impressions(db: Connection, table: Table, data: DataSettings) -> None:
-    """Refuses a log without labels that has requests, or rows that are called impressions."""
+def refuse_unlabelled_impressions(
+    db: Connection, table: Table, data: DataSettings, position: Column | None
+) -> None:
+    """Refuses a log without labels that has requests, positions, or rows called impressions."""
     action = _column_of_impressions(db, table, data)
     name = data.columns.request
     request = request_sql(table, data)
@@ -91,6 +93,8 @@ def refuse_unlabelled_impressions(db: Connection, table: Table, data: DataSettin
         found = f"requests, in the column {name!r}"
     elif action:
         found = f"rows that are called impressions, in the column {action.name!r}"
+    elif position and _numbers_lists(db, table, data, position):
+        found = f"lists of rows with their positions, in the column {position.name!r}"
     else:
         return
     unused = ", ".join(repr(column.name[:40]) for column in labels.unused_columns(table, data)[:20])
@@ -109,11 +113,27 @@ def refuse_unlabelled_impressions(db: Connection, table: Table, data: DataSettin
 
 def _column_of_impressions(db: Connection, table: Table, data: DataSettings) -> Column | None:
     """A column of actions in which some of the first rows are called impressions."""
-    for column in table.columns:
-        name = plain_name(column.name)
-        if re.fullmatch(_ACTION_NAMES, name) or name == plain_name(data.columns.action):
-            words = f"SELECT {column.text} AS word FROM {table.relation} LIMIT {_SAMPLE_ROWS}"
-            is_impression = f"regexp_full_match(word, {literal(IMPRESSION_WORDS)})"
-            if first_row(db, f"FROM ({words}) WHERE {is_impression} LIMIT 1"):
-                return column
+    for column in labels.action_columns(table, data):
+        rows = f"SELECT {column.text} AS word FROM {table.relation} LIMIT {_SAMPLE_ROWS}"
+        found = db.execute(f"SELECT DISTINCT word FROM ({rows}) WHERE word NOT NULL").fetchall()
+        words = [word for (word,) in found]
+        has_clicks = any("click" in word.lower() for word in words)
+        pattern = f"{IMPRESSION_WORDS}|{SHOW_WORDS}" if has_clicks else IMPRESSION_WORDS
+        if any(re.fullmatch(pattern, word) for word in words):
+            return column
     return None
+
+
+def _numbers_lists(db: Connection, table: Table, data: DataSettings, position: Column) -> bool:
+    """Whether most of the first rows share a user and a time with others, at other positions."""
+    user = table.require(data.columns.user, "data.columns.user")
+    time = table.find(data.columns.timestamp, "data.columns.timestamp") or "NULL"
+    rows = f"""SELECT {user} AS who, {time} AS moment, {position.text} AS place
+        FROM {table.relation} LIMIT {_SAMPLE_ROWS}"""
+    (found,) = first_row(
+        db,
+        f"""SELECT sum(size) FILTER (places = size AND size > 2) > sum(size) / 2
+        FROM (SELECT count(*) AS size, count(DISTINCT place) AS places FROM ({rows})
+            GROUP BY who, moment)""",
+    )
+    return bool(found)

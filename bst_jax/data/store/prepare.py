@@ -16,6 +16,7 @@ from bst_jax.data import cache
 from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
+from bst_jax.data.reading.click_rows import notes_on_clicks
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.main_log import Earlier, Reading, read_log
@@ -34,6 +35,7 @@ from bst_jax.data.store.earlier import (
     side_tables,
     trained_until,
 )
+from bst_jax.data.store.earlier_clicks import join_earlier_clicks
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.item_events import index_items
@@ -173,9 +175,19 @@ def _build(
             timings = (name for name in TIMINGS if name in (*log.timings, *parent.arrays))
             log = replace(log, timings=tuple(timings))
             load_earlier_events(db, log, parent)
+            log = join_earlier_clicks(db, log, data)
             refuse_changed_meaning(db, log, parent, data)
             join_earlier_events(db, log, parent, data)
             until = trained_until(db)
+        # An update cannot bring behaviour to a model that has learned from none.
+        takes_behaviour = not parent or bool(parent.schema.behaviour_events)
+        if log.clicks:
+            fate = (
+                "behaviour" if takes_behaviour else "left out, as train.init_from had no behaviour"
+            )
+            log = replace(
+                log, notes=(*log.notes, *notes_on_clicks(log.name, data, log.clicks, fate))
+            )
         narrate("2/4 Splitting")
         assign_splits(db, data, log.time_format, log.extras, until)
         if held_out:
@@ -186,7 +198,7 @@ def _build(
             _require_both_classes(db, log, data.columns.outcomes)
         lists = start.schema.shows_lists if start else "request" in log.extras and shows_lists(db)
         log = replace(log, shows_lists=lists)
-        log, views, brought = _behaviour_views(db, log, found, parent)
+        views, brought = _behaviour_views(db, log, found, parent, takes_behaviour)
         if views:
             join_behaviour(db, log, data, views)
         narrate("3/4 Coding and sorting %s events", f"{sum(s.events for s in splits.values()):,}")
@@ -244,23 +256,20 @@ def _known_from(start: EventStore | None, parent: EventStore | None) -> Earlier:
 
 
 def _behaviour_views(
-    db: sql.Connection, log: Log, found: Reading, parent: EventStore | None
-) -> tuple[Log, list[str], list[str]]:
-    """The log with any further note, the views that hold behaviour, and the columns that it has."""
+    db: sql.Connection, log: Log, found: Reading, parent: EventStore | None, takes_behaviour: bool
+) -> tuple[list[str], list[str]]:
+    """The views that hold behaviour, and the columns that it has."""
     views = []
     columns = [*parent.schema.behaviour_columns] if parent else []
     if found.behaviour:
         views.append(second_log_view(db, found.behaviour))
         columns += [*found.behaviour.fields, *(["request"] if found.behaviour.has_requests else [])]
-    if log.other_actions and parent and not parent.schema.behaviour_events:
-        reason = "no impression, since train.init_from has learned from no behaviour"
-        log = replace(log, dropped=log.dropped | {reason: log.other_actions})
-    elif log.other_actions:
+    if takes_behaviour and log.clicks and log.clicks.behaviour:
         views.append(other_actions_view(db, log))
         columns += [feature.field for feature, home in log.homes.items() if home == "events"]
     if parent and parent.schema.behaviour_events:
         views.append("earlier_behaviour")
-    return log, views, columns
+    return views, columns
 
 
 def _longest_silence(folder: Path) -> int:

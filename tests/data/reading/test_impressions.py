@@ -16,6 +16,7 @@ from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.main_log import read_log
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.store.prepare import prepare_tables, prepare_with_whole
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
@@ -126,6 +127,33 @@ SHAPES = {
     "click rows of 0 and 1, at the impressions' time": (
         [row | {"label": 0} for row in SHOWN] + [row for row in SHOWN if row["label"]],
         {},
+    ),
+    "click rows without users, whose positions count from 0": (
+        event_rows(SHOWN, [click | {"user_id": None, "position": 0} for click in CLICKS]),
+        CLICK_ROWS,
+    ),
+    "a file of feedback": (
+        UNLABELLED,
+        {"data.clicks_path": renamed(without(SHOWN[::-1], "position", "price"), label="clicked")},
+    ),
+    "lists of labels that are blank without a click": (
+        [row | {"label": row["clicked"] and row["label"]} for row in list_rows(SHOWN)],
+        {},
+    ),
+    "lists, some of which are empty": (
+        list_rows(SHOWN, list)
+        + [row | {"item_id": [], "label": [], "price": []} for row in list_rows(SHOWN, list)[:9]],
+        {},
+    ),
+    "lists in a column of their own, and click rows": (
+        event_rows(
+            [
+                row | {"shown": row["item_id"], "item_id": None}
+                for row in without(list_rows(SHOWN), "clicked")
+            ],
+            CLICKS,
+        ),
+        CLICK_ROWS | {"data.columns.shown_items": "shown"},
     ),
     "a file of clicks": (UNLABELLED, {"data.clicks_path": CLICKS}),
     "clicks whose clock is behind": (UNLABELLED, {"data.clicks_path": clicks_of(SHOWN, -7)}),
@@ -256,12 +284,12 @@ CLICKED_LISTS = without(list_rows(SHOWN), "label")
 REFUSED = {
     "events": (EVENTS, "has requests.*no labels", [3, 4]),
     "events without requests": (without(EVENTS, "request_id"), "called impressions", [3, 4]),
-    "grades": (without(GRADED, "request_id"), "'relevance' may hold grades", [0, 1]),
+    "grades": (without(GRADED, "request_id", "position"), "'relevance' may hold grades", [0, 1]),
     "clicked items": (renamed(CLICKED_LISTS, clicked="taps"), "lists in 'taps'", [0]),
     "labels": (renamed(without(list_rows(SHOWN), "clicked"), label="y"), "lists in 'y'", [0]),
     **{
         name: (renamed(SHOWN, request_id=name), f"'{name}' seems to group", [0])
-        for name in ("search_id", "ImpressionID", "qid", "srch_id", "carousel_uuid")
+        for name in ("search_id", "ImpressionID", "qid", "srch_id", "carousel_uuid", "serp")
     },
 }
 
@@ -284,6 +312,72 @@ def test_requests_without_labels_are_refused_with_every_way_on(config_of):
         "data.label.threshold": keys["data.label.threshold"],
     }
     assert_twins(config_of(GRADED, graded), config_of(SHOWN))
+
+
+def test_positions_without_labels_and_request_ids_are_refused(config_of):
+    advice(config_of(without(UNLABELLED, "request_id")), "with their positions.*but no labels")
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("playlist_id", "ab"),
+        ("type", ("Show", "Movie")),
+        ("art_type", ("Impressionism", "Cubism")),
+        ("is_upgrade", (0, 1)),
+    ],
+)
+def test_a_log_of_purchases_is_not_taken_for_impressions(config_of, column, values):
+    rows = [row | {column: values[n % 2]} for n, row in enumerate(without(CLICKS, "request_id"))]
+    assert len(read(config_of(rows))[0]) == len(rows)
+
+
+def test_other_actions_in_a_file_of_clicks_are_refused_until_the_clicks_are_named(config_of):
+    hovers = without(UNLABELLED[::7], "position", "price")
+    rows = [row | {"event": "click"} for row in CLICKS] + [r | {"event": "hover"} for r in hovers]
+    keys = {"data.clicks_path": rows}
+    keys |= advice(config_of(UNLABELLED, keys), "'click', 'hover' in 'event'")
+    assert_twins(config_of(UNLABELLED, keys), config_of(SHOWN, {"data.behaviour_path": hovers}))
+
+
+def test_grades_are_not_taken_for_small_item_ids(config_of):
+    shown = [row | {"item_id": row["item_id"][1:]} for row in shown_rows(items=5)]
+    rows = list_rows([row | {"label": 2 * row["label"]} for row in shown])
+    assert_twins(config_of(rows, {"data.label.threshold": 1}), config_of(shown))
+
+
+def test_a_word_is_one_label_for_a_list_unless_it_is_a_baskets(config_of):
+    rows = without(CLICKED_LISTS, "request_id", "clicked")
+
+    def labelled(word):
+        keys = {"data.label.positive_values": word}
+        return config_of([row | {"label": (word, "no")[n % 2]} for n, row in enumerate(rows)], keys)
+
+    advice(labelled("yes"), "one label cannot tell")
+    advice(config_of([row | {"clicked_position": 2} for row in rows]), "cannot tell which item")
+    assert sum(label for _, label in read(labelled("purchase"))[0]) == len(SHOWN) / 2
+
+
+@pytest.mark.parametrize("refit", [False, True])
+@pytest.mark.parametrize("repeated", [0, 40])
+def test_an_update_joins_clicks_and_impressions_across_its_start(config_of, refit, repeated):
+    """The earlier log ends before its last click. The update may repeat impressions, not clicks."""
+    end = SHOWN[160]["timestamp"] + 1
+
+    def settings_for(shown, clicks):
+        return settings_of(config_of(shown, {"data.clicks_path": clicks}))
+
+    early = settings_for(UNLABELLED[:164], [c for c in CLICKS if c["timestamp"] < end])
+    late = settings_for(UNLABELLED[164 - repeated :], [c for c in CLICKS if c["timestamp"] > end])
+    updated = prepare_tables(late, {}, prepare_with_whole(early, {}, None)[refit])
+    whole = prepare_tables(settings_for(UNLABELLED, CLICKS), {})
+
+    def clicks_in(store):
+        rows = np.flatnonzero(store["label"])
+        items = store.own_ids("item", rows).to_pylist()
+        return sorted(zip(store["time"][rows], store["label_lag"][rows], items, strict=True))
+
+    assert clicks_in(updated) == clicks_in(whole) and not updated.schema.notes
 
 
 def test_an_id_of_each_row_or_of_a_session_is_no_request(config_of):
@@ -309,6 +403,13 @@ def test_lists_of_a_large_catalogue_are_known_by_their_clicks(config_of):
     shown = shown_rows(items=10**6)
     rows = without(list_rows(shown), "label")
     assert_twins(config_of(rows, {"data.columns.label": "clicked"}), config_of(shown))
+
+
+def test_several_placeholders_are_named_together(config_of):
+    names = {f"u{n}": ("web", "app")[n % 2] for n in range(6)}
+    rows = [row | {"request_id": names.get(row["user_id"], row["request_id"])} for row in SHOWN]
+    with pytest.raises(UserError, match=r"missing_values=(request_id=(web|app),?){2}\."):
+        load_dataset(config_of(rows))
 
 
 @pytest.mark.parametrize("placeholder", ["(not set)", "unknown", "-1", "0", "default"])
@@ -341,6 +442,12 @@ UNORDERED = {
     "which 'result_position' seems to hold": renamed(BY_ITEM, position="result_position"),
     "which 'n' seems to hold": renamed(BY_PRICE, position="n"),
     "sorted by their id": without(BY_ITEM, "position"),
+    "are sorted by their id": without(
+        sorted_by(SHOWN, lambda r: int(r["item_id"][1:])), "position"
+    ),
+    "by their label": [
+        row | {"position": n % 4} for n, row in enumerate(sorted_by(SHOWN, lambda r: -r["label"]))
+    ],
     "sorted by their label": without(sorted_by(SHOWN, lambda row: -row["label"]), "position"),
     "items are sorted by their label": list_rows(sorted_by(SHOWN, lambda row: row["label"])),
     "each page counts from 1": [row | {"position": 1 + row["position"] % 2} for row in SHOWN],
@@ -429,6 +536,14 @@ def test_behaviour_with_coarse_times_counts_from_their_end(config_of, form, hour
     assert sorted(store["time"][store["behaviour"]]) == [end * 10**6 - 1 for end in ends]
 
 
+@pytest.mark.parametrize("unit", [10, 120, 7200])
+def test_times_may_be_cut_to_several_seconds_minutes_or_hours(config_of, unit):
+    views = [view | {"timestamp": view["timestamp"] // unit * unit} for view in VIEWS]
+    store = load_dataset(config_of(NOISE, {"data.behaviour_path": views})).store
+    ends = [(view["timestamp"] + unit) * 10**6 - 1 for view in views]
+    assert sorted(store["time"][store["behaviour"]]) == ends
+
+
 def test_behaviour_with_a_requests_id_is_hidden_from_that_request(config_of):
     early = config_of(NOISE, {"data.behaviour_path": clicks_of(NOISE, -1)})
     at_once = without(clicks_of(NOISE, 0), "request_id")
@@ -471,7 +586,16 @@ def test_a_stated_unit_is_not_silently_applied_to_behaviour_in_another(config_of
 
 
 @pytest.mark.parametrize("column", ["user_id", "item_id"])
-@pytest.mark.parametrize("respell", [str.upper, lambda id: id[1:], lambda id: f"{id[0]}-{id[1:]}"])
+@pytest.mark.parametrize(
+    "respell",
+    [
+        str.upper,
+        lambda id: id[1:],
+        lambda id: f"{id[0]}-{id[1:]}",
+        "web:{}".format,
+        lambda id: f"{id[0]}d{id[1:]}",
+    ],
+)
 def test_behaviour_with_respelt_ids_is_refused(config_of, column, respell):
     views = VIEWS[:5] + [view | {column: respell(view[column])} for view in VIEWS[5:]]
     advice(config_of(NOISE, {"data.behaviour_path": views}), f"only in case.*list {column} in")
