@@ -17,7 +17,10 @@ from bst_jax.settings import ColumnNames, LabelRule
 
 def signs_of_impressions(table: Table, coder: Coder) -> dict[str, str]:
     """The table's cells for the request id and the position, as `request` and `shown`."""
-    signs = {}
+    signs: dict[str, str] = {}
+    schema = coder.store.schema
+    if not (schema.has_requests or schema.behaviour_events):  # There a missing label is a mistake.
+        return signs
     if request := request_sql(table, coder.data, required=False):
         signs["request"] = request
     if position := position_column(table, coder.data, required=False):

@@ -55,6 +55,8 @@ def test_the_keys_that_version_1_lacked_behave_as_it_did(stored):
     keys = flatten(StoredRun(stored / "run_v1").config)
     lacking = keys.keys() - flatten(read_json(stored / "run_v1/config.json")).keys()
     assert {key: keys[key] for key in lacking if keys[key]} == {
+        "data.click_window": 1800.0,
+        "data.columns.position": "position",
         "data.features.vector_dim": 128,
         "data.negatives": "uniform",
         "data.same_time": "hidden",

@@ -10,6 +10,7 @@ import pytest
 from bst_jax import UserError
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import write_json
+from bst_jax.runs.stored import Stamp
 from bst_jax.sweeps import cost, worker
 from bst_jax.sweeps.halving import rounds
 from bst_jax.sweeps.planning import plan
@@ -41,6 +42,7 @@ def calls(monkeypatch):
             raise UserError("diverged")
         aucs = [0.6 + epoch / 100 - abs(rate - 4.9) / 50 for epoch in range(epochs)]
         curve = [{"auc": auc, "logloss": 1 - auc, "step": n} for n, auc in enumerate(aucs)]
+        Stamp(data="", events=0).write(folder)
         write_json(folder / "config.json", config.to_dict())
         write_json(folder / "validations.json", curve)
         metrics = {"valid": curve[-1], "total_seconds": 7, "resumed_from_step": 0}
