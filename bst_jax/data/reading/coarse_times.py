@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from bst_jax.data.reading.sql import Connection
 
 _SECOND = 10**6
@@ -41,10 +43,9 @@ class Cut(NamedTuple):
 def find_cut(db: Connection, events: str, impressions: str) -> Cut | None:
     """The unit of the `events`, or None if their times are as fine as the `impressions`' are."""
     times = _sample(db, events)
-    finer = _sample(db, impressions)
     for unit, name in _UNITS.items():
         if offsets := _starts(times, unit):
-            is_shared = _share_at(finer, unit, offsets) >= _CUT_SHARE
+            is_shared = np.isin(_sample(db, impressions) % unit, offsets).mean() >= _CUT_SHARE
             return None if is_shared else Cut(name, unit, offsets)
     return None
 
@@ -55,12 +56,12 @@ def end_sql(unit: int, offsets: Sequence[int]) -> str:
     return f"if({is_cut}, time + {unit - 1}, time)"
 
 
-def _sample(db: Connection, relation: str) -> list[int]:
+def _sample(db: Connection, relation: str) -> np.ndarray:
     query = f"SELECT time FROM {relation} WHERE time NOT NULL LIMIT {_SAMPLE_ROWS}"
-    return [time for (time,) in db.execute(query).fetchall()]
+    return np.asarray(db.execute(query).fetchnumpy()["time"])
 
 
-def _starts(times: list[int], unit: int) -> list[int]:
+def _starts(times: np.ndarray, unit: int) -> list[int]:
     """The offsets from UTC's units at which nearly all the times lie, if there are such."""
     if len(times) < _FEWEST_EVENTS and unit not in (_DAY, _HOUR, _MINUTE, _SECOND):
         return []
@@ -70,11 +71,8 @@ def _starts(times: list[int], unit: int) -> list[int]:
         zones += [[offset] for offset in offsets]
         if unit == _DAY:  # Summer time moves a local midnight by an hour.
             zones += [[offset, (offset + _HOUR) % _DAY] for offset in offsets]
-    remainders = Counter(time % unit for time in times)
-    counts = [sum(remainders[start] for start in zone) for zone in zones]
+    remainders = times % unit
+    on_grid = Counter(remainders[remainders % _ZONE_STEP == 0].tolist())
+    counts = [sum(on_grid[start] for start in zone) for zone in zones]
     best = max(counts)
     return zones[counts.index(best)] if best and best >= _CUT_SHARE * len(times) else []
-
-
-def _share_at(times: list[int], unit: int, starts: list[int]) -> float:
-    return sum(time % unit in starts for time in times) / max(len(times), 1)

@@ -31,8 +31,9 @@ def respelt(db: Connection, key: str, rows: str, reference: str) -> tuple[str, s
     )
     found = first_row(
         db,
-        f"""WITH given AS ({ids.format(rows)}), known AS ({ids.format(reference)}),
-            new AS (FROM given ANTI JOIN known USING (id))
+        f"""WITH given AS MATERIALIZED ({ids.format(rows)}),
+            known AS MATERIALIZED ({ids.format(reference)}),
+            new AS MATERIALIZED (FROM given ANTI JOIN known USING (id))
         SELECT min(id), arg_min(was, id) FROM ({pairs})
         HAVING count(DISTINCT id) >= greatest(3, 0.1 * (SELECT count(*) FROM given))
             AND (SELECT count(DISTINCT bare) > 0.99 * count(*) FROM known)""",

@@ -15,7 +15,7 @@ from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
-_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS = 500
 # A column is parallel if over this share of its lists fit. Its other rows are then refused.
 _PARALLEL_SHARE = 0.5
 _MOST_GRADES = 4  # beside 0 and 1, in a list of labels

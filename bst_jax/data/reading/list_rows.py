@@ -107,7 +107,7 @@ def one_item_a_row(
     features = map(sample.as_parallel, (c for c in _per_item(table, data) if c not in taken))
     lists = _Lists(items, clicked, [*label_lists, *filter(None, features)])
 
-    table = _with_parsed_lists(table, lists)
+    table = _with_parsed_lists(db, table, lists)
     notes, empty = _check_lists(db, table, data, lists)
     conventions = replace(
         conventions,
@@ -181,7 +181,7 @@ def _per_item(table: Table, data: DataSettings) -> list[Column]:
     return [*dict.fromkeys(filter(None, columns))]
 
 
-def _with_parsed_lists(table: Table, lists: _Lists) -> Table:
+def _with_parsed_lists(db: Connection, table: Table, lists: _Lists) -> Table:
     """The table with the lists `items`, `clicked_N` and `parallel_N`, and its rows' numbers."""
     named = {"items": lists.items}
     named |= {f"clicked_{n}": found for n, found in enumerate(lists.clicked)}
@@ -190,9 +190,10 @@ def _with_parsed_lists(table: Table, lists: _Lists) -> Table:
     parsed = ", ".join(
         f"{found.values_sql(table, f'{name}_cell')} AS {name}" for name, found in named.items()
     )
-    relation = f"""(SELECT *, {parsed}
-        FROM (SELECT *, row_number() OVER () AS list_number, {cells} FROM {table.relation}))"""
-    return replace(table, relation=relation)
+    # Parsing takes most of the time, and several queries read the table.
+    db.execute(f"""CREATE TABLE parsed_lists AS SELECT *, {parsed}
+        FROM (SELECT *, row_number() OVER () AS list_number, {cells} FROM {table.relation})""")
+    return replace(table, relation="parsed_lists")
 
 
 def _check_lists(

@@ -14,7 +14,8 @@ from bst_jax.data.reading.tables import Table
 from bst_jax.settings import DataSettings
 
 _LIKE_A_POSITION = r".*(position|pos|rank|slot|ordinal)(in.*|index|idx|no|nr|number)?"
-_SAMPLE_ROWS = 50_000
+_OTHER_ROLES = ("user", "item", "timestamp", "request")
+_SAMPLE_ROWS = 20_000
 _SAMPLE_COLUMNS = 50
 _SORTED_SHARE = 0.95
 _LABEL_SORTED_SHARE = 0.85  # No attention to the top is so strong, and no column vouches for it.
@@ -86,7 +87,7 @@ def _holds_for(db: Connection, condition: str, among: str, share: float) -> bool
 def _likely_positions(db: Connection, table: Table, data: DataSettings, request: str) -> str:
     """A column that numbers each request's rows, to judge by its values or its name."""
     user = table.require(data.columns.user, "data.columns.user")
-    taken = [table.column(data.columns[role], "data.columns") for role in ("item", "timestamp")]
+    taken = [table.column(data.columns[role], "data.columns") for role in _OTHER_ROLES]
     taken += labels.label_columns(table, data)
     for column in [column for column in table.columns if column not in taken][:_SAMPLE_COLUMNS]:
         counts_up, varies = first_row(
