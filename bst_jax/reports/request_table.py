@@ -8,6 +8,7 @@ RULES = {
     "recent_click_rate": "the recent click rate",
     "latest_item": "the latest item first",
 }
+_NO_RULE = "No simple rule applies, since the log has ready-made histories and no order shown."
 
 
 def section(metrics: dict) -> dict | None:
@@ -19,8 +20,9 @@ def section(metrics: dict) -> dict | None:
     named = {"the model": own} | ({"the earlier model": earlier} if earlier else {})
     named |= {RULES[name]: theirs for name, theirs in own["baselines"].items()}
     worth = metrics["diagnostics"].get("input_worth", {})
+    outcomes = outcomes_by("auc", own["baselines"], RULES)
     return {
-        "verdict": sentence(f"{split} request AUC", outcomes_by("auc", own["baselines"], RULES)),
+        "verdict": sentence(f"{split} request AUC", outcomes) if outcomes else _NO_RULE,
         "scope": f"Means over the {own['count']:,} {split} requests that have both labels.",
         "rows": [
             {"Ordered by": name} | {key.upper(): _cell(theirs, key) for key in NAMES}
@@ -52,11 +54,12 @@ def _cell(own: dict, name: str) -> str:
 
 
 def _slice_row(own: dict) -> dict[str, str]:
-    best = max(own["baselines"], key=own["baselines"].get)
-    return {
+    row = {
         "Slice": f"{own['by']}: {own['value'][:40]}",
         "Requests": f"{own['count']:,}",
         **{name.upper(): f"{own[name]:.4f}" for name in NAMES},
-        "Best rule": RULES[best],
-        "Its AUC": f"{own['baselines'][best]:.4f}",
     }
+    if not (rules := own["baselines"]):
+        return row
+    best = max(rules, key=rules.get)
+    return row | {"Best rule": RULES[best], "Its AUC": f"{rules[best]:.4f}"}

@@ -82,7 +82,7 @@ def floor(findings: Findings) -> str:
     if results and results[0].metric in REQUEST_METRICS:
         rules = results[0].metrics[0][0][split]["requests"]["baselines"]
         values = {RULES[k]: metric_in({"requests": x}, findings.metric) for k, x in rules.items()}
-        return _best_rule(findings, values)
+        return _best_rule(findings, values) if values else ""
     aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
     if len(aucs) != 1 or findings.metric != "auc":
         return ""

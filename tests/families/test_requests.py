@@ -274,3 +274,11 @@ def test_requests_without_times_stay_whole_in_a_shuffled_file(tmp_path):
     options = {"data.columns.item_history": "past", "data.columns.action": ""}
     dataset = load_dataset(config_of(tmp_path, options, (rows,)))
     assert sum(len(split.request_edges) - 1 for split in dataset.splits.values()) == 900
+
+
+def test_a_log_to_which_no_rule_applies_says_so(tmp_path):
+    keys = {"data.columns.item_history": "past", "data.columns.position": ""}
+    config = load_config("log.py", TINY | keys | {"model.position": "index"})
+    metrics = train_and_evaluate(config, tmp_path, events=[r | {"past": "i1|i2"} for r in SHOWN])
+    assert metrics["test"]["requests"]["baselines"] == {}
+    assert "No simple rule applies" in (tmp_path / "report.html").read_text()
