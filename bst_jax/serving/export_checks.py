@@ -48,7 +48,7 @@ def require_agreement(
     agrees = np.abs(scores - expected) <= LOGIT_TOLERANCE * expected * (1 - expected) + rounding
     if agrees.all():
         return
-    row, outcome = np.argwhere(~agrees)[0]
+    row, outcome = np.argwhere(~agrees)[0].tolist()
     raise UserError(
         f"The {name} export differs from the model, so it was not written. For the user "
         f"{columns['user_id'][row]!r} and the item {columns['item_id'][row]!r} it gives "

@@ -49,7 +49,7 @@ def advanced(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
     silences = np.diff(times, prepend=schema.known_until)
     starts = np.flatnonzero(silences > max(2 * schema.longest_silence, _DAY))
     stop = len(times)
-    for start in starts[::-1]:
+    for start in starts[::-1].tolist():
         if _is_credible(users[start:stop], times[start:stop], schema.known_until):
             break
         stop = start

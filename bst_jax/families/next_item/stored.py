@@ -36,8 +36,8 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
 
 
 def _from_numbered_parts(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Reads a file whose two parts have numbers for names. It has ReLUs and no surges."""
-    renamed = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
+    """Reads the earlier file, whose two parts are named 0 and 1. It has ReLUs and no surges."""
+    renamed: dict[str, np.ndarray] = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
     for name, array in arrays.items():
         part, _, rest = name.partition("-")
         renamed[f"{_NUMBERED.get(part, part)}-{rest}"] = array

@@ -194,6 +194,7 @@ def _feed(session: onnxruntime.InferenceSession, cells: Cells) -> dict[str, np.n
 
 def _array(texts: Texts, is_text: bool, further_axes: list) -> np.ndarray:
     blank = "" if is_text else "nan"
+    array: np.ndarray
     if further_axes:
         lists = [_split(text) for text in texts]
         width = max([1, *map(len, lists)]) if is_text else further_axes[0]
