@@ -253,7 +253,7 @@ def test_behaviour_is_history_and_no_example_in_a_log_without_labels(tmp_path, r
     ("options", "viewed", "cause"),
     [
         ({"data.columns.request": "impression"}, VIEWED, "no column 'impression'"),
-        ({}, [e | {"user_id": "x" + e["user_id"]} for e in VIEWED], "shares no user id"),
+        ({}, [e | {"user_id": "visitor" + e["user_id"][1:]} for e in VIEWED], "shares no user id"),
         ({}, [{"user_id": "u1", "item_id": "i1"}], "behaviour_path.csv has no column 'timestamp'"),
     ],
 )
