@@ -14,7 +14,7 @@ from bst_jax.settings import DataSettings
 
 
 def with_first_logs_names(table: Table, data: DataSettings, role: str) -> Table:
-    """The table, in which the columns that `data.behaviour` or `data.clicks` names stand in."""
+    """Gives the columns that `data.behaviour` or `data.clicks` names the first log's names."""
     for key in NAMED_ROLES:
         name = data.columns[key]
         text = data[role][key] and table.find(data[role][key], f"data.{role}.{key}")
@@ -24,7 +24,7 @@ def with_first_logs_names(table: Table, data: DataSettings, role: str) -> Table:
 
 
 def time_format_of(table: Table, coder: Coder) -> str:
-    """A table that has no sign of the impressions' columns has the behaviour's time format."""
+    """Returns the behaviour's time format if the table has no label and no position column."""
     data = coder.data
     label = coder.store.labelled and table.find(main_label_name(table, coder), "data.columns.label")
     may_be_shown = label or position_column(table, data, required=False)

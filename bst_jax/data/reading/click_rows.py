@@ -55,8 +55,8 @@ def has_click_rows(
     """Whether most positive rows repeat a negative one, as no table of labelled impressions does.
 
     Without requests, a view and a later purchase of the same item look like that too. So there the
-    negative rows must also be called impressions. An update may have `known` it from the
-    earlier run.
+    negative rows must also be called impressions. In an update, `known` says that the earlier run's
+    log had rows of clicks, and this one is then taken to have them too.
     """
     column = labels.label_name(table, data)
     has_requests = "request" in extras

@@ -10,12 +10,16 @@ from bst_jax.data.reading import labels
 from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.item_lists import MARK, find_lists
 from bst_jax.data.reading.list_columns import ListColumn, ListSample
-from bst_jax.data.reading.spelling import LIST_JOINER
-from bst_jax.data.reading.sql import Connection, first_row
+from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
+from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
 _BASKET_WORDS = r"(?i)purchas|buy|bought|order|checkout|cart|basket|paid|sale|transaction"
+_LABEL_ADVICE = (
+    "Set data.columns.label to a column that lists the ids of the clicked items, or a label for "
+    "each item. If every listed item is a positive, set data.columns.label=''."
+)
 ROW_NUMBER_SQL = "'row ' || list_number"  # of the file's row that an item came from
 
 
@@ -243,10 +247,10 @@ def _unnested(table: Table, lists: _Lists, is_history: bool) -> Table:
         SELECT *, unnest(coalesce(items, [NULL])) AS listed,
             unnest(generate_series(1, size)) AS place {values}
         FROM (SELECT *, coalesce(len(items), 1) AS size FROM {table.relation}))
-        WHERE listed IS DISTINCT FROM chr(30))"""
+        WHERE listed IS DISTINCT FROM {literal(LIST_GAP)})"""
     table = replace(table, relation=relation).with_column(lists.items.column.name, "listed")
     for n, found in enumerate(lists.parallel):
-        table = table.with_column(found.column.name, f"nullif(value_{n}, chr(30))")
+        table = table.with_column(found.column.name, f"nullif(value_{n}, {literal(LIST_GAP)})")
     for n, found in enumerate(lists.clicked):
         label = f"if(list_contains(clicked_{n}, listed), '1', '0')"
         if is_history:  # A single event may come with a plain label, or as behaviour without any.
@@ -281,13 +285,12 @@ def _refuse_one_label_for_a_list(
         shown, given = (text.replace(LIST_JOINER, ", ")[:60] for text in example)
         raise UserError(
             f"{table.label} has the list {shown!r} with {given!r} in {label.name!r}, and one label "
-            "cannot tell which item of a list was clicked. Set data.columns.label to a column that "
-            "lists the ids of the clicked items, or a label for each item. If every listed item "
-            "is a positive, set data.columns.label=''."
+            f"cannot tell which item of a list was clicked. {_LABEL_ADVICE}"
         )
 
 
 def _refuse_unnamed_labels(table: Table, data: DataSettings, sample: ListSample) -> None:
+    """Refuses lists without labels if a column that no key names seems to hold their clicks."""
     if not data.columns.label or labels.label_columns(table, data):
         return
     for column in labels.unused_columns(table, data):
@@ -302,8 +305,5 @@ def _refuse_unnamed_labels(table: Table, data: DataSettings, sample: ListSample)
         if re.search("(?i)click", column.name):
             raise UserError(
                 f"{table.label} has lists of items in {data.columns.item!r} and no column 'label', "
-                f"and {column.name!r} cannot tell which item of a list was clicked. Set "
-                "data.columns.label to a column that lists the ids of the clicked items, or a "
-                "label for each item. If every listed item is a positive, set "
-                "data.columns.label=''."
+                f"and {column.name!r} cannot tell which item of a list was clicked. {_LABEL_ADVICE}"
             )

@@ -104,6 +104,7 @@ def _with_keys_of(role: str, message: str) -> str:
 
 
 def _write_rows(role: str, source: Source, data: DataSettings, main: Log, file: Path) -> SecondLog:
+    """Reads the second log in a database of its own, and writes its rows to a Parquet file."""
     with reading(data, source.label(), file.parent) as reader:
         db = reader.db
         as_written = reader.open(source, expected_columns(data))
