@@ -12,9 +12,11 @@ from bst_jax import cli
 from bst_jax.config.files import load_config, split_name
 from bst_jax.families import family_of
 from bst_jax.reports import request_table, text_tables
+from bst_jax.reports.comparisons import standing_of
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section, waiting
+from bst_jax.reports.verdict import verdict_on
 from bst_jax.runs.building import build_trainer, load_dataset
 from bst_jax.runs.folder import default_folder
 from bst_jax.runs.parent import completed
@@ -46,7 +48,9 @@ def main(overrides: cli.Overrides) -> None:
     metrics = StoredRun(workdir).metrics
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
     for ranked in filter(None, (request_table.section(metrics), ranking_section(metrics))):
-        print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n{ranked['verdict']}\n")
+        print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n")
+    verdict = verdict_on(standing_of(metrics))
+    print(f"Should we ship this? {verdict.answer}", *verdict.findings, sep="\n", end="\n\n")
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(*filter(None, (waiting(metrics), delivered_model(metrics))), sep="\n")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")

@@ -155,6 +155,7 @@ class DataSettings(Settings):
     seen: str = "auto"
     item_trends: bool = False
     live_counts: bool = True
+    position_bias: bool = True
     outcome_delay: float | None = None
     min_count: int = 1
     num_negatives: int = 1

@@ -28,7 +28,7 @@ class _Undrawn:
     """Takes any call of Matplotlib's axes."""
 
     def __getattr__(self, name):
-        return lambda *args, **options: (0, 1)
+        return self if name.endswith("axis") else lambda *args, **options: (0, 1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,7 +51,8 @@ def undrawn_figures(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("figures"):
             patch.setattr("bst_jax.reports.pages.as_svg", lambda axes: "")
-            patch.setattr("bst_jax.reports.run_plots.new_axes", lambda *labels: _Undrawn())
+            for module in ("run_plots", "verdict_plots"):
+                patch.setattr(f"bst_jax.reports.{module}.new_axes", lambda *labels: _Undrawn())
         yield
 
 

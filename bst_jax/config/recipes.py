@@ -28,6 +28,7 @@ def nearest_recipe(config: ConfigDict) -> ConfigDict:
 def _use_paper_settings(config: ConfigDict) -> None:
     config.data.max_history = 20
     config.data.history = "positive"
+    config.data.position_bias = False
 
     model = config.model
     model.num_blocks = 1

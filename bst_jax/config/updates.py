@@ -24,7 +24,7 @@ FIRST_RUN_KEYS = (
 # The keys that say what the weights and the optimizer's state mean, and exceptions among them.
 _FIXED = (
     *("model.", "data.features.", "data.item_trends", "data.live_counts", "data.label."),
-    *("data.columns.label", "data.columns.action", "data.columns.category"),
+    *("data.columns.label", "data.columns.action", "data.columns.category", "data.position_bias"),
     *("train.optimizer", "train.table_optimizer"),
 )
 _FREE = (

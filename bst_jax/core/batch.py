@@ -21,10 +21,13 @@ AFFINITIES = "affinities"
 # Live counts of the target's item among all users, and of its user with and without that item.
 ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
 WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted
-WHOLE_SHARE = 2**16  # A row's share is this over the number of rows that were shown with it.
+WHOLE_SHARE = 2**16  # A row's share of its list's attention is counted in these units.
 LATEST_CLICKS = (1, 4, 16)  # its clicks whose ages are told, counted from the latest
 # Numbers that are equal where the items' raw ids are, even if training never saw them.
 IDENTITY = "identity"
+# The bucket of the position at which a target was shown. UNKNOWN stands for the top.
+DISPLAY_POSITION = "display_position"
+LATEST_CLICK_POSITION = "latest_click_position"  # the same of the user's latest click
 
 Array = Any  # NumPy on the host, JAX on a device.
 

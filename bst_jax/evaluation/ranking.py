@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,22 +131,21 @@ class RankingMeasure:
             self._known = {split: KnownBaskets(self.batcher.histories, split)}
         return self._known[split]
 
-    def summary(self, ranker: Ranker, split: str) -> dict:
-        """One ranker's metrics."""
-        return self._measured(ranker, split)[0]
+    def compared(self, own: pa.Table, rival: Ranker, split: str) -> dict:
+        """A rival's metrics, and the gains over it of the model whose users have these values."""
+        summary, top = self._measured(rival, split)
+        theirs = by_user(top, self._baskets(split).truth, self._names)
+        gains = {name: interval(own[name].to_numpy() - theirs[name]) for name in self._names}
+        return summary | {"model_gain": gains}
 
     def measure(self, model: Ranker, stages: dict[str, Ranker], split: str) -> Ranked:
         """Beside each of the model's `stages` alone, and beside the rules."""
         baskets, names, pasts = self._baskets(split), self._names, self.batcher.histories.pasts
         logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
         entry, top = self._measured(model, split)
-        own = by_user(top, baskets.truth, names)
-
-        def compared(rival: Ranker) -> dict:
-            summary, theirs = self._measured(rival, split)
-            values = by_user(theirs, baskets.truth, names)
-            return summary | {"model_gain": {n: interval(own[n] - values[n]) for n in names}}
-
+        ids = pasts.own_ids("user", baskets.users.stops - 1)
+        own = pa.table({"user_id": ids, **by_user(top, baskets.truth, names)})
+        compared = partial(self.compared, own, split=split)
         entry |= {
             "k": list(self._train.ranking_k),
             "of_users": baskets.returning,
@@ -155,8 +154,7 @@ class RankingMeasure:
             "stages": {name: compared(stage) for name, stage in stages.items()},
             "baselines": {n: compared(rule) for n, rule in baselines(self.known(split)).items()},
         }
-        ids = pasts.own_ids("user", baskets.users.stops - 1)
-        return Ranked(entry, pa.table({"user_id": ids, **own}), _shown(baskets, top))
+        return Ranked(entry, own, _shown(baskets, top))
 
     def _measured(self, ranker: Ranker, split: str) -> tuple[dict, np.ndarray]:
         truth, top = self._baskets(split).truth, self._top(ranker, split, self._excludes_seen)

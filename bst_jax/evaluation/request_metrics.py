@@ -45,5 +45,11 @@ def by_request(
     return clicked[both], dict(zip(NAMES, (aucs[both], reciprocal[both], ndcg[both]), strict=True))
 
 
+def summed_by(keys: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys, and for each the sums of its rows."""
+    distinct, places = np.unique(keys, return_inverse=True)
+    return distinct, np.column_stack([np.bincount(places, column) for column in columns.T])
+
+
 def _log_choose(n: np.ndarray, k: np.ndarray) -> np.ndarray:
     return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)

@@ -1,23 +1,36 @@
-"""Measuring a split's requests, beside simple rules and by slice."""
+"""Measuring a split's requests, beside other ways to order them."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.core.bounded import numbers_in, stretches
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
-from bst_jax.data.features import Feature
-from bst_jax.data.store.events import EventStore
-from bst_jax.evaluation.request_metrics import NAMES, by_request
+from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.click_lift import ClickLift, LoggedRequests
+from bst_jax.evaluation.request_metrics import NAMES, by_request, summed_by
 from bst_jax.evaluation.request_rules import rule_scores
+from bst_jax.evaluation.request_slices import Slices
 from bst_jax.evaluation.statistics import Estimate, interval_by_user
 
-_LENGTHS = (0, 1, 10, 50, 200)  # at which the slices by history start
-_MOST_VALUES = 5  # of a feature, the most frequent first
+CLICK_LIFT = "click_lift"
+_MODEL = "model"
+
+
+class Scores(NamedTuple):
+    """A ranker's scores of some rows. They are one array for a ranker that reads no position."""
+
+    logged: np.ndarray  # at each row's logged position
+    served: np.ndarray  # at the top, which gives the order of `rank`
+
+    def of(self, part: slice) -> "Scores":
+        logged = self.logged[part]
+        return Scores(logged, logged if self.served is self.logged else self.served[part])
 
 
 class Requests:
@@ -35,117 +48,159 @@ class Requests:
 
     def summary(self, scores: np.ndarray) -> dict:
         """The entry `requests` of a split's metrics. It is absent if none has both labels."""
-        sums = np.zeros(1 + len(NAMES))
+        count = 0
+        sums = np.zeros(len(NAMES))
         for part in self._parts:
-            sums += _columns(self._scored(part, [scores[part]])[1]).sum(0)
-        return {"requests": _means(sums)} if sums[0] else {}
+            _, values = _by_request(*self._labels_and_requests(part), scores[part])
+            count += len(values)
+            sums += values.sum(0)
+        return {"requests": _means(sums, count)} if count else {}
 
-    def measure(self, scores: np.ndarray, histories: Histories, lengths: np.ndarray) -> dict:
+    def measure(
+        self, scores: Scores, histories: Histories, attention: Attention | None, lengths: np.ndarray
+    ) -> dict:
         """`summary` with intervals, rules and slices. `lengths` are the rows' histories'."""
-        by_user, slices, rules = list[tuple[np.ndarray, np.ndarray]](), _Slices(self._store), {}
+
+        def rules_of(part: slice) -> dict[str, Scores]:
+            rules = rule_scores(histories, self._split.rows(numbers_in(part)))
+            return {name: Scores(own, own) for name, own in rules.items()}
+
+        found = self._compared(scores, rules_of, histories, attention, lengths)
+        return {"requests": found} if found else {}
+
+    def gains_over(
+        self, scores: Scores, rival: Scores, histories: Histories, attention: Attention | None
+    ) -> dict:
+        """The intervals of the paired gains over another model, as a rule's entry has them."""
+        found = self._compared(scores, lambda part: {"": rival.of(part)}, histories, attention)
+        entry = found["baselines"][""] if found else {}
+        return {key: entry[key] for key in ("model_gain", "served_gain") if key in entry}
+
+    def _compared(
+        self,
+        scores: Scores,
+        rivals_of: Callable[[slice], dict[str, Scores]],
+        histories: Histories,
+        attention: Attention | None,
+        lengths: np.ndarray | None = None,
+    ) -> dict:
+        sums = _UserSums()
+        slices = Slices(self._store)
+        lifts = _Lifts(attention, histories) if attention and not attention.doubt else None
+        rivals: dict[str, Scores] = {}
         for part in self._parts:
             rows = self._split.rows(numbers_in(part))
-            rules = rule_scores(histories, rows)
-            clicked, values = self._scored(part, [scores[part], *rules.values()])
-            columns, rows = _columns(values), rows[clicked]
-            by_user.append(_summed(self._store["user"].take(rows), columns))
-            slices.add(rows, lengths[part][clicked], columns)
-        if not any(len(users) for users, _ in by_user):
+            labels, requests = self._labels_and_requests(part)
+            rivals = rivals_of(part)
+            rankers = {_MODEL: scores.of(part)} | rivals
+            logged, served = {}, {}
+            for name, own in rankers.items():
+                clicked, logged[name] = _by_request(labels, requests, own.logged)
+                served[name] = logged[name]
+                if own.served is not own.logged:
+                    _, served[name] = _by_request(labels, requests, own.served)
+            sums.add(self._store["user"].take(rows[clicked]), logged, served)
+            if lengths is not None:
+                of_rivals = {name: logged[name] for name in rivals}
+                slices.add(rows[clicked], lengths[part][clicked], logged[_MODEL], of_rivals)
+            if lifts:
+                lifts.add(rows, requests, labels, rankers)
+        if not sums.count:
             return {}
-        users, sums = _summed(*map(np.concatenate, zip(*by_user, strict=True)))
-        counts, (own, *others) = sums[:, 0], np.hsplit(sums[:, 1:], 1 + len(rules))
+
+        entry = sums.entry(reads_positions=scores.served is not scores.logged)
+        if lifts:
+            lifts.add_to(entry)
+        return entry | ({} if lengths is None else {"slices": slices.entries()})
+
+    def _labels_and_requests(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        split, numbers = self._split, numbers_in(part)
+        labels = next(iter(split.outcomes(split.take(numbers)).values()))
+        return labels, split.request_edges.searchsorted(numbers, "right")
+
+
+def _by_request(
+    labels: np.ndarray, requests: np.ndarray, scores: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`by_request`, with NAMES as columns."""
+    clicked, values = by_request(labels, scores, requests)
+    return clicked, np.column_stack([values[name] for name in NAMES])
+
+
+def _means(sums_N: np.ndarray, count: int) -> dict:
+    return dict(zip(NAMES, (sums_N / count).tolist(), strict=True)) | {"count": count}
+
+
+class _UserSums:
+    """Each user's sums of NAMES, for each ranker's logged scores and for its served ones."""
+
+    def __init__(self) -> None:
+        self.count = 0  # of the requests
+        self._rankers: list[str] = []
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, users: np.ndarray, logged: dict, served: dict) -> None:
+        """Takes each request's user, and its values by ranker."""
+        self.count += len(users)
+        self._rankers = [*logged]
+        columns = np.column_stack([np.ones(len(users)), *logged.values(), *served.values()])
+        self._parts.append(summed_by(users, columns))
+
+    def entry(self, reads_positions: bool) -> dict:
+        """The model's means and intervals, and under `baselines` those of its rivals."""
+        users, sums = summed_by(*map(np.concatenate, zip(*self._parts, strict=True)))
+        counts = sums[:, :1]
+        logged, served = (
+            dict(zip(self._rankers, np.hsplit(half, len(self._rankers)), strict=True))
+            for half in np.hsplit(sums[:, 1:], 2)
+        )
 
         def intervals(sums_UN: np.ndarray) -> dict:
-            means = sums_UN.sum(0) / counts.sum()
-            influences = (sums_UN - counts[:, None] * means) / counts.sum()
+            means = sums_UN.sum(0) / self.count
+            influences = (sums_UN - counts * means) / self.count
             return {
                 name: interval_by_user(Estimate(means[n, None], users, influences.T[n, None]))
                 for n, name in enumerate(NAMES)
             }
 
-        def entry(sums_UN: np.ndarray) -> dict:
-            return _means(np.r_[counts.sum(), sums_UN.sum(0)]) | {"intervals": intervals(sums_UN)}
+        def described(sums_UN: np.ndarray) -> dict:
+            return _means(sums_UN.sum(0), self.count) | {"intervals": intervals(sums_UN)}
 
-        baselines = {
-            name: entry(theirs) | {"model_gain": intervals(own - theirs)}
-            for name, theirs in zip(rules, others, strict=True)
-        }
-        return {"requests": entry(own) | {"baselines": baselines, "slices": slices.entries(rules)}}
-
-    def _scored(self, part: slice, scores: list[np.ndarray]) -> tuple[np.ndarray, list[dict]]:
-        """`by_request` of each of these scores of a stretch."""
-        split, numbers = self._split, numbers_in(part)
-        labels = next(iter(split.outcomes(split.take(numbers)).values()))
-        requests = split.request_edges.searchsorted(numbers, "right")
-        found = [by_request(labels, own, requests) for own in scores]
-        return found[0][0], [values for _, values in found]
+        entry: dict = described(logged[_MODEL]) | {"baselines": {}}
+        if reads_positions:
+            entry["served"] = described(served[_MODEL])
+        for name in self._rankers[1:]:
+            gains = {"model_gain": intervals(logged[_MODEL] - logged[name])}
+            if reads_positions:
+                gains["served_gain"] = intervals(served[_MODEL] - served[name])
+            entry["baselines"][name] = described(logged[name]) | gains
+        return entry
 
 
-def _columns(values: list[dict[str, np.ndarray]]) -> np.ndarray:
-    """A row for each request: a 1 that counts it, and then each scorer's NAMES."""
-    columns = [own[name] for own in values for name in NAMES]
-    return np.column_stack([np.ones(len(columns[0])), *columns])
+class _Lifts:
+    """Each ranker's click lift, and the model's less each rival's."""
 
+    def __init__(self, attention: Attention, histories: Histories) -> None:
+        self._logged = partial(LoggedRequests, attention, histories)
+        self._own: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
+        self._gains: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
 
-def _summed(keys: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    distinct, places = np.unique(keys, return_inverse=True)
-    return distinct, np.column_stack([np.bincount(places, column) for column in columns.T])
+    def add(
+        self, rows: np.ndarray, requests: np.ndarray, labels: np.ndarray, rankers: dict[str, Scores]
+    ) -> None:
+        logged = self._logged(rows, requests, labels)
+        changes = {name: logged.reordered(own.served) for name, own in rankers.items()}
+        for name, change in changes.items():
+            self._own[name].add(logged, change)
+            self._gains[name].add(logged, changes[_MODEL].less(change))
 
-
-def _means(sums: np.ndarray) -> dict:
-    """Of the first scorer, from summed `_columns`."""
-    means = (sums[1 : 1 + len(NAMES)] / sums[0]).tolist()
-    return dict(zip(NAMES, means, strict=True)) | {"count": round(sums[0])}
-
-
-class _Slices:
-    """Sums of `_columns` by each slice's value. A request goes by its first positive row."""
-
-    def __init__(self, store: EventStore) -> None:
-        self._store = store
-        self._features = [f for f in store.features if f.field != "action" and not f.holds_lists]
-        self._sums: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-    def add(self, rows: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -> None:
-        store = self._store
-        slicings = [
-            store["item"].take(rows) >= store.schema.fields["item"].in_training,
-            store.codes("user", rows) == UNKNOWN,
-            np.searchsorted(_LENGTHS, lengths, "right") - 1,
-            *(store[feature.field].take(rows) for feature in self._features),
-        ]
-        for number, codes in enumerate(slicings):
-            earlier, sums = self._sums.get(number, (codes[:0], columns[:0]))
-            self._sums[number] = _summed(np.r_[earlier, codes], np.r_[sums, columns])
-
-    def entries(self, rules: Iterable[str]) -> list[dict]:
-        titles: list[tuple[str, Callable[[int], str]]] = [
-            *((field, ("known", "new").__getitem__) for field in ("item", "user")),
-            ("history length", _span_of),
-            *((f.column, partial(_text_of, self._store, f)) for f in self._features),
-        ]
-        return [
-            {"by": by, "value": text_of(int(codes[at]))}
-            | _means(sums[at])
-            | {"baselines": {name: _mean_auc(sums[at], n) for n, name in enumerate(rules, 1)}}
-            for (by, text_of), (codes, sums) in zip(titles, self._sums.values(), strict=True)
-            for at in np.sort(np.argsort(-sums[:, 0], kind="stable")[:_MOST_VALUES])
-        ]
-
-
-def _mean_auc(sums: np.ndarray, scorer: int) -> float:
-    return float(sums[1 + scorer * len(NAMES)] / sums[0])
-
-
-def _span_of(place: int) -> str:
-    low, high = (*_LENGTHS, None)[place : place + 2]
-    return f"{low} or more" if high is None else f"{low} to {high - 1}" if low else "0"
-
-
-def _text_of(store: EventStore, feature: Feature, code: int) -> str:
-    if code < FIRST_CODE:
-        return "unknown"
-    if feature.kind == "numeric":
-        edges = [-np.inf, *store.schema.fields[feature.field].edges, np.inf]
-        return f"{edges[code - FIRST_CODE]:g} to below {edges[code - FIRST_CODE + 1]:g}"
-    return store.tables[feature.field]["value"][code - FIRST_CODE].as_py()
+    def add_to(self, entry: dict) -> None:
+        """Completes the entry that `_UserSums` gave."""
+        for name, figures in ({_MODEL: entry} | entry["baselines"]).items():
+            lift = self._own[name].estimate()
+            gain = self._gains[name].estimate()
+            if lift and gain:
+                figures[CLICK_LIFT] = lift.mean
+                figures["intervals"][CLICK_LIFT] = lift.interval
+                if name != _MODEL:
+                    figures["model_gain"][CLICK_LIFT] = gain.interval

@@ -19,7 +19,7 @@ _REPEATS = 40_000  # simulated for `detectable`, which they fix to about 1%
 class Variance(NamedTuple):
     """One independent part of a difference's variance."""
 
-    source: Literal["seeds", "users"]
+    source: Literal["seeds", "users", "attention"]
     value: float
     degrees: float  # of freedom; 0 with one seed or one user, which leave the value unknown
 
@@ -49,6 +49,11 @@ class Difference:
     @property
     def high(self) -> float:
         return self.mean + self.margin
+
+    @property
+    def interval(self) -> list[float] | None:
+        """As metrics.json has it."""
+        return [self.low, self.high] if self.bounded else None
 
     @property
     def gain(self) -> tuple[float, float]:
@@ -119,16 +124,16 @@ def difference(
         influence = own.influence_SU - reference.influence_SU
         sides = [Estimate(own.values_S - reference.values_S, own.users_U, influence)]
     by_user = own.influence_SU.mean(0) - reference.influence_SU.mean(0)
-    variances = (*(_of_seeds(side.values_S) for side in sides), _of_users(by_user, sides))
+    of_seeds = (_of_seeds(side.values_S) for side in sides)
+    variances = (*of_seeds, variance_of_users(by_user, sides))
     mean = float(own.values_S.mean() - reference.values_S.mean())
     return Difference(mean, variances, comparisons, sign)
 
 
 def interval_by_user(estimate: Estimate) -> list[float] | None:
     """Of one trained model's figure."""
-    variance = _of_users(estimate.influence_SU[0], [])
-    found = Difference(float(estimate.values_S[0]), (variance,))
-    return [found.low, found.high] if found.bounded else None
+    variance = variance_of_users(estimate.influence_SU[0])
+    return Difference(float(estimate.values_S[0]), (variance,)).interval
 
 
 def pooled(differences: Sequence[Difference], comparisons: int = 1) -> Difference:
@@ -144,7 +149,7 @@ def _of_seeds(values_S: np.ndarray) -> Variance:
     return Variance("seeds", float(values_S.var(ddof=1)) / seeds if seeds > 1 else 0.0, seeds - 1)
 
 
-def _of_users(influence_U: np.ndarray, sides: Sequence[Estimate]) -> Variance:
+def variance_of_users(influence_U: np.ndarray, sides: Sequence[Estimate] = ()) -> Variance:
     """What would be left with endless seeds.
 
     Each user's influence also holds the seeds' noise, which the seeds' variance counts already.

@@ -22,7 +22,7 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories, histories_in
 from bst_jax.data.batches.pack_stream import compares_requests
 from bst_jax.data.batches.stream import TrainingStream
-from bst_jax.data.derived.counts import Identity, ItemCounts, UserCounts
+from bst_jax.data.derived.counts import Identity, ItemCounts, LatestClickPosition, UserCounts
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature, PairFeature
 from bst_jax.data.derived.trends import ItemTrends
@@ -36,6 +36,7 @@ from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
 from bst_jax.model.own_parts import LabelledHead, refuse_leaky_head
+from bst_jax.model.position_bias import PositionDiscount
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Objective, batch_loss
@@ -134,6 +135,8 @@ class Family(ABC):
         features: list[PairFeature] = [Identity()] if IDENTITY in histories.fields else []
         if self.data.counts_live and histories.timed:
             features += [ItemCounts(self.data.item_delay), UserCounts()]
+            if bias := histories.store.schema.position_bias:
+                features.append(LatestClickPosition(bias))
         return features
 
     def _derived(self, histories: Histories) -> list[DerivedFeature]:
@@ -161,6 +164,7 @@ class Family(ABC):
             for part in (ItemCountInputs, UserCountInputs)
             if part.field in counts
         ]
+        bias = batcher.store.schema.position_bias
         model = make(
             encoder=self.encoder,
             head=ClickHead(keys.mlp_dims, rate, labels)
@@ -170,6 +174,7 @@ class Family(ABC):
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
             compares_requests=compares,
+            discount=PositionDiscount(tuple(bias.attention)) if bias else None,
         )
         if own is not None:
             outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), batcher.sample())

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from bst_jax.core.batch import DISPLAY_POSITION
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.model.interfaces import Traits
@@ -52,11 +53,12 @@ def input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTa
     other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")
     linear = ids | widths("token") | other | crosses if traits.has_wide_part else {}
     has_sinusoid = has_position and model.position == "sinusoid"
+    discounted = [DISPLAY_POSITION] if store.schema.position_bias else []
     return InputTables(
         token=tables(ids | when_and_how | widths("token")),
         # Crosses start at zero, so that combinations which training never saw score alike.
         other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
         wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
         sinusoid_dim=model.position_dim if has_sinusoid else 0,
-        raw=tuple(feature.field for feature in batcher.pair_features),
+        raw=(*(feature.field for feature in batcher.pair_features), *discounted),
     )

@@ -28,6 +28,7 @@ class ClickModel(nn.Module):
     dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
     matmul_precision: str = ""  # in training, if not JAX's default; scoring uses the highest
     compares_requests: bool = False  # whether training adds a softmax over each request
+    discount: nn.Module | None = None  # gives the terms that the targets' positions add to logits
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:
@@ -63,6 +64,8 @@ class ClickModel(nn.Module):
     @nn.nowrap
     def _parts(self) -> dict[str, nn.Module]:
         parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
+        if self.discount is not None:
+            parts["position_discount"] = self.discount
         return {name: part.copy(parent=None, name=None) for name, part in parts.items()}
 
 
@@ -70,7 +73,7 @@ class Network(nn.Module):
     """From the looked-up embeddings to logits."""
 
     tables: InputTables
-    parts: dict[str, nn.Module]  # "encoder", "mlp" and the additions
+    parts: dict[str, nn.Module]  # "encoder", "mlp", the additions and perhaps "position_discount"
     dtype: str
     matmul_precision: str
     compares_requests: bool
@@ -90,6 +93,7 @@ class Network(nn.Module):
         if taken := [table.name for table in tables.other if table.name in parts]:
             raise UserError(f"A part of the model is named {taken[0]!r}. Rename that field.")
         encoder, head = parts.pop("encoder"), parts.pop("mlp")
+        discount = parts.pop("position_discount", None)
         rows, single = embedding.with_lists_pooled(tables, rows, batch)
         encoded, for_additions = self._encode(encoder, rows, single, dtype, train)
 
@@ -106,14 +110,21 @@ class Network(nn.Module):
         deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
         linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)
         logits = {label: deep_B + linear_B for label, deep_B in deep.items()}
-        if not self.compares_requests:
-            return Outputs(logits, encoded, inputs)
-        # A request's rows compete, so they differ more surely than their chances of a click do.
-        # With one scale for both, the softmax would make the scores overconfident.
-        exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
-        level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
-        logits[getattr(head, "labels", (LABEL,))[0]] += jax.lax.stop_gradient(level)
-        return Outputs(logits, encoded, inputs, sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
+        main = getattr(head, "labels", (LABEL,))[0]
+        outputs = Outputs(logits, encoded, inputs)
+        if self.compares_requests:
+            # A request's rows compete, so they differ more surely than their chances of a click
+            # do. With one scale for both, the softmax would make the scores overconfident.
+            exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
+            level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
+            logits[main] += jax.lax.stop_gradient(level)
+            outputs = outputs._replace(sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
+        if discount is None:
+            return outputs
+        terms_BN = discount(jnp.stack([*logits.values()], 1), batch)
+        terms = dict(zip(logits, terms_BN.T, strict=True))
+        discounted = {label: logits[label] + terms[label] for label in logits}
+        return outputs._replace(logits=discounted, position_terms=terms[main])
 
     @nn.nowrap
     def _encode(

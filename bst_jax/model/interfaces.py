@@ -46,6 +46,7 @@ class Outputs(NamedTuple):
     mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by name
     vectors: Vectors | None = None
     sharpness: jax.Array | float = 1.0  # multiplies the logits in the softmax over a request
+    position_terms: jax.Array | float = 0.0  # the part of the main logits that is not appeal
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-BLUE, ORANGE, GREEN, GREY = "#0b62a4", "#d9730d", "#1a8754", "#8a8f98"
+BLUE, ORANGE, GREEN, RED, GREY = "#0b62a4", "#d9730d", "#1a8754", "#b42318", "#8a8f98"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("bst_jax.reports"),
     autoescape=True,

@@ -2,7 +2,7 @@
 
 from bst_jax.evaluation.metrics import title
 from bst_jax.evaluation.ranking import FEWEST_USERS
-from bst_jax.reports.text_tables import Rows, without_empty_columns
+from bst_jax.reports.text_tables import Rows, listed, without_empty_columns
 
 BASELINES = {
     "popular": "most popular",
@@ -17,25 +17,18 @@ STAGES = {"network": "its network alone", "counts": "its counts alone"}
 
 def outcomes(ranking: dict) -> dict[str, list[str]]:
     """The baselines' titles, by how the model's recall compares with theirs."""
-    return outcomes_by(f"recall@{ranking['k'][0]}", ranking["baselines"], BASELINES)
-
-
-def outcomes_by(metric: str, baselines: dict, titles: dict[str, str]) -> dict[str, list[str]]:
+    metric = f"recall@{ranking['k'][0]}"
     found: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
-    for name, own in baselines.items():
+    for name, own in ranking["baselines"].items():
         low, high = own["model_gain"][metric] or (0, 0)
         outcome = "beats" if low > 0 else "loses to" if high < 0 else "is not distinguishable from"
-        found[outcome].append(titles[name])
+        found[outcome].append(BASELINES[name])
     return {outcome: names for outcome, names in found.items() if names}
 
 
 def verdict(ranking: dict, split: str) -> str:
-    return sentence(f"{split} recall@{ranking['k'][0]}", outcomes(ranking))
-
-
-def sentence(measure: str, found: dict[str, list[str]]) -> str:
-    clauses = [f"{outcome} {_listed(names)}" for outcome, names in found.items()]
-    return f"By {measure}, at 95%, the model {'; it '.join(clauses)}."
+    clauses = [f"{outcome} {listed(names)}" for outcome, names in outcomes(ranking).items()]
+    return f"By {split} recall@{ranking['k'][0]}, at 95%, the model {'; it '.join(clauses)}."
 
 
 def scope(ranking: dict) -> str:
@@ -68,10 +61,6 @@ def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
     rows = [row(*pair, k) for k in ranking["k"] for pair in named.items()]
     blank = {heading: "" for own in rows for heading in own}
     return without_empty_columns([blank | own for own in rows])
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _heading(metric: str) -> str:

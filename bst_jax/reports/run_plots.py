@@ -7,8 +7,12 @@ from bst_jax.evaluation.metrics import metric_in, title
 from bst_jax.evaluation.row_metrics import auc, auc_influence
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, new_axes
 
-_COLORS = {"model": BLUE, "item_rate": GREY, "best_possible": GREEN}
-_NAMES = {"model": "Model", "best_possible": "Best possible"}
+_COLORS = {"model": BLUE, "item_rate": GREY, "item_and_position": ORANGE, "best_possible": GREEN}
+_NAMES = {
+    "model": "Model",
+    "item_and_position": "Click rate and position",
+    "best_possible": "Best possible",
+}
 _FEWEST_OF_A_CLASS = 10  # With fewer rows, a slice gets no AUC.
 _Z = 1.96  # Bars are 95% intervals over the rows.
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "min": 60, "s": 1}

@@ -1,20 +1,31 @@
 """A run's metrics for people: its table, its warnings and `report.html`."""
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from bst_jax.config.overrides import flatten
-from bst_jax.evaluation.metrics import AUTO, metric_in, settled, title
-from bst_jax.reports import pages, ranking_table, request_table, run_plots
+from bst_jax.evaluation.metrics import settled, title
+from bst_jax.reports import pages, ranking_table, request_table, run_plots, verdict_plots
+from bst_jax.reports.comparisons import judged_split, standing_of
+from bst_jax.reports.verdict import verdict_on
 
-WORSE_AUC = 0.005  # An update that loses more than this is warned of.
 EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
 _COLUMNS = {
     "auc": "AUC",
     "best_possible_auc": "Best possible AUC",
     "item_rate_auc": "AUC of the item's {}",
+    "item_and_position_auc": "With its position",
     "logloss": "Log loss",
     "calibration": "Calibration",
     "weighted_calibration": "Weighted calibration",
+}
+_MEANINGS = {
+    "AUC": "How often a positive row scores higher than a negative one, among all users' rows.",
+    "Best possible AUC": "The AUC of the simulation's own probabilities.",
+    "With its position": "The AUC of the item's appeal times the attention at the row's position.",
+    "Log loss": "How surprised the model is by the labels; lower is better.",
+    "Calibration": "The mean score over the mean label; 1 is ideal.",
+    "Weighted calibration": "The same, with each row counted by its weight, as in training.",
 }
 
 
@@ -93,17 +104,19 @@ def render_run_report(
 
     The last three arguments describe the test rows, or the validation rows if test is unscored.
     """
-    split = "test" if "test" in metrics else "valid"
+    split = judged_split(metrics)
     select_by = settled(config["train"]["select_by"], metrics["valid"])
     item = f"Item's {item_measure(metrics)}"
     losses, validations = curves
     listwise = config["train"]["request_weight"] and "requests" in metrics["valid"]
     comparable = validations if metrics["predicts_labels"] and not listwise else []  # as losses
-    figures = {
+    of_training = {
         "Learning curves": run_plots.loss_curves(losses, comparable),
         f"Validation {title(select_by)}": run_plots.validation_curve(
             validations, select_by, metrics["best_step"]
         ),
+    }
+    of_rows = {
         f"ROC, {split}": run_plots.roc(labels, scores, item),
         f"AUC by history length, {split}": run_plots.auc_by_history(
             labels, scores, history_lengths, item
@@ -111,9 +124,13 @@ def render_run_report(
     }
     if metrics["predicts_labels"]:
         observed = "Click rate" if metrics["labelled"] else "Share of real events"
-        figures[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
+        of_rows[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
     if attention:
-        figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
+        of_training["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
+    rows = metric_rows(metrics)
+    standing = standing_of(metrics)
+    requests = request_table.section(metrics)
+    bias = metrics.get("position_bias")
     return pages.render(
         "run.html",
         name=name,
@@ -123,11 +140,17 @@ def render_run_report(
         delivered=delivered_model(metrics),
         waiting=waiting(metrics),
         drawn_rows=len(labels),
-        metric_rows=metric_rows(metrics),
+        metric_rows=rows,
+        row_meanings={t: text for t, text in _MEANINGS.items() if t in rows[0]},
         ranking=ranking_section(metrics),
         lists=lists,
-        requests=request_table.section(metrics),
-        figures={title: pages.as_image_source(pages.as_svg(f)) for title, f in figures.items()},
+        requests=requests,
+        verdict=verdict_on(standing),
+        gains_figure=_image(verdict_plots.gains(standing)),
+        position_figure=_image(verdict_plots.attention_by_position(bias)) if bias else "",
+        slices_figure=_image(verdict_plots.slices(requests["slices"])) if requests else "",
+        row_figures={title: _image(axes) for title, axes in of_rows.items()},
+        training_figures={title: _image(axes) for title, axes in of_training.items()},
         input_sizes=[
             {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}
             for name, size in metrics["diagnostics"]["mlp_input_sizes"].items()
@@ -136,6 +159,10 @@ def render_run_report(
         warnings=warnings,
         settings=[{"Key": key, "Value": repr(value)} for key, value in flatten(config).items()],
     )
+
+
+def _image(axes: Axes | None) -> str:
+    return pages.as_image_source(pages.as_svg(axes)) if axes else ""
 
 
 def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
@@ -159,17 +186,15 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
             f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
             "the log holds little else."
         )
-    split = "test" if "test" in metrics else "valid"
-    if earlier := metrics.get("parent", {}).get(split):
-        name = settled(AUTO, earlier)
-        now, was = (metric_in(own, name) for own in (metrics[split], earlier))
-        if metrics["predicts_labels"] and now < was - WORSE_AUC:
-            warnings.append(
-                f"The update is worse than the earlier model ({split} {title(name)} {now:.4f} "
-                f"against {was:.4f}). Check the new events, or train from the start."
-            )
+    standing = standing_of(metrics)
+    if standing.earlier and standing.earlier.loses:
+        warnings.append(
+            f"The update is worse than the earlier model, by "
+            f"{standing.amount(standing.earlier.gain)} in {standing.measure}. Check the new "
+            "events, or train from the start."
+        )
     warnings += request_table.warnings(metrics)
-    ranked = metrics[split].get("ranking")
+    ranked = metrics[judged_split(metrics)].get("ranking")
     if ranked and (better := ranking_table.outcomes(ranked).get("loses to")):
         advice = (
             "The recipe :next_item trains for this task."

@@ -36,6 +36,11 @@ def spreadsheet_cell(value: object) -> object:
     return re.sub(r"\r\n?", "\n", f"'{value}" if runs else value)
 
 
+def listed(names: list[str]) -> str:
+    """The names as in a sentence: a, b and c."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def without_empty_columns(rows: Rows) -> Rows:
     return [{k: cell for k, cell in row.items() if any(r[k] for r in rows)} for row in rows]
 

@@ -11,18 +11,19 @@ from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.events import EventStore
+from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.requests import Requests
+from bst_jax.evaluation.rows import ITEM_AND_POSITION, ITEM_RATE, Evaluation
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_ranking, build_trainer
-from bst_jax.runs.held_out import evaluate_split
+from bst_jax.runs.held_out import Measured, evaluate_split
 from bst_jax.runs.parent import Parent
 from bst_jax.training import checkpoints
 
 _OWN_KEYS = ("data.max_history", "data.history", "train.large_table_rows")
 
 
-def earlier_metrics(
-    parent: Parent, config: ConfigDict, dataset: Dataset, splits: tuple[str, ...]
-) -> dict:
+def earlier_metrics(parent: Parent, config: ConfigDict, dataset: Dataset, update: Measured) -> dict:
     """By split. The earlier model gets the same histories, negatives and catalogue."""
     keys = flatten(config) | {key: parent.config[key] for key in _OWN_KEYS}
     seen = "exclude" if excludes_seen(dataset.batcher) else "include"
@@ -34,12 +35,27 @@ def earlier_metrics(
     params = family.inherited(params, parent.store, dataset.store)
     ranking = build_ranking(config, trainer)
     stage = family.second_stage(parent.start.second_stage())
-    metrics = {n: evaluate_split(trainer, params, stage, n, config).metrics for n in splits}
-    for name in filter(ranking.can_measure, splits):
-        whole, _ = stage.rankers(ranking.network(params), ranking.batcher, name)
-        metrics[name]["ranking"] = ranking.summary(whole, name)
-    for own in metrics.values():
-        del own["item_rate_auc"]
+    metrics = {}
+    for name, own in update.evaluations.items():
+        earlier = evaluate_split(trainer, params, stage, name, config, update.attention)
+        metrics[name] = _with_gains(own, earlier, dataset, name, update.attention)
+        if name in update.ranked_users and ranking.can_measure(name):
+            whole, _ = stage.rankers(ranking.network(params), ranking.batcher, name)
+            metrics[name]["ranking"] = ranking.compared(update.ranked_users[name], whole, name)
+    return metrics
+
+
+def _with_gains(
+    own: Evaluation, earlier: Evaluation, dataset: Dataset, split: str, attention: Attention | None
+) -> dict:
+    """The earlier model's metrics, with the intervals of the update's gains over it."""
+    of_rules = ("auc_gain", *(f"{rule}_auc" for rule in (ITEM_RATE, ITEM_AND_POSITION)))
+    metrics = {key: value for key, value in earlier.metrics.items() if key not in of_rules}
+    metrics["model_gain"] = {"auc": own.auc_gain_over(earlier.scores[:, 0], dataset.store)}
+    if "requests" in metrics:
+        metrics["requests"] |= Requests(dataset.splits[split]).gains_over(
+            own.main_logits, earlier.main_logits, dataset.batcher.histories, attention
+        )
     return metrics
 
 

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.core import files
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.evaluation.attention import Attention
 from bst_jax.evaluation.diagnostics import diagnose
 from bst_jax.evaluation.input_worth import input_worth
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
@@ -41,6 +42,10 @@ class Measured:
     warnings: list[str]  # about the log
     report: dict  # further arguments of `render_run_report`
     shown: list[Shown]
+    # What an update's earlier model is compared with:
+    evaluations: dict[str, Evaluation]  # by split
+    ranked_users: dict[str, pa.Table]  # by split
+    attention: Attention | None
 
 
 def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
@@ -69,23 +74,25 @@ def train_and_measure(
 
     params, progress, known = loop.best_params, loop.progress, {"valid": loop.best_logits}
     if trainer.model.compares_requests:
-        valid, logits = dataset.splits["valid"], known.pop("valid")
-        logits = trainer.score(params, valid) if logits is None else logits
-        params = calibrated(params, valid, logits[:, 0])
+        params, known["valid"] = calibrated(trainer, params, known["valid"])
     network, batcher = cache(partial(ranking.network, params)), dataset.batcher
     stage, shown = stage.fitted(network, ranking), list[Shown]()
     evaluations, tables = dict[str, Evaluation](), dict[str, Iterable[pa.Table]]()
+    attention = Attention.of(batcher.histories)
+    ranked_users: dict[str, pa.Table] = {}
     for name in ("valid", "test"):
         if name == "test":  # Whether or not it is scored, the kept counts hold the validation rows.
             stage = stage.counting(partial(ranking.known, name), batcher)
         if name not in names:
             continue
-        evaluations[name] = evaluate_split(trainer, params, stage, name, config, known.get(name))
+        evaluations[name] = evaluate_split(
+            trainer, params, stage, name, config, attention, known.get(name)
+        )
         tables[PREDICTIONS[name]] = prediction_tables(store, evaluations[name])
         if ranking.can_measure(name):
             ranked = ranking.measure(*stage.rankers(network(), batcher, name), name)
-            evaluations[name].metrics["ranking"], by_user, shown = ranked
-            tables[RANKINGS[name]] = [by_user]
+            evaluations[name].metrics["ranking"], ranked_users[name], shown = ranked
+            tables[RANKINGS[name]] = [ranked_users[name]]
     diagnostics = diagnose(dataset, partial(trainer.inspect, params))
     stage_weights(workdir, trainer, params, stage)
     metrics = {name: evaluation.metrics for name, evaluation in evaluations.items()} | {
@@ -104,13 +111,16 @@ def train_and_measure(
         "waiting_share": progress.waiting_share,
         "checkpoint_seconds": progress.checkpoint_seconds,
     }
+    if attention:
+        metrics["position_bias"] = attention.summary()
     report = evaluations[names[-1]].main_outcome() | {
         "name": family.title,
         "data": data_summary(dataset),
         "attention": diagnostics.attention_by_gap,
         "curves": (progress.losses, progress.evaluations),
     }
-    return Measured(metrics, tables, progress.evaluations, warnings, report, shown)
+    compared = evaluations, ranked_users, attention
+    return Measured(metrics, tables, progress.evaluations, warnings, report, shown, *compared)
 
 
 def stage_weights(workdir: Path, trainer: Trainer, params: Params, stage: SecondStage) -> None:
@@ -124,14 +134,18 @@ def evaluate_split(
     stage: SecondStage,
     name: str,
     config: ConfigDict,
+    attention: Attention | None,
     logits: Any = None,
 ) -> Evaluation:
     """Pass the `logits` of these `params` if they are known already."""
     split, batcher = trainer.dataset.splits[name], trainer.dataset.batcher
     logits = trainer.score(params, split) if logits is None else logits
-    return evaluate(
-        split, stage.logits(logits, split, batcher), batcher.histories, config.train.select_by
-    )
+    logits = stage.logits(logits, split, batcher)
+    at_top = None
+    schema = split.store.schema
+    if (schema.position_bias or schema.top_codes) and family_of(config).predicts_labels:
+        at_top = trainer.score(params, split, at_top=True)
+    return evaluate(split, logits, batcher.histories, config.train.select_by, at_top, attention)
 
 
 def _worth(trainer: Trainer, params: Params) -> dict:

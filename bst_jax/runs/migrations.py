@@ -3,7 +3,7 @@
 These functions only read. A run that trains on gets a new stamp and config, and keeps its store.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from bst_jax.settings import DEFAULT_ITEM_DELAY
 FORMAT_VERSION = 4
 # By version: the keys whose defaults have changed since, with the values that behave as it did.
 # Any other key that a folder lacks does so at its default.
+_SINCE_V3 = {"data.position_bias": False}
 _SINCE_V2 = {
     "train.refit": False,
     "data.split.ties": "file_order",
@@ -39,8 +40,9 @@ _SINCE_V2 = {
 _SINCE_V1 = {"model.baseline_position": True, "model.encoder_scale": 1.0, "model.qk_norm": False}
 _BEFORE_AUTO = {"train.select_by": "auc", "data.history": "all"}
 KEPT_DEFAULTS: dict[int, dict[str, Any]] = {
-    1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2,
-    2: _SINCE_V2,
+    1: _SINCE_V1 | {"train.min_epoch_steps": 0} | _SINCE_V2 | _SINCE_V3,
+    2: _SINCE_V2 | _SINCE_V3,
+    3: _SINCE_V3,
 }
 # Up to version 2, :next_item and the shipped configs gave these other values, which a folder keeps.
 _NEXT_ITEM_KEYS = (
@@ -78,7 +80,10 @@ def read_versioned(path: Path, known: int) -> dict:
 
 def stamp_of(folder: Path) -> dict:
     stamp = read_versioned(folder / "run.json", FORMAT_VERSION)
-    if (version := stamp.pop("format_version")) in KEPT_DEFAULTS:
+    version = stamp.pop("format_version")
+    if version == 3:
+        stamp["kept"] = [*stamp.get("kept", ()), *KEPT_DEFAULTS[version]]
+    elif version in KEPT_DEFAULTS:
         config = folder / "config.json"
         keys = flatten(read_json(config)) if config.exists() else {}
         as_written = keys and keys.get("data.reader_version", version) == 1
@@ -109,12 +114,18 @@ def config_keys(stored: dict, version: int) -> dict[str, Any]:
     return keys
 
 
+def predates_requests(kept: Iterable[str]) -> bool:
+    """Whether a folder that keeps these keys was begun by a release that knew no requests."""
+    return not _SINCE_V2.keys().isdisjoint(kept)
+
+
 def with_kept(config: ConfigDict, kept: dict[str, Any]) -> ConfigDict:
-    """With the values that an earlier format keeps, in which nothing followed from requests."""
+    """The config with the values that an earlier format keeps."""
     if not kept:
         return config
-    was = {key: value for key, value in _BEFORE_AUTO.items() if config[key] == AUTO}
-    return resolve(flatten(config) | was | kept)
+    if predates_requests(kept):
+        kept = {key: value for key, value in _BEFORE_AUTO.items() if config[key] == AUTO} | kept
+    return resolve(flatten(config) | kept)
 
 
 def metrics_of(folder: Path, remedy: str = "Copy it again.") -> dict:

@@ -30,7 +30,8 @@ from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_ranking, build_trainer, given_tables
 from bst_jax.runs.earlier_model import earlier_metrics
-from bst_jax.runs.held_out import Measured, scored_splits, train_and_measure
+from bst_jax.runs.held_out import Measured, train_and_measure
+from bst_jax.runs.migrations import predates_requests
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.runs.provenance import changed_code, code_digest, commit, own_code_record
 from bst_jax.runs.refit import catch_up
@@ -72,7 +73,7 @@ def train_until(
     stored = StoredRun(workdir)
     config, parent = _settled(config, stored)
     family, earlier = family_of(config), parent.store if parent else None
-    if stored.kept:
+    if predates_requests(stored.kept):
         store = delivered = run_folder.store_as_begun(stored, config, tables)
     elif config.train.refit:
         store, delivered = prepare_with_whole(family.data, tables, earlier)
@@ -102,8 +103,7 @@ def train_until(
         del trainer, ranking, stage  # The next models need their memory.
         metrics: dict = measured.metrics | code
         if parent:
-            splits = scored_splits(config, dataset)
-            metrics["parent"] = record | earlier_metrics(parent, config, dataset, splits)
+            metrics["parent"] = record | earlier_metrics(parent, config, dataset, measured)
         if config.train.refit:
             metrics["refit"] = catch_up(config, workdir, store, delivered, metrics)
         if hosts.is_lead():
@@ -125,7 +125,7 @@ def _settled(config: ConfigDict, stored: StoredRun) -> tuple[ConfigDict, Parent 
             raise UserError(
                 f"{parent.folder} is train.init_from, which stays as it is. Give another --workdir."
             )
-        if not stored.kept:
+        if not predates_requests(stored.kept):
             given, config = config, completed(config)
             if taken := changed_keys(config, given):
                 listed = ", ".join(f"{key}={value}" for key, value in taken.items())

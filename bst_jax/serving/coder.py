@@ -1,13 +1,14 @@
 """From the text of raw rows to a run's codes."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, UNKNOWN
+from bst_jax.core.batch import DISPLAY_POSITION, IDENTITY, ITEM_COUNTS, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, widened
 from bst_jax.data.derived.interface import Targets
 from bst_jax.data.features import Feature
@@ -15,19 +16,24 @@ from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
+from bst_jax.serving.given_positions import SHOWN, as_positions
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
 from bst_jax.settings import DataSettings
 
-# Texts by `user_id`, `item_id`, a feature's field, or `<field>_history`.
+# Texts by `user_id`, `item_id`, a feature's field, `<field>_history`, or SHOWN.
 Columns = dict[str, Texts]
 
 
 class Coder:
     """Turns the text of ids and features into the integer codes that a run was trained on."""
 
-    def __init__(self, batcher: Batcher, data: DataSettings) -> None:
+    def __init__(
+        self, batcher: Batcher, data: DataSettings, per_candidate: Sequence[Feature] = ()
+    ) -> None:
+        """`per_candidate` are the features that a request should give for each candidate."""
         store = batcher.store
+        self.per_candidate = per_candidate
         self.store, self.batcher = store, batcher
         self.data = data  # how inputs are read; `batcher.data` is how the log was
         self.warnings = InputWarnings(store)
@@ -103,7 +109,13 @@ class Coder:
         self.warnings.count("item", columns["item_id"], unknown, self.vocabularies["item"])
         for feature in self.target_features:
             target[feature.field] = self.feature(feature, columns)
+        if SHOWN in columns and (bias := self.store.schema.position_bias):
+            target[DISPLAY_POSITION] = bias.codes(as_positions(columns[SHOWN]))[:, None]
         return Targets(target, items, times)
+
+    def requires(self, feature: Feature) -> bool:
+        """Whether a row to score must have this column. One without a position is at the top."""
+        return feature.scope == "context" and feature.field not in self.store.schema.top_codes
 
     def feature(self, feature: Feature, columns: Columns) -> np.ndarray:
         """A feature's codes, for each row from the first source that has a value.

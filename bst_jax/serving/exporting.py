@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from jax import export
 
 from bst_jax.core import files
-from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN, Batch
+from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.counts import EXPORT_FILE
 from bst_jax.data.reading.behaviour import BEHAVIOUR
@@ -136,6 +137,9 @@ def _exported(run: SavedRun, sample: Batch) -> export.Exported:
     widths |= dict(zip(lists, sizes, strict=True))
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
+        for field, top in run.coder.store.schema.top_codes.items():
+            if field in target:
+                target = target | {field: jnp.where(target[field] == UNKNOWN, top, target[field])}
         outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
         scores = jax.nn.sigmoid(model.stacked_logits(outputs))
         return scores if run.coder.store.outcomes else scores[:, 0]
@@ -157,6 +161,8 @@ def _describe(run: SavedRun, field: str) -> dict:
             return derived.describe(field)
     for pairs in (own for own in run.coder.batcher.pair_features if own.field == field):
         return pairs.describe(run.coder.known.store)
+    if field == DISPLAY_POSITION and (bias := store.schema.position_bias):
+        return {"kind": "numeric", "column": store.schema.position_column, "edges": bias.edges}
     feature = next((feature for feature in store.features if feature.field == field), None)
     if feature is None and field == "action":
         behaviour = {"behaviour": FIRST_CODE + BEHAVIOUR} if store.schema.behaviour_events else {}

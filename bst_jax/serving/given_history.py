@@ -29,6 +29,7 @@ from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import first_row, literal
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.coding import TextIndex
+from bst_jax.data.store.columns import POSITION_SQL
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes, user_indexes
 from bst_jax.data.store.vocabulary import index_ids
@@ -36,6 +37,7 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_kinds, with_behaviour_marked
 from bst_jax.serving.given_impressions import with_unclicked_impressions
 from bst_jax.serving.given_lists import with_one_item_a_row
+from bst_jax.serving.given_positions import SHOWN, as_positions, position_cells
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.later_clicks import LONE_CLICK, known_request_sql
 from bst_jax.serving.plain import PlainTable, Unusual
@@ -132,6 +134,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
         }
         times, kinds = plain.times(), plain_kinds(coder, plain)
         request_ids = plain.request_ids()
+        positions = as_positions(plain.positions())
     except Unusual:
         return None
     if owner == "":
@@ -140,6 +143,7 @@ def _plain_history(coder: Coder, given: Any, name: str, owner: str | None) -> Ev
         columns["user_id"] = [owner] * plain.rows
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
     arrays |= {"outcome_0": arrays["label"]} if coder.store.outcomes else {}
+    arrays[SHOWN] = positions
     if reads_request_ids(coder.store):
         arrays["request"] = request_keys(request_ids)
     if coder.label_is_action:
@@ -190,6 +194,8 @@ def _read_history(
         conventions = replace(conventions, click_rows=True)
     table = with_one_item_a_row(reader.db, table, coder, conventions, has_behaviour)
     extras = request_columns(table, data, required=False) if coder.store.schema.has_requests else {}
+    if coder.store.schema.position_bias:
+        extras[SHOWN] = position_cells(table, coder.store.schema, data) or "NULL::VARCHAR"
     if is_observed and conventions.click_rows and "request" in extras:
         extras["known_request"] = known_request_sql(reader.db, table, extras["request"], coder)
     if has_behaviour:
@@ -281,6 +287,7 @@ def _stored(reader: Reader, coder: Coder, log: Log) -> EventStore:
     arrays |= {LONE_CLICK: LONE_CLICK} if "label_lag" in log.timings else {}
     arrays |= {"outcome_0": "outcome_0"} if coder.store.outcomes and log.labelled else {}
     arrays |= {"action": f"{kind_sql(data)} + {FIRST_CODE}"} if label_is_action else {}
+    arrays |= {SHOWN: POSITION_SQL} if SHOWN in log.extras else {}
     if reads_request_ids(coder.store):
         arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
     ordered = db.sql(f"""SELECT {", ".join([*arrays.values(), *texts])}

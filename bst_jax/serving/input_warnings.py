@@ -63,6 +63,12 @@ class InputWarnings:
     def ignored(self, what: str, reason: str) -> None:
         self._notes[f"The given {what} was ignored, since {reason}."] = None
 
+    def left_out(self, column: str, advice: str) -> None:
+        self._notes[
+            f"This run has learned from each candidate's {column!r}, and orders worse without it. "
+            f"{advice}"
+        ] = None
+
     def log_shares(self) -> None:
         fields = [field for field in ("user", "item", "category") if self._given[field]]
         if shares := [f"{f} {self._unknown[f] / self._given[f]:.1%}" for f in fields]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from bst_jax.data.batches.batcher import widened
 from bst_jax.data.derived.interface import Located
@@ -11,6 +12,7 @@ from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EVENT_ARRAYS, EventStore
 from bst_jax.data.store.indexes import changes, user_indexes
 from bst_jax.data.store.item_events import ItemEvents, counted_rows
+from bst_jax.data.store.position_bias import NO_POSITION, is_position
 from bst_jax.serving.present import advanced
 from bst_jax.serving.request_ids import (
     Tagged,
@@ -47,8 +49,8 @@ class KnownLog:
         # The log may hold those of the known events that are dated ahead, so it replaces them.
         ahead = _rows_after(store.arrays, store.schema.known_until)
         events = ItemEvents.of(store).changed(
-            counted_rows(store.arrays, ahead, self.item_delay),
-            counted_rows(added, np.arange(len(newer)), self.item_delay),
+            self._counted_rows(store.arrays, ahead),
+            self._counted_rows(added, np.arange(len(newer))),
             len(items.table()),
         )
         return replace(self, store=_counted(store, events, added), items=items)
@@ -73,8 +75,8 @@ class KnownLog:
         arrays |= user_indexes(arrays, len(self.users.table()))
         if ItemEvents.exist_in(store):
             _, lists = _instants(arrays, {name: arrays[name][rows] for name in ("user", "time")})
-            removed = counted_rows(store.arrays, lists, self.item_delay)
-            added = counted_rows(arrays, lists, self.item_delay)
+            removed = self._counted_rows(store.arrays, lists)
+            added = self._counted_rows(arrays, lists)
             arrays |= ItemEvents.of(store).changed(removed, added, len(self.items.table())).arrays()
         return replace(self, store=store.replacing(arrays=arrays))
 
@@ -91,6 +93,8 @@ class KnownLog:
                 store = store.replacing(arrays=store.arrays | {name: np.zeros_like(store["time"])})
         names = [name for name in dict.fromkeys((*EVENT_ARRAYS, *fields)) if name in store.arrays]
         new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
+        if "shown" in new and "shown" not in log.arrays:
+            new["shown"] = np.full_like(new["shown"], NO_POSITION)
         new |= {"user": user_numbers[log["user"]], "item": item_numbers[log["item"]]}
         new |= _as_known(store, new) if "lag" in new else {}
         if can_hide(store):
@@ -112,6 +116,9 @@ class KnownLog:
         if "label_lag" in store.arrays:  # An impression that is sent again lacks its click's row.
             replaces &= new["label"] >= store["label"][replaced]
         gone = replaced[replaces]
+        if "shown" in new:  # A row that brings its label later need not repeat its position.
+            lacks_position = replaces & ~is_position(new["shown"])
+            new["shown"][lacks_position] = store["shown"][replaced[lacks_position]]
         for name, column in new.items():
             arrays[name] = np.insert(store[name], at[fresh], column[fresh])
             arrays[name][gone + at[fresh].searchsorted(gone, "right")] = column[replaces]
@@ -122,7 +129,7 @@ class KnownLog:
         if ItemEvents.exist_in(store):
             # A row's share changes with the others of its instant, so those are counted anew.
             removed, added = (
-                counted_rows(columns, _instants(columns, new)[1], self.item_delay)
+                self._counted_rows(columns, _instants(columns, new)[1])
                 for columns in (store.arrays, arrays)
             )
             events = ItemEvents.of(store).changed(removed, added, len(items.table()))
@@ -132,6 +139,9 @@ class KnownLog:
         if can_hide(store):
             store = hidden_from(store, Tagged.at(new, ~kinds))
         return replace(self, store=store, users=users, items=items)
+
+    def _counted_rows(self, columns: dict, rows: np.ndarray) -> pa.Table:
+        return counted_rows(columns, rows, self.item_delay, self.store.schema.position_bias)
 
 
 def _numbered(known: TextIndex, log: EventStore, field: str) -> tuple[TextIndex, np.ndarray]:

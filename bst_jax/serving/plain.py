@@ -20,6 +20,7 @@ from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.given_positions import position_cells
 from bst_jax.serving.request_ids import reads_request_ids
 
 MOST_ROWS = 10_000
@@ -99,9 +100,14 @@ class PlainTable:
             elif column and feature.kind == "multi":
                 spelling = self._spelling.of_column(column)
                 found[feature.field] = [spelling.list_text(x) for x in self._values(column, True)]
-            elif column or (need_context and feature.scope == "context"):
+            elif column or (need_context and self._coder.requires(feature)):
                 found[feature.field] = self.texts(column)
         return found
+
+    def positions(self) -> Texts:
+        """Each row's display position, or None."""
+        column = position_cells(self.table, self._coder.store.schema, self._coder.data)
+        return self.texts(column) if column else [None] * self.rows
 
     def request_ids(self) -> Texts:
         """Each row's id, or None. A run that has no use for them gets none."""

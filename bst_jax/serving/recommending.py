@@ -69,6 +69,8 @@ def recommendations(
     second = options.rerank and options.rerank.for_request(coder.warnings)
     for own in (run, second or run):
         own.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
+        for feature in own.coder.per_candidate:
+            coder.warnings.left_out(feature.column, "Only `rank` and `score` take it.")
     named = {} if options.users is None else user_columns(coder, options.users)
     owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
     given = {} if whole else item_columns(coder, options.items)

@@ -16,6 +16,7 @@ from bst_jax.data.reading.times import parse_instant
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
+from bst_jax.serving.given_positions import position_name
 from bst_jax.serving.history import HistorySource, LogHistory
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import read_columns
@@ -47,6 +48,9 @@ def open_request(
     columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
     for field in own.keys() & shared.keys():
         own[field] = [text or shared[field] for text in own[field]]
+    for feature in coder.per_candidate:
+        if items and not any((columns | own).get(feature.field, ())):
+            coder.warnings.left_out(feature.column, "Give the candidates as a table that has it.")
     if time is not None and not coder.batcher.histories.timed:
         coder.warnings.ignored("time", "ready-made histories have no times")
     owner = shared["user_id"] or ""
@@ -75,7 +79,11 @@ def _context_fields(coder: Coder, context: Mapping[str, Any]) -> dict[str, str |
     columns = {feature.column: feature.field for feature in coder.features}
     columns |= {coder.data.columns[name]: name for name in values}
     fields = {plain_name(column): field for column, field in columns.items()}
+    position = position_name(coder.store.schema, coder.data)
     for name, value in context.items():
+        if position and plain_name(name) == plain_name(position):
+            _warn_of_position(coder, name)
+            continue
         if plain_name(name) not in fields:
             raise UserError(f"context has {name!r}. This run's features are: {', '.join(columns)}.")
         field, spelling = fields[plain_name(name)], coder.spelling.of_column(name)
@@ -106,15 +114,23 @@ def candidate_columns(
         plain = PlainTable(coder, candidates, label)
         columns = {"item_id": plain.texts(plain.column("item"))}
         columns |= plain.features(coder.target_features, need_context=False)
-        _warn_of_shared_columns(coder, plain.table)
-        return columns, columns["item_id"]
+        return _usable_columns(coder, plain.table, columns), columns["item_id"]
     table, columns = read_columns(coder, candidates, label, "item")
-    _warn_of_shared_columns(coder, table)
-    return columns, columns["item_id"]
+    return _usable_columns(coder, table, columns), columns["item_id"]
 
 
-def _warn_of_shared_columns(coder: Coder, table: Table) -> None:
+def _usable_columns(coder: Coder, table: Table, columns: Columns) -> Columns:
+    """The candidates' columns without their positions. It warns of all that is passed over."""
     for role, argument in (("user", "user"), ("timestamp", "time")):
         if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
             reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
             coder.warnings.ignored(f"column {name!r}", reason)
+    schema = coder.store.schema
+    if (name := position_name(schema, coder.data)) and table.find(name, "data.columns.position"):
+        _warn_of_position(coder, name)
+    return {field: texts for field, texts in columns.items() if field not in schema.top_codes}
+
+
+def _warn_of_position(coder: Coder, name: str) -> None:
+    reason = "each candidate is scored as if it came first. `score` reads each row's position"
+    coder.warnings.ignored(repr(name), reason)

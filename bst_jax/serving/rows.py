@@ -22,6 +22,7 @@ from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.given_positions import SHOWN, position_cells
 from bst_jax.serving.plain import STANDARD_NAMES, with_usual_names
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def feature_columns(table: Table, coder: Coder, need_context: bool) -> dict[str,
     """SQL by field, for the features that the rows bring."""
     select = {}
     for feature in coder.target_features:
-        if need_context and feature.scope == "context":
+        if need_context and coder.requires(feature):
             require_feature(table, feature)
         if text := table.find(feature.column, feature.key):
             select[feature.field] = feature_sql(table, feature, text)
@@ -99,6 +100,8 @@ class Rows:
         for role in histories.columns:
             texts[role] = table.list_sql(data.columns[role], f"data.columns.{role}", keep_gaps=True)
         texts |= feature_columns(table, coder, need_context=True)
+        if positions := position_cells(table, coder.store.schema, data):
+            texts[SHOWN] = positions
         time = "time" if histories.timed else "0::BIGINT"
         if histories.timed:
             table, _ = times.with_times(self._db, table, data, coder.store.schema.time_format)

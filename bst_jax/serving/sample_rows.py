@@ -15,8 +15,10 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.store.coding import Texts
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.position_bias import is_position
 from bst_jax.data.store.splits import SPLITS
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.given_positions import SHOWN
 
 UNKNOWN_VALUE = "(a value that the run does not know)"
 _ROWS_A_SPLIT = 8
@@ -31,7 +33,7 @@ def sample_rows(store: EventStore) -> np.ndarray:
 
 
 def columns_of(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> Columns:
-    """The rows' ids, these features, and the ready-made histories if the run has such."""
+    """The rows' ids, positions and these features, and any ready-made histories."""
     store = coder.store
     columns: Columns = {
         "user_id": store.own_ids("user", rows).to_pylist(),
@@ -39,6 +41,8 @@ def columns_of(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> C
     }
     for feature in features:
         columns[feature.field] = cells_of(store, feature, rows)
+    if store.schema.position_bias:
+        columns[SHOWN] = position_cells_of(store, rows)
     for field in store.schema.ready_made:
         histories = store[f"past_{field}"].reshape(-1, coder.batcher.histories.length)
         columns[f"{field}_history"] = _lists(store, field, histories[rows])
@@ -55,6 +59,12 @@ def cells_of(store: EventStore, feature: Feature, rows: np.ndarray) -> Texts:
     if feature.kind == "numeric":
         return _numbers(list(store.schema.fields[field].edges), store[field][rows])
     return _values(store, field, store[field][rows])
+
+
+def position_cells_of(store: EventStore, rows: np.ndarray) -> Texts:
+    positions = store[SHOWN][rows]
+    cells = zip(positions.tolist(), is_position(positions), strict=True)
+    return [str(position) if is_given else None for position, is_given in cells]
 
 
 def _values(store: EventStore, field: str, codes: np.ndarray) -> Texts:

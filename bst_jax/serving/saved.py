@@ -23,6 +23,7 @@ from bst_jax.families import family_of
 from bst_jax.families.scorer import Catalogue, Scorer, VectorSpace
 from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.runs.stored import StoredRun
+from bst_jax.serving.candidate_features import per_candidate_features
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
@@ -100,7 +101,9 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     seen = cache(lambda: excludes_seen(batcher))
     ranker = cache(lambda: scorer.ranker(batcher, catalogue()))
     vectors = cache(lambda: scorer.vector_space(batcher, catalogue()))
-    coder = Coder(batcher, batcher.data)
+    # A model that ranks the catalogue reads no context.
+    per_candidate = per_candidate_features(stored.store) if family.predicts_labels else []
+    coder = Coder(batcher, batcher.data, per_candidate)
     return SavedRun(workdir, config, coder, scorer, seen, ranker, vectors).for_request()
 
 

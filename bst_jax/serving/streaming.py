@@ -13,6 +13,7 @@ from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_lists import with_one_item_a_row
+from bst_jax.serving.given_positions import SHOWN
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.plain import PlainTable, Unusual
 from bst_jax.serving.rows import Rows, open_input
@@ -60,6 +61,7 @@ def _plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray] | None:
             plain = PlainTable(coder, rows, "rows")
             ids = {"user_id": plain.texts(plain.column("user"), True), "item_id": plain.items()}
             ids["request_text"] = plain.request_ids()
+            ids[SHOWN] = plain.positions()
             return ids | plain.features(coder.target_features, need_context=True), plain.times()
     return None
 

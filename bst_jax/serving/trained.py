@@ -55,6 +55,7 @@ class TrainedModel:
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """The probability of each row's label, from its user's events before its time.
 
+        A row is scored at its display position, or at the top if it has none.
         Of several labels it is the first, unless `outcome` names another.
         """
         run, column = self._saved.for_request(), 0 if outcome is None else self._column(outcome)
@@ -74,6 +75,7 @@ class TrainedModel:
     ) -> pa.Table:
         """`item_id` and `score` of the candidates (ids, or a table of items), best first.
 
+        Each candidate is scored as if it came first, so no display position affects the order.
         Unless given, `time` is one second after the user's last event. For a user without one, and
         with live counts and no `history`, it is one second after the latest example of anyone.
         `context` gives the request's other columns by name. With several labels the table has each

@@ -14,7 +14,7 @@ from bst_jax.runs import migrations
 from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps.trials import trial_name
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 OUTPUTS = (
     "results.csv",
     "tuning.csv",
@@ -48,6 +48,9 @@ class Begun:
             with suppress(UserError):  # A damaged trial need not be one of those that are planned.
                 names[trial_name(run.config, run.stamp.data)] = run.folder.name.split("-")[-2]
                 recipes.append(migrations.kept_recipe(flatten(run.config)))
+        if version == 3:
+            begun = cls(**stamp.get("begun", {}))
+            return cls(begun.kept | migrations.KEPT_DEFAULTS[version], begun.skipped, names)
         newer = _VARIANTS_SINCE_V1 if version == 1 else {}
         recipe = _of_base(recipes, stamp.get("experiment", {}).get("variants", {}))
         return cls(migrations.KEPT_DEFAULTS[version] | recipe, newer, names)

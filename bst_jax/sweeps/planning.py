@@ -109,11 +109,9 @@ class Planner:
     def _loaded(self, overrides: dict[str, Any]) -> ConfigDict:
         kept = self._begun.kept
         config = trial_config(self._experiment.base, {"train.refit": False} | kept | overrides)
-        return (
-            migrations.with_kept(config, {k: config[k] for k in kept})
-            if kept
-            else completed(config)
-        )
+        if migrations.predates_requests(kept):
+            return migrations.with_kept(config, {key: config[key] for key in kept})
+        return completed(config)
 
     def _timing_file(self, config: ConfigDict) -> Path:
         return self._workdir / "timings" / f"{self._name(config)}.json"

@@ -46,7 +46,10 @@ def batch_loss(
     first, *others = (mean(*named) for named in supervision.labels.items())
     if isinstance(supervision, RequestSupervision):
         main = next(iter(label_weights), LABEL)
-        rows = outputs.sharpness * outputs.logits[main], supervision.labels[main], *supervision[1:]
+        # The attention by position is known, so only the appeal may be sharpened.
+        appeal_B = outputs.logits[main] - outputs.position_terms
+        logits_B = outputs.sharpness * appeal_B + outputs.position_terms
+        rows = logits_B, supervision.labels[main], *supervision[1:]
         others.append(request_weight * label_weights.get(main, 1) * request_softmax(*rows))
     return sum(others, first)
 

@@ -131,9 +131,14 @@ class Trainer:
         count = None if devices.are_accelerators() else np.int32(steps)
         return Dispatch(count, self._seed, np.int32(request))
 
-    def score(self, params: Params, split: Split) -> np.ndarray:
-        """The logits of every example of a split, in order, with a column for each label."""
-        logits_of = partial(self.inspect, params, split, keep=lambda scored: scored.logits_BN)
+    def score(self, params: Params, split: Split, at_top: bool = False) -> np.ndarray:
+        """The logits of every example of a split, in order, with a column for each label.
+
+        Each row is at its logged position, or else `at_top`.
+        """
+        logits_of = partial(
+            self.inspect, params, split, keep=lambda scored: scored.logits_BN, at_top=at_top
+        )
         return filled(len(split), lambda part: logits_of(numbers_in(part)))
 
     def inspect(
@@ -143,6 +148,7 @@ class Trainer:
         numbers: np.ndarray,
         keep: Callable = lambda x: x,
         change: Callable = lambda batch: batch,
+        at_top: bool = False,
     ) -> Any:
         """What `keep` takes from the `Scored` of these examples, after a `change` of each batch."""
         done, pending = [], list[tuple[Any, np.ndarray]]()
@@ -151,7 +157,7 @@ class Trainer:
             scored, real = pending.pop(0)
             done.append(jax.tree.map(lambda x: devices.first_copy(x)[real], scored))
 
-        for batch, real in self._for_scoring(split, numbers):
+        for batch, real in self._for_scoring(split, numbers, at_top):
             scored = self._scored(params, change(self.model.tables.fields_read(batch)))
             pending.append((keep(scored), real))
             if len(pending) > 1:
@@ -159,8 +165,10 @@ class Trainer:
         fetch()
         return jax.tree.map(lambda *parts: np.concatenate(parts), *done)
 
-    def _for_scoring(self, split: Split, numbers: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
-        stream = self.dataset.stream
+    def _for_scoring(
+        self, split: Split, numbers: np.ndarray, at_top: bool = False
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        stream = self.dataset.stream.at_top() if at_top else self.dataset.stream
         return stream.for_scoring(split, numbers, devices.host_share(stream.scoring_parts))
 
     def _scored(self, params: Params, batch: Batch) -> Scored:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bst_jax.core.batch import UNKNOWN, Batch
+from bst_jax.core.batch import DISPLAY_POSITION, UNKNOWN, Batch
 from bst_jax.data.batches.fields import Fields
 from bst_jax.data.batches.histories import EventHistories, Histories, Spans
 from bst_jax.data.derived.interface import (
@@ -35,6 +35,13 @@ class Batcher:
     ) -> None:
         self.histories, self.store, self.data = histories, histories.store, histories.data
         self.fields, self.pair_features = Fields(self.store, derived), pair_features
+        self._reads_positions = True
+
+    def at_top(self) -> Self:
+        """A batcher that puts each of the store's rows at the top position, as `rank` does."""
+        own = copy.copy(self)
+        own._reads_positions = False
+        return own
 
     def adding(self, feature: PairFeature) -> Self:
         own = copy.copy(self)
@@ -76,6 +83,10 @@ class Batcher:
             )
             for name in store.schema.fields
         }
+        if not self._reads_positions:
+            codes |= {name: np.full_like(codes[name], UNKNOWN) for name in store.schema.top_codes}
+        elif bias := store.schema.position_bias:
+            codes[DISPLAY_POSITION] = bias.codes(store["shown"].take(rows))[:, None]
         return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
 
     def with_pairs(self, targets: Targets, rows: np.ndarray) -> Targets:
@@ -94,8 +105,16 @@ class Batcher:
         return targets._replace(codes=targets.codes | values)
 
     def complete(self, past: Past, targets: Targets) -> Batch:
-        """Hides the target's action, adds the derived features, and zeroes the padding."""
-        target = targets.codes | {"action": np.full_like(targets.codes["item"], UNKNOWN)}
+        """Hides the target's action, adds the derived features, and zeroes the padding.
+
+        A target without a position is put at the top.
+        """
+        unknown = np.full_like(targets.codes["item"], UNKNOWN)
+        target = targets.codes | {"action": unknown}
+        if self.store.schema.position_bias:
+            target.setdefault(DISPLAY_POSITION, unknown)
+        for name, top in self.store.schema.top_codes.items():
+            target[name] = np.where(target[name] == UNKNOWN, top, target[name])
         history = {name: (codes.T * past.mask.T).T for name, codes in past.codes.items()}
         for name in self.store.list_fields.intersection(history):
             width = max(history[name].shape[2], target[name].shape[1])

@@ -1,7 +1,8 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class TrainingStream:
     @property
     def scoring_parts(self) -> int:
         return SCORING_BATCHES * self.batch_size
+
+    def at_top(self) -> Self:
+        """A stream whose rows are all shown at the top position."""
+        own = copy.copy(self)
+        own._batcher = self._batcher.at_top()
+        return own
 
     def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
         """`count` consecutive batches of one epoch, concatenated, with their labels.

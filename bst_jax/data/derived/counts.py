@@ -8,6 +8,7 @@ from bst_jax.core.batch import (
     FIRST_CODE,
     IDENTITY,
     ITEM_COUNTS,
+    LATEST_CLICK_POSITION,
     LATEST_CLICKS,
     USER_COUNTS,
     WINDOWS,
@@ -16,6 +17,8 @@ from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.derived.repeats import Repeats, ages
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import ItemEvents
+from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 
 EXPORT_FILE = "item_events.parquet"
 _HOUR = 3600 * 10**6
@@ -75,6 +78,25 @@ class UserCounts:
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
         return {"kind": self.field}
+
+
+class LatestClickPosition:
+    """Where the user's latest click was shown, coded as a target's display position is."""
+
+    field = LATEST_CLICK_POSITION
+
+    def __init__(self, bias: PositionBias) -> None:
+        self.bias = bias
+
+    def values(self, pairs: Pairs) -> np.ndarray:
+        store = pairs.own.store
+        rows = Repeats(store, pairs.users).latest_positives(pairs.users, pairs.stops)
+        positions = np.where(rows < 0, NO_POSITION, pasts_of(store)["shown"].take(rows))
+        return self.bias.codes(positions)[:, None]
+
+    def describe(self, everyone: EventStore) -> dict[str, Any]:
+        column = everyone.schema.position_column
+        return {"kind": self.field, "column": column, "edges": self.bias.edges}
 
 
 class Identity:

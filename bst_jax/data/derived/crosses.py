@@ -24,8 +24,13 @@ class Crosses(DerivedFeature):
     relates_past_to_target = False
 
     def __init__(self, store: EventStore, data: DataSettings) -> None:
-        self._crosses = declared_crosses(data, store.has("category"))
-        self._titles = [f"cross {declared}" for declared in data.features.crosses]
+        crosses = declared_crosses(data, store.has("category"))
+        # The store lacks a position that is learned as a bias.
+        self._crosses = [cross for cross in crosses if all(map(store.has, cross.parts))]
+        self._titles = {
+            cross: f"cross {declared}"
+            for cross, declared in zip(crosses, data.features.crosses, strict=True)
+        }
         self._max_rows = data.features.max_cross_rows
         self.sizes = {}
         for cross in self._crosses:
@@ -37,8 +42,15 @@ class Crosses(DerivedFeature):
 
     def fields(self) -> list[Field]:
         return [
-            Field(c.field, FIRST_CODE + self._rows(c.field), c.width, "cross", title, c.parts)
-            for c, title in zip(self._crosses, self._titles, strict=True)
+            Field(
+                c.field,
+                FIRST_CODE + self._rows(c.field),
+                c.width,
+                "cross",
+                self._titles[c],
+                c.parts,
+            )
+            for c in self._crosses
         ]
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:

@@ -64,6 +64,11 @@ class DerivedFeature:
     def field_of(self, column: str) -> str:
         """The key in `targets.codes` and `past.codes` of a column that the config declares."""
         fields = {feature.column: feature.field for feature in self.store.features}
+        if column == self.store.schema.position_column and column not in fields:
+            raise UserError(
+                f"{type(self).__name__} needs {column!r}, which is learned as a bias and is no "
+                "feature. Set data.position_bias=False, and declare it in data.features.context."
+            )
         if column not in fields:
             raise UserError(f"{type(self).__name__} needs {column!r}. Declare it in data.features.")
         return fields[column]

@@ -84,6 +84,10 @@ class Repeats:
         """
         return self._ask(_Pasts.by_kind, users, items, stops, times)
 
+    def latest_positives(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The row of each past's latest positive example, or −1 if it has none."""
+        return self._ask(_Pasts.latest_positives, users, stops)
+
     def _ask(self, method: Callable, users: np.ndarray, *columns: np.ndarray) -> np.ndarray:
         long = np.isin(users, self._long.users)
         if long.all() and len(users):
@@ -209,6 +213,11 @@ class _Pasts:
         found[..., :2] = of_users[shared]
         return found
 
+    def latest_positives(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        latest = self._positive_rows[self._positive_rows.searchsorted(stops) - 1]
+        is_own = (users >= 0) & (latest >= self._store["all_offsets"].take(users))
+        return np.where(is_own, latest, -1)
+
     def _keys_of(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         keys = users.astype(np.int64) * len(self._store["item_codes"]) + items
         keys[(users | items) < 0] = -1
@@ -261,6 +270,11 @@ class _Pasts:
     @once
     def _positives(self) -> np.ndarray:
         return np.r_[0, np.cumsum(self._store["label"].take(self._by_pair))]
+
+    @once
+    def _positive_rows(self) -> np.ndarray:
+        """They follow a −1, which stands for none."""
+        return np.r_[-1, self._rows[self._store["label"].take(self._rows) == 1]]
 
     @once
     def _kinds(self) -> list["_Kind"]:

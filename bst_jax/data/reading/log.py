@@ -53,6 +53,7 @@ class Log:
     timings: tuple[str, ...] = ()  # those of TIMINGS that its rows have
     clicks: click_rows.ClickCounts | None = None  # if they are rows of their own
     tells_order: bool = True  # whether `shown`, or else `position`, is the order that users saw
+    position_column: str = ""  # the name of `shown`, if that is where users saw each row
 
 
 # Given a log and SQL for its impressions, it adds the rows of a file of clicks to `raw_events`.

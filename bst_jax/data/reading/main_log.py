@@ -11,10 +11,19 @@ from bst_jax.data.reading import exclusions, labels, list_rows, shape_checks
 from bst_jax.data.reading.click_rows import CLICKS_FILE
 from bst_jax.data.reading.column_roles import ColumnRole, roles_in
 from bst_jax.data.reading.conventions import PLAIN, Conventions
+from bst_jax.data.reading.display_positions import (
+    find_positions,
+    notes_on_dropped,
+    position_features,
+)
 from bst_jax.data.reading.kinds import with_kinds
 from bst_jax.data.reading.list_rows import Unlisted
 from bst_jax.data.reading.log import Log, expected_columns, load_events, refuse_non_numbers
-from bst_jax.data.reading.order_shown import doubt_about_order, unreadable_positions
+from bst_jax.data.reading.order_shown import (
+    doubt_about_order,
+    repeats_positions,
+    unreadable_positions,
+)
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.requests import position_column, request_columns
 from bst_jax.data.reading.second_log import SecondLog, read_second_log
@@ -70,6 +79,18 @@ def read_log(
     tables = as_written | {"events": events}
     homes = _locate_features(tables, data)
     extras = _extras(events, files, data, unlisted)
+    positions = None
+    if labels.label_column(events, data):
+        # The order in a list is a position only if the list is a request, and no basket.
+        has_requests = "request" in extras
+        table = events if has_requests else as_written["events"]
+        positions = find_positions(db, table, data, homes, has_requests)
+    if positions:
+        extras.setdefault("shown", events.require(positions.name, "data.columns.position"))
+    dropped = (
+        position_features([*homes], positions.name) if positions and data.position_bias else []
+    )
+    homes = {feature: home for feature, home in homes.items() if feature not in dropped}
 
     second_logs: list[SecondLog] = []
 
@@ -92,6 +113,11 @@ def read_log(
         earlier.tables,
         sets_clock=True,
         add_clicks=add_clicks if files.clicks else None,
+    )
+    log = replace(
+        log,
+        position_column=positions.name if positions else "",
+        notes=(*log.notes, *notes_on_dropped(dropped, data)),
     )
     if "weight" in extras:
         _refuse_bad_weights(db, events, data.columns.weight)
@@ -214,7 +240,9 @@ def _with_order_checked(
         notes = unreadable_positions(db) if "shown" in extras else []
         return replace(log, notes=(*log.notes, *notes))
     note = f"The model is not compared with the order shown, since {doubt}."
-    return replace(log, tells_order=False, notes=(*log.notes, note))
+    # Positions that start again on each page still say where on its page a row was shown.
+    column = log.position_column if repeats_positions(db) else ""
+    return replace(log, tells_order=False, position_column=column, notes=(*log.notes, note))
 
 
 def _optional_column(events: Table, data: DataSettings, role: str) -> str | None:

@@ -36,7 +36,7 @@ def doubt_about_order(
         FROM (FROM events LIMIT {_SAMPLE_ROWS}) GROUP BY user_id, time, request_text
         HAVING size > 1""")
     column = position_column(as_written, data, required=False)
-    if "shown" in extras and _holds_for(db, "places < size", "true", _REPEATING_SHARE):
+    if "shown" in extras and repeats_positions(db):
         name = repr(column.name) if column else "the lists"
         return (
             f"the positions in {name} are repeated or missing within a request, as when each page "
@@ -61,6 +61,11 @@ def doubt_about_order(
     return ""
 
 
+def repeats_positions(db: Connection) -> bool:
+    """Whether many of the requests that `doubt_about_order` sampled repeat or lack a position."""
+    return _holds_for(db, "places < size", "true", _REPEATING_SHARE)
+
+
 def unreadable_positions(db: Connection) -> list[str]:
     """A note on the rows of `events` whose position is no number, if there are any."""
     count, example = first_row(
@@ -72,7 +77,7 @@ def unreadable_positions(db: Connection) -> list[str]:
         return []
     return [
         f"{count:,} row(s) have a position that is no number, such as {example[:40]!r}. They "
-        "come last in the order shown."
+        "come last in the order shown, and are scored as if at the top."
     ]
 
 

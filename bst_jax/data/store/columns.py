@@ -18,6 +18,7 @@ from bst_jax.data.store.vocabulary import Fitted, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
 _EXPORT_ROWS = 500_000
+POSITION_SQL = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"  # `NO_POSITION` for a blank
 EXPECTED_CLICKS = 3  # in an embedded item's training events, behaviour too, at the overall rate
 
 
@@ -55,7 +56,7 @@ def write_columns(
         select["behaviour"] = "behaviour"
     select |= {name: f"coalesce({name}, 0)" for name in log.timings}
     if "shown" in log.extras:
-        select["shown"] = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"
+        select["shown"] = POSITION_SQL
     if "request" in log.extras:  # Only the rows that are scored need their id's own text.
         select["request"] = "hash(request_text)"
         db.execute(f"""COPY (SELECT DISTINCT hash(request_text) AS key, request_text AS value

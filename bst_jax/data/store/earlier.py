@@ -115,6 +115,8 @@ def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
         if "request" in log.extras and parent.schema.has_requests:
             keys = pa.array(parent["request"][rows]).cast(pa.string())
             columns["request_text"] = pc.coalesce(parent.request_ids(rows), keys)
+        if "shown" in log.extras and "shown" in parent.arrays:
+            columns["shown_text"] = pa.array(parent["shown"][rows]).cast(pa.string())
         columns |= {name: parent[name][rows] for name in TIMINGS if name in parent.arrays}
         if "split" in log.extras:
             columns["split_text"] = pa.repeat("train", len(rows))

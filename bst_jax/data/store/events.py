@@ -2,8 +2,8 @@
 
 One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
 (microseconds), `label`, `split`, each feature's code, ready-made histories (`past_*`), and in an
-update or a refit `trained`. A log of requests adds `request` (a hash of the id), and perhaps
-`shown` (the place in it) and `lag` (from its start to the row's own time). Where clicks were logged
+update or a refit `trained`. `shown` is the display position. A log of requests adds `request` (a
+hash of the id), and perhaps `lag` (from its start to the row's own time). Where clicks were logged
 apart, `label_lag` runs from a row's `time` to its click. `behaviour` marks the events of a second
 log. Beside them lie indexes (see `indexes.py` and `item_events.py`), vocabularies and side tables
 as Parquet, `facts.json` and `digests.json`. A run's folder keeps its store, so a change here needs
@@ -28,7 +28,7 @@ SAMPLE_ROWS = 1_000_000
 # What histories and counts read of an event, beside its fields. A store may lack the later ones.
 EVENT_ARRAYS = (
     *("user", "item", "time", "label"),
-    *("behaviour", "outcome_0", "request", "lag", "label_lag"),
+    *("behaviour", "outcome_0", "request", "shown", "lag", "label_lag"),
 )
 KNOWN_AT = "known_at"  # In the stores of `pasts.py`, this array orders a user's rows.
 # Smaller arrays are copied, so that overwriting their files cannot touch them.

@@ -14,6 +14,7 @@ from bst_jax.data.draws import first_not_below
 from bst_jax.data.reading import sql
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
 from bst_jax.data.store.indexes import changes, whole_instants
+from bst_jax.data.store.position_bias import PositionBias
 
 _ROWS_AT_ONCE = 1_000_000
 _PREFIX = "by_item_"
@@ -116,7 +117,9 @@ def outcomes_of(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int)
     )
 
 
-def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int) -> pa.Table:
+def counted_rows(
+    columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int, bias: PositionBias | None
+) -> pa.Table:
     """The item, time, label and share of the `outcomes_of` the labelled examples among some rows.
 
     These must be all the rows of their users' instants.
@@ -124,7 +127,9 @@ def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int
     if "behaviour" in columns:
         rows = rows[~columns["behaviour"][rows]]
     instants = changes(columns["user"][rows], columns["time"][rows]).cumsum()
-    shares = (WHOLE_SHARE // np.bincount(instants)[instants]).astype(np.int32)
+    sizes = np.bincount(instants)[instants]
+    shares = bias.shares(columns["shown"][rows], sizes) if bias else 1 / sizes
+    shares = np.maximum(WHOLE_SHARE * shares, bool(bias)).astype(np.int32)
     places, times, labels = outcomes_of(columns, rows, delay)
     rows = rows[places]
     items = columns["item"][rows]
@@ -132,18 +137,18 @@ def counted_rows(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int
     return table.filter(columns["outcome_0"][rows] >= 0) if "outcome_0" in columns else table
 
 
-def index_items(folder: Path, items: int, delay: int) -> None:
+def index_items(folder: Path, items: int, delay: int, bias: PositionBias | None) -> None:
     """Adds the `ItemEvents` to a store's folder. The sort spills to disk."""
     columns = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
     chunks = whole_instants(columns["user"], columns["time"], columns["all_offsets"])
-    tables = (counted_rows(columns, numbers_in(chunk), delay) for chunk in chunks)
+    tables = (counted_rows(columns, numbers_in(chunk), delay, bias) for chunk in chunks)
     batches = (batch for table in tables for batch in table.to_batches())
     writer, sizes = ArrayWriter(folder), np.zeros(items, np.int64)
     sums = {"clicks_before": np.zeros(1, np.int64), "shares_before": np.zeros(1, np.int64)}
     for name, zero in sums.items():
         writer.append(_PREFIX + name, zero)
     with TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
-        schema = counted_rows(columns, np.arange(0), delay).schema
+        schema = counted_rows(columns, np.arange(0), delay, bias).schema
         db.register("counted", pa.RecordBatchReader.from_batches(schema, batches))
         for batch in db.sql("FROM counted ORDER BY ALL").to_arrow_reader(_ROWS_AT_ONCE):
             item, time, label, share = (column.to_numpy() for column in batch.columns)

@@ -17,6 +17,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.click_rows import notes_on_clicks
+from bst_jax.data.reading.display_positions import position_features
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.main_log import Earlier, Reading, read_log
@@ -39,6 +40,8 @@ from bst_jax.data.store.earlier_clicks import join_earlier_clicks
 from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.item_events import index_items
+from bst_jax.data.store.position_fit import fit_position_bias
+from bst_jax.data.store.positions import impressions_at, sampled_rows, top_codes
 from bst_jax.data.store.schema import Schema, SplitInfo
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
@@ -238,9 +241,29 @@ def _build(
         behaviour_columns=sorted({*brought}),
         longest_silence=_longest_silence(folder),
     )
+    if "shown" in log.extras:
+        schema = _with_positions(EventStore(folder, schema), log, data, start)
     if schema.has_requests or data.counts_live:
-        index_items(folder, fields["item"].distinct, round(data.item_delay * 10**6))
+        delay = round(data.item_delay * 10**6)
+        index_items(folder, fields["item"].distinct, delay, schema.position_bias)
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
+
+
+def _with_positions(
+    store: EventStore, log: Log, data: DataSettings, start: EventStore | None
+) -> Schema:
+    """The store's schema, with what its rows say about display positions."""
+    bias = start.schema.position_bias if start else None
+    column = log.position_column or (start.schema.position_column if start and bias else "")
+    if not column:
+        return store.schema
+    # Weights have learned the appeal that goes with one bias, so a refit and an update keep that.
+    if data.position_bias and not start:
+        fitted = fit_position_bias(impressions_at(store, sampled_rows(store)))
+        bias = fitted.bias if fitted else None
+    fields = [feature.field for feature in position_features(store.features, column)]
+    codes = top_codes(store, fields)
+    return replace(store.schema, position_column=column, position_bias=bias, top_codes=codes)
 
 
 def _known_from(start: EventStore | None, parent: EventStore | None) -> Earlier:
@@ -300,6 +323,12 @@ def _require_same_columns(log: Log, files: LogFiles, parent: EventStore) -> None
         raise UserError(
             f"train.init_from has learned from requests, and {log.name} has no column for them. "
             "Set data.columns.request, or train from the start."
+        )
+
+    if parent.schema.position_bias and "shown" not in log.extras:
+        raise UserError(
+            f"train.init_from has learned from the positions in {parent.schema.position_column!r}, "
+            f"and {log.name} has none. Set data.columns.position, or train from the start."
         )
 
     def shape(features: Iterable[Feature], labelled: bool) -> set[str]:

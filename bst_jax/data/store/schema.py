@@ -1,12 +1,13 @@
 """What a store's arrays hold, and what was understood of its log. It is kept as `facts.json`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.exclusions import Exclusion
+from bst_jax.data.store.position_bias import PositionBias
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Schema:
     history_delay: int = 0  # from an example's time until it enters its user's past
     trend_delay: int | None = None  # until it enters the trends; None: from its request's start
     observed_until: int = 0  # the present, as the examples that a loaded model was given show it
+    position_column: str = ""  # the log's name for the display positions, which `shown` holds
+    position_bias: PositionBias | None = None  # that the model and the items' counts allow for
+    # The features that hold the position, by field, with their code for the top.
+    top_codes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
@@ -71,6 +76,8 @@ class Schema:
             "fields": {name: FieldInfo(**own) for name, own in stored["fields"].items()},
             "splits": {name: SplitInfo(**own) for name, own in stored["splits"].items()},
         }
+        if bias := stored.get("position_bias"):
+            typed["position_bias"] = PositionBias(**bias)
         return cls(**stored | typed)
 
     @property
@@ -96,7 +103,7 @@ class Schema:
     @property
     def generations(self) -> list[dict[str, int]]:
         """Each field's table rows in the runs that this one trains on from, and then in its own."""
-        return [*self.earlier_rows, {name: field.rows for name, field in self.fields.items()}]
+        return [*self.earlier_rows, {name: info.rows for name, info in self.fields.items()}]
 
     def fields_of(self, scope: str) -> set[str]:
         """The id and the features of a user or an item."""

@@ -21,10 +21,17 @@ from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.export_checks import network_logits, require_agreement
 from bst_jax.serving.given_history import store_in_memory
+from bst_jax.serving.given_positions import SHOWN, as_positions
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.portable.features import CANDIDATES, EVENTS, PAST, features_with_inputs
 from bst_jax.serving.portable.raw import label_column, time_unit
-from bst_jax.serving.sample_rows import UNKNOWN_VALUE, cells_of, columns_of, sample_rows
+from bst_jax.serving.sample_rows import (
+    UNKNOWN_VALUE,
+    cells_of,
+    columns_of,
+    position_cells_of,
+    sample_rows,
+)
 from bst_jax.serving.saved import SavedRun
 
 Cells = dict[str, Texts]  # by the name of the graph's input
@@ -99,6 +106,7 @@ def _request_cells(
     for feature in features:
         if feature.scope != "user":
             cells.setdefault(feature.column, cells_of(coder.store, feature, candidates))
+    cells |= _position_cells(coder, candidates)
     cells[coder.data.columns.item] = coder.store.own_ids("item", candidates).to_pylist()
     return cells
 
@@ -114,13 +122,22 @@ def _event_cells(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) ->
     }
     for feature in features:
         cells.setdefault(feature.column, cells_of(store, feature, rows))
-    return cells
+    return cells | _position_cells(coder, rows)
+
+
+def _position_cells(coder: Coder, rows: np.ndarray) -> Cells:
+    store = coder.store
+    if not store.schema.position_bias:
+        return {}
+    return {store.schema.position_column: position_cells_of(store, rows)}
 
 
 def _columns(coder: Coder, cells: Cells, features: Iterable[Feature]) -> Columns:
     """The same cells as the coder takes them."""
     names = coder.data.columns
     ids = {"user_id": cells[names.user], "item_id": cells[names.item]}
+    if coder.store.schema.position_bias:
+        ids[SHOWN] = cells[coder.store.schema.position_column]
     return ids | {feature.field: cells[feature.column] for feature in features}
 
 
@@ -166,6 +183,8 @@ def _label_cells(coder: Coder, kinds: np.ndarray) -> Texts:
 def _history(coder: Coder, columns: Columns, times: np.ndarray, kinds: np.ndarray) -> LogHistory:
     """The events as `score` holds a history that it was given."""
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
+    if SHOWN in columns:
+        arrays[SHOWN] = as_positions(columns[SHOWN])
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
     elif coder.store.schema.behaviour_events and "action" in columns:

@@ -1,5 +1,6 @@
 """The ONNX model's inputs for features, and their codes. It mirrors `Coder.feature`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from bst_jax.serving.portable.texts import is_given, places, spelled
 PAST = "past_"  # starts the name of an input that describes the user's events
 CANDIDATES = "candidates"  # Clients tell the inputs apart by these names of their first axes.
 EVENTS = "events"
+ROWS = "rows"  # The position has one for each candidate too, but it describes no item.
 
 
 class Cells(NamedTuple):
@@ -103,6 +105,13 @@ class FeatureInputs:
         dtype, shape = self._form(feature, name)
         values = self._graph.optional_input(name, dtype, (one_or_each(name, of), *shape))
         return self._coded(feature, values)
+
+    def positions(self, name: str, of: str, edges: Sequence[float]) -> Cells:
+        """The cells of an optional input of display positions, coded as in `PositionBias`."""
+        given = self._graph.optional_input(name, np.float64, (one_or_each(name, of),))
+        numbers = given.astype(np.float32)
+        is_position = (numbers >= np.float32(0)) & (numbers < np.float32(np.inf))
+        return Cells(bucket(numbers, np.array(edges, np.float32)).expanded(1), is_position)
 
     def texts(self, field: str, column: str, texts: Value) -> tuple[Value, Value]:
         """Whether each text has a value, and its code."""

@@ -6,13 +6,20 @@ from typing import Any
 import numpy as np
 
 from bst_jax.core.batch import (
+    DISPLAY_POSITION,
     FIRST_CODE,
     ITEM_COUNTS,
     LATEST_CLICKS,
     UNKNOWN,
     WINDOWS,
 )
-from bst_jax.data.derived.counts import Identity, ItemCounts, UserCounts, clock_stop
+from bst_jax.data.derived.counts import (
+    Identity,
+    ItemCounts,
+    LatestClickPosition,
+    UserCounts,
+    clock_stop,
+)
 from bst_jax.data.derived.interface import PairFeature
 from bst_jax.data.derived.repeats import LATEST, MOST_SECONDS, RepeatCounts
 from bst_jax.data.store.item_events import ItemEvents
@@ -80,6 +87,13 @@ def _(feature: UserCounts, raw: RawRequest, places: Value, rows: Value) -> Value
             (of_pair > 0).where(back[of_pair], 0),
         ]
     return graph("Concat", *(column.expanded(1) for column in columns), axis=1)
+
+
+@pair_values.register
+def _(feature: LatestClickPosition, raw: RawRequest, places: Value, rows: Value) -> Value:
+    latest = _latest((raw.past_labels[raw.earlier] > 0).expanded(0))
+    codes = raw.past[DISPLAY_POSITION][raw.earlier[latest]]
+    return raw.graph("Max", codes, UNKNOWN)  # The blank event has the code of padding.
 
 
 @pair_values.register

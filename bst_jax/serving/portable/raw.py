@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, UNKNOWN
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
@@ -15,6 +15,7 @@ from bst_jax.serving.portable.features import (
     CANDIDATES,
     EVENTS,
     PAST,
+    ROWS,
     Cells,
     FeatureInputs,
     features_with_inputs,
@@ -41,6 +42,11 @@ def label_column(coder: Coder) -> str:
     return next((name for name in named if plain_name(name) == plain_name(read)), read)
 
 
+def _unknown_like(rows: Value) -> Value:
+    """Codes [rows, 1] that are all unknown."""
+    return (rows * 0 + UNKNOWN).expanded(1)
+
+
 class RawRequest:
     """The codes of one user, their past and their candidates.
 
@@ -59,7 +65,9 @@ class RawRequest:
         self._read_candidates()
         self._read_user()
         context = [feature for feature in coder.store.features if feature.scope == "context"]
-        self._read_context([feature for feature in context if feature.field != "action"])
+        at_top = coder.store.schema.top_codes
+        self._read_context([f for f in context if f.field != "action" and f.field not in at_top])
+        self._read_positions([feature for feature in context if feature.field in at_top])
         self.time = self._microseconds(graph.input(coder.data.columns.timestamp, np.float64, (1,)))
         if isinstance(histories := coder.batcher.histories, ReadyMadeHistories):
             self._read_ready_made(histories)
@@ -112,6 +120,20 @@ class RawRequest:
                 codes, self.candidates, name, CANDIDATES
             )
 
+    def _read_positions(self, features: list[Feature]) -> None:
+        """The candidates' positions, as a bias or as these features. A blank is the top."""
+        schema = self._coder.store.schema
+        unknown = _unknown_like(self.item_places)
+        if bias := schema.position_bias:
+            name = schema.position_column
+            cells = self._inputs.positions(name, ROWS, bias.edges)
+            self._candidate_codes[DISPLAY_POSITION] = given_or_stored(cells, unknown, name, ROWS)
+        for feature in features:
+            cells = self._inputs.optional(feature, feature.column, ROWS)
+            codes = given_or_stored(cells, unknown, feature.column, ROWS)
+            top = schema.top_codes[feature.field]
+            self._candidate_codes[feature.field] = (codes > UNKNOWN).where(codes, top)
+
     def _read_events(self, context: list[Feature]) -> None:
         graph, columns = self.graph, self._coder.data.columns
         ids, found = self._found(PAST, columns.item, EVENTS, self._items)
@@ -142,6 +164,10 @@ class RawRequest:
                 .expanded(1)
                 .where(past["action"], graph.value(stand_ins)[kinds].expanded(1))
             )
+        if bias := self._coder.store.schema.position_bias:
+            name = PAST + self._coder.store.schema.position_column
+            cells = self._inputs.positions(name, EVENTS, bias.edges)
+            past[DISPLAY_POSITION] = given_or_stored(cells, _unknown_like(found), name, EVENTS)
         self.past_ids = graph("Concat", np.array([""], object), ids, axis=0)
         past |= self._past_users_and_items(found, behaviour)
         self.past = {field: graph("Pad", x, [1, 0, 0, 0]) for field, x in past.items()}

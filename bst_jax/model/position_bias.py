@@ -1,0 +1,69 @@
+"""From how much a user wants an item to the chance of a click at the position where it is shown."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bst_jax.core.batch import (
+    DISPLAY_POSITION,
+    FIRST_CODE,
+    LATEST_CLICK_POSITION,
+    USER_COUNTS,
+    Batch,
+)
+from bst_jax.model.counts import UserCountInputs
+
+VISIT_SECONDS = 3600  # An item that the user met within this time is part of the same visit.
+_NEVER = 1e-30  # It stands for a probability of 0, whose logarithm would give no gradient.
+_NEAR_STEPS = np.arange(-1, 4)  # from the latest click, which each get an input of their own
+
+
+class PositionDiscount(nn.Module):
+    """The term that a position adds to a logit z, so that P(click) = attention[position] · σ(z).
+
+    That is PAL's model (Guo et al., RecSys 2019), but the attention is estimated beforehand and
+    stays fixed. If it were trained with the rest, it would take over whatever the old ranker knew
+    of an item and the network does not know yet. The term is 0 at the top, so z is the appeal.
+    """
+
+    attention: tuple[float, ...]  # in each bucket of positions, from the top
+
+    @nn.compact
+    def __call__(self, appeal_BN: jax.Array, batch: Batch) -> jax.Array:
+        buckets_B1 = jnp.maximum(batch.target[DISPLAY_POSITION] - FIRST_CODE, 0)
+        noticed_B1 = jnp.asarray(np.minimum(self.attention, 1), jnp.float32)[buckets_B1]
+        missed_B1 = jnp.maximum(1 - noticed_B1, _NEVER)
+        # logit(a · σ(z)) = z + log a − softplus(z + log(1 − a))
+        terms_BN = jnp.log(noticed_B1) - jax.nn.softplus(appeal_BN + jnp.log(missed_B1))
+        if LATEST_CLICK_POSITION in batch.target:
+            terms_BN += Revisits(name="revisits")(buckets_B1, batch)
+        return terms_BN
+
+
+class Revisits(nn.Module):
+    """A learned correction of the discount, for an item that the user met earlier in this visit.
+
+    Users who come back to a list go on below their latest click, and they find an item that they
+    are looking for wherever it is. Other items, and all rows at the top, get no correction.
+    """
+
+    width: int = 32
+
+    @nn.compact
+    def __call__(self, buckets_B1: jax.Array, batch: Batch) -> jax.Array:
+        latest_B1 = batch.target[LATEST_CLICK_POSITION] - FIRST_CODE
+        has_click_B1 = latest_B1 >= 0
+        steps_B1 = (buckets_B1 - latest_B1).astype(jnp.float32)
+        from_click = [steps_B1 == _NEAR_STEPS, steps_B1 > 0, jnp.log1p(jnp.abs(steps_B1))]
+        inputs = [
+            jnp.log1p(buckets_B1.astype(jnp.float32)),
+            *(jnp.where(has_click_B1, x.astype(jnp.float32), 0) for x in from_click),
+            UserCountInputs()(batch.target[USER_COUNTS]),
+        ]
+        hidden_BF = nn.leaky_relu(nn.Dense(self.width, name="hidden")(jnp.concatenate(inputs, 1)))
+        correction_B1 = nn.Dense(1, kernel_init=nn.initializers.zeros, name="output")(hidden_BF)
+
+        item_ages_BK = batch.target[USER_COUNTS].reshape(-1, 3, 5)[..., 3]
+        was_met_B1 = ((item_ages_BK > 0) & (item_ages_BK <= VISIT_SECONDS)).any(1)[:, None]
+        return jnp.where(was_met_B1 & (buckets_B1 > 0), correction_B1, 0)

@@ -1,0 +1,98 @@
+"""Whether a run undoes position bias and estimates its gain, where the truth is known.
+
+python -m experiments.position_bias --path=ranklens --workdir=runs/position_bias --seeds=5
+
+Each simulated site of `simulation.py` writes a log for each seed, and a run trains on it. The run
+is then judged by real likes that the log's attention had hidden.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from absl import app, flags
+
+from bst_jax import load_config, load_run, train_and_evaluate
+from bst_jax.reports.text_tables import markdown
+from experiments.position_bias import judging
+from experiments.position_bias.simulation import SITES, Lists, read_lists, simulate
+
+_PATH = flags.DEFINE_string("path", None, "The folder of RankLens.", required=True)
+_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
+_SITES = flags.DEFINE_list("sites", [*SITES], "The simulated sites.")
+_SEEDS = flags.DEFINE_integer("seeds", 5, "The number of logs of each site.")
+_KEYS = flags.DEFINE_string("keys", "{}", "Config keys to change, as JSON. Use a new --workdir.")
+
+CHECKED_POSITIONS = np.array([2, 5, 10])
+_PROBED_LISTS = 20
+
+
+def measure(lists: Lists, name: str, seed: int, folder: Path) -> dict:
+    """Trains on one simulated log, and sets what the run reports beside the truth."""
+    site = SITES[name]
+    simulated = simulate(lists, site, seed)
+    # The measured weights are the served ones only without a refit.
+    keys = {"seed": seed, "train.refit": False} | json.loads(_KEYS.value)
+    events = simulated.logged.table(simulated.logged_clicks)
+    metrics = train_and_evaluate(load_config("log.py:timeline", keys), folder, events=events)
+    model = load_run(folder)
+
+    served = judging.served_scores(model, simulated)
+    predictions = pq.read_table(folder / "predictions.parquet")
+    tested, scores = judging.tested_lists(model, simulated, predictions)
+    attention = judging.scored_attention(model, tested.where(np.arange(_PROBED_LISTS)))
+    requests = metrics["test"]["requests"]
+    return {
+        "true_auc": judging.true_auc(simulated.judged, served),
+        "old_auc": judging.true_auc(simulated.judged, -np.indices(served.shape)[1]),
+        "attention_errors": (attention / site.attention - 1)[CHECKED_POSITIONS - 1].tolist(),
+        "true_lift": judging.true_lift(tested, scores, site.attention),
+        "click_lift": requests.get("click_lift"),
+        "interval": requests["intervals"].get("click_lift"),
+    }
+
+
+def summary(name: str, runs: list[dict]) -> dict[str, str]:
+    def mean(key: str, of: list[dict] = runs) -> float:
+        return float(np.mean([run[key] for run in of]))
+
+    errors = np.abs([run["attention_errors"] for run in runs])
+    estimated = [run for run in runs if run["interval"]]
+    row = {
+        "Site": name,
+        "Logs": str(len(runs)),
+        "True AUC of the old order": f"{mean('old_auc'):.3f}",
+        "Of `rank`": f"{mean('true_auc'):.3f}",
+        "Error of the attention: mean, worst": f"{errors.mean():.1%}, {errors.max():.1%}",
+        "True lift": f"{mean('true_lift'):+z.1%}",
+        "Estimated": "no figure",
+        "Intervals that hold it": "",
+    }
+    if estimated:
+        low, high = np.transpose([run["interval"] for run in estimated])
+        truth = np.array([run["true_lift"] for run in estimated])
+        row["Estimated"] = f"{mean('click_lift', estimated):+z.1%} ± {np.mean(high - low) / 2:.1%}"
+        row["Intervals that hold it"] = (
+            f"{((low <= truth) & (truth <= high)).sum()} of {len(truth)}"
+        )
+    return row
+
+
+def main(_: list[str]) -> None:
+    lists = read_lists(Path(_PATH.value))
+    rows = []
+    for name in _SITES.value:
+        runs = []
+        for seed in range(_SEEDS.value):
+            folder = Path(_WORKDIR.value, f"{name}-{seed}")
+            record = folder.with_suffix(".json")
+            if not record.exists():
+                record.write_text(json.dumps(measure(lists, name, seed, folder)))
+            runs.append(json.loads(record.read_text()))
+        rows.append(summary(name, runs))
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,70 @@
+"""What a run is truly worth on a simulated log, to judge by the likes that its log hides."""
+
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bst_jax import InputWarning, TrainedModel
+from bst_jax.evaluation.row_metrics import group_aucs
+from experiments.position_bias.simulation import LIST_LENGTH, SECONDS_APART, START, Lists, Simulated
+
+
+def true_auc(lists: Lists, scores: np.ndarray) -> float:
+    """The mean AUC of the likes within a list."""
+    aucs, _ = group_aucs(lists.likes.ravel(), scores.ravel(), lists.requests.ravel())
+    return float(np.nanmean(aucs))
+
+
+def true_lift(lists: Lists, scores: np.ndarray, attention: np.ndarray) -> float:
+    """The change in the expected clicks if the lists were sorted by these scores."""
+    return float(
+        (lists.sorted_by(scores).likes @ attention).sum() / (lists.likes @ attention).sum() - 1
+    )
+
+
+def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
+    """The scores that `rank` gives to the judged users' lists, once the log has ended.
+
+    It knows only the clicks on each user's earlier lists, and is passed the old positions.
+    """
+    lists = simulated.judged
+    later = SECONDS_APART * (simulated.logged.requests.max() + 1)
+    table = lists.table(simulated.judged_clicks)
+    table = table.drop("timestamp").append_column("timestamp", pc.add(table["timestamp"], later))
+    scores = np.zeros(lists.items.shape)
+    for number, (user, request) in enumerate(
+        zip(lists.users[:, 0], lists.requests[:, 0], strict=True)
+    ):
+        candidates = table.slice(number * LIST_LENGTH, LIST_LENGTH)
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
+            ranked = model.rank(
+                candidates.select(["item_id", "category", "position"]),
+                user=user,
+                time=START + later + SECONDS_APART * request,
+                history=table.filter(pc.field("user_id") == user),
+            )
+        places = pc.index_in(candidates["item_id"].cast(pa.string()), ranked["item_id"])
+        scores[number] = ranked["score"].take(places)
+    return scores
+
+
+def tested_lists(
+    model: TrainedModel, simulated: Simulated, predictions: pa.Table
+) -> tuple[Lists, np.ndarray]:
+    """The lists that a run tested on, and its scores of them without their positions."""
+    requests = predictions["request_id"].cast(pa.int64()).to_numpy()
+    lists = simulated.logged.where(np.isin(simulated.logged.requests[:, 0], requests))
+    rows = lists.table(lists.likes).drop(["label", "position"])
+    return lists, model.score(rows).reshape(lists.items.shape)
+
+
+def scored_attention(model: TrainedModel, lists: Lists) -> np.ndarray:
+    """The mean `score` of these lists' items at each position, relative to the top."""
+    rows = lists.table(lists.likes).drop(["label", "position"])
+    means = [
+        model.score(rows.append_column("position", pa.repeat(position, len(rows)))).mean()
+        for position in range(1, LIST_LENGTH + 1)
+    ]
+    return np.array(means) / means[0]
