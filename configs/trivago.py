@@ -16,5 +16,6 @@ def get_config(recipe: str = "") -> ConfigDict:
     config.train.refit = False
     config.data.columns.action = "action"
     config.data.split.test_fraction = 0.2
+    # Only :paper reads the position as a feature. The other recipes learn it as a bias.
     config.data.features.context = ("position", "price:numeric", "device", "platform")
     return with_recipe(config, recipe)

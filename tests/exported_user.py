@@ -94,6 +94,9 @@ def codes(name, event, target):
         return item_counts(field, target) if "events" in field else user_counts(target)
     if "events" in field:
         return [trend_code(field, target)]
+    if kind == "latest_click_position":
+        clicks = [past[field["column"]] for past in past_of(target) if past["label"]]
+        return [2 + bisect.bisect_right(field["edges"], clicks[-1]) if clicks else 1]
     if kind == "label":
         return [1 if event is target else 2 + value]
     if kind == "numeric":

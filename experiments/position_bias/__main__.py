@@ -2,15 +2,14 @@
 
 python -m experiments.position_bias --path=ranklens --workdir=runs/position_bias --seeds=5
 
-Each simulated site of `simulation.py` writes a log for each seed, and a run trains on it. The run
-is then judged by real likes that the log's attention had hidden.
+Each simulated site of `simulation.py` writes a log for each seed, and a run trains on it. The
+model that the run delivers then ranks the lists of other users, and is judged by their real likes.
 """
 
 import json
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 from absl import app, flags
 
 from bst_jax import load_config, load_run, train_and_evaluate
@@ -25,6 +24,13 @@ _SEEDS = flags.DEFINE_integer("seeds", 5, "The number of logs of each site.")
 _KEYS = flags.DEFINE_string("keys", "{}", "Config keys to change, as JSON. Use a new --workdir.")
 
 CHECKED_POSITIONS = np.array([2, 5, 10])
+FILM_FEATURES = (
+    "genres:multi",
+    "popularity:numeric",
+    "vote_avg:numeric",
+    "vote_count:numeric",
+    "release_year:numeric",
+)
 _PROBED_LISTS = 20
 
 
@@ -32,22 +38,25 @@ def measure(lists: Lists, name: str, seed: int, folder: Path) -> dict:
     """Trains on one simulated log, and sets what the run reports beside the truth."""
     site = SITES[name]
     simulated = simulate(lists, site, seed)
-    # The measured weights are the served ones only without a refit.
-    keys = {"seed": seed, "train.refit": False} | json.loads(_KEYS.value)
+    keys = {
+        "seed": seed,
+        "data.items_path": str(Path(_PATH.value, "items.parquet")),
+        "data.features.item": FILM_FEATURES,
+    }
+    config = load_config("log.py:timeline", keys | json.loads(_KEYS.value))
     events = simulated.logged.table(simulated.logged_clicks)
-    metrics = train_and_evaluate(load_config("log.py:timeline", keys), folder, events=events)
-    model = load_run(folder)
+    requests = train_and_evaluate(config, folder, events=events)["test"]["requests"]
 
+    model = load_run(folder)
+    judged = simulated.judged
     served = judging.served_scores(model, simulated)
-    predictions = pq.read_table(folder / "predictions.parquet")
-    tested, scores = judging.tested_lists(model, simulated, predictions)
-    attention = judging.scored_attention(model, tested.where(np.arange(_PROBED_LISTS)))
-    requests = metrics["test"]["requests"]
+    attention = judging.scored_attention(model, judged.where(np.arange(_PROBED_LISTS)))
     return {
-        "true_auc": judging.true_auc(simulated.judged, served),
-        "old_auc": judging.true_auc(simulated.judged, -np.indices(served.shape)[1]),
+        "true_auc": judging.true_auc(judged, served),
+        "old_auc": judging.true_auc(judged, -np.indices(served.shape)[1]),
+        "rule_auc": judging.true_auc(judged, judging.rule_scores(simulated, site.attention)),
         "attention_errors": (attention / site.attention - 1)[CHECKED_POSITIONS - 1].tolist(),
-        "true_lift": judging.true_lift(tested, scores, site.attention),
+        "true_lift": judging.true_lift(judged, served, site.attention),
         "click_lift": requests.get("click_lift"),
         "interval": requests["intervals"].get("click_lift"),
     }
@@ -63,6 +72,7 @@ def summary(name: str, runs: list[dict]) -> dict[str, str]:
         "Site": name,
         "Logs": str(len(runs)),
         "True AUC of the old order": f"{mean('old_auc'):.3f}",
+        "Of the rule": f"{mean('rule_auc'):.3f}",
         "Of `rank`": f"{mean('true_auc'):.3f}",
         "Error of the attention: mean, worst": f"{errors.mean():.1%}, {errors.max():.1%}",
         "True lift": f"{mean('true_lift'):+z.1%}",
@@ -73,9 +83,8 @@ def summary(name: str, runs: list[dict]) -> dict[str, str]:
         low, high = np.transpose([run["interval"] for run in estimated])
         truth = np.array([run["true_lift"] for run in estimated])
         row["Estimated"] = f"{mean('click_lift', estimated):+z.1%} ± {np.mean(high - low) / 2:.1%}"
-        row["Intervals that hold it"] = (
-            f"{((low <= truth) & (truth <= high)).sum()} of {len(truth)}"
-        )
+        holds = (low <= truth) & (truth <= high)
+        row["Intervals that hold it"] = f"{holds.sum()} of {len(holds)}"
     return row
 
 

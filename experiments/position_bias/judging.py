@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bst_jax import InputWarning, TrainedModel
+from bst_jax.evaluation.request_rules import PRIOR_CLICKS
 from bst_jax.evaluation.row_metrics import group_aucs
 from experiments.position_bias.simulation import LIST_LENGTH, SECONDS_APART, START, Lists, Simulated
 
@@ -22,6 +23,16 @@ def true_lift(lists: Lists, scores: np.ndarray, attention: np.ndarray) -> float:
     return float(
         (lists.sorted_by(scores).likes @ attention).sum() / (lists.likes @ attention).sum() - 1
     )
+
+
+def rule_scores(simulated: Simulated, attention: np.ndarray) -> np.ndarray:
+    """Each judged film's clicks over its expected ones, by a rule that is told the attention."""
+    items = simulated.logged.items
+    size = max(items.max(), simulated.judged.items.max()) + 1
+    clicks = np.bincount(items.ravel(), simulated.logged_clicks.ravel(), size)
+    noticed = np.bincount(items.ravel(), np.broadcast_to(attention, items.shape).ravel(), size)
+    expected = noticed * clicks.sum() / noticed.sum()
+    return ((clicks + PRIOR_CLICKS) / (expected + PRIOR_CLICKS))[simulated.judged.items]
 
 
 def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
@@ -48,16 +59,6 @@ def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
         places = pc.index_in(candidates["item_id"].cast(pa.string()), ranked["item_id"])
         scores[number] = ranked["score"].take(places)
     return scores
-
-
-def tested_lists(
-    model: TrainedModel, simulated: Simulated, predictions: pa.Table
-) -> tuple[Lists, np.ndarray]:
-    """The lists that a run tested on, and its scores of them without their positions."""
-    requests = predictions["request_id"].cast(pa.int64()).to_numpy()
-    lists = simulated.logged.where(np.isin(simulated.logged.requests[:, 0], requests))
-    rows = lists.table(lists.likes).drop(["label", "position"])
-    return lists, model.score(rows).reshape(lists.items.shape)
 
 
 def scored_attention(model: TrainedModel, lists: Lists) -> np.ndarray:
