@@ -54,6 +54,7 @@ def default_config() -> ConfigDict:
     model.summary_dim = 0
     model.match_scale = 0.0
     model.product_scale = 0.0
+    model.quantile_scale = 0.0
     model.dtype = "float32"
     model.matmul_precision = ""
     return config

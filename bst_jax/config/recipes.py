@@ -79,6 +79,7 @@ def _use_timeline_settings(config: ConfigDict) -> None:
     model.encoder_scale = 0.3
     model.match_scale = 1.0
     model.product_scale = 3.0
+    model.quantile_scale = 4.0
 
     train = config.train
     train.batch_size = 1024

@@ -50,4 +50,7 @@ def distance_from_even(attention_BHT: np.ndarray, mask_BL: np.ndarray) -> float:
 def _declared_names(batcher: Batcher) -> dict[str, str]:
     """The user's own name for each feature and cross, by its field."""
     names = {name: field.title or name for name, field in batcher.fields.derived.items()}
-    return names | {f.field: f"{f.scope} feature {f.column}" for f in batcher.store.features}
+    for feature in batcher.store.features:
+        names[feature.field] = f"{feature.scope} feature {feature.column}"
+        names[f"{feature.field}_quantile"] = f"quantile of {feature.column}"
+    return names

@@ -37,6 +37,7 @@ from bst_jax.model.interfaces import Traits
 from bst_jax.model.layers import ClickHead
 from bst_jax.model.own_parts import LabelledHead, refuse_leaky_head
 from bst_jax.model.position_bias import PositionDiscount
+from bst_jax.model.quantiles import Quantile
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Objective, batch_loss
@@ -148,6 +149,15 @@ class Family(ABC):
             derived.append(imported(str(reference), "data.features.derived", DerivedFeature)(store))
         return [*derived, Crosses(store, data)]
 
+    def _quantiles(self, store: EventStore) -> list[tuple[str, Quantile]]:
+        """An input of the MLP for each numeric feature that has several buckets."""
+        scale = self.config.model.quantile_scale
+        return [
+            (f"{field}_quantile", Quantile(field, len(info.edges) + 1, scale))
+            for field, info in store.schema.fields.items()
+            if scale and info.edges
+        ]
+
     def _with_head(
         self, make: Callable[..., ClickModel], batcher: Batcher, **additions: Any
     ) -> ClickModel:
@@ -164,13 +174,14 @@ class Family(ABC):
             for part in (ItemCountInputs, UserCountInputs)
             if part.field in counts
         ]
+        of_history = [(name, part(size)) for name, (part, size) in sized if size]
         bias = batcher.store.schema.position_bias
         model = make(
             encoder=self.encoder,
             head=ClickHead(keys.mlp_dims, rate, labels)
             if own is None
             else LabelledHead(own, labels),
-            additions=(*((name, part(size)) for name, (part, size) in sized if size), *counted),
+            additions=(*of_history, *counted, *self._quantiles(batcher.store)),
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
             compares_requests=compares,

@@ -28,7 +28,7 @@ from bst_jax.settings import DEFAULT_ITEM_DELAY
 FORMAT_VERSION = 4
 # By version: the keys whose defaults have changed since, with the values that behave as it did.
 # Any other key that a folder lacks does so at its default.
-_SINCE_V3 = {"data.position_bias": False}
+_SINCE_V3 = {"data.position_bias": False, "model.quantile_scale": 0.0}
 _SINCE_V2 = {
     "train.refit": False,
     "data.split.ties": "file_order",

@@ -73,7 +73,7 @@ def summary(name: str, runs: list[dict]) -> dict[str, str]:
         "Logs": str(len(runs)),
         "True AUC of the old order": f"{mean('old_auc'):.3f}",
         "Of the rule": f"{mean('rule_auc'):.3f}",
-        "Of `rank`": f"{mean('true_auc'):.3f}",
+        "Of the model": f"{mean('true_auc'):.3f}",
         "Error of the attention: mean, worst": f"{errors.mean():.1%}, {errors.max():.1%}",
         "True lift": f"{mean('true_lift'):+z.1%}",
         "Estimated": "no figure",

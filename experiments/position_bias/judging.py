@@ -64,8 +64,9 @@ def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
 def scored_attention(model: TrainedModel, lists: Lists) -> np.ndarray:
     """The mean `score` of these lists' items at each position, relative to the top."""
     rows = lists.table(lists.likes).drop(["label", "position"])
-    means = [
-        model.score(rows.append_column("position", pa.repeat(position, len(rows)))).mean()
-        for position in range(1, LIST_LENGTH + 1)
-    ]
+    with warnings.catch_warnings(action="ignore", category=InputWarning):  # The users are new.
+        means = [
+            model.score(rows.append_column("position", pa.repeat(position, len(rows)))).mean()
+            for position in range(1, LIST_LENGTH + 1)
+        ]
     return np.array(means) / means[0]

@@ -37,7 +37,7 @@ class NextItemFamily(TimelineFamily):
     scorer_class = NextItemScorer
     predicts_labels = False
     affordable_scores = 1_000_000_000
-    ignored_keys = ("position_dim", "summary_dim", "match_scale", "product_scale")
+    ignored_keys = ("position_dim", "summary_dim", "match_scale", "product_scale", "quantile_scale")
 
     def batcher(self, store: EventStore) -> Batcher:
         """All of an item's features are in its token."""
