@@ -50,7 +50,7 @@ def main(overrides: cli.Overrides) -> None:
     for ranked in filter(None, (request_table.section(metrics), ranking_section(metrics))):
         print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n")
     verdict = verdict_on(standing_of(metrics))
-    print(f"Should we ship this? {verdict.answer}", *verdict.findings, sep="\n", end="\n\n")
+    print(f"Should we ship this? {verdict.answer}", *verdict.findings)
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
     print(*filter(None, (waiting(metrics), delivered_model(metrics))), sep="\n")
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")

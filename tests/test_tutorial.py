@@ -72,7 +72,8 @@ def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     viewed = names["look"]["item_id"]
     context = {"device": "tablet", "platform": "AU"}
     unseen = load_run("runs/search").rank(names["hotels"], time=names["now"], context=context)
-    assert unseen["item_id"][0].as_py() != viewed
+    assert "position" not in names["hotels"]
     assert names["ranked"]["item_id"][0].as_py() == viewed
+    assert names["ranked"]["score"][0].as_py() > 1.5 * unseen["score"][0].as_py()
     exec(*python_blocks("requests.md"), names)
     assert len({*names["ranked"]["score"]}) == 3

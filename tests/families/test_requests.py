@@ -203,7 +203,7 @@ def test_two_devices_train_like_one(tmp_path):
     ]
     two = start("bst_jax.main", *flags, JAX_NUM_CPU_DEVICES="2")
     train_and_evaluate(config, tmp_path / "one")
-    assert "By test request AUC" in finish(two)
+    assert "the model, as served" in finish(two)
     np.testing.assert_allclose(scores_in(tmp_path / "two"), scores_in(tmp_path / "one"), atol=1e-4)
 
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from jax import export
 
-from bst_jax import load_run, train_and_evaluate
+from bst_jax import InputWarning, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.serving.exporting import write_export, write_vectors
@@ -75,6 +75,26 @@ def test_a_run_can_be_updated(name):
         events["timestamp"] += 100 * 86_400
     metrics = train_and_evaluate(config, "update", events=events)
     assert metrics["parent"]["folder"].endswith(name) and metrics["steps"] > 0
+
+
+def test_todays_recipe_finds_and_updates_a_run_that_reads_the_position():
+    config = load_run("timeline").config
+    today = load_config("log.py:timeline")
+    keys = ("data.position_bias", "model.quantile_scale")
+    assert not any(config[key] == today[key] for key in keys)
+    config.update_from_flattened_dict({key: today[key] for key in keys})
+    assert train_and_evaluate(config, "timeline") == read_json(Path("timeline/metrics.json"))
+
+    config.train.init_from = "timeline"
+    config.data.path = "all_impressions.parquet"
+    config.data.behaviour_path = "all_views.parquet"
+    train_and_evaluate(config, "update")
+    assert not any(load_run("update").config[key] for key in keys)
+
+
+def test_a_run_that_reads_the_position_warns_of_a_request_without_it():
+    with pytest.warns(InputWarning, match="each candidate's 'position'"):
+        load_run("timeline").rank({"item_id": ["i12", "i13"], "price": [20, 30]}, user="u1")
 
 
 @pytest.mark.parametrize("name", ["timeline", "updated"])

@@ -67,16 +67,17 @@ def test_a_row_with_a_request_id_or_a_position_has_no_click_yet(run, lacking, ha
     rows = without(NEWER, "label", *lacking)
     if has_column:
         rows = [row | {"label": None} for row in rows]
-    assert scores_after(run, rows) == scores_after(run, UNCLICKED)
+    unclicked = without(UNCLICKED, *lacking)
+    assert scores_after(run, rows) == scores_after(run, unclicked)
     model = load_run(run)
-    expected = model.score(NEWER, one_table(OLDER, UNCLICKED, VIEWED))
+    expected = model.score(NEWER, one_table(OLDER, unclicked, VIEWED))
     np.testing.assert_array_equal(model.score(NEWER, one_table(OLDER, rows, VIEWED)), expected)
 
 
 def test_the_mark_overrules_the_other_columns(run):
     bare = without(NEWER, "label", "request_id", "position")
     as_behaviour = scores_after(run, bare)
-    as_impressions = scores_after(run, UNCLICKED)
+    as_impressions = scores_after(run, without(UNCLICKED, "position"))
     assert as_behaviour != as_impressions
     marked = [row | {"is_behaviour": True} for row in without(NEWER, "label")]
     assert scores_after(run, marked) == as_behaviour

@@ -138,7 +138,7 @@ def test_a_row_may_list_a_request(tmp_path, labels):
     model = load_run(early)
     model.observe(VIEWED)
     model.observe([{key: x for key, x in row.items() if key != "y"} for row in lists[220:]])
-    model.observe([{"y": 1} | row for row in NEWER if row["label"]])
+    model.observe([row | {"y": 1, "position": None} for row in NEWER if row["label"]])
     assert_same_scores(model, whole)
     model = load_run(early)
     model.observe(VIEWED)

@@ -63,14 +63,20 @@ def runs(request, tmp_path_factory):
     untrained_run(early, folder / "early", events=before(SHOWN, CUT))
     dataset, scorer = load_dataset(config, events=SHOWN), open_run(folder / "whole").scorer
     split, store = dataset.splits["test"], dataset.store
-    batches = dataset.stream.for_scoring(split, np.arange(len(split)), slice(None))
-    logits = np.concatenate([scorer.logits(batch)[real, 0] for batch, real in batches])
     ids = (
         store.request_ids(split.events).to_pylist(),
         store.own_ids("item", split.events).to_pylist(),
     )
-    scores = dict(zip(zip(*ids, strict=True), probabilities(logits), strict=True))
-    return folder, lambda rows: [scores[row["request_id"], row["item_id"]] for row in rows]
+    scores = {}
+    for at_top, stream in ((False, dataset.stream), (True, dataset.stream.at_top())):
+        batches = stream.for_scoring(split, np.arange(len(split)), slice(None))
+        logits = np.concatenate([scorer.logits(batch)[real, 0] for batch, real in batches])
+        scores[at_top] = dict(zip(zip(*ids, strict=True), probabilities(logits), strict=True))
+
+    def trained(rows, at_top=False):
+        return [scores[at_top][row["request_id"], row["item_id"]] for row in rows]
+
+    return folder, trained
 
 
 def test_score_agrees_with_training_from_the_run_and_from_a_newer_log(runs):
@@ -95,8 +101,9 @@ def test_rank_after_observe_agrees_with_training_and_changes_no_file(runs):
         now = rows[0]["timestamp"]
         for log in (VIEWED, SHOWN):  # Some are sent twice.
             model.observe([e for e in before(log, now) if e["timestamp"] >= done - 120])
-        np.testing.assert_allclose(ranked(model, rows), trained(rows), atol=1e-5)
-        np.testing.assert_allclose(ranked(model, rows[:1]), trained(rows[:1]), atol=1e-5)
+        at_top = trained(rows, at_top=True)
+        np.testing.assert_allclose(ranked(model, rows), at_top, atol=1e-5)
+        np.testing.assert_allclose(ranked(model, rows[:1]), at_top[:1], atol=1e-5)
         done = now
     assert stamps(folder / "early") == files
 
@@ -143,7 +150,7 @@ def test_onnx_agrees_with_training(runs, tmp_path):
             own = past if name != given.name else rows if name == "item_id" else rows[:1]
             values = [event.get(name, "" if is_text else np.nan) for event in own]
             feed[given.name] = np.array(values, object if is_text else np.float64)
-        np.testing.assert_allclose(fresh.run(None, feed)[0], trained(rows), atol=2e-5)
+        np.testing.assert_allclose(fresh.run(None, feed)[0], trained(rows, at_top=True), atol=2e-5)
         (own,) = np.nonzero(whole.store["time"] == rows[0]["timestamp"] * 10**6)
         own = own[~whole.store.is_behaviour(own)]
         counts = {ITEM_COUNTS: whole.candidates(own[0], own).target[ITEM_COUNTS].astype(np.int64)}

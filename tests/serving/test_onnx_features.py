@@ -53,7 +53,7 @@ def ranked(model, candidates, **request):
     return np.array([scores[item] for item in ids])
 
 
-def test_a_search_with_positions_and_prices_is_ranked_in_one_call(tmp_path):
+def test_a_search_with_prices_is_ranked_in_one_call(tmp_path):
     shown, viewed = impressions()
     shown = [row | {"price": 60 + at % 37} for at, row in enumerate(shown)]
     options = TIMELINE | {
@@ -69,7 +69,6 @@ def test_a_search_with_positions_and_prices_is_ranked_in_one_call(tmp_path):
     for count in (1, 3, 70):  # The graph takes 64 candidates at a time.
         hotels = {
             "item_id": [f"i{(28 + n) % 70}" for n in range(count)],
-            "position": [n % 7 for n in range(count)],
             "price": [95 - 11 * n % 40 for n in range(count)],
         }
         expected = ranked(model, hotels, user="new", time=NOW, context={"device": "desk"})

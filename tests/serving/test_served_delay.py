@@ -35,7 +35,7 @@ def before(events, time):
 
 
 def one_table(shown, viewed):
-    names = ("user_id", "item_id", "timestamp", "label")
+    names = ("user_id", "item_id", "timestamp", "position", "label")
     return [{name: event.get(name) for name in names} for event in shown + viewed]
 
 

@@ -13,6 +13,7 @@ from tests.helpers import (
     ADDITIONS,
     TINY_SHOP,
     as_flags,
+    assert_trees_close,
     finish,
     scores_in,
     shop_config,
@@ -72,7 +73,7 @@ def test_two_hosts_score_like_one(tmp_path):
     assert ["Results:" in finish(host) for host in hosts] == [True, False]
     metrics = read_json(tmp_path / "two" / "metrics.json")
     assert (metrics["devices"], metrics["test"]["rows"]) == (2, 90)
-    assert metrics["valid"] == pytest.approx(expected["valid"], abs=1e-3)
+    assert_trees_close(metrics["valid"], expected["valid"], atol=1e-3)
     np.testing.assert_allclose(scores_in(tmp_path / "two"), scores, atol=1e-4)
 
 
@@ -88,7 +89,7 @@ def test_two_hosts_refit_and_update_like_one(tmp_path):
         rows = tmp_path / "one" / name / "predictions.parquet"
         np.testing.assert_allclose(two.score(rows), one.score(rows), atol=1e-4)
     earlier = read_json(tmp_path / "two/update/metrics.json")["parent"]["test"]
-    assert earlier == pytest.approx(expected["parent"]["test"], abs=1e-3)
+    assert_trees_close(earlier, expected["parent"]["test"], atol=1e-3)
 
 
 def test_a_host_that_dies_ends_the_other(tmp_path):

@@ -51,7 +51,7 @@ def dataset_of(tmp_path):
         folder = shutil.copytree(store.folder, tmp_path / f"store{next(numbers)}")
         np.save(folder / "label_lag.npy", lags * store["label"] * 10**6)
         delay = round(dataset.data.item_delay * 10**6)
-        index_items(folder, len(store["item_codes"]), delay, None)
+        index_items(folder, len(store["item_codes"]), delay, store.schema.position_bias)
         return family_of(config).dataset(EventStore(folder))
 
     return make

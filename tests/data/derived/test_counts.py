@@ -31,11 +31,15 @@ def scored_rows(dataset):
     return [*zip(*(own.to_pylist() for own in ids), strict=True)], dataset.batcher.gather(examples)
 
 
-def plain_item_counts(row, shown, delay):
+def plain_item_counts(row, shown, delay, attention):
     now = row["timestamp"]
     own = [e for e in shown if e["item_id"] == row["item_id"] and e["timestamp"] < now - delay]
     sizes = Counter((e["user_id"], e["timestamp"]) for e in shown)
-    own = [e | {"share": 2**16 // sizes[e["user_id"], e["timestamp"]]} for e in own]
+    totals = [sum(attention[: sizes[e["user_id"], e["timestamp"]]]) for e in own]
+    own = [
+        e | {"share": int(2**16 * attention[e["position"]] / total)}
+        for e, total in zip(own, totals, strict=True)
+    ]
     own.sort(key=lambda e: (e["timestamp"], e["label"], e["share"]))
     windows, clicks = [own, *(own[-size:] for size in WINDOWS)], [e for e in own if e["label"]]
     firsts = [*windows, *(clicks[-back:] for back in LATEST_CLICKS)]
@@ -57,9 +61,10 @@ def plain_user_counts(row, shown, viewed, delay):
     return columns
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
 @settings(max_examples=4)
 @given(st.integers(0, 99), st.sampled_from([0, 50, 60, 400]), st.booleans())
-def test_counts_are_those_of_a_plain_loop(tmp_path_factory, seed, delay, in_small_pieces):
+def test_counts_are_those_of_a_plain_loop(tmp_path_factory, has_bias, seed, delay, in_small_pieces):
     shown, viewed = impressions(seed=seed, users=5)
     np.random.default_rng(seed).shuffle(shown)
     with pytest.MonkeyPatch.context() as patch:
@@ -68,11 +73,15 @@ def test_counts_are_those_of_a_plain_loop(tmp_path_factory, seed, delay, in_smal
             patch.setattr(indexes, "CHUNK_ROWS", 37)
             patch.setattr(item_events, "_ROWS_AT_ONCE", 100)
         folder = tmp_path_factory.mktemp("counts")
-        names, batch = scored_rows(dataset_of(folder, shown, viewed, {"data.outcome_delay": delay}))
+        options = {"data.outcome_delay": delay, "data.position_bias": has_bias}
+        dataset = dataset_of(folder, shown, viewed, options)
+        names, batch = scored_rows(dataset)
     by_name = {(row["request_id"], row["item_id"]): row for row in shown}
     rows = [by_name[name] for name in names]
     assert len(rows) == sum(row["timestamp"] >= START + 10_000 for row in shown)
-    assert batch.target[ITEM_COUNTS].tolist() == [plain_item_counts(r, shown, delay) for r in rows]
+    attention = dataset.store.schema.position_bias.attention if has_bias else [1] * 7
+    of_items = [plain_item_counts(row, shown, delay, attention) for row in rows]
+    assert batch.target[ITEM_COUNTS].tolist() == of_items
     of_users = [plain_user_counts(row, shown, viewed, delay) for row in rows]
     assert batch.target[USER_COUNTS].tolist() == of_users
 
