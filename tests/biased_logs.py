@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.data.store.position_fit import Impressions
+from bst_jax.data.store.list_layout import Impressions
 from tests.helpers import START
 
 LENGTH = 8
@@ -22,7 +22,9 @@ class BiasedLog(NamedTuple):
     def impressions(self):
         requests = np.indices(self.items.shape)[0].ravel()
         positions = np.tile(POSITIONS, len(self.items)).astype(np.float32)
-        return Impressions(self.items.ravel(), requests, requests, positions, self.clicks.ravel())
+        labels = self.clicks.ravel()
+        weights = np.ones(len(labels))
+        return Impressions(self.items.ravel(), requests, requests, positions, labels, weights)
 
     def table(self):
         rows = self.impressions()

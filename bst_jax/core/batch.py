@@ -20,6 +20,9 @@ REPEATS = "repeats"
 AFFINITIES = "affinities"
 # Live counts of the target's item among all users, and of its user with and without that item.
 ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
+# A user's counts are a table with a row each for their impressions, clicks and behaviour.
+USER_COUNTS_SHAPE = (3, 5)
+EVENTS, LATEST_AGE, EVENTS_WITH_ITEM, AGE_WITH_ITEM, EVENTS_SINCE_ITEM = range(5)  # its columns
 WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted
 WHOLE_SHARE = 2**16  # A row's share of its list's attention is counted in these units.
 LATEST_CLICKS = (1, 4, 16)  # its clicks whose ages are told, counted from the latest

@@ -19,8 +19,8 @@ from bst_jax.evaluation.statistics import Difference, Variance, variance_of_user
 class Change(NamedTuple):
     """What a change of order does to some requests."""
 
-    factors: np.ndarray  # for each row, the clicks that one logged click would gain
-    slopes: np.ndarray  # of the total gain, by the log attention in each bucket of each curve
+    factors: np.ndarray  # each row's weight less 1: the clicks that a logged click would gain
+    slopes: np.ndarray  # the gradient of the total gain in each curve's log attention
 
     def less(self, other: "Change") -> "Change":
         return Change(self.factors - other.factors, self.slopes - other.slopes)
@@ -37,13 +37,14 @@ class LoggedRequests:
         requests: np.ndarray,
         labels: np.ndarray,
     ) -> None:
-        """`requests` numbers the rows' requests in ascending order. The label −1 is no click."""
+        """`requests` numbers the rows' requests in ascending order. A missing label is no click."""
         store = histories.store
         positions = store["shown"].take(rows)
         self._kept = ~np.isin(requests, requests[~is_position(positions)])
         rows = rows[self._kept]
         self._requests = requests[self._kept]
         self._positions = positions[self._kept]
+        # Each request's positions from the top, which another order would fill anew.
         self._slots = self._positions[np.lexsort((self._positions, self._requests))]
         self.users = store["user"].take(rows)
         self.clicks = (labels[self._kept] == 1).astype(np.float64)
@@ -63,7 +64,7 @@ class LoggedRequests:
         return expected
 
     def reordered(self, scores: np.ndarray) -> Change:
-        """The change if the highest scores got the top positions. Tied rows share theirs."""
+        """The change if the highest scores got the top positions. Ties count as if shuffled."""
         scores = scores[self._kept]
         order = np.lexsort((-scores, self._requests))
         tie_of_slot = changes(self._requests[order], scores[order]).cumsum() - 1
@@ -91,13 +92,13 @@ class LoggedRequests:
 
 
 class ClickLift:
-    """Adds up the changes of a split's requests, a stretch at a time."""
+    """Adds up the changes of a split's requests, a chunk at a time."""
 
     def __init__(self, attention: Attention) -> None:
         curves = filter(None, (attention.new, attention.familiar))
         self._covariances = [curve.covariance for curve in curves]
         self._slopes = np.zeros(sum(map(len, self._covariances)))
-        self._by_user: list[np.ndarray] = []  # rows of a user, their clicks and their gain
+        self._by_user: list[np.ndarray] = []  # with the columns user, clicks and gained clicks
         self._expected_squares = 0.0
 
     def add(self, logged: LoggedRequests, change: Change) -> None:

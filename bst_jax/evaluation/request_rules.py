@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bst_jax.core.batch import EVENTS_SINCE_ITEM, LATEST_AGE
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.store.item_events import ItemEvents
@@ -68,5 +69,5 @@ def _is_latest_item(histories: Histories, rows: np.ndarray) -> np.ndarray:
     store = histories.store
     users, items, times = (store[name].take(rows) for name in ("user", "item", "time"))
     found = Repeats(store, users).by_kind(users, items, histories.stops_of(rows), times)[:, 1:]
-    ages = np.where(found[..., 1] > 0, found[..., 1], np.inf)
-    return ((found[..., 4] == 1) & (ages == ages.min(1, keepdims=True))).any(1)
+    ages = np.where(found[..., LATEST_AGE] > 0, found[..., LATEST_AGE], np.inf)
+    return ((found[..., EVENTS_SINCE_ITEM] == 1) & (ages == ages.min(1, keepdims=True))).any(1)

@@ -175,7 +175,9 @@ class Family(ABC):
             if part.field in counts
         ]
         of_history = [(name, part(size)) for name, (part, size) in sized if size]
-        bias = batcher.store.schema.position_bias
+        discount = None
+        if bias := batcher.store.schema.position_bias:
+            discount = PositionDiscount(tuple(bias.attention), tuple(bias.exempt_labels))
         model = make(
             encoder=self.encoder,
             head=ClickHead(keys.mlp_dims, rate, labels)
@@ -185,7 +187,7 @@ class Family(ABC):
             dtype=keys.dtype,
             matmul_precision=keys.matmul_precision,
             compares_requests=compares,
-            discount=PositionDiscount(tuple(bias.attention)) if bias else None,
+            discount=discount,
         )
         if own is not None:
             outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), batcher.sample())

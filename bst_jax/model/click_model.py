@@ -121,9 +121,10 @@ class Network(nn.Module):
             outputs = outputs._replace(sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
         if discount is None:
             return outputs
-        terms_BN = discount(jnp.stack([*logits.values()], 1), batch)
-        terms = dict(zip(logits, terms_BN.T, strict=True))
-        discounted = {label: logits[label] + terms[label] for label in logits}
+        labels = [label for label in logits if label not in discount.exempt_labels]
+        terms_BN = discount(jnp.stack([logits[label] for label in labels], 1), batch)
+        terms = dict(zip(labels, terms_BN.T, strict=True))
+        discounted = logits | {label: logits[label] + terms[label] for label in labels}
         return outputs._replace(logits=discounted, position_terms=terms[main])
 
     @nn.nowrap

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, WHOLE_SHARE, WINDOWS
+from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, USER_COUNTS_SHAPE, WHOLE_SHARE, WINDOWS
 
 
 class ItemCountInputs(nn.Module):
@@ -32,7 +32,7 @@ class UserCountInputs(nn.Module):
     field = USER_COUNTS
 
     def __call__(self, counts_BF: jax.Array) -> jax.Array:
-        by_kind = counts_BF.astype(jnp.float32).reshape(-1, 3, 5)
+        by_kind = counts_BF.astype(jnp.float32).reshape(-1, *USER_COUNTS_SHAPE)
         events, age, with_item, item_age, back = (by_kind[..., column] for column in range(5))
         nearness = jnp.where(back > 0, 1 / jnp.maximum(back, 1), 0)
         parts = [_size(events), *_age(age), jnp.log1p(with_item), *_age(item_age)]

@@ -6,17 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from bst_jax.core.batch import (
+    AGE_WITH_ITEM,
     DISPLAY_POSITION,
     FIRST_CODE,
     LATEST_CLICK_POSITION,
     USER_COUNTS,
+    USER_COUNTS_SHAPE,
     Batch,
 )
 from bst_jax.model.counts import UserCountInputs
 
 VISIT_SECONDS = 3600  # An item that the user met within this time is part of the same visit.
 _NEVER = 1e-30  # It stands for a probability of 0, whose logarithm would give no gradient.
-_NEAR_STEPS = np.arange(-1, 4)  # from the latest click, which each get an input of their own
+_NEAR_STEPS = np.arange(-1, 4)  # These distances from the latest click are one-hot inputs.
 
 
 class PositionDiscount(nn.Module):
@@ -28,6 +30,7 @@ class PositionDiscount(nn.Module):
     """
 
     attention: tuple[float, ...]  # in each bucket of positions, from the top
+    exempt_labels: tuple[str, ...] = ()  # whose logits `Network` does not discount
 
     @nn.compact
     def __call__(self, appeal_BN: jax.Array, batch: Batch) -> jax.Array:
@@ -42,10 +45,11 @@ class PositionDiscount(nn.Module):
 
 
 class Revisits(nn.Module):
-    """A learned correction of the discount, for an item that the user met earlier in this visit.
+    """A learned correction of the discount, for an item that the user has seen in this visit.
 
-    Users who come back to a list go on below their latest click, and they find an item that they
-    are looking for wherever it is. Other items, and all rows at the top, get no correction.
+    Such an item is mostly part of a list that the user has come back to. They do not scan it from
+    the top again, but go on below their latest click, or straight to an item that they remember.
+    Other items, and all rows at the top, get no correction.
     """
 
     width: int = 32
@@ -64,6 +68,6 @@ class Revisits(nn.Module):
         hidden_BF = nn.leaky_relu(nn.Dense(self.width, name="hidden")(jnp.concatenate(inputs, 1)))
         correction_B1 = nn.Dense(1, kernel_init=nn.initializers.zeros, name="output")(hidden_BF)
 
-        item_ages_BK = batch.target[USER_COUNTS].reshape(-1, 3, 5)[..., 3]
+        item_ages_BK = batch.target[USER_COUNTS].reshape(-1, *USER_COUNTS_SHAPE)[..., AGE_WITH_ITEM]
         was_met_B1 = ((item_ages_BK > 0) & (item_ages_BK <= VISIT_SECONDS)).any(1)[:, None]
         return jnp.where(was_met_B1 & (buckets_B1 > 0), correction_B1, 0)

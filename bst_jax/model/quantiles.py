@@ -11,10 +11,10 @@ class Quantile(nn.Module):
     """The feature's bucket, from −scale for the lowest to scale for the highest. A blank is 0.
 
     Embeddings do not know that buckets have an order, so they must learn a trend bucket by bucket.
-    A log with few clicks is overfitted before they have.
+    A log with few clicks is overfitted before they have learned it.
     """
 
-    field: str
+    field: str  # `Network` passes the target's codes of this field.
     buckets: int
     scale: float
 

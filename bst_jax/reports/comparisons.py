@@ -14,7 +14,7 @@ RULES = {
     "clicks_over_expected": "clicks over expected clicks",
     "latest_item": "the latest item first",
 }
-_READ_THE_ORDER = ("order_shown", "latest_item")
+_READ_THE_ORDER = ("order_shown", "latest_item")  # The latter keeps the other items as shown.
 
 
 class Comparison(NamedTuple):
@@ -61,8 +61,13 @@ class Standing:
 
     @property
     def best_rule(self) -> Comparison | None:
-        """The rule over which the model gains least, other than the order shown."""
-        rules = [own for own in self.rules if own.rival != ORDER_SHOWN and not own.is_undecided]
+        """The rule over which the model gains least, other than the order shown.
+
+        There is none if the measure cannot judge one of them, since that one may be the best.
+        """
+        rules = [own for own in self.rules if own.rival != ORDER_SHOWN]
+        if any(own.is_undecided for own in rules):
+            return None
         return min(rules, key=lambda own: own.gain, default=None)
 
     def amount(self, gain: float) -> str:
@@ -74,7 +79,7 @@ def judged_split(metrics: dict) -> str:
 
 
 def standing_of(metrics: dict) -> Standing:
-    """By what the model is served for: a request's order, a list from the catalogue, or scores."""
+    """The standing by the model's use: to order a request, to recommend, or to score rows."""
     split = judged_split(metrics)
     own = metrics[split]
     earlier = metrics.get("parent", {}).get(split, {})
@@ -107,20 +112,17 @@ def request_standing(requests: dict, earlier: dict, metrics: dict) -> Standing:
 def _limits_of_logged_clicks(bias: dict | None, tells_order: bool) -> tuple[tuple[str, ...], str]:
     """The rules that logged clicks favour, and why the verdict has no gain in clicks."""
     if bias is None:
-        remark = "The gain in clicks cannot be estimated, since the log has no column of positions."
+        remark = "The gain in clicks cannot be estimated, since the log has no display positions."
         if not tells_order:
             return (), remark
-        return _READ_THE_ORDER, f"{remark} Name one in data.columns.position."
+        return _READ_THE_ORDER, f"{remark} Name their column in data.columns.position."
     if not bias["falls"]:
         return (), (
-            "Clicks are not shown to fall with the position, so another order of the same items "
+            "Clicks do not clearly fall with the position, so another order of the same items "
             "may gain none. The model is judged by how well it tells which items are clicked."
         )
-    return tuple(RULES), (
-        "The gain in clicks cannot be estimated. This log cannot separate position from appeal, "
-        f"since {bias['doubt'] or 'no held-out click has a position'}. Shuffle the order in a "
-        "small share of the requests, or log for longer."
-    )
+    reason = bias["doubt"] or "No held-out click has a position."
+    return tuple(RULES), f"The gain in clicks cannot be estimated. {reason}"
 
 
 def _catalogue_standing(ranking: dict, earlier: dict) -> Standing:
@@ -138,7 +140,10 @@ def _row_standing(own: dict, earlier: dict, labelled: bool) -> Standing:
         ITEM_AND_POSITION: "the item's click rate and its position",
     }
     rules = [Comparison(titles[name], gain) for name, gain in own.get("auc_gain", {}).items()]
-    remark = "The gain in clicks cannot be estimated, since no request holds several items."
+    remark = (
+        "The gain in clicks cannot be estimated, since the log has no requests of several items. "
+        "If a column tells them apart, name it in data.columns.request."
+    )
     return Standing("AUC", rules, _over_earlier(earlier, "auc"), [remark])
 
 

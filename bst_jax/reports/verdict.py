@@ -18,7 +18,7 @@ _MEANINGS = {
         "AUC is how often a positive row scores higher than a negative one. Guessing has 0.5, and "
         "a perfect model has 1."
     ),
-    "recall": "Recall is the share of the items that a user took next which their list holds.",
+    "recall": "Recall is the share of a user's next items that were in their recommended list.",
 }
 
 
@@ -54,7 +54,7 @@ def _answer(standing: Standing) -> tuple[str, str]:
         return "This log cannot tell.", "unclear"
     if standing.order_shown and standing.order_shown.wins:
         return "Perhaps. It beats the order shown, but a simple rule may do as well.", "unclear"
-    return "Not yet. The model is not shown to beat what is simpler.", "unclear"
+    return "Not yet. The model does not clearly beat the simple rules.", "unclear"
 
 
 def _findings(standing: Standing) -> list[str]:
@@ -71,14 +71,16 @@ def _findings(standing: Standing) -> list[str]:
         findings.append(_sentence("The model", best._replace(rival=rival), standing))
 
     others = [own for own in standing.rules if own not in (shown, best) and not own.is_undecided]
+    if not best and (wins := [own.rival for own in others if own.wins]):
+        findings.append(f"The model beats {listed(wins)}.")
     if losses := [own.rival for own in others if own.loses]:
-        findings.append(f"It also loses to {listed(losses)}.")
+        findings.append(f"It loses to {listed(losses)}.")
     if ties := [own.rival for own in others if not (own.wins or own.loses)]:
         findings.append(f"It only ties with {listed(ties)}.")
     if undecided := [own.rival for own in standing.rules if own.is_undecided]:
         findings.append(
-            f"It cannot be compared with {listed(undecided)}. Users click what is shown first, so "
-            "logged clicks favour any rule that follows the old order."
+            f"The model cannot be compared with {listed(undecided)}. Users click what is shown "
+            "first, so logged clicks favour any rule that follows the old order."
         )
     return findings
 
@@ -90,8 +92,8 @@ def _gain_in_clicks(shown: Comparison) -> str:
     amount = f"{abs(shown.gain):.1%} {'more' if shown.gain >= 0 else 'fewer'} clicks"
     tie = "" if shown.wins or shown.loses else " That includes no change, so it is only a tie."
     return (
-        f"Its order would bring an estimated {amount} than the order shown, and most likely "
-        f"between {low:+z.1%} and {high:+z.1%}.{tie}"
+        f"Its order would bring an estimated {amount} than the order shown. The true change is "
+        f"most likely between {low:+z.1%} and {high:+z.1%}.{tie}"
     )
 
 

@@ -49,8 +49,7 @@ def _rival_label(comparison: Comparison, standing: Standing) -> str:
 
 def attention_by_position(bias: dict) -> Axes:
     """Draws the entry `position_bias` of a run's metrics."""
-    height = "Click rate" if bias["doubt"] else "Attention"
-    axes = new_axes("Position", f"{height}, relative to the top")
+    axes = new_axes("Position", "Attention, relative to the top")
     curves = [("Items that are new to the user", bias, BLUE)]
     if "familiar" in bias:
         curves.append(("Items that they clicked or viewed before", bias["familiar"], ORANGE))

@@ -12,7 +12,7 @@ _VARYING_SHARE = 0.1  # of the requests
 
 
 def per_candidate_features(store: EventStore) -> list[Feature]:
-    """Those whose value varied within the training requests, but for the display position."""
+    """The context features that varied within the training requests, except the position."""
     rows = store["train_rows"][:_SAMPLE_ROWS]
     is_first = request_starts(store, rows)
     if is_first.mean() > 0.5:  # The log has no lists.
@@ -23,6 +23,6 @@ def per_candidate_features(store: EventStore) -> list[Feature]:
         differs = changes(store[feature.field].take(rows)) & ~is_first
         return len(np.unique(requests[differs])) > _VARYING_SHARE * requests[-1]
 
-    unasked = {"action", *store.schema.top_codes}
-    context = [f for f in store.features if f.scope == "context" and f.field not in unasked]
+    not_required = {"action", *store.schema.top_codes}
+    context = [f for f in store.features if f.scope == "context" and f.field not in not_required]
     return list(filter(varies, context))

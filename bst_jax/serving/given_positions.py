@@ -14,7 +14,7 @@ SHOWN = "shown"  # the key of the positions among a chunk's columns and a store'
 def position_name(schema: Schema, data: DataSettings) -> str:
     """The column of the positions in a run's inputs, or '' if the run has none.
 
-    Only that very name counts, since a column such as `rank` may be one of the run's features.
+    The other usual names are not tried, since a column such as `rank` may be one of its features.
     """
     stated = data.columns.position
     is_default = stated == ColumnNames.position

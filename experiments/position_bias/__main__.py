@@ -4,6 +4,7 @@ python -m experiments.position_bias --path=ranklens --workdir=runs/position_bias
 
 Each simulated site of `simulation.py` writes a log for each seed, and a run trains on it. The
 model that the run delivers then ranks the lists of other users, and is judged by their real likes.
+The true lift is that of these other users, while the run estimates it on its own test rows.
 """
 
 import json
@@ -18,7 +19,7 @@ from experiments.position_bias import judging
 from experiments.position_bias.simulation import SITES, Lists, read_lists, simulate
 
 _PATH = flags.DEFINE_string("path", None, "The folder of RankLens.", required=True)
-_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
+_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
 _SITES = flags.DEFINE_list("sites", [*SITES], "The simulated sites.")
 _SEEDS = flags.DEFINE_integer("seeds", 5, "The number of logs of each site.")
 _KEYS = flags.DEFINE_string("keys", "{}", "Config keys to change, as JSON. Use a new --workdir.")

@@ -1,4 +1,4 @@
-"""What a run is truly worth on a simulated log, to judge by the likes that its log hides."""
+"""What a run is truly worth on a simulated log, as judged by the likes that the log hides."""
 
 import warnings
 
@@ -38,7 +38,7 @@ def rule_scores(simulated: Simulated, attention: np.ndarray) -> np.ndarray:
 def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
     """The scores that `rank` gives to the judged users' lists, once the log has ended.
 
-    It knows only the clicks on each user's earlier lists, and is passed the old positions.
+    `rank` is passed the old positions, and reads only the part of a history before its `time`.
     """
     lists = simulated.judged
     later = SECONDS_APART * (simulated.logged.requests.max() + 1)

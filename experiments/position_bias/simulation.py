@@ -15,7 +15,7 @@ import pyarrow as pa
 
 LIST_LENGTH = 24
 START = 1_637_000_000  # seconds since 1970
-SECONDS_APART = 300  # The real lists lie within 20 minutes, which leaves live counts no time.
+SECONDS_APART = 300  # The real lists all lie within 20 minutes, too close for live counts.
 JUDGED_SHARE = 0.2  # of the users, who are kept out of the log
 
 
@@ -81,7 +81,10 @@ def by_like_rate(lists: Lists) -> np.ndarray:
 
 
 def by_own_likes(lists: Lists) -> np.ndarray:
-    """An old ranker that knows something of each user's taste which the log does not show."""
+    """An old ranker that knows something of each user's taste which the log does not show.
+
+    That breaks an assumption of the estimate, on purpose.
+    """
     return by_popularity(lists) + 0.25 * lists.likes
 
 

@@ -28,7 +28,7 @@ REQUESTS = st.lists(
 
 def known(attention):
     bias = PositionBias([*range(len(attention))], list(attention))
-    return Attention(FittedBias(bias, np.zeros((len(attention),) * 2), 1), None, "")
+    return Attention(FittedBias(bias, np.zeros((len(attention),) * 2), -1, 0), None, "")
 
 
 def logged_requests(attention, requests, positions, labels):

@@ -62,7 +62,7 @@ def test_an_update_is_first_compared_with_the_earlier_model(earlier, answer, ver
     assert verdict.findings[0].startswith(f"The update {verb} the earlier model")
 
 
-@pytest.mark.parametrize("bias", [None, {"falls": True, "doubt": "of its order"}])
+@pytest.mark.parametrize("bias", [None, {"falls": True, "doubt": "Its order is fixed."}])
 def test_losing_to_the_old_order_on_the_clicks_that_it_caused_is_no_loss(bias):
     metrics = metrics_with(LOSS, WIN, "auc", bias)
     verdict = verdict_of(metrics)
@@ -74,3 +74,12 @@ def test_losing_to_the_old_order_on_the_clicks_that_it_caused_is_no_loss(bias):
 def test_without_a_fall_of_attention_the_served_auc_decides():
     metrics = metrics_with(LOSS, WIN, "auc", {"falls": False, "doubt": ""})
     assert verdict_of(metrics).answer == "No. The model loses to the order shown."
+
+
+def test_no_rule_is_called_the_best_while_another_cannot_be_judged():
+    metrics = metrics_with(LOSS, WIN, "auc", {"falls": True, "doubt": "Its order is fixed."})
+    rules = metrics["test"]["requests"]["baselines"]
+    rules["latest_item"] = rules["order_shown"]
+    findings = verdict_of(metrics).findings
+    assert findings[0] == "The model beats the recent click rate."
+    assert "best" not in str(findings)

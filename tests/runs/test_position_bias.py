@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import spearmanr
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
+from bst_jax.evaluation.attention import Attention
 from tests.biased_logs import LENGTH, POSITIONS, biased_log
 from tests.helpers import START, TIMELINE
 
@@ -117,3 +118,57 @@ def test_a_position_that_is_a_job_stays_a_feature():
     schema = load_dataset(config, events=events).store.schema
     assert [feature.column for feature in schema.features] == ["position"]
     assert not schema.position_column
+
+
+def with_positions(events, positions):
+    return events.drop("position").append_column("position", pa.array(positions))
+
+
+def doubt_about(events):
+    return Attention.of(load_dataset(config_of(), events=events).batcher.histories).doubt
+
+
+def test_sampled_negatives_give_no_figure():
+    is_kept = np.random.default_rng(0).random(LOG.clicks.size) < 0.15
+    assert "rows are missing" in doubt_about(
+        LOG.table().filter(is_kept | (LOG.clicks.ravel() == 1))
+    )
+
+
+@pytest.mark.parametrize(("blank_share", "is_doubted"), [(0.01, False), (0.5, True)])
+def test_a_few_blank_positions_cost_no_figure(blank_share, is_doubted):
+    is_blank = np.random.default_rng(0).random(LOG.clicks.size) < blank_share
+    positions = np.where(is_blank, None, LOG.table()["position"])
+    doubt = doubt_about(with_positions(LOG.table(), positions))
+    assert "repeated or missing" in doubt if is_doubted else doubt == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("position", "data.features.context"), ("place", "data.columns.position")]
+)
+def test_positions_that_are_no_numbers_are_refused(name, key):
+    events = with_positions(LOG.table().slice(0, 4000), [f"p{n}" for n in POSITIONS] * 500)
+    with pytest.raises(UserError, match="positions that are no numbers, such as 'p1'"):
+        load_dataset(config_of({key: name}), events=events.rename_columns({"position": name}))
+
+
+def test_a_declared_position_that_shows_no_bias_is_not_dropped_in_silence():
+    events = biased_log(POSITIONS / LENGTH).table().drop("request_id")
+    dataset = load_dataset(config_of({"data.features.context": "position"}), events=events)
+    assert "The column 'position' is not used." in str(dataset.store.schema.notes)
+
+
+def test_a_label_that_only_clicks_have_is_not_discounted(tmp_path):
+    events = LOG.table().slice(0, 8000)
+    clicks = events["label"].to_numpy()
+    likes = clicks * np.random.default_rng(0).integers(2, size=len(clicks))
+    events = events.append_column("rated", pa.array(likes, mask=clicks == 0))
+    events = events.append_column("bought", pa.array(likes))
+    options = {"data.columns.labels": "label,rated,bought", "train.num_epochs": 1}
+    train_and_evaluate(config_of(options), tmp_path, events=events)
+    model = load_run(tmp_path)
+    rows = {"user_id": [1, 1], "item_id": [1, 1], "timestamp": [START] * 2, "position": [1, 5]}
+    click, rated, bought = (model.score(rows, outcome=x) for x in ("label", "rated", "bought"))
+    assert rated[1] == rated[0]
+    assert bought[1] / bought[0] == pytest.approx(click[1] / click[0], rel=1e-4)
+    assert click[1] < click[0] / 3

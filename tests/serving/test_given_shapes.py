@@ -144,7 +144,8 @@ def test_a_row_may_list_a_request(tmp_path, labels):
     model.observe(VIEWED)
     model.observe(lists[220:])
     assert_same_scores(model, whole)
-    np.testing.assert_allclose(whole.score(lists[220:]), whole.score(NEWER), atol=1e-6)
+    from_one = [row | {"position": row["position"] + 1} for row in NEWER]
+    np.testing.assert_allclose(whole.score(lists[220:]), whole.score(from_one), atol=1e-6)
 
 
 def test_joined_lists_get_a_score_for_each_item_with_its_position(tmp_path):

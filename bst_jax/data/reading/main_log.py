@@ -84,7 +84,7 @@ def read_log(
         # The order in a list is a position only if the list is a request, and no basket.
         has_requests = "request" in extras
         table = events if has_requests else as_written["events"]
-        positions = find_positions(db, table, data, homes, has_requests)
+        positions = find_positions(db, table, data, [*homes], has_requests)
     if positions:
         extras.setdefault("shown", events.require(positions.name, "data.columns.position"))
     dropped = (

@@ -30,7 +30,7 @@ def doubt_about_order(
     # `shown_text` is the place on the page, and `position` the row's number in the file.
     place = "try_cast(shown_text AS DOUBLE)" if "shown" in extras else "position"
     db.execute(f"""CREATE TABLE order_sample AS
-        SELECT count(*) AS size, count(DISTINCT {place}) AS places,
+        SELECT count(*) AS size, count({place}) AS placed, count(DISTINCT {place}) AS places,
             list(label ORDER BY {place}, position) AS labels,
             list(item_id ORDER BY {place}, position) AS items
         FROM (FROM events LIMIT {_SAMPLE_ROWS}) GROUP BY user_id, time, request_text
@@ -62,8 +62,8 @@ def doubt_about_order(
 
 
 def repeats_positions(db: Connection) -> bool:
-    """Whether many of the requests that `doubt_about_order` sampled repeat or lack a position."""
-    return _holds_for(db, "places < size", "true", _REPEATING_SHARE)
+    """Whether many requests of `doubt_about_order`'s sample repeat a position or lack most."""
+    return _holds_for(db, "places < placed OR 2 * placed <= size", "true", _REPEATING_SHARE)
 
 
 def unreadable_positions(db: Connection) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 
-NO_POSITION = np.inf  # It stands in the store's array `shown` for a row that has none.
+NO_POSITION = np.inf  # the position of a row that has none, in the store's array `shown`
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class PositionBias:
 
     positions: Sequence[float]  # the first of each bucket, from the top
     attention: Sequence[float]  # in each bucket, as a multiple of the top's
+    exempt_labels: Sequence[str] = ()  # which are recorded only after a click
 
     @property
     def edges(self) -> Sequence[float]:
@@ -48,7 +49,7 @@ class PositionBias:
         return np.where(is_position(positions), shares, 1 / sizes)
 
     def codes(self, positions: np.ndarray) -> np.ndarray:
-        """The positions as a batch holds them, which is how any number is coded."""
+        """The positions as a batch holds them, coded as a numeric feature's buckets are."""
         codes = np.where(is_position(positions), FIRST_CODE + self.buckets(positions), UNKNOWN)
         return codes.astype(np.int32)
 

@@ -11,29 +11,31 @@ import numpy as np
 from scipy import sparse
 
 from bst_jax.data.store.indexes import changes
+from bst_jax.data.store.list_layout import Impressions, Layout, has_fixed_order, layout_of
 from bst_jax.data.store.position_bias import PositionBias, is_position
 
-_OWN_BUCKETS = 30  # So many positions have a bucket each. Beyond them, the buckets grow.
+_OWN_BUCKETS = 30  # The bucket of this position is the first to hold several.
 _BUCKET_GROWTH = 1.2
-_STRAY_SHARE = 0.01  # A position above the top has less than this share of the commonest's rows.
-_GROUP_ROWS = 256  # An item's appeal is taken to hold for so many of its rows.
+_MOST_PAGED_POSITIONS = 500
+_GROUP_ROWS = 256  # An item's appeal is taken to hold for so many of its impressions.
 _SMOOTHNESSES = 10.0 ** np.arange(4, -3, -1)
-_SLOPE_DEVIATION = 3.0  # of the prior on the power by which attention falls
+_SLOPE_DEVIATION = 3.0  # the prior's standard deviation of k, where attention ≈ position ** k
 _NEWTON_STEPS = 50
-_LARGEST_ERROR = 0.3  # in the logarithm of the attention, at the median row's position
-_LARGEST_RISE = 1.5  # A column whose clicks rise more is an outcome, as a playback position is.
-_FEWEST_PAIRS = 100
-_FEWEST_SWAPS = 0.01  # as a share of the times that two neighbours meet again
+_LARGEST_ERROR = 0.3  # of `FittedBias.mean_log`
+# If clicks are this many times as frequent below the top as at it, the column is no display
+# position but an outcome, as a playback position is.
+_LARGEST_RISE = 1.5
+_Z95 = 1.96
 
-
-class Impressions(NamedTuple):
-    """Some training rows, with those of each request next to each other."""
-
-    items: np.ndarray
-    times: np.ndarray
-    requests: np.ndarray  # numbered from 0
-    positions: np.ndarray
-    labels: np.ndarray
+_INSEPARABLE = "This log cannot separate position from appeal, since"
+FIXED_ORDER = (
+    f"{_INSEPARABLE} its items hardly ever change places with each other. Shuffle the order in a "
+    "small share of the requests."
+)
+FEW_MOVES = (
+    f"{_INSEPARABLE} too few of its clicked items were shown in several places. Log for longer, or "
+    "shuffle the order in a small share of the requests."
+)
 
 
 class _Curve(NamedTuple):
@@ -47,78 +49,104 @@ class FittedBias(NamedTuple):
 
     bias: PositionBias
     covariance: np.ndarray  # of the logarithms of its attention
-    middle: int  # the bucket of the median row, or else the second one
+    mean_log: float  # the mean logarithm of the attention, over the rows below the top
+    error: float  # the standard error of that mean
     doubt: str = ""  # why the log cannot tell attention from appeal, if it cannot
 
     @property
     def is_precise(self) -> bool:
-        return bool(np.sqrt(self.covariance[self.middle, self.middle]) <= _LARGEST_ERROR)
+        return self.error <= _LARGEST_ERROR
 
     @property
     def falls(self) -> bool:
-        """Whether the median row surely gets less attention than the top one."""
-        return bool(self.intervals()[self.middle, 1] < 1)
+        """Whether the rows below the top surely get less attention than those at it."""
+        return self.mean_log + _Z95 * self.error < 0
 
     def intervals(self) -> np.ndarray:
         """The ends of each bucket's 95% interval, as [buckets, 2]."""
-        margins = 1.96 * np.sqrt(np.diag(self.covariance))
+        margins = _Z95 * np.sqrt(np.diag(self.covariance))
         return np.array(self.bias.attention)[:, None] * np.exp(margins[:, None] * [-1, 1])
 
 
 def fit_position_bias(rows: Impressions, chosen: np.ndarray | bool = True) -> FittedBias | None:
-    """The bias of the `chosen` rows. None if they lack clicks, or what could be display positions.
+    """The bias of the `chosen` rows. It is None if they have no clicks or no display positions.
 
-    Where too few items change places, the whole fall of the click rate counts as attention. Any
-    share of it that was left to the items would teach a model the old order.
+    Where too few items were shown in several places, the whole fall of the click rate counts as
+    attention. Any share of it that was left to the items would teach a model the old order.
     """
-    doubt = "its items hardly ever change places with each other" if _has_fixed_order(rows) else ""
     kept = is_position(rows.positions) & chosen
-    sizes = _size_classes(rows.requests)[kept]
-    rows = Impressions(*(column[kept] for column in rows))
-    starts, depths = _bucket_starts(rows.positions)
-    if len(starts) < 2 or not rows.labels.any():
+    if not rows.labels[kept].any():
         return None
-    buckets = np.searchsorted(starts[1:], rows.positions, "right")
-    middle = max(int(np.median(buckets)), 1)
+    layout = layout_of(rows)
+    starts, depths = _bucket_starts(np.unique(layout.on_first_page))
+    if len(starts) < 2:
+        return None
+    doubt = FIXED_ORDER if has_fixed_order(rows) else ""
+    length_classes = _length_classes(rows.requests, layout)[kept]
+    rows = rows.where(kept)
+    buckets = np.searchsorted(starts[1:], layout.moved_to_first_page(rows.positions), "right")
+    weights = _sampling_weights(rows, layout)
+    below_top = np.bincount(buckets, weights, len(starts)) * (depths > 1)
+    if not below_top.any():
+        return None
+    row_shares = below_top / below_top.sum()
 
     def fitted(groups: np.ndarray, doubt: str) -> FittedBias:
-        curve = _fitted_curve(groups, buckets, rows.labels, depths)
+        curve = _fitted_curve(groups, buckets, rows.labels, weights, depths)
         bias = PositionBias(starts.tolist(), np.exp(curve.log_attention).tolist())
-        return FittedBias(bias, curve.covariance, middle, doubt)
+        mean_log = float(row_shares @ curve.log_attention)
+        error = float(np.sqrt(row_shares @ curve.covariance @ row_shares))
+        return FittedBias(bias, curve.covariance, mean_log, error, doubt)
 
-    found = fitted(_item_groups(rows, sizes), doubt)
-    if not found.is_precise:
-        found = fitted(sizes, doubt or "too few of its clicked items were shown in several places")
-    return found if found.intervals()[middle, 0] <= _LARGEST_RISE else None
-
-
-def top_position(positions: np.ndarray) -> float:
-    """The lowest position that is no stray, such as 0 or 1. It is NaN if no row has any."""
-    values, counts = np.unique(positions[is_position(positions)], return_counts=True)
-    return values[counts >= _STRAY_SHARE * counts.max()][0] if len(values) else np.nan
+    found = fitted(_item_groups(rows, length_classes), doubt)
+    if not found.is_precise:  # Without groups by item, this is the click rate by position.
+        found = fitted(length_classes, doubt or FEW_MOVES)
+    if found.mean_log - _Z95 * found.error > np.log(_LARGEST_RISE):
+        return None
+    return _on_every_page(found, layout) if layout.has_pages else found
 
 
 def _bucket_starts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first position of each bucket, and its depth: 1 for the top, 2 for the next one."""
-    values = np.unique(positions[positions >= top_position(positions)])
-    depths = [*range(1, min(len(values), _OWN_BUCKETS) + 1)]
-    while depths and depths[-1] * _BUCKET_GROWTH <= len(values):
+    depths = [*range(1, min(len(positions), _OWN_BUCKETS) + 1)]
+    while depths[-1] * _BUCKET_GROWTH <= len(positions):
         depths.append(int(depths[-1] * _BUCKET_GROWTH))
-    return values[np.array(depths, int) - 1], np.array(depths)
+    return positions[np.array(depths) - 1], np.array(depths)
 
 
-def _size_classes(requests: np.ndarray) -> np.ndarray:
+def _length_classes(requests: np.ndarray, layout: Layout) -> np.ndarray:
     """Classes of the rows' list lengths. A short list has only top positions, and few rivals."""
+    if layout.lacks_rows:  # The rows that are left say more of the clicks than of the length.
+        return np.zeros(len(requests), np.int64)
     return np.ceil(np.log2(np.bincount(requests)[requests])).astype(np.int64)
 
 
-def _item_groups(rows: Impressions, sizes: np.ndarray) -> np.ndarray:
+def _sampling_weights(rows: Impressions, layout: Layout) -> np.ndarray:
+    """How many impressions each row stands for, scaled so that a click stands for one.
+
+    A log's weights count only if it lacks rows. Otherwise they say what matters to its owner.
+    """
+    of_clicks = rows.weights[rows.labels == 1].mean()
+    if layout.lacks_rows and of_clicks > 0:
+        return rows.weights / of_clicks
+    return np.ones(len(rows.weights))
+
+
+def _on_every_page(first_page: FittedBias, layout: Layout) -> FittedBias:
+    """The first page's curve, repeated. A user who asks for a page starts again at its top."""
+    positions = layout.positions[:_MOST_PAGED_POSITIONS]
+    buckets = first_page.bias.buckets(layout.moved_to_first_page(positions))
+    bias = PositionBias(positions.tolist(), np.take(first_page.bias.attention, buckets).tolist())
+    return first_page._replace(bias=bias, covariance=first_page.covariance[buckets][:, buckets])
+
+
+def _item_groups(rows: Impressions, length_classes: np.ndarray) -> np.ndarray:
     """Numbers for the groups of rows that share an appeal: one item, list length and period.
 
     A headline loses its appeal while it sinks down the page, so a long life is cut into periods.
     """
-    order = np.lexsort((rows.times, sizes, rows.items))
-    is_first = changes(rows.items[order], sizes[order])
+    order = np.lexsort((rows.times, length_classes, rows.items))
+    is_first = changes(rows.items[order], length_classes[order])
     places = np.arange(len(order))
     since_first = places - np.maximum.accumulate(places * is_first)
     groups = np.empty_like(order)
@@ -126,37 +154,24 @@ def _item_groups(rows: Impressions, sizes: np.ndarray) -> np.ndarray:
     return groups
 
 
-def _has_fixed_order(rows: Impressions) -> bool:
-    """Whether neighbours that meet again nearly always come in the same order.
-
-    An item's position then follows from the list's other items, and so does its competition.
-    """
-    order = np.lexsort((rows.positions, rows.requests))
-    items = rows.items[order].astype(np.int64)
-    are_neighbours = (np.diff(rows.requests[order]) == 0) & (np.diff(items) != 0)
-    upper = items[:-1][are_neighbours]
-    lower = items[1:][are_neighbours]
-    keys = np.minimum(upper, lower) * (items.max() + 1) + np.maximum(upper, lower)
-    _, pairs, meetings = np.unique(keys, return_inverse=True, return_counts=True)
-    ascending = np.bincount(pairs, upper < lower, len(meetings))
-    swaps = np.minimum(ascending, meetings - ascending).sum()
-    repeats = (meetings - 1).sum()
-    return bool(repeats >= _FEWEST_PAIRS and swaps < _FEWEST_SWAPS * repeats)
-
-
 def _fitted_curve(
-    groups: np.ndarray, buckets: np.ndarray, labels: np.ndarray, depths: np.ndarray
+    groups: np.ndarray,
+    buckets: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    depths: np.ndarray,
 ) -> _Curve:
     """The curve that best explains where each group's clicks fell.
 
     A prior pulls it towards a power of the depth, since deep positions have few clicks. How hard
     it pulls is chosen by the marginal likelihood, so a log with many clicks can have any curve.
     """
-    clicks_by_group = np.bincount(groups, labels)
+    clicks = labels * weights
+    clicks_by_group = np.bincount(groups, clicks)
     (clicked,) = np.nonzero(clicks_by_group)
     shape = (len(clicks_by_group), len(depths))
-    shown = sparse.csr_array((np.ones(len(groups)), (groups, buckets)), shape)[clicked]
-    clicks_by_bucket = np.bincount(buckets, labels, len(depths))
+    shown = sparse.csr_array((weights, (groups, buckets)), shape)[clicked]
+    clicks_by_bucket = np.bincount(buckets, clicks, len(depths))
     curves = [
         _most_likely(shown, clicks_by_group[clicked], clicks_by_bucket, _prior(depths, smoothness))
         for smoothness in _SMOOTHNESSES
@@ -193,13 +208,13 @@ def _most_likely(
         chances = noticed / noticed.sum(1)[:, None]  # of a group's click to fall in each bucket
         expected = clicks_by_group @ chances
         gradient = clicks_by_bucket - expected - prior @ theta
-        overlap = (chances.T @ (chances * clicks_by_group[:, None])).toarray()
-        precision = (np.diag(expected) - overlap + prior)[1:, 1:]
+        cross_terms = (chances.T @ (chances * clicks_by_group[:, None])).toarray()
+        precision = (np.diag(expected) - cross_terms + prior)[1:, 1:]  # the negative Hessian
         step = np.r_[0, np.linalg.solve(precision, gradient[1:])]
         if np.abs(step).max() < 1e-6:
             break
         theta += step / max(np.abs(step).max(), 1)  # A longer step could overshoot.
 
-    volume = np.linalg.slogdet(prior[1:, 1:])[1] - np.linalg.slogdet(precision)[1]
+    log_determinants = np.linalg.slogdet(prior[1:, 1:])[1] - np.linalg.slogdet(precision)[1]
     covariance = np.pad(np.linalg.inv(precision), (1, 0))
-    return _Curve(theta, covariance, log_posterior(theta) + volume / 2)
+    return _Curve(theta, covariance, log_posterior(theta) + log_determinants / 2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.position_fit import Impressions, top_position
+from bst_jax.data.store.list_layout import Impressions, top_position
 
 _MOST_ROWS = 2_000_000
 _BLOCK_ROWS = 2000  # A larger log is sampled in blocks, which keep most requests whole.
@@ -22,7 +22,7 @@ def sampled_rows(store: EventStore) -> np.ndarray:
 
 
 def request_starts(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    """True at each request's first row. Without request ids, a user's instant is one request."""
+    """True at a request's first row. Without ids, rows of one user and time are one request."""
     keys = (name for name in ("user", "time", "request") if name in store.arrays)
     return changes(*(store[name].take(rows) for name in keys))
 
@@ -34,7 +34,25 @@ def impressions_at(store: EventStore, rows: np.ndarray) -> Impressions:
         requests=request_starts(store, rows).cumsum() - 1,
         positions=store["shown"].take(rows),
         labels=store["label"].take(rows),
+        weights=store["weight"].take(rows) if store.schema.weighted else np.ones(len(rows)),
     )
+
+
+def labels_after_click(store: EventStore) -> list[str]:
+    """The further labels that are mostly missing without a click, such as a review's stars.
+
+    They are outcomes of a row that the user has noticed already, so its position says nothing more.
+    """
+    rows = sampled_rows(store)
+    is_click = store["label"].take(rows) == 1
+    if is_click.all():
+        return []
+    names = []
+    for number, name in enumerate(store.outcomes):
+        is_known = store[f"outcome_{number}"].take(rows) >= 0
+        if is_known[~is_click].mean() < is_known[is_click].mean() / 2:
+            names.append(name)
+    return names
 
 
 def top_codes(store: EventStore, fields: Iterable[str]) -> dict[str, int]:

@@ -13,11 +13,11 @@ import numpy as np
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digests_of, write_json
 from bst_jax.data import cache
-from bst_jax.data.features import Feature
+from bst_jax.data.features import Feature, declared_features
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading import sql, times
 from bst_jax.data.reading.click_rows import notes_on_clicks
-from bst_jax.data.reading.display_positions import position_features
+from bst_jax.data.reading.display_positions import note_on_unused, position_features
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.main_log import Earlier, Reading, read_log
@@ -41,7 +41,7 @@ from bst_jax.data.store.events import SAMPLE_ROWS, EventStore, open_array
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.position_fit import fit_position_bias
-from bst_jax.data.store.positions import impressions_at, sampled_rows, top_codes
+from bst_jax.data.store.positions import impressions_at, labels_after_click, sampled_rows, top_codes
 from bst_jax.data.store.schema import Schema, SplitInfo
 from bst_jax.data.store.splits import SPLITS, assign_splits, train_on_all, wants_test
 from bst_jax.data.store.vectors import encoder_digest
@@ -258,12 +258,17 @@ def _with_positions(
     if not column:
         return store.schema
     # Weights have learned the appeal that goes with one bias, so a refit and an update keep that.
+    notes = store.schema.notes
     if data.position_bias and not start:
-        fitted = fit_position_bias(impressions_at(store, sampled_rows(store)))
-        bias = fitted.bias if fitted else None
+        if fitted := fit_position_bias(impressions_at(store, sampled_rows(store))):
+            bias = replace(fitted.bias, exempt_labels=labels_after_click(store))
+        elif position_features(declared_features(data), column):
+            notes = (*notes, note_on_unused(column))
     fields = [feature.field for feature in position_features(store.features, column)]
     codes = top_codes(store, fields)
-    return replace(store.schema, position_column=column, position_bias=bias, top_codes=codes)
+    return replace(
+        store.schema, position_column=column, position_bias=bias, top_codes=codes, notes=notes
+    )
 
 
 def _known_from(start: EventStore | None, parent: EventStore | None) -> Earlier:

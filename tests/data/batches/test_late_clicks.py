@@ -1,6 +1,7 @@
 """A click that is logged apart from its impression is known from its own time."""
 
 import shutil
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -14,6 +15,7 @@ from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, USER_COUNTS
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.position_bias import PositionBias
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.families import family_of
 from tests.helpers import NEXT_ITEM, START, TIMELINE, TINY, assert_trees_equal, impressions
@@ -36,7 +38,7 @@ def dataset_of(tmp_path):
     pq.write_table(pa.Table.from_pylist(VIEWED), tmp_path / "viewed.parquet")
     numbers = count()
 
-    def make(case, shown):
+    def make(case, shown, bias=None):
         recipe, options = CASES[case]
         options = options | DATES | {"data.behaviour_path": str(tmp_path / "viewed.parquet")}
         config = load_config(f"log.py:{recipe}", options)
@@ -51,8 +53,9 @@ def dataset_of(tmp_path):
         folder = shutil.copytree(store.folder, tmp_path / f"store{next(numbers)}")
         np.save(folder / "label_lag.npy", lags * store["label"] * 10**6)
         delay = round(dataset.data.item_delay * 10**6)
-        index_items(folder, len(store["item_codes"]), delay, store.schema.position_bias)
-        return family_of(config).dataset(EventStore(folder))
+        schema = replace(store.schema, position_bias=bias or store.schema.position_bias)
+        index_items(folder, len(store["item_codes"]), delay, schema.position_bias)
+        return family_of(config).dataset(EventStore(folder, schema))
 
     return make
 
@@ -82,6 +85,8 @@ def test_prompt_clicks_change_no_batch(dataset_of, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_input_shows_that_a_click_is_still_to_come(dataset_of, case):
+    # All of training's clicks decide the attention by position, so both logs are given the same.
+    bias = PositionBias([0, 1, 2], [1, 0.6, 0.3])
     now = START + 5000
     shown = with_seconds(1500)
     so_far = [
@@ -89,7 +94,7 @@ def test_no_input_shows_that_a_click_is_still_to_come(dataset_of, case):
         for row in shown
     ]
     assert sum(row["label"] for row in shown) - sum(row["label"] for row in so_far) > 5
-    whole, cut = dataset_of(case, shown), dataset_of(case, so_far)
+    whole, cut = dataset_of(case, shown, bias), dataset_of(case, so_far, bias)
     (batch, rules), (expected, expected_rules) = (inputs_of(x, "train", now) for x in (whole, cut))
     # All of training's clicks decide which items get a code, and the prior of the click rate.
     for inputs in (batch.history, batch.target, expected.history, expected.target):

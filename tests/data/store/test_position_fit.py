@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from bst_jax.data.store import position_fit
+from bst_jax.data.store.list_layout import layout_of
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 from bst_jax.data.store.position_fit import fit_position_bias
 from tests.biased_logs import LENGTH, POSITIONS, biased_log
@@ -15,6 +16,7 @@ CURVES = {
     "power": 1 / POSITIONS,
     "geometric": 0.8 ** (POSITIONS - 1),
     "fold": np.where(POSITIONS <= 3, 1, 0.3),
+    "low fold": np.where(POSITIONS <= 6, 1, 0.3),
     "flat": np.ones(LENGTH),
 }
 
@@ -76,6 +78,40 @@ def test_positions_may_count_from_zero_and_some_may_be_missing():
     from_zero = fit_position_bias(rows._replace(positions=positions)).bias
     assert from_zero.attention == pytest.approx(from_one.attention)
     assert from_zero.positions == [*range(LENGTH)]
+
+
+def test_a_stray_zero_is_not_the_top():
+    rows = biased_log().impressions()
+    is_stray = np.random.default_rng(0).random(len(rows.positions)) < 0.01
+    fitted = fit_position_bias(rows._replace(positions=rows.positions * ~is_stray))
+    assert fitted.bias.positions == [*POSITIONS]
+    assert fitted.bias.attention == pytest.approx(fit_position_bias(rows).bias.attention, rel=0.05)
+
+
+def test_attention_starts_again_on_each_page_that_is_a_request():
+    rows = biased_log().impressions()
+    pages = np.random.default_rng(0).choice(3, 4000, p=[0.7, 0.2, 0.1])[rows.requests]
+    paged = fit_position_bias(rows._replace(positions=rows.positions + LENGTH * pages))
+    one_page = fit_position_bias(rows)
+    assert paged.bias.positions == [*range(1, 3 * LENGTH + 1)]
+    assert paged.bias.attention == pytest.approx(3 * one_page.bias.attention)
+    assert paged.intervals() == pytest.approx(np.tile(one_page.intervals(), (3, 1)))
+
+
+def test_weights_stand_in_for_missing_rows_and_for_nothing_else():
+    rows = biased_log(requests=100_000).impressions()
+    weighted = rows._replace(weights=np.where(rows.labels, 1, 10.0))
+    assert fit_position_bias(weighted).bias == fit_position_bias(rows).bias
+
+    is_kept = (np.random.default_rng(0).random(len(rows.labels)) < 0.1) | (rows.labels == 1)
+    sampled = weighted.where(is_kept)
+    assert layout_of(sampled).lacks_rows and not layout_of(sampled).has_pages
+    assert fit_position_bias(sampled).bias.attention == pytest.approx(1 / POSITIONS, rel=0.15)
+
+
+def test_positions_that_every_request_skips_are_no_missing_rows():
+    rows = biased_log(requests=100).impressions()
+    assert not layout_of(rows._replace(positions=10 * rows.positions)).lacks_rows
 
 
 def test_a_column_that_clicks_rise_with_is_no_display_position():
