@@ -11,7 +11,13 @@ import numpy as np
 from scipy import sparse
 
 from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.list_layout import Impressions, Layout, has_fixed_order, layout_of
+from bst_jax.data.store.list_layout import (
+    Impressions,
+    Layout,
+    has_fixed_order,
+    layout_of,
+    top_position,
+)
 from bst_jax.data.store.position_bias import PositionBias, is_position
 
 _OWN_BUCKETS = 30  # The bucket of this position is the first to hold several.
@@ -74,7 +80,7 @@ def fit_position_bias(rows: Impressions, chosen: np.ndarray | bool = True) -> Fi
     Where too few items were shown in several places, the whole fall of the click rate counts as
     attention. Any share of it that was left to the items would teach a model the old order.
     """
-    kept = is_position(rows.positions) & chosen
+    kept = is_position(rows.positions) & (rows.positions >= top_position(rows.positions)) & chosen
     if not rows.labels[kept].any():
         return None
     layout = layout_of(rows)
