@@ -11,7 +11,7 @@ ORDER_SHOWN, EARLIER_MODEL = "the order shown", "the earlier model"
 RULES = {
     "order_shown": ORDER_SHOWN,
     "recent_click_rate": "the recent click rate",
-    "clicks_over_expected": "clicks over expected clicks",
+    "clicks_over_expected": "the position-adjusted click rate",
     "latest_item": "the latest item first",
 }
 _READ_THE_ORDER = ("order_shown", "latest_item")  # The latter keeps the other items as shown.

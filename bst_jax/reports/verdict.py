@@ -92,8 +92,8 @@ def _gain_in_clicks(shown: Comparison) -> str:
     amount = f"{abs(shown.gain):.1%} {'more' if shown.gain >= 0 else 'fewer'} clicks"
     tie = "" if shown.wins or shown.loses else " That includes no change, so it is only a tie."
     return (
-        f"Its order would bring an estimated {amount} than the order shown. The true change is "
-        f"most likely between {low:+z.1%} and {high:+z.1%}.{tie}"
+        f"The model's order would bring an estimated {amount} than the order shown. The true "
+        f"change is most likely between {low:+z.1%} and {high:+z.1%}.{tie}"
     )
 
 
