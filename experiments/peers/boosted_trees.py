@@ -4,6 +4,7 @@ python -m experiments.peers.boosted_trees --config=configs/movielens.py:timeline
 
 On a log of requests it is lambdarank, and the AUC is that within a request. A random search on
 validation picks the settings and the number of trees. Test is then scored once for each seed.
+The trees read the display position, if the log has one, and are served with the top one for all.
 """
 
 import json
@@ -14,7 +15,10 @@ import numpy as np
 from absl import app, flags
 
 from bst_jax import Dataset, load_config, load_dataset
+from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE
 from bst_jax.data.batches.examples import Split
+from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.requests import Requests, Scores
 from bst_jax.evaluation.row_metrics import auc, group_aucs
 from experiments.peers.features import FEW_CODES, feature_table
 
@@ -86,6 +90,25 @@ def auc_on(rows: Rows, trees: Any, names: list[str]) -> float:
     return rows.auc(trees.predict(rows.for_lightgbm(names)["data"]))
 
 
+def as_served(dataset: Dataset, rows: Rows, trees: Any, names: list[str]) -> dict[str, Any]:
+    """The test request AUC and the click lift of the order that a service would give."""
+    data = rows.for_lightgbm(names)["data"]
+    logged = trees.predict(data)
+    data[:, names.index(DISPLAY_POSITION)] = FIRST_CODE
+    scores = Scores(logged, trees.predict(data))
+    histories = dataset.batcher.histories
+    history_lengths = np.zeros(len(data), int)  # They only define slices, which are not printed.
+    requests = Requests(dataset.splits["test"])
+    found = requests.measure(scores, histories, Attention.of(histories), history_lengths)[
+        "requests"
+    ]
+    return {
+        "auc": found["served"]["auc"],
+        "click_lift": found.get("click_lift"),
+        "interval": found["intervals"].get("click_lift"),
+    }
+
+
 def main(_: list[str]) -> None:
     overrides = {"data.path": _PATH.value, "data.item_trends": _TRENDS.value}
     overrides["data.behaviour_path"] = _BEHAVIOUR.value
@@ -97,9 +120,12 @@ def main(_: list[str]) -> None:
         tried.append((auc_on(tables["valid"], *model), setting, model))
         print(f"validation AUC {tried[-1][0]:.4f}: {setting}", flush=True)
     valid_auc, best, model = max(tried, key=lambda trial: trial[0])
-    models = (trained(tables, best, seed) if seed else model for seed in range(_SEEDS.value))
+    models = [trained(tables, best, seed) if seed else model for seed in range(_SEEDS.value)]
     tests = [auc_on(tables["test"], *own) for own in models]
-    print(json.dumps({"trials": len(tried), "setting": best, "valid": valid_auc, "test": tests}))
+    results = {"trials": len(tried), "setting": best, "valid": valid_auc, "test": tests}
+    if dataset.store.schema.position_bias and dataset.store.schema.shows_lists:
+        results["served"] = [as_served(dataset, tables["test"], *own) for own in models]
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

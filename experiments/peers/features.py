@@ -3,7 +3,17 @@
 import numpy as np
 
 from bst_jax import Dataset
-from bst_jax.core.batch import CLOCK, FIRST_CODE, IDENTITY, ITEM_COUNTS, UNKNOWN, USER_COUNTS, Batch
+from bst_jax.core.batch import (
+    CLOCK,
+    DISPLAY_POSITION,
+    FIRST_CODE,
+    IDENTITY,
+    ITEM_COUNTS,
+    LATEST_CLICK_POSITION,
+    UNKNOWN,
+    USER_COUNTS,
+    Batch,
+)
 from bst_jax.data.batches.examples import Split
 from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 
@@ -27,6 +37,7 @@ def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
     derived = dataset.batcher.fields.derived
     ordered = {f.field for f in dataset.store.features if f.kind == "numeric"}
     ordered |= {name for name, field in derived.items() if field.role == "other"}  # the trends
+    ordered |= {DISPLAY_POSITION, LATEST_CLICK_POSITION}
     columns = {
         name if name in ordered else f"{name}:id": codes[:, 0]
         for name, codes in batch.target.items()
