@@ -8,7 +8,8 @@ from bst_jax.reports.text_tables import listed
 _MEANINGS = {
     "click_lift": (
         "Gains are shares of today's clicks. They assume that users notice each position as often "
-        "as they do today, and that the same items are shown. Only an A/B test can confirm them."
+        "as they do today, and that the same items are shown. They can be far too high if today's "
+        "order uses knowledge of a user that the log lacks. Only an A/B test can confirm them."
     ),
     "request AUC": (
         "Request AUC is how often a clicked item is put above an unclicked one of the same list. "
