@@ -16,7 +16,7 @@ from absl import app, flags
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.reports.text_tables import markdown
 from experiments.position_bias import judging
-from experiments.position_bias.simulation import SITES, Lists, read_lists, simulate
+from experiments.position_bias.simulation import LIST_LENGTH, SITES, Lists, read_lists, simulate
 
 _PATH = flags.DEFINE_string("path", None, "The folder of RankLens.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
@@ -51,10 +51,11 @@ def measure(lists: Lists, name: str, seed: int, folder: Path) -> dict:
     model = load_run(folder)
     judged = simulated.judged
     served = judging.served_scores(model, simulated)
+    old_scores = np.broadcast_to(-np.arange(LIST_LENGTH), served.shape)
     attention = judging.scored_attention(model, judged.where(np.arange(_PROBED_LISTS)))
     return {
         "true_auc": judging.true_auc(judged, served),
-        "old_auc": judging.true_auc(judged, -np.indices(served.shape)[1]),
+        "old_auc": judging.true_auc(judged, old_scores),
         "rule_auc": judging.true_auc(judged, judging.rule_scores(simulated, site.attention)),
         "attention_errors": (attention / site.attention - 1)[CHECKED_POSITIONS - 1].tolist(),
         "true_lift": judging.true_lift(judged, served, site.attention),
