@@ -9,7 +9,7 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
-from bst_jax.serving.exporting import contents, write_export, write_onnx, write_vectors
+from bst_jax.exporting.writing import contents, write_export, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")

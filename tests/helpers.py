@@ -19,12 +19,12 @@ from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.families import family_of
-from bst_jax.families.next_item.fitting import unfitted
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.provenance import own_code_record
 from bst_jax.runs.stored import Stamp
+from bst_jax.second_stage.fitting import unfitted
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 
@@ -148,7 +148,7 @@ def untrained_run(config, folder, **tables):
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), dataset.batcher.sample())
     params = jax.tree.map(lambda s: rng.normal(0, 0.4, (1, *s.shape)).astype(np.float32), shapes)
     folder.mkdir()
-    stamp = Stamp(dataset.store.schema.content, len(dataset.store["user"]), own_code_record(config))
+    stamp = Stamp(dataset.store.schema.content, len(dataset.store.users), own_code_record(config))
     run_folder.claim(folder, config, stamp)
     staging.keep_store(folder, dataset.store)
     stage, batcher = family_of(config).second_stage(), dataset.batcher

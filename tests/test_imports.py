@@ -9,8 +9,9 @@ import pytest
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "bst_jax"
-ORDER = """core settings model data evaluation training config families reports runs serving sweeps
-    cli main sweep compare predict recommend similar export __init__""".split()  # noqa: SIM905
+ORDER = """core settings model data evaluation training scoring second_stage config families
+    reports runs serving exporting sweeps cli
+    main sweep compare predict recommend similar export __init__""".split()  # noqa: SIM905
 FAMILY_CODE = r"bst_jax\.(families|model)\.(click|timeline|next_item)\b|.*\.batches\.window"
 
 
@@ -36,7 +37,9 @@ def test_the_lower_layers_see_no_config(layer):
         assert not any(name.startswith("ml_collections") for name in imports_of(path)), path
 
 
-@pytest.mark.parametrize("layer", ["evaluation", "training", "runs", "serving", "sweeps"])
+@pytest.mark.parametrize(
+    "layer", ["evaluation", "training", "runs", "serving", "exporting", "sweeps"]
+)
 def test_a_layer_knows_no_family(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
         assert not [name for name in imports_of(path) if re.match(FAMILY_CODE, name)], path

@@ -46,7 +46,7 @@ class LoggedRequests:
         self._positions = positions[self._kept]
         # Each request's positions from the top, which another order would fill anew.
         self._slots = self._positions[np.lexsort((self._positions, self._requests))]
-        self.users = store["user"].take(rows)
+        self.users = store.users.take(rows)
         self.clicks = (labels[self._kept] == 1).astype(np.float64)
 
         is_new = np.ones(len(rows), bool)

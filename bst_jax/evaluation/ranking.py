@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.bounded import stretches
+from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
@@ -34,19 +34,19 @@ class HeldOutBaskets:
 
     def __init__(self, batcher: Batcher, split: str, most: int) -> None:
         store, events = batcher.store, batcher.histories.of_events("It cannot be ranked.")
-        baskets = Baskets(batcher, _first_instants(store, store[f"{split}_rows"]))
+        baskets = Baskets(batcher, _first_instants(store, store.split_rows(split)))
         rows = baskets.rows(np.arange(len(baskets)))
-        numbers = np.flatnonzero(np.diff(store["user"].take(rows), prepend=-1))
-        users = store["user"].take(rows[numbers])
+        numbers = np.flatnonzero(np.diff(store.users.take(rows), prepend=-1))
+        users = store.users.take(rows[numbers])
         numbers = numbers[events.stops_of(rows[numbers]) > events.pasts["all_offsets"].take(users)]
         self.returning = len(numbers)
         numbers = numbers[
             np.sort(shuffled(np.arange(min(most, len(numbers))), len(numbers), "users"))
         ]
-        users, stops = store["user"].take(rows[numbers]), events.stops_of(rows[numbers])
+        users, stops = store.users.take(rows[numbers]), events.stops_of(rows[numbers])
         self.users = UserBatch(
             events,
-            items := np.arange(len(store["item_codes"])),
+            items := np.arange(len(store.item_codes)),
             users,
             stops,
             delayed_times(events.pasts, stops - 1) + MOMENT,
@@ -54,7 +54,7 @@ class HeldOutBaskets:
             Located(store, items),
         )
         owners, rows = baskets.contents(numbers)
-        items = store["item"].take(rows)
+        items = store.items.take(rows)
         earlier = self.users.repeats.count(users[owners], items, stops[owners])
         self.truth = Truth(owners, items, earlier > 0)
 
@@ -62,9 +62,9 @@ class HeldOutBaskets:
 def _first_instants(store: EventStore, rows: np.ndarray) -> np.ndarray:
     """Each user's earliest positive rows in each stretch, which hold the first basket."""
     kept = []
-    for part in stretches(len(rows)):
-        own = rows[part][store["label"].take(rows[part]) == 1]
-        new, times = changes(store["user"].take(own)), store["time"].take(own)
+    for part in row_chunks(len(rows)):
+        own = rows[part][store.labels.take(rows[part]) == 1]
+        new, times = changes(store.users.take(own)), store.times.take(own)
         kept.append(own[times == times[new][new.cumsum() - 1]])
     return np.concatenate(kept)
 
@@ -95,7 +95,7 @@ class RankingMeasure:
         """`network_of` takes a model's weights. A list metric that selects makes it `wanted`."""
         self.batcher, self._train, self.network = batcher, train, network_of
         self._known = dict[str, KnownBaskets]()
-        self._items, self._by_split = len(batcher.store["item_codes"]), dict[str, HeldOutBaskets]()
+        self._items, self._by_split = len(batcher.store.item_codes), dict[str, HeldOutBaskets]()
         self.affordable_users = affordable = most_scores // self._items
         self._most_users = train.ranking_users or (affordable if affordable >= FEWEST_USERS else 0)
         self._selects = is_list_metric(train.select_by)

@@ -38,8 +38,8 @@ def rule_scores(histories: Histories, rows: np.ndarray) -> dict[str, np.ndarray]
 def _recent_rows(histories: Histories, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each item's latest known rows start and stop among the `ItemEvents`."""
     store = histories.store
-    known_until = store["time"].take(rows) - round(histories.data.item_delay * 10**6)
-    start, stop = ItemEvents.of(store).before(store["item"].take(rows), known_until)
+    known_until = store.times.take(rows) - round(histories.data.item_delay * 10**6)
+    start, stop = ItemEvents.of(store).before(store.items.take(rows), known_until)
     return np.maximum(start, stop - RECENT_ROWS), stop
 
 

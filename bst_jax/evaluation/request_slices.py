@@ -33,7 +33,7 @@ class Slices:
         rule_aucs = (values[:, NAMES.index("auc")] for values in rules.values())
         columns = np.column_stack([np.ones(len(rows)), own, *rule_aucs])
         slicings = [
-            store["item"].take(rows) >= store.schema.fields["item"].in_training,
+            store.items.take(rows) >= store.schema.fields["item"].in_training,
             store.codes("user", rows) == UNKNOWN,
             np.searchsorted(_LENGTHS, lengths, "right") - 1,
             *(store[feature.field].take(rows) for feature in self._features),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.core.bounded import numbers_in, stretches
+from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
 from bst_jax.evaluation.attention import Attention
@@ -43,7 +43,7 @@ class Requests:
         self._split, self._store, self._parts = split, split.store, list[slice]()
         if self._store.schema.has_requests:
             edges, end = split.request_edges, rows or len(split)
-            cuts = np.unique(edges[edges.searchsorted([part.stop for part in stretches(end)])])
+            cuts = np.unique(edges[edges.searchsorted([part.stop for part in row_chunks(end)])])
             self._parts = [slice(start, stop) for start, stop in pairwise([0, *cuts.tolist()])]
 
     def summary(self, scores: np.ndarray) -> dict:
@@ -62,7 +62,7 @@ class Requests:
         """`summary` with intervals, rules and slices. `lengths` are the rows' histories'."""
 
         def rules_of(part: slice) -> dict[str, Scores]:
-            rules = rule_scores(histories, self._split.rows(numbers_in(part)))
+            rules = rule_scores(histories, self._split.rows(row_numbers(part)))
             return {name: Scores(own, own) for name, own in rules.items()}
 
         found = self._compared(scores, rules_of, histories, attention, lengths)
@@ -89,7 +89,7 @@ class Requests:
         lifts = _Lifts(attention, histories) if attention and not attention.doubt else None
         rivals: dict[str, Scores] = {}
         for part in self._parts:
-            rows = self._split.rows(numbers_in(part))
+            rows = self._split.rows(row_numbers(part))
             labels, requests = self._labels_and_requests(part)
             rivals = rivals_of(part)
             rankers = {_MODEL: scores.of(part)} | rivals
@@ -99,7 +99,7 @@ class Requests:
                 served[name] = logged[name]
                 if own.served is not own.logged:
                     _, served[name] = _by_request(labels, requests, own.served)
-            sums.add(self._store["user"].take(rows[clicked]), logged, served)
+            sums.add(self._store.users.take(rows[clicked]), logged, served)
             if lengths is not None:
                 of_rivals = {name: logged[name] for name in rivals}
                 slices.add(rows[clicked], lengths[part][clicked], logged[_MODEL], of_rivals)
@@ -114,7 +114,7 @@ class Requests:
         return entry | ({} if lengths is None else {"slices": slices.entries()})
 
     def _labels_and_requests(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
-        split, numbers = self._split, numbers_in(part)
+        split, numbers = self._split, row_numbers(part)
         labels = next(iter(split.outcomes(split.take(numbers)).values()))
         return labels, split.request_edges.searchsorted(numbers, "right")
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import expit
 
-from bst_jax.core.bounded import by_stretch, scratch_array, stretches
+from bst_jax.core.chunks import map_in_chunks, row_chunks, scratch_array
 from bst_jax.data.store.indexes import changes
 
 
@@ -17,14 +17,14 @@ def auc(labels: np.ndarray, scores: np.ndarray) -> float:
     negatives, positives = (_sorted_where(labels, label, scores) for label in (0, 1))
     twice_wins = sum(
         int(negatives.searchsorted(positives[part], side).sum())
-        for part in stretches(len(positives))
+        for part in row_chunks(len(positives))
         for side in ("left", "right")
     )
     return twice_wins / (2 * len(positives) * len(negatives) or math.nan)
 
 
 def _sorted_where(labels: np.ndarray, label: int, scores: np.ndarray) -> np.ndarray:
-    parts, done = stretches(len(labels)), 0
+    parts, done = list(row_chunks(len(labels))), 0
     chosen = scratch_array((sum(int((labels[p] == label).sum()) for p in parts),), scores.dtype)
     for part in parts:
         own = scores[part][labels[part] == label]
@@ -59,7 +59,7 @@ def weighted_calibration(
 ) -> float | None:
     """Σ weight · score / Σ weight · label, over the rows that have a label."""
     scores = positives = 0.0
-    for part in stretches(len(labels)):
+    for part in row_chunks(len(labels)):
         known = weights[part].astype(np.float64) * (labels[part] >= 0)
         scores += float(known @ probabilities(logits[part] + shift))
         positives += float(known @ labels[part])
@@ -70,7 +70,7 @@ def all_metrics(labels: np.ndarray, logits: np.ndarray) -> dict:
     """Pooled over a split's rows. Those with the label −1 have none, and are left out."""
     rows = positives = 0
     losses = scores = 0.0
-    for part in stretches(len(labels)):
+    for part in row_chunks(len(labels)):
         own, of_own = (x[part][labels[part] >= 0] for x in (labels, logits))
         rows, positives = rows + len(own), positives + int(own.sum())
         losses += float(np.logaddexp(0, np.where(own, -of_own, of_own), dtype=np.float64).sum())
@@ -78,7 +78,7 @@ def all_metrics(labels: np.ndarray, logits: np.ndarray) -> dict:
     if positives in (0, rows):
         return dict.fromkeys(("auc", "logloss", "calibration")) | {"rows": rows}
     return {
-        "auc": auc(labels, by_stretch(probabilities, logits)),
+        "auc": auc(labels, map_in_chunks(probabilities, logits)),
         "logloss": losses / rows,
         "calibration": scores / positives,
         "rows": rows,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.bounded import by_stretch, stretches
+from bst_jax.core.chunks import map_in_chunks, row_chunks
 from bst_jax.data.batches.batcher import Examples
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
@@ -65,7 +65,7 @@ class Evaluation:
             return None
         own, own_influence = auc_influence(labels, self.scores[rows, 0])
         theirs, their_influence = auc_influence(labels, rival[rows])
-        users = store["user"].take(self.examples.rows[rows])
+        users = store.users.take(self.examples.rows[rows])
         gain = own - theirs, own_influence - their_influence
         return interval_by_user(Estimate.of([gain], users))
 
@@ -96,9 +96,9 @@ def evaluate(
     metrics = each[main] | {f"{key}_auc": auc(labels[main], x) for key, x in references.items()}
     metrics |= own_row_metric(select_by, labels[main], logged, users)
     metrics |= {"outcomes": each} if store.outcomes else {}
-    lengths = by_stretch(histories.lengths_of, examples.rows)
+    lengths = map_in_chunks(histories.lengths_of, examples.rows)
     metrics |= Requests(split).measure(main_logits, histories, attention, lengths)
-    scores = by_stretch(probabilities, logits)
+    scores = map_in_chunks(probabilities, logits)
     evaluation = Evaluation(examples, labels, scores, main_logits, references, lengths, metrics)
     metrics["auc_gain"] = {
         name: evaluation.auc_gain_over(references[name], store)
@@ -114,14 +114,14 @@ def _references(
     """Simple scores of the examples, and their true probabilities if the log is simulated."""
 
     def of_items(rates: np.ndarray) -> np.ndarray:
-        return by_stretch(lambda rows: rates[store["item"][rows]], examples.item_rows)
+        return map_in_chunks(lambda rows: rates[store.items[rows]], examples.item_rows)
 
     references = {ITEM_RATE: of_items(item_click_rates(store))}
     if attention:  # A model that is told the position needs a rival that is told it too.
         bias = attention.new.bias
         appeals = item_click_rates(store, bias)
-        references[ITEM_AND_POSITION] = by_stretch(
-            lambda rows: appeals[store["item"][rows]] * bias.at(store["shown"][rows]), examples.rows
+        references[ITEM_AND_POSITION] = map_in_chunks(
+            lambda rows: appeals[store.items[rows]] * bias.at(store["shown"][rows]), examples.rows
         )
     if store.schema.has_truth:
         references["best_possible"] = store.column("truth", examples.rows)
@@ -133,12 +133,12 @@ def item_click_rates(store: EventStore, bias: PositionBias | None = None) -> np.
 
     With a `bias`, a row counts as much as the attention at its position.
     """
-    training, (shown, clicks) = store["train_rows"], np.zeros((2, len(store["item_codes"])))
-    for part in stretches(len(training)):
+    training, (shown, clicks) = store.train_rows, np.zeros((2, len(store.item_codes)))
+    for part in row_chunks(len(training)):
         rows = store.with_main_label(training[part])
-        items = store["item"].take(rows)
+        items = store.items.take(rows)
         np.add.at(shown, items, bias.at(store["shown"].take(rows)) if bias else 1.0)
-        np.add.at(clicks, items[store["label"].take(rows) == 1], 1.0)
+        np.add.at(clicks, items[store.labels.take(rows) == 1], 1.0)
     overall = clicks.sum() / shown.sum() if store.labelled else 0.0
     return (clicks + PRIOR_ROWS * overall) / (shown + PRIOR_ROWS)
 
@@ -148,9 +148,9 @@ def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.
     (all_rows, item_rows, _), time_format = evaluation.examples, store.schema.time_format
 
     def times_of(part: slice) -> pa.Array:
-        return in_own_unit(store["time"].take(all_rows[part]), time_format)
+        return in_own_unit(store.times.take(all_rows[part]), time_format)
 
-    parts = stretches(len(all_rows))
+    parts = list(row_chunks(len(all_rows)))
     has_fractions = any(times_of(part).type == pa.float64() for part in parts)
     for part in parts:
         rows, times = all_rows[part], times_of(part)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.histories import EventHistories, Spans
 from bst_jax.data.counting.latest import Latest, latest_of
 from bst_jax.data.derived.interface import Located
@@ -107,15 +108,15 @@ class DenseRanker(ABC):
         return highest(scores, k)
 
 
-def stretches(count: int, most: int, items: int) -> list[slice]:
-    """Of so many users, up to `most` at a time, or fewer if the items are many."""
+def user_chunks(count: int, most: int, items: int) -> list[slice]:
+    """Splits `count` users into chunks of at most `most`, or fewer if the catalogue is large."""
     size = min(most, max(_MOST_SCORES // items, 1))
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    return list(row_chunks(count, size))
 
 
 def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> np.ndarray:
     parts = (
-        users[stretch] for stretch in stretches(len(users), ranker.users_at_once, ranker.items)
+        users[stretch] for stretch in user_chunks(len(users), ranker.users_at_once, ranker.items)
     )
     return np.concatenate(
         [ranker.top(part, k, part.barred(exclude_seen)).columns for part in parts]

@@ -28,8 +28,6 @@ from bst_jax.data.derived.interface import DerivedFeature, PairFeature
 from bst_jax.data.derived.trends import ItemTrends
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
-from bst_jax.families.scorer import Scorer
-from bst_jax.families.second_stage import SecondStage
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 from bst_jax.model.encoders import ENCODERS
@@ -38,6 +36,8 @@ from bst_jax.model.layers import ClickHead
 from bst_jax.model.own_parts import LabelledHead, refuse_leaky_head
 from bst_jax.model.position_bias import PositionDiscount
 from bst_jax.model.quantiles import Quantile
+from bst_jax.scoring.scorer import Scorer
+from bst_jax.second_stage.interface import SecondStage
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import reused
 from bst_jax.training.losses import LOSSES, Objective, batch_loss

@@ -30,7 +30,7 @@ def input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTa
 
     def table(prefix: str, field: str, width: int, deviation: float) -> EmbeddingTable:
         if any(feature.field == field and feature.is_vector for feature in declared):
-            rows = store[f"{field}_lists"].shape[1]
+            rows = store.field_lists(field).shape[1]
             return EmbeddingTable(prefix + field, field, rows, width, deviation, of_vectors=True)
         # Items are left out even where they are few, since ItemProduct has a scale of its own.
         small = batcher.fields.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"

@@ -1,14 +1,10 @@
 """The timeline model, which encodes a window of events once for all the examples in it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
-import numpy as np
-
-from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
@@ -20,40 +16,12 @@ from bst_jax.data.derived.interface import DerivedFeature
 from bst_jax.data.derived.positions import Clock
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.family import Family
-from bst_jax.families.scorer import Scorer, call_size, rows_of
 from bst_jax.families.tables import input_tables
 from bst_jax.model.click_model import ClickModel
 from bst_jax.model.embedding import InputTables
 from bst_jax.model.timeline.additions import TimelineMatches, TimelineProduct
-from bst_jax.model.timeline.encoder import CACHE
 from bst_jax.model.timeline.model import TimelineModel
-from bst_jax.training.step import Params
-
-WINDOWS_A_CALL = 16
-
-
-class TimelineScorer(Scorer):
-    def __init__(self, model: ClickModel, params: Params) -> None:
-        super().__init__(model, params)
-        self._cache = jax.jit(lambda *args: model.apply(*args, mutable=[CACHE])[1])
-
-    def logits(self, batch: Batch) -> np.ndarray:
-        """It takes windows too. A history that several calls share is encoded once."""
-        if WINDOW_STOP in batch.target:
-            return self._by_windows(self._logits, batch)
-        batch, variables = self.model.tables.fields_read(batch), {"params": self.params}
-        if len(batch.mask) == 1 and len(batch.target["item"]) > call_size(batch):
-            variables |= self._cache(variables, batch._replace(target=rows_of(batch.target, 0, 1)))
-        return self._by_rows(variables, batch)
-
-    def _by_windows(self, function: Callable[[dict, Batch], jax.Array], batch: Batch) -> np.ndarray:
-        batch, windows, calls = self.model.tables.fields_read(batch), len(batch.mask), []
-        by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
-        for start in range(0, windows, WINDOWS_A_CALL):
-            part = rows_of(by_window, start, WINDOWS_A_CALL)
-            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), part)
-            calls.append(function({"params": self.params}, flat))
-        return np.concatenate(jax.device_get(calls))[: len(batch.target["item"])]
+from bst_jax.scoring.timeline import TimelineScorer
 
 
 class TimelineFamily(Family):

@@ -14,10 +14,10 @@ from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import DenseRanker
 from bst_jax.families import family_of
-from bst_jax.families.scorer import Catalogue
 from bst_jax.model.click_model import ClickModel
 from bst_jax.runs.parent import Parent, completed
 from bst_jax.runs.start import Start
+from bst_jax.scoring.scorer import Catalogue
 from bst_jax.settings import PATH_KEYS
 from bst_jax.training import devices
 from bst_jax.training.compilation import reused

@@ -72,9 +72,9 @@ def _in_codes_of(earlier: EventStore, store: EventStore) -> EventStore:
         rows = earlier.table_rows(field)
         fields[field] = replace(fields[field], rows=rows)
         arrays |= {name: np.where(store[name] < rows, store[name], UNKNOWN) for name in names}
-    training, splits = store["train_rows"], dict(store.schema.splits)
+    training, splits = store.train_rows, dict(store.schema.splits)
     trained = training[store.already_trained(training)]
-    if store["label"].take(trained).any():  # Trends count these.
+    if store.labels.take(trained).any():  # Trends count these.
         arrays["train_rows"], splits["train"] = trained, earlier.schema.splits["train"]
     schema = replace(
         store.schema, fields=fields, splits=splits, earlier_rows=earlier.schema.earlier_rows

@@ -21,10 +21,10 @@ from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
 from bst_jax.evaluation.ranking import RankingMeasure, Shown
 from bst_jax.evaluation.rows import Evaluation, evaluate, prediction_tables
 from bst_jax.families import family_of
-from bst_jax.families.second_stage import SecondStage
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.runs import staging
+from bst_jax.second_stage.interface import SecondStage
 from bst_jax.training import checkpoints
 from bst_jax.training.calibration import calibrated
 from bst_jax.training.loop import Loop

@@ -151,7 +151,7 @@ def store_of(folder: Path) -> EventStore:
     lists = ("outcomes", "dropped_from", "notes", "likely_labels", "era_edges", "earlier_rows")
     store = EventStore(folder / "store", Schema.of(lacking | {key: [] for key in lists} | facts))
     if store.schema.trained_until is not None:
-        store.arrays.setdefault("trained", store["time"] <= store.schema.trained_until)
+        store.arrays.setdefault("trained", store.times <= store.schema.trained_until)
     if store.schema.spelling == "composed" and not _is_composed(store):
         store.schema = replace(store.schema, spelling="uncomposed")
     return store
@@ -196,13 +196,13 @@ def _agreements(store: EventStore) -> Iterator[tuple[str, bool | np.bool_]]:
     for field in store.schema.fields.keys() - lists:
         name = f"{field}_codes" if field in ("user", "item") else field
         yield name, 0 < store[name].min() <= store[name].max() < store.table_rows(field)
-    offsets, users = store["all_offsets"], np.arange(len(store["user_codes"]))
-    yield "all_offsets", (np.diff(offsets) > 0).all() and offsets[-1] == len(store["user"])
-    yield "user", np.array_equal(store["user"], np.repeat(users, np.diff(offsets)))
-    (items,) = np.nonzero(store["item_rows"] >= 0)
-    yield "item_rows", len(np.unique(store["item_rows"][items])) == len(items)
-    yield "item", np.array_equal(store["item"].take(store["item_rows"][items], mode="clip"), items)
-    yield "time", store["time"].min() == store.schema.start
-    yield "label", store["label"].sum() == sum(split.positives for split in splits.values())
+    offsets, users = store.user_offsets, np.arange(len(store.user_codes))
+    yield "all_offsets", (np.diff(offsets) > 0).all() and offsets[-1] == len(store.users)
+    yield "user", np.array_equal(store.users, np.repeat(users, np.diff(offsets)))
+    (items,) = np.nonzero(store.item_rows >= 0)
+    yield "item_rows", len(np.unique(store.item_rows[items])) == len(items)
+    yield "item", np.array_equal(store.items.take(store.item_rows[items], mode="clip"), items)
+    yield "time", store.times.min() == store.schema.start
+    yield "label", store.labels.sum() == sum(split.positives for split in splits.values())
     if store.labelled:
-        yield "positive_rows", np.array_equal(store["positive_rows"], store["label"].nonzero()[0])
+        yield "positive_rows", np.array_equal(store.positive_rows, store.labels.nonzero()[0])

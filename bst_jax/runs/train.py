@@ -83,7 +83,7 @@ def train_until(
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     trainer = build_trainer(config, dataset, parent.start if parent else None)
     record, schema = parent.record() if parent else {}, store.schema
-    inputs = (schema.content, len(store["user"]), own_code_record(config), record.get("weights"))
+    inputs = (schema.content, len(store.users), own_code_record(config), record.get("weights"))
     stamp = Stamp(*inputs, stored.kept, schema.spelling)
     finished = hosts.is_lead() and run_folder.holds_finished(workdir, config, stamp, delivered)
     if hosts.from_lead(finished):

@@ -13,7 +13,7 @@ _VARYING_SHARE = 0.1  # of the requests
 
 def per_candidate_features(store: EventStore) -> list[Feature]:
     """The context features that varied within the training requests, except the position."""
-    rows = store["train_rows"][:_SAMPLE_ROWS]
+    rows = store.train_rows[:_SAMPLE_ROWS]
     is_first = request_starts(store, rows)
     if is_first.mean() > 0.5:  # The log has no lists.
         return []

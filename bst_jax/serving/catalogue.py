@@ -11,7 +11,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Located
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.evaluation.top import UserBatch
-from bst_jax.families.scorer import Catalogue
+from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import LogHistory
 from bst_jax.serving.request import candidate_columns
@@ -59,7 +59,7 @@ def catalogue_of(coder: Coder, columns: Columns) -> tuple[pa.Array, Catalogue]:
 def user_batch(events: LogHistory, named: Columns, items: Any, whole: bool) -> UserBatch:
     ids, coder, store = named["user_id"], events.coder, events.events.store
     users = events.find(ids)
-    columns = np.arange(len(store["item_codes"]))
+    columns = np.arange(len(store.item_codes))
     if not whole or store is not coder.store:
         found = events.items.places(items.to_pylist())
         columns.fill(-1)

@@ -170,12 +170,12 @@ class Coder:
             return Buckets(feature, self.store.schema.fields[field].edges).codes(texts)[:, None]
         if feature.kind == "categorical":
             return self.vocabularies[field].codes(texts)[:, None]
-        separator, width = self.spelling.remaining_separator, self.store[f"{field}_lists"].shape[1]
+        separator, width = self.spelling.remaining_separator, self.store.field_lists(field).shape[1]
         return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
         """An event of each user or item, or −1."""
         places, store = self.vocabularies[scope].places(ids), self.store
         if scope == "user":
-            return store["all_offsets"][places + 1] - 1
-        return np.where(places < 0, -1, store["item_rows"][places])
+            return store.user_offsets[places + 1] - 1
+        return np.where(places < 0, -1, store.item_rows[places])

@@ -104,7 +104,7 @@ class LogHistory:
         """
         store = self.events.store
         pasts = self.events.pasts
-        last_event = store["time"].take(store["all_offsets"].take(users + 1) - 1)
+        last_event = store.times.take(store.user_offsets.take(users + 1) - 1)
         all_known = pasts.ordering_times.take(pasts["all_offsets"].take(users + 1) - 1)
         ends_in_click = all_known > last_event + store.schema.history_delay
         return np.where(ends_in_click, all_known, np.clip(end, last_event, all_known))
@@ -115,7 +115,7 @@ class LogHistory:
         spans = self.events.spans_until(numbers, store.stops_before(numbers, np.array([time])))
         rows, mask = self.events.rows_in(spans)
         rows = rows[mask][-self.events.data.max_history :]
-        return store.own_ids("item", rows).to_pylist(), list((time - store["time"][rows]) / 1e6)
+        return store.own_ids("item", rows).to_pylist(), list((time - store.times[rows]) / 1e6)
 
     def find(self, users: Texts) -> np.ndarray:
         """Each user's number in this log, or −1."""

@@ -60,10 +60,10 @@ class KnownLog:
     ) -> "KnownLog":
         """With a click at each of these times on a known row, of which the first one counts."""
         store = self.store
-        lags = np.maximum(times - store["time"][rows], 0)
+        lags = np.maximum(times - store.times[rows], 0)
         by_lag = np.argsort(lags, kind="stable")
         first = by_lag[np.unique(rows[by_lag], return_index=True)[1]]
-        was_clicked = store["label"][rows[first]] == 1
+        was_clicked = store.labels[rows[first]] == 1
         first = first[~was_clicked | (lags[first] < store["label_lag"][rows[first]])]
         rows = rows[first]
         values = {"label": 1, "label_lag": lags[first]}
@@ -90,7 +90,7 @@ class KnownLog:
         items, item_numbers = _numbered(self.items, log, "item")
         for name in _OPTIONAL_ARRAYS:
             if name in log.arrays and name not in store.arrays:
-                store = store.replacing(arrays=store.arrays | {name: np.zeros_like(store["time"])})
+                store = store.replacing(arrays=store.arrays | {name: np.zeros_like(store.times)})
         names = [name for name in dict.fromkeys((*EVENT_ARRAYS, *fields)) if name in store.arrays]
         new = {name: log.arrays.get(name, np.zeros(count, store[name].dtype)) for name in names}
         if "shown" in new and "shown" not in log.arrays:
@@ -103,7 +103,7 @@ class KnownLog:
             new["time"][tagged] = hidden_times(store, Tagged.at(new, tagged))
         arrays = {}
         for field in store.list_fields.intersection(fields):
-            lists = store[f"{field}_lists"], log[f"{field}_lists"]
+            lists = store.field_lists(field), log[f"{field}_lists"]
             width, new[field] = max(x.shape[1] for x in lists), new[field] + len(lists[0])
             arrays[f"{field}_lists"] = np.concatenate([widened(x, width) for x in lists])
         kinds = log.is_behaviour(np.arange(count))
@@ -114,7 +114,7 @@ class KnownLog:
         fresh = replaced < 0
         replaces = ~fresh
         if "label_lag" in store.arrays:  # An impression that is sent again lacks its click's row.
-            replaces &= new["label"] >= store["label"][replaced]
+            replaces &= new["label"] >= store.labels[replaced]
         gone = replaced[replaces]
         if "shown" in new:  # A row that brings its label later need not repeat its position.
             lacks_position = replaces & ~is_position(new["shown"])
@@ -122,8 +122,8 @@ class KnownLog:
         for name, column in new.items():
             arrays[name] = np.insert(store[name], at[fresh], column[fresh])
             arrays[name][gone + at[fresh].searchsorted(gone, "right")] = column[replaces]
-        arrays["item_codes"] = np.resize(store["item_codes"], len(items.table()))
-        is_new = item_numbers >= len(store["item_codes"])
+        arrays["item_codes"] = np.resize(store.item_codes, len(items.table()))
+        is_new = item_numbers >= len(store.item_codes)
         arrays["item_codes"][item_numbers[is_new]] = log["item_codes"][is_new]
         arrays |= user_indexes(arrays, len(users.table()))
         if ItemEvents.exist_in(store):
@@ -170,7 +170,7 @@ def _counted(store: EventStore, events: ItemEvents, arrays: dict) -> EventStore:
 def _as_known(store: EventStore, new: dict) -> dict[str, np.ndarray]:
     """The times and lags of new events, where the store has moved them to their request's start."""
     users = np.unique(new["user"])
-    start, stop = (store["all_offsets"].take(users + i, mode="clip") for i in (0, 1))
+    start, stop = (store.user_offsets.take(users + i, mode="clip") for i in (0, 1))
     rows = ranges(start, stop)[1]
     user, item, time, lag = (
         store[name][rows[store["lag"][rows] > 0]] for name in ("user", "item", "time", "lag")
@@ -210,7 +210,7 @@ def _places(store: EventStore, new: dict, kinds: np.ndarray) -> tuple[np.ndarray
     instants, rows = _instants(store.arrays, new)
     known: dict[tuple, list[int]] = {}
     for *event, row in zip(
-        instants, store["item"][rows], store.is_behaviour(rows), rows, strict=True
+        instants, store.items[rows], store.is_behaviour(rows), rows, strict=True
     ):
         known.setdefault(tuple(event), []).append(row)
     replaced, instant = np.full(len(at), -1), changes(new["user"], new["time"]).cumsum() - 1

@@ -76,10 +76,10 @@ def _matches(
     users = known.users.places(log.own_ids("user", clicks).to_pylist())
     items = known.items.places(log.own_ids("item", clicks).to_pylist())
     rows = rows_of(store, users)
-    rows = rows[np.isin(store["item"][rows], items) & ~store.is_behaviour(rows)]
+    rows = rows[np.isin(store.items[rows], items) & ~store.is_behaviour(rows)]
     shown = defaultdict(list)
     for event in _events(store, rows):
-        shown[store["user"][event.row], store["item"][event.row]].append(event)
+        shown[store.users[event.row], store.items[event.row]].append(event)
     pairs = []
     for user, item, click in zip(users, items, _events(log, clicks), strict=True):
         if impression := _impression_of(click, shown[user, item], coder, are_clicks):
@@ -116,7 +116,7 @@ def _events(store: EventStore, rows: np.ndarray) -> list[_Event]:
 
 
 def _own_times(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    return store["time"][rows] + (store["lag"][rows] if "lag" in store.arrays else 0)
+    return store.times[rows] + (store["lag"][rows] if "lag" in store.arrays else 0)
 
 
 def _actions(

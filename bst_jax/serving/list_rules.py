@@ -9,7 +9,7 @@ from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import as_texts, plain_name
 from bst_jax.evaluation.top import Top
-from bst_jax.families.scorer import Catalogue
+from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.details import Details
 

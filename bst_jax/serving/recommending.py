@@ -14,8 +14,8 @@ from tqdm import tqdm
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.evaluation.top import Top, highest_among, stretches
-from bst_jax.families.scorer import Catalogue
+from bst_jax.evaluation.top import Top, highest_among, user_chunks
+from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving import list_rules
 from bst_jax.serving.catalogue import catalogue_of, item_columns, taken, user_batch, user_columns
 from bst_jax.serving.coder import Columns
@@ -81,7 +81,7 @@ def recommendations(
         ranker = run.scorer.ranker(coder.batcher, catalogue)
     details = Details(coder, options.details, ids)
     if options.cap:
-        catalogue = Catalogue.of(coder.batcher, coder.store["item_rows"]) if whole else catalogue
+        catalogue = Catalogue.of(coder.batcher, coder.store.item_rows) if whole else catalogue
         groups = list_rules.categories(coder, options.cap_by, details, given, catalogue)
     yield details.joined(_SCHEMA.empty_table(), np.zeros(0, int)), np.empty((0, 1))
     excludes_seen = options.seen == "exclude" if options.seen else run.excludes_seen()
@@ -115,7 +115,7 @@ def recommendations(
             rows = pa.table([own.take(owners), ranks + 1, ids.take(columns)], schema=_SCHEMA)
             return details.joined(rows, columns), probabilities(top.scores[owners, ranks, None])
 
-        parts = stretches(len(users), ranker.users_at_once, ranker.items)
+        parts = user_chunks(len(users), ranker.users_at_once, ranker.items)
         with (
             ThreadPoolExecutor(1 if reranked else _THREADS) as pool,  # A reranker counts warnings.
             tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar,

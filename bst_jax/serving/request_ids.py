@@ -65,7 +65,7 @@ def can_hide(store: EventStore) -> bool:
 
 def rows_of(store: EventStore, users: np.ndarray) -> np.ndarray:
     """All the rows of these users, as far as the store has them."""
-    offsets = store["all_offsets"]
+    offsets = store.user_offsets
     users = np.unique(users[(users >= 0) & (users < len(offsets) - 1)])
     return ranges(offsets[users], offsets[users + 1])[1]
 
@@ -103,13 +103,13 @@ def hidden_from(store: EventStore, requests: Tagged, kept: np.ndarray | None = N
     rows = tagged_behaviour(store.arrays, rows_of(store, requests.users))
     rows = rows[np.isin(store["request"][rows], requests.keys)]
     moved_times = hidden_times(store, Tagged.at(store.arrays, rows), requests)
-    if np.array_equal(moved_times, store["time"][rows]):
+    if np.array_equal(moved_times, store.times[rows]):
         return store
-    kept = np.arange(len(store["time"])) if kept is None else kept
-    times = store["time"][kept]
+    kept = np.arange(len(store.times)) if kept is None else kept
+    times = store.times[kept]
     times[kept.searchsorted(rows)] = moved_times
-    has_moved = times != store["time"][kept]  # Such an event goes last in its new instant.
-    order = np.lexsort((has_moved, store["behaviour"][kept], times, store["user"][kept]))
+    has_moved = times != store.times[kept]  # Such an event goes last in its new instant.
+    order = np.lexsort((has_moved, store["behaviour"][kept], times, store.users[kept]))
     arrays = store.at_rows(kept[order]) | {"time": times[order]}
-    arrays |= user_indexes(arrays, len(store["all_offsets"]) - 1)
+    arrays |= user_indexes(arrays, len(store.user_offsets) - 1)
     return store.replacing(arrays=store.arrays | arrays)

@@ -20,9 +20,9 @@ from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.store.pasts import pasts_of
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
-from bst_jax.families.scorer import Catalogue, Scorer, VectorSpace
 from bst_jax.runs.provenance import changed_code, own_code
 from bst_jax.runs.stored import StoredRun
+from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace
 from bst_jax.serving.candidate_features import per_candidate_features
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_history import coded_log
@@ -97,7 +97,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
         )
     stage = family.second_stage(checkpoints.second_stage_in(workdir / "weights"))
     scorer, batcher = stage.served(family.scorer(model, params), batcher)
-    catalogue = partial(Catalogue.of, batcher, stored.store["item_rows"])
+    catalogue = partial(Catalogue.of, batcher, stored.store.item_rows)
     seen = cache(lambda: excludes_seen(batcher))
     ranker = cache(lambda: scorer.ranker(batcher, catalogue()))
     vectors = cache(lambda: scorer.vector_space(batcher, catalogue()))

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.evaluation.top import highest, stretches
-from bst_jax.families.scorer import Catalogue
+from bst_jax.evaluation.top import highest, user_chunks
+from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.catalogue import catalogue_of, item_columns, user_batch
 from bst_jax.serving.details import Details
 from bst_jax.serving.given_history import open_log
@@ -29,7 +29,7 @@ def similar_items(
     coder, vectors = run.coder, run.vector_space().item_vectors()
     ids, whole = (
         coder.store.tables["item"]["value"],
-        Catalogue.of(coder.batcher, coder.store["item_rows"]),
+        Catalogue.of(coder.batcher, coder.store.item_rows),
     )
     own_ids, own, queries = ids, whole, vectors
     if given is not None:
@@ -38,7 +38,7 @@ def similar_items(
         queries = run.scorer.vector_space(coder.batcher, own).item_vectors()
     columns, unknown, asked = Details(coder, details, ids), ~_described(whole), _described(own)
     yield columns.joined(SIMILAR.empty_table(), np.zeros(0, int)), np.empty((0, 1))
-    for stretch in stretches(len(queries), _AT_ONCE, len(vectors)):
+    for stretch in user_chunks(len(queries), _AT_ONCE, len(vectors)):
         cosines, numbers = queries[stretch] @ vectors.T, own.numbers[stretch]
         cosines[:, unknown] = cosines[~asked[stretch]] = -np.inf
         cosines[numbers >= 0, numbers[numbers >= 0]] = -np.inf
@@ -69,9 +69,9 @@ def write_vector_tables(run: SavedRun, folder: Path, metadata: dict[str, str]) -
                 lists = pa.FixedSizeListArray.from_arrays(own.ravel(), own.shape[1])
                 writer.write_table(pa.table([ids, lists], schema=schema))
 
-    write("item", ((items[at], vectors[at]) for at in stretches(len(items), 64 * _AT_ONCE, 1)))
+    write("item", ((items[at], vectors[at]) for at in user_chunks(len(items), 64 * _AT_ONCE, 1)))
     with open_log(run.coder, None) as events:
         users: list = run.coder.known.users.values()
         batch = user_batch(events, {"user_id": users}, items, whole=True)
-        parts = stretches(len(users), 8 * _AT_ONCE, 1)
+        parts = user_chunks(len(users), 8 * _AT_ONCE, 1)
         write("user", ((users[at], space.user_vectors(batch[at])) for at in parts))

@@ -116,7 +116,7 @@ def response_ms(config: ConfigDict) -> float:
     # The time depends on the weights' shapes, not on their values.
     shapes = trainer.state_shapes.params()
     params = jax.device_put(jax.tree.map(lambda s: np.full(s.shape, 0.01, s.dtype), shapes))
-    rows = np.random.default_rng(0).choice(dataset.store["train_rows"], CANDIDATES)
+    rows = np.random.default_rng(0).choice(dataset.store.train_rows, CANDIDATES)
     scorer = family_of(config).scorer(trainer.model, params)
 
     def respond() -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.core.bounded import filled, numbers_in, stretches
+from bst_jax.core.chunks import array_from_chunks, row_chunks, row_numbers
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.training import devices, feed, memory, tables
@@ -97,7 +97,7 @@ class Trainer:
             training = jax.process_count() == 1 and pool.submit(self._compile_training)
             params = copy_params(state := self.initial_state())
             if valid := self.dataset.splits.get("valid"):
-                batch, _ = next(self._for_scoring(valid, numbers_in(stretches(len(valid))[0])))
+                batch, _ = next(self._for_scoring(valid, row_numbers(next(row_chunks(len(valid))))))
                 jax.block_until_ready(self._scored(params, self.model.tables.fields_read(batch)))
             if training:
                 training.result()
@@ -139,7 +139,7 @@ class Trainer:
         logits_of = partial(
             self.inspect, params, split, keep=lambda scored: scored.logits_BN, at_top=at_top
         )
-        return filled(len(split), lambda part: logits_of(numbers_in(part)))
+        return array_from_chunks(len(split), lambda part: logits_of(row_numbers(part)))
 
     def inspect(
         self,

@@ -34,7 +34,9 @@ def main(_: list[str]) -> None:
     }
     config, curve = load_config("configs/amazon.py:next_item", options), Curve()
     store = load_dataset(config).store
-    events = pa.table({"user_id": store["user"], "item_id": store["item"], "split": store["split"]})
+    events = pa.table(
+        {"user_id": store.users, "item_id": store.items, "split": store.split_numbers}
+    )
     with tempfile.TemporaryDirectory() as folder:
         csv.write_csv(events, path := Path(folder, "events.csv"))
         command = [

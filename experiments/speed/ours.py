@@ -74,7 +74,7 @@ class Scoring(Ranking):
 
     def advance(self) -> float:
         run = self._model._saved
-        rows = self._rng.choice(run.coder.store["train_rows"], CANDIDATES)
+        rows = self._rng.choice(run.coder.store.train_rows, CANDIDATES)
         return len(run.scorer.logits(run.coder.batcher.candidates(rows[0], rows)))
 
 

@@ -35,10 +35,8 @@ def entries_of(counts):
 def baskets_in(store, rows):
     """Each user's, oldest first, as lists of item codes."""
     found = defaultdict(lambda: defaultdict(list))
-    for row in rows[store["label"][rows] == 1]:
-        found[store["user"][row]][store["time"][row]].append(
-            store["item_codes"][store["item"][row]]
-        )
+    for row in rows[store.labels[rows] == 1]:
+        found[store.users[row]][store.times[row]].append(store.item_codes[store.items[row]])
     return [[*own.values()] for own in found.values()]
 
 
@@ -68,7 +66,7 @@ def test_ease_and_the_neighbours_keep_to_their_limits(monkeypatch):
 def test_the_neighbours_count_the_pairs_of_a_users_baskets(monkeypatch, pairs_at_once):
     monkeypatch.setattr(neighbours, "_PAIRS_AT_ONCE", pairs_at_once)
     batcher, _, counts = counted([e | {"label": at % 5 > 0} for at, e in enumerate(EVENTS)])
-    users = baskets_in(batcher.store, np.flatnonzero(batcher.store["split"] < 2))
+    users = baskets_in(batcher.store, np.flatnonzero(batcher.store.split_numbers < 2))
     sizes = Counter(code for own in users for basket in own for code in basket)
     expected = defaultdict(lambda: np.zeros(4))
     for own in users:
@@ -90,8 +88,8 @@ def test_an_affinity_is_a_fading_mean_over_the_past(monkeypatch):
     store, entries = batcher.store, entries_of(counts)
     rows, items = rng.integers(len(EVENTS), size=200), rng.integers(14, size=200)
     values = Affinities(counts, False).values(batcher.pairs_of(rows, items))
-    for row, code, found in zip(rows, store["item_codes"][items], values, strict=True):
-        earlier = (store["user"] == store["user"][row]) & (store["time"] < store["time"][row])
+    for row, code, found in zip(rows, store.item_codes[items], values, strict=True):
+        earlier = (store.users == store.users[row]) & (store.times < store.times[row])
         (past,) = baskets_in(store, np.flatnonzero(earlier)) or [[]]
         sums, totals = np.zeros((6, len(DECAYS))), np.zeros(len(DECAYS))
         for age, basket in enumerate(reversed(past)):
@@ -110,7 +108,7 @@ def test_a_repeat_of_an_item_that_came_after_training_is_described_as_a_repeat()
     ]
     batcher, _, counts = counted(EVENTS + late)
     rows = len(EVENTS) + np.arange(3)
-    pairs = batcher.pairs_of(rows[[2, 2, 2]], batcher.store["item"][rows])
+    pairs = batcher.pairs_of(rows[[2, 2, 2]], batcher.store.items[rows])
     values = Affinities(counts, False).values(pairs)
     assert values[:, [20, 23]].tolist() == [[0, 0.5], [1, 0.5], [0, 0]]
     assert (values[:, 24] > 0).tolist() == [True, True, False]

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
+from bst_jax.data.batches.basket_stream import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.derived.repeats import Repeats
@@ -18,7 +19,6 @@ from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.rules import TifuKnn, baselines
 from bst_jax.evaluation.statistics import Estimate, difference
 from bst_jax.evaluation.top import highest
-from bst_jax.families.next_item.stream import SharedItems
 from bst_jax.reports import ranking_table
 from tests.helpers import TINY, purchases, random_events
 
@@ -30,7 +30,7 @@ def dataset_of(overrides=None, events=EVENTS):
 
 
 def rows_of(store, user, stop):
-    return [row for row in range(stop) if store["user"][row] == user]
+    return [row for row in range(stop) if store.users[row] == user]
 
 
 @given(st.integers(1, 900), st.integers(1, 6), st.integers(1, 2000), st.integers(0, 99))
@@ -48,8 +48,8 @@ def test_repeats_describe_the_whole_past():
     store, rng = dataset_of(events=events).store, np.random.default_rng(0)
     stops = rng.integers(len(events), size=300)
     users, items = (
-        store["user"][stops],
-        store["item"][np.maximum(stops - rng.integers(9, size=300), 0)],
+        store.users[stops],
+        store.items[np.maximum(stops - rng.integers(9, size=300), 0)],
     )
     repeats = Repeats(store, users)
     described, (owners, distinct) = (
@@ -58,13 +58,13 @@ def test_repeats_describe_the_whole_past():
     )
     for at, (user, item, stop) in enumerate(zip(users, items, stops, strict=True)):
         past = rows_of(store, user, stop)
-        assert sorted(distinct[owners == at]) == sorted({*store["item"][past]})
-        had, expected = [row for row in past if store["item"][row] == item], [0] * 9
+        assert sorted(distinct[owners == at]) == sorted({*store.items[past]})
+        had, expected = [row for row in past if store.items[row] == item], [0] * 9
         if had:
-            instants = sorted({*store["time"][past]}, reverse=True)
-            ages = [1 + instants.index(store["time"][row]) for row in reversed(had)]
-            seconds = (instants[0] - store["time"][had[-1]]) // 10**6
-            counts = [len(had), store["label"][had].sum(), len(past), len(instants)]
+            instants = sorted({*store.times[past]}, reverse=True)
+            ages = [1 + instants.index(store.times[row]) for row in reversed(had)]
+            seconds = (instants[0] - store.times[had[-1]]) // 10**6
+            counts = [len(had), store.labels[had].sum(), len(past), len(instants)]
             expected = [*counts, seconds, ages[-1], *[*ages, 0, 0][:3]]
         assert described[at].tolist() == expected
     assert 50 < np.count_nonzero(described[:, 0]) < 250
@@ -83,14 +83,14 @@ def test_the_baselines_are_the_plain_rules():
     store, users = batcher.store, HeldOutBaskets(batcher, "test", 1000).users
     rules = baselines(KnownBaskets(batcher.histories, "test"))
     scores = {name: rule.scores(users) for name, rule in rules.items()}
-    earlier, items = store["split"] < 2, range(len(store["item_codes"]))
-    counts, times = Counter(store["item"][earlier]), store["time"][earlier]
-    baskets = {*zip(store["user"][earlier], times, strict=True)}
+    earlier, items = store.split_numbers < 2, range(len(store.item_codes))
+    counts, times = Counter(store.items[earlier]), store.times[earlier]
+    baskets = {*zip(store.users[earlier], times, strict=True)}
     start, *_, end = sorted(time for _, time in baskets)[3:-3]
-    recent = Counter(store["item"][earlier][times >= end - (end - start) // 10])
-    buyers = [{*store["user"][earlier & (store["item"] == item)]} for item in items]
+    recent = Counter(store.items[earlier][times >= end - (end - start) // 10])
+    buyers = [{*store.users[earlier & (store.items == item)]} for item in items]
     for at, (user, stop) in enumerate(zip(users.users, users.stops, strict=True)):
-        past = store["item"][rows_of(store, user, stop)].tolist()
+        past = store.items[rows_of(store, user, stop)].tolist()
         latest = {item: place for place, item in enumerate(past)}
         keys = {
             "popular": [(counts[i],) for i in items],
@@ -114,17 +114,17 @@ def test_tifu_knn_mixes_fading_counts_with_the_nearest_users(monkeypatch):
     store, users = batcher.store, HeldOutBaskets(batcher, "test", 1000).users
 
     def vector(rows):
-        instants, counts = sorted({*store["time"][rows]}, reverse=True), np.zeros(30)
+        instants, counts = sorted({*store.times[rows]}, reverse=True), np.zeros(30)
         size = math.ceil(len(instants) / 3)
         groups = [instants[at : at + size] for at in range(0, len(instants), size)]
         for row in rows:
-            (age,) = (at for at, group in enumerate(groups) if store["time"][row] in group)
-            fading = 0.7**age * 0.9 ** groups[age].index(store["time"][row])
-            counts[store["item"][row]] += fading / size / len(groups)
+            (age,) = (at for at, group in enumerate(groups) if store.times[row] in group)
+            fading = 0.7**age * 0.9 ** groups[age].index(store.times[row])
+            counts[store.items[row]] += fading / size / len(groups)
         return counts
 
-    known = np.flatnonzero(store["split"] < 2)
-    others = [vector(known[store["user"][known] == user]) for user in {*store["user"][known]}]
+    known = np.flatnonzero(store.split_numbers < 2)
+    others = [vector(known[store.users[known] == user]) for user in {*store.users[known]}]
     scores = TifuKnn(KnownBaskets(batcher.histories, "test")).scores(users)
     for user, stop, found in zip(users.users, users.stops, scores, strict=True):
         own = vector(rows_of(store, user, stop))
@@ -190,10 +190,10 @@ def test_negatives_may_be_repeats_but_never_of_their_basket(split, repeats):
     options = {"data.repeat_negatives": repeats, "data.negatives": "popular"}
     dataset = dataset_of(options | {"data.num_negatives": 3})
     store, (rows, item_rows, labels) = dataset.store, dataset.splits[split].all()
-    known, owned = store["split"] <= (0 if split == "train" else 2), []
-    for row, item in zip(rows[labels == 0], store["item"][item_rows[labels == 0]], strict=True):
-        own = known & (store["user"] == store["user"][row]) & (store["item"] == item)
-        assert not (own & (store["time"] == store["time"][row])).any()
+    known, owned = store.split_numbers <= (0 if split == "train" else 2), []
+    for row, item in zip(rows[labels == 0], store.items[item_rows[labels == 0]], strict=True):
+        own = known & (store.users == store.users[row]) & (store.items == item)
+        assert not (own & (store.times == store.times[row])).any()
         owned.append(own.any())
     assert np.mean(owned) > 0.1 if repeats else not any(owned)
 

@@ -9,11 +9,11 @@ import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP
+from bst_jax.data.batches import basket_stream
 from bst_jax.data.batches.baskets import Baskets
+from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.data.derived import repeats
-from bst_jax.families.next_item import stream as basket_stream
-from bst_jax.families.next_item.loss import softmax_loss, totals
-from bst_jax.families.next_item.shared_items import unmarked
+from bst_jax.training.basket_loss import softmax_loss, totals
 from bst_jax.training.devices import AXIS
 from tests.helpers import (
     NEXT_ITEM,
@@ -58,14 +58,14 @@ class Case:
     def plain_loss(self):
         """Each basket scores each training item alone."""
         store, losses = self.dataset.store, []
-        baskets = Baskets(self.batcher, store["train_rows"])
-        catalogue = store["item_rows"][: store.schema.fields["item"].in_training]
+        baskets = Baskets(self.batcher, store.train_rows)
+        catalogue = store.item_rows[: store.schema.fields["item"].in_training]
         for row in baskets.rows(np.arange(len(baskets))):
             logits = self.apply(self.params, self.batcher.candidates(row, catalogue)).logits[
                 "label"
             ]
-            same = (store["user"] == store["user"][row]) & (store["time"] == store["time"][row])
-            bought = np.unique(store["item"][same & (store["label"] == 1)])
+            same = (store.users == store.users[row]) & (store.times == store.times[row])
+            bought = np.unique(store.items[same & (store.labels == 1)])
             losses.append(-jax.nn.log_softmax(logits)[bought].mean())
         return np.mean(losses)
 
@@ -127,15 +127,15 @@ def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
     )
     for number in range(1, len(split), 9):
         row = examples.rows[number]
-        kept = {name: store[name].copy() for name in ("item", "category", "time")}
-        later = (store["user"] == store["user"][row]) & (store["time"] >= store["time"][row])
+        kept = {name: store.arrays[name].copy() for name in ("item", "category", "time")}
+        later = (store.users == store.users[row]) & (store.times >= store.times[row])
         targets = case.batcher.targets(examples.rows[[number]], examples.item_rows[[number]], False)
-        store["item"][later], store["category"][later] = 0, 2
-        store["time"][later] += 10**12
+        store.items[later], store.arrays["category"][later] = 0, 2
+        store.times[later] += 10**12
         targets = case.batcher.with_pairs(targets._replace(times=targets.times + 10**12), row[None])
         batch = case.batcher.complete(case.batcher.histories.past_of(row[None]), targets)
         for name, column in kept.items():
-            store[name][:] = column
+            store.arrays[name][:] = column
         alone = case.apply(case.params, batch).logits["label"]
         assert alone[0] == pytest.approx(logits[number], abs=1e-4)
 
@@ -144,7 +144,7 @@ def test_a_basket_has_its_own_era_in_training_and_the_last_in_scoring():
     case = Case({"train.batch_size": 64, "train.batch_windows": 8})
     batch, choices = case.dataset.stream.batches(0, 1)
     store = case.dataset.store
-    times = np.unique(store["time"][store["train_rows"]])
+    times = np.unique(store.times[store.train_rows])
     expected = {2 + sum(edge <= time for edge in store.schema.era_edges) for time in times}
     assert {*batch.target["basket_era"][choices.weights_B > 0, 0]} == expected
     assert case.batcher.sample().target["basket_era"] == max(expected) == 33
@@ -204,11 +204,11 @@ def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, so
     own_codes, shared = own_codes.reshape(len(rows), own), shared.reshape(steps, -1)
     drawn = choices.counts_S.reshape(steps, -1) > 0
     for at, row in enumerate(rows):
-        mine = np.flatnonzero(store["user"] == store["user"][row])
-        until_now = store.codes("item", mine[store["time"][mine] <= store["time"][row]])
+        mine = np.flatnonzero(store.users == store.users[row])
+        until_now = store.codes("item", mine[store.times[mine] <= store.times[row]])
         step = at // stream.batch_size
         expected = ~np.isin(shared[step], until_now)
-        if len({*store["item"][mine[store["time"][mine] == store["time"][row]]]}) <= 16:
+        if len({*store.items[mine[store.times[mine] == store.times[row]]]}) <= 16:
             assert (unmarked(choices.marks_BW, shared.shape[1])[at] == expected)[drawn[step]].all()
         assert np.isin(own_codes[at][choices.counts_BK[at] > 0], until_now).all()
 

@@ -14,15 +14,16 @@ import pytest
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json, write_json
+from bst_jax.exporting.writing import write_export
 from bst_jax.families import family_of
 from bst_jax.model import Encoded
-from bst_jax.serving.exporting import write_export
 from bst_jax.serving.saved import open_run
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
 from bst_jax.training import compilation
 from bst_jax.training.trainer import copy_params
+from tests.exporting.test_onnx import client_of
 from tests.helpers import (
     NEXT_ITEM,
     PLAIN,
@@ -37,7 +38,6 @@ from tests.helpers import (
     start,
     trainer_of,
 )
-from tests.serving.test_onnx import client_of
 
 OPTIONS = {key: value for key, value in PLAIN_SHOP.items() if key != "model.num_heads"}
 

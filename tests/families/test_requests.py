@@ -75,7 +75,7 @@ def test_each_part_of_a_batch_holds_whole_requests(tmp_path, monkeypatch, name):
             for request in np.split(codes, np.flatnonzero(starts)[1:]):
                 (code,) = set(request)
                 assert sizes.setdefault(code, len(request)) == len(request)
-    codes, counts = np.unique(store["feature_0"][store["train_rows"]], return_counts=True)
+    codes, counts = np.unique(store.arrays["feature_0"][store.train_rows], return_counts=True)
     assert sizes == dict(zip(codes, counts, strict=True))
 
 

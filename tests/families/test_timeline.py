@@ -62,18 +62,18 @@ class Case:
 
     def plain(self, params, split, count=None):
         store, plain = self.store, Plain(self.config, params)
-        codes = {f: store.codes(f, np.arange(len(store["time"]))) for f in ("item", "category")}
+        codes = {f: store.codes(f, np.arange(len(store.times))) for f in ("item", "category")}
 
         def event(row, item_row, action):
             ids = {field: own[item_row] for field, own in codes.items()}
-            return Event(ids, store["time"][row] // 10**6, action)
+            return Event(ids, store.times[row] // 10**6, action)
 
         examples = self.dataset.splits[split].all()
         for row, item_row in zip(examples.rows[:count], examples.item_rows, strict=False):
-            before = (store["user"] == store["user"][row]) & (store["time"] < store["time"][row])
+            before = (store.users == store.users[row]) & (store.times < store.times[row])
             if self.config.data.history == "positive":
-                before &= store["label"] == 1
-            past = [event(r, r, 2 + store["label"][r]) for r in np.flatnonzero(before)]
+                before &= store.labels == 1
+            past = [event(r, r, 2 + store.labels[r]) for r in np.flatnonzero(before)]
             yield plain.logit_and_attention(past, event(row, item_row, None))
 
 
@@ -157,9 +157,9 @@ def test_no_score_sees_its_instant_its_future_or_another_user():
     first = Case(options, events)
     second = Case(options, [e | {"label": e["label"] ^ hidden(e)} for e in events])
     for split in ("train", "valid"):
-        rows = first.store[f"{split}_rows"]
+        rows = first.store.split_rows(split)
         own = np.array(first.store.own_ids("user", rows).to_pylist()) == "long"
-        early = first.store["time"][rows] <= cut * 10**6
+        early = first.store.times[rows] <= cut * 10**6
         changed = first.logits(split) != second.logits(split)
         assert not changed[own & early].any() and changed[own & ~early].all()
 
@@ -189,7 +189,7 @@ def test_an_epoch_holds_every_example_and_padding_weighs_nothing(name):
     ]
     rows, _, labels = split.all()
     expected = zip(
-        dataset.store["user"][rows], dataset.store["time"][rows] // 10**6, labels, strict=True
+        dataset.store.users[rows], dataset.store.times[rows] // 10**6, labels, strict=True
     )
     assert sorted(found[: len(split)]) == sorted(expected)
     assert np.mean([own.weights for _, own in batches]) == pytest.approx(1, abs=0.05)

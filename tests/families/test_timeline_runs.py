@@ -9,7 +9,7 @@ import pytest
 from bst_jax import DerivedFeature, Field, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.core.batch import FIRST_CODE, WINDOW_STOP
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     TIMELINE,
@@ -72,7 +72,7 @@ def test_evaluation_scoring_ranking_and_explaining_agree(run):
 
 def test_ranking_reads_the_history_from_its_cache(run):
     saved = open_run(run)
-    rows = saved.coder.store["test_rows"]
+    rows = saved.coder.store.test_rows
     batch = saved.coder.batcher.candidates(rows[-1], rows)
     model, variables = saved.scorer.model, {"params": saved.scorer.params}
     whole, cache = model.apply(variables, batch, mutable=["cache"])

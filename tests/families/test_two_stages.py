@@ -119,7 +119,7 @@ def test_the_delivered_counts_and_an_updates_hold_every_event(tmp_path):
     def shares(folder):
         run = open_run(folder)
         store, counts = run.coder.store, run.scorer._counts.items[:, 0]
-        own = counts[store["item_codes"]] / counts[2:].sum()
+        own = counts[store.item_codes] / counts[2:].sum()
         return dict(zip(store.tables["item"]["value"].to_pylist(), own, strict=True))
 
     def expected(events):

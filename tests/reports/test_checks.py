@@ -139,7 +139,7 @@ def test_hours_written_as_numbers_get_a_pattern_that_works(tmp_path):
     with pytest.raises(UserError, match=r"data.time_format to '%y%m%d%H'"):
         load_dataset(log_config(path))
     store = load_dataset(log_config(path, {"data.time_format": "%y%m%d%H"})).store
-    assert sorted(store["time"] // 10**6) == hours
+    assert sorted(store.times // 10**6) == hours
 
 
 def test_the_summary_gives_the_histories_that_the_model_sees(tmp_path):

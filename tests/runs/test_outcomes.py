@@ -104,7 +104,7 @@ def test_the_loss_weighs_the_labels_and_skips_missing_ones():
 def test_no_outcome_of_a_row_is_its_input(tmp_path):
     def last_batch(events):
         dataset = load_dataset(config_of(tmp_path, None, events))
-        rows = np.array([dataset.store["time"].argmax()])
+        rows = np.array([dataset.store.times.argmax()])
         split = dataset.splits["test"]
         return dataset.batcher.gather(split.take(np.flatnonzero(split.events == rows[0])))
 
@@ -139,18 +139,16 @@ def test_a_rule_that_leaves_an_outcome_one_class_is_refused(tmp_path):
 
 def test_a_past_event_without_the_first_label_has_an_unknown_action(tmp_path):
     store = load_dataset(config_of(tmp_path)).store
-    assert (store["action"] == UNKNOWN).sum() == sum(e["click"] is None for e in EVENTS)
+    assert (store.arrays["action"] == UNKNOWN).sum() == sum(e["click"] is None for e in EVENTS)
 
 
 def test_a_missing_label_lowers_no_click_rate(tmp_path):
     store = load_dataset(config_of(tmp_path)).store
-    rows = store.with_main_label(store["train_rows"])
-    shown = np.bincount(store["item"][rows])
+    rows = store.with_main_label(store.train_rows)
+    shown = np.bincount(store.items[rows])
     clicked = np.array([int(item[1:]) % 2 for item in store.tables["item"]["value"].to_pylist()])
-    expected = (shown * clicked + 10 * store["label"][rows].mean()) / (shown + 10)
-    assert len(rows) < len(store["train_rows"]) and item_click_rates(store) == pytest.approx(
-        expected
-    )
+    expected = (shown * clicked + 10 * store.labels[rows].mean()) / (shown + 10)
+    assert len(rows) < len(store.train_rows) and item_click_rates(store) == pytest.approx(expected)
 
 
 def test_one_label_in_the_list_is_the_usual_run(tmp_path):

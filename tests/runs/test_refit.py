@@ -144,7 +144,7 @@ def test_a_log_may_grow_while_its_run_trains(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Trainer, "train", growing)
     train_and_evaluate(config_of("bst", {"data.path": str(log)}), tmp_path / "run")
-    assert len(load_run(tmp_path / "run")._saved.coder.store["user"]) == len(LATE)
+    assert len(load_run(tmp_path / "run")._saved.coder.store.users) == len(LATE)
 
 
 def test_a_run_in_its_logs_folder_is_no_part_of_the_log(tmp_path):

@@ -17,7 +17,7 @@ from jax import export
 from bst_jax import InputWarning, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
-from bst_jax.serving.exporting import write_export, write_vectors
+from bst_jax.exporting.writing import write_export, write_vectors
 from bst_jax.serving.saved import open_run
 from bst_jax.sweeps import folder as sweep_folder
 from bst_jax.sweeps.planning import plan

@@ -178,7 +178,7 @@ def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):
     model = load_run(tmp_path)
     assert model.rank(["miss", "hit"], user="u1")["item_id"].to_pylist() == ["hit", "miss"]
     store = model._saved.coder.store
-    assert len(store["train_rows"]) == 600 and [*store.schema.splits] == ["train"]
+    assert len(store.train_rows) == 600 and [*store.schema.splits] == ["train"]
 
 
 @pytest.mark.parametrize("kind", ["refitted", "next_item"])
@@ -226,7 +226,7 @@ def test_a_log_of_new_events_alone_gives_what_the_whole_log_gives(tmp_path, side
     whole, part = (
         load_dataset(config, **tables(own + new)) for own in (old, old[len(old) - overlap :])
     )
-    assert len(whole.store["user"]) == len(old + new)
+    assert len(whole.store.users) == len(old + new)
     assert sum(len(split) for split in part.splits.values()) == len(new)
     for name in whole.splits:
         assert_trees_equal(*([*own.batches(name)] for own in (part, whole)))
@@ -240,7 +240,7 @@ def test_a_log_of_new_events_alone_gives_what_the_whole_log_gives(tmp_path, side
 def test_one_new_day_with_one_date_is_split_by_user(parents):
     day = [e | {"timestamp": START + 10**5} for e in NEW]
     store = load_dataset(child_config(parents("refitted")), events=day).store
-    users = [{*store["user"][store[f"{name}_rows"]]} for name in ("valid", "test")]
+    users = [{*store.users[store.split_rows(name)]} for name in ("valid", "test")]
     assert all(users) and not users[0] & users[1]
 
 
@@ -255,7 +255,7 @@ def test_a_few_new_events_with_rare_clicks_can_be_split(parents):
 def test_no_row_that_the_earlier_run_trained_on_is_held_out(parents, by):
     options = {"data.split.by": by, "data.split.last_events": 9, "data.split.test_fraction": 0.7}
     store = load_dataset(child_config(parents("refitted"), options), events=OLD + NEW).store
-    assert store["time"][store["split"] > 0].min() >= (START + 10**5) * 10**6
+    assert store.times[store.split_numbers > 0].min() >= (START + 10**5) * 10**6
 
 
 def changed(column, change, events=NEW):
@@ -316,13 +316,13 @@ def test_features_that_are_swapped_or_renamed_are_refused_and_a_sale_is_not(tmp_
         load_config("log.py", update),
         changed("tags", lambda e: e["tags"].upper(), week),
     )
-    assert len(load_dataset(config, events=week).store["user"]) == 600
+    assert len(load_dataset(config, events=week).store.users) == 600
     with pytest.raises(UserError, match="'cost' has changed its meaning"):
         load_dataset(config, events=[e | {"cost": e["kg"], "kg": e["cost"]} for e in week])
     with pytest.raises(UserError, match=r"list tags in data\.literal_values"):
         load_dataset(config, events=renamed)
     config = load_config("log.py", update | {"data.literal_values": "tags"})
-    assert len(load_dataset(config, events=renamed).store["user"]) == 600
+    assert len(load_dataset(config, events=renamed).store.users) == 600
 
 
 def test_late_events_and_a_stray_time_do_not_block_an_update(tmp_path):
@@ -346,8 +346,8 @@ def test_an_update_keeps_the_protocol_and_learns_what_the_earlier_run_held_out(t
     for events in (week, 2 * (old + week)):
         dataset = load_dataset(config, events=events)
         store, items = dataset.store, dataset.store.tables["item"]["value"].to_pylist()
-        assert (len(store["user"]), dataset.splits["train"].group) == (201 + 302, 4)
-        assert store["category"][store["item"] == items.index("new")].min() > 1
+        assert (len(store.users), dataset.splits["train"].group) == (201 + 302, 4)
+        assert store.arrays["category"][store.items == items.index("new")].min() > 1
 
 
 def test_an_update_of_a_run_that_was_trained_again_is_refused(tmp_path):
@@ -370,7 +370,7 @@ def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path)
         load_run(f)._saved.coder.vocabularies["item"].codes(["i3"])[0]
         for f in (parent, tmp_path / "bst")
     )
-    third = store["item_codes"][store.tables["item"]["value"].to_pylist().index("i3")]
+    third = store.item_codes[store.tables["item"]["value"].to_pylist().index("i3")]
     assert first == second == third > 1
 
 

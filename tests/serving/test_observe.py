@@ -9,7 +9,7 @@ import pytest
 from bst_jax import load_config, load_dataset, load_run
 from bst_jax.core.batch import ITEM_COUNTS
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.serving.exporting import write_onnx
+from bst_jax.exporting.writing import write_onnx
 from bst_jax.serving.saved import open_run
 from tests.helpers import START, TIMELINE, TINY, impressions, stamps, untrained_run
 
@@ -151,7 +151,7 @@ def test_onnx_agrees_with_training(runs, tmp_path):
             values = [event.get(name, "" if is_text else np.nan) for event in own]
             feed[given.name] = np.array(values, object if is_text else np.float64)
         np.testing.assert_allclose(fresh.run(None, feed)[0], trained(rows, at_top=True), atol=2e-5)
-        (own,) = np.nonzero(whole.store["time"] == rows[0]["timestamp"] * 10**6)
+        (own,) = np.nonzero(whole.store.times == rows[0]["timestamp"] * 10**6)
         own = own[~whole.store.is_behaviour(own)]
         counts = {ITEM_COUNTS: whole.candidates(own[0], own).target[ITEM_COUNTS].astype(np.int64)}
         # These two know the same counts, and no category of an item that is new to their run.

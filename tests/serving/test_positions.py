@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from bst_jax import InputWarning, load_config, load_run
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.saved import open_run
 from tests.biased_logs import LENGTH, biased_log
+from tests.exporting.test_onnx_features import exported, ranked
 from tests.helpers import START, TIMELINE, TINY, finish, start, untrained_run
-from tests.serving.test_onnx_features import exported, ranked
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 EVENTS = [
@@ -118,6 +118,6 @@ def test_a_click_far_down_the_page_counts_for_more_than_one_at_the_top(tmp_path)
     events = [shown | {"item_id": f"new{at}", "position": at, "label": 0} for at in POSITIONS]
     late_click = shown | {"item_id": "new8", "label": 1}  # It does not repeat its position.
     known = run.observing(events, "events").observing([late_click], "events").coder.known
-    shares = np.diff(known.store["by_item_shares_before"])[-LENGTH:] / 2**16
+    shares = np.diff(known.store.arrays["by_item_shares_before"])[-LENGTH:] / 2**16
     attention = np.array(known.store.schema.position_bias.attention)
     assert np.sort(shares) == pytest.approx(np.sort(attention / attention.sum()), abs=1e-4)

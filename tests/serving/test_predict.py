@@ -12,7 +12,7 @@ import pytest
 
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     PLAIN,

@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from bst_jax import InputWarning, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.data.batches.examples import Split
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     TINY,

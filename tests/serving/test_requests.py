@@ -13,7 +13,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from bst_jax import InputWarning, UserError, load_config, load_run
 from bst_jax.core.files import read_json, write_digests, write_json
 from bst_jax.data.reading.spelling import Spelling
-from bst_jax.serving import exporting, plain
+from bst_jax.exporting import writing
+from bst_jax.serving import plain
 from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.trained import TrainedModel
 from tests.helpers import (
@@ -63,7 +64,7 @@ def described(item):
 
 
 def client_of(folder):
-    exporting.write_onnx(open_run(folder / "run"), folder / "exported")
+    writing.write_onnx(open_run(folder / "run"), folder / "exported")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         exec(python_blocks("export.md")[0], names := {})
@@ -213,7 +214,7 @@ def test_a_run_that_told_the_normal_forms_apart_still_does(tmp_path, monkeypatch
     items = [row["item_id"] for row in rows]
     np.testing.assert_allclose(client_of(tmp_path)(rows[0], items, past)["score"], old, 2e-4)
 
-    exporting.write_export(open_run(tmp_path / "run"), tmp_path / "jax")
+    writing.write_export(open_run(tmp_path / "run"), tmp_path / "jax")
     codes = dict(
         zip(*pq.read_table(tmp_path / "jax/item.parquet").to_pydict().values(), strict=True)
     )
@@ -223,10 +224,10 @@ def test_a_run_that_told_the_normal_forms_apart_still_does(tmp_path, monkeypatch
 def test_the_limit_of_an_export_counts_its_vocabularies(tmp_path, monkeypatch):
     events = [e | {"item_id": e["item_id"] * 3000} for e in random_events()]
     untrained_run(log_config(""), tmp_path / "run", events=events)
-    monkeypatch.setattr(exporting, "MAX_BYTES", 400_000)
+    monkeypatch.setattr(writing, "MAX_BYTES", 400_000)
     with pytest.raises(UserError, match="over 2 GB"):
-        exporting.write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
-    exporting.write_export(open_run(tmp_path / "run"), tmp_path / "exported")
+        writing.write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
+    writing.write_export(open_run(tmp_path / "run"), tmp_path / "exported")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 from bst_jax import load_run
 from bst_jax.data.reading.log import Conventions
+from tests.exporting.test_onnx import client_of
 from tests.helpers import START, log_config, random_events, untrained_run, write_csv
-from tests.serving.test_onnx import client_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 SALES = [event | {"quantity": 1, "action": "buy"} for event in random_events(labels=False)]

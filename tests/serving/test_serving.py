@@ -17,9 +17,9 @@ from scipy.special import softmax
 from bst_jax import UserError, load_run
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.exporting import write_export
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run

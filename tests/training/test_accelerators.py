@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from bst_jax import build_model, load_config, load_dataset, train_and_evaluate
-from bst_jax.families.next_item.loss import totals
 from bst_jax.model.precision import products_in
 from bst_jax.model.timeline.attention import Scoring, weighted_sums
 from bst_jax.runs.building import build_trainer
 from bst_jax.training import compilation, hosts, tables
+from bst_jax.training.basket_loss import totals
 from bst_jax.training.devices import AXIS
 from experiments.h100.program import Program
 from tests.helpers import (

@@ -14,7 +14,7 @@ class Baskets:
 
     def __init__(self, batcher: Batcher, rows: np.ndarray) -> None:
         store = self._store = batcher.store
-        self._rows = rows[store["label"].take(rows) == 1]
+        self._rows = rows[store.labels.take(rows) == 1]
         starts = np.ones(len(self._rows) + 1, bool)
         if not batcher.histories.in_file_order:
             users, times = (store[name].take(self._rows) for name in ("user", "time"))
@@ -34,7 +34,7 @@ class Baskets:
         """An event for each distinct item of the baskets, as (the place in `numbers`, its row)."""
         owners, places = ranges(self._edges[numbers], self._edges[numbers + 1])
         rows = self._rows[places]
-        keys = owners * len(self._store["item_codes"]) + self._store["item"].take(rows)
+        keys = owners * len(self._store.item_codes) + self._store.items.take(rows)
         first = np.unique(keys, return_index=True)[1]
         return owners[first], rows[first]
 

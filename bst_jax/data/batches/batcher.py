@@ -65,7 +65,7 @@ class Batcher:
 
     def sample(self) -> Batch:
         """A batch of one row, which shows the fields and their shapes."""
-        row = self.store["train_rows"][:1]
+        row = self.store.train_rows[:1]
         return self.candidates(row[0], row)
 
     def for_scoring(
@@ -87,7 +87,7 @@ class Batcher:
             codes |= {name: np.full_like(codes[name], UNKNOWN) for name in store.schema.top_codes}
         elif bias := store.schema.position_bias:
             codes[DISPLAY_POSITION] = bias.codes(store["shown"].take(rows))[:, None]
-        return Targets(codes, store["item"].take(item_rows), store["time"].take(rows))
+        return Targets(codes, store.items.take(item_rows), store.times.take(rows))
 
     def with_pairs(self, targets: Targets, rows: np.ndarray) -> Targets:
         """For targets of the store's own rows."""

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from bst_jax.core.batch import LABEL, Supervision
-from bst_jax.core.bounded import by_stretch, numbers_in, scratch_array, stretches
+from bst_jax.core.chunks import map_in_chunks, row_chunks, row_numbers, scratch_array
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.draws import first_not_below, random_bits, ranges
@@ -22,7 +22,7 @@ class Split:
 
     def __init__(self, batcher: Batcher, name: str, only_new: bool = False) -> None:
         self.store, self.name = batcher.store, name
-        rows = self.store[f"{name}_rows"]
+        rows = self.store.split_rows(name)
         self.events = self._rows = rows[~self.store.already_trained(rows)] if only_new else rows
         self.group, self._lone_rows = 1, self._rows[:0]  # A group is the examples of one event.
         if not self.store.labelled:
@@ -37,8 +37,8 @@ class Split:
         """As they are scored. Those of a large split lie on disk."""
         kinds = (column.dtype for column in self.take(np.arange(1)))
         whole = Examples(*(scratch_array((len(self),), kind) for kind in kinds))
-        for part in stretches(len(self)):
-            for column, values in zip(whole, self.take(numbers_in(part)), strict=True):
+        for part in row_chunks(len(self)):
+            for column, values in zip(whole, self.take(row_numbers(part)), strict=True):
                 column[part] = values
         return whole
 
@@ -58,12 +58,12 @@ class Split:
         store = self.store
         rows = self.rows(numbers)
         if store.labelled:
-            return Examples(rows, rows, store["label"].take(rows))
+            return Examples(rows, rows, store.labels.take(rows))
         negative = (numbers % self.group > 0) & (numbers < len(self._rows) * self.group)
-        items = store["item"].take(rows)
+        items = store.items.take(rows)
         items[negative] = self._negatives.draw(rows[negative], numbers[negative], *stream)
         # Positives are described the way negatives are, or the difference would leak the label.
-        return Examples(rows, store["item_rows"].take(items), (~negative).astype(np.int8))
+        return Examples(rows, store.item_rows.take(items), (~negative).astype(np.int8))
 
     def supervision(self, examples: Examples) -> Supervision:
         """The examples' labels and weights. A sampled negative has the weight of its positive."""
@@ -94,7 +94,7 @@ class Split:
 
     @cached_property
     def _mean_training_weight(self) -> float:
-        mean = float(self.store.column("weight", self.store["train_rows"]).mean(dtype=np.float64))
+        mean = float(self.store.column("weight", self.store.train_rows).mean(dtype=np.float64))
         if not mean:
             raise UserError("Every training row has the weight 0. Check data.columns.weight.")
         return mean
@@ -119,15 +119,15 @@ class Negatives:
     """
 
     def __init__(self, store: EventStore, data: DataSettings, split: str) -> None:
-        self._store, self._data, self._split, self._user = store, data, split, store["user"]
+        self._store, self._data, self._split, self._user = store, data, split, store.users
         items = store.schema.fields["item"]
         self._items = items.in_training if split == "train" else items.distinct
         self._redraws = _REDRAWS if data.repeat_negatives or data.negatives == "popular" else 0
 
     def lacking(self, rows: np.ndarray) -> np.ndarray:
         """Which of these events bar every item."""
-        has_enough = np.diff(self._store["all_offsets"]) >= self._items
-        lacking = by_stretch(lambda own: has_enough.take(self._user.take(own)), rows)
+        has_enough = np.diff(self._store.user_offsets) >= self._items
+        lacking = map_in_chunks(lambda own: has_enough.take(self._user.take(own)), rows)
         (possible,) = np.nonzero(lacking)
         for first in range(0, len(possible), _ROWS_AT_ONCE):
             own = possible[first : first + _ROWS_AT_ONCE]
@@ -159,7 +159,7 @@ class Negatives:
     def _proposals(self, bits: np.ndarray) -> np.ndarray:
         if self._data.negatives == "uniform":
             return (bits % np.uint64(self._items)).astype(np.int64)
-        items, training = self._store["item"], self._store["train_rows"]
+        items, training = self._store.items, self._store.train_rows
         if self._split == "train":
             return items.take(training[bits % np.uint64(len(training))])
         return items[bits % np.uint64(len(items))]  # Or a new item would always be a positive.
@@ -171,16 +171,16 @@ class Negatives:
         """
         store, users = self._store, self._user.take(rows)
         if self._data.repeat_negatives:
-            times = store["time"].take(rows)
+            times = store.times.take(rows)
             start, stop = (store.stops_before(users, times + i) for i in (0, 1))
         else:
-            start, stop = (store["all_offsets"].take(users + i) for i in (0, 1))
+            start, stop = (store.user_offsets.take(users + i) for i in (0, 1))
         _, first, groups = np.unique(start, return_index=True, return_inverse=True)
         owners, events = ranges(start[first], stop[first])
-        keys = owners * self._items + store["item"].take(events)
+        keys = owners * self._items + store.items.take(events)
         keys = keys[
             ~store.is_behaviour(events)
-            & ((store["split"].take(events) == 0) | (self._split != "train"))
+            & ((store.split_numbers.take(events) == 0) | (self._split != "train"))
         ]
         keys.sort()
         return groups * self._items, keys[np.diff(keys, prepend=-1) > 0]

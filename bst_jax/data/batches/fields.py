@@ -40,7 +40,7 @@ class Fields:
         store, count = self._store, len(items)
         blank = {field: np.full((count, 1), UNKNOWN, np.int32) for field in store.schema.fields}
         for feature in (feature for feature in store.features if feature.holds_lists):
-            lists = store[f"{feature.field}_lists"]
+            lists = store.field_lists(feature.field)
             blank[feature.field] = np.zeros((count, lists.shape[1]), lists.dtype)
             blank[feature.field][:, 0] = 0 if feature.is_vector else feature.code_of_empty_list
         return Targets(blank | codes, items, np.repeat(time, count))

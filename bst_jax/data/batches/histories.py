@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
-from bst_jax.core.bounded import ROWS_AT_ONCE
+from bst_jax.core.chunks import ROWS_AT_ONCE
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
@@ -52,13 +52,13 @@ class Histories(ABC):
         """A user's past ends at a stop, which is the first row of `pasts` that it lacks."""
         if self.pasts is not self.store:
             # Where labels take time, no row knows another of its instant, even in file order.
-            users = self.store["user"].take(rows)
-            return self.pasts.stops_before(users, self.store["time"].take(rows))
+            users = self.store.users.take(rows)
+            return self.pasts.stops_before(users, self.store.times.take(rows))
         store, stops = self.store, rows.astype(np.int64)
         if not self.in_file_order:
-            times = store["time"].take(rows)
-            tied = np.flatnonzero(store["time"].take(rows - 1) == times)
-            stops[tied] = store.stops_before(store["user"].take(rows[tied]), times[tied])
+            times = store.times.take(rows)
+            tied = np.flatnonzero(store.times.take(rows - 1) == times)
+            stops[tied] = store.stops_before(store.users.take(rows[tied]), times[tied])
         return stops
 
 
@@ -101,7 +101,7 @@ class EventHistories(Histories):
         return EventHistories(store, self.data, {*self.fields}, self.context)
 
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
-        return self.past_in(self.spans_of(rows), self.store["time"].take(rows), training)
+        return self.past_in(self.spans_of(rows), self.store.times.take(rows), training)
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
         return np.minimum(self.spans_of(rows).length, self.data.max_history)
@@ -119,16 +119,16 @@ class EventHistories(Histories):
         return Past(codes, mask, gaps, times)
 
     def spans_of(self, rows: np.ndarray) -> Spans:
-        return self.spans_until(self.store["user"].take(rows), self.stops_of(rows))
+        return self.spans_until(self.store.users.take(rows), self.stops_of(rows))
 
     def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
         """The latest events of each past."""
         store = self.pasts
         known = np.maximum(users, 0)
-        start = store["all_offsets"].take(known)
+        start = store.user_offsets.take(known)
         if self.positive_only:
-            start, end = (store["positive_offsets"].take(known + i) for i in (0, 1))
-            stops = first_not_below(store["positive_rows"], start, end, stops)
+            start, end = (store.positive_offsets.take(known + i) for i in (0, 1))
+            stops = first_not_below(store.positive_rows, start, end, stops)
         return Spans(users, stops, np.where(users < 0, 0, np.minimum(stops - start, self.length)))
 
     def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:

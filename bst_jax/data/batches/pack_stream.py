@@ -128,11 +128,11 @@ def new_item_share(store: EventStore) -> float:
 
     Training hides the target's id as often, or the ids would learn what the counts should.
     """
-    rows = store["train_rows"]
-    cut = np.quantile(store["time"].take(store.sample("train")), 0.8, method="lower")
-    early, late = np.zeros((2, len(store["item_codes"])), np.int64)
+    rows = store.train_rows
+    cut = np.quantile(store.times.take(store.sample("train")), 0.8, method="lower")
+    early, late = np.zeros((2, len(store.item_codes)), np.int64)
     for own in np.array_split(rows, len(rows) // _PACKED_AT_ONCE + 1):
-        items, is_late = store["item"].take(own), store["time"].take(own) > cut
+        items, is_late = store.items.take(own), store.times.take(own) > cut
         np.add.at(early, items[~is_late], 1)
         np.add.at(late, items[is_late], 1)
     return int(late[early == 0].sum()) / max(int(late.sum()), 1)

@@ -137,7 +137,7 @@ class Affinities:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         store, items, codes = pairs.own.store, pairs.own.items, codes_of(pairs.everyone)
-        keys = 2 * pairs.users.astype(np.int64) * len(store["user"]) + pairs.stops
+        keys = 2 * pairs.users.astype(np.int64) * len(store.users) + pairs.stops
         _, first, owners = np.unique(keys, return_index=True, return_inverse=True)
         order, values = np.argsort(owners), np.empty((len(codes), WIDTH), np.float32)
         starts = np.arange(0, len(first), PASTS_AT_ONCE)
@@ -145,7 +145,7 @@ class Affinities:
         for start, own in zip(starts, parts, strict=False):
             rows = first[start : start + PASTS_AT_ONCE]
             latest = latest_of(store, pairs.users[rows], pairs.stops[rows], self._in_file_order)
-            pasts = Pasts.of(latest, store["item_codes"], len(rows))
+            pasts = Pasts.of(latest, store.item_codes, len(rows))
             values[own] = self._counts.describe(pasts, owners[own] - start, items[own], codes[own])
         return values
 
@@ -154,7 +154,7 @@ class Affinities:
 
 
 def codes_of(located: Located) -> np.ndarray:
-    return np.where(located.items < 0, UNKNOWN, located.store["item_codes"].take(located.items))
+    return np.where(located.items < 0, UNKNOWN, located.store.item_codes.take(located.items))
 
 
 def _sums(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from bst_jax.core.bounded import stretches
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.counting.ease import Ease, ease_of
 from bst_jax.data.counting.period import period_of
@@ -24,16 +24,16 @@ class KnownBaskets:
         splits = [name for name in earlier if name in store.schema.splits]
 
         def positives() -> Iterator[np.ndarray]:
-            for rows in (store[f"{name}_rows"] for name in splits):
-                for part in stretches(len(rows)):
-                    yield rows[part][store["label"].take(rows[part]) == 1]
+            for rows in (store.split_rows(name) for name in splits):
+                for part in row_chunks(len(rows)):
+                    yield rows[part][store.labels.take(rows[part]) == 1]
 
-        count, time = sum(store.schema.splits[name].positives for name in splits), store["time"]
+        count, time = sum(store.schema.splits[name].positives for name in splits), store.times
         sample = np.concatenate([time[own[:: count // MOST_EVENTS + 1]] for own in positives()])
         oldest = np.quantile(sample, max(1 - MOST_EVENTS / count, 0), method="lower")
         rows = np.sort(np.concatenate([own[time[own] >= oldest] for own in positives()]))
         users, self.items, self.times = (store[n].take(rows) for n in ("user", "item", "time"))
-        self.codes = store["item_codes"]
+        self.codes = store.item_codes
         self.users = changes(users).cumsum() - 1  # numbered anew
         self.baskets = changes(users, rows if histories.in_file_order else self.times).cumsum() - 1
         self.period = period_of(self.times[changes(users, self.times)])

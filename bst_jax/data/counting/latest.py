@@ -23,14 +23,14 @@ def latest_of(
 ) -> Latest:
     """The user −1 has no past."""
     store = pasts_of(store)
-    first = np.where(users < 0, stops, store["all_offsets"].take(users))
+    first = np.where(users < 0, stops, store.user_offsets.take(users))
     if store.labelled:
-        first, stops = (store["positive_rows"].searchsorted(rows) for rows in (first, stops))
+        first, stops = (store.positive_rows.searchsorted(rows) for rows in (first, stops))
     owners, rows = ranges(np.maximum(first, stops - MOST_EVENTS), stops)
     if store.labelled:
-        rows = store["positive_rows"].take(rows)
-    baskets = changes(owners, rows if in_file_order else store["time"].take(rows)).cumsum()
-    return Latest(owners, store["item"].take(rows), ages_of(owners, baskets))
+        rows = store.positive_rows.take(rows)
+    baskets = changes(owners, rows if in_file_order else store.times.take(rows)).cumsum()
+    return Latest(owners, store.items.take(rows), ages_of(owners, baskets))
 
 
 def ages_of(owners: np.ndarray, baskets: np.ndarray) -> np.ndarray:

@@ -48,19 +48,19 @@ class ItemTrends(DerivedFeature):
     def events(self) -> _ItemEvents:
         items, times, labels = self._known_rows()
         order = np.lexsort((times, items))
-        offsets = np.searchsorted(items[order], np.arange(len(self.store["item_codes"]) + 1))
+        offsets = np.searchsorted(items[order], np.arange(len(self.store.item_codes) + 1))
         return _ItemEvents(times[order], labels[order], offsets, np.r_[0, labels[order].cumsum()])
 
     def _known_rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The item, time and label of each entry that is known when the trends end."""
         store = self.store
-        rows = store.with_main_label(store["train_rows"])
+        rows = store.with_main_label(store.train_rows)
         if self._delay is None:  # The run has learned from trends that did not wait.
-            return store["item"][rows], store["time"][rows], store["label"][rows]
+            return store.items[rows], store.times[rows], store.labels[rows]
         places, times, labels = outcomes_of(store.arrays, rows, self._delay)
         times = times + self._delay
         known = times <= self.end
-        return store["item"][rows[places[known]]], times[known], labels[known]
+        return store.items[rows[places[known]]], times[known], labels[known]
 
     def fields(self) -> list[Field]:
         return [Field(name, FIRST_CODE + GAP_BUCKETS, self._width) for name in self._names]

@@ -130,7 +130,7 @@ def _texts(store: EventStore, feature: Feature) -> pa.Array:
         edges = store.schema.fields[field].edges
         texts += map(repr, [float(np.nextafter(edges[0], -np.inf)) if edges else 0.0, *edges])
     elif feature.kind == "vector":
-        texts = [None, *(f"{STORED_VECTOR}{n}" for n in range(1, len(store[f"{field}_lists"])))]
+        texts = [None, *(f"{STORED_VECTOR}{n}" for n in range(1, len(store.field_lists(field))))]
     elif feature.kind == "text":
         texts = [text or None for text in store.tables[field]["value"].to_pylist()]
     else:
@@ -138,6 +138,6 @@ def _texts(store: EventStore, feature: Feature) -> pa.Array:
     if feature.kind == "multi":
         texts = [
             LIST_JOINER.join(texts[code] or LIST_GAP for code in codes if code != PADDING)
-            for codes in store[f"{field}_lists"].tolist()
+            for codes in store.field_lists(field).tolist()
         ]
     return pa.array(texts, pa.string())

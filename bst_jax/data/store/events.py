@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE, IDENTITY
-from bst_jax.core.bounded import by_stretch
+from bst_jax.core.chunks import map_in_chunks
 from bst_jax.core.files import read_json
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
@@ -35,8 +35,62 @@ KNOWN_AT = "known_at"  # In the stores of `pasts.py`, this array orders a user's
 _MAPPED_BYTES = 2**24
 
 
+class _Array:
+    """An attribute of `EventStore` that stands for the array of one file."""
+
+    def __init__(self, file_name: str) -> None:
+        self._file_name = file_name
+
+    def __get__(self, store: "EventStore", owner: type) -> np.ndarray:
+        return store.arrays[self._file_name]
+
+
+class _OptionalArray:
+    """An attribute of `EventStore` that stands for an array that only some logs have."""
+
+    def __init__(self, file_name: str) -> None:
+        self._file_name = file_name
+
+    def __get__(self, store: "EventStore", owner: type) -> np.ndarray | None:
+        return store.arrays.get(self._file_name)
+
+
 class EventStore:
-    """Opens all its files at once, so that its folder can be moved or replaced afterwards."""
+    """A log as arrays with one row for each event, sorted by user and then by time.
+
+    It opens all its files at once, so its folder can be moved or replaced afterwards.
+    """
+
+    # Every event has these.
+    users = _Array("user")  # the user's number among all the log's users
+    items = _Array("item")  # the item's number among all the log's items
+    times = _Array("time")  # in microseconds; the rows of a request share the time of its start
+    labels = _Array("label")  # 1 for a positive event, and otherwise 0
+    split_numbers = _Array("split")  # the place of the event's split in SPLITS
+
+    # The events of some logs have these.
+    actions = _OptionalArray("action")  # the code of the action, such as a view or a purchase
+    weights = _OptionalArray("weight")  # the example's weight in the loss
+    request_keys = _OptionalArray("request")  # a hash of the request's id
+    display_positions = _OptionalArray("shown")  # where in its list the item was shown
+    request_lags = _OptionalArray("lag")  # from `times` to the row's logged time
+    click_lags = _OptionalArray("label_lag")  # from `times` to a click that was logged apart
+    behaviour_flags = _OptionalArray("behaviour")  # True for events that only enter histories
+    trained_flags = _OptionalArray("trained")  # True if the starting weights have seen the row
+    main_outcomes = _OptionalArray("outcome_0")  # the first of several labels, or −1 if missing
+
+    # These map the number of a user or an item to the row of its embedding.
+    user_codes = _Array("user_codes")
+    item_codes = _Array("item_codes")
+
+    # These are indexes, which `indexes.py` builds and describes.
+    train_rows = _Array("train_rows")
+    valid_rows = _Array("valid_rows")
+    test_rows = _Array("test_rows")
+    user_offsets = _Array("all_offsets")
+    positive_rows = _Array("positive_rows")
+    positive_offsets = _Array("positive_offsets")
+    item_rows = _Array("item_rows")
 
     def __init__(self, folder: Path, schema: Schema | None = None) -> None:
         self.folder, self.schema = folder, schema or Schema.of(read_json(folder / "facts.json"))
@@ -56,15 +110,31 @@ class EventStore:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
 
+    def split_rows(self, split: str) -> np.ndarray:
+        """Returns the rows of the examples of "train", "valid" or "test"."""
+        return self.arrays[f"{split}_rows"]
+
+    def field_values(self, field: str) -> np.ndarray:
+        """Returns each event's value in a field: a code, or a row of the field's `field_lists`."""
+        return self.arrays[field]
+
+    def field_lists(self, field: str) -> np.ndarray:
+        """Returns the distinct lists of a field that holds lists, as a padded row of codes each."""
+        return self.arrays[f"{field}_lists"]
+
+    def field_basis(self, field: str) -> np.ndarray:
+        """Returns the projection of a field that holds vectors."""
+        return self.arrays[f"{field}_basis"]
+
     def column(self, name: str, rows: np.ndarray) -> np.ndarray:
         """An array's values at any number of rows, in bounded memory."""
-        return by_stretch(self[name].take, rows)
+        return map_in_chunks(self[name].take, rows)
 
     def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The arrays that histories and counts read, at any number of rows."""
         names = dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields))
         # Given and observed events bring only the fields that histories read.
-        whole = [name for name in names if len(self.arrays.get(name, ())) == len(self["user"])]
+        whole = [name for name in names if len(self.arrays.get(name, ())) == len(self.users)]
         return {name: self.column(name, rows) for name in whole}
 
     def has(self, field: str) -> bool:
@@ -89,7 +159,7 @@ class EventStore:
 
     def sample(self, split: str) -> np.ndarray:
         """Up to SAMPLE_ROWS evenly spaced rows of a split."""
-        rows = self[f"{split}_rows"]
+        rows = self.split_rows(split)
         return rows[:: len(rows) // SAMPLE_ROWS + 1]
 
     def with_main_label(self, rows: np.ndarray) -> np.ndarray:
@@ -99,21 +169,21 @@ class EventStore:
     @property
     def ordering_times(self) -> np.ndarray:
         """The times by which each user's rows are sorted."""
-        return self.arrays.get(KNOWN_AT, self["time"])
+        return self.arrays.get(KNOWN_AT, self.times)
 
     def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Each user's first row that is not before the time."""
-        start, end = (self["all_offsets"].take(np.maximum(users, 0) + i) for i in (0, 1))
+        start, end = (self.user_offsets.take(np.maximum(users, 0) + i) for i in (0, 1))
         return first_not_below(self.ordering_times, start, end, times)
 
     def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         """Shaped like `rows`, with one more axis if the field holds lists."""
         if field == IDENTITY:
-            return self["item"].take(rows) + FIRST_CODE
+            return self.items.take(rows) + FIRST_CODE
         values = self[field].take(rows)
         if field in self.list_fields:
             width = self.schema.fields[field].longest_in_training if training else None
-            return self[f"{field}_lists"][values, :width]
+            return self.field_lists(field)[values, :width]
         return self[f"{field}_codes"].take(values) if field in ("user", "item") else values
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:

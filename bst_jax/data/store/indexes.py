@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bst_jax.core.bounded import numbers_in, stretches
+from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_array, open_optional
 from bst_jax.data.store.splits import SPLITS
 
@@ -98,15 +98,17 @@ def training_item_rows(store: EventStore) -> np.ndarray:
     With labels, that is its latest training row, or else its first row.
     """
     if not store.labelled:
-        return store["item_rows"]
-    found, count = store["item_rows"].copy(), len(store["item"])
+        return store.item_rows
+    found, count = store.item_rows.copy(), len(store.items)
     # Rows of one time count in the store's order: the last as a first row, the first as a latest.
-    for trained, parts in ((False, stretches(count)), (True, stretches(count)[::-1])):
+    for trained, parts in ((False, row_chunks(count)), (True, list(row_chunks(count))[::-1])):
         best = np.full(len(found), np.iinfo(np.int64).max)
         for part in parts:
-            rows = numbers_in(part)[:: -1 if trained else 1]
-            rows = rows[~store.is_behaviour(rows) & ((store["split"][rows] == 0) | (not trained))]
-            items, keys = store["item"][rows], store["time"][rows] * (-1 if trained else 1)
+            rows = row_numbers(part)[:: -1 if trained else 1]
+            rows = rows[
+                ~store.is_behaviour(rows) & ((store.split_numbers[rows] == 0) | (not trained))
+            ]
+            items, keys = store.items[rows], store.times[rows] * (-1 if trained else 1)
             np.minimum.at(best, items, keys)
             found[items[keys == best[items]]] = rows[keys == best[items]]
     return found

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import WHOLE_SHARE
-from bst_jax.core.bounded import numbers_in
+from bst_jax.core.chunks import row_numbers
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.reading import sql
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
@@ -141,7 +141,7 @@ def index_items(folder: Path, items: int, delay: int, bias: PositionBias | None)
     """Adds the `ItemEvents` to a store's folder. The sort spills to disk."""
     columns = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
     chunks = whole_instants(columns["user"], columns["time"], columns["all_offsets"])
-    tables = (counted_rows(columns, numbers_in(chunk), delay, bias) for chunk in chunks)
+    tables = (counted_rows(columns, row_numbers(chunk), delay, bias) for chunk in chunks)
     batches = (batch for table in tables for batch in table.to_batches())
     writer, sizes = ArrayWriter(folder), np.zeros(items, np.int64)
     sums = {"clicks_before": np.zeros(1, np.int64), "shares_before": np.zeros(1, np.int64)}

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bst_jax.core import bounded
+from bst_jax.core import chunks
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.store.events import KNOWN_AT, EventStore
 from bst_jax.data.store.indexes import changes, user_indexes
@@ -35,7 +35,7 @@ def pasts_of(store: EventStore) -> EventStore:
 
 def delayed_times(store: EventStore, rows: np.ndarray) -> np.ndarray:
     """The time of each event, plus the delay if it is an example."""
-    return store["time"].take(rows) + store.schema.history_delay * ~store.is_behaviour(rows)
+    return store.times.take(rows) + store.schema.history_delay * ~store.is_behaviour(rows)
 
 
 class _Order(NamedTuple):
@@ -49,7 +49,7 @@ class _Order(NamedTuple):
 
 def _ordered_store(store: EventStore) -> EventStore:
     order = _whole_order(store)
-    has_late_clicks = len(order.rows) > len(store["user"])
+    has_late_clicks = len(order.rows) > len(store.users)
     can_overtake = store.schema.history_delay and store.schema.behaviour_events
     if not (has_late_clicks or can_overtake):  # No event has moved.
         return store.replacing(arrays=store.arrays | {KNOWN_AT: order.known_at})
@@ -60,20 +60,20 @@ def _ordered_store(store: EventStore) -> EventStore:
     arrays["label"][awaiting] = 0
     if len(awaiting) and "action" in arrays:
         arrays["action"][awaiting] = _action_without_click(store)
-    arrays |= user_indexes(arrays, len(store["all_offsets"]) - 1)
+    arrays |= user_indexes(arrays, len(store.user_offsets) - 1)
     return store.replacing(arrays=arrays)
 
 
 def _whole_order(store: EventStore) -> _Order:
     """It is worked out for some users at a time, and lies on disk if the log is large."""
-    parts = list(_whole_users(store["all_offsets"]))
+    parts = list(_whole_users(store.user_offsets))
     late_clicks = [_late_clicks(store, part) for part in parts]
-    count = len(store["user"]) + sum(map(len, late_clicks))
+    count = len(store.users) + sum(map(len, late_clicks))
     dtypes = (np.int64, np.int64, np.int64, bool)
-    whole = _Order(*(bounded.scratch_array((count,), dtype) for dtype in dtypes))
+    whole = _Order(*(chunks.scratch_array((count,), dtype) for dtype in dtypes))
     start = 0
     for part, late in zip(parts, late_clicks, strict=True):
-        order = _order_of(store, bounded.numbers_in(part), late)
+        order = _order_of(store, chunks.row_numbers(part), late)
         stop = start + len(order.rows)
         for column, values in zip(whole, order, strict=True):
             column[start:stop] = values
@@ -85,7 +85,7 @@ def _whole_users(offsets: np.ndarray) -> Iterator[slice]:
     """Slices of about ROWS_AT_ONCE rows, which keep each user's together."""
     start = 0
     while start < offsets[-1]:
-        wanted = min(start + bounded.ROWS_AT_ONCE, offsets[-1])
+        wanted = min(start + chunks.CHUNK_ROWS, offsets[-1])
         stop = int(offsets[offsets.searchsorted(wanted)])
         yield slice(start, stop)
         start = stop
@@ -96,10 +96,10 @@ def _late_clicks(store: EventStore, part: slice) -> np.ndarray:
     if "label_lag" not in store.arrays:
         return np.zeros(0, np.int64)
     delay = store.schema.history_delay
-    rows = bounded.numbers_in(part)
+    rows = chunks.row_numbers(part)
     clicks = rows[store["label_lag"][part] > delay]
-    users = store["user"].take(clicks)
-    times = store["time"].take(clicks)
+    users = store.users.take(clicks)
+    times = store.times.take(clicks)
     after_row = store.stops_before(users, times + delay + 1)
     after_click = store.stops_before(users, times + store["label_lag"].take(clicks) + 1)
     examples_before = np.r_[0, np.cumsum(~store.is_behaviour(rows))]
@@ -111,7 +111,7 @@ def _order_of(store: EventStore, rows: np.ndarray, late: np.ndarray) -> _Order:
     """`rows` are all those of some users, and `late` are the late clicks among them."""
     delay = store.schema.history_delay
     sources = np.r_[rows, late]
-    times = store["time"].take(sources)
+    times = store.times.take(sources)
     awaits_click = np.zeros(len(sources), bool)
     click_times = times
     if "label_lag" in store.arrays:
@@ -120,7 +120,7 @@ def _order_of(store: EventStore, rows: np.ndarray, late: np.ndarray) -> _Order:
         # A late click is dated so that it becomes known after the delay, as any example does.
         times[len(rows) :] = click_times[len(rows) :] - delay
 
-    users = store["user"].take(sources)
+    users = store.users.take(sources)
     is_behaviour = store.is_behaviour(sources)
     delayed = times + delay * ~is_behaviour
     order = np.lexsort((is_behaviour, delayed, users))
@@ -149,6 +149,6 @@ def _action_without_click(store: EventStore) -> int:
     """The action that a row shows until its click, which is that of most rows without one."""
     if all(feature.field != "action" for feature in store.features):
         return FIRST_CODE  # The label 0 stands for the action.
-    rows = np.arange(0, len(store["user"]), len(store["user"]) // bounded.ROWS_AT_ONCE + 1)
-    rows = rows[(store["label"].take(rows) == 0) & ~store.is_behaviour(rows)]
+    rows = np.arange(0, len(store.users), len(store.users) // chunks.CHUNK_ROWS + 1)
+    rows = rows[(store.labels.take(rows) == 0) & ~store.is_behaviour(rows)]
     return int(np.bincount(store["action"].take(rows)).argmax()) if len(rows) else UNKNOWN

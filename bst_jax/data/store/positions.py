@@ -14,7 +14,7 @@ _BLOCK_ROWS = 2000  # A larger log is sampled in blocks, which keep most request
 
 def sampled_rows(store: EventStore) -> np.ndarray:
     """The training rows that have the main label, or a sample of them."""
-    rows = store["train_rows"]
+    rows = store.train_rows
     if len(rows) > _MOST_ROWS:
         starts = np.linspace(0, len(rows) - _BLOCK_ROWS, _MOST_ROWS // _BLOCK_ROWS).astype(np.int64)
         rows = rows[(starts[:, None] + np.arange(_BLOCK_ROWS)).ravel()]
@@ -29,11 +29,11 @@ def request_starts(store: EventStore, rows: np.ndarray) -> np.ndarray:
 
 def impressions_at(store: EventStore, rows: np.ndarray) -> Impressions:
     return Impressions(
-        items=store["item"].take(rows),
-        times=store["time"].take(rows),
+        items=store.items.take(rows),
+        times=store.times.take(rows),
         requests=request_starts(store, rows).cumsum() - 1,
         positions=store["shown"].take(rows),
-        labels=store["label"].take(rows),
+        labels=store.labels.take(rows),
         weights=store["weight"].take(rows) if store.schema.weighted else np.ones(len(rows)),
     )
 
@@ -44,7 +44,7 @@ def labels_after_click(store: EventStore) -> list[str]:
     They are outcomes of a row that the user has noticed already, so its position says nothing more.
     """
     rows = sampled_rows(store)
-    is_click = store["label"].take(rows) == 1
+    is_click = store.labels.take(rows) == 1
     if is_click.all():
         return []
     names = []

@@ -87,11 +87,11 @@ def coded(
 ) -> np.ndarray:
     """In the store's basis, where a missing one is all 0. `known` texts are not encoded again."""
     held = known.places(texts) if known else np.full(len(texts), -1)
-    rows = store[f"{feature.field}_lists"][np.maximum(held, 0)]
+    rows = store.field_lists(feature.field)[np.maximum(held, 0)]
     new = [at for at, text in enumerate(texts) if text and held[at] < 0]
     if places := {text: at for at, text in enumerate(dict.fromkeys(str(texts[at]) for at in new))}:
         raw = raw_vectors([*places], feature, data)
-        vectors = projected(raw, store[f"{feature.field}_basis"], feature)
+        vectors = projected(raw, store.field_basis(feature.field), feature)
         rows[new] = vectors[[places[str(texts[at])] for at in new]]
     return rows
 

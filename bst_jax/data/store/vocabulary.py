@@ -207,7 +207,7 @@ def _vectors_as_in(
     others = ["" if row else text for row, text in zip(stored, texts, strict=True)]
     known = TextIndex(store.tables[feature.field]["value"]) if feature.kind == "text" else None
     rows = vectors.coded(store, others, known, feature, data)
-    return rows + store[f"{feature.field}_lists"][stored]
+    return rows + store.field_lists(feature.field)[stored]
 
 
 def _save(db: Connection, query: str, folder: Path, field: str) -> None:

@@ -52,7 +52,7 @@ def repeated_rows(dataset: Dataset) -> Iterator[str]:
     store = dataset.store
     labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
     names = ["split", *sorted(labels), "item", "time", "user"]
-    rows = np.arange(min(len(store["user"]), SAMPLE_ROWS))
+    rows = np.arange(min(len(store.users), SAMPLE_ROWS))
     rows = rows[~store.is_behaviour(rows)]
     columns = np.stack([store[name][rows] for name in names])
     if columns.shape[1] < 2:

@@ -78,5 +78,5 @@ def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
 
 def _text_of(dataset: Dataset, codes: np.ndarray) -> str:
     """The most frequent of these items."""
-    place = np.argmax(dataset.store["item_codes"] == np.bincount(codes).argmax())
+    place = np.argmax(dataset.store.item_codes == np.bincount(codes).argmax())
     return dataset.store.tables["item"]["value"][place].as_py()[:40]

@@ -25,7 +25,7 @@ def unknown_share(store: EventStore, field: str, split: str) -> float:
         return float((store.codes(field, rows) == UNKNOWN).mean())
     if any(feature.field == field and feature.is_vector for feature in store.features):
         return float((store[field][rows] == 0).mean())
-    return float((store[f"{field}_lists"] == UNKNOWN).any(1)[store[field][rows]].mean())
+    return float((store.field_lists(field) == UNKNOWN).any(1)[store[field][rows]].mean())
 
 
 def dominant_ids(dataset: Dataset) -> Iterator[str]:

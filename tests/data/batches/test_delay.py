@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import load_config, load_dataset
-from bst_jax.core import bounded
+from bst_jax.core import chunks
 from bst_jax.core.batch import CLOCK_PERIOD, IDENTITY
 from bst_jax.core.clock import seconds_apart
 from bst_jax.data.store.pasts import pasts_of
@@ -53,15 +53,15 @@ def plain_past(user, now, viewed, only_clicks):
 @pytest.mark.parametrize("viewed", [VIEWED, []], ids=["behaviour", "alone"])
 @pytest.mark.parametrize("history", ["all", "positive"])
 def test_histories_are_those_of_a_plain_loop(tmp_path, monkeypatch, history, viewed):
-    monkeypatch.setattr(bounded, "ROWS_AT_ONCE", 400)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 400)
     options = {"data.history": history, "data.max_history": 30}
     dataset = dataset_of(tmp_path, "timeline", SHOWN, viewed, options)
     store = dataset.store
-    rows = np.r_[store["train_rows"], store["test_rows"]]
+    rows = np.r_[store.train_rows, store.test_rows]
     past = dataset.batcher.histories.past_of(rows)
     items = store.tables["item"]["value"].to_pylist()
     for at, user in enumerate(store.own_ids("user", rows).to_pylist()):
-        now = store["time"][rows[at]] // 10**6
+        now = store.times[rows[at]] // 10**6
         mask = past.mask[at]
         names = [items[code - 2] for code in past.codes[IDENTITY][at, mask]]
         found = list(zip(names, now - past.gaps[at, mask] // 10**6, strict=True))
@@ -76,7 +76,7 @@ def test_no_input_and_no_rule_moves_with_a_label_that_is_not_yet_known(tmp_path,
     def inputs_until(shown, last):
         dataset = dataset_of(tmp_path, recipe, shown, VIEWED)
         split = dataset.splits["test"]
-        (numbers,) = np.nonzero(dataset.store["time"][split.events] <= last * 10**6)
+        (numbers,) = np.nonzero(dataset.store.times[split.events] <= last * 10**6)
         examples = split.take(numbers)
         rules = rule_scores(dataset.batcher.histories, examples.rows)
         scored = [batch for batch, _ in dataset.stream.for_scoring(split, numbers, slice(None))]
@@ -106,7 +106,7 @@ def test_the_catalogue_is_ranked_from_the_known_events(tmp_path):
 def test_the_order_of_the_file_tells_no_label_that_has_to_wait(tmp_path):
     shown = [{key: x for key, x in e.items() if key != "request_id"} for e in SHOWN]
     dataset = dataset_of(tmp_path, "", shown, [], {"data.same_time": "file_order"})
-    past = dataset.batcher.histories.past_of(dataset.store["train_rows"])
+    past = dataset.batcher.histories.past_of(dataset.store.train_rows)
     assert past.gaps[past.mask].min() > DELAY * 10**6
 
 

@@ -76,7 +76,7 @@ def test_shifting_times_changes_nothing_and_stretching_does(tmp_path):
 def test_a_rows_label_is_not_in_its_own_input(tmp_path):
     events = random_events()
     store, examples, before = whole_split(config_of(tmp_path, events), "test")
-    time = store["time"][examples.rows[5]] // 10**6
+    time = store.times[examples.rows[5]] // 10**6
     flipped = [e | {"label": 1 - e["label"]} if e["timestamp"] == time else e for e in events]
     _, changed, after = whole_split(config_of(tmp_path, flipped), "test")
     assert changed.labels[5] != examples.labels[5]
@@ -152,7 +152,7 @@ def test_a_basket_and_its_copies_lie_in_one_split(tmp_path, overrides):
     events = [e | {"split": "train"} for e in purchases() * 2]
     store = store_of(config_of(tmp_path, events, overrides))
     splits = {}
-    for user, time, split in zip(store["user"], store["time"], store["split"], strict=True):
+    for user, time, split in zip(store.users, store.times, store.split_numbers, strict=True):
         assert splits.setdefault((user, time), split) == split
     if "data.split.by" in overrides:
         assert [*splits.values()] == [0, 0, 0, 0, 1, 2] * 40
@@ -214,7 +214,7 @@ def test_a_negative_is_any_item_outside_its_basket(tmp_path, negatives, size):
     options = {"data.num_negatives": 2000 // size, "data.negatives": negatives}
     batcher = batcher_of(config_of(tmp_path, events, options))
     store, examples = batcher.store, Split(batcher, "train").all()
-    asked = (store["time"][examples.rows] == START * 10**6) & (examples.labels == 0)
+    asked = (store.times[examples.rows] == START * 10**6) & (examples.labels == 0)
     pairs = (pair for pair, kept in zip(pairs_of(store, examples), asked, strict=True) if kept)
     assert {item for user, item in pairs if user == "own"} == {f"i{i}" for i in range(size, 30)}
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bst_jax import load_config, load_dataset
-from bst_jax.core import bounded
+from bst_jax.core import chunks
 from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, USER_COUNTS
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import index_items
@@ -48,13 +48,13 @@ def dataset_of(tmp_path):
             return dataset
         store = dataset.store
         seconds = {(e["timestamp"] * 10**6, e["item_id"]): e["seconds"] for e in shown}
-        items = store.own_ids("item", np.arange(len(store["item"]))).to_pylist()
-        lags = np.array([seconds.get(key, 0) for key in zip(store["time"], items, strict=True)])
+        items = store.own_ids("item", np.arange(len(store.items))).to_pylist()
+        lags = np.array([seconds.get(key, 0) for key in zip(store.times, items, strict=True)])
         folder = shutil.copytree(store.folder, tmp_path / f"store{next(numbers)}")
-        np.save(folder / "label_lag.npy", lags * store["label"] * 10**6)
+        np.save(folder / "label_lag.npy", lags * store.labels * 10**6)
         delay = round(dataset.data.item_delay * 10**6)
         schema = replace(store.schema, position_bias=bias or store.schema.position_bias)
-        index_items(folder, len(store["item_codes"]), delay, schema.position_bias)
+        index_items(folder, len(store.item_codes), delay, schema.position_bias)
         return family_of(config).dataset(EventStore(folder, schema))
 
     return make
@@ -68,7 +68,7 @@ def with_seconds(longest):
 def inputs_of(dataset, name, last=2 * START):
     """The batch and the rules' scores of a split's rows up to a time."""
     split = dataset.splits[name]
-    (numbers,) = np.nonzero(dataset.store["time"][split.events] <= last * 10**6)
+    (numbers,) = np.nonzero(dataset.store.times[split.events] <= last * 10**6)
     examples = split.take(numbers)
     return dataset.batcher.gather(examples), rule_scores(dataset.batcher.histories, examples.rows)
 
@@ -105,7 +105,7 @@ def test_no_input_shows_that_a_click_is_still_to_come(dataset_of, case):
 
 @pytest.mark.parametrize(("case", "delay"), [("timeline", 0), ("delay", 120)])
 def test_every_click_is_known_from_its_own_time(dataset_of, monkeypatch, case, delay):
-    monkeypatch.setattr(bounded, "ROWS_AT_ONCE", 400)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 400)
     shown = with_seconds(600)
     dataset = dataset_of(case, shown)
     store, examples = dataset.store, dataset.splits["test"].all()
@@ -117,7 +117,7 @@ def test_every_click_is_known_from_its_own_time(dataset_of, monkeypatch, case, d
         clicks = (e for e in shown if e["label"] and wanted.items() <= e.items())
         return sum(e["timestamp"] + max(wait, e["seconds"]) < now for e in clicks)
 
-    for at, now in enumerate(store["time"][examples.rows] // 10**6):
+    for at, now in enumerate(store.times[examples.rows] // 10**6):
         user, item = users[at], items[at]
         assert batch.target[ITEM_COUNTS][at, 1] == clicks_known(now, delay or 60, item_id=item)
         counts = batch.target[USER_COUNTS][at]
@@ -129,8 +129,8 @@ def test_every_click_is_known_from_its_own_time(dataset_of, monkeypatch, case, d
 def test_a_time_between_a_list_and_its_prompt_click_sees_none_of_the_list(dataset_of):
     store = dataset_of("timeline", [row | {"seconds": 48} for row in SHOWN]).store
     pasts = pasts_of(store)
-    clicks = np.flatnonzero(store["label"])
-    users, times = store["user"][clicks], store["time"][clicks]
+    clicks = np.flatnonzero(store.labels)
+    users, times = store.users[clicks], store.times[clicks]
     before_list = pasts.stops_before(users, times)
     assert (pasts.stops_before(users, times + 48 * 10**6) == before_list).all()
     assert (pasts.stops_before(users, times + 49 * 10**6) > clicks).all()

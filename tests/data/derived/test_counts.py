@@ -145,5 +145,5 @@ def test_behaviour_with_only_dates_is_known_from_the_end_of_its_day(tmp_path):
     dataset = dataset_of(tmp_path, SHOWN, dated)
     examples = dataset.splits["train"].all()
     touched = dataset.batcher.gather(examples).target[USER_COUNTS][:, 10] > 0
-    next_day = dataset.store["time"][examples.rows] // 86_400_000_000 > START // 86_400
+    next_day = dataset.store.times[examples.rows] // 86_400_000_000 > START // 86_400
     assert (touched == next_day).all() and 0 < touched.mean() < 1

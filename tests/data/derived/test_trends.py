@@ -68,7 +68,7 @@ def test_trends_count_strictly_earlier_training_rows(by, labels, seed):
         with tempfile.TemporaryDirectory() as folder:
             store, examples, batch = split_of(Path(folder), events, name, options)
         items = store.own_ids("item", examples.item_rows).to_pylist()
-        for row, (item, time) in enumerate(zip(items, store["time"][examples.rows], strict=True)):
+        for row, (item, time) in enumerate(zip(items, store.times[examples.rows], strict=True)):
             found = {f: codes[row, 0] for f, codes in batch.target.items() if "item_" in f}
             assert found == plain_codes(training, item, time // 10**6)
 
@@ -78,7 +78,7 @@ def test_trends_count_strictly_earlier_training_rows(by, labels, seed):
 def test_no_input_depends_on_a_label_of_its_own_time_or_later(tmp_path, name, by):
     events, options = random_events(items=6), {"data.split.by": by}
     store, examples, before = split_of(tmp_path, events, name, options)
-    times = store["time"][examples.rows] // 10**6
+    times = store.times[examples.rows] // 10**6
     cut = np.sort(times)[len(times) // 2]
     flipped = [e | {"label": 1 - e["label"]} if e["timestamp"] >= cut else e for e in events]
     after = split_of(tmp_path, flipped, name, options)[2]
@@ -95,8 +95,8 @@ def test_a_click_that_is_logged_after_its_request_counts_from_its_own_time(tmp_p
     store, examples, batch = split_of(tmp_path, shown, "train", options)
     rows = examples.rows
     items = store.own_ids("item", rows).to_pylist()
-    starts = store["time"][rows] // 10**6
-    known_at = starts + store["lag"][rows] // 10**6 + (60 if delay is None else delay)
+    starts = store.times[rows] // 10**6
+    known_at = starts + store.arrays["lag"][rows] // 10**6 + (60 if delay is None else delay)
     counts = [
         sum(other == item and time < now for other, time in zip(items, known_at, strict=True))
         for item, now in zip(items, starts, strict=True)

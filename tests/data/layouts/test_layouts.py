@@ -54,9 +54,9 @@ def assert_holds_the_events(config, labelled=True):
     found = {
         "user_id": store.own_ids("user", rows).to_pylist(),
         "item_id": store.own_ids("item", rows).to_pylist(),
-        "category": [categories[code - 2] for code in store["category"]],
-        "timestamp": list(store["time"] // 10**6),
-    } | ({"label": list(store["label"])} if labelled else {})
+        "category": [categories[code - 2] for code in store.arrays["category"]],
+        "timestamp": list(store.times // 10**6),
+    } | ({"label": list(store.labels)} if labelled else {})
     assert found == {name: [event[name] for event in EVENTS] for name in found}
     assert trainer_of(config).state_shapes.tables["item"].value.shape[0] == store.table_rows("item")
     if config.data.layout != "tfds":
@@ -176,7 +176,7 @@ def test_recbole(tmp_path):
     lines(tmp_path / "a.item", "{item_id}\t{category} x", ITEMS, "item_id:token\tclass:token_seq\n")
     store = store_of(config_of("recbole", tmp_path))
     names = Vocabulary(store.tables["category"]).values()
-    lists = store["category_lists"][store["category"]]
+    lists = store.arrays["category_lists"][store.arrays["category"]]
     assert [[names[code - 2] for code in own] for own in lists] == [
         [event["category"], "x"] for event in EVENTS
     ]
@@ -215,7 +215,9 @@ def test_taobao_ads_with_missing_profiles(tmp_path):
         header,
     )
     store = assert_holds_the_events(config_of("taobao_ads", tmp_path, BY_FRACTION))
-    assert list(store["feature_7"] == UNKNOWN) == [event["user_id"] == "u0" for event in EVENTS]
+    assert list(store.arrays["feature_7"] == UNKNOWN) == [
+        event["user_id"] == "u0" for event in EVENTS
+    ]
 
 
 def test_ready_made_histories(tmp_path):
@@ -226,7 +228,7 @@ def test_ready_made_histories(tmp_path):
     for field, column in (("item", "item_history"), ("category", "cate_history")):
         vocabulary = Vocabulary(store.tables[field])
         for row, codes in zip(
-            store["time"][examples.rows] // 10**6, batch.history[field], strict=True
+            store.times[examples.rows] // 10**6, batch.history[field], strict=True
         ):
             past = [value for value in rows[row][column].split("^") if value][-3:]
             assert list(codes) == [0] * (3 - len(past)) + list(vocabulary.codes(past))

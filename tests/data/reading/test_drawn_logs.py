@@ -62,7 +62,7 @@ def prepared(events, suffix=".csv", options=None):
 
 def events_at(store, rows):
     users, items = (store.own_ids(field, rows).to_pylist() for field in ("user", "item"))
-    columns = zip(users, items, store["time"][rows] // 10**6, store["label"][rows], strict=True)
+    columns = zip(users, items, store.times[rows] // 10**6, store.labels[rows], strict=True)
     return [
         dict(zip(("user_id", "item_id", "timestamp", "label"), c, strict=True)) for c in columns
     ]
@@ -95,7 +95,7 @@ def test_splits_are_cut_at_the_floor_and_ties_go_later(events, valid, test):
     with prepared(events, options=options) as dataset:
         for index, name in enumerate(SPLITS):
             expected = [e for e in events if sum(e["timestamp"] >= cut for cut in cuts) == index]
-            assert events_at(dataset.store, dataset.store[f"{name}_rows"]) == in_store_order(
+            assert events_at(dataset.store, dataset.store.split_rows(name)) == in_store_order(
                 expected
             )
 
@@ -106,7 +106,7 @@ def test_histories_hold_the_latest_strictly_earlier_events(events, history, leng
     with prepared(events, options={"data.history": history, "data.max_history": length}) as dataset:
         store, ordered = dataset.store, in_store_order(events)
         pasts, masks = dataset.batcher.histories.rows_in(
-            dataset.batcher.histories.spans_of(np.arange(len(store["user"])))
+            dataset.batcher.histories.spans_of(np.arange(len(store.users)))
         )
         for target, past, mask in zip(ordered, pasts, masks, strict=True):
             expected = [

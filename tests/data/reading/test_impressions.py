@@ -373,9 +373,9 @@ def test_an_update_joins_clicks_and_impressions_across_its_start(config_of, refi
     whole = prepare_tables(settings_for(UNLABELLED, CLICKS), {})
 
     def clicks_in(store):
-        rows = np.flatnonzero(store["label"])
+        rows = np.flatnonzero(store.labels)
         items = store.own_ids("item", rows).to_pylist()
-        return sorted(zip(store["time"][rows], store["label_lag"][rows], items, strict=True))
+        return sorted(zip(store.times[rows], store.arrays["label_lag"][rows], items, strict=True))
 
     assert clicks_in(updated) == clicks_in(whole) and not updated.schema.notes
 
@@ -426,8 +426,8 @@ def test_a_placeholder_is_no_request_id(config_of, placeholder):
 def order_shown(config):
     """The rule's scores for the test rows, by item, or None; and the log's notes."""
     dataset = load_dataset(config)
-    rows = dataset.store["test_rows"]
-    rows = rows[np.lexsort((dataset.store["item"][rows], dataset.store["time"][rows]))]
+    rows = dataset.store.test_rows
+    rows = rows[np.lexsort((dataset.store.items[rows], dataset.store.times[rows]))]
     scores = rule_scores(dataset.batcher.histories, rows).get("order_shown")
     return scores if scores is None else scores.tolist(), " ".join(dataset.store.schema.notes)
 
@@ -533,7 +533,7 @@ def test_behaviour_with_coarse_times_counts_from_their_end(config_of, form, hour
     store = load_dataset(config_of(NOISE, {"data.behaviour_path": dated(VIEWS, form, hours)})).store
     offset = int(hours * 3600)
     ends = [((view["timestamp"] + offset) // seconds + 1) * seconds - offset for view in VIEWS]
-    assert sorted(store["time"][store["behaviour"]]) == [end * 10**6 - 1 for end in ends]
+    assert sorted(store.times[store.arrays["behaviour"]]) == [end * 10**6 - 1 for end in ends]
 
 
 @pytest.mark.parametrize("unit", [10, 120, 7200])
@@ -541,7 +541,7 @@ def test_times_may_be_cut_to_several_seconds_minutes_or_hours(config_of, unit):
     views = [view | {"timestamp": view["timestamp"] // unit * unit} for view in VIEWS]
     store = load_dataset(config_of(NOISE, {"data.behaviour_path": views})).store
     ends = [(view["timestamp"] + unit) * 10**6 - 1 for view in views]
-    assert sorted(store["time"][store["behaviour"]]) == ends
+    assert sorted(store.times[store.arrays["behaviour"]]) == ends
 
 
 def test_behaviour_with_a_requests_id_is_hidden_from_that_request(config_of):

@@ -149,7 +149,7 @@ def test_recboles_movielens_without_users(tmp_path):
     write_atomic(tmp_path / "ml-10m.inter", rows)
     write_atomic(tmp_path / "ml-10m.item", [{"item_id": "i1", "genre": "Drama"}])
     store = store_of(load_config("configs/movielens.py", {"data.path": str(tmp_path)}))
-    assert store["label"].sum() == sum(event["label"] for event in EVENTS)
+    assert store.labels.sum() == sum(event["label"] for event in EVENTS)
 
 
 def test_amazons_bullet_points_are_no_category(tmp_path):

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bst_jax import load_config, load_dataset
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.onnx.graph import Graph
+from bst_jax.exporting.onnx.raw import RawRequest
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.plain import PlainTable
-from bst_jax.serving.portable.graph import Graph
-from bst_jax.serving.portable.raw import RawRequest
 from bst_jax.serving.rows import read_columns
 from bst_jax.serving.saved import open_run
 from tests.helpers import START, TINY, untrained_run, write_csv
@@ -87,14 +87,14 @@ def test_every_path_gives_a_cell_the_same_code(exported, cells):
     edges = json.loads((folder / "jax/inputs.json").read_text())["fields"]["feature_2"]["edges"]
     for at, (word, _, number) in enumerate(cells, len(TRAINED)):
         if word.strip() not in ("2.50", "A\xa0b"):  # Its client strips spaces and zeros itself.
-            assert table.get(word.strip(), 1) == store["feature_0"][at]
+            assert table.get(word.strip(), 1) == store.arrays["feature_0"][at]
         bucket = 1 if number is None else 2 + sum(edge <= number for edge in edges)
-        assert bucket == store["feature_2"][at]
+        assert bucket == store.arrays["feature_2"][at]
 
 
 def test_a_held_out_cell_finds_the_value_that_a_data_frame_has_respelt():
     rows = rows_of([(word, [], 0) for word in RESPELT], len(TRAINED))
     store = load_dataset(load_config("log.py", OPTIONS), events=TRAINED + rows).store
     values = store.tables["feature_0"]["value"].to_pylist()
-    found = [values[code - 2] for code in store["feature_0"][len(TRAINED) :] if code > 1]
+    found = [values[code - 2] for code in store.arrays["feature_0"][len(TRAINED) :] if code > 1]
     assert found == ["7", "2.5", "1.10", "true", "caf\xe9", "2024-01-02", "-x", "A b"]

@@ -17,7 +17,7 @@ DATES = {"data.split.valid_start": START + 60 * 330, "data.split.test_start": ST
 def minutes_by_split(path, options):
     store = store_of(log_config(path, options))
     return [
-        sorted((store["time"][store[f"{name}_rows"]] // 10**6 - START) // 60)
+        sorted((store.times[store.split_rows(name)] // 10**6 - START) // 60)
         for name in ("train", "valid", "test")
     ]
 

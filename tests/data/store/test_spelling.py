@@ -15,7 +15,7 @@ from bst_jax import InputWarning, UserError, load_run, train_and_evaluate
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.reading.spelling import USUAL_MISSING, Spelling
 from bst_jax.data.reading.sql import literal
-from bst_jax.serving.exporting import write_export
+from bst_jax.exporting.writing import write_export
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     START,

@@ -159,10 +159,10 @@ def test_an_update_encodes_the_new_texts_alone(tmp_path, encoded):
     store = load_dataset(
         update, events=EVENTS, items=[TITLES[0] | {"title": "ab"}, *TITLES[1:]]
     ).store
-    texts, basis = store.tables["feature_0"]["value"].to_pylist(), store["feature_0_basis"]
+    texts, basis = store.tables["feature_0"]["value"].to_pylist(), store.arrays["feature_0_basis"]
     assert encoded == ["ab"]
     expected = [np.r_[[text.count(letter) for letter in "abc"], 1] @ basis for text in texts[1:]]
-    np.testing.assert_allclose(store["feature_0_lists"][1:], expected, atol=1e-6)
+    np.testing.assert_allclose(store.arrays["feature_0_lists"][1:], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

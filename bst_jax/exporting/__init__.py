@@ -1,0 +1,1 @@
+"""An export is a finished run in a form that programs without bst_jax can use."""

@@ -1,0 +1,1 @@
+"""Scorers apply a model's trained parameters to batches of any size, on one device."""
