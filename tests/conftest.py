@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,12 +34,19 @@ class _Undrawn:
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_caches(tmp_path_factory, pytestconfig):
-    """All workers and their subprocesses share one new cache of stores and compiled code."""
+    """All workers and their subprocesses share one cache of stores and of compiled code.
+
+    The stores are new in each session. The compiled code is kept in pytest's cache between
+    sessions, which is safe because JAX finds a program by its content.
+    """
     from bst_jax.training.compilation import cache_compilations, reusing_steps
 
     base = tmp_path_factory.getbasetemp()
     in_worker = hasattr(pytestconfig, "workerinput")  # pytest-xdist sets it, if it is installed.
     cache = (base.parent if in_worker else base) / "cache"
+    cache.mkdir(exist_ok=True)
+    with suppress(FileExistsError):  # Another worker has made the link.
+        (cache / "compiled").symlink_to(pytestconfig.cache.mkdir("compiled"))
     os.environ["BST_JAX_CACHE"] = str(cache)
     cache_compilations(cache / "compiled")
     with reusing_steps():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
-from bst_jax.core.chunks import ROWS_AT_ONCE
+from bst_jax.core.chunks import CHUNK_ROWS
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
@@ -163,7 +163,7 @@ class ReadyMadeHistories(Histories):
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
         items = self.store["past_item"].reshape(-1, self.length)
-        parts = np.array_split(rows, len(rows) * self.length // ROWS_AT_ONCE + 1)
+        parts = np.array_split(rows, len(rows) * self.length // CHUNK_ROWS + 1)
         return np.concatenate([(items[own] != PADDING).sum(1) for own in parts])
 
     def past_in(self, lists: dict[str, np.ndarray]) -> Past:
