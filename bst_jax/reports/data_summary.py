@@ -1,10 +1,11 @@
-"""What was understood of a log, as small tables for people."""
+"""These tables say what was understood of a log. The dry run prints them, and the report too."""
 
 from itertools import zip_longest
 
 import numpy as np
 
 from bst_jax.core.batch import FIRST_CODE
+from bst_jax.core.chunks import map_in_chunks
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.reading import times
@@ -17,78 +18,112 @@ from bst_jax.settings import DataSettings
 
 
 def data_summary(dataset: Dataset) -> dict[str, Rows]:
-    """The splits, histories, columns and dropped rows, as tables by their titles."""
-    store, splits = dataset.store, dataset.splits
-    dropped = [{"Reason": why, "Rows": f"{n:,}"} for why, n in store.schema.dropped.items()]
+    """Returns tables of the splits, histories, columns and dropped rows, by their titles."""
+    schema = dataset.store.schema
     tables = {
-        "Splits": [_split_row(split) for split in splits.values()],
-        "Histories": [_history_row(name, HistorySample.sample(dataset, name)) for name in splits],
-        "Columns": _columns(store, dataset.data, dataset.batcher.histories.columns),
+        "Splits": [_split_row(split) for split in dataset.splits.values()],
+        "Histories": [_history_row(dataset, name) for name in dataset.splits],
+        "Columns": _column_rows(dataset),
     }
-    if columns := store.schema.columns:
-        titles = ("Table", "Column", "Role")
+    if schema.columns:
         tables["Every column of the files"] = [
-            dict(zip(titles, row, strict=True)) for row in columns
+            {"Table": table, "Column": column, "Role": role}
+            for table, column, role in schema.columns
         ]
-    return tables | ({"Dropped rows": dropped} if dropped else {})
+    if schema.dropped:
+        tables["Dropped rows"] = [
+            {"Reason": reason, "Rows": f"{count:,}"} for reason, count in schema.dropped.items()
+        ]
+    return tables
 
 
 def _split_row(split: Split) -> dict[str, str]:
-    store, info = split.store, split.store.schema.splits[split.name]
+    """Describes a split's size, its share of positives and its period."""
+    store = split.store
+    info = store.schema.splits[split.name]
     if len(split.events) < info.events:  # An update trains on its new rows alone.
-        moments, labels = (store.column(name, split.events) for name in ("time", "label"))
-        info = SplitInfo(len(labels), int(labels.sum()), int(moments.min()), int(moments.max()))
+        timestamps = map_in_chunks(store.times.take, split.events)
+        labels = map_in_chunks(store.labels.take, split.events)
+        start = int(timestamps.min())
+        end = int(timestamps.max())
+        info = SplitInfo(len(labels), int(labels.sum()), start, end)
+    positives_title = "Click rate" if store.labelled else "Real events"
     return {
         "Split": split.name,
         "Rows": f"{len(split):,}",
         "Sampled negatives": f"{len(split) - info.events:,}",
-        "Click rate" if store.labelled else "Real events": f"{info.positives / len(split):.1%}",
+        positives_title: f"{info.positives / len(split):.1%}",
         "From (UTC)": times.describe(info.start),
         "To": times.describe(info.end),
     }
 
 
-def _history_row(split: str, histories: HistorySample) -> dict[str, str]:
-    lengths, longest = histories.lengths, histories.mask.shape[1]
+def _history_row(dataset: Dataset, split: str) -> dict[str, str]:
+    """Describes the lengths of a split's histories, from a sample of them."""
+    histories = HistorySample.sample(dataset, split)
+    lengths = histories.lengths
+    max_length = histories.mask.shape[1]
     return {
         "Split": split,
         "Empty": f"{(lengths == 0).mean():.1%}",
         "Median length": f"{np.median(lengths):g}",
         "Mean length": f"{lengths.mean():.1f}",
-        f"Full, at {longest}": f"{(lengths == longest).mean():.1%}",
+        f"Full, at {max_length}": f"{(lengths == max_length).mean():.1%}",
         "Unknown items": f"{histories.unknown_share:.1%}",
     }
 
 
-def _columns(store: EventStore, data: DataSettings, histories: tuple[str, ...]) -> Rows:
-    described = [(field, data.columns[field], field, "id") for field in ("user", "item")]
+def _column_rows(dataset: Dataset) -> Rows:
+    """Lists the columns that the model reads. Those with an embedding table come first."""
+    store = dataset.store
+    rows = [
+        _embedded_column_row(store, field, dataset.data.columns[field], role=field, kind="id")
+        for field in ("user", "item")
+    ]
     for feature in store.features:
         role = f"{feature.scope} feature" if feature.field.startswith("feature") else feature.field
-        described.append((feature.field, feature.column, role, feature.kind))
-    rows = [
-        {
-            "Column": column,
-            "Role": role,
-            "Kind": kind,
-            "Values in training": f"{store.table_rows(field) - FIRST_CODE:,}",
-        }
-        | {
-            f"Unknown in {title}": f"{unknown_share(store, field, split):.1%}"
-            for split, title in (("valid", "validation"), ("test", "test"))
-            if split in store.schema.splits
-        }
-        for field, column, role, kind in described
-    ]
-    others = [(data.columns.timestamp, "time", store.schema.time_format)]
-    names = data.columns.labels or [store.schema.label_column]
-    labels = [(str(name), "label", _label_rule(data)) for name in names]
-    others += labels if store.labelled else [("(none)", "label", "negatives are sampled")]
-    others += [(data.columns[role], role.replace("_", " "), "list") for role in histories]
-    others += [(str(cross), "cross", "") for cross in data.features.crosses]
-    return rows + [dict(zip_longest(rows[0], row, fillvalue="")) for row in others]
+        rows.append(_embedded_column_row(store, feature.field, feature.column, role, feature.kind))
+
+    titles = list(rows[0])
+    for cells in _other_columns(dataset):
+        rows.append(dict(zip_longest(titles, cells, fillvalue="")))
+    return rows
+
+
+def _embedded_column_row(
+    store: EventStore, field: str, column: str, role: str, kind: str
+) -> dict[str, str]:
+    row = {
+        "Column": column,
+        "Role": role,
+        "Kind": kind,
+        "Values in training": f"{store.table_rows(field) - FIRST_CODE:,}",
+    }
+    for split, title in (("valid", "validation"), ("test", "test")):
+        if split in store.schema.splits:
+            row[f"Unknown in {title}"] = f"{unknown_share(store, field, split):.1%}"
+    return row
+
+
+def _other_columns(dataset: Dataset) -> list[tuple[str, str, str]]:
+    """Returns the name, role and kind of the time, labels, ready-made histories and crosses."""
+    data = dataset.data
+    schema = dataset.store.schema
+    columns = [(data.columns.timestamp, "time", schema.time_format)]
+    if schema.labelled:
+        for name in data.columns.labels or [schema.label_column]:
+            columns.append((str(name), "label", _label_rule(data)))
+    else:
+        columns.append(("(none)", "label", "negatives are sampled"))
+    for role in dataset.batcher.histories.columns:
+        columns.append((data.columns[role], role.replace("_", " "), "list"))
+    for cross in data.features.crosses:
+        columns.append((str(cross), "cross", ""))
+    return columns
 
 
 def _label_rule(data: DataSettings) -> str:
+    """Says which values of the label column count as positive."""
     if data.label.threshold is not None:
         return f"at least {data.label.threshold:g}"
     return ", ".join(map(str, data.label.positive_values)) or "0 or 1"

@@ -1,4 +1,4 @@
-"""A sweep's tables in LaTeX, one of them as a paper prints it. They need no package."""
+"""This module writes a sweep's tables in LaTeX. They compile without any package."""
 
 import re
 
@@ -7,13 +7,14 @@ from bst_jax.evaluation.findings import Findings, Result
 from bst_jax.reports.sweep_tables import mean_and_deviation, measure, signed
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
+# The commands for the letters from α to ω, in Unicode's order.
 _GREEK = r"""\alpha \beta \gamma \delta \epsilon \zeta \eta \theta \iota \kappa \lambda \mu \nu
     \xi o \pi \rho \varsigma \sigma \tau \upsilon \phi \chi \psi \omega""".split()  # noqa: SIM905
-_SYMBOLS = {"±": r"\pm", "†": r"^\dagger", "−": "-", "≤": r"\le", "≥": r"\ge", "Δ": r"\Delta"}
-_SYMBOLS |= {chr(ord("α") + at): name for at, name in enumerate(_GREEK)}
-_SPECIAL = str.maketrans(
+_MATH_SYMBOLS = {"±": r"\pm", "†": r"^\dagger", "−": "-", "≤": r"\le", "≥": r"\ge", "Δ": r"\Delta"}
+_MATH_SYMBOLS |= {chr(ord("α") + index): command for index, command in enumerate(_GREEK)}
+_ESCAPES = str.maketrans(
     {
-        # After a line's end, these two would be read as its argument.
+        # After the `\\` that ends a row, these two would be read as its argument.
         "[": "{[}",
         "*": "{*}",
         "\\": r"\textbackslash{}",
@@ -23,77 +24,119 @@ _SPECIAL = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
     }
-    | {symbol: f"${formula}$" for symbol, formula in _SYMBOLS.items()}
+    | {symbol: f"${formula}$" for symbol, formula in _MATH_SYMBOLS.items()}
     | {character: f"\\{character}" for character in "&%$#_{}"}
 )
-_SIGN = re.compile(r"(?<![^\s(=])[-+](?=\d)")
+# This matches the sign of a number, but not a hyphen inside a word such as ML-100K.
+_SIGN_OF_A_NUMBER = re.compile(r"(?<![^\s(=])[-+](?=\d)")
 
 
 def text(words: str) -> str:
-    return _SIGN.sub(r"$\g<0>$", " ".join(words.split()).translate(_SPECIAL))
+    """Returns LaTeX that prints these words as they are, on one line."""
+    one_line = " ".join(words.split())
+    escaped = one_line.translate(_ESCAPES)
+    return _SIGN_OF_A_NUMBER.sub(r"$\g<0>$", escaped)
 
 
 def tabular(rows: Rows) -> str:
-    head, *body = (
-        " & ".join(map(text, line)) + r" \\" for line in (rows[0], *(r.values() for r in rows))
-    )
-    start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    return "\n".join([start, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+    """Returns the rows as a `tabular` environment with left-aligned columns."""
+    titles = list(rows[0])
+    lines = [rf"\begin{{tabular}}{{{'l' * len(titles)}}}", r"\hline", _line(titles), r"\hline"]
+    lines += [_line(list(row.values())) for row in rows]
+    lines += [r"\hline", r"\end{tabular}"]
+    return "\n".join(lines)
+
+
+def _line(cells: list[str]) -> str:
+    return " & ".join(map(text, cells)) + r" \\"
 
 
 def table(rows: Rows, caption: str, name: str) -> str:
-    """A float, with the label `tab:` and the name's letters and digits."""
+    """Returns the rows as a floating table. The name "One block?" gives it `tab:one-block`."""
     label = "-".join(re.findall("[a-z0-9]+", name.lower()))
-    heading = [rf"\caption{{{text(caption)}}}", rf"\label{{tab:{label}}}", r"\smallskip"]
-    style = r"\centering\small\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.15}"
-    return "\n".join([r"\begin{table}", style, *heading, tabular(rows), r"\end{table}"])
+    lines = [
+        r"\begin{table}",
+        r"\centering\small\setlength{\tabcolsep}{4pt}\renewcommand{\arraystretch}{1.15}",
+        rf"\caption{{{text(caption)}}}",
+        rf"\label{{tab:{label}}}",
+        r"\smallskip",
+        tabular(rows),
+        r"\end{table}",
+    ]
+    return "\n".join(lines)
 
 
 def paper_table(experiment: Experiment, findings: Findings, simulated: bool) -> str:
-    heading, grouped = measure(findings.split, findings.metric), list(findings.chosen) != [""]
-    ranked = sorted(findings.results, key=lambda result: -result.selection_value)
-    rows = [
-        _names(result, experiment)
-        | {heading: mean_and_deviation(result.by_seed(findings.split))}
-        | {"Difference (95% interval)": _difference(result.group, findings)}
-        for result in (findings.chosen.values() if grouped else ranked)
-    ]
-    seeds, periods = len(set(experiment.seeds)), experiment.periods
-    sentences = {
-        experiment.title + ("" if experiment.title.endswith((".", "?")) else "."): True,
-        "The data is simulated.": simulated,
-        f"{heading} is the mean ± standard deviation over {seeds} seeds.": seeds > 1,
-        "Each row is one seed.": seeds == 1,
-        f"A seed's figure is its mean over {periods} test periods.": periods > 1,
-        "Each row's other settings were chosen on validation data.": experiment.tune
-        or (grouped and len(findings.results) > len(rows)),
-        "Differences are from the reference, paired by seed and by user, with Bonferroni's "
-        "correction; † marks an interval that excludes 0.": _has_intervals(findings),
-        "Some trials have not finished.": not findings.complete,
-    }
-    caption = " ".join(sentence for sentence, holds in sentences.items() if holds)
+    """Returns a sweep's main table as a paper would print it, with its method in the caption."""
+    heading = measure(findings.split, findings.metric)
+    has_groups = list(findings.chosen) != [""]
+    if has_groups:
+        results = list(findings.chosen.values())
+    else:
+        results = sorted(findings.results, key=lambda result: -result.selection_value)
+
+    rows = []
+    for result in results:
+        row = _naming_cells(result, experiment)
+        row[heading] = mean_and_deviation(result.by_seed(findings.split))
+        row["Difference (95% interval)"] = _difference_cell(result.group, findings)
+        rows.append(row)
+
+    was_tuned = bool(experiment.tune) or len(findings.results) > len(rows)
+    caption = _caption(experiment, findings, simulated, was_tuned)
     return table(without_empty_columns(rows), caption, experiment.title)
 
 
-def _names(result: Result, experiment: Experiment) -> dict[str, str]:
+def _caption(experiment: Experiment, findings: Findings, simulated: bool, was_tuned: bool) -> str:
+    title = experiment.title
+    sentences = [title if title.endswith((".", "?")) else f"{title}."]
+    if simulated:
+        sentences.append("The data is simulated.")
+    seeds = len(set(experiment.seeds))
+    if seeds > 1:
+        heading = measure(findings.split, findings.metric)
+        sentences.append(f"{heading} is the mean ± standard deviation over {seeds} seeds.")
+    else:
+        sentences.append("Each row is one seed.")
+    if experiment.periods > 1:
+        sentences.append(f"A seed's figure is its mean over {experiment.periods} test periods.")
+    if was_tuned:
+        sentences.append("Each row's other settings were chosen on validation data.")
+    if _has_intervals(findings):
+        sentences.append(
+            "Differences are from the reference, paired by seed and by user, with Bonferroni's "
+            "correction; † marks an interval that excludes 0."
+        )
+    if not findings.complete:
+        sentences.append("Some trials have not finished.")
+    return " ".join(sentences)
+
+
+def _naming_cells(result: Result, experiment: Experiment) -> dict[str, str]:
+    """Returns the cells that say which model or setting a row is about."""
     if experiment.variants:
         return {"Model": result.group}
     keys = [experiment.compare] if experiment.compare else result.values
-    return {_heading(key): _value(result.values[key]) for key in keys}
+    return {_heading(key): _value_cell(result.values[key]) for key in keys}
 
 
 def _heading(key: str) -> str:
-    return key.rpartition(".")[2].removeprefix("num_").replace("_", " ").capitalize()
+    """Turns a config key into a heading, such as `model.num_blocks` into "Blocks"."""
+    name = key.rpartition(".")[2]
+    return name.removeprefix("num_").replace("_", " ").capitalize()
 
 
-def _value(value: object) -> str:
+def _value_cell(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _difference(group: str, findings: Findings) -> str:
-    if group == findings.reference and _has_intervals(findings):
+def _difference_cell(group: str, findings: Findings) -> str:
+    if not _has_intervals(findings):
+        return ""
+    if group == findings.reference:
         return "reference"
-    if not (difference := findings.differences.get(group)) or not _has_intervals(findings):
+    difference = findings.differences.get(group)
+    if not difference:
         return ""
     mark = "†" if difference.low > 0 or difference.high < 0 else ""
     return f"{signed(difference.mean)} ({signed(difference.low)}, {signed(difference.high)}){mark}"

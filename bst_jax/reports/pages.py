@@ -1,4 +1,4 @@
-"""Self-contained HTML pages, with their figures inside."""
+"""This module renders HTML pages that hold their own figures, so that a page is one file."""
 
 import base64
 import io
@@ -10,7 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-BLUE, ORANGE, GREEN, RED, GREY = "#0b62a4", "#d9730d", "#1a8754", "#b42318", "#8a8f98"
+BLUE = "#0b62a4"
+ORANGE = "#d9730d"
+GREEN = "#1a8754"
+RED = "#b42318"
+GREY = "#8a8f98"
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("bst_jax.reports"),
     autoescape=True,
@@ -19,11 +24,14 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render(template: str, **values: Any) -> str:
+    """Fills a template of `templates/` with these values, which are escaped as HTML."""
     return _TEMPLATES.get_template(template).render(**values)
 
 
 def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -> Axes:
-    axes = Figure(figsize=size, layout="constrained").add_subplot(xlabel=xlabel, ylabel=ylabel)
+    """Returns the axes of a new figure in the reports' style. The size is in inches."""
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set_axisbelow(True)
@@ -31,6 +39,7 @@ def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -
 
 
 def as_svg(axes: Axes) -> str:
+    """Draws a figure as SVG. The same figure always gives the same text."""
     text = io.StringIO()
     for label in axes.figure.findobj(Text):  # Users' names may hold dollar signs.
         label.set_parse_math(False)
@@ -40,4 +49,5 @@ def as_svg(axes: Axes) -> str:
 
 
 def as_image_source(svg: str) -> str:
+    """Returns a data URL of the SVG, for the `src` of an image."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

@@ -1,9 +1,13 @@
-"""How well a run ranked the catalogue, in words and as a table."""
+"""This module says how well a run recommended from the whole catalogue, in words and as a table.
+
+Its functions take `ranking`, which is the entry of that name for one split in `metrics.json`.
+"""
 
 from bst_jax.evaluation.metrics import title
 from bst_jax.evaluation.ranking import FEWEST_USERS
 from bst_jax.reports.text_tables import Rows, listed, without_empty_columns
 
+# The title of each simple recommender, by its name in the metrics.
 BASELINES = {
     "popular": "most popular",
     "recently_popular": "recently popular",
@@ -12,57 +16,88 @@ BASELINES = {
     "ease": "EASE",
     "tifu_knn": "TIFU-KNN",
 }
+# A model of two stages is also measured with only one kind of input.
 STAGES = {"network": "its network alone", "counts": "its counts alone"}
 
 
-def outcomes(ranking: dict) -> dict[str, list[str]]:
-    """The baselines' titles, by how the model's recall compares with theirs."""
+def baselines_by_outcome(ranking: dict) -> dict[str, list[str]]:
+    """Groups the baselines' titles by whether the model beats them, loses or is level in recall."""
     metric = f"recall@{ranking['k'][0]}"
-    found: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
-    for name, own in ranking["baselines"].items():
-        low, high = own["model_gain"][metric] or (0, 0)
-        outcome = "beats" if low > 0 else "loses to" if high < 0 else "is not distinguishable from"
-        found[outcome].append(BASELINES[name])
-    return {outcome: names for outcome, names in found.items() if names}
+    groups: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
+    for name, baseline in ranking["baselines"].items():
+        low, high = baseline["model_gain"][metric] or (0, 0)
+        if low > 0:
+            outcome = "beats"
+        elif high < 0:
+            outcome = "loses to"
+        else:
+            outcome = "is not distinguishable from"
+        groups[outcome].append(BASELINES[name])
+    return {outcome: titles for outcome, titles in groups.items() if titles}
 
 
 def verdict(ranking: dict, split: str) -> str:
-    clauses = [f"{outcome} {listed(names)}" for outcome, names in outcomes(ranking).items()]
+    """Returns one sentence on how the model compares with the baselines."""
+    groups = baselines_by_outcome(ranking)
+    clauses = [f"{outcome} {listed(titles)}" for outcome, titles in groups.items()]
     return f"By {split} recall@{ranking['k'][0]}, at 95%, the model {'; it '.join(clauses)}."
 
 
 def scope(ranking: dict) -> str:
-    users, whole = ranking["users"], ranking["of_users"]
-    sample = f"a sample of {users:,} of the " if users < whole else ""
+    """Says which items were ranked, and for which users."""
+    measured_users = ranking["users"]
+    all_users = ranking["of_users"]
+    sample = f"a sample of {measured_users:,} of the " if measured_users < all_users else ""
     return (
-        f"All {ranking['items']:,} items were ranked for the next basket of {sample}{whole:,} "
+        f"All {ranking['items']:,} items were ranked for the next basket of {sample}{all_users:,} "
         f"returning users. Items that a user had seen were {ranking['seen']}d."
     )
 
 
 def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
-    def cell(own: dict, name: str) -> str:
-        if own.get(name) is None:
-            return ""
-        ends = own["intervals"][name] if own["users"] >= FEWEST_USERS else None
-        return f"{own[name]:.4f}" + (f" ± {(ends[1] - ends[0]) / 2:.4f}" if ends else "")
+    """Returns a row for each list length and each ranker: the model, its stages and its rivals."""
+    rankers = {"the model": ranking}
+    for name, stage in ranking.get("stages", {}).items():
+        rankers[STAGES[name]] = stage
+    if earlier:
+        rankers["the earlier model"] = earlier
+    for name, baseline in ranking["baselines"].items():
+        rankers[BASELINES[name]] = baseline
 
-    def row(name: str, own: dict, k: int) -> dict[str, str]:
-        cells = {_heading(m): cell(own, m) for m in ranking["intervals"] if m.endswith(f"@{k}")}
-        cells |= {f"Recall, {part}": cell(own[part], f"recall@{k}") for part in ("repeat", "new")}
-        cells["Recall, new only"] = cell(own.get("new_only", {}), f"recall@{k}")
-        cells["Coverage"] = f"{own[f'coverage@{k}']:.1%}"
-        cells["Gini"] = f"{own[f'gini@{k}']:.3f}" if f"gini@{k}" in own else ""
-        return {"Ranked by": name, "K": str(k), **cells}
+    rows = []
+    for k in ranking["k"]:
+        metrics = [metric for metric in ranking["intervals"] if metric.endswith(f"@{k}")]
+        rows += [_row(name, figures, metrics, k) for name, figures in rankers.items()]
+    # Every row needs every column, in the same order.
+    blank_row = {heading: "" for row in rows for heading in row}
+    return without_empty_columns([blank_row | row for row in rows])
 
-    named = {"the model": ranking} | {STAGES[n]: x for n, x in ranking.get("stages", {}).items()}
-    named |= {"the earlier model": earlier} if earlier else {}
-    named |= {BASELINES[name]: own for name, own in ranking["baselines"].items()}
-    rows = [row(*pair, k) for k in ranking["k"] for pair in named.items()]
-    blank = {heading: "" for own in rows for heading in own}
-    return without_empty_columns([blank | own for own in rows])
+
+def _row(ranker: str, figures: dict, metrics: list[str], k: int) -> dict[str, str]:
+    row = {"Ranked by": ranker, "K": str(k)}
+    for metric in metrics:
+        row[_heading(metric)] = _cell(figures, metric)
+    recall = f"recall@{k}"
+    row["Recall, repeat"] = _cell(figures["repeat"], recall)
+    row["Recall, new"] = _cell(figures["new"], recall)
+    row["Recall, new only"] = _cell(figures.get("new_only", {}), recall)
+    row["Coverage"] = f"{figures[f'coverage@{k}']:.1%}"
+    row["Gini"] = f"{figures[f'gini@{k}']:.3f}" if f"gini@{k}" in figures else ""
+    return row
+
+
+def _cell(figures: dict, metric: str) -> str:
+    """Formats a metric, with the half-width of its interval if enough users were measured."""
+    if figures.get(metric) is None:
+        return ""
+    value = f"{figures[metric]:.4f}"
+    if figures["users"] < FEWEST_USERS or not figures["intervals"][metric]:
+        return value
+    low, high = figures["intervals"][metric]
+    return f"{value} ± {(high - low) / 2:.4f}"
 
 
 def _heading(metric: str) -> str:
-    text = title(metric).partition("@")[0]
-    return text[0].upper() + text[1:]
+    """Returns a metric's title without its list length, starting with a capital."""
+    name = title(metric).partition("@")[0]
+    return name[0].upper() + name[1:]

@@ -1,14 +1,14 @@
-"""How well a run ordered the rows of each request, as tables."""
+"""This module says how well a run ordered the candidates of each request, as tables."""
 
 from bst_jax.evaluation.request_metrics import NAMES
 from bst_jax.evaluation.requests import CLICK_LIFT
 from bst_jax.reports.comparisons import EARLIER_MODEL, RULES, request_standing
-from bst_jax.reports.text_tables import listed, without_empty_columns
+from bst_jax.reports.text_tables import Rows, listed, without_empty_columns
 
-_LIFT = "Clicks gained"
+_LIFT_HEADING = "Clicks gained"
 _HEADINGS = dict(zip(NAMES, ("AUC on logged clicks", "MRR", "NDCG@10"), strict=True))
-_MEANINGS = {
-    _LIFT: "The estimated change in clicks if this order had been shown.",
+_COLUMN_MEANINGS = {
+    _LIFT_HEADING: "The estimated change in clicks if this order had been shown.",
     _HEADINGS["auc"]: "How often a clicked item comes above an unclicked one of the same request.",
     _HEADINGS["mrr"]: "The mean of 1 over the place of the first clicked item.",
     "NDCG@10": "How near the clicked items are to the top ten's best places; 1 is perfect.",
@@ -21,80 +21,109 @@ _RULE_MEANINGS = {
 
 
 def section(metrics: dict) -> dict | None:
-    """Of the test requests, or else of validation's. None for a log without any."""
-    split = _split(metrics)
-    if not (own := metrics[split].get("requests")):
+    """Returns the texts and tables of the report's section on requests.
+
+    They describe the test requests, or validation's if test was not scored. A log without requests
+    gives None.
+    """
+    split = _split_with_requests(metrics)
+    requests = metrics[split].get("requests")
+    if not requests:
         return None
-    rows = _model_rows("the model", own)
-    if earlier := metrics.get("parent", {}).get(split, {}).get("requests"):
+
+    rows = _model_rows("the model", requests)
+    earlier = metrics.get("parent", {}).get(split, {}).get("requests")
+    if earlier:
         rows += _model_rows(EARLIER_MODEL, earlier)
-    rows += [_row(RULES[name], theirs, theirs) for name, theirs in own["baselines"].items()]
+    for name, rule in requests["baselines"].items():
+        rows.append(_row(RULES[name], rule, lift_from=rule))
     rows = without_empty_columns(rows)
-    meanings = {heading: text for heading, text in _MEANINGS.items() if heading in rows[0]}
-    for name in filter(_RULE_MEANINGS.__contains__, own["baselines"]):
-        meanings[RULES[name].capitalize()] = _RULE_MEANINGS[name]
+
+    meanings = {title: text for title, text in _COLUMN_MEANINGS.items() if title in rows[0]}
+    for name in requests["baselines"]:
+        if name in _RULE_MEANINGS:
+            meanings[RULES[name].capitalize()] = _RULE_MEANINGS[name]
+
     scope = (
-        f"AUC, MRR and NDCG are means over the {own['count']:,} {split} requests that have both "
-        "labels."
+        f"AUC, MRR and NDCG are means over the {requests['count']:,} {split} requests that have "
+        "both labels."
     )
-    if "order_shown" in own["baselines"]:
+    if "order_shown" in requests["baselines"]:
         scope += " They are measured on logged clicks, which favour the order shown."
-    worth = metrics["diagnostics"].get("input_worth", {})
+
+    auc_lost = metrics["diagnostics"].get("input_worth", {})
     return {
         "scope": scope,
         "rows": rows,
         "meanings": meanings,
-        "slices": own["slices"],
-        "slice_rows": [_slice_row(each) for each in own["slices"]],
-        "worth": [{"Input": name, "Request AUC lost": f"{x:z.4f}"} for name, x in worth.items()],
+        "slices": requests["slices"],
+        "slice_rows": [_slice_row(entry) for entry in requests["slices"]],
+        "worth": [
+            {"Input": name, "Request AUC lost": f"{loss:z.4f}"} for name, loss in auc_lost.items()
+        ],
     }
 
 
 def warnings(metrics: dict) -> list[str]:
-    if not (own := metrics[_split(metrics)].get("requests")):
+    """Returns a warning if a simple rule orders the requests clearly better than the model."""
+    requests = metrics[_split_with_requests(metrics)].get("requests")
+    if not requests:
         return []
-    better = [rule.rival for rule in request_standing(own, {}, metrics).rules if rule.loses]
-    if not better:
+    rules = request_standing(requests, {}, metrics).rules
+    better_rules = [rule.rival for rule in rules if rule.loses]
+    if not better_rules:
         return []
     return [
         f"Whatever its pooled AUC, the model orders a request worse than a simple rule: "
-        f"{listed(better)}. The recipe :timeline trains for this task."
+        f"{listed(better_rules)}. The recipe :timeline trains for this task."
     ]
 
 
-def _split(metrics: dict) -> str:
+def _split_with_requests(metrics: dict) -> str:
     return "test" if "requests" in metrics.get("test", {}) else "valid"
 
 
-def _model_rows(name: str, own: dict) -> list[dict[str, str]]:
-    """A model that reads positions has a second row, for scores that no service can give."""
-    if "served" not in own:
-        return [_row(name, own, own)]
+def _model_rows(name: str, requests: dict) -> Rows:
+    """Returns a model's row, or two rows if it was trained with display positions.
+
+    The first is the order that it serves. The second is its order when it is given the logged
+    positions, which a live service does not have.
+    """
+    if "served" not in requests:
+        return [_row(name, requests, lift_from=requests)]
     return [
-        _row(f"{name}, as served", own["served"], own),
-        _row(f"{name}, told the positions", own),
+        _row(f"{name}, as served", requests["served"], lift_from=requests),
+        _row(f"{name}, told the positions", requests, lift_from={}),
     ]
 
 
-def _row(name: str, own: dict, with_lift: dict | None = None) -> dict[str, str]:
-    lift = _cell(with_lift, CLICK_LIFT, "+z.1%") if with_lift and CLICK_LIFT in with_lift else ""
-    cells = {heading: _cell(own, key, ".4f") for key, heading in _HEADINGS.items()}
-    return {"Ordered by": name, _LIFT: lift} | cells
+def _row(name: str, figures: dict, lift_from: dict) -> dict[str, str]:
+    """Returns one order's row. Its gain in clicks is empty if `lift_from` holds none."""
+    lift = _cell(lift_from, CLICK_LIFT, "+z.1%") if CLICK_LIFT in lift_from else ""
+    row = {"Ordered by": name, _LIFT_HEADING: lift}
+    for metric, heading in _HEADINGS.items():
+        row[heading] = _cell(figures, metric, ".4f")
+    return row
 
 
-def _cell(own: dict, name: str, form: str) -> str:
-    ends = own["intervals"][name]
-    margin = (ends[1] - ends[0]) / 2 if ends else 0
-    return f"{own[name]:{form}}" + (f" ± {margin:{form.lstrip('+')}}" if margin else "")
+def _cell(figures: dict, metric: str, style: str) -> str:
+    """Formats a metric, with the half-width of its interval if it has one."""
+    value = format(figures[metric], style)
+    low, high = figures["intervals"][metric] or (0, 0)
+    if low == high:
+        return value
+    margin = format((high - low) / 2, style.lstrip("+"))
+    return f"{value} ± {margin}"
 
 
-def _slice_row(own: dict) -> dict[str, str]:
-    row = {
-        "Slice": f"{own['by']}: {own['value'][:40]}",
-        "Requests": f"{own['count']:,}",
-        **{name.upper(): f"{own[name]:.4f}" for name in NAMES},
-    }
-    if not (rules := own["baselines"]):
-        return row
-    best = max(rules, key=rules.get)
-    return row | {"Best rule": RULES[best], "Its AUC": f"{rules[best]:.4f}"}
+def _slice_row(entry: dict) -> dict[str, str]:
+    """Describes one slice of the requests, such as those from phones, beside its best rule."""
+    row = {"Slice": f"{entry['by']}: {entry['value'][:40]}", "Requests": f"{entry['count']:,}"}
+    for metric in NAMES:
+        row[metric.upper()] = f"{entry[metric]:.4f}"
+    auc_by_rule = entry["baselines"]
+    if auc_by_rule:
+        best = max(auc_by_rule, key=auc_by_rule.get)
+        row["Best rule"] = RULES[best]
+        row["Its AUC"] = f"{auc_by_rule[best]:.4f}"
+    return row

@@ -1,4 +1,7 @@
-"""A run's metrics for people: its table, its warnings and `report.html`."""
+"""This module presents a run's metrics: the table that the command prints, and `report.html`.
+
+Its functions take `metrics`, which is the run's `metrics.json` as a dictionary.
+"""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,10 +10,11 @@ from bst_jax.config.overrides import flatten
 from bst_jax.evaluation.metrics import settled, title
 from bst_jax.reports import pages, ranking_table, request_table, run_plots, verdict_plots
 from bst_jax.reports.comparisons import judged_split, standing_of
+from bst_jax.reports.text_tables import Rows
 from bst_jax.reports.verdict import verdict_on
 
-EVEN_DISTANCE = 0.01  # Below this, attention is in effect a mean.
-_COLUMNS = {
+EVEN_DISTANCE = 0.01  # Attention that is closer than this to even weights is in effect a mean.
+_HEADINGS = {
     "auc": "AUC",
     "best_possible_auc": "Best possible AUC",
     "item_rate_auc": "AUC of the item's {}",
@@ -19,6 +23,8 @@ _COLUMNS = {
     "calibration": "Calibration",
     "weighted_calibration": "Weighted calibration",
 }
+# These metrics mean something only if the scores are probabilities of the label.
+_PROBABILITY_METRICS = ("logloss", "calibration", "weighted_calibration")
 _MEANINGS = {
     "AUC": "How often a positive row scores higher than a negative one, among all users' rows.",
     "Best possible AUC": "The AUC of the simulation's own probabilities.",
@@ -30,31 +36,52 @@ _MEANINGS = {
 
 
 def item_measure(metrics: dict) -> str:
-    """Among sampled negatives, the share of positives is no click rate."""
+    """Names an item's share of positives. Among sampled negatives, it is no click rate."""
     return "click rate" if metrics["labelled"] else "popularity"
 
 
-def metric_rows(metrics: dict) -> list[dict[str, str]]:
-    titles = {key: text.format(item_measure(metrics)) for key, text in _COLUMNS.items()}
-    titles |= {name: title(name) for name in metrics["valid"] if ":" in name}
-    if not metrics["predicts_labels"]:
-        del titles["logloss"], titles["calibration"], titles["weighted_calibration"]
-
-    def row(split: str, values: dict) -> dict[str, str]:
-        shown = {title: values[key] for key, title in titles.items() if key in values}
-        texts = {title: "n/a" if x is None else f"{x:.4f}" for title, x in shown.items()}
-        return {"Split": split, **texts, "Rows": f"{values['rows']:,}"}
-
+def metric_rows(metrics: dict) -> Rows:
+    """Returns the main table, with a row for each split, further label and earlier model."""
+    headings = _metric_headings(metrics)
     rows = []
-    for split in (split for split in ("valid", "test") if split in metrics):
-        main, outcomes = row(split, metrics[split]), [*metrics[split].get("outcomes", {}).items()]
-        rows.append(main | ({"Split": f"{split}, {outcomes[0][0]}"} if outcomes else {}))
-        rows += [
-            dict.fromkeys(main, "") | row(f"{split}, {name}", own) for name, own in outcomes[1:]
-        ]
-        if earlier := metrics.get("parent", {}).get(split):
-            rows.append(dict.fromkeys(main, "") | row(f"{split}, the earlier model", earlier))
+    for split in ("valid", "test"):
+        if split not in metrics:
+            continue
+        outcomes = list(metrics[split].get("outcomes", {}).items())
+        # Of several labels, the split's own metrics are those of the first.
+        main_name = f"{split}, {outcomes[0][0]}" if outcomes else split
+        main_row = _metric_row(main_name, metrics[split], headings)
+        rows.append(main_row)
+
+        blank_row = dict.fromkeys(main_row, "")
+        for label, figures in outcomes[1:]:
+            rows.append(blank_row | _metric_row(f"{split}, {label}", figures, headings))
+        earlier = metrics.get("parent", {}).get(split)
+        if earlier:
+            rows.append(blank_row | _metric_row(f"{split}, the earlier model", earlier, headings))
     return rows
+
+
+def _metric_headings(metrics: dict) -> dict[str, str]:
+    """Returns the main table's heading for each metric that applies to the run."""
+    headings = {name: text.format(item_measure(metrics)) for name, text in _HEADINGS.items()}
+    for name in metrics["valid"]:
+        if ":" in name:  # A custom metric is named `module:function`.
+            headings[name] = title(name)
+    if not metrics["predicts_labels"]:
+        for name in _PROBABILITY_METRICS:
+            del headings[name]
+    return headings
+
+
+def _metric_row(name: str, figures: dict, headings: dict[str, str]) -> dict[str, str]:
+    row = {"Split": name}
+    for metric, heading in headings.items():
+        if metric in figures:
+            value = figures[metric]
+            row[heading] = "n/a" if value is None else f"{value:.4f}"
+    row["Rows"] = f"{figures['rows']:,}"
+    return row
 
 
 def delivered_model(metrics: dict) -> str:
@@ -62,29 +89,36 @@ def delivered_model(metrics: dict) -> str:
     measured = "The metrics come from weights that had not seen the held-out rows."
     if metrics["valid"].get("ranking", {}).get("stages"):
         measured += " The second stage is fitted on validation, so judge it by test."
-    if refit := metrics.get("refit"):
-        rows = "those rows" if refit["whole_pass"] else "some of those rows (train.max_steps)"
-        return (
-            f"{measured} The model that this run delivers then learned from {rows} too, up to "
-            f"{refit['trained_until']} UTC, so no row is left to measure it on."
-        )
-    return f"{measured} This run delivers those weights; train.refit=True adds the later rows."
+    refit = metrics.get("refit")
+    if not refit:
+        return f"{measured} This run delivers those weights; train.refit=True adds the later rows."
+    rows = "those rows" if refit["whole_pass"] else "some of those rows (train.max_steps)"
+    return (
+        f"{measured} The model that this run delivers then learned from {rows} too, up to "
+        f"{refit['trained_until']} UTC, so no row is left to measure it on."
+    )
 
 
 def waiting(metrics: dict) -> str:
-    if (share := metrics.get("waiting_share")) is None:
+    """Says for what share of training the devices waited for batches, if that was measured."""
+    share = metrics.get("waiting_share")
+    if share is None:
         return ""
     return f"The devices waited for batches during {share:.1%} of the training time."
 
 
 def ranking_section(metrics: dict) -> dict | None:
-    """The words and the table on how the catalogue was ranked, if it was."""
+    """Returns the texts and the table on recommending, or None if the catalogue was not ranked."""
     split = "test" if "ranking" in metrics.get("test", {}) else "valid"
-    if not (own := metrics[split].get("ranking")):
+    ranking = metrics[split].get("ranking")
+    if not ranking:
         return None
-    words = {"verdict": ranking_table.verdict(own, split), "scope": ranking_table.scope(own)}
     earlier = metrics.get("parent", {}).get(split, {}).get("ranking")
-    return words | {"rows": ranking_table.table_rows(own, earlier)}
+    return {
+        "verdict": ranking_table.verdict(ranking, split),
+        "scope": ranking_table.scope(ranking),
+        "rows": ranking_table.table_rows(ranking, earlier),
+    }
 
 
 def render_run_report(
@@ -92,41 +126,35 @@ def render_run_report(
     metrics: dict,
     warnings: list[str],
     name: str,
-    data: dict[str, list[dict[str, str]]],
-    lists: list[list[dict[str, str]]],
+    data: dict[str, Rows],
+    lists: list[Rows],
     attention: tuple[np.ndarray, np.ndarray] | None,
     curves: tuple[list[tuple[int, float]], list[dict]],
     labels: np.ndarray,
     scores: dict[str, np.ndarray],
     history_lengths: np.ndarray,
 ) -> str:
-    """The report's HTML.
+    """Returns the HTML of a run's report.
 
-    The last three arguments describe the test rows, or the validation rows if test is unscored.
+    The last three arguments describe the test rows, or the validation rows if test was not scored.
+
+    Args:
+        config: The run's config.
+        metrics: The run's metrics.
+        warnings: The warnings about the log and the model.
+        name: The run's name, for the page's title.
+        data: The tables of `data_summary`.
+        lists: The tables of `shown_tables`, with some users' recommendations.
+        attention: The age in seconds of some history events, and the attention that each got.
+        curves: The training loss as (step, loss) pairs, and the metrics of each validation.
+        labels: The label of each row.
+        scores: The score of each row, by the model and by each reference.
+        history_lengths: The number of events in each row's history.
     """
-    split = judged_split(metrics)
-    select_by = settled(config["train"]["select_by"], metrics["valid"])
-    item = f"Item's {item_measure(metrics)}"
-    losses, validations = curves
-    listwise = config["train"]["request_weight"] and "requests" in metrics["valid"]
-    comparable = validations if metrics["predicts_labels"] and not listwise else []  # as losses
-    of_training = {
-        "Learning curves": run_plots.loss_curves(losses, comparable),
-        f"Validation {title(select_by)}": run_plots.validation_curve(
-            validations, select_by, metrics["best_step"]
-        ),
-    }
-    of_rows = {
-        f"ROC, {split}": run_plots.roc(labels, scores, item),
-        f"AUC by history length, {split}": run_plots.auc_by_history(
-            labels, scores, history_lengths, item
-        ),
-    }
-    if metrics["predicts_labels"]:
-        observed = "Click rate" if metrics["labelled"] else "Share of real events"
-        of_rows[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
+    training_figures = _training_figures(config, metrics, *curves)
     if attention:
-        of_training["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
+        training_figures["Attention by time gap, valid"] = run_plots.attention_by_gap(*attention)
+    row_figures = _row_figures(metrics, labels, scores, history_lengths)
     rows = metric_rows(metrics)
     standing = standing_of(metrics)
     requests = request_table.section(metrics)
@@ -136,12 +164,12 @@ def render_run_report(
         name=name,
         config=config,
         metrics=metrics,
-        split=split,
+        split=judged_split(metrics),
         delivered=delivered_model(metrics),
         waiting=waiting(metrics),
         drawn_rows=len(labels),
         metric_rows=rows,
-        row_meanings={t: text for t, text in _MEANINGS.items() if t in rows[0]},
+        row_meanings={heading: text for heading, text in _MEANINGS.items() if heading in rows[0]},
         ranking=ranking_section(metrics),
         lists=lists,
         requests=requests,
@@ -149,8 +177,8 @@ def render_run_report(
         gains_figure=_image(verdict_plots.gains(standing)),
         position_figure=_image(verdict_plots.attention_by_position(bias)) if bias else "",
         slices_figure=_image(verdict_plots.slices(requests["slices"])) if requests else "",
-        row_figures={title: _image(axes) for title, axes in of_rows.items()},
-        training_figures={title: _image(axes) for title, axes in of_training.items()},
+        row_figures={caption: _image(axes) for caption, axes in row_figures.items()},
+        training_figures={caption: _image(axes) for caption, axes in training_figures.items()},
         input_sizes=[
             {"Input of the MLP": name, "Root mean square": f"{size:.4f}"}
             for name, size in metrics["diagnostics"]["mlp_input_sizes"].items()
@@ -161,48 +189,110 @@ def render_run_report(
     )
 
 
+def _training_figures(
+    config: dict, metrics: dict, losses: list[tuple[int, float]], validations: list[dict]
+) -> dict[str, Axes]:
+    """Draws the course of training, and returns the figures by their captions."""
+    # Validation's log loss is drawn beside the training loss only if the two are of one kind.
+    is_listwise = config["train"]["request_weight"] and "requests" in metrics["valid"]
+    trains_on_log_loss = metrics["predicts_labels"] and not is_listwise
+    metric = settled(config["train"]["select_by"], metrics["valid"])
+    return {
+        "Learning curves": run_plots.loss_curves(losses, validations if trains_on_log_loss else []),
+        f"Validation {title(metric)}": run_plots.validation_curve(
+            validations, metric, metrics["best_step"]
+        ),
+    }
+
+
+def _row_figures(
+    metrics: dict, labels: np.ndarray, scores: dict[str, np.ndarray], history_lengths: np.ndarray
+) -> dict[str, Axes]:
+    """Draws how well the held-out rows were scored, and returns the figures by their captions."""
+    split = judged_split(metrics)
+    item_rate_title = f"Item's {item_measure(metrics)}"
+    figures = {
+        f"ROC, {split}": run_plots.roc(labels, scores, item_rate_title),
+        f"AUC by history length, {split}": run_plots.auc_by_history(
+            labels, scores, history_lengths, item_rate_title
+        ),
+    }
+    if metrics["predicts_labels"]:
+        observed = "Click rate" if metrics["labelled"] else "Share of real events"
+        figures[f"Calibration, {split}"] = run_plots.calibration(labels, scores["model"], observed)
+    return figures
+
+
 def _image(axes: Axes | None) -> str:
     return pages.as_image_source(pages.as_svg(axes)) if axes else ""
 
 
 def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
-    """What a run's metrics show to be wrong with its model."""
-    warnings = []
-    distance = metrics["diagnostics"]["attention_distance"]
-    if distance is not None and distance < EVEN_DISTANCE and not even_on_purpose:
-        warnings.append(
-            f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
-            "history. Check that the histories are not empty, and set model.qk_norm=True or lower "
-            "model.encoder_scale."
-        )
-    beaten = [
-        f"{split} AUC {scores['auc']:.4f} against {scores['item_rate_auc']:.4f}"
-        for split in ("valid", "test")
-        if (scores := metrics.get(split)) and scores["auc"] <= scores["item_rate_auc"]
-    ]
-    if beaten and metrics["predicts_labels"] and "requests" not in metrics["valid"]:
-        warnings.append(
-            f"The model is no better than the item's {item_measure(metrics)} "
-            f"({'; '.join(beaten)}). It may need more training or another train.learning_rate, or "
-            "the log holds little else."
-        )
-    standing = standing_of(metrics)
-    if standing.earlier and standing.earlier.loses:
-        warnings.append(
-            f"The update is worse than the earlier model, by "
-            f"{standing.amount(standing.earlier.gain)} in {standing.measure}. Check the new "
-            "events, or train from the start."
-        )
+    """Returns a warning for each thing that a run's metrics show to be wrong with its model.
+
+    `even_on_purpose` says that the config asks for even attention, which then is no fault.
+    """
+    warnings = [] if even_on_purpose else _warn_of_even_attention(metrics)
+    warnings += _warn_of_low_auc(metrics)
+    warnings += _warn_of_a_worse_update(metrics)
     warnings += request_table.warnings(metrics)
-    ranked = metrics[judged_split(metrics)].get("ranking")
-    if ranked and (better := ranking_table.outcomes(ranked).get("loses to")):
-        advice = (
-            "The recipe :next_item trains for this task."
-            if metrics["predicts_labels"]
-            else "It may need more training or more events; until then, use the rule."
-        )
-        warnings.append(
-            f"Whatever its AUC, the model recommends worse than a simple rule: "
-            f"{'; '.join(better)}. {advice}"
-        )
+    warnings += _warn_of_low_recall(metrics)
     return warnings
+
+
+def _warn_of_even_attention(metrics: dict) -> list[str]:
+    distance = metrics["diagnostics"]["attention_distance"]
+    if distance is None or distance >= EVEN_DISTANCE:
+        return []
+    return [
+        f"Attention is even (distance {distance:.4f}), so the Transformer only averages the "
+        "history. Check that the histories are not empty, and set model.qk_norm=True or lower "
+        "model.encoder_scale."
+    ]
+
+
+def _warn_of_low_auc(metrics: dict) -> list[str]:
+    if not metrics["predicts_labels"] or "requests" in metrics["valid"]:
+        return []  # Such a model is not judged by its AUC over all rows.
+    defeats = []
+    for split in ("valid", "test"):
+        figures = metrics.get(split)
+        if figures and figures["auc"] <= figures["item_rate_auc"]:
+            defeats.append(
+                f"{split} AUC {figures['auc']:.4f} against {figures['item_rate_auc']:.4f}"
+            )
+    if not defeats:
+        return []
+    return [
+        f"The model is no better than the item's {item_measure(metrics)} "
+        f"({'; '.join(defeats)}). It may need more training or another train.learning_rate, or "
+        "the log holds little else."
+    ]
+
+
+def _warn_of_a_worse_update(metrics: dict) -> list[str]:
+    standing = standing_of(metrics)
+    if not (standing.earlier and standing.earlier.loses):
+        return []
+    return [
+        f"The update is worse than the earlier model, by "
+        f"{standing.format_gain(standing.earlier.gain)} in {standing.measure}. Check the new "
+        "events, or train from the start."
+    ]
+
+
+def _warn_of_low_recall(metrics: dict) -> list[str]:
+    ranking = metrics[judged_split(metrics)].get("ranking")
+    if not ranking:
+        return []
+    better_rules = ranking_table.baselines_by_outcome(ranking).get("loses to")
+    if not better_rules:
+        return []
+    if metrics["predicts_labels"]:
+        advice = "The recipe :next_item trains for this task."
+    else:
+        advice = "It may need more training or more events; until then, use the rule."
+    return [
+        f"Whatever its AUC, the model recommends worse than a simple rule: "
+        f"{'; '.join(better_rules)}. {advice}"
+    ]

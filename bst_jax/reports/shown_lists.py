@@ -1,4 +1,4 @@
-"""A few users' histories and lists, for a person to judge. The users stay unnamed."""
+"""These tables show a few users' recommendations, for a person to judge. No user is named."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -10,29 +10,40 @@ from bst_jax.evaluation.ranking import SHOWN_ITEMS, Shown
 from bst_jax.reports.text_tables import Rows
 
 _HEADINGS = ("Latest events", "Recommended", "Next basket")
-_LONGEST_TITLE = 70
+_MAX_TITLE_LENGTH = 70
 
 
 def shown_tables(
     users: list[Shown], ids: pa.ChunkedArray, titles_of: Callable[[list[str]], dict[str, str]]
 ) -> list[Rows]:
-    """`ids` are those of the store's items."""
+    """Returns a table for each user, with their history, their list and their next basket.
+
+    Args:
+        users: The users' items, as numbers in the event store.
+        ids: The log's id for each of those numbers.
+        titles_of: Given some ids, it returns the title of each that has one.
+    """
     if not users:
         return []
-    items = np.unique(np.concatenate([part for user in users for part in user]))
-    id_of = dict(zip(items, ids.take(items).to_pylist(), strict=True))
-    titles = titles_of([*id_of.values()])
+    items = np.unique(np.concatenate([items for user in users for items in user]))
+    item_ids = ids.take(items).to_pylist()
+    titles = titles_of(item_ids)
+    names = {}
+    for item, item_id in zip(items, item_ids, strict=True):
+        title = titles.get(item_id, "")[:_MAX_TITLE_LENGTH]
+        names[item] = f"{title} ({item_id})" if title else item_id
+    return [_user_table(user, names) for user in users]
 
-    def name(item: int, hit: bool = False) -> str:
-        title = titles.get(id_of[item], "")[:_LONGEST_TITLE]
-        return "✓ " * hit + (f"{title} ({id_of[item]})" if title else id_of[item])
 
-    def rows(user: Shown) -> Rows:
-        basket = [name(item) for item in user.basket]
-        if len(basket) > SHOWN_ITEMS:
-            basket[SHOWN_ITEMS - 1 :] = [f"and {len(basket) - SHOWN_ITEMS + 1:,} more"]
-        listed = [name(item, item in user.basket) for item in user.listed]
-        lines = zip_longest(map(name, user.past), listed, basket, fillvalue="")
-        return [dict(zip(_HEADINGS, line, strict=True)) for line in lines]
-
-    return [rows(user) for user in users]
+def _user_table(user: Shown, names: dict[int, str]) -> Rows:
+    """Sets three lists side by side. A tick marks a recommended item that the user then took."""
+    history = [names[item] for item in user.past]
+    recommended = [
+        f"✓ {names[item]}" if item in user.basket else names[item] for item in user.listed
+    ]
+    basket = [names[item] for item in user.basket]
+    if len(basket) > SHOWN_ITEMS:
+        left_out = len(basket) - SHOWN_ITEMS + 1
+        basket = [*basket[: SHOWN_ITEMS - 1], f"and {left_out:,} more"]
+    lines = zip_longest(history, recommended, basket, fillvalue="")
+    return [dict(zip(_HEADINGS, line, strict=True)) for line in lines]

@@ -1,4 +1,9 @@
-"""A sweep's findings in words and tables."""
+"""This module puts a sweep's findings into sentences and tables.
+
+A *setting* is one combination of config values, which is trained with several seeds. A *group* is
+one of the things that a sweep compares, such as "2 blocks". Validation picks each group's best
+setting, and each group is then compared with the *reference* group on test.
+"""
 
 import numpy as np
 
@@ -6,8 +11,8 @@ from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
 from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_in, title
 from bst_jax.evaluation.statistics import MANY_SEEDS, Difference, Needs
+from bst_jax.reports.comparisons import RULES
 from bst_jax.reports.ranking_table import BASELINES
-from bst_jax.reports.request_table import RULES
 from bst_jax.reports.run_report import item_measure
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
@@ -21,18 +26,22 @@ _CLAIM_VERDICTS = {
 
 
 def describe(values: dict) -> str:
+    """Formats config values briefly, as in "num_blocks=2, num_heads=4"."""
     return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
 
 
 def measure(split: str, metric: str) -> str:
+    """Returns a heading such as "Test AUC"."""
     return f"{'Test' if split == 'test' else 'Validation'} {title(metric)}"
 
 
 def claim_verdict(experiment: Experiment, findings: Findings) -> str:
+    """Returns the verdict on the experiment's claim, such as "reproduced"."""
     return findings.claim_verdict(experiment.paper_auc, experiment.equivalence_margin)
 
 
 def headline(experiment: Experiment, findings: Findings) -> str:
+    """Returns the report's first sentence: the verdict on the claim, or else the best setting."""
     if experiment.claim:
         return f'"{experiment.claim}": {_CLAIM_VERDICTS[claim_verdict(experiment, findings)]}'
     if not findings.results:
@@ -42,24 +51,24 @@ def headline(experiment: Experiment, findings: Findings) -> str:
 
 
 def bounds(findings: Findings) -> list[str]:
-    """What each interval rules out, as a sentence."""
-
-    def bound(low: float, high: float) -> str:
-        if low > 0:
-            return f"gains at least {low:.4f} and at most {high:.4f}"
-        if high < 0:
-            return f"loses at least {-high:.4f} and at most {-low:.4f}"
-        return f"gains at most {high:z.4f} and loses at most {abs(low):.4f}"
-
+    """Returns a sentence for each group, on the gains and losses that its interval allows."""
     return [
-        f"{group} {bound(*difference.gain)}, against {findings.reference}."
+        f"{group} {_allowed_by_interval(*difference.gain)}, against {findings.reference}."
         for group, difference in findings.differences.items()
         if difference.bounded
     ]
 
 
+def _allowed_by_interval(low: float, high: float) -> str:
+    if low > 0:
+        return f"gains at least {low:.4f} and at most {high:.4f}"
+    if high < 0:
+        return f"loses at least {-high:.4f} and at most {-low:.4f}"
+    return f"gains at most {high:z.4f} and loses at most {abs(low):.4f}"
+
+
 def remedy(group: str, needs: Needs) -> str:
-    """What would decide an open comparison, as a sentence."""
+    """Says how many seeds or test periods would decide a comparison that is still open."""
     goal = f"find a true gap of {needs.gap:.4f} for {group} four times in five"
     if needs.seeds and needs.seeds <= MANY_SEEDS:
         return f"About {needs.seeds} seeds in all would {goal}."
@@ -73,30 +82,50 @@ def remedy(group: str, needs: Needs) -> str:
 
 
 def floor(findings: Findings) -> str:
-    """A sentence with the figure of a simple rule, which any model should beat."""
-    split, results = findings.split, findings.results
-    if results and is_list_metric(results[0].metric):
-        rules = max((r.metrics[0][0][split]["ranking"] for r in results), key=lambda r: r["users"])
-        values = {BASELINES[name]: own[findings.metric] for name, own in rules["baselines"].items()}
-        return _best_rule(findings, values)
-    if results and results[0].metric in REQUEST_METRICS:
-        rules = results[0].metrics[0][0][split]["requests"]["baselines"]
-        values = {RULES[k]: metric_in({"requests": x}, findings.metric) for k, x in rules.items()}
-        return _best_rule(findings, values) if values else ""
-    aucs = {round(r.by_seed(split, "item_rate_auc")[0], 4) for r in results}
+    """Returns a sentence with the figure of the best simple rule, which any model should beat.
+
+    The sentence starts with a space. It is empty if no one rule applies to all the settings.
+    """
+    if not findings.results:
+        return ""
+    split = findings.split
+    first = findings.results[0]
+
+    if is_list_metric(first.metric):
+        rankings = [_first_run(result)[split]["ranking"] for result in findings.results]
+        rules = max(rankings, key=lambda ranking: ranking["users"])["baselines"]
+        figures = {BASELINES[name]: rule[findings.metric] for name, rule in rules.items()}
+        return _best_rule_sentence(findings, figures)
+
+    if first.metric in REQUEST_METRICS:
+        rules = _first_run(first)[split]["requests"]["baselines"]
+        figures = {
+            RULES[name]: metric_in({"requests": rule}, findings.metric)
+            for name, rule in rules.items()
+        }
+        return _best_rule_sentence(findings, figures) if figures else ""
+
+    # The rule's AUC differs between settings if they score different rows.
+    aucs = {round(result.by_seed(split, "item_rate_auc")[0], 4) for result in findings.results}
     if len(aucs) != 1 or findings.metric != "auc":
         return ""
-    rule = item_measure(results[0].metrics[0][0])
-    return f" The item's {rule} alone has a {split} AUC of {aucs.pop():.4f}."
+    rule_name = item_measure(_first_run(first))
+    return f" The item's {rule_name} alone has a {split} AUC of {aucs.pop():.4f}."
 
 
-def _best_rule(findings: Findings, values: dict[str, float]) -> str:
-    name = max(values, key=values.__getitem__)
-    best = f"{findings.split} {findings.metric_title} of {values[name]:.4f}"
-    return f" The best simple rule, {name}, has a {best}."
+def _first_run(result: Result) -> dict:
+    """Returns the metrics of one of a setting's runs. A rule's figure is the same for each seed."""
+    return result.metrics[0][0]
+
+
+def _best_rule_sentence(findings: Findings, figures: dict[str, float]) -> str:
+    name = max(figures, key=lambda name: figures[name])
+    figure = f"{findings.split} {findings.metric_title} of {figures[name]:.4f}"
+    return f" The best simple rule, {name}, has a {figure}."
 
 
 def method(experiment: Experiment, findings: Findings) -> str:
+    """Says how the figures and the intervals of the main table were computed."""
     means = "Figures are means over the seeds, with their standard deviation."
     if not findings.differences:
         return means
@@ -110,38 +139,54 @@ def method(experiment: Experiment, findings: Findings) -> str:
 
 
 def main_rows(experiment: Experiment, findings: Findings) -> Rows:
-    """A row for each compared group; without groups, for each setting."""
+    """Returns the main table, with a row for each group, or for each setting if there is none."""
     if list(findings.chosen) == [""]:
-        ranked = sorted(findings.results, key=lambda result: -result.selection_value)
-        return setting_rows(ranked)
+        best_first = sorted(findings.results, key=lambda result: -result.selection_value)
+        return setting_rows(best_first)
     rows = []
     for group, result in findings.chosen.items():
-        rivals = [r.values for r in findings.results if r.group == group]
-        picked = {k: v for k, v in result.values.items() if any(r[k] != v for r in rivals)}
-        row = {"Compared": group, "Picked on validation": describe(picked | result.tuned)}
-        row |= _scores(result)
+        picked = _values_picked_on_validation(result, findings)
+        row = {"Compared": group, "Picked on validation": describe(picked)}
+        row |= _score_cells(result)
         row |= comparison(findings.differences.get(group), experiment.equivalence_margin)
-        row["Paper's AUC"] = _number(experiment.paper_auc.get(group), ".4f")
-        rows.append(row | {"Paper's ms": _number(experiment.paper_ms.get(group), "g")})
+        row["Paper's AUC"] = _optional_number(experiment.paper_auc.get(group), ".4f")
+        row["Paper's ms"] = _optional_number(experiment.paper_ms.get(group), "g")
+        rows.append(row)
     return without_empty_columns(rows)
+
+
+def _values_picked_on_validation(chosen: Result, findings: Findings) -> dict:
+    """Returns the values that set a group's chosen setting apart from the group's others."""
+    same_group = [result for result in findings.results if result.group == chosen.group]
+    picked = {}
+    for key, value in chosen.values.items():
+        if any(result.values[key] != value for result in same_group):
+            picked[key] = value
+    return picked | chosen.tuned
 
 
 def setting_rows(results: list[Result]) -> Rows:
-    rows = [{k: str(v) for k, v in (r.values | r.tuned).items()} | _scores(r) for r in results]
+    """Returns a table with each setting's config values and its metrics."""
+    rows = []
+    for result in results:
+        values = result.values | result.tuned
+        row = {key: str(value) for key, value in values.items()}
+        rows.append(row | _score_cells(result))
     return without_empty_columns(rows)
 
 
-def _scores(result: Result) -> dict[str, str]:
+def _score_cells(result: Result) -> dict[str, str]:
     test = mean_and_deviation(result.by_seed("test")) if result.tested else ""
     return {
         measure("valid", result.metric): mean_and_deviation(result.by_seed("valid")),
         measure("test", result.metric): test,
-        "Distance from even": _number(result.attention_distance, ".3f"),
-        "Response, ms": _number(result.response_ms, ".1f"),
+        "Distance from even": _optional_number(result.attention_distance, ".3f"),
+        "Response, ms": _optional_number(result.response_ms, ".1f"),
     }
 
 
 def comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:
+    """Returns the cells that compare a group with the reference. The reference's are empty."""
     if difference is None:
         return dict.fromkeys(("Difference (95%)", "Verdict", "Detectable"), "")
     return {
@@ -152,18 +197,23 @@ def comparison(difference: Difference | None, equivalence_margin: float) -> dict
 
 
 def with_interval(difference: Difference) -> str:
-    mean, low, high = map(signed, (difference.mean, difference.low, difference.high))
-    return f"{mean} ({low} to {high})" if difference.bounded else f"{mean} (needs more seeds)"
+    """Formats a difference with its interval, as in "+0.0012 (-0.0003 to +0.0027)"."""
+    mean = signed(difference.mean)
+    if not difference.bounded:
+        return f"{mean} (needs more seeds)"
+    return f"{mean} ({signed(difference.low)} to {signed(difference.high)})"
 
 
 def signed(value: float) -> str:
-    """What rounds to zero has no sign."""
+    """Formats a number with four decimals and its sign. One that rounds to zero gets no sign."""
     return f"{value:+.4f}" if round(value, 4) else "0.0000"
 
 
 def mean_and_deviation(values: np.ndarray) -> str:
-    return f"{values.mean():.4f}" + (f" ± {values.std(ddof=1):.4f}" if len(values) > 1 else "")
+    """Formats the mean of the seeds' values, with their standard deviation if there are several."""
+    mean = f"{values.mean():.4f}"
+    return f"{mean} ± {values.std(ddof=1):.4f}" if len(values) > 1 else mean
 
 
-def _number(value: float | None, style: str) -> str:
+def _optional_number(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)

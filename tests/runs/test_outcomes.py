@@ -14,7 +14,7 @@ from bst_jax.core.files import read_json
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.evaluation.rows import item_click_rates
 from bst_jax.model import Outputs
-from bst_jax.reports.log_checks.leaks import telling_features
+from bst_jax.reports.log_checks.leaks import leaking_features
 from bst_jax.training.losses import batch_loss
 from tests.helpers import (
     TIMELINE,
@@ -121,7 +121,7 @@ def test_no_outcome_of_a_row_is_its_input(tmp_path):
 
 def test_a_column_that_gives_any_outcome_away_is_warned_of(tmp_path):
     dataset = load_dataset(config_of(tmp_path, {"data.split.valid_fraction": 0.3}))
-    (warning,) = telling_features(dataset)
+    (warning,) = leaking_features(dataset)
     assert "'category' alone predicts 'like'" in warning
 
 

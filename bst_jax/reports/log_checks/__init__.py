@@ -1,4 +1,8 @@
-"""One check of a prepared log, for the dry run, the start of training and the report."""
+"""These checks look for signs that a prepared log is wrong, or was misread.
+
+Each check takes the data set and yields its warnings. The dry run, the start of training and the
+report all show them.
+"""
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.reports.log_checks import events, histories, leaks, values
@@ -6,18 +10,18 @@ from bst_jax.reports.log_checks import events, histories, leaks, values
 _CHECKS = (
     events.missing_labels,
     events.file_order,
-    events.odd_times,
+    events.implausible_times,
     events.repeated_rows,
     values.dominant_ids,
     values.damaged_ids,
     values.unknown_items,
-    values.odd_features,
+    values.misread_features,
     histories.empty_or_unknown,
     leaks.targets_in_histories,
-    leaks.telling_features,
+    leaks.leaking_features,
 )
 
 
 def log_warnings(dataset: Dataset) -> list[str]:
-    """What seems wrong with the log. Each warning names the key that mends it."""
+    """Returns what seems wrong with the log. Each warning names the config key that mends it."""
     return [warning for check in _CHECKS for warning in check(dataset)]

@@ -1,4 +1,4 @@
-"""Checks of a log's labels, times and rows."""
+"""These checks look at a log's labels, its times and its repeated rows."""
 
 import re
 import time
@@ -10,13 +10,17 @@ from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import SAMPLE_ROWS
 
-REPEATED_SHARE = 0.02
-_YEAR_1990, _DAY = 631_152_000 * 10**6, 86_400 * 10**6
+_MAX_REPEATED_SHARE = 0.02  # of all rows
+_MAX_LEAKED_SHARE = 0.005  # of the held-out rows
+_YEAR_1990 = 631_152_000 * 10**6  # Times are in microseconds.
+_DAY = 86_400 * 10**6
 
 
 def missing_labels(dataset: Dataset) -> Iterator[str]:
+    """Warns if the log is read without labels, although one of its columns looks like a label."""
     label = dataset.data.columns.label
-    if likely := dataset.store.schema.likely_labels:
+    likely = dataset.store.schema.likely_labels
+    if likely:
         yield (
             f"The log has no column {label!r}, so every row counts as a positive. If "
             f"{' or '.join(map(repr, likely[:5]))} is its label, set data.columns.label to that; "
@@ -25,6 +29,7 @@ def missing_labels(dataset: Dataset) -> Iterator[str]:
 
 
 def file_order(dataset: Dataset) -> Iterator[str]:
+    """Warns if histories hold events with the same timestamp as their target."""
     if dataset.batcher.histories.in_file_order:
         yield (
             "Under data.same_time=file_order, a history holds the earlier rows of its own instant, "
@@ -33,11 +38,13 @@ def file_order(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def odd_times(dataset: Dataset) -> Iterator[str]:
-    start, end = dataset.store.schema.start, dataset.store.schema.end
+def implausible_times(dataset: Dataset) -> Iterator[str]:
+    """Warns of times before 1990 or in the future. If all are, their format was misread."""
+    start = dataset.store.schema.start
+    end = dataset.store.schema.end
     column = dataset.data.columns.timestamp
     span = f"The times of {column!r} run from {describe(start)} to {describe(end)}"
-    now = time.time() * 1e6 + 2 * _DAY
+    now = time.time() * 1e6 + 2 * _DAY  # The margin allows for time zones.
     if end < _YEAR_1990 or start > now:
         if not dataset.data.time_format and dataset.batcher.histories.timed:
             yield (
@@ -49,21 +56,27 @@ def odd_times(dataset: Dataset) -> Iterator[str]:
 
 
 def repeated_rows(dataset: Dataset) -> Iterator[str]:
+    """Warns if many rows are copies of others, or if held-out rows have a copy in training."""
     store = dataset.store
-    labels = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
-    names = ["split", *sorted(labels), "item", "time", "user"]
     rows = np.arange(min(len(store.users), SAMPLE_ROWS))
     rows = rows[~store.is_behaviour(rows)]
-    columns = np.stack([store[name][rows] for name in names])
-    if columns.shape[1] < 2:
+    if len(rows) < 2:
         return
-    steps = np.diff(columns[:, np.lexsort(columns)])
-    repeats = ~steps[1:].any(0)
-    leaked = int((repeats & (steps[0] != 0)).sum())
-    if repeats.mean() > REPEATED_SHARE or leaked > REPEATED_SHARE / 4 * (columns[0] > 0).sum():
-        across = f"{leaked:,} have a copy in an earlier split, which raises the AUC. "
+    label_names = [name for name in store.arrays if re.fullmatch(r"label|action|outcome_\d+", name)]
+    labels = [store.field_values(name) for name in sorted(label_names)]
+    keys = np.stack([array[rows] for array in (*labels, store.items, store.times, store.users)])
+    splits = store.split_numbers[rows]
+
+    # Sorting puts the copies of a row next to each other, in the order of their splits.
+    order = np.lexsort((splits, *keys))
+    is_copy = ~np.diff(keys[:, order]).any(axis=0)
+    is_in_another_split = np.diff(splits[order]) != 0
+    leaked = int((is_copy & is_in_another_split).sum())
+    held_out = (splits > 0).sum()
+    if is_copy.mean() > _MAX_REPEATED_SHARE or leaked > _MAX_LEAKED_SHARE * held_out:
+        leak = f"{leaked:,} have a copy in an earlier split, which raises the AUC. "
         yield (
-            f"{repeats.mean():.1%} of the rows repeat another's user, item, time and label. "
-            f"{across if leaked else ''}Unless they are separate events, set "
+            f"{is_copy.mean():.1%} of the rows repeat another's user, item, time and label. "
+            f"{leak if leaked else ''}Unless they are separate events, set "
             "data.drop_repeats=True."
         )

@@ -1,4 +1,4 @@
-"""What the histories of a log's rows hold."""
+"""These checks look at what the histories of a log's examples hold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,74 +9,107 @@ from bst_jax.core.batch import IDENTITY, UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.histories import histories_in
 
-EMPTY_SHARE, UNKNOWN_SHARE = 0.75, 0.5
+_MAX_EMPTY_SHARE = 0.75  # of the histories
+_MAX_UNKNOWN_SHARE = 0.5  # of the events in histories
+_MAX_PADDING_SHARE = 0.1  # An id that is never a target and fills more than this is padding.
 _SAMPLE_EVENTS = 400_000
-PADDING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class HistorySample:
-    """Those of evenly spaced examples of a split."""
+    """A sample holds the histories of B evenly spaced examples of a split, with L slots each."""
 
-    items: np.ndarray  # codes, [B, L]
-    mask: np.ndarray
-    is_target: np.ndarray  # [B, L]: whether an event has its example's item
-    labels: np.ndarray
+    items: np.ndarray  # [B, L]: the items' codes
+    mask: np.ndarray  # [B, L]: False at padding
+    is_target: np.ndarray  # [B, L]: whether an event has its example's target item
+    labels: np.ndarray  # [B]
 
     @classmethod
-    def sample(cls, dataset: Dataset, name: str) -> "HistorySample":
-        split = dataset.splits[name]
+    def sample(cls, dataset: Dataset, split_name: str) -> "HistorySample":
+        """Gathers the histories of as many examples as fill about `_SAMPLE_EVENTS` slots."""
+        split = dataset.splits[split_name]
         histories = histories_in(dataset.store, dataset.data, further_tokens=[IDENTITY])
         count = min(len(split), _SAMPLE_EVENTS // histories.length + 1)
-        # Not a whole stride, which could fall on sampled negatives alone.
+        # A fixed stride could fall on sampled negatives alone, since they follow a pattern.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
-        past = histories.attended(examples.rows)
-        # Models match raw ids, also those without an embedding. Ready-made histories have none.
-        field = IDENTITY if IDENTITY in past.codes else "item"
+        history = histories.attended(examples.rows)
+        # Models also match the raw ids of items without an embedding. Ready-made histories have
+        # no raw ids.
+        field = IDENTITY if IDENTITY in history.codes else "item"
         targets = dataset.store.codes(field, examples.item_rows)[:, None]
-        is_target = past.mask & (past.codes[field] == targets) & (targets != UNKNOWN)
-        return cls(past.codes["item"], past.mask, is_target, examples.labels)
+        is_target = history.mask & (history.codes[field] == targets) & (targets != UNKNOWN)
+        return cls(history.codes["item"], history.mask, is_target, examples.labels)
 
     @property
     def lengths(self) -> np.ndarray:
+        """This is the number of events in each history."""
         return self.mask.sum(1)
 
     @property
     def unknown_share(self) -> float:
-        return float((self.items[self.mask] == UNKNOWN).sum() / max(self.mask.sum(), 1))
+        """This is the share of the histories' events whose item has no embedding."""
+        unknown_events = (self.items[self.mask] == UNKNOWN).sum()
+        return float(unknown_events / max(self.mask.sum(), 1))
 
 
 def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
-    store, train = dataset.store, HistorySample.sample(dataset, "train")
-    in_rows = dataset.batcher.histories.columns
-    if (empty := (train.lengths == 0).mean()) > EMPTY_SHARE:
-        keys, cause = "data.columns.item_history", ""
-        if not in_rows:
-            keys = "data.columns.user, data.columns.timestamp and data.history"
-            cause = " A history holds only events strictly before its row's time."
-        yield f"{empty:.0%} of the training rows have an empty history.{cause} Check {keys}."
-    if in_rows:
-        items = train.items[train.mask]
-        targets = store.codes("item", store.sample("train"))
-        strangers = items[~np.isin(items, targets)]
-        commonest = np.bincount(strangers[strangers != UNKNOWN], minlength=1).max()
-        if len(strangers) > UNKNOWN_SHARE * len(items) or commonest > PADDING_SHARE * len(items):
-            column, text = dataset.data.columns.item_history, _text_of(dataset, strangers)
-            yield (
-                f"{len(strangers) / len(items):.0%} of the items in {column!r} are no training "
-                f"row's item, such as {text!r}. Check data.features.list_separator. If that id "
-                f"pads the lists, list {column}={text} in data.missing_values."
-            )
-    elif dataset.data.counts_live and store.schema.shows_lists:
-        return  # Most items may have no embedding, by design.
-    elif (share := HistorySample.sample(dataset, "valid").unknown_share) > UNKNOWN_SHARE:
+    """Warns if most histories are empty, or if most of their items are unknown."""
+    train = HistorySample.sample(dataset, "train")
+    # Ready-made histories come from a column of lists, and not from the user's earlier rows.
+    is_ready_made = bool(dataset.batcher.histories.columns)
+    yield from _empty_histories(train, is_ready_made)
+    if is_ready_made:
+        yield from _items_that_are_never_targets(dataset, train)
+    else:
+        yield from _unknown_items_in_validation(dataset)
+
+
+def _empty_histories(train: HistorySample, is_ready_made: bool) -> Iterator[str]:
+    share = (train.lengths == 0).mean()
+    if share <= _MAX_EMPTY_SHARE:
+        return
+    if is_ready_made:
+        advice = "Check data.columns.item_history."
+    else:
+        advice = (
+            "A history holds only events strictly before its row's time. Check "
+            "data.columns.user, data.columns.timestamp and data.history."
+        )
+    yield f"{share:.0%} of the training rows have an empty history. {advice}"
+
+
+def _items_that_are_never_targets(dataset: Dataset, train: HistorySample) -> Iterator[str]:
+    """Warns of ready-made histories that were split wrongly, or that hold a padding id."""
+    store = dataset.store
+    items = train.items[train.mask]
+    targets = store.codes("item", store.sample("train"))
+    never_targets = items[~np.isin(items, targets)]
+    top_count = np.bincount(never_targets[never_targets != UNKNOWN], minlength=1).max()
+    seems_split_wrongly = len(never_targets) > _MAX_UNKNOWN_SHARE * len(items)
+    seems_padded = top_count > _MAX_PADDING_SHARE * len(items)
+    if seems_split_wrongly or seems_padded:
+        column = dataset.data.columns.item_history
+        example = _most_frequent_id(dataset, never_targets)
+        yield (
+            f"{len(never_targets) / len(items):.0%} of the items in {column!r} are no training "
+            f"row's item, such as {example!r}. Check data.features.list_separator. If that id "
+            f"pads the lists, list {column}={example} in data.missing_values."
+        )
+
+
+def _unknown_items_in_validation(dataset: Dataset) -> Iterator[str]:
+    if dataset.data.counts_live and dataset.store.schema.shows_lists:
+        return  # With live counts, most items may have no embedding by design.
+    share = HistorySample.sample(dataset, "valid").unknown_share
+    if share > _MAX_UNKNOWN_SHARE:
         yield (
             f"{share:.0%} of the items in the validation rows' histories are unknown to training. "
             "Check data.columns.item and data.min_count."
         )
 
 
-def _text_of(dataset: Dataset, codes: np.ndarray) -> str:
-    """The most frequent of these items."""
-    place = np.argmax(dataset.store.item_codes == np.bincount(codes).argmax())
-    return dataset.store.tables["item"]["value"][place].as_py()[:40]
+def _most_frequent_id(dataset: Dataset, codes: np.ndarray) -> str:
+    """Returns the start of the log's id for the most frequent of these item codes."""
+    code = np.bincount(codes).argmax()
+    item = np.argmax(dataset.store.item_codes == code)
+    return dataset.store.tables["item"]["value"][item].as_py()[:40]
