@@ -1,16 +1,28 @@
-"""The event store: a log sorted by user and time, integer-coded and memory-mapped.
+"""The event store is a log that was integer-coded, sorted by user and time, and saved as arrays.
 
-One `.npy` file a column: `user` and `item` (numbers among all the log's ids), `time`
-(microseconds), `label`, `split`, each feature's code, ready-made histories (`past_*`), and in an
-update or a refit `trained`. `shown` is the display position. A log of requests adds `request` (a
-hash of the id), and perhaps `lag` (from its start to the row's own time). Where clicks were logged
-apart, `label_lag` runs from a row's `time` to its click. `behaviour` marks the events of a second
-log. Beside them lie indexes (see `indexes.py` and `item_events.py`), vocabularies and side tables
-as Parquet, `facts.json` and `digests.json`. A run's folder keeps its store, so a change here needs
-a new format version there.
+`prepare.py` builds a store once. Everything that makes batches, counts or reports reads it through
+`EventStore`. These terms are used throughout the package:
+
+- An *example* is an event that the model is trained or scored on. *Behaviour* is any other event,
+  such as a view from a second log. It only enters histories.
+- A *field* is one input of the model, such as the item or a declared feature.
+- The *number* of a user or an item is its index among all the log's ids. A *code* is a row of an
+  embedding table. Rare ids have their own numbers, but share the code UNKNOWN.
+
+A store's folder holds these files:
+
+    <name>.npy        an array; the attributes of `EventArrays` say what each one holds
+    <field>.parquet   a vocabulary: the text of each value, and its code
+    users.parquet, items.parquet    the side tables, if the log came with them
+    requests.parquet  the text of the held-out requests' ids
+    facts.json        the `Schema`
+    digests.json      a digest of each file, by which damage is detected
+
+A run's folder keeps its store, so a change to these files needs a new format version there.
 """
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,61 +37,65 @@ from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
 
 SAMPLE_ROWS = 1_000_000
-# What histories and counts read of an event, beside its fields. A store may lack the later ones.
+# These are the arrays that histories and counts read of an event, besides its fields.
 EVENT_ARRAYS = (
-    *("user", "item", "time", "label"),
+    *("user", "item", "time", "label"),  # Every store has these.
     *("behaviour", "outcome_0", "request", "shown", "lag", "label_lag"),
 )
-KNOWN_AT = "known_at"  # In the stores of `pasts.py`, this array orders a user's rows.
-# Smaller arrays are copied, so that overwriting their files cannot touch them.
-_MAPPED_BYTES = 2**24
+KNOWN_AT = "known_at"  # the name of `EventArrays.known_at`
+# Larger arrays are memory-mapped. Smaller ones are copied, so that overwriting their files cannot
+# change them.
+_MAX_COPIED_BYTES = 2**24
 
 
 class _Array:
-    """An attribute of `EventStore` that stands for the array of one file."""
+    """This attribute of `EventArrays` stands for the array of one file."""
 
     def __init__(self, file_name: str) -> None:
         self._file_name = file_name
 
-    def __get__(self, store: "EventStore", owner: type) -> np.ndarray:
-        return store.arrays[self._file_name]
+    def __get__(self, events: "EventArrays", owner: type) -> np.ndarray:
+        return events.arrays[self._file_name]
 
 
 class _OptionalArray:
-    """An attribute of `EventStore` that stands for an array that only some logs have."""
+    """This attribute of `EventArrays` stands for an array that only some logs have, or is None."""
 
     def __init__(self, file_name: str) -> None:
         self._file_name = file_name
 
-    def __get__(self, store: "EventStore", owner: type) -> np.ndarray | None:
-        return store.arrays.get(self._file_name)
+    def __get__(self, events: "EventArrays", owner: type) -> np.ndarray | None:
+        return events.arrays.get(self._file_name)
 
 
-class EventStore:
-    """A log as arrays with one row for each event, sorted by user and then by time.
+class EventArrays:
+    """An `EventArrays` gives typed names to a dict of arrays that have one row for each event.
 
-    It opens all its files at once, so its folder can be moved or replaced afterwards.
+    It copies nothing. Use it for events that are not in a store yet: `EventArrays(arrays).times`.
+    All times and lags are in microseconds, and times count from 1970, UTC.
     """
 
     # Every event has these.
-    users = _Array("user")  # the user's number among all the log's users
-    items = _Array("item")  # the item's number among all the log's items
-    times = _Array("time")  # in microseconds; the rows of a request share the time of its start
+    users = _Array("user")  # the user's number
+    items = _Array("item")  # the item's number
+    times = _Array("time")  # The rows of a request all have the time at which it started.
     labels = _Array("label")  # 1 for a positive event, and otherwise 0
-    split_numbers = _Array("split")  # the place of the event's split in SPLITS
+    split_numbers = _Array("split")  # the index of the event's split in SPLITS
 
     # The events of some logs have these.
     actions = _OptionalArray("action")  # the code of the action, such as a view or a purchase
     weights = _OptionalArray("weight")  # the example's weight in the loss
     request_keys = _OptionalArray("request")  # a hash of the request's id
     display_positions = _OptionalArray("shown")  # where in its list the item was shown
-    request_lags = _OptionalArray("lag")  # from `times` to the row's logged time
-    click_lags = _OptionalArray("label_lag")  # from `times` to a click that was logged apart
-    behaviour_flags = _OptionalArray("behaviour")  # True for events that only enter histories
+    request_lags = _OptionalArray("lag")  # from `times` to the time that the log gives the row
+    click_lags = _OptionalArray("label_lag")  # from `times` to a click that was logged as a row
+    behaviour_flags = _OptionalArray("behaviour")  # True for behaviour, False for an example
     trained_flags = _OptionalArray("trained")  # True if the starting weights have seen the row
     main_outcomes = _OptionalArray("outcome_0")  # the first of several labels, or −1 if missing
+    true_probabilities = _OptionalArray("truth")  # the chance of a click, in a simulated log
+    known_at = _OptionalArray(KNOWN_AT)  # when the event became known; see `pasts.py`
 
-    # These map the number of a user or an item to the row of its embedding.
+    # These map the number of a user or an item to its code.
     user_codes = _Array("user_codes")
     item_codes = _Array("item_codes")
 
@@ -92,17 +108,115 @@ class EventStore:
     positive_offsets = _Array("positive_offsets")
     item_rows = _Array("item_rows")
 
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays = arrays
+
+    @property
+    def event_count(self) -> int:
+        """This is the number of events, with behaviour included."""
+        return len(self.users)
+
+    @property
+    def user_count(self) -> int:
+        """This is the number of distinct users."""
+        return len(self.user_offsets) - 1
+
+    @property
+    def item_count(self) -> int:
+        """This is the number of distinct items."""
+        return len(self.item_codes)
+
+    @property
+    def ordering_times(self) -> np.ndarray:
+        """These are the times by which each user's rows are sorted."""
+        known_at = self.known_at
+        return self.times if known_at is None else known_at
+
+    def split_rows(self, split: str) -> np.ndarray:
+        """Returns the rows of the examples of "train", "valid" or "test"."""
+        return self.arrays[f"{split}_rows"]
+
+    def outcome_labels(self, number: int) -> np.ndarray:
+        """Returns each event's label for one of several outcomes: 0, 1, or −1 if it is missing."""
+        return self.arrays[f"outcome_{number}"]
+
+    def field_values(self, field: str) -> np.ndarray:
+        """Returns each event's value in a field.
+
+        That is a number for the user and the item, a row of `field_lists` for a field that holds
+        lists or vectors, and a code for any other field.
+        """
+        return self.arrays[field]
+
+    def field_lists(self, field: str) -> np.ndarray:
+        """Returns a field's distinct lists, as a padded row of codes each, or its vectors."""
+        return self.arrays[f"{field}_lists"]
+
+    def field_basis(self, field: str) -> np.ndarray:
+        """Returns the projection of a field that holds vectors. See `vectors.fitted_basis`."""
+        return self.arrays[f"{field}_basis"]
+
+    def id_codes(self, field: str) -> np.ndarray:
+        """Returns `user_codes` for the field "user", and `item_codes` for "item"."""
+        return self.arrays[f"{field}_codes"]
+
+    def ready_made_histories(self, field: str, length: int) -> np.ndarray:
+        """Returns the histories that came with the log's rows, as codes of shape [events, length].
+
+        They are padded on the left. `length` is the `data.max_history` that built the store.
+        """
+        return self.arrays[f"past_{field}"].reshape(-1, length)
+
+    def is_behaviour(self, rows: np.ndarray) -> np.ndarray:
+        """Returns True for each row that is behaviour, and False for each example."""
+        flags = self.behaviour_flags
+        return np.zeros(rows.shape, bool) if flags is None else flags.take(rows)
+
+    def already_trained(self, rows: np.ndarray) -> np.ndarray:
+        """Returns True for each row on which the weights that a run starts from were trained."""
+        flags = self.trained_flags
+        return np.zeros(len(rows), bool) if flags is None else flags.take(rows)
+
+    def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns each user's first row that is not before the given time.
+
+        If all of the user's rows are before it, that is the row after their last one.
+        """
+        users = np.maximum(users, 0)
+        starts = self.user_offsets.take(users)
+        ends = self.user_offsets.take(users + 1)
+        return first_not_below(self.ordering_times, starts, ends, times)
+
+
+class EventStore(EventArrays):
+    """An `EventStore` is a prepared log: its arrays, its vocabularies and its `Schema`.
+
+    The events are sorted by user and then by time. The store opens all its files at once, so its
+    folder can be moved or replaced afterwards.
+
+    Code that reads events uses the named attributes. `arrays` and `tables`, which are keyed by file
+    name, are for code that copies or writes all of them.
+    """
+
     def __init__(self, folder: Path, schema: Schema | None = None) -> None:
-        self.folder, self.schema = folder, schema or Schema.of(read_json(folder / "facts.json"))
-        self.features, self.labelled = self.schema.features, self.schema.labelled
+        """Opens the store in a folder. A `schema` takes the place of the folder's facts.json."""
+        self.folder = folder
+        self.schema = schema or Schema.of(read_json(folder / "facts.json"))
+        self.features = self.schema.features
+        self.labelled = self.schema.labelled
         self.outcomes = tuple(self.schema.outcomes)
         self.list_fields = {feature.field for feature in self.features if feature.holds_lists}
-        arrays = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
-        self.arrays = {k: x if x.nbytes > _MAPPED_BYTES else x.copy() for k, x in arrays.items()}
-        self.tables = {p.stem: open_table(folder, p.stem) for p in folder.glob("*.parquet")}
+        self.tables = {
+            path.stem: open_table(folder, path.stem) for path in folder.glob("*.parquet")
+        }
+        arrays = {
+            name: array if array.nbytes > _MAX_COPIED_BYTES else array.copy()
+            for name, array in open_arrays(folder).items()
+        }
+        super().__init__(arrays)
 
     def replacing(self, **parts: Any) -> "EventStore":
-        """A copy in memory, with other `arrays`, `tables` or another `schema`."""
+        """Returns a copy in memory that has other `arrays`, other `tables` or another `schema`."""
         other = copy.copy(self)
         vars(other).update(parts)
         return other
@@ -110,112 +224,141 @@ class EventStore:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
 
-    def split_rows(self, split: str) -> np.ndarray:
-        """Returns the rows of the examples of "train", "valid" or "test"."""
-        return self.arrays[f"{split}_rows"]
-
-    def field_values(self, field: str) -> np.ndarray:
-        """Returns each event's value in a field: a code, or a row of the field's `field_lists`."""
-        return self.arrays[field]
-
-    def field_lists(self, field: str) -> np.ndarray:
-        """Returns the distinct lists of a field that holds lists, as a padded row of codes each."""
-        return self.arrays[f"{field}_lists"]
-
-    def field_basis(self, field: str) -> np.ndarray:
-        """Returns the projection of a field that holds vectors."""
-        return self.arrays[f"{field}_basis"]
-
-    def column(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """An array's values at any number of rows, in bounded memory."""
-        return map_in_chunks(self[name].take, rows)
-
-    def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The arrays that histories and counts read, at any number of rows."""
-        names = dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields))
-        # Given and observed events bring only the fields that histories read.
-        whole = [name for name in names if len(self.arrays.get(name, ())) == len(self.users)]
-        return {name: self.column(name, rows) for name in whole}
+    # The fields.
 
     def has(self, field: str) -> bool:
+        """Returns whether the store has this field."""
         return field in self.schema.fields
 
     def table_rows(self, field: str) -> int:
+        """Returns the number of rows that the field's embedding table needs."""
         return self.schema.fields[field].rows
 
-    def already_trained(self, rows: np.ndarray) -> np.ndarray:
-        """Which of these rows the weights that a run starts from have trained on."""
-        return self["trained"].take(rows) if "trained" in self.arrays else np.zeros(len(rows), bool)
-
-    def is_behaviour(self, rows: np.ndarray) -> np.ndarray:
-        marks = self.arrays.get("behaviour")
-        return np.zeros(rows.shape, bool) if marks is None else marks.take(rows)
-
-    def request_ids(self, rows: np.ndarray) -> pa.ChunkedArray:
-        """The log's own text for the request of each held-out row. Others may have none."""
-        table, wanted = self.tables["requests"], self["request"].take(rows)
-        start, stop = (table["key"].to_numpy().searchsorted(wanted, s) for s in ("left", "right"))
-        return table["value"].take(pa.array(start, mask=start == stop))
-
-    def sample(self, split: str) -> np.ndarray:
-        """Up to SAMPLE_ROWS evenly spaced rows of a split."""
-        rows = self.split_rows(split)
-        return rows[:: len(rows) // SAMPLE_ROWS + 1]
-
-    def with_main_label(self, rows: np.ndarray) -> np.ndarray:
-        """Of several labels, the main one may be missing."""
-        return rows[self["outcome_0"].take(rows) >= 0] if self.outcomes else rows
-
-    @property
-    def ordering_times(self) -> np.ndarray:
-        """The times by which each user's rows are sorted."""
-        return self.arrays.get(KNOWN_AT, self.times)
-
-    def stops_before(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Each user's first row that is not before the time."""
-        start, end = (self.user_offsets.take(np.maximum(users, 0) + i) for i in (0, 1))
-        return first_not_below(self.ordering_times, start, end, times)
-
     def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
-        """Shaped like `rows`, with one more axis if the field holds lists."""
+        """Returns a field's codes in the shape of `rows`, with one more axis if it holds lists.
+
+        With `training`, lists are only as wide as the longest one in the training rows.
+        """
         if field == IDENTITY:
             return self.items.take(rows) + FIRST_CODE
-        values = self[field].take(rows)
+        values = self.field_values(field).take(rows)
         if field in self.list_fields:
             width = self.schema.fields[field].longest_in_training if training else None
             return self.field_lists(field)[values, :width]
-        return self[f"{field}_codes"].take(values) if field in ("user", "item") else values
+        if field in ("user", "item"):
+            return self.id_codes(field).take(values)
+        return values
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
+        """Returns a field's codes in the shape [B, K] that a batch's targets have."""
         codes = self.codes(field, rows, training)
         return codes if field in self.list_fields else codes[:, None]
 
+    # The texts behind the numbers and the codes.
+
+    @property
+    def user_ids(self) -> pa.ChunkedArray:
+        """These are the log's ids of the users, in the order of their numbers."""
+        return self.field_texts("user")
+
+    @property
+    def item_ids(self) -> pa.ChunkedArray:
+        """These are the log's ids of the items, in the order of their numbers."""
+        return self.field_texts("item")
+
+    def vocabulary_table(self, field: str) -> pa.Table | None:
+        """Returns the table of a field's `value` and `code`. Numbers and vectors have none."""
+        return self.tables.get(field)
+
+    def absent_ids(self, field: str) -> pa.Table | None:
+        """Returns the users or items that an earlier run knew and this log lacks, with their codes.
+
+        Only the store of an update or of a refit has such a table.
+        """
+        return self.tables.get(f"{field}_absent")
+
+    def field_texts(self, field: str) -> pa.ChunkedArray:
+        """Returns the text of each value in a field's vocabulary."""
+        return self.tables[field]["value"]
+
+    def side_table(self, name: str) -> pa.Table:
+        """Returns the side table "users" or "items": the id, and then a column for each field."""
+        return self.tables[name]
+
     def own_ids(self, field: str, rows: np.ndarray) -> pa.ChunkedArray:
-        """The log's own text for the user or the item of each row."""
-        return self.tables[field]["value"].take(self[field][rows])
+        """Returns the log's id of each row's user or item, as text."""
+        return self.field_texts(field).take(self.field_values(field)[rows])
+
+    def request_ids(self, rows: np.ndarray) -> pa.ChunkedArray:
+        """Returns the log's id of each row's request, as text.
+
+        The store keeps the ids of held-out requests only, so a training row may get a null.
+        """
+        assert self.request_keys is not None
+        table = self.tables["requests"]
+        sorted_keys = table["key"].to_numpy()
+        row_keys = self.request_keys.take(rows)
+        starts = sorted_keys.searchsorted(row_keys, "left")
+        stops = sorted_keys.searchsorted(row_keys, "right")
+        return table["value"].take(pa.array(starts, mask=starts == stops))
+
+    # Selections of rows.
+
+    def sample(self, split: str) -> np.ndarray:
+        """Returns up to SAMPLE_ROWS evenly spaced rows of a split."""
+        return evenly_sampled(self.split_rows(split))
+
+    def with_main_label(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows that have the main label. It can be missing where a log has several."""
+        if not self.outcomes:
+            return rows
+        return rows[self.outcome_labels(0).take(rows) >= 0]
+
+    def column(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Returns the values of the array with this file name at some rows, in bounded memory."""
+        return map_in_chunks(self.arrays[name].take, rows)
+
+    def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns a copy of some rows of every array that histories and counts read."""
+        copies = {}
+        for name in dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields)):
+            # Events that were given to a loaded model bring only the fields that histories read.
+            # The store then lacks the other fields' arrays, or has them for its earlier rows only.
+            if len(self.arrays.get(name, ())) == self.event_count:
+                copies[name] = map_in_chunks(self.arrays[name].take, rows)
+        return copies
+
+
+def evenly_sampled(rows: np.ndarray) -> np.ndarray:
+    """Returns up to SAMPLE_ROWS of these rows, evenly spaced."""
+    return rows[:: len(rows) // SAMPLE_ROWS + 1]
 
 
 def open_table(folder: Path, name: str) -> pa.Table:
+    """Reads one of a store's Parquet tables into memory."""
     with (folder / f"{name}.parquet").open("rb") as file:
         return pq.ParquetFile(file).read(use_threads=False).combine_chunks()
 
 
 def open_array(folder: Path, name: str) -> np.ndarray:
+    """Maps one of a store's arrays into memory, for reading only."""
     return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
 
-def open_optional(folder: Path, name: str) -> np.ndarray | None:
-    return open_array(folder, name) if (folder / f"{name}.npy").exists() else None
+def open_arrays(folder: Path) -> dict[str, np.ndarray]:
+    """Maps all the arrays in a folder into memory. The store may still be under construction."""
+    return {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
 
 
 class ArrayWriter:
-    """Appends to one-dimensional `.npy` files, without holding them in memory."""
+    """An `ArrayWriter` appends to one-dimensional `.npy` files, without holding them in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lengths: dict[str, int] = {}
 
     def append(self, name: str, values: np.ndarray) -> None:
+        """Appends values to `<name>.npy`. The first call for a name starts the file anew."""
         mode = "r+b" if name in self._lengths else "wb"
         self._lengths[name] = self._lengths.get(name, 0) + len(values)
         header = {
@@ -226,5 +369,5 @@ class ArrayWriter:
         with (self._folder / f"{name}.npy").open(mode) as file:
             # NumPy pads the header, so a longer shape overwrites it in place.
             np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, 2)
+            file.seek(0, os.SEEK_END)
             file.write(np.ascontiguousarray(values).data)

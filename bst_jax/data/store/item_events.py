@@ -1,6 +1,15 @@
-"""Every split's examples by item and then by time, from which the items' live counts are read."""
+"""This module keeps a log's examples a second time, sorted by item and then by time.
 
-from collections.abc import Mapping
+The live counts (`derived/counts.py`) and the trends (`derived/trends.py`) both ask what was known
+of an item before some time. `ItemEvents` answers that with one binary search and running sums.
+
+Its unit is an *entry*: an item, a time, a label and a share. An example gives one entry, and a
+click that came late gives a second one (see `outcomes_of`). The *share* is the part of its list's
+attention that the example had, in units of 1 / WHOLE_SHARE. A list is all of a user's examples with
+one timestamp.
+"""
+
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
@@ -8,155 +17,273 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from bst_jax.core import chunks
 from bst_jax.core.batch import WHOLE_SHARE
-from bst_jax.core.chunks import row_numbers
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.reading import sql
-from bst_jax.data.store.events import ArrayWriter, EventStore, open_array
-from bst_jax.data.store.indexes import changes, whole_instants
+from bst_jax.data.store.events import ArrayWriter, EventArrays, EventStore, open_arrays
+from bst_jax.data.store.indexes import changes, timestamp_chunks
 from bst_jax.data.store.position_bias import PositionBias
 
-_ROWS_AT_ONCE = 1_000_000
-_PREFIX = "by_item_"
+_FILE_PREFIX = "by_item_"
+# `label * _LABEL_FACTOR + share` packs both into one number, which sorts by label and then share.
+_LABEL_FACTOR = 2 * WHOLE_SHARE
+
+
+class _LocatedEntries(NamedTuple):
+    """These are some sorted entries, each with the index at which it belongs in `ItemEvents`."""
+
+    indexes: np.ndarray
+    items: np.ndarray
+    times: np.ndarray
+    packed: np.ndarray  # the label and the share; see _LABEL_FACTOR
 
 
 class ItemEvents(NamedTuple):
-    """Item i's rows are offsets[i] to offsets[i + 1]. Those of an instant go by label and share."""
+    """An `ItemEvents` holds entries in the order of their item, and then of their time.
 
-    offsets: np.ndarray
+    The entries from `start` to `stop` have `clicks_before[stop] - clicks_before[start]` clicks. In
+    a store, an item's entries with the same time are sorted by label and then by share.
+    """
+
+    offsets: np.ndarray  # Item i has the entries offsets[i] to offsets[i + 1].
     times: np.ndarray
-    clicks_before: np.ndarray  # the running sum of the labels, from 0
-    click_times: np.ndarray
-    shares_before: np.ndarray  # the running sum of the rows' shares of their user's instant
+    clicks_before: np.ndarray  # the running sum of the labels, which starts at 0
+    click_times: np.ndarray  # the times of only those entries that have the label 1
+    shares_before: np.ndarray  # the running sum of the shares, which starts at 0
 
     @classmethod
     def of(cls, store: EventStore) -> Self:
-        return cls(*(store[_PREFIX + name] for name in cls._fields))
+        """Returns the entries that a store keeps for its live counts, from all its splits."""
+        return cls(*(store.arrays[_FILE_PREFIX + name] for name in cls._fields))
 
     @staticmethod
     def exist_in(store: EventStore) -> bool:
-        return _PREFIX + "times" in store.arrays
+        """Returns whether the store keeps such entries. It does with requests or live counts."""
+        return _FILE_PREFIX + "times" in store.arrays
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {_PREFIX + name: array for name, array in self._asdict().items()}
-
-    def table(self, ids: pa.ChunkedArray) -> pa.Table:
-        """For an export."""
-        items = ids.take(np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets)))
-        labels, shares = np.diff(self.clicks_before).astype(np.int8), np.diff(self.shares_before)
-        return pa.table({"item": items, "time": self.times, "label": labels, "share": shares})
+    @classmethod
+    def from_entries(
+        cls, items: np.ndarray, times: np.ndarray, labels: np.ndarray, item_count: int
+    ) -> Self:
+        """Sorts entries in memory, and gives them shares of 0. Ties keep their order."""
+        order = np.lexsort((times, items))
+        times = times[order]
+        labels = labels[order]
+        return cls(
+            offsets=np.searchsorted(items[order], np.arange(item_count + 1)),
+            times=times,
+            clicks_before=_running_sum(labels),
+            click_times=times[labels > 0],
+            shares_before=np.zeros(len(times) + 1, np.int64),
+        )
 
     def before(self, items: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The start and the stop of each item's earlier rows. The item −1 has none."""
+        """Returns the start and the stop of each item's entries before the given time.
+
+        The item −1, which stands for one that the store lacks, has no entries.
+        """
         stop = self.offsets.take(items + 1)
         start = np.where(items < 0, stop, self.offsets.take(items))
-        # A live request comes after most items' last row, which needs no search.
-        late = np.flatnonzero((stop > start) & (self.times.take(stop - 1) >= times))
-        stop[late] = first_not_below(self.times, start[late], stop[late], times[late])
+        # A live request comes after most items' last entry, and then there is nothing to search.
+        to_search = np.flatnonzero((stop > start) & (self.times.take(stop - 1) >= times))
+        stop[to_search] = first_not_below(
+            self.times, start[to_search], stop[to_search], times[to_search]
+        )
         return start, stop
 
-    def changed(self, removed: pa.Table, added: pa.Table, items: int) -> "ItemEvents":
-        """Without and with some `counted_rows`, in a catalogue of this size."""
-        sizes = np.pad(np.diff(self.offsets), (0, items + 1 - len(self.offsets)))
-        offsets, click = np.r_[0, sizes.cumsum()], 2 * WHOLE_SHARE
-        marks = np.diff(self.clicks_before) * click + np.diff(self.shares_before)
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns the arrays under the names that they have in a store."""
+        return {_FILE_PREFIX + name: array for name, array in self._asdict().items()}
 
-        def places(rows: pa.Table) -> tuple[np.ndarray, ...]:
-            rows = rows.sort_by([(name, "ascending") for name in rows.column_names])
-            item, time, label, share = (x.to_numpy().astype(np.int64) for x in rows.columns)
-            start, stop = (
-                first_not_below(self.times, offsets[item], offsets[item + 1], time + after)
-                for after in (0, 1)
-            )
-            own = label * click + share
-            return first_not_below(marks, start, stop, own), item, time, own
+    def table(self, ids: pa.ChunkedArray) -> pa.Table:
+        """Returns the entries as a table for an export. `ids` has each item's id as text."""
+        entry_counts = np.diff(self.offsets)
+        items = np.repeat(np.arange(len(entry_counts)), entry_counts)
+        return pa.table(
+            {
+                "item": ids.take(items),
+                "time": self.times,
+                "label": np.diff(self.clicks_before).astype(np.int8),
+                "share": np.diff(self.shares_before),
+            }
+        )
 
-        gone, of_gone, _, _ = places(removed)
-        gone += np.arange(len(gone)) - gone.searchsorted(gone)  # Copies follow each other.
-        at, item, time, own = places(added)
-        at -= gone.searchsorted(at)
-        times, marks = (
-            np.insert(np.delete(old, gone), at, new)
-            for old, new in ((self.times, time), (marks, own))
+    def changed(self, removed: pa.Table, added: pa.Table, item_count: int) -> "ItemEvents":
+        """Returns a copy without some entries, and with some new ones.
+
+        Args:
+            removed: The `counted_rows` to take out. Each must be present.
+            added: The `counted_rows` to put in.
+            item_count: The number of items afterwards, which may have grown.
+        """
+        new_items = item_count - (len(self.offsets) - 1)
+        entry_counts = np.pad(np.diff(self.offsets), (0, new_items))
+        offsets = _running_sum(entry_counts)
+        packed = np.diff(self.clicks_before) * _LABEL_FACTOR + np.diff(self.shares_before)
+
+        old = self._locate(removed, offsets, packed)
+        # Equal entries were all located at the first of their copies, which follow each other.
+        copy_numbers = np.arange(len(old.indexes)) - old.indexes.searchsorted(old.indexes)
+        delete_at = old.indexes + copy_numbers
+        new = self._locate(added, offsets, packed)
+        insert_at = new.indexes - delete_at.searchsorted(new.indexes)
+
+        times = np.insert(np.delete(self.times, delete_at), insert_at, new.times)
+        packed = np.insert(np.delete(packed, delete_at), insert_at, new.packed)
+        labels, shares = np.divmod(packed, _LABEL_FACTOR)
+        entry_counts += np.bincount(new.items, minlength=item_count)
+        entry_counts -= np.bincount(old.items, minlength=item_count)
+        return ItemEvents(
+            offsets=_running_sum(entry_counts),
+            times=times,
+            clicks_before=_running_sum(labels),
+            click_times=times[labels > 0],
+            shares_before=_running_sum(shares),
         )
-        sizes += np.bincount(item, minlength=items) - np.bincount(of_gone, minlength=items)
-        labels, shares = np.divmod(marks, click)
-        offsets, clicks_before, shares_before = (
-            np.r_[0, x.cumsum()] for x in (sizes, labels, shares)
-        )
-        return ItemEvents(offsets, times, clicks_before, times[labels > 0], shares_before)
+
+    def _locate(
+        self, entries: pa.Table, offsets: np.ndarray, packed: np.ndarray
+    ) -> _LocatedEntries:
+        """Sorts some `counted_rows`, and finds for each the first entry that is not below it."""
+        entries = entries.sort_by([(name, "ascending") for name in entries.column_names])
+
+        def column(name: str) -> np.ndarray:
+            return entries[name].to_numpy().astype(np.int64)
+
+        items = column("item")
+        times = column("time")
+        packed_entries = column("label") * _LABEL_FACTOR + column("share")
+        time_start = first_not_below(self.times, offsets[items], offsets[items + 1], times)
+        time_stop = first_not_below(self.times, offsets[items], offsets[items + 1], times + 1)
+        indexes = first_not_below(packed, time_start, time_stop, packed_entries)
+        return _LocatedEntries(indexes, items, times, packed_entries)
+
+
+def _running_sum(values: np.ndarray) -> np.ndarray:
+    """Returns the sums of the first 0, 1, ..., len(values) values."""
+    return np.r_[0, values.cumsum()]
 
 
 class Outcomes(NamedTuple):
-    """What some examples tell of their items. Each entry counts from a delay after its time."""
+    """These are the entries of some examples. Each one counts from a delay after its time."""
 
-    places: np.ndarray  # among the examples
+    examples: np.ndarray  # the index of the entry's example, among those that were given
     times: np.ndarray
     labels: np.ndarray
 
 
-def outcomes_of(columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int) -> Outcomes:
-    """An entry for each of these examples, at its own time, and one for each late click.
+def outcomes_of(events: EventArrays, rows: np.ndarray, delay: int) -> Outcomes:
+    """Returns an entry for each of these examples, and a second one for each late click.
 
-    A click is late if it comes after the delay. Its row then counts as not clicked, since a row
-    that was missing until its click would give the click away. The click's own entry is dated so
-    that it counts from when it happened.
+    A click is late if it comes more than `delay` microseconds after its impression. The impression
+    then counts as not clicked, since one that was missing until its click would give the click
+    away. The click's own entry is dated `delay` before the click, so that it counts from the moment
+    at which it happened.
     """
-    places = np.arange(len(rows))
-    starts = columns["time"][rows]
-    times = starts + columns["lag"][rows] if "lag" in columns else starts
-    labels = columns["label"][rows]
-    if "label_lag" not in columns:
-        return Outcomes(places, times, labels)
-    click_times = starts + columns["label_lag"][rows] - delay
-    is_late = click_times > times
+    indexes = np.arange(len(rows))
+    request_times = events.times[rows]
+    labels = events.labels[rows]
+    times = request_times
+    if events.request_lags is not None:
+        times = request_times + events.request_lags[rows]
+    if events.click_lags is None:
+        return Outcomes(indexes, times, labels)
+
+    click_entry_times = request_times + events.click_lags[rows] - delay
+    is_late = click_entry_times > times
     return Outcomes(
-        np.r_[places, places[is_late]],
-        np.r_[times, click_times[is_late]],
-        np.r_[labels * ~is_late, labels[is_late]],
+        examples=np.r_[indexes, indexes[is_late]],
+        times=np.r_[times, click_entry_times[is_late]],
+        labels=np.r_[np.where(is_late, 0, labels), labels[is_late]],
     )
 
 
 def counted_rows(
-    columns: Mapping[str, np.ndarray], rows: np.ndarray, delay: int, bias: PositionBias | None
+    columns: dict[str, np.ndarray], rows: np.ndarray, delay: int, bias: PositionBias | None
 ) -> pa.Table:
-    """The item, time, label and share of the `outcomes_of` the labelled examples among some rows.
+    """Returns the entries of some events, as a table of their item, time, label and share.
 
-    These must be all the rows of their users' instants.
+    Behaviour gives no entry, and neither does an example whose main label is missing.
+
+    Args:
+        columns: The arrays of events that are sorted by user and time.
+        rows: The events to count. They must be whole lists, since a share depends on its list.
+        delay: The microseconds after which an example's label is known.
+        bias: The attention by display position. Without it, a list's rows get equal shares.
     """
-    if "behaviour" in columns:
-        rows = rows[~columns["behaviour"][rows]]
-    instants = changes(columns["user"][rows], columns["time"][rows]).cumsum()
-    sizes = np.bincount(instants)[instants]
-    shares = bias.shares(columns["shown"][rows], sizes) if bias else 1 / sizes
-    shares = np.maximum(WHOLE_SHARE * shares, bool(bias)).astype(np.int32)
-    places, times, labels = outcomes_of(columns, rows, delay)
-    rows = rows[places]
-    items = columns["item"][rows]
-    table = pa.table({"item": items, "time": times, "label": labels, "share": shares[places]})
-    return table.filter(columns["outcome_0"][rows] >= 0) if "outcome_0" in columns else table
+    events = EventArrays(columns)
+    if events.behaviour_flags is not None:
+        rows = rows[~events.behaviour_flags[rows]]
+    shares = _attention_shares(events, rows, bias)
+    outcomes = outcomes_of(events, rows, delay)
+    entry_rows = rows[outcomes.examples]
+    table = pa.table(
+        {
+            "item": events.items[entry_rows],
+            "time": outcomes.times,
+            "label": outcomes.labels,
+            "share": shares[outcomes.examples],
+        }
+    )
+    if events.main_outcomes is not None:
+        table = table.filter(events.main_outcomes[entry_rows] >= 0)
+    return table
 
 
-def index_items(folder: Path, items: int, delay: int, bias: PositionBias | None) -> None:
-    """Adds the `ItemEvents` to a store's folder. The sort spills to disk."""
-    columns = {path.stem: open_array(folder, path.stem) for path in folder.glob("*.npy")}
-    chunks = whole_instants(columns["user"], columns["time"], columns["all_offsets"])
-    tables = (counted_rows(columns, row_numbers(chunk), delay, bias) for chunk in chunks)
-    batches = (batch for table in tables for batch in table.to_batches())
-    writer, sizes = ArrayWriter(folder), np.zeros(items, np.int64)
-    sums = {"clicks_before": np.zeros(1, np.int64), "shares_before": np.zeros(1, np.int64)}
-    for name, zero in sums.items():
-        writer.append(_PREFIX + name, zero)
+def _attention_shares(
+    events: EventArrays, rows: np.ndarray, bias: PositionBias | None
+) -> np.ndarray:
+    """Returns each example's share of its list's attention, in units of 1 / WHOLE_SHARE."""
+    list_numbers = changes(events.users[rows], events.times[rows]).cumsum()
+    list_sizes = np.bincount(list_numbers)[list_numbers]
+    if bias is None:
+        return (WHOLE_SHARE * (1 / list_sizes)).astype(np.int32)
+    assert events.display_positions is not None
+    shares = bias.shares(events.display_positions[rows], list_sizes)
+    # Even the deepest position gets one unit.
+    return np.maximum(WHOLE_SHARE * shares, 1).astype(np.int32)
+
+
+def index_items(folder: Path, item_count: int, delay: int, bias: PositionBias | None) -> None:
+    """Adds the `ItemEvents` of all its splits to a store's folder, in bounded memory."""
+    writer = ArrayWriter(folder)
+
+    def append(name: str, values: np.ndarray) -> None:
+        writer.append(_FILE_PREFIX + name, values)
+
+    events = EventArrays(open_arrays(folder))
+    entry_counts = np.zeros(item_count, np.int64)
+    clicks_before = np.zeros(1, np.int64)
+    shares_before = np.zeros(1, np.int64)
+    append("clicks_before", clicks_before)
+    append("shares_before", shares_before)
+    # DuckDB sorts the entries, and spills to the scratch folder if they do not fit in memory.
     with TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
-        schema = counted_rows(columns, np.arange(0), delay, bias).schema
-        db.register("counted", pa.RecordBatchReader.from_batches(schema, batches))
-        for batch in db.sql("FROM counted ORDER BY ALL").to_arrow_reader(_ROWS_AT_ONCE):
-            item, time, label, share = (column.to_numpy() for column in batch.columns)
-            sizes[item[0] : item[-1] + 1] += np.bincount(item - item[0])
-            sums = {
-                k: x[-1] + own.cumsum()
-                for (k, x), own in zip(sums.items(), (label, share), strict=True)
-            }
-            for name, array in (sums | {"times": time, "click_times": time[label > 0]}).items():
-                writer.append(_PREFIX + name, array)
-    writer.append(_PREFIX + "offsets", np.r_[0, sizes.cumsum()])
+        db.register("entries", _all_entries(events, delay, bias))
+        for batch in db.sql("FROM entries ORDER BY ALL").to_arrow_reader(chunks.CHUNK_ROWS):
+            items = batch["item"].to_numpy()
+            times = batch["time"].to_numpy()
+            labels = batch["label"].to_numpy()
+            entry_counts[items[0] : items[-1] + 1] += np.bincount(items - items[0])
+            clicks_before = clicks_before[-1] + labels.cumsum()
+            shares_before = shares_before[-1] + batch["share"].to_numpy().cumsum()
+            append("times", times)
+            append("click_times", times[labels > 0])
+            append("clicks_before", clicks_before)
+            append("shares_before", shares_before)
+    append("offsets", _running_sum(entry_counts))
+
+
+def _all_entries(
+    events: EventArrays, delay: int, bias: PositionBias | None
+) -> pa.RecordBatchReader:
+    """Returns a stream of the `counted_rows` of all events, which are computed chunk by chunk."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for chunk in timestamp_chunks(events):
+            rows = chunks.row_numbers(chunk)
+            yield from counted_rows(events.arrays, rows, delay, bias).to_batches()
+
+    schema = counted_rows(events.arrays, np.arange(0), delay, bias).schema
+    return pa.RecordBatchReader.from_batches(schema, batches())

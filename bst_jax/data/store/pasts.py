@@ -1,12 +1,18 @@
-"""The users' pasts: each user's events, in the order in which they became known.
+"""This module puts each user's events in the order in which they became known.
 
-What a row may know of its user is then always the start of that user's past, up to a *stop*.
-Histories, windows and counts read such starts, and need no rule about time themselves.
+A store sorts events by when they happened. But a model must not see an event before it could have
+known of it, and a label takes time to arrive. In the order of becoming known, what a row may know
+of its user is always a prefix of that user's events. The first row after that prefix is called the
+*stop*. Histories, windows and counts read such prefixes, and need no rule about time themselves.
 
-- Behaviour is known from its time, and an example from `Schema.history_delay` after its time.
-- A click is known from its time too, which is `label_lag` after its row's.
-- A click is late if its user made another request while the row was known and the click was not.
-  The row then counts as not clicked, like the rest of its list, and the click is a further event.
+The rules are these:
+
+- Behaviour is known from its time.
+- An example is known `Schema.history_delay` after its time.
+- A click that was logged as a row of its own is known from the click's time.
+- Such a click is *late* if its user made another request while the impression was known and the
+  click was not. The impression then counts as not clicked, like the rest of its list, and the click
+  becomes a further event.
 """
 
 from collections.abc import Iterator
@@ -17,138 +23,167 @@ import numpy as np
 
 from bst_jax.core import chunks
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
-from bst_jax.data.store.events import KNOWN_AT, EventStore
+from bst_jax.data.store.events import KNOWN_AT, EventArrays, EventStore
 from bst_jax.data.store.indexes import changes, user_indexes
 
-_pasts: WeakKeyDictionary[EventStore, EventStore] = WeakKeyDictionary()
+_reordered_stores: WeakKeyDictionary[EventStore, EventStore] = WeakKeyDictionary()
 
 
 def pasts_of(store: EventStore) -> EventStore:
-    """A store of the same events in that order. Where nothing has to wait, it is this one."""
-    waits = store.schema.history_delay or "label_lag" in store.arrays
-    if not waits or KNOWN_AT in store.arrays:
+    """Returns a store with the same events, in the order in which they became known.
+
+    Its `ordering_times` say when each event became known. If every event is known at once, or the
+    store is in that order already, this is the store itself. The result is computed only once.
+    """
+    has_delays = store.schema.history_delay or store.click_lags is not None
+    if not has_delays or store.known_at is not None:
         return store
-    if store not in _pasts:
-        _pasts[store] = _ordered_store(store)
-    return _pasts[store]
+    if store not in _reordered_stores:
+        _reordered_stores[store] = _reorder(store)
+    return _reordered_stores[store]
 
 
 def delayed_times(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    """The time of each event, plus the delay if it is an example."""
-    return store.times.take(rows) + store.schema.history_delay * ~store.is_behaviour(rows)
+    """Returns the time of each event, plus the history delay if the event is an example."""
+    delays = np.where(store.is_behaviour(rows), 0, store.schema.history_delay)
+    return store.times.take(rows) + delays
 
 
-class _Order(NamedTuple):
-    """The events of some pasts, in their order."""
+class _KnownOrder(NamedTuple):
+    """These are the events of some users, in the order in which they became known."""
 
-    rows: np.ndarray  # in the log's store; the row of a late click occurs twice
+    rows: np.ndarray  # the event's row in the store; a row with a late click occurs twice
     times: np.ndarray
     known_at: np.ndarray
-    awaits_click: np.ndarray  # True at the first of those two
+    awaits_click: np.ndarray  # True at the first of those two, which is the impression
 
 
-def _ordered_store(store: EventStore) -> EventStore:
-    order = _whole_order(store)
-    has_late_clicks = len(order.rows) > len(store.users)
-    can_overtake = store.schema.history_delay and store.schema.behaviour_events
-    if not (has_late_clicks or can_overtake):  # No event has moved.
+def _reorder(store: EventStore) -> EventStore:
+    """Builds the store that `pasts_of` returns."""
+    order = _order_all_users(store)
+    has_late_clicks = len(order.rows) > store.event_count
+    behaviour_can_overtake = store.schema.history_delay and store.schema.behaviour_events
+    if not (has_late_clicks or behaviour_can_overtake):  # No event has moved.
         return store.replacing(arrays=store.arrays | {KNOWN_AT: order.known_at})
 
-    arrays = {name: x for name, x in store.arrays.items() if name.endswith(("_codes", "_lists"))}
-    arrays |= store.at_rows(order.rows) | {"time": order.times, KNOWN_AT: order.known_at}
-    awaiting = np.flatnonzero(order.awaits_click)
-    arrays["label"][awaiting] = 0
-    if len(awaiting) and "action" in arrays:
-        arrays["action"][awaiting] = _action_without_click(store)
-    arrays |= user_indexes(arrays, len(store.user_offsets) - 1)
-    return store.replacing(arrays=arrays)
+    # These arrays have no row for each event, so the new order leaves them as they are.
+    lookups = {
+        name: array for name, array in store.arrays.items() if name.endswith(("_codes", "_lists"))
+    }
+    arrays = lookups | store.at_rows(order.rows) | {"time": order.times, KNOWN_AT: order.known_at}
+    events = EventArrays(arrays)
+    awaiting_rows = np.flatnonzero(order.awaits_click)
+    events.labels[awaiting_rows] = 0
+    if len(awaiting_rows) and events.actions is not None:
+        events.actions[awaiting_rows] = _action_without_click(store)
+    return store.replacing(arrays=arrays | user_indexes(arrays, store.user_count))
 
 
-def _whole_order(store: EventStore) -> _Order:
-    """It is worked out for some users at a time, and lies on disk if the log is large."""
-    parts = list(_whole_users(store.user_offsets))
-    late_clicks = [_late_clicks(store, part) for part in parts]
-    count = len(store.users) + sum(map(len, late_clicks))
-    dtypes = (np.int64, np.int64, np.int64, bool)
-    whole = _Order(*(chunks.scratch_array((count,), dtype) for dtype in dtypes))
+def _order_all_users(store: EventStore) -> _KnownOrder:
+    """Orders all events, some users at a time. The result lies on disk if the log is large."""
+    user_chunks = list(_user_chunks(store))
+    late_clicks = [_late_click_rows(store, chunk) for chunk in user_chunks]
+    shape = (store.event_count + sum(len(rows) for rows in late_clicks),)
+    whole = _KnownOrder(
+        rows=chunks.scratch_array(shape, np.int64),
+        times=chunks.scratch_array(shape, np.int64),
+        known_at=chunks.scratch_array(shape, np.int64),
+        awaits_click=chunks.scratch_array(shape, bool),
+    )
     start = 0
-    for part, late in zip(parts, late_clicks, strict=True):
-        order = _order_of(store, chunks.row_numbers(part), late)
-        stop = start + len(order.rows)
-        for column, values in zip(whole, order, strict=True):
-            column[start:stop] = values
+    for chunk, late_rows in zip(user_chunks, late_clicks, strict=True):
+        part = _order_users(store, chunks.row_numbers(chunk), late_rows)
+        stop = start + len(part.rows)
+        for whole_column, part_column in zip(whole, part, strict=True):
+            whole_column[start:stop] = part_column
         start = stop
     return whole
 
 
-def _whole_users(offsets: np.ndarray) -> Iterator[slice]:
-    """Slices of about ROWS_AT_ONCE rows, which keep each user's together."""
-    start = 0
-    while start < offsets[-1]:
-        wanted = min(start + chunks.CHUNK_ROWS, offsets[-1])
-        stop = int(offsets[offsets.searchsorted(wanted)])
-        yield slice(start, stop)
-        start = stop
+def _user_chunks(store: EventStore) -> Iterator[slice]:
+    """Yields chunks of all rows, and never separates a user's events."""
+
+    def user_end(row: int) -> int:
+        return store.user_offsets[store.users[row] + 1]
+
+    return chunks.row_chunks(store.event_count, group_end=user_end)
 
 
-def _late_clicks(store: EventStore, part: slice) -> np.ndarray:
-    """The rows among these whose click came only after another request could see the row."""
-    if "label_lag" not in store.arrays:
+def _late_click_rows(store: EventStore, chunk: slice) -> np.ndarray:
+    """Returns the rows of a chunk of whole users whose click is late."""
+    if store.click_lags is None:
         return np.zeros(0, np.int64)
     delay = store.schema.history_delay
-    rows = chunks.row_numbers(part)
-    clicks = rows[store["label_lag"][part] > delay]
-    users = store.users.take(clicks)
-    times = store.times.take(clicks)
-    after_row = store.stops_before(users, times + delay + 1)
-    after_click = store.stops_before(users, times + store["label_lag"].take(clicks) + 1)
+    rows = chunks.row_numbers(chunk)
+    candidates = rows[store.click_lags[chunk] > delay]
+    users = store.users.take(candidates)
+    times = store.times.take(candidates)
+    # The click is late if the user has an example after the row is known, and not after the click.
+    first_after_row = store.stops_before(users, times + delay + 1)
+    first_after_click = store.stops_before(users, times + store.click_lags.take(candidates) + 1)
     examples_before = np.r_[0, np.cumsum(~store.is_behaviour(rows))]
-    between = examples_before[after_click - part.start] - examples_before[after_row - part.start]
-    return clicks[between > 0]
+    examples_between = (
+        examples_before[first_after_click - chunk.start]
+        - examples_before[first_after_row - chunk.start]
+    )
+    return candidates[examples_between > 0]
 
 
-def _order_of(store: EventStore, rows: np.ndarray, late: np.ndarray) -> _Order:
-    """`rows` are all those of some users, and `late` are the late clicks among them."""
+def _order_users(store: EventStore, rows: np.ndarray, late_rows: np.ndarray) -> _KnownOrder:
+    """Orders all the `rows` of some users, of which the `late_rows` have a late click."""
     delay = store.schema.history_delay
-    sources = np.r_[rows, late]
-    times = store.times.take(sources)
-    awaits_click = np.zeros(len(sources), bool)
-    click_times = times
-    if "label_lag" in store.arrays:
-        awaits_click[rows.searchsorted(late)] = True
-        click_times = times + store["label_lag"].take(sources) * ~awaits_click
+    # Each late click becomes an event of its own, which starts as a copy of its impression.
+    source_rows = np.r_[rows, late_rows]
+    late_clicks = slice(len(rows), None)
+    times = store.times.take(source_rows)
+    awaits_click = np.zeros(len(source_rows), bool)
+    click_times = None
+    if store.click_lags is not None:
+        awaits_click[rows.searchsorted(late_rows)] = True
+        click_times = times + np.where(awaits_click, 0, store.click_lags.take(source_rows))
         # A late click is dated so that it becomes known after the delay, as any example does.
-        times[len(rows) :] = click_times[len(rows) :] - delay
+        times[late_clicks] = click_times[late_clicks] - delay
 
-    users = store.users.take(sources)
-    is_behaviour = store.is_behaviour(sources)
-    delayed = times + delay * ~is_behaviour
-    order = np.lexsort((is_behaviour, delayed, users))
-    known_at = delayed[order]
-    if "label_lag" in store.arrays:
-        known_at = _after_clicks(users[order], known_at, click_times[order])
-    return _Order(sources[order], times[order], known_at, awaits_click[order])
+    users = store.users.take(source_rows)
+    is_behaviour = store.is_behaviour(source_rows)
+    known_at = times + np.where(is_behaviour, 0, delay)
+    order = np.lexsort((is_behaviour, known_at, users))
+    known_at = known_at[order]
+    if click_times is not None:
+        known_at = _wait_for_clicks(users[order], known_at, click_times[order])
+    return _KnownOrder(source_rows[order], times[order], known_at, awaits_click[order])
 
 
-def _after_clicks(users: np.ndarray, delayed: np.ndarray, click_times: np.ndarray) -> np.ndarray:
-    """When each event is known, if its list and all that follows wait for the list's clicks.
+def _wait_for_clicks(
+    users: np.ndarray, known_at: np.ndarray, click_times: np.ndarray
+) -> np.ndarray:
+    """Returns when each event is known, if a list and all that follows it wait for its clicks.
 
-    The clicks are those that are not late, so this delays no request of the log. It matters to a
-    request that is scored later, for a time between a row and its click.
+    These clicks are not late, so the waiting hides nothing from any request in the log. It matters
+    to a request that is scored afterwards, for a time between an impression and its click.
     """
-    starts = changes(users, delayed)
-    complete = np.maximum.reduceat(np.maximum(delayed, click_times), np.flatnonzero(starts))
-    # Ranks are small enough to add the user, so that one running maximum starts anew for each.
-    values, ranks = np.unique(complete, return_inverse=True)
-    floors = users[starts].astype(np.int64) * len(values)
-    latest = np.maximum.accumulate(floors + ranks) - floors
-    return values[latest][starts.cumsum() - 1]
+    starts_list = changes(users, known_at)
+    list_starts = np.flatnonzero(starts_list)
+    list_complete_at = np.maximum.reduceat(np.maximum(known_at, click_times), list_starts)
+    # What follows is a running maximum that starts anew for each user. Times are too large to add
+    # an offset for the user to them, but their ranks are small enough.
+    distinct_times, ranks = np.unique(list_complete_at, return_inverse=True)
+    user_floors = users[list_starts].astype(np.int64) * len(distinct_times)
+    latest_ranks = np.maximum.accumulate(user_floors + ranks) - user_floors
+    list_numbers = starts_list.cumsum() - 1
+    return distinct_times[latest_ranks][list_numbers]
 
 
 def _action_without_click(store: EventStore) -> int:
-    """The action that a row shows until its click, which is that of most rows without one."""
+    """Returns the code of the action that an impression shows until its late click arrives.
+
+    That is the commonest action in a sample of the examples without a click.
+    """
     if all(feature.field != "action" for feature in store.features):
-        return FIRST_CODE  # The label 0 stands for the action.
-    rows = np.arange(0, len(store.users), len(store.users) // chunks.CHUNK_ROWS + 1)
+        return FIRST_CODE  # The log has no actions, so the label 0 stands in for one.
+    step = store.event_count // chunks.CHUNK_ROWS + 1
+    rows = np.arange(0, store.event_count, step)
     rows = rows[(store.labels.take(rows) == 0) & ~store.is_behaviour(rows)]
-    return int(np.bincount(store["action"].take(rows)).argmax()) if len(rows) else UNKNOWN
+    if not len(rows):
+        return UNKNOWN
+    return int(np.bincount(store.field_values("action").take(rows)).argmax())

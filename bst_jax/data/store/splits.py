@@ -10,6 +10,7 @@ from bst_jax.data.reading.times import parse_instant
 from bst_jax.settings import DataSettings, SplitSettings
 
 SPLITS = ("train", "valid", "test")
+TRAIN = SPLITS.index("train")
 _NEVER = 2**63 - 1
 _HISTOGRAM_BITS = 12
 

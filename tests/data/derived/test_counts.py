@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bst_jax import load_config, load_dataset
+from bst_jax.core import chunks
 from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, LATEST_CLICKS, UNKNOWN, USER_COUNTS, WINDOWS
 from bst_jax.data.derived import repeats
-from bst_jax.data.store import indexes, item_events
 from tests.helpers import START, TIMELINE, assert_trees_equal, impressions
 
 SHOWN, VIEWED = impressions()
@@ -70,8 +70,7 @@ def test_counts_are_those_of_a_plain_loop(tmp_path_factory, has_bias, seed, dela
     with pytest.MonkeyPatch.context() as patch:
         if in_small_pieces:
             patch.setattr(repeats, "LONG_PAST", 270)
-            patch.setattr(indexes, "CHUNK_ROWS", 37)
-            patch.setattr(item_events, "_ROWS_AT_ONCE", 100)
+            patch.setattr(chunks, "CHUNK_ROWS", 37)
         folder = tmp_path_factory.mktemp("counts")
         options = {"data.outcome_delay": delay, "data.position_bias": has_bias}
         dataset = dataset_of(folder, shown, viewed, options)
