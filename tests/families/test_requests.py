@@ -10,7 +10,7 @@ import pytest
 from scipy.special import log_softmax
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.data.batches import pack_stream
+from bst_jax.data.batches import packing
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.request_metrics import NAMES, by_request
 from bst_jax.training.losses import request_softmax
@@ -61,7 +61,7 @@ def test_the_softmax_is_that_of_each_request():
 @pytest.mark.parametrize("name", ["timeline", "din"])
 def test_each_part_of_a_batch_holds_whole_requests(tmp_path, monkeypatch, name):
     """Two requests share each instant here, and their rows are mixed."""
-    monkeypatch.setattr(pack_stream, "_PACKED_AT_ONCE", 500)
+    monkeypatch.setattr(packing, "_EXAMPLES_PER_CHUNK", 500)
     both = SHOWN + [row | {"request_id": row["request_id"] + "b"} for row in SHOWN[:-1]]
     both = [row | {"device": row["request_id"]} for row in both]
     np.random.default_rng(0).shuffle(both)

@@ -1,143 +1,272 @@
-"""The next-item model's training batches: windows of baskets, and items to tell them from.
+"""This file gathers the next-item model's training batches.
 
-A basket's softmax runs over items of its own, which are its contents and its user's past items,
-and over items that the whole batch shares. Where there are too many of a kind, some are drawn, and
-each counts for those that it stands for. That is the log-Q correction.
+An example is a basket (see `baskets.py`), and the model learns to pick the basket's items out of
+the catalogue. A softmax over the whole catalogue would cost too much, so it runs over two sets:
+
+- A basket's *personal items* are its contents and the items of its user's history. Each of them is
+  scored with its repeat features.
+- The *shared items* are drawn from the catalogue once for a step, and serve all of its baskets.
+
+Where a set has too many items, some are sampled, and each sampled item counts for as many items as
+it stands for. This is the log-Q correction of a sampled softmax.
+
+In the shapes, B is the number of baskets, K of a basket's personal items, and S of shared items.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from bst_jax.core.batch import REPEATS, Array, Batch
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.batches.shared_items import OwnMarks, SharedItems
-from bst_jax.data.batches.window_stream import WindowStream
-from bst_jax.data.batches.windows import Windows
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.gatherers import SCORING_BATCHES, ScoringBatch
+from bst_jax.data.batches.id_dropout import IdDropoutPlan, row_counters
+from bst_jax.data.batches.orders import Order, Selection
+from bst_jax.data.batches.shared_items import PersonalItemMarks, SharedItems
+from bst_jax.data.batches.window_gatherer import gather_windows, scoring_windows
+from bst_jax.data.batches.windows import WindowShape
 from bst_jax.data.derived.positions import NOW, Era
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import fractions
+from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import training_item_rows
-from bst_jax.settings import TrainSettings
 
-MOST_CONTENTS = 16
-MOST_PAST, FEW_PAST = 64, 1  # Few suffice where the seen items are left out anyway.
+MOST_CONTENTS = 16  # The items that are sampled from a basket's contents, at most.
+MOST_PAST = 64  # The items that are sampled from its user's history.
+# This many suffice where recommendations leave out the items that the user has seen.
+_HISTORY_ITEMS_IF_EXCLUDED = 1
 
 
 class Choices(NamedTuple):
-    """What the next-item loss knows of B baskets, each with K items of its own, and S shared ones.
+    """`Choices` tell the next-item loss which items each basket's softmax runs over.
 
-    An item's count says how many of the catalogue's items it stands for in the softmax.
+    An item's count says how many of the catalogue's items it stands for. Padding has the count 0.
     """
 
-    shares_BK: Array  # of the basket's loss; 0 for an item that is not in it
+    shares_BK: Array  # each personal item's share of the basket's loss; 0 if it is not in it
     counts_BK: Array
     counts_S: Array
-    marks_BW: Array  # see `OwnMarks`
-    weights_B: Array
+    marks_BW: Array  # the shared items that a basket must skip; see `PersonalItemMarks`
+    weights_B: Array  # 0 for a basket that only pads its window
 
 
-class BasketStream(WindowStream):
+class _Contents(NamedTuple):
+    """These are the sampled contents of B baskets, which are the items to predict."""
+
+    items: np.ndarray  # [B, slots]
+    shares: np.ndarray  # [B, slots]: each item's share of its basket's loss
+    is_real: np.ndarray  # [B, slots]: False at padding
+
+
+class _Sample(NamedTuple):
+    """A `_Sample` holds sampled items, or their indices, and how many items each stands for."""
+
+    values: np.ndarray
+    counts: np.ndarray
+
+
+class BasketGatherer:
+    """This gatherer makes windows of baskets, with the items that their softmax runs over.
+
+    The targets of a window are the personal items of each of its baskets, followed by the window's
+    slice of the step's shared items.
+
+    Args:
+        baskets: The training baskets, which the order numbers.
+        batcher: The batcher of their log.
+        order: An order whose packs fit into windows of this `shape`.
+        shape: The shape of a window, whose `targets` is its number of baskets.
+        softmax_items: The number of shared items to draw for each step.
+        dropout: The rates at which ids are replaced by the unknown id.
+        seed: The seed of the sampled items.
+    """
+
     has_labels = False
-    rows_at_once = 2048
+    rows_per_call = 2048
 
     def __init__(
-        self, baskets: Baskets, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
+        self,
+        baskets: Baskets,
+        batcher: Batcher,
+        order: Order,
+        shape: WindowShape,
+        softmax_items: int,
+        dropout: IdDropoutPlan,
+        seed: int,
     ) -> None:
-        super().__init__(baskets, batcher, batch_size, train, seed)
+        self.baskets = baskets
+        self._windows_per_step = order.parts
+        self._shape = shape
+        self._dropout = dropout
+        self._seed = seed
         self._item_rows = training_item_rows(batcher.store)
-        self._baskets, store, targets = baskets, batcher.store, self.shape.targets
-        self._scoring_shape = self.shape._replace(targets=2 * math.ceil(targets / baskets.group))
-        # An item that is in the behaviour alone is a choice too.
-        items = store.schema.fields["item"].in_training
-        counts = np.zeros(items, np.int64)
-        np.add.at(counts, store.column("item", store.train_rows), 1)
-        counts = counts.clip(1)
-        size = min(len(counts), train.softmax_items)
-        self._shared = SharedItems(counts, size + -size % train.batch_windows)
-        self._contents = min(baskets.largest, MOST_CONTENTS)
-        self._past = FEW_PAST if excludes_seen(batcher) else MOST_PAST
+        self._shared_items = _shared_item_sampler(batcher.store, softmax_items, order.parts)
+        self._content_slots = min(baskets.largest, MOST_CONTENTS)
+        self._history_slots = _HISTORY_ITEMS_IF_EXCLUDED if excludes_seen(batcher) else MOST_PAST
 
-    def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Choices]:
-        """A window's targets are the own items of each basket, and then its part of the shared."""
-        batcher, store, baskets = self._batcher, self._batcher.store, self.shape.targets
-        _, numbers, weights, counters = self._members(step, count, share)
-        rows = self._baskets.rows(numbers)
-        users, stops = store.users.take(rows), batcher.histories.stops_of(rows)
-        each_basket = (counters[:, None] * baskets + np.arange(baskets)).ravel()
-        offsets = fractions(each_basket, "own items", self._seed)
+        # Scoring takes single examples in place of baskets, so a window gets room for more targets.
+        events_per_window = math.ceil(shape.targets / baskets.group)
+        self._scoring_shape = shape._replace(targets=2 * events_per_window)
+        self.scoring_parts = SCORING_BATCHES * order.parts
 
-        contents, shares, in_basket = self._targets(numbers, offsets)
+    def training_batch(self, batcher: Batcher, selection: Selection) -> tuple[Batch, Choices]:
+        """Returns the windows of the selected baskets, and the choices of their softmax."""
+        store = batcher.store
+        window_count = len(selection.counters)
+        rows = self.baskets.rows(selection.numbers)
+        users = store.users.take(rows)
+        stops = batcher.histories.stops_of(rows)
         repeats = Repeats(store, users)
-        had = repeats.count_distinct(users, stops)
-        places, past_counts = _some_of(had, offsets, self._past)
-        past, some = np.zeros(places.shape, contents.dtype), had > 0
-        past[some] = repeats.nth_distinct(users[some], places[some])
-        in_contents = np.zeros(past.shape, bool)
-        for items in contents.T:
-            in_contents |= past == items[:, None]
-        past_counts *= ~in_contents
-        own = np.hstack([contents, past])
 
-        shared, shared_counts = self._shared.draw(
-            fractions(step + np.arange(count), "shared items", self._seed)
+        basket_counters = row_counters(selection.counters, self._shape.targets)
+        offsets = fractions(basket_counters, "own items", self._seed)
+        contents = self._sample_contents(store, selection.numbers, offsets)
+        history = self._sample_history(repeats, users, stops, offsets, contents.items)
+        personal_BK = np.hstack([contents.items, history.values])
+        counts_BK = np.hstack([contents.is_real, history.counts], dtype=np.float32)
+        shares_BK = np.hstack([contents.shares, np.zeros_like(history.counts)], dtype=np.float32)
+
+        step_offsets = fractions(selection.steps, "shared items", self._seed)
+        shared_items, shared_counts = self._shared_items.draw(step_offsets)
+        marks = PersonalItemMarks(shared_items, len(rows))
+        marks_BW = marks.compute(repeats, users, stops, contents.items)
+        counts_S = self._by_window(shared_counts, selection).ravel().astype(np.float32)
+
+        target_items = np.hstack(
+            [personal_BK.reshape(window_count, -1), self._by_window(shared_items, selection)]
         )
-        marks = OwnMarks(shared, len(rows)).of(repeats, users, stops, contents)
-        shared, shared_counts = (
-            x.reshape(count, self.parts, -1)[:, share].reshape(len(counters), -1)
-            for x in (shared, shared_counts)
+        batch = self._gather(batcher, rows, target_items, selection.counters)
+
+        # Padding is described as the unknown item −1, which takes the least time.
+        described_items = np.where(counts_BK > 0, personal_BK, -1).ravel()
+        slots = personal_BK.shape[1]
+        batch.target[REPEATS] = repeats.describe(
+            np.repeat(users, slots), described_items, np.repeat(stops, slots)
         )
-        item_rows = self._item_rows.take(np.hstack([own.reshape(len(counters), -1), shared]))
-        batch = self._windows_with(rows, item_rows, counters)
-        counts = np.hstack([in_basket, past_counts], dtype=np.float32)
-        in_use = np.where(counts > 0, own, -1).ravel()  # An unknown item is quickly described.
-        pairs = np.repeat(users, own.shape[1]), in_use, np.repeat(stops, own.shape[1])
-        batch.target[REPEATS] = repeats.describe(*pairs)
-        return batch, Choices(
-            np.hstack([shares, 0 * past_counts], dtype=np.float32),
-            counts,
-            shared_counts.ravel().astype(np.float32),
-            marks,
-            weights,
+        return batch, Choices(shares_BK, counts_BK, counts_S, marks_BW, selection.weights)
+
+    def scoring_batches(
+        self, batcher: Batcher, split: Split, numbers: np.ndarray, share: slice
+    ) -> Iterator[ScoringBatch]:
+        """Yields batches of windows that hold these ascending examples of a split in order."""
+        return scoring_windows(
+            batcher, split, numbers, share, self._scoring_shape, self.scoring_parts
         )
 
-    def _targets(self, numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
-        """[B, K]: the items to predict, their shares of the loss, and which places are in use."""
-        store = self._batcher.store
-        numbers, copies = np.unique(numbers, return_inverse=True)  # The last fills up a window.
-        owners, events = self._baskets.contents(numbers)
-        places, counts = _some_of(np.bincount(owners)[copies], offsets, self._contents)
-        events = events[owners.searchsorted(copies)[:, None] + places]
+    def _sample_contents(
+        self, store: EventStore, numbers: np.ndarray, offsets: np.ndarray
+    ) -> _Contents:
+        """Samples the items to predict from the baskets with these numbers."""
+        # A window is padded with copies of its last basket, which need to be read only once.
+        distinct_numbers, distinct_index = np.unique(numbers, return_inverse=True)
+        basket_ids, content_rows = self.baskets.contents(distinct_numbers)
+        sizes = np.bincount(basket_ids)[distinct_index]
+        starts = basket_ids.searchsorted(distinct_index)
+
+        indices, counts = _systematic_sample(sizes, offsets, self._content_slots)
+        rows = content_rows[starts[:, None] + indices]
         shares = counts / counts.sum(1, keepdims=True)
         if store.schema.weighted:
-            shares *= store["weight"].take(events)
-        return store.items.take(events), shares, counts > 0
+            assert store.weights is not None
+            shares *= store.weights.take(rows)
+        return _Contents(store.items.take(rows), shares, is_real=counts > 0)
 
-    def _windows_with(self, rows: np.ndarray, item_rows: np.ndarray, counters: np.ndarray) -> Batch:
-        batcher = self._batcher
-        windows = Windows.of(self._events, self._events.spans_of(rows), self.shape, training=True)
-        targets = batcher.targets(item_rows.ravel(), item_rows.ravel(), training=True)
-        users = {
-            field: batcher.store.target_codes(field, rows, True) for field in batcher.fields.user
+    def _sample_history(
+        self,
+        repeats: Repeats,
+        users: np.ndarray,
+        stops: np.ndarray,
+        offsets: np.ndarray,
+        contents: np.ndarray,
+    ) -> _Sample:
+        """Samples from the distinct items that each basket's user had before the basket."""
+        sizes = repeats.count_distinct(users, stops)
+        indices, counts = _systematic_sample(sizes, offsets, self._history_slots)
+        items = np.zeros(indices.shape, contents.dtype)
+        has_history = sizes > 0
+        items[has_history] = repeats.nth_distinct(users[has_history], indices[has_history])
+
+        # An item that is among the contents is in the softmax already.
+        is_in_contents = np.zeros(items.shape, bool)
+        for content_items in contents.T:
+            is_in_contents |= items == content_items[:, None]
+        counts *= ~is_in_contents
+        return _Sample(items, counts)
+
+    def _by_window(self, values: np.ndarray, selection: Selection) -> np.ndarray:
+        """Deals values of the shared items, [steps, S], out to the selected windows, a row each."""
+        by_step_and_window = values.reshape(len(selection.steps), self._windows_per_step, -1)
+        return by_step_and_window[:, selection.share].reshape(len(selection.counters), -1)
+
+    def _gather(
+        self, batcher: Batcher, rows: np.ndarray, target_items: np.ndarray, counters: np.ndarray
+    ) -> Batch:
+        """Returns a batch whose item fields have a row per target, and user fields one per basket.
+
+        Args:
+            batcher: The batcher of the log.
+            rows: The first event of each basket.
+            target_items: The items to embed, with a row for each window.
+            counters: Each window's index in the whole of training.
+        """
+        store = batcher.store
+        windows = gather_windows(batcher, rows, self._shape, training=True)
+        item_rows = self._item_rows.take(target_items).ravel()
+        targets = batcher.targets(item_rows, item_rows, training=True)
+        item_codes = {field: targets.codes[field] for field in batcher.fields.item}
+        user_codes = {
+            field: store.target_codes(field, rows, training=True) for field in batcher.fields.user
         }
-        self._dropout(counters, 1).apply(windows.past.codes, "history")
-        of_items = {field: targets.codes[field] for field in batcher.fields.item}
-        self._dropout(counters, item_rows.shape[1]).apply(of_items, "target")
-        self._dropout(counters, self.shape.targets).apply(users, "user")
-        batch = windows.marked(batcher.complete(windows.past, targets))
-        for era in (feature for feature in batcher.fields.by_feature if isinstance(feature, Era)):
-            users[NOW] = era.codes_at(batcher.store.times.take(rows))[:, None]
-        return batch._replace(target=batch.target | users)
+
+        self._dropout.for_parts(counters, 1).apply(windows.past.codes, "history")
+        self._dropout.for_parts(counters, target_items.shape[1]).apply(item_codes, "target")
+        self._dropout.for_parts(counters, self._shape.targets).apply(user_codes, "user")
+
+        batch = windows.to_batch(batcher, targets)
+        for feature in batcher.fields.by_feature:
+            if isinstance(feature, Era):
+                user_codes[NOW] = feature.codes_at(store.times.take(rows))[:, None]
+        return batch._replace(target=batch.target | user_codes)
 
 
-def _some_of(sizes: np.ndarray, offsets: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """`most` evenly spaced places below each size, and how many each stands for.
+def _shared_item_sampler(store: EventStore, softmax_items: int, windows: int) -> SharedItems:
+    """Returns the sampler of shared items, whose number is rounded up to divide among windows."""
+    catalogue_size = store.schema.fields["item"].in_training
+    events_by_item = np.zeros(catalogue_size, np.int64)
+    for chunk in row_chunks(len(store.train_rows)):
+        np.add.at(events_by_item, store.items.take(store.train_rows[chunk]), 1)
+    # An item that occurs only in the behaviour log can be drawn too.
+    events_by_item = events_by_item.clip(min=1)
+    items_per_window = math.ceil(min(catalogue_size, softmax_items) / windows)
+    return SharedItems(events_by_item, items_per_window * windows)
 
-    A smaller size repeats its last place, which then stands for none.
+
+def _systematic_sample(sizes: np.ndarray, offsets: np.ndarray, slots: int) -> _Sample:
+    """Picks `slots` evenly spaced indices into each of several lists, from a random offset on.
+
+    With 2 slots and the offset 0.5, a list of 8 gives the indices 2 and 6, which count 4 times
+    each. A list that is shorter than `slots` is taken whole, and then repeats its last index with
+    the count 0.
+
+    Args:
+        sizes: The length of each list.
+        offsets: A random number from 0 to below 1 for each list.
+        slots: The number of indices to pick from each list.
     """
-    sizes, slots = sizes[:, None], np.arange(most)
-    stride = np.maximum(sizes / most, 1)
-    places = np.minimum((offsets[:, None] + slots) * stride, sizes - 1).astype(np.int64)
-    return places, np.where(slots < sizes, stride, 0)
+    sizes = sizes[:, None]
+    slot_numbers = np.arange(slots)
+    strides = np.maximum(sizes / slots, 1)
+    indices = np.minimum((offsets[:, None] + slot_numbers) * strides, sizes - 1).astype(np.int64)
+    return _Sample(indices, counts=np.where(slot_numbers < sizes, strides, 0))
+
+
+def BasketStream(*arguments):  # type: ignore[no-untyped-def]
+    """Calls `basket_stream`. Use that function."""
+    from bst_jax.data.batches.stream_factories import basket_stream
+
+    return basket_stream(*arguments)

@@ -1,46 +1,71 @@
-"""Baskets: the positive events of one user at one instant, which share their past."""
+"""Baskets are the examples of the next-item model.
+
+A *basket* is the set of one user's positive events at one timestamp, such as the lines of an order.
+They all have the same history, so the model predicts them together.
+"""
 
 import numpy as np
 
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.repeats import repeat_share
 from bst_jax.data.draws import ranges
+from bst_jax.data.store.indexes import changes
 
+# Under `data.seen="auto"`, seen items are excluded if a smaller share of the positives are repeats.
 RARE_REPEATS = 0.01
 
 
 class Baskets:
-    """Of some of the store's rows, in order. In file order, each event is a basket of its own."""
+    """`Baskets` group the positive events among some rows of the store, and number the groups.
+
+    Under `data.same_time="file_order"`, events of one timestamp follow each other, so each event is
+    a basket by itself.
+
+    Args:
+        batcher: The batcher of the log.
+        rows: Rows of the store, in the order of user and time.
+
+    Attributes:
+        group: The mean number of baskets for each of the given rows.
+        largest: The number of events in the largest basket.
+    """
 
     def __init__(self, batcher: Batcher, rows: np.ndarray) -> None:
-        store = self._store = batcher.store
+        store = batcher.store
+        self._store = store
         self._rows = rows[store.labels.take(rows) == 1]
-        starts = np.ones(len(self._rows) + 1, bool)
-        if not batcher.histories.in_file_order:
-            users, times = (store[name].take(self._rows) for name in ("user", "time"))
-            starts[1:-1] = (users[1:] != users[:-1]) | (times[1:] != times[:-1])
-        self._edges = np.flatnonzero(starts)
-        self.group = len(self) / len(rows)  # baskets for each event
+        if batcher.histories.in_file_order:
+            starts = np.arange(len(self._rows))
+        else:
+            starts_basket = changes(store.users.take(self._rows), store.times.take(self._rows))
+            starts = np.flatnonzero(starts_basket)
+        # Basket n consists of self._rows[self._edges[n] : self._edges[n + 1]].
+        self._edges = np.append(starts, len(self._rows))
+        self.group = len(self) / len(rows)
         self.largest = int(np.diff(self._edges).max(initial=1))
 
     def __len__(self) -> int:
         return len(self._edges) - 1
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """The first event of each basket."""
+        """Returns the store's row of the first event of each of these baskets."""
         return self._rows[self._edges[numbers]]
 
     def contents(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """An event for each distinct item of the baskets, as (the place in `numbers`, its row)."""
-        owners, places = ranges(self._edges[numbers], self._edges[numbers + 1])
-        rows = self._rows[places]
-        keys = owners * len(self._store.item_codes) + self._store.items.take(rows)
-        first = np.unique(keys, return_index=True)[1]
-        return owners[first], rows[first]
+        """Lists one event for each distinct item of each of these baskets.
+
+        Returns:
+            Each event's basket, as an ascending index into `numbers`, and its row in the store.
+        """
+        basket_ids, indices = ranges(self._edges[numbers], self._edges[numbers + 1])
+        rows = self._rows[indices]
+        basket_item_keys = basket_ids * len(self._store.item_codes) + self._store.items.take(rows)
+        _, first_occurrences = np.unique(basket_item_keys, return_index=True)
+        return basket_ids[first_occurrences], rows[first_occurrences]
 
 
 def excludes_seen(batcher: Batcher) -> bool:
-    """Whether recommendations leave out what a user has had, by `data.seen`."""
+    """Returns whether recommendations leave out the items that a user has had, by `data.seen`."""
     if batcher.data.seen == "auto":
         return repeat_share(batcher.store) < RARE_REPEATS
     return batcher.data.seen == "exclude"

@@ -1,4 +1,8 @@
-"""Joining targets and their histories into batches."""
+"""The batcher joins targets and their histories into the `Batch` that a model reads.
+
+A *target* is the item that an example scores, with its user and context. Training, evaluation and
+serving all finish their batches in `Batcher.complete`, so a model sees the same inputs in each.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -21,111 +25,155 @@ from bst_jax.data.draws import IdDropout
 
 
 class Examples(NamedTuple):
+    """`Examples` point at the store's rows. For a sampled negative, the two rows differ."""
+
     rows: np.ndarray  # the event that gives the user, the time and the context
     item_rows: np.ndarray  # the event that gives the item and its features
     labels: np.ndarray
 
 
 class Batcher:
+    """A `Batcher` reads the codes of examples from the store, and adds the computed features.
+
+    Args:
+        histories: They give each example's history, and name the store and its settings.
+        derived: Features that are computed from a batch's own codes, such as time gaps and crosses.
+        pair_features: Features of a user and an item that are computed from all earlier events,
+            such as counts.
+    """
+
     def __init__(
         self,
         histories: Histories,
         derived: Sequence[DerivedFeature] = (),
         pair_features: Sequence[PairFeature] = (),
     ) -> None:
-        self.histories, self.store, self.data = histories, histories.store, histories.data
-        self.fields, self.pair_features = Fields(self.store, derived), pair_features
+        self.histories = histories
+        self.store = histories.store
+        self.data = histories.data
+        self.fields = Fields(self.store, derived)
+        self.pair_features = pair_features
         self._reads_positions = True
 
     def at_top(self) -> Self:
-        """A batcher that puts each of the store's rows at the top position, as `rank` does."""
-        own = copy.copy(self)
-        own._reads_positions = False
-        return own
+        """Returns a copy that treats every row as shown at the top of its list, as `rank` does."""
+        batcher = copy.copy(self)
+        batcher._reads_positions = False
+        return batcher
 
     def adding(self, feature: PairFeature) -> Self:
-        own = copy.copy(self)
-        own.pair_features = (*self.pair_features, feature)
-        return own
+        """Returns a copy that also computes this pair feature."""
+        batcher = copy.copy(self)
+        batcher.pair_features = (*self.pair_features, feature)
+        return batcher
 
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
-        """A batch of every field. Training passes its `dropout`."""
-        past = self.histories.past_of(examples.rows, training=dropout is not None)
-        targets = self.targets(examples.rows, examples.item_rows, training=dropout is not None)
-        if dropout:
-            dropout.apply(past.codes, "history")
+        """Returns the batch of some examples. It is a training batch if `dropout` is given."""
+        training = dropout is not None
+        history = self.histories.past_of(examples.rows, training)
+        targets = self.targets(examples.rows, examples.item_rows, training)
+        if dropout is not None:
+            dropout.apply(history.codes, "history")
             dropout.apply(targets.codes, "target")
-        return self.complete(past, self.with_pairs(targets, examples.rows))
+        return self.complete(history, self.with_pairs(targets, examples.rows))
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
-        """Many items for the user, time and context of one row. They share its one history."""
+        """Returns a batch of many items for one row's user, time, context and single history."""
         rows = np.full_like(item_rows, row)
-        targets = self.with_pairs(self.targets(rows, item_rows, training=False), rows)
+        targets = self.targets(rows, item_rows, training=False)
+        targets = self.with_pairs(targets, rows)
         return self.complete(self.histories.past_of(np.array([row])), targets)
 
     def sample(self) -> Batch:
-        """A batch of one row, which shows the fields and their shapes."""
-        row = self.store.train_rows[:1]
-        return self.candidates(row[0], row)
+        """Returns a batch of one row, which shows the fields and their shapes."""
+        rows = self.store.train_rows[:1]
+        return self.candidates(rows[0], rows)
 
     def for_scoring(
         self, histories: EventHistories, spans: Spans, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        """A batch, and each target's row in it. There is a span for each target, or one for all."""
-        past = histories.past_in(spans, targets.times[: len(spans.users)])
-        return self.complete(past, targets), slice(None)
+        """Returns a batch of targets whose histories may come from another log than the store.
+
+        Args:
+            histories: The histories that the spans point into.
+            spans: One history for each target, or a single one that serves all of them.
+            targets: The coded targets.
+
+        Returns:
+            The batch, and the index that picks each target's row out of it. A subclass may reorder
+            and pad the rows.
+        """
+        history = histories.past_in(spans, targets.times[: len(spans.users)])
+        return self.complete(history, targets), slice(None)
 
     def targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
+        """Reads the targets' codes: the item's fields at `item_rows`, and all others at `rows`."""
         store = self.store
-        codes = {
-            name: store.target_codes(
-                name, item_rows if name in self.fields.item else rows, training
-            )
-            for name in store.schema.fields
-        }
+        codes = {}
+        for field in store.schema.fields:
+            source_rows = item_rows if field in self.fields.item else rows
+            codes[field] = store.target_codes(field, source_rows, training)
+
+        position_bias = store.schema.position_bias
         if not self._reads_positions:
-            codes |= {name: np.full_like(codes[name], UNKNOWN) for name in store.schema.top_codes}
-        elif bias := store.schema.position_bias:
-            codes[DISPLAY_POSITION] = bias.codes(store["shown"].take(rows))[:, None]
+            # Positions that are ordinary features become unknown, which `complete` puts at the top.
+            for field in store.schema.top_codes:
+                codes[field] = np.full_like(codes[field], UNKNOWN)
+        elif position_bias:
+            assert store.display_positions is not None
+            positions = store.display_positions.take(rows)
+            codes[DISPLAY_POSITION] = position_bias.codes(positions)[:, None]
         return Targets(codes, store.items.take(item_rows), store.times.take(rows))
 
     def with_pairs(self, targets: Targets, rows: np.ndarray) -> Targets:
-        """For targets of the store's own rows."""
+        """Adds the pair features to targets whose users and times are those of the store's rows."""
         if not self.pair_features:
             return targets
         return self.paired(targets, self.pairs_of(rows, targets.items))
 
     def pairs_of(self, rows: np.ndarray, items: np.ndarray) -> Pairs:
-        users, times = (self.store[name].take(rows) for name in ("user", "time"))
-        located = Located(self.store, items)
-        return Pairs(located, users, self.histories.stops_of(rows), times, located)
+        """Pairs each item with the user, the time and the history of one of the store's rows."""
+        users = self.store.users.take(rows)
+        times = self.store.times.take(rows)
+        stops = self.histories.stops_of(rows)
+        # One store holds both these users' histories and everyone's events.
+        located_items = Located(self.store, items)
+        return Pairs(located_items, users, stops, times, located_items)
 
     def paired(self, targets: Targets, pairs: Pairs) -> Targets:
+        """Adds the pair features of these (user, item) pairs to their targets."""
         values = {feature.field: feature.values(pairs) for feature in self.pair_features}
         return targets._replace(codes=targets.codes | values)
 
-    def complete(self, past: Past, targets: Targets) -> Batch:
-        """Hides the target's action, adds the derived features, and zeroes the padding.
-
-        A target without a position is put at the top.
-        """
-        unknown = np.full_like(targets.codes["item"], UNKNOWN)
-        target = targets.codes | {"action": unknown}
-        if self.store.schema.position_bias:
-            target.setdefault(DISPLAY_POSITION, unknown)
-        for name, top in self.store.schema.top_codes.items():
-            target[name] = np.where(target[name] == UNKNOWN, top, target[name])
-        history = {name: (codes.T * past.mask.T).T for name, codes in past.codes.items()}
-        for name in self.store.list_fields.intersection(history):
-            width = max(history[name].shape[2], target[name].shape[1])
-            history[name], target[name] = (
-                widened(history[name], width),
-                widened(target[name], width),
-            )
+    def complete(self, history: Past, targets: Targets) -> Batch:
+        """Finishes a batch: it fills in defaults, zeroes the padding and adds derived features."""
+        target_codes = self._with_target_defaults(targets.codes)
+        # Transposing lets the mask [B, L] broadcast over codes of [B, L] and of [B, L, K] alike.
+        history_codes = {
+            field: (codes.T * history.mask.T).T for field, codes in history.codes.items()
+        }
+        # The target becomes one more token of the sequence, so its lists need the same width.
+        for field in self.store.list_fields.intersection(history_codes):
+            width = max(history_codes[field].shape[2], target_codes[field].shape[1])
+            history_codes[field] = widened(history_codes[field], width)
+            target_codes[field] = widened(target_codes[field], width)
         return self.fields.with_derived(
-            past._replace(codes=history), targets._replace(codes=target)
+            history._replace(codes=history_codes), targets._replace(codes=target_codes)
         )
+
+    def _with_target_defaults(self, codes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Hides each target's action, and puts a target without a display position at the top."""
+        schema = self.store.schema
+        unknown = np.full_like(codes["item"], UNKNOWN)
+        codes = codes | {"action": unknown}  # The action would give the label away.
+        if schema.position_bias:
+            codes.setdefault(DISPLAY_POSITION, unknown)
+        for field, top_code in schema.top_codes.items():
+            codes[field] = np.where(codes[field] == UNKNOWN, top_code, codes[field])
+        return codes
 
 
 def widened(lists: np.ndarray, width: int) -> np.ndarray:
-    return np.pad(lists, [(0, 0)] * (lists.ndim - 1) + [(0, width - lists.shape[-1])])
+    """Pads the last axis on the right with zeros, up to this width."""
+    no_padding = [(0, 0)] * (lists.ndim - 1)
+    return np.pad(lists, [*no_padding, (0, width - lists.shape[-1])])

@@ -1,10 +1,9 @@
-"""A prepared log, ready to be read in batches."""
+"""A dataset is a prepared log with its splits and its training stream."""
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from bst_jax.core.batch import Batch, Supervision
+from bst_jax.core.chunks import map_in_chunks, row_chunks, row_numbers
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
@@ -14,39 +13,63 @@ from bst_jax.settings import TrainSettings
 
 
 class Dataset:
+    """A `Dataset` is a prepared log that can be read in batches. `load_dataset` returns one.
+
+    Args:
+        batcher: The batcher of the log.
+        train: The training settings.
+        make_stream: It builds the model's training stream from the training split and the batcher.
+
+    Attributes:
+        splits: The `Split` for each of "train", "valid" and "test".
+        stream: It gives the training batch of any step.
+        batch_size: The number of rows in a batch.
+    """
+
     def __init__(
         self,
         batcher: Batcher,
         train: TrainSettings,
-        stream_of: Callable[[Split, Batcher], TrainingStream],
+        make_stream: Callable[[Split, Batcher], TrainingStream],
     ) -> None:
-        self.batcher, self.store, self.data = batcher, batcher.store, batcher.data
-        only_new = train.init_rows == "new" and bool(self.store.schema.earlier_rows)
+        self.batcher = batcher
+        self.store = batcher.store
+        self.data = batcher.data
+        # An update can skip the rows that the run it starts from has trained on.
+        only_new_rows = train.init_rows == "new" and bool(self.store.schema.earlier_rows)
         self.splits = {
-            name: Split(batcher, name, only_new and name == "train")
+            name: Split(batcher, name, only_new=only_new_rows and name == "train")
             for name in self.store.schema.splits
         }
-        if not self.store.column("label", self.splits["train"].events).any():
+        self._require_positive_training_row()
+        self.stream = make_stream(self.splits["train"], batcher)
+        self.batch_size = self.stream.batch_size
+
+    def batches(self, split: str = "train", epoch: int = 0) -> Iterator[tuple[Batch, Supervision]]:
+        """Yields one pass over `train`, `valid` or `test`, as NumPy arrays.
+
+        Training batches are those that `bst_jax.main` trains on in that epoch: shuffled, all of one
+        size, and with some ids replaced by unknown. The others come in order, and the last one may
+        be short.
+        """
+        if split not in self.splits:
+            raise UserError(f"split cannot be {split!r}. Use one of: {', '.join(self.splits)}.")
+        if split == "train":
+            first_step = epoch * self.stream.steps_per_epoch
+            for step in range(first_step, first_step + self.stream.steps_per_epoch):
+                yield self.stream.batches(step, 1)
+            return
+        held_out = self.splits[split]
+        for chunk in row_chunks(len(held_out), self.batch_size):
+            examples = held_out.take(row_numbers(chunk))
+            yield self.batcher.gather(examples), held_out.supervision(examples)
+
+    def _require_positive_training_row(self) -> None:
+        """Refuses an update whose new training rows hold no positive to learn from."""
+        labels = map_in_chunks(self.store.labels.take, self.splits["train"].events)
+        if not labels.any():
             raise UserError(
                 "No positive training row is new to train.init_from, which has trained up to "
                 f"{describe(self.store.schema.trained_until or 0)} UTC. Give a log with more newer "
                 "events, move data.split later, or set train.init_rows=all."
             )
-        self.stream = stream_of(self.splits["train"], batcher)
-        self.batch_size = self.stream.batch_size
-
-    def batches(self, split: str = "train", epoch: int = 0) -> Iterator[tuple[Batch, Supervision]]:
-        """One pass over `train`, `valid` or `test`, as NumPy arrays.
-
-        Training batches are those that `bst_jax.main` trains on in that epoch: shuffled, all of one
-        size, and with some ids replaced by unknown. The others come in order, and may end short.
-        """
-        if split not in self.splits:
-            raise UserError(f"split cannot be {split!r}. Use one of: {', '.join(self.splits)}.")
-        rows, steps = self.splits[split], self.stream.steps_per_epoch
-        if split == "train":
-            yield from (self.stream.batches(epoch * steps + step, 1) for step in range(steps))
-            return
-        for start in range(0, len(rows), self.batch_size):
-            examples = rows.take(np.arange(start, min(start + self.batch_size, len(rows))))
-            yield self.batcher.gather(examples), rows.supervision(examples)

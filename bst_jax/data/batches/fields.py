@@ -1,8 +1,10 @@
-"""The fields of a batch: the store's, and those that derived features add to them."""
+"""A *field* is one named array of integer codes in a batch, such as "item" or "gap".
+
+Some fields are stored with the events, and derived features compute the others from those.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,65 +13,111 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.store.events import EventStore
 
+# A derived field with one of these roles has a code for each event of the history too.
+_ROLES_IN_HISTORY = ("token", "position", "raw")
+
 
 class Fields:
+    """`Fields` know the stored and the derived fields of a batch, and compute the derived ones.
+
+    Attributes:
+        item: The stored fields that describe the item.
+        user: The stored fields that describe the user.
+        by_feature: The fields that each derived feature adds.
+        derived: The same derived fields, by name.
+    """
+
     def __init__(self, store: EventStore, derived: Sequence[DerivedFeature]) -> None:
         self._store = store
-        self.item, self.user = (store.schema.fields_of(scope) for scope in ("item", "user"))
+        self.item = store.schema.fields_of("item")
+        self.user = store.schema.fields_of("user")
         self.by_feature = {feature: feature.fields() for feature in derived}
         self.derived: dict[str, Field] = {}
-        for field in (field for fields in self.by_feature.values() for field in fields):
-            if store.has(field.name) or field.name in self.derived:
-                raise UserError(f"A derived feature's field cannot be named {field.name!r} too.")
-            self.derived[field.name] = field
+        for fields in self.by_feature.values():
+            for field in fields:
+                if store.has(field.name) or field.name in self.derived:
+                    raise UserError(
+                        f"A derived feature's field cannot be named {field.name!r} too."
+                    )
+                self.derived[field.name] = field
 
     def table_rows(self, field: str) -> int:
-        return self.derived[field].rows if field in self.derived else self._store.table_rows(field)
+        """Returns the number of rows of the field's embedding table."""
+        if field in self.derived:
+            return self.derived[field].rows
+        return self._store.table_rows(field)
 
     def first_table_rows(self, field: str) -> int:
-        """In the first of a line of runs that train on. It decides scales and widths for all."""
-        derived, first = self.derived.get(field), self._store.schema.generations[0]
-        if derived and derived.role == "cross" and derived.parts:
-            return min(derived.rows, FIRST_CODE + math.prod(first[part] for part in derived.parts))
-        return derived.rows if derived else first[field]
+        """Returns the number of rows that the field's table had before any update of the model.
+
+        An update continues from an earlier run's weights, and its tables grow with the new ids.
+        Their widths and scales must stay the same, so those follow from the first run's sizes.
+        """
+        original_rows = self._store.schema.generations[0]
+        derived = self.derived.get(field)
+        if derived is None:
+            return original_rows[field]
+        if derived.role == "cross" and derived.parts:
+            combinations = math.prod(original_rows[part] for part in derived.parts)
+            return min(derived.rows, FIRST_CODE + combinations)
+        return derived.rows
 
     def blank_targets(
         self, codes: dict[str, np.ndarray], items: np.ndarray, time: np.ndarray
     ) -> Targets:
-        """Targets of one time, which have no value in the fields that `codes` lacks."""
-        store, count = self._store, len(items)
+        """Returns targets at one time, with missing values in every stored field not in `codes`."""
+        store = self._store
+        count = len(items)
         blank = {field: np.full((count, 1), UNKNOWN, np.int32) for field in store.schema.fields}
-        for feature in (feature for feature in store.features if feature.holds_lists):
-            lists = store.field_lists(feature.field)
-            blank[feature.field] = np.zeros((count, lists.shape[1]), lists.dtype)
-            blank[feature.field][:, 0] = 0 if feature.is_vector else feature.code_of_empty_list
+        for feature in store.features:
+            if not feature.holds_lists:
+                continue
+            stored_lists = store.field_lists(feature.field)
+            empty_lists = np.zeros((count, stored_lists.shape[1]), stored_lists.dtype)
+            if not feature.is_vector:
+                empty_lists[:, 0] = feature.code_of_empty_list
+            blank[feature.field] = empty_lists
         return Targets(blank | codes, items, np.repeat(time, count))
 
-    def with_derived(self, past: Past, targets: Targets) -> Batch:
-        history, target = dict(past.codes), dict(targets.codes)
+    def with_derived(self, history: Past, targets: Targets) -> Batch:
+        """Returns the batch of the stored fields and of those that the derived features compute."""
+        history_codes = dict(history.codes)
+        target_codes = dict(targets.codes)
         for feature, fields in self.by_feature.items():
-            own, earlier = feature.target_codes(targets, past), feature.history_codes(past)
+            derived_for_targets = feature.target_codes(targets, history)
+            derived_for_history = feature.history_codes(history)
             for field in fields:
                 name = field.name
-                codes = _checked(feature.target_codes, field, own.get(name))
-                target[name] = codes.reshape(len(targets.items), -1)
-                if field.role in ("token", "position", "raw"):
-                    history[name] = _checked(
-                        feature.history_codes, field, earlier.get(name), past.mask
-                    )
-                    if target[name].shape[1] > 1:
-                        raise UserError(f"The token field {name!r} needs one code for each row.")
-        return Batch(history, target, past.mask)
+                codes = _checked_codes(derived_for_targets, field, feature, "target_codes")
+                target_codes[name] = codes.reshape(len(targets.items), -1)
+                if field.role not in _ROLES_IN_HISTORY:
+                    continue
+                history_codes[name] = _checked_codes(
+                    derived_for_history, field, feature, "history_codes", history.mask
+                )
+                if target_codes[name].shape[1] > 1:
+                    raise UserError(f"The token field {name!r} needs one code for each row.")
+        return Batch(history_codes, target_codes, history.mask)
 
 
-def _checked(
-    method: Any, field: Field, codes: np.ndarray | None, mask: np.ndarray | bool = True
+def _checked_codes(
+    codes_by_field: dict[str, np.ndarray],
+    field: Field,
+    feature: DerivedFeature,
+    method_name: str,
+    mask: np.ndarray | bool = True,
 ) -> np.ndarray:
-    """The codes, with padding zeroed. A code past its table would silently read another row."""
-    if codes is not None and (codes := np.asarray(codes) * mask).dtype.kind in "iu":  # noqa: SIM102
-        if codes.min() >= 0 and codes.max() < field.rows:
+    """Returns a field's codes from what a feature's method returned, with the padding zeroed.
+
+    The codes are checked here, since on a device a code beyond its table would silently read
+    another row.
+    """
+    codes = codes_by_field.get(field.name)
+    if codes is not None:
+        codes = np.asarray(codes) * mask
+        if codes.dtype.kind in "iu" and codes.min() >= 0 and codes.max() < field.rows:
             return codes.astype(np.int32, copy=False)
     raise UserError(
-        f"{type(method.__self__).__name__}.{method.__name__} must give the field {field.name!r} "
+        f"{type(feature).__name__}.{method_name} must give the field {field.name!r} "
         f"integer codes from 0 to {field.rows - 1}."
     )

@@ -1,13 +1,21 @@
-"""Where an example's past comes from: its user's earlier events, or lists that came with it."""
+"""These classes find each example's history: the sequence of events that the encoder reads.
+
+`EventHistories` take it from the user's earlier events in the log. `ReadyMadeHistories` are for
+logs in which each row brings its history as a list of items.
+
+Two terms come from `data/store/pasts.py`. A user's *past* is all of their events, in the order in
+which they became known. An example may see that past up to its *stop*, which is the first row that
+it must not know. Its history is the latest few events before the stop, as a `Past` of arrays.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
-from bst_jax.core.chunks import CHUNK_ROWS
+from bst_jax.core.chunks import CHUNK_ROWS, row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
@@ -17,45 +25,68 @@ from bst_jax.settings import DataSettings
 
 
 class Histories(ABC):
-    """They hold `context` more events than `data.max_history`, each with the token's `fields`."""
+    """`Histories` return the history of any row of a store.
+
+    Args:
+        store: The log.
+        data: The settings, of which `max_history` is the number of events that a target attends to.
+        tokens: The fields that describe an event of a history.
+        context: The number of older events to include beyond `max_history`. In the timeline model,
+            the attended events depend on these.
+
+    Attributes:
+        pasts: The store's events in the order in which they became known. Stops and the rows of a
+            history point into it. Unless events are delayed, it is the store itself.
+        length: The number of events in a padded history.
+        in_file_order: Whether an event sees those of its timestamp that precede it in the file.
+        fields: The `tokens`, in the store's order.
+    """
 
     timed = True  # whether the events have times
-    positive_only = False  # whether only positive events enter
+    positive_only = False  # whether only positive events and behaviour enter a history
     columns: tuple[str, ...] = ()  # the roles of the columns in which a row brings its history
 
     def __init__(
         self, store: EventStore, data: DataSettings, tokens: set[str], context: int
     ) -> None:
-        self.store, self.data, self.context = store, data, context
-        self.pasts = pasts_of(store)  # Stops and the rows of a history are places in these.
+        self.store = store
+        self.data = data
+        self.context = context
+        self.pasts = pasts_of(store)
         self.length = data.max_history + context
-        # The rows of a request never see each other.
+        # The rows of a request never see each other, whatever the setting says.
         self.in_file_order = data.same_time == "file_order" and not store.schema.has_requests
         self.fields = [field for field in (*store.schema.fields, IDENTITY) if field in tokens]
 
     @abstractmethod
-    def past_of(self, rows: np.ndarray, training: bool = False) -> Past: ...
+    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+        """Returns the history of each of these rows of the store, padded on the left."""
 
     @abstractmethod
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
-        """The number of events in each `attended` history."""
+        """Returns the number of events in each row's history, without the context."""
 
     @abstractmethod
     def of_events(self, remedy: str) -> "EventHistories":
-        """For work that needs each user's past at any time. `remedy` goes into a refusal."""
+        """Returns these histories if they consist of events, and otherwise raises a `UserError`.
+
+        Args:
+            remedy: The sentence with which that error's message ends.
+        """
 
     def attended(self, rows: np.ndarray) -> Past:
-        """These rows' histories without the context."""
+        """Returns these rows' histories without the context."""
         return self.past_of(rows).latest(self.data.max_history)
 
     def stops_of(self, rows: np.ndarray) -> np.ndarray:
-        """A user's past ends at a stop, which is the first row of `pasts` that it lacks."""
-        if self.pasts is not self.store:
-            # Where labels take time, no row knows another of its instant, even in file order.
-            users = self.store.users.take(rows)
-            return self.pasts.stops_before(users, self.store.times.take(rows))
-        store, stops = self.store, rows.astype(np.int64)
+        """Returns each row's stop: the first row of `pasts` that its history must not include."""
+        store = self.store
+        if self.pasts is not store:
+            # Where labels arrive late, no row knows another of its timestamp, even in file order.
+            return self.pasts.stops_before(store.users.take(rows), store.times.take(rows))
+        stops = rows.astype(np.int64)
         if not self.in_file_order:
+            # Only a row with the timestamp of the row before it needs a search.
             times = store.times.take(rows)
             tied = np.flatnonzero(store.times.take(rows - 1) == times)
             stops[tied] = store.stops_before(store.users.take(rows[tied]), times[tied])
@@ -65,87 +96,140 @@ class Histories(ABC):
 def histories_in(
     store: EventStore, data: DataSettings, context: int = 0, further_tokens: Iterable[str] = ()
 ) -> Histories:
-    tokens = {"item", "action", *further_tokens, *(f.field for f in store.features if f.in_token)}
+    """Returns the kind of histories that a log has, with the fields that describe their events.
+
+    Args:
+        store: The log.
+        data: The settings.
+        context: See `Histories`.
+        further_tokens: Fields that the model needs for each event, beyond the usual ones.
+    """
+    tokens = {"item", "action", *further_tokens}
+    tokens |= {feature.field for feature in store.features if feature.in_token}
     if store.schema.ready_made:
         return ReadyMadeHistories(store, data, tokens - {"action", IDENTITY})
-    if data.history == "auto" and store.schema.shows_lists:  # where, or at what price, it was shown
-        tokens |= {f.field for f in store.features if f.scope != "user" and not f.holds_lists}
-    if _wants_positives(store, data) and not store.schema.behaviour_events:
+    if data.history == "auto" and store.schema.shows_lists:
+        # A click also keeps its circumstances, such as where or at what price the item was shown.
+        for feature in store.features:
+            if feature.scope != "user" and not feature.holds_lists:
+                tokens.add(feature.field)
+    if _wants_only_positives(store, data) and not store.schema.behaviour_events:
         tokens.remove("action")
     return EventHistories(store, data, tokens, context)
 
 
-def _wants_positives(store: EventStore, data: DataSettings) -> bool:
-    """In a log of requests, the rows that were only shown would drown the clicks."""
+def _wants_only_positives(store: EventStore, data: DataSettings) -> bool:
+    """Returns whether `data.history` keeps the negative examples out of the histories.
+
+    That is the default in a log of requests, where the unclicked rows would drown the clicks.
+    """
     return data.history == "positive" or (data.history == "auto" and store.schema.shows_lists)
 
 
 class Spans(NamedTuple):
-    """Where histories lie in the sequence of all the events that may enter one."""
+    """`Spans` locate histories without reading them: each covers `length` events before `stop`.
 
-    users: np.ndarray  # The user −1 has no past.
+    They index the sequence of all the events that may enter a history. That is all the rows of
+    `Histories.pasts`, or its `positive_rows` if the histories are `positive_only`.
+    """
+
+    users: np.ndarray  # −1 stands for a user whom the log lacks, and whose history is empty
     stop: np.ndarray
     length: np.ndarray
 
+    def select(self, indices: np.ndarray) -> "Spans":
+        """Returns the spans at these indices."""
+        return Spans(self.users[indices], self.stop[indices], self.length[indices])
+
 
 class EventHistories(Histories):
-    @property
-    def positive_only(self) -> bool:  # type: ignore[override]
-        return self.store.labelled and _wants_positives(self.store, self.data)
+    """In these histories, a row sees the latest earlier events of its user.
+
+    A history is found in three steps: from rows to `Spans`, from spans to the rows of their events,
+    and from those rows to codes. Windows and serving enter at the later steps.
+    """
+
+    def __init__(
+        self, store: EventStore, data: DataSettings, tokens: set[str], context: int
+    ) -> None:
+        super().__init__(store, data, tokens, context)
+        self.positive_only = store.labelled and _wants_only_positives(store, data)
 
     def of_events(self, remedy: str) -> "EventHistories":
+        """Returns these histories, which do consist of events."""
         return self
 
     def over(self, store: EventStore) -> "EventHistories":
-        """Those of another log, which is in this one's codes."""
-        return EventHistories(store, self.data, {*self.fields}, self.context)
+        """Returns the same kind of histories for another log that uses this one's codes."""
+        return EventHistories(store, self.data, set(self.fields), self.context)
 
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+        """Returns the history of each of these rows of the store, padded on the left."""
         return self.past_in(self.spans_of(rows), self.store.times.take(rows), training)
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the number of events in each row's history, without the context."""
         return np.minimum(self.spans_of(rows).length, self.data.max_history)
 
-    def past_in(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
-        return self.past_at(*self.rows_in(spans), times[:, None], training)
+    def spans_of(self, rows: np.ndarray) -> Spans:
+        """Locates the history of each of these rows of the store."""
+        return self.spans_until(self.store.users.take(rows), self.stops_of(rows))
 
-    def past_at(self, rows: np.ndarray, mask: np.ndarray, now: Any, training: bool) -> Past:
-        """These events, coded, with their gaps to `now`."""
+    def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
+        """Locates each user's latest events before a stop, which is a row of `pasts`."""
+        pasts = self.pasts
+        valid_users = np.maximum(users, 0)
+        if self.positive_only:
+            starts = pasts.positive_offsets.take(valid_users)
+            ends = pasts.positive_offsets.take(valid_users + 1)
+            stops = first_not_below(pasts.positive_rows, starts, ends, stops)
+        else:
+            starts = pasts.user_offsets.take(valid_users)
+        lengths = np.minimum(stops - starts, self.length)
+        return Spans(users, stops, np.where(users < 0, 0, lengths))
+
+    def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the spans' rows of `pasts` as [B, length], padded on the left, and their mask."""
+        events_back = np.arange(self.length, 0, -1)
+        mask = events_back <= spans.length[:, None]
+        return self.rows_at(spans.stop[:, None] - events_back, mask), mask
+
+    def rows_at(self, indices: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Turns indices of the kind that `Spans` hold into rows of `pasts`.
+
+        Where the mask is False, the result is some valid row.
+        """
+        indices = indices * mask
+        if self.positive_only and mask.any():
+            # Each later `take` would otherwise convert these rows to its own index type.
+            return self.pasts.positive_rows.take(indices).astype(np.intp)
+        return indices
+
+    def past_in(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
+        """Reads the histories at these spans, for targets at these times."""
+        rows, mask = self.rows_in(spans)
+        return self.past_at(rows, mask, times[:, None], training)
+
+    def past_at(
+        self, rows: np.ndarray, mask: np.ndarray, target_times: np.ndarray, training: bool
+    ) -> Past:
+        """Reads the codes and times of these rows of `pasts`, with their gaps to `target_times`."""
         codes = {field: self.pasts.codes(field, rows, training) for field in self.fields}
-        times = self.pasts["time"].take(rows)
-        gaps = now - times
+        times = self.pasts.times.take(rows)
+        gaps = target_times - times
         gaps *= mask
         times *= mask
         return Past(codes, mask, gaps, times)
 
-    def spans_of(self, rows: np.ndarray) -> Spans:
-        return self.spans_until(self.store.users.take(rows), self.stops_of(rows))
-
-    def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
-        """The latest events of each past."""
-        store = self.pasts
-        known = np.maximum(users, 0)
-        start = store.user_offsets.take(known)
-        if self.positive_only:
-            start, end = (store.positive_offsets.take(known + i) for i in (0, 1))
-            stops = first_not_below(store.positive_rows, start, end, stops)
-        return Spans(users, stops, np.where(users < 0, 0, np.minimum(stops - start, self.length)))
-
-    def rows_in(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of `pasts`, padded on the left, and their mask."""
-        back = np.arange(self.length, 0, -1)
-        mask = back <= spans.length[:, None]
-        return self.rows_at(spans.stop[:, None] - back, mask), mask
-
-    def rows_at(self, places: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        places = places * mask
-        if self.positive_only and mask.any():
-            return self.pasts["positive_rows"].take(places).astype(np.intp)  # as `take` wants them
-        return places
-
 
 class ReadyMadeHistories(Histories):
-    """Lists of items and perhaps categories. The token's other fields are unknown in them."""
+    """These histories came with their rows, as lists of items and perhaps of categories.
+
+    Their events have no times, and the other fields of an event are unknown.
+
+    Attributes:
+        listed: The fields for which the log has such lists.
+    """
 
     timed = False
 
@@ -155,19 +239,30 @@ class ReadyMadeHistories(Histories):
         self.columns = tuple(f"{field}_history" for field in self.listed)
 
     def of_events(self, remedy: str) -> EventHistories:
+        """Raises a `UserError` that ends with the remedy."""
         raise UserError(f"This log has ready-made histories in place of events. {remedy}")
 
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
-        lists = {f: self.store[f"past_{f}"].reshape(-1, self.length)[rows] for f in self.listed}
-        return self.past_in(lists)
+        """Returns the history of each of these rows of the store, padded on the left."""
+        return self.past_in({field: self._stored_lists(field)[rows] for field in self.listed})
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
-        items = self.store["past_item"].reshape(-1, self.length)
-        parts = np.array_split(rows, len(rows) * self.length // CHUNK_ROWS + 1)
-        return np.concatenate([(items[own] != PADDING).sum(1) for own in parts])
+        """Returns the number of items in each row's list."""
+        items = self._stored_lists("item")
+        lengths = np.zeros(len(rows), np.int64)
+        for chunk in row_chunks(len(rows), max(CHUNK_ROWS // self.length, 1)):
+            lengths[chunk] = (items[rows[chunk]] != PADDING).sum(1)
+        return lengths
 
     def past_in(self, lists: dict[str, np.ndarray]) -> Past:
-        codes = {field: np.full_like(lists["item"], UNKNOWN) for field in self.fields} | lists
-        codes = {f: x[..., None] if f in self.store.list_fields else x for f, x in codes.items()}
-        zeros = np.zeros(lists["item"].shape, np.int64)
-        return Past(codes, lists["item"] != PADDING, zeros, zeros)
+        """Makes histories of coded lists, which are [B, length] for each `listed` field."""
+        items = lists["item"]
+        codes = {field: np.full_like(items, UNKNOWN) for field in self.fields} | lists
+        for field in self.store.list_fields.intersection(codes):
+            codes[field] = codes[field][..., None]  # Each event has a list of one value.
+        no_times = np.zeros(items.shape, np.int64)
+        return Past(codes, mask=items != PADDING, gaps=no_times, times=no_times)
+
+    def _stored_lists(self, field: str) -> np.ndarray:
+        """Returns a listed field's codes for every row of the store, as [rows, length]."""
+        return self.store.field_values(f"past_{field}").reshape(-1, self.length)

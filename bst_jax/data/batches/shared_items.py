@@ -1,6 +1,12 @@
-"""The items that all the baskets of a step are told from, and which of them a basket has itself."""
+"""This file samples the items that all the baskets of a step share as negatives in their softmax.
 
-from typing import Any
+A shared item may also be one of a basket's personal items, which are its contents and its user's
+history (see `BasketGatherer`). The basket must then skip it, or it would count twice.
+`PersonalItemMarks` finds these cases on the host, and `unmarked` reads them on the device.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,86 +14,169 @@ from bst_jax.core.batch import Array
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import first_not_below
 
-_BITS = 32
+_WORD_BITS = 32
 
 
 class SharedItems:
-    """Draws `size` training items, none twice, with chances that rise with their popularity."""
+    """This sampler draws `size` distinct training items, and prefers the popular ones.
+
+    An item's probability of being drawn is proportional to the square root of its events, but at
+    most 1. The draw is systematic: the probabilities are laid end to end, and the items that lie at
+    a random offset plus 0, 1, 2, ... are taken.
+    """
 
     def __init__(self, events_by_item: np.ndarray, size: int) -> None:
-        self.size, self._chances = size, np.ones(max(len(events_by_item), size))
-        self._items = len(events_by_item)
-        if self._items > size:
-            weights = np.sqrt(events_by_item)
-            # The heaviest are always drawn, and the others share the remaining places.
-            falling = np.sort(weights)[::-1]
-            factors = (size - np.arange(size)) / np.cumsum(falling[::-1])[::-1][:size]
-            self._chances = np.minimum(
-                weights * factors[np.argmax(factors * falling[:size] <= 1)], 1
-            )
-        self._ends = np.cumsum(self._chances)
+        self.size = size
+        self._catalogue_size = len(events_by_item)
+        if self._catalogue_size > size:
+            self._probabilities = _inclusion_probabilities(np.sqrt(events_by_item), size)
+        else:  # Every item is drawn, and the entries beyond the catalogue are padding.
+            self._probabilities = np.ones(size)
+        self._cumulative = np.cumsum(self._probabilities)
 
     def draw(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each offset from 0 to 1: ascending items, and how many items each stands for."""
-        marks = offsets[:, None] + np.arange(self.size)
-        drawn = np.minimum(self._ends.searchsorted(marks, "right"), len(self._ends) - 1)
-        return np.minimum(drawn, self._items - 1), (drawn < self._items) / self._chances[drawn]
+        """Draws one sample for each random offset from 0 to below 1.
+
+        Returns:
+            The items as [offsets, size], ascending in each row, and how many items each stands
+            for. Padding repeats the last item, and stands for none.
+        """
+        points = offsets[:, None] + np.arange(self.size)
+        drawn = np.minimum(
+            self._cumulative.searchsorted(points, "right"), len(self._cumulative) - 1
+        )
+        counts = np.where(drawn < self._catalogue_size, 1 / self._probabilities[drawn], 0)
+        return np.minimum(drawn, self._catalogue_size - 1), counts
 
 
-class OwnMarks:
-    """A bit for each basket and shared item of its step: whether its own items stand for that one.
+def _inclusion_probabilities(weights: np.ndarray, size: int) -> np.ndarray:
+    """Returns min(factor * weight, 1) for each weight, where the factor makes the sum `size`."""
+    descending = np.sort(weights)[::-1]
+    # If the k heaviest items are always drawn, the others share the size − k remaining draws.
+    remaining_draws = size - np.arange(size)
+    remaining_weight = np.cumsum(descending[::-1])[::-1][:size]
+    factors = remaining_draws / remaining_weight
+    # The right k is the first at which the next heaviest item needs no probability above 1.
+    always_drawn = np.argmax(factors * descending[:size] <= 1)
+    return np.minimum(weights * factors[always_drawn], 1)
 
-    Of W words in a row, item s has the bit s // W of word s % W, which a device unpacks quickly.
+
+class _Bits(NamedTuple):
+    """These are the bits of the (basket, item) pairs whose item is shared in the basket's step."""
+
+    pairs: np.ndarray  # the indices of those pairs
+    words: np.ndarray  # the word that holds each one's bit
+    masks: np.ndarray  # a word in which only that bit is set
+
+
+class PersonalItemMarks:
+    """This class sets a bit for each shared item that is also one of a basket's personal items.
+
+    A basket has W words of 32 bits. Shared item s has bit s // W of word s % W, which is a layout
+    that a device unpacks quickly.
+
+    Args:
+        shared: The shared items of some steps as [steps, S], ascending in each row.
+        baskets: The number of baskets in all of those steps together.
     """
 
     def __init__(self, shared: np.ndarray, baskets: int) -> None:
-        self._shared, self._size = shared, shared.shape[1]
-        self._keys = (np.arange(len(shared))[:, None] << 32 | shared).ravel()
-        self._steps = np.arange(baskets) // (baskets // len(shared))
-        self._words = -(-self._size // _BITS)
+        steps, self._items_per_step = shared.shape
+        self._shared = shared
+        self._sorted_keys = _step_item_keys(np.arange(steps)[:, None], shared).ravel()
+        self._step_by_basket = np.arange(baskets) // (baskets // steps)
+        self._words = math.ceil(self._items_per_step / _WORD_BITS)
 
-    def of(
+    def compute(
         self, repeats: Repeats, users: np.ndarray, stops: np.ndarray, contents: np.ndarray
     ) -> np.ndarray:
-        """For the items of the baskets' pasts, and for their `contents` [B, K]."""
-        marks = self._of_pasts(repeats, users, stops)
-        baskets, places = np.nonzero(np.diff(contents, prepend=-1))
-        found, words, bits = self._bits(baskets, contents[baskets, places])
-        np.bitwise_or.at(marks, (baskets[found], words), bits)
+        """Returns the marks, as [B, W] words.
+
+        Args:
+            repeats: The events of the baskets' users.
+            users: The user of each basket.
+            stops: The row at which each basket's history ends.
+            contents: The baskets' items as [B, K], where padding repeats the item before it.
+        """
+        marks = self._mark_histories(repeats, users, stops)
+        baskets, items = _without_padding(contents)
+        bits = self._find_bits(baskets, items)
+        np.bitwise_or.at(marks, (baskets[bits.pairs], bits.words), bits.masks)
         return marks
 
-    def _of_pasts(self, repeats: Repeats, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """In a run of baskets with one user and step, each past holds the one before it."""
-        goes_on = (np.diff(users) == 0) & (np.diff(self._steps) == 0) & (np.diff(stops) >= 0)
-        edges = np.flatnonzero(np.r_[True, ~goes_on, True])
-        lasts = edges[1:] - 1
-        # Short pasts are looked up among the shared items, and the shared items in long pasts.
-        is_long = repeats.count_distinct(users[lasts], stops[lasts]) > self._size
-        short, long = np.flatnonzero(~is_long), np.flatnonzero(is_long)
-        owners, had = repeats.distinct(users[lasts[short]], stops[lasts[short]])
-        shared = self._shared[self._steps[lasts[long]]]
-        askers, places = np.nonzero(np.diff(shared, prepend=-1))
-        runs, items = np.r_[short[owners], long[askers]], np.r_[had, shared[askers, places]]
-        found, words, bits = self._bits(lasts[runs], items)
-        runs, items = runs[found], items[found]
-        first_rows = repeats.first_rows(users[lasts[runs]], items)
-        start, end = edges[runs], edges[runs + 1]
-        # A bit is added at the first basket whose past has its item, and taken off after the run.
+    def _mark_histories(self, repeats: Repeats, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns the marks for the items in each basket's history.
+
+        A *run* is a sequence of baskets with one user and one step, in which each history contains
+        the one before it. So only the last history of a run is searched, and an item's bit is set
+        from the first basket that knows the item to the end of the run.
+        """
+        continues_run = np.diff(users) == 0
+        continues_run &= np.diff(self._step_by_basket) == 0
+        continues_run &= np.diff(stops) >= 0
+        run_edges = np.flatnonzero(np.r_[True, ~continues_run, True])
+        last_baskets = run_edges[1:] - 1
+
+        runs, items = self._items_to_check(repeats, users, stops, last_baskets)
+        bits = self._find_bits(last_baskets[runs], items)
+        runs = runs[bits.pairs]
+        items = items[bits.pairs]
+
+        # An item that the user never had has a first row after every stop, so it marks nothing.
+        first_rows = repeats.first_rows(users[last_baskets[runs]], items)
+        run_ends = run_edges[runs + 1]
+        first_baskets = first_not_below(stops, run_edges[runs], run_ends, first_rows + 1)
+
+        # A running sum over the baskets switches each bit on, and off again after the run.
         changes = np.zeros((self._words, len(users) + 1), np.uint32)
-        np.add.at(changes, (words, first_not_below(stops, start, end, first_rows + 1)), bits)
-        np.subtract.at(changes, (words, end), bits)
+        np.add.at(changes, (bits.words, first_baskets), bits.masks)
+        np.subtract.at(changes, (bits.words, run_ends), bits.masks)
         return changes[:, :-1].cumsum(1, np.uint32).T
 
-    def _bits(self, baskets: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Which of these items are shared in their basket's step, and those ones' word and bit."""
-        wanted = self._steps[baskets] << 32 | items
-        places = self._keys.searchsorted(wanted)
-        found = np.flatnonzero(self._keys.take(places, mode="clip") == wanted)
-        shifts, words = np.divmod(places[found] % self._size, self._words)
-        return found, words, (1 << shifts).astype(np.uint32)
+    def _items_to_check(
+        self, repeats: Repeats, users: np.ndarray, stops: np.ndarray, last_baskets: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns (run, item) pairs that include every item that is both shared and in the history.
+
+        Each run lists the smaller of the two sets, so a long history costs no more than S pairs.
+        """
+        run_users = users[last_baskets]
+        run_stops = stops[last_baskets]
+        is_long = repeats.count_distinct(run_users, run_stops) > self._items_per_step
+
+        short_runs = np.flatnonzero(~is_long)
+        short_ids, history_items = repeats.distinct(run_users[short_runs], run_stops[short_runs])
+
+        long_runs = np.flatnonzero(is_long)
+        long_steps = self._step_by_basket[last_baskets[long_runs]]
+        long_ids, shared_items = _without_padding(self._shared[long_steps])
+
+        runs = np.concatenate([short_runs[short_ids], long_runs[long_ids]])
+        return runs, np.concatenate([history_items, shared_items])
+
+    def _find_bits(self, baskets: np.ndarray, items: np.ndarray) -> _Bits:
+        """Looks each item up among the shared items of its basket's step."""
+        keys = _step_item_keys(self._step_by_basket[baskets], items)
+        indices = self._sorted_keys.searchsorted(keys)
+        pairs = np.flatnonzero(self._sorted_keys.take(indices, mode="clip") == keys)
+        index_in_step = indices[pairs] % self._items_per_step
+        bit_numbers, words = np.divmod(index_in_step, self._words)
+        return _Bits(pairs, words, masks=(1 << bit_numbers).astype(np.uint32))
+
+
+def _step_item_keys(steps: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Returns one integer for each pair, which sorts by the step and then by the item."""
+    return (steps << 32) | items
+
+
+def _without_padding(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the row and the value of each entry that does not repeat the one to its left."""
+    rows, columns = np.nonzero(np.diff(items, prepend=-1))
+    return rows, items[rows, columns]
 
 
 def unmarked(marks_BW: Array, size: int) -> Any:
-    """[B, size]: False where `OwnMarks` has a bit."""
-    bits_B32W = marks_BW[:, None] >> np.arange(_BITS, dtype=np.uint32)[:, None] & 1
+    """Unpacks `PersonalItemMarks` into a mask [B, size] that is False where a bit is set."""
+    bit_numbers = np.arange(_WORD_BITS, dtype=np.uint32)[:, None]
+    bits_B32W = (marks_BW[:, None] >> bit_numbers) & 1
     return bits_B32W.reshape(len(marks_BW), -1)[:, :size] == 0

@@ -1,4 +1,8 @@
-"""The training batch of any step, as a function of the seed and the step alone."""
+"""A training stream gives the batch of any step, as a function of the seed and the step alone.
+
+So a resumed run needs no iterator state, threads can gather steps in any order, and each host can
+gather only its share of a batch. `stream_factories.py` builds the stream of each kind of model.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -7,82 +11,95 @@ from typing import Any, Self
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.core.threads import ahead
-from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.draws import IdDropout, shuffled
+from bst_jax.data.batches.gatherers import ScoringBatch
 from bst_jax.settings import TrainSettings
 
 MIN_BATCH_SIZE = 16
-SCORING_BATCHES = 2  # One scoring call takes this many training batches' worth of rows.
 
 
 class TrainingStream:
-    """A batch has `parts` that devices share out. Here they are its rows, each with its history."""
+    """A `TrainingStream` is an order of examples together with a way to gather them.
 
-    parts_key = "train.batch_size"
-    has_labels = True  # whether its batches come with a `Supervision`
-    # To gather: more would leave the processor's cache, and with fewer, threads queue for Python.
-    rows_at_once = 8192
+    Attributes:
+        order: It decides which examples each step takes.
+        gatherer: It makes a batch of those examples, with the help of the batcher.
+        parts: The number of units in a batch that devices share out: rows, packs or windows.
+        parts_key: The config key that sets `parts`.
+        batch_size: The number of examples in a batch, including padding.
+        rows_per_step: The mean number of examples in a batch, without padding.
+        steps_per_epoch: The number of steps that it takes to visit every example.
+        scoring_parts: The number of parts in a batch of `for_scoring`.
+        has_labels: Whether the training batches come with a `Supervision`.
+        rows_at_once: How many rows `batches` is best asked for in one call.
+    """
 
-    def __init__(
-        self, split: Split, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
-    ) -> None:
-        self._split, self._batcher, self._seed = split, batcher, seed
-        self._id_dropout_rate = train.id_dropout_rate
-        self.batch_size = self.parts = batch_size
-        self.rows_per_step: float = batch_size
-        self.steps_per_epoch = -(-len(split) // batch_size)
+    def __init__(self, order: Any, gatherer: Any, batcher: Any, *rest: Any) -> None:
+        if rest:  # These are the arguments of `row_stream`. Call that function.
+            from bst_jax.data.batches.stream_factories import row_stream
 
-    @property
-    def scoring_parts(self) -> int:
-        return SCORING_BATCHES * self.batch_size
+            stream: Any = row_stream(order, gatherer, batcher, *rest)
+            order, gatherer, batcher = stream.order, stream.gatherer, stream._batcher
+        self.order = order
+        self.gatherer = gatherer
+        self._batcher = batcher
 
-    def at_top(self) -> Self:
-        """A stream whose rows are all shown at the top position."""
-        own = copy.copy(self)
-        own._batcher = self._batcher.at_top()
-        return own
+        self.parts = order.parts
+        self.parts_key = order.parts_key
+        self.batch_size = order.parts * order.rows_per_part
+        self.rows_per_step = order.rows_per_step
+        self.steps_per_epoch = order.steps_per_epoch
+
+        self.scoring_parts = gatherer.scoring_parts
+        self.has_labels = gatherer.has_labels
+        self.rows_at_once = gatherer.rows_per_call
 
     def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
-        """`count` consecutive batches of one epoch, concatenated, with their labels.
+        """Returns some consecutive training batches, concatenated, and what the loss needs.
 
-        `share` picks the parts of each batch that this host trains on. An epoch's last batch is
-        filled up with parts of its first.
+        Args:
+            step: The first step, counted from the start of training.
+            count: The number of steps, which must all lie in one epoch.
+            share: The parts of each batch that this host trains on.
         """
-        (epoch, places, counters), size = self._places(step, count, share), len(self._split)
-        numbers = shuffled(places % size, size, "order", self._seed, epoch)
-        examples = self._split.take(numbers, self._seed, epoch)
-        dropout = IdDropout(self._id_dropout_rate, self._seed, counters)
-        return self._batcher.gather(examples, dropout), self._split.supervision(examples)
+        selection = self.order.select(step, count, share)
+        return self.gatherer.training_batch(self._batcher, selection)
 
     def for_scoring(
         self, split: Split, numbers: np.ndarray, share: slice
-    ) -> Iterator[tuple[Batch, np.ndarray]]:
-        """This host's share of batches of one shape, which hold these ascending examples in order.
+    ) -> Iterator[ScoringBatch]:
+        """Yields this host's share of batches of one shape, which hold some examples in order.
 
-        Each comes with a mask over the rows of all hosts, which is False where a row only fills up.
+        Each batch comes with a mask over the rows of all hosts, which is False at padding.
+
+        Args:
+            split: Any split of the log.
+            numbers: The examples of that split to score, in ascending order.
+            share: The parts of each batch, out of `scoring_parts`, that this host scores.
         """
-        size = self.scoring_parts
+        return self.gatherer.scoring_batches(self._batcher, split, numbers, share)
 
-        def gather(start: int) -> tuple[Batch, np.ndarray]:
-            places = start + np.arange(size)
-            examples = split.take(numbers.take(places[share], mode="clip"))
-            return self._batcher.gather(examples), places < len(numbers)
-
-        return (future.result() for future in ahead(gather, range(0, len(numbers), size)))
-
-    def _places(self, step: int, count: int, share: slice) -> tuple[int, np.ndarray, np.ndarray]:
-        """The epoch, and each part's place in it and in the whole of training."""
-        epoch, first = divmod(step, self.steps_per_epoch)
-        steps = first + np.arange(count)
-        places = (steps[:, None] * self.parts + np.arange(self.parts)[share]).ravel()
-        return epoch, places, places + epoch * self.steps_per_epoch * self.parts
+    def at_top(self) -> Self:
+        """Returns a copy whose batches treat every row as shown at the top of its list."""
+        stream = copy.copy(self)
+        stream._batcher = self._batcher.at_top()
+        return stream
 
 
 def fitted_batch_size(train: TrainSettings, rows: int, multiple: int) -> int:
-    """Halves the batch size on a small log, which would otherwise get a few steps only."""
-    size, steps = train.batch_size, train.min_epoch_steps
-    while size > MIN_BATCH_SIZE and size % (2 * multiple) == 0 and rows < size * steps:
+    """Returns the batch size, halved until an epoch has `train.min_epoch_steps` steps.
+
+    A small log would otherwise get only a few steps.
+
+    Args:
+        train: The training settings.
+        rows: The number of training examples.
+        multiple: The batch size stays a multiple of this.
+    """
+    size = train.batch_size
+    while rows < size * train.min_epoch_steps:
+        can_halve = size > MIN_BATCH_SIZE and size % (2 * multiple) == 0
+        if not can_halve:
+            break
         size //= 2
     return size

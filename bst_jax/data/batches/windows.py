@@ -1,9 +1,20 @@
-"""Packing examples into windows, each of which holds its examples' histories only once.
+"""A window holds the histories of several consecutive examples, with each event stored only once.
 
 Examples come in the order of user and time, so a history mostly repeats the one before it. A window
-takes consecutive examples for as long as they and their new events fit, whoever their users are.
+has a fixed number of *slots* for events, and a fixed number of *targets*, which are its examples.
+It takes consecutive examples for as long as they and their new events fit, whoever their users are.
+
+For example, take Ann's examples with the histories [a] and [a, b], and Bob's with [x]:
+
+    events in the slots    a    b    x    (padding)
+    user of each slot      Ann  Ann  Bob
+    stop of each target    1, 2 and 3
+
+A target sees the slots of its own user that lie before its stop. In the shapes, W is the number of
+windows, P the number of slots, and Q the number of targets.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -13,119 +24,134 @@ import numpy as np
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.histories import EventHistories, Spans
+from bst_jax.data.batches.packing import members, pack_starts
 from bst_jax.data.derived.interface import Past, Targets
 
-_SCORING_TARGETS = 64
+_SCORING_TARGETS = 64  # of a window that `WindowBatcher` makes, at most
 _SLOT_MULTIPLE = 16  # Rows of this length suit vector instructions.
+_SHRINK_FACTOR = 4  # See `fit_shape`.
 
 
 class WindowShape(NamedTuple):
+    """A `WindowShape` says how many examples and how many events a window has room for."""
+
     targets: int
     slots: int
 
     @classmethod
-    def holding(cls, targets: int, longest: int, per_event: float = 1) -> "WindowShape":
-        """Room for the longest history, and for the events that the further targets add."""
-        events = longest + int((targets - 1) // per_event)
-        return cls(targets, events + -events % _SLOT_MULTIPLE)
+    def holding(cls, targets: int, longest_history: int, examples_per_event: float = 1) -> Self:
+        """Returns a shape with slots for the longest history and what the later targets add."""
+        events = longest_history + int((targets - 1) // examples_per_event)
+        return cls(targets, slots=math.ceil(events / _SLOT_MULTIPLE) * _SLOT_MULTIPLE)
 
 
 def window_reach(spans: Spans, shape: WindowShape) -> np.ndarray:
-    """For a window that starts at each example, the first one that does not fit."""
-    needed, count = np.cumsum(_new_events(spans)), len(spans.stop)
-    # A window's first example brings its whole history.
-    fitting = np.searchsorted(needed, needed - spans.length + shape.slots, "right")
-    return np.minimum(fitting, np.arange(count) + shape.targets)
+    """Returns, for a window that starts at each example, the first example that does not fit."""
+    events_so_far = np.cumsum(_count_new_events(spans))
+    # A window's first example brings its whole history, and each later one only its new events.
+    free_slots = shape.slots - spans.length
+    reach_by_slots = np.searchsorted(events_so_far, events_so_far + free_slots, "right")
+    reach_by_targets = np.arange(len(spans.stop)) + shape.targets
+    return np.minimum(reach_by_slots, reach_by_targets)
 
 
-def pack_starts(reach: np.ndarray, requests: np.ndarray | None = None) -> np.ndarray:
-    """The first example of each pack. It ends at one of the `requests`' edges, if any fits."""
-    if requests is not None:
-        whole = requests[requests.searchsorted(reach, "right") - 1]
-        reach = np.where(whole > np.arange(len(reach)), whole, reach)
-    starts, start = [], 0
-    while start < len(reach):
-        starts.append(start)
-        start = reach[start]
-    return np.array(starts, np.int64)
-
-
-def fitted(
-    edges_for: Callable[[WindowShape], np.ndarray], shape: WindowShape
+def fit_shape(
+    edges_for_shape: Callable[[WindowShape], np.ndarray], shape: WindowShape
 ) -> tuple[WindowShape, np.ndarray]:
-    """A shape that is not mostly padding, and its edges: each window's start, and then the end.
+    """Quarters a shape's targets until at least a quarter of them are real examples.
 
     Where users have few examples each, the slots fill up long before the targets do.
+
+    Args:
+        edges_for_shape: It packs the examples into windows of a shape, and returns their edges.
+        shape: The shape to start from.
+
+    Returns:
+        The shape, and the edges for it.
     """
-    edges = edges_for(shape)
-    while shape.targets >= 4 and 4 * edges[-1] < shape.targets * (len(edges) - 1):
-        shape = shape._replace(targets=shape.targets // 4)
-        edges = edges_for(shape)
+    edges = edges_for_shape(shape)
+    while shape.targets >= _SHRINK_FACTOR:
+        examples = edges[-1]
+        padded_targets = shape.targets * (len(edges) - 1)
+        if examples * _SHRINK_FACTOR >= padded_targets:
+            break
+        shape = shape._replace(targets=shape.targets // _SHRINK_FACTOR)
+        edges = edges_for_shape(shape)
     return shape, edges
 
 
-def members(edges: np.ndarray, windows: np.ndarray, targets: int) -> tuple[np.ndarray, np.ndarray]:
-    """The examples of these windows as [W, Q], and which are real. The last fills up a window."""
-    numbers, stop = edges[windows, None] + np.arange(targets), edges[windows + 1, None]
-    return np.minimum(numbers, stop - 1), numbers < stop
-
-
 class Windows(NamedTuple):
-    past: Past  # [W, P], padded on the right
-    owners: np.ndarray  # the user of each slot
-    users: np.ndarray  # [W, Q]
-    stops: np.ndarray  # [W, Q]: the slot after each example's latest event
+    """`Windows` hold the events of W windows, and say which of them each target may see."""
+
+    past: Past  # [W, P]: the events, padded on the right
+    owners: np.ndarray  # [W, P]: the user of each slot
+    users: np.ndarray  # [W, Q]: the user of each target
+    stops: np.ndarray  # [W, Q]: the slot after each target's latest event
 
     @classmethod
-    def of(cls, events: EventHistories, spans: Spans, shape: WindowShape, training: bool) -> Self:
-        """`spans` are those of `members`, flattened."""
-        new = _new_events(spans)
-        new[:: shape.targets] = spans.length[:: shape.targets]
-        stops = np.cumsum(new.reshape(-1, shape.targets), 1)
-        mask = np.arange(shape.slots) < stops[:, -1:]
-        offsets, owners = np.zeros((2, *mask.shape), np.int64)
-        offsets[mask] = np.repeat(spans.stop - stops.ravel(), new)
-        owners[mask] = np.repeat(spans.users, new)
-        rows = events.rows_at(offsets + np.arange(shape.slots), mask)
-        users = spans.users.reshape(stops.shape)
-        past = events.past_at(rows, mask, events.pasts["time"].take(rows), training)  # no gaps
-        return cls(past, owners, users, stops)
+    def of(
+        cls, histories: EventHistories, spans: Spans, shape: WindowShape, training: bool
+    ) -> Self:
+        """Lays out the histories of W * Q examples, of which each Q in a row fit into a window."""
+        new_events = _count_new_events(spans)
+        new_events[:: shape.targets] = spans.length[:: shape.targets]  # A window starts empty.
+        stops_WQ = np.cumsum(new_events.reshape(-1, shape.targets), 1)
+        mask_WP = np.arange(shape.slots) < stops_WQ[:, -1:]
 
-    def marked(self, batch: Batch) -> Batch:
-        """The batch of this past, with the fields that say which slots each target may see."""
-        target = {WINDOW_USER: self.users, WINDOW_STOP: self.stops}
-        return Batch(
-            batch.history | {WINDOW_USER: self.owners.astype(np.int32)},
-            batch.target | {k: x.reshape(-1, 1).astype(np.int32) for k, x in target.items()},
-            batch.mask,
-        )
+        slot_users_WP = np.zeros(mask_WP.shape, np.int64)
+        slot_users_WP[mask_WP] = np.repeat(spans.users, new_events)
+        # An example's new events end at its stop both in the window and in the log, so they all
+        # have the same offset from their slot to their index in the log.
+        offsets_WP = np.zeros(mask_WP.shape, np.int64)
+        offsets_WP[mask_WP] = np.repeat(spans.stop - stops_WQ.ravel(), new_events)
+        rows_WP = histories.rows_at(offsets_WP + np.arange(shape.slots), mask_WP)
+
+        # An event serves many targets, so it has no one gap to its target. Its own time gives 0.
+        times_WP = histories.pasts.times.take(rows_WP)
+        past = histories.past_at(rows_WP, mask_WP, times_WP, training)
+        return cls(past, slot_users_WP, spans.users.reshape(stops_WQ.shape), stops_WQ)
+
+    def to_batch(self, batcher: Batcher, targets: Targets) -> Batch:
+        """Returns the batch of these windows, with the fields that say what each target sees."""
+        batch = batcher.complete(self.past, targets)
+        history = batch.history | {WINDOW_USER: self.owners.astype(np.int32)}
+        target = batch.target | {
+            WINDOW_USER: self.users.reshape(-1, 1).astype(np.int32),
+            WINDOW_STOP: self.stops.reshape(-1, 1).astype(np.int32),
+        }
+        return Batch(history, target, batch.mask)
 
 
 class WindowBatcher(Batcher):
-    """It packs the rows to score, in whatever order they come, into windows."""
+    """This batcher packs the rows that it is asked to score into windows, in whatever order."""
 
     def for_scoring(
         self, histories: EventHistories, spans: Spans, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        if len(spans.users) == 1:
+        """Returns a batch of windows, and the row of each target in it."""
+        if len(spans.users) == 1:  # All the targets share one history already.
             return super().for_scoring(histories, spans, targets)
+
         order = np.lexsort((spans.stop, spans.users))
-        in_order = Spans(*(x[order] for x in spans))
-        shape, edges = fitted(
-            lambda shape: np.append(pack_starts(window_reach(in_order, shape)), len(order)),
-            WindowShape.holding(_SCORING_TARGETS, histories.length),
-        )
-        places, real = members(edges, np.arange(len(edges) - 1), shape.targets)
-        sources = order[places.ravel()]
-        spans, targets = jax.tree.map(lambda x: x[sources], (spans, targets))
-        windows = Windows.of(histories, spans, shape, training=False)
-        batch = windows.marked(self.complete(windows.past, targets))
-        return batch, np.flatnonzero(real)[np.argsort(order)]
+        sorted_spans = spans.select(order)
+
+        def edges_for_shape(shape: WindowShape) -> np.ndarray:
+            return np.append(pack_starts(window_reach(sorted_spans, shape)), len(order))
+
+        largest_shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
+        shape, edges = fit_shape(edges_for_shape, largest_shape)
+        sorted_indices, is_real = members(edges, np.arange(len(edges) - 1), shape.targets)
+        indices = order[sorted_indices.ravel()]
+
+        windows = Windows.of(histories, spans.select(indices), shape, training=False)
+        padded_targets = jax.tree.map(lambda array: array[indices], targets)
+        rows_of_sorted_targets = np.flatnonzero(is_real)
+        return windows.to_batch(self, padded_targets), rows_of_sorted_targets[np.argsort(order)]
 
 
-def _new_events(spans: Spans) -> np.ndarray:
-    """How many events of each history the example before it lacks."""
-    new = spans.length.copy()
-    goes_on = np.diff(spans.users) == 0
-    np.minimum(new[1:], np.diff(spans.stop), out=new[1:], where=goes_on)
-    return new
+def _count_new_events(spans: Spans) -> np.ndarray:
+    """Returns how many events of each example's history the example before it lacks."""
+    counts = spans.length.copy()
+    has_same_user = np.diff(spans.users) == 0
+    np.minimum(counts[1:], np.diff(spans.stop), out=counts[1:], where=has_same_user)
+    return counts

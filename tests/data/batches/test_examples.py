@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.stream import TrainingStream
+from bst_jax.data.batches.stream_factories import row_stream
 from bst_jax.data.derived.positions import gap_codes
 from bst_jax.data.draws import first_not_below, shuffled
 from bst_jax.data.store import indexes
@@ -35,7 +35,7 @@ def config_of(folder, events, overrides=None):
 
 def stream_of(config, seed=0):
     batcher = batcher_of(config)
-    return TrainingStream(Split(batcher, "train"), batcher, 32, config.train, seed)
+    return row_stream(Split(batcher, "train"), batcher, 32, config.train, seed)
 
 
 def pairs_of(store, examples):

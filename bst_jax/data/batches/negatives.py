@@ -1,0 +1,153 @@
+"""A log without labels holds only positives, so its negatives are sampled.
+
+A negative copies a positive event's user, time and context, and replaces the item. `Split` decides
+how many negatives an event gets, and asks a `NegativeSampler` for their items.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bst_jax.core.chunks import map_in_chunks, row_chunks
+from bst_jax.data.draws import first_not_below, random_bits, ranges
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.splits import SPLITS
+from bst_jax.settings import DataSettings
+
+_REJECTION_ATTEMPTS = 16
+
+
+class NegativeSampler(Protocol):
+    """A `NegativeSampler` chooses the items of one split's negatives."""
+
+    def has_no_negatives(self, rows: np.ndarray) -> np.ndarray:
+        """Returns, for each of these events of the store, whether no item can be its negative."""
+
+    def draw(self, rows: np.ndarray, counters: np.ndarray, *salt: object) -> np.ndarray:
+        """Returns the item of each negative, as its number in the store.
+
+        An item may depend only on its own row, its own counter and the salt. Then every host draws
+        the same negatives, and so does a resumed run.
+
+        Args:
+            rows: The positive event of each negative.
+            counters: A number for each negative that is unique within the split.
+            salt: The seed and the epoch in training. In evaluation it is empty.
+        """
+
+
+class _Exclusions(NamedTuple):
+    """These are the items that some events must not get as negatives.
+
+    Events that exclude the same items form a group, so that a basket is listed only once. Item i
+    is excluded for event e if `bases[e] + i` is among the keys.
+    """
+
+    bases: np.ndarray  # for each event: its group's number times the number of items
+    keys: np.ndarray  # sorted and distinct
+
+
+class RandomNegatives:
+    """This sampler draws items uniformly or by popularity, as `data.negatives` says.
+
+    An event excludes the items of its basket, which are those that its user had at the same time.
+    Under `data.repeat_negatives=False` it excludes all of its user's items. In the training split
+    only training events exclude anything, since a held-out event must not affect training.
+
+    An excluded item is drawn again a few times. After that, the draw is uniform over the items that
+    are not excluded.
+    """
+
+    def __init__(self, store: EventStore, data: DataSettings, split: str) -> None:
+        self._store = store
+        self._data = data
+        self._split = split
+        item_field = store.schema.fields["item"]
+        self._item_count = item_field.in_training if split == "train" else item_field.distinct
+        # A uniform draw that excludes all of a user's items goes straight to the exact method.
+        tries_rejection = data.repeat_negatives or data.negatives == "popular"
+        self._rejection_attempts = _REJECTION_ATTEMPTS if tries_rejection else 0
+
+    def has_no_negatives(self, rows: np.ndarray) -> np.ndarray:
+        """Returns, for each of these events, whether it excludes every item."""
+        store = self._store
+        # That can only happen to a user who has at least as many events as there are items.
+        has_enough_events = np.diff(store.user_offsets) >= self._item_count
+        excludes_all = map_in_chunks(
+            lambda chunk_rows: has_enough_events.take(store.users.take(chunk_rows)), rows
+        )
+        suspects = np.flatnonzero(excludes_all)
+        for chunk in row_chunks(len(suspects)):
+            indices = suspects[chunk]
+            bases, keys = self._exclusions(rows[indices])
+            start, stop = keys.searchsorted([bases, bases + self._item_count])
+            excludes_all[indices] = stop - start == self._item_count
+        return excludes_all
+
+    def draw(self, rows: np.ndarray, counters: np.ndarray, *salt: object) -> np.ndarray:
+        """Returns an item that is not excluded, for each of these events."""
+        bases, keys = self._exclusions(rows)
+        items = np.empty(len(rows), np.int64)
+        pending = np.arange(len(rows))
+        for attempt in range(self._rejection_attempts):
+            bits = random_bits(counters[pending], "negatives", self._split, attempt, *salt)
+            items[pending] = self._propose(bits)
+            proposed_keys = bases[pending] + items[pending]
+            is_excluded = keys.take(keys.searchsorted(proposed_keys), mode="clip") == proposed_keys
+            pending = pending[is_excluded]
+            if not len(pending):
+                return items
+        bits = random_bits(counters[pending], "negatives", self._split, *salt)
+        items[pending] = self._draw_allowed(_Exclusions(bases[pending], keys), bits)
+        return items
+
+    def _propose(self, bits: np.ndarray) -> np.ndarray:
+        """Turns random bits into items, without regard to the exclusions."""
+        if self._data.negatives == "uniform":
+            return (bits % np.uint64(self._item_count)).astype(np.int64)
+        # The item of a random event is an item that is drawn by its popularity.
+        store = self._store
+        if self._split == "train":
+            return store.items.take(store.train_rows[bits % np.uint64(len(store.train_rows))])
+        # Held-out splits draw from all events. Otherwise a new item would always be a positive.
+        return store.items[bits % np.uint64(len(store.items))]
+
+    def _draw_allowed(self, exclusions: _Exclusions, bits: np.ndarray) -> np.ndarray:
+        """Turns random bits into a uniform choice among the items that each event allows.
+
+        It draws a rank among the allowed items, and adds the excluded items that lie below. If the
+        items 1 and 2 are excluded, the ranks 0, 1 and 2 stand for the items 0, 3 and 4.
+        """
+        bases, keys = exclusions
+        excluded_items = keys % self._item_count
+        excluded_below = np.arange(len(keys)) - keys.searchsorted(keys - excluded_items)
+        allowed_below = excluded_items - excluded_below
+
+        start, stop = keys.searchsorted([bases, bases + self._item_count])
+        allowed_count = (self._item_count - (stop - start)).astype(np.uint64)
+        ranks = (bits % allowed_count).astype(np.int64)
+        skipped = first_not_below(allowed_below, start, stop, ranks + 1) - start
+        return ranks + skipped
+
+    def _exclusions(self, rows: np.ndarray) -> _Exclusions:
+        """Returns the items that these events exclude."""
+        store = self._store
+        users = store.users.take(rows)
+        if self._data.repeat_negatives:
+            times = store.times.take(rows)
+            start = store.stops_before(users, times)
+            stop = store.stops_before(users, times + 1)
+        else:
+            start = store.user_offsets.take(users)
+            stop = store.user_offsets.take(users + 1)
+
+        _, first_members, groups = np.unique(start, return_index=True, return_inverse=True)
+        group_ids, events = ranges(start[first_members], stop[first_members])
+        excludes = ~store.is_behaviour(events)
+        if self._split == "train":
+            excludes &= store.split_numbers.take(events) == SPLITS.index("train")
+
+        keys = (group_ids * self._item_count + store.items.take(events))[excludes]
+        keys.sort()
+        is_distinct = np.diff(keys, prepend=-1) > 0
+        return _Exclusions(groups * self._item_count, keys[is_distinct])

@@ -1,0 +1,177 @@
+"""An order decides which examples each training step takes. It never reads their features.
+
+A batch consists of *parts*, which are the units that hosts and devices share out. A part is a
+single row in `ShuffledRows`, and a pack of consecutive examples (see `packing.py`) in
+`ShuffledPacks`. An order keeps no state, so any step can be asked for at any time.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bst_jax.core.errors import UserError
+from bst_jax.data.batches.packing import members
+from bst_jax.data.draws import shuffled
+from bst_jax.data.store.events import EventStore
+from bst_jax.settings import TrainSettings
+
+# A pack grows so that it can hold whole requests, within these limits.
+_ALWAYS_WHOLE_ROWS = 256  # It grows for any request of up to this many rows.
+_MAX_WHOLE_ROWS = 1024  # It never grows beyond this, since a window's memory is quadratic.
+_IGNORED_REQUEST_SHARE = 0.01  # Between the two, it ignores this share of the longest requests.
+
+
+class Selection(NamedTuple):
+    """A `Selection` holds the examples that an order picked for some consecutive steps."""
+
+    epoch: int
+    steps: np.ndarray  # the steps, counted from the start of training
+    share: slice  # the parts of each step that were asked for
+    numbers: np.ndarray  # [rows]: the number of each row's example, part after part
+    # [parts]: each part's index in the whole of training. Random draws are keyed by it, so they
+    # do not depend on how the parts are shared out.
+    counters: np.ndarray
+    weights: np.ndarray | None = None  # [rows]: 0 at padding; None if the order never pads
+    request_starts: np.ndarray | None = None  # [rows]: see `RequestSupervision.starts`
+
+
+class Order(Protocol):
+    """An `Order` assigns examples to training steps."""
+
+    parts: int  # the number of parts in a batch
+    parts_key: str  # the config key that sets that number, for error messages
+    rows_per_part: int  # including padding
+    rows_per_step: float  # the mean number of examples in a batch, without padding
+    steps_per_epoch: int
+
+    def select(self, step: int, count: int, share: slice) -> Selection:
+        """Returns the `share` of the parts of `count` steps from `step` on, all of one epoch."""
+
+
+class ShuffledRows:
+    """This order visits single examples, in a new random permutation for each epoch."""
+
+    parts_key = "train.batch_size"
+    rows_per_part = 1
+
+    def __init__(self, examples: int, batch_size: int, seed: int) -> None:
+        self.parts = batch_size
+        self.rows_per_step: float = batch_size
+        self._shuffle = _EpochShuffle(examples, batch_size, seed)
+        self.steps_per_epoch = self._shuffle.steps_per_epoch
+
+    def select(self, step: int, count: int, share: slice) -> Selection:
+        """Returns the `share` of the rows of `count` steps from `step` on."""
+        return self._shuffle.select(step, count, share)
+
+
+class ShuffledPacks:
+    """This order visits the same packs in each epoch, in a new random permutation.
+
+    A pack is never divided among devices. So if the packs hold whole requests, a loss can compare
+    the rows of a request on any number of devices. The windows of the timeline and next-item
+    models are packs too, which end where their events fill the window.
+
+    Args:
+        edges: The first example of each pack, followed by the number of examples.
+        pack_size: The number of rows to which each pack is padded.
+        packs_per_step: The number of packs in a batch.
+        seed: The run's seed.
+        request_edges: The edges of the requests, if the loss needs to know where they start.
+    """
+
+    parts_key = "train.batch_windows"
+
+    def __init__(
+        self,
+        edges: np.ndarray,
+        pack_size: int,
+        packs_per_step: int,
+        seed: int,
+        request_edges: np.ndarray | None = None,
+    ) -> None:
+        self.edges = edges
+        self.parts = packs_per_step
+        self.rows_per_part = pack_size
+        self._request_edges = request_edges
+        examples = int(edges[-1])
+        packs = len(edges) - 1
+        self.rows_per_step = examples * packs_per_step / packs
+        self._shuffle = _EpochShuffle(packs, packs_per_step, seed)
+        self.steps_per_epoch = self._shuffle.steps_per_epoch
+
+    def select(self, step: int, count: int, share: slice) -> Selection:
+        """Returns the `share` of the packs of `count` steps from `step` on."""
+        packs = self._shuffle.select(step, count, share)
+        numbers, is_real = members(self.edges, packs.numbers, self.rows_per_part)
+        numbers = numbers.ravel()
+        is_real = is_real.ravel()
+        # Real rows make up for the padding, so that the mean weight over an epoch is 1.
+        batch_size = self.parts * self.rows_per_part
+        weights = is_real * np.float32(batch_size / self.rows_per_step)
+        request_starts = self._request_starts(numbers, is_real)
+        return packs._replace(numbers=numbers, weights=weights, request_starts=request_starts)
+
+    def _request_starts(self, numbers: np.ndarray, is_real: np.ndarray) -> np.ndarray | None:
+        """Marks the first row of each request. A row of padding counts as a request by itself."""
+        edges = self._request_edges
+        if edges is None:
+            return None
+        starts = edges.take(edges.searchsorted(numbers)) == numbers
+        starts |= ~is_real
+        starts[:: self.rows_per_part] = True  # A request that was cut starts anew in each pack.
+        return starts
+
+
+class _EpochShuffle:
+    """This deals `size` things out to steps, in a random permutation that depends on the epoch.
+
+    An epoch's last step is filled up with things from its first.
+    """
+
+    def __init__(self, size: int, per_step: int, seed: int) -> None:
+        self._size = size
+        self._per_step = per_step
+        self._seed = seed
+        self.steps_per_epoch = math.ceil(size / per_step)
+
+    def select(self, step: int, count: int, share: slice) -> Selection:
+        """Returns a selection whose `numbers` are those of the things."""
+        steps = step + np.arange(count)
+        counters = (steps[:, None] * self._per_step + np.arange(self._per_step)[share]).ravel()
+        epoch = step // self.steps_per_epoch
+        positions_in_epoch = counters - epoch * self.steps_per_epoch * self._per_step
+        numbers = shuffled(positions_in_epoch % self._size, self._size, "order", self._seed, epoch)
+        return Selection(epoch, steps, share, numbers, counters)
+
+
+def compares_requests(store: EventStore, train: TrainSettings) -> bool:
+    """Returns whether the loss compares the rows of a request, which must then stay together."""
+    return bool(train.request_weight) and store.schema.shows_lists
+
+
+def choose_pack_size(
+    batch_size: int, train: TrainSettings, request_edges: np.ndarray | None = None
+) -> int:
+    """Returns the rows of a pack: its share of the batch, or more if whole requests need it."""
+    packs = train.batch_windows
+    size, remainder = divmod(batch_size, packs)
+    if remainder:
+        raise UserError(
+            f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
+            f"{packs}. Use {(size + 1) * packs}, or change the number of windows."
+        )
+    if request_edges is None:
+        return size
+    return max(size, _longest_whole_request(np.diff(request_edges), train.batch_size))
+
+
+def _longest_whole_request(sizes: np.ndarray, batch_size: int) -> int:
+    """Returns the number of rows that a pack grows to, for requests of these sizes.
+
+    Every pack of every step has that size, so a few long requests must not set it.
+    """
+    usual_size = int(np.quantile(sizes, 1 - _IGNORED_REQUEST_SHARE, method="higher"))
+    limit = max(_ALWAYS_WHOLE_ROWS, min(usual_size, batch_size, _MAX_WHOLE_ROWS))
+    return int(sizes[sizes <= limit].max(initial=0))
