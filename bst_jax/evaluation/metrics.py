@@ -144,6 +144,16 @@ def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
         )
 
 
+def is_custom_row_metric(name: str) -> bool:
+    return ":" in name and not is_list_metric(name)
+
+
+def custom_row_metric(
+    name: str, labels: np.ndarray, logits: np.ndarray, users: np.ndarray
+) -> float:
+    return own_row_metric(name, labels, logits, users)[name]
+
+
 def own_row_metric(name: str, labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
     """Its value by its name, if `name` is a row metric of the user's own."""
     if ":" not in name or is_list_metric(name):

@@ -1,52 +1,68 @@
-"""Setting the scores' level on validation, since a softmax over each request leaves it loose."""
+"""After training, this module shifts the model's logits so that its mean score is the click rate.
 
+A softmax over each request does not change when a constant is added to all logits. So a model that
+trains with one is only loosely calibrated. It has a parameter, LEVEL, that is added to the main
+logit and that training leaves alone. This module fits it on the validation split.
+"""
+
+import jax
 import numpy as np
 
+from bst_jax.core.chunks import map_in_chunks
 from bst_jax.data.batches.examples import Split
 from bst_jax.evaluation.row_metrics import weighted_calibration
 from bst_jax.model.click_model import LEVEL
 from bst_jax.training import devices
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
-_LARGEST_SHIFT = 50.0
-_SMALLEST_SHIFT = 1e-4
-_MOST_ROUNDS = 8
-_added = devices.on_each_device(lambda level, shift: level + shift)
+_MAX_SHIFT = 50.0
+_NEGLIGIBLE_SHIFT = 1e-4
+_MAX_ROUNDS = 8
+_add_on_devices = jax.pmap(lambda level, shift: level + shift, devices.AXIS)
 
 
 def calibrated(
     trainer: Trainer, params: Params, logits: np.ndarray | None
 ) -> tuple[Params, np.ndarray]:
-    """The weights whose mean score on validation is its mean label, and their logits there.
+    """Returns parameters whose mean score on validation is the mean label, and their logits there.
 
-    Pass the `logits` of these `params` if they are known. The level belongs to the appeal, so it
-    moves the logits of lower positions by less than itself, and may take a few rounds to find.
+    LEVEL is added before the discount for an item's display position. So it moves the logits of
+    lower positions by less than itself, and the fit may take a few rounds.
+
+    Args:
+        trainer: It scores the validation split.
+        params: The trained parameters.
+        logits: Their logits on the validation split, or None if those are not known.
     """
     valid = trainer.dataset.splits["valid"]
-    logits = trainer.score(params, valid) if logits is None else logits
-    for _ in range(_MOST_ROUNDS):
+    if logits is None:
+        logits = trainer.score(params, valid)
+    for _ in range(_MAX_ROUNDS):
         shift = _calibrating_shift(valid, logits[:, 0])
-        if abs(shift) < _SMALLEST_SHIFT:
+        if abs(shift) < _NEGLIGIBLE_SHIFT:
             break
-        level = _added(params["network"][LEVEL], devices.for_each_device(np.float32(shift)))
-        params = params | {"network": params["network"] | {LEVEL: level}}
+        network = params["network"]
+        level = _add_on_devices(network[LEVEL], devices.for_each_device(np.float32(shift)))
+        params = params | {"network": network | {LEVEL: level}}
         logits = trainer.score(params, valid)
     return params, logits
 
 
 def _calibrating_shift(split: Split, logits: np.ndarray) -> float:
-    """What the main label's logits lack for the mean score to be the split's mean label."""
+    """Returns the s with Σ weight · sigmoid(logit + s) = Σ weight · label, or 0 if none exists."""
     from scipy.optimize import brentq  # Few runs need it, and it is slow to import.
 
-    examples, store = split.all(), split.store
-    labels, weights = next(iter(split.outcomes(examples).values())), np.broadcast_to(1, len(split))
-    if store.schema.weighted:
-        weights = store.column("weight", examples.rows)
+    examples = split.all()
+    main_labels = next(iter(split.outcomes(examples).values()))
+    weights = np.broadcast_to(1, len(split))
+    if split.store.schema.weighted and split.store.weights is not None:
+        weights = map_in_chunks(split.store.weights.take, examples.rows)
 
-    def excess(shift: float) -> float:
-        return (weighted_calibration(labels, logits, weights, shift) or 1) - 1
+    def overshoot(shift: float) -> float:
+        calibration = weighted_calibration(main_labels, logits, weights, shift)
+        return calibration - 1 if calibration else 0.0
 
-    if not excess(-_LARGEST_SHIFT) < 0 < excess(_LARGEST_SHIFT):
+    if not overshoot(-_MAX_SHIFT) < 0 < overshoot(_MAX_SHIFT):
         return 0.0
-    return brentq(excess, -_LARGEST_SHIFT, _LARGEST_SHIFT)
+    return brentq(overshoot, -_MAX_SHIFT, _MAX_SHIFT)

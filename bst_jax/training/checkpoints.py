@@ -1,4 +1,8 @@
-"""Orbax checkpoints. They hold whole arrays by name, so they open on any number of devices.
+"""This module writes and reads checkpoints, with Orbax.
+
+A checkpoint is a folder of whole arrays by name, so it opens on any number of devices. It holds a
+digest of each of its files, which tells whether it is damaged. Training names each by its step. An
+argument named `split` says which arrays are split over the devices (see `devices.py`).
 
 Orbax's retention and save policies belong to its Checkpointer, which publishes a checkpoint before
 its digests could be added, and whose timed saves make the hosts agree at every step. So this module
@@ -21,9 +25,13 @@ from bst_jax.core.files import damaged, first_damaged, write_digests
 from bst_jax.training import devices, hosts
 
 logger = logging.getLogger(__name__)
-KEEP = 2
-_SECOND_STAGE = "second_stage.npz"
-_FIRST_IN_CHAIN = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
+
+CHECKPOINTS_TO_KEEP = 2
+_SECOND_STAGE_FILE = "second_stage.npz"
+# Adam's or Adagrad's state is the entry 0 of an Optax chain. Stored names leave that index out.
+_CHAIN_INDEX = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
+_UNFINISHED_NAME = re.compile(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?")
+_DISK_FULL = re.compile(r"No space left on device|File too large|Disk quota exceeded")
 
 
 def save(
@@ -33,108 +41,151 @@ def save(
     notes: dict | None = None,
     second_stage: dict | None = None,
 ) -> None:
-    """Writes `path` atomically, with a digest of each file."""
+    """Writes a checkpoint atomically. All hosts must call it.
+
+    Args:
+        path: The checkpoint's folder. It appears only once it is complete.
+        stacked: A tree of arrays that are stacked by device.
+        split: For each of those arrays, whether it is split over the devices.
+        notes: JSON values to store beside the arrays.
+        second_stage: The NumPy arrays of a model that re-ranks the network's items, by name.
+    """
     partial = path.absolute().with_name(f"{path.name}.partial")
     arrays = by_name(devices.unstack(stacked, split))
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        with _saving_context():
+            ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
+        if hosts.is_lead():
+            if second_stage:
+                np.savez(partial / _SECOND_STAGE_FILE, **second_stage)
+            write_digests(partial)
+            shutil.rmtree(path, ignore_errors=True)
+            partial.rename(path)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        remove_unfinished(path.parent)
+        disk_full = _DISK_FULL.search(str(error))
+        cause = disk_full[0] if disk_full else str(error)[:300]
+        raise UserError(
+            f"Cannot write {path}: {cause}. Earlier checkpoints are intact. Free some disk space, "
+            "and the same command goes on from the last one."
+        ) from None
+    # A host that ended before this point would abort the first host's work.
+    hosts.wait_for_all(f"saved {path.name}")
+
+
+def _saving_context() -> ocp.Context:
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
     # Loading needs neither the sharding file nor the array metadata. After a failed save, their
     # background writers would outlast the clean-up or print tracebacks.
     context.array.saving.enable_write_sharding_file = False
     context.array.saving.array_metadata_store = None
-    try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        with context:
-            ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
-        if hosts.is_lead():
-            if second_stage:
-                np.savez(partial / _SECOND_STAGE, **second_stage)
-            write_digests(partial)
-            shutil.rmtree(path, ignore_errors=True)
-            partial.rename(path)
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        remove_unfinished(path.parent)
-        cause = re.search(r"No space left on device|File too large|Disk quota exceeded", str(error))
-        raise UserError(
-            f"Cannot write {path}: {cause[0] if cause else str(error)[:300]}. Earlier checkpoints "
-            "are intact. Free some disk space, and the same command goes on from the last one."
-        ) from None
-    hosts.wait_for_all(f"saved {path.name}")  # A host that left now would abort the lead's work.
+    return context
 
 
 def refuse_unusable_path(folder: Path) -> None:
-    """TensorStore takes a backslash for a slash, and would write to another folder."""
+    """Refuses a path with a backslash, which TensorStore would take for a slash."""
     if any("\\" in name for name in folder.absolute().parts[1:]):
         raise UserError(f"{folder.absolute()} holds a backslash. Give a folder without one.")
 
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
-    """The tree of these shapes, stacked by device, and the notes that were saved with it."""
-    tree = _load(path, devices.unstacked_shapes(shapes, split), split)
+    """Returns a checkpoint's tree of these shapes, stacked by device, and the notes beside it."""
+    tree = _load_tree(path, devices.unstacked_shapes(shapes, split), split)
     notes = ocp.metadata(path.absolute()).custom_metadata
-    return devices.stack(devices.as_it_is, split, tree), notes
+    return devices.stack(devices.identity, split, tree), notes
 
 
 def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
+    """Returns a checkpoint's tree of these shapes on the first device, if no file is damaged."""
     refuse_unusable_path(path.parent)
-    if file := first_damaged(path):
+    damaged_file = first_damaged(path)
+    if damaged_file:
         raise damaged(
-            file,
+            damaged_file,
             "Copy it again, or repeat the run's training command, which rebuilds it from the last "
             "checkpoint.",
         )
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    return _load(path, jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes), split)
+    sharded_shapes = jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
+    return _load_tree(path, sharded_shapes, split)
 
 
 def arrays_in(path: Path) -> dict[str, np.ndarray]:
-    """A checkpoint's arrays by name, on the host."""
+    """Returns all of a checkpoint's arrays by name, on the host."""
     stored = ocp.metadata(path.absolute()).metadata
-    return ocp.load(path.absolute(), {k: np.empty(x.shape, x.dtype) for k, x in stored.items()})
+    templates = {name: np.empty(array.shape, array.dtype) for name, array in stored.items()}
+    return ocp.load(path.absolute(), templates)
 
 
 def second_stage_in(path: Path) -> dict[str, np.ndarray]:
-    if not (path / _SECOND_STAGE).exists():
+    """Returns the arrays that were saved as `second_stage`, or {} if there were none."""
+    if not (path / _SECOND_STAGE_FILE).exists():
         return {}
-    with np.load(path / _SECOND_STAGE) as arrays:
+    with np.load(path / _SECOND_STAGE_FILE) as arrays:
         return dict(arrays)
 
 
+def by_name(tree: Any) -> dict[str, Any]:
+    """Returns a tree's arrays by their stored names: their paths, as in "tables-item-value"."""
+    arrays = {}
+    for path, array in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator="-")
+        arrays[_CHAIN_INDEX.sub("-moments-", name)] = array
+    return arrays
+
+
 def filled(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """Returns a tree of this structure with these arrays, which must hold all of its names."""
+    """Undoes `by_name`: it returns a tree like `tree`, with the `arrays` of the same names."""
     leaves = [arrays[name] for name in by_name(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _load(path: Path, placed_shapes: Any, split: Any) -> Any:
-    wanted = by_name(placed_shapes)
+def _load_tree(path: Path, sharded_shapes: Any, split: Any) -> Any:
+    """Returns a checkpoint's tree, with these shapes and shardings."""
+    wanted = by_name(sharded_shapes)
     _require_same_arrays(path, wanted, by_name(split))
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
     with context:
         arrays = ocp.load(path.absolute(), wanted)
-    return jax.tree.unflatten(jax.tree.structure(placed_shapes), [arrays[name] for name in wanted])
+    return filled(sharded_shapes, arrays)
 
 
-def _require_same_arrays(path: Path, wanted: dict[str, Any], split: dict[str, bool]) -> None:
-    """Orbax would pad or cut an array whose shape an edit to the model's code has changed."""
+def _require_same_arrays(path: Path, wanted: dict[str, Any], is_split: dict[str, bool]) -> None:
+    """Refuses a checkpoint whose arrays have other names or shapes than the wanted ones.
 
-    def shapes(arrays: dict[str, Any]) -> dict[str, tuple]:
-        # A split table's number of rows is padded to suit the number of devices.
-        return {name: array.shape[split.get(name, False) :] for name, array in arrays.items()}
+    Without this, Orbax would pad or cut an array whose shape an edit to the model has changed.
+    """
 
-    stored, expected = shapes(ocp.metadata(path.absolute()).metadata), shapes(wanted)
-    if odd := [name for name in stored | expected if stored.get(name) != expected.get(name)]:
-        raise UserError(
-            f"{path} does not fit the code of its model or optimizer: {odd[0]} was "
-            f"{stored.get(odd[0], 'absent')} and is now {expected.get(odd[0], 'absent')}. Restore "
-            "that code, or train in a new folder."
-        )
+    def comparable_shapes(arrays: dict[str, Any]) -> dict[str, tuple]:
+        # A split table's number of rows is left out, as it is padded to suit the device count.
+        return {
+            name: array.shape[1:] if is_split.get(name) else array.shape
+            for name, array in arrays.items()
+        }
+
+    stored = comparable_shapes(ocp.metadata(path.absolute()).metadata)
+    expected = comparable_shapes(wanted)
+    for name in stored | expected:
+        if stored.get(name) != expected.get(name):
+            raise UserError(
+                f"{path} does not fit the code of its model or optimizer: {name} was "
+                f"{stored.get(name, 'absent')} and is now {expected.get(name, 'absent')}. Restore "
+                "that code, or train in a new folder."
+            )
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """Returns the checkpoints in a folder, from the highest step to the lowest."""
+    paths = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name), reverse=True)
 
 
 def newest_intact(folder: Path) -> Path | None:
-    """The newest checkpoint that is not damaged. Damaged ones are removed, with a warning."""
+    """Returns the newest checkpoint that is not damaged. It removes newer ones, with a warning."""
     for path in newest_first(folder):
         if not first_damaged(path):
             return path
@@ -145,26 +196,13 @@ def newest_intact(folder: Path) -> Path | None:
 
 
 def remove_old(folder: Path) -> None:
-    for path in newest_first(folder)[KEEP:]:
+    """Removes all but the newest CHECKPOINTS_TO_KEEP checkpoints."""
+    for path in newest_first(folder)[CHECKPOINTS_TO_KEEP:]:
         shutil.rmtree(path)
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Clears what a save left behind when it failed or its process was killed."""
+    """Removes what a save left behind when it failed or its process was killed."""
     for path in folder.glob("*.partial*"):
-        if re.fullmatch(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?", path.name):
+        if _UNFINISHED_NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
-
-
-def newest_first(folder: Path) -> list[Path]:
-    paths = [path for path in folder.glob("*") if path.name.isdecimal()]
-    return sorted(paths, key=lambda path: -int(path.name))
-
-
-def by_name(tree: Any) -> dict[str, Any]:
-    """Stored names leave out the place of Adam's or Adagrad's state in its Optax chain."""
-    names = (
-        (jax.tree_util.keystr(path, simple=True, separator="-"), array)
-        for path, array in jax.tree.leaves_with_path(tree)
-    )
-    return {_FIRST_IN_CHAIN.sub("-moments-", name): array for name, array in names}

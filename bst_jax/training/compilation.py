@@ -1,4 +1,8 @@
-"""Timing compilation, and reusing its results: on disk, and in memory between a sweep's trials."""
+"""This module saves compilation time, and measures it.
+
+JAX's persistent cache keeps compiled programs on disk, between processes. Within one process,
+`reused` also keeps the traced steps, so that a sweep's trials of one model do not trace it again.
+"""
 
 import itertools
 import math
@@ -11,10 +15,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 T = TypeVar("T")
-KEPT_IN_MEMORY = 16
-_chosen_here: set[str] = set()
-_open_caches: list[dict[Hashable, Any]] = []
-_made = itertools.count(1)
+
+KEPT_IN_MEMORY = 16  # All compiled programs are dropped each time `reused` has built this many.
+_cache_folders_set_here: set[str] = set()  # Any other folder in JAX's config is the user's.
+_open_caches: list[dict[Hashable, Any]] = []  # one for each `reusing_steps` block, outermost first
+_build_counter = itertools.count(1)
 
 
 def cache_compilations(folder: Path) -> None:
@@ -29,33 +34,35 @@ def cache_compilations(folder: Path) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
         return
-    current = jax.config.values["jax_compilation_cache_dir"]
-    if current != str(folder) and (current is None or current in _chosen_here):
-        _chosen_here.add(str(folder))
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
+    current_folder = jax.config.values["jax_compilation_cache_dir"]
+    is_set_by_user = current_folder is not None and current_folder not in _cache_folders_set_here
+    if is_set_by_user or current_folder == str(folder):
+        return
+    _cache_folders_set_here.add(str(folder))
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
 
 
 class CompileTimer:
-    """Measures the time that JAX spends on tracing and compiling one program in its block."""
+    """This context manager measures how long JAX traces and compiles one program in its block."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        self._first_start = math.inf
+        self.seconds = 0.0  # It stays 0 if nothing is compiled.
+        self._first_start_time = math.inf
 
     def __enter__(self) -> Self:
-        jax.monitoring.register_event_time_span_listener(self._note)
+        jax.monitoring.register_event_time_span_listener(self._record_span)
         return self
 
     def __exit__(self, *_: object) -> None:
-        jax.monitoring.unregister_event_time_span_listener(self._note)
+        jax.monitoring.unregister_event_time_span_listener(self._record_span)
 
-    def _note(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
+    def _record_span(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
         # The spans of inner functions lie within those of outer ones, so they cannot be summed.
         if event.startswith("/jax/core/compile/"):
-            self._first_start = min(self._first_start, start_time)
-            self.seconds = end_time - self._first_start
+            self._first_start_time = min(self._first_start_time, start_time)
+            self.seconds = end_time - self._first_start_time
 
 
 @contextmanager
@@ -72,10 +79,17 @@ def reusing_steps() -> Iterator[None]:
 
 
 def reused(key: Hashable, make: Callable[[], T], may_clear: bool = True) -> T:
-    """Serving passes `may_clear=False`, since other loaded models would have to compile again."""
+    """Returns `make()`, or within a `reusing_steps` block its earlier result for the same key.
+
+    Args:
+        key: It must hold everything that the result depends on.
+        make: It builds the jitted functions.
+        may_clear: Whether this call may drop all compiled programs, as is done now and then.
+            Serving passes False, since other loaded models would have to compile again.
+    """
     cache = _open_caches[0] if _open_caches else {}
     if key not in cache:
-        if may_clear and next(_made) % KEPT_IN_MEMORY == 0:
+        if may_clear and next(_build_counter) % KEPT_IN_MEMORY == 0:
             # JAX keeps every program loaded, in hundreds of memory maps, and Linux allows 65,530.
             cache.clear()
             jax.clear_caches()

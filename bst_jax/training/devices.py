@@ -1,7 +1,13 @@
-"""Placing arrays on the devices. This is the only module that calls `jax.pmap`.
+"""This module moves arrays between the host and the devices, in the layout that `jax.pmap` takes.
 
-`pmap` takes arrays stacked by device. A split array gives each device a block of its rows; any
-other gives each device a copy. `split` arguments are trees of booleans that say which is which.
+`pmap` takes "stacked" arrays, whose first axis has one entry for each of this host's devices. An
+array is stacked in one of two ways:
+
+- A copied array gives each device the whole of it: [R, W] becomes [devices, R, W].
+- A split array gives each device a block of its rows: [R, W] becomes [devices, R / devices, W].
+  Its rows are first padded to a multiple of the number of devices.
+
+An argument named `split` is a tree of booleans that says, for each array, whether it is split.
 """
 
 from collections.abc import Callable
@@ -16,123 +22,145 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bst_jax.core.errors import UserError
 
-AXIS = "devices"
-Tree = Any
-
-
-def on_each_device(function: Callable, donate_first: bool = False) -> Callable:
-    return jax.pmap(function, AXIS, donate_argnums=(0,) if donate_first else ())
+AXIS = "devices"  # Collectives such as `lax.psum` name the axis of `pmap` by this.
+Tree = Any  # any JAX pytree
 
 
 def are_accelerators() -> bool:
+    """Returns whether the devices are GPUs or TPUs."""
     return jax.default_backend() != "cpu"
 
 
 def host_share(parts: int, key: str = "train.batch_size") -> slice:
-    """The rows or windows of a global batch that this host's devices take."""
-    count = jax.device_count()
-    if parts % count:
+    """Returns which of a global batch's `parts`, its rows or windows, this host's devices take.
+
+    `key` is the config key that sets `parts`, for the error if the devices do not divide it.
+    """
+    device_count = jax.device_count()
+    if parts % device_count:
+        next_multiple = parts - parts % device_count + device_count
         raise UserError(
-            f"{key} is {parts}, which {count} devices do not divide. "
-            f"Use a multiple of {count}, such as {parts - parts % count + count}."
+            f"{key} is {parts}, which {device_count} devices do not divide. "
+            f"Use a multiple of {device_count}, such as {next_multiple}."
         )
-    first = jax.devices().index(jax.local_devices()[0])
-    return slice(first * parts // count, (first + jax.local_device_count()) * parts // count)
+    parts_per_device = parts // device_count
+    first_device = jax.devices().index(jax.local_devices()[0])
+    end_device = first_device + jax.local_device_count()
+    return slice(first_device * parts_per_device, end_device * parts_per_device)
 
 
 def for_each_device(value: Any) -> np.ndarray:
+    """Returns the value stacked, with a copy for each of this host's devices."""
     return np.stack([value] * jax.local_device_count())
 
 
 def first_copy(stacked: jax.Array) -> np.ndarray:
+    """Returns the first device's entry of a stacked array, on the host."""
     return np.asarray(stacked.addressable_shards[0].data)[0]
 
 
 def stack(make_tree: Callable[..., Tree], split: Tree, *args: Any) -> Tree:
-    """`make_tree(*args)`, stacked by device. No device ever holds the whole of a split array."""
-    flags, structure = jax.tree.flatten(split)
-    stacked = _stacking(make_tree, structure, tuple(flags))(*args)
+    """Returns `make_tree(*args)`, stacked. No device ever holds the whole of a split array."""
+    split_flags, structure = jax.tree.flatten(split)
+    stacked = _stacking(make_tree, structure, tuple(split_flags))(*args)
     return multihost_utils.global_array_to_host_local_array(stacked, _mesh(), PartitionSpec(AXIS))
 
 
-def unstack(stacked: Tree, split: Tree) -> Tree:
-    """Global arrays without the device axis. Split ones stay split, and keep their padding."""
-    stacked = multihost_utils.host_local_array_to_global_array(
-        stacked, _mesh(), PartitionSpec(AXIS)
-    )
-    flags, structure = jax.tree.flatten(split)
-    return _unstacking(structure, tuple(flags))(stacked)
-
-
-# A run saves many times, and a sweep starts many runs, so these two are traced once.
-@lru_cache(8)
-def _stacking(make_tree: Callable[..., Tree], structure: Any, flags: tuple[bool, ...]) -> Callable:
-    by_device, split = partial(_by_device, jnp, jax.device_count()), structure.unflatten(flags)
-    return jax.jit(
-        lambda *args: jax.tree.map(by_device, make_tree(*args), split),
-        out_shardings=_sharding(True),
-    )
-
-
-@lru_cache(8)
-def _unstacking(structure: Any, flags: tuple[bool, ...]) -> Callable:
-    def whole(array: jax.Array, is_split: bool) -> jax.Array:
-        return array.reshape(-1, array.shape[2]) if is_split else array[0]
-
-    split = structure.unflatten(flags)
-    return jax.jit(
-        lambda tree: jax.tree.map(whole, tree, split), out_shardings=jax.tree.map(_sharding, split)
-    )
-
-
-def _by_device(xp: Any, count: int, array: Any, is_split: bool) -> Any:
-    """`xp` is NumPy or JAX's."""
-    if not is_split:
-        return xp.broadcast_to(array, (count, *array.shape))
-    return xp.pad(array, ((0, -len(array) % count), (0, 0))).reshape(count, -1, array.shape[1])
-
-
-def as_it_is(tree: Tree) -> Tree:
+def identity(tree: Tree) -> Tree:
+    """Returns its argument. With this, `stack` takes an existing tree and compiles only once."""
     return tree
 
 
+def unstack(stacked: Tree, split: Tree) -> Tree:
+    """Returns global arrays without the device axis. Split ones stay split, with their padding."""
+    global_stacked = multihost_utils.host_local_array_to_global_array(
+        stacked, _mesh(), PartitionSpec(AXIS)
+    )
+    split_flags, structure = jax.tree.flatten(split)
+    return _unstacking(structure, tuple(split_flags))(global_stacked)
+
+
 def to_host(stacked: Tree, split: Tree, shapes: Tree) -> Tree:
-    """Whole NumPy arrays of these shapes. All hosts must call it."""
-    whole = multihost_utils.process_allgather(unstack(stacked, split), tiled=True)
-    return jax.tree.map(lambda x, own: x[tuple(map(slice, own.shape))], whole, shapes)
+    """Returns whole NumPy arrays of these shapes, without padding. All hosts must call it."""
+
+    def without_padding(array: np.ndarray, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+        return array[tuple(slice(length) for length in wanted.shape)]
+
+    padded = multihost_utils.process_allgather(unstack(stacked, split), tiled=True)
+    return jax.tree.map(without_padding, padded, shapes)
 
 
 def from_host(tree: Tree, split: Tree) -> Tree:
-    """Whole NumPy arrays, stacked by device. A device is sent only its own rows."""
-    count = jax.device_count()
+    """Returns whole NumPy arrays stacked on the devices. A device is sent only its own rows."""
+    device_count = jax.device_count()
 
-    def placed(array: np.ndarray, is_split: bool) -> jax.Array:
-        by_device = _by_device(np, count, np.asarray(array), is_split)
+    def put_on_devices(array: np.ndarray, is_split: bool) -> jax.Array:
+        on_host = _stack_array(np, device_count, np.asarray(array), is_split)
         return jax.make_array_from_callback(
-            by_device.shape, _sharding(True), lambda own: by_device[own].copy()
+            on_host.shape, _sharding(is_split=True), lambda index: on_host[index].copy()
         )
 
-    stacked = jax.tree.map(placed, tree, split)
+    stacked = jax.tree.map(put_on_devices, tree, split)
     return multihost_utils.global_array_to_host_local_array(stacked, _mesh(), PartitionSpec(AXIS))
 
 
 def stacked_shapes(shapes: Tree, split: Tree) -> Tree:
-    """The shapes and shardings that `stack` returns on one host, for a tree of these shapes."""
-    by_device = partial(_by_device, jnp, jax.device_count())
-    stacked = jax.eval_shape(lambda tree: jax.tree.map(by_device, tree, split), shapes)
-    return jax.tree.map(lambda x: x.update(sharding=_sharding(True)), stacked)
+    """Returns the shapes and shardings that `stack` gives on one host, for a tree of `shapes`."""
+    stack_array = partial(_stack_array, jnp, jax.device_count())
+    stacked = jax.eval_shape(lambda tree: jax.tree.map(stack_array, tree, split), shapes)
+    return jax.tree.map(lambda x: x.update(sharding=_sharding(is_split=True)), stacked)
 
 
 def unstacked_shapes(shapes: Tree, split: Tree) -> Tree:
-    """The shapes and shardings that `unstack` returns for a tree of these shapes."""
+    """Returns the shapes and shardings that `unstack` gives, for a tree of `shapes`."""
 
-    def placed(array: jax.ShapeDtypeStruct, is_split: bool) -> jax.ShapeDtypeStruct:
+    def unstacked(array: jax.ShapeDtypeStruct, is_split: bool) -> jax.ShapeDtypeStruct:
         shape = array.shape
         if is_split:
-            shape = (shape[0] + -shape[0] % jax.device_count(), shape[1])
+            row_count, width = shape
+            padding = -row_count % jax.device_count()
+            shape = (row_count + padding, width)
         return jax.ShapeDtypeStruct(shape, array.dtype, sharding=_sharding(is_split))
 
-    return jax.tree.map(placed, shapes, split)
+    return jax.tree.map(unstacked, shapes, split)
+
+
+# A run saves many times, and a sweep starts many runs, so the next two functions are cached. They
+# take the tree `split` as its structure and its leaves, which can be hashed.
+@lru_cache(8)
+def _stacking(
+    make_tree: Callable[..., Tree], structure: Any, split_flags: tuple[bool, ...]
+) -> Callable:
+    """Returns a jitted function that calls `make_tree` and stacks its result."""
+    stack_array = partial(_stack_array, jnp, jax.device_count())
+    split = structure.unflatten(split_flags)
+    return jax.jit(
+        lambda *args: jax.tree.map(stack_array, make_tree(*args), split),
+        out_shardings=_sharding(is_split=True),
+    )
+
+
+@lru_cache(8)
+def _unstacking(structure: Any, split_flags: tuple[bool, ...]) -> Callable:
+    """Returns a jitted function that removes the device axis from a stacked tree."""
+
+    def unstack_array(array: jax.Array, is_split: bool) -> jax.Array:
+        return array.reshape(-1, array.shape[2]) if is_split else array[0]
+
+    split = structure.unflatten(split_flags)
+    return jax.jit(
+        lambda tree: jax.tree.map(unstack_array, tree, split),
+        out_shardings=jax.tree.map(_sharding, split),
+    )
+
+
+def _stack_array(xp: Any, device_count: int, array: Any, is_split: bool) -> Any:
+    """Adds the device axis to one array. `xp` is the module `numpy` or `jax.numpy`."""
+    if not is_split:
+        return xp.broadcast_to(array, (device_count, *array.shape))
+    padding = -len(array) % device_count
+    padded = xp.pad(array, ((0, padding), (0, 0)))
+    return padded.reshape(device_count, -1, array.shape[1])
 
 
 def _mesh() -> Mesh:
@@ -140,4 +168,5 @@ def _mesh() -> Mesh:
 
 
 def _sharding(is_split: bool) -> NamedSharding:
+    """Returns the sharding that splits an array's first axis over the devices, or copies it."""
     return NamedSharding(_mesh(), PartitionSpec(AXIS) if is_split else PartitionSpec())

@@ -1,9 +1,12 @@
-"""A run's processes: joining them, agreeing among them, and stopping them without a loss."""
+"""This module connects the processes of a run on several hosts, and keeps them in step.
+
+A "host" is one process with its devices. All hosts run the same program. The first one, the lead,
+also writes the results. In a run of one process, that process is the lead and waits for nobody.
+"""
 
 import os
 import signal
 import sys
-import threading
 from typing import Any, NoReturn
 
 import jax
@@ -13,15 +16,23 @@ from jax.experimental import multihost_utils
 
 from bst_jax.core.errors import UserError
 from bst_jax.training import gpus
+from bst_jax.training.signals import SIGNALS, Interrupted  # noqa: F401
 
 HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
 _EXCHANGE_MILLISECONDS = 300_000  # This is as long as JAX waits for the hosts to connect.
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
-    """Connects this host to the others, through the first one's HOST:PORT or "auto"."""
+    """Connects this host to the others, and takes its share of the GPUs.
+
+    Args:
+        coordinator: The first host's HOST:PORT, or "auto" to let JAX detect a cluster.
+        count: The number of hosts. "auto" needs neither this nor `index`.
+        index: This host's number, from 0.
+    """
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-    # Python's handlers cannot run while JAX waits, and there is nothing to save yet.
+    # Python's signal handlers cannot run while JAX waits, and there is nothing to save yet. So
+    # for the time being, a signal simply ends the process.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in SIGNALS}
     try:
         _connect(coordinator, count, index)
@@ -33,6 +44,7 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
 
 
 def _connect(coordinator: str, count: int | None, index: int | None) -> None:
+    """Starts JAX's distributed runtime, which waits until all hosts have connected."""
     if coordinator == "auto":
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
@@ -41,6 +53,7 @@ def _connect(coordinator: str, count: int | None, index: int | None) -> None:
         return
     if count is None or index is None or not 0 <= index < count:
         raise UserError("--coordinator needs --num_processes=N, and a --process_id from 0 to N-1.")
+    # A coordinator on the loopback address listens only there, and not on every interface.
     on_loopback = coordinator.startswith(("127.", "localhost:"))
     jax.distributed.initialize(
         coordinator,
@@ -68,13 +81,13 @@ def _exchange(message: str) -> tuple[list[str], int]:
 
 
 def make_deterministic() -> None:
-    """Has GPUs add in a fixed order. Call it before JAX computes anything."""
+    """Makes GPUs add in a fixed order, so runs repeat exactly. Call it before JAX computes."""
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_exclude_nondeterministic_ops=true".strip()
 
 
 def is_lead() -> bool:
-    """Whether this is the first host, which writes the results."""
+    """Returns whether this is the first host, which writes the results."""
     return jax.process_index() == 0
 
 
@@ -86,47 +99,18 @@ def from_lead(answer: bool) -> bool:
 
 
 def wait_for_all(name: str) -> None:
+    """Blocks until every host has called this with the same `name`."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(name)
 
 
 def leave(status: int) -> NoReturn:
-    """Ends a failed process. JAX's own shutdown would wait for hosts that wait for this one."""
+    """Ends a failed process at once, with this exit status.
+
+    It skips JAX's usual shutdown, which would wait for hosts that are waiting for this one.
+    """
     if jax.distributed.is_initialized():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
-
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int = signal.SIGTERM) -> None:
-        self.number = number
-
-
-class DeferredSignals:
-    """Notes the first signal in its block, and raises at the end. Ctrl-C then acts at once.
-
-    SIGTERM may come twice, from a scheduler and from a parent process, and must not cost the save.
-    """
-
-    def __init__(self) -> None:
-        self.received = 0
-        self._before: dict[int, Any] = {}
-
-    def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
-
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-        if self.received and kind is None:
-            raise Interrupted(self.received)
-
-    def _note(self, number: int, _: object) -> None:
-        self.received = self.received or number
-        signal.signal(signal.SIGINT, self._before[signal.SIGINT] or signal.SIG_DFL)

@@ -1,65 +1,65 @@
-"""The training loop: dispatch steps, validate, keep the best weights, save."""
+"""The training loop runs steps, validates, keeps the best weights and writes checkpoints.
+
+It advances by dispatches. A dispatch is one call that runs several steps (see `dispatch.py`), and
+it ends early where a validation or a checkpoint is due. A loop that finds a checkpoint in its
+folder resumes from it, and gives the same weights as one that never stopped.
+"""
 
 import logging
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.metrics import best_validation, own_row_metric
-from bst_jax.evaluation.requests import Requests
-from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.settings import TrainSettings
 from bst_jax.training import checkpoints, devices, hosts
 from bst_jax.training.compilation import CompileTimer
+from bst_jax.training.dispatch import DispatchResult
 from bst_jax.training.feed import Feed
-from bst_jax.training.hosts import DeferredSignals, Interrupted
 from bst_jax.training.monitor import Monitor
+from bst_jax.training.progress import Progress
 from bst_jax.training.schedule import Schedule
-from bst_jax.training.step import Outcome, Params
+from bst_jax.training.signals import DeferredSignals, Interrupted, StopSignal
+from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer, copy_params
+from bst_jax.training.validation import Validator
 
 logger = logging.getLogger(__name__)
-GO_ON, SAVE, STOP = range(3)  # What a host can request of all hosts, by priority.
-LOSS_POINTS_PER_EPOCH = 40
+
+LOSS_POINTS_PER_EPOCH = 40  # The training curve has about this many points in an epoch.
+# Unless `train.checkpoint_every_steps` is set, checkpoints go by time. The next one is due after
+# MIN_SECONDS_BETWEEN_SAVES, or after WORK_PER_SAVE times as long as the last took if that is later.
 MIN_SECONDS_BETWEEN_SAVES = 120
-WORK_PER_SAVE = 40  # Train this many times as long as the last save took, before the next.
+WORK_PER_SAVE = 40
 
 
-@dataclass
-class Progress:
-    """The record of a run so far. A checkpoint stores it beside the arrays, by these names."""
+class _InFlight(NamedTuple):
+    """This is a dispatch that was started, and whose result the host has not yet read."""
 
-    step: int = 0
-    losses: list[tuple[int, float]] = field(default_factory=list)
-    evaluations: list[dict] = field(default_factory=list)  # validation metrics, with `step`
-    train_metrics: dict[str, float] = field(default_factory=dict)  # means of the latest steps
-    train_seconds: float = 0.0
-    starting_seconds: float = 0.0  # of those, to compile and to draw the first weights
-    waiting_seconds: float = 0.0  # and when the devices had no batch
-    checkpoint_seconds: float = 0.0
-    select_by: str = "auc"
+    end_step: int
+    step_count: int
+    result: DispatchResult
 
-    @property
-    def best(self) -> dict:
-        return best_validation(self.evaluations, self.select_by)
 
-    @property
-    def waiting_share(self) -> float:
-        return self.waiting_seconds / (self.train_seconds - self.starting_seconds)
+class _DispatchMetrics(NamedTuple):
+    """These are a finished dispatch's training metrics, as means over its steps."""
 
-    def stalled(self, patience: int) -> bool:
-        return bool(patience and self.evaluations) and self.best not in self.evaluations[-patience:]
+    step_count: int
+    means: dict[str, float]
 
 
 class Loop:
+    """A `Loop` trains one model to its end. Call `run`, and then read `best_params`."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -68,150 +68,213 @@ class Loop:
         further_metrics: Callable[[Params], dict[str, float]] = lambda params: {},
         saved_in: Path | None = None,
     ) -> None:
-        """On a data set without validation rows, the best weights are the last."""
-        self._validates = "valid" in trainer.dataset.splits
+        """Resumes from the newest intact checkpoint, or else draws the first weights.
+
+        Args:
+            trainer: It runs the steps. If its data set has no validation split, as in a refit on
+                all rows, nothing is validated and the last weights count as the best.
+            train: The `train` keys.
+            workdir: The run's folder.
+            further_metrics: It gives more metrics for each validation, from the parameters.
+            saved_in: The folder of the checkpoints, if it is not `workdir/checkpoints`.
+        """
+        self._trainer = trainer
+        self._train = train
+        self._workdir = workdir
         self._further_metrics = further_metrics
-        self._trainer, self._train, self._workdir = trainer, train, workdir
+        self._checkpoint_folder = saved_in or workdir / "checkpoints"
         self._schedule = Schedule(train, trainer.dataset.stream.steps_per_epoch)
-        self._folder = saved_in or workdir / "checkpoints"
-        self._in_flight: list[tuple[int, int, Outcome]] = []  # (step, count, outcome)
-        self._window: list[tuple[int, dict]] = []  # (count, metrics) since the last curve point
+        valid = trainer.dataset.splits.get("valid")
+        self._validator = None if valid is None else Validator(valid, train.select_by)
         self._signals = DeferredSignals()
+        self._in_flight: deque[_InFlight] = deque()
+        self._since_curve_point: list[_DispatchMetrics] = []
+
+        self.progress = Progress(select_by=train.select_by)
         self.best_params: Params
-        self.best_logits: np.ndarray | None = None  # of the validation rows; None after a resume
-        if saved := checkpoints.newest_intact(self._folder):
-            state = trainer.state_shapes
-            shapes = {"state": state, "best": state.params()}
-            tree, notes = checkpoints.load(saved, shapes, trainer.split_arrays(shapes))
-            self._state, self.best_params = tree["state"], tree["best"]
-            self.progress = Progress(**notes | {"select_by": train.select_by})
-            if self.progress.step > self._schedule.last_step:
-                raise UserError(
-                    f"{saved} lies past step {self._schedule.last_step:,}, where this run would "
-                    "end. Raise train.num_epochs or train.max_steps again, or give another "
-                    "--workdir."
-                )
-            logger.info("Resuming from step %d", self.progress.step)
+        # The validation logits of `best_params`. They are None if those came from a checkpoint.
+        self.best_logits: np.ndarray | None = None
+        checkpoint = checkpoints.newest_intact(self._checkpoint_folder)
+        if checkpoint:
+            self._resume(checkpoint)
         else:
-            started = time.perf_counter()
-            self._state, self.best_params = trainer.start()
-            seconds = time.perf_counter() - started
-            self.progress = Progress(select_by=train.select_by)
-            self.progress.train_seconds = self.progress.starting_seconds = seconds
-        self.resumed_from_step = self._saved_step = self.progress.step
-        self._save_at = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
+            self._start()
+
+        self.resumed_from_step = self.progress.step
+        self._saved_step = self.progress.step
+        self._next_save_time = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
         self.feed = Feed(trainer.gatherer, partial(_dispatches, self._schedule, trainer))
+
+    def _start(self) -> None:
+        start_time = time.perf_counter()
+        self._state, self.best_params = self._trainer.start()
+        seconds = time.perf_counter() - start_time
+        self.progress.train_seconds = seconds
+        self.progress.starting_seconds = seconds
+
+    def _resume(self, checkpoint: Path) -> None:
+        state_shapes = self._trainer.state_shapes
+        shapes = {"state": state_shapes, "best": state_shapes.params()}
+        tree, progress = checkpoints.load(checkpoint, shapes, self._trainer.split_arrays(shapes))
+        self._state = tree["state"]
+        self.best_params = tree["best"]
+        self.progress = Progress(**(progress | {"select_by": self._train.select_by}))
+        if self.progress.step > self._schedule.last_step:
+            raise UserError(
+                f"{checkpoint} lies past step {self._schedule.last_step:,}, where this run would "
+                "end. Raise train.num_epochs or train.max_steps again, or give another --workdir."
+            )
+        logger.info("Resuming from step %d", self.progress.step)
 
     @property
     def ended(self) -> bool:
-        progress = self.progress
-        return progress.step >= self._schedule.last_step or progress.stalled(self._train.patience)
+        """Whether training has reached its last step, or has stopped early for lack of gains."""
+        at_last_step = self.progress.step >= self._schedule.last_step
+        return at_last_step or self.progress.stalled(self._train.patience)
 
     def run(self, validations: float = math.inf) -> None:
-        """Trains to the end, or pauses with a checkpoint once it has that many validations."""
-        progress, last_step = self.progress, self._schedule.last_step
-        board = self._workdir / ("tensorboard" if self._validates else "tensorboard/refit")
-        rows = self._trainer.dataset.stream.rows_per_step
-        with Monitor(board if hosts.is_lead() else None, progress.step, last_step, rows) as monitor:
+        """Trains to the end, or pauses with a checkpoint once the run has that many validations."""
+        with self._open_monitor() as monitor:
             with self._signals, closing(self.feed):
-                while not self.ended and len(progress.evaluations) < validations:
+                while not self.ended and len(self.progress.evaluations) < validations:
                     self.advance(monitor)
                 self.read_outcomes(monitor)
                 self.save()
-            if not self._validates:
+            if self._validator is None:
                 self.best_params = copy_params(self._state)
-            # The checkpoint must not hold this validation: a longer run would not make it.
-            elif self.ended and not self._schedule.evaluates(progress.step):
-                self._evaluate(monitor)
+            elif self.ended and not self._schedule.validates_at(self.progress.step):
+                # The last weights are validated too. This follows the save, because a longer run
+                # that resumes from that checkpoint would not validate at this step.
+                self._validate(self._validator, monitor)
+
+    def _open_monitor(self) -> Monitor:
+        folder = self._workdir / ("tensorboard" if self._validator else "tensorboard/refit")
+        return Monitor(
+            folder if hosts.is_lead() else None,
+            self.progress.step,
+            self._schedule.last_step,
+            self._trainer.dataset.stream.rows_per_step,
+        )
 
     def advance(self, monitor: Monitor) -> None:
-        """One dispatch, and the validation or checkpoint that is due after it."""
-        started = time.perf_counter()
-        inputs, waited = self.feed.next(self.progress.step, self._devices_are_idle)
-        self.progress.waiting_seconds += waited
-        step = self.progress.step = self.progress.step + inputs.steps
-        # A step compiles here after a resume, on several hosts, and for an accelerator's leftovers.
-        with CompileTimer() as compiling:
-            self._state, outcome = self._trainer.train(self._state, inputs, self._request())
-        self.progress.starting_seconds += compiling.seconds
-        self._in_flight.append((step, inputs.steps, outcome))
-        # One dispatch stays in flight, so the devices work while the next is sent.
-        request = self.read_outcomes(monitor, keep=1)
-        evaluates, saves = self._schedule.evaluates(step), self._schedule.saves(step)
-        if request or evaluates or saves:
-            request = max(request, self.read_outcomes(monitor))
-        self.progress.train_seconds += time.perf_counter() - started
-        if evaluates and self._validates:
-            self._evaluate(monitor)
-        if request or saves:
+        """Runs one dispatch, and then the validation or the checkpoint that is due after it."""
+        start_time = time.perf_counter()
+        self._start_dispatch()
+        # One dispatch stays in flight, so the devices work while the next one is sent.
+        stop_signal = self.read_outcomes(monitor, keep=1)
+        validation_is_due = self._schedule.validates_at(self.progress.step)
+        save_is_due = self._schedule.saves_at(self.progress.step)
+        if validation_is_due or save_is_due or stop_signal != StopSignal.CONTINUE:
+            stop_signal = max(stop_signal, self.read_outcomes(monitor))
+        self.progress.train_seconds += time.perf_counter() - start_time
+
+        if validation_is_due and self._validator:
+            self._validate(self._validator, monitor)
+        if save_is_due or stop_signal != StopSignal.CONTINUE:
             self.save()
-        if request == STOP:
+        if stop_signal == StopSignal.STOP:
+            # If the signal came to another host, this one has received none.
             raise Interrupted(self._signals.received or signal.SIGTERM)
 
+    def _start_dispatch(self) -> None:
+        """Sends the next batches to the devices, and does not wait for the steps to finish."""
+        inputs, waiting_seconds = self.feed.next(self.progress.step, self._devices_are_idle)
+        self.progress.waiting_seconds += waiting_seconds
+        self.progress.step += inputs.steps
+        # The step compiles here after a resume, on several hosts, and when an accelerator first
+        # runs a single step.
+        with CompileTimer() as compile_timer:
+            self._state, result = self._trainer.train(self._state, inputs, self._stop_signal())
+        self.progress.starting_seconds += compile_timer.seconds
+        self._in_flight.append(_InFlight(self.progress.step, inputs.steps, result))
+
+    def _stop_signal(self) -> StopSignal:
+        """Returns what this host asks all hosts to do after the next dispatch."""
+        if self._signals.received:
+            return StopSignal.STOP
+        saves_by_time = not self._train.checkpoint_every_steps
+        if saves_by_time and time.perf_counter() >= self._next_save_time:
+            return StopSignal.SAVE
+        return StopSignal.CONTINUE
+
     def _devices_are_idle(self) -> bool:
-        return all(outcome.request.is_ready() for _, _, outcome in self._in_flight)
+        return all(dispatch.result.stop_signal.is_ready() for dispatch in self._in_flight)
 
-    def read_outcomes(self, monitor: Monitor, keep: int = 0) -> int:
-        """Waits for all but the last `keep` dispatches. Returns the hosts' highest request."""
-        request = GO_ON
+    def read_outcomes(self, monitor: Monitor, keep: int = 0) -> StopSignal:
+        """Waits for all but the last `keep` dispatches in flight, and records their metrics.
+
+        Returns:
+            The highest stop signal that any host sent with those dispatches.
+        """
+        steps_per_epoch = self._trainer.dataset.stream.steps_per_epoch
+        stop_signal = StopSignal.CONTINUE
         while len(self._in_flight) > keep:
-            step, count, outcome = self._in_flight.pop(0)
-            metrics = {k: float(devices.first_copy(x)) for k, x in outcome.metrics.items()}
-            request = max(request, int(devices.first_copy(outcome.request)))
-            _require_finite(metrics["loss"], step)
-            monitor.trained(step, metrics["loss"])
-            self._window.append((count, metrics))
-            steps = sum(count for count, _ in self._window)
-            if steps * LOSS_POINTS_PER_EPOCH >= self._trainer.dataset.stream.steps_per_epoch:
-                self._end_loss_window(step, monitor)
-        if self._window and not keep:
-            self._end_loss_window(self.progress.step, monitor)
-        return request
+            end_step, step_count, result = self._in_flight.popleft()
+            means = {name: float(devices.first_copy(x)) for name, x in result.metrics.items()}
+            stop_signal = max(stop_signal, StopSignal(int(devices.first_copy(result.stop_signal))))
+            _require_finite(means["loss"], end_step)
+            monitor.show_step(end_step, means["loss"])
 
-    def _end_loss_window(self, step: int, monitor: Monitor) -> None:
-        counts, metrics = zip(*self._window, strict=True)
-        means = {k: float(np.average([m[k] for m in metrics], weights=counts)) for k in metrics[0]}
+            self._since_curve_point.append(_DispatchMetrics(step_count, means))
+            steps_since_point = sum(dispatch.step_count for dispatch in self._since_curve_point)
+            if steps_since_point * LOSS_POINTS_PER_EPOCH >= steps_per_epoch:
+                self._add_curve_point(end_step, monitor)
+        if self._since_curve_point and keep == 0:
+            self._add_curve_point(self.progress.step, monitor)
+        return stop_signal
+
+    def _add_curve_point(self, step: int, monitor: Monitor) -> None:
+        """Records the mean training metrics of the steps since the curve's last point."""
+        dispatches = self._since_curve_point
+        step_counts = [dispatch.step_count for dispatch in dispatches]
+        means = {}
+        for name in dispatches[0].means:
+            values = [dispatch.means[name] for dispatch in dispatches]
+            means[name] = float(np.average(values, weights=step_counts))
         self.progress.train_metrics = means
         self.progress.losses.append((step, means["loss"]))
-        monitor.curve_point(step, means)
-        self._window.clear()
+        monitor.write_training_metrics(step, means)
+        dispatches.clear()
 
-    def _evaluate(self, monitor: Monitor) -> None:
-        split, params = self._trainer.dataset.splits["valid"], copy_params(self._state)
-        logits, examples = self._trainer.score(params, split), split.all()
-        _require_finite([logits.min(), logits.max()], self.progress.step)
-        labels = next(iter(split.outcomes(examples).values()))
-        rows = labels, logits[:, 0], split.store.column("user", examples.rows)
-        metrics = all_metrics(*rows[:2]) | Requests(split).summary(logits[:, 0])
-        further = own_row_metric(self._train.select_by, *rows) | self._further_metrics(params)
-        self.progress.evaluations.append(metrics | further | {"step": self.progress.step})
-        if self.progress.best is self.progress.evaluations[-1]:
-            self.best_params, self.best_logits = params, logits
-        monitor.evaluated(self.progress.step, metrics, further, self._train.select_by)
+    def _validate(self, validator: Validator, monitor: Monitor) -> None:
+        """Measures the current weights on the validation split, and keeps them if they are best."""
+        step = self.progress.step
+        params = copy_params(self._state)
+        logits = self._trainer.score(params, validator.split)
+        _require_finite([logits.min(), logits.max()], step)
 
-    def _request(self) -> int:
-        if self._signals.received:
-            return STOP
-        by_time = not self._train.checkpoint_every_steps
-        return SAVE if by_time and time.perf_counter() >= self._save_at else GO_ON
+        main_logits = logits[:, 0]
+        metrics = validator.metrics(main_logits)
+        further_metrics = validator.custom_metric(main_logits) | self._further_metrics(params)
+        evaluation = metrics | further_metrics | {"step": step}
+        self.progress.evaluations.append(evaluation)
+        if self.progress.best is evaluation:
+            self.best_params = params
+            self.best_logits = logits
+        monitor.show_validation(step, metrics, further_metrics, self._train.select_by)
 
     def save(self) -> None:
+        """Writes a checkpoint of the state and the best parameters, unless this step has one."""
         if self._saved_step == self.progress.step:
             return
-        started, self._saved_step = time.perf_counter(), self.progress.step
+        start_time = time.perf_counter()
+        self._saved_step = self.progress.step
         tree = {"state": self._state, "best": self.best_params}
-        path = self._folder / str(self.progress.step)
+        path = self._checkpoint_folder / str(self.progress.step)
         checkpoints.save(path, tree, self._trainer.split_arrays(tree), asdict(self.progress))
         if hosts.is_lead():
-            checkpoints.remove_old(self._folder)
-        took = time.perf_counter() - started
-        self.progress.checkpoint_seconds += took
-        self._save_at = started + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * took)
+            checkpoints.remove_old(self._checkpoint_folder)
+        seconds = time.perf_counter() - start_time
+        self.progress.checkpoint_seconds += seconds
+        self._next_save_time = start_time + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * seconds)
 
 
 def _dispatches(schedule: Schedule, trainer: Trainer, step: int) -> Iterator[range]:
+    """Yields the steps of each dispatch, from `step` to the end of training."""
     while step < schedule.last_step:
-        yield range(step, step := step + trainer.steps_at_once(schedule.next_stop(step) - step))
+        length = trainer.dispatch_length(schedule.dispatch_end(step) - step)
+        yield range(step, step + length)
+        step += length
 
 
 def _require_finite(values: float | list, step: int) -> None:

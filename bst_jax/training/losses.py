@@ -1,4 +1,8 @@
-"""What training minimises. A `Loss` maps logits [B] and labels [B] to a loss for each row."""
+"""This module holds the losses of the models that predict labels, such as clicks.
+
+Each row has a pointwise loss, which is the cross-entropy by default. A model may add a listwise
+loss: a softmax over each request, which is the list of items that a user was shown at one time.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,13 +15,17 @@ from bst_jax.core.batch import LABEL, RequestSupervision, Supervision
 from bst_jax.core.errors import UserError
 from bst_jax.model.interfaces import Outputs
 
+# A `Loss` maps logits [B] and labels [B] to a loss for each row.
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
-Objective = Callable[[Outputs, Any], jax.Array]  # of one device's share of a batch
+# An `Objective` maps the model's outputs and the supervision of one device's share of a batch to
+# the number that training minimises.
+Objective = Callable[[Outputs, Any], jax.Array]
 
 LOSSES: dict[str, Loss] = {
     "cross_entropy": optax.sigmoid_binary_cross_entropy,
     "focal": optax.sigmoid_focal_loss,
 }
+_MASKED_LOGIT = -1e9  # A row with this logit gets no share of a softmax.
 
 
 def batch_loss(
@@ -27,48 +35,89 @@ def batch_loss(
     outputs: Outputs,
     supervision: Supervision | RequestSupervision,
 ) -> jax.Array:
-    """The weighted mean over the rows, summed over the labels. A missing label adds nothing."""
+    """Returns the weighted mean loss over the rows, summed over the labels.
 
-    def mean(name: str, labels_B: jax.Array) -> jax.Array:
-        weights_B = supervision.weights
-        if label_weights:
-            known_B = label_weights[name] * ~jnp.isnan(labels_B)
-            weights_B = known_B if weights_B is None else known_B * weights_B
-            labels_B = jnp.nan_to_num(labels_B)
-        losses_B = loss(outputs.logits[name], labels_B)
-        if losses_B.shape != labels_B.shape and (losses_B.shape or weights_B is not None):
-            raise UserError(
-                f"train.loss returned the shape {losses_B.shape}. Return one loss for each row; "
-                "a single number is accepted only for BST with one label and no weights."
-            )
-        return (losses_B if weights_B is None else losses_B * weights_B).mean()
+    With its first three arguments bound, this is an `Objective`.
 
-    first, *others = (mean(*named) for named in supervision.labels.items())
+    Args:
+        loss: The pointwise loss.
+        label_weights: The weight of each label, the main one first. It is empty for a log with one
+            label. Of several labels, one may be missing in a row, and then adds nothing there.
+        request_weight: The weight of the softmax over each request.
+        outputs: The model's outputs.
+        supervision: The labels and the rows' weights. If it marks requests, the softmax is added.
+    """
+    terms = [
+        _pointwise_loss(
+            loss, outputs.logits[name], labels_B, supervision.weights, label_weights, name
+        )
+        for name, labels_B in supervision.labels.items()
+    ]
     if isinstance(supervision, RequestSupervision):
-        main = next(iter(label_weights), LABEL)
-        # The attention by position is known, so only the appeal may be sharpened.
-        appeal_B = outputs.logits[main] - outputs.position_terms
+        main_label = next(iter(label_weights), LABEL)
+        # The softmax has a learned temperature. The effect of the display position is known, so
+        # only the rest of the logit, the item's appeal, is sharpened.
+        appeal_B = outputs.logits[main_label] - outputs.position_terms
         logits_B = outputs.sharpness * appeal_B + outputs.position_terms
-        rows = logits_B, supervision.labels[main], *supervision[1:]
-        others.append(request_weight * label_weights.get(main, 1) * request_softmax(*rows))
-    return sum(others, first)
+        listwise_loss = request_softmax(
+            logits_B, supervision.labels[main_label], supervision.weights, supervision.starts
+        )
+        terms.append(request_weight * label_weights.get(main_label, 1) * listwise_loss)
+    return sum(terms[1:], start=terms[0])
+
+
+def _pointwise_loss(
+    loss: Loss,
+    logits_B: jax.Array,
+    labels_B: jax.Array,
+    weights_B: jax.Array | None,
+    label_weights: Mapping[str, float],
+    label_name: str,
+) -> jax.Array:
+    """Returns one label's weighted mean loss over the rows."""
+    if label_weights:
+        label_weight_B = label_weights[label_name] * ~jnp.isnan(labels_B)  # 0 where it is missing
+        weights_B = label_weight_B if weights_B is None else label_weight_B * weights_B
+        labels_B = jnp.nan_to_num(labels_B)
+    losses_B = loss(logits_B, labels_B)
+    is_unweighted_scalar = losses_B.shape == () and weights_B is None
+    if losses_B.shape != labels_B.shape and not is_unweighted_scalar:
+        raise UserError(
+            f"train.loss returned the shape {losses_B.shape}. Return one loss for each row; "
+            "a single number is accepted only for BST with one label and no weights."
+        )
+    if weights_B is not None:
+        losses_B = losses_B * weights_B
+    return losses_B.mean()
 
 
 def request_softmax(
     logits_B: jax.Array, labels_B: jax.Array, weights_B: jax.Array, starts_B: jax.Array
 ) -> jax.Array:
-    """−log softmax within a request, as a mean over its positives. Each of its rows bears that.
+    """Returns the listwise loss of a batch in which the rows of each request are adjacent.
 
-    It is the weighted mean over the rows. A row without a label is left out of its request.
+    A request's loss is the mean over its positives of −log softmax(the request's logits). It counts
+    once for each of the request's rows, so that it has the scale of a pointwise loss:
+
+        loss = mean over rows i of  weight_i · label_i · (rows / positives) · −log softmax_i
+
+    Here `rows` and `positives` are counted in row i's request. A row whose label is NaN is left out
+    of its request. `starts_B` is True at the first row of each request.
     """
-    requests_B, size = jnp.cumsum(starts_B) - 1, len(starts_B)
+    request_ids_B = jnp.cumsum(starts_B) - 1
+    max_requests = len(starts_B)
 
-    def of_request(values_B: jax.Array, reduce: Callable = jax.ops.segment_sum) -> jax.Array:
-        return reduce(values_B, requests_B, size, indices_are_sorted=True)[requests_B]
+    def over_request(values_B: jax.Array, reduce: Callable = jax.ops.segment_sum) -> jax.Array:
+        """Gives each row the sum, or another reduction, of the values in its request."""
+        by_request = reduce(values_B, request_ids_B, max_requests, indices_are_sorted=True)
+        return by_request[request_ids_B]
 
-    known_B, labels_B = ~jnp.isnan(labels_B), jnp.nan_to_num(labels_B)
-    logits_B = jnp.where(known_B, logits_B, -1e9)
-    logits_B -= of_request(jax.lax.stop_gradient(logits_B), jax.ops.segment_max)
-    surprise_B = jnp.log(of_request(jnp.exp(logits_B))) - logits_B
-    shares_B = labels_B * of_request(known_B * 1.0) / jnp.maximum(of_request(labels_B), 1)
-    return (weights_B * shares_B * surprise_B).mean()
+    has_label_B = ~jnp.isnan(labels_B)
+    labels_B = jnp.nan_to_num(labels_B)
+    logits_B = jnp.where(has_label_B, logits_B, _MASKED_LOGIT)
+    # Subtracting each request's maximum keeps `exp` from overflowing, and changes no softmax.
+    logits_B -= over_request(jax.lax.stop_gradient(logits_B), jax.ops.segment_max)
+    negative_log_softmax_B = jnp.log(over_request(jnp.exp(logits_B))) - logits_B
+    row_counts_B = over_request(has_label_B * 1.0)
+    shares_B = labels_B * row_counts_B / jnp.maximum(over_request(labels_B), 1)
+    return (weights_B * shares_B * negative_log_softmax_B).mean()

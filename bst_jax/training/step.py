@@ -1,13 +1,15 @@
-"""The training and scoring steps, as pure functions of one device's share of a batch."""
+"""The training step looks up embeddings, computes the loss and its gradient, and updates weights.
 
+Training is data-parallel. `jax.pmap` runs the same step on every device, each with its own share of
+the batch. The devices sum their gradients before the update, so their weights stay the same.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import lax
 
 from bst_jax.core.batch import Batch, Supervision
@@ -16,157 +18,90 @@ from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import hash_key
 from bst_jax.model.precision import products_in
 from bst_jax.training import tables
+from bst_jax.training.clipping import clip_by_global_norm
 from bst_jax.training.devices import AXIS
-from bst_jax.training.feed import expanded
+from bst_jax.training.dispatch import Dispatch, DispatchResult, run_steps
+from bst_jax.training.initialization import initial_state
 from bst_jax.training.losses import Objective
-from bst_jax.training.optimizer import Optimizer, Weights
-
-Params = dict[str, Any]  # ClickModel's: {"network": ..., "tables": {name: embeddings}}
-Metrics = dict[str, Any]  # "loss", and the encoder's own losses and metrics under "encoder/NAME"
-_INITIAL = 2**32 - 1  # Folded into the key of the first weights, as each step is into its own.
-
-
-class State(NamedTuple):
-    """All that training changes. The field names are keys in checkpoints."""
-
-    step: jax.Array
-    network: Weights
-    tables: dict[str, Weights]
-
-    def params(self) -> Params:
-        """The parameters to score with: the moving average of the weights, if one is kept."""
-        rows = {name: table.for_scoring() for name, table in self.tables.items()}
-        return {"network": self.network.for_scoring(), "tables": rows}
-
-
-class Dispatch(NamedTuple):
-    """One call from Python, which runs several training steps on the devices."""
-
-    count: Any  # the number of steps, or None for as many as there are batches
-    seed: Any
-    # Whether this host wants to go on, save or stop. The devices return the highest request of all
-    # hosts with the metrics, so the hosts agree without a further round of communication.
-    request: Any
-
-
-class Outcome(NamedTuple):
-    metrics: Metrics  # means over the dispatch's steps
-    request: Any
-
-
-class Scored(NamedTuple):
-    logits_BN: Any  # a column for each label
-    attention_BHT: Any  # from the target; None for an encoder that reports no attention
-    mean_squares: Any  # [B] for each input of the MLP, by name
+from bst_jax.training.optimizer import Optimizer
+from bst_jax.training.state import Metrics, Params, State
 
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    model: ClickModel
-    objective: Objective
-    optimizer: Optimizer
-    table_optimizer: Optimizer
-    clip_norm: float  # the largest global norm of the gradient; 0 does not clip
-    touched_tables: frozenset[str]  # the names of those in which only looked-up rows are updated
-    large_tables: frozenset[str]  # and of those that are split over the devices
+    """`Steps` holds what stays fixed in training. Its method `train` is the step."""
 
-    def init(self, seed: jax.Array, batch: Batch) -> State:
-        params = self.model.initial_params(jax.random.fold_in(hash_key(seed), _INITIAL), batch)
-        rows = {name: self.table_optimizer.init(table) for name, table in params["tables"].items()}
-        return State(jnp.int32(0), self.optimizer.init(params["network"]), rows)
+    model: ClickModel  # its embedding tables, and its network, which is all the rest
+    objective: Objective  # gives the mean loss, from the network's outputs and the labels
+    optimizer: Optimizer  # updates the network
+    table_optimizer: Optimizer  # updates the embedding tables
+    clip_norm: float  # the largest global norm of the gradient; 0 turns clipping off
+    touched_tables: frozenset[str]  # in these tables, only the looked-up rows are updated
+    large_tables: frozenset[str]  # these are split over the devices; the others are copied to each
 
     def train(
         self, state: State, batch: Batch, supervision: Supervision, seed: jax.Array
     ) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(hash_key(seed), state.step)
-        key = jax.random.fold_in(key, lax.axis_index(AXIS))
-        ids = self.model.tables.ids(batch)
-        rows = self._look_up({name: table.value for name, table in state.tables.items()}, ids)
+        """Trains on this device's share of a batch, whose labels are in `supervision`."""
+        # Each step and each device draws its own dropout masks.
+        step_key = jax.random.fold_in(hash_key(seed), state.step)
+        dropout_key = jax.random.fold_in(step_key, lax.axis_index(AXIS))
 
-        def loss_share(params: Any, rows: Lookups) -> tuple[jax.Array, Metrics]:
+        # 1. Look up the batch's embeddings. This happens outside the loss, so the gradient is taken
+        # for these few rows, and not for whole tables.
+        ids = self.model.tables.ids(batch)
+        table_values = {name: table.value for name, table in state.tables.items()}
+        embeddings = tables.look_up(table_values, ids, self.large_tables)
+
+        # 2. Compute the loss. It is divided by the number of devices, so that the sum of their
+        # gradients is the gradient of the mean loss over the whole batch.
+        def loss_fn(network_params: Params, embeddings: Lookups) -> tuple[jax.Array, Metrics]:
             outputs: Any = self.model.network().apply(
-                {"params": params}, rows, batch, train=True, rngs={"dropout": key}
+                {"params": network_params},
+                embeddings,
+                batch,
+                train=True,
+                rngs={"dropout": dropout_key},
             )
             with products_in(self.model.matmul_precision):
-                loss, encoded = self.objective(outputs, supervision), outputs.encoded
-            logged = {**encoded.metrics, **encoded.losses}
-            metrics = {"loss": loss} | {f"encoder/{name}": x for name, x in logged.items()}
-            total = sum(map(jnp.mean, encoded.losses.values()), loss)
-            return total / lax.axis_size(AXIS), metrics
+                loss = self.objective(outputs, supervision)
+            encoded = outputs.encoded  # An encoder may add auxiliary losses, and report metrics.
+            total_loss = sum(map(jnp.mean, encoded.losses.values()), start=loss)
+            reported = {**encoded.metrics, **encoded.losses}
+            metrics = {"loss": loss} | {f"encoder/{name}": x for name, x in reported.items()}
+            return total_loss / lax.axis_size(AXIS), metrics
 
-        # Gradients are taken for the looked-up rows, not for whole tables.
-        (gradient, row_gradients), metrics = jax.grad(loss_share, (0, 1), has_aux=True)(
-            state.network.value, rows
+        # 3. Take the gradients, and sum them over the devices.
+        grad_fn = jax.grad(loss_fn, argnums=(0, 1), has_aux=True)
+        (network_grad, embedding_grads), metrics = grad_fn(state.network.value, embeddings)
+        table_grads = tables.sum_over_ids_and_devices(
+            table_values, ids, embedding_grads, self.large_tables, self.touched_tables
         )
-        table_gradients = {
-            name: tables.table_gradient(
-                table.value,
-                ids[name],
-                row_gradients[name],
-                name in self.large_tables,
-                name in self.touched_tables,
+        network_grad = lax.psum(network_grad, AXIS)
+
+        # 4. Update the weights and the optimizers' state.
+        if self.clip_norm:
+            network_grad, table_grads = clip_by_global_norm(
+                network_grad, table_grads, self.clip_norm
             )
-            for name, table in state.tables.items()
-        }
-        state = self._updated(state, lax.psum(gradient, AXIS), table_gradients)
-        return state, lax.pmean(
-            {k: jnp.mean(x, dtype=jnp.float32) for k, x in metrics.items()}, AXIS
+        new_state = State(
+            step=state.step + 1,
+            network=self.optimizer.update(state.network, network_grad, state.step),
+            tables=tables.update(self.table_optimizer, state.tables, table_grads, state.step),
         )
+        metrics = {name: jnp.mean(x, dtype=jnp.float32) for name, x in metrics.items()}
+        return new_state, lax.pmean(metrics, AXIS)
 
     def train_many(
         self, state: State, batches: Batch, supervision: Supervision, dispatch: Dispatch
-    ) -> tuple[State, Outcome]:
-        """Trains on the first `dispatch.count` of the stacked, compact batches."""
+    ) -> tuple[State, DispatchResult]:
+        """Calls `train` on several batches in turn, so Python need not start every step."""
+        return run_steps(self.train, state, batches, supervision, dispatch)
 
-        @partial(jax.jit, inline=True)  # So that asking for the metrics' shapes traces only once.
-        def step(i: jax.Array, state: State) -> tuple[State, Metrics]:
-            batch, own = jax.tree.map(lambda x: x[i], (batches, supervision))
-            return self.train(state, expanded(batch), own, dispatch.seed)
+    def pmapped(self) -> Callable:
+        """Returns `train_many`, to run on all devices at once. It overwrites the given state."""
+        return jax.pmap(self.train_many, axis_name=AXIS, donate_argnums=(0,))
 
-        def accumulate(i: jax.Array, carry: tuple[State, Outcome]) -> tuple[State, Outcome]:
-            (state, metrics), (sums, request) = step(i, carry[0]), carry[1]
-            # Outside the loop, this collective could run beside the loop's own, and CPU devices
-            # would deadlock for lack of threads.
-            return state, Outcome(jax.tree.map(jnp.add, sums, metrics), lax.pmax(request, AXIS))
-
-        zeros = jax.tree.map(jnp.zeros_like, step.eval_shape(jnp.int32(0), state)[1])
-        start = state, Outcome(zeros, dispatch.request)
-        count = np.int32(len(batches.target["item"])) if dispatch.count is None else dispatch.count
-        state, (sums, request) = lax.fori_loop(np.int32(0), count, accumulate, start)
-        return state, Outcome({name: x / count for name, x in sums.items()}, request)
-
-    def score(self, params: Params, batch: Batch) -> Scored:
-        """Returns the rows of all devices."""
-        rows = self._look_up(params["tables"], self.model.tables.ids(batch))
-        outputs: Any = self.model.network().apply({"params": params["network"]}, rows, batch)
-        squares = {name: jnp.square(x_BF).mean(1) for name, x_BF in outputs.mlp_inputs.items()}
-        scored = Scored(self.model.stacked_logits(outputs), outputs.encoded.attention_BHT, squares)
-        return lax.all_gather(scored, AXIS, tiled=True)
-
-    def _look_up(self, values: dict[str, jax.Array], ids: Lookups) -> Lookups:
-        large = self.large_tables
-        return {name: tables.read_rows(values[name], at, name in large) for name, at in ids.items()}
-
-    def _updated(
-        self, state: State, gradient: Any, table_gradients: dict[str, tables.TableGradient]
-    ) -> State:
-        if self.clip_norm:
-            square = optax.tree.norm(gradient, squared=True) + sum(
-                tables.squared_norm(own, len(state.tables[name].value), name in self.large_tables)
-                for name, own in table_gradients.items()
-            )
-            factor = self.clip_norm / jnp.maximum(jnp.sqrt(square), self.clip_norm)
-            gradient = optax.tree.scale(factor, gradient)
-            table_gradients = {
-                name: own._replace(values=factor * own.values)
-                for name, own in table_gradients.items()
-            }
-        update = partial(self.table_optimizer.update, step=state.step)
-        return State(
-            state.step + 1,
-            self.optimizer.update(state.network, gradient, state.step),
-            {
-                n: tables.update_table(t, table_gradients[n], update)
-                for n, t in state.tables.items()
-            },
-        )
+    def init(self, seed: jax.Array, batch: Batch) -> State:
+        """Returns the state before the first step, with random weights."""
+        return initial_state(self.model, self.optimizer, self.table_optimizer, seed, batch)

@@ -1,121 +1,215 @@
-"""Reading and updating embedding tables inside the step.
+"""This module reads and updates the embedding tables inside the step.
 
 A small table is copied to every device, and its gradient is summed as a whole. A large table is
 split by rows, and only ids, rows and their gradients travel. Both give the same result.
+
+Apart from that, a table gets one of two kinds of update. A dense update runs the optimizer on every
+row, so momentum and weight decay also move the rows that the batch did not read. A "touched" update
+moves only the rows that the batch looked up.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bst_jax.model.embedding import InputTables
+from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.training.devices import AXIS, are_accelerators
 from bst_jax.training.optimizer import Optimizer, Weights, why_not_row_wise
 
-Update = Callable[[Weights, jax.Array], Weights]
-MOST_DENSE_NUMBERS = 2**22  # Moving all of a larger table takes longer than the rest of a step.
+# A dense update of a table with more numbers takes longer than the rest of a step.
+MAX_DENSE_SIZE = 2**22
 
 
-def large_tables(tables: InputTables, most_rows: int) -> frozenset[str]:
-    return frozenset(table.name for table in tables.all if table.rows > most_rows)
+def large_tables(tables: InputTables, max_rows: int) -> frozenset[str]:
+    """Returns the names of the tables that have too many rows to be copied to every device."""
+    return frozenset(table.name for table in tables.all if table.rows > max_rows)
 
 
-def touched_tables(tables: InputTables, update: str, optimizer: Optimizer) -> frozenset[str]:
-    """Those in which a step moves only the rows that it reads, by `train.table_update`."""
-    if update != "auto":
-        return frozenset(table.name for table in tables.all if update == "touched")
-    costly = frozenset(t.name for t in tables.all if t.rows * t.width > MOST_DENSE_NUMBERS)
-    return frozenset() if costly and why_not_row_wise(optimizer.transform) else costly
+def touched_tables(tables: InputTables, table_update: str, optimizer: Optimizer) -> frozenset[str]:
+    """Returns the names of the tables in which a step moves only the rows that it looks up.
+
+    `table_update` is the key `train.table_update`. "touched" picks all tables, and "dense" none.
+    "auto" picks those above MAX_DENSE_SIZE, if the optimizer can update single rows.
+    """
+    if table_update == "touched":
+        return frozenset(table.name for table in tables.all)
+    if table_update != "auto":
+        return frozenset()
+    costly = [table.name for table in tables.all if table.rows * table.width > MAX_DENSE_SIZE]
+    if costly and why_not_row_wise(optimizer.transform):
+        return frozenset()
+    return frozenset(costly)
 
 
 def split_arrays(tree: Any, large: frozenset[str]) -> Any:
-    """For each array of a state or of parameters, whether its rows are split over the devices."""
+    """Returns a tree of booleans: whether each array's rows are split over the devices.
+
+    `tree` is a state or parameters, and `large` names the split tables. An optimizer's moments are
+    split like their table, but its scalars, such as a step count, are not.
+    """
 
     def is_split(path: tuple, array: Any) -> bool:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        table = names[names.index("tables") + 1] if "tables" in names else None
-        return table in large and array.ndim > 1
+        keys = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        if "tables" not in keys:
+            return False
+        table_name = keys[keys.index("tables") + 1]
+        return table_name in large and array.ndim > 1
 
     return jax.tree.map_with_path(is_split, tree)
 
 
-def read_rows(table: jax.Array, ids: jax.Array, large: bool) -> jax.Array:
-    if not large or lax.axis_size(AXIS) == 1:
+def look_up(tables: dict[str, jax.Array], ids: Lookups, large: frozenset[str]) -> Lookups:
+    """Returns each table's embeddings of its ids. The tables that `large` names are split."""
+    return {
+        name: _read_rows(tables[name], table_ids, is_split=name in large)
+        for name, table_ids in ids.items()
+    }
+
+
+def _read_rows(table: jax.Array, ids: jax.Array, is_split: bool) -> jax.Array:
+    if not is_split or lax.axis_size(AXIS) == 1:
         return table.at[ids].get(mode="clip")
-    asked = _own_rows(lax.all_gather(ids, AXIS), len(table))
-    return lax.psum_scatter(table.at[asked].get(mode="fill", fill_value=0), AXIS)
+    # Each device answers the ids of all devices, with zeros for the rows that it does not hold.
+    # The sum of the answers is then complete, and each device gets back the part that it asked for.
+    all_ids = lax.all_gather(ids, AXIS)
+    local_rows = _local_rows(all_ids, len(table))
+    answers = table.at[local_rows].get(mode="fill", fill_value=0)
+    return lax.psum_scatter(answers, AXIS)
 
 
 class TableGradient(NamedTuple):
-    """A table's gradient, summed over repeated ids and over the devices."""
+    """A `TableGradient` is a table's gradient, summed over repeated ids and over the devices.
 
-    values: jax.Array  # a row for each of `rows`, or for each row of this device's table
-    rows: jax.Array | None = None  # sorted; a repeated id has its gradient in its first slot
-    touched: jax.Array | None = None  # [rows, 1]; where it is given, other rows must not move
+    It is dense if `rows` is None: `values` then has the shape of this device's part of the table.
+    Otherwise it is sparse, and `values[i]` belongs to the row `rows[i]`.
+    """
+
+    values: jax.Array
+    local_row_count: int  # how many of the table's rows this device holds
+    is_split: bool  # whether other devices hold the rest
+    # The looked-up rows, sorted. A repeated row has its whole gradient in its first slot, and
+    # `local_row_count` stands for a row of another device.
+    rows: jax.Array | None = None
+    # A mask of the looked-up rows, [rows, 1]. If it is given, the other rows must not move.
+    touched: jax.Array | None = None
 
 
-def table_gradient(
-    table: jax.Array, ids: jax.Array, gradients: jax.Array, large: bool, touched_only: bool
+def sum_over_ids_and_devices(
+    tables: dict[str, jax.Array],
+    ids: Lookups,
+    embedding_grads: Lookups,
+    large: frozenset[str],
+    touched: frozenset[str],
+) -> dict[str, TableGradient]:
+    """Turns the gradients of the embeddings that the devices looked up into those of the tables.
+
+    Args:
+        tables: This device's rows of each table.
+        ids: The ids that this device looked up in each table.
+        embedding_grads: The gradient of the embedding of each of those ids.
+        large: The names of the tables that are split over the devices.
+        touched: The names of the tables in which only the looked-up rows may move.
+    """
+    grads = {}
+    for name, table in tables.items():
+        table_gradient = _split_table_gradient if name in large else _copied_table_gradient
+        grads[name] = table_gradient(table, ids[name], embedding_grads[name], name in touched)
+    return grads
+
+
+def _copied_table_gradient(
+    table: jax.Array, ids: jax.Array, embedding_grads: jax.Array, touched_only: bool
 ) -> TableGradient:
-    """Sums the `gradients` of the rows that `ids` looked up."""
-    size, width = table.shape
-    if large:
-        if lax.axis_size(AXIS) > 1:
-            ids, gradients = lax.all_gather((ids, gradients), AXIS)
-        ids = _own_rows(ids, size)
-        if touched_only:
-            ids, gradients = ids.ravel(), gradients.reshape(-1, width)
-            rows = jnp.sort(ids, stable=False)
-            slots = jnp.searchsorted(rows, ids, method="sort" if are_accelerators() else "scan")
-            # Other devices' rows are dropped. A GPU would queue their sums, which share one slot.
-            slots = jnp.where(ids < size, slots, len(ids))
-            summed = jnp.zeros_like(gradients).at[slots].add(gradients, mode="drop")
-            return TableGradient(summed, rows)
-
-    gradient = jnp.zeros_like(table).at[ids].add(gradients, mode="drop")
-    if large:
-        return TableGradient(gradient)
+    """Returns the dense gradient of a table of which every device has a copy."""
+    grad = jnp.zeros_like(table).at[ids].add(embedding_grads, mode="drop")
     touched = None
     if touched_only:
-        touched = lax.psum(jnp.zeros(size, jnp.int32).at[ids].add(1), AXIS)[:, None] > 0
-    return TableGradient(lax.psum(gradient, AXIS), touched=touched)
+        lookup_counts = jnp.zeros(len(table), jnp.int32).at[ids].add(1)
+        touched = lax.psum(lookup_counts, AXIS)[:, None] > 0
+    return TableGradient(lax.psum(grad, AXIS), len(table), is_split=False, touched=touched)
 
 
-def squared_norm(gradient: TableGradient, size: int, large: bool) -> jax.Array:
-    """The squared norm of a whole table's gradient. This device holds `size` of its rows."""
-    squares = jnp.square(gradient.values).sum(1)
-    total = (squares if gradient.rows is None else squares * (gradient.rows < size)).sum()
-    return lax.psum(total, AXIS) if large else total
+def _split_table_gradient(
+    table: jax.Array, ids: jax.Array, embedding_grads: jax.Array, touched_only: bool
+) -> TableGradient:
+    """Returns the gradient of this device's rows of a split table, from all devices' lookups."""
+    row_count, width = table.shape
+    if lax.axis_size(AXIS) > 1:
+        ids, embedding_grads = lax.all_gather((ids, embedding_grads), AXIS)
+    rows = _local_rows(ids, row_count)
+    if not touched_only:
+        grad = jnp.zeros_like(table).at[rows].add(embedding_grads, mode="drop")
+        return TableGradient(grad, row_count, is_split=True)
+
+    rows = rows.ravel()
+    embedding_grads = embedding_grads.reshape(-1, width)
+    sorted_rows = jnp.sort(rows, stable=False)
+    # The search finds a row's first slot, so the gradients of a repeated row are all added there.
+    slots = jnp.searchsorted(sorted_rows, rows, method="sort" if are_accelerators() else "scan")
+    # Other devices' rows are dropped. A GPU would queue their sums, which share one slot.
+    slots = jnp.where(rows < row_count, slots, len(rows))
+    sums = jnp.zeros_like(embedding_grads).at[slots].add(embedding_grads, mode="drop")
+    return TableGradient(sums, row_count, is_split=True, rows=sorted_rows)
 
 
-def update_table(table: Weights, gradient: TableGradient, update: Update) -> Weights:
-    if gradient.rows is not None:
-        return _update_rows(table, gradient.rows, gradient.values, update)
-    updated, touched = update(table, gradient.values), gradient.touched
+def update(
+    optimizer: Optimizer,
+    tables: dict[str, Weights],
+    grads: dict[str, TableGradient],
+    step: jax.Array,
+) -> dict[str, Weights]:
+    """Returns the tables after one step of the optimizer."""
+    updated = {}
+    for name, table in tables.items():
+        grad = grads[name]
+        if grad.rows is None:
+            updated[name] = _dense_update(optimizer, table, grad, step)
+        else:
+            updated[name] = _sparse_update(optimizer, table, grad.rows, grad.values, step)
+    return updated
+
+
+def _dense_update(
+    optimizer: Optimizer, table: Weights, grad: TableGradient, step: jax.Array
+) -> Weights:
+    """Runs the optimizer on every row, and then restores the rows that must not move."""
+    updated = optimizer.update(table, grad.values, step)
+    touched = grad.touched
     if touched is None:
         return updated
-    return jax.tree.map(
-        lambda new, old: jnp.where(touched, new, old) if new.ndim else new, updated, table
-    )
+
+    def restore_untouched(new: jax.Array, old: jax.Array) -> jax.Array:
+        # A scalar, such as the optimizer's step count, belongs to no row.
+        return jnp.where(touched, new, old) if new.ndim else new
+
+    return jax.tree.map(restore_untouched, updated, table)
 
 
-def _update_rows(table: Weights, rows: jax.Array, gradient: jax.Array, update: Update) -> Weights:
-    # The later slots of a repeated id point past the table, so their writes are dropped.
-    first = jnp.where(jnp.diff(rows, prepend=-1) > 0, rows, len(table.value))
-    picked = jax.tree.map(
-        lambda whole: whole.at[rows].get(mode="clip") if whole.ndim else whole, table
-    )
-    return jax.tree.map(
-        lambda whole, new: whole.at[first].set(new, mode="drop") if whole.ndim else new,
-        table,
-        update(picked, gradient),
-    )
+def _sparse_update(
+    optimizer: Optimizer, table: Weights, rows: jax.Array, row_grads: jax.Array, step: jax.Array
+) -> Weights:
+    """Reads these sorted rows with their optimizer's state, updates them, and writes them back."""
+    # The later slots of a repeated row point past the table, so their writes are dropped.
+    is_first_slot = jnp.diff(rows, prepend=-1) > 0
+    destinations = jnp.where(is_first_slot, rows, len(table.value))
+
+    # A scalar, such as the optimizer's step count, belongs to no row and passes through whole.
+    def read(array: jax.Array) -> jax.Array:
+        return array.at[rows].get(mode="clip") if array.ndim else array
+
+    def write(array: jax.Array, new_rows: jax.Array) -> jax.Array:
+        return array.at[destinations].set(new_rows, mode="drop") if array.ndim else new_rows
+
+    updated_rows = optimizer.update(jax.tree.map(read, table), row_grads, step)
+    return jax.tree.map(write, table, updated_rows)
 
 
-def _own_rows(ids: jax.Array, size: int) -> jax.Array:
-    """Positions in this device's block of `size` rows; `size` for the rows of other devices."""
-    local = ids - lax.axis_index(AXIS) * size
-    return jnp.where((local >= 0) & (local < size), local, size)
+def _local_rows(ids: jax.Array, row_count: int) -> jax.Array:
+    """Returns the index of each id within this device's block of `row_count` rows.
+
+    An id of another device gets `row_count`, which lies just past the block.
+    """
+    local = ids - lax.axis_index(AXIS) * row_count
+    return jnp.where((local >= 0) & (local < row_count), local, row_count)

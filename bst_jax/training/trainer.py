@@ -1,5 +1,10 @@
-"""Feeding a data set's batches to the compiled steps."""
+"""The `Trainer` connects a data set to the compiled steps of training and scoring.
 
+It makes the first state, starts dispatches (calls that run several steps; see `dispatch.py`), and
+scores whole splits. `loop.py` decides when to do which.
+"""
+
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -14,22 +19,40 @@ from bst_jax.core.chunks import array_from_chunks, row_chunks, row_numbers
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.training import devices, feed, memory, tables
+from bst_jax.training.devices import AXIS
+from bst_jax.training.dispatch import Dispatch, DispatchResult
 from bst_jax.training.feed import Inputs
-from bst_jax.training.step import Dispatch, Outcome, Params, Scored, State, Steps
+from bst_jax.training.scoring_step import Scored, score_step
+from bst_jax.training.signals import StopSignal
+from bst_jax.training.state import Params, State
+from bst_jax.training.step import Steps
 
-_SURELY_SMALL = 2**24  # numbers in a batch's tokens, or in its pairs of tokens
+# A step surely fits in memory if a batch's tokens, and its pairs of tokens, are fewer numbers.
+_SMALL_STEP_SIZE = 2**24
 
 
 class CompiledSteps:
+    """`CompiledSteps` holds a model's compiled functions, which a sweep's runs can share."""
+
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
         self.init = jax.jit(steps.init)
-        self.train = devices.on_each_device(steps.train_many, donate_first=True)
-        self.score = devices.on_each_device(steps.score)
+        self.train = steps.pmapped()
+        self.score = jax.pmap(partial(score_step, steps.model, steps.large_tables), AXIS)
+
+
+@partial(jax.pmap, axis_name=AXIS)
+def copy_params(state: State) -> Params:
+    """Returns a copy of the parameters to score with, since the next step overwrites the state."""
+    return jax.tree.map(jnp.copy, state.params())
 
 
 class Trainer:
-    """The states and parameters that it takes and returns have a leading device axis."""
+    """A `Trainer` runs one model's steps on one data set.
+
+    The states and parameters that it takes and returns are stacked: each array has a leading axis
+    of devices, as `devices.py` describes.
+    """
 
     def __init__(
         self,
@@ -39,143 +62,203 @@ class Trainer:
         steps_per_dispatch: int,
         inherit: Callable[[State], State] | None = None,
     ) -> None:
-        self._inherit = inherit
-        self.dataset, self.steps, self.model = dataset, compiled.steps, compiled.steps.model
-        self._compiled, self._seed = compiled, np.uint32(seed)
+        """Prepares to train, but compiles nothing yet.
+
+        Args:
+            dataset: The splits, and the stream of training batches.
+            compiled: The model's steps.
+            seed: The seed of the first weights and of dropout.
+            steps_per_dispatch: The largest number of steps in one call from Python.
+            inherit: For a run that starts from earlier weights. It takes a random first state, as
+                NumPy arrays, and returns the state to start from.
+        """
+        self.dataset = dataset
+        self.steps = compiled.steps
+        self.model = compiled.steps.model
+        self._compiled = compiled
+        self._seed = np.uint32(seed)
         self._steps_per_dispatch = steps_per_dispatch
-        share = devices.host_share(dataset.stream.parts, dataset.stream.parts_key)
-        # A CPU's short dispatches are padded, so that its step compiles once.
-        room = 1 if devices.are_accelerators() else steps_per_dispatch
-        self.gatherer = feed.Gatherer(dataset.stream, self.model.tables, share, room)
-        self._sample = self.model.tables.fields_read(dataset.stream.batches(0, 1, slice(1))[0])
+        self._inherit = inherit
+
+        stream = dataset.stream
+        host_share = devices.host_share(stream.parts, stream.parts_key)
+        # A CPU's short dispatches are padded to the full length, so that its step compiles once.
+        padded_steps = 1 if devices.are_accelerators() else steps_per_dispatch
+        self.gatherer = feed.Gatherer(stream, self.model.tables, host_share, padded_steps)
+
+        # One row or window of the first batch tells the shapes of all inputs.
+        sample_batch, self._sample_supervision = stream.batches(0, 1, slice(1))
+        self._sample = self.model.tables.fields_read(sample_batch)
 
     @cached_property
     def state_shapes(self) -> State:
+        """The shapes and types of the state's arrays, without the device axis."""
         return jax.eval_shape(self._compiled.init, self._seed, self._sample)
 
+    def split_arrays(self, tree: Any) -> Any:
+        """Returns, for each array of a state or of parameters, whether the devices split it."""
+        return tables.split_arrays(tree, self.steps.large_tables)
+
     def require_memory(self) -> None:
-        """Refuses a step that cannot fit. On a CPU, the system would kill it without a word."""
+        """Refuses a step that cannot fit. On a CPU, the system would kill it without a message."""
         if devices.are_accelerators() or jax.process_count() > 1:
             return
-        held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes))
-        memory.require(held, "The model with its optimizer")
-        tokens = self._sample.mask.shape[1] + 1
-        pairs = self.dataset.batch_size * tokens * max(tokens, self.model.tables.token_dim)
-        if pairs > _SURELY_SMALL:
-            planned = self._compile_training().memory_analysis()
-            each = planned.argument_size_in_bytes + planned.temp_size_in_bytes
-            memory.require(each * jax.device_count(), "A training step")
+        state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes))
+        memory.require(state_bytes, "The model with its optimizer")
+
+        # Only compiling tells what a step needs, so a step that is surely small is not checked.
+        token_count = self._sample.mask.shape[1] + 1
+        width = max(token_count, self.model.tables.token_dim)
+        if self.dataset.batch_size * token_count * width > _SMALL_STEP_SIZE:
+            analysis = self._compile_training().memory_analysis()
+            bytes_per_device = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
+            memory.require(bytes_per_device * jax.device_count(), "A training step")
+
+    def dispatch_shapes(self, device_count: int) -> tuple:
+        """Returns the shapes of one device's batches, supervision and `Dispatch` in a full call."""
+        parts_per_device = self.dataset.stream.parts // device_count
+
+        def stacked_by_step(sample: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = (self._steps_per_dispatch, parts_per_device * len(sample), *sample.shape[1:])
+            return jax.ShapeDtypeStruct(shape, sample.dtype)
+
+        batches = jax.tree.map(stacked_by_step, feed.compact(self.model.tables, self._sample))
+        supervision = jax.tree.map(stacked_by_step, self._sample_supervision)
+        return batches, supervision, self._dispatch(self._steps_per_dispatch, StopSignal.CONTINUE)
 
     def _compile_training(self) -> Any:
-        """From shapes alone. `train` then finds the program in JAX's cache."""
+        """Compiles the training step from shapes alone. `train` then finds it in JAX's cache."""
+        device_count = jax.device_count()
         state = devices.stacked_shapes(self.state_shapes, self.split_arrays(self.state_shapes))
         inputs = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((jax.device_count(), *x.shape), x.dtype),
-            self.dispatch_shapes(jax.device_count()),
+            lambda x: jax.ShapeDtypeStruct((device_count, *x.shape), x.dtype),
+            self.dispatch_shapes(device_count),
         )
         return self._compiled.train.lower(state, *inputs).compile()  # type: ignore[attr-defined]
 
-    def dispatch_shapes(self, device_count: int) -> tuple:
-        """Of what each of so many devices gets for a whole dispatch, beside its state."""
-        stream, steps = self.dataset.stream, self._steps_per_dispatch
-        batch, supervision = stream.batches(0, 1, slice(1))
-
-        def share(x: np.ndarray) -> jax.ShapeDtypeStruct:
-            shape = (steps, stream.parts // device_count * len(x), *x.shape[1:])
-            return jax.ShapeDtypeStruct(shape, x.dtype)
-
-        inputs = jax.tree.map(share, (feed.compact(self.model.tables, batch), supervision))
-        return *inputs, self._dispatch(steps, 0)
-
-    def split_arrays(self, tree: Any) -> Any:
-        return tables.split_arrays(tree, self.steps.large_tables)
-
     def start(self) -> tuple[State, Params]:
-        """The first state and its parameters. Meanwhile the steps compile, side by side."""
-        _ = self.state_shapes  # Or both threads would trace it.
+        """Returns the first state and its parameters, and compiles the steps meanwhile.
+
+        The training step compiles in a second thread, while this one initialises the weights and
+        compiles the scoring step.
+        """
+        _ = self.state_shapes  # It is cached here, or both threads would trace the model for it.
         with ThreadPoolExecutor(1) as pool:
-            training = jax.process_count() == 1 and pool.submit(self._compile_training)
-            params = copy_params(state := self.initial_state())
-            if valid := self.dataset.splits.get("valid"):
-                batch, _ = next(self._for_scoring(valid, row_numbers(next(row_chunks(len(valid))))))
-                jax.block_until_ready(self._scored(params, self.model.tables.fields_read(batch)))
-            if training:
-                training.result()
+            compiling = pool.submit(self._compile_training) if jax.process_count() == 1 else None
+            state = self.initial_state()
+            params = copy_params(state)
+            self._compile_scoring(params)
+            if compiling:
+                compiling.result()
         return state, params
 
+    def _compile_scoring(self, params: Params) -> None:
+        """Scores the first batch of the validation split, if there is one."""
+        valid = self.dataset.splits.get("valid")
+        if not valid:
+            return
+        # A batch's shape may depend on the examples around it, so this takes the chunk that
+        # `score` will take.
+        first_chunk = next(row_chunks(len(valid)))
+        batch, _ = next(self._scoring_batches(valid, row_numbers(first_chunk)))
+        jax.block_until_ready(self._score_batch(params, self.model.tables.fields_read(batch)))
+
     def initial_state(self) -> State:
+        """Returns the state at step 0, with random weights or with those that it inherits."""
         split = self.split_arrays(self.state_shapes)
-        fresh = devices.stack(self._compiled.init, split, self._seed, self._sample)
+        state = devices.stack(self._compiled.init, split, self._seed, self._sample)
         if not self._inherit:
-            return fresh
-        fresh = devices.to_host(fresh, split, self.state_shapes)  # It frees the devices too.
-        return devices.from_host(self._inherit(fresh), split)
+            return state
+        # Rebinding `state` frees the devices' copy before the inherited one is placed there.
+        state = devices.to_host(state, split, self.state_shapes)
+        return devices.from_host(self._inherit(state), split)
 
-    def steps_at_once(self, wanted: int) -> int:
-        """An accelerator's loops have a fixed length, so it takes a short stretch step by step.
+    def dispatch_length(self, wanted_steps: int) -> int:
+        """Returns how many of the wanted steps the next dispatch runs.
 
-        XLA would wait for the device at each turn of a loop whose length is an argument.
+        On an accelerator, the compiled loop has a fixed length, because XLA would wait for the
+        device at each turn of a loop whose length is an argument. So fewer steps than a full
+        dispatch are run there one at a time.
         """
-        return 1 if devices.are_accelerators() and wanted < self._steps_per_dispatch else wanted
+        if devices.are_accelerators() and wanted_steps < self._steps_per_dispatch:
+            return 1
+        return wanted_steps
 
     def inputs(self, steps: range) -> Inputs:
-        """For these steps of one epoch."""
+        """Gathers the batches of one dispatch. Its steps must lie in one epoch."""
         return self.gatherer.inputs([steps])[0]
 
-    def train(self, state: State, inputs: Inputs, request: int = 0) -> tuple[State, Outcome]:
-        """It returns before the devices have finished the steps."""
-        dispatch = jax.tree.map(devices.for_each_device, self._dispatch(inputs.steps, request))
-        return self._compiled.train(state, *inputs.arrays, dispatch)
+    def train(
+        self, state: State, inputs: Inputs, stop_signal: StopSignal = StopSignal.CONTINUE
+    ) -> tuple[State, DispatchResult]:
+        """Starts one dispatch, and returns before the devices have finished it.
 
-    def _dispatch(self, steps: int, request: int) -> Dispatch:
-        count = None if devices.are_accelerators() else np.int32(steps)
-        return Dispatch(count, self._seed, np.int32(request))
+        The given state is overwritten, and must not be used again.
+        """
+        dispatch = jax.tree.map(devices.for_each_device, self._dispatch(inputs.steps, stop_signal))
+        batches, supervision = inputs.arrays
+        return self._compiled.train(state, batches, supervision, dispatch)
+
+    def _dispatch(self, steps: int, stop_signal: StopSignal) -> Dispatch:
+        step_count = None if devices.are_accelerators() else np.int32(steps)
+        return Dispatch(step_count, self._seed, np.int32(stop_signal))
 
     def score(self, params: Params, split: Split, at_top: bool = False) -> np.ndarray:
-        """The logits of every example of a split, in order, with a column for each label.
+        """Returns the logits of every example of a split, in order, with a column for each label.
 
-        Each row is at its logged position, or else `at_top`.
+        Each example is scored at its logged position, or with `at_top` as if it were shown first.
         """
-        logits_of = partial(
-            self.inspect, params, split, keep=lambda scored: scored.logits_BN, at_top=at_top
-        )
-        return array_from_chunks(len(split), lambda part: logits_of(row_numbers(part)))
+
+        def chunk_logits(chunk: slice) -> np.ndarray:
+            numbers = row_numbers(chunk)
+            return self.inspect(params, split, numbers, lambda x: x.logits_BN, at_top=at_top)
+
+        return array_from_chunks(len(split), chunk_logits)
 
     def inspect(
         self,
         params: Params,
         split: Split,
         numbers: np.ndarray,
-        keep: Callable = lambda x: x,
-        change: Callable = lambda batch: batch,
+        keep: Callable[[Scored], Any] = lambda scored: scored,
+        change: Callable[[Batch], Batch] = lambda batch: batch,
         at_top: bool = False,
     ) -> Any:
-        """What `keep` takes from the `Scored` of these examples, after a `change` of each batch."""
-        done, pending = [], list[tuple[Any, np.ndarray]]()
+        """Scores some examples, and returns their `Scored` as NumPy arrays.
 
-        def fetch() -> None:
-            scored, real = pending.pop(0)
-            done.append(jax.tree.map(lambda x: devices.first_copy(x)[real], scored))
+        Args:
+            params: The parameters to score with.
+            split: The split that holds the examples.
+            numbers: The examples' numbers in the split, in ascending order.
+            keep: It picks the part of a `Scored` that is fetched and returned.
+            change: It edits each batch before it is scored, such as by emptying its histories.
+            at_top: Whether to score each example as if it were shown first.
+        """
+        fetched = []
+        in_flight: deque[tuple[Any, np.ndarray]] = deque()
 
-        for batch, real in self._for_scoring(split, numbers, at_top):
-            scored = self._scored(params, change(self.model.tables.fields_read(batch)))
-            pending.append((keep(scored), real))
-            if len(pending) > 1:
-                fetch()
-        fetch()
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *done)
+        def fetch_oldest() -> None:
+            scored, is_example = in_flight.popleft()  # The other rows only fill up the batch.
+            fetched.append(jax.tree.map(lambda x: devices.first_copy(x)[is_example], scored))
 
-    def _for_scoring(
+        for batch, is_example in self._scoring_batches(split, numbers, at_top):
+            scored = self._score_batch(params, change(self.model.tables.fields_read(batch)))
+            in_flight.append((keep(scored), is_example))
+            # One batch stays in flight, so the devices work while the host fetches the one before.
+            if len(in_flight) > 1:
+                fetch_oldest()
+        fetch_oldest()
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *fetched)
+
+    def _scoring_batches(
         self, split: Split, numbers: np.ndarray, at_top: bool = False
     ) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Yields this host's share of each batch, with a mask of the rows that are no padding."""
         stream = self.dataset.stream.at_top() if at_top else self.dataset.stream
         return stream.for_scoring(split, numbers, devices.host_share(stream.scoring_parts))
 
-    def _scored(self, params: Params, batch: Batch) -> Scored:
-        count = jax.local_device_count()
-        by_device = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-        return self._compiled.score(params, by_device)
-
-
-# The next step takes over the state's buffers, so what is kept has to be a copy.
-copy_params = devices.on_each_device(lambda state: jax.tree.map(jnp.copy, state.params()))
+    def _score_batch(self, params: Params, batch: Batch) -> Scored:
+        """Divides a batch among this host's devices, and starts the scoring step on them."""
+        device_count = jax.local_device_count()
+        stacked = jax.tree.map(lambda x: x.reshape(device_count, -1, *x.shape[1:]), batch)
+        return self._compiled.score(params, stacked)

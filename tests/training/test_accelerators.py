@@ -89,7 +89,7 @@ def test_written_out_gradients_keep_the_precision_of_their_call():
     ],
 )
 def test_a_step_writes_no_large_table_whole_unless_it_has_to(monkeypatch, keys, touched):
-    monkeypatch.setattr(tables, "MOST_DENSE_NUMBERS", 500)
+    monkeypatch.setattr(tables, "MAX_DENSE_SIZE", 500)
     monkeypatch.setattr(compilation, "_open_caches", [])
     trainer = trainer_of(shop_config(PLAIN | keys | {"train.large_table_rows": 100}))
     assert trainer.steps.touched_tables == touched

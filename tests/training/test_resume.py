@@ -12,7 +12,7 @@ import pytest
 from bst_jax import UserError, train_and_evaluate
 from bst_jax.core.files import read_json
 from bst_jax.training import checkpoints, devices, loop
-from bst_jax.training.hosts import Interrupted
+from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import finish, log_config, random_events, scores_in, start, write_csv
 
