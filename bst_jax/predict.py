@@ -1,4 +1,4 @@
-"""Adds a `score` column to raw rows.
+"""This command scores a file of rows with a finished run, and writes them with a `score` column.
 
 python -m bst_jax.predict --workdir=DIR --input=FILE --output=FILE [--history=FILE]
 """
@@ -22,15 +22,17 @@ _HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that th
 
 @only_usable_advice()
 def main(overrides: cli.Overrides) -> None:
+    """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _INPUT.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR, --input=FILE and --output=FILE.")
-    workdir, output = Path(_WORKDIR.value).expanduser(), Path(_OUTPUT.value).expanduser()
-    check_output(output, [workdir], {"--input": _INPUT.value, "--history": _HISTORY.value})
-    run = open_run(workdir, overrides)
-    with open_rows(run, _INPUT.value, _HISTORY.value, ("--input", "--history")) as (rows, history):
+    output = Path(_OUTPUT.value).expanduser()
+    check_output(output, {"--input": _INPUT.value, "--history": _HISTORY.value})
+
+    run = open_run(Path(_WORKDIR.value).expanduser(), overrides)
+    list_separator = run.config.data.features.list_separator
+    with open_rows(run, _INPUT.value, _HISTORY.value, "--input", "--history") as (rows, history):
         chunks = scored_chunks(run, rows, history, progress=True)
-        separator, outcomes = run.config.data.features.list_separator, run.coder.store.outcomes
-        write_scored(output, rows.schema(), chunks, separator, outcomes)
+        write_scored(output, rows.schema(), chunks, list_separator, run.coder.store.outcomes)
     run.coder.warnings.warn()
     print(f"Wrote {rows.count:,} rows to {output}")
 

@@ -1,4 +1,4 @@
-"""Writes each user's best items of the whole catalogue.
+"""This command writes each user's best items of the whole catalogue.
 
 python -m bst_jax.recommend --workdir=DIR --output=FILE [--k=10] [--users=FILE] [--history=FILE]
 """
@@ -36,23 +36,26 @@ _CAP_BY = flags.DEFINE_string("cap_by", None, "The column for --cap. Default: th
 
 @only_usable_advice()
 def main(overrides: cli.Overrides) -> None:
+    """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=FILE.")
-    workdirs = [Path(flag.value).expanduser() for flag in (_WORKDIR, _RERANK) if flag.value]
-    output = Path(_OUTPUT.value).expanduser()
-    run, *second = (open_run(workdir, overrides) for workdir in workdirs)
+    run = open_run(Path(_WORKDIR.value).expanduser(), overrides)
+    rerank_run = open_run(Path(_RERANK.value).expanduser(), overrides) if _RERANK.value else None
     exclude = path_or_ids(run.coder, _EXCLUDE.value) if _EXCLUDE.value else None
-    inputs = [_USERS, _HISTORY, _ITEMS, _DETAILS]
+
+    input_flags = [_USERS, _HISTORY, _ITEMS, _DETAILS]
     if isinstance(exclude, Path):
-        inputs.append(_EXCLUDE)
-    check_output(output, workdirs, {f"--{flag.name}": flag.value for flag in inputs})
+        input_flags.append(_EXCLUDE)
+    output = Path(_OUTPUT.value).expanduser()
+    check_output(output, {f"--{flag.name}": flag.value for flag in input_flags})
+
     options = RecommendOptions(
         users=Path(_USERS.value) if _USERS.value else None,
         k=_K.value,
         history=_HISTORY.value,
         seen=_SEEN.value,
         items=_ITEMS.value,
-        rerank=next(iter(second), None),
+        rerank=rerank_run,
         candidates=_CANDIDATES.value,
         exclude=exclude,
         details=_DETAILS.value,

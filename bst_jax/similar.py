@@ -1,4 +1,4 @@
-"""Writes each item's most similar items, by the cosine of the next-item model's vectors.
+"""This command writes each item's most similar items, by the cosine of the next-item model's vectors.
 
 python -m bst_jax.similar --workdir=DIR --output=FILE [--k=10] [--items=FILE] [--details=FILE]
 """
@@ -23,11 +23,14 @@ _DETAILS = flags.DEFINE_string("details", None, "A table of items, whose columns
 
 @only_usable_advice()
 def main(overrides: cli.Overrides) -> None:
+    """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=FILE.")
-    workdir, output = (Path(flag.value or "").expanduser() for flag in (_WORKDIR, _OUTPUT))
-    check_output(output, [workdir], {f"--{f.name}": f.value for f in (_ITEMS, _DETAILS)})
-    run, items = open_run(workdir, overrides), Path(_ITEMS.value) if _ITEMS.value else None
+    output = Path(_OUTPUT.value).expanduser()
+    check_output(output, {"--items": _ITEMS.value, "--details": _DETAILS.value})
+
+    run = open_run(Path(_WORKDIR.value).expanduser(), overrides)
+    items = Path(_ITEMS.value) if _ITEMS.value else None
     chunks = similar_items(run, items, _K.value, _DETAILS.value)
     count = write_lists(output, chunks, run.coder.data.features.list_separator)
     run.coder.warnings.warn()

@@ -17,7 +17,7 @@ from bst_jax.data.reading.labels import label_sql
 from bst_jax.data.reading.log import expected_columns, feature_sql
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_sql, start_together
-from bst_jax.data.reading.sources import Source, find_source
+from bst_jax.data.reading.sources import Source, find_table
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
@@ -40,7 +40,7 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
     """Opens a path or a table. It may use `user_id`, `item_id` and `timestamp` as column names."""
     if isinstance(given, str | Path):
         names = vars(coder.data).get(f"{name}_column_names") or coder.data.column_names
-        source = find_source(str(given), name)
+        source = find_table(str(given), name)
         source = rows_as_published(source, replace(coder.data, column_names=names))
     else:
         arrow = as_arrow(given, name)

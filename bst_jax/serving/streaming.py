@@ -22,18 +22,18 @@ from bst_jax.serving.saved import SavedRun
 
 @contextmanager
 def open_rows(
-    run: SavedRun, rows: Any, history: Any, names: tuple[str, str]
+    run: SavedRun, rows: Any, history: Any, rows_name: str, history_name: str
 ) -> Iterator[tuple[Rows, HistorySource]]:
     """Opens the rows to score and their history. `names` label the two in error messages."""
-    with reading(run.coder.data, names[0]) as reader:
-        table = open_input(reader, run.coder, rows, names[0])
+    with reading(run.coder.data, rows_name) as reader:
+        table = open_input(reader, run.coder, rows, rows_name)
         if _lists_are_requests(run.coder):
             conventions = run.coder.store.schema.conventions
             table = with_one_item_a_row(
                 reader.db, table, run.coder, conventions, beside_behaviour=False
             )
         loaded = Rows(reader, run.coder, table)
-        with open_history(run.coder, history, name=names[1]) as events:
+        with open_history(run.coder, history, name=history_name) as events:
             yield loaded, events
 
 
@@ -44,7 +44,7 @@ def scores_of(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
             scores = probabilities(logits_of(run, *plain, events))
         run.coder.warnings.log_shares()
         return scores
-    with open_rows(run, rows, history, ("rows", "history")) as opened:
+    with open_rows(run, rows, history, "rows", "history") as opened:
         chunks = [scores for _, scores in scored_chunks(run, *opened)]
     return np.concatenate([np.empty((0, len(run.scorer.model.labels))), *chunks])
 

@@ -166,10 +166,10 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
     write_scored(path, table.schema, [(table, np.zeros((1, 1)))], "|")
     with pytest.raises(OSError):
         write_scored(path, table.schema, failing(), "|")
-    assert list(tmp_path.iterdir()) == [path]
+    assert sorted(tmp_path.iterdir()) == [tmp_path / ".out.parquet.bst_jax", path]
     assert pq.read_table(path).to_pylist() == [{"input_score": 1, "tags": ["a", "b"], "score": 0}]
     with pytest.raises(UserError, match="would overwrite"):
-        check_output(path, [], {"--input": str(path)})
+        check_output(path, {"--input": str(path)})
     with pytest.raises(UserError, match="not empty"):
         write_export(open_run(stored / "run_v1"), tmp_path)
 

@@ -1,0 +1,98 @@
+"""Hidden records tell the outputs of our commands from the user's data.
+
+`predict`, `recommend` and `similar` write a *record* beside each output: `.top.csv.bst_jax` holds
+the digest of `top.csv`. `export` puts a marker into its folder. Two rules rest on these:
+
+- A command replaces only a file that matches its record (see `serving/destination.py`).
+- A folder or a glob that is read as a table leaves outputs out (see `sources.py`).
+
+A file is thus either an output, which may be replaced, or data, which a run may train on. It is
+never both: training on an output by its own path removes the record.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
+
+_RECORD_SUFFIX = ".bst_jax"
+_EXPORT_MARKER = ".bst_jax_export"
+
+
+@contextmanager
+def writing_output(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write to. If the block succeeds, it becomes the output `path`.
+
+    The file and its record cannot be replaced in one step. So the record lists both the old and the
+    new digest while the file is swapped, and a kill at any moment leaves a file that matches it.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = _record_beside(path)
+    with files.atomic(path) as partial:
+        yield partial
+        new_digest = files.file_digest(partial)
+        _write_record(record, [*_read_record(record), new_digest])
+    _write_record(record, [new_digest])
+
+
+def mark_export(folder: Path) -> None:
+    """Marks a folder as an export, so that its tables are never read as parts of a log."""
+    (folder / _EXPORT_MARKER).touch()
+
+
+def is_unchanged_output(path: Path) -> bool:
+    """Returns whether a command wrote this file, and nothing has changed it since."""
+    file = path.resolve()
+    if not file.is_file():
+        return False
+    digests = _read_record(_record_beside(file))
+    return bool(digests) and files.file_digest(file) in digests
+
+
+def belongs_to_output(path: Path) -> bool:
+    """Returns whether a file is an output, a part of an export, a record, or half written.
+
+    Raises:
+        UserError: The file has a record but has changed. It may be an edited output, or data under
+            the name of a deleted one, and either guess could spoil a log.
+    """
+    if path.name.startswith(".") and path.name.endswith((_RECORD_SUFFIX, ".partial")):
+        return True
+    file = path.resolve()
+    if (file.parent / _EXPORT_MARKER).exists():
+        return True
+    record = _record_beside(file)
+    if not os.path.lexists(record):  # Unlike Path.exists, it allows a name that is too long.
+        return False
+    if not is_unchanged_output(file):
+        raise UserError(
+            f"{path} was an output of predict, recommend or similar, and has changed since. If it "
+            f"is data, delete its record {record}. Otherwise move it out of the folder."
+        )
+    return True
+
+
+def adopt_as_data(path: Path) -> None:
+    """Removes a file's record, if it has one, so that no command replaces the file any more."""
+    # Whoever cannot remove the record cannot replace the file beside it either.
+    with suppress(OSError):
+        _record_beside(path.resolve()).unlink()
+
+
+def _record_beside(path: Path) -> Path:
+    return path.parent / f".{path.name}{_RECORD_SUFFIX}"
+
+
+def _read_record(record: Path) -> list[str]:
+    """Returns the digests in a record, which has one to a line. A missing record has none."""
+    try:
+        return record.read_text(encoding="ascii", errors="replace").split()
+    except FileNotFoundError:
+        return []
+
+
+def _write_record(record: Path, digests: list[str]) -> None:
+    files.write_text(record, "\n".join(digests) + "\n")
