@@ -1,4 +1,4 @@
-"""Writes a run's scoring function, or its users' and items' vectors.
+"""This command exports a run's scoring function, or the vectors of its users and items.
 
 python -m bst_jax.export --workdir=DIR --output=NEW_DIR [--format=onnx|vectors]
 """
@@ -9,30 +9,33 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
-from bst_jax.exporting.writing import contents, write_export, write_onnx, write_vectors
+from bst_jax.exporting.writing import stage_metadata, write_export, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
+
+_WRITERS = {"jax": write_export, "onnx": write_onnx, "vectors": write_vectors}
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
 _OBSERVE = flags.DEFINE_string("observe", None, "A log of newer events, for the items' counts.")
-_WRITERS = {"jax": write_export, "onnx": write_onnx, "vectors": write_vectors}
 _FORMAT = flags.DEFINE_enum(
     "format",
     "jax",
-    [*_WRITERS],
+    list(_WRITERS),
     "onnx takes raw values, and needs no JAX. vectors are for an index.",
 )
 
 
 def main(overrides: cli.Overrides) -> None:
+    """Opens the run, adds any newer events to it, and writes the export."""
     if overrides or not (_WORKDIR.value and _OUTPUT.value):
         raise UserError("Give --workdir=DIR and --output=NEW_DIR, and no config key.")
     run = open_run(Path(_WORKDIR.value).expanduser())
     if _OBSERVE.value:
         run = run.observing(_OBSERVE.value, "--observe")
-    _WRITERS[_FORMAT.value](run, Path(_OUTPUT.value).expanduser())
+    write = _WRITERS[_FORMAT.value]
+    write(run, Path(_OUTPUT.value).expanduser())
     print(f"Wrote {_OUTPUT.value}")
-    if "lacks" in contents(run):
+    if "lacks" in stage_metadata(run):
         print(
             "It holds the network alone, without the second stage, so it orders items otherwise "
             "than recommend does. The report's row 'its network alone' measures it."

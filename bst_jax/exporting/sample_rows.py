@@ -1,10 +1,11 @@
-"""Some of a run's rows as raw cells again, on which an export is compared with the model.
+"""These functions turn some of a run's rows back into raw values, to check an export with.
 
-The store keeps codes, so a cell is a value with the stored code, such as the lower edge of a
-number's bucket. A value that the run does not know is blank.
+A *cell* is one raw value of a log, as text, or None if it is blank. The store keeps only codes, so
+a cell here is some value that gets the stored code, such as the lower edge of a number's bucket. A
+value that the run does not know becomes a blank.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,20 +21,23 @@ from bst_jax.data.store.splits import SPLITS
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_positions import SHOWN
 
+# Inside a list, a blank would be dropped, so an unknown value needs a text.
 UNKNOWN_VALUE = "(a value that the run does not know)"
-_ROWS_A_SPLIT = 8
+_ROWS_PER_SPLIT = 8
 
 
 def sample_rows(store: EventStore) -> np.ndarray:
-    """A few examples of each split, and always the same ones."""
+    """Returns the rows of a few examples of each split, and always the same ones."""
     rng = np.random.default_rng(0)
-    splits = [store.split_rows(name) for name in SPLITS]
-    drawn = [rng.choice(rows, min(len(rows), _ROWS_A_SPLIT), replace=False) for rows in splits]
-    return np.concatenate(drawn)
+    samples = []
+    for split in SPLITS:
+        rows = store.split_rows(split)
+        samples.append(rng.choice(rows, min(len(rows), _ROWS_PER_SPLIT), replace=False))
+    return np.concatenate(samples)
 
 
-def columns_of(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> Columns:
-    """The rows' ids, positions and these features, and any ready-made histories."""
+def raw_columns(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> Columns:
+    """Returns the cells of the rows' ids, `features`, positions and any ready-made histories."""
     store = coder.store
     columns: Columns = {
         "user_id": store.own_ids("user", rows).to_pylist(),
@@ -42,53 +46,68 @@ def columns_of(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> C
     for feature in features:
         columns[feature.field] = cells_of(store, feature, rows)
     if store.schema.position_bias:
-        columns[SHOWN] = position_cells_of(store, rows)
+        columns[SHOWN] = position_cells(store, rows)
     for field in store.schema.ready_made:
-        histories = store[f"past_{field}"].reshape(-1, coder.batcher.histories.length)
-        columns[f"{field}_history"] = _lists(store, field, histories[rows])
+        histories = store.ready_made_histories(field, coder.batcher.histories.length)
+        columns[f"{field}_history"] = _decode_lists(store, field, histories[rows])
     return columns
 
 
 def cells_of(store: EventStore, feature: Feature, rows: np.ndarray) -> Texts:
-    """One feature's cells in these rows."""
+    """Returns one feature's cells in these rows."""
     field = feature.field
+    codes = store.codes(field, rows)
     if feature.kind == "multi":
-        return _lists(store, field, store.codes(field, rows))
+        return _decode_lists(store, field, codes)
     if feature.kind == "vector":
-        return _vectors(store.field_basis(field), store.codes(field, rows))
+        return _decode_vectors(store.field_basis(field), codes)
     if feature.kind == "numeric":
-        return _numbers(list(store.schema.fields[field].edges), store[field][rows])
-    return _values(store, field, store[field][rows])
+        return _decode_numbers(store.schema.fields[field].edges, codes)
+    return _decode_categories(store, field, store.field_values(field)[rows])
 
 
-def position_cells_of(store: EventStore, rows: np.ndarray) -> Texts:
-    positions = store[SHOWN][rows]
-    cells = zip(positions.tolist(), is_position(positions), strict=True)
-    return [str(position) if is_given else None for position, is_given in cells]
+def position_cells(store: EventStore, rows: np.ndarray) -> Texts:
+    """Returns the cells of the rows' display positions."""
+    assert store.display_positions is not None
+    positions = store.display_positions[rows]
+    return [
+        str(position) if is_given else None
+        for position, is_given in zip(positions.tolist(), is_position(positions), strict=True)
+    ]
 
 
-def _values(store: EventStore, field: str, codes: np.ndarray) -> Texts:
-    table = store.tables[field]
-    places = pc.index_in(pa.array(codes).cast(table["code"].type), table["code"])
-    return [text or None for text in table["value"].take(places).to_pylist()]
+def _decode_categories(store: EventStore, field: str, codes: np.ndarray) -> Texts:
+    """Returns, for each code, the first value of the field's vocabulary that has it."""
+    vocabulary = store.vocabulary_table(field)
+    assert vocabulary is not None
+    indices = pc.index_in(pa.array(codes).cast(vocabulary["code"].type), vocabulary["code"])
+    return [text or None for text in vocabulary["value"].take(indices).to_pylist()]
 
 
-def _lists(store: EventStore, field: str, codes: np.ndarray) -> Texts:
-    filled = codes != PADDING
+def _decode_lists(store: EventStore, field: str, codes: np.ndarray) -> Texts:
+    """Returns a cell for each row of padded codes, in which the row's values are joined."""
+    is_filled = codes != PADDING
+    texts = _decode_categories(store, field, codes[is_filled])
     values = np.full(codes.shape, None)
-    values[filled] = [text or UNKNOWN_VALUE for text in _values(store, field, codes[filled])]
+    values[is_filled] = [text or UNKNOWN_VALUE for text in texts]
     return [LIST_JOINER.join(filter(None, row)) or None for row in values]
 
 
-def _numbers(edges: list[float], codes: np.ndarray) -> Texts:
-    below_all = np.nextafter(min(edges, default=0.0), -np.inf)
-    numbers = [below_all, *edges]
-    return [str(numbers[code - FIRST_CODE]) if code >= FIRST_CODE else None for code in codes]
+def _decode_numbers(edges: Sequence[float], codes: np.ndarray) -> Texts:
+    """Returns the lower edge of each code's bucket. The first bucket gets a number just below."""
+    below_first_edge = np.nextafter(min(edges, default=0.0), -np.inf)
+    number_by_bucket = [below_first_edge, *edges]
+    return [
+        str(number_by_bucket[code - FIRST_CODE]) if code >= FIRST_CODE else None for code in codes
+    ]
 
 
-def _vectors(basis: np.ndarray, projections: np.ndarray) -> Texts:
-    vectors = (projections - basis[-1]) @ np.linalg.pinv(basis[:-1])
-    vectors = vectors.astype(np.float32)  # as vectors are read
+def _decode_vectors(basis: np.ndarray, projections: np.ndarray) -> Texts:
+    """Returns vectors that have these stored projections. A projection of zeros is a blank."""
+    matrix = basis[:-1]
+    offset = basis[-1]
+    vectors = (projections - offset) @ np.linalg.pinv(matrix)
+    vectors = vectors.astype(np.float32)  # Vectors are read in this precision.
     return [
         LIST_JOINER.join(map(str, vector.tolist())) if projection.any() else None
         for vector, projection in zip(vectors, projections, strict=True)

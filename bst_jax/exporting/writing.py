@@ -1,51 +1,62 @@
-"""A run's scoring function for programs without bst_jax. docs/export.md has the formats."""
+"""These functions write a run's export, one for each format.
 
-from datetime import UTC, datetime
-from importlib.metadata import version
+Each compares its export with the model, and leaves either a complete folder or none at all.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
-from jax import export
 
 from bst_jax.core import files
-from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, PADDING, UNKNOWN, Batch
 from bst_jax.core.errors import UserError
-from bst_jax.data.derived.counts import EXPORT_FILE
-from bst_jax.data.reading.behaviour import BEHAVIOUR
-from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.exporting.checks import check_jax_export, check_vectors
+from bst_jax.exporting.jax_function import export_scoring_function
+from bst_jax.exporting.manifest import build_manifest, client_tables
+from bst_jax.exporting.vectors import write_vector_tables
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
-from bst_jax.serving.vectors import write_vector_tables
 
-MAX_BYTES = 2_000_000_000  # What one FlatBuffer or Protocol Buffer holds.
+MAX_BYTES = 2_000_000_000  # The size limit of one FlatBuffer or Protocol Buffer.
 _TOO_LARGE = "The model's file would be over 2 GB, its limit. Train with a higher data.min_count."
 
 
-def contents(run: SavedRun) -> dict[str, str]:
-    """Which of the run's stages an export holds. Its files and the command's output say so."""
-    held, *lacking = run.scorer.stages
-    return {"holds": held} | ({"lacks": ", ".join(lacking)} if lacking else {})
+def stage_metadata(run: SavedRun) -> dict[str, str]:
+    """Returns which of the model's stages an export "holds" and, if any, which it "lacks".
+
+    An export holds only the network, and never the next-item model's second stage.
+    """
+    network, *later_stages = run.scorer.stages
+    metadata = {"holds": network}
+    if later_stages:
+        metadata["lacks"] = ", ".join(later_stages)
+    return metadata
 
 
-def write_vectors(run: SavedRun, folder: Path) -> None:
+def write_export(run: SavedRun, folder: Path) -> None:
+    """Writes the JAX format: `model.jax`, `inputs.json` and the tables that a client needs."""
     check_export(folder, run.workdir)
-    run.vector_space()  # A model that has none is refused before a folder is made.
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(folder) as partial:
-        partial.mkdir()
-        write_vector_tables(run, partial, contents(run))
-        check_vectors(run, partial)
+    _require_weights_fit(run)
+    sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    manifest = build_manifest(run, sample, stage_metadata(run))
+    serialized = export_scoring_function(run, sample).serialize()
+    _require_within_limit(len(serialized))
+    check_jax_export(run, serialized)
+    with _atomic_folder(folder) as unfinished:
+        (unfinished / "model.jax").write_bytes(serialized)
+        for file_name, table in client_tables(run, manifest["fields"]).items():
+            with (unfinished / file_name).open("wb") as file:
+                pq.write_table(table, file)
+        files.write_json(unfinished / "inputs.json", manifest)
 
 
 def write_onnx(run: SavedRun, folder: Path) -> None:
-    _require_room(run, folder)
-    try:
+    """Writes the ONNX format, which is the single file `model.onnx`."""
+    check_export(folder, run.workdir)
+    _require_weights_fit(run)
+    try:  # These packages are optional.
         from google.protobuf.message import EncodeError
 
         from bst_jax.exporting.onnx.check import check_onnx_export
@@ -53,131 +64,38 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
     except ImportError:
         raise UserError('--format=onnx needs the extra: pip install ".[onnx]".') from None
     try:
-        content = _limited(onnx_model(run, contents(run)).SerializeToString())
-    except EncodeError:  # Protocol Buffers' own refusal
+        serialized = onnx_model(run, stage_metadata(run)).SerializeToString()
+    except EncodeError:  # This is how Protocol Buffers refuse a message that is too large.
         raise UserError(_TOO_LARGE) from None
-    check_onnx_export(run, bytes(content))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(folder) as partial:
-        partial.mkdir()
-        (partial / "model.onnx").write_bytes(content)
+    _require_within_limit(len(serialized))
+    check_onnx_export(run, serialized)
+    with _atomic_folder(folder) as unfinished:
+        (unfinished / "model.onnx").write_bytes(serialized)
 
 
-def _require_room(run: SavedRun, folder: Path) -> None:
+def write_vectors(run: SavedRun, folder: Path) -> None:
+    """Writes the vectors format: `users.parquet` and `items.parquet`."""
     check_export(folder, run.workdir)
-    if sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)) > MAX_BYTES:
-        raise UserError(_TOO_LARGE)
+    run.vector_space()  # This refuses a model without vectors before a folder is made.
+    with _atomic_folder(folder) as unfinished:
+        write_vector_tables(run, unfinished, stage_metadata(run))
+        check_vectors(run, unfinished)
 
 
-def _limited(content: bytes | bytearray) -> bytes | bytearray:
-    if len(content) > MAX_BYTES:
-        raise UserError(_TOO_LARGE)
-    return content
-
-
-def write_export(run: SavedRun, folder: Path) -> None:
-    _require_room(run, folder)
-    batcher = run.coder.batcher
-    sample = run.scorer.model.tables.fields_read(batcher.sample())
-    fields = set(sample.target)
-    fields |= {
-        part for f in batcher.fields.derived.values() if f.name in fields for part in f.parts
-    }
-    described = {field: _describe(run, field) for field in sorted(fields)}
-    content = _limited(_exported(run, sample).serialize())
-    check_jax_export(run, content)
+@contextmanager
+def _atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `folder` only if the block ends without an error."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic(folder) as partial:
-        partial.mkdir()
-        (partial / "model.jax").write_bytes(content)
-        for name, table in _tables(run, described).items():
-            with (partial / name).open("wb") as file:
-                pq.write_table(table, file)
-        manifest = {
-            "format_version": 1,
-            # JAX promises to load an export for six months, and needs flatbuffers to do so.
-            "exported_on": datetime.now(UTC).date().isoformat(),
-            "versions": {package: version(package) for package in ("jax", "flatbuffers")},
-            **contents(run),
-            "missing_values": sorted(run.coder.spelling.missing),
-            "codes": {"padding": PADDING, "unknown": UNKNOWN, "first": FIRST_CODE},
-            "max_history": batcher.histories.length,
-            "positive_events_only": run.coder.batcher.histories.positive_only,
-            "history_delay": run.coder.store.schema.history_delay,
-            "history_fields": list(sample.history),
-            "target_fields": sorted(sample.target),
-            "fields": described,
-        } | ({"outcomes": outcomes} if (outcomes := run.coder.store.outcomes) else {})
-        files.write_json(partial / "inputs.json", manifest)
+    with files.atomic(folder) as unfinished:
+        unfinished.mkdir()
+        yield unfinished
 
 
-def _tables(run: SavedRun, described: dict[str, dict]) -> dict[str, pa.Table]:
-    tables = {}
-    for name in (field["vocabulary"] for field in described.values() if "vocabulary" in field):
-        vocabulary = run.coder.vocabularies[Path(name).stem]
-        parts = [own for own in (vocabulary, vocabulary.absent) if own]
-        values = [text for own in parts for text in own.values()]
-        # A client that looks up `str(True)` or `str(2.0)` finds those too.
-        texts = sorted({text for own in parts for text in own.spellings()} - {*values}) + values
-        codes = vocabulary.codes(texts)
-        tables[name] = pa.table({"value": pa.array(texts, pa.string()), "code": codes})
-    for feature in run.coder.batcher.fields.by_feature:
-        tables |= feature.export_tables()
-    if run.coder.has_live_counts:
-        known = run.coder.known
-        tables[EXPORT_FILE] = ItemEvents.of(known.store).table(known.items.table()["value"])
-    return tables
+def _require_weights_fit(run: SavedRun) -> None:
+    """Refuses a model whose weights alone are too large, before any time is spent on it."""
+    _require_within_limit(sum(array.nbytes for array in jax.tree.leaves(run.scorer.params)))
 
 
-def _exported(run: SavedRun, sample: Batch) -> export.Exported:
-    model, length = run.scorer.model, run.coder.batcher.histories.length
-    lists = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
-    rows, *sizes = export.symbolic_shape(", ".join(["rows", *(f"{f}_values" for f in lists)]))
-    widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.target.items()}
-    widths |= dict(zip(lists, sizes, strict=True))
-
-    def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
-        for field, top in run.coder.store.schema.top_codes.items():
-            if field in target:
-                target = target | {field: jnp.where(target[field] == UNKNOWN, top, target[field])}
-        outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
-        scores = jax.nn.sigmoid(model.stacked_logits(outputs))
-        return scores if run.coder.store.outcomes else scores[:, 0]
-
-    def history_shape(field: str) -> tuple:
-        return (rows, length, widths[field]) if sample.history[field].ndim == 3 else (rows, length)
-
-    return export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))(
-        {f: jax.ShapeDtypeStruct(history_shape(f), x.dtype) for f, x in sample.history.items()},
-        {f: jax.ShapeDtypeStruct((rows, widths[f]), x.dtype) for f, x in sample.target.items()},
-        jax.ShapeDtypeStruct((rows, length), np.bool_),
-    )
-
-
-def _describe(run: SavedRun, field: str) -> dict:
-    store, data = run.coder.store, run.coder.data
-    for derived, fields in run.coder.batcher.fields.by_feature.items():
-        if field in [own.name for own in fields]:
-            return derived.describe(field)
-    for pairs in (own for own in run.coder.batcher.pair_features if own.field == field):
-        return pairs.describe(run.coder.known.store)
-    if field == DISPLAY_POSITION and (bias := store.schema.position_bias):
-        return {"kind": "numeric", "column": store.schema.position_column, "edges": bias.edges}
-    feature = next((feature for feature in store.features if feature.field == field), None)
-    if feature is None and field == "action":
-        behaviour = {"behaviour": FIRST_CODE + BEHAVIOUR} if store.schema.behaviour_events else {}
-        return {"kind": "label", "column": store.schema.label_column} | behaviour
-    column, kind = (
-        (feature.column, feature.kind) if feature else (data.columns[field], "categorical")
-    )
-    if feature and feature.is_vector:
-        encoder = {"encoder": data.features.text_encoder} if kind == "text" else {}
-        return {
-            "kind": kind,
-            "column": column,
-            "basis": store.field_basis(field).tolist(),
-            **encoder,
-        }
-    if kind == "numeric":
-        return {"kind": kind, "column": column, "edges": store.schema.fields[field].edges}
-    return {"kind": kind, "column": column, "vocabulary": f"{field}.parquet"}
+def _require_within_limit(size_in_bytes: int) -> None:
+    if size_in_bytes > MAX_BYTES:
+        raise UserError(_TOO_LARGE)

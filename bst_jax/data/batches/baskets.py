@@ -59,7 +59,7 @@ class Baskets:
         """
         basket_ids, indices = ranges(self._edges[numbers], self._edges[numbers + 1])
         rows = self._rows[indices]
-        basket_item_keys = basket_ids * len(self._store.item_codes) + self._store.items.take(rows)
+        basket_item_keys = basket_ids * self._store.item_count + self._store.items.take(rows)
         _, first_occurrences = np.unique(basket_item_keys, return_index=True)
         return basket_ids[first_occurrences], rows[first_occurrences]
 

@@ -116,7 +116,7 @@ class Split:
         if not self.store.outcomes:
             return {LABEL: examples.labels}
         return {
-            name: self.store.column(f"outcome_{index}", examples.rows)
+            name: map_in_chunks(self.store.outcome_labels(index).take, examples.rows)
             for index, name in enumerate(self.store.outcomes)
         }
 

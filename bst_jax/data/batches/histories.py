@@ -244,11 +244,15 @@ class ReadyMadeHistories(Histories):
 
     def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
         """Returns the history of each of these rows of the store, padded on the left."""
-        return self.past_in({field: self._stored_lists(field)[rows] for field in self.listed})
+        lists = {
+            field: self.store.ready_made_histories(field, self.length)[rows]
+            for field in self.listed
+        }
+        return self.past_in(lists)
 
     def lengths_of(self, rows: np.ndarray) -> np.ndarray:
         """Returns the number of items in each row's list."""
-        items = self._stored_lists("item")
+        items = self.store.ready_made_histories("item", self.length)
         lengths = np.zeros(len(rows), np.int64)
         for chunk in row_chunks(len(rows), max(CHUNK_ROWS // self.length, 1)):
             lengths[chunk] = (items[rows[chunk]] != PADDING).sum(1)
@@ -262,7 +266,3 @@ class ReadyMadeHistories(Histories):
             codes[field] = codes[field][..., None]  # Each event has a list of one value.
         no_times = np.zeros(items.shape, np.int64)
         return Past(codes, mask=items != PADDING, gaps=no_times, times=no_times)
-
-    def _stored_lists(self, field: str) -> np.ndarray:
-        """Returns a listed field's codes for every row of the store, as [rows, length]."""
-        return self.store.field_values(f"past_{field}").reshape(-1, self.length)

@@ -44,8 +44,8 @@ def new_item_share(store: EventStore) -> float:
     the target's id just as often, or else the ids would learn what the counts should.
     """
     cut_time = np.quantile(store.times.take(store.sample("train")), 0.8, method="lower")
-    early_counts = np.zeros(len(store.item_codes), np.int64)
-    late_counts = np.zeros(len(store.item_codes), np.int64)
+    early_counts = np.zeros(store.item_count, np.int64)
+    late_counts = np.zeros(store.item_count, np.int64)
     for chunk in row_chunks(len(store.train_rows)):
         rows = store.train_rows[chunk]
         items = store.items.take(rows)

@@ -11,7 +11,7 @@ import numpy as np
 from bst_jax.core.chunks import map_in_chunks, row_chunks
 from bst_jax.data.draws import first_not_below, random_bits, ranges
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.splits import SPLITS
+from bst_jax.data.store.splits import TRAIN
 from bst_jax.settings import DataSettings
 
 _REJECTION_ATTEMPTS = 16
@@ -145,7 +145,7 @@ class RandomNegatives:
         group_ids, events = ranges(start[first_members], stop[first_members])
         excludes = ~store.is_behaviour(events)
         if self._split == "train":
-            excludes &= store.split_numbers.take(events) == SPLITS.index("train")
+            excludes &= store.split_numbers.take(events) == TRAIN
 
         keys = (group_ids * self._item_count + store.items.take(events))[excludes]
         keys.sort()

@@ -24,8 +24,8 @@ from bst_jax.exporting.onnx.raw import label_column, time_unit
 from bst_jax.exporting.sample_rows import (
     UNKNOWN_VALUE,
     cells_of,
-    columns_of,
-    position_cells_of,
+    position_cells,
+    raw_columns,
     sample_rows,
 )
 from bst_jax.serving.coder import Coder, Columns
@@ -73,7 +73,7 @@ def check_onnx_export(run: SavedRun, content: bytes) -> None:
         columns = _columns(coder, cells, features)
         if isinstance(lists := coder.batcher.histories, ReadyMadeHistories):
             history: HistorySource = RowHistory(coder, lists)
-            ready_made = columns_of(coder, np.full_like(rows, row), ())
+            ready_made = raw_columns(coder, np.full_like(rows, row), ())
             for role in lists.columns:
                 columns[role] = ready_made[role]
                 cells[coder.data.columns[role]] = _split(ready_made[role][0])
@@ -129,7 +129,7 @@ def _position_cells(coder: Coder, rows: np.ndarray) -> Cells:
     store = coder.store
     if not store.schema.position_bias:
         return {}
-    return {store.schema.position_column: position_cells_of(store, rows)}
+    return {store.schema.position_column: position_cells(store, rows)}
 
 
 def _columns(coder: Coder, cells: Cells, features: Iterable[Feature]) -> Columns:

@@ -13,7 +13,7 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream_factories import row_stream
 from bst_jax.data.derived.positions import gap_codes
 from bst_jax.data.draws import first_not_below, shuffled
-from bst_jax.data.store import indexes
+from bst_jax.core import chunks
 from tests.helpers import (
     START,
     all_batches,
@@ -118,7 +118,7 @@ def test_editing_test_rows_changes_no_training_batch(tmp_path, labels):
 def test_the_order_of_rows_does_not_matter(tmp_path, labels, monkeypatch):
     events = random_events(labels=labels)
     expected = all_batches(config_of(tmp_path, events))
-    monkeypatch.setattr(indexes, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 50)
     assert_trees_equal(all_batches(config_of(tmp_path, events[::-1])), expected)
 
 

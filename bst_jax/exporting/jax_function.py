@@ -1,0 +1,58 @@
+"""The JAX format's `model.jax` is the run's scoring function, serialized by `jax.export`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+
+from bst_jax.core.batch import UNKNOWN, Batch
+from bst_jax.serving.saved import SavedRun
+
+
+def export_scoring_function(run: SavedRun, sample: Batch) -> export.Exported:
+    """Returns the function `score(history, target, mask)`, with the run's weights built in.
+
+    Its arguments are the parts of a `Batch`, with any number of rows. It returns a probability for
+    each row, or one for each row and label if the run has several labels.
+
+    Args:
+        run: The run to export.
+        sample: A batch of the fields that the model reads, which shows their shapes and types.
+    """
+    model = run.scorer.model
+    store = run.coder.store
+
+    def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
+        target = dict(target)
+        # An unknown display position stands for the top, as in `Batcher.complete`.
+        for field, top_code in store.schema.top_codes.items():
+            if field in target:
+                target[field] = jnp.where(target[field] == UNKNOWN, top_code, target[field])
+        outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
+        scores = jax.nn.sigmoid(model.stacked_logits(outputs))
+        return scores if store.outcomes else scores[:, 0]
+
+    exporter = export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))
+    return exporter(*_input_shapes(run, sample))
+
+
+def _input_shapes(run: SavedRun, sample: Batch) -> Batch:
+    """Returns the inputs' shapes, in which the rows and the width of each list are symbolic."""
+    length = run.coder.batcher.histories.length
+    list_fields = [feature.field for feature in run.coder.store.features if feature.kind == "multi"]
+    size_names = ["rows", *(f"{field}_values" for field in list_fields)]
+    rows, *list_widths = export.symbolic_shape(", ".join(size_names))
+    widths: dict[str, Any] = {field: codes.shape[1] for field, codes in sample.target.items()}
+    widths.update(zip(list_fields, list_widths, strict=True))
+
+    history = {}
+    for field, codes in sample.history.items():
+        shape = (rows, length, widths[field]) if codes.ndim == 3 else (rows, length)
+        history[field] = jax.ShapeDtypeStruct(shape, codes.dtype)
+    target = {
+        field: jax.ShapeDtypeStruct((rows, widths[field]), codes.dtype)
+        for field, codes in sample.target.items()
+    }
+    return Batch(history, target, mask=jax.ShapeDtypeStruct((rows, length), np.bool_))
