@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
+from bst_jax.data.reading.output_records import mark_export
 from bst_jax.exporting.checks import check_jax_export, check_vectors
 from bst_jax.exporting.jax_function import export_scoring_function
 from bst_jax.exporting.manifest import build_manifest, client_tables
@@ -84,10 +85,11 @@ def write_vectors(run: SavedRun, folder: Path) -> None:
 
 @contextmanager
 def _atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `folder` only if the block ends without an error."""
+    """Yields a new folder, which becomes `folder` only if the block ends without an error."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(folder) as unfinished:
         unfinished.mkdir()
+        mark_export(unfinished)  # The mark keeps its tables from being read as part of a log.
         yield unfinished
 
 

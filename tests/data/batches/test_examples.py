@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bst_jax.core import chunks
 from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream_factories import row_stream
 from bst_jax.data.derived.positions import gap_codes
 from bst_jax.data.draws import first_not_below, shuffled
-from bst_jax.core import chunks
 from tests.helpers import (
     START,
     all_batches,
