@@ -1,4 +1,8 @@
-"""Scoring a batch of any size on one device, and ranking a catalogue by such scores."""
+"""This file scores a batch of any size on one device, and ranks a catalogue by such scores.
+
+JAX compiles a function again for each new shape. So a batch is cut into *calls* of a fixed size,
+and the last call is padded.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +11,7 @@ import jax
 import numpy as np
 
 from bst_jax.core.batch import Batch
+from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Located, Pairs
@@ -14,123 +19,185 @@ from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
 from bst_jax.model.click_model import ClickModel
 from bst_jax.training.step import Params
 
-SMALL_CALL, LARGE_CALL = 128, 1024  # Batches are padded to one of two sizes, so each compiles once.
-PAIRS_A_CALL = 4096
-_ITEMS_AT_ONCE = 2**16
+# A call of the model has one of these two numbers of rows, so it is compiled at most twice.
+SMALL_CALL = 128
+LARGE_CALL = 1024
+_MAX_SMALL_CALLS = 4  # A batch that would need more of them gets large calls.
+PAIRS_PER_CALL = 4096  # the size of the calls of `in_calls`
+_ITEMS_PER_CHUNK = 2**16
 
 
 class Catalogue(NamedTuple):
-    codes: dict[str, np.ndarray]  # of the items' own fields
-    numbers: np.ndarray  # in the run's store, or −1
+    """A `Catalogue` holds the items that can be recommended."""
+
+    codes: dict[str, np.ndarray]  # [items, K] for each field that describes an item
+    numbers: np.ndarray  # each item's number in the run's store, or −1 if the store lacks it
 
     @classmethod
     def of(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
-        """Every item of the log, each described by one of these events."""
+        """Returns every item of the log. Item i takes its features from the event `rows[i]`."""
         codes = {field: batcher.store.target_codes(field, rows) for field in batcher.fields.item}
         return cls(codes, np.arange(len(rows)))
 
     def parts(self) -> list["Catalogue"]:
-        starts = range(0, len(self.numbers), _ITEMS_AT_ONCE)
-        return [jax.tree.map(lambda x, at=at: x[at : at + _ITEMS_AT_ONCE], self) for at in starts]
+        """Cuts the catalogue into consecutive chunks that are small enough to score at once."""
+        parts = []
+        for chunk in row_chunks(len(self.numbers), _ITEMS_PER_CHUNK):
+            codes = {field: values[chunk] for field, values in self.codes.items()}
+            parts.append(Catalogue(codes, self.numbers[chunk]))
+        return parts
 
 
 class VectorSpace(Protocol):
-    """Unit vectors, whose products order the items that are new to a user as the network does."""
+    """A `VectorSpace` gives unit vectors for users and items.
 
-    def item_vectors(self) -> np.ndarray: ...
+    Their dot products order the items that a user has not had in the same way as the network does.
+    """
 
-    def user_vectors(self, users: UserBatch) -> np.ndarray: ...
+    def item_vectors(self) -> np.ndarray:
+        """Returns a vector for each item of the catalogue."""
+
+    def user_vectors(self, users: UserBatch) -> np.ndarray:
+        """Returns a vector for each of these users."""
 
 
 class Scorer:
+    """A `Scorer` holds a model with its trained parameters, and the compiled functions to apply it.
+
+    Attributes:
+        stages: The names of the parts whose logits add up to the score.
+    """
+
     stages: tuple[str, ...] = ("network",)
 
     def __init__(self, model: ClickModel, params: Params) -> None:
-        self.model, self.params = model, params
+        self.model = model
+        self.params = params
 
-        def outputs(variables: dict, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-            result: Any = model.apply(variables, batch)
-            return model.stacked_logits(result), result.encoded.attention_BHT
+        def logits_and_attention(
+            variables: dict, batch: Batch
+        ) -> tuple[jax.Array, jax.Array | None]:
+            outputs: Any = model.apply(variables, batch)
+            return model.stacked_logits(outputs), outputs.encoded.attention_BHT
 
-        self._with_attention = jax.jit(outputs)
-        self._logits = jax.jit(lambda variables, batch: outputs(variables, batch)[0])
+        def logits_only(variables: dict, batch: Batch) -> jax.Array:
+            logits, _ = logits_and_attention(variables, batch)
+            return logits
+
+        self._logits_and_attention = jax.jit(logits_and_attention)
+        self._logits = jax.jit(logits_only)
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """A column for each label. A history of one row is shared by all the targets."""
+        """Returns the logits as [rows, labels]. A history of one row serves all the targets."""
         return self._by_rows({"params": self.params}, self.model.tables.fields_read(batch))
 
     def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """Each stage's part of the logits, and the attention [B, H, T] if the encoder has one."""
+        """Returns each stage's part of the logits, and the encoder's attention [B, H, T] if any.
+
+        The whole batch goes into one call, so this is meant for a few rows.
+        """
         batch = self.model.tables.fields_read(batch)
-        logits, attention = jax.device_get(self._with_attention({"params": self.params}, batch))
+        outputs = self._logits_and_attention({"params": self.params}, batch)
+        logits, attention = jax.device_get(outputs)
         return [logits], attention
 
     def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
+        """Returns a ranker of the catalogue that uses all of the model's stages."""
         return self.network_ranker(batcher, catalogue)
 
     def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> DenseRanker:
+        """Returns a ranker of the catalogue that uses only the network."""
         return PairRanker(self, batcher, catalogue)
 
     def vector_space(self, batcher: Batcher, catalogue: Catalogue) -> VectorSpace:
+        """Returns the users' and items' vectors, or raises a `UserError` if the model has none."""
         raise UserError(
             "This run's model has no vector for each user and item. Train with the recipe "
             ":next_item."
         )
 
     def _by_rows(self, variables: dict, batch: Batch) -> np.ndarray:
-        count, size, calls = len(batch.target["item"]), call_size(batch), []
+        """Computes the logits in calls that each take a fixed number of the batch's rows."""
+        count = len(batch.target["item"])
+        size = call_size(batch)
+        has_shared_history = len(batch.mask) == 1
+        results = []
         for start in range(0, count, size):
-            if len(batch.mask) == 1:
-                part = batch._replace(target=rows_of(batch.target, start, size))
+            if has_shared_history:
+                call = batch._replace(target=rows_of(batch.target, start, size))
             else:
-                part = rows_of(batch, start, size)
-            calls.append(self._logits(variables, part))
-        return np.concatenate(jax.device_get(calls))[:count]
+                call = rows_of(batch, start, size)
+            results.append(self._logits(variables, call))
+        return np.concatenate(jax.device_get(results))[:count]
 
 
 class PairRanker(DenseRanker):
-    """It scores each user with each item. The context is unknown."""
+    """This ranker runs the whole model on every (user, item) pair, with an unknown context."""
 
     users_at_once = 8
 
     def __init__(self, scorer: Scorer, batcher: Batcher, catalogue: Catalogue) -> None:
-        self._scorer, self._batcher, self._parts = scorer, batcher, catalogue.parts()
         self.items = len(catalogue.numbers)
+        self._scorer = scorer
+        self._batcher = batcher
+        self._catalogue_parts = catalogue.parts()
 
     def scores(self, users: UserBatch) -> np.ndarray:
-        return np.stack([self._of_one(users[at : at + 1]) for at in range(len(users))])
+        """Returns the logits of the model's main label, as [users, items]."""
+        return np.stack([self._score_user(users[index : index + 1]) for index in range(len(users))])
 
-    def _of_one(self, user: UserBatch) -> np.ndarray:
-        batcher, past, logits = self._batcher, user.histories.past_in(user.spans, user.times), []
-        own, (listed,) = np.full(self.items, -1), np.nonzero(user.columns >= 0)
-        own[user.columns[listed]], done = listed, 0
-        for part in self._parts:
-            columns = np.arange(done, done := done + len(part.numbers))
-            each = user[np.zeros_like(columns)]
-            targets = batcher.fields.blank_targets(
-                part.codes | each.codes, part.numbers, user.times
+    def _score_user(self, user: UserBatch) -> np.ndarray:
+        """Returns the logit of every item, for a batch of one user."""
+        batcher = self._batcher
+        history = user.histories.past_in(user.spans, user.times)
+        history_items = self._items_in_history_store(user)
+        logits = []
+        start = 0
+        for part in self._catalogue_parts:
+            columns = np.arange(start, start + len(part.numbers))
+            start += len(columns)
+            repeated_user = user[np.zeros_like(columns)]
+            codes = part.codes | repeated_user.codes
+            targets = batcher.fields.blank_targets(codes, part.numbers, user.times)
+            pairs = Pairs(
+                Located(user.histories.store, history_items[columns]),
+                repeated_user.users,
+                repeated_user.stops,
+                repeated_user.times,
+                Located(user.everyone.store, user.everyone.items[columns]),
             )
-            items = Located(user.histories.store, own[columns])
-            everyone = Located(user.everyone.store, user.everyone.items[columns])
-            pairs = Pairs(items, each.users, each.stops, each.times, everyone)
-            batch = batcher.complete(past, batcher.paired(targets, pairs))
+            batch = batcher.complete(history, batcher.paired(targets, pairs))
             logits.append(self._scorer.logits(batch)[:, 0])
         return np.concatenate(logits)
 
-
-def rows_of(tree: Any, start: int, count: int) -> Any:
-    """The last row fills up what is missing."""
-    return jax.tree.map(lambda x: x.take(start + np.arange(count), axis=0, mode="clip"), tree)
-
-
-def in_calls(function: Callable[[Any], jax.Array], pairs: Any) -> np.ndarray:
-    """A compiled function of each row of these arrays, in calls of one size."""
-    count = len(jax.tree.leaves(pairs)[0])
-    if not count:
-        return np.zeros((like := jax.eval_shape(function, pairs)).shape, like.dtype)
-    calls = [function(rows_of(pairs, at, PAIRS_A_CALL)) for at in range(0, count, PAIRS_A_CALL)]
-    return np.concatenate(jax.device_get(calls))[:count]
+    def _items_in_history_store(self, user: UserBatch) -> np.ndarray:
+        """Returns each catalogue item's number in the store of the user's history, or −1."""
+        numbers = np.full(self.items, -1)
+        in_catalogue = np.flatnonzero(user.columns >= 0)
+        numbers[user.columns[in_catalogue]] = in_catalogue
+        return numbers
 
 
 def call_size(batch: Batch) -> int:
-    return SMALL_CALL if len(batch.target["item"]) <= 4 * SMALL_CALL else LARGE_CALL
+    """Returns the number of rows in each of the calls that score this batch."""
+    is_small = len(batch.target["item"]) <= _MAX_SMALL_CALLS * SMALL_CALL
+    return SMALL_CALL if is_small else LARGE_CALL
+
+
+def rows_of(tree: Any, start: int, count: int) -> Any:
+    """Takes `count` rows from `start` on of each array in a tree, and pads with the last row."""
+    rows = start + np.arange(count)
+    return jax.tree.map(lambda array: array.take(rows, axis=0, mode="clip"), tree)
+
+
+def in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndarray:
+    """Applies a compiled function that works row by row to a tree of arrays of any length."""
+    count = len(jax.tree.leaves(inputs)[0])
+    if not count:
+        empty = jax.eval_shape(function, inputs)
+        return np.zeros(empty.shape, empty.dtype)
+    results = [
+        function(rows_of(inputs, start, PAIRS_PER_CALL))
+        for start in range(0, count, PAIRS_PER_CALL)
+    ]
+    return np.concatenate(jax.device_get(results))[:count]

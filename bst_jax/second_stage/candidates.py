@@ -1,4 +1,15 @@
-"""The first stage: candidates from the user's own past, from the network and from the counts."""
+"""This file picks the candidates that the second stage re-ranks, and computes their features.
+
+A user's candidates come from four sources:
+
+- the items that the user has seen before, best prior first;
+- the unseen items with the highest priors;
+- the unseen items that are closest to the user's latest items, by the item-to-item counts;
+- the items that are trending among all users.
+
+A *prior* is an item's logit before the second stage, which is usually the network's. A *column* is
+an item's index in the catalogue that is being ranked.
+"""
 
 from typing import NamedTuple
 
@@ -6,114 +17,231 @@ import numpy as np
 from scipy import sparse
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.data.counting.affinities import PASTS_AT_ONCE, Counts, Pasts
-from bst_jax.data.derived.repeats import DESCRIBED
+from bst_jax.core.count_columns import REPEAT_WIDTH, RepeatColumn
+from bst_jax.data.counting.affinities import (
+    HISTORIES_PER_CHUNK,
+    Counts,
+    ItemStat,
+    WeightedHistories,
+)
 from bst_jax.evaluation.top import Barred, DenseRanker, UserBatch, highest
 from bst_jax.model.next_item.rank import Evidence
 
-# How the counts propose: the weight of each of the neighbours' measures, and of each decay.
-_OF_MEASURES = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
-_OF_DECAYS = np.array([0.5, 1.0, 1.0, 1.0], np.float32)
-_TRENDING = 32  # items that everyone gets, by their latest events, and at most as many by surges
+# To propose items, the counts are merged into one closeness. These are the weights of the
+# neighbours' MEASURES (ease, next, after, before, together) and of the history's DECAYS in it.
+_MEASURE_WEIGHTS = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
+_DECAY_WEIGHTS = np.array([0.5, 1.0, 1.0, 1.0], np.float32)
+_TRENDING_ITEMS = 32  # Everyone gets this many recently popular items, and as many surging ones.
 
 
 class Candidates(NamedTuple):
-    """Pairs of a user and an item, in that order, with what the second stage reads of each."""
+    """`Candidates` are (user, item) pairs with their features, sorted by user and then by item."""
 
-    owners: np.ndarray
+    user_indices: np.ndarray  # into the batch of users
     columns: np.ndarray
-    evidence: Evidence
+    evidence: Evidence  # the inputs of the second stage's model
     floors: np.ndarray  # see `Counts.floors`
 
-    def slots(self) -> np.ndarray:
-        """Each pair's place among its user's."""
-        return np.arange(len(self.owners)) - self.owners.searchsorted(self.owners)
 
+class CandidateGenerator:
+    """A `CandidateGenerator` finds the candidates of any batch of users in one catalogue.
 
-class Match:
+    Args:
+        prior: The ranker that gives the priors.
+        counts: The item-to-item counts.
+        codes: The code of each item of the catalogue.
+    """
+
+    users_per_chunk = HISTORIES_PER_CHUNK
+
     def __init__(self, prior: DenseRanker, counts: Counts, codes: np.ndarray) -> None:
-        """`codes` are those of the catalogue's items."""
-        self._prior, self._counts, self._codes = prior, counts, codes
-        self.items, self.users_at_once = prior.items, PASTS_AT_ONCE
-        starts, others, values = counts.neighbours
-        shape, (coded,) = (len(counts.items),) * 2, np.nonzero(codes >= FIRST_CODE)
-        columns = sparse.csr_array(
-            (np.ones(len(coded), np.float32), (codes[coded], coded)), (shape[0], len(codes))
+        self.catalogue_size = prior.items
+        self._prior = prior
+        self._counts = counts
+        self._codes = codes
+        self._closeness = _closeness_matrix(counts, codes)
+        recent_popularity = counts.items[codes, ItemStat.MEDIUM_TERM_POPULARITY]
+        self._trending_columns = np.union1d(
+            _largest_positive(recent_popularity, _TRENDING_ITEMS),
+            _largest_positive(counts.surges[codes], _TRENDING_ITEMS),
         )
-        self._near = sparse.csr_array((values @ _OF_MEASURES, others, starts), shape) @ columns
-        recent = _largest_positive(counts.items[codes, -2], _TRENDING)
-        surging = _largest_positive(counts.surges[codes], _TRENDING)
-        self._trending = np.union1d(recent, surging)
 
     def candidates(self, users: UserBatch, size: int, barred: Barred) -> Candidates:
-        """Up to `size` from each source."""
-        priors, seen = self._prior.scores(users), users.seen
-        pasts = Pasts.of(users.latest, users.histories.store.item_codes, len(users))
-        pasts = pasts._replace(items=users.columns[pasts.items])
-        priors[barred], had = -np.inf, (seen.owners, seen.columns)
-        own_priors, priors[had] = priors[had], -np.inf
-        best_first = np.lexsort((-own_priors, seen.owners))
-        own = best_first[np.arange(len(best_first)) - seen.owners.searchsorted(seen.owners) < size]
+        """Returns the candidates of these users, with up to `size` from each personal source.
 
-        events = pasts.weights @ _OF_DECAYS, (pasts.owners, pasts.codes)
-        near = (sparse.csr_array(events, (len(users), self._near.shape[0])) @ self._near).tocoo()
-        allowed = (near.data > 0) & (priors[near.coords] > -np.inf)
-        rows, columns = (x[allowed] for x in near.coords)
-        proposed = [
-            highest(priors, size).columns,
-            _highest_of(rows, columns, near.data[allowed], len(users), size),
-            np.broadcast_to(self._trending, (len(users), len(self._trending))),
-        ]
-        new = np.sort(np.hstack(proposed), 1)
-        owners, places = np.nonzero(np.diff(new, prepend=-1) > 0)
-        priors[had] = own_priors
-        keys = np.r_[
-            owners * self.items + new[owners, places], had[0][own] * self.items + had[1][own]
-        ]
+        Args:
+            users: The users to recommend for.
+            size: The number of items that a source may propose to a user.
+            barred: The (user, column) pairs that must not be recommended.
+        """
+        priors = self._prior.scores(users)
+        priors[barred] = -np.inf
+        store = users.histories.store
+        histories = WeightedHistories.from_latest(users.latest, store.item_codes, len(users))
+        # The candidates are known by their columns, so the histories' items must be too.
+        histories = histories._replace(items=users.columns[histories.items])
+
+        user_indices, columns = self._propose(users, histories, priors, size)
+        codes = self._codes[columns]
+        evidence = Evidence(
+            priors=priors[user_indices, columns],
+            repeats=self._repeat_features(users, user_indices, columns),
+            affinities=self._counts.describe(histories, user_indices, columns, codes),
+        )
+        floors = self._counts.floors(codes, evidence.is_repeat)
+        return Candidates(user_indices, columns, evidence, floors)
+
+    def pair_keys(self, user_indices: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Returns one integer for each pair, which sorts by the user and then by the column."""
+        return user_indices * self.catalogue_size + columns
+
+    def _propose(
+        self, users: UserBatch, histories: WeightedHistories, priors: np.ndarray, size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Merges the sources into distinct pairs, and returns their user indices and columns."""
+        seen_users = users.seen.owners
+        seen_columns = users.seen.columns
+        seen_priors = priors[seen_users, seen_columns]
+        best_first = np.lexsort((-seen_priors, seen_users))
+        best_seen = best_first[_index_within_segment(seen_users) < size]
+        seen_keys = self.pair_keys(seen_users[best_seen], seen_columns[best_seen])
+
+        # The seen items are hidden from the other sources in place, since the array is large.
+        priors[seen_users, seen_columns] = -np.inf
+        other_keys = self._propose_from_other_sources(histories, priors, size)
+        priors[seen_users, seen_columns] = seen_priors
+
+        keys = np.concatenate([other_keys, seen_keys])
         keys.sort()
-        owners, columns = np.divmod(keys[np.diff(keys, prepend=-1) > 0], self.items)
-        owners, columns = (x[priors[owners, columns] > -np.inf] for x in (owners, columns))
-        counted = self._counts.describe(pasts, owners, columns, self._codes[columns])
-        repeats = self._repeats(users, owners * self.items + columns)
-        evidence = Evidence(priors[owners, columns], repeats, counted)
-        floors = self._counts.floors(self._codes[columns], evidence.is_repeat)
-        return Candidates(owners, columns, evidence, floors)
+        is_distinct = np.diff(keys, prepend=-1) > 0
+        user_indices, columns = np.divmod(keys[is_distinct], self.catalogue_size)
+        is_allowed = priors[user_indices, columns] > -np.inf
+        return user_indices[is_allowed], columns[is_allowed]
 
-    def _repeats(self, users: UserBatch, keys: np.ndarray) -> np.ndarray:
-        seen, repeats = users.seen, np.zeros((len(keys), DESCRIBED), np.int32)
-        _, places, had = np.intersect1d(keys, seen.owners * self.items + seen.columns, True, True)
-        repeats[places] = users.repeats.describe(*(x[had] for x in seen.pairs))
-        return repeats
+    def _propose_from_other_sources(
+        self, histories: WeightedHistories, priors: np.ndarray, size: int
+    ) -> np.ndarray:
+        """Returns the keys of the pairs that the priors, the neighbours and the trends propose."""
+        trending_shape = (len(priors), len(self._trending_columns))
+        proposals = [
+            highest(priors, size).columns,
+            self._closest_items(histories, priors, size),
+            np.broadcast_to(self._trending_columns, trending_shape),
+        ]
+        columns = np.sort(np.hstack(proposals), 1)
+        # This drops both the duplicates and the padding of −1.
+        user_indices, slots = np.nonzero(np.diff(columns, prepend=-1) > 0)
+        return self.pair_keys(user_indices, columns[user_indices, slots])
+
+    def _closest_items(
+        self, histories: WeightedHistories, priors: np.ndarray, size: int
+    ) -> np.ndarray:
+        """Returns [users, size]: the columns that are closest to each history, padded with −1.
+
+        It skips the pairs whose prior is −∞.
+        """
+        user_count = len(priors)
+        event_weights = histories.weights @ _DECAY_WEIGHTS
+        weights_by_user_and_code = sparse.csr_array(
+            (event_weights, (histories.history_ids, histories.codes)),
+            shape=(user_count, self._closeness.shape[0]),
+        )
+        closeness = (weights_by_user_and_code @ self._closeness).tocoo()
+        is_allowed = (closeness.data > 0) & (priors[closeness.coords] > -np.inf)
+        columns, scores = pad_by_user(
+            closeness.row[is_allowed],
+            closeness.col[is_allowed],
+            closeness.data[is_allowed],
+            user_count,
+            min_width=size,
+        )
+        best_slots = np.argpartition(scores, -size, 1)[:, -size:]
+        return np.take_along_axis(columns, best_slots, 1)
+
+    def _repeat_features(
+        self, users: UserBatch, user_indices: np.ndarray, columns: np.ndarray
+    ) -> np.ndarray:
+        """Returns the pairs' repeat features. They are 0 unless the user has seen the item."""
+        seen = users.seen
+        _, candidate_indices, seen_indices = np.intersect1d(
+            self.pair_keys(user_indices, columns),
+            self.pair_keys(seen.owners, seen.columns),
+            assume_unique=True,
+            return_indices=True,
+        )
+        seen_pairs = [array[seen_indices] for array in seen.pairs]
+        features = np.zeros((len(columns), REPEAT_WIDTH), np.int32)
+        features[candidate_indices] = users.repeats.describe(*seen_pairs)
+        return features
 
 
-def _largest_positive(values: np.ndarray, most: int) -> np.ndarray:
-    """Returns the places of the `most` largest values, or of fewer if fewer are above 0."""
-    places = np.argsort(-values, kind="stable")[:most]
-    return places[values[places] > 0]
+class FrequencyRanker(DenseRanker):
+    """This ranker gives priors from counts alone, to show what the network adds to them.
 
+    A seen item's prior follows its share of the user's events, and any other's its popularity.
+    """
 
-def _highest_of(
-    owners: np.ndarray, columns: np.ndarray, scores: np.ndarray, users: int, k: int
-) -> np.ndarray:
-    """The columns of each user's `k` highest, in any order, or −1. The owners ascend."""
-    slots = np.arange(len(owners)) - owners.searchsorted(np.arange(users)).take(owners)
-    shape = users, max(slots.max(initial=0) + 1, k)
-    padded, found = np.full(shape, -np.inf, np.float32), np.full(shape, -1, columns.dtype)
-    padded[owners, slots], found[owners, slots] = scores, columns
-    return np.take_along_axis(found, np.argpartition(padded, -k, 1)[:, -k:], 1)
-
-
-class Frequencies(DenseRanker):
-    """Stands in for the network, to show what counting does alone."""
-
-    users_at_once = PASTS_AT_ONCE
+    users_at_once = HISTORIES_PER_CHUNK
 
     def __init__(self, counts: Counts, codes: np.ndarray) -> None:
-        self.items, shares = len(codes), counts.items[codes, 0] / len(counts.items)
-        self._logits = np.log(shares + 0.01 / self.items)
+        self.items = len(codes)
+        shares_of_events = counts.items[codes, ItemStat.POPULARITY] / len(counts.items)
+        self._popularity_logits = np.log(shares_of_events + 0.01 / self.items)
 
     def scores(self, users: UserBatch) -> np.ndarray:
-        scores, seen = np.tile(self._logits, (len(users), 1)), users.seen
-        own, _, events, *_ = users.repeats.describe(*seen.pairs).T
-        scores[seen.owners, seen.columns] = np.log(own / events / 2)
+        """Returns a log-probability for each user and item."""
+        scores = np.tile(self._popularity_logits, (len(users), 1))
+        seen = users.seen
+        repeats = users.repeats.describe(*seen.pairs)
+        user_shares = repeats[:, RepeatColumn.ITEM_EVENTS] / repeats[:, RepeatColumn.USER_EVENTS]
+        scores[seen.owners, seen.columns] = np.log(user_shares / 2)
         return scores
+
+
+def pad_by_user(
+    user_indices: np.ndarray,
+    columns: np.ndarray,
+    scores: np.ndarray,
+    user_count: int,
+    min_width: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Arranges scored pairs, which are sorted by user, in matrices with a row for each user.
+
+    Returns:
+        The columns, padded with −1, and the scores, padded with −∞.
+    """
+    first_pairs = user_indices.searchsorted(np.arange(user_count))
+    slots = np.arange(len(user_indices)) - first_pairs.take(user_indices)
+    shape = (user_count, max(slots.max(initial=0) + 1, min_width))
+    padded_columns = np.full(shape, -1, columns.dtype)
+    padded_columns[user_indices, slots] = columns
+    padded_scores = np.full(shape, -np.inf, np.float32)
+    padded_scores[user_indices, slots] = scores
+    return padded_columns, padded_scores
+
+
+def _index_within_segment(segment_ids: np.ndarray) -> np.ndarray:
+    """Numbers the entries of each run of ascending ids from 0: [4, 4, 7] gives [0, 1, 0]."""
+    return np.arange(len(segment_ids)) - segment_ids.searchsorted(segment_ids)
+
+
+def _closeness_matrix(counts: Counts, codes: np.ndarray) -> sparse.csr_array:
+    """Returns the closeness from each item code to each column of a catalogue with these codes."""
+    neighbours = counts.neighbours
+    table_rows = len(counts.items)
+    closeness_between_codes = sparse.csr_array(
+        (neighbours.values @ _MEASURE_WEIGHTS, neighbours.codes, neighbours.starts),
+        shape=(table_rows, table_rows),
+    )
+    coded_columns = np.flatnonzero(codes >= FIRST_CODE)
+    code_to_column = sparse.csr_array(
+        (np.ones(len(coded_columns), np.float32), (codes[coded_columns], coded_columns)),
+        shape=(table_rows, len(codes)),
+    )
+    return closeness_between_codes @ code_to_column
+
+
+def _largest_positive(values: np.ndarray, count: int) -> np.ndarray:
+    """Returns the indices of the `count` largest values, or of fewer if fewer are above 0."""
+    indices = np.argsort(-values, kind="stable")[:count]
+    return indices[values[indices] > 0]

@@ -1,4 +1,7 @@
-"""The next-item model's counts and its rank model, from their fitting to a run's folder."""
+"""This is the next-item model's `SecondStage`: item-to-item counts, and a model that re-ranks.
+
+A run fits it after training the network, evaluates it, and stores it. Serving loads it again.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -7,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bst_jax.core.chunks import map_in_chunks
+from bst_jax.core.chunks import map_in_chunks, row_chunks
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.counting.affinities import Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.period import period_of
+from bst_jax.data.counting.period import robust_period
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
@@ -20,100 +23,147 @@ from bst_jax.evaluation.top import DenseRanker, Ranker
 from bst_jax.model.next_item.rank import Evidence, RankWeights
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage import stored
-from bst_jax.second_stage.candidates import Frequencies, Match
-from bst_jax.second_stage.fitting import LEARNING_RATE, fit, idle
+from bst_jax.second_stage.candidates import CandidateGenerator, FrequencyRanker
+from bst_jax.second_stage.fitting import LEARNING_RATE, fit, identity_weights
 from bst_jax.second_stage.interface import SecondStage
-from bst_jax.second_stage.scorer import Rank, TwoStageRanker, TwoStageScorer
+from bst_jax.second_stage.scorer import Reranker, TwoStageRanker, TwoStageScorer
 
 logger = logging.getLogger(__name__)
-FEWEST_BASKETS, MOST_PAIRS = 256, 8_000_000  # to fit on, if the log has them
-_ROWS_AT_ONCE = 2**16
+
+MIN_BASKETS = 256  # to fit on, if the log has that many
+MAX_PAIRS = 8_000_000  # of a basket and a candidate, to fit on
+_CANDIDATE_SOURCES = 3  # Each of these proposes up to `size` items; the trending ones are few.
+_ROWS_PER_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
 class CountsAndRank(SecondStage):
-    size: int  # of the candidates from each source
+    """This second stage corrects the network's logits with count features.
+
+    Attributes:
+        size: The number of candidates from each source.
+        seed: The run's seed.
+        network_learning_rate: An update changes the weights no faster than it does the network's.
+        counts: The `Counts`, or None until the stage is fitted or loaded.
+        weights: The `RankWeights`, or None until then.
+        weights_without_network: Weights that were fitted on the priors of a `FrequencyRanker`. They
+            show in the report what counting achieves alone, and are not stored.
+    """
+
+    size: int
     seed: int
     network_learning_rate: float
-    counts: Any = None  # `Counts`, once it is fitted
-    weights: Any = None  # `RankWeights`, then too
-    without_network: RankWeights | None = None  # They only show what counting does alone.
+    counts: Any = None
+    weights: Any = None
+    weights_without_network: RankWeights | None = None
 
     def loaded(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Returns the stage with the counts and the weights that a run has stored."""
         counts, weights = stored.from_arrays(arrays)
         return replace(self, counts=counts, weights=weights)
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Returns the counts and the weights as arrays to store."""
         return stored.to_arrays(self.counts, self.weights)
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
-        batcher, codes = ranking.batcher, ranking.batcher.store.item_codes
-        most = min(max(ranking.affordable_users, FEWEST_BASKETS), MOST_PAIRS // (3 * self.size) + 1)
-        baskets = HeldOutBaskets(batcher, "valid", most)
+        """Counts the training baskets, and fits the weights on the validation baskets."""
+        batcher = ranking.batcher
+        baskets = HeldOutBaskets(batcher, "valid", self._max_baskets(ranking))
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
-        known = ranking.known("valid")
-        by_clock = _ends_before_validation(known, batcher)
-        counts = Counts.of(known, batcher.store.table_rows("item"), by_clock)
-        if not (len(baskets.users) or self.weights):
-            logger.warning("Warning: no validation user has a past, so the second stage is idle.")
-            return replace(self, counts=counts, weights=idle())
-        rate = LEARNING_RATE
-        if self.weights:  # An update moves these weights no faster than the network's.
-            rate = min(rate, self.network_learning_rate)
-        with_network = Match(network(), counts, codes)
-        whole = fit(with_network, baskets, self.size, self.seed, self.weights, rate)
-        without_network = Match(Frequencies(counts, codes), counts, codes)
-        alone = fit(without_network, baskets, self.size, self.seed)
-        return replace(self, counts=counts, weights=whole, without_network=alone)
+        training_baskets = ranking.known("valid")
+        by_clock = _ends_before_validation(training_baskets, batcher)
+        counts = Counts.of(training_baskets, batcher.store.table_rows("item"), by_clock)
+
+        is_update = self.weights is not None
+        if not len(baskets.users) and not is_update:
+            logger.warning(
+                "Warning: no validation user has a history, so the second stage is idle."
+            )
+            return replace(self, counts=counts, weights=identity_weights())
+
+        learning_rate = LEARNING_RATE
+        if is_update:
+            learning_rate = min(learning_rate, self.network_learning_rate)
+        codes = batcher.store.item_codes
+        generator = CandidateGenerator(network(), counts, codes)
+        weights = fit(generator, baskets, self.size, self.seed, self.weights, learning_rate)
+
+        generator = CandidateGenerator(FrequencyRanker(counts, codes), counts, codes)
+        weights_without_network = fit(generator, baskets, self.size, self.seed)
+        return replace(
+            self, counts=counts, weights=weights, weights_without_network=weights_without_network
+        )
 
     def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
-        rows = batcher.store.table_rows("item")
-        return replace(self, counts=Counts.of(known(), rows, self.counts.by_clock))
+        """Returns the stage with the same weights, and with the counts of the `known` baskets."""
+        table_rows = batcher.store.table_rows("item")
+        return replace(self, counts=Counts.of(known(), table_rows, self.counts.by_clock))
 
-    def logits(self, of_network: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
-        examples, rank = split.all(), self._rank(self.weights, split.name)
-        logits = map_in_chunks(np.asarray, of_network)
+    def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
+        """Returns the corrected logits of all the examples of a held-out split."""
+        store = batcher.store
+        examples = split.all()
+        reranker = self._reranker(self.weights, split.name)
         affinities = Affinities(self.counts, batcher.histories.in_file_order)
-        for start in range(0, len(logits), _ROWS_AT_ONCE):
-            own = slice(start, start + _ROWS_AT_ONCE)
-            items = batcher.store.items.take(examples.item_rows[own])
-            pairs = batcher.pairs_of(examples.rows[own], items)
-            known = RepeatCounts().values(pairs), affinities.values(pairs)
-            evidence = Evidence(logits[own, 0], *known)
-            floors = self.counts.floors(batcher.store.item_codes.take(items), evidence.is_repeat)
-            logits[own, 0] += rank.corrections(evidence, floors, pairs.users)
+        logits = map_in_chunks(np.asarray, network_logits)  # a copy, on disk if it is large
+        for chunk in row_chunks(len(logits), _ROWS_PER_CHUNK):
+            items = store.items.take(examples.item_rows[chunk])
+            pairs = batcher.pairs_of(examples.rows[chunk], items)
+            evidence = Evidence(
+                priors=logits[chunk, 0],
+                repeats=RepeatCounts().values(pairs),
+                affinities=affinities.values(pairs),
+            )
+            floors = self.counts.floors(store.item_codes.take(items), evidence.is_repeat)
+            logits[chunk, 0] += reranker.corrections(evidence, floors, pairs.users)
         return logits
 
     def rankers(
         self, network: DenseRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
+        """Returns the ranker with both stages, and those of the "network" and "counts" alone."""
         codes = batcher.store.item_codes
 
-        def ranker(prior: DenseRanker, weights: RankWeights) -> Ranker:
-            match = Match(prior, self.counts, codes)
-            return TwoStageRanker(match, self._rank(weights, split), self.size)
+        def two_stage_ranker(prior: DenseRanker, weights: RankWeights) -> Ranker:
+            generator = CandidateGenerator(prior, self.counts, codes)
+            return TwoStageRanker(generator, self._reranker(weights, split), self.size)
 
-        stages: dict[str, Ranker] = {"network": network}
-        if self.without_network:
-            stages["counts"] = ranker(Frequencies(self.counts, codes), self.without_network)
-        return ranker(network, self.weights), stages
+        stages_alone: dict[str, Ranker] = {"network": network}
+        if self.weights_without_network is not None:
+            frequencies = FrequencyRanker(self.counts, codes)
+            stages_alone["counts"] = two_stage_ranker(frequencies, self.weights_without_network)
+        return two_stage_ranker(network, self.weights), stages_alone
 
     def served(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
-        scorer = TwoStageScorer(network, self.counts, Rank(self.weights), self.size)
-        return scorer, batcher.adding(Affinities(self.counts, batcher.histories.in_file_order))
+        """Returns the scorer with both stages, and a batcher that adds the affinities for it."""
+        scorer = TwoStageScorer(network, self.counts, Reranker(self.weights), self.size)
+        affinities = Affinities(self.counts, batcher.histories.in_file_order)
+        return scorer, batcher.adding(affinities)
 
-    def _rank(self, weights: RankWeights, split: str) -> Rank:
-        """Weights that were loaded have not seen this run's validation baskets."""
-        return Rank(weights, out_of_fold=split == "valid" and self.without_network is not None)
+    def _max_baskets(self, ranking: RankingMeasure) -> int:
+        """Returns how many validation baskets to fit on, within the limits of time and memory."""
+        by_time = max(ranking.affordable_users, MIN_BASKETS)
+        by_memory = MAX_PAIRS // (_CANDIDATE_SOURCES * self.size) + 1
+        return min(by_time, by_memory)
+
+    def _reranker(self, weights: RankWeights, split: str) -> Reranker:
+        """Returns a reranker for a split, which is out of fold if it was fitted on that split."""
+        # Only a fit sets these weights. A stage that was loaded has not seen this run's baskets.
+        was_fitted_here = self.weights_without_network is not None
+        return Reranker(weights, out_of_fold=split == "valid" and was_fitted_here)
 
 
 def _ends_before_validation(training: KnownBaskets, batcher: Batcher) -> bool:
-    """Tells whether recent popularity is safe. Otherwise it counts other users' later events."""
+    """Returns whether all users' training events end before validation starts.
+
+    Only then is recent popularity safe to use. Otherwise it would count other users' later events.
+    """
     if batcher.data.split.by != "time":
         return False
-    # The log's own split column need not follow the clock.
+    # A split column that came with the log need not follow the clock, so the times are checked.
     store = batcher.store
     users = store.users.take(store.valid_rows)
     times = store.times.take(store.valid_rows)
-    validation = period_of(times[changes(users, times)])
+    validation = robust_period(times[changes(users, times)])
     return training.period.end <= validation.start

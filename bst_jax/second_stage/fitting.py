@@ -1,6 +1,11 @@
-"""Fitting the second stage on validation baskets, which neither the network nor a count has seen.
+"""This file fits the second stage's model on the validation baskets.
 
-Each member leaves out one fold of the users, so validation can still measure it.
+Neither the network nor the counts have seen those baskets, so the model learns how far each of them
+can be trusted on new data. It is an ensemble. The users are divided into as many folds as it has
+members, and each member leaves out one fold. So validation can still measure the model, by scoring
+each user with the member that never saw them.
+
+In the shapes, B is the number of baskets, C of a basket's candidates, and M of members.
 """
 
 from functools import partial
@@ -11,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bst_jax.data.counting.affinities import WIDTH
-from bst_jax.data.derived.repeats import DESCRIBED
+from bst_jax.core.count_columns import REPEAT_WIDTH
+from bst_jax.data.counting.affinities import AFFINITY_WIDTH
 from bst_jax.evaluation.ranking import HeldOutBaskets
-from bst_jax.evaluation.top import user_chunks
+from bst_jax.evaluation.top import UserBatch, user_chunks
 from bst_jax.model.next_item.rank import (
     MEMBERS,
     SHRINKAGE,
@@ -25,149 +30,237 @@ from bst_jax.model.next_item.rank import (
     RankWeights,
 )
 from bst_jax.scoring.scorer import in_calls
-from bst_jax.second_stage.candidates import Match
+from bst_jax.second_stage.candidates import CandidateGenerator
 
-INPUTS = 1 + DESCRIBED + WIDTH
-BATCH, EPOCHS, FEWEST_STEPS = 32, 8, 400
+# The model's inputs are the prior, then the repeat features, and then the affinities.
+PRIOR_INPUT = 0
+FIRST_COUNT_INPUT = 1
+INPUT_WIDTH = FIRST_COUNT_INPUT + REPEAT_WIDTH + AFFINITY_WIDTH
+
+BATCH_SIZE = 32  # baskets
+EPOCHS = 8
+MIN_STEPS = 400
 LEARNING_RATE = 1e-2
-L2 = 3.0  # against the summed loss of all baskets, so that a few baskets change little
-LEVEL_WEIGHT = 0.1  # of the loss that keeps a logit near the item's log-probability
-LEAST_DEVIATION = 0.3  # Dividing by less would blow up an input that is seldom set.
+MAX_GRADIENT_NORM = 10.0
+L2 = 3.0  # It is relative to the summed loss of all baskets, so that a few baskets change little.
+CALIBRATION_WEIGHT = 0.1  # of the loss that keeps a logit near the item's log-probability
+MIN_DEVIATION = 0.3  # Dividing by less would blow up an input that is seldom set.
+_STANDARDISING_USERS = 1024  # The inputs' means and deviations are estimated on about this many.
+
+_standardised_inputs = jax.jit(RankWeights.inputs)
 
 
-class Sample(NamedTuple):
-    """The candidates of the validation baskets, by basket.
+class _Examples(NamedTuple):
+    """These are the model's inputs and targets for some (basket, candidate) pairs.
 
     The inputs from counts are the same on any machine, so they can be rounded to save memory. The
-    network's are not: rounding would turn a difference in their last bit into a far larger one.
+    prior is not: rounding would turn a difference in its last bit into a far larger one.
     """
 
-    network_inputs: np.ndarray  # [pairs, 1]
-    count_inputs: np.ndarray  # [pairs, INPUTS − 1], as float16
-    priors: np.ndarray
-    shares: np.ndarray  # of its basket; 0 for an item that is not in it
-    edges: np.ndarray  # each basket's first pair, and then the end
-    folds: np.ndarray
+    prior_inputs: np.ndarray  # [pairs, 1]: the standardised prior
+    count_inputs: np.ndarray  # [pairs, INPUT_WIDTH − 1], as float16
+    priors: np.ndarray  # [pairs]
+    shares: np.ndarray  # [pairs]: 1 / the basket's size for an item that is in it, and otherwise 0
 
 
-def folds_of(users: np.ndarray) -> np.ndarray:
+class _TrainingSet(NamedTuple):
+    """A `_TrainingSet` holds the candidates of all the validation baskets, basket after basket."""
+
+    examples: _Examples
+    edges: np.ndarray  # each basket's first pair, followed by the number of pairs
+    folds: np.ndarray  # the fold of each basket's user
+
+
+def user_folds(users: np.ndarray) -> np.ndarray:
+    """Returns each user's fold, which is the index of the member that is not fitted on them."""
     return users % MEMBERS
 
 
 def unfitted(seed: int) -> RankWeights:
-    """They leave the order of the priors as it is."""
+    """Returns the initial weights. They rescale the priors, but keep their order."""
     sharpness = np.array(SMOOTH_SHARPNESS, np.float32)
-    init = jax.jit(Corrections().init)
-    params = init(jax.random.key(seed), np.zeros(INPUTS), np.zeros(()), sharpness)["params"]
-    ones = np.ones(INPUTS, np.float32)
-    return RankWeights(jax.device_get(params), ones[:WIDTH], 0 * ones, ones, sharpness)
+    initialise = jax.jit(Corrections().init)
+    variables = initialise(jax.random.key(seed), np.zeros(INPUT_WIDTH), np.zeros(()), sharpness)
+    return RankWeights(
+        params=jax.device_get(variables["params"]),
+        scales=np.ones(AFFINITY_WIDTH, np.float32),
+        means=np.zeros(INPUT_WIDTH, np.float32),
+        deviations=np.ones(INPUT_WIDTH, np.float32),
+        sharpness=sharpness,
+    )
 
 
-def idle() -> RankWeights:
-    """They leave the priors, which are the first input, as they are."""
-    weights = jax.tree.map(np.array, unfitted(0))
+def identity_weights() -> RankWeights:
+    """Returns weights whose corrections are 0, for a run that has no basket to fit on."""
+    weights = jax.tree.map(np.array, unfitted(seed=0))
+    # The linear part cancels the model's built-in pull of the prior towards a typical logit.
     linear = weights.params["linear"]
-    linear["kernel"][0], linear["bias"][:] = SHRINKAGE, -SHRINKAGE * TYPICAL_LOGIT
+    linear["kernel"][PRIOR_INPUT] = SHRINKAGE
+    linear["bias"][:] = -SHRINKAGE * TYPICAL_LOGIT
     return weights
 
 
 def fit(
-    match: Match,
+    generator: CandidateGenerator,
     baskets: HeldOutBaskets,
     size: int,
     seed: int,
     earlier: RankWeights | None = None,
     learning_rate: float = LEARNING_RATE,
 ) -> RankWeights:
-    """The penalty draws the weights towards the `earlier` ones, or else towards 0."""
-    weights, users = earlier or unfitted(seed), baskets.users
+    """Fits the model to pick each basket's items out of its user's candidates.
+
+    Args:
+        generator: It proposes the candidates, and computes their features.
+        baskets: The validation baskets, one for each user.
+        size: The number of candidates from each source.
+        seed: It seeds the initial weights and the order of the baskets.
+        earlier: The weights of the run that is being updated. The fit starts from them, and the L2
+            penalty pulls towards them in place of 0.
+        learning_rate: The initial learning rate.
+    """
+    users = baskets.users
+    weights = earlier or unfitted(seed)
     if not len(users):
         return weights
-    if not earlier:
-        some = users[np.arange(0, len(users), len(users) // 1024 + 1)]
-        part = some[user_chunks(len(some), len(some), match.items)[0]]
-        weights = _standardising(weights, match.candidates(part, size, part.barred(False)).evidence)
-    centre = weights.params if earlier else jax.tree.map(np.zeros_like, weights.params)
-    sample = _sample(match, baskets, size, weights)
-    steps = max(EPOCHS * len(users) // BATCH, FEWEST_STEPS)
-    order = np.resize(np.random.default_rng(seed).permutation(len(users)), (steps, BATCH))
-    width = int(np.diff(sample.edges).max())
+    if earlier is None:
+        weights = _with_standardisation(weights, _sample_evidence(generator, users, size))
+        penalty_centre = jax.tree.map(np.zeros_like, weights.params)
+    else:
+        penalty_centre = earlier.params
+
+    training_set = _build_training_set(generator, baskets, size, weights)
+    max_candidates = int(np.diff(training_set.edges).max())
+    steps = max(EPOCHS * len(users) // BATCH_SIZE, MIN_STEPS)
+    permutation = np.random.default_rng(seed).permutation(len(users))
+    baskets_by_step = np.resize(permutation, (steps, BATCH_SIZE))
     # A large basket tells more than one item does, but less than as many users would.
-    l2 = L2 / np.sqrt(np.bincount(baskets.truth.owners)).sum()
-    params = _fit(weights, centre, sample, order, l2, learning_rate, width)
+    basket_sizes = np.bincount(baskets.truth.owners)
+    l2 = L2 / np.sqrt(basket_sizes).sum()
+
+    params = _optimise(
+        weights, penalty_centre, training_set, baskets_by_step, l2, learning_rate, max_candidates
+    )
     return weights._replace(params=jax.device_get(params))
 
 
-def _standardising(weights: RankWeights, evidence: Evidence) -> RankWeights:
-    sizes = abs(evidence.affinities)
-    scales = sizes.sum(0, np.float64) / np.count_nonzero(sizes, 0).clip(1)
+def _sample_evidence(generator: CandidateGenerator, users: UserBatch, size: int) -> Evidence:
+    """Returns the candidates' features for as many evenly spaced users as fit into memory."""
+    stride = len(users) // _STANDARDISING_USERS + 1
+    sample = users[np.arange(0, len(users), stride)]
+    first_chunk = user_chunks(len(sample), len(sample), generator.catalogue_size)[0]
+    sample = sample[first_chunk]
+    return generator.candidates(sample, size, sample.barred(False)).evidence
+
+
+def _with_standardisation(weights: RankWeights, evidence: Evidence) -> RankWeights:
+    """Sets the scales, means and deviations that standardise inputs like these."""
+    # Most affinities are 0, so a column's scale is the mean magnitude of its other values.
+    magnitudes = abs(evidence.affinities)
+    scales = magnitudes.sum(0, np.float64) / np.count_nonzero(magnitudes, 0).clip(min=1)
     weights = weights._replace(scales=np.where(scales > 0, scales, 1).astype(np.float32))
-    inputs = in_calls(partial(_inputs, weights), evidence).astype(np.float64)
-    moments = np.stack([inputs.mean(0), inputs.std(0).clip(LEAST_DEVIATION)], dtype=np.float32)
-    return weights._replace(means=moments[0], deviations=moments[1])
+
+    inputs = in_calls(partial(_standardised_inputs, weights), evidence).astype(np.float64)
+    return weights._replace(
+        means=inputs.mean(0).astype(np.float32),
+        deviations=inputs.std(0).clip(min=MIN_DEVIATION).astype(np.float32),
+    )
 
 
-def _sample(match: Match, baskets: HeldOutBaskets, size: int, weights: RankWeights) -> Sample:
-    users, truth, parts = baskets.users, baskets.truth, []
-    bought, sizes = truth.owners * match.items + truth.columns, np.bincount(truth.owners)
-    for stretch in user_chunks(len(users), match.users_at_once, match.items):
-        part = users[stretch]
-        owners, columns, evidence, _ = match.candidates(part, size, part.barred(False))
-        owners = owners + stretch.start
-        shares = np.isin(owners * match.items + columns, bought) / sizes[owners]
-        inputs = in_calls(partial(_inputs, weights), evidence)
-        parts.append(
-            (
-                inputs[:, :1].copy(),  # A view would keep all the inputs in memory.
-                inputs[:, 1:].astype(np.float16),
-                evidence.priors,
-                shares.astype(np.float32),
-                owners.astype(np.int32),
+def _build_training_set(
+    generator: CandidateGenerator, baskets: HeldOutBaskets, size: int, weights: RankWeights
+) -> _TrainingSet:
+    """Generates every basket's candidates, and marks those that the user really chose."""
+    users = baskets.users
+    chosen_keys = generator.pair_keys(baskets.truth.owners, baskets.truth.columns)
+    basket_sizes = np.bincount(baskets.truth.owners)
+
+    chunks = []
+    candidate_counts = np.zeros(len(users), np.int64)
+    for chunk in user_chunks(len(users), generator.users_per_chunk, generator.catalogue_size):
+        chunk_users = users[chunk]
+        candidates = generator.candidates(chunk_users, size, chunk_users.barred(False))
+        candidate_counts[chunk] = np.bincount(candidates.user_indices, minlength=len(chunk_users))
+        user_indices = chunk.start + candidates.user_indices
+        is_chosen = np.isin(generator.pair_keys(user_indices, candidates.columns), chosen_keys)
+        shares = np.where(is_chosen, 1 / basket_sizes[user_indices], 0)
+        inputs = in_calls(partial(_standardised_inputs, weights), candidates.evidence)
+        chunks.append(
+            _Examples(
+                # A view would keep all the inputs in memory.
+                prior_inputs=inputs[:, :FIRST_COUNT_INPUT].copy(),
+                count_inputs=inputs[:, FIRST_COUNT_INPUT:].astype(np.float16),
+                priors=candidates.evidence.priors,
+                shares=shares.astype(np.float32),
             )
         )
-    of_network, of_counts, priors, shares, owners = map(np.concatenate, zip(*parts, strict=True))
-    edges = owners.searchsorted(np.arange(len(users) + 1))
-    return Sample(of_network, of_counts, priors, shares, edges, folds_of(users.users))
+    examples = jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
+    edges = np.r_[0, candidate_counts.cumsum()]
+    return _TrainingSet(examples, edges, user_folds(users.users))
 
 
-_inputs = jax.jit(RankWeights.inputs)
-
-
-@partial(jax.jit, static_argnames="width")
-def _fit(
-    start: RankWeights,
-    centre: dict,
-    sample: Sample,
-    order: jax.Array,
+@partial(jax.jit, static_argnames="max_candidates")
+def _optimise(
+    initial: RankWeights,
+    penalty_centre: dict,
+    training_set: _TrainingSet,
+    baskets_by_step: jax.Array,
     l2: float,
     learning_rate: float,
-    width: int,
+    max_candidates: int,
 ) -> dict:
-    rate = optax.cosine_decay_schedule(learning_rate, len(order))
-    optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(rate))
+    """Runs all the steps of Adam as one compiled program, and returns the fitted parameters."""
+    schedule = optax.cosine_decay_schedule(learning_rate, len(baskets_by_step))
+    optimizer = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optax.adam(schedule))
 
     def loss(params: dict, baskets_B: jax.Array) -> jax.Array:
-        pairs_BC = sample.edges[baskets_B, None] + jnp.arange(width)
-        real_BC1 = (pairs_BC < sample.edges[baskets_B + 1, None])[..., None]
-        take = partial(jnp.take, indices=pairs_BC, axis=0, mode="clip")
-        inputs = jnp.concatenate([take(sample.network_inputs), take(sample.count_inputs)], -1)
-        priors = take(sample.priors)
-        shares = take(sample.shares)
-        changes_BCM: Any = Corrections().apply({"params": params}, inputs, priors, start.sharpness)
-        logits_BCM = priors[..., None] + changes_BCM
-        shares_BC1 = shares[..., None] * real_BC1
-        total_BM, found_B1 = jax.nn.logsumexp(logits_BCM, 1, where=real_BC1), shares_BC1.sum(1)
-        softmax_BM = found_B1 * total_BM - (shares_BC1 * logits_BCM).sum(1)
-        level_BM = jnp.exp(total_BM) - found_B1 * total_BM
-        trains_BM = sample.folds[baskets_B, None] != jnp.arange(MEMBERS)
-        away = jax.tree.map(lambda x, y: jnp.square(x - y).sum(), params, centre)
-        penalty = away["hidden"]["kernel"] + away["output"] + away["linear"]["kernel"]
-        losses_BM = (softmax_BM + LEVEL_WEIGHT * level_BM) * trains_BM
-        return losses_BM.mean() + l2 / MEMBERS * penalty
+        losses_BM = _basket_losses(
+            params, initial.sharpness, training_set, baskets_B, max_candidates
+        )
+        return losses_BM.mean() + l2 / MEMBERS * _squared_distance(params, penalty_centre)
 
     def step(state: tuple, baskets_B: jax.Array) -> tuple[tuple, None]:
-        params, moments = state
-        updates, moments = optimizer.update(jax.grad(loss)(params, baskets_B), moments)
-        return (optax.apply_updates(params, updates), moments), None
+        params, optimizer_state = state
+        gradients = jax.grad(loss)(params, baskets_B)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state)
+        return (optax.apply_updates(params, updates), optimizer_state), None
 
-    return jax.lax.scan(step, (start.params, optimizer.init(start.params)), order)[0][0]
+    initial_state = (initial.params, optimizer.init(initial.params))
+    (params, _), _ = jax.lax.scan(step, initial_state, baskets_by_step)
+    return params
+
+
+def _basket_losses(
+    params: dict,
+    sharpness: jax.Array,
+    training_set: _TrainingSet,
+    baskets_B: jax.Array,
+    max_candidates: int,
+) -> jax.Array:
+    """Returns each member's loss on each basket, as [B, M]. It is 0 on a member's own fold."""
+    pairs_BC = training_set.edges[baskets_B, None] + jnp.arange(max_candidates)
+    is_real_BC1 = (pairs_BC < training_set.edges[baskets_B + 1, None])[..., None]
+    examples = training_set.examples
+    take = partial(jnp.take, indices=pairs_BC, axis=0, mode="clip")
+    inputs_BCF = jnp.concatenate([take(examples.prior_inputs), take(examples.count_inputs)], -1)
+    priors_BC = take(examples.priors)
+    shares_BC = take(examples.shares)
+
+    corrections_BCM: Any = Corrections().apply({"params": params}, inputs_BCF, priors_BC, sharpness)
+    logits_BCM = priors_BC[..., None] + corrections_BCM
+    shares_BC1 = shares_BC[..., None] * is_real_BC1
+    log_total_BM = jax.nn.logsumexp(logits_BCM, 1, where=is_real_BC1)
+    recall_B1 = shares_BC1.sum(1)  # the share of the basket that is among the candidates
+
+    cross_entropy_BM = recall_B1 * log_total_BM - (shares_BC1 * logits_BCM).sum(1)
+    # A softmax ignores a shift of all the logits. This Poisson loss fixes their level: it is lowest
+    # where the candidates' exp(logit) add up to the recall.
+    calibration_BM = jnp.exp(log_total_BM) - recall_B1 * log_total_BM
+    is_trained_BM = training_set.folds[baskets_B, None] != jnp.arange(MEMBERS)
+    return (cross_entropy_BM + CALIBRATION_WEIGHT * calibration_BM) * is_trained_BM
+
+
+def _squared_distance(params: dict, centre: dict) -> jax.Array:
+    """Returns the squared distance between two sets of parameters, without their biases."""
+    squares = jax.tree.map(lambda x, y: jnp.square(x - y).sum(), params, centre)
+    return squares["hidden"]["kernel"] + squares["output"] + squares["linear"]["kernel"]

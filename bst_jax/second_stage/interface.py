@@ -1,4 +1,8 @@
-"""What a family may fit after its network, on the validation rows."""
+"""A second stage is whatever a model family fits after its network, on the validation rows.
+
+A run calls these methods for every family. Most families have no second stage, and use the base
+class, which changes nothing.
+"""
 
 from collections.abc import Callable
 from typing import Self
@@ -14,29 +18,39 @@ from bst_jax.scoring.scorer import Scorer
 
 
 class SecondStage:
-    """This one leaves the network's scores as they are. No method changes its object."""
+    """This base class leaves the network's scores as they are.
+
+    A second stage is immutable: `fitted` and `counting` return a new one. Their costly arguments
+    are passed as functions, so that a stage that does not need them never computes them.
+    """
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
-        """One that was loaded is fitted on from its weights."""
+        """Returns the stage fitted on the validation rows, from its weights if it has any.
+
+        Args:
+            network: It returns the trained network's ranker of the catalogue.
+            ranking: It gives the log's batcher, and the baskets that may be counted.
+        """
         return self
 
     def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
-        """With the counts of these baskets."""
+        """Returns the stage with the same weights, and with the counts of the `known` baskets."""
         return self
 
-    def logits(self, of_network: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
-        """For all the examples of a held-out split."""
-        return of_network
+    def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
+        """Returns the final logits of all of a held-out split's examples, given the network's."""
+        return network_logits
 
     def rankers(
         self, network: DenseRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
-        """For a held-out split: the whole model's, and each stage's alone."""
+        """Returns the whole model's ranker for a held-out split, and each stage's alone by name."""
         return network, {}
 
     def served(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
+        """Returns the scorer of the whole model, and a batcher that makes the inputs it needs."""
         return network, batcher
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """What is kept beside the network's weights, for `Family.second_stage`."""
+        """Returns the arrays to store beside the network's weights, for `Family.second_stage`."""
         return {}

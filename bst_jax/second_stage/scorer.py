@@ -1,4 +1,7 @@
-"""Scoring with both stages. A score depends on its user and item alone, whatever else is ranked."""
+"""These classes score and rank with both stages: the network's prior plus a learned correction.
+
+A score depends only on its user and its item, and not on what else is being ranked.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,75 +11,115 @@ import numpy as np
 
 from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.counting.affinities import Counts, codes_of
+from bst_jax.data.counting.affinities import Counts, item_codes_or_unknown
 from bst_jax.data.derived.interface import Located
-from bst_jax.evaluation.top import Barred, Ranker, Top, UserBatch, highest_among
+from bst_jax.evaluation.top import Barred, DenseRanker, Ranker, Top, UserBatch, highest_among
 from bst_jax.model.next_item.rank import Evidence, RankWeights
-from bst_jax.scoring.next_item import NextItemScorer
-from bst_jax.scoring.scorer import Catalogue, Scorer, in_calls
-from bst_jax.second_stage.candidates import Match
-from bst_jax.second_stage.fitting import folds_of
+from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace, in_calls
+from bst_jax.second_stage.candidates import CandidateGenerator, pad_by_user
+from bst_jax.second_stage.fitting import user_folds
 
-_corrections = jax.jit(RankWeights.corrections)
+_member_corrections = jax.jit(RankWeights.corrections)
 
 
-class Rank(NamedTuple):
+class Reranker(NamedTuple):
+    """A `Reranker` applies the second stage's ensemble, and usually averages its members."""
+
     weights: RankWeights
-    # The users' baskets have fitted it, so each user gets the one member that left them out.
+    # This is for the very baskets that it was fitted on. Each user then gets only the member that
+    # left them out.
     out_of_fold: bool = False
 
     def corrections(
         self, evidence: Evidence, floors: np.ndarray, users: np.ndarray | None = None
     ) -> np.ndarray:
-        """Returns what to add to the priors. No corrected logit lies below its floor."""
-        each = in_calls(partial(_corrections, jax.device_put(self.weights)), evidence)
+        """Returns what to add to each pair's prior.
+
+        Args:
+            evidence: The pairs' priors and features.
+            floors: The minimum of each corrected logit. See `Counts.floors`.
+            users: Each pair's user in the store, which only `out_of_fold` needs.
+        """
+        by_member = in_calls(partial(_member_corrections, jax.device_put(self.weights)), evidence)
         if self.out_of_fold and users is not None:
-            learned = each[np.arange(len(each)), folds_of(users)]
+            corrections = by_member[np.arange(len(by_member)), user_folds(users)]
         else:
-            learned = each.mean(1)
-        return np.maximum(learned, floors - evidence.priors)
+            corrections = by_member.mean(1)
+        return np.maximum(corrections, floors - evidence.priors)
 
 
 class TwoStageRanker:
-    def __init__(self, match: Match, rank: Rank, size: int) -> None:
-        self._match, self._rank, self._size = match, rank, size
-        self.items, self.users_at_once = match.items, match.users_at_once
+    """This `Ranker` generates each user's candidates, and orders them by their corrected logits."""
+
+    def __init__(self, generator: CandidateGenerator, reranker: Reranker, size: int) -> None:
+        self.items = generator.catalogue_size
+        self.users_at_once = generator.users_per_chunk
+        self._generator = generator
+        self._reranker = reranker
+        self._size = size  # the number of candidates from each source
 
     def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
-        found, k = self._match.candidates(users, max(self._size, k), barred), min(k, self.items)
-        corrections = self._rank.corrections(
-            found.evidence, found.floors, users.users[found.owners]
+        """Returns each user's `k` best items that are not barred."""
+        candidates = self._generator.candidates(users, max(self._size, k), barred)
+        corrections = self._reranker.corrections(
+            candidates.evidence, candidates.floors, users.users[candidates.user_indices]
         )
-        places = found.owners, found.slots()
-        shape = len(users), max(places[1].max(initial=0) + 1, k)
-        columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
-        columns[places], scores[places] = found.columns, found.evidence.priors + corrections
+        logits = candidates.evidence.priors + corrections
+        k = min(k, self.items)
+        columns, scores = pad_by_user(
+            candidates.user_indices, candidates.columns, logits, len(users), min_width=k
+        )
         return highest_among(columns, scores, k)
 
 
-class TwoStageScorer(NextItemScorer):
-    """Its batches have the field AFFINITIES."""
+class TwoStageScorer(Scorer):
+    """This scorer wraps the network's scorer, and adds the second stage's corrections.
+
+    Its batches must have the field AFFINITIES.
+
+    Args:
+        network: The scorer of the network alone.
+        counts: The item-to-item counts.
+        reranker: The fitted ensemble.
+        size: The number of candidates from each source, when a catalogue is ranked.
+    """
 
     stages = ("network", "second_stage")
 
-    def __init__(self, network: Scorer, counts: Counts, rank: Rank, size: int) -> None:
-        vars(self).update(vars(network))  # It shares the compiled functions.
-        self._counts, self._rank, self._size = counts, rank, size
+    def __init__(self, network: Scorer, counts: Counts, reranker: Reranker, size: int) -> None:
+        super().__init__(network.model, network.params)
+        self._network = network
+        self._counts = counts
+        self._reranker = reranker
+        self._size = size
 
     def logits(self, batch: Batch) -> np.ndarray:
-        priors = super().logits(batch)
+        """Returns the corrected logits, as [rows, 1]."""
+        priors = self._network.logits(batch)
         return priors + self._corrections(priors, batch)
 
     def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
-        (priors,), attention = super().parts_and_attention(batch)
+        """Returns the priors and their corrections, and the network's attention."""
+        (priors,), attention = self._network.parts_and_attention(batch)
         return [priors, self._corrections(priors, batch)], attention
 
     def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
-        codes = codes_of(Located(batcher.store, catalogue.numbers))
-        match = Match(self.network_ranker(batcher, catalogue), self._counts, codes)
-        return TwoStageRanker(match, self._rank, self._size)
+        """Returns a ranker of the catalogue that uses both stages."""
+        codes = item_codes_or_unknown(Located(batcher.store, catalogue.numbers))
+        generator = CandidateGenerator(self.network_ranker(batcher, catalogue), self._counts, codes)
+        return TwoStageRanker(generator, self._reranker, self._size)
+
+    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> DenseRanker:
+        """Returns the network's ranker, without the second stage."""
+        return self._network.network_ranker(batcher, catalogue)
+
+    def vector_space(self, batcher: Batcher, catalogue: Catalogue) -> VectorSpace:
+        """Returns the network's vectors. The second stage has none."""
+        return self._network.vector_space(batcher, catalogue)
 
     def _corrections(self, priors: np.ndarray, batch: Batch) -> np.ndarray:
+        """Returns what to add to a batch's priors. Both are [rows, 1]."""
         evidence = Evidence(priors[:, 0], batch.target[REPEATS], batch.target[AFFINITIES])
-        floors = self._counts.floors(np.asarray(batch.target["item"])[:, 0], evidence.is_repeat)
-        return self._rank.corrections(evidence, floors)[:, None]
+        item_codes = np.asarray(batch.target["item"])[:, 0]
+        floors = self._counts.floors(item_codes, evidence.is_repeat)
+        return self._reranker.corrections(evidence, floors)[:, None]

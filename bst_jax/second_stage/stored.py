@@ -1,4 +1,8 @@
-"""The arrays of a second stage by name, as a run keeps them in `weights/second_stage.npz`."""
+"""A run stores its second stage as named arrays in `weights/second_stage.npz`.
+
+The names follow the fields of `Counts` and `RankWeights`, as in "counts-neighbours-starts". So
+renaming such a field changes the stored format.
+"""
 
 from collections.abc import Mapping
 
@@ -11,35 +15,42 @@ from bst_jax.model.next_item.rank import RELU_SHARPNESS, RankWeights
 from bst_jax.second_stage.fitting import unfitted
 from bst_jax.training.checkpoints import by_name, filled
 
-_NUMBERED = {"0": "counts", "1": "weights"}
+# In the earlier format of the file, a name starts with a number in place of a word.
+_NUMBERED_PREFIXES = {"0": "counts", "1": "weights"}
 
 
 def to_arrays(counts: Counts, weights: RankWeights) -> dict[str, np.ndarray]:
+    """Returns all the arrays of a second stage, by name."""
     return by_name({"counts": counts, "weights": weights})
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
     """Returns what `to_arrays` was given. A file that lacks any of the arrays is refused."""
-    if any(name.partition("-")[0] in _NUMBERED for name in arrays):
-        arrays = _from_numbered_parts(arrays)
+    if any(name.partition("-")[0] in _NUMBERED_PREFIXES for name in arrays):
+        arrays = _convert_earlier_format(arrays)
+    # The template gives only the structure and the names. All of its arrays are replaced.
     empty = np.zeros(0)
-    no_counts = Counts(Neighbours(empty, empty, empty), empty, empty)
-    template = {"counts": no_counts, "weights": unfitted(0)}
+    empty_counts = Counts(Neighbours(empty, empty, empty), items=empty, surges=empty)
+    template = {"counts": empty_counts, "weights": unfitted(seed=0)}
     for name in by_name(template):
         if name not in arrays:
             raise UserError(
                 f"The run's weights/second_stage.npz lacks the array {name}. Copy the run's "
                 "folder again, or train in a new one."
             )
-    parts = filled(template, arrays)
-    return parts["counts"], parts["weights"]
+    loaded = filled(template, arrays)
+    return loaded["counts"], loaded["weights"]
 
 
-def _from_numbered_parts(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Reads the earlier file, whose two parts are named 0 and 1. It has ReLUs and no surges."""
-    renamed: dict[str, np.ndarray] = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
+def _convert_earlier_format(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Renames the arrays of the earlier format, and adds those that it lacks.
+
+    Its MLPs had ReLUs, and it had no surges. The added arrays say so, which keeps its scores.
+    """
+    converted: dict[str, np.ndarray] = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
     for name, array in arrays.items():
-        part, _, rest = name.partition("-")
-        renamed[f"{_NUMBERED.get(part, part)}-{rest}"] = array
-    renamed["counts-surges"] = np.zeros(len(renamed.get("counts-items", ())), np.float32)
-    return renamed
+        prefix, _, rest = name.partition("-")
+        converted[f"{_NUMBERED_PREFIXES.get(prefix, prefix)}-{rest}"] = array
+    table_rows = len(converted.get("counts-items", ()))
+    converted["counts-surges"] = np.zeros(table_rows, np.float32)
+    return converted

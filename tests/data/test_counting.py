@@ -13,7 +13,7 @@ from bst_jax import load_config, load_dataset
 from bst_jax.data.counting import ease, neighbours
 from bst_jax.data.counting.affinities import DECAYS, HALF_LIVES, Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.surges import STANDARD_ERRORS, surges_of
+from bst_jax.data.counting.surges import STANDARD_ERRORS, estimate_surges
 from bst_jax.evaluation.rules import baselines
 from tests.helpers import START, TINY, purchases
 
@@ -43,7 +43,7 @@ def baskets_in(store, rows):
 @given(st.integers(0, 99))
 def test_ease_is_a_ridge_regression_of_each_item_on_the_others(seed):
     had = (np.random.default_rng(seed).random((12, 7)) < 0.3).astype(np.float32)
-    items, weights = ease.ease_of(sparse.csr_array(had))
+    items, weights = ease.fit_ease(sparse.csr_array(had))
     assert items.tolist() == np.flatnonzero(had.sum(0) > 1).tolist()
     had = had[:, items]
     ridge = ease.RIDGE * np.sqrt(had.sum(0).mean()) * np.eye(len(items) - 1)
@@ -54,17 +54,17 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(seed):
 
 
 def test_ease_and_the_neighbours_keep_to_their_limits(monkeypatch):
-    monkeypatch.setattr(ease, "MOST_ITEMS", 5)
-    monkeypatch.setattr(neighbours, "MOST_NEIGHBOURS", 4)
+    monkeypatch.setattr(ease, "MAX_ITEMS", 5)
+    monkeypatch.setattr(neighbours, "MAX_NEIGHBOURS", 4)
     _, known, counts = counted()
     users = known.had.sum(0)
     assert sorted(users[known.ease.items]) == sorted(users)[-5:]
     assert {*np.diff(counts.neighbours.starts)[2:]} <= {2, 3, 4}
 
 
-@pytest.mark.parametrize("pairs_at_once", [20, 10**6])
-def test_the_neighbours_count_the_pairs_of_a_users_baskets(monkeypatch, pairs_at_once):
-    monkeypatch.setattr(neighbours, "_PAIRS_AT_ONCE", pairs_at_once)
+@pytest.mark.parametrize("pairs_per_chunk", [20, 10**6])
+def test_the_neighbours_count_the_pairs_of_a_users_baskets(monkeypatch, pairs_per_chunk):
+    monkeypatch.setattr(neighbours, "_PAIRS_PER_CHUNK", pairs_per_chunk)
     batcher, _, counts = counted([e | {"label": at % 5 > 0} for at, e in enumerate(EVENTS)])
     users = baskets_in(batcher.store, np.flatnonzero(batcher.store.split_numbers < 2))
     sizes = Counter(code for own in users for basket in own for code in basket)
@@ -83,7 +83,7 @@ def test_the_neighbours_count_the_pairs_of_a_users_baskets(monkeypatch, pairs_at
 
 
 def test_an_affinity_is_a_fading_mean_over_the_past(monkeypatch):
-    monkeypatch.setattr("bst_jax.data.counting.affinities.PASTS_AT_ONCE", 7)
+    monkeypatch.setattr("bst_jax.data.counting.affinities.HISTORIES_PER_CHUNK", 7)
     (batcher, _, counts), rng = counted(), np.random.default_rng(0)
     store, entries = batcher.store, entries_of(counts)
     rows, items = rng.integers(len(EVENTS), size=200), rng.integers(14, size=200)
@@ -173,7 +173,7 @@ def test_a_surge_is_a_lower_bound_of_the_recent_share_less_the_overall_share():
         bound = max(np.sqrt(latest.sum()) - STANDARD_ERRORS * error, 0) ** 2
         expected[item] = max(expected[item], bound / sum(weights) - len(of_item) / len(events))
     assert 0 < np.count_nonzero([*expected.values()]) < len(ids)
-    np.testing.assert_allclose(surges_of(known, HALF_LIVES), [*expected.values()], atol=1e-9)
+    np.testing.assert_allclose(estimate_surges(known, HALF_LIVES), [*expected.values()], atol=1e-9)
 
 
 def test_neither_chance_nor_a_single_user_makes_a_surge():

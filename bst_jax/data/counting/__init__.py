@@ -1,1 +1,7 @@
-"""Item-to-item counts, for the rules and for the next-item model's second stage."""
+"""This package counts which items are bought together, and how popular each one is.
+
+The simple baselines and the next-item model's second stage read these counts. `known_baskets.py`
+selects the events to count, and `affinities.py` makes the second stage's features from the rest.
+
+A *basket* is the set of one user's positive events at one timestamp.
+"""

@@ -1,166 +1,300 @@
-"""What counting knows of a user and an item: the inputs of the next-item model's second stage."""
+"""Affinities are the count features of a (user, item) pair that the second stage reads.
 
+They say how close the item is to the items in the user's history, how much of that history is the
+item itself, how popular the item is, and how long the history is. `AffinityColumns` lists them.
+
+A history is weighted in several ways at once. Under a *decay* d, an event that lies n baskets
+before the user's latest basket has the weight dⁿ.
+"""
+
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.latest import Latest, latest_of
-from bst_jax.data.counting.neighbours import MEASURES, Neighbours, neighbours_of
-from bst_jax.data.counting.surges import surges_of
+from bst_jax.data.counting.neighbours import MEASURES, Neighbours, find_neighbours
+from bst_jax.data.counting.surges import estimate_surges
 from bst_jax.data.derived.interface import Located, Pairs
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 
-DECAYS = np.array([0.0, 0.6, 0.9, 1.0], np.float32)  # of an event's weight, with each later basket
+DECAYS = np.array([0.0, 0.6, 0.9, 1.0], np.float32)
+_LATEST_BASKET_ONLY = 0  # the index of the decay 0
+_NO_DECAY = len(DECAYS) - 1  # the index of the decay 1
+
 HALF_LIVES = (1 / 256, 1 / 32, 1 / 8)  # of recent popularity, as shares of the log's period
-# The columns of `Counts.describe`, by group.
-GROUPS = {
-    **dict.fromkeys((*MEASURES, "own"), len(DECAYS)),
-    "item": 2 + len(HALF_LIVES),
-    "user": 3,
-}
-WIDTH = sum(GROUPS.values())
-PASTS_AT_ONCE = 256
-OFTEN_REPEATED = 0.1  # An item is, if more than this share of its events are repeats.
+HISTORIES_PER_CHUNK = 256
+OFTEN_REPEATED = 0.1  # An item is often repeated if a larger share of its events are repeats.
 
 
-class Pasts(NamedTuple):
-    """`Latest` in item codes, with each event's weight under each decay."""
+class ItemStat(IntEnum):
+    """These are the columns of `Counts.items`.
 
-    owners: np.ndarray
-    items: np.ndarray  # numbers, which also tell apart the items that have no code
-    codes: np.ndarray
-    weights: np.ndarray  # A past's sum to 1.
-    sizes: np.ndarray  # [pasts, 3]: of events, of baskets and of the latest basket
+    A popularity is the item's share of the events, times the number of rows of the item table. So
+    it is about 1 for an average item.
+    """
+
+    POPULARITY = 0
+    REPEAT_RATE = 1  # the smoothed share of its events whose user had it before
+    SHORT_TERM_POPULARITY = 2  # In these three, old events fade with each of the HALF_LIVES.
+    MEDIUM_TERM_POPULARITY = 3
+    LONG_TERM_POPULARITY = 4
+
+
+class HistorySize(IntEnum):
+    """These are the columns of `WeightedHistories.sizes`."""
+
+    EVENTS = 0
+    BASKETS = 1
+    EVENTS_IN_LATEST_BASKET = 2
+
+
+class AffinityColumns(NamedTuple):
+    """These are the groups of columns of the affinities, in the order of the array."""
+
+    # [pairs, MEASURES * DECAYS]: the weighted mean closeness from the history's items to the item
+    closeness: np.ndarray
+    history_shares: np.ndarray  # [pairs, DECAYS]: the item's own share of the weighted history
+    item_stats: np.ndarray  # [pairs, ItemStat]
+    history_sizes: np.ndarray  # [pairs, HistorySize]
+
+
+AFFINITY_WIDTH = len(MEASURES) * len(DECAYS) + len(DECAYS) + len(ItemStat) + len(HistorySize)
+
+
+class WeightedHistories(NamedTuple):
+    """These are the events of several histories in flat arrays, with a weight for each decay."""
+
+    history_ids: np.ndarray  # [events]: the history that each event belongs to
+    items: np.ndarray  # [events]: numbers, which also tell apart the items that have no code
+    codes: np.ndarray  # [events]: the items' codes
+    weights: np.ndarray  # [events, DECAYS]; they sum to 1 over each history
+    sizes: np.ndarray  # [histories, HistorySize]
 
     @classmethod
-    def of(cls, latest: Latest, item_codes: np.ndarray, count: int) -> Self:
-        owners, weights = latest.owners, DECAYS ** latest.ages[:, None].astype(np.float32)
-        totals = np.stack([np.bincount(owners, own, count) for own in weights.T], 1)
-        baskets = np.zeros(count)
-        np.maximum.at(baskets, owners, latest.ages + 1)
-        sizes = np.stack([totals[:, -1], baskets, totals[:, 0]], 1)
-        weights = (weights / totals[owners]).astype(np.float32)
-        return cls(owners, latest.items, item_codes.take(latest.items), weights, sizes)
+    def from_latest(cls, latest: Latest, item_codes: np.ndarray, history_count: int) -> Self:
+        """Weights these events. `item_codes` maps an item's number in their store to its code."""
+        history_ids = latest.owners
+        weights = DECAYS ** latest.ages[:, None].astype(np.float32)
+        totals = np.stack(
+            [np.bincount(history_ids, column, minlength=history_count) for column in weights.T], 1
+        )
+        normalised_weights = (weights / totals[history_ids]).astype(np.float32)
 
-    def shares(self, owners: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """[pairs, DECAYS]: each item's part of its owner's past. The item −1 has none."""
-        had = (self.owners.astype(np.int64) << 32) + self.items
-        had, groups = np.unique(np.r_[had, np.iinfo(np.int64).max], return_inverse=True)
-        wanted = (owners.astype(np.int64) << 32) + items
-        places = had.searchsorted(wanted)
-        places[(had[places] != wanted) | (items < 0)] = len(had) - 1
-        return _sums(groups[:-1], self.weights, len(had)).take(places, 0)
+        sizes = np.zeros((history_count, len(HistorySize)))
+        sizes[:, HistorySize.EVENTS] = totals[:, _NO_DECAY]
+        np.maximum.at(sizes[:, HistorySize.BASKETS], history_ids, latest.ages + 1)
+        sizes[:, HistorySize.EVENTS_IN_LATEST_BASKET] = totals[:, _LATEST_BASKET_ONLY]
+        codes = item_codes.take(latest.items)
+        return cls(history_ids, latest.items, codes, normalised_weights, sizes)
+
+    def shares(self, history_ids: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Returns each item's share of a history's weight, as [pairs, DECAYS]. −1 has no share."""
+        # A last key, which no event has, takes the pairs that do not occur.
+        event_keys = np.r_[_pair_keys(self.history_ids, self.items), np.iinfo(np.int64).max]
+        keys, key_by_event = np.unique(event_keys, return_inverse=True)
+        weight_by_key = _segment_sums(key_by_event[:-1], self.weights, len(keys))
+
+        wanted_keys = _pair_keys(history_ids, items)
+        indices = keys.searchsorted(wanted_keys)
+        is_absent = (keys[indices] != wanted_keys) | (items < 0)
+        indices[is_absent] = len(keys) - 1
+        return weight_by_key.take(indices, 0)
 
 
 class Counts(NamedTuple):
-    """By item code. An item that training never saw has none.
+    """`Counts` hold all that is counted about the items, indexed by their codes.
 
-    In a user's own past it has the row PADDING, which describes a typical newcomer. The rank model
-    is fitted on pasts of counted items, and would not know what to make of zeros.
+    An item that training never saw has no code, and so no counts. If it is in the user's own
+    history, it gets the row PADDING of `items`, which describes a typical new item. The second
+    stage is fitted on histories of counted items, and would not know what to make of zeros there.
     """
 
     neighbours: Neighbours
-    items: np.ndarray  # its share of the events, how often its users repeat it, its recent shares
-    surges: np.ndarray  # see `surges_of`
+    items: np.ndarray  # [table rows, ItemStat]
+    surges: np.ndarray  # [table rows]; see `estimate_surges`
 
     @classmethod
     def of(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
-        """Without `by_clock`, the times of different users are never compared."""
+        """Counts these baskets.
+
+        Args:
+            known: The baskets to count.
+            table_rows: The number of rows of the items' embedding table.
+            by_clock: Whether the times of different users may be compared. If not, the recent
+                popularities and the surges are 0.
+        """
+        has_code = known.codes >= FIRST_CODE
+        codes = known.codes[has_code]
         counts = known.counts()
-        ages = known.period.ages(known.times)
-        recent = [known.counts(by_clock * 0.5 ** (ages / life)) for life in HALF_LIVES]
-        shares = [own * table_rows / max(own.sum(), 1) for own in (counts, *recent)]
-        repeats = (counts - known.had.sum(0)) / (counts + 2)
-        items, coded = np.zeros((table_rows, GROUPS["item"]), np.float32), known.codes >= FIRST_CODE
-        rows = np.stack([shares[0], repeats, *shares[1:]], 1)
-        new = (counts > 0) & ~coded
-        items[PADDING] = rows[new if new.any() else counts == counts[counts > 0].min()].mean(0)
-        items[known.codes[coded]] = rows[coded]
+        stats = _item_stats(known, counts, table_rows, by_clock)
+        stats_by_code = np.zeros((table_rows, len(ItemStat)), np.float32)
+        stats_by_code[codes] = stats[has_code]
+
+        is_new = (counts > 0) & ~has_code
+        if not is_new.any():  # The rarest items stand in for new ones.
+            is_new = counts == counts[counts > 0].min()
+        stats_by_code[PADDING] = stats[is_new].mean(0)
+
         surges = np.zeros(table_rows, np.float32)
         if by_clock:
-            surges[known.codes[coded]] = surges_of(known, HALF_LIVES)[coded]
-        return cls(neighbours_of(known, table_rows), items, surges)
+            surges[codes] = estimate_surges(known, HALF_LIVES)[has_code]
+        return cls(find_neighbours(known, table_rows), stats_by_code, surges)
 
     @property
     def by_clock(self) -> bool:
-        return bool(self.items[:, -1].any())
+        """This tells whether the counts were made with recent popularities."""
+        return bool(self.items[:, ItemStat.LONG_TERM_POPULARITY].any())
 
     def floors(self, codes: np.ndarray, is_repeat: np.ndarray) -> np.ndarray:
-        """Returns the least logit of each pair of a user and an item: the log of the item's surge.
+        """Returns the minimum logit of each (user, item) pair: the log of the item's surge.
 
         It is −∞ without a surge, and where the user has had an item that is seldom repeated.
         """
         surges = self.surges[codes]
-        often_repeated = self.items[codes, 1] > OFTEN_REPEATED
-        has_floor = (surges > 0) & (often_repeated | ~is_repeat)
+        is_often_repeated = self.items[codes, ItemStat.REPEAT_RATE] > OFTEN_REPEATED
+        has_floor = (surges > 0) & (is_often_repeated | ~is_repeat)
         return np.log(surges, where=has_floor, out=np.full_like(surges, -np.inf))
 
     def describe(
-        self, pasts: Pasts, owners: np.ndarray, items: np.ndarray, codes: np.ndarray
+        self,
+        histories: WeightedHistories,
+        history_ids: np.ndarray,
+        items: np.ndarray,
+        codes: np.ndarray,
     ) -> np.ndarray:
-        """[pairs, F] for pairs of a past and an item, which is numbered as the pasts' are.
+        """Returns the affinities of some (history, item) pairs, as [pairs, AFFINITY_WIDTH].
 
-        Each of the MEASURES is a weighted mean over the past's events, for each of the DECAYS.
+        Args:
+            histories: The users' histories.
+            history_ids: The history of each pair.
+            items: The item of each pair, numbered in the same way as `histories.items`.
+            codes: The code of each pair's item.
         """
-        distinct, columns = np.unique(codes, return_inverse=True)
-        column_of = np.zeros(len(self.items), np.int32)  # 0 is that of any other item
-        column_of[distinct] = np.where(distinct == UNKNOWN, 0, 1 + np.arange(len(distinct)))
-        width = len(distinct) + 1
-        keys, pair_of = owners * width + 1 + columns, np.zeros(len(pasts.sizes) * width, np.int32)
-        pair_of[keys] = 1 + np.arange(len(keys))  # Of equal pairs, one stands for all.
-
-        starts, others, values = self.neighbours
-        events, entries = ranges(starts[pasts.codes], starts[pasts.codes + 1])
-        pairs = pair_of.take(
-            (pasts.owners * width).take(events) + column_of.take(others.take(entries))
+        history_shares = histories.shares(history_ids, items)
+        is_new_item_in_history = (codes == UNKNOWN) & (history_shares[:, _NO_DECAY] > 0)
+        columns = AffinityColumns(
+            closeness=self._closeness(histories, history_ids, codes),
+            history_shares=history_shares,
+            item_stats=self.items[np.where(is_new_item_in_history, PADDING, codes)],
+            history_sizes=histories.sizes[history_ids],
         )
-        (found,) = pairs.nonzero()
-        weights, values = pasts.weights.take(events[found], 0), values.take(entries[found], 0)
-        near = _sums(pairs[found], values[:, :, None] * weights[:, None], len(keys) + 1)
-        own = pasts.shares(owners, items)
-        of_items = self.items[np.where((codes == UNKNOWN) & (own[:, -1] > 0), PADDING, codes)]
-        parts = [near.take(pair_of[keys], 0), own, of_items, pasts.sizes[owners]]
-        return np.hstack(parts, dtype=np.float32)
+        return np.hstack(columns, dtype=np.float32)
+
+    def _closeness(
+        self, histories: WeightedHistories, history_ids: np.ndarray, codes: np.ndarray
+    ) -> np.ndarray:
+        """Returns each measure's weighted mean from a history's items to the pair's item.
+
+        It walks over the neighbours of every event, and adds each to the pair that asks for it.
+        """
+        # A dense table of [histories, requested items] leads from a neighbour to its pair. Its
+        # column 0 stands for any item that no pair asks for, and the pair number 0 for no pair.
+        requested_codes, requested_index = np.unique(codes, return_inverse=True)
+        table_width = 1 + len(requested_codes)
+        column_by_code = np.zeros(len(self.items), np.int32)
+        column_by_code[requested_codes] = np.arange(1, table_width)
+        column_by_code[UNKNOWN] = 0
+        pair_cells = history_ids * table_width + 1 + requested_index
+        pair_by_cell = np.zeros(len(histories.sizes) * table_width, np.int32)
+        pair_by_cell[pair_cells] = 1 + np.arange(len(codes))  # Equal pairs share one number.
+
+        neighbours = self.neighbours
+        starts = neighbours.starts[histories.codes]
+        stops = neighbours.starts[histories.codes + 1]
+        events, entries = ranges(starts, stops)
+        entry_cells = (histories.history_ids * table_width).take(events)
+        entry_cells += column_by_code.take(neighbours.codes.take(entries))
+        entry_pairs = pair_by_cell.take(entry_cells)
+
+        hits = np.flatnonzero(entry_pairs)
+        measures = neighbours.values.take(entries[hits], 0)
+        weights = histories.weights.take(events[hits], 0)
+        terms = measures[:, :, None] * weights[:, None, :]  # [hits, MEASURES, DECAYS]
+        sums = _segment_sums(entry_pairs[hits], terms, 1 + len(codes))
+        return sums.take(pair_by_cell[pair_cells], 0)
+
+
+def _item_stats(
+    known: KnownBaskets, counts: np.ndarray, table_rows: int, by_clock: bool
+) -> np.ndarray:
+    """Returns [items of the store, ItemStat], given each item's number of events."""
+
+    def popularity(weighted_counts: np.ndarray) -> np.ndarray:
+        return weighted_counts * table_rows / max(weighted_counts.sum(), 1)
+
+    stats = np.zeros((len(counts), len(ItemStat)))
+    stats[:, ItemStat.POPULARITY] = popularity(counts)
+    repeats = counts - known.had.sum(0)
+    stats[:, ItemStat.REPEAT_RATE] = repeats / (counts + 2)
+    if by_clock:
+        ages = known.period.ages(known.times)
+        for column, half_life in enumerate(HALF_LIVES, ItemStat.SHORT_TERM_POPULARITY):
+            stats[:, column] = popularity(known.counts(0.5 ** (ages / half_life)))
+    return stats
 
 
 class Affinities:
-    """The `PairFeature` of `Counts.describe`. Its numbers are fractions."""
+    """This `PairFeature` adds the affinities to a batch. Unlike other counts, they are floats."""
 
     field = AFFINITIES
 
     def __init__(self, counts: Counts, in_file_order: bool) -> None:
-        self._counts, self._in_file_order = counts, in_file_order
+        self._counts = counts
+        self._in_file_order = in_file_order
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        store, items, codes = pairs.own.store, pairs.own.items, codes_of(pairs.everyone)
-        keys = 2 * pairs.users.astype(np.int64) * len(store.users) + pairs.stops
-        _, first, owners = np.unique(keys, return_index=True, return_inverse=True)
-        order, values = np.argsort(owners), np.empty((len(codes), WIDTH), np.float32)
-        starts = np.arange(0, len(first), PASTS_AT_ONCE)
-        parts = np.split(order, owners[order].searchsorted(starts[1:]))
-        for start, own in zip(starts, parts, strict=False):
-            rows = first[start : start + PASTS_AT_ONCE]
-            latest = latest_of(store, pairs.users[rows], pairs.stops[rows], self._in_file_order)
-            pasts = Pasts.of(latest, store.item_codes, len(rows))
-            values[own] = self._counts.describe(pasts, owners[own] - start, items[own], codes[own])
+        """Returns the affinities of these pairs, as [pairs, AFFINITY_WIDTH]."""
+        store, items = pairs.own
+        codes = item_codes_or_unknown(pairs.everyone)
+
+        # Pairs with the same user and stop share a history, which is read only once.
+        history_keys = 2 * pairs.users.astype(np.int64) * store.event_count + pairs.stops
+        _, first_pairs, history_ids = np.unique(
+            history_keys, return_index=True, return_inverse=True
+        )
+        by_history = np.argsort(history_ids)
+        sorted_history_ids = history_ids[by_history]
+
+        values = np.empty((len(codes), AFFINITY_WIDTH), np.float32)
+        for chunk in row_chunks(len(first_pairs), HISTORIES_PER_CHUNK):
+            users = pairs.users[first_pairs[chunk]]
+            stops = pairs.stops[first_pairs[chunk]]
+            latest = latest_of(store, users, stops, self._in_file_order)
+            histories = WeightedHistories.from_latest(latest, store.item_codes, len(users))
+
+            start, stop = sorted_history_ids.searchsorted([chunk.start, chunk.stop])
+            indices = by_history[start:stop]
+            values[indices] = self._counts.describe(
+                histories, history_ids[indices] - chunk.start, items[indices], codes[indices]
+            )
         return values
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """Returns the field's entry in an export's inputs.json."""
         return {"kind": self.field}
 
 
-def codes_of(located: Located) -> np.ndarray:
+def item_codes_or_unknown(located: Located) -> np.ndarray:
+    """Returns the items' codes, with UNKNOWN for an item that their store lacks."""
     return np.where(located.items < 0, UNKNOWN, located.store.item_codes.take(located.items))
 
 
-def _sums(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """The sum of each group's rows, flattened."""
-    places = np.arange(len(groups) + 1)
-    members = sparse.csc_array(
-        (np.ones(len(groups), np.float32), groups, places), (count, len(groups))
+def _pair_keys(history_ids: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Returns one integer for each (history, item) pair."""
+    return (history_ids.astype(np.int64) << 32) + items
+
+
+def _segment_sums(segment_ids: np.ndarray, values: np.ndarray, segments: int) -> np.ndarray:
+    """Sums the rows of `values` that have the same id, and flattens each sum into one row."""
+    rows = len(segment_ids)
+    # This sparse matrix of [segments, rows] has a single 1 in each column.
+    membership = sparse.csc_array(
+        (np.ones(rows, np.float32), segment_ids, np.arange(rows + 1)), (segments, rows)
     )
-    return members @ values.reshape(len(groups), np.prod(values.shape[1:]))
+    return membership @ values.reshape(rows, np.prod(values.shape[1:]))

@@ -1,4 +1,7 @@
-"""The baskets that may be counted when a split is ranked: those of the splits before it."""
+"""When a split is ranked, only the baskets of the splits before it may be counted.
+
+So validation counts the training baskets, and test counts those of training and validation.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,50 +11,92 @@ from scipy import sparse
 
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.histories import Histories
-from bst_jax.data.counting.ease import Ease, ease_of
-from bst_jax.data.counting.period import period_of
+from bst_jax.data.counting.ease import Ease, fit_ease
+from bst_jax.data.counting.period import robust_period
+from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.splits import SPLITS
 
-MOST_EVENTS = 5_000_000  # Of a larger log, about this many of the latest are read.
+MAX_EVENTS = 5_000_000  # Of a larger log, only about this many of the latest events are counted.
 
 
 class KnownBaskets:
-    """Positive events in the order of user and time. Items are numbers in the store."""
+    """`KnownBaskets` hold the positive events before a split, in the order of user and time.
+
+    Args:
+        histories: The histories of the log, which say whether events of one time form a basket.
+        before: The split that is to be ranked.
+
+    Attributes:
+        users: Each event's user. They are numbered anew from 0, and not as in the store.
+        items: Each event's item, as its number in the store.
+        times: Each event's time.
+        baskets: Each event's basket, numbered from 0.
+        codes: The code of each item of the store.
+        period: The period that the baskets cover.
+    """
 
     def __init__(self, histories: Histories, before: str) -> None:
-        store, earlier = histories.store, SPLITS[: SPLITS.index(before)]
-        splits = [name for name in earlier if name in store.schema.splits]
+        store = histories.store
+        earlier_splits = SPLITS[: SPLITS.index(before)]
+        splits = [name for name in earlier_splits if name in store.schema.splits]
+        rows = _latest_positive_rows(store, splits)
 
-        def positives() -> Iterator[np.ndarray]:
-            for rows in (store.split_rows(name) for name in splits):
-                for part in row_chunks(len(rows)):
-                    yield rows[part][store.labels.take(rows[part]) == 1]
-
-        count, time = sum(store.schema.splits[name].positives for name in splits), store.times
-        sample = np.concatenate([time[own[:: count // MOST_EVENTS + 1]] for own in positives()])
-        oldest = np.quantile(sample, max(1 - MOST_EVENTS / count, 0), method="lower")
-        rows = np.sort(np.concatenate([own[time[own] >= oldest] for own in positives()]))
-        users, self.items, self.times = (store[n].take(rows) for n in ("user", "item", "time"))
+        store_users = store.users.take(rows)
+        self.users = changes(store_users).cumsum() - 1
+        self.items = store.items.take(rows)
+        self.times = store.times.take(rows)
         self.codes = store.item_codes
-        self.users = changes(users).cumsum() - 1  # numbered anew
-        self.baskets = changes(users, rows if histories.in_file_order else self.times).cumsum() - 1
-        self.period = period_of(self.times[changes(users, self.times)])
+
+        starts_timestamp = changes(store_users, self.times)
+        self.period = robust_period(self.times[starts_timestamp])
+        if histories.in_file_order:  # Each event is a basket by itself.
+            self.baskets = np.arange(len(rows))
+        else:
+            self.baskets = starts_timestamp.cumsum() - 1
 
     def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """Each item's number of events, or their summed weights."""
-        return np.bincount(self.items, weights, len(self.codes))
+        """Returns each item's number of events, or the sum of its events' `weights`."""
+        return np.bincount(self.items, weights, minlength=len(self.codes))
 
     def by_item(self, groups: np.ndarray, weights: np.ndarray | float = 1.0) -> sparse.csr_array:
-        """[groups, items]: the summed weights of the events of each user, or of each basket."""
+        """Sums the events' weights into a matrix of [groups, items].
+
+        Args:
+            groups: The row of each event, such as `users` or `baskets`.
+            weights: The weight of each event, or one for all.
+        """
         values = np.broadcast_to(weights, groups.shape).astype(np.float32)
-        shape = groups.max(initial=0) + 1, len(self.codes)
+        shape = (groups.max(initial=0) + 1, len(self.codes))
         return sparse.csr_array((values, (groups, self.items)), shape)
 
     @cached_property
     def had(self) -> sparse.csr_array:
+        """This matrix of [users, items] holds a 1 where the user had the item."""
         return self.by_item(self.users).sign()
 
     @cached_property
     def ease(self) -> Ease:
-        return ease_of(self.had)
+        """This is EASE, fitted on these events."""
+        return fit_ease(self.had)
+
+
+def _latest_positive_rows(store: EventStore, splits: list[str]) -> np.ndarray:
+    """Returns the ascending rows of these splits' positives, or of about the latest MAX_EVENTS."""
+    count = sum(store.schema.splits[name].positives for name in splits)
+    # The time of the cut is estimated from a sample, so that memory does not grow with the log.
+    stride = count // MAX_EVENTS + 1
+    sampled_times = [store.times[rows[::stride]] for rows in _positive_chunks(store, splits)]
+    dropped_share = max(1 - MAX_EVENTS / count, 0)
+    cut_time = np.quantile(np.concatenate(sampled_times), dropped_share, method="lower")
+    latest = [rows[store.times[rows] >= cut_time] for rows in _positive_chunks(store, splits)]
+    return np.sort(np.concatenate(latest))
+
+
+def _positive_chunks(store: EventStore, splits: list[str]) -> Iterator[np.ndarray]:
+    """Yields the rows of these splits' positive events, a chunk at a time."""
+    for split in splits:
+        split_rows = store.split_rows(split)
+        for chunk in row_chunks(len(split_rows)):
+            rows = split_rows[chunk]
+            yield rows[store.labels.take(rows) == 1]

@@ -1,4 +1,8 @@
-"""The latest positive events of some pasts, and how many baskets back each lies."""
+"""These functions list the latest positive events of some users, with the age of each.
+
+An age is counted in baskets here: the events of a user's latest basket have the age 0, those of the
+basket before it the age 1, and so on.
+"""
 
 from typing import NamedTuple
 
@@ -9,30 +13,47 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.pasts import pasts_of
 
-MOST_EVENTS = 256  # of one past
+MAX_EVENTS_PER_HISTORY = 256
 
 
 class Latest(NamedTuple):
-    owners: np.ndarray  # places among the pasts, ascending
-    items: np.ndarray  # numbers in the store
-    ages: np.ndarray  # 0 in the latest basket
+    """`Latest` holds the events of several histories in flat arrays, each history oldest first."""
+
+    owners: np.ndarray  # the index of the history that each event belongs to, ascending
+    items: np.ndarray  # the item's number in the store
+    ages: np.ndarray  # in baskets
 
 
 def latest_of(
     store: EventStore, users: np.ndarray, stops: np.ndarray, in_file_order: bool
 ) -> Latest:
-    """The user −1 has no past."""
+    """Returns each user's latest positive events before a stop. Behaviour counts as positive.
+
+    Args:
+        store: The log.
+        users: The user of each history. −1 stands for a user without events.
+        stops: The first row of `pasts_of(store)` that each history must not include.
+        in_file_order: Whether each event is a basket by itself, whatever its timestamp.
+    """
     store = pasts_of(store)
-    first = np.where(users < 0, stops, store.user_offsets.take(users))
+    starts = np.where(users < 0, stops, store.user_offsets.take(users))
     if store.labelled:
-        first, stops = (store.positive_rows.searchsorted(rows) for rows in (first, stops))
-    owners, rows = ranges(np.maximum(first, stops - MOST_EVENTS), stops)
+        # Count among the positive rows, and then map back to the rows of the store.
+        starts = store.positive_rows.searchsorted(starts)
+        stops = store.positive_rows.searchsorted(stops)
+    history_ids, rows = ranges(np.maximum(starts, stops - MAX_EVENTS_PER_HISTORY), stops)
     if store.labelled:
         rows = store.positive_rows.take(rows)
-    baskets = changes(owners, rows if in_file_order else store.times.take(rows)).cumsum()
-    return Latest(owners, store.items.take(rows), ages_of(owners, baskets))
+
+    basket_keys = rows if in_file_order else store.times.take(rows)
+    baskets = changes(history_ids, basket_keys).cumsum()
+    return Latest(history_ids, store.items.take(rows), ages_of(history_ids, baskets))
 
 
-def ages_of(owners: np.ndarray, baskets: np.ndarray) -> np.ndarray:
-    """How many baskets each lies before its owner's latest. Both arrays ascend."""
-    return baskets[owners.searchsorted(owners, "right") - 1] - baskets
+def ages_of(history_ids: np.ndarray, baskets: np.ndarray) -> np.ndarray:
+    """Returns how many baskets each event lies before the latest basket of its history.
+
+    Both arrays ascend. The histories [0, 0, 0, 1] and baskets [1, 2, 2, 3] give [1, 0, 0, 0].
+    """
+    last_events = history_ids.searchsorted(history_ids, "right") - 1
+    return baskets[last_events] - baskets

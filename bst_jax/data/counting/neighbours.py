@@ -1,4 +1,14 @@
-"""Each item's closest items, with several measures of how close they are."""
+"""An item's neighbours are the other items that its users are most likely to want.
+
+Each (item, neighbour) pair has five measures of closeness. One is the weight of EASE. The other
+four count how often a user had both items within a few baskets, divided by the geometric mean of
+the two items' event counts:
+
+    next      the neighbour is in the basket right after the item's
+    after     it comes 2 or more baskets later, with a weight that decays with the distance
+    before    it comes in an earlier basket, again with a decaying weight
+    together  it is in the same basket
+"""
 
 from typing import NamedTuple
 
@@ -6,104 +16,188 @@ import numpy as np
 from scipy import sparse
 
 from bst_jax.core.batch import FIRST_CODE
+from bst_jax.data.counting.ease import Ease
 from bst_jax.data.counting.known_baskets import KnownBaskets
 
-MOST_NEIGHBOURS, MOST_ENTRIES = 128, 2**23  # of one item, and of all
-LARGEST_BASKET = 1000  # A larger one says little about its items, and has too many pairs.
-REACH = 12  # baskets
-# How much a pair counts, by the number of baskets from the user's item to its neighbour.
-_STEPS = np.arange(-REACH, REACH + 1)
-SPANS = {
-    "next": 1.0 * (_STEPS == 1),
-    "after": 0.8**_STEPS * (_STEPS > 1),
-    "before": 0.7**-_STEPS * (_STEPS < 0),
-    "together": 1.0 * (_STEPS == 0),
+MAX_NEIGHBOURS = 128  # for one item
+MAX_ENTRIES = 2**23  # for all items together
+MAX_BASKET_SIZE = 1000  # A larger basket says little about its items, and has too many pairs.
+MAX_DISTANCE = 12  # in baskets
+_PAIRS_PER_CHUNK = 2**22
+
+# How much a co-occurrence counts in each measure, by the baskets from the item to its neighbour.
+_DISTANCES = np.arange(-MAX_DISTANCE, MAX_DISTANCE + 1)
+_WEIGHTS_BY_DISTANCE = {
+    "next": np.where(_DISTANCES == 1, 1.0, 0.0),
+    "after": np.where(_DISTANCES > 1, 0.8**_DISTANCES, 0.0),
+    "before": np.where(_DISTANCES < 0, 0.7**-_DISTANCES, 0.0),
+    "together": np.where(_DISTANCES == 0, 1.0, 0.0),
 }
-MEASURES = ("ease", *SPANS)
-_PAIRS_AT_ONCE = 2**22
+MEASURES = ("ease", *_WEIGHTS_BY_DISTANCE)
 
 
 class Neighbours(NamedTuple):
-    """A sparse matrix of item codes by item codes, whose entries hold each of the MEASURES."""
+    """`Neighbours` are a sparse matrix of item codes by item codes, in compressed-row form.
 
-    starts: np.ndarray  # of each code's entries, and then their end
-    codes: np.ndarray
+    The neighbours of the item with code c are `codes[starts[c] : starts[c + 1]]`.
+    """
+
+    starts: np.ndarray  # [table rows + 1]
+    codes: np.ndarray  # [entries]
+    values: np.ndarray  # [entries, MEASURES]
+
+
+class _Entries(NamedTuple):
+    """These are some entries of that matrix, in no particular order."""
+
+    item_codes: np.ndarray
+    neighbour_codes: np.ndarray
     values: np.ndarray
 
 
-def neighbours_of(known: KnownBaskets, table_rows: int) -> Neighbours:
-    """Half are chosen by EASE, and half by how often they came near the item, for their size."""
-    counts = known.counts()
-    kept = (known.codes >= FIRST_CODE) & (counts > 1)
-    half = max(min(MOST_NEIGHBOURS, MOST_ENTRIES // max(int(kept.sum()), 1)) // 2, 1)
-    usual = np.bincount(known.baskets).take(known.baskets) <= LARGEST_BASKET
-    contents = known.by_item(known.baskets, usual & kept.take(known.items)).sign()
-    contents.eliminate_zeros()
-    users = known.users[np.diff(known.baskets, prepend=-1) > 0]  # of each basket
-    by_item, shrink = contents.T.tocsr(), (counts.clip(1) ** -0.5).astype(np.float32)
-    pairs = by_item @ np.convolve(contents.sum(1) + 1, np.ones(len(_STEPS)))[REACH:-REACH]
-    entries = [(np.zeros(0, np.int32),) * 2 + (np.zeros((0, len(MEASURES)), np.float32),)]
-    for items in _blocks(np.flatnonzero(kept), pairs):
-        held = by_item[items]
-        near = [_shifted(held, users, weights) @ contents for weights in SPANS.values()]
-        of_ease = _largest_weights(known, items, half)
-        chosen = _largest(sum(near) @ sparse.diags_array(shrink), half, items) + of_ease
-        rows, others = chosen.nonzero()
-        rows, others = (x[kept[others] & (others != items[rows])] for x in (rows, others))
-        sizes = shrink[items[rows]] * shrink[others]
-        measures = [
-            _weights(known, items[rows], others),
-            *(_at(x, rows, others) * sizes for x in near),
+def find_neighbours(known: KnownBaskets, table_rows: int) -> Neighbours:
+    """Returns the neighbours of every item. `table_rows` is the size of the items' embedding table.
+
+    Up to half of an item's neighbours are those with the largest weights of EASE. The other half
+    are those that co-occur with it most often, relative to their popularity.
+    """
+    finder = _NeighbourFinder(known)
+    no_codes = np.zeros(0, np.int32)
+    chunks = [_Entries(no_codes, no_codes, np.zeros((0, len(MEASURES)), np.float32))]
+    chunks += [finder.entries_for(items) for items in finder.item_chunks()]
+
+    item_codes = np.concatenate([chunk.item_codes for chunk in chunks])
+    neighbour_codes = np.concatenate([chunk.neighbour_codes for chunk in chunks])
+    values = np.concatenate([chunk.values for chunk in chunks])
+    order = np.argsort(item_codes, kind="stable")
+    starts = item_codes[order].searchsorted(np.arange(table_rows + 1))
+    return Neighbours(starts, neighbour_codes[order], values[order])
+
+
+class _NeighbourFinder:
+    """This class finds the neighbours of a chunk of items at a time, in bounded memory.
+
+    Items are numbers in the store here. An item is eligible if it has a code and several events.
+    """
+
+    def __init__(self, known: KnownBaskets) -> None:
+        self._known = known
+        counts = known.counts()
+        self._is_eligible = (known.codes >= FIRST_CODE) & (counts > 1)
+        self._inverse_sqrt_counts = (counts.clip(min=1) ** -0.5).astype(np.float32)
+
+        eligible_items = max(int(self._is_eligible.sum()), 1)
+        neighbours_per_item = min(MAX_NEIGHBOURS, MAX_ENTRIES // eligible_items)
+        self._neighbours_per_source = max(neighbours_per_item // 2, 1)
+
+        in_small_basket = np.bincount(known.baskets).take(known.baskets) <= MAX_BASKET_SIZE
+        is_counted = in_small_basket & self._is_eligible.take(known.items)
+        self._items_by_basket = known.by_item(known.baskets, is_counted).sign()
+        self._items_by_basket.eliminate_zeros()
+        self._baskets_by_item = self._items_by_basket.T.tocsr()
+        starts_basket = np.diff(known.baskets, prepend=-1) > 0
+        self._user_by_basket = known.users[starts_basket]
+
+    def item_chunks(self) -> list[np.ndarray]:
+        """Splits the eligible items into chunks that have about _PAIRS_PER_CHUNK co-occurrences."""
+        items = np.flatnonzero(self._is_eligible)
+        if not len(items):
+            return []
+        # An item pairs with everything in the baskets around each of its own.
+        basket_costs = self._items_by_basket.sum(1) + 1
+        nearby_costs = np.convolve(basket_costs, np.ones(len(_DISTANCES)))
+        pairs_by_item = self._baskets_by_item @ nearby_costs[MAX_DISTANCE:-MAX_DISTANCE]
+        chunk_numbers = np.cumsum(pairs_by_item[items], dtype=np.float64) // _PAIRS_PER_CHUNK
+        return np.split(items, np.flatnonzero(np.diff(chunk_numbers)) + 1)
+
+    def entries_for(self, items: np.ndarray) -> _Entries:
+        """Chooses the neighbours of these items, and computes their measures."""
+        baskets_by_item = self._baskets_by_item[items]
+        cooccurrences = [
+            self._spread_to_nearby_baskets(baskets_by_item, weights) @ self._items_by_basket
+            for weights in _WEIGHTS_BY_DISTANCE.values()
         ]
-        entries.append((known.codes[items[rows]], known.codes[others], np.stack(measures, 1)))
-    own, others, values = map(np.concatenate, zip(*entries, strict=True))
-    order = np.argsort(own, kind="stable")
-    starts = own[order].searchsorted(np.arange(table_rows + 1))
-    return Neighbours(starts, others[order], values[order])
+        rows, neighbours = self._choose_neighbours(items, sum(cooccurrences))
+        pair_items = items[rows]
+
+        normaliser = self._inverse_sqrt_counts[pair_items] * self._inverse_sqrt_counts[neighbours]
+        measures = [_ease_weights(self._known.ease, pair_items, neighbours)]
+        measures += [_values_at(counts, rows, neighbours) * normaliser for counts in cooccurrences]
+        codes = self._known.codes
+        return _Entries(codes[pair_items], codes[neighbours], np.stack(measures, 1))
+
+    def _choose_neighbours(
+        self, items: np.ndarray, cooccurrences: sparse.csr_array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the chosen pairs, each as an index into `items` and a neighbour."""
+        count = self._neighbours_per_source
+        relative_to_popularity = cooccurrences @ sparse.diags_array(self._inverse_sqrt_counts)
+        by_counts = _mark_largest(relative_to_popularity, items, count)
+        by_ease = _mark_largest_ease_weights(self._known, items, count)
+        rows, neighbours = (by_counts + by_ease).nonzero()
+        is_valid = self._is_eligible[neighbours] & (neighbours != items[rows])
+        return rows[is_valid], neighbours[is_valid]
+
+    def _spread_to_nearby_baskets(
+        self, baskets_by_item: sparse.csr_array, weights_by_distance: np.ndarray
+    ) -> sparse.csr_array:
+        """Puts weights on the same user's baskets around each basket that holds an item.
+
+        Both the argument and the result are matrices of [items, baskets].
+        """
+        rows, baskets = baskets_by_item.nonzero()
+        is_used = weights_by_distance > 0
+        weights = weights_by_distance[is_used].astype(np.float32)
+        nearby = baskets[:, None] + _DISTANCES[is_used]
+
+        users = self._user_by_basket
+        exists = (nearby >= 0) & (nearby < len(users))
+        has_same_user = users.take(nearby, mode="clip") == users[baskets, None]
+        entries, distances = np.nonzero(exists & has_same_user)
+        coordinates = (rows[entries], nearby[entries, distances])
+        return sparse.csr_array((weights[distances], coordinates), baskets_by_item.shape)
 
 
-def _shifted(held: sparse.csr_array, users: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
-    """[items, baskets]: these weights, at a user's baskets around each one that `held` an item."""
-    (rows, baskets), steps = held.nonzero(), _STEPS[weights > 0]
-    others = baskets[:, None] + steps
-    same = users.take(others, mode="clip") == users[baskets, None]
-    entries, at = np.nonzero(same & (others >= 0) & (others < len(users)))
-    values = weights[weights > 0].astype(np.float32)[at]
-    return sparse.csr_array((values, (rows[entries], others[entries, at])), held.shape)
-
-
-def _blocks(items: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
-    """Runs of these items that have about _PAIRS_AT_ONCE of the `pairs`."""
-    block = np.cumsum(pairs[items], dtype=np.float64) // _PAIRS_AT_ONCE
-    return np.split(items, np.flatnonzero(np.diff(block)) + 1) if len(items) else []
-
-
-def _largest(matrix: sparse.csr_array, most: int, items: np.ndarray) -> sparse.csr_array:
-    """Ones at the `most` largest entries of each item's row. Its own column comes last."""
+def _mark_largest(matrix: sparse.csr_array, items: np.ndarray, count: int) -> sparse.csr_array:
+    """Marks the `count` largest entries in each item's row. The item's own column ranks last."""
     entries = matrix.tocoo()
-    order = np.lexsort((-entries.data * (entries.col != items[entries.row]), entries.row))
-    order = order[np.arange(len(order)) - matrix.indptr[entries.row] < most]
-    places = entries.row[order], entries.col[order]
-    return sparse.csr_array((np.ones(len(order), bool), places), matrix.shape)
+    values = np.where(entries.col == items[entries.row], 0, entries.data)
+    by_row_descending = np.lexsort((-values, entries.row))
+    ranks = np.arange(len(values)) - matrix.indptr[entries.row]
+    largest = by_row_descending[ranks < count]
+    coordinates = (entries.row[largest], entries.col[largest])
+    return sparse.csr_array((np.ones(len(largest), bool), coordinates), matrix.shape)
 
 
-def _largest_weights(known: KnownBaskets, items: np.ndarray, most: int) -> sparse.csr_array:
-    """The same for these items' rows of EASE, which are dense."""
+def _mark_largest_ease_weights(
+    known: KnownBaskets, items: np.ndarray, count: int
+) -> sparse.csr_array:
+    """Marks the `count` largest weights of each item. One that EASE does not cover gets none."""
     ease = known.ease
-    (rows,), most = np.isin(items, ease.items).nonzero(), min(most, len(ease.items))
+    shape = (len(items), len(known.codes))
+    rows = np.flatnonzero(np.isin(items, ease.items))
+    if not len(rows):
+        return sparse.csr_array(shape, dtype=bool)
+    count = min(count, len(ease.items))
     weights = ease.weights[ease.items.searchsorted(items[rows])]
-    best = ease.items[np.argpartition(weights, -most, 1)[:, -most:]] if len(rows) else rows
-    places = rows.repeat(most), best.ravel()
-    return sparse.csr_array((np.ones(best.size, bool), places), (len(items), len(known.codes)))
+    neighbours = ease.items[np.argpartition(weights, -count, 1)[:, -count:]]
+    coordinates = (rows.repeat(count), neighbours.ravel())
+    return sparse.csr_array((np.ones(neighbours.size, bool), coordinates), shape)
 
 
-def _weights(known: KnownBaskets, items: np.ndarray, others: np.ndarray) -> np.ndarray:
-    ease, weights = known.ease, np.zeros(len(items), np.float32)
-    both = np.isin(items, ease.items) & np.isin(others, ease.items)
-    weights[both] = ease.weights[tuple(ease.items.searchsorted([items[both], others[both]]))]
+def _ease_weights(ease: Ease, items: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """Returns the weight from each item to its neighbour, or 0 unless EASE covers both."""
+    is_covered = np.isin(items, ease.items) & np.isin(neighbours, ease.items)
+    rows = ease.items.searchsorted(items[is_covered])
+    columns = ease.items.searchsorted(neighbours[is_covered])
+    weights = np.zeros(len(items), np.float32)
+    weights[is_covered] = ease.weights[rows, columns]
     return weights
 
 
-def _at(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    matrix.sum_duplicates()  # Sorted rows are searched by halving.
-    return matrix[rows, columns] if len(rows) else np.zeros(0, np.float32)
+def _values_at(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Returns the matrix's value at each pair of a row and a column."""
+    if not len(rows):
+        return np.zeros(0, np.float32)
+    matrix.sum_duplicates()  # This sorts each row, so that SciPy can use a binary search.
+    return matrix[rows, columns]

@@ -1,22 +1,26 @@
-"""The period that a log covers, measured so that a few rows with a wrong date cannot move it."""
+"""This file measures the period that a log covers, so that a few wrong dates cannot move it.
+
+Recent popularity is relative to that period: an event's age is a share of its length.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-# So many baskets at either end may have a wrong date: this share of them, and at least this number.
-STRAY_SHARE = 0.001
-FEWEST_STRAYS = 3
+# The baskets to ignore at each end, since their dates may be wrong: a share, and a minimum number.
+OUTLIER_SHARE = 0.001
+MIN_OUTLIERS = 3
 
 
 class Period(NamedTuple):
-    """Its start and its end are in microseconds. A few baskets may lie outside it."""
+    """A `Period` has a start and an end in microseconds. A few baskets may lie outside it."""
 
     start: int
     end: int
 
     @property
     def length(self) -> int:
+        """This is the period's length in microseconds."""
         return self.end - self.start
 
     def ages(self, times: np.ndarray) -> np.ndarray:
@@ -27,13 +31,13 @@ class Period(NamedTuple):
         return np.maximum(self.end - times, 0) / max(self.length, 1)
 
 
-def period_of(basket_times: np.ndarray) -> Period:
+def robust_period(basket_times: np.ndarray) -> Period:
     """Returns the period of these baskets, without the earliest and the latest few.
 
     It takes a time for each basket, since one order with a wrong date may have many rows.
     """
     count = len(basket_times)
-    strays = max(int(STRAY_SHARE * count), FEWEST_STRAYS)
-    strays = min(strays, count // 4)  # A tiny log keeps its middle half.
-    in_order = np.sort(basket_times)
-    return Period(int(in_order[strays]), int(in_order[count - 1 - strays]))
+    outliers = max(int(OUTLIER_SHARE * count), MIN_OUTLIERS)
+    outliers = min(outliers, count // 4)  # A tiny log keeps its middle half.
+    sorted_times = np.sort(basket_times)
+    return Period(start=int(sorted_times[outliers]), end=int(sorted_times[count - 1 - outliers]))

@@ -1,8 +1,8 @@
-"""The items that have lately become far more popular than chance can explain.
+"""A *surge* is a recent rise in an item's popularity that is far larger than chance can explain.
 
-The rank model is fitted on validation baskets. Unless these hold a surge, it cannot learn what one
-means, and it may even take a new best seller's unheard-of counts as a reason against it. So a
-surge is estimated from the counts alone, and sets a floor under the item's score.
+The second stage is fitted on validation baskets. Unless these hold a surge, it cannot learn what
+one means, and it may even take a new best seller's unprecedented counts as a reason against it. So
+a surge is estimated from the counts alone, and sets a floor under the item's score.
 """
 
 from collections.abc import Iterable
@@ -11,10 +11,12 @@ import numpy as np
 
 from bst_jax.data.counting.known_baskets import KnownBaskets
 
-STANDARD_ERRORS = 3.0  # A recent count is lowered by so many, since a catalogue has many items.
+# A recent count is lowered by this many standard errors. The margin is wide, since among the many
+# items of a catalogue some will always be lucky.
+STANDARD_ERRORS = 3.0
 
 
-def surges_of(known: KnownBaskets, half_lives: Iterable[float]) -> np.ndarray:
+def estimate_surges(known: KnownBaskets, half_lives: Iterable[float]) -> np.ndarray:
     """Returns how far each item's recent share of the events surely exceeds its overall share.
 
     It is 0 for most items. Each item gets the largest excess under any of the half-lives, which
@@ -45,6 +47,7 @@ def _lower_bounds(known: KnownBaskets, weights: np.ndarray) -> np.ndarray:
 
 
 def _is_latest_of_its_user_and_item(known: KnownBaskets) -> np.ndarray:
+    """Returns, for each event, whether it is the last that its user has with its item."""
     pairs = known.users.astype(np.int64) * len(known.codes) + known.items
     # A user's events are in the order of time, so a pair's first from the end is its latest.
     _, from_end = np.unique(pairs[::-1], return_index=True)
