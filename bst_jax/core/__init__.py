@@ -1,1 +1,1 @@
-"""What every layer may use. Nothing here imports from another layer."""
+"""This package holds what every layer may use. Nothing here imports from another layer."""

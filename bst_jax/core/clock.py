@@ -1,15 +1,23 @@
-"""Gaps on the clock that the models read, which counts whole seconds modulo CLOCK_PERIOD."""
+"""This module measures time gaps on the clock that the models read.
+
+That clock counts whole seconds modulo CLOCK_PERIOD, so that a timestamp fits into an int32.
+"""
 
 from bst_jax.core.batch import CLOCK_PERIOD, Array
 
-_LONGEST_DELAY = 2**27  # seconds, which are over four years
+_MAX_NEGATIVE_GAP = 2**27  # in seconds, which is over four years
 
 
 def seconds_apart(difference: Array) -> Array:
-    """The gap between two events, from the later place's clock minus the earlier place's.
+    """Returns the seconds between two events of a history, even if the clock wrapped between them.
 
-    A past is ordered by when its events became known. So an example that waited for its label may
-    be older than the behaviour before it, and the difference is then negative.
+    `difference` is the clock of the event that comes later in the history, minus that of the earlier
+    one. It can be truly negative, because a history is ordered by when its events became known. An
+    example that waited for its label may be older than the behaviour before it.
+
+    For example, both −5 and 5 − CLOCK_PERIOD give 5. It works on NumPy and on JAX arrays.
     """
-    wrapped = (difference + _LONGEST_DELAY) & (CLOCK_PERIOD - 1)
-    return abs(wrapped - _LONGEST_DELAY)
+    # The mask takes the remainder modulo CLOCK_PERIOD, which is a power of two. The shift before it
+    # keeps a small negative difference from wrapping around to a huge one.
+    shifted = (difference + _MAX_NEGATIVE_GAP) & (CLOCK_PERIOD - 1)
+    return abs(shifted - _MAX_NEGATIVE_GAP)

@@ -1,9 +1,12 @@
-"""The error that commands print without a traceback, and the warning about a request."""
+"""This module defines the error and the warning that speak to the user about their input."""
 
 
 class UserError(ValueError):
-    """Bad input. The message names the file or key, the cause and the fix."""
+    """A `UserError` reports bad input. The commands print it without a traceback.
+
+    Its message names the file or the key, the cause and the fix.
+    """
 
 
 class InputWarning(UserWarning):
-    """A request was scored, but much of it is unknown, or a part of it was not used."""
+    """An `InputWarning` says that a request was scored, but was partly unknown or unused."""

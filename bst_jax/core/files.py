@@ -1,4 +1,8 @@
-"""Atomic writes, locks, and digests that tell whether a file or a value has changed."""
+"""This module keeps files sound when a process is killed, a disk fills up or a copy goes wrong.
+
+It has atomic writes, locks, and digests. A digest is a SHA-256 hash that tells whether a file or a
+value has changed. A folder records the digests of all its files in DIGESTS.
+"""
 
 import errno
 import hashlib
@@ -20,7 +24,7 @@ DIGESTS = "digests.json"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Adds the path to an error that names none, as that of a full disk does not."""
+    """Adds this path to an `OSError` of the block that names no file, such as a full disk's."""
     try:
         yield
     except OSError as error:
@@ -31,9 +35,14 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, partial: Path | None = None) -> Iterator[Path]:
-    """Yields a path to write a file or a folder to. It becomes `path` if the block succeeds.
+    """Yields a temporary path for a file or a folder, and renames it to `path` after the block.
 
-    A caller that holds a lock can name the `partial` path, and so clear what a killed writer left.
+    So a reader never sees half of it. If the block fails, the temporary path is removed.
+
+    Args:
+        path: The final path.
+        partial: The temporary path, in place of a random one. A caller that holds a lock can name
+            it, so that what a killed writer left there is cleared.
     """
     partial = partial or path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -42,24 +51,25 @@ def atomic(path: Path, partial: Path | None = None) -> Iterator[Path]:
             yield partial
         partial.replace(path)
     finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: object) -> None:
+    """Writes a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def read_json(path: Path, remedy: str = "Copy it again.") -> Any:
+    """Returns a JSON file's value. If it is missing or damaged, the error ends with `remedy`."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (FileNotFoundError, ValueError):
@@ -67,40 +77,68 @@ def read_json(path: Path, remedy: str = "Copy it again.") -> Any:
 
 
 def damaged(path: Path, remedy: str) -> UserError:
-    return UserError(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}")
+    """Returns the error to raise for a file that is damaged or missing."""
+    problem = "damaged" if path.exists() else "missing"
+    return UserError(f"{path} is {problem}. {remedy}")
+
+
+def digest(value: object) -> str:
+    """Returns a short digest of a JSON value. The order of a dict's keys does not matter."""
+    text = json.dumps(value, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def file_digest(path: Path) -> str:
+    """Returns the digest of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_digests(folder: Path) -> None:
-    write_json(folder / DIGESTS, digests_of(folder))
+    """Records the digests of a folder's files as they are, in place of any earlier record."""
+    write_json(folder / DIGESTS, _compute_digests(folder))
 
 
 def digests_of(folder: Path) -> dict[str, str]:
-    """Of each file, as `write_digests` recorded them if it did."""
+    """Returns a folder's recorded digests by relative path, or computes them if it has none."""
     if (folder / DIGESTS).exists():
         return read_json(folder / DIGESTS)
-    written = sorted(path for path in folder.rglob("*") if path.is_file())
-    names = (path.relative_to(folder).as_posix() for path in written)
-    return dict(zip(names, (own.result() for own in ahead(file_digest, written)), strict=True))
+    return _compute_digests(folder)
+
+
+def _compute_digests(folder: Path) -> dict[str, str]:
+    """Reads all files below a folder but its DIGESTS, in threads, and returns their digests."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and path != folder / DIGESTS]
+    paths.sort()
+    return {
+        path.relative_to(folder).as_posix(): future.result()
+        for path, future in zip(paths, ahead(file_digest, paths), strict=True)
+    }
 
 
 def first_damaged(folder: Path) -> Path | None:
-    """The first file that is missing or changed since `write_digests`."""
+    """Returns the first file that has gone or changed since `write_digests`, or None."""
     try:
         digests = read_json(folder / DIGESTS)
     except UserError:
         return folder / DIGESTS
-    for name, digest in digests.items():
-        if not (folder / name).is_file() or file_digest(folder / name) != digest:
-            return folder / name
+    for name, recorded_digest in digests.items():
+        path = folder / name
+        if not path.is_file() or file_digest(path) != recorded_digest:
+            return path
     return None
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
 def acquired(lock: Path, setting: str, blocking: bool = True) -> AbstractContextManager:
-    """A lock that the system frees if this process dies. `setting` says where the file lies."""
+    """Takes a file lock, and returns a context manager that releases it.
+
+    The system also releases it if this process dies.
+
+    Args:
+        lock: The lock's file.
+        setting: The flag or key that says where the file lies, for an error's message.
+        blocking: Whether to wait for a lock that is held, or else to raise `filelock.Timeout`.
+    """
     try:
         return FileLock(lock, fallback_to_soft=False).acquire(blocking=blocking)
     except OSError as error:

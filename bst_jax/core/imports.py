@@ -1,4 +1,7 @@
-"""Finding the user's own classes and functions, which a config names as `module:name`."""
+"""This module imports user-defined classes and functions.
+
+A config names each by a reference of the form `my_package.my_module:Name`.
+"""
 
 import gc
 import importlib
@@ -6,7 +9,6 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,21 @@ from bst_jax.core.errors import UserError
 
 
 def imported(reference: str, key: str, base: type | None = None) -> Any:
-    """The named object. With `base`, it must be a subclass of that; otherwise a callable."""
-    module, _, name = reference.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
+    """Imports and returns the object that a reference names.
+
+    Args:
+        reference: It has the form `module:Name`. Both sides may hold dots.
+        key: The config key that holds the reference, for an error's message.
+        base: If it is given, the object must be a subclass of it. Otherwise it must be callable.
+    """
+    module_name, _, object_name = reference.partition(":")
+    attributes = object_name.split(".")
+    if not all(part.isidentifier() for part in (*module_name.split("."), *attributes)):
         raise UserError(f"{key} cannot be {reference!r}. Write it as my_package.my_module:Name.")
     try:
-        found = reduce(getattr, name.split("."), importlib.import_module(module))
+        value: Any = importlib.import_module(module_name)
+        for attribute in attributes:
+            value = getattr(value, attribute)
     except ModuleNotFoundError as error:
         raise UserError(
             f"{key} is {reference!r}, but Python finds no module {error.name!r}. Install it, add "
@@ -28,47 +39,63 @@ def imported(reference: str, key: str, base: type | None = None) -> Any:
         ) from None
     except AttributeError as error:
         raise UserError(f"{key} is {reference!r}, but {error}.") from None
-    if not (isinstance(found, type) and issubclass(found, base) if base else callable(found)):
-        kind = f"subclass of {base.__module__}.{base.__name__}" if base else "function"
-        raise UserError(f"{key} is {reference!r}, which is no {kind}.")
-    return found
+
+    if base is None:
+        if not callable(value):
+            raise UserError(f"{key} is {reference!r}, which is no function.")
+    elif not (isinstance(value, type) and issubclass(value, base)):
+        raise UserError(
+            f"{key} is {reference!r}, which is no subclass of {base.__module__}.{base.__name__}."
+        )
+    return value
 
 
 def refuse_code_inside(folder: Path, references: list[str]) -> None:
-    """A run's folder may come from anyone, so loading it must not run a file that it holds."""
+    """Raises a `UserError` if any of these references would be imported from inside the folder.
+
+    A run's folder may come from anyone, so loading it must not run a file that it holds.
+    """
     for reference in references:
-        places = _places_of(reference.partition(":")[0])
-        if any(Path(place).resolve().is_relative_to(folder.resolve()) for place in places):
-            raise UserError(
-                f"{reference} would be imported from inside the run's folder, {folder}. Loading a "
-                "run never runs code from there: keep the module elsewhere, or install it."
-            )
+        module_name = reference.partition(":")[0]
+        for path in _paths_read_by_import(module_name):
+            if Path(path).resolve().is_relative_to(folder.resolve()):
+                raise UserError(
+                    f"{reference} would be imported from inside the run's folder, {folder}. "
+                    "Loading a run never runs code from there: keep the module elsewhere, or "
+                    "install it."
+                )
 
 
-def _places_of(module: str) -> Iterator[str]:
-    """The files and folders that importing a module and its parents would read."""
+def _paths_read_by_import(module: str) -> Iterator[str]:
+    """Yields the files and folders that importing a module and its parent packages would read."""
     while module not in ("", "__main__"):
-        if spec := spec_of(module):
-            yield from [str(spec.origin)] if spec.has_location else ()
+        spec = spec_of(module)
+        if spec:
+            if spec.has_location:
+                yield str(spec.origin)
             yield from spec.submodule_search_locations or ()
         module = module.rpartition(".")[0]
 
 
 def spec_of(module: str) -> ModuleSpec | None:
-    """Where a module would be imported from. It imports neither the module nor its parents."""
+    """Returns where a module would be imported from, without running it or its parent packages."""
     if module in sys.modules:
         return getattr(sys.modules[module], "__spec__", None)
     package, _, name = module.rpartition(".")
     if not package:
         return importlib.util.find_spec(name) if name else None
-    parent = spec_of(package)  # For a dotted name, find_spec would run the package.
-    folders = parent.submodule_search_locations if parent else None
+    # For a dotted name, `find_spec` would run the package. So its folders are searched directly.
+    package_spec = spec_of(package)
+    folders = package_spec.submodule_search_locations if package_spec else None
     return PathFinder.find_spec(name, list(folders or ()))
 
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """For large imports, whose many objects the garbage collector would visit again and again."""
+    """Turns off the garbage collector in this block.
+
+    That speeds up large imports, whose many objects the collector would visit again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Working ahead in threads. NumPy lets go of the interpreter while it works on an array."""
+"""This module runs work in threads. That pays for NumPy, which releases the GIL while it works."""
 
 import os
 import threading
@@ -7,15 +7,23 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
-A = TypeVar("A")
-R = TypeVar("R")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-THREADS = min(_CORES or 1, 8)  # Each holds a result in memory.
+THREADS = min(_CORES or 1, 8)  # Their number is capped, since each holds a result in memory.
 
 
-def ahead(function: Callable[[A], R], arguments: Iterable[A]) -> Generator[Future[R], None, None]:
-    """The calls in their order, with the next THREADS under way. Closing it drops those."""
-    pool, pending = ThreadPoolExecutor(THREADS), deque[Future[R]]()
+def ahead(
+    function: Callable[[Argument], Result], arguments: Iterable[Argument]
+) -> Generator[Future[Result], None, None]:
+    """Yields the future of `function(argument)` for each argument, in order.
+
+    It prefetches: while the caller uses one result, the next THREADS calls are under way. Closing
+    the generator cancels the calls that have not begun, and does not wait for the others.
+    """
+    pool = ThreadPoolExecutor(THREADS)
+    pending: deque[Future[Result]] = deque()
     try:
         for argument in arguments:
             pending.append(pool.submit(function, argument))
@@ -27,18 +35,21 @@ def ahead(function: Callable[[A], R], arguments: Iterable[A]) -> Generator[Futur
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class once(Generic[R]):
-    """A cached property with a lock for each object.
+class once(Generic[Result]):
+    """This decorator makes a cached property that threads can share: it is computed only once.
 
-    That of `functools` has one lock for all objects in Python 3.11, and none after it.
+    Each object has a lock, so different objects compute their values side by side.
+    `functools.cached_property` has one lock for all objects in Python 3.11, and none after it.
     """
 
-    def __init__(self, compute: Callable[[Any], R]) -> None:
-        self._compute, self._name = compute, compute.__name__
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute = compute
+        self._name = compute.__name__
 
-    def __get__(self, owner: Any, _: type | None = None) -> R:
-        known = vars(owner)
-        with known.setdefault("_once_lock", threading.RLock()):
-            if self._name not in known:
-                known[self._name] = self._compute(owner)
-            return known[self._name]
+    def __get__(self, instance: Any, _: type | None = None) -> Result:
+        # Once the value is among the instance's attributes, Python no longer calls this method.
+        attributes = vars(instance)
+        with attributes.setdefault("_once_lock", threading.RLock()):
+            if self._name not in attributes:
+                attributes[self._name] = self._compute(instance)
+            return attributes[self._name]

@@ -1,7 +1,11 @@
-"""The attention by position that the estimate of the click lift rests on.
+"""This module estimates how likely a user is to notice an item at each display position.
 
-A user finds an item that they have clicked or viewed before almost wherever it is shown. One curve
-for all rows would credit an order with moving such items up, so they get a curve of their own.
+That chance is called the attention here, and elsewhere the examination propensity. It has nothing
+to do with the Transformer's attention. The click lift in `click_lift.py` rests on it.
+
+An item is familiar to a user who has clicked or viewed it before. They find such an item almost
+wherever it is shown. One curve for all rows would credit an order with moving familiar items up, so
+these get a separate curve.
 """
 
 from dataclasses import dataclass
@@ -9,7 +13,8 @@ from typing import Self
 
 import numpy as np
 
-from bst_jax.core.batch import EVENTS_WITH_ITEM
+from bst_jax.core.chunks import row_chunks
+from bst_jax.core.count_columns import EventKind, UserCountColumn
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.store.list_layout import Impressions, layout_of
@@ -17,52 +22,76 @@ from bst_jax.data.store.position_fit import FittedBias, fit_position_bias
 from bst_jax.data.store.positions import impressions_at, sampled_rows
 from bst_jax.data.store.schema import Schema
 
-_ROWS_AT_ONCE = 2**16
+_ROWS_PER_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
 class Attention:
-    """A log's curves for the items that are new to their user, and for familiar ones."""
+    """`Attention` holds a log's curves of the attention by position."""
 
-    new: FittedBias
-    familiar: FittedBias | None  # None if there are too few, which then count as new
-    doubt: str  # why no click lift can be estimated, or ''
+    new: FittedBias  # for the items that are new to their user
+    familiar: FittedBias | None  # None if there are too few familiar items, which then count as new
+    doubt: str  # why no click lift can be estimated, or "" if it can
 
     @classmethod
     def of(cls, histories: Histories) -> Self | None:
-        """As the training rows show it. None for a log without display positions."""
+        """Fits the curves to the training rows. Returns None if the log has no usable positions."""
         store = histories.store
         if not store.schema.position_column:
             return None
         rows = sampled_rows(store)
         impressions = impressions_at(store, rows)
-        if not (whole := fit_position_bias(impressions)):
+        overall = fit_position_bias(impressions)
+        if not overall:
             return None
         doubt = _doubt_about_requests(store.schema, impressions)
         is_familiar = are_familiar(histories, rows)
         familiar = fit_position_bias(impressions, is_familiar)
-        # Even the click rate by position describes familiar items better than the others' curve.
+        # This fit only has to be precise. Even a plain click rate by position would describe the
+        # familiar items better than the curve of the other items does.
         if familiar and familiar.is_precise:
             new = fit_position_bias(impressions, ~is_familiar)
             # One curve stays if the new items alone would be too few for a click lift.
-            if new and (whole.doubt or not new.doubt):
+            if new and (overall.doubt or not new.doubt):
                 return cls(new, familiar, doubt or new.doubt)
-        return cls(whole, None, doubt or whole.doubt)
+        return cls(overall, None, doubt or overall.doubt)
 
     def summary(self) -> dict:
-        """The entry `position_bias` of a run's metrics."""
-        familiar = {"familiar": _curve(self.familiar)} if self.familiar else {}
-        return _curve(self.new) | {"falls": self.new.falls, "doubt": self.doubt} | familiar
+        """Returns the entry `position_bias` of a run's metrics."""
+        entry = _curve_entry(self.new) | {"falls": self.new.falls, "doubt": self.doubt}
+        if self.familiar:
+            entry["familiar"] = _curve_entry(self.familiar)
+        return entry
 
 
-def _doubt_about_requests(schema: Schema, rows: Impressions) -> str:
-    """Why the log's requests cannot be put in another order, or '' if they can."""
+def are_familiar(histories: Histories, rows: np.ndarray) -> np.ndarray:
+    """Returns whether each row's user had clicked or viewed the row's item before."""
+    is_familiar = np.zeros(len(rows), bool)
+    if not histories.timed:
+        return is_familiar
+    for chunk in row_chunks(len(rows), _ROWS_PER_CHUNK):
+        with_item = user_counts(histories, rows[chunk])[..., UserCountColumn.EVENTS_WITH_ITEM]
+        is_familiar[chunk] = with_item[:, EventKind.CLICKS] + with_item[:, EventKind.BEHAVIOUR] > 0
+    return is_familiar
+
+
+def user_counts(histories: Histories, rows: np.ndarray) -> np.ndarray:
+    """Returns the counts of each row's user before it, as [rows, EventKind, UserCountColumn]."""
+    store = histories.store
+    users = store.users.take(rows)
+    items = store.items.take(rows)
+    times = store.times.take(rows)
+    return Repeats(store, users).by_kind(users, items, histories.stops_of(rows), times)
+
+
+def _doubt_about_requests(schema: Schema, impressions: Impressions) -> str:
+    """Returns why the log's requests cannot be put in another order, or "" if they can."""
     if not schema.tells_order:
         return (
             "This log's positions are repeated or missing within many requests. Give each row of a "
             "request a position of its own."
         )
-    if schema.has_requests and layout_of(rows).lacks_rows:
+    if schema.has_requests and layout_of(impressions).lacks_rows:
         return (
             "Many rows are missing from this log's requests, as when negatives are sampled. Give "
             "every row that was shown."
@@ -70,23 +99,7 @@ def _doubt_about_requests(schema: Schema, rows: Impressions) -> str:
     return ""
 
 
-def are_familiar(histories: Histories, rows: np.ndarray) -> np.ndarray:
-    """Whether each row's user had clicked or viewed its item before."""
-    store = histories.store
-
-    def of_chunk(own: np.ndarray) -> np.ndarray:
-        users, items, times = (store[name].take(own) for name in ("user", "item", "time"))
-        found = Repeats(store, users).by_kind(users, items, histories.stops_of(own), times)
-        _, clicks, views = found[..., EVENTS_WITH_ITEM].T
-        return clicks + views > 0
-
-    if not histories.timed:
-        return np.zeros(len(rows), bool)
-    chunks = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-    return np.concatenate([of_chunk(chunk) for chunk in chunks])
-
-
-def _curve(fitted: FittedBias) -> dict:
+def _curve_entry(fitted: FittedBias) -> dict:
     return {
         "positions": list(fitted.bias.positions),
         "attention": list(fitted.bias.attention),

@@ -1,7 +1,13 @@
-"""The relative change in clicks if each request had been shown in another order.
+"""The click lift is the relative change in clicks if each request had been shown in another order.
 
-A logged click is weighted by attention[new position] / attention[logged position]. This is inverse
-propensity scoring under the position-based click model (Li et al., KDD 2018, arXiv 1804.10488).
+The attention at a position is the chance that a user notices an item there (see `attention.py`).
+Each logged click gets the weight attention[new position] / attention[logged position], and then
+
+    lift = Σ click · (weight − 1) / Σ click.
+
+This is inverse propensity scoring under the position-based click model (Li et al., KDD 2018,
+arXiv 1804.10488). For example, a click that moves from an attention of 0.25 to one of 0.5 counts as
+two clicks.
 """
 
 import math
@@ -11,23 +17,35 @@ import numpy as np
 
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.position_bias import is_position
+from bst_jax.data.store.position_bias import PositionBias, is_position
 from bst_jax.evaluation.attention import Attention, are_familiar
 from bst_jax.evaluation.statistics import Difference, Variance, variance_of_users
 
 
-class Change(NamedTuple):
-    """What a change of order does to some requests."""
+class Reordering(NamedTuple):
+    """A `Reordering` is the effect of showing some requests in another order."""
 
-    factors: np.ndarray  # each row's weight less 1: the clicks that a logged click would gain
-    slopes: np.ndarray  # the gradient of the total gain in each curve's log attention
+    click_gains: np.ndarray  # each row's weight − 1: the clicks that a click on it would gain
+    # The gradient of the total gain with respect to the log attention of each bucket of positions,
+    # for one curve after the other. It carries the curves' uncertainty into the lift's.
+    attention_grad: np.ndarray
 
-    def less(self, other: "Change") -> "Change":
-        return Change(self.factors - other.factors, self.slopes - other.slopes)
+    def minus(self, other: "Reordering") -> "Reordering":
+        """Returns how much more this order gains than another one of the same requests."""
+        return Reordering(
+            self.click_gains - other.click_gains, self.attention_grad - other.attention_grad
+        )
+
+
+class _Curve(NamedTuple):
+    """This is a curve of the attention by position, with a mask of the rows that it describes."""
+
+    bias: PositionBias
+    applies: np.ndarray
 
 
 class LoggedRequests:
-    """Whole requests as they were shown. Those in which a row lacks its position are left out."""
+    """These are whole requests as they were shown, except those in which a row lacks a position."""
 
     def __init__(
         self,
@@ -37,91 +55,129 @@ class LoggedRequests:
         requests: np.ndarray,
         labels: np.ndarray,
     ) -> None:
-        """`requests` numbers the rows' requests in ascending order. A missing label is no click."""
+        """Reads the rows' positions, and gives each row its curve.
+
+        Args:
+            attention: The log's curves.
+            histories: They give the store, and tell which items were familiar to their user.
+            rows: The requests' rows in the store.
+            requests: The number of each row's request, in ascending order.
+            labels: Each row's label. A missing one counts as no click.
+        """
         store = histories.store
-        positions = store["shown"].take(rows)
-        self._kept = ~np.isin(requests, requests[~is_position(positions)])
-        rows = rows[self._kept]
-        self._requests = requests[self._kept]
-        self._positions = positions[self._kept]
-        # Each request's positions from the top, which another order would fill anew.
+        assert store.display_positions is not None
+        positions = store.display_positions.take(rows)
+        incomplete_requests = requests[~is_position(positions)]
+        self._is_used = ~np.isin(requests, incomplete_requests)
+        rows = rows[self._is_used]
+        self._requests = requests[self._is_used]
+        self._positions = positions[self._is_used]
+        # A request's slots are its logged positions, from the top. Another order fills them anew.
         self._slots = self._positions[np.lexsort((self._positions, self._requests))]
         self.users = store.users.take(rows)
-        self.clicks = (labels[self._kept] == 1).astype(np.float64)
+        self.clicks = (labels[self._is_used] == 1).astype(np.float64)
 
-        is_new = np.ones(len(rows), bool)
-        self._curves = [(attention.new.bias, is_new)]
         if attention.familiar:
-            is_new &= ~are_familiar(histories, rows)
-            self._curves.append((attention.familiar.bias, ~is_new))
+            is_familiar = are_familiar(histories, rows)
+            self._curves = [
+                _Curve(attention.new.bias, ~is_familiar),
+                _Curve(attention.familiar.bias, is_familiar),
+            ]
+        else:
+            self._curves = [_Curve(attention.new.bias, np.ones(len(rows), bool))]
 
     def expected_clicks(self) -> np.ndarray:
-        """Each row's chance of a click, if all the items of a curve had the same appeal."""
+        """Returns each row's chance of a click, if a curve's items were all equally attractive."""
         expected = np.zeros(len(self.clicks))
-        for bias, is_own in self._curves:
-            noticed = bias.at(self._positions[is_own])
-            expected[is_own] = noticed * self.clicks[is_own].sum() / (noticed.sum() or 1)
+        for bias, applies in self._curves:
+            attention = bias.at(self._positions[applies])
+            expected[applies] = attention * self.clicks[applies].sum() / (attention.sum() or 1)
         return expected
 
-    def reordered(self, scores: np.ndarray) -> Change:
-        """The change if the highest scores got the top positions. Ties count as if shuffled."""
-        scores = scores[self._kept]
-        order = np.lexsort((-scores, self._requests))
-        tie_of_slot = changes(self._requests[order], scores[order]).cumsum() - 1
+    def reordered(self, scores: np.ndarray) -> Reordering:
+        """Returns the effect of giving each request's top slots to its highest scores.
+
+        Rows with equal scores count as if they were shuffled, so each gets the mean attention of
+        the slots that they share.
+        """
+        scores = scores[self._is_used]
+        row_in_slot = np.lexsort((-scores, self._requests))
+        # A tie is a request's rows with one score. Most ties hold a single row.
+        tie_of_slot = changes(self._requests[row_in_slot], scores[row_in_slot]).cumsum() - 1
         tie_of_row = np.empty_like(tie_of_slot)
-        tie_of_row[order] = tie_of_slot
+        tie_of_row[row_in_slot] = tie_of_slot
         tie_sizes = np.bincount(tie_of_slot)
 
-        factors = np.zeros(len(scores))
-        slopes = []
-        for bias, is_own in self._curves:
-            logged = bias.at(self._positions)
-            of_slots = bias.at(self._slots)
-            weights = (np.bincount(tie_of_slot, of_slots) / tie_sizes)[tie_of_row] / logged
-            factors[is_own] = weights[is_own] - 1
+        click_gains = np.zeros(len(scores))
+        attention_grads = []
+        for bias, applies in self._curves:
+            logged_attention = bias.at(self._positions)
+            slot_attention = bias.at(self._slots)
+            tie_attention = np.bincount(tie_of_slot, slot_attention) / tie_sizes
+            weights = tie_attention[tie_of_row] / logged_attention
+            click_gains[applies] = weights[applies] - 1
 
-            # A click counts in proportion to the attention where it goes, and inversely to that
-            # where it was.
-            clicks = self.clicks * is_own
-            appeal_of_slots = (np.bincount(tie_of_row, clicks / logged) / tie_sizes)[tie_of_slot]
-            size = len(bias.attention)
-            arriving = np.bincount(bias.buckets(self._slots), appeal_of_slots * of_slots, size)
-            leaving = np.bincount(bias.buckets(self._positions), clicks * weights, size)
-            slopes.append(arriving - leaving)
-        return Change(factors, np.concatenate(slopes))
+            # A weighted click grows with the attention where it arrives, and shrinks with the
+            # attention where it leaves. So a bucket's gradient is the difference of the two sums.
+            clicks = np.where(applies, self.clicks, 0.0)
+            tie_unbiased_clicks = np.bincount(tie_of_row, clicks / logged_attention) / tie_sizes
+            slot_clicks = tie_unbiased_clicks[tie_of_slot] * slot_attention
+            bucket_count = len(bias.attention)
+            arriving = np.bincount(bias.buckets(self._slots), slot_clicks, bucket_count)
+            leaving = np.bincount(bias.buckets(self._positions), clicks * weights, bucket_count)
+            attention_grads.append(arriving - leaving)
+        return Reordering(click_gains, np.concatenate(attention_grads))
 
 
 class ClickLift:
-    """Adds up the changes of a split's requests, a chunk at a time."""
+    """A `ClickLift` adds up the effects of one order on a split's requests, a chunk at a time."""
 
     def __init__(self, attention: Attention) -> None:
-        curves = filter(None, (attention.new, attention.familiar))
+        curves = [attention.new, attention.familiar] if attention.familiar else [attention.new]
         self._covariances = [curve.covariance for curve in curves]
-        self._slopes = np.zeros(sum(map(len, self._covariances)))
-        self._by_user: list[np.ndarray] = []  # with the columns user, clicks and gained clicks
-        self._expected_squares = 0.0
+        self._attention_grad = np.zeros(sum(len(covariance) for covariance in self._covariances))
+        self._user_sums: list[np.ndarray] = []  # Their columns are: user, clicks, gained clicks.
+        self._expected_gain_variance = 0.0
 
-    def add(self, logged: LoggedRequests, change: Change) -> None:
-        users, places = np.unique(logged.users, return_inverse=True)
-        sums = (np.bincount(places, x) for x in (logged.clicks, logged.clicks * change.factors))
-        self._by_user.append(np.column_stack([users, *sums]))
-        self._slopes += change.slopes
+    def add(self, logged: LoggedRequests, reordering: Reordering) -> None:
+        """Adds one chunk of requests, and the effect of the order on them."""
+        users, user_indices = np.unique(logged.users, return_inverse=True)
+        clicks = np.bincount(user_indices, logged.clicks)
+        gains = np.bincount(user_indices, logged.clicks * reordering.click_gains)
+        self._user_sums.append(np.column_stack([users, clicks, gains]))
+        self._attention_grad += reordering.attention_grad
+
         chances = np.minimum(logged.expected_clicks(), 1)
-        self._expected_squares += float((chances * (1 - chances)) @ change.factors**2)
+        click_variances = chances * (1 - chances)
+        self._expected_gain_variance += float(click_variances @ reordering.click_gains**2)
 
     def estimate(self) -> Difference | None:
-        """The lift, with the variances of the users and of the attention. None without clicks."""
-        users, clicks, gains = np.concatenate(self._by_user).T
-        if not (total := clicks.sum()):
+        """Returns the lift with its two sources of variance, or None if there are no clicks.
+
+        One source is the sample of users. A user's influence on the lift is
+        (their gained clicks − lift · their clicks) / all clicks. The other source is the fit of the
+        attention, whose variance is gᵀ Σ g by the delta method. Here g is the lift's gradient with
+        respect to a curve's log attention, and Σ is the covariance of that.
+        """
+        users, clicks, gains = np.concatenate(self._user_sums).T
+        total_clicks = clicks.sum()
+        if not total_clicks:
             return None
-        lift = gains.sum() / total
-        places = np.unique(users, return_inverse=True)[1]
-        of_users = variance_of_users(np.bincount(places, gains - lift * clicks) / total)
+        lift = gains.sum() / total_clicks
+
+        _, user_indices = np.unique(users, return_inverse=True)  # A user may be in several chunks.
+        influences = np.bincount(user_indices, gains - lift * clicks) / total_clicks
+        user_variance = variance_of_users(influences)
         # A click far down the page has a large weight. A sample that happens to hold none would
         # look surer than it is, so the variance is at least what such clicks lead one to expect.
-        of_users = of_users._replace(value=max(of_users.value, self._expected_squares / total**2))
+        min_variance = self._expected_gain_variance / total_clicks**2
+        user_variance = user_variance._replace(value=max(user_variance.value, min_variance))
 
-        ends = np.cumsum([len(covariance) for covariance in self._covariances])
-        curves = zip(np.split(self._slopes / total, ends[:-1]), self._covariances, strict=True)
-        of_attention = sum(slopes @ covariance @ slopes for slopes, covariance in curves)
-        return Difference(float(lift), (of_users, Variance("attention", of_attention, math.inf)))
+        curve_ends = np.cumsum([len(covariance) for covariance in self._covariances])
+        curve_grads = np.split(self._attention_grad / total_clicks, curve_ends[:-1])
+        attention_variance = sum(
+            grad @ covariance @ grad
+            for grad, covariance in zip(curve_grads, self._covariances, strict=True)
+        )
+        variances = (user_variance, Variance("attention", attention_variance, math.inf))
+        return Difference(float(lift), variances)

@@ -1,4 +1,15 @@
-"""The metrics that can select a checkpoint or decide a sweep, shipped or a user's own."""
+"""This module names the metrics that can select a checkpoint or decide a sweep.
+
+There are three kinds, and a metric's name tells its kind:
+
+- A row metric, such as "auc", is one number for all of a split's scored rows.
+- A request metric, such as "requests.auc", is a mean over the requests (see `request_metrics.py`).
+- A list metric, such as "recall@10", is a mean over the users, for their best items of the whole
+  catalogue.
+
+A custom metric is a subclass of `RowMetric` or `ListMetric`, and is named as `module:Class` or as
+`module:Class@10`. The name "auto" means the request AUC if there is one, and otherwise the AUC.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,45 +30,70 @@ from bst_jax.evaluation.row_metrics import (
 )
 from bst_jax.evaluation.statistics import Estimate
 
-GROUPS = 50  # of users, for the jackknife
+GROUPS = 50  # The jackknife divides the users into this many groups.
 
 
 class Metric:
-    title = ""  # in reports, if the class's name will not do
+    """A `Metric` says what it is called, and which direction is better."""
+
+    title = ""  # its name in reports; the default is the name of its class
     higher_is_better = True
 
 
 class RowMetric(Metric):
-    """One number for a split's scored rows."""
+    """A `RowMetric` gives one number for a split's scored rows. A subclass defines `__call__`."""
 
     def __call__(self, labels: np.ndarray, scores: np.ndarray, users: np.ndarray) -> float:
-        """`scores` are probabilities, and `users` numbers each row's user."""
+        """Returns the metric, from each row's label, predicted probability and user's number."""
         raise NotImplementedError
 
     def estimate(
         self, labels: np.ndarray, seeds: list[np.ndarray], users: np.ndarray, ids: np.ndarray
     ) -> Estimate:
-        """From each seed's scores. It leaves out one group of users at a time: a jackknife."""
-        groups = np.array([crc32(name.encode()) % GROUPS for name in ids])[users]
-        kept = [groups != group for group in np.unique(groups)]
-        without = np.array([[self(labels[k], own[k], users[k]) for k in kept] for own in seeds])
+        """Returns the metric of each seed, and each group of users' influence on it.
+
+        This is a jackknife, which works for any metric. With G groups, and m[g] for the metric
+        without group g, that group's influence is (mean(m) − m[g]) · (1 − 1 / G).
+
+        Args:
+            labels: Each row's label.
+            seeds: For each seed, its scores of the rows.
+            users: Each row's user, as an index into `ids`.
+            ids: The users' ids. Their hash gives a user the same group in every period.
+        """
+        group_of_user = np.array([crc32(user_id.encode()) % GROUPS for user_id in ids])
+        group_of_row = group_of_user[users]
+        groups = np.unique(group_of_row)
+        masks = [group_of_row != group for group in groups]
+
+        def without_each_group(scores: np.ndarray) -> list[float]:
+            return [self(labels[mask], scores[mask], users[mask]) for mask in masks]
+
+        left_out_SG = np.array([without_each_group(scores) for scores in seeds])
         # For a mean, this is each group's deviation over the number of groups, as a user's
         # influence is. `statistics` corrects the sum of the squares for that number.
-        influence = (without.mean(1, keepdims=True) - without) * (1 - 1 / len(kept))
-        values = np.array([self(labels, own, users) for own in seeds])
-        return Estimate(values, np.unique(groups), influence)
+        influence_SG = (left_out_SG.mean(1, keepdims=True) - left_out_SG) * (1 - 1 / len(groups))
+        values_S = np.array([self(labels, scores, users) for scores in seeds])
+        return Estimate(values_S, groups, influence_SG)
 
 
 class ListMetric(Metric):
-    """A number for each user's best K items of the catalogue."""
+    """A `ListMetric` gives a number for each user's best K items. A subclass defines `__call__`."""
 
     def __call__(self, hits_UK: np.ndarray, sizes_U: np.ndarray) -> np.ndarray:
-        """`hits_UK` marks the items that are in the user's next basket, which has `sizes_U`."""
+        """Returns the metric of each of U users.
+
+        Args:
+            hits_UK: Whether each listed item, from the best, is in the user's next basket.
+            sizes_U: The number of items in that basket, which is at least 1.
+        """
         raise NotImplementedError
 
 
 @dataclass
-class _WithInfluence(RowMetric):
+class _AnalyticRowMetric(RowMetric):
+    """This is a row metric with a formula for each row's influence, so it needs no jackknife."""
+
     influence: Callable[[np.ndarray, np.ndarray], Influence]
     title: str
     higher_is_better: bool = True
@@ -65,16 +101,20 @@ class _WithInfluence(RowMetric):
     def estimate(
         self, labels: np.ndarray, seeds: list[np.ndarray], users: np.ndarray, ids: np.ndarray
     ) -> Estimate:
-        found = Estimate.of((self.influence(labels, own) for own in seeds), users)
-        return found._replace(users_U=ids)
+        by_seed = (self.influence(labels, scores) for scores in seeds)
+        return Estimate.of(by_seed, users)._replace(users_U=ids)
 
 
 @dataclass
-class _OfRequests(Metric):
+class _RequestMetric(Metric):
+    """This only gives a request metric its title. `request_metrics.py` computes them all."""
+
     title: str
 
 
 class HitRate(ListMetric):
+    """The hit rate is 1 if any listed item is in the basket, and otherwise 0."""
+
     title = "hit rate"
 
     def __call__(self, hits_UK: np.ndarray, sizes_U: np.ndarray) -> np.ndarray:
@@ -82,6 +122,8 @@ class HitRate(ListMetric):
 
 
 class Recall(ListMetric):
+    """The recall is the share of the basket that is listed: hits / basket size."""
+
     title = "recall"
 
     def __call__(self, hits_UK: np.ndarray, sizes_U: np.ndarray) -> np.ndarray:
@@ -89,111 +131,125 @@ class Recall(ListMetric):
 
 
 class NDCG(ListMetric):
-    def __call__(self, hits_UK: np.ndarray, sizes_U: np.ndarray) -> np.ndarray:
-        gains_K = 1 / np.log2(2 + np.arange(hits_UK.shape[1]))
-        return hits_UK @ gains_K / gains_K.cumsum()[np.minimum(sizes_U, len(gains_K)) - 1]
+    """The NDCG is Σ hit / log₂(1 + rank), with ranks from 1, over that sum for a perfect list."""
 
+    def __call__(self, hits_UK: np.ndarray, sizes_U: np.ndarray) -> np.ndarray:
+        k = hits_UK.shape[1]
+        discounts_K = 1 / np.log2(2 + np.arange(k))
+        ideal_U = discounts_K.cumsum()[np.minimum(sizes_U, k) - 1]
+        return hits_UK @ discounts_K / ideal_U
+
+
+AUTO = "auto"
+REQUEST_AUC = "requests.auc"
 
 ROW_METRICS: dict[str, Metric] = {
-    "auc": _WithInfluence(auc_influence, "AUC"),
-    "logloss": _WithInfluence(logloss_influence, "log loss", higher_is_better=False),
+    "auc": _AnalyticRowMetric(auc_influence, "AUC"),
+    "logloss": _AnalyticRowMetric(logloss_influence, "log loss", higher_is_better=False),
 }
 LIST_METRICS: dict[str, Metric] = {"hit_rate": HitRate(), "recall": Recall(), "ndcg": NDCG()}
-
-AUTO, REQUEST_AUC = "auto", "requests.auc"
 REQUEST_METRICS: dict[str, Metric] = {
-    REQUEST_AUC: _OfRequests("request AUC"),
-    "requests.mrr": _OfRequests("request MRR"),
-    f"requests.ndcg@{CUTOFF}": _OfRequests("request NDCG"),
+    REQUEST_AUC: _RequestMetric("request AUC"),
+    "requests.mrr": _RequestMetric("request MRR"),
+    f"requests.ndcg@{CUTOFF}": _RequestMetric("request NDCG"),
 }
 
 
 def is_list_metric(name: str) -> bool:
+    """Returns whether the name is that of a list metric, built-in or custom."""
     return "@" in name and name not in REQUEST_METRICS
 
 
+def is_custom_row_metric(name: str) -> bool:
+    """Returns whether the name is that of a user-defined `RowMetric`."""
+    return ":" in name and not is_list_metric(name)
+
+
 def settled(name: str, valid: dict) -> str:
-    """What `auto` stands for in a run with these validation metrics."""
+    """Returns the name, with "auto" resolved for a run that has these validation metrics."""
     if name != AUTO:
         return name
     return REQUEST_AUC if "requests" in valid else "auc"
 
 
 def metric_named(name: str) -> Any:
-    """A shipped name or `module:Class`. That of a list metric ends in its cutoff, as in @10."""
-    if name in REQUEST_METRICS or name == AUTO:
-        return REQUEST_METRICS.get(name, ROW_METRICS["auc"])
-    stem = name.partition("@")[0]
-    shipped, base = (LIST_METRICS, ListMetric) if is_list_metric(name) else (ROW_METRICS, RowMetric)
-    return shipped.get(stem) or imported(stem, "The metric", base)()
+    """Returns the `Metric` of a name. It imports a custom one, and "auto" gives the AUC."""
+    if name == AUTO:
+        return ROW_METRICS["auc"]
+    if name in REQUEST_METRICS:
+        return REQUEST_METRICS[name]
+    if is_list_metric(name):
+        without_cutoff = name.partition("@")[0]
+        built_in = LIST_METRICS.get(without_cutoff)
+        return built_in or imported(without_cutoff, "The metric", ListMetric)()
+    return ROW_METRICS.get(name) or imported(name, "The metric", RowMetric)()
 
 
 def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
-    """It imports nothing, since a stored config may come from anyone."""
-    known = [
-        AUTO,
-        *ROW_METRICS,
-        *REQUEST_METRICS,
-        *(f"{metric}@{k}" for k in cutoffs for metric in LIST_METRICS),
-    ]
-    stem, _, k = name.partition("@")
-    if name not in known and not (":" in stem and k in ("", *map(str, cutoffs))):
+    """Refuses a `name` that is no metric, or whose cutoff is not among `cutoffs`.
+
+    `key` is the config key that holds the name. A custom metric is not imported here, since a
+    stored config may come from anyone.
+    """
+    built_in = [AUTO, *ROW_METRICS, *REQUEST_METRICS]
+    for k in cutoffs:
+        built_in += [f"{metric}@{k}" for metric in LIST_METRICS]
+    without_cutoff, _, cutoff = name.partition("@")
+    is_custom = ":" in without_cutoff and (not cutoff or cutoff in map(str, cutoffs))
+    if name not in built_in and not is_custom:
         raise UserError(
-            f"{key} cannot be {name!r}. Use one of: {', '.join(known)}; or change train.ranking_k; "
-            "or name a metric of your own as module:Class."
+            f"{key} cannot be {name!r}. Use one of: {', '.join(built_in)}; or change "
+            "train.ranking_k; or name a metric of your own as module:Class."
         )
-
-
-def is_custom_row_metric(name: str) -> bool:
-    return ":" in name and not is_list_metric(name)
 
 
 def custom_row_metric(
     name: str, labels: np.ndarray, logits: np.ndarray, users: np.ndarray
 ) -> float:
-    return own_row_metric(name, labels, logits, users)[name]
-
-
-def own_row_metric(name: str, labels: np.ndarray, logits: np.ndarray, users: np.ndarray) -> dict:
-    """Its value by its name, if `name` is a row metric of the user's own."""
-    if ":" not in name or is_list_metric(name):
-        return {}
-    known = labels >= 0
-    value = float(metric_named(name)(labels[known], probabilities(logits[known]), users[known]))
+    """Returns the value of a user-defined row metric, over the rows that have a label."""
+    has_label = labels >= 0
+    metric = metric_named(name)
+    value = float(metric(labels[has_label], probabilities(logits[has_label]), users[has_label]))
     if not math.isfinite(value):
         raise UserError(f"The metric {name} returned {value}. Return a finite number.")
-    return {name: value}
+    return value
 
 
 def title(name: str) -> str:
-    metric, (_, at, k) = metric_named(name), name.partition("@")
-    return (metric.title or type(metric).__name__) + at + k
+    """Returns a metric's name as reports show it, such as "hit rate@10" for "hit_rate@10"."""
+    metric = metric_named(name)
+    _, at_sign, cutoff = name.partition("@")
+    return (metric.title or type(metric).__name__) + at_sign + cutoff
 
 
 def sign(name: str) -> int:
-    """The factor that makes higher values better."""
+    """Returns 1 if higher values of the metric are better, and −1 if lower ones are."""
     return 1 if metric_named(name).higher_is_better else -1
 
 
 def metric_in(metrics: dict, name: str) -> float:
-    """The named metric, from the metrics of one split."""
-    if (name := settled(name, metrics)) in REQUEST_METRICS:
+    """Returns the named metric's value, from one split's entry in metrics.json."""
+    name = settled(name, metrics)
+    if name in REQUEST_METRICS:
         if "requests" not in metrics:
             raise UserError(
                 f"{name} has no value, since no held-out request has both labels. Check "
                 "data.columns.request, or use another metric."
             )
-        return metrics["requests"][name.partition(".")[2]]
-    if name not in (known := metrics | metrics.get("ranking", {})):
+        return metrics["requests"][name.removeprefix("requests.")]
+    measured = metrics | metrics.get("ranking", {})
+    if name not in measured:
         raise UserError(
             f"A run has no {name}. Train it with train.select_by={name} to have that measured."
         )
-    return known[name]
+    return measured[name]
 
 
 def merit(metrics: dict, name: str) -> float:
+    """Returns the named metric's value, negated if lower is better. So higher is always better."""
     return sign(name) * metric_in(metrics, name)
 
 
 def best_validation(validations: Sequence[dict], select_by: str) -> dict:
+    """Returns the validation that is best by the metric `select_by`. The earliest wins a tie."""
     return max(validations, key=lambda metrics: merit(metrics, select_by))

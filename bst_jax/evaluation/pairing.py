@@ -1,4 +1,8 @@
-"""The difference between two settings' finished runs, from the predictions that they keep."""
+"""This module compares two settings' finished runs, from the predictions in their folders.
+
+The comparison is paired: both sides scored the same rows, so whatever makes a user easy or hard for
+both cancels out. That gives a much narrower interval than comparing two separate figures would.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,85 +19,129 @@ from bst_jax.evaluation.request_metrics import by_request
 from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.statistics import Difference, Estimate, difference
 
-Runs = Sequence[Sequence[Path]]  # folders, by period and then by seed
+Runs = Sequence[Sequence[Path]]  # the runs' folders, by period and then by seed
+
+# These are the names of a run's files, by split: each row's score, and each user's list metrics.
 PREDICTIONS = {"test": "predictions.parquet", "valid": "valid_predictions.parquet"}
 RANKINGS = {"test": "ranking.parquet", "valid": "valid_ranking.parquet"}
-_ROW_COLUMNS = ["user_id", "timestamp", "item_id", "label"]
-_REQUEST_COLUMNS = ["user_id", "timestamp", "request_id"]
+
+_ROW_COLUMNS = ["user_id", "timestamp", "item_id", "label"]  # They identify a row.
+_REQUEST_COLUMNS = ["user_id", "timestamp", "request_id"]  # They identify a request.
 
 
-class OtherRows(UserError):
-    """Scores of different rows cannot be paired."""
+class DifferentRowsError(UserError):
+    """This error says that two runs scored different rows, so their scores cannot be paired."""
 
 
 def paired_runs(
     runs: Runs, reference: Runs, metric: str, split: str = "test", comparisons: int = 1
 ) -> Difference:
-    estimate = _by_ranked_user if is_list_metric(metric) else _by_row
+    """Returns the metric of `runs` minus that of `reference`, as a mean over periods and seeds.
+
+    Args:
+        runs: One setting's folders.
+        reference: The other setting's folders, for the same periods.
+        metric: The name of any metric.
+        split: "test" or "valid".
+        comparisons: How many comparisons share the confidence level.
+    """
     if metric in REQUEST_METRICS:
-        estimate = _by_request
-    own, others = [], []
-    for ours, theirs in zip(runs, reference, strict=True):
-        values, users, by_user = estimate([*theirs, *ours], metric, split)
-        others.append(Estimate(values[: len(theirs)], users, by_user[: len(theirs)]))
-        own.append(Estimate(values[len(theirs) :], users, by_user[len(theirs) :]))
-    sides = Estimate.over_periods(own), Estimate.over_periods(others)
-    return difference(*sides, comparisons, sign(metric))
+        estimate = _estimate_request_metric
+    elif is_list_metric(metric):
+        estimate = _estimate_list_metric
+    else:
+        estimate = _estimate_row_metric
 
-
-def _by_row(folders: list[Path], metric: str, split: str) -> Estimate:
-    rows, scores = _common_rows(folders, split)
-    users = rows["user_id"].combine_chunks().dictionary_encode()
-    ids = users.dictionary.to_numpy(zero_copy_only=False)
-    return metric_named(metric).estimate(
-        rows["label"].to_numpy(), scores, users.indices.to_numpy(), ids
+    periods = []
+    reference_periods = []
+    for folders, reference_folders in zip(runs, reference, strict=True):
+        # Both sides are read together, which checks that they scored the same rows.
+        both = estimate([*reference_folders, *folders], metric, split)
+        reference_periods.append(both.for_seeds(slice(None, len(reference_folders))))
+        periods.append(both.for_seeds(slice(len(reference_folders), None)))
+    return difference(
+        Estimate.over_periods(periods),
+        Estimate.over_periods(reference_periods),
+        comparisons,
+        sign(metric),
     )
 
 
-def _by_request(folders: list[Path], metric: str, split: str) -> Estimate:
-    rows, scores = _common_rows(folders, split, [*_REQUEST_COLUMNS, "item_id", "label"])
-    codes = (rows[name].combine_chunks().dictionary_encode("encode") for name in _REQUEST_COLUMNS)
-    requests = changes(*(own.indices.to_numpy() for own in codes)).cumsum()
-    found = [by_request(rows["label"].to_numpy(), own, requests) for own in scores]
-    values = (mean_influence(own[metric.partition(".")[2]]) for _, own in found)
-    return Estimate.of(values, rows["user_id"].take(found[0][0]).to_numpy())
+def _estimate_row_metric(folders: list[Path], metric: str, split: str) -> Estimate:
+    rows, scores_by_run = _common_rows(folders, split)
+    users = rows["user_id"].combine_chunks().dictionary_encode()
+    user_ids = users.dictionary.to_numpy(zero_copy_only=False)
+    labels = rows["label"].to_numpy()
+    return metric_named(metric).estimate(labels, scores_by_run, users.indices.to_numpy(), user_ids)
 
 
-def _by_ranked_user(folders: list[Path], metric: str, split: str) -> Estimate:
-    """On the users that all runs were measured on: a slow model ranks for a sample of them."""
-    _common_rows(folders, split)
-    tables = [_read(folder / RANKINGS[split], ["user_id", metric]) for folder in folders]
+def _estimate_request_metric(folders: list[Path], metric: str, split: str) -> Estimate:
+    rows, scores_by_run = _common_rows(folders, split, [*_REQUEST_COLUMNS, "item_id", "label"])
+    # The argument "encode" gives a missing request id a code like any other value.
+    key_codes = [
+        rows[name].combine_chunks().dictionary_encode("encode").indices.to_numpy()
+        for name in _REQUEST_COLUMNS
+    ]
+    requests = changes(*key_codes).cumsum()
+    labels = rows["label"].to_numpy()
+    by_run = [by_request(labels, scores, requests) for scores in scores_by_run]
+
+    name = metric.removeprefix("requests.")
+    influences = (mean_influence(measured.values[name]) for measured in by_run)
+    users = rows["user_id"].take(by_run[0].positive_rows).to_numpy()
+    return Estimate.of(influences, users)
+
+
+def _estimate_list_metric(folders: list[Path], metric: str, split: str) -> Estimate:
+    """Uses the users that all runs were measured on, since a slow model ranks for a sample."""
+    _common_rows(folders, split)  # This only checks that the runs share their log and split.
+    tables = [_read_columns(folder / RANKINGS[split], ["user_id", metric]) for folder in folders]
     users = tables[0]["user_id"].combine_chunks()
     for table in tables:
         users = users.filter(pc.is_in(users, table["user_id"]))
-    values = (t[metric].take(pc.index_in(users, t["user_id"])).to_numpy() for t in tables)
-    return Estimate.of(map(mean_influence, values), users.to_numpy(zero_copy_only=False))
+
+    influences = []
+    for table in tables:
+        values = table[metric].take(pc.index_in(users, table["user_id"]))
+        influences.append(mean_influence(values.to_numpy()))
+    return Estimate.of(influences, users.to_numpy(zero_copy_only=False))
 
 
 def _common_rows(
     folders: list[Path], split: str, columns: list[str] = _ROW_COLUMNS
 ) -> tuple[pa.Table, list[np.ndarray]]:
-    """The rows that have a label, and each run's scores of them."""
-    first, scores = None, []
+    """Returns the rows that have a label, sorted by these columns, and each run's scores of them.
+
+    Raises:
+        DifferentRowsError: If the runs did not all score the same rows.
+    """
+    first_rows = None
+    scores_by_run = []
     for folder in folders:
-        table = _read(folder / PREDICTIONS[split], [*columns, "score"])
+        table = _read_columns(folder / PREDICTIONS[split], [*columns, "score"])
         table = table.filter(pc.field("label").is_valid())
         table = table.sort_by([(name, "ascending") for name in columns])
         rows = table.select(columns)
-        first = rows if first is None else first
-        if rows != first:
-            how = f"{len(rows):,} against {len(first):,}"
-            if len(rows) == len(first):
-                how = "they differ in " + ", ".join(n for n in columns if rows[n] != first[n])
-            raise OtherRows(
-                f"{folder} scored other {split} rows than {folders[0]} ({how}), so their scores "
-                "cannot be paired. Compare runs of one log, split and label."
+        if first_rows is None:
+            first_rows = rows
+        if rows != first_rows:
+            raise DifferentRowsError(
+                f"{folder} scored other {split} rows than {folders[0]} "
+                f"({_describe_mismatch(rows, first_rows)}), so their scores cannot be paired. "
+                "Compare runs of one log, split and label."
             )
-        scores.append(table["score"].to_numpy())
-    return first, scores
+        scores_by_run.append(table["score"].to_numpy())
+    return first_rows, scores_by_run
 
 
-def _read(path: Path, columns: list[str]) -> pa.Table:
+def _describe_mismatch(rows: pa.Table, expected: pa.Table) -> str:
+    if len(rows) != len(expected):
+        return f"{len(rows):,} against {len(expected):,}"
+    differing = [name for name in rows.column_names if rows[name] != expected[name]]
+    return "they differ in " + ", ".join(differing)
+
+
+def _read_columns(path: Path, columns: list[str]) -> pa.Table:
     try:
         with path.open("rb") as file:
             return pq.read_table(file, columns=columns)

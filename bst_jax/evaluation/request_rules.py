@@ -1,73 +1,97 @@
-"""One-line rules that order a request. They know what the model's live counts do."""
+"""This module holds simple rules that order a request's items, as baselines for the model.
+
+A rule knows what the model's live counts know: all events before the request, whatever their split.
+
+    order_shown           the order in which the items were displayed
+    recent_click_rate     the item's smoothed click rate in its latest impressions
+    clicks_over_expected  the item's clicks, over those that its display positions would lead to
+    latest_item           the user's latest clicked or viewed item first, and then the order shown
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from bst_jax.core.batch import EVENTS_SINCE_ITEM, LATEST_AGE
+from bst_jax.core.chunks import row_chunks
+from bst_jax.core.count_columns import EventKind, UserCountColumn
 from bst_jax.data.batches.histories import Histories
-from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.store.item_events import ItemEvents
+from bst_jax.evaluation.attention import user_counts
 
-RECENT_ROWS, PRIOR_ROWS = 256, 10
-PRIOR_CLICKS = 2
-_ROWS_AT_ONCE = 2**16
+RECENT_ROWS = 256  # how many of an item's latest impressions are counted
+PRIOR_ROWS = 10  # A click rate starts from this many impressions at the training split's rate.
+PRIOR_CLICKS = 2  # These are added to both an item's clicks and its expected clicks.
+_ROWS_PER_CHUNK = 2**16
 
 
 def rule_scores(histories: Histories, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Each rule's scores, by its name. The order shown is left out if the log does not tell it."""
+    """Returns each rule's scores of these rows of the store, for the rules that the log allows."""
     store = histories.store
-    rules = {}
+    scores = {}
     if store.schema.tells_order:
-        places = store["shown"].take(rows) if "shown" in store.arrays else rows
-        rules["order_shown"] = -np.unique(places, return_inverse=True)[1]
+        # Without a column of positions, the rows of a request are in the order shown.
+        positions = rows if store.display_positions is None else store.display_positions.take(rows)
+        _, ranks = np.unique(positions, return_inverse=True)
+        scores["order_shown"] = -ranks
     if not histories.timed:
-        return rules
+        return scores
 
-    def in_chunks(rule: Callable[[Histories, np.ndarray], np.ndarray]) -> np.ndarray:
-        chunks = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-        return np.concatenate([rule(histories, chunk) for chunk in chunks])
+    def apply(rule: Callable[[Histories, np.ndarray], np.ndarray], dtype: Any) -> np.ndarray:
+        values = np.empty(len(rows), dtype)
+        for chunk in row_chunks(len(rows), _ROWS_PER_CHUNK):
+            values[chunk] = rule(histories, rows[chunk])
+        return values
 
-    rules["recent_click_rate"] = in_chunks(_recent_click_rate)
+    scores["recent_click_rate"] = apply(_recent_click_rate, np.float64)
     if store.schema.position_bias:
-        rules["clicks_over_expected"] = in_chunks(_clicks_over_expected)
-    rules["latest_item"] = np.where(in_chunks(_is_latest_item), 1, rules.get("order_shown", 0))
-    return rules
+        scores["clicks_over_expected"] = apply(_clicks_over_expected, np.float64)
+    # The scores of the order shown are at most 0, so 1 puts an item first.
+    scores["latest_item"] = np.where(apply(_is_latest_item, bool), 1, scores.get("order_shown", 0))
+    return scores
 
 
-def _recent_rows(histories: Histories, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each item's latest known rows start and stop among the `ItemEvents`."""
+def _recent_impressions(histories: Histories, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where the latest known impressions of each row's item lie among the `ItemEvents`."""
     store = histories.store
-    known_until = store.times.take(rows) - round(histories.data.item_delay * 10**6)
+    delay_microseconds = round(histories.data.item_delay * 10**6)
+    known_until = store.times.take(rows) - delay_microseconds
     start, stop = ItemEvents.of(store).before(store.items.take(rows), known_until)
     return np.maximum(start, stop - RECENT_ROWS), stop
 
 
 def _recent_click_rate(histories: Histories, rows: np.ndarray) -> np.ndarray:
-    """In the item's latest rows, after PRIOR_ROWS at the rate of training."""
+    """Returns (clicks + PRIOR_ROWS · the training click rate) / (impressions + PRIOR_ROWS)."""
     events = ItemEvents.of(histories.store)
     train = histories.store.schema.splits["train"]
-    start, stop = _recent_rows(histories, rows)
+    start, stop = _recent_impressions(histories, rows)
     clicks = events.clicks_before[stop] - events.clicks_before[start]
-    return (clicks + PRIOR_ROWS * train.positives / train.events) / (stop - start + PRIOR_ROWS)
+    prior_clicks = PRIOR_ROWS * train.positives / train.events
+    return (clicks + prior_clicks) / (stop - start + PRIOR_ROWS)
 
 
 def _clicks_over_expected(histories: Histories, rows: np.ndarray) -> np.ndarray:
-    """The clicks in the item's latest rows, over those that an average item would get there."""
+    """Returns (clicks + PRIOR_CLICKS) / (expected clicks + PRIOR_CLICKS).
+
+    The expected clicks are those that an average item would get at the same display positions. An
+    impression counts in proportion to its share of its list's attention.
+    """
     events = ItemEvents.of(histories.store)
     train = histories.store.schema.splits["train"]
-    start, stop = _recent_rows(histories, rows)
+    start, stop = _recent_impressions(histories, rows)
     clicks = events.clicks_before[stop] - events.clicks_before[start]
+    shares = events.shares_before[stop] - events.shares_before[start]
     mean_share = events.shares_before[-1] / len(events.times)
-    average_rows = (events.shares_before[stop] - events.shares_before[start]) / mean_share
-    expected = average_rows * train.positives / train.events
-    return (clicks + PRIOR_CLICKS) / (expected + PRIOR_CLICKS)
+    average_impressions = shares / mean_share
+    expected_clicks = average_impressions * train.positives / train.events
+    return (clicks + PRIOR_CLICKS) / (expected_clicks + PRIOR_CLICKS)
 
 
 def _is_latest_item(histories: Histories, rows: np.ndarray) -> np.ndarray:
-    """Whether it is that of the user's latest click or event of behaviour."""
-    store = histories.store
-    users, items, times = (store[name].take(rows) for name in ("user", "item", "time"))
-    found = Repeats(store, users).by_kind(users, items, histories.stops_of(rows), times)[:, 1:]
-    ages = np.where(found[..., LATEST_AGE] > 0, found[..., LATEST_AGE], np.inf)
-    return ((found[..., EVENTS_SINCE_ITEM] == 1) & (ages == ages.min(1, keepdims=True))).any(1)
+    """Returns whether each row's item is that of its user's latest click or event of behaviour."""
+    counts = user_counts(histories, rows)[:, [EventKind.CLICKS, EventKind.BEHAVIOUR]]
+    ages = counts[..., UserCountColumn.LATEST_AGE]
+    ages = np.where(ages > 0, ages, np.inf)  # The age 0 means that there is no such event.
+    is_latest_kind = ages == ages.min(1, keepdims=True)
+    latest_has_item = counts[..., UserCountColumn.EVENTS_SINCE_ITEM] == 1
+    return (is_latest_kind & latest_has_item).any(1)

@@ -1,4 +1,8 @@
-"""A split's request metrics by slice, such as for new users or for one device."""
+"""This module breaks a split's request metrics down by slice, such as new users or one device.
+
+A slicing is one way to divide the requests: by whether the item is new, whether the user is new, the
+history's length, or a feature's value. A request's first positive row decides its slice.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,69 +12,135 @@ import numpy as np
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.features import Feature
 from bst_jax.data.store.events import EventStore
-from bst_jax.evaluation.request_metrics import NAMES, summed_by
+from bst_jax.evaluation.request_metrics import NAMES, sum_by_key
 
-_LENGTHS = (0, 1, 10, 50, 200)  # at which the slices by history start
-_MOST_VALUES = 5  # of a feature, the most frequent first
+_LENGTH_EDGES = (0, 1, 10, 50, 200)  # The slices by history length start at these.
+_MAX_SLICES = 5  # A slicing reports only this many slices, those with the most requests.
+
+# The columns of a slice's sums are the number of requests, the model's NAMES, and each rule's AUC.
+_COUNT_COLUMN = 0
+_MODEL_COLUMNS = slice(1, 1 + len(NAMES))
+_RULE_COLUMNS = slice(1 + len(NAMES), None)
+
+
+class _Slicing:
+    """A `_Slicing` divides the requests in one way, and keeps the sums of each of its slices."""
+
+    def __init__(
+        self,
+        title: str,
+        slice_codes: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        slice_title: Callable[[int], str],
+    ) -> None:
+        self.title = title
+        self.slice_codes = slice_codes  # It takes the store's rows, and their histories' lengths.
+        self.slice_title = slice_title  # It takes one of those codes.
+        self.codes = np.zeros(0, np.int64)  # the slices so far, in ascending order
+        self.sums = np.zeros((0, 0))  # a row for each of them
+
+    def add(self, rows: np.ndarray, history_lengths: np.ndarray, values: np.ndarray) -> None:
+        """Adds each request's row of `values` to the sums of its slice."""
+        codes = self.slice_codes(rows, history_lengths)
+        if len(self.codes):
+            codes = np.concatenate([self.codes, codes])
+            values = np.concatenate([self.sums, values])
+        self.codes, self.sums = sum_by_key(codes, values)
 
 
 class Slices:
-    """Sums of the requests' metrics in each slice. A request goes by its first positive row."""
+    """`Slices` sums the requests' metrics in every slice, a chunk of requests at a time."""
 
     def __init__(self, store: EventStore) -> None:
-        self._store = store
-        self._features = [f for f in store.features if f.field != "action" and not f.holds_lists]
-        self._rules: list[str] = []
-        # By slicing: its codes, and a row for each of requests, the model's NAMES, the rules' AUCs.
-        self._sums: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._slicings = _slicings(store)
+        self._rule_names: list[str] = []
 
     def add(
-        self, rows: np.ndarray, lengths: np.ndarray, own: np.ndarray, rules: dict[str, np.ndarray]
+        self,
+        rows: np.ndarray,
+        history_lengths: np.ndarray,
+        model_metrics: np.ndarray,
+        rule_metrics: dict[str, np.ndarray],
     ) -> None:
-        """Takes each request's first positive row, its history's length, and columns of NAMES."""
-        store = self._store
-        self._rules = [*rules]
-        rule_aucs = (values[:, NAMES.index("auc")] for values in rules.values())
-        columns = np.column_stack([np.ones(len(rows)), own, *rule_aucs])
-        slicings = [
-            store.items.take(rows) >= store.schema.fields["item"].in_training,
-            store.codes("user", rows) == UNKNOWN,
-            np.searchsorted(_LENGTHS, lengths, "right") - 1,
-            *(store[feature.field].take(rows) for feature in self._features),
-        ]
-        for number, codes in enumerate(slicings):
-            earlier, sums = self._sums.get(number, (codes[:0], columns[:0]))
-            self._sums[number] = summed_by(np.r_[earlier, codes], np.r_[sums, columns])
+        """Adds some requests.
+
+        Args:
+            rows: Each request's first positive row in the store.
+            history_lengths: The length of each of those rows' histories.
+            model_metrics: The model's metrics, as [requests, NAMES].
+            rule_metrics: The same for each baseline rule, by its name.
+        """
+        self._rule_names = list(rule_metrics)
+        rule_aucs = [metrics[:, NAMES.index("auc")] for metrics in rule_metrics.values()]
+        values = np.column_stack([np.ones(len(rows)), model_metrics, *rule_aucs])
+        for slicing in self._slicings:
+            slicing.add(rows, history_lengths, values)
 
     def entries(self) -> list[dict]:
-        titles: list[tuple[str, Callable[[int], str]]] = [
-            *((field, ("known", "new").__getitem__) for field in ("item", "user")),
-            ("history length", _span_of),
-            *((f.column, partial(_text_of, self._store, f)) for f in self._features),
-        ]
-        return [
-            {"by": by, "value": text_of(int(codes[at]))} | self._means(sums[at])
-            for (by, text_of), (codes, sums) in zip(titles, self._sums.values(), strict=True)
-            for at in np.sort(np.argsort(-sums[:, 0], kind="stable")[:_MOST_VALUES])
-        ]
+        """Returns the entry "slices" of a split's request metrics."""
+        entries = []
+        for slicing in self._slicings:
+            largest = np.argsort(-slicing.sums[:, _COUNT_COLUMN], kind="stable")[:_MAX_SLICES]
+            for index in np.sort(largest):
+                title = slicing.slice_title(int(slicing.codes[index]))
+                means = self._means(slicing.sums[index])
+                entries.append({"by": slicing.title, "value": title} | means)
+        return entries
 
     def _means(self, sums: np.ndarray) -> dict:
-        count = sums[0]
-        own, of_rules = np.split(sums[1:] / count, [len(NAMES)])
-        baselines = dict(zip(self._rules, of_rules.tolist(), strict=True))
-        means = dict(zip(NAMES, own.tolist(), strict=True))
-        return means | {"count": round(count), "baselines": baselines}
+        count = sums[_COUNT_COLUMN]
+        means = sums / count
+        model_means = dict(zip(NAMES, means[_MODEL_COLUMNS].tolist(), strict=True))
+        rule_aucs = dict(zip(self._rule_names, means[_RULE_COLUMNS].tolist(), strict=True))
+        return model_means | {"count": round(count), "baselines": rule_aucs}
 
 
-def _span_of(place: int) -> str:
-    low, high = (*_LENGTHS, None)[place : place + 2]
-    return f"{low} or more" if high is None else f"{low} to {high - 1}" if low else "0"
+def _slicings(store: EventStore) -> list[_Slicing]:
+    """Returns all the ways in which this log's requests are divided."""
+
+    def is_new_item(rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
+        return store.items.take(rows) >= store.schema.fields["item"].in_training
+
+    def is_new_user(rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
+        return store.codes("user", rows) == UNKNOWN
+
+    def length_bucket(_rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return np.searchsorted(_LENGTH_EDGES, lengths, "right") - 1
+
+    def feature_code(feature: Feature, rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
+        return store.field_values(feature.field).take(rows)
+
+    slicings = [
+        _Slicing("item", is_new_item, _novelty_title),
+        _Slicing("user", is_new_user, _novelty_title),
+        _Slicing("history length", length_bucket, _length_title),
+    ]
+    for feature in store.features:
+        if feature.field != "action" and not feature.holds_lists:
+            title = partial(_feature_value_title, store, feature)
+            slicings.append(_Slicing(feature.column, partial(feature_code, feature), title))
+    return slicings
 
 
-def _text_of(store: EventStore, feature: Feature, code: int) -> str:
+def _novelty_title(is_new: int) -> str:
+    return "new" if is_new else "known"
+
+
+def _length_title(bucket: int) -> str:
+    """Returns "0", "1 to 9", and so on up to "200 or more"."""
+    low = _LENGTH_EDGES[bucket]
+    if bucket == 0:
+        return "0"
+    if bucket == len(_LENGTH_EDGES) - 1:
+        return f"{low} or more"
+    return f"{low} to {_LENGTH_EDGES[bucket + 1] - 1}"
+
+
+def _feature_value_title(store: EventStore, feature: Feature, code: int) -> str:
+    """Returns the log's text for a categorical feature's code, or a numeric one's range."""
     if code < FIRST_CODE:
         return "unknown"
+    index = code - FIRST_CODE
     if feature.kind == "numeric":
         edges = [-np.inf, *store.schema.fields[feature.field].edges, np.inf]
-        return f"{edges[code - FIRST_CODE]:g} to below {edges[code - FIRST_CODE + 1]:g}"
-    return store.tables[feature.field]["value"][code - FIRST_CODE].as_py()
+        return f"{edges[index]:g} to below {edges[index + 1]:g}"
+    return store.field_texts(feature.field)[index].as_py()

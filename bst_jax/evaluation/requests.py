@@ -1,4 +1,11 @@
-"""Measuring a split's requests, beside other ways to order them."""
+"""This module measures how well a model orders a split's requests, beside its rivals.
+
+A request is the list of items that a user was shown at one time. A rival is a rule of
+`request_rules.py`, or another model. The metrics of one request are in `request_metrics.py`. Here
+they are averaged, with intervals, slices and the click lift.
+
+In the names of arrays, R counts requests, U users, and N the metrics in NAMES.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,194 +20,257 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
 from bst_jax.evaluation.attention import Attention
 from bst_jax.evaluation.click_lift import ClickLift, LoggedRequests
-from bst_jax.evaluation.request_metrics import NAMES, by_request, summed_by
+from bst_jax.evaluation.request_metrics import NAMES, by_request, sum_by_key
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.evaluation.request_slices import Slices
 from bst_jax.evaluation.statistics import Estimate, interval_by_user
 
 CLICK_LIFT = "click_lift"
-_MODEL = "model"
+_MODEL = "model"  # the model's name among the rankers
+_RIVAL = "rival"  # the name of the one rival in `gains_over`
 
 
 class Scores(NamedTuple):
-    """A ranker's scores of some rows. They are one array for a ranker that reads no position."""
+    """These are a ranker's two scores of each row. They are one array if it reads no position."""
 
-    logged: np.ndarray  # at each row's logged position
-    served: np.ndarray  # at the top, which gives the order of `rank`
+    logged: np.ndarray  # with each row at its logged display position
+    served: np.ndarray  # with each row at the top position; these give the order when serving
 
-    def of(self, part: slice) -> "Scores":
-        logged = self.logged[part]
-        return Scores(logged, logged if self.served is self.logged else self.served[part])
+    @property
+    def reads_positions(self) -> bool:
+        """Whether the two scores can differ."""
+        return self.served is not self.logged
+
+    def in_chunk(self, chunk: slice) -> "Scores":
+        """Returns the scores of some of the rows."""
+        logged = self.logged[chunk]
+        return Scores(logged, self.served[chunk] if self.reads_positions else logged)
 
 
 class Requests:
-    """Those among a split's first `rows` examples, or all. A log without any has none.
+    """`Requests` measures scores on the requests of a split. A log without request ids has none.
 
-    It takes a stretch of whole requests at a time, and keeps only sums for each user and slice.
+    It reads a chunk of whole requests at a time, and keeps only sums for each user and slice. Only
+    the requests with both a positive and a negative row count.
     """
 
     def __init__(self, split: Split, rows: int | None = None) -> None:
-        self._split, self._store, self._parts = split, split.store, list[slice]()
+        """Takes the requests among the split's first `rows` examples, or all of them."""
+        self._split = split
+        self._store = split.store
+        self._chunks: list[slice] = []
         if self._store.schema.has_requests:
-            edges, end = split.request_edges, rows or len(split)
-            cuts = np.unique(edges[edges.searchsorted([part.stop for part in row_chunks(end)])])
-            self._parts = [slice(start, stop) for start, stop in pairwise([0, *cuts.tolist()])]
+            # Each chunk's end moves on to the end of the request that it would cut.
+            edges = split.request_edges
+            plain_ends = [chunk.stop for chunk in row_chunks(rows or len(split))]
+            ends = np.unique(edges[edges.searchsorted(plain_ends)])
+            self._chunks = [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
 
     def summary(self, scores: np.ndarray) -> dict:
-        """The entry `requests` of a split's metrics. It is absent if none has both labels."""
+        """Returns {"requests": the mean metrics and the count}, or {} if no request counts."""
         count = 0
-        sums = np.zeros(len(NAMES))
-        for part in self._parts:
-            _, values = _by_request(*self._labels_and_requests(part), scores[part])
-            count += len(values)
-            sums += values.sum(0)
-        return {"requests": _means(sums, count)} if count else {}
+        sums_N = np.zeros(len(NAMES))
+        for chunk in self._chunks:
+            labels, requests = self._labels_and_requests(chunk)
+            _, metrics_RN = _metric_table(labels, scores[chunk], requests)
+            count += len(metrics_RN)
+            sums_N += metrics_RN.sum(0)
+        return {"requests": _means(sums_N, count)} if count else {}
 
     def measure(
         self, scores: Scores, histories: Histories, attention: Attention | None, lengths: np.ndarray
     ) -> dict:
-        """`summary` with intervals, rules and slices. `lengths` are the rows' histories'."""
+        """Returns what `summary` does, with intervals, the baseline rules and the slices.
 
-        def rules_of(part: slice) -> dict[str, Scores]:
-            rules = rule_scores(histories, self._split.rows(row_numbers(part)))
-            return {name: Scores(own, own) for name, own in rules.items()}
+        Args:
+            scores: The model's scores of the split's examples.
+            histories: The log's histories, which the rules read.
+            attention: The log's attention by position. With it, the click lift is estimated.
+            lengths: The length of each example's history.
+        """
 
-        found = self._compared(scores, rules_of, histories, attention, lengths)
-        return {"requests": found} if found else {}
+        def rules(chunk: slice) -> dict[str, Scores]:
+            by_rule = rule_scores(histories, self._split.rows(row_numbers(chunk)))
+            return {name: Scores(values, values) for name, values in by_rule.items()}
+
+        entry = self._compare(scores, rules, histories, attention, lengths)
+        return {"requests": entry} if entry else {}
 
     def gains_over(
         self, scores: Scores, rival: Scores, histories: Histories, attention: Attention | None
     ) -> dict:
-        """The intervals of the paired gains over another model, as a rule's entry has them."""
-        found = self._compared(scores, lambda part: {"": rival.of(part)}, histories, attention)
-        entry = found["baselines"][""] if found else {}
-        return {key: entry[key] for key in ("model_gain", "served_gain") if key in entry}
+        """Returns the intervals of the model's paired gains over another model, as for a rule."""
+        entry = self._compare(
+            scores, lambda chunk: {_RIVAL: rival.in_chunk(chunk)}, histories, attention
+        )
+        if not entry:
+            return {}
+        rival_entry = entry["baselines"][_RIVAL]
+        return {key: rival_entry[key] for key in ("model_gain", "served_gain") if key in rival_entry}
 
-    def _compared(
+    def _compare(
         self,
         scores: Scores,
-        rivals_of: Callable[[slice], dict[str, Scores]],
+        rivals_in_chunk: Callable[[slice], dict[str, Scores]],
         histories: Histories,
         attention: Attention | None,
-        lengths: np.ndarray | None = None,
+        history_lengths: np.ndarray | None = None,
     ) -> dict:
-        sums = _UserSums()
+        """Returns the model's entry with its rivals', and with slices if the lengths are given."""
+        user_sums = _UserSums()
         slices = Slices(self._store)
         lifts = _Lifts(attention, histories) if attention and not attention.doubt else None
-        rivals: dict[str, Scores] = {}
-        for part in self._parts:
-            rows = self._split.rows(row_numbers(part))
-            labels, requests = self._labels_and_requests(part)
-            rivals = rivals_of(part)
-            rankers = {_MODEL: scores.of(part)} | rivals
-            logged, served = {}, {}
-            for name, own in rankers.items():
-                clicked, logged[name] = _by_request(labels, requests, own.logged)
+        for chunk in self._chunks:
+            rows = self._split.rows(row_numbers(chunk))
+            labels, requests = self._labels_and_requests(chunk)
+            rivals = rivals_in_chunk(chunk)
+            rankers = {_MODEL: scores.in_chunk(chunk)} | rivals
+
+            # Each request is represented by its first positive, which is the same for all rankers.
+            logged = {}
+            served = {}
+            for name, ranker_scores in rankers.items():
+                positives, logged[name] = _metric_table(labels, ranker_scores.logged, requests)
                 served[name] = logged[name]
-                if own.served is not own.logged:
-                    _, served[name] = _by_request(labels, requests, own.served)
-            sums.add(self._store.users.take(rows[clicked]), logged, served)
-            if lengths is not None:
-                of_rivals = {name: logged[name] for name in rivals}
-                slices.add(rows[clicked], lengths[part][clicked], logged[_MODEL], of_rivals)
+                if ranker_scores.reads_positions:
+                    _, served[name] = _metric_table(labels, ranker_scores.served, requests)
+
+            user_sums.add(self._store.users.take(rows[positives]), logged, served)
+            if history_lengths is not None:
+                lengths = history_lengths[chunk][positives]
+                rival_metrics = {name: logged[name] for name in rivals}
+                slices.add(rows[positives], lengths, logged[_MODEL], rival_metrics)
             if lifts:
                 lifts.add(rows, requests, labels, rankers)
-        if not sums.count:
+        if not user_sums.request_count:
             return {}
 
-        entry = sums.entry(reads_positions=scores.served is not scores.logged)
+        entry = user_sums.entry(scores.reads_positions)
         if lifts:
-            lifts.add_to(entry)
-        return entry | ({} if lengths is None else {"slices": slices.entries()})
+            lifts.write_into(entry)
+        if history_lengths is not None:
+            entry["slices"] = slices.entries()
+        return entry
 
-    def _labels_and_requests(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
-        split, numbers = self._split, row_numbers(part)
-        labels = next(iter(split.outcomes(split.take(numbers)).values()))
-        return labels, split.request_edges.searchsorted(numbers, "right")
+    def _labels_and_requests(self, chunk: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each example's main label, and the number of its request."""
+        numbers = row_numbers(chunk)
+        labels_by_name = self._split.outcomes(self._split.take(numbers))
+        main_labels = next(iter(labels_by_name.values()))
+        return main_labels, self._split.request_edges.searchsorted(numbers, "right")
 
 
-def _by_request(
-    labels: np.ndarray, requests: np.ndarray, scores: np.ndarray
+def _metric_table(
+    labels: np.ndarray, scores: np.ndarray, requests: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`by_request`, with NAMES as columns."""
-    clicked, values = by_request(labels, scores, requests)
-    return clicked, np.column_stack([values[name] for name in NAMES])
+    """Returns what `by_request` does, but with the metrics as one [R, N] array."""
+    positive_rows, values = by_request(labels, scores, requests)
+    return positive_rows, np.column_stack([values[name] for name in NAMES])
 
 
 def _means(sums_N: np.ndarray, count: int) -> dict:
-    return dict(zip(NAMES, (sums_N / count).tolist(), strict=True)) | {"count": count}
+    means = dict(zip(NAMES, (sums_N / count).tolist(), strict=True))
+    return means | {"count": count}
 
 
 class _UserSums:
-    """Each user's sums of NAMES, for each ranker's logged scores and for its served ones."""
+    """This sums each user's request metrics, for each ranker's logged and served scores.
+
+    The intervals need sums by user, because one user's requests are not independent.
+    """
 
     def __init__(self) -> None:
-        self.count = 0  # of the requests
-        self._rankers: list[str] = []
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self.request_count = 0
+        self._ranker_names: list[str] = []
+        self._users_by_chunk: list[np.ndarray] = []
+        # The columns are the number of requests, then N for each ranker's logged scores, and then
+        # N for each ranker's served scores.
+        self._sums_by_chunk: list[np.ndarray] = []
 
-    def add(self, users: np.ndarray, logged: dict, served: dict) -> None:
-        """Takes each request's user, and its values by ranker."""
-        self.count += len(users)
-        self._rankers = [*logged]
-        columns = np.column_stack([np.ones(len(users)), *logged.values(), *served.values()])
-        self._parts.append(summed_by(users, columns))
+    def add(
+        self, users_R: np.ndarray, logged: dict[str, np.ndarray], served: dict[str, np.ndarray]
+    ) -> None:
+        """Adds some requests, given their users and each ranker's [R, N] metrics."""
+        self.request_count += len(users_R)
+        self._ranker_names = list(logged)
+        table = np.column_stack([np.ones(len(users_R)), *logged.values(), *served.values()])
+        users_U, sums = sum_by_key(users_R, table)
+        self._users_by_chunk.append(users_U)
+        self._sums_by_chunk.append(sums)
 
     def entry(self, reads_positions: bool) -> dict:
-        """The model's means and intervals, and under `baselines` those of its rivals."""
-        users, sums = summed_by(*map(np.concatenate, zip(*self._parts, strict=True)))
-        counts = sums[:, :1]
-        logged, served = (
-            dict(zip(self._rankers, np.hsplit(half, len(self._rankers)), strict=True))
-            for half in np.hsplit(sums[:, 1:], 2)
+        """Returns the model's means and intervals, and under "baselines" those of its rivals.
+
+        If the model `reads_positions`, the figures of its served scores are given too.
+        """
+        users_U, sums = sum_by_key(
+            np.concatenate(self._users_by_chunk), np.concatenate(self._sums_by_chunk)
         )
+        request_counts_U1 = sums[:, :1]
+        logged_sums, served_sums = np.hsplit(sums[:, 1:], 2)
+        logged = self._by_ranker(logged_sums)
+        served = self._by_ranker(served_sums)
 
         def intervals(sums_UN: np.ndarray) -> dict:
-            means = sums_UN.sum(0) / self.count
-            influences = (sums_UN - counts * means) / self.count
+            # A user's influence on a mean is (their sum − their requests · the mean) / requests.
+            means_N = sums_UN.sum(0) / self.request_count
+            influence_NU = ((sums_UN - request_counts_U1 * means_N) / self.request_count).T
             return {
-                name: interval_by_user(Estimate(means[n, None], users, influences.T[n, None]))
+                name: interval_by_user(Estimate(means_N[n, None], users_U, influence_NU[n, None]))
                 for n, name in enumerate(NAMES)
             }
 
-        def described(sums_UN: np.ndarray) -> dict:
-            return _means(sums_UN.sum(0), self.count) | {"intervals": intervals(sums_UN)}
+        def means_and_intervals(sums_UN: np.ndarray) -> dict:
+            return _means(sums_UN.sum(0), self.request_count) | {"intervals": intervals(sums_UN)}
 
-        entry: dict = described(logged[_MODEL]) | {"baselines": {}}
+        entry = means_and_intervals(logged[_MODEL])
+        entry["baselines"] = {}
         if reads_positions:
-            entry["served"] = described(served[_MODEL])
-        for name in self._rankers[1:]:
-            gains = {"model_gain": intervals(logged[_MODEL] - logged[name])}
+            entry["served"] = means_and_intervals(served[_MODEL])
+        for name in self._ranker_names:
+            if name == _MODEL:
+                continue
+            rival_entry = means_and_intervals(logged[name])
+            rival_entry["model_gain"] = intervals(logged[_MODEL] - logged[name])
             if reads_positions:
-                gains["served_gain"] = intervals(served[_MODEL] - served[name])
-            entry["baselines"][name] = described(logged[name]) | gains
+                rival_entry["served_gain"] = intervals(served[_MODEL] - served[name])
+            entry["baselines"][name] = rival_entry
         return entry
+
+    def _by_ranker(self, sums: np.ndarray) -> dict[str, np.ndarray]:
+        """Cuts [U, rankers × N] sums into each ranker's [U, N]."""
+        parts = np.hsplit(sums, len(self._ranker_names))
+        return dict(zip(self._ranker_names, parts, strict=True))
 
 
 class _Lifts:
-    """Each ranker's click lift, and the model's less each rival's."""
+    """This adds up each ranker's click lift, and the model's lift minus each ranker's."""
 
     def __init__(self, attention: Attention, histories: Histories) -> None:
-        self._logged = partial(LoggedRequests, attention, histories)
-        self._own: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
-        self._gains: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
+        self._attention = attention
+        self._histories = histories
+        self._lifts: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
+        self._model_gains: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
 
     def add(
         self, rows: np.ndarray, requests: np.ndarray, labels: np.ndarray, rankers: dict[str, Scores]
     ) -> None:
-        logged = self._logged(rows, requests, labels)
-        changes = {name: logged.reordered(own.served) for name, own in rankers.items()}
-        for name, change in changes.items():
-            self._own[name].add(logged, change)
-            self._gains[name].add(logged, changes[_MODEL].less(change))
+        """Adds a chunk of requests, in the order that each ranker would serve them."""
+        logged = LoggedRequests(self._attention, self._histories, rows, requests, labels)
+        reorderings = {name: logged.reordered(scores.served) for name, scores in rankers.items()}
+        for name, reordering in reorderings.items():
+            self._lifts[name].add(logged, reordering)
+            self._model_gains[name].add(logged, reorderings[_MODEL].minus(reordering))
 
-    def add_to(self, entry: dict) -> None:
-        """Completes the entry that `_UserSums` gave."""
-        for name, figures in ({_MODEL: entry} | entry["baselines"]).items():
-            lift = self._own[name].estimate()
-            gain = self._gains[name].estimate()
-            if lift and gain:
-                figures[CLICK_LIFT] = lift.mean
-                figures["intervals"][CLICK_LIFT] = lift.interval
-                if name != _MODEL:
-                    figures["model_gain"][CLICK_LIFT] = gain.interval
+    def write_into(self, entry: dict) -> None:
+        """Adds the lifts and their intervals to the entry that `_UserSums` gave."""
+        entries = {_MODEL: entry} | entry["baselines"]
+        for name, ranker_entry in entries.items():
+            lift = self._lifts[name].estimate()
+            model_gain = self._model_gains[name].estimate()
+            if lift is None or model_gain is None:
+                continue
+            ranker_entry[CLICK_LIFT] = lift.mean
+            ranker_entry["intervals"][CLICK_LIFT] = lift.interval
+            if name != _MODEL:
+                ranker_entry["model_gain"][CLICK_LIFT] = model_gain.interval

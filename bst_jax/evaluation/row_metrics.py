@@ -1,4 +1,9 @@
-"""Metrics of scored rows, and their derivatives by each row's weight, which give variances."""
+"""This module computes the metrics of scored rows, and each row's influence on them.
+
+A row's influence is the derivative of a metric with respect to that row's weight. To first order,
+it is how far the metric would fall without the row. `statistics.py` sums the influences by user to
+get a metric's variance.
+"""
 
 import math
 
@@ -8,107 +13,165 @@ from scipy.special import expit
 from bst_jax.core.chunks import map_in_chunks, row_chunks, scratch_array
 from bst_jax.data.store.indexes import changes
 
+Influence = tuple[float, np.ndarray]  # a metric's value, and each row's influence on it
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    """Returns sigmoid(logits), in float64 so that large logits stay distinct."""
+    return expit(logits.astype(np.float64))
+
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive outscores a negative, ties counting half. NaN with one class.
+    """Returns the chance that a random positive outscores a random negative.
 
-    Rows with the label −1 have none, and are left out.
+        AUC = (pairs that the positive wins + ½ · tied pairs) / (positives · negatives)
+
+    It is NaN if there is only one class. Rows with the label −1 have none, and are left out.
     """
-    negatives, positives = (_sorted_where(labels, label, scores) for label in (0, 1))
-    twice_wins = sum(
-        int(negatives.searchsorted(positives[part], side).sum())
-        for part in row_chunks(len(positives))
-        for side in ("left", "right")
-    )
-    return twice_wins / (2 * len(positives) * len(negatives) or math.nan)
+    negatives = _sorted_scores(labels, scores, label=0)
+    positives = _sorted_scores(labels, scores, label=1)
+    pair_count = len(positives) * len(negatives)
+    if not pair_count:
+        return math.nan
+    # The two searches both count a lower negative, and only the second counts a tied one.
+    twice_wins = 0
+    for chunk in row_chunks(len(positives)):
+        twice_wins += int(negatives.searchsorted(positives[chunk], "left").sum())
+        twice_wins += int(negatives.searchsorted(positives[chunk], "right").sum())
+    return twice_wins / (2 * pair_count)
 
 
-def _sorted_where(labels: np.ndarray, label: int, scores: np.ndarray) -> np.ndarray:
-    parts, done = list(row_chunks(len(labels))), 0
-    chosen = scratch_array((sum(int((labels[p] == label).sum()) for p in parts),), scores.dtype)
-    for part in parts:
-        own = scores[part][labels[part] == label]
-        chosen[done : (done := done + len(own))] = own
-    chosen.sort()
-    return chosen
+def _sorted_scores(labels: np.ndarray, scores: np.ndarray, label: int) -> np.ndarray:
+    """Returns the scores of the rows with this label, in ascending order and in bounded memory."""
+    count = sum(int((labels[chunk] == label).sum()) for chunk in row_chunks(len(labels)))
+    selected = scratch_array((count,), scores.dtype)
+    start = 0
+    for chunk in row_chunks(len(labels)):
+        chunk_scores = scores[chunk][labels[chunk] == label]
+        selected[start : start + len(chunk_scores)] = chunk_scores
+        start += len(chunk_scores)
+    selected.sort()
+    return selected
 
 
 def group_aucs(
     labels: np.ndarray, scores: np.ndarray, groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The AUC (NaN with one class) and the number of rows of each group, in sorted order."""
+    """Returns each group's AUC and its number of rows, for the groups in ascending order.
+
+    It uses the Mann-Whitney formula. A group's rows are ranked from 1 by ascending score, and tied
+    rows share their mean rank. With P positives and N negatives,
+
+        AUC = (Σ the positives' ranks − P (P + 1) / 2) / (P · N).
+
+    A group with only one class gets NaN.
+    """
     order = np.lexsort((scores, groups))
-    labels, scores, groups = labels[order], scores[order], groups[order]
-    new_group = changes(groups)
-    ties = np.flatnonzero(new_group | changes(scores))
-    starts = np.flatnonzero(new_group)
-    rows, tied = np.diff(starts, append=len(labels)), np.diff(ties, append=len(labels))
-    ranks = np.repeat(ties + (tied + 1) / 2, tied) - np.repeat(starts, rows)
-    positives = np.add.reduceat(labels, starts, dtype=np.float64)
-    wins = np.add.reduceat(ranks * labels, starts) - positives * (positives + 1) / 2
-    pairs = positives * (rows - positives)
-    return np.divide(wins, pairs, out=np.full(len(rows), np.nan), where=pairs > 0), rows
+    labels = labels[order]
+    starts_group = changes(groups[order])
+    group_starts = np.flatnonzero(starts_group)
+    group_sizes = np.diff(group_starts, append=len(labels))
+    tie_starts = np.flatnonzero(starts_group | changes(scores[order]))
+    tie_sizes = np.diff(tie_starts, append=len(labels))
 
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    return expit(logits.astype(np.float64))
+    overall_ranks = np.repeat(tie_starts + (tie_sizes + 1) / 2, tie_sizes)
+    ranks = overall_ranks - np.repeat(group_starts, group_sizes)
+    positives = np.add.reduceat(labels, group_starts, dtype=np.float64)
+    wins = np.add.reduceat(ranks * labels, group_starts) - positives * (positives + 1) / 2
+    pairs = positives * (group_sizes - positives)
+    aucs = np.divide(wins, pairs, out=np.full(len(group_sizes), np.nan), where=pairs > 0)
+    return aucs, group_sizes
 
 
 def weighted_calibration(
     labels: np.ndarray, logits: np.ndarray, weights: np.ndarray, shift: float = 0.0
 ) -> float | None:
-    """Σ weight · score / Σ weight · label, over the rows that have a label."""
-    scores = positives = 0.0
-    for part in row_chunks(len(labels)):
-        known = weights[part].astype(np.float64) * (labels[part] >= 0)
-        scores += float(known @ probabilities(logits[part] + shift))
-        positives += float(known @ labels[part])
-    return scores / positives if positives else None
+    """Returns Σ weight · sigmoid(logit + shift) / Σ weight · label, over the rows with a label.
+
+    It is None if no positive has any weight.
+    """
+    score_sum = 0.0
+    label_sum = 0.0
+    for chunk in row_chunks(len(labels)):
+        chunk_weights = np.where(labels[chunk] >= 0, weights[chunk].astype(np.float64), 0.0)
+        score_sum += float(chunk_weights @ probabilities(logits[chunk] + shift))
+        label_sum += float(chunk_weights @ labels[chunk])
+    return score_sum / label_sum if label_sum else None
 
 
-def all_metrics(labels: np.ndarray, logits: np.ndarray) -> dict:
-    """Pooled over a split's rows. Those with the label −1 have none, and are left out."""
-    rows = positives = 0
-    losses = scores = 0.0
-    for part in row_chunks(len(labels)):
-        own, of_own = (x[part][labels[part] >= 0] for x in (labels, logits))
-        rows, positives = rows + len(own), positives + int(own.sum())
-        losses += float(np.logaddexp(0, np.where(own, -of_own, of_own), dtype=np.float64).sum())
-        scores += float(probabilities(of_own).sum())
-    if positives in (0, rows):
-        return dict.fromkeys(("auc", "logloss", "calibration")) | {"rows": rows}
+def all_metrics(labels: np.ndarray, logits: np.ndarray, scores: np.ndarray | None = None) -> dict:
+    """Returns the AUC, the log loss and the calibration of all rows together, and their number.
+
+        log loss    = the mean of −log(the probability that is given to the row's label)
+        calibration = Σ probability / Σ label, which is 1 if the scores are right on average
+
+    The three are None if there is only one class.
+
+    Args:
+        labels: Each row's label. A row with −1 has none, and is left out.
+        logits: Each row's logit.
+        scores: `probabilities(logits)`, if the caller has them already.
+    """
+    if scores is None:
+        scores = map_in_chunks(probabilities, logits)
+    row_count = 0
+    positive_count = 0
+    loss_sum = 0.0
+    score_sum = 0.0
+    for chunk in row_chunks(len(labels)):
+        has_label = labels[chunk] >= 0
+        chunk_labels = labels[chunk][has_label]
+        chunk_logits = logits[chunk][has_label]
+        row_count += len(chunk_labels)
+        positive_count += int(chunk_labels.sum())
+        # −log sigmoid(x) = log(1 + exp(−x)), where x is the logit of the row's label.
+        negated_logits = np.where(chunk_labels, -chunk_logits, chunk_logits)
+        loss_sum += float(np.logaddexp(0, negated_logits, dtype=np.float64).sum())
+        score_sum += float(scores[chunk][has_label].sum())
+    if positive_count in (0, row_count):
+        return {"auc": None, "logloss": None, "calibration": None, "rows": row_count}
     return {
-        "auc": auc(labels, map_in_chunks(probabilities, logits)),
-        "logloss": losses / rows,
-        "calibration": scores / positives,
-        "rows": rows,
+        "auc": auc(labels, scores),
+        "logloss": loss_sum / row_count,
+        "calibration": score_sum / positive_count,
+        "rows": row_count,
     }
 
 
-Influence = tuple[float, np.ndarray]
-
-
 def mean_influence(values: np.ndarray) -> Influence:
-    return float(values.mean()), (values - values.mean()) / len(values)
+    """Returns the mean of n values, and each one's influence on it: (value − mean) / n."""
+    mean = values.mean()
+    return float(mean), (values - mean) / len(values)
 
 
 def logloss_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
+    """Returns the log loss of these probabilities, and each row's influence on it."""
     likelihoods = np.where(labels == 1, scores, 1 - scores)
-    return mean_influence(-np.log(np.maximum(likelihoods, np.finfo(float).epsneg)))
+    losses = -np.log(np.maximum(likelihoods, np.finfo(float).epsneg))
+    return mean_influence(losses)
 
 
 def auc_influence(labels: np.ndarray, scores: np.ndarray) -> Influence:
-    """These are DeLong's components."""
-    positive = labels == 1
-    wins = _share_below(scores[~positive], scores[positive])
-    losses = 1 - _share_below(scores[positive], scores[~positive])
-    value, influence = auc(labels, scores), np.empty(len(labels))
-    influence[positive] = (wins - value) / len(wins)
-    influence[~positive] = (losses - value) / len(losses)
+    """Returns the AUC, and each row's influence on it. These are DeLong's components.
+
+    A row's influence is (its AUC against all rows of the other class − the AUC) / the size of its
+    class.
+    """
+    is_positive = labels == 1
+    positives = scores[is_positive]
+    negatives = scores[~is_positive]
+    positive_aucs = _share_below(negatives, positives)
+    negative_aucs = 1 - _share_below(positives, negatives)
+    value = auc(labels, scores)
+    influence = np.empty(len(labels))
+    influence[is_positive] = (positive_aucs - value) / len(positives)
+    influence[~is_positive] = (negative_aucs - value) / len(negatives)
     return value, influence
 
 
 def _share_below(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """For each score, the share of `others` that lie below it. Ties count half."""
+    """Returns, for each score, the share of `others` that lie below it. Ties count half."""
     others = np.sort(others)
-    return (others.searchsorted(scores) + others.searchsorted(scores, "right")) / 2 / len(others)
+    below = others.searchsorted(scores, "left")
+    not_above = others.searchsorted(scores, "right")
+    return (below + not_above) / 2 / len(others)

@@ -1,4 +1,13 @@
-"""Scoring a split, beside the references that put its metrics in context."""
+"""This module evaluates a model's logits on one split, and makes the table of its predictions.
+
+Beside the model it measures references, which are simple scores that put its AUC in context:
+
+    item_rate          the item's click rate in training
+    item_and_position  that rate without the effect of positions, times the row's position's effect
+    best_possible      the true chance of a click, if the log is simulated
+
+An outcome is one of a log's labels, such as a click or a purchase. The first is the main one.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +24,7 @@ from bst_jax.data.reading.times import in_own_unit
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.position_bias import PositionBias
 from bst_jax.evaluation.attention import Attention
-from bst_jax.evaluation.metrics import own_row_metric
+from bst_jax.evaluation.metrics import custom_row_metric, is_custom_row_metric
 from bst_jax.evaluation.requests import Requests, Scores
 from bst_jax.evaluation.row_metrics import (
     all_metrics,
@@ -27,46 +36,57 @@ from bst_jax.evaluation.row_metrics import (
 from bst_jax.evaluation.statistics import Estimate, interval_by_user
 
 PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
-DRAWN_ROWS = 1_000_000
-ITEM_RATE, ITEM_AND_POSITION = "item_rate", "item_and_position"
+DRAWN_ROWS = 1_000_000  # Plots and the intervals of the AUC use a sample of at most this many rows.
+ITEM_RATE = "item_rate"
+ITEM_AND_POSITION = "item_and_position"
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An `Evaluation` holds a split's metrics, and the arrays that have a row for each example."""
+
     examples: Examples
-    labels: dict[str, np.ndarray]  # by outcome, the main one first; −1 where missing
-    scores: np.ndarray  # a column for each outcome
+    labels: dict[str, np.ndarray]  # by outcome, the main one first; −1 where a label is missing
+    scores: np.ndarray  # the model's probabilities, with a column for each outcome
     main_logits: Scores
-    references: dict[str, np.ndarray]  # other scores of the main outcome
+    references: dict[str, np.ndarray]  # each reference's scores of the main outcome
     history_lengths: np.ndarray
-    metrics: dict
+    metrics: dict  # the split's entry in metrics.json
+
+    @property
+    def main_labels(self) -> np.ndarray:
+        """The labels of the main outcome."""
+        return next(iter(self.labels.values()))
 
     def drawn_rows(self) -> np.ndarray:
-        """The rows that have the main label, or up to DRAWN_ROWS of them."""
-        labels = next(iter(self.labels.values()))
-        rows = np.sort(shuffled(np.arange(min(len(labels), DRAWN_ROWS)), len(labels), "drawn"))
-        return rows[labels[rows] >= 0]
+        """Draws up to DRAWN_ROWS examples, and returns the numbers of those with a main label."""
+        count = len(self.main_labels)
+        drawn = np.sort(shuffled(np.arange(min(count, DRAWN_ROWS)), count, "drawn"))
+        return drawn[self.main_labels[drawn] >= 0]
 
     def main_outcome(self) -> dict:
-        """What a report draws."""
-        rows = self.drawn_rows()
-        scores = {"model": self.scores[:, 0]} | self.references
+        """Returns what a report plots: the drawn rows' main labels, scores and history lengths."""
+        drawn = self.drawn_rows()
+        scores_by_name = {"model": self.scores[:, 0]} | self.references
         return {
-            "labels": next(iter(self.labels.values()))[rows],
-            "scores": {name: own[rows] for name, own in scores.items()},
-            "history_lengths": self.history_lengths[rows],
+            "labels": self.main_labels[drawn],
+            "scores": {name: scores[drawn] for name, scores in scores_by_name.items()},
+            "history_lengths": self.history_lengths[drawn],
         }
 
     def auc_gain_over(self, rival: np.ndarray, store: EventStore) -> list[float] | None:
-        """The interval, by user, of the pooled AUC less that of other scores of the same rows."""
-        rows = self.drawn_rows()
-        labels = next(iter(self.labels.values()))[rows]
+        """Returns the interval of the model's AUC minus that of a rival's scores of the same rows.
+
+        It is paired, and treats each user's rows as one cluster. It is None with only one class.
+        """
+        drawn = self.drawn_rows()
+        labels = self.main_labels[drawn]
         if labels.min() == labels.max():
             return None
-        own, own_influence = auc_influence(labels, self.scores[rows, 0])
-        theirs, their_influence = auc_influence(labels, rival[rows])
-        users = store.users.take(self.examples.rows[rows])
-        gain = own - theirs, own_influence - their_influence
+        model_auc, model_influence = auc_influence(labels, self.scores[drawn, 0])
+        rival_auc, rival_influence = auc_influence(labels, rival[drawn])
+        gain = (model_auc - rival_auc, model_influence - rival_influence)
+        users = store.users.take(self.examples.rows[drawn])
         return interval_by_user(Estimate.of([gain], users))
 
 
@@ -78,27 +98,39 @@ def evaluate(
     at_top: np.ndarray | None = None,
     attention: Attention | None = None,
 ) -> Evaluation:
-    """`logits` are those of all the split's examples, with a column for each label.
+    """Returns the full evaluation of a model on a split.
 
-    A model that reads positions also gives its logits for the same rows `at_top`.
+    Args:
+        split: The validation or the test split.
+        logits: The logits of all the split's examples, with a column for each outcome.
+        histories: The log's histories.
+        select_by: The metric that picks checkpoints. If it is a custom row metric, it is added.
+        at_top: For a model that reads display positions, its logits with every row shown first.
+        attention: The log's attention by position, if it has positions.
     """
-    store, examples = split.store, split.all()
-    references = _references(store, examples, attention)
-    labels, users = split.outcomes(examples), store.column("user", examples.rows)
-    each = {o: all_metrics(own, logits[:, n]) for n, (o, own) in enumerate(labels.items())}
-    if store.schema.weighted:
-        weights = store.column("weight", examples.rows)
-        for n, (outcome, own) in enumerate(labels.items()):
-            each[outcome]["weighted_calibration"] = weighted_calibration(own, logits[:, n], weights)
-    main = next(iter(labels))
-    logged = logits[:, 0]
-    main_logits = Scores(logged, logged if at_top is None else at_top[:, 0])
-    metrics = each[main] | {f"{key}_auc": auc(labels[main], x) for key, x in references.items()}
-    metrics |= own_row_metric(select_by, labels[main], logged, users)
-    metrics |= {"outcomes": each} if store.outcomes else {}
+    store = split.store
+    examples = split.all()
+    labels = split.outcomes(examples)
+    scores = map_in_chunks(probabilities, logits)
+    by_outcome = _metrics_by_outcome(store, examples, labels, logits, scores)
+
+    main_outcome = next(iter(labels))
+    main_labels = labels[main_outcome]
+    logged_logits = logits[:, 0]
+    main_logits = Scores(logged_logits, logged_logits if at_top is None else at_top[:, 0])
+    references = _reference_scores(store, examples, attention)
+
+    metrics = dict(by_outcome[main_outcome])
+    for name, reference in references.items():
+        metrics[f"{name}_auc"] = auc(main_labels, reference)
+    if is_custom_row_metric(select_by):
+        users = map_in_chunks(store.users.take, examples.rows)
+        metrics[select_by] = custom_row_metric(select_by, main_labels, logged_logits, users)
+    if store.outcomes:
+        metrics["outcomes"] = by_outcome
     lengths = map_in_chunks(histories.lengths_of, examples.rows)
     metrics |= Requests(split).measure(main_logits, histories, attention, lengths)
-    scores = map_in_chunks(probabilities, logits)
+
     evaluation = Evaluation(examples, labels, scores, main_logits, references, lengths, metrics)
     metrics["auc_gain"] = {
         name: evaluation.auc_gain_over(references[name], store)
@@ -108,65 +140,107 @@ def evaluate(
     return evaluation
 
 
-def _references(
+def _metrics_by_outcome(
+    store: EventStore,
+    examples: Examples,
+    labels: dict[str, np.ndarray],
+    logits: np.ndarray,
+    scores: np.ndarray,
+) -> dict[str, dict]:
+    """Returns each outcome's `all_metrics`, and in a log with weights its weighted calibration."""
+    weights = None
+    if store.schema.weighted and store.weights is not None:
+        weights = map_in_chunks(store.weights.take, examples.rows)
+    by_outcome = {}
+    for column, (outcome, outcome_labels) in enumerate(labels.items()):
+        metrics = all_metrics(outcome_labels, logits[:, column], scores[:, column])
+        if weights is not None:
+            calibration = weighted_calibration(outcome_labels, logits[:, column], weights)
+            metrics["weighted_calibration"] = calibration
+        by_outcome[outcome] = metrics
+    return by_outcome
+
+
+def _reference_scores(
     store: EventStore, examples: Examples, attention: Attention | None
 ) -> dict[str, np.ndarray]:
-    """Simple scores of the examples, and their true probabilities if the log is simulated."""
-
-    def of_items(rates: np.ndarray) -> np.ndarray:
-        return map_in_chunks(lambda rows: rates[store.items[rows]], examples.item_rows)
-
-    references = {ITEM_RATE: of_items(item_click_rates(store))}
-    if attention:  # A model that is told the position needs a rival that is told it too.
+    """Returns the examples' scores by each reference that this log allows."""
+    rates = item_click_rates(store)
+    references = {
+        ITEM_RATE: map_in_chunks(lambda rows: rates[store.items[rows]], examples.item_rows)
+    }
+    positions = store.display_positions
+    if attention and positions is not None:
+        # A model that is given the position needs a rival that is given it too.
         bias = attention.new.bias
-        appeals = item_click_rates(store, bias)
+        unbiased_rates = item_click_rates(store, bias)
         references[ITEM_AND_POSITION] = map_in_chunks(
-            lambda rows: appeals[store.items[rows]] * bias.at(store["shown"][rows]), examples.rows
+            lambda rows: unbiased_rates[store.items[rows]] * bias.at(positions[rows]), examples.rows
         )
-    if store.schema.has_truth:
-        references["best_possible"] = store.column("truth", examples.rows)
+    if store.schema.has_truth and store.true_probabilities is not None:
+        references["best_possible"] = map_in_chunks(store.true_probabilities.take, examples.rows)
     return references
 
 
 def item_click_rates(store: EventStore, bias: PositionBias | None = None) -> np.ndarray:
-    """Each item's smoothed rate in training. Without labels, this ranks by popularity.
+    """Returns each item's smoothed click rate in the training split.
 
-    With a `bias`, a row counts as much as the attention at its position.
+        rate = (clicks + PRIOR_ROWS · the overall rate) / (impressions + PRIOR_ROWS)
+
+    With a `bias`, an impression counts only as much as the attention at its display position. In a
+    log without labels, every event is a click and the overall rate is taken as 0. The rate then
+    orders the items by popularity.
     """
-    training, (shown, clicks) = store.train_rows, np.zeros((2, len(store.item_codes)))
-    for part in row_chunks(len(training)):
-        rows = store.with_main_label(training[part])
+    impressions = np.zeros(store.item_count)
+    clicks = np.zeros(store.item_count)
+    for chunk in row_chunks(len(store.train_rows)):
+        rows = store.with_main_label(store.train_rows[chunk])
         items = store.items.take(rows)
-        np.add.at(shown, items, bias.at(store["shown"].take(rows)) if bias else 1.0)
+        if bias and store.display_positions is not None:
+            np.add.at(impressions, items, bias.at(store.display_positions.take(rows)))
+        else:
+            np.add.at(impressions, items, 1.0)
         np.add.at(clicks, items[store.labels.take(rows) == 1], 1.0)
-    overall = clicks.sum() / shown.sum() if store.labelled else 0.0
-    return (clicks + PRIOR_ROWS * overall) / (shown + PRIOR_ROWS)
+    overall_rate = clicks.sum() / impressions.sum() if store.labelled else 0.0
+    return (clicks + PRIOR_ROWS * overall_rate) / (impressions + PRIOR_ROWS)
 
 
 def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.Table]:
-    """A stretch of the rows at a time."""
-    (all_rows, item_rows, _), time_format = evaluation.examples, store.schema.time_format
+    """Yields the split's table of predictions, a chunk of rows at a time.
 
-    def times_of(part: slice) -> pa.Array:
-        return in_own_unit(store.times.take(all_rows[part]), time_format)
+    Each row has the log's ids and timestamp, the labels and the scores.
+    """
+    examples = evaluation.examples
 
-    parts = list(row_chunks(len(all_rows)))
-    has_fractions = any(times_of(part).type == pa.float64() for part in parts)
-    for part in parts:
-        rows, times = all_rows[part], times_of(part)
-        labels = [pa.array(own[part], mask=own[part] < 0) for own in evaluation.labels.values()]
+    def timestamps(chunk: slice) -> pa.Array:
+        return in_own_unit(store.times.take(examples.rows[chunk]), store.schema.time_format)
+
+    # All chunks must have one schema. So if any timestamp has a fraction, all become floats.
+    chunks = list(row_chunks(len(examples.rows)))
+    has_fractions = any(timestamps(chunk).type == pa.float64() for chunk in chunks)
+    for chunk in chunks:
+        rows = examples.rows[chunk]
+        times = timestamps(chunk)
+        labels = [pa.array(x[chunk], mask=x[chunk] < 0) for x in evaluation.labels.values()]
         columns = {
             "user_id": store.own_ids("user", rows),
-            "item_id": store.own_ids("item", item_rows[part]),
+            "item_id": store.own_ids("item", examples.item_rows[chunk]),
             "timestamp": times.cast(pa.float64()) if has_fractions else times,
             "label": labels[0],
         }
         if store.schema.has_requests:
             columns["request_id"] = store.request_ids(rows)
-        columns |= {f"label_{o}": own for o, own in zip(store.outcomes, labels, strict=False)}
-        yield pa.table(columns | score_columns(store.outcomes, evaluation.scores[part]))
+        for index, outcome in enumerate(store.outcomes):
+            columns[f"label_{outcome}"] = labels[index]
+        yield pa.table(columns | score_columns(store.outcomes, evaluation.scores[chunk]))
 
 
 def score_columns(outcomes: Sequence[str], scores: np.ndarray) -> dict[str, np.ndarray]:
-    """`score` for the main outcome and, if there are several, `score_NAME` for each."""
-    return {"score": scores[:, 0]} | {f"score_{o}": scores[:, n] for n, o in enumerate(outcomes)}
+    """Returns the column `score` for the main outcome, and `score_NAME` for each of `outcomes`.
+
+    `outcomes` is empty for a log with one label.
+    """
+    columns = {"score": scores[:, 0]}
+    for index, outcome in enumerate(outcomes):
+        columns[f"score_{outcome}"] = scores[:, index]
+    return columns

@@ -1,4 +1,8 @@
-"""Each user's best items, by any ranker."""
+"""This module finds each user's best items in the catalogue, by any ranker.
+
+The catalogue is the items that may be recommended. An item's column is its index in the catalogue,
+and so in a [users, items] array of scores. Both measuring and serving rank through this module.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -14,148 +18,193 @@ from bst_jax.data.derived.interface import Located
 from bst_jax.data.derived.repeats import Repeats
 
 MOMENT = 10**6  # Items are ranked for this many microseconds after a user's latest event.
-_MOST_SCORES = 2**26  # that are held at once
-_GROUP = 128
+_MAX_SCORES_PER_CHUNK = 2**26
+_COLUMNS_PER_GROUP = 128  # See `highest`.
 
 
 class SeenItems(NamedTuple):
-    """The distinct items of the catalogue that some users have had, as pairs."""
+    """These are the distinct catalogue items in some users' histories, as (user, item) pairs."""
 
-    owners: np.ndarray  # places in the batch of users
-    columns: np.ndarray  # places in the catalogue
-    pairs: tuple[np.ndarray, np.ndarray, np.ndarray]  # what the methods of `Repeats` take
+    owners: np.ndarray  # the index of the pair's user in the `UserBatch`, in ascending order
+    columns: np.ndarray  # the index of its item in the catalogue
+    # The same pairs as the methods of `Repeats` take them: the store's users, items and stops.
+    pairs: tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class UserBatch:
-    """The users to rank for, with their pasts in the store of `histories`."""
+    """A `UserBatch` holds the users to rank for. Their events are in the store of `histories`."""
 
     histories: EventHistories
-    columns: np.ndarray  # the place in the catalogue of each of that store's items, or −1
-    users: np.ndarray  # −1 for a user without events
-    stops: np.ndarray
-    times: np.ndarray
-    codes: dict[str, np.ndarray]  # of the users' own fields
-    everyone: Located  # the catalogue's items, in the log of all users' events
+    columns: np.ndarray  # the column of each of that store's items, or −1 if it has none
+    users: np.ndarray  # each user's number in that store, or −1 for a user without events
+    stops: np.ndarray  # for each user, the first row that their history does not include
+    times: np.ndarray  # for each user, the time at which the items would be shown
+    codes: dict[str, np.ndarray]  # the codes of the fields that describe the users
+    everyone: Located  # the catalogue's items, in the log that holds all users' events
 
     def __len__(self) -> int:
         return len(self.users)
 
-    def __getitem__(self, part: slice | np.ndarray) -> "UserBatch":
-        own = {name: getattr(self, name)[part] for name in ("users", "stops", "times")}
-        return replace(self, **own, codes={field: x[part] for field, x in self.codes.items()})
+    def __getitem__(self, selection: slice | np.ndarray) -> "UserBatch":
+        """Returns a batch of some of the users."""
+        return replace(
+            self,
+            users=self.users[selection],
+            stops=self.stops[selection],
+            times=self.times[selection],
+            codes={field: codes[selection] for field, codes in self.codes.items()},
+        )
 
     @cached_property
     def spans(self) -> Spans:
+        """Where each user's history lies in the store."""
         return self.histories.spans_until(self.users, self.stops)
 
     @cached_property
     def repeats(self) -> Repeats:
+        """An index of these users' events by item."""
         return Repeats(self.histories.store, self.users)
 
     @cached_property
     def seen(self) -> SeenItems:
-        owners, items = self.repeats.distinct(self.users, self.stops)
-        owners, items = (x[self.columns[items] >= 0] for x in (owners, items))
-        return SeenItems(
-            owners, self.columns[items], (self.users[owners], items, self.stops[owners])
-        )
+        """The catalogue items that each user has had."""
+        user_indices, items = self.repeats.distinct(self.users, self.stops)
+        in_catalogue = self.columns[items] >= 0
+        user_indices = user_indices[in_catalogue]
+        items = items[in_catalogue]
+        pairs = (self.users[user_indices], items, self.stops[user_indices])
+        return SeenItems(user_indices, self.columns[items], pairs)
 
     @cached_property
     def latest(self) -> Latest:
+        """Each user's latest positive events."""
         return latest_of(self.histories.store, self.users, self.stops, self.histories.in_file_order)
 
     def with_pending(self) -> "UserBatch":
-        """The same users with all their events, also those whose label is not yet known."""
-        return replace(self, stops=self.histories.pasts["all_offsets"].take(self.users + 1))
+        """Returns the same users with all their events, also those whose label is not yet known."""
+        return replace(self, stops=self.histories.pasts.user_offsets.take(self.users + 1))
 
     def barred(self, exclude_seen: bool) -> tuple[np.ndarray, np.ndarray]:
-        none = np.zeros(0, np.int64)
-        return (self.seen.owners, self.seen.columns) if exclude_seen else (none, none)
+        """Returns the (user index, column) pairs that may not be listed: the seen ones, or none."""
+        if exclude_seen:
+            return self.seen.owners, self.seen.columns
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
 
 
 class Top(NamedTuple):
-    """[users, k], best first. Where too few items are left, the column is −1."""
+    """`Top` holds each user's best k items as two [users, k] arrays, the best item first."""
 
-    columns: np.ndarray
+    columns: np.ndarray  # −1 where too few items are left
     scores: np.ndarray
 
 
-# Pairs of a place in a batch of users and a column, or a mask of users by columns.
+# `Barred` indexes the entries of a [users, items] array that may not be listed. It is a pair of
+# arrays (user indices, columns), or a boolean mask.
 Barred = tuple[np.ndarray, np.ndarray] | np.ndarray
 
 
 class Ranker(Protocol):
-    items: int  # in its catalogue
-    users_at_once: int
+    """A `Ranker` is anything that can list each user's best items."""
 
-    def top(self, users: UserBatch, k: int, barred: Barred) -> Top: ...
+    items: int  # the number of items in its catalogue
+    users_at_once: int  # the largest number of users for one call of `top`
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
+        """Returns each user's best k items, without the barred ones."""
 
 
 class DenseRanker(ABC):
-    """It scores every item for every user."""
+    """A `DenseRanker` is a `Ranker` that scores every item for every user."""
 
     items: int
     users_at_once: int
 
     @abstractmethod
     def scores(self, users: UserBatch) -> np.ndarray:
-        """A new array of [users, items] floats."""
+        """Returns a new [users, items] array of floats, which the caller may overwrite."""
 
     def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
+        """Returns each user's best k items, without the barred ones."""
         scores = self.scores(users)
         scores[barred] = -np.inf
         return highest(scores, k)
 
 
-def user_chunks(count: int, most: int, items: int) -> list[slice]:
-    """Splits `count` users into chunks of at most `most`, or fewer if the catalogue is large."""
-    size = min(most, max(_MOST_SCORES // items, 1))
-    return list(row_chunks(count, size))
+def user_chunks(user_count: int, max_users: int, item_count: int) -> list[slice]:
+    """Splits the users into chunks of `max_users`, or smaller ones if the catalogue is large."""
+    users_that_fit = max(_MAX_SCORES_PER_CHUNK // item_count, 1)
+    return list(row_chunks(user_count, min(max_users, users_that_fit)))
 
 
 def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> np.ndarray:
-    parts = (
-        users[stretch] for stretch in user_chunks(len(users), ranker.users_at_once, ranker.items)
-    )
-    return np.concatenate(
-        [ranker.top(part, k, part.barred(exclude_seen)).columns for part in parts]
-    )
+    """Returns the columns of the best k items of any number of users, as [users, k]."""
+    lists = []
+    for chunk in user_chunks(len(users), ranker.users_at_once, ranker.items):
+        batch = users[chunk]
+        lists.append(ranker.top(batch, k, batch.barred(exclude_seen)).columns)
+    return np.concatenate(lists)
+
+
+def top_columns_with_and_without_seen(
+    ranker: Ranker, users: UserBatch, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `top_columns` with the seen items, and without them. A `DenseRanker` scores once."""
+    if not isinstance(ranker, DenseRanker):
+        # It may pick its candidates among the items that are allowed, so it has to rank twice.
+        return top_columns(ranker, users, k, False), top_columns(ranker, users, k, True)
+    with_seen = []
+    without_seen = []
+    for chunk in user_chunks(len(users), ranker.users_at_once, ranker.items):
+        batch = users[chunk]
+        scores = ranker.scores(batch)
+        with_seen.append(highest(scores, k).columns)
+        scores[batch.barred(exclude_seen=True)] = -np.inf
+        without_seen.append(highest(scores, k).columns)
+    return np.concatenate(with_seen), np.concatenate(without_seen)
 
 
 def highest(scores: np.ndarray, k: int) -> Top:
-    """Of equal scores, the earlier column wins.
+    """Returns the k highest of each row of scores. Of equal scores, the earlier column wins.
 
-    The k best lie in the k groups of columns with the highest maxima, so only those are searched.
+    A score of −inf is never listed. To save time in a large catalogue, the columns are cut into
+    groups. The k best scores lie in the k groups with the highest maxima, so only those groups are
+    searched, together with the columns that are left over at the end.
     """
-    users, items = scores.shape
-    columns, whole = np.broadcast_to(np.arange(items), scores.shape), items - items % _GROUP
-    if whole > k * _GROUP:
-        groups = _best(scores[:, :whole].reshape(users, -1, _GROUP).max(2), k)
-        inside = groups[..., None] * _GROUP + np.arange(_GROUP)
-        columns = np.hstack([inside.reshape(users, -1), columns[:, whole:]])
+    user_count, item_count = scores.shape
+    columns = np.broadcast_to(np.arange(item_count), scores.shape)
+    grouped_count = item_count - item_count % _COLUMNS_PER_GROUP
+    if grouped_count > k * _COLUMNS_PER_GROUP:
+        group_maxima = scores[:, :grouped_count].reshape(user_count, -1, _COLUMNS_PER_GROUP).max(2)
+        best_groups = _indices_of_highest(group_maxima, k)
+        group_columns = best_groups[..., None] * _COLUMNS_PER_GROUP + np.arange(_COLUMNS_PER_GROUP)
+        columns = np.hstack([group_columns.reshape(user_count, -1), columns[:, grouped_count:]])
         scores = np.take_along_axis(scores, columns, 1)
-    places = _best(scores, min(k, items))
-    places = np.take_along_axis(places, _falling(np.take_along_axis(scores, places, 1)), 1)
-    columns, scores = (np.take_along_axis(x, places, 1) for x in (columns, scores))
-    return Top(np.where(scores > -np.inf, columns, -1), scores)
+
+    indices = _indices_of_highest(scores, min(k, item_count))
+    best_first = np.argsort(-np.take_along_axis(scores, indices, 1), axis=1, kind="stable")
+    indices = np.take_along_axis(indices, best_first, 1)
+    best_columns = np.take_along_axis(columns, indices, 1)
+    best_scores = np.take_along_axis(scores, indices, 1)
+    return Top(np.where(best_scores > -np.inf, best_columns, -1), best_scores)
 
 
 def highest_among(columns: np.ndarray, scores: np.ndarray, k: int) -> Top:
-    """`highest`, where each user's scores are those of their own `columns`."""
-    best, scores = highest(scores, k)
-    return Top(np.where(best < 0, -1, np.take_along_axis(columns, best, 1)), scores)
+    """Returns the k best of each user's candidates, where `scores[u, i]` is for `columns[u, i]`."""
+    indices, best_scores = highest(scores, k)
+    best_columns = np.take_along_axis(columns, indices, 1)
+    return Top(np.where(indices < 0, -1, best_columns), best_scores)
 
 
-def _falling(scores: np.ndarray) -> np.ndarray:
-    return np.argsort(-scores, axis=1, kind="stable")
+def _indices_of_highest(scores: np.ndarray, k: int) -> np.ndarray:
+    """Returns the indices of each row's k highest scores, in ascending order of index."""
+    thresholds = np.partition(scores, -k, axis=1)[:, -k, None]
+    is_picked = scores >= thresholds
 
-
-def _best(scores: np.ndarray, k: int) -> np.ndarray:
-    """The places of each row's k highest, in ascending order of place."""
-    least = np.partition(scores, -k, axis=1)[:, -k, None]
-    picked = scores >= least
-    tied = np.flatnonzero(np.count_nonzero(picked, axis=1) > k)
-    above, equal = scores[tied] > least[tied], scores[tied] == least[tied]
-    picked[tied] = above | (equal & (equal.cumsum(1) <= k - above.sum(1, keepdims=True)))
-    return np.flatnonzero(picked).reshape(-1, k) % scores.shape[1]
+    # In a row where several scores equal the threshold, only the first few of them have room.
+    tied_rows = np.flatnonzero(np.count_nonzero(is_picked, axis=1) > k)
+    is_above = scores[tied_rows] > thresholds[tied_rows]
+    is_equal = scores[tied_rows] == thresholds[tied_rows]
+    room = k - is_above.sum(1, keepdims=True)
+    is_picked[tied_rows] = is_above | (is_equal & (is_equal.cumsum(1) <= room))
+    return np.flatnonzero(is_picked).reshape(-1, k) % scores.shape[1]

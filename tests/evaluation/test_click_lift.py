@@ -33,7 +33,7 @@ def known(attention):
 
 def logged_requests(attention, requests, positions, labels):
     """Each request has a user of its own."""
-    histories = SimpleNamespace(store={"shown": positions.astype(np.float32), "user": requests})
+    histories = SimpleNamespace(store=SimpleNamespace(display_positions=positions.astype(np.float32), users=requests))
     return LoggedRequests(attention, histories, np.arange(len(labels)), requests, labels)
 
 
@@ -50,7 +50,7 @@ def gained_clicks(attention, requests):
     numbers, positions, labels, scores = columns_of(requests)
     logged = logged_requests(known(attention), numbers, positions, labels)
     change = logged.reordered(scores)
-    return logged.clicks @ change.factors, change.slopes
+    return logged.clicks @ change.click_gains, change.attention_grad
 
 
 @given(REQUESTS)

@@ -30,7 +30,7 @@ NOISES = {
 
 @pytest.fixture(autouse=True)
 def _quicker(monkeypatch):
-    monkeypatch.setattr(statistics, "_REPEATS", 3000)
+    monkeypatch.setattr(statistics, "_SIMULATIONS", 3000)
 
 
 def experiment(rng, noise, seeds=3, other_seeds=0, comparisons=1, skew=0.0, users=100):
