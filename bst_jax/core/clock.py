@@ -11,7 +11,7 @@ _MAX_NEGATIVE_GAP = 2**27  # in seconds, which is over four years
 def seconds_apart(difference: Array) -> Array:
     """Returns the seconds between two events of a history, even if the clock wrapped between them.
 
-    `difference` is the clock of the event that comes later in the history, minus that of the earlier
+    `difference` is the clock of the event that is later in the history, minus that of the earlier
     one. It can be truly negative, because a history is ordered by when its events became known. An
     example that waited for its label may be older than the behaviour before it.
 

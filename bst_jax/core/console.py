@@ -40,7 +40,7 @@ class _DropRepeatedWarnings(logging.Filter):
 
 
 def _shorten_input_warnings() -> None:
-    """Prints an `InputWarning` without Python's file and line, since it is about the user's data."""
+    """Prints an `InputWarning` without Python's file and line, as it is about the user's data."""
     default_format = warnings.formatwarning
 
     def format_warning(message: Any, category: type[Warning], *location: Any) -> str:

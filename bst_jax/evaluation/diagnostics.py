@@ -65,7 +65,7 @@ def distance_from_even(attention_BHT: np.ndarray, mask_BL: np.ndarray) -> float:
     """Returns the total-variation distance of the target's attention from equal weights.
 
     That is ½ Σ |attention − 1 / n| over a row's n tokens, the history's and the target itself, as a
-    mean over the heads and the rows. It is 0 for a plain average, and nears 1 if one token gets all.
+    mean over the heads and the rows. It is 0 for a plain average, and nears 1 if one token has all.
     """
     mask_B1T = np.pad(mask_BL, ((0, 0), (0, 1)), constant_values=True)[:, None]
     even_B1T = mask_B1T / mask_B1T.sum(2, keepdims=True)

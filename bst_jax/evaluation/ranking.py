@@ -190,7 +190,7 @@ class RankingMeasure:
         ]
 
     def selected(self, params: Any) -> dict[str, float]:
-        """Returns the list metrics on validation if one of them picks the checkpoint, or else {}."""
+        """Returns the list metrics on validation if one of them picks the checkpoint, or {}."""
         if not self._selects_checkpoint:
             return {}
         baskets = self._baskets("valid")

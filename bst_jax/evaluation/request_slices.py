@@ -1,7 +1,7 @@
 """This module breaks a split's request metrics down by slice, such as new users or one device.
 
-A slicing is one way to divide the requests: by whether the item is new, whether the user is new, the
-history's length, or a feature's value. A request's first positive row decides its slice.
+A slicing is one way to divide the requests: by whether the item is new, whether the user is new,
+the history's length, or a feature's value. A request's first positive row decides its slice.
 """
 
 from collections.abc import Callable

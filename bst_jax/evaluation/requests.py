@@ -106,7 +106,9 @@ class Requests:
         if not entry:
             return {}
         rival_entry = entry["baselines"][_RIVAL]
-        return {key: rival_entry[key] for key in ("model_gain", "served_gain") if key in rival_entry}
+        return {
+            key: rival_entry[key] for key in ("model_gain", "served_gain") if key in rival_entry
+        }
 
     def _compare(
         self,

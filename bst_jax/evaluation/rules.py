@@ -1,7 +1,7 @@
 """This module holds the baselines that a model has to beat at ranking the catalogue.
 
 They learn from the positive events of the splits before the measured one (`KnownBaskets`). Each
-gives a [users, items] array of scores. The baselines that order a request are in `request_rules.py`.
+gives a [users, items] array of scores. Those that order a request are in `request_rules.py`.
 """
 
 import numpy as np

@@ -152,7 +152,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def over_periods(cls, periods: Sequence["Estimate"]) -> "Estimate":
-        """Returns the mean over periods of the log. A user's rows in all of them are one cluster."""
+        """Returns the mean over periods of the log. Each user's rows stay one cluster."""
         values_S: Any = np.mean([period.values_S for period in periods], axis=0)
         influences = np.hstack([period.influence_SU for period in periods]) / len(periods)
         users = np.concatenate([period.users_U for period in periods])

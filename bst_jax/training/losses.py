@@ -47,12 +47,14 @@ def batch_loss(
         outputs: The model's outputs.
         supervision: The labels and the rows' weights. If it marks requests, the softmax is added.
     """
-    terms = [
-        _pointwise_loss(
-            loss, outputs.logits[name], labels_B, supervision.weights, label_weights, name
-        )
-        for name, labels_B in supervision.labels.items()
-    ]
+    terms = []
+    for name, labels_B in supervision.labels.items():
+        weights_B = supervision.weights
+        if label_weights:
+            label_weight_B = label_weights[name] * ~jnp.isnan(labels_B)  # 0 where it is missing
+            weights_B = label_weight_B if weights_B is None else label_weight_B * weights_B
+            labels_B = jnp.nan_to_num(labels_B)
+        terms.append(_weighted_mean_loss(loss, outputs.logits[name], labels_B, weights_B))
     if isinstance(supervision, RequestSupervision):
         main_label = next(iter(label_weights), LABEL)
         # The softmax has a learned temperature. The effect of the display position is known, so
@@ -66,19 +68,10 @@ def batch_loss(
     return sum(terms[1:], start=terms[0])
 
 
-def _pointwise_loss(
-    loss: Loss,
-    logits_B: jax.Array,
-    labels_B: jax.Array,
-    weights_B: jax.Array | None,
-    label_weights: Mapping[str, float],
-    label_name: str,
+def _weighted_mean_loss(
+    loss: Loss, logits_B: jax.Array, labels_B: jax.Array, weights_B: jax.Array | None
 ) -> jax.Array:
-    """Returns one label's weighted mean loss over the rows."""
-    if label_weights:
-        label_weight_B = label_weights[label_name] * ~jnp.isnan(labels_B)  # 0 where it is missing
-        weights_B = label_weight_B if weights_B is None else label_weight_B * weights_B
-        labels_B = jnp.nan_to_num(labels_B)
+    """Returns the mean over the rows of weight · loss, and checks a custom loss's shape."""
     losses_B = loss(logits_B, labels_B)
     is_unweighted_scalar = losses_B.shape == () and weights_B is None
     if losses_B.shape != labels_B.shape and not is_unweighted_scalar:

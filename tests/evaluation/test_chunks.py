@@ -1,4 +1,4 @@
-"""Working in stretches gives what working on all rows at once does, in memory that stays flat."""
+"""Working in chunks gives what working on all rows at once does, in memory that stays flat."""
 
 import tracemalloc
 
@@ -29,18 +29,18 @@ def evaluated(dataset):
 
 def weighted_requests():
     shown = [row | {"w": 1 + n % 3} for n, row in enumerate(impressions()[0])]
-    shown[-1]["timestamp"] += 0.5  # Only the last stretch has a time that is no whole number.
+    shown[-1]["timestamp"] += 0.5  # Only the last chunk has a time that is no whole number.
     shown[-1]["request_id"] = "late"
     return shown, {"data.columns.weight": "w", "data.features.context": "device"}
 
 
 @pytest.mark.parametrize(("events", "keys"), [weighted_requests(), (purchases(), {})])
-@pytest.mark.parametrize("at_once", [3, 50])
-def test_metrics_and_predictions_do_not_depend_on_the_stretches(monkeypatch, events, keys, at_once):
+@pytest.mark.parametrize("chunk_rows", [3, 50])
+def test_metrics_and_predictions_do_not_depend_on_the_chunks(monkeypatch, events, keys, chunk_rows):
     dataset = load_dataset(load_config("log.py", TINY | keys), events=events)
     whole = evaluated(dataset)
     (table,) = rows.prediction_tables(dataset.store, whole)
-    monkeypatch.setattr(chunks, "CHUNK_ROWS", at_once)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", chunk_rows)
     parted = evaluated(dataset)
     parts = [*rows.prediction_tables(dataset.store, parted)]
     assert len(parts) > 1 and pa.concat_tables(parts) == table
@@ -48,7 +48,7 @@ def test_metrics_and_predictions_do_not_depend_on_the_stretches(monkeypatch, eve
     assert structure == wanted and found == pytest.approx(expected)
 
 
-def test_the_ranked_baskets_do_not_depend_on_the_stretches(monkeypatch):
+def test_the_ranked_baskets_do_not_depend_on_the_chunks(monkeypatch):
     options = TINY | {"data.split.test_fraction": 0.4}
     batcher = load_dataset(load_config("log.py", options), events=purchases()).batcher
     whole = HeldOutBaskets(batcher, "test", 99)
@@ -94,9 +94,9 @@ def test_a_histogram_finds_the_time_that_a_sort_does(tmp_path_factory, times, da
         assert splits._time_of_row(db, row) == [*sorted(times), 2**63 - 1][row]
 
 
-@pytest.mark.parametrize("at_once", [7, 10**6])
-def test_an_item_is_described_by_its_latest_training_row_or_its_first(monkeypatch, at_once):
-    monkeypatch.setattr(chunks, "CHUNK_ROWS", at_once)
+@pytest.mark.parametrize("chunk_rows", [7, 10**6])
+def test_an_item_is_described_by_its_latest_training_row_or_its_first(monkeypatch, chunk_rows):
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", chunk_rows)
     events = [row | {"timestamp": row["timestamp"] // 500 * 500} for row in impressions()[0]]
     store = load_dataset(load_config("log.py", TINY), events=events).store
     for item, row in enumerate(training_item_rows(store)):

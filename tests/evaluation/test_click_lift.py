@@ -33,7 +33,9 @@ def known(attention):
 
 def logged_requests(attention, requests, positions, labels):
     """Each request has a user of its own."""
-    histories = SimpleNamespace(store=SimpleNamespace(display_positions=positions.astype(np.float32), users=requests))
+    histories = SimpleNamespace(
+        store=SimpleNamespace(display_positions=positions.astype(np.float32), users=requests)
+    )
     return LoggedRequests(attention, histories, np.arange(len(labels)), requests, labels)
 
 

@@ -28,9 +28,20 @@ def trained(folder, events=EVENTS, options=None):
 
 def lists_made(folder, events):
     """The lists of the model, of its stages and of the rules, for each split in turn."""
-    made, top_columns = [], ranking.top_columns
+    made = []
+    one_list, two_lists = ranking.top_columns, ranking.top_columns_with_and_without_seen
+
+    def record_one(*arguments):
+        made.append(one_list(*arguments))
+        return made[-1]
+
+    def record_two(*arguments):
+        made.extend(two_lists(*arguments))
+        return made[-2:]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranking, "top_columns", lambda *x: made.append(top_columns(*x)) or made[-1])
+        patch.setattr(ranking, "top_columns", record_one)
+        patch.setattr(ranking, "top_columns_with_and_without_seen", record_two)
         trained(folder, events)
     return made
 
