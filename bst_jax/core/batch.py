@@ -1,4 +1,11 @@
-"""What the data hands to the model."""
+"""This module defines the batch, which is all that the data hands to the model.
+
+A batch holds *codes*: whole numbers that pick rows of embedding tables. They are kept by *field*,
+which is the name of one input, such as "item" or "category". A *target* is the candidate item whose
+click is predicted, together with its user and its context.
+
+In shapes, B counts the targets, L the events of a history, and K the values of a list.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,40 +14,49 @@ PADDING = 0
 UNKNOWN = 1
 FIRST_CODE = 2
 
-LABEL = "label"  # The name of the outcome that a model with one label predicts.
+LABEL = "label"  # This is the name of the outcome that a model with one label predicts.
 
-# Fields that the timeline model reads as numbers, without a table.
-CLOCK = "clock"  # whole seconds since 1970, modulo CLOCK_PERIOD
+# The fields below have no embedding table. The models that use them read them as numbers.
+
+# This field holds whole seconds since 1970, modulo CLOCK_PERIOD.
+CLOCK = "clock"
 CLOCK_PERIOD = 2**31
+# The timeline model reads windows of events, which several users and targets share.
 WINDOW_USER = "window_user"  # tells apart the users who share a window
-WINDOW_STOP = "window_stop"  # of a target: how many of its window's slots lie before it
-# How often and how lately the user had the target, over their whole past. See `Repeats.describe`.
-REPEATS = "repeats"
-# What item-to-item counts say of the user's past and the target. See `Counts.describe`.
-AFFINITIES = "affinities"
-# Live counts of the target's item among all users, and of its user with and without that item.
-ITEM_COUNTS, USER_COUNTS = "item_counts", "user_counts"
-# A user's counts are a table with a row each for their impressions, clicks and behaviour.
-USER_COUNTS_SHAPE = (3, 5)
-EVENTS, LATEST_AGE, EVENTS_WITH_ITEM, AGE_WITH_ITEM, EVENTS_SINCE_ITEM = range(5)  # its columns
-WINDOWS = (1, 4, 16, 64, 256, 1024)  # how many of an item's latest rows are counted
-WHOLE_SHARE = 2**16  # A row's share of its list's attention is counted in these units.
-LATEST_CLICKS = (1, 4, 16)  # its clicks whose ages are told, counted from the latest
-# Numbers that are equal where the items' raw ids are, even if training never saw them.
+WINDOW_STOP = "window_stop"  # for a target, how many of its window's slots lie before it
+# These numbers are equal where the items' raw ids are, even if training never saw those items.
 IDENTITY = "identity"
-# The bucket of the position at which a target was shown. UNKNOWN stands for the top.
+# This field holds the bucket of the position at which a target was shown. The model takes UNKNOWN
+# for the top.
 DISPLAY_POSITION = "display_position"
-LATEST_CLICK_POSITION = "latest_click_position"  # the same of the user's latest click
+LATEST_CLICK_POSITION = "latest_click_position"  # the same for the user's latest click
+# This field holds what item-to-item counts say of the user's history and the target. See
+# `data/counting/affinities.py`.
+AFFINITIES = "affinities"
 
-Array = Any  # NumPy on the host, JAX on a device.
+# `count_columns.py` names the columns of these three fields.
+REPEATS = "repeats"  # how often and how lately the user had the target, in their whole history
+ITEM_COUNTS = "item_counts"  # the live counts of the target's item, among all users
+USER_COUNTS = "user_counts"  # the live counts of the target's user, with any item and with this one
+USER_COUNTS_SHAPE = (3, 5)
+EVENTS, LATEST_AGE, EVENTS_WITH_ITEM, AGE_WITH_ITEM, EVENTS_SINCE_ITEM = range(5)
+
+# The item counts cover windows of this many of the item's latest impressions.
+WINDOWS = (1, 4, 16, 64, 256, 1024)
+# They also hold the age of the item's n-th latest click, for each n here.
+LATEST_CLICKS = (1, 4, 16)
+# An impression's share of its list's attention is a whole number, and this stands for all of it.
+WHOLE_SHARE = 2**16
+
+Array = Any  # This is a NumPy array on the host, and a JAX array on a device.
 
 
 class Batch(NamedTuple):
-    """Integer-coded examples, by field name.
+    """A `Batch` holds integer-coded examples, by the name of their field.
 
-    Histories are oldest first and padded on the left. A history with one row is shared by all
-    the targets, as when ranking candidates for one user. The timeline model also takes W windows
-    of events in place of B histories. Each window then serves B / W consecutive targets.
+    Histories are oldest first, and padded on the left. A history with one row is shared by all the
+    targets, as when candidates are ranked for one user. The timeline model also takes W windows of
+    events in place of B histories. Each window then serves B / W consecutive targets.
     """
 
     history: dict[str, Array]  # [B, L] or [1, L]; [B, L, K] if the field is multi-valued
@@ -49,15 +65,15 @@ class Batch(NamedTuple):
 
 
 class Supervision(NamedTuple):
-    """What the loss compares a batch's logits with. The model never sees it."""
+    """This is what the loss compares a batch's logits with. The model never sees it."""
 
     labels: dict[str, Array]  # [B] floats, by the outcome's name; NaN where missing
     weights: Array | None  # [B], with a mean of 1 over the training rows; None without weights
 
 
 class RequestSupervision(NamedTuple):
-    """The `Supervision` of a batch in which the rows of each request are adjacent."""
+    """This is the `Supervision` of a batch in which the rows of each request are adjacent."""
 
     labels: dict[str, Array]
     weights: Array
-    starts: Array  # [B]; True at a request's first row, and at each row that only fills up
+    starts: Array  # [B]; True at a request's first row, and at each row that only pads the batch

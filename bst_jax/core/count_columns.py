@@ -18,6 +18,8 @@ from typing import NamedTuple, Self
 
 from bst_jax.core.batch import LATEST_CLICKS, WINDOWS, Array
 
+MAX_AGE_SECONDS = 2**31 - 2  # An age's seconds are cut here, so that it fits into an int32.
+
 # An item's rows are counted over several windows: all of them, and then the latest few for each
 # size in WINDOWS.
 ITEM_WINDOW_COUNT = 1 + len(WINDOWS)

@@ -1,4 +1,8 @@
-"""Folders that are built once, named by what shaped them, and never used half-built or damaged."""
+"""The cache holds folders that take long to build, such as event stores.
+
+A folder is named by a digest of all that shaped it. It is built once, even if several processes ask
+for it at the same time, and it is never used while half-built or damaged.
+"""
 
 import logging
 import os
@@ -12,27 +16,38 @@ logger = logging.getLogger(__name__)
 
 
 def cache_root(cache_dir: str) -> Path:
+    """Returns `cache_dir` if it is set, else $BST_JAX_CACHE, else a folder in the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bst_jax"
     return Path(cache_dir or os.environ.get("BST_JAX_CACHE") or default).expanduser().absolute()
 
 
 def cached_folder(parent: Path, key: object, build: Callable[[Path], None]) -> Path:
-    # The code is part of the key, so that editing it never serves a stale folder.
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return folder_built_once(parent / digest([key, code]), build)
+    """Returns the folder under `parent` that belongs to `key`, and builds it if that is needed.
+
+    The source of the package `data` is part of the key, so editing it never serves a stale folder.
+    """
+    source_digests = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return folder_built_once(parent / digest([key, source_digests]), build)
 
 
 def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Returns the folder, after building it if it is missing or damaged.
+
+    `build` is given an empty folder to fill, which takes the name `folder` once it is complete.
+    """
     if not first_damaged(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with acquired(folder.with_suffix(".lock"), "data.cache_dir"):
-        if damaged := first_damaged(folder):
-            with atomic(folder, folder.with_suffix(".partial")) as partial:
-                if folder.is_dir():
-                    logger.warning("The cache's %s is missing or damaged. Rebuilding it.", damaged)
-                partial.mkdir()
-                build(partial)
-                write_digests(partial)
-                shutil.rmtree(folder, ignore_errors=True)
+        # Another process may have built the folder while this one waited for the lock.
+        damaged = first_damaged(folder)
+        if not damaged:
+            return folder
+        with atomic(folder, folder.with_suffix(".partial")) as partial:
+            if folder.is_dir():
+                logger.warning("The cache's %s is missing or damaged. Rebuilding it.", damaged)
+            partial.mkdir()
+            build(partial)
+            write_digests(partial)
+            shutil.rmtree(folder, ignore_errors=True)
     return folder

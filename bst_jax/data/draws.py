@@ -1,31 +1,41 @@
-"""Stateless randomness and search over arrays.
+"""This module holds stateless random draws, and two searches over arrays that samplers need.
 
 A draw is a hash of its seed and its own counter. So it is the same whichever host asks for it,
 in whatever order, and a resumed run needs no generator's state.
+
+The trailing arguments of a draw name its *stream*, as in `fractions(counters, "negatives", seed)`.
+Draws from different streams are independent.
 """
 
 import hashlib
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from bst_jax.core.batch import IDENTITY, PADDING, UNKNOWN
 
-GOLDEN, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+# These are the constants of SplitMix64: the step between two states, and the shift and the factor
+# of each round that mixes a state's bits.
+GOLDEN = 0x9E3779B97F4A7C15
+MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_FEISTEL_ROUNDS = 4
+_DROPOUT_DRAWS_PER_HASH = 4  # A hash has 64 bits, and a draw of `IdDropout` takes 16.
 
 
 @lru_cache(1024, typed=True)
 def stream_start(*stream: object) -> int:
-    return int.from_bytes(hashlib.sha256(" ".join(map(str, stream)).encode()).digest()[:8])
+    """Returns the 64-bit state at which a stream starts, which is a hash of its name."""
+    name = " ".join(map(str, stream))
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
 
 
 def random_bits(counters: np.ndarray, *stream: object) -> np.ndarray:
-    """SplitMix64's output at each counter, in the stream that the other arguments name."""
-    start = stream_start(*stream)
+    """Returns 64 random bits for each counter: SplitMix64's output at that step of the stream."""
     bits = counters.astype(np.uint64)
     bits *= np.uint64(GOLDEN)
-    bits += np.uint64(start)
+    bits += np.uint64(stream_start(*stream))
     for shift, factor in MIXING:
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
@@ -33,71 +43,118 @@ def random_bits(counters: np.ndarray, *stream: object) -> np.ndarray:
     return bits
 
 
-def shuffled(positions: np.ndarray, size: int, *stream: object) -> np.ndarray:
-    """The entries at `positions` of a random permutation of range(size), which is never stored.
+def fractions(counters: np.ndarray, *stream: object) -> np.ndarray:
+    """Returns a uniform draw from [0, 1) for each counter."""
+    return (random_bits(counters, *stream) >> np.uint64(11)) / 2**53  # A float64 has 53 bits.
 
-    A Feistel network permutes a power of four; values past `size` go through it again.
+
+def shuffled(positions: np.ndarray, size: int, *stream: object) -> np.ndarray:
+    """Returns the entries at `positions` of a random permutation of range(size).
+
+    The permutation is never stored. A Feistel network permutes the numbers below the next power of
+    four, and a result that is not below `size` goes through the network again until it is.
     """
-    half = max(((size - 1).bit_length() + 1) // 2, 1)
-    rounds, values = _round_functions(half, *stream), positions.astype(np.int64)
+    half_bits = max(((size - 1).bit_length() + 1) // 2, 1)
+    right_mask = (1 << half_bits) - 1
+    round_tables = _feistel_tables(half_bits, *stream)
+    values = positions.astype(np.int64)
     pending = np.arange(len(values))
     while len(pending):
-        own = values[pending]
-        left, right = own >> half, own & (1 << half) - 1
-        for noise in rounds:
-            left, right = right, left ^ noise.take(right)
-        values[pending] = own = left << half | right
-        pending = pending[own >= size]
+        inputs = values[pending]
+        left = inputs >> half_bits
+        right = inputs & right_mask
+        for table in round_tables:
+            left, right = right, left ^ table.take(right)
+        outputs = (left << half_bits) | right
+        values[pending] = outputs
+        pending = pending[outputs >= size]
     return values
 
 
 @lru_cache(2)
-def _round_functions(bits: int, *stream: object) -> list[np.ndarray]:
-    """As tables, which have about the square root of the permutation's size."""
-    noises = (random_bits(np.arange(1 << bits), *stream, round_) for round_ in range(4))
-    return [(noise >> np.uint64(64 - bits)).astype(np.int64) for noise in noises]
+def _feistel_tables(bits: int, *stream: object) -> list[np.ndarray]:
+    """Returns each round's random function from `bits` bits to `bits` bits, as a lookup table.
+
+    A table's length is only about the square root of the permutation's size.
+    """
+    tables = []
+    for round_number in range(_FEISTEL_ROUNDS):
+        noise = random_bits(np.arange(1 << bits), *stream, round_number)
+        tables.append((noise >> np.uint64(64 - bits)).astype(np.int64))
+    return tables
+
+
+class IdDropout:
+    """`IdDropout` replaces a share of a batch's codes with UNKNOWN, so that its row is trained."""
+
+    def __init__(self, rate: float, seed: int, counters: np.ndarray, new_items: float = 0) -> None:
+        """Prepares the draws for one batch.
+
+        Args:
+            rate: The share of the codes to replace.
+            seed: The run's seed.
+            counters: A number for each row of the batch, on which that row's draws depend.
+            new_items: The share to replace of the targets' items, if it is higher than `rate`.
+        """
+        self._rate = rate
+        self._target_item_rate = max(rate, new_items)
+        self._seed = seed
+        self._counters = counters
+
+    def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
+        """Replaces codes in place, but no padding. `part` names their part of the batch."""
+        for field, values in codes.items():
+            is_vector = values.dtype.kind == "f"
+            if is_vector or field == IDENTITY:  # Neither has an embedding table.
+                continue
+            rate = self._target_item_rate if (part, field) == ("target", "item") else self._rate
+            draws = self._draws(math.prod(values.shape[1:]), part, field)
+            dropped = np.flatnonzero(draws < round(rate * 2**16))
+            values.put(dropped, np.where(values.take(dropped) == PADDING, PADDING, UNKNOWN))
+
+    def _draws(self, width: int, part: str, field: str) -> np.ndarray:
+        """Returns `width` random 16-bit numbers for each row of the batch."""
+        hashes_per_row = math.ceil(width / _DROPOUT_DRAWS_PER_HASH)
+        counters = self._counters[:, None]
+        if hashes_per_row > 1:
+            counters = counters * hashes_per_row + np.arange(hashes_per_row)
+        bits = random_bits(counters, "unknown", self._seed, part, field)
+        return bits.view(np.uint16)[:, :width]
 
 
 def first_not_below(
     values: np.ndarray, start: np.ndarray, stop: np.ndarray, bound: np.ndarray
 ) -> np.ndarray:
-    """For each sorted slice values[start:stop], the first position whose value is ≥ bound."""
-    below, last = start - 1, stop - 1
-    for power in reversed(range(int((stop - start).max(initial=0)).bit_length())):
-        stride = np.minimum(last - below, 1 << power)
-        below = below + stride * (values.take(below + stride, mode="clip") < bound)
-    return below + 1
+    """Runs many binary searches at once, each in its own sorted slice values[start:stop].
+
+    It returns the index in `values` of each slice's first value that is ≥ its bound, or the slice's
+    `stop` if there is none.
+    """
+    last = stop - 1
+    last_below = start - 1  # the last index that is known to hold a smaller value
+    longest = int((stop - start).max(initial=0))
+    for power in reversed(range(longest.bit_length())):
+        stride = np.minimum(last - last_below, 1 << power)
+        is_below = values.take(last_below + stride, mode="clip") < bound
+        # The product is quicker than `np.where`, whose branches cannot be predicted here.
+        last_below = last_below + stride * is_below
+    return last_below + 1
 
 
-def fractions(counters: np.ndarray, *stream: object) -> np.ndarray:
-    """Uniform draws from 0 to below 1."""
-    return (random_bits(counters, *stream) >> np.uint64(11)) / 2**53
+class Ranges(NamedTuple):
+    """These are the numbers of several ranges, in one flat list."""
+
+    segment_ids: np.ndarray  # the index of the range that each number is from
+    values: np.ndarray
 
 
-def ranges(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """All the numbers of each range(start, stop), as (the range's place, the number)."""
+def ranges(start: np.ndarray, stop: np.ndarray) -> Ranges:
+    """Returns all the numbers of each range(start, stop), one range after the other.
+
+    For the starts [3, 10] and the stops [5, 11], the values are [3, 4, 10] and the segment ids are
+    [0, 0, 1].
+    """
     sizes = stop - start
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    return owners, np.arange(len(owners)) + (stop - np.cumsum(sizes))[owners]
-
-
-class IdDropout:
-    """Replaces a share of the ids with UNKNOWN, so that its row is trained."""
-
-    def __init__(self, rate: float, seed: int, counters: np.ndarray, new_items: float = 0) -> None:
-        """A target's item is replaced at the rate `new_items`, if that is higher."""
-        self._rate, self._new_items, self._seed, self._counters = rate, new_items, seed, counters
-
-    def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
-        for field, values in codes.items():
-            if values.dtype.kind == "f" or field == IDENTITY:  # Neither has a row to train.
-                continue
-            width = math.prod(values.shape[1:])
-            words = -(-width // 4)  # Each hash gives four 16-bit draws.
-            counters = self._counters[:, None]
-            if words > 1:
-                counters = counters * words + np.arange(words)
-            draws = random_bits(counters, "unknown", self._seed, part, field).view(np.uint16)
-            rate = max(self._rate, self._new_items if (part, field) == ("target", "item") else 0)
-            drawn = np.flatnonzero(draws[:, :width] < round(rate * 2**16))
-            values.put(drawn, (values.take(drawn) != PADDING) * UNKNOWN)
+    segment_ids = np.repeat(np.arange(len(sizes)), sizes)
+    shifts = stop - np.cumsum(sizes)  # from an index in the flat list to its value
+    return Ranges(segment_ids, np.arange(len(segment_ids)) + shifts[segment_ids])

@@ -1,4 +1,9 @@
-"""Live counts: what was known of an item and a user just before a row, from whichever split."""
+"""The live counts say what was known of an item and a user just before a row.
+
+They are *live* because they count the events of every split, and those that a loaded model observes
+later. That leaks nothing, since a row counts only the events whose labels were known by its time.
+Each class here is a `PairFeature`, and `core/count_columns.py` names the columns.
+"""
 
 from typing import Any
 
@@ -13,49 +18,66 @@ from bst_jax.core.batch import (
     USER_COUNTS,
     WINDOWS,
 )
+from bst_jax.core.count_columns import ItemCountColumns
 from bst_jax.data.derived.interface import Pairs
-from bst_jax.data.derived.repeats import Repeats, ages
+from bst_jax.data.derived.repeats import Repeats
+from bst_jax.data.derived.user_events import ages
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.data.store.pasts import pasts_of
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 
 EXPORT_FILE = "item_events.parquet"
-_HOUR = 3600 * 10**6
+_HOUR = 3600 * 10**6  # in microseconds
+_ALL_ROWS = 2**62  # A window of this size holds all of an item's rows.
+_WINDOW_SIZES_W1 = np.array([_ALL_ROWS, *WINDOWS])[:, None]
+_CLICKS_BACK_C1 = np.array(LATEST_CLICKS)[:, None]
 
 
 class ItemCounts:
-    """Of the item's rows that lie more than `delay` seconds back, and of the latest of them.
+    """`ItemCounts` describes the target item's earlier impressions among all users.
 
+    It counts all those that lie more than `delay` seconds back, and windows of the latest of them.
     A window is a number of rows, so it spans minutes for a headline and weeks for a rare product.
-    The columns are the number of rows; for all of them and then for each of WINDOWS, the clicks,
-    the mean share and the first row's age; and the ages of LATEST_CLICKS. Ages are as in
-    `Repeats.by_kind`. Where there are too few rows or clicks, the first one stands in.
+    `ItemCountColumns` names the columns.
     """
 
     field = ITEM_COUNTS
 
     def __init__(self, delay: float) -> None:
-        self.delay = round(delay * 10**6)
+        self.delay = round(delay * 10**6)  # in microseconds
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        store, items = pairs.everyone
-        events, now = ItemEvents.of(store), np.minimum(pairs.times, clock_stop(store))
-        start, stop = events.before(items, pairs.times - self.delay)
-        firsts = np.maximum(stop - np.array([2**62, *WINDOWS])[:, None], start)
-        before, last = events.clicks_before.take(firsts), events.clicks_before.take(stop)
-        latest = np.maximum(last - np.array(LATEST_CLICKS)[:, None], before[0])
-        columns = (
-            [stop - start],
-            last - before,
-            (events.shares_before.take(stop) - events.shares_before.take(firsts))
-            // np.maximum(stop - firsts, 1),
-            _ages(now, events.times.take(firsts, mode="clip")) * (stop > start),
-            _ages(now, events.click_times.take(latest, mode="clip")) * (last > before[0]),
+        """Returns the item counts of each pair, as whole numbers in the shape [B, F]."""
+        # B is the pairs, W the windows, and C the entries of LATEST_CLICKS.
+        store, items_B = pairs.everyone
+        events = ItemEvents.of(store)
+        now_B = np.minimum(pairs.times, clock_stop(store))
+
+        start_B, stop_B = events.before(items_B, pairs.times - self.delay)
+        window_start_WB = np.maximum(stop_B - _WINDOW_SIZES_W1, start_B)
+        window_rows_WB = np.maximum(stop_B - window_start_WB, 1)
+        shares_WB = events.shares_before.take(stop_B) - events.shares_before.take(window_start_WB)
+        window_times_WB = events.times.take(window_start_WB, mode="clip")
+
+        # A number of earlier clicks is also an index into `click_times`.
+        click_start_WB = events.clicks_before.take(window_start_WB)
+        click_start_B = click_start_WB[0]
+        click_stop_B = events.clicks_before.take(stop_B)
+        latest_clicks_CB = np.maximum(click_stop_B - _CLICKS_BACK_C1, click_start_B)
+        click_times_CB = events.click_times.take(latest_clicks_CB, mode="clip")
+
+        columns = ItemCountColumns(
+            impressions=(stop_B - start_B)[None],
+            clicks=click_stop_B - click_start_WB,
+            mean_shares=shares_WB // window_rows_WB,
+            window_ages=np.where(stop_B > start_B, _ages(now_B, window_times_WB), 0),
+            click_ages=np.where(click_stop_B > click_start_B, _ages(now_B, click_times_CB), 0),
         )
         return np.concatenate(columns, dtype=np.int32).T
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """Returns the field's entry in an export's inputs.json."""
         return {
             "kind": self.field,
             "events": EXPORT_FILE,
@@ -67,21 +89,27 @@ class ItemCounts:
 
 
 class UserCounts:
-    """`Repeats.by_kind`, as one row."""
+    """`UserCounts` describes the user's earlier events, with any item and with the target item.
+
+    `EventKind` and `UserCountColumn` name the rows and the columns of its table.
+    """
 
     field = USER_COUNTS
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        (store, items), users = pairs.own, pairs.users
-        found = Repeats(store, users).by_kind(users, items, pairs.stops, pairs.times)
-        return found.reshape(len(items), -1)
+        """Returns each pair's table of user counts, flattened into one row."""
+        store, items = pairs.own
+        repeats = Repeats(store, pairs.users)
+        counts = repeats.by_kind(pairs.users, items, pairs.stops, pairs.times)
+        return counts.reshape(len(items), -1)
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """Returns the field's entry in an export's inputs.json."""
         return {"kind": self.field}
 
 
 class LatestClickPosition:
-    """Where the user's latest click was shown, coded as a target's display position is."""
+    """`LatestClickPosition` says at which display position the user's latest click was shown."""
 
     field = LATEST_CLICK_POSITION
 
@@ -89,33 +117,48 @@ class LatestClickPosition:
         self.bias = bias
 
     def values(self, pairs: Pairs) -> np.ndarray:
+        """Returns [B, 1] codes like a target's display position, or UNKNOWN without a click."""
         store = pairs.own.store
-        rows = Repeats(store, pairs.users).latest_positives(pairs.users, pairs.stops)
-        positions = np.where(rows < 0, NO_POSITION, pasts_of(store)["shown"].take(rows))
+        click_rows = Repeats(store, pairs.users).latest_positives(pairs.users, pairs.stops)
+        all_positions = pasts_of(store).display_positions
+        assert all_positions is not None
+        positions = np.where(click_rows < 0, NO_POSITION, all_positions.take(click_rows))
         return self.bias.codes(positions)[:, None]
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """Returns the field's entry in an export's inputs.json."""
         column = everyone.schema.position_column
         return {"kind": self.field, "column": column, "edges": self.bias.edges}
 
 
 class Identity:
-    """The target's side of the history's field of that name."""
+    """`Identity` gives the target item a number that the history's events with that item share.
+
+    So the model can tell that an item is the same even if training never saw it, and its code is
+    UNKNOWN. `EventStore.codes` gives the history's side of this field.
+    """
 
     field = IDENTITY
 
     def values(self, pairs: Pairs) -> np.ndarray:
+        """Returns [B, 1] numbers. An item that the histories' store lacks gets UNKNOWN."""
         return (pairs.own.items[:, None] + FIRST_CODE).astype(np.int32)
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
+        """Returns the field's entry in an export's inputs.json."""
         return {"kind": self.field}
 
 
-def _ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-    """A row that came after the `clock_stop` is as young as any can be."""
-    return ages(np.maximum(now, then), then)
-
-
 def clock_stop(store: EventStore) -> int:
-    """When items stop ageing. A longer silence than training had means that events are missing."""
+    """Returns the time at which the items' events stop ageing.
+
+    A silence that is much longer than any in training means that events are missing, and not that
+    every item has gone cold. So the clock stops twice that long after the latest known event, and
+    no sooner than an hour after it.
+    """
     return store.schema.known_until + max(2 * store.schema.longest_silence, _HOUR)
+
+
+def _ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """Returns the `ages` of some rows. One that came after the `clock_stop` has the least age."""
+    return ages(np.maximum(now, then), then)

@@ -1,4 +1,12 @@
-"""What a derived feature is given, and what it has to provide."""
+"""This module defines the two kinds of feature that are computed for each batch.
+
+A `DerivedFeature` turns a batch's histories (`Past`) and candidates (`Targets`) into codes, which
+get embedding tables. Users can write their own; docs/extending.md shows how.
+
+A `PairFeature` turns `Pairs` of a user and an item into numbers, and may read the whole log for it.
+
+In shapes, B counts the targets, L the events of a history, and K the values of a list.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, get_args
@@ -9,24 +17,38 @@ import pyarrow as pa
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.events import EventStore
 
+# A field's role says where the model reads it:
+#   other      It is embedded for the target, and goes to the MLP as one of the "other features".
+#   token      It is embedded as a part of every token.
+#   position   It is embedded as the token's position.
+#   cross      It is embedded like "other", and combines further fields.
+#   raw        It has no embedding, and the model reads it as a number.
 Role = Literal["other", "token", "position", "cross", "raw"]
 
 
 class Past(NamedTuple):
-    """The histories of a batch, oldest event first. One row may serve all the targets."""
+    """A `Past` holds the histories of a batch, with the oldest event first.
 
-    codes: dict[str, np.ndarray]  # [B, L] or [1, L] by token field; [B, L, K] for one of lists
+    Its arrays have the shape [B, L], or [1, L] if one history serves all the targets.
+    """
+
+    codes: dict[str, np.ndarray]  # by the tokens' fields; [B, L, K] for a field that holds lists
     mask: np.ndarray  # False at padding, where a derived feature sees codes, gaps and times of 0
     gaps: np.ndarray  # microseconds from each event to the target
     times: np.ndarray  # microseconds since 1970, UTC
 
     def latest(self, count: int) -> "Past":
-        codes = {field: own[:, -count:] for field, own in self.codes.items()}
-        return Past(codes, self.mask[:, -count:], self.gaps[:, -count:], self.times[:, -count:])
+        """Returns the histories, cut to their last `count` events."""
+        return Past(
+            codes={field: codes[:, -count:] for field, codes in self.codes.items()},
+            mask=self.mask[:, -count:],
+            gaps=self.gaps[:, -count:],
+            times=self.times[:, -count:],
+        )
 
 
 class Targets(NamedTuple):
-    """The B candidate items of a batch. Their labels are left out, so no feature can leak them."""
+    """These are a batch's candidate items. They have no labels, so no feature can leak one."""
 
     codes: dict[str, np.ndarray]  # [B, K] for each field; K is 1 unless the field holds a list
     items: np.ndarray  # [B]: each item's number in the store, or −1 for one that the log lacks
@@ -35,13 +57,13 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """One integer input that a derived feature adds, and the embedding table that it needs."""
+    """A `Field` is one integer input that a derived feature adds, with its embedding table."""
 
     name: str
-    rows: int  # Codes lie below this. 0 is padding, 1 is unknown, and values start at 2.
-    width: int = 0  # 0 stands for model.feature_dim
+    rows: int  # All codes lie below this. 0 is padding, 1 is unknown, and values start at 2.
+    width: int = 0  # the embedding's width; 0 stands for model.feature_dim
     role: Role = "other"
-    title: str = ""  # for reports, if the name says too little
+    title: str = ""  # what reports call the field, if its name says too little
     parts: tuple[str, ...] = ()  # the fields that an export's client needs to compute this one
 
     def __post_init__(self) -> None:
@@ -52,74 +74,84 @@ class Field:
 
 
 class DerivedFeature:
-    """A feature that is computed from a batch. Training, serving and export share one object."""
+    """A `DerivedFeature` computes further codes from a batch.
+
+    A subclass defines `fields` and `target_codes`, and also `history_codes` if a field is a part of
+    the tokens. Training, serving and exporting all call the same methods.
+    """
 
     # False promises that a target's codes depend on that target alone, and an event's codes on
-    # that event's own codes and time. The timeline model can then share events among targets.
+    # that event's codes and time alone. The timeline model can then share events among targets.
     relates_past_to_target = True
 
     def __init__(self, store: EventStore) -> None:
         self.store = store
 
     def field_of(self, column: str) -> str:
-        """The key in `targets.codes` and `past.codes` of a column that the config declares."""
+        """Returns the key in `targets.codes` and `past.codes` of a declared feature's column."""
         fields = {feature.column: feature.field for feature in self.store.features}
-        if column == self.store.schema.position_column and column not in fields:
+        if column in fields:
+            return fields[column]
+        if column == self.store.schema.position_column:
             raise UserError(
                 f"{type(self).__name__} needs {column!r}, which is learned as a bias and is no "
                 "feature. Set data.position_bias=False, and declare it in data.features.context."
             )
-        if column not in fields:
-            raise UserError(f"{type(self).__name__} needs {column!r}. Declare it in data.features.")
-        return fields[column]
+        raise UserError(f"{type(self).__name__} needs {column!r}. Declare it in data.features.")
 
     def fields(self) -> list[Field]:
+        """Returns the fields that this feature adds."""
         raise NotImplementedError
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
-        """Integer codes of shape [B] or [B, K], for each field."""
+        """Returns integer codes of shape [B] or [B, K] for each field."""
         raise NotImplementedError
 
     def history_codes(self, past: Past) -> dict[str, np.ndarray]:
-        """Integer codes shaped like `past.mask`, for each field that is part of the tokens."""
+        """Returns integer codes shaped like `past.mask`, for each field that is in the tokens."""
         return {}
 
     def describe(self, field: str) -> dict[str, Any]:
-        """The field's entry in an export's inputs.json, which tells clients how to compute it."""
+        """Returns the field's entry in an export's inputs.json, which says how to compute it."""
         return {"kind": "derived", "class": f"{type(self).__module__}:{type(self).__qualname__}"}
 
     def export_tables(self) -> dict[str, pa.Table]:
-        """Tables that such a client needs, by the name of their Parquet file."""
+        """Returns the tables that an export's client needs for that, by their Parquet file name."""
         return {}
 
 
 class Located(NamedTuple):
-    """Items by their numbers in a store. −1 is one that it lacks."""
+    """These are some items, as their numbers in one store. −1 is an item that the store lacks."""
 
     store: EventStore
     items: np.ndarray
 
 
 class Pairs(NamedTuple):
-    """The users and items to score, with the logs that hold their pasts."""
+    """These are B pairs of a user and an item to score, with the stores that know about them.
 
-    own: Located  # in the log that histories come from
-    users: np.ndarray  # in that log
-    stops: np.ndarray  # the first row of its `pasts_of` that each past lacks
-    times: np.ndarray
-    everyone: Located  # in the log of all users' events
+    In training, one store serves both purposes. In serving, a request may bring its user's history,
+    which then lies in a small store of its own, where the items have other numbers.
+    """
+
+    own: Located  # the items, in the store that the users' histories come from
+    users: np.ndarray  # the users' numbers in that store
+    stops: np.ndarray  # the first row of that store's `pasts_of` that each history lacks
+    times: np.ndarray  # when each pair is scored, in microseconds
+    everyone: Located  # the items, in the store with all users' events
 
 
 class PairFeature(Protocol):
-    """Numbers about a user and an item, from all of a log's events before a row, with their labels.
+    """A `PairFeature` computes numbers about a user and an item, from all the earlier events.
 
-    Unlike a derived feature it follows the events that are given or observed, and has no table.
+    It differs from a derived feature in three ways. It may read those events' labels. It follows
+    the events that a loaded model is given or observes. And it has no embedding table.
     """
 
     field: str
 
     def values(self, pairs: Pairs) -> np.ndarray:
-        """[B, F] numbers."""
+        """Returns numbers of shape [B, F]."""
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
-        """The field's entry in an export's inputs.json."""
+        """Returns the field's entry in an export's inputs.json."""

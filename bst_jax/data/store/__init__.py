@@ -1,1 +1,5 @@
-"""From a log that was read to the event store: split, integer-coded, sorted and indexed."""
+"""This package turns a log that has been read into the event store, and gives access to that.
+
+Start with `events.py`, which says what a store holds. `prepare.py` shows how one is built: the
+events are split, integer-coded, sorted and indexed.
+"""

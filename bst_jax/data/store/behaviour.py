@@ -1,34 +1,84 @@
-"""Adding the events of behaviour to a log that has been split."""
+"""This module adds behaviour to a log whose examples have been split.
+
+*Behaviour* is an event that enters its user's history, but is never trained or scored on. It comes
+from up to three sources: a second log, the main log's other actions, and the store of the run that
+an update starts from. `find_behaviour` makes a DuckDB view of each, and `join_behaviour` merges
+them into `split_events`.
+
+In the SQL here, `position` is a row's number in its file, and not a display position.
+"""
+
+from typing import NamedTuple
 
 from bst_jax.data.reading.behaviour import stand_in_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.requests import hide_from_requests
 from bst_jax.data.reading.second_log import SecondLog
 from bst_jax.data.reading.sql import Connection
+from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
-_AFTER_EXAMPLES = 2**50  # Within an instant, behaviour comes last.
+# A user's events with one timestamp are sorted by `position`. Adding these offsets to it puts the
+# examples first, then the second log's events, and then the main log's other actions.
+_AFTER_EXAMPLES = 2**50
 _AFTER_SECOND_LOG = 2**40
 
 
-def second_log_view(db: Connection, behaviour: SecondLog) -> str:
-    """Makes a view of the second log's events for `join_behaviour`, and returns its name."""
-    rows = behaviour.relation
-    if behaviour.has_requests:
-        db.execute(f"CREATE TABLE with_requests AS FROM {rows}")
+class BehaviourSources(NamedTuple):
+    """These are the sources of a log's behaviour."""
+
+    views: list[str]  # the names of their views; it is empty for a log without behaviour
+    columns: list[str]  # as in `Schema.behaviour_columns`
+
+
+def find_behaviour(
+    db: Connection,
+    log: Log,
+    second_log: SecondLog | None,
+    parent: EventStore | None,
+    takes_other_actions: bool,
+) -> BehaviourSources:
+    """Makes a view of each source of behaviour that the log has.
+
+    Args:
+        db: The database into which the log was read.
+        log: The main log.
+        second_log: The log of behaviour, if one was given.
+        parent: In an update, the earlier run's store, after `load_earlier_events` has loaded it.
+        takes_other_actions: Whether the main log's other actions are kept, or else left out.
+    """
+    views = []
+    columns = set(parent.schema.behaviour_columns) if parent else set()
+    if second_log:
+        views.append(_create_second_log_view(db, second_log))
+        columns.update(second_log.fields)
+        if second_log.has_requests:
+            columns.add("request")
+    if takes_other_actions and log.clicks and log.clicks.behaviour:
+        fields = [feature.field for feature, table in log.homes.items() if table == "events"]
+        views.append(_create_other_actions_view(db, fields))
+        columns.update(fields)
+    if parent and parent.schema.behaviour_events:
+        views.append("earlier_behaviour")
+    return BehaviourSources(views, sorted(columns))
+
+
+def _create_second_log_view(db: Connection, second_log: SecondLog) -> str:
+    """Makes a view of the second log's events, and returns its name."""
+    relation = second_log.relation
+    if second_log.has_requests:
+        db.execute(f"CREATE TABLE with_requests AS FROM {relation}")
         hide_from_requests(db, "with_requests", "true", "events")
-        rows = "with_requests"
-    columns = ", ".join(["position, user_id, item_id, time", *behaviour.fields])
-    db.execute(f"CREATE VIEW second_behaviour AS SELECT {columns} FROM {rows}")
+        relation = "with_requests"
+    columns = ", ".join(["position, user_id, item_id, time", *second_log.fields])
+    db.execute(f"CREATE VIEW second_behaviour AS SELECT {columns} FROM {relation}")
     return "second_behaviour"
 
 
-def other_actions_view(db: Connection, log: Log) -> str:
-    """Makes such a view of the log's own `other_actions`, and returns its name."""
-    fields = [feature.field for feature, home in log.homes.items() if home == "events"]
-    columns = ", ".join(
-        [f"position + {_AFTER_SECOND_LOG} AS position, user_id, item_id, time", *fields]
-    )
+def _create_other_actions_view(db: Connection, fields: list[str]) -> str:
+    """Makes a view of the main log's `other_actions` with these fields, and returns its name."""
+    position = f"position + {_AFTER_SECOND_LOG} AS position"
+    columns = ", ".join([position, "user_id, item_id, time", *fields])
     db.execute(f"CREATE VIEW logged_behaviour AS SELECT {columns} FROM other_actions")
     return "logged_behaviour"
 
@@ -36,57 +86,77 @@ def other_actions_view(db: Connection, log: Log) -> str:
 def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str]) -> None:
     """Adds the events of these views to `split_events`, whose new column `behaviour` marks them.
 
-    They have the label 0. Up to the last training row they have its split, so that their values
-    enter the vocabularies. The n-th copy of an event in a view replaces that in a later view.
+    They get the label 0. Up to the time of the last training example they get the training split,
+    so that their values enter the vocabularies. Later ones get the validation split.
     """
     db.execute("ALTER VIEW split_events RENAME TO examples")
-    events = f"FROM {views[0]}"
-    if views[1:]:
-        event = "user_id, item_id, time"
-        copy = f"row_number() OVER (PARTITION BY {event} ORDER BY position) AS copy"
-        both = " UNION ALL BY NAME ".join(f"SELECT *, {copy} FROM {view}" for view in views)
-        events = f"""SELECT * EXCLUDE (copy) FROM ({both})
-            QUALIFY row_number() OVER (PARTITION BY {event}, copy ORDER BY position DESC) = 1"""
-    if data.split.period:
+    events = _merged_views_sql(views)
+    if data.split.period:  # An earlier period has cut off the log's end.
         events = f"FROM ({events}) WHERE time <= (SELECT max(time) FROM examples)"
     fields = ", ".join(feature.field for feature in log.homes)
-    if fields:
+    if fields:  # This adds no row, but a column of nulls for each field that the behaviour lacks.
         events = f"({events}) UNION ALL BY NAME (SELECT {fields} FROM examples LIMIT 0)"
     for scope in ("user", "item"):
-        events = _described(scope, events, log)
-    by = "user_id" if data.split.by == "user" else "true"
-    blanks = [
-        "0::TINYINT AS label",
-        *(f"-1::TINYINT AS outcome_{n}" for n in range(len(data.columns.outcomes))),
-    ]
-    db.execute(f"""CREATE VIEW both_logs AS SELECT *, false AS behaviour FROM examples
+        events = _with_features_sql(events, scope, log)
+
+    # With a split by user, training ends at another time for each user.
+    group = "user_id" if data.split.by == "user" else "true"
+    training_ends = f"""SELECT {group} AS training_group, max(time) AS training_end
+        FROM examples WHERE split = 0 GROUP BY ALL"""
+    labels = ["0::TINYINT AS label"]
+    labels += [f"-1::TINYINT AS outcome_{number}" for number in range(len(data.columns.outcomes))]
+    db.execute(f"""CREATE VIEW both_logs AS
+        SELECT *, false AS behaviour FROM examples
         UNION ALL BY NAME
         SELECT e.* REPLACE (position + {_AFTER_EXAMPLES} AS position), true AS behaviour,
-            {", ".join(blanks)}, coalesce(time > last, true)::TINYINT AS split
-        FROM ({events}) AS e LEFT JOIN (
-            SELECT {by} AS owner, max(time) AS last FROM examples WHERE split = 0 GROUP BY ALL
-        ) ON owner = {by}""")
-    has_action = any(feature.field == "action" for feature in log.homes)
-    filled = f"REPLACE (coalesce(action, {stand_in_sql(data)}) AS action)" if has_action else ""
-    db.execute(f"CREATE VIEW split_events AS SELECT * {filled} FROM both_logs")
+            {", ".join(labels)}, coalesce(time > training_end, true)::TINYINT AS split
+        FROM ({events}) AS e LEFT JOIN ({training_ends}) ON training_group = {group}""")
+
+    columns = "*"
+    if any(feature.field == "action" for feature in log.homes):
+        columns = f"* REPLACE (coalesce(action, {stand_in_sql(data)}) AS action)"
+    db.execute(f"CREATE VIEW split_events AS SELECT {columns} FROM both_logs")
 
 
-def _described(scope: str, events: str, log: Log) -> str:
-    """SQL for these events with the features of their side table, or of their user's last example.
+def _merged_views_sql(views: list[str]) -> str:
+    """Returns SQL for the events of all these views. An event in several of them counts once.
 
-    An item's examples describe none of them, since serving could not tell which had come before.
+    An event may truly happen twice, so its copies in each view are numbered. Of the n-th copies,
+    the one with the highest `position` is kept. The earlier run's rows have negative positions, so
+    the new log's copy replaces theirs.
+    """
+    if len(views) == 1:
+        return f"FROM {views[0]}"
+    event = "user_id, item_id, time"
+    copy = f"row_number() OVER (PARTITION BY {event} ORDER BY position) AS copy"
+    all_copies = " UNION ALL BY NAME ".join(f"SELECT *, {copy} FROM {view}" for view in views)
+    return f"""SELECT * EXCLUDE (copy) FROM ({all_copies})
+        QUALIFY row_number() OVER (PARTITION BY {event}, copy ORDER BY position DESC) = 1"""
+
+
+def _with_features_sql(events: str, scope: str, log: Log) -> str:
+    """Returns SQL for these events, with the features of their user or of their item filled in.
+
+    A feature of a side table comes from that table. A user's feature that is a column of the main
+    log comes from their latest example so far, unless the event has a value itself. An item's
+    examples fill in nothing, since serving could not tell which of them had come before.
     """
     key = f"{scope}_id"
-    for home in dict.fromkeys(home for f, home in log.homes.items() if f.scope == scope):
-        if (scope, home) == ("item", "events"):
-            continue
-        fields = [f.field for f, own in log.homes.items() if (f.scope, own) == (scope, home)]
-        join = f"LEFT JOIN {home} AS other USING ({key})"
-        if home == "events":
+    fields_by_table: dict[str, list[str]] = {}
+    for feature, table in log.homes.items():
+        if feature.scope == scope:
+            fields_by_table.setdefault(table, []).append(feature.field)
+
+    for table, fields in fields_by_table.items():
+        if table != "events":
+            join = f"LEFT JOIN {table} AS other USING ({key})"
+            values = [f"coalesce(other.{field}, e.{field}) AS {field}" for field in fields]
+        elif scope == "user":
             latest = ", ".join(f"arg_max({field}, position) AS {field}" for field in fields)
             join = f"""ASOF LEFT JOIN (SELECT {key}, time, {latest} FROM examples GROUP BY ALL)
                 AS other ON e.{key} = other.{key} AND e.time >= other.time"""
-        first, second = ("e", "other") if home == "events" else ("other", "e")
-        values = ", ".join(f"coalesce({first}.{f}, {second}.{f}) AS {f}" for f in fields)
-        events = f"SELECT e.* REPLACE ({values}) FROM ({events}) AS e {join}"
+            values = [f"coalesce(e.{field}, other.{field}) AS {field}" for field in fields]
+        else:
+            continue
+        events = f"SELECT e.* REPLACE ({', '.join(values)}) FROM ({events}) AS e {join}"
     return events

@@ -1,7 +1,11 @@
-"""The one way from a value's text to its code.
+"""This module is the one way from a value's text to its integer code.
 
 The store is written through these classes, requests are coded by them, and the exports' tables are
-filled from their answers.
+filled from their answers. So training and serving cannot disagree.
+
+    Vocabulary   codes an id or a categorical value
+    Buckets      codes a number
+    Lists        codes a cell that holds several categorical values
 """
 
 from collections.abc import Sequence
@@ -21,152 +25,208 @@ from bst_jax.data.reading.tables import MISSING_NUMBERS
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
+# `nearest` can change only a text that matches this: a decimal number, a boolean, a date at
+# midnight, a text with a spreadsheet's leading quote, or one that is not ASCII.
+_MAY_BE_RESPELT = r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
 
 
 class TextIndex:
-    """Finds texts among distinct values."""
+    """A `TextIndex` finds texts in a list of distinct values.
+
+    A value that went through a data frame may come back in another spelling, as "1.5" does for
+    "1.50". So a text that is not in the list is looked up again in its normal form, which `nearest`
+    gives.
+    """
 
     def __init__(self, values: pa.ChunkedArray) -> None:
         self._values = values
 
-    @cached_property
-    def _places(self) -> dict[str | None, int]:
-        return {value: place for place, value in enumerate(self.values())}
-
-    @cached_property
-    def _nearby_places(self) -> dict[str, int]:
-        """The values that a data frame would have changed, by what it makes of them."""
-        values, changed = self._values, r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
-        places = pc.indices_nonzero(pc.match_substring_regex(values, changed))
-        texts = values.take(places).to_pylist()
-        return dict(zip(map(nearest, texts), places.to_pylist(), strict=True))
-
-    @cached_property
-    def _zero_padded(self) -> dict[str, str]:
-        padded = self._values.filter(pc.match_substring_regex(self._values, r"^0\d+$"))
-        return {value.lstrip("0"): value for value in padded.to_pylist()}
-
-    def with_other_zeros(self, text: str) -> str | None:
-        """The value that differs from this number in its leading zeros alone, if there is one."""
-        bare = text.lstrip("0")
-        if not text.isdigit():
-            return None
-        return bare if bare in self._places else self._zero_padded.get(bare)
-
     def values(self) -> list[str]:
+        """Returns the values, in their order."""
         return self._values.to_pylist()
 
-    def extended(self, texts: list[str]) -> "TextIndex":
-        """A copy with further values."""
-        if not texts:
-            return self
-        more = TextIndex(
-            pa.chunked_array(
-                [pa.concat_arrays([*self._values.chunks, pa.array(texts, self._values.type)])]
-            )
-        )
-        more._places = self._places | {text: len(self._values) + n for n, text in enumerate(texts)}
-        return more
-
     def table(self) -> pa.Table:
+        """Returns the values as a table with the one column `value`."""
         return pa.table({"value": self._values})
 
     def places(self, texts: Texts) -> np.ndarray:
-        """Each text's position among the values, or −1."""
-        exact = self._places
-        places = np.array([exact.get(text, -1) for text in texts], np.int64)
-        for at in np.flatnonzero(places < 0).tolist():
-            if text := texts[at]:
-                near = nearest(text)
-                places[at] = exact.get(near, self._nearby_places.get(near, -1))
-        return places
+        """Returns each text's index among the values, or −1 if it is none of them."""
+        exact = self._index_by_value
+        indexes = np.array([exact.get(text, -1) for text in texts], np.int64)
+        for row in np.flatnonzero(indexes < 0).tolist():
+            text = texts[row]
+            if text:
+                normal_form = nearest(text)
+                indexes[row] = exact.get(
+                    normal_form, self._index_by_normal_form.get(normal_form, -1)
+                )
+        return indexes
 
     def spellings(self) -> dict[str, int]:
-        """`places` of the values and their other spellings, for an export that only looks up."""
-        near = [*map(nearest, values := self.values())]
-        others = [own for text in near for own in other_spellings(text)]
-        texts = [*dict.fromkeys([*values, *near, *others])]
+        """Returns the index of every value and of its other spellings.
+
+        It serves an export, which can look a text up, but cannot bring it into its normal form.
+        """
+        values = self.values()
+        normal_forms = [nearest(value) for value in values]
+        texts = [*values, *normal_forms]
+        for normal_form in normal_forms:
+            texts += other_spellings(normal_form)
+        texts = list(dict.fromkeys(texts))
         return dict(zip(texts, self.places(texts).tolist(), strict=True))
+
+    def with_other_zeros(self, text: str) -> str | None:
+        """Returns the value that differs from this number only in its leading zeros, or None."""
+        if not text.isdigit():
+            return None
+        unpadded = text.lstrip("0")
+        return unpadded if unpadded in self._index_by_value else self._zero_padded.get(unpadded)
+
+    def extended(self, texts: list[str]) -> "TextIndex":
+        """Returns an index that has these new values after the present ones."""
+        if not texts:
+            return self
+        values = pa.concat_arrays([*self._values.chunks, pa.array(texts, self._values.type)])
+        extended = TextIndex(pa.chunked_array([values]))
+        # Copying the dict is much quicker than building it again from the values.
+        new_indexes = {text: index for index, text in enumerate(texts, len(self._values))}
+        extended._index_by_value = self._index_by_value | new_indexes
+        return extended
+
+    @cached_property
+    def _index_by_value(self) -> dict[str | None, int]:
+        return {value: index for index, value in enumerate(self.values())}
+
+    @cached_property
+    def _index_by_normal_form(self) -> dict[str, int]:
+        """This dict holds only the values that may differ from their normal form."""
+        indexes = pc.indices_nonzero(pc.match_substring_regex(self._values, _MAY_BE_RESPELT))
+        texts = self._values.take(indexes).to_pylist()
+        return dict(zip(map(nearest, texts), indexes.to_pylist(), strict=True))
+
+    @cached_property
+    def _zero_padded(self) -> dict[str, str]:
+        """This dict holds the values such as "007", under their digits without the zeros."""
+        padded = self._values.filter(pc.match_substring_regex(self._values, r"^0\d+$"))
+        return {value.lstrip("0"): value for value in padded.to_pylist()}
 
 
 class Vocabulary(TextIndex):
-    """A field's values and their codes. For users and items it lists every id of the log."""
+    """A `Vocabulary` holds a field's values and their codes. Any other text gets UNKNOWN.
+
+    For users and items it lists every id of the log, and the rare ones have the code UNKNOWN.
+    """
 
     def __init__(self, table: pa.Table, absent: pa.Table | None = None) -> None:
-        """`absent` holds ids that an earlier run knew, and that this log lacks."""
+        """Takes tables of `value` and `code`. `absent` has ids that only an earlier run knew."""
         super().__init__(table["value"])
         self.absent = Vocabulary(absent) if absent else None
+        # The index −1, which stands for a text that was not found, picks the last entry.
         self._codes = np.r_[table["code"].to_numpy(), UNKNOWN].astype(np.int32)
 
     def codes(self, texts: Texts) -> np.ndarray:
+        """Returns the code of each text."""
         return self.codes_at(self.places(texts), texts)
 
-    def codes_at(self, places: np.ndarray, texts: Texts) -> np.ndarray:
-        codes = self._codes[places]
-        return np.where(places < 0, self.absent.codes(texts), codes) if self.absent else codes
+    def codes_at(self, indexes: np.ndarray, texts: Texts) -> np.ndarray:
+        """Returns the code of each text, given the indexes that were already looked up for them."""
+        codes = self._codes[indexes]
+        if self.absent:
+            return np.where(indexes < 0, self.absent.codes(texts), codes)
+        return codes
 
     def padded(self, lists: list[list[str]], width: int, on_the_left: bool = False) -> np.ndarray:
+        """Returns each list's codes as a row of this width, which PADDING fills up."""
         lengths = np.array([len(values) for values in lists], np.int64)[:, None]
         slots = np.arange(width)
-        filled = slots >= width - lengths if on_the_left else slots < lengths
-        codes = np.full(filled.shape, PADDING, np.int32)
-        codes[filled] = self.codes([value for values in lists for value in values])
+        is_filled = slots >= width - lengths if on_the_left else slots < lengths
+        codes = np.full(is_filled.shape, PADDING, np.int32)
+        codes[is_filled] = self.codes([value for values in lists for value in values])
         return codes
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """A number's code is FIRST_CODE plus the count of the edges at or below it."""
+    """`Buckets` codes a number as FIRST_CODE plus the count of the edges at or below it.
+
+    A missing number gets UNKNOWN.
+    """
 
     feature: Feature
     edges: Sequence[float]
 
     def codes(self, texts: Texts) -> np.ndarray:
-        return self.of_numbers(np.array([*map(self._number, texts)], np.float64))
+        """Returns the code of each text. A text that is no number raises a `UserError`."""
+        return self.of_numbers(np.array([self._parse(text) for text in texts], np.float64))
 
     def of_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the code of each number, where NaN stands for a missing one."""
         codes = FIRST_CODE + np.searchsorted(self.edges, numbers, "right")
         return np.where(np.isnan(numbers), UNKNOWN, codes).astype(np.int32)
 
-    def _number(self, text: str | None) -> float:
+    def _parse(self, text: str | None) -> float:
+        if text is None or text.lower() in MISSING_NUMBERS:
+            return np.nan
         try:
-            return np.nan if text is None or text.lower() in MISSING_NUMBERS else float(text)
+            return float(text)
         except ValueError:
-            raise non_number("The input", self.feature, str(text)) from None
+            raise non_number("The input", self.feature, text) from None
 
 
 @dataclass(frozen=True)
 class Lists:
-    """A list's codes are those of its values, and then padding."""
+    """`Lists` codes a cell that holds a list, as its values' codes followed by padding."""
 
     feature: Feature
     vocabulary: Vocabulary
     separator: str
-    width: int  # Longer lists double it, so that there are few widths to compile for.
+    width: int  # It is doubled until every list fits, so that there are few widths to compile for.
 
     def codes(self, texts: Texts) -> np.ndarray:
-        lists, width = split_lists(texts, self.separator), self.width
-        if (longest := max(map(len, lists))) > MAX_LIST_LENGTH:
+        """Returns a row of codes for each cell."""
+        lists = split_lists(texts, self.separator)
+        longest = max(len(values) for values in lists)
+        if longest > MAX_LIST_LENGTH:
             raise UserError(
                 f"Column {self.feature.column!r} has a list of {longest:,} values; the limit is "
                 f"{MAX_LIST_LENGTH:,}. Shorten it, or check data.features.list_separator."
             )
+        width = self.width
         while width < longest:
             width *= 2
         codes = self.vocabulary.padded(lists, width)
-        codes[codes[:, 0] == PADDING, 0] = self.feature.code_of_empty_list
+        is_empty = codes[:, 0] == PADDING
+        codes[is_empty, 0] = self.feature.code_of_empty_list
         return codes
 
 
 def split_lists(texts: Texts, separator: str) -> list[list[str]]:
-    joined = ((text or "").replace(separator, LIST_JOINER).split(LIST_JOINER) for text in texts)
-    return [[value for part in parts if (value := part.strip(SPACES))] for parts in joined]
+    """Splits each cell into its values, without the blank ones.
+
+    Both `separator` and LIST_JOINER, which the reader puts between a list's values, end a value.
+    """
+    lists = []
+    for text in texts:
+        parts = (text or "").replace(separator, LIST_JOINER).split(LIST_JOINER)
+        values = [part.strip(SPACES) for part in parts]
+        lists.append(list(filter(None, values)))
+    return lists
 
 
 def ready_made_histories(
     columns: dict[str, Texts], vocabularies: dict[str, Vocabulary], separator: str, length: int
 ) -> dict[str, np.ndarray]:
-    """The last `length` codes of each row's lists of items and, perhaps, categories."""
+    """Codes the histories that come with some rows, as lists of items and perhaps of categories.
+
+    Args:
+        columns: The cells of the field "item", and perhaps those of "category".
+        vocabularies: The vocabulary of each of these fields.
+        separator: The text between a list's values.
+        length: How many of each history's latest events are kept.
+
+    Returns:
+        Codes of shape [rows, length] for each field, padded on the left.
+    """
     lists = {field: split_lists(texts, separator) for field, texts in columns.items()}
     for items, categories in zip(lists["item"], lists.get("category", ()), strict=False):
         if len(items) != len(categories):
@@ -175,14 +235,13 @@ def ready_made_histories(
                 "categories. Check data.columns.category_history and data.features.list_separator."
             )
 
-    def latest(values: list[str], items: list[str]) -> list[str]:
-        if LIST_GAP in items:  # A missing item is padding, not an event.
-            values = [v for v, item in zip(values, items, strict=True) if item != LIST_GAP]
+    def latest_values(values: list[str], items: list[str]) -> list[str]:
+        if LIST_GAP in items:  # A missing item is padding, and no event.
+            values = [value for value, item in zip(values, items, strict=True) if item != LIST_GAP]
         return values[-length:]
 
-    return {
-        field: vocabularies[field].padded(
-            [*map(latest, own, lists["item"])], length, on_the_left=True
-        )
-        for field, own in lists.items()
-    }
+    histories = {}
+    for field, field_lists in lists.items():
+        latest = list(map(latest_values, field_lists, lists["item"]))
+        histories[field] = vocabularies[field].padded(latest, length, on_the_left=True)
+    return histories

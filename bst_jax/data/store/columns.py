@@ -1,8 +1,14 @@
-"""Coding the events, sorting them by user and time, and streaming them to the store's arrays."""
+"""This module codes a log's events, sorts them by user and time, and writes the store's arrays.
+
+One DuckDB query does the sorting, and spills to disk if it must. Its result is streamed to the
+files in batches, so that memory does not grow with the log.
+"""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import pyarrow as pa
 from tqdm import tqdm
 
 from bst_jax.core.batch import FIRST_CODE
@@ -12,14 +18,17 @@ from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.store import coding
+from bst_jax.data.store.earlier import STORED_KEY
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.schema import FieldInfo
-from bst_jax.data.store.vocabulary import Fitted, fit_feature, index_ids
+from bst_jax.data.store.vocabulary import FittedField, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
-_EXPORT_ROWS = 500_000
-POSITION_SQL = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"  # `NO_POSITION` for a blank
-EXPECTED_CLICKS = 3  # in an embedded item's training events, behaviour too, at the overall rate
+_ROWS_PER_BATCH = 500_000
+_ROWS_PER_BATCH_WITH_HISTORIES = 50_000  # Ready-made histories make each row much larger.
+# This SQL gives a row's display position. A blank one becomes `NO_POSITION`.
+POSITION_SQL = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"
+EXPECTED_CLICKS = 3  # See `_item_min_count`.
 
 
 def write_columns(
@@ -27,81 +36,164 @@ def write_columns(
     log: Log,
     data: DataSettings,
     folder: Path,
-    parent: EventStore | None,
+    base: EventStore | None,
     has_behaviour: bool,
 ) -> dict[str, FieldInfo]:
-    ready_made = ready_made_fields(log)
-    fitted = {
-        "user": index_ids(db, "user", data, folder, False, parent),
-        "item": index_ids(db, "item", _for_items(db, log, data), folder, bool(ready_made), parent),
-    }
-    for feature in log.homes:
-        in_histories = feature.field in ready_made
-        fitted[feature.field] = fit_feature(db, feature, data, folder, in_histories, parent)
-    if has_behaviour and "action" not in fitted:
-        code = f"{kind_sql(data)} + {FIRST_CODE}"
-        fitted["action"] = Fitted(FieldInfo(FIRST_CODE + len(STAND_INS)), code)
-    elif log.labelled and "action" not in fitted and not ready_made:
-        fitted["action"] = Fitted(FieldInfo(FIRST_CODE + 2), action_sql(data))
-    select = {field: own.sql for field, own in fitted.items()}
-    select |= {name: name for name in ("time", "label", "split")}
-    select |= {f"outcome_{n}": f"outcome_{n}" for n in range(len(data.columns.outcomes))}
-    if parent:
-        select["trained"] = "trained IS TRUE"
-    if "true_probability" in log.extras:
-        select["truth"] = "try_cast(true_probability_text AS FLOAT)"
-    if "weight" in log.extras:
-        select["weight"] = "coalesce(weight_text::FLOAT, 0)"
-    if has_behaviour:
-        select["behaviour"] = "behaviour"
-    select |= {name: f"coalesce({name}, 0)" for name in log.timings}
-    if "shown" in log.extras:
-        select["shown"] = POSITION_SQL
-    if "request" in log.extras:  # Only the rows that are scored need their id's own text.
-        select["request"] = "hash(request_text)"
-        db.execute(f"""COPY (SELECT DISTINCT hash(request_text) AS key, request_text AS value
-            FROM split_events WHERE split > 0 ORDER BY key)
-            TO {sql.literal(folder / "requests.parquet")}""")
+    """Writes the events' arrays and the vocabularies, and returns what it found out of each field.
 
-    joins = " ".join(own.join for own in fitted.values())
-    columns = [*select.values(), *(f"{field}_history_text" for field in ready_made)]
-    ordered = db.sql(f"""SELECT {", ".join(columns)} FROM split_events {joins}
+    Args:
+        db: The database that holds the view `split_events`.
+        log: What the reader understood of the log.
+        data: The config's settings for the data.
+        folder: The store's folder.
+        base: In an update or a refit, the store whose codes are kept.
+        has_behaviour: Whether behaviour was joined to `split_events`.
+    """
+    fields = _fit_fields(db, log, data, folder, base, has_behaviour)
+    # This holds the SQL for each array, by the array's name.
+    expressions = {name: field.sql for name, field in fields.items()}
+    expressions |= _other_arrays_sql(log, data, base is not None, has_behaviour)
+    if "request" in log.extras:
+        request = _request_sql(has_stored_keys=base is not None)
+        expressions["request"] = request.key
+        _write_request_ids(db, folder, request)
+
+    history_fields = ready_made_fields(log)
+    selected = [*expressions.values(), *(f"{field}_history_text" for field in history_fields)]
+    joins = " ".join(field.join for field in fields.values())
+    sorted_events = db.sql(f"""SELECT {", ".join(selected)} FROM split_events {joins}
         ORDER BY user_ids.index, time, position""")
-    vocabularies = {field: coding.Vocabulary(open_table(folder, field)) for field in ready_made}
+
     writer = ArrayWriter(folder)
-    batches = ordered.to_arrow_reader(_EXPORT_ROWS // (10 if ready_made else 1))
-    with tqdm(desc="Writing", unit=" events", disable=None, leave=False, delay=2) as bar:
-        for batch in batches:
-            for name, column in zip(select, batch.columns, strict=False):
+    vocabularies = {field: coding.Vocabulary(open_table(folder, field)) for field in history_fields}
+    batch_size = _ROWS_PER_BATCH_WITH_HISTORIES if history_fields else _ROWS_PER_BATCH
+    with tqdm(desc="Writing", unit=" events", disable=None, leave=False, delay=2) as progress:
+        for batch in sorted_events.to_arrow_reader(batch_size):
+            array_columns = batch.columns[: len(expressions)]
+            history_columns = batch.columns[len(expressions) :]
+            for name, column in zip(expressions, array_columns, strict=True):
                 values = column.to_numpy(zero_copy_only=False)
-                writer.append(name, fitted[name].coded(values) if name in fitted else values)
-            if ready_made:
-                lists = (column.to_pylist() for column in batch.columns[len(select) :])
-                histories = coding.ready_made_histories(
-                    dict(zip(ready_made, lists, strict=True)),
-                    vocabularies,
-                    Spelling.of(data).remaining_separator,
-                    data.max_history,
-                )
-                for field, codes in histories.items():
-                    writer.append(f"past_{field}", codes.ravel())
-            bar.update(len(batch))
-    return {field: own.info for field, own in fitted.items()}
-
-
-def _for_items(db: sql.Connection, log: Log, data: DataSettings) -> DataSettings:
-    """In a log of requests, live counts describe a rare item. Its embedding would only memorise."""
-    if not (data.counts_live and log.shows_lists) or ready_made_fields(log):
-        return data
-    rows, clicks = sql.first_row(
-        db, "SELECT count(*), sum(label) FROM split_events WHERE split = 0"
-    )
-    return replace(data, min_count=max(data.min_count, EXPECTED_CLICKS * rows // clicks))
+                writer.append(name, fields[name].encode(values) if name in fields else values)
+            if history_fields:
+                _append_histories(writer, history_columns, vocabularies, data)
+            progress.update(len(batch))
+    return {name: field.info for name, field in fields.items()}
 
 
 def ready_made_fields(log: Log) -> list[str]:
-    """The fields whose histories come with each row."""
+    """Returns the fields whose histories come ready-made, as a list in each of the log's rows."""
     if "item_history" not in log.extras:
         return []
     has_category = any(feature.field == "category" for feature in log.homes)
-    return ["item", "category"] if has_category and "category_history" in log.extras else ["item"]
+    if has_category and "category_history" in log.extras:
+        return ["item", "category"]
+    return ["item"]
+
+
+def _fit_fields(
+    db: sql.Connection,
+    log: Log,
+    data: DataSettings,
+    folder: Path,
+    base: EventStore | None,
+    has_behaviour: bool,
+) -> dict[str, FittedField]:
+    """Fits the coding of the user, the item, each feature and the action."""
+    history_fields = ready_made_fields(log)
+    item_data = replace(data, min_count=_item_min_count(db, log, data))
+    fields = {
+        "user": index_ids(db, "user", data, folder, ready_made=False, parent=base),
+        "item": index_ids(db, "item", item_data, folder, bool(history_fields), base),
+    }
+    for feature in log.homes:
+        has_histories = feature.field in history_fields
+        fields[feature.field] = fit_feature(db, feature, data, folder, has_histories, base)
+    if "action" in fields:
+        return fields
+
+    # The log has no column of actions, so the kind of event or its label stands in for one.
+    if has_behaviour:
+        info = FieldInfo(rows=FIRST_CODE + len(STAND_INS))
+        fields["action"] = FittedField(info, f"{kind_sql(data)} + {FIRST_CODE}")
+    elif log.labelled and not history_fields:
+        fields["action"] = FittedField(FieldInfo(rows=FIRST_CODE + 2), action_sql(data))
+    return fields
+
+
+def _item_min_count(db: sql.Connection, log: Log, data: DataSettings) -> int:
+    """Returns how many training events an item needs to get an embedding of its own.
+
+    In a log of requests, the live counts describe a rare item, and an embedding would only memorise
+    its few rows. So the item needs enough events, behaviour included, to expect EXPECTED_CLICKS at
+    the rate of all of them. At a click rate of 5%, that is 60 events.
+    """
+    if not (data.counts_live and log.shows_lists) or ready_made_fields(log):
+        return data.min_count
+    query = "SELECT count(*), sum(label) FROM split_events WHERE split = 0"
+    event_count, click_count = sql.first_row(db, query)
+    return max(data.min_count, EXPECTED_CLICKS * event_count // click_count)
+
+
+def _other_arrays_sql(
+    log: Log, data: DataSettings, has_base: bool, has_behaviour: bool
+) -> dict[str, str]:
+    """Returns the SQL for the arrays that are no fields. `EventArrays` says what they hold."""
+    outcomes = [f"outcome_{number}" for number in range(len(data.columns.outcomes))]
+    expressions = {name: name for name in ("time", "label", "split", *outcomes)}
+    if has_base:
+        expressions["trained"] = "trained IS TRUE"
+    if "true_probability" in log.extras:
+        expressions["truth"] = "try_cast(true_probability_text AS FLOAT)"
+    if "weight" in log.extras:
+        expressions["weight"] = "coalesce(weight_text::FLOAT, 0)"
+    if has_behaviour:
+        expressions["behaviour"] = "behaviour"
+    for timing in log.timings:
+        expressions[timing] = f"coalesce({timing}, 0)"
+    if "shown" in log.extras:
+        expressions["shown"] = POSITION_SQL
+    return expressions
+
+
+class _RequestSql(NamedTuple):
+    """These SQL expressions identify a row's request."""
+
+    key: str  # the hash of its id
+    text: str  # its id, or NULL if that is not known
+
+
+def _request_sql(has_stored_keys: bool) -> _RequestSql:
+    """Returns the SQL for a row's request.
+
+    A row that an update carries over may bring its key in place of its id, and then keeps that key.
+    """
+    if not has_stored_keys:
+        return _RequestSql(key="hash(request_text)", text="request_text")
+    is_stored_key = f"starts_with(request_text, {sql.literal(STORED_KEY)})"
+    stored_key = f"if({is_stored_key}, try_cast(request_text[2:] AS UBIGINT), NULL)"
+    return _RequestSql(
+        key=f"coalesce({stored_key}, hash(request_text))",
+        text=f"if({is_stored_key}, NULL, request_text)",
+    )
+
+
+def _write_request_ids(db: sql.Connection, folder: Path, request: _RequestSql) -> None:
+    """Saves the text of the held-out requests' ids, since only the rows that are scored need it."""
+    db.execute(f"""COPY (
+            SELECT DISTINCT {request.key} AS key, {request.text} AS value
+            FROM split_events WHERE split > 0 ORDER BY key
+        ) TO {sql.literal(folder / "requests.parquet")}""")
+
+
+def _append_histories(
+    writer: ArrayWriter,
+    columns: list[pa.Array],
+    vocabularies: dict[str, coding.Vocabulary],
+    data: DataSettings,
+) -> None:
+    """Codes and writes a batch's ready-made histories. There is a column for each vocabulary."""
+    texts = {field: column.to_pylist() for field, column in zip(vocabularies, columns, strict=True)}
+    separator = Spelling.of(data).remaining_separator
+    histories = coding.ready_made_histories(texts, vocabularies, separator, data.max_history)
+    for field, codes in histories.items():
+        writer.append(f"past_{field}", codes.ravel())

@@ -1,26 +1,77 @@
-"""The digest by which stores, runs and sweeps know their data again."""
+"""This module computes the digests by which a log and a store are recognised.
 
-from bst_jax.core.files import digest, file_digest
+Runs and sweeps keep a log's `content_digest`, and notice by it when their data has changed. The
+cache finds a store by its `cache_key`, which adds the settings that shape the store.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from bst_jax.core.files import digest, digests_of, file_digest
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.typed import open_parquet
-from bst_jax.settings import DataSettings
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.vectors import encoder_digest
+from bst_jax.settings import PATH_KEYS, DataSettings
+
+# These settings are left out of the cache key. The first ones say where the data comes from, and
+# files count by their content. The others apply only once the store is built.
+_SOURCE_KEYS = (*PATH_KEYS, "cache_dir", "shop", "tfds")
+_BATCH_KEYS = ("history", "seen", "num_negatives", "negatives", "repeat_negatives")
+_BATCH_FEATURE_KEYS = ("crosses", "max_cross_rows", "derived")
 
 
 def content_digest(files: LogFiles, data: DataSettings) -> str:
-    return digest({role: _content(source, role, data) for role, source in files.sources.items()})
+    """Returns a digest of what the log's files hold, whatever their paths are."""
+    contents = {role: _source_content(source, role, data) for role, source in files.sources.items()}
+    return digest(contents)
 
 
-def _content(source: Source, role: str, data: DataSettings) -> list:
+def _source_content(source: Source, role: str, data: DataSettings) -> list[Any]:
+    """Returns the values that identify one of the log's tables."""
     if not source.generated:
         return [*map(file_digest, source.paths), *source.constants]
-    # The bytes of a Parquet file change with the library that wrote it. Its values do not.
+    # The bytes of a Parquet file change with the library that wrote it, but its values do not. Each
+    # row is hashed together with its number, so that the order of the rows counts.
     with reading(data, f"the table of {role}") as reader:
         table = open_parquet(reader.db, source.paths[0], role)
-        (values,) = first_row(
+        (rows_digest,) = first_row(
             reader.db,
             f"""SELECT bit_xor(md5_number(to_json(numbered)))
             FROM (SELECT row_number() OVER () AS n, * FROM {table.relation}) AS numbered""",
         )
-    return [values, *(column.name for column in table.columns)]
+    return [rows_digest, *(column.name for column in table.columns)]
+
+
+def cache_key(
+    content: str, data: DataSettings, parent: EventStore | None, held_out: EventStore | None
+) -> list[Any]:
+    """Returns all that shapes a store. Two stores with equal keys have equal files.
+
+    Args:
+        content: The log's `content_digest`.
+        data: The config's settings for the data.
+        parent: In an update, the earlier run's store.
+        held_out: In a refit, the store with the held-out rows.
+    """
+    earlier_stores = [_store_identity(parent), _store_identity(held_out)]
+    return [content, _store_settings(data), encoder_digest(data), earlier_stores]
+
+
+def _store_settings(data: DataSettings) -> dict[str, Any]:
+    """Returns the settings on which the files of a store depend."""
+    ignored = _SOURCE_KEYS + _BATCH_KEYS
+    settings = {key: value for key, value in asdict(data).items() if key not in ignored}
+    for key in _BATCH_FEATURE_KEYS:
+        del settings["features"][key]
+    if not data.columns.item_history:  # Only ready-made histories are cut to length in the store.
+        del settings["max_history"]
+    return settings
+
+
+def _store_identity(store: EventStore | None) -> list[Any] | None:
+    if store is None:
+        return None
+    return [store.schema.spelling, digests_of(store.folder)]

@@ -1,11 +1,23 @@
-"""Refusing an update's log whose ids or columns no longer mean what the earlier run's did.
+"""This module refuses an update whose ids or columns no longer mean what the earlier run's did.
 
-Logs differ in how fast their ids turn over. So the yardstick is the earlier log itself: how much
-of its last tenth was known from the rest.
+Renumbered ids or a price in another currency would train without an error, and ruin the model. So a
+sample of the new log is compared with the earlier run's events.
+
+Logs differ in how fast their values turn over: new headlines are normal, and new countries are not.
+The yardstick is therefore the earlier log itself. A column is *steady* if most values in that log's
+last tenth were known from the rest of it. Unknown values count as a change only in such a column.
+
+The checks read these DuckDB relations:
+
+    probe            a sample of the new log's rows
+    earlier_events   the earlier run's examples
+    latest, older    their last tenth by time, and the nine tenths before it
+    first_half       their first half by time
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
@@ -17,155 +29,230 @@ from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
-Change = tuple[str, str]  # a column, and what has become of it
-FEWEST_ROWS, SAMPLE_ROWS = 20, 100_000
-STEADY = 0.7  # Where the earlier log knew less of its last tenth, new values are no sign.
-KNOWN_VALUES, KNOWN_PAIRS = 0.05, 0.5  # Below these shares, a steady column has changed.
-OTHER_UNIT = 10  # times the outermost bucket edges
+_MIN_ROWS = 20  # Fewer rows are no evidence of anything.
+_PROBE_ROWS = 100_000
+_STEADY_SHARE = 0.7  # A column is steady if this share of `latest` was known.
+# A steady column has changed if less than this share of the probe's values is known,
+_MIN_KNOWN_VALUES = 0.05
+# or if less than this share of the known users or items still has a value that it had before.
+_MIN_KNOWN_PAIRS = 0.5
+_UNIT_FACTOR = 10  # A median this many times beyond the outermost bucket edges is in another unit.
+_MAX_LABEL_RATE_CHANGE = 0.35
+
+
+class _Change(NamedTuple):
+    """A `_Change` is a column that has changed its meaning, with the evidence for the message."""
+
+    column: str
+    description: str
 
 
 def refuse_changed_meaning(
     db: Connection, log: Log, parent: EventStore, data: DataSettings
 ) -> None:
-    """Holds the log's older rows against `earlier_events`, and then its first newer ones."""
+    """Raises a `UserError` if the log does not go on from the log of its parent store.
+
+    It probes the rows that lie within the earlier log's period, and then the first newer ones. A
+    column that is listed in `data.literal_values` is not refused.
+    """
+    _create_earlier_views(db)
+    for comparison in ("<=", ">"):
+        db.execute(f"""CREATE OR REPLACE TABLE probe AS
+            FROM events WHERE time {comparison} {parent.schema.end}
+            ORDER BY time, position LIMIT {_PROBE_ROWS}""")
+        changes = [
+            *_changed_ids(db, data),
+            *_changed_features(db, log, parent),
+            *_changed_label(db, log),
+        ]
+        for column, description in changes:
+            if not is_literal(column, data):
+                raise UserError(
+                    f"{log.name} does not go on from the log of train.init_from: {description}. "
+                    "Write it as that log was written, or train from the start without "
+                    "train.init_from. If the column does mean what it did, "
+                    f"list {column} in data.literal_values."
+                )
+    if not parent.schema.ready_made:
+        _refuse_rewritten_events(db, log, parent)
+
+
+def _create_earlier_views(db: Connection) -> None:
     db.execute("""CREATE TABLE tenth AS
         SELECT approx_quantile(time, 0.9) AS start FROM earlier_events""")
     db.execute("CREATE VIEW older AS FROM earlier_events WHERE time < (FROM tenth)")
     db.execute("CREATE VIEW latest AS FROM earlier_events WHERE time >= (FROM tenth)")
     db.execute("""CREATE VIEW first_half AS FROM earlier_events
         WHERE time < (SELECT approx_quantile(time, 0.5) FROM earlier_events)""")
-    end = parent.schema.end
-    for side in ("<=", ">"):
-        db.execute(f"""CREATE OR REPLACE TABLE probe AS FROM events WHERE time {side} {end}
-            ORDER BY time, position LIMIT {SAMPLE_ROWS}""")
-        for column, change in (*_changed_ids(db, data), *_changed_columns(db, log, parent)):
-            if not is_literal(column, data):
-                raise UserError(
-                    f"{log.name} does not go on from the log of train.init_from: {change}. Write "
-                    "it as that log was written, or train from the start without train.init_from. "
-                    f"If the column does mean what it did, list {column} in data.literal_values."
-                )
-    if not parent.schema.ready_made:
-        _refuse_another_past(db, log, parent)
 
 
-def _changed_ids(db: Connection, data: DataSettings) -> Iterator[Change]:
-    user, item = data.columns.user, data.columns.item
-    own = [_known(db, "probe", "earlier_events", key) for key in ("user_id", "item_id")]
+def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
+    """Yields the id columns that are swapped, are spelled differently, or hold other ids."""
+    columns = {"user_id": data.columns.user, "item_id": data.columns.item}
+    known_shares = {key: _known_share(db, "probe", "earlier_events", key) for key in columns}
+    if _ids_are_swapped(db, list(known_shares.values())):
+        both = f"{data.columns.user!r} and {data.columns.item!r}"
+        yield _Change(data.columns.user, f"the columns {both} are swapped, to judge by their ids")
+
+    for key, column in columns.items():
+        finding = f"the ids in {column!r} are not the earlier run's"
+        spellings = respelt(db, key, "probe", "earlier_events")
+        if spellings:
+            new, old = spellings
+            yield _Change(column, f"{finding}, which has {old!r} where this log has {new!r}")
+        elif known_shares[key] < _MIN_KNOWN_VALUES and _is_steady(db, "latest", "older", key):
+            yield _Change(column, f"{finding}: {_typical_values(db, key)}")
+
+
+def _ids_are_swapped(db: Connection, known_shares: list[float]) -> bool:
+    """Returns whether clearly more of the probe's ids are known if its two id columns swap."""
     swapped = "(SELECT item_id AS user_id, user_id AS item_id FROM earlier_events)"
-    crossed = [_known(db, "probe", swapped, key) for key in ("user_id", "item_id")]
-    if min(crossed) > max(min(own) + 0.1, 0.5) and sum(crossed) > sum(own) + 0.1:
-        yield user, f"the columns {user!r} and {item!r} are swapped, to judge by their ids"
-    for key, column, known in zip(("user_id", "item_id"), (user, item), own, strict=True):
-        said = f"the ids in {column!r} are not the earlier run's"
-        if spellings := respelt(db, key, "probe", "earlier_events"):
-            now, was = spellings
-            yield column, f"{said}, which has {was!r} where this log has {now!r}"
-        elif known < KNOWN_VALUES and _known(db, "latest", "older", key) >= STEADY:
-            yield column, f"{said}: {_examples(db, key)}"
+    swapped_shares = [_known_share(db, "probe", swapped, key) for key in ("user_id", "item_id")]
+    margin = 0.1
+    both_are_known = min(swapped_shares) > max(min(known_shares) + margin, 0.5)
+    return both_are_known and sum(swapped_shares) > sum(known_shares) + margin
 
 
-def _changed_columns(db: Connection, log: Log, parent: EventStore) -> Iterator[Change]:
+def _changed_features(db: Connection, log: Log, parent: EventStore) -> Iterator[_Change]:
+    """Yields the features whose values do not fit the earlier ones."""
     for feature in log.homes:
-        column, field = feature.column, feature.field
-        said = f"the column {column!r} has changed its meaning"
+        column = feature.column
+        finding = f"the column {column!r} has changed its meaning"
+        known_ids = f"known {feature.scope}s"
         if feature.kind == "numeric":
-            if change := _other_unit(db, feature, parent.schema.fields[field].edges):
-                yield column, f"{said}, or its unit: {change}"
-            elif _is_in_other_order(db, feature):
-                yield column, f"{said}: the known {feature.scope}s have unrelated values"
-        elif feature.kind == "categorical" and _describes_otherwise(db, feature):
-            yield column, f"{said}: most known {feature.scope}s have other values"
-        elif not feature.is_vector and _has_other_values(db, field):
-            yield column, f"{said}: {_examples(db, field)}"
-    rates = "SELECT avg(label), count(*) FROM {} HAVING count(*) >= " + str(FEWEST_ROWS)
-    was, now = (first_row(db, rates.format(rows)) for rows in ("latest", "probe"))
-    if was and now and abs(was[0] - now[0]) > 0.35 + min(was[1], now[1]) ** -0.5:
-        shares = f"{now[0]:.0%} of its rows are positive, against {was[0]:.0%} before"
-        yield log.label_column, f"the column {log.label_column!r} has changed its meaning: {shares}"
+            unit_change = _unit_change(db, feature, parent.schema.fields[feature.field].edges)
+            if unit_change:
+                yield _Change(column, f"{finding}, or its unit: {unit_change}")
+            elif _has_unrelated_numbers(db, feature):
+                yield _Change(column, f"{finding}: the {known_ids} have unrelated values")
+        elif feature.kind == "categorical" and _has_reassigned_values(db, feature):
+            yield _Change(column, f"{finding}: most {known_ids} have other values")
+        elif not feature.is_vector and _has_unknown_values(db, feature.field):
+            yield _Change(column, f"{finding}: {_typical_values(db, feature.field)}")
 
 
-def _describes_otherwise(db: Connection, feature: Feature) -> bool:
+def _changed_label(db: Connection, log: Log) -> Iterator[_Change]:
+    """Yields the label's column if the share of positives has jumped, as when 0 and 1 swap."""
+    rate_query = "SELECT avg(label), count(*) FROM {} HAVING count(*) >= {}"
+    old = first_row(db, rate_query.format("latest", _MIN_ROWS))
+    new = first_row(db, rate_query.format("probe", _MIN_ROWS))
+    if not (old and new):
+        return
+    old_rate, old_count = old
+    new_rate, new_count = new
+    sampling_error = min(old_count, new_count) ** -0.5
+    if abs(old_rate - new_rate) > _MAX_LABEL_RATE_CHANGE + sampling_error:
+        column = log.label_column
+        rates = f"{new_rate:.0%} of its rows are positive, against {old_rate:.0%} before"
+        yield _Change(column, f"the column {column!r} has changed its meaning: {rates}")
+
+
+def _has_reassigned_values(db: Connection, feature: Feature) -> bool:
+    """Returns whether most known users or items have a value now that they never had before."""
     if feature.scope == "context":
         return False
-    field, owner = feature.field, f"{feature.scope}_id"
-    described = f"(FROM earlier_events WHERE {field} != '')"
-    now = f"(FROM probe SEMI JOIN {described} USING ({owner}) WHERE {field} IS NOT NULL)"
-    before, pair = f"(FROM latest SEMI JOIN older USING ({owner}))", f"{owner}, {field}"
-    # A flag, such as a sale's, may well change for most.
-    is_flag = first_row(db, f"SELECT count(DISTINCT {field}) <= 2 FROM latest")[0]
-    changed = _known(db, now, "earlier_events", pair) < (KNOWN_VALUES if is_flag else KNOWN_PAIRS)
-    return changed and _known(db, before, "older", pair) >= STEADY
+    field = feature.field
+    key = f"{feature.scope}_id"
+    pair = f"{key}, {field}"
+    earlier_with_value = f"(FROM earlier_events WHERE {field} != '')"
+    probe = f"(FROM probe SEMI JOIN {earlier_with_value} USING ({key}) WHERE {field} IS NOT NULL)"
+    # A flag, such as "on sale", may well change for most items. Nearly all must change then.
+    (is_flag,) = first_row(db, f"SELECT count(DISTINCT {field}) <= 2 FROM latest")
+    min_share = _MIN_KNOWN_VALUES if is_flag else _MIN_KNOWN_PAIRS
+    has_changed = _known_share(db, probe, "earlier_events", pair) < min_share
+    latest = f"(FROM latest SEMI JOIN older USING ({key}))"
+    return has_changed and _is_steady(db, latest, "older", pair)
 
 
-def _has_other_values(db: Connection, field: str) -> bool:
-    """One or two new values may be a new month, and values that came and went may go again."""
-    split = f"unnest(string_split({field}, {literal(LIST_JOINER)})) AS value"
-    now, earlier, latest, early = (
-        f"(FROM (SELECT {split} FROM {rows}) WHERE value != {literal(LIST_GAP)})"
-        for rows in ("probe", "earlier_events", "latest", "first_half")
+def _has_unknown_values(db: Connection, field: str) -> bool:
+    """Returns whether nearly all of a steady field's values are new. Lists are split first."""
+
+    def values_in(relation: str) -> str:
+        value = f"unnest(string_split({field}, {literal(LIST_JOINER)})) AS value"
+        return f"(FROM (SELECT {value} FROM {relation}) WHERE value != {literal(LIST_GAP)})"
+
+    (distinct_count,) = first_row(db, f"SELECT count(DISTINCT value) FROM {values_in('probe')}")
+    if distinct_count <= 2:  # One or two new values may just be a new month.
+        return False
+    known_share = _known_share(db, values_in("probe"), values_in("earlier_events"), "value")
+    # Values that came and went before may go again. So they must have lasted since the first half.
+    return known_share < _MIN_KNOWN_VALUES and _is_steady(
+        db, values_in("latest"), values_in("first_half"), "value"
     )
-    return (
-        first_row(db, f"SELECT count(DISTINCT value) FROM {now}")[0] > 2
-        and _known(db, now, earlier, "value") < KNOWN_VALUES
-        and _known(db, latest, early, "value") >= STEADY
-    )
 
 
-def _is_in_other_order(db: Connection, feature: Feature) -> bool:
-    """Prices may all rise, but the dear items stay dear."""
+def _has_unrelated_numbers(db: Connection, feature: Feature) -> bool:
+    """Returns whether a number ranks the known users or items differently than it always did.
 
-    def rank_correlation(*tables: str) -> float:
-        key, number = f"{feature.scope}_id", f"try_cast({feature.field} AS DOUBLE)"
-        one, other = (f"(SELECT {key}, avg({number}) AS x FROM {t} GROUP BY 1)" for t in tables)
-        query = f"""SELECT corr(a, b) FROM (SELECT rank() OVER (ORDER BY one.x) AS a,
-                rank() OVER (ORDER BY other.x) AS b
-            FROM {one} AS one JOIN {other} AS other USING ({key}) WHERE one.x + other.x NOT NULL)
-            HAVING count(*) >= 12 AND count(DISTINCT b) > 4"""
-        return (first_row(db, query) or (math.nan,))[0]
-
+    Prices may all rise, but the expensive items stay the expensive ones.
+    """
     return (
         feature.scope != "context"
-        and rank_correlation("probe", "earlier_events") < 0.4
-        and rank_correlation("latest", "older") > 0.9
+        and _rank_correlation(db, feature, "probe", "earlier_events") < 0.4
+        and _rank_correlation(db, feature, "latest", "older") > 0.9
     )
 
 
-def _other_unit(db: Connection, feature: Feature, edges: Sequence[float]) -> str:
-    number = f"try_cast({feature.field} AS DOUBLE)"
-    query = f"SELECT median({number}) FROM probe HAVING count({number}) >= {FEWEST_ROWS}"
-    if len(edges) < 4 or edges[0] <= 0 or not (found := first_row(db, query)):
+def _rank_correlation(db: Connection, feature: Feature, one: str, other: str) -> float:
+    """Returns the rank correlation between the users' or items' mean values in two relations.
+
+    It is NaN if the relations share too few of them, or if the values hardly differ.
+    """
+    key = f"{feature.scope}_id"
+    means = f"SELECT {key}, avg(try_cast({feature.field} AS DOUBLE)) AS x FROM {{}} GROUP BY 1"
+    ranks = f"""SELECT rank() OVER (ORDER BY one.x) AS a, rank() OVER (ORDER BY other.x) AS b
+        FROM ({means.format(one)}) AS one JOIN ({means.format(other)}) AS other USING ({key})
+        WHERE one.x + other.x IS NOT NULL"""
+    query = f"SELECT corr(a, b) FROM ({ranks}) HAVING count(*) >= 12 AND count(DISTINCT b) > 4"
+    row = first_row(db, query)
+    return row[0] if row else math.nan
+
+
+def _unit_change(db: Connection, feature: Feature, edges: Sequence[float]) -> str:
+    """Describes how the probe's median lies far outside the earlier bucket edges, or returns ""."""
+    if len(edges) < 4 or edges[0] <= 0:  # A ratio says something only of varied positive numbers.
         return ""
-    if found[0] > OTHER_UNIT * edges[-1] or 0 < found[0] < edges[0] / OTHER_UNIT:
-        return f"its median is {found[0]:g}, and most values were {edges[0]:g} to {edges[-1]:g}"
+    number = f"try_cast({feature.field} AS DOUBLE)"
+    row = first_row(db, f"SELECT median({number}) FROM probe HAVING count({number}) >= {_MIN_ROWS}")
+    if not row:
+        return ""
+    (median,) = row
+    if median > _UNIT_FACTOR * edges[-1] or 0 < median < edges[0] / _UNIT_FACTOR:
+        return f"its median is {median:g}, and most values were {edges[0]:g} to {edges[-1]:g}"
     return ""
 
 
-def _refuse_another_past(db: Connection, log: Log, parent: EventStore) -> None:
-    """With shifted times or renumbered ids, each of the earlier events would count twice."""
+def _refuse_rewritten_events(db: Connection, log: Log, parent: EventStore) -> None:
+    """Refuses a log that covers some of the earlier period again, but with other events or labels.
+
+    With shifted times or renumbered ids, each of the earlier events would count twice.
+    """
     end = parent.schema.end
-    own = f"(FROM events WHERE time < {end})"
-    count, start = first_row(db, f"SELECT count(*), min(time) FROM {own}")
-    if count < FEWEST_ROWS:
+    logged = f"(FROM events WHERE time < {end})"
+    logged_count, start = first_row(db, f"SELECT count(*), min(time) FROM {logged}")
+    if logged_count < _MIN_ROWS:
         return
     earlier = f"(FROM earlier_events WHERE time >= {start} AND time < {end})"
-    (held,) = first_row(db, f"SELECT count(*) FROM {earlier}")
-    same, flipped = first_row(
+    (earlier_count,) = first_row(db, f"SELECT count(*) FROM {earlier}")
+    shared_count, flipped_count = first_row(
         db,
         f"""SELECT count(*), count(*) FILTER (NOT agrees) FROM (
-            SELECT bool_or(own.label = earlier.label) AS agrees
-            FROM {own} AS own JOIN {earlier} AS earlier USING (user_id, item_id, time)
-            GROUP BY own.position)""",
+            SELECT bool_or(logged.label = earlier.label) AS agrees
+            FROM {logged} AS logged JOIN {earlier} AS earlier USING (user_id, item_id, time)
+            GROUP BY logged.position)""",
     )
-    # Events that merely came late repeat neither the earlier ones' ids nor their times.
-    other_events = (
-        held >= FEWEST_ROWS
-        and 2 * same < min(count, held)
-        and 0.8 < count / held < 1.25
-        and max(_known(db, own, earlier, key) for key in ("user_id, item_id", "time")) > 0.8
+    # Rewritten events are about as many as the earlier ones, and still repeat either their ids or
+    # their times. Events that merely came late repeat neither.
+    keys = ("user_id, item_id", "time")
+    has_other_events = (
+        earlier_count >= _MIN_ROWS
+        and shared_count < min(logged_count, earlier_count) / 2
+        and 0.8 < logged_count / earlier_count < 1.25
+        and any(_known_share(db, logged, earlier, key) > 0.8 for key in keys)
     )
-    if other_events or flipped > max(same / 4, FEWEST_ROWS):
-        what = "users, items or times" if other_events else f"labels in {log.label_column!r}"
+    has_other_labels = flipped_count > max(shared_count / 4, _MIN_ROWS)
+    if has_other_events or has_other_labels:
+        what = "users, items or times" if has_other_events else f"labels in {log.label_column!r}"
         raise UserError(
             f"{log.name} has other {what} than the log of train.init_from had before "
             f"{describe(end)} UTC, so its ids, times or columns have changed their meaning. "
@@ -173,14 +260,26 @@ def _refuse_another_past(db: Connection, log: Log, parent: EventStore) -> None:
         )
 
 
-def _known(db: Connection, rows: str, reference: str, key: str) -> float:
-    """The share of the rows whose key the reference has. NaN if they are too few to tell."""
-    query = f"SELECT count(*) FROM {rows} AS own"
-    (count,) = first_row(db, query)
-    (known,) = first_row(db, f"{query} SEMI JOIN {reference} AS other USING ({key})")
-    return known / count if count >= FEWEST_ROWS else math.nan
+def _known_share(db: Connection, rows: str, reference: str, key: str) -> float:
+    """Returns the share of the rows whose key occurs in the reference.
+
+    It is NaN if the rows are too few to tell, so that every comparison with it is False.
+    """
+    count_query = f"SELECT count(*) FROM {rows} AS checked"
+    (row_count,) = first_row(db, count_query)
+    if row_count < _MIN_ROWS:
+        return math.nan
+    (known_count,) = first_row(db, f"{count_query} SEMI JOIN {reference} AS other USING ({key})")
+    return known_count / row_count
 
 
-def _examples(db: Connection, key: str) -> str:
-    now, was = (first_row(db, f"SELECT mode({key}) FROM {t}")[0] for t in ("probe", "latest"))
-    return f"it has values such as {str(now)[:40]!r}, and that log had such as {str(was)[:40]!r}"
+def _is_steady(db: Connection, later_rows: str, earlier_rows: str, key: str) -> bool:
+    """Returns whether most of the earlier log's later rows had a key that was known by then."""
+    return _known_share(db, later_rows, earlier_rows, key) >= _STEADY_SHARE
+
+
+def _typical_values(db: Connection, key: str) -> str:
+    """Describes the commonest value of a column in the new log, and that in the earlier one."""
+    (new,) = first_row(db, f"SELECT mode({key}) FROM probe")
+    (old,) = first_row(db, f"SELECT mode({key}) FROM latest")
+    return f"it has values such as {str(new)[:40]!r}, and that log had such as {str(old)[:40]!r}"

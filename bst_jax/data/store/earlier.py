@@ -1,143 +1,207 @@
-"""An update's events: those of its own log, and those of the earlier run that the log lacks."""
+"""This module carries the events of an earlier run over into an update.
 
-from collections.abc import Iterator
+An update's log may hold only the new events, but the users' histories need the old ones too. So the
+earlier run's store, the *parent*, is decoded back into text and joined to the log in DuckDB. From
+there on, both are split and coded together, and the text is chosen to give the same codes again.
+
+In the SQL here, `position` is a row's number in its file. The parent's rows get negative numbers.
+"""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bst_jax.core.batch import FIRST_CODE, PADDING
+from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import kept_sql
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.splits import TRAIN
 from bst_jax.settings import DataSettings
 
-STORED_VECTOR = "\x1d"  # Followed by a row of the earlier store's vectors, it stands for that row.
-_ROWS_AT_ONCE = 500_000
+# Some values have no text in the store. A control character and a number stand for each of them.
+STORED_VECTOR = "\x1d"  # The number is a row of the parent's vectors.
+STORED_KEY = "\x1d"  # The number is the key of a request, which is a hash of its id.
+_DECODED_ROWS_PER_CHUNK = 500_000  # Text takes much more memory than codes do.
 
 
 def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
-    """The earlier run's tables of users and items, under their columns' own names."""
-    names = {f"{role}_id": data.columns[role] for role in ("user", "item")}
-    names |= {feature.field: feature.column for feature in parent.features}
-    tables = {home: parent.tables[home] for home in parent.schema.side_tables}
-    return {
-        home: pa.table({names[name]: table[name] for name in table.column_names})
-        for home, table in tables.items()
-    }
+    """Returns the parent's tables of users and items, with the column names of the user's files."""
+    column_names = {"user_id": data.columns.user, "item_id": data.columns.item}
+    column_names |= {feature.field: feature.column for feature in parent.features}
+    tables = {}
+    for name in parent.schema.side_tables:
+        table = parent.side_table(name)
+        tables[name] = pa.table({column_names[field]: table[field] for field in table.column_names})
+    return tables
 
 
 def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
-    """Makes `earlier_events` and `earlier_behaviour`, as text that is coded back to the store's."""
-    for number, events in enumerate(_decoded(log, parent)):
-        db.register("decoded", events)
-        verb = "INSERT INTO stored_events" if number else "CREATE TABLE stored_events AS"
-        db.execute(f"{verb} FROM decoded")
-    own = ", ".join(["position, user_id, item_id, time", *(f.field for f in parent.features)])
-    db.execute(f"""CREATE VIEW earlier_events AS
-            SELECT * EXCLUDE (behaviour) FROM stored_events WHERE NOT behaviour;
-        CREATE VIEW earlier_behaviour AS SELECT {own} FROM stored_events WHERE behaviour""")
+    """Decodes the parent's events into the table `stored_events`.
+
+    The view `earlier_events` shows its examples, and `earlier_behaviour` shows the rest.
+    """
+    feature_texts = {feature.field: _texts_by_value(parent, feature) for feature in parent.features}
+    for chunk in row_chunks(parent.event_count, _DECODED_ROWS_PER_CHUNK):
+        db.register("decoded", _decode_events(parent, row_numbers(chunk), log, feature_texts))
+        if chunk.start == 0:
+            db.execute("CREATE TABLE stored_events AS FROM decoded")
+        else:
+            db.execute("INSERT INTO stored_events FROM decoded")
+    db.execute("""CREATE VIEW earlier_events AS
+        SELECT * EXCLUDE (behaviour) FROM stored_events WHERE NOT behaviour""")
+    columns = ", ".join(["position, user_id, item_id, time", *feature_texts])
+    db.execute(f"""CREATE VIEW earlier_behaviour AS
+        SELECT {columns} FROM stored_events WHERE behaviour""")
 
 
 def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: DataSettings) -> None:
-    """Adds them to `events`, whose new column `trained` marks what the earlier run trained on.
+    """Adds `earlier_events` to the view `events`, except for those that the log repeats.
 
-    The log's n-th event of a user, an item and a time is the earlier run's n-th, and replaces it.
+    The log's n-th event of a user, an item and a time is taken for the parent's n-th, and replaces
+    it. The new column `trained` marks the events that the earlier run has trained on.
     """
-    (start,) = first_row(db, "SELECT min(time) FROM events")
+    (log_start,) = first_row(db, "SELECT min(time) FROM events")
     copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY position) AS copy"
-    db.execute(f"""CREATE TABLE shared AS SELECT own.position, earlier.position AS was, trained
-        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.schema.end}) AS own
-        JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {start}) AS earlier
+    db.execute(f"""CREATE TABLE repeated AS
+        SELECT logged.position, earlier.position AS earlier_position, trained
+        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.schema.end}) AS logged
+        JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {log_start}) AS earlier
         USING (user_id, item_id, time, copy)""")
-    carried = f"FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}"
-    carried += " AND position NOT IN (SELECT was FROM shared)"
-    if parent.schema.ready_made:  # Each row brings all that it needs.
+
+    carried = f"""FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}
+        AND position NOT IN (SELECT earlier_position FROM repeated)"""
+    if parent.schema.ready_made:  # Each row brings its history, so no earlier event is needed.
         carried += " AND false"
-    for table in set(log.homes.values()) - {"events"}:
-        carried = _described_by(table, carried, log)
-    db.execute("ALTER VIEW events RENAME TO own_events")
+    for side_table in set(log.homes.values()) - {"events"}:
+        carried = _with_side_table_sql(carried, side_table, log)
+    db.execute("ALTER VIEW events RENAME TO logged_events")
     for scope in ("user", "item"):
-        carried = _completed(db, scope, carried, log)
+        carried = _fill_unknown_values(db, carried, scope, log)
     db.execute(f"""CREATE VIEW events AS
-        SELECT own_events.*, coalesce(trained, false) AS trained
-        FROM own_events LEFT JOIN shared USING (position) UNION ALL BY NAME ({carried})""")
+        SELECT logged_events.*, coalesce(trained, false) AS trained
+        FROM logged_events LEFT JOIN repeated USING (position)
+        UNION ALL BY NAME ({carried})""")
 
 
 def trained_until(db: Connection) -> int:
-    """The time of the latest trained event. One after all the new events has a stray time."""
-    query = """SELECT coalesce(max(time) FILTER (trained), min(time)) FROM events
-        WHERE time <= (SELECT coalesce(max(time) FILTER (NOT trained), max(time)) FROM events)"""
+    """Returns the time of the latest event that the earlier run has trained on.
+
+    A trained event that is later than all the new ones is wrongly dated, and does not count.
+    """
+    latest_new = "SELECT coalesce(max(time) FILTER (NOT trained), max(time)) FROM events"
+    query = f"""SELECT coalesce(max(time) FILTER (trained), min(time)) FROM events
+        WHERE time <= ({latest_new})"""
     return first_row(db, query)[0]
 
 
-def _completed(db: Connection, scope: str, events: str, log: Log) -> str:
-    """SQL for these events with the log's values where the earlier run did not keep its own."""
-    fields = [f.field for f, home in log.homes.items() if (f.scope, home) == (scope, "events")]
+def _with_side_table_sql(events: str, side_table: str, log: Log) -> str:
+    """Returns SQL for these events, with the values of a side table wherever it has any."""
+    key = {"users": "user_id", "items": "item_id"}[side_table]
+    fields = [feature.field for feature, table in log.homes.items() if table == side_table]
+    values = ", ".join(f"coalesce({side_table}.{field}, e.{field}) AS {field}" for field in fields)
+    return f"""SELECT e.* REPLACE ({values})
+        FROM ({events}) AS e LEFT JOIN {side_table} USING ({key})"""
+
+
+def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> str:
+    """Returns SQL for these earlier events, with the features of their user or item completed.
+
+    The parent has lost the text of each value that it coded as unknown. If the log has a row with
+    the same user or item, its latest one gives the value.
+    """
+    fields = [
+        feature.field
+        for feature, table in log.homes.items()
+        if feature.scope == scope and table == "events"
+    ]
     if not fields:
         return events
     latest = ", ".join(f"arg_max({field}, (time, position)) AS {field}" for field in fields)
     db.execute(f"""CREATE TABLE {scope}_values AS
-        SELECT {scope}_id, {latest} FROM own_events GROUP BY {scope}_id""")
+        SELECT {scope}_id, {latest} FROM logged_events GROUP BY {scope}_id""")
     values = ", ".join(
         f"""CASE WHEN e.{field} != '' AND NOT contains(e.{field}, {literal(LIST_GAP)})
-        THEN e.{field} ELSE coalesce(new.{field}, e.{field}) END AS {field}"""
+        THEN e.{field} ELSE coalesce(latest.{field}, e.{field}) END AS {field}"""
         for field in fields
     )
     return f"""SELECT e.* REPLACE ({values})
-        FROM ({events}) AS e LEFT JOIN {scope}_values AS new USING ({scope}_id)"""
+        FROM ({events}) AS e LEFT JOIN {scope}_values AS latest USING ({scope}_id)"""
 
 
-def _described_by(table: str, events: str, log: Log) -> str:
-    """SQL for these events with the features of a side table."""
-    key, fields = f"{table[:-1]}_id", [f.field for f, home in log.homes.items() if home == table]
-    values = ", ".join(f"coalesce({table}.{field}, e.{field}) AS {field}" for field in fields)
-    return f"SELECT e.* REPLACE ({values}) FROM ({events}) AS e LEFT JOIN {table} USING ({key})"
+def _decode_events(
+    parent: EventStore, rows: np.ndarray, log: Log, feature_texts: dict[str, pa.Array]
+) -> pa.Table:
+    """Returns some of the parent's events, with the columns that the log's view `events` has."""
+    columns = {"time": parent.times[rows], "label": parent.labels[rows]}
+    for number in range(len(parent.outcomes)):
+        columns[f"outcome_{number}"] = parent.outcome_labels(number)[rows]
+    columns["position"] = rows - parent.event_count
+    columns["trained"] = parent.split_numbers[rows] == TRAIN
+    columns["user_id"] = parent.own_ids("user", rows)
+    columns["item_id"] = parent.own_ids("item", rows)
+    for field, texts in feature_texts.items():
+        columns[field] = texts.take(parent.field_values(field)[rows])
+    columns["behaviour"] = parent.is_behaviour(rows)
+    for timing in TIMINGS:
+        if timing in parent.arrays:
+            columns[timing] = parent.arrays[timing][rows]
+
+    # The optional columns are needed only if the log has them too.
+    numbers = {"weight": parent.weights, "true_probability": parent.true_probabilities}
+    for extra, array in numbers.items():
+        if extra in log.extras:
+            values = np.ones(len(rows)) if array is None else array[rows]
+            columns[f"{extra}_text"] = _as_text(values)
+    if "request" in log.extras and parent.schema.has_requests:
+        columns["request_text"] = _request_texts(parent, rows)
+    if "shown" in log.extras and parent.display_positions is not None:
+        columns["shown_text"] = _as_text(parent.display_positions[rows])
+    if "split" in log.extras:
+        columns["split_text"] = pa.repeat("train", len(rows))
+    return pa.table(columns)
 
 
-def _decoded(log: Log, parent: EventStore) -> Iterator[pa.Table]:
-    count, texts = len(parent["user"]), {f.field: _texts(parent, f) for f in parent.features}
-    for start in range(0, count, _ROWS_AT_ONCE):
-        rows = np.arange(start, min(start + _ROWS_AT_ONCE, count))
-        names = ("time", "label", *(f"outcome_{n}" for n in range(len(parent.outcomes))))
-        columns = {name: parent[name][rows] for name in names}
-        columns |= {"position": rows - count, "trained": parent["split"][rows] == 0}
-        columns |= {f"{field}_id": parent.own_ids(field, rows) for field in ("user", "item")}
-        columns |= {field: own.take(parent[field][rows]) for field, own in texts.items()}
-        for extra, array in (("weight", "weight"), ("true_probability", "truth")):
-            if extra in log.extras:
-                values = parent[array][rows] if array in parent.arrays else np.ones(len(rows))
-                columns[f"{extra}_text"] = pa.array(values).cast(pa.string())
-        columns["behaviour"] = parent.is_behaviour(rows)
-        if "request" in log.extras and parent.schema.has_requests:
-            keys = pa.array(parent["request"][rows]).cast(pa.string())
-            columns["request_text"] = pc.coalesce(parent.request_ids(rows), keys)
-        if "shown" in log.extras and "shown" in parent.arrays:
-            columns["shown_text"] = pa.array(parent["shown"][rows]).cast(pa.string())
-        columns |= {name: parent[name][rows] for name in TIMINGS if name in parent.arrays}
-        if "split" in log.extras:
-            columns["split_text"] = pa.repeat("train", len(rows))
-        yield pa.table(columns)
+def _as_text(numbers: np.ndarray) -> pa.Array:
+    return pa.array(numbers).cast(pa.string())
 
 
-def _texts(store: EventStore, feature: Feature) -> pa.Array:
-    """A text for each of the feature's stored codes. An unknown value stays unknown."""
-    field, texts = feature.field, list[str | None]([None] * FIRST_CODE)
+def _request_texts(parent: EventStore, rows: np.ndarray) -> pa.ChunkedArray:
+    """Returns the id of each row's request, or its marked key if the parent has not kept the id."""
+    assert parent.request_keys is not None
+    marked_keys = pc.binary_join_element_wise(STORED_KEY, _as_text(parent.request_keys[rows]), "")
+    return pc.coalesce(parent.request_ids(rows), marked_keys)
+
+
+def _texts_by_value(store: EventStore, feature: Feature) -> pa.Array:
+    """Returns a text for each of a feature's `field_values`, which is coded as that value again.
+
+    An unknown value gets no text, and so stays unknown.
+    """
+    field = feature.field
+    if feature.kind == "vector":
+        vector_rows = range(1, len(store.field_lists(field)))  # Row 0 is the missing vector.
+        return pa.array([None, *(f"{STORED_VECTOR}{row}" for row in vector_rows)], pa.string())
+    if feature.kind == "text":
+        texts = store.field_texts(field).to_pylist()
+        return pa.array([text or None for text in texts], pa.string())
+
+    texts_by_code: list[str | None] = [None] * FIRST_CODE
     if feature.kind == "numeric":
+        # Each bucket is represented by its lower edge, and the first by a number just below all.
         edges = store.schema.fields[field].edges
-        texts += map(repr, [float(np.nextafter(edges[0], -np.inf)) if edges else 0.0, *edges])
-    elif feature.kind == "vector":
-        texts = [None, *(f"{STORED_VECTOR}{n}" for n in range(1, len(store.field_lists(field))))]
-    elif feature.kind == "text":
-        texts = [text or None for text in store.tables[field]["value"].to_pylist()]
+        below_edges = float(np.nextafter(edges[0], -np.inf)) if edges else 0.0
+        texts_by_code += [repr(number) for number in (below_edges, *edges)]
     else:
-        texts += store.tables[field]["value"].to_pylist()
-    if feature.kind == "multi":
-        texts = [
-            LIST_JOINER.join(texts[code] or LIST_GAP for code in codes if code != PADDING)
-            for codes in store.field_lists(field).tolist()
-        ]
-    return pa.array(texts, pa.string())
+        texts_by_code += store.field_texts(field).to_pylist()
+    if feature.kind != "multi":
+        return pa.array(texts_by_code, pa.string())
+
+    def list_text(codes: list[int]) -> str:
+        values = [texts_by_code[code] or LIST_GAP for code in codes if code != PADDING]
+        return LIST_JOINER.join(values)
+
+    return pa.array([list_text(codes) for codes in store.field_lists(field).tolist()], pa.string())

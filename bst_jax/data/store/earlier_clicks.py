@@ -1,57 +1,77 @@
-"""Joining clicks and impressions across an update, whose log may begin between the two.
+"""This module joins clicks and impressions across an update, in a log whose clicks are rows.
 
-These functions change the log's `raw_events` and the earlier run's `stored_events`.
+The update's log may begin between an impression and its click. The click then matches none of the
+log's impressions, but one of the earlier run's. The reverse happens too: the log repeats an
+impression whose click only the earlier run has.
+
+The functions change two DuckDB tables: the log's `raw_events` and the earlier `stored_events`.
 """
 
 from dataclasses import replace
 
 from bst_jax.data.reading import click_rows
 from bst_jax.data.reading.log import Log
-from bst_jax.data.reading.sql import Connection, first_row
+from bst_jax.data.reading.sql import Connection, first_row, literal
+from bst_jax.data.store.earlier import STORED_KEY
 from bst_jax.settings import DataSettings
 
 
 def join_earlier_clicks(db: Connection, log: Log, data: DataSettings) -> Log:
-    """Lets the log's unmatched clicks label earlier impressions, and keeps the earlier clicks."""
+    """Labels the impressions of both kinds, and returns the log with its click counts corrected."""
     if not log.clicks:
         return log
     db.execute("ALTER TABLE stored_events ADD COLUMN IF NOT EXISTS label_lag BIGINT DEFAULT 0")
     has_action = any(feature.field == "action" for feature in log.homes)
     _keep_earlier_clicks(db, has_action)
-    _match_lone_clicks(db, log, data, has_action)
-    action = ", action = coalesce(first.action, stored_events.action)" if has_action else ""
-    db.execute(f"""UPDATE stored_events
-        SET label = 1, label_lag = greatest(first.time - stored_events.time, 0) {action}
-        FROM ({click_rows.FIRST_CLICKS}) AS first WHERE position = impression AND label = 0""")
+    _match_to_earlier_impressions(db, log, data, has_action)
+    _label_earlier_impressions(db, has_action)
+
+    # A click that has become a label is no event of its own any more.
     db.execute("DELETE FROM raw_events WHERE rowid IN (SELECT click FROM matches)")
-    (matched,) = first_row(db, "SELECT count(*) FROM matches")
+    (match_count,) = first_row(db, "SELECT count(*) FROM matches")
     clicks = log.clicks._replace(
-        matched=log.clicks.matched + matched, unmatched=log.clicks.unmatched - matched
+        matched=log.clicks.matched + match_count, unmatched=log.clicks.unmatched - match_count
     )
     return replace(log, clicks=clicks)
 
 
 def _keep_earlier_clicks(db: Connection, has_action: bool) -> None:
-    """An impression that the log repeats without its click stays clicked."""
-    action = ", action = earlier.action" if has_action else ""
-    db.execute(f"""UPDATE raw_events SET label = 1, label_lag = earlier.label_lag {action}
+    """Keeps an impression clicked, if the log repeats it without its click."""
+    set_action = ", action = earlier.action" if has_action else ""
+    db.execute(f"""UPDATE raw_events SET label = 1, label_lag = earlier.label_lag {set_action}
         FROM (FROM earlier_events WHERE label = 1) AS earlier
         WHERE is_impression AND raw_events.label = 0 AND raw_events.time = earlier.time
             AND raw_events.user_id = earlier.user_id AND raw_events.item_id = earlier.item_id""")
 
 
-def _match_lone_clicks(db: Connection, log: Log, data: DataSettings, has_action: bool) -> None:
-    # The store keeps the text of a held-out request's id, and of any other only its hash.
-    has_requests = "request" in log.extras and "request_text" in db.table("stored_events").columns
-    request = "NULL::VARCHAR"
-    if has_requests:
-        request = """if(request_text IN (SELECT request_text FROM earlier_events), request_text,
-            if(request_text NOT NULL, hash(request_text)::VARCHAR, NULL))"""
+def _match_to_earlier_impressions(
+    db: Connection, log: Log, data: DataSettings, has_action: bool
+) -> None:
+    """Makes the table `matches`, which pairs unmatched clicks with earlier impressions."""
+    click_request = "NULL::VARCHAR"
+    impression_request = "NULL::VARCHAR"
+    if "request" in log.extras and "request_text" in db.table("stored_events").columns:
+        # The earlier store has the text of a held-out request's id, and only the key of any other.
+        # A click's request is written in whichever form its impression can have.
+        marked_key = f"{literal(STORED_KEY)} || hash(request_text)::VARCHAR"
+        click_request = f"""CASE
+            WHEN request_text IN (SELECT request_text FROM earlier_events) THEN request_text
+            WHEN request_text IS NOT NULL THEN {marked_key} END"""
+        impression_request = "request_text"
     action = "action" if has_action else "NULL::VARCHAR"
+    # Both sides get the columns that `match_clicks` reads.
     db.execute(f"""CREATE OR REPLACE TABLE clicks AS
-        SELECT position AS line, user_id, item_id, time, {request} AS request, NULL AS place,
+        SELECT position AS line, user_id, item_id, time, {click_request} AS request, NULL AS place,
             {action} AS action, false AS is_elsewhere
         FROM other_actions WHERE label = 1""")
-    shown = f"""SELECT position AS line, user_id, item_id, time, NULL AS place,
-        {"request_text" if has_requests else "NULL::VARCHAR"} AS request FROM earlier_events"""
-    click_rows.match_clicks(db, shown, data)
+    impressions = f"""SELECT position AS line, user_id, item_id, time, NULL AS place,
+        {impression_request} AS request FROM earlier_events"""
+    click_rows.match_clicks(db, impressions, data)
+
+
+def _label_earlier_impressions(db: Connection, has_action: bool) -> None:
+    """Gives each matched impression that was not clicked yet the time of its first click."""
+    set_action = ", action = coalesce(first.action, stored_events.action)" if has_action else ""
+    db.execute(f"""UPDATE stored_events
+        SET label = 1, label_lag = greatest(first.time - stored_events.time, 0) {set_action}
+        FROM ({click_rows.FIRST_CLICKS}) AS first WHERE position = impression AND label = 0""")

@@ -1,8 +1,11 @@
-"""Estimating a log's position bias.
+"""This module estimates a log's position bias: how attention falls with the display position.
 
 The click rate by position will not do, since the old ranker put its best items first. So an item
 is compared only with itself: given how many clicks it got in all, where were they? That is a
 Poisson regression of the clicks on the position, with a fixed effect for each item.
+
+A position's *depth* is 1 for the top, 2 for the next one, and so on. A *group* is a set of rows
+that are taken to have the same appeal, such as an item's impressions in one period.
 """
 
 from typing import NamedTuple
@@ -20,18 +23,20 @@ from bst_jax.data.store.list_layout import (
 )
 from bst_jax.data.store.position_bias import PositionBias, is_position
 
-_OWN_BUCKETS = 30  # The bucket of this position is the first to hold several.
+# Above this depth, each position has a bucket to itself. From there on, each bucket starts deeper
+# than the one before by this factor.
+_FIRST_SHARED_DEPTH = 30
 _BUCKET_GROWTH = 1.2
-_MOST_PAGED_POSITIONS = 500
-_GROUP_ROWS = 256  # An item's appeal is taken to hold for so many of its impressions.
-_SMOOTHNESSES = 10.0 ** np.arange(4, -3, -1)
+_MAX_PAGED_POSITIONS = 500  # In a log with pages, deeper positions share the last one's attention.
+_GROUP_ROWS = 256  # An item's appeal is taken to hold for this many of its impressions.
+_SMOOTHNESSES = 10.0 ** np.arange(4, -3, -1)  # These strengths of the prior are tried.
 _SLOPE_DEVIATION = 3.0  # the prior's standard deviation of k, where attention ≈ position ** k
-_NEWTON_STEPS = 50
-_LARGEST_ERROR = 0.3  # of `FittedBias.mean_log`
+_MAX_NEWTON_STEPS = 50
+_MAX_ERROR = 0.3  # A fit is precise if the standard error of its `mean_log` is at most this.
 # If clicks are this many times as frequent below the top as at it, the column is no display
 # position but an outcome, as a playback position is.
-_LARGEST_RISE = 1.5
-_Z95 = 1.96
+_MAX_RISE = 1.5
+_Z95 = 1.96  # A 95% interval reaches this many standard errors to each side.
 
 _INSEPARABLE = "This log cannot separate position from appeal, since"
 FIXED_ORDER = (
@@ -44,164 +49,200 @@ FEW_MOVES = (
 )
 
 
+class _Buckets(NamedTuple):
+    """These are the buckets into which the positions are grouped."""
+
+    starts: np.ndarray  # the first position of each
+    depths: np.ndarray  # the depth of that position
+
+
 class _Curve(NamedTuple):
+    """A `_Curve` is the result of one regression."""
+
     log_attention: np.ndarray  # by bucket, and 0 at the top
     covariance: np.ndarray
     evidence: float  # Laplace's approximation of the log marginal likelihood
 
 
 class FittedBias(NamedTuple):
-    """A position bias, and how far it can be trusted."""
+    """A `FittedBias` is a position bias, together with how far it can be trusted."""
 
     bias: PositionBias
-    covariance: np.ndarray  # of the logarithms of its attention
+    covariance: np.ndarray  # between the logarithms of its buckets' attention
     mean_log: float  # the mean logarithm of the attention, over the rows below the top
     error: float  # the standard error of that mean
     doubt: str = ""  # why the log cannot tell attention from appeal, if it cannot
 
     @property
     def is_precise(self) -> bool:
-        return self.error <= _LARGEST_ERROR
+        """This is True if the rows say enough about the overall fall of the attention."""
+        return self.error <= _MAX_ERROR
 
     @property
     def falls(self) -> bool:
-        """Whether the rows below the top surely get less attention than those at it."""
+        """This is True if the rows below the top surely get less attention than those at it."""
         return self.mean_log + _Z95 * self.error < 0
 
     def intervals(self) -> np.ndarray:
-        """The ends of each bucket's 95% interval, as [buckets, 2]."""
+        """Returns the ends of the 95% interval of each bucket's attention, as [buckets, 2]."""
         margins = _Z95 * np.sqrt(np.diag(self.covariance))
         return np.array(self.bias.attention)[:, None] * np.exp(margins[:, None] * [-1, 1])
 
 
 def fit_position_bias(rows: Impressions, chosen: np.ndarray | bool = True) -> FittedBias | None:
-    """The bias of the `chosen` rows. It is None if they have no clicks or no display positions.
+    """Estimates the position bias from the rows that the mask `chosen` picks, or from all.
 
     Where too few items were shown in several places, the whole fall of the click rate counts as
     attention. Any share of it that was left to the items would teach a model the old order.
+
+    Returns:
+        The bias. It is None if the rows have no clicks, if they have fewer than two positions, or
+        if clicks rise so much with the position that it cannot be a display position.
     """
-    kept = is_position(rows.positions) & (rows.positions >= top_position(rows.positions)) & chosen
-    if not rows.labels[kept].any():
+    top = top_position(rows.positions)
+    is_used = is_position(rows.positions) & (rows.positions >= top) & chosen
+    if not rows.labels[is_used].any():
         return None
+
+    # The layout, the order and the lengths of the lists are judged by all their rows.
     layout = layout_of(rows)
-    starts, depths = _bucket_starts(np.unique(layout.on_first_page))
+    starts, depths = _make_buckets(np.unique(layout.on_first_page))
     if len(starts) < 2:
         return None
     doubt = FIXED_ORDER if has_fixed_order(rows) else ""
-    length_classes = _length_classes(rows.requests, layout)[kept]
-    rows = rows.where(kept)
+    length_classes = _length_classes(rows.requests, layout)[is_used]
+
+    rows = rows.where(is_used)
     buckets = np.searchsorted(starts[1:], layout.moved_to_first_page(rows.positions), "right")
     weights = _sampling_weights(rows, layout)
-    below_top = np.bincount(buckets, weights, len(starts)) * (depths > 1)
-    if not below_top.any():
+    rows_below_top = np.where(depths > 1, np.bincount(buckets, weights, len(starts)), 0)
+    if not rows_below_top.any():
         return None
-    row_shares = below_top / below_top.sum()
+    bucket_shares = rows_below_top / rows_below_top.sum()
 
-    def fitted(groups: np.ndarray, doubt: str) -> FittedBias:
-        curve = _fitted_curve(groups, buckets, rows.labels, weights, depths)
+    def fit(groups: np.ndarray, doubt: str) -> FittedBias:
+        curve = _fit_curve(groups, buckets, rows.labels, weights, depths)
         bias = PositionBias(starts.tolist(), np.exp(curve.log_attention).tolist())
-        mean_log = float(row_shares @ curve.log_attention)
-        error = float(np.sqrt(row_shares @ curve.covariance @ row_shares))
+        mean_log = float(bucket_shares @ curve.log_attention)
+        error = float(np.sqrt(bucket_shares @ curve.covariance @ bucket_shares))
         return FittedBias(bias, curve.covariance, mean_log, error, doubt)
 
-    found = fitted(_item_groups(rows, length_classes), doubt)
-    if not found.is_precise:  # Without groups by item, this is the click rate by position.
-        found = fitted(length_classes, doubt or FEW_MOVES)
-    if found.mean_log - _Z95 * found.error > np.log(_LARGEST_RISE):
+    fitted = fit(_item_groups(rows, length_classes), doubt)
+    if not fitted.is_precise:
+        # Without groups by item, the fit gives the click rate by position.
+        fitted = fit(length_classes, doubt or FEW_MOVES)
+    if fitted.mean_log - _Z95 * fitted.error > np.log(_MAX_RISE):
         return None
-    return _on_every_page(found, layout) if layout.has_pages else found
+    return _repeat_on_every_page(fitted, layout) if layout.has_pages else fitted
 
 
-def _bucket_starts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first position of each bucket, and its depth: 1 for the top, 2 for the next one."""
-    depths = [*range(1, min(len(positions), _OWN_BUCKETS) + 1)]
+def _make_buckets(positions: np.ndarray) -> _Buckets:
+    """Groups the distinct positions, which ascend from the top, into buckets."""
+    depths = list(range(1, min(len(positions), _FIRST_SHARED_DEPTH) + 1))
     while depths[-1] * _BUCKET_GROWTH <= len(positions):
         depths.append(int(depths[-1] * _BUCKET_GROWTH))
-    return positions[np.array(depths) - 1], np.array(depths)
+    return _Buckets(starts=positions[np.array(depths) - 1], depths=np.array(depths))
 
 
 def _length_classes(requests: np.ndarray, layout: Layout) -> np.ndarray:
-    """Classes of the rows' list lengths. A short list has only top positions, and few rivals."""
+    """Returns a class for the length of each row's list: 1, 2, 3 to 4, 5 to 8, and so on.
+
+    A short list has only top positions, and few rivals. So rows are compared only within a class.
+    """
     if layout.lacks_rows:  # The rows that are left say more of the clicks than of the length.
         return np.zeros(len(requests), np.int64)
-    return np.ceil(np.log2(np.bincount(requests)[requests])).astype(np.int64)
+    list_lengths = np.bincount(requests)[requests]
+    return np.ceil(np.log2(list_lengths)).astype(np.int64)
 
 
 def _sampling_weights(rows: Impressions, layout: Layout) -> np.ndarray:
-    """How many impressions each row stands for, scaled so that a click stands for one.
+    """Returns how many impressions each row stands for, scaled so that a click stands for one.
 
     A log's weights count only if it lacks rows. Otherwise they say what matters to its owner.
     """
-    of_clicks = rows.weights[rows.labels == 1].mean()
-    if layout.lacks_rows and of_clicks > 0:
-        return rows.weights / of_clicks
+    mean_click_weight = rows.weights[rows.labels == 1].mean()
+    if layout.lacks_rows and mean_click_weight > 0:
+        return rows.weights / mean_click_weight
     return np.ones(len(rows.weights))
 
 
-def _on_every_page(first_page: FittedBias, layout: Layout) -> FittedBias:
-    """The first page's curve, repeated. A user who asks for a page starts again at its top."""
-    positions = layout.positions[:_MOST_PAGED_POSITIONS]
+def _repeat_on_every_page(first_page: FittedBias, layout: Layout) -> FittedBias:
+    """Gives every page the first one's curve, since a user starts again at the top of each."""
+    positions = layout.positions[:_MAX_PAGED_POSITIONS]
     buckets = first_page.bias.buckets(layout.moved_to_first_page(positions))
     bias = PositionBias(positions.tolist(), np.take(first_page.bias.attention, buckets).tolist())
     return first_page._replace(bias=bias, covariance=first_page.covariance[buckets][:, buckets])
 
 
 def _item_groups(rows: Impressions, length_classes: np.ndarray) -> np.ndarray:
-    """Numbers for the groups of rows that share an appeal: one item, list length and period.
+    """Returns each row's group. A group has one item, one class of list length and one period.
 
     A headline loses its appeal while it sinks down the page, so a long life is cut into periods.
     """
     order = np.lexsort((rows.times, length_classes, rows.items))
-    is_first = changes(rows.items[order], length_classes[order])
-    places = np.arange(len(order))
-    since_first = places - np.maximum.accumulate(places * is_first)
+    starts_item_and_class = changes(rows.items[order], length_classes[order])
+    indexes = np.arange(len(order))
+    first_indexes = np.maximum.accumulate(np.where(starts_item_and_class, indexes, 0))
+    starts_group = (indexes - first_indexes) % _GROUP_ROWS == 0
     groups = np.empty_like(order)
-    groups[order] = np.cumsum(since_first % _GROUP_ROWS == 0) - 1
+    groups[order] = np.cumsum(starts_group) - 1
     return groups
 
 
-def _fitted_curve(
+def _fit_curve(
     groups: np.ndarray,
     buckets: np.ndarray,
     labels: np.ndarray,
     weights: np.ndarray,
     depths: np.ndarray,
 ) -> _Curve:
-    """The curve that best explains where each group's clicks fell.
+    """Returns the curve that best explains where each group's clicks fell.
 
     A prior pulls it towards a power of the depth, since deep positions have few clicks. How hard
     it pulls is chosen by the marginal likelihood, so a log with many clicks can have any curve.
     """
     clicks = labels * weights
     clicks_by_group = np.bincount(groups, clicks)
-    (clicked,) = np.nonzero(clicks_by_group)
+    clicked = np.flatnonzero(clicks_by_group)  # A group without clicks says nothing.
     shape = (len(clicks_by_group), len(depths))
     shown = sparse.csr_array((weights, (groups, buckets)), shape)[clicked]
     clicks_by_bucket = np.bincount(buckets, clicks, len(depths))
-    curves = [
-        _most_likely(shown, clicks_by_group[clicked], clicks_by_bucket, _prior(depths, smoothness))
-        for smoothness in _SMOOTHNESSES
-    ]
+    curves = []
+    for smoothness in _SMOOTHNESSES:
+        prior = _prior_precision(depths, smoothness)
+        curves.append(_maximise_posterior(shown, clicks_by_group[clicked], clicks_by_bucket, prior))
     return max(curves, key=lambda curve: curve.evidence)
 
 
-def _prior(depths: np.ndarray, smoothness: float) -> np.ndarray:
-    """The precision matrix of a prior under which the slope over log depth is a random walk."""
+def _prior_precision(depths: np.ndarray, smoothness: float) -> np.ndarray:
+    """Returns the precision matrix of a Gaussian prior on the log attention θ.
+
+    Under it, the slope of θ over the log depth is a random walk. The more `smoothness`, the closer
+    θ stays to a straight line, which is a power of the depth.
+    """
+    # `slopes @ θ` are the first differences of θ, and `bends @ θ` are the second ones.
     steps = np.diff(np.log(depths))
     slopes = np.diff(np.eye(len(depths)), axis=0) / steps[:, None]
     bends = np.diff(slopes, axis=0) / np.sqrt((steps[1:] + steps[:-1]) / 2)[:, None]
-    return smoothness * bends.T @ bends + np.outer(slopes[0], slopes[0]) / _SLOPE_DEVIATION**2
+    first_slope_precision = np.outer(slopes[0], slopes[0]) / _SLOPE_DEVIATION**2
+    return smoothness * bends.T @ bends + first_slope_precision
 
 
-def _most_likely(
+def _maximise_posterior(
     shown: sparse.csr_array,
     clicks_by_group: np.ndarray,
     clicks_by_bucket: np.ndarray,
     prior: np.ndarray,
 ) -> _Curve:
-    """Newton's method on the log attention θ, with θ[0] = 0. `shown` counts rows by group, bucket.
+    """Finds the most probable log attention θ by Newton's method, with θ[0] fixed at 0.
 
     It maximises Σ_bucket clicks · θ − Σ_group clicks · log(shown @ exp θ) − θ · prior · θ / 2.
+
+    Args:
+        shown: The number of impressions, as a matrix of groups by buckets.
+        clicks_by_group: The number of clicks in each group.
+        clicks_by_bucket: The number of clicks in each bucket.
+        prior: The precision matrix of the prior on θ.
     """
 
     def log_posterior(theta: np.ndarray) -> float:
@@ -209,9 +250,10 @@ def _most_likely(
         return likelihood - theta @ prior @ theta / 2
 
     theta = np.zeros(len(prior))
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_MAX_NEWTON_STEPS):
         noticed = shown * np.exp(theta)
-        chances = noticed / noticed.sum(1)[:, None]  # of a group's click to fall in each bucket
+        # These are the chances that a click of a group falls into each bucket.
+        chances = noticed / noticed.sum(1)[:, None]
         expected = clicks_by_group @ chances
         gradient = clicks_by_bucket - expected - prior @ theta
         cross_terms = (chances.T @ (chances * clicks_by_group[:, None])).toarray()

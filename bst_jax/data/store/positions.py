@@ -1,45 +1,97 @@
-"""What a store's training rows say about display positions."""
+"""This module finds out what a store's training rows say about display positions.
+
+A *display position* is where in its list an item was shown. The functions here gather the rows,
+`position_fit.py` estimates from them how attention falls with the position, and the result goes
+into the store's schema.
+"""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
+from bst_jax.data.features import declared_features
+from bst_jax.data.reading.display_positions import note_on_unused, position_features
+from bst_jax.data.reading.log import Log
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.list_layout import Impressions, top_position
+from bst_jax.data.store.position_fit import fit_position_bias
+from bst_jax.data.store.schema import Schema
+from bst_jax.settings import DataSettings
 
-_MOST_ROWS = 2_000_000
-_BLOCK_ROWS = 2000  # A larger log is sampled in blocks, which keep most requests whole.
+_MAX_ROWS = 2_000_000
+_ROWS_PER_BLOCK = 2000  # A larger log is sampled in blocks, which keep most requests whole.
+
+
+def schema_with_positions(
+    store: EventStore, log: Log, data: DataSettings, base: EventStore | None
+) -> Schema:
+    """Returns the schema of a store that has display positions, completed by what they say.
+
+    `base` is the store that an update or a refit builds on. The weights have learned the items'
+    appeal that goes with its position bias, so that bias is kept, and none is fitted.
+    """
+    bias = base.schema.position_bias if base else None
+    column = log.position_column
+    if not column and base and bias:
+        column = base.schema.position_column
+    if not column:
+        return store.schema
+
+    notes = store.schema.notes
+    if data.position_bias and not base:
+        fitted = fit_position_bias(impressions_at(store, sampled_rows(store)))
+        if fitted:
+            bias = replace(fitted.bias, exempt_labels=_labels_after_click(store))
+        elif position_features(declared_features(data), column):
+            notes = (*notes, note_on_unused(column))
+    fields = [feature.field for feature in position_features(store.features, column)]
+    return replace(
+        store.schema,
+        position_column=column,
+        position_bias=bias,
+        top_codes=_top_codes(store, fields),
+        notes=notes,
+    )
 
 
 def sampled_rows(store: EventStore) -> np.ndarray:
-    """The training rows that have the main label, or a sample of them."""
+    """Returns the training rows that have the main label, or a sample of them in a large log."""
     rows = store.train_rows
-    if len(rows) > _MOST_ROWS:
-        starts = np.linspace(0, len(rows) - _BLOCK_ROWS, _MOST_ROWS // _BLOCK_ROWS).astype(np.int64)
-        rows = rows[(starts[:, None] + np.arange(_BLOCK_ROWS)).ravel()]
+    if len(rows) > _MAX_ROWS:
+        block_count = _MAX_ROWS // _ROWS_PER_BLOCK
+        block_starts = np.linspace(0, len(rows) - _ROWS_PER_BLOCK, block_count).astype(np.int64)
+        rows = rows[(block_starts[:, None] + np.arange(_ROWS_PER_BLOCK)).ravel()]
     return store.with_main_label(rows)
 
 
 def request_starts(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    """True at a request's first row. Without ids, rows of one user and time are one request."""
-    keys = (name for name in ("user", "time", "request") if name in store.arrays)
-    return changes(*(store[name].take(rows) for name in keys))
+    """Returns True at the first row of each request, among rows that are grouped by request.
+
+    In a log without request ids, the rows of one user and one timestamp count as a request.
+    """
+    keys = [store.users.take(rows), store.times.take(rows)]
+    if store.request_keys is not None:
+        keys.append(store.request_keys.take(rows))
+    return changes(*keys)
 
 
 def impressions_at(store: EventStore, rows: np.ndarray) -> Impressions:
+    """Returns these rows of a store with display positions, in the form that the fit reads."""
+    assert store.display_positions is not None
     return Impressions(
         items=store.items.take(rows),
         times=store.times.take(rows),
         requests=request_starts(store, rows).cumsum() - 1,
-        positions=store["shown"].take(rows),
+        positions=store.display_positions.take(rows),
         labels=store.labels.take(rows),
-        weights=store["weight"].take(rows) if store.schema.weighted else np.ones(len(rows)),
+        weights=np.ones(len(rows)) if store.weights is None else store.weights.take(rows),
     )
 
 
-def labels_after_click(store: EventStore) -> list[str]:
-    """The further labels that are mostly missing without a click, such as a review's stars.
+def _labels_after_click(store: EventStore) -> list[str]:
+    """Returns the labels that are mostly missing without a click, such as a review's stars.
 
     They are outcomes of a row that the user has noticed already, so its position says nothing more.
     """
@@ -49,15 +101,18 @@ def labels_after_click(store: EventStore) -> list[str]:
         return []
     names = []
     for number, name in enumerate(store.outcomes):
-        is_known = store[f"outcome_{number}"].take(rows) >= 0
-        if is_known[~is_click].mean() < is_known[is_click].mean() / 2:
+        has_label = store.outcome_labels(number).take(rows) >= 0
+        if has_label[~is_click].mean() < has_label[is_click].mean() / 2:
             names.append(name)
     return names
 
 
-def top_codes(store: EventStore, fields: Iterable[str]) -> dict[str, int]:
-    """The code that each of these features has in a training row at the top position."""
+def _top_codes(store: EventStore, fields: Iterable[str]) -> dict[str, int]:
+    """Returns the code that each of these fields has in a training row at the top position."""
+    assert store.display_positions is not None
     rows = sampled_rows(store)
-    positions = store["shown"].take(rows)
-    at_top = rows[positions == top_position(positions)]
-    return {field: int(store[field][at_top[0]]) for field in fields if len(at_top)}
+    positions = store.display_positions.take(rows)
+    top_rows = rows[positions == top_position(positions)]
+    if not len(top_rows):
+        return {}
+    return {field: int(store.field_values(field)[top_rows[0]]) for field in fields}

@@ -1,19 +1,20 @@
-"""Features that are vectors: columns of numbers, or texts through a sentence encoder.
+"""This module codes the features that are vectors: lists of numbers, or texts through an encoder.
 
-The store keeps each distinct vector once, centred and scaled. A long one keeps its first principal
-components, since batches would otherwise carry hundreds of numbers for each past event.
+The store keeps each distinct vector once, centred and scaled. Of a long vector it keeps only the
+first principal components, since batches would otherwise carry hundreds of numbers for each event
+of a history. A *basis* is that whole projection, as fitted on the training rows.
 """
 
 import glob
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import file_digest
+from bst_jax.core.files import digest, file_digest
 from bst_jax.data import cache
 from bst_jax.data.features import Feature, declared_features
 from bst_jax.data.store.coding import TextIndex, Texts
@@ -21,99 +22,138 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
 _BETWEEN_NUMBERS = re.compile(r"[\x1f\s,;|]+")
-_DECIMAL_COMMA = re.compile(r"\d,\d+[\s;|]+[-+\d]")  # as in 0,5; 1,25
+_DECIMAL_COMMA = re.compile(r"\d,\d+[\s;|]+[-+\d]")  # "0,5; 1,25" would be read as four numbers.
 
 
 def raw_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.ndarray:
-    """A row for each of one or more texts."""
+    """Returns a vector for each of one or more cells, by parsing it or by encoding its text."""
     if feature.kind == "text":
         encoder = _encoder(_encoder_name(feature, data), encoder_digest(data))
         return np.asarray(encoder.encode(texts), np.float32)
-    rows = [_numbers(text, feature) for text in texts]
-    if len(lengths := sorted({len(row) for row in rows})) > 1:
-        raise _other_length(feature, lengths[0], lengths[-1])
-    return np.stack(rows)
+    vectors = [_parse_vector(text, feature) for text in texts]
+    lengths = {len(vector) for vector in vectors}
+    if len(lengths) > 1:
+        raise _length_error(feature, min(lengths), max(lengths))
+    return np.stack(vectors)
 
 
 def cached_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.ndarray:
-    """`raw_vectors`, which outlast the store where an encoder has to make them."""
+    """Returns `raw_vectors`. An encoder's are cached apart, so that a new store can reuse them."""
     if feature.kind != "text":
         return raw_vectors(texts, feature, data)
 
     def build(folder: Path) -> None:
         np.save(folder / "vectors.npy", raw_vectors(texts, feature, data))
 
-    name = cache.digest([encoder_digest(data) or _encoder_name(feature, data), texts])
+    name = digest([encoder_digest(data) or _encoder_name(feature, data), texts])
     folder = cache.folder_built_once(cache.cache_root(data.cache_dir) / "vectors" / name, build)
     return np.load(folder / "vectors.npy")
 
 
+def fitted_basis(vectors: np.ndarray, max_width: int) -> np.ndarray:
+    """Returns the projection that gives these vectors a mean of 0 and a mean square of 1.
+
+    Its last row is an offset, and the rows before it are a matrix: see `projected`. Vectors of up
+    to `max_width` numbers are standardised column by column. Longer ones are reduced to that many
+    principal components, which keep their relative sizes.
+    """
+    mean = vectors.mean(0, dtype=np.float64)
+    if len(mean) <= max_width:
+        # A constant column is divided by infinity, and so becomes 0.
+        deviations = np.where(np.ptp(vectors, 0) > 0, vectors.std(0, np.float64), np.inf)
+        matrix = np.diag(1 / deviations)
+    else:
+        variances, axes = np.linalg.eigh(np.cov(vectors.T, bias=True))  # in ascending order
+        scale = np.sqrt(max(variances[-max_width:].mean(), 0))
+        matrix = axes[:, ::-1][:, :max_width] / (scale or 1)
+    return np.vstack([matrix, -mean @ matrix])
+
+
+def projected(vectors: np.ndarray, basis: np.ndarray, feature: Feature) -> np.ndarray:
+    """Returns raw vectors after the projection that `fitted_basis` gave."""
+    matrix = basis[:-1]
+    offset = basis[-1]
+    if vectors.shape[1] != len(matrix):
+        raise _length_error(feature, vectors.shape[1], len(matrix))
+    return (vectors @ matrix + offset).astype(np.float32)
+
+
+def coded(
+    store: EventStore, texts: Texts, known: TextIndex | None, feature: Feature, data: DataSettings
+) -> np.ndarray:
+    """Returns each cell's vector in the store's projection. A missing one is all zeros.
+
+    `known` holds the texts whose vectors the store has already, which are not encoded again.
+    """
+    stored_rows = known.places(texts) if known else np.full(len(texts), -1)
+    vectors = store.field_lists(feature.field)[np.maximum(stored_rows, 0)]  # Row 0 is all zeros.
+    new_texts = {row: text for row, text in enumerate(texts) if text and stored_rows[row] < 0}
+    if new_texts:
+        distinct_texts = list(dict.fromkeys(new_texts.values()))
+        raw = raw_vectors(distinct_texts, feature, data)
+        distinct_vectors = projected(raw, store.field_basis(feature.field), feature)
+        index_by_text = {text: index for index, text in enumerate(distinct_texts)}
+        indexes = [index_by_text[text] for text in new_texts.values()]
+        vectors[list(new_texts)] = distinct_vectors[indexes]
+    return vectors
+
+
+def _parse_vector(text: str, feature: Feature) -> np.ndarray:
+    """Returns the numbers of a cell such as "[0.1, -2]"."""
+    try:
+        numbers = np.array(_BETWEEN_NUMBERS.split(text.strip("[](){} \n")), np.float32)
+    except ValueError:
+        numbers = None
+    if numbers is None or not np.isfinite(numbers).all() or _DECIMAL_COMMA.search(text):
+        raise UserError(
+            f"Column {feature.column!r} has {text[:40]!r}, which is no list of finite numbers. "
+            f"Write it like [0.1, -2], or give the column another kind in {feature.key}."
+        )
+    return numbers
+
+
+def _length_error(feature: Feature, one: int, other: int) -> UserError:
+    return UserError(
+        f"Column {feature.column!r} has vectors of {one:,} and of {other:,} numbers. Give them all "
+        "one length, or leave a row's vector out."
+    )
+
+
+class _FileVersion(NamedTuple):
+    """These are the facts about a file that change whenever its content does."""
+
+    name: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
 def encoder_digest(data: DataSettings) -> str:
-    """Of the files of the encoder's folder. It is empty for a hub id, and without text features."""
+    """Returns a digest of the files in the text encoder's folder.
+
+    It is empty if the encoder is given by a hub id, or if no feature is a text.
+    """
     folder = Path(data.features.text_encoder)
     has_text = any(feature.kind == "text" for feature in declared_features(data))
     if not (data.features.text_encoder and has_text and folder.is_dir()):
         return ""
     # Unlike rglob, this follows links and leaves out what is hidden, such as .git.
     names = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
-    stats = {name.as_posix(): (folder / name).stat() for name in names if (folder / name).is_file()}
-    versions = tuple((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items())
-    return _content_digest(folder.resolve(), versions)
+    versions = []
+    for name in names:
+        if (folder / name).is_file():
+            stat = (folder / name).stat()
+            version = _FileVersion(
+                name.as_posix(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            )
+            versions.append(version)
+    return _folder_digest(folder.resolve(), tuple(versions))
 
 
 @lru_cache(2)
-def _content_digest(folder: Path, versions: tuple) -> str:
-    return cache.digest({name: file_digest(folder / name) for name, *_ in versions})
-
-
-def fitted_basis(vectors: np.ndarray, most: int) -> np.ndarray:
-    """A matrix, and a last row to add, that give these rows a mean of 0 and a mean square of 1."""
-    mean = vectors.mean(0, dtype=np.float64)
-    axes = np.diag(1 / np.where(np.ptp(vectors, 0) > 0, vectors.std(0, np.float64), np.inf))
-    if len(mean) > most:
-        variances, axes = np.linalg.eigh(np.cov(vectors.T, bias=True))
-        axes = axes[:, ::-1][:, :most] / (np.sqrt(max(variances[-most:].mean(), 0)) or 1)
-    return np.vstack([axes, -mean @ axes])
-
-
-def projected(vectors: np.ndarray, basis: np.ndarray, feature: Feature) -> np.ndarray:
-    if vectors.shape[1] != len(basis) - 1:
-        raise _other_length(feature, vectors.shape[1], len(basis) - 1)
-    return (vectors @ basis[:-1] + basis[-1]).astype(np.float32)
-
-
-def coded(
-    store: EventStore, texts: Texts, known: TextIndex | None, feature: Feature, data: DataSettings
-) -> np.ndarray:
-    """In the store's basis, where a missing one is all 0. `known` texts are not encoded again."""
-    held = known.places(texts) if known else np.full(len(texts), -1)
-    rows = store.field_lists(feature.field)[np.maximum(held, 0)]
-    new = [at for at, text in enumerate(texts) if text and held[at] < 0]
-    if places := {text: at for at, text in enumerate(dict.fromkeys(str(texts[at]) for at in new))}:
-        raw = raw_vectors([*places], feature, data)
-        vectors = projected(raw, store.field_basis(feature.field), feature)
-        rows[new] = vectors[[places[str(texts[at])] for at in new]]
-    return rows
-
-
-def _numbers(text: str, feature: Feature) -> np.ndarray:
-    try:
-        numbers = np.array(_BETWEEN_NUMBERS.split(text.strip("[](){} \n")), np.float32)
-        if np.isfinite(numbers).all() and not _DECIMAL_COMMA.search(text):
-            return numbers
-    except ValueError:
-        pass
-    raise UserError(
-        f"Column {feature.column!r} has {text[:40]!r}, which is no list of finite numbers. "
-        f"Write it like [0.1, -2], or give the column another kind in {feature.key}."
-    )
-
-
-def _other_length(feature: Feature, one: int, other: int) -> UserError:
-    return UserError(
-        f"Column {feature.column!r} has vectors of {one:,} and of {other:,} numbers. Give them all "
-        "one length, or leave a row's vector out."
-    )
+def _folder_digest(folder: Path, versions: tuple[_FileVersion, ...]) -> str:
+    """Returns a digest of these files' content. They are read again only if a version changes."""
+    return digest({version.name: file_digest(folder / version.name) for version in versions})
 
 
 def _encoder_name(feature: Feature, data: DataSettings) -> str:
@@ -126,8 +166,8 @@ def _encoder_name(feature: Feature, data: DataSettings) -> str:
 
 
 @lru_cache(2)
-def _encoder(name: str, content: str) -> Any:
-    """`content` only tells the cache when the folder has changed."""
+def _encoder(name: str, folder_digest: str) -> Any:
+    """Loads a sentence encoder. `folder_digest` only makes the cache notice a changed folder."""
     try:
         from sentence_transformers import SentenceTransformer
 

@@ -1,6 +1,11 @@
-"""Fitting the vocabularies and the bucket edges, on training rows alone.
+"""This module fits the vocabularies and the bucket edges of a store, on its training rows alone.
 
-SQL counts the values, parses numbers and lists the distinct cells. `coding.py` gives their codes.
+DuckDB counts the values, parses the numbers and lists the distinct cells. The classes of
+`coding.py` then give the codes, as they do in serving. A *cell* is the whole text that a row has in
+a column, which may be a list of several values.
+
+An update or a refit has a `parent` store. All of the parent's codes and edges are kept, and new
+values get the codes after them.
 """
 
 from collections.abc import Callable
@@ -12,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, Spelling
@@ -23,17 +29,28 @@ from bst_jax.data.store.events import EventStore, open_table
 from bst_jax.data.store.schema import FieldInfo
 from bst_jax.settings import DataSettings
 
-_FEW_CELLS = 10_000  # These are numbered without a join, since hundreds of joins are slow to plan.
-_LISTS_AT_ONCE = 100_000
+# Up to this many cells are numbered by an enum and not by a join, since a query with hundreds of
+# joins is slow to plan.
+_MAX_ENUM_CELLS = 10_000
+_LISTS_PER_CHUNK = 100_000
 
 
-class Fitted(NamedTuple):
-    """How to write one array of the store: `coded` takes what `sql` selects."""
+class FittedField(NamedTuple):
+    """A `FittedField` says how to write the array of one field."""
 
     info: FieldInfo
-    sql: str
-    join: str = ""
-    coded: Callable[[np.ndarray], np.ndarray] = np.asarray
+    sql: str  # selects a value from each row of `split_events`
+    join: str = ""  # the join that this needs, if any
+    encode: Callable[[np.ndarray], np.ndarray] = np.asarray  # from those values to the array
+
+
+class _Cells(NamedTuple):
+    """These are the distinct cells of a field, in sorted order. The empty one comes first."""
+
+    texts: list[str]
+    in_training: np.ndarray  # True for each that a training row has
+    index_sql: str  # selects the index of a row's cell
+    join: str  # the join that this needs, if any
 
 
 def index_ids(
@@ -43,32 +60,51 @@ def index_ids(
     folder: Path,
     ready_made: bool,
     parent: EventStore | None = None,
-) -> Fitted:
-    """Numbers all the log's users or items in the table `<field>_ids`, and codes the known ones.
+) -> FittedField:
+    """Numbers all the log's users or items, and gives codes to those that training saw enough of.
 
-    Items seen in training come first, so that test rows cannot shift their numbers.
+    It makes the DuckDB table `<field>_ids`, and saves the ids and their codes. An id with fewer
+    than `data.min_count` training rows gets the code UNKNOWN, unless the parent had a code for it.
+
+    Args:
+        db: The database that holds the view `split_events`.
+        field: "user" or "item".
+        data: The config's settings for the data.
+        folder: The store's folder.
+        ready_made: Whether the ids in the ready-made histories count too.
+        parent: The store whose codes are kept.
     """
-    order = "seen = 0, value" if field == "item" else "value"
-    min_count, values = data.min_count, f"SELECT {field}_id AS value, split FROM split_events"
+    occurrences = f"SELECT {field}_id AS value, split FROM split_events"
     if ready_made:
-        values += f" UNION ALL SELECT *, 0 FROM ({_values_in_histories(field, data)})"
-    first = _inherit(db, field, parent)
+        occurrences += f" UNION ALL SELECT *, 0 FROM ({_history_values_sql(field, data)})"
+    counts = f"SELECT value, count_if(split = 0)::BIGINT AS seen FROM ({occurrences}) GROUP BY ALL"
+    first_new_code = _load_inherited_codes(db, field, parent)
+    is_rare = f"seen < {data.min_count}"
+    rank_among_new = f"row_number() OVER (PARTITION BY {is_rare}, code IS NULL ORDER BY value)"
+    new_code = (
+        f"CASE WHEN {is_rare} THEN {UNKNOWN} ELSE {first_new_code} - 1 + {rank_among_new} END"
+    )
+    # The items that training saw come first, so that test rows cannot shift their numbers.
+    order = "seen = 0, value" if field == "item" else "value"
     db.execute(f"""CREATE TABLE {field}_ids AS
         SELECT value, (row_number() OVER (ORDER BY {order}) - 1)::INT AS index, seen,
-            coalesce(code, CASE WHEN seen < {min_count} THEN {UNKNOWN} ELSE {first} - 1 +
-                row_number() OVER (PARTITION BY seen < {min_count}, code IS NULL ORDER BY value)
-                END)::INT AS code
-        FROM (SELECT value, count_if(split = 0)::BIGINT AS seen FROM ({values}) GROUP BY ALL)
-        LEFT JOIN {field}_inherited USING (value)""")
-    if parent:
+            coalesce(code, {new_code})::INT AS code
+        FROM ({counts}) LEFT JOIN {field}_inherited USING (value)""")
+
+    if parent:  # The ids that this log lacks keep their codes too.
         absent = f"FROM {field}_inherited ANTI JOIN {field}_ids USING (value) ORDER BY code"
-        _save(db, absent, folder, f"{field}_absent")
-    _save(db, f"SELECT value, code FROM {field}_ids ORDER BY index", folder, field)
+        _save_table(db, absent, folder, f"{field}_absent")
+    _save_table(db, f"SELECT value, code FROM {field}_ids ORDER BY index", folder, field)
     codes = db.execute(f"SELECT code FROM {field}_ids ORDER BY index").fetchnumpy()["code"]
     np.save(folder / f"{field}_codes.npy", np.asarray(codes))
+
     (in_training,) = first_row(db, f"SELECT count(*) FROM {field}_ids WHERE seen > 0")
-    info = FieldInfo(max(int(codes.max()) + 1, first), len(codes), in_training)
-    return Fitted(info, f"{field}_ids.index", f"JOIN {field}_ids ON {field}_id = {field}_ids.value")
+    table_rows = max(int(codes.max()) + 1, first_new_code)
+    return FittedField(
+        info=FieldInfo(table_rows, distinct=len(codes), in_training=in_training),
+        sql=f"{field}_ids.index",
+        join=f"JOIN {field}_ids ON {field}_id = {field}_ids.value",
+    )
 
 
 def fit_feature(
@@ -78,137 +114,202 @@ def fit_feature(
     folder: Path,
     ready_made: bool,
     parent: EventStore | None,
-) -> Fitted:
-    """Of a list or a vector, an event keeps the number of its row in `<field>_lists`."""
-    field, separator = feature.field, Spelling.of(data).remaining_separator
+) -> FittedField:
+    """Fits the coding of one feature, and saves its vocabulary and its lists if it has any.
+
+    The array of a number or a categorical value holds codes. That of a list or a vector holds the
+    index of each event's cell, which is a row of `<field>_lists.npy`. The arguments are as in
+    `index_ids`.
+    """
     if feature.kind == "numeric":
-        edges = parent.schema.fields[field].edges if parent else _edges(db, field, data)
-        info, buckets = FieldInfo(FIRST_CODE + len(edges) + 1, edges=edges), Buckets(feature, edges)
-        return Fitted(info, f"coalesce({_number(field)}, 'NaN')", "", buckets.of_numbers)
-    cells, in_training, number, join = _distinct_cells(db, field)
+        return _fit_buckets(db, feature, data, parent)
+    cells = _distinct_cells(db, feature.field)
     if feature.is_vector:
-        return Fitted(
-            _code_vectors(cells, in_training, feature, data, folder, parent), number, join
-        )
-    value = f"unnest({_split_list(field, separator)})" if feature.kind == "multi" else field
-    values = f"SELECT {value} AS value FROM split_events WHERE split = 0"
-    if ready_made:
-        values += f" UNION ALL {_values_in_histories(field, data)}"
-    first = _inherit(db, field, parent)
-    known = f"""FROM (FROM {field}_inherited UNION ALL
-        SELECT value, (row_number() OVER (ORDER BY value) + {first} - 1)::INT AS code
-        FROM ({values}) ANTI JOIN {field}_inherited USING (value) WHERE value != {literal(LIST_GAP)}
-        GROUP BY value HAVING count(*) >= {data.min_count}) ORDER BY code"""
-    _save(db, known, folder, field)
-    table = open_table(folder, field)
-    rows, vocabulary = FIRST_CODE + len(table), Vocabulary(table)
+        info = _save_vectors(cells, feature, data, folder, parent)
+        return FittedField(info, cells.index_sql, cells.join)
+
+    table = _fit_vocabulary(db, feature, data, folder, ready_made, parent)
+    vocabulary = Vocabulary(table)
+    table_rows = FIRST_CODE + len(table)
     if feature.kind == "categorical":
-        return Fitted(FieldInfo(rows), number, join, vocabulary.codes(cells).take)
-    (longest,) = first_row(
-        db, f"SELECT max(len({_split_list('text', separator)})) FROM {field}_cells"
+        code_by_cell = vocabulary.codes(cells.texts)
+        return FittedField(FieldInfo(table_rows), cells.index_sql, cells.join, code_by_cell.take)
+    longest = _save_lists(db, cells, feature, vocabulary, data, folder)
+    info = FieldInfo(table_rows, longest_in_training=longest)
+    return FittedField(info, cells.index_sql, cells.join)
+
+
+def _fit_buckets(
+    db: Connection, feature: Feature, data: DataSettings, parent: EventStore | None
+) -> FittedField:
+    field = feature.field
+    edges = parent.schema.fields[field].edges if parent else _bucket_edges(db, field, data)
+    return FittedField(
+        info=FieldInfo(rows=FIRST_CODE + len(edges) + 1, edges=edges),
+        sql=f"coalesce({_number_sql(field)}, 'NaN')",
+        encode=Buckets(feature, edges).of_numbers,
     )
-    lists = Lists(feature, vocabulary, separator, min(max(longest, 1), MAX_LIST_LENGTH))
-    starts = range(0, len(cells), _LISTS_AT_ONCE)
-    codes = np.concatenate([lists.codes(cells[at : at + _LISTS_AT_ONCE]) for at in starts])
-    np.save(folder / f"{field}_lists.npy", codes)
-    width = int(np.count_nonzero(codes, 1)[in_training].max(initial=1))
-    return Fitted(FieldInfo(rows, longest_in_training=width), number, join)
 
 
-def _distinct_cells(db: Connection, field: str) -> tuple[list[str], np.ndarray, str, str]:
-    """The cells, the empty one first; which are in training; SQL and a join for their places."""
+def _bucket_edges(db: Connection, field: str, data: DataSettings) -> list[float]:
+    """Returns edges that put about equally many training rows into each bucket."""
+    bucket_count = data.features.numeric_buckets
+    shares = [bucket / bucket_count for bucket in range(bucket_count)]
+    numbers = f"SELECT {_number_sql(field)} AS x FROM split_events WHERE split = 0"
+    finite = f"FROM ({numbers}) WHERE isfinite(x)"
+    (quantiles,) = first_row(db, f"SELECT quantile_disc(x, {shares}::DOUBLE[]) {finite}")
+    if not quantiles:
+        return []
+    # An edge at the minimum would make a bucket that training never fills.
+    minimum = quantiles[0]
+    edges = set(quantiles) - {minimum}
+    if len(edges) < bucket_count - 1:
+        # A column that is mostly 0 has all its quantiles there. This still tells 0 from the rest.
+        (second_smallest,) = first_row(db, f"SELECT min(x) {finite} AND x > {minimum:.17e}")
+        if second_smallest is not None:
+            edges.add(second_smallest)
+    return sorted(edges)
+
+
+def _distinct_cells(db: Connection, field: str) -> _Cells:
+    """Makes the table `<field>_cells`, and returns what it holds."""
     cell = f"coalesce({field}, '')"
+    # The empty cell is always listed. It is added as a held-out row, so it is not "in training".
     db.execute(f"""CREATE TABLE {field}_cells AS
         SELECT text, bool_or(split = 0) AS in_training,
             (row_number() OVER (ORDER BY text) - 1)::INT AS index
         FROM (SELECT {cell} AS text, split FROM split_events UNION ALL SELECT '', 1)
         GROUP BY text""")
-    cells = db.sql(f"FROM {field}_cells ORDER BY index").to_arrow_table()
-    number, join = f"{field}_cells.index", f"JOIN {field}_cells ON {cell} = {field}_cells.text"
-    if len(cells) <= _FEW_CELLS:
-        db.execute(
-            f"CREATE TYPE {field}_kind AS ENUM (SELECT text FROM {field}_cells ORDER BY index)"
-        )
-        number, join = f"enum_code({cell}::{field}_kind)::INT", ""
-    return cells["text"].to_pylist(), cells["in_training"].to_numpy(), number, join
+    table = db.sql(f"FROM {field}_cells ORDER BY index").to_arrow_table()
+    if len(table) <= _MAX_ENUM_CELLS:
+        texts = f"SELECT text FROM {field}_cells ORDER BY index"
+        db.execute(f"CREATE TYPE {field}_kind AS ENUM ({texts})")
+        index_sql = f"enum_code({cell}::{field}_kind)::INT"
+        join = ""
+    else:
+        index_sql = f"{field}_cells.index"
+        join = f"JOIN {field}_cells ON {cell} = {field}_cells.text"
+    return _Cells(table["text"].to_pylist(), table["in_training"].to_numpy(), index_sql, join)
 
 
-def _inherit(db: Connection, field: str, parent: EventStore | None) -> int:
-    """Makes `<field>_inherited`, an earlier run's codes. Returns the first free code."""
-    db.execute(f"CREATE TABLE {field}_inherited (value VARCHAR, code INT)")
-    for name in {field, f"{field}_absent"}.intersection(parent.tables) if parent else ():
-        db.register("earlier", parent and parent.tables[name])
-        db.execute(f"INSERT INTO {field}_inherited FROM earlier WHERE code >= {FIRST_CODE}")
-    return parent.table_rows(field) if parent else FIRST_CODE
-
-
-def _values_in_histories(field: str, data: DataSettings) -> str:
-    """SQL for the values in the training rows' ready-made histories, as far back as is read."""
-    separator, gap = Spelling.of(data).remaining_separator, literal(LIST_GAP)
-    values, items = (_split_list(f"{f}_history_text", separator) for f in (field, "item"))
-    events = f"list_filter(list_zip({values}, {items}), lambda pair: pair[2] != {gap})"
-    present = f"[pair[1] FOR pair IN {events}[-{data.max_history}:] IF pair[1] != {gap}]"
-    return f"SELECT unnest({present}) FROM split_events WHERE split = 0"
-
-
-def _split_list(column: str, separator: str) -> str:
-    joiner = literal(LIST_JOINER)
-    parts = f"string_split(replace({column}, {literal(separator)}, {joiner}), {joiner})"
-    return f"list_filter(list_transform({parts}, lambda v: trim(v)), lambda v: v != '')"
-
-
-def _number(column: str) -> str:
-    return f"nullif(try_cast({column} AS DOUBLE), 'NaN')"
-
-
-def _edges(db: Connection, field: str, data: DataSettings) -> list[float]:
-    buckets = data.features.numeric_buckets
-    shares = [i / buckets for i in range(buckets)]
-    numbers = f"(SELECT {_number(field)} AS x FROM split_events WHERE split = 0) WHERE isfinite(x)"
-    (quantiles,) = first_row(db, f"SELECT quantile_disc(x, {shares}::DOUBLE[]) FROM {numbers}")
-    # An edge at the minimum would make a bucket that training never fills.
-    edges = set(sorted(set(quantiles or ()))[1:])
-    if quantiles and len(edges) < buckets - 1:
-        # A column that is mostly 0 has all its quantiles there. This still tells 0 from the rest.
-        edges.update(first_row(db, f"SELECT min(x) FROM {numbers} AND x > {quantiles[0]:.17e}"))
-    return sorted(edges - {None})
-
-
-def _code_vectors(
-    cells: list[str],
-    in_training: np.ndarray,
+def _fit_vocabulary(
+    db: Connection,
     feature: Feature,
     data: DataSettings,
     folder: Path,
+    ready_made: bool,
     parent: EventStore | None,
+) -> pa.Table:
+    """Saves and returns the values that training saw `data.min_count` times, with their codes."""
+    field = feature.field
+    value = f"unnest({_list_values_sql(field, data)})" if feature.kind == "multi" else field
+    occurrences = f"SELECT {value} AS value FROM split_events WHERE split = 0"
+    if ready_made:
+        occurrences += f" UNION ALL {_history_values_sql(field, data)}"
+    first_new_code = _load_inherited_codes(db, field, parent)
+    new_values = f"""
+        SELECT value, (row_number() OVER (ORDER BY value) + {first_new_code} - 1)::INT AS code
+        FROM ({occurrences}) ANTI JOIN {field}_inherited USING (value)
+        WHERE value != {literal(LIST_GAP)}
+        GROUP BY value HAVING count(*) >= {data.min_count}"""
+    all_values = f"FROM (FROM {field}_inherited UNION ALL {new_values}) ORDER BY code"
+    _save_table(db, all_values, folder, field)
+    return open_table(folder, field)
+
+
+def _load_inherited_codes(db: Connection, field: str, parent: EventStore | None) -> int:
+    """Makes the table `<field>_inherited` of the parent's codes. Returns the first free code."""
+    db.execute(f"CREATE TABLE {field}_inherited (value VARCHAR, code INT)")
+    if not parent:
+        return FIRST_CODE
+    for table in (parent.vocabulary_table(field), parent.absent_ids(field)):
+        if table is not None:
+            db.register("earlier", table)
+            db.execute(f"INSERT INTO {field}_inherited FROM earlier WHERE code >= {FIRST_CODE}")
+    return parent.table_rows(field)
+
+
+def _save_lists(
+    db: Connection,
+    cells: _Cells,
+    feature: Feature,
+    vocabulary: Vocabulary,
+    data: DataSettings,
+    folder: Path,
+) -> int:
+    """Saves each cell as a padded row of codes. Returns the length of the longest in training."""
+    query = f"SELECT max(len({_list_values_sql('text', data)})) FROM {feature.field}_cells"
+    (longest,) = first_row(db, query)
+    width = min(max(longest, 1), MAX_LIST_LENGTH)
+    lists = Lists(feature, vocabulary, Spelling.of(data).remaining_separator, width)
+    chunks = row_chunks(len(cells.texts), _LISTS_PER_CHUNK)
+    codes = np.concatenate([lists.codes(cells.texts[chunk]) for chunk in chunks])
+    np.save(folder / f"{feature.field}_lists.npy", codes)
+    lengths = np.count_nonzero(codes, axis=1)
+    return int(lengths[cells.in_training].max(initial=1))
+
+
+def _save_vectors(
+    cells: _Cells, feature: Feature, data: DataSettings, folder: Path, parent: EventStore | None
 ) -> FieldInfo:
-    """Row 0 of the lists stands for a missing vector."""
-    field, texts, in_training = feature.field, cells[1:], in_training[1:]
+    """Saves each cell as a projected vector, and the projection. The empty cell gets zeros."""
+    field = feature.field
+    texts = cells.texts[1:]
+    in_training = cells.in_training[1:]
     if not in_training.any():
         raise UserError(f"No training row has a value in {feature.column!r}. Check {feature.key}.")
     if parent:
-        basis, rows = parent[f"{field}_basis"], _vectors_as_in(parent, texts, feature, data)
+        basis = parent.field_basis(field)
+        projected = _project_as_in(parent, texts, feature, data)
     else:
         raw = vectors.cached_vectors(texts, feature, data)
         basis = vectors.fitted_basis(raw[in_training], data.features.vector_dim)
-        rows = vectors.projected(raw, basis, feature)
+        projected = vectors.projected(raw, basis, feature)
     np.save(folder / f"{field}_basis.npy", basis)
-    np.save(folder / f"{field}_lists.npy", np.pad(rows, ((1, 0), (0, 0))))
-    if feature.kind == "text":  # So that scoring needs the encoder for new texts alone.
+    np.save(folder / f"{field}_lists.npy", np.pad(projected, ((1, 0), (0, 0))))
+    if feature.kind == "text":  # With the texts at hand, scoring encodes only new ones.
+        table = pa.table({"value": cells.texts, "code": np.arange(len(cells.texts))})
         with (folder / f"{field}.parquet").open("wb") as file:
-            pq.write_table(pa.table({"value": cells, "code": np.arange(len(cells))}), file)
-    return FieldInfo(FIRST_CODE + int(in_training.sum()), longest_in_training=rows.shape[1])
+            pq.write_table(table, file)
+    return FieldInfo(FIRST_CODE + int(in_training.sum()), longest_in_training=projected.shape[1])
 
 
-def _vectors_as_in(
-    store: EventStore, texts: list[str], feature: Feature, data: DataSettings
+def _project_as_in(
+    parent: EventStore, texts: list[str], feature: Feature, data: DataSettings
 ) -> np.ndarray:
-    stored = [int(text[1:]) if text.startswith(STORED_VECTOR) else 0 for text in texts]
-    others = ["" if row else text for row, text in zip(stored, texts, strict=True)]
-    known = TextIndex(store.tables[feature.field]["value"]) if feature.kind == "text" else None
-    rows = vectors.coded(store, others, known, feature, data)
-    return rows + store.field_lists(feature.field)[stored]
+    """Returns the cells' vectors in the parent's projection. A cell may name a stored one."""
+    stored_rows = [int(text[1:]) if text.startswith(STORED_VECTOR) else 0 for text in texts]
+    new_texts = ["" if row else text for row, text in zip(stored_rows, texts, strict=True)]
+    known = TextIndex(parent.field_texts(feature.field)) if feature.kind == "text" else None
+    # For each cell, one of these two terms is the missing vector, which is all zeros.
+    new_vectors = vectors.coded(parent, new_texts, known, feature, data)
+    return new_vectors + parent.field_lists(feature.field)[stored_rows]
 
 
-def _save(db: Connection, query: str, folder: Path, field: str) -> None:
-    db.execute(f"COPY ({query}) TO {literal(folder / f'{field}.parquet')}")
+def _history_values_sql(field: str, data: DataSettings) -> str:
+    """Returns SQL for a field's values in the training rows' ready-made histories.
+
+    Only the last `data.max_history` events count, and a missing item is no event.
+    """
+    gap = literal(LIST_GAP)
+    values = _list_values_sql(f"{field}_history_text", data)
+    items = _list_values_sql("item_history_text", data)
+    events = f"list_filter(list_zip({values}, {items}), lambda pair: pair[2] != {gap})"
+    latest_values = f"[pair[1] FOR pair IN {events}[-{data.max_history}:] IF pair[1] != {gap}]"
+    return f"SELECT unnest({latest_values}) FROM split_events WHERE split = 0"
+
+
+def _list_values_sql(column: str, data: DataSettings) -> str:
+    """Returns SQL that splits a column's cell into a list, as `coding.split_lists` does."""
+    separator = literal(Spelling.of(data).remaining_separator)
+    joiner = literal(LIST_JOINER)
+    parts = f"string_split(replace({column}, {separator}, {joiner}), {joiner})"
+    return f"list_filter(list_transform({parts}, lambda v: trim(v)), lambda v: v != '')"
+
+
+def _number_sql(column: str) -> str:
+    return f"nullif(try_cast({column} AS DOUBLE), 'NaN')"
+
+
+def _save_table(db: Connection, query: str, folder: Path, name: str) -> None:
+    db.execute(f"COPY ({query}) TO {literal(folder / f'{name}.parquet')}")

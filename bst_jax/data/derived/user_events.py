@@ -1,0 +1,323 @@
+"""This module sorts some users' events by item, and answers the queries of `repeats.Repeats`.
+
+`Repeats` documents the queries, and decides which users' events are sorted once and which for each
+batch. Here, a *pair* is a user and an item, and the events are held in two orders:
+
+- *Time order* is that of the store: by user, and then by when the event became known.
+- *Pair order* is by user, then by item, and then as in the store. A pair's events before a stop are
+  one span of it, so most queries are a binary search and a difference of two running sums.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bst_jax.core.clock import seconds_apart
+from bst_jax.core.count_columns import (
+    LATEST_REPEATS,
+    MAX_AGE_SECONDS,
+    REPEAT_WIDTH,
+    USER_COUNTS_SHAPE,
+    EventKind,
+    RepeatColumn,
+    UserCountColumn,
+)
+from bst_jax.core.threads import once
+from bst_jax.data.draws import first_not_below, ranges
+from bst_jax.data.store.events import EventArrays
+from bst_jax.data.store.indexes import changes
+
+# This term makes any sum negative. Negative sums are cut to 0, which stands for "never".
+_NEVER = -(2**30)
+_BASKET_COLUMNS = slice(RepeatColumn.BASKETS_SINCE_FIRST, None)
+# The user counts start with this many columns that do not depend on the item.
+_USER_COLUMNS = int(UserCountColumn.EVENTS_WITH_ITEM)
+
+
+def ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """Returns 1 + the whole seconds between two times. That leaves 0 to stand for no event."""
+    return 1 + np.minimum((now - then) // 10**6, MAX_AGE_SECONDS)
+
+
+class _PairIndex(NamedTuple):
+    """This index finds a pair's events. Its last entry is a sentinel that lies after all pairs."""
+
+    keys: np.ndarray  # each pair's key, in ascending order
+    starts: np.ndarray  # where its events start in pair order
+
+
+class _EventsOfKind(NamedTuple):
+    """These are the events of one `EventKind`, numbered from 0 in time order."""
+
+    times: np.ndarray  # by that number
+    before_in_time_order: np.ndarray  # how many of them lie before each index in time order
+    before_in_pair_order: np.ndarray  # and before each index in pair order
+    numbers_in_pair_order: np.ndarray
+
+
+class UserEvents:
+    """A `UserEvents` holds the events of some users. It sorts them when it is first asked.
+
+    Each public method answers the query of the same name in `Repeats`, for these users alone.
+    """
+
+    def __init__(self, events: EventArrays, users: np.ndarray) -> None:
+        """Takes all the events of a store, and the ascending numbers of the users to hold."""
+        # It keeps the arrays without their store, so that a cache that is keyed weakly by the store
+        # can let go of both.
+        self._events = EventArrays(events.arrays)
+        self.users = users
+
+    def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns how many events each pair has before its stop."""
+        start, stop = self._pair_spans(users, items, stops)
+        return stop - start
+
+    def count_distinct(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns how many distinct items each user has before their stop."""
+        first_rows = self._sorted_first_rows
+        history_starts = self._history_starts(users, stops)
+        return first_rows.searchsorted(stops) - first_rows.searchsorted(history_starts)
+
+    def nth_distinct(self, users: np.ndarray, indexes: np.ndarray) -> np.ndarray:
+        """Returns the items at [B] or [B, K] indexes among each user's distinct items."""
+        first_rows = self._sorted_first_rows
+        user_starts = first_rows.searchsorted(self._events.user_offsets.take(users))
+        if indexes.ndim == 2:
+            user_starts = user_starts[:, None]
+        return self._events.items.take(first_rows[user_starts + indexes])
+
+    def first_rows(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Returns the row of each pair's first event, or the store's length if it has none."""
+        keys = self._pair_keys(users, items)
+        pairs = self._pair_index.keys.searchsorted(keys)
+        has_events = self._pair_index.keys.take(pairs) == keys
+        sentinel = -1
+        return self._first_row_by_pair.take(np.where(has_events, pairs, sentinel))
+
+    def positives(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns two columns: each pair's number of positive events, and its latest row."""
+        start, stop = self._pair_spans(users, items, stops)
+        counts = self._positives_before[stop] - self._positives_before[start]
+        return np.c_[counts, self._rows_in_pair_order[stop - 1]]
+
+    def latest_positives(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns the row of each user's latest positive example before their stop, or −1."""
+        rows = self._positive_rows[self._positive_rows.searchsorted(stops) - 1]
+        belongs_to_user = (users >= 0) & (rows >= self._events.user_offsets.take(users))
+        return np.where(belongs_to_user, rows, -1)
+
+    # The repeat features.
+
+    def describe(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns the columns of `RepeatColumn` for each pair.
+
+        Each column is the sum of two terms. One depends only on the pair's latest event, and is
+        computed once. The other depends only on the history, which adjacent pairs often share. For
+        example, "baskets back" is (1 + the history's last basket) + (−the event's basket).
+        """
+        if not len(self._rows):
+            return np.zeros((len(items), REPEAT_WIDTH), np.int32)
+        start, stop = self._pair_spans(users, items, stops)
+        has_events = stop > start
+        features = self._event_terms.take(np.where(has_events, stop, 0), axis=0)
+
+        first_of_history = np.flatnonzero(changes(users, stops))
+        pairs_per_history = np.diff(first_of_history, append=len(users))
+        history_terms = self._history_terms(users[first_of_history], stops[first_of_history])
+        features += history_terms.repeat(pairs_per_history, axis=0)
+
+        seconds = seconds_apart(features[:, RepeatColumn.SECONDS_SINCE_ITEM])
+        features[:, RepeatColumn.SECONDS_SINCE_ITEM] = np.where(has_events, seconds, 0)
+        return np.maximum(features, 0, out=features)
+
+    def _history_terms(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns the terms of `describe` that depend on the history alone."""
+        first_rows = self._events.user_offsets.take(users)
+        last_rows = stops - 1
+        first_basket = self._basket_numbers.take(self._rows.searchsorted(first_rows), mode="clip")
+        last_basket = self._basket_numbers.take(self._rows.searchsorted(last_rows), mode="clip")
+        last_seconds = self._events.times.take(last_rows, mode="clip") // 10**6
+
+        terms = np.zeros((len(users), REPEAT_WIDTH), np.int32)
+        terms[:, RepeatColumn.USER_EVENTS] = np.where(users >= 0, stops - first_rows, 0)
+        terms[:, RepeatColumn.USER_BASKETS] = last_basket + 1 - first_basket
+        terms[:, RepeatColumn.SECONDS_SINCE_ITEM] = last_seconds
+        terms[:, _BASKET_COLUMNS] = last_basket[:, None] + 1
+        return terms
+
+    @once
+    def _event_terms(self) -> np.ndarray:
+        """These are the terms of `describe` that depend on the pair's latest event alone.
+
+        Row 0 is for a pair without events. Row i + 1 is for the event at index i in pair order.
+        """
+        indexes = np.arange(len(self._rows))
+        pair_starts = self._pair_index.starts[:-1].repeat(np.diff(self._pair_index.starts))
+        baskets = self._basket_numbers[self._pair_order]
+        positives = self._positives_before[1:] - self._positives_before[pair_starts]
+        seconds = self._events.times.take(self._rows_in_pair_order) // 10**6
+
+        all_terms = np.zeros((1 + len(indexes), REPEAT_WIDTH), np.int32)
+        all_terms[0] = _NEVER
+        terms = all_terms[1:]
+        terms[:, RepeatColumn.ITEM_EVENTS] = indexes + 1 - pair_starts
+        terms[:, RepeatColumn.ITEM_POSITIVES] = positives
+        terms[:, RepeatColumn.SECONDS_SINCE_ITEM] = -seconds
+        terms[:, RepeatColumn.BASKETS_SINCE_FIRST] = -baskets[pair_starts]
+        for column, nth in enumerate(LATEST_REPEATS, RepeatColumn.BASKETS_SINCE_LATEST):
+            nth_latest = indexes + 1 - nth
+            nth_basket = baskets.take(nth_latest, mode="clip")
+            terms[:, column] = np.where(nth_latest < pair_starts, _NEVER, -nth_basket)
+        return all_terms
+
+    # The user counts.
+
+    def by_kind(
+        self, users: np.ndarray, items: np.ndarray, stops: np.ndarray, times: np.ndarray
+    ) -> np.ndarray:
+        """Returns each pair's user counts, in the shape [B, EventKind, UserCountColumn]."""
+        # The pairs of a request share all that does not depend on their item.
+        starts_request = changes(users, stops, times)
+        request_of_pair = starts_request.cumsum() - 1
+        request_times = times[starts_request]
+        request_stops = stops[starts_request]
+        request_starts = self._history_starts(users[starts_request], request_stops)
+        history_start = self._rows.searchsorted(request_starts)
+        history_stop = self._rows.searchsorted(request_stops)
+
+        pair_start, pair_stop = self._pair_spans(users, items, stops)
+        pairs_with_events = np.flatnonzero(pair_stop > pair_start)
+        pair_start = pair_start[pairs_with_events]
+        pair_stop = pair_stop[pairs_with_events]
+
+        counts = np.zeros((len(items), *USER_COUNTS_SHAPE), np.int32)
+        request_counts = np.zeros((len(request_times), len(EventKind), _USER_COLUMNS), np.int32)
+        for kind, events in self._events_by_kind.items():
+            if not len(events.times):
+                continue
+            # A history holds the events of this kind that have the numbers `first` to `end`.
+            first = events.before_in_time_order[history_start]
+            end = events.before_in_time_order[history_stop]
+            latest_ages = np.where(end > first, ages(request_times, events.times.take(end - 1)), 0)
+            request_counts[:, kind, UserCountColumn.EVENTS] = end - first
+            request_counts[:, kind, UserCountColumn.LATEST_AGE] = latest_ages
+
+            # The same follows for the events with the item, in the pairs that have any.
+            item_first = events.before_in_pair_order[pair_start]
+            item_end = events.before_in_pair_order[pair_stop]
+            has_kind = item_end > item_first
+            pairs = pairs_with_events[has_kind]
+            requests = request_of_pair[pairs]
+            latest = events.numbers_in_pair_order[item_end[has_kind] - 1]
+            item_ages = ages(request_times[requests], events.times[latest])
+            kind_counts = counts[:, kind]
+            kind_counts[pairs, UserCountColumn.EVENTS_WITH_ITEM] = (item_end - item_first)[has_kind]
+            kind_counts[pairs, UserCountColumn.AGE_WITH_ITEM] = item_ages
+            kind_counts[pairs, UserCountColumn.EVENTS_SINCE_ITEM] = end[requests] - latest
+        counts[..., :_USER_COLUMNS] = request_counts[request_of_pair]
+        return counts
+
+    @once
+    def _events_by_kind(self) -> dict[EventKind, _EventsOfKind]:
+        is_behaviour = self._events.is_behaviour(self._rows)
+        is_click = self._events.labels.take(self._rows) == 1
+        return {
+            EventKind.IMPRESSIONS: self._events_where(~is_behaviour),
+            EventKind.CLICKS: self._events_where(is_click),
+            EventKind.BEHAVIOUR: self._events_where(is_behaviour),
+        }
+
+    def _events_where(self, is_chosen: np.ndarray) -> _EventsOfKind:
+        """Numbers the events that a mask in time order chooses."""
+        before_in_time_order = np.r_[0, is_chosen.cumsum()]
+        is_chosen_in_pair_order = is_chosen[self._pair_order]
+        return _EventsOfKind(
+            times=self._events.times.take(self._rows[is_chosen]),
+            before_in_time_order=before_in_time_order,
+            before_in_pair_order=np.r_[0, is_chosen_in_pair_order.cumsum()],
+            numbers_in_pair_order=before_in_time_order[self._pair_order[is_chosen_in_pair_order]],
+        )
+
+    # Finding a user's and a pair's events.
+
+    def _history_starts(self, users: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Returns each user's first row. The user −1 gets their stop, and so an empty history."""
+        return np.where(users < 0, stops, self._events.user_offsets.take(users))
+
+    def _pair_keys(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Returns one number for each pair, which is −1 if the store lacks its user or its item."""
+        keys = users.astype(np.int64) * self._events.item_count + items
+        keys[(users < 0) | (items < 0)] = -1
+        return keys
+
+    def _pair_keys_at(self, rows: np.ndarray) -> np.ndarray:
+        return self._pair_keys(self._events.users.take(rows), self._events.items.take(rows))
+
+    def _pair_spans(
+        self, users: np.ndarray, items: np.ndarray, stops: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where each pair's events before its stop start and stop in pair order."""
+        index = self._pair_index
+        keys = self._pair_keys(users, items)
+        pairs = index.keys.searchsorted(keys)
+        has_events = index.keys.take(pairs) == keys
+        start = index.starts.take(pairs)
+        end = index.starts.take(pairs + has_events)  # Without events, this is the start again.
+        # Most pairs have one event or none, so only the others are searched.
+        stop = start + (has_events & (self._first_row_by_pair.take(pairs) < stops))
+        several = np.flatnonzero(end - start > 1)
+        stop[several] = first_not_below(
+            self._rows_in_pair_order, stop[several], end[several], stops[several]
+        )
+        return start, stop
+
+    @once
+    def _rows(self) -> np.ndarray:
+        """These are the store's rows of all the users' events, in time order."""
+        offsets = self._events.user_offsets
+        return ranges(offsets[self.users], offsets[self.users + 1]).values
+
+    @once
+    def _pair_order(self) -> np.ndarray:
+        """This permutation leads from time order to pair order."""
+        return np.argsort(self._pair_keys_at(self._rows), kind="stable")
+
+    @once
+    def _rows_in_pair_order(self) -> np.ndarray:
+        return self._rows[self._pair_order]
+
+    @once
+    def _pair_index(self) -> _PairIndex:
+        keys = self._pair_keys_at(self._rows_in_pair_order)
+        starts = np.flatnonzero(changes(keys))
+        return _PairIndex(
+            keys=np.append(keys[starts], np.iinfo(np.int64).max),
+            starts=np.append(starts, len(keys)),
+        )
+
+    @once
+    def _first_row_by_pair(self) -> np.ndarray:
+        """These are the rows of the pairs' first events. The sentinel's lies after every stop."""
+        first_rows = self._rows_in_pair_order[self._pair_index.starts[:-1]]
+        return np.append(first_rows, self._events.event_count)
+
+    @once
+    def _sorted_first_rows(self) -> np.ndarray:
+        """These are the rows at which a user has an item for the first time, in time order."""
+        return np.sort(self._first_row_by_pair[:-1])
+
+    @once
+    def _positives_before(self) -> np.ndarray:
+        """This is the running sum of the labels in pair order, which starts at 0."""
+        return np.r_[0, np.cumsum(self._events.labels.take(self._rows_in_pair_order))]
+
+    @once
+    def _positive_rows(self) -> np.ndarray:
+        """These are the rows of the positive examples, after a −1 that stands for none."""
+        return np.r_[-1, self._rows[self._events.labels.take(self._rows) == 1]]
+
+    @once
+    def _basket_numbers(self) -> np.ndarray:
+        """This number of each event, in time order, rises by 1 at each new timestamp."""
+        return np.cumsum(np.diff(self._events.times.take(self._rows), prepend=0) != 0)

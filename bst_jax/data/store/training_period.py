@@ -1,0 +1,35 @@
+"""This module measures how a store's training rows are spread over time.
+
+Both figures go into the store's `Schema`. They are taken from a folder whose arrays and indexes are
+written, and from a sample of the rows if there are many.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from bst_jax.data.reading.strays import STRAY_SHARE
+from bst_jax.data.store.events import evenly_sampled, open_array
+
+_ERAS = 32
+
+
+def era_edges(folder: Path) -> list[int]:
+    """Returns the times that cut the training period into eras with equally many rows."""
+    quantiles = np.arange(1, _ERAS) / _ERAS
+    return np.quantile(_training_times(folder), quantiles, method="lower").tolist()
+
+
+def longest_silence(folder: Path) -> int:
+    """Returns the most microseconds that lie between one training row and the next.
+
+    The first and the last few rows are left out, since they may be wrongly dated.
+    """
+    times = np.sort(_training_times(folder))
+    left_out = max(int(STRAY_SHARE * len(times)), 1)
+    return int(np.diff(times[left_out:-left_out]).max(initial=0))
+
+
+def _training_times(folder: Path) -> np.ndarray:
+    rows = evenly_sampled(open_array(folder, "train_rows"))
+    return open_array(folder, "time")[rows]
