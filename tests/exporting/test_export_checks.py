@@ -10,7 +10,7 @@ import pytest
 from bst_jax import UserError, load_config, load_run
 from bst_jax.data.store import vectors
 from bst_jax.exporting.checks import require_agreement
-from bst_jax.exporting.onnx import features, network
+from bst_jax.exporting.onnx import features, operations
 from bst_jax.exporting.sample_rows import cells_of
 from bst_jax.exporting.writing import write_export, write_onnx, write_vectors
 from bst_jax.scoring.next_item import VectorRanker
@@ -61,7 +61,7 @@ def test_a_block_that_reshapes_in_fortrans_order_is_exported(folder, monkeypatch
 
 
 def test_a_fault_of_the_converter_is_found(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(network._Rules, "of_reshape", network._Rules.of_squeeze)
+    monkeypatch.setattr(operations.Rules, "emit_reshape", operations.Rules.emit_squeeze)
     message = "ONNX export differs from the model.* user 'u.*item 'i.*--format=jax"
     assert_refused(write_onnx, folder / "run", tmp_path, message)
     write_export(open_run(folder / "run"), tmp_path / "exported")  # as the message advises
@@ -74,7 +74,7 @@ def test_a_fault_of_the_graphs_coding_is_found(folder, tmp_path, monkeypatch):
 
 
 def test_a_graph_that_cannot_run_is_refused(folder, tmp_path, monkeypatch):
-    monkeypatch.setitem(network._SAME_MEANING, "exp", "Not")
+    monkeypatch.setitem(operations.SAME_MEANING, "exp", "Not")
     assert_refused(write_onnx, folder / "run", tmp_path, "ONNX Runtime cannot run.*--format=jax")
 
 

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from bst_jax import UserError
-from bst_jax.exporting.onnx import network
+from bst_jax.exporting.onnx import network, operations
 from bst_jax.exporting.onnx.graph import Graph
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
@@ -54,7 +54,7 @@ REFUSED = {
 
 def converted(function):
     graph = Graph()
-    result = network.translated(graph, function, graph.input("x", np.float32, X.shape), X)
+    result = network.translate(graph, function, graph.input("x", np.float32, X.shape), X)
     model = graph.model({"y": result.astype(np.float32)}, None)
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X})[0]
 
@@ -73,6 +73,6 @@ def test_what_the_converter_lacks_is_named(cause):
 
 
 def test_a_parameter_that_no_rule_takes_is_refused(monkeypatch):
-    monkeypatch.setattr(network._Rules, "of_reshape", lambda rules, x: x)
+    monkeypatch.setattr(operations.Rules, "emit_reshape", lambda rules, x: x)
     with pytest.raises(UserError, match="'reshape' with dimensions="):
         converted(HONOURED["ravel in Fortran's order"])

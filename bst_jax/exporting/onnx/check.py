@@ -1,6 +1,7 @@
-"""Comparing an ONNX model with the run's scores, on requests that are made of the run's rows.
+"""This check compares an ONNX model with its run, on requests that are made of the run's rows.
 
-The graph and the run's coder get the same raw cells, so the comparison covers the coding too.
+The graph and the run's coder get the same raw values, so the comparison covers the coding too. A
+*cell* is one such value, as text, or None if it is blank.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,10 +18,15 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
 from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.store.coding import TextIndex, Texts
-from bst_jax.evaluation.rows import score_columns
 from bst_jax.exporting.checks import network_logits, require_agreement
-from bst_jax.exporting.onnx.features import CANDIDATES, EVENTS, PAST, features_with_inputs
-from bst_jax.exporting.onnx.raw import label_column, time_unit
+from bst_jax.exporting.onnx.events import label_column, time_unit
+from bst_jax.exporting.onnx.features import (
+    CANDIDATES,
+    EVENTS,
+    PAST,
+    features_with_inputs,
+    output_indices,
+)
 from bst_jax.exporting.sample_rows import (
     UNKNOWN_VALUE,
     cells_of,
@@ -34,10 +40,10 @@ from bst_jax.serving.given_positions import SHOWN, as_positions
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.saved import SavedRun
 
-Cells = dict[str, Texts]  # by the name of the graph's input
+InputCells = dict[str, Texts]  # by the name of the graph's input
 
-_EARLIER_EVENTS = 2000  # A robot's whole past would take much memory, and show no more.
-_LATER_EVENTS = 10  # The graph has to leave these out.
+_EARLIER_EVENTS = 2000  # A bot's whole history would take much memory, and test nothing more.
+_LATER_EVENTS = 10  # These are given too, since the graph has to leave them out.
 _ADVICE = "Use --format=jax. "
 _RUNTIME_ERRORS = (
     runtime.Fail,
@@ -48,46 +54,65 @@ _RUNTIME_ERRORS = (
 )
 
 
-def check_onnx_export(run: SavedRun, content: bytes) -> None:
-    """Raises unless the serialized model gives the run's scores.
+def check_onnx_export(run: SavedRun, serialized: bytes) -> None:
+    """Raises a `UserError` unless the serialized model gives the run's scores.
 
-    Each sampled row gives a request its user, its time and its past. The candidates are always the
-    items of all those rows, each with its own context.
+    Each sampled row gives one request its user, its time and its history. The candidates are always
+    the items of all the sampled rows, each with the context of its own row.
     """
     coder = run.coder
-    store = coder.store
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors are raised as well.
-    with _explaining_failure():
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    outcomes = [*score_columns(store.outcomes, np.zeros((1, len(store.outcomes) or 1)))]
-    outcomes = outcomes[1:] or outcomes  # `score` repeats the first of several.
+    options.log_severity_level = 4  # Its errors are raised, so they need not be logged as well.
+    with _runtime_errors_explained():
+        session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
 
-    rows = sample_rows(store)
-    with_inputs = [f for f in features_with_inputs(coder) if f.field != "action"]
-    context = [f for f in with_inputs if f.scope == "context"]
+    rows = sample_rows(coder.store)
+    all_features = [feature for feature in features_with_inputs(coder) if feature.field != "action"]
+    context_features = [feature for feature in all_features if feature.scope == "context"]
     for number, row in enumerate(rows):
-        # Every other request leaves the user's and the items' features to the stored values.
-        features = context if number % 2 else with_inputs
-        cells = _request_cells(coder, row, rows, features)
-        columns = _columns(coder, cells, features)
-        if isinstance(lists := coder.batcher.histories, ReadyMadeHistories):
-            history: HistorySource = RowHistory(coder, lists)
-            ready_made = raw_columns(coder, np.full_like(rows, row), ())
-            for role in lists.columns:
-                columns[role] = ready_made[role]
-                cells[coder.data.columns[role]] = _split(ready_made[role][0])
-        else:
-            history, past = _past(coder, row)
-            cells |= past
-        logits = network_logits(run, columns, store.times[row].repeat(len(rows)), history)
-        with _explaining_failure():
-            scores = session.run(outcomes, _feed(session, cells))
-        require_agreement("ONNX", np.stack(scores, 1), logits, columns, _ADVICE)
+        # Every other request leaves the user's and the items' features to their stored values.
+        features = context_features if number % 2 else all_features
+        _check_request(run, session, row, rows, features)
+
+
+def _check_request(
+    run: SavedRun,
+    session: onnxruntime.InferenceSession,
+    row: int,
+    candidate_rows: np.ndarray,
+    features: list[Feature],
+) -> None:
+    """Scores one request, which gives these features, with both the run and the graph."""
+    coder = run.coder
+    cells = _request_cells(coder, row, candidate_rows, features)
+    columns = _coder_columns(coder, cells, features)
+
+    history: HistorySource
+    histories = coder.batcher.histories
+    if isinstance(histories, ReadyMadeHistories):
+        history = RowHistory(coder, histories)
+        # The run takes the lists in each candidate's row, and the graph takes them once.
+        lists = raw_columns(coder, np.full_like(candidate_rows, row), features=())
+        for role in histories.columns:
+            columns[role] = lists[role]
+            cells[coder.data.columns[role]] = _split_list(lists[role][0])
+    else:
+        history, event_cells = _events_around(coder, row)
+        cells |= event_cells
+
+    times = coder.store.times[row].repeat(len(candidate_rows))
+    logits = network_logits(run, columns, times, history)
+    output_names = list(output_indices(coder))
+    if coder.store.outcomes:
+        output_names.remove("score")  # It repeats the score of the first label.
+    with _runtime_errors_explained():
+        scores = session.run(output_names, _feed(session, cells))
+    require_agreement("ONNX", np.stack(scores, 1), logits, columns, _ADVICE)
 
 
 @contextmanager
-def _explaining_failure() -> Iterator[None]:
+def _runtime_errors_explained() -> Iterator[None]:
+    """Turns ONNX Runtime's errors into a `UserError` that says what to do."""
     try:
         yield
     except _RUNTIME_ERRORS as error:
@@ -98,128 +123,145 @@ def _explaining_failure() -> Iterator[None]:
 
 
 def _request_cells(
-    coder: Coder, row: int, candidates: np.ndarray, features: list[Feature]
-) -> Cells:
-    """The user and the time of one row, with the items and the contexts of the `candidates`."""
-    shared = np.full_like(candidates, row)
-    cells = _event_cells(coder, shared, [f for f in features if f.scope == "user"])
+    coder: Coder, row: int, candidate_rows: np.ndarray, features: list[Feature]
+) -> InputCells:
+    """Returns the user and the time of one row, with the items and contexts of the other rows."""
+    user_features = [feature for feature in features if feature.scope == "user"]
+    cells = _row_cells(coder, np.full_like(candidate_rows, row), user_features)
     for feature in features:
         if feature.scope != "user":
-            cells.setdefault(feature.column, cells_of(coder.store, feature, candidates))
-    cells |= _position_cells(coder, candidates)
-    cells[coder.data.columns.item] = coder.store.own_ids("item", candidates).to_pylist()
+            cells.setdefault(feature.column, cells_of(coder.store, feature, candidate_rows))
+    cells |= _position_input(coder, candidate_rows)
+    cells[coder.data.columns.item] = coder.store.own_ids("item", candidate_rows).to_pylist()
     return cells
 
 
-def _event_cells(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> Cells:
-    """The rows' ids, times and these features."""
+def _row_cells(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> InputCells:
+    """Returns the cells of the rows' ids, times and display positions, and of these features."""
     store = coder.store
     names = coder.data.columns
-    cells: Cells = {
+    cells: InputCells = {
         names.user: store.own_ids("user", rows).to_pylist(),
         names.item: store.own_ids("item", rows).to_pylist(),
         names.timestamp: [str(time) for time in store.times[rows] / time_unit(coder)],
     }
     for feature in features:
         cells.setdefault(feature.column, cells_of(store, feature, rows))
-    return cells | _position_cells(coder, rows)
+    return cells | _position_input(coder, rows)
 
 
-def _position_cells(coder: Coder, rows: np.ndarray) -> Cells:
+def _position_input(coder: Coder, rows: np.ndarray) -> InputCells:
+    """Returns the cells of the rows' display positions, if the run learned them as a bias."""
     store = coder.store
     if not store.schema.position_bias:
         return {}
     return {store.schema.position_column: position_cells(store, rows)}
 
 
-def _columns(coder: Coder, cells: Cells, features: Iterable[Feature]) -> Columns:
-    """The same cells as the coder takes them."""
+def _coder_columns(coder: Coder, cells: InputCells, features: Iterable[Feature]) -> Columns:
+    """Returns the same cells under the names that the run's coder takes."""
     names = coder.data.columns
-    ids = {"user_id": cells[names.user], "item_id": cells[names.item]}
+    columns = {"user_id": cells[names.user], "item_id": cells[names.item]}
     if coder.store.schema.position_bias:
-        ids[SHOWN] = cells[coder.store.schema.position_column]
-    return ids | {feature.field: cells[feature.column] for feature in features}
+        columns[SHOWN] = cells[coder.store.schema.position_column]
+    return columns | {feature.field: cells[feature.column] for feature in features}
 
 
-def _past(coder: Coder, row: int) -> tuple[LogHistory, Cells]:
-    """The events around a row that belong to its user, for the model and for the graph."""
+def _events_around(coder: Coder, row: int) -> tuple[LogHistory, InputCells]:
+    """Returns the events of a row's user around it, both for the run and as the graph's inputs."""
     store = coder.store
     user = store.users[row]
     start = max(store.user_offsets[user], row - _EARLIER_EVENTS)
     stop = min(store.user_offsets[user + 1], row + _LATER_EVENTS)
     rows = np.arange(start, stop)
-    behaviour = store.is_behaviour(rows)
-    labels = store["outcome_0" if store.outcomes else "label"][rows]
-    kinds = np.where(behaviour, BEHAVIOUR, labels)
+    is_behaviour = store.is_behaviour(rows)
+    labels = store.outcome_labels(0) if store.outcomes else store.labels
+    kinds = np.where(is_behaviour, BEHAVIOUR, labels[rows])
 
     with_inputs = features_with_inputs(coder)
-    cells = _event_cells(coder, rows, with_inputs)
-    cells[IS_BEHAVIOUR] = [str(int(mark)) for mark in behaviour]
+    cells = _row_cells(coder, rows, with_inputs)
+    cells[IS_BEHAVIOUR] = [str(int(flag)) for flag in is_behaviour]
     if store.labelled:
         cells[label_column(coder)] = _label_cells(coder, kinds)
-    columns = _columns(coder, cells, with_inputs)
+
+    columns = _coder_columns(coder, cells, with_inputs)
     for feature in store.features:
-        is_stored = feature not in with_inputs and feature.field in coder.of_item_examples
-        if is_stored and feature.field in store.schema.behaviour_columns:
-            # Without an input, the graph describes behaviour by its item, and the coder would not.
+        is_only_stored = feature not in with_inputs and feature.field in coder.of_item_examples
+        if is_only_stored and feature.field in store.schema.behaviour_columns:
+            # Without an input, the graph gives behaviour its item's stored value. The coder would
+            # not, so it is handed that value.
             columns[feature.field] = cells_of(store, feature, store.item_rows[store.items[rows]])
-    history = _history(coder, columns, store.times[rows], kinds)
+    history = _as_given_history(coder, columns, store.times[rows], kinds)
     return history, {PAST + name: texts for name, texts in cells.items()}
 
 
 def _label_cells(coder: Coder, kinds: np.ndarray) -> Texts:
-    """Values that the run's rule reads as these labels. Behaviour has none."""
+    """Returns cells that the run's rule reads as these labels. Any other kind gets a blank."""
     rule = coder.data.label
     if rule.positive_values:
-        values = {0: UNKNOWN_VALUE, 1: rule.positive_values[0]}
+        value_by_label = {0: UNKNOWN_VALUE, 1: rule.positive_values[0]}
     else:
         threshold = 1 if rule.threshold is None else rule.threshold
-        values = {0: threshold - 1, 1: threshold}
-    return [coder.spelling.value(values.get(kind)) for kind in kinds.tolist()]
+        value_by_label = {0: threshold - 1, 1: threshold}
+    return [coder.spelling.value(value_by_label.get(kind)) for kind in kinds.tolist()]
 
 
-def _history(coder: Coder, columns: Columns, times: np.ndarray, kinds: np.ndarray) -> LogHistory:
-    """The events as `score` holds a history that it was given."""
+def _as_given_history(
+    coder: Coder, columns: Columns, times: np.ndarray, kinds: np.ndarray
+) -> LogHistory:
+    """Returns some events in the form in which `score` holds a history that it was given.
+
+    Args:
+        coder: The run's coder.
+        columns: The events' cells.
+        times: Their times.
+        kinds: Each one's label, or BEHAVIOUR.
+    """
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
     if SHOWN in columns:
         arrays[SHOWN] = as_positions(columns[SHOWN])
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
     elif coder.store.schema.behaviour_events and "action" in columns:
-        stand_ins = dict(enumerate(STAND_INS))
-        actions = zip(columns["action"], kinds.tolist(), strict=True)
-        columns = columns | {"action": [text or stand_ins.get(kind) for text, kind in actions]}
+        stand_in_by_kind = dict(enumerate(STAND_INS))
+        actions = [
+            action or stand_in_by_kind.get(kind)
+            for action, kind in zip(columns["action"], kinds.tolist(), strict=True)
+        ]
+        columns = columns | {"action": actions}
     log = store_in_memory(coder, columns, arrays)
-    events = coder.batcher.histories.of_events("").over(log)
-    users = TextIndex(log.tables["user"]["value"])
-    items = TextIndex(log.tables["item"]["value"])
-    return LogHistory(coder, events, users, items, coder.known)
+    histories = coder.batcher.histories.of_events("").over(log)
+    return LogHistory(
+        coder, histories, TextIndex(log.user_ids), TextIndex(log.item_ids), coder.known
+    )
 
 
-def _feed(session: onnxruntime.InferenceSession, cells: Cells) -> dict[str, np.ndarray]:
-    """The cells as a client gives them. A value that all the candidates share is given once."""
+def _feed(session: onnxruntime.InferenceSession, cells: InputCells) -> dict[str, np.ndarray]:
+    """Returns the cells as a client gives them. A value that all rows share is given only once."""
     feed = {}
     for spec in session.get_inputs() + session.get_overridable_initializers():
         if spec.name not in cells:
             continue
         texts = cells[spec.name]
-        if spec.shape[0] not in (CANDIDATES, EVENTS) and len(set(texts)) == 1:
+        may_have_one_row = spec.shape[0] not in (CANDIDATES, EVENTS)
+        if may_have_one_row and len(set(texts)) == 1:
             texts = texts[:1]
-        feed[spec.name] = _array(texts, spec.type == "tensor(string)", spec.shape[1:])
+        feed[spec.name] = _input_array(texts, spec.type == "tensor(string)", spec.shape[1:])
     return feed
 
 
-def _array(texts: Texts, is_text: bool, further_axes: list) -> np.ndarray:
+def _input_array(texts: Texts, is_text: bool, cell_shape: list) -> np.ndarray:
+    """Returns cells as an array of texts or of float64. Lists and vectors get a second axis."""
     blank = "" if is_text else "nan"
     array: np.ndarray
-    if further_axes:
-        lists = [_split(text) for text in texts]
-        width = max([1, *map(len, lists)]) if is_text else further_axes[0]
+    if cell_shape:
+        lists = [_split_list(text) for text in texts]
+        width = max([1, *map(len, lists)]) if is_text else cell_shape[0]
         array = np.array([row + [blank] * (width - len(row)) for row in lists], object)
     else:
         array = np.array([text or blank for text in texts], object)
     return array if is_text else array.astype(np.float64)
 
 
-def _split(text: str | None) -> list[str]:
+def _split_list(text: str | None) -> list[str]:
     return text.split(LIST_JOINER) if text else []

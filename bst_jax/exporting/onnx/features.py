@@ -1,4 +1,8 @@
-"""The ONNX model's inputs for features, and their codes. It mirrors `Coder.feature`."""
+"""This file declares the graph's input for a feature, and turns its raw values into codes.
+
+It mirrors `Coder.feature`. A *cell* is one row of such an input. It is *blank* if it has no value,
+which a client says with an empty text or with NaN.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,173 +15,212 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import IS_BEHAVIOUR
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.exporting.onnx.graph import Graph, Value
-from bst_jax.exporting.onnx.texts import is_given, places, spelled
+from bst_jax.exporting.onnx.texts import indices_in, is_given, normalise
 from bst_jax.serving.coder import Coder
 
-PAST = "past_"  # starts the name of an input that describes the user's events
-CANDIDATES = "candidates"  # Clients tell the inputs apart by these names of their first axes.
+PAST = "past_"  # This starts the name of an input that describes the user's events.
+# Clients tell the inputs apart by these names of their first axes.
+CANDIDATES = "candidates"
 EVENTS = "events"
-ROWS = "rows"  # The position has one for each candidate too, but it describes no item.
+ROWS = "rows"  # The display position has a row for each candidate too, but describes no item.
+
+Codes = dict[str, Value]  # [rows, K] for each field
 
 
 class Cells(NamedTuple):
-    """The rows of one feature's input."""
+    """`Cells` are the coded rows of one feature's input."""
 
     codes: Value  # [rows, K]
     given: Value  # [rows]; False where a cell is blank
 
 
-def features_with_inputs(coder: Coder) -> list[Feature]:
-    """The features that a client can give. For the others, the run's stored values apply.
+def output_indices(coder: Coder) -> dict[str, int]:
+    """Returns the names of the graph's outputs, each with the index of the label that it scores."""
+    outcomes = coder.store.outcomes
+    label_indices = np.arange(len(outcomes) or 1)[None]
+    return {name: int(index[0]) for name, index in score_columns(outcomes, label_indices).items()}
 
-    A user's or an item's feature has no input if it is text, which needs the sentence encoder, or
-    if its column's name has another meaning in the graph.
+
+def features_with_inputs(coder: Coder) -> list[Feature]:
+    """Returns the features that a client can give. For the others, the run's stored values apply.
+
+    Every context feature has an input. A user's or an item's feature has none if it is text, which
+    needs the sentence encoder, or if its column's name has another meaning in the graph.
     """
-    store = coder.store
-    columns = coder.data.columns
-    context = [feature for feature in store.features if feature.scope == "context"]
-    taken = {columns.user, columns.item, columns.timestamp, *map(str, columns.all_labels)}
-    taken |= {store.schema.label_column, IS_BEHAVIOUR, ITEM_COUNTS}
-    taken |= {feature.column for feature in context}
-    taken |= set(score_columns(store.outcomes, np.zeros((1, len(store.outcomes) or 1))))
-    taken |= {columns[role] for role in coder.batcher.histories.columns}
-    optional: list[Feature] = []
-    for feature in store.features:
+    features = coder.store.features
+    context = [feature for feature in features if feature.scope == "context"]
+    used_names = _reserved_names(coder) | {feature.column for feature in context}
+    optional = []
+    declarations = set[tuple[str, str, str]]()
+    for feature in features:
         name = feature.column
-        is_free = taken.isdisjoint((name, PAST + name, name.removeprefix(PAST)))
-        # A column that is declared twice in one way, as the category may be, has one input.
-        is_twin = (name, feature.scope, feature.kind) in (
-            (f.column, f.scope, f.kind) for f in optional
-        )
-        if feature.kind != "text" and (is_free or is_twin):
-            taken.add(name)
+        is_free = used_names.isdisjoint((name, PAST + name, name.removeprefix(PAST)))
+        # A column that is declared twice in the same way, as the category may be, has one input.
+        declaration = (name, feature.scope, feature.kind)
+        if feature.kind != "text" and (is_free or declaration in declarations):
+            used_names.add(name)
+            declarations.add(declaration)
             optional.append(feature)
     return context + optional
 
 
-def one_or_each(name: str, of: str) -> str:
-    """The name of an input's first axis, if that has one row for all or a row for each.
-
-    ONNX takes axes of one name to have one length, so each input gets a name of its own.
-    """
-    return f"{of} or 1 ({name})"
-
-
-def row_of_each(values: Value, count: Value, name: str, of: str) -> Value:
-    """For each of `count` candidates or events, its row in the input `name`.
-
-    Any other number of rows than 1 or `count` fails in a node whose name says so.
-    """
-    graph = values.graph
-    rule = f"{name} takes one value, or one for each of the {of}"
-    rows = graph("Range", 0, graph("Shape", values)[0], 1)
-    shape = count.reshape(1)
-    repeated = graph("Expand", rows, shape, name=graph.unique(rule))
-    return graph("Reshape", repeated, shape, allowzero=1, name=graph.unique(rule))
-
-
-def padded_lists(lists: Value, width: Value | int) -> Value:
-    """Lists of codes with padding up to this width. Wider ones stay as they are."""
-    graph = lists.graph
-    lacking = graph("Max", graph.value(width) - graph("Shape", lists)[1], 0)
-    return graph("Pad", lists, lacking * np.array([0, 0, 0, 1]))
-
-
-def bucket(values: Value, edges: np.ndarray) -> Value:
-    """FIRST_CODE + the number of edges at or below each value."""
-    return (values.expanded(-1) >= edges).count(-1) + FIRST_CODE
+def _reserved_names(coder: Coder) -> set[str]:
+    """Returns the names of the graph's outputs, and of the inputs that are no features."""
+    columns = coder.data.columns
+    names = {columns.user, columns.item, columns.timestamp, *map(str, columns.all_labels)}
+    names |= {coder.store.schema.label_column, IS_BEHAVIOUR, ITEM_COUNTS}
+    names |= {columns[role] for role in coder.batcher.histories.columns}
+    return names | set(output_indices(coder))
 
 
 class FeatureInputs:
-    """It declares a feature's input in the graph, and codes the values."""
+    """This class declares features' inputs in the graph, and codes their values."""
 
     def __init__(self, graph: Graph, coder: Coder) -> None:
         self._graph = graph
         self._coder = coder
 
     def required(self, feature: Feature, name: str, axis: str) -> Value:
-        """The codes [rows, K] of an input that every client must give."""
-        dtype, shape = self._form(feature, name)
-        return self._coded(feature, self._graph.input(name, dtype, (axis, *shape))).codes
+        """Declares an input that every client must give, and returns its codes [rows, K]."""
+        dtype, cell_shape = self._cell_type(feature, name)
+        values = self._graph.input(name, dtype, (axis, *cell_shape))
+        return self._code(feature, values).codes
 
-    def optional(self, feature: Feature, name: str, of: str) -> Cells:
-        """The cells of an input that has no rows if the client leaves it out."""
-        dtype, shape = self._form(feature, name)
-        values = self._graph.optional_input(name, dtype, (one_or_each(name, of), *shape))
-        return self._coded(feature, values)
+    def optional(self, feature: Feature, name: str, axis: str) -> Cells:
+        """Declares an input with one row, or one for each of `axis`, or none if it is left out."""
+        dtype, cell_shape = self._cell_type(feature, name)
+        shape = (broadcast_axis(name, axis), *cell_shape)
+        return self._code(feature, self._graph.optional_input(name, dtype, shape))
 
-    def positions(self, name: str, of: str, edges: Sequence[float]) -> Cells:
-        """The cells of an optional input of display positions, coded as in `PositionBias`."""
-        given = self._graph.optional_input(name, np.float64, (one_or_each(name, of),))
-        numbers = given.astype(np.float32)
-        is_position = (numbers >= np.float32(0)) & (numbers < np.float32(np.inf))
-        return Cells(bucket(numbers, np.array(edges, np.float32)).expanded(1), is_position)
+    def positions(self, name: str, axis: str, edges: Sequence[float]) -> Cells:
+        """Declares an optional input of display positions, which it codes as `PositionBias` does."""
+        values = self._graph.optional_input(name, np.float64, (broadcast_axis(name, axis),))
+        positions = values.astype(np.float32)
+        is_position = (positions >= np.float32(0)) & (positions < np.float32(np.inf))
+        codes = bucket(positions, np.array(edges, np.float32))
+        return Cells(codes.unsqueeze(1), is_position)
 
-    def texts(self, field: str, column: str, texts: Value) -> tuple[Value, Value]:
-        """Whether each text has a value, and its code."""
-        table = self._coder.store.tables[field].to_pydict()
-        spelled_texts = spelled(texts, self._coder.spelling.of_column(column))
-        codes = self._graph.value([*table["code"], UNKNOWN])
-        return is_given(spelled_texts), codes[places(texts, spelled_texts, table["value"])]
+    def code_texts(self, field: str, column: str, texts: Value) -> tuple[Value, Value]:
+        """Returns the code of each of a column's texts, and whether the text has a value."""
+        table = self._coder.store.vocabulary_table(field)
+        assert table is not None
+        normalised = normalise(texts, self._coder.spelling.of_column(column))
+        indices = indices_in(table["value"].to_pylist(), texts, normalised)
+        codes = self._graph.value([*table["code"].to_pylist(), UNKNOWN])  # −1 picks the last.
+        return codes[indices], is_given(normalised)
 
-    def _form(self, feature: Feature, name: str) -> tuple[type, tuple]:
-        """The input's type, and its axes after the first."""
+    def _cell_type(self, feature: Feature, name: str) -> tuple[type, tuple]:
+        """Returns the input's dtype, and its axes after the first."""
         if feature.kind == "text":
             raise UserError(
                 f"The context {feature.column!r} is text, and an ONNX export holds no sentence "
                 "encoder. Train with its vectors as a column of the kind vector."
             )
         if feature.kind == "vector":
-            return np.float64, (len(self._coder.store.field_basis(feature.field)) - 1,)
+            width = len(self._coder.store.field_basis(feature.field)) - 1  # The last is an offset.
+            return np.float64, (width,)
         if feature.kind == "multi":
             return str, (f"{name}_values",)
-        return (np.float64 if feature.kind == "numeric" else str), ()
-
-    def _coded(self, feature: Feature, values: Value) -> Cells:
-        if feature.kind == "vector":
-            return self._vectors(feature, values)
-        if feature.kind == "multi":
-            return self._lists(feature, values)
         if feature.kind == "numeric":
-            return self._numbers(feature, values)
-        given, codes = self.texts(feature.field, feature.column, values)
-        return Cells(codes.expanded(1), given)
+            return np.float64, ()
+        return str, ()
 
-    def _numbers(self, feature: Feature, numbers: Value) -> Cells:
+    def _code(self, feature: Feature, values: Value) -> Cells:
+        """Codes an input's values, by the feature's kind."""
+        if feature.kind == "vector":
+            return self._code_vectors(feature, values)
+        if feature.kind == "multi":
+            return self._code_lists(feature, values)
+        if feature.kind == "numeric":
+            return self._code_numbers(feature, values)
+        codes, given = self.code_texts(feature.field, feature.column, values)
+        return Cells(codes.unsqueeze(1), given)
+
+    def _code_numbers(self, feature: Feature, numbers: Value) -> Cells:
+        """Puts each number into its bucket."""
         edges = np.array(self._coder.store.schema.fields[feature.field].edges, np.float64)
-        blank = self._graph("IsNaN", numbers)
-        codes = blank.where(UNKNOWN, bucket(numbers, edges))
-        return Cells(codes.expanded(1), self._graph("Not", blank))
+        is_blank = self._graph("IsNaN", numbers)
+        codes = is_blank.where(UNKNOWN, bucket(numbers, edges))
+        return Cells(codes.unsqueeze(1), ~is_blank)
 
-    def _vectors(self, feature: Feature, numbers: Value) -> Cells:
+    def _code_vectors(self, feature: Feature, vectors: Value) -> Cells:
+        """Projects each vector as training did. A blank becomes zeros."""
         basis = self._coder.store.field_basis(feature.field)
-        vectors = (self._graph("MatMul", numbers, basis[:-1]) + basis[-1]).astype(np.float32)
-        blank = self._graph("IsNaN", vectors)
-        return Cells(blank.where(np.float32(0), vectors), blank.count(1) < 1)
+        projections = (self._graph("MatMul", vectors, basis[:-1]) + basis[-1]).astype(np.float32)
+        is_nan = self._graph("IsNaN", projections)
+        return Cells(is_nan.where(np.float32(0), projections), given=is_nan.sum(1) < 1)
 
-    def _lists(self, feature: Feature, texts: Value) -> Cells:
-        """The codes of each row's values and then padding, as wide as the longest row needs."""
+    def _code_lists(self, feature: Feature, texts: Value) -> Cells:
+        """Codes each row's texts, and moves them to the left. The longest row sets the width."""
         graph = self._graph
-        present, codes = self.texts(feature.field, feature.column, texts.reshape(-1))
-        codes = graph("Reshape", present.where(codes, PADDING), graph("Shape", texts), allowzero=1)
-        codes = graph("Pad", codes, [0, 0, 1, 1])  # so that no axis is empty
-        counts = (codes > PADDING).count(1)
-        longest = graph("Max", graph("ReduceMax", counts), 1)
-        _, first = graph("TopK", (codes > PADDING).astype(np.int64), longest, outputs=2)
-        starts = graph("Range", 0, longest[0], 1) < 1
-        empty = ((counts < 1).expanded(1) & starts).astype(np.int64) * feature.code_of_empty_list
-        codes = graph("GatherElements", codes, first, axis=1) + empty
-        return Cells(graph("Slice", codes, [0], [-1]), graph("Slice", counts, [0], [-1]) > 0)
+        flat_codes, given = self.code_texts(feature.field, feature.column, texts.reshape(-1))
+        flat_codes = given.where(flat_codes, PADDING)
+        codes = graph("Reshape", flat_codes, graph("Shape", texts), allowzero=1)
+        codes = graph("Pad", codes, [0, 0, 1, 1])  # With an extra row and column, no axis is empty.
+
+        has_value = codes > PADDING
+        counts = has_value.sum(1)
+        width = graph("Max", graph("ReduceMax", counts), 1)
+        # TopK is stable, so it finds the columns with values in their original order.
+        _, columns = graph("TopK", has_value.astype(np.int64), width, outputs=2)
+        codes = graph("GatherElements", codes, columns, axis=1)
+
+        is_first_column = graph("Range", 0, width[0], 1) < 1
+        starts_empty_list = (counts < 1).unsqueeze(1) & is_first_column
+        codes = starts_empty_list.where(feature.code_of_empty_list, codes)
+        return Cells(codes.without_last_row(), given=counts.without_last_row() > 0)
 
 
-def given_or_stored(cells: Cells, stored: Value, name: str, of: str) -> Value:
-    """The `stored` codes [rows, K], but for the rows whose cell has a value."""
-    graph = stored.graph
+def bucket(values: Value, edges: np.ndarray) -> Value:
+    """Returns FIRST_CODE + the number of edges at or below each value."""
+    return (values.unsqueeze(-1) >= edges).sum(-1) + FIRST_CODE
+
+
+def broadcast_axis(name: str, axis: str) -> str:
+    """Returns the first axis's name for an input with one row for all, or one for each of `axis`.
+
+    ONNX assumes that axes with one name have one length, so each such input gets a name of its own.
+    """
+    return f"{axis} or 1 ({name})"
+
+
+def broadcast_rows(values: Value, count: Value, name: str, axis: str) -> Value:
+    """Returns the row of the input `name` that applies to each of `count` candidates or events.
+
+    That is 0, 0, 0, ... for an input of one row, and 0, 1, 2, ... for one of `count` rows. Any other
+    number of rows makes a node fail, and that node's name serves as the error message.
+    """
+    graph = values.graph
+    rule = f"{name} takes one value, or one for each of the {axis}"
+    rows = graph("Range", 0, values.size(0), 1)
+    shape = count.reshape(1)
+    repeated = graph("Expand", rows, shape, name=graph.node_name(rule))
+    # Expand also lets many rows pass for a count of 1, which this Reshape refuses.
+    return graph("Reshape", repeated, shape, allowzero=1, name=graph.node_name(rule))
+
+
+def padded_lists(lists: Value, width: Value | int) -> Value:
+    """Pads lists of codes [rows, K] on the right up to this width. Wider ones stay as they are."""
+    graph = lists.graph
+    extra_columns = graph("Max", graph.value(width) - lists.size(1), 0)
+    return graph("Pad", lists, extra_columns * np.array([0, 0, 0, 1]))
+
+
+def given_or_default(cells: Cells, default_codes: Value, name: str, axis: str) -> Value:
+    """Returns the codes of an optional input's cells, and the defaults [rows, K] for blank ones."""
+    graph = default_codes.graph
     # An input that was left out counts as one blank cell, which all the rows share.
-    blank_rows = (graph("Size", cells.given) < 1).astype(np.int64)
-    given = graph("Pad", cells.given.astype(np.int64), blank_rows * np.array([0, 1])) > 0
-    codes = graph("Pad", cells.codes, blank_rows * np.array([0, 0, 1, 0]))
-    rows = row_of_each(given, graph("Shape", stored)[0], name, of)
-    stored = padded_lists(graph("CastLike", stored, codes), graph("Shape", codes)[1])
-    codes = padded_lists(codes, graph("Shape", stored)[1])
-    return given[rows].expanded(1).where(codes[rows], stored)
+    extra_rows = (graph("Size", cells.given) < 1).astype(np.int64)
+    given = graph("Pad", cells.given.astype(np.int64), extra_rows * np.array([0, 1])) > 0
+    codes = graph("Pad", cells.codes, extra_rows * np.array([0, 0, 1, 0]))
+    rows = broadcast_rows(given, default_codes.size(0), name, axis)
+
+    # The two sides need one type and one width.
+    default_codes = padded_lists(graph("CastLike", default_codes, codes), codes.size(1))
+    codes = padded_lists(codes, default_codes.size(1))
+    return given[rows].unsqueeze(1).where(codes[rows], default_codes)
+
+
+def unknown_codes(like: Value) -> Value:
+    """Returns [rows, 1] codes that are all UNKNOWN, given any int64 vector with that many rows."""
+    return (like * 0 + UNKNOWN).unsqueeze(1)

@@ -1,4 +1,12 @@
-"""The shipped features of a user and an item as ONNX nodes, each by its class."""
+"""This file gives the ONNX form of each pair feature, which describes a user and an item together.
+
+Each function mirrors one class of `data/derived/counts.py` or `repeats.py`, and
+`core/count_columns.py` says what their columns mean. An *age* is 1 + the whole seconds since an
+event, or 0 if there is no such event.
+
+In the shapes, C is the number of candidates, and E that of the user's visible events, of which the
+first is the blank event (see `Events`).
+"""
 
 from functools import singledispatch
 from typing import Any
@@ -13,6 +21,13 @@ from bst_jax.core.batch import (
     UNKNOWN,
     WINDOWS,
 )
+from bst_jax.core.count_columns import (
+    ITEM_COUNT_WIDTH,
+    EventKind,
+    ItemCountColumns,
+    RepeatColumn,
+    UserCountColumn,
+)
 from bst_jax.data.derived.counts import (
     Identity,
     ItemCounts,
@@ -21,138 +36,231 @@ from bst_jax.data.derived.counts import (
     clock_stop,
 )
 from bst_jax.data.derived.interface import PairFeature
-from bst_jax.data.derived.repeats import LATEST, MOST_SECONDS, RepeatCounts
+from bst_jax.data.derived.repeats import MOST_SECONDS, RepeatCounts
 from bst_jax.data.store.item_events import ItemEvents
-from bst_jax.exporting.onnx.derived import first_not_below, seconds
-from bst_jax.exporting.onnx.features import CANDIDATES, one_or_each, row_of_each
+from bst_jax.exporting.onnx.derived import first_not_below, whole_seconds
+from bst_jax.exporting.onnx.features import CANDIDATES, broadcast_axis, broadcast_rows
 from bst_jax.exporting.onnx.graph import Value
+from bst_jax.exporting.onnx.ids import Ids
 from bst_jax.exporting.onnx.raw import RawRequest
 
 
 @singledispatch
-def pair_values(feature: PairFeature, raw: RawRequest, places: Value, rows: Value) -> Value:
-    """`feature.values` for the candidates at these `places`. `rows` are their history's events."""
+def pair_values(
+    feature: PairFeature, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Adds the nodes that compute `feature.values`. The feature's class picks the function.
+
+    Args:
+        feature: The pair feature.
+        request: The graph's coded inputs.
+        candidates: The indices of the candidates to describe.
+        history_rows: The rows of `request.events` that the model reads as the history.
+    """
     raise NotImplementedError
 
 
 @pair_values.register
-def _(feature: RepeatCounts, raw: RawRequest, places: Value, rows: Value) -> Value:
-    graph, times = raw.graph, raw.past_times[raw.earlier]
-    real, same = raw.earlier > 0, _same_item(raw, places, raw.earlier).astype(np.int64)
-    before = graph("Slice", graph("Pad", times, [1, 0]), [0], [-1])
-    starts = (graph("Not", graph("Equal", times, before)) & real).astype(np.int64)
-    ages = graph("CumSum", starts, 0, reverse=1, exclusive=1) + 1
-    from_latest = graph("CumSum", same, 1, reverse=1) * same
-    count = same.count(1)
+def _repeats(
+    feature: RepeatCounts, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Says how often and how lately the user had each candidate."""
+    graph = request.graph
+    rows_E = request.events.visible_rows
+    is_real_E = rows_E > 0
+    times_E = request.events.times[rows_E]
+    is_positive_E = request.events.labels[rows_E] > 0
 
-    def of_event(back: Any, values: Value) -> Value:
-        return (graph("Equal", from_latest, back).astype(np.int64) * same * values).count(1)
+    previous_times_E = graph("Pad", times_E, [1, 0]).without_last_row()
+    starts_basket_E = (~times_E.equals(previous_times_E) & is_real_E).astype(np.int64)
+    baskets_back_E = graph("CumSum", starts_basket_E, 0, reverse=1, exclusive=1) + 1
 
-    columns = [
-        count,
-        (same * (raw.past_labels[raw.earlier] > 0).astype(np.int64)).count(1),
-        real.count(0),
-        starts.count(0),
-        # Under a delay, the past's last event may be older than the item's.
-        graph("Abs", seconds(times[-1]) - of_event(1, seconds(times))),
-        of_event(count.expanded(1), ages),
-        *(of_event(back, ages) for back in LATEST),
-    ]
-    return graph("Concat", *((count > 0).where(x, 0).expanded(1) for x in columns), axis=1)
+    has_item_CE = _candidate_matches(request, candidates, rows_E)
+    item_events_C = has_item_CE.sum(1)
+    # At an event with the item, this is 1 if it is the latest such, 2 if the one before, and so on.
+    recency_CE = graph("CumSum", has_item_CE.astype(np.int64), 1, reverse=1)
 
+    def at_nth_latest(n: Any, values_E: Value) -> Value:
+        """Returns the value at each item's n-th latest event, or 0 if it has too few."""
+        return (recency_CE.equals(n) & has_item_CE).where(values_E, 0).sum(1)
 
-@pair_values.register
-def _(feature: Identity, raw: RawRequest, places: Value, rows: Value) -> Value:
-    return _identity(_same_item(raw, places, rows)).expanded(1)
-
-
-def past_identity(raw: RawRequest, rows: Value) -> Value:
-    """The history's side of `Identity`."""
-    return _identity(_same(raw, raw.past_ids[rows], raw.past_places[rows], rows)).expanded(1)
-
-
-@pair_values.register
-def _(feature: UserCounts, raw: RawRequest, places: Value, rows: Value) -> Value:
-    graph, earlier, columns = raw.graph, raw.earlier, []
-    same, times = _same_item(raw, places, earlier), raw.past_times[earlier]
-    behaviour, real = raw.past_behaviour[earlier] > 0, earlier > 0
-    for kind in (graph("Not", behaviour) & real, raw.past_labels[earlier] > 0, behaviour):
-        back = graph("CumSum", kind.astype(np.int64), 0, reverse=1)
-        of_user, of_pair = _latest(kind.expanded(0)), _latest(same & kind)
-        columns += [
-            kind.count(0) + places * 0,
-            (of_user > 0).where(_ages(raw.time, times[of_user]), 0) + places * 0,
-            (same & kind).count(1),
-            (of_pair > 0).where(_ages(raw.time, times[of_pair]), 0),
-            (of_pair > 0).where(back[of_pair], 0),
-        ]
-    return graph("Concat", *(column.expanded(1) for column in columns), axis=1)
+    # Under a delay, the user's last known event may be older than the item's.
+    seconds_C = whole_seconds(times_E[-1]) - at_nth_latest(1, whole_seconds(times_E))
+    columns = {
+        RepeatColumn.ITEM_EVENTS: item_events_C,
+        RepeatColumn.ITEM_POSITIVES: (has_item_CE & is_positive_E).sum(1),
+        RepeatColumn.USER_EVENTS: is_real_E.sum(0),
+        RepeatColumn.USER_BASKETS: starts_basket_E.sum(0),
+        RepeatColumn.SECONDS_SINCE_ITEM: graph("Abs", seconds_C),
+        RepeatColumn.BASKETS_SINCE_FIRST: at_nth_latest(item_events_C.unsqueeze(1), baskets_back_E),
+        RepeatColumn.BASKETS_SINCE_LATEST: at_nth_latest(1, baskets_back_E),
+        RepeatColumn.BASKETS_SINCE_SECOND_LATEST: at_nth_latest(2, baskets_back_E),
+        RepeatColumn.BASKETS_SINCE_THIRD_LATEST: at_nth_latest(3, baskets_back_E),
+    }
+    is_repeat_C = item_events_C > 0
+    return _stack_columns([is_repeat_C.where(columns[column], 0) for column in RepeatColumn])
 
 
 @pair_values.register
-def _(feature: LatestClickPosition, raw: RawRequest, places: Value, rows: Value) -> Value:
-    latest = _latest((raw.past_labels[raw.earlier] > 0).expanded(0))
-    codes = raw.past[DISPLAY_POSITION][raw.earlier[latest]]
-    return raw.graph("Max", codes, UNKNOWN)  # The blank event has the code of padding.
+def _identity(
+    feature: Identity, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Gives each candidate the number that its item has in the history. See `history_identity`."""
+    return _first_match_codes(_candidate_matches(request, candidates, history_rows))
+
+
+def history_identity(request: RawRequest, history_rows: Value) -> Value:
+    """Numbers the history's events so that two are equal only if they have the same item.
+
+    Unlike the items' codes, these numbers also tell apart items that the run does not know.
+    """
+    items = request.events.items
+    history_items = Ids(items.texts[history_rows], items.indices[history_rows])
+    return _first_match_codes(_matches(request, history_items, history_rows))
 
 
 @pair_values.register
-def _(feature: ItemCounts, raw: RawRequest, places: Value, rows: Value) -> Value:
-    """From the events that the export holds, unless the client gives the counts."""
-    graph, store = raw.graph, raw.known.store
-    events, stopped = ItemEvents.of(store), clock_stop(store)
-    offsets, clicks, shares = map(
-        graph.value, (events.offsets, events.clicks_before, events.shares_before)
-    )
-    times, click_times = (graph.value(np.r_[x, 0]) for x in (events.times, events.click_times))
-    items, now = raw.known_items[places], (raw.time < stopped).where(raw.time, stopped)
-    start, longest = (items >= 0).where(offsets[items], 0), int(np.diff(events.offsets).max())
-    stop = first_not_below(times, start, offsets[items + 1], raw.time - feature.delay, longest)
-    start, stop = start.expanded(1), stop.expanded(1)
-    firsts = graph("Concat", start, graph("Max", stop - np.array(WINDOWS), start), axis=1)
-    latest = graph("Max", clicks[stop] - np.array(LATEST_CLICKS), clicks[start])
-    columns = (
-        stop - start,
-        clicks[stop] - clicks[firsts],
-        (shares[stop] - shares[firsts]) // graph("Max", stop - firsts, 1),
-        (stop > start).where(_ages(now, times[firsts]), 0),
-        (clicks[stop] > clicks[start]).where(_ages(now, click_times[latest]), 0),
-    )
-    width = 4 + 3 * len(WINDOWS) + len(LATEST_CLICKS)
-    given = graph.optional_input(
-        ITEM_COUNTS, np.int64, (one_or_each(ITEM_COUNTS, CANDIDATES), width)
-    )
+def _user_counts(
+    feature: UserCounts, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Counts the user's events of each kind, both overall and with each candidate."""
+    graph = request.graph
+    rows_E = request.events.visible_rows
+    times_E = request.events.times[rows_E]
+    has_item_CE = _candidate_matches(request, candidates, rows_E)
+    is_behaviour_E = request.events.behaviour[rows_E] > 0
+    is_of_kind = {
+        EventKind.IMPRESSIONS: ~is_behaviour_E & (rows_E > 0),
+        EventKind.CLICKS: request.events.labels[rows_E] > 0,
+        EventKind.BEHAVIOUR: is_behaviour_E,
+    }
+    zeros_C = candidates * 0  # Adding these repeats a value of the user for each candidate.
+
+    def age_at(indices: Value) -> Value:
+        return (indices > 0).where(_ages(request.time, times_E[indices]), 0)
+
+    columns = []
+    for kind in EventKind:
+        is_counted_E = is_of_kind[kind]
+        events_back_E = graph("CumSum", is_counted_E.astype(np.int64), 0, reverse=1)
+        is_counted_CE = has_item_CE & is_counted_E
+        latest = _last_true(is_counted_E.unsqueeze(0))
+        latest_C = _last_true(is_counted_CE)
+        values = {
+            UserCountColumn.EVENTS: is_counted_E.sum(0) + zeros_C,
+            UserCountColumn.LATEST_AGE: age_at(latest) + zeros_C,
+            UserCountColumn.EVENTS_WITH_ITEM: is_counted_CE.sum(1),
+            UserCountColumn.AGE_WITH_ITEM: age_at(latest_C),
+            UserCountColumn.EVENTS_SINCE_ITEM: (latest_C > 0).where(events_back_E[latest_C], 0),
+        }
+        columns += [values[column] for column in UserCountColumn]
+    return _stack_columns(columns)
+
+
+@pair_values.register
+def _latest_click_position(
+    feature: LatestClickPosition, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Gives the display position of the user's latest click, in one row for all the candidates."""
+    events = request.events
+    is_click_E = events.labels[events.visible_rows] > 0
+    latest_row = events.visible_rows[_last_true(is_click_E.unsqueeze(0))]
+    # Without a click, this is the blank event, whose code of padding is raised to UNKNOWN.
+    return request.graph("Max", events.codes[DISPLAY_POSITION][latest_row], UNKNOWN)
+
+
+@pair_values.register
+def _item_counts(
+    feature: ItemCounts, request: RawRequest, candidates: Value, history_rows: Value
+) -> Value:
+    """Gives the client's own item counts if it passes any, and otherwise computes them."""
+    graph = request.graph
+    computed = graph("Concat", *_count_item_events(feature, request, candidates), axis=1)
+
+    shape = (broadcast_axis(ITEM_COUNTS, CANDIDATES), ITEM_COUNT_WIDTH)
+    given = graph.optional_input(ITEM_COUNTS, np.int64, shape)
     is_left_out = graph("Size", given) < 1
-    padded = graph("Pad", given, is_left_out.astype(np.int64) * np.array([0, 0, 1, 0]))
-    rows = row_of_each(padded, raw.candidates, ITEM_COUNTS, CANDIDATES)
-    return is_left_out.where(graph("Concat", *columns, axis=1), padded[rows[places]])
+    # Both sides of the choice are always computed, so a missing input gets one row of zeros.
+    given = graph("Pad", given, is_left_out.astype(np.int64) * np.array([0, 0, 1, 0]))
+    rows = broadcast_rows(given, request.candidate_count, ITEM_COUNTS, CANDIDATES)
+    return is_left_out.where(computed, given[rows[candidates]])
 
 
-def _same_item(raw: RawRequest, places: Value, rows: Value) -> Value:
-    """[candidates, rows]"""
-    return _same(raw, raw.item_ids[places], raw.item_places[places], rows)
+def _count_item_events(
+    feature: ItemCounts, request: RawRequest, candidates: Value
+) -> ItemCountColumns:
+    """Counts the candidates' earlier impressions among all users, which the graph holds."""
+    graph = request.graph
+    store = request.known.store
+    events = ItemEvents.of(store)
+    offsets = graph.value(events.offsets)
+    clicks_before = graph.value(events.clicks_before)
+    shares_before = graph.value(events.shares_before)
+    # A spare element keeps the index after the last event valid.
+    times = graph.value(np.r_[events.times, 0])
+    click_times = graph.value(np.r_[events.click_times, 0])
+
+    # Each item's impressions that the request may know lie from `start` to `stop`.
+    items = request.known_items[candidates]
+    start = (items >= 0).where(offsets[items], 0)
+    max_length = int(np.diff(events.offsets).max())
+    known_until = request.time - feature.delay
+    stop = first_not_below(times, start, offsets[items + 1], known_until, max_length)
+    start = start.unsqueeze(1)
+    stop = stop.unsqueeze(1)
+
+    window_starts = graph("Concat", start, graph("Max", stop - np.array(WINDOWS), start), axis=1)
+    window_sizes = graph("Max", stop - window_starts, 1)
+    latest_clicks = clicks_before[stop] - np.array(LATEST_CLICKS)
+    latest_clicks = graph("Max", latest_clicks, clicks_before[start])
+    has_clicks = clicks_before[stop] > clicks_before[start]
+    last_time = clock_stop(store)
+    now = (request.time < last_time).where(request.time, last_time)
+    return ItemCountColumns(
+        impressions=stop - start,
+        clicks=clicks_before[stop] - clicks_before[window_starts],
+        mean_shares=(shares_before[stop] - shares_before[window_starts]) // window_sizes,
+        window_ages=(stop > start).where(_ages(now, times[window_starts]), 0),
+        click_ages=has_clicks.where(_ages(now, click_times[latest_clicks]), 0),
+    )
 
 
-def _same(raw: RawRequest, ids: Value, known: Value, rows: Value) -> Value:
-    graph, known = raw.graph, known.expanded(1)
-    same_text = graph("Equal", ids.expanded(1), raw.past_ids[rows])
-    same_place = graph("Equal", known, raw.past_places[rows]) & (known >= 0)
-    return graph("Or", same_text, same_place) & (rows > 0)
+def _candidate_matches(request: RawRequest, candidates: Value, rows: Value) -> Value:
+    """Returns [candidates, rows]: whether the event in each row has the candidate's item."""
+    items = Ids(request.items.texts[candidates], request.items.indices[candidates])
+    return _matches(request, items, rows)
 
 
-def _identity(same: Value) -> Value:
-    """By the first of the history's events that has the same item."""
-    first = same.graph("ArgMax", same.astype(np.int32), axis=1, keepdims=0)
-    return (same.count(1) > 0).where(first + FIRST_CODE, UNKNOWN)
+def _matches(request: RawRequest, items: Ids, rows: Value) -> Value:
+    """Returns [items, rows]: whether the event in each row has the item. The blank one has none.
+
+    An unknown item matches by its text, and a known one also under another spelling.
+    """
+    event_items = request.events.items
+    indices = items.indices.unsqueeze(1)
+    has_same_text = items.texts.unsqueeze(1).equals(event_items.texts[rows])
+    is_same_known_item = indices.equals(event_items.indices[rows]) & (indices >= 0)
+    return (has_same_text | is_same_known_item) & (rows > 0)
 
 
-def _latest(chosen: Value) -> Value:
-    """The last chosen place in each row, or 0, which is the blank event's."""
-    last = chosen.graph("ArgMax", chosen.astype(np.int32), axis=1, keepdims=0, select_last_index=1)
-    return (chosen.count(1) > 0).where(last, 0)
+def _first_match_codes(matches: Value) -> Value:
+    """Returns [rows, 1]: FIRST_CODE + the index of each row's first True, or else UNKNOWN."""
+    first = matches.graph("ArgMax", matches.astype(np.int32), axis=1, keepdims=0)
+    return (matches.sum(1) > 0).where(first + FIRST_CODE, UNKNOWN).unsqueeze(1)
+
+
+def _last_true(mask: Value) -> Value:
+    """Returns the index of each row's last True, or else 0, which is that of the blank event."""
+    last = mask.graph("ArgMax", mask.astype(np.int32), axis=1, keepdims=0, select_last_index=1)
+    return (mask.sum(1) > 0).where(last, 0)
 
 
 def _ages(now: Value, then: Value) -> Value:
-    """As `ages`. An item's row that came after the `clock_stop` is as young as any can be."""
-    whole = (now > then).where(now - then, 0) // 10**6
-    return (whole < MOST_SECONDS).where(whole, MOST_SECONDS) + 1
+    """Returns the events' ages. One after `now`, as happens after the `clock_stop`, gets 1."""
+    seconds = (now > then).where(now - then, 0) // 10**6
+    return (seconds < MOST_SECONDS).where(seconds, MOST_SECONDS) + 1
+
+
+def _stack_columns(columns: list[Value]) -> Value:
+    """Joins vectors of one length as the columns of a matrix."""
+    return columns[0].graph("Concat", *(column.unsqueeze(1) for column in columns), axis=1)

@@ -1,8 +1,13 @@
-"""`Spelling.value` and `TextIndex.places` as ONNX nodes.
+"""These functions normalise texts in the graph, and look them up in a vocabulary.
 
-ONNX can split, join and match texts, but not edit them. So the graph takes off spaces and zeros,
-of which there may be any number, and its tables list the other spellings.
+They mirror `Spelling.value` and `TextIndex.places`, so that " 2.0" is the same value as "2".
+
+ONNX can split, join and match texts, but it cannot edit them. So the graph strips only spaces and
+trailing zeros, of which there may be any number. Its lookup tables list all the other spellings.
 """
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,70 +16,119 @@ from bst_jax.data.reading.spelling import DECIMAL, SPACES, WHOLE, Spelling, near
 from bst_jax.data.store.coding import TextIndex
 from bst_jax.exporting.onnx.graph import Value
 
-_END = "\uffff"  # No text holds it, so it can mark both ends of one.
+_NO_BREAK_SPACE = "\xa0"
+_BOUNDARY = "\uffff"  # No text holds this character, so it can mark both ends of one.
+# This matches a text with a space at either end, or with a no-break space anywhere.
+_NEEDS_STRIPPING = f"(?s)[{SPACES}].*|.*[{SPACES}]|.*{_NO_BREAK_SPACE}.*"
 
 
-def spelled(texts: Value, spelling: Spelling) -> Value:
-    """For texts along one axis. A missing one is empty."""
-    graph, odd = texts.graph, f"(?s)[{SPACES}].*|.*[{SPACES}]|.*\xa0.*"
-    texts = graph.repeated(_respaced, texts, lambda own: matches(own, odd).count(0) > 0)
-    texts = matches(texts, WHOLE).where(_halves(texts, ".")[0], texts)
-    missing = [own for word in sorted(spelling.missing) for own in (word, *other_spellings(word))]
-    return (graph.look_up(texts, dict.fromkeys(missing, 1), 0) > 0).where("", texts)
+def normalise(texts: Value, spelling: Spelling) -> Value:
+    """Normalises a vector of texts. One that stands for a missing value becomes empty."""
+    graph = texts.graph
+
+    def any_needs_stripping(current: Value) -> Value:
+        return matches(current, _NEEDS_STRIPPING).sum(0) > 0
+
+    texts = graph.while_loop(any_needs_stripping, _strip_once, texts)
+    texts = matches(texts, WHOLE).where(_partition(texts, ".").before, texts)  # "2.00" becomes "2".
+
+    missing_words = []
+    for word in sorted(spelling.missing):
+        missing_words += [word, *other_spellings(word)]
+    return is_among(texts, missing_words).where("", texts)
 
 
-def is_given(spelled_texts: Value) -> Value:
-    return matches(spelled_texts, "(?s).+")
-
-
-def places(texts: Value, spelled_texts: Value, values: list[str]) -> Value:
-    """Each text's position among the values, or −1."""
-    graph, index = texts.graph, TextIndex(pa.chunked_array([values], pa.string()))
-    near, table = [*map(nearest, values)], index.spellings()
-    # As it came first, since an older run's values may differ in their spelling alone.
-    both = graph.look_up(
-        graph("Concat", texts.expanded(0), spelled_texts.expanded(0), axis=0), table, -1
-    )
-    found = (both[0] < 0).where(both[1], both[0])
-    numbers = {x: table[text] for text in near if (x := _decimal(text)) is not None}
-    decimal = matches(spelled_texts, DECIMAL)
-    by_number = graph.look_up(decimal.where(spelled_texts, "0").astype(np.float64), numbers, -1)
-    return (decimal & (found < 0)).where(by_number, found) if numbers else found
-
-
-def _decimal(text: str) -> float | None:
-    """The number that `nearest` writes like this."""
-    try:
-        return float(text) if str(float(text)).removesuffix(".0") == text != "nan" else None
-    except ValueError:
-        return None
+def is_given(normalised_texts: Value) -> Value:
+    """Returns whether each text has a value, which means that it is not empty."""
+    return matches(normalised_texts, "(?s).+")
 
 
 def matches(texts: Value, pattern: str) -> Value:
+    """Returns whether each whole text matches a regular expression."""
     return texts.graph("RegexFullMatch", texts, pattern=pattern)
 
 
-def _respaced(texts: Value) -> Value:
-    """One step: a space less at either end, and a no-break space less inside."""
-    marked = _joined(texts.graph.value(_END), texts, _END)
-    for space in SPACES:
-        marked = _replaced(_replaced(marked, _END + space, _END), space + _END, _END)
-    return _halves(_halves(_replaced(marked, "\xa0", " "), _END)[1], _END)[0]
+def is_among(texts: Value, words: Iterable[str]) -> Value:
+    """Returns whether each text is exactly one of these words."""
+    return texts.graph.look_up(texts, dict.fromkeys(words, 1), default=0) > 0
 
 
-def _replaced(texts: Value, old: str, new: str) -> Value:
-    before, after, found = _halves(texts, old)
-    return found.where(_joined(before, new, after), texts)
+def indices_in(values: list[str], texts: Value, normalised_texts: Value) -> Value:
+    """Returns each text's index among the values, or −1 if it is none of them.
 
-
-def _joined(first: Value, second: Value | str, third: Value | str) -> Value:
-    return first.graph("StringConcat", first.graph("StringConcat", first, second), third)
-
-
-def _halves(texts: Value, separator: str) -> tuple[Value, Value, Value]:
-    """`str.partition`. One more text that holds the separator ensures two columns."""
+    It tries the text as it came, then its normalised form, and then its value as a number. The
+    first comes first because an older run's values may differ in their spelling alone.
+    """
     graph = texts.graph
-    more = graph("Concat", texts, [f"a{separator}a"], axis=0)
-    split = graph("StringSplit", more, delimiter=separator, maxsplit=1, outputs=2)
-    parts, counts = (graph("Slice", x, [0], [-1]) for x in split)
-    return graph("Gather", parts, 0, axis=1), graph("Gather", parts, 1, axis=1), counts > 1
+    index_by_spelling = TextIndex(pa.chunked_array([values], pa.string())).spellings()
+    # One node looks up both forms, so that the model holds the table only once.
+    both_forms = graph("Concat", texts.unsqueeze(0), normalised_texts.unsqueeze(0), axis=0)
+    both_indices = graph.look_up(both_forms, index_by_spelling, default=-1)
+    exact_indices = both_indices[0]
+    indices = (exact_indices < 0).where(both_indices[1], exact_indices)
+
+    index_by_number = {}
+    for text in map(nearest, values):
+        number = _as_number(text)
+        if number is not None:
+            index_by_number[number] = index_by_spelling[text]
+    if not index_by_number:
+        return indices
+    is_decimal = matches(normalised_texts, DECIMAL)
+    numbers = is_decimal.where(normalised_texts, "0").astype(np.float64)
+    indices_by_number = graph.look_up(numbers, index_by_number, default=-1)
+    return (is_decimal & (indices < 0)).where(indices_by_number, indices)
+
+
+def _as_number(text: str) -> float | None:
+    """Returns the number that `nearest` writes as exactly this text, if there is one."""
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    is_canonical = str(number).removesuffix(".0") == text
+    return number if is_canonical and text != "nan" else None
+
+
+def _strip_once(texts: Value) -> Value:
+    """Strips one space of each kind from either end, and makes one no-break space a plain one."""
+    marked = _concatenate(texts.graph.value(_BOUNDARY), texts, _BOUNDARY)
+    for space in SPACES:
+        marked = _replace_first(marked, _BOUNDARY + space, _BOUNDARY)
+        marked = _replace_first(marked, space + _BOUNDARY, _BOUNDARY)
+    marked = _replace_first(marked, _NO_BREAK_SPACE, " ")
+    without_first_mark = _partition(marked, _BOUNDARY).after
+    return _partition(without_first_mark, _BOUNDARY).before
+
+
+def _replace_first(texts: Value, old: str, new: str) -> Value:
+    """Replaces the first occurrence of `old` in each text."""
+    parts = _partition(texts, old)
+    return parts.has_separator.where(_concatenate(parts.before, new, parts.after), texts)
+
+
+def _concatenate(first: Value, second: Value | str, third: Value | str) -> Value:
+    graph = first.graph
+    return graph("StringConcat", graph("StringConcat", first, second), third)
+
+
+class _Partition(NamedTuple):
+    """These are the parts of each text around the first occurrence of a separator."""
+
+    before: Value
+    after: Value
+    has_separator: Value
+
+
+def _partition(texts: Value, separator: str) -> _Partition:
+    """Cuts each text at the first separator, as `str.partition` does."""
+    graph = texts.graph
+    # The split has a second column only if some text holds the separator, so one such is added.
+    with_extra = graph("Concat", texts, [f"a{separator}a"], axis=0)
+    parts, counts = graph("StringSplit", with_extra, delimiter=separator, maxsplit=1, outputs=2)
+    parts = parts.without_last_row()
+    return _Partition(
+        before=graph("Gather", parts, 0, axis=1),
+        after=graph("Gather", parts, 1, axis=1),
+        has_separator=counts.without_last_row() > 1,
+    )
