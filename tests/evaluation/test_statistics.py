@@ -153,4 +153,6 @@ def test_a_difference_that_rounds_to_zero_has_no_sign(mean):
     findings = Findings([], {}, "a", {"b": known(mean, 1e-3)}, complete=True)
     cells = sweep_tables.comparison(findings.differences["b"], 0.002)
     assert cells["Difference (95%)"] == "0.0000 (-0.0010 to +0.0010)"
-    assert latex.text(paper_table._difference_cell("b", findings)) == "0.0000 ($-$0.0010, $+$0.0010)"
+    assert (
+        latex.text(paper_table._difference_cell("b", findings)) == "0.0000 ($-$0.0010, $+$0.0010)"
+    )

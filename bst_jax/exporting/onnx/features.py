@@ -93,7 +93,7 @@ class FeatureInputs:
         return self._code(feature, self._graph.optional_input(name, dtype, shape))
 
     def positions(self, name: str, axis: str, edges: Sequence[float]) -> Cells:
-        """Declares an optional input of display positions, which it codes as `PositionBias` does."""
+        """Declares an optional input of display positions, coded as `PositionBias` does."""
         values = self._graph.optional_input(name, np.float64, (broadcast_axis(name, axis),))
         positions = values.astype(np.float32)
         is_position = (positions >= np.float32(0)) & (positions < np.float32(np.inf))
@@ -187,8 +187,8 @@ def broadcast_axis(name: str, axis: str) -> str:
 def broadcast_rows(values: Value, count: Value, name: str, axis: str) -> Value:
     """Returns the row of the input `name` that applies to each of `count` candidates or events.
 
-    That is 0, 0, 0, ... for an input of one row, and 0, 1, 2, ... for one of `count` rows. Any other
-    number of rows makes a node fail, and that node's name serves as the error message.
+    That is 0, 0, 0, ... for an input of one row, and 0, 1, 2, ... for one of `count` rows. Any
+    other number of rows makes a node fail, and that node's name serves as the error message.
     """
     graph = values.graph
     rule = f"{name} takes one value, or one for each of the {axis}"

@@ -54,7 +54,7 @@ class IdTable:
         self.store_numbers = graph.value(vocabulary.places(self.ids))
 
     def read(self, column: str, rows: int | str, prefix: str = "") -> Ids:
-        """Declares the input of ids `prefix + column`, whose first axis is `rows`, and finds them."""
+        """Declares the input `prefix + column` with the axis `rows`, and looks up its ids."""
         texts = self._graph.input(prefix + column, str, (rows,))
         normalised = normalise(texts, self._coder.spelling.of_column(column))
         return Ids(normalised, indices_in(self._known_ids, texts, normalised))

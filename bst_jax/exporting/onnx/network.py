@@ -50,7 +50,8 @@ def _evaluate(graph: Graph, closed: ClosedJaxpr, arguments: Sequence) -> list:
 
     def read(variable: Any) -> Any:
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype)
+            abstract_value: Any = variable.aval
+            return np.asarray(variable.val, abstract_value.dtype)
         return environment[variable]
 
     for equation in closed.jaxpr.eqns:

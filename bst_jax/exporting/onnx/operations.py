@@ -48,6 +48,7 @@ class Rules:
         self.input_dtypes = [variable.aval.dtype for variable in equation.invars]
         self.result_shape = equation.outvars[0].aval.shape
         self.result_dtype = equation.outvars[0].aval.dtype
+        self._result_is_bool = self.result_dtype == np.bool_
         self._evaluate = evaluate
 
     # Operations that work element by element.
@@ -62,15 +63,15 @@ class Rules:
 
     def emit_and(self, left: Value, right: Value) -> Value:
         """Takes the logical AND of booleans, or the bitwise AND of integers."""
-        return self.graph("And" if self.result_dtype == bool else "BitwiseAnd", left, right)
+        return self.graph("And" if self._result_is_bool else "BitwiseAnd", left, right)
 
     def emit_or(self, left: Value, right: Value) -> Value:
         """Takes the logical OR of booleans, or the bitwise OR of integers."""
-        return self.graph("Or" if self.result_dtype == bool else "BitwiseOr", left, right)
+        return self.graph("Or" if self._result_is_bool else "BitwiseOr", left, right)
 
     def emit_not(self, x: Value) -> Value:
         """Negates booleans, or flips the bits of integers."""
-        return self.graph("Not" if self.result_dtype == bool else "BitwiseNot", x)
+        return self.graph("Not" if self._result_is_bool else "BitwiseNot", x)
 
     def emit_log1p(self, x: Value) -> Value:
         """Computes log(1 + x)."""
@@ -91,7 +92,7 @@ class Rules:
     def emit_select_n(self, which: Value, *cases: Value) -> Value:
         """Takes each element from the case that `which` numbers."""
         # ONNX Runtime's Where cannot choose between booleans.
-        dtype = np.int32 if self.result_dtype == bool else self.result_dtype
+        dtype = np.int32 if self._result_is_bool else self.result_dtype
         result = cases[0].astype(dtype)
         for number, case in enumerate(cases[1:], 1):
             is_selected = which.astype(np.int64).equals(number)
@@ -172,7 +173,7 @@ class Rules:
 
     def emit_reduce_or(self, x: Value, axes: tuple) -> Value:
         """Tests whether any boolean along some axes is True."""
-        if self.result_dtype != bool:
+        if not self._result_is_bool:
             raise unsupported("JAX's operation 'reduce_or' on integers")
         return self.emit_reduce_max(x.astype(np.int32), axes).astype(bool)
 
