@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from bst_jax import UserError, train_and_evaluate
-from bst_jax.core.files import read_json
+from bst_jax.core.files import first_damaged, read_json, write_digests
 from bst_jax.training import checkpoints, devices, loop
 from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
@@ -78,6 +78,14 @@ def test_a_damaged_checkpoint_falls_back(whole, tmp_path, caplog, damage):
     assert train_and_evaluate(whole[0], tmp_path)["resumed_from_step"] == 7
     assert "checkpoints/14 is damaged" in caplog.text
     assert (scores_in(tmp_path) == whole[1]).all()
+
+
+def test_digests_that_are_written_again_describe_the_files_as_they_are(tmp_path):
+    for content in ("first", "second"):
+        (tmp_path / "weights").write_text(content)
+        write_digests(tmp_path)
+        assert first_damaged(tmp_path) is None
+        assert list(read_json(tmp_path / "digests.json")) == ["weights"]
 
 
 @contextmanager
