@@ -1,7 +1,18 @@
-"""The Behavior Sequence Transformer in JAX and Flax. docs/api.md describes the public API."""
+"""This package is the Behavior Sequence Transformer (BST) in JAX and Flax.
+
+It trains a model on a log of users' events, and then ranks items with it:
+
+    config = bst_jax.load_config("log.py", {"data.path": "events.csv"})
+    metrics = bst_jax.train_and_evaluate(config, "runs/first")
+    model = bst_jax.load_run("runs/first")
+    model.rank(["shoes", "socks"], user="alice")
+
+The names below are the public API, which docs/api.md describes.
+"""
 
 from bst_jax.core.imports import without_collecting
 
+# Importing JAX and its companions is faster with the garbage collector paused.
 with without_collecting():
     from bst_jax.config.defaults import default_config
     from bst_jax.config.experiments import default_experiment

@@ -1,4 +1,7 @@
-"""What the commands share: `--config.KEY=VALUE` flags, logging, and errors without a traceback."""
+"""This module holds what all commands share: their flags, their logging and their exits.
+
+A command defines its absl flags and a `main` function, and passes that to `run_command`.
+"""
 
 import atexit
 import gc
@@ -16,53 +19,78 @@ from bst_jax.training import hosts
 from bst_jax.training.hosts import Interrupted
 from bst_jax.training.memory import explaining_exhaustion
 
-Overrides = dict[str, str]
+Overrides = dict[str, str]  # the text of each `--config.KEY=VALUE` flag, by its KEY
+
 _DETERMINISTIC = flags.DEFINE_bool(
     "deterministic", False, "On GPUs, give the same scores every time, at some cost in speed."
 )
 
 
 def run_command(main: Callable[..., int | None], takes_arguments: bool = False) -> None:
-    """Parses the absl flags, and hands the config's overrides and any arguments to `main`."""
-    # Tracing makes millions of short-lived objects, and each collection would visit the modules'.
+    """Parses the command line, calls `main`, and exits the process.
+
+    Bad input is reported in one message without a traceback, and exits with status 1. A signal
+    exits with 128 plus its number.
+
+    Args:
+        main: It gets the config's `Overrides`, and then any positional arguments. It may return
+            the exit status.
+        takes_arguments: Whether the command accepts positional arguments.
+    """
+    _collect_garbage_rarely()
+    try:
+        arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])  # This expands --flagfile.
+    except flags.Error as error:
+        sys.exit(f"Error: {error}")
+    overrides, absl_arguments = _split_overrides([sys.argv[0], *arguments])
+
+    def call_main(argv: list[str]) -> int | None:
+        positional = argv[1:]
+        if positional and not takes_arguments:
+            raise UserError(f"Unexpected argument {positional[0]!r}. Write flags as --NAME=VALUE.")
+        if _DETERMINISTIC.value:
+            hosts.make_deterministic()
+        with explaining_exhaustion():
+            return main(overrides, *positional)
+
+    app.run(lambda argv: _run_and_exit(call_main, argv), absl_arguments, flags_parser=_parse_flags)
+
+
+def _collect_garbage_rarely() -> None:
+    """Speeds up JAX's tracing, which makes millions of short-lived objects.
+
+    Each collection would otherwise visit all the objects of the imported modules again.
+    """
     gc.freeze()
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    try:
-        expanded = flags.FLAGS.read_flags_from_files(sys.argv[1:])
-    except flags.Error as error:
-        sys.exit(f"Error: {error}")
-    overrides, argv = _split_overrides([sys.argv[0], *expanded])
-    arrived = signal.SIGINT  # Kept here, since DuckDB drops a signal handler's exception.
 
-    def terminate(number: int, _: object) -> None:
-        nonlocal arrived
-        arrived = signal.SIGTERM
+
+def _run_and_exit(command: Callable[[list[str]], int | None], argv: list[str]) -> NoReturn:
+    """Calls the command, and turns its errors and any signal into a message and an exit status."""
+    # DuckDB replaces a signal handler's exception by a plain KeyboardInterrupt, so the handler
+    # also records which signal it was.
+    last_signal = signal.SIGINT
+
+    def on_sigterm(number: int, _frame: object) -> None:
+        nonlocal last_signal
+        last_signal = signal.SIGTERM
         raise Interrupted(number)
 
-    def guarded(unparsed: list[str]) -> None:
-        log_plainly()
-        signal.signal(signal.SIGTERM, terminate)
-        try:
-            if unparsed[1:] and not takes_arguments:
-                raise UserError(
-                    f"Unexpected argument {unparsed[1]!r}. Write flags as --NAME=VALUE."
-                )
-            if _DETERMINISTIC.value:
-                hosts.make_deterministic()
-            with explaining_exhaustion():
-                sys.exit(main(overrides, *unparsed[1:]))
-        except (UserError, OSError) as error:
-            _fail(f"Error: {error}", 1)
-        except KeyboardInterrupt as interrupt:
-            number = interrupt.number if isinstance(interrupt, Interrupted) else arrived
-            _fail("Interrupted. The same command goes on from here.", 128 + number)
-        except Exception as error:
-            if "Gloo" in str(error) or "UNAVAILABLE" in str(error):
-                _fail(f"Error: lost another host. Start all again to go on. ({error!s:.200})", 1)
-            _fail(traceback.format_exc(), 1)
-
-    app.run(guarded, argv, flags_parser=_parse_flags)
+    log_plainly()
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        sys.exit(command(argv))
+    except (UserError, OSError) as error:
+        _fail(f"Error: {error}", 1)
+    except KeyboardInterrupt as interrupt:
+        number = interrupt.number if isinstance(interrupt, Interrupted) else last_signal
+        _fail("Interrupted. The same command goes on from here.", 128 + number)
+    except Exception as error:
+        # JAX has no exception of its own for a host that has gone away.
+        if "Gloo" in str(error) or "UNAVAILABLE" in str(error):
+            _fail(f"Error: lost another host. Start all again to go on. ({error!s:.200})", 1)
+        _fail(traceback.format_exc(), 1)
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -80,19 +108,25 @@ def _parse_flags(argv: list[str]) -> list[str]:
 def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
     """Separates the `--config.KEY` overrides from the other arguments.
 
+    An override has one of the forms of absl's flags: `--config.KEY=VALUE`, `--config.KEY VALUE`,
+    `--config.KEY` for True, or `--noconfig.KEY` for False.
+
     `config_flags` cannot do this for us: it finds no shipped file, and takes no key that the file
     lacks, such as an encoder's option or a run's key given to a sweep.
     """
-    overrides, others, rest = {}, [], list(argv)
-    while rest:
-        argument = rest.pop(0)
+    overrides = {}
+    other_arguments = []
+    remaining = list(argv)
+    while remaining:
+        argument = remaining.pop(0)
         if argument.startswith("--noconfig."):
             overrides[argument.removeprefix("--noconfig.")] = "False"
         elif argument.startswith("--config."):
-            key, equals, value = argument.removeprefix("--config.").partition("=")
-            if not equals:
-                value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
+            key, equals_sign, value = argument.removeprefix("--config.").partition("=")
+            if not equals_sign:
+                value_follows = remaining and not remaining[0].startswith("--")
+                value = remaining.pop(0) if value_follows else "True"
             overrides[key] = value
         else:
-            others.append(argument)
-    return overrides, others
+            other_arguments.append(argument)
+    return overrides, other_arguments

@@ -1,166 +1,275 @@
-"""The config's `data` and `train` groups as frozen dataclasses, with their defaults.
+"""This module defines the config's `data` and `train` keys, with their defaults.
 
-The code that reads data and trains takes these, never a ConfigDict. docs/config.md explains the
-keys.
+Each group of keys is a frozen dataclass. The code that reads data and trains takes these, and never
+a ConfigDict. `config/defaults.py` builds the default config from them, and adds the `model` keys.
+docs/config.md explains each key at more length.
+
+For a text or a list, an empty value means that the key is not set.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 DEFAULT_BATCH_SIZE = 256
-DEFAULT_ITEM_DELAY = 60.0  # seconds
-MAX_WIDTH = 65_536  # of an embedding or a layer
-PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path", "clicks_path")  # of `data`
+DEFAULT_ITEM_DELAY = 60.0  # seconds; see `DataSettings.item_delay`
+MAX_WIDTH = 65_536  # the largest allowed width of an embedding or a layer
+# These keys of `data` name the files of a log.
+PATH_KEYS = ("path", "users_path", "items_path", "behaviour_path", "clicks_path")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """This is the base class of a group of config keys."""
+
     @classmethod
     def of(cls, group: Any) -> Self:
-        """From the group of a resolved config that has the same keys."""
-
-        def value(kind: Any, given: Any) -> Any:
-            if is_dataclass(kind):
-                return kind.of(given)  # type: ignore[union-attr]
-            return given.to_dict() if hasattr(given, "to_dict") else given
-
-        keys = (key for key in fields(cls) if key.name in group)
-        return cls(**{key.name: value(key.type, group[key.name]) for key in keys})
+        """Returns the settings in one group of a resolved config, such as `config.data`."""
+        values: dict[str, Any] = {}
+        for key in fields(cls):
+            if key.name not in group:
+                continue
+            value = group[key.name]
+            if isinstance(key.type, type) and issubclass(key.type, Settings):
+                value = key.type.of(value)
+            elif hasattr(value, "to_dict"):  # A group of free options becomes a plain dict.
+                value = value.to_dict()
+            values[key.name] = value
+        return cls(**values)
 
     def __getitem__(self, key: str) -> Any:
+        """Returns the value of a key whose name is only known at run time."""
         return getattr(self, key)
 
 
 @dataclass(frozen=True)
 class ColumnNames(Settings):
+    """These are the keys of `data.columns`, which say what each of the log's columns is called."""
+
+    # Every log has these three.
     user: str = "user_id"
     item: str = "item_id"
+    # The item's category. The log may lack a column of this default name.
     category: str = "category"
     timestamp: str = "timestamp"
+    # Whether the row is positive, such as a click. The log may lack a column of this default name.
     label: str = "label"
+    # Several label columns, in place of `label`. The first is the main one.
     labels: tuple = ()
+    # What the user did, such as a view or a purchase. It is embedded in the history's tokens.
     action: str = ""
+    # The row's weight in the training loss.
     weight: str = ""
+    # A column of "train", "valid" and "test", which replaces the keys of `data.split`.
     split: str = ""
+    # The id that groups the rows that were shown together. The log may lack this default name.
     request: str = "request_id"
+    # Where in its list the item was shown. The log may lack this default name.
     position: str = "position"
+    # A list of all the items of a request, for a log in which one row holds a whole request.
     shown_items: str = ""
+    # Lists of the user's earlier items and their categories, if the log has histories ready-made.
     item_history: str = ""
     category_history: str = ""
+    # A simulated log's true click probability, which gives the best possible AUC.
     true_probability: str = ""
 
     @property
     def all_labels(self) -> tuple:
+        """Returns the label columns, whether there is one or there are several."""
         return self.labels or (self.label,)
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        """The label columns, if there are several."""
+        """Returns the label columns if there are several, and otherwise nothing."""
         return tuple(map(str, self.labels)) if len(self.labels) > 1 else ()
 
 
 @dataclass(frozen=True)
 class LabelRule(Settings):
+    """These are the keys of `data.label`, which turn a column's values into labels of 0 and 1."""
+
+    # Values from this one up are positive, such as ratings of 4 and more.
     threshold: float | None = None
+    # Or else these values are positive, such as "click" and "buy".
     positive_values: tuple = ()
+    # These values mark an impression, in a log whose clicks are rows of their own.
     impression_values: tuple = ()
 
 
 @dataclass(frozen=True)
 class SecondLogSettings(Settings):
-    """How a log of behaviour or of clicks differs from the first, where a key is not empty."""
+    """These are the keys of `data.behaviour` and `data.clicks`, which describe second logs."""
 
+    # The names of its columns. An empty one is as in `data.columns`.
     user: str = ""
     item: str = ""
     timestamp: str = ""
     request: str = ""
     action: str = ""
+    # The format of its times. If empty, it is `data.time_format`.
     time_format: str = ""
+    # The names of its columns, if its file has no header.
     column_names: tuple = ()
+    # The sheets to read, if its file is a workbook.
     sheets: tuple = ()
 
 
 @dataclass(frozen=True)
 class SplitSettings(Settings):
+    """These are the keys of `data.split`, which divide the log into train, valid and test rows."""
+
+    # "time" holds out the log's latest rows. "user" holds out each user's last events.
     by: str = "time"
+    # The shares of the rows for validation and for test. A test fraction of 0 gives no test.
     valid_fraction: float = 0.1
     test_fraction: float = 0.1
+    # Epoch times or ISO dates at which validation and test begin, in place of the fractions.
     valid_start: str = ""
     test_start: str = ""
+    # In a split by user, validation and test each get this many of a user's last timestamps.
     last_events: int = 1
+    # "together" keeps a user's events of one timestamp in one split. "file_order" may part them.
     ties: str = "together"
+    # Moves validation and test back by this many times the test's size, and drops later events.
     period: int = 0
 
 
 @dataclass(frozen=True)
 class FeatureSettings(Settings):
+    """These are the keys of `data.features`, which declare the model's further inputs."""
+
+    # Columns that describe the user, the item or the event, each as "column[:kind][:width]".
     user: tuple = ()
     item: tuple = ()
     context: tuple = ()
+    # Those of the declared features that also join every token of the history.
     token: tuple = ()
+    # Combinations of features that get an embedding of their own, as "column*column[:width]".
     crosses: tuple = ()
+    # Custom features that are computed from the history, each as "module:Class".
     derived: tuple = ()
+    # A numeric feature is cut into at most this many buckets.
     numeric_buckets: int = 16
+    # The text between the values of a list in one cell.
     list_separator: str = "|"
+    # A cross with more combinations than this is hashed into this many rows.
     max_cross_rows: int = 2**18
+    # A longer vector is reduced to this many principal components.
     vector_dim: int = 128
+    # The folder or hub id of the sentence encoder that turns text features into vectors.
     text_encoder: str = ""
 
 
 @dataclass(frozen=True)
 class TfdsSettings(Settings):
+    """These are the keys of `data.tfds`, which name a prepared data set of TensorFlow Datasets."""
+
+    # The data set's name.
     name: str = ""
+    # The folder in which it was prepared.
     data_dir: str = ""
+    # The TFDS split to read. If empty, all of them are read.
     split: str = ""
 
 
 @dataclass(frozen=True)
 class ShopSettings(Settings):
+    """These are the keys of `data.shop`, which describe a simulated log."""
+
+    # The log's size.
     users: int = 3000
     events_per_user: int = 40
+    # The seed of the simulation. The run's `seed` does not change the log.
     seed: int = 0
 
 
 @dataclass(frozen=True)
 class DataSettings(Settings):
+    """These are the keys of `data`, which say how a log is read and how it becomes examples."""
+
+    # --- The files ---
+    # The log, or the folder of a public data set.
     path: str = ""
+    # Side tables, which are joined to the log on the user's and the item's column.
     users_path: str = ""
     items_path: str = ""
+    # A second log whose events, such as page views, enter the histories but are no examples.
     behaviour_path: str = ""
+    # A second log of clicks, which label the first log's impressions.
     clicks_path: str = ""
+    # A click that names no request labels an impression of at most this many seconds before.
     click_window: float = 1800.0
+    # How the files are arranged: "log", "split_files", a simulation, or a public data set's name.
     layout: str = "log"
+    # Which edition of a public data set it is, or which rule a simulated control follows.
     edition: str = ""
+
+    # --- How the files are written ---
+    # The text encoding, as the name of a Python codec.
     encoding: str = "utf-8"
+    # "double" or "none" says whether quotes enclose fields. If empty, it is detected.
     quotes: str = ""
+    # The sheets of a workbook to read as one table: for the log, and for each side table.
     sheets: tuple = ()
     users_sheets: tuple = ()
     items_sheets: tuple = ()
+    # The columns of a file without a header: for the log, and for each side table.
     column_names: tuple = ()
     users_column_names: tuple = ()
     items_column_names: tuple = ()
+    # Further values that mean "missing": in all columns, as "?", or in one, as "user_id=0".
     missing_values: tuple = ()
+    # Values and columns that mean nothing special, such as "NA" for Namibia.
     literal_values: tuple = ()
+    # A unit such as "ms", a name such as "day_first", or a pattern. If empty, it is detected.
     time_format: str = ""
+    # The offsets of named time zones, as "BST=+01:00".
     time_zones: tuple = ()
+
+    # --- Which rows are read ---
+    # Only events from `start` to before `end` are read. Both are epoch times or ISO dates.
     start: str = ""
     end: str = ""
+    # Up to this share of the rows may be dropped as incomplete. More is an error.
     max_bad_fraction: float = 0.01
+    # Whether to keep only the first of the rows that share user, item, time, label and action.
     drop_repeats: bool = False
+    # Where prepared logs and compiled programs are cached. If empty, it is the user's cache.
     cache_dir: str = ""
+
+    # --- Histories and counts ---
+    # A history holds at most this many of the user's latest events.
     max_history: int = 20
+    # A history holds "all" events, or only the "positive" ones and the behaviour. "auto" means
+    # "positive" in a log of requests, and otherwise "all".
     history: str = "all"
+    # A user's events of the same timestamp are "hidden" from each other, or seen in "file_order".
     same_time: str = "hidden"
+    # Whether ranking the catalogue should "include" or "exclude" the items that the user has seen.
+    # "auto" decides from the log.
     seen: str = "auto"
+    # Whether counts of earlier events, such as an item's recent clicks, are inputs of the model.
     item_trends: bool = False
+    # Whether those counts include every event up to the example's time, or only training rows.
     live_counts: bool = True
+    # Whether the display position is learned as a bias that serving leaves out. If not, it is a
+    # plain feature, and only if it is declared as one.
     position_bias: bool = True
+    # The seconds until an example's label is known. See `item_delay` and `history_delay`.
     outcome_delay: float | None = None
+    # An id or a value that training sees less often than this shares the unknown embedding.
     min_count: int = 1
+
+    # --- Negatives, for a log without labels ---
+    # The number of negatives that are sampled for each event.
     num_negatives: int = 1
+    # "uniform" draws every item equally often. "popular" draws popular items more often.
     negatives: str = "uniform"
+    # Whether an item that the user has at another time can be drawn as a negative.
     repeat_negatives: bool = True
+
+    # --- Groups of further keys ---
     columns: ColumnNames = field(default_factory=ColumnNames)
     behaviour: SecondLogSettings = field(default_factory=SecondLogSettings)
     clicks: SecondLogSettings = field(default_factory=SecondLogSettings)
@@ -169,21 +278,24 @@ class DataSettings(Settings):
     features: FeatureSettings = field(default_factory=FeatureSettings)
     tfds: TfdsSettings = field(default_factory=TfdsSettings)
     shop: ShopSettings = field(default_factory=ShopSettings)
-    # No key, but the spelling of the vocabularies that new text has to find: see `Spelling.of`.
+
+    # This is no config key. It says how the values in a stored run's vocabularies were normalised,
+    # so that new text is normalised alike and finds them. See `Spelling.of`.
     spelling: str = "composed"
 
     @property
     def counts_live(self) -> bool:
+        """Returns whether the model gets counts, and those are live ones."""
         return self.item_trends and self.live_counts
 
     @property
     def item_delay(self) -> float:
-        """An example enters its item's counts after so many seconds."""
+        """Returns the seconds after which an example enters its item's counts."""
         return DEFAULT_ITEM_DELAY if self.outcome_delay is None else self.outcome_delay
 
     @property
     def history_delay(self) -> float:
-        """An example enters its user's history and counts after so many seconds.
+        """Returns the seconds after which an example enters its user's history and counts.
 
         Unless a delay is stated, users are taken to have answered one list before the next.
         """
@@ -192,39 +304,88 @@ class DataSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
+    """These are the keys of `train`, which say how a model is trained and validated."""
+
+    # --- Continuing from trained weights ---
+    # Whether the delivered model also learns from the held-out rows, after it has been measured.
     refit: bool = True
+    # The folder of a finished run to start from. It makes this run an update.
     init_from: str = ""
+    # An update trains on the "new" rows, which that run has not trained on, or on "all".
     init_rows: str = "new"
+
+    # --- Batches and length ---
+    # The rows of one step, over all devices. For the next-item model, it counts baskets.
     batch_size: int = DEFAULT_BATCH_SIZE
+    # A batch has this many windows of users' timelines, or parts of whole requests.
     batch_windows: int = 16
+    # On a small log, the batch is halved until an epoch has this many steps. 0 never halves it.
     min_epoch_steps: int = 32
+    # Training ends after this many epochs, or after `max_steps` steps unless that is 0.
     num_epochs: int = 8
     max_steps: int = 0
+
+    # --- The loss ---
+    # "cross_entropy", "focal", or a custom loss as "module:function".
     loss: str = "cross_entropy"
+    # The weight of a second loss: a softmax over the rows of each request.
     request_weight: float = 0.0
+    # The weight of the loss of each of `data.columns.labels`. If empty, each is 1.
     label_weights: tuple = ()
+    # The next-item model's softmax samples this many items in each step.
     softmax_items: int = 4096
+
+    # --- The optimizer ---
+    # The name of an Optax optimizer, or "module:function", and its keyword arguments.
     optimizer: str = "adam"
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+    # The learning rate, or its peak under a schedule.
     learning_rate: float = 2e-3
+    # The rate stays "constant", or falls to 0 by "cosine", "linear" or a custom "module:function".
     schedule: str = "constant"
+    # The rate first rises from 0 over this many steps.
     warmup_steps: int = 0
+    # Above 0, the gradient's global norm is clipped to this.
     clip_norm: float = 0.0
+    # The embedding tables' optimizer, its arguments and its rate. If unset, they are the network's.
     table_optimizer: str = ""
     table_optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     table_learning_rate: float = 0.0
+
+    # --- Regularisation ---
+    # Each step takes this share of a weight, times the learning rate, off it, as AdamW does.
     weight_decay: float = 0.0
+    # The L2 penalty of the embeddings: this times an embedding is added to its gradient.
     table_l2: float = 1e-3
+    # Scoring uses an exponential moving average of the weights with this decay. 0 turns it off.
     average_decay: float = 0.995
+    # A step updates a whole table ("dense"), or only the rows in its batch ("touched"). "auto"
+    # does the first for small tables, and the second for large ones.
     table_update: str = "auto"
+    # This share of the ids in training is replaced by the unknown id, so that it is learned too.
     id_dropout_rate: float = 0.01
+    # The next-item model lowers its dropout if items have more events than this. 0 never does.
     dropout_events: int = 0
+
+    # --- Validation and test ---
+    # The number of validations in an epoch.
     evals_per_epoch: int = 2
+    # Training stops after this many validations without a gain. 0 never stops early.
     patience: int = 4
+    # The validation metric that picks the checkpoint. "auto" is the request AUC if validation has
+    # requests, and otherwise the AUC.
     select_by: str = "auto"
+    # The list lengths at which ranking the catalogue is measured. If empty, it is not measured.
     ranking_k: tuple = (10,)
+    # The number of users for whom the catalogue is ranked. 0 picks it by the catalogue's size.
     ranking_users: int = 0
+    # Whether the test rows are scored.
     evaluate_test: bool = True
+
+    # --- Checkpoints and devices ---
+    # The steps between two checkpoints. 0 saves by the clock, about every two minutes.
     checkpoint_every_steps: int = 0
+    # One call from Python runs this many steps on the devices.
     steps_per_dispatch: int = 16
+    # An embedding table with more rows than this is split over the devices.
     large_table_rows: int = 8192

@@ -1,4 +1,7 @@
-"""Refusing a config that cannot work, before any data is read."""
+"""This module completes a config with the defaults, and refuses one that cannot work.
+
+These checks need no data, so a mistake is reported before any log is read.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +18,7 @@ from bst_jax.model.encoders import ENCODERS
 from bst_jax.settings import MAX_WIDTH
 
 _DEFAULTS = flatten(default_config())
+# These keys take only the listed values.
 _CHOICES = {
     "data.history": ("all", "positive", "auto"),
     "data.same_time": ("hidden", "file_order"),
@@ -30,17 +34,42 @@ _CHOICES = {
     "train.init_rows": ("new", "all"),
     "train.table_update": ("auto", "touched", "dense"),
 }
-_POSITIVE = """
-    data.max_history data.min_count data.num_negatives data.split.last_events
-    data.split.valid_fraction data.features.numeric_buckets
-    data.features.max_cross_rows data.shop.users data.shop.events_per_user model.num_blocks
-    model.num_heads model.item_dim model.position_dim model.feature_dim train.batch_size
-    train.num_epochs train.learning_rate train.evals_per_epoch train.steps_per_dispatch
-    model.trend_dim model.small_table_scale model.encoder_scale model.hidden_dim model.event_reach
-    train.batch_windows train.softmax_items model.logit_scale data.features.vector_dim
-""".split()  # noqa: SIM905
+# Only these keys can be None.
+_OPTIONAL_KEYS = ("data.label.threshold", "data.outcome_delay")
+# These numbers must be above 0. Any other must be at least 0, except for the label's threshold.
+_POSITIVE_KEYS = (
+    "data.max_history",
+    "data.min_count",
+    "data.num_negatives",
+    "data.split.last_events",
+    "data.split.valid_fraction",
+    "data.features.numeric_buckets",
+    "data.features.max_cross_rows",
+    "data.features.vector_dim",
+    "data.shop.users",
+    "data.shop.events_per_user",
+    "model.num_blocks",
+    "model.num_heads",
+    "model.item_dim",
+    "model.position_dim",
+    "model.feature_dim",
+    "model.trend_dim",
+    "model.hidden_dim",
+    "model.small_table_scale",
+    "model.encoder_scale",
+    "model.logit_scale",
+    "model.event_reach",
+    "train.batch_size",
+    "train.batch_windows",
+    "train.num_epochs",
+    "train.learning_rate",
+    "train.evals_per_epoch",
+    "train.steps_per_dispatch",
+    "train.softmax_items",
+)
+_BELOW_ONE_KEYS = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 MAX_LAYERS = 100
-# Widths have the limit MAX_WIDTH.
+# These are the largest allowed values. That of a key whose name ends in "_dim" is MAX_WIDTH.
 LIMITS = {
     "data.max_history": 100_000,
     "data.num_negatives": 10_000,
@@ -54,39 +83,28 @@ LIMITS = {
     "train.batch_size": 2**22,
     "train.steps_per_dispatch": 10_000,
 }
-_BELOW_ONE = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 
 
 def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
-    """A checked copy of the config, with the defaults for any key that it lacks."""
+    """Returns a checked copy of the config, with the default for any key that it lacks.
+
+    The given config may be nested, or a flat mapping of dotted keys. The copy is locked, so that
+    setting a misspelt key on it is an error.
+    """
     resolved = default_config()
     for key, value in flatten(config).items():
+        is_default = key in _DEFAULTS and value is _DEFAULTS[key]  # It needs no check.
         if is_option(key):
             set_option(resolved, key, value)
-        elif key not in _DEFAULTS or value is not _DEFAULTS[key]:
+        elif not is_default:
             override(resolved, key, value)
             _check_value(key, resolved[key])
-    if resolved.model.name not in ENCODERS and ":" not in resolved.model.name:
-        raise UserError(
-            f"model.name cannot be {resolved.model.name!r}. Use one of: {', '.join(ENCODERS)}; "
-            "or module:Class for an encoder of your own."
-        )
-    widths = resolved.model.mlp_dims
-    if len(widths) > MAX_LAYERS or not all(
-        isinstance(w, int) and 0 < w <= MAX_WIDTH for w in widths
-    ):
-        raise UserError(
-            f"model.mlp_dims must hold up to {MAX_LAYERS} positive whole numbers, as in "
-            f"256,128,64. The limit of a width is {MAX_WIDTH:,}."
-        )
-    if resolved.data.split.valid_fraction + resolved.data.split.test_fraction >= 1:
-        raise UserError(
-            "data.split.valid_fraction and test_fraction leave no rows for training. Lower them."
-        )
-    if not all(type(k) is int and k > 0 for k in resolved.train.ranking_k):
-        raise UserError("train.ranking_k must hold positive whole numbers, as in 10,20.")
-    check_metric("train.select_by", resolved.train.select_by, resolved.train.ranking_k)
+
+    _check_model(resolved.model)
+    _check_split(resolved.data.split)
+    _check_metrics(resolved.train)
     _check_labels(resolved.data.columns.labels, resolved.train.label_weights)
+
     resolved.lock()
     for group in OPEN_GROUPS:
         resolved[group].unlock()
@@ -94,11 +112,71 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 
 
 def with_encoder_located(config: ConfigDict) -> ConfigDict:
-    """A text encoder's folder gets its absolute path, so that the run loads from anywhere."""
+    """Returns the config with an absolute path for its text encoder, if that is a local folder.
+
+    The run can then be loaded from any working directory.
+    """
     name = config.data.features.text_encoder
-    if not (name and (folder := Path(name).expanduser()).is_dir()):
+    if not name:
+        return config
+    folder = Path(name).expanduser()
+    if not folder.is_dir():  # The name is a hub's id.
         return config
     return resolve(flatten(config) | {"data.features.text_encoder": str(folder.resolve())})
+
+
+def _check_value(key: str, value: object) -> None:
+    """Refuses a value that cannot work, whatever the other keys are."""
+    choices = _CHOICES.get(key)
+    if choices and value not in choices:
+        listed = ", ".join(choice for choice in choices if choice)
+        raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
+    if value is None and key not in _OPTIONAL_KEYS:
+        raise UserError(f"{key} cannot be None. Give a value.")
+    if isinstance(value, int | float) and key != "data.label.threshold":
+        _check_number(key, value)
+
+
+def _check_number(key: str, value: float) -> None:
+    must_be_positive = key in _POSITIVE_KEYS
+    if not math.isfinite(value) or value < 0 or (must_be_positive and value == 0):
+        bound = "above 0" if must_be_positive else "of at least 0"
+        raise UserError(f"{key} is {value}. Give a finite number {bound}.")
+
+    limit = MAX_WIDTH if key.endswith("_dim") else LIMITS.get(key, math.inf)
+    if value > limit:
+        raise UserError(f"{key} is {value:,}, and the limit is {limit:,}. Lower it.")
+    if key in _BELOW_ONE_KEYS and value >= 1:
+        raise UserError(f"{key} is {value}. Give a number from 0 to below 1.")
+    if key == "seed" and value >= 2**32:
+        raise UserError(f"seed is {value}. Give a number below 2**32.")
+
+
+def _check_model(model: ConfigDict) -> None:
+    if model.name not in ENCODERS and ":" not in model.name:
+        raise UserError(
+            f"model.name cannot be {model.name!r}. Use one of: {', '.join(ENCODERS)}; "
+            "or module:Class for an encoder of your own."
+        )
+    are_widths = all(isinstance(width, int) and 0 < width <= MAX_WIDTH for width in model.mlp_dims)
+    if len(model.mlp_dims) > MAX_LAYERS or not are_widths:
+        raise UserError(
+            f"model.mlp_dims must hold up to {MAX_LAYERS} positive whole numbers, as in "
+            f"256,128,64. The limit of a width is {MAX_WIDTH:,}."
+        )
+
+
+def _check_split(split: ConfigDict) -> None:
+    if split.valid_fraction + split.test_fraction >= 1:
+        raise UserError(
+            "data.split.valid_fraction and test_fraction leave no rows for training. Lower them."
+        )
+
+
+def _check_metrics(train: ConfigDict) -> None:
+    if not all(type(k) is int and k > 0 for k in train.ranking_k):
+        raise UserError("train.ranking_k must hold positive whole numbers, as in 10,20.")
+    check_metric("train.select_by", train.select_by, train.ranking_k)
 
 
 def _check_labels(labels: tuple, weights: tuple) -> None:
@@ -110,23 +188,3 @@ def _check_labels(labels: tuple, weights: tuple) -> None:
             f"train.label_weights is {weights}. Give a number of at least 0 for each of the "
             f"{len(labels)} data.columns.labels."
         )
-
-
-def _check_value(key: str, value: object) -> None:
-    choices = _CHOICES.get(key)
-    if choices and value not in choices:
-        listed = ", ".join(map(str, filter(None, choices)))
-        raise UserError(f"{key} cannot be {value!r}. Use one of: {listed}.")
-    if value is None and key not in ("data.label.threshold", "data.outcome_delay"):
-        raise UserError(f"{key} cannot be None. Give a value.")
-    if not isinstance(value, int | float) or key == "data.label.threshold":
-        return
-    if not math.isfinite(value) or value < 0 or (key in _POSITIVE and value == 0):
-        bound = "above 0" if key in _POSITIVE else "of at least 0"
-        raise UserError(f"{key} is {value}. Give a finite number {bound}.")
-    if value > (limit := MAX_WIDTH if key.endswith("_dim") else LIMITS.get(key, math.inf)):
-        raise UserError(f"{key} is {value:,}, and the limit is {limit:,}. Lower it.")
-    if key in _BELOW_ONE and value >= 1:
-        raise UserError(f"{key} is {value}. Give a number from 0 to below 1.")
-    if key == "seed" and value >= 2**32:
-        raise UserError(f"seed is {value}. Give a number below 2**32.")

@@ -1,4 +1,7 @@
-"""Loading config files, the user's own or the shipped ones."""
+"""This module finds and runs config files: the user's, or those that ship with the package.
+
+A config file is a Python file with a function `get_config`, which returns a `ConfigDict`.
+"""
 
 import inspect
 import runpy
@@ -19,43 +22,80 @@ _SHIPPED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config of `FILE.py[:RECIPE]`, with overrides such as {"model.num_blocks": 2}."""
+    """Loads a config file, applies overrides to it, and checks the result.
+
+    Args:
+        name: `FILE.py`, or `FILE.py:RECIPE`, as in "log.py:timeline". A shipped file, such as
+            "configs/log.py" or just "log.py", is found from any working directory.
+        overrides: Values by dotted key, such as `{"model.num_blocks": 2}`. They apply after the
+            recipe. A text is parsed as the key's type, as a flag's is.
+
+    Returns:
+        A config that has every key. Its values can be changed, but no key can be added.
+
+    Raises:
+        UserError: If the file or the recipe is not found, or a key or a value is wrong.
+    """
     overrides = dict(overrides or {})
     if "train.batch_size" in overrides:  # A size that was asked for is never lowered.
         overrides.setdefault("train.min_epoch_steps", 0)
-    # The file's own keys are set before it is copied, so that keys tied by `get_ref` follow.
+
     config = load_file(name)
-    config = config if type(config) is ConfigDict else ConfigDict(config)  # It may be frozen.
-    typed = default_config()
-    for key, value in overrides.items():
-        override(typed, key, value)
-        if has_key(config, key):
-            group, _, last = key.rpartition(".")
-            with config.ignore_type():
-                (config[group] if group else config)[last] = typed[key]
+    if type(config) is not ConfigDict:  # The file may return a frozen one.
+        config = ConfigDict(config)
+    # `resolve` copies the values, which cuts the ties that the file has made with `get_ref`. So the
+    # keys that the file has are overridden before that, and the tied keys follow.
+    _override_keys_of_file(config, overrides)
+
     config = resolve(config)
     for key, value in overrides.items():
         override(config, key, value)
     return resolve(config)
 
 
-def load_file(name: str, folder: str = "configs") -> ConfigDict:
-    """Calls `get_config` of `FILE.py[:ARGUMENT]`, looking in the shipped `folder` too."""
+def _override_keys_of_file(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Sets those of the overrides whose keys the file's config has."""
+    # The default config parses the values, since the file may have given a key another type.
+    parsed = default_config()
+    for key, value in overrides.items():
+        override(parsed, key, value)
+        if has_key(config, key):
+            group_name, _, name = key.rpartition(".")
+            group = config[group_name] if group_name else config
+            with config.ignore_type():
+                group[name] = parsed[key]
+
+
+def load_file(name: str, shipped_folder: str = "configs") -> ConfigDict:
+    """Runs the file of `FILE.py[:ARGUMENT]`, and returns what its `get_config` returns.
+
+    A file that the working directory lacks is looked for among those in `shipped_folder`.
+    """
     file, argument = split_name(name)
     path = file
-    if not path.is_file() and file.parent in (Path(), Path(folder)):
-        path = _SHIPPED / folder / file.name
+    if not path.is_file() and file.parent in (Path(), Path(shipped_folder)):
+        path = _SHIPPED / shipped_folder / file.name
     if not path.is_file():
-        shipped = sorted(f"{folder}/{p.name}" for p in (_SHIPPED / folder).glob("*.py"))
-        raise UserError(f"No config file {file}. Give your own, or one of: {', '.join(shipped)}.")
+        shipped_files = sorted((_SHIPPED / shipped_folder).glob("*.py"))
+        listed = ", ".join(f"{shipped_folder}/{shipped.name}" for shipped in shipped_files)
+        raise UserError(f"No config file {file}. Give your own, or one of: {listed}.")
+
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
-        raise UserError(f"{file} has no get_config(). Copy a file of {folder}/ to start from.")
+        raise UserError(
+            f"{file} has no get_config(). Copy a file of {shipped_folder}/ to start from."
+        )
     if argument and not inspect.signature(get_config).parameters:
         raise UserError(f"get_config() of {file} takes no argument. Leave out :{argument}.")
     return get_config(argument) if argument else get_config()
 
 
 def split_name(name: str) -> tuple[Path, str]:
-    file, found, argument = name.rpartition(".py:")
-    return (Path(file + ".py"), argument) if found else (Path(name.removesuffix(".py") + ".py"), "")
+    """Splits a config's name into its file and its argument.
+
+    "log.py:best" gives `log.py` and "best". Both "log.py" and "log" give `log.py` and "".
+    """
+    stem, separator, argument = name.rpartition(".py:")
+    if separator:
+        return Path(stem + ".py"), argument
+    return Path(name.removesuffix(".py") + ".py"), ""

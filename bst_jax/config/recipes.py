@@ -1,4 +1,8 @@
-"""Recipes: named sets of changes to a data set's default config."""
+"""This module defines the recipes, such as the `timeline` of `--config=configs/log.py:timeline`.
+
+A recipe is a named set of changes to the default config, which picks a model and its training. A
+config file describes a log and then applies a recipe, so any recipe works with any log.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +15,18 @@ from bst_jax.core.errors import UserError
 
 
 def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
-    """Applies a recipe to a data set's default config."""
+    """Applies a recipe to a config. A config file calls this in its `get_config`.
+
+    Args:
+        config: A config from `default_config`. It is changed in place.
+        recipe: "paper", "best", "timeline" or "next_item". "" changes nothing.
+
+    Returns:
+        The same config.
+
+    Raises:
+        UserError: If there is no such recipe.
+    """
     if recipe not in _RECIPES:
         names = ", ".join(f":{name}" for name in _RECIPES if name)
         raise UserError(f"Unknown recipe {recipe!r} after the config's name. Use {names}, or none.")
@@ -20,12 +35,30 @@ def with_recipe(config: ConfigDict, recipe: str) -> ConfigDict:
 
 
 def nearest_recipe(config: ConfigDict) -> ConfigDict:
-    """The defaults under the recipe from which this config differs in the fewest keys."""
+    """Returns the default config under the recipe from which `config` differs in the fewest keys.
+
+    A config does not record its recipe. This finds it again, so that the values that the user has
+    set can be told from those that came with the recipe.
+    """
     recipes = [with_recipe(default_config(), recipe) for recipe in _RECIPES]
     return min(recipes, key=lambda recipe: len(changed_keys(config, recipe)))
 
 
+def changed_keys(config: ConfigDict, baseline: ConfigDict | None = None) -> dict[str, Any]:
+    """Returns the config's keys and values that differ from the baseline's, or from the defaults.
+
+    Folders are named by this, because it stays the same when the package gains a key.
+    """
+    baseline_keys = flatten(baseline or default_config())
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if key not in baseline_keys or value != baseline_keys[key]
+    }
+
+
 def _use_paper_settings(config: ConfigDict) -> None:
+    """Sets up BST with the paper's architecture and training, and with none of the additions."""
     config.data.max_history = 20
     config.data.history = "positive"
     config.data.position_bias = False
@@ -36,7 +69,10 @@ def _use_paper_settings(config: ConfigDict) -> None:
     model.mlp_dims = (1024, 512, 256)
     model.dropout_rate = 0.2
     model.mlp_dropout = False
-    model.item_dim = model.category_dim = model.position_dim = model.user_dim = 32
+    model.item_dim = 32
+    model.category_dim = 32
+    model.position_dim = 32
+    model.user_dim = 32
     model.embed_crosses = True
     model.baseline_position = False
     model.encoder_scale = 0.02
@@ -54,9 +90,13 @@ def _use_paper_settings(config: ConfigDict) -> None:
 
 
 def _use_best_settings(config: ConfigDict) -> None:
-    """What `best` is on every log. A config may then change sizes, learning rate and features."""
+    """Sets up BST with longer histories, item trends and further inputs of the MLP.
+
+    A config file may then change the sizes, the learning rate and the features for its log.
+    """
     config.data.max_history = 50
-    config.data.item_trends, config.data.live_counts = True, False
+    config.data.item_trends = True
+    config.data.live_counts = False
     config.model.small_table_scale = 10.0
     # The table scale already makes the tokens large enough to attend, and validates better alone.
     config.model.encoder_scale = 1.0
@@ -67,7 +107,10 @@ def _use_best_settings(config: ConfigDict) -> None:
 
 
 def _use_timeline_settings(config: ConfigDict) -> None:
-    """What `timeline` is on every log. A config may then change sizes, rates and features."""
+    """Sets up the timeline model, which scores many examples from one pass over a long history.
+
+    A config file may then change the sizes, the rates and the features for its log.
+    """
     config.data.max_history = 200
     config.data.history = "auto"
     config.data.item_trends = True
@@ -90,25 +133,32 @@ def _use_timeline_settings(config: ConfigDict) -> None:
 
 
 def _use_next_item_settings(config: ConfigDict) -> None:
-    """What `next_item` is on every log."""
+    """Sets up the next-item model, which ranks the whole catalogue, with its second stage."""
     config.data.max_history = 50
 
     model = config.model
     model.name = "next_item"
     model.candidates = 100
-    model.hidden_dim = model.item_dim = model.category_dim = 64
-    model.feature_dim = model.action_dim = 64
+    model.hidden_dim = 64
+    model.item_dim = 64
+    model.category_dim = 64
+    model.feature_dim = 64
+    model.action_dim = 64
     model.max_table_size = 2**26
-    model.num_blocks, model.event_reach = 2, 8
+    model.num_blocks = 2
+    model.event_reach = 8
     model.logit_scale = 14.0
     model.mlp_dims = (128,)
     model.dropout_rate = 0.4
     model.encoder_scale = 0.05
 
     train = config.train
-    train.batch_size, train.batch_windows = 1024, 32
-    train.learning_rate, train.weight_decay = 6e-3, 0.1
-    train.id_dropout_rate, train.dropout_events = 0.15, 16
+    train.batch_size = 1024
+    train.batch_windows = 32
+    train.learning_rate = 6e-3
+    train.weight_decay = 0.1
+    train.id_dropout_rate = 0.15
+    train.dropout_events = 16
     train.min_epoch_steps = 100
     train.num_epochs = 20
     train.evals_per_epoch = 1
@@ -126,9 +176,3 @@ _RECIPES: dict[str, Callable[[ConfigDict], None]] = {
     "timeline": _use_timeline_settings,
     "next_item": _use_next_item_settings,
 }
-
-
-def changed_keys(config: ConfigDict, defaults: ConfigDict | None = None) -> dict[str, Any]:
-    """The keys that differ from their defaults. A key that is added later changes no such set."""
-    unchanged = flatten(defaults or default_config())
-    return {k: v for k, v in flatten(config).items() if k not in unchanged or v != unchanged[k]}
