@@ -1,6 +1,8 @@
-"""Prints the paired differences of finished runs from the first, with their intervals.
+"""This command compares finished runs with the first one, and prints each paired difference.
 
 python -m bst_jax.compare RUN RUN... [--metric=logloss] [--split=valid]
+
+Runs that differ only in their seed or test period are pooled into one row, as in a sweep.
 """
 
 from pathlib import Path
@@ -13,7 +15,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.findings import Result
 from bst_jax.evaluation.metrics import check_metric, settled
 from bst_jax.reports import sweep_tables, text_tables
-from bst_jax.sweeps.run_groups import Run, difference_of, grouped
+from bst_jax.sweeps.run_groups import Run, group_runs, paired_difference
 
 _METRIC = flags.DEFINE_string("metric", "", "Default: the first run's train.select_by.")
 _SPLIT = flags.DEFINE_enum("split", "test", ["test", "valid"], "The rows to compare on.")
@@ -26,20 +28,41 @@ _MARGIN = flags.DEFINE_float(
 
 
 def main(overrides: cli.Overrides, *folders: str) -> None:
+    """Runs the command on these runs' folders. The first run's group is the reference."""
     if overrides or len(folders) < 2:
         raise UserError("Give the folders of two or more finished runs, and no --config flag.")
-    runs, split = [Run.finished(Path(folder).expanduser()) for folder in folders], _SPLIT.value
-    train = runs[0].config.train
-    metric = settled(_METRIC.value or train.select_by, runs[0].metrics["valid"])
-    check_metric("--metric", metric, train.ranking_k)
+    runs = [Run.finished(Path(folder).expanduser()) for folder in folders]
+    split = _SPLIT.value
+
+    first_train = runs[0].config.train
+    metric = settled(_METRIC.value or first_train.select_by, runs[0].metrics["valid"])
+    check_metric("--metric", metric, first_train.ranking_k)
     for run in runs:
-        run.require(metric, split)
-    first, *others = groups = grouped(runs, metric)
-    rows = [_row(group, split) for group in groups]
-    differences = [difference_of(group, first, split, len(others)) for group in others]
-    for row, difference in zip(rows, [None, *differences], strict=True):
-        row |= sweep_tables.comparison(difference, _MARGIN.value)
+        run.require_metric(metric, split)
+
+    groups = group_runs(runs, metric)
+    reference, *others = groups
+    rows = [_row(reference, split) | sweep_tables.comparison(None, _MARGIN.value)]
+    for group in others:
+        difference = paired_difference(group, reference, split, num_comparisons=len(others))
+        rows.append(_row(group, split) | sweep_tables.comparison(difference, _MARGIN.value))
     print(text_tables.plain(rows))
+    _print_notes(runs, groups, split)
+
+
+def _row(group: Result, split: str) -> dict[str, str]:
+    """Returns the cells that describe a group by itself: its name, its size and its metric."""
+    row = {"Run": group.group, "Seeds": str(group.seeds)}
+    num_periods = len(group.folders)
+    if num_periods > 1:
+        row["Periods"] = str(num_periods)
+    metric_column = sweep_tables.measure(split, group.metric)
+    row[metric_column] = sweep_tables.mean_and_deviation(group.by_seed(split))
+    return row
+
+
+def _print_notes(runs: list[Run], groups: list[Result], split: str) -> None:
+    """Prints how the table is to be read, and what limits it."""
     print(
         "\nDifferences are from the first row, on the same rows and users. The intervals are "
         "corrected for the number of comparisons."
@@ -53,13 +76,6 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
         print("Different code made these runs, so each version's have rows of their own.")
     if split == "valid":
         print("These rows picked the checkpoints, so their figures are a little too good.")
-
-
-def _row(result: Result, split: str) -> dict[str, str]:
-    row = {"Run": result.group, "Seeds": str(result.seeds)}
-    row |= {"Periods": str(len(result.folders))} if len(result.folders) > 1 else {}
-    measure = sweep_tables.measure(split, result.metric)
-    return row | {measure: sweep_tables.mean_and_deviation(result.by_seed(split))}
 
 
 if __name__ == "__main__":

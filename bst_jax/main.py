@@ -1,4 +1,4 @@
-"""Trains and evaluates a model.
+"""This command trains one model, measures it, and prints a summary of the results.
 
 python -m bst_jax.main --config=configs/base.py [--workdir=DIR] [--config.KEY=VALUE ...]
 """
@@ -17,9 +17,9 @@ from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section, waiting
 from bst_jax.reports.verdict import verdict_on
-from bst_jax.runs.building import build_trainer, load_dataset
+from bst_jax.runs.building import build_dataset, build_trainer
 from bst_jax.runs.folder import default_folder
-from bst_jax.runs.parent import completed
+from bst_jax.runs.parent import inherit_from_parent
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.train import train_and_evaluate
 from bst_jax.training import hosts
@@ -35,30 +35,43 @@ _PROCESS_ID = flags.DEFINE_integer("process_id", None, "This process's number, f
 
 
 def main(overrides: cli.Overrides) -> None:
+    """Runs the command, with the overrides from its `--config.KEY=VALUE` flags."""
     config = load_config(_CONFIG.value, overrides)
     if _DRY_RUN.value:
-        return _print_understanding(config)
+        _print_dry_run(config)
+        return
+
     if _COORDINATOR.value:
         hosts.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
-    stem = split_name(_CONFIG.value)[0].stem
-    workdir = Path(_WORKDIR.value or default_folder(stem, config)).expanduser()
+    config_file, _ = split_name(_CONFIG.value)
+    workdir = Path(_WORKDIR.value or default_folder(config_file.stem, config)).expanduser()
     train_and_evaluate(config, workdir)
-    if not hosts.is_lead():
-        return
+    if hosts.is_lead():
+        _print_results(workdir)
+
+
+def _print_results(workdir: Path) -> None:
+    """Prints a finished run's metrics, its verdict, and where its files are."""
     metrics = StoredRun(workdir).metrics
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
-    for ranked in filter(None, (request_table.section(metrics), ranking_section(metrics))):
-        print(f"{text_tables.plain(ranked['rows'])}\n{ranked['scope']}\n")
+    for section in (request_table.section(metrics), ranking_section(metrics)):
+        if section:
+            print(f"{text_tables.plain(section['rows'])}\n{section['scope']}\n")
+
     verdict = verdict_on(standing_of(metrics))
     print(f"Should we ship this? {verdict.answer}", *verdict.findings)
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
-    print(*filter(None, (waiting(metrics), delivered_model(metrics))), sep="\n")
+    notes = [note for note in (waiting(metrics), delivered_model(metrics)) if note]
+    print("\n".join(notes))
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 
 
-def _print_understanding(config: ConfigDict) -> None:
-    dataset = load_dataset(config := completed(config))
-    build_trainer(config, dataset)  # It refuses a model or an optimizer that cannot work.
+def _print_dry_run(config: ConfigDict) -> None:
+    """Prints what was understood of the log, and the warnings that a run would give."""
+    config, parent = inherit_from_parent(config)
+    dataset = build_dataset(config, parent, tables={})
+    build_trainer(config, dataset)  # This refuses a model or an optimizer that cannot work.
+
     for title, rows in data_summary(dataset).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
     print("" if dataset.store.schema.dropped else "\nNo row was dropped.")

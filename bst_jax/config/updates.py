@@ -1,4 +1,15 @@
-"""The settings of an update, which follow from those of the run that it starts from."""
+"""This module works out the config of an update from that of its parent.
+
+An update is a run that starts from the weights of a finished run, its parent (`train.init_from`).
+The parent can itself be an update, and the run that began such a chain is the first run.
+
+An update's command may repeat the first run's flags or leave them out, with the same result. So
+each key is of one of four kinds:
+- The keys that give the weights their meaning must be the parent's.
+- The keys of the training's length and rates get the values for one gentle pass over the new rows.
+- The keys about this command's files, and a few others, are as the command gives them.
+- Any other key is the parent's, unless the command sets it.
+"""
 
 from typing import Any
 
@@ -10,84 +21,160 @@ from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.core.errors import UserError
 
-_RATES = ("train.learning_rate", "train.table_learning_rate")
-_DATES = ("data.split.valid_start", "data.split.test_start")
+_RATE_KEYS = ("train.learning_rate", "train.table_learning_rate")
+_DATE_KEYS = ("data.split.valid_start", "data.split.test_start")
+# Each update hands on the first run's values of these keys, since its own are derived from them.
 FIRST_RUN_KEYS = (
-    *_RATES,
-    *_DATES,
+    *_RATE_KEYS,
+    *_DATE_KEYS,
     "train.num_epochs",
     "train.evals_per_epoch",
     "train.table_l2",
     "train.warmup_steps",
-    *("train.batch_size", "train.min_epoch_steps"),
+    "train.batch_size",
+    "train.min_epoch_steps",
 )
-# The keys that say what the weights and the optimizer's state mean, and exceptions among them.
-_FIXED = (
-    *("model.", "data.features.", "data.item_trends", "data.live_counts", "data.label."),
-    *("data.columns.label", "data.columns.action", "data.columns.category", "data.position_bias"),
-    *("train.optimizer", "train.table_optimizer"),
+
+# The three lists below hold prefixes, so "model." stands for every key of the model.
+# These keys say what the weights and the optimizer's state mean, so an update cannot change them.
+_FIXED_PREFIXES = (
+    "model.",
+    "data.features.",
+    "data.item_trends",
+    "data.live_counts",
+    "data.position_bias",
+    "data.label.",
+    "data.columns.label",
+    "data.columns.action",
+    "data.columns.category",
+    "train.optimizer",
+    "train.table_optimizer",
 )
-_FREE = (
-    *("model.dropout_rate", "model.mlp_dropout", "model.dtype", "model.matmul_precision"),
-    *("train.optimizer_options", "train.table_optimizer_options"),
+# These are the exceptions among them, which an update can change.
+_CHANGEABLE_PREFIXES = (
+    "model.dropout_rate",
+    "model.mlp_dropout",
+    "model.dtype",
+    "model.matmul_precision",
+    "train.optimizer_options",
+    "train.table_optimizer_options",
 )
-_FILE_KEYS = ("time_format", "column_names", "sheets")
-# An update takes any other key that it leaves unsaid from the earlier run.
-_NOT_INHERITED = (
+# An update does not inherit these keys, even if its command leaves them out.
+_NOT_INHERITED_PREFIXES = (
     *FIRST_RUN_KEYS,
-    *("data.path", "data.users_", "data.items_", "data.layout", "data.edition", "data.tfds."),
-    *("data.encoding", "data.quotes", "data.sheets", "data.column_names", "data.time_"),
-    *("data.behaviour_path", "data.clicks_path"),
-    *(f"data.{log}.{key}" for log in ("behaviour", "clicks") for key in _FILE_KEYS),
-    *("data.end", "data.split.period", "data.cache_dir", "data.shop."),
-    *("train.init_", "train.max_steps", "train.evaluate_test", "train.refit"),
-    *("data.split.ties", "data.repeat_negatives"),
+    # These say where the files are.
+    "data.path",
+    "data.users_",
+    "data.items_",
+    "data.behaviour_path",
+    "data.clicks_path",
+    "data.layout",
+    "data.edition",
+    "data.tfds.",
+    "data.shop.",
+    "data.cache_dir",
+    # These say how the files are written.
+    "data.encoding",
+    "data.quotes",
+    "data.sheets",
+    "data.column_names",
+    "data.time_",
+    "data.behaviour.time_format",
+    "data.behaviour.column_names",
+    "data.behaviour.sheets",
+    "data.clicks.time_format",
+    "data.clicks.column_names",
+    "data.clicks.sheets",
+    # These say what this one command does.
+    "data.end",
+    "data.split.period",
+    "data.split.ties",
+    "data.repeat_negatives",
+    "train.init_",
+    "train.max_steps",
+    "train.evaluate_test",
+    "train.refit",
 )
 
 
-def catch_up_rates(first_run: dict[str, Any], batch_size: int) -> dict[str, Any]:
-    """One whole pass at half the rate, in batches of the size that the weights were trained with.
+def one_pass_settings(first_run: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    """Returns the keys with which trained weights learn new rows: one pass at half the rate.
 
-    Smaller batches would give the few new rows more weight than the others had, and L2 would fade
-    every id that they seldom hold.
+    The batches keep the size that the weights were trained with, since smaller ones would give the
+    few new rows more weight than the others had. There is no L2, since it would fade every id that
+    the new rows seldom hold.
+
+    Args:
+        first_run: The first run's keys, which give the learning rates.
+        batch_size: The size that the batches really had, after any halving for a small log.
     """
-    halved = {key: first_run[key] / 2 for key in _RATES}
-    once = {"train.num_epochs": 1, "train.evals_per_epoch": 1, "train.warmup_steps": 0}
-    batches = {"train.batch_size": batch_size, "train.min_epoch_steps": 0}
-    return halved | once | batches | {"train.table_l2": 0.0}
+    halved_rates = {key: first_run[key] / 2 for key in _RATE_KEYS}
+    return halved_rates | {
+        "train.num_epochs": 1,
+        "train.evals_per_epoch": 1,
+        "train.warmup_steps": 0,
+        "train.batch_size": batch_size,
+        "train.min_epoch_steps": 0,
+        "train.table_l2": 0.0,
+    }
 
 
 def as_update(
-    config: ConfigDict, earlier: ConfigDict, first_run: dict[str, Any], batch_size: int
+    config: ConfigDict, parent_config: ConfigDict, first_run: dict[str, Any], batch_size: int
 ) -> ConfigDict:
-    """The config, with what it leaves unsaid taken from the `earlier` run.
+    """Returns the final config of an update. It refuses a change of the model or its columns.
 
-    An update's command usually repeats the first run's. So rates and split dates that are the same
-    as that run's count as unsaid too.
+    Args:
+        config: The config that the update's command gives.
+        parent_config: The config of the run that the update starts from.
+        first_run: The first run's values of the `FIRST_RUN_KEYS`.
+        batch_size: The size that the parent's batches had.
     """
-    now, was = (flatten(with_encoder_located(own)) for own in (config, earlier))
+    keys = flatten(with_encoder_located(config))
+    parent_keys = flatten(with_encoder_located(parent_config))
+
+    # A config does not record which keys its command has set. A key counts as unset if it has the
+    # value of the recipe that both runs use, or, if their recipes differ, its default.
     recipe = flatten(nearest_recipe(config))
-    usual = recipe if recipe == flatten(nearest_recipe(earlier)) else flatten(default_config())
-    unsaid = [key for key in was if now.get(key) == usual.get(key)]
-    now |= {key: was[key] for key in unsaid if not key.startswith(_NOT_INHERITED)}
-    _refuse_changes(was, now)
+    has_same_recipe = recipe == flatten(nearest_recipe(parent_config))
+    unset_values = recipe if has_same_recipe else flatten(default_config())
+    for key, parent_value in parent_keys.items():
+        is_unset = keys.get(key) == unset_values.get(key)
+        if is_unset and not key.startswith(_NOT_INHERITED_PREFIXES):
+            keys[key] = parent_value
+    _refuse_changes(parent_keys, keys)
+
     if config.train.init_rows == "new":
-        rates = catch_up_rates(first_run, batch_size)
-        now |= {key: rates[key] for key in rates if now[key] in (first_run[key], recipe[key])}
-        if all(now[key] == first_run[key] for key in _DATES):
-            now |= dict.fromkeys(_DATES, "")
-    return resolve(now)
+        # The command usually repeats the first run's, so that run's values count as unset too.
+        for key, one_pass_value in one_pass_settings(first_run, batch_size).items():
+            if keys[key] in (first_run[key], recipe[key]):
+                keys[key] = one_pass_value
+        # The first run's split dates lie before the new rows, so the fractions split those instead.
+        if all(keys[key] == first_run[key] for key in _DATE_KEYS):
+            keys |= dict.fromkeys(_DATE_KEYS, "")
+    return resolve(keys)
 
 
-def _refuse_changes(was: dict[str, Any], now: dict[str, Any]) -> None:
-    fixed = [key for key in was | now if key.startswith(_FIXED) and not key.startswith(_FREE)]
-    # These columns may have new names, but not each other's.
-    roles = [f"data.columns.{role}" for role in ("user", "item", "timestamp", "category")]
-    fixed += [key for key in roles[:3] if now[key] in map(was.get, roles)]
-    if not now["data.columns.label"]:  # It may only confirm that the log has no labels.
+def _refuse_changes(parent_keys: dict[str, Any], keys: dict[str, Any]) -> None:
+    """Refuses an update whose keys would give the parent's weights another meaning."""
+    fixed = [
+        key
+        for key in parent_keys | keys
+        if key.startswith(_FIXED_PREFIXES) and not key.startswith(_CHANGEABLE_PREFIXES)
+    ]
+
+    # These three columns may be renamed, but not to a name that had another role in the parent.
+    renamable = ("data.columns.user", "data.columns.item", "data.columns.timestamp")
+    parent_columns = [parent_keys.get(key) for key in (*renamable, "data.columns.category")]
+    fixed += [key for key in renamable if keys[key] in parent_columns]
+
+    if not keys["data.columns.label"]:  # It may only confirm that the log has no labels.
         fixed.remove("data.columns.label")
-    if changed := [key for key in fixed if was.get(key) != now.get(key)]:
-        lines = "".join(f"\n  {key}: was {was.get(key)!r}, now {now.get(key)!r}" for key in changed)
+
+    if changed := [key for key in fixed if parent_keys.get(key) != keys.get(key)]:
+        lines = "".join(
+            f"\n  {key}: was {parent_keys.get(key)!r}, now {keys.get(key)!r}" for key in changed
+        )
         raise UserError(
             "The weights of train.init_from were trained for other columns or another model. Keep "
             f"these keys, or train from the start:{lines}"

@@ -1,4 +1,7 @@
-"""From a config to its data set, its model, its trainer and its measure of ranking."""
+"""This module builds the objects that a config describes: the data set, model and trainer.
+
+It touches no run's folder, except to read an update's parent.
+"""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -14,9 +17,10 @@ from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import DenseRanker
 from bst_jax.families import family_of
+from bst_jax.families.family import Family
 from bst_jax.model.click_model import ClickModel
-from bst_jax.runs.parent import Parent, completed
-from bst_jax.runs.start import Start
+from bst_jax.runs.parent import Parent, inherit_from_parent
+from bst_jax.runs.warm_start import WarmStart
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.settings import PATH_KEYS
 from bst_jax.training import devices
@@ -28,34 +32,6 @@ from bst_jax.training.tables import large_tables, touched_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
 
 
-def build_trainer(config: ConfigDict, dataset: Dataset, start: Start | None = None) -> Trainer:
-    """Without a `start`, its first weights are random."""
-    family = family_of(config)
-    train, model = family.train, family.model(dataset.batcher)
-    family.parts.check_block_positions(dataset.batcher.histories.timed)
-    last_step = Schedule(train, dataset.stream.steps_per_epoch).last_step
-
-    def compile_steps() -> CompiledSteps:
-        large = large_tables(model.tables, train.large_table_rows)
-        splits_tables = bool(large) and jax.device_count() > 1
-        optimizers = build_optimizers(train, dataset.batch_size, last_step, splits_tables)
-        touched = touched_tables(model.tables, train.table_update, optimizers[1])
-        return CompiledSteps(
-            Steps(model, family.objective(model), *optimizers, train.clip_norm, touched, large)
-        )
-
-    # Runs that differ only in their seed or in when they stop can share their compiled steps.
-    endless = replace(train, num_epochs=0, max_steps=0, patience=0, checkpoint_every_steps=0)
-    sizes = (dataset.batch_size, 0 if train.schedule == "constant" else last_step)
-    settings = repr((config.model.to_dict(), replace(endless, evaluate_test=False)))
-    key = (family.identity(model), settings, config.data.max_history, *sizes)
-    inherit = partial(start.inherited, family, model.tables, dataset.batcher) if start else None
-    compiled = reused(key, compile_steps)
-    trainer = Trainer(dataset, compiled, config.seed, train.steps_per_dispatch, inherit)
-    trainer.require_memory()
-    return trainer
-
-
 def load_dataset(
     config: ConfigDict,
     *,
@@ -65,42 +41,148 @@ def load_dataset(
     behaviour: Any = None,
     clicks: Any = None,
 ) -> Dataset:
-    """Prepares the config's log, or takes it from the cache.
+    """Reads, splits and encodes the config's log, or takes the result from the cache.
 
-    The keyword arguments are pandas, Polars or Arrow tables, in place of the config's files.
+    Each table is a pandas, Polars or Arrow table, and replaces a file that the config names.
+
+    Args:
+        config: The settings, as `load_config` returns them.
+        events: The log, in place of `data.path`.
+        users: The users' side table, in place of `data.users_path`.
+        items: The items' side table, in place of `data.items_path`.
+        behaviour: Events that only enter histories, in place of `data.behaviour_path`.
+        clicks: Clicks that label the log's impressions, in place of `data.clicks_path`.
+
+    Returns:
+        A `Dataset`, whose `batches` are those that a run with this config trains and scores on.
+
+    Raises:
+        UserError: If the config or the log cannot be used.
     """
-    config = completed(resolve(config))
-    tables = given_tables(events, users, items, behaviour, clicks)
-    family, parent = family_of(config), Parent.of(config)
-    return family.dataset(prepare_tables(family.data, tables, parent.store if parent else None))
+    config, parent = inherit_from_parent(resolve(config))
+    return build_dataset(config, parent, given_tables(events, users, items, behaviour, clicks))
+
+
+def build_dataset(config: ConfigDict, parent: Parent | None, tables: dict[str, Any]) -> Dataset:
+    """Does what `load_dataset` does, for a config and a parent from `inherit_from_parent`."""
+    family = family_of(config)
+    store = prepare_tables(family.data, tables, parent.store if parent else None)
+    return family.dataset(store)
 
 
 def given_tables(
     events: Any, users: Any, items: Any, behaviour: Any, clicks: Any
 ) -> dict[str, Any]:
-    """The tables that were given, by the path keys whose place they take."""
+    """Returns the tables that are not None, by the path keys that they replace."""
     tables = zip(PATH_KEYS, (events, users, items, behaviour, clicks), strict=True)
     return {key: table for key, table in tables if table is not None}
 
 
 def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
-    """The model that `bst_jax.main` trains, with tables sized for this data set."""
-    family = family_of(resolve(config))
+    """Builds the Flax module that a run with this config would train.
+
+    Args:
+        config: The settings, as `load_config` returns them.
+        dataset: What `load_dataset` returns for the same config. Its vocabularies give the sizes
+            of the embedding tables.
+
+    Returns:
+        The module, without parameters. Its `initial_params` method draws them.
+
+    Raises:
+        UserError: If the model's keys do not fit each other or the data set.
+    """
+    return _checked_model(family_of(resolve(config)), dataset)
+
+
+def _checked_model(family: Family, dataset: Dataset) -> ClickModel:
     model = family.model(dataset.batcher)
     family.parts.check_block_positions(dataset.batcher.histories.timed)
     return model
 
 
+def build_trainer(
+    config: ConfigDict, dataset: Dataset, warm_start: WarmStart | None = None
+) -> Trainer:
+    """Builds the model, its optimizers and its training step, and checks that they fit in memory.
+
+    The first weights are random, unless a `warm_start` gives them.
+    """
+    family = family_of(config)
+    model = _checked_model(family, dataset)
+    last_step = Schedule(family.train, dataset.stream.steps_per_epoch).last_step
+
+    key = _compilation_key(family, model, dataset.batch_size, last_step)
+    compiled = reused(key, partial(_compile_steps, family, model, dataset.batch_size, last_step))
+
+    initialize = None
+    if warm_start:
+        initialize = partial(warm_start.initial_state, family, model.tables, dataset.batcher)
+    trainer = Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)
+    trainer.require_memory()
+    return trainer
+
+
+def _compile_steps(
+    family: Family, model: ClickModel, batch_size: int, last_step: int
+) -> CompiledSteps:
+    train = family.train
+    large = large_tables(model.tables, train.large_table_rows)
+    splits_tables = bool(large) and jax.device_count() > 1
+    network_optimizer, table_optimizer = build_optimizers(
+        train, batch_size, last_step, splits_tables
+    )
+    touched = touched_tables(model.tables, train.table_update, table_optimizer)
+    objective = family.objective(model)
+    return CompiledSteps(
+        Steps(model, objective, network_optimizer, table_optimizer, train.clip_norm, touched, large)
+    )
+
+
+def _compilation_key(family: Family, model: ClickModel, batch_size: int, last_step: int) -> tuple:
+    """Returns a key that is equal for runs that can share their compiled steps.
+
+    Such runs differ only in their seed or in when they stop, as a sweep's trials often do.
+    """
+    step_settings = replace(
+        family.train,
+        num_epochs=0,
+        max_steps=0,
+        patience=0,
+        checkpoint_every_steps=0,
+        evaluate_test=False,
+    )
+    # Only a learning rate that decays depends on the length of the run.
+    decay_steps = 0 if family.train.schedule == "constant" else last_step
+    # The identity holds the model's repr, from which a custom module may hide its options.
+    options = family.config.model.options.to_dict()
+    return (
+        family.identity(model),
+        repr(options),
+        repr(step_settings),
+        family.data.max_history,
+        batch_size,
+        decay_steps,
+    )
+
+
 def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:
-    """Without labels, and for a model that predicts none, the catalogue is always ranked."""
-    family, batcher = family_of(config), trainer.dataset.batcher
-    scorer, item_rows = family.scorer(trainer.model, {}), cache(training_item_rows)
+    """Builds the measure of how well the trainer's model ranks the whole catalogue."""
+    family = family_of(config)
+    batcher = trainer.dataset.batcher
+    scorer = family.scorer(trainer.model, {})
+    cached_item_rows = cache(training_item_rows)
 
-    def network(params: Params) -> DenseRanker:
+    def network_ranker(params: Params) -> DenseRanker:
+        # Training splits large tables over the devices, but ranking needs them whole on one.
         shapes = trainer.state_shapes.params()
-        whole = devices.to_host(params, trainer.split_arrays(params), shapes)
-        scorer.params = jax.device_put(whole, jax.local_devices()[0])
-        return scorer.network_ranker(batcher, Catalogue.of(batcher, item_rows(batcher.store)))
+        whole_params = devices.to_host(params, trainer.split_arrays(params), shapes)
+        scorer.params = jax.device_put(whole_params, jax.local_devices()[0])
+        catalogue = Catalogue.of(batcher, cached_item_rows(batcher.store))
+        return scorer.network_ranker(batcher, catalogue)
 
-    wanted = not (family.predicts_labels and batcher.store.labelled)
-    return RankingMeasure(batcher, family.train, network, wanted, family.affordable_scores)
+    # Without labels, and for a model that predicts none, ranking is the only useful measure.
+    always_ranks = not (family.predicts_labels and batcher.store.labelled)
+    return RankingMeasure(
+        batcher, family.train, network_ranker, always_ranks, family.affordable_scores
+    )

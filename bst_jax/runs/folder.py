@@ -1,158 +1,182 @@
-"""A run's folder: whose it is, and whether a command may go on with it."""
+"""This module decides whether a training command may use a folder, and claims the folder for it.
+
+A folder belongs to one run: one config, one log and one version of the code. The same run can
+resume there, or be extended, as by more epochs. Any other run is refused.
+"""
 
 import logging
 import math
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import with_encoder_located
 from bst_jax.config.overrides import flatten
-from bst_jax.config.recipes import changed_keys, nearest_recipe
+from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import digest, first_damaged, read_json, write_digests, write_json
+from bst_jax.core.files import digest, first_damaged, read_json, write_json
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.prepare import log_digest, prepare_tables
-from bst_jax.runs import migrations
-from bst_jax.runs.staging import OUTPUTS, keep_store, locked, stage_of, staged
+from bst_jax.runs import staging
+from bst_jax.runs.provenance import changed_code
 from bst_jax.runs.stored import NEUTRAL_KEYS, Stamp, StoredRun
-from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
+
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
+_OPTIONAL_STAGE_KEYS = ("train.evaluate_test", "train.refit")
 
 
-def default_folder(stem: str, config: ConfigDict) -> Path:
-    return Path("runs", f"{stem}-{digest(changed_keys(config))[:8]}")
+def default_folder(config_name: str, config: ConfigDict) -> Path:
+    """Returns the folder of a run without `--workdir`, such as `runs/base-1a2b3c4d`."""
+    return Path("runs", f"{config_name}-{digest(changed_keys(config))[:8]}")
 
 
-def as_begun(run: StoredRun, config: ConfigDict) -> ConfigDict:
-    """The config to go on with. A run keeps the defaults that it began with."""
-    values = {key: run.config[key] for key in run.kept}
-    for key in values.keys() & _LENGTH_KEYS:  # It can still be made longer.
-        if config[key] != nearest_recipe(config)[key]:
-            del values[key]
-    begun = migrations.with_kept(config, values)
-    if kept := changed_keys(begun, config):
-        logger.warning(
-            "Warning: an earlier release began %s, so it keeps %s. For today's model, give a new "
-            "--workdir.",
-            run.folder,
-            ", ".join(f"{key}={value}" for key, value in kept.items()),
-        )
-    return begun
+def refit_checkpoints(folder: Path, training_steps: int) -> Path:
+    """Returns where the refit's checkpoints lie.
+
+    The name holds the length of the training before the refit. So a run that is made longer does
+    not resume the refit of its shorter self.
+    """
+    return folder / "checkpoints" / f"refit-{training_steps}"
 
 
-def store_as_begun(run: StoredRun, config: ConfigDict, tables: dict[str, Any]) -> EventStore:
-    """For a run that keeps earlier defaults, since today's reader may read its log otherwise."""
-    data = replace(DataSettings.of(config.data), spelling=run.stamp.spelling)
-    extends(run, config)
-    if not run.damage_in_store() and run.stamp.data == log_digest(data, tables):
-        return run.store
-    if config.train.init_from and run.damage_in_store():
+def refuse_changed_code(folder: Path, config: ConfigDict) -> None:
+    """Refuses a folder whose results or checkpoints were made by other code than runs here."""
+    run = StoredRun(folder)
+    if not run.has_progress:
+        return
+    if changed := changed_code(run, config, training=True):
         raise UserError(
-            f"An earlier release began the update in {run.folder}, and split its log otherwise. "
-            "Finish it with that release, or give a new --workdir."
+            f"The code has changed since the run in {folder} was trained: {', '.join(changed)}. "
+            "Give another --workdir, or restore that code."
         )
-    return prepare_tables(data, tables)
 
 
-def refit_checkpoints(folder: Path, steps: int) -> Path:
-    """Named by the length of the training before it, since a run can be made longer."""
-    return folder / "checkpoints" / f"refit-{steps}"
+def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, store: EventStore) -> bool:
+    """Returns whether this very run has finished in the folder, with its weights intact.
 
-
-def _has_finished(run: StoredRun, config: ConfigDict, now: Stamp) -> bool:
-    """Whether this very run has finished there. It refuses another run's folder."""
-    folder = run.folder
-    if not run.exists and (taken := [name for name in OUTPUTS if (folder / name).exists()]):
-        raise UserError(
-            f"{folder} is no run's folder: it has {taken[0]}, but no run.json. Give another "
-            "--workdir."
-        )
-    if not (was := run.begun):
+    It refuses the folder of another run. It writes only to replace a damaged store by `store`, so
+    it works on a read-only folder that is whole.
+    """
+    run = StoredRun(folder)
+    _refuse_other_run(run, config, stamp)
+    if not run.has_finished or is_extension(run, config):
         return False
-    if was.data != now.data:
-        raise UserError(
-            f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
-            f"  data: was {was.events:,} events (digest {was.data}), "
-            f"now {now.events:,} ({now.data})"
-        )
-    if was.parent not in (None, now.parent):
-        raise UserError(
-            f"{folder} holds an update of other weights: the earlier run, "
-            f"{config.train.init_from}, has changed since. Give another --workdir."
-        )
-    is_longer = extends(run, config)
-    if was.events != now.events:
-        raise UserError(
-            f"An earlier release began {folder}, and read {was.events:,} events where this one "
-            f"reads {now.events:,}. Give another --workdir."
-        )
-    return run.has_finished and not is_longer
 
+    if damaged_file := run.find_damaged_store_file():
+        logger.warning("%s is missing or damaged. Restoring the run's store.", damaged_file)
+        with staging.locked(folder), staging.staged(folder) as staged:
+            staging.keep_store(staged, store)
 
-def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, delivered: EventStore) -> bool:
-    """Whether the run has finished there and is whole. It writes only to restore the store."""
-    if not _has_finished(run := StoredRun(folder), config, stamp):
+    if damaged_file := _find_damaged_model_file(folder):
+        logger.warning("%s is missing or damaged. Going on from the last checkpoint.", damaged_file)
         return False
-    if file := run.damage_in_store():
-        logger.warning("%s is missing or damaged. Restoring the run's store.", file)
-        with locked(folder), staged(folder) as stage:
-            keep_store(stage, delivered)
-    try:
-        read_json(folder / "metrics.json")
-        file = first_damaged(folder / "weights")
-    except UserError:
-        file = folder / "metrics.json"
-    if file:
-        logger.warning("%s is missing or damaged. Going on from the last checkpoint.", file)
-    elif lost := list(_lost_results(folder)):
+
+    if lost_files := _find_lost_results(folder):
         logger.warning(
             "Missing or damaged: %s. To write the results again from the last checkpoint, delete "
             "metrics.json and repeat the command.",
-            ", ".join(map(str, lost)),
+            ", ".join(map(str, lost_files)),
         )
-    return not file
-
-
-def _lost_results(folder: Path) -> Iterator[Path]:
-    if not (folder / "report.html").exists():
-        yield folder / "report.html"
-    if "test" in read_json(folder / "metrics.json"):
-        try:
-            with (folder / "predictions.parquet").open("rb") as file:
-                pq.read_metadata(file)
-        except (OSError, ValueError):
-            yield folder / "predictions.parquet"
+    return True
 
 
 def claim(folder: Path, config: ConfigDict, stamp: Stamp) -> None:
-    """Readies the folder for this run. A finished run keeps its config until it is replaced."""
-    shutil.rmtree(stage_of(folder), ignore_errors=True)
-    if not _has_finished(run := StoredRun(folder), config, stamp) and not run.has_finished:
-        if run.begun and not run.damage_in_store():  # Today's format asks for its digests.
-            write_digests(folder / "store")
+    """Marks a locked folder as this run's, by writing its run.json and config.json.
+
+    A finished run that is being extended keeps both files until its new results replace them, so
+    that its model can be loaded meanwhile.
+    """
+    shutil.rmtree(staging.staging_folder(folder), ignore_errors=True)
+    run = StoredRun(folder)
+    # Another process may have used the folder before this one got the lock.
+    _refuse_other_run(run, config, stamp)
+    if not run.has_finished:
         stamp.write(folder)
         write_json(folder / "config.json", config.to_dict())
 
 
-def extends(run: StoredRun, config: ConfigDict) -> bool:
-    """Whether the config trains the run longer, or adds its test or refit. Other changes raise."""
-    old, new = (flatten(with_encoder_located(own)) for own in (run.config, config))
-    old, new = ({key: side.get(key, "unset") for key in old | new} for side in (old, new))
+def is_extension(run: StoredRun, config: ConfigDict) -> bool:
+    """Returns whether the config trains the stored run longer, or turns on its test or refit.
+
+    Raises:
+        UserError: If the config differs from the run's in any other way that changes a result.
+    """
+    old = flatten(with_encoder_located(run.config))
+    new = flatten(with_encoder_located(config))
+    # An option, such as `model.options.width`, can be in only one of the two.
+    for key in old | new:
+        old.setdefault(key, "unset")
+        new.setdefault(key, "unset")
     changed = [key for key in old if old[key] != new[key] and key not in NEUTRAL_KEYS]
-    more = [key for key in ("train.evaluate_test", "train.refit") if new[key]]
+
+    allowed = [key for key in _OPTIONAL_STAGE_KEYS if new[key]]
     if new["train.schedule"] == "constant":  # Any other schedule depends on the run's length.
-        more += [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
-    if conflicts := [key for key in changed if key not in more]:
+        # A limit of 0 means that there is none.
+        allowed += [key for key in _LENGTH_KEYS if (new[key] or math.inf) > (old[key] or math.inf)]
+
+    if conflicts := [key for key in changed if key not in allowed]:
         lines = "".join(f"\n  {key}: was {old[key]!r}, now {new[key]!r}" for key in conflicts)
         raise UserError(
             f"{run.folder} holds a run with other settings. Give another --workdir.{lines}"
         )
     return bool(changed)
+
+
+def _refuse_other_run(run: StoredRun, config: ConfigDict, stamp: Stamp) -> None:
+    """Refuses a folder in which training would overwrite someone's files or another run's work."""
+    folder = run.folder
+    if not run.exists:
+        for name in staging.OUTPUTS:
+            if (folder / name).exists():
+                raise UserError(
+                    f"{folder} is no run's folder: it has {name}, but no run.json. Give another "
+                    "--workdir."
+                )
+        return
+
+    stored = run.stamp
+    if not run.has_progress:
+        return
+    if stored.data != stamp.data:
+        raise UserError(
+            f"{folder} holds a run on data that has changed since. Give another --workdir.\n"
+            f"  data: was {stored.events:,} events (digest {stored.data}), "
+            f"now {stamp.events:,} ({stamp.data})"
+        )
+    if stored.parent is not None and stored.parent != stamp.parent:
+        raise UserError(
+            f"{folder} holds an update of other weights: the earlier run, "
+            f"{config.train.init_from}, has changed since. Give another --workdir."
+        )
+    is_extension(run, config)  # It refuses other settings.
+    if stored.events != stamp.events:  # A newer library may read the same files otherwise.
+        raise UserError(
+            f"The run in {folder} read {stored.events:,} events, but the same files give "
+            f"{stamp.events:,} here. Give another --workdir."
+        )
+
+
+def _find_damaged_model_file(folder: Path) -> Path | None:
+    """Returns a missing or damaged file without which the finished model cannot be loaded."""
+    try:
+        read_json(folder / "metrics.json")
+    except UserError:
+        return folder / "metrics.json"
+    return first_damaged(folder / "weights")
+
+
+def _find_lost_results(folder: Path) -> list[Path]:
+    """Returns the report and the test predictions, as far as they are missing or damaged."""
+    lost_files = []
+    if not (folder / "report.html").exists():
+        lost_files.append(folder / "report.html")
+    if "test" in read_json(folder / "metrics.json"):
+        try:
+            with (folder / "predictions.parquet").open("rb") as file:
+                pq.read_metadata(file)
+        except (OSError, ValueError):
+            lost_files.append(folder / "predictions.parquet")
+    return lost_files

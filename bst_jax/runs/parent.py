@@ -1,4 +1,8 @@
-"""The run that `train.init_from` names. It is only read."""
+"""This module opens an update's parent: the finished run that `train.init_from` names.
+
+An update starts from the parent's weights, and inherits most of its settings. The parent's folder
+is only read.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -9,44 +13,61 @@ from ml_collections import ConfigDict
 from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
 from bst_jax.core.files import DIGESTS, damaged, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
-from bst_jax.runs import folder as run_folder
+from bst_jax.runs.folder import refit_checkpoints
 from bst_jax.runs.provenance import own_code
-from bst_jax.runs.start import Start
 from bst_jax.runs.stored import StoredRun
+from bst_jax.runs.warm_start import WarmStart
 
 
 class Parent(StoredRun):
-    @classmethod
-    def of(cls, config: ConfigDict) -> "Parent | None":
-        return cls.finished(Path(path).expanduser()) if (path := config.train.init_from) else None
+    """A `Parent` is a finished run from which an update starts."""
 
     @cached_property
-    def start(self) -> Start:
-        if file := first_damaged(self.folder / "weights"):
-            raise damaged(file, "Copy it again, or give another train.init_from.")
-        saved = self.folder / "checkpoints"
+    def warm_start(self) -> WarmStart:
+        """Returns where the parent's delivered weights and its optimizer's last state lie."""
+        weights = self.folder / "weights"
+        if damaged_file := first_damaged(weights):
+            raise damaged(damaged_file, "Copy it again, or give another train.init_from.")
         if "refit" in self.metrics:
-            saved = run_folder.refit_checkpoints(self.folder, self.metrics["steps"])
-        return Start(self.folder / "weights", saved, self.store)
+            checkpoint_folder = refit_checkpoints(self.folder, self.metrics["steps"])
+        else:
+            checkpoint_folder = self.folder / "checkpoints"
+        return WarmStart(weights, checkpoint_folder, self.store)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Returns a digest that changes if the parent's weights are replaced."""
+        return file_digest(self.warm_start.weights / DIGESTS)[:20]
 
     def record(self) -> dict[str, Any]:
-        """For the new run's run.json and metrics.json."""
+        """Returns what an update's metrics.json says about its parent."""
         return {
             "folder": str(self.folder.absolute()),
             "data": self.store.schema.content,
-            "weights": file_digest(self.start.weights / DIGESTS)[:20],
-            "first_run": self.first_run(),
+            "weights": self.weights_digest,
+            "first_run": self.first_run_settings(),
         }
 
-    def first_run(self) -> dict[str, Any]:
-        """The rates and dates of the run that began this line of updates."""
-        own = {key: self.config[key] for key in FIRST_RUN_KEYS}
-        return self.metrics.get("parent", {}).get("first_run", own)
+    def first_run_settings(self) -> dict[str, Any]:
+        """Returns the learning rates, split dates and such of the first run in a chain of updates.
+
+        An update trains at half the first run's rate. If it halved its parent's rate instead, the
+        rate would fall with every update. So each update hands these values on to the next.
+        """
+        parent_settings = {key: self.config[key] for key in FIRST_RUN_KEYS}
+        return self.metrics.get("parent", {}).get("first_run", parent_settings)
 
 
-def completed(config: ConfigDict) -> ConfigDict:
-    """The config, with what an update takes from its earlier run."""
-    if not (parent := Parent.of(config)):
-        return config
+def inherit_from_parent(config: ConfigDict) -> tuple[ConfigDict, Parent | None]:
+    """Opens the parent that a config names, and completes the config from the parent's.
+
+    Returns:
+        The update's final config and its parent. Without `train.init_from`, they are the given
+        config and None.
+    """
+    if not config.train.init_from:
+        return config, None
+    parent = Parent.finished(Path(config.train.init_from).expanduser())
     refuse_code_inside(parent.folder, own_code(parent.config, training=True))
-    return as_update(config, parent.config, parent.first_run(), parent.metrics["batch_size"])
+    batch_size = parent.metrics["batch_size"]
+    return as_update(config, parent.config, parent.first_run_settings(), batch_size), parent

@@ -1,4 +1,8 @@
-"""The model that a run delivers: the weights that validation chose, caught up with the log."""
+"""This module makes the model that a run delivers, by refitting the one that was measured.
+
+The measured model has never seen the validation and test rows, which are the log's newest. The
+refit makes one more pass over them, in the way that an update does.
+"""
 
 import logging
 import shutil
@@ -10,66 +14,110 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
-from bst_jax.config.updates import catch_up_rates
+from bst_jax.config.updates import one_pass_settings
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.folder import refit_checkpoints
-from bst_jax.runs.held_out import stage_weights
-from bst_jax.runs.staging import stage_of
-from bst_jax.runs.start import Start
-from bst_jax.settings import TrainSettings
+from bst_jax.runs.publishing import stage_weights
+from bst_jax.runs.staging import staging_folder
+from bst_jax.runs.warm_start import WarmStart
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.loop import Loop
 
 logger = logging.getLogger(__name__)
 
 
-def catch_up(
-    config: ConfigDict, workdir: Path, held_out: EventStore, whole: EventStore, metrics: dict
+def refit_staged_weights(
+    config: ConfigDict,
+    workdir: Path,
+    training_store: EventStore,
+    whole_store: EventStore,
+    metrics: dict,
 ) -> dict:
-    """Refits the staged weights, which were trained on `held_out` and have these metrics."""
+    """Replaces the weights in the staging folder by ones that have learned the held-out rows too.
+
+    Args:
+        config: The run's final config.
+        workdir: The run's folder.
+        training_store: The store that the staged weights were trained on.
+        whole_store: The store of the same log in which every row is a training row.
+        metrics: The metrics of the staged weights.
+
+    Returns:
+        The entry `refit` of metrics.json.
+    """
     logger.info("Refitting on the whole log")
-    start = Start(stage_of(workdir) / "weights", workdir / "checkpoints", held_out)
-    saved_in, keys = refit_checkpoints(workdir, metrics["steps"]), flatten(config)
+    checkpoint_folder = refit_checkpoints(workdir, metrics["steps"])
     if hosts.is_lead():
-        for stale in set(start.checkpoints.glob("refit-*")) - {saved_in}:
-            shutil.rmtree(stale)
-        checkpoints.remove_unfinished(saved_in)
+        # A run that was made longer still has the refit of its shorter self.
+        for folder in set(checkpoint_folder.parent.glob("refit-*")) - {checkpoint_folder}:
+            shutil.rmtree(folder)
+        checkpoints.remove_unfinished(checkpoint_folder)
     hosts.wait_for_all("refit")
-    if not config.train.init_from or config.train.init_rows == "all":  # An update has these rates.
-        keys |= catch_up_rates(keys, metrics["batch_size"])
-    config = resolve(keys | {"train.init_rows": "new"})
-    return refit(config, whole, start, start.second_stage(), workdir, saved_in)
+
+    keys = flatten(config)
+    # An update on the new rows has the settings of one pass already.
+    is_one_pass = config.train.init_from and config.train.init_rows == "new"
+    if not is_one_pass:
+        keys |= one_pass_settings(keys, metrics["batch_size"])
+    keys["train.init_rows"] = "new"
+
+    warm_start = WarmStart(
+        weights=staging_folder(workdir) / "weights",
+        checkpoint_folder=workdir / "checkpoints",
+        store=training_store,
+    )
+    second_stage_arrays = warm_start.second_stage()
+    return refit(
+        resolve(keys), whole_store, warm_start, second_stage_arrays, workdir, checkpoint_folder
+    )
 
 
 def refit(
     config: ConfigDict,
-    whole: EventStore,
-    start: Start | None,
-    second_stage: dict,
+    whole_store: EventStore,
+    warm_start: WarmStart | None,
+    second_stage_arrays: dict,
     workdir: Path,
-    saved_in: Path,
+    checkpoint_folder: Path,
 ) -> dict:
-    """Trains on the store that holds nothing out, and stages the weights. Returns a record.
+    """Trains on a store that holds out no row, and puts the last weights in the staging folder.
 
-    The `second_stage` keeps its weights, which need held-out rows, and counts all rows anew.
+    Args:
+        config: The settings of this training.
+        whole_store: The store in which every row is a training row.
+        warm_start: The weights to start from, or None for random ones.
+        second_stage_arrays: The fitted second stage, if the model has one. It keeps its weights,
+            since fitting them needs held-out rows, and it counts all rows anew.
+        workdir: The run's folder.
+        checkpoint_folder: Where this training saves its checkpoints, and resumes from.
+
+    Returns:
+        The entry `refit` of metrics.json.
     """
-    started, family = time.perf_counter(), family_of(config)
-    trainer = build_trainer(config, family.dataset(whole), start)
-    stage = family.second_stage(second_stage)
-    loop = Loop(trainer, TrainSettings.of(config.train), workdir, saved_in=saved_in)
+    start_time = time.perf_counter()
+    family = family_of(config)
+    dataset = family.dataset(whole_store)
+    trainer = build_trainer(config, dataset, warm_start)
+    second_stage = family.second_stage(second_stage_arrays)
+
+    loop = Loop(trainer, family.train, workdir, saved_in=checkpoint_folder)
     loop.run()
-    batcher, stream = trainer.dataset.batcher, trainer.dataset.stream
-    stage = stage.counting(partial(KnownBaskets, batcher.histories, "test"), batcher)
-    stage_weights(workdir, trainer, loop.best_params, stage)
+
+    # This store has no test rows, so what is known before them is the whole log.
+    all_baskets = partial(KnownBaskets, dataset.batcher.histories, "test")
+    second_stage = second_stage.counting(all_baskets, dataset.batcher)
+    stage_weights(workdir, trainer, loop.best_params, second_stage)
+
+    steps = loop.progress.step
     return {
-        "trained_until": describe(whole.schema.end),
-        "whole_pass": loop.progress.step >= stream.steps_per_epoch,
-        "steps": loop.progress.step,
-        "examples": round(loop.progress.step * stream.rows_per_step),
+        "trained_until": describe(whole_store.schema.end),
+        "whole_pass": steps >= dataset.stream.steps_per_epoch,
+        "steps": steps,
+        "examples": round(steps * dataset.stream.rows_per_step),
         "resumed_from_step": loop.resumed_from_step,
-        "seconds": time.perf_counter() - started,
+        "seconds": time.perf_counter() - start_time,
     }

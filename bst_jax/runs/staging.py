@@ -1,4 +1,8 @@
-"""Writing to a run's folder: one process at a time, and all of its results or none."""
+"""This module makes writing to a run's folder safe: one process at a time, and all results or none.
+
+Results are first written to a hidden staging folder inside the run's folder. Only when all of them
+are complete are they moved into place.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -8,10 +12,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import DIGESTS, acquired, write_digests, writing
+from bst_jax.core.files import acquired, writing
 from bst_jax.data.store.events import EventStore
 
-# In the order of their publishing. metrics.json marks a finished run, and config.json says which.
+# These are a run's files and folders, in the order in which they are moved into place. The last
+# two must stay last: metrics.json marks a run as finished, and config.json says which run that is.
 OUTPUTS = (
     "checkpoints",
     "weights",
@@ -29,12 +34,15 @@ OUTPUTS = (
 
 
 class FolderInUse(UserError):
-    """Another process holds the folder."""
+    """Another process holds the folder's lock."""
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Holds the folder against other processes. The system frees the lock if this one dies."""
+    """Creates the folder if needed, and locks it against other processes for the block.
+
+    It raises `FolderInUse` rather than wait. The system frees the lock if this process dies.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = acquired(folder / ".lock", "--workdir", blocking=False)
@@ -46,35 +54,39 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def stage_of(folder: Path) -> Path:
+def staging_folder(folder: Path) -> Path:
+    """Returns where a run's results wait until all of them are written."""
     return folder / ".results"
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yields a folder whose content replaces the run's results, once all of it is written."""
-    stage = stage_of(folder)
-    stage.mkdir(exist_ok=True)
+    """Yields the staging folder. If the block succeeds, its content replaces the run's results.
+
+    That includes what was staged before the block. The staging folder is removed either way.
+    """
+    staging = staging_folder(folder)
+    staging.mkdir(exist_ok=True)
     try:
-        yield stage
-        for name in (name for name in OUTPUTS if (stage / name).exists()):
-            if (folder / name).is_dir():
-                (folder / name).rename(stage / f"old_{name}")
-            (stage / name).replace(folder / name)
+        yield staging
+        for name in OUTPUTS:
+            if not (staging / name).exists():
+                continue
+            if (folder / name).is_dir():  # A rename cannot replace a folder that holds files.
+                (folder / name).rename(staging / f"old_{name}")
+            (staging / name).replace(folder / name)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def keep_store(folder: Path, store: EventStore) -> None:
-    """Puts the event store into the folder, as hard links where possible to save space."""
-    kept = folder / "store"
-    shutil.rmtree(kept, ignore_errors=True)
-    kept.mkdir()
+    """Copies a cached event store into the folder, as hard links where possible to save space."""
+    destination = folder / "store"
+    shutil.rmtree(destination, ignore_errors=True)
+    destination.mkdir()
     for path in store.folder.iterdir():
         try:
-            (kept / path.name).hardlink_to(path)
-        except OSError:
-            with writing(kept):
-                shutil.copyfile(path, kept / path.name)
-    if not (kept / DIGESTS).exists():
-        write_digests(kept)
+            (destination / path.name).hardlink_to(path)
+        except OSError:  # The cache may lie on another file system.
+            with writing(destination):
+                shutil.copyfile(path, destination / path.name)

@@ -1,6 +1,9 @@
-"""Reading a run's folder, of any format, as one of today's."""
+"""This module reads a run's folder.
 
-from collections.abc import Sequence
+A folder of an earlier format is converted by `migrations.py` as its files are read, so users of
+`StoredRun` only ever see the current format.
+"""
+
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,51 +19,64 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.runs import migrations
 from bst_jax.settings import PATH_KEYS
 
-# These change where things are and how work is cut up, but no result.
+# These keys change where files lie and when checkpoints are saved, but no result.
 NEUTRAL_KEYS = (
     *(f"data.{key}" for key in PATH_KEYS),
-    *("data.tfds.data_dir", "data.cache_dir", "train.checkpoint_every_steps"),
+    "data.tfds.data_dir",
+    "data.cache_dir",
+    "train.checkpoint_every_steps",
 )
+# These keys can name the user's code, as `module:name`, that scoring has to import.
 SCORING_CODE_KEYS = ("model.name", "model.block", "model.head", "data.features.derived")
-_REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."
+_HOW_TO_REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """run.json: what decides a run beside its config."""
+    """A `Stamp` is the content of run.json: what decides a run's results, apart from its config.
 
-    data: str  # the digest of its log
-    events: int
-    own_code: dict[str, str] | None = None  # None: it was not recorded
-    parent: str | None = None  # the digest of the weights that an update starts from
-    kept: Sequence[str] = ()  # keys that keep their stored values, since their defaults are newer
-    spelling: str = "composed"  # in which its log is read
+    A command compares its own stamp with a folder's, to tell whether the folder holds its run.
+    """
+
+    data: str  # the digest of the log's files
+    events: int  # the number of events that were read from them
+    own_code: dict[str, str] | None = None  # the digests of the user's modules, if recorded
+    parent: str | None = None  # in an update, the digest of the weights that it starts from
+    package_code: dict[str, str] | None = None  # the digests of bst_jax's parts, if recorded
 
     def write(self, folder: Path) -> None:
-        stamp = {"format_version": migrations.FORMAT_VERSION} | asdict(self)
-        write_json(folder / "run.json", stamp)
+        """Writes the folder's run.json, in the current format."""
+        content = {"format_version": migrations.FORMAT_VERSION} | asdict(self)
+        write_json(folder / "run.json", content)
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    """It reads each file once, and writes none."""
+    """A `StoredRun` is a read-only view of a run's folder, which need not exist.
+
+    Its `stamp`, `config`, `metrics` and `store` are each read once, when they are first used.
+    """
 
     folder: Path
 
     @classmethod
     def finished(cls, folder: Path) -> Self:
-        if not (run := cls(folder)).exists:
+        """Opens a finished run. It raises a `UserError` if the folder holds anything else."""
+        run = cls(folder)
+        if not run.exists:
             raise UserError(
                 f"{folder} is no run's folder: it has no run.json. Give one that bst_jax.main has "
                 "written."
             )
-        if run.stamp and not run.has_finished:
+        _ = run.stamp  # Reading it refuses a damaged run.json, or a format that is too new.
+        if not run.has_finished:
             raise UserError(
                 f"The run in {folder} has not finished: it has no metrics.json. Repeat its "
                 "training command."
             )
-        trained_as = run.metrics.get("settings")
-        if run.config and trained_as not in (None, settings_digest(folder)):
+        trained_settings = run.metrics.get("settings")
+        _ = run.config  # Reading it refuses a damaged config.json.
+        if trained_settings is not None and trained_settings != settings_digest(folder):
             raise UserError(
                 f"{folder / 'config.json'} is not the config that this run was trained with. Copy "
                 "it again, or train in a new folder."
@@ -69,53 +85,58 @@ class StoredRun:
 
     @property
     def exists(self) -> bool:
+        """Returns whether a run has claimed the folder."""
         return (self.folder / "run.json").exists()
 
     @property
     def has_finished(self) -> bool:
+        """Returns whether the run has published its results."""
         return (self.folder / "metrics.json").exists()
 
     @property
-    def begun(self) -> Stamp | None:
-        """The stamp, if there is training to go on with."""
-        stamp = self.stamp if self.exists else None
-        return stamp if self.has_finished or any(self.folder.glob("checkpoints/*[0-9]")) else None
-
-    @property
-    def kept(self) -> Sequence[str]:
-        return begun.kept if (begun := self.begun) else ()
+    def has_progress(self) -> bool:
+        """Returns whether the folder holds work to protect: results, or at least a checkpoint."""
+        return self.exists and (self.has_finished or any(self.folder.glob("checkpoints/*[0-9]")))
 
     @cached_property
     def stamp(self) -> Stamp:
+        """Returns the content of run.json."""
         try:
-            return Stamp(**migrations.stamp_of(self.folder))
+            return Stamp(**migrations.read_stamp(self.folder))
         except TypeError:
             raise damaged(self.folder / "run.json", "Copy it again.") from None
 
     @cached_property
     def config(self) -> ConfigDict:
-        return resolve(migrations.config_of(self.folder))
+        """Returns the config that the run was trained with."""
+        return resolve(migrations.read_config(self.folder))
 
     @cached_property
     def metrics(self) -> dict:
-        return migrations.metrics_of(self.folder, _REPAIR)
+        """Returns the content of metrics.json."""
+        return migrations.read_metrics(self.folder, _HOW_TO_REPAIR)
 
     @cached_property
     def store(self) -> EventStore:
-        if file := self.damage_in_store():
-            raise damaged(file, _REPAIR)
-        return migrations.store_of(self.folder)
+        """Returns the run's event store, after checking its files."""
+        if damaged_file := self.find_damaged_store_file():
+            raise damaged(damaged_file, _HOW_TO_REPAIR)
+        return migrations.open_store(self.folder)
 
-    def damage_in_store(self) -> Path | None:
-        """Another run's store counts as damaged too."""
-        facts = self.folder / "store/facts.json"
-        if file := migrations.damage_in_store(self.folder):
-            return file
-        return None if read_json(facts)["content"] == self.stamp.data else facts
+    def find_damaged_store_file(self) -> Path | None:
+        """Returns a missing or damaged file of the store. Another log's store counts as damaged."""
+        if damaged_file := migrations.find_damaged_store_file(self.folder):
+            return damaged_file
+        facts_file = self.folder / "store/facts.json"
+        return None if read_json(facts_file)["content"] == self.stamp.data else facts_file
 
 
 def settings_digest(folder: Path) -> str:
-    """Of the keys in config.json that decide a score. The user's code may be renamed or moved."""
-    stored = flatten(read_json(folder / "config.json"))
-    free = (*NEUTRAL_KEYS, *SCORING_CODE_KEYS, "train.")
-    return digest({key: value for key, value in stored.items() if not key.startswith(free)})
+    """Returns a digest of the keys in a folder's config.json that decide the model's scores.
+
+    metrics.json holds it, so that an edit of config.json is noticed. The keys that name the user's
+    code are left out, since that code may be renamed or moved.
+    """
+    keys = flatten(read_json(folder / "config.json"))
+    ignored = (*NEUTRAL_KEYS, *SCORING_CODE_KEYS, "train.")
+    return digest({key: value for key, value in keys.items() if not key.startswith(ignored)})

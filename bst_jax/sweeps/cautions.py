@@ -1,57 +1,74 @@
-"""Reasons to doubt a sweep's results."""
+"""This module finds reasons to doubt a sweep's results, which its report shows as warnings."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings
 from bst_jax.reports.sweep_tables import describe
 from bst_jax.runs.provenance import code_digest
-from bst_jax.sweeps.folder import Begun
 from bst_jax.sweeps.trials import Setting, all_trials
 
 
-def cautions(
-    experiment: Experiment, settings: list[Setting], findings: Findings, workdir: Path
+def sweep_warnings(
+    experiment: Experiment, settings: list[Setting], findings: Findings
 ) -> list[str]:
-    found = []
-    if edges := list(_winners_at_an_edge(experiment, settings, findings)):
-        found.append(
+    """Returns the warnings about a sweep's results, each as a sentence or two."""
+    warnings = []
+    if winners := _winners_at_an_edge(experiment, settings, findings):
+        warnings.append(
             "A winner lies at the edge of its grid, so a better value may lie beyond it: "
-            f"{'; '.join(edges)}."
+            f"{'; '.join(winners)}."
         )
-    trials = [trial for trial in all_trials(settings) if trial.finished]
-    if stale := sum(trial.metrics()["code"] != code_digest(trial.config) for trial in trials):
-        found.append(
-            f"{stale} of the {len(trials)} finished trials were made by other code. If the change "
-            "could move a score, run the sweep again in a new folder."
+
+    # A sweep refuses such trials when it starts. But shards that run side by side can each have
+    # other code.
+    finished = [trial for trial in all_trials(settings) if trial.finished]
+    stale = [trial for trial in finished if trial.metrics()["code"] != code_digest(trial.config)]
+    if stale:
+        warnings.append(
+            f"{len(stale)} of the {len(finished)} finished trials were made by other code. If the "
+            "change could move a score, run the sweep again in a new folder."
         )
-    if kept := Begun.of(workdir).kept:
-        found.append(
-            f"An earlier release began this folder, so its trials keep {describe(kept)}. For "
-            "today's model, give a new --workdir."
-        )
-    return found
+    return warnings
 
 
 def _winners_at_an_edge(
     experiment: Experiment, settings: list[Setting], findings: Findings
-) -> Iterator[str]:
+) -> list[str]:
+    """Describes each winner of tuning, or of its group, that has the least or most of a key."""
+    descriptions = []
     for setting in settings:
-        tried = {key: [c.values[key] for c in setting.candidates] for key in setting.tuned}
-        if (chosen := findings.chosen.get(setting.group)) and chosen.values != setting.values:
+        group_winner = findings.chosen.get(setting.group)
+        if group_winner and group_winner.values != setting.values:
             continue
-        if chosen:
-            rivals = [rival for rival in settings if rival.group == setting.group]
-            tried |= {key: [rival.values[key] for rival in rivals] for key in experiment.grid}
-        picked, group = setting.values | setting.tuned, setting.group
-        if edge := {key: picked[key] for key in tried if _at_an_edge(picked[key], tried[key])}:
-            yield f"{group} ({describe(edge)})" if group else describe(edge)
+
+        tried_values = {}
+        for key in setting.tuned:
+            tried_values[key] = [candidate.values[key] for candidate in setting.candidates]
+        if group_winner:
+            group_settings = [other for other in settings if other.group == setting.group]
+            for key in experiment.grid:
+                tried_values[key] = [other.values[key] for other in group_settings]
+
+        winning_values = setting.values | setting.tuned
+        edge_values = {
+            key: winning_values[key]
+            for key, tried in tried_values.items()
+            if _is_at_an_edge(winning_values[key], tried)
+        }
+        if edge_values:
+            description = describe(edge_values)
+            descriptions.append(
+                f"{setting.group} ({description})" if setting.group else description
+            )
+    return descriptions
 
 
-def _at_an_edge(value: Any, tried: list) -> bool:
-    if not all(type(other) in (int, float) for other in tried) or len(set(tried)) < 2:
+def _is_at_an_edge(value: Any, tried: list) -> bool:
+    """Returns whether the value is the largest or smallest number tried, with room beyond it."""
+    are_numbers = all(type(other) in (int, float) for other in tried)
+    if not are_numbers or len(set(tried)) < 2:
         return False
-    least_possible = 1 if isinstance(value, int) else 0  # as one head, or no L2
-    return value == max(tried) or value == min(tried) > least_possible
+    # Nothing lies below a whole number of 1, such as one head, or below a rate of 0, such as no L2.
+    min_possible = 1 if isinstance(value, int) else 0
+    return value == max(tried) or (value == min(tried) and value > min_possible)

@@ -1,9 +1,14 @@
-"""Successive halving: in each round, the better half of the candidates trains twice as long.
+"""This module picks a setting's best tuning candidate by successive halving.
+
+After each round, the better half of the candidates goes on, and trains until it is twice as far.
+For example, 12 candidates with 8 validations each go through these rounds: all 12 train up to the
+first validation, 6 up to the second, 3 up to the fourth, and 2 to the end.
 
 A trial is paused, not shortened, so one that goes on ends as it would have without the pauses.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,39 +16,80 @@ from bst_jax.evaluation.metrics import AUTO, REQUEST_METRICS, best_validation, m
 from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 
-def rounds(candidates: list[Candidate]) -> list[tuple[int, float]]:
-    """For each round, how many candidates train, and up to what share of their length."""
-    shortest = min(trial.possible_stops for candidate in candidates for trial in candidate.trials)
-    cuts = max(min(math.ceil(math.log2(len(candidates))) - 1, int(math.log2(shortest))), 0)
-    return [(math.ceil(len(candidates) / 2**n), 2.0 ** (n - cuts)) for n in range(cuts + 1)]
+class Round(NamedTuple):
+    """A `Round` says how many candidates train, and how far."""
+
+    num_candidates: int
+    share: float  # of a trial's whole length, from its start
 
 
-def race(candidates: list[Candidate], metric: str) -> tuple[Candidate | None, list[Task]]:
-    """The winner on validation, or else the tasks that the current round lacks.
+def rounds(candidates: list[Candidate]) -> list[Round]:
+    """Returns the rounds for these candidates. The last round trains to the end."""
+    trials = [trial for candidate in candidates for trial in candidate.trials]
+    fewest_validations = min(trial.max_validations for trial in trials)
+    # At least two candidates reach the last round, and each round ends at a validation of its own.
+    cuts_by_candidates = math.ceil(math.log2(len(candidates))) - 1
+    cuts_by_validations = int(math.log2(fewest_validations))
+    num_cuts = max(min(cuts_by_candidates, cuts_by_validations), 0)
+    return [
+        Round(num_candidates=math.ceil(len(candidates) / 2**cuts), share=2.0 ** (cuts - num_cuts))
+        for cuts in range(num_cuts + 1)
+    ]
+
+
+def pick_winner(candidates: list[Candidate], metric: str) -> tuple[Candidate | None, list[Task]]:
+    """Goes through the rounds, as far as the trials have trained. It trains nothing itself.
 
     A candidate that fails, as by diverging, gives its place to the next best.
+
+    Returns:
+        The winner on validation and no tasks, if all rounds are complete. Otherwise None, and the
+        tasks that the current round lacks. If every candidate has failed, None and no tasks.
     """
-    ranked = [c for c in candidates if not any(trial.failed for trial in c.trials)]
-    for count, share in rounds(candidates):
-        entries = [(c, [_task(trial, share) for trial in c.trials]) for c in ranked[:count]]
-        if due := [task for _, tasks in entries for task in tasks if task.due]:
-            return None, due
-        entries.sort(key=lambda entry: -np.mean([_merit(task, metric) for task in entry[1]]))
-        ranked = [candidate for candidate, _ in entries]
-    return next(iter(ranked), None), []
+    remaining = [
+        candidate for candidate in candidates if not any(trial.failed for trial in candidate.trials)
+    ]
+    for num_candidates, share in rounds(candidates):
+        remaining = remaining[:num_candidates]
+        tasks = [_task(trial, share) for candidate in remaining for trial in candidate.trials]
+        if pending := [task for task in tasks if task.pending]:
+            return None, pending
+        remaining = _best_first(remaining, share, metric)
+    return (remaining[0] if remaining else None), []
 
 
 def _task(trial: Trial, share: float) -> Task:
-    return Task(trial, math.ceil(share * trial.possible_stops) if share < 1 else math.inf)
+    """Returns the task of training this share of a trial."""
+    if share < 1:
+        return Task(trial, validations=math.ceil(share * trial.max_validations))
+    return Task(trial)
 
 
-def _merit(task: Task, metric: str) -> float:
-    """It ignores what a trial did later, so the order in which trials ran decides nothing."""
+def _best_first(candidates: list[Candidate], share: float, metric: str) -> list[Candidate]:
+    """Sorts candidates by their mean over the tuning seeds, after this share of their training."""
+
+    def mean_score(candidate: Candidate) -> float:
+        return float(np.mean([_score(_task(trial, share), metric) for trial in candidate.trials]))
+
+    return sorted(candidates, key=lambda candidate: -mean_score(candidate))
+
+
+def _score(task: Task, metric: str) -> float:
+    """Returns how good a trial was at the end of this task. Higher is better.
+
+    It ignores what the trial did later, so the order in which trials ran decides nothing. A trial
+    that has meanwhile failed in another process gets the worst score.
+    """
     trial = task.trial
     if task.validations == math.inf:
         return merit(trial.metrics()["valid"], metric) if trial.finished else -math.inf
-    if not (seen := trial.validations()):  # It has failed in another process meanwhile.
+
+    validations = trial.validations()[: int(task.validations)]
+    if not validations:
         return -math.inf
     select_by = trial.config.train.select_by
-    best = best_validation(seen[: int(task.validations)], select_by)
-    return merit(best, metric if metric in (*best, AUTO, *REQUEST_METRICS) else select_by)
+    best = best_validation(validations, select_by)
+    # Some metrics are measured only at a run's end. Until then, the one that picks its checkpoint
+    # stands in for them.
+    is_measured = metric in (*best, AUTO, *REQUEST_METRICS)
+    return merit(best, metric if is_measured else select_by)

@@ -1,4 +1,8 @@
-"""Planning an experiment's trials. A trial's folder is named by all that decides its result."""
+"""This module turns an experiment into its settings and trials. It trains and writes nothing.
+
+A trial's folder is named by a digest of its config and its log. So any experiment that needs the
+same trial in the same sweep's folder finds it there, and does not train it again.
+"""
 
 import re
 from collections.abc import Iterable
@@ -14,113 +18,154 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import find_files
 from bst_jax.data.store.content import content_digest
 from bst_jax.reports.sweep_tables import describe
-from bst_jax.runs import migrations
-from bst_jax.runs.folder import extends
-from bst_jax.runs.parent import completed
+from bst_jax.runs.folder import is_extension
+from bst_jax.runs.parent import inherit_from_parent
 from bst_jax.runs.stored import StoredRun
 from bst_jax.settings import DataSettings
-from bst_jax.sweeps.folder import Begun
-from bst_jax.sweeps.halving import race
-from bst_jax.sweeps.spaces import choices, tuning_points
-from bst_jax.sweeps.trials import Candidate, Setting, Trial, all_trials, trial_name
+from bst_jax.sweeps.folder import refuse_other_format
+from bst_jax.sweeps.halving import pick_winner
+from bst_jax.sweeps.spaces import SweepPoint, sweep_points, tuning_points
+from bst_jax.sweeps.trials import Candidate, Setting, Trial, all_trials, trial_digest
+
+_MAX_READABLE_NAME_LENGTH = 80
 
 
 def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
+    """Returns the experiment's settings, after checking that the folder's trials fit them."""
+    refuse_other_format(workdir)
     settings = Planner(experiment, workdir).settings()
+
     groups = list(dict.fromkeys(setting.group for setting in settings))
     if experiment.reference and experiment.reference not in groups:
         raise UserError(f"reference is {experiment.reference!r}. Use one of: {'; '.join(groups)}.")
+
     for trial in all_trials(settings):
-        if trial.has_results:  # Its name leaves out the defaults, which an edit may have changed.
-            extends(StoredRun(trial.folder), trial.config)
+        if trial.has_results:
+            # A trial's name leaves out the keys at their defaults, and an edit may have changed a
+            # default. This refuses a stored trial with other settings.
+            is_extension(StoredRun(trial.folder), trial.config)
     return settings
 
 
 class Planner:
-    """It can be asked again and again, as the tuning stage goes on."""
+    """A `Planner` lists an experiment's settings, as far as tuning has decided them.
+
+    Ask it again after more trials have trained. It caches the configs and the logs' digests, so
+    that asking again is cheap.
+    """
 
     def __init__(self, experiment: Experiment, workdir: Path) -> None:
-        self._experiment, self._workdir = experiment, workdir
-        self._begun = Begun.of(workdir)
-        skipped = self._begun.skipped.get(experiment.title, ())
-        self._points = [point for point in choices(experiment) if point[0] not in skipped]
-        self._swept_keys = list(dict.fromkeys(key for _, values in self._points for key in values))
+        self._experiment = experiment
+        self._workdir = workdir
+        self._points = sweep_points(experiment)
+        all_keys = [key for point in self._points for key in point.values]
+        self._swept_keys = list(dict.fromkeys(all_keys))
         if "seed" in (*self._swept_keys, *experiment.tune):
             raise UserError("seed cannot be swept as a key. List the seeds in `seeds`.")
-        self._contents: dict[tuple, str] = {}
-        self._configs: dict[str, ConfigDict] = {}
+        self._log_digests: dict[tuple, str] = {}  # by the log's paths
+        self._configs: dict[str, ConfigDict] = {}  # by the repr of their overrides
 
     def settings(self) -> list[Setting]:
-        planned = (self._setting(variant, values) for variant, values in self._points)
-        return list({(s.timing_file, s.group): s for s in planned}.values())
+        """Returns the settings. Points that give the same config in one group count once."""
+        unique = {}
+        for point in self._points:
+            setting = self._setting(point)
+            # The timing file is named by the digest of the setting's config.
+            unique[setting.timing_file, setting.group] = setting
+        return list(unique.values())
 
-    def _setting(self, variant: str, values: dict[str, Any]) -> Setting:
-        experiment, config = self._experiment, self._config(values)
-        flat = values | flatten(config)
-        compared = {experiment.compare: flat[experiment.compare]} if experiment.compare else {}
+    def _setting(self, point: SweepPoint) -> Setting:
+        experiment = self._experiment
+        config = self._config(point.values)
+        # The config has each value parsed to its key's type. Only the point has `recipe`.
+        keys = point.values | flatten(config)
+        compared = {experiment.compare: keys[experiment.compare]} if experiment.compare else {}
         setting = Setting(
-            group=variant or describe(compared),
-            values={key: flat.get(key) for key in self._swept_keys},
+            group=point.variant or describe(compared),
+            values={key: keys.get(key) for key in self._swept_keys},
             trials=[],
             timing_file=self._timing_file(config),
         )
-        if experiment.tune:
-            candidates = [self._candidate(values, p) for p in tuning_points(experiment.tune, flat)]
-            winner, due = race(candidates, experiment.metric)
-            setting = replace(setting, candidates=candidates, tuning_tasks=due)
-            if winner is None:
-                return setting
-            values = values | winner.values
-            timing_file = self._timing_file(self._config(values))
-            setting = replace(setting, tuned=winner.values, timing_file=timing_file)
-        for period in range(experiment.periods):
-            setting.trials.extend(self._trials(values | self._in_period(period), experiment.seeds))
-        return setting
+        if not experiment.tune:
+            return replace(setting, trials=self._final_trials(point.values))
 
-    def _candidate(self, values: dict[str, Any], point: dict[str, Any]) -> Candidate:
-        """It runs in the earliest period, whose validation rows no period tests on."""
-        stage = self._in_period(self._experiment.periods - 1) | {"train.evaluate_test": False}
-        trials = self._trials(values | point | stage, self._experiment.tuning_seeds)
-        flat = point | flatten(trials[0].config)
-        return Candidate({key: flat[key] for key in point}, trials)
+        candidates = [
+            self._candidate(point.values, tuned_values)
+            for tuned_values in tuning_points(experiment.tune, keys)
+        ]
+        winner, pending_tasks = pick_winner(candidates, experiment.metric)
+        if winner is None:
+            return replace(setting, candidates=candidates, tuning_tasks=pending_tasks)
+        final_values = point.values | winner.values
+        return replace(
+            setting,
+            candidates=candidates,
+            tuned=winner.values,
+            trials=self._final_trials(final_values),
+            timing_file=self._timing_file(self._config(final_values)),
+        )
 
-    def _in_period(self, period: int) -> dict[str, int]:
+    def _candidate(self, swept_values: dict[str, Any], tuned_values: dict[str, Any]) -> Candidate:
+        """Returns a tuning candidate, whose trials never score their test rows.
+
+        They run in the earliest period, whose validation rows no period tests on.
+        """
+        earliest_period = self._experiment.periods - 1
+        values = swept_values | tuned_values | self._period_values(earliest_period)
+        values["train.evaluate_test"] = False
+        trials = self._trials(values, self._experiment.tuning_seeds)
+        keys = tuned_values | flatten(trials[0].config)
+        return Candidate({key: keys[key] for key in tuned_values}, trials)
+
+    def _final_trials(self, values: dict[str, Any]) -> list[Trial]:
+        trials = []
+        for period in range(self._experiment.periods):
+            trials += self._trials(values | self._period_values(period), self._experiment.seeds)
+        return trials
+
+    def _period_values(self, period: int) -> dict[str, int]:
         return {"data.split.period": period} if self._experiment.periods > 1 else {}
 
     def _trials(self, values: dict[str, Any], seeds: Iterable[int]) -> list[Trial]:
+        """Returns a trial for each seed, in folders like `trials/num_blocks=2-DIGEST-seed0`."""
         configs = [self._config(values | {"seed": seed}) for seed in dict.fromkeys(seeds)]
-        flat, name = values | flatten(configs[0]), self._name(configs[0])
-        shown = describe(
-            {key: flat.get(key) for key in (*self._swept_keys, *self._experiment.tune)}
-        )
-        readable = re.sub(r"[^\w.=,-]+", "", shown, flags=re.ASCII)[:80] or "trial"
-        parent, trials = self._workdir / "trials", []
+        readable_name = self._readable_name(values | flatten(configs[0]))
+        config_digest = self._digest(configs[0])
+        trials_folder = self._workdir / "trials"
+
+        trials = []
         for config in configs:
-            suffix = f"{name}-seed{config.seed}"
-            folder = next(parent.glob(f"*-{suffix}"), parent / f"{readable}-{suffix}")
-            trials.append(Trial(config, folder))
+            suffix = f"{config_digest}-seed{config.seed}"
+            # Another experiment may have made this trial, under another readable name.
+            existing = next(trials_folder.glob(f"*-{suffix}"), None)
+            trials.append(Trial(config, existing or trials_folder / f"{readable_name}-{suffix}"))
         return trials
 
-    def _config(self, values: dict[str, Any]) -> ConfigDict:
-        if (key := repr(values)) not in self._configs:
-            self._configs[key] = self._loaded(self._experiment.fixed | values)
-        return self._configs[key]
+    def _readable_name(self, keys: dict[str, Any]) -> str:
+        """Returns the values of the varied keys, as a text that is safe in a folder's name."""
+        varied_keys = (*self._swept_keys, *self._experiment.tune)
+        description = describe({key: keys.get(key) for key in varied_keys})
+        name = re.sub(r"[^\w.=,-]+", "", description, flags=re.ASCII)
+        return name[:_MAX_READABLE_NAME_LENGTH] or "trial"
 
-    def _loaded(self, overrides: dict[str, Any]) -> ConfigDict:
-        kept = self._begun.kept
-        config = trial_config(self._experiment.base, {"train.refit": False} | kept | overrides)
-        if migrations.predates_requests(kept):
-            return migrations.with_kept(config, {key: config[key] for key in kept})
-        return completed(config)
+    def _config(self, values: dict[str, Any]) -> ConfigDict:
+        """Returns the final config of a trial with these values."""
+        cache_key = repr(values)
+        if cache_key not in self._configs:
+            # A refit changes no metric, so a trial has none unless the experiment asks for it.
+            overrides = {"train.refit": False} | self._experiment.fixed | values
+            config, _ = inherit_from_parent(trial_config(self._experiment.base, overrides))
+            self._configs[cache_key] = config
+        return self._configs[cache_key]
 
     def _timing_file(self, config: ConfigDict) -> Path:
-        return self._workdir / "timings" / f"{self._name(config)}.json"
+        return self._workdir / "timings" / f"{self._digest(config)}.json"
 
-    def _name(self, config: ConfigDict) -> str:
+    def _digest(self, config: ConfigDict) -> str:
+        """Returns the digest of a trial's config and of the content of its log."""
         data = DataSettings.of(config.data)
-        files = find_files(data)
-        paths = tuple(source.paths for source in files.sources.values())
-        if paths not in self._contents:
-            self._contents[paths] = content_digest(files, data)
-        name = trial_name(config, self._contents[paths])
-        return self._begun.names.get(name, name)
+        log_files = find_files(data)
+        paths = tuple(source.paths for source in log_files.sources.values())
+        if paths not in self._log_digests:
+            self._log_digests[paths] = content_digest(log_files, data)
+        return trial_digest(config, self._log_digests[paths])

@@ -1,7 +1,13 @@
-"""Any finished runs, grouped as a sweep's trials are, and compared by the same rules."""
+"""This module groups any finished runs as a sweep groups its trials, for `bst_jax.compare`.
+
+Runs that differ only in their seed or their test period are replicates of one setting. They form
+one group, and groups are compared by the same statistics as in a sweep.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
@@ -14,64 +20,98 @@ from bst_jax.evaluation.statistics import Difference
 from bst_jax.runs.stored import NEUTRAL_KEYS, StoredRun
 
 
+class Replicate(NamedTuple):
+    """A `Replicate` tells apart the runs of one setting."""
+
+    period: int
+    seed: int
+
+
 class Run(StoredRun):
-    def require(self, metric: str, split: str) -> None:
+    """A `Run` is a finished run that is to be compared with others."""
+
+    def require_metric(self, metric: str, split: str) -> None:
+        """Raises a `UserError` unless the run has measured this metric on this split."""
         if split not in self.metrics:
             raise UserError(f"{self.folder} has not scored its {split} rows. Give --split=valid.")
-        refuse_code_inside(self.folder, [metric] if ":" in metric else [])
+        is_custom = ":" in metric
+        refuse_code_inside(self.folder, [metric] if is_custom else [])
         try:
             metric_in(self.metrics[split], metric)
         except UserError as error:
             raise UserError(f"{self.folder}: {error} --metric picks another.") from None
 
     @property
-    def place(self) -> tuple[int, int]:
-        return self.config.data.split.period, self.config.seed
+    def replicate(self) -> Replicate:
+        """Returns the run's test period and seed."""
+        return Replicate(self.config.data.split.period, self.config.seed)
 
-    @property
-    def setting(self) -> str:
-        """All that decides its scores, apart from its place."""
-        free = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit")
-        keys = {key: value for key, value in flatten(self.config).items() if key not in free}
+    @cached_property
+    def setting_digest(self) -> str:
+        """Returns a digest of all that decides the run's metrics, apart from its `replicate`."""
+        ignored = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit")
+        keys = {key: value for key, value in flatten(self.config).items() if key not in ignored}
         return digest([keys, self.stamp.data, self.stamp.parent, self.metrics["code"]])
 
 
-def _result(runs: Sequence[Run], metric: str) -> Result:
-    periods: dict[int, list[Run]] = {}
-    for run in sorted(runs, key=lambda run: run.place):
-        periods.setdefault(run.place[0], []).append(run)
-    if len({tuple(run.config.seed for run in own) for own in periods.values()}) > 1:
+def group_runs(runs: Sequence[Run], metric: str) -> list[Result]:
+    """Returns one `Result` for each group of replicates, in the order of the groups' first runs.
+
+    A run whose seed and period its group has already begins another group. If all runs fall into
+    one group, there would be nothing to compare, so each run then stands alone.
+    """
+    groups: list[list[Run]] = []
+    for run in runs:
+        for group in groups:
+            is_same_setting = group[0].setting_digest == run.setting_digest
+            if is_same_setting and all(other.replicate != run.replicate for other in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    if len(groups) == 1:
+        groups = [[run] for run in runs]
+    return [_group_result(group, metric) for group in groups]
+
+
+def _group_result(runs: Sequence[Run], metric: str) -> Result:
+    """Returns the `Result` of one group, which is named by the folder of its first replicate."""
+    runs_by_period: dict[int, list[Run]] = {}
+    for run in sorted(runs, key=lambda run: run.replicate):
+        runs_by_period.setdefault(run.replicate.period, []).append(run)
+
+    seeds = []
+    metrics = []
+    folders = []
+    for period_runs in runs_by_period.values():
+        seeds.append(tuple(run.replicate.seed for run in period_runs))
+        metrics.append([run.metrics for run in period_runs])
+        folders.append([run.folder for run in period_runs])
+    if len(set(seeds)) > 1:
         raise UserError(
             f"The runs of {runs[0].folder}'s setting have other seeds in one period than in "
             "another. Give the same seeds for each."
         )
-    metrics = [[run.metrics for run in own] for own in periods.values()]
-    folders = [[run.folder for run in own] for own in periods.values()]
-    return Result(str(folders[0][0]), {}, metrics, folders, None, metric=metric)
+    return Result(str(folders[0][0]), {}, metrics, folders, response_ms=None, metric=metric)
 
 
-def grouped(runs: Sequence[Run], metric: str) -> list[Result]:
-    """In the order of their first runs. If all runs are of one setting, each stands alone."""
-    settings: list[tuple[str, list[Run]]] = []
-    for run in runs:
-        setting = run.setting
-        same = (own for name, own in settings if name == setting)
-        if fitting := next((own for own in same if all(r.place != run.place for r in own)), None):
-            fitting.append(run)
-        else:
-            settings.append((setting, [run]))
-    if len(settings) == 1:
-        return [_result([run], metric) for run in runs]
-    return [_result(own, metric) for _, own in settings]
+def paired_difference(
+    group: Result, reference: Result, split: str, num_comparisons: int
+) -> Difference:
+    """Returns a group's difference from the reference, on the same rows and users.
 
-
-def difference_of(own: Result, first: Result, split: str, others: int) -> Difference:
-    """With one seed, the interval is about the trained model, and covers the users alone."""
-    if len(own.folders) != len(first.folders):
+    One seed says nothing about the variance between seeds. The interval then covers the users
+    alone, and is about the one trained model.
+    """
+    if len(group.folders) != len(reference.folders):
         raise UserError(
-            f"{own.group} comes with {len(own.folders)} period(s), and {first.group} with "
-            f"{len(first.folders)}. Give the same periods of each."
+            f"{group.group} comes with {len(group.folders)} period(s), and {reference.group} with "
+            f"{len(reference.folders)}. Give the same periods of each."
         )
-    found = paired_runs(own.folders, first.folders, own.metric, split, others)
-    known = (part for part in found.variances if part.degrees or part.source == "users")
-    return replace(found, variances=tuple(known))
+    difference = paired_runs(group.folders, reference.folders, group.metric, split, num_comparisons)
+    known_variances = tuple(
+        variance
+        for variance in difference.variances
+        if variance.degrees or variance.source == "users"
+    )
+    return replace(difference, variances=known_variances)

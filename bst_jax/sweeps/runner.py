@@ -1,4 +1,4 @@
-"""Running the trials that a sweep's folder lacks, in one process or in several."""
+"""This module checks a sweep's folder, and starts the workers that train its missing trials."""
 
 import logging
 import multiprocessing
@@ -16,7 +16,6 @@ import jax
 from bst_jax.config.experiments import Experiment
 from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import acquired
 from bst_jax.runs.provenance import changed_code
 from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps.folder import claim
@@ -31,18 +30,30 @@ logger = logging.getLogger(__name__)
 def run_shard(
     experiment: Experiment, workdir: Path, shard: Shard, workers: int = 1, tune_only: bool = False
 ) -> list[Setting]:
-    """Runs the tuning stage, if any, and its winners. Trials that failed before are tried again."""
+    """Trains a shard's missing trials: first any tuning, and then the final trials.
+
+    Trials that failed in an earlier call are tried again.
+
+    Args:
+        experiment: What to sweep.
+        workdir: The sweep's folder.
+        shard: The share of the trials to train.
+        workers: How many processes train at a time.
+        tune_only: Whether to stop after tuning, so that no test row is scored.
+
+    Returns:
+        The settings of the whole sweep, as far as tuning has decided them afterwards.
+    """
     _open_devices(workers)
     settings = plan(experiment, workdir)
     _refuse_changed_code(settings)
-    workdir.mkdir(parents=True, exist_ok=True)
-    with acquired(workdir / ".results.lock", "--workdir"):  # Without locks, every trial would fail.
-        claim(workdir, experiment)
-    for trial in shard.depends_on(settings):
+    claim(workdir, experiment)
+    for trial in shard.required_trials(settings):
         trial.failure_file.unlink(missing_ok=True)
+
     trials = shard.trials(settings)
-    finished = sum(trial.finished for trial in trials)
-    print(f"{finished} of {len(trials)} trials are finished.", file=sys.stderr)
+    finished = [trial for trial in trials if trial.finished]
+    print(f"{len(finished)} of {len(trials)} trials are finished.", file=sys.stderr)
     run_in_processes(partial(work, experiment, workdir, shard, tune_only), workers)
     return plan(experiment, workdir)
 
@@ -67,26 +78,48 @@ def _open_devices(workers: int) -> None:
 
 
 def _refuse_changed_code(settings: list[Setting]) -> None:
-    """A finished or stopped trial is never opened again, so the run's own check cannot see it."""
-    trials = [trial for trial in all_trials(settings) if trial.has_results]
-    changes = {t.folder: changed_code(StoredRun(t.folder), t.config, training=True) for t in trials}
-    if stale := [folder for folder, names in changes.items() if names]:
-        names = sorted({name for names in changes.values() for name in names})
-        timed = (s for s in settings if s.trials and s.trials[0].folder in stale)
-        paths = [*stale, *(s.timing_file for s in timed if s.timing_file.exists())]
-        raise UserError(
-            f"Your code has changed since {len(stale)} of the {len(trials)} finished trials were "
-            f"made: {', '.join(names)}. Give another --workdir, undo the change, or delete these "
-            "to run them again:" + "".join(f"\n  {path}" for path in paths)
-        )
+    """Refuses to go on if any planned trial was trained by other code than runs here.
+
+    A run checks its own folder too. But a sweep only reads the results of a trial that has finished
+    or was stopped early, so that check would never see it.
+    """
+    trained = [trial for trial in all_trials(settings) if StoredRun(trial.folder).has_progress]
+    stale_folders = []
+    changed_names = set()
+    for trial in trained:
+        if names := changed_code(StoredRun(trial.folder), trial.config, training=True):
+            stale_folders.append(trial.folder)
+            changed_names.update(names)
+    if not stale_folders:
+        return
+
+    stale_timings = [
+        setting.timing_file
+        for setting in settings
+        if setting.trials
+        and setting.trials[0].folder in stale_folders
+        and setting.timing_file.exists()
+    ]
+    listing = "".join(f"\n  {path}" for path in dict.fromkeys(stale_folders + stale_timings))
+    raise UserError(
+        f"The code has changed since {len(stale_folders)} of the {len(trained)} existing trials "
+        f"were trained: {', '.join(sorted(changed_names))}. Give another --workdir, undo the "
+        f"change, or delete these to run them again:{listing}"
+    )
 
 
 def run_in_processes(work: Callable[[], None], count: int) -> None:
-    """Each sees all cores and devices, since a sum's rounding depends on how many share it."""
+    """Calls `work` in `count` processes at once, and waits for them. With 1, it calls it here.
+
+    Each process sees all cores and devices. A sum's rounding depends on how many cores share it, so
+    dividing the cores would make a trial's scores depend on the number of workers.
+    """
     if count == 1:
-        return work()
+        work()
+        return
+
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
-    processes = [context.Process(target=_child, args=(work,)) for _ in range(count)]
+    processes = [context.Process(target=_run_child, args=(work,)) for _ in range(count)]
     try:
         for process in processes:
             process.start()
@@ -98,12 +131,17 @@ def run_in_processes(work: Callable[[], None], count: int) -> None:
             process.terminate()
         for process in running:
             process.join()
-    for status in filter(None, (process.exitcode for process in processes)):
-        if status < 0:  # Any other has said why it ended.
-            logger.warning("Warning: signal %d ended a worker. Did memory run out?", -status)
+
+    for process in processes:
+        # A negative exit code is a signal's number. Any other worker has said why it ended.
+        if process.exitcode and process.exitcode < 0:
+            logger.warning(
+                "Warning: signal %d ended a worker. Did memory run out?", -process.exitcode
+            )
 
 
-def _child(work: Callable[[], None]) -> None:
+def _run_child(work: Callable[[], None]) -> None:
+    """Calls `work` in a new process, and reports expected errors without a traceback."""
     log_plainly()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):
@@ -114,6 +152,7 @@ def _child(work: Callable[[], None]) -> None:
 
 
 def _stop_with_parent() -> None:
+    """Waits for the parent process to end, and then stops this one, so that no orphan trains on."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,9 +1,9 @@
-"""The values that an experiment's grid, random search and tuning stage try."""
+"""This module lists the values that an experiment's grid, random search and tuning stage try."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,70 +14,115 @@ from bst_jax.data.draws import random_bits
 MAX_TRIALS = 10_000
 
 
-def _refuse_too_many_trials(experiment: Experiment) -> None:
-    settings = math.prod(map(len, experiment.grid.values())) * max(len(experiment.variants), 1)
-    settings *= experiment.draws if experiment.random else 1
-    tuning = math.prod(map(len, experiment.tune.values())) * len(experiment.tuning_seeds)
-    final = len(experiment.seeds) * experiment.periods
-    count = settings * (final + tuning if experiment.tune else final)
-    if count > MAX_TRIALS:
-        raise UserError(
-            f"The experiment has {count:,} trials, and the limit is {MAX_TRIALS:,}. Give fewer "
-            "values in grid or tune, or fewer seeds, periods or draws."
-        )
+class SweepPoint(NamedTuple):
+    """A `SweepPoint` is one combination of a variant, a point of the grid and a random draw."""
+
+    variant: str  # its name, or "" if the experiment has no variants
+    values: dict[str, Any]  # by dotted config key
 
 
-def grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-
-
-def tuning_points(tune: Mapping[str, Sequence], own: dict[str, Any]) -> list[dict[str, Any]]:
-    """The grid of candidates, in which "x2" means twice the setting's own value."""
-
-    def absolute(key: str, value: Any) -> Any:
-        base: Any = own.get(key)
-        if isinstance(base, str) or not str(value).startswith("x"):
-            return value
-        try:
-            return type(base)(f"{base * float(value[1:]):.12g}")
-        except (TypeError, ValueError):
-            raise UserError(
-                f"tune.{key} cannot be {value!r}. Give a value, or a multiple such as x2 of "
-                "a number that the base config sets."
-            ) from None
-
-    return grid_points({key: [absolute(key, v) for v in values] for key, values in tune.items()})
-
-
-def choices(experiment: Experiment) -> list[tuple[str, dict[str, Any]]]:
-    """variants × grid × random draws, each with its variant's name."""
+def sweep_points(experiment: Experiment) -> list[SweepPoint]:
+    """Returns every combination of the experiment's variants, grid points and random draws."""
     _refuse_too_many_trials(experiment)
-    grid = grid_points(experiment.grid)
-    draws = [
-        {key: _draw(key, space, number) for key, space in experiment.random.items()}
-        for number in range(experiment.draws if experiment.random else 1)
-    ]
+    variants = experiment.variants or {"": {}}
+    grid = _grid_points(experiment.grid)
+    draws = [_random_point(experiment.random, number) for number in range(_num_draws(experiment))]
     if not grid or not draws:
         raise UserError("The experiment has no trials. Give draws above 0, and values to each key.")
     return [
-        (name, variant | point | drawn)
-        for name, variant in (experiment.variants or {"": {}}).items()
-        for point, drawn in itertools.product(grid, draws)
+        SweepPoint(name, variants[name] | grid_values | drawn_values)
+        for name, grid_values, drawn_values in itertools.product(variants, grid, draws)
     ]
 
 
-def _draw(key: str, space: tuple, number: int) -> Any:
-    """A random value that depends on the key and its number, so more draws keep earlier ones."""
-    share = float(random_bits(np.array([number]), "search", key)[0] >> np.uint64(11)) / 2**53
-    kind, *values = space
-    if kind == "choice" and values:
-        return values[int(share * len(values))]
+def tuning_points(
+    tune: Mapping[str, Sequence], setting_keys: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Returns the values of each tuning candidate of one setting.
+
+    Args:
+        tune: The values to try for each tuned key. "x2" means twice the setting's own value.
+        setting_keys: The setting's config, by dotted key.
+    """
+    grid = {}
+    for key, values in tune.items():
+        grid[key] = [_absolute_value(key, value, setting_keys.get(key)) for value in values]
+    return _grid_points(grid)
+
+
+def _absolute_value(key: str, value: Any, setting_value: Any) -> Any:
+    """Turns a multiple such as "x2" into a number. Any other value is returned as it is."""
+    if isinstance(setting_value, str) or not str(value).startswith("x"):
+        return value
     try:
-        scale, unscale = {"log": (math.log, math.exp), "uniform": (float, float)}[kind]
-        low, high = (scale(float(value)) for value in values)  # type: ignore[operator]
-    except (KeyError, ValueError):
+        product = setting_value * float(value[1:])
+        # Twelve digits drop the product's rounding error, which would show in the trial's name.
+        return type(setting_value)(f"{product:.12g}")
+    except (TypeError, ValueError):
         raise UserError(
-            f"random.{key} cannot be {space}. Give log,LOW,HIGH (above 0), uniform,LOW,HIGH or "
-            "choice,A,B,..."
+            f"tune.{key} cannot be {value!r}. Give a value, or a multiple such as x2 of "
+            "a number that the base config sets."
         ) from None
-    return float(f"{unscale(low + share * (high - low)):.3g}")  # type: ignore[operator]
+
+
+def _grid_points(grid: Mapping[str, Sequence]) -> list[dict[str, Any]]:
+    """Returns every combination of the keys' values. An empty grid has one, empty, point."""
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def _grid_size(grid: Mapping[str, Sequence]) -> int:
+    return math.prod(len(values) for values in grid.values())
+
+
+def _num_draws(experiment: Experiment) -> int:
+    return experiment.draws if experiment.random else 1
+
+
+def _refuse_too_many_trials(experiment: Experiment) -> None:
+    num_variants = max(len(experiment.variants), 1)
+    num_settings = num_variants * _grid_size(experiment.grid) * _num_draws(experiment)
+    trials_per_setting = len(experiment.seeds) * experiment.periods
+    if experiment.tune:
+        trials_per_setting += _grid_size(experiment.tune) * len(experiment.tuning_seeds)
+    num_trials = num_settings * trials_per_setting
+    if num_trials > MAX_TRIALS:
+        raise UserError(
+            f"The experiment has {num_trials:,} trials, and the limit is {MAX_TRIALS:,}. Give "
+            "fewer values in grid or tune, or fewer seeds, periods or draws."
+        )
+
+
+def _random_point(spaces: Mapping[str, tuple], draw_number: int) -> dict[str, Any]:
+    return {key: _random_value(key, space, draw_number) for key, space in spaces.items()}
+
+
+def _random_value(key: str, space: tuple, draw_number: int) -> Any:
+    """Returns one draw from a space such as ("log", 1e-4, 1e-2), with three significant digits.
+
+    The value depends only on the key and the draw's number, so more draws keep the earlier ones.
+    """
+    bits = random_bits(np.array([draw_number]), "search", key)[0]
+    quantile = float(bits >> np.uint64(11)) / 2**53  # The top 53 bits make a float in [0, 1).
+
+    kind, *arguments = space
+    if kind == "choice" and arguments:
+        return arguments[int(quantile * len(arguments))]
+
+    unusable = UserError(
+        f"random.{key} cannot be {space}. Give log,LOW,HIGH (above 0), uniform,LOW,HIGH or "
+        "choice,A,B,..."
+    )
+    if kind not in ("log", "uniform"):
+        raise unusable
+    try:
+        bounds = [float(argument) for argument in arguments]
+        if kind == "log":
+            bounds = [math.log(bound) for bound in bounds]
+        low, high = bounds
+    except ValueError:
+        raise unusable from None
+
+    value = low + quantile * (high - low)
+    if kind == "log":
+        value = math.exp(value)
+    return float(f"{value:.3g}")

@@ -1,4 +1,4 @@
-"""results.csv and tuning.csv, which have a row for each trial."""
+"""This module writes a sweep's results.csv and tuning.csv, which have one row for each trial."""
 
 import csv
 import io
@@ -10,77 +10,102 @@ from bst_jax.evaluation.metrics import REQUEST_METRICS, best_validation, metric_
 from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 
+_SPLITS = ("valid", "test")
 _SPLIT_METRICS = ("auc", "logloss", "calibration", "rows")
 _RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
 
 
 def write_trial_tables(settings: list[Setting], workdir: Path) -> list[dict[str, Any]]:
-    """Returns the rows of both."""
-    final = [_row(s, s.tuned, trial) for s in settings for trial in s.trials]
-    tuning = [_row(s, c.values, t) for s in settings for c in s.candidates for t in c.trials]
-    _write_csv(workdir / "results.csv", final)
-    _write_csv(workdir / "tuning.csv", tuning)
-    return tuning + final
+    """Writes both files, and returns the rows of both, those of tuning first."""
+    final_rows = []
+    tuning_rows = []
+    for setting in settings:
+        final_rows += [_row(trial, setting, setting.tuned) for trial in setting.trials]
+        for candidate in setting.candidates:
+            tuning_rows += [_row(trial, setting, candidate.values) for trial in candidate.trials]
+    _write_csv(workdir / "results.csv", final_rows)
+    _write_csv(workdir / "tuning.csv", tuning_rows)
+    return tuning_rows + final_rows
 
 
 def status(trial: Trial) -> str:
+    """Returns "finished", "failed", "stopped early" (by tuning) or "missing"."""
     if trial.finished:
         return "finished"
     if trial.failed:
         return "failed"
-    return "stopped early" if trial.validations() else "missing"
+    return "stopped early" if trial.has_results else "missing"
 
 
-def _row(setting: Setting, tuned: dict[str, Any], trial: Trial) -> dict[str, Any]:
-    metrics = trial.metrics() or _so_far(trial)
-    row = setting.values | tuned | {"seed": trial.config.seed}
-    own = (name for name in metrics.get("valid", ()) if ":" in name and "@" not in name)
-    stored = {"gauc"}.intersection(metrics.get("valid", ()))  # Earlier releases measured it.
-    for name in (*_SPLIT_METRICS, *stored, *own):
-        row |= {f"{split}_{name}": metrics.get(split, {}).get(name) for split in ("valid", "test")}
-    row |= {name: metrics.get(name) for name in _RUN_METRICS}
-    cause = trial.failure_file.read_text(encoding="utf-8") if trial.failed else ""
-    return row | {
+def _row(trial: Trial, setting: Setting, tuned_values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a trial's cells by column. A metric that the trial lacks is None, or has no entry."""
+    metrics = trial.metrics() or _metrics_so_far(trial)
+    split_metrics = {split: metrics.get(split, {}) for split in _SPLITS}
+
+    row = setting.values | tuned_values | {"seed": trial.config.seed}
+    # A custom metric is named `module:name`. With "@k" it is of a ranking, and comes further down.
+    custom_metrics = [name for name in split_metrics["valid"] if ":" in name and "@" not in name]
+    for name in (*_SPLIT_METRICS, *custom_metrics):
+        for split in _SPLITS:
+            row[f"{split}_{name}"] = split_metrics[split].get(name)
+    for name in _RUN_METRICS:
+        row[name] = metrics.get(name)
+
+    failure = trial.failure_file.read_text(encoding="utf-8") if trial.failed else ""
+    row |= {
         "response_ms": setting.response_ms,
         "group": setting.group,
         "status": status(trial),
-        "error": cause.partition("\n")[0],
+        "error": failure.partition("\n")[0],
         "folder": f"trials/{trial.folder.name}",
         "period": trial.config.data.split.period,
         "attention_distance": metrics.get("diagnostics", {}).get("attention_distance"),
-        **{
-            f"{split}_{name}": value
-            for split in ("valid", "test")
-            for name, value in _list_metrics(metrics.get(split, {}).get("ranking", {})).items()
-        },
-        **{
-            f"{split}_{name}": metric_in(metrics[split], name)
-            for split in ("valid", "test")
-            for name in REQUEST_METRICS
-            if "requests" in metrics.get(split, ())
-        },
+    }
+
+    for split in _SPLITS:
+        for name, value in _ranking_cells(split_metrics[split].get("ranking", {})).items():
+            row[f"{split}_{name}"] = value
+    for split in _SPLITS:
+        if "requests" in split_metrics[split]:
+            for name in REQUEST_METRICS:
+                row[f"{split}_{name}"] = metric_in(split_metrics[split], name)
+    return row
+
+
+def _ranking_cells(ranking: dict) -> dict[str, float]:
+    """Returns the metrics of ranking the catalogue, by names like "new_only_ndcg@10"."""
+    metrics_by_prefix = {"": ranking, "new_only_": ranking.get("new_only", {})}
+    for stage, metrics in ranking.get("stages", {}).items():
+        metrics_by_prefix[f"{stage}_alone_"] = metrics
+
+    cells: dict[str, float] = {}
+    for prefix, metrics in metrics_by_prefix.items():
+        cells |= {prefix + name: value for name, value in metrics.items() if "@" in name}
+    return cells
+
+
+def _metrics_so_far(trial: Trial) -> dict:
+    """Returns the best validation of an unfinished trial, in the shape of a metrics.json."""
+    validations = trial.validations()
+    if not validations:
+        return {}
+    best = best_validation(validations, trial.config.train.select_by)
+    return {
+        "valid": best | {"ranking": best},  # A validation holds its ranking metrics at the top.
+        "steps": validations[-1]["step"],
+        "best_step": best["step"],
     }
 
 
-def _list_metrics(ranking: dict) -> dict:
-    own = {"": ranking, "new_only_": ranking.get("new_only", {})}
-    own |= {f"{stage}_alone_": x for stage, x in ranking.get("stages", {}).items()}
-    return {part + name: x[name] for part, x in own.items() for name in x if "@" in name}
-
-
-def _so_far(trial: Trial) -> dict:
-    if not (seen := trial.validations()):
-        return {}
-    best = best_validation(seen, trial.config.train.select_by)
-    return {"valid": best | {"ranking": best}, "steps": seen[-1]["step"], "best_step": best["step"]}
-
-
 def _write_csv(path: Path, rows: list[dict]) -> None:
+    """Writes the rows under the union of their columns. Without rows, it removes the file."""
     if not rows:
-        return path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        return
+    columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
-    cells = (map(text_tables.spreadsheet_cell, line) for line in lines)
-    csv.writer(text, lineterminator="\n").writerows(cells)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(text_tables.spreadsheet_cell(column) for column in columns)
+    for row in rows:
+        writer.writerow(text_tables.spreadsheet_cell(row.get(column)) for column in columns)
     files.write_text(path, text.getvalue())

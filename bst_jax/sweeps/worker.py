@@ -1,4 +1,8 @@
-"""One process's work on a sweep. Processes share nothing but the folder, and its locks."""
+"""This module holds the loop of one worker process, which trains a sweep's pending trials.
+
+Workers do not talk to each other. They share only the sweep's folder, and a worker locks a trial's
+folder while it trains there.
+"""
 
 import logging
 import sys
@@ -13,7 +17,7 @@ from bst_jax.evaluation.metrics import best_validation, metric_in, settled, titl
 from bst_jax.runs.staging import FolderInUse, locked
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
-from bst_jax.sweeps.shards import Shard
+from bst_jax.sweeps.shards import Shard, all_tuning_tasks
 from bst_jax.sweeps.trials import Task
 from bst_jax.training.compilation import reusing_steps
 
@@ -22,51 +26,67 @@ POLL_SECONDS = 1
 
 @reusing_steps()
 def work(experiment: Experiment, workdir: Path, shard: Shard, tune_only: bool) -> None:
-    """Runs the shard's tasks that no other process holds.
+    """Does the shard's tasks that no other process holds, until none is left.
 
-    With none left, it takes on other shards' tuning, since they may not even have started.
+    Tuning can go on only when all shards have finished a round. So a worker without tasks takes on
+    other shards' tuning, since those shards may not even have started.
     """
-    logging.getLogger("bst_jax").setLevel(logging.WARNING)  # One line a trial is enough.
+    logging.getLogger("bst_jax").setLevel(logging.WARNING)  # One line for each trial is enough.
     planner = Planner(experiment, workdir)
     while True:
         settings = planner.settings()
-        tuning = [task for setting in settings for task in setting.tuning_tasks]
-        own, awaited = shard.tasks(settings)
-        if sum(run_if_free(task) for task in own if task in tuning or not tune_only):
-            continue
-        if not tuning:
+        was_run = [_run_if_free(task) for task in shard.pending_tasks(settings, tune_only)]
+        if any(was_run):
+            continue  # The results may have completed a round of tuning, so plan again.
+
+        tuning_tasks = all_tuning_tasks(settings)
+        if not tuning_tasks:
             return
-        while all(task.due for task in tuning) and not any(map(run_if_free, awaited + tuning)):
-            time.sleep(POLL_SECONDS)
+        _run_or_await_one(shard.awaited_tasks(settings) + tuning_tasks)
 
 
-def run_if_free(task: Task) -> bool:
-    """Returns whether this process ran it."""
-    trial = task.trial
-    started = time.perf_counter()
+def _run_or_await_one(tasks: list[Task]) -> None:
+    """Returns once one of these tasks has been done, by this process or by another."""
+    while all(task.pending for task in tasks):
+        for task in tasks:
+            if _run_if_free(task):
+                return
+        time.sleep(POLL_SECONDS)
+
+
+def _run_if_free(task: Task) -> bool:
+    """Does the task, unless another process holds it or has done it. Returns whether it did."""
+    start_time = time.perf_counter()
     try:
-        with locked(trial.folder):
-            if not task.due:
+        with locked(task.trial.folder):
+            if not task.pending:
                 return False
-            outcome = _outcome(task)
+            outcome = _train(task)
     except FolderInUse:
         return False
-    took = time.perf_counter() - started
-    print(f"{trial.folder.name}: {outcome} ({took:.0f} s)", file=sys.stderr, flush=True)
+    seconds = time.perf_counter() - start_time
+    print(f"{task.trial.folder.name}: {outcome} ({seconds:.0f} s)", file=sys.stderr, flush=True)
     return True
 
 
-def _outcome(task: Task) -> str:
-    """Trains, or writes failure.txt. An unexpected error adds its traceback there."""
-    trial, name = task.trial, task.trial.config.train.select_by
+def _train(task: Task) -> str:
+    """Trains in the trial's locked folder, and returns a few words on the outcome.
+
+    If the trial fails, its cause goes to failure.txt, and the sweep goes on with the other trials.
+    """
+    trial = task.trial
+    select_by = trial.config.train.select_by
     try:
-        metrics = train_until(task.validations, trial.config, trial.folder, {}, held=True)
-        valid = metrics["valid"] if metrics else best_validation(trial.validations(), name)
-        outcome = f"validation {title(settled(name, valid))} {metric_in(valid, name):.4f}"
+        metrics = train_until(task.validations, trial.config, trial.folder, {}, already_locked=True)
+        has_paused = not metrics
+        valid = best_validation(trial.validations(), select_by) if has_paused else metrics["valid"]
+        metric_title = title(settled(select_by, valid))
+        outcome = f"validation {metric_title} {metric_in(valid, select_by):.4f}"
     except Exception as error:
-        expected = isinstance(error, UserError | OSError)
-        cause = " ".join((str(error) if expected else repr(error)).split())
-        details = "" if expected else traceback.format_exc()
+        is_expected = isinstance(error, UserError | OSError)
+        message = str(error) if is_expected else repr(error)
+        cause = " ".join(message.split())  # The tables show the file's first line.
+        details = "" if is_expected else traceback.format_exc()
         files.write_text(trial.failure_file, f"{cause}\n{details}")
         return f"FAILED: {cause}"
-    return outcome if metrics else f"{outcome} so far"
+    return f"{outcome} so far" if has_paused else outcome

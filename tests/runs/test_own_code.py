@@ -137,7 +137,7 @@ def test_a_sweep_refuses_trials_of_other_code_until_they_are_deleted(code, monke
     monkeypatch.setattr(runner, "work", lambda *arguments: None)
     assert runner.run_shard(experiment, workdir, Shard())[0].finished
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
-    with pytest.raises(UserError, match=r"2 of the 2 finished trials .*: helper_x\.") as refusal:
+    with pytest.raises(UserError, match=r"2 of the 2 existing trials .*: helper_x\.") as refusal:
         runner.run_shard(experiment, workdir, Shard())
     for folder in str(refusal.value).split("\n  ")[1:]:
         shutil.rmtree(folder)

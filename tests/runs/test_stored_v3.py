@@ -1,10 +1,9 @@
-"""The runs, the sweep and the exports that commit 6f5a20e wrote, from simulated logs.
+"""The runs and the exports that commit 6f5a20e wrote, from simulated logs.
 
 Beside each run lie the scores that this commit gave to all the rows of its log. Never write these
 again: a new format adds its own beside them.
 """
 
-import csv
 import shutil
 from pathlib import Path
 
@@ -15,14 +14,10 @@ import pytest
 from jax import export
 
 from bst_jax import InputWarning, load_config, load_run, train_and_evaluate
-from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.exporting.writing import write_export, write_vectors
 from bst_jax.serving.saved import open_run
-from bst_jax.sweeps import folder as sweep_folder
-from bst_jax.sweeps.planning import plan
-from bst_jax.sweeps.results import write_results
-from tests.helpers import START, stamps
+from tests.helpers import START
 
 LOGS = {
     "timeline": "all_impressions.parquet",  # with requests, positions, behaviour and a refit
@@ -51,17 +46,6 @@ def test_both_stages_recommend_as_they_did():
     np.testing.assert_allclose(top["score"], expected["score"], 1e-4)
 
 
-@pytest.mark.parametrize("name", LOGS)
-def test_a_finished_run_is_left_alone_and_can_train_on(name):
-    config = load_run(name).config
-    metrics = read_json(Path(name, "metrics.json"))
-    before = stamps(Path(name))
-    assert train_and_evaluate(config, name) == metrics
-    assert stamps(Path(name)) == before
-    config.train.num_epochs += 1
-    assert train_and_evaluate(config, name)["resumed_from_step"] == metrics["steps"]
-
-
 @pytest.mark.parametrize("name", ["timeline", "next_item"])
 def test_a_run_can_be_updated(name):
     config = load_run(name).config
@@ -77,13 +61,12 @@ def test_a_run_can_be_updated(name):
     assert metrics["parent"]["folder"].endswith(name) and metrics["steps"] > 0
 
 
-def test_todays_recipe_finds_and_updates_a_run_that_reads_the_position():
+def test_todays_recipe_updates_a_run_that_reads_the_position():
     config = load_run("timeline").config
     today = load_config("log.py:timeline")
     keys = ("data.position_bias", "model.quantile_scale")
     assert not any(config[key] == today[key] for key in keys)
     config.update_from_flattened_dict({key: today[key] for key in keys})
-    assert train_and_evaluate(config, "timeline") == read_json(Path("timeline/metrics.json"))
 
     config.train.init_from = "timeline"
     config.data.path = "all_impressions.parquet"
@@ -135,22 +118,3 @@ def test_a_run_has_the_vectors_that_it_exported(table):
     now = pq.read_table(Path("today", table))
     assert now.column(0) == then.column(0)
     np.testing.assert_allclose(now["vector"].to_pylist(), then["vector"].to_pylist(), atol=1e-5)
-
-
-def test_the_sweep_is_reused_whole(stored):
-    folder = shutil.copytree(stored / "sweep_v3", Path("sweep"))
-    saved = read_json(folder / "sweep.json")["experiment"]
-    keys = saved["fixed"] | {"base": "log.py:timeline", "seeds": saved["seeds"]}
-    experiment = load_experiment("attention", keys)
-    sweep_folder.claim(folder, experiment)
-    settings = plan(experiment, folder)
-    assert [trial.finished for setting in settings for trial in setting.trials] == [True] * 4
-
-    write_results(experiment, settings, folder)
-    with (folder / "results.csv").open() as new, (stored / "sweep_v3/results.csv").open() as old:
-        for now, then in zip(csv.DictReader(new), csv.DictReader(old), strict=True):
-            assert then.items() <= now.items()
-    trial = settings[0].trials[0].folder
-    tested = pq.read_table(trial / "predictions.parquet")
-    scores = load_run(trial).score(tested.drop_columns("score"))
-    np.testing.assert_allclose(scores, tested["score"], atol=1e-5)

@@ -14,7 +14,7 @@ from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.neighbours import Neighbours
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.building import build_trainer
-from bst_jax.runs.parent import Parent, completed
+from bst_jax.runs.parent import inherit_from_parent
 from bst_jax.training import checkpoints
 from tests.helpers import (
     START,
@@ -73,7 +73,8 @@ def child_config(parent, overrides=None):
 
 def first_state(config):
     dataset = load_dataset(config, events=OLD + NEW)
-    return build_trainer(config, dataset, Parent.of(config).start).initial_state()
+    _, parent = inherit_from_parent(config)
+    return build_trainer(config, dataset, parent.warm_start).initial_state()
 
 
 def count_no_new_event(parent, monkeypatch):
@@ -163,10 +164,11 @@ def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs
     assert rates(stored := load_run(tmp_path / "1").config) == (1, 1, 0.005, 0)
     assert stored.model == first.model
     first.train.init_from = str(tmp_path / "1")
-    second = completed(first)
+    second, _ = inherit_from_parent(first)
     assert rates(second) == (1, 1, 0.005, 0) and second.data.split.valid_start == ""
     first.train.num_epochs, first.train.learning_rate = 3, 0.005
-    assert rates(completed(first)) == (3, 1, 0.005, 0)
+    second, _ = inherit_from_parent(first)
+    assert rates(second) == (3, 1, 0.005, 0)
 
 
 def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):

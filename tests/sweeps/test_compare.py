@@ -15,8 +15,8 @@ from bst_jax.evaluation.pairing import PREDICTIONS, paired_runs
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.reports.sweep_tables import bounds, comparison
 from bst_jax.runs.stored import Stamp
-from bst_jax.sweeps.run_groups import Run, grouped
-from tests.helpers import shop_config
+from bst_jax.sweeps.run_groups import Run, group_runs
+from tests.helpers import shop_config, stamps
 
 USERS = np.repeat(np.arange(80), 10)
 
@@ -98,7 +98,9 @@ def test_runs_of_one_setting_stand_alone_and_unequal_seeds_are_compared(tmp_path
     weak = [run(tmp_path, 1.0, seed) for seed in range(3)]
     strong = [run(tmp_path, 2.0, seed) for seed in (7, 8)]
     for folders, seeds in ((weak, [1, 1, 1]), (weak + strong, [3, 2]), (weak + weak[:1], [3, 1])):
-        assert [group.seeds for group in grouped(list(map(Run.finished, folders)), "auc")] == seeds
+        assert [
+            group.seeds for group in group_runs(list(map(Run.finished, folders)), "auc")
+        ] == seeds
     assert "better" in printed(*weak, *strong)
 
 
@@ -125,10 +127,17 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
         printed(first)
 
 
-def test_a_released_run_is_compared_with_its_sweeps_others(stored, printed):
+def test_trials_of_the_first_format_have_no_validation_rows_to_compare(stored, printed):
     trials = sorted((stored / "sweep_v1" / "trials").iterdir())
     with pytest.raises(UserError, match=r"valid_predictions.parquet is missing.*To write it"):
         printed(*trials, split="valid")
-    output = printed(*trials)
-    (old,) = read_json(stored / "sweep_v1" / "verdicts.json")["differences"].values()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_released_sweeps_trials_differ_as_its_report_says(stored, printed, version):
+    sweep = stored / f"sweep_v{version}"
+    before = stamps(sweep)
+    output = printed(*sorted((sweep / "trials").iterdir()))
+    (old,) = read_json(sweep / "verdicts.json")["differences"].values()
     assert f"{abs(old['mean']):.4f} (" in output
+    assert stamps(sweep) == before

@@ -11,7 +11,7 @@ from bst_jax import UserError
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import write_json
 from bst_jax.runs.stored import Stamp
-from bst_jax.sweeps import cost, worker
+from bst_jax.sweeps import estimate, worker
 from bst_jax.sweeps.halving import rounds
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
@@ -34,7 +34,7 @@ def calls(monkeypatch):
     """The rate 5 is best, then 4, 6 and 3. The rate 6 diverges after two epochs."""
     made = []
 
-    def train_until(validations, config, folder, tables, held):
+    def train_until(validations, config, folder, tables, already_locked):
         rate, epochs = config.train.learning_rate, int(min(validations, 8))
         made.append((threading.current_thread().name, folder.name, epochs))
         time.sleep(0.01)
@@ -78,16 +78,6 @@ def test_tuning_can_stop_before_test_and_a_wider_grid_reuses_it(tmp_path, calls)
     setting, _ = run_shard(load_experiment("history", OPTIONS), tmp_path, Shard(), tune_only=True)
     assert setting.tuned == {"train.learning_rate": 5}
     assert not [name for _, name, _ in calls if "rate=3.0" in name]
-
-
-def test_candidates_of_a_release_that_kept_no_validations_meet_whole_rivals(tmp_path, calls):
-    narrow = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "3,4"})
-    run_shard(narrow, tmp_path, Shard(), tune_only=True)
-    for path in tmp_path.glob("trials/*/validations.json"):
-        path.unlink()
-    wider = load_experiment("history", OPTIONS | {"tune.train.learning_rate": "1,2,3,4,5"})
-    setting, _ = run_shard(wider, tmp_path, Shard(), tune_only=True)
-    assert setting.tuned == {"train.learning_rate": 5}
 
 
 def test_every_shard_tries_a_failed_candidate_again_before_it_names_a_winner(tmp_path, calls):
@@ -149,15 +139,17 @@ def test_each_round_ends_at_a_validation_of_its_own(tmp_path, rates, epochs, exp
 
 
 def test_the_estimate_counts_what_is_left(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(cost, "_timed", lambda config: cost.Cost(compiling=1, trial=100))
+    monkeypatch.setattr(
+        estimate, "_measure_cost", lambda config: estimate.Cost(compiling=1, trial=100)
+    )
     experiment = load_experiment("history", OPTIONS)
 
     def left(shard):
-        return cost.seconds_left(experiment, plan(experiment, tmp_path), shard)
+        return estimate.seconds_left(experiment, plan(experiment, tmp_path), shard)
 
     whole_trials = 8 / 4 + 4 / 4 + 2 / 2 + 3
     assert left(Shard()) == 2 * left(Shard(0, 2)) == 2 * (9 + 100 * whole_trials)
-    tuning = cost.seconds_left(experiment, plan(experiment, tmp_path), Shard(), tune_only=True)
+    tuning = estimate.seconds_left(experiment, plan(experiment, tmp_path), Shard(), tune_only=True)
     assert tuning == 2 * (8 + 100 * (whole_trials - 3))
     run_shard(experiment, tmp_path, Shard(0, 3))
     assert (left(Shard(0, 3)), left(Shard())) == (0, 4 * 7)
