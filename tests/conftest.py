@@ -12,8 +12,11 @@ import pytest
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
     " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
-if version("jaxlib").startswith("0.10."):  # A later XLA lacks this flag, and would abort.
+# XLA's older code generator compiles these models three times as fast. Its switch has two names.
+if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+else:
+    os.environ["XLA_FLAGS"] += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package again.
 gc.set_threshold(100_000)  # Tracing makes millions of short-lived objects.
 if find_spec("hypothesis"):  # Without it, the modules that import it fail, and the others can run.

@@ -2,11 +2,13 @@ import re
 
 import pytest
 
-from tests.helpers import TINY_SHOP, as_flags, finish, random_events, start, write_csv
+from tests.commands import finish, run_command, start
+from tests.helpers import TINY_SHOP, as_flags, random_events, write_csv
 
 
 def test_the_base_config_runs_from_an_empty_folder(tmp_path):
-    output = finish(start("bst_jax.main", *as_flags(TINY_SHOP), cwd=tmp_path))
+    # Unlike the other tests, this one compiles with XLA's defaults, as users do.
+    output = finish(start("bst_jax.main", *as_flags(TINY_SHOP), cwd=tmp_path, XLA_FLAGS=""))
     (workdir,) = (tmp_path / "runs").glob("base-*")
     assert f"runs/{workdir.name}/report.html" in output
     assert "Best possible AUC" in output
@@ -20,7 +22,7 @@ def test_a_dry_run_describes_the_log_and_trains_nothing(tmp_path):
     log = write_csv(tmp_path / "log.csv", [*events, events[0] | {"item_id": ""}])
     flags = as_flags({"data.path": log, "data.features.context": "bought"})
     (tmp_path / "flags").write_text("\n".join(["--config=log.py", *flags]))
-    output = finish(start("bst_jax.main", "--flagfile=flags", "--dry_run", cwd=tmp_path))
+    output = run_command("bst_jax.main", "--flagfile=flags", "--dry_run", cwd=tmp_path)
     assert re.search(r"train +320 .* 2023-11-14 22:13:20", output)
     assert re.search(r"category +category +categorical +5 +0.0%", output)
     assert re.search(r"no item +1", output)
@@ -35,7 +37,7 @@ def test_a_dry_run_describes_the_log_and_trains_nothing(tmp_path):
     ],
 )
 def test_bad_input_ends_with_a_short_message(tmp_path, arguments, message):
-    output = finish(start("bst_jax.main", *arguments, cwd=tmp_path), status=1)
+    output = run_command("bst_jax.main", *arguments, cwd=tmp_path, status=1)
     assert message in output
     assert len(output.splitlines()) <= 2
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,8 @@ import pytest
 
 from bst_jax import load_run
 from bst_jax.core.files import read_json
-from tests.helpers import ROOT, TIMELINE, as_flags, finish, python_blocks, start, write_csv
+from tests.commands import run_command
+from tests.helpers import ROOT, TIMELINE, as_flags, python_blocks, write_csv
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 SMALL = as_flags(
@@ -60,7 +61,7 @@ def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     exec(two_tables, {})
     script = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", "")
     for _, _, module, *arguments in map(shlex.split, script.splitlines()):
-        finish(start(module, *arguments, *SHORTER.get(module, ()), cwd=tmp_path))
+        run_command(module, *arguments, *SHORTER.get(module, ()), cwd=tmp_path)
 
     for path in re.findall(r"`([\w/]+\.(?:html|csv|onnx))`", PAGE):
         assert (tmp_path / path).stat().st_size > 100
