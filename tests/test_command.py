@@ -3,10 +3,11 @@ import re
 import pytest
 
 from tests.commands import finish, run_command, start
-from tests.helpers import TINY_SHOP, as_flags, random_events, write_csv
+from tests.helpers import TINY_SHOP, as_flags, random_events, shop_config, store_of, write_csv
 
 
 def test_the_base_config_runs_from_an_empty_folder(tmp_path):
+    store_of(shop_config())  # So that the output does not depend on whether the log is cached.
     # Unlike the other tests, this one compiles with XLA's defaults, as users do.
     output = finish(start("bst_jax.main", *as_flags(TINY_SHOP), cwd=tmp_path, XLA_FLAGS=""))
     (workdir,) = (tmp_path / "runs").glob("base-*")
