@@ -1,51 +1,68 @@
-"""BST and its baselines, which encode each example's history together with its target."""
+"""This module has the click family: BST, its baselines, and any encoder that a user writes.
+
+These models encode each example's history anew, together with its target.
+"""
 
 from functools import partial
 
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.pack_stream import PackStream, compares_requests
+from bst_jax.data.batches.histories import Histories
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
+from bst_jax.data.batches.stream_factories import row_stream
 from bst_jax.data.derived.interface import DerivedFeature
 from bst_jax.data.derived.positions import EventsBack, TimeGap
 from bst_jax.data.store.events import EventStore
-from bst_jax.families.family import Family
+from bst_jax.families.row_family import Additions, RowFamily
 from bst_jax.families.tables import input_tables
 from bst_jax.model.additions import HistorySummary, ItemProduct, Matches
 from bst_jax.model.click_model import ClickModel
 from bst_jax.settings import DEFAULT_BATCH_SIZE
 
 
-class ClickFamily(Family):
+class ClickFamily(RowFamily):
+    """This family builds a `ClickModel`, and batches in which each row has its own history."""
+
+    ignored_keys = ("era_dim", "candidates")
+
     def batcher(self, store: EventStore) -> Batcher:
-        model = self.config.model
-        compares = self.parts.traits.reads_history and bool(model.summary_dim or model.match_scale)
-        histories = self._histories(store, 0, compares)
-        position = list[DerivedFeature]()
-        if model.position == "gap" and histories.timed:
-            position.append(TimeGap(model.position_dim))
-        elif model.position in ("gap", "index"):
-            position.append(EventsBack(model.position_dim, self.data.max_history))
-        return Batcher(
-            histories, position + self._derived(histories), self._pair_features(histories)
-        )
+        settings = self.config.model
+        has_comparing_addition = bool(settings.summary_dim or settings.match_scale)
+        compares_items = self.parts.traits.reads_history and has_comparing_addition
+        histories = self._histories(store, context=0, compares_items=compares_items)
+        derived = self._position_features(histories) + self._derived_features(histories)
+        return Batcher(histories, derived, self._pair_features(histories))
 
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
-        size = self.train.batch_size
-        if size == DEFAULT_BATCH_SIZE:
-            size = fitted_batch_size(self.train, len(split), 1)
-        stream = PackStream if compares_requests(split.store, self.train) else TrainingStream
-        return stream(split, batcher, size, self.train, self.config.seed)
+        batch_size = self.train.batch_size
+        if batch_size == DEFAULT_BATCH_SIZE:  # Only the default size shrinks for a small log.
+            batch_size = fitted_batch_size(self.train, len(split), multiple=1)
+        return row_stream(split, batcher, batch_size, self.train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:
-        model = self.config.model
-        tables = input_tables(model, self.parts.traits, batcher)
+        settings = self.config.model
+        tables = input_tables(settings, self.parts.traits, batcher)
         widths = ", ".join(f"{table.name} {table.width}" for table in tables.token)
-        self.parts.check_block(self.encoder, tables.token_dim, f" ({widths})", "model.item_dim")
-        return self._with_head(
-            partial(ClickModel, tables),
-            batcher,
-            summary=(HistorySummary, model.summary_dim),
-            matches=(Matches, model.match_scale),
-            product=(ItemProduct, model.product_scale),
-        )
+        self.parts.check_block(self.encoder, tables.token_dim, "model.item_dim", f" ({widths})")
+
+        additions: Additions = {}
+        if settings.summary_dim:
+            additions["summary"] = HistorySummary(settings.summary_dim)
+        if settings.match_scale:
+            additions["matches"] = Matches(settings.match_scale)
+        if settings.product_scale:
+            additions["product"] = ItemProduct(settings.product_scale)
+        return self._click_model(partial(ClickModel, tables), batcher, additions)
+
+    def _position_features(self, histories: Histories) -> list[DerivedFeature]:
+        """Returns the feature that each token's position embedding is looked up by, if any.
+
+        The paper's position is the time gap to the target. Where the histories have no times, the
+        number of events back stands in for it.
+        """
+        settings = self.config.model
+        if settings.position == "gap" and histories.timed:
+            return [TimeGap(settings.position_dim)]
+        if settings.position in ("gap", "index"):
+            return [EventsBack(settings.position_dim, self.data.max_history)]
+        return []

@@ -1,64 +1,136 @@
-"""The embedding tables of a model, sized by the config and the data."""
+"""This module decides which embedding tables a model has, and how large each one is.
+
+The config gives the tables' widths, and the data gives their rows. A width of 0 leaves a table out.
+"""
+
+from dataclasses import replace
 
 from ml_collections import ConfigDict
 
-from bst_jax.core.batch import DISPLAY_POSITION
+from bst_jax.core.batch import CLOCK, DISPLAY_POSITION, WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.model.interfaces import Traits
 
-SMALL_TABLE_ROWS = 128
+SMALL_TABLE_ROWS = 128  # `model.small_table_scale` applies to tables of up to this many rows.
+_INIT_DEVIATION = 0.01
+
+Widths = dict[str, int]  # the width of each field's embedding
 
 
 def input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTables:
+    """Returns the tables of a model.
+
+    Args:
+        model: The config's `model` section.
+        traits: What the encoder declares about itself.
+        batcher: It knows the fields of a batch, and how many codes each one has.
+    """
     store = batcher.store
-    declared = [f for f in store.features if f.field not in ("category", "action")]
-
-    def widths(role: str) -> dict[str, int]:
-        stored = {
-            f.field: f.width
-            for f in declared
-            if role == ("token" if f.field in batcher.histories.fields else "other")
-        }
-        derived = {f.name: f.width for f in batcher.fields.derived.values() if f.role == role}
-        return {field: width or model.feature_dim for field, width in (stored | derived).items()}
-
-    def tables(
-        widths: dict[str, int], prefix: str = "", deviation: float = 0.01
-    ) -> tuple[EmbeddingTable, ...]:
-        return tuple(table(prefix, *sized, deviation) for sized in widths.items() if sized[1])
-
-    def table(prefix: str, field: str, width: int, deviation: float) -> EmbeddingTable:
-        if any(feature.field == field and feature.is_vector for feature in declared):
-            rows = store.field_lists(field).shape[1]
-            return EmbeddingTable(prefix + field, field, rows, width, deviation, of_vectors=True)
-        # Items are left out even where they are few, since ItemProduct has a scale of its own.
-        small = batcher.fields.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
-        scale = model.small_table_scale if small else 1.0
-        return EmbeddingTable(
-            prefix + field, field, batcher.fields.table_rows(field), width, deviation, scale
-        )
-
+    sizer = _TableSizer(model, batcher)
     has_position = traits.reads_history and (model.baseline_position or not traits.is_baseline)
     has_action = traits.reads_history and "action" in batcher.histories.fields
-    item_dim = model.item_dim
-    while (
-        0 < model.max_table_size < item_dim * batcher.fields.first_table_rows("item")
-        and item_dim > 1
-    ):
-        item_dim //= 2
-    ids = {"item": item_dim, "category": model.category_dim if store.has("category") else 0}
-    when_and_how = widths("position") if has_position else {}
-    when_and_how["action"] = model.action_dim if has_action else 0
-    other, crosses = {"user": model.user_dim} | widths("other"), widths("cross")
-    linear = ids | widths("token") | other | crosses if traits.has_wide_part else {}
-    has_sinusoid = has_position and model.position == "sinusoid"
-    discounted = [DISPLAY_POSITION] if store.schema.position_bias else []
-    return InputTables(
-        token=tables(ids | when_and_how | widths("token")),
+
+    ids = {"item": sizer.item_dim(), "category": model.category_dim if store.has("category") else 0}
+    positions = sizer.widths("position") if has_position else {}
+    actions = {"action": model.action_dim if has_action else 0}
+    token_features = sizer.widths("token")
+    token_tables = sizer.tables(ids | positions | actions | token_features)
+
+    other_features = {"user": model.user_dim} | sizer.widths("other")
+    crosses = sizer.widths("cross")
+    other_tables = sizer.tables(other_features)
+    if model.embed_crosses:
         # Crosses start at zero, so that combinations which training never saw score alike.
-        other=tables(other) + tables(crosses if model.embed_crosses else {}, deviation=0.0),
-        wide=tables({field: min(width, 1) for field, width in linear.items()}, "wide_", 0.0),
+        other_tables += sizer.tables(crosses, init_deviation=0.0)
+
+    wide_tables: tuple[EmbeddingTable, ...] = ()
+    if traits.has_wide_part:
+        # The linear part is a table of width 1 for each field that is not left out.
+        embedded = ids | token_features | other_features | crosses
+        linear = {field: 1 for field, width in embedded.items() if width}
+        wide_tables = sizer.tables(linear, prefix="wide_", init_deviation=0.0)
+
+    raw_fields = [feature.field for feature in batcher.pair_features]
+    if store.schema.position_bias:
+        raw_fields.append(DISPLAY_POSITION)
+    has_sinusoid = has_position and model.position == "sinusoid"
+    return InputTables(
+        token=token_tables,
+        other=other_tables,
+        wide=wide_tables,
         sinusoid_dim=model.position_dim if has_sinusoid else 0,
-        raw=(*(feature.field for feature in batcher.pair_features), *discounted),
+        raw=tuple(raw_fields),
     )
+
+
+def window_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTables:
+    """Returns the tables of a model that reads windows, as the timeline and next-item models do.
+
+    Its tokens have no position, since an event lies at another distance from each candidate. The
+    model works the distances out from the clock and the window's fields.
+    """
+    tables = input_tables(model, traits, batcher)
+    return replace(tables, sinusoid_dim=0, raw=(*tables.raw, CLOCK, WINDOW_USER, WINDOW_STOP))
+
+
+class _TableSizer:
+    """A `_TableSizer` works out the widths, rows and scales of tables for one config and log."""
+
+    def __init__(self, model: ConfigDict, batcher: Batcher) -> None:
+        self._model = model
+        self._batcher = batcher
+        # The category and the action are not among these, since config keys give their widths.
+        self._features = {
+            feature.field: feature
+            for feature in batcher.store.features
+            if feature.field not in ("category", "action")
+        }
+
+    def item_dim(self) -> int:
+        """Returns `model.item_dim`, halved until the items' table fits `model.max_table_size`."""
+        width = self._model.item_dim
+        max_size = self._model.max_table_size
+        if max_size > 0:
+            rows = self._batcher.fields.first_table_rows("item")
+            while width > 1 and width * rows > max_size:
+                width //= 2
+        return width
+
+    def widths(self, role: str) -> Widths:
+        """Returns the widths of the features with a role: "token", "position", "other" or "cross".
+
+        A derived feature states its role. A stored one is part of the token if the history's events
+        have it too, and is otherwise one of the other features.
+        """
+        widths = {}
+        for field, feature in self._features.items():
+            stored_role = "token" if field in self._batcher.histories.fields else "other"
+            if stored_role == role:
+                widths[field] = feature.width or self._model.feature_dim
+        for derived in self._batcher.fields.derived.values():
+            if derived.role == role:
+                widths[derived.name] = derived.width or self._model.feature_dim
+        return widths
+
+    def tables(
+        self, widths: Widths, prefix: str = "", init_deviation: float = _INIT_DEVIATION
+    ) -> tuple[EmbeddingTable, ...]:
+        """Returns a table named `prefix + field` for each field whose width is not 0."""
+        return tuple(
+            self._table(prefix + field, field, width, init_deviation)
+            for field, width in widths.items()
+            if width
+        )
+
+    def _table(self, name: str, field: str, width: int, init_deviation: float) -> EmbeddingTable:
+        if field in self._features and self._features[field].is_vector:
+            vector_length = self._batcher.store.field_lists(field).shape[1]
+            return EmbeddingTable(
+                name, field, vector_length, width, init_deviation, of_vectors=True
+            )
+        fields = self._batcher.fields
+        # Items are not scaled even where they are few, since `ItemProduct` has its own scale.
+        is_small = fields.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
+        scale = self._model.small_table_scale if is_small else 1.0
+        return EmbeddingTable(name, field, fields.table_rows(field), width, init_deviation, scale)

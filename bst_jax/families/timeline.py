@@ -1,67 +1,63 @@
-"""The timeline model, which encodes a window of events once for all the examples in it."""
+"""This module has the timeline family, which encodes a window of events once for many examples."""
 
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.histories import Histories
-from bst_jax.data.batches.pack_stream import PackStream, compares_requests
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
-from bst_jax.data.batches.window_stream import WindowStream
+from bst_jax.data.batches.stream_factories import row_stream, window_stream
 from bst_jax.data.batches.windows import WindowBatcher
 from bst_jax.data.derived.interface import DerivedFeature
 from bst_jax.data.derived.positions import Clock
 from bst_jax.data.store.events import EventStore
-from bst_jax.families.family import Family
-from bst_jax.families.tables import input_tables
+from bst_jax.families.row_family import Additions, RowFamily
+from bst_jax.families.tables import window_tables
 from bst_jax.model.click_model import ClickModel
-from bst_jax.model.embedding import InputTables
 from bst_jax.model.timeline.additions import TimelineMatches, TimelineProduct
 from bst_jax.model.timeline.model import TimelineModel
 from bst_jax.scoring.timeline import TimelineScorer
 
 
-class TimelineFamily(Family):
+class TimelineFamily(RowFamily):
+    """This family builds a `TimelineModel`, and batches of windows wherever the log allows it."""
+
     title = "The timeline model"
     scorer_class = TimelineScorer
-    ignored_keys: tuple[str, ...] = ("era_dim", "candidates", "position_dim", "summary_dim")
+    ignored_keys = ("era_dim", "candidates", "position_dim", "summary_dim")
 
     def batcher(self, store: EventStore) -> Batcher:
         histories = self._histories(store, self.encoder.context, compares_items=True)
-        derived = self._clock(histories) + self._derived(histories)
-        # In a window, an event must have the same codes in every history that holds it.
-        own_past = histories.columns or any(feature.relates_past_to_target for feature in derived)
-        batcher = Batcher if own_past else WindowBatcher
-        return batcher(histories, derived, self._pair_features(histories))
+        derived: list[DerivedFeature] = []
+        if self.config.model.position == "gap" and histories.timed:
+            derived.append(Clock())
+        derived += self._derived_features(histories)
+        pair_features = self._pair_features(histories)
+
+        # In a window, an event must have the same codes in every history that holds it. That rules
+        # out ready-made histories, and features that describe an event relative to the target.
+        is_ready_made = bool(histories.columns)
+        depends_on_target = any(feature.relates_past_to_target for feature in derived)
+        if is_ready_made or depends_on_target:
+            return Batcher(histories, derived, pair_features)
+        return WindowBatcher(histories, derived, pair_features)
 
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
-        size = fitted_batch_size(self.train, len(split), self.train.batch_windows)
-        stream = PackStream if compares_requests(split.store, self.train) else TrainingStream
-        if isinstance(batcher, WindowBatcher):
-            stream = WindowStream
-        return stream(split, batcher, size, self.train, self.config.seed)
+        batch_size = fitted_batch_size(self.train, len(split), multiple=self.train.batch_windows)
+        make_stream = window_stream if isinstance(batcher, WindowBatcher) else row_stream
+        return make_stream(split, batcher, batch_size, self.train, self.config.seed)
 
     def model(self, batcher: Batcher) -> ClickModel:
-        return self._with_head(
-            partial(TimelineModel, self._tables(batcher), **self._order()),
-            batcher,
-            matches=(TimelineMatches, self.config.model.match_scale),
-            product=(TimelineProduct, self.config.model.product_scale),
+        settings = self.config.model
+        self.parts.check_block(self.encoder, self.encoder.hidden_dim, "model.hidden_dim")
+        make_model = partial(
+            TimelineModel,
+            window_tables(settings, self.parts.traits, batcher),
+            max_history=self.data.max_history,
+            ordered=settings.position != "none",
         )
-
-    def _clock(self, histories: Histories) -> list[DerivedFeature]:
-        return [Clock()] if self.config.model.position == "gap" and histories.timed else []
-
-    def _tables(self, batcher: Batcher) -> InputTables:
-        self.parts.check_block(self.encoder, self.encoder.hidden_dim, "", "model.hidden_dim")
-        tables = input_tables(self.config.model, self.parts.traits, batcher)
-        return replace(tables, sinusoid_dim=0, raw=(*tables.raw, CLOCK, WINDOW_USER, WINDOW_STOP))
-
-    def _order(self) -> dict[str, Any]:
-        return {
-            "max_history": self.data.max_history,
-            "ordered": self.config.model.position != "none",
-        }
+        additions: Additions = {}
+        if settings.match_scale:
+            additions["matches"] = TimelineMatches(settings.match_scale)
+        if settings.product_scale:
+            additions["product"] = TimelineProduct(settings.product_scale)
+        return self._click_model(make_model, batcher, additions)

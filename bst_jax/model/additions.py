@@ -1,7 +1,13 @@
-"""Further inputs of the MLP, which the `best` recipe uses. The paper has none of them.
+"""This module has further inputs of the MLP, which the `best` recipe uses. The paper has none.
 
-Each is a module that maps `Pairs` to [B, F]. If it declares `adds_to_logit`, the sum of its output
-also goes straight to the logit. If it declares a `field`, it gets that in place of `Pairs`.
+An *addition* is a module that returns an array [B, F], which joins the MLP's input. The ones here
+compare each past event with the target, and take `Pairs`. An addition can declare two attributes:
+
+    adds_to_logit   If True, the sum of its output also goes straight to the logit.
+    field           It then takes that field of the batch's targets in place of `Pairs`.
+
+In the formulas, s is a past event's token and t the target's. ⊕ is concatenation, and · multiplies
+element by element.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,82 +18,116 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.core.batch import IDENTITY, UNKNOWN, Batch
-from bst_jax.model.embedding import history_and_target
+from bst_jax.model.embedding import split_history_and_target
+from bst_jax.model.layers import masked_sum
 
-NOT_IDS = ("gap", "index", "action")  # The target has a constant in these fields.
+# These fields of a token say when and how an event happened. The target has a constant in them.
+# All other fields hold ids, such as the item's or the category's.
+WHEN_AND_HOW_FIELDS = ("gap", "index", "action")
 
 
 class Pairs(NamedTuple):
-    """Each past event beside the target. A history may have one row, which all targets share."""
+    """`Pairs` set each past event beside the target.
 
-    history_BLD: jax.Array
+    The history may have a single row, which all targets share.
+    """
+
+    history_BLD: jax.Array  # the past events' tokens
     target_BD: jax.Array
     mask_BL: jax.Array
-    parts: Mapping[str, tuple[jax.Array, jax.Array]]  # by token field: (past_BLF, target_BF)
+    # The embeddings that make up the tokens, by field: the history's [B, L, F] and the target's.
+    parts: Mapping[str, tuple[jax.Array, jax.Array]]
     same_BLK: jax.Array  # whether the event shares each of a token's K ids with the target
 
 
-def compared_fields(token_fields: Iterable[str], batch: Batch) -> list[str]:
-    """Those that hold ids. Where the batch has the items' identity, it stands for their codes."""
-    ids = [field for field in token_fields if field not in NOT_IDS]
-    return [IDENTITY if field == "item" and IDENTITY in batch.history else field for field in ids]
+def id_fields(token_fields: Iterable[str], batch: Batch) -> list[str]:
+    """Returns the fields of the batch by which two events are compared.
+
+    Items are compared by IDENTITY where the batch has it. Unlike their codes, it tells apart items
+    that training never saw.
+    """
+    fields = [field for field in token_fields if field not in WHEN_AND_HOW_FIELDS]
+    if IDENTITY not in batch.history:
+        return fields
+    return [IDENTITY if field == "item" else field for field in fields]
 
 
-def pair_up(tokens_BTD: jax.Array, parts: Mapping[str, jax.Array], batch: Batch) -> Pairs:
-    """`parts` holds the embeddings that make up the tokens, by field."""
+def pair_with_target(
+    tokens_BTD: jax.Array, embeddings: Mapping[str, jax.Array], batch: Batch
+) -> Pairs:
+    """Returns the `Pairs` of a batch. `embeddings` has the parts of its tokens, by field."""
     length = batch.mask.shape[1]
-    same = [
-        (batch.history[field] == batch.target[field]) & (batch.target[field] != UNKNOWN)
-        for field in compared_fields(parts, batch)
-    ]
-    split = {field: history_and_target(part, length) for field, part in parts.items()}
-    return Pairs(*history_and_target(tokens_BTD, length), batch.mask, split, jnp.stack(same, -1))
+    history_BLD, target_BD = split_history_and_target(tokens_BTD, length)
+    parts = {field: split_history_and_target(part, length) for field, part in embeddings.items()}
+    same = []
+    for field in id_fields(embeddings, batch):
+        target_B1 = batch.target[field]
+        same.append((batch.history[field] == target_B1) & (target_B1 != UNKNOWN))
+    return Pairs(history_BLD, target_BD, batch.mask, parts, jnp.stack(same, axis=-1))
 
 
 class Matches(nn.Module):
-    """scale · Σ (gap ⊕ action) / (m + 1) ⊕ log(1 + m) / 3, over the m events that share an id.
+    """`Matches` say when and how the user met this very item, category or author before.
 
-    It tells when and how the user met this very item, category or author, as SIM's hard search does
-    (Pi et al., arXiv 2006.05639). A sum over all events would drown the rare one that matches.
+    For each id of the target, over the m past events that share it, the output is
+
+        scale · Σ (gap ⊕ action) / (m + 1)  ⊕  log(1 + m) / 3
+
+    This is like SIM's hard search (Pi et al., arXiv 2006.05639). A sum over all events would drown
+    the rare one that matches.
     """
 
     scale: float
 
     def __call__(self, pairs: Pairs) -> jax.Array:
-        same_BKL = (pairs.same_BLK.mT & pairs.mask_BL[:, None]).astype(jnp.float32)
-        count_BK1 = same_BKL.sum(2, keepdims=True)
-        means = [
-            self.scale * (same_BKL @ past_BLF) / (count_BK1 + 1)
-            for field, (past_BLF, _) in pairs.parts.items()
-            if field in NOT_IDS
-        ]
-        return jax.lax.collapse(jnp.concatenate([*means, jnp.log1p(count_BK1) / 3], -1), 1)
+        matches_BKL = (pairs.same_BLK.mT & pairs.mask_BL[:, None]).astype(jnp.float32)
+        count_BK1 = matches_BKL.sum(2, keepdims=True)
+        columns = []
+        for field, (history_BLF, _) in pairs.parts.items():
+            if field in WHEN_AND_HOW_FIELDS:
+                columns.append(self.scale * (matches_BKL @ history_BLF) / (count_BK1 + 1))
+        columns.append(jnp.log1p(count_BK1) / 3)
+        return jax.lax.collapse(jnp.concatenate(columns, axis=-1), 1)
 
 
 class HistorySummary(nn.Module):
-    """Σ LeakyReLU(W[s ⊕ s·t ⊕ same(s, t)] + Vt) / (n + 2) ⊕ log(1 + n) / 3, over the n events s.
+    """A `HistorySummary` sums a learned function of each past event and the target.
+
+    Over the n past events, with same(s, t) being 1 for each id that the two share, the output is
+
+        Σ LeakyReLU(W[s ⊕ s·t ⊕ same(s, t)] + Vt) / (n + 2)  ⊕  log(1 + n) / 3
 
     A sum over a set (Zaheer et al., Deep Sets, arXiv 1703.06114) can count and take rates, such as
-    the user's clicks in the target's category. `same` is 1 for each id that s shares with t.
+    the user's clicks in the target's category.
     """
 
     width: int
 
     @nn.compact
     def __call__(self, pairs: Pairs) -> jax.Array:
-        width, target_BD, dtype = self.width, pairs.target_BD, pairs.target_BD.dtype
-        events, target = jnp.broadcast_arrays(pairs.history_BLD, target_BD[:, None])
-        pairs_BLF = jnp.concatenate([events, events * target, pairs.same_BLK], -1)
-        flat = nn.Dense(width, dtype=dtype, name="pair")(pairs_BLF.reshape(-1, pairs_BLF.shape[2]))
-        own_BF = nn.Dense(width, use_bias=False, dtype=dtype, name="target")(target_BD)
-        hidden_BLF = nn.leaky_relu(flat.reshape(*events.shape[:2], width) + own_BF[:, None])
-        total_BF = jnp.where(pairs.mask_BL[..., None], hidden_BLF, 0).sum(1)
-        count_B1 = jnp.broadcast_to(pairs.mask_BL, events.shape[:2]).sum(1, keepdims=True)
-        return jnp.concatenate([total_BF / (count_B1 + 2), jnp.log1p(count_B1) / 3], -1)
+        dtype = pairs.target_BD.dtype
+        pair_layer = nn.Dense(self.width, dtype=dtype, name="pair")
+        target_layer = nn.Dense(self.width, use_bias=False, dtype=dtype, name="target")
+
+        events_BLD, target_BLD = jnp.broadcast_arrays(pairs.history_BLD, pairs.target_BD[:, None])
+        rows, length, _ = events_BLD.shape
+        pairs_BLF = jnp.concatenate([events_BLD, events_BLD * target_BLD, pairs.same_BLK], axis=-1)
+        from_pairs = pair_layer(pairs_BLF.reshape(-1, pairs_BLF.shape[2]))
+        from_target_BF = target_layer(pairs.target_BD)
+        from_pairs_BLF = from_pairs.reshape(rows, length, self.width)
+        hidden_BLF = nn.leaky_relu(from_pairs_BLF + from_target_BF[:, None])
+
+        total_BF = masked_sum(hidden_BLF, pairs.mask_BL)
+        count_B1 = jnp.broadcast_to(pairs.mask_BL, (rows, length)).sum(1, keepdims=True)
+        return jnp.concatenate([total_BF / (count_B1 + 2), jnp.log1p(count_B1) / 3], axis=-1)
 
 
 class ItemProduct(nn.Module):
-    """scale · (Σ (1 + w·s) item(s)) · item(t) / √(n + 1), element by element, over the n events s.
+    """An `ItemProduct` multiplies the target's item embedding with those of the history.
+
+    Over the n past events, with a learned vector w, the output is
+
+        scale · (Σ (1 + wᵀs) item(s)) · item(t) / √(n + 1)
 
     Its sum is FISM's score (Kabbur, Ning and Karypis, KDD 2013), with a learned weight for each
     event. An MLP learns such a dot product only slowly.
@@ -99,9 +139,10 @@ class ItemProduct(nn.Module):
 
     @nn.compact
     def __call__(self, pairs: Pairs) -> jax.Array:
-        history_BLD, (past_BLF, item_BF) = pairs.history_BLD, pairs.parts["item"]
-        w_D = self.param("weight", nn.initializers.zeros, history_BLD.shape[-1:], jnp.float32)
-        weights_BL = jnp.where(pairs.mask_BL, 1 + history_BLD @ w_D, 0)
-        total_BF = (weights_BL[..., None] * past_BLF).sum(1)
+        history_items_BLF, target_item_BF = pairs.parts["item"]
+        token_dim = pairs.history_BLD.shape[-1]
+        w_D = self.param("weight", nn.initializers.zeros, (token_dim,), jnp.float32)
+        weights_BL = jnp.where(pairs.mask_BL, 1 + pairs.history_BLD @ w_D, 0)
+        total_BF = (weights_BL[..., None] * history_items_BLF).sum(1)
         count_B1 = pairs.mask_BL.sum(1, keepdims=True)
-        return self.scale * total_BF * item_BF / jnp.sqrt(count_B1 + 1)
+        return self.scale * total_BF * target_item_BF / jnp.sqrt(count_B1 + 1)

@@ -1,4 +1,13 @@
-"""The whole model: embeddings, an encoder of the history and the target, and the MLP."""
+"""This module builds the whole click model around an encoder, such as BST's.
+
+The paper's own steps are in bst.py, and `ClickNetwork` calls them in order: `make_tokens`, the
+encoder, and `click_logits`. What it adds to them is optional:
+
+- *Additions* are further inputs of the MLP (additions.py, counts.py and quantiles.py).
+- Wide & Deep's linear part is added to the logit.
+- A model that is trained to compare the rows of a request has two more parameters.
+- A position discount accounts for where an item was shown (position_bias.py).
+"""
 
 from typing import Any
 
@@ -8,21 +17,34 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import LABEL, Batch
 from bst_jax.core.errors import UserError
-from bst_jax.model import embedding
-from bst_jax.model.additions import pair_up
-from bst_jax.model.embedding import InputTables, Lookups
+from bst_jax.model import bst
+from bst_jax.model.additions import pair_with_target
+from bst_jax.model.base import Model, Network, unbound
+from bst_jax.model.embedding import (
+    Lookups,
+    pool_features,
+    pool_token_lists,
+    split_history_and_target,
+    token_embeddings,
+)
+from bst_jax.model.fast.attention import tokens_sharing_history
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
-from bst_jax.model.precision import products_in
 
 LEVEL = "level"  # The parameter that calibration adds to the main logit. Training leaves it alone.
-SHARPNESS_GAIN = 8.0  # Multiplies its parameter, which has far to go.
+SHARPNESS_GAIN = 8.0  # Scaling the sharpness's parameter raises its effective learning rate.
+
+# These are the names of the network's parts, which are their keys in checkpoints.
+_ENCODER = "encoder"
+_HEAD = "mlp"
+_DISCOUNT = "position_discount"
 
 
-class ClickModel(nn.Module):
-    """Batch → Outputs. Its parameters are {"tables": ..., "network": ...}."""
+class ClickModel(Model):
+    """A `ClickModel` gives each row of a batch a logit for each label.
 
-    tables: InputTables
-    encoder: nn.Module  # called as encoder(tokens, train)
+    Its first two fields are `tables` and `encoder`, which is called as `encoder(tokens, train)`.
+    """
+
     head: nn.Module  # called as head(x_BF, train); returns logits by label
     additions: tuple[tuple[str, nn.Module], ...] = ()  # further inputs of the head, with names
     dtype: str = "float32"  # of the computation in training; scoring and parameters use float32
@@ -30,132 +52,154 @@ class ClickModel(nn.Module):
     compares_requests: bool = False  # whether training adds a softmax over each request
     discount: nn.Module | None = None  # gives the terms that the targets' positions add to logits
 
-    @nn.compact
-    def __call__(self, batch: Batch, train: bool = False) -> Outputs:
-        rows = embedding.Embeddings(self.tables.all, name="tables")(self.tables.ids(batch))
-        return self.network()(rows, batch, train)
-
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the logits, the main one first."""
-        return getattr(self.head, "labels", (LABEL,))
+        return _head_labels(self.head)
 
     @nn.nowrap
-    def stacked_logits(self, outputs: Any) -> jax.Array:
-        return jnp.stack([outputs.logits[label] for label in self.labels], 1)
+    def network(self, fast_gradients: bool = True) -> "ClickNetwork":
+        return ClickNetwork(**self.network_fields(fast_gradients))
 
     @nn.nowrap
-    def initial_params(self, key: jax.Array, batch: Batch) -> Any:
-        """The parameters for training, with those of any layer that only training calls."""
-        variables = self.init({"params": key, "dropout": key}, batch, train=True)
-        if others := sorted(set(variables) - {"params"}):
-            raise UserError(
-                f"The model keeps the Flax collection {others[0]!r}, but only parameters are "
-                "saved. Use layers without state, such as nn.LayerNorm for nn.BatchNorm."
-            )
-        return variables["params"]
-
-    @nn.nowrap
-    def network(self) -> "Network":
-        """All but the tables, so that training can take gradients for the looked-up rows alone."""
-        options = (self.dtype, self.matmul_precision, self.compares_requests)
-        return Network(self.tables, self._parts(), *options, name="network")
-
-    @nn.nowrap
-    def _parts(self) -> dict[str, nn.Module]:
-        parts = {"encoder": self.encoder, "mlp": self.head, **dict(self.additions)}
+    def network_fields(self, fast_gradients: bool) -> dict[str, Any]:
+        """Returns the keyword arguments of this model's `ClickNetwork`."""
+        parts = {_ENCODER: self.encoder, _HEAD: self.head, **dict(self.additions)}
         if self.discount is not None:
-            parts["position_discount"] = self.discount
-        return {name: part.copy(parent=None, name=None) for name, part in parts.items()}
+            parts[_DISCOUNT] = self.discount
+        return {
+            "tables": self.tables,
+            "dtype": self.dtype,
+            "matmul_precision": self.matmul_precision,
+            "fast_gradients": fast_gradients,
+            "parts": {name: unbound(part) for name, part in parts.items()},
+            "compares_requests": self.compares_requests,
+            "name": "network",
+        }
 
 
-class Network(nn.Module):
-    """From the looked-up embeddings to logits."""
+class ClickNetwork(Network):
+    """This is a `ClickModel` without its tables. It maps looked-up embeddings to logits."""
 
-    tables: InputTables
-    parts: dict[str, nn.Module]  # "encoder", "mlp", the additions and perhaps "position_discount"
-    dtype: str
-    matmul_precision: str
+    parts: dict[str, nn.Module]  # the encoder, the head, the additions and any discount, by name
     compares_requests: bool
 
-    @nn.compact
-    def __call__(self, rows: Lookups, batch: Batch, train: bool = False) -> Outputs:
-        # With less than full float32, a score would depend on the shape of its batch.
-        with products_in(self.matmul_precision if train else "highest"):
-            rows = {table.name: rows[table.name] * table.scale for table in self.tables.all}
-            return self._outputs(*embedding.with_vectors_projected(self.tables, rows, batch), train)
-
     @nn.nowrap
-    def _outputs(self, rows: Lookups, batch: Batch, train: bool) -> Outputs:
-        tables, dtype = self.tables, self.dtype if train else "float32"
-        # A copy takes the part's own name, which is its key in checkpoints.
-        parts = {name: part.copy(name=name) for name, part in self.parts.items()}
-        if taken := [table.name for table in tables.other if table.name in parts]:
-            raise UserError(f"A part of the model is named {taken[0]!r}. Rename that field.")
-        encoder, head = parts.pop("encoder"), parts.pop("mlp")
-        discount = parts.pop("position_discount", None)
-        rows, single = embedding.with_lists_pooled(tables, rows, batch)
-        encoded, for_additions = self._encode(encoder, rows, single, dtype, train)
+    def compute_outputs(
+        self, embeddings: Lookups, batch: Batch, dtype: str, train: bool
+    ) -> Outputs:
+        additions = self._named_parts()
+        encoder = additions.pop(_ENCODER)
+        head = additions.pop(_HEAD)
+        discount = additions.pop(_DISCOUNT, None)
 
-        others = embedding.pooled(tables.other, rows, batch)
-        inputs = {"encoder": encoded.features_BF}
-        inputs |= {table.name: x for table, x in zip(tables.other, others, strict=True)}
-        linear_terms = embedding.pooled(tables.wide, rows, batch)
-        for name, addition in parts.items():
+        embeddings, token_batch = pool_token_lists(self.tables, embeddings, batch)
+        encoded, addition_input = self.encode(encoder, embeddings, token_batch, dtype, train)
+
+        mlp_inputs = {_ENCODER: encoded.features_BF}
+        mlp_inputs |= pool_features(self.tables.other, embeddings, batch)
+        linear_terms = list(pool_features(self.tables.wide, embeddings, batch).values())
+        for name, addition in additions.items():
             field = getattr(addition, "field", None)
-            inputs[name] = addition(batch.target[field] if field else for_additions)
+            mlp_inputs[name] = addition(batch.target[field] if field else addition_input)
             if getattr(addition, "adds_to_logit", False):
-                linear_terms.append(inputs[name])
+                linear_terms.append(mlp_inputs[name])
 
-        deep = head(jnp.concatenate([*inputs.values()], -1).astype(dtype), train)
+        deep_logits = bst.click_logits(head, list(mlp_inputs.values()), dtype, train)
         linear_B = sum(term_BF.sum(1) for term_BF in linear_terms)
-        logits = {label: deep_B + linear_B for label, deep_B in deep.items()}
-        main = getattr(head, "labels", (LABEL,))[0]
-        outputs = Outputs(logits, encoded, inputs)
+        logits = {label: deep_B + linear_B for label, deep_B in deep_logits.items()}
+
+        outputs = Outputs(logits, encoded, mlp_inputs)
+        main_label = _head_labels(head)[0]
         if self.compares_requests:
-            # A request's rows compete, so they differ more surely than their chances of a click
-            # do. With one scale for both, the softmax would make the scores overconfident.
-            exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
-            level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
-            logits[main] += jax.lax.stop_gradient(level)
-            outputs = outputs._replace(sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
-        if discount is None:
-            return outputs
-        labels = [label for label in logits if label not in discount.exempt_labels]
-        terms_BN = discount(jnp.stack([logits[label] for label in labels], 1), batch)
-        terms = dict(zip(labels, terms_BN.T, strict=True))
-        discounted = logits | {label: logits[label] + terms[label] for label in labels}
-        return outputs._replace(logits=discounted, position_terms=terms[main])
+            outputs = self._add_level_and_sharpness(outputs, main_label)
+        if discount is not None:
+            outputs = _add_position_terms(outputs, discount, batch, main_label)
+        return outputs
 
     @nn.nowrap
-    def _encode(
-        self, encoder: Any, rows: Lookups, batch: Batch, dtype: str, train: bool
+    def encode(
+        self, encoder: Any, embeddings: Lookups, batch: Batch, dtype: str, train: bool
     ) -> tuple[Encoded, Any]:
-        """The encoder's result, and what the additions take."""
-        tokens_BTD = embedding.token_values(self.tables, rows, batch.mask.shape[1]).astype(dtype)
-        parts = {table.field: rows[table.name] for table in self.tables.token}
-        return _encode(encoder, tokens_BTD, batch, train), pair_up(tokens_BTD, parts, batch)
+        """Returns the encoder's result, and the input of the additions that read the history."""
+        history_length = batch.mask.shape[1]
+        token_parts = token_embeddings(self.tables, embeddings, history_length)
+        tokens_BTD = bst.make_tokens(token_parts).astype(dtype)
+        encoded = _call_encoder(encoder, tokens_BTD, batch, train)
+        by_field = {table.field: embeddings[table.name] for table in self.tables.token}
+        return encoded, pair_with_target(tokens_BTD, by_field, batch)
+
+    @nn.nowrap
+    def _named_parts(self) -> dict[str, nn.Module]:
+        """Returns the parts as submodules, each of which has its key as its name."""
+        for table in self.tables.other:
+            if table.name in self.parts:
+                raise UserError(f"A part of the model is named {table.name!r}. Rename that field.")
+        return {name: part.copy(name=name) for name, part in self.parts.items()}
+
+    @nn.nowrap
+    def _add_level_and_sharpness(self, outputs: Outputs, main_label: str) -> Outputs:
+        """Adds the two parameters of a model that is trained with a softmax over each request.
+
+        The *sharpness* multiplies the logits inside that softmax. A request's rows compete, so
+        they differ more surely than their chances of a click do. With one scale for both, the
+        softmax would make the scores overconfident. The *level* is set by calibration.
+        """
+        exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
+        level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
+        logits = dict(outputs.logits)
+        logits[main_label] += jax.lax.stop_gradient(level)
+        return outputs._replace(logits=logits, sharpness=jnp.exp(SHARPNESS_GAIN * exponent))
 
 
-def _encode(encoder: Any, tokens_BTD: jax.Array, batch: Batch, train: bool) -> Encoded:
-    """A shared history comes as one row of tokens: the history, and then every target."""
+def _head_labels(head: nn.Module) -> tuple[str, ...]:
+    return getattr(head, "labels", (LABEL,))
+
+
+def _add_position_terms(outputs: Outputs, discount: Any, batch: Batch, main_label: str) -> Outputs:
+    """Lowers the logits of targets that were shown where users look less."""
+    logits = dict(outputs.logits)
+    labels = [label for label in logits if label not in discount.exempt_labels]
+    appeal_BN = jnp.stack([logits[label] for label in labels], axis=1)
+    terms = dict(zip(labels, discount(appeal_BN, batch).T, strict=True))
+    for label in labels:
+        logits[label] += terms[label]
+    return outputs._replace(logits=logits, position_terms=terms[main_label])
+
+
+def _call_encoder(encoder: Any, values_BTD: jax.Array, batch: Batch, train: bool) -> Encoded:
+    """Calls an encoder on the tokens of a batch, and checks what it returns.
+
+    If all targets share one history, `values_BTD` has a single row, which holds that history and
+    then every target.
+    """
     mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
-    history = batch.history
-    if tokens_BTD.shape[1] != mask_BT.shape[1]:
-        history_1LD, target_BD = embedding.history_and_target(tokens_BTD, batch.mask.shape[1])
+    shares_history = values_BTD.shape[1] != mask_BT.shape[1]
+    if not shares_history:
+        tokens = Tokens(values_BTD, mask_BT, _token_codes(batch))
+    else:
+        history_1LD, target_BD = split_history_and_target(values_BTD, batch.mask.shape[1])
         if not train and Traits.of(encoder).can_share_history:
             return Encoded(encoder.shared_history(history_1LD[0], target_BD, mask_BT[0]))
-        history_BLD, history, mask_BT = jax.tree.map(
-            lambda row: jnp.repeat(row, len(target_BD), 0), (history_1LD, history, mask_BT)
-        )
-        tokens_BTD = jnp.concatenate([history_BLD, target_BD[:, None]], 1)
-    codes = {field: jnp.hstack([past, batch.target[field]]) for field, past in history.items()}
-    result = encoder(Tokens(tokens_BTD, mask_BT, codes), train)
+        mask_BT = jnp.broadcast_to(mask_BT, (target_BD.shape[0], mask_BT.shape[1]))
+        tokens = tokens_sharing_history(history_1LD[0], target_BD, mask_BT, _token_codes(batch))
+
+    result = encoder(tokens, train)
     encoded = result if isinstance(result, Encoded) else Encoded(result)
     shape = getattr(encoded.features_BF, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != mask_BT.shape[0]:
         raise UserError(
             f"{type(encoder).__name__} returned {shape or type(result).__name__} for tokens of "
-            f"shape {tokens_BTD.shape}. An encoder returns a [B, F] array, or Encoded of one."
+            f"shape {tokens.values_BTD.shape}. An encoder returns a [B, F] array, or Encoded of "
+            "one."
         )
     return encoded
+
+
+def _token_codes(batch: Batch) -> dict[str, jax.Array]:
+    """Returns the codes [B, T] of each field: those of the history, and then the target's."""
+    codes = {}
+    for field, history_codes in batch.history.items():
+        target_B1 = batch.target[field]
+        history_BL = jnp.broadcast_to(history_codes, (target_B1.shape[0], history_codes.shape[1]))
+        codes[field] = jnp.hstack([history_BL, target_B1])
+    return codes

@@ -1,48 +1,93 @@
-"""From live counts to inputs of the MLP: logarithms, and the odds of a click."""
+"""This module turns live counts into inputs of the MLP.
+
+The counts are whole numbers of any size, whose columns core/count_columns.py names. An MLP needs
+inputs of a size near 1, so these modules take logarithms and ratios. They have no parameters. Each
+is an addition (see additions.py) that takes one field of the batch.
+"""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, USER_COUNTS_SHAPE, WHOLE_SHARE, WINDOWS
+from bst_jax.core.batch import ITEM_COUNTS, USER_COUNTS, WHOLE_SHARE, WINDOWS
+from bst_jax.core.count_columns import ItemCountColumns, UserCountColumn, user_count_table
 
 
 class ItemCountInputs(nn.Module):
-    """Of the columns of `ItemCounts`."""
+    """This turns an item's raw counts into MLP inputs: log counts, smoothed click odds and ages.
+
+    Most inputs come once for each *window*: all of the item's impressions, or its latest few.
+    """
 
     field = ITEM_COUNTS
 
     def __call__(self, counts_BF: jax.Array) -> jax.Array:
-        cuts = 1 + (1 + len(WINDOWS)) * np.arange(3)
-        rows_B1, clicks_BF, shares_BF, ages_BF = jnp.split(counts_BF.astype(jnp.float32), cuts, 1)
-        rows_BF = jnp.minimum(rows_B1, np.array([np.inf, *WINDOWS], np.float32))
-        odds_BF = jnp.log((clicks_BF + 0.5) / (rows_BF - clicks_BF + 2))
-        # A click among few rows says less than one among many.
-        shares_BF = shares_BF / WHOLE_SHARE
-        lifts_BF = jnp.log((clicks_BF + 1) / (rows_BF * shares_BF + 1))
-        crowds_BF = -jnp.log(jnp.where(shares_BF > 0, shares_BF, 1))
-        parts = [_size(rows_B1), _size(clicks_BF), odds_BF / 2 + 0.5, lifts_BF, crowds_BF / 2]
-        return jnp.concatenate([*parts, *_age(ages_BF)], 1)
+        counts = ItemCountColumns.split(counts_BF.astype(jnp.float32))
+        clicks_BW = counts.clicks
+        window_sizes_W = np.array([np.inf, *WINDOWS], np.float32)
+        impressions_BW = jnp.minimum(counts.impressions, window_sizes_W)
+        log_odds_BW = jnp.log((clicks_BW + 0.5) / (impressions_BW - clicks_BW + 2))
+
+        # A click in a short list says less than one in a long list. So the clicks are also set
+        # against those that the item's share of its lists' attention would lead one to expect.
+        shares_BW = counts.mean_shares / WHOLE_SHARE
+        log_lifts_BW = jnp.log((clicks_BW + 1) / (impressions_BW * shares_BW + 1))
+        log_list_lengths_BW = -jnp.log(jnp.where(shares_BW > 0, shares_BW, 1))
+
+        ages_BF = jnp.concatenate([counts.window_ages, counts.click_ages], axis=1)
+        inputs = [
+            _log_count(counts.impressions),
+            _log_count(clicks_BW),
+            log_odds_BW / 2 + 0.5,
+            log_lifts_BW,
+            log_list_lengths_BW / 2,
+            _log_age(ages_BF),
+            _has_event(ages_BF),
+        ]
+        return jnp.concatenate(inputs, axis=1)
 
 
 class UserCountInputs(nn.Module):
-    """Of the columns of `UserCounts`."""
+    """This turns a user's raw counts into MLP inputs: how active they are, and with this item.
+
+    Each input comes once for each of the K kinds of event: impressions, clicks and behaviour.
+    """
 
     field = USER_COUNTS
 
     def __call__(self, counts_BF: jax.Array) -> jax.Array:
-        by_kind = counts_BF.astype(jnp.float32).reshape(-1, *USER_COUNTS_SHAPE)
-        events, age, with_item, item_age, back = (by_kind[..., column] for column in range(5))
-        nearness = jnp.where(back > 0, 1 / jnp.maximum(back, 1), 0)
-        parts = [_size(events), *_age(age), jnp.log1p(with_item), *_age(item_age)]
-        return jnp.concatenate([*parts, _size(back), nearness], 1)
+        table = user_count_table(counts_BF.astype(jnp.float32))
+        latest_age_BK = table[..., UserCountColumn.LATEST_AGE]
+        item_age_BK = table[..., UserCountColumn.AGE_WITH_ITEM]
+        events_back_BK = table[..., UserCountColumn.EVENTS_SINCE_ITEM]
+        item_recency_BK = jnp.where(events_back_BK > 0, 1 / jnp.maximum(events_back_BK, 1), 0)
+        inputs = [
+            _log_count(table[..., UserCountColumn.EVENTS]),
+            _log_age(latest_age_BK),
+            _has_event(latest_age_BK),
+            jnp.log1p(table[..., UserCountColumn.EVENTS_WITH_ITEM]),
+            _log_age(item_age_BK),
+            _has_event(item_age_BK),
+            _log_count(events_back_BK),
+            item_recency_BK,
+        ]
+        return jnp.concatenate(inputs, axis=1)
 
 
-def _size(counts: jax.Array) -> jax.Array:
+def _log_count(counts: jax.Array) -> jax.Array:
+    """Returns log(1 + count) / 3, which is about 1 at a count of 20."""
     return jnp.log1p(counts) / 3
 
 
-def _age(ages: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Its logarithm, about 0 at an hour, and whether there is an event at all."""
-    return jnp.where(ages > 0, jnp.log(jnp.maximum(ages, 1)) / 3 - 2.7, 0), jnp.minimum(ages, 1) / 2
+def _log_age(ages: jax.Array) -> jax.Array:
+    """Returns the logarithm of ages in seconds, shifted to be about 0 at one hour.
+
+    An age of 0 means that there is no event, and gives 0.
+    """
+    return jnp.where(ages > 0, jnp.log(jnp.maximum(ages, 1)) / 3 - 2.7, 0)
+
+
+def _has_event(ages: jax.Array) -> jax.Array:
+    """Returns 0.5 where an age belongs to an event, and 0 where there is none."""
+    return jnp.minimum(ages, 1) / 2

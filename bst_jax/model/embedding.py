@@ -1,4 +1,9 @@
-"""From ids to tokens and to the vector of other features."""
+"""This module has a model's embedding tables, and prepares what is looked up in them.
+
+A *field* is one input of the batch, such as "item" or "user", and each table embeds one field. A
+field holds a single code, a list of codes, or a vector of numbers. The functions here turn each of
+these into one embedding, which bst.py then joins into tokens or into the MLP's input.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,26 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from bst_jax.core.batch import PADDING, UNKNOWN, Batch
+from bst_jax.model.layers import masked_mean
 
 Lookups = dict[str, jax.Array]  # By table name: ids, or the embeddings that they pick.
 
 
 @dataclass(frozen=True)
 class EmbeddingTable:
-    """The embeddings of one field of the batch."""
+    """An `EmbeddingTable` describes the embeddings of one field. It holds no weights itself."""
 
-    name: str
+    name: str  # its key among the parameters
     field: str
     rows: int
     width: int
-    init_deviation: float = 0.01
+    init_deviation: float = 0.01  # the standard deviation of the initial weights
     scale: float = 1.0  # multiplies the embeddings as they are read
-    of_vectors: bool = False  # The field holds `rows` numbers, which weigh the table's rows.
+    # True if the field holds vectors of `rows` numbers. The table is then a projection matrix.
+    of_vectors: bool = False
 
 
 @dataclass(frozen=True)
 class InputTables:
-    """A model's embedding tables, by where their embeddings go."""
+    """These are a model's embedding tables, grouped by where their embeddings go."""
 
     token: tuple[EmbeddingTable, ...]  # concatenated into each token
     other: tuple[EmbeddingTable, ...] = ()  # the paper's "other features", which join the MLP
@@ -38,108 +45,145 @@ class InputTables:
 
     @property
     def all(self) -> tuple[EmbeddingTable, ...]:
+        """These are the tables of all three groups."""
         return self.token + self.other + self.wide
 
     @property
     def token_dim(self) -> int:
+        """This is the width D of a token."""
         return sum(table.width for table in self.token) + self.sinusoid_dim
 
     def fields_read(self, batch: Batch) -> Batch:
-        """The batch without the fields that the model does not read."""
+        """Returns the batch without the fields that the model does not read."""
 
-        def read(codes: dict, tables: tuple[EmbeddingTable, ...]) -> dict:
+        def select(codes: dict, tables: tuple[EmbeddingTable, ...]) -> dict:
+            embedded = [table.field for table in tables]
             raw = [field for field in self.raw if field in codes]
-            return {field: codes[field] for field in (*(t.field for t in tables), *raw)}
+            return {field: codes[field] for field in embedded + raw}
 
-        return Batch(read(batch.history, self.token), read(batch.target, self.all), batch.mask)
+        return Batch(select(batch.history, self.token), select(batch.target, self.all), batch.mask)
 
     def ids(self, batch: Batch) -> Lookups:
-        """The ids to look up. A shared history is looked up once, with every target after it."""
-        whole = {table.name: jnp.arange(table.rows) for table in self.all if table.of_vectors}
-        return self.inputs(batch) | whole
+        """Returns the rows to look up in each table. A projection matrix is read whole."""
+        ids = self.inputs(batch)
+        for table in self.all:
+            if table.of_vectors:
+                ids[table.name] = jnp.arange(table.rows)
+        return ids
 
     def inputs(self, batch: Batch) -> Lookups:
-        ids = {table.name: batch.target[table.field] for table in self.all}
+        """Returns the batch's codes, or its vectors, for each table.
+
+        For a token's table, each row has the history and then the target. If several targets share
+        a history, they all follow it in its one row, so that the history is looked up only once.
+        """
+        inputs = {table.name: batch.target[table.field] for table in self.all}
         for table in self.token:
             history = batch.history[table.field]
-            targets = ids[table.name].reshape(history.shape[0], -1, *history.shape[2:])
-            ids[table.name] = jnp.hstack([history, targets])
-        return ids
+            targets = inputs[table.name].reshape(history.shape[0], -1, *history.shape[2:])
+            inputs[table.name] = jnp.hstack([history, targets])
+        return inputs
 
 
 class Embeddings(nn.Module):
-    """Holds the tables. Training looks up their rows itself, so that it can update only those."""
+    """This module holds the weights of the tables, and looks up ids in them.
+
+    The training step does its own lookups, so that it can update only the rows that it has read.
+    """
 
     tables: tuple[EmbeddingTable, ...]
 
     @nn.compact
     def __call__(self, ids: Lookups) -> Lookups:
-        rows = {}
+        embeddings = {}
         for table in self.tables:
             init = nn.initializers.normal(table.init_deviation)
             weights = self.param(table.name, init, (table.rows, table.width), jnp.float32)
-            rows[table.name] = jnp.asarray(weights)[ids[table.name]]
-        return rows
+            embeddings[table.name] = jnp.asarray(weights)[ids[table.name]]
+        return embeddings
 
 
-def history_and_target(values_BTF: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """(history_BLF, target_BF). A shared history keeps its one row."""
-    return values_BTF[:, :length], values_BTF[:, length:].reshape(-1, values_BTF.shape[2])
+def split_history_and_target(
+    values_BTF: jax.Array, history_length: int
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the history [B, L, F] and the target [B, F]. A shared history keeps its one row."""
+    history_BLF = values_BTF[:, :history_length]
+    target_BF = values_BTF[:, history_length:].reshape(-1, values_BTF.shape[2])
+    return history_BLF, target_BF
 
 
-def with_vectors_projected(
-    tables: InputTables, rows: Lookups, batch: Batch
+def project_vectors(
+    tables: InputTables, embeddings: Lookups, batch: Batch
 ) -> tuple[Lookups, Batch]:
-    """Makes each vector look like an unknown id, whose embedding is the vector's projection."""
-    rows, values, history, target = dict(rows), tables.inputs(batch), {}, {}
-    for table in (table for table in tables.all if table.of_vectors):
-        own = values[table.name] if table in tables.token else values[table.name][:, None]
-        rows[table.name] = own @ rows[table.name] / table.rows**0.5
-        target[table.field] = jnp.full((batch.target[table.field].shape[0], 1), UNKNOWN)
+    """Returns the embeddings and the batch, with each vector feature made to look like an id.
+
+    The feature's embedding becomes the vector's projection, and its code becomes UNKNOWN. So the
+    code that follows treats it as a value that is present, and that matches no other.
+    """
+    inputs = tables.inputs(batch)
+    embeddings = dict(embeddings)
+    history = dict(batch.history)
+    target = dict(batch.target)
+    for table in tables.all:
+        if not table.of_vectors:
+            continue
+        vectors = inputs[table.name]
         if table in tables.token:
             history[table.field] = jnp.full(batch.mask.shape, UNKNOWN)
-    return rows, Batch(batch.history | history, batch.target | target, batch.mask)
+        else:
+            vectors = vectors[:, None]  # It becomes a list of one value.
+        target[table.field] = jnp.full((batch.target[table.field].shape[0], 1), UNKNOWN)
+        embeddings[table.name] = vectors @ embeddings[table.name] / table.rows**0.5
+    return embeddings, Batch(history, target, batch.mask)
 
 
-def masked_sum(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
-    return jnp.where(mask_BK[..., None], values_BKF, 0).sum(1)
-
-
-def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
-    """The mean over the unmasked values of each row, or zeros if there are none."""
-    count_B1 = jnp.maximum(mask_BK.sum(1, keepdims=True), 1).astype(values_BKF.dtype)
-    return masked_sum(values_BKF, mask_BK) / count_B1
-
-
-def with_lists_pooled(
-    tables: InputTables, rows: Lookups, batch: Batch, pool: Callable = masked_mean
+def pool_token_lists(
+    tables: InputTables, embeddings: Lookups, batch: Batch, pool: Callable = masked_mean
 ) -> tuple[Lookups, Batch]:
-    """Gives each token one vector and one code a field: a list pooled, and its first code."""
-    rows, read, ids = dict(rows), tables.fields_read(batch), tables.inputs(batch)
-    for table in (table for table in tables.token if ids[table.name].ndim == 3):
-        rows[table.name] = jax.vmap(pool)(rows[table.name], ids[table.name] != PADDING)
-        read.history[table.field] = batch.history[table.field][..., 0]
-        read.target[table.field] = batch.target[table.field][:, :1]
-    return rows, read
+    """Returns the embeddings and the batch, with one value for each field of each token.
+
+    Where a token's field is a list, such as an item's genres, its embeddings are pooled, and its
+    first code stands for it. The returned batch has only the fields that the model reads.
+    """
+    ids = tables.inputs(batch)
+    embeddings = dict(embeddings)
+    token_batch = tables.fields_read(batch)
+    for table in tables.token:
+        is_list = ids[table.name].ndim == 3
+        if is_list:
+            is_present_BTK = ids[table.name] != PADDING
+            embeddings[table.name] = jax.vmap(pool)(embeddings[table.name], is_present_BTK)
+            token_batch.history[table.field] = batch.history[table.field][..., 0]
+            token_batch.target[table.field] = batch.target[table.field][:, :1]
+    return embeddings, token_batch
 
 
-def token_values(tables: InputTables, rows: Lookups, history_length: int) -> jax.Array:
-    """item ⊕ category ⊕ position (⊕ action), for each past event and then the target."""
-    parts = [rows[table.name] for table in tables.token]
+def pool_features(tables: tuple[EmbeddingTable, ...], embeddings: Lookups, batch: Batch) -> Lookups:
+    """Returns one vector [B, F] for each table: the mean embedding of the target's values.
+
+    A row without a value gets zeros.
+    """
+    return {
+        table.name: masked_mean(embeddings[table.name], batch.target[table.field] != PADDING)
+        for table in tables
+    }
+
+
+def token_embeddings(
+    tables: InputTables, embeddings: Lookups, history_length: int
+) -> list[jax.Array]:
+    """Returns the parts [B, T, F] of the tokens: each field's embedding, and any sinusoids."""
+    parts = [embeddings[table.name] for table in tables.token]
     if tables.sinusoid_dim:
-        batch_size, length, _ = parts[0].shape
+        rows, length, _ = parts[0].shape
+        # Every target lies 0 steps back, even where several follow one shared history.
         steps_back_T = np.maximum(history_length - np.arange(length), 0)
-        parts.append(jnp.tile(sinusoids(steps_back_T, tables.sinusoid_dim), (batch_size, 1, 1)))
-    return jnp.concatenate(parts, -1)
+        parts.append(jnp.tile(sinusoids(steps_back_T, tables.sinusoid_dim), (rows, 1, 1)))
+    return parts
 
 
 def sinusoids(steps_back_T: np.ndarray, width: int) -> np.ndarray:
-    """Vaswani et al.'s encoding of how many events back a token lies."""
+    """Returns Vaswani et al.'s fixed encoding [T, width] of how many events back a token lies."""
     column = np.arange(width)
     angle = steps_back_T[:, None] / 10_000 ** (column // 2 * 2 / width)
     return np.where(column % 2, np.cos(angle), np.sin(angle)).astype(np.float32)
-
-
-def pooled(tables: tuple[EmbeddingTable, ...], rows: Lookups, batch: Batch) -> list[jax.Array]:
-    """One vector for each feature: the mean of its values' embeddings, or zeros if it has none."""
-    return [masked_mean(rows[table.name], batch.target[table.field] != PADDING) for table in tables]

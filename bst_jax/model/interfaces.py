@@ -1,4 +1,4 @@
-"""What the parts of a model take and return, and what an encoder can declare."""
+"""This module says what the parts of a model take and return, and what an encoder can declare."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -8,15 +8,18 @@ import jax
 
 
 class Tokens(NamedTuple):
-    """A batch of embedded histories, oldest event first, each followed by its target."""
+    """`Tokens` are an encoder's input: each row's embedded history, and then its target.
+
+    The history is oldest first, and padded on the left.
+    """
 
     values_BTD: jax.Array
-    mask_BT: jax.Array  # False at padding, which lies on the left. The target is never masked.
-    codes_BT: Mapping[str, jax.Array] = {}  # what was embedded, by field, such as "item" or "gap"
+    mask_BT: jax.Array  # False at padding. The target is never masked.
+    codes_BT: Mapping[str, jax.Array] = {}  # the embedded codes by field, such as "item" or "gap"
 
 
 class Encoded(NamedTuple):
-    """An encoder's result. One that has nothing but `features_BF` may return that array alone."""
+    """`Encoded` is an encoder's result. One that has only `features_BF` may return that array."""
 
     features_BF: jax.Array
     attention_BHT: jax.Array | None = None  # from the target; each head's weights sum to 1
@@ -25,35 +28,49 @@ class Encoded(NamedTuple):
 
 
 class Relations(NamedTuple):
-    """Between a block's Q queries and the P events that they read. Each array is [B, Q, P]."""
+    """`Relations` describe each pair of a block's Q queries and the P events that they read.
 
-    visible: jax.Array
-    distances: list[jax.Array]  # log(events back) / 2, and log(1 + seconds) / 4 with a clock
-    same: list[jax.Array]  # whether the two share each of a token's ids
+    Each array is [B, Q, P].
+    """
+
+    visible: jax.Array  # whether the query may read the event
+    # log(events back) / 2, and then log(1 + seconds back) / 4 if the model reads times
+    distances: list[jax.Array]
+    same: list[jax.Array]  # for each id in a token, such as the item, whether the two share it
 
 
 class Vectors(NamedTuple):
-    """Of the next-item model. A query's product with an item that is new to it is their logit."""
+    """These are the next-item model's vectors of histories and of items.
 
-    queries_BF: jax.Array  # one for each past
-    targets_BF: jax.Array  # one for each logit
-    shared_SF: jax.Array  # in training, the items that all the pasts share
+    The dot product of a history's query with an item that is new to it is their logit.
+    """
+
+    queries_BF: jax.Array  # one for each history
+    targets_BF: jax.Array  # the item of each logit
+    shared_SF: jax.Array  # in training, the sampled items that all histories are compared with
 
 
 class Outputs(NamedTuple):
+    """`Outputs` are what a whole model returns for a batch."""
+
     logits: Mapping[str, jax.Array]  # [B] for each label, by its name
     encoded: Encoded
-    mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by name
-    vectors: Vectors | None = None
+    mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by its name
+    vectors: Vectors | None = None  # only from the next-item model
     sharpness: jax.Array | float = 1.0  # multiplies the logits in the softmax over a request
-    position_terms: jax.Array | float = 0.0  # the part of the main logits that is not appeal
+    # The part of the main logits that is due to where the item was shown, and not to the item.
+    position_terms: jax.Array | float = 0.0
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What an encoder can declare as class attributes, without annotations, and their defaults."""
+    """`Traits` are what an encoder can declare about itself, with their defaults.
 
-    # Fields of the encoder that take the value of the `model.` key with the same name.
+    An encoder declares one as a class attribute without a type annotation, as in
+    `is_baseline = True`. With an annotation, it would be a field of the Flax module.
+    """
+
+    # These fields of the encoder take the value of the config's `model.` key of the same name.
     config_keys: tuple[str, ...] = ()
     # False leaves out all that describes the history: positions, actions and the additions.
     reads_history: bool = True
@@ -61,12 +78,14 @@ class Traits:
     has_wide_part: bool = False
     # True leaves the position out of its tokens where `model.baseline_position` is False.
     is_baseline: bool = False
-    # True if `shared_history(history_LD, target_BD, mask_T)` encodes many targets of one history.
+    # True makes ranking call its method `shared_history(history_LD, target_BD, mask_T)`, which
+    # returns the features [B, F] of many targets that follow one history.
     can_share_history: bool = False
     # The name of the family that makes its batches and builds the model around it.
     family: str = "click"
 
     @classmethod
     def of(cls, encoder: Any) -> "Traits":
-        declared = (key.name for key in fields(cls) if hasattr(encoder, key.name))
+        """Returns the traits of an encoder, or of its class."""
+        declared = [trait.name for trait in fields(cls) if hasattr(encoder, trait.name)]
         return cls(**{name: getattr(encoder, name) for name in declared})

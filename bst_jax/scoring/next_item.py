@@ -1,4 +1,9 @@
-"""The next-item model's ranking: one matrix product, and a second look at the items users had."""
+"""This module scores with the next-item model, and ranks the catalogue with it.
+
+The model gives each history a vector, its *query*, and each item another (see model/next_item/).
+One matrix product of the two scores every item that is new to a user. Only the few items that the
+user has had before go through the model's small MLP.
+"""
 
 from functools import partial
 from typing import Any
@@ -6,44 +11,66 @@ from typing import Any
 import jax
 import numpy as np
 
-from bst_jax.core.batch import REPEATS, Batch
+from bst_jax.core.batch import REPEATS, WINDOW_STOP, Batch
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Targets
 from bst_jax.evaluation.top import DenseRanker, UserBatch
 from bst_jax.model.next_item.head import PairLogits
 from bst_jax.model.next_item.model import PAIRS
-from bst_jax.scoring.scorer import LARGE_CALL, Catalogue, in_calls, rows_of
-from bst_jax.scoring.timeline import TimelineScorer
+from bst_jax.scoring.scorer import LARGE_CALL, Catalogue, Scorer, in_calls, rows_of
+from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
 
 
-class NextItemScorer(TimelineScorer):
+class NextItemScorer(Scorer):
+    """This `Scorer` also takes batches of windows, and gives the vectors of histories and items."""
+
     def __init__(self, model: Any, params: Params) -> None:
         super().__init__(model, params)
-        self._queries = jax.jit(lambda *args: model.apply(*args).vectors.queries_BF)
-        self._items = jax.jit(lambda *args: model.apply(*args).vectors.targets_BF)
+
+        def queries(variables: dict, batch: Batch) -> jax.Array:
+            return model.apply(variables, batch).vectors.queries_BF
+
+        def item_vectors(variables: dict, batch: Batch) -> jax.Array:
+            return model.apply(variables, batch).vectors.targets_BF
+
+        self._queries = jax.jit(queries)
+        self._item_vectors = jax.jit(item_vectors)
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        """Returns the logits, with a row for each target and a single column."""
+        if WINDOW_STOP not in batch.target:
+            return super().logits(batch)
+        return apply_to_windows(self._logits, self.params, self.model.tables.fields_read(batch))
 
     def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> "VectorRanker":
         return VectorRanker(self, batcher, catalogue)
 
-    vector_space = network_ranker
+    def vector_space(self, batcher: Batcher, catalogue: Catalogue) -> "VectorRanker":
+        return VectorRanker(self, batcher, catalogue)
 
     def queries(self, batch: Batch) -> np.ndarray:
-        """The vector of each target's past."""
-        return self._by_windows(self._queries, batch)
+        """Returns the query of each target's history."""
+        return apply_to_windows(self._queries, self.params, self.model.tables.fields_read(batch))
 
     def item_vectors(self, batch: Batch) -> np.ndarray:
-        """The vector of each target of one shared history."""
-        batch, count = self.model.tables.fields_read(batch), len(batch.target["item"])
-        parts = (rows_of(batch.target, start, LARGE_CALL) for start in range(0, count, LARGE_CALL))
-        calls = (self._items({"params": self.params}, batch._replace(target=p)) for p in parts)
-        return np.concatenate([*map(np.asarray, calls)])[:count]
+        """Returns the vector of each target, for a batch whose targets share one history."""
+        batch = self.model.tables.fields_read(batch)
+        count = len(batch.target["item"])
+        vectors = []
+        for chunk in row_chunks(count, LARGE_CALL):
+            part = batch._replace(target=rows_of(batch.target, chunk.start, LARGE_CALL))
+            vectors.append(np.asarray(self._item_vectors({"params": self.params}, part)))
+        return np.concatenate(vectors)[:count]
 
     def pair_logits(
         self, queries: np.ndarray, items: np.ndarray, repeats: np.ndarray
     ) -> np.ndarray:
-        logits = partial(_pair_logits, {"params": self.params["network"][PAIRS]})
-        return in_calls(logits, (queries, items[:, None], repeats[:, None]))[:, 0]
+        """Returns the logit of each pair. Each argument has a row for each pair."""
+        variables = {"params": self.params["network"][PAIRS]}
+        pairs = (queries, items[:, None], repeats[:, None])  # Each query gets a list of one item.
+        return in_calls(partial(_pair_logits, variables), pairs)[:, 0]
 
 
 @jax.jit
@@ -53,36 +80,57 @@ def _pair_logits(variables: dict, pairs: tuple) -> Any:
 
 
 class VectorRanker(DenseRanker):
+    """A `VectorRanker` scores a catalogue for users, from item vectors that it computes once."""
+
     users_at_once = 1024
 
     def __init__(self, scorer: NextItemScorer, batcher: Batcher, catalogue: Catalogue) -> None:
-        self._scorer, self._batcher, self.items = scorer, batcher, len(catalogue.numbers)
-        self._no_repeats = 0 * batcher.sample().target[REPEATS]
+        self.items = len(catalogue.numbers)
+        self._scorer = scorer
+        self._batcher = batcher
+        self._no_repeats = np.zeros_like(batcher.sample().target[REPEATS])
+
+        # An item's vector depends on no history, but a batch needs one.
+        any_history = batcher.histories.past_of(batcher.store.train_rows[:1])
         self._vectors = np.empty((self.items, scorer.model.encoder.hidden_dim + 1), np.float32)
-        past, done = batcher.histories.past_of(batcher.store.train_rows[:1]), 0
+        start = 0
         for part in catalogue.parts():
-            vectors = scorer.item_vectors(batcher.complete(past, self._targets(*part)))
-            self._vectors[done : (done := done + len(vectors))] = vectors
+            stop = start + len(part.numbers)
+            batch = batcher.complete(any_history, self._targets(part.codes, part.numbers))
+            self._vectors[start:stop] = scorer.item_vectors(batch)
+            start = stop
 
     def item_vectors(self) -> np.ndarray:
+        """Returns the items' unit vectors, without the last column, which is always 1."""
         return self._vectors[:, :-1]
 
     def user_vectors(self, users: UserBatch) -> np.ndarray:
-        return self._queries(users)[:, :-1] / np.float32(self._scorer.model.encoder.logit_scale)
+        """Returns the users' unit vectors: their queries without the scale and the offset."""
+        logit_scale = np.float32(self._scorer.model.encoder.logit_scale)
+        return self._queries(users)[:, :-1] / logit_scale
 
     def scores(self, users: UserBatch) -> np.ndarray:
-        queries, seen = self._queries(users), users.seen
+        """Returns the logits [users, items]."""
+        queries = self._queries(users)
         scores = queries @ self._vectors.T
-        scores[seen.owners, seen.columns] = self._scorer.pair_logits(
-            queries[seen.owners], self._vectors[seen.columns], users.repeats.describe(*seen.pairs)
+
+        # The items that a user has had get the model's correction for repeats.
+        user_indexes = users.seen.owners
+        item_indexes = users.seen.columns
+        repeats = users.repeats.describe(*users.seen.pairs)
+        scores[user_indexes, item_indexes] = self._scorer.pair_logits(
+            queries[user_indexes], self._vectors[item_indexes], repeats
         )
         return scores
 
     def _queries(self, users: UserBatch) -> np.ndarray:
-        targets = self._targets(users.codes, np.full(len(users), -1))
-        batch, places = self._batcher.for_scoring(users.histories, users.spans, targets)
-        return self._scorer.queries(batch)[places]
+        """Returns each user's query. It depends on no target, so each user gets a blank one."""
+        no_items = np.full(len(users), -1)
+        targets = self._targets(users.codes, no_items)
+        batch, user_rows = self._batcher.for_scoring(users.histories, users.spans, targets)
+        return self._scorer.queries(batch)[user_rows]
 
-    def _targets(self, codes: dict[str, np.ndarray], numbers: np.ndarray) -> Targets:
-        codes = codes | {REPEATS: np.repeat(self._no_repeats, len(numbers), 0)}
-        return self._batcher.fields.blank_targets(codes, numbers, np.zeros(1, np.int64))
+    def _targets(self, codes: dict[str, np.ndarray], item_numbers: np.ndarray) -> Targets:
+        """Returns targets with these codes, without repeats, and with every other field blank."""
+        codes = codes | {REPEATS: np.repeat(self._no_repeats, len(item_numbers), axis=0)}
+        return self._batcher.fields.blank_targets(codes, item_numbers, np.zeros(1, np.int64))

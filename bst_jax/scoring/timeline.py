@@ -1,38 +1,40 @@
-"""The timeline model's scorer encodes a window of events once for all the targets in it."""
-
-from collections.abc import Callable
+"""This module has the timeline model's scorer, which encodes events once for many targets."""
 
 import jax
 import numpy as np
 
 from bst_jax.core.batch import WINDOW_STOP, Batch
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.model.timeline.encoder import CACHE
 from bst_jax.scoring.scorer import Scorer, call_size, rows_of
+from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
-
-WINDOWS_A_CALL = 16
 
 
 class TimelineScorer(Scorer):
-    def __init__(self, model: ClickModel, params: Params) -> None:
+    """This `Scorer` also takes batches of windows, and caches a history that targets share."""
+
+    def __init__(self, model: Model, params: Params) -> None:
         super().__init__(model, params)
-        self._cache = jax.jit(lambda *args: model.apply(*args, mutable=[CACHE])[1])
+
+        def encode_history(variables: dict, batch: Batch) -> dict:
+            _, cache = model.apply(variables, batch, mutable=[CACHE])
+            return dict(cache)
+
+        self._encode_history = jax.jit(encode_history)
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """It takes windows too. A history that several calls share is encoded once."""
-        if WINDOW_STOP in batch.target:
-            return self._by_windows(self._logits, batch)
-        batch, variables = self.model.tables.fields_read(batch), {"params": self.params}
-        if len(batch.mask) == 1 and len(batch.target["item"]) > call_size(batch):
-            variables |= self._cache(variables, batch._replace(target=rows_of(batch.target, 0, 1)))
-        return self._by_rows(variables, batch)
+        """Returns the logits, with a row for each target and a column for each label."""
+        has_windows = WINDOW_STOP in batch.target
+        batch = self.model.tables.fields_read(batch)
+        if has_windows:
+            return apply_to_windows(self._logits, self.params, batch)
 
-    def _by_windows(self, function: Callable[[dict, Batch], jax.Array], batch: Batch) -> np.ndarray:
-        batch, windows, calls = self.model.tables.fields_read(batch), len(batch.mask), []
-        by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
-        for start in range(0, windows, WINDOWS_A_CALL):
-            part = rows_of(by_window, start, WINDOWS_A_CALL)
-            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), part)
-            calls.append(function({"params": self.params}, flat))
-        return np.concatenate(jax.device_get(calls))[: len(batch.target["item"])]
+        variables = {"params": self.params}
+        shares_history = len(batch.mask) == 1
+        needs_several_calls = len(batch.target["item"]) > call_size(batch)
+        if shares_history and needs_several_calls:
+            # The history is encoded once, and every call then reads it from the model's cache.
+            first_target = batch._replace(target=rows_of(batch.target, 0, 1))
+            variables |= self._encode_history(variables, first_target)
+        return self._by_rows(variables, batch)

@@ -13,7 +13,7 @@ from bst_jax.data.batches import basket_stream
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.data.derived import repeats
-from bst_jax.training.basket_loss import softmax_loss, totals
+from bst_jax.training.basket_loss import softmax_loss
 from bst_jax.training.devices import AXIS
 from tests.helpers import (
     NEXT_ITEM,
@@ -47,11 +47,11 @@ class Case:
     def epoch_losses(self, epochs):
         """A window that only fills up an epoch's last batch is left out."""
         stream, loss = self.dataset.stream, jax.jit(self.loss)
-        windows = len(stream._edges) - 1
+        windows = len(stream.order.edges) - 1
         for epoch in range(epochs):
             batch, choices = stream.batches(epoch * stream.steps_per_epoch, 1)
             assert stream.steps_per_epoch == 1
-            once = np.repeat(np.arange(stream.parts) < windows, stream.shape.targets)
+            once = np.repeat(np.arange(stream.parts) < windows, stream.order.rows_per_part)
             weights = (choices.weights_B > 0) * once
             yield loss(self.params, batch, choices._replace(weights_B=weights / weights.mean()))
 
@@ -96,23 +96,6 @@ def test_training_moves_the_probabilities_towards_a_total_of_one(offset):
     case.params["network"]["query"]["offset"]["bias"][:] = offset
     gradient = jax.jit(jax.grad(case.loss))(case.params, *case.dataset.stream.batches(0, 1))
     assert gradient["network"]["query"]["offset"]["bias"][0] * offset > 10
-
-
-def test_the_written_out_gradient_is_the_plain_one():
-    rng = np.random.default_rng(0)
-    queries, items = rng.normal(size=(5, 4)), np.c_[rng.normal(size=(7, 3)), np.ones(7)]
-    counts, kept = rng.random(7), rng.random((5, 7)) < 0.7
-
-    def plain(queries, items, counts, kept):
-        return (jnp.exp(queries @ items.T) * kept) @ counts
-
-    fast, slow = (
-        jax.value_and_grad(lambda *floats, f=f: jnp.log(f(*floats, kept)).sum(), (0, 1, 2))(
-            queries, items, counts
-        )
-        for f in (totals, plain)
-    )
-    assert_trees_close(fast, slow)
 
 
 def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
@@ -198,9 +181,9 @@ def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, so
         made.append(stream.batches(0, steps := stream.steps_per_epoch))
         assert_trees_equal(made[-1], made[0])
     batch, choices = made[0]
-    rows = stream._baskets.rows(stream._members(0, steps, slice(None))[1])
+    rows = stream.gatherer.baskets.rows(stream.order.select(0, steps, slice(None)).numbers)
     codes, own = batch.target["item"].reshape(steps, stream.parts, -1), choices.counts_BK.shape[1]
-    own_codes, shared = np.split(codes, [stream.shape.targets * own], 2)
+    own_codes, shared = np.split(codes, [stream.order.rows_per_part * own], 2)
     own_codes, shared = own_codes.reshape(len(rows), own), shared.reshape(steps, -1)
     drawn = choices.counts_S.reshape(steps, -1) > 0
     for at, row in enumerate(rows):

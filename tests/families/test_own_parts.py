@@ -23,7 +23,7 @@ from bst_jax.evaluation.row_metrics import auc
 from bst_jax.evaluation.statistics import difference
 from bst_jax.families import family_of
 from bst_jax.model.interfaces import Relations
-from bst_jax.model.timeline.block import OwnBlock
+from bst_jax.model.timeline.block import CustomBlock
 from bst_jax.runs.building import build_trainer
 from bst_jax.training.devices import AXIS
 from tests.helpers import NEXT_ITEM, TIMELINE, TINY, purchases, random_events, untrained_run
@@ -176,7 +176,7 @@ class Counting(nn.Module):
 def test_a_block_gets_no_relation_to_a_hidden_event():
     visible = np.array([[[False, True, False]]])
     relations = Relations(visible, [np.full((1, 1, 3), 10.0)], [np.ones((1, 1, 3), bool)])
-    block = OwnBlock(Counting().bind({}))
+    block = CustomBlock(Counting().bind({}))
     read = block(jnp.zeros((1, 1, 2)), block.remember(np.ones((1, 3, 2))), relations, False)
     assert read.output_WQD.tolist() == [[[11, 11]]]
 

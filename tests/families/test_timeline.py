@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.histories import Spans
-from bst_jax.data.batches.windows import Windows, WindowShape, members, pack_starts, window_reach
-from bst_jax.model.timeline import attention
+from bst_jax.data.batches.packing import members, pack_starts
+from bst_jax.data.batches.windows import Windows, WindowShape, window_reach
 from tests.helpers import START, TIMELINE, random_events
 from tests.timeline_oracle import Event, Plain
 
@@ -120,28 +120,6 @@ def test_gradients_are_those_of_the_plain_model(name):
         assert (own * step).sum() / 1e-6 == pytest.approx(expected, rel=2e-3, abs=2e-5), path
 
 
-def test_the_written_gradient_of_attention_is_the_automatic_one_past_the_cap_too():
-    rng = np.random.default_rng(0)
-    shapes = [(2, 3, 4, 5), (2, 3, 6, 5), (3, 3), (2, 3, 6, 2), (2, 2, 4, 6)]
-    arguments = [np.float32(3 * rng.normal(size=shape)) for shape in shapes]
-    visible = rng.random((2, 4, 6)) < 0.8
-
-    def gradients(sums):
-        def loss(query, keys, biases, values, related):
-            scoring = attention.Scoring(query, keys, biases, related, visible)
-            totals = sums(scoring, attention.with_ones(values))
-            return (totals / (1 + totals[..., -1:])).sum()
-
-        return jax.jit(jax.grad(loss, range(5)))(*arguments)
-
-    assert (
-        attention.weights_of(attention.Scoring(*arguments[:3], arguments[4], visible)).max() > 1e13
-    )
-    automatic = gradients(lambda scoring, values: attention.weights_of(scoring) @ values)
-    for own, expected in zip(gradients(attention.weighted_sums), automatic, strict=True):
-        np.testing.assert_allclose(own, expected, atol=1e-4)
-
-
 def test_no_score_sees_its_instant_its_future_or_another_user():
     """Split by a column, so that validation events lie among the training events of a window."""
     events = [
@@ -213,7 +191,7 @@ def test_every_history_lies_whole_in_its_window(new_events, targets, length, spa
     places, real = members(edges, np.arange(len(edges) - 1), targets)
     assert list(places[real]) == list(range(len(users)))
     batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, past_at=lambda rows, *_: rows)
-    batcher.pasts = {"time": np.zeros(100 * len(users) + counts.max() + shape.slots)}
+    batcher.pasts = SimpleNamespace(times=np.zeros(100 * len(users) + counts.max() + shape.slots))
     windows = Windows.of(batcher, Spans(*(x[places.ravel()] for x in spans)), shape, False)
     for (window, slot), at in np.ndenumerate(places):
         stop, size = windows.stops[window, slot], spans.length[at]

@@ -1,15 +1,20 @@
-"""The recurrent baselines: GRU4Rec's GRU (arXiv 1511.06939), and DIEN (arXiv 1809.03672)."""
+"""This module has the recurrent baselines: a GRU, and the Deep Interest Evolution Network.
+
+The GRU follows GRU4Rec (arXiv 1511.06939), and DIEN follows arXiv 1809.03672. Both are scaled as
+BST is. They read tokens that are RMS-normalised if `qk_norm` is set, and otherwise divided by
+`encoder_scale`. Their final state is multiplied by `encoder_scale`.
+"""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bst_jax.model.interfaces import Encoded, Tokens
-from bst_jax.model.layers import at_unit_size
+from bst_jax.model.layers import scale_up
 
 
 class GRU(nn.Module):
-    """Tokens → the last state ⊕ the target's token [B, width + D]. The scales are as in `BST`."""
+    """`GRU` reads the history, and returns its last state ⊕ the target's token [B, width + D]."""
 
     width: int = 0  # 0 stands for D
     encoder_scale: float = 0.1
@@ -20,17 +25,19 @@ class GRU(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> jax.Array:
-        history_BLD = at_unit_size(tokens.values_BTD[:, :-1], self.encoder_scale, self.qk_norm)
+        history_BLD = scale_up(tokens.values_BTD[:, :-1], self.encoder_scale, self.qk_norm)
         recurrence = GatedRecurrence(self.width or history_BLD.shape[2], name="gru")
-        state_BF = recurrence(history_BLD, tokens.mask_BT[:, :-1])[:, -1]
-        return jnp.concatenate([self.encoder_scale * state_BF, tokens.values_BTD[:, -1]], -1)
+        last_state_BF = recurrence(history_BLD, tokens.mask_BT[:, :-1])[:, -1]
+        target_BD = tokens.values_BTD[:, -1]
+        return jnp.concatenate([self.encoder_scale * last_state_BF, target_BD], axis=-1)
 
 
 class DIEN(nn.Module):
-    """Tokens → the evolved interest ⊕ the target's token [B, 2D]. The scales are as in `BST`.
+    """`DIEN` returns the user's evolved interest ⊕ the target's token [B, 2D].
 
     One GRU extracts an interest from each past event. A second one reads the interests, and its
-    update gate is weighted by the target's attention to each.
+    update gate is weighted by the target's attention to each. An auxiliary loss trains each
+    interest to predict the user's next event.
     """
 
     auxiliary_weight: float = 1.0
@@ -42,53 +49,73 @@ class DIEN(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> Encoded:
-        x_BTD = at_unit_size(tokens.values_BTD, self.encoder_scale, self.qk_norm)
-        history_BLD, mask_BL, width = x_BTD[:, :-1], tokens.mask_BT[:, :-1], x_BTD.shape[2]
+        x_BTD = scale_up(tokens.values_BTD, self.encoder_scale, self.qk_norm)
+        width = x_BTD.shape[2]
+        history_BLD = x_BTD[:, :-1]
+        mask_BL = tokens.mask_BT[:, :-1]
         interests_BLD = GatedRecurrence(width, name="extractor")(history_BLD, mask_BL)
+
         query_BD = nn.Dense(width, use_bias=False, dtype=x_BTD.dtype, name="query")(x_BTD[:, -1])
         scores_BL = jnp.einsum("bld,bd->bl", interests_BLD, query_BD) / width**0.5
+        # The mask is applied again, since an empty history would otherwise attend to its padding.
         attention_BL = nn.softmax(jnp.where(mask_BL, scores_BL, -1e9)) * mask_BL
         evolved_BD = GatedRecurrence(width, name="evolution")(interests_BLD, attention_BL)[:, -1]
+
         features = [self.encoder_scale * evolved_BD, tokens.values_BTD[:, -1]]
         loss = self.auxiliary_weight * _next_event_loss(interests_BLD, history_BLD, mask_BL)
-        return Encoded(jnp.concatenate(features, -1), losses={"next_event": loss})
+        return Encoded(jnp.concatenate(features, axis=-1), losses={"next_event": loss})
 
 
 def _next_event_loss(
     interests_BLD: jax.Array, history_BLD: jax.Array, mask_BL: jax.Array
 ) -> jax.Array:
-    """Each interest has to tell the user's next event from an event of another row of the batch."""
-    interests, nexts = interests_BLD[:, :-1] / history_BLD.shape[2] ** 0.5, history_BLD[:, 1:]
-    own, other = ((interests * events).sum(2) for events in (nexts, jnp.roll(nexts, 1, 0)))
-    usable = mask_BL[:, :-1] & jnp.roll(mask_BL[:, 1:], 1, 0)
-    losses = (nn.softplus(-own) + nn.softplus(other)).astype(jnp.float32)
-    return jnp.where(usable, losses, 0).sum() / jnp.maximum(usable.sum(), 1)
+    """Returns DIEN's auxiliary loss, a logistic loss on each interest's dot product with an event.
+
+    The positive is the user's next event. The negative is the event at the same step in the
+    previous row of the batch. The last interest has no next event, so L is one shorter below.
+    """
+    interests_BLD = interests_BLD[:, :-1] / history_BLD.shape[2] ** 0.5
+    positives_BLD = history_BLD[:, 1:]
+    negatives_BLD = jnp.roll(positives_BLD, 1, axis=0)
+    positive_logits_BL = (interests_BLD * positives_BLD).sum(2)
+    negative_logits_BL = (interests_BLD * negatives_BLD).sum(2)
+    is_usable_BL = mask_BL[:, :-1] & jnp.roll(mask_BL[:, 1:], 1, axis=0)
+    losses_BL = nn.softplus(-positive_logits_BL) + nn.softplus(negative_logits_BL)
+    total = jnp.where(is_usable_BL, losses_BL.astype(jnp.float32), 0).sum()
+    return total / jnp.maximum(is_usable_BL.sum(), 1)
 
 
 class GatedRecurrence(nn.Module):
-    """h ← h + g · z · (tanh(W x + r · U h) − h), with a GRU's update gate z and reset gate r.
+    """This is a GRU whose update at each step is multiplied by a given weight g.
 
-    With the mask as the weight g, padding leaves the state as it is. With attention weights, this
-    is DIEN's AUGRU. Returns the state after each step, [B, L, width].
+        h ← h + g · z · (tanh(W x + r · U h) − h)
+
+    z is the GRU's update gate and r its reset gate. With the mask as g, padding leaves the state as
+    it is. With attention weights as g, this is DIEN's AUGRU.
     """
 
     width: int
 
     @nn.compact
     def __call__(self, x_BLD: jax.Array, weights_BL: jax.Array) -> jax.Array:
-        shape, dtype = (self.width, 3 * self.width), x_BLD.dtype
-        u = self.param("recurrent", nn.initializers.lecun_normal(), shape, jnp.float32)
+        """Returns the state after each step, as [B, L, width]."""
+        dtype = x_BLD.dtype
+        # Each matrix has the columns of the update gate, the reset gate and the candidate state.
+        shape = (self.width, 3 * self.width)
+        w_recurrent = self.param("recurrent", nn.initializers.lecun_normal(), shape, jnp.float32)
         projected_LBF = nn.Dense(3 * self.width, dtype=dtype, name="input")(x_BLD.swapaxes(0, 1))
 
-        def step(
-            h_BF: jax.Array, inputs: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            x_z, x_r, x_new = jnp.split(inputs[0], 3, -1)
-            h_z, h_r, h_new = jnp.split(h_BF @ u.astype(dtype), 3, -1)
-            new_BF = jnp.tanh(x_new + nn.sigmoid(x_r + h_r) * h_new)
-            h_BF += inputs[1][:, None] * nn.sigmoid(x_z + h_z) * (new_BF - h_BF)
-            return h_BF, h_BF
+        def step(state_BF: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
+            projected_BF, weight_B = inputs
+            x_update, x_reset, x_candidate = jnp.split(projected_BF, 3, axis=-1)
+            h_update, h_reset, h_candidate = jnp.split(state_BF @ w_recurrent.astype(dtype), 3, -1)
+            reset_gate_BF = nn.sigmoid(x_reset + h_reset)
+            candidate_BF = jnp.tanh(x_candidate + reset_gate_BF * h_candidate)
+            update_gate_BF = weight_B[:, None] * nn.sigmoid(x_update + h_update)
+            state_BF += update_gate_BF * (candidate_BF - state_BF)
+            return state_BF, state_BF
 
-        start_BF = jnp.zeros((x_BLD.shape[0], self.width), dtype)
-        _, states_LBF = jax.lax.scan(step, start_BF, (projected_LBF, weights_BL.T.astype(dtype)))
+        initial_BF = jnp.zeros((x_BLD.shape[0], self.width), dtype)
+        weights_LB = weights_BL.T.astype(dtype)
+        _, states_LBF = jax.lax.scan(step, initial_BF, (projected_LBF, weights_LB))
         return states_LBF.swapaxes(0, 1)

@@ -1,44 +1,127 @@
-"""The timeline's blocks, read from a user's latest event."""
+"""This module has the next-item model's encoder, which sums up each history in one vector.
+
+It uses the timeline model's blocks. There, the query that reads a history is a candidate item.
+Here no item is given, so the query is the history's own latest event.
+"""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER, Batch
+from bst_jax.model.custom_parts import call_head
 from bst_jax.model.interfaces import Encoded
 from bst_jax.model.layers import Dropout
-from bst_jax.model.own_parts import call_head
-from bst_jax.model.timeline.encoder import TimelineEncoder, attention_of, recency
-from bst_jax.model.timeline.inputs import Timeline
+from bst_jax.model.timeline.inputs import Attributes, Timeline, recency_features, relate
+from bst_jax.model.timeline.stack import STACK_KEYS, BlockStack, context_length, history_attention
 
 
-class NextItemEncoder(TimelineEncoder):
-    """Timeline → a state [W·Q, D] for each past. Its candidates are the pasts' latest events."""
+class NextItemEncoder(nn.Module):
+    """This encoder maps the `latest_event_timeline` of a batch to a state [B, D] for each history.
 
+    With the last block's output x, the state is
+
+        x + Dropout(MLP(RMSNorm(x) ⊕ log(1 + the history's length)))
+    """
+
+    num_blocks: int = 1
+    num_heads: int = 4  # must divide `hidden_dim`
+    hidden_dim: int = 32
+    event_reach: int = 16  # how many earlier events an event attends to in each block
+    dropout_rate: float = 0.0
+    encoder_scale: float = 0.1  # Embeddings are divided by it.
+    even_attention: bool = False
+    block: nn.Module | None = None  # a custom block in place of `TimelineBlock`
     mlp_dims: tuple[int, ...] = (128,)
-    logit_scale: float = 12.0
-    head: nn.Module | None = None  # of the user's own, in place of the MLP
+    logit_scale: float = 12.0  # The model multiplies the cosine of a state and an item by it.
+    head: nn.Module | None = None  # a custom head in place of the MLP
 
-    config_keys = (*TimelineEncoder.config_keys, "mlp_dims", "logit_scale")  # type: ignore[assignment]
+    config_keys = (*STACK_KEYS, "mlp_dims", "logit_scale")
     family = "next_item"
 
+    @property
+    def context(self) -> int:
+        """This is how many events before the start of a history can still change a score."""
+        return context_length(self.num_blocks, self.event_reach)
+
     @nn.compact
-    def __call__(self, line: Timeline, train: bool = False) -> Encoded:
-        dtype, dropout = line.events_WPF.dtype, Dropout(self.dropout_rate)
-        blocks = self._blocks(line)
-        events_WPD, x_WQD = (
-            dropout(x / self.encoder_scale, train) for x in (line.events_WPF, line.candidates_WQF)
+    def __call__(self, timeline: Timeline, train: bool = False) -> Encoded:
+        dtype = timeline.events_WPF.dtype
+        dropout = Dropout(self.dropout_rate)
+        blocks = BlockStack(
+            num_blocks=self.num_blocks,
+            width=self.hidden_dim,
+            num_heads=self.num_heads,
+            event_reach=self.event_reach,
+            dropout_rate=self.dropout_rate,
+            even_attention=self.even_attention,
+            custom_block=self.block,
+            dtype=dtype,
         )
-        memories = self._memories(blocks, events_WPD, line, train)
-        for block, memory in zip(blocks, memories, strict=True):
-            read = block(x_WQD, memory, line.relations, train)
-            x_WQD = read.output_WQD
-        x_BD, count_B1 = (jax.lax.collapse(x, 0, 2) for x in (x_WQD, recency(line)[..., :1]))
-        hidden = jnp.concatenate([nn.RMSNorm(dtype=dtype, name="norm")(x_BD), count_B1], 1)
-        change = self._mlp(hidden) if self.head is None else call_head(self.head, hidden, train)
-        return Encoded(x_BD + dropout(change, train), None if train else attention_of(read, line))
+
+        events_WPD = dropout(timeline.events_WPF / self.encoder_scale, train)
+        queries_WQD = dropout(timeline.candidates_WQF / self.encoder_scale, train)
+        memories = blocks.encode_events(events_WPD, timeline, train)
+        result = blocks.read(queries_WQD, memories, timeline, train)
+
+        x_BD = jax.lax.collapse(result.output_WQD, 0, 2)
+        log_length_B1 = jax.lax.collapse(recency_features(timeline)[..., :1], 0, 2)
+        normed_BD = nn.RMSNorm(dtype=dtype, name="norm")(x_BD)
+        inputs_BF = jnp.concatenate([normed_BD, log_length_B1], axis=1)
+        if self.head is None:
+            change_BD = self._mlp(inputs_BF)
+        else:
+            change_BD = call_head(self.head, inputs_BF, train)
+        state_BD = x_BD + dropout(change_BD, train)
+        return Encoded(state_BD, None if train else history_attention(result, timeline))
 
     @nn.nowrap
     def _mlp(self, x_BF: jax.Array) -> jax.Array:
         for layer, width in enumerate(self.mlp_dims):
             x_BF = nn.silu(nn.Dense(width, dtype=x_BF.dtype, name=f"hidden_{layer}")(x_BF))
         return nn.Dense(self.hidden_dim, dtype=x_BF.dtype, name="output")(x_BF)
+
+
+def latest_event_timeline(
+    events_WPD: jax.Array, batch: Batch, max_history: int, ordered: bool
+) -> Timeline:
+    """Returns a timeline in which each history's latest event takes the place of a candidate.
+
+    That candidate has the latest event's token and time, or a token of zeros if the history is
+    empty. It lies in the slot after the history, so it sees the latest event too. No ids are
+    compared.
+    """
+    windows, slots = batch.mask.shape
+    zeros_WP = jnp.zeros_like(batch.history["item"])
+    events = Attributes(
+        slot=zeros_WP + jnp.arange(slots, dtype=jnp.int32),
+        user=batch.history.get(WINDOW_USER, zeros_WP),
+        clock=batch.history.get(CLOCK),
+        ids=[],
+    )
+
+    # Without the window fields, a window is one history, which ends at its last slot.
+    zeros_W1 = zeros_WP[:, :1]
+    stops_WQ = batch.target.get(WINDOW_STOP, zeros_W1 + slots).reshape(windows, -1)
+    users_WQ = batch.target.get(WINDOW_USER, zeros_W1).reshape(windows, -1)
+    latest_slot_WQ = jnp.maximum(stops_WQ - 1, 0)
+    latest_clock_WQ = None
+    if events.clock is not None:
+        latest_clock_WQ = jnp.take_along_axis(events.clock, latest_slot_WQ, axis=1, mode="clip")
+    queries = Attributes(slot=stops_WQ, user=users_WQ, clock=latest_clock_WQ, ids=[])
+
+    relations = relate(queries, events, batch.mask, max_history, ordered)
+    has_history_WQ1 = relations.visible.any(2)[..., None]
+    latest_WQD = jnp.take_along_axis(events_WPD, latest_slot_WQ[..., None], axis=1, mode="clip")
+    return Timeline(
+        events_WPF=events_WPD,
+        actions_WPA=events_WPD[..., :0],  # An event's action is already part of its token.
+        mask_WP=batch.mask,
+        event_attributes=events,
+        candidates_WQF=jnp.where(has_history_WQ1, latest_WQD, 0),
+        candidate_attributes=queries,
+        relations=relations,
+        item_dim=events_WPD.shape[2],
+        max_history=max_history,
+        ordered=ordered,
+    )

@@ -1,86 +1,133 @@
-"""The next-item model as a whole. It scores a batch as the click models do."""
+"""This module has the whole next-item model, which scores a batch as the click models do.
+
+The targets of each window come in two groups. The first are its histories' own targets, K for each
+history. Only these have a row in the batch's field REPEATS, and only these get a logit. Any further
+targets are sampled items, which training's softmax compares with every history.
+"""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bst_jax.core.batch import LABEL, REPEATS, WINDOW_STOP, Batch
-from bst_jax.model import embedding
-from bst_jax.model.embedding import EmbeddingTable, Lookups
+from bst_jax.model.base import Model, Network, unbound
+from bst_jax.model.embedding import EmbeddingTable, Lookups, pool_features, pool_token_lists
 from bst_jax.model.interfaces import Outputs, Vectors
-from bst_jax.model.next_item.head import PairLogits, Query, item_vectors, raised
-from bst_jax.model.timeline.inputs import latest_events
-from bst_jax.model.timeline.model import TimelineModel, TimelineNetwork
+from bst_jax.model.layers import masked_sum
+from bst_jax.model.next_item.encoder import latest_event_timeline
+from bst_jax.model.next_item.head import PairLogits, Query, item_vectors, lower_offset
+from bst_jax.model.timeline.inputs import Timeline
 
-PAIRS = "pairs"  # The name of PairLogits' parameters in the network's.
+# These are the names of the parameters of `PairLogits` and of `Query` among the network's.
+PAIRS = "pairs"
 _QUERY = "query"
+
+
+class NextItemModel(Model):
+    """A `NextItemModel` gives each target a logit, about the log-probability that it comes next.
+
+    Its first two fields are `tables` and `encoder`, which is a `NextItemEncoder`.
+    """
+
+    # A query sees this many events. A batch's histories are longer by the encoder's `context`.
+    max_history: int = 20
+    ordered: bool = True  # False hides the order of the events, and their times.
+    item_fields: tuple[str, ...] = ("item",)  # Their embeddings add up to an item's vector.
+    catalogue_size: int = 1
+    dtype: str = "float32"  # of the encoder in training; scoring and parameters use float32
+    matmul_precision: str = ""  # in training, if not JAX's default; scoring uses the highest
+
+    @nn.nowrap
+    def network(self, fast_gradients: bool = True) -> "NextItemNetwork":
+        return NextItemNetwork(
+            tables=self.tables,
+            dtype=self.dtype,
+            matmul_precision=self.matmul_precision,
+            fast_gradients=fast_gradients,
+            encoder=unbound(self.encoder),
+            max_history=self.max_history,
+            ordered=self.ordered,
+            item_fields=self.item_fields,
+            catalogue_size=self.catalogue_size,
+            name="network",
+        )
+
+
+class NextItemNetwork(Network):
+    """This is a `NextItemModel` without its tables.
+
+    Unlike the click models, it adds up the embeddings of an event's fields and does not join them.
+    """
+
+    encoder: Any
+    max_history: int
+    ordered: bool
+    item_fields: tuple[str, ...]
+    catalogue_size: int
+
+    @nn.nowrap
+    def compute_outputs(
+        self, embeddings: Lookups, batch: Batch, dtype: str, train: bool
+    ) -> Outputs:
+        windows, slots = batch.mask.shape
+        histories = batch.target[WINDOW_STOP].shape[0] if WINDOW_STOP in batch.target else windows
+        embeddings, token_batch = pool_token_lists(self.tables, embeddings, batch, masked_sum)
+
+        # Each part holds a window's P events, and then its targets.
+        parts = {}
+        for table in self.tables.token:
+            parts[table.field] = self._to_hidden_dim(table, embeddings[table.name])
+        events_WPD = jnp.asarray(sum(part[:, :slots] for part in parts.values()))
+        targets_WXD = jnp.asarray(sum(parts[field][:, slots:] for field in self.item_fields))
+        items_WXF = item_vectors(targets_WXD)
+
+        timeline = latest_event_timeline(
+            events_WPD.astype(dtype), token_batch, self.max_history, self.ordered
+        )
+        encoded = self.encoder(self._add_user_features(timeline, embeddings, batch), train)
+        query = Query(self.encoder.logit_scale, math.log(self.catalogue_size), name=_QUERY)
+        queries_BF = query(encoded.features_BF.astype(jnp.float32))
+
+        scored_targets, repeat_columns = batch.target[REPEATS].shape
+        scored_per_window = scored_targets // windows
+        repeats_BKR = batch.target[REPEATS].reshape(histories, -1, repeat_columns)
+        items_BKF = items_WXF[:, :scored_per_window].reshape(histories, -1, items_WXF.shape[2])
+        logits_BK = PairLogits(name=PAIRS)(queries_BF, items_BKF, repeats_BKR)
+
+        vectors = Vectors(
+            queries_BF=queries_BF,
+            shared_SF=jax.lax.collapse(items_WXF[:, scored_per_window:], 0, 2),
+            targets_BF=jax.lax.collapse(items_BKF, 0, 2),
+        )
+        return Outputs({LABEL: logits_BK.ravel()}, encoded, mlp_inputs={}, vectors=vectors)
+
+    @nn.nowrap
+    def _add_user_features(self, timeline: Timeline, embeddings: Lookups, batch: Batch) -> Timeline:
+        """Adds the embeddings of the user's features to the token that reads each history."""
+        queries_WQD = timeline.candidates_WQF
+        windows, queries, width = queries_WQD.shape
+        features = pool_features(self.tables.other, embeddings, batch)
+        for table in self.tables.other:
+            by_target = self._to_hidden_dim(table, features[table.name])
+            # All of a history's targets have the same user, so the first one stands for them.
+            user_WQD = by_target.reshape(windows, queries, -1, width)[:, :, 0]
+            queries_WQD = queries_WQD + user_WQD.astype(queries_WQD.dtype)
+        return timeline._replace(candidates_WQF=queries_WQD)
+
+    @nn.nowrap
+    def _to_hidden_dim(self, table: EmbeddingTable, x: jax.Array) -> jax.Array:
+        """Projects a table's embeddings to the encoder's width, unless they have it already."""
+        width = self.encoder.hidden_dim
+        if table.width == width:
+            return x
+        return nn.Dense(width, use_bias=False, name=f"widen_{table.name}")(x)
 
 
 def with_logits_raised(params: dict, amount: float) -> dict:
     """Returns the parameters of a `NextItemModel` whose logits are all higher by this amount."""
     network = params["network"]
-    return params | {"network": network | {_QUERY: raised(network[_QUERY], amount)}}
-
-
-class NextItemModel(TimelineModel):
-    """Each past has as many targets as the batch has repeats for. Further targets are shared."""
-
-    item_fields: tuple[str, ...] = ("item",)  # whose embeddings add up to an item's vector
-    items: int = 1  # in the catalogue
-
-    @nn.nowrap
-    def network(self) -> "NextItemNetwork":
-        parts = {"encoder": self.encoder.copy(parent=None, name=None)}
-        options = (
-            self.dtype,
-            self.matmul_precision,
-            self.compares_requests,
-            self.max_history,
-            self.ordered,
-        )
-        own = (self.item_fields, self.items)
-        return NextItemNetwork(self.tables, parts, *options, *own, name="network")
-
-
-class NextItemNetwork(TimelineNetwork):
-    item_fields: tuple[str, ...]
-    items: int
-
-    @nn.nowrap
-    def _outputs(self, rows: Lookups, batch: Batch, train: bool) -> Outputs:
-        tables, encoder = self.tables, self.parts["encoder"].copy(name="encoder")
-        (windows, slots), width = batch.mask.shape, encoder.hidden_dim
-        pasts = batch.target[WINDOW_STOP].shape[0] if WINDOW_STOP in batch.target else windows
-        rows, single = embedding.with_lists_pooled(tables, rows, batch, embedding.masked_sum)
-
-        def widened(table: EmbeddingTable, x: jax.Array) -> jax.Array:
-            if table.width == width:
-                return x
-            return nn.Dense(width, use_bias=False, name=f"widen_{table.name}")(x)
-
-        parts = {table.field: widened(table, rows[table.name]) for table in tables.token}
-        events_WPD = sum(part[:, :slots] for part in parts.values())
-        items_WXD = item_vectors(jnp.asarray(sum(parts[f][:, slots:] for f in self.item_fields)))
-        line = latest_events(
-            jnp.asarray(events_WPD, self.dtype if train else "float32"),
-            single,
-            self.max_history,
-            self.ordered,
-        )
-        for table, x in zip(tables.other, embedding.pooled(tables.other, rows, batch), strict=True):
-            user_WQD = widened(table, x).reshape(windows, pasts // windows, -1, width)[:, :, 0]
-            latest_WQD = line.candidates_WQF + user_WQD.astype(line.candidates_WQF.dtype)
-            line = line._replace(candidates_WQF=latest_WQD)
-        encoded = encoder(line, train)
-
-        query = Query(encoder.logit_scale, math.log(self.items), name=_QUERY)
-        queries_BF = query(encoded.features_BF.astype(jnp.float32))
-        repeats = batch.target[REPEATS].reshape(pasts, -1, batch.target[REPEATS].shape[1])
-        own = batch.target[REPEATS].shape[0] // windows
-        own_BKF = items_WXD[:, :own].reshape(pasts, -1, width + 1)
-        logits_BK = PairLogits(name=PAIRS)(queries_BF, own_BKF, repeats)
-        shared_SF = jax.lax.collapse(items_WXD[:, own:], 0, 2)
-        vectors = Vectors(queries_BF, jax.lax.collapse(own_BKF, 0, 2), shared_SF)
-        return Outputs({LABEL: logits_BK.ravel()}, encoded, {}, vectors)
+    query = lower_offset(network[_QUERY], amount)
+    return params | {"network": network | {_QUERY: query}}

@@ -1,4 +1,10 @@
-"""The second stage's model: a few small MLPs, each of which corrects the network's logit."""
+"""This module has the second stage's model, which corrects the network's logits by counts.
+
+The next-item network finds a user's best candidates. The second stage then reads how often the user
+had each of them, and what item-to-item counts say of it. It is an ensemble of a few small MLPs, the
+*members*. Each is fitted without one fold of the users, and gives a change to the network's logit.
+bst_jax/second_stage/ fits and applies them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,60 +13,79 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.core.batch import Array
+from bst_jax.core.count_columns import RepeatColumn
 
 MEMBERS = 4
-# The network is too sure on new baskets, and the counts repeat much of it. So the fit starts from
-# its logits drawn this far towards a typical candidate's.
-SHRINKAGE, TYPICAL_LOGIT = 0.6, -7.0
-# The activation is Swish, x · sigmoid(sharpness · x). A ReLU's gradient jumps at 0, so that its fit
-# turns the last bit of a prior into another score. With a smooth one, the fit is reproducible.
+
+# The network is too sure on new baskets, and the counts repeat much of what it knows. So the fit
+# starts from its logits moved this share of the way towards the logit of a typical candidate.
+SHRINKAGE = 0.6
+TYPICAL_LOGIT = -7.0
+
+# The activation is Swish, x · sigmoid(sharpness · x). A ReLU's gradient jumps at 0, so a rounding
+# error in an input can lead its fit to other scores. With a smooth one, the fit is reproducible.
 SMOOTH_SHARPNESS = 1.0
-RELU_SHARPNESS = 1e12
+RELU_SHARPNESS = 1e12  # This makes it a ReLU, for stored weights that were fitted with one.
 
 
 class Evidence(NamedTuple):
-    """What the second stage reads of each pair of a user and an item."""
+    """This is what the second stage reads, with a row for each pair of a user and an item."""
 
-    priors: Array  # about the log-probability, by the network or what stands in for it
-    repeats: Array
-    affinities: Array
+    priors: Array  # about the item's log-probability, by the network or by what stands in for it
+    repeats: Array  # how often and how lately the user had the item; see `RepeatColumn`
+    affinities: Array  # what item-to-item counts say of the user's history and the item
 
     @property
     def is_repeat(self) -> Any:
-        """Whether the user has had a positive event with the item."""
-        return self.repeats[:, 1] > 0
+        """This says whether the user has had a positive event with the item."""
+        return self.repeats[:, RepeatColumn.ITEM_POSITIVES] > 0
 
 
 class Corrections(nn.Module):
-    """Standardised inputs [..., F] and priors [...] → changes of the logit [..., MEMBERS]."""
+    """This is the ensemble. Each member is an MLP with one hidden layer, plus a linear model."""
 
-    width: int = 24
+    width: int = 24  # of each member's hidden layer
 
     @nn.compact
     def __call__(self, inputs: jax.Array, priors: jax.Array, sharpness: Array) -> jax.Array:
+        """Returns each member's change of the logit, as [..., MEMBERS].
+
+        Args:
+            inputs: The standardised evidence [..., F].
+            priors: The network's logits [...].
+            sharpness: That of the activation.
+        """
         zeros = nn.initializers.zeros
+        # The members' hidden layers lie side by side in one array.
         hidden = nn.Dense(MEMBERS * self.width, name="hidden")(inputs)
         hidden = hidden * nn.sigmoid(sharpness * hidden)
-        output = self.param("output", zeros, (MEMBERS * self.width,))
-        # As a product with a block-diagonal matrix, each member's sum is fast on a CPU.
-        own = output[:, None] * jnp.eye(MEMBERS).repeat(self.width, 0)
+        output_weights = self.param("output", zeros, (MEMBERS * self.width,))
+        # Each member sums its own units. As a block-diagonal product, that is fast on a CPU.
+        block_diagonal = output_weights[:, None] * jnp.eye(MEMBERS).repeat(self.width, axis=0)
         linear = nn.Dense(MEMBERS, kernel_init=zeros, name="linear")(inputs)
-        return hidden @ own + linear + SHRINKAGE * (TYPICAL_LOGIT - priors[..., None])
+        return hidden @ block_diagonal + linear + SHRINKAGE * (TYPICAL_LOGIT - priors[..., None])
 
 
 class RankWeights(NamedTuple):
-    params: Any
+    """This is a fitted second stage: the ensemble's parameters, and how its inputs are scaled."""
+
+    params: Any  # of `Corrections`
     scales: Array  # the affinities' usual sizes
-    means: Array
-    deviations: Array
+    means: Array  # of each input, before it is standardised
+    deviations: Array  # the standard deviation of each input
     sharpness: Array  # of the activation
 
     def inputs(self, evidence: Evidence) -> jax.Array:
-        priors, repeats, affinities = evidence
-        parts = [priors[:, None], jnp.log1p(repeats), jnp.arcsinh(affinities / self.scales)]
-        return (jnp.hstack(parts) - self.means) / self.deviations
+        """Returns the evidence as standardised inputs of `Corrections`."""
+        columns = [
+            evidence.priors[:, None],
+            jnp.log1p(evidence.repeats),
+            jnp.arcsinh(evidence.affinities / self.scales),  # like a logarithm, but for any sign
+        ]
+        return (jnp.hstack(columns) - self.means) / self.deviations
 
     def corrections(self, evidence: Evidence) -> Any:
+        """Returns each member's change of each pair's logit, as [pairs, MEMBERS]."""
         with jax.default_matmul_precision("highest"):
             inputs = self.inputs(evidence)
             variables = {"params": self.params}

@@ -1,5 +1,21 @@
-"""The timeline model, which reads a stretch of events once and scores every example in it.
+"""This package is the timeline model, which encodes a user's events once for many examples.
 
-Shapes here add W windows, P slots of events in a window, Q candidates in a window, and A for the
-action's width. X stands for P or Q.
+BST encodes the history anew for each target, since its tokens all attend to the target. Here the
+attention is causal: an event sees only earlier events, and nothing sees a target. So one pass over
+the events serves every target among them. The design follows HSTU (Zhai et al., arXiv 2402.17152).
+
+A *window* is a run of consecutive events, of one user or of several. Each event has one *slot* in
+it. A *candidate* is a target that is scored against the events of its window that came before it.
+A batch in which each row has its own history is the special case of one window for each row.
+
+    inputs.py      cuts a batch into windows, and works out which events each candidate sees
+    attention.py   the attention's weights
+    block.py       one block
+    stack.py       several blocks, which the next-item model uses too
+    encoder.py     the encoder around the blocks
+    additions.py   further inputs of the MLP
+    model.py       the whole model
+
+Shapes here add W windows, P slots in a window, Q candidates in a window, and A for the width of an
+action's embedding. X stands for either P or Q. The batch has B = W·Q rows.
 """

@@ -1,32 +1,50 @@
-"""The matches and the item product, as matrix products over a whole window."""
+"""This module has the timeline model's forms of two additions: the matches and the item product.
+
+model/additions.py explains what an addition is, and has BST's forms. Those here take a `Timeline`,
+and serve all the candidates of a window with one matrix product.
+"""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.model.timeline.attention import with_ones
+from bst_jax.model.layers import append_ones
 from bst_jax.model.timeline.block import BIAS_GAIN
 from bst_jax.model.timeline.inputs import Timeline
 
 
 class TimelineMatches(nn.Module):
-    """scale · Σ action / (m + 1) ⊕ log(1 + m) / 3, over all m events, and those sharing each id."""
+    """This says how often, and with which actions, the user met the candidate's item or category.
+
+    For a group of m events, it gives
+
+        scale · Σ action / (m + 1)  ⊕  log(1 + m) / 3
+
+    The first group is the whole history. Each id adds the group of the events that share it.
+    """
 
     scale: float
 
-    def __call__(self, line: Timeline) -> jax.Array:
-        visible, actions = line.relations.visible, line.actions_WPA
-        counted_WPF = with_ones(actions)
+    def __call__(self, timeline: Timeline) -> jax.Array:
+        visible_WQP = timeline.relations.visible
+        groups = [visible_WQP]
+        groups += [visible_WQP & same_WQP for same_WQP in timeline.relations.same]
+        actions_WPF = append_ones(timeline.actions_WPA)  # The ones count the group's events.
         columns = []
-        for picked in (visible, *(visible & same for same in line.relations.same)):
-            sums_WQF = picked.astype(actions.dtype) @ counted_WPF
-            totals = 1 + sums_WQF[..., -1:]
-            columns += [self.scale * sums_WQF[..., :-1] / totals, jnp.log(totals) / 3]
-        return jax.lax.collapse(jnp.concatenate(columns, -1), 0, 2)
+        for is_member_WQP in groups:
+            sums_WQF = is_member_WQP.astype(actions_WPF.dtype) @ actions_WPF
+            totals_WQ1 = 1 + sums_WQF[..., -1:]
+            columns.append(self.scale * sums_WQF[..., :-1] / totals_WQ1)
+            columns.append(jnp.log(totals_WQ1) / 3)
+        return jax.lax.collapse(jnp.concatenate(columns, axis=-1), 0, 2)
 
 
 class TimelineProduct(nn.Module):
-    """scale · (Σ r (1 + W action(s)) item(s)) · item(t) / √(1 + Σ r), element by element.
+    """This multiplies the candidate's item embedding with a weighted sum of the history's.
+
+    Over the visible events s, for the candidate t, and element by element, it gives
+
+        scale · (Σ r (1 + W action(s)) item(s)) · item(t) / √(1 + Σ r)
 
     It is `ItemProduct` with a weight r that falls, by learned powers, with an event's distances.
     """
@@ -36,16 +54,23 @@ class TimelineProduct(nn.Module):
     adds_to_logit = True
 
     @nn.compact
-    def __call__(self, line: Timeline) -> jax.Array:
-        pairs, width, zeros = line.relations, line.item_dim, nn.initializers.zeros
-        items, dtype = line.events_WPF[..., :width], line.events_WPF.dtype
-        if line.actions_WPA.shape[2]:
-            gain = nn.Dense(width, use_bias=False, kernel_init=zeros, dtype=dtype, name="action")
-            items *= 1 + BIAS_GAIN * gain(line.actions_WPA)
+    def __call__(self, timeline: Timeline) -> jax.Array:
+        item_dim = timeline.item_dim
+        dtype = timeline.events_WPF.dtype
+        zeros = nn.initializers.zeros
+
+        items_WPF = timeline.events_WPF[..., :item_dim]
+        if timeline.has_actions:
+            gain = nn.Dense(item_dim, use_bias=False, kernel_init=zeros, dtype=dtype, name="action")
+            items_WPF *= 1 + BIAS_GAIN * gain(timeline.actions_WPA)
+
+        # The distances are logarithms, so exp(−power · distance) is a power law.
         decay = jnp.zeros(())
-        for number, distance in enumerate(pairs.distances):
-            decay += self.param(f"power_{number}", zeros, (), jnp.float32) * distance
-        weights_WQP = jnp.exp(jnp.where(pairs.visible, -decay, -jnp.inf)).astype(dtype)
-        sums = weights_WQP @ with_ones(items)
-        taste_WQF = sums[..., :-1] * jax.lax.rsqrt(1 + sums[..., -1:])
-        return jax.lax.collapse(self.scale * taste_WQF * line.candidates_WQF[..., :width], 0, 2)
+        for index, distance_WQP in enumerate(timeline.relations.distances):
+            decay += self.param(f"power_{index}", zeros, (), jnp.float32) * distance_WQP
+        weights_WQP = jnp.exp(jnp.where(timeline.relations.visible, -decay, -jnp.inf)).astype(dtype)
+
+        sums_WQF = weights_WQP @ append_ones(items_WPF)  # The last column is Σ r.
+        taste_WQF = sums_WQF[..., :-1] * jax.lax.rsqrt(1 + sums_WQF[..., -1:])
+        candidate_items_WQF = timeline.candidates_WQF[..., :item_dim]
+        return jax.lax.collapse(self.scale * taste_WQF * candidate_items_WQF, 0, 2)

@@ -1,70 +1,53 @@
-"""Attention with a bias for each relation. Its gradient is written out, which is faster."""
+"""This module computes the timeline model's attention weights, and the sums that they weigh.
 
-import math
+The weights are not normalised here. The block divides by their total afterwards. K is the number
+of relations between a query and an event, such as their distance or whether they share an item.
+
+Training uses a written-out gradient of these formulas, in fast/timeline_attention.py. If you change
+`attention_weights`, change that gradient too, or let block.py import `weighted_sums` from here.
+tests/model/test_fast.py fails while the two disagree.
+"""
+
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from bst_jax.model.precision import with_gradient
-
-MAX_SCORE = 30.0  # Keeps exp finite, so that no row's maximum has to be found first.
+MAX_SCORE = 30.0  # This cap keeps exp finite, so that no row's maximum has to be subtracted.
 
 
 class Scoring(NamedTuple):
-    """score = query · key + biases[0] + Σ biases[k + 1] · related[k]"""
+    """These are the inputs of the attention's scores.
+
+    For each head, query and event:
+
+        score = query · key + biases[0] + Σ biases[k + 1] · related[k]
+    """
 
     query_WHQE: jax.Array
     keys_WHPE: jax.Array
-    biases_KH: jax.Array
-    related_WKQP: jax.Array
+    biases_KH: jax.Array  # K + 1 rows: a constant, and then a factor for each relation
+    related_WKQP: jax.Array  # the value of each relation
     visible_WQP: jax.Array
 
 
-def weights_of(scoring: Scoring) -> jax.Array:
-    """exp(score) of the visible events and 0 for the rest, as [W, H, Q, P]."""
-    query, keys, biases, related, visible = scoring
-    products_WHQP = query @ keys.mT
-    # Over one long axis of pairs, XLA makes vector instructions even where windows are short.
-    products, related, visible = (
-        jax.lax.collapse(x, 2) for x in (products_WHQP, related, visible[:, None])
-    )
-    bias, *factors = biases[..., None]
-    for number, factor in enumerate(factors):
-        bias = bias + factor * related[:, number, None]
-    weights = jnp.exp(jnp.where(visible, jnp.minimum(products + bias, MAX_SCORE), -jnp.inf))
-    return weights.astype(query.dtype).reshape(products_WHQP.shape)
+def attention_weights(scoring: Scoring) -> jax.Array:
+    """Returns exp(score) for the visible events and 0 for the others, as [W, H, Q, P]."""
+    products_WHQP = scoring.query_WHQE @ scoring.keys_WHPE.mT
+    # The N = Q·P pairs get one long axis, over which XLA makes vector instructions even where the
+    # windows are short.
+    products_WHN = jax.lax.collapse(products_WHQP, 2)
+    related_WKN = jax.lax.collapse(scoring.related_WKQP, 2)
+    visible_W1N = jax.lax.collapse(scoring.visible_WQP[:, None], 2)
+
+    bias, *factors = scoring.biases_KH[..., None]
+    for index, factor_H1 in enumerate(factors):
+        bias = bias + factor_H1 * related_WKN[:, index, None]
+    scores_WHN = jnp.minimum(products_WHN + bias, MAX_SCORE)
+    weights_WHN = jnp.exp(jnp.where(visible_W1N, scores_WHN, -jnp.inf))
+    return weights_WHN.astype(scoring.query_WHQE.dtype).reshape(products_WHQP.shape)
 
 
 def weighted_sums(scoring: Scoring, values_WHPE: jax.Array) -> jax.Array:
-    return with_gradient(_forward, _backward, scoring, values_WHPE)
-
-
-def _forward(scoring: Scoring, values_WHPE: jax.Array) -> tuple[jax.Array, tuple]:
-    weights = weights_of(scoring)
-    return weights @ values_WHPE, (scoring, values_WHPE, weights)
-
-
-def _backward(kept: tuple, of_sums: jax.Array) -> tuple:
-    (query, keys, biases, related, _), values, weights = kept
-    capped = weights >= 0.99 * math.exp(MAX_SCORE)
-    of_scores = jnp.where(capped, 0, (of_sums @ values.mT) * weights)
-    # A column of ones in the query gives the constant's gradient too.
-    of_keys = transposed_product(of_scores, with_ones(query))
-    by_relation = jax.lax.collapse(related, 2) @ jax.lax.collapse(of_scores, 2).mT
-    of_biases = jnp.concatenate([of_keys[..., -1].sum((0, 2))[None], by_relation.sum(0)])
-    of_related = jnp.einsum("kh,whqp->wkqp", biases[1:], of_scores)  # XLA drops it if it is unused.
-    of_pairs = of_biases.astype(biases.dtype), of_related.astype(related.dtype), None
-    of_scoring = (of_scores @ keys, of_keys[..., :-1], *of_pairs)
-    return Scoring(*of_scoring), transposed_product(weights, of_sums)  # type: ignore[arg-type]
-
-
-def with_ones(x: jax.Array) -> jax.Array:
-    """A further column, in which a weighted sum of the rows also sums the weights."""
-    return jnp.concatenate([x, jnp.ones((*x.shape[:-1], 1), x.dtype)], -1)
-
-
-def transposed_product(large: jax.Array, small: jax.Array) -> jax.Array:
-    """large.mT @ small. On a CPU, XLA's fast products take no transposed left side."""
-    fence = jax.lax.optimization_barrier
-    return fence(fence(small.mT) @ large).mT
+    """Returns Σ exp(score) · value over the visible events, as [W, H, Q, E]."""
+    return attention_weights(scoring) @ values_WHPE

@@ -1,4 +1,9 @@
-"""A batch as windows of events and their candidates, and how each pair of the two is related."""
+"""This module lays a batch out as windows, and works out how each candidate relates to each event.
+
+A training batch says by two fields how its windows are shared: WINDOW_USER tells apart the users in
+a window, and WINDOW_STOP says how many slots lie before a candidate. In a batch without them, each
+row of the history is one user's window, and all of it lies before that row's candidates.
+"""
 
 from typing import NamedTuple
 
@@ -7,109 +12,123 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import CLOCK, UNKNOWN, WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.core.clock import seconds_apart
-from bst_jax.model.additions import compared_fields
+from bst_jax.model.additions import id_fields
 from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.model.interfaces import Relations
 
 
-class Marks(NamedTuple):
-    """What relates an event or a candidate to earlier events. Each array is [W, X]."""
+class Attributes(NamedTuple):
+    """These are the facts by which events or candidates are related. Each array is [W, X]."""
 
     slot: jax.Array  # A candidate has the slot after its latest event.
     user: jax.Array
-    clock: jax.Array | None
-    ids: list[jax.Array]
+    clock: jax.Array | None  # the time in seconds; None if the model reads no times
+    ids: list[jax.Array]  # the codes of the item, of the category and of each further id
 
 
 class Timeline(NamedTuple):
-    events_WPF: jax.Array
-    actions_WPA: jax.Array  # A is 0 without actions
-    mask_WP: jax.Array
-    event_marks: Marks
+    """A `Timeline` is the input of a timeline encoder: windows of events, and their candidates."""
+
+    events_WPF: jax.Array  # the events' embeddings, without their actions
+    actions_WPA: jax.Array  # A is 0 without actions.
+    mask_WP: jax.Array  # False at padding
+    event_attributes: Attributes
     candidates_WQF: jax.Array
-    candidate_marks: Marks
+    candidate_attributes: Attributes
     relations: Relations  # of the candidates to the events
-    item_dim: int  # Features start with the item's embedding.
-    max_history: int
-    ordered: bool  # False hides the order of the events, and their times
+    item_dim: int  # The first `item_dim` of the F columns are the item's embedding.
+    max_history: int  # how many events a candidate sees at most
+    ordered: bool  # False hides the order of the events, and their times.
+
+    @property
+    def has_actions(self) -> bool:
+        """This says whether the events have actions, such as a click or a skip."""
+        return self.actions_WPA.shape[2] > 0
 
 
-def timeline_of(
-    tables: InputTables, rows: Lookups, batch: Batch, max_history: int, ordered: bool
+def make_timeline(
+    tables: InputTables, embeddings: Lookups, batch: Batch, max_history: int, ordered: bool
 ) -> Timeline:
-    """Without the window fields, a row of the history is one user's, before all its targets."""
+    """Returns the timeline of a batch, whose targets are the candidates.
+
+    Each of the token tables' `embeddings` is [W, P + Q, F]: a window's events, then its candidates.
+    """
     windows, slots = batch.mask.shape
-    target = {field: codes[:, 0].reshape(windows, -1) for field, codes in batch.target.items()}
-    described = [table for table in tables.token if table.field != "action"]
-    features = jnp.concatenate([rows[table.name] for table in described], -1)
+    feature_tables = [table for table in tables.token if table.field != "action"]
+    features = jnp.concatenate([embeddings[table.name] for table in feature_tables], axis=-1)
+    actions = embeddings.get("action", features[..., :0])
+    compared_fields = id_fields([table.field for table in feature_tables], batch)
 
-    def marks(codes: dict[str, jax.Array], slot: jax.Array | int) -> Marks:
+    def attributes(codes: dict[str, jax.Array], slot: jax.Array | int) -> Attributes:
         zeros = jnp.zeros_like(codes["item"])
-        ids = [codes[field] for field in compared_fields((t.field for t in described), batch)]
-        return Marks(zeros + slot, codes.get(WINDOW_USER, zeros), codes.get(CLOCK), ids)
+        return Attributes(
+            slot=zeros + slot,
+            user=codes.get(WINDOW_USER, zeros),
+            clock=codes.get(CLOCK),
+            ids=[codes[field] for field in compared_fields],
+        )
 
-    events = marks(batch.history, jnp.arange(slots, dtype=jnp.int32))
-    candidates = marks(target, target.get(WINDOW_STOP, slots))
+    targets_WQ = {field: codes[:, 0].reshape(windows, -1) for field, codes in batch.target.items()}
+    events = attributes(batch.history, slot=jnp.arange(slots, dtype=jnp.int32))
+    candidates = attributes(targets_WQ, slot=targets_WQ.get(WINDOW_STOP, slots))
     return Timeline(
         events_WPF=features[:, :slots],
-        actions_WPA=rows.get("action", features[..., :0])[:, :slots],
+        actions_WPA=actions[:, :slots],
         mask_WP=batch.mask,
-        event_marks=events,
+        event_attributes=events,
         candidates_WQF=features[:, slots:],
-        candidate_marks=candidates,
+        candidate_attributes=candidates,
         relations=relate(candidates, events, batch.mask, max_history, ordered),
-        item_dim=described[0].width,
+        item_dim=feature_tables[0].width,
         max_history=max_history,
         ordered=ordered,
     )
 
 
-def latest_events(events_WPD: jax.Array, batch: Batch, max_history: int, ordered: bool) -> Timeline:
-    """A timeline in which each past's latest event takes the candidate's place."""
-    (windows, slots), history = batch.mask.shape, batch.history
-    zeros = jnp.zeros_like(history["item"])
-    owners = history.get(WINDOW_USER, zeros)
-    events = Marks(zeros + jnp.arange(slots, dtype=jnp.int32), owners, history.get(CLOCK), [])
-    stops, users = (
-        batch.target.get(field, zeros[:, :1] + default).reshape(windows, -1)
-        for field, default in ((WINDOW_STOP, slots), (WINDOW_USER, 0))
-    )
+def relate(
+    queries: Attributes, events: Attributes, mask_WP: jax.Array, reach: int, ordered: bool
+) -> Relations:
+    """Returns the relations of each query to each event of its window.
 
-    def latest(x: jax.Array) -> jax.Array:
-        places = jnp.maximum(stops - 1, 0).reshape(*stops.shape, *[1] * (x.ndim - 2))
-        return jnp.take_along_axis(x, places, 1, mode="clip")
+    A query sees the `reach` slots before its own, where they hold events of its user.
+    """
+    query_WQ1 = jax.tree.map(lambda x: x[:, :, None], queries)
+    event_W1P = jax.tree.map(lambda x: x[:, None], events)
 
-    queries = jax.tree.map(latest, events)._replace(slot=stops, user=users)
-    relations = relate(queries, events, batch.mask, max_history, ordered)
-    return Timeline(
-        events_WPF=events_WPD,
-        actions_WPA=events_WPD[..., :0],
-        mask_WP=batch.mask,
-        event_marks=events,
-        candidates_WQF=jnp.where(relations.visible.any(2)[..., None], latest(events_WPD), 0),
-        candidate_marks=queries,
-        relations=relations,
-        item_dim=events_WPD.shape[2],
-        max_history=max_history,
-        ordered=ordered,
-    )
+    slots_back_WQP = query_WQ1.slot - event_W1P.slot
+    is_in_reach_WQP = (slots_back_WQP > 0) & (slots_back_WQP <= reach)
+    visible_WQP = is_in_reach_WQP & (query_WQ1.user == event_W1P.user) & mask_WP[:, None]
+
+    distances = []
+    if ordered:
+        distances.append(jnp.log(jnp.maximum(slots_back_WQP, 1).astype(jnp.float32)) / 2)
+    if query_WQ1.clock is not None:
+        distances.append(log_gap(query_WQ1.clock, event_W1P.clock))
+
+    same = []
+    for query_id, event_id in zip(query_WQ1.ids, event_W1P.ids, strict=True):
+        same.append((query_id == event_id) & (query_id != UNKNOWN))
+    return Relations(visible_WQP, distances, same)
 
 
-def relate(queries: Marks, keys: Marks, mask_WP: jax.Array, reach: int, ordered: bool) -> Relations:
-    """A query sees the `reach` slots before its own, where they hold its user's events."""
-    late, early = (
-        jax.tree.map(lambda x: x[:, :, None], queries),
-        jax.tree.map(lambda x: x[:, None], keys),
-    )
-    back = late.slot - early.slot
-    visible = (back > 0) & (back <= reach) & (late.user == early.user) & mask_WP[:, None]
-    distances = [jnp.log(jnp.maximum(back, 1).astype(jnp.float32)) / 2] if ordered else []
-    if late.clock is not None:
-        distances.append(log_gap(late.clock, early.clock))
-    same = [(a == b) & (a != UNKNOWN) for a, b in zip(late.ids, early.ids, strict=True)]
-    return Relations(visible, distances, same)
-
-
-def log_gap(late: jax.Array, early: jax.Array) -> jax.Array:
-    seconds = seconds_apart(late - early)
+def log_gap(later_clock: jax.Array, earlier_clock: jax.Array) -> jax.Array:
+    """Returns log(1 + the seconds between two clock readings) / 4."""
+    seconds = seconds_apart(later_clock - earlier_clock)
     return jnp.log(seconds.astype(jnp.float32) + 1) / 4
+
+
+def recency_features(timeline: Timeline) -> jax.Array:
+    """Returns one or two numbers for each candidate, as [W, Q, F].
+
+    The first is log(1 + the length of its history). If the model reads times, the second is the
+    `log_gap` to the latest event, or 0 for an empty history.
+    """
+    candidates = timeline.candidate_attributes
+    events = timeline.event_attributes
+    length_WQ = timeline.relations.visible.sum(2)
+    columns = [jnp.log1p(length_WQ.astype(jnp.float32))]
+    if candidates.clock is not None and events.clock is not None:
+        latest_slot_WQ = jnp.maximum(candidates.slot - 1, 0)
+        latest_clock_WQ = jnp.take_along_axis(events.clock, latest_slot_WQ, axis=1)
+        columns.append(jnp.where(length_WQ > 0, log_gap(candidates.clock, latest_clock_WQ), 0))
+    return jnp.stack(columns, axis=-1).astype(timeline.events_WPF.dtype)

@@ -1,38 +1,49 @@
-"""The click model around a timeline encoder. Tables, other features and the MLP are BST's."""
+"""This module has the whole timeline model.
+
+It is a click model whose encoder and additions take a `Timeline` in place of tokens. Its tables,
+its other features and its MLP are those of BST.
+"""
 
 from typing import Any
 
 import flax.linen as nn
 
 from bst_jax.core.batch import Batch
-from bst_jax.model.click_model import ClickModel, Network
+from bst_jax.model.click_model import ClickModel, ClickNetwork
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.interfaces import Encoded
-from bst_jax.model.timeline.inputs import Timeline, timeline_of
+from bst_jax.model.timeline.inputs import Timeline, make_timeline
 
 
 class TimelineModel(ClickModel):
-    """Batch → Outputs, for windows, for a history each, and for one history that all share."""
+    """This is the `ClickModel` around a `TimelineEncoder`.
 
-    max_history: int = 20  # A batch's histories are longer by the encoder's context.
-    ordered: bool = True
+    A batch may hold windows, a history for each target, or one history that all targets share.
+    """
+
+    # A candidate sees this many events. A batch's histories are longer by the encoder's `context`.
+    max_history: int = 20
+    ordered: bool = True  # False hides the order of the events, and their times.
 
     @nn.nowrap
-    def network(self) -> "TimelineNetwork":
-        options = (self.dtype, self.matmul_precision, self.compares_requests)
+    def network(self, fast_gradients: bool = True) -> "TimelineNetwork":
         return TimelineNetwork(
-            self.tables, self._parts(), *options, self.max_history, self.ordered, name="network"
+            max_history=self.max_history,
+            ordered=self.ordered,
+            **self.network_fields(fast_gradients),
         )
 
 
-class TimelineNetwork(Network):
+class TimelineNetwork(ClickNetwork):
+    """This is a `TimelineModel` without its tables."""
+
     max_history: int
     ordered: bool
 
     @nn.nowrap
-    def _encode(
-        self, encoder: Any, rows: Lookups, batch: Batch, dtype: str, train: bool
+    def encode(
+        self, encoder: Any, embeddings: Lookups, batch: Batch, dtype: str, train: bool
     ) -> tuple[Encoded, Timeline]:
-        rows = {table.name: rows[table.name].astype(dtype) for table in self.tables.token}
-        line = timeline_of(self.tables, rows, batch, self.max_history, self.ordered)
-        return encoder(line, train), line
+        in_dtype = {table.name: embeddings[table.name].astype(dtype) for table in self.tables.token}
+        timeline = make_timeline(self.tables, in_dtype, batch, self.max_history, self.ordered)
+        return encoder(timeline, train), timeline

@@ -1,0 +1,10 @@
+"""This package computes what the plain formulas compute, only faster.
+
+No formula of a model is defined here, so a reader of the models can skip it. Each function is
+checked against its plain form, for values and for gradients, in tests/model/test_fast.py.
+
+    attention.py            cheaper orders of multiplication for BST's last block
+    gradients.py            the switch for written-out gradients, and two matrix products with one
+    timeline_attention.py   the written-out gradient of the timeline model's attention
+    softmax.py              that of the denominator of the next-item model's softmax
+"""

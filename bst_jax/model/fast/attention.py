@@ -1,0 +1,253 @@
+"""This module gives BST's attention its matrix products, in the cheapest order that is exact.
+
+`bst.SelfAttention` states the formula, and does its products through an `Ops` object:
+
+    Ops                every token is a query, and each product is done as it is written
+    TargetOps          only the target is a query, so K and V need not be formed
+    SharedHistoryOps   many targets also share one history, whose K and V are formed once
+
+A shortcut cannot bypass an edit of the formula, because it applies only to an array that the same
+object has made. Suppose that the formula says
+
+    key = ops.einsum("btd,dhe->bthe", tokens, w_key)
+    scores = ops.einsum("bqhe,bthe->bhqt", query, key)
+
+The first call returns the real K, and notes what it was made from. The second call recognises that
+very array, and computes the scores from the tokens and W_K instead. Nothing then uses K, so the
+compiler drops it. If an edit puts `key = jnp.tanh(key)` between the two calls, the second one gets
+an array that it does not know, and does the plain product.
+
+The letters of shapes are those of bst.py, and L is the history's length, T − 1.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bst_jax.model.fast.gradients import matmul, matmul_transposed
+from bst_jax.model.interfaces import Tokens
+from bst_jax.model.layers import normalizing_gain
+
+# These are the products in `SelfAttention` that have a shortcut.
+_PROJECTION = "btd,dhe->bthe"  # K or V from the tokens
+_SCORES = "bqhe,bthe->bhqt"  # Q Kᵀ
+_WEIGHTED_SUM = "bhqt,bthe->bqhe"  # weights V
+
+
+class Ops:
+    """These are the operations of attention in their plain form, with every token as a query."""
+
+    def queries(self, tokens_BTD: jax.Array) -> jax.Array:
+        """Returns the tokens whose output is wanted, as [B, Q, D]."""
+        return tokens_BTD
+
+    def rescale(self, tokens_BTD: jax.Array, gain: float, normalize: bool) -> jax.Array:
+        """Returns the tokens times `gain`, or RMS-normalised tokens if `normalize` is set."""
+        return tokens_BTD * self._gains(tokens_BTD, gain, normalize)
+
+    def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+        """Returns `jnp.einsum(subscripts, *operands)`."""
+        return jnp.einsum(subscripts, *operands)
+
+    def _gains(self, tokens: jax.Array, gain: float, normalize: bool) -> jax.Array:
+        """Returns the factor by which `rescale` multiplies each token, as [..., 1]."""
+        if normalize:
+            return normalizing_gain(tokens)
+        return jnp.full_like(tokens[..., :1], gain)
+
+
+PLAIN_OPS = Ops()
+
+
+class _Rescaling(NamedTuple):
+    """This notes that `result_BTD` is `tokens_BTD * gains_BT1`."""
+
+    result_BTD: jax.Array
+    tokens_BTD: jax.Array
+    gains_BT1: jax.Array
+
+
+class _Projection(NamedTuple):
+    """This notes that `result_BTHE` is `tokens_BTD * gains_BT1`, projected by `weights_DHE`."""
+
+    result_BTHE: jax.Array
+    tokens_BTD: jax.Array
+    gains_BT1: jax.Array | None  # None if the tokens were not rescaled
+    weights_DHE: jax.Array
+
+
+class TargetOps(Ops):
+    """These are the operations for a block in which the target is the only query.
+
+    For a query q, tokens s and attention weights a, it uses two identities:
+
+        q · (s W_K) = (q W_Kᵀ) · s
+        Σ a (s W_V) = (Σ a s) W_V
+
+    The right sides apply each weight matrix once for a row, and not once for each of its T tokens.
+    An object serves one call of one block, since it keeps the arrays that it has made.
+    """
+
+    def __init__(self) -> None:
+        # The keys are the `id` of each result. A note holds its result, so the id stays taken.
+        self._rescalings: dict[int, _Rescaling] = {}
+        self._projections: dict[int, _Projection] = {}
+
+    def queries(self, tokens_BTD: jax.Array) -> jax.Array:
+        rescaling = self._rescalings.get(id(tokens_BTD))
+        if rescaling is None:
+            return self._target(tokens_BTD)
+        return self._target(rescaling.tokens_BTD) * rescaling.gains_BT1[:, -1:]
+
+    def rescale(self, tokens_BTD: jax.Array, gain: float, normalize: bool) -> jax.Array:
+        gains_BT1 = self._gains(tokens_BTD, gain, normalize)
+        result_BTD = tokens_BTD * gains_BT1
+        self._rescalings[id(result_BTD)] = _Rescaling(result_BTD, tokens_BTD, gains_BT1)
+        return result_BTD
+
+    def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+        if subscripts == _PROJECTION:
+            return self._project(*operands)
+
+        projection = self._projections.get(id(operands[-1]))
+        if projection is not None:
+            rows, length, heads, head_dim = projection.result_BTHE.shape
+            left = operands[0]
+            if subscripts == _SCORES and left.shape == (rows, 1, heads, head_dim):
+                return self._scores(left[:, 0], projection)[:, :, None]
+            if subscripts == _WEIGHTED_SUM and left.shape == (rows, heads, 1, length):
+                return self._weighted_sum(left[:, :, 0], projection)[:, None]
+        return jnp.einsum(subscripts, *operands)
+
+    def _project(self, tokens_BTD: jax.Array, weights_DHE: jax.Array) -> jax.Array:
+        """Returns K or V, and notes what it was made from."""
+        result_BTHE = jnp.einsum(_PROJECTION, tokens_BTD, weights_DHE)
+        rescaling = self._rescalings.get(id(tokens_BTD))
+        if rescaling is None:
+            note = _Projection(result_BTHE, tokens_BTD, None, weights_DHE)
+        else:
+            note = _Projection(result_BTHE, rescaling.tokens_BTD, rescaling.gains_BT1, weights_DHE)
+        self._projections[id(result_BTHE)] = note
+        return result_BTHE
+
+    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
+        """Returns Q Kᵀ as [B, H, T]. A token's gain is one number, so it can be applied last."""
+        scores_BHT = self._dot_with_projected(query_BHE, keys.tokens_BTD, keys.weights_DHE)
+        if keys.gains_BT1 is None:
+            return scores_BHT
+        return scores_BHT * keys.gains_BT1.mT
+
+    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
+        """Returns the attention weights times V, as [B, H, E]."""
+        if values.gains_BT1 is not None:
+            attention_BHT = attention_BHT * values.gains_BT1.mT
+        return self._sum_of_projected(attention_BHT, values.tokens_BTD, values.weights_DHE)
+
+    def _target(self, tokens_BTD: jax.Array) -> jax.Array:
+        """Returns the last token, as [B, 1, D]."""
+        return tokens_BTD[:, -1:]
+
+    def _dot_with_projected(
+        self, query_BHE: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
+    ) -> jax.Array:
+        """Returns q · (s W) for each head and token s, computed as (q Wᵀ) · s."""
+        query_BHD = jnp.einsum("bhe,dhe->bhd", query_BHE, weights_DHE)
+        return matmul_transposed(query_BHD, tokens_BTD)
+
+    def _sum_of_projected(
+        self, attention_BHT: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
+    ) -> jax.Array:
+        """Returns Σ a (s W) over the tokens s for each head, computed as (Σ a s) W."""
+        mixed_BHD = matmul(attention_BHT, tokens_BTD)
+        return jnp.einsum("bhd,dhe->bhe", mixed_BHD, weights_DHE)
+
+
+class SharedHistory(NamedTuple):
+    """This notes that each row of `tokens_BTD` is the same history, followed by its own target."""
+
+    tokens_BTD: jax.Array
+    history_LD: jax.Array
+    target_BD: jax.Array
+
+
+class SharedHistoryOps(TargetOps):
+    """These are the operations for ranking, where all rows have the same history.
+
+    The history is projected once, and not once for each target. That holds only for the array
+    `shared.tokens_BTD` itself. Any other tokens, such as an earlier block's outputs, may differ
+    from row to row, and are left to `TargetOps`.
+    """
+
+    def __init__(self, shared: SharedHistory) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def _gains(self, tokens: jax.Array, gain: float, normalize: bool) -> jax.Array:
+        if tokens is not self._shared.tokens_BTD:
+            return super()._gains(tokens, gain, normalize)
+        history_L1 = super()._gains(self._shared.history_LD, gain, normalize)
+        target_B1 = super()._gains(self._shared.target_BD, gain, normalize)
+        return _append_targets(history_L1, target_B1)
+
+    def _target(self, tokens_BTD: jax.Array) -> jax.Array:
+        if tokens_BTD is not self._shared.tokens_BTD:
+            return super()._target(tokens_BTD)
+        return self._shared.target_BD[:, None]
+
+    def _dot_with_projected(
+        self, query_BHE: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
+    ) -> jax.Array:
+        if tokens_BTD is not self._shared.tokens_BTD:
+            return super()._dot_with_projected(query_BHE, tokens_BTD, weights_DHE)
+        history_LHE, target_BHE = self._project_once(weights_DHE)
+        with_history_BHL = jnp.einsum("bhe,lhe->bhl", query_BHE, history_LHE)
+        with_target_BH1 = (query_BHE * target_BHE).sum(-1, keepdims=True)
+        return jnp.concatenate([with_history_BHL, with_target_BH1], axis=-1)
+
+    def _sum_of_projected(
+        self, attention_BHT: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
+    ) -> jax.Array:
+        if tokens_BTD is not self._shared.tokens_BTD:
+            return super()._sum_of_projected(attention_BHT, tokens_BTD, weights_DHE)
+        history_LHE, target_BHE = self._project_once(weights_DHE)
+        from_history_BHE = jnp.einsum("bhl,lhe->bhe", attention_BHT[..., :-1], history_LHE)
+        return from_history_BHE + attention_BHT[..., -1:] * target_BHE
+
+    def _project_once(self, weights_DHE: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the projections of the history [L, H, E] and of the targets [B, H, E]."""
+        history_LHE = jnp.einsum("ld,dhe->lhe", self._shared.history_LD, weights_DHE)
+        target_BHE = jnp.einsum("bd,dhe->bhe", self._shared.target_BD, weights_DHE)
+        return history_LHE, target_BHE
+
+
+class _TokensWithNote(Tokens):
+    """These `Tokens` can carry a `SharedHistory` note beside their three fields."""
+
+    shared: SharedHistory | None = None
+
+
+def tokens_sharing_history(
+    history_LD: jax.Array, target_BD: jax.Array, mask_BT: jax.Array, codes_BT: dict[str, jax.Array]
+) -> Tokens:
+    """Returns `Tokens` that repeat one history before each target.
+
+    Any encoder can read them as usual. They also carry a note for `target_only_ops`. If an encoder
+    reads only through the note, the compiler never makes the repeated copies.
+    """
+    tokens = _TokensWithNote(_append_targets(history_LD, target_BD), mask_BT, codes_BT)
+    tokens.shared = SharedHistory(tokens.values_BTD, history_LD, target_BD)
+    return tokens
+
+
+def target_only_ops(tokens: Tokens) -> Ops:
+    """Returns the fastest `Ops` for one call of a block in which only the target is a query."""
+    if isinstance(tokens, _TokensWithNote) and tokens.shared is not None:
+        return SharedHistoryOps(tokens.shared)
+    return TargetOps()
+
+
+def _append_targets(history_LF: jax.Array, target_BF: jax.Array) -> jax.Array:
+    """Returns a row for each target, with the history and then that target: [B, L + 1, F]."""
+    history_BLF = jnp.broadcast_to(history_LF, (target_BF.shape[0], *history_LF.shape))
+    return jnp.concatenate([history_BLF, target_BF[:, None]], axis=1)
