@@ -1,6 +1,8 @@
-"""MovieLens 100K (Harper and Konstan, 2015): was a film rated 4 or more?
+"""This config trains on MovieLens 100K (Harper and Konstan, 2015).
 
-python -m bst_jax.main --config=configs/movielens.py --config.data.path=ml-100k
+    python -m bst_jax.main --config=configs/movielens.py --config.data.path=ml-100k
+
+The task is to predict whether a film was rated 4 or more.
 """
 
 from ml_collections import ConfigDict
@@ -9,23 +11,28 @@ from bst_jax import default_config, with_recipe
 
 
 def get_config(recipe: str = "") -> ConfigDict:
+    """Returns the config. `recipe` is what follows the colon in `--config=FILE:RECIPE`."""
     config = default_config()
-    config.train.refit = False
+    config.train.refit = False  # Deliver the model as tested, trained on the training rows alone.
     data = config.data
     data.layout = "movielens"
     data.columns.category = "first_genre"
-    data.columns.label = data.columns.action = "rating"
+    data.columns.label = "rating"
+    data.columns.action = "rating"  # The model sees the rating of each film in the history.
     data.label.threshold = 4.0
     data.features.user = ("age:numeric", "gender", "occupation")
     data.features.crosses = ("gender*category", "age*item")
     config.model.embed_crosses = False
+
+    # The changes to the recipes were chosen on ML-100K's validation rows.
     config = with_recipe(config, recipe)
-    if recipe == "best":  # Chosen on validation.
+    if recipe == "best":
         config.model.trend_dim = 2
         config.model.match_scale = 1.0
-    if recipe == "timeline":  # Chosen on ML-100K's validation rows.
+    if recipe == "timeline":
         data.columns.category = "genres"
-        data.features.item, data.features.token = ("year:numeric",), ("year",)
+        data.features.item = ("year:numeric",)
+        data.features.token = ("year",)
         config.model.trend_dim = 2
         config.train.num_epochs = 6
         config.train.batch_size = 512

@@ -1,6 +1,9 @@
-"""Taobao's display ads (Tianchi data set 56), the nearest public kin of the paper's data.
+"""This config trains on Taobao's display ads (Tianchi data set 56).
 
-python -m bst_jax.main --config=configs/taobao_ads.py --config.data.path=FOLDER
+    python -m bst_jax.main --config=configs/taobao_ads.py --config.data.path=FOLDER
+
+The task is to predict whether an ad was clicked. Of the public logs, this one is the most like the
+paper's data.
 """
 
 from ml_collections import ConfigDict
@@ -9,8 +12,9 @@ from bst_jax import default_config, with_recipe
 
 
 def get_config(recipe: str = "") -> ConfigDict:
+    """Returns the config. `recipe` is what follows the colon in `--config=FILE:RECIPE`."""
     config = default_config()
-    config.train.refit = False
+    config.train.refit = False  # Deliver the model as tested, trained on the training rows alone.
     data = config.data
     data.layout = "taobao_ads"
     data.columns.user = "userid"
@@ -20,10 +24,13 @@ def get_config(recipe: str = "") -> ConfigDict:
     data.columns.label = "clk"
     data.split.valid_start = "2017-05-12T00:00+08:00"
     data.split.test_start = "2017-05-13T00:00+08:00"
-    # Joined copies bring their own splits and histories; the publisher's tables have neither.
+
+    # Some copies of the data set join its tables, and add columns for the split and the history.
+    # The publisher's tables have neither column.
     data.columns.split = "split"
     data.columns.item_history = "item_history"
     data.features.list_separator = "^"
+
     data.features.user = (
         "cms_segid",
         "cms_group_id",

@@ -1,6 +1,9 @@
-"""What is each part of the `best` recipe worth? Each is taken out in turn.
+"""This experiment asks what each part of the recipe `best` is worth.
 
-python -m bst_jax.sweep --config=experiments/ablation.py --workdir=runs/ablation
+    python -m bst_jax.sweep --config=experiments/ablation.py --workdir=runs/ablation
+
+The first variant is the whole recipe, and is the reference. Each other variant sets one part back
+to its default, so its loss against the reference is that part's worth.
 """
 
 from ml_collections import ConfigDict
@@ -9,6 +12,7 @@ from bst_jax import default_experiment
 
 
 def get_config(form: str = "") -> ConfigDict:
+    """Returns the experiment. `form` is "quick", "tuned" or "", as in `--config=FILE:quick`."""
     experiment = default_experiment(form)
     experiment.title = "The best recipe, less each part"
     experiment.base = "configs/base.py:best"

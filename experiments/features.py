@@ -1,6 +1,10 @@
-"""What are a config's extra token fields and its crosses worth?
+"""This experiment asks what a config's token fields and crosses are worth.
 
-python -m bst_jax.sweep --config=experiments/features.py --workdir=runs/features
+    python -m bst_jax.sweep --config=experiments/features.py --workdir=runs/features
+
+A token field is a feature that is added to every event's token. A cross is a feature that has a
+value for each pair of two other features' values. The first variant keeps both, and is the
+reference. Give `--config.base` a config that has both, such as `configs/kuairand.py:best`.
 """
 
 from ml_collections import ConfigDict
@@ -9,6 +13,7 @@ from bst_jax import default_experiment
 
 
 def get_config(form: str = "") -> ConfigDict:
+    """Returns the experiment. `form` is "quick", "tuned" or "", as in `--config=FILE:quick`."""
     experiment = default_experiment(form)
     experiment.title = "Token fields and crosses"
     experiment.variants = {

@@ -35,9 +35,9 @@ else
   platform=cpu
 fi
 
-jax=jax
-workers=2
-rows=()
+jax=jax # the package to install for this platform
+workers=2 # pytest's worker processes; 0 runs the tests in its main process
+rows=() # the benchmark's flag that picks its rows, if some must be left out
 case $platform in
 cuda | gpu)
   jax="jax[cuda13]"
@@ -62,6 +62,7 @@ if ! python -c "import jax; print('Devices:', jax.devices())"; then
   exit 1
 fi
 
+# The benchmark runs even if a test fails. The script then exits with the tests' status.
 status=0
 if has_module pytest; then
   options=(-q -rfEs -p tests.skip_missing)

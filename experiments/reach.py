@@ -1,6 +1,9 @@
-"""Does depth pay once histories are long? The timeline model's blocks against its history.
+"""This experiment asks whether more blocks pay once histories are long.
 
-python -m bst_jax.sweep --config=experiments/reach.py --workdir=runs/reach
+    python -m bst_jax.sweep --config=experiments/reach.py --workdir=runs/reach
+
+It trains the timeline model with every combination of a depth and a history length. Validation
+picks each depth's length, and the deeper models are then compared with the one of one block.
 """
 
 from ml_collections import ConfigDict
@@ -9,7 +12,9 @@ from bst_jax import default_experiment
 
 
 def get_config(form: str = "") -> ConfigDict:
-    experiment, quick = default_experiment(form), form == "quick"
+    """Returns the experiment. `form` is "quick", "tuned" or "", as in `--config=FILE:quick`."""
+    quick = form == "quick"
+    experiment = default_experiment(form)
     experiment.title = "Blocks and history length"
     experiment.base = "configs/base.py:timeline"
     experiment.grid = {

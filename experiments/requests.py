@@ -1,7 +1,11 @@
-"""The paper's models on a log of requests, with and without the live counts.
+"""This experiment compares the paper's models on a log of requests, with and without counts.
 
-python -m bst_jax.sweep --config=experiments/requests.py --config.base=configs/trivago.py \\
-  --config.data.path=impressions.parquet --config.data.behaviour_path=actions.parquet
+    python -m bst_jax.sweep --config=experiments/requests.py --config.base=configs/trivago.py \\
+      --config.data.path=impressions.parquet --config.data.behaviour_path=actions.parquet
+
+A request is one list of items that was shown to a user, and a model is judged by how it orders
+each list. The live counts tell a model how often an item was shown and clicked before the request.
+Each model runs with and without them, which shows what the history adds beside the counts.
 """
 
 from ml_collections import ConfigDict
@@ -16,7 +20,8 @@ _MODELS: dict[str, dict] = {
     "BST, 2 blocks": {"model.name": "bst", "model.num_blocks": 2},
     "BST, 3 blocks": {"model.name": "bst", "model.num_blocks": 3},
 }
-# All are trained as the recipe `timeline` trains, so that they differ in their inputs and encoder.
+# These are the training settings of the recipe `timeline`. All variants share them, so that they
+# differ only in their inputs and their encoder.
 _TRAINING = {
     "data.history": "auto",
     "model.mlp_dims": (128, 64),
@@ -30,13 +35,16 @@ _TRAINING = {
 
 
 def get_config(form: str = "") -> ConfigDict:
+    """Returns the experiment. `form` is "quick", "tuned" or "", as in `--config=FILE:quick`."""
     experiment = default_experiment(form)
     experiment.title = "The paper's models within a request"
-    experiment.fixed = _TRAINING | experiment.fixed
-    experiment.variants = {
-        name + suffix: keys | {"data.item_trends": counts}
-        for suffix, counts in ((" with counts", True), ("", False))
-        for name, keys in _MODELS.items()
-    }
+    experiment.fixed = _TRAINING | experiment.fixed  # The keys that the form fixes win.
+
+    variants = {}
+    for name, keys in _MODELS.items():
+        variants[f"{name} with counts"] = keys | {"data.item_trends": True}
+    for name, keys in _MODELS.items():
+        variants[name] = keys | {"data.item_trends": False}
+    experiment.variants = variants
     experiment.reference = "WDL with counts"
     return experiment

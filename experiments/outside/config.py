@@ -1,8 +1,9 @@
-"""The simulated shop, with an encoder, a loss and a feature from outside the package.
+"""This config trains on the simulated shop with an encoder, a loss and a feature from `my_lab`.
 
-Copy this folder anywhere, and run this in it:
+The folder is an example of how to extend bst_jax without editing it: a config names each custom
+part as "module:name". Copy the folder anywhere, and run this in it:
 
-python -m bst_jax.main --config=config.py --config.model.options.width=64 --workdir=runs/mine
+    python -m bst_jax.main --config=config.py --config.model.options.width=64 --workdir=runs/mine
 """
 
 from ml_collections import ConfigDict
@@ -11,10 +12,13 @@ from bst_jax import load_config
 
 
 def get_config() -> ConfigDict:
+    """Returns the config of the run."""
     config = load_config("configs/base.py")
     config.model.name = "my_lab.pooling:MaxPool"
     config.data.features.derived = ("my_lab.features:HourOfDay",)
     config.train.loss = "my_lab.losses:smoothed"
+
+    # The optimizer and its schedule are changed by keys alone.
     config.train.optimizer = "adamw"
     config.train.optimizer_options.weight_decay = 0.01
     config.train.schedule = "cosine"

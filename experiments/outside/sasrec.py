@@ -1,6 +1,6 @@
-"""The next-item model on the simulated shop, with SASRec's block from outside the package.
+"""This config gives the next-item model SASRec's block, and trains on the simulated shop.
 
-python -m bst_jax.main --config=sasrec.py --config.model.options.expansion=2 --workdir=runs/sasrec
+    python -m bst_jax.main --config=sasrec.py --config.model.options.expansion=2 --workdir=runs/sasrec
 """
 
 from ml_collections import ConfigDict
@@ -9,7 +9,8 @@ from bst_jax import load_config
 
 
 def get_config() -> ConfigDict:
+    """Returns the config of the run."""
     config = load_config("configs/base.py:next_item")
     config.model.block = "my_lab.sasrec:SASRecBlock"
-    config.model.num_blocks = 2  # As in the paper.
+    config.model.num_blocks = 2  # SASRec's paper has two blocks.
     return config

@@ -1,1 +1,1 @@
-"""A researcher's own package. It uses only the public API of bst_jax."""
+"""This package is an example of a researcher's code. It uses only the public API of bst_jax."""

@@ -1,4 +1,7 @@
-"""The network of DCN-v2 (Wang et al., arXiv 2008.13535), as a head."""
+"""This module is an example of a custom head: DCN-v2 (Wang et al., arXiv 2008.13535).
+
+A head turns an example's concatenated features into logits. B is the batch, and F the features.
+"""
 
 import flax.linen as nn
 import jax
@@ -8,8 +11,12 @@ from bst_jax.model import Dropout
 
 
 class DCNv2(nn.Module):
-    """The paper's parallel form: the cross layers and the deep part both read the input."""
+    """`DCNv2` is the paper's parallel form, in which the cross layers and an MLP read the input.
 
+    Cross layer l computes x_{l+1} = x_0 * (W_l x_l + b_l) + x_l.
+    """
+
+    # These fields are taken from `config.model`. `cross_layers` is set under `model.options`.
     config_keys = ("mlp_dims", "dropout_rate")
 
     outputs: int
@@ -19,6 +26,7 @@ class DCNv2(nn.Module):
 
     @nn.compact
     def __call__(self, x_BF: jax.Array, train: bool) -> jax.Array:
+        """Returns the logits, of shape [B, outputs]."""
         crossed_BF = x_BF
         for layer in range(self.cross_layers):  # Each raises the polynomial's degree by one.
             linear = nn.Dense(x_BF.shape[-1], name=f"cross_{layer}")
@@ -28,4 +36,6 @@ class DCNv2(nn.Module):
         for layer, width in enumerate(self.mlp_dims):
             deep_BF = nn.relu(nn.Dense(width, name=f"deep_{layer}")(deep_BF))
             deep_BF = Dropout(self.dropout_rate)(deep_BF, train)
-        return nn.Dense(self.outputs, name="output")(jnp.concatenate([crossed_BF, deep_BF], -1))
+
+        both_BF = jnp.concatenate([crossed_BF, deep_BF], -1)
+        return nn.Dense(self.outputs, name="output")(both_BF)
