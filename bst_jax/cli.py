@@ -16,8 +16,8 @@ from absl import app, flags
 from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
 from bst_jax.training import hosts
-from bst_jax.training.hosts import Interrupted
 from bst_jax.training.memory import explaining_exhaustion
+from bst_jax.training.signals import Interrupted
 
 Overrides = dict[str, str]  # the text of each `--config.KEY=VALUE` flag, by its KEY
 

@@ -12,7 +12,7 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.sweeps.planning import plan
 from bst_jax.training.checkpoints import arrays_in
-from bst_jax.training.hosts import Interrupted
+from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import (
     ADDITIONS,

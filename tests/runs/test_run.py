@@ -10,7 +10,7 @@ from bst_jax import train_and_evaluate
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.staging import locked
-from bst_jax.training.loop import Progress
+from bst_jax.training.progress import Progress
 from tests.helpers import START, log_config, random_events, scores_in, write_csv
 
 pytestmark = pytest.mark.figures
