@@ -18,7 +18,7 @@ from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import DenseRanker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.runs.parent import Parent, inherit_from_parent
 from bst_jax.runs.warm_start import WarmStart
 from bst_jax.scoring.scorer import Catalogue
@@ -78,7 +78,7 @@ def given_tables(
     return {key: table for key, table in tables if table is not None}
 
 
-def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
+def build_model(config: ConfigDict, dataset: Dataset) -> Model:
     """Builds the Flax module that a run with this config would train.
 
     Args:
@@ -87,7 +87,8 @@ def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
             of the embedding tables.
 
     Returns:
-        The module, without parameters. Its `initial_params` method draws them.
+        The module, without parameters, which its `initial_params` method draws. It is a
+        `ClickModel`, except for the next-item model.
 
     Raises:
         UserError: If the model's keys do not fit each other or the data set.
@@ -95,7 +96,7 @@ def build_model(config: ConfigDict, dataset: Dataset) -> ClickModel:
     return _checked_model(family_of(resolve(config)), dataset)
 
 
-def _checked_model(family: Family, dataset: Dataset) -> ClickModel:
+def _checked_model(family: Family, dataset: Dataset) -> Model:
     model = family.model(dataset.batcher)
     family.parts.check_block_positions(dataset.batcher.histories.timed)
     return model
@@ -123,9 +124,7 @@ def build_trainer(
     return trainer
 
 
-def _compile_steps(
-    family: Family, model: ClickModel, batch_size: int, last_step: int
-) -> CompiledSteps:
+def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int) -> CompiledSteps:
     train = family.train
     large = large_tables(model.tables, train.large_table_rows)
     splits_tables = bool(large) and jax.device_count() > 1
@@ -139,7 +138,7 @@ def _compile_steps(
     )
 
 
-def _compilation_key(family: Family, model: ClickModel, batch_size: int, last_step: int) -> tuple:
+def _compilation_key(family: Family, model: Model, batch_size: int, last_step: int) -> tuple:
     """Returns a key that is equal for runs that can share their compiled steps.
 
     Such runs differ only in their seed or in when they stop, as a sweep's trials often do.
