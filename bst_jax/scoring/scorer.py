@@ -16,7 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Located, Pairs
 from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.training.step import Params
 
 # A call of the model has one of these two numbers of rows, so it is compiled at most twice.
@@ -70,7 +70,7 @@ class Scorer:
 
     stages: tuple[str, ...] = ("network",)
 
-    def __init__(self, model: ClickModel, params: Params) -> None:
+    def __init__(self, model: Model, params: Params) -> None:
         self.model = model
         self.params = params
 

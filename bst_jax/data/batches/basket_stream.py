@@ -263,10 +263,3 @@ def _systematic_sample(sizes: np.ndarray, offsets: np.ndarray, slots: int) -> _S
     strides = np.maximum(sizes / slots, 1)
     indices = np.minimum((offsets[:, None] + slot_numbers) * strides, sizes - 1).astype(np.int64)
     return _Sample(indices, counts=np.where(slot_numbers < sizes, strides, 0))
-
-
-def BasketStream(*arguments):  # type: ignore[no-untyped-def]
-    """Calls `basket_stream`. Use that function."""
-    from bst_jax.data.batches.stream_factories import basket_stream
-
-    return basket_stream(*arguments)

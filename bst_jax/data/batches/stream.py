@@ -11,8 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from bst_jax.core.batch import Batch
+from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.gatherers import ScoringBatch
+from bst_jax.data.batches.gatherers import Gatherer, ScoringBatch
+from bst_jax.data.batches.orders import Order
 from bst_jax.settings import TrainSettings
 
 MIN_BATCH_SIZE = 16
@@ -34,12 +36,7 @@ class TrainingStream:
         rows_at_once: How many rows `batches` is best asked for in one call.
     """
 
-    def __init__(self, order: Any, gatherer: Any, batcher: Any, *rest: Any) -> None:
-        if rest:  # These are the arguments of `row_stream`. Call that function.
-            from bst_jax.data.batches.stream_factories import row_stream
-
-            stream: Any = row_stream(order, gatherer, batcher, *rest)
-            order, gatherer, batcher = stream.order, stream.gatherer, stream._batcher
+    def __init__(self, order: Order, gatherer: Gatherer, batcher: Batcher) -> None:
         self.order = order
         self.gatherer = gatherer
         self._batcher = batcher
