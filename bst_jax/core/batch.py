@@ -38,8 +38,6 @@ AFFINITIES = "affinities"
 REPEATS = "repeats"  # how often and how lately the user had the target, in their whole history
 ITEM_COUNTS = "item_counts"  # the live counts of the target's item, among all users
 USER_COUNTS = "user_counts"  # the live counts of the target's user, with any item and with this one
-USER_COUNTS_SHAPE = (3, 5)
-EVENTS, LATEST_AGE, EVENTS_WITH_ITEM, AGE_WITH_ITEM, EVENTS_SINCE_ITEM = range(5)
 
 # The item counts cover windows of this many of the item's latest impressions.
 WINDOWS = (1, 4, 16, 64, 256, 1024)

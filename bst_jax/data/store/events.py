@@ -314,10 +314,6 @@ class EventStore(EventArrays):
             return rows
         return rows[self.outcome_labels(0).take(rows) >= 0]
 
-    def column(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Returns the values of the array with this file name at some rows, in bounded memory."""
-        return map_in_chunks(self.arrays[name].take, rows)
-
     def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns a copy of some rows of every array that histories and counts read."""
         copies = {}

@@ -79,12 +79,6 @@ def prepare_with_whole(
         return held_out, _cached_store(_Job(files, data, held_out.schema.content, parent, held_out))
 
 
-def log_digest(data: DataSettings, tables: dict[str, Any]) -> str:
-    """Returns the `Schema.content` that the log's store would have, without building the store."""
-    with log_files(data, tables, None) as files:
-        return content_digest(files, data)
-
-
 @dataclass(frozen=True)
 class _Job:
     """A `_Job` is all that one store is built from."""
