@@ -59,10 +59,11 @@ def _override_keys_of_file(config: ConfigDict, overrides: Mapping[str, Any]) -> 
     parsed = default_config()
     for key, value in overrides.items():
         override(parsed, key, value)
-        if has_key(config, key):
-            group_name, _, name = key.rpartition(".")
-            group = config[group_name] if group_name else config
-            with config.ignore_type():
+    with config.ignore_type():  # It walks the whole config, so it is entered once.
+        for key in overrides:
+            if has_key(config, key):
+                group_name, _, name = key.rpartition(".")
+                group = config[group_name] if group_name else config
                 group[name] = parsed[key]
 
 
