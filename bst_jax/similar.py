@@ -1,4 +1,4 @@
-"""This command writes each item's most similar items, by the cosine of the next-item model's vectors.
+"""This command writes each item's most similar items, by the vectors of a next-item model.
 
 python -m bst_jax.similar --workdir=DIR --output=FILE [--k=10] [--items=FILE] [--details=FILE]
 """

@@ -1,4 +1,7 @@
-"""Finding the context features that differ among the candidates of one request, such as a price."""
+"""Finds the context features that differ among the candidates of one request, such as a price.
+
+A caller who ranks bare ids leaves these out, and gets a worse order. So `rank` warns of that.
+"""
 
 import numpy as np
 
@@ -8,21 +11,29 @@ from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.positions import request_starts
 
 _SAMPLE_ROWS = 20_000
-_VARYING_SHARE = 0.1  # of the requests
+_MIN_VARYING_SHARE = 0.1  # A feature must vary within more than this share of the requests.
 
 
 def per_candidate_features(store: EventStore) -> list[Feature]:
-    """The context features that varied within the training requests, except the position."""
+    """Returns the context features that varied within the training requests.
+
+    The action and the display position are not among them, since a request does not give those.
+    """
     rows = store.train_rows[:_SAMPLE_ROWS]
-    is_first = request_starts(store, rows)
-    if is_first.mean() > 0.5:  # The log has no lists.
+    starts_request = request_starts(store, rows)
+    if starts_request.mean() > 0.5:  # Most requests have one row, so the log has no lists.
         return []
-    requests = is_first.cumsum()
+    request_numbers = starts_request.cumsum()
+    request_count = request_numbers[-1]
 
-    def varies(feature: Feature) -> bool:
-        differs = changes(store[feature.field].take(rows)) & ~is_first
-        return len(np.unique(requests[differs])) > _VARYING_SHARE * requests[-1]
-
-    not_required = {"action", *store.schema.top_codes}
-    context = [f for f in store.features if f.scope == "context" and f.field not in not_required]
-    return list(filter(varies, context))
+    varying = []
+    for feature in store.features:
+        is_never_given = feature.field == "action" or feature.field in store.schema.top_codes
+        if feature.scope != "context" or is_never_given:
+            continue
+        values = store.field_values(feature.field).take(rows)
+        changes_within_request = changes(values) & ~starts_request
+        varying_count = len(np.unique(request_numbers[changes_within_request]))
+        if varying_count > _MIN_VARYING_SHARE * request_count:
+            varying.append(feature)
+    return varying

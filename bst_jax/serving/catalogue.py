@@ -1,4 +1,7 @@
-"""The users and items that a call names, in the run's codes."""
+"""Reads the arguments `users` and `items` of `recommend` and `similar`, and codes them.
+
+The *catalogue* is the items that a list may hold: all those of the run's log, or the given ones.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,65 +17,102 @@ from bst_jax.evaluation.top import UserBatch
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import LogHistory
-from bst_jax.serving.request import candidate_columns
+from bst_jax.serving.request import read_candidates
 from bst_jax.serving.rows import read_columns
 
 
-def user_columns(coder: Coder, given: Any) -> Columns:
-    """Distinct users, with the features that a table brings."""
-    is_rows = isinstance(given, list) and bool(given) and isinstance(given[0], dict)
-    if not (is_rows or isinstance(given, Path | dict) or hasattr(given, "columns")):
+def read_users(coder: Coder, given: Any) -> Columns:
+    """Returns the distinct users of an id, a list of ids or a table, with the table's features."""
+    is_list_of_rows = isinstance(given, list) and bool(given) and isinstance(given[0], dict)
+    if is_list_of_rows or isinstance(given, Path | dict) or hasattr(given, "columns"):
+        _, table_columns = read_columns(coder, given, "users", "user")
+        wanted = {"user_id", *coder.batcher.fields.user}
+        columns = {name: texts for name, texts in table_columns.items() if name in wanted}
+    else:
+        ids = given if is_list(given) else [given]
         spelling = coder.spelling.of_column(coder.data.columns.user)
-        texts = spelling.values(as_texts(given if is_list(given) else [given]))
-        return _distinct({"user_id": texts}, "user_id")
-    columns = read_columns(coder, given, "users", "user")[1]
-    own = columns.keys() & {"user_id", *coder.batcher.fields.user}
-    return _distinct({name: columns[name] for name in own}, "user_id")
+        columns = {"user_id": spelling.values(as_texts(ids))}
+    return _first_row_of_each_id(columns, "user_id")
 
 
-def _distinct(columns: Columns, key: str) -> Columns:
-    """The first row of each id."""
-    first = {text: at for at, text in reversed([*enumerate(columns[key])]) if text}
-    return taken(columns, sorted(first.values()))
-
-
-def taken(columns: Columns, places: Sequence[int]) -> Columns:
-    return {name: [texts[at] for at in places] for name, texts in columns.items()}
-
-
-def item_columns(coder: Coder, given: Any) -> Columns:
-    columns = _distinct(candidate_columns(coder, given, "items")[0], "item_id")
+def read_items(coder: Coder, given: Any) -> Columns:
+    """Returns the distinct items of a list of ids or a table, with the table's features."""
+    columns = _first_row_of_each_id(read_candidates(coder, given, "items").columns, "item_id")
     if not columns["item_id"]:
         raise UserError("items holds no item. Leave it out for every item of the log.")
     return columns
 
 
-def catalogue_of(coder: Coder, columns: Columns) -> tuple[pa.Array, Catalogue]:
-    """The ids and the codes of `item_columns`."""
-    count = len(columns["item_id"])
-    nobody: Columns = {"user_id": [None] * count}
-    targets = coder.targets(columns | nobody, np.full(count, coder.store.schema.end))
+def _first_row_of_each_id(columns: Columns, id_name: str) -> Columns:
+    """Leaves out each row whose id is blank or has occurred before."""
+    first_rows: dict[str, int] = {}
+    for row, text in enumerate(columns[id_name]):
+        if text:
+            first_rows.setdefault(text, row)
+    return taken(columns, list(first_rows.values()))
+
+
+def taken(columns: Columns, rows: Sequence[int]) -> Columns:
+    """Returns some rows of the columns."""
+    return {name: [texts[row] for row in rows] for name, texts in columns.items()}
+
+
+def given_catalogue(coder: Coder, items: Columns) -> tuple[pa.Array, Catalogue]:
+    """Returns the ids and the codes of the items that `read_items` has read."""
+    count = len(items["item_id"])
+    no_users: Columns = {"user_id": [None] * count}
+    targets = coder.targets(items | no_users, np.full(count, coder.store.schema.end))
     codes = {field: targets.codes[field] for field in coder.batcher.fields.item}
-    return pa.array(columns["item_id"], pa.string()), Catalogue(codes, targets.items)
+    return pa.array(items["item_id"], pa.string()), Catalogue(codes, targets.items)
 
 
-def user_batch(events: LogHistory, named: Columns, items: Any, whole: bool) -> UserBatch:
-    ids, coder, store = named["user_id"], events.coder, events.events.store
-    users = events.find(ids)
-    columns = np.arange(len(store.item_codes))
-    if not whole or store is not coder.store:
-        found = events.items.places(items.to_pylist())
-        columns.fill(-1)
-        columns[found[found >= 0]] = np.flatnonzero(found >= 0)
-    no_items: Columns = {"item_id": [None] * len(ids)}
-    codes = {"user": coder.vocabularies["user"].codes(ids)[:, None]}
-    for feature in (f for f in coder.store.features if f.scope == "user"):
-        codes[feature.field] = coder.feature(feature, named | no_items)
-    times = events.moments(ids)
-    stops = events.events.pasts.stops_before(users, times)
-    # The run's own items keep their numbers when others are observed.
-    known = events.everyone
-    everyone = (
-        Located(known.store, np.arange(len(items))) if whole else known.located(items.to_pylist())
+def user_batch(
+    history: LogHistory, users: Columns, item_ids: pa.Array | pa.ChunkedArray, whole: bool
+) -> UserBatch:
+    """Returns what a ranker needs of some users, for the moment after their last event.
+
+    Args:
+        history: The log that holds the users' events.
+        users: Their ids, and any of their features.
+        item_ids: The catalogue.
+        whole: Whether the catalogue is all the items of the run's log, in their order.
+    """
+    coder = history.coder
+    user_ids = users["user_id"]
+    user_numbers = history.find_users(user_ids)
+    times = history.moments(user_ids)
+
+    codes = {"user": coder.vocabularies["user"].codes(user_ids)[:, None]}
+    no_items: Columns = {"item_id": [None] * len(user_ids)}
+    for feature in coder.store.features:
+        if feature.scope == "user":
+            codes[feature.field] = coder.feature(feature, users | no_items)
+
+    known = history.everyone
+    if whole:  # The run's items keep their numbers when others are observed.
+        catalogue_in_known_log = Located(known.store, np.arange(len(item_ids)))
+    else:
+        catalogue_in_known_log = known.locate_items(item_ids.to_pylist())
+    return UserBatch(
+        history.events,
+        _catalogue_indices(history, item_ids, whole),
+        user_numbers,
+        history.events.pasts.stops_before(user_numbers, times),
+        times,
+        codes,
+        catalogue_in_known_log,
     )
-    return UserBatch(events.events, columns, users, stops, times, codes, everyone)
+
+
+def _catalogue_indices(
+    history: LogHistory, item_ids: pa.Array | pa.ChunkedArray, whole: bool
+) -> np.ndarray:
+    """Returns the index in the catalogue of each item of the history's log, or −1."""
+    store = history.events.store
+    if whole and store is history.coder.store:
+        return np.arange(store.item_count)
+    numbers = history.items.places(item_ids.to_pylist())
+    is_in_log = numbers >= 0
+    indices = np.full(store.item_count, -1)
+    indices[numbers[is_in_log]] = np.flatnonzero(is_in_log)
+    return indices

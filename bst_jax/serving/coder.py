@@ -1,4 +1,9 @@
-"""From the text of raw rows to a run's codes."""
+"""The `Coder` turns the text of given rows into the integer codes that a run was trained on.
+
+It uses the classes of `data/store/coding.py`, which also wrote the run's store, so a value has the
+same code in training and in serving. What a row leaves out, such as an item's category, is looked up
+in the run.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -21,29 +26,42 @@ from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
 from bst_jax.settings import DataSettings
 
-# Texts by `user_id`, `item_id`, a feature's field, `<field>_history`, or SHOWN.
+# `Columns` holds some rows as text, with None for a blank cell. Its keys are `user_id`, `item_id`, a
+# feature's field, `<field>_history` for a ready-made history, `request_text`, and SHOWN.
 Columns = dict[str, Texts]
 
 
 class Coder:
-    """Turns the text of ids and features into the integer codes that a run was trained on."""
+    """A `Coder` knows a run's vocabularies and features, and the events that the model knows.
+
+    Each call works with a shallow copy from `for_request`, so that calls do not share warnings.
+
+    Attributes:
+        batcher: The run's batcher. Its `data` says how the run's log was read.
+        store: The run's event store, without any observed event.
+        known: The run's events together with the observed ones.
+        data: The settings by which given tables are read.
+        per_candidate: The context features that a request should give for each candidate.
+        vocabularies: The vocabulary of each field that has one.
+        warnings: What the caller should be told at the end of this call.
+    """
 
     def __init__(
         self, batcher: Batcher, data: DataSettings, per_candidate: Sequence[Feature] = ()
     ) -> None:
-        """`per_candidate` are the features that a request should give for each candidate."""
         store = batcher.store
+        self.batcher = batcher
+        self.store = store
+        self.data = data
         self.per_candidate = per_candidate
-        self.store, self.batcher = store, batcher
-        self.data = data  # how inputs are read; `batcher.data` is how the log was
         self.warnings = InputWarnings(store)
-        self._side_ids = {
-            home: TextIndex(store.tables[home][0]) for home in store.schema.side_tables
-        }
-        self.vocabularies = {
-            field: Vocabulary(table, store.tables.get(f"{field}_absent"))
-            for field, table in store.tables.items()
-            if store.has(field)
+        self.vocabularies = {}
+        for field in store.schema.fields:
+            table = store.vocabulary_table(field)
+            if table is not None:
+                self.vocabularies[field] = Vocabulary(table, store.absent_ids(field))
+        self._side_table_ids = {
+            name: TextIndex(store.side_table(name).column(0)) for name in store.schema.side_tables
         }
         item_delay = round(batcher.data.item_delay * 10**6)
         self.known = KnownLog(
@@ -51,131 +69,178 @@ class Coder:
         )
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
-        """A copy that shares the vocabularies, and has the warnings of one request."""
-        own = copy.copy(self)
-        own.data, own.warnings = data, warnings or InputWarnings(self.store)
-        return own
+        """Returns a copy for one call, with these settings, and by default with no warnings yet."""
+        coder = copy.copy(self)
+        coder.data = data
+        coder.warnings = warnings or InputWarnings(self.store)
+        return coder
 
-    def knowing(self, log: KnownLog) -> Self:
-        own = copy.copy(self)
-        own.known = log
-        return own
+    def with_known_log(self, known: KnownLog) -> Self:
+        """Returns a copy that knows other events."""
+        coder = copy.copy(self)
+        coder.known = known
+        return coder
 
-    @property
-    def has_live_counts(self) -> bool:
-        return any(feature.field == ITEM_COUNTS for feature in self.batcher.pair_features)
+    # What the run reads.
 
     @property
     def spelling(self) -> Spelling:
+        """These are the rules that give each value of a given table one text."""
         return Spelling.of(self.data)
 
     @property
     def features(self) -> list[Feature]:
-        """With the names that the inputs give to the category and the action."""
-        columns = vars(self.data.columns)
-        return [replace(f, column=columns.get(f.field) or f.column) for f in self.store.features]
+        """These are the run's features. The category and the action have the inputs' names."""
+        stated_names = vars(self.data.columns)
+        return [
+            replace(feature, column=stated_names.get(feature.field) or feature.column)
+            for feature in self.store.features
+        ]
 
     @property
     def target_features(self) -> list[Feature]:
-        """The target's own action is hidden."""
+        """These are the features of a row to score. Its action is hidden, like its label."""
         return [feature for feature in self.features if feature.field != "action"]
 
     @property
     def token_features(self) -> list[Feature]:
-        return [f for f in self.features if f.field in self.batcher.histories.fields]
-
-    @property
-    def label_is_action(self) -> bool:
-        own_action = any(feature.field == "action" for feature in self.store.features)
-        return "action" in self.batcher.histories.fields and not own_action
-
-    @property
-    def label_is_needed(self) -> bool:
-        """For the events of a history."""
-        counted = any(feature.field != IDENTITY for feature in self.batcher.pair_features)
-        read = counted or self.label_is_action or self.batcher.histories.positive_only
-        return self.store.labelled and (read or bool(self.store.schema.behaviour_events))
-
-    def targets(self, columns: Columns, times: np.ndarray) -> Targets:
-        items = self.vocabularies["item"].places(columns["item_id"])
-        target = {
-            "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
-            "item": self.vocabularies["item"].codes_at(items, columns["item_id"])[:, None],
-        }
-        unknown = target["item"][:, 0] <= UNKNOWN
-        if self.has_live_counts:  # These describe any item that has events.
-            observed = self.known.items is not self.vocabularies["item"]
-            unknown &= (self.known.items.places(columns["item_id"]) if observed else items) < 0
-        self.warnings.count("item", columns["item_id"], unknown, self.vocabularies["item"])
-        for feature in self.target_features:
-            target[feature.field] = self.feature(feature, columns)
-        if SHOWN in columns and (bias := self.store.schema.position_bias):
-            target[DISPLAY_POSITION] = bias.codes(as_positions(columns[SHOWN]))[:, None]
-        return Targets(target, items, times)
-
-    def requires(self, feature: Feature) -> bool:
-        """Whether a row to score must have this column. One without a position is at the top."""
-        return feature.scope == "context" and feature.field not in self.store.schema.top_codes
-
-    def feature(self, feature: Feature, columns: Columns) -> np.ndarray:
-        """A feature's codes, for each row from the first source that has a value.
-
-        The order is: the row's own cell, the run's user or item table, the run's events.
-        """
-        field, home = feature.field, self.store.schema.homes[feature.field]
-        own = columns.get(field) or [None] * len(columns["item_id"])
-        if feature.kind == "numeric":
-            own = [None if text and text.lower() in MISSING_NUMBERS else text for text in own]
-        texts, rows = list(own), np.full(len(own), -1)
-        blank = [at for at, text in enumerate(own) if not text]
-        if blank and feature.scope != "context":
-            ids = [columns[f"{feature.scope}_id"][at] for at in blank]
-            rows[blank] = self._describing_rows(feature.scope, ids)
-            if home != "events":  # The store has its codes for the ids of the log alone.
-                found = self._side_ids[home].places(ids)
-                kept = pa.array(found, mask=(found < 0) | (rows[blank] >= 0))
-                stored = self.store.tables[home][field].take(kept).to_pylist()
-                for at, text in zip(blank, stored, strict=True):
-                    texts[at] = text
-        codes, (known,) = self._code(feature, texts), np.nonzero(rows >= 0)
-        if field in columns and not feature.is_vector:
-            self._count(field, own, codes)
-        if len(known):
-            codes[known] = widened(self.store.target_codes(field, rows[known]), codes.shape[1])
-        return codes
-
-    def past_feature(self, feature: Feature, columns: Columns, behaviour: np.ndarray) -> np.ndarray:
-        """Of a history's events. As in training, an item's examples do not describe behaviour."""
-        if feature.field in self.of_item_examples and behaviour.any():
-            items = zip(columns["item_id"], behaviour, strict=True)
-            columns = columns | {"item_id": [None if other else text for text, other in items]}
-        return self.feature(feature, columns)
+        """These are the features of a history's events."""
+        token_fields = self.batcher.histories.fields
+        return [feature for feature in self.features if feature.field in token_fields]
 
     @property
     def of_item_examples(self) -> set[str]:
-        """The items' features that no side table holds."""
+        """These are the fields of the item features that came with the examples, not in a table."""
         schema = self.store.schema
-        return {f for f in schema.fields_of("item") if schema.homes.get(f) == "events"}
+        return {field for field in schema.fields_of("item") if schema.homes.get(field) == "events"}
 
-    def _count(self, field: str, texts: Texts, codes: np.ndarray) -> None:
-        self.warnings.count(field, texts, codes.max(1) <= UNKNOWN, self.vocabularies.get(field))
+    @property
+    def has_live_counts(self) -> bool:
+        """This says whether the model reads counts of each item's latest examples."""
+        return any(feature.field == ITEM_COUNTS for feature in self.batcher.pair_features)
 
-    def _code(self, feature: Feature, texts: Texts) -> np.ndarray:
+    @property
+    def label_is_action(self) -> bool:
+        """This says whether a history's events show their label, for lack of an action column."""
+        has_action_column = any(feature.field == "action" for feature in self.store.features)
+        return "action" in self.batcher.histories.fields and not has_action_column
+
+    @property
+    def label_is_needed(self) -> bool:
+        """This says whether the events of a given history must have their labels."""
+        if not self.store.labelled:
+            return False
+        counts_labels = any(feature.field != IDENTITY for feature in self.batcher.pair_features)
+        return (
+            counts_labels
+            or self.label_is_action
+            or self.batcher.histories.positive_only
+            or bool(self.store.schema.behaviour_events)
+        )
+
+    def requires(self, feature: Feature) -> bool:
+        """Returns whether a row to score must have a feature's column.
+
+        Only the context cannot be looked up. A row without a display position is at the top.
+        """
+        return feature.scope == "context" and feature.field not in self.store.schema.top_codes
+
+    # The coding.
+
+    def targets(self, columns: Columns, times: np.ndarray) -> Targets:
+        """Returns the codes of some rows to score, which have these times."""
+        item_ids = columns["item_id"]
+        items = self.vocabularies["item"]
+        item_numbers = items.places(item_ids)
+        codes = {
+            "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
+            "item": items.codes_at(item_numbers, item_ids)[:, None],
+        }
+
+        is_unknown = codes["item"][:, 0] <= UNKNOWN
+        if self.has_live_counts:  # They describe any item with events, even one without a code.
+            has_new_items = self.known.items is not items
+            known_numbers = self.known.items.places(item_ids) if has_new_items else item_numbers
+            is_unknown &= known_numbers < 0
+        self.warnings.count_unknown("item", item_ids, is_unknown, items)
+
+        for feature in self.target_features:
+            codes[feature.field] = self.feature(feature, columns)
+        position_bias = self.store.schema.position_bias
+        if SHOWN in columns and position_bias:
+            codes[DISPLAY_POSITION] = position_bias.codes(as_positions(columns[SHOWN]))[:, None]
+        return Targets(codes, item_numbers, times)
+
+    def feature(self, feature: Feature, columns: Columns) -> np.ndarray:
+        """Returns a feature's codes for some rows, as [rows, values].
+
+        A row's own cell is used if it has a value. A blank feature of a user or an item is taken
+        from an event of theirs in the run's store, which also has the side table's values. For an id
+        without events, it is taken from the side table itself.
+        """
+        field = feature.field
+        cells = columns.get(field) or [None] * len(columns["item_id"])
+        if feature.kind == "numeric":
+            cells = [None if text and text.lower() in MISSING_NUMBERS else text for text in cells]
+
+        texts = list(cells)
+        store_rows = np.full(len(cells), -1)
+        blanks = [index for index, text in enumerate(cells) if not text]
+        if blanks and feature.scope != "context":
+            all_ids = columns[f"{feature.scope}_id"]
+            ids = [all_ids[index] for index in blanks]
+            store_rows[blanks] = self._describing_rows(feature.scope, ids)
+            if self.store.schema.homes[field] != "events":
+                side_texts = self._side_table_texts(field, ids, skip=store_rows[blanks] >= 0)
+                for index, text in zip(blanks, side_texts, strict=True):
+                    texts[index] = text
+
+        codes = self._code_texts(feature, texts)
+        if field in columns and not feature.is_vector:
+            is_unknown = codes.max(1) <= UNKNOWN
+            self.warnings.count_unknown(field, cells, is_unknown, self.vocabularies.get(field))
+        from_store = np.flatnonzero(store_rows >= 0)
+        if len(from_store):
+            stored_codes = self.store.target_codes(field, store_rows[from_store])
+            codes[from_store] = widened(stored_codes, codes.shape[1])
+        return codes
+
+    def history_feature_codes(
+        self, feature: Feature, columns: Columns, is_behaviour: np.ndarray
+    ) -> np.ndarray:
+        """Returns a feature's codes for the events of a history.
+
+        As in training, behaviour does not borrow an item's features from that item's examples.
+        """
+        if feature.field in self.of_item_examples and is_behaviour.any():
+            events = zip(columns["item_id"], is_behaviour, strict=True)
+            item_ids = [None if behaviour else item for item, behaviour in events]
+            columns = columns | {"item_id": item_ids}
+        return self.feature(feature, columns)
+
+    def _code_texts(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
         if feature.is_vector:
-            return vectors.coded(
-                self.store, texts, self.vocabularies.get(field), feature, self.data
-            )
+            vocabulary = self.vocabularies.get(field)
+            return vectors.coded(self.store, texts, vocabulary, feature, self.data)
         if feature.kind == "numeric":
             return Buckets(feature, self.store.schema.fields[field].edges).codes(texts)[:, None]
         if feature.kind == "categorical":
             return self.vocabularies[field].codes(texts)[:, None]
-        separator, width = self.spelling.remaining_separator, self.store.field_lists(field).shape[1]
+        separator = self.spelling.remaining_separator
+        width = self.store.field_lists(field).shape[1]
         return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
-        """An event of each user or item, or −1."""
-        places, store = self.vocabularies[scope].places(ids), self.store
-        if scope == "user":
-            return store.user_offsets[places + 1] - 1
-        return np.where(places < 0, -1, store.item_rows[places])
+        """Returns the store's row that holds the features of each user or item, or −1."""
+        numbers = self.vocabularies[scope].places(ids)
+        if scope == "user":  # It is the user's last row. The number −1 gives the row −1.
+            return self.store.user_offsets[numbers + 1] - 1
+        return np.where(numbers < 0, -1, self.store.item_rows[numbers])
+
+    def _side_table_texts(self, field: str, ids: Texts, skip: np.ndarray) -> Texts:
+        """Returns each id's cell in a field's side table, or None if it has none or is skipped."""
+        name = self.store.schema.homes[field]
+        rows = self._side_table_ids[name].places(ids)
+        wanted_rows = pa.array(rows, mask=(rows < 0) | skip)
+        return self.store.side_table(name)[field].take(wanted_rows).to_pylist()

@@ -1,7 +1,8 @@
-"""Titles and other columns of items, which are passed on to an output."""
+"""Reads the argument `details`: titles and other columns of items, to be added to a result."""
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,39 +14,56 @@ from bst_jax.serving.rows import open_input
 
 
 class Details:
-    """The first row of each item in a table. Without a table there are no columns."""
+    """`Details` are a given table's columns, with one row for each item of a catalogue.
 
-    def __init__(self, coder: Coder, given: Any, ids: Any) -> None:
-        """Its rows are then those of these `ids`."""
-        self._table = pa.table({})
-        if given is None:
-            return
-        with reading(coder.data, "details") as reader:
-            table = open_input(reader, coder, given, "details")
-            key = table.require(coder.data.columns.item, "data.columns.item")
-            ignored = {plain_name(name) for name in (coder.data.columns.item, "item_id")}
-            own = [c for c in table.columns if c.original and plain_name(c.name) not in ignored]
-            select = {f"original_{at}": column.original for at, column in enumerate(own)}
-            reader.load("input", table, {"item_id": key} | select)
-            keys, *columns = reader.db.sql("FROM input").to_arrow_table().columns
-        places = coder.vocabularies["item"].places(keys.to_pylist())
-        known = coder.store.tables["item"]["value"].take(pa.array(places, mask=places < 0))
-        rows = pc.index_in(ids, pc.coalesce(known, keys.cast(known.type)))
-        if rows.null_count == len(ids):
-            raise UserError(
-                f"{table.label} has none of the items, such as {ids[0].as_py()[:40]!r}. Give a "
-                "table with the run's item ids."
-            )
-        self._table = pa.table([column.take(rows) for column in columns], [c.name for c in own])
+    An item that the table lists twice gets its first row, and one that it lacks gets nulls.
+    """
+
+    def __init__(self, coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray) -> None:
+        """Reads the table `given` for the catalogue's `item_ids`. None gives no columns."""
+        self._table = pa.table({}) if given is None else _read_details(coder, given, item_ids)
 
     def column(self, name: str) -> pa.ChunkedArray | None:
-        found = (own for own in self._table.column_names if plain_name(own) == plain_name(name))
-        return next(map(self._table.column, found), None)
+        """Returns the column of this name, ignoring case and spacing, if there is one."""
+        for column_name in self._table.column_names:
+            if plain_name(column_name) == plain_name(name):
+                return self._table.column(column_name)
+        return None
 
-    def joined(self, rows: pa.Table, places: Any) -> pa.Table:
-        """`rows`, with the columns of the items at these places."""
+    def add_to(self, rows: pa.Table, item_indices: np.ndarray) -> pa.Table:
+        """Returns some rows with the details of their items, which have these catalogue indices.
+
+        A name that the result needs itself gets a prefix: `rank` becomes `item_rank`.
+        """
         for name, column in zip(self._table.column_names, self._table.columns, strict=True):
             while name in (*rows.column_names, "score"):
                 name = f"item_{name}"
-            rows = rows.append_column(name, column.take(places))
+            rows = rows.append_column(name, column.take(item_indices))
         return rows
+
+
+def _read_details(coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray) -> pa.Table:
+    """Returns the given table without its ids, with a row for each of `item_ids`."""
+    item_column = coder.data.columns.item
+    with reading(coder.data, "details") as reader:
+        table = open_input(reader, coder, given, "details")
+        select = {"item_id": table.require(item_column, "data.columns.item")}
+        id_names = {plain_name(item_column), plain_name("item_id")}
+        names = []
+        for column in table.columns:
+            if column.original and plain_name(column.name) not in id_names:
+                select[f"original_{len(names)}"] = column.original
+                names.append(column.name)
+        reader.load("input", table, select)
+        listed_ids, *columns = reader.db.sql("FROM input").to_arrow_table().columns
+
+    # The table may spell an id in another way that the vocabulary accepts, so the run's is used.
+    numbers = coder.vocabularies["item"].places(listed_ids.to_pylist())
+    run_ids = coder.store.item_ids.take(pa.array(numbers, mask=numbers < 0))
+    rows = pc.index_in(item_ids, pc.coalesce(run_ids, listed_ids.cast(run_ids.type)))
+    if rows.null_count == len(item_ids):
+        raise UserError(
+            f"{table.label} has none of the items, such as {item_ids[0].as_py()[:40]!r}. Give a "
+            "table with the run's item ids."
+        )
+    return pa.table([column.take(rows) for column in columns], names)

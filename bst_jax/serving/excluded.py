@@ -1,4 +1,4 @@
-"""The items that `recommend` leaves out: for everyone, or for single users."""
+"""Reads the argument `exclude`: the items that `recommend` leaves out, for all users or for some."""
 
 import glob
 from pathlib import Path
@@ -13,37 +13,39 @@ from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.request import candidate_columns
+from bst_jax.serving.request import read_candidates
 from bst_jax.serving.rows import open_input, read_columns
 
 
 class Excluded(NamedTuple):
-    """Both masks are True where an item is left out."""
+    """`Excluded` holds two masks over the catalogue, which are True where an item is left out."""
 
     for_everyone: np.ndarray  # [items]
     by_user: sparse.csr_array  # [users, items]
 
     def mask(self, users: slice) -> np.ndarray:
-        """Returns a new array of these users by all the items."""
+        """Returns both masks as one new array of these users by all the items."""
         return self.by_user[users].toarray() | self.for_everyone
 
 
-def excluded_of(coder: Coder, given: Any, users: Texts, items: Any) -> Excluded:
-    """Reads the argument `exclude`, for these ids of the users and of the catalogue's items."""
-    for_everyone = np.zeros(len(items), bool)
-    by_user = sparse.csr_array((len(users), len(items)), dtype=bool)
+def read_excluded(
+    coder: Coder, given: Any, user_ids: Texts, item_ids: pa.Array | pa.ChunkedArray
+) -> Excluded:
+    """Returns what `exclude` leaves out, for these users and for the catalogue's items."""
+    for_everyone = np.zeros(len(item_ids), bool)
+    by_user = sparse.csr_array((len(user_ids), len(item_ids)), dtype=bool)
     if given is None:
         return Excluded(for_everyone, by_user)
-    columns = _columns(coder, given)
-    item_places = _places(coder, "item", columns["item_id"], items)
+    columns = _read_ids(coder, given)
+    item_indices = _find_ids(coder, "item", columns["item_id"], item_ids)
     if "user_id" in columns:
-        user_ids = pa.chunked_array([users], pa.string())
-        user_places = _places(coder, "user", columns["user_id"], user_ids)
-        found = (user_places >= 0) & (item_places >= 0)
-        pairs = (user_places[found], item_places[found])
-        by_user = sparse.csr_array((np.ones(found.sum(), bool), pairs), by_user.shape)
+        all_users = pa.chunked_array([user_ids], pa.string())
+        user_indices = _find_ids(coder, "user", columns["user_id"], all_users)
+        applies = (user_indices >= 0) & (item_indices >= 0)
+        pairs = (user_indices[applies], item_indices[applies])
+        by_user = sparse.csr_array((np.ones(applies.sum(), bool), pairs), by_user.shape)
     else:
-        for_everyone[item_places[item_places >= 0]] = True
+        for_everyone[item_indices[item_indices >= 0]] = True
     return Excluded(for_everyone, by_user)
 
 
@@ -52,36 +54,39 @@ def path_or_ids(coder: Coder, text: str) -> Path | list[str]:
 
     Each id must be one of the run's, so that a mistyped path cannot pass for an item.
     """
-    if glob.has_magic(text) or _exists(text):
+    if glob.has_magic(text) or _is_existing_path(text):
         return Path(text)
     ids = text.split(",")
-    places = coder.vocabularies["item"].places(coder.spelling.values(as_texts(ids)))
-    if (places < 0).any():
+    numbers = coder.vocabularies["item"].places(coder.spelling.values(as_texts(ids)))
+    if (numbers < 0).any():
         raise UserError(
             f"exclude is {text!r:.80}, but there is no such file, and the run has no item "
-            f"{ids[places.argmin()]!r:.80}. Give a table's path, or items of the run with commas "
+            f"{ids[numbers.argmin()]!r:.80}. Give a table's path, or items of the run with commas "
             "between them."
         )
     return ids
 
 
-def _exists(text: str) -> bool:
+def _is_existing_path(text: str) -> bool:
     try:
         return Path(text).expanduser().exists()
     except OSError:  # A long list of ids is too long for a file's name.
         return False
 
 
-def _columns(coder: Coder, given: Any) -> Columns:
+def _read_ids(coder: Coder, given: Any) -> Columns:
     """Returns `item_id`, with `user_id` if the items are left out for single users."""
     if isinstance(given, str):
         given = path_or_ids(coder, given)
-    if not (isinstance(given, Path | dict) or hasattr(given, "columns")):
+    is_table = isinstance(given, Path | dict) or hasattr(given, "columns")
+    if not is_table:
         given = _as_list(given)
-        if not given or not isinstance(given[0], dict):
-            return candidate_columns(coder, given, "exclude")[0]
+        is_list_of_rows = bool(given) and isinstance(given[0], dict)
+        if not is_list_of_rows:
+            return read_candidates(coder, given, "exclude").columns
     roles = ("user", "item") if _has_users(coder, given) else ("item",)
-    return read_columns(coder, given, "exclude", *roles)[1]
+    _, columns = read_columns(coder, given, "exclude", *roles)
+    return columns
 
 
 def _as_list(given: Any) -> list:
@@ -91,7 +96,7 @@ def _as_list(given: Any) -> list:
 
 
 def _has_users(coder: Coder, given: Any) -> bool:
-    """Tells a table of pairs from one of items.
+    """Returns whether a table holds pairs of a user and an item, and not just items.
 
     Any other column could be the users under another name, so a table of items must have none.
     """
@@ -110,9 +115,10 @@ def _has_users(coder: Coder, given: Any) -> bool:
     return False
 
 
-def _places(coder: Coder, role: str, texts: Texts, ids: Any) -> np.ndarray:
-    """Returns each text's place among the ids, or −1. One that the run lacks too is counted."""
-    places = TextIndex(pa.chunked_array(ids)).places(texts)
-    known = coder.vocabularies[role]
-    coder.warnings.count(role, texts, (places < 0) & (known.places(texts) < 0), known)
-    return places
+def _find_ids(coder: Coder, role: str, texts: Texts, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Returns each text's index among `ids`, or −1. If the run lacks it too, it may be warned of."""
+    indices = TextIndex(pa.chunked_array(ids)).places(texts)
+    vocabulary = coder.vocabularies[role]
+    is_unknown = (indices < 0) & (vocabulary.places(texts) < 0)
+    coder.warnings.count_unknown(role, texts, is_unknown, vocabulary)
+    return indices

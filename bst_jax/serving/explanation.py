@@ -1,4 +1,4 @@
-"""Where a score comes from."""
+"""An `Explanation` is what `TrainedModel.explain` returns: a score, and the attention behind it."""
 
 from dataclasses import dataclass
 
@@ -12,10 +12,14 @@ from bst_jax.reports.run_plots import duration
 
 @dataclass(frozen=True)
 class Explanation:
-    """One item's score, and the attention that it pays to the history.
+    """An `Explanation` holds one item's score, and the attention that it pays to the history.
 
-    `table` has a row for each past event, oldest first, and then one for the target itself.
-    `stages` holds each stage's part of the score's logit.
+    Attributes:
+        score: The item's probability of a positive label.
+        table: A row for each event of the history, oldest first, and then one for the target item.
+            Its columns are `item_id`, `gap_seconds` (the time before the request), `attention` (the
+            mean of the heads), and `head_N` for each head.
+        stages: Each stage's part of the score's logit, by the stage's name.
     """
 
     score: float
@@ -23,24 +27,36 @@ class Explanation:
     stages: dict[str, float]
 
     def plot(self) -> Figure:
-        items, gaps = (self.table[name].to_pylist() for name in ("item_id", "gap_seconds"))
-        names = [
-            str(item)[:30] + (f", {duration(gap)} before" if gap else "")
-            for item, gap in zip(items, gaps, strict=True)
-        ]
-        names[-1] += " (the target)"
-        axes = new_axes("Attention, mean of the heads", "", (6, 1.2 + 0.22 * len(names)))
-        axes.barh(
-            range(len(names)), self.table["attention"], color=[BLUE] * len(gaps[1:]) + [ORANGE]
-        )
-        axes.set_yticks(range(len(names)), names, parse_math=False)
+        """Returns a chart with a bar for the attention to each event, and one for the target."""
+        labels = []
+        for row in self.table.select(["item_id", "gap_seconds"]).to_pylist():
+            age = f", {duration(row['gap_seconds'])} before" if row["gap_seconds"] else ""
+            labels.append(str(row["item_id"])[:30] + age)
+        labels[-1] += " (the target)"
+        colors = [BLUE] * (len(labels) - 1) + [ORANGE]
+
+        axes = new_axes("Attention, mean of the heads", "", (6, 1.2 + 0.22 * len(labels)))
+        axes.barh(range(len(labels)), self.table["attention"], color=colors)
+        axes.set_yticks(range(len(labels)), labels, parse_math=False)  # An id may hold a $.
         axes.invert_yaxis()
-        parts = ", ".join(f"{name.replace('_', ' ')} {x:+.2f}" for name, x in self.stages.items())
-        axes.set_title(f"Score {self.score:.3f}" + (f"\nLogit: {parts}" if "," in parts else ""))
+        axes.set_title(self._title())
         return axes.figure.figure
 
+    def _title(self) -> str:
+        title = f"Score {self.score:.3f}"
+        if len(self.stages) > 1:
+            parts = [f"{name.replace('_', ' ')} {part:+.2f}" for name, part in self.stages.items()]
+            title += f"\nLogit: {', '.join(parts)}"
+        return title
 
-def attention_table(items: list, gaps: list, attention_HT: np.ndarray) -> pa.Table:
-    heads = {f"head_{number}": row for number, row in enumerate(attention_HT)}
-    columns = {"item_id": pa.array(items, pa.string()), "gap_seconds": pa.array(gaps, pa.float64())}
-    return pa.table(columns | {"attention": attention_HT.mean(0)} | heads)
+
+def attention_table(items: list, gap_seconds: list, attention_HT: np.ndarray) -> pa.Table:
+    """Returns `Explanation.table`, given the attention of H heads to each of T tokens."""
+    columns = {
+        "item_id": pa.array(items, pa.string()),
+        "gap_seconds": pa.array(gap_seconds, pa.float64()),
+        "attention": attention_HT.mean(0),
+    }
+    for head, attention_T in enumerate(attention_HT):
+        columns[f"head_{head}"] = attention_T
+    return pa.table(columns)

@@ -1,4 +1,9 @@
-"""Telling behaviour from examples, among the events that a trained model is given."""
+"""Tells behaviour from examples, among the events that a trained model is given.
+
+In training the two come from different files, but a given table may mix them. A row is behaviour if
+the column `is_behaviour` says so, or else if it has no label and is no impression (see
+`given_impressions.py`).
+"""
 
 import numpy as np
 
@@ -7,47 +12,52 @@ from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_impressions import (
+    impression_signs,
     main_label_name,
-    signs_of_impressions,
     with_unclicked_impressions,
 )
-from bst_jax.serving.plain import PlainTable, Unusual
+from bst_jax.serving.plain import NeedsReader, PlainTable
 
 
-def plain_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
-    """`kind_sql` of each row, for the common cases of `with_behaviour_marked`."""
-    if not coder.store.schema.behaviour_events:
-        if not coder.label_is_needed:
-            return np.ones(plain.rows, np.int8)
-        name = main_label_name(plain.table, coder)
-        return plain.labels(plain.table.find(name, "data.columns.label"))
-    column = plain.table.find(coder.store.schema.label_column, "data.columns.label")
-    if not column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
-        raise Unusual
-    labelled = np.array([text is not None for text in plain.texts(column)])
-    if not labelled.all():
-        signs = signs_of_impressions(plain.filled_in(~labelled), coder)
-        if signs or coder.store.schema.conventions.blank_negatives:
-            raise Unusual
-    kinds = np.full(plain.rows, BEHAVIOUR, np.int8)
-    kinds[labelled] = plain.labels(column, skip_blanks=True)
-    return kinds
-
-
-def with_behaviour_marked(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:
-    """With blanks for the columns that behaviour lacks, and SQL for whether a row is behaviour.
-
-    Such a row is marked, or else has no label and no sign of an impression.
-    """
-    marks = ["false"]
-    if marked := table.find(IS_BEHAVIOUR, "history"):
-        marks.append(f"{marked}::BOOLEAN IS TRUE")
-    for feature in (feature for feature in coder.token_features if feature.scope == "context"):
-        table = table.with_blank(feature.column)
+def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:
+    """Returns the table with blanks for columns that behaviour lacks, and SQL that is true for it."""
+    conditions = ["false"]
+    stated = table.find(IS_BEHAVIOUR, "history")
+    if stated:
+        conditions.append(f"{stated}::BOOLEAN IS TRUE")
+    for feature in coder.token_features:
+        if feature.scope == "context":
+            table = table.with_blank(feature.column)
     if coder.store.labelled:
-        name = main_label_name(table, coder)
-        may_be_missing = coder.store.outcomes and table.find(name, "data.columns.label")
-        table = with_unclicked_impressions(db, table, coder).with_blank(name)
-        if not may_be_missing:
-            marks.append(f"{table.require(name, 'data.columns.label')} IS NULL")
-    return table, f"({' OR '.join(marks)})"
+        label_name = main_label_name(table, coder)
+        # Of several labels, an example may lack the main one. A blank then proves nothing.
+        label_may_be_blank = coder.store.outcomes and table.find(label_name, "data.columns.label")
+        table = with_unclicked_impressions(db, table, coder).with_blank(label_name)
+        if not label_may_be_blank:
+            conditions.append(f"{table.require(label_name, 'data.columns.label')} IS NULL")
+    return table, f"({' OR '.join(conditions)})"
+
+
+def plain_event_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
+    """Returns each row's *kind*: its label of 0 or 1, or BEHAVIOUR.
+
+    It covers the common cases of `mark_behaviour`, and raises `NeedsReader` for the others.
+    """
+    schema = coder.store.schema
+    if not schema.behaviour_events:
+        if not coder.label_is_needed:
+            return np.ones(plain.row_count, np.int8)
+        label_name = main_label_name(plain.table, coder)
+        return plain.labels(plain.table.find(label_name, "data.columns.label"))
+
+    label_column = plain.table.find(schema.label_column, "data.columns.label")
+    if not label_column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
+        raise NeedsReader
+    has_label = np.array([text is not None for text in plain.texts(label_column)])
+    if not has_label.all():
+        may_be_impressions = impression_signs(plain.columns_filled_in(~has_label), coder)
+        if may_be_impressions or schema.conventions.blank_negatives:
+            raise NeedsReader
+    kinds = np.full(plain.row_count, BEHAVIOUR, np.int8)
+    kinds[has_label] = plain.labels(label_column, skip_blanks=True)
+    return kinds

@@ -1,4 +1,9 @@
-"""Finding the impressions that have no click yet, among the events that a model is given."""
+"""Finds the impressions that have no click yet, among the events that a trained model is given.
+
+A service reports an impression before its label is known. Such a row has to count as not clicked,
+while another row without a label is behaviour. A request id or a display position is a *sign* that
+a row is an impression.
+"""
 
 from contextlib import suppress
 
@@ -15,65 +20,70 @@ from bst_jax.serving.coder import Coder
 from bst_jax.settings import ColumnNames, LabelRule
 
 
-def signs_of_impressions(table: Table, coder: Coder) -> dict[str, str]:
-    """The table's cells for the request id and the position, as `request` and `shown`."""
-    signs: dict[str, str] = {}
+def impression_signs(table: Table, coder: Coder) -> dict[str, str]:
+    """Returns SQL for the signs that a table has, under the keys "request" and "shown"."""
     schema = coder.store.schema
-    if not (schema.has_requests or schema.behaviour_events):  # There a missing label is a mistake.
-        return signs
-    if request := request_sql(table, coder.data, required=False):
+    if not (schema.has_requests or schema.behaviour_events):
+        return {}  # In such a run, a missing label is a mistake.
+    signs = {}
+    request = request_sql(table, coder.data, required=False)
+    if request:
         signs["request"] = request
-    if position := position_column(table, coder.data, required=False):
+    position = position_column(table, coder.data, required=False)
+    if position:
         signs["shown"] = position.text
     return signs
 
 
 def main_label_name(table: Table, coder: Coder) -> str:
-    """The table's column for the main label, or else the name that it would have."""
+    """Returns the name of the table's column for the main label, or the name that it would have."""
     with suppress(UserError):
-        if name := label_name(table, coder.data):
+        name = label_name(table, coder.data)
+        if name:
             return name
     stated = coder.data.columns.all_labels[0]
     return coder.store.schema.label_column if stated in ("", ColumnNames.label) else stated
 
 
 def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Table:
-    """The table with a negative label in each row that has none and is an impression.
+    """Returns the table with a negative label in each impression that has none.
 
-    The column `is_behaviour` says what a row is. Where it does not, a request id or a position
-    makes the row an impression, unless the run's behaviour has those too.
+    The column `is_behaviour` says whether a row is an impression. Where it does not, a sign makes
+    the row one, unless the run's behaviour had that sign too.
     """
     name = main_label_name(table, coder)
     schema = coder.store.schema
-    # In a run with requests and behaviour, a blank label may be behaviour, so it is no 0.
+    # In a run with one label, requests and behaviour, a blank may be behaviour, so it is no 0.
     if schema.outcomes or not (schema.behaviour_events and schema.has_requests):
         table = with_blanks_as_negatives(table, schema.conventions.blank_negatives)
-    column = table.column(name, "data.columns.label")
-    if column and schema.outcomes:  # Of several labels any may be missing, as in training.
+    label_column = table.column(name, "data.columns.label")
+    if label_column and schema.outcomes:  # Of several labels any may be missing, as in training.
         return table
-    signs = signs_of_impressions(table, coder)
-    mark = table.find(IS_BEHAVIOUR, "history")
-    if not (signs or mark):
+    signs = impression_signs(table, coder)
+    is_behaviour = table.find(IS_BEHAVIOUR, "history")
+    if not (signs or is_behaviour):
         return table
 
-    label = column.text if column else "NULL::VARCHAR"
-    stated = f"NOT {mark}::BOOLEAN" if mark else "NULL::BOOLEAN"
-    shared = _signs_in_behaviour(table, coder, signs)
-    is_shown = _any_given([cell for role, cell in signs.items() if role not in shared])
-    if shared:
-        undecided = f"{label} IS NULL AND ({stated}) IS NULL AND NOT {is_shown}"
-        _refuse_doubtful_rows(db, table, coder, undecided, [signs[role] for role in shared])
+    label = label_column.text if label_column else "NULL::VARCHAR"
+    stated_impression = f"NOT {is_behaviour}::BOOLEAN" if is_behaviour else "NULL::BOOLEAN"
+    ambiguous = _signs_in_behaviour(table, coder, signs)
+    has_clear_sign = _any_not_null([sql for sign, sql in signs.items() if sign not in ambiguous])
+    if ambiguous:
+        undecided = f"{label} IS NULL AND ({stated_impression}) IS NULL AND NOT {has_clear_sign}"
+        has_ambiguous_sign = _any_not_null([signs[sign] for sign in ambiguous])
+        _refuse_ambiguous_rows(db, table, coder, f"{undecided} AND {has_ambiguous_sign}")
+    is_impression = f"coalesce({stated_impression}, {has_clear_sign})"
     negative = literal(_negative_label(coder.data.label))
-    filled = f"coalesce({label}, if(coalesce({stated}, {is_shown}), {negative}, NULL))"
-    return table.with_column(name, filled)
+    return table.with_column(name, f"coalesce({label}, if({is_impression}, {negative}, NULL))")
 
 
-def _any_given(cells: list[str]) -> str:
-    return f"({' OR '.join(['false', *(f'{cell} IS NOT NULL' for cell in cells)])})"
+def _any_not_null(cells: list[str]) -> str:
+    conditions = ["false", *(f"{cell} IS NOT NULL" for cell in cells)]
+    return f"({' OR '.join(conditions)})"
 
 
 def _negative_label(rule: LabelRule) -> str:
-    """A text that the rule reads as no click."""
+    """Returns a text that the run's rule for labels reads as no click."""
     if rule.impression_values:
         return str(rule.impression_values[0])
     if rule.threshold is not None:
@@ -82,28 +92,30 @@ def _negative_label(rule: LabelRule) -> str:
 
 
 def _signs_in_behaviour(table: Table, coder: Coder, signs: dict[str, str]) -> set[str]:
-    """Those of the signs that the run's log of behaviour had too, whether it used them or not."""
+    """Returns the signs that the run's log of behaviour had too, whether it used them or not."""
     schema = coder.store.schema
     names = {plain_name(name) for source, name, _ in schema.columns if source == "behaviour"}
     cells = {column.text for column in table.columns if plain_name(column.name) in names}
-    return {
-        role for role, cell in signs.items() if role in schema.behaviour_columns or cell in cells
-    }
+    return {sign for sign, sql in signs.items() if sign in schema.behaviour_columns or sql in cells}
 
 
-def _refuse_doubtful_rows(
-    db: Connection, table: Table, coder: Coder, undecided: str, shared_cells: list[str]
-) -> None:
-    """A row that either log could hold is behaviour only if no impression of the run is like it."""
-    doubtful = f"{undecided} AND {_any_given(shared_cells)}"
-    signs = signs_of_impressions(table, coder)
-    for role in ("request", "shown"):
-        if role in coder.store.arrays:  # The run's impressions have it.
-            doubtful += f" AND {signs.get(role, 'NULL')} IS NOT NULL"
+def _refuse_ambiguous_rows(db: Connection, table: Table, coder: Coder, undecided: str) -> None:
+    """Refuses the rows for which the SQL `undecided` holds, unless they must be behaviour.
+
+    A row must be behaviour if no impression of the run is like it: it lacks a sign that they had, or
+    it has an action while they had none.
+    """
+    signs = impression_signs(table, coder)
+    conditions = [undecided]
+    if coder.store.request_keys is not None:
+        conditions.append(f"{signs.get('request', 'NULL')} IS NOT NULL")
+    if coder.store.display_positions is not None:
+        conditions.append(f"{signs.get('shown', 'NULL')} IS NOT NULL")
     action = table.find(coder.data.columns.action, "data.columns.action")
     if action and _only_behaviour_has_actions(coder):
-        doubtful += f" AND {action} IS NULL"
-    (count,) = first_row(db, f"SELECT count(*) FROM {table.relation} WHERE {doubtful}")
+        conditions.append(f"{action} IS NULL")
+    query = f"SELECT count(*) FROM {table.relation} WHERE {' AND '.join(conditions)}"
+    (count,) = first_row(db, query)
     if count:
         raise UserError(
             f"{table.label} has {count:,} row(s) with a request id or a position, and no label. "
@@ -114,7 +126,10 @@ def _refuse_doubtful_rows(
 
 
 def _only_behaviour_has_actions(coder: Coder) -> bool:
-    if "action" not in coder.store.schema.behaviour_columns:
+    """Returns whether the run's behaviour stated actions, and its examples had only stand-ins."""
+    store = coder.store
+    if "action" not in store.schema.behaviour_columns:
         return False
-    of_examples = coder.store["action"].take(coder.store.sample("train"))
-    return bool(np.isin(of_examples, coder.vocabularies["action"].codes([*STAND_INS])).all())
+    example_actions = store.field_values("action").take(store.sample("train"))
+    stand_ins = coder.vocabularies["action"].codes(list(STAND_INS))
+    return bool(np.isin(example_actions, stand_ins).all())

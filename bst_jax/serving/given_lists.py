@@ -1,4 +1,4 @@
-"""Splitting the lists of items among the events that a trained model is given."""
+"""Splits the rows of a given table that list several items, such as a basket or a whole request."""
 
 from dataclasses import replace
 
@@ -15,21 +15,39 @@ from bst_jax.settings import LabelRule
 def with_one_item_a_row(
     db: Connection, table: Table, coder: Coder, conventions: Conventions, beside_behaviour: bool
 ) -> Table:
-    """The table as the run's log was split. It needs only the main label, and may lack that."""
+    """Returns the table with a row for each listed item, split as the run's log was.
+
+    Unlike in training, the table needs only the main label, and may lack even that.
+
+    Args:
+        db: The database in which the table is open.
+        table: The given table.
+        coder: The coder of this call.
+        conventions: How the run's log wrote its lists.
+        beside_behaviour: Whether some of the rows may be behaviour, which has no label.
+    """
     data = coder.data
     table = list_rows.with_shown_items(table, data, required=False)
-    name = main_label_name(table, coder)
-    plain = table.find("label", "data.columns.label")
-    if conventions.lists_have_labels and plain and not table.find(name, "data.columns.label"):
-        table = table.with_column(name, plain)
+
+    # Even if the run's log listed its labels, a single event may come with a plain `label`.
+    label_name = main_label_name(table, coder)
+    plain_label = table.find("label", "data.columns.label")
+    may_use_plain_label = conventions.lists_have_labels
+    if may_use_plain_label and plain_label and not table.find(label_name, "data.columns.label"):
+        table = table.with_column(label_name, plain_label)
+
     columns = replace(data.columns, labels=data.columns.labels[:1])
-    if not table.find(name, "data.columns.label"):
+    if not table.find(label_name, "data.columns.label"):
         columns = replace(columns, label="", labels=())
         data = replace(data, label=LabelRule())
-    is_feature = any(plain_name(f.column) == plain_name(columns.position) for f in coder.features)
-    if not (coder.store.schema.has_requests or is_feature):
-        columns = replace(columns, position="")  # A basket's items must not look like impressions.
+
+    # Splitting numbers the items of a list. A basket's items would then look like impressions.
+    feature_names = {plain_name(feature.column) for feature in coder.features}
+    if not (coder.store.schema.has_requests or plain_name(columns.position) in feature_names):
+        columns = replace(columns, position="")
+
     data = replace(data, columns=columns)
-    return list_rows.one_item_a_row(
+    split = list_rows.one_item_a_row(
         db, table, data, conventions, is_history=True, beside_behaviour=beside_behaviour
-    ).table
+    )
+    return split.table

@@ -1,4 +1,4 @@
-"""Reading the display positions in a table that a trained model is given."""
+"""Reads the display positions of a given table: where in its list each item was shown."""
 
 import numpy as np
 
@@ -8,32 +8,36 @@ from bst_jax.data.store.position_bias import NO_POSITION
 from bst_jax.data.store.schema import Schema
 from bst_jax.settings import ColumnNames, DataSettings
 
-SHOWN = "shown"  # the key of the positions among a chunk's columns and a store's arrays
+SHOWN = "shown"  # the key of the display positions, in `Columns` and among a store's arrays
 
 
 def position_name(schema: Schema, data: DataSettings) -> str:
-    """The column of the positions in a run's inputs, or '' if the run has none.
+    """Returns the name of the positions' column in a run's inputs, or "" if the run has none.
 
-    The other usual names are not tried, since a column such as `rank` may be one of its features.
+    It is the name in the run's log, unless `data.columns.position` states another. The other usual
+    names are not tried, since a column such as `rank` may be one of the run's features.
     """
-    stated = data.columns.position
-    is_default = stated == ColumnNames.position
-    return schema.position_column if is_default or not schema.position_column else stated
+    if not schema.position_column:
+        return ""
+    is_stated = data.columns.position != ColumnNames.position
+    return data.columns.position if is_stated else schema.position_column
 
 
 def position_cells(table: Table, schema: Schema, data: DataSettings) -> str | None:
-    """The table's cells of positions, if it has any and the run has learned their bias."""
+    """Returns SQL for a table's positions, if it has any and the run has learned their bias."""
     name = position_name(schema, data)
-    return table.find(name, "data.columns.position") if name and schema.position_bias else None
+    if not (name and schema.position_bias):
+        return None
+    return table.find(name, "data.columns.position")
 
 
 def as_positions(texts: Texts) -> np.ndarray:
-    """The cells as a store holds them. One that is no number has no position, as in training."""
-    numbers = {text: _number(text) for text in set(texts)}
-    return np.array([numbers[text] for text in texts], np.float32)
+    """Returns cells as a store's positions. A cell that is no number has none, as in training."""
+    position_by_text = {text: _parse_position(text) for text in set(texts)}
+    return np.array([position_by_text[text] for text in texts], np.float32)
 
 
-def _number(text: str | None) -> float:
+def _parse_position(text: str | None) -> float:
     try:
         return float(text or "")
     except ValueError:

@@ -1,7 +1,12 @@
-"""Where a request's histories come from: a log in the run's codes, or the rows themselves."""
+"""Completes the rows to score with their users' histories, which makes them a `Batch`.
+
+A `HistorySource` supplies the histories. A `LogHistory` looks them up in a log of events. A
+`RowHistory` serves runs with ready-made histories, where each row lists its user's earlier items.
+`given_history.open_history` opens the right one for a call.
+"""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,126 +16,161 @@ from bst_jax.data.derived.interface import Located, Pairs, Targets
 from bst_jax.data.reading.spelling import LIST_GAP
 from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
 from bst_jax.evaluation.top import MOMENT
+from bst_jax.serving import request_ids
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.known_log import KnownLog
-from bst_jax.serving.request_ids import (
-    Tagged,
-    can_hide,
-    hidden_from,
-    request_keys,
-    rows_of,
-    tagged_behaviour,
-)
+
+
+class ListedHistory(NamedTuple):
+    """A `ListedHistory` is one user's history in readable form, oldest event first."""
+
+    items: list[str]
+    gap_seconds: list[float | None]  # from each event to the request; None if there are no times
 
 
 class HistorySource(Protocol):
-    """`users` holds the id of each row's user, or the one that all rows share."""
+    """A `HistorySource` finds the history of each row to score."""
 
     def batch(
         self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        """The targets with their histories, and each target's row in that batch."""
+        """Returns the targets with their histories, and the row of each target in that batch.
+
+        Args:
+            users: The id of each row's user, or just one id that all the rows share.
+            columns: The rows as text.
+            targets: The rows as codes.
+        """
 
     def moments(self, users: Texts) -> np.ndarray:
-        """The times to score for, where none is given."""
+        """Returns the time to score each user for, if the caller gives none."""
 
-    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
-        """One history's items and their gaps in seconds, oldest first."""
+    def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
+        """Returns the history that the model sees for one user at a time."""
+
+
+def build_batch(
+    coder: Coder, history: HistorySource, users: Texts, columns: Columns, times: np.ndarray
+) -> tuple[Batch, np.ndarray | slice]:
+    """Codes rows of text and adds their histories. It returns what `HistorySource.batch` does."""
+    targets = coder.targets(columns, times)
+    batch, batch_rows = history.batch(users, columns, targets)
+    coder.warnings.count_history_items(batch)
+    return batch, batch_rows
 
 
 @dataclass(frozen=True)
 class LogHistory:
-    """The run's own events or another log, in which any user's past can be looked up."""
+    """A `LogHistory` is a `HistorySource` that looks users up in the known log, or in a given one.
+
+    Attributes:
+        coder: The coder of this call.
+        events: The histories in that log.
+        users: That log's user ids, or None if it has no events.
+        items: That log's item ids.
+        everyone: The log of all users' events, from which the items' live counts are read.
+    """
 
     coder: Coder
     events: EventHistories
-    users: TextIndex | None  # None: there are no events
+    users: TextIndex | None
     items: TextIndex
-    everyone: KnownLog  # for the items' counts
+    everyone: KnownLog
 
     def batch(
         self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        self.coder.warnings.count_times(targets.times)
+        """Gives each target the events that were known of its user before its time."""
+        self.coder.warnings.check_times(targets.times)
         batcher = self.coder.batcher
-        numbers = self.find(users)
-        events = self._hidden_from(numbers, columns.get("request_text"), targets.times)
-        store = events.store
-        stops = events.pasts.stops_before(numbers, targets.times[: len(users)])
+        user_numbers = self.find_users(users)
+        events = self._hide_own_behaviour(user_numbers, columns.get("request_text"), targets.times)
+        # A history is all of a user's rows before a *stop*.
+        stops = events.pasts.stops_before(user_numbers, targets.times[: len(users)])
         if batcher.pair_features:
-            each = (np.broadcast_to(x, targets.times.shape) for x in (numbers, stops))
-            own, everyone = (
+            pairs = Pairs(
+                Located(events.store, self._item_numbers(self.items, columns, targets)),
+                np.broadcast_to(user_numbers, targets.times.shape),
+                np.broadcast_to(stops, targets.times.shape),
+                targets.times,
                 Located(
-                    log,
-                    targets.items
-                    if ids is self.coder.vocabularies["item"]
-                    else ids.places(columns["item_id"]),
-                )
-                for log, ids in ((store, self.items), (self.everyone.store, self.everyone.items))
+                    self.everyone.store, self._item_numbers(self.everyone.items, columns, targets)
+                ),
             )
-            targets = batcher.paired(
-                targets, Pairs(own, next(each), next(each), targets.times, everyone)
-            )
-        return batcher.for_scoring(events, events.spans_until(numbers, stops), targets)
-
-    def _hidden_from(
-        self, users: np.ndarray, request_ids: Texts | None, times: np.ndarray
-    ) -> EventHistories:
-        """These users' histories, in which no request sees the behaviour that carries its id."""
-        store = self.events.store
-        if request_ids is None or not can_hide(store):
-            return self.events
-        rows = rows_of(store, users)
-        if not len(tagged_behaviour(store.arrays, rows)):
-            return self.events
-        requests = Tagged(users, request_keys(request_ids), times)
-        return self.events.over(hidden_from(store, requests, rows))
+            targets = batcher.paired(targets, pairs)
+        return batcher.for_scoring(events, events.spans_until(user_numbers, stops), targets)
 
     def moments(self, users: Texts) -> np.ndarray:
-        """Just after each user's last event, or after all known ones for a user without any.
+        """Returns one second after each user's last event, or after the present for a new user.
 
-        With live counts and no given history it is always the latter, or they would be old.
+        With live counts and no given history, it is never before the present. The counts of an
+        earlier time would be stale.
         """
-        numbers, store = self._numbers(users), self.events.store
-        end = self.everyone.store.schema.known_until
-        last = np.where(numbers < 0, end, self._last_times(numbers, end))
-        is_live = self.coder.has_live_counts and store is self.everyone.store
-        return (np.maximum(last, end) if is_live else last) + MOMENT
+        user_numbers = self._user_numbers(users)
+        present = self.everyone.store.schema.known_until
+        times = np.where(user_numbers < 0, present, self._last_times(user_numbers, present))
+        if self.coder.has_live_counts and self.events.store is self.everyone.store:
+            times = np.maximum(times, present)
+        return times + MOMENT
 
-    def _last_times(self, users: np.ndarray, end: int) -> np.ndarray:
-        """The time of each user's last event or click.
+    def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
+        """Returns the user's latest events before the time, as many as the model reads."""
+        user_numbers = self._user_numbers([user])
+        store = self.events.pasts
+        stops = store.stops_before(user_numbers, np.array([time]))
+        rows, mask = self.events.rows_in(self.events.spans_until(user_numbers, stops))
+        rows = rows[mask][-self.events.data.max_history :]
+        gap_seconds = (time - store.times[rows]) / 1e6
+        return ListedHistory(store.own_ids("item", rows).to_pylist(), list(gap_seconds))
 
-        The delay of a last example is waited out too, as far as it is over by the log's `end`.
+    def find_users(self, users: Texts) -> np.ndarray:
+        """Returns each user's number in this log, or −1, and counts the unknown for a warning."""
+        user_numbers = self._user_numbers(users)
+        if self.users and any(user != "" for user in users):  # A request may name no user.
+            self.coder.warnings.count_unknown("user", users, user_numbers < 0, self.users)
+        return user_numbers
+
+    def _user_numbers(self, users: Texts) -> np.ndarray:
+        return self.users.places(users) if self.users else np.full(len(users), -1)
+
+    def _item_numbers(self, ids: TextIndex, columns: Columns, targets: Targets) -> np.ndarray:
+        """Returns each target's number among some item ids, or −1."""
+        if ids is self.coder.vocabularies["item"]:  # The coder has looked them up already.
+            return targets.items
+        return ids.places(columns["item_id"])
+
+    def _hide_own_behaviour(
+        self, user_numbers: np.ndarray, row_request_ids: Texts | None, times: np.ndarray
+    ) -> EventHistories:
+        """Returns histories in which no request sees the behaviour that carries its id."""
+        store = self.events.store
+        if row_request_ids is None or not request_ids.has_requests_and_behaviour(store):
+            return self.events
+        rows = request_ids.user_rows(store, user_numbers)
+        if not len(request_ids.behaviour_with_request_id(store, rows)):
+            return self.events
+        keys = request_ids.request_keys(row_request_ids)
+        requests = request_ids.KeyedEvents(user_numbers, keys, times)
+        return self.events.over(request_ids.hide_behaviour(store, requests, rows))
+
+    def _last_times(self, user_numbers: np.ndarray, present: int) -> np.ndarray:
+        """Returns the time of each user's last event or click.
+
+        A last example enters the history only after the run's delay. That delay is waited out too,
+        but not beyond the present.
         """
         store = self.events.store
-        pasts = self.events.pasts
-        last_event = store.times.take(store.user_offsets.take(users + 1) - 1)
-        all_known = pasts.ordering_times.take(pasts["all_offsets"].take(users + 1) - 1)
-        ends_in_click = all_known > last_event + store.schema.history_delay
-        return np.where(ends_in_click, all_known, np.clip(end, last_event, all_known))
-
-    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
-        numbers = self._numbers([user])
-        store = self.events.pasts
-        spans = self.events.spans_until(numbers, store.stops_before(numbers, np.array([time])))
-        rows, mask = self.events.rows_in(spans)
-        rows = rows[mask][-self.events.data.max_history :]
-        return store.own_ids("item", rows).to_pylist(), list((time - store.times[rows]) / 1e6)
-
-    def find(self, users: Texts) -> np.ndarray:
-        """Each user's number in this log, or −1."""
-        numbers = self._numbers(users)
-        if self.users and any(user != "" for user in users):  # A request may name no user.
-            self.coder.warnings.count("user", users, numbers < 0, self.users)
-        return numbers
-
-    def _numbers(self, users: Texts) -> np.ndarray:
-        return self.users.places(users) if self.users else np.full(len(users), -1)
+        ordered = self.events.pasts
+        last_event_times = store.times.take(store.user_offsets.take(user_numbers + 1) - 1)
+        all_known_at = ordered.ordering_times.take(ordered.user_offsets.take(user_numbers + 1) - 1)
+        ends_in_click = all_known_at > last_event_times + store.schema.history_delay
+        after_delay = np.clip(present, last_event_times, all_known_at)
+        return np.where(ends_in_click, all_known_at, after_delay)
 
 
 @dataclass(frozen=True)
 class RowHistory:
-    """Ready-made histories, which each row brings in its own columns."""
+    """A `RowHistory` is a `HistorySource` for rows that list their history in their own columns."""
 
     coder: Coder
     lists: ReadyMadeHistories
@@ -138,15 +178,20 @@ class RowHistory:
     def batch(
         self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
-        coder, separator = self.coder, self.coder.spelling.remaining_separator
+        """Codes the rows' lists. If the rows share one user, they share the first row's lists."""
+        coder = self.coder
         texts = {field: columns[f"{field}_history"][: len(users)] for field in self.lists.listed}
+        separator = coder.spelling.remaining_separator
         codes = ready_made_histories(texts, coder.vocabularies, separator, self.lists.length)
         return coder.batcher.complete(self.lists.past_in(codes), targets), slice(None)
 
     def moments(self, users: Texts) -> np.ndarray:
+        """Returns one second after the end of the run's log, for every user."""
         return np.full(len(users), self.coder.store.schema.end + MOMENT)
 
-    def shown(self, user: str, columns: Columns, time: int) -> tuple[list, list]:
-        (items,) = split_lists(columns["item_history"][:1], self.coder.spelling.remaining_separator)
-        items = [item for item in items if item != LIST_GAP][-self.lists.length :]
-        return items, [None] * len(items)
+    def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
+        """Returns the latest items in the first row's list. They have no times."""
+        separator = self.coder.spelling.remaining_separator
+        (listed_items,) = split_lists(columns["item_history"][:1], separator)
+        items = [item for item in listed_items if item != LIST_GAP][-self.lists.length :]
+        return ListedHistory(items, [None] * len(items))

@@ -1,4 +1,7 @@
-"""What a caller should know of a request: the parts that are unknown, or that were not used."""
+"""Collects what a caller should be told of their input: what was unknown, and what was not used.
+
+Unknown ids are scored all the same, so a wrong column or spelling would otherwise go unnoticed.
+"""
 
 import logging
 import warnings
@@ -13,79 +16,128 @@ from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 
 logger = logging.getLogger(__name__)
-_HISTORY = "item history"
-_YEAR = 365 * 86_400 * 10**6
+_HISTORY_ITEMS = "item history"  # They are counted like a field, under this key.
+_YEAR = 365 * 86_400 * 10**6  # in microseconds
+_MAX_CHECKED_FOR_ZEROS = 1000
 
 
 class InputWarnings:
-    """Counts over all the chunks of a request, and warns once at its end."""
+    """`InputWarnings` counts over all the chunks of one call, so that `warn` says each thing once."""
 
     def __init__(self, store: EventStore) -> None:
         self._store = store
-        self._names = {"user": "user ids", "item": "item ids", _HISTORY: "items in the histories"}
-        self._names |= {f.field: f"values of {f.column!r}" for f in store.features}
-        self._given: Counter[str] = Counter()
-        self._unknown: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-        self._notes: dict[str, None] = {}
-        self._zeros: dict[str, str] = {}
+        # This is what messages call the values of each field.
+        self._titles = {
+            "user": "user ids",
+            "item": "item ids",
+            _HISTORY_ITEMS: "items in the histories",
+        }
+        for feature in store.features:
+            self._titles[feature.field] = f"values of {feature.column!r}"
+        self._given_counts: Counter[str] = Counter()
+        self._unknown_counts: Counter[str] = Counter()
+        self._unknown_examples: dict[str, str] = {}
+        self._leading_zero_notes: dict[str, str] = {}
+        self._notes: dict[str, None] = {}  # a set that keeps its order
 
-    def count(
-        self, field: str, texts: Texts, unknown: np.ndarray, known: TextIndex | None = None
+    def count_unknown(
+        self, field: str, texts: Texts, is_unknown: np.ndarray, known: TextIndex | None = None
     ) -> None:
-        """A feature without a value is meant to be unknown. An id is not."""
-        given = np.array([text is not None for text in texts], bool) | (field in ("user", "item"))
-        self._given[field] += int(given.sum())
-        if odd := np.flatnonzero(unknown & given).tolist():
-            self._unknown[field] += len(odd)
-            self._examples.setdefault(field, texts[odd[0]] or "")
-        if known and field not in self._zeros:
-            for text in {texts[at] or "" for at in odd[:1000]}:
-                if (own := known.with_other_zeros(text)) not in (None, text):
-                    self._zeros[field] = (
-                        f"Among the {self._names[field]}, {text[:40]!r} is unknown, though the run "
-                        f"has {own!r:.42}. Leading zeros count: read the column as text."
-                    )
+        """Counts a field's given and unknown values.
 
-    def count_times(self, times: np.ndarray) -> None:
-        if len(early := times[times < self._store.schema.start - _YEAR]) > len(times) / 2:
-            self._notes[
-                f"The time {describe(int(early[0]))} UTC lies over a year before the run's log, "
-                "so there are no earlier events. Write times as the log had them."
-            ] = None
+        A blank feature is meant to be unknown, and is not counted. A blank id is.
 
-    def count_history(self, batch: Batch) -> None:
+        Args:
+            field: The field.
+            texts: Its given values.
+            is_unknown: True for each value that the model does not know.
+            known: The known values, among which a value is sought with other leading zeros.
+        """
+        if field in ("user", "item"):
+            is_given = np.ones(len(texts), bool)
+        else:
+            is_given = np.array([text is not None for text in texts], bool)
+        self._given_counts[field] += int(is_given.sum())
+        unknown_rows = np.flatnonzero(is_unknown & is_given).tolist()
+        if not unknown_rows:
+            return
+        self._unknown_counts[field] += len(unknown_rows)
+        self._unknown_examples.setdefault(field, texts[unknown_rows[0]] or "")
+        if known and field not in self._leading_zero_notes:
+            sample = {texts[row] or "" for row in unknown_rows[:_MAX_CHECKED_FOR_ZEROS]}
+            self._check_leading_zeros(field, sample, known)
+
+    def count_history_items(self, batch: Batch) -> None:
+        """Counts the items in a batch's histories, and those without an embedding of their own."""
         if ITEM_COUNTS in batch.target and self._store.schema.shows_lists:
-            return  # Most items may have no embedding there.
-        self._given[_HISTORY] += int(batch.mask.sum())
-        self._unknown[_HISTORY] += int((batch.history["item"] == UNKNOWN).sum())
+            return  # Such a model relies on its counts, and most items may have no embedding.
+        self._given_counts[_HISTORY_ITEMS] += int(batch.mask.sum())
+        self._unknown_counts[_HISTORY_ITEMS] += int((batch.history["item"] == UNKNOWN).sum())
 
-    def ignored(self, what: str, reason: str) -> None:
-        self._notes[f"The given {what} was ignored, since {reason}."] = None
+    def check_times(self, times: np.ndarray) -> None:
+        """Notes if most times lie long before the run's log, as they do in a wrong unit."""
+        early_times = times[times < self._store.schema.start - _YEAR]
+        if len(early_times) > len(times) / 2:
+            self._add_note(
+                f"The time {describe(int(early_times[0]))} UTC lies over a year before the run's "
+                "log, so there are no earlier events. Write times as the log had them."
+            )
 
-    def left_out(self, column: str, advice: str) -> None:
-        self._notes[
+    def note_ignored(self, what: str, reason: str) -> None:
+        """Notes that an argument or a column was not used."""
+        self._add_note(f"The given {what} was ignored, since {reason}.")
+
+    def note_missing_feature(self, column: str, advice: str) -> None:
+        """Notes that the candidates lack a feature that differed among them in training."""
+        self._add_note(
             f"This run has learned from each candidate's {column!r}, and orders worse without it. "
             f"{advice}"
-        ] = None
+        )
 
-    def log_shares(self) -> None:
-        fields = [field for field in ("user", "item", "category") if self._given[field]]
-        if shares := [f"{f} {self._unknown[f] / self._given[f]:.1%}" for f in fields]:
+    def log_unknown_shares(self) -> None:
+        """Logs the share of unknown users, items and categories, however small it is."""
+        shares = [
+            f"{field} {self._unknown_counts[field] / self._given_counts[field]:.1%}"
+            for field in ("user", "item", "category")
+            if self._given_counts[field]
+        ]
+        if shares:
             logger.info("Rows with an unknown id: %s.", ", ".join(shares))
 
     def warn(self) -> None:
-        """Call this from the public method, so that the warning points at its caller."""
-        mostly = [field for field, count in self._unknown.items() if 2 * count > self._given[field]]
-        for message in (*map(self._describe, mostly), *self._zeros.values(), *self._notes):
+        """Gives an `InputWarning` for each field that was mostly unknown, and for each note.
+
+        Call it directly from the public method, so that the warning points at that one's caller.
+        """
+        messages = [
+            self._describe_unknown(field)
+            for field, count in self._unknown_counts.items()
+            if 2 * count > self._given_counts[field]
+        ]
+        for message in (*messages, *self._leading_zero_notes.values(), *self._notes):
             warnings.warn(message, InputWarning, stacklevel=3)
 
-    def _describe(self, field: str) -> str:
+    def _add_note(self, message: str) -> None:
+        self._notes[message] = None
+
+    def _check_leading_zeros(self, field: str, unknown_texts: set[str], known: TextIndex) -> None:
+        """Notes an unknown value like 7 where the run has 007, as a data frame makes of an id."""
+        for text in unknown_texts:
+            known_text = known.with_other_zeros(text)
+            if known_text not in (None, text):
+                self._leading_zero_notes[field] = (
+                    f"Among the {self._titles[field]}, {text[:40]!r} is unknown, though the run "
+                    f"has {known_text!r:.42}. Leading zeros count: read the column as text."
+                )
+
+    def _describe_unknown(self, field: str) -> str:
+        counts = f"{self._unknown_counts[field]:,} of {self._given_counts[field]:,}"
         state = "have no events to make a history of" if field == "user" else "are unknown"
-        message = f"{self._unknown[field]:,} of {self._given[field]:,} {self._names[field]} {state}"
-        if field in self._examples:
-            message += f", such as {self._examples[field][:40]!r}"
-        table = self._store.tables.get("item" if field == _HISTORY else field)
-        known = table["value"][:2].to_pylist() if table else []
-        like = " and ".join(repr(value[:40]) for value in known)
-        return f"{message}. The run's own look like {like}." if known else f"{message}."
+        message = f"{counts} {self._titles[field]} {state}"
+        if field in self._unknown_examples:
+            message += f", such as {self._unknown_examples[field][:40]!r}"
+        vocabulary = self._store.vocabulary_table("item" if field == _HISTORY_ITEMS else field)
+        if not vocabulary:
+            return f"{message}."
+        examples = " and ".join(repr(value[:40]) for value in vocabulary["value"][:2].to_pylist())
+        return f"{message}. The run's own look like {examples}."

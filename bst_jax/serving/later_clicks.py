@@ -1,4 +1,9 @@
-"""Finding the known impression of a click that is observed in a later call."""
+"""Matches an observed click to an impression that the model knows from earlier.
+
+This concerns runs whose log had a separate row for each click. Within one table, the reader joins
+clicks to their impressions. A click that finds none there is a *lone click*, and its impression may
+have come in an earlier call of `observe`, or in the run's log.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -14,123 +19,161 @@ from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.events import EventStore
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.known_log import KnownLog
-from bst_jax.serving.request_ids import no_request, rows_of
+from bst_jax.serving.merging import logged_times
+from bst_jax.serving.request_ids import missing_request_key, user_rows
 
-LONE_CLICK = "lone_click"  # This array marks a given log's clicks that match none of its rows.
+LONE_CLICK = "lone_click"  # The array of this name marks the lone clicks of a given log.
 
 
 class _Event(NamedTuple):
+    """An `_Event` is an impression or a click of a certain user and item."""
+
     row: int
-    time: int  # its own, which may be after its request's start
-    request: int | None
+    time: int  # as it was logged, which may be after its request's start
+    request_key: int | None
+
+
+class _Matches(NamedTuple):
+    """`_Matches` pair rows of the observed log with rows of the known log."""
+
+    click_rows: np.ndarray
+    impression_rows: np.ndarray
+
+
+def apply_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventStore]:
+    """Labels known impressions with an observed log's clicks.
+
+    Returns:
+        The known log with those labels, and the observed log without the clicks that were used.
+    """
+    if coder.store.click_lags is None:  # The run's clicks were no rows of their own.
+        return coder.known, log
+    _refuse_unlabelled_clicks(coder, log)
+
+    # If the reader has not marked the lone clicks, any positive row may be a click or an example.
+    lone_clicks = log.arrays.get(LONE_CLICK)
+    possible_clicks = np.flatnonzero(log.labels if lone_clicks is None else lone_clicks)
+    matches = _match_impressions(coder, log, possible_clicks, are_clicks=lone_clicks is not None)
+    if not len(matches.click_rows):
+        return coder.known, log
+
+    click_times = logged_times(log, matches.click_rows)
+    actions = _actions_after_click(coder, log, matches)
+    known = coder.known.with_clicks(matches.impression_rows, click_times, actions)
+    other_rows = np.setdiff1d(np.arange(log.event_count), matches.click_rows)
+    return known, log.replacing(arrays=log.arrays | log.at_rows(other_rows))
 
 
 def known_request_sql(db: Connection, table: Table, request: str, coder: Coder) -> str:
-    """SQL for whether the model knows a row's request, whose id is in the cell `request`.
+    """Returns SQL for whether the model knows a row's request, whose id is the SQL `request`.
 
     The reader leaves the clicks of such a request alone, unless the table has their impressions.
     """
+    known_keys = coder.known.store.request_keys
+    assert known_keys is not None
     query = f"SELECT DISTINCT hash({request}) AS key FROM {table.relation}"
     keys = db.sql(f"{query} WHERE {request} IS NOT NULL").fetchnumpy()["key"]
-    known = keys[np.isin(keys, coder.known.store["request"])]
-    db.register("known_requests", pa.table({"key": known}))
+    db.register("known_requests", pa.table({"key": keys[np.isin(keys, known_keys)]}))
     return f"(hash({request}) IN (SELECT key FROM known_requests))"
 
 
-def with_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventStore]:
-    """Applies a log's clicks to the known impressions. Returns those, and the rest of the log."""
-    if "label_lag" not in coder.store.arrays:  # The run's clicks were no rows of their own.
-        return coder.known, log
-    _refuse_unlabelled_clicks(coder, log)
-    (candidates,) = np.nonzero(log.arrays.get(LONE_CLICK, log["label"]))
-    clicks, impressions = _matches(coder, log, candidates, LONE_CLICK in log.arrays)
-    if not len(clicks):
-        return coder.known, log
-    times = _own_times(log, clicks)
-    known = coder.known.with_clicks(impressions, times, _actions(coder, log, clicks, impressions))
-    others = np.setdiff1d(np.arange(len(log["user"])), clicks)
-    return known, log.replacing(arrays=log.arrays | log.at_rows(others))
-
-
 def _refuse_unlabelled_clicks(coder: Coder, log: EventStore) -> None:
-    """A file of clicks has the columns of one of impressions, and would count as such."""
-    rows = np.arange(len(log["user"]))
-    rows = rows[(log["label"] == 0) & ~log.is_behaviour(rows)]
-    if not (coder.store.schema.conventions.click_file and len(rows)):
+    """Refuses a table of clicks that was observed as `events`.
+
+    It has the same columns as a table of impressions, so its rows would count as not clicked. It is
+    recognised by most of its rows following a known impression of their request and item.
+    """
+    if not coder.store.schema.conventions.click_file:
         return
-    repeating, _ = _matches(coder, log, rows, are_clicks=False)
-    if 2 * len(repeating) > len(rows):
+    rows = np.arange(log.event_count)
+    unclicked_rows = rows[(log.labels == 0) & ~log.is_behaviour(rows)]
+    if not len(unclicked_rows):
+        return
+    matched_count = len(_match_impressions(coder, log, unclicked_rows, are_clicks=False).click_rows)
+    if 2 * matched_count > len(unclicked_rows):
         raise UserError(
-            f"{len(repeating):,} observed row(s) have no click, and come after a known impression "
+            f"{matched_count:,} observed row(s) have no click, and come after a known impression "
             "of their request and item. If they are clicks, give them as observe(clicks=TABLE). "
             "If the items were shown again, give them a new request id."
         )
 
 
-def _matches(
-    coder: Coder, log: EventStore, clicks: np.ndarray, are_clicks: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Those of these rows of the log that match known impressions, and the rows of those."""
+def _match_impressions(
+    coder: Coder, log: EventStore, rows: np.ndarray, are_clicks: bool
+) -> _Matches:
+    """Finds the known impression of some rows of a log. Rows without one are left out."""
     known = coder.known
     store = known.store
-    users = known.users.places(log.own_ids("user", clicks).to_pylist())
-    items = known.items.places(log.own_ids("item", clicks).to_pylist())
-    rows = rows_of(store, users)
-    rows = rows[np.isin(store.items[rows], items) & ~store.is_behaviour(rows)]
-    shown = defaultdict(list)
-    for event in _events(store, rows):
-        shown[store.users[event.row], store.items[event.row]].append(event)
-    pairs = []
-    for user, item, click in zip(users, items, _events(log, clicks), strict=True):
-        if impression := _impression_of(click, shown[user, item], coder, are_clicks):
-            pairs.append((click.row, impression.row))
-    matched = np.array(pairs, np.int64).reshape(-1, 2)
-    return matched[:, 0], matched[:, 1]
+    users = known.users.places(log.own_ids("user", rows).to_pylist())
+    items = known.items.places(log.own_ids("item", rows).to_pylist())
+    known_rows = user_rows(store, users)
+    has_clicked_item = np.isin(store.items[known_rows], items)
+    known_rows = known_rows[has_clicked_item & ~store.is_behaviour(known_rows)]
+    impressions = defaultdict(list)
+    for event in _events_at(store, known_rows):
+        impressions[store.users[event.row], store.items[event.row]].append(event)
+
+    window = round(coder.data.click_window * 10**6)
+    click_rows = []
+    impression_rows = []
+    for user, item, click in zip(users, items, _events_at(log, rows), strict=True):
+        impression = _choose_impression(click, impressions[user, item], window, are_clicks)
+        if impression is not None:
+            click_rows.append(click.row)
+            impression_rows.append(impression.row)
+    return _Matches(np.array(click_rows, np.int64), np.array(impression_rows, np.int64))
 
 
-def _impression_of(
-    click: _Event, shown: list[_Event], coder: Coder, is_click: bool
+def _choose_impression(
+    click: _Event, impressions: list[_Event], window: int, is_click: bool
 ) -> _Event | None:
-    """Among the impressions of a click's user and item, it is the one that the reader would take.
+    """Returns the impression that the reader would give a click to.
 
-    Unless the row certainly `is_click`, it may also be a whole example. It is then a click only if
-    it has an earlier impression's request.
+    That is the nearest one of the click's request, and an earlier one before a later one. Failing
+    that, it is the latest one within `window` microseconds before the click.
+
+    Unless `is_click` is true, the row may also be a whole example. It is then taken for a click only
+    if an earlier impression has its request.
     """
-    of_request = [e for e in shown if click.request is not None and e.request == click.request]
+    same_request = []
+    if click.request_key is not None:
+        same_request = [event for event in impressions if event.request_key == click.request_key]
     nearest = min(
-        of_request, key=lambda e: (e.time > click.time, abs(click.time - e.time)), default=None
+        same_request,
+        key=lambda event: (event.time > click.time, abs(click.time - event.time)),
+        default=None,
     )
     if not is_click:
         return nearest if nearest and nearest.time < click.time else None
     if nearest:
         return nearest
-    window = round(coder.data.click_window * 10**6)
-    recent = [event for event in shown if 0 <= click.time - event.time <= window]
+    recent = [event for event in impressions if 0 <= click.time - event.time <= window]
     return max(recent, key=lambda event: event.time, default=None)
 
 
-def _events(store: EventStore, rows: np.ndarray) -> list[_Event]:
-    keys = store["request"][rows].tolist() if "request" in store.arrays else [None] * len(rows)
-    requests = [None if key == no_request() else key for key in keys]
-    return list(map(_Event, rows.tolist(), _own_times(store, rows).tolist(), requests))
+def _events_at(store: EventStore, rows: np.ndarray) -> list[_Event]:
+    keys: list[int | None] = [None] * len(rows)
+    if store.request_keys is not None:
+        missing = missing_request_key()
+        keys = [None if key == missing else key for key in store.request_keys[rows].tolist()]
+    return list(map(_Event, rows.tolist(), logged_times(store, rows).tolist(), keys))
 
 
-def _own_times(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    return store.times[rows] + (store["lag"][rows] if "lag" in store.arrays else 0)
+def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np.ndarray | None:
+    """Returns the code of each clicked impression's action, or None if the run has no actions.
 
-
-def _actions(
-    coder: Coder, log: EventStore, clicks: np.ndarray, impressions: np.ndarray
-) -> np.ndarray | None:
-    """The action of each impression once it is clicked: its click's, if that states one."""
+    It is the click's action if that states one. Otherwise the impression keeps its own.
+    """
     if "action" not in coder.batcher.histories.fields:
         return None
     if coder.label_is_action:
-        return np.full(len(clicks), FIRST_CODE + 1)
-    actions = log["action"][clicks]
+        return np.full(len(matches.click_rows), FIRST_CODE + 1)  # the code of the label 1
+    click_actions = log.field_values("action")[matches.click_rows]
     if not coder.store.schema.behaviour_events:
-        return actions
-    stand_ins = coder.vocabularies["action"].codes([*STAND_INS])
-    earlier = coder.known.store["action"][impressions]
-    unstated = np.where(earlier == stand_ins[0], stand_ins[1], earlier)
-    return np.where(actions == stand_ins[BEHAVIOUR], unstated, actions)
+        return click_actions
+
+    # Here an event that states no action has a stand-in, by its label or for being behaviour.
+    stand_ins = coder.vocabularies["action"].codes(list(STAND_INS))
+    shown_actions = coder.known.store.field_values("action")[matches.impression_rows]
+    shown_actions = np.where(shown_actions == stand_ins[0], stand_ins[1], shown_actions)
+    return np.where(click_actions == stand_ins[BEHAVIOUR], shown_actions, click_actions)

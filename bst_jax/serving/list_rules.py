@@ -1,4 +1,7 @@
-"""A shop's cap on the items of one category that a list may hold."""
+"""Applies the argument `cap` of `recommend`, which limits the items of one category in a list.
+
+The column `cap_by` may take the category's place, so the code speaks of an item's *group*.
+"""
 
 from collections.abc import Callable
 
@@ -7,72 +10,113 @@ import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
+from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import as_texts, plain_name
 from bst_jax.evaluation.top import Top
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.details import Details
 
-_DEPTH = 4  # A capped list is picked from this many times its length, in each round.
+_CANDIDATES_PER_SLOT = 4  # In each round, a list is picked from this many times its length.
 
 
-def categories(
-    coder: Coder, name: str | None, details: Details, given: Columns, items: Catalogue
+def item_groups(
+    coder: Coder, cap_by: str | None, details: Details, given_items: Columns, catalogue: Catalogue
 ) -> np.ndarray:
-    """A number for each item's value of this column, or −1 where it has none.
+    """Returns the number of each catalogue item's group, or −1 for an item without one.
 
-    The value comes from the `details`, or else from the `given` items, or else from the run.
+    An item's group is its value in the column `cap_by`, or else its category. That value comes from
+    the `details`, or else from the `given_items`, or else from the run.
     """
-    name = name or coder.data.columns.category or "category"
-    own = (f for f in coder.features if f.field in items.codes and not f.is_vector)
-    feature = next((f for f in own if plain_name(f.column) == plain_name(name)), None)
-    if (column := details.column(name)) is None and not feature:
+    name = cap_by or coder.data.columns.category or "category"
+    feature = _find_item_feature(coder, name, catalogue)
+    details_column = details.column(name)
+    if details_column is None and feature is None:
         raise UserError(
             f"A cap needs each item's {name!r}, which neither the run nor `details` has. Give a "
             "table with it as details, or name another column as cap_by."
         )
-    codes = items.codes[feature.field][:, 0].copy() if feature else 0 * items.numbers
+    if feature is None:
+        codes = np.zeros_like(catalogue.numbers)
+    else:
+        codes = catalogue.codes[feature.field][:, 0].copy()
+
+    # Values that the run does not know share one code, but each is a group. So use their texts.
     field = feature.field if feature and feature.kind == "categorical" else ""
-    stated = {at: text for at, text in enumerate(given.get(field, ())) if text}
-    if column is not None:
-        if pa.types.is_nested(column.type):
+    stated_texts = {index: text for index, text in enumerate(given_items.get(field, ())) if text}
+    if details_column is not None:
+        if pa.types.is_nested(details_column.type):
             raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
-        texts = coder.spelling.of_column(name).values(as_texts(column.to_pylist()))
-        stated |= {at: text for at, text in enumerate(texts) if text}
-    values = [*dict.fromkeys(stated.values())]
-    known = coder.vocabularies[field].codes(values) if field else np.zeros(len(values), int)
-    new = max(codes.max(), known.max(initial=FIRST_CODE)) + 1 + np.arange(len(values))
-    code_of = dict(zip(values, np.where(known >= FIRST_CODE, known, new), strict=True))
-    codes[[*stated]] = [code_of[text] for text in stated.values()]
+        texts = coder.spelling.of_column(name).values(as_texts(details_column.to_pylist()))
+        stated_texts |= {index: text for index, text in enumerate(texts) if text}
+
+    values = list(dict.fromkeys(stated_texts.values()))
+    run_codes = coder.vocabularies[field].codes(values) if field else np.zeros(len(values), int)
+    first_unused_code = max(codes.max(), run_codes.max(initial=FIRST_CODE)) + 1
+    unused_codes = first_unused_code + np.arange(len(values))
+    value_codes = np.where(run_codes >= FIRST_CODE, run_codes, unused_codes)
+    code_by_value = dict(zip(values, value_codes, strict=True))
+    codes[list(stated_texts)] = [code_by_value[text] for text in stated_texts.values()]
     return np.maximum(codes - FIRST_CODE, -1)
 
 
-def capped(
-    top_of: Callable[[np.ndarray, int, np.ndarray], Top],
+def _find_item_feature(coder: Coder, column: str, catalogue: Catalogue) -> Feature | None:
+    """Returns the run's item feature that has this column, unless it is a vector."""
+    for feature in coder.features:
+        has_groups = feature.field in catalogue.codes and not feature.is_vector
+        if has_groups and plain_name(feature.column) == plain_name(column):
+            return feature
+    return None
+
+
+def capped_top(
+    find_top: Callable[[np.ndarray, int, np.ndarray], Top],
     barred: np.ndarray,
     k: int,
     groups: np.ndarray,
     cap: int,
 ) -> Top:
-    """Each user's best `k`, passing over an item whose group has `cap` better ones.
+    """Returns each user's best `k` items, passing over any whose group has `cap` better ones.
 
-    `top_of` takes places among the users, a length, and their rows of the mask `barred`.
+    It asks for a few times `k` items and filters them. If too few are left for a user, it bars the
+    rest of the full groups and asks again.
+
+    Args:
+        find_top: It takes indices of users, a length, and those users' rows of `barred`. It returns
+            their best items without any cap.
+        barred: A mask of [users, items] that is True for an item to leave out. It is changed.
+        k: The length of a list.
+        groups: Each item's group, or −1 for an item that no cap applies to.
+        cap: The most items of one group in a list.
     """
-    shape, short = (len(barred), min(k, len(groups))), np.arange(len(barred))
-    columns, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
-    while len(short):
-        top, again = top_of(short, _DEPTH * k, barred[short]), []
-        for user, own, own_scores in zip(short, *top, strict=True):
-            own, own_scores = own[own >= 0], own_scores[own >= 0]
-            order, earlier = np.argsort(groups[own], kind="stable"), np.empty(len(own), int)
-            in_order = groups[own][order]
-            earlier[order] = np.arange(len(own)) - in_order.searchsorted(in_order)
-            fits = (earlier < cap) | (groups[own] < 0)
+    shape = (len(barred), min(k, len(groups)))
+    columns = np.full(shape, -1)
+    scores = np.full(shape, -np.inf, np.float32)
+    depth = _CANDIDATES_PER_SLOT * k
+    pending_users = np.arange(len(barred))
+    while len(pending_users):
+        top = find_top(pending_users, depth, barred[pending_users])
+        still_pending = []
+        for user, items, item_scores in zip(pending_users, top.columns, top.scores, strict=True):
+            item_scores = item_scores[items >= 0]
+            items = items[items >= 0]
+            fits = (_count_earlier_equals(groups[items]) < cap) | (groups[items] < 0)
             count = min(fits.sum(), k)
-            columns[user, :count], scores[user, :count] = own[fits][:k], own_scores[fits][:k]
-            if count < k and len(own) == _DEPTH * k:
-                barred[user] |= np.isin(groups, groups[own[~fits]])
-                barred[user, own[fits]] = False
-                again.append(user)
-        short = np.array(again, int)
+            columns[user, :count] = items[fits][:k]
+            scores[user, :count] = item_scores[fits][:k]
+            may_have_more_items = len(items) == depth
+            if count < k and may_have_more_items:
+                barred[user] |= np.isin(groups, groups[items[~fits]])
+                barred[user, items[fits]] = False
+                still_pending.append(user)
+        pending_users = np.array(still_pending, int)
     return Top(columns, scores)
+
+
+def _count_earlier_equals(values: np.ndarray) -> np.ndarray:
+    """Returns how often each value has occurred before it: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
+    order = np.argsort(values, kind="stable")
+    sorted_values = values[order]
+    counts = np.empty(len(values), int)
+    counts[order] = np.arange(len(values)) - sorted_values.searchsorted(sorted_values)
+    return counts

@@ -74,7 +74,7 @@ def write_scored(
 
 def write_lists(path: Path, chunks: Iterator[ScoredRows], list_separator: str) -> int:
     """Writes the result of `recommend` or `similar`, whose first chunk only shows the columns."""
-    schema = next(chunks)[0].schema
+    schema = next(chunks).rows.schema
     return write_scored(path, schema, chunks, list_separator)
 
 

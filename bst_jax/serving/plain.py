@@ -1,7 +1,8 @@
-"""Reading a small table of plain values without a database, as a live request needs.
+"""Reads a small table in memory without a database, which a live request has no time for.
 
-It takes only what it is sure to read as `Reader` does. Anything else, and every fault, raises
-`Unusual`, and is then left to the reader.
+A table is *plain* if it has few rows, and only values that are sure to be read here exactly as the
+DuckDB `Reader` would read them. Anything else raises `NeedsReader`, and the caller then falls back on
+`rows.py`. A faulty table does so too, which leaves the error messages to the reader.
 """
 
 import re
@@ -23,168 +24,220 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_positions import position_cells
 from bst_jax.serving.request_ids import reads_request_ids
 
-MOST_ROWS = 10_000
+MAX_ROWS = 10_000
+# A given table may always use these names, whatever the run's log called the columns.
 STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
-_ISO = re.compile(
+
+_ISO_TIME = re.compile(
     r"[12]\d{3}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[-+](0\d|1[0-4]):[0-5]\d)?", re.ASCII
 )
-_EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}  # in which no other reading is likely
-_TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
-_FLAT = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null, pa.types.is_float64)
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+# A number of seconds or of milliseconds in its range is unlikely to mean anything else.
+_EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}
+_BINARY_LABELS = {"0": 0, "1": 1, "false": 0, "true": 1}
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_OTHER_PLAIN_TYPE_TESTS = (
+    pa.types.is_integer,
+    pa.types.is_boolean,
+    pa.types.is_null,
+    pa.types.is_float64,
+)
 
 
-class Unusual(Exception):
-    pass
+class NeedsReader(Exception):
+    """A table is not plain, and has to go through the DuckDB reader."""
 
 
-def with_usual_names(table: Table, coder: Coder) -> Table:
-    """Where a table lacks a stated column, the log's name for it or the standard one will do."""
-    for role, stated in vars(coder.data.columns).items():
-        key, others = (
-            f"data.columns.{role}",
-            (coder.batcher.data.columns[role], STANDARD_NAMES.get(role)),
-        )
-        for other in (name for name in others if name and name != stated and isinstance(name, str)):
-            if stated and not table.find(stated, key) and (text := table.find(other, key)):
-                table = replace(table, columns=(*table.columns, Column(stated, text)))
+def with_fallback_names(table: Table, coder: Coder) -> Table:
+    """Adds each column of `data.columns` that a table has only under another acceptable name.
+
+    Those are the name that the run's log used, and the one in `STANDARD_NAMES`.
+    """
+    for role, stated_name in vars(coder.data.columns).items():
+        key = f"data.columns.{role}"
+        for name in (coder.batcher.data.columns[role], STANDARD_NAMES.get(role)):
+            is_alternative = isinstance(name, str) and name not in ("", stated_name)
+            if is_alternative and stated_name and not table.find(stated_name, key):
+                cells = table.find(name, key)
+                if cells:
+                    table = replace(table, columns=(*table.columns, Column(stated_name, cells)))
     return table
 
 
 class PlainTable:
+    """A `PlainTable` reads the columns of a table in memory. Any method may raise `NeedsReader`.
+
+    Attributes:
+        table: It finds columns by name, as the reader does. In place of a column's SQL it gives the
+            column's name in the Arrow table, which is what the methods here take as `column`.
+        row_count: The number of rows.
+    """
+
     def __init__(self, coder: Coder, given: Any, name: str) -> None:
         if isinstance(given, str | Path):
-            raise Unusual
-        self._coder, self._spelling, self._arrow = coder, coder.spelling, as_arrow(given, name)
-        self.rows, names = self._arrow.num_rows, self._arrow.column_names
-        if not 0 < self.rows <= MOST_ROWS or len({*names}) < len(names):
-            raise Unusual
-        columns = tuple(Column(own, own) for own in names if own)
-        self.table = with_usual_names(Table(f"The table given as `{name}`", "", columns), coder)
+            raise NeedsReader
+        self._coder = coder
+        self._spelling = coder.spelling
+        self._arrow = as_arrow(given, name)
+        self.row_count = self._arrow.num_rows
+        names = self._arrow.column_names
+        if not 0 < self.row_count <= MAX_ROWS or len(set(names)) < len(names):
+            raise NeedsReader
+        columns = tuple(Column(column, column) for column in names if column)
+        self.table = with_fallback_names(Table(f"The table given as `{name}`", "", columns), coder)
 
     def column(self, role: str) -> str | None:
+        """Returns the column that has a role of `data.columns`, such as "user", if there is one."""
         return self.table.find(self._coder.data.columns[role], f"data.columns.{role}")
 
-    def filled_in(self, rows: np.ndarray) -> Table:
-        """The table without the columns that are empty in all the rows of this mask."""
-        chosen = self._arrow.filter(rows)
-        columns = (c for c in self.table.columns if chosen[c.text].null_count < len(chosen))
+    def columns_filled_in(self, mask: np.ndarray) -> Table:
+        """Returns `table` with only the columns that have a value in some row of a mask."""
+        rows = self._arrow.filter(mask)
+        columns = [
+            column for column in self.table.columns if rows[column.text].null_count < len(rows)
+        ]
         return replace(self.table, columns=tuple(columns))
 
-    def items(self) -> Texts:
-        """The items' ids. If the run's log had lists, a cell that may be one needs the reader."""
-        texts = self.texts(self.column("item"), complete=True)
-        conventions = self._coder.store.schema.conventions
-        if separator := conventions.item_separator:
-            may_be_list = any(separator in text or text[0] in "[({" for text in map(str, texts))
-            if may_be_list or conventions.marked_items or self.column("shown_items"):
-                raise Unusual
+    def texts(self, column: str | None, allow_blanks: bool = True) -> Texts:
+        """Returns a column's values in the run's spelling. A missing column needs the reader."""
+        if column is None:
+            raise NeedsReader
+        texts = self._spelling.of_column(column).values(as_texts(self._values(column)))
+        if not allow_blanks and None in texts:
+            raise NeedsReader
         return texts
 
-    def texts(self, column: str | None, complete: bool = False) -> Texts:
-        if column is None:
-            raise Unusual
-        texts = self._spelling.of_column(column).values(as_texts(self._values(column)))
-        if complete and None in texts:
-            raise Unusual
+    def items(self) -> Texts:
+        """Returns the item ids. If the run's log had lists, anything like one needs the reader."""
+        texts = self.texts(self.column("item"), allow_blanks=False)
+        conventions = self._coder.store.schema.conventions
+        separator = conventions.item_separator
+        if separator:
+            may_be_list = any(separator in text or text[0] in "[({" for text in map(str, texts))
+            if may_be_list or conventions.marked_items or self.column("shown_items"):
+                raise NeedsReader
         return texts
 
     def features(self, features: list[Feature], need_context: bool) -> dict[str, Texts]:
-        """Those that the table has, by field."""
-        found: dict[str, Texts] = {}
+        """Returns the texts of those features that the table has, by field.
+
+        With `need_context`, a table that lacks a context feature is left to the reader to refuse.
+        """
+        columns: dict[str, Texts] = {}
         for feature in features:
             column = self.table.find(feature.column, feature.key)
-            if column and feature.kind == "vector":
+            if not column:
+                if need_context and self._coder.requires(feature):
+                    raise NeedsReader
+            elif feature.kind == "vector":
                 spelling = self._spelling.of_column(column)
-                found[feature.field] = [spelling.value(x) for x in self._vectors(column)]
-            elif column and feature.kind == "multi":
+                columns[feature.field] = [spelling.value(cell) for cell in self._vectors(column)]
+            elif feature.kind == "multi":
                 spelling = self._spelling.of_column(column)
-                found[feature.field] = [spelling.list_text(x) for x in self._values(column, True)]
-            elif column or (need_context and self._coder.requires(feature)):
-                found[feature.field] = self.texts(column)
-        return found
+                cells = self._values(column, allow_lists=True)
+                columns[feature.field] = [spelling.list_text(cell) for cell in cells]
+            else:
+                columns[feature.field] = self.texts(column)
+        return columns
 
     def positions(self) -> Texts:
-        """Each row's display position, or None."""
+        """Returns each row's display position, or None."""
         column = position_cells(self.table, self._coder.store.schema, self._coder.data)
-        return self.texts(column) if column else [None] * self.rows
+        return self.texts(column) if column else [None] * self.row_count
 
     def request_ids(self) -> Texts:
-        """Each row's id, or None. A run that has no use for them gets none."""
+        """Returns each row's request id, or None. A run that has no use for them gets none."""
         column = self.column("request") if reads_request_ids(self._coder.store) else None
-        return self.texts(column) if column else [None] * self.rows
+        return self.texts(column) if column else [None] * self.row_count
 
     def times(self) -> np.ndarray:
-        """Microseconds. The reader gives a request's rows one time, if they have several."""
-        times = self._own_times()
-        if self._coder.store.schema.has_requests and (column := self.column("request")):
-            ids = self._values(column)
-            timed = {
-                (own, time)
-                for own, time in zip(ids, times.tolist(), strict=True)
-                if own is not None
-            }
-            if len(timed) > len({own for own, _ in timed}):
-                raise Unusual
+        """Returns each row's time in microseconds.
+
+        A request whose rows differ in time needs the reader, which gives them all one time.
+        """
+        times = self._parse_times()
+        column = self.column("request") if self._coder.store.schema.has_requests else None
+        if column:
+            rows = zip(self._values(column), times.tolist(), strict=True)
+            distinct_pairs = {(request, time) for request, time in rows if request is not None}
+            if len(distinct_pairs) > len({request for request, _ in distinct_pairs}):
+                raise NeedsReader
         return times
 
-    def _own_times(self) -> np.ndarray:
-        name, stated = self.column("timestamp"), self._coder.data.time_format
-        if name is None or (column := self._arrow[name]).null_count:
-            raise Unusual
-        if pa.types.is_timestamp(column.type) or pa.types.is_date32(column.type):
-            return _microseconds(column.to_numpy())
-        values, unit = self._values(name), stated or self._coder.store.schema.time_format
-        if column.type in _TEXT and not stated and all(map(_ISO.fullmatch, values)):
+    def labels(self, column: str | None, skip_blanks: bool = False) -> np.ndarray:
+        """Returns 0 or 1 for each row, by the run's rule. `skip_blanks` leaves blank rows out."""
+        rule = self._coder.data.label
+        texts = [text for text in self.texts(column, allow_blanks=skip_blanks) if text]
+        positive_words = [str(value).lower() for value in rule.positive_values]
+        if rule.threshold is not None and all(map(_NUMBER.fullmatch, texts)):
+            return (np.array(texts, np.float64) >= rule.threshold).astype(np.int8)
+        if positive_words and all(map(_is_ascii_word, (*positive_words, *texts))):
+            return np.array([text.lower() in positive_words for text in texts], np.int8)
+        if rule.threshold is None and not positive_words and _BINARY_LABELS.keys() >= set(texts):
+            return np.array([_BINARY_LABELS[text] for text in texts], np.int8)
+        raise NeedsReader
+
+    def _parse_times(self) -> np.ndarray:
+        """Reads times that are typed, in ISO form, or in the log's seconds or milliseconds."""
+        column = self.column("timestamp")
+        if column is None or self._arrow[column].null_count:
+            raise NeedsReader
+        cells = self._arrow[column]
+        if pa.types.is_timestamp(cells.type) or pa.types.is_date32(cells.type):
+            return _as_microseconds(cells.to_numpy())
+
+        values = self._values(column)
+        stated_format = self._coder.data.time_format
+        if cells.type in _TEXT_TYPES and not stated_format and all(map(_ISO_TIME.fullmatch, values)):
             try:
-                return _microseconds(np.array([*map(_in_utc, values)], "datetime64[us]"))
+                times = np.array([_parse_iso_as_utc(text) for text in values], "datetime64[us]")
             except ValueError:
-                raise Unusual from None
+                raise NeedsReader from None
+            return _as_microseconds(times)
+
+        unit = stated_format or self._coder.store.schema.time_format
         low, high = _EPOCH_RANGES.get(unit, (0, 0))
-        if not all(type(x) in (int, float) and low <= x < high for x in values):
-            raise Unusual
+        if not all(type(value) in (int, float) and low <= value < high for value in values):
+            raise NeedsReader
         return np.rint(np.array(values, np.float64) * MICROSECONDS[unit]).astype(np.int64)
 
-    def labels(self, column: str | None, skip_blanks: bool = False) -> np.ndarray:
-        rule, texts = self._coder.data.label, [t for t in self.texts(column, not skip_blanks) if t]
-        numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", text, re.ASCII) for text in texts)
-        wanted = [str(value).lower() for value in rule.positive_values]
-        if rule.threshold is not None and numbers:
-            return (np.array(texts, np.float64) >= rule.threshold).astype(np.int8)
-        if wanted and all(word.isalpha() and word.isascii() for word in (*wanted, *texts)):
-            return np.array([text.lower() in wanted for text in texts], np.int8)
-        if rule.threshold is None and not wanted and _TRUTH.keys() >= {*texts}:
-            return np.array([_TRUTH[text] for text in texts], np.int8)
-        raise Unusual
+    def _vectors(self, column: str) -> list:
+        """Returns a column of vectors, which unlike other columns may hold float32.
 
-    def _vectors(self, name: str) -> list:
-        """Elsewhere a float32 is left to the reader, which spells it with fewer digits."""
-        column = self._arrow[name]
-        single = getattr(column.type, "value_type", None) == pa.float32()
-        return (
-            column.to_pylist()
-            if single and pa.types.is_nested(column.type)
-            else self._values(name, True)
+        Elsewhere that type needs the reader, whose text for such a number has fewer digits.
+        """
+        cells = self._arrow[column]
+        holds_float32 = getattr(cells.type, "value_type", None) == pa.float32()
+        if holds_float32 and pa.types.is_nested(cells.type):
+            return cells.to_pylist()
+        return self._values(column, allow_lists=True)
+
+    def _values(self, column: str, allow_lists: bool = False) -> list:
+        """Returns a column of texts, integers, booleans or doubles as Python values."""
+        cells = self._arrow[column]
+        value_type = getattr(cells.type, "value_type", cells.type)  # of a list, or of categories
+        is_plain = value_type in _TEXT_TYPES or any(
+            test(value_type) for test in _OTHER_PLAIN_TYPE_TESTS
         )
-
-    def _values(self, name: str, lists: bool = False) -> list:
-        column = self._arrow[name]
-        kind = getattr(column.type, "value_type", column.type)  # of a list, or of categories
-        nested = pa.types.is_nested(column.type)
-        plain = kind in _TEXT or any(test(kind) for test in _FLAT)
-        if not plain or nested > lists or column.nbytes > MAX_FIELD_BYTES:
-            raise Unusual
-        return column.to_pylist()
+        has_unwanted_lists = pa.types.is_nested(cells.type) and not allow_lists
+        if not is_plain or has_unwanted_lists or cells.nbytes > MAX_FIELD_BYTES:
+            raise NeedsReader
+        return cells.to_pylist()
 
 
-def _in_utc(text: str) -> datetime:
+def _is_ascii_word(text: str) -> bool:
+    return text.isalpha() and text.isascii()
+
+
+def _parse_iso_as_utc(text: str) -> datetime:
     time = datetime.fromisoformat(text)
     return time.replace(tzinfo=None) - (time.utcoffset() or timedelta())
 
 
-def _microseconds(times: np.ndarray) -> np.ndarray:
-    whole = times.astype("datetime64[us]")
-    usual = whole.min() >= np.datetime64("1900") and whole.max() <= np.datetime64("3000")
-    if not usual or (whole != times).any():
-        raise Unusual
-    return whole.astype(np.int64)
+def _as_microseconds(times: np.ndarray) -> np.ndarray:
+    """Converts NumPy times. Implausible years and fractions of a microsecond need the reader."""
+    rounded = times.astype("datetime64[us]")
+    is_plausible = rounded.min() >= np.datetime64("1900") and rounded.max() <= np.datetime64("3000")
+    if not is_plausible or (rounded != times).any():
+        raise NeedsReader
+    return rounded.astype(np.int64)

@@ -1,6 +1,6 @@
-"""What time it is for a loaded model, as far as the events that it is given can tell.
+"""Keeps a loaded model's *present*: the time of the latest example that it knows and believes.
 
-That time is `Schema.known_until`. Requests without a time are scored for it, and items age until
+The present is `Schema.known_until`. Requests without a time are scored for it, and items age until
 shortly after it. So it concerns every user, and one wrongly dated event must not move it.
 """
 
@@ -14,19 +14,19 @@ from bst_jax.data.reading.times import describe
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.schema import Schema
 
-_DAY = 86_400 * 10**6
+_DAY = 86_400 * 10**6  # in microseconds, as all times are
 _YEAR = 365 * _DAY
 
 
 def computer_time() -> int:
-    """This computer's clock, in microseconds since 1970."""
+    """Returns this computer's clock, in microseconds since 1970."""
     return time.time_ns() // 1000
 
 
-def refuse_far_future(log: EventStore, known_until: int, name: str) -> None:
-    """Refuses a given log with an event that cannot have happened, whatever the clocks' errors."""
-    times = log["time"] + log.arrays.get("label_lag", 0)
-    (rows,) = np.nonzero(times > max(computer_time(), known_until) + _YEAR)
+def refuse_far_future(log: EventStore, present: int, name: str) -> None:
+    """Refuses a given log with an event over a year after both the present and the clock."""
+    times = log.times if log.click_lags is None else log.times + log.click_lags
+    rows = np.flatnonzero(times > max(computer_time(), present) + _YEAR)
     if len(rows):
         user = log.own_ids("user", rows[:1])[0].as_py()
         raise UserError(
@@ -37,30 +37,38 @@ def refuse_far_future(log: EventStore, known_until: int, name: str) -> None:
         )
 
 
-def advanced(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
-    """The schema with its present advanced. `times` holds all the examples after that present.
+def advance_present(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
+    """Returns the schema with its present moved up to the latest example that can be believed.
 
-    The time follows the examples from one to the next. It crosses a long silence only to a period
-    that is credible.
+    Long silences cut the examples into periods. The present follows the examples within a period,
+    but it crosses a silence only to a period that is credible.
+
+    Args:
+        schema: The schema, with the present so far.
+        users: The user of each example that is later than that present.
+        times: The time of each.
     """
     order = np.argsort(times)
     users = users[order]
     times = times[order]
     silences = np.diff(times, prepend=schema.known_until)
-    starts = np.flatnonzero(silences > max(2 * schema.longest_silence, _DAY))
+    period_starts = np.flatnonzero(silences > max(2 * schema.longest_silence, _DAY))
+
+    # Drop periods from the end, until one is credible.
     stop = len(times)
-    for start in starts[::-1].tolist():
+    for start in reversed(period_starts.tolist()):
         if _is_credible(users[start:stop], times[start:stop], schema.known_until):
             break
         stop = start
     return replace(schema, observed_until=int(times[:stop].max(initial=schema.known_until)))
 
 
-def _is_credible(users: np.ndarray, times: np.ndarray, known_until: int) -> bool:
-    """Whether a period's examples are today's, or else are of several users and have happened."""
+def _is_credible(users: np.ndarray, times: np.ndarray, present: int) -> bool:
+    """Returns whether a period is not in the future, and either is today or has several users."""
     now = computer_time()
-    follows_real_time = known_until <= now + _DAY  # A simulated log need not.
+    follows_real_time = present <= now + _DAY  # A simulated log need not.
     if follows_real_time and times[0] > now + _DAY:
         return False
     is_today = np.abs(times - now).min() <= _DAY
-    return bool(is_today or (users != users[0]).any())
+    has_several_users = (users != users[0]).any()
+    return bool(is_today or has_several_users)

@@ -1,39 +1,46 @@
-"""Each user's best items of the whole catalogue, for the moment after their last event."""
+"""Finds each user's best items of the whole catalogue, for the moment after their last event.
+
+The run's `Ranker` scores the catalogue for a chunk of users at a time. This module reads the
+options, leaves out the excluded items, lets a second run rerank, and turns the result into rows.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
+from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.evaluation.top import Top, highest_among, user_chunks
+from bst_jax.evaluation.top import Ranker, Top, UserBatch, highest_among, user_chunks
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving import list_rules
-from bst_jax.serving.catalogue import catalogue_of, item_columns, taken, user_batch, user_columns
+from bst_jax.serving.catalogue import given_catalogue, read_items, read_users, taken, user_batch
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.details import Details
-from bst_jax.serving.excluded import excluded_of
+from bst_jax.serving.excluded import Excluded, read_excluded
 from bst_jax.serving.given_history import open_log
 from bst_jax.serving.history import LogHistory
+from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.saved import SavedRun
-from bst_jax.serving.streaming import logits_of
+from bst_jax.serving.streaming import row_logits
 
 _SCHEMA = pa.schema({"user_id": pa.string(), "rank": pa.int32(), "item_id": pa.string()})
-_RERANKED_AT_ONCE = 16_384
-_THREADS, _STRETCHES_AT_ONCE = 2, 16  # Counting uses one core, and lets other threads run.
+_RERANKED_ROWS_PER_CALL = 16_384
+_THREADS = 2  # Counting uses one core, and lets other threads run.
+_MAX_CHUNKS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
 class RecommendOptions:
-    """The arguments of `TrainedModel.recommend`."""
+    """`RecommendOptions` are the arguments of `TrainedModel.recommend`, which describes them."""
 
     users: Any
     k: int
@@ -48,8 +55,10 @@ class RecommendOptions:
     cap_by: str | None
 
     def __post_init__(self) -> None:
-        for name in ("k", "candidates", *(["cap"] if self.cap is not None else [])):
-            require_count(name, getattr(self, name))
+        require_count("k", self.k)
+        require_count("candidates", self.candidates)
+        if self.cap is not None:
+            require_count("cap", self.cap)
         if self.seen not in (None, "include", "exclude"):
             raise UserError(f"seen cannot be {self.seen!r}. Use include or exclude.")
         if self.cap_by and not self.cap:
@@ -57,98 +66,171 @@ class RecommendOptions:
 
 
 def require_count(name: str, count: Any) -> None:
+    """Raises a `UserError` unless the argument of this name is a positive integer."""
     if not isinstance(count, Integral) or int(count) < 1:
         raise UserError(f"{name} is {count!r}. Give a whole number of at least 1.")
 
 
 def recommendations(
     run: SavedRun, options: RecommendOptions, progress: bool
-) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Yields rows and their scores, for some of the users at a time. The first are of none."""
-    coder, whole = run.coder, options.items is None
-    second = options.rerank and options.rerank.for_request(coder.warnings)
-    for own in (run, second or run):
-        own.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
-        for feature in own.coder.per_candidate:
-            coder.warnings.left_out(feature.column, "Only `rank` and `score` take it.")
-    named = {} if options.users is None else user_columns(coder, options.users)
-    owner = named["user_id"][0] if named and len(named["user_id"]) == 1 else None
-    given = {} if whole else item_columns(coder, options.items)
-    if whole:
-        ids, ranker = coder.store.tables["item"]["value"], run.ranker()
+) -> Iterator[ScoredRows]:
+    """Yields the lists of some users at a time. The first chunk is empty, and shows the columns."""
+    coder = run.coder
+    rerank_run = options.rerank.for_request(coder.warnings) if options.rerank else None
+    _check_can_recommend(run)
+    if rerank_run:
+        _check_can_recommend(rerank_run)
+    users = None if options.users is None else read_users(coder, options.users)
+    items = _prepare_items(run, options)
+    no_rows = items.details.add_to(_SCHEMA.empty_table(), np.zeros(0, int))
+    yield ScoredRows(no_rows, np.empty((0, 1)))
+
+    excludes_seen = options.seen == "exclude" if options.seen else run.excludes_seen()
+    # If one user is named, a given history needs no user column.
+    owner = users["user_id"][0] if users and len(users["user_id"]) == 1 else None
+    with ExitStack() as stack:
+        history = stack.enter_context(open_log(coder, options.history, owner))
+        if rerank_run:  # The second run has other codes, so it reads the history again.
+            rerank_history = stack.enter_context(open_log(rerank_run.coder, options.history, owner))
+        if users is None:
+            users = {"user_id": history.users.values() if history.users else []}
+        user_ids = users["user_id"]
+        if not user_ids:
+            return
+        batch = user_batch(history, users, items.ids, whole=options.items is None)
+        excluded = read_excluded(coder, options.exclude, user_ids, items.ids)
+        reranker = None
+        if rerank_run:
+            reranker = _Reranker(rerank_run, rerank_history, options, user_ids, items.ids)
+        maker = _ListMaker(options, items, user_ids, batch, excluded, excludes_seen, reranker)
+        yield from maker.all_lists(progress)
+
+
+def _check_can_recommend(run: SavedRun) -> None:
+    """Refuses a run without a log of events, and notes the features that a catalogue lacks."""
+    run.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
+    for feature in run.coder.per_candidate:
+        run.coder.warnings.note_missing_feature(feature.column, "Only `rank` and `score` take it.")
+
+
+class _Items(NamedTuple):
+    """`_Items` is what one call knows of its catalogue."""
+
+    ids: pa.Array | pa.ChunkedArray
+    ranker: Ranker
+    details: Details
+    groups: np.ndarray | None  # each item's group, if there is a cap
+
+
+def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
+    coder = run.coder
+    given_items: Columns = {}
+    catalogue = None
+    if options.items is None:
+        ids = coder.store.item_ids
+        ranker = run.ranker()
     else:
-        ids, catalogue = catalogue_of(coder, given)
+        given_items = read_items(coder, options.items)
+        ids, catalogue = given_catalogue(coder, given_items)
         ranker = run.scorer.ranker(coder.batcher, catalogue)
     details = Details(coder, options.details, ids)
-    if options.cap:
-        catalogue = Catalogue.of(coder.batcher, coder.store.item_rows) if whole else catalogue
-        groups = list_rules.categories(coder, options.cap_by, details, given, catalogue)
-    yield details.joined(_SCHEMA.empty_table(), np.zeros(0, int)), np.empty((0, 1))
-    excludes_seen = options.seen == "exclude" if options.seen else run.excludes_seen()
-    with (
-        open_log(coder, options.history, owner) as events,
-        open_log((second or run).coder, options.history if second else None, owner) as later,
-    ):
-        named = named or {"user_id": events.users.values() if events.users else []}
-        if not (users := named["user_id"]):
-            return
-        everyone = user_batch(events, named, ids, whole)
-        excluded = excluded_of(coder, options.exclude, users, ids)
-        reranked = _Reranker(second, later, options, users, ids) if second else None
-
-        def top_of(places: np.ndarray, some: np.ndarray, k: int, barred: np.ndarray) -> Top:
-            if not reranked:
-                return ranker.top(everyone[places[some]], k, barred)
-            first = ranker.top(everyone[places[some]], max(k, options.candidates), barred)
-            return reranked(first, places[some], k)
-
-        def lists_of(stretch: slice) -> tuple[pa.Table, np.ndarray]:
-            places, barred = np.arange(stretch.start, stretch.stop), excluded.mask(stretch)
-            barred[everyone[stretch].with_pending().barred(excludes_seen)] = True
-            if options.cap:
-                best = partial(top_of, places)
-                top = list_rules.capped(best, barred, options.k, groups, options.cap)
-            else:
-                top = top_of(places, places - stretch.start, options.k, barred)
-            owners, ranks = np.nonzero(top.columns >= 0)
-            own, columns = pa.array(users[stretch], pa.string()), top.columns[owners, ranks]
-            rows = pa.table([own.take(owners), ranks + 1, ids.take(columns)], schema=_SCHEMA)
-            return details.joined(rows, columns), probabilities(top.scores[owners, ranks, None])
-
-        parts = user_chunks(len(users), ranker.users_at_once, ranker.items)
-        with (
-            ThreadPoolExecutor(1 if reranked else _THREADS) as pool,  # A reranker counts warnings.
-            tqdm(total=len(users), unit="user", disable=not progress or None, leave=False) as bar,
-        ):
-            for start in range(0, len(parts), _STRETCHES_AT_ONCE):
-                some = parts[start : start + _STRETCHES_AT_ONCE]
-                for stretch, lists in zip(some, pool.map(lists_of, some), strict=True):
-                    yield lists
-                    bar.update(stretch.stop - stretch.start)
+    if not options.cap:
+        return _Items(ids, ranker, details, None)
+    if catalogue is None:
+        catalogue = Catalogue.of(coder.batcher, coder.store.item_rows)
+    groups = list_rules.item_groups(coder, options.cap_by, details, given_items, catalogue)
+    return _Items(ids, ranker, details, groups)
 
 
 class _Reranker:
-    """Orders one run's best items by the scores of a second."""
+    """A `_Reranker` orders one run's best items by the scores of a second run."""
 
     def __init__(
-        self, run: SavedRun, events: LogHistory, options: RecommendOptions, users: Texts, ids: Any
+        self,
+        run: SavedRun,
+        history: LogHistory,
+        options: RecommendOptions,
+        user_ids: Texts,
+        item_ids: pa.Array | pa.ChunkedArray,
     ) -> None:
-        self._run, self._events = run, events
-        self._users: Columns = {"user_id": users}
-        self._items: Columns = {"item_id": ids.to_pylist()}
+        self._run = run
+        self._history = history
+        self._users: Columns = {"user_id": user_ids}
+        self._items: Columns = {"item_id": item_ids.to_pylist()}
+        # Given tables are read again, since the second run may use other columns of them.
         if options.users is not None:
-            self._users = user_columns(run.coder, options.users)
+            self._users = read_users(run.coder, options.users)
         if options.items is not None:
-            self._items = item_columns(run.coder, options.items)
+            self._items = read_items(run.coder, options.items)
 
-    def __call__(self, top: Top, places: np.ndarray, k: int) -> Top:
-        """`places` are those of the top's rows among the users."""
-        run, events, (owners, ranks) = self._run, self._events, np.nonzero(top.columns >= 0)
+    def rerank(self, top: Top, user_indices: np.ndarray, k: int) -> Top:
+        """Returns the best `k` of each row of `top`. The rows are those of these users."""
+        all_rows, all_ranks = np.nonzero(top.columns >= 0)
         logits = np.full(top.columns.shape, -np.inf, np.float32)
-        for start in range(0, len(owners), _RERANKED_AT_ONCE):
-            own = owners[start:][:_RERANKED_AT_ONCE], ranks[start:][:_RERANKED_AT_ONCE]
-            columns = taken(self._users, places[own[0]].tolist())
-            columns |= taken(self._items, top.columns[own].tolist())
-            times = events.moments(columns["user_id"])
-            logits[own] = logits_of(run, columns, times, events)[:, 0]
+        for chunk in row_chunks(len(all_rows), _RERANKED_ROWS_PER_CALL):
+            rows = all_rows[chunk]
+            ranks = all_ranks[chunk]
+            columns = taken(self._users, user_indices[rows].tolist())
+            columns |= taken(self._items, top.columns[rows, ranks].tolist())
+            times = self._history.moments(columns["user_id"])
+            logits[rows, ranks] = row_logits(self._run, columns, times, self._history)[:, 0]
         return highest_among(top.columns, logits, k)
+
+
+@dataclass(frozen=True)
+class _ListMaker:
+    """A `_ListMaker` makes the lists of one call, for a chunk of its users at a time."""
+
+    options: RecommendOptions
+    items: _Items
+    user_ids: Texts
+    users: UserBatch
+    excluded: Excluded
+    excludes_seen: bool
+    reranker: _Reranker | None
+
+    def all_lists(self, progress: bool) -> Iterator[ScoredRows]:
+        """Yields the lists of all the users, in their order."""
+        ranker = self.items.ranker
+        chunks = user_chunks(len(self.user_ids), ranker.users_at_once, ranker.items)
+        threads = 1 if self.reranker else _THREADS  # A reranker counts warnings, without a lock.
+        hide_bar = None if progress else True  # None shows the bar on a terminal only.
+        with (
+            ThreadPoolExecutor(threads) as pool,
+            tqdm(total=len(self.user_ids), unit="user", disable=hide_bar, leave=False) as bar,
+        ):
+            # `pool.map` starts all the work that it gets, so it gets a little at a time.
+            for part in row_chunks(len(chunks), _MAX_CHUNKS_IN_FLIGHT):
+                results = pool.map(self._lists, chunks[part])
+                for chunk, lists in zip(chunks[part], results, strict=True):
+                    yield lists
+                    bar.update(chunk.stop - chunk.start)
+
+    def _lists(self, chunk: slice) -> ScoredRows:
+        """Returns a row for each item in the lists of a chunk of the users."""
+        user_indices = row_numbers(chunk)
+        barred = self.excluded.mask(chunk)
+        barred[self.users[chunk].with_pending().barred(self.excludes_seen)] = True
+
+        def find_top(rows: np.ndarray, k: int, barred_rows: np.ndarray) -> Top:
+            return self._uncapped_top(user_indices[rows], k, barred_rows)
+
+        k = self.options.k
+        if self.options.cap and self.items.groups is not None:
+            top = list_rules.capped_top(find_top, barred, k, self.items.groups, self.options.cap)
+        else:
+            top = self._uncapped_top(user_indices, k, barred)
+
+        rows, ranks = np.nonzero(top.columns >= 0)
+        item_indices = top.columns[rows, ranks]
+        user_ids = pa.array(self.user_ids[chunk], pa.string()).take(rows)
+        table = pa.table([user_ids, ranks + 1, self.items.ids.take(item_indices)], schema=_SCHEMA)
+        scores = probabilities(top.scores[rows, ranks, None])
+        return ScoredRows(self.items.details.add_to(table, item_indices), scores)
+
+    def _uncapped_top(self, user_indices: np.ndarray, k: int, barred: np.ndarray) -> Top:
+        users = self.users[user_indices]
+        if self.reranker is None:
+            return self.items.ranker.top(users, k, barred)
+        candidates = self.items.ranker.top(users, max(k, self.options.candidates), barred)
+        return self.reranker.rerank(candidates, user_indices, k)

@@ -1,10 +1,14 @@
-"""One user's request: many candidates that share a history, a time and a context."""
+"""Reads the arguments of `rank` and `explain` as a `Request`.
+
+A request is one user's many candidates, which share a history, a time and a context. Rows that each
+have a user and a time of their own are scored in `streaming.py`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,120 +21,159 @@ from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_positions import position_name
-from bst_jax.serving.history import HistorySource, LogHistory
-from bst_jax.serving.plain import PlainTable, Unusual
+from bst_jax.serving.history import HistorySource, LogHistory, build_batch
+from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.serving.rows import read_columns
 
 
 @dataclass(frozen=True)
 class Request:
+    """A `Request` is one user's candidates as text, with the source of that user's history."""
+
     coder: Coder
-    columns: Columns  # a row for each candidate
+    columns: Columns  # with a row for each candidate
     history: HistorySource
     user: str  # empty if none was named
-    time: int
-    items: Texts  # the candidates, as they were given
+    time: int  # in microseconds
+    items: Texts  # the candidates' ids, as they were given
 
     def batch(self) -> Batch:
-        targets = self.coder.targets(self.columns, np.full(len(self.items), self.time))
-        batch, _ = self.history.batch([self.user], self.columns, targets)
-        self.coder.warnings.count_history(batch)
+        """Returns the model's input: the candidates, and one history that they all share."""
+        times = np.full(len(self.items), self.time)
+        batch, _ = build_batch(self.coder, self.history, [self.user], self.columns, times)
         return batch
+
+
+class Candidates(NamedTuple):
+    """`Candidates` are the items that a caller has listed."""
+
+    columns: Columns  # `item_id` in the run's spelling, and the features that came with them
+    given_ids: Texts  # the ids that the result repeats
 
 
 @contextmanager
 def open_request(
     coder: Coder, candidates: Any, user: Any, time: Any, history: Any, context: Mapping | None
 ) -> Iterator[Request]:
-    own, items = candidate_columns(coder, candidates)
-    shared = {"user_id": _one_value(coder, user, "user", coder.data.columns.user)}
-    shared |= _context_fields(coder, context or {})
-    columns: Columns = {field: [text] * len(items) for field, text in shared.items()}
-    for field in own.keys() & shared.keys():
-        own[field] = [text or shared[field] for text in own[field]]
+    """Yields the request that the arguments of `TrainedModel.rank` describe.
+
+    It is valid only inside the block, since a given history may lie in temporary files.
+    """
+    item_columns, items = read_candidates(coder, candidates)
+    shared_values = {"user_id": _single_value(coder, user, "user", coder.data.columns.user)}
+    shared_values |= _context_values(coder, context or {})
+    shared_columns: Columns = {field: [text] * len(items) for field, text in shared_values.items()}
+
+    # A candidate's own cell goes before the context, which fills the blank ones.
+    for field in item_columns.keys() & shared_values.keys():
+        item_columns[field] = [text or shared_values[field] for text in item_columns[field]]
+    columns = shared_columns | item_columns
+
     for feature in coder.per_candidate:
-        if items and not any((columns | own).get(feature.field, ())):
-            coder.warnings.left_out(feature.column, "Give the candidates as a table that has it.")
+        if items and not any(columns.get(feature.field, ())):
+            advice = "Give the candidates as a table that has it."
+            coder.warnings.note_missing_feature(feature.column, advice)
     if time is not None and not coder.batcher.histories.timed:
-        coder.warnings.ignored("time", "ready-made histories have no times")
-    owner = shared["user_id"] or ""
-    with open_history(coder, history, owner) as source:
+        coder.warnings.note_ignored("time", "ready-made histories have no times")
+
+    user_id = shared_values["user_id"] or ""
+    with open_history(coder, history, user_id) as source:
         if time is None:
-            now = int(source.moments([owner])[0])
+            request_time = int(source.moments([user_id])[0])
         else:
-            now = parse_instant(str(time), "time", coder.store.schema.time_format)
-        has_log = history is not None and isinstance(source, LogHistory) and source.users
-        if has_log and not source.shown(owner, columns, now)[0]:
-            coder.warnings.ignored(
-                "history", "it holds no event of this user before the request's time"
-            )
-        yield Request(coder, columns | own, source, owner, now, items)
+            request_time = parse_instant(str(time), "time", coder.store.schema.time_format)
+        has_given_events = history is not None and isinstance(source, LogHistory) and source.users
+        if has_given_events and not source.describe(user_id, columns, request_time).items:
+            reason = "it holds no event of this user before the request's time"
+            coder.warnings.note_ignored("history", reason)
+        yield Request(coder, columns, source, user_id, request_time, items)
 
 
-def _one_value(coder: Coder, given: Any, name: str, column: str) -> str | None:
+def _single_value(coder: Coder, given: Any, argument: str, column: str) -> str | None:
+    """Returns an argument's value as the text of a cell in `column`, and refuses a list."""
     if is_list(given):
-        raise UserError(f"{name} is {given!r:.80}, but takes one value. Use `score` for many rows.")
+        raise UserError(
+            f"{argument} is {given!r:.80}, but takes one value. Use `score` for many rows."
+        )
     return coder.spelling.of_column(column).value(given)
 
 
-def _context_fields(coder: Coder, context: Mapping[str, Any]) -> dict[str, str | None]:
-    histories = coder.batcher.histories.columns
-    values: dict[str, str | None] = dict.fromkeys(histories)
-    columns = {feature.column: feature.field for feature in coder.features}
-    columns |= {coder.data.columns[name]: name for name in values}
-    fields = {plain_name(column): field for column, field in columns.items()}
-    position = position_name(coder.store.schema, coder.data)
-    for name, value in context.items():
-        if position and plain_name(name) == plain_name(position):
-            _warn_of_position(coder, name)
+def _context_values(coder: Coder, context: Mapping[str, Any]) -> dict[str, str | None]:
+    """Returns the text of each value in `context`, by field instead of by column name."""
+    history_fields = coder.batcher.histories.columns  # Only ready-made histories have any.
+    field_by_column = {feature.column: feature.field for feature in coder.features}
+    field_by_column |= {coder.data.columns[field]: field for field in history_fields}
+    field_by_plain_name = {plain_name(column): field for column, field in field_by_column.items()}
+    position_column = position_name(coder.store.schema, coder.data)
+
+    values: dict[str, str | None] = dict.fromkeys(history_fields)
+    for column, value in context.items():
+        if position_column and plain_name(column) == plain_name(position_column):
+            _note_ignored_position(coder, column)
             continue
-        if plain_name(name) not in fields:
-            raise UserError(f"context has {name!r}. This run's features are: {', '.join(columns)}.")
-        field, spelling = fields[plain_name(name)], coder.spelling.of_column(name)
+        field = field_by_plain_name.get(plain_name(column))
+        if field is None:
+            raise UserError(
+                f"context has {column!r}. This run's features are: {', '.join(field_by_column)}."
+            )
+        spelling = coder.spelling.of_column(column)
         if field == "action":
-            coder.warnings.ignored(repr(name), "the target's own action is hidden from the model")
-        elif any(f.field == field and f.is_vector for f in coder.store.features):
+            reason = "the target's own action is hidden from the model"
+            coder.warnings.note_ignored(repr(column), reason)
+        elif any(feature.field == field and feature.is_vector for feature in coder.store.features):
             values[field] = spelling.value(value)
-        elif field in histories or field in coder.store.list_fields:
-            values[field] = spelling.list_text(value, keep_gaps=field in histories)
+        elif field in history_fields or field in coder.store.list_fields:
+            values[field] = spelling.list_text(value, keep_gaps=field in history_fields)
         else:
-            values[field] = _one_value(coder, value, f"context[{name!r}]", name)
+            values[field] = _single_value(coder, value, f"context[{column!r}]", column)
     return values
 
 
-def candidate_columns(
-    coder: Coder, candidates: Any, label: str = "candidates"
-) -> tuple[Columns, Texts]:
-    if not isinstance(candidates, str | Path | dict) and not hasattr(candidates, "columns"):
-        if not isinstance(candidates, Iterable):
-            raise UserError(f"{label} is {candidates!r}. Give a list of ids, or a table.")
-        candidates = candidates.to_pylist() if hasattr(candidates, "to_pylist") else [*candidates]
-        if not candidates or not isinstance(candidates[0], dict):
-            if any(map(is_list, {type(item): item for item in candidates}.values())):
-                raise UserError(f"{label} holds a list. Give a flat list of ids, or a table.")
-            given = as_texts(candidates)
-            return {"item_id": coder.spelling.values(given)}, given
-    with suppress(Unusual):
-        plain = PlainTable(coder, candidates, label)
+def read_candidates(coder: Coder, given: Any, name: str = "candidates") -> Candidates:
+    """Reads a list of item ids, or a table of items. Errors call the argument `name`."""
+    is_table = isinstance(given, str | Path | dict) or hasattr(given, "columns")
+    if not is_table:
+        if not isinstance(given, Iterable):
+            raise UserError(f"{name} is {given!r}. Give a list of ids, or a table.")
+        given = given.to_pylist() if hasattr(given, "to_pylist") else list(given)
+        is_list_of_rows = bool(given) and isinstance(given[0], dict)
+        if not is_list_of_rows:
+            return _candidates_from_ids(coder, given, name)
+    try:
+        plain = PlainTable(coder, given, name)
+        table = plain.table
         columns = {"item_id": plain.texts(plain.column("item"))}
         columns |= plain.features(coder.target_features, need_context=False)
-        return _usable_columns(coder, plain.table, columns), columns["item_id"]
-    table, columns = read_columns(coder, candidates, label, "item")
-    return _usable_columns(coder, table, columns), columns["item_id"]
+    except NeedsReader:
+        table, columns = read_columns(coder, given, name, "item")
+    _note_ignored_columns(coder, table)
+
+    # A feature that holds the display position is left out, so that it takes its value for the top.
+    position_fields = coder.store.schema.top_codes
+    usable = {field: texts for field, texts in columns.items() if field not in position_fields}
+    return Candidates(usable, columns["item_id"])
 
 
-def _usable_columns(coder: Coder, table: Table, columns: Columns) -> Columns:
-    """The candidates' columns without their positions. It warns of all that is passed over."""
+def _candidates_from_ids(coder: Coder, ids: list, name: str) -> Candidates:
+    one_of_each_type = {type(item): item for item in ids}.values()  # Checking all would be slow.
+    if any(map(is_list, one_of_each_type)):
+        raise UserError(f"{name} holds a list. Give a flat list of ids, or a table.")
+    texts = as_texts(ids)
+    return Candidates({"item_id": coder.spelling.values(texts)}, texts)
+
+
+def _note_ignored_columns(coder: Coder, table: Table) -> None:
+    """Prepares a warning if a table of candidates has a user, a time or a position."""
     for role, argument in (("user", "user"), ("timestamp", "time")):
-        if table.find(name := coder.data.columns[role], f"data.columns.{role}"):
+        column = coder.data.columns[role]
+        if table.find(column, f"data.columns.{role}"):
             reason = f"all candidates share the argument `{argument}`. `score` reads each row's"
-            coder.warnings.ignored(f"column {name!r}", reason)
-    schema = coder.store.schema
-    if (name := position_name(schema, coder.data)) and table.find(name, "data.columns.position"):
-        _warn_of_position(coder, name)
-    return {field: texts for field, texts in columns.items() if field not in schema.top_codes}
+            coder.warnings.note_ignored(f"column {column!r}", reason)
+    position_column = position_name(coder.store.schema, coder.data)
+    if position_column and table.find(position_column, "data.columns.position"):
+        _note_ignored_position(coder, position_column)
 
 
-def _warn_of_position(coder: Coder, name: str) -> None:
+def _note_ignored_position(coder: Coder, column: str) -> None:
     reason = "each candidate is scored as if it came first. `score` reads each row's position"
-    coder.warnings.ignored(repr(name), reason)
+    coder.warnings.note_ignored(repr(column), reason)

@@ -1,10 +1,15 @@
-"""Hiding from a request the behaviour that carries its id, when the two are given apart.
+"""Hides from a request the behaviour that carries its id, when the two are given apart.
 
-The request has caused that behaviour, whatever the clocks say. As the reader does within one log,
-behaviour that is dated before its request is moved up to the request's time.
+Such behaviour, like a page view after a click, was caused by the request. If a skewed clock dates
+it before the request, it would enter the request's history and give the label away. So it is moved
+up to the request's time, where the request no longer sees it. The reader does the same within one
+log.
+
+A store does not hold a request's id but its *key*, which is DuckDB's hash of the text.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -14,102 +19,124 @@ import pyarrow as pa
 
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.coding import Texts
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.indexes import user_indexes
 
 
-class Tagged(NamedTuple):
-    """Requests, or events of behaviour, with the key of the request id that each carries."""
+class KeyedEvents(NamedTuple):
+    """`KeyedEvents` are the user, the request key and the time of some examples or behaviour."""
 
     users: np.ndarray
     keys: np.ndarray
     times: np.ndarray
 
     @classmethod
-    def at(cls, arrays: dict[str, np.ndarray], rows: np.ndarray) -> Self:
-        return cls(arrays["user"][rows], arrays["request"][rows], arrays["time"][rows])
+    def at_rows(cls, events: EventArrays, rows: np.ndarray) -> Self:
+        """Takes some rows of events that have request keys."""
+        assert events.request_keys is not None
+        return cls(events.users[rows], events.request_keys[rows], events.times[rows])
+
+    def as_tuples(self, rows: np.ndarray | slice = slice(None)) -> Iterator[tuple[int, int, int]]:
+        """Yields the user, the key and the time of each event, as Python integers."""
+        return zip(*(column[rows].tolist() for column in self), strict=True)
 
 
 def request_keys(ids: Texts) -> np.ndarray:
-    """Each id as a store's array `request` holds it, which is DuckDB's hash of the text."""
+    """Returns the key of each request id."""
     if not any(ids):
-        return np.full(len(ids), no_request())
-    return _hashed(ids)
+        return np.full(len(ids), missing_request_key())
+    return _hash_ids(ids)
 
 
-def _hashed(ids: Texts) -> np.ndarray:
-    with _hashing().cursor() as db:
+@cache
+def missing_request_key() -> np.uint64:
+    """Returns the key of a row that has no request id."""
+    return _hash_ids([None])[0]
+
+
+def _hash_ids(ids: Texts) -> np.ndarray:
+    with _hashing_connection().cursor() as db:
         db.register("ids", pa.table({"id": pa.array(ids, pa.string())}))
         return db.sql("SELECT hash(id) AS key FROM ids").fetchnumpy()["key"]
 
 
 @cache
-def _hashing() -> duckdb.DuckDBPyConnection:
+def _hashing_connection() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1})
 
 
-@cache
-def no_request() -> np.uint64:
-    """The key of a row without an id."""
-    return _hashed([None])[0]
-
-
-def reads_request_ids(store: EventStore) -> bool:
-    """Whether a run needs the ids of given events, for their behaviour or for later clicks."""
-    return can_hide(store) or (store.schema.has_requests and "label_lag" in store.arrays)
-
-
-def can_hide(store: EventStore) -> bool:
+def has_requests_and_behaviour(store: EventStore) -> bool:
+    """Returns whether a run can have any behaviour to hide."""
     return bool(store.schema.has_requests and store.schema.behaviour_events)
 
 
-def rows_of(store: EventStore, users: np.ndarray) -> np.ndarray:
-    """All the rows of these users, as far as the store has them."""
-    offsets = store.user_offsets
-    users = np.unique(users[(users >= 0) & (users < len(offsets) - 1)])
-    return ranges(offsets[users], offsets[users + 1])[1]
+def reads_request_ids(store: EventStore) -> bool:
+    """Returns whether a run needs given events' request ids, to hide behaviour or match clicks."""
+    matches_clicks = store.schema.has_requests and store.click_lags is not None
+    return has_requests_and_behaviour(store) or matches_clicks
 
 
-def tagged_behaviour(arrays: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """Those of the rows that are behaviour with a request id."""
-    return rows[arrays["behaviour"][rows] & (arrays["request"][rows] != no_request())]
+def user_rows(store: EventStore, users: np.ndarray) -> np.ndarray:
+    """Returns all the rows of some users, in order. Users that the store lacks have none."""
+    users = np.unique(users[(users >= 0) & (users < store.user_count)])
+    _, rows = ranges(store.user_offsets[users], store.user_offsets[users + 1])
+    return rows
 
 
-def hidden_times(store: EventStore, behaviour: Tagged, *further: Tagged) -> np.ndarray:
-    """The times of some behaviour, once it is hidden from the store's requests and further ones.
+def behaviour_with_request_id(events: EventArrays, rows: np.ndarray) -> np.ndarray:
+    """Returns those of the rows that are behaviour and carry a request id."""
+    assert events.request_keys is not None
+    has_id = events.request_keys[rows] != missing_request_key()
+    return rows[events.is_behaviour(rows) & has_id]
 
-    Where an id is used again, an event belongs to the nearest request.
+
+def times_after_hiding(
+    store: EventStore, behaviour: KeyedEvents, *further_requests: KeyedEvents
+) -> np.ndarray:
+    """Returns the times of some behaviour, moved up to that of its request where they are earlier.
+
+    The requests are those in the store, and any further ones. Where a user has several requests
+    with the same id, an event belongs to the nearest in time.
     """
-    rows = rows_of(store, behaviour.users)
-    known = Tagged.at(store.arrays, rows[~store.is_behaviour(rows)])
+    rows = user_rows(store, behaviour.users)
+    known_requests = KeyedEvents.at_rows(store, rows[~store.is_behaviour(rows)])
     request_times = defaultdict(set)
-    for requests in (known, *further):
-        wanted = np.isin(requests.keys, behaviour.keys)
-        for user, key, time in zip(*(column[wanted].tolist() for column in requests), strict=True):
+    for requests in (known_requests, *further_requests):
+        has_behaviour = np.isin(requests.keys, behaviour.keys)
+        for user, key, time in requests.as_tuples(has_behaviour):
             request_times[user, key].add(time)
+
     times = behaviour.times.copy()
-    for at, (user, key, time) in enumerate(zip(*(x.tolist() for x in behaviour), strict=True)):
+    for index, (user, key, time) in enumerate(behaviour.as_tuples()):
         distances = [(abs(start - time), start) for start in request_times[user, key]]
-        _, nearest = min(distances, default=(0, time))
-        times[at] = max(time, nearest)
+        _, nearest_start = min(distances, default=(0, time))
+        times[index] = max(time, nearest_start)
     return times
 
 
-def hidden_from(store: EventStore, requests: Tagged, kept: np.ndarray | None = None) -> EventStore:
-    """The store with the behaviour of these requests hidden from them.
+def hide_behaviour(
+    store: EventStore, requests: KeyedEvents, needed_rows: np.ndarray | None = None
+) -> EventStore:
+    """Returns a store in which some requests do not see the behaviour that carries their ids.
 
-    If any event has to move, the result holds only the rows that are `kept`, by default all.
+    Args:
+        store: The events. It is returned as it is if none has to move.
+        requests: The requests, which need not be in the store.
+        needed_rows: The rows that a changed copy must hold, which include all rows of the requests'
+            users. Leaving the others out saves time. By default all are needed.
     """
-    rows = tagged_behaviour(store.arrays, rows_of(store, requests.users))
-    rows = rows[np.isin(store["request"][rows], requests.keys)]
-    moved_times = hidden_times(store, Tagged.at(store.arrays, rows), requests)
-    if np.array_equal(moved_times, store.times[rows]):
+    assert store.request_keys is not None
+    behaviour_rows = behaviour_with_request_id(store, user_rows(store, requests.users))
+    behaviour_rows = behaviour_rows[np.isin(store.request_keys[behaviour_rows], requests.keys)]
+    moved_times = times_after_hiding(store, KeyedEvents.at_rows(store, behaviour_rows), requests)
+    if np.array_equal(moved_times, store.times[behaviour_rows]):
         return store
-    kept = np.arange(len(store.times)) if kept is None else kept
-    times = store.times[kept]
-    times[kept.searchsorted(rows)] = moved_times
-    has_moved = times != store.times[kept]  # Such an event goes last in its new instant.
-    order = np.lexsort((has_moved, store["behaviour"][kept], times, store.users[kept]))
-    arrays = store.at_rows(kept[order]) | {"time": times[order]}
-    arrays |= user_indexes(arrays, len(store.user_offsets) - 1)
+
+    rows = np.arange(store.event_count) if needed_rows is None else needed_rows
+    times = store.times[rows]
+    times[rows.searchsorted(behaviour_rows)] = moved_times
+    has_moved = times != store.times[rows]  # Such an event goes last among those of its new time.
+    order = np.lexsort((has_moved, store.is_behaviour(rows), times, store.users[rows]))
+    arrays = store.at_rows(rows[order]) | {"time": times[order]}
+    arrays |= user_indexes(arrays, store.user_count)
     return store.replacing(arrays=store.arrays | arrays)

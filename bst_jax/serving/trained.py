@@ -1,4 +1,7 @@
-"""The public face of a finished run."""
+"""`load_run` and `TrainedModel` are the public way to use a finished run.
+
+The methods here only arrange the steps. The package's docstring says where each step is done.
+"""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -13,38 +16,61 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
+from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
-from bst_jax.serving.streaming import scores_of
+from bst_jax.serving.streaming import score_table
 from bst_jax.serving.vectors import similar_items
 
 
 def load_run(workdir: str | Path) -> "TrainedModel":
-    """Opens a finished run. It needs the run's folder, but neither the log nor the cache."""
+    """Opens a finished run. It needs the run's folder, but neither the log nor the cache.
+
+    Example:
+        model = load_run("runs/shop")
+    """
     return TrainedModel(open_run(Path(workdir).expanduser()))
 
 
 class TrainedModel:
-    """A finished run, which scores rows, ranks candidates, recommends and explains a score.
+    """A `TrainedModel` is a finished run, which scores, ranks, recommends and explains.
 
-    A table is a path, a pandas, Polars or Arrow table, a dict of columns or a list of rows.
-    Without a `history` table, histories come from the run's log and from `observe`.
+    Wherever a method takes a *table*, that is a path, a pandas, Polars or Arrow table, a dict of
+    columns, or a list of rows. Without a `history` table, the users' histories come from the run's
+    log and from `observe`.
+
+    Several threads may call the methods at once. A call uses the events that were known when it
+    began.
+
+    Attributes:
+        config: The run's config.
     """
 
     def __init__(self, run: SavedRun) -> None:
         self.config: ConfigDict = run.config
-        self._saved, self._observing = run, threading.Lock()
+        # `observe` replaces this object and never changes it, so only `observe` needs the lock.
+        self._saved = run
+        self._observe_lock = threading.Lock()
 
     def observe(self, events: Any = None, *, clicks: Any = None) -> None:
-        """Adds a table of events to the histories and counts. It changes no weight and no file.
+        """Adds newer events to the histories and the live counts. It changes no weight and no file.
 
-        An event that is known already is replaced, so a later label can be sent as the same row.
-        `clicks` is a table like the run's `data.clicks_path`, whose rows label impressions.
+        An event with the user, item and time of a known one replaces it. So a label that arrives
+        later can be sent as the same row. If a table is refused, nothing changes.
+
+        Args:
+            events: A table with the columns of the run's log.
+            clicks: A table like the run's `data.clicks_path`. Each row labels its impression.
+
+        Example:
+            shown = {"user_id": 3, "item_id": 17, "timestamp": 1_701_000_000}
+            model.observe([shown | {"label": 0}])
+            model.observe([shown | {"label": 1}])  # The click arrives.
         """
         if events is None and clicks is None:
             raise UserError("observe needs a table of `events`, or one of `clicks`.")
-        with self._observing:
+        with self._observe_lock:
             run = self._saved
             if events is not None:
                 run = run.observing(events, "events")
@@ -53,13 +79,25 @@ class TrainedModel:
             self._saved = run
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
-        """The probability of each row's label, from its user's events before its time.
+        """Scores rows that each have a user, an item and a time.
 
-        A row is scored at its display position, or at the top if it has none.
-        Of several labels it is the first, unless `outcome` names another.
+        A row sees its user's events before its time. It is scored at its display position, or at
+        the top of the list if it has none.
+
+        Args:
+            rows: A table with the ids, the time and the run's context features.
+            history: A table of events, which replaces the known histories for this call.
+            outcome: Which of several labels to predict. It is the first by default.
+
+        Returns:
+            The probability of a positive label for each row, in the rows' order.
+
+        Example:
+            model.score({"user_id": [3], "item_id": [17], "timestamp": [1_701_000_000]})
         """
-        run, column = self._saved.for_request(), 0 if outcome is None else self._column(outcome)
-        scores = scores_of(run, rows, history)
+        run = self._saved.for_request()
+        column = 0 if outcome is None else self._outcome_column(outcome)
+        scores = score_table(run, rows, history)
         run.coder.warnings.warn()
         return scores[:, column]
 
@@ -73,13 +111,26 @@ class TrainedModel:
         context: Mapping[str, Any] | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> pa.Table:
-        """`item_id` and `score` of the candidates (ids, or a table of items), best first.
+        """Orders some candidate items for one user.
 
         Each candidate is scored as if it came first, so no display position affects the order.
-        Unless given, `time` is one second after the user's last event. For a user without one, and
-        with live counts and no `history`, it is one second after the latest example of anyone.
-        `context` gives the request's other columns by name. With several labels the table has each
-        `score_NAME` too, and `weights` make `score` their weighted sum.
+
+        Args:
+            candidates: A list of item ids, or a table of items with their features.
+            user: The user's id. It may be left out if `history` holds one user's events.
+            time: The request's time. By default it is one second after the user's last event. For
+                a user without one, and with live counts and no `history`, it is one second after
+                the latest example of anyone.
+            history: A table of events, which replaces the known histories for this call.
+            context: The request's other columns by name. They fill the candidates' blank cells.
+            weights: With several labels, a weight by label. `score` is then their weighted sum.
+
+        Returns:
+            A table of `item_id` and `score`, best first. With several labels it also has a column
+            `score_NAME` for each.
+
+        Example:
+            model.rank([17, 42, 108], user=3, context={"slot": 0}).to_pylist()
         """
         run = self._saved.for_request()
         scores = np.empty((0, len(run.scorer.model.labels)))
@@ -89,7 +140,8 @@ class TrainedModel:
         run.coder.warnings.warn()
         columns = score_columns(run.coder.store.outcomes, scores)
         if weights:
-            columns["score"] = scores[:, [*map(self._column, weights)]] @ [*weights.values()]
+            weighted_columns = [self._outcome_column(outcome) for outcome in weights]
+            columns["score"] = scores[:, weighted_columns] @ list(weights.values())
         table = pa.table({"item_id": pa.array(request.items, pa.string()), **columns})
         return table.take(np.argsort(-columns["score"], kind="stable"))
 
@@ -109,31 +161,64 @@ class TrainedModel:
         cap_by: str | None = None,
         progress: bool = False,
     ) -> pa.Table:
-        """`user_id`, `rank`, `item_id` and `score` of each user's best `k` items.
+        """Finds each user's best items in the whole catalogue, for just after their last event.
 
-        `users` is an id, a list of ids or a table; by default it is everyone with events. `items`
-        lists the allowed items, as `rank` takes candidates. `seen` is "include" or "exclude", and
-        by default what the run was measured with. A `rerank` model orders the best `candidates`.
-        `exclude` lists items to leave out for everyone, or is a table of pairs of a user and an
-        item. `details` is a table of items, whose columns are added. A list holds at most `cap`
-        items of one category, or of one value of the column `cap_by`.
+        Args:
+            users: An id, a list of ids or a table. By default it is everyone with events.
+            k: The length of each list.
+            history: A table of events, which replaces the known histories for this call.
+            seen: Whether to "include" or "exclude" the items that a user has had. The default is
+                what the run was measured with.
+            items: The allowed items, in any form that `rank` takes as candidates.
+            rerank: A second model, which orders this one's best `candidates` items.
+            candidates: How many items `rerank` gets for each user.
+            exclude: Items to leave out for everyone, or a table of pairs of a user and an item.
+            details: A table of items, whose columns are added to the result.
+            cap: A list holds at most this many items of one category.
+            cap_by: The column whose values `cap` limits, in place of the category.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            A table of `user_id`, `rank`, `item_id` and `score`. Ranks start at 1.
+
+        Example:
+            model.recommend([3, 4], k=5, seen="exclude", cap=2)
         """
         run = self._saved.for_request()
-        second = rerank._saved if rerank else None
         options = RecommendOptions(
-            users, k, history, seen, items, second, candidates, exclude, details, cap, cap_by
+            users=users,
+            k=k,
+            history=history,
+            seen=seen,
+            items=items,
+            rerank=rerank._saved if rerank else None,
+            candidates=candidates,
+            exclude=exclude,
+            details=details,
+            cap=cap,
+            cap_by=cap_by,
         )
-        table = _scored(recommendations(run, options, progress))
+        table = _concatenate(recommendations(run, options, progress))
         run.coder.warnings.warn()
         return table
 
     def similar(self, items: Any = None, k: int = 10, *, details: Any = None) -> pa.Table:
-        """`item_id`, `rank`, `similar_item_id` and `score`: the cosine of the two items' vectors.
+        """Finds the items that are most like some others, by a next-item model's vectors.
 
-        `items` is an id, a list of ids, a table or its `Path`; by default it is every item.
+        Args:
+            items: An id, a list of ids, a table or a table's `Path`. By default it is every item.
+            k: The number of similar items for each.
+            details: A table of items, whose columns are added for the similar items.
+
+        Returns:
+            A table of `item_id`, `rank`, `similar_item_id` and `score`, which is the cosine of the
+            two items' vectors.
+
+        Example:
+            model.similar(17, k=3)
         """
         run = self._saved.for_request()
-        table = _scored(similar_items(run, items, k, details))
+        table = _concatenate(similar_items(run, items, k, details))
         run.coder.warnings.warn()
         return table
 
@@ -146,26 +231,50 @@ class TrainedModel:
         history: Any = None,
         context: Mapping[str, Any] | None = None,
     ) -> Explanation:
-        """Each stage's part of one item's score, and its attention in the last block."""
+        """Shows which events of the history one item attends to, in the last block.
+
+        Args:
+            item: The item's id.
+            user: The user's id, as in `rank`.
+            time: The request's time, as in `rank`.
+            history: A table of events, as in `rank`.
+            context: The request's other columns, as in `rank`.
+
+        Returns:
+            The score, the attention to each event, and each stage's part of the logit.
+
+        Example:
+            model.explain(17, user=3).plot().savefig("attention.png")
+        """
         run = self._saved.for_request()
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch = request.batch()
-            items, gaps = request.history.shown(request.user, request.columns, request.time)
+            events = request.history.describe(request.user, request.columns, request.time)
         run.coder.warnings.warn()
-        parts, attention = run.scorer.parts_and_attention(batch)
-        if attention is None:
+        stage_logits, attention_BHT = run.scorer.parts_and_attention(batch)
+        if attention_BHT is None:
             encoder = type(run.scorer.model.encoder).__name__
             raise UserError(f"This run's encoder, {encoder}, reports no attention to explain.")
-        attention_HT = attention[0, :, -len(items) - 1 :]
-        table = attention_table([*items, *request.items], [*gaps, 0], attention_HT)
-        stages = {name: float(x[0, 0]) for name, x in zip(run.scorer.stages, parts, strict=True)}
-        return Explanation(float(probabilities(np.sum(parts, 0))[0, 0]), table, stages)
 
-    def _column(self, outcome: str) -> int:
-        if outcome not in (labels := self._saved.scorer.model.labels):
+        # The history is padded on the left, and the target is the last token.
+        token_items = [*events.items, *request.items]
+        attention_HT = attention_BHT[0, :, -len(token_items) :]
+        table = attention_table(token_items, [*events.gap_seconds, 0], attention_HT)
+        stages = {
+            name: float(logits[0, 0])
+            for name, logits in zip(run.scorer.stages, stage_logits, strict=True)
+        }
+        score = float(probabilities(np.sum(stage_logits, 0))[0, 0])
+        return Explanation(score, table, stages)
+
+    def _outcome_column(self, outcome: str) -> int:
+        """Returns the index of a label among the columns of the model's logits."""
+        labels = self._saved.scorer.model.labels
+        if outcome not in labels:
             raise UserError(f"This run has no outcome {outcome!r}. It has: {', '.join(labels)}.")
         return labels.index(outcome)
 
 
-def _scored(chunks: Iterable[tuple[pa.Table, np.ndarray]]) -> pa.Table:
-    return pa.concat_tables(rows.append_column("score", [x[:, 0]]) for rows, x in chunks)
+def _concatenate(chunks: Iterable[ScoredRows]) -> pa.Table:
+    """Returns the rows of all chunks as one table, with the first label's scores as `score`."""
+    return pa.concat_tables(rows.append_column("score", [scores[:, 0]]) for rows, scores in chunks)

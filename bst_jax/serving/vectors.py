@@ -1,77 +1,76 @@
-"""The network's vectors of users and items: similar items, and tables for a vector index."""
+"""Finds similar items, by the cosine of the item vectors that a next-item model has learned."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.evaluation.top import highest, user_chunks
 from bst_jax.scoring.scorer import Catalogue
-from bst_jax.serving.catalogue import catalogue_of, item_columns, user_batch
+from bst_jax.serving.catalogue import given_catalogue, read_items
 from bst_jax.serving.details import Details
-from bst_jax.serving.given_history import open_log
+from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import require_count
 from bst_jax.serving.saved import SavedRun
 
-SIMILAR = pa.schema({"item_id": pa.string(), "rank": pa.int32(), "similar_item_id": pa.string()})
-_AT_ONCE = 1024
+_SCHEMA = pa.schema({"item_id": pa.string(), "rank": pa.int32(), "similar_item_id": pa.string()})
+_QUERIES_PER_CHUNK = 1024
 
 
-def similar_items(
-    run: SavedRun, given: Any, k: int, details: Any
-) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Yields rows and their cosines, for some of the items at a time. The first are of none."""
+def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iterator[ScoredRows]:
+    """Yields the `k` most similar items of the run's log, for some query items at a time.
+
+    The first chunk is empty, and shows the columns.
+
+    Args:
+        run: The run.
+        given: The query items, as `TrainedModel.similar` takes them. None stands for all items.
+        k: The number of similar items for each.
+        given_details: A table of items, whose columns are added, or None.
+    """
     require_count("k", k)
-    coder, vectors = run.coder, run.vector_space().item_vectors()
-    ids, whole = (
-        coder.store.tables["item"]["value"],
-        Catalogue.of(coder.batcher, coder.store.item_rows),
-    )
-    own_ids, own, queries = ids, whole, vectors
-    if given is not None:
-        listed = [given] if isinstance(given, str | int | np.integer) else given
-        own_ids, own = catalogue_of(coder, item_columns(coder, listed))
-        queries = run.scorer.vector_space(coder.batcher, own).item_vectors()
-    columns, unknown, asked = Details(coder, details, ids), ~_described(whole), _described(own)
-    yield columns.joined(SIMILAR.empty_table(), np.zeros(0, int)), np.empty((0, 1))
-    for stretch in user_chunks(len(queries), _AT_ONCE, len(vectors)):
-        cosines, numbers = queries[stretch] @ vectors.T, own.numbers[stretch]
-        cosines[:, unknown] = cosines[~asked[stretch]] = -np.inf
-        cosines[numbers >= 0, numbers[numbers >= 0]] = -np.inf
+    coder = run.coder
+    vectors = run.vector_space().item_vectors()  # They have length 1, so a product is a cosine.
+    item_ids = coder.store.item_ids
+    catalogue = Catalogue.of(coder.batcher, coder.store.item_rows)
+    if given is None:
+        query_ids = item_ids
+        queries = catalogue
+        query_vectors = vectors
+    else:
+        is_one_id = isinstance(given, str | int | np.integer)
+        query_columns = read_items(coder, [given] if is_one_id else given)
+        query_ids, queries = given_catalogue(coder, query_columns)
+        query_vectors = run.scorer.vector_space(coder.batcher, queries).item_vectors()
+    details = Details(coder, given_details, item_ids)
+    yield ScoredRows(details.add_to(_SCHEMA.empty_table(), np.zeros(0, int)), np.empty((0, 1)))
+
+    # All items of which the network knows nothing share one vector, which makes none of them similar.
+    is_unknown_item = ~_has_known_input(catalogue)
+    is_unknown_query = ~_has_known_input(queries)
+    for chunk in user_chunks(len(query_vectors), _QUERIES_PER_CHUNK, len(vectors)):
+        cosines = query_vectors[chunk] @ vectors.T
+        cosines[:, is_unknown_item] = -np.inf
+        cosines[is_unknown_query[chunk]] = -np.inf
+        query_numbers = queries.numbers[chunk]
+        is_in_log = query_numbers >= 0
+        cosines[is_in_log, query_numbers[is_in_log]] = -np.inf  # An item is not its own neighbour.
+
         top = highest(cosines, k)
-        owners, ranks = np.nonzero(top.columns >= 0)
-        found = top.columns[owners, ranks]
-        rows = [own_ids.take(stretch.start + owners), ranks + 1, ids.take(found)]
-        scores = top.scores[owners, ranks, None].astype(np.float64)
-        yield columns.joined(pa.table(rows, schema=SIMILAR), found), scores
+        rows, ranks = np.nonzero(top.columns >= 0)
+        neighbours = top.columns[rows, ranks]
+        columns = [query_ids.take(chunk.start + rows), ranks + 1, item_ids.take(neighbours)]
+        table = details.add_to(pa.table(columns, schema=_SCHEMA), neighbours)
+        yield ScoredRows(table, top.scores[rows, ranks, None].astype(np.float64))
 
 
-def _described(items: Catalogue) -> np.ndarray:
-    """The items of which the network knows nothing all have one vector."""
-    known = ((x != 0) if x.dtype.kind == "f" else (x >= FIRST_CODE) for x in items.codes.values())
-    return np.any([own.any(1) for own in known], 0)
-
-
-def write_vector_tables(run: SavedRun, folder: Path, metadata: dict[str, str]) -> None:
-    """Each user's is for the moment after their last event."""
-    space, items = run.vector_space(), run.coder.store.tables["item"]["value"]
-    vectors = space.item_vectors()
-
-    def write(role: str, parts: Iterable[tuple[Any, np.ndarray]]) -> None:
-        kinds = {f"{role}_id": pa.string(), "vector": pa.list_(pa.float32(), vectors.shape[1])}
-        schema, path = pa.schema(kinds, metadata), folder / f"{role}s.parquet"
-        with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
-            for ids, own in parts:
-                lists = pa.FixedSizeListArray.from_arrays(own.ravel(), own.shape[1])
-                writer.write_table(pa.table([ids, lists], schema=schema))
-
-    write("item", ((items[at], vectors[at]) for at in user_chunks(len(items), 64 * _AT_ONCE, 1)))
-    with open_log(run.coder, None) as events:
-        users: list = run.coder.known.users.values()
-        batch = user_batch(events, {"user_id": users}, items, whole=True)
-        parts = user_chunks(len(users), 8 * _AT_ONCE, 1)
-        write("user", ((users[at], space.user_vectors(batch[at])) for at in parts))
+def _has_known_input(items: Catalogue) -> np.ndarray:
+    """Returns True for each item that has a known code, or a vector feature that is not zero."""
+    has_known_input = np.zeros(len(items.numbers), bool)
+    for codes in items.codes.values():
+        is_vector_feature = codes.dtype.kind == "f"
+        is_known = (codes != 0) if is_vector_feature else (codes >= FIRST_CODE)
+        has_known_input |= is_known.any(1)
+    return has_known_input

@@ -141,9 +141,9 @@ def test_a_row_that_either_log_could_hold_is_refused_until_it_is_marked(tmp_path
     assert scores_after(run, views) == scores_after(run, without(views, "request_id"))
 
 
-@pytest.mark.parametrize("most_rows", [plain.MOST_ROWS, 0], ids=["fast", "reader"])
-def test_a_scored_request_sees_no_behaviour_with_its_id(tagged_run, monkeypatch, most_rows):
-    monkeypatch.setattr(plain, "MOST_ROWS", most_rows)
+@pytest.mark.parametrize("max_rows", [plain.MAX_ROWS, 0], ids=["fast", "reader"])
+def test_a_scored_request_sees_no_behaviour_with_its_id(tagged_run, monkeypatch, max_rows):
+    monkeypatch.setattr(plain, "MAX_ROWS", max_rows)
     early, on_time = views_of(NEWER, 1), views_of(NEWER, 0)
     expected = scores_after(tagged_run, on_time)
     assert scores_after(tagged_run, early) == expected

@@ -104,6 +104,31 @@ def test_a_click_of_a_second_file_is_observed_by_its_request(tmp_path):
     assert_same_scores(whole, whole, in_one_table)
 
 
+@pytest.mark.parametrize("has_request_ids", [True, False])
+def test_observed_clicks_with_coarse_times_count_from_their_end(tmp_path, has_request_ids):
+    shown = [{key: x for key, x in row.items() if key != "label"} for row in SHOWN]
+    names = ["user_id", "item_id", *["request_id"] * has_request_ids]
+    logged = [
+        {name: row[name] for name in names} | {"timestamp": row["timestamp"] // 60 * 60}
+        for row in clicks()
+        if not CUT - 60 <= row["timestamp"] < CUT + 60  # The cut parts no click from its row.
+    ]
+    whole, early = models(tmp_path, shown, {}, clicks=logged)
+    model = load_run(early)
+    model.observe([row for row in shown if row["timestamp"] >= CUT])
+    new_clicks = [row for row in logged if row["timestamp"] >= CUT]
+    model.observe(clicks=new_clicks[:1])  # One row alone cannot show that times are coarse.
+    model.observe(clicks=new_clicks[1:])
+
+    def click_times(trained):
+        store = trained._saved.coder.known.store
+        return sorted((store.times + store.click_lags)[store.labels == 1])
+
+    assert click_times(model) == click_times(whole)
+    assert (click_times(model)[-1] + 1) % (60 * 10**6) == 0
+    assert_same_scores(model, whole)
+
+
 def test_behaviour_is_observed_with_its_own_names_time_format_and_unit(tmp_path):
     def by_minute(views):
         times = (datetime.fromtimestamp(view["timestamp"], UTC) for view in views)

@@ -220,10 +220,10 @@ def test_only_an_earlier_output_is_replaced(tmp_path, name):
 
 
 def test_a_copy_of_predictions_and_a_list_made_by_hand_are_kept(tmp_path):
-    path = tmp_path / "kept.parquet"
-    scored(path, EVENTS.select(["user_id", "item_id", "timestamp", "label"]))
-    check_output(path, {})
-    pq.write_table(pq.read_table(path).replace_schema_metadata(), path)
+    output = tmp_path / "out.parquet"
+    scored(output, EVENTS.select(["user_id", "item_id", "timestamp", "label"]))
+    check_output(output, {})
+    path = shutil.copy(output, tmp_path / "kept.parquet")  # It has the same bytes, but no record.
     picks = [{"user_id": 1, "rank": 1, "item_id": 2, "score": score} for score in (5, 0.9)]
     for own in (path, *(write_csv(tmp_path / f"{n}.csv", [x]) for n, x in enumerate(picks))):
         with pytest.raises(UserError, match="no earlier output"):

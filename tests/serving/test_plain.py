@@ -82,7 +82,7 @@ def outcomes(model, table):
 def test_both_paths_give_the_same_scores_and_errors(model, table):
     fast = list(outcomes(model, table))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "MOST_ROWS", 0)
+        patch.setattr(plain, "MAX_ROWS", 0)
         assert fast == list(outcomes(model, table))
 
 
@@ -106,7 +106,7 @@ def test_nanosecond_times_and_single_precision_vectors_open_no_database(tmp_path
     untrained_run(log_config("", options), tmp_path / "run", events=frame)
     model = load_run(tmp_path / "run")
     with monkeypatch.context() as patch:
-        patch.setattr(plain, "MOST_ROWS", 0)
+        patch.setattr(plain, "MAX_ROWS", 0)
         expected = model.score(frame, frame)
     monkeypatch.setattr(sql, "connect", None)
     np.testing.assert_array_equal(model.score(frame, frame), expected)

@@ -84,9 +84,9 @@ def shop(request, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("most_rows", [0, 100])
-def test_a_cell_wins_and_a_blank_one_falls_back(shop, monkeypatch, most_rows):
-    monkeypatch.setattr(plain, "MOST_ROWS", most_rows)
+@pytest.mark.parametrize("max_rows", [0, 100])
+def test_a_cell_wins_and_a_blank_one_falls_back(shop, monkeypatch, max_rows):
+    monkeypatch.setattr(plain, "MAX_ROWS", max_rows)
     bare = {"user_id": "u1", "item_id": "i2", "timestamp": NOW}
     own, other = described("i2") | {"age": 1}, described("i9") | {"age": 17}
     names = [name for name in own if name != "item_id"]
@@ -134,7 +134,7 @@ def on_every_path(spelt, request, items, past):
     scores = model.score(rows, past)
     np.testing.assert_allclose(exported(request, items, past)["score"], scores, 2e-4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "MOST_ROWS", 0)
+        patch.setattr(plain, "MAX_ROWS", 0)
         np.testing.assert_allclose(model.score(rows, past), scores, 1e-6)
     return scores
 

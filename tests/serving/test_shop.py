@@ -14,7 +14,7 @@ from bst_jax import UserError, load_config, load_run
 from bst_jax.evaluation.top import highest
 from bst_jax.exporting.writing import write_vectors
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.list_rules import capped
+from bst_jax.serving.list_rules import capped_top
 from bst_jax.serving.saved import open_run
 from tests.helpers import TINY, TWO_STAGES, finish, purchases, start, untrained_run, write_csv
 
@@ -56,7 +56,7 @@ def test_a_cap_passes_over_items_as_a_plain_loop_does(seed, k, cap, kinds):
     def top_of(users, length, mask):
         return highest(np.where(mask, -np.inf, scores[users]), length)
 
-    top = capped(top_of, barred.copy(), k, groups, cap)
+    top = capped_top(top_of, barred.copy(), k, groups, cap)
     for own, mask, found in zip(scores, barred, top.columns, strict=True):
         order = [item for item in np.argsort(-own) if not mask[item]]
         expected = plainly_capped(order, lambda i: groups[i] if groups[i] >= 0 else None, cap)

@@ -1,0 +1,104 @@
+"""Reads given behaviour and clicks the way that the run read its second logs.
+
+A *second log* is the file of `data.behaviour_path` or of `data.clicks_path`. It may have other column
+names, another time format and coarser times than the main log of impressions.
+"""
+
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.core.errors import UserError
+from bst_jax.data.reading import coarse_times, labels
+from bst_jax.data.reading.log import Log
+from bst_jax.data.reading.requests import position_column
+from bst_jax.data.reading.second_log import NAMED_ROLES, click_label
+from bst_jax.data.reading.sql import Connection, literal
+from bst_jax.data.reading.tables import Table
+from bst_jax.data.store.events import EventStore, evenly_sampled
+from bst_jax.serving.coder import Coder
+from bst_jax.serving.given_impressions import main_label_name
+from bst_jax.settings import DataSettings
+
+_click_time_cuts: WeakKeyDictionary[EventStore, coarse_times.Cut | None] = WeakKeyDictionary()
+
+
+def with_main_log_names(table: Table, data: DataSettings, second_log: str) -> Table:
+    """Adds the main log's name for each column that a table has under a second log's name.
+
+    `second_log` is "behaviour" or "clicks".
+    """
+    for role in NAMED_ROLES:
+        main_name = data.columns[role]
+        second_name = data[second_log][role]
+        cells = table.find(second_name, f"data.{second_log}.{role}") if second_name else None
+        if main_name and cells and not table.find(main_name, f"data.columns.{role}"):
+            table = table.with_column(main_name, cells)
+    return table
+
+
+def choose_time_format(table: Table, coder: Coder) -> str:
+    """Returns the main log's time format, or the behaviour's for a table that looks like that.
+
+    A table looks like behaviour if it has neither a label nor a display position.
+    """
+    data = coder.data
+    if coder.store.labelled and table.find(main_label_name(table, coder), "data.columns.label"):
+        return data.time_format
+    if position_column(table, data, required=False):
+        return data.time_format
+    return data.behaviour.time_format or data.time_format
+
+
+def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
+    """Returns the clicks of a table like the run's `data.clicks_path`, with a positive label."""
+    data = coder.data
+    if coder.store.click_lags is None:
+        raise UserError(
+            "This run's clicks were no rows of their own. Observe a click among the `events`, as "
+            "its impression's row with a positive label."
+        )
+    columns = replace(data.columns, action=data.clicks.action or data.columns.action)
+    click_settings = click_label(db, table, replace(data, columns=columns))
+    label = labels.label_column(table, click_settings)
+    if label:  # Only some of the rows are clicks.
+        is_click = f"{labels.label_sql(label, data.label)} = 1"
+        table = replace(table, relation=f"(FROM {table.relation} WHERE {is_click})")
+    else:
+        label = literal(data.label.threshold or next(iter(data.label.positive_values), 1))
+    return table.with_column(coder.store.schema.label_column, label)
+
+
+def move_coarse_clicks(db: Connection, log: Log, store: EventStore) -> None:
+    """Moves the clicks in the view `events` to the end of their unit, if the run's were coarse.
+
+    Say clicks are logged to the minute. One at 12:00:40 is then dated 12:00:00, perhaps before its
+    impression. Like training, this dates it to the last microsecond of that minute.
+    """
+    if store not in _click_time_cuts:
+        _click_time_cuts[store] = _find_click_time_cut(db, store)
+    cut = _click_time_cuts[store]
+    if cut is None:
+        return
+    db.execute("ALTER VIEW events RENAME TO coarse_clicks")
+    clicks = "coarse_clicks"
+    if "lag" in log.timings:  # The reader has given a request's clicks the time of the first.
+        clicks = "(SELECT * REPLACE (time + lag AS time, 0::BIGINT AS lag) FROM coarse_clicks)"
+    end_of_unit = coarse_times.end_sql(cut.unit, cut.offsets)
+    db.execute(f"CREATE VIEW events AS SELECT * REPLACE ({end_of_unit} AS time) FROM {clicks}")
+
+
+def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Cut | None:
+    """Returns the unit to which a run's click times were cut, or None if they were fine.
+
+    The store holds such a click one microsecond before a unit begins. So the times after its clicks
+    are put to the test that training put the clicks' own times to.
+    """
+    assert store.click_lags is not None
+    clicked_rows = evenly_sampled(np.flatnonzero(store.click_lags))
+    after_clicks = store.times[clicked_rows] + store.click_lags[clicked_rows] + 1
+    db.register("after_clicks", pa.table({"time": after_clicks}))
+    db.register("impressions", pa.table({"time": store.times[store.sample("train")]}))
+    return coarse_times.find_cut(db, "after_clicks", "impressions")

@@ -1,0 +1,157 @@
+"""Codes the events of a given log, and sorts them into a small `EventStore`.
+
+Such a store holds only what histories and live counts read. Its features have the run's codes. Its
+users and items are numbered among its own ids, and `item_codes` maps the items to the run's codes.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from bst_jax.core.batch import FIRST_CODE
+from bst_jax.data.batches.batcher import widened
+from bst_jax.data.features import Feature
+from bst_jax.data.reading.behaviour import kind_sql, stand_in_sql
+from bst_jax.data.reading.log import Log
+from bst_jax.data.reading.reader import Reader
+from bst_jax.data.reading.sql import Connection
+from bst_jax.data.store.columns import POSITION_SQL
+from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
+from bst_jax.data.store.indexes import build_indexes, user_indexes
+from bst_jax.data.store.vocabulary import index_ids
+from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.given_positions import SHOWN
+from bst_jax.serving.later_clicks import LONE_CLICK
+from bst_jax.serving.request_ids import reads_request_ids
+
+_ROWS_PER_CHUNK = 2**18
+
+
+def store_in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray]) -> EventStore:
+    """Returns the store of a few events, without touching a disk.
+
+    Args:
+        coder: The coder of this call.
+        columns: The events' ids and features, as text.
+        arrays: Their `time`, `label`, `behaviour` and any further arrays of a store.
+    """
+    arrays = dict(arrays)
+    distinct_ids = {}
+    for field in ("user", "item"):
+        texts = [str(text) for text in columns[f"{field}_id"]]
+        distinct_ids[field] = sorted(set(texts))
+        number_by_id = {text: number for number, text in enumerate(distinct_ids[field])}
+        arrays[field] = np.array([number_by_id[text] for text in texts])
+
+    field_lists = {}
+    for feature in coder.token_features:
+        codes = coder.history_feature_codes(feature, columns, arrays["behaviour"])
+        arrays[feature.field] = _field_values(feature, codes)
+        if feature.holds_lists:
+            field_lists[f"{feature.field}_lists"] = codes
+
+    order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
+    arrays = {name: array[order] for name, array in arrays.items()} | field_lists
+    arrays["item_codes"] = coder.vocabularies["item"].codes(distinct_ids["item"])
+    arrays |= user_indexes(arrays, len(distinct_ids["user"]))
+    tables = {
+        field: pa.table([pa.array(ids, pa.string())], ["value"])
+        for field, ids in distinct_ids.items()
+    }
+    return coder.store.replacing(arrays=arrays, tables=tables)
+
+
+def store_on_disk(reader: Reader, coder: Coder, log: Log) -> EventStore:
+    """Returns the store of the reader's view `events`, written into the reader's scratch folder."""
+    db = reader.db
+    folder = reader.scratch / "history"
+    folder.mkdir()
+
+    # `index_ids` reads the view `split_events`, and writes the tables `user_ids` and `item_ids`.
+    db.execute(f"CREATE VIEW marked AS {_events_with_behaviour_sql(log)}")
+    default_actions = ""
+    if "behaviour" in log.extras and not coder.label_is_action:
+        default_actions = f"REPLACE (coalesce(action, {stand_in_sql(coder.data)}) AS action)"
+    db.execute(
+        f"CREATE VIEW split_events AS SELECT * {default_actions}, 0::TINYINT AS split FROM marked"
+    )
+    user_count = index_ids(db, "user", coder.data, folder, False).info.distinct
+    item_count = index_ids(db, "item", coder.data, folder, False).info.distinct
+
+    item_ids = open_table(folder, "item")["value"].to_pylist()
+    np.save(folder / "item_codes.npy", coder.vocabularies["item"].codes(item_ids))
+    _write_events(db, coder, log, folder)
+    build_indexes(folder, user_count, item_count, labelled=True)
+    return EventStore(folder, coder.store.schema)
+
+
+def _events_with_behaviour_sql(log: Log) -> str:
+    """Returns SQL for `events` with the column `behaviour`, and LONE_CLICK if clicks are rows."""
+    has_behaviour = "behaviour" in log.extras
+    if "label_lag" not in log.timings:
+        return f"SELECT *, {'behaviour_text' if has_behaviour else 'false'} AS behaviour FROM events"
+    events = f"(SELECT *, label = 1 AND click_time IS NULL AS {LONE_CLICK} FROM events)"
+    if not has_behaviour:
+        return f"SELECT *, false AS behaviour FROM {events}"
+
+    # As in training, a click without an impression is behaviour, at the time that it was logged.
+    replacements = [f"if({LONE_CLICK}, 0, label)::TINYINT AS label"]
+    if "lag" in log.timings:
+        replacements.append(f"time + if({LONE_CLICK}, lag, 0) AS time")
+        replacements.append(f"if({LONE_CLICK}, 0, lag) AS lag")
+    return f"""SELECT * REPLACE ({", ".join(replacements)}),
+        behaviour_text OR {LONE_CLICK} AS behaviour FROM {events}"""
+
+
+def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
+    """Returns SQL for each array that needs no vocabulary, by the array's name."""
+    arrays = {"user": "user_ids.index", "item": "item_ids.index"}
+    for name in ("time", "label", "split", "behaviour", *log.timings):
+        arrays[name] = name
+    if "label_lag" in log.timings:
+        arrays[LONE_CLICK] = LONE_CLICK
+    if coder.store.outcomes and log.labelled:
+        arrays["outcome_0"] = "outcome_0"
+    if coder.label_is_action:
+        arrays["action"] = f"{kind_sql(coder.data)} + {FIRST_CODE}"
+    if SHOWN in log.extras:
+        arrays[SHOWN] = POSITION_SQL
+    if reads_request_ids(coder.store):
+        arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
+    return arrays
+
+
+def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
+    """Writes the arrays of the events, sorted by user and time. The features are coded on the way."""
+    array_sql = _array_sql(coder, log)
+    text_columns = ["item_id", "user_id", *(feature.field for feature in log.homes)]
+    sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}
+        FROM split_events JOIN user_ids ON user_id = user_ids.value
+        JOIN item_ids ON item_id = item_ids.value
+        ORDER BY user_ids.index, time, behaviour, position""")
+
+    writer = ArrayWriter(folder)
+    code_chunks: dict[Feature, list[np.ndarray]] = {feature: [] for feature in coder.token_features}
+    for chunk in sorted_events.to_arrow_reader(_ROWS_PER_CHUNK):
+        for index, name in enumerate(array_sql):
+            writer.append(name, chunk.column(index).to_numpy(zero_copy_only=False))
+        columns = {name: chunk[name].to_pylist() for name in text_columns}
+        is_behaviour = chunk["behaviour"].to_numpy(zero_copy_only=False)
+        for feature, chunks in code_chunks.items():
+            chunks.append(coder.history_feature_codes(feature, columns, is_behaviour))
+
+    for feature, chunks in code_chunks.items():
+        width = max(codes.shape[1] for codes in chunks)
+        all_codes = np.concatenate([widened(codes, width) for codes in chunks])
+        writer.append(feature.field, _field_values(feature, all_codes))
+        if feature.holds_lists:
+            np.save(folder / f"{feature.field}_lists.npy", all_codes)
+
+
+def _field_values(feature: Feature, codes: np.ndarray) -> np.ndarray:
+    """Returns a field's array, given the events' codes as [events, values].
+
+    For a field that holds lists, the array gives a row of `<field>_lists`. Each event has its own.
+    """
+    return np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
