@@ -1,8 +1,8 @@
 """The `Coder` turns the text of given rows into the integer codes that a run was trained on.
 
 It uses the classes of `data/store/coding.py`, which also wrote the run's store, so a value has the
-same code in training and in serving. What a row leaves out, such as an item's category, is looked up
-in the run.
+same code in training and in serving. What a row leaves out, such as an item's category, is looked
+up in the run.
 """
 
 import copy
@@ -26,8 +26,8 @@ from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
 from bst_jax.settings import DataSettings
 
-# `Columns` holds some rows as text, with None for a blank cell. Its keys are `user_id`, `item_id`, a
-# feature's field, `<field>_history` for a ready-made history, `request_text`, and SHOWN.
+# `Columns` holds some rows as text, with None for a blank cell. Its keys are `user_id`, `item_id`,
+# a feature's field, `<field>_history` for a ready-made history, `request_text`, and SHOWN.
 Columns = dict[str, Texts]
 
 
@@ -175,8 +175,8 @@ class Coder:
         """Returns a feature's codes for some rows, as [rows, values].
 
         A row's own cell is used if it has a value. A blank feature of a user or an item is taken
-        from an event of theirs in the run's store, which also has the side table's values. For an id
-        without events, it is taken from the side table itself.
+        from an event of theirs in the run's store, which also has the side table's values. For an
+        id without events, it is taken from the side table itself.
         """
         field = feature.field
         cells = columns.get(field) or [None] * len(columns["item_id"])

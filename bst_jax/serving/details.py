@@ -49,7 +49,7 @@ def _read_details(coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray
         table = open_input(reader, coder, given, "details")
         select = {"item_id": table.require(item_column, "data.columns.item")}
         id_names = {plain_name(item_column), plain_name("item_id")}
-        names = []
+        names: list[str] = []
         for column in table.columns:
             if column.original and plain_name(column.name) not in id_names:
                 select[f"original_{len(names)}"] = column.original

@@ -1,4 +1,4 @@
-"""Reads the argument `exclude`: the items that `recommend` leaves out, for all users or for some."""
+"""Reads the argument `exclude`: the items that `recommend` leaves out, for some users or all."""
 
 import glob
 from pathlib import Path
@@ -116,7 +116,7 @@ def _has_users(coder: Coder, given: Any) -> bool:
 
 
 def _find_ids(coder: Coder, role: str, texts: Texts, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Returns each text's index among `ids`, or −1. If the run lacks it too, it may be warned of."""
+    """Returns each text's index among `ids`, or −1. Texts that the run lacks count as unknown."""
     indices = TextIndex(pa.chunked_array(ids)).places(texts)
     vocabulary = coder.vocabularies[role]
     is_unknown = (indices < 0) & (vocabulary.places(texts) < 0)

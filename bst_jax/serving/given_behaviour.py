@@ -20,7 +20,12 @@ from bst_jax.serving.plain import NeedsReader, PlainTable
 
 
 def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:
-    """Returns the table with blanks for columns that behaviour lacks, and SQL that is true for it."""
+    """Finds the behaviour in a table.
+
+    Returns:
+        The table, with blanks for the columns that behaviour may lack, and SQL that is true for a
+        row of behaviour.
+    """
     conditions = ["false"]
     stated = table.find(IS_BEHAVIOUR, "history")
     if stated:

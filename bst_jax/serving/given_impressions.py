@@ -102,8 +102,8 @@ def _signs_in_behaviour(table: Table, coder: Coder, signs: dict[str, str]) -> se
 def _refuse_ambiguous_rows(db: Connection, table: Table, coder: Coder, undecided: str) -> None:
     """Refuses the rows for which the SQL `undecided` holds, unless they must be behaviour.
 
-    A row must be behaviour if no impression of the run is like it: it lacks a sign that they had, or
-    it has an action while they had none.
+    A row must be behaviour if no impression of the run is like it: it lacks a sign that they had,
+    or it has an action while they had none.
     """
     signs = impression_signs(table, coder)
     conditions = [undecided]

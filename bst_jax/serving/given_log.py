@@ -1,7 +1,7 @@
 """Reads a given log through DuckDB, by the same rules as the run's log was read.
 
-Training may have read up to three files: impressions, behaviour and clicks. A given log is one table
-that can mix all of these. So this module first brings the table into the shape of the run's main
+Training may have read up to three files: impressions, behaviour and clicks. A given log is one
+table that can mix all of these. So this module first brings it into the shape of the run's main
 log, and then hands it to training's own `load_events`. `given_store.py` codes the result.
 """
 
@@ -176,8 +176,8 @@ def _load(
 def _features_to_read(table: Table, coder: Coder) -> tuple[Table, list[Feature]]:
     """Returns the table with blanks for optional columns, and the token features to read from it.
 
-    A context feature can come only from the rows. A user's or an item's feature is read if the table
-    has it, and is otherwise looked up in the run.
+    A context feature can come only from the rows. A user's or an item's feature is read if the
+    table has it, and is otherwise looked up in the run.
     """
     for feature in coder.token_features:
         if feature.scope == "context" and not feature.in_token:

@@ -1,7 +1,7 @@
 """Reads given behaviour and clicks the way that the run read its second logs.
 
-A *second log* is the file of `data.behaviour_path` or of `data.clicks_path`. It may have other column
-names, another time format and coarser times than the main log of impressions.
+A *second log* is the file of `data.behaviour_path` or of `data.clicks_path`. It may have other
+column names, another time format and coarser times than the main log of impressions.
 """
 
 from dataclasses import replace

@@ -90,7 +90,9 @@ def _events_with_behaviour_sql(log: Log) -> str:
     """Returns SQL for `events` with the column `behaviour`, and LONE_CLICK if clicks are rows."""
     has_behaviour = "behaviour" in log.extras
     if "label_lag" not in log.timings:
-        return f"SELECT *, {'behaviour_text' if has_behaviour else 'false'} AS behaviour FROM events"
+        return (
+            f"SELECT *, {'behaviour_text' if has_behaviour else 'false'} AS behaviour FROM events"
+        )
     events = f"(SELECT *, label = 1 AND click_time IS NULL AS {LONE_CLICK} FROM events)"
     if not has_behaviour:
         return f"SELECT *, false AS behaviour FROM {events}"
@@ -123,7 +125,7 @@ def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
 
 
 def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
-    """Writes the arrays of the events, sorted by user and time. The features are coded on the way."""
+    """Writes the arrays of the events, sorted by user and time, and codes their features."""
     array_sql = _array_sql(coder, log)
     text_columns = ["item_id", "user_id", *(feature.field for feature in log.homes)]
     sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}

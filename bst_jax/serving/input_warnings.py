@@ -22,7 +22,7 @@ _MAX_CHECKED_FOR_ZEROS = 1000
 
 
 class InputWarnings:
-    """`InputWarnings` counts over all the chunks of one call, so that `warn` says each thing once."""
+    """`InputWarnings` counts over all chunks of one call, so `warn` says each thing once."""
 
     def __init__(self, store: EventStore) -> None:
         self._store = store

@@ -132,8 +132,8 @@ def _choose_impression(
     That is the nearest one of the click's request, and an earlier one before a later one. Failing
     that, it is the latest one within `window` microseconds before the click.
 
-    Unless `is_click` is true, the row may also be a whole example. It is then taken for a click only
-    if an earlier impression has its request.
+    Unless `is_click` is true, the row may also be a whole example. It is then taken for a click
+    only if an earlier impression has its request.
     """
     same_request = []
     if click.request_key is not None:

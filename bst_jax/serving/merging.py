@@ -132,7 +132,7 @@ def merge_events(store: EventStore, new: EventArrays) -> dict[str, np.ndarray]:
     is_inserted = repeated_rows < 0
     overwrites = ~is_inserted
     if store.click_lags is not None:
-        # Clicks are separate rows here, so an impression that is sent again must not undo its click.
+        # Clicks are separate rows here, so an impression that is sent again keeps its click.
         overwrites &= new.labels >= store.labels[repeated_rows]
 
     new_arrays = dict(new.arrays)
@@ -159,7 +159,9 @@ def _place_events(store: EventStore, new: EventArrays) -> _Placement:
     is_behaviour = new.is_behaviour(np.arange(new.event_count))
     insert_before = stops
     if store.behaviour_flags is not None:
-        first_behaviour = first_not_below(store.behaviour_flags, starts, stops, np.ones_like(starts))
+        first_behaviour = first_not_below(
+            store.behaviour_flags, starts, stops, np.ones_like(starts)
+        )
         insert_before = np.where(is_behaviour, stops, first_behaviour)
 
     # An event repeats a known row of the same list, item and kind. Copies are paired in order.

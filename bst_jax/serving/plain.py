@@ -1,8 +1,8 @@
 """Reads a small table in memory without a database, which a live request has no time for.
 
 A table is *plain* if it has few rows, and only values that are sure to be read here exactly as the
-DuckDB `Reader` would read them. Anything else raises `NeedsReader`, and the caller then falls back on
-`rows.py`. A faulty table does so too, which leaves the error messages to the reader.
+DuckDB `Reader` would read them. Anything else raises `NeedsReader`, and the caller then falls back
+on `rows.py`. A faulty table does so too, which leaves the error messages to the reader.
 """
 
 import re
@@ -56,8 +56,9 @@ def with_fallback_names(table: Table, coder: Coder) -> Table:
     for role, stated_name in vars(coder.data.columns).items():
         key = f"data.columns.{role}"
         for name in (coder.batcher.data.columns[role], STANDARD_NAMES.get(role)):
-            is_alternative = isinstance(name, str) and name not in ("", stated_name)
-            if is_alternative and stated_name and not table.find(stated_name, key):
+            if not isinstance(name, str) or name in ("", stated_name):
+                continue
+            if stated_name and not table.find(stated_name, key):
                 cells = table.find(name, key)
                 if cells:
                     table = replace(table, columns=(*table.columns, Column(stated_name, cells)))
@@ -188,7 +189,11 @@ class PlainTable:
 
         values = self._values(column)
         stated_format = self._coder.data.time_format
-        if cells.type in _TEXT_TYPES and not stated_format and all(map(_ISO_TIME.fullmatch, values)):
+        if (
+            cells.type in _TEXT_TYPES
+            and not stated_format
+            and all(map(_ISO_TIME.fullmatch, values))
+        ):
             try:
                 times = np.array([_parse_iso_as_utc(text) for text in values], "datetime64[us]")
             except ValueError:
