@@ -12,7 +12,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.serving.destination import check_output
 from bst_jax.serving.output import write_lists
 from bst_jax.serving.saved import only_usable_advice, open_run
-from bst_jax.serving.vectors import similar_items
+from bst_jax.serving.similar_items import similar_items
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")

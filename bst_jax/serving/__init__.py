@@ -20,7 +20,7 @@ The way of `observe`:
 3. `known_log.py` returns a new `KnownLog` with the other events, which `merging.py` sorts in.
    `present.py` advances the model's clock, and `request_ids.py` prevents a leak.
 
-Whole lists come from `recommending.py` and `vectors.py` (similar items), with the help of
-`catalogue.py`, `excluded.py`, `list_rules.py` and `details.py`. The commands check their `--output`
-in `destination.py`, and write it in `output.py`.
+Whole lists come from `recommending.py` and `similar_items.py`, with the help of
+`catalogue.py`, `excluded.py`, `category_cap.py` and `details.py`. The commands check their
+`--output` in `destination.py`, and write it in `output.py`.
 """

@@ -21,7 +21,7 @@ from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.top import Ranker, Top, UserBatch, highest_among, user_chunks
 from bst_jax.scoring.scorer import Catalogue
-from bst_jax.serving import list_rules
+from bst_jax.serving import category_cap
 from bst_jax.serving.catalogue import given_catalogue, read_items, read_users, taken, user_batch
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.details import Details
@@ -138,7 +138,7 @@ def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
         return _Items(ids, ranker, details, None)
     if catalogue is None:
         catalogue = Catalogue.of(coder.batcher, coder.store.item_rows)
-    groups = list_rules.item_groups(coder, options.cap_by, details, given_items, catalogue)
+    groups = category_cap.item_groups(coder, options.cap_by, details, given_items, catalogue)
     return _Items(ids, ranker, details, groups)
 
 
@@ -217,7 +217,7 @@ class _ListMaker:
 
         k = self.options.k
         if self.options.cap and self.items.groups is not None:
-            top = list_rules.capped_top(find_top, barred, k, self.items.groups, self.options.cap)
+            top = category_cap.capped_top(find_top, barred, k, self.items.groups, self.options.cap)
         else:
             top = self._uncapped_top(user_indices, k, barred)
 

@@ -20,8 +20,8 @@ from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
+from bst_jax.serving.similar_items import similar_items
 from bst_jax.serving.streaming import score_table
-from bst_jax.serving.vectors import similar_items
 
 
 def load_run(workdir: str | Path) -> "TrainedModel":

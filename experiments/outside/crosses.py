@@ -1,6 +1,6 @@
 """This experiment sweeps an option of a custom head: the number of DCN-v2's cross layers.
 
-    python -m bst_jax.sweep --config=crosses.py --workdir=runs/crosses
+python -m bst_jax.sweep --config=crosses.py --workdir=runs/crosses
 """
 
 from ml_collections import ConfigDict

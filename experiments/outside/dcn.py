@@ -1,6 +1,6 @@
 """This config gives the timeline model a custom head, DCN-v2, and trains on the simulated shop.
 
-    python -m bst_jax.main --config=dcn.py --config.model.options.cross_layers=3 --workdir=runs/dcn
+python -m bst_jax.main --config=dcn.py --config.model.options.cross_layers=3 --workdir=runs/dcn
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """This config gives the next-item model SASRec's block, and trains on the simulated shop.
 
-    python -m bst_jax.main --config=sasrec.py --config.model.options.expansion=2 --workdir=runs/sasrec
+python -m bst_jax.main --config=sasrec.py --config.model.options.expansion=2 --workdir=runs/sasrec
 """
 
 from ml_collections import ConfigDict

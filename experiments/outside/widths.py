@@ -1,6 +1,6 @@
 """This experiment sweeps an option of a custom encoder: the width of `MaxPool`.
 
-    python -m bst_jax.sweep --config=widths.py --workdir=runs/widths
+python -m bst_jax.sweep --config=widths.py --workdir=runs/widths
 """
 
 from ml_collections import ConfigDict

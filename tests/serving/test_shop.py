@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from bst_jax import UserError, load_config, load_run
 from bst_jax.evaluation.top import highest
 from bst_jax.exporting.writing import write_vectors
+from bst_jax.serving.category_cap import capped_top
 from bst_jax.serving.destination import check_output
-from bst_jax.serving.list_rules import capped_top
 from bst_jax.serving.saved import open_run
 from tests.helpers import TINY, TWO_STAGES, finish, purchases, start, untrained_run, write_csv
 
