@@ -1,4 +1,14 @@
-"""Which files make up a log: the user's own, or a publisher's. A new data set is one function."""
+"""This package says which files make up a log, and how their publisher wrote them.
+
+A *layout* is a function from the settings to `LogFiles`: a `Source` for the events, and perhaps for
+the users, the items, the behaviour and the clicks. A `Source` lists files, and can add what they do
+not say themselves, such as the names of headerless columns, or columns that are computed by SQL.
+`data.layout` picks the layout, and `bst_jax.data.reading` then reads the files.
+
+`custom` has the layouts for a user's files. `shop` and `control` simulate a log. `folders` and
+`downloads` are helpers, and each other module describes a public data set. To add a data set, write
+its function and name it in `LAYOUTS`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,10 +18,10 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.layouts import (
     amazon,
     control,
+    custom,
     ebnerd,
     kuairand,
     movielens,
-    own,
     recbole,
     retail,
     shop,
@@ -22,8 +32,8 @@ from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.settings import DataSettings
 
 LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {
-    "log": own.log,
-    "split_files": own.split_files,
+    "log": custom.log,
+    "split_files": custom.split_files,
     "shop": shop.files,
     "control": control.files,
     "amazon": amazon.files,
@@ -36,34 +46,41 @@ LAYOUTS: dict[str, Callable[[DataSettings], LogFiles]] = {
     "taobao_ads": taobao.display_ads,
     "tfds": tfds.files,
 }
-# How a publisher's file of events is read when it comes alone, as rows to score.
-_PUBLISHED: dict[str, Callable[[Source, DataSettings], Source]] = {
-    "amazon": amazon.published,
-    "ebnerd": ebnerd.published,
-    "movielens": movielens.published,
-    "taobao": taobao.published_behavior,
-    "taobao_ads": taobao.published_ads,
+# These say how to read a publisher's file of events when it comes alone, as rows to score.
+_SINGLE_FILE_LAYOUTS: dict[str, Callable[[Source, DataSettings], Source]] = {
+    "amazon": amazon.describe_reviews,
+    "ebnerd": ebnerd.describe_events,
+    "movielens": movielens.describe_ratings,
+    "taobao": taobao.describe_behavior,
+    "taobao_ads": taobao.describe_ads,
 }
 
 
 def find_files(data: DataSettings) -> LogFiles:
+    """Returns the files of the log that the settings describe.
+
+    It refuses a `data.path` that names a file which the layout would not read.
+    """
     if data.layout not in LAYOUTS:
         raise UserError(f"data.layout cannot be {data.layout!r}. Use one of: {', '.join(LAYOUTS)}.")
-    files, named = (
-        own.with_own_settings(LAYOUTS[data.layout](data), data),
-        Path(data.path).expanduser(),
-    )
-    read = [path for source in files.sources.values() for path in source.paths]
-    if named.is_file() and not any(map(named.samefile, read)):
+    files = LAYOUTS[data.layout](data)
+    files = custom.apply_user_settings(files, data)
+
+    given_path = Path(data.path).expanduser()
+    paths = [path for source in files.sources.values() for path in source.paths]
+    if given_path.is_file() and not any(given_path.samefile(path) for path in paths):
         raise UserError(
-            f"data.path is {named}, but the {data.layout} layout reads {read[0].name}. Give the "
-            "data set's folder, or use configs/log.py for a file of your own."
+            f"data.path is {given_path}, but the {data.layout} layout reads {paths[0].name}. Give "
+            "the data set's folder, or use configs/log.py for a file of your own."
         )
     return files
 
 
 def rows_as_published(source: Source, data: DataSettings) -> Source:
+    """Describes a file that a trained model is given, so that it is read as the run's log was."""
     source = replace(source, stated_names=tuple(map(str, data.column_names)))
     if source.paths[0].suffix == ".inter":
         return replace(source, typed_header=True)
-    return _PUBLISHED[data.layout](source, data) if data.layout in _PUBLISHED else source
+    if data.layout in _SINGLE_FILE_LAYOUTS:
+        return _SINGLE_FILE_LAYOUTS[data.layout](source, data)
+    return source

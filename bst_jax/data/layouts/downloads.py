@@ -1,4 +1,7 @@
-"""Fetching and unpacking a publisher's archive, whole or not at all."""
+"""This module downloads a publisher's archive into the cache, checks it, and unpacks it.
+
+Each step is atomic, so an interrupted run leaves nothing that a later one would take as complete.
+"""
 
 import hashlib
 import http.client
@@ -21,46 +24,62 @@ TIMEOUT_SECONDS = 30
 
 @dataclass(frozen=True)
 class Archive:
+    """An `Archive` is a zip or tar file that holds a data set in one top folder.
+
+    Attributes:
+        url: Where its publisher offers it.
+        checksum: Its digest, written as `algorithm:hex digits`.
+    """
+
     url: str
-    checksum: str  # "algorithm:hex digits"
+    checksum: str
 
 
 def downloaded(archive: Archive, cache_dir: str) -> Path:
-    """The archive's top folder. A copy that the user put in the cache is used as it is."""
-    path = cache_root(cache_dir) / "downloads" / archive.url.rpartition("/")[2]
+    """Returns the archive's top folder in the cache, and downloads and unpacks it if need be.
+
+    A user without a connection can put a copy of the archive in the cache, and that is then used.
+    """
+    file_name = archive.url.rpartition("/")[2]
+    path = cache_root(cache_dir) / "downloads" / file_name
 
     def unpack(folder: Path) -> None:
         if path.exists():
-            _verify(path, archive, f"Delete {path}, and run again.")
+            _verify_checksum(path, archive, advice=f"Delete {path}, and run again.")
         else:
-            _fetch(archive, path)
+            _download(archive, path)
         if tarfile.is_tarfile(path):
+            # The filter keeps members from being written outside the folder.
             shutil.unpack_archive(path, folder, filter="data")
         else:
             shutil.unpack_archive(path, folder)
 
-    unpacked = folder_built_once(path.with_name(path.name.partition(".")[0]), unpack)
-    return next(inner for inner in sorted(unpacked.iterdir()) if inner.is_dir())
+    name_without_suffixes = file_name.partition(".")[0]
+    unpacked = folder_built_once(path.with_name(name_without_suffixes), unpack)
+    return next(entry for entry in sorted(unpacked.iterdir()) if entry.is_dir())
 
 
-def _fetch(archive: Archive, path: Path) -> None:
+def _download(archive: Archive, path: Path) -> None:
+    """Downloads the archive. It appears at `path` only once it has passed its checksum."""
     logger.info("Downloading %s", archive.url)
-    by_hand = f"Fetch {archive.url} yourself and put it at {path}, or set data.path to its folder."
-    with files.atomic(path) as partial, partial.open("wb") as file:
+    advice = f"Fetch {archive.url} yourself and put it at {path}, or set data.path to its folder."
+    with files.atomic(path) as partial_path, partial_path.open("wb") as file:
         try:
             with (
                 urllib.request.urlopen(archive.url, timeout=TIMEOUT_SECONDS) as response,
-                tqdm.wrapattr(file, "write", response.length, disable=None) as counted,
+                tqdm.wrapattr(file, "write", response.length, disable=None) as file_with_progress,
             ):
-                shutil.copyfileobj(response, counted)
+                shutil.copyfileobj(response, file_with_progress)
         except (OSError, http.client.HTTPException) as error:
-            raise UserError(f"The download failed ({error}). {by_hand}") from None
+            raise UserError(f"The download failed ({error}). {advice}") from None
         file.flush()
-        _verify(partial, archive, by_hand)
+        _verify_checksum(partial_path, archive, advice)
 
 
-def _verify(path: Path, archive: Archive, fix: str) -> None:
-    algorithm, expected = archive.checksum.split(":")
+def _verify_checksum(path: Path, archive: Archive, advice: str) -> None:
+    """Refuses a file that is not the archive. The error ends in the `advice`."""
+    algorithm, expected_digest = archive.checksum.split(":")
     with path.open("rb") as file:
-        if hashlib.file_digest(file, algorithm).hexdigest() != expected:
-            raise UserError(f"The copy of {archive.url} fails its {algorithm} checksum. {fix}")
+        digest = hashlib.file_digest(file, algorithm).hexdigest()
+    if digest != expected_digest:
+        raise UserError(f"The copy of {archive.url} fails its {algorithm} checksum. {advice}")

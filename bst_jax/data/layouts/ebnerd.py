@@ -1,14 +1,19 @@
-"""EB-NeRD as its publisher ships it, or any log whose columns have the usual names."""
+"""This is the layout of EB-NeRD, Ekstra Bladet's log of news impressions.
+
+`behaviors.parquet` has a row for each request, which lists the shown and the clicked articles.
+`history.parquet` lists what each user read before, and becomes the log of behaviour. A log whose
+columns already have our usual names can be read under this layout too.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 
-from bst_jax.data.layouts import own
+from bst_jax.data.layouts import custom
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.settings import DataSettings
 
-# The first form is that of behaviors.parquet, and the second that of history.parquet.
-_COLUMNS: dict[str, str | tuple[str, ...]] = {
+# Where there are two formulas, the first is for behaviors.parquet and the second for the history.
+_DERIVED_COLUMNS: dict[str, str | tuple[str, ...]] = {
     "request_id": "{impression_id}",
     "timestamp": ("{impression_time}", "{impression_time_fixed}"),
     "item_id": ("{article_ids_inview}", "{article_id_fixed}"),
@@ -18,26 +23,35 @@ _COLUMNS: dict[str, str | tuple[str, ...]] = {
 
 
 def files(data: DataSettings) -> LogFiles:
-    """`data.path` is the unpacked archive, one of its folders, or a file of impressions."""
+    """Returns the impressions, with the publisher's histories as behaviour unless the user has any.
+
+    `data.path` is the unpacked archive, one of its folders, or a file of impressions.
+    """
     path = Path(data.path).expanduser().absolute()
     impressions = _published_files(path, "behaviors.parquet") if data.path else ()
-    log = LogFiles(Source(impressions)) if impressions else own.log(data)
-    log = own.with_own_settings(log, data)
     histories = _published_files(path, "history.parquet") if impressions else ()
-    behaviour = log.behaviour or (Source(histories) if histories else None)
+    log = LogFiles(Source(impressions)) if impressions else custom.log(data)
+    log = custom.apply_user_settings(log, data)
+
+    behaviour = log.behaviour
+    if histories and not behaviour:
+        behaviour = Source(histories)
     if behaviour:
-        # Each folder's history covers the three weeks before it, so they share two weeks.
+        # Each folder's history covers the three weeks before it, so two of them share two weeks.
         overlapping = [file.name for file in behaviour.paths].count("history.parquet") > 1
-        behaviour = replace(published(behaviour, data), overlapping=overlapping)
-    return replace(log, events=published(log.events, data), behaviour=behaviour)
+        behaviour = replace(describe_events(behaviour, data), overlapping=overlapping)
+    return replace(log, events=describe_events(log.events, data), behaviour=behaviour)
 
 
-def published(source: Source, data: DataSettings) -> Source:
-    """A file of impressions or a history, with the usual names for its columns."""
-    return replace(source, derived=_COLUMNS)
+def describe_events(source: Source, data: DataSettings) -> Source:
+    """Returns a source of impressions or of histories with our names for its columns."""
+    return replace(source, derived=_DERIVED_COLUMNS)
 
 
 def _published_files(folder: Path, name: str) -> tuple[Path, ...]:
-    """The files of this name. The publisher's `test` folder has no labels, and is passed over."""
-    places = (folder, folder / "train", folder / "validation")
-    return tuple(place / name for place in places if (place / name).is_file())
+    """Returns the files of this name in the folder, and in its `train` and `validation` folders.
+
+    The publisher's `test` folder has no labels, and is passed over.
+    """
+    candidates = (folder / name, folder / "train" / name, folder / "validation" / name)
+    return tuple(path for path in candidates if path.is_file())

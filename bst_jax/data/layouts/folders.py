@@ -1,4 +1,4 @@
-"""Finding a publisher's files in the folder that they were unpacked to."""
+"""This module helps a layout to find a publisher's files in the folder they were unpacked to."""
 
 import re
 from pathlib import Path
@@ -11,18 +11,25 @@ from bst_jax.settings import DataSettings
 
 
 def given_folder(data: DataSettings) -> Path:
-    """`data.path`, or the folder of the file that it names."""
+    """Returns `data.path` if it is a folder, and otherwise the folder of that file."""
     path = existing_path(data.path, "data.path")
     return path if path.is_dir() else path.parent
 
 
 def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, ...]:
-    """The files that match, plain or compressed, in the folder or else in its `data/`."""
-    for place in (folder, folder / "data"):
-        forms = (pattern + suffix for suffix in ("", *formats.COMPRESSED_SUFFIXES))
-        found = sorted({path for form in forms for path in place.glob(form) if path.is_file()})
-        data = [path for path in found if not pattern.endswith("*") or is_data(path)]
-        if paths := without_packed_copies(data, found):
+    """Returns the files that match a glob, in the folder or else in its subfolder `data`.
+
+    A compressed file matches too, so `a.csv` finds `a.csv.gz`, unless its unpacked copy is there.
+    If nothing matches and the files are `required`, it raises a `UserError`.
+    """
+    patterns = [pattern + suffix for suffix in ("", *formats.COMPRESSED_SUFFIXES)]
+    for directory in (folder, folder / "data"):
+        matches = {path for each in patterns for path in directory.glob(each)}
+        files = sorted(path for path in matches if path.is_file())
+        data_files = files
+        if pattern.endswith("*"):  # Such a pattern also matches notes, checksums and backups.
+            data_files = [path for path in files if is_data(path)]
+        if paths := without_packed_copies(data_files, files):
             return tuple(paths)
     if required:
         raise UserError(f"{folder} has no {pattern}. Set data.path to the data set's folder.")
@@ -30,7 +37,7 @@ def files_in(folder: Path, pattern: str, required: bool = True) -> tuple[Path, .
 
 
 def lacks_header(path: Path) -> bool:
-    """Whether the file starts with a line of comma-separated values that ends in a time."""
+    """Says whether a CSV file starts with a row of data, whose last value is an epoch time."""
     if formats.format_of(path) not in (None, "text", *formats.ARCHIVES):
         return False
     with formats.members(path) as members:

@@ -1,4 +1,8 @@
-"""KuaiRand's standard logs, with their user and video tables."""
+"""This is the layout of KuaiRand, Kuaishou's log of short videos.
+
+It reads the standard logs, with the tables of users and of videos. The log of randomly shown videos
+is left out.
+"""
 
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.layouts.folders import files_in, given_folder
@@ -12,10 +16,12 @@ ARCHIVE = Archive(
 
 
 def files(data: DataSettings) -> LogFiles:
+    """Returns the files in `data.path`. If that is not set, KuaiRand-Pure is downloaded."""
     folder = given_folder(data) if data.path else downloaded(ARCHIVE, data.cache_dir)
     videos = files_in(folder, "video_features_basic_*.csv")
     return LogFiles(
-        Source(files_in(folder, "log_standard_*.csv")),
-        Source(files_in(folder, "user_features_*.csv")),
-        Source(videos, derived={"first_tag": "split_part({tag}, ',', 1)"}),
+        events=Source(files_in(folder, "log_standard_*.csv")),
+        users=Source(files_in(folder, "user_features_*.csv")),
+        # A video's tags are written like `39,68`.
+        items=Source(videos, derived={"first_tag": "split_part({tag}, ',', 1)"}),
     )

@@ -1,4 +1,8 @@
-"""A data set that tensorflow-datasets has prepared, read without TensorFlow."""
+"""This layout reads a data set that tensorflow-datasets (TFDS) has prepared, without TensorFlow.
+
+Each record becomes a row, and each of its fields a column. A nested field is named `outer/inner`.
+A column `split` says which of the data set's splits a row came from.
+"""
 
 import itertools
 import struct
@@ -16,17 +20,22 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.settings import DataSettings
 
-_CHUNK_ROWS = 50_000
+_ROWS_PER_CHUNK = 50_000
+# In a TFRecord file, a record is the data's length, a checksum, the data, and another checksum.
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 def files(data: DataSettings) -> LogFiles:
-    # Imported here, since it takes seconds and other layouts do not need it.
+    """Returns the split `data.tfds.split` of the data set `data.tfds.name`, or all its splits."""
+    # This import takes seconds, and the other layouts do not need it.
     from tensorflow_datasets.core import read_only_builder, registered
 
-    name, given = data.tfds.name, data.tfds.data_dir or data.path
+    name = data.tfds.name
     if not name:
         raise UserError("data.tfds.name is not set. Give a name such as movielens/100k-ratings.")
-    data_dir = str(Path(given).expanduser()) if given else None
+    given_dir = data.tfds.data_dir or data.path
+    data_dir = str(Path(given_dir).expanduser()) if given_dir else None
     try:
         builder = read_only_builder.builder_from_files(name, data_dir=data_dir)
     except (registered.DatasetNotFoundError, ValueError):
@@ -37,31 +46,37 @@ def files(data: DataSettings) -> LogFiles:
     splits = [data.tfds.split] if data.tfds.split else sorted(builder.info.splits)
     if splits[0] not in builder.info.splits:
         raise UserError(f"data.tfds.split must be one of: {', '.join(builder.info.splits)}.")
-    folder = Path(builder.data_dir)
-    paths = (folder / "features.json", *(p for s in splits for p in _shards(builder, s)))
-    return LogFiles(Source(paths, decode=partial(_tables, builder, splits)))
+
+    # The reader calls `decode`, and does not open these paths. They identify the data to the cache.
+    paths = [Path(builder.data_dir) / "features.json"]
+    for split in splits:
+        paths += _shard_paths(builder, split)
+    return LogFiles(Source(tuple(paths), decode=partial(_read_tables, builder, splits)))
 
 
-def _shards(builder: Any, split: str) -> list[Path]:
+def _shard_paths(builder: Any, split: str) -> list[Path]:
+    """Returns the files that hold a split's records."""
     return [Path(path) for path in builder.info.splits[split].filepaths]
 
 
-def _tables(builder: Any, splits: list[str]) -> Iterator[pa.Table]:
-    """Fields become columns; nested ones are named `outer/inner`. `split` is added."""
+def _read_tables(builder: Any, splits: list[str]) -> Iterator[pa.Table]:
+    """Yields the rows of these splits as Arrow tables, and shows a progress bar."""
     rows = (
-        {"split": split} | dict(_columns(record))
+        {"split": split} | dict(_flatten(record))
         for split in splits
-        for record in _records(builder, split)
+        for record in _read_records(builder, split)
     )
     total = sum(builder.info.splits[split].num_examples for split in splits)
-    counted = iter(tqdm(rows, total=total, unit="row", disable=None, leave=False))
-    while chunk := list(itertools.islice(counted, _CHUNK_ROWS)):
+    rows_with_progress = iter(tqdm(rows, total=total, unit="row", disable=None, leave=False))
+    while chunk := list(itertools.islice(rows_with_progress, _ROWS_PER_CHUNK)):
         yield pa.Table.from_pylist(chunk)
 
 
-def _records(builder: Any, split: str) -> Iterator[dict]:
-    count, expected = 0, builder.info.splits[split].num_examples
-    for record in _serialized(builder, split):
+def _read_records(builder: Any, split: str) -> Iterator[dict]:
+    """Yields a split's records as dicts, and refuses a split with other than its stated number."""
+    expected = builder.info.splits[split].num_examples
+    count = 0
+    for record in _read_serialized_records(builder, split):
         count += 1
         yield builder.info.features.deserialize_example_np(record)
     if count != expected:
@@ -71,27 +86,34 @@ def _records(builder: Any, split: str) -> Iterator[dict]:
         )
 
 
-def _serialized(builder: Any, split: str) -> Iterator[bytes]:
+def _read_serialized_records(builder: Any, split: str) -> Iterator[bytes]:
+    """Yields the bytes of each record, from whichever file format the data set was prepared in."""
     file_format = builder.info.file_format.value if builder.info.file_format else "tfrecord"
     if file_format == "tfrecord":
-        # TFDS leaves this format to TensorFlow. A record is: length, a CRC, the data, a CRC.
-        for path in _shards(builder, split):
-            with path.open("rb") as file:
-                while header := file.read(12):
-                    (length,) = struct.unpack("<Q", header[:8])
-                    yield file.read(length + 4)[:-4]
+        for path in _shard_paths(builder, split):
+            yield from _read_tfrecord_file(path)
     elif file_format == "parquet":
-        for path in _shards(builder, split):
+        for path in _shard_paths(builder, split):
             for batch in pq.ParquetFile(path).iter_batches():
-                yield from batch[0].to_pylist()
+                yield from batch[0].to_pylist()  # Its one column holds the serialized records.
     else:
         source = builder.as_data_source(split).data_source
-        yield from (source[index] for index in range(len(source)))
+        for index in range(len(source)):
+            yield source[index]
 
 
-def _columns(record: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _read_tfrecord_file(path: Path) -> Iterator[bytes]:
+    """Yields the records of a TFRecord file, which TFDS itself can only read with TensorFlow."""
+    with path.open("rb") as file:
+        while header := file.read(_LENGTH_BYTES + _CHECKSUM_BYTES):
+            (length,) = struct.unpack("<Q", header[:_LENGTH_BYTES])
+            yield file.read(length + _CHECKSUM_BYTES)[:-_CHECKSUM_BYTES]
+
+
+def _flatten(record: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each field's column name and Python value. Images and other matrices are left out."""
     for name, value in record.items():
         if isinstance(value, dict):
-            yield from _columns(value, f"{prefix}{name}/")
-        elif np.ndim(value) < 2:  # Not an image.
+            yield from _flatten(value, f"{prefix}{name}/")
+        elif np.ndim(value) < 2:
             yield prefix + name, value.tolist() if hasattr(value, "tolist") else value

@@ -1,19 +1,32 @@
-"""How the events of behaviour are told from examples, and which action they have by default."""
+"""This module tells events of behaviour from examples, and gives each kind a default action.
+
+Behaviour, such as a product view from a second log, enters users' histories but is never an
+example. So an event is of one of three kinds: a negative example (0), a positive example (1), or
+behaviour (2). The store, serving and the ONNX export all take these definitions from here.
+"""
 
 from bst_jax.data.reading.sql import literal
 from bst_jax.settings import DataSettings
 
-# In a log with behaviour, the action of an event that states none, by `kind_sql`.
+# In a log with behaviour, an event that states no action gets one of these, indexed by its kind.
 STAND_INS = ("(label 0)", "(label 1)", "(behaviour)")
+# The kind of an event of behaviour. An example's kind is its label.
 BEHAVIOUR = 2
-IS_BEHAVIOUR = "is_behaviour"  # the column that marks it among events given to a trained model
+# The column that marks behaviour among the events that are given to a trained model.
+IS_BEHAVIOUR = "is_behaviour"
 
 
 def kind_sql(data: DataSettings) -> str:
-    """An event's label, −1 for a missing one, or BEHAVIOUR."""
-    return f"if(behaviour, {BEHAVIOUR}, {'outcome_0' if data.columns.outcomes else 'label'})::INT"
+    """Returns SQL for an event's kind: its label, −1 if that is missing, or BEHAVIOUR.
+
+    The rows need a boolean column `behaviour`.
+    """
+    # Among several labels, only `outcome_0` tells a missing first label from a 0.
+    label = "outcome_0" if data.columns.outcomes else "label"
+    return f"if(behaviour, {BEHAVIOUR}, {label})::INT"
 
 
 def stand_in_sql(data: DataSettings) -> str:
+    """Returns SQL for an event's default action. It is NULL if the event's label is missing."""
     cases = " ".join(f"WHEN {kind} THEN {literal(text)}" for kind, text in enumerate(STAND_INS))
     return f"CASE {kind_sql(data)} {cases} END"

@@ -1,47 +1,56 @@
-"""Logs in which a click is a row of its own, which labels the impression that it was made on.
+"""This module labels impressions with the clicks that are logged as rows of their own.
+
+Many logs have a row for each shown item, and a later row, or a row in a second file, for each
+click. `match_clicks` finds the impression that each click was made on. That impression gets the
+label 1, and the click's row is deleted. `click_detection` decides whether a log is of this kind.
 
 These functions work on the table `raw_events`. Its column `is_impression` is false for a click, and
 for any other action that is logged among the impressions.
 """
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading import labels
-from bst_jax.data.reading.spelling import is_literal
 from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Table
 from bst_jax.settings import DataSettings, LabelRule
 
-IMPRESSION_WORDS = (
-    r"(?i:(.*[ _.:-])?impressions?([ _.:-].*)?"
-    r"|(item|ad|product)?[ _-]?(impression|imp|shown|served|displayed|exposure))"
-)
-SHOW_WORDS = r"(?i:show|display|expose)"  # These are impressions only beside clicks.
-# SQL for each matched impression's first click, from the tables `matches` and `clicks`.
-FIRST_CLICKS = """SELECT impression, min(time) AS time, first(action ORDER BY time, line) AS action
-    FROM matches JOIN clicks ON click = line GROUP BY impression"""
-CLICKS_FILE = -1  # the `part` of the rows that come from data.clicks_path
-_SAMPLE_CLICKS = 2000
-_MOST_WORDS = 10
+# Once `match_clicks` has run, this yields each matched impression, with the time and the action of
+# its first click.
+FIRST_CLICKS = """
+    SELECT impression, min(time) AS time, first(action ORDER BY time, line) AS action
+    FROM matches JOIN clicks ON matches.click = clicks.line
+    GROUP BY impression"""
+# The `part` of the rows that come from data.clicks_path.
+CLICKS_FILE_PART = -1
 
 
 class ClickCounts(NamedTuple):
-    """What became of the rows that are no impressions."""
+    """`ClickCounts` say what became of the rows that are no impressions.
+
+    Attributes:
+        matched: The clicks that label an impression.
+        unmatched: The clicks for which there is no impression.
+        other_actions: The rows that are no clicks either, such as views.
+    """
 
     matched: int
     unmatched: int
-    other_actions: int  # such as views
+    other_actions: int
 
     @property
     def behaviour(self) -> int:
+        """Returns the number of rows that label nothing, and so can serve as behaviour."""
         return self.unmatched + self.other_actions
 
 
 def is_impression_sql(table: Table, data: DataSettings) -> str:
-    """Every row is an impression, unless `data.label.impression_values` says which are."""
+    """Returns SQL for whether `data.label.impression_values` calls a row an impression.
+
+    If that key is not set, every row starts as an impression.
+    """
     label = labels.label_column(table, data)
     if not (label and data.label.impression_values):
         return "true"
@@ -49,148 +58,170 @@ def is_impression_sql(table: Table, data: DataSettings) -> str:
     return f"({labels.label_sql(label, rule)} = 1)"
 
 
-def has_click_rows(
-    db: Connection, table: Table, data: DataSettings, kept: str, extras: Sequence[str], known: bool
-) -> bool:
-    """Whether most positive rows repeat a negative one, as no table of labelled impressions does.
-
-    Without requests, a view and a later purchase of the same item look like that too. So there the
-    negative rows must also be called impressions. In an update, `known` says that the earlier run's
-    log had rows of clicks, and this one is then taken to have them too.
-    """
-    column = labels.label_name(table, data)
-    has_requests = "request" in extras
-    if is_literal(column, data) or not (has_requests or data.label.positive_values):
-        return False
-    words = _negative_values(db, table, data)
-    named = [word for word in words if re.fullmatch(f"{IMPRESSION_WORDS}|{SHOW_WORDS}", word)]
-    is_possible = has_requests or named
-    if not (known or (is_possible and _positives_repeat_negatives(db, data, kept, extras))):
-        return False
-    if len(words) > 1:
-        raise UserError(
-            f"{table.label} has a row for each click beside that of its impression, and the other "
-            f"rows have {', '.join(map(repr, words))} in {column!r}. Say which of them are "
-            f"impressions, as in data.label.impression_values={(named or words)[0]}; the rest "
-            f"become behaviour. If each row is an example of its own, list {column} in "
-            "data.literal_values."
-        )
-    return True
-
-
-def _negative_values(db: Connection, table: Table, data: DataSettings) -> list[str]:
-    """The label's values in the negative rows, the most frequent first."""
-    if not data.label.positive_values:
-        return ["0"]
-    rows = db.execute(f"""SELECT lower(word) FROM (
-            SELECT {labels.label_column(table, data)} AS word, count(*) AS n FROM {table.relation}
-            GROUP BY word)
-        WHERE {labels.label_sql("word", data.label)} = 0
-        GROUP BY ALL ORDER BY sum(n) DESC, lower(word) LIMIT {_MOST_WORDS}""")
-    return [word for (word,) in rows.fetchall()]
-
-
-def _positives_repeat_negatives(
-    db: Connection, data: DataSettings, kept: str, extras: Sequence[str]
-) -> bool:
-    """Whether most positive rows have a negative twin that they could be a click on.
-
-    The twin has the row's own time, or else the row has no negative at all at its time. That tells
-    a click from an item that is shown again and then clicked, which has the rest of its list there.
-    """
-    rows = _rows_sql(kept, extras)
-    (share,) = first_row(
-        db,
-        f"""WITH click AS MATERIALIZED (FROM ({rows} AND label = 1) LIMIT {_SAMPLE_CLICKS}),
-        pairs AS (
-            SELECT click.line, shown.time = click.time AS at_once,
-                shown.item_id = click.item_id
-                AND coalesce(shown.request = click.request,
-                    click.time - shown.time BETWEEN 0 AND {_window(data)}) AS is_same
-            FROM ({rows} AND label = 0) AS shown JOIN click USING (user_id)),
-        repeating AS (
-            SELECT line FROM pairs GROUP BY line
-            HAVING bool_or(is_same AND at_once) OR (bool_or(is_same) AND NOT bool_or(at_once)))
-        SELECT (SELECT count(*) FROM repeating) / greatest((SELECT count(*) FROM click), 1)""",
-    )
-    return share > 0.5
-
-
-def label_impressions(
-    db: Connection, data: DataSettings, kept: str, extras: Sequence[str], has_action: bool
-) -> ClickCounts:
-    """Gives each clicked impression the label 1, a `click_time`, and its first click's action.
-
-    The clicks that matched are deleted.
-    """
-    action = "action" if has_action else "NULL::VARCHAR"
-    # An observed click may name a request of an earlier call, and so none of these impressions.
-    elsewhere = "known_request_text" if "known_request" in extras else "false"
-    more = f", {action} AS action, {elsewhere} AS is_elsewhere"
-    # A file of clicks has been checked already, and its rows may lack the user and the time.
-    clicks = _rows_sql(f"(part = {CLICKS_FILE} OR {kept})", extras, more)
-    db.execute(f"CREATE TABLE clicks AS {clicks} AND NOT is_impression AND label = 1")
-    match_clicks(db, f"{_rows_sql(kept, extras)} AND is_impression", data)
-    db.execute("ALTER TABLE raw_events ADD COLUMN click_time BIGINT")
-    with_action = ", action = coalesce(first.action, raw_events.action)" if has_action else ""
-    db.execute(f"""UPDATE raw_events SET label = 1, click_time = first.time {with_action}
-        FROM ({FIRST_CLICKS}) AS first
-        WHERE raw_events.rowid = impression""")
-    db.execute("DELETE FROM raw_events WHERE rowid IN (SELECT click FROM matches)")
-    matched, total = first_row(db, "SELECT (SELECT count(*) FROM matches), count(*) FROM clicks")
-    (others,) = first_row(
-        db, f"SELECT count(*) FROM raw_events WHERE {kept} AND NOT is_impression AND label = 0"
-    )
-    return ClickCounts(matched, total - matched, others)
-
-
-def match_clicks(db: Connection, shown: str, data: DataSettings) -> None:
-    """Makes the table `matches`, which pairs the lines of `clicks` with those of `shown`."""
-    db.execute(f"""CREATE OR REPLACE TABLE matches AS WITH
-        shown AS MATERIALIZED (FROM ({shown}) SEMI JOIN clicks USING (item_id)),
-        by_request AS MATERIALIZED (
-            SELECT clicks.line AS click, shown.line AS impression
-            FROM clicks JOIN shown USING (request, item_id)
-            WHERE clicks.user_id IS NULL OR clicks.user_id = shown.user_id
-            QUALIFY 1 = row_number() OVER (PARTITION BY clicks.line ORDER BY
-                (shown.place != clicks.place) IS TRUE, (shown.time > clicks.time) IS TRUE,
-                abs(clicks.time - shown.time), shown.line)),
-        by_time AS (
-            SELECT clicks.line AS click, shown.line AS impression
-            FROM (FROM clicks ANTI JOIN by_request ON line = click) AS clicks
-            ASOF JOIN (SELECT user_id, item_id, time, min(line) AS line FROM shown GROUP BY ALL)
-                AS shown ON clicks.user_id = shown.user_id AND clicks.item_id = shown.item_id
-                AND clicks.time >= shown.time
-            WHERE clicks.time - shown.time <= {_window(data)} AND NOT is_elsewhere)
-        FROM by_request UNION ALL FROM by_time""")
-
-
 def fill_in_users(db: Connection) -> None:
-    """Gives a click without a user that of the impression with its request and item."""
-    db.execute("""UPDATE raw_events SET user_id = shown.user_id FROM (
-        SELECT request_text, item_id, min(user_id) AS user_id FROM raw_events
-        SEMI JOIN (FROM raw_events WHERE user_id IS NULL AND label = 1)
-            USING (request_text, item_id)
-        WHERE label = 0 GROUP BY request_text, item_id HAVING count(DISTINCT user_id) = 1) AS shown
+    """Gives a click without a user the user of the impressions with its request and item.
+
+    If those impressions have several users, the click stays without one.
+    """
+    db.execute("""
+        UPDATE raw_events SET user_id = shown.user_id
+        FROM (
+            SELECT request_text, item_id, min(user_id) AS user_id
+            FROM raw_events
+            SEMI JOIN (FROM raw_events WHERE user_id IS NULL AND label = 1)
+                USING (request_text, item_id)
+            WHERE label = 0
+            GROUP BY request_text, item_id
+            HAVING count(DISTINCT user_id) = 1
+        ) AS shown
         WHERE raw_events.user_id IS NULL AND label = 1
             AND raw_events.request_text = shown.request_text
             AND raw_events.item_id = shown.item_id""")
 
 
-def _rows_sql(kept: str, extras: Sequence[str], more: str = "") -> str:
-    """A query for the rows with what a match compares. Further conditions may follow it."""
+def mark_click_rows(db: Connection, has_behaviour: bool) -> None:
+    """Clears `is_impression` in the positive rows, which are clicks, and in those of behaviour."""
+    is_example = "NOT behaviour_text" if has_behaviour else "true"
+    db.execute(
+        f"UPDATE raw_events SET is_impression = is_impression AND label = 0 AND {is_example}"
+    )
+
+
+def label_impressions(
+    db: Connection, data: DataSettings, is_valid: str, extras: Sequence[str], has_action: bool
+) -> ClickCounts:
+    """Gives each clicked impression the label 1, a `click_time`, and its first click's action.
+
+    The clicks that matched are deleted.
+
+    Args:
+        db: The database with `raw_events`.
+        data: The settings.
+        is_valid: SQL for whether a row is not dropped.
+        extras: The optional columns that the rows have.
+        has_action: Whether the rows have the column `action`.
+    """
+    action = "action" if has_action else "NULL::VARCHAR"
+    # An observed click may name a request of an earlier call, and so none of these impressions.
+    is_elsewhere = "known_request_text" if "known_request" in extras else "false"
+    columns = matching_columns_sql(extras)
+    # A file of clicks has been checked already, and its rows may lack the user and the time.
+    db.execute(f"""
+        CREATE TABLE clicks AS
+        SELECT {columns}, {action} AS action, {is_elsewhere} AS is_elsewhere
+        FROM raw_events
+        WHERE (part = {CLICKS_FILE_PART} OR {is_valid}) AND NOT is_impression AND label = 1""")
+    match_clicks(db, f"SELECT {columns} FROM raw_events WHERE {is_valid} AND is_impression", data)
+
+    assignments = ["label = 1", "click_time = first_click.time"]
+    if has_action:
+        assignments.append("action = coalesce(first_click.action, raw_events.action)")
+    db.execute("ALTER TABLE raw_events ADD COLUMN click_time BIGINT")
+    db.execute(f"""
+        UPDATE raw_events SET {", ".join(assignments)}
+        FROM ({FIRST_CLICKS}) AS first_click
+        WHERE raw_events.rowid = first_click.impression""")
+    db.execute("DELETE FROM raw_events WHERE rowid IN (SELECT click FROM matches)")
+
+    matched, clicks, other_actions = first_row(
+        db,
+        f"""SELECT
+            (SELECT count(*) FROM matches),
+            (SELECT count(*) FROM clicks),
+            (SELECT count(*) FROM raw_events
+                WHERE {is_valid} AND NOT is_impression AND label = 0)""",
+    )
+    return ClickCounts(matched, clicks - matched, other_actions)
+
+
+def match_clicks(db: Connection, shown: str, data: DataSettings) -> None:
+    """Makes the table `matches`, which pairs each `click` with the `impression` it was made on.
+
+    A click matches an impression with its request and item. Failing that, it matches the latest
+    impression of its user and item within `data.click_window` before it.
+
+    Args:
+        db: A database with the table `clicks`. It has the columns of `matching_columns_sql`, an
+            `action`, and `is_elsewhere`, which forbids a match by time.
+        shown: A query for the impressions, with the columns of `matching_columns_sql`.
+        data: The settings.
+    """
+    db.execute(f"""
+        CREATE OR REPLACE TABLE matches AS WITH
+        -- Only the impressions of clicked items can match.
+        shown AS MATERIALIZED (FROM ({shown}) SEMI JOIN clicks USING (item_id)),
+
+        -- If a request showed the item several times, prefer the click's display position, then
+        -- an impression that is not after the click, and then the nearest in time.
+        by_request AS MATERIALIZED (
+            SELECT clicks.line AS click, shown.line AS impression
+            FROM clicks JOIN shown USING (request, item_id)
+            WHERE clicks.user_id IS NULL OR clicks.user_id = shown.user_id
+            QUALIFY 1 = row_number() OVER (
+                PARTITION BY clicks.line
+                ORDER BY
+                    (shown.place != clicks.place) IS TRUE,
+                    (shown.time > clicks.time) IS TRUE,
+                    abs(clicks.time - shown.time),
+                    shown.line)),
+
+        remaining_clicks AS (FROM clicks ANTI JOIN by_request ON clicks.line = by_request.click),
+
+        -- Of impressions with the same user, item and time, the first takes the click.
+        distinct_shown AS (
+            SELECT user_id, item_id, time, min(line) AS line FROM shown GROUP BY ALL),
+
+        by_time AS (
+            SELECT remaining_clicks.line AS click, distinct_shown.line AS impression
+            FROM remaining_clicks ASOF JOIN distinct_shown
+                ON remaining_clicks.user_id = distinct_shown.user_id
+                AND remaining_clicks.item_id = distinct_shown.item_id
+                AND remaining_clicks.time >= distinct_shown.time
+            WHERE remaining_clicks.time - distinct_shown.time <= {click_window_microseconds(data)}
+                AND NOT is_elsewhere)
+
+        FROM by_request UNION ALL FROM by_time""")
+
+
+def matching_columns_sql(extras: Sequence[str]) -> str:
+    """Returns SQL for the columns of `raw_events` by which clicks are matched to impressions.
+
+    They are the row's index, its user, item and time, its request id, and its display position.
+    """
     request = "request_text" if "request" in extras else "NULL::VARCHAR"
-    place = "shown_text" if "shown" in extras else "NULL::VARCHAR"
-    return f"""SELECT rowid AS line, user_id, item_id, time, {request} AS request, {place} AS place
-        {more} FROM raw_events WHERE {kept}"""
+    position = "shown_text" if "shown" in extras else "NULL::VARCHAR"
+    return f"rowid AS line, user_id, item_id, time, {request} AS request, {position} AS place"
 
 
-def _window(data: DataSettings) -> int:
+def click_window_microseconds(data: DataSettings) -> int:
+    """Returns how long after an impression a click can be matched to it by time."""
     return round(data.click_window * 10**6)
 
 
+def keep_unmatched_clicks(db: Connection, has_behaviour: bool) -> None:
+    """Keeps the unmatched clicks among the events that a trained model is given, as positive rows.
+
+    Their impressions may have been given earlier, so serving decides what they are. The other
+    actions are kept as behaviour, if the run knows any.
+    """
+    if has_behaviour:
+        db.execute(
+            "UPDATE raw_events SET behaviour_text = true WHERE NOT is_impression AND label = 0"
+        )
+        db.execute("UPDATE raw_events SET is_impression = true")
+    else:
+        db.execute("UPDATE raw_events SET is_impression = true WHERE label = 1")
+
+
 def notes_on_clicks(name: str, data: DataSettings, counts: ClickCounts, fate: str) -> list[str]:
-    """Notes on the rows that label nothing, and their `fate`. If no click matches, it refuses."""
+    """Returns notes on the rows that label nothing. It refuses a log in which no click matches.
+
+    Args:
+        name: What messages call the log.
+        data: The settings.
+        counts: What became of its rows.
+        fate: What is done with the rows that label nothing. It completes "They are ...".
+    """
     total = counts.matched + counts.unmatched
     advice = (
         "A click needs its impression's request and item, or else must follow an impression of "
@@ -210,16 +241,3 @@ def notes_on_clicks(name: str, data: DataSettings, counts: ClickCounts, fate: st
             f"{counts.other_actions:,} row(s) are neither impressions nor clicks, and are {fate}."
         )
     return notes
-
-
-def keep_lone_clicks(db: Connection, has_behaviour: bool) -> None:
-    """Keeps the unmatched clicks among the events that a trained model is given, as positive rows.
-
-    Their impressions may have been given earlier, so serving settles what they are. Other actions
-    are behaviour, if the run knows any.
-    """
-    if has_behaviour:
-        db.execute(
-            "UPDATE raw_events SET behaviour_text = true WHERE NOT is_impression AND label = 0"
-        )
-    db.execute(f"UPDATE raw_events SET is_impression = true WHERE label = 1 OR {has_behaviour}")

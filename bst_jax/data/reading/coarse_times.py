@@ -1,7 +1,8 @@
-"""A second log whose times are cut to a unit, from a second to a day.
+"""This module handles a second log whose times are rounded down to a unit, from a second to a day.
 
-Such a time lies before the event, perhaps before the request that caused it. So the event counts
-from the end of that unit.
+Suppose that a purchase at 15:00 is logged with its date alone, and so at 00:00. It would then be in
+the history of the request at 14:59 that caused it, and leak the label. So an event with such a time
+counts from the end of its unit. `second_log` applies this.
 """
 
 from collections import Counter
@@ -12,13 +13,15 @@ import numpy as np
 
 from bst_jax.data.reading.sql import Connection
 
+# All times and lengths here are in microseconds.
 _SECOND = 10**6
 _MINUTE = 60 * _SECOND
 _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
-_UNITS = {  # the coarsest first
-    count * size: f"{count} {name}s" if count > 1 else name
-    for name, size, counts in (
+# These are the units that are tried, such as "15 minutes", by their length. The coarsest is first.
+_UNIT_NAMES = {
+    count * length: f"{count} {name}s" if count > 1 else name
+    for name, length, counts in (
         ("day", _DAY, (1,)),
         ("hour", _HOUR, (12, 8, 6, 4, 3, 2, 1)),
         ("minute", _MINUTE, (30, 20, 15, 10, 5, 3, 2, 1)),
@@ -26,53 +29,80 @@ _UNITS = {  # the coarsest first
     )
     for count in counts
 }
-_ZONE_STEP = 15 * _MINUTE  # Every time zone is a multiple of this from UTC.
-_CUT_SHARE = 0.9
-_FEWEST_EVENTS = 10  # Fewer may share their time of day by chance.
+_ZONE_STEP = 15 * _MINUTE  # Every time zone's offset from UTC is a multiple of this.
+_ROUNDED_SHARE = 0.9  # A log is rounded to a unit if this share of its times start such a unit.
+_MIN_EVENTS = 10  # Fewer may share their time of day by chance.
 _SAMPLE_ROWS = 20_000
 
 
-class Cut(NamedTuple):
-    """The unit to which a log's times are cut."""
+class Resolution(NamedTuple):
+    """A `Resolution` is the unit to which a log's times are rounded down.
+
+    Attributes:
+        name: The unit in words, such as "day".
+        unit: Its length.
+        offsets: How long after the start of a UTC unit the log's units start. For New York's days
+            these are 4 and 5 hours, because of summer time.
+    """
 
     name: str
-    unit: int  # microseconds
-    offsets: list[int]  # of the units' starts from UTC's
+    unit: int
+    offsets: list[int]
 
 
-def find_cut(db: Connection, events: str, impressions: str) -> Cut | None:
-    """The unit of the `events`, or None if their times are as fine as the `impressions`' are."""
-    times = _sample(db, events)
-    for unit, name in _UNITS.items():
-        if offsets := _starts(times, unit):
-            is_shared = np.isin(_sample(db, impressions) % unit, offsets).mean() >= _CUT_SHARE
-            return None if is_shared else Cut(name, unit, offsets)
+def find_resolution(db: Connection, events: str, impressions: str) -> Resolution | None:
+    """Returns the unit to which the `events` are rounded, unless the `impressions` are so too.
+
+    Both arguments are relations with a column `time`.
+    """
+    event_times = _sample_times(db, events)
+    for unit, name in _UNIT_NAMES.items():
+        offsets = _unit_offsets(event_times, unit)
+        if not offsets:
+            continue
+        starts_unit = np.isin(_sample_times(db, impressions) % unit, offsets)
+        if starts_unit.mean() >= _ROUNDED_SHARE:
+            return None
+        return Resolution(name, unit, offsets)
     return None
 
 
-def end_sql(unit: int, offsets: Sequence[int]) -> str:
-    """SQL for the end of the unit of a `time` that is cut to it. Any other time stays."""
-    is_cut = f"(time % {unit} + {unit}) % {unit} IN ({', '.join(map(str, offsets))})"
-    return f"if({is_cut}, time + {unit - 1}, time)"
+def unit_end_sql(unit: int, offsets: Sequence[int]) -> str:
+    """Returns SQL that moves a `time` at the start of a unit to that unit's last microsecond.
+
+    Any other time stays as it is.
+    """
+    remainder = f"(time % {unit} + {unit}) % {unit}"  # SQL's `%` is negative before 1970.
+    starts_unit = f"{remainder} IN ({', '.join(map(str, offsets))})"
+    return f"if({starts_unit}, time + {unit - 1}, time)"
 
 
-def _sample(db: Connection, relation: str) -> np.ndarray:
-    query = f"SELECT time FROM {relation} WHERE time NOT NULL LIMIT {_SAMPLE_ROWS}"
+def _sample_times(db: Connection, relation: str) -> np.ndarray:
+    """Returns the first times of a relation."""
+    query = f"SELECT time FROM {relation} WHERE time IS NOT NULL LIMIT {_SAMPLE_ROWS}"
     return np.asarray(db.execute(query).fetchnumpy()["time"])
 
 
-def _starts(times: np.ndarray, unit: int) -> list[int]:
-    """The offsets from UTC's units at which nearly all the times lie, if there are such."""
-    if len(times) < _FEWEST_EVENTS and unit not in (_DAY, _HOUR, _MINUTE, _SECOND):
+def _unit_offsets(times: np.ndarray, unit: int) -> list[int]:
+    """Returns the offsets within UTC's units at which nearly all the times lie, or else []."""
+    has_enough_events = len(times) >= _MIN_EVENTS
+    if not has_enough_events and unit not in (_DAY, _HOUR, _MINUTE, _SECOND):
         return []
-    zones = [[0]]
-    if len(times) >= _FEWEST_EVENTS and unit >= _HOUR:
+
+    # Each candidate is the offsets of one time zone. UTC comes first, and so wins a tie.
+    candidates = [[0]]
+    if has_enough_events and unit >= _HOUR:
         offsets = range(0, unit, _ZONE_STEP)
-        zones += [[offset] for offset in offsets]
+        candidates += [[offset] for offset in offsets]
         if unit == _DAY:  # Summer time moves a local midnight by an hour.
-            zones += [[offset, (offset + _HOUR) % _DAY] for offset in offsets]
+            candidates += [[offset, (offset + _HOUR) % _DAY] for offset in offsets]
+
     remainders = times % unit
-    on_grid = Counter(remainders[remainders % _ZONE_STEP == 0].tolist())
-    counts = [sum(on_grid[start] for start in zone) for zone in zones]
-    best = max(counts)
-    return zones[counts.index(best)] if best and best >= _CUT_SHARE * len(times) else []
+    times_by_offset = Counter(remainders[remainders % _ZONE_STEP == 0].tolist())
+
+    def times_at(offsets: list[int]) -> int:
+        return sum(times_by_offset[offset] for offset in offsets)
+
+    best = max(candidates, key=times_at)
+    count = times_at(best)
+    return best if count and count >= _ROUNDED_SHARE * len(times) else []

@@ -1,4 +1,4 @@
-"""What a log was found to mean by its cells and its rows."""
+"""This module records what the reader inferred about how a log is written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,28 +9,47 @@ from bst_jax.data.reading.exclusions import Exclusion
 
 @dataclass(frozen=True)
 class Conventions:
-    """A run keeps these, so that the events that it is given later are read as its log was."""
+    """`Conventions` are the habits of a log that the reader inferred from its cells and rows.
 
-    item_separator: str = ""  # between the items of a cell
-    marked_items: bool = False  # whether each of them ends in its label, as in `N12-1`
-    order_lines: bool = False  # whether only an order's first line has its user and time
+    A run stores them in its schema, under these names. The events that its model is given later
+    are often too few to infer anything from, so they are read under the same conventions.
+
+    Attributes:
+        item_separator: What stands between the items of a cell. It is empty if a cell is one id.
+        marked_items: Whether each listed item ends in its label, as in `N12-1 N7-0`.
+        order_lines: Whether only the first line of an order has its user and its time.
+        exclusions: The rules for rows that are no events, such as refunds.
+        clicked_lists: The label columns that list the ids of a row's clicked items.
+        label_lists: The label columns that list a label for each of a row's items.
+        blank_negatives: The label columns in which a blank stands for 0.
+        click_rows: Whether the log has a row for each click, beside that of its impression.
+        click_file: Whether the clicks came in a second file.
+        behaviour_unit: The microseconds to which the behaviour's times are rounded down, or 0.
+        behaviour_offsets: The microseconds by which those units start after UTC's do.
+    """
+
+    item_separator: str = ""
+    marked_items: bool = False
+    order_lines: bool = False
     exclusions: tuple[Exclusion, ...] = ()
-    clicked_lists: Sequence[str] = ()  # the label columns that list a row's clicked items
-    label_lists: Sequence[str] = ()  # those that list a label for each of its items
-    blank_negatives: Sequence[str] = ()  # those in which a blank stands for 0
-    click_rows: bool = False  # whether the log has a row for each click, beside its impression's
-    click_file: bool = False  # whether a second file had those rows
-    behaviour_unit: int = 0  # the microseconds to which the behaviour's times are cut, if they are
-    behaviour_offsets: Sequence[int] = ()  # of those units' starts from UTC's
+    clicked_lists: Sequence[str] = ()
+    label_lists: Sequence[str] = ()
+    blank_negatives: Sequence[str] = ()
+    click_rows: bool = False
+    click_file: bool = False
+    behaviour_unit: int = 0
+    behaviour_offsets: Sequence[int] = ()
 
     @property
     def lists_have_labels(self) -> bool:
-        """Each item of a list has a label of its own, which a basket's items do not."""
+        """Says whether each item of a list has its own label. A basket's items have none."""
         return bool(self.marked_items or self.clicked_lists or self.label_lists)
 
     def sparing(self, column: str) -> Self:
-        """A copy under which no row is left out for its value in this column."""
-        return replace(self, exclusions=tuple(e for e in self.exclusions if e.column != column))
+        """Returns a copy under which no row is excluded for its value in this column."""
+        remaining = tuple(rule for rule in self.exclusions if rule.column != column)
+        return replace(self, exclusions=remaining)
 
 
-PLAIN = Conventions()  # those of a log in which each row is one event, as it stands
+# The conventions of a log in which each row is one event, as it stands.
+PLAIN = Conventions()

@@ -1,10 +1,15 @@
-"""CSV and its kin. The dialect is stated in full, since DuckDB's sniffer can misread silently."""
+"""This module opens CSV files and their kin, such as TSV, as a `Table` of text columns.
+
+It works out the header, the separator and the quoting itself, and states them all to DuckDB, whose
+own sniffer can misread a file silently. The file is a UTF-8 copy that `reader` has made.
+"""
 
 import csv
 import glob
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sources import Source
@@ -13,6 +18,7 @@ from bst_jax.data.reading.tables import (
     HEADER_SEARCH_LINES,
     MAX_LINE_BYTES,
     Column,
+    HeaderFit,
     Table,
     header_fit,
     trimmed,
@@ -20,25 +26,64 @@ from bst_jax.data.reading.tables import (
 from bst_jax.settings import DataSettings, FeatureSettings
 
 SEPARATORS = ",\t;|"
-_UNHEADED_SEPARATORS = (*SEPARATORS, "::", "\x01", " ")  # Hive writes \x01.
+# A file without a header may also have MovieLens's `::`, Hive's \x01, or spaces.
+_HEADERLESS_SEPARATORS = (*SEPARATORS, "::", "\x01", " ")
+_BACKSLASH = "\\"
+_BLOCK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class CsvScan:
+    """A `CsvScan` holds all that DuckDB is told about a delimited file.
+
+    Attributes:
+        path: The file.
+        column_count: The number of fields in a line. They are read as the texts `c0`, `c1`, ...
+        separator: What stands between the fields.
+        quote: The character that quotes a field, or '' if quotes are plain text.
+        escape: The character that escapes a quote within a quoted field.
+        has_header: Whether the first line after the skipped ones holds the names.
+        skipped_lines: The number of lines above the header, such as titles.
+        pads_short_lines: Whether a line may lack its last fields.
+    """
+
+    path: Path
+    column_count: int
+    separator: str
+    quote: str = ""
+    escape: str = ""
+    has_header: bool = False
+    skipped_lines: int = 0
+    pads_short_lines: bool = False
+
+    def sql(self, record_bad_lines: bool = True) -> str:
+        """Returns the file as a relation. It skips bad lines, which `Reader.load` then refuses."""
+        types = ", ".join(f"c{index}: 'VARCHAR'" for index in range(self.column_count))
+        on_bad_lines = "store_rejects" if record_bad_lines else "ignore_errors"
+        return f"""read_csv(
+            {literal(glob.escape(str(self.path)))}, auto_detect = false, {on_bad_lines} = true,
+            header = {self.has_header}, skip = {self.skipped_lines},
+            null_padding = {self.pads_short_lines}, delim = {literal(self.separator)},
+            quote = '{self.quote}', escape = '{self.escape}', columns = {{{types}}},
+            max_line_size = {MAX_LINE_BYTES}, buffer_size = {4 * MAX_LINE_BYTES},
+            hive_partitioning = false)"""
+
+
+class _Header(NamedTuple):
+    """A `_Header` has a file's column names and its separator."""
+
+    names: list[str]
+    separator: str
+    line_index: int | None  # where the names stand in the file, or None if they do not
 
 
 def first_lines(path: Path, label: str) -> list[str]:
+    """Returns the lines among which a header is sought, and refuses one that is too long."""
     with path.open(encoding="utf-8-sig") as file:
         lines = [file.readline(MAX_LINE_BYTES) for _ in range(HEADER_SEARCH_LINES)]
     if max(map(len, lines)) >= MAX_LINE_BYTES:
         raise UserError(f"{label} has a line of over {MAX_LINE_BYTES:,} bytes, the limit.")
     return lines
-
-
-def read_csv_sql(
-    path: Path, columns: int, separator: str, quote: str, options: str, escape: str = ""
-) -> str:
-    types = ", ".join(f"c{i}: 'VARCHAR'" for i in range(columns))
-    return f"""read_csv({literal(glob.escape(str(path)))}, auto_detect = false, {options},
-        delim = {literal(separator)}, quote = '{quote}', escape = '{escape or quote}',
-        columns = {{{types}}}, max_line_size = {MAX_LINE_BYTES},
-        buffer_size = {4 * MAX_LINE_BYTES}, hive_partitioning = false)"""
 
 
 def open_delimited(
@@ -49,110 +94,161 @@ def open_delimited(
     expected: Sequence[str],
     data: DataSettings,
 ) -> Table:
-    skip, separator, names, headed = 0, source.separator, list(source.names), not source.names
-    if headed:
-        lines, stated = first_lines(path, label), source.stated_names
-        skip, separator, names = _find_header(lines, source, [*expected, *stated])
-        if names and stated and header_fit(names, [*expected, *stated])[0] < 2:
-            skip, names, headed = 0, list(stated), False
-            separator = _find_separator(lines, len(names), label)
-    if not names:
+    """Opens one delimited file.
+
+    Args:
+        db: The database.
+        path: The file, in UTF-8.
+        label: What messages call it.
+        source: What its layout, or the user, has said about its separator and its columns.
+        expected: Column names that it may have, by which its header is recognised.
+        data: The settings.
+    """
+    header = _find_header(path, label, source, expected)
+    if not header.names:
         raise UserError(f"{label} is empty. Give a file with a header and rows.")
+
     # Publishers' files without commas use no quotes, and their titles hold stray ones.
-    published = source.separator or source.typed_header
-    quote = "" if data.quotes == "none" or (published and separator != ",") else '"'
-    options = f"header = {headed}, skip = {skip}, null_padding = {source.short_lines}"
-    scan = partial(read_csv_sql, path, len(names), separator, quote)
-    escape = _find_escape(db, path, scan, options) if quote and not data.quotes else quote
-    columns = []
-    for i, name in enumerate(names):
-        # DuckDB takes the escapes out of quoted fields alone.
-        cell = f"""replace(c{i}, '\\"', '"')""" if escape == "\\" else f"c{i}"
-        text = trimmed(f"nullif({cell}, '\\N')")  # How database dumps write a missing value.
-        plain = f"strlen(c{i}) = length(c{i}) AND c{i} >= '!' AND NOT suffix(c{i}, ' ')"
-        if escape != "\\":  # Trimming costs more than these looks.
-            text = f"CASE WHEN {plain} AND c{i} != '\\N' THEN c{i} ELSE {text} END"
-        if source.typed_header:
-            name, _, kind = name.partition(":")
-            text = _recbole_list(text, data) if kind.endswith("_seq") else text
-        columns.append(Column(name.strip(), text, cell))
-    table = Table(label, scan(f"{options}, store_rejects = true", escape), tuple(columns))
-    if quote and not data.quotes and separator != ",":
-        _refuse_quoted_rows(db, table, separator)
+    is_published = source.separator or source.typed_header
+    has_plain_quotes = data.quotes == "none" or (is_published and header.separator != ",")
+    quote = "" if has_plain_quotes else '"'
+    scan = CsvScan(
+        path,
+        column_count=len(header.names),
+        separator=header.separator,
+        quote=quote,
+        escape=quote,
+        has_header=header.line_index is not None,
+        skipped_lines=header.line_index or 0,
+        pads_short_lines=source.short_lines,
+    )
+    is_quoting_guessed = quote and not data.quotes
+    if is_quoting_guessed:
+        scan = _with_best_escape(db, scan)
+
+    columns = [_column(index, name, scan, source, data) for index, name in enumerate(header.names)]
+    table = Table(label, scan.sql(), tuple(columns))
+    if is_quoting_guessed and header.separator != ",":
+        _refuse_quoted_rows(db, table, header.separator)
     return table
 
 
-def _find_escape(db: Connection, path: Path, scan: Callable[[str, str], str], options: str) -> str:
-    """What escapes a quote: a second one, unless a backslash lets more rows be read."""
+def _find_header(path: Path, label: str, source: Source, expected: Sequence[str]) -> _Header:
+    """Returns the names that the layout gives, or else the file's, or else those the user gives."""
+    if source.names:
+        return _Header(list(source.names), source.separator, None)
+    lines = first_lines(path, label)
+    expected = [*expected, *source.stated_names]
+    header = _best_header_line(lines, source, expected)
+    # A file may have a header even though the user has named its columns. Two names show that.
+    is_convincing = header_fit(header.names, expected).expected_names >= 2
+    if header.names and source.stated_names and not is_convincing:
+        names = list(source.stated_names)
+        return _Header(names, _find_separator(lines, len(names), label), None)
+    return header
+
+
+def _best_header_line(lines: list[str], source: Source, expected: Sequence[str]) -> _Header:
+    """Returns the line and separator with the most expected names, and then the most names."""
+    candidates = [
+        _Header(_split_line(line, separator), separator, index)
+        for index, line in enumerate(lines)
+        if line.strip()
+        for separator in source.separator or SEPARATORS
+    ]
+
+    def fit(header: _Header) -> HeaderFit:
+        names = header.names
+        if source.typed_header:
+            names = [name.partition(":")[0] for name in names]
+        return header_fit(names, expected)
+
+    return max(candidates, key=fit, default=_Header([], ",", 0))
+
+
+def _find_separator(lines: list[str], column_count: int, label: str) -> str:
+    """Returns the separator that splits the first line of a headerless file into so many fields."""
+    line = next(line for line in lines if line.strip())
+    for separator in _HEADERLESS_SEPARATORS:
+        if len(_split_line(line, separator)) == column_count:
+            return separator
+    raise UserError(
+        f"{label} starts with {line.strip()[:80]!r}, but the config names {column_count} columns "
+        "for it. Give a name for each field, in data.column_names or its like for a side table."
+    )
+
+
+def _split_line(line: str, separator: str) -> list[str]:
+    """Returns the fields of one line."""
+    if len(separator) > 1:  # The `csv` module only takes a single character.
+        return line.split(separator)
+    line = line[: csv.field_size_limit()]
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _with_best_escape(db: Connection, scan: CsvScan) -> CsvScan:
+    """Makes the backslash the escape for quotes, if more rows can be read so than with `""`."""
+    if not _has_backslash_quote(scan.path):
+        return scan
+
+    def readable_rows(candidate: CsvScan) -> int:
+        return first_row(db, f"SELECT count(*) FROM {candidate.sql(record_bad_lines=False)}")[0]
+
+    return max(scan, replace(scan, escape=_BACKSLASH), key=readable_rows)
+
+
+def _has_backslash_quote(path: Path) -> bool:
+    """Says whether a backslash stands before a quote anywhere in the file."""
     with path.open("rb") as file:
-        blocks = iter(lambda: file.read(2**20) + file.readline(), b"")
-        if not any(b'\\"' in block for block in blocks):
-            return '"'
-
-    def rows(escape: str) -> int:
-        return first_row(
-            db, f"SELECT count(*) FROM {scan(f'{options}, ignore_errors = true', escape)}"
-        )[0]
-
-    return max('"\\', key=rows)
+        # Each block is extended to the end of its line, so that it cannot split the pair.
+        while block := file.read(_BLOCK_BYTES) + file.readline():
+            if b'\\"' in block:
+                return True
+    return False
 
 
-def _recbole_list(text: str, data: DataSettings) -> str:
-    """Its values are quoted, or else lie between spaces, unless the config names a separator."""
-    spaced = f"replace({text}, ' ', chr(31))"
-    if data.features.list_separator != FeatureSettings.list_separator:
-        spaced = f"replace({text}, {literal(data.features.list_separator)}, chr(31))"
-    return f"""CASE WHEN {text}[1] IN ('''', '"') THEN '[' || {text} || ']' ELSE {spaced} END"""
+def _column(index: int, name: str, scan: CsvScan, source: Source, data: DataSettings) -> Column:
+    """Returns the column with this index, whose field in the header is `name`."""
+    cell = f"c{index}"
+    # Database dumps write `\N` for a missing value.
+    if scan.escape == _BACKSLASH:
+        # DuckDB takes the escapes out of quoted fields alone.
+        cell = f"""replace({cell}, '\\"', '"')"""
+        text = trimmed(f"nullif({cell}, '\\N')")
+    else:
+        text = f"CASE WHEN {cell} != '\\N' THEN {trimmed(cell)} END"
+    if source.typed_header:  # RecBole writes `name:type`, and its lists' types end in `_seq`.
+        name, _, column_type = name.partition(":")
+        if column_type.endswith("_seq"):
+            text = _recbole_list_sql(text, data)
+    return Column(name.strip(), text, cell)
+
+
+def _recbole_list_sql(text: str, data: DataSettings) -> str:
+    """Returns SQL that rewrites one of RecBole's lists in a form that `Spelling.list_sql` reads.
+
+    Its values are quoted, or else lie between spaces, unless the config names another separator.
+    """
+    separator = data.features.list_separator
+    if separator == FeatureSettings.list_separator:
+        separator = " "
+    return f"""CASE WHEN {text}[1] IN ('''', '"') THEN '[' || {text} || ']'
+        ELSE replace({text}, {literal(separator)}, chr(31)) END"""
 
 
 def _refuse_quoted_rows(db: Connection, table: Table, separator: str) -> None:
-    """In a file written without quoting, two stray quotes would make one field of many rows."""
+    """Refuses a quoted field that has a line break, and as many separators as a whole row.
+
+    In a file that was written without quoting, two stray quotes make one field of many rows.
+    """
     count = len(table.columns)
-    spans = " OR ".join(
-        f"contains(c{i}, chr(10)) AND len(split(c{i}, {literal(separator)})) >= {count}"
-        for i in range(count)
+    holds_rows = " OR ".join(
+        f"contains(c{index}, chr(10)) AND len(split(c{index}, {literal(separator)})) >= {count}"
+        for index in range(count)
     )
-    if row := first_row(db, f"FROM {table.relation} WHERE {spans} LIMIT 1"):
+    if row := first_row(db, f"FROM {table.relation} WHERE {holds_rows} LIMIT 1"):
         example = next(value for value in row if value and "\n" in value)
         raise UserError(
             f"{table.label} has a quoted field that seems to hold whole rows: {example[:80]!r}. "
             "Set data.quotes to none if its quotes are plain text, or to double if not."
         )
-
-
-def _find_header(
-    lines: list[str], source: Source, expected: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    """(lines to skip, separator, names) of the first line that has the most expected names."""
-    candidates = [
-        (number, separator, _fields(line, separator))
-        for number, line in enumerate(lines)
-        if line.strip()
-        for separator in source.separator or SEPARATORS
-    ]
-
-    def fit(names: list[str]) -> tuple[int, int]:
-        return header_fit(
-            [n.partition(":")[0] if source.typed_header else n for n in names], expected
-        )
-
-    return max(candidates, key=lambda candidate: fit(candidate[2]), default=(0, ",", []))
-
-
-def _find_separator(lines: list[str], columns: int, label: str) -> str:
-    line = next(line for line in lines if line.strip())
-    counts = {separator: len(_fields(line, separator)) for separator in _UNHEADED_SEPARATORS}
-    for separator, count in counts.items():
-        if count == columns:
-            return separator
-    raise UserError(
-        f"{label} starts with {line.strip()[:80]!r}, but the config names {columns} columns for "
-        "it. Give a name for each field, in data.column_names or its like for a side table."
-    )
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    if len(separator) > 1:
-        return line.split(separator)
-    line = line[: csv.field_size_limit()]
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))

@@ -1,4 +1,8 @@
-"""Finding the column that says where each row was shown, and the features that repeat it."""
+"""This module finds the column that says where on the page each row was shown.
+
+With `data.position_bias`, the model learns the position as a bias, and ranks without it. A feature
+that repeats the position would undo that, so `main_log` drops the features that this module names.
+"""
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature, declared_crosses
@@ -10,24 +14,26 @@ from bst_jax.settings import ColumnNames, DataSettings
 
 _KEY = "data.columns.position"
 _SAMPLE_ROWS = 2000
-_NUMBERS_SHARE = 0.5
-_NUMBERED = r"\D*\d+\D*"  # such as "slot_3" or "3rd"
+_MIN_NUMBER_SHARE = 0.5
+_TEXT_WITH_NUMBER = r"\D*\d+\D*"  # such as "slot_3" or "3rd"
 
 
 def find_positions(
     db: Connection, events: Table, data: DataSettings, features: list[Feature], has_requests: bool
 ) -> Column | None:
-    """The column of display positions, if the log has one that holds numbers.
+    """Returns the column of display positions, if the log has one that holds numbers.
 
-    A column that has only the default name may mean something else, such as a job title.
+    A column that only has the default name may mean something else, such as a job title, and is
+    then passed over. One that the user has named is refused if it holds no numbers.
     """
     is_stated = data.columns.position != ColumnNames.position
     if has_requests or is_stated:
         column = position_column(events, data)
-    else:  # Only in a list is a `slot` or a `rank` surely a position.
+    else:  # Only in a request is a `slot` or a `rank` surely a position.
         column = events.column(ColumnNames.position, _KEY)
     if column is None:
         return None
+    # The position is a property of the row. As one of a user or an item, the column is no position.
     has_other_role = any(
         feature.scope != "context" or feature.field == "action"
         for feature in features
@@ -35,20 +41,25 @@ def find_positions(
     )
     if has_other_role and not is_stated:
         return None
-    numbers, numbered, example = first_row(
+
+    number_share, numbered_text_share, example = first_row(
         db,
-        f"""SELECT avg((try_cast(cell AS DOUBLE) NOT NULL)::INT),
-                avg(regexp_full_match(cell, '{_NUMBERED}')::INT), min(cell)
-            FROM (SELECT {column.text} AS cell FROM {events.relation}
-                WHERE cell NOT NULL LIMIT {_SAMPLE_ROWS})""",
+        f"""WITH sampled_cells AS (
+            SELECT {column.text} AS cell FROM {events.relation}
+            WHERE cell IS NOT NULL LIMIT {_SAMPLE_ROWS})
+        SELECT
+            avg((try_cast(cell AS DOUBLE) IS NOT NULL)::INT),
+            avg(regexp_full_match(cell, '{_TEXT_WITH_NUMBER}')::INT),
+            min(cell)
+        FROM sampled_cells""",
     )
-    if example is None:
+    if example is None:  # The column is blank.
         return None
-    if numbers > _NUMBERS_SHARE:
+    if number_share > _MIN_NUMBER_SHARE:
         return column
-    # As a plain feature, such a column would make `rank` order by the position.
+    # As a plain feature, a column of texts like "slot_3" would make `rank` order by the position.
     is_read_as_feature = has_requests and position_features(features, column.name)
-    if is_stated or (is_read_as_feature and numbered > _NUMBERS_SHARE):
+    if is_stated or (is_read_as_feature and numbered_text_share > _MIN_NUMBER_SHARE):
         raise UserError(
             f"{events.label}, column {column.name!r}, has positions that are no numbers, such as "
             f"{example[:40]!r}. Write them as 1, 2, 3. If they are no display positions, set "
@@ -58,7 +69,7 @@ def find_positions(
 
 
 def position_features(features: list[Feature], column: str) -> list[Feature]:
-    """Those of the context features that hold the positions in this column."""
+    """Returns those of the context features that read the positions in this column."""
     return [
         feature
         for feature in features
@@ -69,25 +80,31 @@ def position_features(features: list[Feature], column: str) -> list[Feature]:
     ]
 
 
-def notes_on_dropped(dropped: list[Feature], data: DataSettings) -> list[str]:
-    """What a user may not expect when these features are dropped for the position bias."""
-    notes = [
-        f"The column {feature.column!r} is read as the position shown, and not as a feature. If it "
-        f"is an earlier stage's rank, set {_KEY} to the column of the positions, or to ''."
-        for feature in dropped
-        if plain_name(feature.column) != plain_name(data.columns.position)
-    ]
-    fields = {feature.field for feature in dropped}
-    crosses = zip(data.features.crosses, declared_crosses(data, True), strict=True)
-    return notes + [
-        f"The cross {declared} is left out, since the position is learned as a bias."
-        for declared, cross in crosses
-        if fields.intersection(cross.parts)
-    ]
+def notes_on_dropped_features(dropped: list[Feature], data: DataSettings) -> list[str]:
+    """Returns notes on what a user may not expect when these position features are dropped.
+
+    One is that a column such as `rank` was taken for the position. The other is that a cross with
+    a dropped feature goes too.
+    """
+    notes = []
+    for feature in dropped:
+        if plain_name(feature.column) != plain_name(data.columns.position):
+            notes.append(
+                f"The column {feature.column!r} is read as the position shown, and not as a "
+                f"feature. If it is an earlier stage's rank, set {_KEY} to the column of the "
+                "positions, or to ''."
+            )
+    dropped_fields = {feature.field for feature in dropped}
+    for declared, cross in zip(data.features.crosses, declared_crosses(data, True), strict=True):
+        if dropped_fields.intersection(cross.parts):
+            notes.append(
+                f"The cross {declared} is left out, since the position is learned as a bias."
+            )
+    return notes
 
 
 def note_on_unused(column: str) -> str:
-    """The note for a declared feature that was taken for the position, and showed no bias."""
+    """Returns the note for a declared feature that was taken for the position, but has no bias."""
     return (
         f"The column {column!r} is not used. It was taken for the position shown, which is no "
         f"feature, but clicks do not fall with it. To use it as a feature, set {_KEY} to ''."

@@ -1,104 +1,207 @@
-"""Which rows of `raw_events` are left out, and whether that is too many."""
+"""This module decides which rows of `raw_events` are dropped, and refuses a log that loses many.
+
+A dropped row stays in `raw_events`, and the views leave it out by the condition of `kept_sql`.
+Some drops are intended, such as those of refunds or of rows before `data.start`. The others suggest
+that the log is misread, so they may only make up `data.max_bad_fraction` of its rows.
+"""
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading import strays
-from bst_jax.data.reading.exclusions import Exclusion, way_to_keep
-from bst_jax.data.reading.order_lines import repeats_are_blank
+from bst_jax.data.reading.exclusions import Exclusion, advice_for_keeping
+from bst_jax.data.reading.order_lines import blanks_repeat_user_above
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import parse_instant
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
-_OUTSIDE = "a time outside data.start and data.end"
-_PLAUSIBLE_SHARE = 0.4  # of guests' rows, or of refunds
+
+# Each reason completes the phrase "rows with ...".
+_OUTSIDE_PERIOD = "a time outside data.start and data.end"
+_NO_USER = "no user"
+_BLANK = "blank"  # A blank row is neither counted nor reported.
+# Guests' rows, or refunds, can plausibly make up this share of a log.
+_PLAUSIBLE_SHARE = 0.4
+
+
+class _DroppedRows(NamedTuple):
+    """These are the rows that were dropped for one reason."""
+
+    reason: str
+    rows: int
+    bad_time: str | None  # an example of a time among them that did not parse
+    parts: list[int]  # the indexes of the files that hold them
+
+
+def exclusion_column(index: int) -> str:
+    """Returns the name of the column of `raw_events` that says where an exclusion applies."""
+    return f"excluded_{index}"
 
 
 def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
+    """Returns SQL for whether a row is valid: complete, not excluded, and within the period.
+
+    Args:
+        data: The settings, whose `start` and `end` bound the period.
+        time_format: The format of the log's times, in which those two may be written.
+        exclusions: The number of `excluded_N` columns that the rows have.
+    """
     conditions = [f"{name} IS NOT NULL" for name in ("user_id", "item_id", "time", "label")]
-    conditions += [f"excluded_{n} IS NOT TRUE" for n in range(exclusions)]
-    for key, sign in (("start", ">="), ("end", "<")):
-        if data[key]:
-            conditions.append(f"time {sign} {parse_instant(data[key], f'data.{key}', time_format)}")
+    conditions += [f"{exclusion_column(index)} IS NOT TRUE" for index in range(exclusions)]
+    if data.start:
+        conditions.append(f"time >= {parse_instant(data.start, 'data.start', time_format)}")
+    if data.end:
+        conditions.append(f"time < {parse_instant(data.end, 'data.end', time_format)}")
     return " AND ".join(conditions)
 
 
 def warn_of_dropped(counts: dict[str, int], labels: Sequence[str], advise: bool = True) -> None:
-    label = " and ".join([*labels[:3], f"{len(labels) - 3} more"] if labels[3:] else labels)
+    """Logs a warning for each reason for which rows were dropped.
+
+    Args:
+        counts: The number of dropped rows, by reason.
+        labels: The names of the files that held them.
+        advise: Whether to say how excluded rows could be kept.
+    """
+    names = list(labels[:3])
+    if len(labels) > 3:
+        names.append(f"{len(labels) - 3} more")
+    files = " and ".join(names)
     for reason, count in counts.items():
-        advice = way_to_keep(reason) if advise else ""
+        advice = advice_for_keeping(reason) if advise else ""
         if reason == strays.REASON:
             advice = " To keep them, set data.end to a time after them."
-        logger.warning("Dropped %d row(s) with %s from %s.%s", count, reason, label, advice)
+        logger.warning("Dropped %d row(s) with %s from %s.%s", count, reason, files, advice)
 
 
 def count_dropped(
     db: Connection,
-    kept: str,
+    is_valid: str,
     table: Table,
     data: DataSettings,
     exclusions: Sequence[Exclusion],
     is_history: bool,
 ) -> tuple[dict[str, int], list[int]]:
-    """The dropped rows by reason, and the parts that hold them. Blank rows are not counted."""
-    excluded = " ".join(
-        f"WHEN excluded_{n} THEN {literal(own.reason)}" for n, own in enumerate(exclusions)
-    )
-    counts = db.execute(f"""
-        SELECT CASE WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN 'blank'
-            {excluded} WHEN user_id IS NULL AND time IS NULL THEN 'no user and no time'
-            WHEN user_id IS NULL THEN 'no user' WHEN item_id IS NULL THEN 'no item'
-            WHEN time IS NULL THEN 'no valid time' WHEN label IS NULL THEN 'no label'
-            ELSE '{_OUTSIDE}' END AS reason, count(*), min(bad_time), list(DISTINCT part)
-        FROM raw_events WHERE ({kept}) IS NOT TRUE GROUP BY reason ORDER BY reason""").fetchall()
-    ((left,),) = db.execute(f"SELECT count(*) FROM raw_events WHERE {kept}").fetchall()
-    dropped = [row[:3] for row in counts if row[0] != "blank"]
-    by_reason = {reason: count for reason, count, _ in dropped}
-    parts = sorted({part for row in counts if row[0] != "blank" for part in row[3]})
-    label = table.label_of(parts[0]) if len(parts) == 1 and left else table.label
-    rows = left + sum(by_reason.values())
+    """Counts the rows that fail the SQL `is_valid`, and refuses the log if they are too many.
+
+    Returns:
+        The number of dropped rows by reason, and the indexes of the files that hold them.
+    """
+    groups = _group_invalid_rows(db, is_valid, exclusions)
+    (loaded_rows,) = first_row(db, "SELECT count(*) FROM raw_events")
+    valid_rows = loaded_rows - sum(group.rows for group in groups)
+    groups = [group for group in groups if group.reason != _BLANK]
+    counts = {group.reason: group.rows for group in groups}
+    parts = sorted({part for group in groups for part in group.parts})
+
+    label = table.label_of(parts[0]) if len(parts) == 1 and valid_rows else table.label
+    rows = valid_rows + sum(counts.values())
     if not rows:
         raise UserError(f"{label} has no rows. Set data.path to a log with events.")
-    plausible = {reason for reason, n in by_reason.items() if n <= _PLAUSIBLE_SHARE * rows}
-    meant = {_OUTSIDE}
-    meant |= {e.reason for e in exclusions if is_history or not e.doubtful or e.reason in plausible}
-    if "no user" in plausible and not is_history and _are_guests(db, data.max_bad_fraction * rows):
-        meant.add("no user")
-    bad = sum(count for reason, count in by_reason.items() if reason not in meant)
-    may_be_empty = is_history and any(own.reason in by_reason for own in exclusions)
-    if bad > data.max_bad_fraction * rows or not (left or may_be_empty):
-        summary = ", ".join(
-            f"{count:,} with {reason}" + (f" (such as {text[:40]!r})" if text else "")
-            for reason, count, text in dropped
-        )
-        ways_on = "".join(
-            f" To keep the rows with {own.reason}, list {own.column} in data.literal_values."
-            for own in exclusions
-            if own.doubtful and own.reason in by_reason.keys() - meant
-        )
-        raise UserError(
-            f"{label}: of the log's {rows:,} rows, there are {summary}. Check data.columns and "
-            "data.time_format, or raise data.max_bad_fraction to drop such rows. Words such as NA "
-            f"and null count as missing, unless data.literal_values lists them.{ways_on}"
-        )
-    return by_reason, parts
+
+    intended = _intended_reasons(db, data, counts, rows, exclusions, is_history)
+    bad_rows = sum(count for reason, count in counts.items() if reason not in intended)
+    # A history may well consist of a single refund.
+    may_be_empty = is_history and any(rule.reason in counts for rule in exclusions)
+    if bad_rows > data.max_bad_fraction * rows or not (valid_rows or may_be_empty):
+        doubted = [
+            rule
+            for rule in exclusions
+            if rule.doubtful and rule.reason in counts and rule.reason not in intended
+        ]
+        raise _too_many_dropped_error(label, rows, groups, doubted)
+    return counts, parts
 
 
-def _are_guests(db: Connection, few: float) -> bool:
-    """Whether the rows without a user had none, and did not lose it to the file's layout."""
-    parts = f"FROM raw_events GROUP BY part HAVING count(user_id) = 0 AND count(*) > {few}"
-    return not first_row(db, f"SELECT part {parts}") and not repeats_are_blank(db)
+def drop_repeats(db: Connection, is_valid: str, other_columns: list[str]) -> dict[str, int]:
+    """Deletes each valid row that repeats an earlier one, and returns their number by reason.
 
-
-def drop_repeats(db: Connection, kept: str, labels: list[str]) -> dict[str, int]:
-    """Keeps the first of the rows that share their user, item, time, labels and action."""
-    same = ", ".join(["user_id, item_id, time, label", *labels])
+    A repeat has the same user, item, time and label, and the same values in `other_columns`.
+    """
+    compared = ", ".join(["user_id", "item_id", "time", "label", *other_columns])
+    first_copies = f"SELECT min(rowid) FROM raw_events WHERE {is_valid} GROUP BY {compared}"
     (count,) = first_row(
-        db,
-        f"""DELETE FROM raw_events WHERE {kept}
-        AND rowid NOT IN (SELECT min(rowid) FROM raw_events WHERE {kept} GROUP BY {same})""",
+        db, f"DELETE FROM raw_events WHERE {is_valid} AND rowid NOT IN ({first_copies})"
     )
     return {"an earlier copy": count} if count else {}
+
+
+def _group_invalid_rows(
+    db: Connection, is_valid: str, exclusions: Sequence[Exclusion]
+) -> list[_DroppedRows]:
+    """Groups the rows that are not valid by the first reason that applies to them."""
+    exclusion_cases = " ".join(
+        f"WHEN {exclusion_column(index)} THEN {literal(rule.reason)}"
+        for index, rule in enumerate(exclusions)
+    )
+    rows = db.execute(f"""
+        SELECT
+            CASE
+                WHEN coalesce(user_id, item_id, bad_time) IS NULL AND time IS NULL THEN '{_BLANK}'
+                {exclusion_cases}
+                WHEN user_id IS NULL AND time IS NULL THEN 'no user and no time'
+                WHEN user_id IS NULL THEN '{_NO_USER}'
+                WHEN item_id IS NULL THEN 'no item'
+                WHEN time IS NULL THEN 'no valid time'
+                WHEN label IS NULL THEN 'no label'
+                ELSE '{_OUTSIDE_PERIOD}'
+            END AS reason,
+            count(*), min(bad_time), list(DISTINCT part)
+        FROM raw_events
+        WHERE ({is_valid}) IS NOT TRUE
+        GROUP BY reason
+        ORDER BY reason""").fetchall()
+    return [_DroppedRows(*row) for row in rows]
+
+
+def _intended_reasons(
+    db: Connection,
+    data: DataSettings,
+    counts: dict[str, int],
+    rows: int,
+    exclusions: Sequence[Exclusion],
+    is_history: bool,
+) -> set[str]:
+    """Returns the reasons for a drop that are no sign of a misread log."""
+    plausible = {reason for reason, count in counts.items() if count <= _PLAUSIBLE_SHARE * rows}
+    intended = {_OUTSIDE_PERIOD}
+    for rule in exclusions:
+        if is_history or not rule.doubtful or rule.reason in plausible:
+            intended.add(rule.reason)
+    if _NO_USER in plausible and not is_history and _are_guests(db, data.max_bad_fraction * rows):
+        intended.add(_NO_USER)
+    return intended
+
+
+def _are_guests(db: Connection, max_bad_rows: float) -> bool:
+    """Says whether the rows without a user had none, and did not lose it to the files' layout."""
+    file_without_users = first_row(
+        db,
+        f"""SELECT part FROM raw_events
+        GROUP BY part HAVING count(user_id) = 0 AND count(*) > {max_bad_rows}""",
+    )
+    return not file_without_users and not blanks_repeat_user_above(db)
+
+
+def _too_many_dropped_error(
+    label: str, rows: int, groups: list[_DroppedRows], doubted: list[Exclusion]
+) -> UserError:
+    """Returns the error that lists the drops. The `doubted` exclusions fit implausibly many."""
+    descriptions = []
+    for group in groups:
+        example = f" (such as {group.bad_time[:40]!r})" if group.bad_time else ""
+        descriptions.append(f"{group.rows:,} with {group.reason}{example}")
+    advice = "".join(
+        f" To keep the rows with {rule.reason}, list {rule.column} in data.literal_values."
+        for rule in doubted
+    )
+    return UserError(
+        f"{label}: of the log's {rows:,} rows, there are {', '.join(descriptions)}. Check "
+        "data.columns and data.time_format, or raise data.max_bad_fraction to drop such rows. "
+        "Words such as NA and null count as missing, unless data.literal_values lists them."
+        f"{advice}"
+    )

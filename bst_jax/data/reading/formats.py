@@ -1,4 +1,8 @@
-"""A file's format, by its first bytes or else its name, and the contents of a packed file."""
+"""This module tells a file's format, and gives access to the contents of a packed file.
+
+A file is *packed* if it is compressed, or is an archive of other files. Its format is told by its
+first bytes after decompression, or else by its name, since exports often have misleading suffixes.
+"""
 
 import bz2
 import gzip
@@ -20,15 +24,9 @@ import pyarrow as pa
 from bst_jax.core.errors import UserError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
-_SUFFIXES = {
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "workbook"),
-}
 ARCHIVES = ("zip", "tar")
-# The formats that are not read, each with the way on.
-UNREAD = {
+# These formats are recognised but not read. Each text follows the file's name in the error.
+UNSUPPORTED = {
     "SQLite": "is an SQLite database. Write the table to a file, with "
     "pandas.read_sql('SELECT * FROM TABLE', sqlite3.connect(PATH)).to_parquet('log.parquet').",
     "DuckDB": "is a DuckDB database. Write the table to a file, with "
@@ -38,6 +36,14 @@ UNREAD = {
     "7z": "is a 7z archive. Unpack it, and give the files in it.",
     "RAR": "is a RAR archive. Unpack it, and give the files in it.",
 }
+
+_FORMAT_BY_SUFFIX = {
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "workbook"),
+}
+# For each binary format, a pattern for the bytes that its files start with.
 _SIGNATURES = {
     "parquet": rb"PAR1\x15",
     "feather": rb"ARROW1\0|FEA1\0",
@@ -51,6 +57,7 @@ _SIGNATURES = {
     "7z": rb"7z\xbc\xaf",
     "RAR": rb"Rar!\x1a",
 }
+# For the first bytes of each kind of compressed file, the function that opens it.
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY|\x17rE)": bz2.open,
@@ -58,51 +65,67 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pa.input_stream, compression="zstd"),
     rb"\x04\x22\x4d\x18": partial(pa.input_stream, compression="lz4"),
 }
-_IN_WORKBOOKS = rb"xl/work|opendocument\.spreadsheet"
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+# Most workbooks are zip archives, and these texts near the start tell them from others.
+_WORKBOOK_MEMBERS = rb"xl/work|opendocument\.spreadsheet"
+_JSON_OBJECT_START = rb'(\xef\xbb\xbf)?\s*\{ *"'
+# Text in UTF-16 or UTF-32 starts with a byte order mark, or with letters between zero bytes.
+_WIDE_TEXT_START = rb"\xff\xfe|\0{,2}\xfe\xff|(\0{,3}[ -~]\0{1,3}){4}"
+_DAMAGED_FILE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _HEAD_BYTES = 2**16
 
 
 def format_of(path: Path) -> str | None:
-    """What the file holds once it is decompressed. None is most likely delimited text."""
-    named, start = _SUFFIXES.get(Path(inner_name(path)).suffix.lower()), head(path)
-    if named == "workbook":  # Most are zip archives too.
-        return named
-    signed = (name for name, signature in _SIGNATURES.items() if re.match(signature, start, re.S))
-    kind = next(signed, named)
-    if kind == "zip" and path.suffix.lower() != ".zip" and re.search(_IN_WORKBOOKS, start):
+    """Returns the format of what the file holds once it is decompressed.
+
+    That is "text", "json", "workbook", or a binary format such as "parquet" or "zip". It is None
+    if neither the bytes nor the name say anything, and the file is then most likely delimited text.
+    """
+    format_by_name = _FORMAT_BY_SUFFIX.get(Path(inner_name(path)).suffix.lower())
+    start = head(path)
+    if format_by_name == "workbook":  # Its bytes would say "zip".
+        return format_by_name
+
+    file_format = _format_by_signature(start) or format_by_name
+    is_unnamed_zip = file_format == "zip" and path.suffix.lower() != ".zip"
+    if is_unnamed_zip and re.search(_WORKBOOK_MEMBERS, start):
         return "workbook"
-    return "json" if not named and re.match(rb'(\xef\xbb\xbf)?\s*\{ *"', start) else kind
+    if not format_by_name and re.match(_JSON_OBJECT_START, start):
+        return "json"
+    return file_format
 
 
 def is_binary(path: Path) -> bool:
-    """Whether the file has bytes that no text has, unless that is in UTF-16 or UTF-32."""
+    """Says whether the file has bytes that no text has, unless that is in UTF-16 or UTF-32."""
     start = head(path)
-    wide = re.match(rb"\xff\xfe|\0{,2}\xfe\xff|(\0{,3}[ -~]\0{1,3}){4}", start)
-    return not wide and bool(re.search(rb"[\0\x02-\x08]", start))
+    if re.match(_WIDE_TEXT_START, start):
+        return False
+    return bool(re.search(rb"[\0\x02-\x08]", start))
 
 
 def inner_name(path: Path) -> str:
+    """Returns the file's name without a suffix for compression: `a.csv` for `a.csv.gz`."""
     return path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name
 
 
 def is_packed(path: Path) -> bool:
-    return _decompressor(path) is not None or format_of(path) in ARCHIVES
+    """Says whether the file is compressed, or is an archive."""
+    return _find_decompressor(path) is not None or format_of(path) in ARCHIVES
 
 
 def head(path: Path) -> bytes:
+    """Returns the first bytes of the file, decompressed."""
     with open_bytes(path) as file:
         return file.read(_HEAD_BYTES)
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed."""
-    decompress = _decompressor(path)
+    """Opens the file's decompressed bytes. Damage that shows while reading is a `UserError`."""
+    decompress = _find_decompressor(path)
     try:
         with decompress(path) if decompress else path.open("rb") as file:
             yield file
-    except (*_DAMAGE, OSError) as error:
+    except (*_DAMAGED_FILE_ERRORS, OSError) as error:
         if getattr(error, "errno", None):  # The system's errors have one, and a codec's have none.
             raise
         raise UserError(f"Cannot read {path}: {error}. Copy it again.") from None
@@ -110,42 +133,65 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    """Opens the file's decompressed contents as text, in which every line ends in a newline."""
     with open_bytes(path) as file:
         yield io.TextIOWrapper(file, encoding)
 
 
 @contextmanager
 def members(path: Path) -> Iterator[Iterator[tuple[Path, Any]]]:
-    """The names and bytes of an archive's files. Any other file is its own only member."""
-    kind = format_of(path)
+    """Provides the name and the open bytes of each file in an archive.
+
+    A member can only be read until the next one is taken. A file that is no archive is its own
+    only member.
+    """
+    file_format = format_of(path)
     with open_bytes(path) as file:
-        if kind == "zip":
-            yield _zipped(zipfile.ZipFile(file), path)
-        elif kind == "tar":
+        if file_format == "zip":
+            yield _zip_members(zipfile.ZipFile(file), path)
+        elif file_format == "tar":
             tar = tarfile.open(fileobj=file, mode="r|")  # noqa: SIM115
-            yield ((Path(m.name), tar.extractfile(m)) for m in tar if m.isfile())
+            yield ((Path(entry.name), tar.extractfile(entry)) for entry in tar if entry.isfile())
         else:
             yield iter([(Path(inner_name(path)), file)])
 
 
 def unpack(path: Path, folder: Path) -> None:
+    """Writes the members of a packed file into a new folder."""
     folder.mkdir()
-    with members(path) as found:
-        for name, file in found:
-            target = folder.joinpath(*(p for p in name.parts if p not in ("..", name.anchor)))
+    with members(path) as files:
+        for name, file in files:
+            # A name that is absolute, or has `..`, must not lead out of the folder.
+            safe_parts = [part for part in name.parts if part not in ("..", name.anchor)]
+            target = folder.joinpath(*safe_parts)
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as copy:
                 shutil.copyfileobj(file, copy)
 
 
-def _zipped(archive: zipfile.ZipFile, path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+def _format_by_signature(start: bytes) -> str | None:
+    """Returns the binary format whose files start with these bytes, if there is one."""
+    for file_format, signature in _SIGNATURES.items():
+        if re.match(signature, start, re.DOTALL):
+            return file_format
+    return None
+
+
+def _zip_members(archive: zipfile.ZipFile, path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+    """Yields the name and the open bytes of each file in the zip archive at `path`."""
     try:
-        yield from ((Path(m.filename), archive.open(m)) for m in archive.filelist if not m.is_dir())
-    except RuntimeError as error:  # A password, or a method such as Deflate64.
+        for entry in archive.filelist:
+            if not entry.is_dir():
+                yield Path(entry.filename), archive.open(entry)
+    except RuntimeError as error:  # It needs a password, or a method such as Deflate64.
         raise UserError(f"Cannot read {path}: {error}. Unpack it, and give its files.") from None
 
 
-def _decompressor(path: Path) -> Callable[[Path], Any] | None:
+def _find_decompressor(path: Path) -> Callable[[Path], Any] | None:
+    """Returns the function that opens this compressed file, or None if it is not compressed."""
     with path.open("rb") as file:
         start = file.read(8)
-    return next((call for sign, call in _DECOMPRESSORS.items() if re.match(sign, start)), None)
+    for signature, decompress in _DECOMPRESSORS.items():
+        if re.match(signature, start):
+            return decompress
+    return None

@@ -1,17 +1,23 @@
-"""Reading a second log, of behaviour or of clicks, which may have its own names and time format."""
+"""This module reads a second log: the file of `data.behaviour_path`, or of `data.clicks_path`.
+
+A second log may have its own column names and time format, under the keys `data.behaviour.*` or
+`data.clicks.*`. It is read like a main log, but in a database of its own, and its rows are handed
+over as a Parquet file. It is then compared with the main log, since the two often come from systems
+with other clocks or other ways of writing an id.
+
+Throughout, `role` is "behaviour" or "clicks".
+"""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.features import Feature
-from bst_jax.data.reading import coarse_times, exclusions, labels, list_rows
-from bst_jax.data.reading.column_roles import ColumnRole, roles_in
+from bst_jax.data.reading import coarse_times, exclusions, label_checks, labels, list_rows
+from bst_jax.data.reading.column_roles import ColumnRole, column_roles
 from bst_jax.data.reading.conventions import PLAIN, Conventions
 from bst_jax.data.reading.id_spellings import respelt
-from bst_jax.data.reading.log import Log, expected_columns, load_events
+from bst_jax.data.reading.log import FeatureTables, Log, expected_columns, load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_columns
 from bst_jax.data.reading.sources import Source
@@ -21,64 +27,125 @@ from bst_jax.data.reading.tables import Table
 from bst_jax.data.reading.times import describe
 from bst_jax.settings import DataSettings, LabelRule
 
+# A second log can have its own name for each of these columns.
 NAMED_ROLES = ("user", "item", "timestamp", "request", "action")
-_YEAR = 365 * 86_400 * 10**6
-_UNKNOWN_USER = "chr(30)"  # It keeps a click that only names its request from being dropped.
+_YEAR = 365 * 86_400 * 10**6  # in microseconds
+# This stands in for the user of a click that only names its request, so that it is not dropped.
+_UNKNOWN_USER = "chr(30)"
+_TIME_COLUMN_NAME = r"(?i)time|date|(\b|_)(ts|at)$"
 
 
 @dataclass(frozen=True)
 class SecondLog:
-    """A second log whose rows have been read.
+    """A `SecondLog` describes a log of behaviour or of clicks whose rows have been read.
 
-    They have `position`, `user_id`, `item_id`, `time`, `label`, the `fields`, and `request_text` if
-    the log `has_requests`.
+    Attributes:
+        name: What messages call the log.
+        relation: SQL for its rows. They have `position`, `user_id`, `item_id`, `time`, `label`,
+            the `fields`, and `request_text` if the log `has_requests`.
+        fields: The fields of the main log's features that it has too.
+        has_requests: Whether its rows name the request that caused them.
+        notes: Sentences for the user.
+        columns: What each of its columns was used for.
+        resolution: The unit to which its times are rounded, if that is coarser than the main log's.
     """
 
     name: str
-    relation: str  # SQL
-    fields: list[str]  # of the features that it brings
+    relation: str
+    fields: list[str]
     has_requests: bool
     notes: tuple[str, ...]
     columns: list[ColumnRole]
-    cut: coarse_times.Cut | None = None  # the unit of its times, if that is coarse
+    resolution: coarse_times.Resolution | None = None
 
 
 def read_second_log(
     reader: Reader, role: str, source: Source, data: DataSettings, main: Log, impressions: str
 ) -> SecondLog:
-    """Reads the log of `behaviour` or `clicks`, and holds it against the `main` log's rows.
+    """Reads a second log, and checks that its times and ids go with those of the main log.
 
-    `impressions` is SQL for those rows.
+    Args:
+        reader: The main log's reader.
+        role: "behaviour" or "clicks".
+        source: The second log's files.
+        data: The main log's settings.
+        main: The main log.
+        impressions: A relation of the main log's impressions.
     """
+    db = reader.db
     file = reader.scratch / f"{role}.parquet"
     try:
-        log = _write_rows(role, source, _settings_for(role, source, data), main, file)
+        log = _convert_to_parquet(
+            role, source, _second_log_settings(role, source, data), main, file
+        )
     except UserError as error:
-        raise UserError(_with_keys_of(role, str(error))) from None
-    notes = [*log.notes, *_check_period(reader, role, data, log, main, impressions)]
-    notes += _check_ids(reader, role, data, log, main, impressions)
+        raise UserError(_rename_keys_in_message(role, str(error))) from None
+    notes = list(log.notes)
+    notes += _check_period(db, role, data, log, main, impressions)
+    notes += _check_ids(db, role, data, log, main, impressions)
+
     relation = log.relation
-    if cut := coarse_times.find_cut(reader.db, relation, impressions):
-        time = coarse_times.end_sql(cut.unit, cut.offsets)
+    resolution = coarse_times.find_resolution(db, relation, impressions)
+    if resolution:
+        time = coarse_times.unit_end_sql(resolution.unit, resolution.offsets)
         relation = f"(SELECT * REPLACE ({time} AS time) FROM {relation})"
         notes.append(
-            f"The times of {log.name} are cut to the {cut.name}, so its events count from the end "
-            f"of their {cut.name}."
+            f"The times of {log.name} are cut to the {resolution.name}, so its events count from "
+            f"the end of their {resolution.name}."
         )
-    return replace(log, relation=relation, notes=tuple(notes), cut=cut)
+    return replace(log, relation=relation, notes=tuple(notes), resolution=resolution)
 
 
-def _settings_for(role: str, source: Source, data: DataSettings) -> DataSettings:
-    """The settings under which the second log is read like a first."""
-    stated = data[role]
-    names = {key: stated[key] for key in NAMED_ROLES if stated[key]}
-    columns = replace(data.columns, **names, shown_items="", position="", labels=())
+def click_label(db: Connection, table: Table, data: DataSettings) -> DataSettings:
+    """Returns the settings under which exactly the clicks in a table of clicks are positive.
+
+    If the table has no column that could be a label, all of its rows are clicks, and the settings
+    have no label. A table with several actions, and no rule for which is a click, is refused.
+    """
+    has_label_rule = data.label != LabelRule()
+    candidates = [data.columns.label, data.columns.action if has_label_rule else ""]
+    for name in candidates:
+        if name and table.find(name, "data.columns.label"):
+            return replace(data, columns=replace(data.columns, label=name))
+
+    # Under the default label, a column with a name such as `clicked` is recognised.
+    defaults = replace(data, columns=replace(data.columns, label="label"), label=LabelRule())
+    defaults = label_checks.check_unstated_label(db, table, defaults)
+    if labels.label_column(table, defaults):
+        return defaults
+    _refuse_several_actions(db, table, data)
+    return _without_labels(data)
+
+
+def _refuse_several_actions(db: Connection, table: Table, data: DataSettings) -> None:
+    """Refuses a table of clicks whose column of actions has several values, such as `hover`."""
+    for column in labels.action_columns(table, data):
+        rows = db.execute(f"""
+            SELECT {column.text} AS word FROM {table.relation}
+            WHERE word IS NOT NULL
+            GROUP BY word
+            ORDER BY count(*) DESC, word
+            LIMIT 5""").fetchall()
+        if len(rows) > 1 and not is_literal(column.name, data):
+            words = ", ".join(repr(word[:40]) for (word,) in rows)
+            raise UserError(
+                f"{table.label} has {words} in "
+                f"{column.name!r}, so some of its rows may be no clicks. Say which are, with "
+                f"data.clicks.action={column.name} and data.label.positive_values=click. If all "
+                f"are, list {column.name} in data.literal_values."
+            )
+
+
+def _second_log_settings(role: str, source: Source, data: DataSettings) -> DataSettings:
+    """Returns the settings under which the second log can be read like a main log."""
+    overrides = data[role]
+    names = {key: overrides[key] for key in NAMED_ROLES if overrides[key]}
     data = replace(
         data,
-        columns=columns,
+        columns=replace(data.columns, **names, shown_items="", position="", labels=()),
         label=replace(data.label, impression_values=()),
-        time_format=stated.time_format or data.time_format,
-        sheets=stated.sheets,
+        time_format=overrides.time_format or data.time_format,
+        sheets=overrides.sheets,
         drop_repeats=data.drop_repeats or source.overlapping,
         clicks_path="",
     )
@@ -86,16 +153,17 @@ def _settings_for(role: str, source: Source, data: DataSettings) -> DataSettings
 
 
 def _without_labels(data: DataSettings) -> DataSettings:
+    """Returns the settings under which every row is a positive."""
     return replace(data, columns=replace(data.columns, label=""), label=LabelRule())
 
 
-def _with_keys_of(role: str, message: str) -> str:
-    """An error's message, which names the second log's keys in place of the first's."""
-    shared = rf"data\.(?:columns\.({'|'.join(NAMED_ROLES)})|(time_format|sheets|column_names))\b"
-    message, count = re.subn(shared, rf"data.{role}.\1\2", message)
+def _rename_keys_in_message(role: str, message: str) -> str:
+    """Makes an error name the second log's keys: `data.columns.user` becomes `data.clicks.user`."""
+    main_keys = rf"data\.(?:columns\.({'|'.join(NAMED_ROLES)})|(time_format|sheets|column_names))\b"
+    message, renamed_keys = re.subn(main_keys, rf"data.{role}.\1\2", message)
     message = message.replace("data.path", f"data.{role}_path")
     message = message.replace("Check data.columns and", f"Check the names in data.{role} and")
-    if count:
+    if renamed_keys:
         message += (
             f" Both logs need the same column names, and data.time_format applies to both logs, "
             f"unless the keys of data.{role} say otherwise."
@@ -103,112 +171,125 @@ def _with_keys_of(role: str, message: str) -> str:
     return message
 
 
-def _write_rows(role: str, source: Source, data: DataSettings, main: Log, file: Path) -> SecondLog:
-    """Reads the second log in a database of its own, and writes its rows to a Parquet file."""
+def _convert_to_parquet(
+    role: str, source: Source, data: DataSettings, main: Log, file: Path
+) -> SecondLog:
+    """Reads the second log in a database of its own, and writes its rows to the Parquet `file`."""
     with reading(data, source.label(), file.parent) as reader:
         db = reader.db
-        as_written = reader.open(source, expected_columns(data))
+        file_table = reader.open(source, expected_columns(data))
         if role == "clicks":
-            data = click_label(db, as_written, data)
-        conventions = list_rows.find_item_lists(db, as_written, data, PLAIN)
-        table = list_rows.one_item_a_row(db, as_written, data, conventions).table
+            data = click_label(db, file_table, data)
+        list_conventions = list_rows.find_item_lists(db, file_table, data, PLAIN)
+        table = list_rows.one_item_a_row(db, file_table, data, list_conventions).table
         table = labels.with_blanks_as_negatives(table, [labels.label_name(table, data)])
-        extras = request_columns(table, data, required=bool(data[role].request))
-        extras = extras if "request" in main.extras else {}
-        timed = role == "behaviour" or not extras or bool(_time_column(table, data))
-        if role == "clicks" and extras:
-            table = _with_stand_ins(table, data, extras["request"])
-        if not timed:
+
+        request = request_columns(table, data, required=bool(data[role].request)).get("request")
+        if "request" not in main.extras:
+            request = None
+        has_times = True
+        if role == "clicks" and request:
+            # The request is enough to find a click's impression, so the user and time are optional.
+            has_times = _has_time_column(table, data)
+            table = _with_optional_user(table, data, request)
+        if not has_times:
+            table = table.with_column(data.columns.timestamp, "'0'")
             data = replace(data, time_format="s", start="", end="")
-        homes = _features_in(table, data, main.homes)
-        excluded = [*exclusions.placeholders(db, table, data)]
+
+        feature_tables = _shared_features(table, data, main.homes)
+        rules = exclusions.placeholder_exclusions(db, table, data)
         if role == "behaviour":
-            excluded += main.conventions.exclusions
+            rules += main.conventions.exclusions
         # Under the name `request`, the rows of each would be moved to one time, as examples are.
-        ids = {"request_id": extras["request"]} if extras else {}
-        conventions = Conventions(exclusions=tuple(excluded))
+        extras = {"request_id": request} if request else {}
+        conventions = Conventions(exclusions=tuple(rules))
         log = load_events(
-            reader, {"events": table}, data, homes, ids, main.time_format, conventions
+            reader, {"events": table}, data, feature_tables, extras, main.time_format, conventions
         )
-        fields = [feature.field for feature in homes]
-        select = ["position", f"nullif(user_id, {_UNKNOWN_USER}) AS user_id", "item_id", "label"]
-        select.append("time" if timed else "NULL::BIGINT AS time")
-        select += ["request_id_text AS request_text"] if extras else []
-        # Another word is another action, but a 0 says that nothing happened.
-        happened = "true" if data.label.positive_values else "label = 1"
-        rows = f"SELECT {', '.join([*select, *fields])} FROM events WHERE {happened}"
-        db.execute(f"COPY ({rows}) TO {literal(file)}")
-    dropped = [f"Dropped {n} row(s) with {why} from {log.name}." for why, n in log.dropped.items()]
-    columns = roles_in(role, as_written, source, data, replace(log, extras=[*extras]))
-    relation = f"read_parquet({literal(file)})"
-    return SecondLog(log.name, relation, fields, bool(extras), (*log.notes, *dropped), columns)
+        fields = [feature.field for feature in feature_tables]
+        _write_events(db, file, data, fields, has_times, has_requests=bool(request))
+
+    notes = list(log.notes)
+    for reason, count in log.dropped.items():
+        notes.append(f"Dropped {count} row(s) with {reason} from {log.name}.")
+    log = replace(log, extras=["request"] if request else [])
+    return SecondLog(
+        name=log.name,
+        relation=f"read_parquet({literal(file)})",
+        fields=fields,
+        has_requests=bool(request),
+        notes=tuple(notes),
+        columns=column_roles(role, file_table, source, data, log),
+    )
 
 
-def click_label(db: Connection, table: Table, data: DataSettings) -> DataSettings:
-    """The settings under which a log of clicks has a label, if only some of its rows are clicks."""
-    key = "data.columns.label"
-    names = [data.columns.label, data.columns.action if data.label != LabelRule() else ""]
-    for name in names:
-        if name and table.find(name, key):
-            return replace(data, columns=replace(data.columns, label=name))
-    unstated = replace(data, columns=replace(data.columns, label="label"), label=LabelRule())
-    unstated = labels.settle_label(db, table, unstated)
-    if labels.label_column(table, unstated):
-        return unstated
-    for column in labels.action_columns(table, data):
-        query = f"SELECT {column.text} AS word FROM {table.relation} WHERE word NOT NULL"
-        words = db.execute(f"{query} GROUP BY word ORDER BY count(*) DESC, word LIMIT 5").fetchall()
-        if len(words) > 1 and not is_literal(column.name, data):
-            raise UserError(
-                f"{table.label} has {', '.join(repr(word[:40]) for (word,) in words)} in "
-                f"{column.name!r}, so some of its rows may be no clicks. Say which are, with "
-                f"data.clicks.action={column.name} and data.label.positive_values=click. If all "
-                f"are, list {column.name} in data.literal_values."
-            )
-    return _without_labels(data)
+def _write_events(
+    db: Connection,
+    file: Path,
+    data: DataSettings,
+    fields: list[str],
+    has_times: bool,
+    has_requests: bool,
+) -> None:
+    """Writes the view `events` to the file, with the columns that `SecondLog` describes."""
+    columns = ["position", f"nullif(user_id, {_UNKNOWN_USER}) AS user_id", "item_id", "label"]
+    columns.append("time" if has_times else "NULL::BIGINT AS time")
+    if has_requests:
+        columns.append("request_id_text AS request_text")
+    columns += fields
+    # Among words, a negative row is another action. Among numbers, it says that nothing happened.
+    has_happened = "true" if data.label.positive_values else "label = 1"
+    rows = f"SELECT {', '.join(columns)} FROM events WHERE {has_happened}"
+    db.execute(f"COPY ({rows}) TO {literal(file)}")
 
 
-def _time_column(table: Table, data: DataSettings) -> str | None:
-    """The column of a log of clicks may be absent only if no other seems to hold their times."""
+def _has_time_column(table: Table, data: DataSettings) -> bool:
+    """Says whether a log of clicks has times. It refuses one that has them under another name."""
     key = "data.columns.timestamp"
-    unused = (column.name for column in labels.unused_columns(table, data))
-    if data.clicks.timestamp or any(re.search(r"(?i)time|date|(\b|_)(ts|at)$", n) for n in unused):
-        return table.require(data.columns.timestamp, key)
-    return table.find(data.columns.timestamp, key)
+    unused_names = [column.name for column in labels.unused_columns(table, data)]
+    if data.clicks.timestamp or any(re.search(_TIME_COLUMN_NAME, name) for name in unused_names):
+        table.require(data.columns.timestamp, key)
+    return bool(table.find(data.columns.timestamp, key))
 
 
-def _with_stand_ins(table: Table, data: DataSettings, request: str) -> Table:
-    """A click that names its request needs no user and no time."""
-    find = table.require if data.clicks.user else table.find
-    user = find(data.columns.user, "data.columns.user") or "NULL"
+def _with_optional_user(table: Table, data: DataSettings, request: str) -> Table:
+    """Gives _UNKNOWN_USER to each click that has no user, but has an id in the SQL `request`."""
+    key = "data.columns.user"
+    if data.clicks.user:
+        user = table.require(data.columns.user, key)
+    else:
+        user = table.find(data.columns.user, key) or "NULL"
     stand_in = f"CASE WHEN {request} IS NOT NULL THEN {_UNKNOWN_USER} END"
-    table = table.with_column(data.columns.user, f"coalesce({user}, {stand_in})")
-    if not _time_column(table, data):
-        table = table.with_column(data.columns.timestamp, "'0'")
-    return table
+    return table.with_column(data.columns.user, f"coalesce({user}, {stand_in})")
 
 
-def _features_in(table: Table, data: DataSettings, homes: Mapping[Feature, str]) -> dict:
-    """Those features of the main log's own rows that the table has too."""
-    found = {}
-    for feature in (feature for feature, home in homes.items() if home == "events"):
-        if feature.field == "action":
+def _shared_features(table: Table, data: DataSettings, main: FeatureTables) -> FeatureTables:
+    """Returns those features of the main log's events that the second log's table has too."""
+    shared = {}
+    for feature, role in main.items():
+        if role != "events":
+            continue
+        if feature.field == "action":  # The second log may have its own name for this one.
             feature = replace(feature, column=data.columns.action)
         if table.find(feature.column, feature.key):
-            found[feature] = "events"
-    return found
+            shared[feature] = "events"
+    return shared
 
 
 def _check_period(
-    reader: Reader, role: str, data: DataSettings, log: SecondLog, main: Log, impressions: str
+    db: Connection, role: str, data: DataSettings, log: SecondLog, main: Log, impressions: str
 ) -> list[str]:
-    start, end = first_row(reader.db, f"SELECT min(time), max(time) FROM {log.relation}")
-    first, last = first_row(reader.db, f"SELECT min(time), max(time) FROM {impressions}")
-    if start is None or (start <= last and end >= first - _YEAR):
+    """Returns a note if the second log starts after the main log, or ends over a year before it.
+
+    If it was read under a time format that the user stated for the main log, it is refused instead.
+    """
+    start, end = first_row(db, f"SELECT min(time), max(time) FROM {log.relation}")
+    main_start, main_end = first_row(db, f"SELECT min(time), max(time) FROM {impressions}")
+    if start is None or (start <= main_end and end >= main_start - _YEAR):
         return []
     periods = (
         f"{log.name} runs from {describe(start)} to {describe(end)}, and {main.name} from "
-        f"{describe(first)} to {describe(last)}."
+        f"{describe(main_start)} to {describe(main_end)}."
     )
     if data.time_format and not data[role].time_format:
         raise UserError(
@@ -219,27 +300,35 @@ def _check_period(
 
 
 def _check_ids(
-    reader: Reader, role: str, data: DataSettings, log: SecondLog, main: Log, impressions: str
+    db: Connection, role: str, data: DataSettings, log: SecondLog, main: Log, impressions: str
 ) -> list[str]:
-    db = reader.db
+    """Refuses ids that the two logs spell differently, and behaviour that shares no user.
+
+    It returns a note if the behaviour shares no item.
+    """
     notes = []
-    for field in ("user", "item"):
-        key = f"{field}_id"
-        column = data[role][field] or data.columns[field]
-        if not is_literal(column, data) and (ids := respelt(db, key, log.relation, impressions)):
+    for scope in ("user", "item"):
+        id_column = f"{scope}_id"
+        name = data[role][scope] or data.columns[scope]
+        example = None
+        if not is_literal(name, data):
+            example = respelt(db, id_column, log.relation, impressions)
+        if example:
+            second_id, main_id = example
             raise UserError(
-                f"Many {field} ids of {log.name} differ from those of {main.name} only in case, "
-                f"punctuation, leading zeros or a prefix, such as {ids[0]!r} for {ids[1]!r}. Write "
-                f"them alike in both logs. If they are other {field}s, list {column} in "
+                f"Many {scope} ids of {log.name} differ from those of {main.name} only in case, "
+                f"punctuation, leading zeros or a prefix, such as {second_id!r} for {main_id!r}. "
+                f"Write them alike in both logs. If they are other {scope}s, list {name} in "
                 "data.literal_values."
             )
-        shared = first_row(db, f"FROM {log.relation} SEMI JOIN {impressions} USING ({key}) LIMIT 1")
-        if role == "behaviour" and not shared:
+
+        shared_row = f"FROM {log.relation} SEMI JOIN {impressions} USING ({id_column}) LIMIT 1"
+        if role == "behaviour" and not first_row(db, shared_row):
             message = (
-                f"{log.name} shares no {field} id with {main.name}. Ids are compared as text "
+                f"{log.name} shares no {scope} id with {main.name}. Ids are compared as text "
                 "(007 is not 7); check data.behaviour_path."
             )
-            if field == "user":
+            if scope == "user":
                 raise UserError(message)
             # Other items, such as articles beside products, still say something of the user.
             notes.append(message)
