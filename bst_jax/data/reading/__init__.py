@@ -20,6 +20,7 @@ relation     SQL that can follow `FROM`: a table's name, a call of `read_csv`, o
 Stages
 ------
 1. Find the files. `bst_jax.data.layouts` names them, with the help of `sources` and `parts`.
+   `output_records` tells the files that our own commands wrote from data.
 2. Open them. `reader` tells each file's format (`formats`), and passes it to `delimited`,
    `json_lines`, `typed` or `workbooks`. The result is a `tables.Table`, which holds no rows, but
    SQL that reads each column as text in one spelling (`spelling`).

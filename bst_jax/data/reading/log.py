@@ -161,7 +161,7 @@ def load_events(
     if "request" in extras and filling.incomplete_rows:
         click_rows.fill_in_users(db)
     if "behaviour" in extras and conventions.behaviour_unit:
-        time = coarse_times.unit_end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
+        time = coarse_times.end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
         db.execute(f"UPDATE raw_events SET time = {time} WHERE behaviour_text")
 
     # Decide which rows count. The others stay in `raw_events`, and the views leave them out.

@@ -56,7 +56,7 @@ class SecondLog:
     has_requests: bool
     notes: tuple[str, ...]
     columns: list[ColumnRole]
-    resolution: coarse_times.Resolution | None = None
+    resolution: coarse_times.Cut | None = None
 
 
 def read_second_log(
@@ -85,9 +85,9 @@ def read_second_log(
     notes += _check_ids(db, role, data, log, main, impressions)
 
     relation = log.relation
-    resolution = coarse_times.find_resolution(db, relation, impressions)
+    resolution = coarse_times.find_cut(db, relation, impressions)
     if resolution:
-        time = coarse_times.unit_end_sql(resolution.unit, resolution.offsets)
+        time = coarse_times.end_sql(resolution.unit, resolution.offsets)
         relation = f"(SELECT * REPLACE ({time} AS time) FROM {relation})"
         notes.append(
             f"The times of {log.name} are cut to the {resolution.name}, so its events count from "
