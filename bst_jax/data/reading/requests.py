@@ -220,7 +220,9 @@ def hide_from_requests(db: Connection, table: str, is_behaviour: str, impression
         is_behaviour: SQL for which of its rows may move.
         impressions: A relation of the requests' rows, with the same three columns.
     """
-    behaviour = f"(SELECT rowid AS row_index, * FROM {table} WHERE {is_behaviour})"
+    behaviour = f"""(
+        SELECT rowid AS row_index, user_id, request_text, time
+        FROM {table} WHERE {is_behaviour})"""
     requests = f"(SELECT DISTINCT user_id, request_text, time FROM {impressions})"
     db.execute(f"""
         UPDATE {table} SET time = nearest_request.time
