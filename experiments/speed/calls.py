@@ -1,55 +1,70 @@
-"""Calls of a trained model, as a program would make them. Each returns how many users it served."""
+"""This module holds the calls of a trained model that the benchmark times.
+
+Each function makes one call as a program would, and returns the number of users that it served.
+`Work.call` names one of them.
+"""
 
 from collections.abc import Callable
 
 from numpy.random import Generator
 
 from bst_jax import TrainedModel
-from experiments.speed.workload import Work
+from experiments.speed.workload import CATEGORIES, Work
 
-_REQUEST_ITEMS, _NOW = 100, 1_800_000_000
+_ITEMS_PER_REQUEST = 100
+_NOW = 1_800_000_000  # in seconds since 1970; it is after the generated log's end
 
 
 def recommend(model: TrainedModel, work: Work, rng: Generator) -> int:
+    """Recommends ten items to every user."""
     return model.recommend(k=10).num_rows // 10
 
 
 def rank_all(model: TrainedModel, work: Work, rng: Generator) -> int:
-    model.rank(range(work.items), user=_user(work, rng))
+    """Ranks the whole catalogue for one user."""
+    model.rank(range(work.items), user=_random_user(work, rng))
     return 1
 
 
 def rank_user(model: TrainedModel, work: Work, rng: Generator) -> int:
-    model.rank(_items(work, rng), user=_user(work, rng))
+    """Ranks a list of item ids for a user whose history the run has stored."""
+    model.rank(_random_items(work, rng), user=_random_user(work, rng))
     return 1
 
 
 def rank_history(model: TrainedModel, work: Work, rng: Generator) -> int:
+    """Ranks a list of item ids for a history that comes with the call."""
+    history_items = _random_items(work, rng)[: work.history]
     history = [
-        {"item_id": item, "timestamp": _NOW + at, "label": at % 2}
-        for at, item in enumerate(_items(work, rng)[: work.history])
+        {"item_id": item, "timestamp": _NOW + index, "label": index % 2}
+        for index, item in enumerate(history_items)
     ]
-    model.rank(_items(work, rng), history=history)
+    model.rank(_random_items(work, rng), history=history)
     return 1
 
 
 def rank_table(model: TrainedModel, work: Work, rng: Generator) -> int:
-    items = _items(work, rng)
-    model.rank({"item_id": items, "category": [i % 1000 for i in items]}, user=_user(work, rng))
+    """Ranks candidates that come as a table, with their categories."""
+    items = _random_items(work, rng)
+    candidates = {"item_id": items, "category": [item % CATEGORIES for item in items]}
+    model.rank(candidates, user=_random_user(work, rng))
     return 1
 
 
 def score_row(model: TrainedModel, work: Work, rng: Generator) -> int:
-    model.score([{"user_id": _user(work, rng), "item_id": _items(work, rng)[0], "timestamp": _NOW}])
+    """Scores one pair of a user and an item."""
+    user = _random_user(work, rng)
+    item = _random_items(work, rng)[0]
+    model.score([{"user_id": user, "item_id": item, "timestamp": _NOW}])
     return 1
 
 
-def _user(work: Work, rng: Generator) -> int:
+def _random_user(work: Work, rng: Generator) -> int:
     return int(rng.integers(work.sizes.users))
 
 
-def _items(work: Work, rng: Generator) -> list[int]:
-    return rng.integers(work.items, size=_REQUEST_ITEMS).tolist()
+def _random_items(work: Work, rng: Generator) -> list[int]:
+    return rng.integers(work.items, size=_ITEMS_PER_REQUEST).tolist()
 
 
 CALLS: dict[str, Callable[[TrainedModel, Work, Generator], int]] = {

@@ -1,4 +1,8 @@
-"""Our side: the loop that `bst_jax.main` runs, from the event store to the updated weights."""
+"""This module is our side of the benchmark: it does a `Work` with bst_jax.
+
+Each class is a `Runner` (see workload.py). Training is timed in the loop that `bst_jax.main` runs,
+so it includes everything from reading the event store to updating the weights.
+"""
 
 import tempfile
 import time
@@ -7,17 +11,20 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
-from bst_jax import load_config, load_dataset, load_run, train_and_evaluate
+from bst_jax import Dataset, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.runs.building import build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
+from bst_jax.training.validation import Validator
 from experiments.speed.calls import CALLS
-from experiments.speed.workload import CANDIDATES, Work, generated_log, matmul_gflops
+from experiments.speed.workload import CANDIDATES, MATMUL_SIZE, Runner, Work, generated_log, matmul_gflops
 
 
-def prepare(work: Work, folder: Path) -> tuple:
+def prepare(work: Work, folder: Path) -> tuple[ConfigDict, Dataset]:
+    """Returns the work's config and data set. The log and its store are cached in `folder`."""
     overrides = {
         "data.path": str(generated_log(folder, work.items, work.sizes.users)),
         "data.cache_dir": str(folder),
@@ -36,91 +43,119 @@ def prepare(work: Work, folder: Path) -> tuple:
     return config, load_dataset(config)
 
 
-def our_side(work: Work, folder: Path) -> "Training | Ranking":
+def our_side(work: Work, folder: Path) -> Runner:
+    """Returns the runner that does this work."""
     if work.call:
         return Calling(work, folder)
     if not work.scoring:
         return Training(work, folder)
-    return (Scoring if work.recipe == "paper" else Ranking)(work, folder)
+    if work.recipe == "paper":
+        return Scoring(work, folder)
+    return Ranking(work, folder)
 
 
 class Ranking:
-    """`TrainedModel.rank`, from the ids as text to the sorted table."""
+    """`Ranking` times `TrainedModel.rank`, from the candidates' ids to the sorted table."""
 
     def __init__(self, work: Work, folder: Path) -> None:
-        config, workdir = prepare(work, folder)[0], tempfile.mkdtemp(dir=folder)
-        config.train.max_steps, config.train.evaluate_test = 1, False
-        config.train.select_by, config.train.ranking_k = "auc", ()
+        """Trains a model for one step and loads it. Its speed does not depend on its weights."""
+        config, _ = prepare(work, folder)
+        config.train.max_steps = 1
+        config.train.evaluate_test = False
+        config.train.select_by = "auc"
+        config.train.ranking_k = ()
+        workdir = tempfile.mkdtemp(dir=folder)
         train_and_evaluate(config, workdir)
-        self._work, self._model, self._rng = work, load_run(workdir), np.random.default_rng(0)
 
-    def advance(self) -> float:
+        self._work = work
+        self._model = load_run(workdir)
+        self._rng = np.random.default_rng(0)
+
+    def advance(self) -> int:
+        """Ranks random candidates for a random user, and returns their number."""
         items = self._rng.integers(self._work.items, size=CANDIDATES).tolist()
         user = int(self._rng.integers(self._work.sizes.users))
         return self._model.rank(items, user=user).num_rows
 
     def wait(self) -> None:
-        pass
+        """Does nothing, since a call has finished when it returns."""
 
     def devices(self) -> list[str]:
+        """Returns the platform of each device."""
         return _platforms()
 
     def facts(self) -> dict[str, float]:
+        """Returns the machine's rate of matrix products."""
         return {"matmul_gflops": _matmul_gflops()}
 
 
 class Scoring(Ranking):
-    """From the candidates' codes to their scores."""
+    """`Scoring` times only the way from integer-coded candidates to scores, as the peer does."""
 
-    def advance(self) -> float:
+    def advance(self) -> int:
+        """Scores the items of random rows against one history, and returns their number."""
         run = self._model._saved
         rows = self._rng.choice(run.coder.store.train_rows, CANDIDATES)
-        return len(run.scorer.logits(run.coder.batcher.candidates(rows[0], rows)))
+        batch = run.coder.batcher.candidates(rows[0], rows)
+        return len(run.scorer.logits(batch))
 
 
 class Calling(Ranking):
-    def advance(self) -> float:
+    """`Calling` times the function of calls.py that `Work.call` names."""
+
+    def advance(self) -> int:
+        """Makes the call once, and returns the number of users that it served."""
         return CALLS[self._work.call](self._model, self._work, self._rng)
 
 
-class _WithoutValidation(Loop):
-    """The timeline model ends an epoch within the benchmark, and the peer never validates."""
+class _LoopWithoutValidation(Loop):
+    """This loop never validates, because the peer does not.
 
-    def _evaluate(self, monitor: Monitor) -> None:
+    The timeline model ends an epoch within the benchmark, and would otherwise validate then.
+    """
+
+    def _validate(self, validator: Validator, monitor: Monitor) -> None:
         pass
 
 
 class Training:
+    """`Training` times the training loop, with the gathering of its batches."""
+
     def __init__(self, work: Work, folder: Path) -> None:
         config, dataset = prepare(work, folder)
-        workdir, self._rows = Path(tempfile.mkdtemp(dir=folder)), dataset.stream.rows_per_step
-        started = time.perf_counter()
-        self._loop = _WithoutValidation(
-            build_trainer(config, dataset), TrainSettings.of(config.train), workdir
-        )
-        self._starting_seconds = time.perf_counter() - started
-        self._monitor = Monitor(workdir, 0, 10**9, self._rows)
+        workdir = Path(tempfile.mkdtemp(dir=folder))
+        self._rows_per_step = dataset.stream.rows_per_step
+
+        start_time = time.perf_counter()
+        trainer = build_trainer(config, dataset)
+        self._loop = _LoopWithoutValidation(trainer, TrainSettings.of(config.train), workdir)
+        self._starting_seconds = time.perf_counter() - start_time
+        self._monitor = Monitor(workdir, 0, 10**9, self._rows_per_step)
 
     def advance(self) -> float:
-        """Does a little work, and returns the number of examples."""
-        before = self._loop.progress.step
+        """Sends a few steps to the devices, and returns the number of their examples."""
+        first_step = self._loop.progress.step
         self._loop.advance(self._monitor)
-        return (self._loop.progress.step - before) * self._rows
+        return (self._loop.progress.step - first_step) * self._rows_per_step
 
     def wait(self) -> None:
+        """Waits until the devices have finished every step."""
         self._loop.read_outcomes(self._monitor)
-        self._loop.feed.close()  # So that no round starts with batches that it did not gather.
+        # This drops the batches that were gathered ahead, so each round pays for all that it uses.
+        self._loop.feed.close()
 
     def devices(self) -> list[str]:
+        """Returns the platform of each device."""
         return _platforms()
 
     def facts(self) -> dict[str, float]:
+        """Ends the training, and returns the times of its start and of one checkpoint."""
         self._monitor.__exit__(None, None, None)
-        started = time.perf_counter()
+        start_time = time.perf_counter()
         self._loop.save()
         return {
             "starting_seconds": self._starting_seconds,
-            "checkpoint_seconds": time.perf_counter() - started,
+            "checkpoint_seconds": time.perf_counter() - start_time,
             "matmul_gflops": _matmul_gflops(),
         }
 
@@ -130,5 +165,6 @@ def _platforms() -> list[str]:
 
 
 def _matmul_gflops() -> float:
-    square, multiply = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
+    square = jnp.ones((MATMUL_SIZE, MATMUL_SIZE))
+    multiply = jax.jit(jnp.matmul)
     return matmul_gflops(lambda: multiply(square, square).block_until_ready())

@@ -1,4 +1,12 @@
-"""One side of the benchmark in a process of its own, so that its peak memory is its own."""
+"""This module runs each side of the benchmark in a separate process.
+
+That keeps the sides' peak memory apart. A side has one of these names, which the table prints:
+
+    "ours"      bst_jax
+    "dense"     the peer, with dense gradients for its embedding tables
+    "sparse"    the peer, with sparse gradients for them
+    "own"       bst_jax again, with the changes that `Work.against` gives
+"""
 
 import multiprocessing
 import os
@@ -9,31 +17,32 @@ from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-from experiments.speed.workload import Work
+from experiments.speed.workload import Runner, Work
 
 
 class Worker:
-    """`side` is "ours", or the peer: "dense" or "sparse" tables, or our "own". It starts warm."""
+    """A `Worker` is the handle of one side's process, which runs `_serve`."""
 
     def __init__(self, side: str, work: Work, folder: Path) -> None:
+        """Starts the process, and waits until it has compiled and warmed up."""
         context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
+        self._pipe, child_pipe = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(theirs, side, work, folder), daemon=True
+            target=_serve, args=(child_pipe, side, work, folder), daemon=True
         )
         self._process.start()
-        theirs.close()
+        child_pipe.close()
         self.devices: list[str] = self._pipe.recv()  # such as ["gpu"]
         self._compile_seconds = self._pipe.recv()
 
     def rate(self, seconds: float) -> float:
-        """Examples a second, over at least this long."""
+        """Runs one round of at least this length, and returns its examples per second."""
         self._pipe.send(seconds)
         return self._pipe.recv()
 
     def finish(self) -> dict[str, float]:
+        """Ends the process, and returns its other measurements, such as its peak memory."""
         self._pipe.send(None)
         facts = self._pipe.recv()
         self._process.join()
@@ -61,7 +70,7 @@ def start_workers(work: Work, folder: Path) -> dict[str, Worker]:
 
 
 def _peer_sides(work: Work) -> list[str]:
-    """Returns the other sides of this work, of which the fastest counts."""
+    """Returns the sides that ours is compared with. The fastest of them is reported."""
     if work.against:
         return ["own"]
     if not (find_spec("torch") and find_spec("torch_rechub")):
@@ -73,39 +82,60 @@ def _peer_sides(work: Work) -> list[str]:
 
 
 def _serve(pipe: Connection, side: str, work: Work, folder: Path) -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides may share one GPU.
-    runner: Any
-    if side in ("ours", "own"):
-        sys.modules["torch"] = None  # type: ignore[assignment]  # Or tensorboardX loads it.
-        from experiments.speed.ours import our_side
+    """Runs in the worker's process, and answers its `Worker`.
 
-        runner = our_side(work if side == "ours" else replace(work, **work.against), folder)
-    else:
+    It sends its devices and its compile time. It then answers each number of seconds with the rate
+    of a round of that length. It answers None with its other measurements, and ends.
+    """
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides may share one GPU.
+    runner = _build_runner(side, work, folder)
+    pipe.send(runner.devices())
+
+    # Only the first call compiles, so its extra time is the compile time.
+    _, first_seconds = _run_for(runner, 0)
+    _, second_seconds = _run_for(runner, 0)
+    _run_for(runner, 0.5)  # This warms up.
+    pipe.send(first_seconds - second_seconds)
+
+    for min_seconds in iter(pipe.recv, None):
+        examples, seconds = _run_for(runner, min_seconds)
+        pipe.send(examples / seconds)
+
+    peak_memory_gb = _peak_memory_gb()  # It is read first, since `facts` allocates memory.
+    pipe.send(runner.facts() | {"peak_memory_gb": peak_memory_gb})
+
+
+def _build_runner(side: str, work: Work, folder: Path) -> Runner:
+    """Returns the side's runner. The imports are here, so that only the peer loads PyTorch."""
+    if side in ("dense", "sparse"):
         from experiments.speed.peer import Peer
 
-        runner = Peer(work, folder, sparse=side == "sparse")
-    pipe.send(runner.devices())
-    first, second = (_run(runner, 0)[1] for _ in range(2))
-    _run(runner, 0.5)
-    pipe.send(first - second)
-    while (seconds := pipe.recv()) is not None:
-        examples, took = _run(runner, seconds)
-        pipe.send(examples / took)
-    peak = _peak_memory_gb()
-    pipe.send(runner.facts() | {"peak_memory_gb": peak})
+        return Peer(work, folder, sparse=side == "sparse")
+
+    # Otherwise tensorboardX would import PyTorch, which would count toward our memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from experiments.speed.ours import our_side
+
+    if side == "own":
+        work = replace(work, **work.against)
+    return our_side(work, folder)
 
 
-def _run(runner: Any, seconds: float) -> tuple[int, float]:
-    started, examples = time.perf_counter(), 0
-    while not examples or time.perf_counter() - started < seconds:
+def _run_for(runner: Runner, min_seconds: float) -> tuple[float, float]:
+    """Advances at least once and for at least this long. Returns the examples and the seconds."""
+    start_time = time.perf_counter()
+    examples = 0.0
+    while not examples or time.perf_counter() - start_time < min_seconds:
         examples += runner.advance()
     runner.wait()
-    return examples, time.perf_counter() - started
+    return examples, time.perf_counter() - start_time
 
 
 def _peak_memory_gb() -> float:
-    # Linux's ru_maxrss starts from the parent's peak; VmHWM does not.
+    """Returns the peak resident memory of this process."""
+    # Linux's ru_maxrss starts from the parent's peak, and its VmHWM does not.
     status = Path("/proc/self/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    kibibytes = int(status.read_text().split("VmHWM:")[1].split()[0])
+    return kibibytes * 1024 / 1e9

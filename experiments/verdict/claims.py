@@ -1,4 +1,4 @@
-"""What the paper claims, and our differences on each log."""
+"""This module states the paper's claims as pairs of models, and measures a pair on a log."""
 
 import csv
 from pathlib import Path
@@ -8,24 +8,27 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.statistics import Difference
 
+# These are the logs' names in the results' folders, with their titles.
 LOGS = {"kuairand": "KuaiRand", "movielens": "ML-100K", "ml1m": "ML-1M"}
-POOLED = "Pooled"
+POOLED = "Pooled"  # the title of the mean over all the logs
 
 
 class Pair(NamedTuple):
-    """Two groups of one experiment. The paper has `worse` below `better`."""
+    """A `Pair` is two groups of one experiment, of which the paper has `worse` below `better`."""
 
     title: str
-    experiment: str
+    experiment: str  # the name of a file in experiments/
     worse: str
     better: str
 
     @property
     def papers_gap(self) -> float:
+        """This is the paper's AUC of `worse` minus that of `better`, so it is negative."""
         aucs = load_experiment(self.experiment, {}).paper_auc
         return aucs[self.worse] - aucs[self.better]
 
 
+# A claim holds if, in each of its pairs, `worse` is indeed worse.
 CLAIMS = {
     "One block is best": (
         Pair("2 blocks less 1", "depth", "num_blocks=2", "num_blocks=1"),
@@ -38,20 +41,27 @@ CLAIMS = {
     ),
 }
 PAIRS = [pair for pairs in CLAIMS.values() for pair in pairs]
-Differences = dict[Pair, dict[str, Difference]]  # by the log's title
+Differences = dict[Pair, dict[str, Difference]]  # by pair, and then by the log's title
 
 
 def difference_on(log: str, pair: Pair, results: Path, workdir: Path) -> Difference | None:
-    """Of the trials that the sweep's table lists, if `workdir` has them all."""
+    """Returns the test AUC of `pair.worse` minus that of `pair.better`, on one log.
+
+    It compares the trials that the sweep's table under `results` lists. It returns None if there
+    is no such table, or if `workdir` lacks any of those trials.
+    """
     table = results / f"{pair.experiment}-{log}-tuned" / "results.csv"
     if not table.exists():
         return None
-    groups: dict[str, dict[str, list[Path]]] = {}
+
+    folders: dict[str, dict[str, list[Path]]] = {}  # by group, then by period, then by seed
     with table.open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
             folder = workdir / f"{log}-tuned" / row["folder"]
             if not (folder / "metrics.json").exists():
                 return None
-            groups.setdefault(row["group"], {}).setdefault(row["period"], []).append(folder)
-    worse, better = (list(groups[name].values()) for name in (pair.worse, pair.better))
-    return paired_runs(worse, better, "auc")
+            by_period = folders.setdefault(row["group"], {})
+            by_period.setdefault(row["period"], []).append(folder)
+    worse_runs = list(folders[pair.worse].values())
+    better_runs = list(folders[pair.better].values())
+    return paired_runs(worse_runs, better_runs, "auc")

@@ -1,4 +1,7 @@
-"""The forest plot: a panel for each pair of models, with the paper's gap beside ours."""
+"""This module draws the verdict's forest plot, which has a panel for each pair of models.
+
+A panel shows our difference on each log with its interval, and the paper's difference below them.
+"""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,34 +13,39 @@ from experiments.verdict.claims import POOLED, Differences, Pair
 
 
 def forest_plot(differences: Differences) -> str:
-    """As SVG. The panels have their own scales, since the paper's gaps differ twelvefold."""
-    heights = [len(by_log) + 1 for by_log in differences.values()]
-    figure = Figure((7.5, 0.19 * sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
-    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    """Returns the plot as SVG. Each panel has its scale, as the paper's gaps differ twelvefold."""
+    row_counts = [len(by_log) + 1 for by_log in differences.values()]  # The paper has a row too.
+    height_inches = 0.19 * sum(row_counts) + 0.55 * len(row_counts) + 0.3
+    figure = Figure((7.5, height_inches), layout="constrained")
+    panels = figure.subplots(len(row_counts), squeeze=False, height_ratios=row_counts)[:, 0]
     for axes, (pair, by_log) in zip(panels, differences.items(), strict=True):
-        _panel(axes, pair, by_log)
+        _draw_panel(axes, pair, by_log)
     panels[-1].set_xlabel("Difference in test AUC, with its 95% interval", fontsize=9)
     return as_svg(panels[0])
 
 
-def _panel(axes: Axes, pair: Pair, by_log: dict[str, Difference]) -> None:
-    gap, rows = pair.papers_gap, range(len(by_log) + 1)
+def _draw_panel(axes: Axes, pair: Pair, by_log: dict[str, Difference]) -> None:
+    gap = pair.papers_gap
+    rows = range(len(by_log) + 1)
     axes.axvline(0, color=GREY, linewidth=1)
     axes.axvline(gap, color=ORANGE, linewidth=0.8, linestyle=":")
     for row, (log, difference) in enumerate(by_log.items()):
-        marker, color, width = ("s", "black", 2) if log == POOLED else ("o", BLUE, 1.2)
-        axes.plot([difference.low, difference.high], [row, row], color=color, linewidth=width)
-        axes.plot(difference.mean, row, marker, color=color, markersize=5)
+        is_pooled = log == POOLED
+        color = "black" if is_pooled else BLUE
+        interval = [difference.low, difference.high]
+        axes.plot(interval, [row, row], color=color, linewidth=2 if is_pooled else 1.2)
+        axes.plot(difference.mean, row, "s" if is_pooled else "o", color=color, markersize=5)
     axes.plot(gap, rows[-1], "D", color=ORANGE, markersize=5)
+
     axes.set_title(pair.title, loc="left", fontsize=10, fontweight="bold")
-    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.set_ylim(len(rows) - 0.4, -0.6)  # The first row is at the top.
     axes.set_yticks(rows, [*by_log, "The paper"])
-    figures = axes.secondary_yaxis("right")
-    figures.set_ticks(
-        rows, [*map(with_interval, by_log.values()), f"{gap:+.4f}"], family="monospace"
-    )
+    # Each row's numbers are written as the tick labels of an axis on the right.
+    right_axis = axes.secondary_yaxis("right")
+    numbers = [*map(with_interval, by_log.values()), f"{gap:+.4f}"]
+    right_axis.set_ticks(rows, numbers, family="monospace")
     axes.locator_params(axis="x", nbins=6)
-    for own in (axes, figures):
-        own.spines[["top", "left", "right"]].set_visible(False)
-        own.tick_params(labelsize=8.5)
-        own.tick_params("y", length=0)
+    for side in (axes, right_axis):
+        side.spines[["top", "left", "right"]].set_visible(False)
+        side.tick_params(labelsize=8.5)
+        side.tick_params("y", length=0)
