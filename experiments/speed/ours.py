@@ -20,7 +20,14 @@ from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
 from bst_jax.training.validation import Validator
 from experiments.speed.calls import CALLS
-from experiments.speed.workload import CANDIDATES, MATMUL_SIZE, Runner, Work, generated_log, matmul_gflops
+from experiments.speed.workload import (
+    CANDIDATES,
+    MATMUL_SIZE,
+    Runner,
+    Work,
+    generated_log,
+    matmul_gflops,
+)
 
 
 def prepare(work: Work, folder: Path) -> tuple[ConfigDict, Dataset]:

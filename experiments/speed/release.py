@@ -169,7 +169,9 @@ def all_rows(folder: Path) -> list[Row]:
         work_row("Ranking timeline, candidates/s", scoring=True, **timeline),
         work_row("Ranking 100 items, requests/s", recipe="", call="rank_user"),
         Row("The host's examples/s, paper", partial(gathering_rate, "paper", log, {}, 400)),
-        Row("The host's baskets/s", partial(gathering_rate, "next_item", baskets, _BASKET_KEYS, 12)),
+        Row(
+            "The host's baskets/s", partial(gathering_rate, "next_item", baskets, _BASKET_KEYS, 12)
+        ),
         command_row("base.py, seconds", ["--config=configs/base.py"]),
         command_row("log.py:timeline on 20,000 rows, seconds", small_run),
     ]
