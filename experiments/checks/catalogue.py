@@ -1,6 +1,8 @@
-"""Time and peak memory of `log.py:next_item` on a generated log with a large catalogue.
+"""This check measures the next-item model's time and peak memory on a large catalogue.
 
-python -m experiments.checks.catalogue [--items=4000000]
+    python -m experiments.checks.catalogue [--items=4000000]
+
+It generates a log, trains `log.py:next_item` on it briefly, and recommends to 200 users.
 """
 
 import tempfile
@@ -8,10 +10,11 @@ from pathlib import Path
 
 from absl import app, flags
 
-from experiments.checks.size import measure
+from experiments.checks.size import TABLE_HEADER, measure
 
-_ITEMS = flags.DEFINE_integer("items", 4_000_000, "Each occurs in training.")
+_ITEMS = flags.DEFINE_integer("items", 4_000_000, "The number of items in the catalogue.")
 
+# This writes a log that cycles through the items 1.3 times, so that each occurs in training.
 GENERATE = """
 import duckdb, sys
 items = int(sys.argv[2])
@@ -23,17 +26,30 @@ duckdb.sql(f'''
 
 
 def main(_: list[str]) -> None:
-    print("| Work | Seconds | Peak GB |\n| --- | --- | --- |")
+    """Prints a row for the run, and one for the recommendations."""
+    print(TABLE_HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        log, users, workdir = folder / "log.csv", folder / "users.csv", f"--workdir={folder}/run"
+        log = folder / "log.csv"
         measure("", folder, "-c", GENERATE, log, _ITEMS.value)
+        users = folder / "users.csv"
         users.write_text("\n".join(["user_id", *map(str, range(200))]))
-        run = ["--config=configs/log.py:next_item", f"--config.data.path={log}", workdir]
-        run += ["--config.train.max_steps=200", "--config.train.refit=False"]
-        measure("A whole run of 200 steps", folder, "-m", "bst_jax.main", *run)
-        options = [workdir, f"--users={users}", f"--output={folder}/top.csv"]
-        measure("Recommending to 200 users", folder, "-m", "bst_jax.recommend", *options)
+
+        train_flags = [
+            "--config=configs/log.py:next_item",
+            f"--config.data.path={log}",
+            f"--workdir={folder}/run",
+            "--config.train.max_steps=200",
+            "--config.train.refit=False",
+        ]
+        measure("A whole run of 200 steps", folder, "-m", "bst_jax.main", *train_flags)
+
+        recommend_flags = [
+            f"--workdir={folder}/run",
+            f"--users={users}",
+            f"--output={folder}/top.csv",
+        ]
+        measure("Recommending to 200 users", folder, "-m", "bst_jax.recommend", *recommend_flags)
 
 
 if __name__ == "__main__":

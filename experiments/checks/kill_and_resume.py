@@ -1,9 +1,9 @@
-"""Kills runs with SIGKILL at random moments, resumes each, and compares with a run never stopped.
+"""This check shows that a run which is killed and resumed ends exactly as one that never stopped.
 
-python -m experiments.checks.kill_and_resume [--kills=20] [--seed=0]
+    python -m experiments.checks.kill_and_resume [--kills=20] [--seed=0]
 
-Each kill has a run of its own. They take turns among the phases of a run, and come a random time
-after the files that mark the phase appear.
+Each kill is a SIGKILL, and has a separate run. The kills take turns among the phases of a run, such
+as preparing or saving. Each comes a random time after the file that marks its phase appears.
 """
 
 import os
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 from absl import app, flags
@@ -22,7 +23,7 @@ from bst_jax.core.files import read_json
 from bst_jax.training.checkpoints import arrays_in
 
 _KILLS = flags.DEFINE_integer("kills", 20, "How many runs to kill.")
-_SEED = flags.DEFINE_integer("seed", 0, "Of the moments.")
+_SEED = flags.DEFINE_integer("seed", 0, "The seed of the kills' random delays.")
 
 # Sampled negatives, dropout, Adam, averaged weights and early stopping all have state to lose.
 SETTINGS = {
@@ -41,18 +42,40 @@ SETTINGS = {
     "train.checkpoint_every_steps": 15,
     "train.refit": True,
 }
-# phase: (a glob that marks its start, the longest wait after that in seconds)
+_COMPARED_METRICS = ("valid", "test", "steps", "best_step")
+
+
+class Phase(NamedTuple):
+    """A `Phase` is a part of a run in which it may be killed."""
+
+    marker: str  # a glob of the files that appear when the phase starts
+    max_delay: float  # The kill comes up to this many seconds later.
+
+
 PHASES = {
-    "saving": ("run/checkpoints/90.partial*", 0.05),
-    "refitting": ("run/checkpoints/refit-*/15", 0.05),
-    "training and validating": ("run/checkpoints/45", 0.5),
-    "preparing": ("cache/stores/*.partial", 0.1),
-    "scoring test": ("run/.results/weights*", 0.3),
-    "compiling": ("run/run.json", 1.0),
+    "saving": Phase("run/checkpoints/90.partial*", 0.05),
+    "refitting": Phase("run/checkpoints/refit-*/15", 0.05),
+    "training and validating": Phase("run/checkpoints/45", 0.5),
+    "preparing": Phase("cache/stores/*.partial", 0.1),
+    "scoring test": Phase("run/.results/weights*", 0.3),
+    "compiling": Phase("run/run.json", 1.0),
 }
 
 
-def start(folder: Path) -> subprocess.Popen:
+class Result(NamedTuple):
+    """A `Result` is what a finished run is compared by."""
+
+    numbers: list[float]  # every test score, and then every delivered weight
+    metrics: dict  # the content of metrics.json
+
+    def matches(self, other: "Result") -> bool:
+        """Returns whether both runs have exactly the same scores, weights and metrics."""
+        same_metrics = all(self.metrics[key] == other.metrics[key] for key in _COMPARED_METRICS)
+        return same_metrics and self.numbers == other.numbers
+
+
+def start_run(folder: Path) -> subprocess.Popen:
+    """Starts or resumes a run, which keeps its workdir and its cache in `folder`."""
     command = [sys.executable, "-m", "bst_jax.main", "--config=configs/base.py:best"]
     command += [f"--workdir={folder / 'run'}"]
     command += [f"--config.{key}={value}" for key, value in SETTINGS.items()]
@@ -62,50 +85,56 @@ def start(folder: Path) -> subprocess.Popen:
     )
 
 
-def finish(folder: Path) -> tuple[list[float], dict]:
-    """The test scores and the delivered weights, and the metrics."""
-    process = start(folder)
+def run_to_the_end(folder: Path) -> Result:
+    """Starts or resumes a run, and returns its result."""
+    process = start_run(folder)
     output, _ = process.communicate()
     if process.returncode:
         sys.exit(output)
-    scores = pq.read_table(folder / "run" / "predictions.parquet")["score"].to_pylist()
+    numbers = pq.read_table(folder / "run" / "predictions.parquet")["score"].to_pylist()
     for _, weights in sorted(arrays_in(folder / "run" / "weights").items()):
-        scores += weights.ravel().tolist()
-    return scores, read_json(folder / "run" / "metrics.json")
+        numbers += weights.ravel().tolist()
+    return Result(numbers, read_json(folder / "run" / "metrics.json"))
 
 
-def kill_during(folder: Path, phase: str, rng: random.Random) -> None:
-    mark, longest_wait = PHASES[phase]
-    process = start(folder)
-    while process.poll() is None and not any(folder.glob(mark)):
+def kill_during(folder: Path, phase: Phase, rng: random.Random) -> None:
+    """Starts a run, and kills it soon after it has reached this phase."""
+    process = start_run(folder)
+    while process.poll() is None and not any(folder.glob(phase.marker)):
         time.sleep(0.002)
-    time.sleep(rng.uniform(0, longest_wait))
+    time.sleep(rng.uniform(0, phase.max_delay))
     process.kill()
     output, _ = process.communicate()
-    if process.returncode >= 0:
+    if process.returncode >= 0:  # The status of a killed process is negative.
         sys.exit(f"The run ended before its kill, with status {process.returncode}:\n{output}")
 
 
 def main(_: list[str]) -> int:
-    rng, same = random.Random(_SEED.value), 0
+    """Prints the outcome of each kill, and returns the status 1 if any changed the result."""
+    rng = random.Random(_SEED.value)
+    phase_names = list(PHASES)
+    identical_count = 0
     with tempfile.TemporaryDirectory() as scratch:
-        expected_scores, expected = finish(Path(scratch, "whole"))
+        expected = run_to_the_end(Path(scratch, "whole"))
         for number in range(_KILLS.value):
-            folder, phase = Path(scratch, str(number)), list(PHASES)[number % len(PHASES)]
-            if phase != "compiling":
+            folder = Path(scratch, str(number))
+            phase_name = phase_names[number % len(phase_names)]
+            if phase_name != "compiling":  # The other runs save time with the compiled programs.
                 shutil.copytree(Path(scratch, "whole/cache/compiled"), folder / "cache/compiled")
-            kill_during(folder, phase, rng)
-            scores, metrics = finish(folder)
-            keys = ("valid", "test", "steps", "best_step")
-            identical = scores == expected_scores and all(metrics[k] == expected[k] for k in keys)
-            same += identical
+            kill_during(folder, PHASES[phase_name], rng)
+            result = run_to_the_end(folder)
+
+            is_identical = result.matches(expected)
+            if is_identical:
+                identical_count += 1
+            metrics = result.metrics
             print(
-                f"Killed while {phase}; resumed from step {metrics['resumed_from_step']} of "
-                f"{metrics['steps']}: {'identical' if identical else 'DIFFERENT'}",
+                f"Killed while {phase_name}; resumed from step {metrics['resumed_from_step']} of "
+                f"{metrics['steps']}: {'identical' if is_identical else 'DIFFERENT'}",
                 flush=True,
             )
-    print(f"{same} of {_KILLS.value} kills gave identical scores.")
-    return same != _KILLS.value
+    print(f"{identical_count} of {_KILLS.value} kills gave identical scores.")
+    return 0 if identical_count == _KILLS.value else 1
 
 
 if __name__ == "__main__":

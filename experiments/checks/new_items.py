@@ -1,10 +1,14 @@
-"""What their descriptions are worth for products that training never saw, on Online Retail.
+"""This check measures what descriptions are worth for products that training never saw.
 
-python -m experiments.checks.new_items --path=online-retail/transactions.parquet --workdir=runs/new
+    python -m experiments.checks.new_items --path=online-retail/transactions.parquet \\
+      --workdir=runs/new
 
-A fifth of the products are held out of the log. Those in each returning customer's first test
-basket are then sought among the held-out ones alone, from the history before the test period.
-A model without descriptions cannot tell them apart, so it does as well as chance.
+A fifth of Online Retail's products are held out of the log. For each returning customer, the model
+then ranks the held-out products alone, from the history before the test period. It should find
+those that are in the customer's first test basket.
+
+One model reads a description as a bag of words, and another through a text encoder. A model without
+descriptions cannot tell the held-out products apart, so it would do as well as chance.
 """
 
 from pathlib import Path
@@ -20,25 +24,29 @@ from bst_jax.reports.text_tables import markdown
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet.", required=True)
-_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
-_ENCODER = flags.DEFINE_string("encoder", "sentence-transformers/all-MiniLM-L6-v2", "For `text`.")
-_SEEDS = flags.DEFINE_integer("seeds", 3, "At least 2.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
+_ENCODER = flags.DEFINE_string("encoder", "sentence-transformers/all-MiniLM-L6-v2", "The text encoder.")
+_SEEDS = flags.DEFINE_integer("seeds", 3, "The number of seeds, at least 2.")
 
-K, TEST_START = 10, "2011-11-01"
+K = 10  # the length of each recommended list
+TEST_START = "2011-11-01"
 FEATURES = {"Words": ("description:multi",), "Text": ("description:text",)}
+# `log` has all purchases, and `visible` those of the products that are not held out. `truth` has
+# the held-out products in each returning customer's first test basket.
 TABLES = f"""
 CREATE TABLE log AS
     SELECT CustomerID::VARCHAR AS user_id, StockCode AS item_id, InvoiceDate AS timestamp,
         first(trim(Description)) OVER (PARTITION BY item_id ORDER BY timestamp, Description)
             AS description,
         md5_number_lower(item_id) % 5 = 0 AS held_out, timestamp >= '{TEST_START}' AS in_test
-    FROM lines WHERE Quantity > 0 AND CustomerID IS NOT NULL;
-CREATE TABLE kept AS SELECT * EXCLUDE held_out FROM log WHERE NOT held_out ORDER BY ALL;
+    FROM invoice_lines WHERE Quantity > 0 AND CustomerID IS NOT NULL;
+CREATE TABLE visible AS SELECT * EXCLUDE held_out FROM log WHERE NOT held_out ORDER BY ALL;
 CREATE TABLE truth AS
     SELECT DISTINCT user_id, item_id FROM log
-    WHERE in_test AND user_id IN (SELECT user_id FROM kept WHERE NOT in_test)
+    WHERE in_test AND user_id IN (SELECT user_id FROM visible WHERE NOT in_test)
     QUALIFY timestamp = min(timestamp) OVER (PARTITION BY user_id) AND held_out
 """
+# This gives each customer's recall, of the recommendations in the table `top`.
 RECALL = """
 SELECT count(top.rank) / count(*) AS recall FROM truth LEFT JOIN top USING (user_id, item_id)
 GROUP BY user_id ORDER BY user_id
@@ -46,8 +54,9 @@ GROUP BY user_id ORDER BY user_id
 
 
 def main(_: list[str]) -> None:
+    """Trains each model on each seed, and prints their recall and the gains."""
     db = duckdb.connect()
-    db.read_parquet(_PATH.value).create_view("lines")
+    db.read_parquet(_PATH.value).create_view("invoice_lines")
     db.execute(TABLES)
 
     def table(query: str) -> pa.Table:
@@ -55,9 +64,11 @@ def main(_: list[str]) -> None:
 
     items = table("SELECT DISTINCT item_id, description FROM log WHERE held_out ORDER BY ALL")
     users = table("SELECT DISTINCT user_id FROM truth ORDER BY ALL")
-    events, history = table("FROM kept"), table("FROM kept WHERE NOT in_test")
+    events = table("FROM visible")
+    history = table("FROM visible WHERE NOT in_test")
 
-    def recalls(name: str, seed: int) -> np.ndarray:
+    def train_and_measure(name: str, seed: int) -> np.ndarray:
+        """Trains one model, and returns each customer's recall."""
         run = Path(_WORKDIR.value, f"{name}-{seed}")
         options = {
             "seed": seed,
@@ -70,16 +81,22 @@ def main(_: list[str]) -> None:
             "data.features.text_encoder": _ENCODER.value,
         }
         train_and_evaluate(load_config("log.py:next_item", options), run, events=events)
-        db.register("top", load_run(run).recommend(users, k=K, history=history, items=items))
+        top = load_run(run).recommend(users, k=K, history=history, items=items)
+        db.register("top", top)
         return table(RECALL)["recall"].to_numpy()
 
-    found = {name: np.stack([recalls(name, s) for s in range(_SEEDS.value)]) for name in FEATURES}
-    print(f"{len(users):,} customers, {len(items):,} products, chance {K / len(items):.4f}")
-    rows = [{"Description as": n, f"Recall@{K}": f"{r.mean():.4f}"} for n, r in found.items()]
+    recalls = {}  # Each has a row for each seed, and a column for each customer.
+    rows = []
+    for name in FEATURES:
+        recalls[name] = np.stack([train_and_measure(name, seed) for seed in range(_SEEDS.value)])
+        rows.append({"Description as": name, f"Recall@{K}": f"{recalls[name].mean():.4f}"})
+
+    chance = K / len(items)
+    print(f"{len(users):,} customers, {len(items):,} products, chance {chance:.4f}")
     print(markdown(rows))
-    for other, recall in (("chance", K / len(items)), ("words", found["Words"])):
-        difference = mean_gain(found["Text"], recall)
-        print(f"Text less {other}: {with_interval(difference)}")
+    for name, reference in (("chance", chance), ("words", recalls["Words"])):
+        gain = mean_gain(recalls["Text"], reference)
+        print(f"Text less {name}: {with_interval(gain)}")
 
 
 if __name__ == "__main__":

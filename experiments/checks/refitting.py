@@ -1,8 +1,15 @@
-"""What the README's two commands deliver on Online Retail, beside a stale model and a retraining.
+"""This check measures what the refit is worth to the next-item model, on Online Retail.
 
-python -m experiments.checks.refitting --path=transactions.parquet --workdir=runs/refitting
+    python -m experiments.checks.refitting --path=transactions.parquet --workdir=runs/refitting
 
-The log ends at each date in turn. The truth is each returning customer's first basket after it.
+A run holds out its newest rows to validate and test, and its refit then trains on those too. The
+check cuts the log at each date in turn, and recommends ten items to each returning customer. It
+compares the recall of the customer's first basket after that date, for these four:
+
+    Buy it again       a rule that lists the items that the customer has bought most often
+    Without a refit    the model as it was tested, which has not trained on the newest rows
+    Delivered          the model that a run delivers by default, after its refit
+    Retrained          a model that is trained from scratch on all the rows
 """
 
 import shutil
@@ -26,12 +33,14 @@ from bst_jax.training.checkpoints import second_stage_in
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
-_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are kept.", required=True)
-_DATES = flags.DEFINE_list("dates", "2011-11-01,2011-11-15", "Where the log ends.")
-_SEEDS = flags.DEFINE_integer("seeds", 3, "At least 2.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
+_DATES = flags.DEFINE_list("dates", "2011-11-01,2011-11-15", "The dates at which to cut the log.")
+_SEEDS = flags.DEFINE_integer("seeds", 3, "The number of seeds, at least 2.")
 
+# `past` and `later` are the purchases before the cut and after it, and `top` the recommendations.
 PURCHASES = """SELECT CustomerID::BIGINT::VARCHAR AS user_id, StockCode AS item_id,
-    InvoiceDate::TIMESTAMP AS "timestamp" FROM lines WHERE Quantity > 0 AND CustomerID NOT NULL"""
+    InvoiceDate::TIMESTAMP AS "timestamp" FROM invoice_lines
+    WHERE Quantity > 0 AND CustomerID NOT NULL"""
 TRUTH = """SELECT DISTINCT user_id, item_id FROM (FROM later SEMI JOIN past USING (user_id)
     QUALIFY "timestamp" = min("timestamp") OVER (PARTITION BY user_id))"""
 BUY_AGAIN = """SELECT user_id, item_id FROM past GROUP BY user_id, item_id QUALIFY row_number()
@@ -40,70 +49,90 @@ RECALL = """SELECT avg((top.item_id NOT NULL)::INT) AS recall
     FROM truth LEFT JOIN top USING (user_id, item_id) GROUP BY user_id ORDER BY user_id"""
 
 
-def retrain(config: ConfigDict, caught_up: Path, folder: Path) -> None:
-    """A copy of the run, trained anew on all rows for the epochs that validation chose."""
-    shutil.copytree(caught_up, folder)
-    facts = read_json(folder / "store/facts.json") | {"era_edges": era_edges(folder / "store")}
-    write_json(folder / "store/facts.json", facts)
-    (folder / "store" / DIGESTS).unlink()
-    write_digests(folder / "store")
-    whole, metrics = StoredRun(folder).store, read_json(folder / "metrics.json")
+def retrain(config: ConfigDict, delivered: Path, folder: Path) -> None:
+    """Copies a run to `folder`, and trains it anew on all rows for as many epochs as were best."""
+    shutil.copytree(delivered, folder)
+    # The store's eras, its periods of time, are cut anew for training on all the rows.
+    store_folder = folder / "store"
+    facts = read_json(store_folder / "facts.json") | {"era_edges": era_edges(store_folder)}
+    write_json(store_folder / "facts.json", facts)
+    (store_folder / DIGESTS).unlink()
+    write_digests(store_folder)
+
+    store = StoredRun(folder).store
+    assert store.trained_flags is not None  # A refitted run's store marks its training rows.
+    metrics = read_json(folder / "metrics.json")
+    examples_to_best_step = metrics["examples"] * metrics["best_step"] / metrics["steps"]
+    # The same number of epochs takes more examples, since the training rows were only a share.
+    examples = examples_to_best_step / np.mean(store.trained_flags)
     config.train.init_rows = "all"
-    examples = metrics["examples"] * metrics["best_step"] / metrics["steps"]
-    examples /= np.mean(whole["trained"])
-    config.train.max_steps = round(examples / family_of(config).dataset(whole).stream.rows_per_step)
+    rows_per_step = family_of(config).dataset(store).stream.rows_per_step
+    config.train.max_steps = round(examples / rows_per_step)
     with staging.staged(folder):
-        refit(
-            config, whole, None, second_stage_in(folder / "weights"), folder, folder / "retraining"
-        )
+        second_stage = second_stage_in(folder / "weights")
+        refit(config, store, None, second_stage, folder, folder / "retraining")
 
 
-def models(log: Path, seed: int) -> dict[str, Path]:
-    names = ("Without a refit", "Delivered", "Retrained")
-    stale, fresh, retrained = (log.with_name(f"{log.stem}-{seed}-{n}") for n in range(3))
+def train_models(log: Path, seed: int) -> dict[str, Path]:
+    """Trains the three models of one seed, and returns their folders by their titles."""
+    stale = log.with_name(f"{log.stem}-{seed}-0")
+    delivered = log.with_name(f"{log.stem}-{seed}-1")
+    retrained = log.with_name(f"{log.stem}-{seed}-2")
+
     config = load_config("log.py:next_item", {"data.path": str(log), "seed": seed})
     config.train.refit = False
     train_and_evaluate(config, stale)
-    if not fresh.exists():
-        shutil.copytree(stale, fresh)
+
+    # A copy of the finished run has only the refit left to do.
+    if not delivered.exists():
+        shutil.copytree(stale, delivered)
     config.train.refit = True
-    train_and_evaluate(config, fresh)
+    train_and_evaluate(config, delivered)
+
     if not (retrained / "retraining").exists():
-        retrain(config, fresh, retrained)
-    return dict(zip(names, (stale, fresh, retrained), strict=True))
+        retrain(config, delivered, retrained)
+    return {"Without a refit": stale, "Delivered": delivered, "Retrained": retrained}
 
 
-def measured(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
-    log, purchases = Path(_WORKDIR.value, f"{date}.csv"), db.sql(PURCHASES)
-    for name, sign in (("past", "<"), ("later", ">=")):
-        purchases.filter(f"timestamp {sign} '{np.datetime64(date)}'").create_view(name)
+def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
+    """Trains on the log up to this date, and returns the table's row."""
+    purchases = db.sql(PURCHASES)
+    purchases.filter(f"timestamp < '{np.datetime64(date)}'").create_view("past")
+    purchases.filter(f"timestamp >= '{np.datetime64(date)}'").create_view("later")
+    log = Path(_WORKDIR.value, f"{date}.csv")
     db.sql("FROM past").write_csv(str(log))
     db.sql(TRUTH).create_view("truth")
     users = db.sql("SELECT DISTINCT user_id FROM truth").to_arrow_table()
 
-    def recall(top: object) -> np.ndarray:
-        db.register("top", top)
+    def recall_by_user(recommendations: object) -> np.ndarray:
+        db.register("top", recommendations)
         return db.sql(RECALL).fetchnumpy()["recall"]
 
-    rule, runs = recall(db.sql(BUY_AGAIN)), [models(log, seed) for seed in range(_SEEDS.value)]
-    found = {n: np.stack([recall(load_run(r[n]).recommend(users)) for r in runs]) for n in runs[0]}
+    rule_recalls = recall_by_user(db.sql(BUY_AGAIN))
     row = {
         "The log ends": date,
         "Customers": f"{len(users):,}",
-        "Buy it again": f"{rule.mean():.3f}",
+        "Buy it again": f"{rule_recalls.mean():.3f}",
     }
-    row |= {name: f"{own.mean():.3f}" for name, own in found.items()}
-    for name, other in (("the rule", rule), ("the retrained", found["Retrained"])):
-        lead = mean_gain(found["Delivered"], other)
-        row[f"Lead over {name}"] = with_interval(lead)
+
+    runs_by_seed = [train_models(log, seed) for seed in range(_SEEDS.value)]
+    recalls = {}  # Each has a row for each seed, and a column for each customer.
+    for title in runs_by_seed[0]:
+        by_seed = [recall_by_user(load_run(runs[title]).recommend(users)) for runs in runs_by_seed]
+        recalls[title] = np.stack(by_seed)
+        row[title] = f"{recalls[title].mean():.3f}"
+
+    for name, reference in (("the rule", rule_recalls), ("the retrained", recalls["Retrained"])):
+        row[f"Lead over {name}"] = with_interval(mean_gain(recalls["Delivered"], reference))
     return row
 
 
 def main(_: list[str]) -> None:
+    """Prints a row for each date."""
     Path(_WORKDIR.value).mkdir(parents=True, exist_ok=True)
     with duckdb.connect() as db:
-        db.sql("FROM query_table(?)", params=[_PATH.value]).create_view("lines")
-        print(markdown([measured(db, date) for date in _DATES.value]))
+        db.sql("FROM query_table(?)", params=[_PATH.value]).create_view("invoice_lines")
+        print(markdown([measure_date(db, date) for date in _DATES.value]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Eight H100s that XLA can compile for, but not run on. This alone uses JAX's private names."""
+"""This module pretends that the machine has eight H100s, which XLA can compile for but not run on.
+
+It is the only module here that uses JAX's private names.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +14,9 @@ from jax.sharding import Mesh
 
 from bst_jax.training import devices
 
-COUNT, MEMORY_BYTES = 8, 80 * 10**9
-# XLA's GpuTargetConfigProto, with NVIDIA's published figures of the SXM5 card.
+COUNT = 8
+MEMORY_BYTES = 80 * 10**9  # of each card
+# This is XLA's GpuTargetConfigProto, with NVIDIA's published figures of the SXM5 card.
 _SPECIFICATION = f"""
 gpu_device_info {{
   cuda_compute_capability {{ major: 9 minor: 0 }}
@@ -30,14 +34,13 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 
 
 @contextmanager
-def pretended() -> Iterator[Mesh]:
-    """In this block, `bst_jax.training` takes them for its devices."""
-    jax.devices()  # It finds the CUDA plugin.
+def pretend_devices() -> Iterator[Mesh]:
+    """Yields the cards' mesh. During the block, `bst_jax.training` takes them for its devices."""
+    jax.devices()  # This makes JAX load its CUDA plugin.
     if "cuda" not in xla_bridge._topology_factories:
         raise SystemExit('This check needs the CUDA compiler: pip install ".[h100]"')
-    topology: Any = xla_bridge._topology_factories["cuda"](
-        "h100", target_config=_SPECIFICATION, topology=f"1x1x{COUNT}"
-    )
+    make_topology: Any = xla_bridge._topology_factories["cuda"]
+    topology = make_topology("h100", target_config=_SPECIFICATION, topology=f"1x1x{COUNT}")
     mesh = Mesh(topology._make_compile_only_devices(), (devices.AXIS,))
     with (
         mock.patch.multiple(jax, device_count=lambda: COUNT, default_backend=lambda: "gpu"),

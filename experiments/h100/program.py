@@ -1,93 +1,146 @@
-"""What a compiled program does on each device, read from its text."""
+"""This module reads what a compiled program does on each device, from XLA's text of it (HLO).
+
+The text is a list of *computations*, each of which is a list of *instructions* such as this one:
+
+    %sum = f32[4,8]{1,0} add(%x, %y), metadata={...}
+
+A *fusion* is an instruction that runs a whole computation as one kernel. A *collective* is an
+instruction that exchanges arrays between the devices.
+"""
 
 import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_COLLECTIVE = r"all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+_COLLECTIVE = r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?"
+# The result of these collectives is a tuple that also holds their operands.
+_RETURNS_OPERANDS = ("all-gather-start", "collective-permute-start")
 # These only name or pass on an array, or write a few of its rows in place.
-_FREE = {"parameter", "tuple", "get-tuple-element", "bitcast", "while", "call", "opt-barrier"}
-_FREE |= {"scatter", "dynamic-update-slice"}
+_WRITES_LITTLE = {
+    *("parameter", "tuple", "get-tuple-element", "bitcast", "while", "call", "opt-barrier"),
+    *("scatter", "dynamic-update-slice"),
+}
+
+# This matches a computation's name and its body.
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+# This matches an instruction's name, result type, kind, operands and attributes.
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]+)\((.*?)\)(.*)", re.MULTILINE)
+# This matches the bits and the dimensions of an array's type, such as f32[4,8]. A bool has no bits.
+_ARRAY_TYPE = re.compile(r"[a-z]+(\d*)\[([\d,]*)\]")
+# This matches a product's contracted axes, in a `dot` or in the JSON of a library's call.
+_CONTRACTED_AXES = re.compile(r"lhs_contracting_dim\w+[\":=]+[\[{](.*?)[\]}]")
 
 
 class Instruction(NamedTuple):
+    """An `Instruction` is one operation of a compiled program."""
+
     name: str
-    kind: str
-    shapes: list[list[int]]  # of its results
-    bytes: int
-    operands: list[str]
-    calls: str  # the computation of a fusion
+    kind: str  # such as "add" or "fusion"
+    shapes: list[list[int]]  # the shape of each of its results
+    bytes: int  # the size of all its results
+    operands: list[str]  # the names of the instructions whose results it reads
+    calls: str  # the name of the computation that a fusion runs, or ""
     contracted: list[int]  # the first operand's axes over which a matrix product sums
 
 
 class Program:
+    """A `Program` answers questions about the result of JAX's `lower(...).compile()`.
+
+    Attributes:
+        computations: The instructions of each computation, by its name.
+        instructions: The instructions that are not inside a fusion.
+        scratch_bytes: The memory of its temporary arrays.
+        new_bytes: The memory of those outputs that do not reuse an argument's buffer.
+        bytes: All the memory that it needs, with its arguments.
+    """
+
     def __init__(self, compiled: Any) -> None:
-        self.computations = dict(_computations(compiled.as_text()))
+        self.computations = _parse_computations(compiled.as_text())
         memory = compiled.memory_analysis()
         self.scratch_bytes = memory.temp_size_in_bytes
         self.new_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
         self.bytes = memory.argument_size_in_bytes + self.new_bytes + self.scratch_bytes
-        fused = {own.calls for own in self._all() if own.kind == "fusion"}
-        self.instructions = [
-            i for k, own in self.computations.items() if k not in fused for i in own
-        ]
+
+        fused = {op.calls for op in self._all_instructions() if op.kind == "fusion"}
+        self.instructions: list[Instruction] = []
+        for name, instructions in self.computations.items():
+            if name not in fused:
+                self.instructions += instructions
 
     def count(self, pattern: str) -> int:
-        return sum(bool(re.fullmatch(pattern, own.kind)) for own in self.instructions)
+        """Returns the number of instructions, outside fusions, whose kind matches a pattern."""
+        return len([op for op in self.instructions if re.fullmatch(pattern, op.kind)])
 
     def product_flops(self) -> int:
-        """Of its matrix products. A loop's body counts once."""
-        shapes = {own.name: own.shapes for own in self._all()}
-        return sum(
-            2 * math.prod(own.shapes[0] + [shapes[own.operands[0]][0][n] for n in own.contracted])
-            for own in self._all()
-            if own.contracted
-        )
+        """Returns the FLOPs of its matrix products. A loop's body counts once."""
+        shapes = {op.name: op.shapes for op in self._all_instructions()}
+        flops = 0
+        for op in self._all_instructions():
+            if op.contracted:
+                left_shape = shapes[op.operands[0]][0]
+                terms_per_output = math.prod(left_shape[axis] for axis in op.contracted)
+                flops += 2 * math.prod(op.shapes[0]) * terms_per_output
+        return flops
 
     def exchanges(self) -> list[int]:
-        """For each collective, the bytes of its larger side."""
-        sizes = {own.name: own.bytes for own in self._all()}
-        found = []
-        for own in self.instructions:
-            if re.fullmatch(f"({_COLLECTIVE})(-start)?", own.kind):
-                given = sum(sizes[name] for name in own.operands)
-                repeats = own.kind in ("all-gather-start", "collective-permute-start")
-                found.append(max(given, sizes[own.name] - given * repeats))
-        return found
+        """Returns, for each collective, the bytes of its input or its output, whichever is more."""
+        sizes = {op.name: op.bytes for op in self._all_instructions()}
+        exchanged = []
+        for op in self.instructions:
+            if re.fullmatch(_COLLECTIVE, op.kind):
+                input_bytes = sum(sizes[name] for name in op.operands)
+                output_bytes = sizes[op.name]
+                if op.kind in _RETURNS_OPERANDS:
+                    output_bytes -= input_bytes
+                exchanged.append(max(input_bytes, output_bytes))
+        return exchanged
 
-    def writing_whole(self, numbers: set[int]) -> list[str]:
-        """The instructions that write every number of an array of one of these sizes."""
+    def writing_whole(self, sizes: set[int]) -> list[str]:
+        """Returns the instructions that write all of an array with one of these element counts."""
 
-        def writes(own: Instruction) -> bool:
-            if own.kind in _FREE or not numbers & {*map(math.prod, own.shapes)}:
+        def writes_whole_array(op: Instruction) -> bool:
+            has_such_a_result = any(math.prod(shape) in sizes for shape in op.shapes)
+            if op.kind in _WRITES_LITTLE or not has_such_a_result:
                 return False
-            return any(map(writes, self.computations[own.calls])) if own.calls else True
+            if op.calls:  # A fusion writes what its instructions do.
+                return any(map(writes_whole_array, self.computations[op.calls]))
+            return True
 
-        return [own.name for own in self.instructions if writes(own)]
+        return [op.name for op in self.instructions if writes_whole_array(op)]
 
-    def _all(self) -> Iterator[Instruction]:
-        return (own for instructions in self.computations.values() for own in instructions)
-
-
-def _computations(text: str) -> Iterator[tuple[str, list[Instruction]]]:
-    for name, body in re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S):
-        lines = re.findall(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]+)\((.*?)\)(.*)", body, re.M)
-        yield name, [_instruction(*line) for line in lines]
+    def _all_instructions(self) -> Iterator[Instruction]:
+        """Yields every instruction, also those inside fusions."""
+        for instructions in self.computations.values():
+            yield from instructions
 
 
-def _instruction(name: str, shape: str, kind: str, operands: str, rest: str) -> Instruction:
-    arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape)
-    shapes = [_numbers(sizes) for _, sizes in arrays]
-    size = sum(math.prod(_numbers(sizes)) * int(bits or 8) // 8 for bits, sizes in arrays)
-    calls = "".join(re.findall(r"calls=%([\w.-]+)", rest))
-    contracted = _numbers(
-        "".join(re.findall(r"lhs_contracting_dim\w+[\":=]+[\[{](.*?)[\]}]", rest))
-    )
+def _parse_computations(text: str) -> dict[str, list[Instruction]]:
+    computations = {}
+    for name, body in _COMPUTATION.findall(text):
+        computations[name] = [_parse_instruction(*parts) for parts in _INSTRUCTION.findall(body)]
+    return computations
+
+
+def _parse_instruction(
+    name: str, result_type: str, kind: str, operands: str, attributes: str
+) -> Instruction:
+    shapes = []
+    result_bytes = 0
+    for bits, dimensions in _ARRAY_TYPE.findall(result_type):
+        shape = _integers_in(dimensions)
+        shapes.append(shape)
+        result_bytes += math.prod(shape) * int(bits or 8) // 8
     return Instruction(
-        name, kind, shapes, size, re.findall(r"%([\w.-]+)", operands), calls, contracted
+        name=name,
+        kind=kind,
+        shapes=shapes,
+        bytes=result_bytes,
+        operands=re.findall(r"%([\w.-]+)", operands),
+        calls="".join(re.findall(r"calls=%([\w.-]+)", attributes)),
+        contracted=_integers_in("".join(_CONTRACTED_AXES.findall(attributes))),
     )
 
 
-def _numbers(text: str) -> list[int]:
-    return [*map(int, re.findall(r"\d+", text))]
+def _integers_in(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", text)]

@@ -1,14 +1,17 @@
-"""LightGBM on a config's splits, with our counts and with statistics of our histories.
+"""This command trains LightGBM on a config's splits, as a baseline for our models.
 
-python -m experiments.peers.boosted_trees --config=configs/movielens.py:timeline --path=ml-100k
+    python -m experiments.peers.boosted_trees --config=configs/movielens.py:timeline --path=ml-100k
 
-On a log of requests it is lambdarank, and the AUC is that within a request. A random search on
-validation picks the settings and the number of trees. Test is then scored once for each seed.
-The trees read the display position, if the log has one, and are served with the top one for all.
+The trees get our count features, and statistics of our histories (see features.py). A random search
+on validation picks the settings and the number of trees. The test rows are then scored once for
+each seed, and the results are printed as JSON.
+
+On a log of requests, the objective is lambdarank and the AUC is that within a request. If the log
+has display positions, the trees read them. To be served, every item is given the top position.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
@@ -20,33 +23,67 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.evaluation.attention import Attention
 from bst_jax.evaluation.requests import Requests, Scores
 from bst_jax.evaluation.row_metrics import auc, group_aucs
-from experiments.peers.features import FEW_CODES, feature_table
+from experiments.peers.features import SMALL_VOCABULARY, feature_table
 
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
 _PATH = flags.DEFINE_string("path", None, "The log.", required=True)
 _BEHAVIOUR = flags.DEFINE_string("behaviour_path", "", "The second log, if there is one.")
 _TRENDS = flags.DEFINE_bool("trends", True, "Whether the trees get the counts.")
-_TRIALS = flags.DEFINE_integer("trials", 20, "Settings to try on validation.")
+_TRIALS = flags.DEFINE_integer("trials", 20, "The number of settings to try on validation.")
 _SEEDS = flags.DEFINE_integer("seeds", 5, "Runs of the best setting that score test; may be 0.")
 
+_MAX_TREES = 3000
+_PATIENCE_TREES = 50
 
-class Rows:
+
+class SplitTable:
+    """A `SplitTable` holds the feature columns and the labels of one split."""
+
     def __init__(self, dataset: Dataset, split: Split) -> None:
         self.columns, self.labels = feature_table(dataset, split)
-        self.sizes = np.diff(split.request_edges) if dataset.store.schema.shows_lists else None
+        # This is the number of rows of each request, or None if the log has no requests.
+        has_requests = dataset.store.schema.shows_lists
+        self.request_sizes = np.diff(split.request_edges) if has_requests else None
+
+    def matrix(self, names: list[str]) -> np.ndarray:
+        """Returns these columns side by side."""
+        return np.column_stack([self.columns[name] for name in names])
 
     def for_lightgbm(self, names: list[str]) -> dict[str, Any]:
-        data = np.column_stack([self.columns[name] for name in names])
-        return {"data": data, "label": self.labels, "group": self.sizes}
+        """Returns the arguments of a `lightgbm.Dataset` with these columns."""
+        return {"data": self.matrix(names), "label": self.labels, "group": self.request_sizes}
 
     def auc(self, scores: np.ndarray) -> float:
-        if self.sizes is None:
+        """Returns the mean AUC within a request, or that of all rows if there are no requests."""
+        if self.request_sizes is None:
             return auc(self.labels, scores)
-        requests = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        return float(np.nanmean(group_aucs(self.labels, scores, requests)[0]))
+        requests = np.repeat(np.arange(len(self.request_sizes)), self.request_sizes)
+        request_aucs, _ = group_aucs(self.labels, scores, requests)
+        return float(np.nanmean(request_aucs))
 
 
-def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
+class Trees(NamedTuple):
+    """`Trees` are a trained LightGBM model, with the names of the columns that it reads."""
+
+    booster: Any
+    columns: list[str]
+
+    def auc_on(self, table: SplitTable) -> float:
+        """Returns the trees' AUC on a split."""
+        return table.auc(self.booster.predict(table.matrix(self.columns)))
+
+
+class Trial(NamedTuple):
+    """A `Trial` is one draw of the random search."""
+
+    valid_auc: float
+    setting: dict[str, Any]
+    trees: Trees
+
+
+def random_setting(rng: np.random.Generator) -> dict[str, Any]:
+    """Draws LightGBM's parameters, and our option `large_ids`."""
+
     def log_uniform(low: float, high: float) -> float:
         return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
@@ -61,70 +98,98 @@ def drawn_setting(rng: np.random.Generator) -> dict[str, Any]:
     }
 
 
-def trained(tables: dict[str, Rows], setting: dict[str, Any], seed: int) -> tuple[Any, list[str]]:
-    """The trees, stopped at their best validation AUC, and the columns that they read."""
+def train_trees(tables: dict[str, SplitTable], setting: dict[str, Any], seed: int) -> Trees:
+    """Trains trees with one setting, and stops at their best validation AUC."""
+    train = tables["train"]
+    valid = tables["valid"]
     options = dict(setting)
-    large_ids = options.pop("large_ids")
-    names = [
-        name
-        for name, column in tables["train"].columns.items()
-        if large_ids or not name.endswith(":id") or column.max() < FEW_CODES
-    ]
-    ids = [place for place, name in enumerate(names) if name.endswith(":id")]
-    train, valid = (tables[split].for_lightgbm(names) for split in ("train", "valid"))
-    options |= {"bagging_fraction": 0.8, "bagging_freq": 1, "verbosity": -1, "seed": seed}
-    options["objective"] = "binary" if tables["train"].sizes is None else "lambdarank"
-    training = lightgbm.Dataset(**train, categorical_feature=ids)
-    trees = lightgbm.train(
-        options | {"metric": "None"},
-        training,
-        3000,
-        [training.create_valid(**valid)],
-        feval=lambda scores, _: ("auc", tables["valid"].auc(scores), True),
-        callbacks=[lightgbm.early_stopping(50, verbose=False)],
+    use_large_ids = options.pop("large_ids")
+    names = []
+    for name, column in train.columns.items():
+        is_large_id = name.endswith(":id") and column.max() >= SMALL_VOCABULARY
+        if use_large_ids or not is_large_id:
+            names.append(name)
+    id_columns = [index for index, name in enumerate(names) if name.endswith(":id")]
+
+    options |= {
+        "bagging_fraction": 0.8,
+        "bagging_freq": 1,
+        "verbosity": -1,
+        "seed": seed,
+        "objective": "binary" if train.request_sizes is None else "lambdarank",
+        "metric": "None",  # Early stopping then goes by `feval` alone.
+    }
+    train_set = lightgbm.Dataset(**train.for_lightgbm(names), categorical_feature=id_columns)
+    booster = lightgbm.train(
+        options,
+        train_set,
+        _MAX_TREES,
+        [train_set.create_valid(**valid.for_lightgbm(names))],
+        feval=lambda scores, _: ("auc", valid.auc(scores), True),  # True: higher is better.
+        callbacks=[lightgbm.early_stopping(_PATIENCE_TREES, verbose=False)],
     )
-    return trees, names
+    return Trees(booster, names)
 
 
-def auc_on(rows: Rows, trees: Any, names: list[str]) -> float:
-    return rows.auc(trees.predict(rows.for_lightgbm(names)["data"]))
+def served_metrics(dataset: Dataset, test: SplitTable, trees: Trees) -> dict[str, Any]:
+    """Returns the test request AUC and the click lift of the order that a service would give.
 
+    A service does not know the positions yet, so it scores every item as if it were at the top.
+    """
+    matrix = test.matrix(trees.columns)
+    scores_as_logged = trees.booster.predict(matrix)
+    matrix[:, trees.columns.index(DISPLAY_POSITION)] = FIRST_CODE
+    scores = Scores(scores_as_logged, trees.booster.predict(matrix))
 
-def as_served(dataset: Dataset, rows: Rows, trees: Any, names: list[str]) -> dict[str, Any]:
-    """The test request AUC and the click lift of the order that a service would give."""
-    data = rows.for_lightgbm(names)["data"]
-    logged = trees.predict(data)
-    data[:, names.index(DISPLAY_POSITION)] = FIRST_CODE
-    scores = Scores(logged, trees.predict(data))
     histories = dataset.batcher.histories
-    history_lengths = np.zeros(len(data), int)  # They only define slices, which are not printed.
+    history_lengths = np.zeros(len(matrix), int)  # They only define slices, which are not printed.
     requests = Requests(dataset.splits["test"])
-    found = requests.measure(scores, histories, Attention.of(histories), history_lengths)[
-        "requests"
-    ]
+    all_metrics = requests.measure(scores, histories, Attention.of(histories), history_lengths)
+    metrics = all_metrics["requests"]
     return {
-        "auc": found["served"]["auc"],
-        "click_lift": found.get("click_lift"),
-        "interval": found["intervals"].get("click_lift"),
+        "auc": metrics["served"]["auc"],
+        "click_lift": metrics.get("click_lift"),
+        "interval": metrics["intervals"].get("click_lift"),
     }
 
 
+def random_search(tables: dict[str, SplitTable]) -> Trial:
+    """Tries `--trials` settings on the seed 0, and returns the best on validation."""
+    rng = np.random.default_rng(0)
+    trials = []
+    for _ in range(_TRIALS.value):
+        setting = random_setting(rng)
+        trees = train_trees(tables, setting, seed=0)
+        valid_auc = trees.auc_on(tables["valid"])
+        trials.append(Trial(valid_auc, setting, trees))
+        print(f"validation AUC {valid_auc:.4f}: {setting}", flush=True)
+    return max(trials, key=lambda trial: trial.valid_auc)
+
+
 def main(_: list[str]) -> None:
-    overrides = {"data.path": _PATH.value, "data.item_trends": _TRENDS.value}
-    overrides["data.behaviour_path"] = _BEHAVIOUR.value
+    """Searches for the best setting, and prints its test results for each seed."""
+    overrides = {
+        "data.path": _PATH.value,
+        "data.item_trends": _TRENDS.value,
+        "data.behaviour_path": _BEHAVIOUR.value,
+    }
     dataset = load_dataset(load_config(_CONFIG.value, overrides))
-    tables = {name: Rows(dataset, split) for name, split in dataset.splits.items()}
-    rng, tried = np.random.default_rng(0), []
-    for _trial in range(_TRIALS.value):
-        model = trained(tables, setting := drawn_setting(rng), 0)
-        tried.append((auc_on(tables["valid"], *model), setting, model))
-        print(f"validation AUC {tried[-1][0]:.4f}: {setting}", flush=True)
-    valid_auc, best, model = max(tried, key=lambda trial: trial[0])
-    models = [trained(tables, best, seed) if seed else model for seed in range(_SEEDS.value)]
-    tests = [auc_on(tables["test"], *own) for own in models]
-    results = {"trials": len(tried), "setting": best, "valid": valid_auc, "test": tests}
+    tables = {name: SplitTable(dataset, split) for name, split in dataset.splits.items()}
+    best = random_search(tables)
+
+    # The search has already trained the seed 0.
+    models = [
+        best.trees if seed == 0 else train_trees(tables, best.setting, seed)
+        for seed in range(_SEEDS.value)
+    ]
+    results = {
+        "trials": _TRIALS.value,
+        "setting": best.setting,
+        "valid": best.valid_auc,
+        "test": [trees.auc_on(tables["test"]) for trees in models],
+    }
     if dataset.store.schema.position_bias and dataset.store.schema.shows_lists:
-        results["served"] = [as_served(dataset, tables["test"], *own) for own in models]
+        results["served"] = [served_metrics(dataset, tables["test"], trees) for trees in models]
     print(json.dumps(results))
 
 

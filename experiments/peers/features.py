@@ -1,4 +1,11 @@
-"""A table of numbers for each example, from the batches that our own models read."""
+"""This module turns our batches into a flat table of features, for the boosted trees.
+
+The table is made from the batches that our models read, so both have the same information. Trees
+cannot read a sequence, so each history is summarized by statistics of some subsets of its events.
+
+A column whose name ends in ":id" holds unordered codes. Every other column holds ordered numbers.
+The shapes' letters are B for the batch, L for the history's length, and A for an action's features.
+"""
 
 import numpy as np
 
@@ -14,81 +21,124 @@ from bst_jax.core.batch import (
     USER_COUNTS,
     Batch,
 )
+from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.batches.examples import Split
 from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 
-LATEST_EVENTS, LATEST_SECONDS = (1, 3, 10, 30), (600, 3600, 86_400, 30 * 86_400)
-FEW_CODES = 128
-_NO_FEATURES = ("action", CLOCK, IDENTITY)
-_CHUNK_ROWS, _MOST_ACTIONS = 4096, 8
+# A history's statistics are also taken over its latest events, by their number and by their age.
+LATEST_EVENTS = (1, 3, 10, 30)
+LATEST_SECONDS = (600, 3600, 86_400, 30 * 86_400)
+SMALL_VOCABULARY = 128  # A field of lists gets a column for each code if it has at most this many.
+
+_NOT_PLAIN_COLUMNS = ("action", CLOCK, IDENTITY, ITEM_COUNTS, USER_COUNTS)
+_ROWS_PER_CHUNK = 4096
+_MAX_ONE_HOT_ACTIONS = 8
+
+Columns = dict[str, np.ndarray]
 
 
-def feature_table(dataset: Dataset, split: Split) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The columns by name, and the labels. A name that ends in `:id` holds unordered codes."""
-    chunks = [
-        _columns(dataset, dataset.batcher.gather(split.take(numbers)))
-        for numbers in np.array_split(np.arange(len(split)), len(split) // _CHUNK_ROWS + 1)
-    ]
+def feature_table(dataset: Dataset, split: Split) -> tuple[Columns, np.ndarray]:
+    """Returns a split's feature columns by name, and its labels."""
+    chunks = []
+    for chunk in row_chunks(len(split), _ROWS_PER_CHUNK):
+        batch = dataset.batcher.gather(split.take(row_numbers(chunk)))
+        chunks.append(_batch_columns(dataset, batch))
     columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
     return columns, split.all().labels
 
 
-def _columns(dataset: Dataset, batch: Batch) -> dict[str, np.ndarray]:
-    derived = dataset.batcher.fields.derived
-    ordered = {f.field for f in dataset.store.features if f.kind == "numeric"}
-    ordered |= {name for name, field in derived.items() if field.role == "other"}  # the trends
-    ordered |= {DISPLAY_POSITION, LATEST_CLICK_POSITION}
-    columns = {
-        name if name in ordered else f"{name}:id": codes[:, 0]
-        for name, codes in batch.target.items()
-        if name not in (*_NO_FEATURES, ITEM_COUNTS, USER_COUNTS)
-    }
-    for inputs in (ItemCountInputs(), UserCountInputs()):
-        if inputs.field in batch.target:
-            values = np.asarray(inputs.apply({}, batch.target[inputs.field]))
-            columns |= {f"{inputs.field} {number}": x for number, x in enumerate(values.T)}
-    for name in dataset.batcher.store.list_fields:
-        if (rows := dataset.store.table_rows(name)) <= FEW_CODES:
-            lists = batch.target[name]
-            columns |= {
-                f"{name} {code}": (lists == code).any(1) for code in range(FIRST_CODE, rows)
-            }
-    # The latest event's features, which our models read in its token.
-    single = (f.field for f in dataset.store.features if not f.holds_lists)
-    for name in (name for name in single if name in batch.history):
-        columns[f"latest {name}" + ("" if name in ordered else ":id")] = batch.history[name][:, -1]
-    gaps = batch.target[CLOCK] - batch.history[CLOCK]
-    actions = _action_columns(dataset, batch)
-    for name, picked in _groups(batch, gaps).items():
-        count = picked.sum(1)
-        columns[f"{name} count"] = count
-        columns[f"{name} gap"] = np.where(picked, gaps, np.inf).min(1)
-        means = (picked[:, None].astype(np.float32) @ actions)[:, 0] / np.maximum(count, 1)[:, None]
-        for number, mean in enumerate(means.T):
-            columns[f"{name} action {number}"] = np.where(count > 0, mean, np.nan)
+def _batch_columns(dataset: Dataset, batch: Batch) -> Columns:
+    """Returns all the feature columns of one batch."""
+    ordered_fields = _ordered_fields(dataset)
+
+    def column_name(field: str) -> str:
+        return field if field in ordered_fields else f"{field}:id"
+
+    columns = {}
+    for field, codes in batch.target.items():
+        if field not in _NOT_PLAIN_COLUMNS:
+            columns[column_name(field)] = codes[:, 0]
+    columns |= _count_columns(batch)
+    columns |= _multi_hot_columns(dataset, batch)
+    # These are the latest event's features, which our models read in its token.
+    for feature in dataset.store.features:
+        if not feature.holds_lists and feature.field in batch.history:
+            columns[f"latest {column_name(feature.field)}"] = batch.history[feature.field][:, -1]
+    columns |= _history_columns(dataset, batch)
     return {name: column.astype(np.float32) for name, column in columns.items()}
 
 
-def _groups(batch: Batch, gaps: np.ndarray) -> dict[str, np.ndarray]:
-    """Parts of each history: all, the latest, and the events that share an id with the target."""
-    back = np.arange(batch.mask.shape[1], 0, -1)
-    groups = {"all": batch.mask}
-    groups |= {f"last {count}": back <= count for count in LATEST_EVENTS}
-    groups |= {f"last {seconds} s": gaps <= seconds for seconds in LATEST_SECONDS}
+def _ordered_fields(dataset: Dataset) -> set[str]:
+    """Returns the fields whose codes have an order: the numbers, the trends and the positions."""
+    numeric = {feature.field for feature in dataset.store.features if feature.kind == "numeric"}
+    derived = dataset.batcher.fields.derived
+    trends = {name for name, field in derived.items() if field.role == "other"}
+    return numeric | trends | {DISPLAY_POSITION, LATEST_CLICK_POSITION}
+
+
+def _count_columns(batch: Batch) -> Columns:
+    """Returns the item's and the user's live counts, in the form that our MLP gets them."""
+    columns = {}
+    for module in (ItemCountInputs(), UserCountInputs()):
+        if module.field in batch.target:
+            values = np.asarray(module.apply({}, batch.target[module.field]))
+            for number, column in enumerate(values.T):
+                columns[f"{module.field} {number}"] = column
+    return columns
+
+
+def _multi_hot_columns(dataset: Dataset, batch: Batch) -> Columns:
+    """Returns, for each small field of lists such as genres, whether the target has each code."""
+    columns = {}
+    for field in dataset.batcher.store.list_fields:
+        code_count = dataset.store.table_rows(field)
+        if code_count <= SMALL_VOCABULARY:
+            for code in range(FIRST_CODE, code_count):
+                columns[f"{field} {code}"] = (batch.target[field] == code).any(1)
+    return columns
+
+
+def _history_columns(dataset: Dataset, batch: Batch) -> Columns:
+    """Returns each history subset's size, the age of its latest event, and its mean action."""
+    gaps_BL = batch.target[CLOCK] - batch.history[CLOCK]
+    actions_BLA = _action_features(dataset, batch)
+    columns = {}
+    for name, in_subset_BL in _history_subsets(batch, gaps_BL).items():
+        count_B = in_subset_BL.sum(1)
+        columns[f"{name} count"] = count_B
+        columns[f"{name} gap"] = np.where(in_subset_BL, gaps_BL, np.inf).min(1)
+        sums_BA = (in_subset_BL[:, None].astype(np.float32) @ actions_BLA)[:, 0]
+        means_BA = sums_BA / np.maximum(count_B, 1)[:, None]
+        for number, mean_B in enumerate(means_BA.T):
+            columns[f"{name} action {number}"] = np.where(count_B > 0, mean_B, np.nan)
+    return columns
+
+
+def _history_subsets(batch: Batch, gaps_BL: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns masks of all events, of the latest, and of those that share an id with the target."""
+    steps_back_L = np.arange(batch.mask.shape[1], 0, -1)  # It is 1 for the latest event.
+    subsets = {"all": batch.mask}
+    for count in LATEST_EVENTS:
+        subsets[f"last {count}"] = steps_back_L <= count
+    for seconds in LATEST_SECONDS:
+        subsets[f"last {seconds} s"] = gaps_BL <= seconds
+
     for field, codes in batch.history.items():
-        if field not in ("action", CLOCK) and not (field == "item" and IDENTITY in batch.history):
-            first = codes if codes.ndim == 2 else codes[..., 0]
-            groups[f"same {field}"] = (first == batch.target[field][:, :1]) & (first != UNKNOWN)
-    return {name: picked & batch.mask for name, picked in groups.items()}
+        # IDENTITY tells even rare items apart, so it stands in for the item's code.
+        if field in ("action", CLOCK) or (field == "item" and IDENTITY in batch.history):
+            continue
+        codes_BL = codes if codes.ndim == 2 else codes[..., 0]  # A list counts by its first value.
+        matches_BL = codes_BL == batch.target[field][:, :1]
+        subsets[f"same {field}"] = matches_BL & (codes_BL != UNKNOWN)
+    return {name: subset & batch.mask for name, subset in subsets.items()}
 
 
-def _action_columns(dataset: Dataset, batch: Batch) -> np.ndarray:
-    """[B, L, F]: each event's action as a number, and which action it is if there are over two."""
+def _action_features(dataset: Dataset, batch: Batch) -> np.ndarray:
+    """Returns [B, L, A]: each event's action as a number, and one-hot if over two kinds exist."""
     if "action" not in batch.history:
         return np.zeros((*batch.mask.shape, 0), np.float32)
-    codes, kinds = (
-        batch.history["action"][..., None],
-        dataset.store.table_rows("action") - FIRST_CODE,
-    )
-    each = FIRST_CODE + np.arange(min(kinds, _MOST_ACTIONS) if kinds > 2 else 0)
-    return np.concatenate([codes, codes == each], -1, dtype=np.float32)
+    codes_BL1 = batch.history["action"][..., None]
+    action_count = dataset.store.table_rows("action") - FIRST_CODE
+    one_hot_width = min(action_count, _MAX_ONE_HOT_ACTIONS) if action_count > 2 else 0
+    one_hot = codes_BL1 == FIRST_CODE + np.arange(one_hot_width)
+    return np.concatenate([codes_BL1, one_hot], -1, dtype=np.float32)

@@ -1,10 +1,10 @@
-"""Whether a run undoes position bias and estimates its gain, where the truth is known.
+"""This command checks whether a run undoes position bias, and estimates its click lift rightly.
 
-python -m experiments.position_bias --path=ranklens --workdir=runs/position_bias --seeds=5
+    python -m experiments.position_bias --path=ranklens --workdir=runs/position_bias --seeds=5
 
-Each simulated site of `simulation.py` writes a log for each seed, and a run trains on it. The
-model that the run delivers then ranks the lists of other users, and is judged by their real likes.
-The true lift is that of these other users, while the run estimates it on its own test rows.
+Each simulated site of simulation.py writes a log for each seed, and a run trains on it. The model
+that the run delivers then ranks the lists of other users, and is judged by their real likes. The
+true lift is that of these other users, while the run estimates it on its test rows.
 """
 
 import json
@@ -24,7 +24,7 @@ _SITES = flags.DEFINE_list("sites", [*SITES], "The simulated sites.")
 _SEEDS = flags.DEFINE_integer("seeds", 5, "The number of logs of each site.")
 _KEYS = flags.DEFINE_string("keys", "{}", "Config keys to change, as JSON. Use a new --workdir.")
 
-CHECKED_POSITIONS = np.array([2, 5, 10])
+CHECKED_POSITIONS = np.array([2, 5, 10])  # The attention is checked at these. The top is 1.
 FILM_FEATURES = (
     "genres:multi",
     "popularity:numeric",
@@ -32,11 +32,11 @@ FILM_FEATURES = (
     "vote_count:numeric",
     "release_year:numeric",
 )
-_PROBED_LISTS = 20
+_PROBED_LISTS = 20  # the number of lists from whose scores the model's attention is read
 
 
 def measure(lists: Lists, name: str, seed: int, folder: Path) -> dict:
-    """Trains on one simulated log, and sets what the run reports beside the truth."""
+    """Trains on one simulated log, and returns what the run reports together with the truth."""
     site = SITES[name]
     simulated = simulate(lists, site, seed)
     keys = {
@@ -46,30 +46,34 @@ def measure(lists: Lists, name: str, seed: int, folder: Path) -> dict:
     }
     config = load_config("log.py:timeline", keys | json.loads(_KEYS.value))
     events = simulated.logged.table(simulated.logged_clicks)
-    requests = train_and_evaluate(config, folder, events=events)["test"]["requests"]
+    metrics = train_and_evaluate(config, folder, events=events)
+    reported = metrics["test"]["requests"]
 
     model = load_run(folder)
     judged = simulated.judged
     served = judging.served_scores(model, simulated)
+    # The lists are in the old ranker's order, so scores that fall with the position reproduce it.
     old_scores = np.broadcast_to(-np.arange(LIST_LENGTH), served.shape)
-    attention = judging.scored_attention(model, judged.where(np.arange(_PROBED_LISTS)))
+    attention = judging.scored_attention(model, judged.select(np.arange(_PROBED_LISTS)))
+    attention_errors = attention / site.attention - 1
     return {
         "true_auc": judging.true_auc(judged, served),
         "old_auc": judging.true_auc(judged, old_scores),
         "rule_auc": judging.true_auc(judged, judging.rule_scores(simulated, site.attention)),
-        "attention_errors": (attention / site.attention - 1)[CHECKED_POSITIONS - 1].tolist(),
+        "attention_errors": attention_errors[CHECKED_POSITIONS - 1].tolist(),
         "true_lift": judging.true_lift(judged, served, site.attention),
-        "click_lift": requests.get("click_lift"),
-        "interval": requests["intervals"].get("click_lift"),
+        "click_lift": reported.get("click_lift"),
+        "interval": reported["intervals"].get("click_lift"),
     }
 
 
-def summary(name: str, runs: list[dict]) -> dict[str, str]:
-    def mean(key: str, of: list[dict] = runs) -> float:
-        return float(np.mean([run[key] for run in of]))
+def table_row(name: str, runs: list[dict]) -> dict[str, str]:
+    """Returns a site's row of the table, from what `measure` returned for each of its seeds."""
+
+    def mean(key: str) -> float:
+        return float(np.mean([run[key] for run in runs]))
 
     errors = np.abs([run["attention_errors"] for run in runs])
-    estimated = [run for run in runs if run["interval"]]
     row = {
         "Site": name,
         "Logs": str(len(runs)),
@@ -81,16 +85,21 @@ def summary(name: str, runs: list[dict]) -> dict[str, str]:
         "Estimated": "no figure",
         "Intervals that hold it": "",
     }
+
+    # A run gives no estimate of the lift if its log cannot support one.
+    estimated = [run for run in runs if run["interval"]]
     if estimated:
         low, high = np.transpose([run["interval"] for run in estimated])
         truth = np.array([run["true_lift"] for run in estimated])
-        row["Estimated"] = f"{mean('click_lift', estimated):+z.1%} ± {np.mean(high - low) / 2:.1%}"
+        mean_lift = np.mean([run["click_lift"] for run in estimated])
+        row["Estimated"] = f"{mean_lift:+z.1%} ± {np.mean(high - low) / 2:.1%}"
         holds = (low <= truth) & (truth <= high)
         row["Intervals that hold it"] = f"{holds.sum()} of {len(holds)}"
     return row
 
 
 def main(_: list[str]) -> None:
+    """Prints a row for each site. Each measurement is saved, so a repeat does not redo it."""
     lists = read_lists(Path(_PATH.value))
     rows = []
     for name in _SITES.value:
@@ -101,7 +110,7 @@ def main(_: list[str]) -> None:
             if not record.exists():
                 record.write_text(json.dumps(measure(lists, name, seed, folder)))
             runs.append(json.loads(record.read_text()))
-        rows.append(summary(name, runs))
+        rows.append(table_row(name, runs))
     print(markdown(rows))
 
 

@@ -1,4 +1,8 @@
-"""What a run is truly worth on a simulated log, as judged by the likes that the log hides."""
+"""This module measures what a model is truly worth on a simulated log.
+
+It judges by the users' real likes, of which the log shows only those that were noticed. Scores have
+a row for each list, and a column for each position.
+"""
 
 import warnings
 
@@ -13,56 +17,69 @@ from experiments.position_bias.simulation import LIST_LENGTH, SECONDS_APART, STA
 
 
 def true_auc(lists: Lists, scores: np.ndarray) -> float:
-    """The mean AUC of the likes within a list."""
+    """Returns the mean over the lists of the AUC of their likes."""
     aucs, _ = group_aucs(lists.likes.ravel(), scores.ravel(), lists.requests.ravel())
     return float(np.nanmean(aucs))
 
 
 def true_lift(lists: Lists, scores: np.ndarray, attention: np.ndarray) -> float:
-    """The change in the expected clicks if the lists were sorted by these scores."""
-    return float(
-        (lists.sorted_by(scores).likes @ attention).sum() / (lists.likes @ attention).sum() - 1
-    )
+    """Returns the relative change in expected clicks if the lists were sorted by these scores."""
+    old_clicks = (lists.likes @ attention).sum()
+    new_clicks = (lists.sorted_by(scores).likes @ attention).sum()
+    return float(new_clicks / old_clicks - 1)
 
 
 def rule_scores(simulated: Simulated, attention: np.ndarray) -> np.ndarray:
-    """Each judged film's clicks over its expected ones, by a rule that is told the attention."""
+    """Returns the judged lists' scores under a simple rule, which knows the true attention.
+
+    The rule scores a film by its clicks in the log, over the clicks that an average film would get
+    at the same positions. A prior draws the ratio of a rare film toward 1.
+    """
     items = simulated.logged.items
-    size = max(items.max(), simulated.judged.items.max()) + 1
-    clicks = np.bincount(items.ravel(), simulated.logged_clicks.ravel(), size)
-    noticed = np.bincount(items.ravel(), np.broadcast_to(attention, items.shape).ravel(), size)
+    film_count = max(items.max(), simulated.judged.items.max()) + 1
+    clicks = np.bincount(items.ravel(), simulated.logged_clicks.ravel(), film_count)
+    row_attention = np.broadcast_to(attention, items.shape)
+    noticed = np.bincount(items.ravel(), row_attention.ravel(), film_count)
     expected = noticed * clicks.sum() / noticed.sum()
-    return ((clicks + PRIOR_CLICKS) / (expected + PRIOR_CLICKS))[simulated.judged.items]
+    film_scores = (clicks + PRIOR_CLICKS) / (expected + PRIOR_CLICKS)
+    return film_scores[simulated.judged.items]
 
 
 def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
-    """The scores that `rank` gives to the judged users' lists, once the log has ended.
+    """Returns the scores that `rank` gives to the judged users' lists, once the log has ended.
 
     `rank` is passed the old positions, and reads only the part of a history before its `time`.
     """
     lists = simulated.judged
-    later = SECONDS_APART * (simulated.logged.requests.max() + 1)
+    # The judged lists are moved in time, to after the log's last list.
+    delay = SECONDS_APART * (simulated.logged.requests.max() + 1)
     table = lists.table(simulated.judged_clicks)
-    table = table.drop("timestamp").append_column("timestamp", pc.add(table["timestamp"], later))
+    delayed_times = pc.add(table["timestamp"], delay)
+    table = table.drop("timestamp").append_column("timestamp", delayed_times)
+
     scores = np.zeros(lists.items.shape)
-    for number, (user, request) in enumerate(
-        zip(lists.users[:, 0], lists.requests[:, 0], strict=True)
-    ):
+    for number in range(len(scores)):
+        user = lists.users[number, 0]
+        request = lists.requests[number, 0]
         candidates = table.slice(number * LIST_LENGTH, LIST_LENGTH)
         with warnings.catch_warnings(action="ignore", category=InputWarning):
             ranked = model.rank(
                 candidates.select(["item_id", "category", "position"]),
                 user=user,
-                time=START + later + SECONDS_APART * request,
+                time=START + delay + SECONDS_APART * request,
                 history=table.filter(pc.field("user_id") == user),
             )
-        places = pc.index_in(candidates["item_id"].cast(pa.string()), ranked["item_id"])
-        scores[number] = ranked["score"].take(places)
+        # `rank` sorts the items, so its scores are put back in the list's order.
+        ranks = pc.index_in(candidates["item_id"].cast(pa.string()), ranked["item_id"])
+        scores[number] = ranked["score"].take(ranks)
     return scores
 
 
 def scored_attention(model: TrainedModel, lists: Lists) -> np.ndarray:
-    """The mean `score` of these lists' items at each position, relative to the top."""
+    """Returns the attention that the model has learned, for each position.
+
+    That is the mean `score` of these lists' items if all were at that position, relative to the top.
+    """
     rows = lists.table(lists.likes).drop(["label", "position"])
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # The users are new.
         means = [

@@ -1,7 +1,8 @@
-"""Logs with real tastes and simulated attention, made from RankLens's shuffled lists.
+"""This module makes logs with real tastes and simulated attention, from RankLens's lists of films.
 
-An old ranker sorts each list, and a like becomes a click only if the user notices its position.
-The likes themselves stay known, so the true worth of any order can be computed.
+RankLens showed its lists shuffled, so its likes do not depend on any ranker. Here a simulated *old
+ranker* sorts each list, and a like becomes a click only if the user notices its position. The likes
+stay known, so the true worth of any order can be computed.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,14 @@ import pyarrow as pa
 LIST_LENGTH = 24
 START = 1_637_000_000  # seconds since 1970
 SECONDS_APART = 300  # The real lists all lie within 20 minutes, too close for live counts.
-JUDGED_SHARE = 0.2  # of the users, who are kept out of the log
+JUDGED_SHARE = 0.2  # This share of the users is kept out of the log, to judge the model.
 
 
 class Lists(NamedTuple):
-    """Each array has a row for each list, in time's order, and a column for each position."""
+    """`Lists` are displayed lists of films, with what their users liked.
+
+    Each array has a row for each list, in the order of time, and a column for each position.
+    """
 
     requests: np.ndarray
     users: np.ndarray
@@ -30,15 +34,17 @@ class Lists(NamedTuple):
     ratings: np.ndarray
     likes: np.ndarray
 
-    def where(self, chosen: np.ndarray) -> "Lists":
+    def select(self, chosen: np.ndarray) -> "Lists":
+        """Returns the lists that a mask or an array of indices picks."""
         return Lists(*(array[chosen] for array in self))
 
     def sorted_by(self, scores: np.ndarray) -> "Lists":
+        """Returns the same lists, each sorted from its highest score to its lowest."""
         order = np.argsort(-scores, axis=1, kind="stable")
         return Lists(*(np.take_along_axis(array, order, 1) for array in self))
 
     def table(self, labels: np.ndarray) -> pa.Table:
-        """The lists as an impression log with these labels."""
+        """Returns the lists as an impression log with these labels."""
         columns = {
             "request_id": self.requests,
             "user_id": self.users,
@@ -53,37 +59,41 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """An old ranker, and how its users' attention falls."""
+    """A `Site` is a simulated service: an old ranker, and how its users' attention falls."""
 
     old_score: Callable[[Lists], np.ndarray]
-    film_noise: float  # the deviation of a draw that is added to all of a film's scores
-    row_noise: float  # and of one that is new in each list
-    attention_at: Callable[[np.ndarray], np.ndarray]
+    film_noise: float  # the standard deviation of noise that is drawn once for each film
+    row_noise: float  # the standard deviation of noise that is drawn anew in each list
+    attention_at: Callable[[np.ndarray], np.ndarray]  # It takes positions, of which the top is 1.
 
     @property
     def attention(self) -> np.ndarray:
+        """This is the chance that a user notices each position."""
         return self.attention_at(np.arange(1.0, LIST_LENGTH + 1))
 
 
 def by_popularity(lists: Lists) -> np.ndarray:
+    """Returns the scores of an old ranker that prefers popular films."""
     return 0.7 * np.log1p(lists.popularities)
 
 
 def by_rating(lists: Lists) -> np.ndarray:
+    """Returns the scores of an old ranker that prefers films with a high mean rating."""
     return 2 * lists.ratings
 
 
 def by_like_rate(lists: Lists) -> np.ndarray:
-    """A strong old ranker, which knows the share of the users who like each film."""
+    """Returns the scores of a strong old ranker, which knows how often each film is liked."""
     likes = np.bincount(lists.items.ravel(), lists.likes.ravel())
-    rows = np.bincount(lists.items.ravel())
-    return 2 * np.log((likes + 1) / (rows + 5))[lists.items]
+    impressions = np.bincount(lists.items.ravel())
+    smoothed_rates = (likes + 1) / (impressions + 5)
+    return 2 * np.log(smoothed_rates)[lists.items]
 
 
-def by_own_likes(lists: Lists) -> np.ndarray:
-    """An old ranker that knows something of each user's taste which the log does not show.
+def by_personal_taste(lists: Lists) -> np.ndarray:
+    """Returns the scores of an old ranker that knows something of each user's taste.
 
-    That breaks an assumption of the estimate, on purpose.
+    The log does not show what it knows. That breaks an assumption of the estimate, on purpose.
     """
     return by_popularity(lists) + 0.25 * lists.likes
 
@@ -94,22 +104,23 @@ SITES = {
     "strong": Site(by_like_rate, 0.3, 0.3, lambda position: 1 / np.log2(1 + position)),
     "scrolling": Site(by_popularity, 1.0, 0.5, lambda position: 0.87 ** (position - 1)),
     "fold": Site(by_rating, 1.0, 1.0, lambda position: np.where(position <= 6, 1, 0.2)),
-    "personal": Site(by_own_likes, 1.0, 0.5, lambda position: 1 / position),
+    "personal": Site(by_personal_taste, 1.0, 0.5, lambda position: 1 / position),
     "no_bias": Site(by_popularity, 1.0, 0.5, np.ones_like),
     "fixed": Site(by_popularity, 1.0, 0.0, lambda position: 1 / position),
 }
 
 
 class Simulated(NamedTuple):
-    """The lists in the old order with their clicks, for the log's users and for the others."""
+    """`Simulated` holds a site's lists in the old order, with their clicks, for two sets of users."""
 
-    logged: Lists
+    logged: Lists  # The run trains on these.
     logged_clicks: np.ndarray
-    judged: Lists
+    judged: Lists  # These are of other users, on whom the model is judged.
     judged_clicks: np.ndarray
 
 
 def read_lists(folder: Path) -> Lists:
+    """Reads RankLens from a folder with impressions.parquet and items.parquet."""
     db = duckdb.connect()
     for name in ("impressions", "items"):
         db.read_parquet(str(folder / f"{name}.parquet")).create_view(name)
@@ -122,12 +133,17 @@ def read_lists(folder: Path) -> Lists:
 
 
 def simulate(lists: Lists, site: Site, seed: int) -> Simulated:
+    """Sorts the lists as the site would, draws the clicks, and sets the judged users aside."""
     rng = np.random.default_rng(seed)
     film_noise = site.film_noise * rng.normal(size=lists.items.max() + 1)[lists.items]
     row_noise = site.row_noise * rng.normal(size=lists.items.shape)
     lists = lists.sorted_by(site.old_score(lists) + film_noise + row_noise)
-    clicks = lists.likes * (rng.random(lists.likes.shape) < site.attention)
-    is_judged = (rng.random(lists.users.max() + 1) < JUDGED_SHARE)[lists.users[:, 0]]
+
+    is_noticed = rng.random(lists.likes.shape) < site.attention
+    clicks = lists.likes * is_noticed
+
+    user_is_judged = rng.random(lists.users.max() + 1) < JUDGED_SHARE
+    is_judged = user_is_judged[lists.users[:, 0]]
     return Simulated(
-        lists.where(~is_judged), clicks[~is_judged], lists.where(is_judged), clicks[is_judged]
+        lists.select(~is_judged), clicks[~is_judged], lists.select(is_judged), clicks[is_judged]
     )
