@@ -25,7 +25,9 @@ from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
-_ENCODER = flags.DEFINE_string("encoder", "sentence-transformers/all-MiniLM-L6-v2", "The text encoder.")
+_ENCODER = flags.DEFINE_string(
+    "encoder", "sentence-transformers/all-MiniLM-L6-v2", "The text encoder."
+)
 _SEEDS = flags.DEFINE_integer("seeds", 3, "The number of seeds, at least 2.")
 
 K = 10  # the length of each recommended list

@@ -22,7 +22,7 @@ from ml_collections import ConfigDict
 
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.core.files import DIGESTS, read_json, write_digests, write_json
-from bst_jax.data.store.prepare import era_edges
+from bst_jax.data.store.training_period import era_edges
 from bst_jax.families import family_of
 from bst_jax.reports.sweep_tables import with_interval
 from bst_jax.reports.text_tables import markdown

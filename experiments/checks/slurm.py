@@ -122,7 +122,9 @@ def run_with_a_requeue(script: Path, folder: Path) -> None:
     """Runs the sweep as a job array. It exits unless all shards complete, and some restarted."""
     shards = f"--array=0-{SHARDS - 1}"
     logs = f"--output={folder}/shard-%a.log"
-    job = run_command("sbatch", "--parsable", shards, logs, "--open-mode=append", script, *SMALL_SWEEP_FLAGS)
+    job = run_command(
+        "sbatch", "--parsable", shards, logs, "--open-mode=append", script, *SMALL_SWEEP_FLAGS
+    )
     wait_for(lambda: list(folder.glob("depth/trials/*/checkpoints/*0")), "a checkpoint")
     requeue(f"{job}_0")
     requeue(f"{job}_1")

@@ -41,7 +41,9 @@ def peer_model(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
         )
         for table in tables.token
     ]
-    target_features = [SparseFeature(table.field, table.rows, table.width) for table in tables.token]
+    target_features = [
+        SparseFeature(table.field, table.rows, table.width) for table in tables.token
+    ]
     peer = BST(
         features=other_features,
         history_features=history_features,

@@ -20,9 +20,7 @@ from bst_jax import load_config, load_dataset
 from experiments.peers.race import Curve, Point, race_against, use_the_cpu
 
 _PATH = flags.DEFINE_string("path", None, "The folder of Amazon Beauty.", required=True)
-_PYTHON = flags.DEFINE_string(
-    "python", None, "A Python that has RecTools.", required=True
-)
+_PYTHON = flags.DEFINE_string("python", None, "A Python that has RecTools.", required=True)
 # The peer's logits take 93 MB a step, which glibc would otherwise map and fault in each time.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 

@@ -78,7 +78,7 @@ def served_scores(model: TrainedModel, simulated: Simulated) -> np.ndarray:
 def scored_attention(model: TrainedModel, lists: Lists) -> np.ndarray:
     """Returns the attention that the model has learned, for each position.
 
-    That is the mean `score` of these lists' items if all were at that position, relative to the top.
+    That is the mean `score` of these lists' items at that position, over the mean at the top.
     """
     rows = lists.table(lists.likes).drop(["label", "position"])
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # The users are new.

@@ -111,7 +111,7 @@ SITES = {
 
 
 class Simulated(NamedTuple):
-    """`Simulated` holds a site's lists in the old order, with their clicks, for two sets of users."""
+    """`Simulated` holds a site's lists in the old order, and their clicks, split by user."""
 
     logged: Lists  # The run trains on these.
     logged_clicks: np.ndarray
