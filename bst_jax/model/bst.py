@@ -95,7 +95,8 @@ class SelfAttention(nn.Module):
         heads_BQHE = ops.einsum("bhqt,bthe->bqhe", weights_BHQT, value_BTHE)
         w_output_HED = w_output.reshape(self.num_heads, head_dim, self.width).astype(dtype)
         output_BQD = ops.einsum("bqhe,hed->bqd", heads_BQHE, w_output_HED)
-        return output_BQD, weights_BHQT[:, :, -1]
+        # `queries` changes nothing here, unless an edit has widened Q to T, as a [T, T] bias does.
+        return ops.queries(output_BQD), weights_BHQT[:, :, -1]
 
 
 class Block(nn.Module):
@@ -124,17 +125,19 @@ class Block(nn.Module):
             self.width, self.num_heads, self.qk_gain, self.qk_norm, self.even, name="attention"
         )
 
-        # S′ = LayerNorm(S + Dropout(MultiHead(S)))
+        # MultiHead(S). The rest works on plain matrices [B·Q, D], which trains faster.
         attended_BQD, attention_BHT = attention(tokens_BTD, mask_BT, ops)
-        x_BQD = ops.queries(tokens_BTD) + dropout(attended_BQD, train)
-        x = x_BQD.reshape(-1, self.width)  # Dense layers train faster on a plain matrix.
-        x = nn.LayerNorm(dtype=dtype, name="attention_norm")(x)
+        attended = attended_BQD.reshape(-1, self.width)
+        x = ops.queries(tokens_BTD).reshape(-1, self.width)
+
+        # S′ = LayerNorm(S + Dropout(MultiHead(S)))
+        x = nn.LayerNorm(dtype=dtype, name="attention_norm")(x + dropout(attended, train))
 
         # F = LayerNorm(S′ + Dropout(LeakyReLU(S′W₁ + b₁)W₂ + b₂))
         hidden = nn.leaky_relu(nn.Dense(self.ffn_dim, dtype=dtype, name="ffn_in")(x))
         transformed = nn.Dense(self.width, dtype=dtype, name="ffn_out")(hidden)
         x = nn.LayerNorm(dtype=dtype, name="ffn_norm")(x + dropout(transformed, train))
-        return x.reshape(x_BQD.shape), attention_BHT
+        return x.reshape(attended_BQD.shape), attention_BHT
 
 
 class BST(nn.Module):

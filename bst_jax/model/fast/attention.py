@@ -33,6 +33,8 @@ from bst_jax.model.layers import normalizing_gain
 _PROJECTION = "btd,dhe->bthe"  # K or V from the tokens
 _SCORES = "bqhe,bthe->bhqt"  # Q Kᵀ
 _WEIGHTED_SUM = "bhqt,bthe->bqhe"  # weights V
+# These two run faster on plain matrices, without an axis for the single query.
+_WITHOUT_QUERY_AXIS = {"bqd,dhe->bqhe": "bd,dhe->bhe", "bqhe,hed->bqd": "bhe,hed->bd"}
 
 
 class Ops:
@@ -110,10 +112,13 @@ class TargetOps(Ops):
         if subscripts == _PROJECTION:
             return self._project(*operands)
 
+        left = operands[0]
+        if subscripts in _WITHOUT_QUERY_AXIS and left.shape[1] == 1:
+            return jnp.einsum(_WITHOUT_QUERY_AXIS[subscripts], left[:, 0], operands[1])[:, None]
+
         projection = self._projections.get(id(operands[-1]))
         if projection is not None:
             rows, length, heads, head_dim = projection.result_BTHE.shape
-            left = operands[0]
             if subscripts == _SCORES and left.shape == (rows, 1, heads, head_dim):
                 return self._scores(left[:, 0], projection)[:, :, None]
             if subscripts == _WEIGHTED_SUM and left.shape == (rows, heads, 1, length):
@@ -131,36 +136,24 @@ class TargetOps(Ops):
         self._projections[id(result_BTHE)] = note
         return result_BTHE
 
-    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
-        """Returns Q Kᵀ as [B, H, T]. A token's gain is one number, so it can be applied last."""
-        scores_BHT = self._dot_with_projected(query_BHE, keys.tokens_BTD, keys.weights_DHE)
-        if keys.gains_BT1 is None:
-            return scores_BHT
-        return scores_BHT * keys.gains_BT1.mT
-
-    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
-        """Returns the attention weights times V, as [B, H, E]."""
-        if values.gains_BT1 is not None:
-            attention_BHT = attention_BHT * values.gains_BT1.mT
-        return self._sum_of_projected(attention_BHT, values.tokens_BTD, values.weights_DHE)
-
     def _target(self, tokens_BTD: jax.Array) -> jax.Array:
         """Returns the last token, as [B, 1, D]."""
         return tokens_BTD[:, -1:]
 
-    def _dot_with_projected(
-        self, query_BHE: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
-    ) -> jax.Array:
-        """Returns q · (s W) for each head and token s, computed as (q Wᵀ) · s."""
-        query_BHD = jnp.einsum("bhe,dhe->bhd", query_BHE, weights_DHE)
-        return matmul_transposed(query_BHD, tokens_BTD)
+    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
+        """Returns Q Kᵀ as [B, H, T], computed as (q W_Kᵀ) · s."""
+        query_BHD = jnp.einsum("bhe,dhe->bhd", query_BHE, keys.weights_DHE)
+        scores_BHT = matmul_transposed(query_BHD, keys.tokens_BTD)
+        if keys.gains_BT1 is None:
+            return scores_BHT
+        return scores_BHT * keys.gains_BT1.mT  # A token's gain is one number, so it can come last.
 
-    def _sum_of_projected(
-        self, attention_BHT: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
-    ) -> jax.Array:
-        """Returns Σ a (s W) over the tokens s for each head, computed as (Σ a s) W."""
-        mixed_BHD = matmul(attention_BHT, tokens_BTD)
-        return jnp.einsum("bhd,dhe->bhe", mixed_BHD, weights_DHE)
+    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
+        """Returns the attention weights times V as [B, H, E], computed as (Σ a s) W_V."""
+        if values.gains_BT1 is not None:
+            attention_BHT = attention_BHT * values.gains_BT1.mT
+        mixed_BHD = matmul(attention_BHT, values.tokens_BTD)
+        return jnp.einsum("bhd,dhe->bhe", mixed_BHD, values.weights_DHE)
 
 
 class SharedHistory(NamedTuple):
@@ -195,29 +188,29 @@ class SharedHistoryOps(TargetOps):
             return super()._target(tokens_BTD)
         return self._shared.target_BD[:, None]
 
-    def _dot_with_projected(
-        self, query_BHE: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
-    ) -> jax.Array:
-        if tokens_BTD is not self._shared.tokens_BTD:
-            return super()._dot_with_projected(query_BHE, tokens_BTD, weights_DHE)
-        history_LHE, target_BHE = self._project_once(weights_DHE)
+    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
+        if keys.tokens_BTD is not self._shared.tokens_BTD:
+            return super()._scores(query_BHE, keys)
+        history_LHE, target_BHE = self._project_once(keys)
         with_history_BHL = jnp.einsum("bhe,lhe->bhl", query_BHE, history_LHE)
         with_target_BH1 = (query_BHE * target_BHE).sum(-1, keepdims=True)
         return jnp.concatenate([with_history_BHL, with_target_BH1], axis=-1)
 
-    def _sum_of_projected(
-        self, attention_BHT: jax.Array, tokens_BTD: jax.Array, weights_DHE: jax.Array
-    ) -> jax.Array:
-        if tokens_BTD is not self._shared.tokens_BTD:
-            return super()._sum_of_projected(attention_BHT, tokens_BTD, weights_DHE)
-        history_LHE, target_BHE = self._project_once(weights_DHE)
+    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
+        if values.tokens_BTD is not self._shared.tokens_BTD:
+            return super()._weighted_sum(attention_BHT, values)
+        history_LHE, target_BHE = self._project_once(values)
         from_history_BHE = jnp.einsum("bhl,lhe->bhe", attention_BHT[..., :-1], history_LHE)
         return from_history_BHE + attention_BHT[..., -1:] * target_BHE
 
-    def _project_once(self, weights_DHE: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the projections of the history [L, H, E] and of the targets [B, H, E]."""
-        history_LHE = jnp.einsum("ld,dhe->lhe", self._shared.history_LD, weights_DHE)
-        target_BHE = jnp.einsum("bd,dhe->bhe", self._shared.target_BD, weights_DHE)
+    def _project_once(self, projection: _Projection) -> tuple[jax.Array, jax.Array]:
+        """Returns K or V in two pieces: the history's [L, H, E] and the targets' [B, H, E]."""
+        history_LHE = jnp.einsum("ld,dhe->lhe", self._shared.history_LD, projection.weights_DHE)
+        target_BHE = jnp.einsum("bd,dhe->bhe", self._shared.target_BD, projection.weights_DHE)
+        gains_BT1 = projection.gains_BT1
+        if gains_BT1 is not None:
+            history_LHE *= gains_BT1[0, :-1, None]  # The history's gains are alike in all rows.
+            target_BHE *= gains_BT1[:, -1, None]
         return history_LHE, target_BHE
 
 

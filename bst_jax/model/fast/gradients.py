@@ -2,7 +2,7 @@
 
 The gradient of `a @ b` for `b` is `aᵀ @ grad`. On a CPU, XLA's fast matrix products take no
 transposed left side, so the automatic gradient falls back to slow ones. The gradients here make a
-transposed copy first, of whichever array is cheapest to copy.
+transposed copy of the smaller array first.
 
 A written-out gradient (`jax.custom_vjp`) rules out forward mode (`jax.jvp`). So the models use
 these gradients only inside `fast_gradients()`, which the training step's network turns on.
@@ -64,18 +64,17 @@ def with_gradient(forward: Callable, backward: Callable, *arguments: Any) -> jax
     return function(*arguments)
 
 
-def transposed_product(left: jax.Array, right: jax.Array) -> jax.Array:
+def transposed_product(left: jax.Array, right: jax.Array, large_left: bool = False) -> jax.Array:
     """Returns `left.mT @ right`, without giving XLA a product with a transposed left side.
 
-    It transposes either `left`, or else `right` and the result, whichever moves fewer numbers. The
-    barriers keep XLA from folding these copies back into the product.
+    It makes a transposed copy of `left`. If `large_left` says that this would cost too much, it
+    computes `(right.mT @ left).mT` instead. The barriers keep XLA from folding the copies back
+    into the product.
     """
     barrier = jax.lax.optimization_barrier
-    rows, left_width = left.shape[-2:]
-    right_width = right.shape[-1]
-    if rows * left_width <= (rows + left_width) * right_width:
-        return barrier(left.mT) @ right
-    return barrier(barrier(right.mT) @ left).mT
+    if large_left:
+        return barrier(barrier(right.mT) @ left).mT
+    return barrier(left.mT) @ right
 
 
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:

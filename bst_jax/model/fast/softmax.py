@@ -47,7 +47,8 @@ def _forward(
 def _backward(residuals: _Residuals, totals_grad_B: jax.Array) -> tuple:
     queries_BF, counts_S, exp_logits_BS, item_sums_BF = residuals
     queries_grad_BF = totals_grad_B[:, None] * item_sums_BF
-    query_sums_SF = transposed_product(exp_logits_BS, totals_grad_B[:, None] * queries_BF)
+    weighted_queries_BF = totals_grad_B[:, None] * queries_BF
+    query_sums_SF = transposed_product(exp_logits_BS, weighted_queries_BF, large_left=True)
     items_grad_SF = counts_S[:, None] * query_sums_SF
     counts_grad_S = totals_grad_B @ exp_logits_BS
     return queries_grad_BF, items_grad_SF, counts_grad_S, None

@@ -37,7 +37,8 @@ def _backward(residuals: tuple, sums_grad_WHQE: jax.Array) -> tuple[Scoring, jax
     scores_grad_WHQP = jnp.where(is_capped_WHQP, 0, weights_grad_WHQP * weights_WHQP)
 
     # With a column of ones in the query, the keys' product also sums the constant bias's gradient.
-    keys_and_constant_grad = transposed_product(scores_grad_WHQP, append_ones(scoring.query_WHQE))
+    query_with_ones = append_ones(scoring.query_WHQE)
+    keys_and_constant_grad = transposed_product(scores_grad_WHQP, query_with_ones, large_left=True)
     keys_grad_WHPE = keys_and_constant_grad[..., :-1]
     constant_grad_H = keys_and_constant_grad[..., -1].sum((0, 2))
 
@@ -55,4 +56,5 @@ def _backward(residuals: tuple, sums_grad_WHQE: jax.Array) -> tuple[Scoring, jax
         related_WKQP=related_grad_WKQP.astype(scoring.related_WKQP.dtype),
         visible_WQP=None,  # type: ignore[arg-type]  # A mask has no gradient.
     )
-    return scoring_grad, transposed_product(weights_WHQP, sums_grad_WHQE)
+    values_grad_WHPE = transposed_product(weights_WHQP, sums_grad_WHQE, large_left=True)
+    return scoring_grad, values_grad_WHPE
