@@ -38,7 +38,7 @@ def stage_metadata(run: SavedRun) -> dict[str, str]:
 
 def write_export(run: SavedRun, folder: Path) -> None:
     """Writes the JAX format: `model.jax`, `inputs.json` and the tables that a client needs."""
-    check_export(folder, run.workdir)
+    check_export(folder)
     _require_weights_fit(run)
     sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
     manifest = build_manifest(run, sample, stage_metadata(run))
@@ -55,7 +55,7 @@ def write_export(run: SavedRun, folder: Path) -> None:
 
 def write_onnx(run: SavedRun, folder: Path) -> None:
     """Writes the ONNX format, which is the single file `model.onnx`."""
-    check_export(folder, run.workdir)
+    check_export(folder)
     _require_weights_fit(run)
     try:  # These packages are optional.
         from google.protobuf.message import EncodeError
@@ -76,7 +76,7 @@ def write_onnx(run: SavedRun, folder: Path) -> None:
 
 def write_vectors(run: SavedRun, folder: Path) -> None:
     """Writes the vectors format: `users.parquet` and `items.parquet`."""
-    check_export(folder, run.workdir)
+    check_export(folder)
     run.vector_space()  # This refuses a model without vectors before a folder is made.
     with _atomic_folder(folder) as unfinished:
         write_vector_tables(run, unfinished, stage_metadata(run))

@@ -27,7 +27,8 @@ from bst_jax.training import devices
 from bst_jax.training.compilation import reused
 from bst_jax.training.optimizer import build_optimizers
 from bst_jax.training.schedule import Schedule
-from bst_jax.training.step import Params, Steps
+from bst_jax.training.state import Params
+from bst_jax.training.step import Steps
 from bst_jax.training.tables import large_tables, touched_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
 

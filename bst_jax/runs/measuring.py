@@ -25,7 +25,7 @@ from bst_jax.reports.data_summary import data_summary
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.training.calibration import calibrated
 from bst_jax.training.loop import Loop
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
 

@@ -25,7 +25,7 @@ from bst_jax.runs.stored import Stamp, settings_digest
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
 

@@ -25,7 +25,7 @@ from bst_jax.families.family import Family
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.training import checkpoints
 from bst_jax.training.optimizer import Weights
-from bst_jax.training.step import Params, State
+from bst_jax.training.state import Params, State
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Located, Pairs
 from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
 from bst_jax.model.base import Model
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params
 
 # A call of the model has one of these two numbers of rows, so it is compiled at most twice.
 SMALL_CALL = 128

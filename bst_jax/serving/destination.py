@@ -49,7 +49,7 @@ def check_output(path: Path, inputs: Mapping[str, str | None]) -> None:
         )
 
 
-def check_export(folder: Path, workdir: Path) -> None:
+def check_export(folder: Path) -> None:
     """Raises a `UserError` unless an export may be written to `folder`. It replaces nothing."""
     existing = folder.resolve()
     if existing.exists() and (existing.is_file() or any(existing.iterdir())):

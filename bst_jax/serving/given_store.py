@@ -131,7 +131,7 @@ def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
     sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value
-        ORDER BY user_ids.index, time, behaviour, position""")
+        ORDER BY user_ids.index, time, behaviour, row_index""")
 
     writer = ArrayWriter(folder)
     code_chunks: dict[Feature, list[np.ndarray]] = {feature: [] for feature in coder.token_features}

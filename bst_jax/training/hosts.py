@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 
 from bst_jax.core.errors import UserError
 from bst_jax.training import gpus
-from bst_jax.training.signals import SIGNALS, Interrupted  # noqa: F401
+from bst_jax.training.signals import SIGNALS
 
 HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
 _EXCHANGE_MILLISECONDS = 300_000  # This is as long as JAX waits for the hosts to connect.

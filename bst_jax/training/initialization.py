@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from bst_jax.core.batch import Batch
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.model.hashing import hash_key
 from bst_jax.training.optimizer import Optimizer
 from bst_jax.training.state import State
@@ -14,7 +14,7 @@ _INITIALIZATION_SALT = 2**32 - 1
 
 
 def initial_state(
-    model: ClickModel,
+    model: Model,
     optimizer: Optimizer,
     table_optimizer: Optimizer,
     seed: jax.Array,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bst_jax.core.batch import Batch
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.training import tables
 from bst_jax.training.devices import AXIS
 from bst_jax.training.state import Params
@@ -22,9 +22,7 @@ class Scored(NamedTuple):
     mean_squares: Any  # for each input of the MLP, by name: the mean square of its features, [B]
 
 
-def score_step(
-    model: ClickModel, large_tables: frozenset[str], params: Params, batch: Batch
-) -> Scored:
+def score_step(model: Model, large_tables: frozenset[str], params: Params, batch: Batch) -> Scored:
     """Scores this device's share of a batch, and returns the results of all devices' shares.
 
     It runs under `jax.pmap`. `large_tables` names the tables that are split over the devices.

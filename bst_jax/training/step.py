@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bst_jax.core.batch import Batch, Supervision
-from bst_jax.model.click_model import ClickModel
+from bst_jax.model.base import Model
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import hash_key
 from bst_jax.model.precision import products_in
@@ -31,7 +31,7 @@ from bst_jax.training.state import Metrics, Params, State
 class Steps:
     """`Steps` holds what stays fixed in training. Its method `train` is the step."""
 
-    model: ClickModel  # its embedding tables, and its network, which is all the rest
+    model: Model  # its embedding tables, and its network, which is all the rest
     objective: Objective  # gives the mean loss, from the network's outputs and the labels
     optimizer: Optimizer  # updates the network
     table_optimizer: Optimizer  # updates the embedding tables

@@ -241,10 +241,10 @@ def test_no_table_that_a_release_stored_is_replaced(stored):
 
 def test_an_export_joins_no_log_and_no_store(project):
     run = project / "runs/folder"
-    check_export(run / "exported", run)
+    check_export(run / "exported")
     for output in ("runs/file/store/exported", "runs/file/figures/../store", "absent/../days"):
         with pytest.raises(UserError, match="--output"):
-            check_export(project / output, run)
+            check_export(project / output)
     for name, folder in (("folder", Path("parts/exported")), ("glob", Path("days/exported"))):
         folder.mkdir()
         mark_export(folder)

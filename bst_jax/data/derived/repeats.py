@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bst_jax.core.batch import REPEATS
-from bst_jax.core.count_columns import MAX_AGE_SECONDS
 from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.derived.user_events import UserEvents
 from bst_jax.data.draws import first_not_below, ranges
@@ -20,7 +19,6 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.pasts import pasts_of
 from bst_jax.data.store.splits import TRAIN
 
-MOST_SECONDS = MAX_AGE_SECONDS
 # The events of a user who has more than this many are sorted once for a store, and cached. Those of
 # the other users are sorted anew for each batch.
 LONG_PAST = 1024

@@ -44,7 +44,7 @@ Tables and views
 ----------------
 The view `events` is the result. It has a row for each impression that is not dropped:
 
-    position             the row's index in `raw_events`, which is the files' order
+    row_index            the row's index in `raw_events`, which is the files' order
     user_id, item_id     text
     time                 microseconds since 1970, UTC; in a request, the time of its first row
     label                0 or 1; always 1 in a log without labels

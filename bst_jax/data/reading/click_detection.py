@@ -126,7 +126,7 @@ def _positives_repeat_negatives(
         -- Each sampled positive, with each negative of its user.
         pairs AS (
             SELECT
-                positives.line,
+                positives.row_index,
                 negatives.time = positives.time AS same_time,
                 negatives.item_id = positives.item_id AND coalesce(
                     negatives.request = positives.request,
@@ -136,8 +136,8 @@ def _positives_repeat_negatives(
             FROM negatives JOIN positives USING (user_id)),
 
         repeating AS (
-            SELECT line FROM pairs
-            GROUP BY line
+            SELECT row_index FROM pairs
+            GROUP BY row_index
             HAVING bool_or(could_match AND same_time)
                 OR (bool_or(could_match) AND NOT bool_or(same_time)))
 

@@ -20,8 +20,8 @@ from bst_jax.settings import DataSettings, LabelRule
 # Once `match_clicks` has run, this yields each matched impression, with the time and the action of
 # its first click.
 FIRST_CLICKS = """
-    SELECT impression, min(time) AS time, first(action ORDER BY time, line) AS action
-    FROM matches JOIN clicks ON matches.click = clicks.line
+    SELECT impression, min(time) AS time, first(action ORDER BY time, row_index) AS action
+    FROM matches JOIN clicks ON matches.click = clicks.row_index
     GROUP BY impression"""
 # The `part` of the rows that come from data.clicks_path.
 CLICKS_FILE_PART = -1
@@ -154,25 +154,26 @@ def match_clicks(db: Connection, shown: str, data: DataSettings) -> None:
         -- If a request showed the item several times, prefer the click's display position, then
         -- an impression that is not after the click, and then the nearest in time.
         by_request AS MATERIALIZED (
-            SELECT clicks.line AS click, shown.line AS impression
+            SELECT clicks.row_index AS click, shown.row_index AS impression
             FROM clicks JOIN shown USING (request, item_id)
             WHERE clicks.user_id IS NULL OR clicks.user_id = shown.user_id
             QUALIFY 1 = row_number() OVER (
-                PARTITION BY clicks.line
+                PARTITION BY clicks.row_index
                 ORDER BY
-                    (shown.place != clicks.place) IS TRUE,
+                    (shown.display_position != clicks.display_position) IS TRUE,
                     (shown.time > clicks.time) IS TRUE,
                     abs(clicks.time - shown.time),
-                    shown.line)),
+                    shown.row_index)),
 
-        remaining_clicks AS (FROM clicks ANTI JOIN by_request ON clicks.line = by_request.click),
+        remaining_clicks AS (
+            FROM clicks ANTI JOIN by_request ON clicks.row_index = by_request.click),
 
         -- Of impressions with the same user, item and time, the first takes the click.
         distinct_shown AS (
-            SELECT user_id, item_id, time, min(line) AS line FROM shown GROUP BY ALL),
+            SELECT user_id, item_id, time, min(row_index) AS row_index FROM shown GROUP BY ALL),
 
         by_time AS (
-            SELECT remaining_clicks.line AS click, distinct_shown.line AS impression
+            SELECT remaining_clicks.row_index AS click, distinct_shown.row_index AS impression
             FROM remaining_clicks ASOF JOIN distinct_shown
                 ON remaining_clicks.user_id = distinct_shown.user_id
                 AND remaining_clicks.item_id = distinct_shown.item_id
@@ -190,7 +191,8 @@ def matching_columns_sql(extras: Sequence[str]) -> str:
     """
     request = "request_text" if "request" in extras else "NULL::VARCHAR"
     position = "shown_text" if "shown" in extras else "NULL::VARCHAR"
-    return f"rowid AS line, user_id, item_id, time, {request} AS request, {position} AS place"
+    return f"""rowid AS row_index, user_id, item_id, time,
+        {request} AS request, {position} AS display_position"""
 
 
 def click_window_microseconds(data: DataSettings) -> int:

@@ -405,7 +405,7 @@ def _create_views(
 ) -> None:
     """Makes the view `events` of the valid impressions, and `other_actions` of the other rows."""
     rows = f"""
-        SELECT raw_events.rowid AS position, * EXCLUDE ({", ".join(helper_columns)})
+        SELECT raw_events.rowid AS row_index, * EXCLUDE ({", ".join(helper_columns)})
         FROM raw_events"""
     db.execute(f"CREATE VIEW events AS {rows} {side_joins} WHERE {is_valid} AND is_impression")
     db.execute(f"CREATE VIEW other_actions AS {rows} WHERE {is_valid} AND NOT is_impression")

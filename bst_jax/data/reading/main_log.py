@@ -307,9 +307,9 @@ def _append_clicks(db: Connection, clicks: SecondLog) -> None:
     """Adds the rows of a file of clicks to `raw_events`, where they await their matching."""
     db.execute(f"""
         INSERT INTO raw_events BY NAME
-        SELECT * EXCLUDE (position), false AS is_impression, {CLICKS_FILE_PART} AS part
+        SELECT * EXCLUDE (row_index), false AS is_impression, {CLICKS_FILE_PART} AS part
         FROM {clicks.relation}
-        ORDER BY position""")
+        ORDER BY row_index""")
 
 
 def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:

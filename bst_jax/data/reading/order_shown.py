@@ -100,7 +100,7 @@ def _sample_requests(db: Connection, has_positions: bool) -> None:
     It has the request's `size`, its numbers of `known_positions` and `distinct_positions`, and the
     lists of its `labels` and `items` in the order shown.
     """
-    file_order = "position"
+    file_order = "row_index"
     shown_order = "try_cast(shown_text AS DOUBLE)" if has_positions else file_order
     db.execute(f"""
         CREATE TABLE order_sample AS

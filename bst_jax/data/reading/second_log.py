@@ -41,7 +41,7 @@ class SecondLog:
 
     Attributes:
         name: What messages call the log.
-        relation: SQL for its rows. They have `position`, `user_id`, `item_id`, `time`, `label`,
+        relation: SQL for its rows. They have `row_index`, `user_id`, `item_id`, `time`, `label`,
             the `fields`, and `request_text` if the log `has_requests`.
         fields: The fields of the main log's features that it has too.
         has_requests: Whether its rows name the request that caused them.
@@ -232,7 +232,7 @@ def _write_events(
     has_requests: bool,
 ) -> None:
     """Writes the view `events` to the file, with the columns that `SecondLog` describes."""
-    columns = ["position", f"nullif(user_id, {_UNKNOWN_USER}) AS user_id", "item_id", "label"]
+    columns = ["row_index", f"nullif(user_id, {_UNKNOWN_USER}) AS user_id", "item_id", "label"]
     columns.append("time" if has_times else "NULL::BIGINT AS time")
     if has_requests:
         columns.append("request_id_text AS request_text")

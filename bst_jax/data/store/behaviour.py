@@ -5,7 +5,7 @@ from up to three sources: a second log, the main log's other actions, and the st
 an update starts from. `find_behaviour` makes a DuckDB view of each, and `join_behaviour` merges
 them into `split_events`.
 
-In the SQL here, `position` is a row's number in its file, and not a display position.
+In the SQL here, `row_index` is a row's number in its file.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from bst_jax.data.reading.sql import Connection
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
-# A user's events with one timestamp are sorted by `position`. Adding these offsets to it puts the
+# A user's events with one timestamp are sorted by `row_index`. Adding these offsets to it puts the
 # examples first, then the second log's events, and then the main log's other actions.
 _AFTER_EXAMPLES = 2**50
 _AFTER_SECOND_LOG = 2**40
@@ -70,15 +70,15 @@ def _create_second_log_view(db: Connection, second_log: SecondLog) -> str:
         db.execute(f"CREATE TABLE with_requests AS FROM {relation}")
         hide_from_requests(db, "with_requests", "true", "events")
         relation = "with_requests"
-    columns = ", ".join(["position, user_id, item_id, time", *second_log.fields])
+    columns = ", ".join(["row_index, user_id, item_id, time", *second_log.fields])
     db.execute(f"CREATE VIEW second_behaviour AS SELECT {columns} FROM {relation}")
     return "second_behaviour"
 
 
 def _create_other_actions_view(db: Connection, fields: list[str]) -> str:
     """Makes a view of the main log's `other_actions` with these fields, and returns its name."""
-    position = f"position + {_AFTER_SECOND_LOG} AS position"
-    columns = ", ".join([position, "user_id, item_id, time", *fields])
+    row_index = f"row_index + {_AFTER_SECOND_LOG} AS row_index"
+    columns = ", ".join([row_index, "user_id, item_id, time", *fields])
     db.execute(f"CREATE VIEW logged_behaviour AS SELECT {columns} FROM other_actions")
     return "logged_behaviour"
 
@@ -108,7 +108,7 @@ def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str
     db.execute(f"""CREATE VIEW both_logs AS
         SELECT *, false AS behaviour FROM examples
         UNION ALL BY NAME
-        SELECT e.* REPLACE (position + {_AFTER_EXAMPLES} AS position), true AS behaviour,
+        SELECT e.* REPLACE (row_index + {_AFTER_EXAMPLES} AS row_index), true AS behaviour,
             {", ".join(labels)}, coalesce(time > training_end, true)::TINYINT AS split
         FROM ({events}) AS e LEFT JOIN ({training_ends}) ON training_group = {group}""")
 
@@ -122,16 +122,16 @@ def _merged_views_sql(views: list[str]) -> str:
     """Returns SQL for the events of all these views. An event in several of them counts once.
 
     An event may truly happen twice, so its copies in each view are numbered. Of the n-th copies,
-    the one with the highest `position` is kept. The earlier run's rows have negative positions, so
+    the one with the highest `row_index` is kept. The earlier run's rows have negative ones, so
     the new log's copy replaces theirs.
     """
     if len(views) == 1:
         return f"FROM {views[0]}"
     event = "user_id, item_id, time"
-    copy = f"row_number() OVER (PARTITION BY {event} ORDER BY position) AS copy"
+    copy = f"row_number() OVER (PARTITION BY {event} ORDER BY row_index) AS copy"
     all_copies = " UNION ALL BY NAME ".join(f"SELECT *, {copy} FROM {view}" for view in views)
     return f"""SELECT * EXCLUDE (copy) FROM ({all_copies})
-        QUALIFY row_number() OVER (PARTITION BY {event}, copy ORDER BY position DESC) = 1"""
+        QUALIFY row_number() OVER (PARTITION BY {event}, copy ORDER BY row_index DESC) = 1"""
 
 
 def _with_features_sql(events: str, scope: str, log: Log) -> str:
@@ -152,7 +152,7 @@ def _with_features_sql(events: str, scope: str, log: Log) -> str:
             join = f"LEFT JOIN {table} AS other USING ({key})"
             values = [f"coalesce(other.{field}, e.{field}) AS {field}" for field in fields]
         elif scope == "user":
-            latest = ", ".join(f"arg_max({field}, position) AS {field}" for field in fields)
+            latest = ", ".join(f"arg_max({field}, row_index) AS {field}" for field in fields)
             join = f"""ASOF LEFT JOIN (SELECT {key}, time, {latest} FROM examples GROUP BY ALL)
                 AS other ON e.{key} = other.{key} AND e.time >= other.time"""
             values = [f"coalesce(e.{field}, other.{field}) AS {field}" for field in fields]

@@ -62,7 +62,7 @@ def write_columns(
     selected = [*expressions.values(), *(f"{field}_history_text" for field in history_fields)]
     joins = " ".join(field.join for field in fields.values())
     sorted_events = db.sql(f"""SELECT {", ".join(selected)} FROM split_events {joins}
-        ORDER BY user_ids.index, time, position""")
+        ORDER BY user_ids.index, time, row_index""")
 
     writer = ArrayWriter(folder)
     vocabularies = {field: coding.Vocabulary(open_table(folder, field)) for field in history_fields}

@@ -59,7 +59,7 @@ def refuse_changed_meaning(
     for comparison in ("<=", ">"):
         db.execute(f"""CREATE OR REPLACE TABLE probe AS
             FROM events WHERE time {comparison} {parent.schema.end}
-            ORDER BY time, position LIMIT {_PROBE_ROWS}""")
+            ORDER BY time, row_index LIMIT {_PROBE_ROWS}""")
         changes = [
             *_changed_ids(db, data),
             *_changed_features(db, log, parent),
@@ -239,7 +239,7 @@ def _refuse_rewritten_events(db: Connection, log: Log, parent: EventStore) -> No
         f"""SELECT count(*), count(*) FILTER (NOT agrees) FROM (
             SELECT bool_or(logged.label = earlier.label) AS agrees
             FROM {logged} AS logged JOIN {earlier} AS earlier USING (user_id, item_id, time)
-            GROUP BY logged.position)""",
+            GROUP BY logged.row_index)""",
     )
     # Rewritten events are about as many as the earlier ones, and still repeat either their ids or
     # their times. Events that merely came late repeat neither.

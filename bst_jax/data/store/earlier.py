@@ -4,7 +4,7 @@ An update's log may hold only the new events, but the users' histories need the 
 earlier run's store, the *parent*, is decoded back into text and joined to the log in DuckDB. From
 there on, both are split and coded together, and the text is chosen to give the same codes again.
 
-In the SQL here, `position` is a row's number in its file. The parent's rows get negative numbers.
+In the SQL here, `row_index` is a row's number in its file. The parent's rows get negative numbers.
 """
 
 import numpy as np
@@ -53,7 +53,7 @@ def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
             db.execute("INSERT INTO stored_events FROM decoded")
     db.execute("""CREATE VIEW earlier_events AS
         SELECT * EXCLUDE (behaviour) FROM stored_events WHERE NOT behaviour""")
-    columns = ", ".join(["position, user_id, item_id, time", *feature_texts])
+    columns = ", ".join(["row_index, user_id, item_id, time", *feature_texts])
     db.execute(f"""CREATE VIEW earlier_behaviour AS
         SELECT {columns} FROM stored_events WHERE behaviour""")
 
@@ -65,15 +65,15 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
     it. The new column `trained` marks the events that the earlier run has trained on.
     """
     (log_start,) = first_row(db, "SELECT min(time) FROM events")
-    copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY position) AS copy"
+    copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY row_index) AS copy"
     db.execute(f"""CREATE TABLE repeated AS
-        SELECT logged.position, earlier.position AS earlier_position, trained
+        SELECT logged.row_index, earlier.row_index AS earlier_row_index, trained
         FROM (SELECT *, {copy} FROM events WHERE time <= {parent.schema.end}) AS logged
         JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {log_start}) AS earlier
         USING (user_id, item_id, time, copy)""")
 
     carried = f"""FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}
-        AND position NOT IN (SELECT earlier_position FROM repeated)"""
+        AND row_index NOT IN (SELECT earlier_row_index FROM repeated)"""
     if parent.schema.ready_made:  # Each row brings its history, so no earlier event is needed.
         carried += " AND false"
     for side_table in set(log.homes.values()) - {"events"}:
@@ -83,7 +83,7 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
         carried = _fill_unknown_values(db, carried, scope, log)
     db.execute(f"""CREATE VIEW events AS
         SELECT logged_events.*, coalesce(trained, false) AS trained
-        FROM logged_events LEFT JOIN repeated USING (position)
+        FROM logged_events LEFT JOIN repeated USING (row_index)
         UNION ALL BY NAME ({carried})""")
 
 
@@ -120,7 +120,7 @@ def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> s
     ]
     if not fields:
         return events
-    latest = ", ".join(f"arg_max({field}, (time, position)) AS {field}" for field in fields)
+    latest = ", ".join(f"arg_max({field}, (time, row_index)) AS {field}" for field in fields)
     db.execute(f"""CREATE TABLE {scope}_values AS
         SELECT {scope}_id, {latest} FROM logged_events GROUP BY {scope}_id""")
     values = ", ".join(
@@ -139,7 +139,7 @@ def _decode_events(
     columns = {"time": parent.times[rows], "label": parent.labels[rows]}
     for number in range(len(parent.outcomes)):
         columns[f"outcome_{number}"] = parent.outcome_labels(number)[rows]
-    columns["position"] = rows - parent.event_count
+    columns["row_index"] = rows - parent.event_count
     columns["trained"] = parent.split_numbers[rows] == TRAIN
     columns["user_id"] = parent.own_ids("user", rows)
     columns["item_id"] = parent.own_ids("item", rows)

@@ -61,10 +61,10 @@ def _match_to_earlier_impressions(
     action = "action" if has_action else "NULL::VARCHAR"
     # Both sides get the columns that `match_clicks` reads.
     db.execute(f"""CREATE OR REPLACE TABLE clicks AS
-        SELECT position AS line, user_id, item_id, time, {click_request} AS request, NULL AS place,
-            {action} AS action, false AS is_elsewhere
+        SELECT row_index, user_id, item_id, time, {click_request} AS request,
+            NULL AS display_position, {action} AS action, false AS is_elsewhere
         FROM other_actions WHERE label = 1""")
-    impressions = f"""SELECT position AS line, user_id, item_id, time, NULL AS place,
+    impressions = f"""SELECT row_index, user_id, item_id, time, NULL AS display_position,
         {impression_request} AS request FROM earlier_events"""
     click_rows.match_clicks(db, impressions, data)
 
@@ -74,4 +74,4 @@ def _label_earlier_impressions(db: Connection, has_action: bool) -> None:
     set_action = ", action = coalesce(first.action, stored_events.action)" if has_action else ""
     db.execute(f"""UPDATE stored_events
         SET label = 1, label_lag = greatest(first.time - stored_events.time, 0) {set_action}
-        FROM ({click_rows.FIRST_CLICKS}) AS first WHERE position = impression AND label = 0""")
+        FROM ({click_rows.FIRST_CLICKS}) AS first WHERE row_index = impression AND label = 0""")

@@ -221,9 +221,6 @@ class EventStore(EventArrays):
         vars(other).update(parts)
         return other
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.arrays[name]
-
     # The fields.
 
     def has(self, field: str) -> bool:

@@ -9,7 +9,7 @@ There are three ways, and `assign_splits` picks one:
 `data.split.period` moves the held-out rows that many test periods back, and drops the rows after
 them. So one log gives several tests that do not overlap.
 
-In the SQL here, `split` is an index into SPLITS, and `position` is a row's number in its file.
+In the SQL here, `split` is an index into SPLITS, and `row_index` is a row's number in its file.
 """
 
 from fractions import Fraction
@@ -106,7 +106,7 @@ def _exact(fraction: float) -> Fraction:
 
 def _split_by_user(db: Connection, split: SplitSettings, ties_by_file_order: bool) -> None:
     """Holds out each user's last `split.last_events` timestamps, and as many before those."""
-    order = "time DESC, position DESC" if ties_by_file_order else "time DESC"
+    order = "time DESC, row_index DESC" if ties_by_file_order else "time DESC"
     # A user's events form groups of that size, which are counted from 0 at the end.
     rank_from_end = f"dense_rank() OVER (PARTITION BY user_id ORDER BY {order})"
     group_from_end = f"({rank_from_end} - 1) // {split.last_events}"
@@ -160,9 +160,9 @@ def _split_by_column(db: Connection, split: SplitSettings, ties_by_file_order: b
     if valid_count:
         return
     moved_count = int(train_count * _exact(split.valid_fraction))
-    tie_order = "position DESC" if ties_by_file_order else "md5(user_id)"
-    db.execute(f"""UPDATE assigned SET split = 1 WHERE position IN (
-        SELECT position FROM assigned WHERE split = 0
+    tie_order = "row_index DESC" if ties_by_file_order else "md5(user_id)"
+    db.execute(f"""UPDATE assigned SET split = 1 WHERE row_index IN (
+        SELECT row_index FROM assigned WHERE split = 0
         QUALIFY rank() OVER (ORDER BY time DESC, {tie_order}) <= {moved_count})""")
 
 

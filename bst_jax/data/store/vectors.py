@@ -143,10 +143,10 @@ def encoder_digest(data: DataSettings) -> str:
     for name in names:
         if (folder / name).is_file():
             stat = (folder / name).stat()
-            version = _FileVersion(
+            file_version = _FileVersion(
                 name.as_posix(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
             )
-            versions.append(version)
+            versions.append(file_version)
     return _folder_digest(folder.resolve(), tuple(versions))
 
 

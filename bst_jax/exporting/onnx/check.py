@@ -35,8 +35,8 @@ from bst_jax.exporting.sample_rows import (
     sample_rows,
 )
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_history import store_in_memory
 from bst_jax.serving.given_positions import SHOWN, as_positions
+from bst_jax.serving.given_store import store_in_memory
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.saved import SavedRun
 

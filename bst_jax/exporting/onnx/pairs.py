@@ -23,6 +23,7 @@ from bst_jax.core.batch import (
 )
 from bst_jax.core.count_columns import (
     ITEM_COUNT_WIDTH,
+    MAX_AGE_SECONDS,
     EventKind,
     ItemCountColumns,
     RepeatColumn,
@@ -36,7 +37,7 @@ from bst_jax.data.derived.counts import (
     clock_stop,
 )
 from bst_jax.data.derived.interface import PairFeature
-from bst_jax.data.derived.repeats import MOST_SECONDS, RepeatCounts
+from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.exporting.onnx.derived import first_not_below, whole_seconds
 from bst_jax.exporting.onnx.features import CANDIDATES, broadcast_axis, broadcast_rows
@@ -258,7 +259,7 @@ def _last_true(mask: Value) -> Value:
 def _ages(now: Value, then: Value) -> Value:
     """Returns the events' ages. One after `now`, as happens after the `clock_stop`, gets 1."""
     seconds = (now > then).where(now - then, 0) // 10**6
-    return (seconds < MOST_SECONDS).where(seconds, MOST_SECONDS) + 1
+    return (seconds < MAX_AGE_SECONDS).where(seconds, MAX_AGE_SECONDS) + 1
 
 
 def _stack_columns(columns: list[Value]) -> Value:

@@ -40,7 +40,7 @@ def read(tmp_path):
         data = settings_of(log_config(path, options))
         with reading(data, "log") as reader:
             log = read_log(reader, find_files(data), data, Earlier(**known)).log
-            return reader.db.sql(f"SELECT {columns} FROM events ORDER BY position").fetchall(), log
+            return reader.db.sql(f"SELECT {columns} FROM events ORDER BY row_index").fetchall(), log
 
     return read
 

@@ -102,7 +102,7 @@ def read(config, columns="item_id, label", view="events"):
     data = settings_of(config)
     with reading(data, "log") as reader:
         log = read_log(reader, find_files(data), data).log
-        return reader.db.sql(f"SELECT {columns} FROM {view} ORDER BY position").fetchall(), log
+        return reader.db.sql(f"SELECT {columns} FROM {view} ORDER BY row_index").fetchall(), log
 
 
 def advice(config, said):

@@ -92,7 +92,7 @@ def test_the_basis_comes_from_training_rows_alone():
     late = max(EVENTS, key=lambda e: e["timestamp"])["item_id"]
     changed = [item | {"shape": [99.0] * 12} if item["item_id"] == late else item for item in ITEMS]
     bases = [
-        load_dataset(load_config("log.py", TINY | VECTOR), events=EVENTS, items=own).store[
+        load_dataset(load_config("log.py", TINY | VECTOR), events=EVENTS, items=own).store.arrays[
             "feature_0_basis"
         ]
         for own in (ITEMS, changed)
