@@ -101,13 +101,13 @@ def summary(p, tokens, ids):
 
 def matches(scale, parts, ids):
     described = [field for field in ids if field in ("gap", "index", "action")]
-    found = []
+    columns = []
     for v in (v for field, v in ids.items() if field not in described):
         events = [i for i in range(len(v) - 1) if v[i] == v[-1] != 1]
         for field in described:
-            found.append(scale * parts[list(ids).index(field)][events].sum(0) / (len(events) + 1))
-        found.append(np.log(1 + len(events)) / 3)
-    return np.hstack(found)
+            columns.append(scale * parts[list(ids).index(field)][events].sum(0) / (len(events) + 1))
+        columns.append(np.log(1 + len(events)) / 3)
+    return np.hstack(columns)
 
 
 def item_product(p, tokens, items):

@@ -1,4 +1,4 @@
-"""The timeline model for one example, over the user's whole past, in float64 NumPy and loops."""
+"""This is the timeline model for one example and its whole history, in float64 NumPy and loops."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Plain:
         for number in range(keys.num_blocks):
             reaches = [keys.event_reach] * len(past) + [self.config.data.max_history]
             block = encoder[f"block_{number}"]
-            results = [self.block(block, events, tokens, *own) for own in enumerate(reaches)]
+            results = [self.block(block, events, tokens, at, n) for at, n in enumerate(reaches)]
             tokens = [output for output, *_ in results]
         _, heads, attention = results[-1]
         seen = past[-self.config.data.max_history :]

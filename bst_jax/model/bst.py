@@ -11,6 +11,7 @@ BST predicts whether a user clicks a target item, from the items that they met b
 ⊕ is concatenation. P(click) is the logit's sigmoid, and the loss is the cross-entropy.
 
 This is the code that trains, evaluates, ranks and is exported, so an edit here reaches all four.
+(`ClickModel` looks up the embeddings, and calls these pieces in this order.)
 
 An array's name ends in its shape: B rows of the batch, T tokens (the history, oldest first and
 padded on the left, and then the target), Q queries, D a token's width, H heads, E a head's width
@@ -45,10 +46,14 @@ class SelfAttention(nn.Module):
         head_h       = softmax(Q_h K_hᵀ / √E) V_h,  where Q = S W_Q, K = S W_K and V = S W_V
         MultiHead(S) = (head_1 ⊕ ... ⊕ head_H) W_O
 
-    Every token is a query (Q = T), except in BST's last block, where only the target's output is
-    needed (Q = 1). `ops` makes that choice: `ops.queries` returns the last Q tokens. `ops.einsum`
-    always equals `jnp.einsum`, but may multiply in a cheaper order. So change any line below as
-    you like. It cannot be bypassed.
+    The code does its arithmetic through `ops`, which saves work and never changes a result:
+
+        ops.einsum    is `jnp.einsum`, but may multiply in a cheaper order
+        ops.queries   returns the tokens whose output is needed: all T, or in BST's last block only
+                      the target, which is the last token
+        ops.rescale   scales the tokens that Q and K read, as `qk_gain` and `qk_norm` say
+
+    There is no second copy of this formula. To try another attention, edit the lines below.
     """
 
     width: int  # D
@@ -82,7 +87,7 @@ class SelfAttention(nn.Module):
         key_BTHE = ops.einsum("btd,dhe->bthe", scaled_BTD, by_head(w_key))
         value_BTHE = ops.einsum("btd,dhe->bthe", tokens_BTD, by_head(w_value))
 
-        # scores = Q Kᵀ / √E
+        # scores = Q Kᵀ / √E, where Q already holds the 1 / √E
         scores_BHQT = ops.einsum("bqhe,bthe->bhqt", query_BQHE, key_BTHE)
         if self.even:
             scores_BHQT = jnp.zeros_like(scores_BHQT)
@@ -95,7 +100,7 @@ class SelfAttention(nn.Module):
         heads_BQHE = ops.einsum("bhqt,bthe->bqhe", weights_BHQT, value_BTHE)
         w_output_HED = w_output.reshape(self.num_heads, head_dim, self.width).astype(dtype)
         output_BQD = ops.einsum("bqhe,hed->bqd", heads_BQHE, w_output_HED)
-        # `queries` changes nothing here, unless an edit has widened Q to T, as a [T, T] bias does.
+        # This drops rows only after an edit that gives all T of them, such as a [T, T] bias.
         return ops.queries(output_BQD), weights_BHQT[:, :, -1]
 
 

@@ -110,15 +110,17 @@ def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
     )
     for number in range(1, len(split), 9):
         row = examples.rows[number]
-        kept = {name: store.arrays[name].copy() for name in ("item", "category", "time")}
+        columns = (store.items, store.field_values("category"), store.times)
+        originals = [column.copy() for column in columns]
         later = (store.users == store.users[row]) & (store.times >= store.times[row])
         targets = case.batcher.targets(examples.rows[[number]], examples.item_rows[[number]], False)
-        store.items[later], store.arrays["category"][later] = 0, 2
+        store.items[later] = 0
+        store.field_values("category")[later] = 2
         store.times[later] += 10**12
         targets = case.batcher.with_pairs(targets._replace(times=targets.times + 10**12), row[None])
         batch = case.batcher.complete(case.batcher.histories.past_of(row[None]), targets)
-        for name, column in kept.items():
-            store.arrays[name][:] = column
+        for column, original in zip(columns, originals, strict=True):
+            column[:] = original
         alone = case.apply(case.params, batch).logits["label"]
         assert alone[0] == pytest.approx(logits[number], abs=1e-4)
 
@@ -182,9 +184,11 @@ def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, so
         assert_trees_equal(made[-1], made[0])
     batch, choices = made[0]
     rows = stream.gatherer.baskets.rows(stream.order.select(0, steps, slice(None)).numbers)
-    codes, own = batch.target["item"].reshape(steps, stream.parts, -1), choices.counts_BK.shape[1]
-    own_codes, shared = np.split(codes, [stream.order.rows_per_part * own], 2)
-    own_codes, shared = own_codes.reshape(len(rows), own), shared.reshape(steps, -1)
+    codes = batch.target["item"].reshape(steps, stream.parts, -1)
+    personal = choices.counts_BK.shape[1]
+    personal_codes, shared = np.split(codes, [stream.order.rows_per_part * personal], 2)
+    personal_codes = personal_codes.reshape(len(rows), personal)
+    shared = shared.reshape(steps, -1)
     drawn = choices.counts_S.reshape(steps, -1) > 0
     for at, row in enumerate(rows):
         mine = np.flatnonzero(store.users == store.users[row])
@@ -193,7 +197,7 @@ def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, so
         expected = ~np.isin(shared[step], until_now)
         if len({*store.items[mine[store.times[mine] == store.times[row]]]}) <= 16:
             assert (unmarked(choices.marks_BW, shared.shape[1])[at] == expected)[drawn[step]].all()
-        assert np.isin(own_codes[at][choices.counts_BK[at] > 0], until_now).all()
+        assert np.isin(personal_codes[at][choices.counts_BK[at] > 0], until_now).all()
 
 
 def test_a_dispatch_takes_no_more_memory_for_a_longer_past():

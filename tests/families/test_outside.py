@@ -179,7 +179,7 @@ def test_weights_that_no_longer_fit_the_code_are_refused(importable, tmp_path, m
 
 
 def test_a_renamed_copy_of_bst_explains_and_ranks(stored, tmp_path, monkeypatch):
-    source = (ROOT / "bst_jax/model/encoders/bst.py").read_text()
+    source = (ROOT / "bst_jax/model/bst.py").read_text()
     (tmp_path / "my_copy.py").write_text(source.replace("class BST", "class Mine"))
     monkeypatch.syspath_prepend(tmp_path)
     run = shutil.copytree(stored / "run_v1", tmp_path / "run")

@@ -26,7 +26,7 @@ CASES = {
     "even and unordered": {"model.even_attention": True, "model.position": "none"},
 }
 every_case = pytest.mark.parametrize("name", CASES)
-# Long users and short ones. About four events of the log share each instant.
+# Long users and short ones. About four events of the log share each timestamp.
 EVENTS = [
     e
     | {"user_id": "long" if i % 3 == 0 else e["user_id"]}
@@ -65,7 +65,7 @@ class Case:
         codes = {f: store.codes(f, np.arange(len(store.times))) for f in ("item", "category")}
 
         def event(row, item_row, action):
-            ids = {field: own[item_row] for field, own in codes.items()}
+            ids = {field: column[item_row] for field, column in codes.items()}
             return Event(ids, store.times[row] // 10**6, action)
 
         examples = self.dataset.splits[split].all()
@@ -96,10 +96,12 @@ def test_windows_and_single_rows_score_like_the_plain_model(name):
 def test_attention_is_that_of_the_plain_model(name):
     case = case_of(name)
     batch, real = next(case.windows("train"))
-    found = case.apply(case.params, batch).encoded.attention_BHT[real]
-    for own_HT, (_, plain_HT) in zip(found, case.plain(case.params, "train"), strict=False):
-        padding = own_HT.shape[1] - plain_HT.shape[1]
-        np.testing.assert_allclose(own_HT, np.pad(plain_HT, [(0, 0), (padding, 0)]), atol=1e-5)
+    attention_BHT = case.apply(case.params, batch).encoded.attention_BHT[real]
+    for actual_HT, (_, plain_HT) in zip(
+        attention_BHT, case.plain(case.params, "train"), strict=False
+    ):
+        padding = actual_HT.shape[1] - plain_HT.shape[1]
+        np.testing.assert_allclose(actual_HT, np.pad(plain_HT, [(0, 0), (padding, 0)]), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["three blocks", "sampled negatives"])
@@ -109,18 +111,18 @@ def test_gradients_are_those_of_the_plain_model(name):
     rows, mix = np.flatnonzero(real)[:count], rng.normal(size=count)
     gradient = jax.jit(jax.grad(lambda p: case.apply(p, batch).logits["label"][rows] @ mix))
     leaves, tree = jax.tree.flatten(case.params)
-    for at, (path, own) in enumerate(jax.tree.leaves_with_path(gradient(case.params))):
-        step = 1e-6 * rng.normal(size=own.shape)
+    for at, (path, leaf_grad) in enumerate(jax.tree.leaves_with_path(gradient(case.params))):
+        step = 1e-6 * rng.normal(size=leaf_grad.shape)
 
         def moved(change, at=at):
             params = tree.unflatten([x + change if i == at else x for i, x in enumerate(leaves)])
             return [logit for logit, _ in case.plain(params, "train", count)] @ mix
 
         expected = (moved(step) - moved(-step)) / 2e-6
-        assert (own * step).sum() / 1e-6 == pytest.approx(expected, rel=2e-3, abs=2e-5), path
+        assert (leaf_grad * step).sum() / 1e-6 == pytest.approx(expected, rel=2e-3, abs=2e-5), path
 
 
-def test_no_score_sees_its_instant_its_future_or_another_user():
+def test_no_score_sees_its_timestamp_its_future_or_another_user():
     """Split by a column, so that validation events lie among the training events of a window."""
     events = [
         e | {"split": ["train", "valid", "train", "test"][i % 4]} for i, e in enumerate(EVENTS)
@@ -136,10 +138,10 @@ def test_no_score_sees_its_instant_its_future_or_another_user():
     second = Case(options, [e | {"label": e["label"] ^ hidden(e)} for e in events])
     for split in ("train", "valid"):
         rows = first.store.split_rows(split)
-        own = np.array(first.store.own_ids("user", rows).to_pylist()) == "long"
+        is_long = np.array(first.store.own_ids("user", rows).to_pylist()) == "long"
         early = first.store.times[rows] <= cut * 10**6
         changed = first.logits(split) != second.logits(split)
-        assert not changed[own & early].any() and changed[own & ~early].all()
+        assert not changed[is_long & early].any() and changed[is_long & ~early].all()
 
 
 def test_a_large_basket_leaves_the_past_in_sight():
@@ -153,7 +155,7 @@ def test_a_large_basket_leaves_the_past_in_sight():
 def test_an_epoch_holds_every_example_and_padding_weighs_nothing(name):
     dataset = case_of(name).dataset
     batches, split = list(dataset.batches("train", epoch=1)), dataset.splits["train"]
-    found = [
+    examples = [
         (user, clock, label)
         for batch, (labels, weights) in batches
         for user, clock, label, weight in zip(
@@ -169,8 +171,8 @@ def test_an_epoch_holds_every_example_and_padding_weighs_nothing(name):
     expected = zip(
         dataset.store.users[rows], dataset.store.times[rows] // 10**6, labels, strict=True
     )
-    assert sorted(found[: len(split)]) == sorted(expected)
-    assert np.mean([own.weights for _, own in batches]) == pytest.approx(1, abs=0.05)
+    assert sorted(examples[: len(split)]) == sorted(expected)
+    assert np.mean([truth.weights for _, truth in batches]) == pytest.approx(1, abs=0.05)
 
 
 @settings(max_examples=60)
@@ -181,19 +183,19 @@ def test_an_epoch_holds_every_example_and_padding_weighs_nothing(name):
     st.integers(0, 6),
 )
 def test_every_history_lies_whole_in_its_window(new_events, targets, length, spare):
-    users = np.repeat(np.arange(len(new_events)), [len(own) for own in new_events])
-    counts = np.concatenate([np.cumsum(own) for own in new_events])
+    users = np.repeat(np.arange(len(new_events)), [len(new) for new in new_events])
+    counts = np.concatenate([np.cumsum(new) for new in new_events])
     spans, shape = (
         Spans(users, 100 * users + counts, np.minimum(counts, length)),
         WindowShape(targets, length + spare),
     )
     edges = np.append(pack_starts(window_reach(spans, shape)), len(users))
-    places, real = members(edges, np.arange(len(edges) - 1), targets)
-    assert list(places[real]) == list(range(len(users)))
+    indexes, real = members(edges, np.arange(len(edges) - 1), targets)
+    assert list(indexes[real]) == list(range(len(users)))
     batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, past_at=lambda rows, *_: rows)
     batcher.pasts = SimpleNamespace(times=np.zeros(100 * len(users) + counts.max() + shape.slots))
-    windows = Windows.of(batcher, Spans(*(x[places.ravel()] for x in spans)), shape, False)
-    for (window, slot), at in np.ndenumerate(places):
+    windows = Windows.of(batcher, Spans(*(x[indexes.ravel()] for x in spans)), shape, False)
+    for (window, slot), at in np.ndenumerate(indexes):
         stop, size = windows.stops[window, slot], spans.length[at]
         assert list(windows.past[window, stop - size : stop]) == list(
             spans.stop[at] + np.arange(-size, 0)

@@ -16,7 +16,7 @@ from bst_jax.model import Batch, ClickModel, EmbeddingTable, InputTables, bst, c
 from bst_jax.model.fast.attention import PLAIN_OPS
 from bst_jax.scoring.scorer import Scorer
 
-SCORES = "        # scores = Q Kᵀ / √E\n"
+SCORES = "        # scores = Q Kᵀ / √E"
 SOFTMAX = "        # weights = softmax(scores)"
 ATTENTION_CALL = "attention(tokens_BTD, mask_BT, ops)"
 

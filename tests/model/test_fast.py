@@ -1,7 +1,5 @@
 """Each shortcut and each written-out gradient gives the values and gradients of its plain form."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,8 +87,9 @@ def test_the_shipped_formula_takes_the_shortcuts(shares_history):
 
 @pytest.mark.parametrize("large_left", [False, True])
 def test_both_ways_of_the_transposed_product_agree_with_the_plain_one(large_left):
-    fast = partial(transposed_product, large_left=large_left)
-    assert_same(fast, lambda x, y: x.mT @ y, *random_arrays((2, 3, 4), (2, 3, 5)))
+    left, right = random_arrays((2, 3, 4), (2, 3, 5))
+    product = transposed_product(jnp.asarray(left), jnp.asarray(right), large_left)
+    np.testing.assert_allclose(product, left.mT @ right, atol=1e-5)
 
 
 def test_the_written_gradients_of_the_matrix_products_are_the_automatic_ones():

@@ -11,8 +11,8 @@ from tests.helpers import TIMELINE, random_events
 
 def test_the_buckets_are_spread_evenly_and_a_blank_lies_in_the_middle():
     codes = np.array([UNKNOWN, *(FIRST_CODE + np.arange(5))])[:, None]
-    found = Quantile("price", buckets=5, scale=4).apply({}, codes)
-    assert found[:, 0].tolist() == pytest.approx([0, -4, -2, 0, 2, 4])
+    numbers = Quantile("price", buckets=5, scale=4).apply({}, codes)
+    assert numbers[:, 0].tolist() == pytest.approx([0, -4, -2, 0, 2, 4])
 
 
 def test_only_a_number_that_varies_gets_one():

@@ -41,7 +41,7 @@ def test_a_list_scores_like_one_category_with_the_pooled_embedding(config, pool)
     # The plain model gets a row of its table for each token.
     lists = np.concatenate([batch.history["category"], batch.target["category"][:, None]], 1)
     means = [
-        pool(table[own[own != PADDING]], 0) if own.any() else table[0] for own in np.vstack(lists)
+        pool(table[ids[ids != PADDING]], 0) if ids.any() else table[0] for ids in np.vstack(lists)
     ]
     codes = FIRST_CODE + np.arange(len(means)).reshape(lists.shape[:2])
     tables["category"] = np.vstack([table[:FIRST_CODE], means])

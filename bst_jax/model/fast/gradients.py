@@ -70,6 +70,9 @@ def transposed_product(left: jax.Array, right: jax.Array, large_left: bool = Fal
     It makes a transposed copy of `left`. If `large_left` says that this would cost too much, it
     computes `(right.mT @ left).mT` instead. The barriers keep XLA from folding the copies back
     into the product.
+
+    It is meant for backward passes. JAX 0.10's compiler can abort on a program that differentiates
+    the `large_left` form and returns its result directly.
     """
     barrier = jax.lax.optimization_barrier
     if large_left:
