@@ -10,10 +10,10 @@ It trains a model on a log of users' events, and then ranks items with it:
 The names below are the public API, which docs/api.md describes.
 """
 
-from bst_jax.core.imports import without_collecting
+from bst_jax.core.imports import without_garbage_collection
 
 # Importing JAX and its companions is faster with the garbage collector paused.
-with without_collecting():
+with without_garbage_collection():
     from bst_jax.config.defaults import default_config
     from bst_jax.config.experiments import default_experiment
     from bst_jax.config.files import load_config

@@ -16,7 +16,7 @@ from absl import app, flags
 from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
 from bst_jax.training import hosts
-from bst_jax.training.memory import explaining_exhaustion
+from bst_jax.training.memory import explain_out_of_memory
 from bst_jax.training.signals import Interrupted
 
 Overrides = dict[str, str]  # the text of each `--config.KEY=VALUE` flag, by its KEY
@@ -50,7 +50,7 @@ def run_command(main: Callable[..., int | None], takes_arguments: bool = False) 
             raise UserError(f"Unexpected argument {positional[0]!r}. Write flags as --NAME=VALUE.")
         if _DETERMINISTIC.value:
             hosts.make_deterministic()
-        with explaining_exhaustion():
+        with explain_out_of_memory():
             return main(overrides, *positional)
 
     app.run(lambda argv: _run_and_exit(call_main, argv), absl_arguments, flags_parser=_parse_flags)
@@ -95,7 +95,7 @@ def _run_and_exit(command: Callable[[list[str]], int | None], argv: list[str]) -
 
 def _fail(message: str, status: int) -> NoReturn:
     print(message, file=sys.stderr)
-    hosts.leave(status)
+    hosts.exit_at_once(status)
 
 
 def _parse_flags(argv: list[str]) -> list[str]:

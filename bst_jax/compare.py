@@ -13,7 +13,7 @@ from bst_jax import cli
 from bst_jax.config.experiments import Experiment
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.findings import Result
-from bst_jax.evaluation.metrics import check_metric, settled
+from bst_jax.evaluation.metrics import check_metric, resolve_auto
 from bst_jax.reports import sweep_tables, text_tables
 from bst_jax.sweeps.run_groups import Run, group_runs, paired_difference
 
@@ -35,7 +35,7 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
     split = _SPLIT.value
 
     first_train = runs[0].config.train
-    metric = settled(_METRIC.value or first_train.select_by, runs[0].metrics["valid"])
+    metric = resolve_auto(_METRIC.value or first_train.select_by, runs[0].metrics["valid"])
     check_metric("--metric", metric, first_train.ranking_k)
     for run in runs:
         run.require_metric(metric, split)

@@ -9,10 +9,10 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
-from bst_jax.exporting.writing import stage_metadata, write_export, write_onnx, write_vectors
+from bst_jax.exporting.writing import stage_metadata, write_jax, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
 
-_WRITERS = {"jax": write_export, "onnx": write_onnx, "vectors": write_vectors}
+_WRITERS = {"jax": write_jax, "onnx": write_onnx, "vectors": write_vectors}
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
@@ -31,7 +31,7 @@ def main(overrides: cli.Overrides) -> None:
         raise UserError("Give --workdir=DIR and --output=NEW_DIR, and no config key.")
     run = open_run(Path(_WORKDIR.value).expanduser())
     if _OBSERVE.value:
-        run = run.observing(_OBSERVE.value, "--observe")
+        run = run.with_observed_events(_OBSERVE.value, "--observe")
     write = _WRITERS[_FORMAT.value]
     write(run, Path(_OUTPUT.value).expanduser())
     print(f"Wrote {_OUTPUT.value}")

@@ -280,7 +280,7 @@ class DataSettings(Settings):
     shop: ShopSettings = field(default_factory=ShopSettings)
 
     # This is no config key. It says how the values in a stored run's vocabularies were normalised,
-    # so that new text is normalised alike and finds them. See `Spelling.of`.
+    # so that new text is normalised alike and finds them. See `Spelling.from_settings`.
     spelling: str = "composed"
 
     @property

@@ -12,7 +12,7 @@ from bst_jax.config.experiments import Experiment, load_experiment
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
 from bst_jax.reports import text_tables
-from bst_jax.sweeps import cost, estimate, runner
+from bst_jax.sweeps import estimate, response_time, runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.shards import Shard
@@ -55,7 +55,7 @@ def main(overrides: cli.Overrides) -> int:
         for setting in settings
         if setting.trials and setting.trials[0].folder in finished_folders
     ]
-    cost.time_responses(settings_to_time)
+    response_time.time_responses(settings_to_time)
 
     summary = write_results(experiment, settings, workdir)
     print(f"\n{summary}\nReport: {workdir / 'report.html'}")

@@ -22,9 +22,9 @@ from bst_jax.families import family_of
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import staging
 from bst_jax.runs.building import build_trainer
-from bst_jax.runs.provenance import own_code_record
+from bst_jax.runs.provenance import custom_code_record
 from bst_jax.runs.stored import Stamp
-from bst_jax.second_stage.fitting import unfitted
+from bst_jax.second_stage.fitting import initial_weights
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 
@@ -148,14 +148,16 @@ def untrained_run(config, folder, **tables):
     shapes = jax.eval_shape(model.initial_params, jax.random.key(0), dataset.batcher.sample())
     params = jax.tree.map(lambda s: rng.normal(0, 0.4, (1, *s.shape)).astype(np.float32), shapes)
     folder.mkdir()
-    stamp = Stamp(dataset.store.schema.content, len(dataset.store.users), own_code_record(config))
+    stamp = Stamp(
+        dataset.store.schema.content, len(dataset.store.users), custom_code_record(config)
+    )
     run_folder.claim(folder, config, stamp)
-    staging.keep_store(folder, dataset.store)
+    staging.copy_store(folder, dataset.store)
     stage, batcher = family_of(config).second_stage(), dataset.batcher
     if config.model.candidates:
         known = KnownBaskets(batcher.histories, "test")
-        counts = Counts.of(known, batcher.store.table_rows("item"), by_clock=True)
-        rank = unfitted(0)
+        counts = Counts.from_baskets(known, batcher.store.table_rows("item"), by_clock=True)
+        rank = initial_weights(0)
         drawn = jax.tree.map(lambda x: rng.normal(0, 0.05, x.shape).astype(x.dtype), rank.params)
         stage = replace(stage, counts=counts, weights=rank._replace(params=drawn))
     whole = jax.tree.map(lambda _: False, params)

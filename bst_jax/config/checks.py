@@ -111,7 +111,7 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     return resolved
 
 
-def with_encoder_located(config: ConfigDict) -> ConfigDict:
+def with_absolute_encoder_path(config: ConfigDict) -> ConfigDict:
     """Returns the config with an absolute path for its text encoder, if that is a local folder.
 
     The run can then be loaded from any working directory.

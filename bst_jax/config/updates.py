@@ -15,7 +15,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import resolve, with_encoder_located
+from bst_jax.config.checks import resolve, with_absolute_encoder_path
 from bst_jax.config.defaults import default_config
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
@@ -130,8 +130,8 @@ def as_update(
         first_run: The first run's values of the `FIRST_RUN_KEYS`.
         batch_size: The size that the parent's batches had.
     """
-    keys = flatten(with_encoder_located(config))
-    parent_keys = flatten(with_encoder_located(parent_config))
+    keys = flatten(with_absolute_encoder_path(config))
+    parent_keys = flatten(with_absolute_encoder_path(parent_config))
 
     # A config does not record which keys its command has set. A key counts as unset if it has the
     # value of the recipe that both runs use, or, if their recipes differ, its default.

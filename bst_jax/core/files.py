@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.threads import ahead
+from bst_jax.core.threads import prefetch
 
 DIGESTS = "digests.json"
 
@@ -73,10 +73,10 @@ def read_json(path: Path, remedy: str = "Copy it again.") -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (FileNotFoundError, ValueError):
-        raise damaged(path, remedy) from None
+        raise damaged_file_error(path, remedy) from None
 
 
-def damaged(path: Path, remedy: str) -> UserError:
+def damaged_file_error(path: Path, remedy: str) -> UserError:
     """Returns the error to raise for a file that is damaged or missing."""
     problem = "damaged" if path.exists() else "missing"
     return UserError(f"{path} is {problem}. {remedy}")
@@ -99,7 +99,7 @@ def write_digests(folder: Path) -> None:
     write_json(folder / DIGESTS, _compute_digests(folder))
 
 
-def digests_of(folder: Path) -> dict[str, str]:
+def folder_digests(folder: Path) -> dict[str, str]:
     """Returns a folder's recorded digests by relative path, or computes them if it has none."""
     if (folder / DIGESTS).exists():
         return read_json(folder / DIGESTS)
@@ -112,7 +112,7 @@ def _compute_digests(folder: Path) -> dict[str, str]:
     paths.sort()
     return {
         path.relative_to(folder).as_posix(): future.result()
-        for path, future in zip(paths, ahead(file_digest, paths), strict=True)
+        for path, future in zip(paths, prefetch(file_digest, paths), strict=True)
     }
 
 
@@ -129,7 +129,7 @@ def first_damaged(folder: Path) -> Path | None:
     return None
 
 
-def acquired(lock: Path, setting: str, blocking: bool = True) -> AbstractContextManager:
+def acquire_lock(lock: Path, setting: str, blocking: bool = True) -> AbstractContextManager:
     """Takes a file lock, and returns a context manager that releases it.
 
     The system also releases it if this process dies.

@@ -16,7 +16,7 @@ from typing import Any
 from bst_jax.core.errors import UserError
 
 
-def imported(reference: str, key: str, base: type | None = None) -> Any:
+def import_reference(reference: str, key: str, base: type | None = None) -> Any:
     """Imports and returns the object that a reference names.
 
     Args:
@@ -69,7 +69,7 @@ def refuse_code_inside(folder: Path, references: list[str]) -> None:
 def _paths_read_by_import(module: str) -> Iterator[str]:
     """Yields the files and folders that importing a module and its parent packages would read."""
     while module not in ("", "__main__"):
-        spec = spec_of(module)
+        spec = find_module_spec(module)
         if spec:
             if spec.has_location:
                 yield str(spec.origin)
@@ -77,7 +77,7 @@ def _paths_read_by_import(module: str) -> Iterator[str]:
         module = module.rpartition(".")[0]
 
 
-def spec_of(module: str) -> ModuleSpec | None:
+def find_module_spec(module: str) -> ModuleSpec | None:
     """Returns where a module would be imported from, without running it or its parent packages."""
     if module in sys.modules:
         return getattr(sys.modules[module], "__spec__", None)
@@ -85,13 +85,13 @@ def spec_of(module: str) -> ModuleSpec | None:
     if not package:
         return importlib.util.find_spec(name) if name else None
     # For a dotted name, `find_spec` would run the package. So its folders are searched directly.
-    package_spec = spec_of(package)
+    package_spec = find_module_spec(package)
     folders = package_spec.submodule_search_locations if package_spec else None
     return PathFinder.find_spec(name, list(folders or ()))
 
 
 @contextmanager
-def without_collecting() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Turns off the garbage collector in this block.
 
     That speeds up large imports, whose many objects the collector would visit again and again.

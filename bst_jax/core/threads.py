@@ -14,7 +14,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 THREADS = min(_CORES or 1, 8)  # Their number is capped, since each holds a result in memory.
 
 
-def ahead(
+def prefetch(
     function: Callable[[Argument], Result], arguments: Iterable[Argument]
 ) -> Generator[Future[Result], None, None]:
     """Yields the future of `function(argument)` for each argument, in order.
@@ -35,7 +35,7 @@ def ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class once(Generic[Result]):
+class locked_cached_property(Generic[Result]):
     """This decorator makes a cached property that threads can share: it is computed only once.
 
     Each object has a lock, so different objects compute their values side by side.

@@ -10,7 +10,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from bst_jax.core.files import acquired, atomic, digest, file_digest, first_damaged, write_digests
+from bst_jax.core.files import (
+    acquire_lock,
+    atomic,
+    digest,
+    file_digest,
+    first_damaged,
+    write_digests,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +45,7 @@ def folder_built_once(folder: Path, build: Callable[[Path], None]) -> Path:
     if not first_damaged(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with acquired(folder.with_suffix(".lock"), "data.cache_dir"):
+    with acquire_lock(folder.with_suffix(".lock"), "data.cache_dir"):
         # Another process may have built the folder while this one waited for the lock.
         damaged = first_damaged(folder)
         if not damaged:

@@ -17,7 +17,7 @@ from bst_jax.core.chunks import row_chunks
 from bst_jax.core.count_columns import EventKind, UserCountColumn
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.derived.repeats import Repeats
-from bst_jax.data.store.list_layout import Impressions, layout_of
+from bst_jax.data.store.list_layout import Impressions, detect_layout
 from bst_jax.data.store.position_fit import FittedBias, fit_position_bias
 from bst_jax.data.store.positions import impressions_at, sampled_rows
 from bst_jax.data.store.schema import Schema
@@ -26,15 +26,15 @@ _ROWS_PER_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
-class Attention:
-    """`Attention` holds a log's curves of the attention by position."""
+class PositionAttention:
+    """`PositionAttention` holds a log's curves of the attention by position."""
 
     new: FittedBias  # for the items that are new to their user
     familiar: FittedBias | None  # None if there are too few familiar items, which then count as new
     doubt: str  # why no click lift can be estimated, or "" if it can
 
     @classmethod
-    def of(cls, histories: Histories) -> Self | None:
+    def fit(cls, histories: Histories) -> Self | None:
         """Fits the curves to the training rows. Returns None if the log has no usable positions."""
         store = histories.store
         if not store.schema.position_column:
@@ -81,7 +81,7 @@ def user_counts(histories: Histories, rows: np.ndarray) -> np.ndarray:
     users = store.users.take(rows)
     items = store.items.take(rows)
     times = store.times.take(rows)
-    return Repeats(store, users).by_kind(users, items, histories.stops_of(rows), times)
+    return Repeats(store, users).by_kind(users, items, histories.history_stops(rows), times)
 
 
 def _doubt_about_requests(schema: Schema, impressions: Impressions) -> str:
@@ -91,7 +91,7 @@ def _doubt_about_requests(schema: Schema, impressions: Impressions) -> str:
             "This log's positions are repeated or missing within many requests. Give each row of a "
             "request a position of its own."
         )
-    if schema.has_requests and layout_of(impressions).lacks_rows:
+    if schema.has_requests and detect_layout(impressions).lacks_rows:
         return (
             "Many rows are missing from this log's requests, as when negatives are sampled. Give "
             "every row that was shown."

@@ -18,7 +18,7 @@ import numpy as np
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.position_bias import PositionBias, is_position
-from bst_jax.evaluation.attention import Attention, are_familiar
+from bst_jax.evaluation.attention import PositionAttention, are_familiar
 from bst_jax.evaluation.statistics import Difference, Variance, variance_of_users
 
 
@@ -49,7 +49,7 @@ class LoggedRequests:
 
     def __init__(
         self,
-        attention: Attention,
+        attention: PositionAttention,
         histories: Histories,
         rows: np.ndarray,
         requests: np.ndarray,
@@ -132,7 +132,7 @@ class LoggedRequests:
 class ClickLift:
     """A `ClickLift` adds up the effects of one order on a split's requests, a chunk at a time."""
 
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: PositionAttention) -> None:
         curves = [attention.new, attention.familiar] if attention.familiar else [attention.new]
         self._covariances = [curve.covariance for curve in curves]
         self._attention_grad = np.zeros(sum(len(covariance) for covariance in self._covariances))

@@ -50,7 +50,7 @@ def diagnose(dataset: Dataset, inspect: Callable[[Split, np.ndarray], Any]) -> D
     distance = None
     attention_by_gap = None
     if scored.attention_BHT is not None:
-        _, mask_BL, gaps_BL, _ = histories.attended(split.rows(numbers))
+        _, mask_BL, gaps_BL, _ = histories.history_without_context(split.rows(numbers))
         distance = distance_from_even(scored.attention_BHT, mask_BL)
         if mask_BL.any() and histories.timed:
             attention_BL = scored.attention_BHT.mean(1)[:, :-1]  # The last token is the target.

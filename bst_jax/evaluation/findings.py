@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bst_jax.evaluation.metrics import merit, metric_in, title
+from bst_jax.evaluation.metrics import metric_value, signed_metric, title
 from bst_jax.evaluation.pairing import DifferentRowsError, paired_runs
 from bst_jax.evaluation.statistics import Difference, Needs, needs
 
@@ -46,7 +46,7 @@ class Result:
         name = key or self.metric
         by_period = []
         for runs in self.metrics:
-            by_period.append([metric_in(run[split], name) for run in runs])
+            by_period.append([metric_value(run[split], name) for run in runs])
         return np.mean(by_period, axis=0)
 
     @property
@@ -56,7 +56,7 @@ class Result:
         Only the earliest period counts, since a later one validates on rows that another tests on.
         """
         earliest_period = self.metrics[-1]
-        return float(np.mean([merit(run["valid"], self.metric) for run in earliest_period]))
+        return float(np.mean([signed_metric(run["valid"], self.metric) for run in earliest_period]))
 
     @property
     def attention_distance(self) -> float | None:
@@ -160,7 +160,9 @@ def verdict_on_losses(claims: Iterable[tuple[Difference, float]]) -> str:
     return "not reproduced" if rules_out_a_claim else "inconclusive"
 
 
-def find(results: list[Result], groups: list[str], reference: str, complete: bool) -> Findings:
+def compare_groups(
+    results: list[Result], groups: list[str], reference: str, complete: bool
+) -> Findings:
     """Picks each group's setting on validation, and compares it with the reference's on test.
 
     Nothing is compared until all the picked settings have scored the test split. A group that

@@ -19,22 +19,22 @@ from bst_jax.evaluation.statistics import CONFIDENCE
 class Truth(NamedTuple):
     """`Truth` lists the distinct items of each user's next basket, as (user, item) pairs."""
 
-    owners: np.ndarray  # the index of the pair's user, which is their row in `top`
+    user_indices: np.ndarray  # the index of the pair's user, which is their row in `top`
     columns: np.ndarray  # the index of its item in the catalogue
     repeated: np.ndarray  # whether the user had the item before
 
     def where(self, mask: np.ndarray) -> "Truth":
         """Returns the pairs at which the mask is True."""
-        return Truth(self.owners[mask], self.columns[mask], self.repeated[mask])
+        return Truth(self.user_indices[mask], self.columns[mask], self.repeated[mask])
 
 
 def metrics_by_user(top: np.ndarray, truth: Truth, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Returns each named metric's value for each user who has any item in `truth`."""
-    basket_sizes = np.bincount(truth.owners, minlength=len(top))
+    basket_sizes = np.bincount(truth.user_indices, minlength=len(top))
     has_basket = basket_sizes > 0
     basket_sizes = basket_sizes[has_basket]
-    hit_pairs, hit_ranks = np.nonzero(top[truth.owners] == truth.columns[:, None])
-    hit_users = truth.owners[hit_pairs]
+    hit_pairs, hit_ranks = np.nonzero(top[truth.user_indices] == truth.columns[:, None])
+    hit_users = truth.user_indices[hit_pairs]
 
     metrics = {}
     for name in names:

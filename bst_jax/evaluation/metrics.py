@@ -20,7 +20,7 @@ from zlib import crc32
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.imports import imported
+from bst_jax.core.imports import import_reference
 from bst_jax.evaluation.request_metrics import CUTOFF
 from bst_jax.evaluation.row_metrics import (
     Influence,
@@ -30,7 +30,7 @@ from bst_jax.evaluation.row_metrics import (
 )
 from bst_jax.evaluation.statistics import Estimate
 
-GROUPS = 50  # The jackknife divides the users into this many groups.
+JACKKNIFE_GROUPS = 50  # The jackknife divides the users into this many groups.
 
 
 class Metric:
@@ -61,7 +61,7 @@ class RowMetric(Metric):
             users: Each row's user, as an index into `ids`.
             ids: The users' ids. Their hash gives a user the same group in every period.
         """
-        group_of_user = np.array([crc32(user_id.encode()) % GROUPS for user_id in ids])
+        group_of_user = np.array([crc32(user_id.encode()) % JACKKNIFE_GROUPS for user_id in ids])
         group_of_row = group_of_user[users]
         groups = np.unique(group_of_row)
         masks = [group_of_row != group for group in groups]
@@ -102,7 +102,7 @@ class _AnalyticRowMetric(RowMetric):
         self, labels: np.ndarray, seeds: list[np.ndarray], users: np.ndarray, ids: np.ndarray
     ) -> Estimate:
         by_seed = (self.influence(labels, scores) for scores in seeds)
-        return Estimate.of(by_seed, users)._replace(users_U=ids)
+        return Estimate.from_rows(by_seed, users)._replace(users_U=ids)
 
 
 @dataclass
@@ -165,7 +165,7 @@ def is_custom_row_metric(name: str) -> bool:
     return ":" in name and not is_list_metric(name)
 
 
-def settled(name: str, valid: dict) -> str:
+def resolve_auto(name: str, valid: dict) -> str:
     """Returns the name, with "auto" resolved for a run that has these validation metrics."""
     if name != AUTO:
         return name
@@ -181,8 +181,8 @@ def metric_named(name: str) -> Any:
     if is_list_metric(name):
         without_cutoff = name.partition("@")[0]
         built_in = LIST_METRICS.get(without_cutoff)
-        return built_in or imported(without_cutoff, "The metric", ListMetric)()
-    return ROW_METRICS.get(name) or imported(name, "The metric", RowMetric)()
+        return built_in or import_reference(without_cutoff, "The metric", ListMetric)()
+    return ROW_METRICS.get(name) or import_reference(name, "The metric", RowMetric)()
 
 
 def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
@@ -227,9 +227,9 @@ def sign(name: str) -> int:
     return 1 if metric_named(name).higher_is_better else -1
 
 
-def metric_in(metrics: dict, name: str) -> float:
+def metric_value(metrics: dict, name: str) -> float:
     """Returns the named metric's value, from one split's entry in metrics.json."""
-    name = settled(name, metrics)
+    name = resolve_auto(name, metrics)
     if name in REQUEST_METRICS:
         if "requests" not in metrics:
             raise UserError(
@@ -245,11 +245,11 @@ def metric_in(metrics: dict, name: str) -> float:
     return measured[name]
 
 
-def merit(metrics: dict, name: str) -> float:
+def signed_metric(metrics: dict, name: str) -> float:
     """Returns the named metric's value, negated if lower is better. So higher is always better."""
-    return sign(name) * metric_in(metrics, name)
+    return sign(name) * metric_value(metrics, name)
 
 
 def best_validation(validations: Sequence[dict], select_by: str) -> dict:
     """Returns the validation that is best by the metric `select_by`. The earliest wins a tie."""
-    return max(validations, key=lambda metrics: merit(metrics, select_by))
+    return max(validations, key=lambda metrics: signed_metric(metrics, select_by))

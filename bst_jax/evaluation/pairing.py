@@ -89,7 +89,7 @@ def _estimate_request_metric(folders: list[Path], metric: str, split: str) -> Es
     name = metric.removeprefix("requests.")
     influences = (mean_influence(measured.values[name]) for measured in by_run)
     users = rows["user_id"].take(by_run[0].positive_rows).to_numpy()
-    return Estimate.of(influences, users)
+    return Estimate.from_rows(influences, users)
 
 
 def _estimate_list_metric(folders: list[Path], metric: str, split: str) -> Estimate:
@@ -104,7 +104,7 @@ def _estimate_list_metric(folders: list[Path], metric: str, split: str) -> Estim
     for table in tables:
         values = table[metric].take(pc.index_in(users, table["user_id"]))
         influences.append(mean_influence(values.to_numpy()))
-    return Estimate.of(influences, users.to_numpy(zero_copy_only=False))
+    return Estimate.from_rows(influences, users.to_numpy(zero_copy_only=False))
 
 
 def _common_rows(

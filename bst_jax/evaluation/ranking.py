@@ -18,11 +18,11 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.derived.interface import Located
+from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.draws import shuffled
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.pasts import delayed_times
+from bst_jax.data.store.known_order import delayed_times
 from bst_jax.evaluation.list_metrics import (
     Truth,
     interval,
@@ -33,7 +33,7 @@ from bst_jax.evaluation.list_metrics import (
 from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
 from bst_jax.evaluation.rules import baselines
 from bst_jax.evaluation.top import (
-    MOMENT,
+    MICROSECONDS_AFTER_LATEST_EVENT,
     DenseRanker,
     Ranker,
     UserBatch,
@@ -44,7 +44,7 @@ from bst_jax.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 
-FEWEST_USERS = 10  # If the budget of scores allows fewer users, the catalogue is not ranked.
+MIN_USERS = 10  # If the budget of scores allows fewer users, the catalogue is not ranked.
 SHOWN_USERS = 5  # A report shows the lists of this many users,
 SHOWN_ITEMS = 10  # with this many items in each.
 
@@ -63,21 +63,21 @@ class HeldOutBaskets:
 
     def __init__(self, batcher: Batcher, split: str, max_users: int) -> None:
         store = batcher.store
-        histories = batcher.histories.of_events("It cannot be ranked.")
+        histories = batcher.histories.require_events("It cannot be ranked.")
         baskets = Baskets(batcher, _earliest_positives(store, store.split_rows(split)))
         basket_rows = baskets.rows(np.arange(len(baskets)))
         basket_users = store.users.take(basket_rows)
 
         first_baskets = np.flatnonzero(changes(basket_users))
         history_starts = histories.pasts.user_offsets.take(basket_users[first_baskets])
-        has_history = histories.stops_of(basket_rows[first_baskets]) > history_starts
+        has_history = histories.history_stops(basket_rows[first_baskets]) > history_starts
         candidates = first_baskets[has_history]
         self.returning = len(candidates)
 
         draws = shuffled(np.arange(min(max_users, len(candidates))), len(candidates), "users")
         sampled = candidates[np.sort(draws)]
         users = basket_users[sampled]
-        stops = histories.stops_of(basket_rows[sampled])
+        stops = histories.history_stops(basket_rows[sampled])
         latest_events = stops - 1
         all_items = np.arange(store.item_count)
         user_codes = {
@@ -89,9 +89,9 @@ class HeldOutBaskets:
             all_items,  # The catalogue is all of the store's items, in their order.
             users,
             stops,
-            delayed_times(histories.pasts, latest_events) + MOMENT,
+            delayed_times(histories.pasts, latest_events) + MICROSECONDS_AFTER_LATEST_EVENT,
             user_codes,
-            Located(store, all_items),
+            StoreItems(store, all_items),
         )
 
         user_indices, rows = baskets.contents(sampled)
@@ -115,10 +115,10 @@ def _earliest_positives(store: EventStore, rows: np.ndarray) -> np.ndarray:
     return np.concatenate(earliest)
 
 
-class Shown(NamedTuple):
+class ExampleList(NamedTuple):
     """This is one user's example list, for a report. Its items are numbers in the store."""
 
-    past: np.ndarray  # the user's latest items, the latest first
+    history: np.ndarray  # the user's latest items, the latest first
     listed: np.ndarray  # the model's best items
     basket: np.ndarray  # the items that the user took next
 
@@ -128,7 +128,7 @@ class Ranked(NamedTuple):
 
     metrics: dict  # the entry "ranking" of the split's metrics
     by_user: pa.Table  # each user's id and list metrics
-    shown: list[Shown]
+    shown: list[ExampleList]
 
 
 class RankingMeasure:
@@ -160,7 +160,7 @@ class RankingMeasure:
         self._held_out_baskets: dict[str, HeldOutBaskets] = {}
 
         self.affordable_users = max_scores // self._item_count
-        default_users = self.affordable_users if self.affordable_users >= FEWEST_USERS else 0
+        default_users = self.affordable_users if self.affordable_users >= MIN_USERS else 0
         self._max_users = train.ranking_users or default_users
 
         self._selects_checkpoint = is_list_metric(train.select_by)
@@ -189,7 +189,7 @@ class RankingMeasure:
             f"The catalogue was not ranked, since {reason}." for reason in dict.fromkeys(reasons)
         ]
 
-    def selected(self, params: Any) -> dict[str, float]:
+    def selection_metrics(self, params: Any) -> dict[str, float]:
         """Returns the list metrics on validation if one of them picks the checkpoint, or {}."""
         if not self._selects_checkpoint:
             return {}
@@ -199,7 +199,7 @@ class RankingMeasure:
         metrics = metrics_by_user(top, baskets.truth, self._metric_names)
         return {name: float(values.mean()) for name, values in metrics.items()}
 
-    def known(self, split: str) -> KnownBaskets:
+    def known_baskets(self, split: str) -> KnownBaskets:
         """Returns the baskets before this split, which the baselines and a second stage count."""
         if split not in self._known_baskets:
             # They are large, so only the latest split's are cached.
@@ -211,12 +211,14 @@ class RankingMeasure:
         baskets = self._baskets(split)
         logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
         entry, top = self._rank_and_summarize(model, split)
-        user_ids = self.batcher.histories.pasts.own_ids("user", baskets.users.stops - 1)
+        user_ids = self.batcher.histories.pasts.raw_ids("user", baskets.users.stops - 1)
         metrics = metrics_by_user(top, baskets.truth, self._metric_names)
         by_user = pa.table({"user_id": user_ids, **metrics})
 
         def compare_all(rivals: dict[str, Any]) -> dict[str, dict]:
-            return {name: self.compared(by_user, rival, split) for name, rival in rivals.items()}
+            return {
+                name: self.compare_with(by_user, rival, split) for name, rival in rivals.items()
+            }
 
         entry |= {
             "k": list(self._train.ranking_k),
@@ -224,11 +226,11 @@ class RankingMeasure:
             "items": self._item_count,
             "seen": "exclude" if self._excludes_seen else "include",
             "stages": compare_all(stages),
-            "baselines": compare_all(baselines(self.known(split))),
+            "baselines": compare_all(baselines(self.known_baskets(split))),
         }
         return Ranked(entry, by_user, _example_lists(baskets, top))
 
-    def compared(self, model_by_user: pa.Table, rival: Ranker, split: str) -> dict:
+    def compare_with(self, model_by_user: pa.Table, rival: Ranker, split: str) -> dict:
         """Returns a rival's metrics, and under "model_gain" the intervals of model minus rival.
 
         `model_by_user` is the model's `Ranked.by_user` on the same split.
@@ -279,7 +281,7 @@ class RankingMeasure:
         return f"no user of the {split} split has an earlier event (see data.split)"
 
 
-def _example_lists(baskets: HeldOutBaskets, top: np.ndarray) -> list[Shown]:
+def _example_lists(baskets: HeldOutBaskets, top: np.ndarray) -> list[ExampleList]:
     """Returns the lists of a few users. They are drawn at random, and not picked to look good."""
     drawn_users = shuffled(np.arange(min(SHOWN_USERS, len(top))), len(top), "shown users")
     event_users, event_items, _ = baskets.users[drawn_users].latest
@@ -288,6 +290,6 @@ def _example_lists(baskets: HeldOutBaskets, top: np.ndarray) -> list[Shown]:
     for index, user in enumerate(drawn_users):
         latest_first = event_items[event_users == index][::-1]
         listed = top[user][top[user] >= 0]
-        basket = truth.columns[truth.owners == user]
-        examples.append(Shown(latest_first[:SHOWN_ITEMS], listed[:SHOWN_ITEMS], basket))
+        basket = truth.columns[truth.user_indices == user]
+        examples.append(ExampleList(latest_first[:SHOWN_ITEMS], listed[:SHOWN_ITEMS], basket))
     return examples

@@ -56,13 +56,13 @@ def _recent_impressions(histories: Histories, rows: np.ndarray) -> tuple[np.ndar
     store = histories.store
     delay_microseconds = round(histories.data.item_delay * 10**6)
     known_until = store.times.take(rows) - delay_microseconds
-    start, stop = ItemEvents.of(store).before(store.items.take(rows), known_until)
+    start, stop = ItemEvents.from_store(store).before(store.items.take(rows), known_until)
     return np.maximum(start, stop - RECENT_ROWS), stop
 
 
 def _recent_click_rate(histories: Histories, rows: np.ndarray) -> np.ndarray:
     """Returns (clicks + PRIOR_ROWS · the training click rate) / (impressions + PRIOR_ROWS)."""
-    events = ItemEvents.of(histories.store)
+    events = ItemEvents.from_store(histories.store)
     train = histories.store.schema.splits["train"]
     start, stop = _recent_impressions(histories, rows)
     clicks = events.clicks_before[stop] - events.clicks_before[start]
@@ -76,7 +76,7 @@ def _clicks_over_expected(histories: Histories, rows: np.ndarray) -> np.ndarray:
     The expected clicks are those that an average item would get at the same display positions. An
     impression counts in proportion to its share of its list's attention.
     """
-    events = ItemEvents.of(histories.store)
+    events = ItemEvents.from_store(histories.store)
     train = histories.store.schema.splits["train"]
     start, stop = _recent_impressions(histories, rows)
     clicks = events.clicks_before[stop] - events.clicks_before[start]

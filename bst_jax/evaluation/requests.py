@@ -18,7 +18,7 @@ import numpy as np
 from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.click_lift import ClickLift, LoggedRequests
 from bst_jax.evaluation.request_metrics import NAMES, by_request, sum_by_key
 from bst_jax.evaluation.request_rules import rule_scores
@@ -78,7 +78,11 @@ class Requests:
         return {"requests": _means(sums_N, count)} if count else {}
 
     def measure(
-        self, scores: Scores, histories: Histories, attention: Attention | None, lengths: np.ndarray
+        self,
+        scores: Scores,
+        histories: Histories,
+        attention: PositionAttention | None,
+        lengths: np.ndarray,
     ) -> dict:
         """Returns what `summary` does, with intervals, the baseline rules and the slices.
 
@@ -97,7 +101,11 @@ class Requests:
         return {"requests": entry} if entry else {}
 
     def gains_over(
-        self, scores: Scores, rival: Scores, histories: Histories, attention: Attention | None
+        self,
+        scores: Scores,
+        rival: Scores,
+        histories: Histories,
+        attention: PositionAttention | None,
     ) -> dict:
         """Returns the intervals of the model's paired gains over another model, as for a rule."""
         entry = self._compare(
@@ -115,7 +123,7 @@ class Requests:
         scores: Scores,
         rivals_in_chunk: Callable[[slice], dict[str, Scores]],
         histories: Histories,
-        attention: Attention | None,
+        attention: PositionAttention | None,
         history_lengths: np.ndarray | None = None,
     ) -> dict:
         """Returns the model's entry with its rivals', and with slices if the lengths are given."""
@@ -248,7 +256,7 @@ class _UserSums:
 class _Lifts:
     """This adds up each ranker's click lift, and the model's lift minus each ranker's."""
 
-    def __init__(self, attention: Attention, histories: Histories) -> None:
+    def __init__(self, attention: PositionAttention, histories: Histories) -> None:
         self._attention = attention
         self._histories = histories
         self._lifts: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))

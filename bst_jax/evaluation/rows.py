@@ -20,10 +20,10 @@ from bst_jax.data.batches.batcher import Examples
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.draws import shuffled
-from bst_jax.data.reading.times import in_own_unit
+from bst_jax.data.reading.times import in_log_unit
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.position_bias import PositionBias
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.metrics import custom_row_metric, is_custom_row_metric
 from bst_jax.evaluation.requests import Requests, Scores
 from bst_jax.evaluation.row_metrics import (
@@ -87,7 +87,7 @@ class Evaluation:
         rival_auc, rival_influence = auc_influence(labels, rival[drawn])
         gain = (model_auc - rival_auc, model_influence - rival_influence)
         users = store.users.take(self.examples.rows[drawn])
-        return interval_by_user(Estimate.of([gain], users))
+        return interval_by_user(Estimate.from_rows([gain], users))
 
 
 def evaluate(
@@ -96,7 +96,7 @@ def evaluate(
     histories: Histories,
     select_by: str,
     at_top: np.ndarray | None = None,
-    attention: Attention | None = None,
+    attention: PositionAttention | None = None,
 ) -> Evaluation:
     """Returns the full evaluation of a model on a split.
 
@@ -128,7 +128,7 @@ def evaluate(
         metrics[select_by] = custom_row_metric(select_by, main_labels, logged_logits, users)
     if store.outcomes:
         metrics["outcomes"] = by_outcome
-    lengths = map_in_chunks(histories.lengths_of, examples.rows)
+    lengths = map_in_chunks(histories.history_lengths, examples.rows)
     metrics |= Requests(split).measure(main_logits, histories, attention, lengths)
 
     evaluation = Evaluation(examples, labels, scores, main_logits, references, lengths, metrics)
@@ -162,7 +162,7 @@ def _metrics_by_outcome(
 
 
 def _reference_scores(
-    store: EventStore, examples: Examples, attention: Attention | None
+    store: EventStore, examples: Examples, attention: PositionAttention | None
 ) -> dict[str, np.ndarray]:
     """Returns the examples' scores by each reference that this log allows."""
     rates = item_click_rates(store)
@@ -194,7 +194,7 @@ def item_click_rates(store: EventStore, bias: PositionBias | None = None) -> np.
     impressions = np.zeros(store.item_count)
     clicks = np.zeros(store.item_count)
     for chunk in row_chunks(len(store.train_rows)):
-        rows = store.with_main_label(store.train_rows[chunk])
+        rows = store.rows_with_main_label(store.train_rows[chunk])
         items = store.items.take(rows)
         if bias and store.display_positions is not None:
             np.add.at(impressions, items, bias.at(store.display_positions.take(rows)))
@@ -213,7 +213,7 @@ def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.
     examples = evaluation.examples
 
     def timestamps(chunk: slice) -> pa.Array:
-        return in_own_unit(store.times.take(examples.rows[chunk]), store.schema.time_format)
+        return in_log_unit(store.times.take(examples.rows[chunk]), store.schema.time_format)
 
     # All chunks must have one schema. So if any timestamp has a fraction, all become floats.
     chunks = list(row_chunks(len(examples.rows)))
@@ -223,8 +223,8 @@ def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.
         times = timestamps(chunk)
         labels = [pa.array(x[chunk], mask=x[chunk] < 0) for x in evaluation.labels.values()]
         columns = {
-            "user_id": store.own_ids("user", rows),
-            "item_id": store.own_ids("item", examples.item_rows[chunk]),
+            "user_id": store.raw_ids("user", rows),
+            "item_id": store.raw_ids("item", examples.item_rows[chunk]),
             "timestamp": times.cast(pa.float64()) if has_fractions else times,
             "label": labels[0],
         }

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.latest import ages_of
-from bst_jax.evaluation.top import DenseRanker, UserBatch, highest
+from bst_jax.data.counting.latest import basket_ages
+from bst_jax.evaluation.top import DenseRanker, UserBatch, top_k
 
 # "Recently popular" counts the last 14 days, or the last tenth of the known period if that is less.
 RECENT_MICROSECONDS = 14 * 86_400 * 10**6
@@ -38,7 +38,7 @@ class Popular(DenseRanker):
     that: their positive scores come first, and the remaining items follow by popularity.
     """
 
-    users_at_once = 1024
+    users_per_call = 1024
 
     def __init__(self, *counts: np.ndarray) -> None:
         """Takes each item's count. Further arrays of counts break the ties of the earlier ones."""
@@ -59,18 +59,18 @@ class BuyAgain(Popular):
         seen = users.seen
         positive_counts, latest_rows = users.repeats.positives(*seen.pairs)
         # Each user's items are ranked from 1, the best one last. So the rank serves as the score.
-        overall_ranks = np.argsort(np.lexsort((latest_rows, positive_counts, seen.owners)))
-        user_starts = seen.owners.searchsorted(seen.owners)
+        overall_ranks = np.argsort(np.lexsort((latest_rows, positive_counts, seen.user_indices)))
+        user_starts = seen.user_indices.searchsorted(seen.user_indices)
         ranks = 1 + overall_ranks - user_starts
         is_liked = positive_counts > 0
-        scores[seen.owners[is_liked], seen.columns[is_liked]] = ranks[is_liked]
+        scores[seen.user_indices[is_liked], seen.columns[is_liked]] = ranks[is_liked]
         return scores
 
 
 class _Collaborative(Popular):
     """This is the base of the baselines that score items by what other users took."""
 
-    users_at_once = 256
+    users_per_call = 256
 
     def __init__(self, known: KnownBaskets) -> None:
         super().__init__(known.counts())
@@ -85,7 +85,7 @@ class _Collaborative(Popular):
         positive_counts, _ = users.repeats.positives(*seen.pairs)
         is_liked = positive_counts > 0
         ones = np.ones(is_liked.sum(), np.float32)
-        indices = (seen.owners[is_liked], seen.columns[is_liked])
+        indices = (seen.user_indices[is_liked], seen.columns[is_liked])
         return sparse.csr_array((ones, indices), (len(users), self.items))
 
 
@@ -99,9 +99,9 @@ class Neighbours(_Collaborative):
 
     def __init__(self, known: KnownBaskets) -> None:
         super().__init__(known)
-        self._user_counts = known.had.sum(0)
+        self._user_counts = known.interactions.sum(0)
         norms = np.sqrt(np.maximum(self._user_counts, 1))
-        self._unit_vectors = (known.had.T / norms[:, None]).tocsr()  # [items, known users]
+        self._unit_vectors = (known.interactions.T / norms[:, None]).tocsr()  # [items, known users]
         self._unit_vectors_transposed = self._unit_vectors.T.tocsr()
 
     def scores(self, users: UserBatch) -> np.ndarray:
@@ -148,7 +148,7 @@ class TifuKnn(_Collaborative):
 
     def __init__(self, known: KnownBaskets) -> None:
         super().__init__(known)
-        weights = self._event_weights(known.users, ages_of(known.users, known.baskets))
+        weights = self._event_weights(known.users, basket_ages(known.users, known.baskets))
         profiles = known.by_item(known.users, weights)
         stride = profiles.shape[0] // self.MAX_KNOWN_USERS + 1
         self._profiles = profiles[::stride]  # [known users, items]
@@ -156,14 +156,14 @@ class TifuKnn(_Collaborative):
         self._squared_norms = (self._profiles**2).sum(1)
 
     def scores(self, users: UserBatch) -> np.ndarray:
-        user_indices, items, basket_ages = users.latest
-        weights = self._event_weights(user_indices, basket_ages)
+        user_indices, items, ages = users.latest
+        weights = self._event_weights(user_indices, ages)
         profiles = sparse.csr_array(
             (weights, (user_indices, users.columns[items])), (len(users), self.items)
         )
         # −|a − b|² = 2 a·b − |b|² − |a|², and the last term is the same for all of a user's b.
         closeness = 2 * (profiles @ self._profiles_transposed).toarray() - self._squared_norms
-        nearest = highest(closeness, self.NEAREST).columns
+        nearest = top_k(closeness, self.NEAREST).columns
         neighbour_count = nearest.shape[1]
 
         shares = np.full(nearest.size, (1 - self.SELF_WEIGHT) / neighbour_count, np.float32)
@@ -171,17 +171,17 @@ class TifuKnn(_Collaborative):
         from_neighbours = sparse.csr_array((shares, indices), closeness.shape) @ self._profiles
         return self._or_popularity((self.SELF_WEIGHT * profiles + from_neighbours).toarray())
 
-    def _event_weights(self, user_indices: np.ndarray, basket_ages: np.ndarray) -> np.ndarray:
+    def _event_weights(self, user_indices: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """Returns each event's weight in its user's profile.
 
         A profile is a decayed mean over groups, each of which is a decayed mean over its baskets.
         The events go by user, oldest first. A basket's age is the number of baskets after it.
         """
         oldest_events = user_indices.searchsorted(user_indices)
-        basket_counts = 1 + basket_ages[oldest_events]
+        basket_counts = 1 + ages[oldest_events]
         group_sizes = _ceil_divide(basket_counts, self.GROUPS)
         group_counts = _ceil_divide(basket_counts, group_sizes)
-        group_ages, ages_in_group = np.divmod(basket_ages, group_sizes)
+        group_ages, ages_in_group = np.divmod(ages, group_sizes)
         decays = self.BASKET_DECAY**ages_in_group * self.GROUP_DECAY**group_ages
         return (decays / group_sizes / group_counts).astype(np.float32)
 

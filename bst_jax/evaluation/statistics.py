@@ -135,7 +135,7 @@ class Estimate(NamedTuple):
     influence_SU: np.ndarray
 
     @classmethod
-    def of(cls, seeds: Iterable[Influence], users_R: np.ndarray) -> "Estimate":
+    def from_rows(cls, seeds: Iterable[Influence], users_R: np.ndarray) -> "Estimate":
         """Sums the rows' influences by user, since one user's rows are not independent.
 
         Args:
@@ -156,7 +156,7 @@ class Estimate(NamedTuple):
         values_S: Any = np.mean([period.values_S for period in periods], axis=0)
         influences = np.hstack([period.influence_SU for period in periods]) / len(periods)
         users = np.concatenate([period.users_U for period in periods])
-        return cls.of(zip(values_S, influences, strict=True), users)
+        return cls.from_rows(zip(values_S, influences, strict=True), users)
 
     def for_seeds(self, seeds: slice) -> "Estimate":
         """Returns the estimate of only some of the seeds."""

@@ -13,19 +13,21 @@ import numpy as np
 
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.histories import EventHistories, Spans
-from bst_jax.data.counting.latest import Latest, latest_of
-from bst_jax.data.derived.interface import Located
+from bst_jax.data.counting.latest import LatestEvents, latest_events
+from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.derived.repeats import Repeats
 
-MOMENT = 10**6  # Items are ranked for this many microseconds after a user's latest event.
+MICROSECONDS_AFTER_LATEST_EVENT = (
+    10**6
+)  # Items are ranked for this many microseconds after a user's latest event.
 _MAX_SCORES_PER_CHUNK = 2**26
-_COLUMNS_PER_GROUP = 128  # See `highest`.
+_COLUMNS_PER_GROUP = 128  # See `top_k`.
 
 
 class SeenItems(NamedTuple):
     """These are the distinct catalogue items in some users' histories, as (user, item) pairs."""
 
-    owners: np.ndarray  # the index of the pair's user in the `UserBatch`, in ascending order
+    user_indices: np.ndarray  # the index of the pair's user in the `UserBatch`, in ascending order
     columns: np.ndarray  # the index of its item in the catalogue
     # The same pairs as the methods of `Repeats` take them: the store's users, items and stops.
     pairs: tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -41,7 +43,7 @@ class UserBatch:
     stops: np.ndarray  # for each user, the first row that their history does not include
     times: np.ndarray  # for each user, the time at which the items would be shown
     codes: dict[str, np.ndarray]  # the codes of the fields that describe the users
-    everyone: Located  # the catalogue's items, in the log that holds all users' events
+    everyone: StoreItems  # the catalogue's items, in the log that holds all users' events
 
     def __len__(self) -> int:
         return len(self.users)
@@ -77,9 +79,11 @@ class UserBatch:
         return SeenItems(user_indices, self.columns[items], pairs)
 
     @cached_property
-    def latest(self) -> Latest:
+    def latest(self) -> LatestEvents:
         """Each user's latest positive events."""
-        return latest_of(self.histories.store, self.users, self.stops, self.histories.in_file_order)
+        return latest_events(
+            self.histories.store, self.users, self.stops, self.histories.in_file_order
+        )
 
     def with_pending(self) -> "UserBatch":
         """Returns the same users with all their events, also those whose label is not yet known."""
@@ -88,7 +92,7 @@ class UserBatch:
     def barred(self, exclude_seen: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns the (user index, column) pairs that may not be listed: the seen ones, or none."""
         if exclude_seen:
-            return self.seen.owners, self.seen.columns
+            return self.seen.user_indices, self.seen.columns
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
 
 
@@ -108,7 +112,7 @@ class Ranker(Protocol):
     """A `Ranker` is anything that can list each user's best items."""
 
     items: int  # the number of items in its catalogue
-    users_at_once: int  # the largest number of users for one call of `top`
+    users_per_call: int  # the largest number of users for one call of `top`
 
     def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
         """Returns each user's best k items, without the barred ones."""
@@ -118,7 +122,7 @@ class DenseRanker(ABC):
     """A `DenseRanker` is a `Ranker` that scores every item for every user."""
 
     items: int
-    users_at_once: int
+    users_per_call: int
 
     @abstractmethod
     def scores(self, users: UserBatch) -> np.ndarray:
@@ -128,7 +132,7 @@ class DenseRanker(ABC):
         """Returns each user's best k items, without the barred ones."""
         scores = self.scores(users)
         scores[barred] = -np.inf
-        return highest(scores, k)
+        return top_k(scores, k)
 
 
 def user_chunks(user_count: int, max_users: int, item_count: int) -> list[slice]:
@@ -140,7 +144,7 @@ def user_chunks(user_count: int, max_users: int, item_count: int) -> list[slice]
 def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> np.ndarray:
     """Returns the columns of the best k items of any number of users, as [users, k]."""
     lists = []
-    for chunk in user_chunks(len(users), ranker.users_at_once, ranker.items):
+    for chunk in user_chunks(len(users), ranker.users_per_call, ranker.items):
         batch = users[chunk]
         lists.append(ranker.top(batch, k, batch.barred(exclude_seen)).columns)
     return np.concatenate(lists)
@@ -155,16 +159,16 @@ def top_columns_with_and_without_seen(
         return top_columns(ranker, users, k, False), top_columns(ranker, users, k, True)
     with_seen = []
     without_seen = []
-    for chunk in user_chunks(len(users), ranker.users_at_once, ranker.items):
+    for chunk in user_chunks(len(users), ranker.users_per_call, ranker.items):
         batch = users[chunk]
         scores = ranker.scores(batch)
-        with_seen.append(highest(scores, k).columns)
+        with_seen.append(top_k(scores, k).columns)
         scores[batch.barred(exclude_seen=True)] = -np.inf
-        without_seen.append(highest(scores, k).columns)
+        without_seen.append(top_k(scores, k).columns)
     return np.concatenate(with_seen), np.concatenate(without_seen)
 
 
-def highest(scores: np.ndarray, k: int) -> Top:
+def top_k(scores: np.ndarray, k: int) -> Top:
     """Returns the k highest of each row of scores. Of equal scores, the earlier column wins.
 
     A score of −inf is never listed. To save time in a large catalogue, the columns are cut into
@@ -189,9 +193,9 @@ def highest(scores: np.ndarray, k: int) -> Top:
     return Top(np.where(best_scores > -np.inf, best_columns, -1), best_scores)
 
 
-def highest_among(columns: np.ndarray, scores: np.ndarray, k: int) -> Top:
+def top_k_among(columns: np.ndarray, scores: np.ndarray, k: int) -> Top:
     """Returns the k best of each user's candidates, where `scores[u, i]` is for `columns[u, i]`."""
-    indices, best_scores = highest(scores, k)
+    indices, best_scores = top_k(scores, k)
     best_columns = np.take_along_axis(columns, indices, 1)
     return Top(np.where(indices < 0, -1, best_columns), best_scores)
 

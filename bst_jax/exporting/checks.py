@@ -15,7 +15,7 @@ from bst_jax.core.count_columns import RepeatColumn
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.exporting.sample_rows import raw_columns, sample_rows
-from bst_jax.serving.catalogue import taken
+from bst_jax.serving.catalogue import take_rows
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
@@ -41,8 +41,8 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
         # into windows, so each is coded alone.
         single_rows = []
         for index in range(len(rows)):
-            batch, _ = _coded_batch(run, taken(columns, [index]), times[[index]], history)
-            single_rows.append(run.scorer.model.tables.fields_read(batch))
+            batch, _ = _coded_batch(run, take_rows(columns, [index]), times[[index]], history)
+            single_rows.append(run.scorer.model.tables.select_fields(batch))
     inputs = jax.tree.map(lambda *arrays: np.concatenate(arrays), *single_rows)
     scores = export.deserialize(bytearray(serialized)).call(*inputs)
     require_agreement("JAX", scores, logits, columns)
@@ -65,7 +65,7 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
     with open_history(coder, None) as history:
         for user_id, user_vector in vector_by_user.items():
             columns: Columns = {"user_id": [user_id] * len(item_ids), "item_id": [*item_ids]}
-            times = history.moments([user_id]).repeat(len(item_ids))
+            times = history.default_times([user_id]).repeat(len(item_ids))
             batch, _ = history.batch([user_id], columns, coder.targets(columns, times))
             new_items = np.flatnonzero(batch.target[REPEATS][:, RepeatColumn.ITEM_EVENTS] == 0)
             if not len(new_items):
@@ -74,7 +74,7 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
             products = logit_scale * item_vectors[new_items] @ user_vector
             offset = np.median(logits[:, 0] - products)
             scores = probabilities(products + offset)
-            require_agreement("vectors'", scores, logits, taken(columns, new_items.tolist()))
+            require_agreement("vectors'", scores, logits, take_rows(columns, new_items.tolist()))
 
 
 def network_logits(
@@ -124,7 +124,7 @@ def _coded_batch(
 
 def _first_stage_logits(run: SavedRun, batch: Batch) -> np.ndarray:
     """Returns the network's logits, since no export holds a second stage."""
-    logits_by_stage, _ = run.scorer.parts_and_attention(batch)
+    logits_by_stage, _ = run.scorer.stage_logits_and_attention(batch)
     return logits_by_stage[0]
 
 

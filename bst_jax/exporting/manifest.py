@@ -70,7 +70,7 @@ def client_tables(run: SavedRun, entries: dict[str, FieldEntry]) -> dict[str, pa
         tables |= feature.export_tables()
     if coder.has_live_counts:
         item_ids = coder.known.items.table()["value"]
-        tables[EXPORT_FILE] = ItemEvents.of(coder.known.store).table(item_ids)
+        tables[EXPORT_FILE] = ItemEvents.from_store(coder.known.store).table(item_ids)
     return tables
 
 

@@ -19,7 +19,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.position_bias import is_position
 from bst_jax.data.store.splits import SPLITS
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_positions import SHOWN
+from bst_jax.serving.given_positions import POSITIONS_KEY
 
 # Inside a list, a blank would be dropped, so an unknown value needs a text.
 UNKNOWN_VALUE = "(a value that the run does not know)"
@@ -40,20 +40,20 @@ def raw_columns(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> 
     """Returns the cells of the rows' ids, `features`, positions and any ready-made histories."""
     store = coder.store
     columns: Columns = {
-        "user_id": store.own_ids("user", rows).to_pylist(),
-        "item_id": store.own_ids("item", rows).to_pylist(),
+        "user_id": store.raw_ids("user", rows).to_pylist(),
+        "item_id": store.raw_ids("item", rows).to_pylist(),
     }
     for feature in features:
-        columns[feature.field] = cells_of(store, feature, rows)
+        columns[feature.field] = feature_cells(store, feature, rows)
     if store.schema.position_bias:
-        columns[SHOWN] = position_cells(store, rows)
+        columns[POSITIONS_KEY] = position_cells(store, rows)
     for field in store.schema.ready_made:
         histories = store.ready_made_histories(field, coder.batcher.histories.length)
         columns[f"{field}_history"] = _decode_lists(store, field, histories[rows])
     return columns
 
 
-def cells_of(store: EventStore, feature: Feature, rows: np.ndarray) -> Texts:
+def feature_cells(store: EventStore, feature: Feature, rows: np.ndarray) -> Texts:
     """Returns one feature's cells in these rows."""
     field = feature.field
     codes = store.codes(field, rows)

@@ -36,11 +36,11 @@ def stage_metadata(run: SavedRun) -> dict[str, str]:
     return metadata
 
 
-def write_export(run: SavedRun, folder: Path) -> None:
+def write_jax(run: SavedRun, folder: Path) -> None:
     """Writes the JAX format: `model.jax`, `inputs.json` and the tables that a client needs."""
     check_export(folder)
     _require_weights_fit(run)
-    sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    sample = run.scorer.model.tables.select_fields(run.coder.batcher.sample())
     manifest = build_manifest(run, sample, stage_metadata(run))
     serialized = export_scoring_function(run, sample).serialize()
     _require_within_limit(len(serialized))

@@ -23,7 +23,7 @@ from bst_jax.model.interfaces import Traits
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.settings import DataSettings, TrainSettings
-from bst_jax.training.compilation import reused
+from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.losses import Objective
 from bst_jax.training.step import Params
 
@@ -53,7 +53,7 @@ class Family(ABC):
     # log has labels or not.
     predicts_labels = True
     # Unless train.ranking_users is set, ranking takes as many users as need this many scores.
-    affordable_scores = 1_500_000
+    max_ranking_scores = 1_500_000
     ignored_keys: tuple[str, ...] = ()  # the `model.` keys that no model of this family reads
 
     def __init__(self, config: ConfigDict, parts: Parts) -> None:
@@ -86,7 +86,7 @@ class Family(ABC):
     def scorer(self, model: Model, params: Params) -> Scorer:
         """Returns a scorer of these parameters. A sweep's trials share its compiled functions."""
         make_scorer = partial(self.scorer_class, model, {})
-        shared = reused(self.identity(model), make_scorer, may_clear=False)
+        shared = build_or_reuse(self.compilation_key(model), make_scorer, may_clear=False)
         scorer = copy.copy(shared)
         scorer.params = params
         return scorer
@@ -99,11 +99,11 @@ class Family(ABC):
         """
         return SecondStage()
 
-    def inherited(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
+    def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Adapts weights that were trained on the `earlier` store, to score alike on `store`."""
         return params
 
-    def identity(self, model: Model) -> tuple:
+    def compilation_key(self, model: Model) -> tuple:
         """Returns a key that is equal for two models only if they can share compiled programs.
 
         It holds the parts' classes too, since two classes may have the same name.

@@ -12,16 +12,16 @@ from functools import partial
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.imports import imported
+from bst_jax.core.imports import import_reference
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.histories import histories_in
+from bst_jax.data.batches.histories import build_histories
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import basket_stream
 from bst_jax.data.batches.windows import WindowBatcher
 from bst_jax.data.derived.interface import DerivedFeature
-from bst_jax.data.derived.positions import NOW, Clock, Era
+from bst_jax.data.derived.positions import BASKET_ERA, Clock, Era
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.family import Family
@@ -43,16 +43,16 @@ class NextItemFamily(Family):
     title = "The next-item model"
     scorer_class = NextItemScorer
     predicts_labels = False
-    affordable_scores = 1_000_000_000  # One matrix product scores the whole catalogue.
+    max_ranking_scores = 1_000_000_000  # One matrix product scores the whole catalogue.
     ignored_keys = ("position_dim", "summary_dim", "match_scale", "product_scale", "quantile_scale")
 
     def batcher(self, store: EventStore) -> Batcher:
         """Returns a batcher of windows, in which all of an item's features are in its token."""
         settings = self.config.model
         item_fields = store.schema.fields_of("item")
-        histories = histories_in(store, self.data, self.encoder.context, item_fields).of_events(
-            "The next-item model needs events: use the recipe :timeline."
-        )
+        histories = build_histories(
+            store, self.data, self.encoder.context, item_fields
+        ).require_events("The next-item model needs events: use the recipe :timeline.")
         if store.outcomes:
             raise UserError(
                 "The next-item model predicts items, not outcomes. Unset data.columns.labels."
@@ -88,7 +88,9 @@ class NextItemFamily(Family):
         # The context is unknown when items are recommended. So of the other features, only the
         # user's and the present era stay.
         tables = window_tables(settings, self.parts.traits, batcher)
-        user_tables = tuple(table for table in tables.other if table.field in (*fields.user, NOW))
+        user_tables = tuple(
+            table for table in tables.other if table.field in (*fields.user, BASKET_ERA)
+        )
         item_fields = tuple(table.field for table in tables.token if table.field in fields.item)
 
         custom_head = self.parts.head(outputs=hidden_dim)
@@ -117,7 +119,7 @@ class NextItemFamily(Family):
                 "The next-item model has a softmax as its loss. Unset train.loss, or name one of "
                 "your own as module:function."
             )
-        return partial(custom_loss, imported(self.train.loss, "train.loss"))
+        return partial(custom_loss, import_reference(self.train.loss, "train.loss"))
 
     def second_stage(self, arrays: Mapping[str, np.ndarray] | None = None) -> SecondStage:
         """Returns the stage that reranks the best `model.candidates` items, if that key is set."""
@@ -127,7 +129,7 @@ class NextItemFamily(Family):
         stage = CountsAndRank(candidates, self.config.seed, self.train.learning_rate)
         return stage if arrays is None else stage.loaded(arrays)
 
-    def inherited(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
+    def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Raises the logits by as much as a larger catalogue would lower them.
 
         The second stage reads the logits' level, so it must not move.

@@ -15,7 +15,7 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.imports import imported
+from bst_jax.core.imports import import_reference
 from bst_jax.model.block_positions import refuse_block_that_reads_indexes
 from bst_jax.model.custom_parts import refuse_leaky_block
 from bst_jax.model.encoders import ENCODERS
@@ -42,12 +42,14 @@ class Parts:
 
     def __init__(self, model: ConfigDict) -> None:
         self._model = model
-        encoder_class = ENCODERS.get(model.name) or imported(model.name, "model.name", nn.Module)
+        encoder_class = ENCODERS.get(model.name) or import_reference(
+            model.name, "model.name", nn.Module
+        )
         self.traits = Traits.of(encoder_class)
         self.classes = {"name": encoder_class}
         for key in _KEYS_REPLACED_BY:
             if model[key]:
-                self.classes[key] = imported(model[key], f"model.{key}", nn.Module)
+                self.classes[key] = import_reference(model[key], f"model.{key}", nn.Module)
 
         if model.block and "block" not in _field_names(encoder_class):
             raise UserError(f"model.block is set, but the model {model.name} has no blocks.")

@@ -12,9 +12,9 @@ import jax
 
 from bst_jax.core.batch import IDENTITY, LABEL
 from bst_jax.core.errors import UserError
-from bst_jax.core.imports import imported
+from bst_jax.core.imports import import_reference
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.batches.histories import Histories, histories_in
+from bst_jax.data.batches.histories import Histories, build_histories
 from bst_jax.data.batches.orders import compares_requests
 from bst_jax.data.derived.counts import Identity, ItemCounts, LatestClickPosition, UserCounts
 from bst_jax.data.derived.crosses import Crosses
@@ -44,7 +44,7 @@ class RowFamily(Family):
                 f"train.loss cannot be {name!r}. Use one of: {', '.join(LOSSES)}; or "
                 "module:function."
             )
-        loss = LOSSES.get(name) or imported(name, "train.loss")
+        loss = LOSSES.get(name) or import_reference(name, "train.loss")
         label_weights: dict[str, float] = {}  # It stays empty for a model with one label.
         if len(model.labels) > 1:
             weights = self.train.label_weights or [1.0] * len(model.labels)
@@ -61,7 +61,7 @@ class RowFamily(Family):
                 the events then carry their IDENTITY, so that items which training never saw match.
         """
         further_tokens = [IDENTITY] if compares_items and self.data.live_counts else []
-        return histories_in(store, self.data, context, further_tokens)
+        return build_histories(store, self.data, context, further_tokens)
 
     def _pair_features(self, histories: Histories) -> list[PairFeature]:
         """Returns the features that are computed for each pair of a user and a target item."""
@@ -83,7 +83,9 @@ class RowFamily(Family):
         if self.data.item_trends and not self.data.live_counts and histories.timed:
             features.append(ItemTrends(store, self.config.model.trend_dim))
         for reference in self.data.features.derived:
-            feature_class = imported(str(reference), "data.features.derived", DerivedFeature)
+            feature_class = import_reference(
+                str(reference), "data.features.derived", DerivedFeature
+            )
             features.append(feature_class(store))
         features.append(Crosses(store, self.data))
         return features

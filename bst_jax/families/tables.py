@@ -92,7 +92,7 @@ class _TableSizer:
         width = self._model.item_dim
         max_size = self._model.max_table_size
         if max_size > 0:
-            rows = self._batcher.fields.first_table_rows("item")
+            rows = self._batcher.fields.original_table_rows("item")
             while width > 1 and width * rows > max_size:
                 width //= 2
         return width
@@ -131,6 +131,6 @@ class _TableSizer:
             )
         fields = self._batcher.fields
         # Items are not scaled even where they are few, since `ItemProduct` has its own scale.
-        is_small = fields.first_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
+        is_small = fields.original_table_rows(field) <= SMALL_TABLE_ROWS and field != "item"
         scale = self._model.small_table_scale if is_small else 1.0
         return EmbeddingTable(name, field, fields.table_rows(field), width, init_deviation, scale)

@@ -16,7 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.model.embedding import Embeddings, InputTables, Lookups, project_vectors
 from bst_jax.model.fast.gradients import fast_gradients
 from bst_jax.model.interfaces import Outputs
-from bst_jax.model.precision import products_in
+from bst_jax.model.precision import with_matmul_precision
 
 
 class Network(nn.Module):
@@ -35,7 +35,7 @@ class Network(nn.Module):
         # With less than full float32, a score would depend on the shape of its batch.
         precision = self.matmul_precision if train else "highest"
         dtype = self.dtype if train else "float32"
-        with products_in(precision), fast_gradients(self.fast_gradients):
+        with with_matmul_precision(precision), fast_gradients(self.fast_gradients):
             scaled = {table.name: embeddings[table.name] * table.scale for table in self.tables.all}
             embeddings, batch = project_vectors(self.tables, scaled, batch)
             return self.compute_outputs(embeddings, batch, dtype, train)

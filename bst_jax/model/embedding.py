@@ -53,7 +53,7 @@ class InputTables:
         """This is the width D of a token."""
         return sum(table.width for table in self.token) + self.sinusoid_dim
 
-    def fields_read(self, batch: Batch) -> Batch:
+    def select_fields(self, batch: Batch) -> Batch:
         """Returns the batch without the fields that the model does not read."""
 
         def select(codes: dict, tables: tuple[EmbeddingTable, ...]) -> dict:
@@ -147,7 +147,7 @@ def pool_token_lists(
     """
     ids = tables.inputs(batch)
     embeddings = dict(embeddings)
-    token_batch = tables.fields_read(batch)
+    token_batch = tables.select_fields(batch)
     for table in tables.token:
         is_list = ids[table.name].ndim == 3
         if is_list:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import jax
 
 
-def products_in(precision: str | None) -> AbstractContextManager:
+def with_matmul_precision(precision: str | None) -> AbstractContextManager:
     """Returns a context in which matrix products have this precision, such as "highest".
 
     With None or an empty string, the surrounding precision holds.

@@ -53,8 +53,8 @@ def _split_row(split: Split) -> dict[str, str]:
         "Rows": f"{len(split):,}",
         "Sampled negatives": f"{len(split) - info.events:,}",
         positives_title: f"{info.positives / len(split):.1%}",
-        "From (UTC)": times.describe(info.start),
-        "To": times.describe(info.end),
+        "From (UTC)": times.format_time(info.start),
+        "To": times.format_time(info.end),
     }
 
 

@@ -4,7 +4,7 @@ Its functions take `ranking`, which is the entry of that name for one split in `
 """
 
 from bst_jax.evaluation.metrics import title
-from bst_jax.evaluation.ranking import FEWEST_USERS
+from bst_jax.evaluation.ranking import MIN_USERS
 from bst_jax.reports.text_tables import Rows, listed, without_empty_columns
 
 # The title of each simple recommender, by its name in the metrics.
@@ -91,7 +91,7 @@ def _cell(figures: dict, metric: str) -> str:
     if figures.get(metric) is None:
         return ""
     value = f"{figures[metric]:.4f}"
-    if figures["users"] < FEWEST_USERS or not figures["intervals"][metric]:
+    if figures["users"] < MIN_USERS or not figures["intervals"][metric]:
         return value
     low, high = figures["intervals"][metric]
     return f"{value} ± {(high - low) / 2:.4f}"

@@ -7,7 +7,7 @@ such as the item's click rate. `item_rate_title` is the legend's name for that r
 import numpy as np
 from matplotlib.axes import Axes
 
-from bst_jax.evaluation.metrics import metric_in, title
+from bst_jax.evaluation.metrics import metric_value, title
 from bst_jax.evaluation.row_metrics import auc, auc_influence
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, new_axes
 
@@ -61,7 +61,7 @@ def loss_curves(losses: list[tuple[int, float]], validations: list[dict]) -> Axe
 def validation_curve(validations: list[dict], metric: str, best_step: int) -> Axes:
     """Plots the metric that selects the weights, and marks the step that it chose."""
     steps = [metrics["step"] for metrics in validations]
-    values = [metric_in(metrics, metric) for metrics in validations]
+    values = [metric_value(metrics, metric) for metrics in validations]
     axes = new_axes("Step", f"Validation {title(metric)}")
     axes.plot(steps, values, "o-", color=ORANGE, markersize=4)
     axes.axvline(best_step, color=GREY, linestyle="--", label="Chosen weights")

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from bst_jax.config.overrides import flatten
-from bst_jax.evaluation.metrics import settled, title
+from bst_jax.evaluation.metrics import resolve_auto, title
 from bst_jax.reports import pages, ranking_table, request_table, run_plots, verdict_plots
 from bst_jax.reports.comparisons import judged_split, standing_of
 from bst_jax.reports.text_tables import Rows
@@ -196,7 +196,7 @@ def _training_figures(
     # Validation's log loss is drawn beside the training loss only if the two are of one kind.
     is_listwise = config["train"]["request_weight"] and "requests" in metrics["valid"]
     trains_on_log_loss = metrics["predicts_labels"] and not is_listwise
-    metric = settled(config["train"]["select_by"], metrics["valid"])
+    metric = resolve_auto(config["train"]["select_by"], metrics["valid"])
     return {
         "Learning curves": run_plots.loss_curves(losses, validations if trains_on_log_loss else []),
         f"Validation {title(metric)}": run_plots.validation_curve(

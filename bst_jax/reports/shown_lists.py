@@ -6,7 +6,7 @@ from itertools import zip_longest
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.evaluation.ranking import SHOWN_ITEMS, Shown
+from bst_jax.evaluation.ranking import SHOWN_ITEMS, ExampleList
 from bst_jax.reports.text_tables import Rows
 
 _HEADINGS = ("Latest events", "Recommended", "Next basket")
@@ -14,7 +14,7 @@ _MAX_TITLE_LENGTH = 70
 
 
 def shown_tables(
-    users: list[Shown], ids: pa.ChunkedArray, titles_of: Callable[[list[str]], dict[str, str]]
+    users: list[ExampleList], ids: pa.ChunkedArray, titles_of: Callable[[list[str]], dict[str, str]]
 ) -> list[Rows]:
     """Returns a table for each user, with their history, their list and their next basket.
 
@@ -35,9 +35,9 @@ def shown_tables(
     return [_user_table(user, names) for user in users]
 
 
-def _user_table(user: Shown, names: dict[int, str]) -> Rows:
+def _user_table(user: ExampleList, names: dict[int, str]) -> Rows:
     """Sets three lists side by side. A tick marks a recommended item that the user then took."""
-    history = [names[item] for item in user.past]
+    history = [names[item] for item in user.history]
     recommended = [
         f"✓ {names[item]}" if item in user.basket else names[item] for item in user.listed
     ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
-from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_in, title
+from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_value, title
 from bst_jax.evaluation.statistics import MANY_SEEDS, Difference, Needs
 from bst_jax.reports.comparisons import RULES
 from bst_jax.reports.ranking_table import BASELINES
@@ -100,7 +100,7 @@ def floor(findings: Findings) -> str:
     if first.metric in REQUEST_METRICS:
         rules = _first_run(first)[split]["requests"]["baselines"]
         figures = {
-            RULES[name]: metric_in({"requests": rule}, findings.metric)
+            RULES[name]: metric_value({"requests": rule}, findings.metric)
             for name, rule in rules.items()
         }
         return _best_rule_sentence(findings, figures) if figures else ""

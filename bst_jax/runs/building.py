@@ -24,11 +24,11 @@ from bst_jax.runs.warm_start import WarmStart
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.settings import PATH_KEYS
 from bst_jax.training import devices
-from bst_jax.training.compilation import reused
+from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.optimizer import build_optimizers
 from bst_jax.training.schedule import Schedule
 from bst_jax.training.state import Params
-from bst_jax.training.step import Steps
+from bst_jax.training.step import TrainingStep
 from bst_jax.training.tables import large_tables, touched_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
 
@@ -115,7 +115,9 @@ def build_trainer(
     last_step = Schedule(family.train, dataset.stream.steps_per_epoch).last_step
 
     key = _compilation_key(family, model, dataset.batch_size, last_step)
-    compiled = reused(key, partial(_compile_steps, family, model, dataset.batch_size, last_step))
+    compiled = build_or_reuse(
+        key, partial(_compile_steps, family, model, dataset.batch_size, last_step)
+    )
 
     initialize = None
     if warm_start:
@@ -135,7 +137,9 @@ def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int
     touched = touched_tables(model.tables, train.table_update, table_optimizer)
     objective = family.objective(model)
     return CompiledSteps(
-        Steps(model, objective, network_optimizer, table_optimizer, train.clip_norm, touched, large)
+        TrainingStep(
+            model, objective, network_optimizer, table_optimizer, train.clip_norm, touched, large
+        )
     )
 
 
@@ -157,7 +161,7 @@ def _compilation_key(family: Family, model: Model, batch_size: int, last_step: i
     # The identity holds the model's repr, from which a custom module may hide its options.
     options = family.config.model.options.to_dict()
     return (
-        family.identity(model),
+        family.compilation_key(model),
         repr(options),
         repr(step_settings),
         family.data.max_history,
@@ -178,11 +182,11 @@ def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:
         shapes = trainer.state_shapes.params()
         whole_params = devices.to_host(params, trainer.split_arrays(params), shapes)
         scorer.params = jax.device_put(whole_params, jax.local_devices()[0])
-        catalogue = Catalogue.of(batcher, cached_item_rows(batcher.store))
+        catalogue = Catalogue.from_store(batcher, cached_item_rows(batcher.store))
         return scorer.network_ranker(batcher, catalogue)
 
     # Without labels, and for a model that predicts none, ranking is the only useful measure.
     always_ranks = not (family.predicts_labels and batcher.store.labelled)
     return RankingMeasure(
-        batcher, family.train, network_ranker, always_ranks, family.affordable_scores
+        batcher, family.train, network_ranker, always_ranks, family.max_ranking_scores
     )

@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from bst_jax.core.files import digest
-from bst_jax.core.imports import spec_of
+from bst_jax.core.imports import find_module_spec
 
 # A config may name these libraries' classes too, but they are not the user's code.
 _LIBRARIES = {"bst_jax", "flax", "jax", "optax"}
@@ -63,7 +63,7 @@ def module_digests(references: list[str]) -> dict[str, str]:
             continue
         pending.append(module.rpartition(".")[0])  # Importing a module runs its package too.
 
-        spec = spec_of(module)
+        spec = find_module_spec(module)
         if not (spec and spec.has_location):
             continue
         # An installed package is someone else's library, unless the config names it.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import with_encoder_located
+from bst_jax.config.checks import with_absolute_encoder_path
 from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
@@ -68,7 +68,7 @@ def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, store: EventS
     if damaged_file := run.find_damaged_store_file():
         logger.warning("%s is missing or damaged. Restoring the run's store.", damaged_file)
         with staging.locked(folder), staging.staged(folder) as staged:
-            staging.keep_store(staged, store)
+            staging.copy_store(staged, store)
 
     if damaged_file := _find_damaged_model_file(folder):
         logger.warning("%s is missing or damaged. Going on from the last checkpoint.", damaged_file)
@@ -104,8 +104,8 @@ def is_extension(run: StoredRun, config: ConfigDict) -> bool:
     Raises:
         UserError: If the config differs from the run's in any other way that changes a result.
     """
-    old = flatten(with_encoder_located(run.config))
-    new = flatten(with_encoder_located(config))
+    old = flatten(with_absolute_encoder_path(run.config))
+    new = flatten(with_absolute_encoder_path(config))
     # An option, such as `model.options.width`, can be in only one of the two.
     for key in old | new:
         old.setdefault(key, "unset")

@@ -14,16 +14,16 @@ import pyarrow as pa
 from ml_collections import ConfigDict
 
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.diagnostics import diagnose
 from bst_jax.evaluation.input_worth import input_worth
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
-from bst_jax.evaluation.ranking import RankingMeasure, Shown
+from bst_jax.evaluation.ranking import ExampleList, RankingMeasure
 from bst_jax.evaluation.rows import Evaluation, evaluate, prediction_tables
 from bst_jax.families import family_of
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.second_stage.interface import SecondStage
-from bst_jax.training.calibration import calibrated
+from bst_jax.training.calibration import calibrate
 from bst_jax.training.loop import Loop
 from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
@@ -45,12 +45,14 @@ class Measurements:
     tables: dict[str, Iterable[pa.Table]]  # the chunks of each Parquet file, by the file's name
     validations: list[dict]  # the metrics of each validation during training
     report_arguments: dict  # further keyword arguments of `render_run_report`
-    example_lists: list[Shown]  # a few users' recommendations, for the report
+    example_lists: list[ExampleList]  # a few users' recommendations, for the report
 
     # An update compares these with its parent's. The dictionaries go by the split's name.
     evaluations: dict[str, Evaluation]  # every row's score, and the metrics of those scores
     user_rankings: dict[str, pa.Table]  # each user's metrics of ranking the catalogue
-    attention: Attention | None  # how much users look at each display position, if that is known
+    attention: (
+        PositionAttention | None
+    )  # how much users look at each display position, if that is known
 
 
 def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
@@ -90,21 +92,21 @@ def measure_model(
     params = loop.best_params
     valid_logits = loop.best_logits
     if trainer.model.compares_requests:
-        params, valid_logits = calibrated(trainer, params, valid_logits)
+        params, valid_logits = calibrate(trainer, params, valid_logits)
     # Building the network's ranker is costly, and many runs never rank the catalogue.
     network_ranker = cache(partial(ranking.network, params))
     second_stage = second_stage.fitted(network_ranker, ranking)
-    attention = Attention.of(batcher.histories)
+    attention = PositionAttention.fit(batcher.histories)
 
     evaluations: dict[str, Evaluation] = {}
     user_rankings: dict[str, pa.Table] = {}
     tables: dict[str, Iterable[pa.Table]] = {}
-    example_lists: list[Shown] = []
+    example_lists: list[ExampleList] = []
     for name in ("valid", "test"):
         if name == "test":
             # From here on, the second stage's counts include the validation rows. The model is
             # saved with those counts, so this happens even if the test rows are not scored.
-            second_stage = second_stage.counting(partial(ranking.known, name), batcher)
+            second_stage = second_stage.with_counts(partial(ranking.known_baskets, name), batcher)
         if name not in split_names:
             continue
 
@@ -157,7 +159,7 @@ def evaluate_split(
     trainer: Trainer,
     model: FittedModel,
     split_name: str,
-    attention: Attention | None,
+    attention: PositionAttention | None,
     network_logits: np.ndarray | None = None,
 ) -> Evaluation:
     """Scores every row of a split, and computes the metrics of those scores.

@@ -156,7 +156,7 @@ def open_store(folder: Path) -> EventStore:
         "era_edges": [],
         "earlier_rows": [],
     }
-    store = EventStore(folder / "store", Schema.of(missing_facts | facts))
+    store = EventStore(folder / "store", Schema.from_json(missing_facts | facts))
     if store.schema.trained_until is not None:
         store.arrays.setdefault("trained", store.times <= store.schema.trained_until)
     if store.schema.spelling == "composed" and not _all_texts_are_composed(store):
@@ -166,7 +166,7 @@ def open_store(folder: Path) -> EventStore:
 
 
 def _store_spelling(folder: Path) -> str:
-    """Returns how the values in a store of format 1 or 2 were spelled (see `Spelling.of`).
+    """Returns how the values in a store of format 1 or 2 were spelled.
 
     The first reader took values as they were written, so that `2.0` was not `2`.
     """

@@ -11,10 +11,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
-from bst_jax.core.files import DIGESTS, damaged, file_digest, first_damaged
+from bst_jax.core.files import DIGESTS, damaged_file_error, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.runs.folder import refit_checkpoints
-from bst_jax.runs.provenance import own_code
+from bst_jax.runs.provenance import custom_code_references
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.warm_start import WarmStart
 
@@ -27,7 +27,9 @@ class Parent(StoredRun):
         """Returns where the parent's delivered weights and its optimizer's last state lie."""
         weights = self.folder / "weights"
         if damaged_file := first_damaged(weights):
-            raise damaged(damaged_file, "Copy it again, or give another train.init_from.")
+            raise damaged_file_error(
+                damaged_file, "Copy it again, or give another train.init_from."
+            )
         if "refit" in self.metrics:
             checkpoint_folder = refit_checkpoints(self.folder, self.metrics["steps"])
         else:
@@ -68,6 +70,6 @@ def inherit_from_parent(config: ConfigDict) -> tuple[ConfigDict, Parent | None]:
     if not config.train.init_from:
         return config, None
     parent = Parent.finished(Path(config.train.init_from).expanduser())
-    refuse_code_inside(parent.folder, own_code(parent.config, training=True))
+    refuse_code_inside(parent.folder, custom_code_references(parent.config, training=True))
     batch_size = parent.metrics["batch_size"]
     return as_update(config, parent.config, parent.first_run_settings(), batch_size), parent

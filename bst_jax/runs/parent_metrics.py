@@ -49,7 +49,7 @@ def measure_parent(
 
     shapes = trainer.state_shapes.params()
     params, _ = checkpoints.load(parent.warm_start.weights, shapes, trainer.split_arrays(shapes))
-    params = family.inherited(params, parent.store, dataset.store)
+    params = family.adapt_params(params, parent.store, dataset.store)
     ranking = build_ranking(config, trainer)
     model = FittedModel(params, family.second_stage(parent.warm_start.second_stage()))
 
@@ -59,7 +59,9 @@ def measure_parent(
         metrics[name] = _metrics_with_gains(evaluation, update, dataset, name)
         if name in update.user_rankings and ranking.can_measure(name):
             ranker, _ = model.second_stage.rankers(ranking.network(params), ranking.batcher, name)
-            metrics[name]["ranking"] = ranking.compared(update.user_rankings[name], ranker, name)
+            metrics[name]["ranking"] = ranking.compare_with(
+                update.user_rankings[name], ranker, name
+            )
     return metrics
 
 

@@ -37,7 +37,7 @@ _TRAINING_CODE_KEYS = (
 )
 
 
-def own_code(config: ConfigDict, *, training: bool) -> list[str]:
+def custom_code_references(config: ConfigDict, *, training: bool) -> list[str]:
     """Returns the config's references to the user's code, each as `module:name`.
 
     Without `training`, it returns only those that scoring imports.
@@ -52,12 +52,12 @@ def own_code(config: ConfigDict, *, training: bool) -> list[str]:
     return references
 
 
-def own_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, str]:
+def custom_code_record(config: ConfigDict, *, training: bool = True) -> dict[str, str]:
     """Returns a digest for each of the user's modules, and for the folder of a text encoder.
 
     A run keeps this record in run.json. Without `training`, it covers only what scoring needs.
     """
-    record = module_digests(own_code(config, training=training))
+    record = module_digests(custom_code_references(config, training=training))
     if text_encoder_digest := encoder_digest(DataSettings.of(config.data)):
         record["data.features.text_encoder"] = text_encoder_digest
     return record
@@ -137,7 +137,7 @@ def _changed_custom_modules(run: StoredRun, config: ConfigDict, training: bool) 
     if stored is None:
         return []
     changed = []
-    for name, current_digest in own_code_record(config, training=training).items():
+    for name, current_digest in custom_code_record(config, training=training).items():
         if name in stored:
             is_unchanged = stored[name] == current_digest
         else:
@@ -149,7 +149,7 @@ def _changed_custom_modules(run: StoredRun, config: ConfigDict, training: bool) 
 
 def code_digest(config: ConfigDict) -> str:
     """Returns one digest of the package's code and the user's, for `code` in metrics.json."""
-    return digest([package_code_record(), own_code_record(config)])[:12]
+    return digest([package_code_record(), custom_code_record(config)])[:12]
 
 
 @cache

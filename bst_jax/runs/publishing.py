@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from bst_jax.core import files
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.titles import titles_of
+from bst_jax.data.store.titles import read_item_titles
 from bst_jax.reports.run_report import model_warnings, render_run_report
 from bst_jax.reports.shown_lists import shown_tables
 from bst_jax.runs import staging
@@ -69,7 +69,7 @@ def render_report(
         tables: The tables in memory that replace the config's files. The titles of the items in
             the report's example lists are looked up there.
     """
-    look_up_titles = partial(titles_of, data=DataSettings.of(config.data), tables=tables)
+    look_up_titles = partial(read_item_titles, data=DataSettings.of(config.data), tables=tables)
     item_ids = store.tables["item"]["value"]
     lists = shown_tables(measurements.example_lists, item_ids, look_up_titles)
     warnings = data_warnings + model_warnings(metrics, config.model.even_attention)
@@ -87,7 +87,7 @@ def publish_results(
     `total_seconds`, the time since the `time.perf_counter()` value `start_time`.
     """
     with staging.staged(workdir) as staged, files.writing(workdir):
-        staging.keep_store(staged, results.store)
+        staging.copy_store(staged, results.store)
         for file_name, chunks in results.measurements.tables.items():
             _write_parquet(staged / file_name, chunks)
         files.write_json(staged / "validations.json", results.measurements.validations)

@@ -16,7 +16,7 @@ from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
 from bst_jax.config.updates import one_pass_settings
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer
@@ -109,12 +109,12 @@ def refit(
 
     # This store has no test rows, so what is known before them is the whole log.
     all_baskets = partial(KnownBaskets, dataset.batcher.histories, "test")
-    second_stage = second_stage.counting(all_baskets, dataset.batcher)
+    second_stage = second_stage.with_counts(all_baskets, dataset.batcher)
     stage_weights(workdir, trainer, loop.best_params, second_stage)
 
     steps = loop.progress.step
     return {
-        "trained_until": describe(whole_store.schema.end),
+        "trained_until": format_time(whole_store.schema.end),
         "whole_pass": steps >= dataset.stream.steps_per_epoch,
         "steps": steps,
         "examples": round(steps * dataset.stream.rows_per_step),

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import acquired, writing
+from bst_jax.core.files import acquire_lock, writing
 from bst_jax.data.store.events import EventStore
 
 # These are a run's files and folders, in the order in which they are moved into place. The last
@@ -45,7 +45,7 @@ def locked(folder: Path) -> Iterator[None]:
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = acquired(folder / ".lock", "--workdir", blocking=False)
+        lock = acquire_lock(folder / ".lock", "--workdir", blocking=False)
     except Timeout:
         raise FolderInUse(
             f"{folder} is in use by another process. Give another --workdir."
@@ -79,7 +79,7 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def keep_store(folder: Path, store: EventStore) -> None:
+def copy_store(folder: Path, store: EventStore) -> None:
     """Copies a cached event store into the folder, as hard links where possible to save space."""
     destination = folder / "store"
     shutil.rmtree(destination, ignore_errors=True)

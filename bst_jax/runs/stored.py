@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.checks import resolve
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import damaged, digest, read_json, write_json
+from bst_jax.core.files import damaged_file_error, digest, read_json, write_json
 from bst_jax.data.store.events import EventStore
 from bst_jax.runs import migrations
 from bst_jax.settings import PATH_KEYS
@@ -104,7 +104,7 @@ class StoredRun:
         try:
             return Stamp(**migrations.read_stamp(self.folder))
         except TypeError:
-            raise damaged(self.folder / "run.json", "Copy it again.") from None
+            raise damaged_file_error(self.folder / "run.json", "Copy it again.") from None
 
     @cached_property
     def config(self) -> ConfigDict:
@@ -120,7 +120,7 @@ class StoredRun:
     def store(self) -> EventStore:
         """Returns the run's event store, after checking its files."""
         if damaged_file := self.find_damaged_store_file():
-            raise damaged(damaged_file, _HOW_TO_REPAIR)
+            raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
         return migrations.open_store(self.folder)
 
     def find_damaged_store_file(self) -> Path | None:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from bst_jax.config.checks import resolve, with_encoder_located
+from bst_jax.config.checks import resolve, with_absolute_encoder_path
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.prepare import prepare_tables, prepare_with_whole
+from bst_jax.data.store.prepare import prepare_tables, prepare_with_refit
 from bst_jax.evaluation.metrics import metric_named
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.families import family_of
@@ -37,7 +37,7 @@ from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
-from bst_jax.training.memory import explaining_exhaustion
+from bst_jax.training.memory import explain_out_of_memory
 from bst_jax.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def train_and_evaluate(
     return train_until(math.inf, config, Path(workdir).expanduser(), tables)
 
 
-@explaining_exhaustion()
+@explain_out_of_memory()
 def train_until(
     max_validations: float,
     config: ConfigDict,
@@ -136,7 +136,7 @@ def train_until(
         hosts.wait_for_all("claimed")
         second_stage = family.second_stage(parent.warm_start.second_stage() if parent else None)
         data_warnings = _announce_training(config, family, trainer, ranking)
-        loop = Loop(trainer, family.train, workdir, ranking.selected)
+        loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
         loop.run(max_validations)
         if not loop.ended:
             files.write_json(workdir / "validations.json", loop.progress.evaluations)
@@ -177,7 +177,7 @@ def _check_and_complete(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, 
     checkpoints.refuse_unusable_path(workdir)
     migrations.refuse_training_in_earlier_format(workdir)
 
-    given_config = with_encoder_located(resolve(config))
+    given_config = with_absolute_encoder_path(resolve(config))
     config, parent = inherit_from_parent(given_config)
     if parent:
         if workdir.resolve().is_relative_to(parent.folder.resolve()):
@@ -203,7 +203,7 @@ class _Stores(NamedTuple):
 def _prepare_stores(family: Family, tables: dict[str, Any], parent: Parent | None) -> _Stores:
     parent_store = parent.store if parent else None
     if family.train.refit:
-        return _Stores(*prepare_with_whole(family.data, tables, parent_store))
+        return _Stores(*prepare_with_refit(family.data, tables, parent_store))
     store = prepare_tables(family.data, tables, parent_store)
     return _Stores(for_training=store, delivered=store)
 
@@ -212,7 +212,7 @@ def _make_stamp(config: ConfigDict, store: EventStore, parent: Parent | None) ->
     return Stamp(
         data=store.schema.content,
         events=len(store.users),
-        own_code=provenance.own_code_record(config),
+        own_code=provenance.custom_code_record(config),
         parent=parent.weights_digest if parent else None,
         package_code=provenance.package_code_record(),
     )

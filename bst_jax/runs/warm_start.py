@@ -43,7 +43,7 @@ class WarmStart:
 
     def second_stage(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the second stage that was saved with the weights, if any."""
-        return checkpoints.second_stage_in(self.weights)
+        return checkpoints.load_second_stage(self.weights)
 
     def initial_state(
         self, family: Family, tables: InputTables, batcher: Batcher, fresh: State
@@ -57,7 +57,7 @@ class WarmStart:
             fresh: The new model's randomly initialised state, which gives the shapes.
         """
         params = self._load_params(fresh.params())
-        params = family.inherited(params, self.store, batcher.store)
+        params = family.adapt_params(params, self.store, batcher.store)
         last_state = self._load_last_state(fresh)
 
         table_weights = {}
@@ -83,13 +83,13 @@ class WarmStart:
 
     def _load_params(self, fresh_params: Params) -> Params:
         """Returns the trained parameters in their own shapes, as a tree like `fresh_params`."""
-        arrays = checkpoints.arrays_in(self.weights)
-        if unmatched := sorted(arrays.keys() ^ checkpoints.by_name(fresh_params).keys()):
+        arrays = checkpoints.load_arrays(self.weights)
+        if unmatched := sorted(arrays.keys() ^ checkpoints.flatten_by_name(fresh_params).keys()):
             raise UserError(
                 f"Only one of this model and that of train.init_from has the array {unmatched[0]}. "
                 "Keep its data.history, train.request_weight, columns and code."
             )
-        return checkpoints.filled(fresh_params, arrays)
+        return checkpoints.unflatten_by_name(fresh_params, arrays)
 
     def _load_last_state(self, fresh: State) -> State | None:
         """Returns the state in the newest intact checkpoint, or None if there is none."""
@@ -97,8 +97,10 @@ class WarmStart:
             if not first_damaged(path):
                 # An update may give the optimizer other options, whose state the checkpoint lacks.
                 # Those arrays stay fresh.
-                arrays = checkpoints.by_name({"state": fresh}) | checkpoints.arrays_in(path)
-                return checkpoints.filled({"state": fresh}, arrays)["state"]
+                arrays = checkpoints.flatten_by_name({"state": fresh}) | checkpoints.load_arrays(
+                    path
+                )
+                return checkpoints.unflatten_by_name({"state": fresh}, arrays)["state"]
         logger.warning(
             "Warning: %s has no checkpoint, so the optimizer starts afresh.", self.weights.parent
         )

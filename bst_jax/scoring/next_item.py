@@ -18,7 +18,7 @@ from bst_jax.data.derived.interface import Targets
 from bst_jax.evaluation.top import DenseRanker, UserBatch
 from bst_jax.model.next_item.head import PairLogits
 from bst_jax.model.next_item.model import PAIRS
-from bst_jax.scoring.scorer import LARGE_CALL, Catalogue, Scorer, in_calls, rows_of
+from bst_jax.scoring.scorer import LARGE_CALL, Catalogue, Scorer, apply_in_calls, padded_rows
 from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
 
@@ -42,7 +42,7 @@ class NextItemScorer(Scorer):
         """Returns the logits, with a row for each target and a single column."""
         if WINDOW_STOP not in batch.target:
             return super().logits(batch)
-        return apply_to_windows(self._logits, self.params, self.model.tables.fields_read(batch))
+        return apply_to_windows(self._logits, self.params, self.model.tables.select_fields(batch))
 
     def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> "VectorRanker":
         return VectorRanker(self, batcher, catalogue)
@@ -52,15 +52,15 @@ class NextItemScorer(Scorer):
 
     def queries(self, batch: Batch) -> np.ndarray:
         """Returns the query of each target's history."""
-        return apply_to_windows(self._queries, self.params, self.model.tables.fields_read(batch))
+        return apply_to_windows(self._queries, self.params, self.model.tables.select_fields(batch))
 
     def item_vectors(self, batch: Batch) -> np.ndarray:
         """Returns the vector of each target, for a batch whose targets share one history."""
-        batch = self.model.tables.fields_read(batch)
+        batch = self.model.tables.select_fields(batch)
         count = len(batch.target["item"])
         vectors = []
         for chunk in row_chunks(count, LARGE_CALL):
-            part = batch._replace(target=rows_of(batch.target, chunk.start, LARGE_CALL))
+            part = batch._replace(target=padded_rows(batch.target, chunk.start, LARGE_CALL))
             vectors.append(np.asarray(self._item_vectors({"params": self.params}, part)))
         return np.concatenate(vectors)[:count]
 
@@ -70,7 +70,7 @@ class NextItemScorer(Scorer):
         """Returns the logit of each pair. Each argument has a row for each pair."""
         variables = {"params": self.params["network"][PAIRS]}
         pairs = (queries, items[:, None], repeats[:, None])  # Each query gets a list of one item.
-        return in_calls(partial(_pair_logits, variables), pairs)[:, 0]
+        return apply_in_calls(partial(_pair_logits, variables), pairs)[:, 0]
 
 
 @jax.jit
@@ -82,7 +82,7 @@ def _pair_logits(variables: dict, pairs: tuple) -> Any:
 class VectorRanker(DenseRanker):
     """A `VectorRanker` scores a catalogue for users, from item vectors that it computes once."""
 
-    users_at_once = 1024
+    users_per_call = 1024
 
     def __init__(self, scorer: NextItemScorer, batcher: Batcher, catalogue: Catalogue) -> None:
         self.items = len(catalogue.numbers)
@@ -91,10 +91,10 @@ class VectorRanker(DenseRanker):
         self._no_repeats = np.zeros_like(batcher.sample().target[REPEATS])
 
         # An item's vector depends on no history, but a batch needs one.
-        any_history = batcher.histories.past_of(batcher.store.train_rows[:1])
+        any_history = batcher.histories.history_for_rows(batcher.store.train_rows[:1])
         self._vectors = np.empty((self.items, scorer.model.encoder.hidden_dim + 1), np.float32)
         start = 0
-        for part in catalogue.parts():
+        for part in catalogue.chunks():
             stop = start + len(part.numbers)
             batch = batcher.complete(any_history, self._targets(part.codes, part.numbers))
             self._vectors[start:stop] = scorer.item_vectors(batch)
@@ -115,7 +115,7 @@ class VectorRanker(DenseRanker):
         scores = queries @ self._vectors.T
 
         # The items that a user has had get the model's correction for repeats.
-        user_indexes = users.seen.owners
+        user_indexes = users.seen.user_indices
         item_indexes = users.seen.columns
         repeats = users.repeats.describe(*users.seen.pairs)
         scores[user_indexes, item_indexes] = self._scorer.pair_logits(

@@ -14,7 +14,7 @@ from bst_jax.core.batch import Batch
 from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.derived.interface import Located, Pairs
+from bst_jax.data.derived.interface import Pairs, StoreItems
 from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
 from bst_jax.model.base import Model
 from bst_jax.training.state import Params
@@ -23,7 +23,7 @@ from bst_jax.training.state import Params
 SMALL_CALL = 128
 LARGE_CALL = 1024
 _MAX_SMALL_CALLS = 4  # A batch that would need more of them gets large calls.
-PAIRS_PER_CALL = 4096  # the size of the calls of `in_calls`
+PAIRS_PER_CALL = 4096  # the size of the calls of `apply_in_calls`
 _ITEMS_PER_CHUNK = 2**16
 
 
@@ -34,12 +34,12 @@ class Catalogue(NamedTuple):
     numbers: np.ndarray  # each item's number in the run's store, or −1 if the store lacks it
 
     @classmethod
-    def of(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
+    def from_store(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
         """Returns every item of the log. Item i takes its features from the event `rows[i]`."""
         codes = {field: batcher.store.target_codes(field, rows) for field in batcher.fields.item}
         return cls(codes, np.arange(len(rows)))
 
-    def parts(self) -> list["Catalogue"]:
+    def chunks(self) -> list["Catalogue"]:
         """Cuts the catalogue into consecutive chunks that are small enough to score at once."""
         parts = []
         for chunk in row_chunks(len(self.numbers), _ITEMS_PER_CHUNK):
@@ -89,14 +89,18 @@ class Scorer:
 
     def logits(self, batch: Batch) -> np.ndarray:
         """Returns the logits as [rows, labels]. A history of one row serves all the targets."""
-        return self._by_rows({"params": self.params}, self.model.tables.fields_read(batch))
+        return self._logits_in_calls(
+            {"params": self.params}, self.model.tables.select_fields(batch)
+        )
 
-    def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
+    def stage_logits_and_attention(
+        self, batch: Batch
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Returns each stage's part of the logits, and the encoder's attention [B, H, T] if any.
 
         The whole batch goes into one call, so this is meant for a few rows.
         """
-        batch = self.model.tables.fields_read(batch)
+        batch = self.model.tables.select_fields(batch)
         outputs = self._logits_and_attention({"params": self.params}, batch)
         logits, attention = jax.device_get(outputs)
         return [logits], attention
@@ -116,7 +120,7 @@ class Scorer:
             ":next_item."
         )
 
-    def _by_rows(self, variables: dict, batch: Batch) -> np.ndarray:
+    def _logits_in_calls(self, variables: dict, batch: Batch) -> np.ndarray:
         """Computes the logits in calls that each take a fixed number of the batch's rows."""
         count = len(batch.target["item"])
         size = call_size(batch)
@@ -124,9 +128,9 @@ class Scorer:
         results = []
         for start in range(0, count, size):
             if has_shared_history:
-                call = batch._replace(target=rows_of(batch.target, start, size))
+                call = batch._replace(target=padded_rows(batch.target, start, size))
             else:
-                call = rows_of(batch, start, size)
+                call = padded_rows(batch, start, size)
             results.append(self._logits(variables, call))
         return np.concatenate(jax.device_get(results))[:count]
 
@@ -134,13 +138,13 @@ class Scorer:
 class PairRanker(DenseRanker):
     """This ranker runs the whole model on every (user, item) pair, with an unknown context."""
 
-    users_at_once = 8
+    users_per_call = 8
 
     def __init__(self, scorer: Scorer, batcher: Batcher, catalogue: Catalogue) -> None:
         self.items = len(catalogue.numbers)
         self._scorer = scorer
         self._batcher = batcher
-        self._catalogue_parts = catalogue.parts()
+        self._catalogue_parts = catalogue.chunks()
 
     def scores(self, users: UserBatch) -> np.ndarray:
         """Returns the logits of the model's main label, as [users, items]."""
@@ -149,7 +153,7 @@ class PairRanker(DenseRanker):
     def _score_user(self, user: UserBatch) -> np.ndarray:
         """Returns the logit of every item, for a batch of one user."""
         batcher = self._batcher
-        history = user.histories.past_in(user.spans, user.times)
+        history = user.histories.read_spans(user.spans, user.times)
         history_items = self._items_in_history_store(user)
         logits = []
         start = 0
@@ -160,13 +164,13 @@ class PairRanker(DenseRanker):
             codes = part.codes | repeated_user.codes
             targets = batcher.fields.blank_targets(codes, part.numbers, user.times)
             pairs = Pairs(
-                Located(user.histories.store, history_items[columns]),
+                StoreItems(user.histories.store, history_items[columns]),
                 repeated_user.users,
                 repeated_user.stops,
                 repeated_user.times,
-                Located(user.everyone.store, user.everyone.items[columns]),
+                StoreItems(user.everyone.store, user.everyone.items[columns]),
             )
-            batch = batcher.complete(history, batcher.paired(targets, pairs))
+            batch = batcher.complete(history, batcher.add_pair_features(targets, pairs))
             logits.append(self._scorer.logits(batch)[:, 0])
         return np.concatenate(logits)
 
@@ -184,20 +188,20 @@ def call_size(batch: Batch) -> int:
     return SMALL_CALL if is_small else LARGE_CALL
 
 
-def rows_of(tree: Any, start: int, count: int) -> Any:
+def padded_rows(tree: Any, start: int, count: int) -> Any:
     """Takes `count` rows from `start` on of each array in a tree, and pads with the last row."""
     rows = start + np.arange(count)
     return jax.tree.map(lambda array: array.take(rows, axis=0, mode="clip"), tree)
 
 
-def in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndarray:
+def apply_in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndarray:
     """Applies a compiled function that works row by row to a tree of arrays of any length."""
     count = len(jax.tree.leaves(inputs)[0])
     if not count:
         empty = jax.eval_shape(function, inputs)
         return np.zeros(empty.shape, empty.dtype)
     results = [
-        function(rows_of(inputs, start, PAIRS_PER_CALL))
+        function(padded_rows(inputs, start, PAIRS_PER_CALL))
         for start in range(0, count, PAIRS_PER_CALL)
     ]
     return np.concatenate(jax.device_get(results))[:count]

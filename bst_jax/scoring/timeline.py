@@ -6,7 +6,7 @@ import numpy as np
 from bst_jax.core.batch import WINDOW_STOP, Batch
 from bst_jax.model.base import Model
 from bst_jax.model.timeline.encoder import CACHE
-from bst_jax.scoring.scorer import Scorer, call_size, rows_of
+from bst_jax.scoring.scorer import Scorer, call_size, padded_rows
 from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
 
@@ -26,7 +26,7 @@ class TimelineScorer(Scorer):
     def logits(self, batch: Batch) -> np.ndarray:
         """Returns the logits, with a row for each target and a column for each label."""
         has_windows = WINDOW_STOP in batch.target
-        batch = self.model.tables.fields_read(batch)
+        batch = self.model.tables.select_fields(batch)
         if has_windows:
             return apply_to_windows(self._logits, self.params, batch)
 
@@ -35,6 +35,6 @@ class TimelineScorer(Scorer):
         needs_several_calls = len(batch.target["item"]) > call_size(batch)
         if shares_history and needs_several_calls:
             # The history is encoded once, and every call then reads it from the model's cache.
-            first_target = batch._replace(target=rows_of(batch.target, 0, 1))
+            first_target = batch._replace(target=padded_rows(batch.target, 0, 1))
             variables |= self._encode_history(variables, first_target)
-        return self._by_rows(variables, batch)
+        return self._logits_in_calls(variables, batch)

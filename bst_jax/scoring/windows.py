@@ -10,7 +10,7 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.core.chunks import row_chunks
-from bst_jax.scoring.scorer import rows_of
+from bst_jax.scoring.scorer import padded_rows
 from bst_jax.training.step import Params
 
 WINDOWS_PER_CALL = 16
@@ -28,7 +28,7 @@ def apply_to_windows(
     by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
     results = []
     for chunk in row_chunks(windows, WINDOWS_PER_CALL):
-        padded = rows_of(by_window, chunk.start, WINDOWS_PER_CALL)
+        padded = padded_rows(by_window, chunk.start, WINDOWS_PER_CALL)
         part = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), padded)
         results.append(function({"params": params}, part))
     return np.concatenate(jax.device_get(results))[: len(batch.target["item"])]

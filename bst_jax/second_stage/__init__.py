@@ -3,7 +3,8 @@
 The first stage is the network. After it is trained, recommending takes two more steps:
 
 1. `candidates.py` proposes a few hundred items for each user, and computes their features.
-2. A small ensemble of MLPs (`model/next_item/rank.py`) corrects each candidate's logit. That logit
+2. A small ensemble of MLPs (`model/next_item/reranker.py`) corrects each candidate's logit. That
+logit
    is called the *prior*. `fitting.py` fits the ensemble on the validation baskets.
 
 `scorer.py` applies both stages, and `stored.py` saves the second. `counts_and_rank.py` ties these

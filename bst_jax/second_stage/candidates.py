@@ -24,8 +24,8 @@ from bst_jax.data.counting.affinities import (
     ItemStat,
     WeightedHistories,
 )
-from bst_jax.evaluation.top import Barred, DenseRanker, UserBatch, highest
-from bst_jax.model.next_item.rank import Evidence
+from bst_jax.evaluation.top import Barred, DenseRanker, UserBatch, top_k
+from bst_jax.model.next_item.reranker import Evidence
 
 # To propose items, the counts are merged into one closeness. These are the weights of the
 # neighbours' MEASURES (ease, next, after, before, together) and of the history's DECAYS in it.
@@ -99,7 +99,7 @@ class CandidateGenerator:
         self, users: UserBatch, histories: WeightedHistories, priors: np.ndarray, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Merges the sources into distinct pairs, and returns their user indices and columns."""
-        seen_users = users.seen.owners
+        seen_users = users.seen.user_indices
         seen_columns = users.seen.columns
         seen_priors = priors[seen_users, seen_columns]
         best_first = np.lexsort((-seen_priors, seen_users))
@@ -124,7 +124,7 @@ class CandidateGenerator:
         """Returns the keys of the pairs that the priors, the neighbours and the trends propose."""
         trending_shape = (len(priors), len(self._trending_columns))
         proposals = [
-            highest(priors, size).columns,
+            top_k(priors, size).columns,
             self._closest_items(histories, priors, size),
             np.broadcast_to(self._trending_columns, trending_shape),
         ]
@@ -165,7 +165,7 @@ class CandidateGenerator:
         seen = users.seen
         _, candidate_indices, seen_indices = np.intersect1d(
             self.pair_keys(user_indices, columns),
-            self.pair_keys(seen.owners, seen.columns),
+            self.pair_keys(seen.user_indices, seen.columns),
             assume_unique=True,
             return_indices=True,
         )
@@ -181,7 +181,7 @@ class FrequencyRanker(DenseRanker):
     A seen item's prior follows its share of the user's events, and any other's its popularity.
     """
 
-    users_at_once = HISTORIES_PER_CHUNK
+    users_per_call = HISTORIES_PER_CHUNK
 
     def __init__(self, counts: Counts, codes: np.ndarray) -> None:
         self.items = len(codes)
@@ -194,7 +194,7 @@ class FrequencyRanker(DenseRanker):
         seen = users.seen
         repeats = users.repeats.describe(*seen.pairs)
         user_shares = repeats[:, RepeatColumn.ITEM_EVENTS] / repeats[:, RepeatColumn.USER_EVENTS]
-        scores[seen.owners, seen.columns] = np.log(user_shares / 2)
+        scores[seen.user_indices, seen.columns] = np.log(user_shares / 2)
         return scores
 
 

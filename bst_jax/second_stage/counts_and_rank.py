@@ -20,7 +20,7 @@ from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
 from bst_jax.evaluation.top import DenseRanker, Ranker
-from bst_jax.model.next_item.rank import Evidence, RankWeights
+from bst_jax.model.next_item.reranker import Evidence, RankWeights
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage import stored
 from bst_jax.second_stage.candidates import CandidateGenerator, FrequencyRanker
@@ -71,9 +71,9 @@ class CountsAndRank(SecondStage):
         batcher = ranking.batcher
         baskets = HeldOutBaskets(batcher, "valid", self._max_baskets(ranking))
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
-        training_baskets = ranking.known("valid")
+        training_baskets = ranking.known_baskets("valid")
         by_clock = _ends_before_validation(training_baskets, batcher)
-        counts = Counts.of(training_baskets, batcher.store.table_rows("item"), by_clock)
+        counts = Counts.from_baskets(training_baskets, batcher.store.table_rows("item"), by_clock)
 
         is_update = self.weights is not None
         if not len(baskets.users) and not is_update:
@@ -95,10 +95,10 @@ class CountsAndRank(SecondStage):
             self, counts=counts, weights=weights, weights_without_network=weights_without_network
         )
 
-    def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
+    def with_counts(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
         """Returns the stage with the same weights, and with the counts of the `known` baskets."""
         table_rows = batcher.store.table_rows("item")
-        return replace(self, counts=Counts.of(known(), table_rows, self.counts.by_clock))
+        return replace(self, counts=Counts.from_baskets(known(), table_rows, self.counts.by_clock))
 
     def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
         """Returns the corrected logits of all the examples of a held-out split."""
@@ -109,7 +109,7 @@ class CountsAndRank(SecondStage):
         logits = map_in_chunks(np.asarray, network_logits)  # a copy, on disk if it is large
         for chunk in row_chunks(len(logits), _ROWS_PER_CHUNK):
             items = store.items.take(examples.item_rows[chunk])
-            pairs = batcher.pairs_of(examples.rows[chunk], items)
+            pairs = batcher.make_pairs(examples.rows[chunk], items)
             evidence = Evidence(
                 priors=logits[chunk, 0],
                 repeats=RepeatCounts().values(pairs),
@@ -135,11 +135,11 @@ class CountsAndRank(SecondStage):
             stages_alone["counts"] = two_stage_ranker(frequencies, self.weights_without_network)
         return two_stage_ranker(network, self.weights), stages_alone
 
-    def served(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
+    def for_serving(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
         """Returns the scorer with both stages, and a batcher that adds the affinities for it."""
         scorer = TwoStageScorer(network, self.counts, Reranker(self.weights), self.size)
         affinities = Affinities(self.counts, batcher.histories.in_file_order)
-        return scorer, batcher.adding(affinities)
+        return scorer, batcher.with_pair_feature(affinities)
 
     def _max_baskets(self, ranking: RankingMeasure) -> int:
         """Returns how many validation baskets to fit on, within the limits of time and memory."""

@@ -20,16 +20,16 @@ from bst_jax.core.count_columns import REPEAT_WIDTH
 from bst_jax.data.counting.affinities import AFFINITY_WIDTH
 from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.top import UserBatch, user_chunks
-from bst_jax.model.next_item.rank import (
+from bst_jax.model.next_item.reranker import (
     MEMBERS,
-    SHRINKAGE,
+    PULL_TO_TYPICAL,
     SMOOTH_SHARPNESS,
     TYPICAL_LOGIT,
     Corrections,
     Evidence,
     RankWeights,
 )
-from bst_jax.scoring.scorer import in_calls
+from bst_jax.scoring.scorer import apply_in_calls
 from bst_jax.second_stage.candidates import CandidateGenerator
 
 # The model's inputs are the prior, then the repeat features, and then the affinities.
@@ -76,7 +76,7 @@ def user_folds(users: np.ndarray) -> np.ndarray:
     return users % MEMBERS
 
 
-def unfitted(seed: int) -> RankWeights:
+def initial_weights(seed: int) -> RankWeights:
     """Returns the initial weights. They rescale the priors, but keep their order."""
     sharpness = np.array(SMOOTH_SHARPNESS, np.float32)
     initialise = jax.jit(Corrections().init)
@@ -92,11 +92,11 @@ def unfitted(seed: int) -> RankWeights:
 
 def identity_weights() -> RankWeights:
     """Returns weights whose corrections are 0, for a run that has no basket to fit on."""
-    weights = jax.tree.map(np.array, unfitted(seed=0))
+    weights = jax.tree.map(np.array, initial_weights(seed=0))
     # The linear part cancels the model's built-in pull of the prior towards a typical logit.
     linear = weights.params["linear"]
-    linear["kernel"][PRIOR_INPUT] = SHRINKAGE
-    linear["bias"][:] = -SHRINKAGE * TYPICAL_LOGIT
+    linear["kernel"][PRIOR_INPUT] = PULL_TO_TYPICAL
+    linear["bias"][:] = -PULL_TO_TYPICAL * TYPICAL_LOGIT
     return weights
 
 
@@ -120,7 +120,7 @@ def fit(
         learning_rate: The initial learning rate.
     """
     users = baskets.users
-    weights = earlier or unfitted(seed)
+    weights = earlier or initial_weights(seed)
     if not len(users):
         return weights
     if earlier is None:
@@ -135,7 +135,7 @@ def fit(
     permutation = np.random.default_rng(seed).permutation(len(users))
     baskets_by_step = np.resize(permutation, (steps, BATCH_SIZE))
     # A large basket tells more than one item does, but less than as many users would.
-    basket_sizes = np.bincount(baskets.truth.owners)
+    basket_sizes = np.bincount(baskets.truth.user_indices)
     l2 = L2 / np.sqrt(basket_sizes).sum()
 
     params = _optimise(
@@ -160,7 +160,7 @@ def _with_standardisation(weights: RankWeights, evidence: Evidence) -> RankWeigh
     scales = magnitudes.sum(0, np.float64) / np.count_nonzero(magnitudes, 0).clip(min=1)
     weights = weights._replace(scales=np.where(scales > 0, scales, 1).astype(np.float32))
 
-    inputs = in_calls(partial(_standardised_inputs, weights), evidence).astype(np.float64)
+    inputs = apply_in_calls(partial(_standardised_inputs, weights), evidence).astype(np.float64)
     return weights._replace(
         means=inputs.mean(0).astype(np.float32),
         deviations=inputs.std(0).clip(min=MIN_DEVIATION).astype(np.float32),
@@ -172,8 +172,8 @@ def _build_training_set(
 ) -> _TrainingSet:
     """Generates every basket's candidates, and marks those that the user really chose."""
     users = baskets.users
-    chosen_keys = generator.pair_keys(baskets.truth.owners, baskets.truth.columns)
-    basket_sizes = np.bincount(baskets.truth.owners)
+    chosen_keys = generator.pair_keys(baskets.truth.user_indices, baskets.truth.columns)
+    basket_sizes = np.bincount(baskets.truth.user_indices)
 
     chunks = []
     candidate_counts = np.zeros(len(users), np.int64)
@@ -184,7 +184,7 @@ def _build_training_set(
         user_indices = chunk.start + candidates.user_indices
         is_chosen = np.isin(generator.pair_keys(user_indices, candidates.columns), chosen_keys)
         shares = np.where(is_chosen, 1 / basket_sizes[user_indices], 0)
-        inputs = in_calls(partial(_standardised_inputs, weights), candidates.evidence)
+        inputs = apply_in_calls(partial(_standardised_inputs, weights), candidates.evidence)
         chunks.append(
             _Examples(
                 # A view would keep all the inputs in memory.

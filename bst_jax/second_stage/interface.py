@@ -20,7 +20,7 @@ from bst_jax.scoring.scorer import Scorer
 class SecondStage:
     """This base class leaves the network's scores as they are.
 
-    A second stage is immutable: `fitted` and `counting` return a new one. Their costly arguments
+    A second stage is immutable: `fitted` and `with_counts` return a new one. Their costly arguments
     are passed as functions, so that a stage that does not need them never computes them.
     """
 
@@ -33,7 +33,7 @@ class SecondStage:
         """
         return self
 
-    def counting(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
+    def with_counts(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
         """Returns the stage with the same weights, and with the counts of the `known` baskets."""
         return self
 
@@ -47,7 +47,7 @@ class SecondStage:
         """Returns the whole model's ranker for a held-out split, and each stage's alone by name."""
         return network, {}
 
-    def served(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
+    def for_serving(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:
         """Returns the scorer of the whole model, and a batcher that makes the inputs it needs."""
         return network, batcher
 

@@ -12,10 +12,10 @@ import numpy as np
 from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.affinities import Counts, item_codes_or_unknown
-from bst_jax.data.derived.interface import Located
-from bst_jax.evaluation.top import Barred, DenseRanker, Ranker, Top, UserBatch, highest_among
-from bst_jax.model.next_item.rank import Evidence, RankWeights
-from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace, in_calls
+from bst_jax.data.derived.interface import StoreItems
+from bst_jax.evaluation.top import Barred, DenseRanker, Ranker, Top, UserBatch, top_k_among
+from bst_jax.model.next_item.reranker import Evidence, RankWeights
+from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace, apply_in_calls
 from bst_jax.second_stage.candidates import CandidateGenerator, pad_by_user
 from bst_jax.second_stage.fitting import user_folds
 
@@ -40,7 +40,9 @@ class Reranker(NamedTuple):
             floors: The minimum of each corrected logit. See `Counts.floors`.
             users: Each pair's user in the store, which only `out_of_fold` needs.
         """
-        by_member = in_calls(partial(_member_corrections, jax.device_put(self.weights)), evidence)
+        by_member = apply_in_calls(
+            partial(_member_corrections, jax.device_put(self.weights)), evidence
+        )
         if self.out_of_fold and users is not None:
             corrections = by_member[np.arange(len(by_member)), user_folds(users)]
         else:
@@ -53,7 +55,7 @@ class TwoStageRanker:
 
     def __init__(self, generator: CandidateGenerator, reranker: Reranker, size: int) -> None:
         self.items = generator.catalogue_size
-        self.users_at_once = generator.users_per_chunk
+        self.users_per_call = generator.users_per_chunk
         self._generator = generator
         self._reranker = reranker
         self._size = size  # the number of candidates from each source
@@ -69,7 +71,7 @@ class TwoStageRanker:
         columns, scores = pad_by_user(
             candidates.user_indices, candidates.columns, logits, len(users), min_width=k
         )
-        return highest_among(columns, scores, k)
+        return top_k_among(columns, scores, k)
 
 
 class TwoStageScorer(Scorer):
@@ -98,14 +100,16 @@ class TwoStageScorer(Scorer):
         priors = self._network.logits(batch)
         return priors + self._corrections(priors, batch)
 
-    def parts_and_attention(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray | None]:
+    def stage_logits_and_attention(
+        self, batch: Batch
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Returns the priors and their corrections, and the network's attention."""
-        (priors,), attention = self._network.parts_and_attention(batch)
+        (priors,), attention = self._network.stage_logits_and_attention(batch)
         return [priors, self._corrections(priors, batch)], attention
 
     def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
         """Returns a ranker of the catalogue that uses both stages."""
-        codes = item_codes_or_unknown(Located(batcher.store, catalogue.numbers))
+        codes = item_codes_or_unknown(StoreItems(batcher.store, catalogue.numbers))
         generator = CandidateGenerator(self.network_ranker(batcher, catalogue), self._counts, codes)
         return TwoStageRanker(generator, self._reranker, self._size)
 

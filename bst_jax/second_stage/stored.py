@@ -11,9 +11,9 @@ import numpy as np
 from bst_jax.core.errors import UserError
 from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.neighbours import Neighbours
-from bst_jax.model.next_item.rank import RELU_SHARPNESS, RankWeights
-from bst_jax.second_stage.fitting import unfitted
-from bst_jax.training.checkpoints import by_name, filled
+from bst_jax.model.next_item.reranker import RELU_SHARPNESS, RankWeights
+from bst_jax.second_stage.fitting import initial_weights
+from bst_jax.training.checkpoints import flatten_by_name, unflatten_by_name
 
 # In the earlier format of the file, a name starts with a number in place of a word.
 _NUMBERED_PREFIXES = {"0": "counts", "1": "weights"}
@@ -21,7 +21,7 @@ _NUMBERED_PREFIXES = {"0": "counts", "1": "weights"}
 
 def to_arrays(counts: Counts, weights: RankWeights) -> dict[str, np.ndarray]:
     """Returns all the arrays of a second stage, by name."""
-    return by_name({"counts": counts, "weights": weights})
+    return flatten_by_name({"counts": counts, "weights": weights})
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
@@ -31,14 +31,14 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
     # The template gives only the structure and the names. All of its arrays are replaced.
     empty = np.zeros(0)
     empty_counts = Counts(Neighbours(empty, empty, empty), items=empty, surges=empty)
-    template = {"counts": empty_counts, "weights": unfitted(seed=0)}
-    for name in by_name(template):
+    template = {"counts": empty_counts, "weights": initial_weights(seed=0)}
+    for name in flatten_by_name(template):
         if name not in arrays:
             raise UserError(
                 f"The run's weights/second_stage.npz lacks the array {name}. Copy the run's "
                 "folder again, or train in a new one."
             )
-    loaded = filled(template, arrays)
+    loaded = unflatten_by_name(template, arrays)
     return loaded["counts"], loaded["weights"]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.derived.interface import Located
+from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.evaluation.top import UserBatch
 from bst_jax.scoring.scorer import Catalogue
@@ -30,7 +30,7 @@ def read_users(coder: Coder, given: Any) -> Columns:
         columns = {name: texts for name, texts in table_columns.items() if name in wanted}
     else:
         ids = given if is_list(given) else [given]
-        spelling = coder.spelling.of_column(coder.data.columns.user)
+        spelling = coder.spelling.for_column(coder.data.columns.user)
         columns = {"user_id": spelling.values(as_texts(ids))}
     return _first_row_of_each_id(columns, "user_id")
 
@@ -49,10 +49,10 @@ def _first_row_of_each_id(columns: Columns, id_name: str) -> Columns:
     for row, text in enumerate(columns[id_name]):
         if text:
             first_rows.setdefault(text, row)
-    return taken(columns, list(first_rows.values()))
+    return take_rows(columns, list(first_rows.values()))
 
 
-def taken(columns: Columns, rows: Sequence[int]) -> Columns:
+def take_rows(columns: Columns, rows: Sequence[int]) -> Columns:
     """Returns some rows of the columns."""
     return {name: [texts[row] for row in rows] for name, texts in columns.items()}
 
@@ -80,17 +80,17 @@ def user_batch(
     coder = history.coder
     user_ids = users["user_id"]
     user_numbers = history.find_users(user_ids)
-    times = history.moments(user_ids)
+    times = history.default_times(user_ids)
 
     codes = {"user": coder.vocabularies["user"].codes(user_ids)[:, None]}
     no_items: Columns = {"item_id": [None] * len(user_ids)}
     for feature in coder.store.features:
         if feature.scope == "user":
-            codes[feature.field] = coder.feature(feature, users | no_items)
+            codes[feature.field] = coder.feature_codes(feature, users | no_items)
 
     known = history.everyone
     if whole:  # The run's items keep their numbers when others are observed.
-        catalogue_in_known_log = Located(known.store, np.arange(len(item_ids)))
+        catalogue_in_known_log = StoreItems(known.store, np.arange(len(item_ids)))
     else:
         catalogue_in_known_log = known.locate_items(item_ids.to_pylist())
     return UserBatch(
@@ -111,7 +111,7 @@ def _catalogue_indices(
     store = history.events.store
     if whole and store is history.coder.store:
         return np.arange(store.item_count)
-    numbers = history.items.places(item_ids.to_pylist())
+    numbers = history.items.lookup(item_ids.to_pylist())
     is_in_log = numbers >= 0
     indices = np.full(store.item_count, -1)
     indices[numbers[is_in_log]] = np.flatnonzero(is_in_log)

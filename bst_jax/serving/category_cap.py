@@ -47,7 +47,7 @@ def item_groups(
     if details_column is not None:
         if pa.types.is_nested(details_column.type):
             raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
-        texts = coder.spelling.of_column(name).values(as_texts(details_column.to_pylist()))
+        texts = coder.spelling.for_column(name).values(as_texts(details_column.to_pylist()))
         stated_texts |= {index: text for index, text in enumerate(texts) if text}
 
     values = list(dict.fromkeys(stated_texts.values()))

@@ -14,20 +14,20 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import DISPLAY_POSITION, IDENTITY, ITEM_COUNTS, UNKNOWN
-from bst_jax.data.batches.batcher import Batcher, widened
+from bst_jax.data.batches.batcher import Batcher, pad_lists
 from bst_jax.data.derived.interface import Targets
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
-from bst_jax.serving.given_positions import SHOWN, as_positions
+from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
 from bst_jax.settings import DataSettings
 
 # `Columns` holds some rows as text, with None for a blank cell. Its keys are `user_id`, `item_id`,
-# a feature's field, `<field>_history` for a ready-made history, `request_text`, and SHOWN.
+# a feature's field, `<field>_history` for a ready-made history, `request_text`, and POSITIONS_KEY.
 Columns = dict[str, Texts]
 
 
@@ -86,7 +86,7 @@ class Coder:
     @property
     def spelling(self) -> Spelling:
         """These are the rules that give each value of a given table one text."""
-        return Spelling.of(self.data)
+        return Spelling.from_settings(self.data)
 
     @property
     def features(self) -> list[Feature]:
@@ -109,7 +109,7 @@ class Coder:
         return [feature for feature in self.features if feature.field in token_fields]
 
     @property
-    def of_item_examples(self) -> set[str]:
+    def item_fields_from_examples(self) -> set[str]:
         """These are the fields of the item features that came with the examples, not in a table."""
         schema = self.store.schema
         return {field for field in schema.fields_of("item") if schema.homes.get(field) == "events"}
@@ -151,7 +151,7 @@ class Coder:
         """Returns the codes of some rows to score, which have these times."""
         item_ids = columns["item_id"]
         items = self.vocabularies["item"]
-        item_numbers = items.places(item_ids)
+        item_numbers = items.lookup(item_ids)
         codes = {
             "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
             "item": items.codes_at(item_numbers, item_ids)[:, None],
@@ -160,18 +160,20 @@ class Coder:
         is_unknown = codes["item"][:, 0] <= UNKNOWN
         if self.has_live_counts:  # They describe any item with events, even one without a code.
             has_new_items = self.known.items is not items
-            known_numbers = self.known.items.places(item_ids) if has_new_items else item_numbers
+            known_numbers = self.known.items.lookup(item_ids) if has_new_items else item_numbers
             is_unknown &= known_numbers < 0
         self.warnings.count_unknown("item", item_ids, is_unknown, items)
 
         for feature in self.target_features:
-            codes[feature.field] = self.feature(feature, columns)
+            codes[feature.field] = self.feature_codes(feature, columns)
         position_bias = self.store.schema.position_bias
-        if SHOWN in columns and position_bias:
-            codes[DISPLAY_POSITION] = position_bias.codes(as_positions(columns[SHOWN]))[:, None]
+        if POSITIONS_KEY in columns and position_bias:
+            codes[DISPLAY_POSITION] = position_bias.codes(as_positions(columns[POSITIONS_KEY]))[
+                :, None
+            ]
         return Targets(codes, item_numbers, times)
 
-    def feature(self, feature: Feature, columns: Columns) -> np.ndarray:
+    def feature_codes(self, feature: Feature, columns: Columns) -> np.ndarray:
         """Returns a feature's codes for some rows, as [rows, values].
 
         A row's own cell is used if it has a value. A blank feature of a user or an item is taken
@@ -202,7 +204,7 @@ class Coder:
         from_store = np.flatnonzero(store_rows >= 0)
         if len(from_store):
             stored_codes = self.store.target_codes(field, store_rows[from_store])
-            codes[from_store] = widened(stored_codes, codes.shape[1])
+            codes[from_store] = pad_lists(stored_codes, codes.shape[1])
         return codes
 
     def history_feature_codes(
@@ -212,28 +214,28 @@ class Coder:
 
         As in training, behaviour does not borrow an item's features from that item's examples.
         """
-        if feature.field in self.of_item_examples and is_behaviour.any():
+        if feature.field in self.item_fields_from_examples and is_behaviour.any():
             events = zip(columns["item_id"], is_behaviour, strict=True)
             item_ids = [None if behaviour else item for item, behaviour in events]
             columns = columns | {"item_id": item_ids}
-        return self.feature(feature, columns)
+        return self.feature_codes(feature, columns)
 
     def _code_texts(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
         if feature.is_vector:
             vocabulary = self.vocabularies.get(field)
-            return vectors.coded(self.store, texts, vocabulary, feature, self.data)
+            return vectors.encode_cells(self.store, texts, vocabulary, feature, self.data)
         if feature.kind == "numeric":
             return Buckets(feature, self.store.schema.fields[field].edges).codes(texts)[:, None]
         if feature.kind == "categorical":
             return self.vocabularies[field].codes(texts)[:, None]
-        separator = self.spelling.remaining_separator
+        separator = self.spelling.parsed_separator
         width = self.store.field_lists(field).shape[1]
         return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
         """Returns the store's row that holds the features of each user or item, or −1."""
-        numbers = self.vocabularies[scope].places(ids)
+        numbers = self.vocabularies[scope].lookup(ids)
         if scope == "user":  # It is the user's last row. The number −1 gives the row −1.
             return self.store.user_offsets[numbers + 1] - 1
         return np.where(numbers < 0, -1, self.store.item_rows[numbers])
@@ -241,6 +243,6 @@ class Coder:
     def _side_table_texts(self, field: str, ids: Texts, skip: np.ndarray) -> Texts:
         """Returns each id's cell in a field's side table, or None if it has none or is skipped."""
         name = self.store.schema.homes[field]
-        rows = self._side_table_ids[name].places(ids)
+        rows = self._side_table_ids[name].lookup(ids)
         wanted_rows = pa.array(rows, mask=(rows < 0) | skip)
         return self.store.side_table(name)[field].take(wanted_rows).to_pylist()

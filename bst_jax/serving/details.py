@@ -58,7 +58,7 @@ def _read_details(coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray
         listed_ids, *columns = reader.db.sql("FROM input").to_arrow_table().columns
 
     # The table may spell an id in another way that the vocabulary accepts, so the run's is used.
-    numbers = coder.vocabularies["item"].places(listed_ids.to_pylist())
+    numbers = coder.vocabularies["item"].lookup(listed_ids.to_pylist())
     run_ids = coder.store.item_ids.take(pa.array(numbers, mask=numbers < 0))
     rows = pc.index_in(item_ids, pc.coalesce(run_ids, listed_ids.cast(run_ids.type)))
     if rows.null_count == len(item_ids):

@@ -57,7 +57,7 @@ def path_or_ids(coder: Coder, text: str) -> Path | list[str]:
     if glob.has_magic(text) or _is_existing_path(text):
         return Path(text)
     ids = text.split(",")
-    numbers = coder.vocabularies["item"].places(coder.spelling.values(as_texts(ids)))
+    numbers = coder.vocabularies["item"].lookup(coder.spelling.values(as_texts(ids)))
     if (numbers < 0).any():
         raise UserError(
             f"exclude is {text!r:.80}, but there is no such file, and the run has no item "
@@ -117,8 +117,8 @@ def _has_users(coder: Coder, given: Any) -> bool:
 
 def _find_ids(coder: Coder, role: str, texts: Texts, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Returns each text's index among `ids`, or −1. Texts that the run lacks count as unknown."""
-    indices = TextIndex(pa.chunked_array(ids)).places(texts)
+    indices = TextIndex(pa.chunked_array(ids)).lookup(texts)
     vocabulary = coder.vocabularies[role]
-    is_unknown = (indices < 0) & (vocabulary.places(texts) < 0)
+    is_unknown = (indices < 0) & (vocabulary.lookup(texts) < 0)
     coder.warnings.count_unknown(role, texts, is_unknown, vocabulary)
     return indices

@@ -46,10 +46,10 @@ def open_log(
 ) -> Iterator[LogHistory]:
     """Yields the histories in the `given` log, or in the known log if that is None."""
     remedy = "Give no history log: `rank` and `score` take ready-made histories from each row."
-    histories = coder.batcher.histories.of_events(remedy)
+    histories = coder.batcher.histories.require_events(remedy)
     known = coder.known
     if given is None:
-        yield LogHistory(coder, histories.over(known.store), known.users, known.items, known)
+        yield LogHistory(coder, histories.for_store(known.store), known.users, known.items, known)
         return
     with coded_log(coder, given, owner, name) as store:
         if store is None:
@@ -60,7 +60,7 @@ def open_log(
             known = known.with_counts_from(store)
         users = TextIndex(store.user_ids)
         items = TextIndex(store.item_ids)
-        yield LogHistory(coder, histories.over(store), users, items, known)
+        yield LogHistory(coder, histories.for_store(store), users, items, known)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.behaviour import IS_BEHAVIOUR, STAND_INS
+from bst_jax.data.reading.behaviour import DEFAULT_ACTIONS, IS_BEHAVIOUR
 from bst_jax.data.reading.labels import label_name, with_blanks_as_negatives
 from bst_jax.data.reading.requests import position_column, request_sql
 from bst_jax.data.reading.spelling import plain_name
@@ -88,7 +88,7 @@ def _negative_label(rule: LabelRule) -> str:
         return str(rule.impression_values[0])
     if rule.threshold is not None:
         return repr(rule.threshold - 1)
-    return STAND_INS[0] if rule.positive_values else "0"
+    return DEFAULT_ACTIONS[0] if rule.positive_values else "0"
 
 
 def _signs_in_behaviour(table: Table, coder: Coder, signs: dict[str, str]) -> set[str]:
@@ -131,5 +131,5 @@ def _only_behaviour_has_actions(coder: Coder) -> bool:
     if "action" not in store.schema.behaviour_columns:
         return False
     example_actions = store.field_values("action").take(store.sample("train"))
-    stand_ins = coder.vocabularies["action"].codes(list(STAND_INS))
+    stand_ins = coder.vocabularies["action"].codes(list(DEFAULT_ACTIONS))
     return bool(np.isin(example_actions, stand_ins).all())

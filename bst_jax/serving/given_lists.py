@@ -47,7 +47,7 @@ def with_one_item_a_row(
         columns = replace(columns, position="")
 
     data = replace(data, columns=columns)
-    split = list_rows.one_item_a_row(
+    split = list_rows.split_item_lists(
         db, table, data, conventions, is_history=True, beside_behaviour=beside_behaviour
     )
     return split.table

@@ -12,7 +12,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.conventions import Conventions
 from bst_jax.data.reading.dropped import warn_of_dropped
-from bst_jax.data.reading.labels import label_column
+from bst_jax.data.reading.labels import label_text_sql
 from bst_jax.data.reading.log import Log, load_events
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.requests import request_columns
@@ -24,7 +24,7 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_behaviour import mark_behaviour
 from bst_jax.serving.given_impressions import with_unclicked_impressions
 from bst_jax.serving.given_lists import with_one_item_a_row
-from bst_jax.serving.given_positions import SHOWN, position_cells
+from bst_jax.serving.given_positions import POSITIONS_KEY, position_cells
 from bst_jax.serving.later_clicks import known_request_sql
 from bst_jax.serving.rows import feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
@@ -36,7 +36,9 @@ def conventions_for(coder: Coder, owner: str | None) -> Conventions:
     Whoever is named as the owner is a user, even under a name like `guest` that the run excluded.
     """
     conventions = coder.store.schema.conventions
-    return conventions if owner is None else conventions.sparing(coder.data.columns.user)
+    return (
+        conventions if owner is None else conventions.without_exclusions_on(coder.data.columns.user)
+    )
 
 
 def read_log(
@@ -97,7 +99,7 @@ def _request_and_position_sql(table: Table, coder: Coder) -> dict[str, str]:
     schema = coder.store.schema
     extras = request_columns(table, coder.data, required=False) if schema.has_requests else {}
     if schema.position_bias:
-        extras[SHOWN] = position_cells(table, schema, coder.data) or "NULL::VARCHAR"
+        extras[POSITIONS_KEY] = position_cells(table, schema, coder.data) or "NULL::VARCHAR"
     return extras
 
 
@@ -114,7 +116,7 @@ def _without_incomplete_rows(
     """
     cell_by_reason = {"no item": table.require(data.columns.item, "data.columns.item")}
     if needs_label and not data.columns.outcomes:
-        label = label_column(table, data)
+        label = label_text_sql(table, data)
         if label:
             cell_by_reason["no label"] = label
     cases = [f"WHEN {cell} IS NULL THEN {literal(why)}" for why, cell in cell_by_reason.items()]
@@ -168,7 +170,7 @@ def _load(
     )
     if coder.label_is_needed and not log.labelled:
         table.require(data.columns.label, "data.columns.label")  # This raises the usual error.
-    file_names = [table.label_of(part) for part in log.dropped_from] or [log.name]
+    file_names = [table.part_label(part) for part in log.dropped_from] or [log.name]
     warn_of_dropped(log.dropped, file_names, advise=False)  # The run has settled what is left out.
     return log
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.data.reading.behaviour import BEHAVIOUR, STAND_INS
+from bst_jax.data.reading.behaviour import BEHAVIOUR, DEFAULT_ACTIONS
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_event_kinds
 from bst_jax.serving.given_log import conventions_for
-from bst_jax.serving.given_positions import SHOWN, as_positions
+from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
 from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.serving.request_ids import reads_request_ids, request_keys
 
@@ -40,7 +40,12 @@ def read_plain_log(coder: Coder, given: Any, name: str, owner: str | None) -> Pl
         return None
 
     labels = (kinds == 1).astype(np.int8)
-    arrays = {"time": times, "label": labels, "behaviour": kinds == BEHAVIOUR, SHOWN: positions}
+    arrays = {
+        "time": times,
+        "label": labels,
+        "behaviour": kinds == BEHAVIOUR,
+        POSITIONS_KEY: positions,
+    }
     if coder.store.outcomes:
         arrays["outcome_0"] = labels
     if reads_request_ids(coder.store):
@@ -50,7 +55,7 @@ def read_plain_log(coder: Coder, given: Any, name: str, owner: str | None) -> Pl
     elif has_behaviour:
         actions = columns.get("action", [None] * plain.row_count)
         columns["action"] = [
-            action or STAND_INS[kind] for action, kind in zip(actions, kinds, strict=True)
+            action or DEFAULT_ACTIONS[kind] for action, kind in zip(actions, kinds, strict=True)
         ]
     return PlainLog(columns, arrays)
 
@@ -66,7 +71,7 @@ def _open_table(coder: Coder, given: Any, name: str, owner: str | None) -> Plain
     plain = PlainTable(coder, given, name)
     for exclusion in conventions.exclusions:
         column = plain.table.find(exclusion.column, "data.columns")
-        if column and exclusion.fits(plain.texts(column)):
+        if column and exclusion.excludes_any(plain.texts(column)):
             raise NeedsReader
     return plain
 

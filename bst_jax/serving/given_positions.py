@@ -8,7 +8,7 @@ from bst_jax.data.store.position_bias import NO_POSITION
 from bst_jax.data.store.schema import Schema
 from bst_jax.settings import ColumnNames, DataSettings
 
-SHOWN = "shown"  # the key of the display positions, in `Columns` and among a store's arrays
+POSITIONS_KEY = "shown"  # the key of the display positions, in `Columns` and among a store's arrays
 
 
 def position_name(schema: Schema, data: DataSettings) -> str:

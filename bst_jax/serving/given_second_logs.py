@@ -14,7 +14,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.reading import coarse_times, labels
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.requests import position_column
-from bst_jax.data.reading.second_log import NAMED_ROLES, click_label
+from bst_jax.data.reading.second_log import NAMED_ROLES, click_label_settings
 from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.events import EventStore, evenly_sampled
@@ -22,7 +22,9 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_impressions import main_label_name
 from bst_jax.settings import DataSettings
 
-_click_time_cuts: WeakKeyDictionary[EventStore, coarse_times.Cut | None] = WeakKeyDictionary()
+_click_time_cuts: WeakKeyDictionary[EventStore, coarse_times.Resolution | None] = (
+    WeakKeyDictionary()
+)
 
 
 def with_main_log_names(table: Table, data: DataSettings, second_log: str) -> Table:
@@ -61,8 +63,8 @@ def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
             "its impression's row with a positive label."
         )
     columns = replace(data.columns, action=data.clicks.action or data.columns.action)
-    click_settings = click_label(db, table, replace(data, columns=columns))
-    label = labels.label_column(table, click_settings)
+    click_settings = click_label_settings(db, table, replace(data, columns=columns))
+    label = labels.label_text_sql(table, click_settings)
     if label:  # Only some of the rows are clicks.
         is_click = f"{labels.label_sql(label, data.label)} = 1"
         table = replace(table, relation=f"(FROM {table.relation} WHERE {is_click})")
@@ -86,11 +88,11 @@ def move_coarse_clicks(db: Connection, log: Log, store: EventStore) -> None:
     clicks = "coarse_clicks"
     if "lag" in log.timings:  # The reader has given a request's clicks the time of the first.
         clicks = "(SELECT * REPLACE (time + lag AS time, 0::BIGINT AS lag) FROM coarse_clicks)"
-    end_of_unit = coarse_times.end_sql(cut.unit, cut.offsets)
+    end_of_unit = coarse_times.unit_end_sql(cut.unit, cut.offsets)
     db.execute(f"CREATE VIEW events AS SELECT * REPLACE ({end_of_unit} AS time) FROM {clicks}")
 
 
-def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Cut | None:
+def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Resolution | None:
     """Returns the unit to which a run's click times were cut, or None if they were fine.
 
     The store holds such a click one microsecond before a unit begins. So the times after its clicks
@@ -101,4 +103,4 @@ def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Cut 
     after_clicks = store.times[clicked_rows] + store.click_lags[clicked_rows] + 1
     db.register("after_clicks", pa.table({"time": after_clicks}))
     db.register("impressions", pa.table({"time": store.times[store.sample("train")]}))
-    return coarse_times.find_cut(db, "after_clicks", "impressions")
+    return coarse_times.find_resolution(db, "after_clicks", "impressions")

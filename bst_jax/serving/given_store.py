@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.data.batches.batcher import widened
+from bst_jax.data.batches.batcher import pad_lists
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.behaviour import kind_sql, stand_in_sql
+from bst_jax.data.reading.behaviour import default_action_sql, event_kind_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.reader import Reader
 from bst_jax.data.reading.sql import Connection
@@ -21,7 +21,7 @@ from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes, user_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_positions import SHOWN
+from bst_jax.serving.given_positions import POSITIONS_KEY
 from bst_jax.serving.later_clicks import LONE_CLICK
 from bst_jax.serving.request_ids import reads_request_ids
 
@@ -72,7 +72,7 @@ def store_on_disk(reader: Reader, coder: Coder, log: Log) -> EventStore:
     db.execute(f"CREATE VIEW marked AS {_events_with_behaviour_sql(log)}")
     default_actions = ""
     if "behaviour" in log.extras and not coder.label_is_action:
-        default_actions = f"REPLACE (coalesce(action, {stand_in_sql(coder.data)}) AS action)"
+        default_actions = f"REPLACE (coalesce(action, {default_action_sql(coder.data)}) AS action)"
     db.execute(
         f"CREATE VIEW split_events AS SELECT * {default_actions}, 0::TINYINT AS split FROM marked"
     )
@@ -116,9 +116,9 @@ def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
     if coder.store.outcomes and log.labelled:
         arrays["outcome_0"] = "outcome_0"
     if coder.label_is_action:
-        arrays["action"] = f"{kind_sql(coder.data)} + {FIRST_CODE}"
-    if SHOWN in log.extras:
-        arrays[SHOWN] = POSITION_SQL
+        arrays["action"] = f"{event_kind_sql(coder.data)} + {FIRST_CODE}"
+    if POSITIONS_KEY in log.extras:
+        arrays[POSITIONS_KEY] = POSITION_SQL
     if reads_request_ids(coder.store):
         arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
     return arrays
@@ -127,7 +127,7 @@ def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
 def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
     """Writes the arrays of the events, sorted by user and time, and codes their features."""
     array_sql = _array_sql(coder, log)
-    text_columns = ["item_id", "user_id", *(feature.field for feature in log.homes)]
+    text_columns = ["item_id", "user_id", *(feature.field for feature in log.feature_tables)]
     sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value
@@ -145,7 +145,7 @@ def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
 
     for feature, chunks in code_chunks.items():
         width = max(codes.shape[1] for codes in chunks)
-        all_codes = np.concatenate([widened(codes, width) for codes in chunks])
+        all_codes = np.concatenate([pad_lists(codes, width) for codes in chunks])
         writer.append(feature.field, _field_values(feature, all_codes))
         if feature.holds_lists:
             np.save(folder / f"{feature.field}_lists.npy", all_codes)

@@ -12,10 +12,10 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories
-from bst_jax.data.derived.interface import Located, Pairs, Targets
+from bst_jax.data.derived.interface import Pairs, StoreItems, Targets
 from bst_jax.data.reading.spelling import LIST_GAP
 from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
-from bst_jax.evaluation.top import MOMENT
+from bst_jax.evaluation.top import MICROSECONDS_AFTER_LATEST_EVENT
 from bst_jax.serving import request_ids
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.known_log import KnownLog
@@ -42,7 +42,7 @@ class HistorySource(Protocol):
             targets: The rows as codes.
         """
 
-    def moments(self, users: Texts) -> np.ndarray:
+    def default_times(self, users: Texts) -> np.ndarray:
         """Returns the time to score each user for, if the caller gives none."""
 
     def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
@@ -89,18 +89,18 @@ class LogHistory:
         stops = events.pasts.stops_before(user_numbers, targets.times[: len(users)])
         if batcher.pair_features:
             pairs = Pairs(
-                Located(events.store, self._item_numbers(self.items, columns, targets)),
+                StoreItems(events.store, self._item_numbers(self.items, columns, targets)),
                 np.broadcast_to(user_numbers, targets.times.shape),
                 np.broadcast_to(stops, targets.times.shape),
                 targets.times,
-                Located(
+                StoreItems(
                     self.everyone.store, self._item_numbers(self.everyone.items, columns, targets)
                 ),
             )
-            targets = batcher.paired(targets, pairs)
+            targets = batcher.add_pair_features(targets, pairs)
         return batcher.for_scoring(events, events.spans_until(user_numbers, stops), targets)
 
-    def moments(self, users: Texts) -> np.ndarray:
+    def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after each user's last event, or after the present for a new user.
 
         With live counts and no given history, it is never before the present. The counts of an
@@ -111,7 +111,7 @@ class LogHistory:
         times = np.where(user_numbers < 0, present, self._last_times(user_numbers, present))
         if self.coder.has_live_counts and self.events.store is self.everyone.store:
             times = np.maximum(times, present)
-        return times + MOMENT
+        return times + MICROSECONDS_AFTER_LATEST_EVENT
 
     def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
         """Returns the user's latest events before the time, as many as the model reads."""
@@ -121,7 +121,7 @@ class LogHistory:
         rows, mask = self.events.rows_in(self.events.spans_until(user_numbers, stops))
         rows = rows[mask][-self.events.data.max_history :]
         gap_seconds = (time - store.times[rows]) / 1e6
-        return ListedHistory(store.own_ids("item", rows).to_pylist(), list(gap_seconds))
+        return ListedHistory(store.raw_ids("item", rows).to_pylist(), list(gap_seconds))
 
     def find_users(self, users: Texts) -> np.ndarray:
         """Returns each user's number in this log, or −1, and counts the unknown for a warning."""
@@ -131,13 +131,13 @@ class LogHistory:
         return user_numbers
 
     def _user_numbers(self, users: Texts) -> np.ndarray:
-        return self.users.places(users) if self.users else np.full(len(users), -1)
+        return self.users.lookup(users) if self.users else np.full(len(users), -1)
 
     def _item_numbers(self, ids: TextIndex, columns: Columns, targets: Targets) -> np.ndarray:
         """Returns each target's number among some item ids, or −1."""
         if ids is self.coder.vocabularies["item"]:  # The coder has looked them up already.
             return targets.items
-        return ids.places(columns["item_id"])
+        return ids.lookup(columns["item_id"])
 
     def _hide_own_behaviour(
         self, user_numbers: np.ndarray, row_request_ids: Texts | None, times: np.ndarray
@@ -151,7 +151,7 @@ class LogHistory:
             return self.events
         keys = request_ids.request_keys(row_request_ids)
         requests = request_ids.KeyedEvents(user_numbers, keys, times)
-        return self.events.over(request_ids.hide_behaviour(store, requests, rows))
+        return self.events.for_store(request_ids.hide_behaviour(store, requests, rows))
 
     def _last_times(self, user_numbers: np.ndarray, present: int) -> np.ndarray:
         """Returns the time of each user's last event or click.
@@ -180,18 +180,20 @@ class RowHistory:
     ) -> tuple[Batch, np.ndarray | slice]:
         """Codes the rows' lists. If the rows share one user, they share the first row's lists."""
         coder = self.coder
-        texts = {field: columns[f"{field}_history"][: len(users)] for field in self.lists.listed}
-        separator = coder.spelling.remaining_separator
+        texts = {
+            field: columns[f"{field}_history"][: len(users)] for field in self.lists.listed_fields
+        }
+        separator = coder.spelling.parsed_separator
         codes = ready_made_histories(texts, coder.vocabularies, separator, self.lists.length)
-        return coder.batcher.complete(self.lists.past_in(codes), targets), slice(None)
+        return coder.batcher.complete(self.lists.history_from_lists(codes), targets), slice(None)
 
-    def moments(self, users: Texts) -> np.ndarray:
+    def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after the end of the run's log, for every user."""
-        return np.full(len(users), self.coder.store.schema.end + MOMENT)
+        return np.full(len(users), self.coder.store.schema.end + MICROSECONDS_AFTER_LATEST_EVENT)
 
     def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
         """Returns the latest items in the first row's list. They have no times."""
-        separator = self.coder.spelling.remaining_separator
+        separator = self.coder.spelling.parsed_separator
         (listed_items,) = split_lists(columns["item_history"][:1], separator)
         items = [item for item in listed_items if item != LIST_GAP][-self.lists.length :]
         return ListedHistory(items, [None] * len(items))

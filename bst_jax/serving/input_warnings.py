@@ -11,7 +11,7 @@ import numpy as np
 
 from bst_jax.core.batch import ITEM_COUNTS, UNKNOWN, Batch
 from bst_jax.core.errors import InputWarning
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 
@@ -79,7 +79,8 @@ class InputWarnings:
         early_times = times[times < self._store.schema.start - _YEAR]
         if len(early_times) > len(times) / 2:
             self._add_note(
-                f"The time {describe(int(early_times[0]))} UTC lies over a year before the run's "
+                f"The time {format_time(int(early_times[0]))} UTC lies over a year before "
+                "the run's "
                 "log, so there are no earlier events. Write times as the log had them."
             )
 

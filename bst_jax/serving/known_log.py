@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.data.derived.interface import Located
+from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EVENT_ARRAYS, EventArrays, EventStore
 from bst_jax.data.store.indexes import user_indexes
-from bst_jax.data.store.item_events import ItemEvents, counted_rows
+from bst_jax.data.store.item_events import ItemEvents, count_entries
 from bst_jax.serving import merging, request_ids
 from bst_jax.serving.present import advance_present
 
@@ -36,9 +36,9 @@ class KnownLog:
     items: TextIndex
     item_delay: int
 
-    def locate_items(self, items: Texts) -> Located:
+    def locate_items(self, items: Texts) -> StoreItems:
         """Returns this log's store together with the numbers that some item ids have in it."""
-        return Located(self.store, self.items.places(items))
+        return StoreItems(self.store, self.items.lookup(items))
 
     def with_events(self, log: EventStore, fields: list[str]) -> "KnownLog":
         """Returns a copy that also holds the events of another log.
@@ -145,17 +145,17 @@ class KnownLog:
 
     def _count_entries(self, events: EventArrays, rows: np.ndarray) -> pa.Table:
         """Returns the entries that some rows make in the items' live counts."""
-        return counted_rows(events.arrays, rows, self.item_delay, self.store.schema.position_bias)
+        return count_entries(events.arrays, rows, self.item_delay, self.store.schema.position_bias)
 
     def _recount(self, removed: pa.Table, added: pa.Table, items: TextIndex) -> ItemEvents:
         """Returns the live counts of these items, without some entries and with some others."""
-        return ItemEvents.of(self.store).changed(removed, added, len(items.table()))
+        return ItemEvents.from_store(self.store).changed(removed, added, len(items.table()))
 
 
 def _extend_ids(known: TextIndex, ids: pa.ChunkedArray) -> tuple[TextIndex, np.ndarray]:
     """Returns the known ids followed by the new ones in `ids`, and the number of each of `ids`."""
     texts = ids.to_pylist()
-    numbers = known.places(texts)
+    numbers = known.lookup(texts)
     new_indices = np.flatnonzero(numbers < 0)
     numbers[new_indices] = len(known.table()) + np.arange(len(new_indices))
     return known.extended([texts[index] for index in new_indices]), numbers

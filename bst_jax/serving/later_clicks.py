@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.behaviour import BEHAVIOUR, STAND_INS
+from bst_jax.data.reading.behaviour import BEHAVIOUR, DEFAULT_ACTIONS
 from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.events import EventStore
@@ -61,7 +61,7 @@ def apply_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventSt
     actions = _actions_after_click(coder, log, matches)
     known = coder.known.with_clicks(matches.impression_rows, click_times, actions)
     other_rows = np.setdiff1d(np.arange(log.event_count), matches.click_rows)
-    return known, log.replacing(arrays=log.arrays | log.at_rows(other_rows))
+    return known, log.replacing(arrays=log.arrays | log.event_arrays_at(other_rows))
 
 
 def known_request_sql(db: Connection, table: Table, request: str, coder: Coder) -> str:
@@ -104,8 +104,8 @@ def _match_impressions(
     """Finds the known impression of some rows of a log. Rows without one are left out."""
     known = coder.known
     store = known.store
-    users = known.users.places(log.own_ids("user", rows).to_pylist())
-    items = known.items.places(log.own_ids("item", rows).to_pylist())
+    users = known.users.lookup(log.raw_ids("user", rows).to_pylist())
+    items = known.items.lookup(log.raw_ids("item", rows).to_pylist())
     known_rows = user_rows(store, users)
     has_clicked_item = np.isin(store.items[known_rows], items)
     known_rows = known_rows[has_clicked_item & ~store.is_behaviour(known_rows)]
@@ -173,7 +173,7 @@ def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np
         return click_actions
 
     # Here an event that states no action has a stand-in, by its label or for being behaviour.
-    stand_ins = coder.vocabularies["action"].codes(list(STAND_INS))
+    stand_ins = coder.vocabularies["action"].codes(list(DEFAULT_ACTIONS))
     shown_actions = coder.known.store.field_values("action")[matches.impression_rows]
     shown_actions = np.where(shown_actions == stand_ins[0], stand_ins[1], shown_actions)
     return np.where(click_actions == stand_ins[BEHAVIOUR], shown_actions, click_actions)

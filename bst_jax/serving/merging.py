@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.data.batches.batcher import widened
+from bst_jax.data.batches.batcher import pad_lists
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EVENT_ARRAYS, EventArrays, EventStore
 from bst_jax.data.store.indexes import changes
@@ -121,7 +121,7 @@ def concatenate_lists(
         new_lists = log.field_lists(field)
         width = max(known_lists.shape[1], new_lists.shape[1])
         arrays[f"{field}_lists"] = np.concatenate(
-            [widened(known_lists, width), widened(new_lists, width)]
+            [pad_lists(known_lists, width), pad_lists(new_lists, width)]
         )
     return arrays
 

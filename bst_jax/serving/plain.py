@@ -103,7 +103,7 @@ class PlainTable:
         """Returns a column's values in the run's spelling. A missing column needs the reader."""
         if column is None:
             raise NeedsReader
-        texts = self._spelling.of_column(column).values(as_texts(self._values(column)))
+        texts = self._spelling.for_column(column).values(as_texts(self._values(column)))
         if not allow_blanks and None in texts:
             raise NeedsReader
         return texts
@@ -131,10 +131,10 @@ class PlainTable:
                 if need_context and self._coder.requires(feature):
                     raise NeedsReader
             elif feature.kind == "vector":
-                spelling = self._spelling.of_column(column)
+                spelling = self._spelling.for_column(column)
                 columns[feature.field] = [spelling.value(cell) for cell in self._vectors(column)]
             elif feature.kind == "multi":
-                spelling = self._spelling.of_column(column)
+                spelling = self._spelling.for_column(column)
                 cells = self._values(column, allow_lists=True)
                 columns[feature.field] = [spelling.list_text(cell) for cell in cells]
             else:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.schema import Schema
 
@@ -28,11 +28,12 @@ def refuse_far_future(log: EventStore, present: int, name: str) -> None:
     times = log.times if log.click_lags is None else log.times + log.click_lags
     rows = np.flatnonzero(times > max(computer_time(), present) + _YEAR)
     if len(rows):
-        user = log.own_ids("user", rows[:1])[0].as_py()
+        user = log.raw_ids("user", rows[:1])[0].as_py()
         raise UserError(
             f"`{name}` has {len(rows):,} event(s) dated over a year ahead, such as one of the user "
-            f"{user[:40]!r} at {describe(int(times[rows[0]]))} UTC. This computer's clock says "
-            f"{describe(computer_time())} UTC. Leave those events out, or write their times as the "
+            f"{user[:40]!r} at {format_time(int(times[rows[0]]))} UTC. This computer's clock says "
+            f"{format_time(computer_time())} UTC. Leave those events out, or write their times "
+            "as the "
             "run's log had them."
         )
 

@@ -19,10 +19,10 @@ from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.evaluation.top import Ranker, Top, UserBatch, highest_among, user_chunks
+from bst_jax.evaluation.top import Ranker, Top, UserBatch, top_k_among, user_chunks
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving import category_cap
-from bst_jax.serving.catalogue import given_catalogue, read_items, read_users, taken, user_batch
+from bst_jax.serving.catalogue import given_catalogue, read_items, read_users, take_rows, user_batch
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.details import Details
 from bst_jax.serving.excluded import Excluded, read_excluded
@@ -108,7 +108,7 @@ def recommendations(
 
 def _check_can_recommend(run: SavedRun) -> None:
     """Refuses a run without a log of events, and notes the features that a catalogue lacks."""
-    run.coder.batcher.histories.of_events("It knows no user's past, so use `rank`.")
+    run.coder.batcher.histories.require_events("It knows no user's past, so use `rank`.")
     for feature in run.coder.per_candidate:
         run.coder.warnings.note_missing_feature(feature.column, "Only `rank` and `score` take it.")
 
@@ -137,7 +137,7 @@ def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
     if not options.cap:
         return _Items(ids, ranker, details, None)
     if catalogue is None:
-        catalogue = Catalogue.of(coder.batcher, coder.store.item_rows)
+        catalogue = Catalogue.from_store(coder.batcher, coder.store.item_rows)
     groups = category_cap.item_groups(coder, options.cap_by, details, given_items, catalogue)
     return _Items(ids, ranker, details, groups)
 
@@ -170,11 +170,11 @@ class _Reranker:
         for chunk in row_chunks(len(all_rows), _RERANKED_ROWS_PER_CALL):
             rows = all_rows[chunk]
             ranks = all_ranks[chunk]
-            columns = taken(self._users, user_indices[rows].tolist())
-            columns |= taken(self._items, top.columns[rows, ranks].tolist())
-            times = self._history.moments(columns["user_id"])
+            columns = take_rows(self._users, user_indices[rows].tolist())
+            columns |= take_rows(self._items, top.columns[rows, ranks].tolist())
+            times = self._history.default_times(columns["user_id"])
             logits[rows, ranks] = row_logits(self._run, columns, times, self._history)[:, 0]
-        return highest_among(top.columns, logits, k)
+        return top_k_among(top.columns, logits, k)
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class _ListMaker:
     def all_lists(self, progress: bool) -> Iterator[ScoredRows]:
         """Yields the lists of all the users, in their order."""
         ranker = self.items.ranker
-        chunks = user_chunks(len(self.user_ids), ranker.users_at_once, ranker.items)
+        chunks = user_chunks(len(self.user_ids), ranker.users_per_call, ranker.items)
         threads = 1 if self.reranker else _THREADS  # A reranker counts warnings, without a lock.
         hide_bar = None if progress else True  # None shows the bar on a terminal only.
         with (

@@ -16,7 +16,7 @@ from bst_jax.core.batch import Batch
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.spelling import as_texts, is_list, plain_name
 from bst_jax.data.reading.tables import Table
-from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.reading.times import parse_timestamp
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
@@ -79,9 +79,9 @@ def open_request(
     user_id = shared_values["user_id"] or ""
     with open_history(coder, history, user_id) as source:
         if time is None:
-            request_time = int(source.moments([user_id])[0])
+            request_time = int(source.default_times([user_id])[0])
         else:
-            request_time = parse_instant(str(time), "time", coder.store.schema.time_format)
+            request_time = parse_timestamp(str(time), "time", coder.store.schema.time_format)
         has_given_events = history is not None and isinstance(source, LogHistory) and source.users
         if has_given_events and not source.describe(user_id, columns, request_time).items:
             reason = "it holds no event of this user before the request's time"
@@ -95,7 +95,7 @@ def _single_value(coder: Coder, given: Any, argument: str, column: str) -> str |
         raise UserError(
             f"{argument} is {given!r:.80}, but takes one value. Use `score` for many rows."
         )
-    return coder.spelling.of_column(column).value(given)
+    return coder.spelling.for_column(column).value(given)
 
 
 def _context_values(coder: Coder, context: Mapping[str, Any]) -> dict[str, str | None]:
@@ -116,7 +116,7 @@ def _context_values(coder: Coder, context: Mapping[str, Any]) -> dict[str, str |
             raise UserError(
                 f"context has {column!r}. This run's features are: {', '.join(field_by_column)}."
             )
-        spelling = coder.spelling.of_column(column)
+        spelling = coder.spelling.for_column(column)
         if field == "action":
             reason = "the target's own action is hidden from the model"
             coder.warnings.note_ignored(repr(column), reason)

@@ -137,6 +137,6 @@ def hide_behaviour(
     times[rows.searchsorted(behaviour_rows)] = moved_times
     has_moved = times != store.times[rows]  # Such an event goes last among those of its new time.
     order = np.lexsort((has_moved, store.is_behaviour(rows), times, store.users[rows]))
-    arrays = store.at_rows(rows[order]) | {"time": times[order]}
+    arrays = store.event_arrays_at(rows[order]) | {"time": times[order]}
     arrays |= user_indexes(arrays, store.user_count)
     return store.replacing(arrays=store.arrays | arrays)

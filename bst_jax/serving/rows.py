@@ -14,18 +14,18 @@ import pyarrow as pa
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
-from bst_jax.data.layouts import rows_as_published
+from bst_jax.data.layouts import describe_given_file
 from bst_jax.data.reading import times
 from bst_jax.data.reading.labels import label_sql
 from bst_jax.data.reading.log import expected_columns, feature_sql
 from bst_jax.data.reading.reader import Reader, reading
-from bst_jax.data.reading.requests import request_sql, start_together
+from bst_jax.data.reading.requests import align_request_times, request_sql
 from bst_jax.data.reading.sources import Source, find_table
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_positions import SHOWN, position_cells
+from bst_jax.serving.given_positions import POSITIONS_KEY, position_cells
 from bst_jax.serving.plain import STANDARD_NAMES, with_fallback_names
 from bst_jax.settings import DataSettings
 
@@ -52,7 +52,7 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
         # The arguments `users` and `items` have keys of their own for a file without a header.
         column_names = vars(data).get(f"{name}_column_names") or data.column_names
         source = find_table(str(given), name)
-        source = rows_as_published(source, replace(data, column_names=column_names))
+        source = describe_given_file(source, replace(data, column_names=column_names))
     else:
         arrow = as_arrow(given, name)
         source = Source((Path(name),), decode=lambda: [arrow], name=f"The table given as `{name}`")
@@ -147,7 +147,7 @@ class Rows:
             table = replace(table, relation=f"{table.relation} WHERE NOT ({is_blank})")
         reader.load("input", table, {"time": time_sql} | text_sql | original_sql)
         if request:  # As in training, all rows of a request get the time of its first.
-            start_together(self._db, "input", shown="is_shown")
+            align_request_times(self._db, "input", shown="is_shown")
 
         self._text_names = list(text_sql)
         self._original_names = [column.name for column in given_columns]
@@ -194,7 +194,7 @@ def _text_columns(table: Table, coder: Coder) -> dict[str, str]:
     select |= feature_columns(table, coder, need_context=True)
     positions = position_cells(table, coder.store.schema, data)
     if positions:
-        select[SHOWN] = positions
+        select[POSITIONS_KEY] = positions
     return select
 
 

@@ -20,10 +20,10 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
-from bst_jax.runs.provenance import changed_code, own_code
+from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.stored import StoredRun
 from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace
 from bst_jax.serving.candidate_features import per_candidate_features
@@ -91,7 +91,7 @@ class SavedRun:
         data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
         return replace(self, coder=self.coder.for_request(data, warnings))
 
-    def observing(self, events: Any, name: str, are_clicks: bool = False) -> Self:
+    def with_observed_events(self, events: Any, name: str, are_clicks: bool = False) -> Self:
         """Returns a copy whose histories and live counts also hold a table of events.
 
         Args:
@@ -100,14 +100,16 @@ class SavedRun:
             are_clicks: Whether it is a table of clicks, like the run's `data.clicks_path`.
         """
         coder = self.for_request().coder
-        histories = coder.batcher.histories.of_events("It has nothing to keep current.")
+        histories = coder.batcher.histories.require_events("It has nothing to keep current.")
         known = coder.known
         with coded_log(coder, events, None, name, is_observed=True, are_clicks=are_clicks) as log:
             if log is not None:
                 known, other_events = apply_later_clicks(coder, log)
                 if other_events.event_count:
                     known = known.with_events(other_events, histories.fields)
-        pasts_of(known.store)  # This fills a cache, so that the next request need not wait for it.
+        in_known_order(
+            known.store
+        )  # This fills a cache, so that the next request need not wait for it.
         return replace(self, coder=self.coder.with_known_log(known))
 
 
@@ -118,7 +120,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     for key in overrides:
         if not _is_reading_key(key):
             raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
-    refuse_code_inside(workdir, own_code(config, training=False))
+    refuse_code_inside(workdir, custom_code_references(config, training=False))
 
     family = family_of(config)
     batcher = family.batcher(stored.store)
@@ -131,13 +133,13 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     _apply_overrides(config, overrides)
     _warn_of_changed_code(stored, config)
 
-    second_stage = family.second_stage(checkpoints.second_stage_in(workdir / "weights"))
-    scorer, batcher = second_stage.served(family.scorer(model, params), batcher)
+    second_stage = family.second_stage(checkpoints.load_second_stage(workdir / "weights"))
+    scorer, batcher = second_stage.for_serving(family.scorer(model, params), batcher)
     # A model that ranks the catalogue reads no context.
     per_candidate = per_candidate_features(stored.store) if family.predicts_labels else []
 
     def catalogue() -> Catalogue:
-        return Catalogue.of(batcher, stored.store.item_rows)
+        return Catalogue.from_store(batcher, stored.store.item_rows)
 
     run = SavedRun(
         workdir=workdir,

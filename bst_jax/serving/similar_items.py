@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.evaluation.top import highest, user_chunks
+from bst_jax.evaluation.top import top_k, user_chunks
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.catalogue import given_catalogue, read_items
 from bst_jax.serving.details import Details
@@ -34,7 +34,7 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     coder = run.coder
     vectors = run.vector_space().item_vectors()  # They have length 1, so a product is a cosine.
     item_ids = coder.store.item_ids
-    catalogue = Catalogue.of(coder.batcher, coder.store.item_rows)
+    catalogue = Catalogue.from_store(coder.batcher, coder.store.item_rows)
     if given is None:
         query_ids = item_ids
         queries = catalogue
@@ -58,7 +58,7 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
         is_in_log = query_numbers >= 0
         cosines[is_in_log, query_numbers[is_in_log]] = -np.inf  # An item is not its own neighbour.
 
-        top = highest(cosines, k)
+        top = top_k(cosines, k)
         rows, ranks = np.nonzero(top.columns >= 0)
         neighbours = top.columns[rows, ranks]
         columns = [query_ids.take(chunk.start + rows), ranks + 1, item_ids.take(neighbours)]

@@ -16,7 +16,7 @@ from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_lists import with_one_item_a_row
-from bst_jax.serving.given_positions import SHOWN
+from bst_jax.serving.given_positions import POSITIONS_KEY
 from bst_jax.serving.history import HistorySource, build_batch
 from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.plain import NeedsReader, PlainTable
@@ -51,7 +51,7 @@ def _read_plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray]:
         "user_id": plain.texts(plain.column("user"), allow_blanks=False),
         "item_id": plain.items(),
         "request_text": plain.request_ids(),
-        SHOWN: plain.positions(),
+        POSITIONS_KEY: plain.positions(),
     }
     columns |= plain.features(coder.target_features, need_context=True)
     return columns, plain.times()

@@ -73,9 +73,9 @@ class TrainedModel:
         with self._observe_lock:
             run = self._saved
             if events is not None:
-                run = run.observing(events, "events")
+                run = run.with_observed_events(events, "events")
             if clicks is not None:
-                run = run.observing(clicks, "clicks", are_clicks=True)
+                run = run.with_observed_events(clicks, "clicks", are_clicks=True)
             self._saved = run
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
@@ -251,7 +251,7 @@ class TrainedModel:
             batch = request.batch()
             events = request.history.describe(request.user, request.columns, request.time)
         run.coder.warnings.warn()
-        stage_logits, attention_BHT = run.scorer.parts_and_attention(batch)
+        stage_logits, attention_BHT = run.scorer.stage_logits_and_attention(batch)
         if attention_BHT is None:
             encoder = type(run.scorer.model.encoder).__name__
             raise UserError(f"This run's encoder, {encoder}, reports no attention to explain.")

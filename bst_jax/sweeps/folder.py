@@ -41,7 +41,7 @@ def refuse_other_format(workdir: Path) -> None:
 
 def results_lock(workdir: Path) -> AbstractContextManager:
     """Waits for the lock on the files that all shards write, and returns it for a `with` block."""
-    return files.acquired(workdir / ".results.lock", "--workdir")
+    return files.acquire_lock(workdir / ".results.lock", "--workdir")
 
 
 def claim(workdir: Path, experiment: Experiment) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.evaluation.metrics import AUTO, REQUEST_METRICS, best_validation, merit
+from bst_jax.evaluation.metrics import AUTO, REQUEST_METRICS, best_validation, signed_metric
 from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 
@@ -82,7 +82,7 @@ def _score(task: Task, metric: str) -> float:
     """
     trial = task.trial
     if task.validations == math.inf:
-        return merit(trial.metrics()["valid"], metric) if trial.finished else -math.inf
+        return signed_metric(trial.metrics()["valid"], metric) if trial.finished else -math.inf
 
     validations = trial.validations()[: int(task.validations)]
     if not validations:
@@ -92,4 +92,4 @@ def _score(task: Task, metric: str) -> float:
     # Some metrics are measured only at a run's end. Until then, the one that picks its checkpoint
     # stands in for them.
     is_measured = metric in (*best, AUTO, *REQUEST_METRICS)
-    return merit(best, metric if is_measured else select_by)
+    return signed_metric(best, metric if is_measured else select_by)

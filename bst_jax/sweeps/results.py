@@ -11,8 +11,8 @@ from pathlib import Path
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
-from bst_jax.evaluation.findings import Findings, Result, find
-from bst_jax.evaluation.metrics import settled
+from bst_jax.evaluation.findings import Findings, Result, compare_groups
+from bst_jax.evaluation.metrics import resolve_auto
 from bst_jax.evaluation.statistics import Needs
 from bst_jax.reports import latex, pages, sweep_plots, sweep_tables, text_tables
 from bst_jax.sweeps.cautions import sweep_warnings
@@ -46,7 +46,9 @@ def write_results(experiment: Experiment, settings: list[Setting], workdir: Path
         results = [_result(setting, experiment) for setting in settings if setting.finished]
         groups = list(dict.fromkeys(setting.group for setting in settings))
         reference = experiment.reference or groups[0]
-        findings = find(results, groups, reference, complete=len(results) == len(settings))
+        findings = compare_groups(
+            results, groups, reference, complete=len(results) == len(settings)
+        )
         needs = findings.needs(experiment.paper_auc, experiment.equivalence_margin)
         summary = _summarize(experiment, settings, findings, needs)
 
@@ -67,7 +69,7 @@ def _with_concrete_metric(experiment: Experiment, settings: list[Setting]) -> Ex
     valid_metrics = [
         setting.trials[0].metrics()["valid"] for setting in settings if setting.finished
     ]
-    names = {settled(experiment.metric, valid) for valid in valid_metrics or [{}]}
+    names = {resolve_auto(experiment.metric, valid) for valid in valid_metrics or [{}]}
     metric = names.pop() if len(names) == 1 else "auc"
     paper_auc = experiment.paper_auc if metric == "auc" else {}
     return replace(experiment, metric=metric, paper_auc=paper_auc)

@@ -14,7 +14,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.evaluation.findings import Result
-from bst_jax.evaluation.metrics import metric_in
+from bst_jax.evaluation.metrics import metric_value
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.statistics import Difference
 from bst_jax.runs.stored import NEUTRAL_KEYS, StoredRun
@@ -37,7 +37,7 @@ class Run(StoredRun):
         is_custom = ":" in metric
         refuse_code_inside(self.folder, [metric] if is_custom else [])
         try:
-            metric_in(self.metrics[split], metric)
+            metric_value(self.metrics[split], metric)
         except UserError as error:
             raise UserError(f"{self.folder}: {error} --metric picks another.") from None
 

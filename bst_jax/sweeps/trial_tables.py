@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bst_jax.core import files
-from bst_jax.evaluation.metrics import REQUEST_METRICS, best_validation, metric_in
+from bst_jax.evaluation.metrics import REQUEST_METRICS, best_validation, metric_value
 from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 
@@ -68,7 +68,7 @@ def _row(trial: Trial, setting: Setting, tuned_values: dict[str, Any]) -> dict[s
     for split in _SPLITS:
         if "requests" in split_metrics[split]:
             for name in REQUEST_METRICS:
-                row[f"{split}_{name}"] = metric_in(split_metrics[split], name)
+                row[f"{split}_{name}"] = metric_value(split_metrics[split], name)
     return row
 
 

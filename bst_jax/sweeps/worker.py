@@ -13,7 +13,7 @@ from pathlib import Path
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.metrics import best_validation, metric_in, settled, title
+from bst_jax.evaluation.metrics import best_validation, metric_value, resolve_auto, title
 from bst_jax.runs.staging import FolderInUse, locked
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
@@ -80,8 +80,8 @@ def _train(task: Task) -> str:
         metrics = train_until(task.validations, trial.config, trial.folder, {}, already_locked=True)
         has_paused = not metrics
         valid = best_validation(trial.validations(), select_by) if has_paused else metrics["valid"]
-        metric_title = title(settled(select_by, valid))
-        outcome = f"validation {metric_title} {metric_in(valid, select_by):.4f}"
+        metric_title = title(resolve_auto(select_by, valid))
+        outcome = f"validation {metric_title} {metric_value(valid, select_by):.4f}"
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError)
         message = str(error) if is_expected else repr(error)

@@ -3,7 +3,7 @@
 A softmax over every item would cost too much, so each of the B baskets is set against two samples.
 Its K *personal* items are drawn for it alone, and include the items in it. The S *shared* items are
 drawn once for all baskets. Each sampled item has a *count*, which says how many of the catalogue's
-items it stands for. data/batches/basket_stream.py draws them, and describes them in `Choices`.
+items it stands for. data/batches/basket_gatherer.py draws them, and describes them in `Choices`.
 """
 
 import inspect
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import LABEL
 from bst_jax.core.errors import UserError
-from bst_jax.data.batches.basket_stream import Choices
+from bst_jax.data.batches.basket_gatherer import Choices
 from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.model.fast.softmax import totals
 from bst_jax.model.interfaces import Outputs

@@ -22,7 +22,7 @@ _MAX_ROUNDS = 8
 _add_on_devices = jax.pmap(lambda level, shift: level + shift, devices.AXIS)
 
 
-def calibrated(
+def calibrate(
     trainer: Trainer, params: Params, logits: np.ndarray | None
 ) -> tuple[Params, np.ndarray]:
     """Returns parameters whose mean score on validation is the mean label, and their logits there.

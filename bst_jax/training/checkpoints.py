@@ -21,7 +21,7 @@ import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import damaged, first_damaged, write_digests
+from bst_jax.core.files import damaged_file_error, first_damaged, write_digests
 from bst_jax.training import devices, hosts
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def save(
         second_stage: The NumPy arrays of a model that re-ranks the network's items, by name.
     """
     partial = path.absolute().with_name(f"{path.name}.partial")
-    arrays = by_name(devices.unstack(stacked, split))
+    arrays = flatten_by_name(devices.unstack(stacked, split))
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
         with _saving_context():
@@ -102,7 +102,7 @@ def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
     refuse_unusable_path(path.parent)
     damaged_file = first_damaged(path)
     if damaged_file:
-        raise damaged(
+        raise damaged_file_error(
             damaged_file,
             "Copy it again, or repeat the run's training command, which rebuilds it from the last "
             "checkpoint.",
@@ -112,14 +112,14 @@ def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
     return _load_tree(path, sharded_shapes, split)
 
 
-def arrays_in(path: Path) -> dict[str, np.ndarray]:
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Returns all of a checkpoint's arrays by name, on the host."""
     stored = ocp.metadata(path.absolute()).metadata
     templates = {name: np.empty(array.shape, array.dtype) for name, array in stored.items()}
     return ocp.load(path.absolute(), templates)
 
 
-def second_stage_in(path: Path) -> dict[str, np.ndarray]:
+def load_second_stage(path: Path) -> dict[str, np.ndarray]:
     """Returns the arrays that were saved as `second_stage`, or {} if there were none."""
     if not (path / _SECOND_STAGE_FILE).exists():
         return {}
@@ -127,7 +127,7 @@ def second_stage_in(path: Path) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
-def by_name(tree: Any) -> dict[str, Any]:
+def flatten_by_name(tree: Any) -> dict[str, Any]:
     """Returns a tree's arrays by their stored names: their paths, as in "tables-item-value"."""
     arrays = {}
     for path, array in jax.tree.leaves_with_path(tree):
@@ -136,22 +136,22 @@ def by_name(tree: Any) -> dict[str, Any]:
     return arrays
 
 
-def filled(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """Undoes `by_name`: it returns a tree like `tree`, with the `arrays` of the same names."""
-    leaves = [arrays[name] for name in by_name(tree)]
+def unflatten_by_name(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """Undoes `flatten_by_name`: it fills a tree like `tree` with the arrays of its names."""
+    leaves = [arrays[name] for name in flatten_by_name(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _load_tree(path: Path, sharded_shapes: Any, split: Any) -> Any:
     """Returns a checkpoint's tree, with these shapes and shardings."""
-    wanted = by_name(sharded_shapes)
-    _require_same_arrays(path, wanted, by_name(split))
+    wanted = flatten_by_name(sharded_shapes)
+    _require_same_arrays(path, wanted, flatten_by_name(split))
     context = ocp.Context()
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
     with context:
         arrays = ocp.load(path.absolute(), wanted)
-    return filled(sharded_shapes, arrays)
+    return unflatten_by_name(sharded_shapes, arrays)
 
 
 def _require_same_arrays(path: Path, wanted: dict[str, Any], is_split: dict[str, bool]) -> None:

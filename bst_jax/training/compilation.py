@@ -1,7 +1,8 @@
 """This module saves compilation time, and measures it.
 
 JAX's persistent cache keeps compiled programs on disk, between processes. Within one process,
-`reused` also keeps the traced steps, so that a sweep's trials of one model do not trace it again.
+`build_or_reuse` also keeps the traced steps, so that a sweep's trials of one model do not trace it
+again.
 """
 
 import itertools
@@ -16,7 +17,9 @@ from jax.experimental.compilation_cache import compilation_cache
 
 T = TypeVar("T")
 
-KEPT_IN_MEMORY = 16  # All compiled programs are dropped each time `reused` has built this many.
+BUILDS_BETWEEN_CLEARS = (
+    16  # All compiled programs are dropped each time `build_or_reuse` has built this many.
+)
 _cache_folders_set_here: set[str] = set()  # Any other folder in JAX's config is the user's.
 _open_caches: list[dict[Hashable, Any]] = []  # one for each `reusing_steps` block, outermost first
 _build_counter = itertools.count(1)
@@ -78,7 +81,7 @@ def reusing_steps() -> Iterator[None]:
         _open_caches.pop()
 
 
-def reused(key: Hashable, make: Callable[[], T], may_clear: bool = True) -> T:
+def build_or_reuse(key: Hashable, make: Callable[[], T], may_clear: bool = True) -> T:
     """Returns `make()`, or within a `reusing_steps` block its earlier result for the same key.
 
     Args:
@@ -89,7 +92,7 @@ def reused(key: Hashable, make: Callable[[], T], may_clear: bool = True) -> T:
     """
     cache = _open_caches[0] if _open_caches else {}
     if key not in cache:
-        if may_clear and next(_build_counter) % KEPT_IN_MEMORY == 0:
+        if may_clear and next(_build_counter) % BUILDS_BETWEEN_CLEARS == 0:
             # JAX keeps every program loaded, in hundreds of memory maps, and Linux allows 65,530.
             cache.clear()
             jax.clear_caches()

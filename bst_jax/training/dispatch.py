@@ -15,7 +15,7 @@ from jax import lax
 
 from bst_jax.core.batch import Batch, Supervision
 from bst_jax.training.devices import AXIS
-from bst_jax.training.feed import expanded
+from bst_jax.training.feed import expand
 from bst_jax.training.state import Metrics, State
 
 # It takes the state, a batch, the batch's supervision and the run's seed.
@@ -61,7 +61,7 @@ def run_steps(
     @partial(jax.jit, inline=True)
     def step(index: jax.Array, state: State) -> tuple[State, Metrics]:
         batch, batch_supervision = jax.tree.map(lambda x: x[index], (batches, supervision))
-        return train_step(state, expanded(batch), batch_supervision, dispatch.seed)
+        return train_step(state, expand(batch), batch_supervision, dispatch.seed)
 
     def loop_body(
         index: jax.Array, carry: tuple[State, Metrics, Any]

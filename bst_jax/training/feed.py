@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from bst_jax.core.batch import PADDING, Batch
-from bst_jax.core.threads import ahead
+from bst_jax.core.threads import prefetch
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.model.embedding import InputTables
 
@@ -47,11 +47,11 @@ def compact(tables: InputTables, batch: Batch) -> Batch:
             for field, values in fields.items()
         }
 
-    batch = tables.fields_read(batch)
+    batch = tables.select_fields(batch)
     return Batch(narrowed(batch.history), narrowed(batch.target), None)
 
 
-def expanded(batch: Batch) -> Batch:
+def expand(batch: Batch) -> Batch:
     """Undoes `compact` on a device: it widens the codes, and rebuilds the mask from the items."""
 
     def widened(values: jax.Array) -> jax.Array:
@@ -81,8 +81,8 @@ class Gatherer:
         self._tables = tables
         self._share = share
         self._padded_steps = padded_steps
-        # The stream is fastest when it is asked for about `rows_at_once` rows in one call.
-        self._steps_per_call = max(stream.rows_at_once // stream.batch_size, 1)
+        # The stream is fastest when it is asked for about `rows_per_call` rows in one call.
+        self._steps_per_call = max(stream.rows_per_call // stream.batch_size, 1)
 
     def groups(self, dispatches: Iterable[range]) -> Iterator[list[range]]:
         """Groups the consecutive dispatches of an epoch that one call of the stream can gather."""
@@ -164,7 +164,7 @@ class Feed:
             return self._ready.pop(0), 0.0
         if not self._futures:
             groups = self._gatherer.groups(self._dispatches_from(step))
-            self._futures = ahead(self._gatherer.inputs, groups)
+            self._futures = prefetch(self._gatherer.inputs, groups)
         future = next(self._futures)
         # No time is lost while the devices still work, so the clock starts only after that.
         while not (future.done() or devices_are_idle()):

@@ -104,7 +104,7 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def leave(status: int) -> NoReturn:
+def exit_at_once(status: int) -> NoReturn:
     """Ends a failed process at once, with this exit status.
 
     It skips JAX's usual shutdown, which would wait for hosts that are waiting for this one.

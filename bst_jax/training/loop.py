@@ -138,7 +138,7 @@ class Loop:
             with self._signals, closing(self.feed):
                 while not self.ended and len(self.progress.evaluations) < validations:
                     self.advance(monitor)
-                self.read_outcomes(monitor)
+                self.collect_results(monitor)
                 self.save()
             if self._validator is None:
                 self.best_params = copy_params(self._state)
@@ -161,11 +161,11 @@ class Loop:
         start_time = time.perf_counter()
         self._start_dispatch()
         # One dispatch stays in flight, so the devices work while the next one is sent.
-        stop_signal = self.read_outcomes(monitor, keep=1)
+        stop_signal = self.collect_results(monitor, keep=1)
         validation_is_due = self._schedule.validates_at(self.progress.step)
         save_is_due = self._schedule.saves_at(self.progress.step)
         if validation_is_due or save_is_due or stop_signal != StopSignal.CONTINUE:
-            stop_signal = max(stop_signal, self.read_outcomes(monitor))
+            stop_signal = max(stop_signal, self.collect_results(monitor))
         self.progress.train_seconds += time.perf_counter() - start_time
 
         if validation_is_due and self._validator:
@@ -200,7 +200,7 @@ class Loop:
     def _devices_are_idle(self) -> bool:
         return all(dispatch.result.stop_signal.is_ready() for dispatch in self._in_flight)
 
-    def read_outcomes(self, monitor: Monitor, keep: int = 0) -> StopSignal:
+    def collect_results(self, monitor: Monitor, keep: int = 0) -> StopSignal:
         """Waits for all but the last `keep` dispatches in flight, and records their metrics.
 
         Returns:

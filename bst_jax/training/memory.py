@@ -48,7 +48,7 @@ def _memory_limit() -> int | None:
 
 
 @contextmanager
-def explaining_exhaustion() -> Iterator[None]:
+def explain_out_of_memory() -> Iterator[None]:
     """Raises a `UserError` with advice if the block runs out of memory, on the host or a device."""
     try:
         yield

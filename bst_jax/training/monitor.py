@@ -9,7 +9,7 @@ from typing import Self
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from bst_jax.evaluation.metrics import REQUEST_METRICS, metric_in, settled, title
+from bst_jax.evaluation.metrics import REQUEST_METRICS, metric_value, resolve_auto, title
 
 logger = logging.getLogger(__name__)
 
@@ -77,14 +77,14 @@ class Monitor:
         values = {name: metrics[name] for name in ("auc", "logloss", "calibration")}
         values |= further_metrics
         if "requests" in metrics:
-            values |= {name: metric_in(metrics, name) for name in REQUEST_METRICS}
+            values |= {name: metric_value(metrics, name) for name in REQUEST_METRICS}
         scalars = {name.replace("@", "_at_"): value for name, value in values.items()}
         self._write_scalars(step, "valid", scalars)
         self._timing_start = None  # The validation's time must not count against the speed.
 
         if self._writer:
             self._bar.clear()
-            select_by = settled(select_by, metrics)
+            select_by = resolve_auto(select_by, metrics)
             logged_names = ("auc", "logloss" if select_by == "auc" else select_by)
             text = ", ".join(f"{title(name)} {values[name]:.4f}" for name in logged_names)
             logger.info("step %d/%d: validation %s", step, self._last_step, text)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.imports import imported
+from bst_jax.core.imports import import_reference
 from bst_jax.settings import TrainSettings
 
 
@@ -164,7 +164,9 @@ def _schedule(train: TrainSettings, peak_rate: float, last_step: int) -> optax.S
             f"train.schedule cannot be {train.schedule!r}. Use one of: {', '.join(SCHEDULES)}; or "
             "module:function."
         )
-    make_schedule = SCHEDULES.get(train.schedule) or imported(train.schedule, "train.schedule")
+    make_schedule = SCHEDULES.get(train.schedule) or import_reference(
+        train.schedule, "train.schedule"
+    )
     after_warmup = make_schedule(peak_rate, max(last_step - train.warmup_steps, 1))
     if not train.warmup_steps:
         return after_warmup
@@ -176,7 +178,7 @@ def _optax_optimizer(
     name: str, key: str, learning_rate: optax.ScalarOrSchedule, options: Mapping[str, Any]
 ) -> optax.GradientTransformation:
     """Returns the optimizer of an Optax name or of `module:function`. Errors name the `key`."""
-    make_optimizer = imported(name, key) if ":" in name else getattr(optax, name, None)
+    make_optimizer = import_reference(name, key) if ":" in name else getattr(optax, name, None)
     if make_optimizer is None:
         raise UserError(
             f"{key} cannot be {name!r}. Use the name of an Optax optimizer, such as adam, adamw or "

@@ -16,7 +16,7 @@ from bst_jax.core.batch import Batch, Supervision
 from bst_jax.model.base import Model
 from bst_jax.model.embedding import Lookups
 from bst_jax.model.hashing import hash_key
-from bst_jax.model.precision import products_in
+from bst_jax.model.precision import with_matmul_precision
 from bst_jax.training import tables
 from bst_jax.training.clipping import clip_by_global_norm
 from bst_jax.training.devices import AXIS
@@ -28,8 +28,8 @@ from bst_jax.training.state import Metrics, Params, State
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
-    """`Steps` holds what stays fixed in training. Its method `train` is the step."""
+class TrainingStep:
+    """`TrainingStep` holds what stays fixed in training. Its method `train` is the step."""
 
     model: Model  # its embedding tables, and its network, which is all the rest
     objective: Objective  # gives the mean loss, from the network's outputs and the labels
@@ -63,7 +63,7 @@ class Steps:
                 train=True,
                 rngs={"dropout": dropout_key},
             )
-            with products_in(self.model.matmul_precision):
+            with with_matmul_precision(self.model.matmul_precision):
                 loss = self.objective(outputs, supervision)
             encoded = outputs.encoded  # An encoder may add auxiliary losses, and report metrics.
             total_loss = sum(map(jnp.mean, encoded.losses.values()), start=loss)

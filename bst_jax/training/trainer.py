@@ -25,7 +25,7 @@ from bst_jax.training.feed import Inputs
 from bst_jax.training.scoring_step import Scored, score_step
 from bst_jax.training.signals import StopSignal
 from bst_jax.training.state import Params, State
-from bst_jax.training.step import Steps
+from bst_jax.training.step import TrainingStep
 
 # A step surely fits in memory if a batch's tokens, and its pairs of tokens, are fewer numbers.
 _SMALL_STEP_SIZE = 2**24
@@ -34,7 +34,7 @@ _SMALL_STEP_SIZE = 2**24
 class CompiledSteps:
     """`CompiledSteps` holds a model's compiled functions, which a sweep's runs can share."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: TrainingStep) -> None:
         self.steps = steps
         self.init = jax.jit(steps.init)
         self.train = steps.pmapped()
@@ -88,7 +88,7 @@ class Trainer:
 
         # One row or window of the first batch tells the shapes of all inputs.
         sample_batch, self._sample_supervision = stream.batches(0, 1, slice(1))
-        self._sample = self.model.tables.fields_read(sample_batch)
+        self._sample = self.model.tables.select_fields(sample_batch)
 
     @cached_property
     def state_shapes(self) -> State:
@@ -161,7 +161,7 @@ class Trainer:
         # `score` will take.
         first_chunk = next(row_chunks(len(valid)))
         batch, _ = next(self._scoring_batches(valid, row_numbers(first_chunk)))
-        jax.block_until_ready(self._score_batch(params, self.model.tables.fields_read(batch)))
+        jax.block_until_ready(self._score_batch(params, self.model.tables.select_fields(batch)))
 
     def initial_state(self) -> State:
         """Returns the state at step 0, with random weights or with those that it inherits."""
@@ -242,7 +242,7 @@ class Trainer:
             fetched.append(jax.tree.map(lambda x: devices.first_copy(x)[is_example], scored))
 
         for batch, is_example in self._scoring_batches(split, numbers, at_top):
-            scored = self._score_batch(params, change(self.model.tables.fields_read(batch)))
+            scored = self._score_batch(params, change(self.model.tables.select_fields(batch)))
             in_flight.append((keep(scored), is_example))
             # One batch stays in flight, so the devices work while the host fetches the one before.
             if len(in_flight) > 1:

@@ -16,7 +16,7 @@ from absl import app, flags
 
 from bst_jax import load_config
 from bst_jax.reports import pages
-from bst_jax.sweeps.cost import response_ms
+from bst_jax.sweeps.response_time import response_ms
 
 _PATH = flags.DEFINE_string("path", None, "The folder of MovieLens 100K.", required=True)
 _RESULTS = Path(__file__).parent.parent / "results"

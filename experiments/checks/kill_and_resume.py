@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from absl import app, flags
 
 from bst_jax.core.files import read_json
-from bst_jax.training.checkpoints import arrays_in
+from bst_jax.training.checkpoints import load_arrays
 
 _KILLS = flags.DEFINE_integer("kills", 20, "How many runs to kill.")
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the kills' random delays.")
@@ -92,7 +92,7 @@ def run_to_the_end(folder: Path) -> Result:
     if process.returncode:
         sys.exit(output)
     numbers = pq.read_table(folder / "run" / "predictions.parquet")["score"].to_pylist()
-    for _, weights in sorted(arrays_in(folder / "run" / "weights").items()):
+    for _, weights in sorted(load_arrays(folder / "run" / "weights").items()):
         numbers += weights.ravel().tolist()
     return Result(numbers, read_json(folder / "run" / "metrics.json"))
 

@@ -71,6 +71,6 @@ def mean_gain(values_SU: np.ndarray, reference_SU: np.ndarray | float) -> Differ
     users_U = np.arange(values_SU.shape[1])
     values_SU, broadcast_reference_SU = np.broadcast_arrays(values_SU, reference_SU)
     return difference(
-        Estimate.of(map(mean_influence, values_SU), users_U),
-        Estimate.of(map(mean_influence, broadcast_reference_SU), users_U),
+        Estimate.from_rows(map(mean_influence, values_SU), users_U),
+        Estimate.from_rows(map(mean_influence, broadcast_reference_SU), users_U),
     )

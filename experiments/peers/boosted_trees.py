@@ -20,7 +20,7 @@ from absl import app, flags
 from bst_jax import Dataset, load_config, load_dataset
 from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE
 from bst_jax.data.batches.examples import Split
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.requests import Requests, Scores
 from bst_jax.evaluation.row_metrics import auc, group_aucs
 from experiments.peers.features import SMALL_VOCABULARY, feature_table
@@ -144,7 +144,9 @@ def served_metrics(dataset: Dataset, test: SplitTable, trees: Trees) -> dict[str
     histories = dataset.batcher.histories
     history_lengths = np.zeros(len(matrix), int)  # They only define slices, which are not printed.
     requests = Requests(dataset.splits["test"])
-    all_metrics = requests.measure(scores, histories, Attention.of(histories), history_lengths)
+    all_metrics = requests.measure(
+        scores, histories, PositionAttention.fit(histories), history_lengths
+    )
     metrics = all_metrics["requests"]
     return {
         "auc": metrics["served"]["auc"],

@@ -15,7 +15,7 @@ import jax
 from ml_collections import ConfigDict
 
 from bst_jax import load_dataset
-from bst_jax.evaluation.metrics import settled
+from bst_jax.evaluation.metrics import resolve_auto
 from bst_jax.runs.building import build_ranking, build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
@@ -45,7 +45,7 @@ def use_the_cpu() -> None:
 
 def metric_name(config: ConfigDict) -> str:
     """Returns the metric that the run selects by. No race is on a log of requests."""
-    return settled(config.train.select_by, {})
+    return resolve_auto(config.train.select_by, {})
 
 
 def our_curve(config: ConfigDict, goal: float) -> Curve:
@@ -59,7 +59,9 @@ def our_curve(config: ConfigDict, goal: float) -> Curve:
 
     curve: Curve = []
     with tempfile.TemporaryDirectory() as folder, Monitor(None, 0, max_steps, 1) as monitor:
-        loop = Loop(trainer, settings, Path(folder), build_ranking(config, trainer).selected)
+        loop = Loop(
+            trainer, settings, Path(folder), build_ranking(config, trainer).selection_metrics
+        )
         progress = loop.progress
         progress.train_seconds = time.perf_counter() - start_time  # The start counts as training.
         while progress.step < max_steps:

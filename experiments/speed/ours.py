@@ -147,7 +147,7 @@ class Training:
 
     def wait(self) -> None:
         """Waits until the devices have finished every step."""
-        self._loop.read_outcomes(self._monitor)
+        self._loop.collect_results(self._monitor)
         # This drops the batches that were gathered ahead, so each round pays for all that it uses.
         self._loop.feed.close()
 

@@ -23,7 +23,7 @@ EVENTS = purchases(users=12, items=14)
 def counted(events=EVENTS, by_clock=True):
     batcher = load_dataset(load_config("log.py", TINY), events=events).batcher
     known = KnownBaskets(batcher.histories, "test")
-    return batcher, known, Counts.of(known, batcher.store.table_rows("item"), by_clock)
+    return batcher, known, Counts.from_baskets(known, batcher.store.table_rows("item"), by_clock)
 
 
 def entries_of(counts):
@@ -57,7 +57,7 @@ def test_ease_and_the_neighbours_keep_to_their_limits(monkeypatch):
     monkeypatch.setattr(ease, "MAX_ITEMS", 5)
     monkeypatch.setattr(neighbours, "MAX_NEIGHBOURS", 4)
     _, known, counts = counted()
-    users = known.had.sum(0)
+    users = known.interactions.sum(0)
     assert sorted(users[known.ease.items]) == sorted(users)[-5:]
     assert {*np.diff(counts.neighbours.starts)[2:]} <= {2, 3, 4}
 
@@ -87,7 +87,7 @@ def test_an_affinity_is_a_fading_mean_over_the_past(monkeypatch):
     (batcher, _, counts), rng = counted(), np.random.default_rng(0)
     store, entries = batcher.store, entries_of(counts)
     rows, items = rng.integers(len(EVENTS), size=200), rng.integers(14, size=200)
-    values = Affinities(counts, False).values(batcher.pairs_of(rows, items))
+    values = Affinities(counts, False).values(batcher.make_pairs(rows, items))
     for row, code, found in zip(rows, store.item_codes[items], values, strict=True):
         earlier = (store.users == store.users[row]) & (store.times < store.times[row])
         (past,) = baskets_in(store, np.flatnonzero(earlier)) or [[]]
@@ -108,7 +108,7 @@ def test_a_repeat_of_an_item_that_came_after_training_is_described_as_a_repeat()
     ]
     batcher, _, counts = counted(EVENTS + late)
     rows = len(EVENTS) + np.arange(3)
-    pairs = batcher.pairs_of(rows[[2, 2, 2]], batcher.store.items[rows])
+    pairs = batcher.make_pairs(rows[[2, 2, 2]], batcher.store.items[rows])
     values = Affinities(counts, False).values(pairs)
     assert values[:, [20, 23]].tolist() == [[0, 0.5], [1, 0.5], [0, 0]]
     assert (values[:, 24] > 0).tolist() == [True, True, False]
@@ -137,7 +137,7 @@ def all_counted(events):
     config = load_config("log.py", TINY | {"data.columns.split": "split"})
     batcher = load_dataset(config, events=rows + held_out).batcher
     known = KnownBaskets(batcher.histories, "test")
-    counts = Counts.of(known, batcher.store.table_rows("item"), by_clock=True)
+    counts = Counts.from_baskets(known, batcher.store.table_rows("item"), by_clock=True)
     return known, counts, batcher.store.tables["item"]["value"].to_pylist()
 
 

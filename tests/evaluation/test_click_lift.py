@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 from bst_jax.data.store.position_fit import FittedBias, fit_position_bias
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.click_lift import ClickLift, LoggedRequests
 from tests.biased_logs import POSITIONS, biased_log
 
@@ -28,7 +28,7 @@ REQUESTS = st.lists(
 
 def known(attention):
     bias = PositionBias([*range(len(attention))], list(attention))
-    return Attention(FittedBias(bias, np.zeros((len(attention),) * 2), -1, 0), None, "")
+    return PositionAttention(FittedBias(bias, np.zeros((len(attention),) * 2), -1, 0), None, "")
 
 
 def logged_requests(attention, requests, positions, labels):
@@ -94,7 +94,7 @@ def test_the_interval_holds_the_true_lift_and_is_not_too_wide():
         log = biased_log(requests=3000, seed=seed)
         rows = log.impressions()
         is_tested = rows.requests >= 2000
-        attention = Attention(fit_position_bias(rows, ~is_tested), None, "")
+        attention = PositionAttention(fit_position_bias(rows, ~is_tested), None, "")
         tested = rows._make(column[is_tested] for column in rows)
         logged = logged_requests(attention, tested.requests, tested.positions, tested.labels)
         lift = ClickLift(attention)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bst_jax.evaluation.metrics import GROUPS, RowMetric
+from bst_jax.evaluation.metrics import JACKKNIFE_GROUPS, RowMetric
 from bst_jax.evaluation.row_metrics import all_metrics, auc
 from bst_jax.evaluation.statistics import difference
 
@@ -57,7 +57,7 @@ def test_the_jackknife_gives_its_textbook_variance(user_count):
     reference = MeanScore().estimate(labels, [0 * scores], users, ids)
     of_users = difference(model, reference).variances[-1]
 
-    groups = np.array([crc32(name.encode()) % GROUPS for name in ids[users]])
+    groups = np.array([crc32(name.encode()) % JACKKNIFE_GROUPS for name in ids[users]])
     left_out = np.array([scores[groups != group].mean() for group in set(groups)])
     count = len(left_out)
     expected = (count - 1) / count * ((left_out - left_out.mean()) ** 2).sum()

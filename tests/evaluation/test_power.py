@@ -116,7 +116,7 @@ def test_an_open_comparison_never_asks_for_fewer_seeds_than_it_had():
 
 def test_one_seed_leaves_the_interval_unbounded():
     values = np.random.default_rng(0).normal(size=(2, 1, 50))
-    sides = (Estimate.of(map(mean_influence, own), np.arange(50)) for own in values)
+    sides = (Estimate.from_rows(map(mean_influence, own), np.arange(50)) for own in values)
     found = difference(*sides)
     assert found.margin == found.detectable == np.inf
     assert replace(found, variances=found.variances[1:]).margin < 1

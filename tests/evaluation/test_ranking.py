@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
-from bst_jax.data.batches.basket_stream import SharedItems
+from bst_jax.data.batches.basket_gatherer import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.derived.repeats import Repeats
@@ -18,7 +18,7 @@ from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.rules import TifuKnn, baselines
 from bst_jax.evaluation.statistics import Estimate, difference
-from bst_jax.evaluation.top import highest
+from bst_jax.evaluation.top import top_k
 from bst_jax.reports import ranking_table
 from tests.helpers import TINY, purchases, random_events
 
@@ -40,7 +40,7 @@ def test_the_highest_are_those_of_a_stable_sort(items, k, distinct, seed):
     scores[0, rng.random(items) < 0.99] = -np.inf
     order = np.argsort(-scores, 1, kind="stable")[:, :k]
     expected = np.where(np.take_along_axis(scores, order, 1) > -np.inf, order, -1)
-    np.testing.assert_array_equal(highest(scores, k).columns, expected)
+    np.testing.assert_array_equal(top_k(scores, k).columns, expected)
 
 
 def test_repeats_describe_the_whole_past():
@@ -152,7 +152,9 @@ def test_the_verdict_says_which_rules_the_model_beats():
 
 def test_without_seed_noise_a_sweeps_interval_is_that_of_the_users():
     gains = np.random.default_rng(0).normal(size=50)
-    sides = (Estimate.of([mean_influence(own)] * 2, np.arange(50)) for own in (gains, 0 * gains))
+    sides = (
+        Estimate.from_rows([mean_influence(own)] * 2, np.arange(50)) for own in (gains, 0 * gains)
+    )
     found = difference(*sides)
     assert [found.low, found.high] == pytest.approx(interval(gains), rel=0.02)
 
@@ -177,9 +179,11 @@ def test_only_file_order_lets_in_earlier_rows_of_the_instant(same_time):
         {"user_id": "z", "item_id": f"i{n}", "timestamp": EVENTS[0]["timestamp"]} for n in (7, 3, 5)
     ]
     batcher = dataset_of({"data.same_time": same_time}, EVENTS + basket).batcher
-    rows, mask = batcher.histories.rows_in(batcher.histories.spans_of(len(EVENTS) + np.arange(3)))
+    rows, mask = batcher.histories.rows_in(
+        batcher.histories.spans_for_rows(len(EVENTS) + np.arange(3))
+    )
     pasts = [
-        batcher.store.own_ids("item", r[m]).to_pylist() for r, m in zip(rows, mask, strict=True)
+        batcher.store.raw_ids("item", r[m]).to_pylist() for r, m in zip(rows, mask, strict=True)
     ]
     assert pasts == ([[], ["i7"], ["i7", "i3"]] if same_time == "file_order" else [[]] * 3)
 
@@ -204,7 +208,7 @@ def test_popular_negatives_follow_the_training_rows(kind, low, high):
     events = [e | {"item_id": "hit"} if int(e["user_id"][1:]) % 3 == 0 else e for e in events]
     dataset = dataset_of({"data.negatives": kind}, events)
     _, item_rows, labels = dataset.splits["train"].all()
-    drawn = dataset.store.own_ids("item", item_rows[labels == 0]).to_pylist()
+    drawn = dataset.store.raw_ids("item", item_rows[labels == 0]).to_pylist()
     assert low < drawn.count("hit") / (len(drawn) * 2 / 3) < high
 
 

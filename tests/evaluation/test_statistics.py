@@ -29,7 +29,9 @@ def experiment(rng, gain=0.0, seed_noise=0.0, user_noise=0.0, seeds=3, compariso
     def period():
         labels, shared = rng.integers(0, 2, len(users)), rng.normal(size=len(users))
         scores = [labels * skill + shared + rng.normal(0, 0.1, skill.shape) for skill in skills]
-        return [Estimate.of((auc_influence(labels, s) for s in own), users) for own in scores]
+        return [
+            Estimate.from_rows((auc_influence(labels, s) for s in own), users) for own in scores
+        ]
 
     sides = zip(*(period() for _ in range(periods)), strict=True)
     return difference(*map(Estimate.over_periods, sides), comparisons)

@@ -11,8 +11,8 @@ from bst_jax import UserError, load_config, load_run
 from bst_jax.data.store import vectors
 from bst_jax.exporting.checks import require_agreement
 from bst_jax.exporting.onnx import features, operations
-from bst_jax.exporting.sample_rows import cells_of
-from bst_jax.exporting.writing import write_export, write_onnx, write_vectors
+from bst_jax.exporting.sample_rows import feature_cells
+from bst_jax.exporting.writing import write_jax, write_onnx, write_vectors
 from bst_jax.scoring.next_item import VectorRanker
 from bst_jax.serving.saved import open_run
 from tests.exporting.test_onnx import client_of
@@ -64,7 +64,7 @@ def test_a_fault_of_the_converter_is_found(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(operations.Rules, "emit_reshape", operations.Rules.emit_squeeze)
     message = "ONNX export differs from the model.* user 'u.*item 'i.*--format=jax"
     assert_refused(write_onnx, folder / "run", tmp_path, message)
-    write_export(open_run(folder / "run"), tmp_path / "exported")  # as the message advises
+    write_jax(open_run(folder / "run"), tmp_path / "exported")  # as the message advises
 
 
 def test_a_fault_of_the_graphs_coding_is_found(folder, tmp_path, monkeypatch):
@@ -80,7 +80,7 @@ def test_a_graph_that_cannot_run_is_refused(folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("recipe", "write"),
-    [("timeline", write_export), ("timeline", write_onnx), ("next_item", write_vectors)],
+    [("timeline", write_jax), ("timeline", write_onnx), ("next_item", write_vectors)],
 )
 def test_a_stored_block_that_reads_indexes_is_not_exported(tmp_path, recipe, write):
     run_with_indexes(tmp_path / "run", recipe)
@@ -109,14 +109,14 @@ def test_the_tolerance_follows_the_logit(logit):
 def test_the_sampled_cells_have_the_codes_of_their_rows(folder):
     coder = open_run(folder / "run").coder
     rows = np.arange(len(EVENTS))
-    items = coder.store.own_ids("item", rows).to_pylist()
+    items = coder.store.raw_ids("item", rows).to_pylist()
     for feature in coder.store.features:
-        columns = {"item_id": items, feature.field: cells_of(coder.store, feature, rows)}
+        columns = {"item_id": items, feature.field: feature_cells(coder.store, feature, rows)}
         stored = coder.store.target_codes(feature.field, rows)
-        np.testing.assert_allclose(coder.feature(feature, columns), stored, atol=1e-5)
+        np.testing.assert_allclose(coder.feature_codes(feature, columns), stored, atol=1e-5)
 
 
-@pytest.mark.parametrize("write", [write_onnx, write_export])
+@pytest.mark.parametrize("write", [write_onnx, write_jax])
 def test_changing_texts_and_several_labels_pass_without_the_encoder(tmp_path, monkeypatch, write):
     def encode(texts):
         return [[ord(letter) for letter in text] for text in texts]

@@ -7,7 +7,7 @@ import pytest
 
 from bst_jax import load_config, load_run
 from bst_jax.core.files import read_json
-from bst_jax.exporting.writing import write_export, write_onnx, write_vectors
+from bst_jax.exporting.writing import write_jax, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.trained import TrainedModel
 from tests.exporting.test_onnx_features import CLIENT, client, exported, ranked
@@ -69,7 +69,7 @@ def test_onnx_waits_for_an_example_and_not_for_behaviour(delayed):
 
 def test_the_other_formats_pass_their_comparison(delayed):
     model, _, folder = delayed
-    write_export(open_run(folder / "run"), folder / "jax")
+    write_jax(open_run(folder / "run"), folder / "jax")
     assert read_json(folder / "jax/inputs.json")["history_delay"] == DELAY * 10**6
     if model.config.model.name == "next_item":
         write_vectors(open_run(folder / "run"), folder / "vectors")
@@ -79,7 +79,7 @@ def test_a_client_of_the_jax_export_gets_the_models_scores(tmp_path):
     events = sorted(random_events(rows=120, users=4, items=9), key=lambda e: e["timestamp"])
     options = TIMELINE | {"data.outcome_delay": DELAY, "data.live_counts": True}
     untrained_run(load_config("log.py:timeline", options), tmp_path / "run", events=events)
-    write_export(open_run(tmp_path / "run"), tmp_path / "jax")
+    write_jax(open_run(tmp_path / "run"), tmp_path / "jax")
     (tmp_path / "events.json").write_text(json.dumps(events))
     output = finish(start("tests.exported_user", tmp_path / "jax", tmp_path / "events.json"))
     scores = json.loads(output.splitlines()[-1])[:-1]
@@ -91,7 +91,7 @@ def test_onnx_counts_an_items_row_that_came_after_the_clocks_stop(tmp_path):
         load_config("log.py:timeline", RECIPES["timeline"]), tmp_path / "run", events=SHOWN
     )
     stray = LAST | {"timestamp": LAST["timestamp"] + 10**7, "label": 1, "request_id": "stray"}
-    run = open_run(tmp_path / "run").observing([stray], "events")
+    run = open_run(tmp_path / "run").with_observed_events([stray], "events")
     write_onnx(run, tmp_path / "exported")
     request = {"user_id": "new", "timestamp": stray["timestamp"] + 10**5}
     scores = client(CLIENT, tmp_path / "exported")(request, ITEMS, [])["score"]

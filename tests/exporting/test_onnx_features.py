@@ -9,7 +9,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from bst_jax import load_config, load_run, train_and_evaluate
-from bst_jax.exporting.writing import write_export, write_onnx
+from bst_jax.exporting.writing import write_jax, write_onnx
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     NEXT_ITEM,
@@ -212,7 +212,7 @@ def test_an_older_export_refuses_a_value_for_each_candidate(stored):
 def test_a_run_of_the_first_format_passes_the_comparison(stored, tmp_path):
     run = open_run(shutil.copytree(stored / "run_v1", tmp_path / "run"))
     write_onnx(run, tmp_path / "onnx")
-    write_export(run, tmp_path / "jax")
+    write_jax(run, tmp_path / "jax")
 
 
 def test_an_item_feature_whose_name_is_taken_keeps_its_stored_value(tmp_path):

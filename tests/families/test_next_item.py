@@ -9,7 +9,7 @@ import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP
-from bst_jax.data.batches import basket_stream
+from bst_jax.data.batches import basket_gatherer
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.data.derived import repeats
@@ -82,8 +82,8 @@ def test_the_loss_is_the_plain_softmax(labelled):
 
 
 def test_drawn_items_give_nearly_that_loss_on_average(monkeypatch):
-    monkeypatch.setattr(basket_stream, "MOST_PAST", 6)
-    monkeypatch.setattr(basket_stream, "MOST_CONTENTS", 2)
+    monkeypatch.setattr(basket_gatherer, "MAX_HISTORY_ITEMS", 6)
+    monkeypatch.setattr(basket_gatherer, "MAX_CONTENT_ITEMS", 2)
     case = Case(ONE_STEP | {"train.softmax_items": 8})
     losses = list(case.epoch_losses(150))
     # The denominator is unbiased, so its logarithm lies a little low.
@@ -117,8 +117,10 @@ def test_a_score_reads_neither_its_own_instant_nor_its_time_nor_the_future():
         store.items[later] = 0
         store.field_values("category")[later] = 2
         store.times[later] += 10**12
-        targets = case.batcher.with_pairs(targets._replace(times=targets.times + 10**12), row[None])
-        batch = case.batcher.complete(case.batcher.histories.past_of(row[None]), targets)
+        targets = case.batcher.add_pair_features_at_rows(
+            targets._replace(times=targets.times + 10**12), row[None]
+        )
+        batch = case.batcher.complete(case.batcher.histories.history_for_rows(row[None]), targets)
         for column, original in zip(columns, originals, strict=True):
             column[:] = original
         alone = case.apply(case.params, batch).logits["label"]
@@ -176,8 +178,8 @@ def test_long_pasts_and_baskets_give_the_plain_choices(monkeypatch, instants, so
     config = load_config("log.py:next_item", PLAIN | {"train.softmax_items": softmax_items})
     events, made = with_a_heavy_user(300, instants, 91), []
     for long_past, most_kept in ((10**9, 0), (15, 400), (0, 10**9)):
-        monkeypatch.setattr(repeats, "LONG_PAST", long_past)
-        monkeypatch.setattr(repeats, "MOST_KEPT", most_kept)
+        monkeypatch.setattr(repeats, "LONG_HISTORY", long_past)
+        monkeypatch.setattr(repeats, "MAX_CACHED_EVENTS", most_kept)
         dataset = load_dataset(config, events=events)
         store, stream = dataset.store, dataset.stream
         made.append(stream.batches(0, steps := stream.steps_per_epoch))

@@ -14,7 +14,7 @@ import pytest
 from bst_jax import DerivedFeature, Field, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json, write_json
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.families import family_of
 from bst_jax.model import Encoded
 from bst_jax.serving.saved import open_run
@@ -78,7 +78,7 @@ def test_the_run_predicts_ranks_and_exports(importable, tmp_path):
     np.testing.assert_allclose(model.score(run / "predictions.parquet"), scores_in(run), atol=1e-5)
     with pytest.raises(UserError, match="MaxPool, reports no attention"):
         model.explain(3, user=1)
-    write_export(open_run(run), tmp_path / "export")
+    write_jax(open_run(run), tmp_path / "export")
     inputs = read_json(tmp_path / "export/inputs.json")
     assert "hour of the target" in inputs["fields"]["hour"]["code"]
     call = jax.export.deserialize((tmp_path / "export/model.jax").read_bytes()).call

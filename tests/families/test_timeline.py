@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER
 from bst_jax.data.batches.histories import Spans
-from bst_jax.data.batches.packing import members, pack_starts
+from bst_jax.data.batches.packing import pack_members, pack_starts
 from bst_jax.data.batches.windows import Windows, WindowShape, window_reach
 from tests.helpers import START, TIMELINE, random_events
 from tests.timeline_oracle import Event, Plain
@@ -138,7 +138,7 @@ def test_no_score_sees_its_timestamp_its_future_or_another_user():
     second = Case(options, [e | {"label": e["label"] ^ hidden(e)} for e in events])
     for split in ("train", "valid"):
         rows = first.store.split_rows(split)
-        is_long = np.array(first.store.own_ids("user", rows).to_pylist()) == "long"
+        is_long = np.array(first.store.raw_ids("user", rows).to_pylist()) == "long"
         early = first.store.times[rows] <= cut * 10**6
         changed = first.logits(split) != second.logits(split)
         assert not changed[is_long & early].any() and changed[is_long & ~early].all()
@@ -190,17 +190,17 @@ def test_every_history_lies_whole_in_its_window(new_events, targets, length, spa
         WindowShape(targets, length + spare),
     )
     edges = np.append(pack_starts(window_reach(spans, shape)), len(users))
-    indexes, real = members(edges, np.arange(len(edges) - 1), targets)
+    indexes, real = pack_members(edges, np.arange(len(edges) - 1), targets)
     assert list(indexes[real]) == list(range(len(users)))
-    batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, past_at=lambda rows, *_: rows)
+    batcher = SimpleNamespace(rows_at=lambda rows, mask: rows, read_events=lambda rows, *_: rows)
     batcher.pasts = SimpleNamespace(times=np.zeros(100 * len(users) + counts.max() + shape.slots))
-    windows = Windows.of(batcher, Spans(*(x[indexes.ravel()] for x in spans)), shape, False)
+    windows = Windows.from_spans(batcher, Spans(*(x[indexes.ravel()] for x in spans)), shape, False)
     for (window, slot), at in np.ndenumerate(indexes):
         stop, size = windows.stops[window, slot], spans.length[at]
-        assert list(windows.past[window, stop - size : stop]) == list(
+        assert list(windows.history[window, stop - size : stop]) == list(
             spans.stop[at] + np.arange(-size, 0)
         )
-        assert (windows.owners[window, :stop][-length:] == users[at]).sum() == size
+        assert (windows.slot_users[window, :stop][-length:] == users[at]).sum() == size
 
 
 def test_memory_grows_with_the_history_and_not_with_its_square():

@@ -9,7 +9,7 @@ import pytest
 from bst_jax import DerivedFeature, Field, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.core.batch import FIRST_CODE, WINDOW_STOP
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     TIMELINE,
@@ -87,7 +87,7 @@ def test_ranking_reads_the_history_from_its_cache(run):
 def test_an_export_scores_raw_events(tmp_path):
     options = DEEP | {"data.features.token": "", "data.features.context": "slot"}
     on_one_device(tmp_path / "run", options)
-    write_export(open_run(tmp_path / "run"), tmp_path / "export")
+    write_jax(open_run(tmp_path / "run"), tmp_path / "export")
     joined = [e | USERS[e["user_id"]] | ITEMS[e["item_id"]] for e in EVENTS[:60]]
     (tmp_path / "events.json").write_text(json.dumps(joined))
     output = finish(start("tests.exported_user", tmp_path / "export", tmp_path / "events.json"))

@@ -99,7 +99,7 @@ def test_a_failed_attempt_to_train_longer_leaves_the_model_in_service(original, 
 
     longer = log_config(original[0].data.path, {"train.num_epochs": 2})
     with monkeypatch.context() as patch:
-        patch.setattr(staging, "keep_store", full_disk)
+        patch.setattr(staging, "copy_store", full_disk)
         with pytest.raises(OSError, match=f"No space left.*{re.escape(str(copy))}"):
             train_and_evaluate(longer, copy)
     model = load_run(copy)

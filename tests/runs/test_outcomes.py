@@ -144,7 +144,7 @@ def test_a_past_event_without_the_first_label_has_an_unknown_action(tmp_path):
 
 def test_a_missing_label_lowers_no_click_rate(tmp_path):
     store = load_dataset(config_of(tmp_path)).store
-    rows = store.with_main_label(store.train_rows)
+    rows = store.rows_with_main_label(store.train_rows)
     shown = np.bincount(store.items[rows])
     clicked = np.array([int(item[1:]) % 2 for item in store.tables["item"]["value"].to_pylist()])
     expected = (shown * clicked + 10 * store.labels[rows].mean()) / (shown + 10)

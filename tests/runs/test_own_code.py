@@ -13,7 +13,7 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import write_json
 from bst_jax.data.features import declared_features
 from bst_jax.data.store import vectors
-from bst_jax.runs.provenance import changed_code, own_code_record
+from bst_jax.runs.provenance import changed_code, custom_code_record
 from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
@@ -44,7 +44,7 @@ def code(tmp_path, monkeypatch):
         (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "code" / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path / "code")
-    Stamp("a log", 0, own_code_record(CONFIG)).write(tmp_path)
+    Stamp("a log", 0, custom_code_record(CONFIG)).write(tmp_path)
     yield tmp_path / "code"
     sys.modules.pop("helper_x", None)
 
@@ -61,9 +61,9 @@ def test_an_edit_of_any_module_in_use_is_named(code, file):
 
 
 def test_the_record_holds_no_library_and_is_the_same_on_every_python(code):
-    record = own_code_record(CONFIG)
+    record = custom_code_record(CONFIG)
     assert len(record) == len(SOURCES) - 1 and record["helper_x"] == "a9f4b317fbcde54f10cb"
-    assert own_code_record(load_config("base.py")) == {}
+    assert custom_code_record(load_config("base.py")) == {}
 
 
 def test_comments_layout_and_the_folder_do_not_count(code, monkeypatch):
@@ -71,7 +71,7 @@ def test_comments_layout_and_the_folder_do_not_count(code, monkeypatch):
     monkeypatch.syspath_prepend(moved)
     (moved / "lab_x/shared.py").write_bytes(b'"""Doc."""\r\n\r\nimport   lab_x.encoder  # why\r\n')
     (moved / "loss_x.py").unlink()
-    assert "lab_x.shared" in own_code_record(CONFIG)
+    assert "lab_x.shared" in custom_code_record(CONFIG)
     assert changed_code(StoredRun(code.parent), CONFIG, training=False) == []
 
 
@@ -81,9 +81,9 @@ def test_a_run_without_a_record_passes(code):
 
 
 def test_an_imported_module_changes_when_it_is_reloaded(code):
-    helper, before = importlib.import_module("helper_x"), own_code_record(CONFIG)
+    helper, before = importlib.import_module("helper_x"), custom_code_record(CONFIG)
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
-    assert own_code_record(CONFIG) == before
+    assert custom_code_record(CONFIG) == before
     importlib.reload(helper)
     assert changed_code(StoredRun(code.parent), CONFIG, training=False) == ["helper_x"]
 
@@ -119,7 +119,7 @@ def test_of_a_script_or_notebook_only_what_the_model_uses_counts(
         (code / name).write_text(source)
         monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
         exec(compile(source, code / name, "exec"), vars(main))
-        return own_code_record(load_config("base.py", {"model.name": "__main__:Mine"}))
+        return custom_code_record(load_config("base.py", {"model.name": "__main__:Mine"}))
 
     before, after = record("first.py", SCRIPT), record("second.py", SCRIPT.replace(old, new))
     assert [*before] == ["__main__:Mine", "helper_x"] and (before != after) == counts
@@ -133,7 +133,7 @@ def test_a_sweep_refuses_trials_of_other_code_until_they_are_deleted(code, monke
         trial.folder.mkdir(parents=True)
         write_json(trial.folder / "config.json", trial.config.to_dict())
         write_json(trial.folder / "metrics.json", {})
-        Stamp("a log", 0, own_code_record(trial.config)).write(trial.folder)
+        Stamp("a log", 0, custom_code_record(trial.config)).write(trial.folder)
     monkeypatch.setattr(runner, "work", lambda *arguments: None)
     assert runner.run_shard(experiment, workdir, Shard())[0].finished
     (code / "helper_x.py").write_text("def squash(x):\n    return -30 * x\n")
@@ -159,7 +159,7 @@ def test_text_vectors_come_from_the_encoders_folder_as_it_is_now(tmp_path, monke
     (feature,) = declared_features(data)
     weights.parent.mkdir(parents=True)
     weights.write_text("1")
-    Stamp("a log", 0, own_code_record(config)).write(tmp_path)
+    Stamp("a log", 0, custom_code_record(config)).write(tmp_path)
     for value in (1, 22, 1):
         weights.write_text(str(value))
         for encode in (vectors.cached_vectors, vectors.raw_vectors):

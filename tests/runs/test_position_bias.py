@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import spearmanr
 
 from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
-from bst_jax.evaluation.attention import Attention
+from bst_jax.evaluation.attention import PositionAttention
 from tests.biased_logs import LENGTH, POSITIONS, biased_log
 from tests.helpers import START, TIMELINE
 
@@ -125,7 +125,7 @@ def with_positions(events, positions):
 
 
 def doubt_about(events):
-    return Attention.of(load_dataset(config_of(), events=events).batcher.histories).doubt
+    return PositionAttention.fit(load_dataset(config_of(), events=events).batcher.histories).doubt
 
 
 def test_sampled_negatives_give_no_figure():

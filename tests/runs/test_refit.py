@@ -11,7 +11,7 @@ from bst_jax import UserError, load_config, load_run, train_and_evaluate
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.sweeps.planning import plan
-from bst_jax.training.checkpoints import arrays_in
+from bst_jax.training.checkpoints import load_arrays
 from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import (
@@ -82,7 +82,7 @@ def test_the_metrics_are_those_of_a_run_without_a_refit_which_can_add_it(refitte
     assert len({*load_run(tmp_path).rank(["miss", "hit"], user="u1")["score"].to_pylist()}) == 1
     added = train_and_evaluate(config_of(), tmp_path, events=LATE)
     assert added["resumed_from_step"] == stale["steps"]
-    assert_trees_equal(arrays_in(tmp_path / "weights"), arrays_in(refitted / "weights"))
+    assert_trees_equal(load_arrays(tmp_path / "weights"), load_arrays(refitted / "weights"))
 
 
 def test_a_refit_keeps_the_batch_size_of_its_run(tmp_path):
@@ -124,14 +124,14 @@ def test_a_refit_that_is_stopped_goes_on_exactly(tmp_path, monkeypatch):
     refit = train_and_evaluate(config, tmp_path / "stopped", events=LATE)["refit"]
     assert 0 < refit["resumed_from_step"] < refit["steps"]
     train_and_evaluate(config, tmp_path / "whole", events=LATE)
-    assert_trees_equal(*(arrays_in(tmp_path / own / "weights") for own in ("stopped", "whole")))
+    assert_trees_equal(*(load_arrays(tmp_path / own / "weights") for own in ("stopped", "whole")))
 
 
 def test_a_longer_run_is_refitted_anew(refitted, tmp_path):
     config, longer = config_of("bst", {"train.num_epochs": 2}), tmp_path / "longer"
     train_and_evaluate(config, shutil.copytree(refitted, longer), events=LATE)
     train_and_evaluate(config, tmp_path / "long", events=LATE)
-    assert_trees_equal(arrays_in(longer / "weights"), arrays_in(tmp_path / "long/weights"))
+    assert_trees_equal(load_arrays(longer / "weights"), load_arrays(tmp_path / "long/weights"))
     assert len([*longer.glob("checkpoints/refit-*")]) == 1
 
 

@@ -22,7 +22,7 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.config.overrides import flatten
 from bst_jax.core.files import read_json, write_digests, write_json
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.runs import migrations
 from bst_jax.runs.folder import default_folder
 from bst_jax.runs.parent import inherit_from_parent
@@ -122,9 +122,9 @@ def test_training_in_an_earlier_format_is_refused_and_changes_nothing(
 @pytest.mark.parametrize("version", RUN_BY_VERSION)
 def test_a_run_is_exported_with_the_scores_that_it_gives(stored, tmp_path, version):
     run = open_run(stored / RUN_BY_VERSION[version])
-    write_export(run, tmp_path / "export")
+    write_jax(run, tmp_path / "export")
     exported = export.deserialize(bytearray((tmp_path / "export/model.jax").read_bytes()))
-    batch = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    batch = run.scorer.model.tables.select_fields(run.coder.batcher.sample())
     expected = expit(run.scorer.logits(batch))
     np.testing.assert_allclose(np.ravel(exported.call(*batch)), np.ravel(expected), 1e-4)
 

@@ -15,7 +15,7 @@ from jax import export
 
 from bst_jax import InputWarning, load_config, load_run, train_and_evaluate
 from bst_jax.core.files import read_json
-from bst_jax.exporting.writing import write_export, write_vectors
+from bst_jax.exporting.writing import write_jax, write_vectors
 from bst_jax.serving.saved import open_run
 from tests.helpers import START
 
@@ -100,8 +100,8 @@ def test_a_run_ranks_as_its_onnx_export_does(name):
 
 def test_a_run_is_exported_as_the_same_jax_function():
     run = open_run(Path("timeline"))
-    write_export(run, Path("today"))
-    batch = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    write_jax(run, Path("today"))
+    batch = run.scorer.model.tables.select_fields(run.coder.batcher.sample())
     scores = [
         export.deserialize(bytearray(Path(folder, "model.jax").read_bytes())).call(*batch)
         for folder in ("timeline_jax", "today")

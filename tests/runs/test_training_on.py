@@ -89,7 +89,7 @@ def count_no_new_event(parent, monkeypatch):
             np.pad(surges, (0, new_items)),
         )
 
-    monkeypatch.setattr(Counts, "of", earlier_counts)
+    monkeypatch.setattr(Counts, "from_baskets", earlier_counts)
 
 
 @pytest.mark.parametrize("kind", ["bst", "timeline", "next_item"])
@@ -126,7 +126,7 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
     assert new.schema.fields["feature_0"] == old.schema.fields["feature_0"]
     rows = dataset.splits["train"].events
     assert len(rows) == 0.8 * (600 - 240) and (new["time"][rows] > until).all()
-    past = dataset.batcher.histories.past_of(rows)
+    past = dataset.batcher.histories.history_for_rows(rows)
     assert (past.times[past.mask] <= until).any()
     everything = load_dataset(child_config(parent, {"train.init_rows": "all"}), events=OLD + NEW)
     assert len(everything.splits["train"]) == 240 + len(rows)
@@ -138,7 +138,7 @@ def test_the_optimizer_goes_on_but_its_schedule_starts_again(parents):
     state = first_state(config)
     (adam, schedule), saved = (
         state.tables["item"].moments,
-        checkpoints.arrays_in(parent / "checkpoints" / str(steps)),
+        checkpoints.load_arrays(parent / "checkpoints" / str(steps)),
     )
     earlier = saved["state-tables-item-moments-nu"]
     assert (adam.count[0], schedule.count[0], state.step[0]) == (steps, 0, 0) and earlier.any()
@@ -348,7 +348,7 @@ def test_an_update_keeps_the_protocol_and_learns_what_the_earlier_run_held_out(t
     for events in (week, 2 * (old + week)):
         dataset = load_dataset(config, events=events)
         store, items = dataset.store, dataset.store.tables["item"]["value"].to_pylist()
-        assert (len(store.users), dataset.splits["train"].group) == (201 + 302, 4)
+        assert (len(store.users), dataset.splits["train"].examples_per_event) == (201 + 302, 4)
         assert store.arrays["category"][store.items == items.index("new")].min() > 1
 
 

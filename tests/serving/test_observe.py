@@ -65,7 +65,7 @@ def runs(request, tmp_path_factory):
     split, store = dataset.splits["test"], dataset.store
     ids = (
         store.request_ids(split.events).to_pylist(),
-        store.own_ids("item", split.events).to_pylist(),
+        store.raw_ids("item", split.events).to_pylist(),
     )
     scores = {}
     for at_top, stream in ((False, dataset.stream), (True, dataset.stream.at_top())):
@@ -135,7 +135,9 @@ def test_without_a_time_the_request_is_for_now(runs):
 def test_onnx_agrees_with_training(runs, tmp_path):
     folder, trained = runs
     write_onnx(open_run(folder / "whole"), tmp_path / "fresh")
-    write_onnx(open_run(folder / "early").observing(SHOWN, "events"), tmp_path / "observed")
+    write_onnx(
+        open_run(folder / "early").with_observed_events(SHOWN, "events"), tmp_path / "observed"
+    )
     write_onnx(open_run(folder / "early"), tmp_path / "stale")
     fresh, observed, stale = (
         onnxruntime.InferenceSession(tmp_path / name / "model.onnx")

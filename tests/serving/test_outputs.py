@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from bst_jax import UserError, load_run
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.output_records import mark_export
-from bst_jax.data.reading.sources import find_source
+from bst_jax.data.reading.sources import find_training_table
 from bst_jax.data.store.content import content_digest
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.reports.text_tables import spreadsheet_cell
 from bst_jax.runs.stored import StoredRun
 from bst_jax.serving.destination import check_export, check_output
@@ -142,7 +142,7 @@ def test_an_output_is_written_and_replaced_and_joins_no_log(project, run, output
 def test_a_folder_that_has_grown_is_read_without_its_output(project):
     added = write_csv(project / "parts/b.csv", random_events(5))
     write_output("parts/top.csv")
-    assert find_source("parts", "data.path").paths == (project / "parts/a.csv", added)
+    assert find_training_table("parts", "data.path").paths == (project / "parts/a.csv", added)
 
 
 def test_an_output_joins_no_split_of_a_layout(tmp_path):
@@ -160,9 +160,9 @@ def test_a_changed_output_is_neither_replaced_nor_read_as_part_of_a_log(project)
     write_csv(path, random_events(5))
     assert_refused_and_kept(path, "has changed since")
     with pytest.raises(UserError, match=r"delete its record .*\.top\.csv\.bst_jax"):
-        find_source("parts", "data.path")
+        find_training_table("parts", "data.path")
     (project / "parts/.top.csv.bst_jax").unlink()
-    assert path in find_source("parts", "data.path").paths
+    assert path in find_training_table("parts", "data.path").paths
 
 
 def test_an_output_that_another_command_reads_is_still_replaced(project):
@@ -191,7 +191,7 @@ def test_a_command_is_repeated_after_a_kill(tmp_path, monkeypatch, renames, had_
         write_output(tmp_path / "live/top.csv")
     assert len(snapshots) == 3
     killed = snapshots[renames]
-    assert find_source(str(killed), "data.path").paths == (killed / "a.csv",)
+    assert find_training_table(str(killed), "data.path").paths == (killed / "a.csv",)
     write_output(killed / "top.csv")
 
 
@@ -254,7 +254,7 @@ def test_an_export_joins_no_log_and_no_store(project):
 
 
 def test_the_export_command_marks_its_folder(project):
-    write_export(open_run(project / "runs/folder"), project / "parts/exported")
+    write_jax(open_run(project / "runs/folder"), project / "parts/exported")
     assert list(project.glob("parts/exported/*.parquet"))
     assert_log_is_as_trained_on(project / "runs/folder")
 

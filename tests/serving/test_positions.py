@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bst_jax import InputWarning, load_config, load_run
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.biased_logs import LENGTH, biased_log
 from tests.exporting.test_onnx_features import exported, ranked
@@ -104,7 +104,7 @@ def test_a_client_of_the_jax_export_gets_the_models_scores(tmp_path, recipe):
     events = [event | {"user_id": f"u{event['request_id'] % 3}"} for event in EVENTS[: 60 * LENGTH]]
     options = CASES[recipe][1] | {"data.features.context": "position", "data.history": "all"}
     untrained_run(load_config(f"log.py:{recipe}", options), tmp_path / "run", events=events)
-    write_export(open_run(tmp_path / "run"), tmp_path / "jax")
+    write_jax(open_run(tmp_path / "run"), tmp_path / "jax")
     (tmp_path / "events.json").write_text(json.dumps(events))
     output = finish(start("tests.exported_user", tmp_path / "jax", tmp_path / "events.json"))
     scores = json.loads(output.splitlines()[-1])[:-1]
@@ -117,7 +117,11 @@ def test_a_click_far_down_the_page_counts_for_more_than_one_at_the_top(tmp_path)
     shown = {"request_id": "new", "user_id": "u1", "timestamp": NOW}
     events = [shown | {"item_id": f"new{at}", "position": at, "label": 0} for at in POSITIONS]
     late_click = shown | {"item_id": "new8", "label": 1}  # It does not repeat its position.
-    known = run.observing(events, "events").observing([late_click], "events").coder.known
+    known = (
+        run.with_observed_events(events, "events")
+        .with_observed_events([late_click], "events")
+        .coder.known
+    )
     shares = np.diff(known.store.arrays["by_item_shares_before"])[-LENGTH:] / 2**16
     attention = np.array(known.store.schema.position_bias.attention)
     assert np.sort(shares) == pytest.approx(np.sort(attention / attention.sum()), abs=1e-4)

@@ -12,7 +12,7 @@ import pytest
 
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     PLAIN,
@@ -127,5 +127,5 @@ if __name__ == "__main__":
     for folder in Path(sys.argv[1]).iterdir():
         model, histories = load_run(folder), [None, *folder.glob("log.parquet")]
         results[folder.name] = [model.score(folder / "rows.csv", h).tolist() for h in histories]
-        write_export(open_run(folder), folder / "export")
+        write_jax(open_run(folder), folder / "export")
     print(json.dumps(results))

@@ -56,7 +56,7 @@ def test_an_event_of_ten_years_ahead_is_refused_until_it_is_left_out(folder, tmp
     with pytest.raises(UserError, match=message):
         ranked(model, history=events)
     with pytest.raises(UserError, match=f"--observe.*{message}"):
-        open_run(folder).observing(events, "--observe")
+        open_run(folder).with_observed_events(events, "--observe")
     assert ranked(model) == before
     model.observe(sound)
     assert ranked(model) != before
@@ -107,7 +107,7 @@ def test_a_lone_event_counts_once_for_the_requests_after_it(folder):
             return request.batch().target[ITEM_COUNTS][0]
 
     run = open_run(folder)
-    observed = run.observing(lone, "events")
+    observed = run.with_observed_events(lone, "events")
     assert counts(observed)[0] == counts(run)[0] + 1
     assert np.all(counts(observed) > 0)
     assert counts(observed, lone + clicks(["u4"], END))[0] == counts(observed)[0]

@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from bst_jax import InputWarning, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.data.batches.examples import Split
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     TINY,
@@ -226,19 +226,19 @@ def test_a_resumed_run_and_two_hosts_end_with_the_same_scores(folder, tmp_path):
     logits = []
     for run in map(open_run, (tmp_path / "b", folder / "next_item")):
         batch = run.coder.batcher.gather(Split(run.coder.batcher, "test").all())
-        logits.append(run.scorer.parts_and_attention(batch)[0][0])
+        logits.append(run.scorer.stage_logits_and_attention(batch)[0][0])
     np.testing.assert_allclose(*logits, atol=1e-3)
     np.testing.assert_allclose(scores_in(tmp_path / "b"), scores_in(folder / "next_item"), 1e-3)
 
 
 def test_an_export_holds_the_network_and_says_so(folder, tmp_path):
     run = open_run(folder / "next_item")
-    write_export(run, tmp_path / "export")
+    write_jax(run, tmp_path / "export")
     batcher = run.coder.batcher
     whole = batcher.gather(Split(batcher, "test").all())
     batch, (network, correction) = (
-        run.scorer.model.tables.fields_read(whole),
-        run.scorer.parts_and_attention(whole)[0],
+        run.scorer.model.tables.select_fields(whole),
+        run.scorer.stage_logits_and_attention(whole)[0],
     )
     scores = export.deserialize(bytearray((tmp_path / "export/model.jax").read_bytes())).call(
         *batch

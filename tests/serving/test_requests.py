@@ -198,7 +198,7 @@ def test_a_run_that_told_the_normal_forms_apart_still_does(tmp_path, monkeypatch
     rows = [{"user_id": "u1", "timestamp": NOW, "item_id": x} for x in (COMPOSED, DECOMPOSED)]
     rows += [rows[0] | {"item_id": item} for item in ("the\u0301", "th\xe9", "new")]
     with monkeypatch.context() as patch:  # as releases read
-        patch.setattr(Spelling, "of", lambda data: Spelling(composes=False))
+        patch.setattr(Spelling, "from_settings", lambda data: Spelling(composes=False))
         config = log_config("", {"data.cache_dir": str(tmp_path / "cache")})
         untrained_run(config, tmp_path / "run", events=accented_events())
         facts = read_json(tmp_path / "run/store/facts.json")
@@ -214,7 +214,7 @@ def test_a_run_that_told_the_normal_forms_apart_still_does(tmp_path, monkeypatch
     items = [row["item_id"] for row in rows]
     np.testing.assert_allclose(client_of(tmp_path)(rows[0], items, past)["score"], old, 2e-4)
 
-    writing.write_export(open_run(tmp_path / "run"), tmp_path / "jax")
+    writing.write_jax(open_run(tmp_path / "run"), tmp_path / "jax")
     codes = dict(
         zip(*pq.read_table(tmp_path / "jax/item.parquet").to_pydict().values(), strict=True)
     )
@@ -227,7 +227,7 @@ def test_the_limit_of_an_export_counts_its_vocabularies(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "MAX_BYTES", 400_000)
     with pytest.raises(UserError, match="over 2 GB"):
         writing.write_onnx(open_run(tmp_path / "run"), tmp_path / "exported")
-    writing.write_export(open_run(tmp_path / "run"), tmp_path / "exported")
+    writing.write_jax(open_run(tmp_path / "run"), tmp_path / "exported")
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def runs(request, tmp_path_factory):
     examples = dataset.splits["test"].all()
     logits = open_run(folder / "whole").scorer.logits(dataset.batcher.gather(examples))
     requests = dataset.store.request_ids(examples.rows).to_pylist()
-    items = dataset.store.own_ids("item", examples.rows).to_pylist()
+    items = dataset.store.raw_ids("item", examples.rows).to_pylist()
     scores = dict(zip(zip(requests, items, strict=True), probabilities(logits[:, 0]), strict=True))
     return folder, np.array([scores[row["request_id"], row["item_id"]] for row in NEWER])
 

@@ -17,7 +17,7 @@ from scipy.special import softmax
 from bst_jax import UserError, load_run
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.layouts.shop import simulate
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.destination import check_output
 from bst_jax.serving.output import write_scored
@@ -171,7 +171,7 @@ def test_output_is_whole_or_absent_and_loses_no_column(stored, tmp_path):
     with pytest.raises(UserError, match="would overwrite"):
         check_output(path, {"--input": str(path)})
     with pytest.raises(UserError, match="not empty"):
-        write_export(open_run(stored / "run_v1"), tmp_path)
+        write_jax(open_run(stored / "run_v1"), tmp_path)
 
 
 def test_bytes_are_written_as_text(tmp_path):

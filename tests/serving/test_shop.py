@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_run
-from bst_jax.evaluation.top import highest
+from bst_jax.evaluation.top import top_k
 from bst_jax.exporting.writing import write_vectors
 from bst_jax.serving.category_cap import capped_top
 from bst_jax.serving.destination import check_output
@@ -54,7 +54,7 @@ def test_a_cap_passes_over_items_as_a_plain_loop_does(seed, k, cap, kinds):
     scores = (rng.random((4, 60)) + groups).astype(np.float32)
 
     def top_of(users, length, mask):
-        return highest(np.where(mask, -np.inf, scores[users]), length)
+        return top_k(np.where(mask, -np.inf, scores[users]), length)
 
     top = capped_top(top_of, barred.copy(), k, groups, cap)
     for own, mask, found in zip(scores, barred, top.columns, strict=True):

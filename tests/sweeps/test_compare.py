@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from bst_jax import UserError, compare
 from bst_jax.core.files import read_json, write_json
-from bst_jax.evaluation.findings import Result, find
+from bst_jax.evaluation.findings import Result, compare_groups
 from bst_jax.evaluation.pairing import PREDICTIONS, paired_runs
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.reports.sweep_tables import bounds, comparison
@@ -60,7 +60,7 @@ def test_it_gives_a_sweeps_interval_and_the_better_model_wins(tmp_path, printed,
         folders = [[run(tmp_path, skill, seed, period) for seed in range(3)] for period in range(2)]
         metrics = [[read_json(folder / "metrics.json") for folder in own] for own in folders]
         results.append(Result(name, {}, metrics, folders, None, metric=metric))
-    findings = find(results, ["weak", "strong"], "weak", complete=True)
+    findings = compare_groups(results, ["weak", "strong"], "weak", complete=True)
     found, (weak, strong) = findings.differences["strong"], results
     assert found.mean == pytest.approx((strong.by_seed("test") - weak.by_seed("test")).mean())
     assert (found.mean < 0) == (metric == "logloss")

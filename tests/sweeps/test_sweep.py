@@ -7,7 +7,7 @@ import pytest
 from bst_jax import UserError, load_config
 from bst_jax.config.experiments import load_experiment
 from bst_jax.config.overrides import flatten
-from bst_jax.evaluation.findings import Result, find
+from bst_jax.evaluation.findings import Result, compare_groups
 from bst_jax.reports import latex, text_tables
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
@@ -156,7 +156,7 @@ def test_the_earliest_periods_validation_picks_each_groups_setting():
         )
 
     results = [result([0.9, 0.6], 0.9), result([0.5, 0.7], 0.5)]
-    assert find(results, ["a"], "a", complete=True).chosen["a"] is results[1]
+    assert compare_groups(results, ["a"], "a", complete=True).chosen["a"] is results[1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json, write_json
-from bst_jax.evaluation.findings import Result, find
+from bst_jax.evaluation.findings import Result, compare_groups
 from bst_jax.reports import sweep_plots
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
@@ -97,6 +97,8 @@ def test_the_tuned_form_gives_every_model_the_same_budget(tmp_path):
 def test_the_heat_map_skips_keys_with_one_value():
     run = [[{"valid": {"auc": 0.7}}]]
     results = [Result("", {"a": 1, "b": b, "c": c}, run, [], None) for b in (1, 2) for c in (3, 4)]
-    assert sweep_plots.heat_map(find(results, [""], "", complete=True), ["a", "b"]) is None
-    axes = sweep_plots.heat_map(find(results, [""], "", complete=True), ["a", "b", "c"])
+    assert (
+        sweep_plots.heat_map(compare_groups(results, [""], "", complete=True), ["a", "b"]) is None
+    )
+    axes = sweep_plots.heat_map(compare_groups(results, [""], "", complete=True), ["a", "b", "c"])
     assert (axes.get_ylabel(), axes.get_xlabel()) == ("b", "c")

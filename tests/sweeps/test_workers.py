@@ -110,7 +110,9 @@ def test_a_long_sweep_unloads_the_programs_of_earlier_settings():
     step = jax.jit(lambda x: traced.append(x) or x + 1)
     step(0), step(0)
     assert len(traced) == 1
-    for setting in range(compilation.KEPT_IN_MEMORY):
-        assert compilation.reused(setting, object) is compilation.reused(setting, object)
+    for setting in range(compilation.BUILDS_BETWEEN_CLEARS):
+        assert compilation.build_or_reuse(setting, object) is compilation.build_or_reuse(
+            setting, object
+        )
     step(0)
     assert len(traced) == 2

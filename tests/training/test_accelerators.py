@@ -13,7 +13,7 @@ from bst_jax import build_model, load_config, load_dataset, train_and_evaluate
 from bst_jax.model.fast.gradients import fast_gradients
 from bst_jax.model.fast.softmax import totals
 from bst_jax.model.fast.timeline_attention import weighted_sums
-from bst_jax.model.precision import products_in
+from bst_jax.model.precision import with_matmul_precision
 from bst_jax.model.timeline.attention import Scoring
 from bst_jax.runs.building import build_trainer
 from bst_jax.training import compilation, hosts, tables
@@ -72,7 +72,7 @@ def test_written_out_gradients_keep_the_precision_of_their_call():
 
     @jax.jit  # Its rules are then traced after the call has returned, the forward one too.
     def loss(query, keys, related, values, biases):
-        with products_in("tensorfloat32"), fast_gradients():
+        with with_matmul_precision("tensorfloat32"), fast_gradients():
             scoring = Scoring(query, keys, biases, related, related[:, 0] > 0)
             sums = weighted_sums(scoring, values)[0, 0]
             return totals(sums, sums, sums[0], sums > 0).sum()

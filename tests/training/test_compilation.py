@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from bst_jax.settings import TrainSettings
 from bst_jax.training import compilation
 from bst_jax.training.loop import Loop
-from bst_jax.training.step import Steps
+from bst_jax.training.step import TrainingStep
 from tests.helpers import PLAIN, shop_config, trainer_of
 
 
@@ -72,7 +72,7 @@ def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch, case)
     """Each compilation of the step moves the clocks by an hour, and the steps take seconds."""
     config = shop_config(PLAIN | {"model.name": "wdl", "train.steps_per_dispatch": 4})
     compilations = []
-    train_many = Steps.train_many
+    train_many = TrainingStep.train_many
 
     def slow_to_compile(*arguments):
         compilations.append(1)
@@ -88,7 +88,7 @@ def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch, case)
     for name in ("time", "perf_counter"):
         clock = getattr(time, name)
         monkeypatch.setattr(time, name, lambda clock=clock: clock() + 3600 * len(compilations))
-    monkeypatch.setattr(Steps, "train_many", slow_to_compile)
+    monkeypatch.setattr(TrainingStep, "train_many", slow_to_compile)
     if case == "leftover steps":
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     else:

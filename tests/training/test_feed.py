@@ -28,12 +28,12 @@ from tests.helpers import (
 @pytest.mark.parametrize(
     ("recipe", "sizes"), [("", TINY), ("timeline", TIMELINE), ("next_item", NEXT_ITEM)]
 )
-@pytest.mark.parametrize("rows_at_once", [64, 10**6])
-def test_a_device_rebuilds_the_streams_batches(recipe, sizes, rows_at_once):
+@pytest.mark.parametrize("rows_per_call", [64, 10**6])
+def test_a_device_rebuilds_the_streams_batches(recipe, sizes, rows_per_call):
     config = load_config(f"log.py:{recipe}", sizes)
     dataset = load_dataset(config, events=purchases(items=900))
     stream, end = dataset.stream, dataset.stream.steps_per_epoch
-    stream.rows_at_once = rows_at_once
+    stream.rows_per_call = rows_per_call
     trainer = build_trainer(config, dataset)
     dispatches = [range(end - 7, end - 2), range(end - 2, end), range(end, end + 1)]
     fed, tables = feed.Feed(trainer.gatherer, lambda _: dispatches), trainer.model.tables
@@ -44,7 +44,7 @@ def test_a_device_rebuilds_the_streams_batches(recipe, sizes, rows_at_once):
         for place, step in enumerate(steps):
             batch, supervision = jax.tree.map(lambda x, at=place: x[0, at], arrays)
             plain, expected = stream.batches(step, 1)
-            assert_trees_equal(feed.expanded(batch), tables.fields_read(plain))
+            assert_trees_equal(feed.expand(batch), tables.select_fields(plain))
             assert_trees_equal(supervision, expected)
 
 
@@ -57,7 +57,7 @@ def test_calls_run_ahead_and_come_back_in_order(monkeypatch):
         second_done.set()
         return 10 // (3 - number)
 
-    futures = threads.ahead(call, (asked.append(n) or n for n in range(99)))
+    futures = threads.prefetch(call, (asked.append(n) or n for n in range(99)))
     assert [next(futures).result() for _ in range(3)] == [3, 5, 10]
     assert asked == [0, 1, 2, 3, 4]
     with pytest.raises(ZeroDivisionError):
@@ -68,7 +68,7 @@ def test_each_object_works_out_its_property_once_and_beside_the_others():
     both, calls = threading.Barrier(2, timeout=60), []
 
     class Slow:
-        @threads.once
+        @threads.locked_cached_property
         def value(self):
             calls.append(both.wait())
             return id(self)

@@ -9,7 +9,7 @@ from bst_jax import UserError, load_config
 from bst_jax.config.checks import LIMITS
 from bst_jax.config.experiments import load_experiment
 from bst_jax.sweeps.planning import plan
-from bst_jax.training.memory import explaining_exhaustion
+from bst_jax.training.memory import explain_out_of_memory
 from tests.helpers import PLAIN, shop_config, trainer_of
 
 
@@ -37,7 +37,7 @@ def test_what_does_not_fit_in_memory_is_refused_before_training(monkeypatch, siz
     "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 51 GB")], ids=repr
 )
 def test_running_out_of_memory_names_the_keys(error):
-    with pytest.raises(UserError, match=r"lower train.batch_size"), explaining_exhaustion():
+    with pytest.raises(UserError, match=r"lower train.batch_size"), explain_out_of_memory():
         raise error
 
 

@@ -26,8 +26,8 @@ class Baskets:
         rows: Rows of the store, in the order of user and time.
 
     Attributes:
-        group: The mean number of baskets for each of the given rows.
-        largest: The number of events in the largest basket.
+        examples_per_event: The mean number of baskets for each of the given rows.
+        max_size: The number of events in the largest basket.
     """
 
     def __init__(self, batcher: Batcher, rows: np.ndarray) -> None:
@@ -41,8 +41,8 @@ class Baskets:
             starts = np.flatnonzero(starts_basket)
         # Basket n consists of self._rows[self._edges[n] : self._edges[n + 1]].
         self._edges = np.append(starts, len(self._rows))
-        self.group = len(self) / len(rows)
-        self.largest = int(np.diff(self._edges).max(initial=1))
+        self.examples_per_event = len(self) / len(rows)
+        self.max_size = int(np.diff(self._edges).max(initial=1))
 
     def __len__(self) -> int:
         return len(self._edges) - 1

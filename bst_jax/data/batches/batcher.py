@@ -15,10 +15,10 @@ from bst_jax.data.batches.fields import Fields
 from bst_jax.data.batches.histories import EventHistories, Histories, Spans
 from bst_jax.data.derived.interface import (
     DerivedFeature,
-    Located,
     PairFeature,
     Pairs,
     Past,
+    StoreItems,
     Targets,
 )
 from bst_jax.data.draws import IdDropout
@@ -61,7 +61,7 @@ class Batcher:
         batcher._reads_positions = False
         return batcher
 
-    def adding(self, feature: PairFeature) -> Self:
+    def with_pair_feature(self, feature: PairFeature) -> Self:
         """Returns a copy that also computes this pair feature."""
         batcher = copy.copy(self)
         batcher.pair_features = (*self.pair_features, feature)
@@ -70,19 +70,19 @@ class Batcher:
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
         """Returns the batch of some examples. It is a training batch if `dropout` is given."""
         training = dropout is not None
-        history = self.histories.past_of(examples.rows, training)
+        history = self.histories.history_for_rows(examples.rows, training)
         targets = self.targets(examples.rows, examples.item_rows, training)
         if dropout is not None:
             dropout.apply(history.codes, "history")
             dropout.apply(targets.codes, "target")
-        return self.complete(history, self.with_pairs(targets, examples.rows))
+        return self.complete(history, self.add_pair_features_at_rows(targets, examples.rows))
 
     def candidates(self, row: int, item_rows: np.ndarray) -> Batch:
         """Returns a batch of many items for one row's user, time, context and single history."""
         rows = np.full_like(item_rows, row)
         targets = self.targets(rows, item_rows, training=False)
-        targets = self.with_pairs(targets, rows)
-        return self.complete(self.histories.past_of(np.array([row])), targets)
+        targets = self.add_pair_features_at_rows(targets, rows)
+        return self.complete(self.histories.history_for_rows(np.array([row])), targets)
 
     def sample(self) -> Batch:
         """Returns a batch of one row, which shows the fields and their shapes."""
@@ -103,7 +103,7 @@ class Batcher:
             The batch, and the index that picks each target's row out of it. A subclass may reorder
             and pad the rows.
         """
-        history = histories.past_in(spans, targets.times[: len(spans.users)])
+        history = histories.read_spans(spans, targets.times[: len(spans.users)])
         return self.complete(history, targets), slice(None)
 
     def targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
@@ -125,22 +125,22 @@ class Batcher:
             codes[DISPLAY_POSITION] = position_bias.codes(positions)[:, None]
         return Targets(codes, store.items.take(item_rows), store.times.take(rows))
 
-    def with_pairs(self, targets: Targets, rows: np.ndarray) -> Targets:
+    def add_pair_features_at_rows(self, targets: Targets, rows: np.ndarray) -> Targets:
         """Adds the pair features to targets whose users and times are those of the store's rows."""
         if not self.pair_features:
             return targets
-        return self.paired(targets, self.pairs_of(rows, targets.items))
+        return self.add_pair_features(targets, self.make_pairs(rows, targets.items))
 
-    def pairs_of(self, rows: np.ndarray, items: np.ndarray) -> Pairs:
+    def make_pairs(self, rows: np.ndarray, items: np.ndarray) -> Pairs:
         """Pairs each item with the user, the time and the history of one of the store's rows."""
         users = self.store.users.take(rows)
         times = self.store.times.take(rows)
-        stops = self.histories.stops_of(rows)
+        stops = self.histories.history_stops(rows)
         # One store holds both these users' histories and everyone's events.
-        located_items = Located(self.store, items)
+        located_items = StoreItems(self.store, items)
         return Pairs(located_items, users, stops, times, located_items)
 
-    def paired(self, targets: Targets, pairs: Pairs) -> Targets:
+    def add_pair_features(self, targets: Targets, pairs: Pairs) -> Targets:
         """Adds the pair features of these (user, item) pairs to their targets."""
         values = {feature.field: feature.values(pairs) for feature in self.pair_features}
         return targets._replace(codes=targets.codes | values)
@@ -155,8 +155,8 @@ class Batcher:
         # The target becomes one more token of the sequence, so its lists need the same width.
         for field in self.store.list_fields.intersection(history_codes):
             width = max(history_codes[field].shape[2], target_codes[field].shape[1])
-            history_codes[field] = widened(history_codes[field], width)
-            target_codes[field] = widened(target_codes[field], width)
+            history_codes[field] = pad_lists(history_codes[field], width)
+            target_codes[field] = pad_lists(target_codes[field], width)
         return self.fields.with_derived(
             history._replace(codes=history_codes), targets._replace(codes=target_codes)
         )
@@ -173,7 +173,7 @@ class Batcher:
         return codes
 
 
-def widened(lists: np.ndarray, width: int) -> np.ndarray:
+def pad_lists(lists: np.ndarray, width: int) -> np.ndarray:
     """Pads the last axis on the right with zeros, up to this width."""
     no_padding = [(0, 0)] * (lists.ndim - 1)
     return np.pad(lists, [*no_padding, (0, width - lists.shape[-1])])

@@ -8,7 +8,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.stream import TrainingStream
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.settings import TrainSettings
 
 
@@ -70,6 +70,7 @@ class Dataset:
         if not labels.any():
             raise UserError(
                 "No positive training row is new to train.init_from, which has trained up to "
-                f"{describe(self.store.schema.trained_until or 0)} UTC. Give a log with more newer "
+                f"{format_time(self.store.schema.trained_until or 0)} UTC. "
+                "Give a log with more newer "
                 "events, move data.split later, or set train.init_rows=all."
             )

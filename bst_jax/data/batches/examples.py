@@ -33,7 +33,7 @@ class Split:
 
     Attributes:
         events: The store's rows of the split's events.
-        group: The number of examples for each event, which is 1 + its negatives.
+        examples_per_event: The number of examples for each event, which is 1 + its negatives.
     """
 
     def __init__(
@@ -49,14 +49,14 @@ class Split:
         if only_new:
             self.events = self.events[~self.store.already_trained(self.events)]
 
-        self.group = 1
+        self.examples_per_event = 1
         self._grouped_rows = self.events  # the events that have `group` examples each
         self._rows_without_negatives = self.events[:0]
         if not self.store.labelled:
-            self.group += batcher.data.num_negatives
+            self.examples_per_event += batcher.data.num_negatives
             self._sampler = make_sampler(self.store, batcher.data, name)
             self._set_aside_events_without_negatives()
-        self._grouped_examples = len(self._grouped_rows) * self.group
+        self._grouped_examples = len(self._grouped_rows) * self.examples_per_event
 
     def __len__(self) -> int:
         return self._grouped_examples + len(self._rows_without_negatives)
@@ -72,7 +72,7 @@ class Split:
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         """Returns the store's row of each example's event. They ascend by user and then by time."""
-        rows = self._grouped_rows.take(numbers // self.group, mode="clip")
+        rows = self._grouped_rows.take(numbers // self.examples_per_event, mode="clip")
         if len(self._rows_without_negatives):
             is_set_aside = numbers >= self._grouped_examples
             indices = numbers[is_set_aside] - self._grouped_examples
@@ -91,7 +91,7 @@ class Split:
         rows = self.rows(numbers)
         if store.labelled:
             return Examples(rows, item_rows=rows, labels=store.labels.take(rows))
-        is_negative = (numbers % self.group > 0) & (numbers < self._grouped_examples)
+        is_negative = (numbers % self.examples_per_event > 0) & (numbers < self._grouped_examples)
         items = store.items.take(rows)
         items[is_negative] = self._sampler.draw(rows[is_negative], numbers[is_negative], *salt)
         # A positive's item features come from the same row as they would for a negative, and not

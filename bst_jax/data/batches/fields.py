@@ -47,7 +47,7 @@ class Fields:
             return self.derived[field].rows
         return self._store.table_rows(field)
 
-    def first_table_rows(self, field: str) -> int:
+    def original_table_rows(self, field: str) -> int:
         """Returns the number of rows that the field's table had before any update of the model.
 
         An update continues from an earlier run's weights, and its tables grow with the new ids.

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bst_jax.core.batch import Batch, RequestSupervision, Supervision
-from bst_jax.core.threads import ahead
+from bst_jax.core.threads import prefetch
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.id_dropout import IdDropoutPlan
@@ -86,7 +86,7 @@ class RowGatherer:
             return batcher.gather(examples), indices < len(numbers)
 
         starts = range(0, len(numbers), self.scoring_parts)
-        return (future.result() for future in ahead(gather, starts))
+        return (future.result() for future in prefetch(gather, starts))
 
 
 def training_supervision(

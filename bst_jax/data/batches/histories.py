@@ -3,9 +3,10 @@
 `EventHistories` take it from the user's earlier events in the log. `ReadyMadeHistories` are for
 logs in which each row brings its history as a list of items.
 
-Two terms come from `data/store/pasts.py`. A user's *past* is all of their events, in the order in
-which they became known. An example may see that past up to its *stop*, which is the first row that
-it must not know. Its history is the latest few events before the stop, as a `Past` of arrays.
+Two terms come from `data/store/known_order.py`. A user's *past* is all of their events, in the
+order in which they became known. An example may see that past up to its *stop*, which is the first
+row that it must not know. Its history is the latest few events before the stop, as a `Past` of
+arrays.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +21,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import Past
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.settings import DataSettings
 
 
@@ -52,33 +53,33 @@ class Histories(ABC):
         self.store = store
         self.data = data
         self.context = context
-        self.pasts = pasts_of(store)
+        self.pasts = in_known_order(store)
         self.length = data.max_history + context
         # The rows of a request never see each other, whatever the setting says.
         self.in_file_order = data.same_time == "file_order" and not store.schema.has_requests
         self.fields = [field for field in (*store.schema.fields, IDENTITY) if field in tokens]
 
     @abstractmethod
-    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+    def history_for_rows(self, rows: np.ndarray, training: bool = False) -> Past:
         """Returns the history of each of these rows of the store, padded on the left."""
 
     @abstractmethod
-    def lengths_of(self, rows: np.ndarray) -> np.ndarray:
+    def history_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Returns the number of events in each row's history, without the context."""
 
     @abstractmethod
-    def of_events(self, remedy: str) -> "EventHistories":
+    def require_events(self, remedy: str) -> "EventHistories":
         """Returns these histories if they consist of events, and otherwise raises a `UserError`.
 
         Args:
             remedy: The sentence with which that error's message ends.
         """
 
-    def attended(self, rows: np.ndarray) -> Past:
+    def history_without_context(self, rows: np.ndarray) -> Past:
         """Returns these rows' histories without the context."""
-        return self.past_of(rows).latest(self.data.max_history)
+        return self.history_for_rows(rows).latest(self.data.max_history)
 
-    def stops_of(self, rows: np.ndarray) -> np.ndarray:
+    def history_stops(self, rows: np.ndarray) -> np.ndarray:
         """Returns each row's stop: the first row of `pasts` that its history must not include."""
         store = self.store
         if self.pasts is not store:
@@ -93,7 +94,7 @@ class Histories(ABC):
         return stops
 
 
-def histories_in(
+def build_histories(
     store: EventStore, data: DataSettings, context: int = 0, further_tokens: Iterable[str] = ()
 ) -> Histories:
     """Returns the kind of histories that a log has, with the fields that describe their events.
@@ -155,25 +156,25 @@ class EventHistories(Histories):
         super().__init__(store, data, tokens, context)
         self.positive_only = store.labelled and _wants_only_positives(store, data)
 
-    def of_events(self, remedy: str) -> "EventHistories":
+    def require_events(self, remedy: str) -> "EventHistories":
         """Returns these histories, which do consist of events."""
         return self
 
-    def over(self, store: EventStore) -> "EventHistories":
+    def for_store(self, store: EventStore) -> "EventHistories":
         """Returns the same kind of histories for another log that uses this one's codes."""
         return EventHistories(store, self.data, set(self.fields), self.context)
 
-    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+    def history_for_rows(self, rows: np.ndarray, training: bool = False) -> Past:
         """Returns the history of each of these rows of the store, padded on the left."""
-        return self.past_in(self.spans_of(rows), self.store.times.take(rows), training)
+        return self.read_spans(self.spans_for_rows(rows), self.store.times.take(rows), training)
 
-    def lengths_of(self, rows: np.ndarray) -> np.ndarray:
+    def history_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Returns the number of events in each row's history, without the context."""
-        return np.minimum(self.spans_of(rows).length, self.data.max_history)
+        return np.minimum(self.spans_for_rows(rows).length, self.data.max_history)
 
-    def spans_of(self, rows: np.ndarray) -> Spans:
+    def spans_for_rows(self, rows: np.ndarray) -> Spans:
         """Locates the history of each of these rows of the store."""
-        return self.spans_until(self.store.users.take(rows), self.stops_of(rows))
+        return self.spans_until(self.store.users.take(rows), self.history_stops(rows))
 
     def spans_until(self, users: np.ndarray, stops: np.ndarray) -> Spans:
         """Locates each user's latest events before a stop, which is a row of `pasts`."""
@@ -205,12 +206,12 @@ class EventHistories(Histories):
             return self.pasts.positive_rows.take(indices).astype(np.intp)
         return indices
 
-    def past_in(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
+    def read_spans(self, spans: Spans, times: np.ndarray, training: bool = False) -> Past:
         """Reads the histories at these spans, for targets at these times."""
         rows, mask = self.rows_in(spans)
-        return self.past_at(rows, mask, times[:, None], training)
+        return self.read_events(rows, mask, times[:, None], training)
 
-    def past_at(
+    def read_events(
         self, rows: np.ndarray, mask: np.ndarray, target_times: np.ndarray, training: bool
     ) -> Past:
         """Reads the codes and times of these rows of `pasts`, with their gaps to `target_times`."""
@@ -235,22 +236,22 @@ class ReadyMadeHistories(Histories):
 
     def __init__(self, store: EventStore, data: DataSettings, tokens: set[str]) -> None:
         super().__init__(store, data, tokens, context=0)
-        self.listed = store.schema.ready_made
-        self.columns = tuple(f"{field}_history" for field in self.listed)
+        self.listed_fields = store.schema.ready_made
+        self.columns = tuple(f"{field}_history" for field in self.listed_fields)
 
-    def of_events(self, remedy: str) -> EventHistories:
+    def require_events(self, remedy: str) -> EventHistories:
         """Raises a `UserError` that ends with the remedy."""
         raise UserError(f"This log has ready-made histories in place of events. {remedy}")
 
-    def past_of(self, rows: np.ndarray, training: bool = False) -> Past:
+    def history_for_rows(self, rows: np.ndarray, training: bool = False) -> Past:
         """Returns the history of each of these rows of the store, padded on the left."""
         lists = {
             field: self.store.ready_made_histories(field, self.length)[rows]
-            for field in self.listed
+            for field in self.listed_fields
         }
-        return self.past_in(lists)
+        return self.history_from_lists(lists)
 
-    def lengths_of(self, rows: np.ndarray) -> np.ndarray:
+    def history_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Returns the number of items in each row's list."""
         items = self.store.ready_made_histories("item", self.length)
         lengths = np.zeros(len(rows), np.int64)
@@ -258,7 +259,7 @@ class ReadyMadeHistories(Histories):
             lengths[chunk] = (items[rows[chunk]] != PADDING).sum(1)
         return lengths
 
-    def past_in(self, lists: dict[str, np.ndarray]) -> Past:
+    def history_from_lists(self, lists: dict[str, np.ndarray]) -> Past:
         """Makes histories of coded lists, which are [B, length] for each `listed` field."""
         items = lists["item"]
         codes = {field: np.full_like(items, UNKNOWN) for field in self.fields} | lists

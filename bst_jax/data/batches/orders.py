@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.batches.packing import members
+from bst_jax.data.batches.packing import pack_members
 from bst_jax.data.draws import shuffled
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
@@ -104,7 +104,7 @@ class ShuffledPacks:
     def select(self, step: int, count: int, share: slice) -> Selection:
         """Returns the `share` of the packs of `count` steps from `step` on."""
         packs = self._shuffle.select(step, count, share)
-        numbers, is_real = members(self.edges, packs.numbers, self.rows_per_part)
+        numbers, is_real = pack_members(self.edges, packs.numbers, self.rows_per_part)
         numbers = numbers.ravel()
         is_real = is_real.ravel()
         # Real rows make up for the padding, so that the mean weight over an epoch is 1.

@@ -67,7 +67,7 @@ def pack_starts(reach: np.ndarray, request_edges: np.ndarray | None = None) -> n
     return np.array(starts, np.int64)
 
 
-def members(edges: np.ndarray, packs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def pack_members(edges: np.ndarray, packs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the examples of some packs as [packs, size], and a mask that is False at padding.
 
     A pack with fewer than `size` examples is padded by repeating its last one.

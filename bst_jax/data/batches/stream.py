@@ -33,7 +33,7 @@ class TrainingStream:
         steps_per_epoch: The number of steps that it takes to visit every example.
         scoring_parts: The number of parts in a batch of `for_scoring`.
         has_labels: Whether the training batches come with a `Supervision`.
-        rows_at_once: How many rows `batches` is best asked for in one call.
+        rows_per_call: How many rows `batches` is best asked for in one call.
     """
 
     def __init__(self, order: Order, gatherer: Gatherer, batcher: Batcher) -> None:
@@ -49,7 +49,7 @@ class TrainingStream:
 
         self.scoring_parts = gatherer.scoring_parts
         self.has_labels = gatherer.has_labels
-        self.rows_at_once = gatherer.rows_per_call
+        self.rows_per_call = gatherer.rows_per_call
 
     def batches(self, step: int, count: int, share: slice = slice(None)) -> tuple[Batch, Any]:
         """Returns some consecutive training batches, concatenated, and what the loss needs.

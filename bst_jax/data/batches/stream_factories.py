@@ -11,7 +11,7 @@ Each takes the training examples, their batcher, the batch size, the settings an
 
 import numpy as np
 
-from bst_jax.data.batches.basket_stream import BasketGatherer
+from bst_jax.data.batches.basket_gatherer import BasketGatherer
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
@@ -92,7 +92,7 @@ def _window_order(
     histories = event_histories(batcher)
     max_user_events = int(np.diff(histories.pasts.user_offsets).max())
     longest_history = min(histories.length, max_user_events)
-    shape = WindowShape.holding(pack_size, longest_history, examples.group)
+    shape = WindowShape.holding(pack_size, longest_history, examples.examples_per_event)
     edges = window_edges(histories, examples, shape, request_edges=request_edges)
     return ShuffledPacks(edges, pack_size, train.batch_windows, seed, request_edges), shape
 

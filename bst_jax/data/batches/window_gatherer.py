@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from bst_jax.core.batch import Batch, RequestSupervision, Supervision
-from bst_jax.core.threads import ahead
+from bst_jax.core.threads import prefetch
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher, Examples
 from bst_jax.data.batches.examples import Split
@@ -22,7 +22,7 @@ from bst_jax.data.batches.gatherers import (
 from bst_jax.data.batches.histories import EventHistories
 from bst_jax.data.batches.id_dropout import IdDropoutPlan
 from bst_jax.data.batches.orders import Order, Selection
-from bst_jax.data.batches.packing import members, pack_edges
+from bst_jax.data.batches.packing import pack_edges, pack_members
 from bst_jax.data.batches.windows import Windows, WindowShape, fit_shape, window_reach
 
 
@@ -58,11 +58,11 @@ class WindowGatherer:
         targets = batcher.targets(examples.rows, examples.item_rows, training=True)
 
         history_dropout = self._dropout.for_parts(selection.counters, 1)
-        history_dropout.apply(windows.past.codes, "history")
+        history_dropout.apply(windows.events.codes, "history")
         target_dropout = self._dropout.for_parts(selection.counters, self._shape.targets)
         target_dropout.apply(targets.codes, "target")
 
-        targets = batcher.with_pairs(targets, examples.rows)
+        targets = batcher.add_pair_features_at_rows(targets, examples.rows)
         batch = windows.to_batch(batcher, targets)
         return batch, training_supervision(self._split, examples, selection)
 
@@ -91,13 +91,13 @@ def scoring_windows(
 
     def gather(start: int) -> ScoringBatch:
         windows = start + np.arange(windows_per_batch)
-        indices, is_real = members(edges, np.minimum(windows, window_count - 1), shape.targets)
+        indices, is_real = pack_members(edges, np.minimum(windows, window_count - 1), shape.targets)
         is_real &= (windows < window_count)[:, None]
         examples = split.take(numbers[indices[share].ravel()])
         return _scoring_batch(batcher, examples, shape), is_real.ravel()
 
     starts = range(0, window_count, windows_per_batch)
-    return (future.result() for future in ahead(gather, starts))
+    return (future.result() for future in prefetch(gather, starts))
 
 
 def window_edges(
@@ -119,7 +119,7 @@ def window_edges(
 
     def reach_in_chunk(indices: np.ndarray) -> np.ndarray:
         rows = examples.rows(indices if numbers is None else numbers[indices])
-        return window_reach(histories.spans_of(rows), shape)
+        return window_reach(histories.spans_for_rows(rows), shape)
 
     count = len(examples) if numbers is None else len(numbers)
     return pack_edges(count, reach_in_chunk, request_edges)
@@ -130,16 +130,16 @@ def gather_windows(
 ) -> Windows:
     """Returns the windows for these events of the store. Each `shape.targets` of them share one."""
     histories = event_histories(batcher)
-    return Windows.of(histories, histories.spans_of(rows), shape, training)
+    return Windows.from_spans(histories, histories.spans_for_rows(rows), shape, training)
 
 
 def event_histories(batcher: Batcher) -> EventHistories:
     """Returns the batcher's histories, and refuses a log whose histories are ready-made lists."""
-    return batcher.histories.of_events("Windows need events.")
+    return batcher.histories.require_events("Windows need events.")
 
 
 def _scoring_batch(batcher: Batcher, examples: Examples, shape: WindowShape) -> Batch:
     """Returns the batch of examples that are already padded to whole windows."""
     windows = gather_windows(batcher, examples.rows, shape, training=False)
     targets = batcher.targets(examples.rows, examples.item_rows, training=False)
-    return windows.to_batch(batcher, batcher.with_pairs(targets, examples.rows))
+    return windows.to_batch(batcher, batcher.add_pair_features_at_rows(targets, examples.rows))

@@ -24,7 +24,7 @@ import numpy as np
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.histories import EventHistories, Spans
-from bst_jax.data.batches.packing import members, pack_starts
+from bst_jax.data.batches.packing import pack_members, pack_starts
 from bst_jax.data.derived.interface import Past, Targets
 
 _SCORING_TARGETS = 64  # of a window that `WindowBatcher` makes, at most
@@ -83,13 +83,13 @@ def fit_shape(
 class Windows(NamedTuple):
     """`Windows` hold the events of W windows, and say which of them each target may see."""
 
-    past: Past  # [W, P]: the events, padded on the right
-    owners: np.ndarray  # [W, P]: the user of each slot
+    events: Past  # [W, P]: the events, padded on the right
+    slot_users: np.ndarray  # [W, P]: the user of each slot
     users: np.ndarray  # [W, Q]: the user of each target
     stops: np.ndarray  # [W, Q]: the slot after each target's latest event
 
     @classmethod
-    def of(
+    def from_spans(
         cls, histories: EventHistories, spans: Spans, shape: WindowShape, training: bool
     ) -> Self:
         """Lays out the histories of W * Q examples, of which each Q in a row fit into a window."""
@@ -108,13 +108,13 @@ class Windows(NamedTuple):
 
         # An event serves many targets, so it has no one gap to its target. Its own time gives 0.
         times_WP = histories.pasts.times.take(rows_WP)
-        past = histories.past_at(rows_WP, mask_WP, times_WP, training)
+        past = histories.read_events(rows_WP, mask_WP, times_WP, training)
         return cls(past, slot_users_WP, spans.users.reshape(stops_WQ.shape), stops_WQ)
 
     def to_batch(self, batcher: Batcher, targets: Targets) -> Batch:
         """Returns the batch of these windows, with the fields that say what each target sees."""
-        batch = batcher.complete(self.past, targets)
-        history = batch.history | {WINDOW_USER: self.owners.astype(np.int32)}
+        batch = batcher.complete(self.events, targets)
+        history = batch.history | {WINDOW_USER: self.slot_users.astype(np.int32)}
         target = batch.target | {
             WINDOW_USER: self.users.reshape(-1, 1).astype(np.int32),
             WINDOW_STOP: self.stops.reshape(-1, 1).astype(np.int32),
@@ -140,10 +140,10 @@ class WindowBatcher(Batcher):
 
         largest_shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
         shape, edges = fit_shape(edges_for_shape, largest_shape)
-        sorted_indices, is_real = members(edges, np.arange(len(edges) - 1), shape.targets)
+        sorted_indices, is_real = pack_members(edges, np.arange(len(edges) - 1), shape.targets)
         indices = order[sorted_indices.ravel()]
 
-        windows = Windows.of(histories, spans.select(indices), shape, training=False)
+        windows = Windows.from_spans(histories, spans.select(indices), shape, training=False)
         padded_targets = jax.tree.map(lambda array: array[indices], targets)
         rows_of_sorted_targets = np.flatnonzero(is_real)
         return windows.to_batch(self, padded_targets), rows_of_sorted_targets[np.argsort(order)]

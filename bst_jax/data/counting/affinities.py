@@ -16,10 +16,10 @@ from scipy import sparse
 from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.latest import Latest, latest_of
+from bst_jax.data.counting.latest import LatestEvents, latest_events
 from bst_jax.data.counting.neighbours import MEASURES, Neighbours, find_neighbours
 from bst_jax.data.counting.surges import estimate_surges
-from bst_jax.data.derived.interface import Located, Pairs
+from bst_jax.data.derived.interface import Pairs, StoreItems
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 
@@ -77,9 +77,9 @@ class WeightedHistories(NamedTuple):
     sizes: np.ndarray  # [histories, HistorySize]
 
     @classmethod
-    def from_latest(cls, latest: Latest, item_codes: np.ndarray, history_count: int) -> Self:
+    def from_latest(cls, latest: LatestEvents, item_codes: np.ndarray, history_count: int) -> Self:
         """Weights these events. `item_codes` maps an item's number in their store to its code."""
-        history_ids = latest.owners
+        history_ids = latest.history_ids
         weights = DECAYS ** latest.ages[:, None].astype(np.float32)
         totals = np.stack(
             [np.bincount(history_ids, column, minlength=history_count) for column in weights.T], 1
@@ -120,7 +120,7 @@ class Counts(NamedTuple):
     surges: np.ndarray  # [table rows]; see `estimate_surges`
 
     @classmethod
-    def of(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
+    def from_baskets(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
         """Counts these baskets.
 
         Args:
@@ -230,7 +230,7 @@ def _item_stats(
 
     stats = np.zeros((len(counts), len(ItemStat)))
     stats[:, ItemStat.POPULARITY] = popularity(counts)
-    repeats = counts - known.had.sum(0)
+    repeats = counts - known.interactions.sum(0)
     stats[:, ItemStat.REPEAT_RATE] = repeats / (counts + 2)
     if by_clock:
         ages = known.period.ages(known.times)
@@ -250,7 +250,7 @@ class Affinities:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns the affinities of these pairs, as [pairs, AFFINITY_WIDTH]."""
-        store, items = pairs.own
+        store, items = pairs.history
         codes = item_codes_or_unknown(pairs.everyone)
 
         # Pairs with the same user and stop share a history, which is read only once.
@@ -265,7 +265,7 @@ class Affinities:
         for chunk in row_chunks(len(first_pairs), HISTORIES_PER_CHUNK):
             users = pairs.users[first_pairs[chunk]]
             stops = pairs.stops[first_pairs[chunk]]
-            latest = latest_of(store, users, stops, self._in_file_order)
+            latest = latest_events(store, users, stops, self._in_file_order)
             histories = WeightedHistories.from_latest(latest, store.item_codes, len(users))
 
             start, stop = sorted_history_ids.searchsorted([chunk.start, chunk.stop])
@@ -280,7 +280,7 @@ class Affinities:
         return {"kind": self.field}
 
 
-def item_codes_or_unknown(located: Located) -> np.ndarray:
+def item_codes_or_unknown(located: StoreItems) -> np.ndarray:
     """Returns the items' codes, with UNKNOWN for an item that their store lacks."""
     return np.where(located.items < 0, UNKNOWN, located.store.item_codes.take(located.items))
 

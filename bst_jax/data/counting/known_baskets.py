@@ -71,14 +71,14 @@ class KnownBaskets:
         return sparse.csr_array((values, (groups, self.items)), shape)
 
     @cached_property
-    def had(self) -> sparse.csr_array:
+    def interactions(self) -> sparse.csr_array:
         """This matrix of [users, items] holds a 1 where the user had the item."""
         return self.by_item(self.users).sign()
 
     @cached_property
     def ease(self) -> Ease:
         """This is EASE, fitted on these events."""
-        return fit_ease(self.had)
+        return fit_ease(self.interactions)
 
 
 def _latest_positive_rows(store: EventStore, splits: list[str]) -> np.ndarray:

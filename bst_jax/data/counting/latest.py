@@ -11,31 +11,31 @@ import numpy as np
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 
 MAX_EVENTS_PER_HISTORY = 256
 
 
-class Latest(NamedTuple):
-    """`Latest` holds the events of several histories in flat arrays, each history oldest first."""
+class LatestEvents(NamedTuple):
+    """This holds the events of several histories in flat arrays, each history oldest first."""
 
-    owners: np.ndarray  # the index of the history that each event belongs to, ascending
+    history_ids: np.ndarray  # the index of the history that each event belongs to, ascending
     items: np.ndarray  # the item's number in the store
     ages: np.ndarray  # in baskets
 
 
-def latest_of(
+def latest_events(
     store: EventStore, users: np.ndarray, stops: np.ndarray, in_file_order: bool
-) -> Latest:
+) -> LatestEvents:
     """Returns each user's latest positive events before a stop. Behaviour counts as positive.
 
     Args:
         store: The log.
         users: The user of each history. −1 stands for a user without events.
-        stops: The first row of `pasts_of(store)` that each history must not include.
+        stops: The first row of `in_known_order(store)` that each history must not include.
         in_file_order: Whether each event is a basket by itself, whatever its timestamp.
     """
-    store = pasts_of(store)
+    store = in_known_order(store)
     starts = np.where(users < 0, stops, store.user_offsets.take(users))
     if store.labelled:
         # Count among the positive rows, and then map back to the rows of the store.
@@ -47,10 +47,10 @@ def latest_of(
 
     basket_keys = rows if in_file_order else store.times.take(rows)
     baskets = changes(history_ids, basket_keys).cumsum()
-    return Latest(history_ids, store.items.take(rows), ages_of(history_ids, baskets))
+    return LatestEvents(history_ids, store.items.take(rows), basket_ages(history_ids, baskets))
 
 
-def ages_of(history_ids: np.ndarray, baskets: np.ndarray) -> np.ndarray:
+def basket_ages(history_ids: np.ndarray, baskets: np.ndarray) -> np.ndarray:
     """Returns how many baskets each event lies before the latest basket of its history.
 
     Both arrays ascend. The histories [0, 0, 0, 1] and baskets [1, 2, 2, 3] give [1, 0, 0, 0].

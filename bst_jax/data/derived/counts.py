@@ -24,7 +24,7 @@ from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.derived.user_events import ages
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import ItemEvents
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 
 EXPORT_FILE = "item_events.parquet"
@@ -51,7 +51,7 @@ class ItemCounts:
         """Returns the item counts of each pair, as whole numbers in the shape [B, F]."""
         # B is the pairs, W the windows, and C the entries of LATEST_CLICKS.
         store, items_B = pairs.everyone
-        events = ItemEvents.of(store)
+        events = ItemEvents.from_store(store)
         now_B = np.minimum(pairs.times, clock_stop(store))
 
         start_B, stop_B = events.before(items_B, pairs.times - self.delay)
@@ -98,7 +98,7 @@ class UserCounts:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns each pair's table of user counts, flattened into one row."""
-        store, items = pairs.own
+        store, items = pairs.history
         repeats = Repeats(store, pairs.users)
         counts = repeats.by_kind(pairs.users, items, pairs.stops, pairs.times)
         return counts.reshape(len(items), -1)
@@ -118,9 +118,9 @@ class LatestClickPosition:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns [B, 1] codes like a target's display position, or UNKNOWN without a click."""
-        store = pairs.own.store
+        store = pairs.history.store
         click_rows = Repeats(store, pairs.users).latest_positives(pairs.users, pairs.stops)
-        all_positions = pasts_of(store).display_positions
+        all_positions = in_known_order(store).display_positions
         assert all_positions is not None
         positions = np.where(click_rows < 0, NO_POSITION, all_positions.take(click_rows))
         return self.bias.codes(positions)[:, None]
@@ -142,7 +142,7 @@ class Identity:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns [B, 1] numbers. An item that the histories' store lacks gets UNKNOWN."""
-        return (pairs.own.items[:, None] + FIRST_CODE).astype(np.int32)
+        return (pairs.history.items[:, None] + FIRST_CODE).astype(np.int32)
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
         """Returns the field's entry in an export's inputs.json."""

@@ -120,7 +120,7 @@ class DerivedFeature:
         return {}
 
 
-class Located(NamedTuple):
+class StoreItems(NamedTuple):
     """These are some items, as their numbers in one store. −1 is an item that the store lacks."""
 
     store: EventStore
@@ -134,11 +134,11 @@ class Pairs(NamedTuple):
     which then lies in a small store of its own, where the items have other numbers.
     """
 
-    own: Located  # the items, in the store that the users' histories come from
+    history: StoreItems  # the items, in the store that the users' histories come from
     users: np.ndarray  # the users' numbers in that store
-    stops: np.ndarray  # the first row of that store's `pasts_of` that each history lacks
+    stops: np.ndarray  # the first row of that store's `in_known_order` that each history lacks
     times: np.ndarray  # when each pair is scored, in microseconds
-    everyone: Located  # the items, in the store with all users' events
+    everyone: StoreItems  # the items, in the store with all users' events
 
 
 class PairFeature(Protocol):

@@ -16,7 +16,7 @@ from bst_jax.core.batch import CLOCK, CLOCK_PERIOD, FIRST_CODE
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.store.events import EventStore
 
-NOW = "basket_era"  # the field that holds the era of the basket that is predicted
+BASKET_ERA = "basket_era"  # the field that holds the era of the basket that is predicted
 GAP_BUCKETS = 64  # Two buckets to each doubling reach up to 2^32.
 # A float64 has this many bits below its exponent, and stores the exponent plus this bias.
 _MANTISSA_BITS = 52
@@ -134,23 +134,23 @@ class Era(DerivedFeature):
     relates_past_to_target = False
 
     def __init__(self, store: EventStore, width: int, of_targets: bool) -> None:
-        """With `of_targets` it adds the field NOW, which training sets to its basket's era."""
+        """With `of_targets` it adds the field BASKET_ERA, the era of the basket to predict."""
         self._edges = np.array(store.schema.era_edges)
         self._width = width
         self._has_basket_era = of_targets
         self.last = FIRST_CODE + len(self._edges)
 
     def fields(self) -> list[Field]:
-        """Returns the tokens' field `era`, and perhaps NOW."""
+        """Returns the tokens' field `era`, and perhaps BASKET_ERA."""
         fields = [Field("era", self.last + 1, self._width, "token")]
         if self._has_basket_era:
-            fields.append(Field(NOW, self.last + 1, self._width, "other"))
+            fields.append(Field(BASKET_ERA, self.last + 1, self._width, "other"))
         return fields
 
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
         """Returns the last era for each target."""
         last_era = np.full(len(targets.items), self.last)
-        return {"era": last_era, NOW: last_era}
+        return {"era": last_era, BASKET_ERA: last_era}
 
     def history_codes(self, past: Past) -> dict[str, np.ndarray]:
         """Returns the era of each event."""

@@ -16,15 +16,15 @@ from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.derived.user_events import UserEvents
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.data.store.splits import TRAIN
 
 # The events of a user who has more than this many are sorted once for a store, and cached. Those of
 # the other users are sorted anew for each batch.
-LONG_PAST = 1024
+LONG_HISTORY = 1024
 # The cache takes the longest histories first, until it holds this many events. Each event needs up
 # to 150 bytes.
-MOST_KEPT = 2**23
+MAX_CACHED_EVENTS = 2**23
 
 _long_histories: WeakKeyDictionary[EventStore, UserEvents] = WeakKeyDictionary()
 
@@ -51,12 +51,13 @@ class Repeats:
     - `users` and `items` are numbers in the store. −1 stands for one that the store lacks.
     - `stops` say where each history ends. A stop is the first row that the history does not hold.
 
-    Rows and stops refer to `pasts_of(store)`, which has the events in the order of becoming known.
+    Rows and stops refer to `in_known_order(store)`, which has the events in the order of becoming
+    known.
     """
 
     def __init__(self, store: EventStore, users: np.ndarray) -> None:
         """Prepares for queries about these users, who may be listed more than once."""
-        store = pasts_of(store)
+        store = in_known_order(store)
         if store not in _long_histories:
             _long_histories[store] = UserEvents(store, _users_with_long_histories(store))
         self._long = _long_histories[store]
@@ -138,10 +139,10 @@ class Repeats:
 def _users_with_long_histories(store: EventStore) -> np.ndarray:
     """Returns the users whose sorted events are cached, in ascending order."""
     lengths = np.diff(store.user_offsets)
-    users = np.flatnonzero(lengths > LONG_PAST)
+    users = np.flatnonzero(lengths > LONG_HISTORY)
     longest_first = users[np.argsort(-lengths[users], kind="stable")]
     events_ahead = np.cumsum(lengths[longest_first]) - lengths[longest_first]
-    return np.sort(longest_first[events_ahead < MOST_KEPT])
+    return np.sort(longest_first[events_ahead < MAX_CACHED_EVENTS])
 
 
 class RepeatCounts:
@@ -151,7 +152,7 @@ class RepeatCounts:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns the repeat features of each pair of a user and an item."""
-        store, items = pairs.own
+        store, items = pairs.history
         return Repeats(store, pairs.users).describe(pairs.users, items, pairs.stops)
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:

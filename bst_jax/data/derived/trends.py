@@ -18,7 +18,7 @@ from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.data.derived.interface import DerivedFeature, Field, Past, Targets
 from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.item_events import ItemEvents, outcomes_of
+from bst_jax.data.store.item_events import ItemEvents, outcome_entries
 
 # Each of these fields holds the age of the item's n-th latest row. The values are the n.
 AGES = {f"item_age_{rows_back}": rows_back for rows_back in (1, 3, 10, 30)}
@@ -48,12 +48,12 @@ class ItemTrends(DerivedFeature):
     def events(self) -> ItemEvents:
         """These are the training rows by item. Each is dated at the time from which it counts."""
         store = self.store
-        rows = store.with_main_label(store.train_rows)
+        rows = store.rows_with_main_label(store.train_rows)
         if self._delay is None:  # The run's model was trained on trends that waited for no label.
             times = store.times[rows]
             labels = store.labels[rows]
         else:
-            outcomes = outcomes_of(store, rows, self._delay)
+            outcomes = outcome_entries(store, rows, self._delay)
             known_at = outcomes.times + self._delay
             is_known = known_at <= self.end
             rows = rows[outcomes.examples[is_known]]

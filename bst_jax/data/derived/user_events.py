@@ -22,7 +22,7 @@ from bst_jax.core.count_columns import (
     RepeatColumn,
     UserCountColumn,
 )
-from bst_jax.core.threads import once
+from bst_jax.core.threads import locked_cached_property
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventArrays
 from bst_jax.data.store.indexes import changes
@@ -146,7 +146,7 @@ class UserEvents:
         terms[:, _BASKET_COLUMNS] = last_basket[:, None] + 1
         return terms
 
-    @once
+    @locked_cached_property
     def _event_terms(self) -> np.ndarray:
         """These are the terms of `describe` that depend on the pair's latest event alone.
 
@@ -218,7 +218,7 @@ class UserEvents:
         counts[..., :_USER_COLUMNS] = request_counts[request_of_pair]
         return counts
 
-    @once
+    @locked_cached_property
     def _events_by_kind(self) -> dict[EventKind, _EventsOfKind]:
         is_behaviour = self._events.is_behaviour(self._rows)
         is_click = self._events.labels.take(self._rows) == 1
@@ -272,22 +272,22 @@ class UserEvents:
         )
         return start, stop
 
-    @once
+    @locked_cached_property
     def _rows(self) -> np.ndarray:
         """These are the store's rows of all the users' events, in time order."""
         offsets = self._events.user_offsets
         return ranges(offsets[self.users], offsets[self.users + 1]).values
 
-    @once
+    @locked_cached_property
     def _pair_order(self) -> np.ndarray:
         """This permutation leads from time order to pair order."""
         return np.argsort(self._pair_keys_at(self._rows), kind="stable")
 
-    @once
+    @locked_cached_property
     def _rows_in_pair_order(self) -> np.ndarray:
         return self._rows[self._pair_order]
 
-    @once
+    @locked_cached_property
     def _pair_index(self) -> _PairIndex:
         keys = self._pair_keys_at(self._rows_in_pair_order)
         starts = np.flatnonzero(changes(keys))
@@ -296,28 +296,28 @@ class UserEvents:
             starts=np.append(starts, len(keys)),
         )
 
-    @once
+    @locked_cached_property
     def _first_row_by_pair(self) -> np.ndarray:
         """These are the rows of the pairs' first events. The sentinel's lies after every stop."""
         first_rows = self._rows_in_pair_order[self._pair_index.starts[:-1]]
         return np.append(first_rows, self._events.event_count)
 
-    @once
+    @locked_cached_property
     def _sorted_first_rows(self) -> np.ndarray:
         """These are the rows at which a user has an item for the first time, in time order."""
         return np.sort(self._first_row_by_pair[:-1])
 
-    @once
+    @locked_cached_property
     def _positives_before(self) -> np.ndarray:
         """This is the running sum of the labels in pair order, which starts at 0."""
         return np.r_[0, np.cumsum(self._events.labels.take(self._rows_in_pair_order))]
 
-    @once
+    @locked_cached_property
     def _positive_rows(self) -> np.ndarray:
         """These are the rows of the positive examples, after a −1 that stands for none."""
         return np.r_[-1, self._rows[self._events.labels.take(self._rows) == 1]]
 
-    @once
+    @locked_cached_property
     def _basket_numbers(self) -> np.ndarray:
         """This number of each event, in time order, rises by 1 at each new timestamp."""
         return np.cumsum(np.diff(self._events.times.take(self._rows), prepend=0) != 0)

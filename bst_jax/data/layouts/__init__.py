@@ -76,7 +76,7 @@ def find_files(data: DataSettings) -> LogFiles:
     return files
 
 
-def rows_as_published(source: Source, data: DataSettings) -> Source:
+def describe_given_file(source: Source, data: DataSettings) -> Source:
     """Describes a file that a trained model is given, so that it is read as the run's log was."""
     source = replace(source, stated_names=tuple(map(str, data.column_names)))
     if source.paths[0].suffix == ".inter":

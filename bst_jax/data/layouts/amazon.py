@@ -19,7 +19,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.layouts.folders import lacks_header
 from bst_jax.data.reading.formats import format_of, open_text
 from bst_jax.data.reading.parts import is_data
-from bst_jax.data.reading.sources import LogFiles, Source, existing_path
+from bst_jax.data.reading.sources import LogFiles, Source, training_data_path
 from bst_jax.settings import DataSettings
 
 # This matches a line of marketing, such as `100% Cotton`, as opposed to a category's name.
@@ -42,13 +42,13 @@ _RENAMED_COLUMNS: dict[str, str | tuple[str, ...]] = {
 
 def files(data: DataSettings) -> LogFiles:
     """Returns the reviews and any metadata. `data.path` is the review file, or their folder."""
-    path = existing_path(data.path, "data.path")
+    path = training_data_path(data.path, "data.path")
     candidates = [path]
     if path.is_dir():
         candidates = [file for file in sorted(path.iterdir()) if _is_table(file)]
     metadata = [file for file in candidates if file.name.startswith(("meta", "items."))]
     if data.items_path:
-        metadata = [existing_path(data.items_path, "data.items_path")]
+        metadata = [training_data_path(data.items_path, "data.items_path")]
     reviews = [file for file in candidates if file not in metadata]
     if len(reviews) != 1 or len(metadata) > 1:
         raise UserError(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bst_jax.data.layouts.folders import files_in, given_folder
-from bst_jax.data.reading.sources import LogFiles, Source, find_source
+from bst_jax.data.reading.sources import LogFiles, Source, find_training_table
 from bst_jax.settings import DataSettings
 
 
@@ -13,7 +13,7 @@ def log(data: DataSettings) -> LogFiles:
     The files of the other tables may lie in the same folder, and are left out of the events.
     """
     other_files = [path for source in _other_tables(data).values() for path in source.paths]
-    return LogFiles(find_source(data.path, "data.path", without=other_files))
+    return LogFiles(find_training_table(data.path, "data.path", without=other_files))
 
 
 def split_files(data: DataSettings) -> LogFiles:
@@ -56,5 +56,5 @@ def _other_tables(data: DataSettings) -> dict[str, Source]:
     for role in ("users", "items", "behaviour", "clicks"):
         key = f"{role}_path"
         if data[key]:
-            sources[role] = find_source(data[key], f"data.{key}")
+            sources[role] = find_training_table(data[key], f"data.{key}")
     return sources

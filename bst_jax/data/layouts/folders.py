@@ -6,13 +6,13 @@ from pathlib import Path
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading import formats
 from bst_jax.data.reading.parts import is_data, is_hidden, without_packed_copies
-from bst_jax.data.reading.sources import existing_path
+from bst_jax.data.reading.sources import training_data_path
 from bst_jax.settings import DataSettings
 
 
 def given_folder(data: DataSettings) -> Path:
     """Returns `data.path` if it is a folder, and otherwise the folder of that file."""
-    path = existing_path(data.path, "data.path")
+    path = training_data_path(data.path, "data.path")
     return path if path.is_dir() else path.parent
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.layouts.folders import files_in, given_folder
-from bst_jax.data.reading.sources import LogFiles, Source, existing_path
+from bst_jax.data.reading.sources import LogFiles, Source, training_data_path
 from bst_jax.settings import DataSettings
 
 # RecBole's data sets name an item's categories in these ways. Each is a formula for a `Source`.
@@ -21,7 +21,7 @@ _SPLITS = ("train", "valid", "test")
 
 def files(data: DataSettings) -> LogFiles:
     """Returns a data set's files. `data.path` is its folder, or the `.inter` file to read."""
-    path = existing_path(data.path, "data.path")
+    path = training_data_path(data.path, "data.path")
     event_files = (path,) if path.suffix == ".inter" else files_in(given_folder(data), "*.inter")
     folder = event_files[0].parent
     name = event_files[0].stem

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bst_jax.data.layouts import custom
 from bst_jax.data.layouts.folders import files_in, given_folder, lacks_header
-from bst_jax.data.reading.sources import LogFiles, Source, existing_path
+from bst_jax.data.reading.sources import LogFiles, Source, training_data_path
 from bst_jax.settings import DataSettings
 
 _BEHAVIOR_COLUMNS = ("user_id", "item_id", "category", "behavior", "timestamp")
@@ -16,7 +16,7 @@ _BEHAVIOR_COLUMNS = ("user_id", "item_id", "category", "behavior", "timestamp")
 
 def user_behavior(data: DataSettings) -> LogFiles:
     """Returns the UserBehavior log. `data.path` is its file, or the folder of that."""
-    path = existing_path(data.path, "data.path")
+    path = training_data_path(data.path, "data.path")
     paths = files_in(path, "UserBehavior.csv") if path.is_dir() else (path,)
     return LogFiles(describe_behavior(Source(paths), data))
 

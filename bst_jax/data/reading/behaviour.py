@@ -9,14 +9,14 @@ from bst_jax.data.reading.sql import literal
 from bst_jax.settings import DataSettings
 
 # In a log with behaviour, an event that states no action gets one of these, indexed by its kind.
-STAND_INS = ("(label 0)", "(label 1)", "(behaviour)")
+DEFAULT_ACTIONS = ("(label 0)", "(label 1)", "(behaviour)")
 # The kind of an event of behaviour. An example's kind is its label.
 BEHAVIOUR = 2
 # The column that marks behaviour among the events that are given to a trained model.
 IS_BEHAVIOUR = "is_behaviour"
 
 
-def kind_sql(data: DataSettings) -> str:
+def event_kind_sql(data: DataSettings) -> str:
     """Returns SQL for an event's kind: its label, −1 if that is missing, or BEHAVIOUR.
 
     The rows need a boolean column `behaviour`.
@@ -26,7 +26,9 @@ def kind_sql(data: DataSettings) -> str:
     return f"if(behaviour, {BEHAVIOUR}, {label})::INT"
 
 
-def stand_in_sql(data: DataSettings) -> str:
+def default_action_sql(data: DataSettings) -> str:
     """Returns SQL for an event's default action. It is NULL if the event's label is missing."""
-    cases = " ".join(f"WHEN {kind} THEN {literal(text)}" for kind, text in enumerate(STAND_INS))
-    return f"CASE {kind_sql(data)} {cases} END"
+    cases = " ".join(
+        f"WHEN {kind} THEN {literal(text)}" for kind, text in enumerate(DEFAULT_ACTIONS)
+    )
+    return f"CASE {event_kind_sql(data)} {cases} END"

@@ -91,7 +91,7 @@ def _negative_words(db: Connection, table: Table, data: DataSettings) -> list[st
         return ["0"]
     rows = db.execute(f"""
         WITH word_counts AS (
-            SELECT {labels.label_column(table, data)} AS word, count(*) AS row_count
+            SELECT {labels.label_text_sql(table, data)} AS word, count(*) AS row_count
             FROM {table.relation}
             GROUP BY word)
         SELECT lower(word) FROM word_counts

@@ -51,7 +51,7 @@ def is_impression_sql(table: Table, data: DataSettings) -> str:
 
     If that key is not set, every row starts as an impression.
     """
-    label = labels.label_column(table, data)
+    label = labels.label_text_sql(table, data)
     if not (label and data.label.impression_values):
         return "true"
     rule = LabelRule(positive_values=data.label.impression_values)

@@ -35,8 +35,8 @@ _MIN_EVENTS = 10  # Fewer may share their time of day by chance.
 _SAMPLE_ROWS = 20_000
 
 
-class Cut(NamedTuple):
-    """A `Cut` is the unit to which a log's times are rounded down.
+class Resolution(NamedTuple):
+    """A `Resolution` is the unit to which a log's times are rounded down.
 
     Attributes:
         name: The unit in words, such as "day".
@@ -50,7 +50,7 @@ class Cut(NamedTuple):
     offsets: list[int]
 
 
-def find_cut(db: Connection, events: str, impressions: str) -> Cut | None:
+def find_resolution(db: Connection, events: str, impressions: str) -> Resolution | None:
     """Returns the unit to which the `events` are rounded, unless the `impressions` are so too.
 
     Both arguments are relations with a column `time`.
@@ -63,11 +63,11 @@ def find_cut(db: Connection, events: str, impressions: str) -> Cut | None:
         starts_unit = np.isin(_sample_times(db, impressions) % unit, offsets)
         if starts_unit.mean() >= _ROUNDED_SHARE:
             return None
-        return Cut(name, unit, offsets)
+        return Resolution(name, unit, offsets)
     return None
 
 
-def end_sql(unit: int, offsets: Sequence[int]) -> str:
+def unit_end_sql(unit: int, offsets: Sequence[int]) -> str:
     """Returns SQL that moves a `time` at the start of a unit to that unit's last microsecond.
 
     Any other time stays as it is.

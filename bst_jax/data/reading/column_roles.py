@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bst_jax.data.reading import order_lines
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.requests import position_column
-from bst_jax.data.reading.sources import DERIVED_PART, Source
+from bst_jax.data.reading.sources import COLUMN_PLACEHOLDER, Source
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.tables import Table
 from bst_jax.settings import DataSettings
@@ -84,7 +84,7 @@ def column_roles(
 def _input_columns(derived: str, table: Table, source: Source) -> list[str]:
     """Returns the names of the columns from which a layout computes the column `derived`."""
     formulas = str(source.derived[derived])
-    inputs = {plain_name(name) for name in re.findall(DERIVED_PART, formulas)}
+    inputs = {plain_name(name) for name in re.findall(COLUMN_PLACEHOLDER, formulas)}
     return [column.name for column in table.columns if plain_name(column.name) in inputs]
 
 
@@ -110,7 +110,7 @@ def _configured_uses(table: Table, data: DataSettings, log: Log) -> Iterator[_Us
 
 def _feature_uses(log: Log, table_name: str) -> Iterator[_Use]:
     """Yields a use for each feature that this table holds."""
-    for feature, feature_table in log.homes.items():
+    for feature, feature_table in log.feature_tables.items():
         if feature_table == table_name:
             is_declared = feature.field.startswith("feature")  # It is no category and no action.
             yield _Use(feature.column, f"{feature.scope} feature" if is_declared else feature.field)

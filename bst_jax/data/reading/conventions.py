@@ -45,7 +45,7 @@ class Conventions:
         """Says whether each item of a list has its own label. A basket's items have none."""
         return bool(self.marked_items or self.clicked_lists or self.label_lists)
 
-    def sparing(self, column: str) -> Self:
+    def without_exclusions_on(self, column: str) -> Self:
         """Returns a copy under which no row is excluded for its value in this column."""
         remaining = tuple(rule for rule in self.exclusions if rule.column != column)
         return replace(self, exclusions=remaining)

@@ -103,7 +103,7 @@ def notes_on_dropped_features(dropped: list[Feature], data: DataSettings) -> lis
     return notes
 
 
-def note_on_unused(column: str) -> str:
+def note_on_unused_position(column: str) -> str:
     """Returns the note for a declared feature that was taken for the position, but has no bias."""
     return (
         f"The column {column!r} is not used. It was taken for the position shown, which is no "

@@ -1,6 +1,6 @@
 """This module decides which rows of `raw_events` are dropped, and refuses a log that loses many.
 
-A dropped row stays in `raw_events`, and the views leave it out by the condition of `kept_sql`.
+A dropped row stays in `raw_events`, and the views leave it out by the condition of `is_valid_sql`.
 Some drops are intended, such as those of refunds or of rows before `data.start`. The others suggest
 that the log is misread, so they may only make up `data.max_bad_fraction` of its rows.
 """
@@ -15,7 +15,7 @@ from bst_jax.data.reading.exclusions import Exclusion, advice_for_keeping
 from bst_jax.data.reading.order_lines import blanks_repeat_user_above
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
-from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.reading.times import parse_timestamp
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def exclusion_column(index: int) -> str:
     return f"excluded_{index}"
 
 
-def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
+def is_valid_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
     """Returns SQL for whether a row is valid: complete, not excluded, and within the period.
 
     Args:
@@ -53,9 +53,9 @@ def kept_sql(data: DataSettings, time_format: str, exclusions: int) -> str:
     conditions = [f"{name} IS NOT NULL" for name in ("user_id", "item_id", "time", "label")]
     conditions += [f"{exclusion_column(index)} IS NOT TRUE" for index in range(exclusions)]
     if data.start:
-        conditions.append(f"time >= {parse_instant(data.start, 'data.start', time_format)}")
+        conditions.append(f"time >= {parse_timestamp(data.start, 'data.start', time_format)}")
     if data.end:
-        conditions.append(f"time < {parse_instant(data.end, 'data.end', time_format)}")
+        conditions.append(f"time < {parse_timestamp(data.end, 'data.end', time_format)}")
     return " AND ".join(conditions)
 
 
@@ -98,7 +98,7 @@ def count_dropped(
     counts = {group.reason: group.rows for group in groups}
     parts = sorted({part for group in groups for part in group.parts})
 
-    label = table.label_of(parts[0]) if len(parts) == 1 and valid_rows else table.label
+    label = table.part_label(parts[0]) if len(parts) == 1 and valid_rows else table.label
     rows = valid_rows + sum(counts.values())
     if not rows:
         raise UserError(f"{label} has no rows. Set data.path to a log with events.")

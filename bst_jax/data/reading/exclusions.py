@@ -149,7 +149,7 @@ class Exclusion(NamedTuple):
     Attributes:
         column: The column's name.
         pattern: A pattern that an excluded value matches as a whole.
-        but: Values that are never excluded.
+        exempt_values: Values that are never excluded.
         reason: Words for messages, which complete the phrase "rows with ...".
         doubtful: Whether the column's meaning was guessed from its name. If such a rule applies to
             much of a log, the guess may be wrong, and the log is refused.
@@ -158,7 +158,7 @@ class Exclusion(NamedTuple):
 
     column: str
     pattern: str
-    but: list[str]
+    exempt_values: list[str]
     reason: str
     doubtful: bool = False
     unless: str = ""
@@ -168,7 +168,7 @@ class Exclusion(NamedTuple):
         # Spelling a value costs more than matching it, so it is first tried as the file has it.
         cell = f"({column.original or column.text})::VARCHAR"
         cell_pattern = literal(rf"\s*(?:{self.pattern})(?:\.0+)?\s*")
-        exempt_values = f"[{', '.join(map(literal, self.but))}]::VARCHAR[]"
+        exempt_values = f"[{', '.join(map(literal, self.exempt_values))}]::VARCHAR[]"
         return f"""CASE
             WHEN regexp_full_match({cell}, {cell_pattern}) THEN
                 {column.text} IS NOT NULL
@@ -176,17 +176,17 @@ class Exclusion(NamedTuple):
                 AND NOT regexp_full_match({column.text}, {literal(self.unless)})
             WHEN {cell} != '' THEN false END"""
 
-    def fits(self, texts: Iterable[str | None]) -> bool:
+    def excludes_any(self, texts: Iterable[str | None]) -> bool:
         """Says whether the rule excludes any of these values, which are already spelled."""
         return any(
             re.fullmatch(self.pattern, text) and not re.fullmatch(self.unless, text)
-            for text in set(texts) - set(self.but)
+            for text in set(texts) - set(self.exempt_values)
             if text
         )
 
     def exempting(self, values: Iterable[str]) -> Self:
         """Returns a copy that never excludes these values either."""
-        return self._replace(but=[*self.but, *values])
+        return self._replace(exempt_values=[*self.exempt_values, *values])
 
 
 def advice_for_keeping(reason: str) -> str:

@@ -26,7 +26,7 @@ _SAME_ID_CONDITIONS = (
 )
 
 
-def respelt(db: Connection, key: str, rows: str, reference: str) -> tuple[str, str] | None:
+def find_respelt_id(db: Connection, key: str, rows: str, reference: str) -> tuple[str, str] | None:
     """Returns an example if many ids of `rows` differ from the reference's only in spelling.
 
     They may differ in case, punctuation, leading zeros or a prefix. Where the reference itself has

@@ -59,7 +59,7 @@ def infer_kinds(
     """
     crossed_fields = {field for cross in declared_crosses(data, True) for field in cross.parts}
     undecided_fields = {"category", *fields_without_kind(data)}
-    log_spelling = Spelling.of(data)
+    log_spelling = Spelling.from_settings(data)
     inferred = {}
     parsed_lists = defaultdict(list)
     for feature, role in feature_tables.items():
@@ -68,7 +68,7 @@ def infer_kinds(
             inferred[feature] = role
             continue
         table = "raw_events" if role == "events" else role
-        spelling = log_spelling.of_column(feature.column)
+        spelling = log_spelling.for_column(feature.column)
         if field in known_kinds:
             kind = known_kinds[field]
         elif field == "category":

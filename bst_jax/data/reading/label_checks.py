@@ -41,7 +41,7 @@ def check_unstated_label(db: Connection, events: Table, data: DataSettings) -> D
     is_unstated = data.columns.all_labels == ("label",) and data.label == LabelRule()
     if not is_unstated or events.find("label", "data.columns.label"):
         return data
-    if clicks := labels.label_column(events, data):
+    if clicks := labels.label_text_sql(events, data):
         if _has_negatives(db, events, clicks, blank_is_negative=True):
             return data
         return replace(data, columns=replace(data.columns, label=""))
@@ -80,7 +80,7 @@ def refuse_unparsed_labels(db: Connection, events: Table, data: DataSettings) ->
     column = data.columns.labels[label_index] if label_index else labels.label_name(events, data)
     expected = "0 or 1" if data.label.threshold is None else "numbers"
     raise UserError(
-        f"{events.label_of(part)}, column {column!r}, has values such as "
+        f"{events.part_label(part)}, column {column!r}, has values such as "
         f"{text[:40]!r}, which are not {expected}. Give a rule: "
         "data.label.threshold for numbers (4 makes ratings of 4 and up positive), or "
         "data.label.positive_values for words (click,buy). If it is no label, set "
@@ -94,7 +94,7 @@ def warn_of_unmatched_values(db: Connection, events: Table, data: DataSettings) 
     A misspelt value among several would silently turn its rows into negatives. A single misspelt
     value leaves no positive at all, which is refused later.
     """
-    column = labels.label_column(events, data)
+    column = labels.label_text_sql(events, data)
     if not column or len(data.label.positive_values) < 2:
         return
     for value in data.label.positive_values:

@@ -55,7 +55,7 @@ def label_columns(events: Table, data: DataSettings) -> list[Column]:
     return []
 
 
-def label_column(events: Table, data: DataSettings) -> str | None:
+def label_text_sql(events: Table, data: DataSettings) -> str | None:
     """Returns SQL for the text of the main label, or None if the log has no label."""
     column = _main_label(events, data)
     return column.text if column else None
@@ -163,7 +163,7 @@ def label_columns_sql(events: Table, data: DataSettings, only_first: bool) -> di
     where the main label is, and otherwise 0, so that no row is dropped for lack of one. With
     `only_first`, only the main label is read.
     """
-    main_label = label_column(events, data)
+    main_label = label_text_sql(events, data)
     if main_label is None:
         return {"label": "1::TINYINT", "bad_label": "NULL::VARCHAR", "bad_outcome": "0"}
     texts = [main_label]

@@ -35,7 +35,7 @@ class ListColumn:
 
         A missing value becomes LIST_GAP, so that the later values keep their indexes.
         """
-        spelling = replace(table.spelling.of_column(self.column.name), separator=self.separator)
+        spelling = replace(table.spelling.for_column(self.column.name), separator=self.separator)
         if self.separator.strip():
             # `a||c` has a missing value. Replacements do not overlap, so `a|||d` needs two passes.
             empty_value = literal(2 * self.separator)

@@ -84,7 +84,7 @@ def find_item_lists(
     )
 
 
-def one_item_a_row(
+def split_item_lists(
     db: Connection,
     table: Table,
     data: DataSettings,
@@ -287,7 +287,7 @@ def _is_list_of_one_sql(
     table: Table, data: DataSettings, conventions: Conventions, beside_behaviour: bool
 ) -> str:
     """Returns SQL for whether a row with a single item is a list, and no click or behaviour."""
-    label = labels.label_column(table, data)
+    label = labels.label_text_sql(table, data)
     if label and not conventions.lists_have_labels:
         return f"{labels.label_sql(label, data.label)} = 0"  # The positive rows are clicks.
     if shown_items := _shown_items_sql(table, data):

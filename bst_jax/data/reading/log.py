@@ -47,7 +47,7 @@ class Log:
 
     Attributes:
         name: What messages call the log, which is usually its path.
-        homes: The table that holds each feature, including the category and the action.
+        feature_tables: The table that holds each feature, including the category and the action.
         extras: The optional columns that it has, such as `weight`, `request` and `shown`.
         labelled: Whether it has labels. If not, every row is a positive.
         time_format: The format of its times, as `data.time_format` would state it.
@@ -66,7 +66,7 @@ class Log:
     """
 
     name: str
-    homes: FeatureTables
+    feature_tables: FeatureTables
     extras: list[str]
     labelled: bool
     time_format: str
@@ -161,11 +161,11 @@ def load_events(
     if "request" in extras and filling.incomplete_rows:
         click_rows.fill_in_users(db)
     if "behaviour" in extras and conventions.behaviour_unit:
-        time = coarse_times.end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
+        time = coarse_times.unit_end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
         db.execute(f"UPDATE raw_events SET time = {time} WHERE behaviour_text")
 
     # Decide which rows count. The others stay in `raw_events`, and the views leave them out.
-    is_valid = dropped.kept_sql(data, time_format, len(rules))
+    is_valid = dropped.is_valid_sql(data, time_format, len(rules))
     drop_counts, drop_parts = dropped.count_dropped(db, is_valid, events, data, rules, is_history)
     if data.drop_repeats:
         compared = [name for name in columns if name.startswith("outcome_") or name == "action"]
@@ -185,7 +185,7 @@ def load_events(
     label_name = labels.label_name(events, data)
     log = Log(
         name=events.label,
-        homes=feature_tables,
+        feature_tables=feature_tables,
         extras=list(extras),
         labelled=bool(label_name),
         time_format=time_format,
@@ -214,7 +214,7 @@ def feature_sql(table: Table, feature: Feature, column: str) -> str:
     return column
 
 
-def non_number(label: str, feature: Feature, text: str) -> UserError:
+def non_number_error(label: str, feature: Feature, text: str) -> UserError:
     """Returns the error for a text that is no number, in a numeric feature of the table `label`."""
     return UserError(
         f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
@@ -240,8 +240,8 @@ def refuse_non_numbers(
         if bad_row:
             text, part = bad_row
             table = tables[role]
-            label = table.label_of(part) if role == "events" else table.label
-            raise non_number(label, feature, text)
+            label = table.part_label(part) if role == "events" else table.label
+            raise non_number_error(label, feature, text)
 
 
 def _event_columns(
@@ -370,7 +370,7 @@ def _join_clicks(
         click_rows.mark_click_rows(db, has_behaviour)
     if add_clicks:
         add_clicks(log, f"(FROM raw_events WHERE {is_valid} AND is_impression)")
-    has_action = any(feature.field == "action" for feature in log.homes)
+    has_action = any(feature.field == "action" for feature in log.feature_tables)
     counts = click_rows.label_impressions(db, data, is_valid, log.extras, has_action)
     db.execute("ALTER TABLE raw_events ADD COLUMN label_lag BIGINT")
     if is_history:
@@ -384,7 +384,7 @@ def _align_request_times(
     """Gives a request's rows one time, and keeps the events that it caused out of its history."""
     has_behaviour = "behaviour" in log.extras
     is_shown = "is_impression AND NOT behaviour_text" if has_behaviour else "is_impression"
-    moved_rows = requests.start_together(db, "raw_events", timed=not untimed, shown=is_shown)
+    moved_rows = requests.align_request_times(db, "raw_events", timed=not untimed, shown=is_shown)
     if moved_rows and not untimed:
         if not is_history:
             requests.refuse_placeholder_ids(db, log.name, data)
@@ -396,7 +396,7 @@ def _align_request_times(
         log = log.with_notes([f"Gave {moved_rows:,} row(s) the time of their request's first row."])
     if log.clicks or has_behaviour:
         impressions = f"(FROM raw_events WHERE {is_shown})"
-        requests.hide_from_requests(db, "raw_events", f"NOT ({is_shown})", impressions)
+        requests.move_behaviour_to_requests(db, "raw_events", f"NOT ({is_shown})", impressions)
     return log
 
 

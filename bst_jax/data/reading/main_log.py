@@ -48,8 +48,8 @@ _SECOND_LOGS = ("behaviour", "clicks")
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """`Earlier` is what an update takes from its earlier run, since a short log may not show it.
+class EarlierRun:
+    """`EarlierRun` is what an update takes from its earlier run, since a short log may not show it.
 
     Attributes:
         kinds: The kind of each feature, such as `numeric`, by its field.
@@ -67,8 +67,8 @@ class Earlier:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A `Reading` is the result of `read_log`.
+class LoadedLog:
+    """A `LoadedLog` is the result of `read_log`.
 
     Attributes:
         log: The description of the main log.
@@ -82,8 +82,8 @@ class Reading:
 
 
 def read_log(
-    reader: Reader, files: LogFiles, data: DataSettings, earlier: Earlier = Earlier()
-) -> Reading:
+    reader: Reader, files: LogFiles, data: DataSettings, earlier: EarlierRun = EarlierRun()
+) -> LoadedLog:
     """Reads all of a log's files, and leaves its rows in the views `events` and `other_actions`."""
     db = reader.db
     # The clicks may have come as a table in memory, for which the key is empty.
@@ -171,7 +171,7 @@ def read_log(
     for second_log in second_logs:
         columns += second_log.columns
         notes += second_log.notes
-    return Reading(replace(log, notes=tuple(notes)), behaviour, columns)
+    return LoadedLog(replace(log, notes=tuple(notes)), behaviour, columns)
 
 
 def _one_labelled_item_a_row(
@@ -190,7 +190,7 @@ def _one_labelled_item_a_row(
     # This is looked up before the split, which gives positions to a basket's items too.
     position = position_column(events, data, required=False)
     conventions = list_rows.find_item_lists(db, events, data, earlier)
-    item_rows = list_rows.one_item_a_row(db, events, data, conventions)
+    item_rows = list_rows.split_item_lists(db, events, data, conventions)
     events = item_rows.table
 
     if any(data.columns.all_labels):
@@ -199,7 +199,7 @@ def _one_labelled_item_a_row(
         )
         if not lists_are_requests:
             shape_checks.refuse_unnamed_requests(db, events, data)
-        if not labels.label_column(events, data):
+        if not labels.label_text_sql(events, data):
             shape_checks.refuse_unlabelled_impressions(db, events, data, position)
     data = label_checks.check_unstated_label(db, events, data)
 
@@ -208,7 +208,7 @@ def _one_labelled_item_a_row(
         *labels.columns_with_blank_negatives(db, events, data),
     ]
     rules = exclusions.placeholder_exclusions(db, events, data)
-    if not labels.label_column(events, data):
+    if not labels.label_text_sql(events, data):
         rules += exclusions.refund_exclusions(events, data)
     conventions = replace(
         item_rows.conventions,
@@ -263,7 +263,7 @@ def _extras_sql(
         if role in extras:
             key = f"data.columns.{role}"
             extras[role] = events.list_sql(data.columns[role], key, keep_gaps=True)
-    if not labels.label_column(events, data):
+    if not labels.label_text_sql(events, data):
         return extras  # Only a log with labels has requests.
 
     # Without a column of request ids, each file row that lists shown items is a request.
@@ -296,7 +296,7 @@ def _find_position(
     has_requests: bool,
 ) -> Column | None:
     """Returns the column of display positions, which only a log with labels can have."""
-    if not labels.label_column(events, data):
+    if not labels.label_text_sql(events, data):
         return None
     # An item's index in a list is a position only if the list is a request, and no basket.
     table = events if has_requests else file_events
@@ -333,11 +333,13 @@ def _infer_feature_kinds(
     known_kinds: Mapping[str, str],
 ) -> Log:
     """Returns the log with a kind for each feature, and checks those that turn out numeric."""
-    inferred = infer_kinds(db, log.homes, data, known_kinds)
+    inferred = infer_kinds(db, log.feature_tables, data, known_kinds)
     # `load_events` has checked the features whose kind stays as it was.
-    changed = {feature: role for feature, role in inferred.items() if feature not in log.homes}
+    changed = {
+        feature: role for feature, role in inferred.items() if feature not in log.feature_tables
+    }
     refuse_non_numbers(db, tables, changed)
-    return replace(log, homes=inferred)
+    return replace(log, feature_tables=inferred)
 
 
 def _check_order_shown(
@@ -376,7 +378,7 @@ def _record_behaviour_resolution(log: Log, behaviour: SecondLog) -> Log:
 
 
 def _require_action_elsewhere(
-    log: Log, second_logs: list[SecondLog], data: DataSettings, earlier: Earlier
+    log: Log, second_logs: list[SecondLog], data: DataSettings, earlier: EarlierRun
 ) -> None:
     """Refuses a log without its action column, unless a second log or the earlier run has it."""
     if "action" in earlier.behaviour_fields:

@@ -22,7 +22,7 @@ from bst_jax.core.files import writing
 from bst_jax.data.reading import formats, sql
 from bst_jax.data.reading.delimited import SEPARATORS, open_delimited
 from bst_jax.data.reading.json_lines import open_json_lines
-from bst_jax.data.reading.sources import DERIVED_PART, Source, source_under
+from bst_jax.data.reading.sources import COLUMN_PLACEHOLDER, Source, source_under
 from bst_jax.data.reading.spelling import Spelling, plain_name
 from bst_jax.data.reading.tables import MAX_COLUMNS, MAX_FIELD_BYTES, Column, Table, stack
 from bst_jax.data.reading.typed import ARROW_READERS, open_parquet, write_parquet
@@ -61,7 +61,7 @@ class Reader:
                 above it.
             role: "events", "users" or "items". It decides which sheets of a workbook are read.
         """
-        expected = [*expected, *re.findall(DERIVED_PART, str(source.derived))]
+        expected = [*expected, *re.findall(COLUMN_PLACEHOLDER, str(source.derived))]
         if source.decode:
             table = self._open_arrow(source.decode(), source.label())
         elif parts := self._open_files(source, expected, role):
@@ -70,7 +70,7 @@ class Reader:
             raise UserError(f"{source.label()} holds no data file, such as CSV or Parquet.")
         if len(table.columns) > MAX_COLUMNS:
             raise UserError(f"{table.label} has over {MAX_COLUMNS:,} columns, the limit.")
-        table = table.with_spelling(Spelling.of(self._data))
+        table = table.with_spelling(Spelling.from_settings(self._data))
         return replace(table, columns=(*table.columns, *_derived_columns(table, source)))
 
     def load(self, name: str, table: Table, select: dict[str, str]) -> None:
@@ -323,7 +323,7 @@ def _derived_columns(table: Table, source: Source) -> Iterator[Column]:
     """
     for name, formulas in source.derived.items():
         for formula in [formulas] if isinstance(formulas, str) else formulas:
-            input_names = re.findall(DERIVED_PART, formula)
+            input_names = re.findall(COLUMN_PLACEHOLDER, formula)
             inputs = {each: table.find(each, "data.layout") for each in input_names}
             if not all(inputs.values()) or table.find(name, "data.layout"):
                 continue

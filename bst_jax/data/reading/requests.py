@@ -100,7 +100,7 @@ def shows_lists(db: Connection) -> bool:
     return first_row(db, query)[0]
 
 
-def start_together(db: Connection, table: str, timed: bool = True, shown: str = "true") -> int:
+def align_request_times(db: Connection, table: str, timed: bool = True, shown: str = "true") -> int:
     """Gives all rows of a request the time of its first row, and returns how many rows moved.
 
     A user may begin request B while request A still goes on. B then gets A's time too. For example,
@@ -169,7 +169,7 @@ def start_together(db: Connection, table: str, timed: bool = True, shown: str = 
 def refuse_placeholder_ids(db: Connection, name: str, data: DataSettings) -> None:
     """Refuses a request id that behaves like a placeholder, such as a `0` for "no request".
 
-    Several users have such an id, and `start_together` has moved its rows far more often than
+    Several users have such an id, and `align_request_times` has moved its rows far more often than
     those of other ids. `name` is what messages call the log.
     """
     column = data.columns.request
@@ -208,7 +208,9 @@ def refuse_placeholder_ids(db: Connection, name: str, data: DataSettings) -> Non
         )
 
 
-def hide_from_requests(db: Connection, table: str, is_behaviour: str, impressions: str) -> None:
+def move_behaviour_to_requests(
+    db: Connection, table: str, is_behaviour: str, impressions: str
+) -> None:
     """Moves behaviour that has a request's id, but is dated before that request, up to its time.
 
     The request has caused such an event, whatever the clocks say, so the event must not be in the

@@ -16,7 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.reading import coarse_times, exclusions, label_checks, labels, list_rows
 from bst_jax.data.reading.column_roles import ColumnRole, column_roles
 from bst_jax.data.reading.conventions import PLAIN, Conventions
-from bst_jax.data.reading.id_spellings import respelt
+from bst_jax.data.reading.id_spellings import find_respelt_id
 from bst_jax.data.reading.log import FeatureTables, Log, expected_columns, load_events
 from bst_jax.data.reading.reader import Reader, reading
 from bst_jax.data.reading.requests import request_columns
@@ -24,7 +24,7 @@ from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.spelling import is_literal
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.settings import DataSettings, LabelRule
 
 # A second log can have its own name for each of these columns.
@@ -56,7 +56,7 @@ class SecondLog:
     has_requests: bool
     notes: tuple[str, ...]
     columns: list[ColumnRole]
-    resolution: coarse_times.Cut | None = None
+    resolution: coarse_times.Resolution | None = None
 
 
 def read_second_log(
@@ -85,9 +85,9 @@ def read_second_log(
     notes += _check_ids(db, role, data, log, main, impressions)
 
     relation = log.relation
-    resolution = coarse_times.find_cut(db, relation, impressions)
+    resolution = coarse_times.find_resolution(db, relation, impressions)
     if resolution:
-        time = coarse_times.end_sql(resolution.unit, resolution.offsets)
+        time = coarse_times.unit_end_sql(resolution.unit, resolution.offsets)
         relation = f"(SELECT * REPLACE ({time} AS time) FROM {relation})"
         notes.append(
             f"The times of {log.name} are cut to the {resolution.name}, so its events count from "
@@ -96,7 +96,7 @@ def read_second_log(
     return replace(log, relation=relation, notes=tuple(notes), resolution=resolution)
 
 
-def click_label(db: Connection, table: Table, data: DataSettings) -> DataSettings:
+def click_label_settings(db: Connection, table: Table, data: DataSettings) -> DataSettings:
     """Returns the settings under which exactly the clicks in a table of clicks are positive.
 
     If the table has no column that could be a label, all of its rows are clicks, and the settings
@@ -111,7 +111,7 @@ def click_label(db: Connection, table: Table, data: DataSettings) -> DataSetting
     # Under the default label, a column with a name such as `clicked` is recognised.
     defaults = replace(data, columns=replace(data.columns, label="label"), label=LabelRule())
     defaults = label_checks.check_unstated_label(db, table, defaults)
-    if labels.label_column(table, defaults):
+    if labels.label_text_sql(table, defaults):
         return defaults
     _refuse_several_actions(db, table, data)
     return _without_labels(data)
@@ -179,9 +179,9 @@ def _convert_to_parquet(
         db = reader.db
         file_table = reader.open(source, expected_columns(data))
         if role == "clicks":
-            data = click_label(db, file_table, data)
+            data = click_label_settings(db, file_table, data)
         list_conventions = list_rows.find_item_lists(db, file_table, data, PLAIN)
-        table = list_rows.one_item_a_row(db, file_table, data, list_conventions).table
+        table = list_rows.split_item_lists(db, file_table, data, list_conventions).table
         table = labels.with_blanks_as_negatives(table, [labels.label_name(table, data)])
 
         request = request_columns(table, data, required=bool(data[role].request)).get("request")
@@ -196,7 +196,7 @@ def _convert_to_parquet(
             table = table.with_column(data.columns.timestamp, "'0'")
             data = replace(data, time_format="s", start="", end="")
 
-        feature_tables = _shared_features(table, data, main.homes)
+        feature_tables = _shared_features(table, data, main.feature_tables)
         rules = exclusions.placeholder_exclusions(db, table, data)
         if role == "behaviour":
             rules += main.conventions.exclusions
@@ -288,8 +288,8 @@ def _check_period(
     if start is None or (start <= main_end and end >= main_start - _YEAR):
         return []
     periods = (
-        f"{log.name} runs from {describe(start)} to {describe(end)}, and {main.name} from "
-        f"{describe(main_start)} to {describe(main_end)}."
+        f"{log.name} runs from {format_time(start)} to {format_time(end)}, and {main.name} from "
+        f"{format_time(main_start)} to {format_time(main_end)}."
     )
     if data.time_format and not data[role].time_format:
         raise UserError(
@@ -312,7 +312,7 @@ def _check_ids(
         name = data[role][scope] or data.columns[scope]
         example = None
         if not is_literal(name, data):
-            example = respelt(db, id_column, log.relation, impressions)
+            example = find_respelt_id(db, id_column, log.relation, impressions)
         if example:
             second_id, main_id = example
             raise UserError(

@@ -68,7 +68,7 @@ def _identifies_lists(db: Connection, table: Table, data: DataSettings, column: 
 
     Nearly each value must have one user, one time and several items. Some must have both labels.
     """
-    label = labels.label_column(table, data)
+    label = labels.label_text_sql(table, data)
     time = table.find(data.columns.timestamp, "data.columns.timestamp")
     if not (label and time):
         return False

@@ -18,7 +18,7 @@ from bst_jax.data.reading import formats, output_records, parts
 
 logger = logging.getLogger(__name__)
 # This pattern finds each `{column}` in the SQL of a derived column.
-DERIVED_PART = r"{(\w+)}"
+COLUMN_PLACEHOLDER = r"{(\w+)}"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class LogFiles:
         return {role: source for role, source in vars(self).items() if isinstance(source, Source)}
 
 
-def existing_path(text: str, key: str) -> Path:
+def training_data_path(text: str, key: str) -> Path:
     """Returns the file or folder of training data that the config key `key` names as `text`.
 
     If that file is an output of one of our commands, it counts as the user's data from here on.
@@ -89,7 +89,7 @@ def existing_path(text: str, key: str) -> Path:
     return path
 
 
-def find_source(text: str, key: str, without: Iterable[Path] = ()) -> Source:
+def find_training_table(text: str, key: str, without: Iterable[Path] = ()) -> Source:
     """Returns a table of training data, as `find_table` does.
 
     If `text` names an output of one of our commands, it counts as the user's data from here on.

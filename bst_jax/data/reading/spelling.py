@@ -33,7 +33,7 @@ LIST_GAP = "\x1e"  # It stands for a missing value within a list.
 # These are the characters that DuckDB's `trim` removes.
 SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 # This matches a whole number that is written as a float, such as `2.0`. Its group is the `2`.
-WHOLE = r"^(-?(?:0|[1-9][0-9]*))\.0+$"
+WHOLE_FLOAT = r"^(-?(?:0|[1-9][0-9]*))\.0+$"
 # This matches a number with a decimal point, such as `2.50` or `.5e3`.
 DECIMAL = r"-?(0|[1-9][0-9]{0,99})?\.[0-9]{1,99}([eE][-+]?0?[0-9]{1,2})?"
 _DATE = r"\d{4}-\d\d-\d\d"
@@ -60,7 +60,7 @@ class Spelling:
     composes: bool = True
 
     @classmethod
-    def of(cls, data: DataSettings) -> "Spelling":
+    def from_settings(cls, data: DataSettings) -> "Spelling":
         """Returns the spelling that the settings ask for."""
         is_as_written = data.spelling == "as_written"
         composes = data.spelling == "composed"
@@ -87,13 +87,13 @@ class Spelling:
             composes=composes,
         )
 
-    def of_column(self, name: str) -> "Spelling":
+    def for_column(self, name: str) -> "Spelling":
         """Returns the spelling for one column, in which that column's missing values apply too."""
         values = {value for column, value in self.missing_by_column if column == plain_name(name)}
         return replace(self, missing=self.missing | values)
 
     @property
-    def remaining_separator(self) -> str:
+    def parsed_separator(self) -> str:
         """Returns what stands between a list's values after `list_sql` or `list_text`."""
         return LIST_JOINER
 
@@ -105,7 +105,7 @@ class Spelling:
         non_ascii = f"replace({text}, chr(160), ' ')"
         if self.composes:
             non_ascii = f"nfc_normalize({non_ascii})"
-        whole_number = f"regexp_replace({text}, '{WHOLE}', '\\1')"
+        whole_number = f"regexp_replace({text}, '{WHOLE_FLOAT}', '\\1')"
         boolean = f"lower({text})"
         return f"""CASE
             WHEN strlen({text}) > length({text}) THEN {self._unless_missing_sql(non_ascii)}
@@ -200,7 +200,7 @@ class AsWritten(Spelling):
     """
 
     @property
-    def remaining_separator(self) -> str:
+    def parsed_separator(self) -> str:
         return self.separator
 
     def value_sql(self, text: str) -> str:
@@ -257,7 +257,7 @@ def as_texts(given: Iterable) -> list[str | None]:
     return [str(value) if type(value) is int else as_text(value) for value in given]
 
 
-def nearest(text: str) -> str:
+def data_frame_spelling(text: str) -> str:
     """Returns what a text becomes on its way through a data frame, as `2.50` becomes `2.5`.
 
     A value that a vocabulary lacks is looked up again in this form. A date loses its `00:00:00`,
@@ -285,7 +285,7 @@ def other_spellings(value: str) -> tuple[str, ...]:
         forms = [value, normalize("NFC", value), normalize("NFD", value)]
         if value.startswith(("-", "+", "=", "@")):  # A spreadsheet would take it for a formula.
             forms += [f"'{form}" for form in forms]
-        if re.match(WHOLE, f"{value}.0"):
+        if re.match(WHOLE_FLOAT, f"{value}.0"):
             forms.append(f"{value}.0")
     return tuple(form for form in dict.fromkeys(forms) if form != value)
 
@@ -297,7 +297,7 @@ def _canonical(text: str, composes: bool = True) -> str:
             text = normalize("NFC", text)
         return text.replace("\xa0", " ")
     if ".0" in text:
-        return re.sub(WHOLE, r"\1", text)
+        return re.sub(WHOLE_FLOAT, r"\1", text)
     return text.lower() if text.lower() in _BOOLEANS else text
 
 

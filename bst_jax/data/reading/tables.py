@@ -66,7 +66,7 @@ class Table:
         """Returns SQL for the index of the file that a row comes from."""
         return "part" if self.parts else "0"
 
-    def label_of(self, part: int) -> str:
+    def part_label(self, part: int) -> str:
         """Returns what messages call the file with this index."""
         return self.parts[part] if self.parts else self.label
 
@@ -109,7 +109,7 @@ class Table:
 
     def list_sql(self, name: str, key: str, keep_gaps: bool = False) -> str:
         """Returns SQL that parses the column as a list. See `Spelling.list_sql`."""
-        return self.spelling.of_column(name).list_sql(self.require(name, key), keep_gaps)
+        return self.spelling.for_column(name).list_sql(self.require(name, key), keep_gaps)
 
     def with_spelling(self, spelling: Spelling) -> "Table":
         """Returns a copy whose columns are normalised by these rules."""
@@ -119,7 +119,7 @@ class Table:
         for index, column in enumerate(self.columns):
             alias = f"raw{index}"
             cells.append(f"{column.text} AS {alias}")
-            columns.append(column._replace(text=spelling.of_column(column.name).value_sql(alias)))
+            columns.append(column._replace(text=spelling.for_column(column.name).value_sql(alias)))
         relation = f"(SELECT *, {', '.join(cells)} FROM {self.relation})"
         return replace(self, relation=relation, columns=tuple(columns), spelling=spelling)
 

@@ -1,7 +1,7 @@
 """This module converts between users' times and ours, which are microseconds since 1970 in UTC.
 
-`with_times` parses a table's column of times, and `parse_instant` a single time in a config.
-`describe` and `in_own_unit` convert back, for messages and for output files.
+`with_times` parses a table's column of times, and `parse_timestamp` a single time in a config.
+`format_time` and `in_log_unit` convert back, for messages and for output files.
 """
 
 import contextlib
@@ -85,7 +85,7 @@ def _in_any_unit_sql(number: str) -> str:
     return f"CASE {' '.join(cases)} END"
 
 
-def parse_instant(text: str, key: str, time_format: str) -> int:
+def parse_timestamp(text: str, key: str, time_format: str) -> int:
     """Parses one time that a user gives, and returns it in microseconds.
 
     Args:
@@ -120,13 +120,13 @@ def _to_microseconds(moment: datetime) -> int:
     return round(with_zone.timestamp() * 1e6)
 
 
-def describe(time: int) -> str:
+def format_time(time: int) -> str:
     """Formats a time in microseconds for a message, as in `2024-03-01 10:00:00`. It is in UTC."""
     to_the_second = np.datetime64(int(time), "us").astype("datetime64[s]")
     return str(to_the_second).replace("T", " ")
 
 
-def in_own_unit(time: np.ndarray, time_format: str) -> pa.Array:
+def in_log_unit(time: np.ndarray, time_format: str) -> pa.Array:
     """Converts microseconds to the log's form: numbers in its unit, or timestamps for its dates."""
     if time_format not in MICROSECONDS:
         return pa.array(time, pa.timestamp("us"))

@@ -10,9 +10,9 @@ In the SQL here, `row_index` is a row's number in its file.
 
 from typing import NamedTuple
 
-from bst_jax.data.reading.behaviour import stand_in_sql
+from bst_jax.data.reading.behaviour import default_action_sql
 from bst_jax.data.reading.log import Log
-from bst_jax.data.reading.requests import hide_from_requests
+from bst_jax.data.reading.requests import move_behaviour_to_requests
 from bst_jax.data.reading.second_log import SecondLog
 from bst_jax.data.reading.sql import Connection
 from bst_jax.data.store.events import EventStore
@@ -55,7 +55,9 @@ def find_behaviour(
         if second_log.has_requests:
             columns.add("request")
     if takes_other_actions and log.clicks and log.clicks.behaviour:
-        fields = [feature.field for feature, table in log.homes.items() if table == "events"]
+        fields = [
+            feature.field for feature, table in log.feature_tables.items() if table == "events"
+        ]
         views.append(_create_other_actions_view(db, fields))
         columns.update(fields)
     if parent and parent.schema.behaviour_events:
@@ -68,7 +70,7 @@ def _create_second_log_view(db: Connection, second_log: SecondLog) -> str:
     relation = second_log.relation
     if second_log.has_requests:
         db.execute(f"CREATE TABLE with_requests AS FROM {relation}")
-        hide_from_requests(db, "with_requests", "true", "events")
+        move_behaviour_to_requests(db, "with_requests", "true", "events")
         relation = "with_requests"
     columns = ", ".join(["row_index, user_id, item_id, time", *second_log.fields])
     db.execute(f"CREATE VIEW second_behaviour AS SELECT {columns} FROM {relation}")
@@ -93,7 +95,7 @@ def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str
     events = _merged_views_sql(views)
     if data.split.period:  # An earlier period has cut off the log's end.
         events = f"FROM ({events}) WHERE time <= (SELECT max(time) FROM examples)"
-    fields = ", ".join(feature.field for feature in log.homes)
+    fields = ", ".join(feature.field for feature in log.feature_tables)
     if fields:  # This adds no row, but a column of nulls for each field that the behaviour lacks.
         events = f"({events}) UNION ALL BY NAME (SELECT {fields} FROM examples LIMIT 0)"
     for scope in ("user", "item"):
@@ -113,8 +115,8 @@ def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str
         FROM ({events}) AS e LEFT JOIN ({training_ends}) ON training_group = {group}""")
 
     columns = "*"
-    if any(feature.field == "action" for feature in log.homes):
-        columns = f"* REPLACE (coalesce(action, {stand_in_sql(data)}) AS action)"
+    if any(feature.field == "action" for feature in log.feature_tables):
+        columns = f"* REPLACE (coalesce(action, {default_action_sql(data)}) AS action)"
     db.execute(f"CREATE VIEW split_events AS SELECT {columns} FROM both_logs")
 
 
@@ -143,7 +145,7 @@ def _with_features_sql(events: str, scope: str, log: Log) -> str:
     """
     key = f"{scope}_id"
     fields_by_table: dict[str, list[str]] = {}
-    for feature, table in log.homes.items():
+    for feature, table in log.feature_tables.items():
         if feature.scope == scope:
             fields_by_table.setdefault(table, []).append(feature.field)
 

@@ -19,14 +19,20 @@ import pyarrow.compute as pc
 from bst_jax.core.batch import FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.log import non_number
-from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, SPACES, nearest, other_spellings
+from bst_jax.data.reading.log import non_number_error
+from bst_jax.data.reading.spelling import (
+    LIST_GAP,
+    LIST_JOINER,
+    SPACES,
+    data_frame_spelling,
+    other_spellings,
+)
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
-# `nearest` can change only a text that matches this: a decimal number, a boolean, a date at
-# midnight, a text with a spreadsheet's leading quote, or one that is not ASCII.
+# `data_frame_spelling` can change only a text that matches this: a decimal number, a boolean, a
+# date at midnight, a text with a spreadsheet's leading quote, or one that is not ASCII.
 _MAY_BE_RESPELT = r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
 
 
@@ -34,7 +40,8 @@ class TextIndex:
     """A `TextIndex` finds texts in a list of distinct values.
 
     A value that went through a data frame may come back in another spelling, as "1.5" does for
-    "1.50". So a text that is not in the list is looked up again in its normal form, which `nearest`
+    "1.50". So a text that is not in the list is looked up again in its normal form,
+    which `data_frame_spelling`
     gives.
     """
 
@@ -49,14 +56,14 @@ class TextIndex:
         """Returns the values as a table with the one column `value`."""
         return pa.table({"value": self._values})
 
-    def places(self, texts: Texts) -> np.ndarray:
+    def lookup(self, texts: Texts) -> np.ndarray:
         """Returns each text's index among the values, or −1 if it is none of them."""
         exact = self._index_by_value
         indexes = np.array([exact.get(text, -1) for text in texts], np.int64)
         for row in np.flatnonzero(indexes < 0).tolist():
             text = texts[row]
             if text:
-                normal_form = nearest(text)
+                normal_form = data_frame_spelling(text)
                 indexes[row] = exact.get(
                     normal_form, self._index_by_normal_form.get(normal_form, -1)
                 )
@@ -68,12 +75,12 @@ class TextIndex:
         It serves an export, which can look a text up, but cannot bring it into its normal form.
         """
         values = self.values()
-        normal_forms = [nearest(value) for value in values]
+        normal_forms = [data_frame_spelling(value) for value in values]
         texts = [*values, *normal_forms]
         for normal_form in normal_forms:
             texts += other_spellings(normal_form)
         texts = list(dict.fromkeys(texts))
-        return dict(zip(texts, self.places(texts).tolist(), strict=True))
+        return dict(zip(texts, self.lookup(texts).tolist(), strict=True))
 
     def with_other_zeros(self, text: str) -> str | None:
         """Returns the value that differs from this number only in its leading zeros, or None."""
@@ -102,7 +109,7 @@ class TextIndex:
         """This dict holds only the values that may differ from their normal form."""
         indexes = pc.indices_nonzero(pc.match_substring_regex(self._values, _MAY_BE_RESPELT))
         texts = self._values.take(indexes).to_pylist()
-        return dict(zip(map(nearest, texts), indexes.to_pylist(), strict=True))
+        return dict(zip(map(data_frame_spelling, texts), indexes.to_pylist(), strict=True))
 
     @cached_property
     def _zero_padded(self) -> dict[str, str]:
@@ -126,7 +133,7 @@ class Vocabulary(TextIndex):
 
     def codes(self, texts: Texts) -> np.ndarray:
         """Returns the code of each text."""
-        return self.codes_at(self.places(texts), texts)
+        return self.codes_at(self.lookup(texts), texts)
 
     def codes_at(self, indexes: np.ndarray, texts: Texts) -> np.ndarray:
         """Returns the code of each text, given the indexes that were already looked up for them."""
@@ -157,9 +164,9 @@ class Buckets:
 
     def codes(self, texts: Texts) -> np.ndarray:
         """Returns the code of each text. A text that is no number raises a `UserError`."""
-        return self.of_numbers(np.array([self._parse(text) for text in texts], np.float64))
+        return self.number_codes(np.array([self._parse(text) for text in texts], np.float64))
 
-    def of_numbers(self, numbers: np.ndarray) -> np.ndarray:
+    def number_codes(self, numbers: np.ndarray) -> np.ndarray:
         """Returns the code of each number, where NaN stands for a missing one."""
         codes = FIRST_CODE + np.searchsorted(self.edges, numbers, "right")
         return np.where(np.isnan(numbers), UNKNOWN, codes).astype(np.int32)
@@ -170,7 +177,7 @@ class Buckets:
         try:
             return float(text)
         except ValueError:
-            raise non_number("The input", self.feature, text) from None
+            raise non_number_error("The input", self.feature, text) from None
 
 
 @dataclass(frozen=True)

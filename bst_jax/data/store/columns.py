@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.data.reading import sql
-from bst_jax.data.reading.behaviour import STAND_INS, kind_sql
+from bst_jax.data.reading.behaviour import DEFAULT_ACTIONS, event_kind_sql
 from bst_jax.data.reading.labels import action_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import Spelling
@@ -84,7 +84,7 @@ def ready_made_fields(log: Log) -> list[str]:
     """Returns the fields whose histories come ready-made, as a list in each of the log's rows."""
     if "item_history" not in log.extras:
         return []
-    has_category = any(feature.field == "category" for feature in log.homes)
+    has_category = any(feature.field == "category" for feature in log.feature_tables)
     if has_category and "category_history" in log.extras:
         return ["item", "category"]
     return ["item"]
@@ -105,7 +105,7 @@ def _fit_fields(
         "user": index_ids(db, "user", data, folder, ready_made=False, parent=base),
         "item": index_ids(db, "item", item_data, folder, bool(history_fields), base),
     }
-    for feature in log.homes:
+    for feature in log.feature_tables:
         has_histories = feature.field in history_fields
         fields[feature.field] = fit_feature(db, feature, data, folder, has_histories, base)
     if "action" in fields:
@@ -113,8 +113,8 @@ def _fit_fields(
 
     # The log has no column of actions, so the kind of event or its label stands in for one.
     if has_behaviour:
-        info = FieldInfo(rows=FIRST_CODE + len(STAND_INS))
-        fields["action"] = FittedField(info, f"{kind_sql(data)} + {FIRST_CODE}")
+        info = FieldInfo(rows=FIRST_CODE + len(DEFAULT_ACTIONS))
+        fields["action"] = FittedField(info, f"{event_kind_sql(data)} + {FIRST_CODE}")
     elif log.labelled and not history_fields:
         fields["action"] = FittedField(FieldInfo(rows=FIRST_CODE + 2), action_sql(data))
     return fields
@@ -193,7 +193,7 @@ def _append_histories(
 ) -> None:
     """Codes and writes a batch's ready-made histories. There is a column for each vocabulary."""
     texts = {field: column.to_pylist() for field, column in zip(vocabularies, columns, strict=True)}
-    separator = Spelling.of(data).remaining_separator
+    separator = Spelling.from_settings(data).parsed_separator
     histories = coding.ready_made_histories(texts, vocabularies, separator, data.max_history)
     for field, codes in histories.items():
         writer.append(f"past_{field}", codes.ravel())

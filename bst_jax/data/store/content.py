@@ -7,7 +7,7 @@ cache finds a store by its `cache_key`, which adds the settings that shape the s
 from dataclasses import asdict
 from typing import Any
 
-from bst_jax.core.files import digest, digests_of, file_digest
+from bst_jax.core.files import digest, file_digest, folder_digests
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.data.reading.sql import first_row
@@ -74,4 +74,4 @@ def _store_settings(data: DataSettings) -> dict[str, Any]:
 def _store_identity(store: EventStore | None) -> list[Any] | None:
     if store is None:
         return None
-    return [store.schema.spelling, digests_of(store.folder)]
+    return [store.schema.spelling, folder_digests(store.folder)]

@@ -21,11 +21,11 @@ from typing import NamedTuple
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.id_spellings import respelt
+from bst_jax.data.reading.id_spellings import find_respelt_id
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, is_literal
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
@@ -96,7 +96,7 @@ def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
 
     for key, column in columns.items():
         finding = f"the ids in {column!r} are not the earlier run's"
-        spellings = respelt(db, key, "probe", "earlier_events")
+        spellings = find_respelt_id(db, key, "probe", "earlier_events")
         if spellings:
             new, old = spellings
             yield _Change(column, f"{finding}, which has {old!r} where this log has {new!r}")
@@ -115,7 +115,7 @@ def _ids_are_swapped(db: Connection, known_shares: list[float]) -> bool:
 
 def _changed_features(db: Connection, log: Log, parent: EventStore) -> Iterator[_Change]:
     """Yields the features whose values do not fit the earlier ones."""
-    for feature in log.homes:
+    for feature in log.feature_tables:
         column = feature.column
         finding = f"the column {column!r} has changed its meaning"
         known_ids = f"known {feature.scope}s"
@@ -255,7 +255,7 @@ def _refuse_rewritten_events(db: Connection, log: Log, parent: EventStore) -> No
         what = "users, items or times" if has_other_events else f"labels in {log.label_column!r}"
         raise UserError(
             f"{log.name} has other {what} than the log of train.init_from had before "
-            f"{describe(end)} UTC, so its ids, times or columns have changed their meaning. "
+            f"{format_time(end)} UTC, so its ids, times or columns have changed their meaning. "
             "Write it as that log was written, or train from the start without train.init_from."
         )
 

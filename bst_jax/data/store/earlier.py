@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from bst_jax.core.batch import FIRST_CODE, PADDING
 from bst_jax.core.chunks import row_chunks, row_numbers
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.dropped import kept_sql
+from bst_jax.data.reading.dropped import is_valid_sql
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
@@ -72,11 +72,11 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
         JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {log_start}) AS earlier
         USING (user_id, item_id, time, copy)""")
 
-    carried = f"""FROM earlier_events WHERE {kept_sql(data, log.time_format, 0)}
+    carried = f"""FROM earlier_events WHERE {is_valid_sql(data, log.time_format, 0)}
         AND row_index NOT IN (SELECT earlier_row_index FROM repeated)"""
     if parent.schema.ready_made:  # Each row brings its history, so no earlier event is needed.
         carried += " AND false"
-    for side_table in set(log.homes.values()) - {"events"}:
+    for side_table in set(log.feature_tables.values()) - {"events"}:
         carried = _with_side_table_sql(carried, side_table, log)
     db.execute("ALTER VIEW events RENAME TO logged_events")
     for scope in ("user", "item"):
@@ -101,7 +101,7 @@ def trained_until(db: Connection) -> int:
 def _with_side_table_sql(events: str, side_table: str, log: Log) -> str:
     """Returns SQL for these events, with the values of a side table wherever it has any."""
     key = {"users": "user_id", "items": "item_id"}[side_table]
-    fields = [feature.field for feature, table in log.homes.items() if table == side_table]
+    fields = [feature.field for feature, table in log.feature_tables.items() if table == side_table]
     values = ", ".join(f"coalesce({side_table}.{field}, e.{field}) AS {field}" for field in fields)
     return f"""SELECT e.* REPLACE ({values})
         FROM ({events}) AS e LEFT JOIN {side_table} USING ({key})"""
@@ -115,7 +115,7 @@ def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> s
     """
     fields = [
         feature.field
-        for feature, table in log.homes.items()
+        for feature, table in log.feature_tables.items()
         if feature.scope == scope and table == "events"
     ]
     if not fields:
@@ -141,8 +141,8 @@ def _decode_events(
         columns[f"outcome_{number}"] = parent.outcome_labels(number)[rows]
     columns["row_index"] = rows - parent.event_count
     columns["trained"] = parent.split_numbers[rows] == TRAIN
-    columns["user_id"] = parent.own_ids("user", rows)
-    columns["item_id"] = parent.own_ids("item", rows)
+    columns["user_id"] = parent.raw_ids("user", rows)
+    columns["item_id"] = parent.raw_ids("item", rows)
     for field, texts in feature_texts.items():
         columns[field] = texts.take(parent.field_values(field)[rows])
     columns["behaviour"] = parent.is_behaviour(rows)

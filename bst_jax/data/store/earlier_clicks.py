@@ -21,7 +21,7 @@ def join_earlier_clicks(db: Connection, log: Log, data: DataSettings) -> Log:
     if not log.clicks:
         return log
     db.execute("ALTER TABLE stored_events ADD COLUMN IF NOT EXISTS label_lag BIGINT DEFAULT 0")
-    has_action = any(feature.field == "action" for feature in log.homes)
+    has_action = any(feature.field == "action" for feature in log.feature_tables)
     _keep_earlier_clicks(db, has_action)
     _match_to_earlier_impressions(db, log, data, has_action)
     _label_earlier_impressions(db, has_action)

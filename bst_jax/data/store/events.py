@@ -93,7 +93,7 @@ class EventArrays:
     trained_flags = _OptionalArray("trained")  # True if the starting weights have seen the row
     main_outcomes = _OptionalArray("outcome_0")  # the first of several labels, or −1 if missing
     true_probabilities = _OptionalArray("truth")  # the chance of a click, in a simulated log
-    known_at = _OptionalArray(KNOWN_AT)  # when the event became known; see `pasts.py`
+    known_at = _OptionalArray(KNOWN_AT)  # when the event became known; see `known_order.py`
 
     # These map the number of a user or an item to its code.
     user_codes = _Array("user_codes")
@@ -201,7 +201,7 @@ class EventStore(EventArrays):
     def __init__(self, folder: Path, schema: Schema | None = None) -> None:
         """Opens the store in a folder. A `schema` takes the place of the folder's facts.json."""
         self.folder = folder
-        self.schema = schema or Schema.of(read_json(folder / "facts.json"))
+        self.schema = schema or Schema.from_json(read_json(folder / "facts.json"))
         self.features = self.schema.features
         self.labelled = self.schema.labelled
         self.outcomes = tuple(self.schema.outcomes)
@@ -282,7 +282,7 @@ class EventStore(EventArrays):
         """Returns the side table "users" or "items": the id, and then a column for each field."""
         return self.tables[name]
 
-    def own_ids(self, field: str, rows: np.ndarray) -> pa.ChunkedArray:
+    def raw_ids(self, field: str, rows: np.ndarray) -> pa.ChunkedArray:
         """Returns the log's id of each row's user or item, as text."""
         return self.field_texts(field).take(self.field_values(field)[rows])
 
@@ -305,13 +305,13 @@ class EventStore(EventArrays):
         """Returns up to SAMPLE_ROWS evenly spaced rows of a split."""
         return evenly_sampled(self.split_rows(split))
 
-    def with_main_label(self, rows: np.ndarray) -> np.ndarray:
+    def rows_with_main_label(self, rows: np.ndarray) -> np.ndarray:
         """Returns the rows that have the main label. It can be missing where a log has several."""
         if not self.outcomes:
             return rows
         return rows[self.outcome_labels(0).take(rows) >= 0]
 
-    def at_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def event_arrays_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns a copy of some rows of every array that histories and counts read."""
         copies = {}
         for name in dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields)):

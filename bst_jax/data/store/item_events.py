@@ -4,9 +4,9 @@ The live counts (`derived/counts.py`) and the trends (`derived/trends.py`) both 
 of an item before some time. `ItemEvents` answers that with one binary search and running sums.
 
 Its unit is an *entry*: an item, a time, a label and a share. An example gives one entry, and a
-click that came late gives a second one (see `outcomes_of`). The *share* is the part of its list's
-attention that the example had, in units of 1 / WHOLE_SHARE. A list is all of a user's examples with
-one timestamp.
+click that came late gives a second one (see `outcome_entries`). The *share* is the part of its
+list's attention that the example had, in units of 1 / WHOLE_SHARE. A list is all of a user's
+examples with one timestamp.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class ItemEvents(NamedTuple):
     shares_before: np.ndarray  # the running sum of the shares, which starts at 0
 
     @classmethod
-    def of(cls, store: EventStore) -> Self:
+    def from_store(cls, store: EventStore) -> Self:
         """Returns the entries that a store keeps for its live counts, from all its splits."""
         return cls(*(store.arrays[_FILE_PREFIX + name] for name in cls._fields))
 
@@ -113,8 +113,8 @@ class ItemEvents(NamedTuple):
         """Returns a copy without some entries, and with some new ones.
 
         Args:
-            removed: The `counted_rows` to take out. Each must be present.
-            added: The `counted_rows` to put in.
+            removed: The `count_entries` to take out. Each must be present.
+            added: The `count_entries` to put in.
             item_count: The number of items afterwards, which may have grown.
         """
         new_items = item_count - (len(self.offsets) - 1)
@@ -145,7 +145,7 @@ class ItemEvents(NamedTuple):
     def _locate(
         self, entries: pa.Table, offsets: np.ndarray, packed: np.ndarray
     ) -> _LocatedEntries:
-        """Sorts some `counted_rows`, and finds for each the first entry that is not below it."""
+        """Sorts some `count_entries`, and finds for each the first entry that is not below it."""
         entries = entries.sort_by([(name, "ascending") for name in entries.column_names])
 
         def column(name: str) -> np.ndarray:
@@ -173,7 +173,7 @@ class Outcomes(NamedTuple):
     labels: np.ndarray
 
 
-def outcomes_of(events: EventArrays, rows: np.ndarray, delay: int) -> Outcomes:
+def outcome_entries(events: EventArrays, rows: np.ndarray, delay: int) -> Outcomes:
     """Returns an entry for each of these examples, and a second one for each late click.
 
     A click is late if it comes more than `delay` microseconds after its impression. The impression
@@ -199,7 +199,7 @@ def outcomes_of(events: EventArrays, rows: np.ndarray, delay: int) -> Outcomes:
     )
 
 
-def counted_rows(
+def count_entries(
     columns: dict[str, np.ndarray], rows: np.ndarray, delay: int, bias: PositionBias | None
 ) -> pa.Table:
     """Returns the entries of some events, as a table of their item, time, label and share.
@@ -216,7 +216,7 @@ def counted_rows(
     if events.behaviour_flags is not None:
         rows = rows[~events.behaviour_flags[rows]]
     shares = _attention_shares(events, rows, bias)
-    outcomes = outcomes_of(events, rows, delay)
+    outcomes = outcome_entries(events, rows, delay)
     entry_rows = rows[outcomes.examples]
     table = pa.table(
         {
@@ -278,12 +278,12 @@ def index_items(folder: Path, item_count: int, delay: int, bias: PositionBias | 
 def _all_entries(
     events: EventArrays, delay: int, bias: PositionBias | None
 ) -> pa.RecordBatchReader:
-    """Returns a stream of the `counted_rows` of all events, which are computed chunk by chunk."""
+    """Returns a stream of the `count_entries` of all events, which are computed chunk by chunk."""
 
     def batches() -> Iterator[pa.RecordBatch]:
         for chunk in timestamp_chunks(events):
             rows = chunks.row_numbers(chunk)
-            yield from counted_rows(events.arrays, rows, delay, bias).to_batches()
+            yield from count_entries(events.arrays, rows, delay, bias).to_batches()
 
-    schema = counted_rows(events.arrays, np.arange(0), delay, bias).schema
+    schema = count_entries(events.arrays, np.arange(0), delay, bias).schema
     return pa.RecordBatchReader.from_batches(schema, batches())

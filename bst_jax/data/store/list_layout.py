@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         return self.on_first_page[_ranks(self.positions, positions)]
 
 
-def layout_of(rows: Impressions) -> Layout:
+def detect_layout(rows: Impressions) -> Layout:
     """Returns the layout of these rows. At least one of them must have a position."""
     rows = rows.where(is_position(rows.positions))
     positions = np.unique(rows.positions[rows.positions >= top_position(rows.positions)])

@@ -17,8 +17,8 @@ from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.list_layout import (
     Impressions,
     Layout,
+    detect_layout,
     has_fixed_order,
-    layout_of,
     top_position,
 )
 from bst_jax.data.store.position_bias import PositionBias, is_position
@@ -105,7 +105,7 @@ def fit_position_bias(rows: Impressions, chosen: np.ndarray | bool = True) -> Fi
         return None
 
     # The layout, the order and the lengths of the lists are judged by all their rows.
-    layout = layout_of(rows)
+    layout = detect_layout(rows)
     starts, depths = _make_buckets(np.unique(layout.on_first_page))
     if len(starts) < 2:
         return None

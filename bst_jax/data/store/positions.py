@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from bst_jax.data.features import declared_features
-from bst_jax.data.reading.display_positions import note_on_unused, position_features
+from bst_jax.data.reading.display_positions import note_on_unused_position, position_features
 from bst_jax.data.reading.log import Log
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
@@ -45,7 +45,7 @@ def schema_with_positions(
         if fitted:
             bias = replace(fitted.bias, exempt_labels=_labels_after_click(store))
         elif position_features(declared_features(data), column):
-            notes = (*notes, note_on_unused(column))
+            notes = (*notes, note_on_unused_position(column))
     fields = [feature.field for feature in position_features(store.features, column)]
     return replace(
         store.schema,
@@ -63,7 +63,7 @@ def sampled_rows(store: EventStore) -> np.ndarray:
         block_count = _MAX_ROWS // _ROWS_PER_BLOCK
         block_starts = np.linspace(0, len(rows) - _ROWS_PER_BLOCK, block_count).astype(np.int64)
         rows = rows[(block_starts[:, None] + np.arange(_ROWS_PER_BLOCK)).ravel()]
-    return store.with_main_label(rows)
+    return store.rows_with_main_label(rows)
 
 
 def request_starts(store: EventStore, rows: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ from bst_jax.data.reading import sql
 from bst_jax.data.reading.click_rows import notes_on_clicks
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import TIMINGS, Log
-from bst_jax.data.reading.main_log import Earlier, read_log
+from bst_jax.data.reading.main_log import EarlierRun, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.requests import shows_lists
 from bst_jax.data.reading.sources import LogFiles
@@ -67,7 +67,7 @@ def prepare_tables(
         return _prepare(files, data, parent)
 
 
-def prepare_with_whole(
+def prepare_with_refit(
     data: DataSettings, tables: dict[str, Any], parent: EventStore | None
 ) -> tuple[EventStore, EventStore]:
     """Returns the log's store, and then the store for a refit, in which every row is for training.
@@ -177,22 +177,22 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
         example_count = sum(split.events for split in splits.values())
         _announce(job, f"3/4 Coding and sorting {example_count:,} events")
         fields = write_columns(db, log, data, folder, job.base, bool(behaviour.views))
-        for side_table in set(log.homes.values()) - {"events"}:
+        for side_table in set(log.feature_tables.values()) - {"events"}:
             db.execute(f"COPY {side_table} TO {sql.literal(folder / f'{side_table}.parquet')}")
     return _Written(log, parsed.columns, behaviour.columns, trained_until, splits, fields)
 
 
-def _reading_hints(job: _Job) -> Earlier:
+def _reading_hints(job: _Job) -> EarlierRun:
     """Returns what the reader takes over from earlier stores, since a short log may not show it."""
     if not job.base:
-        return Earlier()
+        return EarlierRun()
     kinds = {feature.field: feature.kind for feature in job.base.features}
     conventions = job.base.schema.conventions
     if not job.parent:
-        return Earlier(kinds, conventions)
+        return EarlierRun(kinds, conventions)
     schema = job.parent.schema
     behaviour_fields = list(schema.fields) if schema.behaviour_events else []
-    return Earlier(kinds, conventions, schema.time_format, job.parent.tables, behaviour_fields)
+    return EarlierRun(kinds, conventions, schema.time_format, job.parent.tables, behaviour_fields)
 
 
 def _join_parent(db: sql.Connection, log: Log, job: _Job, parent: EventStore) -> Log:
@@ -274,8 +274,8 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         notes=log.notes,
         likely_labels=log.likely_labels,
         conventions=log.conventions,
-        features=list(log.homes),
-        homes={feature.field: table for feature, table in log.homes.items()},
+        features=list(log.feature_tables),
+        homes={feature.field: table for feature, table in log.feature_tables.items()},
         fields=written.fields,
         splits=written.splits,
         era_edges=inherited_era_edges or era_edges(folder),

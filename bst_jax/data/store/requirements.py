@@ -41,7 +41,7 @@ def require_same_columns(log: Log, files: LogFiles, parent: EventStore) -> None:
             f"train.init_from has learned from the positions in {parent.schema.position_column!r}, "
             f"and {log.name} has none. Set data.columns.position, or train from the start."
         )
-    log_columns = _column_descriptions(log.homes, log.labelled)
+    log_columns = _column_descriptions(log.feature_tables, log.labelled)
     parent_columns = _column_descriptions(parent.features, parent.labelled)
     differences = sorted(log_columns ^ parent_columns)
     if differences:
@@ -73,11 +73,11 @@ def require_filled_splits(
     end = max(split.end for split in splits.values())
     message = (
         f"{log.name}: the {empty[0]} split is empty. The log has {event_count:,} events, from "
-        f"{times.describe(start)} to {times.describe(end)} UTC."
+        f"{times.format_time(start)} to {times.format_time(end)} UTC."
     )
     if trained_until is not None:
         message += (
-            f" train.init_from has trained on those up to {times.describe(trained_until)},"
+            f" train.init_from has trained on those up to {times.format_time(trained_until)},"
             " and only newer ones can be held out."
         )
     raise UserError(f"{message} Change data.split, or give a longer log.")

@@ -86,7 +86,7 @@ class Schema:
     top_codes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> Self:
+    def from_json(cls, stored: dict[str, Any]) -> Self:
         """Returns the schema that the content of a `facts.json` describes."""
         exclusions = tuple(Exclusion(*values) for values in stored["conventions"]["exclusions"])
         nested: dict[str, Any] = {

@@ -19,7 +19,7 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.sql import Connection, first_row
-from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.reading.times import parse_timestamp
 from bst_jax.data.store.schema import SplitInfo
 from bst_jax.settings import DataSettings, SplitSettings
 
@@ -176,13 +176,13 @@ def _time_cuts(db: Connection, split: SplitSettings, time_format: str) -> _Cuts:
     """Returns the cuts. Each is the time that the config gives, or else follows from a fraction."""
     row_count = _rows_before(db, _NEVER)
     if split.test_start:
-        test_start = parse_instant(split.test_start, "data.split.test_start", time_format)
+        test_start = parse_timestamp(split.test_start, "data.split.test_start", time_format)
         rows_before_test = Fraction(_rows_before(db, test_start))
     else:
         rows_before_test = (1 - _exact(split.test_fraction)) * row_count
         test_start = _time_of_row(db, max(int(rows_before_test), 0))
     if split.valid_start:
-        valid_start = parse_instant(split.valid_start, "data.split.valid_start", time_format)
+        valid_start = parse_timestamp(split.valid_start, "data.split.valid_start", time_format)
     else:
         rows_before_valid = rows_before_test - _exact(split.valid_fraction) * row_count
         valid_start = _time_of_row(db, max(int(rows_before_valid), 0))

@@ -23,7 +23,7 @@ _TITLE_COLUMNS = {
 MAX_TABLE_BYTES = 200_000_000  # A larger table is not read a second time.
 
 
-def titles_of(ids: list[str], data: DataSettings, tables: dict[str, Any]) -> dict[str, str]:
+def read_item_titles(ids: list[str], data: DataSettings, tables: dict[str, Any]) -> dict[str, str]:
     """Returns the titles that can be found for these items, by their id.
 
     They come from the table of items, or else from the log. Files that have been removed since the

@@ -78,14 +78,14 @@ def projected(vectors: np.ndarray, basis: np.ndarray, feature: Feature) -> np.nd
     return (vectors @ matrix + offset).astype(np.float32)
 
 
-def coded(
+def encode_cells(
     store: EventStore, texts: Texts, known: TextIndex | None, feature: Feature, data: DataSettings
 ) -> np.ndarray:
     """Returns each cell's vector in the store's projection. A missing one is all zeros.
 
     `known` holds the texts whose vectors the store has already, which are not encoded again.
     """
-    stored_rows = known.places(texts) if known else np.full(len(texts), -1)
+    stored_rows = known.lookup(texts) if known else np.full(len(texts), -1)
     vectors = store.field_lists(feature.field)[np.maximum(stored_rows, 0)]  # Row 0 is all zeros.
     new_texts = {row: text for row, text in enumerate(texts) if text and stored_rows[row] < 0}
     if new_texts:

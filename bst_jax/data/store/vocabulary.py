@@ -147,7 +147,7 @@ def _fit_buckets(
     return FittedField(
         info=FieldInfo(rows=FIRST_CODE + len(edges) + 1, edges=edges),
         sql=f"coalesce({_number_sql(field)}, 'NaN')",
-        encode=Buckets(feature, edges).of_numbers,
+        encode=Buckets(feature, edges).number_codes,
     )
 
 
@@ -241,7 +241,7 @@ def _save_lists(
     query = f"SELECT max(len({_list_values_sql('text', data)})) FROM {feature.field}_cells"
     (longest,) = first_row(db, query)
     width = min(max(longest, 1), MAX_LIST_LENGTH)
-    lists = Lists(feature, vocabulary, Spelling.of(data).remaining_separator, width)
+    lists = Lists(feature, vocabulary, Spelling.from_settings(data).parsed_separator, width)
     chunks = row_chunks(len(cells.texts), _LISTS_PER_CHUNK)
     codes = np.concatenate([lists.codes(cells.texts[chunk]) for chunk in chunks])
     np.save(folder / f"{feature.field}_lists.npy", codes)
@@ -282,7 +282,7 @@ def _project_as_in(
     new_texts = ["" if row else text for row, text in zip(stored_rows, texts, strict=True)]
     known = TextIndex(parent.field_texts(feature.field)) if feature.kind == "text" else None
     # For each cell, one of these two terms is the missing vector, which is all zeros.
-    new_vectors = vectors.coded(parent, new_texts, known, feature, data)
+    new_vectors = vectors.encode_cells(parent, new_texts, known, feature, data)
     return new_vectors + parent.field_lists(feature.field)[stored_rows]
 
 
@@ -301,7 +301,7 @@ def _history_values_sql(field: str, data: DataSettings) -> str:
 
 def _list_values_sql(column: str, data: DataSettings) -> str:
     """Returns SQL that splits a column's cell into a list, as `coding.split_lists` does."""
-    separator = literal(Spelling.of(data).remaining_separator)
+    separator = literal(Spelling.from_settings(data).parsed_separator)
     joiner = literal(LIST_JOINER)
     parts = f"string_split(replace({column}, {separator}, {joiner}), {joiner})"
     return f"list_filter(list_transform({parts}, lambda v: trim(v)), lambda v: v != '')"

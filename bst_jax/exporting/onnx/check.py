@@ -15,7 +15,7 @@ from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
+from bst_jax.data.reading.behaviour import BEHAVIOUR, DEFAULT_ACTIONS, IS_BEHAVIOUR
 from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.exporting.checks import network_logits, require_agreement
@@ -29,13 +29,13 @@ from bst_jax.exporting.onnx.features import (
 )
 from bst_jax.exporting.sample_rows import (
     UNKNOWN_VALUE,
-    cells_of,
+    feature_cells,
     position_cells,
     raw_columns,
     sample_rows,
 )
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.given_positions import SHOWN, as_positions
+from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
 from bst_jax.serving.given_store import store_in_memory
 from bst_jax.serving.history import HistorySource, LogHistory, RowHistory
 from bst_jax.serving.saved import SavedRun
@@ -130,9 +130,9 @@ def _request_cells(
     cells = _row_cells(coder, np.full_like(candidate_rows, row), user_features)
     for feature in features:
         if feature.scope != "user":
-            cells.setdefault(feature.column, cells_of(coder.store, feature, candidate_rows))
+            cells.setdefault(feature.column, feature_cells(coder.store, feature, candidate_rows))
     cells |= _position_input(coder, candidate_rows)
-    cells[coder.data.columns.item] = coder.store.own_ids("item", candidate_rows).to_pylist()
+    cells[coder.data.columns.item] = coder.store.raw_ids("item", candidate_rows).to_pylist()
     return cells
 
 
@@ -141,12 +141,12 @@ def _row_cells(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> I
     store = coder.store
     names = coder.data.columns
     cells: InputCells = {
-        names.user: store.own_ids("user", rows).to_pylist(),
-        names.item: store.own_ids("item", rows).to_pylist(),
+        names.user: store.raw_ids("user", rows).to_pylist(),
+        names.item: store.raw_ids("item", rows).to_pylist(),
         names.timestamp: [str(time) for time in store.times[rows] / time_unit(coder)],
     }
     for feature in features:
-        cells.setdefault(feature.column, cells_of(store, feature, rows))
+        cells.setdefault(feature.column, feature_cells(store, feature, rows))
     return cells | _position_input(coder, rows)
 
 
@@ -163,7 +163,7 @@ def _coder_columns(coder: Coder, cells: InputCells, features: Iterable[Feature])
     names = coder.data.columns
     columns = {"user_id": cells[names.user], "item_id": cells[names.item]}
     if coder.store.schema.position_bias:
-        columns[SHOWN] = cells[coder.store.schema.position_column]
+        columns[POSITIONS_KEY] = cells[coder.store.schema.position_column]
     return columns | {feature.field: cells[feature.column] for feature in features}
 
 
@@ -186,11 +186,15 @@ def _events_around(coder: Coder, row: int) -> tuple[LogHistory, InputCells]:
 
     columns = _coder_columns(coder, cells, with_inputs)
     for feature in store.features:
-        is_only_stored = feature not in with_inputs and feature.field in coder.of_item_examples
+        is_only_stored = (
+            feature not in with_inputs and feature.field in coder.item_fields_from_examples
+        )
         if is_only_stored and feature.field in store.schema.behaviour_columns:
             # Without an input, the graph gives behaviour its item's stored value. The coder would
             # not, so it is handed that value.
-            columns[feature.field] = cells_of(store, feature, store.item_rows[store.items[rows]])
+            columns[feature.field] = feature_cells(
+                store, feature, store.item_rows[store.items[rows]]
+            )
     history = _as_given_history(coder, columns, store.times[rows], kinds)
     return history, {PAST + name: texts for name, texts in cells.items()}
 
@@ -218,19 +222,19 @@ def _as_given_history(
         kinds: Each one's label, or BEHAVIOUR.
     """
     arrays = {"time": times, "label": (kinds == 1).astype(np.int8), "behaviour": kinds == BEHAVIOUR}
-    if SHOWN in columns:
-        arrays[SHOWN] = as_positions(columns[SHOWN])
+    if POSITIONS_KEY in columns:
+        arrays[POSITIONS_KEY] = as_positions(columns[POSITIONS_KEY])
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE
     elif coder.store.schema.behaviour_events and "action" in columns:
-        stand_in_by_kind = dict(enumerate(STAND_INS))
+        stand_in_by_kind = dict(enumerate(DEFAULT_ACTIONS))
         actions = [
             action or stand_in_by_kind.get(kind)
             for action, kind in zip(columns["action"], kinds.tolist(), strict=True)
         ]
         columns = columns | {"action": actions}
     log = store_in_memory(coder, columns, arrays)
-    histories = coder.batcher.histories.of_events("").over(log)
+    histories = coder.batcher.histories.require_events("").for_store(log)
     return LogHistory(
         coder, histories, TextIndex(log.user_ids), TextIndex(log.item_ids), coder.known
     )

@@ -16,8 +16,8 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import DerivedFeature, Targets
 from bst_jax.data.derived.positions import (
+    BASKET_ERA,
     GAP_BUCKETS,
-    NOW,
     Clock,
     Era,
     EventsBack,
@@ -86,7 +86,7 @@ def _era(feature: Era, inputs: DerivedInputs) -> DerivedCodes:
     edges = np.array(feature.describe("era")["edges"], np.int64)
     return DerivedCodes(
         history={"era": bucket(inputs.history_times, edges)},
-        target={"era": [feature.last], NOW: [feature.last]},
+        target={"era": [feature.last], BASKET_ERA: [feature.last]},
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, UNKNOWN
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.behaviour import BEHAVIOUR, IS_BEHAVIOUR, STAND_INS
+from bst_jax.data.reading.behaviour import BEHAVIOUR, DEFAULT_ACTIONS, IS_BEHAVIOUR
 from bst_jax.data.reading.spelling import other_spellings, plain_name
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.exporting.onnx.features import (
@@ -134,7 +134,7 @@ class EventReader:
     def _read_texts(self, column: str) -> Value:
         """Returns the events' normalised texts in a column."""
         texts = self._graph.input(PAST + column, str, (EVENTS,))
-        return normalise(texts, self._coder.spelling.of_column(column))
+        return normalise(texts, self._coder.spelling.for_column(column))
 
     def _read_labels(self) -> Value:
         """Returns each event's label by the run's rule: 1, 0, or −1 if it is missing."""
@@ -142,7 +142,7 @@ class EventReader:
         column = label_column(self._coder)
         rule = self._coder.data.label
         if rule.positive_values:
-            spelling = self._coder.spelling.of_column(column)
+            spelling = self._coder.spelling.for_column(column)
             words = []
             for value in rule.positive_values:
                 word = spelling.value(value) or ""
@@ -180,7 +180,9 @@ class EventReader:
             for column in text_columns:
                 if plain_name(column) == plain_name(rule.column):
                     texts = self._read_texts(column)
-                    is_excluded = matches(texts, rule.pattern) & ~is_among(texts, rule.but)
+                    is_excluded = matches(texts, rule.pattern) & ~is_among(
+                        texts, rule.exempt_values
+                    )
                     is_valid = is_valid & ~is_excluded
         return is_valid
 
@@ -198,7 +200,7 @@ class EventReader:
         column = next(feature.column for feature in self._context if feature.field == "action")
         has_action = is_given(self._read_texts(column))
         # A missing label has the kind −1, which picks the None at the end.
-        code_by_kind = self._coder.vocabularies["action"].codes([*STAND_INS, None])
+        code_by_kind = self._coder.vocabularies["action"].codes([*DEFAULT_ACTIONS, None])
         stand_ins = self._graph.value(code_by_kind.astype(np.int64))[kinds]
         return has_action.unsqueeze(1).where(given_codes, stand_ins.unsqueeze(1))
 
@@ -215,7 +217,7 @@ class EventReader:
             field = feature.field
             name = PAST + feature.column
             cells = self._inputs.optional(feature, name, EVENTS) if feature in with_inputs else None
-            if field in coder.of_item_examples:
+            if field in coder.item_fields_from_examples:
                 as_unknown_item = self._ignores_stored_value(feature, cells, is_behaviour)
                 codes[field] = self._items.codes[field][as_unknown_item.where(-1, item_indices)]
             if cells is not None:
@@ -240,7 +242,7 @@ class EventReader:
     def _visible_rows(
         self, request_time: Value, times: Value, is_behaviour: Value, is_valid: Value
     ) -> Value:
-        """Returns `Events.visible_rows`, by the rules of `pasts_of`.
+        """Returns `Events.visible_rows`, by the rules of `in_known_order`.
 
         Events are ordered by when they became known, and within one timestamp behaviour comes last.
         """
@@ -265,7 +267,7 @@ def read_ready_made(graph: Graph, coder: Coder, histories: ReadyMadeHistories) -
     texts = {}
     codes = {}
     has_value = {}
-    for field in histories.listed:
+    for field in histories.listed_fields:
         column = coder.data.columns[f"{field}_history"]
         texts[field] = graph.input(column, str, (EVENTS,))
         listed_codes, has_value[field] = inputs.code_texts(field, column, texts[field])

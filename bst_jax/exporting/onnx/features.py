@@ -1,7 +1,7 @@
 """This file declares the graph's input for a feature, and turns its raw values into codes.
 
-It mirrors `Coder.feature`. A *cell* is one row of such an input. It is *blank* if it has no value,
-which a client says with an empty text or with NaN.
+It mirrors `Coder.feature_codes`. A *cell* is one row of such an input. It is *blank* if it has no
+value, which a client says with an empty text or with NaN.
 """
 
 from collections.abc import Sequence
@@ -104,7 +104,7 @@ class FeatureInputs:
         """Returns the code of each of a column's texts, and whether the text has a value."""
         table = self._coder.store.vocabulary_table(field)
         assert table is not None
-        normalised = normalise(texts, self._coder.spelling.of_column(column))
+        normalised = normalise(texts, self._coder.spelling.for_column(column))
         indices = indices_in(table["value"].to_pylist(), texts, normalised)
         codes = self._graph.value([*table["code"].to_pylist(), UNKNOWN])  # −1 picks the last.
         return codes[indices], is_given(normalised)

@@ -48,15 +48,15 @@ class IdTable:
         codes = {scope: vocabulary.codes(self.ids)[:, None]}
         for feature in coder.store.features:
             if feature.scope == scope:
-                codes[feature.field] = coder.feature(feature, columns)
+                codes[feature.field] = coder.feature_codes(feature, columns)
         self.codes = {field: graph.value(array) for field, array in codes.items()}
         self.widths = {field: array.shape[1] for field, array in codes.items()}
-        self.store_numbers = graph.value(vocabulary.places(self.ids))
+        self.store_numbers = graph.value(vocabulary.lookup(self.ids))
 
     def read(self, column: str, rows: int | str, prefix: str = "") -> Ids:
         """Declares the input `prefix + column` with the axis `rows`, and looks up its ids."""
         texts = self._graph.input(prefix + column, str, (rows,))
-        normalised = normalise(texts, self._coder.spelling.of_column(column))
+        normalised = normalise(texts, self._coder.spelling.for_column(column))
         return Ids(normalised, indices_in(self._known_ids, texts, normalised))
 
     def codes_at(self, indices: Value) -> Codes:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from bst_jax.core.batch import IDENTITY, Batch
-from bst_jax.data.batches.batcher import widened
+from bst_jax.data.batches.batcher import pad_lists
 from bst_jax.data.batches.histories import Histories
 from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.exporting.onnx.derived import DerivedInputs, derived_codes
@@ -54,7 +54,7 @@ def _score_blocks(run: SavedRun, request: RawRequest, blocks: Value) -> Value:
     that the run knows. A second, slower one takes the requests that bring longer lists.
     """
     graph = request.graph
-    sample = run.scorer.model.tables.fields_read(run.coder.batcher.sample())
+    sample = run.scorer.model.tables.select_fields(run.coder.batcher.sample())
 
     def score_with(list_widths: dict[str, int]) -> Value:
         template = _block_template(sample, list_widths)
@@ -92,9 +92,9 @@ def _block_template(sample: Batch, list_widths: dict[str, int]) -> Batch:
     history = dict(sample.history)
     target = {field: codes.repeat(BLOCK_SIZE, 0) for field, codes in sample.target.items()}
     for field, width in list_widths.items():
-        target[field] = widened(target[field], width)
+        target[field] = pad_lists(target[field], width)
         if field in history:
-            history[field] = widened(history[field], width)
+            history[field] = pad_lists(history[field], width)
     return Batch(history, target, sample.mask)
 
 

@@ -193,7 +193,7 @@ def _count_item_events(
     """Counts the candidates' earlier impressions among all users, which the graph holds."""
     graph = request.graph
     store = request.known.store
-    events = ItemEvents.of(store)
+    events = ItemEvents.from_store(store)
     offsets = graph.value(events.offsets)
     clicks_before = graph.value(events.clicks_before)
     shares_before = graph.value(events.shares_before)

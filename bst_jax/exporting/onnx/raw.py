@@ -51,7 +51,7 @@ class RawRequest:
         self.items = item_table.read(columns.item, CANDIDATES)
         self.candidate_count = graph("Size", self.items.texts)
         self.store_items = item_table.store_numbers[self.items.indices]
-        self.known_items = graph.value(self.known.items.places(item_table.ids))[self.items.indices]
+        self.known_items = graph.value(self.known.items.lookup(item_table.ids))[self.items.indices]
         stored_item_codes = item_table.codes_at(self.items.indices)
         self._candidate_codes = self._with_given_values(stored_item_codes, CANDIDATES)
 

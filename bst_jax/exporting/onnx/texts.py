@@ -1,6 +1,6 @@
 """These functions normalise texts in the graph, and look them up in a vocabulary.
 
-They mirror `Spelling.value` and `TextIndex.places`, so that " 2.0" is the same value as "2".
+They mirror `Spelling.value` and `TextIndex.lookup`, so that " 2.0" is the same value as "2".
 
 ONNX can split, join and match texts, but it cannot edit them. So the graph strips only spaces and
 trailing zeros, of which there may be any number. Its lookup tables list all the other spellings.
@@ -12,7 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.data.reading.spelling import DECIMAL, SPACES, WHOLE, Spelling, nearest, other_spellings
+from bst_jax.data.reading.spelling import (
+    DECIMAL,
+    SPACES,
+    WHOLE_FLOAT,
+    Spelling,
+    data_frame_spelling,
+    other_spellings,
+)
 from bst_jax.data.store.coding import TextIndex
 from bst_jax.exporting.onnx.graph import Value
 
@@ -30,7 +37,9 @@ def normalise(texts: Value, spelling: Spelling) -> Value:
         return matches(current, _NEEDS_STRIPPING).sum(0) > 0
 
     texts = graph.while_loop(any_needs_stripping, _strip_once, texts)
-    texts = matches(texts, WHOLE).where(_partition(texts, ".").before, texts)  # "2.00" becomes "2".
+    texts = matches(texts, WHOLE_FLOAT).where(
+        _partition(texts, ".").before, texts
+    )  # "2.00" becomes "2".
 
     missing_words = []
     for word in sorted(spelling.missing):
@@ -68,7 +77,7 @@ def indices_in(values: list[str], texts: Value, normalised_texts: Value) -> Valu
     indices = (exact_indices < 0).where(both_indices[1], exact_indices)
 
     index_by_number = {}
-    for text in map(nearest, values):
+    for text in map(data_frame_spelling, values):
         number = _as_number(text)
         if number is not None:
             index_by_number[number] = index_by_spelling[text]
@@ -81,7 +90,7 @@ def indices_in(values: list[str], texts: Value, normalised_texts: Value) -> Valu
 
 
 def _as_number(text: str) -> float | None:
-    """Returns the number that `nearest` writes as exactly this text, if there is one."""
+    """Returns the number that `data_frame_spelling` writes as exactly this text, if any."""
     try:
         number = float(text)
     except ValueError:

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from bst_jax.model.precision import products_in
+from bst_jax.model.precision import with_matmul_precision
 
 _ENABLED = ContextVar("fast_gradients", default=False)
 
@@ -39,7 +39,7 @@ def uses_fast_gradients() -> bool:
 def with_gradient(forward: Callable, backward: Callable, *arguments: Any) -> jax.Array:
     """Calls a `jax.custom_vjp` of two rules, whose products get the precision of this call.
 
-    JAX traces the rules later, when the `products_in` around the call has ended.
+    JAX traces the rules later, when the `with_matmul_precision` around the call has ended.
 
     Args:
         forward: It maps the arguments to the result and to the residuals that `backward` needs.
@@ -50,7 +50,7 @@ def with_gradient(forward: Callable, backward: Callable, *arguments: Any) -> jax
 
     def with_precision(rule: Callable) -> Callable:
         def call(*values: Any) -> Any:
-            with products_in(precision):
+            with with_matmul_precision(precision):
                 return rule(*values)
 
         return call

@@ -7,7 +7,7 @@ their dot product, so one matrix product scores every item. A small MLP then cor
     encoder.py   from a history to its state, through the timeline model's blocks
     head.py      from a state and an item's embeddings to a logit
     model.py     the whole model
-    rank.py      the model of the optional second stage, which reranks the best items
+    reranker.py  the model of the optional second stage, which reranks the best items
 
 The letters of shapes are those of the timeline package, but B = W·Q counts histories. Each history
 has K targets of its own, and in training all histories share S further ones.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.reading.times import describe
+from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import SAMPLE_ROWS
 
 _MAX_REPEATED_SHARE = 0.02  # of all rows
@@ -43,7 +43,7 @@ def implausible_times(dataset: Dataset) -> Iterator[str]:
     start = dataset.store.schema.start
     end = dataset.store.schema.end
     column = dataset.data.columns.timestamp
-    span = f"The times of {column!r} run from {describe(start)} to {describe(end)}"
+    span = f"The times of {column!r} run from {format_time(start)} to {format_time(end)}"
     now = time.time() * 1e6 + 2 * _DAY  # The margin allows for time zones.
     if end < _YEAR_1990 or start > now:
         if not dataset.data.time_format and dataset.batcher.histories.timed:

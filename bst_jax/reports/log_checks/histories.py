@@ -7,7 +7,7 @@ import numpy as np
 
 from bst_jax.core.batch import IDENTITY, UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.batches.histories import histories_in
+from bst_jax.data.batches.histories import build_histories
 
 _MAX_EMPTY_SHARE = 0.75  # of the histories
 _MAX_UNKNOWN_SHARE = 0.5  # of the events in histories
@@ -28,11 +28,11 @@ class HistorySample:
     def sample(cls, dataset: Dataset, split_name: str) -> "HistorySample":
         """Gathers the histories of as many examples as fill about `_SAMPLE_EVENTS` slots."""
         split = dataset.splits[split_name]
-        histories = histories_in(dataset.store, dataset.data, further_tokens=[IDENTITY])
+        histories = build_histories(dataset.store, dataset.data, further_tokens=[IDENTITY])
         count = min(len(split), _SAMPLE_EVENTS // histories.length + 1)
         # A fixed stride could fall on sampled negatives alone, since they follow a pattern.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
-        history = histories.attended(examples.rows)
+        history = histories.history_without_context(examples.rows)
         # Models also match the raw ids of items without an embedding. Ready-made histories have
         # no raw ids.
         field = IDENTITY if IDENTITY in history.codes else "item"

@@ -9,7 +9,7 @@ from bst_jax import load_config, load_dataset
 from bst_jax.core import chunks
 from bst_jax.core.batch import CLOCK_PERIOD, IDENTITY
 from bst_jax.core.clock import seconds_apart
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.evaluation.ranking import HeldOutBaskets
 from bst_jax.evaluation.request_rules import rule_scores
 from tests.helpers import (
@@ -58,9 +58,9 @@ def test_histories_are_those_of_a_plain_loop(tmp_path, monkeypatch, history, vie
     dataset = dataset_of(tmp_path, "timeline", SHOWN, viewed, options)
     store = dataset.store
     rows = np.r_[store.train_rows, store.test_rows]
-    past = dataset.batcher.histories.past_of(rows)
+    past = dataset.batcher.histories.history_for_rows(rows)
     items = store.tables["item"]["value"].to_pylist()
-    for at, user in enumerate(store.own_ids("user", rows).to_pylist()):
+    for at, user in enumerate(store.raw_ids("user", rows).to_pylist()):
         now = store.times[rows[at]] // 10**6
         mask = past.mask[at]
         names = [items[code - 2] for code in past.codes[IDENTITY][at, mask]]
@@ -92,21 +92,21 @@ def test_the_catalogue_is_ranked_from_the_known_events(tmp_path):
     dataset = dataset_of(tmp_path, "next_item", SHOWN, VIEWED)
     users = HeldOutBaskets(dataset.batcher, "test", 10).users
     items = dataset.store.tables["item"]["value"].to_pylist()
-    assert (users.histories.past_in(users.spans, users.times).gaps >= 0).all()
+    assert (users.histories.read_spans(users.spans, users.times).gaps >= 0).all()
     for at, number in enumerate(users.users):
         user = dataset.store.tables["user"]["value"][number].as_py()
         times = (e["timestamp"] for e in SHOWN if e["user_id"] == user)
         now = min(time for time in times if time >= START + 10_000)
-        latest = [items[item] for item in users.latest.items[users.latest.owners == at]]
+        latest = [items[item] for item in users.latest.items[users.latest.history_ids == at]]
         assert latest == [item for item, _ in plain_past(user, now, VIEWED, only_clicks=True)]
-        seen = {items[item] for item in users.seen.columns[users.seen.owners == at]}
+        seen = {items[item] for item in users.seen.columns[users.seen.user_indices == at]}
         assert seen == {item for item, _ in plain_past(user, now, VIEWED, only_clicks=False)}
 
 
 def test_the_order_of_the_file_tells_no_label_that_has_to_wait(tmp_path):
     shown = [{key: x for key, x in e.items() if key != "request_id"} for e in SHOWN]
     dataset = dataset_of(tmp_path, "", shown, [], {"data.same_time": "file_order"})
-    past = dataset.batcher.histories.past_of(dataset.store.train_rows)
+    past = dataset.batcher.histories.history_for_rows(dataset.store.train_rows)
     assert past.gaps[past.mask].min() > DELAY * 10**6
 
 
@@ -114,7 +114,7 @@ def test_nothing_waits_without_a_stated_delay_or_without_labels(tmp_path):
     unstated = dataset_of(tmp_path, "timeline", SHOWN, VIEWED, {"data.outcome_delay": None})
     config = load_config("log.py:next_item", NEXT_ITEM | {"data.outcome_delay": DELAY})
     for store in (unstated.store, load_dataset(config, events=purchases()).store):
-        assert pasts_of(store) is store
+        assert in_known_order(store) is store
 
 
 def test_a_gap_is_the_same_both_ways_and_across_the_end_of_the_clock():

@@ -39,8 +39,8 @@ def stream_of(config, seed=0):
 
 
 def pairs_of(store, examples):
-    users = store.own_ids("user", examples.rows).to_pylist()
-    return list(zip(users, store.own_ids("item", examples.item_rows).to_pylist(), strict=True))
+    users = store.raw_ids("user", examples.rows).to_pylist()
+    return list(zip(users, store.raw_ids("item", examples.item_rows).to_pylist(), strict=True))
 
 
 def test_gaps_fall_in_logarithmic_buckets():
@@ -199,7 +199,7 @@ def test_negatives_are_uniform_over_the_untouched_items(tmp_path, name):
 
     # A negative has its positive's history, and its own item's category.
     assert (batch.history["item"][:601] == batch.history["item"][0]).all()
-    items = store.own_ids("item", examples.item_rows).to_pylist()
+    items = store.raw_ids("item", examples.item_rows).to_pylist()
     assert list(batch.target["category"][:, 0] - FIRST_CODE) == [int(i[1:]) % 5 for i in items]
 
 
@@ -238,7 +238,7 @@ def test_a_basket_of_every_item_keeps_its_positives(tmp_path):
         events[0] | {"user_id": "all", "item_id": f"i{i}", "timestamp": START} for i in range(30)
     ]
     store, examples, _ = whole_split(config_of(tmp_path, events), "train")
-    own = np.array(store.own_ids("user", examples.rows)) == "all"
+    own = np.array(store.raw_ids("user", examples.rows)) == "all"
     assert list(examples.labels[own]) == [1] * 30
     assert examples.labels[~own].mean() == 0.5
 

@@ -14,7 +14,7 @@ from bst_jax.core import chunks
 from bst_jax.core.batch import IDENTITY, ITEM_COUNTS, USER_COUNTS
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import index_items
-from bst_jax.data.store.pasts import pasts_of
+from bst_jax.data.store.known_order import in_known_order
 from bst_jax.data.store.position_bias import PositionBias
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.families import family_of
@@ -48,7 +48,7 @@ def dataset_of(tmp_path):
             return dataset
         store = dataset.store
         seconds = {(e["timestamp"] * 10**6, e["item_id"]): e["seconds"] for e in shown}
-        items = store.own_ids("item", np.arange(len(store.items))).to_pylist()
+        items = store.raw_ids("item", np.arange(len(store.items))).to_pylist()
         lags = np.array([seconds.get(key, 0) for key in zip(store.times, items, strict=True)])
         folder = shutil.copytree(store.folder, tmp_path / f"store{next(numbers)}")
         np.save(folder / "label_lag.npy", lags * store.labels * 10**6)
@@ -110,8 +110,8 @@ def test_every_click_is_known_from_its_own_time(dataset_of, monkeypatch, case, d
     dataset = dataset_of(case, shown)
     store, examples = dataset.store, dataset.splits["test"].all()
     batch = dataset.batcher.gather(examples)
-    users = store.own_ids("user", examples.rows).to_pylist()
-    items = store.own_ids("item", examples.rows).to_pylist()
+    users = store.raw_ids("user", examples.rows).to_pylist()
+    items = store.raw_ids("item", examples.rows).to_pylist()
 
     def clicks_known(now, wait, **wanted):
         clicks = (e for e in shown if e["label"] and wanted.items() <= e.items())
@@ -128,7 +128,7 @@ def test_every_click_is_known_from_its_own_time(dataset_of, monkeypatch, case, d
 
 def test_a_time_between_a_list_and_its_prompt_click_sees_none_of_the_list(dataset_of):
     store = dataset_of("timeline", [row | {"seconds": 48} for row in SHOWN]).store
-    pasts = pasts_of(store)
+    pasts = in_known_order(store)
     clicks = np.flatnonzero(store.labels)
     users, times = store.users[clicks], store.times[clicks]
     before_list = pasts.stops_before(users, times)

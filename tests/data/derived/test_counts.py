@@ -27,7 +27,7 @@ def dataset_of(folder, shown, viewed, options=None):
 
 def scored_rows(dataset):
     examples, store = dataset.splits["test"].all(), dataset.store
-    ids = store.request_ids(examples.rows), store.own_ids("item", examples.rows)
+    ids = store.request_ids(examples.rows), store.raw_ids("item", examples.rows)
     return [*zip(*(own.to_pylist() for own in ids), strict=True)], dataset.batcher.gather(examples)
 
 
@@ -69,7 +69,7 @@ def test_counts_are_those_of_a_plain_loop(tmp_path_factory, has_bias, seed, dela
     np.random.default_rng(seed).shuffle(shown)
     with pytest.MonkeyPatch.context() as patch:
         if in_small_pieces:
-            patch.setattr(repeats, "LONG_PAST", 270)
+            patch.setattr(repeats, "LONG_HISTORY", 270)
             patch.setattr(chunks, "CHUNK_ROWS", 37)
         folder = tmp_path_factory.mktemp("counts")
         options = {"data.outcome_delay": delay, "data.position_bias": has_bias}

@@ -67,7 +67,7 @@ def test_trends_count_strictly_earlier_training_rows(by, labels, seed):
     for name in ("train", "test"):
         with tempfile.TemporaryDirectory() as folder:
             store, examples, batch = split_of(Path(folder), events, name, options)
-        items = store.own_ids("item", examples.item_rows).to_pylist()
+        items = store.raw_ids("item", examples.item_rows).to_pylist()
         for row, (item, time) in enumerate(zip(items, store.times[examples.rows], strict=True)):
             found = {f: codes[row, 0] for f, codes in batch.target.items() if "item_" in f}
             assert found == plain_codes(training, item, time // 10**6)
@@ -94,7 +94,7 @@ def test_a_click_that_is_logged_after_its_request_counts_from_its_own_time(tmp_p
     options = {"data.outcome_delay": delay}
     store, examples, batch = split_of(tmp_path, shown, "train", options)
     rows = examples.rows
-    items = store.own_ids("item", rows).to_pylist()
+    items = store.raw_ids("item", rows).to_pylist()
     starts = store.times[rows] // 10**6
     known_at = starts + store.arrays["lag"][rows] // 10**6 + (60 if delay is None else delay)
     counts = [

@@ -17,7 +17,7 @@ from bst_jax import UserError, load_config
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.histories import histories_in
+from bst_jax.data.batches.histories import build_histories
 from bst_jax.data.layouts import find_files, kuairand, movielens
 from bst_jax.data.layouts.downloads import Archive, downloaded
 from bst_jax.data.reading.reader import reading
@@ -52,8 +52,8 @@ def assert_holds_the_events(config, labelled=True):
     store, rows = store_of(config), np.arange(len(EVENTS))
     categories = Vocabulary(store.tables["category"]).values()
     found = {
-        "user_id": store.own_ids("user", rows).to_pylist(),
-        "item_id": store.own_ids("item", rows).to_pylist(),
+        "user_id": store.raw_ids("user", rows).to_pylist(),
+        "item_id": store.raw_ids("item", rows).to_pylist(),
         "category": [categories[code - 2] for code in store.arrays["category"]],
         "timestamp": list(store.times // 10**6),
     } | ({"label": list(store.labels)} if labelled else {})
@@ -66,7 +66,10 @@ def assert_holds_the_events(config, labelled=True):
 
 def assert_reads_as_rows_to_score(config, store):
     data = settings_of(config)
-    coder, path = Coder(Batcher(histories_in(store, data)), data), find_files(data).events.paths[0]
+    coder, path = (
+        Coder(Batcher(build_histories(store, data)), data),
+        find_files(data).events.paths[0],
+    )
     with reading(data, path) as reader:
         (chunk,) = Rows(reader, coder, open_input(reader, coder, path, "rows"))
     assert chunk.columns["item_id"][: len(EVENTS)] == [event["item_id"] for event in EVENTS]
@@ -91,7 +94,7 @@ def test_real_samples(config, folder, rows, dropped):
     path = shared_data(folder)
     store = store_of(config_of(config, path))
     found = [
-        len(Split(Batcher(histories_in(store, DataSettings())), name))
+        len(Split(Batcher(build_histories(store, DataSettings())), name))
         for name in ("train", "valid", "test")
     ]
     rows = rows or (path / "ratings.dat").read_bytes().count(b"\n")

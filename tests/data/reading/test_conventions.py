@@ -13,7 +13,7 @@ from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.item_lists import _are_lists
-from bst_jax.data.reading.main_log import Earlier, read_log
+from bst_jax.data.reading.main_log import EarlierRun, read_log
 from bst_jax.data.reading.reader import reading
 from tests.helpers import START, log_config, random_events, settings_of, store_of, write_csv
 
@@ -39,7 +39,7 @@ def read(tmp_path):
             path = write_csv(tmp_path / "log.csv", rows)
         data = settings_of(log_config(path, options))
         with reading(data, "log") as reader:
-            log = read_log(reader, find_files(data), data, Earlier(**known)).log
+            log = read_log(reader, find_files(data), data, EarlierRun(**known)).log
             return reader.db.sql(f"SELECT {columns} FROM events ORDER BY row_index").fetchall(), log
 
     return read
@@ -211,8 +211,8 @@ def test_what_undoes_a_purchase_is_none(read, caplog, column, sale, undone):
     assert [(repr(column) in why, count) for why, count in log.dropped.items()] == [(True, 50)]
     warn_of_dropped(log.dropped, ["log"])
     assert "list that column in data.literal_values" in caplog.text
-    assert log.conventions.exclusions[-1].fits([str(undone)])
-    assert not log.conventions.exclusions[-1].fits([str(sale)])
+    assert log.conventions.exclusions[-1].excludes_any([str(undone)])
+    assert not log.conventions.exclusions[-1].excludes_any([str(sale)])
     assert read(rows, {"data.literal_values": (column,)})[0] == plain(rows)
     assert read(with_column(column, [sale, undone], CLICKS))[0] == plain(CLICKS)
 
@@ -255,7 +255,7 @@ def test_a_placeholder_is_no_id(read, role):
     assert events == plain(CLICKS)
     assert log.dropped == {f"a placeholder for the {role}": 200}
     assert read([*CLICKS, CLICKS[0] | {f"{role}_id": "null"}])[1].dropped == {f"no {role}": 1}
-    assert log.conventions.exclusions[role == "item"].fits(words[:1])
+    assert log.conventions.exclusions[role == "item"].excludes_any(words[:1])
     kept = read(rows, {"data.literal_values": "Unknown"})[0][200:]
     assert {event[role == "item"] for event in kept} == {"Unknown"}
 
@@ -437,7 +437,7 @@ def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
     def kind_and_texts(declared, options=None, kinds=None):
         options = {"data.features.context": declared} | (options or {})
         texts, log = read(with_column("x", values), options, "feature_0", kinds=kinds or {})
-        return next(iter(log.homes)).kind, texts
+        return next(iter(log.feature_tables)).kind, texts
 
     assert kind_and_texts("x:4") == kind_and_texts(f"x:{kind}")
     assert kind_and_texts("x:categorical", kinds={"feature_0": "multi"})[0] == "categorical"
@@ -447,7 +447,7 @@ def test_a_feature_without_a_kind_has_that_of_its_values(read, values, kind):
 @pytest.mark.parametrize(("values", "kind"), [(["a"], "multi"), (["a|b", "a"], "categorical")])
 def test_a_known_kind_holds_for_the_category_too(read, values, kind):
     log = read(with_column("category", values), kinds={"category": kind})[1]
-    assert [feature.kind for feature in log.homes] == [kind]
+    assert [feature.kind for feature in log.feature_tables] == [kind]
 
 
 @pytest.mark.parametrize("price", ["12,50", "$12.50", "1,234.50", "1.234,50 €", "USD 12"])
@@ -464,7 +464,7 @@ def test_a_word_among_decimals_is_named(read):
     with pytest.raises(UserError, match=r"list price=ask in data.missing_values"):
         read(rows, options)
     log = read(rows, options | {"data.missing_values": "price=ask"})[1]
-    assert [feature.kind for feature in log.homes] == ["numeric"]
+    assert [feature.kind for feature in log.feature_tables] == ["numeric"]
 
 
 @pytest.mark.parametrize("word", ["kg", "m2", "(EUR)", "%"])
@@ -475,7 +475,7 @@ def test_one_word_among_few_distinct_decimals_is_named(read, word):
         read(rows, options)
     units = dict.fromkeys(rows[0], "") | {"size": word}
     log = read([units, *rows[1:]], options)[1]
-    assert [feature.kind for feature in log.homes] == ["numeric"]
+    assert [feature.kind for feature in log.feature_tables] == ["numeric"]
 
 
 def test_inferred_kinds_reach_side_tables_and_crosses(tmp_path):

@@ -61,7 +61,7 @@ def prepared(events, suffix=".csv", options=None):
 
 
 def events_at(store, rows):
-    users, items = (store.own_ids(field, rows).to_pylist() for field in ("user", "item"))
+    users, items = (store.raw_ids(field, rows).to_pylist() for field in ("user", "item"))
     columns = zip(users, items, store.times[rows] // 10**6, store.labels[rows], strict=True)
     return [
         dict(zip(("user_id", "item_id", "timestamp", "label"), c, strict=True)) for c in columns
@@ -106,7 +106,7 @@ def test_histories_hold_the_latest_strictly_earlier_events(events, history, leng
     with prepared(events, options={"data.history": history, "data.max_history": length}) as dataset:
         store, ordered = dataset.store, in_store_order(events)
         pasts, masks = dataset.batcher.histories.rows_in(
-            dataset.batcher.histories.spans_of(np.arange(len(store.users)))
+            dataset.batcher.histories.spans_for_rows(np.arange(len(store.users)))
         )
         for target, past, mask in zip(ordered, pasts, masks, strict=True):
             expected = [

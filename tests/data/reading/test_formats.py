@@ -94,7 +94,7 @@ def folder_of(folder, files):
 
 def assert_holds_the_events(config):
     store = store_of(config)
-    ids = (store.own_ids(field, slice(None)).to_pylist() for field in ("user", "item"))
+    ids = (store.raw_ids(field, slice(None)).to_pylist() for field in ("user", "item"))
     read = zip(*ids, store.times // 10**6, store.labels, strict=True)
     names = ("user_id", "item_id", "timestamp", "label")
     assert sorted(read) == sorted(tuple(event[name] for name in names) for event in EVENTS)

@@ -16,7 +16,7 @@ from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.main_log import read_log
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.store.prepare import prepare_tables, prepare_with_whole
+from bst_jax.data.store.prepare import prepare_tables, prepare_with_refit
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
@@ -369,12 +369,12 @@ def test_an_update_joins_clicks_and_impressions_across_its_start(config_of, refi
 
     early = settings_for(UNLABELLED[:164], [c for c in CLICKS if c["timestamp"] < end])
     late = settings_for(UNLABELLED[164 - repeated :], [c for c in CLICKS if c["timestamp"] > end])
-    updated = prepare_tables(late, {}, prepare_with_whole(early, {}, None)[refit])
+    updated = prepare_tables(late, {}, prepare_with_refit(early, {}, None)[refit])
     whole = prepare_tables(settings_for(UNLABELLED, CLICKS), {})
 
     def clicks_in(store):
         rows = np.flatnonzero(store.labels)
-        items = store.own_ids("item", rows).to_pylist()
+        items = store.raw_ids("item", rows).to_pylist()
         return sorted(zip(store.times[rows], store.arrays["label_lag"][rows], items, strict=True))
 
     assert clicks_in(updated) == clicks_in(whole) and not updated.schema.notes

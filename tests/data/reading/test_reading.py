@@ -12,7 +12,7 @@ import pytest
 
 from bst_jax import load_dataset
 from bst_jax.core.errors import UserError
-from bst_jax.data.reading.times import parse_instant
+from bst_jax.data.reading.times import parse_timestamp
 from bst_jax.data.store.coding import Vocabulary
 from tests.helpers import (
     all_batches,
@@ -263,7 +263,7 @@ def test_a_positive_value_that_no_row_has_gets_a_warning(tmp_path, caplog):
     [("20240301", "%Y%m%d"), ("45352", "spreadsheet"), ("1709251200", "spreadsheet")],
 )
 def test_a_cut_can_be_written_like_the_logs_times(text, time_format):
-    assert parse_instant(text, "key", time_format) == parse_instant("2024-03-01", "key", "s")
+    assert parse_timestamp(text, "key", time_format) == parse_timestamp("2024-03-01", "key", "s")
 
 
 def test_a_few_incomplete_rows_are_dropped_aloud(tmp_path, clean, caplog):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bst_jax import load_config, load_dataset
 from bst_jax.exporting.onnx.graph import Graph
 from bst_jax.exporting.onnx.raw import RawRequest
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.plain import PlainTable
 from bst_jax.serving.rows import read_columns
 from bst_jax.serving.saved import open_run
@@ -52,7 +52,7 @@ def exported(tmp_path_factory):
     run, graph = open_run(folder / "run"), Graph()
     shared = RawRequest(graph, run.coder).shared
     model = graph.model({f: shared[f].astype(np.float32) for f in FIELDS.values()}, (1, None))
-    write_export(run, folder / "jax")
+    write_jax(run, folder / "jax")
     return run.coder, onnxruntime.InferenceSession(model.SerializeToString()), folder
 
 
@@ -79,7 +79,7 @@ def test_every_path_gives_a_cell_the_same_code(exported, cells):
         stored = plain(store.target_codes(feature.field, len(TRAINED) + np.arange(len(rows))))
         assert [plain(codes)[0] for codes in of_onnx] == stored
         for columns in requests:
-            assert plain(coder.feature(feature, columns)) == stored
+            assert plain(coder.feature_codes(feature, columns)) == stored
 
     table = dict(
         zip(*pq.read_table(folder / "jax/feature_0.parquet").to_pydict().values(), strict=True)

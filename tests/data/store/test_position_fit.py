@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from bst_jax.data.store import position_fit
-from bst_jax.data.store.list_layout import layout_of
+from bst_jax.data.store.list_layout import detect_layout
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
 from bst_jax.data.store.position_fit import fit_position_bias
 from tests.biased_logs import LENGTH, POSITIONS, biased_log
@@ -105,13 +105,13 @@ def test_weights_stand_in_for_missing_rows_and_for_nothing_else():
 
     is_kept = (np.random.default_rng(0).random(len(rows.labels)) < 0.1) | (rows.labels == 1)
     sampled = weighted.where(is_kept)
-    assert layout_of(sampled).lacks_rows and not layout_of(sampled).has_pages
+    assert detect_layout(sampled).lacks_rows and not detect_layout(sampled).has_pages
     assert fit_position_bias(sampled).bias.attention == pytest.approx(1 / POSITIONS, rel=0.15)
 
 
 def test_positions_that_every_request_skips_are_no_missing_rows():
     rows = biased_log(requests=100).impressions()
-    assert not layout_of(rows._replace(positions=10 * rows.positions)).lacks_rows
+    assert not detect_layout(rows._replace(positions=10 * rows.positions)).lacks_rows
 
 
 def test_a_column_that_clicks_rise_with_is_no_display_position():

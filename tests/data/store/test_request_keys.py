@@ -41,5 +41,5 @@ def test_a_click_finds_its_request_two_updates_later(stores):
     store = store_after(2, stores[1], [click])
 
     rows = np.flatnonzero(store.times == unclicked["timestamp"] * 10**6)
-    items = store.own_ids("item", rows).to_pylist()
+    items = store.raw_ids("item", rows).to_pylist()
     assert store.labels[rows[items.index(unclicked["item_id"])]] == 1

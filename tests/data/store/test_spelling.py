@@ -15,7 +15,7 @@ from bst_jax import InputWarning, UserError, load_run, train_and_evaluate
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.reading.spelling import USUAL_MISSING, Spelling
 from bst_jax.data.reading.sql import literal
-from bst_jax.exporting.writing import write_export
+from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.helpers import (
     START,
@@ -124,7 +124,7 @@ def test_an_empty_list_is_a_missing_vector(tmp_path):
 
 
 def test_an_export_knows_the_usual_spellings(folder, tmp_path):
-    write_export(open_run(folder / "run"), tmp_path / "export")
+    write_jax(open_run(folder / "run"), tmp_path / "export")
     inputs = json.loads((tmp_path / "export/inputs.json").read_text())
     codes = {}
     for field in inputs["fields"].values():

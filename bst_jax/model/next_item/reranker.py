@@ -19,7 +19,7 @@ MEMBERS = 4
 
 # The network is too sure on new baskets, and the counts repeat much of what it knows. So the fit
 # starts from its logits moved this share of the way towards the logit of a typical candidate.
-SHRINKAGE = 0.6
+PULL_TO_TYPICAL = 0.6
 TYPICAL_LOGIT = -7.0
 
 # The activation is Swish, x · sigmoid(sharpness · x). A ReLU's gradient jumps at 0, so a rounding
@@ -63,7 +63,9 @@ class Corrections(nn.Module):
         # Each member sums its own units. As a block-diagonal product, that is fast on a CPU.
         block_diagonal = output_weights[:, None] * jnp.eye(MEMBERS).repeat(self.width, axis=0)
         linear = nn.Dense(MEMBERS, kernel_init=zeros, name="linear")(inputs)
-        return hidden @ block_diagonal + linear + SHRINKAGE * (TYPICAL_LOGIT - priors[..., None])
+        return (
+            hidden @ block_diagonal + linear + PULL_TO_TYPICAL * (TYPICAL_LOGIT - priors[..., None])
+        )
 
 
 class RankWeights(NamedTuple):

@@ -29,7 +29,7 @@ from bst_jax.data.store.indexes import changes, user_indexes
 _reordered_stores: WeakKeyDictionary[EventStore, EventStore] = WeakKeyDictionary()
 
 
-def pasts_of(store: EventStore) -> EventStore:
+def in_known_order(store: EventStore) -> EventStore:
     """Returns a store with the same events, in the order in which they became known.
 
     Its `ordering_times` say when each event became known. If every event is known at once, or the
@@ -59,7 +59,7 @@ class _KnownOrder(NamedTuple):
 
 
 def _reorder(store: EventStore) -> EventStore:
-    """Builds the store that `pasts_of` returns."""
+    """Builds the store that `in_known_order` returns."""
     order = _order_all_users(store)
     has_late_clicks = len(order.rows) > store.event_count
     behaviour_can_overtake = store.schema.history_delay and store.schema.behaviour_events
@@ -70,7 +70,11 @@ def _reorder(store: EventStore) -> EventStore:
     lookups = {
         name: array for name, array in store.arrays.items() if name.endswith(("_codes", "_lists"))
     }
-    arrays = lookups | store.at_rows(order.rows) | {"time": order.times, KNOWN_AT: order.known_at}
+    arrays = (
+        lookups
+        | store.event_arrays_at(order.rows)
+        | {"time": order.times, KNOWN_AT: order.known_at}
+    )
     events = EventArrays(arrays)
     awaiting_rows = np.flatnonzero(order.awaits_click)
     events.labels[awaiting_rows] = 0

@@ -30,14 +30,14 @@ from bst_jax.data.batches.orders import Order, Selection
 from bst_jax.data.batches.shared_items import PersonalItemMarks, SharedItems
 from bst_jax.data.batches.window_gatherer import gather_windows, scoring_windows
 from bst_jax.data.batches.windows import WindowShape
-from bst_jax.data.derived.positions import NOW, Era
+from bst_jax.data.derived.positions import BASKET_ERA, Era
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import fractions
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import training_item_rows
 
-MOST_CONTENTS = 16  # The items that are sampled from a basket's contents, at most.
-MOST_PAST = 64  # The items that are sampled from its user's history.
+MAX_CONTENT_ITEMS = 16  # The items that are sampled from a basket's contents, at most.
+MAX_HISTORY_ITEMS = 64  # The items that are sampled from its user's history.
 # This many suffice where recommendations leave out the items that the user has seen.
 _HISTORY_ITEMS_IF_EXCLUDED = 1
 
@@ -106,11 +106,13 @@ class BasketGatherer:
         self._seed = seed
         self._item_rows = training_item_rows(batcher.store)
         self._shared_items = _shared_item_sampler(batcher.store, softmax_items, order.parts)
-        self._content_slots = min(baskets.largest, MOST_CONTENTS)
-        self._history_slots = _HISTORY_ITEMS_IF_EXCLUDED if excludes_seen(batcher) else MOST_PAST
+        self._content_slots = min(baskets.max_size, MAX_CONTENT_ITEMS)
+        self._history_slots = (
+            _HISTORY_ITEMS_IF_EXCLUDED if excludes_seen(batcher) else MAX_HISTORY_ITEMS
+        )
 
         # Scoring takes single examples in place of baskets, so a window gets room for more targets.
-        events_per_window = math.ceil(shape.targets / baskets.group)
+        events_per_window = math.ceil(shape.targets / baskets.examples_per_event)
         self._scoring_shape = shape._replace(targets=2 * events_per_window)
         self.scoring_parts = SCORING_BATCHES * order.parts
 
@@ -120,7 +122,7 @@ class BasketGatherer:
         window_count = len(selection.counters)
         rows = self.baskets.rows(selection.numbers)
         users = store.users.take(rows)
-        stops = batcher.histories.stops_of(rows)
+        stops = batcher.histories.history_stops(rows)
         repeats = Repeats(store, users)
 
         basket_counters = row_counters(selection.counters, self._shape.targets)
@@ -223,14 +225,14 @@ class BasketGatherer:
             field: store.target_codes(field, rows, training=True) for field in batcher.fields.user
         }
 
-        self._dropout.for_parts(counters, 1).apply(windows.past.codes, "history")
+        self._dropout.for_parts(counters, 1).apply(windows.events.codes, "history")
         self._dropout.for_parts(counters, target_items.shape[1]).apply(item_codes, "target")
         self._dropout.for_parts(counters, self._shape.targets).apply(user_codes, "user")
 
         batch = windows.to_batch(batcher, targets)
         for feature in batcher.fields.by_feature:
             if isinstance(feature, Era):
-                user_codes[NOW] = feature.codes_at(store.times.take(rows))[:, None]
+                user_codes[BASKET_ERA] = feature.codes_at(store.times.take(rows))[:, None]
         return batch._replace(target=batch.target | user_codes)
 
 
