@@ -14,7 +14,6 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
 
 import jax
 import pytest
@@ -22,8 +21,7 @@ from absl import flags
 from absl.testing import flagsaver
 
 import bst_jax.cli  # noqa: F401  Its flags are defined once, and must outlive each command's.
-
-ROOT = Path(__file__).parent.parent
+from tests.helpers import ROOT
 
 
 def run_command(module, *arguments, cwd=ROOT, status=0):

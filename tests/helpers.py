@@ -1,10 +1,7 @@
 """Small logs, configs and commands for the tests."""
 
 import csv
-import os
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -196,26 +193,6 @@ def scores_in(workdir):
 
 def as_flags(overrides):
     return [f"--config.{key}={value}" for key, value in overrides.items()]
-
-
-def start(module, *arguments, cwd=ROOT, **environment):
-    if jax.default_backend() != "cpu":
-        pytest.skip("Commands, and several devices and hosts, are tested on CPUs.")
-    return subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process, status=0):
-    """The output of a command that ends with this status."""
-    output, _ = process.communicate(timeout=600)
-    assert process.returncode == status, output
-    return output
 
 
 def ready_made_folder(folder):

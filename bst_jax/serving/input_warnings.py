@@ -80,8 +80,7 @@ class InputWarnings:
         if len(early_times) > len(times) / 2:
             self._add_note(
                 f"The time {format_time(int(early_times[0]))} UTC lies over a year before "
-                "the run's "
-                "log, so there are no earlier events. Write times as the log had them."
+                "the run's log, so there are no earlier events. Write times as the log had them."
             )
 
     def note_ignored(self, what: str, reason: str) -> None:

@@ -33,8 +33,7 @@ def refuse_far_future(log: EventStore, present: int, name: str) -> None:
             f"`{name}` has {len(rows):,} event(s) dated over a year ahead, such as one of the user "
             f"{user[:40]!r} at {format_time(int(times[rows[0]]))} UTC. This computer's clock says "
             f"{format_time(computer_time())} UTC. Leave those events out, or write their times "
-            "as the "
-            "run's log had them."
+            "as the run's log had them."
         )
 
 

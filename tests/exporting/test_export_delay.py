@@ -10,15 +10,14 @@ from bst_jax.core.files import read_json
 from bst_jax.exporting.writing import write_jax, write_onnx, write_vectors
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.trained import TrainedModel
+from tests.commands import finish, start
 from tests.exporting.test_onnx_features import CLIENT, client, exported, ranked
 from tests.helpers import (
     NEXT_ITEM,
     TIMELINE,
     TINY,
-    finish,
     impressions,
     random_events,
-    start,
     untrained_run,
     write_csv,
 )

@@ -23,6 +23,7 @@ from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
 from bst_jax.training import compilation
 from bst_jax.training.trainer import copy_params
+from tests.commands import finish, start
 from tests.exporting.test_onnx import client_of
 from tests.helpers import (
     NEXT_ITEM,
@@ -31,11 +32,9 @@ from tests.helpers import (
     ROOT,
     TIMELINE,
     as_flags,
-    finish,
     random_events,
     scores_in,
     shop_config,
-    start,
     trainer_of,
 )
 

@@ -14,16 +14,15 @@ from bst_jax.data.batches import packing
 from bst_jax.evaluation.pairing import paired_runs
 from bst_jax.evaluation.request_metrics import NAMES, by_request
 from bst_jax.training.losses import request_softmax
+from tests.commands import finish, start
 from tests.helpers import (
     NEXT_ITEM,
     START,
     TIMELINE,
     TINY,
     as_flags,
-    finish,
     impressions,
     scores_in,
-    start,
     write_csv,
 )
 

@@ -11,14 +11,8 @@ from bst_jax.core.batch import FIRST_CODE, WINDOW_STOP
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
-from tests.helpers import (
-    TIMELINE,
-    finish,
-    ready_made_folder,
-    scores_in,
-    shop_config,
-    start,
-)
+from tests.commands import finish, start
+from tests.helpers import TIMELINE, ready_made_folder, scores_in, shop_config
 from tests.training.test_devices import OPTIONS, on_one_device, on_two_hosts
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")

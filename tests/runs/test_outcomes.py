@@ -16,15 +16,8 @@ from bst_jax.evaluation.rows import item_click_rates
 from bst_jax.model import Outputs
 from bst_jax.reports.log_checks.leaks import leaking_features
 from bst_jax.training.losses import batch_loss
-from tests.helpers import (
-    TIMELINE,
-    assert_trees_equal,
-    finish,
-    log_config,
-    random_events,
-    start,
-    write_csv,
-)
+from tests.commands import run_command
+from tests.helpers import TIMELINE, assert_trees_equal, log_config, random_events, write_csv
 
 # An item's number decides its click, and its category its like.
 EVENTS = [
@@ -84,7 +77,7 @@ def test_scoring_and_ranking_give_each_outcome(run):
 @pytest.mark.parametrize("run", ["bst"], indirect=True)
 def test_predict_writes_a_column_for_each(run, tmp_path):
     flags = [f"--input={run / 'predictions.parquet'}", f"--output={tmp_path / 'out.csv'}"]
-    finish(start("bst_jax.predict", f"--workdir={run}", *flags))
+    run_command("bst_jax.predict", f"--workdir={run}", *flags)
     for row in csv.DictReader((tmp_path / "out.csv").open()):
         assert float(row["score_like"]) == pytest.approx(float(row["input_score_like"]), abs=1e-5)
 

@@ -16,7 +16,8 @@ from bst_jax.runs import provenance
 from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
-from tests.helpers import PLAIN_SHOP, ROOT, as_flags, finish, stamps, start
+from tests.commands import finish, start
+from tests.helpers import PLAIN_SHOP, ROOT, as_flags, stamps
 
 OPTIONS = PLAIN_SHOP | {"seeds": "0"}
 

@@ -13,7 +13,8 @@ from bst_jax.runs import staging
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
-from tests.helpers import PLAIN_SHOP, as_flags, finish, start
+from tests.commands import finish, start
+from tests.helpers import PLAIN_SHOP, as_flags
 
 AS_ON_WINDOWS = """import os, runpy, sys
 import asyncio, psutil  # Their Unix halves need what goes below.

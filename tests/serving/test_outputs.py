@@ -25,7 +25,8 @@ from bst_jax.serving.destination import check_export, check_output
 from bst_jax.serving.output import write_scored
 from bst_jax.serving.saved import open_run
 from bst_jax.settings import DataSettings
-from tests.helpers import finish, log_config, random_events, start, untrained_run, write_csv
+from tests.commands import run_command
+from tests.helpers import log_config, random_events, untrained_run, write_csv
 
 EVENTS = pa.Table.from_pylist(random_events())
 RNG = np.random.default_rng(0)
@@ -264,7 +265,7 @@ def test_the_commands_leave_the_log_whole(tmp_path):
     untrained_run(log_config(log), tmp_path / "run")
     before, rows = log.read_bytes(), write_csv(tmp_path / "rows.csv", random_events(3))
     for command in (["bst_jax.recommend"], ["bst_jax.predict", f"--input={rows}"]):
-        output = finish(start(*command, f"--workdir={tmp_path}/run", f"--output={log}"), 1)
+        output = run_command(*command, f"--workdir={tmp_path}/run", f"--output={log}", status=1)
         assert "no earlier output" in output and log.read_bytes() == before
 
 

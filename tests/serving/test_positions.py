@@ -10,8 +10,9 @@ from bst_jax import InputWarning, load_config, load_run
 from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.biased_logs import LENGTH, biased_log
+from tests.commands import finish, start
 from tests.exporting.test_onnx_features import exported, ranked
-from tests.helpers import START, TIMELINE, TINY, finish, start, untrained_run
+from tests.helpers import START, TIMELINE, TINY, untrained_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 EVENTS = [

@@ -14,16 +14,15 @@ from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
+from tests.commands import finish, start
 from tests.helpers import (
     PLAIN,
     TINY,
-    finish,
     log_config,
     random_events,
     ready_made_folder,
     scores_in,
     shop_config,
-    start,
     write_csv,
 )
 from tests.model.test_model import VARIANTS

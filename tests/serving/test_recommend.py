@@ -16,17 +16,8 @@ from bst_jax import InputWarning, UserError, load_config, load_run, train_and_ev
 from bst_jax.data.batches.examples import Split
 from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
-from tests.helpers import (
-    TINY,
-    TWO_STAGES,
-    as_flags,
-    finish,
-    purchases,
-    scores_in,
-    start,
-    untrained_run,
-    write_csv,
-)
+from tests.commands import finish, run_command, start
+from tests.helpers import TINY, TWO_STAGES, as_flags, purchases, scores_in, untrained_run, write_csv
 from tests.training.test_devices import free_port
 
 pytestmark = [pytest.mark.figures, pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")]
@@ -176,7 +167,7 @@ def test_features_of_every_kind_and_source_reach_both_stages(tmp_path, kind):
 def test_the_command_writes_what_the_method_returns(folder, models, tmp_path):
     users = write_csv(tmp_path / "users.csv", [{"User ID": user} for user in ("u9", "u1", "u9")])
     flags = [f"--workdir={folder / 'next_item'}", f"--output={tmp_path / 'top.csv'}", "--k=4"]
-    output = finish(start("bst_jax.recommend", *flags, f"--users={users}", "--seen=exclude"))
+    output = run_command("bst_jax.recommend", *flags, f"--users={users}", "--seen=exclude")
     assert "Wrote 8 recommendations" in output
     rows = list(csv.DictReader((tmp_path / "top.csv").open()))
     expected = models["next_item"].recommend(["u9", "u1"], k=4, seen="exclude")
@@ -256,7 +247,7 @@ def test_a_ranking_metric_decides_a_sweep(folder, tmp_path):
     flags = as_flags(options | {"base": name, "data.path": folder / "log.csv", "seeds": "0,1"})
     flags += ["--config.metric=recall@5", "--config.compare=data.seen"]
     flags += ["--config.grid.data.seen=include,exclude", f"--workdir={tmp_path}"]
-    output = finish(start("bst_jax.sweep", "--config=experiments/seeds.py", *flags))
+    output = run_command("bst_jax.sweep", "--config=experiments/seeds.py", *flags)
     assert "Test recall@5" in output and "The best simple rule" in output
     rows = list(csv.DictReader((tmp_path / "results.csv").open()))
     assert float(rows[0]["test_network_alone_recall@5"]) > 0

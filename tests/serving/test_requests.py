@@ -17,15 +17,14 @@ from bst_jax.exporting import writing
 from bst_jax.serving import plain
 from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.trained import TrainedModel
+from tests.commands import run_command
 from tests.helpers import (
     NEXT_ITEM,
     START,
     TINY,
-    finish,
     log_config,
     python_blocks,
     random_events,
-    start,
     store_of,
     untrained_run,
     write_csv,
@@ -284,7 +283,7 @@ def test_a_table_of_users_may_have_no_header(priced, tmp_path):
 def test_the_command_offers_no_key_that_it_would_refuse(priced, tmp_path):
     flags = [f"--input={write_csv(tmp_path / 'in.csv', [ROW | {'price': 'tbd'}])}"]
     flags += [f"--workdir={priced}", f"--output={tmp_path}/out.csv"]
-    output = finish(start("bst_jax.predict", *flags), 1)
+    output = run_command("bst_jax.predict", *flags, status=1)
     assert "data.missing_values" in output and "data.features" not in output
 
 

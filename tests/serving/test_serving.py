@@ -24,15 +24,8 @@ from bst_jax.serving.output import write_scored
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import open_run
 from tests import oracle
-from tests.helpers import (
-    batcher_of,
-    finish,
-    log_config,
-    random_events,
-    settings_of,
-    start,
-    write_csv,
-)
+from tests.commands import run_command
+from tests.helpers import batcher_of, log_config, random_events, settings_of, write_csv
 
 EVENTS = simulate(20, 12, 0)[0].drop_columns("true_probability").to_pylist()
 OWN = [event for event in EVENTS if event["user_id"] == 3]
@@ -146,7 +139,7 @@ def test_the_command_writes_the_same_rows_in_order(stored, model, tmp_path):
     expected = model.score(rows)
     rows[7]["timestamp"] = "soon"
     flags = [f"--input={write_csv(tmp_path / 'in.csv', rows)}", f"--output={tmp_path / 'out.csv'}"]
-    output = finish(start("bst_jax.predict", f"--workdir={stored}/run_v1", *flags))
+    output = run_command("bst_jax.predict", f"--workdir={stored}/run_v1", *flags)
     assert "1 of 1,001 rows have no valid time" in output and "Rows with an unknown id" in output
     with (tmp_path / "out.csv").open() as file:
         written = list(csv.DictReader(file))

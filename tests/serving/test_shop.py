@@ -16,7 +16,8 @@ from bst_jax.exporting.writing import write_vectors
 from bst_jax.serving.category_cap import capped_top
 from bst_jax.serving.destination import check_output
 from bst_jax.serving.saved import open_run
-from tests.helpers import TINY, TWO_STAGES, finish, purchases, start, untrained_run, write_csv
+from tests.commands import run_command
+from tests.helpers import TINY, TWO_STAGES, purchases, untrained_run, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 EVENTS = purchases()
@@ -129,7 +130,7 @@ def test_a_list_of_items_is_left_out_under_the_other_rules(model):
 def test_the_command_leaves_items_out_for_everyone(folder, tmp_path):
     output = tmp_path / "top.csv"
     flags = [f"--workdir={folder}", f"--output={output}", "--k=30", "--exclude=i5,i7"]
-    assert "1,120 recommendations" in finish(start("bst_jax.recommend", *flags))
+    assert "1,120 recommendations" in run_command("bst_jax.recommend", *flags)
     assert not {"i5", "i7"} & {row["item_id"] for row in csv.DictReader(output.open())}
 
 
@@ -155,14 +156,14 @@ def test_the_commands_add_titles_as_text_and_replace_their_own_output(folder, mo
     details, output = write_csv(tmp_path / "items.csv", DETAILS), tmp_path / "out.csv"
     skipped = write_csv(tmp_path / "skipped.csv", [{"user_id": "u3", "item_id": "i5"}])
     flags = [f"--workdir={folder}", f"--output={output}", f"--details={details}", "--k=30"]
-    assert "870 pairs" in finish(start("bst_jax.similar", *flags))
+    assert "870 pairs" in run_command("bst_jax.similar", *flags)
     assert (
         output.read_text()
         .replace('"', "")
         .startswith("item_id,rank,similar_item_id,title,brand,score")
     )
-    assert "1,199 recommendations" in finish(
-        start("bst_jax.recommend", *flags, f"--exclude={skipped}")
+    assert "1,199 recommendations" in run_command(
+        "bst_jax.recommend", *flags, f"--exclude={skipped}"
     )
     titles = {
         row["item_id"]: row["title"] for row in csv.DictReader(output.open(encoding="utf-8-sig"))

@@ -13,7 +13,8 @@ from bst_jax.sweeps import runner
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.results import write_results
 from bst_jax.sweeps.shards import Shard
-from tests.helpers import ROOT, TINY_SHOP, as_flags, finish, stamps, start
+from tests.commands import finish, start
+from tests.helpers import ROOT, TINY_SHOP, as_flags, stamps
 
 pytestmark = pytest.mark.figures
 FIXED = {key: value for key, value in TINY_SHOP.items() if key != "model.num_heads"}

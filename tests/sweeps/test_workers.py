@@ -18,7 +18,8 @@ from bst_jax.runs.train import train_until
 from bst_jax.sweeps import runner
 from bst_jax.sweeps.shards import Shard
 from bst_jax.training import compilation
-from tests.helpers import PLAIN_SHOP, as_flags, finish, scores_in, shop_config, start
+from tests.commands import finish, start
+from tests.helpers import PLAIN_SHOP, as_flags, scores_in, shop_config
 
 OPTIONS = PLAIN_SHOP | {
     "model.name": "wdl",

@@ -19,17 +19,8 @@ from bst_jax.runs.building import build_trainer
 from bst_jax.training import compilation, hosts, tables
 from bst_jax.training.devices import AXIS
 from experiments.h100.program import Program
-from tests.helpers import (
-    NEXT_ITEM,
-    PLAIN,
-    TIMELINE,
-    finish,
-    purchases,
-    scores_in,
-    shop_config,
-    start,
-    trainer_of,
-)
+from tests.commands import finish, start
+from tests.helpers import NEXT_ITEM, PLAIN, TIMELINE, purchases, scores_in, shop_config, trainer_of
 
 
 def test_loops_of_a_fixed_length_and_a_sorting_search_train_alike(tmp_path, monkeypatch):

@@ -9,15 +9,14 @@ import pytest
 
 from bst_jax import UserError, load_run, train_and_evaluate
 from bst_jax.core.files import read_json
+from tests.commands import finish, start
 from tests.helpers import (
     ADDITIONS,
     TINY_SHOP,
     as_flags,
     assert_trees_close,
-    finish,
     scores_in,
     shop_config,
-    start,
     trainer_of,
 )
 

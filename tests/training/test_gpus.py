@@ -11,7 +11,7 @@ from jax._src import xla_bridge
 
 from bst_jax import UserError
 from bst_jax.training import gpus, hosts
-from tests.helpers import finish, start
+from tests.commands import finish, start
 from tests.training.test_devices import free_port
 
 FOUR = ["GPU-a1", "GPU-b2", "GPU-c3", "GPU-d4"]

@@ -14,7 +14,8 @@ from bst_jax.core.files import first_damaged, read_json, write_digests
 from bst_jax.training import checkpoints, devices, loop
 from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
-from tests.helpers import finish, log_config, random_events, scores_in, start, write_csv
+from tests.commands import finish, start
+from tests.helpers import log_config, random_events, scores_in, write_csv
 
 OPTIONS = {"train.num_epochs": 3, "train.patience": 0, "train.steps_per_dispatch": 3}
 

@@ -71,6 +71,6 @@ class Dataset:
             raise UserError(
                 "No positive training row is new to train.init_from, which has trained up to "
                 f"{format_time(self.store.schema.trained_until or 0)} UTC. "
-                "Give a log with more newer "
-                "events, move data.split later, or set train.init_rows=all."
+                "Give a log with more newer events, move data.split later, or set "
+                "train.init_rows=all."
             )

@@ -41,8 +41,7 @@ class TextIndex:
 
     A value that went through a data frame may come back in another spelling, as "1.5" does for
     "1.50". So a text that is not in the list is looked up again in its normal form,
-    which `data_frame_spelling`
-    gives.
+    which `data_frame_spelling` gives.
     """
 
     def __init__(self, values: pa.ChunkedArray) -> None:
