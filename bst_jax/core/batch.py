@@ -21,7 +21,8 @@ LABEL = "label"  # This is the name of the outcome that a model with one label p
 # This field holds whole seconds since 1970, modulo CLOCK_PERIOD.
 CLOCK = "clock"
 CLOCK_PERIOD = 2**31
-# The timeline model reads windows of events, which several users and targets share.
+# The timeline model encodes a run of events once, for all the targets in it. It reads *windows*,
+# which are fixed-length rows of events. One window may hold the events of several users.
 WINDOW_USER = "window_user"  # tells apart the users who share a window
 WINDOW_STOP = "window_stop"  # for a target, how many of its window's slots lie before it
 # These numbers are equal where the items' raw ids are, even if training never saw those items.
@@ -34,16 +35,19 @@ LATEST_CLICK_POSITION = "latest_click_position"  # the same for the user's lates
 # `data/counting/affinities.py`.
 AFFINITIES = "affinities"
 
-# `count_columns.py` names the columns of these three fields.
+# `count_columns.py` names the columns of these three fields. *Live counts* are counts of the
+# impressions and clicks that were known before the target's time.
 REPEATS = "repeats"  # how often and how lately the user had the target, in their whole history
 ITEM_COUNTS = "item_counts"  # the live counts of the target's item, among all users
 USER_COUNTS = "user_counts"  # the live counts of the target's user, with any item and with this one
 
-# The item counts cover windows of this many of the item's latest impressions.
+# The item counts cover the item's latest n impressions, for each n here. These windows are
+# unrelated to the timeline model's.
 WINDOWS = (1, 4, 16, 64, 256, 1024)
 # They also hold the age of the item's n-th latest click, for each n here.
 LATEST_CLICKS = (1, 4, 16)
-# An impression's share of its list's attention is a whole number, and this stands for all of it.
+# An impression's share of the attention that its list gets is kept in fixed point. This stands for
+# 100%, so an even share in a list of four is WHOLE_SHARE / 4.
 WHOLE_SHARE = 2**16
 
 Array = Any  # This is a NumPy array on the host, and a JAX array on a device.

@@ -30,7 +30,7 @@ class ItemCountColumns(NamedTuple):
     """These are the item counts, cut into their groups of columns, in the order of the array.
 
     They describe the item's earlier impressions among all users. W is ITEM_WINDOW_COUNT. Where the
-    item has too few impressions or clicks for a column, its first one stands in.
+    item has too few impressions or clicks for a column, its earliest one stands in.
     """
 
     impressions: Array  # [..., 1] the number of all its impressions
@@ -60,7 +60,7 @@ class ItemCountColumns(NamedTuple):
 class EventKind(IntEnum):
     """These are the rows of the user counts, which count each kind of event separately."""
 
-    IMPRESSIONS = 0  # the examples of the log, clicked or not
+    IMPRESSIONS = 0  # the examples (events that are trained or scored on), clicked or not
     CLICKS = 1  # the positive examples
     BEHAVIOUR = 2  # events that only enter histories, such as views from a second log
 

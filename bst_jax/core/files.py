@@ -24,7 +24,7 @@ DIGESTS = "digests.json"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Adds this path to an `OSError` of the block that names no file, such as a full disk's."""
+    """Adds this path to any `OSError` in the block that names no file, as when the disk is full."""
     try:
         yield
     except OSError as error:

@@ -1,5 +1,5 @@
-"""This package leads from a log's files to the batches that a model reads.
+"""This package turns a log's files into the batches that a model reads.
 
-In that order, `layouts` finds the files, `reading` parses them, `store` codes and indexes the
-events, and `batches` gathers them. `derived` and `counting` compute further features.
+First `layouts` finds the files, then `reading` parses them, `store` codes and indexes the events,
+and `batches` gathers them. `derived` and `counting` compute further features.
 """

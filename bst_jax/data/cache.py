@@ -1,7 +1,7 @@
 """The cache holds folders that take long to build, such as event stores.
 
-A folder is named by a digest of all that shaped it. It is built once, even if several processes ask
-for it at the same time, and it is never used while half-built or damaged.
+A folder is named by a digest of everything that shaped it. It is built once, even if several
+processes ask for it at the same time, and it is never used while half-built or damaged.
 """
 
 import logging

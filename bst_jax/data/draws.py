@@ -85,7 +85,10 @@ def _feistel_tables(bits: int, *stream: object) -> list[np.ndarray]:
 
 
 class IdDropout:
-    """`IdDropout` replaces a share of a batch's codes with UNKNOWN, so that its row is trained."""
+    """`IdDropout` replaces a share of a batch's codes with UNKNOWN.
+
+    A code is a row of an embedding table. This trains the row UNKNOWN, which unseen ids will get.
+    """
 
     def __init__(self, rate: float, seed: int, counters: np.ndarray, new_items: float = 0) -> None:
         """Prepares the draws for one batch.
@@ -94,7 +97,7 @@ class IdDropout:
             rate: The share of the codes to replace.
             seed: The run's seed.
             counters: A number for each row of the batch, on which that row's draws depend.
-            new_items: The share to replace of the targets' items, if it is higher than `rate`.
+            new_items: The rate for the targets' items, which applies if it is higher than `rate`.
         """
         self._rate = rate
         self._target_item_rate = max(rate, new_items)
@@ -102,7 +105,7 @@ class IdDropout:
         self._counters = counters
 
     def apply(self, codes: dict[str, np.ndarray], part: str) -> None:
-        """Replaces codes in place, but no padding. `part` names their part of the batch."""
+        """Replaces codes in place, except padding. `part` is their batch part, such as "target"."""
         for field, values in codes.items():
             is_vector = values.dtype.kind == "f"
             if is_vector or field == IDENTITY:  # Neither has an embedding table.

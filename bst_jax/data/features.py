@@ -2,6 +2,10 @@
 
 A feature is written `column[:kind][:width]`, as in "price:numeric:8". A cross is written
 `column*column[:width]`. The width is that of the embedding.
+
+A *field* is the internal name of one input of the model. A *token* is what the transformer reads
+for one event of a history, or for the target item. A *side table* is a table of users or of items
+that comes with the log.
 """
 
 from dataclasses import dataclass
@@ -40,7 +44,10 @@ class Feature:
 
     @property
     def code_of_empty_list(self) -> int:
-        """This code starts an empty list. In a token, padding would stand for no event at all."""
+        """This is the code in the first slot of an empty list.
+
+        It is UNKNOWN for a feature in the tokens, where PADDING would mean that there is no event.
+        """
         return UNKNOWN if self.in_token else PADDING
 
 
@@ -62,7 +69,7 @@ class _Declaration(NamedTuple):
 
 
 def built_in_features(data: DataSettings) -> list[Feature]:
-    """Returns the category and the action, as far as the config names a column for them."""
+    """Returns the category and the action, each only if the config names a column for it."""
     return [
         Feature(role, data.columns[role], scope, f"data.columns.{role}", in_token=True)
         for role, scope in (("category", "item"), ("action", "context"))

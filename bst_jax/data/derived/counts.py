@@ -1,8 +1,9 @@
-"""The live counts say what was known of an item and a user just before a row.
+"""The live counts describe an item's and a user's impressions and clicks before a scored row.
 
-They are *live* because they count the events of every split, and those that a loaded model observes
-later. That leaks nothing, since a row counts only the events whose labels were known by its time.
-Each class here is a `PairFeature`, and `core/count_columns.py` names the columns.
+They are *live* because they count the events of every split, and also those that a loaded model is
+given later. That leaks nothing, since a row counts only the events whose labels were known by its
+time. Each class here is a `PairFeature`: it computes numbers for pairs of a user and a target item.
+`core/count_columns.py` names the columns. The suffix of an array's name lists its axes.
 """
 
 from typing import Any
@@ -152,13 +153,13 @@ class Identity:
 def clock_stop(store: EventStore) -> int:
     """Returns the time at which the items' events stop ageing.
 
-    A silence that is much longer than any in training means that events are missing, and not that
-    every item has gone cold. So the clock stops twice that long after the latest known event, and
-    no sooner than an hour after it.
+    A gap between events that is much longer than any in training means that events are missing, and
+    not that every item has gone cold. So the clock stops after the latest known event, by twice the
+    longest gap in training or by an hour, whichever is more.
     """
     return store.schema.known_until + max(2 * store.schema.longest_silence, _HOUR)
 
 
 def _ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-    """Returns the `ages` of some rows. One that came after the `clock_stop` has the least age."""
+    """Returns the `ages` of events at `then`. An event after `now` gets the smallest age, 1."""
     return ages(np.maximum(now, then), then)

@@ -1,4 +1,8 @@
-"""A feature cross gives one embedding to each combination of the values of two or more fields."""
+"""A feature cross gives one embedding to each combination of the values of two or more fields.
+
+A *field* is one input of the model, and a *code* is a row of its embedding table. A cross's *parts*
+are the fields that it combines.
+"""
 
 import math
 from collections.abc import Iterable
@@ -35,7 +39,7 @@ class Crosses(DerivedFeature):
             cross.field: f"cross {declaration}"
             for cross, declaration in zip(declared, data.features.crosses, strict=True)
         }
-        # A display position that is learned as a bias is no field, so its crosses are left out.
+        # A display position that is learned as a bias is not a field, so its crosses are dropped.
         self._crosses = [cross for cross in declared if all(map(store.has, cross.parts))]
         self._max_rows = data.features.max_cross_rows
         self.sizes = {cross.field: self._part_sizes(cross, store) for cross in self._crosses}
@@ -43,8 +47,9 @@ class Crosses(DerivedFeature):
     def _part_sizes(self, cross: Cross, store: EventStore) -> list[int]:
         """Returns the table sizes by which a cross's combinations are numbered.
 
-        Tables grow with each update. Once a cross is hashed, later runs keep the sizes that it had
-        then, so that each combination keeps its row.
+        The parts' tables grow whenever a run continues an earlier one on a newer log. Once a cross
+        is hashed, later runs keep the sizes that it had then, so that each combination keeps its
+        row.
         """
         for table_rows in store.schema.generations:
             sizes = [table_rows[part] for part in cross.parts]

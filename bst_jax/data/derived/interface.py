@@ -5,6 +5,10 @@ get embedding tables. Users can write their own; docs/extending.md shows how.
 
 A `PairFeature` turns `Pairs` of a user and an item into numbers, and may read the whole log for it.
 
+A *field* is one input of the model, and a *code* is a row of its embedding table. An item's or a
+user's *number* is its index among all the ids in a *store*, which is a log saved as arrays. A
+*token* is what the transformer reads for one event of the history, or for the target.
+
 In shapes, B counts the targets, L the events of a history, and K the values of a list.
 """
 
@@ -21,7 +25,7 @@ from bst_jax.data.store.events import EventStore
 #   other      It is embedded for the target, and goes to the MLP as one of the "other features".
 #   token      It is embedded as a part of every token.
 #   position   It is embedded as the token's position.
-#   cross      It is embedded like "other", and combines further fields.
+#   cross      It is embedded like "other", and is a combination of other fields.
 #   raw        It has no embedding, and the model reads it as a number.
 Role = Literal["other", "token", "position", "cross", "raw"]
 
@@ -116,7 +120,7 @@ class DerivedFeature:
         return {"kind": "derived", "class": f"{type(self).__module__}:{type(self).__qualname__}"}
 
     def export_tables(self) -> dict[str, pa.Table]:
-        """Returns the tables that an export's client needs for that, by their Parquet file name."""
+        """Returns the tables that an export's client needs to compute the fields, by file name."""
         return {}
 
 
@@ -136,7 +140,7 @@ class Pairs(NamedTuple):
 
     history: StoreItems  # the items, in the store that the users' histories come from
     users: np.ndarray  # the users' numbers in that store
-    stops: np.ndarray  # the first row of that store's `in_known_order` that each history lacks
+    stops: np.ndarray  # the row after each history's last, in that store's `in_known_order`
     times: np.ndarray  # when each pair is scored, in microseconds
     everyone: StoreItems  # the items, in the store with all users' events
 
@@ -144,8 +148,8 @@ class Pairs(NamedTuple):
 class PairFeature(Protocol):
     """A `PairFeature` computes numbers about a user and an item, from all the earlier events.
 
-    It differs from a derived feature in three ways. It may read those events' labels. It follows
-    the events that a loaded model is given or observes. And it has no embedding table.
+    It differs from a derived feature in three ways. It may read those events' labels. It also
+    counts the new events that a loaded model is given in serving. And it has no embedding table.
     """
 
     field: str

@@ -1,11 +1,15 @@
 """These derived features tell the model where in time each token of a history lies.
 
-    TimeGap      the seconds from the event to the target, which is the paper's position
+    TimeGap      the seconds from the event to the target, as in the paper
     EventsBack   the number of events from the event to the target
     Clock        the event's own time, from which the timeline model takes the gaps itself
     Era          the part of the training period in which the event lies
 
 None of them is about display positions, which `store/position_bias.py` covers.
+
+A *token* is what the transformer reads for one event, or for the *target*, which is the item that
+is scored. A *code* is a row of an embedding table. A *basket* is all of a user's events with one
+timestamp. The paper is the Behavior Sequence Transformer's.
 """
 
 from typing import Any

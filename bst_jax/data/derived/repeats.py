@@ -1,8 +1,9 @@
 """This module says whether, how often and how lately a user has had an item before.
 
-The model's history holds only a user's latest events. These queries cover all of them. They give
-the repeat features of the next-item model, the user counts of the timeline model, and the seen
-items that rankings and negative samples leave out. `user_events.py` does the searching.
+The model reads only a user's latest events, but a *history* here is all of them up to some row.
+These queries give the repeat features of the next-item model, the user counts of the timeline
+model, and the seen items that rankings and negative samples leave out. `core/count_columns.py`
+describes both features, and `user_events.py` does the searching.
 """
 
 from collections.abc import Callable
@@ -48,7 +49,7 @@ class Repeats:
 
     The arguments of a query are arrays with one entry for each question:
 
-    - `users` and `items` are numbers in the store. −1 stands for one that the store lacks.
+    - `users` and `items` are indexes among the store's ids. −1 stands for an id that it lacks.
     - `stops` say where each history ends. A stop is the first row that the history does not hold.
 
     Rows and stops refer to `in_known_order(store)`, which has the events in the order of becoming
@@ -108,7 +109,7 @@ class Repeats:
     ) -> np.ndarray:
         """Returns the user counts, as whole numbers in the shape [B, EventKind, UserCountColumn].
 
-        Their ages run up to `times`.
+        The ages in them are measured at `times`.
         """
         return self._query(UserEvents.by_kind, users, items, stops, times)
 
@@ -119,7 +120,7 @@ class Repeats:
     def _query(
         self, method: Callable[..., np.ndarray], users: np.ndarray, *arguments: np.ndarray
     ) -> np.ndarray:
-        """Calls a method of `UserEvents`, on whichever of the two holds each question's user."""
+        """Calls a method of `UserEvents`, on `_long` or `_short`, whichever has each user."""
         is_long = np.isin(users, self._long.users)
         if not is_long.any():
             return method(self._short, users, *arguments)

@@ -20,7 +20,7 @@ from bst_jax.data.derived.positions import GAP_BUCKETS, gap_codes, log_codes
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import ItemEvents, outcome_entries
 
-# Each of these fields holds the age of the item's n-th latest row. The values are the n.
+# Each of these fields holds the age of the item's n-th latest row. The dict maps it to its n.
 AGES = {f"item_age_{rows_back}": rows_back for rows_back in (1, 3, 10, 30)}
 EXPORT_FILE = "item_events.parquet"
 
@@ -49,7 +49,7 @@ class ItemTrends(DerivedFeature):
         """These are the training rows by item. Each is dated at the time from which it counts."""
         store = self.store
         rows = store.rows_with_main_label(store.train_rows)
-        if self._delay is None:  # The run's model was trained on trends that waited for no label.
+        if self._delay is None:  # In an older store, the trends do not wait for labels.
             times = store.times[rows]
             labels = store.labels[rows]
         else:

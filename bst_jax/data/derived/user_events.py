@@ -6,6 +6,9 @@ batch. Here, a *pair* is a user and an item, and the events are held in two orde
 - *Time order* is that of the store: by user, and then by when the event became known.
 - *Pair order* is by user, then by item, and then as in the store. A pair's events before a stop are
   one span of it, so most queries are a binary search and a difference of two running sums.
+
+A *stop* is the row of the store before which a history ends. A *basket* is all of a user's events
+with one timestamp. Users and items are given as their indexes among the store's ids.
 """
 
 from typing import NamedTuple
@@ -257,7 +260,7 @@ class UserEvents:
     def _pair_spans(
         self, users: np.ndarray, items: np.ndarray, stops: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns where each pair's events before its stop start and stop in pair order."""
+        """Returns the span, in pair order, of each pair's events that lie before its stop."""
         index = self._pair_index
         keys = self._pair_keys(users, items)
         pairs = index.keys.searchsorted(keys)
@@ -280,7 +283,7 @@ class UserEvents:
 
     @locked_cached_property
     def _pair_order(self) -> np.ndarray:
-        """This permutation leads from time order to pair order."""
+        """This permutation puts an array that is in time order into pair order."""
         return np.argsort(self._pair_keys_at(self._rows), kind="stable")
 
     @locked_cached_property
@@ -319,5 +322,5 @@ class UserEvents:
 
     @locked_cached_property
     def _basket_numbers(self) -> np.ndarray:
-        """This number of each event, in time order, rises by 1 at each new timestamp."""
+        """These number each event's basket, in time order. They rise by 1 at each new timestamp."""
         return np.cumsum(np.diff(self._events.times.take(self._rows), prepend=0) != 0)

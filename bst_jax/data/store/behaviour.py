@@ -1,9 +1,10 @@
 """This module adds behaviour to a log whose examples have been split.
 
-*Behaviour* is an event that enters its user's history, but is never trained or scored on. It comes
-from up to three sources: a second log, the main log's other actions, and the store of the run that
-an update starts from. `find_behaviour` makes a DuckDB view of each, and `join_behaviour` merges
-them into `split_events`.
+*Examples* are the events that are trained or scored on. *Behaviour* is an event that only enters
+its user's history. It comes from up to three sources: a second log (`data.behaviour_path`), the
+main log's rows that are neither impressions nor their clicks (`other_actions`), and the store of an
+earlier run whose training this run continues (an *update*). `find_behaviour` makes a DuckDB view of
+each, and `join_behaviour` merges them into `split_events`.
 
 In the SQL here, `row_index` is a row's number in its file.
 """
@@ -93,7 +94,7 @@ def join_behaviour(db: Connection, log: Log, data: DataSettings, views: list[str
     """
     db.execute("ALTER VIEW split_events RENAME TO examples")
     events = _merged_views_sql(views)
-    if data.split.period:  # An earlier period has cut off the log's end.
+    if data.split.period:  # This setting has dropped the latest examples.
         events = f"FROM ({events}) WHERE time <= (SELECT max(time) FROM examples)"
     fields = ", ".join(feature.field for feature in log.feature_tables)
     if fields:  # This adds no row, but a column of nulls for each field that the behaviour lacks.
@@ -141,7 +142,8 @@ def _with_features_sql(events: str, scope: str, log: Log) -> str:
 
     A feature of a side table comes from that table. A user's feature that is a column of the main
     log comes from their latest example so far, unless the event has a value itself. An item's
-    examples fill in nothing, since serving could not tell which of them had come before.
+    feature is not filled in from its examples, since serving could not tell which of them had come
+    before.
     """
     key = f"{scope}_id"
     fields_by_table: dict[str, list[str]] = {}

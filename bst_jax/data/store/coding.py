@@ -1,7 +1,7 @@
-"""This module is the one way from a value's text to its integer code.
+"""This module turns a value's text into its *code*, which is its row in an embedding table.
 
-The store is written through these classes, requests are coded by them, and the exports' tables are
-filled from their answers. So training and serving cannot disagree.
+These classes code the training log, the requests in serving, and the lookup tables of an export. So
+training and serving cannot disagree.
 
     Vocabulary   codes an id or a categorical value
     Buckets      codes a number
@@ -71,7 +71,7 @@ class TextIndex:
     def spellings(self) -> dict[str, int]:
         """Returns the index of every value and of its other spellings.
 
-        It serves an export, which can look a text up, but cannot bring it into its normal form.
+        An exported model needs them, since it can look a text up but cannot normalise it.
         """
         values = self.values()
         normal_forms = [data_frame_spelling(value) for value in values]
@@ -82,7 +82,7 @@ class TextIndex:
         return dict(zip(texts, self.lookup(texts).tolist(), strict=True))
 
     def with_other_zeros(self, text: str) -> str | None:
-        """Returns the value that differs from this number only in its leading zeros, or None."""
+        """Returns the value that equals this text up to leading zeros ("007" for "7"), or None."""
         if not text.isdigit():
             return None
         unpadded = text.lstrip("0")
@@ -162,7 +162,7 @@ class Buckets:
     edges: Sequence[float]
 
     def codes(self, texts: Texts) -> np.ndarray:
-        """Returns the code of each text. A text that is no number raises a `UserError`."""
+        """Returns the code of each text. A text that is not a number raises a `UserError`."""
         return self.number_codes(np.array([self._parse(text) for text in texts], np.float64))
 
     def number_codes(self, numbers: np.ndarray) -> np.ndarray:
@@ -242,7 +242,7 @@ def ready_made_histories(
             )
 
     def latest_values(values: list[str], items: list[str]) -> list[str]:
-        if LIST_GAP in items:  # A missing item is padding, and no event.
+        if LIST_GAP in items:  # A missing item is padding rather than an event.
             values = [value for value, item in zip(values, items, strict=True) if item != LIST_GAP]
         return values[-length:]
 

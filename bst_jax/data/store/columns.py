@@ -2,6 +2,10 @@
 
 One DuckDB query does the sorting, and spills to disk if it must. Its result is streamed to the
 files in batches, so that memory does not grow with the log.
+
+A *field* is one input of the model, and a *code* is a row of its embedding table. *Behaviour* is an
+event that only enters histories. An *update* or a *refit* continues from an earlier model, and
+keeps the codes of that model's store, the `base`.
 """
 
 from dataclasses import replace
@@ -39,7 +43,7 @@ def write_columns(
     base: EventStore | None,
     has_behaviour: bool,
 ) -> dict[str, FieldInfo]:
-    """Writes the events' arrays and the vocabularies, and returns what it found out of each field.
+    """Writes the events' arrays and the vocabularies, and returns the sizes of each field.
 
     Args:
         db: The database that holds the view `split_events`.
@@ -123,9 +127,11 @@ def _fit_fields(
 def _item_min_count(db: sql.Connection, log: Log, data: DataSettings) -> int:
     """Returns how many training events an item needs to get an embedding of its own.
 
-    In a log of requests, the live counts describe a rare item, and an embedding would only memorise
-    its few rows. So the item needs enough events, behaviour included, to expect EXPECTED_CLICKS at
-    the rate of all of them. At a click rate of 5%, that is 60 events.
+    That is `data.min_count`, or more in a log of shown lists with live counts. Those features count
+    an item's earlier impressions and clicks, so they describe a rare item, whose embedding would
+    only memorise its few rows. The item then needs enough events to expect EXPECTED_CLICKS clicks
+    at the click rate of all training events, behaviour included. At a rate of 5%, that is 60
+    events.
     """
     if not (data.counts_live and log.shows_lists) or ready_made_fields(log):
         return data.min_count
@@ -137,7 +143,7 @@ def _item_min_count(db: sql.Connection, log: Log, data: DataSettings) -> int:
 def _other_arrays_sql(
     log: Log, data: DataSettings, has_base: bool, has_behaviour: bool
 ) -> dict[str, str]:
-    """Returns the SQL for the arrays that are no fields. `EventArrays` says what they hold."""
+    """Returns the SQL for the arrays that are not fields. `EventArrays` says what they hold."""
     outcomes = [f"outcome_{number}" for number in range(len(data.columns.outcomes))]
     expressions = {name: name for name in ("time", "label", "split", *outcomes)}
     if has_base:
@@ -165,7 +171,8 @@ class _RequestSql(NamedTuple):
 def _request_sql(has_stored_keys: bool) -> _RequestSql:
     """Returns the SQL for a row's request.
 
-    A row that an update carries over may bring its key in place of its id, and then keeps that key.
+    A row that an update carries over may have only the hash of its request's id, marked by
+    STORED_KEY. That hash is kept as the key, and is not hashed again.
     """
     if not has_stored_keys:
         return _RequestSql(key="hash(request_text)", text="request_text")

@@ -2,6 +2,9 @@
 
 Runs and sweeps keep a log's `content_digest`, and notice by it when their data has changed. The
 cache finds a store by its `cache_key`, which adds the settings that shape the store.
+
+A *store* is the log after it was integer-coded and saved as arrays. A *role* says which of the
+log's tables is meant, such as "events" or "items".
 """
 
 from dataclasses import asdict
@@ -48,13 +51,13 @@ def _source_content(source: Source, role: str, data: DataSettings) -> list[Any]:
 def cache_key(
     content: str, data: DataSettings, parent: EventStore | None, held_out: EventStore | None
 ) -> list[Any]:
-    """Returns all that shapes a store. Two stores with equal keys have equal files.
+    """Returns everything that shapes a store. Two stores with equal keys have equal files.
 
     Args:
         content: The log's `content_digest`.
         data: The config's settings for the data.
-        parent: In an update, the earlier run's store.
-        held_out: In a refit, the store with the held-out rows.
+        parent: If this run continues an earlier run's training, that run's store.
+        held_out: In a refit on all rows, the store of the same log that still holds rows out.
     """
     earlier_stores = [_store_identity(parent), _store_identity(held_out)]
     return [content, _store_settings(data), encoder_digest(data), earlier_stores]
@@ -66,7 +69,7 @@ def _store_settings(data: DataSettings) -> dict[str, Any]:
     settings = {key: value for key, value in asdict(data).items() if key not in ignored}
     for key in _BATCH_FEATURE_KEYS:
         del settings["features"][key]
-    if not data.columns.item_history:  # Only ready-made histories are cut to length in the store.
+    if not data.columns.item_history:  # The store cuts only histories that come with the rows.
         del settings["max_history"]
     return settings
 

@@ -1,7 +1,8 @@
 """This module refuses an update whose ids or columns no longer mean what the earlier run's did.
 
-Renumbered ids or a price in another currency would train without an error, and ruin the model. So a
-sample of the new log is compared with the earlier run's events.
+An *update* is a run that continues training an earlier run's model on a newer log. Renumbered ids
+or a price in another currency would train without an error, and ruin the model. So a sample of the
+new log is compared with the events in the earlier run's store, the *parent*.
 
 Logs differ in how fast their values turn over: new headlines are normal, and new countries are not.
 The yardstick is therefore the earlier log itself. A column is *steady* if most values in that log's
@@ -10,7 +11,7 @@ last tenth were known from the rest of it. Unknown values count as a change only
 The checks read these DuckDB relations:
 
     probe            a sample of the new log's rows
-    earlier_events   the earlier run's examples
+    earlier_events   the events that the earlier run was trained or scored on
     latest, older    their last tenth by time, and the nine tenths before it
     first_half       their first half by time
 """
@@ -29,7 +30,7 @@ from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import DataSettings
 
-_MIN_ROWS = 20  # Fewer rows are no evidence of anything.
+_MIN_ROWS = 20  # With fewer rows than this, a check draws no conclusion.
 _PROBE_ROWS = 100_000
 _STEADY_SHARE = 0.7  # A column is steady if this share of `latest` was known.
 # A steady column has changed if less than this share of the probe's values is known,
@@ -37,7 +38,7 @@ _MIN_KNOWN_VALUES = 0.05
 # or if less than this share of the known users or items still has a value that it had before.
 _MIN_KNOWN_PAIRS = 0.5
 _UNIT_FACTOR = 10  # A median this many times beyond the outermost bucket edges is in another unit.
-_MAX_LABEL_RATE_CHANGE = 0.35
+_MAX_LABEL_RATE_CHANGE = 0.35  # The share of positives may move this far, as from 10% to 45%.
 
 
 class _Change(NamedTuple):
@@ -50,7 +51,7 @@ class _Change(NamedTuple):
 def refuse_changed_meaning(
     db: Connection, log: Log, parent: EventStore, data: DataSettings
 ) -> None:
-    """Raises a `UserError` if the log does not go on from the log of its parent store.
+    """Raises a `UserError` if the log is not consistent with the log of its parent store.
 
     It probes the rows that lie within the earlier log's period, and then the first newer ones. A
     column that is listed in `data.literal_values` is not refused.
@@ -156,7 +157,8 @@ def _has_reassigned_values(db: Connection, feature: Feature) -> bool:
     pair = f"{key}, {field}"
     earlier_with_value = f"(FROM earlier_events WHERE {field} != '')"
     probe = f"(FROM probe SEMI JOIN {earlier_with_value} USING ({key}) WHERE {field} IS NOT NULL)"
-    # A flag, such as "on sale", may well change for most items. Nearly all must change then.
+    # A flag, such as "on sale", may well change for most items. So it counts as reassigned only if
+    # nearly all of them have changed.
     (is_flag,) = first_row(db, f"SELECT count(DISTINCT {field}) <= 2 FROM latest")
     min_share = _MIN_KNOWN_VALUES if is_flag else _MIN_KNOWN_PAIRS
     has_changed = _known_share(db, probe, "earlier_events", pair) < min_share
@@ -175,14 +177,15 @@ def _has_unknown_values(db: Connection, field: str) -> bool:
     if distinct_count <= 2:  # One or two new values may just be a new month.
         return False
     known_share = _known_share(db, values_in("probe"), values_in("earlier_events"), "value")
-    # Values that came and went before may go again. So they must have lasted since the first half.
+    # Some columns replace their values every so often. So the field counts as steady only if the
+    # earlier log's latest values were already in use in its first half.
     return known_share < _MIN_KNOWN_VALUES and _is_steady(
         db, values_in("latest"), values_in("first_half"), "value"
     )
 
 
 def _has_unrelated_numbers(db: Connection, feature: Feature) -> bool:
-    """Returns whether a number ranks the known users or items differently than it always did.
+    """Returns whether a numeric feature ranks the known users or items differently than before.
 
     Prices may all rise, but the expensive items stay the expensive ones.
     """
@@ -279,7 +282,7 @@ def _is_steady(db: Connection, later_rows: str, earlier_rows: str, key: str) -> 
 
 
 def _typical_values(db: Connection, key: str) -> str:
-    """Describes the commonest value of a column in the new log, and that in the earlier one."""
+    """Describes a column's commonest value in the new log and in the earlier one."""
     (new,) = first_row(db, f"SELECT mode({key}) FROM probe")
     (old,) = first_row(db, f"SELECT mode({key}) FROM latest")
     return f"it has values such as {str(new)[:40]!r}, and that log had such as {str(old)[:40]!r}"

@@ -1,8 +1,9 @@
 """This module carries the events of an earlier run over into an update.
 
-An update's log may hold only the new events, but the users' histories need the old ones too. So the
-earlier run's store, the *parent*, is decoded back into text and joined to the log in DuckDB. From
-there on, both are split and coded together, and the text is chosen to give the same codes again.
+An *update* is a run that continues training an earlier run's model on a newer log. That log may
+hold only the new events, but the users' histories need the old ones too. So the earlier run's
+store, the *parent*, is decoded back into text and joined to the log in DuckDB. From there on, both
+are split and coded together, and the text is chosen to give the same codes again.
 
 In the SQL here, `row_index` is a row's number in its file. The parent's rows get negative numbers.
 """
@@ -29,7 +30,7 @@ _DECODED_ROWS_PER_CHUNK = 500_000  # Text takes much more memory than codes do.
 
 
 def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
-    """Returns the parent's tables of users and items, with the column names of the user's files."""
+    """Returns the parent's tables of users and items, with the column names of the log's files."""
     column_names = {"user_id": data.columns.user, "item_id": data.columns.item}
     column_names |= {feature.field: feature.column for feature in parent.features}
     tables = {}
@@ -42,7 +43,8 @@ def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
 def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
     """Decodes the parent's events into the table `stored_events`.
 
-    The view `earlier_events` shows its examples, and `earlier_behaviour` shows the rest.
+    The view `earlier_events` has the examples, which were trained or scored on. The view
+    `earlier_behaviour` has the events that only entered histories.
     """
     feature_texts = {feature.field: _texts_by_value(parent, feature) for feature in parent.features}
     for chunk in row_chunks(parent.event_count, _DECODED_ROWS_PER_CHUNK):
@@ -61,8 +63,9 @@ def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
 def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: DataSettings) -> None:
     """Adds `earlier_events` to the view `events`, except for those that the log repeats.
 
-    The log's n-th event of a user, an item and a time is taken for the parent's n-th, and replaces
-    it. The new column `trained` marks the events that the earlier run has trained on.
+    Events are matched by user, item and time. If several have the same three, the log's first
+    replaces the parent's first, its second the second, and so on. The new column `trained` marks
+    the events that the earlier run has trained on.
     """
     (log_start,) = first_row(db, "SELECT min(time) FROM events")
     copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY row_index) AS copy"
@@ -170,7 +173,7 @@ def _as_text(numbers: np.ndarray) -> pa.Array:
 
 
 def _request_texts(parent: EventStore, rows: np.ndarray) -> pa.ChunkedArray:
-    """Returns the id of each row's request, or its marked key if the parent has not kept the id."""
+    """Returns the id of each row's request, or STORED_KEY and its hash if the id was not kept."""
     assert parent.request_keys is not None
     marked_keys = pc.binary_join_element_wise(STORED_KEY, _as_text(parent.request_keys[rows]), "")
     return pc.coalesce(parent.request_ids(rows), marked_keys)

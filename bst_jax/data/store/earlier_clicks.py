@@ -1,4 +1,7 @@
-"""This module joins clicks and impressions across an update, in a log whose clicks are rows.
+"""This module joins clicks and impressions that lie on different sides of an update.
+
+An *update* is a run that continues training an earlier run's model on a newer log. This module
+matters only if the log has its clicks as separate rows, rather than as labels.
 
 The update's log may begin between an impression and its click. The click then matches none of the
 log's impressions, but one of the earlier run's. The reverse happens too: the log repeats an
@@ -17,7 +20,10 @@ from bst_jax.settings import DataSettings
 
 
 def join_earlier_clicks(db: Connection, log: Log, data: DataSettings) -> Log:
-    """Labels the impressions of both kinds, and returns the log with its click counts corrected."""
+    """Labels the log's impressions and the earlier run's with each other's clicks.
+
+    It returns the log with its counts of matched and unmatched clicks corrected.
+    """
     if not log.clicks:
         return log
     db.execute("ALTER TABLE stored_events ADD COLUMN IF NOT EXISTS label_lag BIGINT DEFAULT 0")
@@ -26,7 +32,7 @@ def join_earlier_clicks(db: Connection, log: Log, data: DataSettings) -> Log:
     _match_to_earlier_impressions(db, log, data, has_action)
     _label_earlier_impressions(db, has_action)
 
-    # A click that has become a label is no event of its own any more.
+    # A click that has become a label is no longer an event of its own.
     db.execute("DELETE FROM raw_events WHERE rowid IN (SELECT click FROM matches)")
     (match_count,) = first_row(db, "SELECT count(*) FROM matches")
     clicks = log.clicks._replace(
@@ -51,8 +57,8 @@ def _match_to_earlier_impressions(
     click_request = "NULL::VARCHAR"
     impression_request = "NULL::VARCHAR"
     if "request" in log.extras and "request_text" in db.table("stored_events").columns:
-        # The earlier store has the text of a held-out request's id, and only the key of any other.
-        # A click's request is written in whichever form its impression can have.
+        # The earlier store has the text of a held-out request's id, and only the hash of any other.
+        # So a click keeps its request's id if that store has the text, and otherwise gets the hash.
         marked_key = f"{literal(STORED_KEY)} || hash(request_text)::VARCHAR"
         click_request = f"""CASE
             WHEN request_text IN (SELECT request_text FROM earlier_events) THEN request_text

@@ -8,6 +8,9 @@
 - A *field* is one input of the model, such as the item or a declared feature.
 - The *number* of a user or an item is its index among all the log's ids. A *code* is a row of an
   embedding table. Rare ids have their own numbers, but share the code UNKNOWN.
+- A *request* is one list of items that was shown to a user at once.
+- An *update* continues training an earlier run's model on a newer log. A *refit* trains once more
+  with the held-out rows included.
 
 A store's folder holds these files:
 
@@ -37,7 +40,7 @@ from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
 
 SAMPLE_ROWS = 1_000_000
-# These are the arrays that histories and counts read of an event, besides its fields.
+# These are the arrays that histories and counts read, besides those of the fields.
 EVENT_ARRAYS = (
     *("user", "item", "time", "label"),  # Every store has these.
     *("behaviour", "outcome_0", "request", "shown", "lag", "label_lag"),
@@ -88,7 +91,7 @@ class EventArrays:
     request_keys = _OptionalArray("request")  # a hash of the request's id
     display_positions = _OptionalArray("shown")  # where in its list the item was shown
     request_lags = _OptionalArray("lag")  # from `times` to the time that the log gives the row
-    click_lags = _OptionalArray("label_lag")  # from `times` to a click that was logged as a row
+    click_lags = _OptionalArray("label_lag")  # from `times` to the click, if clicks are log rows
     behaviour_flags = _OptionalArray("behaviour")  # True for behaviour, False for an example
     trained_flags = _OptionalArray("trained")  # True if the starting weights have seen the row
     main_outcomes = _OptionalArray("outcome_0")  # the first of several labels, or −1 if missing
@@ -143,8 +146,8 @@ class EventArrays:
     def field_values(self, field: str) -> np.ndarray:
         """Returns each event's value in a field.
 
-        That is a number for the user and the item, a row of `field_lists` for a field that holds
-        lists or vectors, and a code for any other field.
+        That is the id's number for the user and the item, a row of `field_lists` for a field that
+        holds lists or vectors, and a code for any other field.
         """
         return self.arrays[field]
 
@@ -247,7 +250,7 @@ class EventStore(EventArrays):
         return values
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
-        """Returns a field's codes in the shape [B, K] that a batch's targets have."""
+        """Returns a field's codes as [rows, K] for a batch's targets. K is 1 except for lists."""
         codes = self.codes(field, rows, training)
         return codes if field in self.list_fields else codes[:, None]
 
@@ -264,7 +267,7 @@ class EventStore(EventArrays):
         return self.field_texts("item")
 
     def vocabulary_table(self, field: str) -> pa.Table | None:
-        """Returns the table of a field's `value` and `code`. Numbers and vectors have none."""
+        """Returns the table of a field's `value` and `code`, or None without a vocabulary."""
         return self.tables.get(field)
 
     def absent_ids(self, field: str) -> pa.Table | None:
@@ -316,7 +319,7 @@ class EventStore(EventArrays):
         copies = {}
         for name in dict.fromkeys((*EVENT_ARRAYS, *self.schema.fields)):
             # Events that were given to a loaded model bring only the fields that histories read.
-            # The store then lacks the other fields' arrays, or has them for its earlier rows only.
+            # The other fields' arrays are then missing or too short, and are left out.
             if len(self.arrays.get(name, ())) == self.event_count:
                 copies[name] = map_in_chunks(self.arrays[name].take, rows)
         return copies

@@ -9,6 +9,9 @@
 `_index_users` is the only code that computes the first three. `build_indexes` has it write them to
 a store's folder, and `user_indexes` has it return them for a store in memory. Everything works on
 chunks of rows, so that a log on disk can be larger than the memory.
+
+An *example* is an event that is trained or scored on, and *behaviour* is an event that only enters
+histories. A *request* is one list of items that was shown to a user at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -53,7 +56,7 @@ def build_indexes(folder: Path, user_count: int, item_count: int, labelled: bool
 def user_indexes(arrays: dict[str, np.ndarray], user_count: int) -> dict[str, np.ndarray]:
     """Returns the indexes by user of sorted events in memory, under their names in a store.
 
-    Code that adds, moves or relabels events renews them with `arrays |= user_indexes(arrays, n)`.
+    After adding, moving or relabelling events, renew them with `arrays |= user_indexes(arrays, n)`.
     """
     positive_chunks = [np.zeros(0, np.int64)]
     offsets = _index_users(EventArrays(arrays), user_count, positive_chunks.append)
@@ -151,8 +154,8 @@ def _order_by_request(users: np.ndarray, times: np.ndarray, requests: np.ndarray
 def _latest_item_rows(events: EventArrays, item_count: int) -> np.ndarray:
     """Returns `item_rows` for a log with labels: each item's latest example.
 
-    An item without examples gets a row of behaviour. One that occurs only in ready-made histories
-    has no event at all, and gets −1.
+    An item without examples gets a row of behaviour. An item that occurs only in the history lists
+    that came with the log's rows has no event at all, and gets −1.
     """
     item_rows = np.full(item_count, -1)
     latest_times = np.full(item_count, _INT64.min)
@@ -168,7 +171,7 @@ def _first_item_rows(events: EventArrays, item_count: int) -> np.ndarray:
 
     A training example is preferred to a held-out one, and that to behaviour.
     """
-    # A row's rank is its number, plus the number of events for each step down in preference.
+    # A row's rank is preference · count + row, so the lowest rank is the first of the best kind.
     count = events.event_count
     no_row = 3 * count
     best_ranks = np.full(item_count, no_row)

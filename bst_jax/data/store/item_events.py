@@ -1,7 +1,8 @@
 """This module keeps a log's examples a second time, sorted by item and then by time.
 
-The live counts (`derived/counts.py`) and the trends (`derived/trends.py`) both ask what was known
-of an item before some time. `ItemEvents` answers that with one binary search and running sums.
+An *example* is an event that is trained or scored on. Two kinds of feature ask what was known of an
+item's examples before some time: the live counts (`derived/counts.py`) and the trends
+(`derived/trends.py`). `ItemEvents` answers that with one binary search and running sums.
 
 Its unit is an *entry*: an item, a time, a label and a share. An example gives one entry, and a
 click that came late gives a second one (see `outcome_entries`). The *share* is the part of its
@@ -177,9 +178,12 @@ def outcome_entries(events: EventArrays, rows: np.ndarray, delay: int) -> Outcom
     """Returns an entry for each of these examples, and a second one for each late click.
 
     A click is late if it comes more than `delay` microseconds after its impression. The impression
-    then counts as not clicked, since one that was missing until its click would give the click
-    away. The click's own entry is dated `delay` before the click, so that it counts from the moment
-    at which it happened.
+    then counts as not clicked. Holding it back until its click would leak that a click is coming.
+    The click's own entry is dated `delay` before the click, so that it counts from the moment at
+    which it happened.
+
+    With a delay of a minute, an impression at 10:00 that is clicked at 10:05 gives an entry with
+    the label 0 at 10:00, and one with the label 1 at 10:04. They count from 10:01 and 10:05.
     """
     indexes = np.arange(len(rows))
     request_times = events.times[rows]
@@ -204,7 +208,8 @@ def count_entries(
 ) -> pa.Table:
     """Returns the entries of some events, as a table of their item, time, label and share.
 
-    Behaviour gives no entry, and neither does an example whose main label is missing.
+    An event that only enters histories (behaviour) gives no entry. Neither does an example whose
+    main label is missing.
 
     Args:
         columns: The arrays of events that are sorted by user and time.
@@ -246,7 +251,7 @@ def _attention_shares(
 
 
 def index_items(folder: Path, item_count: int, delay: int, bias: PositionBias | None) -> None:
-    """Adds the `ItemEvents` of all its splits to a store's folder, in bounded memory."""
+    """Writes the `ItemEvents` of all splits into a store's folder, in bounded memory."""
     writer = ArrayWriter(folder)
 
     def append(name: str, values: np.ndarray) -> None:

@@ -3,16 +3,19 @@
 A store sorts events by when they happened. But a model must not see an event before it could have
 known of it, and a label takes time to arrive. In the order of becoming known, what a row may know
 of its user is always a prefix of that user's events. The first row after that prefix is called the
-*stop*. Histories, windows and counts read such prefixes, and need no rule about time themselves.
+*stop*. Histories and counts read such prefixes, and need no rule about time themselves.
 
 The rules are these:
 
-- Behaviour is known from its time.
-- An example is known `Schema.history_delay` after its time.
+- *Behaviour*, which is an event that only enters histories, is known from its time.
+- An *example*, which is trained or scored on, is known `Schema.history_delay` after its time.
 - A click that was logged as a row of its own is known from the click's time.
 - Such a click is *late* if its user made another request while the impression was known and the
   click was not. The impression then counts as not clicked, like the rest of its list, and the click
   becomes a further event.
+
+For example, with no delay, an item is shown at 10:00 and clicked at 10:05. If the user made another
+request at 10:02, the click is late: that request's history has the item as not clicked.
 """
 
 from collections.abc import Iterator
@@ -122,7 +125,8 @@ def _late_click_rows(store: EventStore, chunk: slice) -> np.ndarray:
     candidates = rows[store.click_lags[chunk] > delay]
     users = store.users.take(candidates)
     times = store.times.take(candidates)
-    # The click is late if the user has an example after the row is known, and not after the click.
+    # The click is late if the user has another example between two times: after the impression
+    # became known, and no later than the click.
     first_after_row = store.stops_before(users, times + delay + 1)
     first_after_click = store.stops_before(users, times + store.click_lags.take(candidates) + 1)
     examples_before = np.r_[0, np.cumsum(~store.is_behaviour(rows))]
@@ -163,6 +167,8 @@ def _wait_for_clicks(
 ) -> np.ndarray:
     """Returns when each event is known, if a list and all that follows it wait for its clicks.
 
+    A list here is a user's events that share a value in `known_at`.
+
     These clicks are not late, so the waiting hides nothing from any request in the log. It matters
     to a request that is scored afterwards, for a time between an impression and its click.
     """
@@ -179,7 +185,7 @@ def _wait_for_clicks(
 
 
 def _action_without_click(store: EventStore) -> int:
-    """Returns the code of the action that an impression shows until its late click arrives.
+    """Returns the code of the action that an impression has until its late click arrives.
 
     That is the commonest action in a sample of the examples without a click.
     """

@@ -3,6 +3,10 @@
 Before `position_fit.py` can estimate the attention by position, it must know which position is the
 top, whether the lists are pages of a longer one, whether rows are missing, and whether items ever
 change places.
+
+A *request* is one list of items that was shown to a user at once, and a *display position* is an
+item's place in it. The *attention* is the chance that a user notices a position, relative to the
+top. A *layout* here is the arrangement of the positions, not a file format.
 """
 
 from typing import NamedTuple
@@ -19,7 +23,8 @@ _MIN_TOP_SHARE = 0.25
 _PAGE_START_SHARE = 0.9
 _MIN_PAGES = 5
 _MAX_MISSING_SHARE = 0.2  # A complete log may lack this share of the rows that were shown.
-# To judge whether the order is fixed, pairs of items must be neighbours again this many times.
+# To judge whether the order is fixed, the same pairs of items must recur as neighbours this many
+# times in all.
 _MIN_REPEATED_NEIGHBOURS = 100
 _MIN_SWAP_SHARE = 0.01  # It is fixed if they swap in less than this share of those times.
 
@@ -76,7 +81,7 @@ def detect_layout(rows: Impressions) -> Layout:
     all_ranks = np.arange(len(positions))
     page_start_by_rank = np.maximum.accumulate(np.where(starts_page, all_ranks, 0))
 
-    # A request has shown at least all the ranks from its page's start to its last row.
+    # A request must have shown every rank from its page's start to its last logged row.
     rows_shown = np.sum(last_ranks - page_start_by_rank[first_ranks] + 1)
     if len(ranks) < (1 - _MAX_MISSING_SHARE) * rows_shown:
         return Layout(positions, on_first_page=positions, lacks_rows=True)

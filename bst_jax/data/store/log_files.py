@@ -1,7 +1,9 @@
 """This module gathers the files that a store is built from.
 
-The reader takes only files. So tables that were given in memory, and the side tables that an update
-inherits, are written to temporary Parquet files first.
+The reader takes only files. So tables that were given in memory are written to temporary Parquet
+files first. So are the tables of users and items that an *update* inherits, which is a run that
+continues an earlier run's training. A *role* says which table is meant, such as "events" or
+"users".
 """
 
 import tempfile

@@ -4,6 +4,9 @@ The click rate by position will not do, since the old ranker put its best items 
 is compared only with itself: given how many clicks it got in all, where were they? That is a
 Poisson regression of the clicks on the position, with a fixed effect for each item.
 
+The *attention* is the chance that a user notices a position, relative to the top. An item's
+*appeal* is its chance of a click at the top.
+
 A position's *depth* is 1 for the top, 2 for the next one, and so on. A *group* is a set of rows
 that are taken to have the same appeal, such as an item's impressions in one period.
 """
@@ -23,8 +26,8 @@ from bst_jax.data.store.list_layout import (
 )
 from bst_jax.data.store.position_bias import PositionBias, is_position
 
-# Above this depth, each position has a bucket to itself. From there on, each bucket starts deeper
-# than the one before by this factor.
+# At smaller depths, each position has a bucket to itself. From this depth on, each bucket starts
+# deeper than the one before by the factor _BUCKET_GROWTH.
 _FIRST_SHARED_DEPTH = 30
 _BUCKET_GROWTH = 1.2
 _MAX_PAGED_POSITIONS = 500  # In a log with pages, deeper positions share the last one's attention.
@@ -33,8 +36,8 @@ _SMOOTHNESSES = 10.0 ** np.arange(4, -3, -1)  # These strengths of the prior are
 _SLOPE_DEVIATION = 3.0  # the prior's standard deviation of k, where attention ≈ position ** k
 _MAX_NEWTON_STEPS = 50
 _MAX_ERROR = 0.3  # A fit is precise if the standard error of its `mean_log` is at most this.
-# If clicks are this many times as frequent below the top as at it, the column is no display
-# position but an outcome, as a playback position is.
+# If clicks are this many times as frequent below the top as at it, the column cannot be a display
+# position. It is then an outcome, such as how far a video was played.
 _MAX_RISE = 1.5
 _Z95 = 1.96  # A 95% interval reaches this many standard errors to each side.
 
@@ -149,7 +152,7 @@ def _length_classes(requests: np.ndarray, layout: Layout) -> np.ndarray:
 
     A short list has only top positions, and few rivals. So rows are compared only within a class.
     """
-    if layout.lacks_rows:  # The rows that are left say more of the clicks than of the length.
+    if layout.lacks_rows:  # A sampled list's length reflects its clicks, not what was shown.
         return np.zeros(len(requests), np.int64)
     list_lengths = np.bincount(requests)[requests]
     return np.ceil(np.log2(list_lengths)).astype(np.int64)
@@ -158,7 +161,8 @@ def _length_classes(requests: np.ndarray, layout: Layout) -> np.ndarray:
 def _sampling_weights(rows: Impressions, layout: Layout) -> np.ndarray:
     """Returns how many impressions each row stands for, scaled so that a click stands for one.
 
-    A log's weights count only if it lacks rows. Otherwise they say what matters to its owner.
+    A log's weights count only if it lacks rows. In a complete log they express importance, not
+    sampling, and every row gets 1.
     """
     mean_click_weight = rows.weights[rows.labels == 1].mean()
     if layout.lacks_rows and mean_click_weight > 0:
@@ -177,7 +181,8 @@ def _repeat_on_every_page(first_page: FittedBias, layout: Layout) -> FittedBias:
 def _item_groups(rows: Impressions, length_classes: np.ndarray) -> np.ndarray:
     """Returns each row's group. A group has one item, one class of list length and one period.
 
-    A headline loses its appeal while it sinks down the page, so a long life is cut into periods.
+    A headline loses its appeal while it sinks down the page, so an item's impressions are cut
+    into periods of _GROUP_ROWS rows.
     """
     order = np.lexsort((rows.times, length_classes, rows.items))
     starts_item_and_class = changes(rows.items[order], length_classes[order])

@@ -27,10 +27,10 @@ _ROWS_PER_BLOCK = 2000  # A larger log is sampled in blocks, which keep most req
 def schema_with_positions(
     store: EventStore, log: Log, data: DataSettings, base: EventStore | None
 ) -> Schema:
-    """Returns the schema of a store that has display positions, completed by what they say.
+    """Returns the store's schema, with the position column, the bias and the top codes added.
 
-    `base` is the store that an update or a refit builds on. The weights have learned the items'
-    appeal that goes with its position bias, so that bias is kept, and none is fitted.
+    `base` is the store of the earlier model, if this run continues from one. That model has learned
+    the items' appeal relative to its position bias, so the bias is kept and not fitted again.
     """
     bias = base.schema.position_bias if base else None
     column = log.position_column

@@ -9,9 +9,13 @@
 
 Two kinds of store build on an earlier one, and keep its codes so that its weights still fit:
 
-- An *update* trains on from an earlier run. It keeps the events of that run's store, its *parent*.
+- An *update* continues training an earlier run's model on a newer log. It keeps the events of that
+  run's store, which is called its *parent*.
 - A *refit* trains once more on all rows, after the first model was measured on held-out ones. It
   reads the same files as the store with those held-out rows, which is called `held_out` here.
+
+An *example* is an event that is trained or scored on, and *behaviour* is an event that only enters
+histories.
 """
 
 import logging
@@ -81,7 +85,7 @@ def prepare_with_refit(
 
 @dataclass(frozen=True)
 class _Job:
-    """A `_Job` is all that one store is built from."""
+    """A `_Job` holds everything that one store is built from."""
 
     files: LogFiles
     data: DataSettings
@@ -96,7 +100,7 @@ class _Job:
 
     @property
     def takes_behaviour(self) -> bool:
-        """This is False in an update of a model that has learned from no behaviour."""
+        """This is False in an update of a model that was trained without behaviour."""
         return not self.parent or bool(self.parent.schema.behaviour_events)
 
     @cached_property
@@ -152,7 +156,7 @@ def _announce(job: _Job, step: str) -> None:
 
 
 def _write_arrays(folder: Path, job: _Job) -> _Written:
-    """Takes steps 1 to 3, which share one database."""
+    """Reads, splits and codes the log. These are steps 1 to 3, which share one database."""
     data = job.data
     with reading(data, job.files.events.label(), folder) as reader:
         db = reader.db
@@ -196,7 +200,7 @@ def _reading_hints(job: _Job) -> EarlierRun:
 
 
 def _join_parent(db: sql.Connection, log: Log, job: _Job, parent: EventStore) -> Log:
-    """Checks that an update's log goes on from its parent, and adds the parent's events to it."""
+    """Checks that an update's log is consistent with its parent, and adds the parent's events."""
     requirements.require_same_columns(log, job.files, parent)
     timings = tuple(name for name in TIMINGS if name in log.timings or name in parent.arrays)
     log = replace(log, timings=timings)
@@ -208,7 +212,7 @@ def _join_parent(db: sql.Connection, log: Log, job: _Job, parent: EventStore) ->
 
 
 def _with_notes_on_clicks(log: Log, job: _Job) -> Log:
-    """Adds notes that say what became of the clicks, if those were rows of their own."""
+    """Adds notes that say what became of the clicks, if the log has them as separate rows."""
     if not log.clicks:
         return log
     if job.takes_behaviour:
@@ -241,7 +245,7 @@ def _shows_lists(db: sql.Connection, log: Log, job: _Job) -> bool:
 
 
 def _index(folder: Path, job: _Job, written: _Written) -> Schema:
-    """Takes step 4, and returns the store's schema."""
+    """Indexes the arrays, which is step 4, and returns the store's schema."""
     _announce(job, "4/4 Indexing")
     log = written.log
     item_count = written.fields["item"].distinct
@@ -255,7 +259,7 @@ def _index(folder: Path, job: _Job, written: _Written) -> Schema:
 
 
 def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
-    """Returns the schema, except for what it says about display positions and behaviour's size."""
+    """Returns the schema, without the facts on display positions and the count of behaviour."""
     data = job.data
     log = written.log
     inherited_era_edges = job.base.schema.era_edges if job.base else []

@@ -1,6 +1,9 @@
 """This module checks that a model can be trained on a log, while the log's store is being built.
 
 Each function raises a `UserError` that says what to change, and otherwise does nothing.
+
+An *update* is a run that continues training an earlier run's model on a newer log. The earlier run
+is named by `train.init_from`, and its store is the `parent`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -100,8 +103,8 @@ def require_both_classes(
     if not outcomes:
         return
 
-    # Rows that are not positive may all lack the main label. That label picks the checkpoint, so
-    # every split needs true 0s of it.
+    # The check above counts a row whose main label is missing as negative. That label picks the
+    # checkpoint, so every split also needs a row in which it really is 0.
     query = "SELECT split FROM split_events GROUP BY split HAVING count_if(outcome_0 = 0) = 0"
     without_zeros = first_row(db, query)
     if without_zeros:

@@ -1,7 +1,13 @@
 """A store's `Schema` says what its arrays hold, and what the reader understood of its log.
 
-It is saved as the store's `facts.json`, so the names of its attributes are a stored format. All its
-times and delays are in microseconds, and times count from 1970, UTC.
+A store is a log that was integer-coded and saved as arrays. The schema is saved as its
+`facts.json`, so the names of its attributes are a stored format. All its times and delays are in
+microseconds, and times count from 1970, UTC.
+
+An *example* is an event that is trained or scored on, and *behaviour* is an event that only enters
+histories. A *field* is one input of the model, such as the item. The *trends* are features that
+count an item's earlier training rows. An *update* is a run that continues training an earlier run's
+model on a newer log. A *refit* trains once more with the held-out rows included.
 """
 
 from collections.abc import Sequence
@@ -21,7 +27,7 @@ class FieldInfo:
     rows: int  # the rows of its embedding table
     distinct: int = 0  # for the user and the item: how many the whole log has
     in_training: int = 0  # and how many of those occur in training
-    edges: Sequence[float] = ()  # for a number: the edges between its buckets
+    edges: Sequence[float] = ()  # for a numeric feature: the edges between its buckets
     longest_in_training: int = 1  # for a list or a vector: the most values in a training row
 
 
@@ -29,10 +35,10 @@ class FieldInfo:
 class SplitInfo:
     """A `SplitInfo` sums up the examples of one split."""
 
-    events: int
-    positives: int
-    start: int  # the time of the first one
-    end: int  # the time of the last one
+    events: int  # the number of examples; behaviour is not counted
+    positives: int  # how many of them have the label 1
+    start: int  # the time of the first example
+    end: int  # the time of the last example
 
 
 @dataclass(frozen=True)
@@ -55,30 +61,38 @@ class Schema:
     dropped_from: list[int]  # the indexes of the log's files that held those rows
     notes: Sequence[str]  # the reader's warnings, which are logged whenever the store is prepared
     likely_labels: Sequence[str]  # the columns that look like labels, in a log that has none set
-    conventions: Conventions  # the log's habits, by which later files of its kind are read too
+    conventions: Conventions  # how the log is written; later files are read in the same way
     features: list[Feature]
-    homes: dict[str, str]  # by a feature's field, the table that has it: events, users or items
+    homes: dict[str, str]  # for each feature's field, its table: events, users or items
     fields: dict[str, FieldInfo]
     splits: dict[str, SplitInfo]  # only those that have rows
-    era_edges: list[int]  # the times that cut the training period into equally full eras
-    # For each earlier run that this one trains on from, oldest first: each field's table rows.
+    # The times that cut the training period into *eras*, which are spans with equally many rows. A
+    # model can embed an event's era. An update or a refit keeps the earlier store's edges.
+    era_edges: list[int]
+    # Embedding tables grow with each update or refit. These are their sizes by field in each store
+    # that this one builds on, oldest first. After one update it may be [{"item": 900, ...}].
     earlier_rows: list[dict[str, int]]
     trained_until: int | None  # in an update, the latest time that its starting weights have seen
 
-    # For each column of the log's files: its table, its name, and the role that it was given.
+    # For each column of the log's files: its table, its name, and what it was read as.
     columns: Sequence[Sequence[str]] = ()
     # Whether the display positions, or else the order of the rows, give the order that users saw.
     tells_order: bool = True
     has_requests: bool = False  # whether the log has a column of request ids
     shows_lists: bool = False  # whether the training requests have two rows or more, on average
-    behaviour_events: int = 0  # how many events are behaviour, and no examples
+    behaviour_events: int = 0  # how many events are behaviour rather than examples
     # The fields that the behaviour has values for, and "request" if it has request ids.
     behaviour_columns: Sequence[str] = ()
-    longest_silence: int = 0  # the longest time from one training row to the next
+    # The longest time from one training row to the next. In serving, a much longer gap is taken to
+    # mean that events are missing or wrongly dated.
+    longest_silence: int = 0
     history_delay: int = 0  # from an example's time until it enters its user's history
-    # From an example's time until it enters the trends. With None, it does at its request's start.
+    # From an example's time until it enters the trends. It is None only in an older store, whose
+    # trends count each example from the start of its request, without waiting for its label.
     trend_delay: int | None = None
-    # The present time, to judge by the examples that a loaded model was given. 0 if there are none.
+    # The latest credible time among the examples that a loaded model was given, or 0 without any.
+    # Only serving sets it, on a copy in memory. It is here so that the features that compute ages
+    # find the present in the store, as they do in training.
     observed_until: int = 0
     position_column: str = ""  # the name of the log's column of display positions
     position_bias: PositionBias | None = None  # the bias that the model and the counts allow for
@@ -112,6 +126,7 @@ class Schema:
     @property
     def known_until(self) -> int:
         """This is the time up to which events are known, from the log or from later observation."""
+        # A plain maximum would take the 0 for a time, and be wrong for a log that ends before 1970.
         return max(self.end, self.observed_until) if self.observed_until else self.end
 
     @property
@@ -126,7 +141,10 @@ class Schema:
 
     @property
     def generations(self) -> list[dict[str, int]]:
-        """These are the `earlier_rows`, followed by each field's table rows in this store."""
+        """These are the embedding tables' sizes by field: in each earlier store, then in this one.
+
+        The first entry is from the original training run, and each update or refit adds one.
+        """
         return [*self.earlier_rows, {name: info.rows for name, info in self.fields.items()}]
 
     def fields_of(self, scope: str) -> set[str]:

@@ -9,6 +9,9 @@ There are three ways, and `assign_splits` picks one:
 `data.split.period` moves the held-out rows that many test periods back, and drops the rows after
 them. So one log gives several tests that do not overlap.
 
+An *update* is a run that continues training an earlier run's model on a newer log. It
+holds out only rows that the earlier run has not trained on.
+
 In the SQL here, `split` is an index into SPLITS, and `row_index` is a row's number in its file.
 """
 
@@ -51,8 +54,8 @@ def assign_splits(
         data: The config's settings for the data.
         time_format: The format of the log's times, in which the config may give the cuts too.
         extras: The log's optional columns, among which "split" and "request" matter here.
-        trained_until: In an update, the time up to which the earlier run has trained. Only rows
-            that this run cannot know are held out.
+        trained_until: In an update, the time up to which the earlier run has trained. The rows
+            that it trained on stay in training, and so do all older rows if the split is by time.
     """
     split = data.split
     is_update = trained_until is not None
@@ -80,7 +83,10 @@ def assign_splits(
 
 
 def train_on_all(db: Connection) -> None:
-    """Moves the held-out events to training, for a refit. The others are marked as `trained`."""
+    """Moves the held-out events to training, for a refit on the whole log.
+
+    The events that were in training already are marked as `trained`.
+    """
     db.execute("ALTER VIEW split_events RENAME TO held_out")
     db.execute("""CREATE VIEW split_events AS
         SELECT COLUMNS(lambda c: c NOT IN ('split', 'trained')),
@@ -105,9 +111,12 @@ def _exact(fraction: float) -> Fraction:
 
 
 def _split_by_user(db: Connection, split: SplitSettings, ties_by_file_order: bool) -> None:
-    """Holds out each user's last `split.last_events` timestamps, and as many before those."""
+    """Holds out each user's last `split.last_events` timestamps for each held-out split.
+
+    With `ties_by_file_order`, it counts rows instead of timestamps.
+    """
     order = "time DESC, row_index DESC" if ties_by_file_order else "time DESC"
-    # A user's events form groups of that size, which are counted from 0 at the end.
+    # A user's events form groups of `last_events`, which are counted from 0 at the end.
     rank_from_end = f"dense_rank() OVER (PARTITION BY user_id ORDER BY {order})"
     group_from_end = f"({rank_from_end} - 1) // {split.last_events}"
     last_split = SPLITS.index("test" if wants_test(split) else "valid")
@@ -228,7 +237,7 @@ def _time_of_row(db: Connection, row: int) -> int:
             FROM unsplit WHERE time BETWEEN {low} AND {high}
             GROUP BY (time - ({low})) >> {shift} ORDER BY low""").fetchnumpy()
         bin_of_row = int(np.cumsum(bins["size"]).searchsorted(row, "right"))
-        row -= int(np.sum(bins["size"][:bin_of_row]))  # It counts from that bin's start from here.
+        row -= int(np.sum(bins["size"][:bin_of_row]))  # `row` now counts from that bin's start.
         low = int(bins["low"][bin_of_row])
         high = int(bins["high"][bin_of_row])
     return low

@@ -27,7 +27,8 @@ def read_item_titles(ids: list[str], data: DataSettings, tables: dict[str, Any])
     """Returns the titles that can be found for these items, by their id.
 
     They come from the table of items, or else from the log. Files that have been removed since the
-    store was built give no titles, and no error. `tables` is as in `prepare_tables`.
+    store was built give no titles, and no error. `tables` holds any tables that were given in
+    memory, as in `prepare.prepare_tables`.
     """
     with suppress(UserError), log_files(data, tables, None) as files:
         for role in _TITLE_COLUMNS:

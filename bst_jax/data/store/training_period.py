@@ -1,7 +1,7 @@
 """This module measures how a store's training rows are spread over time.
 
-Both figures go into the store's `Schema`. They are taken from a folder whose arrays and indexes are
-written, and from a sample of the rows if there are many.
+Both figures go into the store's `Schema`, which says what they are for. They are computed from the
+store's folder once its arrays and indexes are written, on a sample of the rows if there are many.
 """
 
 from pathlib import Path
@@ -15,7 +15,7 @@ _ERAS = 32
 
 
 def era_edges(folder: Path) -> list[int]:
-    """Returns the times that cut the training period into eras with equally many rows."""
+    """Returns the times that cut the training period into eras: spans with equally many rows."""
     quantiles = np.arange(1, _ERAS) / _ERAS
     return np.quantile(_training_times(folder), quantiles, method="lower").tolist()
 

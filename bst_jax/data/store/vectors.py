@@ -3,6 +3,8 @@
 The store keeps each distinct vector once, centred and scaled. Of a long vector it keeps only the
 first principal components, since batches would otherwise carry hundreds of numbers for each event
 of a history. A *basis* is that whole projection, as fitted on the training rows.
+
+A *cell* is the text that one row has in the feature's column.
 """
 
 import glob
@@ -38,7 +40,7 @@ def raw_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.nd
 
 
 def cached_vectors(texts: list[str], feature: Feature, data: DataSettings) -> np.ndarray:
-    """Returns `raw_vectors`. An encoder's are cached apart, so that a new store can reuse them."""
+    """Returns `raw_vectors`. Encoded texts are cached outside the store, for new ones to reuse."""
     if feature.kind != "text":
         return raw_vectors(texts, feature, data)
 

@@ -4,8 +4,12 @@ DuckDB counts the values, parses the numbers and lists the distinct cells. The c
 `coding.py` then give the codes, as they do in serving. A *cell* is the whole text that a row has in
 a column, which may be a list of several values.
 
-An update or a refit has a `parent` store. All of the parent's codes and edges are kept, and new
-values get the codes after them.
+A *code* is a row of an embedding table. A user or an item also has a *number*, which is its index
+among all the log's ids. A *ready-made history* is a list of earlier items that comes with a row of
+the log.
+
+A run that continues from an earlier model, as an update or a refit does, has that model's store as
+its `parent`. All of the parent's codes and edges are kept, and new values get the codes after them.
 """
 
 from collections.abc import Callable
@@ -117,9 +121,9 @@ def fit_feature(
 ) -> FittedField:
     """Fits the coding of one feature, and saves its vocabulary and its lists if it has any.
 
-    The array of a number or a categorical value holds codes. That of a list or a vector holds the
-    index of each event's cell, which is a row of `<field>_lists.npy`. The arguments are as in
-    `index_ids`.
+    For a numeric or categorical feature, the store's array holds codes. For a list or a vector, it
+    holds the index of each event's cell, which is a row of `<field>_lists.npy`. The arguments are
+    as in `index_ids`.
     """
     if feature.kind == "numeric":
         return _fit_buckets(db, feature, data, parent)
@@ -200,7 +204,10 @@ def _fit_vocabulary(
     ready_made: bool,
     parent: EventStore | None,
 ) -> pa.Table:
-    """Saves and returns the values that training saw `data.min_count` times, with their codes."""
+    """Saves and returns the values that have a code, together with those codes.
+
+    They are the parent's values, and any that training saw at least `data.min_count` times.
+    """
     field = feature.field
     value = f"unnest({_list_values_sql(field, data)})" if feature.kind == "multi" else field
     occurrences = f"SELECT {value} AS value FROM split_events WHERE split = 0"
@@ -277,7 +284,10 @@ def _save_vectors(
 def _project_as_in(
     parent: EventStore, texts: list[str], feature: Feature, data: DataSettings
 ) -> np.ndarray:
-    """Returns the cells' vectors in the parent's projection. A cell may name a stored one."""
+    """Returns the cells' vectors in the parent's projection.
+
+    A cell that holds STORED_VECTOR and a number stands for that row of the parent's vectors.
+    """
     stored_rows = [int(text[1:]) if text.startswith(STORED_VECTOR) else 0 for text in texts]
     new_texts = ["" if row else text for row, text in zip(stored_rows, texts, strict=True)]
     known = TextIndex(parent.field_texts(feature.field)) if feature.kind == "text" else None
@@ -289,7 +299,7 @@ def _project_as_in(
 def _history_values_sql(field: str, data: DataSettings) -> str:
     """Returns SQL for a field's values in the training rows' ready-made histories.
 
-    Only the last `data.max_history` events count, and a missing item is no event.
+    Only the last `data.max_history` events count, and missing items are skipped first.
     """
     gap = literal(LIST_GAP)
     values = _list_values_sql(f"{field}_history_text", data)
