@@ -111,8 +111,9 @@ def _split_overrides(argv: list[str]) -> tuple[Overrides, list[str]]:
     An override has one of the forms of absl's flags: `--config.KEY=VALUE`, `--config.KEY VALUE`,
     `--config.KEY` for True, or `--noconfig.KEY` for False.
 
-    `config_flags` cannot do this for us: it finds no shipped file, and takes no key that the file
-    lacks, such as an encoder's option or a run's key given to a sweep.
+    `ml_collections.config_flags` cannot do this. It does not find the config files that ship with
+    the package. It also refuses keys that the file lacks, such as an encoder's option, or a run's
+    key given to a sweep.
     """
     overrides = {}
     other_arguments = []

@@ -2,7 +2,8 @@
 
 python -m bst_jax.compare RUN RUN... [--metric=logloss] [--split=valid]
 
-Runs that differ only in their seed or test period are pooled into one row, as in a sweep.
+Runs that differ only in their seed or test period are pooled into one row, as in a sweep. The test
+period (`data.split.period`) says which stretch of the log a run was tested on.
 """
 
 from pathlib import Path

@@ -5,6 +5,11 @@ a ConfigDict. `config/defaults.py` builds the default config from them, and adds
 docs/config.md explains each key at more length.
 
 For a text or a list, an empty value means that the key is not set.
+
+An *event* is a row of the log. An *example* is an event that the model learns from or is scored on,
+and its item is the *target*. *Behaviour* is events that only enter histories. A *request* is one
+list of items shown together, and an *impression* is one item shown. A *basket* is one user's
+positive events at one timestamp. An *update* is a run that starts from an earlier run's weights.
 """
 
 from collections.abc import Mapping
@@ -46,13 +51,13 @@ class Settings:
 class ColumnNames(Settings):
     """These are the keys of `data.columns`, which say what each of the log's columns is called."""
 
-    # Every log has these three.
+    # Every log has the columns `user`, `item` and `timestamp`.
     user: str = "user_id"
     item: str = "item_id"
-    # The item's category. The log may lack a column of this default name.
+    # The item's category. While this key is at its default, the column is optional.
     category: str = "category"
     timestamp: str = "timestamp"
-    # Whether the row is positive, such as a click. The log may lack a column of this default name.
+    # Whether the row is positive, such as a click. Under this default name, it is optional.
     label: str = "label"
     # Several label columns, in place of `label`. The first is the main one.
     labels: tuple = ()
@@ -62,13 +67,14 @@ class ColumnNames(Settings):
     weight: str = ""
     # A column of "train", "valid" and "test", which replaces the keys of `data.split`.
     split: str = ""
-    # The id that groups the rows that were shown together. The log may lack this default name.
+    # The id that groups the rows that were shown together. Under this default name, it is optional.
     request: str = "request_id"
-    # Where in its list the item was shown. The log may lack this default name.
+    # Where in its list the item was shown. Under this default name, it is optional.
     position: str = "position"
     # A list of all the items of a request, for a log in which one row holds a whole request.
     shown_items: str = ""
-    # Lists of the user's earlier items and their categories, if the log has histories ready-made.
+    # Columns that list the user's earlier items and their categories in each row. These ready-made
+    # histories replace the ones that are otherwise built from the user's earlier rows.
     item_history: str = ""
     category_history: str = ""
     # A simulated log's true click probability, which gives the best possible AUC.
@@ -99,7 +105,10 @@ class LabelRule(Settings):
 
 @dataclass(frozen=True)
 class SecondLogSettings(Settings):
-    """These are the keys of `data.behaviour` and `data.clicks`, which describe second logs."""
+    """These are the keys of `data.behaviour` and `data.clicks`, which describe second logs.
+
+    A second log is a further file of events: `data.behaviour_path` or `data.clicks_path`.
+    """
 
     # The names of its columns. An empty one is as in `data.columns`.
     user: str = ""
@@ -129,7 +138,7 @@ class SplitSettings(Settings):
     test_start: str = ""
     # In a split by user, validation and test each get this many of a user's last timestamps.
     last_events: int = 1
-    # "together" keeps a user's events of one timestamp in one split. "file_order" may part them.
+    # "together" keeps a user's simultaneous events in one split. "file_order" may separate them.
     ties: str = "together"
     # Moves validation and test back by this many times the test's size, and drops later events.
     period: int = 0
@@ -194,11 +203,11 @@ class DataSettings(Settings):
     # Side tables, which are joined to the log on the user's and the item's column.
     users_path: str = ""
     items_path: str = ""
-    # A second log whose events, such as page views, enter the histories but are no examples.
+    # A second log whose events, such as page views, enter the histories but are not examples.
     behaviour_path: str = ""
     # A second log of clicks, which label the first log's impressions.
     clicks_path: str = ""
-    # A click that names no request labels an impression of at most this many seconds before.
+    # A click without a request id labels an impression at most this many seconds earlier.
     click_window: float = 1800.0
     # How the files are arranged: "log", "split_files", a simulation, or a public data set's name.
     layout: str = "log"
@@ -220,7 +229,8 @@ class DataSettings(Settings):
     items_column_names: tuple = ()
     # Further values that mean "missing": in all columns, as "?", or in one, as "user_id=0".
     missing_values: tuple = ()
-    # Values and columns that mean nothing special, such as "NA" for Namibia.
+    # Values and columns that are exempt from special reading rules. For example, listing "NA" keeps
+    # it as Namibia, and not as a missing value.
     literal_values: tuple = ()
     # A unit such as "ms", a name such as "day_first", or a pattern. If empty, it is detected.
     time_format: str = ""
@@ -249,9 +259,9 @@ class DataSettings(Settings):
     # Whether ranking the catalogue should "include" or "exclude" the items that the user has seen.
     # "auto" decides from the log.
     seen: str = "auto"
-    # Whether counts of earlier events, such as an item's recent clicks, are inputs of the model.
+    # Whether trends are inputs of the model: counts of earlier events, such as an item's clicks.
     item_trends: bool = False
-    # Whether those counts include every event up to the example's time, or only training rows.
+    # Whether those counts are live: of all events before the example, not just of training rows.
     live_counts: bool = True
     # Whether the display position is learned as a bias that serving leaves out. If not, it is a
     # plain feature, and only if it is declared as one.
@@ -266,7 +276,7 @@ class DataSettings(Settings):
     num_negatives: int = 1
     # "uniform" draws every item equally often. "popular" draws popular items more often.
     negatives: str = "uniform"
-    # Whether an item that the user has at another time can be drawn as a negative.
+    # Whether a negative can be an item that the user interacts with at another time.
     repeat_negatives: bool = True
 
     # --- Groups of further keys ---
@@ -279,8 +289,9 @@ class DataSettings(Settings):
     tfds: TfdsSettings = field(default_factory=TfdsSettings)
     shop: ShopSettings = field(default_factory=ShopSettings)
 
-    # This is no config key. It says how the values in a stored run's vocabularies were normalised,
-    # so that new text is normalised alike and finds them. See `Spelling.from_settings`.
+    # This is not a config key. It says how the values in a stored run's vocabularies were
+    # normalised, so that new text is normalised the same way and matches them. See
+    # `Spelling.from_settings`.
     spelling: str = "composed"
 
     @property
@@ -297,7 +308,7 @@ class DataSettings(Settings):
     def history_delay(self) -> float:
         """Returns the seconds after which an example enters its user's history and counts.
 
-        Unless a delay is stated, users are taken to have answered one list before the next.
+        Without `outcome_delay` it is 0: users are assumed to finish one list before the next.
         """
         return self.outcome_delay or 0.0
 
@@ -311,13 +322,14 @@ class TrainSettings(Settings):
     refit: bool = True
     # The folder of a finished run to start from. It makes this run an update.
     init_from: str = ""
-    # An update trains on the "new" rows, which that run has not trained on, or on "all".
+    # An update trains on the "new" rows, which the earlier run has not trained on, or on "all".
     init_rows: str = "new"
 
     # --- Batches and length ---
     # The rows of one step, over all devices. For the next-item model, it counts baskets.
     batch_size: int = DEFAULT_BATCH_SIZE
-    # A batch has this many windows of users' timelines, or parts of whole requests.
+    # A batch has this many parts. Each is a window, which is a run of consecutive events that
+    # several examples share as their history, or a group of whole requests.
     batch_windows: int = 16
     # On a small log, the batch is halved until an epoch has this many steps. 0 never halves it.
     min_epoch_steps: int = 32
@@ -353,7 +365,7 @@ class TrainSettings(Settings):
     table_learning_rate: float = 0.0
 
     # --- Regularisation ---
-    # Each step takes this share of a weight, times the learning rate, off it, as AdamW does.
+    # Each step shrinks a weight by this share times the learning rate, as AdamW does.
     weight_decay: float = 0.0
     # The L2 penalty of the embeddings: this times an embedding is added to its gradient.
     table_l2: float = 1e-3
@@ -364,7 +376,8 @@ class TrainSettings(Settings):
     table_update: str = "auto"
     # This share of the ids in training is replaced by the unknown id, so that it is learned too.
     id_dropout_rate: float = 0.01
-    # The next-item model lowers its dropout if items have more events than this. 0 never does.
+    # The next-item model lowers its dropout if the mean item has more positive training events than
+    # this. 0 never lowers it.
     dropout_events: int = 0
 
     # --- Validation and test ---

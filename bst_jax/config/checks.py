@@ -69,7 +69,7 @@ _POSITIVE_KEYS = (
 )
 _BELOW_ONE_KEYS = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
 MAX_LAYERS = 100
-# These are the largest allowed values. That of a key whose name ends in "_dim" is MAX_WIDTH.
+# These are the largest allowed values. A key whose name ends in "_dim" is limited to MAX_WIDTH.
 LIMITS = {
     "data.max_history": 100_000,
     "data.num_negatives": 10_000,
@@ -120,7 +120,7 @@ def with_absolute_encoder_path(config: ConfigDict) -> ConfigDict:
     if not name:
         return config
     folder = Path(name).expanduser()
-    if not folder.is_dir():  # The name is a hub's id.
+    if not folder.is_dir():  # The name is then a model's id on the Hugging Face Hub.
         return config
     return resolve(flatten(config) | {"data.features.text_encoder": str(folder.resolve())})
 

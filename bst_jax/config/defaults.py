@@ -2,6 +2,10 @@
 
 `bst_jax/settings.py` defines the `data` and `train` keys. docs/config.md explains each key at more
 length.
+
+The *target* is the item being scored, and a *token* is the embedded target or one embedded event of
+the history. Besides BST and its baselines there are two models. The timeline model scores many
+targets in one pass over a user's events. The next-item model ranks the whole catalogue.
 """
 
 from dataclasses import asdict
@@ -26,7 +30,7 @@ def default_config() -> ConfigDict:
     # A ConfigDict learns a key's type from its default, which None does not have.
     data["label"]["threshold"] = placeholder(float)
     data["outcome_delay"] = placeholder(float)
-    del data["spelling"]  # It is no config key.
+    del data["spelling"]  # It is not a config key.
 
     config = ConfigDict({"seed": 0, "data": data, "train": asdict(TrainSettings())})
     config.model = _default_model_keys()
@@ -58,7 +62,8 @@ def _default_model_keys() -> ConfigDict:
     model.event_reach = 16
     # The next-item model's logits are cosines times this.
     model.logit_scale = 12.0
-    # Each source gives this many items to the next-item model's second stage. 0 leaves it out.
+    # The next-item model's second stage re-ranks this many items from each source of candidates,
+    # such as the network. 0 leaves that stage out.
     model.candidates = 0
     # The widths of the MLP's hidden layers.
     model.mlp_dims = (256, 128, 64)
@@ -94,9 +99,10 @@ def _default_model_keys() -> ConfigDict:
     model.feature_dim = 8
     # Whether crosses are embedded for the MLP. If not, only WDL's wide part reads them.
     model.embed_crosses = True
-    # The width of the embedding of each of an item's trends (see `data.item_trends`).
+    # The width of the embedding of each trend, a count of earlier events (`data.item_trends`).
     model.trend_dim = 4
-    # The next-item model embeds an event's period of the log at this width. 0 leaves that out.
+    # The width at which the next-item model embeds an event's era, which is the stretch of the
+    # log's time that it falls in. 0 leaves that out.
     model.era_dim = 0
 
     # --- Additions to the paper's model, which these defaults turn off ---
@@ -108,7 +114,8 @@ def _default_model_keys() -> ConfigDict:
     model.match_scale = 0.0
     # The scale of an MLP input that is the product of the target with the pooled history.
     model.product_scale = 0.0
-    # Above 0, the MLP also gets each numeric feature as one number, from minus this to this.
+    # Above 0, the MLP also gets each numeric feature as one number. With a scale of 4, it runs from
+    # -4 in the feature's lowest bucket to 4 in its highest.
     model.quantile_scale = 0.0
 
     # --- Precision ---

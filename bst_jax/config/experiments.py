@@ -3,6 +3,10 @@
 An experiment is a Python file like a config file, whose `get_config` changes the keys of
 `default_experiment()`. docs/sweeps.md explains them at more length. A run key is a key of a run's
 config, such as "model.num_blocks".
+
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+group is one of the things that the sweep compares, such as "num_blocks=2". It can hold several
+settings, of which validation picks one.
 """
 
 from collections.abc import Mapping
@@ -45,8 +49,8 @@ class Experiment:
     seeds: tuple[int, ...] = (0, 1, 2)
     # Each setting is tested on this many consecutive periods at the end of the log.
     periods: int = 1
-    # The values of run keys among which each setting picks its best on validation. "x2" means twice
-    # the setting's own value.
+    # The values to tune run keys over. Each setting tries every combination, and keeps the best on
+    # validation. "x2" means twice the setting's own value.
     tune: dict[str, tuple] = field(default_factory=dict)
     # The seeds of the tuning trials. They must differ from `seeds`.
     tuning_seeds: tuple[int, ...] = (1000,)
@@ -77,7 +81,7 @@ class Experiment:
     paper_ms: dict[str, float] = field(default_factory=dict)
 
 
-# A form is to an experiment what a recipe is to a config, as in `experiments/depth.py:quick`.
+# A form is a named preset of an experiment's keys, such as the `quick` of `depth.py:quick`.
 _FORMS = {
     "": Experiment(),
     "quick": Experiment(
@@ -153,7 +157,7 @@ def trial_config(base: str, values: Mapping[str, Any]) -> ConfigDict:
 
 
 def _read_file(name: str) -> ConfigDict:
-    """Returns the keys of an experiment's file, with the defaults of those that it lacks."""
+    """Returns the keys of an experiment's file, with defaults for the missing keys."""
     experiment = default_experiment()
     for key, value in load_file(name, "experiments").items():
         if key not in experiment:
@@ -225,7 +229,7 @@ def _check(experiment: ConfigDict, name: str, overrides: Mapping[str, Any]) -> N
         raise UserError("seeds is empty. Give a list such as 0,1,2.")
     if experiment.periods < 1:
         raise UserError(f"periods is {experiment.periods}. Give 1 or more.")
-    if not experiment.equivalence_margin >= 0:  # Written so, it refuses NaN too.
+    if not experiment.equivalence_margin >= 0:  # Unlike `< 0`, this refuses NaN too.
         raise UserError("equivalence_margin must be a difference of at least 0, such as 0.002.")
 
     tuning_seeds = set(experiment.tuning_seeds)

@@ -37,14 +37,14 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         UserError: If the file or the recipe is not found, or a key or a value is wrong.
     """
     overrides = dict(overrides or {})
-    if "train.batch_size" in overrides:  # A size that was asked for is never lowered.
+    if "train.batch_size" in overrides:  # An explicit size is not halved on a small log.
         overrides.setdefault("train.min_epoch_steps", 0)
 
     config = load_file(name)
     if type(config) is not ConfigDict:  # The file may return a frozen one.
         config = ConfigDict(config)
-    # `resolve` copies the values, which cuts the ties that the file has made with `get_ref`. So the
-    # keys that the file has are overridden before that, and the tied keys follow.
+    # A file can tie one key to another with `ConfigDict.get_ref`, and `resolve` cuts such ties by
+    # copying the values. So the file's keys are overridden first, while tied keys still follow.
     _override_keys_of_file(config, overrides)
 
     config = resolve(config)
@@ -54,12 +54,12 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
 
 
 def _override_keys_of_file(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    """Sets those of the overrides whose keys the file's config has."""
+    """Applies the overrides whose keys exist in the file's config, and skips the others."""
     # The default config parses the values, since the file may have given a key another type.
     parsed = default_config()
     for key, value in overrides.items():
         override(parsed, key, value)
-    with config.ignore_type():  # It walks the whole config, so it is entered once.
+    with config.ignore_type():  # Entering this walks the whole config, so it is done once.
         for key in overrides:
             if has_key(config, key):
                 group_name, _, name = key.rpartition(".")

@@ -54,7 +54,7 @@ def is_option(key: str) -> bool:
 
 
 def has_key(config: ConfigDict, key: str) -> bool:
-    """Returns whether the config has this dotted key. A group, such as "model", is no key."""
+    """Returns whether the config has this dotted key. A group, such as "model", is not a key."""
     try:
         return not isinstance(config[key], ConfigDict)
     except (KeyError, TypeError):

@@ -47,7 +47,7 @@ def nearest_recipe(config: ConfigDict) -> ConfigDict:
 def changed_keys(config: ConfigDict, baseline: ConfigDict | None = None) -> dict[str, Any]:
     """Returns the config's keys and values that differ from the baseline's, or from the defaults.
 
-    Folders are named by this, because it stays the same when the package gains a key.
+    Runs' folders are named by a digest of this, which stays the same when the package gains a key.
     """
     baseline_keys = flatten(baseline or default_config())
     return {
@@ -58,7 +58,7 @@ def changed_keys(config: ConfigDict, baseline: ConfigDict | None = None) -> dict
 
 
 def _use_paper_settings(config: ConfigDict) -> None:
-    """Sets up BST with the paper's architecture and training, and with none of the additions."""
+    """Sets up BST with the paper's architecture and training, and none of this package's extras."""
     config.data.max_history = 20
     config.data.history = "positive"
     config.data.position_bias = False
@@ -98,7 +98,8 @@ def _use_best_settings(config: ConfigDict) -> None:
     config.data.item_trends = True
     config.data.live_counts = False
     config.model.small_table_scale = 10.0
-    # The table scale already makes the tokens large enough to attend, and validates better alone.
+    # `small_table_scale` already makes the tokens large enough for attention to tell them apart. It
+    # validates better alone than with the scaling that the next two keys turn off.
     config.model.encoder_scale = 1.0
     config.model.qk_norm = False
     config.model.summary_dim = 32

@@ -23,7 +23,8 @@ from bst_jax.core.errors import UserError
 
 _RATE_KEYS = ("train.learning_rate", "train.table_learning_rate")
 _DATE_KEYS = ("data.split.valid_start", "data.split.test_start")
-# Each update hands on the first run's values of these keys, since its own are derived from them.
+# An update records the first run's values of these keys for the next update. So each update halves
+# the first run's learning rate, for example, and not its parent's halved one.
 FIRST_RUN_KEYS = (
     *_RATE_KEYS,
     *_DATE_KEYS,
@@ -85,7 +86,7 @@ _NOT_INHERITED_PREFIXES = (
     "data.clicks.time_format",
     "data.clicks.column_names",
     "data.clicks.sheets",
-    # These say what this one command does.
+    # These apply only to the command that gives them.
     "data.end",
     "data.split.period",
     "data.split.ties",
@@ -163,12 +164,13 @@ def _refuse_changes(parent_keys: dict[str, Any], keys: dict[str, Any]) -> None:
         if key.startswith(_FIXED_PREFIXES) and not key.startswith(_CHANGEABLE_PREFIXES)
     ]
 
-    # These three columns may be renamed, but not to a name that had another role in the parent.
+    # These three columns may be renamed, but not swapped: the user's column, for example, cannot
+    # take the name that the parent's item column had.
     renamable = ("data.columns.user", "data.columns.item", "data.columns.timestamp")
     parent_columns = [parent_keys.get(key) for key in (*renamable, "data.columns.category")]
     fixed += [key for key in renamable if keys[key] in parent_columns]
 
-    if not keys["data.columns.label"]:  # It may only confirm that the log has no labels.
+    if not keys["data.columns.label"]:  # "" may just confirm that the log has no labels.
         fixed.remove("data.columns.label")
 
     if changed := [key for key in fixed if parent_keys.get(key) != keys.get(key)]:

@@ -5,6 +5,10 @@ estimated gain in clicks, or by the request AUC. A model that recommends from th
 judged by its recall. Any other model is judged by the AUC over all rows.
 
 The input is a run's `metrics.json` as a dictionary. `verdict.py` puts the result into words.
+
+A request is one list of items shown together, and the *order shown* is the order in which the log
+says the user saw them. The request AUC compares items only within a request. The *earlier model* is
+the one whose weights this run started from (`train.init_from`), which makes the run an update.
 """
 
 from dataclasses import dataclass, field
@@ -108,7 +112,10 @@ def standing_of(metrics: dict) -> Standing:
 
 
 def request_standing(requests: dict, earlier: dict, metrics: dict) -> Standing:
-    """Compares the served order by its click lift, or by its request AUC if there is no lift.
+    """Compares the model's order by its click lift, or by its request AUC if there is no lift.
+
+    The click lift is the estimated relative change in clicks, had that order been shown. It is used
+    only if the log shows clicks falling with the position.
 
     Args:
         requests: The model's request metrics on one split.

@@ -1,4 +1,8 @@
-"""These tables say what was understood of a log. The dry run prints them, and the report too."""
+"""These tables say what was understood of a log. The dry run prints them, and the report too.
+
+The store is the encoded log, and a field is one of its encoded columns. A column's role is what it
+is used as, such as the user or the label. A value is unknown if it has no embedding of its own.
+"""
 
 from itertools import zip_longest
 
@@ -41,7 +45,7 @@ def _split_row(split: Split) -> dict[str, str]:
     """Describes a split's size, its share of positives and its period."""
     store = split.store
     info = store.schema.splits[split.name]
-    if len(split.events) < info.events:  # An update trains on its new rows alone.
+    if len(split.events) < info.events:  # A run with `train.init_from` may use only new rows.
         timestamps = map_in_chunks(store.times.take, split.events)
         labels = map_in_chunks(store.labels.take, split.events)
         start = int(timestamps.min())
@@ -106,7 +110,7 @@ def _embedded_column_row(
 
 
 def _other_columns(dataset: Dataset) -> list[tuple[str, str, str]]:
-    """Returns the name, role and kind of the time, labels, ready-made histories and crosses."""
+    """Returns the name, role and kind of the time, the labels, history columns and crosses."""
     data = dataset.data
     schema = dataset.store.schema
     columns = [(data.columns.timestamp, "time", schema.time_format)]

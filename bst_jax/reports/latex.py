@@ -1,4 +1,9 @@
-"""This module writes a sweep's tables in LaTeX. They compile without any package."""
+"""This module writes a sweep's tables in LaTeX. They compile without any package.
+
+A setting is one combination of the swept config values. A group is one of the things that the sweep
+compares, such as "num_blocks=2". It can hold several settings, of which validation picks one. A
+sweep without groups has the single group "".
+"""
 
 import re
 

@@ -1,6 +1,10 @@
 """This module says how well a run recommended from the whole catalogue, in words and as a table.
 
 Its functions take `ranking`, which is the entry of that name for one split in `metrics.json`.
+
+The model is to predict each user's next basket, which is their positive events at one timestamp.
+"Recall, repeat" counts only the basket's items that the user had before, and "Recall, new" only the
+others. "Recall, new only" also keeps the user's earlier items out of the recommended list.
 """
 
 from bst_jax.evaluation.metrics import title
@@ -16,7 +20,8 @@ BASELINES = {
     "ease": "EASE",
     "tifu_knn": "TIFU-KNN",
 }
-# A model of two stages is also measured with only one kind of input.
+# The next-item model's second stage re-ranks its network's items with counts from the log. Each of
+# the two kinds of input is also measured alone.
 STAGES = {"network": "its network alone", "counts": "its counts alone"}
 
 

@@ -1,4 +1,9 @@
-"""This module says how well a run ordered the candidates of each request, as tables."""
+"""This module says how well a run ordered the candidates of each request, as tables.
+
+A request is one list of items shown together. Each row of the main table is one way to order them:
+by the model, by a simple rule, or by the earlier model whose weights the run started from. The
+functions take `metrics`, which is the run's `metrics.json` as a dictionary.
+"""
 
 from bst_jax.evaluation.request_metrics import NAMES
 from bst_jax.evaluation.requests import CLICK_LIFT

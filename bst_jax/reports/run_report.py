@@ -1,6 +1,9 @@
 """This module presents a run's metrics: the table that the command prints, and `report.html`.
 
 Its functions take `metrics`, which is the run's `metrics.json` as a dictionary.
+
+The *earlier model*, under "parent", is the one whose weights the run started from, which makes the
+run an update. The *refit* is a last pass over the held-out rows, after the metrics were measured.
 """
 
 import numpy as np
@@ -36,12 +39,12 @@ _MEANINGS = {
 
 
 def item_measure(metrics: dict) -> str:
-    """Names an item's share of positives. Among sampled negatives, it is no click rate."""
+    """Names an item's share of positives. Among sampled negatives, it is not a click rate."""
     return "click rate" if metrics["labelled"] else "popularity"
 
 
 def metric_rows(metrics: dict) -> Rows:
-    """Returns the main table, with a row for each split, further label and earlier model."""
+    """Returns the main table, with a row for each split and label, and for any earlier model."""
     headings = _metric_headings(metrics)
     rows = []
     for split in ("valid", "test"):
@@ -230,7 +233,7 @@ def _image(axes: Axes | None) -> str:
 def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     """Returns a warning for each thing that a run's metrics show to be wrong with its model.
 
-    `even_on_purpose` says that the config asks for even attention, which then is no fault.
+    `even_on_purpose` says that the config asks for even attention, which then is not a fault.
     """
     warnings = [] if even_on_purpose else _warn_of_even_attention(metrics)
     warnings += _warn_of_low_auc(metrics)

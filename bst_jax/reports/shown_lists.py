@@ -1,4 +1,9 @@
-"""These tables show a few users' recommendations, for a person to judge. No user is named."""
+"""These tables show a few users' recommendations, for a person to judge. No user is named.
+
+"Shown" means printed in the run's report, and has nothing to do with impressions in the log. A
+basket is a user's positive events at one timestamp. The next basket is the held-out one that the
+recommendations try to predict.
+"""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -19,12 +24,13 @@ def shown_tables(
     """Returns a table for each user, with their history, their list and their next basket.
 
     Args:
-        users: The users' items, as numbers in the event store.
-        ids: The log's id for each of those numbers.
+        users: Each user's three lists of items. An item is given by its index in `ids`.
+        ids: All of the log's item ids.
         titles_of: Given some ids, it returns the title of each that has one.
     """
     if not users:
         return []
+    # An `ExampleList` is a named tuple, so iterating over it gives its three arrays of items.
     items = np.unique(np.concatenate([items for user in users for items in user]))
     item_ids = ids.take(items).to_pylist()
     titles = titles_of(item_ids)

@@ -1,4 +1,9 @@
-"""These are the figures of a sweep's report. Each is None if the sweep has nothing for it."""
+"""These are the figures of a sweep's report. Each is None if the sweep has nothing for it.
+
+A setting is one combination of the swept config values. A group is one of the things that the sweep
+compares, such as "num_blocks=2". It can hold several settings, of which validation picks one. The
+other groups are compared with the reference group.
+"""
 
 import numpy as np
 from matplotlib.axes import Axes

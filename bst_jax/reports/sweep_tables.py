@@ -84,7 +84,7 @@ def remedy(group: str, needs: Needs) -> str:
 def floor(findings: Findings) -> str:
     """Returns a sentence with the figure of the best simple rule, which any model should beat.
 
-    The sentence starts with a space. It is empty if no one rule applies to all the settings.
+    The sentence starts with a space. It is empty if no single rule's figure fits all the settings.
     """
     if not findings.results:
         return ""
@@ -140,7 +140,7 @@ def method(experiment: Experiment, findings: Findings) -> str:
 
 def main_rows(experiment: Experiment, findings: Findings) -> Rows:
     """Returns the main table, with a row for each group, or for each setting if there is none."""
-    if list(findings.chosen) == [""]:
+    if list(findings.chosen) == [""]:  # In a sweep without groups, every setting has the group "".
         best_first = sorted(findings.results, key=lambda result: -result.selection_value)
         return setting_rows(best_first)
     rows = []

@@ -1,4 +1,10 @@
-"""This module answers "should we ship this model?", in words for someone who knows no metric."""
+"""This module answers "should we ship this model?", in words for someone who knows no metric.
+
+It words a `Standing` from `comparisons.py`: the model's gains over its rivals. Those are simple
+rules, such as the order in which the log's items were shown, and any earlier model whose weights
+the run started from. A comparison is undecided if the measure favours the rival and the model does
+not win.
+"""
 
 from typing import NamedTuple
 
@@ -93,7 +99,9 @@ def _findings_on_other_rules(standing: Standing) -> list[str]:
     undecided = [rule.rival for rule in standing.rules if rule.is_undecided]
 
     findings = []
-    if wins and not standing.best_rule:  # Beside the best rule, a win over a weaker one is no news.
+    if (
+        wins and not standing.best_rule
+    ):  # Beside the best rule, a win over a weaker one says little.
         findings.append(f"The model beats {listed(wins)}.")
     if losses:
         findings.append(f"It loses to {listed(losses)}.")

@@ -1,4 +1,9 @@
-"""These figures support a run's verdict: its gains, the position bias, and its slices."""
+"""These figures support a run's verdict: its gains, the position bias, and its slices.
+
+A gain is the model's figure minus a rival's, such as a simple rule's (see `comparisons.py`). A
+slice is a subset of the requests, which are the lists that users were shown. "Attention" here is
+how often users notice a display position, and not the Transformer's attention.
+"""
 
 import textwrap
 from collections import Counter

@@ -1,6 +1,10 @@
 """This module builds the objects that a config describes: the data set, model and trainer.
 
-It touches no run's folder, except to read an update's parent.
+An update is a run that starts from the weights of a finished run, its parent. Reading the parent's
+folder is this module's only access to a run's folder.
+
+A store (`EventStore`) is a log that has been read, split and encoded. A `Family` is a kind of model
+(click, timeline or next-item), and supplies its batches, loss and scorer.
 """
 
 from dataclasses import replace
@@ -158,7 +162,7 @@ def _compilation_key(family: Family, model: Model, batch_size: int, last_step: i
     )
     # Only a learning rate that decays depends on the length of the run.
     decay_steps = 0 if family.train.schedule == "constant" else last_step
-    # The identity holds the model's repr, from which a custom module may hide its options.
+    # The family's key holds the model's repr, in which a custom module may not show its options.
     options = family.config.model.options.to_dict()
     return (
         family.compilation_key(model),

@@ -1,6 +1,9 @@
 """This module computes digests of the user's custom modules, for `provenance.py`.
 
-It imports none of them: it parses their source and follows their import statements. A digest is of
+A custom module holds a class or a function that a config names as `module:name`, such as an
+encoder. A run records the digests, so that a later change to that code is noticed.
+
+The modules are not imported: their source is parsed, and their imports are followed. A digest is of
 the syntax tree, so comments, docstrings and layout do not change it.
 """
 
@@ -27,7 +30,7 @@ _imported_sources: dict[int, tuple[ModuleSpec, bytes]] = {}
 
 
 def module_digests(references: list[str]) -> dict[str, str]:
-    """Returns a digest for each named module, and for each of the user's that those import.
+    """Returns a digest for each named module, and for the user's modules that they import.
 
     Args:
         references: Classes and functions, each as `module:name`.
@@ -86,7 +89,7 @@ def _digest_and_imports(module: str, spec: ModuleSpec) -> tuple[str, list[str]]:
 
 
 def _read_source(module: str, spec: Any) -> bytes:
-    """Returns a module's source. That of an imported module is read only once.
+    """Returns a module's source. An imported module's source is read only once.
 
     A process keeps running the code that it imported, even if the file is edited meanwhile.
     """

@@ -2,6 +2,9 @@
 
 A folder belongs to one run: one config, one log and one version of the code. The same run can
 resume there, or be extended, as by more epochs. Any other run is refused.
+
+A `Stamp` (run.json) identifies a run's log, its code and any earlier weights that it starts from.
+The store is the run's copy of its encoded log. The refit is a last pass over the held-out rows.
 """
 
 import logging
@@ -36,14 +39,14 @@ def default_folder(config_name: str, config: ConfigDict) -> Path:
 def refit_checkpoints(folder: Path, training_steps: int) -> Path:
     """Returns where the refit's checkpoints lie.
 
-    The name holds the length of the training before the refit. So a run that is made longer does
-    not resume the refit of its shorter self.
+    The name holds the length of the training before the refit. So a run that is extended from 100
+    to 200 steps refits anew in `refit-200`, and does not resume `refit-100`.
     """
     return folder / "checkpoints" / f"refit-{training_steps}"
 
 
 def refuse_changed_code(folder: Path, config: ConfigDict) -> None:
-    """Refuses a folder whose results or checkpoints were made by other code than runs here."""
+    """Refuses a folder whose results or checkpoints were made by code that has since changed."""
     run = StoredRun(folder)
     if not run.has_progress:
         return
@@ -58,7 +61,7 @@ def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, store: EventS
     """Returns whether this very run has finished in the folder, with its weights intact.
 
     It refuses the folder of another run. It writes only to replace a damaged store by `store`, so
-    it works on a read-only folder that is whole.
+    it works on an undamaged read-only folder.
     """
     run = StoredRun(folder)
     _refuse_other_run(run, config, stamp)
@@ -151,8 +154,8 @@ def _refuse_other_run(run: StoredRun, config: ConfigDict, stamp: Stamp) -> None:
             f"{folder} holds an update of other weights: the earlier run, "
             f"{config.train.init_from}, has changed since. Give another --workdir."
         )
-    is_extension(run, config)  # It refuses other settings.
-    if stored.events != stamp.events:  # A newer library may read the same files otherwise.
+    is_extension(run, config)  # This is only a check: it raises if the configs conflict.
+    if stored.events != stamp.events:  # A newer library may parse the same files differently.
         raise UserError(
             f"The run in {folder} read {stored.events:,} events, but the same files give "
             f"{stamp.events:,} here. Give another --workdir."
@@ -169,7 +172,7 @@ def _find_damaged_model_file(folder: Path) -> Path | None:
 
 
 def _find_lost_results(folder: Path) -> list[Path]:
-    """Returns the report and the test predictions, as far as they are missing or damaged."""
+    """Lists the report if it is missing, and the test predictions if they cannot be read."""
     lost_files = []
     if not (folder / "report.html").exists():
         lost_files.append(folder / "report.html")

@@ -2,6 +2,9 @@
 
 It trains and measures nothing. Every file first goes to the staging folder (see `staging.py`),
 so a failure on the way leaves the folder's earlier results as they were.
+
+A store is a log that has been read, split and encoded. A second stage is the next-item model's
+re-ranker, whose arrays are saved with the weights.
 """
 
 import time
@@ -35,7 +38,7 @@ class ResultFiles(NamedTuple):
     metrics: dict  # becomes metrics.json
     measurements: Measurements  # gives the Parquet files and validations.json
     report: str  # becomes report.html
-    store: EventStore  # becomes store/, and has the codes of the staged weights
+    store: EventStore  # becomes store/; it maps ids to the staged weights' embedding rows
 
 
 def stage_weights(

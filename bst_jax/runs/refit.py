@@ -1,7 +1,10 @@
 """This module makes the model that a run delivers, by refitting the one that was measured.
 
 The measured model has never seen the validation and test rows, which are the log's newest. The
-refit makes one more pass over them, in the way that an update does.
+refit makes one more pass over them, as an update (`train.init_from`) does over a log's new rows.
+
+A store is a log that has been read, split and encoded. A second stage is the next-item model's
+re-ranker, which uses counts from the log.
 """
 
 import logging
@@ -52,7 +55,7 @@ def refit_staged_weights(
     logger.info("Refitting on the whole log")
     checkpoint_folder = refit_checkpoints(workdir, metrics["steps"])
     if hosts.is_lead():
-        # A run that was made longer still has the refit of its shorter self.
+        # A run that was extended still has the checkpoints of the refit after its earlier end.
         for folder in set(checkpoint_folder.parent.glob("refit-*")) - {checkpoint_folder}:
             shutil.rmtree(folder)
         checkpoints.remove_unfinished(checkpoint_folder)
@@ -91,7 +94,7 @@ def refit(
         whole_store: The store in which every row is a training row.
         warm_start: The weights to start from, or None for random ones.
         second_stage_arrays: The fitted second stage, if the model has one. It keeps its weights,
-            since fitting them needs held-out rows, and it counts all rows anew.
+            since fitting them needs held-out rows. Its counts are taken anew, from all rows.
         workdir: The run's folder.
         checkpoint_folder: Where this training saves its checkpoints, and resumes from.
 
@@ -107,7 +110,8 @@ def refit(
     loop = Loop(trainer, family.train, workdir, saved_in=checkpoint_folder)
     loop.run()
 
-    # This store has no test rows, so what is known before them is the whole log.
+    # `KnownBaskets` holds the users' positive events before a split. This store has no test rows,
+    # so the events before "test" are the whole log.
     all_baskets = partial(KnownBaskets, dataset.batcher.histories, "test")
     second_stage = second_stage.with_counts(all_baskets, dataset.batcher)
     stage_weights(workdir, trainer, loop.best_params, second_stage)

@@ -80,7 +80,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def copy_store(folder: Path, store: EventStore) -> None:
-    """Copies a cached event store into the folder, as hard links where possible to save space."""
+    """Copies the encoded log from the cache into the folder, as hard links where possible."""
     destination = folder / "store"
     shutil.rmtree(destination, ignore_errors=True)
     destination.mkdir()

@@ -2,6 +2,10 @@
 
 The new log can have ids that the earlier one lacked, so its embedding tables can have more rows.
 The trained rows are copied into the larger tables, and so is the optimizer's state.
+
+An update is a run that starts from the weights of a finished run, its parent. A refit is a run's
+last pass, over its held-out rows. A store is an encoded log, in which an id's *code* is its
+embedding row. A cross is a combination of features with an embedding of its own.
 """
 
 import logging
@@ -39,7 +43,7 @@ class WarmStart:
 
     weights: Path
     checkpoint_folder: Path  # Its newest checkpoint gives the optimizer's state.
-    store: EventStore  # The rows of the weights' tables belong to this store's codes.
+    store: EventStore  # The weights were trained on it, so its codes index their tables.
 
     def second_stage(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the second stage that was saved with the weights, if any."""

@@ -1,8 +1,9 @@
 """This package runs an experiment's trials, and turns the finished ones into results.
 
-An experiment says which config keys to vary. A sweep is one experiment run in one folder.
-`trials.py` defines the other terms: setting, group, candidate, trial and task.
+An experiment says which config keys to vary. A sweep is one experiment run in one folder, and a
+trial is one of its training runs. `trials.py` defines the other terms: setting, group, candidate
+and task.
 
-The way through the package is `planning.py`, which lists the trials, then `runner.py` and
-`worker.py`, which train the missing ones, and then `results.py`, which compares them.
+Start reading at `planning.py`, which lists the trials. Then `runner.py` and `worker.py` train the
+missing ones, and `results.py` compares them.
 """

@@ -1,4 +1,9 @@
-"""This module finds reasons to doubt a sweep's results, which its report shows as warnings."""
+"""This module finds reasons to doubt a sweep's results, which its report shows as warnings.
+
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+group is one of the things that the sweep compares, such as "num_blocks=2". It can hold several
+settings, of which validation picks one.
+"""
 
 from typing import Any
 
@@ -20,8 +25,8 @@ def sweep_warnings(
             f"{'; '.join(winners)}."
         )
 
-    # A sweep refuses such trials when it starts. But shards that run side by side can each have
-    # other code.
+    # A sweep that starts refuses trials that other code has trained. But shards, which share a
+    # sweep among machines, can run side by side with different code.
     finished = [trial for trial in all_trials(settings) if trial.finished]
     stale = [trial for trial in finished if trial.metrics()["code"] != code_digest(trial.config)]
     if stale:
@@ -35,7 +40,10 @@ def sweep_warnings(
 def _winners_at_an_edge(
     experiment: Experiment, settings: list[Setting], findings: Findings
 ) -> list[str]:
-    """Describes each winner of tuning, or of its group, that has the least or most of a key."""
+    """Describes each winner whose value of a key is the lowest or highest that was tried.
+
+    A winner is the tuning candidate, or the setting of a group, that was best on validation.
+    """
     descriptions = []
     for setting in settings:
         group_winner = findings.chosen.get(setting.group)

@@ -1,6 +1,10 @@
 """This module estimates how long a sweep's missing trials will take, for `--dry_run`.
 
 It times a few training steps and a little scoring of each setting, and scales those times up.
+
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+shard is one machine's share of the trials. Tuning trains a setting's candidates in rounds, and
+drops the worse half after each (see `halving.py`).
 """
 
 import time
@@ -111,7 +115,7 @@ def _share_done(trial: Trial) -> float:
 
 
 def _cost(setting: Setting) -> Cost:
-    """Returns a setting's cost. Its finished trials tell best, since they show when it stops."""
+    """Returns a setting's cost. It prefers finished trials' times, which include early stopping."""
     finished = [trial.metrics() for trial in setting.trials if trial.finished]
     # The time of a trial that was resumed covers only its last part.
     seconds = [metrics["total_seconds"] for metrics in finished if not metrics["resumed_from_step"]]

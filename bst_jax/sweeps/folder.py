@@ -1,7 +1,7 @@
 """This module decides whether a sweep may use a folder, and claims the folder for it.
 
 It is the only module that knows a sweep's format version. No trial is added to a folder of an
-earlier format. That folder's tables and report stay as they are, and its trials open as runs.
+earlier format. That folder's tables and report stay as they are, and its trials load as runs.
 """
 
 from contextlib import AbstractContextManager

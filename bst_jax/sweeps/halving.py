@@ -1,6 +1,10 @@
 """This module picks a setting's best tuning candidate by successive halving.
 
-After each round, the better half of the candidates goes on, and trains until it is twice as far.
+A setting is one combination of the swept config values. A candidate adds values for the tuned keys,
+such as the learning rate, and has one trial (a run) for each tuning seed. A task is to train a
+trial up to a given validation, or to its end.
+
+After each round, the better half of the candidates goes on, until it has trained twice as long.
 For example, 12 candidates with 8 validations each go through these rounds: all 12 train up to the
 first validation, 6 up to the second, 3 up to the fourth, and 2 to the end.
 
@@ -44,7 +48,7 @@ def pick_winner(candidates: list[Candidate], metric: str) -> tuple[Candidate | N
 
     Returns:
         The winner on validation and no tasks, if all rounds are complete. Otherwise None, and the
-        tasks that the current round lacks. If every candidate has failed, None and no tasks.
+        current round's pending tasks. If every candidate has failed, None and no tasks.
     """
     remaining = [
         candidate for candidate in candidates if not any(trial.failed for trial in candidate.trials)

@@ -1,5 +1,9 @@
 """This module turns an experiment into its settings and trials. It trains and writes nothing.
 
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+point is such a combination before duplicates are merged. A candidate is one combination of the
+tuned values, which a setting tries before its final trials.
+
 A trial's folder is named by a digest of its config and its log. So any experiment that needs the
 same trial in the same sweep's folder finds it there, and does not train it again.
 """
@@ -42,7 +46,7 @@ def plan(experiment: Experiment, workdir: Path) -> list[Setting]:
     for trial in all_trials(settings):
         if trial.has_results:
             # A trial's name leaves out the keys at their defaults, and an edit may have changed a
-            # default. This refuses a stored trial with other settings.
+            # default. This call is only a check: it raises if the stored config conflicts.
             is_extension(StoredRun(trial.folder), trial.config)
     return settings
 
@@ -77,7 +81,8 @@ class Planner:
     def _setting(self, point: SweepPoint) -> Setting:
         experiment = self._experiment
         config = self._config(point.values)
-        # The config has each value parsed to its key's type. Only the point has `recipe`.
+        # The config's values win, since they are parsed to their keys' types. The point is still
+        # needed for `recipe`, which can be swept but is not a config key.
         keys = point.values | flatten(config)
         compared = {experiment.compare: keys[experiment.compare]} if experiment.compare else {}
         setting = Setting(
@@ -108,7 +113,8 @@ class Planner:
     def _candidate(self, swept_values: dict[str, Any], tuned_values: dict[str, Any]) -> Candidate:
         """Returns a tuning candidate, whose trials never score their test rows.
 
-        They run in the earliest period, whose validation rows no period tests on.
+        They run in the earliest test period, which has the highest number. A later period's
+        validation rows can be an earlier period's test rows, which tuning must not see.
         """
         earliest_period = self._experiment.periods - 1
         values = swept_values | tuned_values | self._period_values(earliest_period)
@@ -152,7 +158,8 @@ class Planner:
         """Returns the final config of a trial with these values."""
         cache_key = repr(values)
         if cache_key not in self._configs:
-            # A refit changes no metric, so a trial has none unless the experiment asks for it.
+            # The refit, a last pass over the held-out rows, changes no metric. So a trial skips it
+            # unless the experiment asks for it.
             overrides = {"train.refit": False} | self._experiment.fixed | values
             config, _ = inherit_from_parent(trial_config(self._experiment.base, overrides))
             self._configs[cache_key] = config

@@ -1,6 +1,7 @@
 """This module measures what a setting costs to serve: its model's time to answer one request.
 
-A sweep's report plots each setting's metric against this response time.
+A setting is one combination of the swept config values. A sweep's report plots each setting's
+metric against this response time.
 """
 
 import statistics

@@ -2,6 +2,10 @@
 
 `evaluation/findings.py` computes the comparisons, and `reports/` puts them into words and plots.
 This module gathers their inputs from the trials' folders, and writes their output to files.
+
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+group is one of the things that the sweep compares, such as "num_blocks=2". It can hold several
+settings, of which validation picks one. The other groups are compared with the reference group.
 """
 
 from collections import Counter
@@ -31,7 +35,7 @@ class _Summary:
     headline: str  # the main finding
     scope: str  # how many trials and seeds it rests on
     rows: list[dict[str, str]]  # the main table, with one row for each group
-    bounds: list[str]  # what each comparison rules out, and what an open one needs
+    bounds: list[str]  # what each comparison rules out, and what would settle an undecided one
     warnings: list[str]
     method: str  # how the intervals were computed, and by which code the trials were made
 
@@ -39,7 +43,7 @@ class _Summary:
 def write_results(experiment: Experiment, settings: list[Setting], workdir: Path) -> str:
     """Writes the tables, figures and report, and returns a summary for the terminal.
 
-    Shards write one at a time, so the last one sees every trial.
+    Machines that share the sweep write one at a time, so the last one sees every trial.
     """
     with results_lock(workdir):
         experiment = _with_concrete_metric(experiment, settings)

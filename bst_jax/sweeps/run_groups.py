@@ -2,6 +2,9 @@
 
 Runs that differ only in their seed or their test period are replicates of one setting. They form
 one group, and groups are compared by the same statistics as in a sweep.
+
+A setting is a config apart from those two keys. The test period (`data.split.period`) says which
+stretch of the log a run was tested on.
 """
 
 from collections.abc import Sequence
@@ -21,7 +24,7 @@ from bst_jax.runs.stored import NEUTRAL_KEYS, StoredRun
 
 
 class Replicate(NamedTuple):
-    """A `Replicate` tells apart the runs of one setting."""
+    """A `Replicate` is a run's test period and seed, in which a setting's runs differ."""
 
     period: int
     seed: int
@@ -57,8 +60,9 @@ class Run(StoredRun):
 def group_runs(runs: Sequence[Run], metric: str) -> list[Result]:
     """Returns one `Result` for each group of replicates, in the order of the groups' first runs.
 
-    A run whose seed and period its group has already begins another group. If all runs fall into
-    one group, there would be nothing to compare, so each run then stands alone.
+    A group holds each pair of seed and period once, so a run that repeats a pair begins another
+    group. If all runs fall into one group, there would be nothing to compare, so each run then
+    stands alone.
     """
     groups: list[list[Run]] = []
     for run in runs:

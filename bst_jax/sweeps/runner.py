@@ -1,4 +1,9 @@
-"""This module checks a sweep's folder, and starts the workers that train its missing trials."""
+"""This module checks a sweep's folder, and starts the workers that train its missing trials.
+
+A setting is one combination of the swept config values, and a trial is one run of a setting. A
+shard is the share of the trials that one command trains (`--shard`). Tuning trials pick values such
+as the learning rate, which the final trials then use.
+"""
 
 import logging
 import multiprocessing
@@ -59,7 +64,7 @@ def run_shard(
 
 
 def _open_devices(workers: int) -> None:
-    """Refuses devices that the workers cannot have, or every trial would be recorded as failed."""
+    """Fails early if the workers could not use the devices, which would fail every trial."""
     if workers > 1:
         # The workers inherit this. They share each GPU's memory, with this process too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -78,7 +83,7 @@ def _open_devices(workers: int) -> None:
 
 
 def _refuse_changed_code(settings: list[Setting]) -> None:
-    """Refuses to go on if any planned trial was trained by other code than runs here.
+    """Refuses to go on if any planned trial was trained by code that has since changed.
 
     A run checks its own folder too. But a sweep only reads the results of a trial that has finished
     or was stopped early, so that check would never see it.

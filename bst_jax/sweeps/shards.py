@@ -1,4 +1,13 @@
-"""This module divides a sweep's trials among shards, such as machines that share its folder."""
+"""This module divides a sweep's trials among shards, such as machines that share its folder.
+
+A `Setting` is one combination of the swept config values. A `Trial` is one run with its own folder.
+A setting's *final* trials, one for each seed and test period, give its results. If the experiment
+tunes, *tuning* trials first try candidate values, such as learning rates. They train in rounds, and
+only the better half goes on after each (see `halving.py`).
+
+A `Task` is a piece of work on a trial: to train it to its end, or only to the end of a round. So a
+tuning trial can take several tasks, and a final trial takes one.
+"""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +40,10 @@ class Shard:
         return self._share([setting.trials for setting in settings])
 
     def trials(self, settings: list[Setting]) -> list[Trial]:
-        """Returns this shard's tuning trials, followed by its final trials."""
+        """Returns this shard's tuning trials, followed by its final trials.
+
+        Note that `Setting.trials`, unlike this, holds only final trials.
+        """
         return self.tuning_trials(settings) + self.final_trials(settings)
 
     def required_trials(self, settings: list[Setting]) -> list[Trial]:
@@ -52,15 +64,20 @@ class Shard:
         return tasks
 
     def awaited_tasks(self, settings: list[Setting]) -> list[Task]:
-        """Returns the other shards' tuning tasks, which this shard has to wait for."""
+        """Returns the other shards' pending tuning tasks, which this shard awaits or takes over."""
         folders = {trial.folder for trial in self.tuning_trials(settings)}
         return [task for task in all_tuning_tasks(settings) if task.trial.folder not in folders]
 
     def _share(self, trials_by_setting: list[list[Trial]]) -> list[Trial]:
         """Deals the trials to the shards in turn, and returns this shard's.
 
-        A setting has no final trials until its tuning ends. A trial's turn is counted as if every
-        setting had its trials, so its shard does not depend on how far the other settings are.
+        Every setting has equally many trials, except that it has no final ones until its tuning
+        ends. Turns are counted as if the earlier settings had theirs already. With 3 trials a
+        setting, the second setting always has turns 3, 4 and 5, which two shards take as 1, 0, 1.
+        So a trial never changes its shard, and in the end the shares differ by one trial at most.
+
+        Tuning trials are dealt with all candidates included, even those that have dropped out.
+        Later rounds therefore reassign nothing, but their work can fall unevenly on the shards.
         """
         share = []
         for setting_index, trials in enumerate(trials_by_setting):
@@ -71,5 +88,5 @@ class Shard:
 
 
 def all_tuning_tasks(settings: list[Setting]) -> list[Task]:
-    """Returns the tasks that the current tuning rounds lack, whichever shard they belong to."""
+    """Returns the pending tasks of each setting's current tuning round, for all shards."""
     return [task for setting in settings for task in setting.tuning_tasks]

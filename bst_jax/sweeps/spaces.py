@@ -1,4 +1,9 @@
-"""This module lists the values that an experiment's grid, random search and tuning stage try."""
+"""This module lists the values that an experiment's grid, random search and tuning stage try.
+
+The grid, the random search and the variants (named sets of values) give the settings, which are the
+combinations of config values that a sweep reports on. Each setting may then try several tuning
+candidates. A trial is one training run.
+"""
 
 import itertools
 import math

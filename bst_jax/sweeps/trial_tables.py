@@ -1,4 +1,8 @@
-"""This module writes a sweep's results.csv and tuning.csv, which have one row for each trial."""
+"""This module writes a sweep's results.csv and tuning.csv, which have one row for each trial.
+
+A trial is one run of a sweep. tuning.csv lists the trials that try candidate values for a setting,
+which is one combination of the swept keys. results.csv lists the settings' final trials.
+"""
 
 import csv
 import io
@@ -16,7 +20,7 @@ _RUN_METRICS = ("steps", "best_step", "parameters", "train_seconds")
 
 
 def write_trial_tables(settings: list[Setting], workdir: Path) -> list[dict[str, Any]]:
-    """Writes both files, and returns the rows of both, those of tuning first."""
+    """Writes both files, and returns the tuning trials' rows followed by the final ones."""
     final_rows = []
     tuning_rows = []
     for setting in settings:
@@ -43,7 +47,7 @@ def _row(trial: Trial, setting: Setting, tuned_values: dict[str, Any]) -> dict[s
     split_metrics = {split: metrics.get(split, {}) for split in _SPLITS}
 
     row = setting.values | tuned_values | {"seed": trial.config.seed}
-    # A custom metric is named `module:name`. With "@k" it is of a ranking, and comes further down.
+    # A custom metric is named `module:name`. One with "@k" is a ranking metric, and is added below.
     custom_metrics = [name for name in split_metrics["valid"] if ":" in name and "@" not in name]
     for name in (*_SPLIT_METRICS, *custom_metrics):
         for split in _SPLITS:

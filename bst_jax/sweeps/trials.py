@@ -4,6 +4,9 @@ A sweep has one `Setting` for each combination of the keys that it varies, and a
 `Trial` for each seed and test period. If the experiment tunes, each setting first tries several
 `Candidate`s, which have trials of their own. Its final trials then get the winner's values.
 
+A test period is the stretch of the log that a trial is tested on. Period 0 is the latest, and each
+further one lies a test's length earlier (`data.split.period`).
+
 These objects hold no progress. They read it from the trials' folders whenever they are asked,
 because other processes write there too.
 """
@@ -49,9 +52,10 @@ class Trial:
 
     @property
     def max_validations(self) -> int:
-        """Returns at how many validations tuning can judge the trial.
+        """Returns the number of validations in a whole trial, at which tuning can pause it.
 
-        Under `train.max_steps`, their number depends on the log's size, so only the end counts.
+        Under `train.max_steps`, that number depends on the log's size. This then returns 1, so
+        tuning judges the trial only at its end.
         """
         train = self.config.train
         return 1 if train.max_steps else train.num_epochs * train.evals_per_epoch
@@ -79,7 +83,7 @@ class Task:
 
     @property
     def pending(self) -> bool:
-        """Returns whether the task is still to be done. That of a failed trial is not."""
+        """Returns whether the task is still to be done. It is not if its trial has failed."""
         if self.trial.finished or self.trial.failed:
             return False
         return self.validations == math.inf or len(self.trial.validations()) < self.validations
@@ -100,14 +104,14 @@ class Setting:
     A setting that is tuned has no `trials` until one of its candidates has won.
     """
 
-    # The results compare groups, such as "num_blocks=2". A group can have several settings, as for
-    # each number of heads, and then validation picks one of them.
+    # The results compare groups, such as "num_blocks=2". If the sweep also varies the number of
+    # heads, that group has a setting for each number, and validation picks one of them.
     group: str
     values: dict[str, Any]  # of the swept keys
     trials: list[Trial]  # the final trials, by period and then by seed
     timing_file: Path  # holds the model's response time, once it is measured
     candidates: list[Candidate] = field(default_factory=list)
-    tuning_tasks: list[Task] = field(default_factory=list)  # what tuning's current round lacks
+    tuning_tasks: list[Task] = field(default_factory=list)  # pending in tuning's current round
     tuned: dict[str, Any] = field(default_factory=dict)  # the winning candidate's values
 
     @property

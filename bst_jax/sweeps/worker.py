@@ -2,6 +2,9 @@
 
 Workers do not talk to each other. They share only the sweep's folder, and a worker locks a trial's
 folder while it trains there.
+
+A trial is one run of the sweep. A task is to train a trial to its end, or to the end of a round of
+tuning (see `halving.py`). A shard is the share of the trials that one command's workers train.
 """
 
 import logging

@@ -23,5 +23,5 @@ _CHECKS = (
 
 
 def log_warnings(dataset: Dataset) -> list[str]:
-    """Returns what seems wrong with the log. Each warning names the config key that mends it."""
+    """Returns what seems wrong with the log. Each warning names a config key to check."""
     return [warning for check in _CHECKS for warning in check(dataset)]

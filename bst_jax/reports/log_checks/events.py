@@ -1,4 +1,8 @@
-"""These checks look at a log's labels, its times and its repeated rows."""
+"""These checks look at a log's labels, its times and its repeated rows.
+
+The store is the encoded log. Its behaviour rows are events that only enter histories, and are never
+scored.
+"""
 
 import re
 import time
@@ -12,7 +16,7 @@ from bst_jax.data.store.events import SAMPLE_ROWS
 
 _MAX_REPEATED_SHARE = 0.02  # of all rows
 _MAX_LEAKED_SHARE = 0.005  # of the held-out rows
-_YEAR_1990 = 631_152_000 * 10**6  # Times are in microseconds.
+_YEAR_1990 = 631_152_000 * 10**6  # 1 January 1990, in microseconds since 1970
 _DAY = 86_400 * 10**6
 
 
@@ -29,7 +33,7 @@ def missing_labels(dataset: Dataset) -> Iterator[str]:
 
 
 def file_order(dataset: Dataset) -> Iterator[str]:
-    """Warns if histories hold events with the same timestamp as their target."""
+    """Warns if histories hold events with the same timestamp as the row being scored."""
     if dataset.batcher.histories.in_file_order:
         yield (
             "Under data.same_time=file_order, a history holds the earlier rows of its own instant, "
@@ -39,7 +43,7 @@ def file_order(dataset: Dataset) -> Iterator[str]:
 
 
 def implausible_times(dataset: Dataset) -> Iterator[str]:
-    """Warns of times before 1990 or in the future. If all are, their format was misread."""
+    """Warns of times before 1990 or in the future. If all are, it suspects their format."""
     start = dataset.store.schema.start
     end = dataset.store.schema.end
     column = dataset.data.columns.timestamp

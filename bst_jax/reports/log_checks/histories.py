@@ -1,4 +1,9 @@
-"""These checks look at what the histories of a log's examples hold."""
+"""These checks look at what the histories of a log's examples hold.
+
+An example is a row that the model trains or is scored on, and its item is the target. An item's
+code is its embedding row, and all items without an embedding share the code UNKNOWN. Ready-made
+histories come from a column of lists, and not from the user's earlier rows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,8 +38,8 @@ class HistorySample:
         # A fixed stride could fall on sampled negatives alone, since they follow a pattern.
         examples = split.take(np.linspace(0, len(split) - 1, count).astype(np.int64))
         history = histories.history_without_context(examples.rows)
-        # Models also match the raw ids of items without an embedding. Ready-made histories have
-        # no raw ids.
+        # IDENTITY tells items apart even if they have no embedding, and the models match on it too.
+        # Ready-made histories lack it.
         field = IDENTITY if IDENTITY in history.codes else "item"
         targets = dataset.store.codes(field, examples.item_rows)[:, None]
         is_target = history.mask & (history.codes[field] == targets) & (targets != UNKNOWN)
@@ -55,7 +60,6 @@ class HistorySample:
 def empty_or_unknown(dataset: Dataset) -> Iterator[str]:
     """Warns if most histories are empty, or if most of their items are unknown."""
     train = HistorySample.sample(dataset, "train")
-    # Ready-made histories come from a column of lists, and not from the user's earlier rows.
     is_ready_made = bool(dataset.batcher.histories.columns)
     yield from _empty_histories(train, is_ready_made)
     if is_ready_made:
@@ -99,7 +103,7 @@ def _items_that_are_never_targets(dataset: Dataset, train: HistorySample) -> Ite
 
 def _unknown_items_in_validation(dataset: Dataset) -> Iterator[str]:
     if dataset.data.counts_live and dataset.store.schema.shows_lists:
-        return  # With live counts, most items may have no embedding by design.
+        return  # Counts of recent events describe the items here, so most may lack an embedding.
     share = HistorySample.sample(dataset, "valid").unknown_share
     if share > _MAX_UNKNOWN_SHARE:
         yield (
@@ -109,7 +113,7 @@ def _unknown_items_in_validation(dataset: Dataset) -> Iterator[str]:
 
 
 def _most_frequent_id(dataset: Dataset, codes: np.ndarray) -> str:
-    """Returns the start of the log's id for the most frequent of these item codes."""
+    """Returns the log's id for the most frequent of these item codes, cut to 40 characters."""
     code = np.bincount(codes).argmax()
     item = np.argmax(dataset.store.item_codes == code)
     return dataset.store.tables["item"]["value"][item].as_py()[:40]

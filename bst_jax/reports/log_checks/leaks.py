@@ -1,4 +1,8 @@
-"""These checks look for leaks: inputs that predict the label almost perfectly on their own."""
+"""These checks look for leaks: inputs that predict the label almost perfectly on their own.
+
+The target is the item of the row being scored. The store is the encoded log, and its `outcomes` are
+the names of the label columns, if there are several.
+"""
 
 from collections.abc import Iterator
 

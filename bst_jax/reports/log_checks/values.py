@@ -1,4 +1,9 @@
-"""These checks look at the values of a log's ids and features."""
+"""These checks look at the values of a log's ids and features.
+
+The store is the encoded log, and a field is one of its encoded columns. A value's code is its
+embedding row. Values without an embedding share the code UNKNOWN, and the others start at
+FIRST_CODE.
+"""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -90,7 +95,7 @@ def _ids_that_also_occur_without_zeros(ids: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _ids_rounded_to_floats(ids: pa.ChunkedArray) -> list[str]:
-    """Returns a sample of the long ids if they seem to have passed through a float, or else none.
+    """Returns a sample of the long ids if they seem to have passed through a float, or else [].
 
     Floats skip most large whole numbers, so real ids would not all happen to be floats.
     """
@@ -114,7 +119,7 @@ def _is_a_float(text: str, float_type: type) -> bool:
 def unknown_items(dataset: Dataset) -> Iterator[str]:
     """Warns if most validation rows have an item that training never saw."""
     if any(feature.field == ITEM_COUNTS for feature in dataset.batcher.pair_features):
-        return  # The live counts describe such an item.
+        return  # The model knows such an item by the counts of its recent events.
     share = unknown_share(dataset.store, "item", "valid")
     if share > _MAX_UNKNOWN_SHARE:
         yield (
