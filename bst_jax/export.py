@@ -15,13 +15,14 @@ from bst_jax.serving.saved import open_run
 _WRITERS = {"jax": write_jax, "onnx": write_onnx, "vectors": write_vectors}
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
-_OUTPUT = flags.DEFINE_string("output", None, "A new folder.")
+_OUTPUT = flags.DEFINE_string("output", None, "The new folder to write.")
 _OBSERVE = flags.DEFINE_string("observe", None, "A log of newer events, for the items' counts.")
 _FORMAT = flags.DEFINE_enum(
     "format",
     "jax",
     list(_WRITERS),
-    "onnx takes raw values, and needs no JAX. vectors are for an index.",
+    "jax is a function of integer codes. onnx takes raw values, and needs no JAX. vectors writes a "
+    "next-item model's user and item vectors, for a nearest-neighbour index.",
 )
 
 

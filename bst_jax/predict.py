@@ -15,12 +15,14 @@ from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.streaming import open_rows, scored_chunks
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
-_INPUT = flags.DEFINE_string("input", None, "The rows, in any format that training reads.")
-_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
-_HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
+_INPUT = flags.DEFINE_string("input", None, "The rows to score, in any format that training reads.")
+_OUTPUT = flags.DEFINE_string("output", None, "The .csv, .tsv or .parquet file to write.")
+_HISTORY = flags.DEFINE_string(
+    "history", None, "A log to take the users' histories from. Default: the run's own."
+)
 
 
-@only_usable_advice()
+@only_usable_advice()  # Errors must not suggest a config key that the finished run has fixed.
 def main(overrides: cli.Overrides) -> None:
     """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _INPUT.value and _OUTPUT.value):

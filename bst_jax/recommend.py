@@ -16,25 +16,39 @@ from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.saved import only_usable_advice, open_run
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
-_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
-_K = flags.DEFINE_integer("k", 10, "Items for each user.")
+_OUTPUT = flags.DEFINE_string("output", None, "The .csv, .tsv or .parquet file to write.")
+_K = flags.DEFINE_integer("k", 10, "The length of each user's list.")
 _USERS = flags.DEFINE_string("users", None, "A table of users. Default: everyone with events.")
-_HISTORY = flags.DEFINE_string("history", None, "A log. Default: the one that the run trained on.")
-_SEEN = flags.DEFINE_enum("seen", None, ["include", "exclude"], "Default: as the run's report.")
-_ITEMS = flags.DEFINE_string("items", None, "A table of the allowed items. Default: the log's.")
-_RERANK = flags.DEFINE_string("rerank", None, "A second run, which orders the best candidates.")
+_HISTORY = flags.DEFINE_string(
+    "history", None, "A log to take the users' histories from. Default: the run's own."
+)
+_SEEN = flags.DEFINE_enum(
+    "seen",
+    None,
+    ["include", "exclude"],
+    "Whether a list may hold items that its user has had. Default: as the run's data.seen says.",
+)
+_ITEMS = flags.DEFINE_string(
+    "items", None, "A table of the allowed items. Default: all in the run's log."
+)
+_RERANK = flags.DEFINE_string(
+    "rerank", None, "The folder of a second run, which reorders the best items."
+)
 _CANDIDATES = flags.DEFINE_integer("candidates", 100, "How many items --rerank gets for a user.")
 _EXCLUDE = flags.DEFINE_string(
     "exclude",
     None,
-    "Items to leave out: as A,B, or a table of items or of users and items.",
+    "Items to leave out. Give ids as A,B or a table of items to leave them out for everyone, or a "
+    "table with a user column and an item column to leave them out for single users.",
 )
 _DETAILS = flags.DEFINE_string("details", None, "A table of items, whose columns are added.")
 _CAP = flags.DEFINE_integer("cap", None, "The most items of one category in a list.")
-_CAP_BY = flags.DEFINE_string("cap_by", None, "The column for --cap. Default: the category.")
+_CAP_BY = flags.DEFINE_string(
+    "cap_by", None, "The column whose values --cap limits. Default: the category."
+)
 
 
-@only_usable_advice()
+@only_usable_advice()  # Errors must not suggest a config key that the finished run has fixed.
 def main(overrides: cli.Overrides) -> None:
     """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _OUTPUT.value):

@@ -15,13 +15,15 @@ from bst_jax.serving.saved import only_usable_advice, open_run
 from bst_jax.serving.similar_items import similar_items
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
-_OUTPUT = flags.DEFINE_string("output", None, "A .csv, .tsv or .parquet file.")
+_OUTPUT = flags.DEFINE_string("output", None, "The .csv, .tsv or .parquet file to write.")
 _K = flags.DEFINE_integer("k", 10, "Similar items for each item.")
-_ITEMS = flags.DEFINE_string("items", None, "A table of the items to ask for. Default: the log's.")
+_ITEMS = flags.DEFINE_string(
+    "items", None, "A table of the items to find similar ones for. Default: all items."
+)
 _DETAILS = flags.DEFINE_string("details", None, "A table of items, whose columns are added.")
 
 
-@only_usable_advice()
+@only_usable_advice()  # Errors must not suggest a config key that the finished run has fixed.
 def main(overrides: cli.Overrides) -> None:
     """Runs the command. `overrides` are the `--config.KEY` flags, which say how files are read."""
     if not (_WORKDIR.value and _OUTPUT.value):

@@ -1,6 +1,10 @@
 """Before an export is kept, these checks compare it with the model on some of the run's rows.
 
 The check of the ONNX format is in `onnx/check.py`, since it needs an optional package.
+
+To *code* a row is to turn its raw values into the model's integer inputs. A next-item model may
+have a *second stage*, which adjusts the network's scores. No export holds it, so the checks compare
+with the network alone.
 """
 
 from pathlib import Path
@@ -37,8 +41,8 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
     times = coder.store.times[rows]
     with open_history(coder, None) as history:
         logits = network_logits(run, columns, times, history)
-        # The export takes a history for each row. Rows that are coded together might be packed
-        # into windows, so each is coded alone.
+        # The export takes a history for each row. A batch of several rows might instead let a
+        # user's rows share one longer sequence of events, so each row is coded alone.
         single_rows = []
         for index in range(len(rows)):
             batch, _ = _coded_batch(run, take_rows(columns, [index]), times[[index]], history)

@@ -1,4 +1,8 @@
-"""The JAX format's `model.jax` is the run's scoring function, serialized by `jax.export`."""
+"""The JAX format's `model.jax` is the run's scoring function, serialized by `jax.export`.
+
+A *field* is one input of the model, such as `item` or a feature. It holds *codes*, which are rows
+of an embedding table. `manifest.py` tells a client how to compute them.
+"""
 
 from typing import Any
 
@@ -26,7 +30,8 @@ def export_scoring_function(run: SavedRun, sample: Batch) -> export.Exported:
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
         target = dict(target)
-        # An unknown display position stands for the top, as in `Batcher.complete`.
+        # As in `Batcher.complete`, an item without a display position counts as shown first.
+        # `top_codes` has the first position's code for each feature that holds positions.
         for field, top_code in store.schema.top_codes.items():
             if field in target:
                 target[field] = jnp.where(target[field] == UNKNOWN, top_code, target[field])

@@ -2,6 +2,10 @@
 
 The manifest, `inputs.json`, says for each field which column it comes from and how it is coded.
 Parquet files beside it hold the vocabularies and the other tables that this takes.
+
+A *field* is one input of the model, such as `item` or a feature. A *code* is a value's row in an
+embedding table. A derived field is computed from other fields or from times, and a pair feature
+from earlier events.
 """
 
 from datetime import UTC, datetime

@@ -1,8 +1,8 @@
 """These functions turn some of a run's rows back into raw values, to check an export with.
 
-A *cell* is one raw value of a log, as text, or None if it is blank. The store keeps only codes, so
-a cell here is some value that gets the stored code, such as the lower edge of a number's bucket. A
-value that the run does not know becomes a blank.
+A *cell* is one raw value of a log, as text, or None if it is blank. The store (the run's coded log)
+keeps only *codes*, which are embedding rows. So a cell here is some value that gets the stored
+code, such as the lower edge of a number's bucket. A value that the run does not know becomes blank.
 """
 
 from collections.abc import Iterable, Sequence
@@ -37,7 +37,7 @@ def sample_rows(store: EventStore) -> np.ndarray:
 
 
 def raw_columns(coder: Coder, rows: np.ndarray, features: Iterable[Feature]) -> Columns:
-    """Returns the cells of the rows' ids, `features`, positions and any ready-made histories."""
+    """Returns the cells of the rows' ids, `features`, display positions and listed histories."""
     store = coder.store
     columns: Columns = {
         "user_id": store.raw_ids("user", rows).to_pylist(),
@@ -103,7 +103,10 @@ def _decode_numbers(edges: Sequence[float], codes: np.ndarray) -> Texts:
 
 
 def _decode_vectors(basis: np.ndarray, projections: np.ndarray) -> Texts:
-    """Returns vectors that have these stored projections. A projection of zeros is a blank."""
+    """Returns vectors that have these stored projections. A projection of zeros is a blank.
+
+    Training stored `vector @ matrix + offset`. `basis` is that matrix, and then the offset's row.
+    """
     matrix = basis[:-1]
     offset = basis[-1]
     vectors = (projections - offset) @ np.linalg.pinv(matrix)

@@ -27,7 +27,8 @@ _TOO_LARGE = "The model's file would be over 2 GB, its limit. Train with a highe
 def stage_metadata(run: SavedRun) -> dict[str, str]:
     """Returns which of the model's stages an export "holds" and, if any, which it "lacks".
 
-    An export holds only the network, and never the next-item model's second stage.
+    An export holds only the network. A next-item model may also have a second stage, which adjusts
+    the network's scores, and that is never exported.
     """
     network, *later_stages = run.scorer.stages
     metadata = {"holds": network}

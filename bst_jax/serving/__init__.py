@@ -1,24 +1,30 @@
 """This package uses a finished run: it scores rows, ranks, recommends and observes new events.
 
 Start with `trained.py`, whose `TrainedModel` is the public API. It holds a `SavedRun` (`saved.py`),
-which is the run's config, its `Coder` and its `Scorer`. A table that a caller passes in is called
-*given*, in contrast to the log that the run was trained on.
+which has the run's config, its `Coder` (from text to codes) and its `Scorer` (from codes to
+logits). These terms recur:
 
-The way of a request, such as `rank` or `score`:
+- A *given* table is one that a caller passes in, as opposed to the log that the run trained on.
+- A *store* (`EventStore`) is a log as arrays of numbers, sorted by user and time.
+- The *known log* (`KnownLog`) is the run's store plus the events that `observe` has added since.
+- A value's *code* is its row in an embedding table.
+
+A call such as `rank` or `score` takes these steps:
 
 1. Read the cells as text. `plain.py` does so for small tables in memory, and `rows.py` for anything
    else, through DuckDB. `request.py` (`rank`, `explain`) and `streaming.py` (`score`) choose.
 2. Turn the text into the run's integer codes, in `coder.py`.
-3. Add each row's history, in `history.py`. It comes from the `KnownLog` or from a given log.
-4. The family's `Scorer` gives the logits, and `input_warnings.py` reports what was unknown.
+3. Add each row's history, in `history.py`. It comes from the known log or from a given log.
+4. Compute the logits with the run's `Scorer`. `input_warnings.py` reports the unknown values.
 
-The way of `observe`:
+A call of `observe` takes these:
 
-1. `given_history.py` reads the events as a small store, just as it reads a given history. It leads
-   through the other `given_*.py` modules.
+1. `given_history.py` reads the events into a store of their own, just as it reads a given history.
+   The other `given_*.py` modules are its steps.
 2. `later_clicks.py` applies the clicks to impressions that the model knows already.
 3. `known_log.py` returns a new `KnownLog` with the other events, which `merging.py` sorts in.
-   `present.py` advances the model's clock, and `request_ids.py` prevents a leak.
+   `present.py` advances the time that the model takes for now. `request_ids.py` keeps what a
+   request caused, such as the page view after its click, out of that request's history.
 
 Whole lists come from `recommending.py` and `similar_items.py`, with the help of
 `catalogue.py`, `excluded.py`, `category_cap.py` and `details.py`. The commands check their

@@ -1,6 +1,7 @@
 """Finds the context features that differ among the candidates of one request, such as a price.
 
-A caller who ranks bare ids leaves these out, and gets a worse order. So `rank` warns of that.
+A *context* feature is any that is read from the row itself, and not looked up by its user or item.
+A caller who ranks bare ids leaves it out, and gets a worse order. So `rank` warns of that.
 """
 
 import numpy as np
@@ -18,10 +19,11 @@ def per_candidate_features(store: EventStore) -> list[Feature]:
     """Returns the context features that varied within the training requests.
 
     The action and the display position are not among them, since a request does not give those.
+    The keys of `schema.top_codes` are the features that hold the display position.
     """
     rows = store.train_rows[:_SAMPLE_ROWS]
     starts_request = request_starts(store, rows)
-    if starts_request.mean() > 0.5:  # Most requests have one row, so the log has no lists.
+    if starts_request.mean() > 0.5:  # Requests average under two rows, so the log has no lists.
         return []
     request_numbers = starts_request.cumsum()
     request_count = request_numbers[-1]

@@ -1,6 +1,8 @@
 """Reads the arguments `users` and `items` of `recommend` and `similar`, and codes them.
 
 The *catalogue* is the items that a list may hold: all those of the run's log, or the given ones.
+
+An id's *number* is its index among all of a log's ids, and its *code* is its embedding row.
 """
 
 from collections.abc import Sequence
@@ -74,8 +76,8 @@ def user_batch(
     Args:
         history: The log that holds the users' events.
         users: Their ids, and any of their features.
-        item_ids: The catalogue.
-        whole: Whether the catalogue is all the items of the run's log, in their order.
+        item_ids: The ids of the catalogue's items.
+        whole: Whether the catalogue is all the items of the run's log, in order of their numbers.
     """
     coder = history.coder
     user_ids = users["user_id"]

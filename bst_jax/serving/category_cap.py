@@ -26,7 +26,8 @@ def item_groups(
     """Returns the number of each catalogue item's group, or −1 for an item without one.
 
     An item's group is its value in the column `cap_by`, or else its category. That value comes from
-    the `details`, or else from the `given_items`, or else from the run.
+    the `details` table, or else from the `given_items` (the argument `items`), or else from the
+    run. Each later source fills only what the earlier ones leave blank.
     """
     name = cap_by or coder.data.columns.category or "category"
     feature = _find_item_feature(coder, name, catalogue)
@@ -41,7 +42,8 @@ def item_groups(
     else:
         codes = catalogue.codes[feature.field][:, 0].copy()
 
-    # Values that the run does not know share one code, but each is a group. So use their texts.
+    # Values that the run does not know all have one code, but each must be a group of its own. So
+    # each such text gets a new code, above those in use.
     field = feature.field if feature and feature.kind == "categorical" else ""
     stated_texts = {index: text for index, text in enumerate(given_items.get(field, ())) if text}
     if details_column is not None:
@@ -79,7 +81,7 @@ def capped_top(
     """Returns each user's best `k` items, passing over any whose group has `cap` better ones.
 
     It asks for a few times `k` items and filters them. If too few are left for a user, it bars the
-    rest of the full groups and asks again.
+    other items of the groups that have overflowed, and asks again.
 
     Args:
         find_top: It takes indices of users, a length, and those users' rows of `barred`. It returns

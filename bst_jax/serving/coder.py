@@ -1,8 +1,16 @@
 """The `Coder` turns the text of given rows into the integer codes that a run was trained on.
 
-It uses the classes of `data/store/coding.py`, which also wrote the run's store, so a value has the
+A *code* is a value's row in an embedding table, and rare values may share one. A user or an item
+also has a *number*, which is its index among all the ids of the log, or −1 if the log lacks it. A
+*field* is one input of the model, such as `item` or a feature. The *store* is the run's coded log.
+
+The coder uses the classes of `data/store/coding.py`, which also wrote the store, so a value has the
 same code in training and in serving. What a row leaves out, such as an item's category, is looked
 up in the run.
+
+An *example* is an event that training scores. *Behaviour*, such as a page view, only enters
+histories. A *ready-made history* is a list of earlier items in a row's own column. A *side table*
+is a separate file of users or items with their features.
 """
 
 import copy
@@ -37,10 +45,11 @@ class Coder:
     Each call works with a shallow copy from `for_request`, so that calls do not share warnings.
 
     Attributes:
-        batcher: The run's batcher. Its `data` says how the run's log was read.
+        batcher: The run's batcher. Its `batcher.data` says how the run's own log was read.
         store: The run's event store, without any observed event.
         known: The run's events together with the observed ones.
-        data: The settings by which given tables are read.
+        data: How the caller's tables are read. It is `batcher.data` with the caller's overrides,
+            such as other column names.
         per_candidate: The context features that a request should give for each candidate.
         vocabularies: The vocabulary of each field that has one.
         warnings: What the caller should be told at the end of this call.
@@ -59,10 +68,12 @@ class Coder:
         for field in store.schema.fields:
             table = store.vocabulary_table(field)
             if table is not None:
+                # The absent ids are those that this run's parent knew and its own log lacks.
                 self.vocabularies[field] = Vocabulary(table, store.absent_ids(field))
         self._side_table_ids = {
             name: TextIndex(store.side_table(name).column(0)) for name in store.schema.side_tables
         }
+        # An example enters its item's counts only after this delay, here in microseconds.
         item_delay = round(batcher.data.item_delay * 10**6)
         self.known = KnownLog(
             store, self.vocabularies["user"], self.vocabularies["item"], item_delay
@@ -85,12 +96,15 @@ class Coder:
 
     @property
     def spelling(self) -> Spelling:
-        """These are the rules that give each value of a given table one text."""
+        """These rules give all spellings of a value one text, so that 2.0 and 2 are the same."""
         return Spelling.from_settings(self.data)
 
     @property
     def features(self) -> list[Feature]:
-        """These are the run's features. The category and the action have the inputs' names."""
+        """These are the run's features, each with the name that its column has in given tables.
+
+        Only the category and the action can be renamed, since only they have a `data.columns` key.
+        """
         stated_names = vars(self.data.columns)
         return [
             replace(feature, column=stated_names.get(feature.field) or feature.column)
@@ -110,7 +124,7 @@ class Coder:
 
     @property
     def item_fields_from_examples(self) -> set[str]:
-        """These are the fields of the item features that came with the examples, not in a table."""
+        """These are the item features' fields that the main log gave, and not a side table."""
         schema = self.store.schema
         return {field for field in schema.fields_of("item") if schema.homes.get(field) == "events"}
 
@@ -130,6 +144,8 @@ class Coder:
         """This says whether the events of a given history must have their labels."""
         if not self.store.labelled:
             return False
+        # A pair feature is computed for each target from earlier events. All of them read labels,
+        # except IDENTITY, which only marks the history's events that have the target's item.
         counts_labels = any(feature.field != IDENTITY for feature in self.batcher.pair_features)
         return (
             counts_labels
@@ -141,7 +157,8 @@ class Coder:
     def requires(self, feature: Feature) -> bool:
         """Returns whether a row to score must have a feature's column.
 
-        Only the context cannot be looked up. A row without a display position is at the top.
+        A user's or an item's feature can be looked up, but a context feature cannot. The exception
+        is one that holds the display position (a key of `top_codes`): it defaults to the top.
         """
         return feature.scope == "context" and feature.field not in self.store.schema.top_codes
 
@@ -158,7 +175,7 @@ class Coder:
         }
 
         is_unknown = codes["item"][:, 0] <= UNKNOWN
-        if self.has_live_counts:  # They describe any item with events, even one without a code.
+        if self.has_live_counts:  # Counts describe any item with events, even one without a code.
             has_new_items = self.known.items is not items
             known_numbers = self.known.items.lookup(item_ids) if has_new_items else item_numbers
             is_unknown &= known_numbers < 0
@@ -212,7 +229,9 @@ class Coder:
     ) -> np.ndarray:
         """Returns a feature's codes for the events of a history.
 
-        As in training, behaviour does not borrow an item's features from that item's examples.
+        Say the main log has a column `brand`. A blank brand in an example is looked up by its item,
+        but in behaviour it stays unknown. That matches training, where behaviour had only the
+        values that its own log gave.
         """
         if feature.field in self.item_fields_from_examples and is_behaviour.any():
             events = zip(columns["item_id"], is_behaviour, strict=True)
@@ -236,7 +255,9 @@ class Coder:
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
         """Returns the store's row that holds the features of each user or item, or −1."""
         numbers = self.vocabularies[scope].lookup(ids)
-        if scope == "user":  # It is the user's last row. The number −1 gives the row −1.
+        if scope == "user":
+            # It is the user's last row. An unknown user's number is −1, and the first offset is 0,
+            # so that user gets the row −1.
             return self.store.user_offsets[numbers + 1] - 1
         return np.where(numbers < 0, -1, self.store.item_rows[numbers])
 

@@ -33,7 +33,7 @@ class Details:
     def add_to(self, rows: pa.Table, item_indices: np.ndarray) -> pa.Table:
         """Returns some rows with the details of their items, which have these catalogue indices.
 
-        A name that the result needs itself gets a prefix: `rank` becomes `item_rank`.
+        A column whose name is taken in the result gets a prefix: `rank` becomes `item_rank`.
         """
         for name, column in zip(self._table.column_names, self._table.columns, strict=True):
             while name in (*rows.column_names, "score"):
@@ -57,7 +57,7 @@ def _read_details(coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray
         reader.load("input", table, select)
         listed_ids, *columns = reader.db.sql("FROM input").to_arrow_table().columns
 
-    # The table may spell an id in another way that the vocabulary accepts, so the run's is used.
+    # The table may write 2.0 for the run's id 2, so ids are matched in the run's spelling.
     numbers = coder.vocabularies["item"].lookup(listed_ids.to_pylist())
     run_ids = coder.store.item_ids.take(pa.array(numbers, mask=numbers < 0))
     rows = pc.index_in(item_ids, pc.coalesce(run_ids, listed_ids.cast(run_ids.type)))

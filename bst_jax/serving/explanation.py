@@ -19,7 +19,8 @@ class Explanation:
         table: A row for each event of the history, oldest first, and then one for the target item.
             Its columns are `item_id`, `gap_seconds` (the time before the request), `attention` (the
             mean of the heads), and `head_N` for each head.
-        stages: Each stage's part of the score's logit, by the stage's name.
+        stages: Each stage's part of the score's logit, by the stage's name. The first stage is
+            the network. A next-item model may have a second, which adjusts the network's logit.
     """
 
     score: float

@@ -1,8 +1,9 @@
 """Tells behaviour from examples, among the events that a trained model is given.
 
-In training the two come from different files, but a given table may mix them. A row is behaviour if
-the column `is_behaviour` says so, or else if it has no label and is no impression (see
-`given_impressions.py`).
+An *example* is an event that training scores. *Behaviour*, such as a page view, only enters
+histories. In training the two come from different files, but a caller's table may mix them. A row
+is behaviour if the column `is_behaviour` says so, or else if it has no label and is not an
+impression that still waits for its click (see `given_impressions.py`).
 """
 
 import numpy as np
@@ -35,7 +36,8 @@ def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, s
             table = table.with_blank(feature.column)
     if coder.store.labelled:
         label_name = main_label_name(table, coder)
-        # Of several labels, an example may lack the main one. A blank then proves nothing.
+        # In a run with several labels (`outcomes`), an example may lack the main one. A blank
+        # there does not make the row behaviour.
         label_may_be_blank = coder.store.outcomes and table.find(label_name, "data.columns.label")
         table = with_unclicked_impressions(db, table, coder).with_blank(label_name)
         if not label_may_be_blank:

@@ -1,7 +1,8 @@
 """Opens the histories of a call, which come from the known log or from a log that is given.
 
-A given log is the `history` argument of a method, or the table passed to `observe`. `coded_log`
-turns it into a small `EventStore` with the run's codes, in two steps and by one of two ways:
+The *known log* is the run's log plus the observed events. A *given log* is the `history` argument
+of a method, or the table passed to `observe`. `coded_log` turns that into an `EventStore` of its
+own, whose features have the run's codes. It takes two steps, each with a fast and a general form:
 
                     a small table of plain values       anything else
     read the rows   given_plain_log.read_plain_log      given_log.read_log, through DuckDB
@@ -31,7 +32,10 @@ from bst_jax.serving.present import refuse_far_future
 def open_history(
     coder: Coder, given: Any, owner: str | None = None, name: str = "history"
 ) -> Iterator[HistorySource]:
-    """Yields the source of a call's histories: the rows' ready-made ones, or else `open_log`."""
+    """Yields the source of a call's histories.
+
+    If the run trained on ready-made histories, each row lists its own. Otherwise see `open_log`.
+    """
     histories = coder.batcher.histories
     if given is None and isinstance(histories, ReadyMadeHistories):
         yield RowHistory(coder, histories)
@@ -55,7 +59,8 @@ def open_log(
         if store is None:
             yield LogHistory(coder, histories, None, coder.vocabularies["item"], known)
             return
-        # One user's events tell nothing of how an item is doing with the others.
+        # The live counts say how each item is doing with all users, which a log of one user
+        # cannot tell.
         if coder.has_live_counts and store.user_count > 1:
             known = known.with_counts_from(store)
         users = TextIndex(store.user_ids)

@@ -1,8 +1,9 @@
 """Finds the impressions that have no click yet, among the events that a trained model is given.
 
-A service reports an impression before its label is known. Such a row has to count as not clicked,
-while another row without a label is behaviour. A request id or a display position is a *sign* that
-a row is an impression.
+A service reports an impression (an item shown to a user) before its label is known. Such a row has
+to count as not clicked. Any other row without a label is *behaviour*: an event, such as a page
+view, that only enters histories. A request id or a display position is a *sign* that a row is an
+impression.
 """
 
 from contextlib import suppress
@@ -21,7 +22,7 @@ from bst_jax.settings import ColumnNames, LabelRule
 
 
 def impression_signs(table: Table, coder: Coder) -> dict[str, str]:
-    """Returns SQL for the signs that a table has, under the keys "request" and "shown"."""
+    """Returns SQL for a table's signs, under the keys "request" and "shown" (the position)."""
     schema = coder.store.schema
     if not (schema.has_requests or schema.behaviour_events):
         return {}  # In such a run, a missing label is a mistake.
@@ -53,7 +54,8 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
     """
     name = main_label_name(table, coder)
     schema = coder.store.schema
-    # In a run with one label, requests and behaviour, a blank may be behaviour, so it is no 0.
+    # The run's log may have written a negative label as a blank. That rule is skipped in a run with
+    # one label, requests and behaviour, where a blank may mark behaviour instead.
     if schema.outcomes or not (schema.behaviour_events and schema.has_requests):
         table = with_blanks_as_negatives(table, schema.conventions.blank_negatives)
     label_column = table.column(name, "data.columns.label")
@@ -126,7 +128,10 @@ def _refuse_ambiguous_rows(db: Connection, table: Table, coder: Coder, undecided
 
 
 def _only_behaviour_has_actions(coder: Coder) -> bool:
-    """Returns whether the run's behaviour stated actions, and its examples had only stand-ins."""
+    """Returns whether the run's behaviour stated actions, and its examples had only stand-ins.
+
+    A stand-in, such as "(label 0)", is the action of an event that states none.
+    """
     store = coder.store
     if "action" not in store.schema.behaviour_columns:
         return False

@@ -1,4 +1,7 @@
-"""Splits the rows of a given table that list several items, such as a basket or a whole request."""
+"""Splits the rows of a given table that list several items, such as a basket or a whole request.
+
+A *given* table is one that a caller passes in, as opposed to the log that the run trained on.
+"""
 
 from dataclasses import replace
 
@@ -41,7 +44,8 @@ def with_one_item_a_row(
         columns = replace(columns, label="", labels=())
         data = replace(data, label=LabelRule())
 
-    # Splitting numbers the items of a list. A basket's items would then look like impressions.
+    # Splitting gives each item its place in the list as a display position. That would make a
+    # basket's items look like impressions, so it is turned off unless the run uses positions.
     feature_names = {plain_name(feature.column) for feature in coder.features}
     if not (coder.store.schema.has_requests or plain_name(columns.position) in feature_names):
         columns = replace(columns, position="")

@@ -3,6 +3,10 @@
 Training may have read up to three files: impressions, behaviour and clicks. A given log is one
 table that can mix all of these. So this module first brings it into the shape of the run's main
 log, and then hands it to training's own `load_events`. `given_store.py` codes the result.
+
+A *given* log is one that a caller passes in. *Behaviour* is the events, such as page views, that
+only enter histories and are never scored. The *owner* is the user whom a log without a user column
+belongs to (see `given_history.py`).
 """
 
 from dataclasses import replace
@@ -112,7 +116,8 @@ def _without_incomplete_rows(
 ) -> Table:
     """Leaves out the rows without an item or a needed label, with a warning.
 
-    Training refuses a log with too many such rows. A history may consist of little else.
+    Training refuses a log with too many such rows. There is no limit here, since they may be most
+    of a history.
     """
     cell_by_reason = {"no item": table.require(data.columns.item, "data.columns.item")}
     if needs_label and not data.columns.outcomes:
@@ -177,6 +182,8 @@ def _load(
 
 def _features_to_read(table: Table, coder: Coder) -> tuple[Table, list[Feature]]:
     """Returns the table with blanks for optional columns, and the token features to read from it.
+
+    Token features are those that a history's events carry into the model.
 
     A context feature can come only from the rows. A user's or an item's feature is read if the
     table has it, and is otherwise looked up in the run.

@@ -1,6 +1,10 @@
-"""Reads a small given log in memory without a database, which a live request has no time for.
+"""Reads a caller's small log in memory, since a live request has no time to open a database.
 
-It is the fast twin of `given_log.py`, and gives way to that whenever the two might differ.
+It is the fast twin of `given_log.py`, which takes over whenever their results might differ.
+
+*Behaviour* is the events, such as page views, that only enter histories and are never scored. An
+event's *kind* is its label of 0 or 1, or BEHAVIOUR. The *owner* is the user whom a log without a
+user column belongs to (see `given_history.py`).
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Reads the display positions of a given table: where in its list each item was shown."""
+"""Reads the display positions of a given table: where in its list each item was shown.
+
+A *given* table is one that a caller passes in, as opposed to the log that the run trained on.
+"""
 
 import numpy as np
 
@@ -32,7 +35,7 @@ def position_cells(table: Table, schema: Schema, data: DataSettings) -> str | No
 
 
 def as_positions(texts: Texts) -> np.ndarray:
-    """Returns cells as a store's positions. A cell that is no number has none, as in training."""
+    """Parses cells as positions. As in training, one that is not a number gets NO_POSITION."""
     position_by_text = {text: _parse_position(text) for text in set(texts)}
     return np.array([position_by_text[text] for text in texts], np.float32)
 

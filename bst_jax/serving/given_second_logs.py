@@ -2,6 +2,9 @@
 
 A *second log* is the file of `data.behaviour_path` or of `data.clicks_path`. It may have other
 column names, another time format and coarser times than the main log of impressions.
+
+*Behaviour* is the events, such as page views, that only enter histories and are never scored. A
+log's *resolution* is the unit, such as a minute, to which its times are rounded down.
 """
 
 from dataclasses import replace
@@ -22,6 +25,7 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_impressions import main_label_name
 from bst_jax.settings import DataSettings
 
+# This caches the resolution of each run's click times, by the run's store.
 _click_time_cuts: WeakKeyDictionary[EventStore, coarse_times.Resolution | None] = (
     WeakKeyDictionary()
 )
@@ -69,12 +73,13 @@ def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
         is_click = f"{labels.label_sql(label, data.label)} = 1"
         table = replace(table, relation=f"(FROM {table.relation} WHERE {is_click})")
     else:
+        # Every row is a click, so each gets a value that the run's label rule reads as positive.
         label = literal(data.label.threshold or next(iter(data.label.positive_values), 1))
     return table.with_column(coder.store.schema.label_column, label)
 
 
 def move_coarse_clicks(db: Connection, log: Log, store: EventStore) -> None:
-    """Moves the clicks in the view `events` to the end of their unit, if the run's were coarse.
+    """Dates the clicks in the view `events` later, if the run's click times were rounded down.
 
     Say clicks are logged to the minute. One at 12:00:40 is then dated 12:00:00, perhaps before its
     impression. Like training, this dates it to the last microsecond of that minute.
@@ -93,10 +98,11 @@ def move_coarse_clicks(db: Connection, log: Log, store: EventStore) -> None:
 
 
 def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Resolution | None:
-    """Returns the unit to which a run's click times were cut, or None if they were fine.
+    """Returns the resolution of a run's click times, or None if training did not move them.
 
-    The store holds such a click one microsecond before a unit begins. So the times after its clicks
-    are put to the test that training put the clicks' own times to.
+    It is inferred from the stored times. Training moved a click logged as 12:00:00 to
+    12:00:59.999999. Adding one microsecond gives 12:01:00, a whole minute again. So
+    `find_resolution` finds in these times the same resolution that it found in training.
     """
     assert store.click_lags is not None
     clicked_rows = evenly_sampled(np.flatnonzero(store.click_lags))

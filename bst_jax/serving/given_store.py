@@ -2,6 +2,11 @@
 
 Such a store holds only what histories and live counts read. Its features have the run's codes. Its
 users and items are numbered among its own ids, and `item_codes` maps the items to the run's codes.
+
+A *given* log is one that a caller passes in. A *code* is a row of one of the run's embedding
+tables. An *example* is an event that training scores. *Behaviour*, such as a page view, only enters
+histories. *Live counts* are the model's inputs that count each item's latest examples over all
+users.
 """
 
 from pathlib import Path
@@ -87,7 +92,11 @@ def store_on_disk(reader: Reader, coder: Coder, log: Log) -> EventStore:
 
 
 def _events_with_behaviour_sql(log: Log) -> str:
-    """Returns SQL for `events` with the column `behaviour`, and LONE_CLICK if clicks are rows."""
+    """Returns SQL for `events` with the column `behaviour`, and LONE_CLICK if clicks are rows.
+
+    A lone click has no impression in this log. `label_lag` is the time from a request's start to a
+    click, and `lag` is the time from that start to the row's own logged time.
+    """
     has_behaviour = "behaviour" in log.extras
     if "label_lag" not in log.timings:
         return (

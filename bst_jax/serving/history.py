@@ -3,6 +3,11 @@
 A `HistorySource` supplies the histories. A `LogHistory` looks them up in a log of events. A
 `RowHistory` serves runs with ready-made histories, where each row lists its user's earlier items.
 `given_history.open_history` opens the right one for a call.
+
+The *known log* is the run's log plus the observed events. An id's *number* is its index among all
+of a log's ids, and its *code* is its embedding row. *Live counts* are the model's inputs that count
+each item's latest examples over all users. The *present* is the time of the latest known example
+(see `present.py`).
 """
 
 from dataclasses import dataclass
@@ -85,7 +90,7 @@ class LogHistory:
         batcher = self.coder.batcher
         user_numbers = self.find_users(users)
         events = self._hide_own_behaviour(user_numbers, columns.get("request_text"), targets.times)
-        # A history is all of a user's rows before a *stop*.
+        # A *stop* is the index of the user's first event that the target may not see.
         stops = events.pasts.stops_before(user_numbers, targets.times[: len(users)])
         if batcher.pair_features:
             pairs = Pairs(
@@ -156,8 +161,8 @@ class LogHistory:
     def _last_times(self, user_numbers: np.ndarray, present: int) -> np.ndarray:
         """Returns the time of each user's last event or click.
 
-        A last example enters the history only after the run's delay. That delay is waited out too,
-        but not beyond the present.
+        An example enters histories only `history_delay` after its time. If the last event is one,
+        that delay is added, but only as far as the present.
         """
         store = self.events.store
         ordered = self.events.pasts

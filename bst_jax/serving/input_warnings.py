@@ -75,7 +75,7 @@ class InputWarnings:
         self._unknown_counts[_HISTORY_ITEMS] += int((batch.history["item"] == UNKNOWN).sum())
 
     def check_times(self, times: np.ndarray) -> None:
-        """Notes if most times lie long before the run's log, as they do in a wrong unit."""
+        """Notes if most times lie over a year before the run's log, which suggests a wrong unit."""
         early_times = times[times < self._store.schema.start - _YEAR]
         if len(early_times) > len(times) / 2:
             self._add_note(
@@ -121,7 +121,7 @@ class InputWarnings:
         self._notes[message] = None
 
     def _check_leading_zeros(self, field: str, unknown_texts: set[str], known: TextIndex) -> None:
-        """Notes an unknown value like 7 where the run has 007, as a data frame makes of an id."""
+        """Notes an unknown value like 7 where the run has 007. Data frames often drop the zeros."""
         for text in unknown_texts:
             known_text = known.with_other_zeros(text)
             if known_text not in (None, text):

@@ -4,6 +4,11 @@ Histories and live counts are read from it. It is an `EventStore` in memory, sor
 like any other. Each method here returns a changed copy, in which three things are kept in step: the
 event arrays, the indexes by user, and the `ItemEvents` from which the live counts are read.
 `merging.py` works out where new events go.
+
+An *example* is an event that training would score, unlike *behaviour*, which only enters histories.
+*Live counts* are the model's inputs that count each item's latest examples over all users. An id's
+*number* is its index among all of a log's ids, and its *code* is its embedding row. The *present*
+is the time of the latest known example (see `present.py`).
 """
 
 from dataclasses import dataclass, replace
@@ -63,7 +68,8 @@ class KnownLog:
         merged = EventArrays(arrays)
 
         if ItemEvents.exist_in(store):
-            # A row's share of the attention depends on its list, so whole lists are counted anew.
+            # The counts weigh an example by its share of the user's attention in its list (the
+            # rows of one user and time). A new row changes the shares, so whole lists are redone.
             item_events = self._recount(
                 removed=self._count_entries(store, merging.list_rows(store, new.users, new.times)),
                 added=self._count_entries(merged, merging.list_rows(merged, new.users, new.times)),
@@ -124,7 +130,8 @@ class KnownLog:
     def with_counts_from(self, log: EventStore) -> "KnownLog":
         """Returns a copy whose live counts also hold another log's examples after the present.
 
-        It serves a given history of many users. The events enter no history of this log.
+        It is used when a caller's `history` has many users. Only the counts take up its events, and
+        the histories of the known log stay as they are.
         """
         store = self.store
         present = store.schema.known_until
@@ -135,7 +142,7 @@ class KnownLog:
         arrays = {name: log.arrays[name][newer_rows] for name in EVENT_ARRAYS if name in log.arrays}
         arrays["item"] = item_numbers[arrays["item"]]
         newer = EventArrays(arrays)
-        # Known events that are dated after the present may be in the log too, so it replaces them.
+        # Known examples after the present may be in `log` too. They go, so that none counts twice.
         item_events = self._recount(
             removed=self._count_entries(store, _examples_after(store, present)),
             added=self._count_entries(newer, np.arange(len(newer_rows))),

@@ -3,6 +3,10 @@
 This concerns runs whose log had a separate row for each click. Within one table, the reader joins
 clicks to their impressions. A click that finds none there is a *lone click*, and its impression may
 have come in an earlier call of `observe`, or in the run's log.
+
+The *known log* is the run's log plus the events observed so far. A request's *key* is the hash of
+its id. *Behaviour* is the events, such as page views, that only enter histories and are never
+scored.
 """
 
 from collections import defaultdict
@@ -46,7 +50,7 @@ def apply_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventSt
     Returns:
         The known log with those labels, and the observed log without the clicks that were used.
     """
-    if coder.store.click_lags is None:  # The run's clicks were no rows of their own.
+    if coder.store.click_lags is None:  # The run's log had no separate rows for clicks.
         return coder.known, log
     _refuse_unlabelled_clicks(coder, log)
 
@@ -132,8 +136,8 @@ def _choose_impression(
     That is the nearest one of the click's request, and an earlier one before a later one. Failing
     that, it is the latest one within `window` microseconds before the click.
 
-    Unless `is_click` is true, the row may also be a whole example. It is then taken for a click
-    only if an earlier impression has its request.
+    Unless `is_click` is true, the row may instead be a new impression that brings its own label. It
+    then counts as a click only if an earlier impression has the same request id.
     """
     same_request = []
     if click.request_key is not None:
@@ -172,7 +176,8 @@ def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np
     if not coder.store.schema.behaviour_events:
         return click_actions
 
-    # Here an event that states no action has a stand-in, by its label or for being behaviour.
+    # In a run with behaviour, an event that states no action has a stand-in: "(label 0)",
+    # "(label 1)" or "(behaviour)". A click turns an impression's "(label 0)" into "(label 1)".
     stand_ins = coder.vocabularies["action"].codes(list(DEFAULT_ACTIONS))
     shown_actions = coder.known.store.field_values("action")[matches.impression_rows]
     shown_actions = np.where(shown_actions == stand_ins[0], stand_ins[1], shown_actions)

@@ -5,6 +5,11 @@ inserts each, or writes it over the known event that it repeats.
 
 A *list* is all the rows that share a user and a time, such as the items of one request. Within a
 list, the examples come before the behaviour.
+
+The *known log* is the run's log plus the events observed so far. An *example* is an event that
+training scores. *Behaviour*, such as a page view, only enters histories. A store dates all rows of
+a request at the request's start. The array `lag` is the time from there to the row's logged time,
+and `label_lag` is the time from there to its click. The array `shown` holds the display positions.
 """
 
 from collections import defaultdict
@@ -183,7 +188,7 @@ def _place_events(store: EventStore, new: EventArrays) -> _Placement:
 
 
 def list_rows(events: EventArrays, users: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Returns, once each, the rows that have one of some sorted pairs of a user and a time."""
+    """Returns each row of the lists with these users and times once. The pairs must be sorted."""
     is_distinct = changes(users, times)
     starts, stops = _list_bounds(events, users[is_distinct], times[is_distinct])
     _, rows = ranges(starts, stops)

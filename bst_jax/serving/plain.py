@@ -1,8 +1,8 @@
-"""Reads a small table in memory without a database, which a live request has no time for.
+"""Reads a caller's small table in memory, since a live request has no time to open a database.
 
 A table is *plain* if it has few rows, and only values that are sure to be read here exactly as the
 DuckDB `Reader` would read them. Anything else raises `NeedsReader`, and the caller then falls back
-on `rows.py`. A faulty table does so too, which leaves the error messages to the reader.
+on `rows.py`. A faulty table raises it too, which leaves the error messages to the reader.
 """
 
 import re
@@ -32,7 +32,8 @@ _ISO_TIME = re.compile(
     r"[12]\d{3}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[-+](0\d|1[0-4]):[0-5]\d)?", re.ASCII
 )
 _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
-# A number of seconds or of milliseconds in its range is unlikely to mean anything else.
+# A number in its unit's range is unlikely to mean anything else. The ranges are the years 1970 to
+# 2286 in seconds, and 2001 to 2286 in milliseconds.
 _EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}
 _BINARY_LABELS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())

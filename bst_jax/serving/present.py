@@ -2,6 +2,9 @@
 
 The present is `Schema.known_until`. Requests without a time are scored for it, and items age until
 shortly after it. So it concerns every user, and one wrongly dated event must not move it.
+
+An *example* is an event of the kind that training scores. Events that only enter histories do not
+move the present.
 """
 
 import time
@@ -40,8 +43,9 @@ def refuse_far_future(log: EventStore, present: int, name: str) -> None:
 def advance_present(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
     """Returns the schema with its present moved up to the latest example that can be believed.
 
-    Long silences cut the examples into periods. The present follows the examples within a period,
-    but it crosses a silence only to a period that is credible.
+    A gap between examples that is over a day, and over twice the longest in training, starts a new
+    *period*. The present follows the examples within a period, but it crosses such a gap only to a
+    period that `_is_credible`. So one user's event that is dated next month does not move it.
 
     Args:
         schema: The schema, with the present so far.
@@ -66,7 +70,7 @@ def advance_present(schema: Schema, users: np.ndarray, times: np.ndarray) -> Sch
 def _is_credible(users: np.ndarray, times: np.ndarray, present: int) -> bool:
     """Returns whether a period is not in the future, and either is today or has several users."""
     now = computer_time()
-    follows_real_time = present <= now + _DAY  # A simulated log need not.
+    follows_real_time = present <= now + _DAY  # A simulated log may be dated in the future.
     if follows_real_time and times[0] > now + _DAY:
         return False
     is_today = np.abs(times - now).min() <= _DAY

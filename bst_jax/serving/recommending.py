@@ -2,6 +2,10 @@
 
 The run's `Ranker` scores the catalogue for a chunk of users at a time. This module reads the
 options, leaves out the excluded items, lets a second run rerank, and turns the result into rows.
+
+The *catalogue* is the items that a list may hold: all those of the run's log, or the argument
+`items`. A `Top` holds each user's best items as `columns`, which are indices into the catalogue,
+with −1 where a list is short.
 """
 
 from collections.abc import Iterator
@@ -34,7 +38,7 @@ from bst_jax.serving.streaming import row_logits
 
 _SCHEMA = pa.schema({"user_id": pa.string(), "rank": pa.int32(), "item_id": pa.string()})
 _RERANKED_ROWS_PER_CALL = 16_384
-_THREADS = 2  # Counting uses one core, and lets other threads run.
+_THREADS = 2  # Computing count features uses one core, and lets other threads run meanwhile.
 _MAX_CHUNKS_IN_FLIGHT = 16
 
 
@@ -210,6 +214,7 @@ class _ListMaker:
         """Returns a row for each item in the lists of a chunk of the users."""
         user_indices = row_numbers(chunk)
         barred = self.excluded.mask(chunk)
+        # An item counts as seen even if its event is too recent to be in the history yet.
         barred[self.users[chunk].with_pending().barred(self.excludes_seen)] = True
 
         def find_top(rows: np.ndarray, k: int, barred_rows: np.ndarray) -> Top:

@@ -2,6 +2,9 @@
 
 A request is one user's many candidates, which share a history, a time and a context. Rows that each
 have a user and a time of their own are scored in `streaming.py`.
+
+A *field* is one input of the model, such as `item` or a feature. A *ready-made history* is a list
+of earlier items in a row's own column.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,7 +67,7 @@ def open_request(
     shared_values |= _context_values(coder, context or {})
     shared_columns: Columns = {field: [text] * len(items) for field, text in shared_values.items()}
 
-    # A candidate's own cell goes before the context, which fills the blank ones.
+    # A candidate's own cell wins. The argument `context` fills only the blank ones.
     for field in item_columns.keys() & shared_values.keys():
         item_columns[field] = [text or shared_values[field] for text in item_columns[field]]
     columns = shared_columns | item_columns
@@ -148,7 +151,8 @@ def read_candidates(coder: Coder, given: Any, name: str = "candidates") -> Candi
         table, columns = read_columns(coder, given, name, "item")
     _note_ignored_columns(coder, table)
 
-    # A feature that holds the display position is left out, so that it takes its value for the top.
+    # Every candidate is scored as if it were shown first. So a feature that holds the display
+    # position is left out, and then defaults to the top.
     position_fields = coder.store.schema.top_codes
     usable = {field: texts for field, texts in columns.items() if field not in position_fields}
     return Candidates(usable, columns["item_id"])

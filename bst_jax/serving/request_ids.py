@@ -1,7 +1,8 @@
-"""Hides from a request the behaviour that carries its id, when the two are given apart.
+"""Hides from a request the behaviour that carries its id, when the two come in separate tables.
 
-Such behaviour, like a page view after a click, was caused by the request. If a skewed clock dates
-it before the request, it would enter the request's history and give the label away. So it is moved
+*Behaviour* is the events that only enter histories, and are never scored. If one carries a
+request's id, like a page view after a click, that request caused it. If a skewed clock dates it
+before the request, it would enter the request's history and give the label away. So it is moved
 up to the request's time, where the request no longer sees it. The reader does the same within one
 log.
 
@@ -84,7 +85,7 @@ def user_rows(store: EventStore, users: np.ndarray) -> np.ndarray:
 
 
 def behaviour_with_request_id(events: EventArrays, rows: np.ndarray) -> np.ndarray:
-    """Returns those of the rows that are behaviour and carry a request id."""
+    """Returns which of these rows are behaviour and carry a request id."""
     assert events.request_keys is not None
     has_id = events.request_keys[rows] != missing_request_key()
     return rows[events.is_behaviour(rows) & has_id]
@@ -93,7 +94,7 @@ def behaviour_with_request_id(events: EventArrays, rows: np.ndarray) -> np.ndarr
 def times_after_hiding(
     store: EventStore, behaviour: KeyedEvents, *further_requests: KeyedEvents
 ) -> np.ndarray:
-    """Returns the times of some behaviour, moved up to that of its request where they are earlier.
+    """Returns each behaviour event's time, or its request's time if that is later.
 
     The requests are those in the store, and any further ones. Where a user has several requests
     with the same id, an event belongs to the nearest in time.

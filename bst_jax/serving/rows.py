@@ -1,6 +1,10 @@
 """Opens a given table with training's DuckDB reader, and reads the rows to score from it.
 
 It takes any file or table that training takes. `plain.py` is the shortcut for small tables.
+
+A *given* table is one that a caller passes in, as opposed to the log that the run trained on. A
+column's *role* is its key in `data.columns`, such as "user". A *field* is one input of the model,
+such as `item` or a feature.
 """
 
 import logging
@@ -57,7 +61,8 @@ def open_input(reader: Reader, coder: Coder, given: Any, name: str) -> Table:
         arrow = as_arrow(given, name)
         source = Source((Path(name),), decode=lambda: [arrow], name=f"The table given as `{name}`")
 
-    # Where a layout derives a column from a publisher's columns, the standard name is tried first.
+    # A layout (the description of a public dataset's files) may derive a column from others. A
+    # column with the standard name, such as `user_id`, is tried before that.
     derived = dict(source.derived)
     for role, standard_name in STANDARD_NAMES.items():
         forms = derived.get(data.columns[role], ())
@@ -141,7 +146,7 @@ class Rows:
         original_sql = {
             f"original_{index}": column.original for index, column in enumerate(given_columns)
         }
-        if table.kind != "parquet":  # Elsewhere, a blank line is no row.
+        if table.kind != "parquet":  # In other formats, blank lines are skipped.
             cells = [trimmed(f"{column.original}::VARCHAR") for column in given_columns]
             is_blank = " AND ".join(f"{cell} IS NULL" for cell in (text_sql["item_id"], *cells))
             table = replace(table, relation=f"{table.relation} WHERE NOT ({is_blank})")
@@ -199,7 +204,10 @@ def _text_columns(table: Table, coder: Coder) -> dict[str, str]:
 
 
 def _is_impression_sql(table: Table, coder: Coder) -> str:
-    """Returns SQL that is false for a click's own row, which does not make its request longer."""
+    """Returns SQL that is false for a separate click row, and true for an impression.
+
+    A click may come long after its request, so it must not count towards the request's duration.
+    """
     schema = coder.store.schema
     label = schema.conventions.click_rows and table.find(schema.label_column, "data.columns.label")
     return f"{label_sql(label, coder.data.label)} IS DISTINCT FROM 1" if label else "true"

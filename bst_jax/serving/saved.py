@@ -69,10 +69,10 @@ class SavedRun:
         workdir: The run's folder, which is not read again.
         config: The run's config.
         coder: It turns text into the run's codes, and holds the known events.
-        scorer: It holds the weights, and turns a batch into logits.
+        scorer: It holds the weights, and turns a batch of codes into logits.
         excludes_seen: Whether `recommend` leaves out a user's earlier items by default.
         ranker: The ranker of all the items of the run's log.
-        vector_space: The vectors of users and of those items, in a run that has such.
+        vector_space: The vectors of users and of those items, if the model has such vectors.
     """
 
     workdir: Path
@@ -92,7 +92,7 @@ class SavedRun:
         return replace(self, coder=self.coder.for_request(data, warnings))
 
     def with_observed_events(self, events: Any, name: str, are_clicks: bool = False) -> Self:
-        """Returns a copy whose histories and live counts also hold a table of events.
+        """Returns a copy whose histories and items' counts also include a table of newer events.
 
         Args:
             events: The table.
@@ -107,9 +107,8 @@ class SavedRun:
                 known, other_events = apply_later_clicks(coder, log)
                 if other_events.event_count:
                     known = known.with_events(other_events, histories.fields)
-        in_known_order(
-            known.store
-        )  # This fills a cache, so that the next request need not wait for it.
+        # This fills a cache, so that the next request need not wait for it.
+        in_known_order(known.store)
         return replace(self, coder=self.coder.with_known_log(known))
 
 
@@ -135,7 +134,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
 
     second_stage = family.second_stage(checkpoints.load_second_stage(workdir / "weights"))
     scorer, batcher = second_stage.for_serving(family.scorer(model, params), batcher)
-    # A model that ranks the catalogue reads no context.
+    # A next-item model predicts items and not labels, and it reads no context features.
     per_candidate = per_candidate_features(stored.store) if family.predicts_labels else []
 
     def catalogue() -> Catalogue:

@@ -47,7 +47,7 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     details = Details(coder, given_details, item_ids)
     yield ScoredRows(details.add_to(_SCHEMA.empty_table(), np.zeros(0, int)), np.empty((0, 1)))
 
-    # All items of which the network knows nothing share one vector. That is no similarity.
+    # Items that the network knows nothing of share one vector, which does not make them similar.
     is_unknown_item = ~_has_known_input(catalogue)
     is_unknown_query = ~_has_known_input(queries)
     for chunk in user_chunks(len(query_vectors), _QUERIES_PER_CHUNK, len(vectors)):

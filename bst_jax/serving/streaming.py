@@ -44,7 +44,7 @@ def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
 
 def _read_plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray]:
     """Returns the columns and the times of a small table in memory, or raises `NeedsReader`."""
-    if coder.batcher.histories.columns:  # The rows bring ready-made histories.
+    if coder.batcher.histories.columns:  # Each row lists its own history in a column.
         raise NeedsReader
     plain = PlainTable(coder, rows, "rows")
     columns = {

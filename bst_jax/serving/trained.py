@@ -40,6 +40,9 @@ class TrainedModel:
     columns, or a list of rows. Without a `history` table, the users' histories come from the run's
     log and from `observe`.
 
+    *Live counts* are inputs that some models have: counts of each item's latest impressions and
+    clicks over all users. A *context* feature is one that each row brings itself, such as a device.
+
     Several threads may call the methods at once. A call uses the events that were known when it
     began.
 
@@ -87,7 +90,7 @@ class TrainedModel:
         Args:
             rows: A table with the ids, the time and the run's context features.
             history: A table of events, which replaces the known histories for this call.
-            outcome: Which of several labels to predict. It is the first by default.
+            outcome: The name of the label to predict, if the run has several. The first by default.
 
         Returns:
             The probability of a positive label for each row, in the rows' order.
@@ -118,9 +121,9 @@ class TrainedModel:
         Args:
             candidates: A list of item ids, or a table of items with their features.
             user: The user's id. It may be left out if `history` holds one user's events.
-            time: The request's time. By default it is one second after the user's last event. For
-                a user without one, and with live counts and no `history`, it is one second after
-                the latest example of anyone.
+            time: The request's time. By default it is one second after the user's last event. It is
+                one second after the latest example of anyone if the user has no events, or
+                if the model has live counts and no `history` is given.
             history: A table of events, which replaces the known histories for this call.
             context: The request's other columns by name. They fill the candidates' blank cells.
             weights: With several labels, a weight by label. `score` is then their weighted sum.

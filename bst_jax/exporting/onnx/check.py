@@ -2,6 +2,10 @@
 
 The graph and the run's coder get the same raw values, so the comparison covers the coding too. A
 *cell* is one such value, as text, or None if it is blank.
+
+*Behaviour* is the events, such as page views, that only enter histories and are never scored. An
+event's *kind* is its label, or BEHAVIOUR. A feature's *stored* value is the one that the run holds
+for a user or an item.
 """
 
 from collections.abc import Iterable, Iterator
@@ -57,8 +61,8 @@ _RUNTIME_ERRORS = (
 def check_onnx_export(run: SavedRun, serialized: bytes) -> None:
     """Raises a `UserError` unless the serialized model gives the run's scores.
 
-    Each sampled row gives one request its user, its time and its history. The candidates are always
-    the items of all the sampled rows, each with the context of its own row.
+    There is one request for each sampled row, with that row's user, time and history. Its
+    candidates are the items of all the sampled rows, each with the context of its own row.
     """
     coder = run.coder
     options = onnxruntime.SessionOptions()

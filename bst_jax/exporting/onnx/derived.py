@@ -2,6 +2,9 @@
 
 Each function mirrors one class of `data/derived/`. A user's own derived feature is Python code that
 a graph cannot hold, so it is refused.
+
+A *derived feature* is computed from a row's other inputs and its time, such as the gap to each past
+event. Its *codes* are embedding rows. L is the history's length, and times are in microseconds.
 """
 
 import math
@@ -82,7 +85,7 @@ def _clock(feature: Clock, inputs: DerivedInputs) -> DerivedCodes:
 
 @derived_codes.register
 def _era(feature: Era, inputs: DerivedInputs) -> DerivedCodes:
-    """Gives the period of the log in which each event lies. A request lies in the last one."""
+    """Gives each event's era, its slice of the training period. A request is in the last one."""
     edges = np.array(feature.describe("era")["edges"], np.int64)
     return DerivedCodes(
         history={"era": bucket(inputs.history_times, edges)},
@@ -92,7 +95,7 @@ def _era(feature: Era, inputs: DerivedInputs) -> DerivedCodes:
 
 @derived_codes.register
 def _crosses(feature: Crosses, inputs: DerivedInputs) -> DerivedCodes:
-    """Numbers each combination of a cross's parts, and hashes it if the table is too small."""
+    """Numbers each combination of the crossed features, and hashes it if the table is too small."""
     graph = inputs.graph
     codes = {}
     for field in feature.fields():
@@ -111,7 +114,10 @@ def _crosses(feature: Crosses, inputs: DerivedInputs) -> DerivedCodes:
 
 @derived_codes.register
 def _item_trends(feature: ItemTrends, inputs: DerivedInputs) -> DerivedCodes:
-    """Looks up each item's training rows before the request, which the graph holds as constants."""
+    """Looks up each item's training rows before the request, which the graph holds as constants.
+
+    The trends made from them are the item's number of rows, its click odds and its rows' ages.
+    """
     graph = inputs.graph
     events = feature.events
     events_by_item = np.diff(events.offsets)

@@ -2,6 +2,10 @@
 
 A client gives the events in any order. The graph drops those that training would not have let the
 request see, and sorts the others.
+
+An *example* is an event that training scores. *Behaviour*, such as a page view, only enters
+histories. A *code* is a value's embedding row. A feature's *stored* value is the one that the run
+holds for a user or an item.
 """
 
 import re
@@ -170,7 +174,7 @@ class EventReader:
         return self._graph.input(PAST + IS_BEHAVIOUR, np.float64, (EVENTS,)) > 0.0
 
     def _without_excluded(self, is_valid: Value) -> Value:
-        """Also marks the rows that the log's reader drops, such as placeholders and removals.
+        """Clears `is_valid` for events that training's reader drops, such as placeholder items.
 
         Only the rules about a column that the graph takes as text can be applied.
         """
@@ -248,6 +252,7 @@ class EventReader:
         """
         graph = self._graph
         known_at = is_behaviour.where(times, times + self._schema.history_delay)
+        # Doubling the time frees the lowest bit, which breaks ties in favour of examples.
         sort_keys = known_at * 2 + is_behaviour.astype(np.int64)
         # An invalid event sorts after any request, and the blank event before any.
         limits = np.iinfo(np.int64)

@@ -2,6 +2,10 @@
 
 It mirrors `Coder.feature_codes`. A *cell* is one row of such an input. It is *blank* if it has no
 value, which a client says with an empty text or with NaN.
+
+A *code* is a value's embedding row. A *context* feature comes with each row, while a user's or an
+item's feature also has a *stored* value in the run. In the shapes, K is the number of values in a
+cell, which is 1 except for lists and vectors.
 """
 
 from collections.abc import Sequence
@@ -22,7 +26,9 @@ PAST = "past_"  # This starts the name of an input that describes the user's eve
 # Clients tell the inputs apart by these names of their first axes.
 CANDIDATES = "candidates"
 EVENTS = "events"
-ROWS = "rows"  # The display position has a row for each candidate too, but describes no item.
+# The display position has a row for each candidate too. Its axis has another name, so that a client
+# does not take it for a feature of the items.
+ROWS = "rows"
 
 Codes = dict[str, Value]  # [rows, K] for each field
 
@@ -30,13 +36,15 @@ Codes = dict[str, Value]  # [rows, K] for each field
 class Cells(NamedTuple):
     """`Cells` are the coded rows of one feature's input."""
 
-    codes: Value  # [rows, K]
+    codes: Value  # [rows, K]; for a vector feature these are its projected floats
     given: Value  # [rows]; False where a cell is blank
 
 
 def output_indices(coder: Coder) -> dict[str, int]:
     """Returns the names of the graph's outputs, each with the index of the label that it scores."""
     outcomes = coder.store.outcomes
+    # `score_columns` names the columns of a [rows, labels] matrix of scores. Given one row that
+    # holds 0, 1, 2, ..., it returns each label's index under that label's name.
     label_indices = np.arange(len(outcomes) or 1)[None]
     return {name: int(index[0]) for name, index in score_columns(outcomes, label_indices).items()}
 
@@ -44,8 +52,9 @@ def output_indices(coder: Coder) -> dict[str, int]:
 def features_with_inputs(coder: Coder) -> list[Feature]:
     """Returns the features that a client can give. For the others, the run's stored values apply.
 
-    Every context feature has an input. A user's or an item's feature has none if it is text, which
-    needs the sentence encoder, or if its column's name has another meaning in the graph.
+    All context features are listed, since they have no stored values. A user's or an item's feature
+    is left out if it is text, which needs the sentence encoder, or if its column's name has another
+    meaning in the graph. A feature that the model never reads is later pruned from the inputs.
     """
     features = coder.store.features
     context = [feature for feature in features if feature.scope == "context"]
@@ -54,6 +63,8 @@ def features_with_inputs(coder: Coder) -> list[Feature]:
     declarations = set[tuple[str, str, str]]()
     for feature in features:
         name = feature.column
+        # A feature `x` takes the inputs `x` and `past_x`, so neither name may be in use. And a
+        # feature that is itself called `past_x` would clash with the second input of an `x`.
         is_free = used_names.isdisjoint((name, PAST + name, name.removeprefix(PAST)))
         # A column that is declared twice in the same way, as the category may be, has one input.
         declaration = (name, feature.scope, feature.kind)
@@ -65,7 +76,7 @@ def features_with_inputs(coder: Coder) -> list[Feature]:
 
 
 def _reserved_names(coder: Coder) -> set[str]:
-    """Returns the names of the graph's outputs, and of the inputs that are no features."""
+    """Returns the names of the graph's outputs, and of the inputs that are not features."""
     columns = coder.data.columns
     names = {columns.user, columns.item, columns.timestamp, *map(str, columns.all_labels)}
     names |= {coder.store.schema.label_column, IS_BEHAVIOUR, ITEM_COUNTS}
@@ -87,7 +98,10 @@ class FeatureInputs:
         return self._code(feature, values).codes
 
     def optional(self, feature: Feature, name: str, axis: str) -> Cells:
-        """Declares an input with one row, or one for each of `axis`, or none if it is left out."""
+        """Declares an input that a client may leave out, in which case it has no rows.
+
+        If given, it has a row for each candidate or event of `axis`, or one row that all share.
+        """
         dtype, cell_shape = self._cell_type(feature, name)
         shape = (broadcast_axis(name, axis), *cell_shape)
         return self._code(feature, self._graph.optional_input(name, dtype, shape))
@@ -156,7 +170,9 @@ class FeatureInputs:
         flat_codes, given = self.code_texts(feature.field, feature.column, texts.reshape(-1))
         flat_codes = given.where(flat_codes, PADDING)
         codes = graph("Reshape", flat_codes, graph("Shape", texts), allowzero=1)
-        codes = graph("Pad", codes, [0, 0, 1, 1])  # With an extra row and column, no axis is empty.
+        # An input may have no rows or no columns, but ReduceMax and TopK below need at least one
+        # value. So a row and a column of padding are added, and the row is dropped at the end.
+        codes = graph("Pad", codes, [0, 0, 1, 1])
 
         has_value = codes > PADDING
         counts = has_value.sum(1)

@@ -1,6 +1,9 @@
 """The graph holds a table of the users and one of the items that the run knows.
 
 A client gives only an id, and the table supplies the codes of that user's or item's features.
+
+A *code* is a value's embedding row. An id's *number* is its index among the ids of the run's log. A
+*side table* is a separate file of users or items with their features.
 """
 
 from typing import Any, NamedTuple
@@ -65,7 +68,7 @@ class IdTable:
 
 
 def _known_ids(coder: Coder, scope: str) -> list[str]:
-    """Returns the distinct ids of the log, an earlier run, the side table and observed events."""
+    """Returns the distinct ids of the log, the parent run, the side table and observed events."""
     store = coder.store
     tables = [
         store.vocabulary_table(scope),

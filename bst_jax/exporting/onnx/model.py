@@ -2,6 +2,10 @@
 
 A request may have any number of candidates, but the translated network has fixed shapes. So the
 graph loops over *blocks* of candidates, and pads the last block.
+
+A *field* is one input of the model, such as `item` or a feature. Its *codes* are rows of an
+embedding table. In the shapes, L is the history's length and K is the number of values in a field's
+row, which is 1 except for lists and vectors.
 """
 
 from functools import partial
@@ -137,7 +141,10 @@ def _build_batch(run: SavedRun, request: RawRequest, candidates: Value) -> Batch
 
 
 def _history_rows(request: RawRequest, histories: Histories) -> Value:
-    """Returns the rows of the latest L events that enter the history, padded on the left with 0."""
+    """Returns the rows of the latest L events that enter the history, padded on the left with 0.
+
+    Row 0 is the blank event of `Events`. It is always kept, and the mask hides it later.
+    """
     graph = request.graph
     events = request.events
     rows = events.visible_rows

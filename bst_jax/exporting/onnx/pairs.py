@@ -6,6 +6,10 @@ event, or 0 if there is no such event.
 
 In the shapes, C is the number of candidates, and E that of the user's visible events, of which the
 first is the blank event (see `Events`).
+
+A *basket* is a user's events with one timestamp. *Behaviour* is the events, such as page views,
+that only enter histories and are never scored. An item's *share* is the part of the user's
+attention that it had in its list.
 """
 
 from functools import singledispatch
@@ -85,7 +89,8 @@ def _repeats(
         """Returns the value at each item's n-th latest event, or 0 if it has too few."""
         return (recency_CE.equals(n) & has_item_CE).where(values_E, 0).sum(1)
 
-    # Under a delay, the user's last known event may be older than the item's.
+    # Events are ordered by when they became known, which a delay can make later than their time.
+    # So the last event may be dated before the item's latest, and `Abs` below drops the sign.
     seconds_C = whole_seconds(times_E[-1]) - at_nth_latest(1, whole_seconds(times_E))
     columns = {
         RepeatColumn.ITEM_EVENTS: item_events_C,
@@ -257,7 +262,7 @@ def _last_true(mask: Value) -> Value:
 
 
 def _ages(now: Value, then: Value) -> Value:
-    """Returns the events' ages. One after `now`, as happens after the `clock_stop`, gets 1."""
+    """Returns the events' ages. An event after `now`, which `clock_stop` may cap, has the age 1."""
     seconds = (now > then).where(now - then, 0) // 10**6
     return (seconds < MAX_AGE_SECONDS).where(seconds, MAX_AGE_SECONDS) + 1
 

@@ -1,6 +1,10 @@
 """This file declares all the inputs of the ONNX model, and turns their raw values into codes.
 
 It mirrors the serving code's `Coder`, for a request of one user.
+
+A *code* is a value's embedding row, and an item's *number* is its index among a log's items.
+*Stored* codes are those that the run holds for a user's or an item's features. A *context* feature
+has none, since each row brings its own value.
 """
 
 import numpy as np
@@ -106,7 +110,7 @@ class RawRequest:
             self._context_rows[feature.field] = rows
 
     def _read_positions(self) -> None:
-        """Declares the optional input of the candidates' display positions. A blank is the top.
+        """Declares the optional input of the display positions. A blank means shown first.
 
         A run learns the position either as a bias or as an ordinary context feature.
         """

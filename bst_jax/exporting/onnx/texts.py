@@ -37,9 +37,8 @@ def normalise(texts: Value, spelling: Spelling) -> Value:
         return matches(current, _NEEDS_STRIPPING).sum(0) > 0
 
     texts = graph.while_loop(any_needs_stripping, _strip_once, texts)
-    texts = matches(texts, WHOLE_FLOAT).where(
-        _partition(texts, ".").before, texts
-    )  # "2.00" becomes "2".
+    # "2.00" becomes "2".
+    texts = matches(texts, WHOLE_FLOAT).where(_partition(texts, ".").before, texts)
 
     missing_words = []
     for word in sorted(spelling.missing):
@@ -66,7 +65,7 @@ def indices_in(values: list[str], texts: Value, normalised_texts: Value) -> Valu
     """Returns each text's index among the values, or −1 if it is none of them.
 
     It tries the text as it came, then its normalised form, and then its value as a number. The
-    first comes first because an older run's values may differ in their spelling alone.
+    exact text goes first, because an older run may hold "2" and "2.0" as different values.
     """
     graph = texts.graph
     index_by_spelling = TextIndex(pa.chunked_array([values], pa.string())).spellings()
@@ -132,7 +131,7 @@ class _Partition(NamedTuple):
 def _partition(texts: Value, separator: str) -> _Partition:
     """Cuts each text at the first separator, as `str.partition` does."""
     graph = texts.graph
-    # The split has a second column only if some text holds the separator, so one such is added.
+    # The split has a second column only if some text holds the separator, so a dummy one is added.
     with_extra = graph("Concat", texts, [f"a{separator}a"], axis=0)
     parts, counts = graph("StringSplit", with_extra, delimiter=separator, maxsplit=1, outputs=2)
     parts = parts.without_last_row()
