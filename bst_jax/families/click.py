@@ -1,6 +1,7 @@
 """This module has the click family: BST, its baselines, and any encoder that a user writes.
 
-These models encode each example's history anew, together with its target.
+A *family* is one kind of model, with its batches, its loss and its scorer. The models of this one
+encode the history anew for each target, since the two are read together.
 """
 
 from functools import partial

@@ -1,4 +1,9 @@
-"""This module defines what a family gives: its batches, its model, its loss and its scorer."""
+"""This module defines what a family gives: its batches, its model, its loss and its scorer.
+
+A *family* is one kind of model: the click models (BST and its baselines), the timeline model or the
+next-item model. A *store* is the log in its prepared form, and a *recipe* is a named set of config
+values, such as `:best`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -52,7 +57,7 @@ class Family(ABC):
     # False if the model predicts items. It is then measured by ranking the catalogue, whether the
     # log has labels or not.
     predicts_labels = True
-    # Unless train.ranking_users is set, ranking takes as many users as need this many scores.
+    # Unless train.ranking_users is set, ranking scores about this many (user, item) pairs.
     max_ranking_scores = 1_500_000
     ignored_keys: tuple[str, ...] = ()  # the `model.` keys that no model of this family reads
 
@@ -100,7 +105,7 @@ class Family(ABC):
         return SecondStage()
 
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
-        """Adapts weights that were trained on the `earlier` store, to score alike on `store`."""
+        """Returns weights that score on `store` as these did on `earlier`, their training store."""
         return params
 
     def compilation_key(self, model: Model) -> tuple:

@@ -1,7 +1,10 @@
 """This module has the next-item family, which predicts the items of each user's next basket.
 
-A *basket* is all of a user's events with one timestamp. The model is trained on windows of events,
-as the timeline model is, but with a softmax over the catalogue for each basket.
+A *family* is one kind of model, with its batches, its loss and its scorer. A *basket* is one user's
+positive events at one timestamp, such as the lines of an order. Like the timeline model, this one
+is trained on *windows*: runs of consecutive events that many histories share. Its loss is a softmax
+over the catalogue for each basket. An *era* is one part of the training period, which is embedded
+so that the model can learn fashions.
 """
 
 import math
@@ -67,7 +70,8 @@ class NextItemFamily(Family):
         if settings.position == "gap" and histories.timed:
             derived.append(Clock())
         if settings.era_dim:
-            # Under a split by user, validation and test do not lie after training.
+            # Scoring always gives the basket the last era. That is only right under a split by
+            # time, where validation and test lie after training.
             is_split_by_time = self.data.split.by == "time"
             derived.append(Era(store, settings.era_dim, of_targets=is_split_by_time))
         return WindowBatcher(histories, derived, [RepeatCounts()])
@@ -85,8 +89,8 @@ class NextItemFamily(Family):
         hidden_dim = self.encoder.hidden_dim
         self.parts.check_block(self.encoder, hidden_dim, "model.hidden_dim")
 
-        # The context is unknown when items are recommended. So of the other features, only the
-        # user's and the present era stay.
+        # Context features, such as the device, are unknown when items are recommended. So of the
+        # features outside the tokens, only the user's features and the basket's era stay.
         tables = window_tables(settings, self.parts.traits, batcher)
         user_tables = tuple(
             table for table in tables.other if table.field in (*fields.user, BASKET_ERA)
@@ -132,7 +136,8 @@ class NextItemFamily(Family):
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Raises the logits by as much as a larger catalogue would lower them.
 
-        The second stage reads the logits' level, so it must not move.
+        A logit has log(the catalogue's size) subtracted, so new items would lower all logits. The
+        second stage reads their absolute values, which therefore must not move.
         """
         growth = _catalogue_size(store) / _catalogue_size(earlier)
         return with_logits_raised(params, math.log(growth))

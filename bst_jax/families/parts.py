@@ -27,7 +27,7 @@ _KEYS_REPLACED_BY = {
     "block": {"num_heads", "ffn_dim", "qk_norm", "even_attention"},
     "head": {"mlp_dims"},
 }
-_RESERVED_FIELDS = {"parent", "name", "outputs"}  # Flax or the model sets these, and no option.
+_RESERVED_FIELDS = {"parent", "name", "outputs"}  # Flax or the model sets these; options cannot.
 
 
 class Parts:
@@ -102,9 +102,9 @@ class Parts:
             refuse_leaky_block(self.block, width)
 
     def check_block_positions(self, timed: bool) -> None:
-        """Raises if a custom block reads indexes, in a model where they are no positions.
+        """Raises if a custom block uses array indexes as positions, in a model where they are not.
 
-        Only training asks this, so that a stored run with such a block still opens.
+        Only training calls this, so that a stored run with such a block still opens.
 
         Args:
             timed: Whether the log's events have times.
@@ -128,7 +128,7 @@ class Parts:
             if name in _field_names(part_class):
                 values[name] = option
 
-        # On the command line, an option that is no Python literal is read as text.
+        # On the command line, an option that is not a Python literal is read as text.
         for field in dataclasses.fields(part_class):
             value = values.get(field.name)
             if field.type in (int, float, bool) and isinstance(value, str):

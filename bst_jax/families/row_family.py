@@ -2,6 +2,11 @@
 
 Both give each row of a log a logit for each label, from an MLP. So they have the same loss, the
 same features beside the history, and the same head.
+
+A *family* is one kind of model, with its batches, its loss and its scorer. An *addition* is a
+module whose output joins the MLP's input. *Live counts* say what was known of an item and a user
+just before a row, from every split. *Trends* say how an item was doing from the training rows
+alone, and are used only without live counts.
 """
 
 from collections.abc import Callable
@@ -58,7 +63,7 @@ class RowFamily(Family):
             store: The log.
             context: How many events before each history the encoder reads too.
             compares_items: Whether the model asks if a past item is the target. With live counts,
-                the events then carry their IDENTITY, so that items which training never saw match.
+                the events then carry their IDENTITY, which tells apart items unseen in training.
         """
         further_tokens = [IDENTITY] if compares_items and self.data.live_counts else []
         return build_histories(store, self.data, context, further_tokens)
@@ -112,7 +117,8 @@ class RowFamily(Family):
         elif settings.mlp_dropout and not has_request_softmax:
             head = ClickHead(settings.mlp_dims, settings.dropout_rate, labels)
         else:
-            # Under a softmax, which ignores the logits' level, dropout would spoil the calibration.
+            # Dropout is off, or training has a softmax over each request. That softmax ignores the
+            # logits' level, so dropout would spoil the calibration.
             head = ClickHead(settings.mlp_dims, 0.0, labels)
 
         additions: Additions = {}

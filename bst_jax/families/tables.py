@@ -1,6 +1,9 @@
 """This module decides which embedding tables a model has, and how large each one is.
 
 The config gives the tables' widths, and the data gives their rows. A width of 0 leaves a table out.
+
+A *field* is one input of the batch, such as "item", and its *codes* are the rows of its table. A
+*cross* is a field that combines the values of several others.
 """
 
 from dataclasses import replace
@@ -67,8 +70,8 @@ def input_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTa
 def window_tables(model: ConfigDict, traits: Traits, batcher: Batcher) -> InputTables:
     """Returns the tables of a model that reads windows, as the timeline and next-item models do.
 
-    Its tokens have no position, since an event lies at another distance from each candidate. The
-    model works the distances out from the clock and the window's fields.
+    A window is a run of events that many targets share. Its tokens have no position, since an event
+    lies at a different distance from each target. The model works the distances out itself.
     """
     tables = input_tables(model, traits, batcher)
     return replace(tables, sinusoid_dim=0, raw=(*tables.raw, CLOCK, WINDOW_USER, WINDOW_STOP))
@@ -100,8 +103,8 @@ class _TableSizer:
     def widths(self, role: str) -> Widths:
         """Returns the widths of the features with a role: "token", "position", "other" or "cross".
 
-        A derived feature states its role. A stored one is part of the token if the history's events
-        have it too, and is otherwise one of the other features.
+        A derived feature, which is computed for each batch, states its role. A feature of the log
+        is part of the token if the history's events have it too, and is otherwise "other".
         """
         widths = {}
         for field, feature in self._features.items():

@@ -1,4 +1,9 @@
-"""This module has the timeline family, which encodes a window of events once for many examples."""
+"""This module has the timeline family, which encodes a window of events once for many examples.
+
+A *family* is one kind of model, with its batches, its loss and its scorer. A *window* is a run of
+consecutive events, of one user or of several, that serves many targets. model/timeline/ explains
+the model.
+"""
 
 from functools import partial
 
@@ -34,7 +39,8 @@ class TimelineFamily(RowFamily):
         pair_features = self._pair_features(histories)
 
         # In a window, an event must have the same codes in every history that holds it. That rules
-        # out ready-made histories, and features that describe an event relative to the target.
+        # out ready-made histories (which the log lists in a column of each row), and features that
+        # describe an event relative to the target.
         is_ready_made = bool(histories.columns)
         depends_on_target = any(feature.relates_past_to_target for feature in derived)
         if is_ready_made or depends_on_target:

@@ -4,7 +4,7 @@ An *addition* is a module that returns an array [B, F], which joins the MLP's in
 compare each past event with the target, and take `Pairs`. An addition can declare two attributes:
 
     adds_to_logit   If True, the sum of its output also goes straight to the logit.
-    field           It then takes that field of the batch's targets in place of `Pairs`.
+    field           If set, it takes that field of the batch's targets in place of `Pairs`.
 
 In the formulas, s is a past event's token and t the target's. ⊕ is concatenation, and · multiplies
 element by element.
@@ -43,8 +43,8 @@ class Pairs(NamedTuple):
 def id_fields(token_fields: Iterable[str], batch: Batch) -> list[str]:
     """Returns the fields of the batch by which two events are compared.
 
-    Items are compared by IDENTITY where the batch has it. Unlike their codes, it tells apart items
-    that training never saw.
+    Items are compared by IDENTITY where the batch has it. Items that training never saw all share
+    the code UNKNOWN, but each has its own IDENTITY.
     """
     fields = [field for field in token_fields if field not in WHEN_AND_HOW_FIELDS]
     if IDENTITY not in batch.history:

@@ -1,8 +1,8 @@
 """This module has the two base classes of every whole model.
 
-A `Model` looks up a batch's embeddings in its tables, and hands them to its `Network`, which is all
-the rest. The two are apart so that the training step can do the lookup itself. It then takes
-gradients for the looked-up rows alone, and not for whole tables.
+A `Model` looks up a batch's embeddings in its tables, and hands them to its `Network`, which holds
+all the other layers. The two are separate so that the training step can do the lookup itself. It
+then takes gradients for the looked-up table rows alone, and not for whole tables.
 """
 
 from typing import Any
@@ -59,7 +59,7 @@ class Model(nn.Module):
 
     # Training reads these two. A subclass that lets them vary declares them as its fields.
     matmul_precision = ""
-    compares_requests = False
+    compares_requests = False  # whether training adds a softmax over the rows of each request
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False) -> Outputs:

@@ -1,7 +1,7 @@
-"""This module checks that a custom block takes no position from an index in its arrays.
+"""This module checks that a custom block does not use an array index as an event's position.
 
 The timeline and next-item models lay out one history in several ways. For training, it lies in a
-window beside other users' events. For ranking, it lies alone beside all the candidates. An event's
+long row with other users' events. For ranking, it lies alone beside all the candidates. An event's
 index differs between these layouts, so a block that reads it would give one row several scores.
 
 The check places the same query and history at different indexes, in arrays of different lengths,
@@ -54,7 +54,7 @@ def refuse_block_that_reads_indexes(block: nn.Module, width: int, distances: int
         block: The custom block.
         width: The width of a token.
         distances: The length of the model's `relations.distances`. It matters, since a block may
-            turn to indexes only where it gets no distances.
+            fall back on indexes only when it gets no distances.
     """
 
     def call(module: nn.Module, inputs: tuple) -> jax.Array:

@@ -5,7 +5,8 @@ encoder, and `click_logits`. What it adds to them is optional:
 
 - *Additions* are further inputs of the MLP (additions.py, counts.py and quantiles.py).
 - Wide & Deep's linear part is added to the logit.
-- A model that is trained to compare the rows of a request has two more parameters.
+- A model that is trained to compare the rows of a *request* (the items that a user was shown
+  together) has two more parameters.
 - A position discount accounts for where an item was shown (position_bias.py).
 """
 
@@ -140,9 +141,10 @@ class ClickNetwork(Network):
     def _add_level_and_sharpness(self, outputs: Outputs, main_label: str) -> Outputs:
         """Adds the two parameters of a model that is trained with a softmax over each request.
 
-        The *sharpness* multiplies the logits inside that softmax. A request's rows compete, so
-        they differ more surely than their chances of a click do. With one scale for both, the
-        softmax would make the scores overconfident. The *level* is set by calibration.
+        The *sharpness* multiplies the logits inside that softmax. A request's rows compete for
+        the click, so the softmax wants larger differences between logits than the click
+        probabilities do. With one scale for both, it would make the probabilities overconfident.
+        The *level* is a constant that is added to the main logit, and calibration sets it.
         """
         exponent = self.param("sharpness", nn.initializers.zeros, (), jnp.float32)
         level = self.param(LEVEL, nn.initializers.zeros, (), jnp.float32)
@@ -196,7 +198,7 @@ def _call_encoder(encoder: Any, values_BTD: jax.Array, batch: Batch, train: bool
 
 
 def _token_codes(batch: Batch) -> dict[str, jax.Array]:
-    """Returns the codes [B, T] of each field: those of the history, and then the target's."""
+    """Returns the codes [B, T] of each field: the history's, and then the target's."""
     codes = {}
     for field, history_codes in batch.history.items():
         target_B1 = batch.target[field]

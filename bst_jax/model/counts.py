@@ -1,8 +1,12 @@
 """This module turns live counts into inputs of the MLP.
 
+*Live counts* say what was known of an item and of a user just before a row, such as the item's
+clicks so far. An *impression* is one showing of an item, clicked or not. *Behaviour* is events that
+only enter histories, and are never scored.
+
 The counts are whole numbers of any size, whose columns core/count_columns.py names. An MLP needs
 inputs of a size near 1, so these modules take logarithms and ratios. They have no parameters. Each
-is an addition (see additions.py) that takes one field of the batch.
+takes one field of the batch, and its output joins the MLP's input (see additions.py).
 """
 
 import flax.linen as nn
@@ -17,7 +21,8 @@ from bst_jax.core.count_columns import ItemCountColumns, UserCountColumn, user_c
 class ItemCountInputs(nn.Module):
     """This turns an item's raw counts into MLP inputs: log counts, smoothed click odds and ages.
 
-    Most inputs come once for each *window*: all of the item's impressions, or its latest few.
+    Most inputs come once for each of W *windows*: all of the item's impressions, its latest 1, its
+    latest 4, and so on. These are not the timeline model's windows of events.
     """
 
     field = ITEM_COUNTS
@@ -29,8 +34,9 @@ class ItemCountInputs(nn.Module):
         impressions_BW = jnp.minimum(counts.impressions, window_sizes_W)
         log_odds_BW = jnp.log((clicks_BW + 0.5) / (impressions_BW - clicks_BW + 2))
 
-        # A click in a short list says less than one in a long list. So the clicks are also set
-        # against those that the item's share of its lists' attention would lead one to expect.
+        # A click in a short list says less than one in a long list. So the clicks are also
+        # compared with those expected from the item's share of each list that showed it. With a
+        # share of 1/10 in each of 50 lists, 5 clicks are expected.
         shares_BW = counts.mean_shares / WHOLE_SHARE
         log_lifts_BW = jnp.log((clicks_BW + 1) / (impressions_BW * shares_BW + 1))
         log_list_lengths_BW = -jnp.log(jnp.where(shares_BW > 0, shares_BW, 1))
@@ -49,7 +55,7 @@ class ItemCountInputs(nn.Module):
 
 
 class UserCountInputs(nn.Module):
-    """This turns a user's raw counts into MLP inputs: how active they are, and with this item.
+    """This turns a user's raw counts into MLP inputs: their activity overall and with this item.
 
     Each input comes once for each of the K kinds of event: impressions, clicks and behaviour.
     """

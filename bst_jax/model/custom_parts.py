@@ -82,7 +82,8 @@ class _BlockInputs(NamedTuple):
 def refuse_leaky_block(block: nn.Module, width: int) -> None:
     """Raises if a query's output depends on other queries, or on events that it may not see.
 
-    In the timeline model, those hold the row's own outcome and other users' events.
+    In the timeline model, the hidden events include the very outcome that is being predicted, and
+    other users' events.
     """
     rng = np.random.default_rng(0)
     is_visible_P = np.array([False, True, False, True, False])

@@ -1,8 +1,9 @@
 """This module has a model's embedding tables, and prepares what is looked up in them.
 
 A *field* is one input of the batch, such as "item" or "user", and each table embeds one field. A
-field holds a single code, a list of codes, or a vector of numbers. The functions here turn each of
-these into one embedding, which bst.py then joins into tokens or into the MLP's input.
+*code* is a value's row in that table. A field holds a single code, a list of codes, or a vector of
+numbers. The functions here turn each of these into one embedding, which bst.py then joins into
+tokens or into the MLP's input.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import numpy as np
 from bst_jax.core.batch import PADDING, UNKNOWN, Batch
 from bst_jax.model.layers import masked_mean
 
-Lookups = dict[str, jax.Array]  # By table name: ids, or the embeddings that they pick.
+Lookups = dict[str, jax.Array]  # By table name: codes, or the embeddings that they pick.
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ def project_vectors(
 ) -> tuple[Lookups, Batch]:
     """Returns the embeddings and the batch, with each vector feature made to look like an id.
 
-    The feature's embedding becomes the vector's projection, and its code becomes UNKNOWN. So the
-    code that follows treats it as a value that is present, and that matches no other.
+    The feature's embedding becomes the vector's projection, and its code becomes UNKNOWN. So
+    later steps treat it as a value that is present, and that matches no other.
     """
     inputs = tables.inputs(batch)
     embeddings = dict(embeddings)

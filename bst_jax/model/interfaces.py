@@ -15,11 +15,11 @@ class Tokens(NamedTuple):
 
     values_BTD: jax.Array
     mask_BT: jax.Array  # False at padding. The target is never masked.
-    codes_BT: Mapping[str, jax.Array] = {}  # the embedded codes by field, such as "item" or "gap"
+    codes_BT: Mapping[str, jax.Array] = {}  # embedding rows by field, such as "item" or "gap"
 
 
 class Encoded(NamedTuple):
-    """`Encoded` is an encoder's result. One that has only `features_BF` may return that array."""
+    """`Encoded` is an encoder's result. An encoder may also return `features_BF` alone."""
 
     features_BF: jax.Array
     attention_BHT: jax.Array | None = None  # from the target; each head's weights sum to 1
@@ -34,7 +34,8 @@ class Relations(NamedTuple):
     """
 
     visible: jax.Array  # whether the query may read the event
-    # log(events back) / 2, and then log(1 + seconds back) / 4 if the model reads times
+    # log(events back) / 2 if the model reads the order, and then log(1 + seconds back) / 4 if it
+    # reads times. In BST the list is empty, since the tokens hold the positions.
     distances: list[jax.Array]
     same: list[jax.Array]  # for each id in a token, such as the item, whether the two share it
 
@@ -57,7 +58,8 @@ class Outputs(NamedTuple):
     encoded: Encoded
     mlp_inputs: Mapping[str, jax.Array]  # [B, F] for each part of the MLP's input, by its name
     vectors: Vectors | None = None  # only from the next-item model
-    sharpness: jax.Array | float = 1.0  # multiplies the logits in the softmax over a request
+    # It multiplies the logits in training's softmax over a request (the items shown together).
+    sharpness: jax.Array | float = 1.0
     # The part of the main logits that is due to where the item was shown, and not to the item.
     position_terms: jax.Array | float = 0.0
 
@@ -72,7 +74,8 @@ class Traits:
 
     # These fields of the encoder take the value of the config's `model.` key of the same name.
     config_keys: tuple[str, ...] = ()
-    # False leaves out all that describes the history: positions, actions and the additions.
+    # False leaves out all that describes the history: positions, actions, and the MLP's further
+    # inputs that compare the history with the target (additions.py).
     reads_history: bool = True
     # True adds Wide & Deep's linear part to the logit.
     has_wide_part: bool = False
@@ -81,7 +84,7 @@ class Traits:
     # True makes ranking call its method `shared_history(history_LD, target_BD, mask_T)`, which
     # returns the features [B, F] of many targets that follow one history.
     can_share_history: bool = False
-    # The name of the family that makes its batches and builds the model around it.
+    # The kind of model, which decides its batches, loss and scorer; see bst_jax/families/.
     family: str = "click"
 
     @classmethod

@@ -30,12 +30,13 @@ class PositionDiscount(nn.Module):
     """This gives the term that a position adds to z, so that P(click) = attention[position] · σ(z).
 
     That is PAL's model (Guo et al., RecSys 2019), but the attention is estimated beforehand and
-    stays fixed. If it were trained with the rest, it would take over whatever the old ranker knew
-    of an item and the network does not know yet. The term is 0 at the top, so z is the appeal.
+    stays fixed. If it were trained with the rest, it would absorb part of the items' appeal, since
+    the ranker that made the log put better items higher. The term is 0 at the top, so z is the
+    appeal.
     """
 
     attention: tuple[float, ...]  # in each bucket of positions, from the top
-    exempt_labels: tuple[str, ...] = ()  # The network does not discount the logits of these.
+    exempt_labels: tuple[str, ...] = ()  # These labels' logits are not discounted.
 
     @nn.compact
     def __call__(self, appeal_BN: jax.Array, batch: Batch) -> jax.Array:

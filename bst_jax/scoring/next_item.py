@@ -3,6 +3,9 @@
 The model gives each history a vector, its *query*, and each item another (see model/next_item/).
 One matrix product of the two scores every item that is new to a user. Only the few items that the
 user has had before go through the model's small MLP.
+
+A *window* is a run of consecutive events that several histories share. *Repeats* are counts of how
+often and how lately the user had an item.
 """
 
 from functools import partial

@@ -2,6 +2,9 @@
 
 JAX compiles a function again for each new shape. So a batch is cut into *calls* of a fixed size,
 and the last call is padded.
+
+An item's *number* is its index among all the items of a *store*, which is a log in its prepared
+form. Its *code* is its embedding row, and its *column* is its index in the catalogue.
 """
 
 from collections.abc import Callable
@@ -88,7 +91,7 @@ class Scorer:
         self._logits = jax.jit(logits_only)
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """Returns the logits as [rows, labels]. A history of one row serves all the targets."""
+        """Returns the logits as [rows, labels]. A batch's sole history serves all its targets."""
         return self._logits_in_calls(
             {"params": self.params}, self.model.tables.select_fields(batch)
         )
@@ -136,7 +139,7 @@ class Scorer:
 
 
 class PairRanker(DenseRanker):
-    """This ranker runs the whole model on every (user, item) pair, with an unknown context."""
+    """This ranker runs the whole model on each (user, item) pair, with context features blank."""
 
     users_per_call = 8
 

@@ -1,4 +1,9 @@
-"""This module has the timeline model's scorer, which encodes events once for many targets."""
+"""This module has the timeline model's scorer, which encodes events once for many targets.
+
+A *window* is a run of consecutive events, of one user or of several, that serves many targets.
+Held-out rows usually come in windows. When a catalogue is ranked, all the targets share one history
+instead.
+"""
 
 import jax
 import numpy as np

@@ -24,7 +24,7 @@ def apply_to_windows(
     Every call gets WINDOWS_PER_CALL windows, so the function is compiled only once.
     """
     windows = len(batch.mask)
-    # With the windows as the first axis of every array, each window keeps its targets in a cut.
+    # With the windows as the first axis of every array, a slice takes windows with their targets.
     by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
     results = []
     for chunk in row_chunks(windows, WINDOWS_PER_CALL):

@@ -8,7 +8,9 @@ A user's candidates come from four sources:
 - the items that are trending among all users.
 
 A *prior* is an item's logit before the second stage, which is usually the network's. A *column* is
-an item's index in the catalogue that is being ranked.
+an item's index in the catalogue that is being ranked, and its *code* is its embedding row. An item
+*surges* if its popularity has lately risen by far more than chance explains. A *floor* is the
+lowest logit that such an item may get.
 """
 
 from typing import NamedTuple
@@ -28,7 +30,8 @@ from bst_jax.evaluation.top import Barred, DenseRanker, UserBatch, top_k
 from bst_jax.model.next_item.reranker import Evidence
 
 # To propose items, the counts are merged into one closeness. These are the weights of the
-# neighbours' MEASURES (ease, next, after, before, together) and of the history's DECAYS in it.
+# neighbours' MEASURES (ease, next, after, before, together; see data/counting/neighbours.py), and
+# of the DECAYS by which a history's older events count less (see data/counting/affinities.py).
 _MEASURE_WEIGHTS = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
 _DECAY_WEIGHTS = np.array([0.5, 1.0, 1.0, 1.0], np.float32)
 _TRENDING_ITEMS = 32  # Everyone gets this many recently popular items, and as many surging ones.
@@ -178,7 +181,8 @@ class CandidateGenerator:
 class FrequencyRanker(DenseRanker):
     """This ranker gives priors from counts alone, to show what the network adds to them.
 
-    A seen item's prior follows its share of the user's events, and any other's its popularity.
+    For an item that the user has seen, the prior is the log of half its share of their events. For
+    any other item, it is the log of its smoothed share of everyone's events.
     """
 
     users_per_call = HISTORIES_PER_CHUNK

@@ -1,6 +1,10 @@
 """This is the next-item model's `SecondStage`: item-to-item counts, and a model that re-ranks.
 
 A run fits it after training the network, evaluates it, and stores it. Serving loads it again.
+
+A *basket* is one user's positive events at one timestamp, such as the lines of an order. A *prior*
+is an item's logit before the second stage corrects it. An *update* is a run that continues from an
+earlier run's weights on newer data. candidates.py lists the *sources* of candidates.
 """
 
 import logging
@@ -30,8 +34,8 @@ from bst_jax.second_stage.scorer import Reranker, TwoStageRanker, TwoStageScorer
 
 logger = logging.getLogger(__name__)
 
-MIN_BASKETS = 256  # to fit on, if the log has that many
-MAX_PAIRS = 8_000_000  # of a basket and a candidate, to fit on
+MIN_BASKETS = 256  # The limit on time never cuts the fit to fewer baskets than this.
+MAX_PAIRS = 8_000_000  # about the most (basket, candidate) pairs to fit on
 _CANDIDATE_SOURCES = 3  # Each of these proposes up to `size` items; the trending ones are few.
 _ROWS_PER_CHUNK = 2**16
 
@@ -43,7 +47,7 @@ class CountsAndRank(SecondStage):
     Attributes:
         size: The number of candidates from each source.
         seed: The run's seed.
-        network_learning_rate: An update changes the weights no faster than it does the network's.
+        network_learning_rate: In an update, this caps the stage's own learning rate.
         counts: The `Counts`, or None until the stage is fitted or loaded.
         weights: The `RankWeights`, or None until then.
         weights_without_network: Weights that were fitted on the priors of a `FrequencyRanker`. They
@@ -122,7 +126,7 @@ class CountsAndRank(SecondStage):
     def rankers(
         self, network: DenseRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
-        """Returns the ranker with both stages, and those of the "network" and "counts" alone."""
+        """Returns the ranker with both stages, and rankers by "network" or "counts" alone."""
         codes = batcher.store.item_codes
 
         def two_stage_ranker(prior: DenseRanker, weights: RankWeights) -> Ranker:
@@ -149,7 +153,7 @@ class CountsAndRank(SecondStage):
 
     def _reranker(self, weights: RankWeights, split: str) -> Reranker:
         """Returns a reranker for a split, which is out of fold if it was fitted on that split."""
-        # Only a fit sets these weights. A stage that was loaded has not seen this run's baskets.
+        # Only `fitted` sets `weights_without_network`. A loaded stage has not seen these baskets.
         was_fitted_here = self.weights_without_network is not None
         return Reranker(weights, out_of_fold=split == "valid" and was_fitted_here)
 

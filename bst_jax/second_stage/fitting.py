@@ -1,7 +1,12 @@
 """This file fits the second stage's model on the validation baskets.
 
-Neither the network nor the counts have seen those baskets, so the model learns how far each of them
-can be trusted on new data. It is an ensemble. The users are divided into as many folds as it has
+A *basket* is one user's positive events at one timestamp, such as the lines of an order. The model
+corrects each candidate's *prior*, which is its logit from the next-item network. It reads how often
+and how lately the user had the item, and the *affinities*: what item-to-item counts say of the
+history and the item.
+
+Neither the network nor the counts have seen the validation baskets, so the model learns how far to
+trust each on new data. It is an ensemble. The users are divided into as many folds as it has
 members, and each member leaves out one fold. So validation can still measure the model, by scoring
 each user with the member that never saw them.
 
@@ -53,8 +58,8 @@ _standardised_inputs = jax.jit(RankWeights.inputs)
 class _Examples(NamedTuple):
     """These are the model's inputs and targets for some (basket, candidate) pairs.
 
-    The inputs from counts are the same on any machine, so they can be rounded to save memory. The
-    prior is not: rounding would turn a difference in its last bit into a far larger one.
+    The inputs from counts are the same on any machine, so they can be rounded to float16 to save
+    memory. The prior's last bit may differ between machines, and rounding could magnify that.
     """
 
     prior_inputs: np.ndarray  # [pairs, 1]: the standardised prior
@@ -115,8 +120,8 @@ def fit(
         baskets: The validation baskets, one for each user.
         size: The number of candidates from each source.
         seed: It seeds the initial weights and the order of the baskets.
-        earlier: The weights of the run that is being updated. The fit starts from them, and the L2
-            penalty pulls towards them in place of 0.
+        earlier: An earlier run's weights, if this run continues it on newer data. The fit starts
+            from them, and the L2 penalty pulls towards them in place of 0.
         learning_rate: The initial learning rate.
     """
     users = baskets.users
@@ -134,7 +139,7 @@ def fit(
     steps = max(EPOCHS * len(users) // BATCH_SIZE, MIN_STEPS)
     permutation = np.random.default_rng(seed).permutation(len(users))
     baskets_by_step = np.resize(permutation, (steps, BATCH_SIZE))
-    # A large basket tells more than one item does, but less than as many users would.
+    # A basket of n items counts as √n baskets: more than one item, but less than n users' items.
     basket_sizes = np.bincount(baskets.truth.user_indices)
     l2 = L2 / np.sqrt(basket_sizes).sum()
 

@@ -1,7 +1,9 @@
 """A second stage is whatever a model family fits after its network, on the validation rows.
 
-A run calls these methods for every family. Most families have no second stage, and use the base
-class, which changes nothing.
+A run calls these methods for every *family*, or kind of model. Only the next-item model has a
+second stage, which corrects its logits with counts from the log. The others use the base class,
+which changes nothing. A *basket* is one user's positive events at one timestamp, such as the lines
+of an order.
 """
 
 from collections.abc import Callable
@@ -25,7 +27,7 @@ class SecondStage:
     """
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
-        """Returns the stage fitted on the validation rows, from its weights if it has any.
+        """Returns the stage fitted on the validation rows, starting from any weights it has.
 
         Args:
             network: It returns the trained network's ranker of the catalogue.
@@ -44,7 +46,7 @@ class SecondStage:
     def rankers(
         self, network: DenseRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
-        """Returns the whole model's ranker for a held-out split, and each stage's alone by name."""
+        """Returns the whole model's ranker for a held-out split, and single stages' by name."""
         return network, {}
 
     def for_serving(self, network: Scorer, batcher: Batcher) -> tuple[Scorer, Batcher]:

@@ -1,5 +1,9 @@
 """These classes score and rank with both stages: the network's prior plus a learned correction.
 
+A *prior* is an item's logit from the next-item network. The correction comes from an ensemble of
+small MLPs, its *members*, which read counts from the log. A *source* is one way of proposing
+candidates (see candidates.py).
+
 A score depends only on its user and its item, and not on what else is being ranked.
 """
 
@@ -26,8 +30,8 @@ class Reranker(NamedTuple):
     """A `Reranker` applies the second stage's ensemble, and usually averages its members."""
 
     weights: RankWeights
-    # This is for the very baskets that it was fitted on. Each user then gets only the member that
-    # left them out.
+    # Set this to score the validation data that the ensemble was fitted on. Each user then gets
+    # only the member that was fitted without them.
     out_of_fold: bool = False
 
     def corrections(
@@ -38,7 +42,7 @@ class Reranker(NamedTuple):
         Args:
             evidence: The pairs' priors and features.
             floors: The minimum of each corrected logit. See `Counts.floors`.
-            users: Each pair's user in the store, which only `out_of_fold` needs.
+            users: Each pair's user number, which only `out_of_fold` needs.
         """
         by_member = apply_in_calls(
             partial(_member_corrections, jax.device_put(self.weights)), evidence

@@ -45,7 +45,8 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
 def _convert_earlier_format(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Renames the arrays of the earlier format, and adds those that it lacks.
 
-    Its MLPs had ReLUs, and it had no surges. The added arrays say so, which keeps its scores.
+    That format's MLPs had ReLUs, and it had no surges (sudden rises in an item's popularity). So
+    the added arrays are a ReLU's sharpness and surges of 0, which leave its scores as they were.
     """
     converted: dict[str, np.ndarray] = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
     for name, array in arrays.items():

@@ -4,7 +4,7 @@ No formula of a model is defined here, so a reader of the models can skip it. Ea
 checked against its plain form, for values and for gradients, in tests/model/test_fast.py.
 
     attention.py            cheaper orders of multiplication for BST's last block
-    gradients.py            the switch for written-out gradients, and two matrix products with one
+    gradients.py            the switch for written-out gradients, and matrix products that use them
     timeline_attention.py   the written-out gradient of the timeline model's attention
-    softmax.py              that of the denominator of the next-item model's softmax
+    softmax.py              the written-out gradient of the next-item softmax's denominator
 """

@@ -1,7 +1,8 @@
 """This module sums the denominator of the next-item model's softmax, with a written-out gradient.
 
-Only the training loss calls it (training/basket_loss.py). B is the number of baskets, S that of the
-sampled items which they share, and F the width of a vector.
+Only the training loss calls it (training/basket_loss.py). B is the number of baskets (the sets of
+items to predict), each of which has one query vector. S is the number of sampled items that they
+share, and F the width of a vector.
 """
 
 from typing import NamedTuple

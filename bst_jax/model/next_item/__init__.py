@@ -9,6 +9,6 @@ their dot product, so one matrix product scores every item. A small MLP then cor
     model.py     the whole model
     reranker.py  the model of the optional second stage, which reranks the best items
 
-The letters of shapes are those of the timeline package, but B = W·Q counts histories. Each history
+The shapes use the timeline package's letters, but B = W·Q counts histories. Each history
 has K targets of its own, and in training all histories share S further ones.
 """

@@ -2,6 +2,9 @@
 
 It uses the timeline model's blocks. There, the query that reads a history is a candidate item.
 Here no item is given, so the query is the history's own latest event.
+
+A `Timeline` holds W *windows*, each a run of P consecutive events. Q histories end within each
+window, so a batch has B = W·Q histories.
 """
 
 import flax.linen as nn

@@ -4,6 +4,9 @@
     item  = embedding / |embedding|  ⊕  1
 
 So query · item is a scaled cosine, less an offset that is the same for all of a history's items.
+
+The *state* is the encoder's vector for the history, and ⊕ is concatenation. The shapes count B
+histories, K items for each, and D the state's width.
 """
 
 import flax.linen as nn
@@ -31,12 +34,12 @@ def item_vectors(embeddings: jax.Array) -> jax.Array:
 class Query(nn.Module):
     """This maps a history's state [B, D] to its query [B, D + 1].
 
-    The offset learns the logarithm of the softmax's denominator, and moves no ranking. So a logit
-    is about the item's log-probability, without a pass over the catalogue to normalise it.
+    The offset learns the logarithm of the softmax's denominator, and does not change the items'
+    order. So a logit is about the item's log-probability, without a pass over the catalogue.
     """
 
     scale: float
-    log_items: float  # The offset starts at this logarithm of the catalogue's size.
+    log_items: float  # The offset starts at this value, the log of the catalogue's size.
 
     @nn.compact
     def __call__(self, state_BD: jax.Array) -> jax.Array:
@@ -69,7 +72,7 @@ class PairLogits(nn.Module):
     def __call__(
         self, queries_BF: jax.Array, items_BKF: jax.Array, repeats_BKR: jax.Array
     ) -> jax.Array:
-        """Returns the logits [B, K]. The R columns of the repeats are those of `RepeatColumn`."""
+        """Returns the logits [B, K]. `RepeatColumn` names the R columns of the repeats."""
         histories, targets, _ = repeats_BKR.shape
         minus_offset_B1 = queries_BF[:, -1:]
         match_BK = (queries_BF[:, None, :-1] * items_BKF[..., :-1]).sum(2)  # the scaled cosine

@@ -1,8 +1,13 @@
 """This module has the whole next-item model, which scores a batch as the click models do.
 
-The targets of each window come in two groups. The first are its histories' own targets, K for each
-history. Only these have a row in the batch's field REPEATS, and only these get a logit. Any further
-targets are sampled items, which training's softmax compares with every history.
+The model turns each history into a vector, its *query*, and each item into another. Their dot
+product is the logit, which `PairLogits` corrects for items that the user has had before.
+
+A batch is made of W *windows*, each a run of P consecutive events in which one or more histories
+end. The targets of each window come in two groups. The first are its histories' own targets, K for
+each history. Only these get a logit, and a row in the field REPEATS (how often and how lately the
+user had the item). Any further targets are sampled items, which training's softmax compares with
+every history.
 """
 
 import math
@@ -32,7 +37,8 @@ class NextItemModel(Model):
     Its first two fields are `tables` and `encoder`, which is a `NextItemEncoder`.
     """
 
-    # A query sees this many events. A batch's histories are longer by the encoder's `context`.
+    # A query attends to this many events. With several blocks, those events attend to earlier
+    # ones in turn, so a batch's histories hold `encoder.context` more.
     max_history: int = 20
     ordered: bool = True  # False hides the order of the events, and their times.
     item_fields: tuple[str, ...] = ("item",)  # Their embeddings add up to an item's vector.
@@ -59,7 +65,7 @@ class NextItemModel(Model):
 class NextItemNetwork(Network):
     """This is a `NextItemModel` without its tables.
 
-    Unlike the click models, it adds up the embeddings of an event's fields and does not join them.
+    Unlike the click models, it sums an event's embeddings instead of concatenating them.
     """
 
     encoder: Any

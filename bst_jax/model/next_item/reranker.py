@@ -1,9 +1,15 @@
-"""This module has the second stage's model, which corrects the network's logits by counts.
+"""This module has the second stage's model, which corrects the next-item network's logits.
 
-The next-item network finds a user's best candidates. The second stage then reads how often the user
-had each of them, and what item-to-item counts say of it. It is an ensemble of a few small MLPs, the
-*members*. Each is fitted without one fold of the users, and gives a change to the network's logit.
+The network finds a user's best candidates. The second stage then reads how often the user had each
+of them, and what item-to-item counts say of it. Its model is an ensemble of a few small MLPs, the
+*members*. Each is fitted without one fold of the users, and gives a correction to the logit.
 bst_jax/second_stage/ fits and applies them.
+
+An item's *prior* is its logit before the correction. The network is trained so that this logit is
+also about the log-probability that the item comes next.
+
+This stage is part of one trained model. It is not the `--rerank` of recommend.py, which reorders
+the items with the model of a second run.
 """
 
 from typing import Any, NamedTuple
@@ -17,13 +23,17 @@ from bst_jax.core.count_columns import RepeatColumn
 
 MEMBERS = 4
 
-# The network is too sure on new baskets, and the counts repeat much of what it knows. So the fit
-# starts from its logits moved this share of the way towards the logit of a typical candidate.
+# The network is overconfident on events that it was not trained on, and the counts repeat much of
+# what it knows. So every correction has a fixed term that moves the prior this share of the way
+# towards the logit of a typical candidate (a probability of about 1 in 1,000). A prior of −2
+# becomes −5. Both numbers are constants and are not fitted, but the learned terms can cancel the
+# pull.
 PULL_TO_TYPICAL = 0.6
 TYPICAL_LOGIT = -7.0
 
 # The activation is Swish, x · sigmoid(sharpness · x). A ReLU's gradient jumps at 0, so a rounding
-# error in an input can lead its fit to other scores. With a smooth one, the fit is reproducible.
+# error in an input could change the fitted weights and the scores. A smooth activation keeps the
+# fit reproducible. This sharpness is unrelated to the one in the click models' softmax loss.
 SMOOTH_SHARPNESS = 1.0
 RELU_SHARPNESS = 1e12  # This makes it a ReLU, for stored weights that were fitted with one.
 
@@ -31,7 +41,8 @@ RELU_SHARPNESS = 1e12  # This makes it a ReLU, for stored weights that were fitt
 class Evidence(NamedTuple):
     """This is what the second stage reads, with a row for each pair of a user and an item."""
 
-    priors: Array  # about the item's log-probability, by the network or by what stands in for it
+    # The network's logits. In the report's counts-only baseline, `FrequencyRanker` gives them.
+    priors: Array
     repeats: Array  # how often and how lately the user had the item; see `RepeatColumn`
     affinities: Array  # what item-to-item counts say of the user's history and the item
 
@@ -52,8 +63,8 @@ class Corrections(nn.Module):
 
         Args:
             inputs: The standardised evidence [..., F].
-            priors: The network's logits [...].
-            sharpness: That of the activation.
+            priors: The logits before the correction [...].
+            sharpness: The activation's sharpness; see SMOOTH_SHARPNESS.
         """
         zeros = nn.initializers.zeros
         # The members' hidden layers lie side by side in one array.

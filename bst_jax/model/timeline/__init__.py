@@ -7,6 +7,7 @@ the events serves every target among them. The design follows HSTU (Zhai et al.,
 A *window* is a run of consecutive events, of one user or of several. Each event has one *slot* in
 it. A *candidate* is a target that is scored against the events of its window that came before it.
 A batch in which each row has its own history is the special case of one window for each row.
+A `Timeline` holds a batch's windows and candidates, and is the encoder's input.
 
     inputs.py      cuts a batch into windows, and works out which events each candidate sees
     attention.py   the attention's weights

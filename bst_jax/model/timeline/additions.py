@@ -1,7 +1,9 @@
 """This module has the timeline model's forms of two additions: the matches and the item product.
 
-model/additions.py explains what an addition is, and has BST's forms. Those here take a `Timeline`,
-and serve all the candidates of a window with one matrix product.
+An *addition* is a module whose output joins the MLP's input. model/additions.py has BST's forms.
+The ones here take a `Timeline`: W windows, each a run of P events with Q candidates (targets) that
+are scored against them. One matrix product serves all the candidates of a window. An event's
+*action* is what the user did, such as a click or a skip.
 """
 
 import flax.linen as nn
@@ -20,7 +22,8 @@ class TimelineMatches(nn.Module):
 
         scale · Σ action / (m + 1)  ⊕  log(1 + m) / 3
 
-    The first group is the whole history. Each id adds the group of the events that share it.
+    The first group is the whole history. Then comes a group for each id of the candidate: the
+    events with the same item, the events with the same category, and so on.
     """
 
     scale: float
@@ -46,7 +49,8 @@ class TimelineProduct(nn.Module):
 
         scale · (Σ r (1 + W action(s)) item(s)) · item(t) / √(1 + Σ r)
 
-    It is `ItemProduct` with a weight r that falls, by learned powers, with an event's distances.
+    It is `ItemProduct` with a weight r for each event. r is a power law, with learned exponents,
+    in how many events and how many seconds back the event lies.
     """
 
     scale: float

@@ -6,6 +6,8 @@ of relations between a query and an event, such as their distance or whether the
 Training uses a written-out gradient of these formulas, in fast/timeline_attention.py. If you change
 `attention_weights`, change that gradient too, or let block.py import `weighted_sums` from here.
 tests/model/test_fast.py fails while the two disagree.
+
+The shapes count W windows (runs of events), H heads, Q queries, P events, and E a head's width.
 """
 
 from typing import NamedTuple

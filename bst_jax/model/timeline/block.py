@@ -3,6 +3,10 @@
 A block works in two steps. `remember` turns the events into a *memory*, such as their keys and
 values. Calling the block then lets queries read that memory. The queries may be candidates or the
 events themselves, and both pass through the same weights.
+
+The shapes count W windows (runs of events), P events, Q queries, D a token's width, H heads and E a
+head's width. A *relation* is a number for each pair of a query and an event: a distance between
+them, or whether they share an id.
 """
 
 from collections.abc import Callable
@@ -153,7 +157,7 @@ class CustomBlock(NamedTuple):
         no_heads_WQ0 = x_WQD[..., :0]
         if weights_WHQP is None:
             return BlockOutput(output_WQD, no_heads_WQ0, attention=None)
-        # The weight of the slot of zeros is that of attending to nothing.
+        # Attending to the slot of zeros counts as attending to nothing.
         return BlockOutput(
             output_WQD,
             no_heads_WQ0,

@@ -1,4 +1,8 @@
-"""This module has the timeline model's encoder, which gives each candidate a vector for the MLP."""
+"""This module has the timeline model's encoder, which gives each candidate a vector for the MLP.
+
+A *candidate* is a target item, which is scored against its user's earlier events. A `Timeline`
+holds W runs of P events, with Q candidates for each run, so there are B = W·Q candidates in all.
+"""
 
 import flax.linen as nn
 import jax
@@ -8,8 +12,8 @@ from bst_jax.model.interfaces import Encoded
 from bst_jax.model.timeline.inputs import Timeline, recency_features
 from bst_jax.model.timeline.stack import STACK_KEYS, BlockStack, context_length, history_attention
 
-# This Flax collection keeps the blocks' memories of one history between calls. A scorer fills it by
-# making it mutable, and passes it to the calls that score further candidates of that history.
+# This Flax collection keeps the blocks' memories (keys and values) of one history between calls. A
+# scorer fills it by making it mutable, and passes it to the calls that score further candidates.
 CACHE = "cache"
 
 
@@ -19,8 +23,8 @@ class TimelineEncoder(nn.Module):
     In each block, a candidate attends to its user's latest `max_history` events, and an event to
     the `event_reach` events before it. Events never see candidates, so one pass serves them all.
 
-    The features are the last block's output and heads, the history's length and latest gap, and
-    the candidate's own embeddings.
+    The features are the last block's output and its heads' outputs, the history's length, the time
+    since the latest event (if the model reads times), and the candidate's own embeddings.
     """
 
     num_blocks: int = 1
@@ -64,7 +68,7 @@ class TimelineEncoder(nn.Module):
         candidates_WQD = project(timeline.candidates_WQF / self.encoder_scale)
         result = blocks.read(candidates_WQD, memories, timeline, train)
 
-        # These have a size of about 1, and are scaled down to that of the embeddings.
+        # These have a size of about 1, and are scaled down to the embeddings' size.
         normed_WQD = nn.RMSNorm(dtype=dtype, name="norm")(result.output_WQD)
         unscaled = [normed_WQD, result.heads_WQF, recency_features(timeline)]
         features = [self.encoder_scale * x_WQF for x_WQF in unscaled]

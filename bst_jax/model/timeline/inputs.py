@@ -1,8 +1,12 @@
 """This module lays a batch out as windows, and works out how each candidate relates to each event.
 
-A training batch says by two fields how its windows are shared: WINDOW_USER tells apart the users in
-a window, and WINDOW_STOP says how many slots lie before a candidate. In a batch without them, each
-row of the history is one user's window, and all of it lies before that row's candidates.
+A *window* is a run of consecutive events, of one user or of several, with one *slot* for each
+event. A *candidate* is a target that is scored against its user's earlier events in the window. The
+shapes count W windows, P slots and Q candidates in a window. X stands for either P or Q.
+
+A batch of shared windows has two further fields: WINDOW_USER tells apart the users in a window, and
+WINDOW_STOP says how many slots lie before a candidate. In a batch without them, each row of the
+history is one user's window, and all of it lies before that row's candidates.
 """
 
 from typing import NamedTuple
@@ -18,7 +22,7 @@ from bst_jax.model.interfaces import Relations
 
 
 class Attributes(NamedTuple):
-    """These are the facts by which events or candidates are related. Each array is [W, X]."""
+    """These are what `relate` compares of events or of candidates. Each array is [W, X]."""
 
     slot: jax.Array  # A candidate has the slot after its latest event.
     user: jax.Array

@@ -3,6 +3,9 @@
 The stack works in two passes. `encode_events` passes the events through the blocks, where each
 event attends to the few before it, and keeps every block's memory of them. `read` then passes the
 candidates through the same blocks, where each attends to its whole history in that memory.
+
+A block's *memory* is the events' keys and values, and a *candidate* is a target to score. The
+shapes count W windows (runs of events), P slots for events and Q candidates in a window.
 """
 
 from typing import Any
@@ -29,7 +32,8 @@ STACK_KEYS = (
 def context_length(num_blocks: int, event_reach: int) -> int:
     """Returns how many events before the start of a history can still change a score.
 
-    Each block but the last lets an event read `event_reach` events further back.
+    Each block but the last lets an event read `event_reach` events further back. With 3 blocks
+    and a reach of 16, that is 32 events.
     """
     return (num_blocks - 1) * event_reach
 
@@ -37,8 +41,8 @@ def context_length(num_blocks: int, event_reach: int) -> int:
 class BlockStack:
     """A `BlockStack` holds an encoder's blocks during one call of that encoder.
 
-    It is no Flax module. Made inside the encoder's compact method, its blocks become the encoder's
-    submodules "block_0", "block_1" and so on.
+    It is not a Flax module. It is made inside the encoder's compact method, so its blocks become
+    the encoder's submodules "block_0", "block_1" and so on.
     """
 
     def __init__(
