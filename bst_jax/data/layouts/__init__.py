@@ -1,13 +1,23 @@
 """This package says which files make up a log, and how their publisher wrote them.
 
-A *layout* is a function from the settings to `LogFiles`: a `Source` for the events, and perhaps for
-the users, the items, the behaviour and the clicks. A `Source` lists files, and can add what they do
-not say themselves, such as the names of headerless columns, or columns that are computed by SQL.
-`data.layout` picks the layout, and `bst_jax.data.reading` then reads the files.
+A *layout* is a function from the settings to `LogFiles`, which has a `Source` for each table:
 
-`custom` has the layouts for a user's files. `shop` and `control` simulate a log. `folders` and
-`downloads` are helpers, and each other module describes a public data set. To add a data set, write
-its function and name it in `LAYOUTS`.
+    events         the main log, whose rows a model learns to label; the only required table
+    users, items   the features of each id
+    behaviour      further events, such as product views, that only enter users' histories
+    clicks         the clicks on the events, where a separate file holds them
+
+A `Source` lists files, and can add what they do not say themselves, such as the names of headerless
+columns, or columns that are computed by SQL. `data.layout` picks the layout, and
+`bst_jax.data.reading` then reads the files.
+
+`custom` has the layouts for a user's files. `shop` simulates an online shop, and `control` a log
+whose labels need one known ability of a model, such as attention. `folders` and `downloads` are
+helpers, and each other module describes a public data set.
+
+To add a data set, write its function and name it in `LAYOUTS`. If its file of events has no header,
+or its columns are renamed, add it to `_SINGLE_FILE_LAYOUTS` too, so that a model can score such a
+file.
 """
 
 from collections.abc import Callable
@@ -79,6 +89,7 @@ def find_files(data: DataSettings) -> LogFiles:
 def describe_given_file(source: Source, data: DataSettings) -> Source:
     """Describes a file that a trained model is given, so that it is read as the run's log was."""
     source = replace(source, stated_names=tuple(map(str, data.column_names)))
+    # In RecBole's `.inter` files, the header gives each name a type, as in `user_id:token`.
     if source.paths[0].suffix == ".inter":
         return replace(source, typed_header=True)
     if data.layout in _SINGLE_FILE_LAYOUTS:

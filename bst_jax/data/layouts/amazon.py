@@ -31,7 +31,8 @@ _RATING_COLUMNS = {
     "2014": ("user_id", "item_id", "rating", "timestamp"),
     "2018": ("item_id", "user_id", "rating", "timestamp"),
 }
-# These give our names to the columns of the files that do name them.
+# These give our names to the columns of the files that do name them. `{asin}` stands for a file's
+# column `asin`. Of several formulas, the first whose column exists is used.
 _RENAMED_COLUMNS: dict[str, str | tuple[str, ...]] = {
     "user_id": "{reviewerID}",
     "item_id": ("{parent_asin}", "{asin}"),
@@ -91,7 +92,7 @@ def _read_metadata(path: Path) -> Iterator[pa.Table]:
             if not line.strip():
                 continue
             try:
-                # The lines of 2014 are Python literals, and no JSON.
+                # The lines of 2014 are Python literals, and not JSON.
                 item = ast.literal_eval(line) if line.startswith("{'") else json.loads(line)
                 item_id = item.get("parent_asin") or item["asin"]
                 categories.setdefault(item_id, _category(item))

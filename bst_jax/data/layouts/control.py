@@ -1,9 +1,9 @@
 """This layout simulates logs in which one known ability of a model decides the label.
 
-They are controls for the sweeps. A sweep that compares a model with and without attention must find
-a gain on the `attention` log, and none on the `none` log. `data.edition` picks the rule. No rule
-reads more than the last MEMORY_EVENTS events, and each row's true probability is stored, so the
-best possible AUC is known.
+They are controls for the sweeps, the experiments that compare variants of a model. A sweep that
+compares a model with and without attention must find a gain on the `attention` log, and none on the
+`none` log. `data.edition` picks the rule. No rule reads more than the last MEMORY_EVENTS events,
+and each row's true probability is stored, so the best possible AUC is known.
 
 Shapes: U users, E events of each user, and M events in a target's history.
 """
@@ -39,7 +39,8 @@ class Targets(NamedTuple):
     history_clicks_UM: np.ndarray
 
 
-# Each rule returns for each target +1 if a click is likely, −1 if it is unlikely, or 0.
+# A target is the event to be labelled. For each one, a rule returns +1 if a click is likely, −1 if
+# it is unlikely, or 0.
 
 
 def _needs_attention(targets: Targets) -> np.ndarray:
@@ -120,7 +121,8 @@ def simulate(rule: str, users: int, events_per_user: int, seed: int) -> pa.Table
 
     # Users start far apart, so that a split by time does not sort the rows by their gaps.
     start_U1 = START_SECONDS + rng.integers(0, 10**8, (users, 1))
-    # Only one rule needs the history's clicks. Under `depth` they would give the answer away.
+    # A model sees past clicks through the `action`, and only one rule needs them. Under `depth`
+    # they would give the answer away.
     action_UE = clicked_UE if rule == "attention" else np.zeros_like(clicked_UE)
     columns = {
         "user_id": np.repeat(np.arange(users), events_per_user),

@@ -19,7 +19,8 @@ def log(data: DataSettings) -> LogFiles:
 def split_files(data: DataSettings) -> LogFiles:
     """Returns a folder's `train*`, `test*` and perhaps `valid*` files, as BARS publishes them.
 
-    Each row gets a column `split`, which says which of them it came from.
+    BARS is an open benchmark of click-through-rate models. Each row gets a column `split`, which
+    says whether it came from a train, a valid or a test file.
     """
     folder = given_folder(data)
     split_by_path = {}
@@ -51,7 +52,7 @@ def apply_user_settings(files: LogFiles, data: DataSettings) -> LogFiles:
 
 
 def _other_tables(data: DataSettings) -> dict[str, Source]:
-    """Returns the files of each table other than the events whose path is set, by role."""
+    """Returns the files of each table other than the events whose path is set, by its name."""
     sources = {}
     for role in ("users", "items", "behaviour", "clicks"):
         key = f"{role}_path"

@@ -1,8 +1,9 @@
 """This is the layout of EB-NeRD, Ekstra Bladet's log of news impressions.
 
 `behaviors.parquet` has a row for each request, which lists the shown and the clicked articles.
-`history.parquet` lists what each user read before, and becomes the log of behaviour. A log whose
-columns already have our usual names can be read under this layout too.
+`history.parquet` lists what each user read before, and becomes the log of behaviour: events that
+enter users' histories, but are never scored. A log whose columns already have our usual names can
+be read under this layout too.
 """
 
 from dataclasses import replace
@@ -12,7 +13,8 @@ from bst_jax.data.layouts import custom
 from bst_jax.data.reading.sources import LogFiles, Source
 from bst_jax.settings import DataSettings
 
-# Where there are two formulas, the first is for behaviors.parquet and the second for the history.
+# Each formula is SQL, in which `{name}` stands for a file's column. Where there are two, the first
+# is for behaviors.parquet and the second for the history.
 _DERIVED_COLUMNS: dict[str, str | tuple[str, ...]] = {
     "request_id": "{impression_id}",
     "timestamp": ("{impression_time}", "{impression_time_fixed}"),

@@ -1,7 +1,8 @@
 """This is the layout of KuaiRand, Kuaishou's log of short videos.
 
-It reads the standard logs, with the tables of users and of videos. The log of randomly shown videos
-is left out.
+It reads the standard logs, of the videos that Kuaishou's recommender chose, with the tables of
+users and of videos. It does not read `log_random_*.csv`, the log of videos that were shown at
+random.
 """
 
 from bst_jax.data.layouts.downloads import Archive, downloaded
@@ -22,6 +23,6 @@ def files(data: DataSettings) -> LogFiles:
     return LogFiles(
         events=Source(files_in(folder, "log_standard_*.csv")),
         users=Source(files_in(folder, "user_features_*.csv")),
-        # A video's tags are written like `39,68`.
+        # A video's tags are written like `39,68`. The reader puts the column `tag` in for `{tag}`.
         items=Source(videos, derived={"first_tag": "split_part({tag}, ',', 1)"}),
     )

@@ -3,6 +3,8 @@
 All editions get the same columns, so that one config serves them all. The events have `user_id`,
 `item_id`, `rating` and `timestamp`, the users `age`, `gender` and `occupation`, and the films
 `genres`, `first_genre` and `year`.
+
+The formulas under `derived` are SQL, in which `{title}` stands for the file's column `title`.
 """
 
 from dataclasses import replace

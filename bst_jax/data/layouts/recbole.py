@@ -12,9 +12,10 @@ from bst_jax.data.layouts.folders import files_in, given_folder
 from bst_jax.data.reading.sources import LogFiles, Source, training_data_path
 from bst_jax.settings import DataSettings
 
-# RecBole's data sets name an item's categories in these ways. Each is a formula for a `Source`.
+# RecBole's data sets name an item's categories in these ways. Each is a formula for
+# `Source.derived`, in which `{genre}` stands for the file's column `genre`.
 CATEGORIES = ("{class}", "{genre}", "{genres}", "{categories}")
-# These formulas give the first of them, since a parsed list has chr(31) between its values.
+# These formulas give an item's first category. A parsed list has chr(31) between its values.
 FIRST_CATEGORY = tuple(f"split_part({column}, chr(31), 1)" for column in CATEGORIES)
 _SPLITS = ("train", "valid", "test")
 

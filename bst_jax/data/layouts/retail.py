@@ -16,5 +16,6 @@ def files(data: DataSettings) -> LogFiles:
     A return has a negative quantity. It gets no buyer, and so is dropped.
     """
     log = custom.log(data)
+    # The reader puts the file's columns in for the names in braces.
     buyer = "CASE WHEN try_cast({Quantity} AS DOUBLE) > 0 THEN {CustomerID} END"
     return replace(log, events=replace(log.events, derived={"buyer": buyer}))

@@ -26,7 +26,7 @@ CATEGORIES = 10  # An item's category is its number modulo this.
 SHOPS = 25
 TAGS = 12
 SLOTS = 6
-MEMORY_EVENTS = 10  # Only so many of a user's latest events affect a click.
+MEMORY_EVENTS = 10  # Only this many of a user's latest events affect a click.
 FADE_SECONDS = 3 * 3600  # An event's effect falls by a factor of e in this time.
 START_SECONDS = 1_700_000_000
 
@@ -75,7 +75,7 @@ def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.
         "timestamp": time_UE.ravel(),
         "slot": slot_UE.ravel(),
         "label": clicked_UE.ravel(),
-        # A float64's last bits differ between processors, and would make it other data.
+        # A float64's last bits differ between processors, and would change the log's content.
         "true_probability": probability_UE.ravel().astype(np.float32),
     }
     user_columns = {

@@ -15,7 +15,7 @@ _BEHAVIOR_COLUMNS = ("user_id", "item_id", "category", "behavior", "timestamp")
 
 
 def user_behavior(data: DataSettings) -> LogFiles:
-    """Returns the UserBehavior log. `data.path` is its file, or the folder of that."""
+    """Returns the UserBehavior log. `data.path` is its file, or the folder that holds it."""
     path = training_data_path(data.path, "data.path")
     paths = files_in(path, "UserBehavior.csv") if path.is_dir() else (path,)
     return LogFiles(describe_behavior(Source(paths), data))
@@ -45,6 +45,7 @@ def describe_ads(source: Source, data: DataSettings) -> Source:
     """Returns a source of ad impressions with one set of column names, whichever form it has.
 
     The publisher's events call the user `user`, and its table of users `userid`. The joined files
-    bring ready-made histories in `click_sequence`.
+    bring ready-made histories: each row lists its user's earlier clicks in `click_sequence`. In the
+    formulas, `{user}` stands for the file's column `user`.
     """
     return replace(source, derived={"userid": "{user}", "item_history": "{click_sequence}"})

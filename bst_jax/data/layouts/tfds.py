@@ -73,7 +73,7 @@ def _read_tables(builder: Any, splits: list[str]) -> Iterator[pa.Table]:
 
 
 def _read_records(builder: Any, split: str) -> Iterator[dict]:
-    """Yields a split's records as dicts, and refuses a split with other than its stated number."""
+    """Yields a split's records as dicts, and refuses it if their number is not as stated."""
     expected = builder.info.splits[split].num_examples
     count = 0
     for record in _read_serialized_records(builder, split):

@@ -9,12 +9,16 @@ Terms
 event        One user, one item and one time.
 impression   An event that a model learns to label, such as an item that was shown.
 request      The impressions that were shown together, such as one page of search results.
+basket       Items that one row lists without a label for each, such as those of one purchase.
+example      An impression with its label, as a model is trained or measured on it.
 behaviour    Events that only enter users' histories, and are never examples.
+second log   A file of behaviour or of clicks, which is read beside the main log.
 history      In `is_history` arguments: a table of events that is given to a trained model.
 update       A run that trains an earlier run's model further, on a newer log.
 key          A config key, such as `data.columns.user`. Errors name the key that would mend them.
-extras       The optional columns that are no features: request, shown (the display position),
+extras       The optional columns that are not features: request, shown (the display position),
              weight, split, true_probability, item_history and category_history.
+field        A feature's name in our SQL: `category`, `action` or `feature_N`.
 relation     SQL that can follow `FROM`: a table's name, a call of `read_csv`, or a subquery.
 
 Stages
@@ -27,7 +31,7 @@ Stages
 3. Get one item and one label into each row. `list_rows` splits rows that list several items
    (with `item_lists`, `list_columns` and `list_checks`). `labels` finds the label column.
    `label_checks` and `shape_checks` refuse a log that would be misread, and `exclusions` makes
-   the rules for rows that are no events. What is learned here is recorded in `conventions`.
+   the rules for rows that are not events. What is learned here is recorded in `conventions`.
 4. Load the rows into `raw_events`, in `log.load_events`, and parse their times (`times`, with
    `time_detection`, `time_formats` and `zones`).
 5. Mend and check `raw_events` in place. `order_lines` fills the blank cells of an order's later
@@ -59,14 +63,14 @@ The view `events` is the result. It has a row for each impression that is not dr
     bad_time, bad_label, the text of a time or a label that did not parse, and the index of that
     bad_outcome          label's column; they are for error messages
 
-The view `other_actions` has the rows that are no impressions: clicks that matched none, and
+The view `other_actions` has the rows that are not impressions: clicks that matched none, and
 actions such as views. It has the same columns, without the side tables' features.
 
 The table `raw_events` lies under both views. It also holds the dropped rows, and these columns:
 
     is_impression        false for a click, and for any other action among the impressions
     excluded_N           whether the N-th exclusion applies to the row
-    order_key            a hash of the row's order number
+    order_key            a hash of the number of the row's purchase order
     logged_<field>       in an update, a side table's feature as the row itself states it
 
 The tables `users` and `items` have one row for each `user_id` or `item_id`, with its features.

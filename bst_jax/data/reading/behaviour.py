@@ -1,8 +1,9 @@
 """This module tells events of behaviour from examples, and gives each kind a default action.
 
 Behaviour, such as a product view from a second log, enters users' histories but is never an
-example. So an event is of one of three kinds: a negative example (0), a positive example (1), or
-behaviour (2). The store, serving and the ONNX export all take these definitions from here.
+example: a row that a model is trained or measured on. So an event is of one of three kinds: a
+negative example (0), a positive example (1), or behaviour (2). The store of prepared events,
+serving and the ONNX export all take these definitions from here.
 """
 
 from bst_jax.data.reading.sql import literal
@@ -21,7 +22,7 @@ def event_kind_sql(data: DataSettings) -> str:
 
     The rows need a boolean column `behaviour`.
     """
-    # Among several labels, only `outcome_0` tells a missing first label from a 0.
+    # With several labels, `label` is 0 where the first is missing, while `outcome_0` is −1.
     label = "outcome_0" if data.columns.outcomes else "label"
     return f"if(behaviour, {BEHAVIOUR}, {label})::INT"
 

@@ -41,7 +41,7 @@ def has_click_rows(
     extras: Sequence[str],
     known_click_rows: bool,
 ) -> bool:
-    """Says whether most positive rows repeat a negative one, as no labelled impressions do.
+    """Says whether most positive rows repeat a negative one, which marks them as clicks.
 
     Without requests, a view and a later purchase of the same item look like that too. So there the
     negative rows must also be called impressions. If the negative rows have several words, such as
@@ -53,8 +53,8 @@ def has_click_rows(
         data: The settings.
         is_valid: SQL for whether a row is not dropped.
         extras: The optional columns that the rows have.
-        known_click_rows: Whether an update's earlier log had click rows. This log is then taken
-            to have them too.
+        known_click_rows: Whether an earlier run, whose model is trained further, had click rows.
+            This log is then taken to have them too.
     """
     column = labels.label_name(table, data)
     has_requests = "request" in extras
@@ -112,9 +112,9 @@ def _positives_repeat_negatives(
 ) -> bool:
     """Says whether most positive rows have a negative row that they could be a click on.
 
-    That negative row must have the positive's time, or else no negative row at all may have it.
-    This tells a click from an item that is shown again and then clicked, since the rest of the
-    second list shares that row's time.
+    Say item `a` is a negative at 10:00 and a positive at 10:01. If the user has other negatives at
+    10:01, then `a` was shown again in a second list, and the positive is a labelled impression. So
+    a positive counts only if its negative has the same time, or if no negative of that user has.
     """
     valid_rows = f"SELECT {matching_columns_sql(extras)} FROM raw_events WHERE {is_valid}"
     (share,) = first_row(

@@ -5,7 +5,8 @@ click. `match_clicks` finds the impression that each click was made on. That imp
 label 1, and the click's row is deleted. `click_detection` decides whether a log is of this kind.
 
 These functions work on the table `raw_events`. Its column `is_impression` is false for a click, and
-for any other action that is logged among the impressions.
+for any other action that is logged among the impressions. Rows that label nothing can serve as
+*behaviour*: events that only enter users' histories.
 """
 
 from collections.abc import Sequence
@@ -23,17 +24,17 @@ FIRST_CLICKS = """
     SELECT impression, min(time) AS time, first(action ORDER BY time, row_index) AS action
     FROM matches JOIN clicks ON matches.click = clicks.row_index
     GROUP BY impression"""
-# The `part` of the rows that come from data.clicks_path.
+# A row's `part` is the index of its file. The rows of data.clicks_path get this one.
 CLICKS_FILE_PART = -1
 
 
 class ClickCounts(NamedTuple):
-    """`ClickCounts` say what became of the rows that are no impressions.
+    """`ClickCounts` say what became of the rows that are not impressions.
 
     Attributes:
         matched: The clicks that label an impression.
         unmatched: The clicks for which there is no impression.
-        other_actions: The rows that are no clicks either, such as views.
+        other_actions: The rows that are not clicks either, such as views.
     """
 
     matched: int
@@ -80,7 +81,7 @@ def fill_in_users(db: Connection) -> None:
 
 
 def mark_click_rows(db: Connection, has_behaviour: bool) -> None:
-    """Clears `is_impression` in the positive rows, which are clicks, and in those of behaviour."""
+    """Clears `is_impression` in the positive rows, which are clicks, and in behaviour rows."""
     is_example = "NOT behaviour_text" if has_behaviour else "true"
     db.execute(
         f"UPDATE raw_events SET is_impression = is_impression AND label = 0 AND {is_example}"
@@ -102,7 +103,8 @@ def label_impressions(
         has_action: Whether the rows have the column `action`.
     """
     action = "action" if has_action else "NULL::VARCHAR"
-    # An observed click may name a request of an earlier call, and so none of these impressions.
+    # In serving, a click may name a request that the model was given earlier. It must not then be
+    # matched by time to one of these impressions.
     is_elsewhere = "known_request_text" if "known_request" in extras else "false"
     columns = matching_columns_sql(extras)
     # A file of clicks has been checked already, and its rows may lack the user and the time.

@@ -1,4 +1,4 @@
-"""This module handles a second log whose times are rounded down to a unit, from a second to a day.
+"""This module handles behaviour or clicks whose times are rounded down, to a unit such as a day.
 
 Suppose that a purchase at 15:00 is logged with its date alone, and so at 00:00. It would then be in
 the history of the request at 14:59 that caused it, and leak the label. So an event with such a time
@@ -51,7 +51,7 @@ class Resolution(NamedTuple):
 
 
 def find_resolution(db: Connection, events: str, impressions: str) -> Resolution | None:
-    """Returns the unit to which the `events` are rounded, unless the `impressions` are so too.
+    """Returns the unit to which the `events` are rounded, unless the `impressions` are too.
 
     Both arguments are relations with a column `time`.
     """

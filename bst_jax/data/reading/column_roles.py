@@ -68,7 +68,7 @@ def column_roles(
         column = table.column(use.column, "data.columns") if use.column else None
         if not column:
             continue
-        # No file has a column that a layout derives, so its inputs get its role.
+        # A column that a data set's layout computes is in no file, so its inputs get its role.
         names = [column.name] if column.original else _input_columns(column.name, table, source)
         for name in names:
             roles_by_column[name].append(use.role)
@@ -112,12 +112,12 @@ def _feature_uses(log: Log, table_name: str) -> Iterator[_Use]:
     """Yields a use for each feature that this table holds."""
     for feature, feature_table in log.feature_tables.items():
         if feature_table == table_name:
-            is_declared = feature.field.startswith("feature")  # It is no category and no action.
+            is_declared = feature.field.startswith("feature")  # not the category or the action
             yield _Use(feature.column, f"{feature.scope} feature" if is_declared else feature.field)
 
 
 def _inferred_uses(table: Table, data: DataSettings, log: Log) -> Iterator[_Use]:
-    """Yields the columns that no key names, but that decide which rows are events and whose."""
+    """Yields the uses of columns that were recognised by name: refunds and order numbers."""
     for rule in log.conventions.exclusions:
         if rule.column not in (data.columns.user, data.columns.item):
             yield _Use(rule.column, "checked for refunds and removals")

@@ -17,15 +17,17 @@ class Conventions:
     Attributes:
         item_separator: What stands between the items of a cell. It is empty if a cell is one id.
         marked_items: Whether each listed item ends in its label, as in `N12-1 N7-0`.
-        order_lines: Whether only the first line of an order has its user and its time.
-        exclusions: The rules for rows that are no events, such as refunds.
+        order_lines: Whether only the first line of a purchase order has its user and its time.
+        exclusions: The rules for rows that are not events, such as refunds.
         clicked_lists: The label columns that list the ids of a row's clicked items.
         label_lists: The label columns that list a label for each of a row's items.
         blank_negatives: The label columns in which a blank stands for 0.
-        click_rows: Whether the log has a row for each click, beside that of its impression.
+        click_rows: Whether the log has a row for each click, as well as one for its impression.
         click_file: Whether the clicks came in a second file.
-        behaviour_unit: The microseconds to which the behaviour's times are rounded down, or 0.
-        behaviour_offsets: The microseconds by which those units start after UTC's do.
+        behaviour_unit: The microseconds to which the times of behaviour are rounded down, or 0.
+            Behaviour is the events that only enter users' histories.
+        behaviour_offsets: The microseconds by which those units start after UTC's do, such as 5
+            hours for New York's days in winter.
     """
 
     item_separator: str = ""
@@ -42,7 +44,7 @@ class Conventions:
 
     @property
     def lists_have_labels(self) -> bool:
-        """Says whether each item of a list has its own label. A basket's items have none."""
+        """Says whether each item of a list has its own label. A purchase's items have none."""
         return bool(self.marked_items or self.clicked_lists or self.label_lists)
 
     def without_exclusions_on(self, column: str) -> Self:

@@ -33,7 +33,7 @@ def find_positions(
         column = events.column(ColumnNames.position, _KEY)
     if column is None:
         return None
-    # The position is a property of the row. As one of a user or an item, the column is no position.
+    # A column that describes the user or the item, such as a job title, is not a display position.
     has_other_role = any(
         feature.scope != "context" or feature.field == "action"
         for feature in features
@@ -57,7 +57,7 @@ def find_positions(
         return None
     if number_share > _MIN_NUMBER_SHARE:
         return column
-    # As a plain feature, a column of texts like "slot_3" would make `rank` order by the position.
+    # As a plain feature, a column of texts like "slot_3" would let the position sway a ranking.
     is_read_as_feature = has_requests and position_features(features, column.name)
     if is_stated or (is_read_as_feature and numbered_text_share > _MIN_NUMBER_SHARE):
         raise UserError(

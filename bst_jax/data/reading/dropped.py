@@ -105,7 +105,7 @@ def count_dropped(
 
     intended = _intended_reasons(db, data, counts, rows, exclusions, is_history)
     bad_rows = sum(count for reason, count in counts.items() if reason not in intended)
-    # A history may well consist of a single refund.
+    # A history that is given to a trained model may well consist of a single refund.
     may_be_empty = is_history and any(rule.reason in counts for rule in exclusions)
     if bad_rows > data.max_bad_fraction * rows or not (valid_rows or may_be_empty):
         doubted = [
@@ -166,7 +166,7 @@ def _intended_reasons(
     exclusions: Sequence[Exclusion],
     is_history: bool,
 ) -> set[str]:
-    """Returns the reasons for a drop that are no sign of a misread log."""
+    """Returns the reasons for a drop that are not a sign of a misread log."""
     plausible = {reason for reason, count in counts.items() if count <= _PLAUSIBLE_SHARE * rows}
     intended = {_OUTSIDE_PERIOD}
     for rule in exclusions:
@@ -178,7 +178,10 @@ def _intended_reasons(
 
 
 def _are_guests(db: Connection, max_bad_rows: float) -> bool:
-    """Says whether the rows without a user had none, and did not lose it to the files' layout."""
+    """Says whether the rows without a user seem to be guests' rows.
+
+    They do not if a whole file has no users, or if a blank means "the same user as above".
+    """
     file_without_users = first_row(
         db,
         f"""SELECT part FROM raw_events
@@ -190,7 +193,7 @@ def _are_guests(db: Connection, max_bad_rows: float) -> bool:
 def _too_many_dropped_error(
     label: str, rows: int, groups: list[_DroppedRows], doubted: list[Exclusion]
 ) -> UserError:
-    """Returns the error that lists the drops. The `doubted` exclusions fit implausibly many."""
+    """Returns the error that lists the drops. The `doubted` rules excluded implausibly many."""
     descriptions = []
     for group in groups:
         example = f" (such as {group.bad_time[:40]!r})" if group.bad_time else ""

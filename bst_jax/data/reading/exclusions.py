@@ -1,4 +1,4 @@
-"""This module makes the rules for rows that are complete, but are no events.
+"""This module makes the rules for rows that are complete, but are not events.
 
 There are two sorts. A row may have a placeholder for its user or its item, such as `guest` or
 `(not set)`, which would merge many ids into one. And in a log without labels, where every row
@@ -81,7 +81,7 @@ _NEGATIVE_AMOUNT = "|".join(
     ]
 )
 _TRUE_FLAG = "(?i:1|true|t|yes|y)"
-_UNKNOWN_PRICES = ("-1", "-999", "-9999")  # These stand for no price, and are no refunds.
+_UNKNOWN_PRICES = ("-1", "-999", "-9999")  # These stand for no price, and not for refunds.
 
 # The names of the columns that may hold such values.
 
@@ -165,7 +165,8 @@ class Exclusion(NamedTuple):
 
     def sql(self, column: Column) -> str:
         """Returns SQL for whether the rule excludes a row. It is NULL where the cell is blank."""
-        # Spelling a value costs more than matching it, so it is first tried as the file has it.
+        # Normalising a cell (`column.text`) costs more than matching it, so the raw cell is tried
+        # first.
         cell = f"({column.original or column.text})::VARCHAR"
         cell_pattern = literal(rf"\s*(?:{self.pattern})(?:\.0+)?\s*")
         exempt_values = f"[{', '.join(map(literal, self.exempt_values))}]::VARCHAR[]"
@@ -177,7 +178,7 @@ class Exclusion(NamedTuple):
             WHEN {cell} != '' THEN false END"""
 
     def excludes_any(self, texts: Iterable[str | None]) -> bool:
-        """Says whether the rule excludes any of these values, which are already spelled."""
+        """Says whether the rule excludes any of these values, which are already normalised."""
         return any(
             re.fullmatch(self.pattern, text) and not re.fullmatch(self.unless, text)
             for text in set(texts) - set(self.exempt_values)

@@ -95,7 +95,7 @@ def format_of(path: Path) -> str | None:
 
 
 def is_binary(path: Path) -> bool:
-    """Says whether the file has bytes that no text has, unless that is in UTF-16 or UTF-32."""
+    """Says whether the file has control bytes, and is not text in UTF-16 or UTF-32."""
     start = head(path)
     if re.match(_WIDE_TEXT_START, start):
         return False
@@ -142,7 +142,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 def members(path: Path) -> Iterator[Iterator[tuple[Path, Any]]]:
     """Provides the name and the open bytes of each file in an archive.
 
-    A member can only be read until the next one is taken. A file that is no archive is its own
+    A member can only be read until the next one is taken. A file that is not an archive is its own
     only member.
     """
     file_format = format_of(path)

@@ -1,7 +1,8 @@
 """This module notices when two logs write the same ids in different ways, such as `U7` and `u7`.
 
 Ids are compared as text, so such logs would silently seem to have different users or items. The
-callers refuse them: `second_log` for a second log, and the store for the log of an update.
+callers refuse them: `second_log` for a file of behaviour or of clicks, and `bst_jax.data.store` for
+a newer log on which an earlier model is trained further.
 """
 
 from bst_jax.data.reading.sql import Connection, first_row

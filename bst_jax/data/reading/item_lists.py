@@ -23,7 +23,7 @@ _QUANTITY = r"(?:[:*=×] ?| x ?)[\d.]+$| ?\(\d\d?\)$|^\d+ ?[x×] "  # as in 12:2
 _RECORD_START = r"""\[?\s*\{\s*["'].*:"""  # as in [{"id": 12, "quantity": 2}]
 _SAMPLE_ROWS = 20_000
 _MAX_SAMPLED_BYTES = 5000  # A longer cell is left out of the sample.
-_MIN_EXAMPLES = 5  # It takes so many lists, or items with quantities, to conclude anything.
+_MIN_EXAMPLES = 5  # It takes this many lists, or items with quantities, to conclude anything.
 _MAX_ID_PARTS = 4
 
 # These say what a cell may hold, in the error for an unclear column.
@@ -168,7 +168,8 @@ def _are_lists(lists: list[list[str]], separator: str) -> _Verdict:
         return _Verdict(surely=False, possibly=False)
     look_like_ids = all(re.fullmatch(r"\S*\d\S*", value) for value in first_values | later_values)
     if separator in " /" and not look_like_ids:
-        # The words of names and paths change their order too, so nearly all of them must do so.
+        # The words of names and paths can stand anywhere too. So a space is suspected only if
+        # nearly every word occurs both first and later.
         shared = len(leading_values & later_values)
         all_move = shared >= 0.9 * len(leading_values | later_values)
         return _Verdict(surely=False, possibly=separator == " " and all_move)
@@ -180,7 +181,8 @@ def _are_lists(lists: list[list[str]], separator: str) -> _Verdict:
     mixing = min(first_also_later, _share_among(later_parts, leading_values))
     too_long_for_ids = max(lengths) > _MAX_ID_PARTS
     if mixing > 0.5:
-        # Ids such as 3|3|7 mix too, if their parts share a range. But such parts also coincide.
+        # Ids such as 3|3|7 mix too, if their parts share a range. But such an id can repeat a part,
+        # which a list of items seldom does.
         never_repeat = all(len(set(parts)) == len(parts) for parts in long_lists)
         return _Verdict(surely=too_long_for_ids or (lengths != {2} and never_repeat), possibly=True)
     if separator == "/":

@@ -27,7 +27,7 @@ _MIN_NUMBER_SHARE = 0.95  # of a numeric feature's distinct values
 _MAX_STRAY_SHARE = 0.05  # of a numeric feature's cells, which may be words
 _MAX_VERSIONS = 50  # distinct values in a column of version numbers
 
-_NUMBER = r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"  # 01.10 is a code.
+_NUMBER = r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"  # not 01.10, an id
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|USD|EUR|GBP|CHF|JPY|CNY|INR|kr\.?|zł|元|円)"
 _DIGITS = r"(?:\d{1,3}(?:[,.' ]\d{3})+|\d+)"
 # An amount is a number with a currency, a decimal comma, or a mark between thousands.
@@ -55,7 +55,8 @@ def infer_kinds(
         db: The database, in which the log is loaded.
         feature_tables: Each feature, with the table that holds it: "events", "users" or "items".
         data: The settings.
-        known_kinds: The kinds that an earlier run has settled, by field.
+        known_kinds: The kinds that an earlier run has settled, by field. A field is a feature's
+            name in SQL, such as `feature_2`.
     """
     crossed_fields = {field for cross in declared_crosses(data, True) for field in cross.parts}
     undecided_fields = {"category", *fields_without_kind(data)}
@@ -97,7 +98,8 @@ def _has_category_lists(db: Connection, table: str, spelling: Spelling) -> bool:
         CREATE TABLE categories AS
         SELECT category, {spelling.list_sql("category")} AS parsed
         FROM (SELECT DISTINCT category FROM {table})""")
-    # The codes are those of a list's missing value, and of `(`, `[` and `{`.
+    # chr(31) joins a typed list's values. ASCII 30 marks a missing value in such a list, and 40, 91
+    # and 123 are `(`, `[` and `{`.
     has_explicit_lists, has_any_lists, distinct_cells, distinct_values = first_row(
         db,
         """SELECT
@@ -140,7 +142,7 @@ def _infer_kind(
 
 
 def _without_stray_words(counts: dict[str, int]) -> list[str]:
-    """Returns the texts, but without the words if those are rare, as a row of units makes them.
+    """Returns the texts, but without the words if those are rare, as from a row of units.
 
     They are rare if they fill one cell, or a small share of all. `counts` has each text's cells.
     """
@@ -205,5 +207,6 @@ def _are_lists(texts: list[str], separator: str) -> bool:
     distinct_values = len(set(values))
     if separator == Spelling.separator:
         return distinct_values < len(values) / 1.5
-    # Another separator, such as a space, may have been set for other columns, so more is asked.
+    # Another separator, such as a space, may have been set for other columns, so more is asked: the
+    # texts must outnumber their distinct values.
     return distinct_values < len(texts)

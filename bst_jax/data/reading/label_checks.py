@@ -129,7 +129,10 @@ def _has_negatives(
 def _binary_columns(
     db: Connection, events: Table, columns: list[Column], min_values: int
 ) -> list[Column]:
-    """Returns the columns whose first rows hold only a yes or a no, and `min_values` of the two."""
+    """Returns the columns whose first rows hold only a yes or a no.
+
+    With `min_values` of 2 both must occur, and with 1 either is enough.
+    """
     if not columns:
         return []
     distinct_values = ", ".join(f"list(DISTINCT lower({column.text}))" for column in columns)

@@ -2,7 +2,7 @@
 
 The label is the column that `data.columns.label` names, or the several that `data.columns.labels`
 does. The first of those is the *main label*. The rule in `data.label` says which cells are
-positive: those from a threshold up, those among some words, or by default 1 and `true`.
+positive: numbers that reach a threshold, listed words such as `buy`, or by default 1 and `true`.
 A log without a label has only positive rows. `label_checks` refuses the doubtful cases.
 """
 
@@ -68,14 +68,14 @@ def label_name(events: Table, data: DataSettings) -> str:
 
 
 def _main_label(events: Table, data: DataSettings) -> Column | None:
-    """Returns the main label's column. The others need not exist, as in a given history."""
+    """Returns the main label's column. A history to score may lack the other labels."""
     main_only = replace(data, columns=replace(data.columns, labels=data.columns.labels[:1]))
     columns = label_columns(events, main_only)
     return columns[0] if columns else None
 
 
 def unused_columns(events: Table, data: DataSettings) -> list[Column]:
-    """Returns the first columns that have no role, among which a label might be."""
+    """Returns the first columns that the config does not name, one of which may be a label."""
     return unused_columns_named(events, data, ".*")[:_MAX_UNUSED_COLUMNS]
 
 
@@ -121,7 +121,7 @@ def columns_with_blank_negatives(db: Connection, events: Table, data: DataSettin
 
 
 def with_blanks_as_negatives(events: Table, names: Sequence[str]) -> Table:
-    """Returns the table with 0 in the blank cells of these columns, as far as it has them."""
+    """Returns the table with 0 in the blank cells of these columns, where it has them."""
     for name in names:
         text = events.find(name, "data.columns.label") if name else None
         if text:
@@ -160,7 +160,7 @@ def label_columns_sql(events: Table, data: DataSettings, only_first: bool) -> di
     parse, and `bad_outcome` is the index of that label's column.
 
     With several labels, `outcome_N` holds each, and is −1 where it is missing. `label` is then 1
-    where the main label is, and otherwise 0, so that no row is dropped for lack of one. With
+    where the main label is 1, and otherwise 0, so that no row is dropped for lack of one. With
     `only_first`, only the main label is read.
     """
     main_label = label_text_sql(events, data)
@@ -193,7 +193,8 @@ def label_columns_sql(events: Table, data: DataSettings, only_first: bool) -> di
 def action_sql(data: DataSettings) -> str:
     """Returns SQL for the code of an event's action, in a log whose label serves as the action.
 
-    A missing label is −1, which gives the code for an unknown value.
+    A code is a row of an embedding table. A missing label is −1, which gives the code for an
+    unknown value.
     """
     label = "outcome_0" if data.columns.outcomes else "label"
     return f"{label}::INT + {FIRST_CODE}"

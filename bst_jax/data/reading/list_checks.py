@@ -1,7 +1,8 @@
 """This module checks a table whose rows list several items, before `list_rows` splits them.
 
-It refuses lists whose clicks cannot be told or would be overlooked, and lists of values that do not
-match their items in length.
+It refuses lists for which it is unclear which item was clicked, or whose column of clicks would be
+overlooked. It also refuses a *parallel* list, which should have a value for each item, if its
+length differs from that of the items' list.
 """
 
 import re
@@ -15,7 +16,7 @@ from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
-# A positive value with one of these in it is true of a whole basket.
+# A label with one of these words, such as `purchase`, applies to all the items of its row.
 _BASKET_WORDS = r"(?i)purchas|buy|bought|order|checkout|cart|basket|paid|sale|transaction"
 _LABEL_ADVICE = (
     "Set data.columns.label to a column that lists the ids of the clicked items, or a label for "
@@ -66,7 +67,7 @@ def refuse_one_label_for_a_list(
 
 
 def refuse_unnamed_labels(table: Table, data: DataSettings, sample: ListSample) -> None:
-    """Refuses lists without labels if a column that no key names seems to hold their clicks."""
+    """Refuses lists without labels if a column that the config omits seems to hold their clicks."""
     if not data.columns.label or labels.label_columns(table, data):
         return
     unused_columns = labels.unused_columns(table, data)

@@ -19,7 +19,7 @@ from bst_jax.settings import DataSettings
 _SAMPLE_ROWS = 500
 # A column is parallel if over this share of its lists fit. Its other rows are then refused.
 _PARALLEL_SHARE = 0.5
-_MAX_GRADES = 4  # A list of labels may have so many values beside a yes and a no.
+_MAX_GRADES = 4  # A list of labels may have this many values besides a yes and a no.
 _YES_OR_NO = {"0", "1", "true", "false"}
 
 
@@ -43,7 +43,7 @@ class ListColumn:
             filled = f"replace(replace({cell}, {empty_value}, {gap}), {empty_value}, {gap})"
             # The one-element list gives `filled` a name, so that it is computed only once.
             joined = f"[{spelling.list_sql('cell', keep_gaps=True)} FOR cell IN [{filled}]][1]"
-        else:  # Two spaces in a row are no missing value.
+        else:  # Two spaces in a row do not mark a missing value.
             joined = spelling.list_sql(cell, keep_gaps=True)
         return f"string_split({joined}, chr(31))"
 
@@ -102,13 +102,14 @@ class ListSample:
             FROM with_items WHERE len(items) > 1 LIMIT {_SAMPLE_ROWS}""")
 
     def is_blank(self, column: Column) -> bool:
-        """Says whether the column has no value in these rows, which is so too if there are none."""
+        """Says whether the column is blank in all the sampled rows. It is if there are no rows."""
         return not self._texts(column)
 
     def as_clicked(self, column: Column) -> ListColumn | None:
         """Returns the column with its separator, if it lists the clicked items.
 
-        That is so if most of its distinct values are usually among the items of their own rows.
+        A value counts as an item if, in most rows where it occurs, the row's list has it too. Most
+        of the distinct values must count so, and a column of only 0 and 1 never qualifies.
         """
         for candidate in self._candidates(column, allow_single_values=True):
             occurrences: Counter[str] = Counter()

@@ -6,7 +6,9 @@
                                            c         0         30      3
 
 `item_lists` decides whether the item cells are lists, `list_columns` finds the columns that go with
-them, and `list_checks` refuses the doubtful cases. A list may be a request or a basket.
+them, and `list_checks` refuses the doubtful cases. A list may be a *request*, the items that were
+shown together, or a *basket*, whose items have no labels of their own, as in a purchase. A column
+is *parallel* if it has a value for each item, as `price` does.
 """
 
 from collections.abc import Sequence
@@ -94,8 +96,9 @@ def split_item_lists(
 ) -> ItemRows:
     """Splits a table's lists of items, if the conventions say that it has any.
 
-    Afterwards each label column holds one label, and the column `data.columns.position` holds the
-    item's position in its list, from 1.
+    Afterwards each label column holds one label. If `data.columns.position` is set, that column
+    holds the item's position in its list, from 1. No positions are added if the file lists them
+    itself, if each item has its own time, or if a history has only single events.
 
     Args:
         db: The database.
@@ -104,8 +107,8 @@ def split_item_lists(
         conventions: The result of `find_item_lists`, or a run's stored conventions.
         is_history: Whether a trained model is given the table. It may then hold single events with
             plain labels among its lists.
-        beside_behaviour: Whether a single item without a label is an event of behaviour, rather
-            than a list of one.
+        beside_behaviour: Whether a single item without a label is behaviour, an event that only
+            enters histories, rather than a list of one.
     """
     if not conventions.item_separator:
         return ItemRows(table, conventions)
@@ -133,7 +136,7 @@ def split_item_lists(
 
     lists_were_shown = data.columns.shown_items or conventions.lists_have_labels
     if empty_lists and lists_were_shown and not is_history:
-        # A search without results is no damaged row, however many there are.
+        # A search without results is not a damaged row, so it must not count as a dropped one.
         table = replace(table, relation=f"(FROM {table.relation} WHERE items IS NOT NULL)")
         notes += (f"Left out {empty_lists:,} row(s) that show no item.",)
     return ItemRows(table, conventions, notes, at_one_time)
@@ -166,7 +169,8 @@ def _find_list_columns(
         as_clicked = sample.as_clicked(column)
         as_parallel = sample.as_parallel(column)
         is_known_as_clicked = column.name in conventions.clicked_lists
-        # Both can fit: small ids look like grades, and a short history may be clicked throughout.
+        # Both readings can fit. Beside the items `1|2`, the cell `2|1` may be two grades, or may
+        # say that both were clicked. It means clicks only if the column is known to list them.
         if as_clicked and (is_known_as_clicked or not as_parallel):
             clicked.append(as_clicked)
         elif as_parallel:
@@ -232,7 +236,8 @@ def _unnest(table: Table, lists: ListColumns) -> Table:
     """Returns the table with a row for each item, and with that item's value in parallel columns.
 
     Its relation gains `listed_item`, `list_position` and `list_size`. A row without items stays as
-    one row with a missing item, and a missing item within a list is left out.
+    one row with a missing item, and a missing item within a list is left out. Parsing has put
+    LIST_GAP in for each missing value, as in `a||c`, so that parallel lists stay aligned.
     """
     unnested = [
         "unnest(coalesce(items, [NULL])) AS listed_item",
@@ -269,6 +274,7 @@ def _with_item_labels(
         has_no_list = f"{label_list.column.text} IS NULL AND list_size > 1"
         table = table.with_column(name, f"if({has_no_list}, '0', {label})")
 
+    # Marked items end in their label: `N12-1` is the item `N12` with the label 1.
     if conventions.marked_items and not table.find("label", "data.columns.label"):
         item = f"regexp_replace(listed_item, '{LABEL_SUFFIX}', '')"
         label = f"nullif(regexp_extract(listed_item, '{LABEL_SUFFIX}', 1), '')"
@@ -286,7 +292,7 @@ def _shown_items_sql(table: Table, data: DataSettings) -> str | None:
 def _is_list_of_one_sql(
     table: Table, data: DataSettings, conventions: Conventions, beside_behaviour: bool
 ) -> str:
-    """Returns SQL for whether a row with a single item is a list, and no click or behaviour."""
+    """Returns SQL for whether a row with a single item is a list, and not a click or behaviour."""
     label = labels.label_text_sql(table, data)
     if label and not conventions.lists_have_labels:
         return f"{labels.label_sql(label, data.label)} = 0"  # The positive rows are clicks.

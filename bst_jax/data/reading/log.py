@@ -3,6 +3,11 @@
 `load_events` is shared by the main log, the second logs, and the histories that a trained model is
 given. It fills the table `raw_events`, has the neighbouring modules mend that table in place, and
 returns a `Log` that describes the result. The package's docstring lists the columns.
+
+A *second log* is a file of clicks, or of *behaviour*: events that only enter users' histories, and
+are never scored. A *request* is the impressions that were shown together. An *update* trains an
+earlier run's model further, on a newer log. A *role* says what a table or a column is for, such as
+`users` or `weight`. A *field* is a feature's name in SQL, such as `feature_2`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -48,7 +53,8 @@ class Log:
     Attributes:
         name: What messages call the log, which is usually its path.
         feature_tables: The table that holds each feature, including the category and the action.
-        extras: The optional columns that it has, such as `weight`, `request` and `shown`.
+        extras: The optional columns that it has, such as `weight`, `request`, and `shown`, which is
+            the display position.
         labelled: Whether it has labels. If not, every row is a positive.
         time_format: The format of its times, as `data.time_format` would state it.
         dropped: The number of dropped rows, by reason.
@@ -57,10 +63,12 @@ class Log:
         likely_labels: In a log that is read without labels, the columns that may be labels.
         conventions: What was inferred about how the log is written.
         notes: Sentences for the user, such as on the cells that were split or filled.
-        shows_lists: Whether its requests have several rows. The store sets this after the split.
+        shows_lists: Whether its training requests have at least two rows on average.
+            `bst_jax.data.store` sets this, once it has split the rows.
         timings: Those of TIMINGS that its rows have.
         clicks: What became of the clicks, if they are rows of their own.
-        tells_order: Whether `shown_text`, or else the rows' order, is the order that users saw.
+        tells_order: Whether the display positions in `shown_text`, or else the files' order of
+            rows, give the order in which users saw a request's items.
         position_column: The name of the column behind `shown_text`, if that says where on the page
             users saw each row.
     """
@@ -120,11 +128,12 @@ def load_events(
         data: The settings.
         feature_tables: The features to load, each with the table that holds it.
         extras: SQL for each optional column, by role. The role `x` becomes the column `x_text`.
-            A history may also have the boolean roles `behaviour` and `known_request`.
+            A history may also have two boolean roles: `behaviour` marks the rows of behaviour, and
+            `known_request` the rows whose request the model was given earlier.
         known_time_format: The time format of the log that the model was trained on, if any.
         conventions: What is known so far about how the log is written.
-        earlier_tables: In an update, the earlier store's tables. They describe the ids that the new
-            side tables lack.
+        earlier_tables: In an update, the earlier run's tables `users` and `items`. They describe
+            the ids that the new side tables lack. It is empty in any other run.
         is_history: Whether a trained model is given these events. They may then be too few to infer
             anything from, so the `conventions` are taken as they are.
         drop_late_strays: Whether to drop a few rows that lie far after the rest. This is for the
@@ -133,7 +142,7 @@ def load_events(
     """
     db = reader.db
     events = tables["events"]
-    # Rows that bring ready-made histories need no times.
+    # A row that lists its user's earlier items itself, in `item_history`, needs no time.
     untimed = "item_history" in extras and not events.find(data.columns.timestamp, "timestamp")
     time_format = "s"
     if not untimed:
@@ -145,11 +154,13 @@ def load_events(
     columns = _event_columns(events, data, extras, untimed, is_history)
     columns |= _feature_columns("events", events, feature_tables)
     rules = _applicable_exclusions(events, data, conventions)
+    # Only an update reads the side tables' features from the events as well.
     helper_columns = _helper_columns(events, data, rules, feature_tables if earlier_tables else {})
     reader.load("raw_events", events, columns | helper_columns)
     label_checks.refuse_unparsed_labels(db, events, data)
 
-    # Fill in what rows leave blank, before any row is dropped for a blank.
+    # A shop may state the user and the time only on the first line of a purchase order. Such blanks
+    # are filled before any row is dropped for a blank.
     filling = order_lines.fill_orders(
         db,
         [*columns, *helper_columns],
@@ -161,6 +172,7 @@ def load_events(
     if "request" in extras and filling.incomplete_rows:
         click_rows.fill_in_users(db)
     if "behaviour" in extras and conventions.behaviour_unit:
+        # A rounded time, such as a bare date, counts from the end of its unit, as in training.
         time = coarse_times.unit_end_sql(conventions.behaviour_unit, conventions.behaviour_offsets)
         db.execute(f"UPDATE raw_events SET time = {time} WHERE behaviour_text")
 
@@ -195,6 +207,8 @@ def load_events(
         conventions=conventions,
         notes=filling.notes,
     )
+    # A click row sets a single label, and matching it to its impression can need real times. So a
+    # log with several labels (`outcomes`), or without times, is taken as it is.
     if log.labelled and not (untimed or data.columns.outcomes):
         log = _join_clicks(db, events, data, log, is_valid, is_history, add_clicks)
     if "request" in extras:
@@ -215,7 +229,7 @@ def feature_sql(table: Table, feature: Feature, column: str) -> str:
 
 
 def non_number_error(label: str, feature: Feature, text: str) -> UserError:
-    """Returns the error for a text that is no number, in a numeric feature of the table `label`."""
+    """Returns the error for a non-numeric text in a numeric feature. `label` names its table."""
     return UserError(
         f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
         f"Write it like 1234.5, list {feature.column}={text[:40]} in data.missing_values, or "
@@ -247,7 +261,7 @@ def refuse_non_numbers(
 def _event_columns(
     events: Table, data: DataSettings, extras: dict[str, str], untimed: bool, is_history: bool
 ) -> dict[str, str]:
-    """Returns SQL for each column of the view `events` that is no feature, by name."""
+    """Returns SQL for each column of the view `events` that is not a feature, by name."""
     user = events.require(data.columns.user, "data.columns.user")
     item = events.require(data.columns.item, "data.columns.item")
     columns = {"user_id": user, "item_id": item}
@@ -279,11 +293,11 @@ def _feature_columns(role: str, table: Table, feature_tables: FeatureTables) -> 
 def _applicable_exclusions(
     events: Table, data: DataSettings, conventions: Conventions
 ) -> list[Exclusion]:
-    """Returns those of the exclusions whose column the table has."""
+    """Returns the rules for leaving rows out, such as refunds, whose column the table has."""
     rules = []
     for rule in conventions.exclusions:
         if rule.column in (data.columns.user, data.columns.item):
-            # A history's settings may exempt more ids than those of the run's log did.
+            # With a history, `data.literal_values` may name ids that it did not name in training.
             rule = rule.exempting(map(str, data.literal_values))
         if events.column(rule.column, "data.columns"):
             rules.append(rule)
@@ -295,8 +309,8 @@ def _helper_columns(
 ) -> dict[str, str]:
     """Returns SQL for each column that `raw_events` needs and the views leave out, by name.
 
-    Those of the features that belong to a side table are loaded from the events too, if they are
-    there. In an update, they describe the ids that the side table lacks.
+    The features in `feature_tables` that belong to a side table are loaded from the events too, if
+    the events have their columns. In an update, they describe the ids that the side table lacks.
     """
     columns = {
         "order_key": order_lines.order_key_sql(events),
@@ -355,7 +369,9 @@ def _join_clicks(
     if data.label.impression_values:
         has_click_rows = True
     elif is_history and (known_click_rows or not log.conventions.click_file):
-        # A history follows its run's log. Only after a file of clicks may it have either form.
+        # A history has click rows if the training log had them. If training instead took its clicks
+        # from a second file, a history may have click rows or labelled impressions, so the next
+        # branch finds out which.
         has_click_rows = known_click_rows
     else:
         has_click_rows = click_detection.has_click_rows(
@@ -381,13 +397,18 @@ def _join_clicks(
 def _align_request_times(
     db: Connection, data: DataSettings, log: Log, untimed: bool, is_history: bool
 ) -> Log:
-    """Gives a request's rows one time, and keeps the events that it caused out of its history."""
+    """Gives all of a request's rows the time of its first row.
+
+    Clicks and behaviour that carry a request's id, but are dated before it, get its time too. The
+    request caused them, so they must not appear in the history from which it is scored.
+    """
     has_behaviour = "behaviour" in log.extras
     is_shown = "is_impression AND NOT behaviour_text" if has_behaviour else "is_impression"
     moved_rows = requests.align_request_times(db, "raw_events", timed=not untimed, shown=is_shown)
     if moved_rows and not untimed:
         if not is_history:
             requests.refuse_placeholder_ids(db, log.name, data)
+        # `requests.align_request_times` has left the table `moved`, with each moved row's shift.
         db.execute("ALTER TABLE raw_events ADD COLUMN lag BIGINT DEFAULT 0")
         db.execute("""
             UPDATE raw_events SET lag = moved.shift

@@ -1,8 +1,9 @@
 """This module reads the log that a model trains on, and is the entry point of the package.
 
 `read_log` opens the files, works out the log's shape, loads the events through `log.load_events`,
-checks them, and reads any second logs. The package's docstring defines the terms, and lists the
-views that are left in the database.
+checks them, and reads any second logs, which are files of clicks or of behaviour (events that only
+enter histories). The package's docstring defines the terms, and lists the views that are left in
+the database.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,7 @@ from bst_jax.data.reading.sql import Connection, first_row
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.settings import DataSettings
 
-# A log may lack one of these columns, unless its key gives it another name than this one.
+# A log may lack these columns, unless the user has renamed one, as in data.columns.split=fold.
 _OPTIONAL_COLUMNS = ("category", "split", "item_history", "category_history")
 _HISTORY_COLUMNS = ("item_history", "category_history")
 _SECOND_LOGS = ("behaviour", "clicks")
@@ -50,6 +51,9 @@ _SECOND_LOGS = ("behaviour", "clicks")
 @dataclass(frozen=True)
 class EarlierRun:
     """`EarlierRun` is what an update takes from its earlier run, since a short log may not show it.
+
+    An update trains an earlier run's model further, on a newer log. A run's store holds its
+    prepared events, and a field is a feature's name there, such as `feature_2`.
 
     Attributes:
         kinds: The kind of each feature, such as `numeric`, by its field.
@@ -86,7 +90,7 @@ def read_log(
 ) -> LoadedLog:
     """Reads all of a log's files, and leaves its rows in the views `events` and `other_actions`."""
     db = reader.db
-    # The clicks may have come as a table in memory, for which the key is empty.
+    # The clicks may have come as a table in memory, and `data.clicks_path` is then empty.
     data = replace(data, clicks_path=files.clicks.label() if files.clicks else "")
     file_tables = {
         role: reader.open(source, expected_columns(data), role)
@@ -187,7 +191,8 @@ def _one_labelled_item_a_row(
     events = list_rows.with_shown_items(events, data)
     if data.clicks_path:
         events = events.with_blank(data.columns.label)
-    # This is looked up before the split, which gives positions to a basket's items too.
+    # This is looked up before the lists are split, since that gives positions even to a purchase's
+    # items.
     position = position_column(events, data, required=False)
     conventions = list_rows.find_item_lists(db, events, data, earlier)
     item_rows = list_rows.split_item_lists(db, events, data, conventions)
@@ -298,7 +303,7 @@ def _find_position(
     """Returns the column of display positions, which only a log with labels can have."""
     if not labels.label_text_sql(events, data):
         return None
-    # An item's index in a list is a position only if the list is a request, and no basket.
+    # An item's index in a list is a position only if the list was shown, and is not a purchase.
     table = events if has_requests else file_events
     return display_positions.find_positions(db, table, data, list(feature_tables), has_requests)
 
@@ -313,7 +318,7 @@ def _append_clicks(db: Connection, clicks: SecondLog) -> None:
 
 
 def _refuse_bad_weights(db: Connection, events: Table, column: str) -> None:
-    """Refuses a weight that is missing, negative or no number."""
+    """Refuses a weight that is missing, negative or not a number."""
     is_valid = "try_cast(weight_text AS FLOAT) BETWEEN 0 AND 1e30"
     query = f"SELECT weight_text FROM events WHERE ({is_valid}) IS NOT TRUE LIMIT 1"
     if bad_row := first_row(db, query):

@@ -1,4 +1,4 @@
-"""This module fills the cells that a shop's export leaves blank on the later lines of an order.
+"""This module fills the cells that a shop's export leaves blank on a purchase order's later lines.
 
 Such an export has a line for each item, but states the rest only once:
 
@@ -22,7 +22,7 @@ from bst_jax.data.reading.tables import Column, Table
 _ORDER_COLUMN = r"(order|invoice|basket|receipt|transaction)(id|no\.?|nr|number|#)?"
 _IS_CONTINUATION = "(user_id IS NULL AND time IS NULL AND bad_time IS NULL AND item_id IS NOT NULL)"
 _SAMPLE_ROWS = 100_000
-# Without order numbers, continuation lines must exceed this share of the rows to be no accident.
+# Without order numbers, continuation lines must exceed this share of the rows to seem intended.
 _MIN_CONTINUATION_SHARE = 0.2
 # If more of the order numbers than this have several users, the column is a rank or a flag.
 _MAX_SHARED_ORDERS = 0.05
@@ -73,7 +73,7 @@ def fill_orders(
         columns: All the columns of `raw_events`.
         exclusion_columns: Those that say whether a row is excluded, for example as a refund.
         known_order_lines: Whether the log is already known to have continuation lines.
-        may_infer: Whether the rows are enough to infer that from.
+        may_infer: Whether that may be inferred from these rows. A short history has too few.
     """
     incomplete_before = _count_incomplete_rows(db)
     incomplete = incomplete_before
@@ -146,7 +146,7 @@ def _has_continuation_lines(db: Connection) -> bool:
 
 
 def _fill_from_line_above(db: Connection, columns: list[str]) -> None:
-    """Fills each continuation line from the nearest line above it that is no continuation.
+    """Fills each continuation line from the nearest line above it that is not a continuation.
 
     Only those `columns` are filled that are blank in every continuation line.
     """
@@ -205,7 +205,7 @@ def _fill_from_same_order(
         if not is_on_later_lines:
             filled_columns.append(name)
     replacements = [f"coalesce(lines.{name}, orders.{name}) AS {name}" for name in filled_columns]
-    # A time that did not parse is no blank, and is not filled.
+    # A time that did not parse is not a blank, and is not filled.
     replacements.append("coalesce(lines.time, if(bad_time IS NULL, orders.time, NULL)) AS time")
     db.execute(f"""
         CREATE OR REPLACE TABLE raw_events AS

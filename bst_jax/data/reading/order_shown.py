@@ -23,7 +23,8 @@ _MIN_REQUESTS = 10
 
 # A doubt arises if over this share of the sampled requests are sorted.
 _SORTED_SHARE = 0.95
-# For labels, less is enough where no column vouches for the order. No position bias is so strong.
+# Without a column of positions, this smaller share of requests that are sorted by label is enough.
+# Position bias alone would not put the clicks first so often.
 _LABEL_SORTED_SHARE = 0.85
 # A doubt also arises if over this share of them repeat or lack positions.
 _REPEATING_SHARE = 0.02
@@ -126,7 +127,7 @@ def _holds_for_share(db: Connection, condition: str, among: str, share: float) -
 def _likely_position_column(db: Connection, table: Table, data: DataSettings, request: str) -> str:
     """Returns the name of a column that seems to number each request's rows, or else ''.
 
-    Either its values count up from 0 or 1 within nearly each request, or it is named like a
+    Either its values count up from 0 or 1 within over 80% of the requests, or it is named like a
     position and its values differ within most requests. `request` is SQL for the request id.
     """
     user = table.require(data.columns.user, "data.columns.user")

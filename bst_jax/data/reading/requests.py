@@ -1,4 +1,4 @@
-"""This module finds a log's requests, and keeps what a request caused out of its own history.
+"""This module finds a log's requests, and keeps their labels out of their own histories.
 
 A request is the rows that were shown together, such as one page of results. They share a user and
 a request id. A log may still give them different times, for example as each item scrolls into view.
@@ -30,9 +30,10 @@ _PLACEHOLDER_MOVE_RATIO = 5
 def request_columns(
     events: Table, data: DataSettings, required: bool = True, default_request: str = ""
 ) -> dict[str, str]:
-    """Returns SQL for the extras `request` and `shown`, as far as the table has them.
+    """Returns SQL for the extras `request` and `shown`, if the table has them.
 
-    `shown` is a row's display position. A table without requests gets neither.
+    Extras are optional columns. `shown` is a row's display position. A table without requests gets
+    neither.
 
     Args:
         events: The table.
@@ -72,7 +73,7 @@ def request_sql(events: Table, data: DataSettings, required: bool = True) -> str
 
 
 def position_column(events: Table, data: DataSettings, required: bool = True) -> Column | None:
-    """Returns the column that is named as that of display positions, if the table has it.
+    """Returns the column of display positions, which is found by its name, or else None.
 
     If `required`, a column that the user has named has to exist.
     """
@@ -91,8 +92,8 @@ def position_column(events: Table, data: DataSettings, required: bool = True) ->
 def shows_lists(db: Connection) -> bool:
     """Says whether the training requests have at least two rows on average.
 
-    They may not, since some logs give every row an id of its own. This reads the store's view
-    `split_events`.
+    They may not, since some logs give every row an id of its own. This reads the view
+    `split_events`, which `bst_jax.data.store` makes, and in which split 0 is the training rows.
     """
     query = """
         SELECT count(*) >= 2 * count(DISTINCT hash(user_id, time, request_text))
@@ -213,8 +214,9 @@ def move_behaviour_to_requests(
 ) -> None:
     """Moves behaviour that has a request's id, but is dated before that request, up to its time.
 
-    The request has caused such an event, whatever the clocks say, so the event must not be in the
-    request's history. Where an id is used again, the event belongs to the nearest request.
+    Behaviour is events that only enter histories. The request has caused such an event, whatever
+    the clocks say, so the event must not be in the request's history. Where an id is used again,
+    the event belongs to the nearest request.
 
     Args:
         db: The database.

@@ -5,7 +5,8 @@ A second log may have its own column names and time format, under the keys `data
 over as a Parquet file. It is then compared with the main log, since the two often come from systems
 with other clocks or other ways of writing an id.
 
-Throughout, `role` is "behaviour" or "clicks".
+Throughout, `role` is "behaviour" or "clicks". Behaviour is events that only enter users' histories,
+and are never scored. Clicks label the main log's impressions.
 """
 
 import re
@@ -43,7 +44,7 @@ class SecondLog:
         name: What messages call the log.
         relation: SQL for its rows. They have `row_index`, `user_id`, `item_id`, `time`, `label`,
             the `fields`, and `request_text` if the log `has_requests`.
-        fields: The fields of the main log's features that it has too.
+        fields: The main log's features that it has too, by their names in SQL, such as `action`.
         has_requests: Whether its rows name the request that caused them.
         notes: Sentences for the user.
         columns: What each of its columns was used for.
@@ -200,7 +201,8 @@ def _convert_to_parquet(
         rules = exclusions.placeholder_exclusions(db, table, data)
         if role == "behaviour":
             rules += main.conventions.exclusions
-        # Under the name `request`, the rows of each would be moved to one time, as examples are.
+        # This extra is not called `request`, since `load_events` would then give all rows of a
+        # request one time. That is right for impressions, but these rows must keep their own times.
         extras = {"request_id": request} if request else {}
         conventions = Conventions(exclusions=tuple(rules))
         log = load_events(
@@ -237,7 +239,8 @@ def _write_events(
     if has_requests:
         columns.append("request_id_text AS request_text")
     columns += fields
-    # Among words, a negative row is another action. Among numbers, it says that nothing happened.
+    # If the labels are words, a negative row is another action, such as `hover`, and is kept. If
+    # they are numbers, a 0 says that nothing happened.
     has_happened = "true" if data.label.positive_values else "label = 1"
     rows = f"SELECT {', '.join(columns)} FROM events WHERE {has_happened}"
     db.execute(f"COPY ({rows}) TO {literal(file)}")

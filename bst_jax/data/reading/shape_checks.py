@@ -1,4 +1,4 @@
-"""This module refuses a log of impressions that the settings would have read as something else.
+"""This module refuses a log of impressions that would be misread under the given settings.
 
 Two mistakes would go unnoticed. If the column of request ids is not named, a row sees the labels of
 its own page, and the metrics are too good. If the clicks are not named, every shown item counts as
@@ -52,7 +52,7 @@ def refuse_unnamed_requests(db: Connection, table: Table, data: DataSettings) ->
 
 
 def _groups_rows(db: Connection, table: Table, data: DataSettings, column: Column) -> bool:
-    """Says whether a user's rows share the column's values. Each row might have its own id."""
+    """Says whether a user's rows share the column's values, rather than each having its own."""
     user = table.require(data.columns.user, "data.columns.user")
     rows, groups = first_row(
         db,
@@ -66,7 +66,7 @@ def _groups_rows(db: Connection, table: Table, data: DataSettings, column: Colum
 def _identifies_lists(db: Connection, table: Table, data: DataSettings, column: Column) -> bool:
     """Says whether the column's values behave like request ids.
 
-    Nearly each value must have one user, one time and several items. Some must have both labels.
+    Nearly every value must have one user, one time and several items. Some must have both labels.
     """
     label = labels.label_text_sql(table, data)
     time = table.find(data.columns.timestamp, "data.columns.timestamp")

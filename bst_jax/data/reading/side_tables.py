@@ -1,6 +1,9 @@
 """This module loads the side tables, `users` and `items`, which hold the features of a log's ids.
 
 In each function, `scope` is "user" or "item". `log.load_events` joins the tables to the events.
+
+A *field* is a feature's name in SQL, such as `feature_2`. An *update* is a run that trains an
+earlier run's model further, on a newer log.
 """
 
 from collections.abc import Container, Sequence

@@ -138,7 +138,8 @@ def _possible_date_orders(
     for order, (rows, span) in zip(DATE_ORDERS, results, strict=True):
         if rows >= min_rows:
             spans[order] = span
-    # Nearly every 25/03/24 could be a date of 2025. That is only likely if it shortens the log.
+    # 25/03/24 could also be 24 March 2025, and nearly any date with a short year is as unclear. So
+    # `year_first` stays a choice only if no other order makes the log span less time.
     if "year_first" in spans and spans["year_first"] > min(spans.values()):
         del spans["year_first"]
     return list(spans)

@@ -40,7 +40,8 @@ _NAMED_MONTH_PATTERNS = [
 def parse_time_sql(text: str, time_format: str) -> str:
     """Returns SQL that parses the SQL `text` as microseconds since 1970, or else gives NULL.
 
-    An ISO time is read under every format, since a typed timestamp becomes such a text.
+    Every format also accepts an ISO time. A column with a timestamp type, as in Parquet, reaches
+    this SQL as text such as `2024-03-01 10:00:00`, whatever `data.time_format` says.
     """
     as_iso = f"epoch_us(try_cast({text} AS TIMESTAMPTZ))"
     if time_format == "iso":
@@ -66,7 +67,8 @@ def parse_time_sql(text: str, time_format: str) -> str:
 
 def epoch_unit(magnitude: float) -> str:
     """Returns the unit in which an epoch time of this magnitude is plausible."""
-    if magnitude < 1e11:  # This is the year 5138 in seconds, and 1973 in milliseconds.
+    # Each bound is the year 5138 in the unit that it returns, and 1973 in the next finer one.
+    if magnitude < 1e11:
         return "s"
     if magnitude < 1e14:
         return "ms"
@@ -79,6 +81,7 @@ def _date_patterns(order: str) -> list[str]:
     """Returns the patterns for this order of a date, with each separator, year width and clock."""
     patterns = []
     for separator in "/-.":
+        # The first pattern that fits is used, and `%Y` would read `24` as the year 24, not 2024.
         for year in ("%y", "%Y"):
             date = order.replace("/", separator).replace("%Y", year)
             patterns += [date + clock for clock in _CLOCKS]

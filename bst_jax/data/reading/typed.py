@@ -55,7 +55,7 @@ def as_arrow(table: Any, label: str) -> pa.Table:
 
 def _rows_to_columns(rows: list) -> dict[Any, list]:
     """Turns a list of dicts into a dict of lists, with None where a row lacks a key."""
-    # Asking for `keys` makes a row that is no dict fail, where iterating over it might not.
+    # Asking for `keys` makes a row that is not a dict fail, where iterating over it might not.
     names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
     return {name: [row.get(name) for row in rows] for name in names}
 

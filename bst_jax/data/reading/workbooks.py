@@ -179,7 +179,7 @@ def _choose_sheets(
     is_unclear = lacks_stated_sheet and len(workbook.visible_names) > 1
     if not workbook.stated_names:
         best = max(sheets, key=lambda sheet: choice.score(sheet.names))
-        # A sheet as wide as the best one, and without its header, may go on with its rows.
+        # A sheet as wide as the best one, and without its header, may hold the rest of its rows.
         sheets = [
             sheet
             for sheet in sheets
