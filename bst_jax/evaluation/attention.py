@@ -4,8 +4,11 @@ That chance is called the attention here, and elsewhere the examination propensi
 to do with the Transformer's attention. The click lift in `click_lift.py` rests on it.
 
 An item is familiar to a user who has clicked or viewed it before. They find such an item almost
-wherever it is shown. One curve for all rows would credit an order with moving familiar items up, so
-these get a separate curve.
+wherever it is shown. One curve of attention by position for all rows would wrongly credit a ranker
+for moving familiar items up, so these get a separate curve if there are enough of them.
+
+A *request* is the list of items that a user was shown at one time. The *click lift* is the
+estimated change in clicks if each request had been shown in another order.
 """
 
 from dataclasses import dataclass
@@ -47,8 +50,8 @@ class PositionAttention:
         doubt = _doubt_about_requests(store.schema, impressions)
         is_familiar = are_familiar(histories, rows)
         familiar = fit_position_bias(impressions, is_familiar)
-        # This fit only has to be precise. Even a plain click rate by position would describe the
-        # familiar items better than the curve of the other items does.
+        # The familiar items' curve only has to be precise, and other doubts about it are ignored.
+        # Even a plain click rate by position would describe them better than the new items' curve.
         if familiar and familiar.is_precise:
             new = fit_position_bias(impressions, ~is_familiar)
             # One curve stays if the new items alone would be too few for a click lift.

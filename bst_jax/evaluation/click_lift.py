@@ -8,6 +8,10 @@ Each logged click gets the weight attention[new position] / attention[logged pos
 This is inverse propensity scoring under the position-based click model (Li et al., KDD 2018,
 arXiv 1804.10488). For example, a click that moves from an attention of 0.25 to one of 0.5 counts as
 two clicks.
+
+A *request* is the list of items that a user was shown at one time. Its *slots* are the positions
+that its items had. A *curve* gives the attention in each bucket of positions. Items that the user
+has clicked or viewed before, the *familiar* ones, may have a curve of their own.
 """
 
 import math
@@ -45,7 +49,7 @@ class _Curve(NamedTuple):
 
 
 class LoggedRequests:
-    """These are whole requests as they were shown, except those in which a row lacks a position."""
+    """These are requests as they were shown. One in which a row lacks a position is left out."""
 
     def __init__(
         self,
@@ -169,7 +173,8 @@ class ClickLift:
         influences = np.bincount(user_indices, gains - lift * clicks) / total_clicks
         user_variance = variance_of_users(influences)
         # A click far down the page has a large weight. A sample that happens to hold none would
-        # look surer than it is, so the variance is at least what such clicks lead one to expect.
+        # look surer than it is. So the variance is at least what it would be if each row were
+        # clicked independently, with the chance that `expected_clicks` gives it.
         min_variance = self._expected_gain_variance / total_clicks**2
         user_variance = user_variance._replace(value=max(user_variance.value, min_variance))
 

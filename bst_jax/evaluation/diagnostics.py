@@ -2,6 +2,9 @@
 
 It asks two questions. Does the model attend to some events more than to others, or does it only
 average them? And is one input of the MLP so large that it drowns the rest?
+
+A row's *target* is the item that it scores. In the shapes, B counts the rows, H the attention
+heads, L the events of a history, and T the tokens, which are those events and then the target.
 """
 
 from collections.abc import Callable

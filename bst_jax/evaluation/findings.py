@@ -2,8 +2,9 @@
 
 A sweep compares groups, such as models with one, two and three blocks. A group may have several
 settings, such as learning rates. Each setting is trained with several seeds, and perhaps on several
-periods of the log. Validation picks one setting for each group. The test split then compares each
-group with the reference group, which is the one that is claimed to be best.
+periods, whose test splits are separate stretches of the log. A trial is one such run. Validation
+picks one setting for each group. The test split then compares each group with the reference group,
+which is the one that is claimed to be best.
 """
 
 from collections.abc import Iterable, Mapping
@@ -95,7 +96,7 @@ class Findings:
     def claim_verdict(self, claimed_aucs: Mapping[str, float], default_gap: float) -> str:
         """Returns the verdict on the claim that the reference is the best group.
 
-        It is "open" until every group has been compared, and then that of `verdict_on_losses`.
+        It is "open" until every group has been compared. After that, `verdict_on_losses` decides.
 
         Args:
             claimed_aucs: The claimed result of each group, such as the paper's.
@@ -136,9 +137,10 @@ class Findings:
 
 
 def verdict_on_losses(claims: Iterable[tuple[Difference, float]]) -> str:
-    """Returns the verdict on the claim that every one of these differences is a loss.
+    """Returns the verdict on the claim that every group does worse than the reference.
 
-    Each difference comes with the gain that is claimed for it, which is negative. The verdict is:
+    Each claim is a group's difference from the reference, and the gain that is claimed for it. A
+    loss is a negative gain here, and not the training loss. The verdict is:
 
     - "contradicted" if any interval lies wholly above 0;
     - "reproduced" if all intervals lie wholly below 0;

@@ -3,6 +3,9 @@
 A group's worth is how far the request AUC falls when the trained model is deprived of it. The
 history is emptied. Any other group is shuffled among the rows of a batch, as in permutation
 importance. The model is not trained again.
+
+The *request AUC* is the mean AUC within each list of items that a user was shown at one time. A
+*field* is one input of the model, and the *target* is the item to score, with its user and context.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 An argument named `top` is a [users, k] array of each user's best items, the best first. It holds
 each item's column, which is its index in the catalogue, and −1 where too few items were left. A
 metric's name ends in its cutoff, as in "recall@10". The formulas are in `metrics.py`.
+
+A *basket* is one user's positive events at one timestamp.
 """
 
 from collections.abc import Sequence

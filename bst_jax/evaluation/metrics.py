@@ -9,6 +9,10 @@ There are three kinds, and a metric's name tells its kind:
 
 A custom metric is a subclass of `RowMetric` or `ListMetric`, and is named as `module:Class` or as
 `module:Class@10`. The name "auto" means the request AUC if there is one, and otherwise the AUC.
+
+A *request* is the list of items that a user was shown at one time. A *basket* is one user's
+positive events at one timestamp. A *sweep* trains and compares several configs. It may test on
+several *periods*, which are separate stretches of the log.
 """
 
 import math
@@ -52,8 +56,9 @@ class RowMetric(Metric):
     ) -> Estimate:
         """Returns the metric of each seed, and each group of users' influence on it.
 
-        This is a jackknife, which works for any metric. With G groups, and m[g] for the metric
-        without group g, that group's influence is (mean(m) − m[g]) · (1 − 1 / G).
+        A group's influence is about how far the metric would fall without it. It comes from a
+        jackknife, which works for any metric. With G groups, and m[g] for the metric without group
+        g, it is (mean(m) − m[g]) · (1 − 1 / G).
 
         Args:
             labels: Each row's label.
@@ -70,8 +75,8 @@ class RowMetric(Metric):
             return [self(labels[mask], scores[mask], users[mask]) for mask in masks]
 
         left_out_SG = np.array([without_each_group(scores) for scores in seeds])
-        # For a mean, this is each group's deviation over the number of groups, as a user's
-        # influence is. `statistics` corrects the sum of the squares for that number.
+        # If the metric is a mean, this gives (the group's mean − the overall mean) / G for equal
+        # groups. So `statistics.py` can treat each group as one user.
         influence_SG = (left_out_SG.mean(1, keepdims=True) - left_out_SG) * (1 - 1 / len(groups))
         values_S = np.array([self(labels, scores, users) for scores in seeds])
         return Estimate(values_S, groups, influence_SG)

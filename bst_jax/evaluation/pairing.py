@@ -2,6 +2,10 @@
 
 The comparison is paired: both sides scored the same rows, so whatever makes a user easy or hard for
 both cancels out. That gives a much narrower interval than comparing two separate figures would.
+
+A *setting* is one choice of config values. It may be run with several seeds, and on several
+*periods*, whose test splits are separate stretches of the log. `metrics.py` describes the three
+kinds of metric: by row, by request and by list.
 """
 
 from collections.abc import Sequence

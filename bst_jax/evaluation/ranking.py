@@ -3,6 +3,9 @@
 A basket is a user's positive events at one timestamp. For each user, the model ranks all items from
 the history before their first basket in a held-out split. The best items are then compared with
 that basket, by the list metrics. The baselines of `rules.py` are measured on the same users.
+
+A *list metric*, such as recall@10, is a mean over the users. The *second stage* is a small model
+that re-ranks the network's best items by counts.
 """
 
 import logging
@@ -44,7 +47,7 @@ from bst_jax.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 
-MIN_USERS = 10  # If the budget of scores allows fewer users, the catalogue is not ranked.
+MIN_USERS = 10  # If `max_scores` allows fewer users, the catalogue is by default not ranked.
 SHOWN_USERS = 5  # A report shows the lists of this many users,
 SHOWN_ITEMS = 10  # with this many items in each.
 
@@ -146,7 +149,7 @@ class RankingMeasure:
 
         Args:
             batcher: The batcher of the log.
-            train: The `train` keys.
+            train: The config's `train.*` keys.
             network: It turns the model's parameters into a ranker.
             wanted: Whether to rank. If `train.select_by` is a list metric, it ranks in any case.
             max_scores: How many pairs of a user and an item the model can score in good time. It
@@ -207,7 +210,10 @@ class RankingMeasure:
         return self._known_baskets[split]
 
     def measure(self, model: Ranker, stages: dict[str, Ranker], split: str) -> Ranked:
-        """Measures a model, and compares it with each of its `stages` alone and the baselines."""
+        """Measures a model, and compares it with the baselines and with each of its `stages`.
+
+        `stages` holds the parts of the model that can rank alone, such as its network, by name.
+        """
         baskets = self._baskets(split)
         logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
         entry, top = self._rank_and_summarize(model, split)

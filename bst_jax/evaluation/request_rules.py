@@ -1,10 +1,12 @@
 """This module holds simple rules that order a request's items, as baselines for the model.
 
-A rule knows what the model's live counts know: all events before the request, whatever their split.
+A *request* is the list of items that a user was shown at one time. A rule may use all events before
+the request, whatever their split, as the model's own counts of users and items do. An *impression*
+is one showing of an item.
 
     order_shown           the order in which the items were displayed
     recent_click_rate     the item's smoothed click rate in its latest impressions
-    clicks_over_expected  the item's clicks, over those that its display positions would lead to
+    clicks_over_expected  the item's clicks, divided by an average item's at the same positions
     latest_item           the user's latest clicked or viewed item first, and then the order shown
 """
 
@@ -20,7 +22,7 @@ from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.evaluation.attention import user_counts
 
 RECENT_ROWS = 256  # how many of an item's latest impressions are counted
-PRIOR_ROWS = 10  # A click rate starts from this many impressions at the training split's rate.
+PRIOR_ROWS = 10  # A click rate is smoothed by adding this many impressions at the training rate.
 PRIOR_CLICKS = 2  # These are added to both an item's clicks and its expected clicks.
 _ROWS_PER_CHUNK = 2**16
 
@@ -74,7 +76,8 @@ def _clicks_over_expected(histories: Histories, rows: np.ndarray) -> np.ndarray:
     """Returns (clicks + PRIOR_CLICKS) / (expected clicks + PRIOR_CLICKS).
 
     The expected clicks are those that an average item would get at the same display positions. An
-    impression counts in proportion to its share of its list's attention.
+    impression counts in proportion to how likely its position is to be noticed, as a share of the
+    total over its list.
     """
     events = ItemEvents.from_store(histories.store)
     train = histories.store.schema.splits["train"]
@@ -88,7 +91,10 @@ def _clicks_over_expected(histories: Histories, rows: np.ndarray) -> np.ndarray:
 
 
 def _is_latest_item(histories: Histories, rows: np.ndarray) -> np.ndarray:
-    """Returns whether each row's item is that of its user's latest click or event of behaviour."""
+    """Returns whether each row's item is the one that its user clicked or viewed last.
+
+    A view is any *behaviour*: an event that only enters histories, and is never scored.
+    """
     counts = user_counts(histories, rows)[:, [EventKind.CLICKS, EventKind.BEHAVIOUR]]
     ages = counts[..., UserCountColumn.LATEST_AGE]
     ages = np.where(ages > 0, ages, np.inf)  # The age 0 means that there is no such event.

@@ -2,6 +2,10 @@
 
 A slicing is one way to divide the requests: by whether the item is new, whether the user is new,
 the history's length, or a feature's value. A request's first positive row decides its slice.
+
+A *request* is the list of items that a user was shown at one time. A *rule* is a simple baseline
+that orders a request (see `request_rules.py`). An item is *new* if training never saw it, and a
+user if they have no embedding of their own.
 """
 
 from collections.abc import Callable

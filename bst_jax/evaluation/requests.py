@@ -2,7 +2,9 @@
 
 A request is the list of items that a user was shown at one time. A rival is a rule of
 `request_rules.py`, or another model. The metrics of one request are in `request_metrics.py`. Here
-they are averaged, with intervals, slices and the click lift.
+they are averaged, with intervals, and broken down by *slice*, such as new users. The *click lift*
+estimates the change in clicks if the requests had been displayed in a ranker's order. A *ranker* is
+the model or a rival.
 
 In the names of arrays, R counts requests, U users, and N the metrics in NAMES.
 """
@@ -89,7 +91,8 @@ class Requests:
         Args:
             scores: The model's scores of the split's examples.
             histories: The log's histories, which the rules read.
-            attention: The log's attention by position. With it, the click lift is estimated.
+            attention: How likely users are to notice each display position. The click lift is
+                estimated only if it is given, and its `doubt` is empty.
             lengths: The length of each example's history.
         """
 
@@ -126,7 +129,7 @@ class Requests:
         attention: PositionAttention | None,
         history_lengths: np.ndarray | None = None,
     ) -> dict:
-        """Returns the model's entry with its rivals', and with slices if the lengths are given."""
+        """Returns the model's and its rivals' metrics, with slices if the lengths are given."""
         user_sums = _UserSums()
         slices = Slices(self._store)
         lifts = _Lifts(attention, histories) if attention and not attention.doubt else None

@@ -3,10 +3,14 @@
 Beside the model it measures references, which are simple scores that put its AUC in context:
 
     item_rate          the item's click rate in training
-    item_and_position  that rate without the effect of positions, times the row's position's effect
+    item_and_position  the item's rate corrected for position bias, times the row's attention
     best_possible      the true chance of a click, if the log is simulated
 
 An outcome is one of a log's labels, such as a click or a purchase. The first is the main one.
+
+A row's *attention* is the chance that a user notices its display position. An *impression* is one
+showing of an item. The *store* is the prepared log, with one row for each event, sorted by user and
+time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +39,7 @@ from bst_jax.evaluation.row_metrics import (
 )
 from bst_jax.evaluation.statistics import Estimate, interval_by_user
 
-PRIOR_ROWS = 10  # An item's click rate starts from this many rows at the overall rate.
+PRIOR_ROWS = 10  # An item's click rate is smoothed by adding this many rows at the overall rate.
 DRAWN_ROWS = 1_000_000  # Plots and the intervals of the AUC use a sample of at most this many rows.
 ITEM_RATE = "item_rate"
 ITEM_AND_POSITION = "item_and_position"

@@ -2,6 +2,9 @@
 
 They learn from the positive events of the splits before the measured one (`KnownBaskets`). Each
 gives a [users, items] array of scores. Those that order a request are in `request_rules.py`.
+
+A *basket* is one user's positive events at one timestamp. The *known* users and baskets are those
+that the baselines learn from.
 """
 
 import numpy as np
@@ -13,7 +16,7 @@ from bst_jax.evaluation.top import DenseRanker, UserBatch, top_k
 
 # "Recently popular" counts the last 14 days, or the last tenth of the known period if that is less.
 RECENT_MICROSECONDS = 14 * 86_400 * 10**6
-_MIN_SCORE = 1e-5  # A personalised score up to this is no evidence, and may be a rounding error.
+_MIN_SCORE = 1e-5  # A personalised score up to this may be a rounding error, and is ignored.
 
 
 def baselines(known: KnownBaskets) -> dict[str, DenseRanker]:

@@ -6,6 +6,9 @@ and a `Difference` combines them. The module also says how many more seeds would
 
 A user's influence on a metric is how far, to first order, the metric would fall without their rows.
 In the names of arrays, S counts seeds, U users and R rows.
+
+A *setting* is one choice of config values, and is trained once for each seed. It may be tested on
+several *periods*, which are separate stretches of the log.
 """
 
 import math
@@ -21,9 +24,9 @@ from bst_jax.evaluation.row_metrics import Influence
 
 CONFIDENCE = 0.95  # the chance that an interval holds the true value
 POWER = 0.8  # A difference is detectable if an experiment finds it with this chance.
-_SIMULATIONS = 40_000  # So many simulated experiments give `detectable` to about 1%.
+_SIMULATIONS = 40_000  # This many simulated experiments give `detectable` to about 1%.
 
-MAX_SEEDS = 10_000  # `needs` searches below these two.
+MAX_SEEDS = 10_000  # `needs` searches only below this many seeds, and below MAX_PERIODS.
 MAX_PERIODS = 100
 MANY_SEEDS = 30  # Beyond this many seeds, it is worth suggesting more periods of the log.
 
@@ -31,7 +34,7 @@ MANY_SEEDS = 30  # Beyond this many seeds, it is worth suggesting more periods o
 class Variance(NamedTuple):
     """A `Variance` is one independent part of the variance of a difference."""
 
-    source: Literal["seeds", "users", "attention"]  # The last is the fit of the position bias.
+    source: Literal["seeds", "users", "attention"]  # The last is from estimating position bias.
     value: float
     degrees: float  # its degrees of freedom; 0 with one seed or one user, where it is unknown
 
@@ -42,7 +45,7 @@ class Difference:
 
     mean: float
     variances: tuple[Variance, ...]
-    comparisons: int = 1  # So many intervals must all hold together, by Bonferroni's rule.
+    comparisons: int = 1  # how many intervals must all hold together, by Bonferroni's rule
     sign: int = 1  # −1 for a metric in which lower is better
 
     @property
@@ -274,7 +277,7 @@ def _first_where(suffices: Callable[[int], bool], candidates: range) -> int | No
 
 
 def _rescaled(difference: Difference, seed_count: int, data_factor: float) -> Difference:
-    """Returns the difference with the variances of so many seeds and so many times the users."""
+    """Returns the difference as if from `seed_count` seeds and `data_factor` times the users."""
 
     def rescaled(variance: Variance) -> Variance:
         if variance.source == "users":

@@ -2,6 +2,9 @@
 
 The catalogue is the items that may be recommended. An item's column is its index in the catalogue,
 and so in a [users, items] array of scores. Both measuring and serving rank through this module.
+
+A *store* is a prepared log, sorted by user and time. It has its own numbers for its items, which
+`UserBatch.columns` maps to columns. A *seen* item is one that the user has had before.
 """
 
 from abc import ABC, abstractmethod
@@ -17,9 +20,8 @@ from bst_jax.data.counting.latest import LatestEvents, latest_events
 from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.derived.repeats import Repeats
 
-MICROSECONDS_AFTER_LATEST_EVENT = (
-    10**6
-)  # Items are ranked for this many microseconds after a user's latest event.
+# Items are ranked as if they were shown one second after the user's latest event.
+MICROSECONDS_AFTER_LATEST_EVENT = 10**6
 _MAX_SCORES_PER_CHUNK = 2**26
 _COLUMNS_PER_GROUP = 128  # See `top_k`.
 
@@ -42,7 +44,7 @@ class UserBatch:
     users: np.ndarray  # each user's number in that store, or −1 for a user without events
     stops: np.ndarray  # for each user, the first row that their history does not include
     times: np.ndarray  # for each user, the time at which the items would be shown
-    codes: dict[str, np.ndarray]  # the codes of the fields that describe the users
+    codes: dict[str, np.ndarray]  # the embedding rows of the users' ids and features, by field
     everyone: StoreItems  # the catalogue's items, in the log that holds all users' events
 
     def __len__(self) -> int:
@@ -86,7 +88,7 @@ class UserBatch:
         )
 
     def with_pending(self) -> "UserBatch":
-        """Returns the same users with all their events, also those whose label is not yet known."""
+        """Returns the same users with all their events, even those with a label still unknown."""
         return replace(self, stops=self.histories.pasts.user_offsets.take(self.users + 1))
 
     def barred(self, exclude_seen: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,10 @@
 """This module has the next-item model's loss: a sampled softmax over the catalogue for each basket.
 
+A *basket* is one user's positive events at one timestamp. The model makes a *query* vector of F
+numbers from the history before it, and should give the basket's items the highest logits.
+
 A softmax over every item would cost too much, so each of the B baskets is set against two samples.
-Its K *personal* items are drawn for it alone, and include the items in it. The S *shared* items are
+Its K *personal* items are drawn from its own items and its user's history. The S *shared* items are
 drawn once for all baskets. Each sampled item has a *count*, which says how many of the catalogue's
 items it stands for. data/batches/basket_gatherer.py draws them, and describes them in `Choices`.
 """
@@ -35,7 +38,9 @@ class _SoftmaxInputs(NamedTuple):
 def softmax_loss(outputs: Outputs, choices: Choices) -> jax.Array:
     """Returns the weighted mean over the baskets of their items' negative log-probability.
 
-    With each personal item's share of the basket, and the total over both samples, a basket's is
+    A personal item's *share* is its part of the basket's loss: ½ in an unweighted basket of two
+    items, and 0 for an item that is only in the history. The total runs over both samples. Then a
+    basket's loss is
 
         Σ share · (log total − logit),  where total = Σ count · exp(logit)
     """
@@ -62,6 +67,7 @@ def custom_loss(loss: Callable, outputs: Outputs, choices: Choices) -> jax.Array
     """Returns the weighted mean over the baskets of a user's `loss(logits, labels, counts)`.
 
     The three arrays are [B, N], with the K personal items and then the S shared ones as columns.
+    The labels are the items' shares (see `softmax_loss`).
     """
     inputs = _softmax_inputs(outputs, choices)
     shared_logits_BS = inputs.queries_BF @ inputs.shared_SF.T

@@ -1,8 +1,10 @@
 """After training, this module shifts the model's logits so that its mean score is the click rate.
 
 A softmax over each request does not change when a constant is added to all logits. So a model that
-trains with one is only loosely calibrated. It has a parameter, LEVEL, that is added to the main
-logit and that training leaves alone. This module fits it on the validation split.
+trains with one is only loosely calibrated. It has a parameter, LEVEL, that is added to the logit of
+the main (first) label and that training leaves alone. This module fits it on the validation split.
+
+A *request* is the list of items that a user was shown at one time.
 """
 
 import jax
@@ -16,7 +18,7 @@ from bst_jax.training import devices
 from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
-_MAX_SHIFT = 50.0
+_MAX_SHIFT = 50.0  # A shift of the logits is sought between minus and plus this.
 _NEGLIGIBLE_SHIFT = 1e-4
 _MAX_ROUNDS = 8
 _add_on_devices = jax.pmap(lambda level, shift: level + shift, devices.AXIS)
@@ -27,8 +29,9 @@ def calibrate(
 ) -> tuple[Params, np.ndarray]:
     """Returns parameters whose mean score on validation is the mean label, and their logits there.
 
-    LEVEL is added before the discount for an item's display position. So it moves the logits of
-    lower positions by less than itself, and the fit may take a few rounds.
+    The model adds LEVEL first, and then lowers the logits of items that were displayed further down
+    their list. Raising LEVEL by 1 raises those logits by less than 1, so the fit may take a few
+    rounds.
 
     Args:
         trainer: It scores the validation split.

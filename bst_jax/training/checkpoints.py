@@ -4,9 +4,10 @@ A checkpoint is a folder of whole arrays by name, so it opens on any number of d
 digest of each of its files, which tells whether it is damaged. Training names each by its step. An
 argument named `split` says which arrays are split over the devices (see `devices.py`).
 
-Orbax's retention and save policies belong to its Checkpointer, which publishes a checkpoint before
-its digests could be added, and whose timed saves make the hosts agree at every step. So this module
-keeps the last two itself, and the training loop decides when to save.
+Orbax's `Checkpointer` could decide when to save and which checkpoints to keep, but it is not used.
+It publishes a checkpoint before the digests could be added, and its timed saves make the hosts (the
+run's processes) communicate at every step. So this module keeps the two newest checkpoints itself,
+and the training loop decides when to save.
 """
 
 import logging
@@ -28,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS_TO_KEEP = 2
 _SECOND_STAGE_FILE = "second_stage.npz"
-# Adam's or Adagrad's state is the entry 0 of an Optax chain. Stored names leave that index out.
+# Adam's or Adagrad's state is the entry 0 of an Optax chain. Stored names leave that index out, so
+# "tables-item-moments-0-mu" is stored as "tables-item-moments-mu".
 _CHAIN_INDEX = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 _UNFINISHED_NAME = re.compile(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?")
 _DISK_FULL = re.compile(r"No space left on device|File too large|Disk quota exceeded")

@@ -1,8 +1,8 @@
 """This module saves compilation time, and measures it.
 
 JAX's persistent cache keeps compiled programs on disk, between processes. Within one process,
-`build_or_reuse` also keeps the traced steps, so that a sweep's trials of one model do not trace it
-again.
+`build_or_reuse` also keeps the traced steps, so that several runs of one model, as in a sweep, do
+not trace it again.
 """
 
 import itertools
@@ -17,9 +17,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 T = TypeVar("T")
 
-BUILDS_BETWEEN_CLEARS = (
-    16  # All compiled programs are dropped each time `build_or_reuse` has built this many.
-)
+# All compiled programs are dropped each time `build_or_reuse` has built this many results.
+BUILDS_BETWEEN_CLEARS = 16
 _cache_folders_set_here: set[str] = set()  # Any other folder in JAX's config is the user's.
 _open_caches: list[dict[Hashable, Any]] = []  # one for each `reusing_steps` block, outermost first
 _build_counter = itertools.count(1)

@@ -7,7 +7,8 @@ array is stacked in one of two ways:
 - A split array gives each device a block of its rows: [R, W] becomes [devices, R / devices, W].
   Its rows are first padded to a multiple of the number of devices.
 
-An argument named `split` is a tree of booleans that says, for each array, whether it is split.
+An argument named `split` is a tree of booleans that says, for each array, whether it is split. A
+*host* is one process of the run. A *global* array spans the devices of all hosts.
 """
 
 from collections.abc import Callable
@@ -32,8 +33,9 @@ def are_accelerators() -> bool:
 
 
 def host_share(parts: int, key: str = "train.batch_size") -> slice:
-    """Returns which of a global batch's `parts`, its rows or windows, this host's devices take.
+    """Returns which of a global batch's `parts` this host's devices take.
 
+    A part is what one device takes whole: a single row, or a pack of consecutive examples.
     `key` is the config key that sets `parts`, for the error if the devices do not divide it.
     """
     device_count = jax.device_count()

@@ -2,6 +2,9 @@
 
 A small model's step is so short that starting it from Python would take much of the time. So the
 batches of several steps are stacked, and a compiled loop goes through them.
+
+A *host* is one process of the run, with its devices. A batch's *supervision* is what the loss
+compares the model's outputs with, such as labels and weights.
 """
 
 from collections.abc import Callable

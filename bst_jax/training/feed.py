@@ -3,6 +3,9 @@
 A dispatch is one call that runs several steps (see `dispatch.py`). The `Gatherer` stacks the
 batches of a dispatch, in a compact form that is quick to send. The `Feed` runs the gatherer in
 threads, ahead of the training loop.
+
+A *field* is one input of the model, such as the item, and its *codes* are rows of its embedding
+table. A batch's *supervision* is what the loss compares the outputs with, such as the labels.
 """
 
 import time
@@ -64,7 +67,7 @@ def expand(batch: Batch) -> Batch:
 
 
 class Gatherer:
-    """A `Gatherer` turns the steps of dispatches into their `Inputs`."""
+    """A `Gatherer` makes a dispatch's `Inputs`, given the range of its step numbers."""
 
     def __init__(
         self, stream: TrainingStream, tables: InputTables, share: slice, padded_steps: int
@@ -74,7 +77,7 @@ class Gatherer:
         Args:
             stream: It gives the batch of any step.
             tables: The model's embedding tables, which say what fields it reads.
-            share: This host's rows or windows of each batch.
+            share: The parts of each batch (rows, or packs of rows) that this process trains on.
             padded_steps: The arrays of a shorter dispatch are padded to this many steps.
         """
         self._stream = stream
@@ -85,7 +88,7 @@ class Gatherer:
         self._steps_per_call = max(stream.rows_per_call // stream.batch_size, 1)
 
     def groups(self, dispatches: Iterable[range]) -> Iterator[list[range]]:
-        """Groups the consecutive dispatches of an epoch that one call of the stream can gather."""
+        """Joins short consecutive dispatches of an epoch, for the stream to gather in one call."""
         group: list[range] = []
         for steps in dispatches:
             if group:

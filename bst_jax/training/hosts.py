@@ -18,7 +18,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.training import gpus
 from bst_jax.training.signals import SIGNALS
 
-HEARTBEAT_SECONDS = 30  # A host that is silent for this long ends the others.
+HEARTBEAT_SECONDS = 30  # If a host is silent for this long, the others exit.
 _EXCHANGE_MILLISECONDS = 300_000  # This is as long as JAX waits for the hosts to connect.
 
 
@@ -37,7 +37,7 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
     try:
         _connect(coordinator, count, index)
         gpus.take_share(_exchange)
-        jax.devices()  # Hosts wait for each other here for two minutes only, so it is done early.
+        jax.devices()  # Opening the devices waits only two minutes for all hosts, so do it early.
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -68,14 +68,16 @@ def _connect(coordinator: str, count: int | None, index: int | None) -> None:
 def _exchange(message: str) -> tuple[list[str], int]:
     """Returns the messages of all processes, and the index of this one's among them.
 
-    JAX's public ways to communicate would open the devices, so this uses the coordinator's store.
+    JAX's public ways to communicate would open the devices, so this uses the key-value store
+    of the coordinator, which is a service in the first process.
     """
     state = distributed.global_state
     client: Any = state.client
     keys = [f"bst_jax/joining/{index}" for index in range(state.num_processes)]
     client.key_value_set(keys[state.process_id], message)
     messages = [client.blocking_key_value_get(key, _EXCHANGE_MILLISECONDS) for key in keys]
-    # The store ends with the first process, which may refuse to go on once it has read these.
+    # The first process may exit with an error after reading these, and its store would end with it.
+    # So it waits until all the others have read them too.
     client.wait_at_barrier("bst_jax/joined", _EXCHANGE_MILLISECONDS)
     return messages, state.process_id
 

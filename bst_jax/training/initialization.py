@@ -9,7 +9,8 @@ from bst_jax.model.hashing import hash_key
 from bst_jax.training.optimizer import Optimizer
 from bst_jax.training.state import State
 
-# Each step folds its number into the seed's key. The first weights fold in one that no step has.
+# Each step gets its random key by folding its number into the seed's key. The first weights fold in
+# this number, which no step reaches, so their draws are independent of every step's.
 _INITIALIZATION_SALT = 2**32 - 1
 
 

@@ -3,6 +3,9 @@
 It advances by dispatches. A dispatch is one call that runs several steps (see `dispatch.py`), and
 it ends early where a validation or a checkpoint is due. A loop that finds a checkpoint in its
 folder resumes from it, and gives the same weights as one that never stopped.
+
+A *host* is one process of the run, with its devices. With each dispatch, every host sends a
+`StopSignal`, so that all hosts save or stop at the same step.
 """
 
 import logging
@@ -36,8 +39,9 @@ from bst_jax.training.validation import Validator
 logger = logging.getLogger(__name__)
 
 LOSS_POINTS_PER_EPOCH = 40  # The training curve has about this many points in an epoch.
-# Unless `train.checkpoint_every_steps` is set, checkpoints go by time. The next one is due after
-# MIN_SECONDS_BETWEEN_SAVES, or after WORK_PER_SAVE times as long as the last took if that is later.
+# Unless `train.checkpoint_every_steps` is set, checkpoints go by time. They are at least
+# MIN_SECONDS_BETWEEN_SAVES apart, and at least WORK_PER_SAVE times as long as the last save took.
+# So a save of 1 second is followed by the next after 120 seconds, and one of 10 after 400.
 MIN_SECONDS_BETWEEN_SAVES = 120
 WORK_PER_SAVE = 40
 
@@ -71,9 +75,10 @@ class Loop:
         """Resumes from the newest intact checkpoint, or else draws the first weights.
 
         Args:
-            trainer: It runs the steps. If its data set has no validation split, as in a refit on
-                all rows, nothing is validated and the last weights count as the best.
-            train: The `train` keys.
+            trainer: It runs the steps. If its data set has no validation split, nothing is
+                validated and the last weights count as the best. That is so in a refit, which
+                trains the model again with the held-out rows included.
+            train: The config's `train.*` keys.
             workdir: The run's folder.
             further_metrics: It gives more metrics for each validation, from the parameters.
             saved_in: The folder of the checkpoints, if it is not `workdir/checkpoints`.
@@ -92,7 +97,7 @@ class Loop:
 
         self.progress = Progress(select_by=train.select_by)
         self.best_params: Params
-        # The validation logits of `best_params`. They are None if those came from a checkpoint.
+        # The validation logits of `best_params`. None if it was loaded from a checkpoint.
         self.best_logits: np.ndarray | None = None
         checkpoint = checkpoints.newest_intact(self._checkpoint_folder)
         if checkpoint:
@@ -133,7 +138,7 @@ class Loop:
         return at_last_step or self.progress.stalled(self._train.patience)
 
     def run(self, validations: float = math.inf) -> None:
-        """Trains to the end, or pauses with a checkpoint once the run has that many validations."""
+        """Trains to the end, or saves and pauses once the run has had `validations` validations."""
         with self._open_monitor() as monitor:
             with self._signals, closing(self.feed):
                 while not self.ended and len(self.progress.evaluations) < validations:
@@ -181,8 +186,8 @@ class Loop:
         inputs, waiting_seconds = self.feed.next(self.progress.step, self._devices_are_idle)
         self.progress.waiting_seconds += waiting_seconds
         self.progress.step += inputs.steps
-        # The step compiles here after a resume, on several hosts, and when an accelerator first
-        # runs a single step.
+        # `Trainer.start` usually compiles the step. It compiles here in three cases: after a
+        # resume, on several hosts, and when an accelerator first runs a dispatch of one step.
         with CompileTimer() as compile_timer:
             self._state, result = self._trainer.train(self._state, inputs, self._stop_signal())
         self.progress.starting_seconds += compile_timer.seconds

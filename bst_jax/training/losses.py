@@ -35,17 +35,23 @@ def batch_loss(
     outputs: Outputs,
     supervision: Supervision | RequestSupervision,
 ) -> jax.Array:
-    """Returns the weighted mean loss over the rows, summed over the labels.
+    """Returns the mean over the rows of weight · loss, summed over the labels.
+
+    The mean divides by the number of rows, and not by the sum of the weights. The data scales the
+    rows' weights so that they average 1 over the training split.
 
     With its first three arguments bound, this is an `Objective`.
 
     Args:
         loss: The pointwise loss.
         label_weights: The weight of each label, the main one first. It is empty for a log with one
-            label. Of several labels, one may be missing in a row, and then adds nothing there.
+            label. With several labels, a row may have NaN for some of them. For example, a row
+            with a click but no known purchase adds only to the loss of clicks.
         request_weight: The weight of the softmax over each request.
         outputs: The model's outputs.
-        supervision: The labels and the rows' weights. If it marks requests, the softmax is added.
+        supervision: The labels and the rows' weights. The weights are None if the log has none and
+            batches are never padded. A `RequestSupervision` always has weights. It also marks where
+            each request starts, and only then is the softmax added.
     """
     terms = []
     for name, labels_B in supervision.labels.items():
@@ -57,8 +63,10 @@ def batch_loss(
         terms.append(_weighted_mean_loss(loss, outputs.logits[name], labels_B, weights_B))
     if isinstance(supervision, RequestSupervision):
         main_label = next(iter(label_weights), LABEL)
-        # The softmax has a learned temperature. The effect of the display position is known, so
-        # only the rest of the logit, the item's appeal, is sharpened.
+        # A logit is the item's appeal plus a term for the position at which it was displayed. The
+        # softmax multiplies the appeal by `sharpness`, a learned inverse temperature. The position
+        # term is left unscaled, since it rests on how often users look at each position, which was
+        # estimated before training (see `model/position_bias.py`).
         appeal_B = outputs.logits[main_label] - outputs.position_terms
         logits_B = outputs.sharpness * appeal_B + outputs.position_terms
         listwise_loss = request_softmax(
@@ -71,7 +79,10 @@ def batch_loss(
 def _weighted_mean_loss(
     loss: Loss, logits_B: jax.Array, labels_B: jax.Array, weights_B: jax.Array | None
 ) -> jax.Array:
-    """Returns the mean over the rows of weight · loss, and checks a custom loss's shape."""
+    """Returns the mean over the rows of weight · loss, and checks a custom loss's shape.
+
+    Without weights, a custom loss may also return one number for the whole batch.
+    """
     losses_B = loss(logits_B, labels_B)
     is_unweighted_scalar = losses_B.shape == () and weights_B is None
     if losses_B.shape != labels_B.shape and not is_unweighted_scalar:

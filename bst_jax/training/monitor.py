@@ -72,7 +72,8 @@ class Monitor:
     ) -> None:
         """Writes a validation to TensorBoard, and logs its AUC and one more metric.
 
-        That metric is `select_by`, which picks the best weights, or the log loss if the AUC does.
+        That is `select_by`, the metric that picks the best weights. If `select_by` is the AUC
+        itself, the log loss takes its place.
         """
         values = {name: metrics[name] for name in ("auc", "logloss", "calibration")}
         values |= further_metrics

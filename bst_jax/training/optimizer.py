@@ -111,7 +111,7 @@ def build_optimizers(
     """Returns the optimizer of the network and that of the embedding tables.
 
     Args:
-        train: The `train` keys. The tables take the network's settings unless they have their own.
+        train: The `train.*` keys. The tables take the network's settings where they have none.
         batch_size: The number of examples in a step, which scales Adagrad's first accumulator.
         last_step: The step at which training, and so the schedule, ends.
         splits_tables: Whether any table is split over several devices.
@@ -120,8 +120,9 @@ def build_optimizers(
     def build(key: str, options: Mapping[str, Any], peak_rate: float, l2: float) -> Optimizer:
         name = train[key]
         if name == "adagrad":
-            # The usual 0.1 suits a summed loss, and ours is a mean. The result is so small that
-            # Optax's epsilon would rival it.
+            # Adagrad's usual first accumulator, 0.1, suits a loss that is summed over the batch.
+            # Ours is a mean, so its squared gradients are batch_size² times smaller. The scaled
+            # accumulator is so small that Optax's epsilon would rival it, so epsilon is set to 0.
             options = {"initial_accumulator_value": 0.1 / batch_size**2, "eps": 0.0, **options}
         learning_rate = _schedule(train, peak_rate, last_step)
         transform = _optax_optimizer(name, f"train.{key}", learning_rate, options)

@@ -30,7 +30,10 @@ class Progress:
         return self.waiting_seconds / (self.train_seconds - self.starting_seconds)
 
     def stalled(self, patience: int) -> bool:
-        """Returns whether none of the last `patience` validations is the best. 0 never stalls."""
+        """Returns whether none of the last `patience` validations is the best.
+
+        A `patience` of 0 turns early stopping off.
+        """
         if not patience or not self.evaluations:
             return False
         return self.best not in self.evaluations[-patience:]

@@ -1,4 +1,8 @@
-"""The scoring step applies the model to a batch without dropout, for validation and testing."""
+"""The scoring step applies the model to a batch without dropout, for validation and testing.
+
+An example's *target* is the item that it scores. Its *tokens* are its history's events, followed by
+the target.
+"""
 
 from typing import Any, NamedTuple
 

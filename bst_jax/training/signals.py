@@ -2,6 +2,8 @@
 
 The signal is first only noted. The host then sends a `StopSignal` with its next training steps, so
 that all hosts learn of it at the same step. They save a checkpoint together, and then they stop.
+
+A *host* is one process of the run, with its devices.
 """
 
 import signal

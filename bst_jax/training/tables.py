@@ -18,7 +18,7 @@ from bst_jax.model.embedding import InputTables, Lookups
 from bst_jax.training.devices import AXIS, are_accelerators
 from bst_jax.training.optimizer import Optimizer, Weights, why_not_row_wise
 
-# A dense update of a table with more numbers takes longer than the rest of a step.
+# Once a table's rows × width exceed this, its dense update takes longer than the rest of a step.
 MAX_DENSE_SIZE = 2**22
 
 
@@ -89,8 +89,8 @@ class TableGradient(NamedTuple):
     values: jax.Array
     local_row_count: int  # how many of the table's rows this device holds
     is_split: bool  # whether other devices hold the rest
-    # The looked-up rows, sorted. A repeated row has its whole gradient in its first slot, and
-    # `local_row_count` stands for a row of another device.
+    # The looked-up rows, sorted. A repeated row has its whole gradient in its first slot: with the
+    # rows [3, 3, 7], `values[1]` is 0. The value `local_row_count` marks a row of another device.
     rows: jax.Array | None = None
     # A mask of the looked-up rows, [rows, 1]. If it is given, the other rows must not move.
     touched: jax.Array | None = None
@@ -148,7 +148,8 @@ def _split_table_gradient(
     sorted_rows = jnp.sort(rows, stable=False)
     # The search finds a row's first slot, so the gradients of a repeated row are all added there.
     slots = jnp.searchsorted(sorted_rows, rows, method="sort" if are_accelerators() else "scan")
-    # Other devices' rows are dropped. A GPU would queue their sums, which share one slot.
+    # Other devices' rows get a slot past the end, so they are dropped. They would otherwise all
+    # share one slot, and a GPU would have to add them to it one after another.
     slots = jnp.where(rows < row_count, slots, len(rows))
     sums = jnp.zeros_like(embedding_grads).at[slots].add(embedding_grads, mode="drop")
     return TableGradient(sums, row_count, is_split=True, rows=sorted_rows)

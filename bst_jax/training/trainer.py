@@ -2,6 +2,9 @@
 
 It makes the first state, starts dispatches (calls that run several steps; see `dispatch.py`), and
 scores whole splits. `loop.py` decides when to do which.
+
+A *split* is the training, validation or test examples, except in `split_arrays`, which is about
+arrays that are divided among the devices. A *host* is one process of the run.
 """
 
 from collections import deque
@@ -27,7 +30,8 @@ from bst_jax.training.signals import StopSignal
 from bst_jax.training.state import Params, State
 from bst_jax.training.step import TrainingStep
 
-# A step surely fits in memory if a batch's tokens, and its pairs of tokens, are fewer numbers.
+# A step is taken to fit in memory if neither its token embeddings (batch × tokens × width) nor its
+# attention weights (batch × tokens × tokens) are more than this many numbers.
 _SMALL_STEP_SIZE = 2**24
 
 
@@ -86,7 +90,7 @@ class Trainer:
         padded_steps = 1 if devices.are_accelerators() else steps_per_dispatch
         self.gatherer = feed.Gatherer(stream, self.model.tables, host_share, padded_steps)
 
-        # One row or window of the first batch tells the shapes of all inputs.
+        # One part (a row, or a pack of rows) of the first batch tells the shapes of all inputs.
         sample_batch, self._sample_supervision = stream.batches(0, 1, slice(1))
         self._sample = self.model.tables.select_fields(sample_batch)
 
@@ -206,7 +210,8 @@ class Trainer:
     def score(self, params: Params, split: Split, at_top: bool = False) -> np.ndarray:
         """Returns the logits of every example of a split, in order, with a column for each label.
 
-        Each example is scored at its logged position, or with `at_top` as if it were shown first.
+        Each example is scored at the display position that the log gives it, or with `at_top` as if
+        it were displayed first in its list.
         """
 
         def chunk_logits(chunk: slice) -> np.ndarray:
@@ -229,7 +234,7 @@ class Trainer:
         Args:
             params: The parameters to score with.
             split: The split that holds the examples.
-            numbers: The examples' numbers in the split, in ascending order.
+            numbers: The examples' indices in the split, in ascending order.
             keep: It picks the part of a `Scored` that is fetched and returned.
             change: It edits each batch before it is scored, such as by emptying its histories.
             at_top: Whether to score each example as if it were shown first.
@@ -253,7 +258,7 @@ class Trainer:
     def _scoring_batches(
         self, split: Split, numbers: np.ndarray, at_top: bool = False
     ) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Yields this host's share of each batch, with a mask of the rows that are no padding."""
+        """Yields this host's share of each batch, with a mask that is False at padding."""
         stream = self.dataset.stream.at_top() if at_top else self.dataset.stream
         return stream.for_scoring(split, numbers, devices.host_share(stream.scoring_parts))
 

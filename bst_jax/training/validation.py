@@ -2,6 +2,9 @@
 
 They are the few that are cheap enough to compute many times in a run. The full evaluation of the
 chosen weights is in `evaluation/rows.py`.
+
+A *request* is the list of items that a user was shown at one time. In a log with several labels,
+the *main* label is the first.
 """
 
 from functools import cached_property
@@ -23,7 +26,7 @@ class Validator:
         self._select_by = select_by  # the metric that picks the best weights
 
     def metrics(self, logits: np.ndarray) -> dict:
-        """Returns the pooled metrics of the examples, and in a log of requests those by request."""
+        """Returns the metrics over all examples, and the means by request if there are requests."""
         return all_metrics(self._labels, logits) | Requests(self.split).summary(logits)
 
     def custom_metric(self, logits: np.ndarray) -> dict[str, float]:

@@ -1,16 +1,19 @@
 """This file gathers the next-item model's training batches.
 
-An example is a basket (see `baskets.py`), and the model learns to pick the basket's items out of
-the catalogue. A softmax over the whole catalogue would cost too much, so it runs over two sets:
+An example is a *basket*: one user's positive events at one timestamp. Consecutive baskets share a
+*window*, which stores the events of their histories only once (see `windows.py`). The model learns
+to pick a basket's items out of the catalogue. A softmax over the whole catalogue would cost too
+much, so it runs over two sets:
 
 - A basket's *personal items* are its contents and the items of its user's history. Each of them is
-  scored with its repeat features.
+  scored with its repeat features, which say how often and how lately the user had it.
 - The *shared items* are drawn from the catalogue once for a step, and serve all of its baskets.
 
 Where a set has too many items, some are sampled, and each sampled item counts for as many items as
 it stands for. This is the log-Q correction of a sampled softmax.
 
-In the shapes, B is the number of baskets, K of a basket's personal items, and S of shared items.
+In the shapes, B counts the baskets, K a basket's personal items, S the shared items, and W the
+32-bit words that hold one bit for each shared item.
 """
 
 import math
@@ -36,9 +39,9 @@ from bst_jax.data.draws import fractions
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import training_item_rows
 
-MAX_CONTENT_ITEMS = 16  # The items that are sampled from a basket's contents, at most.
-MAX_HISTORY_ITEMS = 64  # The items that are sampled from its user's history.
-# This many suffice where recommendations leave out the items that the user has seen.
+MAX_CONTENT_ITEMS = 16  # At most this many items are sampled from a basket's contents,
+MAX_HISTORY_ITEMS = 64  # and at most this many from its user's history.
+# This takes the place of MAX_HISTORY_ITEMS if recommendations leave out the user's earlier items.
 _HISTORY_ITEMS_IF_EXCLUDED = 1
 
 
@@ -48,7 +51,7 @@ class Choices(NamedTuple):
     An item's count says how many of the catalogue's items it stands for. Padding has the count 0.
     """
 
-    shares_BK: Array  # each personal item's share of the basket's loss; 0 if it is not in it
+    shares_BK: Array  # each personal item's share of the loss; 0 if it is not in the basket
     counts_BK: Array
     counts_S: Array
     marks_BW: Array  # the shared items that a basket must skip; see `PersonalItemMarks`
@@ -242,7 +245,7 @@ def _shared_item_sampler(store: EventStore, softmax_items: int, windows: int) ->
     events_by_item = np.zeros(catalogue_size, np.int64)
     for chunk in row_chunks(len(store.train_rows)):
         np.add.at(events_by_item, store.items.take(store.train_rows[chunk]), 1)
-    # An item that occurs only in the behaviour log can be drawn too.
+    # An item that occurs only as behaviour (events that only enter histories) can be drawn too.
     events_by_item = events_by_item.clip(min=1)
     items_per_window = math.ceil(min(catalogue_size, softmax_items) / windows)
     return SharedItems(events_by_item, items_per_window * windows)

@@ -2,6 +2,8 @@
 
 A *basket* is the set of one user's positive events at one timestamp, such as the lines of an order.
 They all have the same history, so the model predicts them together.
+
+The *store* is the prepared log, with one row for each event, sorted by user and time.
 """
 
 import numpy as np
@@ -11,7 +13,8 @@ from bst_jax.data.derived.repeats import repeat_share
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.indexes import changes
 
-# Under `data.seen="auto"`, seen items are excluded if a smaller share of the positives are repeats.
+# A repeat is a positive whose user has had its item before. If repeats are a smaller share of the
+# positives than this, `data.seen="auto"` leaves a user's earlier items out of recommendations.
 RARE_REPEATS = 0.01
 
 

@@ -2,6 +2,10 @@
 
 A *target* is the item that an example scores, with its user and context. Training, evaluation and
 serving all finish their batches in `Batcher.complete`, so a model sees the same inputs in each.
+
+The *store* is the prepared log, with one row for each event, sorted by user and time. A *field* is
+one input of the model, such as the item, and its *codes* are rows of its embedding table. A
+*display position* is the place in its list at which an item was shown.
 """
 
 import copy
@@ -36,7 +40,7 @@ class Batcher:
     """A `Batcher` reads the codes of examples from the store, and adds the computed features.
 
     Args:
-        histories: They give each example's history, and name the store and its settings.
+        histories: They give each example's history, and hold the store and the data settings.
         derived: Features that are computed from a batch's own codes, such as time gaps and crosses.
         pair_features: Features of a user and an item that are computed from all earlier events,
             such as counts.
@@ -136,7 +140,8 @@ class Batcher:
         users = self.store.users.take(rows)
         times = self.store.times.take(rows)
         stops = self.histories.history_stops(rows)
-        # One store holds both these users' histories and everyone's events.
+        # `Pairs` locates the items twice: in the store of these users' histories, and in that of
+        # all users' events. The two can differ in serving, but here they are the same.
         located_items = StoreItems(self.store, items)
         return Pairs(located_items, users, stops, times, located_items)
 

@@ -1,4 +1,9 @@
-"""A dataset is a prepared log with its splits and its training stream."""
+"""A dataset is a prepared log with its splits and its training stream.
+
+The *splits* are the training, validation and test examples. The *stream* gives the shuffled
+training batch of any step, and the *batcher* turns examples into arrays. The *store* is the
+prepared log, with one row for each event, sorted by user and time.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -35,7 +40,8 @@ class Dataset:
         self.batcher = batcher
         self.store = batcher.store
         self.data = batcher.data
-        # An update can skip the rows that the run it starts from has trained on.
+        # An update is a run that continues from an earlier run's weights, on a newer log. It can
+        # skip the rows that the earlier run has trained on.
         only_new_rows = train.init_rows == "new" and bool(self.store.schema.earlier_rows)
         self.splits = {
             name: Split(batcher, name, only_new=only_new_rows and name == "train")
@@ -65,7 +71,7 @@ class Dataset:
             yield self.batcher.gather(examples), held_out.supervision(examples)
 
     def _require_positive_training_row(self) -> None:
-        """Refuses an update whose new training rows hold no positive to learn from."""
+        """Refuses a training split without a positive, as when an update's new rows hold none."""
         labels = map_in_chunks(self.store.labels.take, self.splits["train"].events)
         if not labels.any():
             raise UserError(

@@ -1,6 +1,10 @@
 """A split's examples are its events and, where the log has no labels, their sampled negatives.
 
 Examples are never stored. Each has a number, from which `Split.take` works it out when needed.
+
+The *store* is the prepared log, with one row for each event, sorted by user and time. An example's
+number is its index in its split, and is not the row of its event. A *request* is the list of items
+that a user was shown at one time.
 """
 
 from collections.abc import Callable
@@ -50,7 +54,7 @@ class Split:
             self.events = self.events[~self.store.already_trained(self.events)]
 
         self.examples_per_event = 1
-        self._grouped_rows = self.events  # the events that have `group` examples each
+        self._grouped_rows = self.events  # These have `examples_per_event` examples each.
         self._rows_without_negatives = self.events[:0]
         if not self.store.labelled:
             self.examples_per_event += batcher.data.num_negatives
@@ -71,7 +75,10 @@ class Split:
         return Examples(*columns)
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Returns the store's row of each example's event. They ascend by user and then by time."""
+        """Returns the store's row of each example's event.
+
+        The rows ascend with the numbers, except that the events without negatives come last.
+        """
         rows = self._grouped_rows.take(numbers // self.examples_per_event, mode="clip")
         if len(self._rows_without_negatives):
             is_set_aside = numbers >= self._grouped_examples

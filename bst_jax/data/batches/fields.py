@@ -1,6 +1,10 @@
 """A *field* is one named array of integer codes in a batch, such as "item" or "gap".
 
 Some fields are stored with the events, and derived features compute the others from those.
+
+A *code* is a row of the field's embedding table. A *target* is the item that an example scores,
+with its user and context. A derived field's *role* says where the model reads it (see
+`derived/interface.py`).
 """
 
 import math

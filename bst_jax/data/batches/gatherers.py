@@ -3,6 +3,10 @@
 This file has the interface and the plainest gatherer, in which each row has a history of its own.
 `WindowGatherer` lets the rows of a pack share their history, and `BasketGatherer` makes the
 batches of the next-item model.
+
+An *order* (see `orders.py`) picks each step's examples, in *parts* that the devices share out. A
+part is a single row or a *pack*, which is a run of consecutive examples. A `share` is the parts
+that one *host*, which is one process of the run, takes.
 """
 
 from collections.abc import Iterator
@@ -92,7 +96,7 @@ class RowGatherer:
 def training_supervision(
     split: Split, examples: Examples, selection: Selection
 ) -> Supervision | RequestSupervision:
-    """Returns the examples' labels, with the log's weights multiplied by those of the order."""
+    """Returns the examples' labels, and the log's weights times the order's (0 at padding)."""
     supervision = split.supervision(examples)
     if selection.weights is None:
         return supervision

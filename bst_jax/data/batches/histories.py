@@ -7,6 +7,11 @@ Two terms come from `data/store/known_order.py`. A user's *past* is all of their
 order in which they became known. An example may see that past up to its *stop*, which is the first
 row that it must not know. Its history is the latest few events before the stop, as a `Past` of
 arrays.
+
+The *store* is the prepared log, sorted by user and time. A *field* is one input of the model, such
+as the item. *Behaviour* is events, such as views, that only enter histories and are never scored. A
+history's *context* is older events that are read beyond `data.max_history`, and has nothing to do
+with context features.
 """
 
 from abc import ABC, abstractmethod
@@ -32,8 +37,8 @@ class Histories(ABC):
         store: The log.
         data: The settings, of which `max_history` is the number of events that a target attends to.
         tokens: The fields that describe an event of a history.
-        context: The number of older events to include beyond `max_history`. In the timeline model,
-            the attended events depend on these.
+        context: The number of older events to include beyond `max_history`. The timeline model
+            reads them, since its encoding of an event depends on the events before it.
 
     Attributes:
         pasts: The store's events in the order in which they became known. Stops and the rows of a
@@ -45,7 +50,9 @@ class Histories(ABC):
 
     timed = True  # whether the events have times
     positive_only = False  # whether only positive events and behaviour enter a history
-    columns: tuple[str, ...] = ()  # the roles of the columns in which a row brings its history
+    columns: tuple[
+        str, ...
+    ] = ()  # the `data.columns` keys of the columns that hold a row's history
 
     def __init__(
         self, store: EventStore, data: DataSettings, tokens: set[str], context: int
@@ -55,7 +62,7 @@ class Histories(ABC):
         self.context = context
         self.pasts = in_known_order(store)
         self.length = data.max_history + context
-        # The rows of a request never see each other, whatever the setting says.
+        # The rows of a request (one displayed list) never see each other, even in file order.
         self.in_file_order = data.same_time == "file_order" and not store.schema.has_requests
         self.fields = [field for field in (*store.schema.fields, IDENTITY) if field in tokens]
 
@@ -83,7 +90,7 @@ class Histories(ABC):
         """Returns each row's stop: the first row of `pasts` that its history must not include."""
         store = self.store
         if self.pasts is not store:
-            # Where labels arrive late, no row knows another of its timestamp, even in file order.
+            # Events are delayed here, so no row sees another of its timestamp, even in file order.
             return self.pasts.stops_before(store.users.take(rows), store.times.take(rows))
         stops = rows.astype(np.int64)
         if not self.in_file_order:
@@ -229,7 +236,7 @@ class ReadyMadeHistories(Histories):
     Their events have no times, and the other fields of an event are unknown.
 
     Attributes:
-        listed: The fields for which the log has such lists.
+        listed_fields: The fields for which the log has such lists.
     """
 
     timed = False
@@ -260,7 +267,7 @@ class ReadyMadeHistories(Histories):
         return lengths
 
     def history_from_lists(self, lists: dict[str, np.ndarray]) -> Past:
-        """Makes histories of coded lists, which are [B, length] for each `listed` field."""
+        """Makes histories of coded lists, which are [B, length] for each of `listed_fields`."""
         items = lists["item"]
         codes = {field: np.full_like(items, UNKNOWN) for field in self.fields} | lists
         for field in self.store.list_fields.intersection(codes):

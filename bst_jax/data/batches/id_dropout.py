@@ -2,6 +2,9 @@
 
 Without such dropout the unknown id's embedding would never be trained, although new users and
 items need it. `IdDropout`, in `data/draws.py`, does the replacing.
+
+A *part* of a batch is a single row, or a pack of consecutive examples. Its *counter* is its index
+in the whole of training. Draws are keyed by it, so they are the same on any number of devices.
 """
 
 from typing import NamedTuple
@@ -41,7 +44,8 @@ def new_item_share(store: EventStore) -> float:
     """Returns the share of the last fifth of the training rows whose item no earlier row showed.
 
     It estimates how often the served model will meet an item without an embedding. Training hides
-    the target's id just as often, or else the ids would learn what the counts should.
+    the scored item's id at least as often. Otherwise the model would rely on the id's embedding,
+    and not learn to judge an item by its recent counts of impressions and clicks.
     """
     cut_time = np.quantile(store.times.take(store.sample("train")), 0.8, method="lower")
     early_counts = np.zeros(store.item_count, np.int64)

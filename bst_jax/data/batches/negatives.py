@@ -2,6 +2,11 @@
 
 A negative copies a positive event's user, time and context, and replaces the item. `Split` decides
 how many negatives an event gets, and asks a `NegativeSampler` for their items.
+
+The *store* is the prepared log, with one row for each event, sorted by user and time. Items are
+given by their *numbers*, which index all the log's items. The items of the training split have the
+lowest numbers. *Behaviour* is events, such as views, that only enter histories and are never
+scored.
 """
 
 from typing import NamedTuple, Protocol
@@ -14,7 +19,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.splits import TRAIN
 from bst_jax.settings import DataSettings
 
-_REJECTION_ATTEMPTS = 16
+_REJECTION_ATTEMPTS = 16  # how often an item is proposed, before only allowed items are drawn from
 
 
 class NegativeSampler(Protocol):
@@ -53,6 +58,7 @@ class RandomNegatives:
     An event excludes the items of its basket, which are those that its user had at the same time.
     Under `data.repeat_negatives=False` it excludes all of its user's items. In the training split
     only training events exclude anything, since a held-out event must not affect training.
+    Behaviour never excludes an item.
 
     An excluded item is drawn again a few times. After that, the draw is uniform over the items that
     are not excluded.
@@ -64,7 +70,7 @@ class RandomNegatives:
         self._split = split
         item_field = store.schema.fields["item"]
         self._item_count = item_field.in_training if split == "train" else item_field.distinct
-        # A uniform draw that excludes all of a user's items goes straight to the exact method.
+        # A uniform draw that excludes all of a user's items goes straight to `_draw_allowed`.
         tries_rejection = data.repeat_negatives or data.negatives == "popular"
         self._rejection_attempts = _REJECTION_ATTEMPTS if tries_rejection else 0
 

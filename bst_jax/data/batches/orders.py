@@ -3,6 +3,10 @@
 A batch consists of *parts*, which are the units that hosts and devices share out. A part is a
 single row in `ShuffledRows`, and a pack of consecutive examples (see `packing.py`) in
 `ShuffledPacks`. An order keeps no state, so any step can be asked for at any time.
+
+A *host* is one process of the run, and a `share` is the parts of a batch that it takes. A *request*
+is the list of items that a user was shown at one time. A *window* is a pack whose examples share
+the events of their histories.
 """
 
 import math
@@ -19,7 +23,7 @@ from bst_jax.settings import TrainSettings
 # A pack grows so that it can hold whole requests, within these limits.
 _ALWAYS_WHOLE_ROWS = 256  # It grows for any request of up to this many rows.
 _MAX_WHOLE_ROWS = 1024  # It never grows beyond this, since a window's memory is quadratic.
-_IGNORED_REQUEST_SHARE = 0.01  # Between the two, it ignores this share of the longest requests.
+_IGNORED_REQUEST_SHARE = 0.01  # Between the two, the longest 1% of the requests may be cut.
 
 
 class Selection(NamedTuple):
@@ -107,7 +111,8 @@ class ShuffledPacks:
         numbers, is_real = pack_members(self.edges, packs.numbers, self.rows_per_part)
         numbers = numbers.ravel()
         is_real = is_real.ravel()
-        # Real rows make up for the padding, so that the mean weight over an epoch is 1.
+        # Real rows make up for the padding, so that the mean weight over an epoch is 1. If a fifth
+        # of all rows are padding, each real row weighs 1.25.
         batch_size = self.parts * self.rows_per_part
         weights = is_real * np.float32(batch_size / self.rows_per_step)
         request_starts = self._request_starts(numbers, is_real)
@@ -127,7 +132,7 @@ class ShuffledPacks:
 class _EpochShuffle:
     """This deals `size` things out to steps, in a random permutation that depends on the epoch.
 
-    An epoch's last step is filled up with things from its first.
+    The things are examples or packs. An epoch's last step is filled up with things from its first.
     """
 
     def __init__(self, size: int, per_step: int, seed: int) -> None:

@@ -6,6 +6,8 @@ the edges [0, 3, 5] stand for the packs [0, 1, 2] and [3, 4]. Requests have such
 
 Training uses packs to keep the rows of a request together, and to let examples share a window of
 history (see `windows.py`).
+
+A *request* is the list of items that a user was shown at one time.
 """
 
 from collections.abc import Callable
@@ -52,6 +54,7 @@ def pack_starts(reach: np.ndarray, request_edges: np.ndarray | None = None) -> n
 
     Args:
         reach: For each example, the first one that would not fit into a pack that starts there.
+            The reach [2, 3, 5, 5, 5] gives packs that start at 0 and at 2.
         request_edges: If given, a pack ends with the last whole request that fits into it. A
             request is cut only if it is too long for a pack of its own.
     """

@@ -3,6 +3,10 @@
 A shared item may also be one of a basket's personal items, which are its contents and its user's
 history (see `BasketGatherer`). The basket must then skip it, or it would count twice.
 `PersonalItemMarks` finds these cases on the host, and `unmarked` reads them on the device.
+
+A *basket* is one user's positive events at one timestamp. Its *stop* is the first row of the log
+that its history does not include. In the shapes, B counts the baskets, and S the shared items of a
+step.
 """
 
 import math
@@ -20,9 +24,9 @@ _WORD_BITS = 32
 class SharedItems:
     """This sampler draws `size` distinct training items, and prefers the popular ones.
 
-    An item's probability of being drawn is proportional to the square root of its events, but at
-    most 1. The draw is systematic: the probabilities are laid end to end, and the items that lie at
-    a random offset plus 0, 1, 2, ... are taken.
+    An item's probability of being drawn is proportional to the square root of its number of events,
+    but at most 1. The draw is systematic: the probabilities are laid end to end, and the items that
+    lie at a random offset plus 0, 1, 2, ... are taken.
     """
 
     def __init__(self, events_by_item: np.ndarray, size: int) -> None:
@@ -109,7 +113,7 @@ class PersonalItemMarks:
 
         A *run* is a sequence of baskets with one user and one step, in which each history contains
         the one before it. So only the last history of a run is searched, and an item's bit is set
-        from the first basket that knows the item to the end of the run.
+        from the first basket whose history holds the item to the end of the run.
         """
         continues_run = np.diff(users) == 0
         continues_run &= np.diff(self._step_by_basket) == 0

@@ -2,6 +2,9 @@
 
 So a resumed run needs no iterator state, threads can gather steps in any order, and each host can
 gather only its share of a batch. `stream_factories.py` builds the stream of each kind of model.
+
+A *host* is one process of the run. A *pack* is a run of consecutive examples that stays on one
+device, and a *window* is a pack whose examples share the events of their histories.
 """
 
 import copy
@@ -25,14 +28,14 @@ class TrainingStream:
 
     Attributes:
         order: It decides which examples each step takes.
-        gatherer: It makes a batch of those examples, with the help of the batcher.
+        gatherer: It makes a batch of those examples. It reads their features through the batcher.
         parts: The number of units in a batch that devices share out: rows, packs or windows.
         parts_key: The config key that sets `parts`.
         batch_size: The number of examples in a batch, including padding.
         rows_per_step: The mean number of examples in a batch, without padding.
         steps_per_epoch: The number of steps that it takes to visit every example.
         scoring_parts: The number of parts in a batch of `for_scoring`.
-        has_labels: Whether the training batches come with a `Supervision`.
+        has_labels: Whether the training batches come with labels. The next-item model's do not.
         rows_per_call: How many rows `batches` is best asked for in one call.
     """
 

@@ -7,6 +7,11 @@
 | `basket_stream` | packs of baskets that fit into a window      | `BasketGatherer` |
 
 Each takes the training examples, their batcher, the batch size, the settings and the run's seed.
+
+An *order* picks each step's examples, and a *gatherer* makes a batch of them. A *pack* is a run of
+consecutive examples that stays on one device. A *window* stores the events of a pack's histories
+only once. A *request* is the list of items that a user was shown at one time. A *basket* is one
+user's positive events at one timestamp.
 """
 
 import numpy as np
@@ -98,7 +103,11 @@ def _window_order(
 
 
 def _id_dropout(store: EventStore, train: TrainSettings, seed: int) -> IdDropoutPlan:
-    """Returns the id dropout. Where requests are compared, it imitates the log's new items."""
+    """Returns the rates at which training replaces ids by the unknown id.
+
+    If the loss compares the rows of a request, the scored item's id is dropped at least as often as
+    new items appear in the log.
+    """
     new_item_rate = 0.0
     if train.id_dropout_rate and compares_requests(store, train):
         new_item_rate = new_item_share(store)

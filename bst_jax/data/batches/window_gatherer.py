@@ -1,6 +1,11 @@
 """This file gathers the timeline model's batches, in which each pack of examples is a window.
 
-`windows.py` explains what a window is.
+A *pack* is a run of consecutive examples. A *window* stores the events of all their histories once,
+and says which of them each example may see (see `windows.py`). The timeline model encodes those
+events once for all of the window's examples.
+
+Packs are given by their *edges*: [0, 3, 5] stands for the examples [0, 1, 2] and [3, 4]. An *order*
+picks each step's packs, and a `share` is the windows of a batch that this process takes.
 """
 
 from collections.abc import Iterator
@@ -134,7 +139,7 @@ def gather_windows(
 
 
 def event_histories(batcher: Batcher) -> EventHistories:
-    """Returns the batcher's histories, and refuses a log whose histories are ready-made lists."""
+    """Returns the batcher's histories, and refuses a log whose rows bring theirs as lists."""
     return batcher.histories.require_events("Windows need events.")
 
 

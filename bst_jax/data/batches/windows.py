@@ -27,8 +27,8 @@ from bst_jax.data.batches.histories import EventHistories, Spans
 from bst_jax.data.batches.packing import pack_members, pack_starts
 from bst_jax.data.derived.interface import Past, Targets
 
-_SCORING_TARGETS = 64  # of a window that `WindowBatcher` makes, at most
-_SLOT_MULTIPLE = 16  # Rows of this length suit vector instructions.
+_SCORING_TARGETS = 64  # the most targets in a window that `WindowBatcher` makes
+_SLOT_MULTIPLE = 16  # The slots are rounded up to a multiple of this, for vector instructions.
 _SHRINK_FACTOR = 4  # See `fit_shape`.
 
 
@@ -58,7 +58,7 @@ def window_reach(spans: Spans, shape: WindowShape) -> np.ndarray:
 def fit_shape(
     edges_for_shape: Callable[[WindowShape], np.ndarray], shape: WindowShape
 ) -> tuple[WindowShape, np.ndarray]:
-    """Quarters a shape's targets until at least a quarter of them are real examples.
+    """Divides a shape's targets by 4, until examples fill at least a quarter of all targets.
 
     Where users have few examples each, the slots fill up long before the targets do.
 
@@ -92,7 +92,7 @@ class Windows(NamedTuple):
     def from_spans(
         cls, histories: EventHistories, spans: Spans, shape: WindowShape, training: bool
     ) -> Self:
-        """Lays out the histories of W * Q examples, of which each Q in a row fit into a window."""
+        """Lays out the histories of W * Q examples, where Q consecutive ones share a window."""
         new_events = _count_new_events(spans)
         new_events[:: shape.targets] = spans.length[:: shape.targets]  # A window starts empty.
         stops_WQ = np.cumsum(new_events.reshape(-1, shape.targets), 1)
@@ -106,7 +106,8 @@ class Windows(NamedTuple):
         offsets_WP[mask_WP] = np.repeat(spans.stop - stops_WQ.ravel(), new_events)
         rows_WP = histories.rows_at(offsets_WP + np.arange(shape.slots), mask_WP)
 
-        # An event serves many targets, so it has no one gap to its target. Its own time gives 0.
+        # `read_events` computes each event's time gap to its target. Here an event has many
+        # targets, so its own time is passed in place of theirs, and all gaps are 0.
         times_WP = histories.pasts.times.take(rows_WP)
         past = histories.read_events(rows_WP, mask_WP, times_WP, training)
         return cls(past, slot_users_WP, spans.users.reshape(stops_WQ.shape), stops_WQ)
@@ -123,7 +124,7 @@ class Windows(NamedTuple):
 
 
 class WindowBatcher(Batcher):
-    """This batcher packs the rows that it is asked to score into windows, in whatever order."""
+    """This batcher sorts the targets to score by user and time, and packs them into windows."""
 
     def for_scoring(
         self, histories: EventHistories, spans: Spans, targets: Targets
@@ -150,7 +151,10 @@ class WindowBatcher(Batcher):
 
 
 def _count_new_events(spans: Spans) -> np.ndarray:
-    """Returns how many events of each example's history the example before it lacks."""
+    """Returns how many events of each example's history the example before it lacks.
+
+    Ann's histories [a] and [a, b], followed by Bob's [x, y], give 1, 1 and 2.
+    """
     counts = spans.length.copy()
     has_same_user = np.diff(spans.users) == 0
     np.minimum(counts[1:], np.diff(spans.stop), out=counts[1:], where=has_same_user)

@@ -1,10 +1,15 @@
 """Affinities are the count features of a (user, item) pair that the second stage reads.
 
-They say how close the item is to the items in the user's history, how much of that history is the
-item itself, how popular the item is, and how long the history is. `AffinityColumns` lists them.
+The *second stage* is a small model that re-ranks the next-item network's best candidates. The
+affinities say how close the item is to the items in the user's history, how much of that history is
+the item itself, how popular the item is, and how long the history is. `AffinityColumns` lists them.
 
 A history is weighted in several ways at once. Under a *decay* d, an event that lies n baskets
 before the user's latest basket has the weight dⁿ.
+
+A *basket* is one user's positive events at one timestamp. An item's *number* is its index among all
+the log's items, and its *code* is its row in the embedding table. A *surge* is a recent rise in an
+item's popularity that chance cannot explain.
 """
 
 from enum import IntEnum
@@ -95,7 +100,7 @@ class WeightedHistories(NamedTuple):
 
     def shares(self, history_ids: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Returns each item's share of a history's weight, as [pairs, DECAYS]. −1 has no share."""
-        # A last key, which no event has, takes the pairs that do not occur.
+        # An extra last key has the weight 0. An item that is not in its history looks that one up.
         event_keys = np.r_[_pair_keys(self.history_ids, self.items), np.iinfo(np.int64).max]
         keys, key_by_event = np.unique(event_keys, return_inverse=True)
         weight_by_key = _segment_sums(key_by_event[:-1], self.weights, len(keys))
@@ -193,7 +198,7 @@ class Counts(NamedTuple):
 
         It walks over the neighbours of every event, and adds each to the pair that asks for it.
         """
-        # A dense table of [histories, requested items] leads from a neighbour to its pair. Its
+        # A flat table of [histories, requested items] gives the pair that asks for a neighbour. Its
         # column 0 stands for any item that no pair asks for, and the pair number 0 for no pair.
         requested_codes, requested_index = np.unique(codes, return_inverse=True)
         table_width = 1 + len(requested_codes)

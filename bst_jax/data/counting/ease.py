@@ -19,7 +19,7 @@ _ROWS_PER_CHUNK = 1024
 class Ease(NamedTuple):
     """An `Ease` holds the fitted weights among the items that it covers."""
 
-    items: np.ndarray  # the covered items' numbers in the store, ascending
+    items: np.ndarray  # the covered items, as ascending columns of the users-by-items matrix
     weights: np.ndarray  # B, whose rows and columns are indices into `items`
 
 

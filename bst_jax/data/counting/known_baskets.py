@@ -1,6 +1,10 @@
 """When a split is ranked, only the baskets of the splits before it may be counted.
 
 So validation counts the training baskets, and test counts those of training and validation.
+
+A *basket* is one user's positive events at one timestamp. The *store* is the prepared log, with one
+row for each event, sorted by user and time. An item's *number* is its index among all the log's
+items, and its *code* is its row in the embedding table.
 """
 
 from collections.abc import Iterator

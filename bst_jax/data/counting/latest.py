@@ -2,6 +2,10 @@
 
 An age is counted in baskets here: the events of a user's latest basket have the age 0, those of the
 basket before it the age 1, and so on.
+
+A *basket* is one user's positive events at one timestamp. The *store* is the prepared log, with one
+row for each event, sorted by user and time. *Behaviour* is events, such as views, that only enter
+histories and are never scored.
 """
 
 from typing import NamedTuple
@@ -20,7 +24,7 @@ class LatestEvents(NamedTuple):
     """This holds the events of several histories in flat arrays, each history oldest first."""
 
     history_ids: np.ndarray  # the index of the history that each event belongs to, ascending
-    items: np.ndarray  # the item's number in the store
+    items: np.ndarray  # the item's index among all the store's items
     ages: np.ndarray  # in baskets
 
 
@@ -32,7 +36,8 @@ def latest_events(
     Args:
         store: The log.
         users: The user of each history. −1 stands for a user without events.
-        stops: The first row of `in_known_order(store)` that each history must not include.
+        stops: The first row that each history must not include. It is a row of
+            `in_known_order(store)`, which sorts a user's events by when they became known.
         in_file_order: Whether each event is a basket by itself, whatever its timestamp.
     """
     store = in_known_order(store)

@@ -1,13 +1,17 @@
 """An item's neighbours are the other items that its users are most likely to want.
 
-Each (item, neighbour) pair has five measures of closeness. One is the weight of EASE. The other
-four count how often a user had both items within a few baskets, divided by the geometric mean of
-the two items' event counts:
+Each (item, neighbour) pair has five measures of closeness. One is the weight of EASE, a linear
+item-to-item model (see `ease.py`). The other four count how often a user had both items within a
+few baskets, divided by the geometric mean of the two items' event counts:
 
     next      the neighbour is in the basket right after the item's
     after     it comes 2 or more baskets later, with a weight that decays with the distance
     before    it comes in an earlier basket, again with a decaying weight
     together  it is in the same basket
+
+A *basket* is one user's positive events at one timestamp. An item's *number* is its index among all
+the log's items, and its *code* is its row in the embedding table. Rare items have no code of their
+own.
 """
 
 from typing import NamedTuple

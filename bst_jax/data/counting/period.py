@@ -1,6 +1,8 @@
 """This file measures the period that a log covers, so that a few wrong dates cannot move it.
 
 Recent popularity is relative to that period: an event's age is a share of its length.
+
+A *basket* is one user's positive events at one timestamp.
 """
 
 from typing import NamedTuple

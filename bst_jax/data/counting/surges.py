@@ -1,8 +1,9 @@
 """A *surge* is a recent rise in an item's popularity that is far larger than chance can explain.
 
-The second stage is fitted on validation baskets. Unless these hold a surge, it cannot learn what
-one means, and it may even take a new best seller's unprecedented counts as a reason against it. So
-a surge is estimated from the counts alone, and sets a floor under the item's score.
+The *second stage*, which re-ranks the next-item network's candidates by counts, is fitted on the
+validation split. Unless that split holds a surge, the second stage cannot learn what one means. It
+may even rank a new best seller lower, since it has never seen such counts. So a surge is estimated
+from the counts alone, and sets a floor under the item's score.
 """
 
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ def estimate_surges(known: KnownBaskets, half_lives: Iterable[float]) -> np.ndar
     """Returns how far each item's recent share of the events surely exceeds its overall share.
 
     It is 0 for most items. Each item gets the largest excess under any of the half-lives, which
-    are shares of the log's period.
+    are shares of the time that the log covers: in a log of 80 days, 1 / 8 stands for 10 days.
     """
     counts = known.counts()
     overall_shares = counts / counts.sum()
