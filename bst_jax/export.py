@@ -38,8 +38,8 @@ def main(overrides: cli.Overrides) -> None:
     print(f"Wrote {_OUTPUT.value}")
     if "lacks" in stage_metadata(run):
         print(
-            "It holds the network alone, without the second stage, so it orders items otherwise "
-            "than recommend does. The report's row 'its network alone' measures it."
+            "It holds the network alone, without the second stage, so it does not order items "
+            "as recommend does. The report's row 'its network alone' measures it."
         )
 
 

@@ -36,7 +36,7 @@ def main(overrides: cli.Overrides) -> int:
     if not _CONFIG.value or not _WORKDIR.value:
         raise UserError("Give --config=experiments/depth.py (or another) and --workdir=DIR.")
     experiment = load_experiment(_CONFIG.value, overrides)
-    workdir = Path(_WORKDIR.value)
+    workdir = Path(_WORKDIR.value).expanduser()
     shard = Shard.of(_SHARD.value)
     tune_only = _TUNE_ONLY.value
     if tune_only and not experiment.tune:

@@ -8,15 +8,19 @@ from pathlib import Path
 
 import pytest
 
-# The tests check behaviour on tiny models, so compiling takes most of their time.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
-    " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+# The tests check behaviour on tiny models, so compiling would take most of their time. These flags
+# skip LLVM's optimisations, and choose XLA's older code generator, which is three times as fast.
+# Set XLA_FLAGS, even to nothing, to test the code that XLA generates for users.
+_OLDER_GENERATOR = (
+    "--xla_cpu_use_fusion_emitters=false"
+    if version("jaxlib").startswith("0.10.")
+    else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
 )
-# XLA's older code generator compiles these models three times as fast. Its switch has two names.
-if version("jaxlib").startswith("0.10."):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-else:
-    os.environ["XLA_FLAGS"] += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    + _OLDER_GENERATOR,
+)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package again.
 gc.set_threshold(100_000)  # Tracing makes millions of short-lived objects.
 if find_spec("hypothesis"):  # Without it, the modules that import it fail, and the others can run.

@@ -161,7 +161,9 @@ def _read_file(name: str) -> ConfigDict:
     experiment = default_experiment()
     for key, value in load_file(name, "experiments").items():
         if key not in experiment:
-            raise UserError(f"{name} is no experiment: it has the key {key}. See docs/sweeps.md.")
+            raise UserError(
+                f"{name} is not an experiment: it has the key {key}. See docs/sweeps.md."
+            )
         experiment[key] = value
 
     # A key that the file fixes or sweeps is not tuned, even if the form would tune it.

@@ -42,10 +42,10 @@ def import_reference(reference: str, key: str, base: type | None = None) -> Any:
 
     if base is None:
         if not callable(value):
-            raise UserError(f"{key} is {reference!r}, which is no function.")
+            raise UserError(f"{key} is {reference!r}, which is not a function.")
     elif not (isinstance(value, type) and issubclass(value, base)):
         raise UserError(
-            f"{key} is {reference!r}, which is no subclass of {base.__module__}.{base.__name__}."
+            f"{key} is {reference!r}, which is not a subclass of {base.__module__}.{base.__name__}."
         )
     return value
 

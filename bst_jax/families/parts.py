@@ -133,7 +133,9 @@ class Parts:
             value = values.get(field.name)
             if field.type in (int, float, bool) and isinstance(value, str):
                 type_name = field.type.__name__
-                raise self._options_error(f"{field.name} is the text {value!r}, and no {type_name}")
+                raise self._options_error(
+                    f"{field.name} is the text {value!r}, but must be of type {type_name}"
+                )
         try:
             return part_class(**(values | fields))
         except TypeError as error:

@@ -27,7 +27,8 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import LABEL
 from bst_jax.model.custom_parts import call_block_in_bst
-from bst_jax.model.fast.attention import PLAIN_OPS, Ops, target_only_ops
+from bst_jax.model.fast.attention import PLAIN_OPS, Ops
+from bst_jax.model.fast.target_only import last_block_ops
 from bst_jax.model.interfaces import Encoded, Tokens
 from bst_jax.model.layers import Dropout, masked_mean
 
@@ -46,14 +47,16 @@ class SelfAttention(nn.Module):
         head_h       = softmax(Q_h K_hᵀ / √E) V_h,  where Q = S W_Q, K = S W_K and V = S W_V
         MultiHead(S) = (head_1 ⊕ ... ⊕ head_H) W_O
 
-    The code does its arithmetic through `ops`, which saves work and never changes a result:
+    The code does its arithmetic through `ops`, which lets BST's last block save work:
 
         ops.einsum    is `jnp.einsum`, but may multiply in a cheaper order
-        ops.queries   returns the tokens whose output is needed: all T, or in BST's last block only
-                      the target, which is the last token
-        ops.rescale   scales the tokens that Q and K read, as `qk_gain` and `qk_norm` say
+        ops.queries   returns the tokens whose output is needed: all T, or only the target, which
+                      is the last token
+        ops.rescale   scales the tokens that Q and K read, as `qk_gain` and `qk_norm` say; the paper
+                      has no such step, and `BST` says why it is needed
 
-    There is no second copy of this formula. To try another attention, edit the lines below.
+    There is no second copy of this formula. To try another attention, edit the lines below, as if
+    every token were a query. If your edit needs that, as a causal mask does, it will be so.
     """
 
     width: int  # D
@@ -100,8 +103,7 @@ class SelfAttention(nn.Module):
         heads_BQHE = ops.einsum("bhqt,bthe->bqhe", weights_BHQT, value_BTHE)
         w_output_HED = w_output.reshape(self.num_heads, head_dim, self.width).astype(dtype)
         output_BQD = ops.einsum("bqhe,hed->bqd", heads_BQHE, w_output_HED)
-        # This drops rows only after an edit that gives all T of them, such as a [T, T] bias.
-        return ops.queries(output_BQD), weights_BHQT[:, :, -1]
+        return output_BQD, weights_BHQT[:, :, -1]
 
 
 class Block(nn.Module):
@@ -148,9 +150,12 @@ class Block(nn.Module):
 class BST(nn.Module):
     """This is the encoder: a stack of blocks that turns each row's tokens into one vector.
 
-    The paper does not mention `encoder_scale`. It is the size of an embedding, which is far below
-    that of LayerNorm's output. The first block's Q and K read the tokens divided by it, or all
-    scores would stay near 0. The output is multiplied by it, or it would drown the other features.
+    Two scalings are not in the paper. They are needed because an embedding's values are small,
+    about `encoder_scale`, while LayerNorm's are about 1:
+
+    - With such small tokens, all attention scores would stay near 0. So Q and K read RMS-normalised
+      tokens (`qk_norm`), or else, in the first block, the tokens divided by `encoder_scale`.
+    - The output is multiplied by `encoder_scale`, or it would drown the MLP's other inputs.
     """
 
     num_blocks: int = 1
@@ -159,15 +164,15 @@ class BST(nn.Module):
     dropout_rate: float = 0.0
     readout: str = "target"  # the target's output; or the "mean" or "flatten" of all outputs
     encoder_scale: float = 0.1
-    qk_norm: bool = True  # In every block, Q and K read normalised tokens instead.
+    qk_norm: bool = True  # In every block, Q and K read RMS-normalised tokens.
     even_attention: bool = False  # Every unmasked token gets the same weight.
     block: nn.Module | None = None  # a custom block in place of `Block`
 
     # The config's `model.` keys of these names fill the fields above.
     config_keys = (
-        *("num_blocks", "num_heads", "ffn_dim", "dropout_rate"),
-        *("readout", "encoder_scale", "qk_norm", "even_attention"),
-    )
+        "num_blocks", "num_heads", "ffn_dim", "dropout_rate",
+        "readout", "encoder_scale", "qk_norm", "even_attention",
+    )  # fmt: skip
 
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> Encoded:
@@ -175,12 +180,12 @@ class BST(nn.Module):
         x_BTD = tokens.values_BTD
         mask_BT = tokens.mask_BT
         if self.block is not None:
-            x_BTD = x_BTD / self.encoder_scale  # A custom block gets tokens of size 1.
+            x_BTD = x_BTD / self.encoder_scale  # A custom block gets values of about 1.
 
         for index in range(self.num_blocks):
-            target_only = self.readout == "target" and index == self.num_blocks - 1
-            ops = target_only_ops(tokens) if target_only else PLAIN_OPS
             block = self._make_block(index, width=x_BTD.shape[-1])
+            target_only = self.readout == "target" and index == self.num_blocks - 1
+            ops = last_block_ops(block, tokens) if target_only else PLAIN_OPS
             x_BTD, attention_BHT = block(x_BTD, mask_BT, train, ops)
 
         if self.readout == "target":

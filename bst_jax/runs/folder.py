@@ -135,7 +135,7 @@ def _refuse_other_run(run: StoredRun, config: ConfigDict, stamp: Stamp) -> None:
         for name in staging.OUTPUTS:
             if (folder / name).exists():
                 raise UserError(
-                    f"{folder} is no run's folder: it has {name}, but no run.json. Give another "
+                    f"{folder} is not a run's folder: it has {name}, but no run.json. Give another "
                     "--workdir."
                 )
         return

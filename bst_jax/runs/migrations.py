@@ -72,7 +72,7 @@ def refuse_training_in_earlier_format(folder: Path) -> None:
         return
     if (folder / "metrics.json").exists():
         advice = (
-            f"Its results are in {folder / 'metrics.json'}, and its model still loads. To train, "
+            f"Its results are in {folder / 'metrics.json'}, and `load_run` opens it. To train, "
             f"give a new --workdir. Add --config.train.init_from={folder} to start from its "
             "weights and learn newer events."
         )

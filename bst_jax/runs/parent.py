@@ -14,7 +14,7 @@ from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
 from bst_jax.core.files import DIGESTS, damaged_file_error, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.runs.folder import refit_checkpoints
-from bst_jax.runs.provenance import custom_code_references
+from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.warm_start import WarmStart
 
@@ -49,6 +49,16 @@ class Parent(StoredRun):
             "weights": self.weights_digest,
             "first_run": self.first_run_settings(),
         }
+
+    def code_warnings(self) -> list[str]:
+        """Returns a warning if the model's code has changed since the parent was trained."""
+        changed = changed_code(self, self.config, training=False)
+        if not changed:
+            return []
+        return [
+            f"The code has changed since {self.folder} was trained: {', '.join(changed)}. The "
+            "earlier model is measured with the new code, so the gain over it may be wrong."
+        ]
 
     def first_run_settings(self) -> dict[str, Any]:
         """Returns the learning rates, split dates and such of the first run in a chain of updates.

@@ -23,9 +23,11 @@ from bst_jax.settings import DataSettings
 
 _PACKAGE = Path(__file__).parent.parent
 _IS_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").exists()
-# These subpackages cannot change a run's weights or metrics. All others count. The files at the
-# package's top are commands and defaults, and a config is compared by its values.
+# These subpackages cannot change a run's weights or metrics. All others count. A config is
+# compared by its values, and most files at the package's top are commands.
 _IGNORED_SUBPACKAGES = ("config", "reports", "serving", "exporting", "sweeps")
+# These two files count too, since they derive values that no config holds, such as a refit's rate.
+_DERIVING_FILES = ("settings.py", "config/updates.py")
 _MODEL_SUBPACKAGE = "bst_jax/model"
 # These keys can name the user's code that only training has to import.
 _TRAINING_CODE_KEYS = (
@@ -87,6 +89,7 @@ _sources = {
     for subpackage in sorted(_PACKAGE.iterdir())
     if (subpackage / "__init__.py").exists() and subpackage.name not in _IGNORED_SUBPACKAGES
 }
+_sources |= {name: {_PACKAGE / name: _read_source(_PACKAGE / name)} for name in _DERIVING_FILES}
 
 
 def package_code_record() -> dict[str, str]:

@@ -28,7 +28,10 @@ NEUTRAL_KEYS = (
 )
 # These keys can name the user's code, as `module:name`, that scoring has to import.
 SCORING_CODE_KEYS = ("model.name", "model.block", "model.head", "data.features.derived")
-_HOW_TO_REPAIR = "Copy it again, or repeat the run's training command, which rebuilds it."
+_HOW_TO_REPAIR = (
+    "Copy it again. If this version of bst_jax trained the run, you can also repeat its training "
+    "command, which rebuilds the file."
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,8 @@ class StoredRun:
         run = cls(folder)
         if not run.exists:
             raise UserError(
-                f"{folder} is no run's folder: it has no run.json. Give one that bst_jax.main has "
-                "written."
+                f"{folder} is not a run's folder: it has no run.json. Give one that bst_jax.main "
+                "has written."
             )
         _ = run.stamp  # Reading it refuses a damaged run.json, or a format that is too new.
         if not run.has_finished:

@@ -127,6 +127,7 @@ def train_until(
 
     code_version = {"code": provenance.code_digest(config), "commit": provenance.commit()}
     ranking = build_ranking(config, trainer)
+    parent_warnings = parent.code_warnings() if parent else []
     takes_lock = hosts.is_lead() and not already_locked
     with staging.locked(workdir) if takes_lock else contextlib.nullcontext():
         # 4. Claim the folder, and train from its last checkpoint, if it has one.
@@ -135,7 +136,7 @@ def train_until(
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
         second_stage = family.second_stage(parent.warm_start.second_stage() if parent else None)
-        data_warnings = _announce_training(config, family, trainer, ranking)
+        data_warnings = _announce_training(config, family, trainer, ranking, parent_warnings)
         loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
         loop.run(max_validations)
         if not loop.ended:
@@ -219,11 +220,16 @@ def _make_stamp(config: ConfigDict, store: EventStore, parent: Parent | None) ->
 
 
 def _announce_training(
-    config: ConfigDict, family: Family, trainer: Trainer, ranking: RankingMeasure
+    config: ConfigDict,
+    family: Family,
+    trainer: Trainer,
+    ranking: RankingMeasure,
+    parent_warnings: list[str],
 ) -> list[str]:
-    """Logs the splits' sizes and all warnings. Returns those about the data, for the report."""
+    """Logs the splits' sizes and all warnings. Returns those that the report repeats."""
     dataset = trainer.dataset
     data_warnings = log_warnings(dataset) + ranking.warnings(scored_splits(config, dataset))
+    data_warnings += parent_warnings
     sizes = ", ".join(f"{name} {len(split):,}" for name, split in dataset.splits.items())
     note = "" if dataset.store.labelled else "; the log has no labels, so negatives are sampled"
     logger.info("Rows: %s%s", sizes, note)

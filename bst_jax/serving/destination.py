@@ -43,9 +43,9 @@ def check_output(path: Path, inputs: Mapping[str, str | None]) -> None:
     is_empty_file = existing.is_file() and existing.stat().st_size == 0
     if not (is_empty_file or is_unchanged_output(existing)):
         raise UserError(
-            f"--output={path} exists, and is no earlier output of predict, recommend or similar "
-            "by its record: it has none, or has changed since. Give another --output, or delete "
-            "the file if it is not needed."
+            f"--output={path} exists, and is not an earlier output of predict, recommend or "
+            "similar by its record: it has none, or has changed since. Give another --output, or "
+            "delete the file if it is not needed."
         )
 
 

@@ -63,8 +63,8 @@ def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
     data = coder.data
     if coder.store.click_lags is None:
         raise UserError(
-            "This run's clicks were no rows of their own. Observe a click among the `events`, as "
-            "its impression's row with a positive label."
+            "This run's clicks were not logged as separate rows. Observe a click among the "
+            "`events`, as its impression's row with a positive label."
         )
     columns = replace(data.columns, action=data.clicks.action or data.columns.action)
     click_settings = click_label_settings(db, table, replace(data, columns=columns))

@@ -19,6 +19,7 @@ OUTPUTS = (
     "tuning.csv",
     "results.md",
     "results.tex",
+    "table.tex",
     "report.html",
     "verdicts.json",
     "figures",
@@ -51,7 +52,7 @@ def claim(workdir: Path, experiment: Experiment) -> None:
         for name in OUTPUTS:
             if (workdir / name).exists():
                 raise UserError(
-                    f"{workdir} is no sweep's folder, yet has {name}. Give another one."
+                    f"{workdir} is not a sweep's folder, yet has {name}. Give another one."
                 )
     workdir.mkdir(parents=True, exist_ok=True)
     # Taking the lock also refuses a file system without locks, on which every trial would fail.

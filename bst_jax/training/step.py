@@ -1,7 +1,8 @@
 """The training step looks up embeddings, computes the loss and its gradient, and updates weights.
 
 Training is data-parallel. `jax.pmap` runs the same step on every device, each with its own share of
-the batch. The devices sum their gradients before the update, so their weights stay the same.
+the batch. The devices sum their gradients before the update, so all hold the same weights. Only
+a large embedding table is split among them, and not copied.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class TrainingStep:
     optimizer: Optimizer  # updates the network
     table_optimizer: Optimizer  # updates the embedding tables
     clip_norm: float  # the largest global norm of the gradient; 0 turns clipping off
-    touched_tables: frozenset[str]  # in these tables, only the looked-up rows are updated
+    touched_tables: frozenset[str]  # the optimizer visits only their looked-up rows, and not all
     large_tables: frozenset[str]  # these are split over the devices; the others are copied to each
 
     def train(
@@ -68,6 +69,7 @@ class TrainingStep:
             encoded = outputs.encoded  # An encoder may add auxiliary losses, and report metrics.
             total_loss = sum(map(jnp.mean, encoded.losses.values()), start=loss)
             reported = {**encoded.metrics, **encoded.losses}
+            # The logged loss is without the auxiliary ones, which have their own entries.
             metrics = {"loss": loss} | {f"encoder/{name}": x for name, x in reported.items()}
             return total_loss / lax.axis_size(AXIS), metrics
 
@@ -95,7 +97,10 @@ class TrainingStep:
     def train_many(
         self, state: State, batches: Batch, supervision: Supervision, dispatch: Dispatch
     ) -> tuple[State, DispatchResult]:
-        """Calls `train` on several batches in turn, so Python need not start every step."""
+        """Calls `train` on several batches in turn, so Python need not start every step.
+
+        `dispatch` holds the number of steps, the seed and this host's stop signal.
+        """
         return run_steps(self.train, state, batches, supervision, dispatch)
 
     def pmapped(self) -> Callable:

@@ -1,6 +1,7 @@
 """In an ONNX export, a feature takes one value or one for each candidate, as in `rank`."""
 
 import shutil
+from functools import cache
 
 import numpy as np
 import onnxruntime
@@ -31,6 +32,7 @@ RELEASED_CLIENT = (ROOT / "tests/stored/onnx_client_v3.txt").read_text()
 NOW = START + 10**5
 
 
+@cache  # Opening a session takes longer than most tests.
 def client(code, folder):
     """The `score` of a client's code, for the export in this folder."""
     names = {}

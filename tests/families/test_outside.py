@@ -160,7 +160,7 @@ def test_loading_names_a_missing_module_and_runs_no_code_from_the_run(lab, tmp_p
         load_run(run)
     config["model"]["name"] = "json:dumps"
     write_json(run / "config.json", config)
-    with pytest.raises(UserError, match="no subclass of flax"):
+    with pytest.raises(UserError, match="not a subclass of flax"):
         load_run(run)
 
 

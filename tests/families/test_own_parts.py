@@ -219,9 +219,13 @@ class Narrowing(nn.Module):
         ("", {"model.head": own("Centred")}, "lacks the field `outputs"),
         ("", {"model.block": own("Attention"), "model.name": "din"}, "din has no blocks"),
         ("", PARTS | {"model.options.wdth": 3}, "'wdth'.*sharpness, width"),
-        ("", PARTS | {"model.options.width": "two"}, "width is the text 'two', and no int"),
+        (
+            "",
+            PARTS | {"model.options.width": "two"},
+            "width is the text 'two', but must be of type int",
+        ),
         ("next_item", {"train.loss": own("squared")}, "takes logits, labels and counts"),
-        ("", {"train.select_by": own("ReciprocalRank")}, "no subclass of .*RowMetric"),
+        ("", {"train.select_by": own("ReciprocalRank")}, "not a subclass of .*RowMetric"),
         ("", {"train.select_by": own("ReciprocalRank@7")}, "change train.ranking_k"),
     ],
 )

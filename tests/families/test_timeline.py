@@ -219,7 +219,7 @@ def test_memory_grows_with_the_history_and_not_with_its_square():
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        ({"train.batch_windows": 5}, "no multiple of train.batch_windows"),
+        ({"train.batch_windows": 5}, "not a multiple of train.batch_windows"),
         ({"model.num_heads": 3}, "does not divide.*model.hidden_dim"),
     ],
 )

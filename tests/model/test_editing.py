@@ -6,18 +6,22 @@ turned off, so that every token is a query and every product is done as it is wr
 
 import inspect
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import jax
 import numpy as np
 import pytest
 
+from bst_jax.core.files import file_digest
 from bst_jax.model import Batch, ClickModel, EmbeddingTable, InputTables, bst, click_model
 from bst_jax.model.fast.attention import PLAIN_OPS
+from bst_jax.model.fast.target_only import TESTED_FILE_DIGEST, agrees_with_plain_form
 from bst_jax.scoring.scorer import Scorer
 
 SCORES = "        # scores = Q Kᵀ / √E"
 SOFTMAX = "        # weights = softmax(scores)"
+DISTANCE = "abs(jnp.arange(scores_BHQT.shape[2])[:, None] - jnp.arange(scores_BHQT.shape[3]))"
 ATTENTION_CALL = "attention(tokens_BTD, mask_BT, ops)"
 
 
@@ -39,6 +43,16 @@ EDITS = {
         ATTENTION_CALL,
         "attention(tokens_BTD + tokens_BTD[:, -1:], mask_BT, ops)",
     ),
+    # These read a query's index, so the target cannot be the only query.
+    "a causal mask with ALiBi": before(
+        SOFTMAX, "scores_BHQT -= 9 * jnp.triu(jnp.ones(scores_BHQT.shape[-2:]), 1) + " + DISTANCE
+    ),
+    "ALiBi": before(SOFTMAX, "scores_BHQT -= " + DISTANCE),
+    "a masked diagonal": before(SOFTMAX, "scores_BHQT -= 9 * jnp.eye(*scores_BHQT.shape[-2:])"),
+    "a query scaled by its index": before(
+        SCORES, "query_BQHE *= 1 + jnp.arange(query_BQHE.shape[1])[:, None, None]"
+    ),
+    "a mean over the queries": before(SOFTMAX, "scores_BHQT -= scores_BHQT.mean(2, keepdims=True)"),
     "the tokens": ("jnp.concatenate(embeddings, axis=-1)", "jnp.concatenate(embeddings, -1) ** 2"),
     "the MLP's input": ("head(x_BF.astype(dtype), train)", "head(-x_BF.astype(dtype), train)"),
 }
@@ -109,7 +123,7 @@ def test_an_edit_reaches_training_and_ranking(edit, params, unedited_logits, mon
     trained_logits, gradients = training_results(model_from(module), params)
     ranked_logits = Scorer(model_from(module), params).logits(SHARED)[:, 0]
 
-    module.target_only_ops = lambda tokens: PLAIN_OPS
+    module.last_block_ops = lambda block, tokens: PLAIN_OPS
     expected_logits, expected_gradients = training_results(model_from(module), params)
     assert np.abs(expected_logits - unedited_logits).max() > 1e-3
     np.testing.assert_allclose(trained_logits, expected_logits, atol=2e-5)
@@ -117,3 +131,19 @@ def test_an_edit_reaches_training_and_ranking(edit, params, unedited_logits, mon
     pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(expected_gradients), strict=True)
     for gradient, expected in pairs:
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "keeps_shortcut"), [("another softmax", True), ("the scale", True), ("ALiBi", False)]
+)
+@pytest.mark.parametrize(("length", "width"), [(5, 8), (51, 64)])
+def test_only_an_edit_that_needs_every_query_loses_the_shortcut(
+    edit, keeps_shortcut, length, width, monkeypatch
+):
+    block = edited_copy(monkeypatch, *EDITS[edit]).Block(width, 4, width, qk_norm=True)
+    assert agrees_with_plain_form(block, length, width) == keeps_shortcut
+
+
+def test_the_file_that_is_spared_the_comparison_would_pass_it():
+    assert agrees_with_plain_form(bst.Block(8, 2, 8), length=5, width=8)
+    assert file_digest(Path(bst.__file__)) == TESTED_FILE_DIGEST, "Renew the digest after an edit."

@@ -17,7 +17,7 @@ from bst_jax.runs.stored import StoredRun
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
 from tests.commands import finish, start
-from tests.helpers import PLAIN_SHOP, ROOT, as_flags, stamps
+from tests.helpers import PLAIN_SHOP, ROOT, as_flags, log_config, random_events, stamps
 
 OPTIONS = PLAIN_SHOP | {"seeds": "0"}
 
@@ -110,3 +110,15 @@ def test_an_edit_counts_once_the_module_is_reloaded(monkeypatch):
     monkeypatch.setattr(module, "__spec__", renewed)
     after = provenance.package_code_record()
     assert [name for name in before if before[name] != after[name]] == ["bst_jax/model"]
+
+
+def test_an_update_warns_if_the_model_was_edited_since_its_parent(tmp_path, caplog):
+    events = sorted(random_events(), key=lambda event: event["timestamp"])
+    train_and_evaluate(log_config(""), tmp_path / "first", events=events[:200])
+    update = log_config("", {"train.init_from": str(tmp_path / "first")})
+    train_and_evaluate(update, tmp_path / "unedited", events=events)
+    assert "code has changed" not in caplog.text
+
+    pretend_other_code(tmp_path / "first", "bst_jax/model")
+    train_and_evaluate(update, tmp_path / "edited", events=events)
+    assert "code has changed" in (tmp_path / "edited/report.html").read_text()

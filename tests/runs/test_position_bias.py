@@ -148,7 +148,7 @@ def test_a_few_blank_positions_cost_no_figure(blank_share, is_doubted):
 )
 def test_positions_that_are_no_numbers_are_refused(name, key):
     events = with_positions(LOG.table().slice(0, 4000), [f"p{n}" for n in POSITIONS] * 500)
-    with pytest.raises(UserError, match="positions that are no numbers, such as 'p1'"):
+    with pytest.raises(UserError, match="positions that are not numbers, such as 'p1'"):
         load_dataset(config_of({key: name}), events=events.rename_columns({"position": name}))
 
 

@@ -122,7 +122,7 @@ def test_a_finished_run_is_kept(run, tmp_path):
 )
 def test_a_users_files_are_not_overwritten(run, tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    with pytest.raises(UserError, match=r"no run's folder|not written by bst_jax"):
+    with pytest.raises(UserError, match=r"not a run's folder|not written by bst_jax"):
         train_and_evaluate(run[0], tmp_path)
     assert (tmp_path / name).read_text() == text
 
@@ -141,3 +141,10 @@ def test_weights_that_undo_down_sampling_give_a_calibration_of_their_own(tmp_pat
     expected = np.where(labels, 1, 4) @ scores_in(tmp_path) / labels.sum()
     assert metrics["weighted_calibration"] == pytest.approx(expected)
     assert "Weighted calibration" in (tmp_path / "report.html").read_text()
+
+
+def test_a_seed_keeps_its_scores(tmp_path):
+    """The figures are those of commit a6c3635. They hold the whole of training's arithmetic."""
+    metrics = train_and_evaluate(shop_config(), tmp_path)
+    assert metrics["valid"]["logloss"] == pytest.approx(0.6845601, abs=1e-5)
+    assert metrics["test"]["logloss"] == pytest.approx(0.6896872, abs=1e-5)

@@ -1,6 +1,7 @@
 """An output destroys nothing but an earlier output, joins no log, and holds no formula."""
 
 import csv
+import gzip
 import shutil
 from pathlib import Path
 
@@ -96,7 +97,7 @@ def project(trained_project, tmp_path, monkeypatch):
 def test_training_data_is_kept(project, monkeypatch, output, elsewhere):
     """The check is told of no run, so this also holds for an update and for a moved run."""
     monkeypatch.chdir(project / "runs/deep" if elsewhere else project)
-    assert_refused_and_kept(project / output, "no earlier output")
+    assert_refused_and_kept(project / output, "not an earlier output")
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
@@ -213,10 +214,10 @@ def test_only_an_earlier_output_is_replaced(tmp_path, name):
         else:
             options = pyarrow.csv.WriteOptions(delimiter="," if name == "out.csv" else "\t")
             pyarrow.csv.write_csv(log, path, options)
-        with pytest.raises(UserError, match="no earlier output"):
+        with pytest.raises(UserError, match="not an earlier output"):
             check_output(path, {})
     path.write_bytes(b"\xff\x00 notes")
-    with pytest.raises(UserError, match="no earlier output"):
+    with pytest.raises(UserError, match="not an earlier output"):
         check_output(path, {})
 
 
@@ -227,7 +228,7 @@ def test_a_copy_of_predictions_and_a_list_made_by_hand_are_kept(tmp_path):
     path = shutil.copy(output, tmp_path / "kept.parquet")  # It has the same bytes, but no record.
     picks = [{"user_id": 1, "rank": 1, "item_id": 2, "score": score} for score in (5, 0.9)]
     for own in (path, *(write_csv(tmp_path / f"{n}.csv", [x]) for n, x in enumerate(picks))):
-        with pytest.raises(UserError, match="no earlier output"):
+        with pytest.raises(UserError, match="not an earlier output"):
             check_output(own, {})
 
 
@@ -251,7 +252,7 @@ def test_an_export_joins_no_log_and_no_store(project):
         mark_export(folder)
         table = write_csv(folder / "item.csv", random_events(5))
         assert_log_is_as_trained_on(project / "runs" / name)
-        assert_refused_and_kept(table, "no earlier output")
+        assert_refused_and_kept(table, "not an earlier output")
 
 
 def test_the_export_command_marks_its_folder(project):
@@ -266,7 +267,7 @@ def test_the_commands_leave_the_log_whole(tmp_path):
     before, rows = log.read_bytes(), write_csv(tmp_path / "rows.csv", random_events(3))
     for command in (["bst_jax.recommend"], ["bst_jax.predict", f"--input={rows}"]):
         output = run_command(*command, f"--workdir={tmp_path}/run", f"--output={log}", status=1)
-        assert "no earlier output" in output and log.read_bytes() == before
+        assert "not an earlier output" in output and log.read_bytes() == before
 
 
 @pytest.mark.parametrize("separator", [",", "\t"])
@@ -305,3 +306,20 @@ def test_an_output_does_not_join_the_folder_of_clicks(tmp_path):
     untrained_run(log_config(write_csv(tmp_path / "shown.csv", shown), options), tmp_path / "run")
     write_output(tmp_path / "clicks/top.csv")
     assert_log_is_as_trained_on(tmp_path / "run")
+
+
+def test_an_output_that_is_renamed_copied_or_packed_in_a_logs_folder_stays_out_of_it(tmp_path):
+    write_csv(tmp_path / "day.csv", random_events())
+    config = log_config(tmp_path)
+    before = log_digest(config)
+    output = tmp_path / "scores.csv"
+    write_output(output)
+    yesterday = output.rename(tmp_path / "yesterday.csv")
+    write_output(output)
+    shutil.copy(output, tmp_path / "copy.csv")
+    (tmp_path / "packed.csv.gz").write_bytes(gzip.compress(output.read_bytes()))
+    assert log_digest(config) == before
+    assert_refused_and_kept(yesterday, "earlier output")
+
+    write_csv(tmp_path / "next_day.csv", random_events(seed=1))
+    assert log_digest(config) != before

@@ -93,7 +93,7 @@ def test_a_table_may_exclude_nothing(model, tmp_path):
 
 def test_a_shops_own_table_of_similar_items_is_not_replaced(tmp_path):
     own = [{"item_id": "a", "rank": 1, "similar_item_id": "b", "score": x} for x in (5, 0.75)]
-    with pytest.raises(UserError, match="no earlier output"):
+    with pytest.raises(UserError, match="not an earlier output"):
         check_output(write_csv(tmp_path / "own.csv", own), {})
 
 

@@ -116,7 +116,7 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
         (unscored, "has not scored its test rows. Give --split=valid"),
         (unfinished, "has not finished"),
         (damaged, "predictions.parquet is missing or damaged"),
-        (tmp_path, "is no run's folder"),
+        (tmp_path, "is not a run's folder"),
     ):
         with pytest.raises(UserError, match=message):
             printed(first, other)

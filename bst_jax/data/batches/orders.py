@@ -164,7 +164,7 @@ def choose_pack_size(
     size, remainder = divmod(batch_size, packs)
     if remainder:
         raise UserError(
-            f"train.batch_size is {batch_size}, which is no multiple of train.batch_windows, "
+            f"train.batch_size is {batch_size}, which is not a multiple of train.batch_windows, "
             f"{packs}. Use {(size + 1) * packs}, or change the number of windows."
         )
     if request_edges is None:

@@ -99,7 +99,7 @@ def _read_metadata(path: Path) -> Iterator[pa.Table]:
                 brands.setdefault(item_id, item.get("brand") or item.get("store"))
             except (ValueError, SyntaxError, KeyError, AttributeError):
                 raise UserError(
-                    f"{path}, line {line_number}, is no item's metadata: {line[:80]!r}."
+                    f"{path}, line {line_number}, is not an item's metadata: {line[:80]!r}."
                 ) from None
     columns = {"item_id": categories, "category": categories.values(), "brand": brands.values()}
     yield pa.table({name: pa.array(list(values), pa.string()) for name, values in columns.items()})

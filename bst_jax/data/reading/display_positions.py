@@ -61,8 +61,8 @@ def find_positions(
     is_read_as_feature = has_requests and position_features(features, column.name)
     if is_stated or (is_read_as_feature and numbered_text_share > _MIN_NUMBER_SHARE):
         raise UserError(
-            f"{events.label}, column {column.name!r}, has positions that are no numbers, such as "
-            f"{example[:40]!r}. Write them as 1, 2, 3. If they are no display positions, set "
+            f"{events.label}, column {column.name!r}, has positions that are not numbers, such as "
+            f"{example[:40]!r}. Write them as 1, 2, 3. If they are not display positions, set "
             f"{_KEY} to the column of those, or to ''."
         )
     return None

@@ -226,7 +226,7 @@ def _require_stated_separator(events: Table, data: DataSettings, cells: list[str
     if cells and not any(separator in cell for cell in cells):
         raise UserError(
             f"{events.label}, column {data.columns.shown_items!r}, has cells such as "
-            f"{cells[0][:60]!r}, which are no lists with {separator!r} between their items. Set "
+            f"{cells[0][:60]!r}, which are not lists with {separator!r} between their items. Set "
             "data.features.list_separator, or name the column in data.columns.item instead."
         )
 

@@ -83,7 +83,7 @@ def refuse_unparsed_labels(db: Connection, events: Table, data: DataSettings) ->
         f"{events.part_label(part)}, column {column!r}, has values such as "
         f"{text[:40]!r}, which are not {expected}. Give a rule: "
         "data.label.threshold for numbers (4 makes ratings of 4 and up positive), or "
-        "data.label.positive_values for words (click,buy). If it is no label, set "
+        "data.label.positive_values for words (click,buy). If it is not a label, set "
         "data.columns.label=''."
     )
 

@@ -231,7 +231,7 @@ def feature_sql(table: Table, feature: Feature, column: str) -> str:
 def non_number_error(label: str, feature: Feature, text: str) -> UserError:
     """Returns the error for a non-numeric text in a numeric feature. `label` names its table."""
     return UserError(
-        f"{label}, column {feature.column!r}, has {text[:40]!r}, which is no number. "
+        f"{label}, column {feature.column!r}, has {text[:40]!r}, which is not a number. "
         f"Write it like 1234.5, list {feature.column}={text[:40]} in data.missing_values, or "
         f"declare the column as categorical in {feature.key}."
     )

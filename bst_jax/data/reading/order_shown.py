@@ -81,7 +81,7 @@ def repeats_positions(db: Connection) -> bool:
 
 
 def notes_on_unreadable_positions(db: Connection) -> list[str]:
-    """Returns a note on the rows whose display position is no number, if there are any."""
+    """Returns a note on the rows whose display position is not a number, if there are any."""
     count, example = first_row(
         db,
         """SELECT count(*), min(shown_text) FROM events
@@ -90,7 +90,7 @@ def notes_on_unreadable_positions(db: Connection) -> list[str]:
     if not count:
         return []
     return [
-        f"{count:,} row(s) have a position that is no number, such as {example[:40]!r}. They "
+        f"{count:,} row(s) have a position that is not a number, such as {example[:40]!r}. They "
         "come last in the order shown, and are scored as if at the top."
     ]
 

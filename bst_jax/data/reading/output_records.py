@@ -1,19 +1,24 @@
 """Hidden records tell the outputs of our commands from the user's data.
 
 `predict`, `recommend` and `similar` write a *record* beside each output: `.top.csv.bst_jax` holds
-the digest of `top.csv`. `export` puts a marker into its folder. Two rules rest on these:
+the digest of each output that was written as `top.csv`. `export` puts a marker into its folder. Two
+rules rest on these:
 
 - A command replaces only a file that matches its record (see `serving/destination.py`).
-- A folder or a glob that is read as a table leaves outputs out (see `sources.py`).
+- A folder or a glob that is read as a table leaves outputs out (see `sources.py`). That includes
+  an output that was renamed, copied or compressed within its folder.
 
 A file is thus either an output, which may be replaced, or data, which a run may train on. It is
 never both: training on an output by its own path removes the record.
 """
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import pyarrow as pa
 
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
@@ -26,16 +31,18 @@ _EXPORT_MARKER = ".bst_jax_export"
 def writing_output(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to. If the block succeeds, it becomes the output `path`.
 
-    The file and its record cannot be replaced in one step. So the record lists both the old and the
-    new digest while the file is swapped, and a kill at any moment leaves a file that matches it.
+    The record gains the new digest before the file is swapped, and keeps the earlier ones. So a
+    kill at any moment leaves a file that matches it, and an earlier output stays known by its
+    content.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     record = _record_beside(path)
     with files.atomic(path) as partial:
         yield partial
         new_digest = files.file_digest(partial)
-        _write_record(record, [*_read_record(record), new_digest])
-    _write_record(record, [new_digest])
+        digests = _read_record(record)
+        if new_digest not in digests:
+            _write_record(record, [*digests, new_digest])
 
 
 def mark_export(folder: Path) -> None:
@@ -50,6 +57,33 @@ def is_unchanged_output(path: Path) -> bool:
         return False
     digests = _read_record(_record_beside(file))
     return bool(digests) and files.file_digest(file) in digests
+
+
+def outputs_among(paths: list[Path]) -> set[Path]:
+    """Returns those of a table's files that are not data, since one of our commands wrote them."""
+    outputs = {path for path in paths if belongs_to_output(path)}
+    digests_by_folder = {
+        folder: _digests_recorded_in(folder) for folder in {p.parent for p in paths}
+    }
+    for path in set(paths) - outputs:
+        digests = digests_by_folder[path.parent]
+        if digests and _unpacked_digest(path) in digests:
+            outputs.add(path)
+    return outputs
+
+
+def _digests_recorded_in(folder: Path) -> set[str]:
+    records = folder.glob(f".*{_RECORD_SUFFIX}")
+    return {digest for record in records for digest in _read_record(record)}
+
+
+def _unpacked_digest(path: Path) -> str | None:
+    """Returns the digest of a file's bytes, unpacked if its name ends as a compressed file's."""
+    try:
+        with pa.input_stream(path) as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError:  # The reader reports a damaged file, if it is one of the table's parts.
+        return None
 
 
 def belongs_to_output(path: Path) -> bool:

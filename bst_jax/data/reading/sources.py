@@ -159,7 +159,7 @@ def source_under(
     without = set(without)
     candidates = [file for file in files if file not in without]
 
-    outputs = {file for file in candidates if output_records.belongs_to_output(file)}
+    outputs = output_records.outputs_among(candidates)
     if outputs:
         logger.warning(
             "Left out %d output(s) of bst_jax: %s. To read one, give its own path.",

@@ -89,7 +89,8 @@ def parse_timestamp(text: str, key: str, time_format: str) -> int:
     """Parses one time that a user gives, and returns it in microseconds.
 
     Args:
-        text: An ISO date, an epoch time, or a time in the log's format. The default zone is UTC.
+        text: An ISO date, an epoch time, or a time in the log's `%` pattern or spreadsheet days.
+            The default zone is UTC.
         key: The config key or the argument that holds it, for the error message.
         time_format: The format of the log's times.
     """
@@ -101,7 +102,9 @@ def parse_timestamp(text: str, key: str, time_format: str) -> int:
             return seconds * 10**6
     try:
         is_number = text.lstrip("-").replace(".", "", 1).isdecimal()
-        if not is_number:
+        # Unless the log's own times are numbers, 20240301 is a date, and not a second of 1970.
+        is_compact_date = len(text) == 8 and text.isdecimal() and time_format not in MICROSECONDS
+        if is_compact_date or not is_number:
             return _to_microseconds(datetime.fromisoformat(text))
         number = float(text)
         # A number too small to be an epoch time can only be in the log's unit.

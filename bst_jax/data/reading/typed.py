@@ -48,7 +48,7 @@ def as_arrow(table: Any, label: str) -> pa.Table:
         return arrow
     except (*_MIXED_TYPE_ERRORS, ValueError, AttributeError) as error:
         raise UserError(
-            f"{label} is no table ({error}). Give a pandas, Polars or Arrow table, a dict of "
+            f"{label} is not a table ({error}). Give a pandas, Polars or Arrow table, a dict of "
             "columns or a list of rows."
         ) from None
 

@@ -108,7 +108,7 @@ def _parse_vector(text: str, feature: Feature) -> np.ndarray:
         numbers = None
     if numbers is None or not np.isfinite(numbers).all() or _DECIMAL_COMMA.search(text):
         raise UserError(
-            f"Column {feature.column!r} has {text[:40]!r}, which is no list of finite numbers. "
+            f"Column {feature.column!r} has {text[:40]!r}, which is not a list of finite numbers. "
             f"Write it like [0.1, -2], or give the column another kind in {feature.key}."
         )
     return numbers

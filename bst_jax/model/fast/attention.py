@@ -1,4 +1,4 @@
-"""This module gives BST's attention its matrix products, in the cheapest order that is exact.
+"""This module gives BST's attention its matrix products, in the cheapest equivalent order.
 
 `bst.SelfAttention` states the formula, and does its products through an `Ops` object:
 
@@ -17,7 +17,8 @@ very array, and computes the scores from the tokens and W_K instead. Nothing the
 compiler drops it. If an edit puts `key = jnp.tanh(key)` between the two calls, the second one gets
 an array that it does not know, and does the plain product.
 
-The letters of shapes are those of bst.py, and L is the history's length, T − 1.
+`target_only.py` decides whether the target may be the only query. The letters of shapes
+are those of bst.py, and L is the history's length, T − 1.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Ops:
         return tokens_BTD
 
     def rescale(self, tokens_BTD: jax.Array, gain: float, normalize: bool) -> jax.Array:
-        """Returns the tokens times `gain`, or RMS-normalised tokens if `normalize` is set."""
+        """Returns the tokens times `gain`, or, with `normalize`, at a root mean square of 0.5."""
         return tokens_BTD * self._gains(tokens_BTD, gain, normalize)
 
     def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:

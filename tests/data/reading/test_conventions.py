@@ -471,7 +471,7 @@ def test_a_word_among_decimals_is_named(read):
 def test_one_word_among_few_distinct_decimals_is_named(read, word):
     rows, options = with_column("size", [0.5, 1, 1.5]), {"data.features.context": "size"}
     rows[0] = rows[0] | {"size": word}
-    with pytest.raises(UserError, match=f"'size', has '{re.escape(word)}', which is no number"):
+    with pytest.raises(UserError, match=f"'size', has '{re.escape(word)}', which is not a number"):
         read(rows, options)
     units = dict.fromkeys(rows[0], "") | {"size": word}
     log = read([units, *rows[1:]], options)[1]

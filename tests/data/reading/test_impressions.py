@@ -472,7 +472,7 @@ def test_the_order_shown_comes_from_the_stated_column_a_list_or_the_rows(config_
 
 def test_a_position_that_is_no_number_is_counted(config_of):
     scores, notes = order_shown(config_of([SHOWN[0] | {"position": "top"}, *SHOWN[1:]]))
-    assert scores and "1 row(s) have a position that is no number, such as 'top'" in notes
+    assert scores and "1 row(s) have a position that is not a number, such as 'top'" in notes
 
 
 def test_every_column_of_every_file_has_its_role(config_of):

@@ -260,7 +260,12 @@ def test_a_positive_value_that_no_row_has_gets_a_warning(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("text", "time_format"),
-    [("20240301", "%Y%m%d"), ("45352", "spreadsheet"), ("1709251200", "spreadsheet")],
+    [
+        ("20240301", "%Y%m%d"),
+        ("20240301", "iso"),
+        ("45352", "spreadsheet"),
+        ("1709251200", "spreadsheet"),
+    ],
 )
 def test_a_cut_can_be_written_like_the_logs_times(text, time_format):
     assert parse_timestamp(text, "key", time_format) == parse_timestamp("2024-03-01", "key", "s")
@@ -301,7 +306,7 @@ def test_unreadable_logs_name_the_file_and_the_cause(tmp_path, content, message)
         (with_column("label", lambda _: 1), {}, "every row of the train split has the label 1"),
         (EVENTS, {"data.split.test_start": "2040-01-01"}, "test split is empty"),
         (EVENTS, {"data.columns.label": "click"}, "no column 'click'"),
-        (EVENTS, {"data.features.item": "category:numeric"}, "'c.', which is no number"),
+        (EVENTS, {"data.features.item": "category:numeric"}, "'c.', which is not a number"),
         (EVENTS, {"data.features.user": "age"}, "no column 'age'.*data.features.user"),
         (EVENTS, {"data.path": "missing.csv"}, "missing.csv does not exist"),
         (EVENTS, {"data.path": ""}, "data.path is not set"),

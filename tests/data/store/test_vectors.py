@@ -104,10 +104,10 @@ def test_the_basis_comes_from_training_rows_alone():
     ("odd", "cause"),
     [
         ("1 2", "of 2 and of 12 numbers"),
-        ("red", "no list of finite"),
-        ("1 nan", "no list of finite"),
-        ("0,5;1,25", "no list of finite"),
-        ("0,5 1,25", "no list of finite"),
+        ("red", "not a list of finite"),
+        ("1 nan", "not a list of finite"),
+        ("0,5;1,25", "not a list of finite"),
+        ("0,5 1,25", "not a list of finite"),
     ],
 )
 def test_a_bad_vector_names_its_column(odd, cause):
