@@ -11,7 +11,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import auc
 from bst_jax.runs.staging import locked
 from bst_jax.training.progress import Progress
-from tests.helpers import START, log_config, random_events, scores_in, write_csv
+from tests.helpers import START, log_config, random_events, scores_in, shop_config, write_csv
 
 pytestmark = pytest.mark.figures
 OPTIONS = {"data.split.test_start": START + 60 * 1000, "train.batch_size": 256, "model.user_dim": 2}

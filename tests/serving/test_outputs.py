@@ -174,9 +174,9 @@ def test_an_output_that_another_command_reads_is_still_replaced(project):
 
 
 @pytest.mark.parametrize("had_output", [False, True])
-@pytest.mark.parametrize("renames", [0, 1, 2])
+@pytest.mark.parametrize("renames", [0, 1])
 def test_a_command_is_repeated_after_a_kill(tmp_path, monkeypatch, renames, had_output):
-    """A copy of the folder before one of the three renames is what a kill would leave there."""
+    """A copy of the folder before one of the two renames is what a kill would leave there."""
     (tmp_path / "live").mkdir()
     write_csv(tmp_path / "live/a.csv", random_events())
     if had_output:
@@ -191,7 +191,7 @@ def test_a_command_is_repeated_after_a_kill(tmp_path, monkeypatch, renames, had_
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_and_rename)
         write_output(tmp_path / "live/top.csv")
-    assert len(snapshots) == 3
+    assert len(snapshots) == 2
     killed = snapshots[renames]
     assert find_training_table(str(killed), "data.path").paths == (killed / "a.csv",)
     write_output(killed / "top.csv")
