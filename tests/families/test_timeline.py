@@ -197,7 +197,7 @@ def test_every_history_lies_whole_in_its_window(new_events, targets, length, spa
     windows = Windows.from_spans(batcher, Spans(*(x[indexes.ravel()] for x in spans)), shape, False)
     for (window, slot), at in np.ndenumerate(indexes):
         stop, size = windows.stops[window, slot], spans.length[at]
-        assert list(windows.history[window, stop - size : stop]) == list(
+        assert list(windows.events[window, stop - size : stop]) == list(
             spans.stop[at] + np.arange(-size, 0)
         )
         assert (windows.slot_users[window, :stop][-length:] == users[at]).sum() == size

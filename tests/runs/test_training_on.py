@@ -125,7 +125,7 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
         ]
     assert new.schema.fields["feature_0"] == old.schema.fields["feature_0"]
     rows = dataset.splits["train"].events
-    assert len(rows) == 0.8 * (600 - 240) and (new["time"][rows] > until).all()
+    assert len(rows) == 0.8 * (600 - 240) and (new.times[rows] > until).all()
     past = dataset.batcher.histories.history_for_rows(rows)
     assert (past.times[past.mask] <= until).any()
     everything = load_dataset(child_config(parent, {"train.init_rows": "all"}), events=OLD + NEW)

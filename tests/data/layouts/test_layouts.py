@@ -184,7 +184,7 @@ def test_recbole(tmp_path):
         [event["category"], "x"] for event in EVENTS
     ]
     config = config_of("recbole", tmp_path, {"data.features.item": "class:multi"})
-    assert store_of(config)["feature_0_lists"][1:].shape == (5, 2)
+    assert store_of(config).field_lists("feature_0")[1:].shape == (5, 2)
     lines(tmp_path / "a.item", "{item_id}\t{category}", ITEMS, "item_id:token\tclass:token_seq\n")
     assert_holds_the_events(config_of("recbole", tmp_path))
 

@@ -320,7 +320,7 @@ def test_a_label_rule_reads_the_action_of_taobao(tmp_path):
     )
     (tmp_path / "UserBehavior.csv").write_text("\n".join(lines))
     options = {"data.path": str(tmp_path), "data.label.positive_values": "buy"}
-    assert Counter(store_of(load_config("configs/taobao.py", options))["label"]) == {0: 55, 1: 55}
+    assert Counter(store_of(load_config("configs/taobao.py", options)).labels) == {0: 55, 1: 55}
 
 
 def orders(blank, numbered=True):

@@ -196,7 +196,7 @@ def test_taobaos_log_is_read_from_its_zip(tmp_path):
     lines = (f"{i % 9},{i % 31},3,pv,{1_511_550_000 + 6100 * i}\n" for i in range(120))
     folder_of(tmp_path, {"UserBehavior.csv.zip": zipped({"UserBehavior.csv": "".join(lines)})})
     config = load_config("taobao", {"data.path": str(tmp_path / "UserBehavior.csv.zip")})
-    assert len(store_of(config)["time"]) == 120
+    assert len(store_of(config).times) == 120
 
 
 @pytest.mark.parametrize("pattern", ["t", "", "t/*/*.parquet", "**/*", "t/day=1"])

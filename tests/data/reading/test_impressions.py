@@ -211,7 +211,7 @@ def test_tables_in_memory_take_the_place_of_the_second_logs(config_of):
     given = load_dataset(load_config("log.py:timeline"), **frames).store
     twin = load_dataset(config_of(SHOWN, {"data.behaviour_path": tables["behaviour"]})).store
     for name in ("user", "item", "time", "label", "behaviour"):
-        np.testing.assert_array_equal(given[name], twin[name])
+        np.testing.assert_array_equal(given.arrays[name], twin.arrays[name])
     with pytest.raises(UserError, match=r"data\.behaviour_path cannot be a DataFrame.*behaviour"):
         load_config("log.py", {"data.behaviour_path": frames["behaviour"]})
 

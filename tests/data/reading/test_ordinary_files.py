@@ -33,7 +33,7 @@ def plain(tmp_path_factory):
 
 def assert_same_log(config, plain):
     assert_trees_equal(all_batches(config), all_batches(plain))
-    assert_trees_equal(store_of(config)["time"], store_of(plain)["time"])
+    assert_trees_equal(store_of(config).times, store_of(plain).times)
 
 
 def dated(pattern, hours=0):
@@ -271,7 +271,7 @@ def test_a_quote_is_escaped_by_a_backslash_or_doubled(tmp_path, names, dialect, 
     rows = [e | {"category": names[i % 3]} for i, e in enumerate(EVENTS)]
     path = write_csv(tmp_path / "log.csv", rows, quoting=quoting, delimiter=delimiter, **dialect)
     assert values_of(log_config(path), "category") == set(names)
-    assert len(store_of(log_config(path))["time"]) == len(EVENTS)
+    assert len(store_of(log_config(path)).times) == len(EVENTS)
 
 
 @pytest.mark.parametrize(

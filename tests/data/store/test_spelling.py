@@ -186,7 +186,7 @@ def test_a_missing_word_is_an_empty_field_in_every_role(tmp_path, word):
 
 def test_a_missing_word_can_be_kept_as_a_value(tmp_path):
     path = write_csv(tmp_path / "log.csv", [e | {"category": "NA"} for e in random_events()])
-    assert (store_of(log_config(path))["category"] == UNKNOWN).all()
+    assert (store_of(log_config(path)).field_values("category") == UNKNOWN).all()
     kept = store_of(log_config(path, {"data.literal_values": ("NA",)}))
     assert kept.tables["category"]["value"].to_pylist() == ["NA"]
 
