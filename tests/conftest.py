@@ -16,11 +16,15 @@ _OLDER_GENERATOR = (
     if version("jaxlib").startswith("0.10.")
     else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
 )
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    + _OLDER_GENERATOR,
+_QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    _OLDER_GENERATOR,
 )
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILATION))
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Or each operation would record its stack.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on the other worker's core.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package again.
 gc.set_threshold(100_000)  # Tracing makes millions of short-lived objects.
 if find_spec("hypothesis"):  # Without it, the modules that import it fail, and the others can run.
