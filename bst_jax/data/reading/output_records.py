@@ -62,9 +62,10 @@ def is_unchanged_output(path: Path) -> bool:
 def outputs_among(paths: list[Path]) -> set[Path]:
     """Returns those of a table's files that are not data, since one of our commands wrote them."""
     outputs = {path for path in paths if belongs_to_output(path)}
-    digests_by_folder = {
-        folder: _digests_recorded_in(folder) for folder in {p.parent for p in paths}
-    }
+
+    # A renamed, copied or compressed output has no record under its name, so its content decides.
+    folders = {path.parent for path in paths}
+    digests_by_folder = {folder: _digests_recorded_in(folder) for folder in folders}
     for path in set(paths) - outputs:
         digests = digests_by_folder[path.parent]
         if digests and _unpacked_digest(path) in digests:

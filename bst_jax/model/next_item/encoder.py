@@ -16,7 +16,12 @@ from bst_jax.model.custom_parts import call_head
 from bst_jax.model.interfaces import Encoded
 from bst_jax.model.layers import Dropout
 from bst_jax.model.timeline.inputs import Attributes, Timeline, recency_features, relate
-from bst_jax.model.timeline.stack import STACK_KEYS, BlockStack, context_length, history_attention
+from bst_jax.model.timeline.stack import (
+    STACK_KEYS,
+    context_length,
+    history_attention,
+    stack_for,
+)
 
 
 class NextItemEncoder(nn.Module):
@@ -51,16 +56,7 @@ class NextItemEncoder(nn.Module):
     def __call__(self, timeline: Timeline, train: bool = False) -> Encoded:
         dtype = timeline.events_WPF.dtype
         dropout = Dropout(self.dropout_rate)
-        blocks = BlockStack(
-            num_blocks=self.num_blocks,
-            width=self.hidden_dim,
-            num_heads=self.num_heads,
-            event_reach=self.event_reach,
-            dropout_rate=self.dropout_rate,
-            even_attention=self.even_attention,
-            custom_block=self.block,
-            dtype=dtype,
-        )
+        blocks = stack_for(self, dtype)
 
         events_WPD = dropout(timeline.events_WPF / self.encoder_scale, train)
         queries_WQD = dropout(timeline.candidates_WQF / self.encoder_scale, train)

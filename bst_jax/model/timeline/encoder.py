@@ -10,7 +10,12 @@ import jax.numpy as jnp
 
 from bst_jax.model.interfaces import Encoded
 from bst_jax.model.timeline.inputs import Timeline, recency_features
-from bst_jax.model.timeline.stack import STACK_KEYS, BlockStack, context_length, history_attention
+from bst_jax.model.timeline.stack import (
+    STACK_KEYS,
+    context_length,
+    history_attention,
+    stack_for,
+)
 
 # This Flax collection keeps the blocks' memories (keys and values) of one history between calls. A
 # scorer fills it by making it mutable, and passes it to the calls that score further candidates.
@@ -48,16 +53,7 @@ class TimelineEncoder(nn.Module):
     def __call__(self, timeline: Timeline, train: bool = False) -> Encoded:
         dtype = timeline.events_WPF.dtype
         project = nn.Dense(self.hidden_dim, dtype=dtype, name="features")
-        blocks = BlockStack(
-            num_blocks=self.num_blocks,
-            width=self.hidden_dim,
-            num_heads=self.num_heads,
-            event_reach=self.event_reach,
-            dropout_rate=self.dropout_rate,
-            even_attention=self.even_attention,
-            custom_block=self.block,
-            dtype=dtype,
-        )
+        blocks = stack_for(self, dtype)
 
         memories: tuple | None = self.get_variable(CACHE, "memories")
         if memories is None:

@@ -147,3 +147,20 @@ def _cut_into_chunks(x: jax.Array, size: int) -> jax.Array:
     windows, slots, *other_axes = x.shape
     padding = [(0, 0), (0, -slots % size)] + [(0, 0)] * len(other_axes)
     return jnp.pad(x, padding).reshape(windows, -1, size, *other_axes)
+
+
+def stack_for(encoder: Any, dtype: Any) -> BlockStack:
+    """Returns the blocks that the fields of a timeline or next-item encoder describe.
+
+    Call it inside the encoder's compact method, so that the blocks' parameters are the encoder's.
+    """
+    return BlockStack(
+        num_blocks=encoder.num_blocks,
+        width=encoder.hidden_dim,
+        num_heads=encoder.num_heads,
+        event_reach=encoder.event_reach,
+        dropout_rate=encoder.dropout_rate,
+        even_attention=encoder.even_attention,
+        custom_block=encoder.block,
+        dtype=dtype,
+    )
