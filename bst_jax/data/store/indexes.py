@@ -33,10 +33,9 @@ def build_indexes(folder: Path, user_count: int, item_count: int, labelled: bool
     """
     events = EventArrays(open_arrays(folder))
     writer = ArrayWriter(folder)
-    row_dtype = np.int32 if events.event_count < 2**31 else np.int64
 
     def write_rows(name: str, rows: np.ndarray) -> None:
-        writer.append(name, rows.astype(row_dtype))
+        writer.append(name, rows.astype(_row_dtype(events)))
 
     def write_positive_rows(rows: np.ndarray) -> None:
         write_rows("positive_rows", rows)
@@ -49,8 +48,26 @@ def build_indexes(folder: Path, user_count: int, item_count: int, labelled: bool
         for split, rows in _examples_by_split(events, chunk).items():
             write_rows(f"{split}_rows", rows)
 
+    np.save(folder / "item_rows.npy", describing_rows(events, item_count, labelled))
+
+
+def split_indexes(events: EventArrays) -> dict[str, np.ndarray]:
+    """Returns each split's rows for sorted events in memory, under their names in a store."""
+    parts = [_examples_by_split(events, chunk) for chunk in timestamp_chunks(events)]
+    return {
+        f"{split}_rows": np.concatenate([part[split] for part in parts], dtype=_row_dtype(events))
+        for split in SPLITS
+    }
+
+
+def describing_rows(events: EventArrays, item_count: int, labelled: bool) -> np.ndarray:
+    """Returns `item_rows`: for each item, the event whose features describe it."""
     choose_item_rows = _latest_item_rows if labelled else _first_item_rows
-    np.save(folder / "item_rows.npy", choose_item_rows(events, item_count))
+    return choose_item_rows(events, item_count)
+
+
+def _row_dtype(events: EventArrays) -> type:
+    return np.int32 if events.event_count < 2**31 else np.int64
 
 
 def user_indexes(arrays: dict[str, np.ndarray], user_count: int) -> dict[str, np.ndarray]:

@@ -42,7 +42,7 @@ from bst_jax.data.store.columns import ready_made_fields, write_columns
 from bst_jax.data.store.content import cache_key, content_digest
 from bst_jax.data.store.continuity import refuse_changed_meaning
 from bst_jax.data.store.earlier_clicks import join_earlier_clicks
-from bst_jax.data.store.events import EventStore, open_array
+from bst_jax.data.store.events import EventArrays, EventStore, open_array, open_arrays
 from bst_jax.data.store.indexes import build_indexes
 from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.log_files import log_files
@@ -262,6 +262,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
     """Returns the schema, without the facts on display positions and the count of behaviour."""
     data = job.data
     log = written.log
+    events = EventArrays(open_arrays(folder))
     inherited_era_edges = job.base.schema.era_edges if job.base else []
     return Schema(
         content=job.content,
@@ -282,7 +283,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         homes={feature.field: table for feature, table in log.feature_tables.items()},
         fields=written.fields,
         splits=written.splits,
-        era_edges=inherited_era_edges or era_edges(folder),
+        era_edges=inherited_era_edges or era_edges(events),
         earlier_rows=job.base.schema.generations if job.base else [],
         trained_until=written.trained_until,
         columns=written.column_roles,
@@ -292,7 +293,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         history_delay=_microseconds(data.history_delay) if log.labelled else 0,
         trend_delay=_microseconds(data.item_delay) if log.labelled else 0,
         behaviour_columns=written.behaviour_columns,
-        longest_silence=longest_silence(folder),
+        longest_silence=longest_silence(events),
     )
 
 
