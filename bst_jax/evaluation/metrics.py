@@ -147,6 +147,7 @@ class NDCG(ListMetric):
 
 AUTO = "auto"
 REQUEST_AUC = "requests.auc"
+REPLAY = "replay."  # Any metric with this prefix is that of the replay, as in "replay.auc".
 
 ROW_METRICS: dict[str, Metric] = {
     "auc": _AnalyticRowMetric(auc_influence, "AUC"),

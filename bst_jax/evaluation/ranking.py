@@ -10,6 +10,7 @@ that re-ranks the network's best items by counts.
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -61,7 +62,8 @@ class HeldOutBaskets:
     Attributes:
         returning: The number of returning users in the split, whether sampled or not.
         users: The sampled users, each with their history up to the basket.
-        truth: The items in those users' baskets.
+        times: The time of each of those users' baskets.
+        truth: The items in those baskets.
     """
 
     def __init__(self, batcher: Batcher, split: str, max_users: int) -> None:
@@ -83,17 +85,14 @@ class HeldOutBaskets:
         stops = histories.history_stops(basket_rows[sampled])
         latest_events = stops - 1
         all_items = np.arange(store.item_count)
-        user_codes = {
-            field: histories.pasts.target_codes(field, latest_events)
-            for field in batcher.fields.user
-        }
+        self.times = store.times.take(basket_rows[sampled])
         self.users = UserBatch(
             histories,
             all_items,  # The catalogue is all of the store's items, in their order.
             users,
             stops,
             delayed_times(histories.pasts, latest_events) + MICROSECONDS_AFTER_LATEST_EVENT,
-            user_codes,
+            _user_codes(batcher, stops),
             StoreItems(store, all_items),
         )
 
@@ -101,6 +100,22 @@ class HeldOutBaskets:
         items = store.items.take(rows)
         earlier_events = self.users.repeats.count(users[user_indices], items, stops[user_indices])
         self.truth = Truth(user_indices, items, earlier_events > 0)
+
+    def users_as_coded_by(self, batcher: Batcher, indices: np.ndarray) -> UserBatch:
+        """Returns some of the users, with the codes that a batcher of the same rows has now."""
+        users = self.users[indices]
+        return replace(
+            users,
+            histories=batcher.histories.require_events("It cannot be ranked."),
+            codes=_user_codes(batcher, users.stops),
+            everyone=StoreItems(batcher.store, users.everyone.items),
+        )
+
+
+def _user_codes(batcher: Batcher, stops: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the codes of the users' ids and features, from the last event of each history."""
+    pasts = batcher.histories.pasts
+    return {field: pasts.target_codes(field, stops - 1) for field in batcher.fields.user}
 
 
 def _earliest_positives(store: EventStore, rows: np.ndarray) -> np.ndarray:
@@ -124,6 +139,13 @@ class ExampleList(NamedTuple):
     history: np.ndarray  # the user's latest items, the latest first
     listed: np.ndarray  # the model's best items
     basket: np.ndarray  # the items that the user took next
+
+
+class Lists(NamedTuple):
+    """These are a ranker's best items for each user, as columns in [users, k] arrays."""
+
+    top: np.ndarray
+    unseen_top: np.ndarray  # the best of the items that the user has not had
 
 
 class Ranked(NamedTuple):
@@ -161,6 +183,7 @@ class RankingMeasure:
         self._item_count = batcher.store.item_count
         self._known_baskets: dict[str, KnownBaskets] = {}
         self._held_out_baskets: dict[str, HeldOutBaskets] = {}
+        self._rule_lists: dict[str, dict[str, Lists]] = {}
 
         self.affordable_users = max_scores // self._item_count
         default_users = self.affordable_users if self.affordable_users >= MIN_USERS else 0
@@ -181,7 +204,7 @@ class RankingMeasure:
 
     def can_measure(self, split: str) -> bool:
         """Returns whether ranking is turned on, and the split has a user to rank for."""
-        return self._is_enabled and len(self._baskets(split).users) > 0
+        return self._is_enabled and len(self.baskets(split).users) > 0
 
     def warnings(self, splits: tuple[str, ...]) -> list[str]:
         """Returns a warning for each reason why one of these splits cannot be ranked as wanted."""
@@ -196,11 +219,17 @@ class RankingMeasure:
         """Returns the list metrics on validation if one of them picks the checkpoint, or {}."""
         if not self._selects_checkpoint:
             return {}
-        baskets = self._baskets("valid")
+        baskets = self.baskets("valid")
         k = max(self._train.ranking_k)
         top = top_columns(self.network(params), baskets.users, k, self._excludes_seen)
         metrics = metrics_by_user(top, baskets.truth, self._metric_names)
         return {name: float(values.mean()) for name, values in metrics.items()}
+
+    def baskets(self, split: str) -> HeldOutBaskets:
+        """Returns the users who are ranked in this split, and the baskets that they took."""
+        if split not in self._held_out_baskets:
+            self._held_out_baskets[split] = HeldOutBaskets(self.batcher, split, self._max_users)
+        return self._held_out_baskets[split]
 
     def known_baskets(self, split: str) -> KnownBaskets:
         """Returns the baskets before this split, which the baselines and a second stage count."""
@@ -214,67 +243,78 @@ class RankingMeasure:
 
         `stages` holds the parts of the model that can rank alone, such as its network, by name.
         """
-        baskets = self._baskets(split)
-        logger.info("Ranking the catalogue for %s %s users", f"{len(baskets.users):,}", split)
-        entry, top = self._rank_and_summarize(model, split)
+        users = self.baskets(split).users
+        logger.info("Ranking the catalogue for %s %s users", f"{len(users):,}", split)
+        lists = self.lists(model, users)
+        stage_lists = {name: self.lists(stage, users) for name, stage in stages.items()}
+        return self.measure_lists(lists, stage_lists, split)
+
+    def measure_lists(self, lists: Lists, stages: dict[str, Lists], split: str) -> Ranked:
+        """Does what `measure` does, for the lists of all of the split's sampled users."""
+        baskets = self.baskets(split)
         user_ids = self.batcher.histories.pasts.raw_ids("user", baskets.users.stops - 1)
-        metrics = metrics_by_user(top, baskets.truth, self._metric_names)
+        metrics = metrics_by_user(lists.top, baskets.truth, self._metric_names)
         by_user = pa.table({"user_id": user_ids, **metrics})
 
-        def compare_all(rivals: dict[str, Any]) -> dict[str, dict]:
-            return {
-                name: self.compare_with(by_user, rival, split) for name, rival in rivals.items()
-            }
+        def compare_all(rivals: dict[str, Lists]) -> dict[str, dict]:
+            return {name: self._compare(by_user, rival, split) for name, rival in rivals.items()}
 
-        entry |= {
+        entry = self._summarize(lists, split) | {
             "k": list(self._train.ranking_k),
             "of_users": baskets.returning,
             "items": self._item_count,
             "seen": "exclude" if self._excludes_seen else "include",
             "stages": compare_all(stages),
-            "baselines": compare_all(baselines(self.known_baskets(split))),
+            "baselines": compare_all(self._lists_of_rules(split)),
         }
-        return Ranked(entry, by_user, _example_lists(baskets, top))
+        return Ranked(entry, by_user, _example_lists(baskets, lists.top))
 
     def compare_with(self, model_by_user: pa.Table, rival: Ranker, split: str) -> dict:
         """Returns a rival's metrics, and under "model_gain" the intervals of model minus rival.
 
         `model_by_user` is the model's `Ranked.by_user` on the same split.
         """
-        summary, top = self._rank_and_summarize(rival, split)
-        rival_by_user = metrics_by_user(top, self._baskets(split).truth, self._metric_names)
+        return self._compare(model_by_user, self.lists(rival, self.baskets(split).users), split)
+
+    def lists(self, ranker: Ranker, users: UserBatch) -> Lists:
+        """Returns a ranker's best items for these users."""
+        k = max(self._train.ranking_k)
+        if self._excludes_seen:
+            top = top_columns(ranker, users, k, True)
+            return Lists(top, top)
+        return Lists(*top_columns_with_and_without_seen(ranker, users, k))
+
+    def _lists_of_rules(self, split: str) -> dict[str, Lists]:
+        if split not in self._rule_lists:
+            users = self.baskets(split).users
+            rules = baselines(self.known_baskets(split))
+            self._rule_lists[split] = {name: self.lists(one, users) for name, one in rules.items()}
+        return self._rule_lists[split]
+
+    def _compare(self, model_by_user: pa.Table, rival: Lists, split: str) -> dict:
+        rival_by_user = metrics_by_user(rival.top, self.baskets(split).truth, self._metric_names)
         gains = {
             name: interval(model_by_user[name].to_numpy() - rival_by_user[name])
             for name in self._metric_names
         }
-        return summary | {"model_gain": gains}
+        return self._summarize(rival, split) | {"model_gain": gains}
 
-    def _rank_and_summarize(self, ranker: Ranker, split: str) -> tuple[dict, np.ndarray]:
-        """Returns a ranker's metrics, and its lists.
+    def _summarize(self, lists: Lists, split: str) -> dict:
+        """Returns the metrics of a ranker's lists.
 
         If the lists may hold items that the user has had, the metrics also get "new_only". That
         measures the lists without such items, against the new items of each basket.
         """
-        baskets = self._baskets(split)
-        truth = baskets.truth
-        k = max(self._train.ranking_k)
-        if self._excludes_seen:
-            top = top_columns(ranker, baskets.users, k, True)
-            return summarize(top, truth, self._metric_names, self._item_count), top
-        top, unseen_top = top_columns_with_and_without_seen(ranker, baskets.users, k)
-        summary = summarize(top, truth, self._metric_names, self._item_count)
-        new_items = truth.where(~truth.repeated)
-        summary["new_only"] = mean_metrics(unseen_top, new_items, self._metric_names)
-        return summary, top
+        truth = self.baskets(split).truth
+        summary = summarize(lists.top, truth, self._metric_names, self._item_count)
+        if not self._excludes_seen:
+            new_items = truth.where(~truth.repeated)
+            summary["new_only"] = mean_metrics(lists.unseen_top, new_items, self._metric_names)
+        return summary
 
     @cached_property
     def _excludes_seen(self) -> bool:
         return excludes_seen(self.batcher)
-
-    def _baskets(self, split: str) -> HeldOutBaskets:
-        if split not in self._held_out_baskets:
-            self._held_out_baskets[split] = HeldOutBaskets(self.batcher, split, self._max_users)
-        return self._held_out_baskets[split]
 
     def _why_not(self, split: str) -> str:
         """Returns why this split cannot be measured, as the end of a sentence."""

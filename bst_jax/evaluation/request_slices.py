@@ -10,10 +10,13 @@ user if they have no embedding of their own.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.core.chunks import map_in_chunks, row_chunks
+from bst_jax.data.batches.examples import Split
 from bst_jax.data.features import Feature
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.request_metrics import NAMES, sum_by_key
@@ -27,75 +30,77 @@ _MODEL_COLUMNS = slice(1, 1 + len(NAMES))
 _RULE_COLUMNS = slice(1 + len(NAMES), None)
 
 
-class _Slicing:
-    """A `_Slicing` divides the requests in one way, and keeps the sums of each of its slices."""
+class _Slicing(NamedTuple):
+    """A `_Slicing` is one way to divide the requests."""
 
-    def __init__(
-        self,
-        title: str,
-        slice_codes: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        slice_title: Callable[[int], str],
-    ) -> None:
-        self.title = title
-        self.slice_codes = slice_codes  # It takes the store's rows, and their histories' lengths.
-        self.slice_title = slice_title  # It takes one of those codes.
-        self.codes = np.zeros(0, np.int64)  # the slices so far, in ascending order
-        self.sums = np.zeros((0, 0))  # a row for each of them
-
-    def add(self, rows: np.ndarray, history_lengths: np.ndarray, values: np.ndarray) -> None:
-        """Adds each request's row of `values` to the sums of its slice."""
-        codes = self.slice_codes(rows, history_lengths)
-        if len(self.codes):
-            codes = np.concatenate([self.codes, codes])
-            values = np.concatenate([self.sums, values])
-        self.codes, self.sums = sum_by_key(codes, values)
+    title: str
+    # It takes the store's rows, and their histories' lengths.
+    slice_codes: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    slice_title: Callable[[int], str]  # It takes one of those codes.
 
 
 class Slices:
-    """`Slices` sums the requests' metrics in every slice, a chunk of requests at a time."""
+    """`Slices` knows each request's slices, and averages any model's metrics within them.
 
-    def __init__(self, store: EventStore) -> None:
-        self._slicings = _slicings(store)
-        self._rule_names: list[str] = []
+    The slices are fixed when it is built. So a user who is new stays so, even if a replay later
+    gives them an embedding.
 
-    def add(
-        self,
-        rows: np.ndarray,
-        history_lengths: np.ndarray,
-        model_metrics: np.ndarray,
-        rule_metrics: dict[str, np.ndarray],
-    ) -> None:
-        """Adds some requests.
+    Args:
+        split: The validation or the test split.
+        positives: The number of each request's first positive example.
+        history_lengths: The length of the history of each of the split's examples.
+    """
+
+    def __init__(self, split: Split, positives: np.ndarray, history_lengths: np.ndarray) -> None:
+        self._slicings = _slicings(split.store)
+
+        def slice_codes(numbers: np.ndarray) -> np.ndarray:
+            rows = split.rows(numbers)
+            lengths = history_lengths[numbers]
+            return np.column_stack([one.slice_codes(rows, lengths) for one in self._slicings])
+
+        self._codes = map_in_chunks(slice_codes, positives)  # [requests, slicings]
+
+    def entries(self, model_metrics: np.ndarray, rule_metrics: dict[str, np.ndarray]) -> list[dict]:
+        """Returns the entry "slices" of a split's request metrics.
 
         Args:
-            rows: Each request's first positive row in the store.
-            history_lengths: The length of each of those rows' histories.
             model_metrics: The model's metrics, as [requests, NAMES].
             rule_metrics: The same for each baseline rule, by its name.
         """
-        self._rule_names = list(rule_metrics)
         rule_aucs = [metrics[:, NAMES.index("auc")] for metrics in rule_metrics.values()]
-        values = np.column_stack([np.ones(len(rows)), model_metrics, *rule_aucs])
-        for slicing in self._slicings:
-            slicing.add(rows, history_lengths, values)
-
-    def entries(self) -> list[dict]:
-        """Returns the entry "slices" of a split's request metrics."""
         entries = []
-        for slicing in self._slicings:
-            largest = np.argsort(-slicing.sums[:, _COUNT_COLUMN], kind="stable")[:_MAX_SLICES]
+        for slicing, request_codes in zip(self._slicings, self._codes.T, strict=True):
+            codes, sums = _sums_by_slice(request_codes, [model_metrics, *rule_aucs])
+            largest = np.argsort(-sums[:, _COUNT_COLUMN], kind="stable")[:_MAX_SLICES]
             for index in np.sort(largest):
-                title = slicing.slice_title(int(slicing.codes[index]))
-                means = self._means(slicing.sums[index])
+                title = slicing.slice_title(int(codes[index]))
+                means = _means(sums[index], list(rule_metrics))
                 entries.append({"by": slicing.title, "value": title} | means)
         return entries
 
-    def _means(self, sums: np.ndarray) -> dict:
-        count = sums[_COUNT_COLUMN]
-        means = sums / count
-        model_means = dict(zip(NAMES, means[_MODEL_COLUMNS].tolist(), strict=True))
-        rule_aucs = dict(zip(self._rule_names, means[_RULE_COLUMNS].tolist(), strict=True))
-        return model_means | {"count": round(count), "baselines": rule_aucs}
+
+def _sums_by_slice(
+    request_codes: np.ndarray, columns: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct codes, and for each its number of requests and the columns' sums."""
+    codes = []
+    sums = []
+    for chunk in row_chunks(len(request_codes)):
+        ones = np.ones(chunk.stop - chunk.start)
+        table = np.column_stack([ones, *(column[chunk] for column in columns)])
+        chunk_codes, chunk_sums = sum_by_key(request_codes[chunk], table)
+        codes.append(chunk_codes)
+        sums.append(chunk_sums)
+    return sum_by_key(np.concatenate(codes), np.concatenate(sums))
+
+
+def _means(sums: np.ndarray, rule_names: list[str]) -> dict:
+    count = sums[_COUNT_COLUMN]
+    means = sums / count
+    model_means = dict(zip(NAMES, means[_MODEL_COLUMNS].tolist(), strict=True))
+    rule_aucs = dict(zip(rule_names, means[_RULE_COLUMNS].tolist(), strict=True))
+    return model_means | {"count": round(count), "baselines": rule_aucs}
 
 
 def _slicings(store: EventStore) -> list[_Slicing]:

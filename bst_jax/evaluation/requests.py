@@ -10,16 +10,17 @@ In the names of arrays, R counts requests, U users, and N the metrics in NAMES.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.core.chunks import row_chunks, row_numbers
+from bst_jax.core.chunks import row_chunks, row_numbers, scratch_array
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
+from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.click_lift import ClickLift, LoggedRequests
 from bst_jax.evaluation.request_metrics import NAMES, by_request, sum_by_key
@@ -29,7 +30,6 @@ from bst_jax.evaluation.statistics import Estimate, interval_by_user
 
 CLICK_LIFT = "click_lift"
 _MODEL = "model"  # the model's name among the rankers
-_RIVAL = "rival"  # the name of the one rival in `gains_over`
 
 
 class Scores(NamedTuple):
@@ -43,17 +43,27 @@ class Scores(NamedTuple):
         """Whether the two scores can differ."""
         return self.served is not self.logged
 
-    def in_chunk(self, chunk: slice) -> "Scores":
-        """Returns the scores of some of the rows."""
-        logged = self.logged[chunk]
-        return Scores(logged, self.served[chunk] if self.reads_positions else logged)
+
+class MeasuredRanker(NamedTuple):
+    """This is one ranker's metrics of each request that counts. Large arrays lie on disk."""
+
+    scores: Scores
+    logged_RN: np.ndarray
+    served_RN: np.ndarray  # the same array, if the ranker reads no position
+
+
+class _Chunk(NamedTuple):
+    """A `_Chunk` is a run of whole requests."""
+
+    examples: slice  # their examples in the split
+    counted: slice  # those of them that count, among the R requests that do
 
 
 class Requests:
     """`Requests` measures scores on the requests of a split. A log without request ids has none.
 
-    It reads a chunk of whole requests at a time, and keeps only sums for each user and slice. Only
-    the requests with both a positive and a negative row count.
+    It reads a chunk of whole requests at a time. Only the requests with both a positive and a
+    negative row count.
     """
 
     def __init__(self, split: Split, rows: int | None = None) -> None:
@@ -74,34 +84,81 @@ class Requests:
         sums_N = np.zeros(len(NAMES))
         for chunk in self._chunks:
             labels, requests = self._labels_and_requests(chunk)
-            _, metrics_RN = _metric_table(labels, scores[chunk], requests)
+            metrics_RN = _metric_table(labels, scores[chunk], requests)
             count += len(metrics_RN)
             sums_N += metrics_RN.sum(0)
         return {"requests": _means(sums_N, count)} if count else {}
 
-    def measure(
+    @cached_property
+    def positives(self) -> np.ndarray:
+        """The number of the first positive example of each request that counts, ascending."""
+        if not self._chunks:
+            return np.zeros(0, np.int64)
+        positives = scratch_array((len(self._split.request_edges) - 1,), np.int64)
+        count = 0
+        for chunk in self._chunks:
+            labels, requests = self._labels_and_requests(chunk)
+            positive_rows = np.flatnonzero(labels == 1)
+            first_rows = positive_rows[changes(requests[positive_rows])]
+            has_negative = np.isin(requests[first_rows], requests[labels == 0])
+            found = chunk.start + first_rows[has_negative]
+            positives[count : count + len(found)] = found
+            count += len(found)
+        return positives[:count]
+
+    def measured(self, scores: Scores) -> MeasuredRanker:
+        """Returns a ranker's metrics of each request that counts, from its scores of the split."""
+        logged_RN = self._metrics_by_request(scores.logged)
+        served_RN = self._metrics_by_request(scores.served) if scores.reads_positions else logged_RN
+        return MeasuredRanker(scores, logged_RN, served_RN)
+
+    def measured_rules(self, histories: Histories) -> dict[str, MeasuredRanker]:
+        """Returns what `measured` does for each simple rule that the log allows, by its name."""
+        scores: dict[str, np.ndarray] = {}
+        for chunk in self._chunks:
+            rows = self._split.rows(row_numbers(chunk))
+            for name, values in rule_scores(histories, rows).items():
+                if name not in scores:
+                    scores[name] = scratch_array((len(self._split),), values.dtype)
+                scores[name][chunk] = values
+        return {name: self.measured(Scores(values, values)) for name, values in scores.items()}
+
+    def compare(
         self,
-        scores: Scores,
+        model: MeasuredRanker,
+        rivals: dict[str, MeasuredRanker],
         histories: Histories,
         attention: PositionAttention | None,
-        lengths: np.ndarray,
     ) -> dict:
-        """Returns what `summary` does, with intervals, the baseline rules and the slices.
+        """Returns the model's mean metrics, and under "baselines" each rival's with its gains.
+
+        At least one request must count.
 
         Args:
-            scores: The model's scores of the split's examples.
-            histories: The log's histories, which the rules read.
+            model: The model's metrics of each request.
+            rivals: The same for each rival, by its name.
+            histories: The log's histories.
             attention: How likely users are to notice each display position. The click lift is
                 estimated only if it is given, and its `doubt` is empty.
-            lengths: The length of each example's history.
         """
+        rankers = {_MODEL: model} | rivals
+        user_sums = _UserSums()
+        lifts = _Lifts(attention, histories) if attention and not attention.doubt else None
+        for examples, counted in self._counted_chunks():
+            user_sums.add(
+                self._store.users.take(self._split.rows(self.positives[counted])),
+                {name: ranker.logged_RN[counted] for name, ranker in rankers.items()},
+                {name: ranker.served_RN[counted] for name, ranker in rankers.items()},
+            )
+            if lifts:
+                labels, requests = self._labels_and_requests(examples)
+                scores = {name: one.scores.served[examples] for name, one in rankers.items()}
+                lifts.add(self._split.rows(row_numbers(examples)), requests, labels, scores)
 
-        def rules(chunk: slice) -> dict[str, Scores]:
-            by_rule = rule_scores(histories, self._split.rows(row_numbers(chunk)))
-            return {name: Scores(values, values) for name, values in by_rule.items()}
-
-        entry = self._compare(scores, rules, histories, attention, lengths)
-        return {"requests": entry} if entry else {}
+        entry = user_sums.entry(model.scores.reads_positions)
+        if lifts:
+            lifts.write_into(entry)
+        return entry
 
     def gains_over(
         self,
@@ -111,59 +168,26 @@ class Requests:
         attention: PositionAttention | None,
     ) -> dict:
         """Returns the intervals of the model's paired gains over another model, as for a rule."""
-        entry = self._compare(
-            scores, lambda chunk: {_RIVAL: rival.in_chunk(chunk)}, histories, attention
-        )
-        if not entry:
+        if not len(self.positives):
             return {}
-        rival_entry = entry["baselines"][_RIVAL]
+        rivals = {"rival": self.measured(rival)}
+        entry = self.compare(self.measured(scores), rivals, histories, attention)
+        rival_entry = entry["baselines"]["rival"]
         return {
             key: rival_entry[key] for key in ("model_gain", "served_gain") if key in rival_entry
         }
 
-    def _compare(
-        self,
-        scores: Scores,
-        rivals_in_chunk: Callable[[slice], dict[str, Scores]],
-        histories: Histories,
-        attention: PositionAttention | None,
-        history_lengths: np.ndarray | None = None,
-    ) -> dict:
-        """Returns the model's and its rivals' metrics, with slices if the lengths are given."""
-        user_sums = _UserSums()
-        slices = Slices(self._store)
-        lifts = _Lifts(attention, histories) if attention and not attention.doubt else None
+    def _metrics_by_request(self, scores: np.ndarray) -> np.ndarray:
+        metrics_RN = scratch_array((len(self.positives), len(NAMES)), np.float64)
+        for examples, counted in self._counted_chunks():
+            labels, requests = self._labels_and_requests(examples)
+            metrics_RN[counted] = _metric_table(labels, scores[examples], requests)
+        return metrics_RN
+
+    def _counted_chunks(self) -> Iterator[_Chunk]:
         for chunk in self._chunks:
-            rows = self._split.rows(row_numbers(chunk))
-            labels, requests = self._labels_and_requests(chunk)
-            rivals = rivals_in_chunk(chunk)
-            rankers = {_MODEL: scores.in_chunk(chunk)} | rivals
-
-            # Each request is represented by its first positive, which is the same for all rankers.
-            logged = {}
-            served = {}
-            for name, ranker_scores in rankers.items():
-                positives, logged[name] = _metric_table(labels, ranker_scores.logged, requests)
-                served[name] = logged[name]
-                if ranker_scores.reads_positions:
-                    _, served[name] = _metric_table(labels, ranker_scores.served, requests)
-
-            user_sums.add(self._store.users.take(rows[positives]), logged, served)
-            if history_lengths is not None:
-                lengths = history_lengths[chunk][positives]
-                rival_metrics = {name: logged[name] for name in rivals}
-                slices.add(rows[positives], lengths, logged[_MODEL], rival_metrics)
-            if lifts:
-                lifts.add(rows, requests, labels, rankers)
-        if not user_sums.request_count:
-            return {}
-
-        entry = user_sums.entry(scores.reads_positions)
-        if lifts:
-            lifts.write_into(entry)
-        if history_lengths is not None:
-            entry["slices"] = slices.entries()
-        return entry
+            start, stop = self.positives.searchsorted([chunk.start, chunk.stop])
+            yield _Chunk(chunk, slice(start, stop))
 
     def _labels_and_requests(self, chunk: slice) -> tuple[np.ndarray, np.ndarray]:
         """Returns each example's main label, and the number of its request."""
@@ -173,12 +197,45 @@ class Requests:
         return main_labels, self._split.request_edges.searchsorted(numbers, "right")
 
 
-def _metric_table(
-    labels: np.ndarray, scores: np.ndarray, requests: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns what `by_request` does, but with the metrics as one [R, N] array."""
-    positive_rows, values = by_request(labels, scores, requests)
-    return positive_rows, np.column_stack([values[name] for name in NAMES])
+class RequestBenchmark:
+    """A `RequestBenchmark` holds what every model is measured against on a split's requests.
+
+    That is the simple rules' metrics and the slices. Both are computed once, however many models
+    are measured. At least one of the `requests` must count.
+
+    Args:
+        split: The validation or the test split.
+        requests: Its requests.
+        histories: The log's histories, which the rules read.
+        attention: How likely users are to notice each display position, if that is known.
+        lengths: The length of each example's history.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        requests: Requests,
+        histories: Histories,
+        attention: PositionAttention | None,
+        lengths: np.ndarray,
+    ) -> None:
+        self.requests = requests
+        self._histories = histories
+        self._attention = attention
+        self._rules = requests.measured_rules(histories)
+        self._slices = Slices(split, requests.positives, lengths)
+
+    def entry(self, model: MeasuredRanker, others: dict[str, MeasuredRanker]) -> dict:
+        """Returns the entry "requests" of a model's metrics. `others` are compared as rules are."""
+        entry = self.requests.compare(model, self._rules | others, self._histories, self._attention)
+        rule_metrics = {name: rule.logged_RN for name, rule in self._rules.items()}
+        return entry | {"slices": self._slices.entries(model.logged_RN, rule_metrics)}
+
+
+def _metric_table(labels: np.ndarray, scores: np.ndarray, requests: np.ndarray) -> np.ndarray:
+    """Returns the metrics of `by_request` as one [R, N] array."""
+    values = by_request(labels, scores, requests).values
+    return np.column_stack([values[name] for name in NAMES])
 
 
 def _means(sums_N: np.ndarray, count: int) -> dict:
@@ -266,11 +323,15 @@ class _Lifts:
         self._model_gains: dict[str, ClickLift] = defaultdict(partial(ClickLift, attention))
 
     def add(
-        self, rows: np.ndarray, requests: np.ndarray, labels: np.ndarray, rankers: dict[str, Scores]
+        self,
+        rows: np.ndarray,
+        requests: np.ndarray,
+        labels: np.ndarray,
+        served_scores: dict[str, np.ndarray],
     ) -> None:
         """Adds a chunk of requests, in the order that each ranker would serve them."""
         logged = LoggedRequests(self._attention, self._histories, rows, requests, labels)
-        reorderings = {name: logged.reordered(scores.served) for name, scores in rankers.items()}
+        reorderings = {name: logged.reordered(scores) for name, scores in served_scores.items()}
         for name, reordering in reorderings.items():
             self._lifts[name].add(logged, reordering)
             self._model_gains[name].add(logged, reorderings[_MODEL].minus(reordering))

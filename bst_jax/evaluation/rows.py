@@ -29,7 +29,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.position_bias import PositionBias
 from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.metrics import custom_row_metric, is_custom_row_metric
-from bst_jax.evaluation.requests import Requests, Scores
+from bst_jax.evaluation.requests import MeasuredRanker, RequestBenchmark, Requests, Scores
 from bst_jax.evaluation.row_metrics import (
     all_metrics,
     auc,
@@ -45,53 +45,142 @@ ITEM_RATE = "item_rate"
 ITEM_AND_POSITION = "item_and_position"
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """An `Evaluation` holds a split's metrics, and the arrays that have a row for each example."""
+class Benchmark:
+    """A `Benchmark` holds what is the same for every model that is measured on one split.
 
-    examples: Examples
-    labels: dict[str, np.ndarray]  # by outcome, the main one first; −1 where a label is missing
-    scores: np.ndarray  # the model's probabilities, with a column for each outcome
-    main_logits: Scores
-    references: dict[str, np.ndarray]  # each reference's scores of the main outcome
-    history_lengths: np.ndarray
-    metrics: dict  # the split's entry in metrics.json
+    That is the examples, their labels, the references and the simple rules. A run measures both its
+    frozen weights and its replay, and computes these only once.
 
-    @property
-    def main_labels(self) -> np.ndarray:
-        """The labels of the main outcome."""
-        return next(iter(self.labels.values()))
+    Args:
+        split: The validation or the test split.
+        histories: The log's histories.
+        select_by: The metric that picks checkpoints. If it is a custom row metric, it is added.
+        attention: The log's attention by position, if it has positions.
+
+    Attributes:
+        labels: Each outcome's labels, the main one first. A missing label is −1.
+        references: Each reference's scores of the main outcome.
+        requests: The benchmark of the requests, or None if no request has both labels.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        histories: Histories,
+        select_by: str,
+        attention: PositionAttention | None,
+    ) -> None:
+        self.store = split.store
+        self.examples = split.all()
+        self.labels = split.outcomes(self.examples)
+        self.main_labels = next(iter(self.labels.values()))
+        self.references = _reference_scores(self.store, self.examples, attention)
+        self.history_lengths = map_in_chunks(histories.history_lengths, self.examples.rows)
+        self._select_by = select_by
+        self._reference_aucs = {
+            f"{name}_auc": auc(self.main_labels, scores) for name, scores in self.references.items()
+        }
+        self._reference_estimates = {
+            name: self.auc_estimate(self.references[name])
+            for name in (ITEM_RATE, ITEM_AND_POSITION)
+            if name in self.references
+        }
+
+        requests = Requests(split)
+        self.requests = None
+        if len(requests.positives):
+            lengths = self.history_lengths
+            self.requests = RequestBenchmark(split, requests, histories, attention, lengths)
 
     def drawn_rows(self) -> np.ndarray:
         """Draws up to DRAWN_ROWS examples, and returns the numbers of those with a main label."""
         count = len(self.main_labels)
-        drawn = np.sort(shuffled(np.arange(min(count, DRAWN_ROWS)), count, "drawn"))
+        if count <= DRAWN_ROWS:
+            return np.flatnonzero(self.main_labels >= 0)
+        drawn = np.sort(shuffled(np.arange(DRAWN_ROWS), count, "drawn"))
         return drawn[self.main_labels[drawn] >= 0]
+
+    def auc_estimate(self, scores: np.ndarray) -> Estimate | None:
+        """Returns the drawn rows' AUC with each user's influence, or None with only one class."""
+        drawn = self.drawn_rows()
+        labels = self.main_labels[drawn]
+        if len(np.unique(labels)) < 2:
+            return None
+        users = self.store.users.take(self.examples.rows[drawn])
+        return Estimate.from_rows([auc_influence(labels, scores[drawn])], users)
+
+    def evaluate(
+        self,
+        logits: np.ndarray,
+        at_top: np.ndarray | None,
+        request_rivals: dict[str, MeasuredRanker] | None = None,
+    ) -> "Evaluation":
+        """Returns the full evaluation of a model.
+
+        Args:
+            logits: The logits of all the split's examples, with a column for each outcome.
+            at_top: For a model that reads display positions, its logits with every row shown first.
+            request_rivals: Other models, which are listed among the requests' baselines.
+        """
+        store = self.store
+        scores = map_in_chunks(probabilities, logits)
+        by_outcome = _metrics_by_outcome(store, self.examples, self.labels, logits, scores)
+        logged_logits = logits[:, 0]
+        main_logits = Scores(logged_logits, logged_logits if at_top is None else at_top[:, 0])
+
+        metrics = next(iter(by_outcome.values())) | self._reference_aucs
+        if is_custom_row_metric(self._select_by):
+            users = map_in_chunks(store.users.take, self.examples.rows)
+            value = custom_row_metric(self._select_by, self.main_labels, logged_logits, users)
+            metrics[self._select_by] = value
+        if store.outcomes:
+            metrics["outcomes"] = by_outcome
+
+        by_request = None
+        if self.requests:
+            by_request = self.requests.requests.measured(main_logits)
+            metrics["requests"] = self.requests.entry(by_request, request_rivals or {})
+
+        estimate = self.auc_estimate(scores[:, 0])
+        metrics["auc_gain"] = {
+            name: gain_interval(estimate, reference)
+            for name, reference in self._reference_estimates.items()
+        }
+        return Evaluation(self, scores, main_logits, estimate, by_request, metrics)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An `Evaluation` holds one model's scores of a split's examples, and its metrics."""
+
+    benchmark: Benchmark
+    scores: np.ndarray  # the model's probabilities, with a column for each outcome
+    main_logits: Scores
+    auc_estimate: Estimate | None  # what `Benchmark.auc_estimate` gives for the main outcome
+    by_request: MeasuredRanker | None
+    metrics: dict  # the split's entry in metrics.json
 
     def main_outcome(self) -> dict:
         """Returns what a report plots: the drawn rows' main labels, scores and history lengths."""
-        drawn = self.drawn_rows()
-        scores_by_name = {"model": self.scores[:, 0]} | self.references
+        benchmark = self.benchmark
+        drawn = benchmark.drawn_rows()
+        scores_by_name = {"model": self.scores[:, 0]} | benchmark.references
         return {
-            "labels": self.main_labels[drawn],
+            "labels": benchmark.main_labels[drawn],
             "scores": {name: scores[drawn] for name, scores in scores_by_name.items()},
-            "history_lengths": self.history_lengths[drawn],
+            "history_lengths": benchmark.history_lengths[drawn],
         }
 
     def auc_gain_over(self, rival: np.ndarray, store: EventStore) -> list[float] | None:
-        """Returns the interval of the model's AUC minus that of a rival's scores of the same rows.
+        """Returns the interval of the model's AUC minus that of a rival's scores of the rows."""
+        return gain_interval(self.auc_estimate, self.benchmark.auc_estimate(rival))
 
-        It is paired, and treats each user's rows as one cluster. It is None with only one class.
-        """
-        drawn = self.drawn_rows()
-        labels = self.main_labels[drawn]
-        if labels.min() == labels.max():
-            return None
-        model_auc, model_influence = auc_influence(labels, self.scores[drawn, 0])
-        rival_auc, rival_influence = auc_influence(labels, rival[drawn])
-        gain = (model_auc - rival_auc, model_influence - rival_influence)
-        users = store.users.take(self.examples.rows[drawn])
-        return interval_by_user(Estimate.from_rows([gain], users))
+
+def gain_interval(model: Estimate | None, rival: Estimate | None) -> list[float] | None:
+    """Returns the paired interval of the model's metric minus the rival's, if both have one."""
+    if model is None or rival is None:
+        return None
+    return interval_by_user(model.minus(rival))
 
 
 def evaluate(
@@ -102,46 +191,8 @@ def evaluate(
     at_top: np.ndarray | None = None,
     attention: PositionAttention | None = None,
 ) -> Evaluation:
-    """Returns the full evaluation of a model on a split.
-
-    Args:
-        split: The validation or the test split.
-        logits: The logits of all the split's examples, with a column for each outcome.
-        histories: The log's histories.
-        select_by: The metric that picks checkpoints. If it is a custom row metric, it is added.
-        at_top: For a model that reads display positions, its logits with every row shown first.
-        attention: The log's attention by position, if it has positions.
-    """
-    store = split.store
-    examples = split.all()
-    labels = split.outcomes(examples)
-    scores = map_in_chunks(probabilities, logits)
-    by_outcome = _metrics_by_outcome(store, examples, labels, logits, scores)
-
-    main_outcome = next(iter(labels))
-    main_labels = labels[main_outcome]
-    logged_logits = logits[:, 0]
-    main_logits = Scores(logged_logits, logged_logits if at_top is None else at_top[:, 0])
-    references = _reference_scores(store, examples, attention)
-
-    metrics = dict(by_outcome[main_outcome])
-    for name, reference in references.items():
-        metrics[f"{name}_auc"] = auc(main_labels, reference)
-    if is_custom_row_metric(select_by):
-        users = map_in_chunks(store.users.take, examples.rows)
-        metrics[select_by] = custom_row_metric(select_by, main_labels, logged_logits, users)
-    if store.outcomes:
-        metrics["outcomes"] = by_outcome
-    lengths = map_in_chunks(histories.history_lengths, examples.rows)
-    metrics |= Requests(split).measure(main_logits, histories, attention, lengths)
-
-    evaluation = Evaluation(examples, labels, scores, main_logits, references, lengths, metrics)
-    metrics["auc_gain"] = {
-        name: evaluation.auc_gain_over(references[name], store)
-        for name in (ITEM_RATE, ITEM_AND_POSITION)
-        if name in references
-    }
-    return evaluation
+    """Returns the full evaluation of a model on a split. See `Benchmark` for the arguments."""
+    return Benchmark(split, histories, select_by, attention).evaluate(logits, at_top)
 
 
 def _metrics_by_outcome(
@@ -209,12 +260,16 @@ def item_click_rates(store: EventStore, bias: PositionBias | None = None) -> np.
     return (clicks + PRIOR_ROWS * overall_rate) / (impressions + PRIOR_ROWS)
 
 
-def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.Table]:
+def prediction_tables(
+    store: EventStore, evaluation: Evaluation, replay: Evaluation | None = None
+) -> Iterator[pa.Table]:
     """Yields the split's table of predictions, a chunk of rows at a time.
 
-    Each row has the log's ids and timestamp, the labels and the scores.
+    Each row has the log's ids and timestamp, the labels and the scores. The scores of a `replay`
+    are in columns that start with `replay_`.
     """
-    examples = evaluation.examples
+    examples = evaluation.benchmark.examples
+    outcome_labels = evaluation.benchmark.labels.values()
 
     def timestamps(chunk: slice) -> pa.Array:
         return in_log_unit(store.times.take(examples.rows[chunk]), store.schema.time_format)
@@ -225,7 +280,7 @@ def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.
     for chunk in chunks:
         rows = examples.rows[chunk]
         times = timestamps(chunk)
-        labels = [pa.array(x[chunk], mask=x[chunk] < 0) for x in evaluation.labels.values()]
+        labels = [pa.array(x[chunk], mask=x[chunk] < 0) for x in outcome_labels]
         columns = {
             "user_id": store.raw_ids("user", rows),
             "item_id": store.raw_ids("item", examples.item_rows[chunk]),
@@ -236,7 +291,11 @@ def prediction_tables(store: EventStore, evaluation: Evaluation) -> Iterator[pa.
             columns["request_id"] = store.request_ids(rows)
         for index, outcome in enumerate(store.outcomes):
             columns[f"label_{outcome}"] = labels[index]
-        yield pa.table(columns | score_columns(store.outcomes, evaluation.scores[chunk]))
+        columns |= score_columns(store.outcomes, evaluation.scores[chunk])
+        if replay:
+            for name, scores in score_columns(store.outcomes, replay.scores[chunk]).items():
+                columns[f"replay_{name}"] = scores
+        yield pa.table(columns)
 
 
 def score_columns(outcomes: Sequence[str], scores: np.ndarray) -> dict[str, np.ndarray]:

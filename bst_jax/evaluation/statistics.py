@@ -165,6 +165,11 @@ class Estimate(NamedTuple):
         """Returns the estimate of only some of the seeds."""
         return Estimate(self.values_S[seeds], self.users_U, self.influence_SU[seeds])
 
+    def minus(self, other: "Estimate") -> "Estimate":
+        """Returns the paired difference from an estimate of the same users and as many seeds."""
+        influence_SU = self.influence_SU - other.influence_SU
+        return Estimate(self.values_S - other.values_S, self.users_U, influence_SU)
+
 
 def difference(
     estimate: Estimate, reference: Estimate, comparisons: int = 1, sign: int = 1
@@ -175,12 +180,7 @@ def difference(
     that of the pairs' differences. Otherwise each side adds the variance of its seeds.
     """
     if len(estimate.values_S) == len(reference.values_S):
-        paired = Estimate(
-            estimate.values_S - reference.values_S,
-            estimate.users_U,
-            estimate.influence_SU - reference.influence_SU,
-        )
-        samples = [paired]
+        samples = [estimate.minus(reference)]
     else:
         samples = [estimate, reference]
     seed_variances = [_variance_of_seeds(sample.values_S) for sample in samples]
