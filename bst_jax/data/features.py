@@ -38,6 +38,11 @@ class Feature:
         return self.kind == "multi" or self.is_vector
 
     @property
+    def has_vocabulary(self) -> bool:
+        """This is True if each distinct value of the feature can have an embedding of its own."""
+        return self.kind in ("categorical", "multi")
+
+    @property
     def is_vector(self) -> bool:
         """This is True if the model reads the feature as floats, and not as codes."""
         return self.kind in ("vector", "text")

@@ -19,6 +19,8 @@ from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, PADDING, UNKNOWN, B
 from bst_jax.data.derived.counts import EXPORT_FILE
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR
+from bst_jax.data.store.coding import Vocabulary
+from bst_jax.data.store.events import ID_FIELDS
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.saved import SavedRun
@@ -84,6 +86,8 @@ def _vocabulary_table(coder: Coder, field: str) -> pa.Table:
     It also lists other spellings of the values, so that a client finds `str(True)` or `str(2.0)`.
     """
     vocabulary = coder.vocabularies[field]
+    if field not in ID_FIELDS:
+        vocabulary = Vocabulary(coder.store.coded_values(field))
     values = []
     spellings = set[str]()
     for index in (vocabulary, vocabulary.absent):

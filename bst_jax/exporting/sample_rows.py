@@ -63,7 +63,10 @@ def feature_cells(store: EventStore, feature: Feature, rows: np.ndarray) -> Text
         return _decode_vectors(store.field_basis(field), codes)
     if feature.kind == "numeric":
         return _decode_numbers(store.schema.fields[field].edges, codes)
-    return _decode_categories(store, field, store.field_values(field)[rows])
+    if feature.kind == "text":
+        texts = store.field_texts(field).take(store.field_values(field)[rows])
+        return [text or None for text in texts.to_pylist()]
+    return _decode_categories(store, field, codes)
 
 
 def position_cells(store: EventStore, rows: np.ndarray) -> Texts:
@@ -77,9 +80,8 @@ def position_cells(store: EventStore, rows: np.ndarray) -> Texts:
 
 
 def _decode_categories(store: EventStore, field: str, codes: np.ndarray) -> Texts:
-    """Returns, for each code, the first value of the field's vocabulary that has it."""
-    vocabulary = store.vocabulary_table(field)
-    assert vocabulary is not None
+    """Returns, for each code, the value that has it, or None for UNKNOWN."""
+    vocabulary = store.coded_values(field)
     indices = pc.index_in(pa.array(codes).cast(vocabulary["code"].type), vocabulary["code"])
     return [text or None for text in vocabulary["value"].take(indices).to_pylist()]
 

@@ -97,11 +97,13 @@ def _column_rows(dataset: Dataset) -> Rows:
 def _embedded_column_row(
     store: EventStore, field: str, column: str, role: str, kind: str
 ) -> dict[str, str]:
+    has_spare_rows = field in store.vocabulary_fields
+    used_rows = store.first_free_code(field) if has_spare_rows else store.table_rows(field)
     row = {
         "Column": column,
         "Role": role,
         "Kind": kind,
-        "Values in training": f"{store.table_rows(field) - FIRST_CODE:,}",
+        "Values in training": f"{used_rows - FIRST_CODE:,}",
     }
     for split, title in (("valid", "validation"), ("test", "test")):
         if split in store.schema.splits:

@@ -8,9 +8,11 @@ training and serving cannot disagree.
     Lists        codes a cell that holds several categorical values
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -120,7 +122,7 @@ class TextIndex:
 class Vocabulary(TextIndex):
     """A `Vocabulary` holds a field's values and their codes. Any other text gets UNKNOWN.
 
-    For users and items it lists every id of the log, and the rare ones have the code UNKNOWN.
+    It lists every value of the log, and the rare ones have the code UNKNOWN.
     """
 
     def __init__(self, table: pa.Table, absent: pa.Table | None = None) -> None:
@@ -129,6 +131,46 @@ class Vocabulary(TextIndex):
         self.absent = Vocabulary(absent) if absent else None
         # The index −1, which stands for a text that was not found, picks the last entry.
         self._codes = np.r_[table["code"].to_numpy(), UNKNOWN].astype(np.int32)
+
+    def table(self) -> pa.Table:
+        """Returns the table of `value` and `code`, as a store keeps it."""
+        return pa.table({"value": self._values, "code": self._codes[:-1]})
+
+    def extended(self, texts: list[str]) -> "Vocabulary":
+        """Returns a vocabulary that has these new values last, with the codes that they get now."""
+        if not texts:
+            return self
+        index = super().extended(texts)
+        new_codes = self.codes_at(np.full(len(texts), -1), texts)
+        codes = np.r_[self._codes[:-1], new_codes]
+        extended = Vocabulary(pa.table({"value": index._values, "code": codes}))
+        extended.absent = self.absent
+        extended._index_by_value = index._index_by_value
+        return extended
+
+    def including(self, texts: Texts) -> "Vocabulary":
+        """Returns a vocabulary in which each of these values of a feature is found.
+
+        Those that are new follow the present ones, in sorted order and without a code.
+        """
+        values = sorted({text for text in texts if text and text != LIST_GAP})
+        new_rows = np.flatnonzero(self.lookup(values) < 0)
+        return self.extended([values[row] for row in new_rows])
+
+    def numbering(self) -> Self:
+        """Returns a feature's vocabulary with each value's number in the place of its code.
+
+        Its `codes` and `padded`, and `Lists` that use it, give what a store's arrays hold.
+        """
+        numbering = copy.copy(self)
+        numbering._index_by_value = self._index_by_value
+        numbers = FIRST_CODE + np.arange(len(self._values))
+        numbering._codes = np.r_[numbers, UNKNOWN].astype(np.int32)
+        return numbering
+
+    def feature_codes(self) -> np.ndarray:
+        """Returns the code of each of a feature's numbers, which is a store's `id_codes`."""
+        return np.r_[PADDING, UNKNOWN, self._codes[:-1]].astype(np.int32)
 
     def codes(self, texts: Texts) -> np.ndarray:
         """Returns the code of each text."""

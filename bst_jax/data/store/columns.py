@@ -32,6 +32,7 @@ _ROWS_PER_BATCH = 500_000
 _ROWS_PER_BATCH_WITH_HISTORIES = 50_000  # Ready-made histories make each row much larger.
 # This SQL gives a row's display position. A blank one becomes `NO_POSITION`.
 POSITION_SQL = "coalesce(try_cast(shown_text AS FLOAT), 'Infinity')"
+_UNREACHED_COUNT = 2**62  # No value occurs this often.
 EXPECTED_CLICKS = 3  # See `_item_min_count`.
 
 
@@ -42,6 +43,7 @@ def write_columns(
     folder: Path,
     base: EventStore | None,
     has_behaviour: bool,
+    gives_new_codes: bool,
 ) -> dict[str, FieldInfo]:
     """Writes the events' arrays and the vocabularies, and returns the sizes of each field.
 
@@ -52,8 +54,10 @@ def write_columns(
         folder: The store's folder.
         base: In an update or a refit, the store whose codes are kept.
         has_behaviour: Whether behaviour was joined to `split_events`.
+        gives_new_codes: Whether values that training saw enough of get a code, if they have none.
     """
-    fields = _fit_fields(db, log, data, folder, base, has_behaviour)
+    coding_data = data if gives_new_codes else replace(data, min_count=_UNREACHED_COUNT)
+    fields = _fit_fields(db, log, coding_data, folder, base, has_behaviour)
     # This holds the SQL for each array, by the array's name.
     expressions = {name: field.sql for name, field in fields.items()}
     expressions |= _other_arrays_sql(log, data, base is not None, has_behaviour)
@@ -81,7 +85,26 @@ def write_columns(
             if history_fields:
                 _append_histories(writer, history_columns, vocabularies, data)
             progress.update(len(batch))
-    return {name: field.info for name, field in fields.items()}
+    infos = {name: field.info for name, field in fields.items()}
+    return _with_sizes_of(base, infos, gives_new_codes) if base else infos
+
+
+def _with_sizes_of(
+    base: EventStore, infos: dict[str, FieldInfo], may_grow: bool
+) -> dict[str, FieldInfo]:
+    """Returns the fields' sizes, with those that shape the model taken from an earlier store.
+
+    With `may_grow`, a size is the larger of the two.
+    """
+    infos = dict(infos)
+    for name in infos.keys() & base.schema.fields.keys():
+        rows = base.table_rows(name)
+        longest = base.schema.fields[name].longest_in_training
+        if may_grow:
+            rows = max(rows, infos[name].rows)
+            longest = max(longest, infos[name].longest_in_training)
+        infos[name] = replace(infos[name], rows=rows, longest_in_training=longest)
+    return infos
 
 
 def ready_made_fields(log: Log) -> list[str]:

@@ -71,7 +71,7 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
     copy = "row_number() OVER (PARTITION BY user_id, item_id, time ORDER BY row_index) AS copy"
     db.execute(f"""CREATE TABLE repeated AS
         SELECT logged.row_index, earlier.row_index AS earlier_row_index, trained
-        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.schema.end}) AS logged
+        FROM (SELECT *, {copy} FROM events WHERE time <= {parent.times.max()}) AS logged
         JOIN (SELECT *, {copy} FROM earlier_events WHERE time >= {log_start}) AS earlier
         USING (user_id, item_id, time, copy)""")
 
@@ -113,8 +113,8 @@ def _with_side_table_sql(events: str, side_table: str, log: Log) -> str:
 def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> str:
     """Returns SQL for these earlier events, with the features of their user or item completed.
 
-    The parent has lost the text of each value that it coded as unknown. If the log has a row with
-    the same user or item, its latest one gives the value.
+    A value may be missing, and a parent of formats 1 to 3 has lost the text of each value without a
+    code. If the log has a row with the same user or item, its latest one gives the value.
     """
     fields = [
         feature.field
@@ -182,7 +182,7 @@ def _request_texts(parent: EventStore, rows: np.ndarray) -> pa.ChunkedArray:
 def _texts_by_value(store: EventStore, feature: Feature) -> pa.Array:
     """Returns a text for each of a feature's `field_values`, which is coded as that value again.
 
-    An unknown value gets no text, and so stays unknown.
+    A missing value gets no text, and so stays missing.
     """
     field = feature.field
     if feature.kind == "vector":
@@ -192,19 +192,19 @@ def _texts_by_value(store: EventStore, feature: Feature) -> pa.Array:
         texts = store.field_texts(field).to_pylist()
         return pa.array([text or None for text in texts], pa.string())
 
-    texts_by_code: list[str | None] = [None] * FIRST_CODE
+    value_texts: list[str | None] = [None] * FIRST_CODE
     if feature.kind == "numeric":
         # Each bucket is represented by its lower edge, and the first by a number just below all.
         edges = store.schema.fields[field].edges
         below_edges = float(np.nextafter(edges[0], -np.inf)) if edges else 0.0
-        texts_by_code += [repr(number) for number in (below_edges, *edges)]
+        value_texts += [repr(number) for number in (below_edges, *edges)]
     else:
-        texts_by_code += store.field_texts(field).to_pylist()
+        value_texts += store.field_texts(field).to_pylist()
     if feature.kind != "multi":
-        return pa.array(texts_by_code, pa.string())
+        return pa.array(value_texts, pa.string())
 
-    def list_text(codes: list[int]) -> str:
-        values = [texts_by_code[code] or LIST_GAP for code in codes if code != PADDING]
+    def list_text(numbers: list[int]) -> str:
+        values = [value_texts[number] or LIST_GAP for number in numbers if number != PADDING]
         return LIST_JOINER.join(values)
 
-    return pa.array([list_text(codes) for codes in store.field_lists(field).tolist()], pa.string())
+    return pa.array([list_text(row) for row in store.field_lists(field).tolist()], pa.string())

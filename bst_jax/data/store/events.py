@@ -6,8 +6,9 @@
 - An *example* is an event that the model is trained or scored on. *Behaviour* is any other event,
   such as a view from a second log. It only enters histories.
 - A *field* is one input of the model, such as the item or a declared feature.
-- The *number* of a user or an item is its index among all the log's ids. A *code* is a row of an
-  embedding table. Rare ids have their own numbers, but share the code UNKNOWN.
+- A *number* identifies a user, an item or a categorical value among all those of the log. A *code*
+  is a row of an embedding table. Rare values have their own numbers, but share the code UNKNOWN.
+  Events hold numbers, so a value can get a code later without a change to any event.
 - A *request* is one list of items that was shown to a user at once.
 - An *update* continues training an earlier run's model on a newer log. A *refit* trains once more
   with the held-out rows included.
@@ -15,7 +16,7 @@
 A store's folder holds these files:
 
     <name>.npy        an array; the attributes of `EventArrays` say what each one holds
-    <field>.parquet   a vocabulary: the text of each value, and its code
+    <field>.parquet   a vocabulary: each value's text and code, in the order of their numbers
     users.parquet, items.parquet    the side tables, if the log came with them
     requests.parquet  the text of the held-out requests' ids
     facts.json        the `Schema`
@@ -31,9 +32,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from bst_jax.core.batch import FIRST_CODE, IDENTITY
+from bst_jax.core.batch import FIRST_CODE, IDENTITY, UNKNOWN
 from bst_jax.core.chunks import map_in_chunks
 from bst_jax.core.files import read_json
 from bst_jax.data.draws import first_not_below
@@ -45,6 +47,7 @@ EVENT_ARRAYS = (
     *("user", "item", "time", "label"),  # Every store has these.
     *("behaviour", "outcome_0", "request", "shown", "lag", "label_lag"),
 )
+ID_FIELDS = ("user", "item")
 KNOWN_AT = "known_at"  # the name of `EventArrays.known_at`
 # Larger arrays are memory-mapped. Smaller ones are copied, so that overwriting their files cannot
 # change them.
@@ -86,7 +89,7 @@ class EventArrays:
     split_numbers = _Array("split")  # the index of the event's split in SPLITS
 
     # The events of some logs have these.
-    actions = _OptionalArray("action")  # the code of the action, such as a view or a purchase
+    actions = _OptionalArray("action")  # the number of the action, such as a view or a purchase
     weights = _OptionalArray("weight")  # the example's weight in the loss
     request_keys = _OptionalArray("request")  # a hash of the request's id
     display_positions = _OptionalArray("shown")  # where in its list the item was shown
@@ -146,13 +149,13 @@ class EventArrays:
     def field_values(self, field: str) -> np.ndarray:
         """Returns each event's value in a field.
 
-        That is the id's number for the user and the item, a row of `field_lists` for a field that
-        holds lists or vectors, and a code for any other field.
+        That is a number for the user, the item and a categorical feature, a row of `field_lists`
+        for a field that holds lists or vectors, and a code for any other field.
         """
         return self.arrays[field]
 
     def field_lists(self, field: str) -> np.ndarray:
-        """Returns a field's distinct lists, as a padded row of codes each, or its vectors."""
+        """Returns a field's distinct lists, as a padded row of numbers each, or its vectors."""
         return self.arrays[f"{field}_lists"]
 
     def field_basis(self, field: str) -> np.ndarray:
@@ -160,7 +163,11 @@ class EventArrays:
         return self.arrays[f"{field}_basis"]
 
     def id_codes(self, field: str) -> np.ndarray:
-        """Returns `user_codes` for the field "user", and `item_codes` for "item"."""
+        """Returns the code of each number, for one of a store's `vocabulary_fields`.
+
+        A value without an embedding has UNKNOWN. In a feature, the numbers PADDING and UNKNOWN
+        stand for no value and for a missing one, and are their own codes.
+        """
         return self.arrays[f"{field}_codes"]
 
     def ready_made_histories(self, field: str, length: int) -> np.ndarray:
@@ -216,6 +223,9 @@ class EventStore(EventArrays):
             name: array if array.nbytes > _MAX_COPIED_BYTES else array.copy()
             for name, array in open_arrays(folder).items()
         }
+        for field in self.vocabulary_fields:
+            if f"{field}_codes" not in arrays:  # The events hold codes, as in formats 1 to 3.
+                arrays[f"{field}_codes"] = np.arange(self.table_rows(field), dtype=np.int32)
         super().__init__(arrays)
 
     def replacing(self, **parts: Any) -> "EventStore":
@@ -230,9 +240,38 @@ class EventStore(EventArrays):
         """Returns whether the store has this field."""
         return field in self.schema.fields
 
+    @property
+    def vocabulary_fields(self) -> list[str]:
+        """These fields' values have numbers: the user, the item, and categorical features or lists.
+
+        The action is among them if the log has a column for it.
+        """
+        features = (feature for feature in self.features if feature.has_vocabulary)
+        return [*ID_FIELDS, *(feature.field for feature in features)]
+
     def table_rows(self, field: str) -> int:
-        """Returns the number of rows that the field's embedding table needs."""
+        """Returns the number of rows of the field's embedding table, with any spare ones."""
         return self.schema.fields[field].rows
+
+    def first_free_code(self, field: str) -> int:
+        """Returns the code after the highest one in use, for one of the `vocabulary_fields`."""
+        highest = int(self.id_codes(field).max(initial=UNKNOWN))
+        absent = self.absent_ids(field)
+        if absent:
+            highest = max(highest, pc.max(absent["code"]).as_py())
+        return highest + 1
+
+    def with_codes(self, field: str, codes: np.ndarray) -> "EventStore":
+        """Returns a copy whose `id_codes` are this very array, and whose vocabulary agrees."""
+        listed_codes = codes[first_number(field) :].astype(np.int32)
+        table = pa.table({"value": self.field_texts(field), "code": listed_codes})
+        arrays = self.arrays | {f"{field}_codes": codes}
+        return self.replacing(arrays=arrays, tables=self.tables | {field: table})
+
+    def value_numbers(self, field: str, rows: np.ndarray) -> np.ndarray:
+        """Returns the numbers of the rows' values, with one more axis if the field holds lists."""
+        values = self.field_values(field).take(rows)
+        return self.field_lists(field)[values] if field in self.list_fields else values
 
     def codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         """Returns a field's codes in the shape of `rows`, with one more axis if it holds lists.
@@ -244,10 +283,9 @@ class EventStore(EventArrays):
         values = self.field_values(field).take(rows)
         if field in self.list_fields:
             width = self.schema.fields[field].longest_in_training if training else None
-            return self.field_lists(field)[values, :width]
-        if field in ("user", "item"):
-            return self.id_codes(field).take(values)
-        return values
+            values = self.field_lists(field)[values, :width]
+        code_by_number = self.arrays.get(f"{field}_codes")
+        return values if code_by_number is None else code_by_number.take(values)
 
     def target_codes(self, field: str, rows: np.ndarray, training: bool = False) -> np.ndarray:
         """Returns a field's codes as [rows, K] for a batch's targets. K is 1 except for lists."""
@@ -270,6 +308,11 @@ class EventStore(EventArrays):
         """Returns the table of a field's `value` and `code`, or None without a vocabulary."""
         return self.tables.get(field)
 
+    def coded_values(self, field: str) -> pa.Table:
+        """Returns the rows of a field's vocabulary whose values have an embedding."""
+        table = self.tables[field]
+        return table.filter(pc.greater_equal(table["code"], FIRST_CODE))
+
     def absent_ids(self, field: str) -> pa.Table | None:
         """Returns the users or items that an earlier run knew and this log lacks, with their codes.
 
@@ -278,7 +321,7 @@ class EventStore(EventArrays):
         return self.tables.get(f"{field}_absent")
 
     def field_texts(self, field: str) -> pa.ChunkedArray:
-        """Returns the text of each value in a field's vocabulary."""
+        """Returns the text of each value in a field's vocabulary, from its `first_number` on."""
         return self.tables[field]["value"]
 
     def side_table(self, name: str) -> pa.Table:
@@ -325,6 +368,14 @@ class EventStore(EventArrays):
         return copies
 
 
+def first_number(field: str) -> int:
+    """Returns the number of the first value in a field's vocabulary.
+
+    An event always has a user and an item. A feature keeps two numbers for PADDING and UNKNOWN.
+    """
+    return 0 if field in ID_FIELDS else FIRST_CODE
+
+
 def evenly_sampled(rows: np.ndarray) -> np.ndarray:
     """Returns up to SAMPLE_ROWS of these rows, evenly spaced."""
     return rows[:: len(rows) // SAMPLE_ROWS + 1]
@@ -334,6 +385,12 @@ def open_table(folder: Path, name: str) -> pa.Table:
     """Reads one of a store's Parquet tables into memory."""
     with (folder / f"{name}.parquet").open("rb") as file:
         return pq.ParquetFile(file).read(use_threads=False).combine_chunks()
+
+
+def write_table(folder: Path, name: str, table: pa.Table) -> None:
+    """Writes one of a store's Parquet tables."""
+    with (folder / f"{name}.parquet").open("wb") as file:
+        pq.write_table(table, file)
 
 
 def open_array(folder: Path, name: str) -> np.ndarray:

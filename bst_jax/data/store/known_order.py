@@ -185,7 +185,7 @@ def _wait_for_clicks(
 
 
 def _action_without_click(store: EventStore) -> int:
-    """Returns the code of the action that an impression has until its late click arrives.
+    """Returns the stored action that an impression has until its late click arrives.
 
     That is the commonest action in a sample of the examples without a click.
     """

@@ -115,4 +115,4 @@ def _top_codes(store: EventStore, fields: Iterable[str]) -> dict[str, int]:
     top_rows = rows[positions == top_position(positions)]
     if not len(top_rows):
         return {}
-    return {field: int(store.field_values(field)[top_rows[0]]) for field in fields}
+    return {field: store.codes(field, top_rows[:1]).item(0) for field in fields}

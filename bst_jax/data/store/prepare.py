@@ -57,7 +57,10 @@ _LARGE_LOG_BYTES = 50_000_000  # A smaller log is ready in seconds.
 
 
 def prepare_tables(
-    data: DataSettings, tables: dict[str, Any], parent: EventStore | None = None
+    data: DataSettings,
+    tables: dict[str, Any],
+    parent: EventStore | None = None,
+    gives_new_codes: bool = True,
 ) -> EventStore:
     """Returns the log's store, from the cache if it was built before.
 
@@ -66,9 +69,11 @@ def prepare_tables(
         tables: Tables in memory, each under the path key whose file it replaces, such as "path".
         parent: In an update, the earlier run's store. Its events, codes, bucket edges and vector
             projections are kept.
+        gives_new_codes: If False, an update's new values get no codes, and the model's shapes stay
+            the parent's. The rounds that learn those values then give the codes.
     """
     with log_files(data, tables, parent) as files:
-        return _prepare(files, data, parent)
+        return _prepare(files, data, parent, gives_new_codes or not parent)
 
 
 def prepare_with_refit(
@@ -79,7 +84,7 @@ def prepare_with_refit(
     Both are made at once, since the files may change while the first model trains.
     """
     with log_files(data, tables, parent) as files:
-        held_out = _prepare(files, data, parent)
+        held_out = _prepare(files, data, parent, gives_new_codes=True)
         return held_out, _cached_store(_Job(files, data, held_out.schema.content, parent, held_out))
 
 
@@ -92,6 +97,7 @@ class _Job:
     content: str  # the digest of the files
     parent: EventStore | None  # set in an update
     held_out: EventStore | None  # set in a refit
+    gives_new_codes: bool = True
 
     @property
     def base(self) -> EventStore | None:
@@ -120,9 +126,12 @@ class _Written(NamedTuple):
     fields: dict[str, FieldInfo]
 
 
-def _prepare(files: LogFiles, data: DataSettings, parent: EventStore | None) -> EventStore:
+def _prepare(
+    files: LogFiles, data: DataSettings, parent: EventStore | None, gives_new_codes: bool
+) -> EventStore:
     """Returns the store with held-out rows, and logs its warnings even if it was cached."""
-    store = _cached_store(_Job(files, data, content_digest(files, data), parent, held_out=None))
+    content = content_digest(files, data)
+    store = _cached_store(_Job(files, data, content, parent, None, gives_new_codes))
     file_names = [files.events.label(part) for part in store.schema.dropped_from]
     warn_of_dropped(store.schema.dropped, list(dict.fromkeys(file_names)) or [files.events.label()])
     for note in store.schema.notes:
@@ -133,7 +142,7 @@ def _prepare(files: LogFiles, data: DataSettings, parent: EventStore | None) -> 
 def _cached_store(job: _Job) -> EventStore:
     """Opens the job's store in the cache, after building it if it is not there."""
     stores_folder = cache.cache_root(job.data.cache_dir) / "stores"
-    key = cache_key(job.content, job.data, job.parent, job.held_out)
+    key = cache_key(job.content, job.data, job.parent, job.held_out, job.gives_new_codes)
     folder = cache.cached_folder(stores_folder, key, lambda empty: _build_store(empty, job))
     return EventStore(folder)
 
@@ -180,7 +189,9 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
 
         example_count = sum(split.events for split in splits.values())
         _announce(job, f"3/4 Coding and sorting {example_count:,} events")
-        fields = write_columns(db, log, data, folder, job.base, bool(behaviour.views))
+        fields = write_columns(
+            db, log, data, folder, job.base, bool(behaviour.views), job.gives_new_codes
+        )
         for side_table in set(log.feature_tables.values()) - {"events"}:
             db.execute(f"COPY {side_table} TO {sql.literal(folder / f'{side_table}.parquet')}")
     return _Written(log, parsed.columns, behaviour.columns, trained_until, splits, fields)
@@ -284,7 +295,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         fields=written.fields,
         splits=written.splits,
         era_edges=inherited_era_edges or era_edges(events),
-        earlier_rows=job.base.schema.generations if job.base else [],
+        earlier_rows=job.base.schema.rows_before(written.fields) if job.base else [],
         trained_until=written.trained_until,
         columns=written.column_roles,
         tells_order=log.tells_order,

@@ -24,7 +24,7 @@ from bst_jax.data.store.position_bias import PositionBias
 class FieldInfo:
     """A `FieldInfo` holds the sizes of one field. Those that do not apply keep their defaults."""
 
-    rows: int  # the rows of its embedding table
+    rows: int  # the rows of its embedding table, of which the last may be spare
     distinct: int = 0  # for the user and the item: how many the whole log has
     in_training: int = 0  # and how many of those occur in training
     edges: Sequence[float] = ()  # for a numeric feature: the edges between its buckets
@@ -69,8 +69,8 @@ class Schema:
     # The times that cut the training period into *eras*, which are spans with equally many rows. A
     # model can embed an event's era. An update or a refit keeps the earlier store's edges.
     era_edges: list[int]
-    # Embedding tables grow with each update or refit. These are their sizes by field in each store
-    # that this one builds on, oldest first. After one update it may be [{"item": 900, ...}].
+    # Embedding tables grow when their rows run out. These are their sizes by field before each time
+    # that any grew, oldest first. After one update it may be [{"item": 900, ...}].
     earlier_rows: list[dict[str, int]]
     trained_until: int | None  # in an update, the latest time that its starting weights have seen
 
@@ -141,12 +141,21 @@ class Schema:
 
     @property
     def generations(self) -> list[dict[str, int]]:
-        """These are the embedding tables' sizes by field: in each earlier store, then in this one.
+        """These are the embedding tables' sizes by field: all earlier ones, then the present.
 
-        The first entry is from the original training run, and each update or refit adds one.
+        The first entry is from the original training run, and each growth of a table adds one.
         """
-        return [*self.earlier_rows, {name: info.rows for name, info in self.fields.items()}]
+        return [*self.earlier_rows, _table_rows(self.fields)]
+
+    def rows_before(self, fields: dict[str, FieldInfo]) -> list[dict[str, int]]:
+        """Returns the `earlier_rows` of a store that builds on this one, and has these fields."""
+        has_grown = _table_rows(fields) != _table_rows(self.fields)
+        return self.generations if has_grown else self.earlier_rows
 
     def fields_of(self, scope: str) -> set[str]:
         """Returns the fields that describe a "user" or an "item": its id and its features."""
         return {scope} | {feature.field for feature in self.features if feature.scope == scope}
+
+
+def _table_rows(fields: dict[str, FieldInfo]) -> dict[str, int]:
+    return {name: info.rows for name, info in fields.items()}

@@ -4,9 +4,9 @@ DuckDB counts the values, parses the numbers and lists the distinct cells. The c
 `coding.py` then give the codes, as they do in serving. A *cell* is the whole text that a row has in
 a column, which may be a list of several values.
 
-A *code* is a row of an embedding table. A user or an item also has a *number*, which is its index
-among all the log's ids. A *ready-made history* is a list of earlier items that comes with a row of
-the log.
+A *code* is a row of an embedding table. Each id and each categorical value of the log also has a
+*number*, whether or not it has a code. A *ready-made history* is a list of earlier items that comes
+with a row of the log.
 
 A run that continues from an earlier model, as an update or a refit does, has that model's store as
 its `parent`. All of the parent's codes and edges are kept, and new values get the codes after them.
@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.core.chunks import row_chunks
@@ -29,7 +28,7 @@ from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import MAX_LIST_LENGTH, Buckets, Lists, TextIndex, Vocabulary
 from bst_jax.data.store.earlier import STORED_VECTOR
-from bst_jax.data.store.events import EventStore, open_table
+from bst_jax.data.store.events import EventStore, write_table
 from bst_jax.data.store.schema import FieldInfo
 from bst_jax.settings import DataSettings
 
@@ -121,9 +120,9 @@ def fit_feature(
 ) -> FittedField:
     """Fits the coding of one feature, and saves its vocabulary and its lists if it has any.
 
-    For a numeric or categorical feature, the store's array holds codes. For a list or a vector, it
-    holds the index of each event's cell, which is a row of `<field>_lists.npy`. The arguments are
-    as in `index_ids`.
+    The store's array holds codes for a numeric feature, and numbers for a categorical one. For a
+    list or a vector, it holds the index of each event's cell, which is a row of
+    `<field>_lists.npy`. The arguments are as in `index_ids`.
     """
     if feature.kind == "numeric":
         return _fit_buckets(db, feature, data, parent)
@@ -132,13 +131,19 @@ def fit_feature(
         info = _save_vectors(cells, feature, data, folder, parent)
         return FittedField(info, cells.index_sql, cells.join)
 
-    table = _fit_vocabulary(db, feature, data, folder, ready_made, parent)
-    vocabulary = Vocabulary(table)
-    table_rows = FIRST_CODE + len(table)
+    coded = Vocabulary(_fit_codes(db, feature, data, ready_made, parent))
+    vocabulary = coded.including(_distinct_values(db, cells, feature, data))
+    codes = vocabulary.feature_codes()
+    write_table(folder, feature.field, vocabulary.table())
+    np.save(folder / f"{feature.field}_codes.npy", codes)
+
+    table_rows = int(codes.max()) + 1
+    numbering = vocabulary.numbering()
     if feature.kind == "categorical":
-        code_by_cell = vocabulary.codes(cells.texts)
-        return FittedField(FieldInfo(table_rows), cells.index_sql, cells.join, code_by_cell.take)
-    longest = _save_lists(db, cells, feature, vocabulary, data, folder)
+        number_by_cell = numbering.codes(cells.texts)
+        return FittedField(FieldInfo(table_rows), cells.index_sql, cells.join, number_by_cell.take)
+    min_width = parent.field_lists(feature.field).shape[1] if parent else 1
+    longest = _save_lists(db, cells, feature, numbering, data, folder, min_width)
     info = FieldInfo(table_rows, longest_in_training=longest)
     return FittedField(info, cells.index_sql, cells.join)
 
@@ -196,15 +201,24 @@ def _distinct_cells(db: Connection, field: str) -> _Cells:
     return _Cells(table["text"].to_pylist(), table["in_training"].to_numpy(), index_sql, join)
 
 
-def _fit_vocabulary(
+def _distinct_values(
+    db: Connection, cells: _Cells, feature: Feature, data: DataSettings
+) -> list[str]:
+    """Returns the values in a feature's cells, of all splits."""
+    if feature.kind == "categorical":
+        return cells.texts
+    query = f"SELECT DISTINCT unnest({_list_values_sql('text', data)}) FROM {feature.field}_cells"
+    return [value for (value,) in db.execute(query).fetchall()]
+
+
+def _fit_codes(
     db: Connection,
     feature: Feature,
     data: DataSettings,
-    folder: Path,
     ready_made: bool,
     parent: EventStore | None,
 ) -> pa.Table:
-    """Saves and returns the values that have a code, together with those codes.
+    """Returns the values that have a code, together with those codes and in their order.
 
     They are the parent's values, and any that training saw at least `data.min_count` times.
     """
@@ -220,8 +234,7 @@ def _fit_vocabulary(
         WHERE value != {literal(LIST_GAP)}
         GROUP BY value HAVING count(*) >= {data.min_count}"""
     all_values = f"FROM (FROM {field}_inherited UNION ALL {new_values}) ORDER BY code"
-    _save_table(db, all_values, folder, field)
-    return open_table(folder, field)
+    return db.sql(all_values).to_arrow_table()
 
 
 def _load_inherited_codes(db: Connection, field: str, parent: EventStore | None) -> int:
@@ -229,30 +242,33 @@ def _load_inherited_codes(db: Connection, field: str, parent: EventStore | None)
     db.execute(f"CREATE TABLE {field}_inherited (value VARCHAR, code INT)")
     if not parent:
         return FIRST_CODE
-    for table in (parent.vocabulary_table(field), parent.absent_ids(field)):
+    for table in (parent.coded_values(field), parent.absent_ids(field)):
         if table is not None:
             db.register("earlier", table)
-            db.execute(f"INSERT INTO {field}_inherited FROM earlier WHERE code >= {FIRST_CODE}")
-    return parent.table_rows(field)
+            # An absent id may have come back while the parent's model was serving.
+            new_rows = f"FROM earlier ANTI JOIN {field}_inherited USING (value)"
+            db.execute(f"INSERT INTO {field}_inherited {new_rows}")
+    return parent.first_free_code(field)
 
 
 def _save_lists(
     db: Connection,
     cells: _Cells,
     feature: Feature,
-    vocabulary: Vocabulary,
+    numbering: Vocabulary,
     data: DataSettings,
     folder: Path,
+    min_width: int,
 ) -> int:
-    """Saves each cell as a padded row of codes. Returns the length of the longest in training."""
+    """Saves each cell as a padded row of numbers. Returns the length of the longest in training."""
     query = f"SELECT max(len({_list_values_sql('text', data)})) FROM {feature.field}_cells"
     (longest,) = first_row(db, query)
-    width = min(max(longest, 1), MAX_LIST_LENGTH)
-    lists = Lists(feature, vocabulary, Spelling.from_settings(data).parsed_separator, width)
+    width = min(max(longest, min_width), MAX_LIST_LENGTH)
+    lists = Lists(feature, numbering, Spelling.from_settings(data).parsed_separator, width)
     chunks = row_chunks(len(cells.texts), _LISTS_PER_CHUNK)
-    codes = np.concatenate([lists.codes(cells.texts[chunk]) for chunk in chunks])
-    np.save(folder / f"{feature.field}_lists.npy", codes)
-    lengths = np.count_nonzero(codes, axis=1)
+    numbers = np.concatenate([lists.codes(cells.texts[chunk]) for chunk in chunks])
+    np.save(folder / f"{feature.field}_lists.npy", numbers)
+    lengths = np.count_nonzero(numbers, axis=1)
     return int(lengths[cells.in_training].max(initial=1))
 
 
@@ -276,8 +292,7 @@ def _save_vectors(
     np.save(folder / f"{field}_lists.npy", np.pad(projected, ((1, 0), (0, 0))))
     if feature.kind == "text":  # With the texts at hand, scoring encodes only new ones.
         table = pa.table({"value": cells.texts, "code": np.arange(len(cells.texts))})
-        with (folder / f"{field}.parquet").open("wb") as file:
-            pq.write_table(table, file)
+        write_table(folder, field, table)
     return FieldInfo(FIRST_CODE + int(in_training.sum()), longest_in_training=projected.shape[1])
 
 

@@ -17,6 +17,7 @@ from bst_jax.core.batch import FIRST_CODE, ITEM_COUNTS, PADDING, UNKNOWN
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import IS_BEHAVIOUR
+from bst_jax.data.store.events import ID_FIELDS
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.exporting.onnx.graph import Graph, Value
 from bst_jax.exporting.onnx.texts import indices_in, is_given, normalise
@@ -116,8 +117,9 @@ class FeatureInputs:
 
     def code_texts(self, field: str, column: str, texts: Value) -> tuple[Value, Value]:
         """Returns the code of each of a column's texts, and whether the text has a value."""
-        table = self._coder.store.vocabulary_table(field)
-        assert table is not None
+        store = self._coder.store
+        # A rare id is listed too, so that it is not taken for another spelling of a known one.
+        table = store.tables[field] if field in ID_FIELDS else store.coded_values(field)
         normalised = normalise(texts, self._coder.spelling.for_column(column))
         indices = indices_in(table["value"].to_pylist(), texts, normalised)
         codes = self._graph.value([*table["code"].to_pylist(), UNKNOWN])  # −1 picks the last.

@@ -84,8 +84,8 @@ def _features_that_predict(store: EventStore, labels: np.ndarray, title: str) ->
     for feature in store.features:
         if feature.field == "action":  # The model never sees the target's action.
             continue
-        train_values = store.field_values(feature.field)[train_rows]
-        valid_values = store.field_values(feature.field)[valid_rows]
+        train_values = _values(store, feature.field, train_rows)
+        valid_values = _values(store, feature.field, valid_rows)
         size = max(train_values.max(), valid_values.max()) + 1
         clicks = np.bincount(train_values, weights=train_labels, minlength=size)
         counts = np.bincount(train_values, minlength=size)
@@ -98,6 +98,13 @@ def _features_that_predict(store: EventStore, labels: np.ndarray, title: str) ->
                 f"{score:.3f}, so it may leak. If it is known only after the event, take it out "
                 f"of {feature.key}."
             )
+
+
+def _values(store: EventStore, field: str, rows: np.ndarray) -> np.ndarray:
+    """Returns each row's code, or else the index of its list or vector."""
+    if field in store.list_fields:
+        return store.field_values(field)[rows]
+    return store.codes(field, rows)
 
 
 def _has_too_few_of_a_class(labels: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bst_jax.core.batch import FIRST_CODE, ITEM_COUNTS, UNKNOWN
+from bst_jax.core.batch import ITEM_COUNTS, UNKNOWN
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.features import Feature
 from bst_jax.data.store.events import EventStore
@@ -36,7 +36,7 @@ def unknown_share(store: EventStore, field: str, split: str) -> float:
     list_numbers = store.field_values(field)[rows]
     if any(feature.field == field and feature.is_vector for feature in store.features):
         return float((list_numbers == 0).mean())  # The first vector stands for a missing one.
-    list_has_unknown = (store.field_lists(field) == UNKNOWN).any(axis=1)
+    list_has_unknown = (store.id_codes(field)[store.field_lists(field)] == UNKNOWN).any(axis=1)
     return float(list_has_unknown[list_numbers].mean())
 
 
@@ -134,7 +134,7 @@ def misread_features(dataset: Dataset) -> Iterator[str]:
     for feature in store.features:
         separator = _unused_separator(store, feature, dataset.data)
         if separator:
-            size = store.table_rows(feature.field) - FIRST_CODE
+            size = len(store.coded_values(feature.field))
             yield (
                 f"The column {feature.column!r} seems to hold lists, but is read as {size:,} "
                 f"unrelated values. Set data.features.list_separator={separator!r}."
@@ -153,11 +153,10 @@ def _unused_separator(store: EventStore, feature: Feature, data: DataSettings) -
 
     Names such as `Portland, OR` look the same as lists, so only the user can decide to split them.
     """
-    if feature.kind not in ("categorical", "multi"):
+    if not feature.has_vocabulary:
         return None
-    size = store.table_rows(feature.field) - FIRST_CODE
-    stride = size // _SAMPLE_VALUES + 1
-    values = store.tables[feature.field]["value"][::stride].to_pylist()
+    coded = store.coded_values(feature.field)["value"]
+    values = coded[:: len(coded) // _SAMPLE_VALUES + 1].to_pylist()
     for separator in ",;|^":
         parts = {part.strip() for value in values for part in value.split(separator)}
         if 0 < 2 * len(parts) <= len(values) and separator != data.features.list_separator:

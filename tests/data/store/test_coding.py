@@ -87,7 +87,7 @@ def test_every_path_gives_a_cell_the_same_code(exported, cells):
     edges = json.loads((folder / "jax/inputs.json").read_text())["fields"]["feature_2"]["edges"]
     for at, (word, _, number) in enumerate(cells, len(TRAINED)):
         if word.strip() not in ("2.50", "A\xa0b"):  # Its client strips spaces and zeros itself.
-            assert table.get(word.strip(), 1) == store.arrays["feature_0"][at]
+            assert table.get(word.strip(), 1) == store.codes("feature_0", np.array(at))
         bucket = 1 if number is None else 2 + sum(edge <= number for edge in edges)
         assert bucket == store.arrays["feature_2"][at]
 
@@ -96,5 +96,6 @@ def test_a_held_out_cell_finds_the_value_that_a_data_frame_has_respelt():
     rows = rows_of([(word, [], 0) for word in RESPELT], len(TRAINED))
     store = load_dataset(load_config("log.py", OPTIONS), events=TRAINED + rows).store
     values = store.tables["feature_0"]["value"].to_pylist()
-    found = [values[code - 2] for code in store.arrays["feature_0"][len(TRAINED) :] if code > 1]
+    codes = store.codes("feature_0", np.arange(len(TRAINED), store.event_count))
+    found = [values[code - 2] for code in codes if code > 1]
     assert found == ["7", "2.5", "1.10", "true", "caf\xe9", "2024-01-02", "-x", "A b"]
