@@ -18,7 +18,9 @@ from bst_jax.evaluation.metrics import check_metric, resolve_auto
 from bst_jax.reports import sweep_tables, text_tables
 from bst_jax.sweeps.run_groups import Run, group_runs, paired_difference
 
-_METRIC = flags.DEFINE_string("metric", "", "Default: the first run's train.select_by.")
+_METRIC = flags.DEFINE_string(
+    "metric", "", "Such as auc, or replay.auc. Default: the first run's train.select_by."
+)
 _SPLIT = flags.DEFINE_enum("split", "test", ["test", "valid"], "The rows to compare on.")
 _MARGIN = flags.DEFINE_float(
     "equivalence_margin",
@@ -37,7 +39,7 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
 
     first_train = runs[0].config.train
     metric = resolve_auto(_METRIC.value or first_train.select_by, runs[0].metrics["valid"])
-    check_metric("--metric", metric, first_train.ranking_k)
+    check_metric("--metric", metric, first_train.ranking_k, of_replay=True)
     for run in runs:
         run.require_metric(metric, split)
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from bst_jax import cli
 from bst_jax.config.files import load_config, split_name
 from bst_jax.families import family_of
-from bst_jax.reports import request_table, text_tables
+from bst_jax.reports import replay_summary, request_table, text_tables
 from bst_jax.reports.comparisons import standing_of
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
@@ -61,8 +61,8 @@ def _print_results(workdir: Path) -> None:
     verdict = verdict_on(standing_of(metrics))
     print(f"Should we ship this? {verdict.answer}", *verdict.findings)
     print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
-    notes = [note for note in (waiting(metrics), delivered_model(metrics)) if note]
-    print("\n".join(notes))
+    notes = (waiting(metrics), delivered_model(metrics), " ".join(replay_summary.findings(metrics)))
+    print("\n".join(note for note in notes if note))
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 
 

@@ -80,7 +80,7 @@ def _print_plan(
     if seconds := estimate.seconds_left(experiment, settings, shard, tune_only):
         print(
             f"Estimated time: {estimate.format_duration(seconds)} with one worker on this machine. "
-            "Early stopping can shorten that, and ranking the catalogue adds to it."
+            "Early stopping can shorten that. Ranking the catalogue and a replay add to it."
         )
 
 

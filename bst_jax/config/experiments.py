@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.files import load_config, load_file, split_name
 from bst_jax.config.overrides import override, parse_list
 from bst_jax.core.errors import UserError
-from bst_jax.evaluation.metrics import check_metric
+from bst_jax.evaluation.metrics import check_metric, is_replay_metric
 
 # A flag such as `--config.seeds=0,1` can set these keys of the experiment itself.
 _OVERRIDABLE_KEYS = (
@@ -70,7 +70,8 @@ class Experiment:
     compare: str = ""
     # The group with which the others are compared. If empty, it is the first.
     reference: str = ""
-    # The metric that decides. If empty, it is the trials' `train.select_by`.
+    # The metric that decides. If empty, it is the trials' `train.select_by`. With the prefix
+    # "replay.", as in "replay.auc", the trials go on learning and are judged by that.
     metric: str = ""
     # A difference in that metric that is too small to matter.
     equivalence_margin: float = 0.002
@@ -250,6 +251,8 @@ def _choose_metric(experiment: ConfigDict) -> None:
         experiment.fixed.setdefault("train.select_by", metric)
         if experiment.fixed["train.select_by"] != metric:
             raise UserError(f"metric is your own {metric}, so train.select_by must be that too.")
+    if is_replay_metric(metric):
+        experiment.fixed["train.replay"] = True
     train = trial_config(experiment.base, experiment.fixed).train
     experiment.metric = metric or train.select_by
-    check_metric("metric", experiment.metric, train.ranking_k)
+    check_metric("metric", experiment.metric, train.ranking_k, of_replay=True)

@@ -42,6 +42,11 @@ class Result:
         """Whether the trials have scored the test split."""
         return "test" in self.metrics[0][0]
 
+    @property
+    def replayed(self) -> bool:
+        """Whether all the trials have replayed their held-out rows."""
+        return all("replay" in run["valid"] for runs in self.metrics for run in runs)
+
     def by_seed(self, split: str, key: str = "") -> np.ndarray:
         """Returns each seed's mean over the periods of the metric `key`, or of the deciding one."""
         name = key or self.metric

@@ -10,6 +10,9 @@ There are three kinds, and a metric's name tells its kind:
 A custom metric is a subclass of `RowMetric` or `ListMetric`, and is named as `module:Class` or as
 `module:Class@10`. The name "auto" means the request AUC if there is one, and otherwise the AUC.
 
+A built-in metric with the prefix "replay.", such as "replay.auc", is that of the model that went on
+learning from the held-out rows. Without the prefix, a metric is that of the frozen weights.
+
 A *request* is the list of items that a user was shown at one time. A *basket* is one user's
 positive events at one timestamp. A *sweep* trains and compares several configs. It may test on
 several *periods*, which are separate stretches of the log.
@@ -147,7 +150,7 @@ class NDCG(ListMetric):
 
 AUTO = "auto"
 REQUEST_AUC = "requests.auc"
-REPLAY = "replay."  # Any metric with this prefix is that of the replay, as in "replay.auc".
+REPLAY = "replay."
 
 ROW_METRICS: dict[str, Metric] = {
     "auc": _AnalyticRowMetric(auc_influence, "AUC"),
@@ -161,9 +164,19 @@ REQUEST_METRICS: dict[str, Metric] = {
 }
 
 
+def is_replay_metric(name: str) -> bool:
+    """Returns whether the name is that of a replay's metric. "replay.py:Gain" is a custom one."""
+    return name.startswith(REPLAY) and ":" not in name
+
+
+def frozen_name(name: str) -> str:
+    """Returns the name of the same metric of the frozen weights, such as "auc" for "replay.auc"."""
+    return name.removeprefix(REPLAY) if is_replay_metric(name) else name
+
+
 def is_list_metric(name: str) -> bool:
     """Returns whether the name is that of a list metric, built-in or custom."""
-    return "@" in name and name not in REQUEST_METRICS
+    return "@" in name and frozen_name(name) not in REQUEST_METRICS
 
 
 def is_custom_row_metric(name: str) -> bool:
@@ -173,13 +186,14 @@ def is_custom_row_metric(name: str) -> bool:
 
 def resolve_auto(name: str, valid: dict) -> str:
     """Returns the name, with "auto" resolved for a run that has these validation metrics."""
-    if name != AUTO:
+    if frozen_name(name) != AUTO:
         return name
-    return REQUEST_AUC if "requests" in valid else "auc"
+    return name.replace(AUTO, REQUEST_AUC if "requests" in valid else "auc")
 
 
 def metric_named(name: str) -> Any:
     """Returns the `Metric` of a name. It imports a custom one, and "auto" gives the AUC."""
+    name = frozen_name(name)
     if name == AUTO:
         return ROW_METRICS["auc"]
     if name in REQUEST_METRICS:
@@ -191,20 +205,21 @@ def metric_named(name: str) -> Any:
     return ROW_METRICS.get(name) or import_reference(name, "The metric", RowMetric)()
 
 
-def check_metric(key: str, name: str, cutoffs: tuple[int, ...]) -> None:
+def check_metric(key: str, name: str, cutoffs: tuple[int, ...], of_replay: bool = False) -> None:
     """Refuses a `name` that is no metric, or whose cutoff is not among `cutoffs`.
 
     `key` is the config key that holds the name. A custom metric is not imported here, since a
-    stored config may come from anyone.
+    stored config may come from anyone. A replay's metric is allowed only with `of_replay`.
     """
     built_in = [AUTO, *ROW_METRICS, *REQUEST_METRICS]
     for k in cutoffs:
         built_in += [f"{metric}@{k}" for metric in LIST_METRICS]
     without_cutoff, _, cutoff = name.partition("@")
     is_custom = ":" in without_cutoff and (not cutoff or cutoff in map(str, cutoffs))
-    if name not in built_in and not is_custom:
+    if (frozen_name(name) if of_replay else name) not in built_in and not is_custom:
+        prefixed = f", or one of them after {REPLAY!r}" if of_replay else ""
         raise UserError(
-            f"{key} cannot be {name!r}. Use one of: {', '.join(built_in)}; or change "
+            f"{key} cannot be {name!r}. Use one of: {', '.join(built_in)}{prefixed}; or change "
             "train.ranking_k; or name a metric of your own as module:Class."
         )
 
@@ -225,7 +240,8 @@ def title(name: str) -> str:
     """Returns a metric's name as reports show it, such as "hit rate@10" for "hit_rate@10"."""
     metric = metric_named(name)
     _, at_sign, cutoff = name.partition("@")
-    return (metric.title or type(metric).__name__) + at_sign + cutoff
+    prefix = "replay " if is_replay_metric(name) else ""
+    return prefix + (metric.title or type(metric).__name__) + at_sign + cutoff
 
 
 def sign(name: str) -> int:
@@ -235,6 +251,14 @@ def sign(name: str) -> int:
 
 def metric_value(metrics: dict, name: str) -> float:
     """Returns the named metric's value, from one split's entry in metrics.json."""
+    if is_replay_metric(name):
+        if "replay" not in metrics:
+            raise UserError(
+                f"A run has no {name}, since it did not replay its held-out rows. Train it with "
+                "train.replay=True."
+            )
+        return metric_value(metrics["replay"], frozen_name(name))
+
     name = resolve_auto(name, metrics)
     if name in REQUEST_METRICS:
         if "requests" not in metrics:

@@ -18,7 +18,14 @@ import pyarrow.parquet as pq
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.store.indexes import changes
-from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_named, sign
+from bst_jax.evaluation.metrics import (
+    REQUEST_METRICS,
+    frozen_name,
+    is_list_metric,
+    is_replay_metric,
+    metric_named,
+    sign,
+)
 from bst_jax.evaluation.request_metrics import by_request
 from bst_jax.evaluation.row_metrics import mean_influence
 from bst_jax.evaluation.statistics import Difference, Estimate, difference
@@ -49,7 +56,7 @@ def paired_runs(
         split: "test" or "valid".
         comparisons: How many comparisons share the confidence level.
     """
-    if metric in REQUEST_METRICS:
+    if frozen_name(metric) in REQUEST_METRICS:
         estimate = _estimate_request_metric
     elif is_list_metric(metric):
         estimate = _estimate_list_metric
@@ -72,7 +79,7 @@ def paired_runs(
 
 
 def _estimate_row_metric(folders: list[Path], metric: str, split: str) -> Estimate:
-    rows, scores_by_run = _common_rows(folders, split)
+    rows, scores_by_run = _common_rows(folders, split, metric)
     users = rows["user_id"].combine_chunks().dictionary_encode()
     user_ids = users.dictionary.to_numpy(zero_copy_only=False)
     labels = rows["label"].to_numpy()
@@ -80,7 +87,8 @@ def _estimate_row_metric(folders: list[Path], metric: str, split: str) -> Estima
 
 
 def _estimate_request_metric(folders: list[Path], metric: str, split: str) -> Estimate:
-    rows, scores_by_run = _common_rows(folders, split, [*_REQUEST_COLUMNS, "item_id", "label"])
+    columns = [*_REQUEST_COLUMNS, "item_id", "label"]
+    rows, scores_by_run = _common_rows(folders, split, metric, columns)
     # The argument "encode" gives a missing request id a code like any other value.
     key_codes = [
         rows[name].combine_chunks().dictionary_encode("encode").indices.to_numpy()
@@ -90,7 +98,7 @@ def _estimate_request_metric(folders: list[Path], metric: str, split: str) -> Es
     labels = rows["label"].to_numpy()
     by_run = [by_request(labels, scores, requests) for scores in scores_by_run]
 
-    name = metric.removeprefix("requests.")
+    name = frozen_name(metric).removeprefix("requests.")
     influences = (mean_influence(measured.values[name]) for measured in by_run)
     users = rows["user_id"].take(by_run[0].positive_rows).to_numpy()
     return Estimate.from_rows(influences, users)
@@ -98,7 +106,7 @@ def _estimate_request_metric(folders: list[Path], metric: str, split: str) -> Es
 
 def _estimate_list_metric(folders: list[Path], metric: str, split: str) -> Estimate:
     """Uses the users that all runs were measured on, since a slow model ranks for a sample."""
-    _common_rows(folders, split)  # This only checks that the runs share their log and split.
+    _common_rows(folders, split, metric)  # It only checks that the runs share their log and split.
     tables = [_read_columns(folder / RANKINGS[split], ["user_id", metric]) for folder in folders]
     users = tables[0]["user_id"].combine_chunks()
     for table in tables:
@@ -112,17 +120,20 @@ def _estimate_list_metric(folders: list[Path], metric: str, split: str) -> Estim
 
 
 def _common_rows(
-    folders: list[Path], split: str, columns: list[str] = _ROW_COLUMNS
+    folders: list[Path], split: str, metric: str, columns: list[str] = _ROW_COLUMNS
 ) -> tuple[pa.Table, list[np.ndarray]]:
     """Returns the rows that have a label, sorted by these columns, and each run's scores of them.
+
+    The scores are the replay's or the frozen weights', whichever the `metric` is about.
 
     Raises:
         DifferentRowsError: If the runs did not all score the same rows.
     """
+    score_column = "replay_score" if is_replay_metric(metric) else "score"
     first_rows = None
     scores_by_run = []
     for folder in folders:
-        table = _read_columns(folder / PREDICTIONS[split], [*columns, "score"])
+        table = _read_columns(folder / PREDICTIONS[split], [*columns, score_column])
         table = table.filter(pc.field("label").is_valid())
         table = table.sort_by([(name, "ascending") for name in columns])
         rows = table.select(columns)
@@ -134,7 +145,7 @@ def _common_rows(
                 f"({_describe_mismatch(rows, first_rows)}), so their scores cannot be paired. "
                 "Compare runs of one log, split and label."
             )
-        scores_by_run.append(table["score"].to_numpy())
+        scores_by_run.append(table[score_column].to_numpy())
     return first_rows, scores_by_run
 
 

@@ -9,10 +9,13 @@ The input is a run's `metrics.json` as a dictionary. `verdict.py` puts the resul
 A request is one list of items shown together, and the *order shown* is the order in which the log
 says the user saw them. The request AUC compares items only within a request. The *earlier model* is
 the one whose weights this run started from (`train.init_from`), which makes the run an update.
+
+A run may measure two models: its *frozen* weights, and a *replay* that goes on learning from the
+held-out rows. It is judged by the one that it delivers.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bst_jax.evaluation.requests import CLICK_LIFT
 from bst_jax.evaluation.rows import ITEM_AND_POSITION, ITEM_RATE
@@ -20,6 +23,8 @@ from bst_jax.reports.ranking_table import BASELINES
 
 ORDER_SHOWN = "the order shown"
 EARLIER_MODEL = "the earlier model"
+REPLAY_MODEL = "the replay"
+FROZEN_MODEL = "the frozen model"
 # The title of each simple rule for ordering a request, by its name in the metrics.
 RULES = {
     "order_shown": ORDER_SHOWN,
@@ -94,19 +99,45 @@ class Standing:
         return f"{gain:+z.1%}" if self.in_clicks else f"{gain:+z.4f}"
 
 
+def measured_models(figures: dict) -> dict[str, dict]:
+    """Returns a split's metrics of each model that the run measured, by the model's title."""
+    if "replay" not in figures:
+        return {"the model": figures}
+    return {REPLAY_MODEL: figures["replay"], FROZEN_MODEL: figures}
+
+
 def judged_split(metrics: dict) -> str:
     """Returns the split that a run is judged on, which is test if it was scored."""
     return "test" if "test" in metrics else "valid"
 
 
+def delivers_replay(metrics: dict) -> bool:
+    """Returns whether the run's folder holds the weights that its replay ended with."""
+    return bool(metrics.get("refit")) and "replay" in metrics[judged_split(metrics)]
+
+
+def delivered_figures(metrics: dict, split: str) -> dict:
+    """Returns a split's metrics of the delivered model, or {} if the split was not scored."""
+    frozen = metrics.get(split, {})
+    return frozen.get("replay", frozen) if delivers_replay(metrics) else frozen
+
+
+def main_use(figures: dict, predicts_labels: bool) -> Literal["requests", "ranking", "rows"]:
+    """Returns the kind of metric that a model is judged by, given its metrics on one split."""
+    if "requests" in figures and (predicts_labels or "ranking" not in figures):
+        return "requests"
+    return "ranking" if "ranking" in figures else "rows"
+
+
 def standing_of(metrics: dict) -> Standing:
-    """Returns the model's comparisons, by the measure that suits its use."""
+    """Returns the delivered model's comparisons, by the measure that suits its use."""
     split = judged_split(metrics)
-    model = metrics[split]
+    model = delivered_figures(metrics, split)
     earlier = metrics.get("parent", {}).get(split, {})
-    if "requests" in model and (metrics["predicts_labels"] or "ranking" not in model):
+    use = main_use(model, metrics["predicts_labels"])
+    if use == "requests":
         return request_standing(model["requests"], earlier.get("requests", {}), metrics)
-    if "ranking" in model:
+    if use == "ranking":
         return _catalogue_standing(model["ranking"], earlier.get("ranking", {}))
     return _row_standing(model, earlier, metrics["labelled"])
 

@@ -59,11 +59,17 @@ def scope(ranking: dict) -> str:
     )
 
 
-def table_rows(ranking: dict, earlier: dict | None = None) -> Rows:
-    """Returns a row for each list length and each ranker: the model, its stages and its rivals."""
-    rankers = {"the model": ranking}
-    for name, stage in ranking.get("stages", {}).items():
-        rankers[STAGES[name]] = stage
+def table_rows(models: dict[str, dict], earlier: dict | None = None) -> Rows:
+    """Returns a row for each list length and each ranker: the models, their stages and the rivals.
+
+    `models` holds each model's `ranking` by its title. They share their users and their baselines.
+    """
+    rankers = {}
+    for model, ranking in models.items():
+        rankers[model] = ranking
+        for name, stage in ranking.get("stages", {}).items():
+            rankers[STAGES[name]] = stage
+    ranking = next(iter(models.values()))
     if earlier:
         rankers["the earlier model"] = earlier
     for name, baseline in ranking["baselines"].items():

@@ -7,7 +7,13 @@ functions take `metrics`, which is the run's `metrics.json` as a dictionary.
 
 from bst_jax.evaluation.request_metrics import NAMES
 from bst_jax.evaluation.requests import CLICK_LIFT
-from bst_jax.reports.comparisons import EARLIER_MODEL, RULES, request_standing
+from bst_jax.reports.comparisons import (
+    EARLIER_MODEL,
+    RULES,
+    delivered_figures,
+    measured_models,
+    request_standing,
+)
 from bst_jax.reports.text_tables import Rows, listed, without_empty_columns
 
 _LIFT_HEADING = "Clicks gained"
@@ -32,11 +38,13 @@ def section(metrics: dict) -> dict | None:
     gives None.
     """
     split = _split_with_requests(metrics)
-    requests = metrics[split].get("requests")
+    requests = delivered_figures(metrics, split).get("requests")
     if not requests:
         return None
 
-    rows = _model_rows("the model", requests)
+    rows = []
+    for name, figures in measured_models(metrics[split]).items():
+        rows += _model_rows(name, figures["requests"])
     earlier = metrics.get("parent", {}).get(split, {}).get("requests")
     if earlier:
         rows += _model_rows(EARLIER_MODEL, earlier)
@@ -70,8 +78,8 @@ def section(metrics: dict) -> dict | None:
 
 
 def warnings(metrics: dict) -> list[str]:
-    """Returns a warning if a simple rule orders the requests clearly better than the model."""
-    requests = metrics[_split_with_requests(metrics)].get("requests")
+    """Returns a warning if a simple rule orders requests clearly better than what is delivered."""
+    requests = delivered_figures(metrics, _split_with_requests(metrics)).get("requests")
     if not requests:
         return []
     rules = request_standing(requests, {}, metrics).rules

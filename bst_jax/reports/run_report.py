@@ -3,7 +3,8 @@
 Its functions take `metrics`, which is the run's `metrics.json` as a dictionary.
 
 The *earlier model*, under "parent", is the one whose weights the run started from, which makes the
-run an update. The *refit* is a last pass over the held-out rows, after the metrics were measured.
+run an update. The *frozen* model is the one that training ended with. In the *replay*, it goes on
+learning from the held-out rows, and scores each row before it learns from it.
 """
 
 import numpy as np
@@ -11,8 +12,22 @@ from matplotlib.axes import Axes
 
 from bst_jax.config.overrides import flatten
 from bst_jax.evaluation.metrics import resolve_auto, title
-from bst_jax.reports import pages, ranking_table, request_table, run_plots, verdict_plots
-from bst_jax.reports.comparisons import judged_split, standing_of
+from bst_jax.reports import (
+    pages,
+    ranking_table,
+    replay_plots,
+    replay_summary,
+    request_table,
+    run_plots,
+    verdict_plots,
+)
+from bst_jax.reports.comparisons import (
+    delivered_figures,
+    delivers_replay,
+    judged_split,
+    measured_models,
+    standing_of,
+)
 from bst_jax.reports.text_tables import Rows
 from bst_jax.reports.verdict import verdict_on
 
@@ -44,25 +59,32 @@ def item_measure(metrics: dict) -> str:
 
 
 def metric_rows(metrics: dict) -> Rows:
-    """Returns the main table, with a row for each split and label, and for any earlier model."""
+    """Returns the main table, with a row for each split, model and label."""
     headings = _metric_headings(metrics)
     rows = []
     for split in ("valid", "test"):
         if split not in metrics:
             continue
-        outcomes = list(metrics[split].get("outcomes", {}).items())
-        # Of several labels, the split's own metrics are those of the first.
-        main_name = f"{split}, {outcomes[0][0]}" if outcomes else split
-        main_row = _metric_row(main_name, metrics[split], headings)
-        rows.append(main_row)
-
-        blank_row = dict.fromkeys(main_row, "")
-        for label, figures in outcomes[1:]:
-            rows.append(blank_row | _metric_row(f"{split}, {label}", figures, headings))
+        if "replay" in metrics[split]:
+            rows += _rows_by_label(f"{split}, frozen", metrics[split], headings)
+            rows += _rows_by_label(f"{split}, replay", metrics[split]["replay"], headings)
+        else:
+            rows += _rows_by_label(split, metrics[split], headings)
         earlier = metrics.get("parent", {}).get(split)
         if earlier:
-            rows.append(blank_row | _metric_row(f"{split}, the earlier model", earlier, headings))
-    return rows
+            rows.append(_metric_row(f"{split}, the earlier model", earlier, headings))
+    blank_row = dict.fromkeys(rows[0], "")
+    return [blank_row | row for row in rows]
+
+
+def _rows_by_label(name: str, figures: dict, headings: dict[str, str]) -> Rows:
+    """Returns one model's rows on one split, with a row for each of the log's labels."""
+    if "outcomes" not in figures:
+        return [_metric_row(name, figures, headings)]
+    # The split's own metrics are those of the first label, together with the references.
+    main_label = next(iter(figures["outcomes"]))
+    by_label = figures["outcomes"] | {main_label: figures}
+    return [_metric_row(f"{name}, {label}", one, headings) for label, one in by_label.items()]
 
 
 def _metric_headings(metrics: dict) -> dict[str, str]:
@@ -88,18 +110,23 @@ def _metric_row(name: str, figures: dict, headings: dict[str, str]) -> dict[str,
 
 
 def delivered_model(metrics: dict) -> str:
-    """Says which model was measured, and which one the run's folder serves."""
-    measured = "The metrics come from weights that had not seen the held-out rows."
+    """Says which models were measured, and which one the run's folder serves."""
+    if "replay" in metrics["valid"]:
+        sentences = [replay_summary.delivered_model(metrics)]
+    elif refit := metrics.get("refit"):  # Runs of earlier formats refitted without a replay.
+        sentences = [
+            "The metrics come from weights that had not seen the held-out rows. The model that "
+            f"this run delivers then learned from them too, up to {refit['trained_until']} UTC."
+        ]
+    else:
+        sentences = [
+            "The metrics come from weights that had not seen the held-out rows. This run delivers "
+            "those weights. With train.refit=True, they go on learning from the later rows, and "
+            "the run measures what that gains."
+        ]
     if metrics["valid"].get("ranking", {}).get("stages"):
-        measured += " The second stage is fitted on validation, so judge it by test."
-    refit = metrics.get("refit")
-    if not refit:
-        return f"{measured} This run delivers those weights; train.refit=True adds the later rows."
-    rows = "those rows" if refit["whole_pass"] else "some of those rows (train.max_steps)"
-    return (
-        f"{measured} The model that this run delivers then learned from {rows} too, up to "
-        f"{refit['trained_until']} UTC, so no row is left to measure it on."
-    )
+        sentences.append("The second stage is fitted on validation, so judge it by test.")
+    return " ".join(sentences)
 
 
 def waiting(metrics: dict) -> str:
@@ -113,14 +140,15 @@ def waiting(metrics: dict) -> str:
 def ranking_section(metrics: dict) -> dict | None:
     """Returns the texts and the table on recommending, or None if the catalogue was not ranked."""
     split = "test" if "ranking" in metrics.get("test", {}) else "valid"
-    ranking = metrics[split].get("ranking")
+    ranking = delivered_figures(metrics, split).get("ranking")
     if not ranking:
         return None
+    models = {name: one["ranking"] for name, one in measured_models(metrics[split]).items()}
     earlier = metrics.get("parent", {}).get(split, {}).get("ranking")
     return {
         "verdict": ranking_table.verdict(ranking, split),
         "scope": ranking_table.scope(ranking),
-        "rows": ranking_table.table_rows(ranking, earlier),
+        "rows": ranking_table.table_rows(models, earlier),
     }
 
 
@@ -169,6 +197,11 @@ def render_run_report(
         metrics=metrics,
         split=judged_split(metrics),
         delivered=delivered_model(metrics),
+        delivers_replay=delivers_replay(metrics),
+        replay_findings=replay_summary.findings(metrics),
+        replay_figures={
+            caption: _image(axes) for caption, axes in replay_plots.figures(metrics).items()
+        },
         waiting=waiting(metrics),
         drawn_rows=len(labels),
         metric_rows=rows,
@@ -238,6 +271,7 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     warnings = [] if even_on_purpose else _warn_of_even_attention(metrics)
     warnings += _warn_of_low_auc(metrics)
     warnings += _warn_of_a_worse_update(metrics)
+    warnings += replay_summary.warnings(metrics)
     warnings += request_table.warnings(metrics)
     warnings += _warn_of_low_recall(metrics)
     return warnings
@@ -259,7 +293,7 @@ def _warn_of_low_auc(metrics: dict) -> list[str]:
         return []  # Such a model is not judged by its AUC over all rows.
     defeats = []
     for split in ("valid", "test"):
-        figures = metrics.get(split)
+        figures = delivered_figures(metrics, split)
         if figures and figures["auc"] <= figures["item_rate_auc"]:
             defeats.append(
                 f"{split} AUC {figures['auc']:.4f} against {figures['item_rate_auc']:.4f}"
@@ -285,7 +319,7 @@ def _warn_of_a_worse_update(metrics: dict) -> list[str]:
 
 
 def _warn_of_low_recall(metrics: dict) -> list[str]:
-    ranking = metrics[judged_split(metrics)].get("ranking")
+    ranking = delivered_figures(metrics, judged_split(metrics)).get("ranking")
     if not ranking:
         return []
     better_rules = ranking_table.baselines_by_outcome(ranking).get("loses to")

@@ -9,7 +9,15 @@ import numpy as np
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.evaluation.findings import Findings, Result
-from bst_jax.evaluation.metrics import REQUEST_METRICS, is_list_metric, metric_value, title
+from bst_jax.evaluation.metrics import (
+    REPLAY,
+    REQUEST_METRICS,
+    frozen_name,
+    is_list_metric,
+    is_replay_metric,
+    metric_value,
+    title,
+)
 from bst_jax.evaluation.statistics import MANY_SEEDS, Difference, Needs
 from bst_jax.reports.comparisons import RULES
 from bst_jax.reports.ranking_table import BASELINES
@@ -90,24 +98,24 @@ def floor(findings: Findings) -> str:
         return ""
     split = findings.split
     first = findings.results[0]
+    metric = frozen_name(findings.metric)  # A rule is the same in a replay.
 
-    if is_list_metric(first.metric):
+    if is_list_metric(metric):
         rankings = [_first_run(result)[split]["ranking"] for result in findings.results]
         rules = max(rankings, key=lambda ranking: ranking["users"])["baselines"]
-        figures = {BASELINES[name]: rule[findings.metric] for name, rule in rules.items()}
+        figures = {BASELINES[name]: rule[metric] for name, rule in rules.items()}
         return _best_rule_sentence(findings, figures)
 
-    if first.metric in REQUEST_METRICS:
+    if metric in REQUEST_METRICS:
         rules = _first_run(first)[split]["requests"]["baselines"]
         figures = {
-            RULES[name]: metric_value({"requests": rule}, findings.metric)
-            for name, rule in rules.items()
+            RULES[name]: metric_value({"requests": rule}, metric) for name, rule in rules.items()
         }
         return _best_rule_sentence(findings, figures) if figures else ""
 
     # The rule's AUC differs between settings if they score different rows.
     aucs = {round(result.by_seed(split, "item_rate_auc")[0], 4) for result in findings.results}
-    if len(aucs) != 1 or findings.metric != "auc":
+    if len(aucs) != 1 or metric != "auc":
         return ""
     rule_name = item_measure(_first_run(first))
     return f" The item's {rule_name} alone has a {split} AUC of {aucs.pop():.4f}."
@@ -120,7 +128,7 @@ def _first_run(result: Result) -> dict:
 
 def _best_rule_sentence(findings: Findings, figures: dict[str, float]) -> str:
     name = max(figures, key=lambda name: figures[name])
-    figure = f"{findings.split} {findings.metric_title} of {figures[name]:.4f}"
+    figure = f"{findings.split} {title(frozen_name(findings.metric))} of {figures[name]:.4f}"
     return f" The best simple rule, {name}, has a {figure}."
 
 
@@ -177,12 +185,25 @@ def setting_rows(results: list[Result]) -> Rows:
 
 def _score_cells(result: Result) -> dict[str, str]:
     test = mean_and_deviation(result.by_seed("test")) if result.tested else ""
-    return {
+    cells = {
         measure("valid", result.metric): mean_and_deviation(result.by_seed("valid")),
         measure("test", result.metric): test,
-        "Distance from even": _optional_number(result.attention_distance, ".3f"),
-        "Response, ms": _optional_number(result.response_ms, ".1f"),
     }
+    cells |= _counterpart_cell(result)
+    cells["Distance from even"] = _optional_number(result.attention_distance, ".3f")
+    cells["Response, ms"] = _optional_number(result.response_ms, ".1f")
+    return cells
+
+
+def _counterpart_cell(result: Result) -> dict[str, str]:
+    """Returns the replay's test metric if the frozen one decides, and the other way round."""
+    metric = result.metric
+    other = frozen_name(metric) if is_replay_metric(metric) else REPLAY + metric
+    if frozen_name(other) != frozen_name(metric):  # A custom metric has no name for its replay.
+        return {}
+    is_known = result.tested and result.replayed
+    cell = mean_and_deviation(result.by_seed("test", other)) if is_known else ""
+    return {measure("test", other): cell}
 
 
 def comparison(difference: Difference | None, equivalence_margin: float) -> dict[str, str]:

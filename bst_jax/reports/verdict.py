@@ -74,18 +74,18 @@ def _main_findings(standing: Standing) -> list[str]:
     """Gives the figures against the earlier model, the order shown and the best rule."""
     findings = []
     if standing.earlier:
-        findings.append(_comparison_sentence("The update", standing.earlier, standing))
+        findings.append(comparison_sentence("The update", standing.earlier, standing))
 
     order_shown = standing.order_shown
     if order_shown and standing.in_clicks:
         findings.append(_gain_in_clicks(order_shown))
     elif order_shown and not order_shown.is_undecided:
-        findings.append(_comparison_sentence("The model", order_shown, standing))
+        findings.append(comparison_sentence("The model", order_shown, standing))
 
     best = standing.best_rule
     if best:
         best = best._replace(rival=f"the best simple rule, {best.rival}")
-        findings.append(_comparison_sentence("The model", best, standing))
+        findings.append(comparison_sentence("The model", best, standing))
     return findings
 
 
@@ -130,7 +130,8 @@ def _gain_in_clicks(order_shown: Comparison) -> str:
     return sentence
 
 
-def _comparison_sentence(subject: str, comparison: Comparison, standing: Standing) -> str:
+def comparison_sentence(subject: str, comparison: Comparison, standing: Standing) -> str:
+    """Says whether the subject beats a rival, and by how much in the standing's measure."""
     if not comparison.interval:
         return f"{subject} cannot be compared with {comparison.rival}: too few users were held out."
     if comparison.wins:

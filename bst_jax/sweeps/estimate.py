@@ -88,7 +88,8 @@ def _remaining_work(
         if setting.tuning_tasks:
             # It is not yet known which trials will run, so each shard gets an equal share.
             num_configs = len(setting.candidates) + final_periods
-            num_trials = _tuning_left(setting) + final_periods * len(set(experiment.seeds))
+            num_final_trials = final_periods * len(set(experiment.seeds))
+            num_trials = _tuning_left(setting, experiment.metric) + num_final_trials
             remaining.append(
                 _RemainingWork(setting, num_configs / shard.count, num_trials / shard.count)
             )
@@ -98,12 +99,12 @@ def _remaining_work(
     return remaining
 
 
-def _tuning_left(setting: Setting) -> float:
+def _tuning_left(setting: Setting, metric: str) -> float:
     """Returns how much training the setting's tuning still needs, in units of a whole trial."""
     num_seeds = len(setting.candidates[0].trials)
     planned = 0.0
     previous_share = 0.0
-    for num_candidates, share in rounds(setting.candidates):
+    for num_candidates, share in rounds(setting.candidates, metric):
         planned += num_candidates * num_seeds * (share - previous_share)
         previous_share = share
     done = sum(_share_done(trial) for trial in setting.tuning_trials)

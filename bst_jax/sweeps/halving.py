@@ -9,6 +9,9 @@ For example, 12 candidates with 8 validations each go through these rounds: all 
 first validation, 6 up to the second, 3 up to the fourth, and 2 to the end.
 
 A trial is paused, not shortened, so one that goes on ends as it would have without the pauses.
+
+A paused trial has not replayed its held-out rows, and its frozen weights say little about how well
+it would go on learning. So under a replay's metric all candidates train to the end.
 """
 
 import math
@@ -16,7 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.evaluation.metrics import AUTO, REQUEST_METRICS, best_validation, signed_metric
+from bst_jax.evaluation.metrics import (
+    AUTO,
+    REQUEST_METRICS,
+    best_validation,
+    is_replay_metric,
+    signed_metric,
+)
 from bst_jax.sweeps.trials import Candidate, Task, Trial
 
 
@@ -27,8 +36,10 @@ class Round(NamedTuple):
     share: float  # of a trial's whole length, from its start
 
 
-def rounds(candidates: list[Candidate]) -> list[Round]:
+def rounds(candidates: list[Candidate], metric: str) -> list[Round]:
     """Returns the rounds for these candidates. The last round trains to the end."""
+    if is_replay_metric(metric):
+        return [Round(num_candidates=len(candidates), share=1.0)]
     trials = [trial for candidate in candidates for trial in candidate.trials]
     fewest_validations = min(trial.max_validations for trial in trials)
     # At least two candidates reach the last round, and each round ends at a validation of its own.
@@ -53,7 +64,7 @@ def pick_winner(candidates: list[Candidate], metric: str) -> tuple[Candidate | N
     remaining = [
         candidate for candidate in candidates if not any(trial.failed for trial in candidate.trials)
     ]
-    for num_candidates, share in rounds(candidates):
+    for num_candidates, share in rounds(candidates, metric):
         remaining = remaining[:num_candidates]
         tasks = [_task(trial, share) for candidate in remaining for trial in candidate.trials]
         if pending := [task for task in tasks if task.pending]:

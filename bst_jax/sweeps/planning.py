@@ -158,8 +158,8 @@ class Planner:
         """Returns the final config of a trial with these values."""
         cache_key = repr(values)
         if cache_key not in self._configs:
-            # The refit, a last pass over the held-out rows, changes no metric. So a trial skips it
-            # unless the experiment asks for it.
+            # A trial is measured and not served, so it skips the refit unless the experiment asks
+            # for it. An experiment that is decided by the replay sets `train.replay`.
             overrides = {"train.refit": False} | self._experiment.fixed | values
             config, _ = inherit_from_parent(trial_config(self._experiment.base, overrides))
             self._configs[cache_key] = config

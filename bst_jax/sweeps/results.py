@@ -74,7 +74,7 @@ def _with_concrete_metric(experiment: Experiment, settings: list[Setting]) -> Ex
         setting.trials[0].metrics()["valid"] for setting in settings if setting.finished
     ]
     names = {resolve_auto(experiment.metric, valid) for valid in valid_metrics or [{}]}
-    metric = names.pop() if len(names) == 1 else "auc"
+    metric = names.pop() if len(names) == 1 else resolve_auto(experiment.metric, {})
     paper_auc = experiment.paper_auc if metric == "auc" else {}
     return replace(experiment, metric=metric, paper_auc=paper_auc)
 

@@ -52,7 +52,7 @@ class Run(StoredRun):
     @cached_property
     def setting_digest(self) -> str:
         """Returns a digest of all that decides the run's metrics, apart from its `replicate`."""
-        ignored = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit")
+        ignored = (*NEUTRAL_KEYS, "seed", "data.split.period", "train.refit", "train.replay")
         keys = {key: value for key, value in flatten(self.config).items() if key not in ignored}
         return digest([keys, self.stamp.data, self.stamp.parent, self.metrics["code"]])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bst_jax.core import files
-from bst_jax.evaluation.metrics import REQUEST_METRICS, best_validation, metric_value
+from bst_jax.evaluation.metrics import REPLAY, REQUEST_METRICS, best_validation, metric_value
 from bst_jax.reports import text_tables
 from bst_jax.sweeps.trials import Setting, Trial
 
@@ -70,10 +70,31 @@ def _row(trial: Trial, setting: Setting, tuned_values: dict[str, Any]) -> dict[s
         for name, value in _ranking_cells(split_metrics[split].get("ranking", {})).items():
             row[f"{split}_{name}"] = value
     for split in _SPLITS:
-        if "requests" in split_metrics[split]:
-            for name in REQUEST_METRICS:
-                row[f"{split}_{name}"] = metric_value(split_metrics[split], name)
-    return row
+        for name, value in _request_cells(split_metrics[split]).items():
+            row[f"{split}_{name}"] = value
+    return row | _replay_cells(metrics)
+
+
+def _request_cells(split_metrics: dict) -> dict[str, float]:
+    """Returns the metrics of ordering requests, by names like "requests.auc", if there are any."""
+    if "requests" not in split_metrics:
+        return {}
+    return {name: metric_value(split_metrics, name) for name in REQUEST_METRICS}
+
+
+def _replay_cells(metrics: dict) -> dict[str, Any]:
+    """Returns the cells of a trial's replay, by names like "test_replay.auc", if it has one."""
+    cells = {}
+    for split in _SPLITS:
+        if replay := metrics.get(split, {}).get("replay"):
+            values = {name: replay[name] for name in _SPLIT_METRICS if name != "rows"}
+            values |= _ranking_cells(replay.get("ranking", {})) | _request_cells(replay)
+            cells |= {f"{split}_{REPLAY}{name}": value for name, value in values.items()}
+    if learning := metrics.get("learning"):
+        cells["learn_every"] = learning["learn_every"]
+        cells["rate_factor"] = learning["rate_factor"]
+        cells["setbacks"] = len(learning["setbacks"])
+    return cells
 
 
 def _ranking_cells(ranking: dict) -> dict[str, float]:

@@ -12,6 +12,7 @@ from bst_jax import UserError, compare
 from bst_jax.core.files import read_json, write_json
 from bst_jax.evaluation.findings import Result, compare_groups
 from bst_jax.evaluation.pairing import PREDICTIONS, paired_runs
+from bst_jax.evaluation.request_metrics import by_request
 from bst_jax.evaluation.row_metrics import all_metrics
 from bst_jax.reports.sweep_tables import bounds, comparison
 from bst_jax.runs.stored import Stamp
@@ -21,7 +22,9 @@ from tests.helpers import shop_config, stamps
 USERS = np.repeat(np.arange(80), 10)
 
 
-def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slice(None)):
+def run(
+    folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slice(None), learned=None
+):
     folder = folder / f"{skill}-{period}-{seed}"
     folder.mkdir(parents=True)
     shared, own = np.random.default_rng(period), np.random.default_rng([seed, int(10 * skill)])
@@ -32,8 +35,19 @@ def run(folder, skill=1.0, seed=0, period=0, splits=("valid", "test"), rows=slic
         logits += own.normal(0, 0.1, len(USERS))
         table = {"user_id": USERS.astype(str), "item_id": ["i"] * len(USERS), "label": labels}
         table |= {"timestamp": np.arange(len(USERS)) + 1000 * period, "score": expit(logits)}
-        pq.write_table(pa.table(table).take(np.arange(800)[rows]), folder / PREDICTIONS[split])
         metrics[split] = all_metrics(labels, logits)
+        if learned is not None:
+            replay_logits = logits + learned * (labels - 0.5)
+            table |= {"replay_score": expit(replay_logits), "request_id": USERS.astype(str)}
+            table["timestamp"] = USERS
+            metrics[split]["replay"] = all_metrics(labels, replay_logits)
+            for entry, scores in (
+                (metrics[split], logits),
+                (metrics[split]["replay"], replay_logits),
+            ):
+                request_auc = by_request(labels, scores, USERS).values["auc"].mean()
+                entry["requests"] = {"auc": request_auc}
+        pq.write_table(pa.table(table).take(np.arange(800)[rows]), folder / PREDICTIONS[split])
     keys = {"model.dropout_rate": skill / 10, "seed": seed, "data.split.period": period}
     write_json(folder / "config.json", shop_config(keys).to_dict())
     Stamp("one log", 800).write(folder)
@@ -86,6 +100,35 @@ def test_a_single_runs_interval_is_that_of_resampling_the_users(tmp_path, metric
         gains.append(own - other)
     _, users = paired_runs([folders[:1]], [folders[1:]], metric).variances
     assert np.sqrt(users.value) == pytest.approx(np.std(gains), rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("metric", "heading"),
+    [("auc", "AUC"), ("logloss", "log loss"), ("requests.auc", "request AUC")],
+)
+def test_a_replays_metric_selects_and_compares_by_the_replay(tmp_path, printed, metric, heading):
+    learner = [run(tmp_path, 1.0, seed, learned=3.0) for seed in range(3)]
+    idler = [run(tmp_path, 2.0, seed, learned=0.0) for seed in range(3)]
+    runs = list(map(Run.finished, idler + learner))
+    for name, verdict in ((metric, "worse"), (f"replay.{metric}", "better")):
+        reference, other = group_runs(runs, name)
+        found = paired_runs(other.folders, reference.folders, name)
+        gain = other.by_seed("test") - reference.by_seed("test")
+        assert found.mean == pytest.approx(gain.mean())
+        assert found.verdict() == verdict
+        assert (other.selection_value > reference.selection_value) == (verdict == "better")
+    assert f"Test replay {heading}" in printed(*idler, *learner, metric=f"replay.{metric}")
+
+
+def test_a_replays_metric_needs_a_replay(tmp_path, printed):
+    replayed = [run(tmp_path, skill, learned=1.0) for skill in (1.0, 2.0)]
+    assert "Test replay request AUC" in printed(*replayed, metric="replay.auto")
+    with pytest.raises(UserError, match=r"did not replay.*train.replay=True"):
+        printed(replayed[0], run(tmp_path, 3.0), metric="replay.auc")
+    with pytest.raises(UserError, match="one of them after 'replay"):
+        printed(*replayed, metric="replay.acu")
+    with pytest.raises(UserError, match="select_by cannot be 'replay"):
+        shop_config({"train.select_by": "replay.auc"})
 
 
 def test_single_runs_say_what_their_interval_covers(tmp_path, printed):

@@ -134,7 +134,8 @@ def test_shards_side_by_side_all_tune_and_run_nothing_twice(tmp_path, calls):
 def test_each_round_ends_at_a_validation_of_its_own(tmp_path, rates, epochs, expected):
     keys = {"tune.train.learning_rate": range(1, rates + 1), "train.num_epochs": epochs}
     assert (
-        rounds(plan(load_experiment("history", OPTIONS | keys), tmp_path)[0].candidates) == expected
+        rounds(plan(load_experiment("history", OPTIONS | keys), tmp_path)[0].candidates, "auc")
+        == expected
     )
 
 

@@ -1,0 +1,72 @@
+"""These figures follow the frozen model and the replay through the held-out rows.
+
+The *frozen* model is the one that training ended with, and the *replay* goes on learning. A *span*
+is one of the consecutive intervals of time into which the metrics' "over_time" cuts a split.
+"""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+from bst_jax.evaluation.metrics import title
+from bst_jax.reports.pages import BLUE, GREY, ORANGE, RED, new_axes
+from bst_jax.reports.replay_summary import main_entry
+from bst_jax.reports.run_plots import duration
+
+Spans = dict[str, list[dict]]  # each split's spans, by its name
+
+_COLORS = {"replay": BLUE, "frozen": ORANGE}
+_MIN_SPANS = 3  # Fewer points show no course.
+
+
+def figures(metrics: dict) -> dict[str, Axes]:
+    """Draws the main metric and the calibration over time, and returns them by their captions."""
+    splits = [split for split in ("valid", "test") if "replay" in metrics.get(split, {})]
+    if not splits:
+        return {}
+    main_courses = {split: main_entry(metrics, split)["over_time"] for split in splits}
+    main_spans = {split: course["spans"] for split, course in main_courses.items()}
+    if sum(map(len, main_spans.values())) < _MIN_SPANS:
+        return {}
+
+    metric = main_courses[splits[-1]]["metric"]
+    name = title(metric)[0].upper() + title(metric)[1:]
+    drawn = {f"{name} over time": _over_time(main_spans, metric, name, metrics["learning"])}
+    if metrics["predicts_labels"]:
+        row_spans = {split: metrics[split]["replay"]["over_time"]["spans"] for split in splits}
+        axes = _over_time(row_spans, "calibration", "Calibration; 1 is ideal", metrics["learning"])
+        axes.axhline(1, color=GREY, linestyle=":", linewidth=1)
+        drawn["Calibration over time"] = axes
+    return drawn
+
+
+def _over_time(spans_by_split: Spans, metric: str, ylabel: str, learning: dict) -> Axes:
+    """Plots both models' value at the middle of each span, and marks the test and the setbacks."""
+    axes = new_axes("Time, UTC", ylabel)
+    pace = duration(learning["learn_every"])
+    legends = {"replay": f"Replay, learning every {pace}", "frozen": "Frozen"}
+    for spans in spans_by_split.values():
+        starts = _times(spans, "start")
+        middles = starts + (_times(spans, "stop") - starts) // 2
+        for model, color in _COLORS.items():
+            values = np.array([span[model].get(metric) for span in spans], float)
+            # Only a model's first line gets an entry in the legend.
+            axes.plot(
+                middles, values, "o-", color=color, markersize=3, label=legends.pop(model, "")
+            )
+
+    if test_spans := spans_by_split.get("test"):
+        test_start = _times(test_spans, "start")[0]
+        axes.axvline(test_start, color=GREY, linestyle="--", linewidth=1, label="Test begins")
+    for index, time in enumerate(_times(learning["setbacks"], "time")):
+        axes.axvline(time, color=RED, linewidth=1, label="" if index else "Setback")
+
+    locator = AutoDateLocator(minticks=3, maxticks=7)
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    axes.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    return axes
+
+
+def _times(entries: list[dict], key: str) -> np.ndarray:
+    return np.array([entry[key] for entry in entries], "datetime64[s]")

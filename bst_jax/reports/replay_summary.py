@@ -1,0 +1,146 @@
+"""This module says in words what a run's model gains by going on learning, and what went wrong.
+
+The *frozen* model is the one that training ended with. In the *replay*, it takes the held-out rows
+in time order, and scores each row before it learns from it. After a *setback*, the replay returns
+to its last good weights. The functions take `metrics`, which is the run's `metrics.json`.
+"""
+
+from datetime import datetime
+
+from bst_jax.evaluation.metrics import REQUEST_AUC, title
+from bst_jax.reports.comparisons import (
+    FROZEN_MODEL,
+    Comparison,
+    Standing,
+    delivers_replay,
+    judged_split,
+    main_use,
+)
+from bst_jax.reports.run_plots import duration
+from bst_jax.reports.verdict import comparison_sentence
+
+# What happened in each kind of setback, and what to do about it.
+_SETBACKS = {
+    "nan": (
+        "Learning gave a loss or weights that were not finite",
+        "Look for extreme values in the rows of that time, or lower train.learning_rate.",
+    ),
+    "harm": (
+        "Learning made the model worse on the rows that followed",
+        "Look for faulty rows around that time, such as missing clicks.",
+    ),
+}
+
+
+def main_entry(metrics: dict, split: str) -> dict:
+    """Returns the part of a split's replay metrics whose "over_time" follows the main measure."""
+    replay = metrics[split]["replay"]
+    is_recommender = main_use(replay, metrics["predicts_labels"]) == "ranking"
+    return replay["ranking"] if is_recommender else replay
+
+
+def delivered_model(metrics: dict) -> str:
+    """Says what the frozen model and the replay are, and which of them the run delivers."""
+    pace = duration(metrics["learning"]["learn_every"])
+    models = (
+        "The frozen model stopped learning before the held-out rows. The replay started from it, "
+        f"scored those rows in time order, and learned from them every {pace}."
+    )
+    if not metrics["learning"]["rate_factor"]:
+        return (
+            f"A replay tried learning from the held-out rows every {pace}, but validation chose "
+            "not to. So this run delivers the weights that training ended with."
+        )
+    if not delivers_replay(metrics):
+        return f"{models} This run delivers the frozen model; train.refit=True delivers the replay."
+    return (
+        f"{models} This run delivers the model that the replay ended with. Expect the replay's "
+        "figures only while it keeps learning at that pace, by TrainedModel.learn() or by "
+        "updates. Left alone, it goes stale as the frozen model did."
+    )
+
+
+def findings(metrics: dict) -> list[str]:
+    """Returns sentences on the replay's gain and on its learning, or none without a replay."""
+    split = judged_split(metrics)
+    if "replay" not in metrics[split] or not metrics["learning"]["rate_factor"]:
+        return []
+    metric, comparison = _against_frozen(metrics)
+    standing = Standing(title(metric), [], None)
+    sentences = [comparison_sentence(f"On {split}, the replay", comparison, standing)]
+    if comparison.wins:
+        sentences += _course_of_the_lead(metrics, standing)
+
+    learning = metrics["learning"]
+    sentences.append(
+        f"The replay learned {learning['examples']:,} examples in {learning['rounds']:,} rounds. "
+        f"Validation chose the factor {learning['rate_factor']:.3g} for its learning rates."
+    )
+    return sentences
+
+
+def _against_frozen(metrics: dict) -> tuple[str, Comparison]:
+    """Returns the name of the main metric, and the replay's gain in it on the judged split."""
+    entry = main_entry(metrics, judged_split(metrics))
+    metric = entry["over_time"]["metric"]
+    gains = (entry["requests"] if metric == REQUEST_AUC else entry)["gain_over_frozen"]
+    return metric, Comparison(FROZEN_MODEL, gains[metric.removeprefix("requests.")])
+
+
+def _course_of_the_lead(metrics: dict, standing: Standing) -> list[str]:
+    """Gives the replay's lead in the first span and in the last, if the two can be compared."""
+    split = judged_split(metrics)
+    if "over_time" not in main_entry(metrics, "valid"):
+        return []
+    first_course = main_entry(metrics, "valid")["over_time"]
+    last_course = main_entry(metrics, split)["over_time"]
+    metric = last_course["metric"]
+    first = first_course["spans"][0]
+    last = last_course["spans"][-1]
+    if first["stop"] > last["start"] or any(
+        span["frozen"].get(metric) is None for span in (first, last)
+    ):
+        return []
+
+    def lead(span: dict) -> str:
+        return standing.format_gain(span["replay"][metric] - span["frozen"][metric])
+
+    def since_start(time: str) -> str:
+        elapsed = datetime.fromisoformat(time) - datetime.fromisoformat(first["start"])
+        return duration(elapsed.total_seconds())
+
+    return [
+        f"Its lead is {lead(first)} in the first {since_start(first['stop'])} of the held-out "
+        f"rows, and {lead(last)} from {since_start(last['start'])} on."
+    ]
+
+
+def warnings(metrics: dict) -> list[str]:
+    """Returns a warning for each kind of setback, and one if learning did not help or did harm."""
+    if "replay" not in metrics[judged_split(metrics)]:
+        return []
+    learning = metrics["learning"]
+    found = []
+    for cause, (event, advice) in _SETBACKS.items():
+        times = [setback["time"] for setback in learning["setbacks"] if setback["cause"] == cause]
+        if times:
+            how_often = f"{len(times):,} times, first " if len(times) > 1 else ""
+            found.append(
+                f"{event}, {how_often}at {times[0].replace('T', ' ')} UTC. The replay returned to "
+                f"its last good weights, and halved its learning rates. {advice}"
+            )
+
+    if not learning["rate_factor"]:
+        found.append(
+            "Validation chose not to learn from the held-out rows, since no learning rate did "
+            "better than the frozen weights. The log may change too little, or hold too few rows."
+        )
+        return found
+    metric, comparison = _against_frozen(metrics)
+    if comparison.loses:
+        advice = " Set train.refit=False to deliver that one." if delivers_replay(metrics) else ""
+        found.append(
+            f"The replay is worse than the frozen model, by {-comparison.gain:.4f} in "
+            f"{judged_split(metrics)} {title(metric)}.{advice}"
+        )
+    return found
