@@ -6,6 +6,7 @@ consecutive intervals of time into which a split is cut, so that both can be fol
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -66,6 +67,8 @@ class Spans:
         ordered = np.sort(times)
         self._starts = np.unique(ordered[np.arange(count) * len(ordered) // count])
         self._stops = np.append(self._starts[1:], ordered[-1])
+        edges = np.append(ordered.searchsorted(self._starts), len(ordered))
+        self._medians = ordered[(edges[:-1] + edges[1:]) // 2]
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -74,10 +77,10 @@ class Spans:
         """Returns the number of each time's span. An earlier time than all gets the first."""
         return self._starts[1:].searchsorted(times, "right").astype(np.int8)
 
-    def bounds(self, span: int) -> dict[str, str]:
-        """Returns a span's "start" and "stop", as in 2024-03-01T10:00:00."""
-        bounds = {"start": self._starts[span], "stop": self._stops[span]}
-        return {name: format_time(time).replace(" ", "T") for name, time in bounds.items()}
+    def times(self, span: int) -> dict[str, str]:
+        """Returns a span's "start", "median" and "stop", as in 2024-03-01T10:00:00."""
+        by_name = {"start": self._starts, "median": self._medians, "stop": self._stops}
+        return {name: format_time(times[span]).replace(" ", "T") for name, times in by_name.items()}
 
 
 def _over_time(frozen: Evaluation, replay: Evaluation) -> dict:
@@ -85,19 +88,17 @@ def _over_time(frozen: Evaluation, replay: Evaluation) -> dict:
     benchmark = frozen.benchmark
     times = benchmark.store.times
     rows = benchmark.examples.rows
-    drawn = benchmark.drawn_rows()
-    metric = REQUEST_AUC if benchmark.requests else "auc"
-    if not len(drawn):
-        return {"metric": metric, "spans": []}
+    drawn = benchmark.drawn_rows()  # A sample is enough to cut the spans.
+    metric = REQUEST_AUC if frozen.by_request else "auc"
     spans = Spans(times.take(rows[drawn]), int(benchmark.main_labels[drawn].sum()))
     example_spans = map_in_chunks(lambda some_rows: spans.of(times.take(some_rows)), rows)
 
-    entries: list[dict] = [spans.bounds(span) for span in range(len(spans))]
+    entries: list[dict] = [spans.times(span) for span in range(len(spans))]
     for name, evaluation in (("frozen", frozen), ("replay", replay)):
         row_metrics = _row_metrics_by_span(evaluation, example_spans, len(spans))
         values = [metrics["auc"] for metrics in row_metrics]
-        if benchmark.requests and evaluation.by_request:
-            request_spans = map_in_chunks(example_spans.take, benchmark.requests.requests.positives)
+        if evaluation.by_request:
+            request_spans = map_in_chunks(example_spans.take, benchmark.requests.positives)
             request_aucs = evaluation.by_request.logged_RN[:, NAMES.index("auc")]
             values = means_by_span(request_aucs, request_spans, len(spans))
         for entry, metrics, value in zip(entries, row_metrics, values, strict=True):
@@ -111,15 +112,15 @@ def _row_metrics_by_span(
 ) -> list[dict]:
     """Returns `all_metrics` of the main outcome in each span."""
     labels = evaluation.benchmark.main_labels
+
+    def labels_in(span: int, chunk: slice) -> np.ndarray:
+        return np.where(example_spans[chunk] == span, labels[chunk], -1)
+
     by_span = []
     for span in range(span_count):
-        span_labels = array_from_chunks(
-            len(labels),
-            lambda chunk, span=span: np.where(example_spans[chunk] == span, labels[chunk], -1),
-        )
-        by_span.append(
-            all_metrics(span_labels, evaluation.main_logits.logged, evaluation.scores[:, 0])
-        )
+        span_labels = array_from_chunks(len(labels), partial(labels_in, span))
+        logits = evaluation.main_logits.logged
+        by_span.append(all_metrics(span_labels, logits, evaluation.scores[:, 0]))
     return by_span
 
 

@@ -97,7 +97,7 @@ class ReplayRanking:
         spans = Spans(times, len(times))
         user_spans = spans.of(times)
         entries: list[dict] = [
-            spans.bounds(span) | {"users": int(count)}
+            spans.times(span) | {"users": int(count)}
             for span, count in enumerate(np.bincount(user_spans))
         ]
         for name, values in (("frozen", frozen), ("replay", replay)):

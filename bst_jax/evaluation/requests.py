@@ -6,7 +6,8 @@ they are averaged, with intervals, and broken down by *slice*, such as new users
 estimates the change in clicks if the requests had been displayed in a ranker's order. A *ranker* is
 the model or a rival.
 
-In the names of arrays, R counts requests, U users, and N the metrics in NAMES.
+In the names of arrays, R counts the requests that have both labels, U users, and N the metrics in
+NAMES.
 """
 
 from collections import defaultdict
@@ -219,7 +220,7 @@ class RequestBenchmark:
         attention: PositionAttention | None,
         lengths: np.ndarray,
     ) -> None:
-        self.requests = requests
+        self._requests = requests
         self._histories = histories
         self._attention = attention
         self._rules = requests.measured_rules(histories)
@@ -227,7 +228,8 @@ class RequestBenchmark:
 
     def entry(self, model: MeasuredRanker, others: dict[str, MeasuredRanker]) -> dict:
         """Returns the entry "requests" of a model's metrics. `others` are compared as rules are."""
-        entry = self.requests.compare(model, self._rules | others, self._histories, self._attention)
+        rivals = self._rules | others
+        entry = self._requests.compare(model, rivals, self._histories, self._attention)
         rule_metrics = {name: rule.logged_RN for name, rule in self._rules.items()}
         return entry | {"slices": self._slices.entries(model.logged_RN, rule_metrics)}
 

@@ -60,7 +60,7 @@ class Benchmark:
     Attributes:
         labels: Each outcome's labels, the main one first. A missing label is −1.
         references: Each reference's scores of the main outcome.
-        requests: The benchmark of the requests, or None if no request has both labels.
+        requests: The split's requests. A log without request ids has none.
     """
 
     def __init__(
@@ -86,11 +86,12 @@ class Benchmark:
             if name in self.references
         }
 
-        requests = Requests(split)
-        self.requests = None
-        if len(requests.positives):
-            lengths = self.history_lengths
-            self.requests = RequestBenchmark(split, requests, histories, attention, lengths)
+        self.requests = Requests(split)
+        self._request_benchmark = None
+        if len(self.requests.positives):
+            self._request_benchmark = RequestBenchmark(
+                split, self.requests, histories, attention, self.history_lengths
+            )
 
     def drawn_rows(self) -> np.ndarray:
         """Draws up to DRAWN_ROWS examples, and returns the numbers of those with a main label."""
@@ -137,9 +138,9 @@ class Benchmark:
             metrics["outcomes"] = by_outcome
 
         by_request = None
-        if self.requests:
-            by_request = self.requests.requests.measured(main_logits)
-            metrics["requests"] = self.requests.entry(by_request, request_rivals or {})
+        if self._request_benchmark:
+            by_request = self.requests.measured(main_logits)
+            metrics["requests"] = self._request_benchmark.entry(by_request, request_rivals or {})
 
         estimate = self.auc_estimate(scores[:, 0])
         metrics["auc_gain"] = {
@@ -157,7 +158,7 @@ class Evaluation:
     scores: np.ndarray  # the model's probabilities, with a column for each outcome
     main_logits: Scores
     auc_estimate: Estimate | None  # what `Benchmark.auc_estimate` gives for the main outcome
-    by_request: MeasuredRanker | None
+    by_request: MeasuredRanker | None  # None if no request has both labels
     metrics: dict  # the split's entry in metrics.json
 
     def main_outcome(self) -> dict:

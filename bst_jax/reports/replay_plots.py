@@ -10,7 +10,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from bst_jax.evaluation.metrics import title
 from bst_jax.reports.pages import BLUE, GREY, ORANGE, RED, new_axes
-from bst_jax.reports.replay_summary import main_entry
+from bst_jax.reports.replay_summary import consecutive_splits, main_entry
 from bst_jax.reports.run_plots import duration
 
 Spans = dict[str, list[dict]]  # each split's spans, by its name
@@ -21,7 +21,7 @@ _MIN_SPANS = 3  # Fewer points show no course.
 
 def figures(metrics: dict) -> dict[str, Axes]:
     """Draws the main metric and the calibration over time, and returns them by their captions."""
-    splits = [split for split in ("valid", "test") if "replay" in metrics.get(split, {})]
+    splits = consecutive_splits(metrics)
     if not splits:
         return {}
     main_courses = {split: main_entry(metrics, split)["over_time"] for split in splits}
@@ -41,22 +41,19 @@ def figures(metrics: dict) -> dict[str, Axes]:
 
 
 def _over_time(spans_by_split: Spans, metric: str, ylabel: str, learning: dict) -> Axes:
-    """Plots both models' value at the middle of each span, and marks the test and the setbacks."""
+    """Plots both models' value in each span, and marks the test and the setbacks."""
     axes = new_axes("Time, UTC", ylabel)
     pace = duration(learning["learn_every"])
     legends = {"replay": f"Replay, learning every {pace}", "frozen": "Frozen"}
     for spans in spans_by_split.values():
-        starts = _times(spans, "start")
-        middles = starts + (_times(spans, "stop") - starts) // 2
+        times = _times(spans, "median")
         for model, color in _COLORS.items():
             values = np.array([span[model].get(metric) for span in spans], float)
             # Only a model's first line gets an entry in the legend.
-            axes.plot(
-                middles, values, "o-", color=color, markersize=3, label=legends.pop(model, "")
-            )
+            axes.plot(times, values, "o-", color=color, markersize=3, label=legends.pop(model, ""))
 
-    if test_spans := spans_by_split.get("test"):
-        test_start = _times(test_spans, "start")[0]
+    if len(spans_by_split) > 1:
+        test_start = _times(spans_by_split["test"], "start")[0]
         axes.axvline(test_start, color=GREY, linestyle="--", linewidth=1, label="Test begins")
     for index, time in enumerate(_times(learning["setbacks"], "time")):
         axes.axvline(time, color=RED, linewidth=1, label="" if index else "Setback")

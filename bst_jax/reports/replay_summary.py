@@ -5,7 +5,7 @@ in time order, and scores each row before it learns from it. After a *setback*, 
 to its last good weights. The functions take `metrics`, which is the run's `metrics.json`.
 """
 
-from datetime import datetime
+import numpy as np
 
 from bst_jax.evaluation.metrics import REQUEST_AUC, title
 from bst_jax.reports.comparisons import (
@@ -37,6 +37,22 @@ def main_entry(metrics: dict, split: str) -> dict:
     replay = metrics[split]["replay"]
     is_recommender = main_use(replay, metrics["predicts_labels"]) == "ranking"
     return replay["ranking"] if is_recommender else replay
+
+
+def consecutive_splits(metrics: dict) -> list[str]:
+    """Returns the replayed splits that can be followed along one time axis, the earliest first.
+
+    Validation is left out if it overlaps with test, as it does in a log that is split by user.
+    """
+    judged = judged_split(metrics)
+    if "replay" not in metrics[judged]:
+        return []
+    valid = main_entry(metrics, "valid")["over_time"]
+    latest = main_entry(metrics, judged)["over_time"]
+    is_earlier = valid["spans"][-1]["stop"] <= latest["spans"][0]["start"]
+    if judged == "test" and is_earlier and valid["metric"] == latest["metric"]:
+        return ["valid", "test"]
+    return [judged]
 
 
 def delivered_model(metrics: dict) -> str:
@@ -89,25 +105,20 @@ def _against_frozen(metrics: dict) -> tuple[str, Comparison]:
 
 def _course_of_the_lead(metrics: dict, standing: Standing) -> list[str]:
     """Gives the replay's lead in the first span and in the last, if the two can be compared."""
-    split = judged_split(metrics)
-    if "over_time" not in main_entry(metrics, "valid"):
-        return []
-    first_course = main_entry(metrics, "valid")["over_time"]
-    last_course = main_entry(metrics, split)["over_time"]
-    metric = last_course["metric"]
-    first = first_course["spans"][0]
-    last = last_course["spans"][-1]
-    if first["stop"] > last["start"] or any(
-        span["frozen"].get(metric) is None for span in (first, last)
-    ):
+    courses = [main_entry(metrics, split)["over_time"] for split in consecutive_splits(metrics)]
+    metric = courses[0]["metric"]
+    first = courses[0]["spans"][0]
+    last = courses[-1]["spans"][-1]
+    lasts_a_while = first["start"] < first["stop"] <= last["start"]
+    if not lasts_a_while or None in (first["frozen"][metric], last["frozen"][metric]):
         return []
 
     def lead(span: dict) -> str:
         return standing.format_gain(span["replay"][metric] - span["frozen"][metric])
 
     def since_start(time: str) -> str:
-        elapsed = datetime.fromisoformat(time) - datetime.fromisoformat(first["start"])
-        return duration(elapsed.total_seconds())
+        elapsed = np.datetime64(time) - np.datetime64(first["start"])
+        return duration(float(elapsed / np.timedelta64(1, "s")))
 
     return [
         f"Its lead is {lead(first)} in the first {since_start(first['stop'])} of the held-out "

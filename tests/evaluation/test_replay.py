@@ -96,6 +96,7 @@ def test_each_span_has_the_metrics_of_its_predictions(dataset, monkeypatch, chun
     for span in spans:
         is_before_stop = (times < np.datetime64(span["stop"])) | (span is spans[-1])
         rows = table.filter((times >= np.datetime64(span["start"])) & is_before_stop)
+        assert span["start"] <= span["median"] <= span["stop"]
         labels = rows["label"].to_numpy()
         for name, column in (("frozen", "score"), ("replay", "replay_score")):
             scores = rows[column].to_numpy()

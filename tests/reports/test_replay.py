@@ -122,3 +122,12 @@ def test_the_figures_draw_every_span_of_both_models(metrics_with):
         assert [list(line.get_ydata()) for line in axes.lines[:4]] == expected
         legend = [text.get_text() for text in axes.get_legend().get_texts()]
         assert legend == ["Replay, learning every 5 min", "Frozen", "Test begins"]
+
+
+def test_a_validation_that_overlaps_with_test_is_not_drawn(metrics_with):
+    metrics = metrics_with(0.0, GOOD)
+    metrics["valid"] = metrics["test"]
+    for axes in replay_plots.figures(metrics).values():
+        legend = [text.get_text() for text in axes.get_legend().get_texts()]
+        assert legend == ["Replay, learning every 5 min", "Frozen"]
+    assert replay_summary.consecutive_splits(metrics) == ["test"]
