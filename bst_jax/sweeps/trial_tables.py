@@ -84,7 +84,7 @@ def _request_cells(split_metrics: dict) -> dict[str, float]:
 
 def _replay_cells(metrics: dict) -> dict[str, Any]:
     """Returns the cells of a trial's replay, by names like "test_replay.auc", if it has one."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for split in _SPLITS:
         if replay := metrics.get(split, {}).get("replay"):
             values = {name: replay[name] for name in _SPLIT_METRICS if name != "rows"}
