@@ -8,6 +8,7 @@ event that only enters histories. An *update* or a *refit* continues from an ear
 keeps the codes of that model's store, the `base`.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from bst_jax.data.store import coding
 from bst_jax.data.store.earlier import STORED_KEY
 from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.schema import FieldInfo
+from bst_jax.data.store.splicing import SettledEvents
 from bst_jax.data.store.vocabulary import FittedField, fit_feature, index_ids
 from bst_jax.settings import DataSettings
 
@@ -44,6 +46,7 @@ def write_columns(
     base: EventStore | None,
     has_behaviour: bool,
     gives_new_codes: bool,
+    settled: SettledEvents | None,
 ) -> dict[str, FieldInfo]:
     """Writes the events' arrays and the vocabularies, and returns the sizes of each field.
 
@@ -55,9 +58,11 @@ def write_columns(
         base: In an update or a refit, the store whose codes are kept.
         has_behaviour: Whether behaviour was joined to `split_events`.
         gives_new_codes: Whether values that training saw enough of get a code, if they have none.
+        settled: The base's events that `split_events` lacks, and that are copied from its arrays.
     """
     coding_data = data if gives_new_codes else replace(data, min_count=_UNREACHED_COUNT)
-    fields = _fit_fields(db, log, coding_data, folder, base, has_behaviour)
+    with settled.standing_in(db, log) if settled else nullcontext():
+        fields = _fit_fields(db, log, coding_data, folder, base, has_behaviour)
     # This holds the SQL for each array, by the array's name.
     expressions = {name: field.sql for name, field in fields.items()}
     expressions |= _other_arrays_sql(log, data, base is not None, has_behaviour)
@@ -66,6 +71,21 @@ def write_columns(
         expressions["request"] = request.key
         _write_request_ids(db, folder, request)
 
+    with settled.splicing(db, fields, folder) if settled else nullcontext(folder) as events_folder:
+        _write_events(db, log, data, events_folder, fields, expressions)
+    infos = {name: field.info for name, field in fields.items()}
+    return _with_sizes_of(base, infos, gives_new_codes) if base else infos
+
+
+def _write_events(
+    db: sql.Connection,
+    log: Log,
+    data: DataSettings,
+    folder: Path,
+    fields: dict[str, FittedField],
+    expressions: dict[str, str],
+) -> None:
+    """Writes an array for each expression, of `split_events` in the order of user and time."""
     history_fields = ready_made_fields(log)
     selected = [*expressions.values(), *(f"{field}_history_text" for field in history_fields)]
     joins = " ".join(field.join for field in fields.values())
@@ -85,8 +105,6 @@ def write_columns(
             if history_fields:
                 _append_histories(writer, history_columns, vocabularies, data)
             progress.update(len(batch))
-    infos = {name: field.info for name, field in fields.items()}
-    return _with_sizes_of(base, infos, gives_new_codes) if base else infos
 
 
 def _with_sizes_of(

@@ -10,15 +10,18 @@ last tenth were known from the rest of it. Unknown values count as a change only
 
 The checks read these DuckDB relations:
 
-    probe            a sample of the new log's rows
-    earlier_events   the events that the earlier run was trained or scored on
-    latest, older    their last tenth by time, and the nine tenths before it
-    first_half       their first half by time
+    probe             a sample of the new log's rows
+    parent_events     the events that the earlier run was trained or scored on
+    distinct_events   as few of them as have all their ids and values, which is quicker to search
+    latest, older     their last tenth by time, and the nine tenths before it
+    first_half        their first half by time
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
@@ -27,7 +30,7 @@ from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER, is_literal
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.times import format_time
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import EventStore, evenly_sampled
 from bst_jax.settings import DataSettings
 
 _MIN_ROWS = 20  # With fewer rows than this, a check draws no conclusion.
@@ -56,11 +59,13 @@ def refuse_changed_meaning(
     It probes the rows that lie within the earlier log's period, and then the first newer ones. A
     column that is listed in `data.literal_values` is not refused.
     """
-    _create_earlier_views(db)
+    _create_earlier_views(db, parent)
     for comparison in ("<=", ">"):
         db.execute(f"""CREATE OR REPLACE TABLE probe AS
             FROM events WHERE time {comparison} {parent.schema.end}
             ORDER BY time, row_index LIMIT {_PROBE_ROWS}""")
+        if not first_row(db, "FROM probe LIMIT 1"):
+            continue
         changes = [
             *_changed_ids(db, data),
             *_changed_features(db, log, parent),
@@ -78,26 +83,25 @@ def refuse_changed_meaning(
         _refuse_rewritten_events(db, log, parent)
 
 
-def _create_earlier_views(db: Connection) -> None:
-    db.execute("""CREATE TABLE tenth AS
-        SELECT approx_quantile(time, 0.9) AS start FROM earlier_events""")
-    db.execute("CREATE VIEW older AS FROM earlier_events WHERE time < (FROM tenth)")
-    db.execute("CREATE VIEW latest AS FROM earlier_events WHERE time >= (FROM tenth)")
-    db.execute("""CREATE VIEW first_half AS FROM earlier_events
-        WHERE time < (SELECT approx_quantile(time, 0.5) FROM earlier_events)""")
+def _create_earlier_views(db: Connection, parent: EventStore) -> None:
+    times = evenly_sampled(parent.times[parent.example_flags()])
+    middle, last_tenth = np.quantile(times, [0.5, 0.9], method="higher")
+    db.execute(f"CREATE VIEW older AS FROM parent_events WHERE time < {last_tenth}")
+    db.execute(f"CREATE VIEW latest AS FROM parent_events WHERE time >= {last_tenth}")
+    db.execute(f"CREATE VIEW first_half AS FROM parent_events WHERE time < {middle}")
 
 
 def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
     """Yields the id columns that are swapped, are spelled differently, or hold other ids."""
     columns = {"user_id": data.columns.user, "item_id": data.columns.item}
-    known_shares = {key: _known_share(db, "probe", "earlier_events", key) for key in columns}
+    known_shares = {key: _known_share(db, "probe", "distinct_events", key) for key in columns}
     if _ids_are_swapped(db, list(known_shares.values())):
         both = f"{data.columns.user!r} and {data.columns.item!r}"
         yield _Change(data.columns.user, f"the columns {both} are swapped, to judge by their ids")
 
     for key, column in columns.items():
         finding = f"the ids in {column!r} are not the earlier run's"
-        spellings = find_respelt_id(db, key, "probe", "earlier_events")
+        spellings = find_respelt_id(db, key, "probe", "distinct_events")
         if spellings:
             new, old = spellings
             yield _Change(column, f"{finding}, which has {old!r} where this log has {new!r}")
@@ -107,7 +111,7 @@ def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
 
 def _ids_are_swapped(db: Connection, known_shares: list[float]) -> bool:
     """Returns whether clearly more of the probe's ids are known if its two id columns swap."""
-    swapped = "(SELECT item_id AS user_id, user_id AS item_id FROM earlier_events)"
+    swapped = "(SELECT item_id AS user_id, user_id AS item_id FROM distinct_events)"
     swapped_shares = [_known_share(db, "probe", swapped, key) for key in ("user_id", "item_id")]
     margin = 0.1
     both_are_known = min(swapped_shares) > max(min(known_shares) + margin, 0.5)
@@ -155,13 +159,13 @@ def _has_reassigned_values(db: Connection, feature: Feature) -> bool:
     field = feature.field
     key = f"{feature.scope}_id"
     pair = f"{key}, {field}"
-    earlier_with_value = f"(FROM earlier_events WHERE {field} != '')"
+    earlier_with_value = f"(FROM distinct_events WHERE {field} != '')"
     probe = f"(FROM probe SEMI JOIN {earlier_with_value} USING ({key}) WHERE {field} IS NOT NULL)"
     # A flag, such as "on sale", may well change for most items. So it counts as reassigned only if
     # nearly all of them have changed.
     (is_flag,) = first_row(db, f"SELECT count(DISTINCT {field}) <= 2 FROM latest")
     min_share = _MIN_KNOWN_VALUES if is_flag else _MIN_KNOWN_PAIRS
-    has_changed = _known_share(db, probe, "earlier_events", pair) < min_share
+    has_changed = _known_share(db, probe, "distinct_events", pair) < min_share
     latest = f"(FROM latest SEMI JOIN older USING ({key}))"
     return has_changed and _is_steady(db, latest, "older", pair)
 
@@ -176,7 +180,7 @@ def _has_unknown_values(db: Connection, field: str) -> bool:
     (distinct_count,) = first_row(db, f"SELECT count(DISTINCT value) FROM {values_in('probe')}")
     if distinct_count <= 2:  # One or two new values may just be a new month.
         return False
-    known_share = _known_share(db, values_in("probe"), values_in("earlier_events"), "value")
+    known_share = _known_share(db, values_in("probe"), values_in("distinct_events"), "value")
     # Some columns replace their values every so often. So the field counts as steady only if the
     # earlier log's latest values were already in use in its first half.
     return known_share < _MIN_KNOWN_VALUES and _is_steady(
@@ -191,7 +195,7 @@ def _has_unrelated_numbers(db: Connection, feature: Feature) -> bool:
     """
     return (
         feature.scope != "context"
-        and _rank_correlation(db, feature, "probe", "earlier_events") < 0.4
+        and _rank_correlation(db, feature, "probe", "parent_events") < 0.4
         and _rank_correlation(db, feature, "latest", "older") > 0.9
     )
 
@@ -235,7 +239,7 @@ def _refuse_rewritten_events(db: Connection, log: Log, parent: EventStore) -> No
     logged_count, start = first_row(db, f"SELECT count(*), min(time) FROM {logged}")
     if logged_count < _MIN_ROWS:
         return
-    earlier = f"(FROM earlier_events WHERE time >= {start} AND time < {end})"
+    earlier = f"(FROM parent_events WHERE time >= {start} AND time < {end})"
     (earlier_count,) = first_row(db, f"SELECT count(*) FROM {earlier}")
     shared_count, flipped_count = first_row(
         db,

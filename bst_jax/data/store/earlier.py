@@ -3,23 +3,28 @@
 An *update* is a run that continues training an earlier run's model on a newer log. That log may
 hold only the new events, but the users' histories need the old ones too. So the earlier run's
 store, the *parent*, is decoded back into text and joined to the log in DuckDB. From there on, both
-are split and coded together, and the text is chosen to give the same codes again.
+are split and coded together, and the text is chosen to give the same codes again. The events of
+*settled* users, which the update cannot change, skip all of that (see `settled.py`).
 
 In the SQL here, `row_index` is a row's number in its file. The parent's rows get negative numbers.
 """
+
+from collections.abc import Iterator
+from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bst_jax.core.batch import FIRST_CODE, PADDING
-from bst_jax.core.chunks import row_chunks, row_numbers
+from bst_jax.core.chunks import row_chunks
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.dropped import is_valid_sql
 from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import ID_FIELDS, EventStore
 from bst_jax.data.store.splits import TRAIN
 from bst_jax.settings import DataSettings
 
@@ -27,6 +32,8 @@ from bst_jax.settings import DataSettings
 STORED_VECTOR = "\x1d"  # The number is a row of the parent's vectors.
 STORED_KEY = "\x1d"  # The number is the key of a request, which is a hash of its id.
 _DECODED_ROWS_PER_CHUNK = 500_000  # Text takes much more memory than codes do.
+
+_known_texts: WeakKeyDictionary[EventStore, dict[str, pa.Array]] = WeakKeyDictionary()
 
 
 def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
@@ -40,24 +47,63 @@ def side_tables(parent: EventStore, data: DataSettings) -> dict[str, pa.Table]:
     return tables
 
 
-def load_earlier_events(db: Connection, log: Log, parent: EventStore) -> None:
-    """Decodes the parent's events into the table `stored_events`.
+def describe_parent(db: Connection, parent: EventStore) -> None:
+    """Makes the two relations by which the log is compared with all of the parent's examples.
+
+    The view `parent_events` has the examples, and decodes only the columns that a query reads. The
+    table `distinct_events` has a few of them, and tells as well whether something occurred: it has
+    each id, each pair of an id and a value of its features, and each categorical value.
+    """
+    db.register("parent_rows", _main_columns(parent))
+    db.execute("CREATE VIEW parent_events AS FROM parent_rows WHERE NOT behaviour")
+    db.register("decoded", _main_columns(parent, _distinct_rows(parent)))
+    db.execute("CREATE TABLE distinct_events AS FROM decoded")
+
+
+def load_earlier_events(
+    db: Connection, log: Log, parent: EventStore, is_settled_user: np.ndarray
+) -> None:
+    """Decodes the events of the parent's users who are not settled into the table `stored_events`.
 
     The view `earlier_events` has the examples, which were trained or scored on. The view
     `earlier_behaviour` has the events that only entered histories.
     """
-    feature_texts = {feature.field: _texts_by_value(parent, feature) for feature in parent.features}
-    for chunk in row_chunks(parent.event_count, _DECODED_ROWS_PER_CHUNK):
-        db.register("decoded", _decode_events(parent, row_numbers(chunk), log, feature_texts))
-        if chunk.start == 0:
-            db.execute("CREATE TABLE stored_events AS FROM decoded")
-        else:
-            db.execute("INSERT INTO stored_events FROM decoded")
+    rows = np.flatnonzero(parent.user_flags_by_event(~is_settled_user))
+    db.register("decoded", _decode_events(parent, rows[:_DECODED_ROWS_PER_CHUNK], log))
+    db.execute("CREATE TABLE stored_events AS FROM decoded")
+    for chunk in list(row_chunks(len(rows), _DECODED_ROWS_PER_CHUNK))[1:]:
+        db.register("decoded", _decode_events(parent, rows[chunk], log))
+        db.execute("INSERT INTO stored_events FROM decoded")
     db.execute("""CREATE VIEW earlier_events AS
         SELECT * EXCLUDE (behaviour) FROM stored_events WHERE NOT behaviour""")
-    columns = ", ".join(["row_index, user_id, item_id, time", *feature_texts])
+    columns = ", ".join(["row_index, user_id, item_id, time", *(f.field for f in parent.features)])
     db.execute(f"""CREATE VIEW earlier_behaviour AS
         SELECT {columns} FROM stored_events WHERE behaviour""")
+
+
+def load_stand_ins(db: Connection, log: Log, parent: EventStore, rows: np.ndarray) -> None:
+    """Decodes the ids and features of some of the parent's events into the table `stand_ins`."""
+    row_index = pa.array(rows - parent.event_count)
+    db.register("decoded", _main_columns(parent, rows).append_column("row_index", row_index))
+    # The other events take a side table's vectors from its text. These do too, so that the store
+    # keeps each vector once.
+    vectors = {f: table for f, table in log.feature_tables.items() if f.kind == "vector"}
+    events = _with_side_tables_sql("FROM decoded", replace(log, feature_tables=vectors))
+    db.execute(f"CREATE TABLE stand_ins AS {events}")
+
+
+def has_value_sql(column: str) -> str:
+    """Returns SQL for whether a decoded cell has a value, and no gap if it is a list."""
+    return f"coalesce({column} != '' AND NOT contains({column}, {literal(LIST_GAP)}), false)"
+
+
+def row_of_each_value(values: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    """Returns a wanted row for each whole number up to the highest value, or −1 if none has it."""
+    row_by_value = np.full(int(values.max()) + 1, -1)
+    for chunk in row_chunks(len(values)):
+        rows = chunk.start + np.flatnonzero(is_wanted[chunk])
+        row_by_value[values.take(rows)] = rows
+    return row_by_value
 
 
 def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: DataSettings) -> None:
@@ -79,8 +125,7 @@ def join_earlier_events(db: Connection, log: Log, parent: EventStore, data: Data
         AND row_index NOT IN (SELECT earlier_row_index FROM repeated)"""
     if parent.schema.ready_made:  # Each row brings its history, so no earlier event is needed.
         carried += " AND false"
-    for side_table in set(log.feature_tables.values()) - {"events"}:
-        carried = _with_side_table_sql(carried, side_table, log)
+    carried = _with_side_tables_sql(carried, log)
     db.execute("ALTER VIEW events RENAME TO logged_events")
     for scope in ("user", "item"):
         carried = _fill_unknown_values(db, carried, scope, log)
@@ -101,13 +146,16 @@ def trained_until(db: Connection) -> int:
     return first_row(db, query)[0]
 
 
-def _with_side_table_sql(events: str, side_table: str, log: Log) -> str:
-    """Returns SQL for these events, with the values of a side table wherever it has any."""
-    key = {"users": "user_id", "items": "item_id"}[side_table]
-    fields = [feature.field for feature, table in log.feature_tables.items() if table == side_table]
-    values = ", ".join(f"coalesce({side_table}.{field}, e.{field}) AS {field}" for field in fields)
-    return f"""SELECT e.* REPLACE ({values})
-        FROM ({events}) AS e LEFT JOIN {side_table} USING ({key})"""
+def _with_side_tables_sql(events: str, log: Log) -> str:
+    """Returns SQL for these events, with the values of the side tables wherever those have any."""
+    for name in set(log.feature_tables.values()) - {"events"}:
+        key = {"users": "user_id", "items": "item_id"}[name]
+        fields = [feature.field for feature, table in log.feature_tables.items() if table == name]
+        values = ", ".join(f"coalesce({name}.{field}, e.{field}) AS {field}" for field in fields)
+        events = (
+            f"SELECT e.* REPLACE ({values}) FROM ({events}) AS e LEFT JOIN {name} USING ({key})"
+        )
+    return events
 
 
 def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> str:
@@ -127,7 +175,7 @@ def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> s
     db.execute(f"""CREATE TABLE {scope}_values AS
         SELECT {scope}_id, {latest} FROM logged_events GROUP BY {scope}_id""")
     values = ", ".join(
-        f"""CASE WHEN e.{field} != '' AND NOT contains(e.{field}, {literal(LIST_GAP)})
+        f"""CASE WHEN {has_value_sql(f"e.{field}")}
         THEN e.{field} ELSE coalesce(latest.{field}, e.{field}) END AS {field}"""
         for field in fields
     )
@@ -135,20 +183,65 @@ def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> s
         FROM ({events}) AS e LEFT JOIN {scope}_values AS latest USING ({scope}_id)"""
 
 
-def _decode_events(
-    parent: EventStore, rows: np.ndarray, log: Log, feature_texts: dict[str, pa.Array]
-) -> pa.Table:
+def _distinct_rows(parent: EventStore) -> np.ndarray:
+    """Returns the rows of the table `distinct_events`, which `describe_parent` describes."""
+    is_example = parent.example_flags()
+    id_rows = {name: row_of_each_value(parent.field_values(name), is_example) for name in ID_FIELDS}
+    found = list(id_rows.values())
+    for feature in parent.features:
+        values = parent.field_values(feature.field)
+        if feature.scope in id_rows:
+            ids = parent.field_values(feature.scope)
+            found += _rows_of_further_pairs(ids, values, id_rows[feature.scope], is_example)
+        elif feature.has_vocabulary:
+            found.append(row_of_each_value(values, is_example))
+    rows = np.unique(np.concatenate(found))
+    return rows[rows >= 0]
+
+
+def _rows_of_further_pairs(
+    ids: np.ndarray, values: np.ndarray, row_by_id: np.ndarray, is_wanted: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yields wanted rows with each pair of an id and a value that the ids' own rows lack."""
+    value_by_id = values.take(row_by_id)
+    for chunk in row_chunks(len(ids)):
+        differs = values[chunk] != value_by_id.take(ids[chunk])
+        rows = chunk.start + np.flatnonzero(differs & is_wanted[chunk])
+        pairs = values[rows].astype(np.int64) * len(row_by_id) + ids[rows]
+        yield rows[np.unique(pairs, return_index=True)[1]]
+
+
+def _main_columns(parent: EventStore, rows: np.ndarray | slice = slice(None)) -> pa.Table:
+    """Returns the times, labels, ids and features of some of the parent's events, or of all.
+
+    Its texts are dictionaries over the store's arrays, so that no text is copied for any row.
+    """
+    times = parent.times[rows]
+    flags = parent.behaviour_flags
+    columns = {"time": times, "label": parent.labels[rows]}
+    columns["behaviour"] = np.zeros(len(times), bool) if flags is None else flags[rows]
+    for field in ID_FIELDS:
+        ids = parent.field_texts(field).combine_chunks()
+        columns[f"{field}_id"] = _as_dictionary(parent.field_values(field)[rows], ids)
+    for feature in parent.features:
+        values = parent.field_values(feature.field)[rows]
+        columns[feature.field] = _as_dictionary(values, _texts_by_value(parent)[feature.field])
+    return pa.table(columns)
+
+
+def _as_dictionary(indexes: np.ndarray, texts: pa.Array) -> pa.DictionaryArray:
+    is_missing = np.array(texts.is_null()).take(indexes) if texts.null_count else None
+    return pa.DictionaryArray.from_arrays(indexes, texts.fill_null(""), mask=is_missing, safe=False)
+
+
+def _decode_events(parent: EventStore, rows: np.ndarray, log: Log) -> pa.Table:
     """Returns some of the parent's events, with the columns that the log's view `events` has."""
-    columns = {"time": parent.times[rows], "label": parent.labels[rows]}
+    main = _main_columns(parent, rows)
+    columns = dict(zip(main.column_names, main.columns, strict=True))
     for number in range(len(parent.outcomes)):
         columns[f"outcome_{number}"] = parent.outcome_labels(number)[rows]
     columns["row_index"] = rows - parent.event_count
     columns["trained"] = parent.split_numbers[rows] == TRAIN
-    columns["user_id"] = parent.raw_ids("user", rows)
-    columns["item_id"] = parent.raw_ids("item", rows)
-    for field, texts in feature_texts.items():
-        columns[field] = texts.take(parent.field_values(field)[rows])
-    columns["behaviour"] = parent.is_behaviour(rows)
     for timing in TIMINGS:
         if timing in parent.arrays:
             columns[timing] = parent.arrays[timing][rows]
@@ -179,7 +272,14 @@ def _request_texts(parent: EventStore, rows: np.ndarray) -> pa.ChunkedArray:
     return pc.coalesce(parent.request_ids(rows), marked_keys)
 
 
-def _texts_by_value(store: EventStore, feature: Feature) -> pa.Array:
+def _texts_by_value(store: EventStore) -> dict[str, pa.Array]:
+    """Returns the `_value_texts` of each feature, by its field. They are computed only once."""
+    if store not in _known_texts:
+        _known_texts[store] = {f.field: _value_texts(store, f) for f in store.features}
+    return _known_texts[store]
+
+
+def _value_texts(store: EventStore, feature: Feature) -> pa.Array:
     """Returns a text for each of a feature's `field_values`, which is coded as that value again.
 
     A missing value gets no text, and so stays missing.

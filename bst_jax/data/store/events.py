@@ -182,6 +182,15 @@ class EventArrays:
         flags = self.behaviour_flags
         return np.zeros(rows.shape, bool) if flags is None else flags.take(rows)
 
+    def example_flags(self) -> np.ndarray:
+        """Returns True for each of all the events that is an example, and False for behaviour."""
+        flags = self.behaviour_flags
+        return np.ones(self.event_count, bool) if flags is None else ~flags
+
+    def user_flags_by_event(self, flags: np.ndarray) -> np.ndarray:
+        """Returns each event's user's flag, given one flag for each user."""
+        return np.repeat(flags, np.diff(self.user_offsets))
+
     def already_trained(self, rows: np.ndarray) -> np.ndarray:
         """Returns True for each row on which the weights that a run starts from were trained."""
         flags = self.trained_flags

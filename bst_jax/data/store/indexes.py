@@ -159,13 +159,18 @@ def _order_by_request(users: np.ndarray, times: np.ndarray, requests: np.ndarray
     first rows, so rows of the requests b, a, b, a become b, b, a, a.
     """
     starts_timestamp = changes(users, times)
-    if not (changes(requests) & ~starts_timestamp).any():
-        return np.arange(len(users))
     timestamp_numbers = starts_timestamp.cumsum()
-    order = np.lexsort((requests, timestamp_numbers))
-    starts_request = changes(timestamp_numbers[order], requests[order])
-    first_row_of_request = order[starts_request][starts_request.cumsum() - 1]
-    return order[np.argsort(first_row_of_request, kind="stable")]
+    # Few timestamps have several requests, and only their rows need sorting.
+    has_several = np.zeros(len(users) + 1, bool)
+    has_several[timestamp_numbers[changes(requests) & ~starts_timestamp]] = True
+    rows = np.flatnonzero(has_several.take(timestamp_numbers))
+
+    by_request = rows[np.lexsort((requests[rows], timestamp_numbers[rows]))]
+    starts_request = changes(timestamp_numbers[by_request], requests[by_request])
+    first_row_of_request = by_request[starts_request][starts_request.cumsum() - 1]
+    order = np.arange(len(users))
+    order[rows] = by_request[np.argsort(first_row_of_request, kind="stable")]
+    return order
 
 
 def _latest_item_rows(events: EventArrays, item_count: int) -> np.ndarray:

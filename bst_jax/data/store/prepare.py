@@ -10,7 +10,8 @@
 Two kinds of store build on an earlier one, and keep its codes so that its weights still fit:
 
 - An *update* continues training an earlier run's model on a newer log. It keeps the events of that
-  run's store, which is called its *parent*.
+  run's store, which is called its *parent*. The events of users whom it does not concern skip
+  DuckDB, and are copied as arrays (see `settled.py`).
 - A *refit* trains once more on all rows, after the first model was measured on held-out ones. It
   reads the same files as the store with those held-out rows, which is called `held_out` here.
 
@@ -25,6 +26,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import write_json
 from bst_jax.data import cache
@@ -32,7 +35,7 @@ from bst_jax.data.reading import sql
 from bst_jax.data.reading.click_rows import notes_on_clicks
 from bst_jax.data.reading.dropped import warn_of_dropped
 from bst_jax.data.reading.log import TIMINGS, Log
-from bst_jax.data.reading.main_log import EarlierRun, read_log
+from bst_jax.data.reading.main_log import EarlierRun, LoadedLog, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.requests import shows_lists
 from bst_jax.data.reading.sources import LogFiles
@@ -48,6 +51,8 @@ from bst_jax.data.store.item_events import index_items
 from bst_jax.data.store.log_files import log_files
 from bst_jax.data.store.positions import schema_with_positions
 from bst_jax.data.store.schema import FieldInfo, Schema, SplitInfo
+from bst_jax.data.store.settled import settled_users
+from bst_jax.data.store.splicing import SettledEvents
 from bst_jax.data.store.splits import assign_splits, describe_splits, train_on_all
 from bst_jax.data.store.training_period import era_edges, longest_silence
 from bst_jax.settings import DataSettings
@@ -175,13 +180,14 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
         log = parsed.log
         requirements.require_labels_for_ready_made_histories(log)
         trained_until = None
+        settled = None
         if job.parent:
-            log = _join_parent(db, log, job, job.parent)
+            log, settled = _join_parent(db, parsed, job, job.parent)
             trained_until = earlier.trained_until(db)
         log = _with_notes_on_clicks(log, job)
 
         _announce(job, "2/4 Splitting")
-        splits = _split(db, log, job, trained_until)
+        splits = _split(db, log, job, trained_until, settled)
         log = replace(log, shows_lists=_shows_lists(db, log, job))
         behaviour = find_behaviour(db, log, parsed.behaviour, job.parent, job.takes_behaviour)
         if behaviour.views:
@@ -190,7 +196,7 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
         example_count = sum(split.events for split in splits.values())
         _announce(job, f"3/4 Coding and sorting {example_count:,} events")
         fields = write_columns(
-            db, log, data, folder, job.base, bool(behaviour.views), job.gives_new_codes
+            db, log, data, folder, job.base, bool(behaviour.views), job.gives_new_codes, settled
         )
         for side_table in set(log.feature_tables.values()) - {"events"}:
             db.execute(f"COPY {side_table} TO {sql.literal(folder / f'{side_table}.parquet')}")
@@ -210,16 +216,27 @@ def _reading_hints(job: _Job) -> EarlierRun:
     return EarlierRun(kinds, conventions, schema.time_format, job.parent.tables, behaviour_fields)
 
 
-def _join_parent(db: sql.Connection, log: Log, job: _Job, parent: EventStore) -> Log:
-    """Checks that an update's log is consistent with its parent, and adds the parent's events."""
+def _join_parent(
+    db: sql.Connection, parsed: LoadedLog, job: _Job, parent: EventStore
+) -> tuple[Log, SettledEvents | None]:
+    """Checks that an update's log is consistent with its parent, and adds the parent's events.
+
+    It returns the log, and those events that it has left out because nothing can change them.
+    """
+    log = parsed.log
     requirements.require_same_columns(log, job.files, parent)
     timings = tuple(name for name in TIMINGS if name in log.timings or name in parent.arrays)
     log = replace(log, timings=timings)
-    earlier.load_earlier_events(db, log, parent)
+    earlier.describe_parent(db, parent)
+    if job.gives_new_codes:  # A value's count over all events decides whether it gets a code.
+        is_settled_user = np.zeros(parent.user_count, bool)
+    else:
+        is_settled_user = settled_users(db, log, parsed.behaviour, parent, job.data)
+    earlier.load_earlier_events(db, log, parent, is_settled_user)
     log = join_earlier_clicks(db, log, job.data)
     refuse_changed_meaning(db, log, parent, job.data)
     earlier.join_earlier_events(db, log, parent, job.data)
-    return log
+    return log, SettledEvents(parent, is_settled_user) if is_settled_user.any() else None
 
 
 def _with_notes_on_clicks(log: Log, job: _Job) -> Log:
@@ -235,7 +252,11 @@ def _with_notes_on_clicks(log: Log, job: _Job) -> Log:
 
 
 def _split(
-    db: sql.Connection, log: Log, job: _Job, trained_until: int | None
+    db: sql.Connection,
+    log: Log,
+    job: _Job,
+    trained_until: int | None,
+    settled: SettledEvents | None,
 ) -> dict[str, SplitInfo]:
     """Makes the view `split_events`, checks its splits, and returns their sizes."""
     assign_splits(db, job.data, log.time_format, log.extras, trained_until)
@@ -243,6 +264,8 @@ def _split(
         train_on_all(db)
         return describe_splits(db)
     splits = describe_splits(db)
+    if settled:
+        splits = settled.added_to(splits)
     requirements.require_filled_splits(splits, log, job.data, trained_until)
     requirements.require_both_classes(db, splits, log, job.data.columns.outcomes)
     return splits

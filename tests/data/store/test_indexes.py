@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bst_jax.core import chunks
-from bst_jax.data.store.events import open_arrays
-from bst_jax.data.store.indexes import build_indexes, user_indexes
+from bst_jax.data.store.events import EventArrays, open_arrays
+from bst_jax.data.store.indexes import build_indexes, split_indexes, user_indexes
 
 USERS = 12
 
@@ -35,3 +35,16 @@ def test_the_indexes_by_user_are_those_of_a_plain_count(tmp_path, monkeypatch, c
     build_indexes(tmp_path, USERS, 5, labelled=True)
     for indexes in (open_arrays(tmp_path), user_indexes(arrays, USERS)):
         assert {name: indexes[name].tolist() for name in expected} == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_splits_rows_keep_each_request_together(seed):
+    rng = np.random.default_rng(seed)
+    users, times = np.arange(90) // 30, np.arange(90) // 5
+    requests = rng.integers(1 + times % 3)  # A timestamp has up to three.
+    arrays = {"user": users, "time": times, "request": requests, "label": np.zeros(90, np.int8)}
+    arrays["split"] = np.zeros(90, np.int8)
+    events = EventArrays(arrays | user_indexes(arrays, 3))
+    keys = list(zip(times, requests, strict=True))
+    expected = sorted(range(90), key=lambda row: keys.index(keys[row]))
+    assert split_indexes(events)["train_rows"].tolist() == expected
