@@ -28,7 +28,7 @@ def write_vector_tables(run: SavedRun, folder: Path, metadata: dict[str, str]) -
     A user's vector is the one for the moment after their last event.
     """
     space = run.vector_space()
-    item_ids = run.coder.store.item_ids
+    item_ids = run.coder.catalogue_ids
     item_vectors = space.item_vectors()
     width = item_vectors.shape[1]
 

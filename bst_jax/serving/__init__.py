@@ -21,8 +21,9 @@ A call of `observe` takes these:
 
 1. `given_history.py` reads the events into a store of their own, just as it reads a given history.
    The other `given_*.py` modules are its steps.
-2. `later_clicks.py` applies the clicks to impressions that the model knows already.
-3. `known_log.py` returns a new `KnownLog` with the other events, which `merging.py` sorts in.
+2. `numbering.py` enters their features' new values in the known log's vocabularies.
+3. `later_clicks.py` applies the clicks to impressions that the model knows already.
+4. `known_log.py` returns a new `KnownLog` with the other events, which `merging.py` sorts in.
    `present.py` advances the time that the model takes for now. `request_ids.py` keeps what a
    request caused, such as the page view after its click, out of that request's history.
 

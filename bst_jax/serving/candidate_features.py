@@ -33,7 +33,10 @@ def per_candidate_features(store: EventStore) -> list[Feature]:
         is_never_given = feature.field == "action" or feature.field in store.schema.top_codes
         if feature.scope != "context" or is_never_given:
             continue
-        values = store.field_values(feature.field).take(rows)
+        if feature.holds_lists:
+            values = store.field_values(feature.field).take(rows)
+        else:
+            values = store.codes(feature.field, rows)
         changes_within_request = changes(values) & ~starts_request
         varying_count = len(np.unique(request_numbers[changes_within_request]))
         if varying_count > _MIN_VARYING_SHARE * request_count:

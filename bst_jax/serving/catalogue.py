@@ -59,6 +59,11 @@ def take_rows(columns: Columns, rows: Sequence[int]) -> Columns:
     return {name: [texts[row] for row in rows] for name, texts in columns.items()}
 
 
+def whole_catalogue(coder: Coder) -> Catalogue:
+    """Returns the codes of the items that the coder's `catalogue_ids` lists."""
+    return Catalogue.from_store(coder.batcher, coder.store.item_rows[: coder.catalogue_size])
+
+
 def given_catalogue(coder: Coder, items: Columns) -> tuple[pa.Array, Catalogue]:
     """Returns the ids and the codes of the items that `read_items` has read."""
     count = len(items["item_id"])
@@ -111,7 +116,7 @@ def _catalogue_indices(
 ) -> np.ndarray:
     """Returns the index in the catalogue of each item of the history's log, or −1."""
     store = history.events.store
-    if whole and store is history.coder.store:
+    if whole and store is history.coder.store and store.item_count == len(item_ids):
         return np.arange(store.item_count)
     numbers = history.items.lookup(item_ids.to_pylist())
     is_in_log = numbers >= 0

@@ -29,6 +29,8 @@ from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.splits import OBSERVED
 from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
@@ -46,13 +48,14 @@ class Coder:
 
     Attributes:
         batcher: The run's batcher. Its `batcher.data` says how the run's own log was read.
-        store: The run's event store, without any observed event.
+        store: The run's event store, as it was loaded or as the model last learned from it.
         known: The run's events together with the observed ones.
         data: How the caller's tables are read. It is `batcher.data` with the caller's overrides,
             such as other column names.
         per_candidate: The context features that a request should give for each candidate.
         vocabularies: The vocabulary of each field that has one.
         warnings: What the caller should be told at the end of this call.
+        is_observing: Whether this call keeps the events that it is given, to learn from them.
     """
 
     def __init__(
@@ -64,20 +67,19 @@ class Coder:
         self.data = data
         self.per_candidate = per_candidate
         self.warnings = InputWarnings(store)
-        self.vocabularies = {}
-        for field in store.schema.fields:
-            table = store.vocabulary_table(field)
-            if table is not None:
-                # The absent ids are those that this run's parent knew and its own log lacks.
-                self.vocabularies[field] = Vocabulary(table, store.absent_ids(field))
+        self.is_observing = False
+        # The absent ids are those that this run's parent knew and its own log lacks.
+        self.vocabularies = {
+            field: Vocabulary(store.tables[field], store.absent_ids(field))
+            for field in store.schema.fields
+            if field in store.tables
+        }
         self._side_table_ids = {
             name: TextIndex(store.side_table(name).column(0)) for name in store.schema.side_tables
         }
         # An example enters its item's counts only after this delay, here in microseconds.
         item_delay = round(batcher.data.item_delay * 10**6)
-        self.known = KnownLog(
-            store, self.vocabularies["user"], self.vocabularies["item"], item_delay
-        )
+        self.known = KnownLog(store, self.vocabularies, item_delay)
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
         """Returns a copy for one call, with these settings, and by default with no warnings yet."""
@@ -92,7 +94,35 @@ class Coder:
         coder.known = known
         return coder
 
+    def for_observing(self) -> Self:
+        """Returns a copy that reads all that training would read of the events that it is given."""
+        coder = copy.copy(self)
+        coder.is_observing = True
+        return coder
+
+    def with_learned(self, batcher: Batcher) -> Self:
+        """Returns the coder of a batcher whose store is the known log, with further codes."""
+        coder = copy.copy(self)
+        coder.batcher = batcher
+        coder.store = batcher.store
+        coder.known = self.known.with_learned(batcher.store)
+        coder.vocabularies = coder.known.vocabularies
+        return coder
+
     # What the run reads.
+
+    @property
+    def catalogue_size(self) -> int:
+        """This counts the items of the run's log and those learned since, which are numbered first.
+
+        An item that was only observed is not recommended until it is learned.
+        """
+        return self.store.schema.fields["item"].distinct
+
+    @property
+    def catalogue_ids(self) -> pa.ChunkedArray:
+        """These are the ids of the items that `catalogue_size` counts."""
+        return self.store.item_ids[: self.catalogue_size]
 
     @property
     def spelling(self) -> Spelling:
@@ -121,6 +151,11 @@ class Coder:
         """These are the features of a history's events."""
         token_fields = self.batcher.histories.fields
         return [feature for feature in self.features if feature.field in token_fields]
+
+    @property
+    def event_features(self) -> list[Feature]:
+        """These are the features that this call reads of the events that it is given."""
+        return self.features if self.is_observing else self.token_features
 
     @property
     def item_fields_from_examples(self) -> set[str]:
@@ -152,6 +187,23 @@ class Coder:
             or self.label_is_action
             or self.batcher.histories.positive_only
             or bool(self.store.schema.behaviour_events)
+        )
+
+    @property
+    def reads_labels(self) -> bool:
+        """This says whether this call reads the labels of the events that it is given."""
+        return self.label_is_needed or (self.is_observing and self.store.labelled)
+
+    @property
+    def reads_request_ids(self) -> bool:
+        """This says whether this call needs given events' request ids.
+
+        They serve to hide behaviour, to match clicks, and to learn from whole requests.
+        """
+        schema = self.store.schema
+        has_clicks = self.store.click_lags is not None
+        return schema.has_requests and (
+            self.is_observing or has_clicks or bool(schema.behaviour_events)
         )
 
     def requires(self, feature: Feature) -> bool:
@@ -199,8 +251,7 @@ class Coder:
         """
         field = feature.field
         cells = columns.get(field) or [None] * len(columns["item_id"])
-        if feature.kind == "numeric":
-            cells = [None if text and text.lower() in MISSING_NUMBERS else text for text in cells]
+        cells = without_missing_numbers(feature, cells)
 
         texts = list(cells)
         store_rows = np.full(len(cells), -1)
@@ -208,11 +259,9 @@ class Coder:
         if blanks and feature.scope != "context":
             all_ids = columns[f"{feature.scope}_id"]
             ids = [all_ids[index] for index in blanks]
-            store_rows[blanks] = self._describing_rows(feature.scope, ids)
-            if self.store.schema.homes[field] != "events":
-                side_texts = self._side_table_texts(field, ids, skip=store_rows[blanks] >= 0)
-                for index, text in zip(blanks, side_texts, strict=True):
-                    texts[index] = text
+            store_rows[blanks], side_texts = self.look_up(feature, ids)
+            for index, text in zip(blanks, side_texts, strict=True):
+                texts[index] = text
 
         codes = self._code_texts(feature, texts)
         if field in columns and not feature.is_vector:
@@ -239,6 +288,18 @@ class Coder:
             columns = columns | {"item_id": item_ids}
         return self.feature_codes(feature, columns)
 
+    def look_up(self, feature: Feature, ids: Texts) -> tuple[np.ndarray, Texts]:
+        """Finds a feature of some users or items in the run.
+
+        Returns:
+            Each id's row of the store that holds the feature, or −1. For the ids without such a
+            row, also their cell in the feature's side table, and otherwise None.
+        """
+        store_rows = self._describing_rows(feature.scope, ids)
+        if self.store.schema.homes[feature.field] == "events":
+            return store_rows, [None] * len(ids)
+        return store_rows, self._side_table_texts(feature.field, ids, skip=store_rows >= 0)
+
     def _code_texts(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
         if feature.is_vector:
@@ -253,13 +314,16 @@ class Coder:
         return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
     def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
-        """Returns the store's row that holds the features of each user or item, or −1."""
+        """Returns the store's row that holds the features of each user or item, or −1.
+
+        Observed events describe no one until they are learned. So the answer does not depend on
+        how they were cut into calls, or on whether the model was saved and loaded since.
+        """
         numbers = self.vocabularies[scope].lookup(ids)
         if scope == "user":
-            # It is the user's last row. An unknown user's number is −1, and the first offset is 0,
-            # so that user gets the row −1.
-            return self.store.user_offsets[numbers + 1] - 1
-        return np.where(numbers < 0, -1, self.store.item_rows[numbers])
+            return _last_unobserved_rows(self.store, numbers)
+        in_catalogue = (numbers >= 0) & (numbers < self.catalogue_size)
+        return np.where(in_catalogue, self.store.item_rows[numbers], -1)
 
     def _side_table_texts(self, field: str, ids: Texts, skip: np.ndarray) -> Texts:
         """Returns each id's cell in a field's side table, or None if it has none or is skipped."""
@@ -267,3 +331,22 @@ class Coder:
         rows = self._side_table_ids[name].lookup(ids)
         wanted_rows = pa.array(rows, mask=(rows < 0) | skip)
         return self.store.side_table(name)[field].take(wanted_rows).to_pylist()
+
+
+def without_missing_numbers(feature: Feature, cells: Texts) -> Texts:
+    """Returns a feature's cells, with None for a word such as "nan" if the feature is numeric."""
+    if feature.kind != "numeric":
+        return cells
+    return [None if text and text.lower() in MISSING_NUMBERS else text for text in cells]
+
+
+def _last_unobserved_rows(store: EventStore, users: np.ndarray) -> np.ndarray:
+    """Returns each user's last row that is of the run's log or was learned, or −1."""
+    # An unknown user's number is −1, and the first offset is 0, so that user gets the row −1.
+    rows = store.user_offsets[users + 1] - 1
+    searching = np.flatnonzero(rows >= 0)
+    while len(searching := searching[store.split_numbers[rows[searching]] == OBSERVED]):
+        is_first_row = rows[searching] == store.user_offsets[users[searching]]
+        rows[searching] = np.where(is_first_row, -1, rows[searching] - 1)
+        searching = searching[~is_first_row]
+    return rows

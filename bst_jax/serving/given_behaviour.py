@@ -52,7 +52,7 @@ def plain_event_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
     """
     schema = coder.store.schema
     if not schema.behaviour_events:
-        if not coder.label_is_needed:
+        if not coder.reads_labels:
             return np.ones(plain.row_count, np.int8)
         label_name = main_label_name(plain.table, coder)
         return plain.labels(plain.table.find(label_name, "data.columns.label"))

@@ -74,19 +74,18 @@ def coded_log(
     given: Any,
     owner: str | None,
     name: str,
-    is_observed: bool = False,
     are_clicks: bool = False,
 ) -> Iterator[EventStore | None]:
     """Yields a given log as a store in the run's codes, or None if it has no events.
 
-    The store is valid only inside the block, since it may lie in temporary files.
+    The store is valid only inside the block, since it may lie in temporary files. If the coder
+    `is_observing`, the store's features are still text, as `given_features.py` describes.
 
     Args:
         coder: The coder of this call.
         given: A table, or a table's path.
         owner: The user of a log without a user column.
         name: What messages call the table.
-        is_observed: Whether its clicks may belong to impressions that the model knows already.
         are_clicks: Whether it is a table of clicks, like the run's `data.clicks_path`.
     """
     is_empty = (isinstance(given, list) and not given) or getattr(given, "shape", None) == (0, 0)
@@ -100,7 +99,7 @@ def coded_log(
             store = store_in_memory(coder, plain_log.columns, plain_log.arrays)
         else:
             reader = stack.enter_context(reading(coder.data, name))
-            log = read_log(reader, coder, given, name, owner, is_observed, are_clicks)
+            log = read_log(reader, coder, given, name, owner, are_clicks)
             store = None if log is None else store_on_disk(reader, coder, log)
         if store is not None:
             refuse_far_future(store, coder.known.store.schema.known_until, name)

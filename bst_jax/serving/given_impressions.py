@@ -75,7 +75,7 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
         has_ambiguous_sign = _any_not_null([signs[sign] for sign in ambiguous])
         _refuse_ambiguous_rows(db, table, coder, f"{undecided} AND {has_ambiguous_sign}")
     is_impression = f"coalesce({stated_impression}, {has_clear_sign})"
-    negative = literal(_negative_label(coder.data.label))
+    negative = literal(negative_label(coder.data.label))
     return table.with_column(name, f"coalesce({label}, if({is_impression}, {negative}, NULL))")
 
 
@@ -84,7 +84,7 @@ def _any_not_null(cells: list[str]) -> str:
     return f"({' OR '.join(conditions)})"
 
 
-def _negative_label(rule: LabelRule) -> str:
+def negative_label(rule: LabelRule) -> str:
     """Returns a text that the run's rule for labels reads as no click."""
     if rule.impression_values:
         return str(rule.impression_values[0])
@@ -136,5 +136,5 @@ def _only_behaviour_has_actions(coder: Coder) -> bool:
     if "action" not in store.schema.behaviour_columns:
         return False
     example_actions = store.field_values("action").take(store.sample("train"))
-    stand_ins = coder.vocabularies["action"].codes(list(DEFAULT_ACTIONS))
+    stand_ins = coder.vocabularies["action"].numbering().codes(list(DEFAULT_ACTIONS))
     return bool(np.isin(example_actions, stand_ins).all())

@@ -29,6 +29,7 @@ from bst_jax.serving.given_behaviour import mark_behaviour
 from bst_jax.serving.given_impressions import with_unclicked_impressions
 from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.given_positions import POSITIONS_KEY, position_cells
+from bst_jax.serving.given_supervision import supervision_columns
 from bst_jax.serving.later_clicks import known_request_sql
 from bst_jax.serving.rows import feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
@@ -51,7 +52,6 @@ def read_log(
     given: Any,
     name: str,
     owner: str | None,
-    is_observed: bool,
     are_clicks: bool,
 ) -> Log | None:
     """Loads a given log into the reader's view `events`. Returns None if it has no events.
@@ -76,12 +76,15 @@ def read_log(
 
     # Decide what each row is. `extras` holds the SQL of the optional columns of `events`.
     extras = _request_and_position_sql(table, coder)
-    if is_observed and conventions.click_rows and "request" in extras:
+    if coder.is_observing and conventions.click_rows and "request" in extras:
         extras["known_request"] = known_request_sql(db, table, extras["request"], coder)
     if has_behaviour:
         table, extras["behaviour"] = mark_behaviour(db, table, coder)
-    elif coder.label_is_needed:
+    elif coder.reads_labels:
         table = with_unclicked_impressions(db, table, coder)
+    if coder.is_observing:
+        table, supervision = supervision_columns(table, coder)
+        extras |= supervision
 
     if _has_rows(db, table.relation) and not conventions.order_lines:
         needs_label = coder.label_is_needed and not has_behaviour
@@ -160,7 +163,7 @@ def _load(
     """Runs training's `load_events` on a table that has the shape of the run's main log."""
     # A history may go on past the end of the log that was trained on.
     data = replace(coder.data, end="", time_format=time_format)
-    if not coder.label_is_needed:
+    if not coder.reads_labels:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     table, features = _features_to_read(table, coder)
     log = load_events(
@@ -181,20 +184,20 @@ def _load(
 
 
 def _features_to_read(table: Table, coder: Coder) -> tuple[Table, list[Feature]]:
-    """Returns the table with blanks for optional columns, and the token features to read from it.
+    """Returns the table with blanks for optional columns, and the features to read from it.
 
-    Token features are those that a history's events carry into the model.
-
-    A context feature can come only from the rows. A user's or an item's feature is read if the
-    table has it, and is otherwise looked up in the run.
+    A context feature can come only from the rows, which must have it if the config asks for it in
+    histories. A user's or an item's feature is read if the table has it, and is otherwise looked up
+    in the run.
     """
-    for feature in coder.token_features:
-        if feature.scope == "context" and not feature.in_token:
-            table = table.with_blank(feature.column)  # The config did not ask for it in histories.
+    for feature in coder.event_features:
+        is_required = feature.in_token and feature in coder.token_features
+        if feature.scope == "context" and not is_required:
+            table = table.with_blank(feature.column)
     given_fields = feature_columns(table, coder, need_context=False)
     features = [
         feature
-        for feature in coder.token_features
+        for feature in coder.event_features
         if feature.field in given_fields or feature.scope == "context"
     ]
     for feature in features:

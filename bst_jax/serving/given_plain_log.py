@@ -17,8 +17,9 @@ from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_behaviour import plain_event_kinds
 from bst_jax.serving.given_log import conventions_for
 from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
+from bst_jax.serving.given_supervision import plain_supervision
 from bst_jax.serving.plain import NeedsReader, PlainTable
-from bst_jax.serving.request_ids import reads_request_ids, request_keys
+from bst_jax.serving.request_ids import request_keys
 
 
 class PlainLog(NamedTuple):
@@ -33,13 +34,17 @@ def read_plain_log(coder: Coder, given: Any, name: str, owner: str | None) -> Pl
     try:
         plain = _open_table(coder, given, name, owner)
         has_behaviour = bool(coder.store.schema.behaviour_events)
-        columns = plain.features(coder.token_features, need_context=not has_behaviour)
+        token_features = coder.token_features
+        columns = plain.features(token_features, need_context=not has_behaviour)
+        others = [feature for feature in coder.event_features if feature not in token_features]
+        columns |= plain.features(others, need_context=False)
         columns["user_id"] = _user_ids(plain, owner)
         columns["item_id"] = plain.items()
         times = plain.times()
         kinds = plain_event_kinds(coder, plain)
         request_ids = plain.request_ids()
         positions = as_positions(plain.positions())
+        supervision = plain_supervision(coder, plain) if coder.is_observing else {}
     except NeedsReader:
         return None
 
@@ -49,10 +54,11 @@ def read_plain_log(coder: Coder, given: Any, name: str, owner: str | None) -> Pl
         "label": labels,
         "behaviour": kinds == BEHAVIOUR,
         POSITIONS_KEY: positions,
+        **supervision,
     }
     if coder.store.outcomes:
         arrays["outcome_0"] = labels
-    if reads_request_ids(coder.store):
+    if coder.reads_request_ids:
         arrays["request"] = request_keys(request_ids)
     if coder.label_is_action:
         arrays["action"] = kinds.astype(np.int32) + FIRST_CODE

@@ -1,7 +1,8 @@
 """Codes the events of a given log, and sorts them into a small `EventStore`.
 
-Such a store holds only what histories and live counts read. Its features have the run's codes. Its
-users and items are numbered among its own ids, and `item_codes` maps the items to the run's codes.
+A history's store holds only what histories and live counts read, and that of observed events also
+what training reads. Its users and items are numbered among its own ids, and `item_codes` maps the
+items to the run's codes. `given_features.py` says what its features' arrays hold.
 
 A *given* log is one that a caller passes in. A *code* is a row of one of the run's embedding
 tables. An *example* is an event that training scores. *Behaviour*, such as a page view, only enters
@@ -15,8 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.data.batches.batcher import pad_lists
-from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import default_action_sql, event_kind_sql
 from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.reader import Reader
@@ -26,9 +25,10 @@ from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes, user_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.given_features import FeatureArrays, feature_collector
 from bst_jax.serving.given_positions import POSITIONS_KEY
-from bst_jax.serving.later_clicks import LONE_CLICK
-from bst_jax.serving.request_ids import reads_request_ids
+from bst_jax.serving.given_supervision import supervision_sql
+from bst_jax.serving.stored_arrays import GIVEN_ROW, LONE_CLICK
 
 _ROWS_PER_CHUNK = 2**18
 
@@ -49,22 +49,20 @@ def store_in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray
         number_by_id = {text: number for number, text in enumerate(distinct_ids[field])}
         arrays[field] = np.array([number_by_id[text] for text in texts])
 
-    field_lists = {}
-    for feature in coder.token_features:
-        codes = coder.history_feature_codes(feature, columns, arrays["behaviour"])
-        arrays[feature.field] = _field_values(feature, codes)
-        if feature.holds_lists:
-            field_lists[f"{feature.field}_lists"] = codes
+    collector = feature_collector(coder)
+    collector.add(columns, arrays["behaviour"])
+    features = collector.result()
+    arrays |= features.values | {GIVEN_ROW: np.arange(len(arrays["time"]))}
 
     order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
-    arrays = {name: array[order] for name, array in arrays.items()} | field_lists
+    arrays = {name: array[order] for name, array in arrays.items()} | features.lists
     arrays["item_codes"] = coder.vocabularies["item"].codes(distinct_ids["item"])
     arrays |= user_indexes(arrays, len(distinct_ids["user"]))
     tables = {
         field: pa.table([pa.array(ids, pa.string())], ["value"])
         for field, ids in distinct_ids.items()
     }
-    return coder.store.replacing(arrays=arrays, tables=tables)
+    return coder.store.replacing(arrays=arrays, tables=tables | features.tables)
 
 
 def store_on_disk(reader: Reader, coder: Coder, log: Log) -> EventStore:
@@ -86,9 +84,11 @@ def store_on_disk(reader: Reader, coder: Coder, log: Log) -> EventStore:
 
     item_ids = open_table(folder, "item")["value"].to_pylist()
     np.save(folder / "item_codes.npy", coder.vocabularies["item"].codes(item_ids))
-    _write_events(db, coder, log, folder)
+    features = _write_events(db, coder, log, folder)
     build_indexes(folder, user_count, item_count, labelled=True)
-    return EventStore(folder, coder.store.schema)
+    store = EventStore(folder, coder.store.schema)
+    arrays = store.arrays | features.values | features.lists
+    return store.replacing(arrays=arrays, tables=store.tables | features.tables)
 
 
 def _events_with_behaviour_sql(log: Log) -> str:
@@ -117,7 +117,7 @@ def _events_with_behaviour_sql(log: Log) -> str:
 
 def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
     """Returns SQL for each array that needs no vocabulary, by the array's name."""
-    arrays = {"user": "user_ids.index", "item": "item_ids.index"}
+    arrays = {"user": "user_ids.index", "item": "item_ids.index", GIVEN_ROW: "row_index"}
     for name in ("time", "label", "split", "behaviour", *log.timings):
         arrays[name] = name
     if "label_lag" in log.timings:
@@ -128,13 +128,13 @@ def _array_sql(coder: Coder, log: Log) -> dict[str, str]:
         arrays["action"] = f"{event_kind_sql(coder.data)} + {FIRST_CODE}"
     if POSITIONS_KEY in log.extras:
         arrays[POSITIONS_KEY] = POSITION_SQL
-    if reads_request_ids(coder.store):
+    if coder.reads_request_ids:
         arrays["request"] = "hash(request_text)" if "request" in log.extras else "hash(NULL)"
-    return arrays
+    return arrays | supervision_sql(coder, log.extras)
 
 
-def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
-    """Writes the arrays of the events, sorted by user and time, and codes their features."""
+def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> FeatureArrays:
+    """Writes the arrays of the events, sorted by user and time, and returns their features."""
     array_sql = _array_sql(coder, log)
     text_columns = ["item_id", "user_id", *(feature.field for feature in log.feature_tables)]
     sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}
@@ -143,26 +143,10 @@ def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> None:
         ORDER BY user_ids.index, time, behaviour, row_index""")
 
     writer = ArrayWriter(folder)
-    code_chunks: dict[Feature, list[np.ndarray]] = {feature: [] for feature in coder.token_features}
+    collector = feature_collector(coder)
     for chunk in sorted_events.to_arrow_reader(_ROWS_PER_CHUNK):
         for index, name in enumerate(array_sql):
             writer.append(name, chunk.column(index).to_numpy(zero_copy_only=False))
         columns = {name: chunk[name].to_pylist() for name in text_columns}
-        is_behaviour = chunk["behaviour"].to_numpy(zero_copy_only=False)
-        for feature, chunks in code_chunks.items():
-            chunks.append(coder.history_feature_codes(feature, columns, is_behaviour))
-
-    for feature, chunks in code_chunks.items():
-        width = max(codes.shape[1] for codes in chunks)
-        all_codes = np.concatenate([pad_lists(codes, width) for codes in chunks])
-        writer.append(feature.field, _field_values(feature, all_codes))
-        if feature.holds_lists:
-            np.save(folder / f"{feature.field}_lists.npy", all_codes)
-
-
-def _field_values(feature: Feature, codes: np.ndarray) -> np.ndarray:
-    """Returns a field's array, given the events' codes as [events, values].
-
-    For a field that holds lists, the array gives a row of `<field>_lists`. Each event has its own.
-    """
-    return np.arange(len(codes)) if feature.holds_lists else codes[:, 0]
+        collector.add(columns, chunk["behaviour"].to_numpy(zero_copy_only=False))
+    return collector.result()

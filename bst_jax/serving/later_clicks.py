@@ -25,8 +25,7 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.known_log import KnownLog
 from bst_jax.serving.merging import logged_times
 from bst_jax.serving.request_ids import missing_request_key, user_rows
-
-LONE_CLICK = "lone_click"  # The array of this name marks the lone clicks of a given log.
+from bst_jax.serving.stored_arrays import LONE_CLICK, events_at
 
 
 class _Event(NamedTuple):
@@ -65,7 +64,7 @@ def apply_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventSt
     actions = _actions_after_click(coder, log, matches)
     known = coder.known.with_clicks(matches.impression_rows, click_times, actions)
     other_rows = np.setdiff1d(np.arange(log.event_count), matches.click_rows)
-    return known, log.replacing(arrays=log.arrays | log.event_arrays_at(other_rows))
+    return known, log.replacing(arrays=log.arrays | events_at(log, other_rows))
 
 
 def known_request_sql(db: Connection, table: Table, request: str, coder: Coder) -> str:
@@ -164,7 +163,7 @@ def _events_at(store: EventStore, rows: np.ndarray) -> list[_Event]:
 
 
 def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np.ndarray | None:
-    """Returns the code of each clicked impression's action, or None if the run has no actions.
+    """Returns each clicked impression's stored action, or None if the run has no actions.
 
     It is the click's action if that states one. Otherwise the impression keeps its own.
     """
@@ -178,7 +177,7 @@ def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np
 
     # In a run with behaviour, an event that states no action has a stand-in: "(label 0)",
     # "(label 1)" or "(behaviour)". A click turns an impression's "(label 0)" into "(label 1)".
-    stand_ins = coder.vocabularies["action"].codes(list(DEFAULT_ACTIONS))
+    stand_ins = coder.known.vocabularies["action"].numbering().codes(list(DEFAULT_ACTIONS))
     shown_actions = coder.known.store.field_values("action")[matches.impression_rows]
     shown_actions = np.where(shown_actions == stand_ins[0], stand_ins[1], shown_actions)
     return np.where(click_actions == stand_ins[BEHAVIOUR], shown_actions, click_actions)

@@ -22,7 +22,6 @@ from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_positions import position_cells
-from bst_jax.serving.request_ids import reads_request_ids
 
 MAX_ROWS = 10_000
 # A given table may always use these names, whatever the run's log called the columns.
@@ -149,7 +148,7 @@ class PlainTable:
 
     def request_ids(self) -> Texts:
         """Returns each row's request id, or None. A run that has no use for them gets none."""
-        column = self.column("request") if reads_request_ids(self._coder.store) else None
+        column = self.column("request") if self._coder.reads_request_ids else None
         return self.texts(column) if column else [None] * self.row_count
 
     def times(self) -> np.ndarray:

@@ -24,9 +24,15 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.top import Ranker, Top, UserBatch, top_k_among, user_chunks
-from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving import category_cap
-from bst_jax.serving.catalogue import given_catalogue, read_items, read_users, take_rows, user_batch
+from bst_jax.serving.catalogue import (
+    given_catalogue,
+    read_items,
+    read_users,
+    take_rows,
+    user_batch,
+    whole_catalogue,
+)
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.details import Details
 from bst_jax.serving.excluded import Excluded, read_excluded
@@ -131,7 +137,7 @@ def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
     given_items: Columns = {}
     catalogue = None
     if options.items is None:
-        ids = coder.store.item_ids
+        ids = coder.catalogue_ids
         ranker = run.ranker()
     else:
         given_items = read_items(coder, options.items)
@@ -141,7 +147,7 @@ def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
     if not options.cap:
         return _Items(ids, ranker, details, None)
     if catalogue is None:
-        catalogue = Catalogue.from_store(coder.batcher, coder.store.item_rows)
+        catalogue = whole_catalogue(coder)
     groups = category_cap.item_groups(coder, options.cap_by, details, given_items, catalogue)
     return _Items(ids, ranker, details, groups)
 

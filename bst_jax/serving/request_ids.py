@@ -22,6 +22,7 @@ from bst_jax.data.draws import ranges
 from bst_jax.data.store.coding import Texts
 from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.indexes import user_indexes
+from bst_jax.serving.stored_arrays import events_at, moved_indexes
 
 
 class KeyedEvents(NamedTuple):
@@ -71,12 +72,6 @@ def has_requests_and_behaviour(store: EventStore) -> bool:
     return bool(store.schema.has_requests and store.schema.behaviour_events)
 
 
-def reads_request_ids(store: EventStore) -> bool:
-    """Returns whether a run needs given events' request ids, to hide behaviour or match clicks."""
-    matches_clicks = store.schema.has_requests and store.click_lags is not None
-    return has_requests_and_behaviour(store) or matches_clicks
-
-
 def user_rows(store: EventStore, users: np.ndarray) -> np.ndarray:
     """Returns all the rows of some users, in order. Users that the store lacks have none."""
     users = np.unique(users[(users >= 0) & (users < store.user_count)])
@@ -115,29 +110,58 @@ def times_after_hiding(
     return times
 
 
-def hide_behaviour(
-    store: EventStore, requests: KeyedEvents, needed_rows: np.ndarray | None = None
-) -> EventStore:
-    """Returns a store in which some requests do not see the behaviour that carries their ids.
+def hide_behaviour(store: EventStore, requests: KeyedEvents, rows: np.ndarray) -> EventStore:
+    """Returns histories in which some requests do not see the behaviour that carries their ids.
 
     Args:
         store: The events. It is returned as it is if none has to move.
         requests: The requests, which need not be in the store.
-        needed_rows: The rows that a changed copy must hold, which include all rows of the requests'
-            users. Leaving the others out saves time. By default all are needed.
+        rows: The rows that a changed copy must hold, which include all rows of the requests' users.
     """
-    assert store.request_keys is not None
-    behaviour_rows = behaviour_with_request_id(store, user_rows(store, requests.users))
-    behaviour_rows = behaviour_rows[np.isin(store.request_keys[behaviour_rows], requests.keys)]
-    moved_times = times_after_hiding(store, KeyedEvents.at_rows(store, behaviour_rows), requests)
-    if np.array_equal(moved_times, store.times[behaviour_rows]):
+    moves = _moves(store, requests)
+    if moves is None:
         return store
-
-    rows = np.arange(store.event_count) if needed_rows is None else needed_rows
-    times = store.times[rows]
-    times[rows.searchsorted(behaviour_rows)] = moved_times
-    has_moved = times != store.times[rows]  # Such an event goes last among those of its new time.
-    order = np.lexsort((has_moved, store.is_behaviour(rows), times, store.users[rows]))
-    arrays = store.event_arrays_at(rows[order]) | {"time": times[order]}
+    rows, times = _sorted_after(store, rows, moves)
+    arrays = store.event_arrays_at(rows) | {"time": times}
     arrays |= user_indexes(arrays, store.user_count)
     return store.replacing(arrays=store.arrays | arrays)
+
+
+def hide_known_behaviour(store: EventStore, requests: KeyedEvents) -> EventStore:
+    """Does what `hide_behaviour` does, for the known log with all its arrays and indexes."""
+    moves = _moves(store, requests)
+    if moves is None:
+        return store
+    rows, times = _sorted_after(store, np.arange(store.event_count), moves)
+    new_rows = np.empty_like(rows)
+    new_rows[rows] = np.arange(len(rows))
+    arrays = events_at(store, rows) | {"time": times}
+    arrays |= user_indexes(arrays, store.user_count) | moved_indexes(store, new_rows)
+    return store.replacing(arrays=store.arrays | arrays)
+
+
+class _Moves(NamedTuple):
+    """These rows of behaviour get these times."""
+
+    rows: np.ndarray
+    times: np.ndarray
+
+
+def _moves(store: EventStore, requests: KeyedEvents) -> _Moves | None:
+    """Returns how the behaviour with some requests' ids has to move, or None if none has to."""
+    assert store.request_keys is not None
+    rows = behaviour_with_request_id(store, user_rows(store, requests.users))
+    rows = rows[np.isin(store.request_keys[rows], requests.keys)]
+    times = times_after_hiding(store, KeyedEvents.at_rows(store, rows), requests)
+    return None if np.array_equal(times, store.times[rows]) else _Moves(rows, times)
+
+
+def _sorted_after(
+    store: EventStore, rows: np.ndarray, moves: _Moves
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns some ascending rows in the order that they have after the moves, and their times."""
+    times = store.times[rows]
+    times[rows.searchsorted(moves.rows)] = moves.times
+    has_moved = times != store.times[rows]  # Such an event goes last among those of its new time.
+    order = np.lexsort((has_moved, store.is_behaviour(rows), times, store.users[rows]))
+    return rows[order], times[order]

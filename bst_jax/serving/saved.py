@@ -3,36 +3,45 @@
 `TrainedModel`, the commands and the exports all start from `open_run`.
 """
 
+import copy
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import jax
+from jax.sharding import SingleDeviceSharding
 from ml_collections import ConfigDict
 
 from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.known_order import in_known_order
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
+from bst_jax.families.family import Family
 from bst_jax.runs.provenance import changed_code, custom_code_references
+from bst_jax.runs.saving import ModelToSave, Origin, save_model
 from bst_jax.runs.stored import StoredRun
-from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace
+from bst_jax.scoring.scorer import Scorer, VectorSpace
+from bst_jax.second_stage.interface import SecondStage
 from bst_jax.serving.candidate_features import per_candidate_features
+from bst_jax.serving.catalogue import whole_catalogue
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.later_clicks import apply_later_clicks
+from bst_jax.serving.numbering import number_features
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
+from bst_jax.training.state import Params
 from bst_jax.training.tables import large_tables, split_arrays
 
 # An override of these keys adds to the run's values, and does not replace them.
@@ -59,29 +68,69 @@ _ADVICE_ON_A_KEY = r",? or [a-z ]+ (?P<key>data(\.\w+)+)[a-z ]*(?=\.$)"
 
 
 @dataclass(frozen=True)
+class _Lazy:
+    """A `_Lazy` computes each of its values once, for all the copies of a run with one scorer."""
+
+    coder: Coder
+    scorer: Scorer
+
+    @cached_property
+    def excludes_seen(self) -> bool:
+        return excludes_seen(self.coder.batcher)
+
+    @cached_property
+    def ranker(self) -> Ranker:
+        return self.scorer.ranker(self.coder.batcher, whole_catalogue(self.coder))
+
+    @cached_property
+    def vector_space(self) -> VectorSpace:
+        return self.scorer.vector_space(self.coder.batcher, whole_catalogue(self.coder))
+
+
+@dataclass(frozen=True)
 class SavedRun:
     """A `SavedRun` is a finished run in memory. Its methods return copies, and never change it.
 
-    The last three attributes are functions, which compute their value when it is first needed. All
-    copies share that value.
-
     Attributes:
         workdir: The run's folder, which is not read again.
+        origin: What a save needs of that folder.
         config: The run's config.
+        family: It builds the parts that depend on the kind of model.
         coder: It turns text into the run's codes, and holds the known events.
-        scorer: It holds the weights, and turns a batch of codes into logits.
-        excludes_seen: Whether `recommend` leaves out a user's earlier items by default.
-        ranker: The ranker of all the items of the run's log.
-        vector_space: The vectors of users and of those items, if the model has such vectors.
+        network: The scorer of the network alone. It holds the weights.
+        second_stage: What corrects the network's scores, if anything does.
+        scorer: It turns a batch of codes into logits, with both of those.
+        lazy: What is computed only when it is first needed.
+        learner: What the model needs in order to go on learning, once it has begun to.
     """
 
     workdir: Path
+    origin: Origin
     config: ConfigDict
+    family: Family
     coder: Coder
+    network: Scorer
+    second_stage: SecondStage
     scorer: Scorer
-    excludes_seen: Callable[[], bool]
-    ranker: Callable[[], Ranker]
-    vector_space: Callable[[], VectorSpace]
+    lazy: _Lazy
+    learner: Any = None
+
+    @property
+    def metrics(self) -> dict:
+        """This is the content of the run's metrics.json."""
+        return self.origin.metrics
+
+    def excludes_seen(self) -> bool:
+        """Returns whether `recommend` leaves out a user's earlier items by default."""
+        return self.lazy.excludes_seen
+
+    def ranker(self) -> Ranker:
+        """Returns the ranker of the whole catalogue."""
+        return self.lazy.ranker
+
+    def vector_space(self) -> VectorSpace:
+        """Returns the vectors of users and of the catalogue, if the model has such vectors."""
+        return self.lazy.vector_space
 
     def for_request(self, warnings: InputWarnings | None = None) -> Self:
         """Returns a copy for one call, which collects that call's warnings.
@@ -99,23 +148,65 @@ class SavedRun:
             name: What messages call it.
             are_clicks: Whether it is a table of clicks, like the run's `data.clicks_path`.
         """
-        coder = self.for_request().coder
-        histories = coder.batcher.histories.require_events("It has nothing to keep current.")
+        coder = self.for_request().coder.for_observing()
+        coder.batcher.histories.require_events("It has nothing to keep current.")
         known = coder.known
-        with coded_log(coder, events, None, name, is_observed=True, are_clicks=are_clicks) as log:
+        with coded_log(coder, events, None, name, are_clicks) as log:
             if log is not None:
-                known, other_events = apply_later_clicks(coder, log)
+                known, numbered_log = number_features(coder, log)
+                known, other_events = apply_later_clicks(coder.with_known_log(known), numbered_log)
                 if other_events.event_count:
-                    known = known.with_events(other_events, histories.fields)
+                    known = known.with_events(other_events)
         # This fills a cache, so that the next request need not wait for it.
         in_known_order(known.store)
         return replace(self, coder=self.coder.with_known_log(known))
+
+    def with_learned(self, store: EventStore, params: Params, second_stage: SecondStage) -> Self:
+        """Returns a copy that serves a model which has learned. Only larger tables compile again.
+
+        Args:
+            store: The known log's store, with any further codes, training rows and table rows.
+            params: The network's weights for that store, as whole arrays.
+            second_stage: The second stage for those weights.
+        """
+        batcher = self.family.batcher(store)
+        params = jax.device_put(params, SingleDeviceSharding(jax.local_devices()[0]))
+        if store.schema.generations[-1] == self.coder.store.schema.generations[-1]:
+            network = copy.copy(self.network)
+            network.params = params
+        else:
+            network = self.family.scorer(self.family.model(batcher), params)
+        scorer, batcher = second_stage.for_serving(network, batcher)
+        coder = self.coder.with_learned(batcher)
+        return replace(
+            self,
+            coder=coder,
+            network=network,
+            second_stage=second_stage,
+            scorer=scorer,
+            lazy=_Lazy(coder, scorer),
+        )
+
+    def save(self, folder: Path, own_saves: Collection[str] = ()) -> str:
+        """Writes the weights and the known log as a run's folder. See `saving.save_model`."""
+        params = self.network.params
+        large = large_tables(self.network.model.tables, self.family.train.large_table_rows)
+        model = ModelToSave(
+            origin=self.origin,
+            store=self.coder.known.store,
+            params=params,
+            split=split_arrays(params, large),
+            second_stage=self.second_stage,
+            learner=self.learner,
+        )
+        return save_model(folder, model, own_saves)
 
 
 def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     """Loads a finished run. `overrides` are config keys that say how its inputs are read."""
     stored = StoredRun.finished(workdir)
     config = stored.config
+    origin = Origin(workdir.absolute(), config.to_dict(), stored.stamp, stored.metrics)
     for key in overrides:
         if not _is_reading_key(key):
             raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
@@ -133,22 +224,13 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     _warn_of_changed_code(stored, config)
 
     second_stage = family.second_stage(checkpoints.load_second_stage(workdir / "weights"))
-    scorer, batcher = second_stage.for_serving(family.scorer(model, params), batcher)
+    network = family.scorer(model, params)
+    scorer, batcher = second_stage.for_serving(network, batcher)
     # A next-item model predicts items and not labels, and it reads no context features.
     per_candidate = per_candidate_features(stored.store) if family.predicts_labels else []
-
-    def catalogue() -> Catalogue:
-        return Catalogue.from_store(batcher, stored.store.item_rows)
-
-    run = SavedRun(
-        workdir=workdir,
-        config=config,
-        coder=Coder(batcher, batcher.data, per_candidate),
-        scorer=scorer,
-        excludes_seen=cache(lambda: excludes_seen(batcher)),
-        ranker=cache(lambda: scorer.ranker(batcher, catalogue())),
-        vector_space=cache(lambda: scorer.vector_space(batcher, catalogue())),
-    )
+    coder = Coder(batcher, batcher.data, per_candidate)
+    lazy = _Lazy(coder, scorer)
+    run = SavedRun(workdir, origin, config, family, coder, network, second_stage, scorer, lazy)
     return run.for_request()
 
 

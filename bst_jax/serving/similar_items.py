@@ -9,7 +9,7 @@ import pyarrow as pa
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.evaluation.top import top_k, user_chunks
 from bst_jax.scoring.scorer import Catalogue
-from bst_jax.serving.catalogue import given_catalogue, read_items
+from bst_jax.serving.catalogue import given_catalogue, read_items, whole_catalogue
 from bst_jax.serving.details import Details
 from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import require_count
@@ -33,8 +33,8 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     require_count("k", k)
     coder = run.coder
     vectors = run.vector_space().item_vectors()  # They have length 1, so a product is a cosine.
-    item_ids = coder.store.item_ids
-    catalogue = Catalogue.from_store(coder.batcher, coder.store.item_rows)
+    item_ids = coder.catalogue_ids
+    catalogue = whole_catalogue(coder)
     if given is None:
         query_ids = item_ids
         queries = catalogue
@@ -55,7 +55,7 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
         cosines[:, is_unknown_item] = -np.inf
         cosines[is_unknown_query[chunk]] = -np.inf
         query_numbers = queries.numbers[chunk]
-        is_in_log = query_numbers >= 0
+        is_in_log = (query_numbers >= 0) & (query_numbers < len(vectors))
         cosines[is_in_log, query_numbers[is_in_log]] = -np.inf  # An item is not its own neighbour.
 
         top = top_k(cosines, k)

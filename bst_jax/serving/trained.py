@@ -55,12 +55,17 @@ class TrainedModel:
         # `observe` replaces this object and never changes it, so only `observe` needs the lock.
         self._saved = run
         self._observe_lock = threading.Lock()
+        self._save_lock = threading.Lock()
+        self._own_saves: set[str] = set()  # the ids of the saves that it may replace
 
     def observe(self, events: Any = None, *, clicks: Any = None) -> None:
         """Adds newer events to the histories and the live counts. It changes no weight and no file.
 
         An event with the user, item and time of a known one replaces it. So a label that arrives
         later can be sent as the same row. If a table is refused, nothing changes.
+
+        The examples are kept for learning, with their features, labels and weights. A context
+        feature that the table lacks is unknown.
 
         Args:
             events: A table with the columns of the run's log.
@@ -80,6 +85,18 @@ class TrainedModel:
             if clicks is not None:
                 run = run.with_observed_events(clicks, "clicks", are_clicks=True)
             self._saved = run
+
+    def save(self, workdir: str | Path) -> None:
+        """Writes the model, with all that it has observed and learned, as a run's folder.
+
+        `load_run`, the commands and `train.init_from` open that folder. It is written whole or not
+        at all. It must be new or empty, or hold a save that this model wrote or was loaded from.
+
+        Example:
+            model.save("runs/shop-today")
+        """
+        with self._save_lock:
+            self._own_saves.add(self._saved.save(Path(workdir).expanduser(), self._own_saves))
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """Scores rows that each have a user, an item and a time.

@@ -49,6 +49,10 @@ class TextIndex:
     def __init__(self, values: pa.ChunkedArray) -> None:
         self._values = values
 
+    def value_count(self) -> int:
+        """Returns the number of values."""
+        return len(self._values)
+
     def values(self) -> list[str]:
         """Returns the values, in their order."""
         return self._values.to_pylist()
@@ -148,6 +152,12 @@ class Vocabulary(TextIndex):
         extended._index_by_value = index._index_by_value
         return extended
 
+    def with_codes(self, codes: np.ndarray) -> Self:
+        """Returns a vocabulary in which the same values have these codes."""
+        other = copy.copy(self)
+        other._codes = np.r_[codes, UNKNOWN].astype(np.int32)
+        return other
+
     def including(self, texts: Texts) -> "Vocabulary":
         """Returns a vocabulary in which each of these values of a feature is found.
 
@@ -162,10 +172,8 @@ class Vocabulary(TextIndex):
 
         Its `codes` and `padded`, and `Lists` that use it, give what a store's arrays hold.
         """
-        numbering = copy.copy(self)
+        numbering = self.with_codes(FIRST_CODE + np.arange(len(self._values)))
         numbering._index_by_value = self._index_by_value
-        numbers = FIRST_CODE + np.arange(len(self._values))
-        numbering._codes = np.r_[numbers, UNKNOWN].astype(np.int32)
         return numbering
 
     def feature_codes(self) -> np.ndarray:

@@ -145,11 +145,16 @@ def _examples_by_split(events: EventArrays, chunk: slice) -> dict[str, np.ndarra
     rows_by_split = {}
     for number, split in enumerate(SPLITS):
         rows = chunk_rows[is_example & (events.split_numbers[chunk] == number)]
-        if events.request_keys is not None:
-            requests = events.request_keys[rows]
-            rows = rows[_order_by_request(events.users[rows], events.times[rows], requests)]
-        rows_by_split[split] = rows
+        rows_by_split[split] = grouped_by_request(events, rows)
     return rows_by_split
+
+
+def grouped_by_request(events: EventArrays, rows: np.ndarray) -> np.ndarray:
+    """Returns some ascending rows in the order of a split, with each request's rows together."""
+    if events.request_keys is None:
+        return rows
+    requests = events.request_keys[rows]
+    return rows[_order_by_request(events.users[rows], events.times[rows], requests)]
 
 
 def _order_by_request(users: np.ndarray, times: np.ndarray, requests: np.ndarray) -> np.ndarray:

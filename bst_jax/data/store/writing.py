@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from bst_jax.core.chunks import row_chunks
 from bst_jax.core.files import write_digests, write_json, writing
-from bst_jax.data.store.events import EventStore, open_array, open_table
+from bst_jax.data.store.events import EventStore, open_array, open_table, write_table
 
 
 def write_store(store: EventStore, folder: Path) -> None:
@@ -32,8 +31,7 @@ def write_store(store: EventStore, folder: Path) -> None:
         for name, table in store.tables.items():
             path = folder / f"{name}.parquet"
             if not _link(store.folder, path, partial(_holds_table, table)):
-                with path.open("wb") as file:
-                    pq.write_table(table, file)
+                write_table(folder, name, table)
         write_json(folder / "facts.json", asdict(store.schema))
         write_digests(folder)
 

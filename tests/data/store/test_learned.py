@@ -36,8 +36,7 @@ def test_once_all_rows_are_learned_the_store_holds_none_out(store):
     train = learned.schema.splits["train"]
     assert (train.events, train.positives) == (len(examples), store.labels.sum())
     assert (train.start, train.end) == (store.schema.start, store.schema.end)
-    assert learned.schema.fields["item"].in_training == store.item_count
-    assert learned.schema.fields["user"].in_training == store.user_count
+    assert learned.schema.fields == store.schema.fields
     assert_trees_equal(learned.split_numbers > 0, store.times > train.end)
     assert_trees_equal(learned.item_codes, store.item_codes)
     assert len(store.valid_rows) and store.split_numbers.max() == 2  # The original is as it was.
@@ -48,8 +47,6 @@ def test_rows_may_be_learned_in_any_order_and_in_any_pieces(store):
     in_pieces = store
     for piece in np.array_split(rows, 5):
         in_pieces = as_learned(in_pieces, piece)
-        items = in_pieces.items[in_pieces.train_rows]
-        assert items.max() < in_pieces.schema.fields["item"].in_training
     assert_stores_equal(in_pieces, as_learned(store, rows))
     assert sorted(in_pieces.test_rows) == sorted(store.test_rows[1::2])
 
