@@ -82,9 +82,8 @@ class KnownLog:
             arrays[f"{field}_codes"] = vocabulary.feature_codes()
         if absent := store.absent_ids(field):  # An id that comes back takes its code along.
             new_codes = table["code"][len(store.tables[field]) :]
-            tables[f"{field}_absent"] = absent.filter(
-                pc.invert(pc.is_in(absent["code"], new_codes))
-            )
+            is_back = pc.is_in(absent["code"], new_codes)
+            tables[f"{field}_absent"] = absent.filter(pc.invert(is_back))
         store = store.replacing(arrays=arrays, tables=tables)
         return replace(self, store=store, vocabularies=self.vocabularies | {field: vocabulary})
 
@@ -127,9 +126,8 @@ class KnownLog:
         schema = _advanced_schema(store.schema, merged)
         if merged.behaviour_flags is not None:
             schema = replace(schema, behaviour_events=int(np.count_nonzero(merged.behaviour_flags)))
-        store = _with_rows_of_new_items(
-            store.replacing(arrays=store.arrays | arrays, schema=schema)
-        )
+        store = store.replacing(arrays=store.arrays | arrays, schema=schema)
+        store = _with_rows_of_new_items(store)
 
         if request_ids.has_requests_and_behaviour(store):
             is_example = ~new.is_behaviour(np.arange(new.event_count))

@@ -40,8 +40,8 @@ from bst_jax.serving.stored_arrays import (
 # A new event has these values in the arrays that its log lacks, and 0 in any other.
 _MISSING_VALUES = {"shown": NO_POSITION, "truth": np.nan}
 _WEIGHT_SAMPLE_ROWS = 10_000
-# With at least this many known rows to each insertion, copying the stretches between them is quicker
-# than `np.insert`.
+# With at least this many known rows to each insertion, copying the stretches between them is
+# quicker than `np.insert`.
 _MIN_STRETCH = 200
 
 

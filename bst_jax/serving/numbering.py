@@ -96,7 +96,7 @@ def _add_cells(
 def _add_vectors(
     coder: Coder, known: KnownLog, feature: Feature, cells: Texts
 ) -> tuple[KnownLog, np.ndarray]:
-    """Does what `_add_cells` does, for a feature that is a vector, or a text that stands for one."""
+    """Does what `_add_cells` does, for a feature that is a vector or an encoded text."""
     field = feature.field
     texts = known.vocabularies.get(field)
     rows = texts.lookup(cells) if texts else np.full(len(cells), -1)
