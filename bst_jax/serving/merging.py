@@ -244,7 +244,7 @@ def _rows_after_insertions(count: int, insert_before: np.ndarray) -> np.ndarray:
     """Returns where each of `count` rows goes. Each insertion before it moves it down by one."""
     dtype = np.int32 if count + len(insert_before) < 2**31 else np.int64
     stretches = np.diff(insert_before, prepend=0, append=count)
-    new_rows = np.repeat(np.arange(len(stretches), dtype=dtype), stretches)
+    new_rows: np.ndarray = np.repeat(np.arange(len(stretches), dtype=dtype), stretches)
     new_rows += np.arange(count, dtype=dtype)
     return new_rows
 

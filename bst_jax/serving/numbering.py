@@ -101,7 +101,7 @@ def _add_vectors(
     texts = known.vocabularies.get(field)
     rows = texts.lookup(cells) if texts else np.full(len(cells), -1)
     rows[[not cell for cell in cells]] = 0  # Row 0 is the missing vector.
-    new_cells = [str(cells[index]) for index in np.flatnonzero(rows < 0)]
+    new_cells = [str(cells[index]) for index in np.flatnonzero(rows < 0).tolist()]
     if not new_cells:
         return known, rows
 

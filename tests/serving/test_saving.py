@@ -186,7 +186,7 @@ def test_a_run_of_an_earlier_format_is_saved_without_its_figures(stored, name, t
     model = load_run(stored / name)
     store = model._saved.coder.store
     columns = model.config.data.columns
-    row = {feature.column: "7" for feature in store.features if not feature.is_vector}
+    row = {feature.column: None if feature.is_vector else "7" for feature in store.features}
     row |= {columns.user: store.user_ids[0].as_py(), columns.item: "new", columns.label: 1}
     times = (store.schema.end + np.array([10**6, 10**10])).astype("datetime64[us]").tolist()
     model.observe([row | {columns.timestamp: times[0]}])
