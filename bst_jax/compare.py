@@ -34,7 +34,7 @@ def main(overrides: cli.Overrides, *folders: str) -> None:
     """Runs the command on these runs' folders. The first run's group is the reference."""
     if overrides or len(folders) < 2:
         raise UserError("Give the folders of two or more finished runs, and no --config flag.")
-    runs = [Run.finished(Path(folder).expanduser()) for folder in folders]
+    runs = [Run.measured(Path(folder).expanduser()) for folder in folders]
     split = _SPLIT.value
 
     first_train = runs[0].config.train

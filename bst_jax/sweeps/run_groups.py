@@ -10,7 +10,8 @@ stretch of the log a run was tested on.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from bst_jax.config.overrides import flatten
 from bst_jax.core.errors import UserError
@@ -32,6 +33,17 @@ class Replicate(NamedTuple):
 
 class Run(StoredRun):
     """A `Run` is a finished run that is to be compared with others."""
+
+    @classmethod
+    def measured(cls, folder: Path) -> Self:
+        """Opens a finished run. It refuses a saved model, whose weights nothing has measured."""
+        run = cls.finished(folder)
+        if saved := run.metrics.get("saved"):
+            raise UserError(
+                f"{folder} holds a model that `save` has written, which has no held-out rows to "
+                f"compare on. Give the run that it came from, {saved['source']['folder']}."
+            )
+        return run
 
     def require_metric(self, metric: str, split: str) -> None:
         """Raises a `UserError` unless the run has measured this metric on this split."""

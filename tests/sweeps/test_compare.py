@@ -153,7 +153,10 @@ def test_other_rows_and_unfinished_runs_are_refused(tmp_path, printed):
     (unfinished / "metrics.json").unlink()
     damaged = run(tmp_path, 6.0)
     (damaged / "predictions.parquet").write_text("")
+    saved = run(tmp_path, 7.0)
+    write_json(saved / "metrics.json", {"saved": {"source": {"folder": "runs/origin"}}})
     for other, message in (
+        (saved, "no held-out rows to compare on. Give the run that it came from, runs/origin"),
         (run(tmp_path, 2.0, rows=slice(700)), r"other test rows than .*\(700 against 800\)"),
         (run(tmp_path, 3.0, period=1), "they differ in timestamp, label"),
         (unscored, "has not scored its test rows. Give --split=valid"),
