@@ -25,7 +25,8 @@ from bst_jax.data.reading.log import TIMINGS, Log
 from bst_jax.data.reading.spelling import LIST_GAP, LIST_JOINER
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.store.events import ID_FIELDS, EventStore
-from bst_jax.data.store.splits import TRAIN
+from bst_jax.data.store.learned import UNLEARNED
+from bst_jax.data.store.splits import OBSERVED, TRAIN
 from bst_jax.settings import DataSettings
 
 # Some values have no text in the store. A control character and a number stand for each of them.
@@ -183,9 +184,23 @@ def _fill_unknown_values(db: Connection, events: str, scope: str, log: Log) -> s
         FROM ({events}) AS e LEFT JOIN {scope}_values AS latest USING ({scope}_id)"""
 
 
+def _are_examples(parent: EventStore, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Returns True for each of some rows, or of all, that an update may train on.
+
+    A saved model may have observed events without a label, and clicks without their impressions.
+    They count as behaviour, and so are left out if the model was trained without any.
+    """
+    is_example = parent.split_numbers[rows] != OBSERVED
+    if UNLEARNED in parent.arrays:
+        is_example |= parent.arrays[UNLEARNED][rows]
+    if parent.behaviour_flags is not None:
+        is_example &= ~parent.behaviour_flags[rows]
+    return is_example
+
+
 def _distinct_rows(parent: EventStore) -> np.ndarray:
     """Returns the rows of the table `distinct_events`, which `describe_parent` describes."""
-    is_example = parent.example_flags()
+    is_example = _are_examples(parent)
     id_rows = {name: row_of_each_value(parent.field_values(name), is_example) for name in ID_FIELDS}
     found = list(id_rows.values())
     for feature in parent.features:
@@ -216,10 +231,8 @@ def _main_columns(parent: EventStore, rows: np.ndarray | slice = slice(None)) ->
 
     Its texts are dictionaries over the store's arrays, so that no text is copied for any row.
     """
-    times = parent.times[rows]
-    flags = parent.behaviour_flags
-    columns = {"time": times, "label": parent.labels[rows]}
-    columns["behaviour"] = np.zeros(len(times), bool) if flags is None else flags[rows]
+    columns = {"time": parent.times[rows], "label": parent.labels[rows]}
+    columns["behaviour"] = ~_are_examples(parent, rows)
     for field in ID_FIELDS:
         ids = parent.field_texts(field).combine_chunks()
         columns[f"{field}_id"] = _as_dictionary(parent.field_values(field)[rows], ids)

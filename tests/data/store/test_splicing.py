@@ -14,7 +14,9 @@ from bst_jax.data.store.indexes import user_indexes
 from bst_jax.data.store.learned import as_learned
 from bst_jax.data.store.settled import settled_users
 from bst_jax.data.store.writing import write_store
-from tests.helpers import START, TIMELINE, settings_of
+from bst_jax.serving.saved import open_run
+from tests.helpers import START, TIMELINE, TINY, random_events, settings_of, untrained_run
+from tests.serving import observed_logs
 
 ITEM_FEATURES = "brand,cost:numeric,tags:multi,look:vector"
 OPTIONS = TIMELINE | {
@@ -105,6 +107,26 @@ def content(store):
     return arrays, {name: array.dtype for name, array in arrays.items()}, tables
 
 
+def assert_equals_plain(data, tables, parent, folder, monkeypatch):
+    """Prepares an update twice: with its settled users, and as if it had none."""
+    found = []
+
+    def updated(copies):
+        def chosen_users(*arguments):
+            found.append(settled_users(*arguments))
+            return found[-1] & copies
+
+        monkeypatch.setattr(prepare, "settled_users", chosen_users)
+        own_cache = replace(data, cache_dir=str(folder / str(copies)))
+        return prepare.prepare_tables(own_cache, tables, parent, gives_new_codes=False)
+
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 100)
+    spliced, plain = updated(copies=True), updated(copies=False)
+    assert 0.1 < found[0].mean() < 0.9
+    assert spliced.schema == plain.schema
+    np.testing.assert_equal(content(spliced), content(plain))
+
+
 @pytest.mark.parametrize(("seed", "case"), [*enumerate(CASES)])
 def test_copying_the_settled_users_changes_nothing(tmp_path, monkeypatch, seed, case):
     rng = np.random.default_rng(seed)
@@ -118,20 +140,40 @@ def test_copying_the_settled_users_changes_nothing(tmp_path, monkeypatch, seed, 
         write_store(as_learned(parent, np.flatnonzero(parent.example_flags())), tmp_path / "parent")
         parent = EventStore(tmp_path / "parent")
     data = settings_of(load_config("log.py:timeline", options | UPDATE_ONLY.get(case, {})))
-    tables = drawn_log(rng, 1, case)
-    found = []
+    assert_equals_plain(data, drawn_log(rng, 1, case), parent, tmp_path, monkeypatch)
 
-    def updated(copies):
-        def chosen_users(*arguments):
-            found.append(settled_users(*arguments))
-            return found[-1] & copies
 
-        monkeypatch.setattr(prepare, "settled_users", chosen_users)
-        own_cache = replace(data, cache_dir=str(tmp_path / str(copies)))
-        return prepare.prepare_tables(own_cache, tables, parent, gives_new_codes=False)
+@pytest.mark.parametrize("name", ["behaviour", "baskets"])
+def test_the_parent_may_have_observed_and_learned(tmp_path, monkeypatch, name):
+    case = observed_logs.CASES[name]
+    events = case.later_events()
+    run = open_run(case.write_run(tmp_path / "run")).with_observed_events(events[:-36], "events")
+    store = run.coder.known.store
+    write_store(as_learned(store, np.flatnonzero(store.example_flags())), tmp_path / "parent")
 
-    monkeypatch.setattr(chunks, "CHUNK_ROWS", 100)
-    spliced, plain = updated(copies=True), updated(copies=False)
-    assert 5 < found[0].sum() < 50
-    assert spliced.schema == plain.schema
-    np.testing.assert_equal(content(spliced), content(plain))
+    start = events[-36]["timestamp"]
+    logs = {"path": case.events, "behaviour_path": case.behaviour}
+    tables = {key: [e for e in log if e["timestamp"] >= start] for key, log in logs.items() if log}
+    config = case.config(**{"data.split.valid_start": "", "data.split.test_start": ""})
+    parent = EventStore(tmp_path / "parent")
+    assert_equals_plain(settings_of(config), tables, parent, tmp_path, monkeypatch)
+
+
+def test_an_update_leaves_out_the_events_that_were_observed_without_a_label(tmp_path):
+    events = sorted(random_events(), key=lambda event: event["timestamp"])
+    config = load_config(
+        "log.py", TINY | {"data.history": "all", "data.columns.action": "category"}
+    )
+    untrained_run(config, tmp_path / "run", events=events[:300])
+    unlabelled = [event.copy() for event in events[300:350]]
+    for event in unlabelled:
+        del event["label"]
+    run = open_run(tmp_path / "run").with_observed_events(unlabelled, "events")
+    assert run.coder.known.store.event_count == 350
+    write_store(run.coder.known.store, tmp_path / "parent")
+
+    parent = EventStore(tmp_path / "parent")
+    update = prepare.prepare_tables(settings_of(config), {"path": events[320:]}, parent, False)
+    kept = events[:300] + events[320:]
+    assert update.event_count == len(kept)
+    assert update.labels.sum() == sum(event["label"] for event in kept)
