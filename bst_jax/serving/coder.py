@@ -24,6 +24,7 @@ import pyarrow as pa
 from bst_jax.core.batch import DISPLAY_POSITION, IDENTITY, ITEM_COUNTS, UNKNOWN
 from bst_jax.data.batches.batcher import Batcher, pad_lists
 from bst_jax.data.derived.interface import Targets
+from bst_jax.data.draws import ranges
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
@@ -295,7 +296,7 @@ class Coder:
             Each id's row of the store that holds the feature, or −1. For the ids without such a
             row, also their cell in the feature's side table, and otherwise None.
         """
-        store_rows = self._describing_rows(feature.scope, ids)
+        store_rows = self._describing_rows(feature, ids)
         if self.store.schema.homes[feature.field] == "events":
             return store_rows, [None] * len(ids)
         return store_rows, self._side_table_texts(feature.field, ids, skip=store_rows >= 0)
@@ -313,15 +314,18 @@ class Coder:
         width = self.store.field_lists(field).shape[1]
         return Lists(feature, self.vocabularies[field], separator, width).codes(texts)
 
-    def _describing_rows(self, scope: str, ids: Texts) -> np.ndarray:
-        """Returns the store's row that holds the features of each user or item, or −1.
+    def _describing_rows(self, feature: Feature, ids: Texts) -> np.ndarray:
+        """Returns the store's row that holds a feature of each user or item, or −1.
 
         Observed events describe no one until they are learned. So the answer does not depend on
         how they were cut into calls, or on whether the model was saved and loaded since.
         """
-        numbers = self.vocabularies[scope].lookup(ids)
-        if scope == "user":
-            return _last_unobserved_rows(self.store, numbers)
+        numbers = self.vocabularies[feature.scope].lookup(ids)
+        if feature.scope == "user":
+            schema = self.store.schema
+            is_in_main_log = schema.homes[feature.field] == "events"
+            only_examples = is_in_main_log and feature.field not in schema.behaviour_columns
+            return _last_rows(self.store, numbers, only_examples)
         in_catalogue = (numbers >= 0) & (numbers < self.catalogue_size)
         return np.where(in_catalogue, self.store.item_rows[numbers], -1)
 
@@ -340,13 +344,19 @@ def without_missing_numbers(feature: Feature, cells: Texts) -> Texts:
     return [None if text and text.lower() in MISSING_NUMBERS else text for text in cells]
 
 
-def _last_unobserved_rows(store: EventStore, users: np.ndarray) -> np.ndarray:
+def _last_rows(store: EventStore, users: np.ndarray, only_examples: bool) -> np.ndarray:
     """Returns each user's last row that is of the run's log or was learned, or −1."""
+
+    def is_usable(rows: np.ndarray) -> np.ndarray:
+        is_skipped = store.is_behaviour(rows) & only_examples
+        return (store.split_numbers[rows] != OBSERVED) & ~is_skipped
+
     # An unknown user's number is −1, and the first offset is 0, so that user gets the row −1.
-    rows = store.user_offsets[users + 1] - 1
-    searching = np.flatnonzero(rows >= 0)
-    while len(searching := searching[store.split_numbers[rows[searching]] == OBSERVED]):
-        is_first_row = rows[searching] == store.user_offsets[users[searching]]
-        rows[searching] = np.where(is_first_row, -1, rows[searching] - 1)
-        searching = searching[~is_first_row]
-    return rows
+    stops = store.user_offsets[users + 1]
+    last_rows = stops - 1
+    to_search = np.flatnonzero((users >= 0) & ~is_usable(last_rows))
+    if len(to_search):
+        indexes, rows = ranges(store.user_offsets[users[to_search]], stops[to_search])
+        last_rows[to_search] = -1
+        np.maximum.at(last_rows, to_search[indexes], np.where(is_usable(rows), rows, -1))
+    return last_rows

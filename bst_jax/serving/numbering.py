@@ -9,12 +9,11 @@ enters histories. A *side table* is a separate file of users or items with their
 """
 
 import numpy as np
-import pyarrow as pa
 
 from bst_jax.data.batches.batcher import pad_lists
 from bst_jax.data.features import Feature
 from bst_jax.data.store import vectors
-from bst_jax.data.store.coding import Buckets, Lists, Texts, Vocabulary, split_lists
+from bst_jax.data.store.coding import Buckets, Lists, Texts, split_lists
 from bst_jax.data.store.events import EventStore
 from bst_jax.serving.coder import Coder, without_missing_numbers
 from bst_jax.serving.known_log import KnownLog
@@ -110,9 +109,8 @@ def _add_vectors(
     known, new_rows = _append_lists(known, field, new_vectors)
     rows[rows < 0] = new_rows[indexes]
     if texts:  # The code of a text is the row of its vector.
-        values = texts.extended(list(distinct_cells)).table()["value"]
-        table = pa.table({"value": values, "code": np.arange(len(values))})
-        known = known.with_vocabulary(field, Vocabulary(table))
+        texts = texts.extended(list(distinct_cells))
+        known = known.with_vocabulary(field, texts.with_codes(np.arange(texts.value_count())))
     return known, rows
 
 

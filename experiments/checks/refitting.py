@@ -22,6 +22,7 @@ from ml_collections import ConfigDict
 
 from bst_jax import load_config, load_run, train_and_evaluate
 from bst_jax.core.files import DIGESTS, read_json, write_digests, write_json
+from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.training_period import era_edges
 from bst_jax.families import family_of
 from bst_jax.reports.sweep_tables import with_interval
@@ -54,7 +55,8 @@ def retrain(config: ConfigDict, delivered: Path, folder: Path) -> None:
     shutil.copytree(delivered, folder)
     # The store's eras, its periods of time, are cut anew for training on all the rows.
     store_folder = folder / "store"
-    facts = read_json(store_folder / "facts.json") | {"era_edges": era_edges(store_folder)}
+    edges = era_edges(EventStore(store_folder))
+    facts = read_json(store_folder / "facts.json") | {"era_edges": edges}
     write_json(store_folder / "facts.json", facts)
     (store_folder / DIGESTS).unlink()
     write_digests(store_folder)

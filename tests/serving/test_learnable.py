@@ -1,8 +1,10 @@
 """Observed events are kept as training would read them, however they arrive."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from bst_jax import UserError, load_config, load_dataset
@@ -13,6 +15,7 @@ from bst_jax.data.store.events import first_number
 from bst_jax.data.store.indexes import split_indexes
 from bst_jax.data.store.learned import as_learned
 from bst_jax.serving import merging
+from bst_jax.serving.coder import Coder
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.stored_arrays import event_array_names
 from tests.helpers import START, TINY, assert_trees_equal, random_events, untrained_run
@@ -124,6 +127,33 @@ def test_a_row_waits_to_be_learned_only_if_it_was_observed_and_is_not_learned_ye
 
     run = run.with_learned(as_learned(store, rows[:1]), run.network.params, run.second_stage)
     assert observed(run, [held_out, new]).coder.known.unlearned_rows().tolist() == [rows[1]]
+
+
+def test_a_user_is_described_by_their_last_learned_example(runs):
+    event = {"user_id": "newcomer", "item_id": "i20", "timestamp": CUT + 10}
+    shown = [event | {"label": 1, "tier": "tier u"}]
+    viewed = [event | {"timestamp": CUT + 20}]
+    other = [shown[0] | {"user_id": "u0", "timestamp": CUT + 30}]
+    run = observed(runs["behaviour"], shown, viewed, other)
+    (tier,) = (feature for feature in run.coder.features if feature.column == "tier")
+    ids = {"user_id": ["newcomer", "u0", "nobody"], "item_id": [None] * 3}
+    known_code = run.coder.vocabularies[tier.field].codes(["tier u"])[0]
+    assert run.coder.feature_codes(tier, ids)[:, 0].tolist() == [UNKNOWN, known_code, UNKNOWN]
+
+    store = as_learned(run.coder.known.store, run.coder.known.unlearned_rows())
+    run = run.with_learned(store, run.network.params, run.second_stage)
+    assert run.coder.feature_codes(tier, ids)[:, 0].tolist() == [known_code, known_code, UNKNOWN]
+
+
+def test_an_item_that_only_an_earlier_run_knew_comes_back_with_its_code(runs):
+    run = runs["baskets"]
+    absent = pa.table({"value": ["back", "gone"], "code": pa.array([900, 901], pa.int32())})
+    store = run.coder.store.replacing(tables=run.coder.store.tables | {"item_absent": absent})
+    run = replace(run, coder=Coder(run.family.batcher(store), run.coder.data))
+    event = CASES["baskets"].later_events()[0] | {"item_id": "back"}
+    known = observed(run, [event]).coder.known
+    assert known.store.codes("item", known.unlearned_rows()).tolist() == [900]
+    assert known.store.absent_ids("item")["value"].to_pylist() == ["gone"]
 
 
 def test_a_label_that_comes_later_need_not_repeat_the_other_columns(runs):
