@@ -318,8 +318,14 @@ class TrainSettings(Settings):
     """These are the keys of `train`, which say how a model is trained and validated."""
 
     # --- Continuing from trained weights ---
-    # Whether the delivered model also learns from the held-out rows, after it has been measured.
+    # Whether the delivered model also learns from the held-out rows. It does so in a replay, which
+    # scores each row before it learns from it.
     refit: bool = True
+    # Whether a run without a refit measures that replay all the same.
+    replay: bool = False
+    # The seconds of log time between two rounds of learning. Setting it turns the replay on. At 0,
+    # it follows from the log's pace.
+    learn_every: float = 0.0
     # The folder of a finished run to start from. It makes this run an update.
     init_from: str = ""
     # An update trains on the "new" rows, which the earlier run has not trained on, or on "all".
@@ -402,3 +408,13 @@ class TrainSettings(Settings):
     steps_per_dispatch: int = 16
     # An embedding table with more rows than this is split over the devices.
     large_table_rows: int = 8192
+
+    @property
+    def replays(self) -> bool:
+        """Returns whether the run goes on learning from the held-out rows, and measures that."""
+        return self.refit or self.replay or self.learn_every > 0
+
+    @property
+    def learns_new_rows(self) -> bool:
+        """Returns whether the run is an update that learns only the rows its parent lacks."""
+        return bool(self.init_from) and self.init_rows == "new"

@@ -9,6 +9,7 @@ from functools import partial
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import Histories
+from bst_jax.data.batches.rounds import Round, RoundStream, row_round
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import row_stream
 from bst_jax.data.derived.interface import DerivedFeature
@@ -39,6 +40,9 @@ class ClickFamily(RowFamily):
         if batch_size == DEFAULT_BATCH_SIZE:  # Only the default size shrinks for a small log.
             batch_size = fitted_batch_size(self.train, len(split), multiple=1)
         return row_stream(split, batcher, batch_size, self.train, self.config.seed)
+
+    def round_stream(self, round_: Round) -> RoundStream | None:
+        return row_round(round_, self.train)
 
     def model(self, batcher: Batcher) -> ClickModel:
         settings = self.config.model

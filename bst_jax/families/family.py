@@ -19,6 +19,7 @@ from bst_jax.config.recipes import nearest_recipe
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.rounds import Round, RoundShape, RoundStream
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
@@ -49,7 +50,8 @@ class Family(ABC):
     """A `Family` builds everything that depends on the kind of model, for one config.
 
     A run asks for a `batcher` of its event store, and then for the `stream` of training batches,
-    the `model` and the `objective`. It scores with the `scorer`, and with any `second_stage`.
+    the `model` and the `objective`. It scores with the `scorer`, and with any `second_stage`. A
+    trained model goes on learning from the batches of `round_stream`.
     """
 
     title = ""  # the model's name in reports, if the encoder's name says too little
@@ -75,6 +77,18 @@ class Family(ABC):
     @abstractmethod
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
         """Returns the stream of training batches from a split."""
+
+    @abstractmethod
+    def round_stream(self, round_: Round) -> RoundStream | None:
+        """Returns the batches of a round of learning, or None if it has nothing to learn from."""
+
+    def round_shape(self, dataset: Dataset) -> RoundShape:
+        """Returns the shape of all rounds' batches, which is that of the data set's training."""
+        split = dataset.splits["train"]
+        order = dataset.stream.order
+        return RoundShape(
+            order.parts, order.rows_per_part, split.examples_per_event, split.mean_training_weight
+        )
 
     @abstractmethod
     def model(self, batcher: Batcher) -> Model:

@@ -16,10 +16,12 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import import_reference
-from bst_jax.data.batches.baskets import Baskets
+from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import build_histories
+from bst_jax.data.batches.rounds import Round, RoundShape, RoundStream, basket_round
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import basket_stream
 from bst_jax.data.batches.windows import WindowBatcher
@@ -82,6 +84,18 @@ class NextItemFamily(Family):
         id_dropout_rate = self.train.id_dropout_rate * self._dropout_factor(batcher.store)
         train = replace(self.train, id_dropout_rate=id_dropout_rate)
         return basket_stream(baskets, batcher, batch_size, train, self.config.seed)
+
+    def round_stream(self, round_: Round) -> RoundStream | None:
+        return basket_round(round_, self.train)
+
+    def round_shape(self, dataset: Dataset) -> RoundShape:
+        baskets = Baskets(dataset.batcher, dataset.splits["train"].events)
+        return replace(
+            super().round_shape(dataset),
+            examples_per_event=baskets.examples_per_event,
+            largest_basket=baskets.max_size,
+            excludes_seen=excludes_seen(dataset.batcher),
+        )
 
     def model(self, batcher: Batcher) -> NextItemModel:
         settings = self.config.model

@@ -9,6 +9,7 @@ from functools import partial
 
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.rounds import Round, RoundStream, row_round, window_round
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import row_stream, window_stream
 from bst_jax.data.batches.windows import WindowBatcher
@@ -51,6 +52,10 @@ class TimelineFamily(RowFamily):
         batch_size = fitted_batch_size(self.train, len(split), multiple=self.train.batch_windows)
         make_stream = window_stream if isinstance(batcher, WindowBatcher) else row_stream
         return make_stream(split, batcher, batch_size, self.train, self.config.seed)
+
+    def round_stream(self, round_: Round) -> RoundStream | None:
+        make_stream = window_round if isinstance(round_.batcher, WindowBatcher) else row_round
+        return make_stream(round_, self.train)
 
     def model(self, batcher: Batcher) -> ClickModel:
         settings = self.config.model

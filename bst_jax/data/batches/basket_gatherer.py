@@ -18,17 +18,17 @@ In the shapes, B counts the baskets, K a basket's personal items, S the shared i
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bst_jax.core.batch import REPEATS, Array, Batch
-from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.gatherers import SCORING_BATCHES, ScoringBatch
 from bst_jax.data.batches.id_dropout import IdDropoutPlan, row_counters
+from bst_jax.data.batches.learned_items import training_events_by_item
 from bst_jax.data.batches.orders import Order, Selection
 from bst_jax.data.batches.shared_items import PersonalItemMarks, SharedItems
 from bst_jax.data.batches.window_gatherer import gather_windows, scoring_windows
@@ -73,6 +73,31 @@ class _Sample(NamedTuple):
     counts: np.ndarray
 
 
+class SoftmaxItems(NamedTuple):
+    """`SoftmaxItems` say from which items a basket's softmax is drawn, and how many it takes."""
+
+    item_rows: np.ndarray  # for each item, the event whose features describe it
+    shared: SharedItems
+    largest_basket: int  # the most events that a basket has
+    excludes_seen: bool  # whether recommendations leave out the user's earlier items
+
+    @classmethod
+    def in_training(cls, batcher: Batcher, baskets: Baskets, count: int, windows: int) -> Self:
+        """Returns those of the training split. Up to `count` shared items fill these windows."""
+        store = batcher.store
+        items = np.arange(store.schema.fields["item"].in_training)
+        events_by_item = training_events_by_item(store)[: len(items)]
+        # An item that occurs only as behaviour (events that only enter histories) can be drawn too.
+        size = shared_item_count(min(len(items), count), windows)
+        shared = SharedItems(items, events_by_item.clip(min=1), size)
+        return cls(training_item_rows(store), shared, baskets.max_size, excludes_seen(batcher))
+
+
+def shared_item_count(wanted: int, windows: int) -> int:
+    """Returns the wanted number of shared items, rounded up to divide among the windows."""
+    return math.ceil(wanted / windows) * windows
+
+
 class BasketGatherer:
     """This gatherer makes windows of baskets, with the items that their softmax runs over.
 
@@ -81,10 +106,9 @@ class BasketGatherer:
 
     Args:
         baskets: The training baskets, which the order numbers.
-        batcher: The batcher of their log.
         order: An order whose packs fit into windows of this `shape`.
         shape: The shape of a window, whose `targets` is its number of baskets.
-        softmax_items: The number of shared items to draw for each step.
+        softmax_items: The items that the softmax is drawn from.
         dropout: The rates at which ids are replaced by the unknown id.
         seed: The seed of the sampled items.
     """
@@ -95,10 +119,9 @@ class BasketGatherer:
     def __init__(
         self,
         baskets: Baskets,
-        batcher: Batcher,
         order: Order,
         shape: WindowShape,
-        softmax_items: int,
+        softmax_items: SoftmaxItems,
         dropout: IdDropoutPlan,
         seed: int,
     ) -> None:
@@ -107,11 +130,11 @@ class BasketGatherer:
         self._shape = shape
         self._dropout = dropout
         self._seed = seed
-        self._item_rows = training_item_rows(batcher.store)
-        self._shared_items = _shared_item_sampler(batcher.store, softmax_items, order.parts)
-        self._content_slots = min(baskets.max_size, MAX_CONTENT_ITEMS)
+        self._item_rows = softmax_items.item_rows
+        self._shared_items = softmax_items.shared
+        self._content_slots = min(softmax_items.largest_basket, MAX_CONTENT_ITEMS)
         self._history_slots = (
-            _HISTORY_ITEMS_IF_EXCLUDED if excludes_seen(batcher) else MAX_HISTORY_ITEMS
+            _HISTORY_ITEMS_IF_EXCLUDED if softmax_items.excludes_seen else MAX_HISTORY_ITEMS
         )
 
         # Scoring takes single examples in place of baskets, so a window gets room for more targets.
@@ -237,18 +260,6 @@ class BasketGatherer:
             if isinstance(feature, Era):
                 user_codes[BASKET_ERA] = feature.codes_at(store.times.take(rows))[:, None]
         return batch._replace(target=batch.target | user_codes)
-
-
-def _shared_item_sampler(store: EventStore, softmax_items: int, windows: int) -> SharedItems:
-    """Returns the sampler of shared items, whose number is rounded up to divide among windows."""
-    catalogue_size = store.schema.fields["item"].in_training
-    events_by_item = np.zeros(catalogue_size, np.int64)
-    for chunk in row_chunks(len(store.train_rows)):
-        np.add.at(events_by_item, store.items.take(store.train_rows[chunk]), 1)
-    # An item that occurs only as behaviour (events that only enter histories) can be drawn too.
-    events_by_item = events_by_item.clip(min=1)
-    items_per_window = math.ceil(min(catalogue_size, softmax_items) / windows)
-    return SharedItems(events_by_item, items_per_window * windows)
 
 
 def _systematic_sample(sizes: np.ndarray, offsets: np.ndarray, slots: int) -> _Sample:

@@ -42,11 +42,10 @@ class Dataset:
         self.data = batcher.data
         # An update is a run that continues from an earlier run's weights, on a newer log. It can
         # skip the rows that the earlier run has trained on.
-        only_new_rows = train.init_rows == "new" and bool(self.store.schema.earlier_rows)
-        self.splits = {
-            name: Split(batcher, name, only_new=only_new_rows and name == "train")
-            for name in self.store.schema.splits
-        }
+        self.splits = {name: Split(batcher, name) for name in self.store.schema.splits}
+        if train.learns_new_rows:
+            rows = self.store.train_rows
+            self.splits["train"] = Split(batcher, "train", rows[~self.store.already_trained(rows)])
         self._require_positive_training_row()
         self.stream = make_stream(self.splits["train"], batcher)
         self.batch_size = self.stream.batch_size

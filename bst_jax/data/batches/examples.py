@@ -32,7 +32,7 @@ class Split:
     Args:
         batcher: The batcher of the log.
         name: "train", "valid" or "test".
-        only_new: Whether to leave out the rows that the run's starting weights were trained on.
+        events: The store's rows to take, if they are not all those of that split.
         make_sampler: It builds the sampler of negatives from the store, the settings and `name`.
 
     Attributes:
@@ -44,14 +44,12 @@ class Split:
         self,
         batcher: Batcher,
         name: str,
-        only_new: bool = False,
+        events: np.ndarray | None = None,
         make_sampler: Callable[[EventStore, DataSettings, str], NegativeSampler] = RandomNegatives,
     ) -> None:
         self.store = batcher.store
         self.name = name
-        self.events = self.store.split_rows(name)
-        if only_new:
-            self.events = self.events[~self.store.already_trained(self.events)]
+        self.events = self.store.split_rows(name) if events is None else events
 
         self.examples_per_event = 1
         self._grouped_rows = self.events  # These have `examples_per_event` examples each.
@@ -103,15 +101,18 @@ class Split:
         items[is_negative] = self._sampler.draw(rows[is_negative], numbers[is_negative], *salt)
         # A positive's item features come from the same row as they would for a negative, and not
         # from its own event. Any difference between the two would leak the label.
-        item_rows = store.item_rows.take(items)
-        return Examples(rows, item_rows, labels=(~is_negative).astype(np.int8))
+        return Examples(rows, self._item_rows(items), labels=(~is_negative).astype(np.int8))
+
+    def _item_rows(self, items: np.ndarray) -> np.ndarray:
+        """Returns the event whose features describe each of these items."""
+        return self.store.item_rows.take(items)
 
     def supervision(self, examples: Examples) -> Supervision:
         """Returns the examples' labels and weights. A negative has the weight of its positive."""
         weights = None
         if self.store.schema.weighted:
             assert self.store.weights is not None
-            weights = self.store.weights.take(examples.rows) / self._mean_training_weight
+            weights = self.store.weights.take(examples.rows) / self.mean_training_weight
         labels = {
             name: np.where(values < 0, np.nan, values).astype(np.float32)
             for name, values in self.outcomes(examples).items()
@@ -146,7 +147,10 @@ class Split:
         return np.concatenate([*starts, [len(self)]])
 
     @cached_property
-    def _mean_training_weight(self) -> float:
+    def mean_training_weight(self) -> float:
+        """This is the number by which the log's weights are divided, so that they average 1."""
+        if not self.store.schema.weighted:
+            return 1.0
         assert self.store.weights is not None
         weights = map_in_chunks(self.store.weights.take, self.store.train_rows)
         mean = float(weights.mean(dtype=np.float64))

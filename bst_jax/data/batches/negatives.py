@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bst_jax.core.chunks import map_in_chunks, row_chunks
+from bst_jax.data.batches.learned_items import LearnedItems
 from bst_jax.data.draws import first_not_below, random_bits, ranges
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.splits import TRAIN
@@ -68,11 +69,15 @@ class RandomNegatives:
         self._store = store
         self._data = data
         self._split = split
-        item_field = store.schema.fields["item"]
-        self._item_count = item_field.in_training if split == "train" else item_field.distinct
+        self._item_count = self._pool_size()
         # A uniform draw that excludes all of a user's items goes straight to `_draw_allowed`.
         tries_rejection = data.repeat_negatives or data.negatives == "popular"
         self._rejection_attempts = _REJECTION_ATTEMPTS if tries_rejection else 0
+
+    def _pool_size(self) -> int:
+        """Returns the number of items to draw from. They have the numbers below it."""
+        item_field = self._store.schema.fields["item"]
+        return item_field.in_training if self._split == "train" else item_field.distinct
 
     def has_no_negatives(self, rows: np.ndarray) -> np.ndarray:
         """Returns, for each of these events, whether it excludes every item."""
@@ -139,21 +144,64 @@ class RandomNegatives:
         """Returns the items that these events exclude."""
         store = self._store
         users = store.users.take(rows)
-        if self._data.repeat_negatives:
-            times = store.times.take(rows)
-            start = store.stops_before(users, times)
-            stop = store.stops_before(users, times + 1)
-        else:
-            start = store.user_offsets.take(users)
-            stop = store.user_offsets.take(users + 1)
-
-        _, first_members, groups = np.unique(start, return_index=True, return_inverse=True)
+        start, stop = self._excluding_rows(rows, users)
+        # A group is a distinct range of rows.
+        _, first_members, groups = np.unique(
+            start * np.int64(store.event_count + 1) + stop, return_index=True, return_inverse=True
+        )
         group_ids, events = ranges(start[first_members], stop[first_members])
-        excludes = ~store.is_behaviour(events)
-        if self._split == "train":
-            excludes &= store.split_numbers.take(events) == TRAIN
+        items = self._excluded_items(events)
+        excludes = (items >= 0) & ~store.is_behaviour(events)
 
-        keys = (group_ids * self._item_count + store.items.take(events))[excludes]
+        keys = (group_ids * self._item_count + items)[excludes]
         keys.sort()
         is_distinct = np.diff(keys, prepend=-1) > 0
         return _Exclusions(groups * self._item_count, keys[is_distinct])
+
+    def _excluding_rows(self, rows: np.ndarray, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns, for each event, the start and the stop of the rows whose items it excludes."""
+        store = self._store
+        if not self._data.repeat_negatives:
+            return store.user_offsets.take(users), store.user_offsets.take(users + 1)
+        times = store.times.take(rows)
+        return store.stops_before(users, times), store.stops_before(users, times + 1)
+
+    def _excluded_items(self, events: np.ndarray) -> np.ndarray:
+        """Returns the item that each of these rows excludes, or −1 if it excludes none."""
+        items = self._store.items.take(events)
+        if self._split != "train":
+            return items
+        return np.where(self._store.split_numbers.take(events) == TRAIN, items, -1)
+
+
+class LearnedNegatives(RandomNegatives):
+    """This sampler serves a round of learning. It knows nothing of what comes after that round.
+
+    It draws among the items that the model has learned from so far, and no event is excluded by a
+    later one. Inside this class, an item is given by its index in that pool.
+    """
+
+    def __init__(self, items: LearnedItems, store: EventStore, data: DataSettings, split: str):
+        self._pool = items.pool()
+        self._index_by_item = np.full(store.item_count, -1)
+        self._index_by_item[self._pool.items] = np.arange(len(self._pool.items))
+        super().__init__(store, data, split)
+
+    def draw(self, rows: np.ndarray, counters: np.ndarray, *salt: object) -> np.ndarray:
+        return self._pool.items.take(super().draw(rows, counters, *salt))
+
+    def _pool_size(self) -> int:
+        return len(self._pool.items)
+
+    def _propose(self, bits: np.ndarray) -> np.ndarray:
+        if self._data.negatives == "uniform":
+            return super()._propose(bits)
+        events_so_far = self._pool.events.cumsum().astype(np.uint64)
+        return events_so_far.searchsorted(bits % events_so_far[-1], "right")
+
+    def _excluding_rows(self, rows: np.ndarray, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        start, _ = super()._excluding_rows(rows, users)
+        return start, self._store.stops_before(users, self._store.times.take(rows) + 1)
+
+    def _excluded_items(self, events: np.ndarray) -> np.ndarray:
+        return self._index_by_item.take(self._store.items.take(events))

@@ -115,18 +115,82 @@ class ShuffledPacks:
         # of all rows are padding, each real row weighs 1.25.
         batch_size = self.parts * self.rows_per_part
         weights = is_real * np.float32(batch_size / self.rows_per_step)
-        request_starts = self._request_starts(numbers, is_real)
-        return packs._replace(numbers=numbers, weights=weights, request_starts=request_starts)
+        starts = _request_starts(self._request_edges, numbers, is_real, self.rows_per_part)
+        return packs._replace(numbers=numbers, weights=weights, request_starts=starts)
 
-    def _request_starts(self, numbers: np.ndarray, is_real: np.ndarray) -> np.ndarray | None:
-        """Marks the first row of each request. A row of padding counts as a request by itself."""
-        edges = self._request_edges
-        if edges is None:
-            return None
-        starts = edges.take(edges.searchsorted(numbers)) == numbers
-        starts |= ~is_real
-        starts[:: self.rows_per_part] = True  # A request that was cut starts anew in each pack.
-        return starts
+
+class OnePass:
+    """This order visits a round's packs once, in as few steps as hold them.
+
+    A round is the few examples that a trained model learns from at a time. The packs are dealt out
+    to the steps like cards, so all steps are about equally full. A step that has room left is
+    filled up with repeats of its packs.
+
+    Args:
+        edges: The first example of each pack, followed by the number of examples.
+        pack_size: The number of rows to which each pack is padded.
+        packs_per_step: The number of packs in a batch.
+        request_edges: The edges of the requests, if the loss needs to know where they start.
+        is_padded: False if every pack is a single row. Its selections then have no weights.
+
+    Attributes:
+        examples_by_step: The number of distinct examples in each step.
+    """
+
+    parts_key = "train.batch_windows"
+
+    def __init__(
+        self,
+        edges: np.ndarray,
+        pack_size: int,
+        packs_per_step: int,
+        request_edges: np.ndarray | None = None,
+        is_padded: bool = True,
+    ) -> None:
+        self.parts = packs_per_step
+        self.rows_per_part = pack_size
+        self._edges = edges
+        self._request_edges = request_edges
+        self._is_padded = is_padded
+        self._pack_count = len(edges) - 1
+        self.steps_per_epoch = math.ceil(self._pack_count / packs_per_step)
+        self.rows_per_step = int(edges[-1]) / self.steps_per_epoch
+        step_by_pack = np.arange(self._pack_count) % self.steps_per_epoch
+        self.examples_by_step = np.bincount(step_by_pack, np.diff(edges)).astype(np.int64)
+
+    def select(self, step: int, count: int, share: slice) -> Selection:
+        """Returns the `share` of the packs of `count` steps from `step` on."""
+        steps = step + np.arange(count)
+        slots = np.arange(self.parts)
+        own_packs = -((steps[:, None] - self._pack_count) // self.steps_per_epoch)
+        packs = steps[:, None] + slots % own_packs * self.steps_per_epoch
+        counters = (steps[:, None] * self.parts + slots[share]).ravel()
+        numbers, is_real = pack_members(self._edges, packs[:, share].ravel(), self.rows_per_part)
+        selection = Selection(0, steps, share, numbers.ravel(), counters)
+        if not self._is_padded:
+            return selection
+
+        # A repeated pack counts only the first time, and each step's weights average 1.
+        is_first = np.broadcast_to(slots < own_packs, packs.shape)[:, share]
+        is_real &= is_first.reshape(-1, 1)
+        batch_size = self.parts * self.rows_per_part
+        weights = is_real.reshape(count, -1) * (batch_size / self.examples_by_step[steps, None])
+        starts = _request_starts(
+            self._request_edges, selection.numbers, is_real.ravel(), self.rows_per_part
+        )
+        return selection._replace(weights=weights.ravel().astype(np.float32), request_starts=starts)
+
+
+def _request_starts(
+    edges: np.ndarray | None, numbers: np.ndarray, is_real: np.ndarray, pack_size: int
+) -> np.ndarray | None:
+    """Marks the first row of each request. A row of padding counts as a request by itself."""
+    if edges is None:
+        return None
+    starts = edges.take(edges.searchsorted(numbers)) == numbers
+    starts |= ~is_real
+    starts[::pack_size] = True  # A request that was cut starts anew in each pack.
+    return starts
 
 
 class _EpochShuffle:

@@ -49,6 +49,15 @@ def pack_edges(
     return np.concatenate([*starts, [count]])
 
 
+def whole_request_edges(request_edges: np.ndarray, pack_size: int) -> np.ndarray:
+    """Returns the edges of packs that each hold as many whole requests as they have rows for."""
+
+    def reach_in_chunk(numbers: np.ndarray) -> np.ndarray:
+        return np.arange(len(numbers)) + pack_size
+
+    return pack_edges(int(request_edges[-1]), reach_in_chunk, request_edges)
+
+
 def pack_starts(reach: np.ndarray, request_edges: np.ndarray | None = None) -> np.ndarray:
     """Fills packs greedily, and returns the first example of each.
 

@@ -27,10 +27,16 @@ class SharedItems:
     An item's probability of being drawn is proportional to the square root of its number of events,
     but at most 1. The draw is systematic: the probabilities are laid end to end, and the items that
     lie at a random offset plus 0, 1, 2, ... are taken.
+
+    Args:
+        items: The numbers of the items to draw from, in the order in which they are laid out.
+        events_by_item: The number of events of each of them.
+        size: The number of items in a draw.
     """
 
-    def __init__(self, events_by_item: np.ndarray, size: int) -> None:
+    def __init__(self, items: np.ndarray, events_by_item: np.ndarray, size: int) -> None:
         self.size = size
+        self._items = items
         self._catalogue_size = len(events_by_item)
         if self._catalogue_size > size:
             self._probabilities = _inclusion_probabilities(np.sqrt(events_by_item), size)
@@ -43,14 +49,16 @@ class SharedItems:
 
         Returns:
             The items as [offsets, size], ascending in each row, and how many items each stands
-            for. Padding repeats the last item, and stands for none.
+            for. Padding repeats the item before it, and stands for none.
         """
         points = offsets[:, None] + np.arange(self.size)
         drawn = np.minimum(
             self._cumulative.searchsorted(points, "right"), len(self._cumulative) - 1
         )
         counts = np.where(drawn < self._catalogue_size, 1 / self._probabilities[drawn], 0)
-        return np.minimum(drawn, self._catalogue_size - 1), counts
+        items = self._items.take(drawn, mode="clip")
+        ascending = np.argsort(items, kind="stable")
+        return np.take_along_axis(items, ascending, 1), np.take_along_axis(counts, ascending, 1)
 
 
 def _inclusion_probabilities(weights: np.ndarray, size: int) -> np.ndarray:

@@ -16,7 +16,7 @@ user's positive events at one timestamp.
 
 import numpy as np
 
-from bst_jax.data.batches.basket_gatherer import BasketGatherer
+from bst_jax.data.batches.basket_gatherer import BasketGatherer, SoftmaxItems
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
@@ -29,7 +29,7 @@ from bst_jax.data.batches.orders import (
     choose_pack_size,
     compares_requests,
 )
-from bst_jax.data.batches.packing import pack_edges
+from bst_jax.data.batches.packing import whole_request_edges
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.batches.window_gatherer import WindowGatherer, event_histories, window_edges
 from bst_jax.data.batches.windows import WindowShape
@@ -69,18 +69,15 @@ def basket_stream(
     """Returns the next-item model's stream, whose windows hold baskets in place of examples."""
     order, shape = _window_order(baskets, batcher, batch_size, train, seed)
     dropout = IdDropoutPlan(train.id_dropout_rate, seed)
-    gatherer = BasketGatherer(baskets, batcher, order, shape, train.softmax_items, dropout, seed)
+    items = SoftmaxItems.in_training(batcher, baskets, train.softmax_items, order.parts)
+    gatherer = BasketGatherer(baskets, order, shape, items, dropout, seed)
     return TrainingStream(order, gatherer, batcher)
 
 
 def _request_order(split: Split, batch_size: int, train: TrainSettings, seed: int) -> ShuffledPacks:
     """Returns an order of packs, each of which holds as many whole requests as it has rows for."""
     pack_size = choose_pack_size(batch_size, train, split.request_edges)
-
-    def reach_in_chunk(numbers: np.ndarray) -> np.ndarray:
-        return np.arange(len(numbers)) + pack_size
-
-    edges = pack_edges(len(split), reach_in_chunk, split.request_edges)
+    edges = whole_request_edges(split.request_edges, pack_size)
     return ShuffledPacks(edges, pack_size, train.batch_windows, seed, split.request_edges)
 
 

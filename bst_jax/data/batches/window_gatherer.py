@@ -91,7 +91,7 @@ def scoring_windows(
     The last batch is padded by repeating the last window.
     """
     edges_for_shape = partial(window_edges, event_histories(batcher), split, numbers=numbers)
-    shape, edges = fit_shape(edges_for_shape, largest_shape)
+    shape, edges = fit_shape(edges_for_shape, largest_shape, few_windows=windows_per_batch)
     window_count = len(edges) - 1
 
     def gather(start: int) -> ScoringBatch:

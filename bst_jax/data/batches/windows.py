@@ -56,7 +56,7 @@ def window_reach(spans: Spans, shape: WindowShape) -> np.ndarray:
 
 
 def fit_shape(
-    edges_for_shape: Callable[[WindowShape], np.ndarray], shape: WindowShape
+    edges_for_shape: Callable[[WindowShape], np.ndarray], shape: WindowShape, few_windows: int = 0
 ) -> tuple[WindowShape, np.ndarray]:
     """Divides a shape's targets by 4, until examples fill at least a quarter of all targets.
 
@@ -65,12 +65,14 @@ def fit_shape(
     Args:
         edges_for_shape: It packs the examples into windows of a shape, and returns their edges.
         shape: The shape to start from.
+        few_windows: Up to this many windows keep their shape, since compiling another one would
+            cost more than it saves.
 
     Returns:
         The shape, and the edges for it.
     """
     edges = edges_for_shape(shape)
-    while shape.targets >= _SHRINK_FACTOR:
+    while shape.targets >= _SHRINK_FACTOR and len(edges) - 1 > few_windows:
         examples = edges[-1]
         padded_targets = shape.targets * (len(edges) - 1)
         if examples * _SHRINK_FACTOR >= padded_targets:

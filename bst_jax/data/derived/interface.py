@@ -115,6 +115,15 @@ class DerivedFeature:
         """Returns integer codes shaped like `past.mask`, for each field that is in the tokens."""
         return {}
 
+    def expect(self, rows: np.ndarray) -> None:
+        """Announces the store's rows that the model is about to learn from, round by round.
+
+        Only a feature that counts the training rows needs this method and `advance`.
+        """
+
+    def advance(self, time: int) -> None:
+        """Announces that the model has learned from the expected rows up to this time."""
+
     def describe(self, field: str) -> dict[str, Any]:
         """Returns the field's entry in an export's inputs.json, which says how to compute it."""
         return {"kind": "derived", "class": f"{type(self).__module__}:{type(self).__qualname__}"}

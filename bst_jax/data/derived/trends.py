@@ -23,6 +23,7 @@ from bst_jax.data.store.item_events import ItemEvents, outcome_entries
 # Each of these fields holds the age of the item's n-th latest row. The dict maps it to its n.
 AGES = {f"item_age_{rows_back}": rows_back for rows_back in (1, 3, 10, 30)}
 EXPORT_FILE = "item_events.parquet"
+_NEVER = np.iinfo(np.int64).min  # This time lies before every event.
 
 
 class ItemTrends(DerivedFeature):
@@ -43,19 +44,30 @@ class ItemTrends(DerivedFeature):
         self._delay = store.schema.trend_delay
         # The trends end when the label of the last training row is known.
         self.end: int = store.schema.splits["train"].end + (self._delay or 0)
+        self._coming_rows = store.train_rows[:0]
+
+    def expect(self, rows: np.ndarray) -> None:
+        """Indexes these rows too. Each counts only once `advance` has passed its time."""
+        self._coming_rows = np.concatenate([self._coming_rows, rows])
+        vars(self).pop("events", None)
+
+    def advance(self, time: int) -> None:
+        """Moves the end of the trends to when the label of a row of this time is known."""
+        self.end = max(self.end, time + (self._delay or 0))
 
     @cached_property
     def events(self) -> ItemEvents:
         """These are the training rows by item. Each is dated at the time from which it counts."""
         store = self.store
-        rows = store.rows_with_main_label(store.train_rows)
+        rows = store.rows_with_main_label(np.concatenate([store.train_rows, self._coming_rows]))
         if self._delay is None:  # In an older store, the trends do not wait for labels.
             times = store.times[rows]
             labels = store.labels[rows]
         else:
             outcomes = outcome_entries(store, rows, self._delay)
             known_at = outcomes.times + self._delay
-            is_known = known_at <= self.end
+            last_known = store.times[self._coming_rows].max(initial=_NEVER) + self._delay
+            is_known = known_at <= max(self.end, last_known)
             rows = rows[outcomes.examples[is_known]]
             times = known_at[is_known]
             labels = outcomes.labels[is_known]
@@ -68,7 +80,7 @@ class ItemTrends(DerivedFeature):
     def target_codes(self, targets: Targets, past: Past) -> dict[str, np.ndarray]:
         """Returns the bucket of each statistic, from the rows before each target's time."""
         events = self.events
-        start, stop = events.before(targets.items, targets.times)
+        start, stop = events.before(targets.items, np.minimum(targets.times, self.end + 1))
         counts = stop - start
         clicks = events.clicks_before[stop] - events.clicks_before[start]
         codes = {"item_count": log_codes(counts), "item_odds": _odds_codes(clicks, counts)}
