@@ -15,9 +15,9 @@ from bst_jax.core.files import write_json
 from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.data.store.writing import write_store
 from bst_jax.families import family_of
 from bst_jax.runs import folder as run_folder
-from bst_jax.runs import staging
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.provenance import custom_code_record
 from bst_jax.runs.stored import Stamp
@@ -149,7 +149,7 @@ def untrained_run(config, folder, **tables):
         dataset.store.schema.content, len(dataset.store.users), custom_code_record(config)
     )
     run_folder.claim(folder, config, stamp)
-    staging.copy_store(folder, dataset.store)
+    write_store(dataset.store, folder / "store")
     stage, batcher = family_of(config).second_stage(), dataset.batcher
     if config.model.candidates:
         known = KnownBaskets(batcher.histories, "test")
@@ -158,7 +158,7 @@ def untrained_run(config, folder, **tables):
         drawn = jax.tree.map(lambda x: rng.normal(0, 0.05, x.shape).astype(x.dtype), rank.params)
         stage = replace(stage, counts=counts, weights=rank._replace(params=drawn))
     whole = jax.tree.map(lambda _: False, params)
-    checkpoints.save(folder / "weights", params, whole, second_stage=stage.arrays())
+    checkpoints.save(folder / "weights", params, whole, host_arrays=stage.arrays())
     write_json(folder / "metrics.json", {"batch_size": config.train.batch_size})
 
 

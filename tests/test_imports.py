@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "bst_jax"
 ORDER = """core settings model data evaluation training scoring second_stage config families
-    reports runs serving exporting sweeps cli
+    learning reports runs serving exporting sweeps cli
     main sweep compare predict recommend similar export __init__""".split()  # noqa: SIM905
 FAMILY_CODE = r"bst_jax\.(families|model)\.(click|timeline|next_item)\b|.*\.batches\.window"
 
@@ -38,7 +38,7 @@ def test_the_lower_layers_see_no_config(layer):
 
 
 @pytest.mark.parametrize(
-    "layer", ["evaluation", "training", "runs", "serving", "exporting", "sweeps"]
+    "layer", ["evaluation", "training", "learning", "runs", "serving", "exporting", "sweeps"]
 )
 def test_a_layer_knows_no_family(layer):
     for path in (PACKAGE / layer).rglob("*.py"):

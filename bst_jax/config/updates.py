@@ -6,7 +6,7 @@ The parent can itself be an update, and the run that began such a chain is the f
 An update's command may repeat the first run's flags or leave them out, with the same result. So
 each key is of one of four kinds:
 - The keys that give the weights their meaning must be the parent's.
-- The keys of the training's length and rates get the values for one gentle pass over the new rows.
+- The learning rate and the batch size are the first run's, if the update learns only new rows.
 - The keys about this command's files, and a few others, are as the command gives them.
 - Any other key is the parent's, unless the command sets it.
 """
@@ -23,8 +23,8 @@ from bst_jax.core.errors import UserError
 
 _RATE_KEYS = ("train.learning_rate", "train.table_learning_rate")
 _DATE_KEYS = ("data.split.valid_start", "data.split.test_start")
-# An update records the first run's values of these keys for the next update. So each update halves
-# the first run's learning rate, for example, and not its parent's halved one.
+# An update records the first run's values of these keys for the next update, which takes them for
+# those of a repeated command.
 FIRST_RUN_KEYS = (
     *_RATE_KEYS,
     *_DATE_KEYS,
@@ -37,7 +37,7 @@ FIRST_RUN_KEYS = (
 )
 
 # The three lists below hold prefixes, so "model." stands for every key of the model.
-# These keys say what the weights and the optimizer's state mean, so an update cannot change them.
+# These keys say what the weights mean and how they were trained, so an update cannot change them.
 _FIXED_PREFIXES = (
     "model.",
     "data.features.",
@@ -95,28 +95,21 @@ _NOT_INHERITED_PREFIXES = (
     "train.max_steps",
     "train.evaluate_test",
     "train.refit",
+    "train.replay",
 )
 
 
-def one_pass_settings(first_run: dict[str, Any], batch_size: int) -> dict[str, Any]:
-    """Returns the keys with which trained weights learn new rows: one pass at half the rate.
-
-    The batches keep the size that the weights were trained with, since smaller ones would give the
-    few new rows more weight than the others had. There is no L2, since it would fade every id that
-    the new rows seldom hold.
+def _settings_for_new_rows(first_run: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    """Returns the keys that an update on new rows takes from the runs before it.
 
     Args:
-        first_run: The first run's keys, which give the learning rates.
+        first_run: The first run's keys, which give the learning rate.
         batch_size: The size that the batches really had, after any halving for a small log.
     """
-    halved_rates = {key: first_run[key] / 2 for key in _RATE_KEYS}
-    return halved_rates | {
-        "train.num_epochs": 1,
-        "train.evals_per_epoch": 1,
-        "train.warmup_steps": 0,
+    return {
+        "train.learning_rate": first_run["train.learning_rate"],
         "train.batch_size": batch_size,
         "train.min_epoch_steps": 0,
-        "train.table_l2": 0.0,
     }
 
 
@@ -147,9 +140,9 @@ def as_update(
 
     if config.train.init_rows == "new":
         # The command usually repeats the first run's, so that run's values count as unset too.
-        for key, one_pass_value in one_pass_settings(first_run, batch_size).items():
+        for key, value in _settings_for_new_rows(first_run, batch_size).items():
             if keys[key] in (first_run[key], recipe[key]):
-                keys[key] = one_pass_value
+                keys[key] = value
         # The first run's split dates lie before the new rows, so the fractions split those instead.
         if all(keys[key] == first_run[key] for key in _DATE_KEYS):
             keys |= dict.fromkeys(_DATE_KEYS, "")

@@ -19,7 +19,7 @@ from bst_jax.config.recipes import nearest_recipe
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.rounds import Round, RoundShape, RoundStream
+from bst_jax.data.batches.rounds import Rounds, RoundShape
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
@@ -51,7 +51,7 @@ class Family(ABC):
 
     A run asks for a `batcher` of its event store, and then for the `stream` of training batches,
     the `model` and the `objective`. It scores with the `scorer`, and with any `second_stage`. A
-    trained model goes on learning from the batches of `round_stream`.
+    trained model goes on learning from the batches of its `rounds`.
     """
 
     title = ""  # the model's name in reports, if the encoder's name says too little
@@ -79,8 +79,8 @@ class Family(ABC):
         """Returns the stream of training batches from a split."""
 
     @abstractmethod
-    def round_stream(self, round_: Round) -> RoundStream | None:
-        """Returns the batches of a round of learning, or None if it has nothing to learn from."""
+    def rounds(self, batcher: Batcher, shape: RoundShape) -> Rounds:
+        """Returns what makes the batches with which a trained model goes on learning."""
 
     def round_shape(self, dataset: Dataset) -> RoundShape:
         """Returns the shape of all rounds' batches, which is that of the data set's training."""

@@ -21,7 +21,7 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.histories import build_histories
-from bst_jax.data.batches.rounds import Round, RoundShape, RoundStream, basket_round
+from bst_jax.data.batches.rounds import BasketRounds, Rounds, RoundShape
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import basket_stream
 from bst_jax.data.batches.windows import WindowBatcher
@@ -85,8 +85,8 @@ class NextItemFamily(Family):
         train = replace(self.train, id_dropout_rate=id_dropout_rate)
         return basket_stream(baskets, batcher, batch_size, train, self.config.seed)
 
-    def round_stream(self, round_: Round) -> RoundStream | None:
-        return basket_round(round_, self.train)
+    def rounds(self, batcher: Batcher, shape: RoundShape) -> Rounds:
+        return BasketRounds(batcher, shape, self.train)
 
     def round_shape(self, dataset: Dataset) -> RoundShape:
         baskets = Baskets(dataset.batcher, dataset.splits["train"].events)
@@ -144,7 +144,7 @@ class NextItemFamily(Family):
         candidates = self.config.model.candidates
         if not candidates:
             return SecondStage()
-        stage = CountsAndRank(candidates, self.config.seed, self.train.learning_rate)
+        stage = CountsAndRank(candidates, self.config.seed)
         return stage if arrays is None else stage.loaded(arrays)
 
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:

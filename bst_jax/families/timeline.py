@@ -9,7 +9,7 @@ from functools import partial
 
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.batches.rounds import Round, RoundStream, row_round, window_round
+from bst_jax.data.batches.rounds import Rounds, RoundShape, RowRounds, WindowRounds
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import row_stream, window_stream
 from bst_jax.data.batches.windows import WindowBatcher
@@ -53,9 +53,9 @@ class TimelineFamily(RowFamily):
         make_stream = window_stream if isinstance(batcher, WindowBatcher) else row_stream
         return make_stream(split, batcher, batch_size, self.train, self.config.seed)
 
-    def round_stream(self, round_: Round) -> RoundStream | None:
-        make_stream = window_round if isinstance(round_.batcher, WindowBatcher) else row_round
-        return make_stream(round_, self.train)
+    def rounds(self, batcher: Batcher, shape: RoundShape) -> Rounds:
+        make_rounds = WindowRounds if isinstance(batcher, WindowBatcher) else RowRounds
+        return make_rounds(batcher, shape, self.train)
 
     def model(self, batcher: Batcher) -> ClickModel:
         settings = self.config.model

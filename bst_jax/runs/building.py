@@ -71,7 +71,9 @@ def load_dataset(
 def build_dataset(config: ConfigDict, parent: Parent | None, tables: dict[str, Any]) -> Dataset:
     """Does what `load_dataset` does, for a config and a parent from `inherit_from_parent`."""
     family = family_of(config)
-    store = prepare_tables(family.data, tables, parent.store if parent else None)
+    # An update's rounds of learning give its new ids their codes, each when its time has come.
+    gives_new_codes = not family.train.learns_new_rows
+    store = prepare_tables(family.data, tables, parent.store if parent else None, gives_new_codes)
     return family.dataset(store)
 
 

@@ -4,7 +4,7 @@ A folder belongs to one run: one config, one log and one version of the code. Th
 resume there, or be extended, as by more epochs. Any other run is refused.
 
 A `Stamp` (run.json) identifies a run's log, its code and any earlier weights that it starts from.
-The store is the run's copy of its encoded log. The refit is a last pass over the held-out rows.
+The store is the run's copy of its encoded log. A replay learns from the held-out rows.
 """
 
 import logging
@@ -20,7 +20,6 @@ from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest, first_damaged, read_json, write_json
-from bst_jax.data.store.events import EventStore
 from bst_jax.runs import staging
 from bst_jax.runs.provenance import changed_code
 from bst_jax.runs.stored import NEUTRAL_KEYS, Stamp, StoredRun
@@ -28,7 +27,7 @@ from bst_jax.runs.stored import NEUTRAL_KEYS, Stamp, StoredRun
 logger = logging.getLogger(__name__)
 
 _LENGTH_KEYS = ("train.num_epochs", "train.max_steps")
-_OPTIONAL_STAGE_KEYS = ("train.evaluate_test", "train.refit")
+_OPTIONAL_STAGE_KEYS = ("train.evaluate_test", "train.refit", "train.replay")
 
 
 def default_folder(config_name: str, config: ConfigDict) -> Path:
@@ -36,13 +35,13 @@ def default_folder(config_name: str, config: ConfigDict) -> Path:
     return Path("runs", f"{config_name}-{digest(changed_keys(config))[:8]}")
 
 
-def refit_checkpoints(folder: Path, training_steps: int) -> Path:
-    """Returns where the refit's checkpoints lie.
+def replay_checkpoints(folder: Path, training_steps: int) -> Path:
+    """Returns where the checkpoints of a run's replays lie.
 
-    The name holds the length of the training before the refit. So a run that is extended from 100
-    to 200 steps refits anew in `refit-200`, and does not resume `refit-100`.
+    The name holds the length of the training before the replay. So a run that is extended from 100
+    to 200 steps replays anew in `replay-200`, and does not resume `replay-100`.
     """
-    return folder / "checkpoints" / f"refit-{training_steps}"
+    return folder / "checkpoints" / f"replay-{training_steps}"
 
 
 def refuse_changed_code(folder: Path, config: ConfigDict) -> None:
@@ -57,23 +56,17 @@ def refuse_changed_code(folder: Path, config: ConfigDict) -> None:
         )
 
 
-def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp, store: EventStore) -> bool:
+def holds_finished(folder: Path, config: ConfigDict, stamp: Stamp) -> bool:
     """Returns whether this very run has finished in the folder, with its weights intact.
 
-    It refuses the folder of another run. It writes only to replace a damaged store by `store`, so
-    it works on an undamaged read-only folder.
+    It refuses the folder of another run. It writes nothing, so it works on a read-only folder.
     """
     run = StoredRun(folder)
     _refuse_other_run(run, config, stamp)
     if not run.has_finished or is_extension(run, config):
         return False
 
-    if damaged_file := run.find_damaged_store_file():
-        logger.warning("%s is missing or damaged. Restoring the run's store.", damaged_file)
-        with staging.locked(folder), staging.staged(folder) as staged:
-            staging.copy_store(staged, store)
-
-    if damaged_file := _find_damaged_model_file(folder):
+    if damaged_file := run.find_damaged_store_file() or _find_damaged_model_file(folder):
         logger.warning("%s is missing or damaged. Going on from the last checkpoint.", damaged_file)
         return False
 
@@ -102,7 +95,7 @@ def claim(folder: Path, config: ConfigDict, stamp: Stamp) -> None:
 
 
 def is_extension(run: StoredRun, config: ConfigDict) -> bool:
-    """Returns whether the config trains the stored run longer, or turns on its test or refit.
+    """Returns whether the config trains the stored run longer, or turns on its test or replay.
 
     Raises:
         UserError: If the config differs from the run's in any other way that changes a result.

@@ -1,4 +1,4 @@
-"""This module measures the weights that validation chose, on the validation and test rows.
+"""This module measures the frozen weights, which training ended with, on the held-out rows.
 
 It writes no file. `publishing.py` turns its `Measurements` into the files of the run's folder.
 """
@@ -14,17 +14,18 @@ import pyarrow as pa
 from ml_collections import ConfigDict
 
 from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.attention import PositionAttention
 from bst_jax.evaluation.diagnostics import diagnose
 from bst_jax.evaluation.input_worth import input_worth
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
-from bst_jax.evaluation.ranking import ExampleList, RankingMeasure
+from bst_jax.evaluation.ranking import ExampleList
 from bst_jax.evaluation.rows import Evaluation, evaluate, prediction_tables
 from bst_jax.families import family_of
+from bst_jax.families.family import Family
 from bst_jax.reports.data_summary import data_summary
+from bst_jax.runs.trained import Trained
 from bst_jax.second_stage.interface import SecondStage
-from bst_jax.training.calibration import calibrate
-from bst_jax.training.loop import Loop
 from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
@@ -47,12 +48,13 @@ class Measurements:
     report_arguments: dict  # further keyword arguments of `render_run_report`
     example_lists: list[ExampleList]  # a few users' recommendations, for the report
 
-    # An update compares these with its parent's. The dictionaries go by the split's name.
+    # The replay and an update's parent are compared with these.
+    # The dictionaries go by the split's name.
     evaluations: dict[str, Evaluation]  # every row's score, and the metrics of those scores
     user_rankings: dict[str, pa.Table]  # each user's metrics of ranking the catalogue
-    attention: (
-        PositionAttention | None
-    )  # how much users look at each display position, if that is known
+    second_stages: dict[str, SecondStage]  # with the counts of the events before that split
+    # How much users look at each display position, if that is known.
+    attention: PositionAttention | None
 
 
 def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
@@ -63,36 +65,26 @@ def scored_splits(config: ConfigDict, dataset: Dataset) -> tuple[str, ...]:
 
 
 def measure_model(
-    config: ConfigDict,
-    trainer: Trainer,
-    loop: Loop,
-    ranking: RankingMeasure,
-    second_stage: SecondStage,
+    config: ConfigDict, trained: Trained, second_stage: SecondStage
 ) -> tuple[FittedModel, Measurements]:
-    """Finishes the model that validation chose, and measures it.
-
-    Finishing means fitting two things on the validation rows, where the model has them: the
-    calibration of its logits, and its second stage.
+    """Fits a frozen model's second stage on the validation rows, and measures the whole model.
 
     Args:
         config: The run's final config.
-        trainer: The trainer of the model.
-        loop: The training loop, which has ended.
-        ranking: The measure of how well a model ranks the catalogue.
-        second_stage: The second stage, which is not yet fitted to this network.
+        trained: The frozen model, which has seen no held-out row.
+        second_stage: The second stage. In an update it is the parent's, which keeps its weights.
 
     Returns:
-        The finished model, and its measurements.
+        The whole model, and its measurements.
     """
+    trainer = trained.trainer
+    ranking = trained.ranking
+    params = trained.params
     dataset = trainer.dataset
     batcher = dataset.batcher
     family = family_of(config)
     split_names = scored_splits(config, dataset)
 
-    params = loop.best_params
-    valid_logits = loop.best_logits
-    if trainer.model.compares_requests:
-        params, valid_logits = calibrate(trainer, params, valid_logits)
     # Building the network's ranker is costly, and many runs never rank the catalogue.
     network_ranker = cache(partial(ranking.network, params))
     second_stage = second_stage.fitted(network_ranker, ranking)
@@ -100,6 +92,7 @@ def measure_model(
 
     evaluations: dict[str, Evaluation] = {}
     user_rankings: dict[str, pa.Table] = {}
+    second_stages: dict[str, SecondStage] = {}
     tables: dict[str, Iterable[pa.Table]] = {}
     example_lists: list[ExampleList] = []
     for name in ("valid", "test"):
@@ -110,8 +103,9 @@ def measure_model(
         if name not in split_names:
             continue
 
+        second_stages[name] = second_stage
         model = FittedModel(params, second_stage)
-        known_logits = valid_logits if name == "valid" else None
+        known_logits = trained.valid_logits if name == "valid" else None
         evaluations[name] = evaluate_split(config, trainer, model, name, attention, known_logits)
         tables[PREDICTIONS[name]] = prediction_tables(dataset.store, evaluations[name])
 
@@ -125,12 +119,12 @@ def measure_model(
     diagnostics = diagnose(dataset, partial(trainer.inspect, params))
     metrics: dict = {name: evaluation.metrics for name, evaluation in evaluations.items()}
     metrics |= {
-        "train": loop.progress.train_metrics,
+        "train": trained.progress.train_metrics,
         "diagnostics": diagnostics.metrics | _input_importance(trainer, params),
         "labelled": dataset.store.labelled,
         "predicts_labels": family.predicts_labels,
     }
-    metrics |= _training_statistics(trainer, loop)
+    metrics |= _training_statistics(trained)
     if attention:
         metrics["position_bias"] = attention.summary()
 
@@ -139,16 +133,17 @@ def measure_model(
         "name": family.title,
         "data": data_summary(dataset),
         "attention": diagnostics.attention_by_gap,
-        "curves": (loop.progress.losses, loop.progress.evaluations),
+        "curves": (trained.progress.losses, trained.progress.evaluations),
     }
     measurements = Measurements(
         metrics=metrics,
         tables=tables,
-        validations=loop.progress.evaluations,
+        validations=trained.progress.evaluations,
         report_arguments=report_arguments,
         example_lists=example_lists,
         evaluations=evaluations,
         user_rankings=user_rankings,
+        second_stages=second_stages,
         attention=attention,
     )
     return FittedModel(params, second_stage), measurements
@@ -175,26 +170,31 @@ def evaluate_split(
     # When it is served, a model that reads display positions scores every candidate as if it were
     # shown at the top. Those logits give the order that users would get.
     logits_at_top = None
-    schema = split.store.schema
-    reads_positions = schema.position_bias or schema.top_codes
-    if reads_positions and family_of(config).predicts_labels:
+    if reads_positions(family_of(config), split.store):
         logits_at_top = trainer.score(model.params, split, at_top=True)
 
     select_by = config.train.select_by
     return evaluate(split, logits, batcher.histories, select_by, logits_at_top, attention)
 
 
-def _training_statistics(trainer: Trainer, loop: Loop) -> dict:
+def reads_positions(family: Family, store: EventStore) -> bool:
+    """Returns whether a model's logits depend on where in its list a row was displayed."""
+    schema = store.schema
+    return family.predicts_labels and bool(schema.position_bias or schema.top_codes)
+
+
+def _training_statistics(trained: Trained) -> dict:
     """Returns the entries of metrics.json that say how large and how long the training was."""
-    progress = loop.progress
+    trainer = trained.trainer
+    progress = trained.progress
     param_shapes = jax.tree.leaves(trainer.state_shapes.params())
     return {
         "batch_size": trainer.dataset.batch_size,
         "steps": progress.step,
-        "examples": round(progress.step * trainer.dataset.stream.rows_per_step),
+        "examples": trained.examples,
         "best_step": progress.best["step"],
         "devices": jax.device_count(),
-        "resumed_from_step": loop.resumed_from_step,
+        "resumed_from_step": trained.resumed_from_step,
         "parameters": sum(shape.size for shape in param_shapes),
         "train_seconds": progress.train_seconds,
         "waiting_share": progress.waiting_share,

@@ -4,19 +4,31 @@ An update starts from the parent's weights, and inherits most of its settings. T
 is only read.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
 from bst_jax.core.files import DIGESTS, damaged_file_error, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
-from bst_jax.runs.folder import refit_checkpoints
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.families import family_of
+from bst_jax.families.family import Family
+from bst_jax.learning.plan import Plan
+from bst_jax.learning.state import LearningState
+from bst_jax.learning.steps import learning_steps
+from bst_jax.learning.stored import StoredState
 from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.warm_start import WarmStart
+from bst_jax.training import checkpoints
+from bst_jax.training.tables import large_tables, split_arrays
+
+_HOW_TO_REPAIR = "Copy it again, or give another train.init_from."
 
 
 class Parent(StoredRun):
@@ -24,17 +36,39 @@ class Parent(StoredRun):
 
     @cached_property
     def warm_start(self) -> WarmStart:
-        """Returns where the parent's delivered weights and its optimizer's last state lie."""
+        """Returns where the parent's delivered weights lie."""
         weights = self.folder / "weights"
         if damaged_file := first_damaged(weights):
-            raise damaged_file_error(
-                damaged_file, "Copy it again, or give another train.init_from."
+            raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
+        return WarmStart(weights, self.store)
+
+    def learning_state(self, family: Family, dataset: Dataset) -> LearningState:
+        """Returns the state from which an update learns its new rows.
+
+        Args:
+            family: The update's family.
+            dataset: The update's data set, whose tables have the parent's sizes and codes.
+        """
+        batcher = dataset.batcher
+        stored_state = StoredState.in_run(self.folder)
+        if stored_state and (damaged_file := first_damaged(stored_state.folder)):
+            raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
+        model = family.model(batcher)
+        shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
+        self.warm_start.require_same_arrays(shapes, model.tables)
+
+        if stored_state:
+            state, _ = LearningState.read(
+                stored_state.folder, learning_steps(family, model), shapes
             )
-        if "refit" in self.metrics:
-            checkpoint_folder = refit_checkpoints(self.folder, self.metrics["steps"])
         else:
-            checkpoint_folder = self.folder / "checkpoints"
-        return WarmStart(weights, checkpoint_folder, self.store)
+            own_family = family_of(self.config)
+            plan = Plan.for_log(own_family, own_family.dataset(self.store))
+            split = split_arrays(shapes, large_tables(model.tables, family.train.large_table_rows))
+            params, _ = checkpoints.load(self.warm_start.weights, shapes, split)
+            state = LearningState.first(family, batcher, params, plan.as_recorded(self.metrics))
+        state = replace(state, plan=state.plan.for_update(family, dataset.store))
+        return state.adapted(family, self.store, dataset.store)
 
     @cached_property
     def weights_digest(self) -> str:
@@ -63,8 +97,7 @@ class Parent(StoredRun):
     def first_run_settings(self) -> dict[str, Any]:
         """Returns the learning rates, split dates and such of the first run in a chain of updates.
 
-        An update trains at half the first run's rate. If it halved its parent's rate instead, the
-        rate would fall with every update. So each update hands these values on to the next.
+        An update takes these values for a repeated command, and hands them on to the next update.
         """
         parent_settings = {key: self.config[key] for key in FIRST_RUN_KEYS}
         return self.metrics.get("parent", {}).get("first_run", parent_settings)

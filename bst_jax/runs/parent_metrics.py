@@ -69,7 +69,6 @@ def _config_for_parent(parent: Parent, config: ConfigDict, dataset: Dataset) -> 
     """Returns the update's config, changed so that it builds the parent's model."""
     keys = flatten(config)
     keys |= {key: parent.config[key] for key in _KEYS_FROM_PARENT}
-    keys["train.init_rows"] = "all"
     # Under "auto", the two models could be ranked on different catalogues.
     keys["data.seen"] = "exclude" if excludes_seen(dataset.batcher) else "include"
     return resolve(keys)
@@ -100,17 +99,19 @@ def _metrics_with_gains(
 def _with_parent_vocabularies(store: EventStore, parent_store: EventStore) -> EventStore:
     """Returns the update's events as the parent's model sees them.
 
-    An update appends its new ids and values to the parent's vocabularies. So a code past the end
-    of the parent's embedding table is one that the parent does not know, and becomes UNKNOWN.
+    An update gives its new ids and values the codes after the parent's. So a code from the parent's
+    first free one on is unknown to the parent.
     """
     arrays = dict(store.arrays)
     fields = dict(store.schema.fields)
-    for field, array_names in _arrays_of_codes(store).items():
-        parent_rows = parent_store.table_rows(field)
-        fields[field] = replace(fields[field], rows=parent_rows)
-        for name in array_names:
+    for field in store.vocabulary_fields:
+        fields[field] = replace(fields[field], rows=parent_store.table_rows(field))
+        names = [f"{field}_codes"]
+        if field in store.schema.ready_made:
+            names.append(f"past_{field}")
+        for name in names:
             codes = store.arrays[name]
-            arrays[name] = np.where(codes < parent_rows, codes, UNKNOWN)
+            arrays[name] = np.where(codes < parent_store.first_free_code(field), codes, UNKNOWN)
 
     # The item trends count the training rows, so the parent gets only those that it trained on.
     splits = dict(store.schema.splits)
@@ -123,15 +124,3 @@ def _with_parent_vocabularies(store: EventStore, parent_store: EventStore) -> Ev
         store.schema, fields=fields, splits=splits, earlier_rows=parent_store.schema.earlier_rows
     )
     return store.replacing(arrays=arrays, schema=schema)
-
-
-def _arrays_of_codes(store: EventStore) -> dict[str, list[str]]:
-    """Returns, for each field that has a vocabulary, the names of the arrays with its codes."""
-    names = {"user": ["user_codes"], "item": ["item_codes"]}
-    for feature in store.features:
-        if feature.kind in ("categorical", "multi"):
-            suffix = "_lists" if feature.holds_lists else ""
-            names[feature.field] = [feature.field + suffix]
-    for field in store.schema.ready_made:
-        names[field].append(f"past_{field}")
-    return names

@@ -20,6 +20,9 @@ from ml_collections import ConfigDict
 from bst_jax.core import files
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.titles import read_item_titles
+from bst_jax.data.store.writing import write_store
+from bst_jax.learning import stored
+from bst_jax.learning.state import LearningState
 from bst_jax.reports.run_report import model_warnings, render_run_report
 from bst_jax.reports.shown_lists import shown_tables
 from bst_jax.runs import staging
@@ -41,16 +44,25 @@ class ResultFiles(NamedTuple):
     store: EventStore  # becomes store/; it maps ids to the staged weights' embedding rows
 
 
-def stage_weights(
-    workdir: Path, trainer: Trainer, params: Params, second_stage: SecondStage
-) -> None:
-    """Saves weights in the staging folder, in place of any that lie there. All hosts call it."""
+class Delivered(NamedTuple):
+    """This is the model that a run delivers."""
+
+    params: Params
+    second_stage: SecondStage
+    store: EventStore  # It maps ids to the weights' embedding rows.
+    learning_state: LearningState | None  # None if the weights have never learned in rounds
+
+
+def stage_weights(workdir: Path, trainer: Trainer, model: Delivered) -> None:
+    """Saves a model's weights and its learning state in the staging folder. All hosts call it."""
+    folder = staging.staging_folder(workdir)
+    state = model.learning_state
+    split = (state.steps if state else trainer).split_arrays(model.params)
     checkpoints.save(
-        staging.staging_folder(workdir) / "weights",
-        params,
-        trainer.split_arrays(params),
-        second_stage=second_stage.arrays(),
+        folder / "weights", model.params, split, host_arrays=model.second_stage.arrays()
     )
+    if state:
+        state.write(folder / stored.FOLDER)
 
 
 def render_report(
@@ -90,7 +102,7 @@ def publish_results(
     `total_seconds`, the time since the `time.perf_counter()` value `start_time`.
     """
     with staging.staged(workdir) as staged, files.writing(workdir):
-        staging.copy_store(staged, results.store)
+        write_store(results.store, staged / "store")
         for file_name, chunks in results.measurements.tables.items():
             _write_parquet(staged / file_name, chunks)
         files.write_json(staged / "validations.json", results.measurements.validations)

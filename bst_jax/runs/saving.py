@@ -87,7 +87,7 @@ def _write_files(folder: Path, model: ModelToSave) -> str:
     """Writes a save's files into an empty folder, and returns the save's id."""
     stacked = devices.from_host(model.params, model.split)
     second_stage = model.second_stage.arrays()
-    checkpoints.save(folder / "weights", stacked, model.split, second_stage=second_stage)
+    checkpoints.save(folder / "weights", stacked, model.split, host_arrays=second_stage)
     write_store(model.store, folder / "store")
     if model.learner is not None:
         model.learner.write(folder)

@@ -12,14 +12,14 @@ from pathlib import Path
 from filelock import Timeout
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import acquire_lock, writing
-from bst_jax.data.store.events import EventStore
+from bst_jax.core.files import acquire_lock
 
 # These are a run's files and folders, in the order in which they are moved into place. The last
 # two must stay last: metrics.json marks a run as finished, and config.json says which run that is.
 OUTPUTS = (
     "checkpoints",
     "weights",
+    "learner",
     "store",
     "run.json",
     "predictions.parquet",
@@ -77,16 +77,3 @@ def staged(folder: Path) -> Iterator[Path]:
             (staging / name).replace(folder / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def copy_store(folder: Path, store: EventStore) -> None:
-    """Copies the encoded log from the cache into the folder, as hard links where possible."""
-    destination = folder / "store"
-    shutil.rmtree(destination, ignore_errors=True)
-    destination.mkdir()
-    for path in store.folder.iterdir():
-        try:
-            (destination / path.name).hardlink_to(path)
-        except OSError:  # The cache may lie on another file system.
-            with writing(destination):
-                shutil.copyfile(path, destination / path.name)

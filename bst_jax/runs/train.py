@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -18,7 +18,6 @@ from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.prepare import prepare_tables, prepare_with_refit
 from bst_jax.evaluation.metrics import metric_named
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.families import family_of
@@ -26,14 +25,21 @@ from bst_jax.families.family import Family
 from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import model_warnings
 from bst_jax.runs import folder as run_folder
-from bst_jax.runs import migrations, provenance, staging
-from bst_jax.runs.building import build_ranking, build_trainer, given_tables
-from bst_jax.runs.measuring import measure_model, scored_splits
+from bst_jax.runs import migrations, provenance, saving, staging
+from bst_jax.runs.building import build_dataset, build_ranking, build_trainer, given_tables
+from bst_jax.runs.measuring import FittedModel, Measurements, measure_model, scored_splits
 from bst_jax.runs.parent import Parent, inherit_from_parent
 from bst_jax.runs.parent_metrics import measure_parent
-from bst_jax.runs.publishing import ResultFiles, publish_results, render_report, stage_weights
-from bst_jax.runs.refit import refit_staged_weights
+from bst_jax.runs.publishing import (
+    Delivered,
+    ResultFiles,
+    publish_results,
+    render_report,
+    stage_weights,
+)
+from bst_jax.runs.replaying import learning_entry, replay_held_out
 from bst_jax.runs.stored import Stamp, StoredRun
+from bst_jax.runs.trained import Trained, after_epochs, learn_new_rows
 from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.loop import Loop
@@ -110,16 +116,14 @@ def train_until(
     family = family_of(config)
 
     # 2. Prepare the log, and build the model with its training step.
-    stores = _prepare_stores(family, tables, parent)
-    dataset = family.dataset(stores.for_training)
+    dataset = build_dataset(config, parent, tables)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
-    trainer = build_trainer(config, dataset, parent.warm_start if parent else None)
+    retrains_parent = parent and not family.train.learns_new_rows
+    trainer = build_trainer(config, dataset, parent.warm_start if retrains_parent else None)
 
     # 3. If this very run has finished in the folder, return its stored results.
-    stamp = _make_stamp(config, stores.for_training, parent)
-    finished = hosts.is_lead() and run_folder.holds_finished(
-        workdir, config, stamp, stores.delivered
-    )
+    stamp = _make_stamp(config, dataset.store, parent)
+    finished = hosts.is_lead() and run_folder.holds_finished(workdir, config, stamp)
     if hosts.from_lead(finished):
         logger.info("This run is finished already.")
         _log_model_warnings(StoredRun(workdir).metrics, config)
@@ -130,42 +134,44 @@ def train_until(
     parent_warnings = parent.code_warnings() if parent else []
     takes_lock = hosts.is_lead() and not already_locked
     with staging.locked(workdir) if takes_lock else contextlib.nullcontext():
-        # 4. Claim the folder, and train from its last checkpoint, if it has one.
+        # 4. Claim the folder, and learn the training rows, from its last checkpoint if it has one.
         if hosts.is_lead():
             run_folder.claim(workdir, config, stamp)
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
         second_stage = family.second_stage(parent.warm_start.second_stage() if parent else None)
         data_warnings = _announce_training(config, family, trainer, ranking, parent_warnings)
-        loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
-        loop.run(max_validations)
-        if not loop.ended:
-            files.write_json(workdir / "validations.json", loop.progress.evaluations)
-            return {}
+        if parent and family.train.learns_new_rows:
+            trained = learn_new_rows(config, dataset, parent, workdir)
+        else:
+            loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
+            loop.run(max_validations)
+            if not loop.ended:
+                files.write_json(workdir / "validations.json", loop.progress.evaluations)
+                return {}
+            trained = after_epochs(trainer, ranking, loop)
+            del loop  # The replay needs the memory of its optimizer's state.
 
-        # 5. Measure the weights that validation chose, and put them aside for publishing.
-        model, measurements = measure_model(config, trainer, loop, ranking, second_stage)
-        stage_weights(workdir, trainer, model.params, model.second_stage)
+        # 5. Measure the frozen model. In an update, measure the parent's on the same rows.
+        model, measurements = measure_model(config, trained, second_stage)
         metrics = measurements.metrics | code_version
-        del trainer, loop, ranking, second_stage, model  # The next models need their memory.
-
-        # 6. In an update, measure the parent's model on the same rows.
         if parent:
             parent_metrics = measure_parent(parent, config, dataset, measurements)
             metrics["parent"] = parent.record() | parent_metrics
 
-        # 7. Refit: let the weights learn from the held-out rows too.
-        if config.train.refit:
-            metrics["refit"] = refit_staged_weights(
-                config, workdir, stores.for_training, stores.delivered, metrics
-            )
+        # 6. Replay the held-out rows, and choose the model to deliver.
+        delivered, learning_metrics = _replay_and_deliver(
+            config, trained, model, measurements, workdir
+        )
+        metrics |= learning_metrics
 
-        # 8. Write the results, all of them or none.
+        # 7. Write the results, all of them or none.
+        stage_weights(workdir, trained.trainer, delivered)
         if hosts.is_lead():
             report = render_report(
-                config, metrics, measurements, data_warnings, stores.for_training, tables
+                config, metrics, measurements, data_warnings, dataset.store, tables
             )
-            result_files = ResultFiles(metrics, measurements, report, stores.delivered)
+            result_files = ResultFiles(metrics, measurements, report, delivered.store)
             publish_results(workdir, config, stamp, result_files, start_time)
         hosts.wait_for_all("results")
 
@@ -177,6 +183,7 @@ def _check_and_complete(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, 
     """Returns the run's final config and its parent. It refuses a folder that it cannot use."""
     checkpoints.refuse_unusable_path(workdir)
     migrations.refuse_training_in_earlier_format(workdir)
+    saving.refuse_training_in_save(workdir)
 
     given_config = with_absolute_encoder_path(resolve(config))
     config, parent = inherit_from_parent(given_config)
@@ -194,19 +201,31 @@ def _check_and_complete(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, 
     return config, parent
 
 
-class _Stores(NamedTuple):
-    """These are a run's two event stores. Without a refit, they are one and the same."""
-
-    for_training: EventStore  # holds out rows for validation and test
-    delivered: EventStore  # is kept in the run's folder; with a refit, it holds out no row
-
-
-def _prepare_stores(family: Family, tables: dict[str, Any], parent: Parent | None) -> _Stores:
-    parent_store = parent.store if parent else None
-    if family.train.refit:
-        return _Stores(*prepare_with_refit(family.data, tables, parent_store))
-    store = prepare_tables(family.data, tables, parent_store)
-    return _Stores(for_training=store, delivered=store)
+def _replay_and_deliver(
+    config: ConfigDict,
+    trained: Trained,
+    frozen: FittedModel,
+    measurements: Measurements,
+    workdir: Path,
+) -> tuple[Delivered, dict]:
+    """Returns the model to deliver, and any entries `learning` and `refit` of metrics.json."""
+    family = family_of(config)
+    state = trained.learning_state
+    store = trained.trainer.dataset.store
+    delivered = Delivered(frozen.params, frozen.second_stage, store, state)
+    tallies = [trained.tally] if trained.tally else []
+    entries = {}
+    if family.train.replays:
+        replayed = replay_held_out(config, trained, measurements, workdir)
+        state = replayed.state
+        tallies.append(replayed.tally)
+        if family.train.refit:
+            second_stage = frozen.second_stage.after_learning(family.batcher(replayed.store))
+            delivered = Delivered(state.params(), second_stage, replayed.store, state)
+            entries["refit"] = replayed.refit_entry
+    if state:
+        entries["learning"] = learning_entry(state.plan, tallies)
+    return delivered, entries
 
 
 def _make_stamp(config: ConfigDict, store: EventStore, parent: Parent | None) -> Stamp:

@@ -3,13 +3,14 @@
 A run fits it after training the network, evaluates it, and stores it. Serving loads it again.
 
 A *basket* is one user's positive events at one timestamp, such as the lines of an order. A *prior*
-is an item's logit before the second stage corrects it. An *update* is a run that continues from an
-earlier run's weights on newer data. candidates.py lists the *sources* of candidates.
+is an item's logit before the second stage corrects it. candidates.py lists the *sources* of
+candidates.
 """
 
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from bst_jax.data.counting.affinities import Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.period import robust_period
 from bst_jax.data.derived.repeats import RepeatCounts
+from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
 from bst_jax.evaluation.top import DenseRanker, Ranker
@@ -28,7 +30,7 @@ from bst_jax.model.next_item.reranker import Evidence, RankWeights
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage import stored
 from bst_jax.second_stage.candidates import CandidateGenerator, FrequencyRanker
-from bst_jax.second_stage.fitting import LEARNING_RATE, fit, identity_weights
+from bst_jax.second_stage.fitting import fit, identity_weights
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.second_stage.scorer import Reranker, TwoStageRanker, TwoStageScorer
 
@@ -47,7 +49,6 @@ class CountsAndRank(SecondStage):
     Attributes:
         size: The number of candidates from each source.
         seed: The run's seed.
-        network_learning_rate: In an update, this caps the stage's own learning rate.
         counts: The `Counts`, or None until the stage is fitted or loaded.
         weights: The `RankWeights`, or None until then.
         weights_without_network: Weights that were fitted on the priors of a `FrequencyRanker`. They
@@ -56,7 +57,6 @@ class CountsAndRank(SecondStage):
 
     size: int
     seed: int
-    network_learning_rate: float
     counts: Any = None
     weights: Any = None
     weights_without_network: RankWeights | None = None
@@ -73,25 +73,25 @@ class CountsAndRank(SecondStage):
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
         """Counts the training baskets, and fits the weights on the validation baskets."""
         batcher = ranking.batcher
+        if self.weights is not None:
+            return self.with_counts(partial(ranking.known_baskets, "valid"), batcher)
         baskets = HeldOutBaskets(batcher, "valid", self._max_baskets(ranking))
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
         training_baskets = ranking.known_baskets("valid")
         by_clock = _ends_before_validation(training_baskets, batcher)
-        counts = Counts.from_baskets(training_baskets, batcher.store.table_rows("item"), by_clock)
+        counts = Counts.from_baskets(
+            training_baskets, batcher.store.first_free_code("item"), by_clock
+        )
 
-        is_update = self.weights is not None
-        if not len(baskets.users) and not is_update:
+        if not len(baskets.users):
             logger.warning(
                 "Warning: no validation user has a history, so the second stage is idle."
             )
             return replace(self, counts=counts, weights=identity_weights())
 
-        learning_rate = LEARNING_RATE
-        if is_update:
-            learning_rate = min(learning_rate, self.network_learning_rate)
         codes = batcher.store.item_codes
         generator = CandidateGenerator(network(), counts, codes)
-        weights = fit(generator, baskets, self.size, self.seed, self.weights, learning_rate)
+        weights = fit(generator, baskets, self.size, self.seed)
 
         generator = CandidateGenerator(FrequencyRanker(counts, codes), counts, codes)
         weights_without_network = fit(generator, baskets, self.size, self.seed)
@@ -101,8 +101,11 @@ class CountsAndRank(SecondStage):
 
     def with_counts(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
         """Returns the stage with the same weights, and with the counts of the `known` baskets."""
-        table_rows = batcher.store.table_rows("item")
-        return replace(self, counts=Counts.from_baskets(known(), table_rows, self.counts.by_clock))
+        code_count = batcher.store.first_free_code("item")
+        return replace(self, counts=Counts.from_baskets(known(), code_count, self.counts.by_clock))
+
+    def with_room(self, store: EventStore) -> Self:
+        return replace(self, counts=self.counts.padded(store.table_rows("item")))
 
     def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
         """Returns the corrected logits of all the examples of a held-out split."""

@@ -110,8 +110,6 @@ def fit(
     baskets: HeldOutBaskets,
     size: int,
     seed: int,
-    earlier: RankWeights | None = None,
-    learning_rate: float = LEARNING_RATE,
 ) -> RankWeights:
     """Fits the model to pick each basket's items out of its user's candidates.
 
@@ -120,19 +118,9 @@ def fit(
         baskets: The validation baskets, one for each user.
         size: The number of candidates from each source.
         seed: It seeds the initial weights and the order of the baskets.
-        earlier: An earlier run's weights, if this run continues it on newer data. The fit starts
-            from them, and the L2 penalty pulls towards them in place of 0.
-        learning_rate: The initial learning rate.
     """
     users = baskets.users
-    weights = earlier or initial_weights(seed)
-    if not len(users):
-        return weights
-    if earlier is None:
-        weights = _with_standardisation(weights, _sample_evidence(generator, users, size))
-        penalty_centre = jax.tree.map(np.zeros_like, weights.params)
-    else:
-        penalty_centre = earlier.params
+    weights = _with_standardisation(initial_weights(seed), _sample_evidence(generator, users, size))
 
     training_set = _build_training_set(generator, baskets, size, weights)
     max_candidates = int(np.diff(training_set.edges).max())
@@ -143,9 +131,7 @@ def fit(
     basket_sizes = np.bincount(baskets.truth.user_indices)
     l2 = L2 / np.sqrt(basket_sizes).sum()
 
-    params = _optimise(
-        weights, penalty_centre, training_set, baskets_by_step, l2, learning_rate, max_candidates
-    )
+    params = _optimise(weights, training_set, baskets_by_step, l2, max_candidates)
     return weights._replace(params=jax.device_get(params))
 
 
@@ -207,22 +193,20 @@ def _build_training_set(
 @partial(jax.jit, static_argnames="max_candidates")
 def _optimise(
     initial: RankWeights,
-    penalty_centre: dict,
     training_set: _TrainingSet,
     baskets_by_step: jax.Array,
     l2: float,
-    learning_rate: float,
     max_candidates: int,
 ) -> dict:
     """Runs all the steps of Adam as one compiled program, and returns the fitted parameters."""
-    schedule = optax.cosine_decay_schedule(learning_rate, len(baskets_by_step))
+    schedule = optax.cosine_decay_schedule(LEARNING_RATE, len(baskets_by_step))
     optimizer = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optax.adam(schedule))
 
     def loss(params: dict, baskets_B: jax.Array) -> jax.Array:
         losses_BM = _basket_losses(
             params, initial.sharpness, training_set, baskets_B, max_candidates
         )
-        return losses_BM.mean() + l2 / MEMBERS * _squared_distance(params, penalty_centre)
+        return losses_BM.mean() + l2 / MEMBERS * _squared_norm(params)
 
     def step(state: tuple, baskets_B: jax.Array) -> tuple[tuple, None]:
         params, optimizer_state = state
@@ -265,7 +249,7 @@ def _basket_losses(
     return (cross_entropy_BM + CALIBRATION_WEIGHT * calibration_BM) * is_trained_BM
 
 
-def _squared_distance(params: dict, centre: dict) -> jax.Array:
-    """Returns the squared distance between two sets of parameters, without their biases."""
-    squares = jax.tree.map(lambda x, y: jnp.square(x - y).sum(), params, centre)
+def _squared_norm(params: dict) -> jax.Array:
+    """Returns the sum of the parameters' squares, without the biases."""
+    squares = jax.tree.map(lambda x: jnp.square(x).sum(), params)
     return squares["hidden"]["kernel"] + squares["output"] + squares["linear"]["kernel"]

@@ -7,6 +7,7 @@ of an order.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.counting.known_baskets import KnownBaskets
+from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import DenseRanker, Ranker
 from bst_jax.scoring.scorer import Scorer
@@ -27,7 +29,10 @@ class SecondStage:
     """
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
-        """Returns the stage fitted on the validation rows, starting from any weights it has.
+        """Returns the stage fitted on the validation rows.
+
+        A stage that has weights keeps them, and takes only its counts anew. An update may have
+        just a few validation rows, and a fit on those would undo the one on many.
 
         Args:
             network: It returns the trained network's ranker of the catalogue.
@@ -38,6 +43,15 @@ class SecondStage:
     def with_counts(self, known: Callable[[], KnownBaskets], batcher: Batcher) -> Self:
         """Returns the stage with the same weights, and with the counts of the `known` baskets."""
         return self
+
+    def with_room(self, store: EventStore) -> Self:
+        """Returns a stage that takes all of the store's item codes, and the new ones as unknown."""
+        return self
+
+    def after_learning(self, batcher: Batcher) -> Self:
+        """Returns the stage with the counts of all the rows that the network has learned."""
+        # These are the batcher's training rows, and so those before validation.
+        return self.with_counts(partial(KnownBaskets, batcher.histories, "valid"), batcher)
 
     def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
         """Returns the final logits of all of a held-out split's examples, given the network's."""

@@ -27,6 +27,7 @@ from bst_jax.data.store.known_order import in_known_order
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
+from bst_jax.learning.stored import StoredState
 from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.saving import ModelToSave, Origin, save_model
 from bst_jax.runs.stored import StoredRun
@@ -101,7 +102,7 @@ class SavedRun:
         second_stage: What corrects the network's scores, if anything does.
         scorer: It turns a batch of codes into logits, with both of those.
         lazy: What is computed only when it is first needed.
-        learner: What the model needs in order to go on learning, once it has begun to.
+        learner: What the model needs in order to go on learning, if it has ever learned in rounds.
     """
 
     workdir: Path
@@ -187,15 +188,18 @@ class SavedRun:
             lazy=_Lazy(coder, scorer),
         )
 
+    def split_arrays(self) -> Any:
+        """Returns, for each of the weights, whether training splits it over the devices."""
+        large = large_tables(self.network.model.tables, self.family.train.large_table_rows)
+        return split_arrays(self.network.params, large)
+
     def save(self, folder: Path, own_saves: Collection[str] = ()) -> str:
         """Writes the weights and the known log as a run's folder. See `saving.save_model`."""
-        params = self.network.params
-        large = large_tables(self.network.model.tables, self.family.train.large_table_rows)
         model = ModelToSave(
             origin=self.origin,
             store=self.coder.known.store,
-            params=params,
-            split=split_arrays(params, large),
+            params=self.network.params,
+            split=self.split_arrays(),
             second_stage=self.second_stage,
             learner=self.learner,
         )
@@ -223,7 +227,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     _apply_overrides(config, overrides)
     _warn_of_changed_code(stored, config)
 
-    second_stage = family.second_stage(checkpoints.load_second_stage(workdir / "weights"))
+    second_stage = family.second_stage(checkpoints.load_host_arrays(workdir / "weights"))
     network = family.scorer(model, params)
     scorer, batcher = second_stage.for_serving(network, batcher)
     # A next-item model predicts items and not labels, and it reads no context features.
@@ -231,7 +235,7 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     coder = Coder(batcher, batcher.data, per_candidate)
     lazy = _Lazy(coder, scorer)
     run = SavedRun(workdir, origin, config, family, coder, network, second_stage, scorer, lazy)
-    return run.for_request()
+    return replace(run, learner=StoredState.in_run(workdir)).for_request()
 
 
 def _is_reading_key(key: str) -> bool:

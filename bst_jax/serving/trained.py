@@ -16,6 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
+from bst_jax.serving.learning import learn_observed
 from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import RecommendOptions, recommendations
 from bst_jax.serving.request import open_request
@@ -97,6 +98,24 @@ class TrainedModel:
         """
         with self._save_lock:
             self._own_saves.add(self._saved.save(Path(workdir).expanduser(), self._own_saves))
+
+    def learn(self) -> int:
+        """Trains on the observed examples that the model has not learned from yet.
+
+        An example waits until its outcome delay has passed, by the time of the latest known
+        example. New users, items and values get embeddings. If learning does harm, the model goes
+        back to its last good weights, and warns. No file changes: `save` keeps the result.
+
+        Returns:
+            The number of examples that it has learned from.
+
+        Example:
+            model.observe(todays_events)
+            model.learn()
+        """
+        with self._observe_lock:
+            self._saved, count = learn_observed(self._saved)
+        return count
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """Scores rows that each have a user, an item and a time.

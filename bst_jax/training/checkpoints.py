@@ -28,11 +28,11 @@ from bst_jax.training import devices, hosts
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS_TO_KEEP = 2
-_SECOND_STAGE_FILE = "second_stage.npz"
+_HOST_ARRAYS_FILE = "second_stage.npz"  # Stored runs have their second stage under this name.
 # Adam's or Adagrad's state is the entry 0 of an Optax chain. Stored names leave that index out, so
 # "tables-item-moments-0-mu" is stored as "tables-item-moments-mu".
 _CHAIN_INDEX = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
-_UNFINISHED_NAME = re.compile(r"(\d+|weights)\.partial(\.orbax-checkpoint-tmp.*)?")
+_UNFINISHED_NAME = re.compile(r"(\d+|weights|learner)\.partial(\.orbax-checkpoint-tmp.*)?")
 _DISK_FULL = re.compile(r"No space left on device|File too large|Disk quota exceeded")
 
 
@@ -41,7 +41,7 @@ def save(
     stacked: Any,
     split: Any,
     notes: dict | None = None,
-    second_stage: dict | None = None,
+    host_arrays: dict | None = None,
 ) -> None:
     """Writes a checkpoint atomically. All hosts must call it.
 
@@ -50,7 +50,7 @@ def save(
         stacked: A tree of arrays that are stacked by device.
         split: For each of those arrays, whether it is split over the devices.
         notes: JSON values to store beside the arrays.
-        second_stage: The NumPy arrays of a model that re-ranks the network's items, by name.
+        host_arrays: NumPy arrays to store beside them, by name, such as a second stage's.
     """
     partial = path.absolute().with_name(f"{path.name}.partial")
     arrays = flatten_by_name(devices.unstack(stacked, split))
@@ -59,8 +59,8 @@ def save(
         with _saving_context():
             ocp.save(partial, arrays, custom_metadata=notes, overwrite=True)
         if hosts.is_lead():
-            if second_stage:
-                np.savez(partial / _SECOND_STAGE_FILE, **second_stage)
+            if host_arrays:
+                np.savez(partial / _HOST_ARRAYS_FILE, **host_arrays)
             write_digests(partial)
             shutil.rmtree(path, ignore_errors=True)
             partial.rename(path)
@@ -114,6 +114,12 @@ def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
     return _load_tree(path, sharded_shapes, split)
 
 
+def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of a checkpoint's arrays, by name."""
+    stored = ocp.metadata(path.absolute()).metadata
+    return {name: tuple(array.shape) for name, array in stored.items()}
+
+
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Returns all of a checkpoint's arrays by name, on the host."""
     stored = ocp.metadata(path.absolute()).metadata
@@ -121,11 +127,11 @@ def load_arrays(path: Path) -> dict[str, np.ndarray]:
     return ocp.load(path.absolute(), templates)
 
 
-def load_second_stage(path: Path) -> dict[str, np.ndarray]:
-    """Returns the arrays that were saved as `second_stage`, or {} if there were none."""
-    if not (path / _SECOND_STAGE_FILE).exists():
+def load_host_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Returns the arrays that were saved as `host_arrays`, or {} if there were none."""
+    if not (path / _HOST_ARRAYS_FILE).exists():
         return {}
-    with np.load(path / _SECOND_STAGE_FILE) as arrays:
+    with np.load(path / _HOST_ARRAYS_FILE) as arrays:
         return dict(arrays)
 
 

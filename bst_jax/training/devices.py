@@ -56,6 +56,12 @@ def for_each_device(value: Any) -> np.ndarray:
     return np.stack([value] * jax.local_device_count())
 
 
+def by_device(tree: Tree) -> Tree:
+    """Divides each array's rows evenly among this host's devices."""
+    device_count = jax.local_device_count()
+    return jax.tree.map(lambda x: x.reshape(device_count, -1, *x.shape[1:]), tree)
+
+
 def first_copy(stacked: jax.Array) -> np.ndarray:
     """Returns the first device's entry of a stacked array, on the host."""
     return np.asarray(stacked.addressable_shards[0].data)[0]

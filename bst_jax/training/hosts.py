@@ -100,6 +100,13 @@ def from_lead(answer: bool) -> bool:
     return bool(multihost_utils.broadcast_one_to_all(np.int32(answer)))
 
 
+def highest(number: int) -> int:
+    """Returns the highest of all hosts' numbers, on every host."""
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
 def wait_for_all(name: str) -> None:
     """Blocks until every host has called this with the same `name`."""
     if jax.process_count() > 1:

@@ -70,27 +70,22 @@ class Loop:
         train: TrainSettings,
         workdir: Path,
         further_metrics: Callable[[Params], dict[str, float]] = lambda params: {},
-        saved_in: Path | None = None,
     ) -> None:
         """Resumes from the newest intact checkpoint, or else draws the first weights.
 
         Args:
-            trainer: It runs the steps. If its data set has no validation split, nothing is
-                validated and the last weights count as the best. That is so in a refit, which
-                trains the model again with the held-out rows included.
+            trainer: It runs the steps.
             train: The config's `train.*` keys.
             workdir: The run's folder.
             further_metrics: It gives more metrics for each validation, from the parameters.
-            saved_in: The folder of the checkpoints, if it is not `workdir/checkpoints`.
         """
         self._trainer = trainer
         self._train = train
         self._workdir = workdir
         self._further_metrics = further_metrics
-        self._checkpoint_folder = saved_in or workdir / "checkpoints"
+        self._checkpoint_folder = workdir / "checkpoints"
         self._schedule = Schedule(train, trainer.dataset.stream.steps_per_epoch)
-        valid = trainer.dataset.splits.get("valid")
-        self._validator = None if valid is None else Validator(valid, train.select_by)
+        self._validator = Validator(trainer.dataset.splits["valid"], train.select_by)
         self._signals = DeferredSignals()
         self._in_flight: deque[_InFlight] = deque()
         self._since_curve_point: list[_DispatchMetrics] = []
@@ -145,17 +140,14 @@ class Loop:
                     self.advance(monitor)
                 self.collect_results(monitor)
                 self.save()
-            if self._validator is None:
-                self.best_params = copy_params(self._state)
-            elif self.ended and not self._schedule.validates_at(self.progress.step):
+            if self.ended and not self._schedule.validates_at(self.progress.step):
                 # The last weights are validated too. This follows the save, because a longer run
                 # that resumes from that checkpoint would not validate at this step.
-                self._validate(self._validator, monitor)
+                self._validate(monitor)
 
     def _open_monitor(self) -> Monitor:
-        folder = self._workdir / ("tensorboard" if self._validator else "tensorboard/refit")
         return Monitor(
-            folder if hosts.is_lead() else None,
+            self._workdir / "tensorboard" if hosts.is_lead() else None,
             self.progress.step,
             self._schedule.last_step,
             self._trainer.dataset.stream.rows_per_step,
@@ -173,8 +165,8 @@ class Loop:
             stop_signal = max(stop_signal, self.collect_results(monitor))
         self.progress.train_seconds += time.perf_counter() - start_time
 
-        if validation_is_due and self._validator:
-            self._validate(self._validator, monitor)
+        if validation_is_due:
+            self._validate(monitor)
         if save_is_due or stop_signal != StopSignal.CONTINUE:
             self.save()
         if stop_signal == StopSignal.STOP:
@@ -241,9 +233,10 @@ class Loop:
         monitor.write_training_metrics(step, means)
         dispatches.clear()
 
-    def _validate(self, validator: Validator, monitor: Monitor) -> None:
+    def _validate(self, monitor: Monitor) -> None:
         """Measures the current weights on the validation split, and keeps them if they are best."""
         step = self.progress.step
+        validator = self._validator
         params = copy_params(self._state)
         logits = self._trainer.score(params, validator.split)
         _require_finite([logits.min(), logits.max()], step)
@@ -269,9 +262,14 @@ class Loop:
         checkpoints.save(path, tree, self._trainer.split_arrays(tree), asdict(self.progress))
         if hosts.is_lead():
             checkpoints.remove_old(self._checkpoint_folder)
-        seconds = time.perf_counter() - start_time
-        self.progress.checkpoint_seconds += seconds
-        self._next_save_time = start_time + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * seconds)
+        self.progress.checkpoint_seconds += time.perf_counter() - start_time
+        self._next_save_time = next_save_time(start_time)
+
+
+def next_save_time(start_time: float) -> float:
+    """Returns when the next checkpoint is due, given when the one that was just saved began."""
+    seconds = time.perf_counter() - start_time
+    return start_time + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * seconds)
 
 
 def _dispatches(schedule: Schedule, trainer: Trainer, step: int) -> Iterator[range]:

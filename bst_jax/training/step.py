@@ -39,6 +39,7 @@ class TrainingStep:
     clip_norm: float  # the largest global norm of the gradient; 0 turns clipping off
     touched_tables: frozenset[str]  # the optimizer visits only their looked-up rows, and not all
     large_tables: frozenset[str]  # these are split over the devices; the others are copied to each
+    has_dropout: bool = True  # False runs the network as scoring does
 
     def train(
         self, state: State, batch: Batch, supervision: Supervision, seed: jax.Array
@@ -61,7 +62,7 @@ class TrainingStep:
                 {"params": network_params},
                 embeddings,
                 batch,
-                train=True,
+                train=self.has_dropout,
                 rngs={"dropout": dropout_key},
             )
             with with_matmul_precision(self.model.matmul_precision):

@@ -157,10 +157,8 @@ class Trainer:
         return state, params
 
     def _compile_scoring(self, params: Params) -> None:
-        """Scores the first batch of the validation split, if there is one."""
-        valid = self.dataset.splits.get("valid")
-        if not valid:
-            return
+        """Scores the first batch of the validation split."""
+        valid = self.dataset.splits["valid"]
         # A batch's shape may depend on the examples around it, so this takes the chunk that
         # `score` will take.
         first_chunk = next(row_chunks(len(valid)))
@@ -264,6 +262,4 @@ class Trainer:
 
     def _score_batch(self, params: Params, batch: Batch) -> Scored:
         """Divides a batch among this host's devices, and starts the scoring step on them."""
-        device_count = jax.local_device_count()
-        stacked = jax.tree.map(lambda x: x.reshape(device_count, -1, *x.shape[1:]), batch)
-        return self._compiled.score(params, stacked)
+        return self._compiled.score(params, devices.by_device(batch))

@@ -30,7 +30,7 @@ from bst_jax.reports.text_tables import markdown
 from bst_jax.runs import staging
 from bst_jax.runs.refit import refit
 from bst_jax.runs.stored import StoredRun
-from bst_jax.training.checkpoints import load_second_stage
+from bst_jax.training.checkpoints import load_host_arrays
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
@@ -71,7 +71,7 @@ def retrain(config: ConfigDict, delivered: Path, folder: Path) -> None:
     rows_per_step = family_of(config).dataset(store).stream.rows_per_step
     config.train.max_steps = round(examples / rows_per_step)
     with staging.staged(folder):
-        second_stage = load_second_stage(folder / "weights")
+        second_stage = load_host_arrays(folder / "weights")
         refit(config, store, None, second_stage, folder, folder / "retraining")
 
 

@@ -13,7 +13,7 @@ from bst_jax.core.files import DIGESTS, read_json, write_digests
 from bst_jax.evaluation import ranking
 from bst_jax.families import family_of
 from bst_jax.serving.saved import open_run
-from bst_jax.training.checkpoints import load_second_stage
+from bst_jax.training.checkpoints import load_host_arrays
 from tests.helpers import START, TWO_STAGES, purchases, scores_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -156,7 +156,7 @@ def test_a_lost_second_stage_is_noticed(tmp_path):
 def test_a_second_stage_that_lacks_any_array_is_refused(usual, stored, tmp_path, writer):
     run = usual[0] if writer == "this code" else stored / "runs_v3/next_item"
     weights = shutil.copytree(run, tmp_path / "run") / "weights"
-    arrays = load_second_stage(weights)
+    arrays = load_host_arrays(weights)
     family = family_of(load_run(run).config)
     for name in arrays:
         others = {other: array for other, array in arrays.items() if other != name}

@@ -98,6 +98,12 @@ def shared_item_count(wanted: int, windows: int) -> int:
     return math.ceil(wanted / windows) * windows
 
 
+def scoring_shape(shape: WindowShape, baskets_per_event: float) -> WindowShape:
+    """Returns the shape of windows that hold single examples to score, in place of baskets."""
+    events_per_window = math.ceil(shape.targets / baskets_per_event)
+    return shape._replace(targets=2 * events_per_window)
+
+
 class BasketGatherer:
     """This gatherer makes windows of baskets, with the items that their softmax runs over.
 
@@ -136,10 +142,7 @@ class BasketGatherer:
         self._history_slots = (
             _HISTORY_ITEMS_IF_EXCLUDED if softmax_items.excludes_seen else MAX_HISTORY_ITEMS
         )
-
-        # Scoring takes single examples in place of baskets, so a window gets room for more targets.
-        events_per_window = math.ceil(shape.targets / baskets.examples_per_event)
-        self._scoring_shape = shape._replace(targets=2 * events_per_window)
+        self._scoring_shape = scoring_shape(shape, baskets.examples_per_event)
         self.scoring_parts = SCORING_BATCHES * order.parts
 
     def training_batch(self, batcher: Batcher, selection: Selection) -> tuple[Batch, Choices]:

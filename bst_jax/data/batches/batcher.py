@@ -17,6 +17,7 @@ import numpy as np
 from bst_jax.core.batch import DISPLAY_POSITION, UNKNOWN, Batch
 from bst_jax.data.batches.fields import Fields
 from bst_jax.data.batches.histories import EventHistories, Histories, Spans
+from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import (
     DerivedFeature,
     PairFeature,
@@ -26,6 +27,7 @@ from bst_jax.data.derived.interface import (
     Targets,
 )
 from bst_jax.data.draws import IdDropout
+from bst_jax.data.store.events import EventStore
 
 
 class Examples(NamedTuple):
@@ -70,6 +72,17 @@ class Batcher:
         batcher = copy.copy(self)
         batcher.pair_features = (*self.pair_features, feature)
         return batcher
+
+    def moved_rows(self, earlier: EventStore, field: str) -> np.ndarray | None:
+        """Returns the row that each row of an earlier store's table has now, or None if the same.
+
+        New ids are appended to a vocabulary, so known ones keep their rows. But the row of a cross
+        depends on the sizes of its parts' tables.
+        """
+        for feature in self.fields.by_feature:
+            if isinstance(feature, Crosses) and field in feature.sizes:
+                return feature.rows_after(Crosses(earlier, self.data), field)
+        return None
 
     def gather(self, examples: Examples, dropout: IdDropout | None = None) -> Batch:
         """Returns the batch of some examples. It is a training batch if `dropout` is given."""

@@ -82,15 +82,22 @@ class RowGatherer:
     def scoring_batches(
         self, batcher: Batcher, split: Split, numbers: np.ndarray, share: slice
     ) -> Iterator[ScoringBatch]:
-        """Yields batches of these examples. The last is padded by repeating its last example."""
+        """Yields batches of these examples, with a history for each."""
+        return scoring_rows(batcher, split, numbers, share, self.scoring_parts)
 
-        def gather(start: int) -> ScoringBatch:
-            indices = start + np.arange(self.scoring_parts)
-            examples = split.take(numbers.take(indices[share], mode="clip"))
-            return batcher.gather(examples), indices < len(numbers)
 
-        starts = range(0, len(numbers), self.scoring_parts)
-        return (future.result() for future in prefetch(gather, starts))
+def scoring_rows(
+    batcher: Batcher, split: Split, numbers: np.ndarray, share: slice, rows_per_batch: int
+) -> Iterator[ScoringBatch]:
+    """Yields the `share` of each batch of some examples. The last repeats its last example."""
+
+    def gather(start: int) -> ScoringBatch:
+        indices = start + np.arange(rows_per_batch)
+        examples = split.take(numbers.take(indices[share], mode="clip"))
+        return batcher.gather(examples), indices < len(numbers)
+
+    starts = range(0, len(numbers), rows_per_batch)
+    return (future.result() for future in prefetch(gather, starts))
 
 
 def training_supervision(

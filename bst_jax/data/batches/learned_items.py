@@ -17,6 +17,7 @@ from bst_jax.core.batch import UNKNOWN
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import training_item_rows
+from bst_jax.data.store.splits import TRAIN
 
 
 class ItemPool(NamedTuple):
@@ -32,10 +33,15 @@ class LearnedItems:
     """`LearnedItems` are the items of a store's training rows, and of the rows added since.
 
     Nothing is counted until it is asked for, since a click model on a log with labels draws none.
+
+    Args:
+        store: The log.
+        coming_rows: The rows that will be added. In an update, some are training rows already.
     """
 
-    def __init__(self, store: EventStore) -> None:
+    def __init__(self, store: EventStore, coming_rows: np.ndarray) -> None:
         self._store = store
+        self._coming_rows = coming_rows
         self._uncounted: list[np.ndarray] = []
 
     def add(self, rows: np.ndarray) -> None:
@@ -64,7 +70,10 @@ class LearnedItems:
 
     @cached_property
     def _events(self) -> np.ndarray:
-        return training_events_by_item(self._store)
+        store = self._store
+        coming_rows = self._coming_rows[store.split_numbers.take(self._coming_rows) == TRAIN]
+        coming = np.bincount(store.items.take(coming_rows), minlength=store.item_count)
+        return training_events_by_item(store) - coming
 
     @cached_property
     def _item_rows(self) -> np.ndarray:

@@ -181,11 +181,11 @@ class LearnedNegatives(RandomNegatives):
     later one. Inside this class, an item is given by its index in that pool.
     """
 
-    def __init__(self, items: LearnedItems, store: EventStore, data: DataSettings, split: str):
+    def __init__(self, items: LearnedItems, store: EventStore, data: DataSettings) -> None:
         self._pool = items.pool()
         self._index_by_item = np.full(store.item_count, -1)
         self._index_by_item[self._pool.items] = np.arange(len(self._pool.items))
-        super().__init__(store, data, split)
+        super().__init__(store, data, "train")
 
     def draw(self, rows: np.ndarray, counters: np.ndarray, *salt: object) -> np.ndarray:
         return self._pool.items.take(super().draw(rows, counters, *salt))

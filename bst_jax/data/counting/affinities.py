@@ -130,7 +130,7 @@ class Counts(NamedTuple):
 
         Args:
             known: The baskets to count.
-            table_rows: The number of rows of the items' embedding table.
+            table_rows: The number of rows of the items' embedding table, without the spare ones.
             by_clock: Whether the times of different users may be compared. If not, the recent
                 popularities and the surges are 0.
         """
@@ -150,6 +150,15 @@ class Counts(NamedTuple):
         if by_clock:
             surges[codes] = estimate_surges(known, HALF_LIVES)[has_code]
         return cls(find_neighbours(known, table_rows), stats_by_code, surges)
+
+    def padded(self, table_rows: int) -> "Counts":
+        """Returns the counts for a larger table, whose further codes count as the unknown item."""
+        codes = np.arange(table_rows)
+        codes[len(self.items) :] = UNKNOWN
+        starts = np.pad(self.neighbours.starts, (0, table_rows - len(self.items)), mode="edge")
+        return Counts(
+            self.neighbours._replace(starts=starts), self.items[codes], self.surges[codes]
+        )
 
     @property
     def by_clock(self) -> bool:

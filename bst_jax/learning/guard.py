@@ -1,0 +1,78 @@
+"""The guard notices when learning does harm, so that the last good weights can be brought back.
+
+A round's first batch is new to the model, so its loss is an honest measure. The guard compares it
+with the loss of the *last good* weights, and sums the differences over the rounds:
+
+- Once enough examples show that the current weights are no worse, they become the good ones.
+- Once they are clearly worse, that is a *setback*. So is a loss that is not a number, and a step
+  that clearly raises the loss of its own batch.
+
+A setback halves the learning rate. The rate recovers slowly while learning goes well.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+NAN = "nan"
+HARM = "harm"
+
+# Over n examples, a loss is clearly higher if it is higher by this share of itself, over √n. An
+# example's loss differs between two similar models by less than the loss's own size, so that is
+# more than two standard errors.
+_MARGIN = 2.0
+_RECOVERY = 1.05  # the factor by which a halved rate rises whenever newer weights prove good
+
+
+class Losses(NamedTuple):
+    """These are the mean losses of two sets of weights on one batch."""
+
+    examples: int
+    earlier: float  # of the weights that have learned less
+    later: float
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A `Guard` holds the evidence on the current weights since the last good ones were kept."""
+
+    examples: int = 0
+    good_loss: float = 0.0  # summed over those examples
+    current_loss: float = 0.0  # likewise, each time with the weights of that moment
+    rate_share: float = 1.0  # multiplies the learning rate; it is below 1 after a setback
+
+    def after(self, new_batch: Losses) -> "Guard":
+        """Returns the guard with the losses of the good and the current weights on a new batch."""
+        return replace(
+            self,
+            examples=self.examples + new_batch.examples,
+            good_loss=self.good_loss + new_batch.examples * new_batch.earlier,
+            current_loss=self.current_loss + new_batch.examples * new_batch.later,
+        )
+
+    def setback(self, last_step: Losses) -> str | None:
+        """Returns NAN, HARM or None, given the loss of a round's last batch around its step."""
+        all_losses = (self.good_loss, self.current_loss, last_step.earlier, last_step.later)
+        if not all(map(math.isfinite, all_losses)):
+            return NAN
+        since_good = Losses(self.examples, self.good_loss, self.current_loss)
+        return HARM if _is_clearly_worse(since_good) or _is_clearly_worse(last_step) else None
+
+    @property
+    def is_no_worse(self) -> bool:
+        """This says whether the current weights have done as well as the good ones."""
+        return self.current_loss <= self.good_loss
+
+    def after_setback(self) -> "Guard":
+        """Returns the guard of weights that have just gone back to the good ones."""
+        return Guard(rate_share=self.rate_share / 2)
+
+    def after_proof(self) -> "Guard":
+        """Returns the guard of weights that have just become the good ones."""
+        return Guard(rate_share=min(self.rate_share * _RECOVERY, 1.0))
+
+
+def _is_clearly_worse(losses: Losses) -> bool:
+    return losses.later - losses.earlier > abs(losses.earlier) * _MARGIN / math.sqrt(
+        losses.examples
+    )

@@ -1,0 +1,248 @@
+"""The `Learner` runs rounds of learning on a log, and scores with the weights of the moment.
+
+A *round* takes the examples whose labels have become known. It gives embeddings to their new ids,
+takes a few gradient steps, and lets the guard judge the result. A *store* is the prepared log, and
+a *code* is a row of an embedding table.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from bst_jax.data.batches.examples import Split
+from bst_jax.data.batches.learned_items import LearnedItems
+from bst_jax.data.batches.rounds import Round, RoundStream
+from bst_jax.data.reading.times import format_time
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.growth import NewCodes, with_room_for
+from bst_jax.data.store.learned import as_learned
+from bst_jax.data.store.splits import TRAIN
+from bst_jax.families.family import Family
+from bst_jax.learning.guard import Losses
+from bst_jax.learning.periods import END_OF_TIME, Period
+from bst_jax.learning.state import LearningState, copy_state
+from bst_jax.learning.steps import StepSize
+from bst_jax.scoring.scorer import Scorer
+from bst_jax.training import devices, feed
+
+# Newer weights become the good ones after this many full batches of evidence, or more. That copies
+# the weights, so a large model waits for a batch for each `_WEIGHTS_PER_PROOF_BATCH` of them.
+_MIN_PROOF_BATCHES = 2
+_WEIGHTS_PER_PROOF_BATCH = 2**22
+
+
+@dataclass
+class Tally:
+    """A `Tally` counts what some rounds have done."""
+
+    rounds: int = 0
+    steps: int = 0
+    examples: int = 0
+    setbacks: list[dict[str, str]] = field(default_factory=list)  # each one's "time" and "cause"
+    losses: list[tuple[int, float]] = field(default_factory=list)  # each round's last step and loss
+
+
+def with_room(
+    family: Family, store: EventStore, state: LearningState, rows: np.ndarray
+) -> tuple[EventStore, LearningState]:
+    """Returns the store and the state with tables that have room for the new ids of these rows."""
+    roomy_store = with_room_for(store, rows)
+    if roomy_store.schema.fields == store.schema.fields:
+        return store, state
+    return roomy_store, state.with_larger_tables(family, store, family.batcher(roomy_store))
+
+
+class Learner:
+    """A `Learner` takes one model through the rounds of some of a store's rows.
+
+    It changes neither the store nor the state that it is given. Both must come from `with_room`.
+
+    Args:
+        family: The model's family.
+        store: The log.
+        state: The weights so far, and the plan.
+        coming_rows: All the examples that the rounds will bring.
+        max_steps: If it is not 0, the rounds take no more steps than this in all.
+
+    Attributes:
+        batcher: It makes batches with the codes that have been given so far.
+        tally: What the rounds have done so far.
+        plan: How it learns.
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        store: EventStore,
+        state: LearningState,
+        coming_rows: np.ndarray,
+        max_steps: int = 0,
+    ) -> None:
+        self._family = family
+        self._codes = NewCodes(store, family.data.min_count, coming_rows)
+        self._items = LearnedItems(self._codes.store, coming_rows)
+        self._learned_rows = [coming_rows[:0]]
+        self.batcher = family.batcher(self._codes.store)
+        for feature in self.batcher.fields.by_feature:
+            feature.expect(coming_rows[store.split_numbers.take(coming_rows) != TRAIN])
+        self._rounds = family.rounds(self.batcher, state.plan.step_shape())
+        self.tally = Tally()
+        self.plan = state.plan
+        self._max_steps = max_steps or math.inf
+        self.restore(state)
+
+        table_sizes = (table.rows * table.width for table in state.steps.model.tables.all)
+        proof_batches = max(_MIN_PROOF_BATCHES, sum(table_sizes) / _WEIGHTS_PER_PROOF_BATCH)
+        self._proof_examples = proof_batches * state.plan.shape.batch_size
+
+    def restore(self, state: LearningState) -> None:
+        """Takes over a state's weights and guard. `skip` must have passed its rounds."""
+        self._state = replace(state, current=copy_state(state.current))
+
+    def state(self) -> LearningState:
+        """Returns the state after the rounds so far, which later rounds do not change."""
+        return replace(self._state, current=copy_state(self._state.current))
+
+    @property
+    def was_cut_short(self) -> bool:
+        """This says whether the rounds have used up their steps."""
+        return self.tally.steps >= self._max_steps
+
+    def scorer(self) -> Scorer:
+        """Returns the scorer that serving would have for the weights of this moment."""
+        self._scorer.params = self._state.whole_params()
+        return self._scorer
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self._family.scorer(self._state.steps.model, {})
+
+    def item_rows(self) -> np.ndarray:
+        """Returns, for each item, the event whose features describe it at this moment."""
+        return self._items.item_rows()
+
+    def coded_store(self) -> EventStore:
+        """Returns the store with the codes so far. Its splits are as they were."""
+        return self._codes.snapshot()
+
+    def learned_store(self) -> EventStore:
+        """Returns the store with the codes so far, in which the learned rows are training rows."""
+        return as_learned(self.coded_store(), np.concatenate(self._learned_rows))
+
+    def score(self, split: Split, numbers: np.ndarray, at_top: bool = False) -> np.ndarray:
+        """Returns the logits of some ascending examples of a split, with a column for each label.
+
+        With `at_top`, each is scored as if it were displayed first in its list.
+        """
+        steps = self._state.steps
+        batcher = self.batcher.at_top() if at_top else self.batcher
+        share = devices.host_share(self._rounds.scoring_parts)
+        started = []
+        for batch, is_example in self._rounds.for_scoring(batcher, split, numbers, share):
+            stacked = devices.by_device(steps.model.tables.select_fields(batch))
+            started.append((steps.logits(self._state.params(), stacked), is_example))
+        return np.concatenate([devices.first_copy(logits)[mask] for logits, mask in started])
+
+    def skip(self, period: Period) -> None:
+        """Does all of a period's round but its steps, as a resumed run does for past periods."""
+        rows = period.due_rows
+        if not len(rows):
+            return
+        self._take_up(rows)
+        self._advance(rows)
+
+    def learn(self, period: Period) -> None:
+        """Runs the round that follows a period."""
+        rows = period.due_rows
+        if not len(rows):
+            return
+        self._take_up(rows)
+        latest_time = int(self.batcher.store.times.take(rows).max())
+        if not self.was_cut_short:
+            seed = hash((self._family.config.seed, latest_time))
+            round_ = Round(rows, period.present, self._items, seed)
+            if batches := self._rounds.for_learning(round_):
+                time = latest_time if period.present == END_OF_TIME else period.present
+                self._learn_with_guard(batches, time)
+        self._advance(rows)
+
+    def _take_up(self, rows: np.ndarray) -> None:
+        self._codes.give(rows)
+        self._items.add(rows)
+        self._learned_rows.append(rows)
+
+    def _advance(self, rows: np.ndarray) -> None:
+        """Lets the features that count training rows see a round's rows, once it has ended."""
+        for feature in self.batcher.fields.by_feature:
+            feature.advance(int(self.batcher.store.times.take(rows).max()))
+
+    def _learn_with_guard(self, batches: RoundStream, time: int) -> None:
+        """Takes a round's steps. Then it keeps their result, or goes back to the good weights."""
+        state = self._state
+        may_prove = state.guard.examples + batches.examples_by_step[0] >= self._proof_examples
+        before_round = copy_state(state.current) if may_prove else None
+
+        first_batch, last_batch = self._take_steps(batches)
+        guard = state.guard.after(first_batch)
+        if cause := guard.setback(last_batch):
+            self.tally.setbacks.append(
+                {"time": format_time(time).replace(" ", "T"), "cause": cause}
+            )
+            self.restore(replace(state, current=state.good, guard=guard.after_setback()))
+        elif before_round is not None and guard.is_no_worse:
+            # The evidence is about the weights from before this round, so those are the good ones.
+            self._state = replace(self._state, good=before_round, guard=guard.after_proof())
+        else:
+            self._state = replace(self._state, guard=guard)
+
+    def _take_steps(self, batches: RoundStream) -> tuple[Losses, Losses]:
+        """Takes a step on each of a round's batches, and returns what the guard needs.
+
+        Returns:
+            The first batch's loss under the good weights, and under those from before the round.
+            Then the last batch's loss before its step, and after it.
+        """
+        state = self._state
+        steps = state.steps
+        rate = self._family.train.learning_rate * state.plan.rate_factor * state.guard.rate_share
+        step_count = int(min(len(batches.examples_by_step), self._max_steps - self.tally.steps))
+        examples_by_step = batches.examples_by_step[:step_count].tolist()
+
+        current = state.current
+        losses = []
+        for step, examples in enumerate(examples_by_step):
+            inputs = self._inputs(batches, step)
+            if step == 0:
+                good_loss = steps.loss(state.good.params(), *inputs)
+            size = StepSize(rate, examples, examples / state.plan.shape.batch_size)
+            size = jax.tree.map(lambda x: devices.for_each_device(np.float32(x)), size)
+            current, loss = steps.learn(current, *inputs, size)
+            losses.append(loss)
+        final_loss = steps.loss(current.params(), *inputs)
+        self._state = replace(state, current=current)
+
+        step_losses = [_number(loss) for loss in losses]
+        self.tally.rounds += 1
+        self.tally.steps += step_count
+        self.tally.examples += sum(examples_by_step)
+        mean_loss = float(np.average(step_losses, weights=examples_by_step))
+        if math.isfinite(mean_loss):
+            self.tally.losses.append((self.tally.steps, mean_loss))
+        first_batch = Losses(examples_by_step[0], _number(good_loss), step_losses[0])
+        # A loss in between that is not a number counts against the last step too.
+        loss_after = _number(final_loss) if math.isfinite(mean_loss) else math.nan
+        return first_batch, Losses(examples_by_step[-1], step_losses[-1], loss_after)
+
+    def _inputs(self, batches: RoundStream, step: int) -> tuple[Any, Any]:
+        """Returns this host's share of a step's batch and supervision, stacked by device."""
+        stream = batches.stream
+        batch, supervision = stream.batches(step, 1, devices.host_share(stream.parts))
+        return devices.by_device((feed.compact(self._state.steps.model.tables, batch), supervision))
+
+
+def _number(stacked: jax.Array) -> float:
+    return float(devices.first_copy(stacked))

@@ -1,0 +1,109 @@
+"""A `Plan` says how often, how fast and in which batches a model goes on learning.
+
+Log time is cut into *periods*, and a *round* of learning follows each. All times and durations are
+in microseconds.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from bst_jax.data.batches.dataset import Dataset
+from bst_jax.data.batches.rounds import RoundShape
+from bst_jax.data.store.events import EventStore, evenly_sampled
+from bst_jax.families.family import Family
+
+SECOND = 10**6
+DEFAULT_RATE_FACTOR = 1 / 3  # It holds until a trial shows that another is better.
+
+_MINUTE = 60 * SECOND
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+_PACES = (
+    *(minutes * _MINUTE for minutes in (1, 5, 15)),
+    *(hours * _HOUR for hours in (1, 6)),
+    *(days * _DAY for days in (1, 7, 30, 90, 365)),
+)
+_AWAITED_CLICKS = 0.99  # Where clicks are rows of their own, learning waits for this share of them.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A `Plan` is made once for a model, so all its rounds are alike, whoever runs them."""
+
+    period: int  # the time between two rounds
+    wait: int  # from an example's time until its label is taken as known
+    shape: RoundShape  # of a full batch, as training had it
+    parts_per_step: int  # A model whose rounds are small takes smaller batches than that.
+    rate_factor: float = DEFAULT_RATE_FACTOR  # multiplies `train.learning_rate`
+    rate_was_chosen: bool = False  # whether trials on this log have decided that factor
+
+    @classmethod
+    def for_log(cls, family: Family, dataset: Dataset) -> Self:
+        """Returns the plan for a model that was trained on this data set."""
+        store = dataset.store
+        shape = family.round_shape(dataset)
+        rows = _rows_that_show_pace(store)
+        times = store.times.take(evenly_sampled(rows))
+        examples = len(rows) * shape.examples_per_event
+
+        def mean_round_size(period: int) -> float:
+            return examples / len(np.unique(times // period))
+
+        # By default, a round has about a batch of examples or more. A shorter period would cost
+        # more steps for the same examples.
+        full_paces = (pace for pace in _PACES if mean_round_size(pace) >= shape.batch_size)
+        period = in_microseconds(family.train.learn_every) or next(full_paces, _PACES[-1])
+
+        parts = shape.parts
+        while parts % 2 == 0 and parts // 2 * shape.rows_per_part >= mean_round_size(period):
+            parts //= 2
+        return cls(period, _wait(family, store), shape, parts)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Undoes `dataclasses.asdict`."""
+        return cls(**(stored | {"shape": RoundShape(**stored["shape"])}))
+
+    def as_recorded(self, metrics: dict[str, Any]) -> Self:
+        """Returns the plan with the rate that a run's replay has chosen, if it had a replay."""
+        if "learning" not in metrics:
+            return self
+        return replace(self, rate_factor=metrics["learning"]["rate_factor"], rate_was_chosen=True)
+
+    def for_update(self, family: Family, store: EventStore) -> Self:
+        """Returns the plan with an update's `train.learn_every` and `data.outcome_delay`."""
+        period = in_microseconds(family.train.learn_every) or self.period
+        return replace(self, period=period, wait=_wait(family, store))
+
+    def step_shape(self) -> RoundShape:
+        """Returns the shape of the rounds' batches, whose parts the devices divide evenly."""
+        padding = -self.parts_per_step % jax.device_count()
+        return replace(self.shape, parts=self.parts_per_step + padding)
+
+
+def in_microseconds(seconds: float) -> int:
+    """Converts a duration. One that is above 0 stays above 0."""
+    return max(round(seconds * SECOND), 1) if seconds else 0
+
+
+def _rows_that_show_pace(store: EventStore) -> np.ndarray:
+    """Returns the validation rows, or the latest tenth of the training rows if there are none."""
+    if len(store.valid_rows):
+        return store.valid_rows
+    times = store.times.take(store.train_rows)
+    return store.train_rows[times >= np.quantile(times, 0.9, method="lower")]
+
+
+def _wait(family: Family, store: EventStore) -> int:
+    """Returns how long an example waits for its label: `data.outcome_delay`, if that is set."""
+    if not store.labelled:
+        return 0
+    wait = in_microseconds(family.data.item_delay)
+    if family.data.outcome_delay is not None or store.click_lags is None:
+        return wait
+    rows = store.sample("train")
+    click_lags = store.click_lags.take(rows[store.labels.take(rows) == 1])
+    return max(wait, int(np.quantile(click_lags, _AWAITED_CLICKS))) if len(click_lags) else wait

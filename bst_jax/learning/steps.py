@@ -1,0 +1,100 @@
+"""These are the compiled functions with which one model goes on learning, on all devices.
+
+The learning step is `TrainingStep.train` with the optimizers of `optimizer.py`. It has no dropout,
+since each example comes only once. The learning rate and the number of examples are arguments, so
+that neither needs a new compilation.
+
+States and parameters are *stacked*: each array has a leading axis of devices, and a large table is
+split over them (see `training/devices.py`).
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bst_jax.core.batch import Batch
+from bst_jax.families.family import Family
+from bst_jax.learning.optimizer import network_optimizer, table_optimizer
+from bst_jax.model.base import Model
+from bst_jax.training import tables
+from bst_jax.training.compilation import build_or_reuse
+from bst_jax.training.devices import AXIS
+from bst_jax.training.feed import expand
+from bst_jax.training.optimizer import Optimizer
+from bst_jax.training.scoring_step import score_step
+from bst_jax.training.state import Params, State
+from bst_jax.training.step import TrainingStep
+
+
+class StepSize(NamedTuple):
+    """A `StepSize` holds the numbers that decide how far one step moves the weights."""
+
+    rate: Any  # the learning rate
+    examples: Any  # the number of distinct examples in the step
+    share: Any  # that number over the size of a full batch
+
+
+class LearningSteps:
+    """`LearningSteps` holds a model's compiled functions. They take stacked arrays.
+
+    Attributes:
+        learn: It takes a state, a `compact` batch, its supervision and a `StepSize`. It returns the
+            next state, and the batch's loss before the step. It overwrites the given state.
+        loss: It takes parameters, a `compact` batch and its supervision, and returns the loss.
+        logits: It takes parameters and a batch, and returns the logits of all devices' rows.
+    """
+
+    def __init__(self, family: Family, model: Model) -> None:
+        self.model = model
+        self.large_tables = tables.large_tables(model.tables, family.train.large_table_rows)
+        self._objective = family.objective(model)
+        self._clip_norm = family.train.clip_norm
+        self.learn = jax.pmap(self._learn, AXIS, donate_argnums=(0,))
+        self.loss = jax.pmap(self._loss, AXIS)
+        self.logits = jax.pmap(self._logits, AXIS)
+
+    def split_arrays(self, tree: Any) -> Any:
+        """Returns, for each array of a state or of parameters, whether the devices split it."""
+        return tables.split_arrays(tree, self.large_tables)
+
+    def _learn(
+        self, state: State, batch: Batch, supervision: Any, size: StepSize
+    ) -> tuple[State, jax.Array]:
+        step = TrainingStep(
+            model=self.model,
+            objective=self._objective,
+            optimizer=Optimizer(network_optimizer(*size)),
+            table_optimizer=Optimizer(table_optimizer(*size)),
+            clip_norm=self._clip_norm,
+            touched_tables=self.large_tables,  # In the others, a row without a gradient stays too.
+            large_tables=self.large_tables,
+            has_dropout=False,
+        )
+        state, metrics = step.train(state, expand(batch), supervision, seed=jnp.uint32(0))
+        return state, metrics["loss"]
+
+    def _loss(self, params: Params, batch: Batch, supervision: Any) -> jax.Array:
+        batch = expand(batch)
+        ids = self.model.tables.ids(batch)
+        embeddings = tables.look_up(params["tables"], ids, self.large_tables)
+        outputs: Any = self.model.network().apply({"params": params["network"]}, embeddings, batch)
+        return lax.pmean(self._objective(outputs, supervision), AXIS)
+
+    def _logits(self, params: Params, batch: Batch) -> jax.Array:
+        return score_step(self.model, self.large_tables, params, batch).logits_BN
+
+
+def learning_steps(family: Family, model: Model) -> LearningSteps:
+    """Returns a model's compiled functions. A sweep's trials share them."""
+    train = family.train
+    key = (
+        "learning",
+        family.compilation_key(model),
+        repr(family.config.model.options.to_dict()),
+        (train.loss, train.request_weight, train.label_weights),
+        (train.clip_norm, train.large_table_rows),
+    )
+    return build_or_reuse(key, partial(LearningSteps, family, model), may_clear=False)

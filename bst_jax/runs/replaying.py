@@ -1,0 +1,189 @@
+"""This module replays a run's held-out rows, which measures the model that goes on learning.
+
+The *frozen* model has not seen the validation and test rows, which are the log's newest. The replay
+takes them in the order of time, and scores each before it learns from it. Validation also chooses
+its learning rate. With `train.refit`, the run delivers the model that the replay ends with.
+
+A *second stage* is the next-item model's re-ranker. It keeps its weights, and it keeps the counts
+that it has for the frozen model until the replay has ended.
+"""
+
+import logging
+import shutil
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bst_jax.data.reading.times import format_time
+from bst_jax.data.store.events import EventStore
+from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
+from bst_jax.evaluation.replay import evaluate_replay
+from bst_jax.evaluation.replay_ranking import ReplayRanking
+from bst_jax.evaluation.rows import prediction_tables
+from bst_jax.evaluation.top import Ranker
+from bst_jax.families import family_of
+from bst_jax.families.family import Family
+from bst_jax.learning.learner import Learner, Tally, with_room
+from bst_jax.learning.periods import Period, timetable
+from bst_jax.learning.plan import SECOND, Plan
+from bst_jax.learning.replay import (
+    Arrays,
+    ExampleScores,
+    Measure,
+    in_split_order,
+    measure_nothing,
+)
+from bst_jax.learning.stages import Stage, first_stage
+from bst_jax.learning.state import LearningState
+from bst_jax.runs.folder import replay_checkpoints
+from bst_jax.runs.measuring import Measurements, reads_positions
+from bst_jax.runs.trained import Trained
+from bst_jax.scoring.scorer import Catalogue
+from bst_jax.second_stage.interface import SecondStage
+from bst_jax.training import hosts
+
+logger = logging.getLogger(__name__)
+
+_RANKING_PREFIX = "ranking_"  # It sets the arrays of ranking apart from the examples' scores.
+
+
+@dataclass(frozen=True)
+class ReplayedModel:
+    """This is the model that a replay ends with."""
+
+    state: LearningState
+    store: EventStore  # It has the model's codes, and all its examples are training rows.
+    tally: Tally
+    refit_entry: dict  # the entry `refit` of metrics.json, if the run delivers this model
+
+
+def replay_held_out(
+    config: ConfigDict, trained: Trained, measurements: Measurements, workdir: Path
+) -> ReplayedModel:
+    """Replays the validation and test rows, and adds what it measures to `measurements`."""
+    start_time = time.perf_counter()
+    family = family_of(config)
+    dataset = trained.trainer.dataset
+    splits = [dataset.splits[name] for name in ("valid", "test") if name in dataset.splits]
+    all_rows = np.concatenate([split.events for split in splits])
+    state = trained.learning_state or LearningState.first(
+        family, dataset.batcher, trained.params, Plan.for_log(family, dataset)
+    )
+    store, state = with_room(family, dataset.store, state, all_rows)
+    logger.info("Replaying the held-out rows, with a round every %g s", state.plan.period / SECOND)
+
+    folder = _checkpoint_folder(workdir, trained)
+    stages = []
+    waiting_rows = None
+    for split in splits:
+        schedule = timetable(store, split.events, state.plan, waiting_rows)
+        if split is splits[-1]:
+            schedule = schedule.without_waiting()
+        waiting_rows = schedule.waiting_rows
+        measure = _measure_for(family, trained, measurements, split.name)
+        name = split.name if split.name in measurements.evaluations else f"unscored-{split.name}"
+        stages.append(Stage(split, schedule.periods, measure, folder / name))
+
+    learner, first_result = first_stage(family, store, state, all_rows, stages[0])
+    results = [first_result, *(stage.run(family, learner) for stage in stages[1:])]
+    for split, result in zip(splits, results, strict=True):
+        if split.name in measurements.evaluations:
+            _add_measurements(family, trained, measurements, split.name, result.arrays)
+
+    tally = learner.tally
+    learned_store = learner.learned_store()
+    refit_entry = {
+        "trained_until": format_time(learned_store.schema.end),
+        "whole_pass": not learner.was_cut_short,
+        "steps": tally.steps,
+        "examples": tally.examples,
+        "resumed_from_step": max(result.resumed_from_step for result in results),
+        "seconds": time.perf_counter() - start_time,
+    }
+    return ReplayedModel(learner.state(), learned_store, tally, refit_entry)
+
+
+def learning_entry(plan: Plan, tallies: list[Tally]) -> dict:
+    """Returns the entry `learning` of metrics.json, which sums up all of a run's rounds."""
+    return {
+        "learn_every": plan.period / SECOND,
+        "rate_factor": plan.rate_factor,
+        "rounds": sum(tally.rounds for tally in tallies),
+        "steps": sum(tally.steps for tally in tallies),
+        "examples": sum(tally.examples for tally in tallies),
+        "setbacks": [setback for tally in tallies for setback in tally.setbacks],
+    }
+
+
+def _checkpoint_folder(workdir: Path, trained: Trained) -> Path:
+    """Returns the folder of this replay's checkpoints, and removes those of a shorter training."""
+    folder = replay_checkpoints(workdir, trained.progress.step)
+    if hosts.is_lead() and not trained.learning_state:  # An update cannot be extended.
+        for other in set(folder.parent.glob("replay-*")) - {folder}:
+            shutil.rmtree(other)
+    return folder
+
+
+def _measure_for(
+    family: Family, trained: Trained, measurements: Measurements, split_name: str
+) -> Measure:
+    """Returns what measures a period of this split as the frozen model was measured."""
+    if split_name not in measurements.evaluations:
+        return measure_nothing
+    split = trained.trainer.dataset.splits[split_name]
+    scores = ExampleScores(split, also_at_top=reads_positions(family, split.store))
+    if split_name not in measurements.user_rankings:
+        return scores
+
+    ranking = ReplayRanking(trained.ranking, split_name)
+    second_stage = measurements.second_stages[split_name]
+
+    def measure(learner: Learner, period: Period) -> Arrays:
+        make_ranker = partial(_ranker, learner, second_stage, split_name)
+        lists = ranking.measure_period(period.start, period.stop, learner.batcher, make_ranker)
+        return scores(learner, period) | {_RANKING_PREFIX + name: x for name, x in lists.items()}
+
+    return measure
+
+
+def _ranker(learner: Learner, second_stage: SecondStage, split_name: str) -> Ranker:
+    """Returns the whole model's ranker of the catalogue, with the learner's weights and codes."""
+    batcher = learner.batcher
+    catalogue = Catalogue.from_store(batcher, learner.item_rows())
+    network = learner.scorer().network_ranker(batcher, catalogue)
+    ranker, _ = second_stage.with_room(batcher.store).rankers(network, batcher, split_name)
+    return ranker
+
+
+def _add_measurements(
+    family: Family, trained: Trained, measurements: Measurements, split_name: str, arrays: Arrays
+) -> None:
+    """Adds a split's replay to the metrics, and to the tables of predictions and rankings."""
+    dataset = trained.trainer.dataset
+    frozen = measurements.evaluations[split_name]
+    second_stage = measurements.second_stages[split_name]
+    logits = second_stage.logits(
+        in_split_order(arrays), dataset.splits[split_name], dataset.batcher
+    )
+    at_top = in_split_order(arrays, "logits_at_top") if "logits_at_top" in arrays else None
+    replay = evaluate_replay(frozen, logits, at_top)
+    frozen.metrics["replay"] = replay.metrics
+    measurements.tables[PREDICTIONS[split_name]] = prediction_tables(dataset.store, frozen, replay)
+    if split_name not in measurements.user_rankings:
+        return
+
+    lists = {
+        name.removeprefix(_RANKING_PREFIX): array
+        for name, array in arrays.items()
+        if name.startswith(_RANKING_PREFIX)
+    }
+    ranking = ReplayRanking(trained.ranking, split_name)
+    ranked = ranking.join([lists], measurements.user_rankings[split_name])
+    replay.metrics["ranking"] = ranked.metrics
+    measurements.tables[RANKINGS[split_name]] = [ranked.by_user]
+    if family.train.refit:
+        measurements.example_lists[:] = ranked.shown

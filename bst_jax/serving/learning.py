@@ -1,0 +1,91 @@
+"""This module lets a loaded model learn from the examples that it has observed.
+
+It runs the same rounds as a run's replay (see the package `learning`), and goes on from the state
+that the run has stored. That state is several times as large as the weights, so it is read only
+when the model first learns.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bst_jax.core.errors import InputWarning
+from bst_jax.learning import stored
+from bst_jax.learning.guard import NAN
+from bst_jax.learning.learner import Learner, with_room
+from bst_jax.learning.periods import timetable
+from bst_jax.learning.plan import Plan
+from bst_jax.learning.state import LearningState
+from bst_jax.learning.steps import learning_steps
+from bst_jax.serving.saved import SavedRun
+from bst_jax.training import devices
+
+
+def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
+    """Returns the run after it has learned the examples that are due, and their number."""
+    known = run.coder.known
+    rows = known.unlearned_rows()
+    if not len(rows):
+        return run, 0
+    family = run.family
+    state = _state_of(run)
+    schedule = timetable(known.store, rows, state.plan, present=known.store.schema.known_until)
+    due_rows = np.concatenate([rows[:0], *(period.due_rows for period in schedule.periods)])
+    if not len(due_rows):
+        return replace(run, learner=_StateInMemory(state)), 0
+
+    store, state = with_room(family, known.store, state, due_rows)
+    learner = Learner(family, store, state, due_rows)
+    for period in schedule.periods:
+        learner.learn(period)
+    for setback in learner.tally.setbacks:
+        _warn_of_setback(**setback)
+
+    state = learner.state()
+    store = learner.learned_store()
+    second_stage = run.second_stage.after_learning(family.batcher(store))
+    run = run.with_learned(store, state.whole_params(), second_stage)
+    return replace(run, learner=_StateInMemory(state)), len(due_rows)
+
+
+@dataclass(frozen=True)
+class _StateInMemory:
+    """This is the `SavedRun.learner` of a model that has begun to learn."""
+
+    state: LearningState
+
+    def write(self, folder: Path) -> None:
+        self.state.write(folder / stored.FOLDER)
+
+
+def _state_of(run: SavedRun) -> LearningState:
+    """Returns the state in memory, or else the run's stored one, or else a first one."""
+    if isinstance(run.learner, _StateInMemory):
+        return run.learner.state
+    family = run.family
+    if run.learner is not None:
+        if run.learner.is_intact():
+            steps = learning_steps(family, run.network.model)
+            return LearningState.read(run.learner.folder, steps, run.network.params)[0]
+        warnings.warn(
+            f"{run.learner.folder} has changed or is damaged. The model keeps its weights, and "
+            "learns with a new optimizer's state.",
+            InputWarning,
+            stacklevel=4,  # the caller of `learn`
+        )
+    dataset = family.dataset(run.coder.store)
+    plan = Plan.for_log(family, dataset).as_recorded(run.metrics)
+    params = devices.from_host(run.network.params, run.split_arrays())
+    return LearningState.first(family, dataset.batcher, params, plan)
+
+
+def _warn_of_setback(time: str, cause: str) -> None:
+    what = "gave a loss that is not a number" if cause == NAN else "made the model worse"
+    warnings.warn(
+        f"Learning from the examples up to {time} UTC {what}. The model went back to its last good "
+        "weights, and learns at half the rate for now.",
+        InputWarning,
+        stacklevel=4,  # the caller of `learn`
+    )
