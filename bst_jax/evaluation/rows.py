@@ -172,7 +172,7 @@ class Evaluation:
             "history_lengths": benchmark.history_lengths[drawn],
         }
 
-    def auc_gain_over(self, rival: np.ndarray, store: EventStore) -> list[float] | None:
+    def auc_gain_over(self, rival: np.ndarray) -> list[float] | None:
         """Returns the interval of the model's AUC minus that of a rival's scores of the rows."""
         return gain_interval(self.auc_estimate, self.benchmark.auc_estimate(rival))
 

@@ -85,7 +85,7 @@ def _metrics_with_gains(
         if name not in _RULE_METRICS
     }
     parent_scores = parent_evaluation.scores[:, 0]  # The first label is the main one.
-    metrics["model_gain"] = {"auc": update_evaluation.auc_gain_over(parent_scores, dataset.store)}
+    metrics["model_gain"] = {"auc": update_evaluation.auc_gain_over(parent_scores)}
     if "requests" in metrics:
         metrics["requests"] |= Requests(dataset.splits[split_name]).gains_over(
             update_evaluation.main_logits,

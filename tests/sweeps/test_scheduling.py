@@ -31,7 +31,10 @@ del OPTIONS["data.max_history"]
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The rate 5 is best, then 4, 6 and 3. The rate 6 diverges after two epochs."""
+    """The rate 5 is best, then 4, 6 and 3. The rate 6 diverges after two epochs.
+
+    In a replay, the lowest rate is best.
+    """
     made = []
 
     def train_until(validations, config, folder, tables, already_locked):
@@ -48,6 +51,8 @@ def calls(monkeypatch):
         metrics = {"valid": curve[-1], "total_seconds": 7, "resumed_from_step": 0}
         if validations < math.inf:
             return {}
+        if config.train.replay:
+            metrics["valid"] = curve[-1] | {"replay": {"auc": 0.9 - rate / 100}}
         write_json(folder / "metrics.json", metrics)
         return metrics
 
@@ -67,6 +72,14 @@ def test_the_better_half_trains_on_and_a_failure_gives_way(tmp_path, calls, metr
     calls.clear()
     run_shard(experiment, tmp_path, Shard())
     assert [epochs for *_, epochs in calls] == [4, 4]  # Only the failures are tried again.
+
+
+def test_under_a_replays_metric_no_candidate_is_dropped_for_its_frozen_one(tmp_path, calls):
+    experiment = load_experiment("history", OPTIONS | {"metric": "replay.auc"})
+    setting, _ = run_shard(experiment, tmp_path, Shard())
+    assert Counter(map(status, setting.tuning_trials)) == {"finished": 7, "failed": 1}
+    assert setting.tuned == {"train.learning_rate": 1}
+    assert all(trial.config.train.replay and trial.finished for trial in setting.trials)
 
 
 def test_tuning_can_stop_before_test_and_a_wider_grid_reuses_it(tmp_path, calls):
