@@ -4,8 +4,8 @@ One DuckDB query does the sorting, and spills to disk if it must. Its result is 
 files in batches, so that memory does not grow with the log.
 
 A *field* is one input of the model, and a *code* is a row of its embedding table. *Behaviour* is an
-event that only enters histories. An *update* or a *refit* continues from an earlier model, and
-keeps the codes of that model's store, the `base`.
+event that only enters histories. An *update* continues from an earlier model, and keeps the codes
+of that model's store, the `parent`.
 """
 
 from contextlib import nullcontext
@@ -43,7 +43,7 @@ def write_columns(
     log: Log,
     data: DataSettings,
     folder: Path,
-    base: EventStore | None,
+    parent: EventStore | None,
     has_behaviour: bool,
     gives_new_codes: bool,
     settled: SettledEvents | None,
@@ -55,26 +55,26 @@ def write_columns(
         log: What the reader understood of the log.
         data: The config's settings for the data.
         folder: The store's folder.
-        base: In an update or a refit, the store whose codes are kept.
+        parent: In an update, the store whose codes are kept.
         has_behaviour: Whether behaviour was joined to `split_events`.
         gives_new_codes: Whether values that training saw enough of get a code, if they have none.
-        settled: The base's events that `split_events` lacks, and that are copied from its arrays.
+        settled: The parent's events that `split_events` lacks, and that are copied from its arrays.
     """
     coding_data = data if gives_new_codes else replace(data, min_count=_UNREACHED_COUNT)
     with settled.standing_in(db, log) if settled else nullcontext():
-        fields = _fit_fields(db, log, coding_data, folder, base, has_behaviour)
+        fields = _fit_fields(db, log, coding_data, folder, parent, has_behaviour)
     # This holds the SQL for each array, by the array's name.
     expressions = {name: field.sql for name, field in fields.items()}
-    expressions |= _other_arrays_sql(log, data, base is not None, has_behaviour)
+    expressions |= _other_arrays_sql(log, data, parent is not None, has_behaviour)
     if "request" in log.extras:
-        request = _request_sql(has_stored_keys=base is not None)
+        request = _request_sql(has_stored_keys=parent is not None)
         expressions["request"] = request.key
         _write_request_ids(db, folder, request)
 
     with settled.splicing(db, fields, folder) if settled else nullcontext(folder) as events_folder:
         _write_events(db, log, data, events_folder, fields, expressions)
     infos = {name: field.info for name, field in fields.items()}
-    return _with_sizes_of(base, infos, gives_new_codes) if base else infos
+    return _with_sizes_of(parent, infos, gives_new_codes) if parent else infos
 
 
 def _write_events(
@@ -108,16 +108,16 @@ def _write_events(
 
 
 def _with_sizes_of(
-    base: EventStore, infos: dict[str, FieldInfo], may_grow: bool
+    parent: EventStore, infos: dict[str, FieldInfo], may_grow: bool
 ) -> dict[str, FieldInfo]:
     """Returns the fields' sizes, with those that shape the model taken from an earlier store.
 
     With `may_grow`, a size is the larger of the two.
     """
     infos = dict(infos)
-    for name in infos.keys() & base.schema.fields.keys():
-        rows = base.table_rows(name)
-        longest = base.schema.fields[name].longest_in_training
+    for name in infos.keys() & parent.schema.fields.keys():
+        rows = parent.table_rows(name)
+        longest = parent.schema.fields[name].longest_in_training
         if may_grow:
             rows = max(rows, infos[name].rows)
             longest = max(longest, infos[name].longest_in_training)
@@ -140,19 +140,19 @@ def _fit_fields(
     log: Log,
     data: DataSettings,
     folder: Path,
-    base: EventStore | None,
+    parent: EventStore | None,
     has_behaviour: bool,
 ) -> dict[str, FittedField]:
     """Fits the coding of the user, the item, each feature and the action."""
     history_fields = ready_made_fields(log)
     item_data = replace(data, min_count=_item_min_count(db, log, data))
     fields = {
-        "user": index_ids(db, "user", data, folder, ready_made=False, parent=base),
-        "item": index_ids(db, "item", item_data, folder, bool(history_fields), base),
+        "user": index_ids(db, "user", data, folder, ready_made=False, parent=parent),
+        "item": index_ids(db, "item", item_data, folder, bool(history_fields), parent),
     }
     for feature in log.feature_tables:
         has_histories = feature.field in history_fields
-        fields[feature.field] = fit_feature(db, feature, data, folder, has_histories, base)
+        fields[feature.field] = fit_feature(db, feature, data, folder, has_histories, parent)
     if "action" in fields:
         return fields
 
@@ -182,12 +182,12 @@ def _item_min_count(db: sql.Connection, log: Log, data: DataSettings) -> int:
 
 
 def _other_arrays_sql(
-    log: Log, data: DataSettings, has_base: bool, has_behaviour: bool
+    log: Log, data: DataSettings, has_parent: bool, has_behaviour: bool
 ) -> dict[str, str]:
     """Returns the SQL for the arrays that are not fields. `EventArrays` says what they hold."""
     outcomes = [f"outcome_{number}" for number in range(len(data.columns.outcomes))]
     expressions = {name: name for name in ("time", "label", "split", *outcomes)}
-    if has_base:
+    if has_parent:
         expressions["trained"] = "trained IS TRUE"
     if "true_probability" in log.extras:
         expressions["truth"] = "try_cast(true_probability_text AS FLOAT)"

@@ -49,11 +49,7 @@ def _source_content(source: Source, role: str, data: DataSettings) -> list[Any]:
 
 
 def cache_key(
-    content: str,
-    data: DataSettings,
-    parent: EventStore | None,
-    held_out: EventStore | None,
-    gives_new_codes: bool,
+    content: str, data: DataSettings, parent: EventStore | None, gives_new_codes: bool
 ) -> list[Any]:
     """Returns everything that shapes a store. Two stores with equal keys have equal files.
 
@@ -61,11 +57,10 @@ def cache_key(
         content: The log's `content_digest`.
         data: The config's settings for the data.
         parent: If this run continues an earlier run's training, that run's store.
-        held_out: In a refit on all rows, the store of the same log that still holds rows out.
         gives_new_codes: Whether values without a code may get one.
     """
-    earlier_stores = [_store_identity(parent), _store_identity(held_out)]
-    return [content, _store_settings(data), encoder_digest(data), earlier_stores, gives_new_codes]
+    settings = _store_settings(data)
+    return [content, settings, encoder_digest(data), _store_identity(parent), gives_new_codes]
 
 
 def _store_settings(data: DataSettings) -> dict[str, Any]:

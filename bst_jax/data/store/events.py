@@ -10,8 +10,7 @@
   is a row of an embedding table. Rare values have their own numbers, but share the code UNKNOWN.
   Events hold numbers, so a value can get a code later without a change to any event.
 - A *request* is one list of items that was shown to a user at once.
-- An *update* continues training an earlier run's model on a newer log. A *refit* trains once more
-  with the held-out rows included.
+- An *update* continues training an earlier run's model on a newer log.
 
 A store's folder holds these files:
 
@@ -325,7 +324,7 @@ class EventStore(EventArrays):
     def absent_ids(self, field: str) -> pa.Table | None:
         """Returns the users or items that an earlier run knew and this log lacks, with their codes.
 
-        Only the store of an update or of a refit has such a table.
+        Only the store of an update has such a table.
         """
         return self.tables.get(f"{field}_absent")
 

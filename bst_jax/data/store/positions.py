@@ -25,22 +25,22 @@ _ROWS_PER_BLOCK = 2000  # A larger log is sampled in blocks, which keep most req
 
 
 def schema_with_positions(
-    store: EventStore, log: Log, data: DataSettings, base: EventStore | None
+    store: EventStore, log: Log, data: DataSettings, parent: EventStore | None
 ) -> Schema:
     """Returns the store's schema, with the position column, the bias and the top codes added.
 
-    `base` is the store of the earlier model, if this run continues from one. That model has learned
+    `parent` is the earlier model's store, if this run continues from one. That model has learned
     the items' appeal relative to its position bias, so the bias is kept and not fitted again.
     """
-    bias = base.schema.position_bias if base else None
+    bias = parent.schema.position_bias if parent else None
     column = log.position_column
-    if not column and base and bias:
-        column = base.schema.position_column
+    if not column and parent and bias:
+        column = parent.schema.position_column
     if not column:
         return store.schema
 
     notes = store.schema.notes
-    if data.position_bias and not base:
+    if data.position_bias and not parent:
         fitted = fit_position_bias(impressions_at(store, sampled_rows(store)))
         if fitted:
             bias = replace(fitted.bias, exempt_labels=_labels_after_click(store))

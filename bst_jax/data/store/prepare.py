@@ -7,13 +7,9 @@
 3. Code the values as integers, sort the events by user and time, and write their arrays.
 4. Index the arrays, and describe them in a `Schema`.
 
-Two kinds of store build on an earlier one, and keep its codes so that its weights still fit:
-
-- An *update* continues training an earlier run's model on a newer log. It keeps the events of that
-  run's store, which is called its *parent*. The events of users whom it does not concern skip
-  DuckDB, and are copied as arrays (see `settled.py`).
-- A *refit* trains once more on all rows, after the first model was measured on held-out ones. It
-  reads the same files as the store with those held-out rows, which is called `held_out` here.
+An *update* continues training an earlier run's model on a newer log. It keeps the events of that
+run's store, which is called its *parent*, and also its codes, so that its weights still fit. The
+events of users whom the update does not concern skip DuckDB, and are copied (see `settled.py`).
 
 An *example* is an event that is trained or scored on, and *behaviour* is an event that only enters
 histories.
@@ -28,7 +24,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bst_jax.core.errors import UserError
 from bst_jax.core.files import write_json
 from bst_jax.data import cache
 from bst_jax.data.reading import sql
@@ -53,7 +48,7 @@ from bst_jax.data.store.positions import schema_with_positions
 from bst_jax.data.store.schema import FieldInfo, Schema, SplitInfo
 from bst_jax.data.store.settled import settled_users
 from bst_jax.data.store.splicing import SettledEvents
-from bst_jax.data.store.splits import assign_splits, describe_splits, train_on_all
+from bst_jax.data.store.splits import assign_splits, describe_splits
 from bst_jax.data.store.training_period import era_edges, longest_silence
 from bst_jax.settings import DataSettings
 
@@ -69,6 +64,8 @@ def prepare_tables(
 ) -> EventStore:
     """Returns the log's store, from the cache if it was built before.
 
+    The reader's warnings are logged in either case.
+
     Args:
         data: The config's settings for the data.
         tables: Tables in memory, each under the path key whose file it replaces, such as "path".
@@ -78,19 +75,13 @@ def prepare_tables(
             the parent's. The rounds that learn those values then give the codes.
     """
     with log_files(data, tables, parent) as files:
-        return _prepare(files, data, parent, gives_new_codes or not parent)
-
-
-def prepare_with_refit(
-    data: DataSettings, tables: dict[str, Any], parent: EventStore | None
-) -> tuple[EventStore, EventStore]:
-    """Returns the log's store, and then the store for a refit, in which every row is for training.
-
-    Both are made at once, since the files may change while the first model trains.
-    """
-    with log_files(data, tables, parent) as files:
-        held_out = _prepare(files, data, parent, gives_new_codes=True)
-        return held_out, _cached_store(_Job(files, data, held_out.schema.content, parent, held_out))
+        content = content_digest(files, data)
+        store = _cached_store(_Job(files, data, content, parent, gives_new_codes or not parent))
+    file_names = [files.events.label(part) for part in store.schema.dropped_from]
+    warn_of_dropped(store.schema.dropped, list(dict.fromkeys(file_names)) or [files.events.label()])
+    for note in store.schema.notes:
+        logger.warning("%s", note)
+    return store
 
 
 @dataclass(frozen=True)
@@ -101,13 +92,7 @@ class _Job:
     data: DataSettings
     content: str  # the digest of the files
     parent: EventStore | None  # set in an update
-    held_out: EventStore | None  # set in a refit
-    gives_new_codes: bool = True
-
-    @property
-    def base(self) -> EventStore | None:
-        """This is the store whose codes the new one keeps, if there is any."""
-        return self.held_out or self.parent
+    gives_new_codes: bool
 
     @property
     def takes_behaviour(self) -> bool:
@@ -131,37 +116,21 @@ class _Written(NamedTuple):
     fields: dict[str, FieldInfo]
 
 
-def _prepare(
-    files: LogFiles, data: DataSettings, parent: EventStore | None, gives_new_codes: bool
-) -> EventStore:
-    """Returns the store with held-out rows, and logs its warnings even if it was cached."""
-    content = content_digest(files, data)
-    store = _cached_store(_Job(files, data, content, parent, None, gives_new_codes))
-    file_names = [files.events.label(part) for part in store.schema.dropped_from]
-    warn_of_dropped(store.schema.dropped, list(dict.fromkeys(file_names)) or [files.events.label()])
-    for note in store.schema.notes:
-        logger.warning("%s", note)
-    return store
-
-
 def _cached_store(job: _Job) -> EventStore:
     """Opens the job's store in the cache, after building it if it is not there."""
     stores_folder = cache.cache_root(job.data.cache_dir) / "stores"
-    key = cache_key(job.content, job.data, job.parent, job.held_out, job.gives_new_codes)
+    key = cache_key(job.content, job.data, job.parent, job.gives_new_codes)
     folder = cache.cached_folder(stores_folder, key, lambda empty: _build_store(empty, job))
     return EventStore(folder)
 
 
 def _build_store(folder: Path, job: _Job) -> None:
     """Writes all of a store's files into an empty folder."""
-    name = job.files.events.label()
-    logger.info("Preparing %s", "the whole log for the refit" if job.held_out else name)
+    logger.info("Preparing %s", job.files.events.label())
     if job.parent:
         job = replace(job, data=replace(job.data, spelling=job.parent.schema.spelling))
     written = _write_arrays(folder, job)
     schema = _index(folder, job, written)
-    if job.held_out and schema.splits["train"].events != job.held_out.schema.examples:
-        raise UserError(f"{name} has changed while it was read. Give a copy of it.")
     write_json(folder / "facts.json", asdict(schema))
 
 
@@ -196,7 +165,7 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
         example_count = sum(split.events for split in splits.values())
         _announce(job, f"3/4 Coding and sorting {example_count:,} events")
         fields = write_columns(
-            db, log, data, folder, job.base, bool(behaviour.views), job.gives_new_codes, settled
+            db, log, data, folder, job.parent, bool(behaviour.views), job.gives_new_codes, settled
         )
         for side_table in set(log.feature_tables.values()) - {"events"}:
             db.execute(f"COPY {side_table} TO {sql.literal(folder / f'{side_table}.parquet')}")
@@ -204,16 +173,15 @@ def _write_arrays(folder: Path, job: _Job) -> _Written:
 
 
 def _reading_hints(job: _Job) -> EarlierRun:
-    """Returns what the reader takes over from earlier stores, since a short log may not show it."""
-    if not job.base:
-        return EarlierRun()
-    kinds = {feature.field: feature.kind for feature in job.base.features}
-    conventions = job.base.schema.conventions
+    """Returns what the reader takes over from the parent, since a short log may not show it."""
     if not job.parent:
-        return EarlierRun(kinds, conventions)
+        return EarlierRun()
     schema = job.parent.schema
+    kinds = {feature.field: feature.kind for feature in schema.features}
     behaviour_fields = list(schema.fields) if schema.behaviour_events else []
-    return EarlierRun(kinds, conventions, schema.time_format, job.parent.tables, behaviour_fields)
+    return EarlierRun(
+        kinds, schema.conventions, schema.time_format, job.parent.tables, behaviour_fields
+    )
 
 
 def _join_parent(
@@ -260,9 +228,6 @@ def _split(
 ) -> dict[str, SplitInfo]:
     """Makes the view `split_events`, checks its splits, and returns their sizes."""
     assign_splits(db, job.data, log.time_format, log.extras, trained_until)
-    if job.held_out:
-        train_on_all(db)
-        return describe_splits(db)
     splits = describe_splits(db)
     if settled:
         splits = settled.added_to(splits)
@@ -272,9 +237,9 @@ def _split(
 
 
 def _shows_lists(db: sql.Connection, log: Log, job: _Job) -> bool:
-    """Returns `Schema.shows_lists`. A store that builds on another keeps that store's answer."""
-    if job.base:
-        return job.base.schema.shows_lists
+    """Returns `Schema.shows_lists`. An update keeps its parent's answer."""
+    if job.parent:
+        return job.parent.schema.shows_lists
     return "request" in log.extras and shows_lists(db)
 
 
@@ -286,7 +251,7 @@ def _index(folder: Path, job: _Job, written: _Written) -> Schema:
     build_indexes(folder, written.fields["user"].distinct, item_count, log.labelled)
     schema = _describe_store(folder, job, written)
     if "shown" in log.extras:
-        schema = schema_with_positions(EventStore(folder, schema), log, job.data, job.base)
+        schema = schema_with_positions(EventStore(folder, schema), log, job.data, job.parent)
     if schema.has_requests or job.data.counts_live:
         index_items(folder, item_count, _microseconds(job.data.item_delay), schema.position_bias)
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
@@ -297,7 +262,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
     data = job.data
     log = written.log
     events = EventArrays(open_arrays(folder))
-    inherited_era_edges = job.base.schema.era_edges if job.base else []
+    inherited_era_edges = job.parent.schema.era_edges if job.parent else []
     return Schema(
         content=job.content,
         spelling=data.spelling,
@@ -318,7 +283,7 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         fields=written.fields,
         splits=written.splits,
         era_edges=inherited_era_edges or era_edges(events),
-        earlier_rows=job.base.schema.rows_before(written.fields) if job.base else [],
+        earlier_rows=job.parent.schema.rows_before(written.fields) if job.parent else [],
         trained_until=written.trained_until,
         columns=written.column_roles,
         tells_order=log.tells_order,

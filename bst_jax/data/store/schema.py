@@ -7,7 +7,7 @@ microseconds, and times count from 1970, UTC.
 An *example* is an event that is trained or scored on, and *behaviour* is an event that only enters
 histories. A *field* is one input of the model, such as the item. The *trends* are features that
 count an item's earlier training rows. An *update* is a run that continues training an earlier run's
-model on a newer log. A *refit* trains once more with the held-out rows included.
+model on a newer log.
 """
 
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class Schema:
     fields: dict[str, FieldInfo]
     splits: dict[str, SplitInfo]  # only those that have rows
     # The times that cut the training period into *eras*, which are spans with equally many rows. A
-    # model can embed an event's era. An update or a refit keeps the earlier store's edges.
+    # model can embed an event's era. An update keeps the earlier store's edges.
     era_edges: list[int]
     # Embedding tables grow when their rows run out. These are their sizes by field before each time
     # that any grew, oldest first. After one update it may be [{"item": 900, ...}].

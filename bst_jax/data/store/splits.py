@@ -85,17 +85,6 @@ def assign_splits(
         FROM assigned UNION ALL SELECT *, 0::TINYINT FROM events WHERE {must_train}""")
 
 
-def train_on_all(db: Connection) -> None:
-    """Moves the held-out events to training, for a refit on the whole log.
-
-    The events that were in training already are marked as `trained`.
-    """
-    db.execute("ALTER VIEW split_events RENAME TO held_out")
-    db.execute("""CREATE VIEW split_events AS
-        SELECT COLUMNS(lambda c: c NOT IN ('split', 'trained')),
-        split = 0 AS trained, 0::TINYINT AS split FROM held_out""")
-
-
 def describe_splits(db: Connection) -> dict[str, SplitInfo]:
     """Returns the size and the period of each split that has any rows in `split_events`."""
     rows = db.execute("""SELECT split, count(*), sum(label), min(time), max(time)

@@ -8,8 +8,8 @@ A *code* is a row of an embedding table. Each id and each categorical value of t
 *number*, whether or not it has a code. A *ready-made history* is a list of earlier items that comes
 with a row of the log.
 
-A run that continues from an earlier model, as an update or a refit does, has that model's store as
-its `parent`. All of the parent's codes and edges are kept, and new values get the codes after them.
+An *update* continues from an earlier model, and has that model's store as its `parent`. All of the
+parent's codes and edges are kept, and new values get the codes after them.
 """
 
 from collections.abc import Callable

@@ -16,7 +16,10 @@ from bst_jax import UserError, load_config, load_dataset
 from bst_jax.data.layouts import find_files
 from bst_jax.data.reading.main_log import read_log
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.store.prepare import prepare_tables, prepare_with_refit
+from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.learned import as_learned
+from bst_jax.data.store.prepare import prepare_tables
+from bst_jax.data.store.writing import write_store
 from bst_jax.evaluation.request_rules import rule_scores
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
@@ -360,7 +363,9 @@ def test_a_word_is_one_label_for_a_list_unless_it_is_a_baskets(config_of):
 
 @pytest.mark.parametrize("refit", [False, True])
 @pytest.mark.parametrize("repeated", [0, 40])
-def test_an_update_joins_clicks_and_impressions_across_its_start(config_of, refit, repeated):
+def test_an_update_joins_clicks_and_impressions_across_its_start(
+    config_of, tmp_path, refit, repeated
+):
     """The earlier log ends before its last click. The update may repeat impressions, not clicks."""
     end = SHOWN[160]["timestamp"] + 1
 
@@ -369,7 +374,11 @@ def test_an_update_joins_clicks_and_impressions_across_its_start(config_of, refi
 
     early = settings_for(UNLABELLED[:164], [c for c in CLICKS if c["timestamp"] < end])
     late = settings_for(UNLABELLED[164 - repeated :], [c for c in CLICKS if c["timestamp"] > end])
-    updated = prepare_tables(late, {}, prepare_with_refit(early, {}, None)[refit])
+    parent = prepare_tables(early, {})
+    if refit:
+        write_store(as_learned(parent, np.r_[parent.valid_rows, parent.test_rows]), tmp_path / "s")
+        parent = EventStore(tmp_path / "s")
+    updated = prepare_tables(late, {}, parent, gives_new_codes=not refit)
     whole = prepare_tables(settings_for(UNLABELLED, CLICKS), {})
 
     def clicks_in(store):
