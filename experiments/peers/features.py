@@ -7,6 +7,8 @@ A column whose name ends in ":id" holds unordered codes. Every other column hold
 The shapes' letters are B for the batch, L for the history's length, and A for an action's features.
 """
 
+from collections import defaultdict
+
 import numpy as np
 
 from bst_jax import Dataset
@@ -21,8 +23,8 @@ from bst_jax.core.batch import (
     USER_COUNTS,
     Batch,
 )
-from bst_jax.core.chunks import row_chunks, row_numbers
-from bst_jax.data.batches.examples import Split
+from bst_jax.core.chunks import row_chunks
+from bst_jax.data.batches.batcher import Examples
 from bst_jax.model.counts import ItemCountInputs, UserCountInputs
 
 # A history's statistics are also taken over its latest events, by their number and by their age.
@@ -37,14 +39,15 @@ _MAX_ONE_HOT_ACTIONS = 8
 Columns = dict[str, np.ndarray]
 
 
-def feature_table(dataset: Dataset, split: Split) -> tuple[Columns, np.ndarray]:
-    """Returns a split's feature columns by name, and its labels."""
-    chunks = []
-    for chunk in row_chunks(len(split), _ROWS_PER_CHUNK):
-        batch = dataset.batcher.gather(split.take(row_numbers(chunk)))
-        chunks.append(_batch_columns(dataset, batch))
-    columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-    return columns, split.all().labels
+def feature_columns(dataset: Dataset, examples: Examples) -> Columns:
+    """Returns the examples' feature columns by name."""
+    count = len(examples.rows)
+    columns: Columns = defaultdict(lambda: np.empty(count, np.float32))
+    for chunk in row_chunks(count, _ROWS_PER_CHUNK):
+        batch = dataset.batcher.gather(Examples(*(values[chunk] for values in examples)))
+        for name, column in _batch_columns(dataset, batch).items():
+            columns[name][chunk] = column
+    return dict(columns)
 
 
 def _batch_columns(dataset: Dataset, batch: Batch) -> Columns:
@@ -64,8 +67,7 @@ def _batch_columns(dataset: Dataset, batch: Batch) -> Columns:
     for feature in dataset.store.features:
         if not feature.holds_lists and feature.field in batch.history:
             columns[f"latest {column_name(feature.field)}"] = batch.history[feature.field][:, -1]
-    columns |= _history_columns(dataset, batch)
-    return {name: column.astype(np.float32) for name, column in columns.items()}
+    return columns | _history_columns(dataset, batch)
 
 
 def _ordered_fields(dataset: Dataset) -> set[str]:
