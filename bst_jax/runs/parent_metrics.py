@@ -71,6 +71,7 @@ def _config_for_parent(parent: Parent, config: ConfigDict, dataset: Dataset) -> 
     keys |= {key: parent.config[key] for key in _KEYS_FROM_PARENT}
     # Under "auto", the two models could be ranked on different catalogues.
     keys["data.seen"] = "exclude" if excludes_seen(dataset.batcher) else "include"
+    keys["train.init_rows"] = "all"  # Its data set has no training row that is new to it.
     return resolve(keys)
 
 
