@@ -14,13 +14,13 @@ import optax
 
 # At a rate factor of 1, these times `train.learning_rate` are the two optimizers' rates.
 NETWORK_RATE = 0.25
-TABLE_RATE = 15.0
+TABLE_RATE = 8.0
 
 _NETWORK_DECAY = 0.99  # of the squared gradients, for each full batch
 _EPSILON = 1e-3
 _TABLE_DECAY = 0.95  # of a row's squared gradients, for each full batch that looks the row up
-_PRIOR_SQUARES = 0.2  # This damps a row's first steps, as Adagrad's first accumulator does.
-_EXAMPLES_PER_PRIOR = 30  # This many examples in training damp a row as much again.
+_PRIOR_SQUARES = 0.02  # This damps a row's first steps, as Adagrad's first accumulator does.
+_SQUARES_PER_EXAMPLE = 0.007  # Each example of training counts as this much of a row's G².
 
 
 class NetworkMoments(NamedTuple):
@@ -44,7 +44,7 @@ class TableMoments(NamedTuple):
     @classmethod
     def first(cls, table: jax.Array, examples_by_row: jax.Array, scale: float) -> "TableMoments":
         """Returns the state before the first round. A row that training saw often starts slowly."""
-        squares = _PRIOR_SQUARES * examples_by_row / _EXAMPLES_PER_PRIOR
+        squares = _SQUARES_PER_EXAMPLE * examples_by_row
         return cls(jnp.broadcast_to(squares[:, None], table.shape), jnp.float32(scale))
 
 

@@ -65,7 +65,8 @@ class Plan:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Undoes `dataclasses.asdict`."""
-        return cls(**(stored | {"shape": RoundShape(**stored["shape"])}))
+        values: dict[str, Any] = stored | {"shape": RoundShape(**stored["shape"])}
+        return cls(**values)
 
     def as_recorded(self, metrics: dict[str, Any]) -> Self:
         """Returns the plan with the rate that a run's replay has chosen, if it had a replay."""

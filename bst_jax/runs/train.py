@@ -118,8 +118,8 @@ def train_until(
     # 2. Prepare the log, and build the model with its training step.
     dataset = build_dataset(config, parent, tables)
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
-    retrains_parent = parent and not family.train.learns_new_rows
-    trainer = build_trainer(config, dataset, parent.warm_start if retrains_parent else None)
+    warm_start = parent.warm_start if parent and not family.train.learns_new_rows else None
+    trainer = build_trainer(config, dataset, warm_start)
 
     # 3. If this very run has finished in the folder, return its stored results.
     stamp = _make_stamp(config, dataset.store, parent)
