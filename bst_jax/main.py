@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from bst_jax import cli
 from bst_jax.config.files import load_config, split_name
+from bst_jax.data.store.growth import with_codes_for
 from bst_jax.families import family_of
 from bst_jax.reports import replay_summary, request_table, text_tables
 from bst_jax.reports.comparisons import standing_of
@@ -71,11 +72,16 @@ def _print_dry_run(config: ConfigDict) -> None:
     config, parent = inherit_from_parent(config)
     dataset = build_dataset(config, parent, tables={})
     build_trainer(config, dataset)  # This refuses a model or an optimizer that cannot work.
+    family = family_of(config)
+    if family.train.learns_new_rows:  # Their new ids will not be unknown to the model.
+        rows = dataset.splits["train"].events
+        dataset = family.dataset(with_codes_for(dataset.store, rows, family.data.min_count))
 
     for title, rows in data_summary(dataset).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")
     print("" if dataset.store.schema.dropped else "\nNo row was dropped.")
-    for warning in family_of(config).key_warnings() + log_warnings(dataset):
+    parent_warnings = parent.warnings(config) if parent else []
+    for warning in family.key_warnings() + log_warnings(dataset) + parent_warnings:
         print(f"Warning: {warning}")
 
 

@@ -9,6 +9,9 @@ each key is of one of four kinds:
 - The learning rate and the batch size are the first run's, if the update learns only new rows.
 - The keys about this command's files, and a few others, are as the command gives them.
 - Any other key is the parent's, unless the command sets it.
+
+An update on new rows learns them once, in rounds that have optimizers of their own. So the keys of
+a training for epochs do not apply to it.
 """
 
 from typing import Any
@@ -21,19 +24,32 @@ from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import nearest_recipe
 from bst_jax.core.errors import UserError
 
-_RATE_KEYS = ("train.learning_rate", "train.table_learning_rate")
 _DATE_KEYS = ("data.split.valid_start", "data.split.test_start")
 # An update records the first run's values of these keys for the next update, which takes them for
 # those of a repeated command.
 FIRST_RUN_KEYS = (
-    *_RATE_KEYS,
     *_DATE_KEYS,
+    "train.learning_rate",
+    "train.table_learning_rate",
     "train.num_epochs",
     "train.evals_per_epoch",
     "train.table_l2",
     "train.warmup_steps",
     "train.batch_size",
     "train.min_epoch_steps",
+)
+# Only a training for epochs reads these keys.
+_EPOCH_KEYS = (
+    "train.num_epochs",
+    "train.evals_per_epoch",
+    "train.patience",
+    "train.batch_size",
+    "train.schedule",
+    "train.warmup_steps",
+    "train.table_learning_rate",
+    "train.weight_decay",
+    "train.table_l2",
+    "train.average_decay",
 )
 
 # The three lists below hold prefixes, so "model." stands for every key of the model.
@@ -147,6 +163,20 @@ def as_update(
         if all(keys[key] == first_run[key] for key in _DATE_KEYS):
             keys |= dict.fromkeys(_DATE_KEYS, "")
     return resolve(keys)
+
+
+def keys_set_in_vain(
+    config: ConfigDict, parent_config: ConfigDict, first_run: dict[str, Any], batch_size: int
+) -> list[str]:
+    """Returns the keys that an update's command sets, though its rounds of learning ignore them.
+
+    It takes the arguments of `as_update`, but with the update's final config.
+    """
+    if config.train.init_rows != "new":
+        return []
+    earlier = flatten(parent_config) | first_run | _settings_for_new_rows(first_run, batch_size)
+    recipe = nearest_recipe(config)
+    return [key for key in _EPOCH_KEYS if config[key] not in (earlier[key], recipe[key])]
 
 
 def _refuse_changes(parent_keys: dict[str, Any], keys: dict[str, Any]) -> None:

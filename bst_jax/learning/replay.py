@@ -68,7 +68,8 @@ def replay(
             parts.append(measure(learner, period))
             learner.learn(period)
             stop_signal = saver.agreed_signal(signals.received, is_last=number == len(periods))
-            if stop_signal != StopSignal.CONTINUE:
+            # A run may be extended by more steps, so no checkpoint may lack steps of its periods.
+            if stop_signal != StopSignal.CONTINUE and not learner.was_cut_short:
                 saver.save(number, _concatenated(parts))
             if stop_signal == StopSignal.STOP:
                 # If the signal came to another host, this one has received none.

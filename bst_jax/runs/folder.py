@@ -20,6 +20,7 @@ from bst_jax.config.overrides import flatten
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import digest, first_damaged, read_json, write_json
+from bst_jax.learning.stored import StoredState
 from bst_jax.runs import staging
 from bst_jax.runs.provenance import changed_code
 from bst_jax.runs.stored import NEUTRAL_KEYS, Stamp, StoredRun
@@ -156,11 +157,14 @@ def _refuse_other_run(run: StoredRun, config: ConfigDict, stamp: Stamp) -> None:
 
 
 def _find_damaged_model_file(folder: Path) -> Path | None:
-    """Returns a missing or damaged file without which the finished model cannot be loaded."""
+    """Returns a missing or damaged file that the finished model needs to load or to learn."""
     try:
         read_json(folder / "metrics.json")
     except UserError:
         return folder / "metrics.json"
+    state = StoredState.in_run(folder)
+    if state and (damaged_file := first_damaged(state.folder)):
+        return damaged_file
     return first_damaged(folder / "weights")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from bst_jax.config.updates import FIRST_RUN_KEYS, as_update
+from bst_jax.config.updates import FIRST_RUN_KEYS, as_update, keys_set_in_vain
 from bst_jax.core.files import DIGESTS, damaged_file_error, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.dataset import Dataset
@@ -36,7 +36,7 @@ class Parent(StoredRun):
 
     @cached_property
     def warm_start(self) -> WarmStart:
-        """Returns where the parent's delivered weights lie."""
+        """This says where the parent's delivered weights lie."""
         weights = self.folder / "weights"
         if damaged_file := first_damaged(weights):
             raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
@@ -84,7 +84,18 @@ class Parent(StoredRun):
             "first_run": self.first_run_settings(),
         }
 
-    def code_warnings(self) -> list[str]:
+    def warnings(self, config: ConfigDict) -> list[str]:
+        """Returns what the user of an update with this final config should know before it runs."""
+        batch_size = self.metrics["batch_size"]
+        ignored_keys = keys_set_in_vain(config, self.config, self.first_run_settings(), batch_size)
+        key_warnings = [
+            f"{key} is {config[key]!r}, but an update learns its new rows once, in rounds, and "
+            "ignores that key. Set train.init_rows=all to train for epochs."
+            for key in ignored_keys
+        ]
+        return key_warnings + self._code_warnings()
+
+    def _code_warnings(self) -> list[str]:
         """Returns a warning if the model's code has changed since the parent was trained."""
         changed = changed_code(self, self.config, training=False)
         if not changed:

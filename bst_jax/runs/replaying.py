@@ -122,7 +122,7 @@ def learning_entry(plan: Plan, tallies: list[Tally]) -> dict:
 def _checkpoint_folder(workdir: Path, trained: Trained) -> Path:
     """Returns the folder of this replay's checkpoints, and removes those of a shorter training."""
     folder = replay_checkpoints(workdir, trained.progress.step)
-    if hosts.is_lead() and not trained.learning_state:  # An update cannot be extended.
+    if hosts.is_lead() and not trained.learning_state:  # An update's own rounds have one too.
         for other in set(folder.parent.glob("replay-*")) - {folder}:
             shutil.rmtree(other)
     return folder

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +132,7 @@ def train_until(
 
     code_version = {"code": provenance.code_digest(config), "commit": provenance.commit()}
     ranking = build_ranking(config, trainer)
-    parent_warnings = parent.code_warnings() if parent else []
+    parent_warnings = parent.warnings(config) if parent else []
     takes_lock = hosts.is_lead() and not already_locked
     with staging.locked(workdir) if takes_lock else contextlib.nullcontext():
         # 4. Claim the folder, and learn the training rows, from its last checkpoint if it has one.
@@ -140,10 +141,13 @@ def train_until(
             checkpoints.remove_unfinished(workdir / "checkpoints")
         hosts.wait_for_all("claimed")
         second_stage = family.second_stage(parent.warm_start.second_stage() if parent else None)
-        data_warnings = _announce_training(config, family, trainer, ranking, parent_warnings)
+        announce = partial(_announce_training, config, family, parent_warnings)
         if parent and family.train.learns_new_rows:
             trained = learn_new_rows(config, dataset, parent, workdir)
+            # Before the rounds, the checks of the log would find all of its new ids unknown.
+            data_warnings = announce(trained.trainer, trained.ranking)
         else:
+            data_warnings = announce(trainer, ranking)
             loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
             loop.run(max_validations)
             if not loop.ended:
@@ -241,9 +245,9 @@ def _make_stamp(config: ConfigDict, store: EventStore, parent: Parent | None) ->
 def _announce_training(
     config: ConfigDict,
     family: Family,
+    parent_warnings: list[str],
     trainer: Trainer,
     ranking: RankingMeasure,
-    parent_warnings: list[str],
 ) -> list[str]:
     """Logs the splits' sizes and all warnings. Returns those that the report repeats."""
     dataset = trainer.dataset

@@ -21,6 +21,7 @@ from ml_collections import ConfigDict
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core.files import digest, read_json
 from bst_jax.runs.stored import NEUTRAL_KEYS, StoredRun
+from bst_jax.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ class Trial:
         """Returns the number of validations in a whole trial, at which tuning can pause it.
 
         Under `train.max_steps`, that number depends on the log's size. This then returns 1, so
-        tuning judges the trial only at its end.
+        tuning judges the trial only at its end. An update on new rows has just one validation.
         """
-        train = self.config.train
-        return 1 if train.max_steps else train.num_epochs * train.evals_per_epoch
+        train = TrainSettings.of(self.config.train)
+        if train.max_steps or train.learns_new_rows:
+            return 1
+        return train.num_epochs * train.evals_per_epoch
 
     def metrics(self) -> dict:
         """Returns the content of metrics.json, or an empty dict if the trial has not finished."""

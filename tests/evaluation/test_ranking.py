@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_config, load_dataset
-from bst_jax.data.batches.basket_gatherer import SharedItems
 from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.batches.shared_items import SharedItems
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.evaluation.list_metrics import gini, interval
@@ -72,7 +72,8 @@ def test_repeats_describe_the_whole_past():
 
 @pytest.mark.parametrize("size", [8, 40, 48])
 def test_drawn_items_stand_for_the_whole_catalogue(size):
-    items, counts = SharedItems(np.arange(1, 41) ** 5, size).draw((np.arange(4000) + 0.5) / 4000)
+    sampler = SharedItems(np.arange(40), np.arange(1, 41) ** 5, size)
+    items, counts = sampler.draw((np.arange(4000) + 0.5) / 4000)
     assert all(len({*own[n > 0]}) == min(size, 40) for own, n in zip(items, counts, strict=True))
     mean_counts = np.bincount(items.ravel(), counts.ravel()) / 4000
     np.testing.assert_allclose(mean_counts[5:], 1, atol=0.05)

@@ -8,7 +8,7 @@ import pytest
 
 from bst_jax import UserError, load_run, train_and_evaluate
 from bst_jax.core import files
-from bst_jax.runs import staging
+from bst_jax.runs import publishing
 from tests.helpers import (
     all_batches,
     assert_trees_equal,
@@ -99,7 +99,7 @@ def test_a_failed_attempt_to_train_longer_leaves_the_model_in_service(original, 
 
     longer = log_config(original[0].data.path, {"train.num_epochs": 2})
     with monkeypatch.context() as patch:
-        patch.setattr(staging, "copy_store", full_disk)
+        patch.setattr(publishing, "write_store", full_disk)
         with pytest.raises(OSError, match=f"No space left.*{re.escape(str(copy))}"):
             train_and_evaluate(longer, copy)
     model = load_run(copy)

@@ -1,4 +1,4 @@
-"""A run starts from another's weights and optimizer state, on a log with newer events."""
+"""A run starts from another's weights and learning state, on a log with newer events."""
 
 import shutil
 from functools import cache
@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
+from bst_jax import UserError, load_config, load_dataset, load_run, main, train_and_evaluate
+from bst_jax.core.batch import UNKNOWN
 from bst_jax.core.files import read_json
 from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.neighbours import Neighbours
 from bst_jax.evaluation.row_metrics import auc
+from bst_jax.families import family_of
+from bst_jax.reports.log_checks.values import unknown_share
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.parent import inherit_from_parent
 from bst_jax.training import checkpoints
@@ -25,6 +28,7 @@ from tests.helpers import (
     random_events,
     stamps,
     untrained_run,
+    write_csv,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -71,10 +75,9 @@ def child_config(parent, overrides=None):
     return load_config(name, options | {"train.init_from": str(parent)} | (overrides or {}))
 
 
-def first_state(config):
-    dataset = load_dataset(config, events=OLD + NEW)
-    _, parent = inherit_from_parent(config)
-    return build_trainer(config, dataset, parent.warm_start).initial_state()
+def first_learning_state(config):
+    config, parent = inherit_from_parent(config)
+    return parent.learning_state(family_of(config), load_dataset(config, events=OLD + NEW))
 
 
 def count_no_new_event(parent, monkeypatch):
@@ -132,43 +135,104 @@ def test_codes_and_edges_stay_and_only_newer_rows_train(parents):
     assert len(everything.splits["train"]) == 240 + len(rows)
 
 
-def test_the_optimizer_goes_on_but_its_schedule_starts_again(parents):
-    parent = parents("timeline")
-    config, steps = child_config(parent), read_json(parent / "metrics.json")["steps"]
-    state = first_state(config)
-    (adam, schedule), saved = (
-        state.tables["item"].moments,
-        checkpoints.load_arrays(parent / "checkpoints" / str(steps)),
+def test_an_update_goes_on_from_the_learning_state_that_the_refit_ended_with(parents):
+    parent = parents("refitted")
+    state = first_learning_state(child_config(parent))
+    trees = {"current": state.current, "good": state.good}
+    arrays = checkpoints.flatten_by_name(jax.tree.map(lambda x: x[0], trees))
+    assert_trees_equal(arrays, checkpoints.load_arrays(parent / "learner"))
+    learning = read_json(parent / "metrics.json")["learning"]
+    assert (state.plan.rate_factor, state.plan.rate_was_chosen) == (learning["rate_factor"], True)
+    assert state.current.network.moments.weight[0] > 0
+
+
+def test_a_run_that_has_not_learned_in_rounds_gives_its_weights_alone(parents, tmp_path):
+    parent = shutil.copytree(
+        parents("bst"), tmp_path / "bst", ignore=shutil.ignore_patterns("checkpoints")
     )
-    earlier = saved["state-tables-item-moments-nu"]
-    assert (adam.count[0], schedule.count[0], state.step[0]) == (steps, 0, 0) and earlier.any()
-    np.testing.assert_array_equal(
-        adam.nu[0], np.pad(earlier, ((0, adam.nu.shape[1] - len(earlier)), (0, 0)))
-    )
-    assert all(x.any() for x in jax.tree.leaves(state.network.moments[0].nu["mlp"]))
+    state = first_learning_state(child_config(parent))
+    params = checkpoints.flatten_by_name(state.whole_params())
+    assert_trees_equal(params, checkpoints.load_arrays(parent / "weights"))
+    assert state.current.network.moments.weight[0] == 0 and not state.plan.rate_was_chosen
 
 
-def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs(parents, tmp_path):
-    def rates(config):
-        train = config.train
-        return train.num_epochs, train.evals_per_epoch, train.learning_rate, train.table_l2
+def test_a_damaged_learning_state_is_refused_by_name_and_can_be_repaired(parents, tmp_path):
+    parent = shutil.copytree(parents("refitted"), tmp_path / "refitted")
+    files = (path for path in parent.glob("learner/**/*") if path.is_file())
+    damaged = max(files, key=lambda path: path.stat().st_size)
+    damaged.write_bytes(b"")
+    with pytest.raises(UserError, match=f"learner/.*{damaged.name}"):
+        first_learning_state(child_config(parent))
 
+    train_and_evaluate(load_config(*KINDS["refitted"]), parent, events=OLD)
+    folders = (run / "learner" for run in (parent, parents("refitted")))
+    assert_trees_equal(*map(checkpoints.load_arrays, folders))
+
+
+def test_training_on_all_rows_starts_from_the_weights_with_a_fresh_optimizer(parents):
+    config = child_config(parents("timeline"), {"train.init_rows": "all"})
+    config, parent = inherit_from_parent(config)
+    dataset = load_dataset(config, events=OLD + NEW)
+    state = build_trainer(config, dataset, parent.warm_start).initial_state()
+    moments = [weights.moments for weights in (state.network, *state.tables.values())]
+    assert not any(array.any() for array in jax.tree.leaves((state.step, moments)))
+
+    earlier = checkpoints.load_arrays(parent.folder / "weights")["tables-item"]
+    items = np.asarray(state.tables["item"].value[0])
+    np.testing.assert_array_equal(items[: len(earlier)], earlier)
+    assert len(items) > len(earlier) and (items[len(earlier) :] == earlier[UNKNOWN]).all()
+
+
+def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs(tmp_path):
     first = load_config("log.py", TINY | {"train.num_epochs": 2, "train.learning_rate": 0.01})
-    first.data.split.valid_start, first.data.split.test_start = (
-        str(START + 14400),
-        str(START + 16200),
-    )
+    first.data.split.valid_start = str(START + 14400)
+    first.data.split.test_start = str(START + 16200)
     train_and_evaluate(first, tmp_path / "0", events=OLD)
     bare = load_config("log.py", {"train.init_from": str(tmp_path / "0"), "train.refit": False})
     train_and_evaluate(bare, tmp_path / "1", events=NEW)
-    assert rates(stored := load_run(tmp_path / "1").config) == (1, 1, 0.005, 0)
+    stored = load_run(tmp_path / "1").config
+    assert (stored.train.learning_rate, stored.train.batch_size) == (0.01, 32)
     assert stored.model == first.model
-    first.train.init_from = str(tmp_path / "1")
-    second, _ = inherit_from_parent(first)
-    assert rates(second) == (1, 1, 0.005, 0) and second.data.split.valid_start == ""
-    first.train.num_epochs, first.train.learning_rate = 3, 0.005
-    second, _ = inherit_from_parent(first)
-    assert rates(second) == (3, 1, 0.005, 0)
+
+    for command in (first, bare):
+        command.train.init_from = str(tmp_path / "1")
+        second, parent = inherit_from_parent(command)
+        assert (second.train.learning_rate, second.data.split.valid_start) == (0.01, "")
+        assert not parent.warnings(second)
+
+    first.train.num_epochs = 3
+    first.train.learning_rate = 0.005
+    second, parent = inherit_from_parent(first)
+    (warning,) = parent.warnings(second)
+    assert second.train.learning_rate == 0.005 and "train.num_epochs is 3, but" in warning
+    first.train.init_rows = "all"
+    assert not parent.warnings(inherit_from_parent(first)[0])
+
+
+def test_an_id_is_not_called_unknown_if_the_update_learns_it(parents, tmp_path, caplog, capsys):
+    events = changed("item_id", lambda e: f"i{e['price'] % 10 + 30 * (e['slot'] > -2)}")
+    log = write_csv(tmp_path / "log.csv", events)
+    config = child_config(parents("bst"), {"data.path": str(log)})
+    assert unknown_share(load_dataset(config).store, "item", "valid") > 0.5
+    caplog.clear()
+    main._print_dry_run(config)
+    train_and_evaluate(config, tmp_path / "run")
+    assert "unknown to training" not in capsys.readouterr().out + caplog.text
+    assert unknown_share(load_run(tmp_path / "run")._saved.coder.store, "item", "valid") == 0
+
+
+def test_an_update_that_is_extended_ends_as_if_that_had_been_asked_at_once(parents, tmp_path):
+    def update(name, options):
+        config = child_config(parents("refitted"), options | {"train.checkpoint_every_steps": 1})
+        metrics = train_and_evaluate(config, tmp_path / name, events=STEADY)
+        return metrics["test"], metrics["learning"], metrics["steps"]
+
+    *_, steps = update("extended", {"train.max_steps": 3, "train.refit": False})
+    expected = update("whole", {})
+    assert steps == 3 and update("extended", {}) == expected
+    for part in ("weights", "learner"):
+        folders = (tmp_path / name / part for name in ("extended", "whole"))
+        assert_trees_equal(*map(checkpoints.load_arrays, folders))
 
 
 def test_an_update_learns_from_all_of_the_new_week(parents, tmp_path):
@@ -374,14 +438,6 @@ def test_an_id_that_one_log_lacks_keeps_its_row_in_later_runs(parents, tmp_path)
     )
     third = store.item_codes[store.tables["item"]["value"].to_pylist().index("i3")]
     assert first == second == third > 1
-
-
-def test_a_run_without_checkpoints_gives_its_weights_alone(parents, tmp_path, caplog):
-    parent = shutil.copytree(
-        parents("bst"), tmp_path / "bst", ignore=shutil.ignore_patterns("checkpoints")
-    )
-    state = first_state(child_config(parent))
-    assert state.network.moments[0].count[0] == 0 and "starts afresh" in caplog.text
 
 
 def test_a_run_of_format_version_1_can_be_trained_on_from(stored, tmp_path):

@@ -89,6 +89,13 @@ class NewCodes:
         return store
 
 
+def with_codes_for(store: EventStore, rows: np.ndarray, min_count: int) -> EventStore:
+    """Returns the store with as many codes as it will have once these examples are learned."""
+    codes = NewCodes(with_room_for(store, rows), min_count, rows)
+    codes.give(rows)
+    return codes.snapshot()
+
+
 def _lacks_code(store: EventStore, field: str) -> np.ndarray:
     """Returns, for each of a field's numbers, whether it is a value without an embedding."""
     lacks_code = store.id_codes(field) == UNKNOWN
