@@ -16,7 +16,13 @@ from bst_jax.reports import replay_summary, request_table, text_tables
 from bst_jax.reports.comparisons import standing_of
 from bst_jax.reports.data_summary import data_summary
 from bst_jax.reports.log_checks import log_warnings
-from bst_jax.reports.run_report import delivered_model, metric_rows, ranking_section, waiting
+from bst_jax.reports.run_report import (
+    chosen_step,
+    delivered_model,
+    metric_rows,
+    ranking_section,
+    waiting,
+)
 from bst_jax.reports.verdict import verdict_on
 from bst_jax.runs.building import build_dataset, build_trainer
 from bst_jax.runs.folder import default_folder
@@ -61,8 +67,12 @@ def _print_results(workdir: Path) -> None:
 
     verdict = verdict_on(standing_of(metrics))
     print(f"Should we ship this? {verdict.answer}", *verdict.findings)
-    print(f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}.")
-    notes = (waiting(metrics), delivered_model(metrics), " ".join(replay_summary.findings(metrics)))
+    notes = (
+        delivered_model(metrics),
+        " ".join(replay_summary.findings(metrics)),
+        chosen_step(metrics),
+        waiting(metrics),
+    )
     print("\n".join(note for note in notes if note))
     print(f"Results: {workdir}\nReport:  {workdir / 'report.html'}")
 

@@ -17,6 +17,8 @@ Spans = dict[str, list[dict]]  # each split's spans, by its name
 
 _COLORS = {"replay": BLUE, "frozen": ORANGE}
 _MIN_SPANS = 3  # Fewer points show no course.
+# The axis spans at least this much on either side of 1, so that noise does not look like a drift.
+_MIN_CALIBRATION_RANGE = 0.1
 
 
 def figures(metrics: dict) -> dict[str, Axes]:
@@ -36,6 +38,8 @@ def figures(metrics: dict) -> dict[str, Axes]:
         row_spans = {split: metrics[split]["replay"]["over_time"]["spans"] for split in splits}
         axes = _over_time(row_spans, "calibration", "Calibration; 1 is ideal", metrics["learning"])
         axes.axhline(1, color=GREY, linestyle=":", linewidth=1)
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 1 - _MIN_CALIBRATION_RANGE), max(high, 1 + _MIN_CALIBRATION_RANGE))
         drawn["Calibration over time"] = axes
     return drawn
 
@@ -55,7 +59,10 @@ def _over_time(spans_by_split: Spans, metric: str, ylabel: str, learning: dict) 
     if len(spans_by_split) > 1:
         test_start = _times(spans_by_split["test"], "start")[0]
         axes.axvline(test_start, color=GREY, linestyle="--", linewidth=1, label="Test begins")
-    for index, time in enumerate(_times(learning["setbacks"], "time")):
+    # An update's own rounds, and their setbacks, come before the held-out rows.
+    first_time = _times(next(iter(spans_by_split.values())), "start")[0]
+    setback_times = _times(learning["setbacks"], "time")
+    for index, time in enumerate(setback_times[setback_times >= first_time]):
         axes.axvline(time, color=RED, linewidth=1, label="" if index else "Setback")
 
     locator = AutoDateLocator(minticks=3, maxticks=7)

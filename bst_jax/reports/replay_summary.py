@@ -72,7 +72,7 @@ def delivered_model(metrics: dict) -> str:
     return (
         f"{models} This run delivers the model that the replay ended with. Expect the replay's "
         "figures only while it keeps learning at that pace, by TrainedModel.learn() or by "
-        "updates. Left alone, it goes stale as the frozen model did."
+        "updates. Left alone, it will age as the frozen model did."
     )
 
 
@@ -89,8 +89,8 @@ def findings(metrics: dict) -> list[str]:
 
     learning = metrics["learning"]
     sentences.append(
-        f"The replay learned {learning['examples']:,} examples in {learning['rounds']:,} rounds. "
-        f"Validation chose the factor {learning['rate_factor']:.3g} for its learning rates."
+        f"In all, the run learned {learning['examples']:,} examples in {learning['rounds']:,} "
+        f"rounds. Validation chose the factor {learning['rate_factor']:.3g} for their rates."
     )
     return sentences
 
@@ -128,30 +128,39 @@ def _course_of_the_lead(metrics: dict, standing: Standing) -> list[str]:
 
 def warnings(metrics: dict) -> list[str]:
     """Returns a warning for each kind of setback, and one if learning did not help or did harm."""
-    if "replay" not in metrics[judged_split(metrics)]:
+    if "learning" not in metrics:
         return []
-    learning = metrics["learning"]
+    # An update learns in rounds too, so it can have setbacks without a replay.
+    found = _warn_of_setbacks(metrics["learning"]["setbacks"])
+    if not metrics["learning"]["rate_factor"]:
+        found.append(
+            "Validation chose not to learn from newer rows, since the frozen weights did better. "
+            "The log may change too little, or hold too few rows."
+        )
+    elif "replay" in metrics[judged_split(metrics)]:
+        found += _warn_of_a_worse_replay(metrics)
+    return found
+
+
+def _warn_of_setbacks(setbacks: list[dict]) -> list[str]:
     found = []
     for cause, (event, advice) in _SETBACKS.items():
-        times = [setback["time"] for setback in learning["setbacks"] if setback["cause"] == cause]
+        times = [setback["time"] for setback in setbacks if setback["cause"] == cause]
         if times:
             how_often = f"{len(times):,} times, first " if len(times) > 1 else ""
             found.append(
-                f"{event}, {how_often}at {times[0].replace('T', ' ')} UTC. The replay returned to "
+                f"{event}, {how_often}at {times[0].replace('T', ' ')} UTC. The model returned to "
                 f"its last good weights, and halved its learning rates. {advice}"
             )
-
-    if not learning["rate_factor"]:
-        found.append(
-            "Validation chose not to learn from the held-out rows, since no learning rate did "
-            "better than the frozen weights. The log may change too little, or hold too few rows."
-        )
-        return found
-    metric, comparison = _against_frozen(metrics)
-    if comparison.loses:
-        advice = " Set train.refit=False to deliver that one." if delivers_replay(metrics) else ""
-        found.append(
-            f"The replay is worse than the frozen model, by {-comparison.gain:.4f} in "
-            f"{judged_split(metrics)} {title(metric)}.{advice}"
-        )
     return found
+
+
+def _warn_of_a_worse_replay(metrics: dict) -> list[str]:
+    metric, comparison = _against_frozen(metrics)
+    if not comparison.loses:
+        return []
+    advice = " Set train.refit=False to deliver that one." if delivers_replay(metrics) else ""
+    return [
+        f"The replay is worse than the frozen model, by {-comparison.gain:.4f} in "
+        f"{judged_split(metrics)} {title(metric)}.{advice}"
+    ]

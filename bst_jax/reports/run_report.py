@@ -129,6 +129,13 @@ def delivered_model(metrics: dict) -> str:
     return " ".join(sentences)
 
 
+def chosen_step(metrics: dict) -> str:
+    """Says which step's weights were kept. An update that learns in rounds keeps its last."""
+    if "parent" in metrics and metrics["best_step"] == metrics["steps"]:
+        return f"The update keeps the weights of its last step, {metrics['steps']:,}."
+    return f"Validation chose step {metrics['best_step']:,} of {metrics['steps']:,}."
+
+
 def waiting(metrics: dict) -> str:
     """Says for what share of training the devices waited for batches, if that was measured."""
     share = metrics.get("waiting_share")
@@ -202,6 +209,7 @@ def render_run_report(
         replay_figures={
             caption: _image(axes) for caption, axes in replay_plots.figures(metrics).items()
         },
+        chosen_step=chosen_step(metrics),
         waiting=waiting(metrics),
         drawn_rows=len(labels),
         metric_rows=rows,

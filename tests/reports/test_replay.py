@@ -83,9 +83,13 @@ def test_each_kind_of_setback_has_one_warning(metrics_with):
     causes = {"2023-11-15T01:00:00": "harm", "2023-11-15T02:00:00": "nan"}
     causes["2023-11-15T03:00:00"] = "harm"
     setbacks = [{"time": time, "cause": cause} for time, cause in causes.items()]
-    nan, harm = model_warnings(metrics_with(0.0, GOOD, setbacks=setbacks), False)
+    metrics = metrics_with(GOOD, GOOD, setbacks=setbacks)
+    nan, harm = model_warnings(metrics, False)
     assert "not finite, at 2023-11-15 02:00:00 UTC" in nan
     assert "2 times, first at 2023-11-15 01:00:00 UTC" in harm
+
+    del metrics["valid"]["replay"], metrics["test"]["replay"]  # as in an update without a replay
+    assert model_warnings(metrics, False) == [nan, harm]
 
 
 def test_a_replay_that_loses_or_does_not_learn_is_warned_of(metrics_with):
