@@ -18,7 +18,6 @@ from bst_jax.runs.building import build_trainer
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
-from bst_jax.training.validation import Validator
 from experiments.speed.calls import CALLS
 from experiments.speed.workload import (
     CANDIDATES,
@@ -121,7 +120,7 @@ class _LoopWithoutValidation(Loop):
     The timeline model ends an epoch within the benchmark, and would otherwise validate then.
     """
 
-    def _validate(self, validator: Validator, monitor: Monitor) -> None:
+    def _validate(self, monitor: Monitor) -> None:
         pass
 
 

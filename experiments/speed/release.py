@@ -7,12 +7,8 @@ this checkout is the faster. The commit must be 6f5a20e or a later one.
 """
 
 import compileall
-import os
 import re
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,12 +21,12 @@ from absl import app, flags
 
 from bst_jax.data.layouts.shop import simulate
 from bst_jax.reports import text_tables
+from experiments.speed.checkouts import ROOT, run_python, unpack_commit
 from experiments.speed.workload import generated_baskets, generated_log, spread
 
 _COMMIT = flags.DEFINE_string("commit", "6f5a20e", "The commit to compare this checkout with.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "The number of measurements of each side.")
 _ONLY = flags.DEFINE_string("only", "", "Run only the rows whose title matches this pattern.")
-_ROOT = Path(__file__).parents[2]
 
 # A recipe may differ between commits, so both sides are given the keys that shape a batch.
 _BASKET_KEYS = {
@@ -108,16 +104,6 @@ class Row(NamedTuple):
     is_duration: bool = False  # The measurement is in seconds. Otherwise it is a rate.
 
 
-def run_python(checkout: Path, cache: Path, *arguments: object) -> str:
-    """Runs Python on a checkout's code and returns its output. A failure ends this command."""
-    environment = os.environ | {"BST_JAX_CACHE": str(cache), "PYTHONPATH": str(checkout)}
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout
-
-
 def gathering_rate(recipe: str, log: Path, keys: dict, dispatches: int, checkout: Path) -> float:
     """Returns the examples per second that the host puts into batches, without any training."""
     arguments = (f"configs/log.py:{recipe}", keys | {"data.path": str(log)}, dispatches)
@@ -183,7 +169,7 @@ def compare(row: Row, earlier_checkout: Path) -> dict[str, str]:
     earlier_values = []
     speedups = []
     for _ in range(_ROUNDS.value):
-        ours = row.measure(_ROOT)
+        ours = row.measure(ROOT)
         earlier = row.measure(earlier_checkout)
         our_values.append(ours)
         earlier_values.append(earlier)
@@ -198,21 +184,12 @@ def compare(row: Row, earlier_checkout: Path) -> dict[str, str]:
     }
 
 
-def unpack_commit(commit: str, folder: Path) -> Path:
-    """Copies a commit's files into a new subfolder of `folder`, and returns that."""
-    archive = folder / "earlier.tar"
-    checkout = folder / "earlier"
-    subprocess.run(["git", "archive", "-o", archive, commit], cwd=_ROOT, check=True)
-    shutil.unpack_archive(archive, checkout, filter="data")
-    return checkout
-
-
 def main(_: list[str]) -> None:
     """Times the rows that `--only` picks, and prints the table."""
     with tempfile.TemporaryDirectory() as scratch:
         earlier_checkout = unpack_commit(_COMMIT.value, Path(scratch))
         # An installation compiles the byte code, so neither side is timed doing that.
-        for checkout in (_ROOT, earlier_checkout):
+        for checkout in (ROOT, earlier_checkout):
             compileall.compile_dir(checkout / "bst_jax", quiet=1)
         rows = [row for row in all_rows(Path(scratch)) if re.search(_ONLY.value, row.title)]
         table = [compare(row, earlier_checkout) for row in rows]
