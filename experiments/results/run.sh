@@ -2,8 +2,8 @@
 # Runs our sweeps, and copies their small files to this folder. From the repository's root:
 #   experiments/results/run.sh DATA WORKDIR [PATTERN [FLAG...]]
 # DATA holds kuairand-pure, ml-100k, ml-1m-coarse, amazon-beauty, ebnerd-demo, trivago, online-retail,
-# lastfm, ml-1m-ordered, tafeng, ml-latest-small and taobao. PATTERN picks sweeps, as in 'depth-*', and
-# each gets the FLAGs, such as --workers=2. A sweep that was stopped goes on where it was.
+# globo, lastfm, ml-1m-ordered, tafeng, ml-latest-small and taobao. PATTERN picks sweeps, as in
+# 'depth-*', and each gets the FLAGs, such as --workers=2. A sweep that was stopped goes on where it was.
 set -euo pipefail
 data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 
@@ -22,6 +22,8 @@ sweep() {
       set -- "--config.data.behaviour_path=$data/ebnerd-demo/reads.parquet" "$@" ;;
     trivago) config=trivago source=path=$data/trivago/impressions.parquet
       set -- "--config.data.behaviour_path=$data/trivago/actions.parquet" "$@" ;;
+    globo) config=log source=path=$data/globo/impressions.parquet
+      set -- "--config.data.behaviour_path=$data/globo/other_clicks.parquet" "$@" ;;
     retail) config=retail source=path=$data/online-retail ;;
     lastfm | tafeng) config=log source=path=$data/$log/events.parquet ;;
     ml1m_ordered) config=log source=path=$data/ml-1m-ordered/events.parquet ;;
@@ -33,7 +35,7 @@ sweep() {
   esac
   case $recipe in
     default) config=$config.py ;;
-    untrended) config=$config.py:timeline ;;
+    untrended | learning | learning_uncounted) config=$config.py:timeline ;;
     tuned | heads) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
@@ -143,3 +145,7 @@ sweep seeds retail next_item "${unlabelled[@]}"
 sweep seeds taobao next_item "${unlabelled[@]}" --config.data.column_names=user_id,item_id,category,type,timestamp
 # This log played no part in choosing the recipe.
 sweep seeds mlsmall next_item "${by_user[@]}" --config.data.columns.item=movieId
+
+# The recipe :timeline as it is, with a round of learning every five minutes.
+for log in globo ebnerd; do sweep seeds $log learning --config.train.learn_every=300; done
+sweep seeds globo learning_uncounted --config.train.learn_every=300 --config.data.live_counts=False
