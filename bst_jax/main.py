@@ -81,7 +81,8 @@ def _print_dry_run(config: ConfigDict) -> None:
     """Prints what was understood of the log, and the warnings that a run would give."""
     config, parent = inherit_from_parent(config)
     dataset = build_dataset(config, parent, tables={})
-    build_trainer(config, dataset)  # This refuses a model or an optimizer that cannot work.
+    # This refuses a model or an optimizer that cannot work.
+    build_trainer(config, dataset).require_memory()
     family = family_of(config)
     if family.train.learns_new_rows:  # Their new ids will not be unknown to the model.
         rows = dataset.splits["train"].events

@@ -116,7 +116,7 @@ def _slicings(store: EventStore) -> list[_Slicing]:
         return np.searchsorted(_LENGTH_EDGES, lengths, "right") - 1
 
     def feature_code(feature: Feature, rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
-        return store.field_values(feature.field).take(rows)
+        return store.codes(feature.field, rows)
 
     slicings = [
         _Slicing("item", is_new_item, _novelty_title),
@@ -148,8 +148,9 @@ def _feature_value_title(store: EventStore, feature: Feature, code: int) -> str:
     """Returns the log's text for a categorical feature's code, or a numeric one's range."""
     if code < FIRST_CODE:
         return "unknown"
-    index = code - FIRST_CODE
     if feature.kind == "numeric":
         edges = [-np.inf, *store.schema.fields[feature.field].edges, np.inf]
+        index = code - FIRST_CODE
         return f"{edges[index]:g} to below {edges[index + 1]:g}"
-    return store.field_texts(feature.field)[index].as_py()
+    values = store.coded_values(feature.field)
+    return values["value"][values["code"].index(code).as_py()].as_py()

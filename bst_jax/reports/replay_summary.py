@@ -62,11 +62,6 @@ def delivered_model(metrics: dict) -> str:
         "The frozen model stopped learning before the held-out rows. The replay started from it, "
         f"scored those rows in time order, and learned from them every {pace}."
     )
-    if not metrics["learning"]["rate_factor"]:
-        return (
-            f"A replay tried learning from the held-out rows every {pace}, but validation chose "
-            "not to. So this run delivers the weights that training ended with."
-        )
     if not delivers_replay(metrics):
         return f"{models} This run delivers the frozen model; train.refit=True delivers the replay."
     return (
@@ -79,7 +74,7 @@ def delivered_model(metrics: dict) -> str:
 def findings(metrics: dict) -> list[str]:
     """Returns sentences on the replay's gain and on its learning, or none without a replay."""
     split = judged_split(metrics)
-    if "replay" not in metrics[split] or not metrics["learning"]["rate_factor"]:
+    if "replay" not in metrics[split]:
         return []
     metric, comparison = _against_frozen(metrics)
     standing = Standing(title(metric), [], None)
@@ -132,12 +127,7 @@ def warnings(metrics: dict) -> list[str]:
         return []
     # An update learns in rounds too, so it can have setbacks without a replay.
     found = _warn_of_setbacks(metrics["learning"]["setbacks"])
-    if not metrics["learning"]["rate_factor"]:
-        found.append(
-            "Validation chose not to learn from newer rows, since the frozen weights did better. "
-            "The log may change too little, or hold too few rows."
-        )
-    elif "replay" in metrics[judged_split(metrics)]:
+    if "replay" in metrics[judged_split(metrics)]:
         found += _warn_of_a_worse_replay(metrics)
     return found
 

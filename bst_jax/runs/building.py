@@ -112,7 +112,7 @@ def _checked_model(family: Family, dataset: Dataset) -> Model:
 def build_trainer(
     config: ConfigDict, dataset: Dataset, warm_start: WarmStart | None = None
 ) -> Trainer:
-    """Builds the model, its optimizers and its training step, and checks that they fit in memory.
+    """Builds the model, its optimizers and its training step, and compiles nothing yet.
 
     The first weights are random, unless a `warm_start` gives them.
     """
@@ -128,9 +128,7 @@ def build_trainer(
     initialize = None
     if warm_start:
         initialize = partial(warm_start.initial_state, family, model.tables, dataset.batcher)
-    trainer = Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)
-    trainer.require_memory()
-    return trainer
+    return Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)
 
 
 def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int) -> CompiledSteps:

@@ -9,13 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from bst_jax.config.updates import FIRST_RUN_KEYS, as_update, keys_set_in_vain
 from bst_jax.core.files import DIGESTS, damaged_file_error, file_digest, first_damaged
 from bst_jax.core.imports import refuse_code_inside
-from bst_jax.data.batches.dataset import Dataset
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
 from bst_jax.learning.plan import Plan
@@ -26,7 +24,7 @@ from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.stored import StoredRun
 from bst_jax.runs.warm_start import WarmStart
 from bst_jax.training import checkpoints
-from bst_jax.training.tables import large_tables, split_arrays
+from bst_jax.training.trainer import Trainer
 
 _HOW_TO_REPAIR = "Copy it again, or give another train.init_from."
 
@@ -42,19 +40,20 @@ class Parent(StoredRun):
             raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
         return WarmStart(weights, self.store)
 
-    def learning_state(self, family: Family, dataset: Dataset) -> LearningState:
+    def learning_state(self, family: Family, trainer: Trainer) -> LearningState:
         """Returns the state from which an update learns its new rows.
 
         Args:
             family: The update's family.
-            dataset: The update's data set, whose tables have the parent's sizes and codes.
+            trainer: The update's trainer, whose tables have the parent's sizes and codes.
         """
+        dataset = trainer.dataset
         batcher = dataset.batcher
         stored_state = StoredState.in_run(self.folder)
         if stored_state and (damaged_file := first_damaged(stored_state.folder)):
             raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
-        model = family.model(batcher)
-        shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
+        model = trainer.model
+        shapes = trainer.state_shapes.params()
         self.warm_start.require_same_arrays(shapes, model.tables)
 
         if stored_state:
@@ -64,8 +63,9 @@ class Parent(StoredRun):
         else:
             own_family = family_of(self.config)
             plan = Plan.for_log(own_family, own_family.dataset(self.store))
-            split = split_arrays(shapes, large_tables(model.tables, family.train.large_table_rows))
-            params, _ = checkpoints.load(self.warm_start.weights, shapes, split)
+            params, _ = checkpoints.load(
+                self.warm_start.weights, shapes, trainer.split_arrays(shapes)
+            )
             state = LearningState.first(family, batcher, params, plan.as_recorded(self.metrics))
         state = replace(state, plan=state.plan.for_update(family, dataset.store))
         return state.adapted(family, self.store, dataset.store)

@@ -42,7 +42,7 @@ from bst_jax.runs.replaying import learning_entry, replay_held_out
 from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.runs.trained import Trained, after_epochs, learn_new_rows
 from bst_jax.training import checkpoints, hosts
-from bst_jax.training.compilation import cache_compilations
+from bst_jax.training.compilation import cache_compilations, reusing_steps
 from bst_jax.training.loop import Loop
 from bst_jax.training.memory import explain_out_of_memory
 from bst_jax.training.trainer import Trainer
@@ -88,6 +88,7 @@ def train_and_evaluate(
 
 
 @explain_out_of_memory()
+@reusing_steps()  # An update scores its own model and its parent's with one compiled step.
 def train_until(
     max_validations: float,
     config: ConfigDict,
@@ -121,6 +122,8 @@ def train_until(
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     warm_start = parent.warm_start if parent and not family.train.learns_new_rows else None
     trainer = build_trainer(config, dataset, warm_start)
+    if not family.train.learns_new_rows:  # Such an update never runs the training step.
+        trainer.require_memory()
 
     # 3. If this very run has finished in the folder, return its stored results.
     stamp = _make_stamp(config, dataset.store, parent)
@@ -143,7 +146,7 @@ def train_until(
         second_stage = family.second_stage(parent.warm_start.second_stage() if parent else None)
         announce = partial(_announce_training, config, family, parent_warnings)
         if parent and family.train.learns_new_rows:
-            trained = learn_new_rows(config, dataset, parent, workdir)
+            trained = learn_new_rows(config, trainer, parent, workdir)
             # Before the rounds, the checks of the log would find all of its new ids unknown.
             data_warnings = announce(trained.trainer, trained.ranking)
         else:

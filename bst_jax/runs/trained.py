@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from bst_jax.data.batches.dataset import Dataset
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.families import family_of
 from bst_jax.learning.learner import Tally, with_room
@@ -60,7 +59,7 @@ def after_epochs(trainer: Trainer, ranking: RankingMeasure, loop: Loop) -> Train
     )
 
 
-def learn_new_rows(config: ConfigDict, dataset: Dataset, parent: Parent, workdir: Path) -> Trained:
+def learn_new_rows(config: ConfigDict, trainer: Trainer, parent: Parent, workdir: Path) -> Trained:
     """Lets a parent's model learn an update's training rows, in the order of time.
 
     Nothing is fitted on the update's validation rows. They may be few, and a calibration on them
@@ -68,8 +67,9 @@ def learn_new_rows(config: ConfigDict, dataset: Dataset, parent: Parent, workdir
     """
     start_time = time.perf_counter()
     family = family_of(config)
+    dataset = trainer.dataset
     split = dataset.splits["train"]
-    state = parent.learning_state(family, dataset)
+    state = parent.learning_state(family, trainer)
     # The held-out rows get room now too, so that the tables grow only once.
     all_rows = np.concatenate([each.events for each in dataset.splits.values()])
     store, state = with_room(family, dataset.store, state, all_rows)

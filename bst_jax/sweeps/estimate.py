@@ -138,6 +138,7 @@ def _measure_cost(config: ConfigDict) -> Cost:
 
     timestamps = [time.perf_counter()]
     trainer = build_trainer(config, dataset)
+    trainer.require_memory()
     state = trainer.initial_state()
     for _ in range(2):
         state, _ = jax.block_until_ready(trainer.train(state, trainer.inputs(range(num_steps))))

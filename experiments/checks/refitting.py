@@ -4,12 +4,11 @@
 
 A run holds out its newest rows to validate and test, and its refit then trains on those too. The
 check cuts the log at each date in turn, and recommends ten items to each returning customer. It
-compares the recall of the customer's first basket after that date, for these four:
+compares the recall of the customer's first basket after that date, for these three:
 
     Buy it again       a rule that lists the items that the customer has bought most often
     Without a refit    the model as it was tested, which has not trained on the newest rows
     Delivered          the model that a run delivers by default, after its refit
-    Retrained          a model that is trained from scratch on all the rows
 """
 
 import shutil
@@ -18,19 +17,10 @@ from pathlib import Path
 import duckdb
 import numpy as np
 from absl import app, flags
-from ml_collections import ConfigDict
 
 from bst_jax import load_config, load_run, train_and_evaluate
-from bst_jax.core.files import DIGESTS, read_json, write_digests, write_json
-from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.training_period import era_edges
-from bst_jax.families import family_of
 from bst_jax.reports.sweep_tables import with_interval
 from bst_jax.reports.text_tables import markdown
-from bst_jax.runs import staging
-from bst_jax.runs.refit import refit
-from bst_jax.runs.stored import StoredRun
-from bst_jax.training.checkpoints import load_host_arrays
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
@@ -50,36 +40,10 @@ RECALL = """SELECT avg((top.item_id NOT NULL)::INT) AS recall
     FROM truth LEFT JOIN top USING (user_id, item_id) GROUP BY user_id ORDER BY user_id"""
 
 
-def retrain(config: ConfigDict, delivered: Path, folder: Path) -> None:
-    """Copies a run to `folder`, and trains it anew on all rows for as many epochs as were best."""
-    shutil.copytree(delivered, folder)
-    # The store's eras, its periods of time, are cut anew for training on all the rows.
-    store_folder = folder / "store"
-    edges = era_edges(EventStore(store_folder))
-    facts = read_json(store_folder / "facts.json") | {"era_edges": edges}
-    write_json(store_folder / "facts.json", facts)
-    (store_folder / DIGESTS).unlink()
-    write_digests(store_folder)
-
-    store = StoredRun(folder).store
-    assert store.trained_flags is not None  # A refitted run's store marks its training rows.
-    metrics = read_json(folder / "metrics.json")
-    examples_to_best_step = metrics["examples"] * metrics["best_step"] / metrics["steps"]
-    # The same number of epochs takes more examples, since the training rows were only a share.
-    examples = examples_to_best_step / np.mean(store.trained_flags)
-    config.train.init_rows = "all"
-    rows_per_step = family_of(config).dataset(store).stream.rows_per_step
-    config.train.max_steps = round(examples / rows_per_step)
-    with staging.staged(folder):
-        second_stage = load_host_arrays(folder / "weights")
-        refit(config, store, None, second_stage, folder, folder / "retraining")
-
-
 def train_models(log: Path, seed: int) -> dict[str, Path]:
-    """Trains the three models of one seed, and returns their folders by their titles."""
+    """Trains the two models of one seed, and returns their folders by their titles."""
     stale = log.with_name(f"{log.stem}-{seed}-0")
     delivered = log.with_name(f"{log.stem}-{seed}-1")
-    retrained = log.with_name(f"{log.stem}-{seed}-2")
 
     config = load_config("log.py:next_item", {"data.path": str(log), "seed": seed})
     config.train.refit = False
@@ -90,10 +54,7 @@ def train_models(log: Path, seed: int) -> dict[str, Path]:
         shutil.copytree(stale, delivered)
     config.train.refit = True
     train_and_evaluate(config, delivered)
-
-    if not (retrained / "retraining").exists():
-        retrain(config, delivered, retrained)
-    return {"Without a refit": stale, "Delivered": delivered, "Retrained": retrained}
+    return {"Without a refit": stale, "Delivered": delivered}
 
 
 def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
@@ -124,7 +85,8 @@ def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
         recalls[title] = np.stack(by_seed)
         row[title] = f"{recalls[title].mean():.3f}"
 
-    for name, reference in (("the rule", rule_recalls), ("the retrained", recalls["Retrained"])):
+    references = {"the rule": rule_recalls, "no refit": recalls["Without a refit"]}
+    for name, reference in references.items():
         row[f"Lead over {name}"] = with_interval(mean_gain(recalls["Delivered"], reference))
     return row
 

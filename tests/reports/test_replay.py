@@ -92,15 +92,9 @@ def test_each_kind_of_setback_has_one_warning(metrics_with):
     assert model_warnings(metrics, False) == [nan, harm]
 
 
-def test_a_replay_that_loses_or_does_not_learn_is_warned_of(metrics_with):
+def test_a_replay_that_loses_is_warned_of(metrics_with):
     (worse,) = replay_summary.warnings(metrics_with(GOOD, 0.0))
     assert "worse than the frozen model" in worse and "train.refit=False" in worse
-
-    idle = metrics_with(GOOD, GOOD, rate_factor=0.0)
-    (warning,) = model_warnings(idle, False)
-    assert warning.startswith("Validation chose not to learn")
-    assert "the weights that training ended with" in delivered_model(idle)
-    assert not replay_summary.findings(idle)
 
 
 def test_a_run_of_an_earlier_format_has_no_word_of_a_replay(metrics_with):
