@@ -27,6 +27,23 @@ def test_from_a_trained_run_to_ranked_candidates(stored, tmp_path, monkeypatch):
     assert (tmp_path / "attention.png").stat().st_size > 1000
 
 
+def test_a_loaded_model_learns_and_is_saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    events = sorted(random_events(), key=lambda event: event["timestamp"])
+    older, newer = events[:360], events[360:]
+    (tmp_path / "runs").mkdir()
+    untrained_run(log_config(""), tmp_path / "runs/news", events=older)
+    write_csv(tmp_path / "newer_events.csv", newer)
+    exec(*python_blocks("learning.md"), names := {})
+    assert names["learned"] == len(newer) - 1  # The latest example still waits for its label.
+
+    scores = load_run("runs/news-live").score(newer)
+    assert scores == pytest.approx(names["model"].score(newer))
+    frozen = load_run("runs/news")
+    frozen.observe(newer)
+    assert scores != pytest.approx(frozen.score(newer))
+
+
 def test_from_three_tables_to_a_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     events = [

@@ -57,7 +57,7 @@ def published_lines(sessions=500):
 def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_csv(tmp_path / "train.csv", published_lines())
-    two_tables, ranking = python_blocks("tutorial.md")
+    two_tables, ranking, learning = python_blocks("tutorial.md")
     exec(two_tables, {})
     script = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", "")
     for _, _, module, *arguments in map(shlex.split, script.splitlines()):
@@ -76,5 +76,8 @@ def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     assert "position" not in names["hotels"]
     assert names["ranked"]["item_id"][0].as_py() == viewed
     assert names["ranked"]["score"][0].as_py() > 1.5 * unseen["score"][0].as_py()
+    exec(learning, names)
+    saved = read_json(tmp_path / "runs/live/metrics.json")["saved"]
+    assert names["learned"] > 0 and saved["trained_until"].startswith("2018-11-06")
     exec(*python_blocks("requests.md"), names)
     assert len({*names["ranked"]["score"]}) == 3
