@@ -1,7 +1,10 @@
 """Small logs, configs and commands for the tests."""
 
 import csv
+import os
 import re
+import signal
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +13,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import build_model, load_config, load_dataset
-from bst_jax.core.files import write_json
+from bst_jax import build_model, load_config, load_dataset, load_run
+from bst_jax.core.files import read_json, write_json
 from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.data.store.writing import write_store
 from bst_jax.families import family_of
+from bst_jax.learning.learner import Learner
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.provenance import custom_code_record
@@ -24,6 +28,7 @@ from bst_jax.runs.stored import Stamp
 from bst_jax.second_stage.fitting import initial_weights
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
+from bst_jax.training.signals import Interrupted
 
 ROOT = Path(__file__).parent.parent
 START = 1_700_000_000
@@ -185,6 +190,31 @@ def assert_trees_equal(actual, expected):
 
 def assert_trees_close(actual, expected, atol=1e-5):
     jax.tree.map(lambda a, e: np.testing.assert_allclose(a, e, 1e-4, atol), actual, expected)
+
+
+def assert_delivers_what_it_learned(update, refit):
+    """An update's model has learned the held-out rows if and only if it was refitted."""
+    metrics = read_json(update / "metrics.json")
+    assert ("refit" in metrics) == ("replay" in metrics["test"]) == refit
+    assert metrics["learning"]["steps"] >= metrics["steps"] + refit > refit
+    run = load_run(update)._saved
+    assert ([*run.coder.store.schema.splits] == ["train"]) == refit
+    assert run.learner.is_intact()
+
+
+@contextmanager
+def stopped_after_rounds(rounds):
+    """The block's run gets a SIGTERM once it has learned for this many rounds, and must stop."""
+    learn = Learner.learn
+
+    def learn_and_signal(learner, period):
+        learn(learner, period)
+        if learner.tally.rounds == rounds:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Learner, "learn", learn_and_signal)
+        yield
 
 
 def scores_in(workdir):

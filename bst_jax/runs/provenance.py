@@ -26,7 +26,7 @@ _IS_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").exists()
 # These subpackages cannot change a run's weights or metrics. All others count. A config is
 # compared by its values, and most files at the package's top are commands.
 _IGNORED_SUBPACKAGES = ("config", "reports", "serving", "exporting", "sweeps")
-# These two files count too, since they derive values that no config holds, such as a refit's rate.
+# These two files count too, since they derive values that no command gives, as for an update.
 _DERIVING_FILES = ("settings.py", "config/updates.py")
 _MODEL_SUBPACKAGE = "bst_jax/model"
 # These keys can name the user's code that only training has to import.

@@ -71,7 +71,7 @@ class CountsAndRank(SecondStage):
         return stored.to_arrays(self.counts, self.weights)
 
     def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
-        """Counts the training baskets, and fits the weights on the validation baskets."""
+        """Counts the training baskets. Weights that it lacks are fitted on the validation ones."""
         batcher = ranking.batcher
         if self.weights is not None:
             return self.with_counts(partial(ranking.known_baskets, "valid"), batcher)
@@ -105,6 +105,7 @@ class CountsAndRank(SecondStage):
         return replace(self, counts=Counts.from_baskets(known(), code_count, self.counts.by_clock))
 
     def with_room(self, store: EventStore) -> Self:
+        """Returns the stage with counts of 0 for the store's further item codes."""
         return replace(self, counts=self.counts.padded(store.table_rows("item")))
 
     def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:

@@ -1,8 +1,6 @@
-"""The model that a run delivers has learned from the held-out rows, and its metrics have not."""
+"""The model that a run delivers has learned from the held-out rows, and the frozen one has not."""
 
-import os
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from bst_jax.config.experiments import load_experiment
 from bst_jax.core.files import read_json
 from bst_jax.sweeps.planning import plan
 from bst_jax.training.checkpoints import load_arrays
-from bst_jax.training.signals import Interrupted
 from bst_jax.training.trainer import Trainer
 from tests.helpers import (
     ADDITIONS,
@@ -25,6 +22,7 @@ from tests.helpers import (
     purchases,
     random_events,
     scores_in,
+    stopped_after_rounds,
     write_csv,
 )
 
@@ -71,24 +69,29 @@ def test_the_delivered_model_knows_the_latest_items(kind, tmp_path):
     assert ranked["item_id"].to_pylist()[0] == "hit" and len({*ranked["score"].to_pylist()}) == 3
     assert "new" in model._saved.coder.store.tables["category"]["value"].to_pylist()
     assert metrics["refit"]["trained_until"] == "2023-11-15 06:22:20"
-    assert "then learned from those rows too" in (tmp_path / "report.html").read_text()
+    assert "the model that the replay ended with" in (tmp_path / "report.html").read_text()
 
 
-def test_the_metrics_are_those_of_a_run_without_a_refit_which_can_add_it(refitted, tmp_path):
+def test_the_frozen_metrics_are_those_of_a_run_without_a_refit_which_can_add_it(refitted, tmp_path):
     stale = train_and_evaluate(config_of("bst", {"train.refit": False}), tmp_path, events=LATE)
     metrics = read_json(refitted / "metrics.json")
-    assert (metrics["valid"], metrics["test"]) == (stale["valid"], stale["test"])
+    for split in ("valid", "test"):
+        assert "replay" not in stale[split]
+        assert metrics[split] == stale[split] | {"replay": metrics[split]["replay"]}
     np.testing.assert_array_equal(scores_in(refitted), scores_in(tmp_path))
     assert len({*load_run(tmp_path).rank(["miss", "hit"], user="u1")["score"].to_pylist()}) == 1
     added = train_and_evaluate(config_of(), tmp_path, events=LATE)
-    assert added["resumed_from_step"] == stale["steps"]
+    assert added["resumed_from_step"] == stale["steps"] and added["test"] == metrics["test"]
     assert_trees_equal(load_arrays(tmp_path / "weights"), load_arrays(refitted / "weights"))
 
 
 def test_a_refit_keeps_the_batch_size_of_its_run(tmp_path):
-    config = config_of("din", {"train.batch_size": 256, "train.min_epoch_steps": 10})
+    """Validation and test have 49 rows each, and each is one round."""
+    options = {"train.batch_size": 256, "train.min_epoch_steps": 10, "train.learn_every": 86_400}
+    config = config_of("din", options | {"data.outcome_delay": 0})
     metrics = train_and_evaluate(config, tmp_path, events=LATE)
-    assert (metrics["batch_size"], metrics["refit"]["steps"]) == (32, 4)
+    assert (metrics["batch_size"], metrics["learning"]["rounds"]) == (32, 2)
+    assert (metrics["refit"]["examples"], metrics["refit"]["steps"]) == (98, 4)
 
 
 def test_trends_count_the_held_out_rows(refitted):
@@ -108,31 +111,30 @@ def test_a_late_best_seller_is_recommended(tmp_path):
     assert load_run(tmp_path).recommend(k=3)["item_id"].to_pylist().count("hit") >= 35
 
 
-def test_a_refit_that_is_stopped_goes_on_exactly(tmp_path, monkeypatch):
-    config, train = config_of("bst", {"train.steps_per_dispatch": 1}), Trainer.train
-
-    def signalled(self, state, *rest):
-        if "valid" not in self.dataset.splits and state.step[0] == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return train(self, state, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Trainer, "train", signalled)
-        train_and_evaluate(config, tmp_path / "stopped", events=LATE)
+def test_a_refit_that_is_stopped_goes_on_exactly(refitted, tmp_path):
+    with stopped_after_rounds(2):
+        train_and_evaluate(config_of(), tmp_path, events=LATE)
     with pytest.raises(UserError, match="has not finished"):
-        load_run(tmp_path / "stopped")
-    refit = train_and_evaluate(config, tmp_path / "stopped", events=LATE)["refit"]
-    assert 0 < refit["resumed_from_step"] < refit["steps"]
-    train_and_evaluate(config, tmp_path / "whole", events=LATE)
-    assert_trees_equal(*(load_arrays(tmp_path / own / "weights") for own in ("stopped", "whole")))
+        load_run(tmp_path)
+    metrics = train_and_evaluate(config_of(), tmp_path, events=LATE)
+    assert 0 < metrics["refit"]["resumed_from_step"] < metrics["refit"]["steps"]
+
+    expected = read_json(refitted / "metrics.json")
+    assert all(metrics[entry] == expected[entry] for entry in ("valid", "test", "learning"))
+    for part in ("weights", "learner"):
+        assert_trees_equal(load_arrays(tmp_path / part), load_arrays(refitted / part))
 
 
-def test_a_longer_run_is_refitted_anew(refitted, tmp_path):
-    config, longer = config_of("bst", {"train.num_epochs": 2}), tmp_path / "longer"
-    train_and_evaluate(config, shutil.copytree(refitted, longer), events=LATE)
-    train_and_evaluate(config, tmp_path / "long", events=LATE)
-    assert_trees_equal(load_arrays(longer / "weights"), load_arrays(tmp_path / "long/weights"))
-    assert len([*longer.glob("checkpoints/refit-*")]) == 1
+def test_a_longer_run_is_refitted_anew(tmp_path):
+    def train(name, epochs):
+        config = config_of("bst", {"train.num_epochs": epochs, "train.checkpoint_every_steps": 6})
+        steps = train_and_evaluate(config, tmp_path / name, events=LATE)["steps"]
+        replays = [path.name for path in (tmp_path / name).glob("checkpoints/replay-*")]
+        assert replays == [f"replay-{steps}"]
+        return load_arrays(tmp_path / name / "weights")
+
+    train("longer", epochs=1)
+    assert_trees_equal(train("longer", epochs=2), train("long", epochs=2))
 
 
 def test_a_log_may_grow_while_its_run_trains(tmp_path, monkeypatch):

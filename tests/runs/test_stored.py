@@ -31,7 +31,7 @@ from bst_jax.serving.saved import open_run
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
-from tests.helpers import TINY, scores_in, stamps
+from tests.helpers import TINY, assert_delivers_what_it_learned, scores_in, stamps
 
 RUN_V1 = TINY | {"data.shop.users": 20, "data.shop.events_per_user": 12, "model.user_dim": 2}
 RUN_BY_VERSION = {1: "run_v1", 2: "runs_v2/bst", 3: "runs_v3/delayed"}
@@ -141,12 +141,15 @@ def test_a_version_2_run_scores_as_it_did(stored, tmp_path, monkeypatch, name):
     np.testing.assert_allclose(model.score(rows), rows["score"], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["bst", "timeline", "next_item"])
-def test_a_version_2_run_starts_an_update(stored, tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "refit"),
+    [("bst", False), ("updated", True), ("timeline", False), ("next_item", True)],
+)
+def test_a_version_2_run_starts_an_update(stored, tmp_path, monkeypatch, name, refit):
     monkeypatch.chdir(shutil.copytree(stored / "runs_v2", tmp_path / "runs"))
     config = StoredRun(Path(name)).config
     config.train.init_from = name
-    config.train.refit = False
+    config.train.refit = refit
     newer_events = pq.read_table("events.parquet").to_pandas()
     newer_events["timestamp"] += 100 * 86_400
 
@@ -154,6 +157,14 @@ def test_a_version_2_run_starts_an_update(stored, tmp_path, monkeypatch, name):
     metrics = train_and_evaluate(config, "update", events=newer_events)
     assert metrics["parent"]["folder"].endswith(name) and metrics["steps"] > 0
     assert stamps(Path(name)) == before
+    assert_delivers_what_it_learned(Path("update"), refit)
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_a_version_1_run_learns_the_rows_that_it_held_out(stored, tmp_path, refit):
+    options = {"train.init_from": str(stored / "run_v1"), "train.refit": refit}
+    train_and_evaluate(load_config("base.py", RUN_V1 | options), tmp_path)
+    assert_delivers_what_it_learned(tmp_path, refit)
 
 
 def test_the_old_command_works_with_the_flag_that_its_refusal_gives(stored, tmp_path):

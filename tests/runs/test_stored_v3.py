@@ -17,7 +17,7 @@ from bst_jax import InputWarning, load_config, load_run, train_and_evaluate
 from bst_jax.core.files import read_json
 from bst_jax.exporting.writing import write_jax, write_vectors
 from bst_jax.serving.saved import open_run
-from tests.helpers import START
+from tests.helpers import START, assert_delivers_what_it_learned
 
 LOGS = {
     "timeline": "all_impressions.parquet",  # with requests, positions, behaviour and a refit
@@ -46,11 +46,14 @@ def test_both_stages_recommend_as_they_did():
     np.testing.assert_allclose(top["score"], expected["score"], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["timeline", "next_item"])
-def test_a_run_can_be_updated(name):
+@pytest.mark.parametrize(
+    ("name", "refit"), [("timeline", True), ("delayed", False), ("next_item", False)]
+)
+def test_a_run_can_be_updated(name, refit):
     config = load_run(name).config
     config.train.init_from = name
-    if name == "timeline":
+    config.train.refit = refit
+    if name != "next_item":
         config.data.path = "all_impressions.parquet"
         config.data.behaviour_path = "all_views.parquet"
         events = None
@@ -59,6 +62,7 @@ def test_a_run_can_be_updated(name):
         events["timestamp"] += 100 * 86_400
     metrics = train_and_evaluate(config, "update", events=events)
     assert metrics["parent"]["folder"].endswith(name) and metrics["steps"] > 0
+    assert_delivers_what_it_learned(Path("update"), refit)
 
 
 def test_todays_recipe_updates_a_run_that_reads_the_position():

@@ -27,6 +27,7 @@ from tests.helpers import (
     assert_trees_equal,
     random_events,
     stamps,
+    stopped_after_rounds,
     untrained_run,
     write_csv,
 )
@@ -210,7 +211,7 @@ def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs
 
 
 def test_an_id_is_not_called_unknown_if_the_update_learns_it(parents, tmp_path, caplog, capsys):
-    events = changed("item_id", lambda e: f"i{e['price'] % 10 + 30 * (e['slot'] > -2)}")
+    events = [e | {"item_id": f"new{e['slot']}"} if n % 4 else e for n, e in enumerate(STEADY)]
     log = write_csv(tmp_path / "log.csv", events)
     config = child_config(parents("bst"), {"data.path": str(log)})
     assert unknown_share(load_dataset(config).store, "item", "valid") > 0.5
@@ -219,6 +220,21 @@ def test_an_id_is_not_called_unknown_if_the_update_learns_it(parents, tmp_path, 
     train_and_evaluate(config, tmp_path / "run")
     assert "unknown to training" not in capsys.readouterr().out + caplog.text
     assert unknown_share(load_run(tmp_path / "run")._saved.coder.store, "item", "valid") == 0
+
+
+def test_an_update_that_is_stopped_goes_on_exactly(parents, tmp_path):
+    config = child_config(parents("refitted"))
+    with stopped_after_rounds(1):
+        train_and_evaluate(config, tmp_path / "stopped", events=STEADY)
+    faster = child_config(parents("refitted"), {"train.learning_rate": 0.1})
+    with pytest.raises(UserError, match="a run with other settings"):
+        train_and_evaluate(faster, tmp_path / "stopped", events=STEADY)
+
+    folders = (tmp_path / "stopped", tmp_path / "whole")
+    stopped, whole = (train_and_evaluate(config, folder, events=STEADY) for folder in folders)
+    assert 0 < stopped["resumed_from_step"] < stopped["steps"]
+    assert (stopped["test"], stopped["learning"]) == (whole["test"], whole["learning"])
+    assert_trees_equal(*(checkpoints.load_arrays(folder / "learner") for folder in folders))
 
 
 def test_an_update_that_is_extended_ends_as_if_that_had_been_asked_at_once(parents, tmp_path):
