@@ -1,0 +1,227 @@
+"""`TrainedModel.learn`, for every kind of model."""
+
+import shutil
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+from bst_jax import InputWarning, load_run
+from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.learning.learner import Learner
+from tests.helpers import assert_trees_equal, stamps
+from tests.learning.logs import (
+    CASES,
+    CUT,
+    END,
+    NETWORKS,
+    OPTIONS,
+    PERIOD,
+    START,
+    STARTS,
+    code_of,
+    weights,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+
+
+@contextmanager
+def compilations():
+    names = []
+
+    def record(event, seconds, fun_name="", **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+
+
+def due(case, stop):
+    """The examples from CUT to `stop` whose labels are known by the last of them."""
+    rows = case.examples(CUT, stop)
+    return [row for row in rows if row["timestamp"] + case.wait <= rows[-1]["timestamp"]]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_example_is_learned_once_and_only_when_its_label_is_known(models, name):
+    case, model = CASES[name], models.loaded(name)
+    assert model.learn() == 0
+    learned = 0
+    for stop in (CUT + PERIOD, CUT + 2 * PERIOD):
+        before = weights(model)
+        case.observe(model, stop - PERIOD, stop)
+        assert_trees_equal(weights(model), before)
+        learned += model.learn()
+        assert learned == len(due(case, stop))
+        after = weights(model)
+        assert not jax.tree.all(jax.tree.map(np.array_equal, after["network"], before["network"]))
+
+        case.observe(model, stop - PERIOD, stop)
+        assert model.learn() == 0
+        assert_trees_equal(weights(model), after)
+
+
+@pytest.mark.parametrize("name", ["bst", "timeline", "next_item"])
+def test_new_values_get_embeddings_once_they_were_learned_often_enough(models, name):
+    case, before, model = CASES[name], models.loaded(name), models.ended(name)
+    training = case.examples(START, int(OPTIONS["data.split.valid_start"]))
+    tables = weights(model)["tables"]
+    for field, column in {"user": "user_id", "item": "item_id", "category": "category"}.items():
+        counts = Counter(row[column] for row in training + due(case, END))
+        values = {row[column] for row in case.tables["events"]}
+        coded = {value for value in values if code_of(model, field, value)}
+        assert coded == {value for value in values if counts[value] >= model.config.data.min_count}
+
+        new = [code_of(model, field, value) for value in coded if not code_of(before, field, value)]
+        assert new and len(set(new)) == len(new)
+        if field in tables:
+            assert (tables[field][new] != tables[field][UNKNOWN]).any(1).all()
+            assert (tables[field][max(new) + 1 :] == tables[field][UNKNOWN]).all()
+
+
+@pytest.mark.parametrize("name", ["unlabelled", "next_item", "two_stages"])
+def test_new_items_are_recommended_once_they_are_learned(models, name):
+    def recommended(model):
+        return set(model.recommend("u20", k=200, seen="include")["item_id"].to_pylist())
+
+    newest = {row["item_id"] for row in CASES[name].examples(STARTS[-1])}
+    assert newest - recommended(models.loaded(name))
+    assert newest <= recommended(models.ended(name))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_new_ids_compile_nothing_while_spare_rows_last(models, name):
+    case, model = CASES[name], models.ended(name)
+    rows = [
+        row | {"user_id": f"new {row['user_id']}", "item_id": f"new {row['item_id']}"}
+        for row in case.examples(STARTS[-1])
+    ]
+    later = {"timestamp": END + PERIOD, "request_id": "last"} if case.wait else {}
+    rows = [row | {"timestamp": row["timestamp"] + PERIOD} for row in rows]
+    with compilations() as compiled:
+        model.observe([*rows, rows[0] | later] if later else rows)
+        assert model.learn() >= len(rows)
+        model.score(rows)
+    assert code_of(model, "item", rows[0]["item_id"])
+    assert compiled == []
+
+
+def test_tables_that_run_out_of_rows_grow_and_keep_what_they_hold(models, monkeypatch):
+    case, model = CASES["bst"], models.ended("bst")
+    model.observe([case.examples()[-1] | {"timestamp": END + 200, "user_id": "clock"}])
+    model.learn()
+    known = case.examples(START, END)
+    scores, sizes = model.score(known), jax.tree.map(len, weights(model)["tables"])
+
+    rows = [
+        known[-1]
+        | {"user_id": f"new {n // 2}", "item_id": f"new {n // 2}", "timestamp": END + 300 + n % 2}
+        | {"category": f"new {n % 9}", "device": f"new {n % 7}", "tags": f"new {n % 8}"}
+        for n in range(600)
+    ]
+    model.observe([*rows, known[-1] | {"timestamp": END + 500, "user_id": "clock"}])
+    with monkeypatch.context() as patch, compilations() as compiled:
+        patch.setattr(Learner, "_learn_with_guard", lambda *_: None)
+        assert model.learn() == 601
+    assert compiled
+    tables = weights(model)["tables"]
+    grown = {name for name, table in tables.items() if len(table) > sizes[name]}
+    assert len(grown) == 6 and {"user", "item", "category"} < grown  # and 2 features, and the cross
+    np.testing.assert_allclose(model.score(known), scores, atol=1e-6)
+    codes = [code_of(model, "item", f"new {n}") for n in range(300)]
+    assert FIRST_CODE < min(codes) and max(codes) < len(tables["item"])
+    assert (tables["item"][codes] == tables["item"][UNKNOWN]).all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_that_is_saved_and_loaded_learns_as_if_it_had_not_stopped(models, name, tmp_path):
+    case, model = CASES[name], models.begun(name)
+    case.learn_by_period(model, STARTS[1:2], STARTS[2])
+    case.observe(model, STARTS[2], STARTS[2] + 100)
+    model.save(tmp_path / "saved")
+    before = stamps(tmp_path)
+
+    model = load_run(tmp_path / "saved")
+    case.observe(model, STARTS[2] + 100, END)
+    model.learn()
+    assert stamps(tmp_path) == before
+    expected = models.ended(name)
+    assert_trees_equal(weights(model), weights(expected))
+    np.testing.assert_array_equal(model.score(case.examples()), expected.score(case.examples()))
+
+
+def test_a_model_whose_folder_is_gone_keeps_its_weights_and_learns(models, tmp_path):
+    case = CASES["unlabelled"]
+    models.begun("unlabelled").save(tmp_path / "saved")
+    model = load_run(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "saved")
+    case.observe(model, STARTS[1], STARTS[2])
+    with pytest.warns(InputWarning, match="has changed or is damaged") as caught:
+        assert model.learn() == len(case.examples(STARTS[1], STARTS[2]))
+    assert caught[0].filename == __file__
+    tables = weights(model)["tables"]
+    assert (tables["item"][:10] == weights(models.begun("unlabelled"))["tables"]["item"][:10]).any()
+
+
+@pytest.mark.parametrize("name", NETWORKS[:2])
+def test_readers_get_the_earlier_model_until_learning_has_ended(models, name, monkeypatch):
+    case, model = CASES[name], models.begun(name)
+    case.observe(model, STARTS[1], END)
+    rows = case.examples(STARTS[-1])
+    before, read = model.score(rows), []
+    learn = Learner.learn
+
+    def learn_and_read(self, period):
+        learn(self, period)
+        reader = threading.Thread(target=lambda: read.append(model.score(rows)))
+        reader.start()
+        reader.join(60)
+
+    monkeypatch.setattr(Learner, "learn", learn_and_read)
+    model.learn()
+    assert len(read) >= 4 and (np.array(read) == before).all()
+    assert (model.score(rows) != before).all()
+
+
+def test_a_round_that_fails_leaves_the_model_as_it_was(models, monkeypatch):
+    case, model = CASES["bst"], models.begun("bst")
+    case.observe(model, STARTS[1], END)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "learned_store", lambda self: 1 / 0)
+        model.learn()
+    model.learn()
+    assert_trees_equal(weights(model), weights(models.ended("bst")))
+
+
+@pytest.mark.parametrize(
+    ("run", "log"),
+    [
+        ("run_v1", "run_v1_test_rows.csv"),
+        ("runs_v3/updated", "runs_v3/all_impressions.parquet"),
+        ("runs_v3/next_item", "runs_v3/purchases.parquet"),
+    ],
+)
+def test_a_run_of_an_earlier_format_learns_and_is_saved(stored, run, log, tmp_path):
+    model = load_run(stored / run)
+    read = pq.read_table if log.endswith("parquet") else pyarrow.csv.read_csv
+    rows = read(stored / log).to_pylist()[-60:]
+    shift = model._saved.coder.store.schema.end // 10**6 + 1 - min(r["timestamp"] for r in rows)
+    rows = [row | {"timestamp": row["timestamp"] + shift} for row in rows]
+    rows[::2] = [row | {"item_id": f"new {row['item_id']}"} for row in rows[::2]]
+    model.observe(rows)
+    before = model.score(rows)
+    assert 30 < model.learn() <= 60
+    scores = model.score(rows)
+    assert np.isfinite(scores).all() and (scores != before).all()
+    model.save(tmp_path / "saved")
+    np.testing.assert_array_equal(load_run(tmp_path / "saved").score(rows), scores)
