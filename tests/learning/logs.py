@@ -67,6 +67,8 @@ class Case:
         tables = self.between(start, stop)
         events = tables["events"] + tables.get("behaviour", [])
         blank = dict.fromkeys(key for event in events for key in event)
+        if "clicks" in tables:
+            blank["label"] = 0
         if events:
             model.observe([blank | event for event in events])
         if tables.get("clicks"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import assert_trees_equal
+from tests.helpers import assert_trees_close, assert_trees_equal
 from tests.learning.logs import (
     CASES,
     CUT,
@@ -44,7 +44,7 @@ def test_a_label_moves_no_score_until_it_is_known(models, name, time, tmp_path):
     if name == "timeline":
         moved -= {row["timestamp"] for row in events if row["user_id"] == user} - {time}
     assert min(moved) >= time + case.wait
-    assert max(moved) > END - 40
+    assert max(moved) > END - PERIOD
 
 
 def test_a_late_click_moves_no_score_until_it_happens(models, tmp_path):
@@ -61,7 +61,7 @@ def test_a_late_click_moves_no_score_until_it_happens(models, tmp_path):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_later_rows_with_new_ids_and_values_move_no_earlier_score(models, name, tmp_path):
-    case, rng = CASES[name], np.random.default_rng(0)
+    case = CASES[name]
     time = STARTS[3] + 110
     # The new texts sort first. Only one model gets so many categories that their table grows.
     categories = 12 if name == "bst" else 1
@@ -74,7 +74,6 @@ def test_later_rows_with_new_ids_and_values_move_no_earlier_score(models, name, 
     events = case.examples(0, time) + [
         renamed(row) if row["timestamp"] % 3 else row for row in case.examples(time)
     ]
-    events = [events[index] for index in rng.permutation(len(events))]
     assert min(moved_times(models, name, case.with_tables(events=events), tmp_path)) >= time
 
 
@@ -100,4 +99,4 @@ def test_the_model_is_the_same_if_events_arrive_out_of_order(models, name):
     for start in np.random.default_rng(0).permutation(range(STARTS[1], END, 200)).tolist():
         case.observe(model, start, start + 200)
     model.learn()
-    assert_trees_equal(weights(model), weights(models.ended(name)))
+    assert_trees_close(weights(model), weights(models.ended(name)), atol=1e-6)

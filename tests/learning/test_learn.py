@@ -78,11 +78,12 @@ def test_new_values_get_embeddings_once_they_were_learned_often_enough(models, n
     tables = weights(model)["tables"]
     for field, column in {"user": "user_id", "item": "item_id", "category": "category"}.items():
         counts = Counter(row[column] for row in training + due(case, END))
-        values = {row[column] for row in case.tables["events"]}
-        coded = {value for value in values if code_of(model, field, value)}
-        assert coded == {value for value in values if counts[value] >= model.config.data.min_count}
+        unknown = {row[column] for row in case.examples() if not code_of(before, field, row[column])}
+        coded = {value for value in unknown if code_of(model, field, value)}
+        learned = unknown & {row[column] for row in due(case, END)}
+        assert coded == {value for value in learned if counts[value] >= model.config.data.min_count}
 
-        new = [code_of(model, field, value) for value in coded if not code_of(before, field, value)]
+        new = [code_of(model, field, value) for value in coded]
         assert new and len(set(new)) == len(new)
         if field in tables:
             assert (tables[field][new] != tables[field][UNKNOWN]).any(1).all()
@@ -214,13 +215,15 @@ def test_a_round_that_fails_leaves_the_model_as_it_was(models, monkeypatch):
 def test_a_run_of_an_earlier_format_learns_and_is_saved(stored, run, log, tmp_path):
     model = load_run(stored / run)
     read = pq.read_table if log.endswith("parquet") else pyarrow.csv.read_csv
-    rows = read(stored / log).to_pylist()[-60:]
-    shift = model._saved.coder.store.schema.end // 10**6 + 1 - min(r["timestamp"] for r in rows)
-    rows = [row | {"timestamp": row["timestamp"] + shift} for row in rows]
+    end = model._saved.coder.store.schema.end // 10**6
+    rows = [
+        row | {"timestamp": end + 100 * number, "request_id": f"new {number}"}
+        for number, row in enumerate(read(stored / log).to_pylist()[-20:], 1)
+    ]
     rows[::2] = [row | {"item_id": f"new {row['item_id']}"} for row in rows[::2]]
     model.observe(rows)
     before = model.score(rows)
-    assert 30 < model.learn() <= 60
+    assert model.learn() == (19 if "label" in rows[0] else 20)
     scores = model.score(rows)
     assert np.isfinite(scores).all() and (scores != before).all()
     model.save(tmp_path / "saved")

@@ -225,6 +225,7 @@ def test_the_rate_moves_only_while_a_gain_is_clear(best, error, chosen):
 def test_by_default_a_period_is_the_shortest_with_a_batch_of_examples(batch_size, minutes):
     """The log has about ten examples in a minute."""
     options = {"train.learn_every": 0.0, "train.batch_size": batch_size, "train.min_epoch_steps": 0}
+    options["data.split.valid_start"] = str(CUT - 10 * PERIOD)
     plan = Plan.for_log(*dataset_of("bst", options))
     assert (plan.period, plan.step_shape().batch_size) == (minutes * 60 * SECOND, batch_size)
     assert Plan.from_json(json.loads(json.dumps(asdict(plan)))) == plan
