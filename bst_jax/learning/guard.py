@@ -8,6 +8,10 @@ with the loss of the *last good* weights, and sums the differences over the roun
   that clearly raises the loss of its own batch.
 
 A setback halves the learning rate. The rate recovers slowly while learning goes well.
+
+The guard also notices a *change of taste*: the loss on new examples lies well above its usual
+level. A rate that was chosen in steady times is far too low for that. So the rate doubles each time
+that newer weights prove good, until the loss is back to normal.
 """
 
 import math
@@ -21,7 +25,9 @@ HARM = "harm"
 # example's loss differs between two similar models by less than the loss's own size, so that is
 # more than two standard errors.
 _MARGIN = 2.0
-_RECOVERY = 1.05  # the factor by which a halved rate rises whenever newer weights prove good
+_RECOVERY = 1.05  # Whenever newer weights prove good, a changed rate moves back by this factor.
+_MIN_CHANGE = 0.1  # A loss that is not above its usual level by this share is no change of taste.
+_USUAL_DECAY = 0.98  # of the usual loss, whenever newer weights prove good
 
 
 class Losses(NamedTuple):
@@ -39,7 +45,9 @@ class Guard:
     examples: int = 0
     good_loss: float = 0.0  # summed over those examples
     current_loss: float = 0.0  # likewise, each time with the weights of that moment
-    rate_share: float = 1.0  # multiplies the learning rate; it is below 1 after a setback
+    # It multiplies the learning rate: below 1 after a setback, and above after a change of taste.
+    rate_share: float = 1.0
+    usual_loss: float | None = None  # the moving average of the mean loss on new examples
 
     def after(self, new_batch: Losses) -> "Guard":
         """Returns the guard with the losses of the good and the current weights on a new batch."""
@@ -65,11 +73,25 @@ class Guard:
 
     def after_setback(self) -> "Guard":
         """Returns the guard of weights that have just gone back to the good ones."""
-        return Guard(rate_share=self.rate_share / 2)
+        return Guard(rate_share=self.rate_share / 2, usual_loss=self.usual_loss)
 
-    def after_proof(self) -> "Guard":
-        """Returns the guard of weights that have just become the good ones."""
-        return Guard(rate_share=min(self.rate_share * _RECOVERY, 1.0))
+    def after_proof(self, max_share: float) -> "Guard":
+        """Returns the guard of weights that have just become the good ones.
+
+        Args:
+            max_share: The limit of `rate_share` after a change of taste. It is at least 1.
+        """
+        loss = self.current_loss / self.examples
+        usual_loss = loss if self.usual_loss is None else self.usual_loss
+        is_well_above = loss - usual_loss > _MIN_CHANGE * abs(usual_loss)
+        if is_well_above and _is_clearly_worse(Losses(self.examples, usual_loss, loss)):
+            share = min(self.rate_share * 2, max_share)
+        elif self.rate_share > 1:
+            share = max(self.rate_share / _RECOVERY, 1.0)
+        else:
+            share = min(self.rate_share * _RECOVERY, 1.0)
+        usual_loss = _USUAL_DECAY * usual_loss + (1 - _USUAL_DECAY) * loss
+        return Guard(rate_share=share, usual_loss=usual_loss)
 
 
 def _is_clearly_worse(losses: Losses) -> bool:

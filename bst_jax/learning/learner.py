@@ -33,6 +33,7 @@ from bst_jax.training import devices, feed
 # the weights, so a large model waits for a batch for each `_WEIGHTS_PER_PROOF_BATCH` of them.
 _MIN_PROOF_BATCHES = 2
 _WEIGHTS_PER_PROOF_BATCH = 2**22
+_CATCH_UP_FACTOR = 1.0  # After a change of taste, a lower rate factor may rise to this one.
 
 
 @dataclass
@@ -195,7 +196,8 @@ class Learner:
             self.restore(replace(state, current=state.good, guard=guard.after_setback()))
         elif before_round is not None and guard.is_no_worse:
             # The evidence is about the weights from before this round, so those are the good ones.
-            self._state = replace(self._state, good=before_round, guard=guard.after_proof())
+            guard = guard.after_proof(max(_CATCH_UP_FACTOR / state.plan.rate_factor, 1.0))
+            self._state = replace(self._state, good=before_round, guard=guard)
         else:
             self._state = replace(self._state, guard=guard)
 

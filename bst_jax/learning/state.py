@@ -203,6 +203,7 @@ def _grown_table(
     """Returns an array with more rows. Those of a cross are 0, and any other are `new_row`."""
     array = array[:earlier_rows]
     if places is not None:
-        return jnp.zeros((rows, array.shape[1]), array.dtype).at[places].set(array)
+        # A cross may now be hashed. A sum keeps the unused rows from erasing the learned ones.
+        return jnp.zeros((rows, array.shape[1]), array.dtype).at[places].add(array)
     padded = jnp.pad(array, ((0, rows - earlier_rows), (0, 0)))
     return jnp.where(jnp.arange(rows)[:, None] < earlier_rows, padded, new_row)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bst_jax.core.errors import InputWarning
+from bst_jax.data.store.events import EventStore
 from bst_jax.learning import stored
 from bst_jax.learning.guard import NAN
 from bst_jax.learning.learner import Learner, with_room
@@ -19,6 +20,7 @@ from bst_jax.learning.periods import timetable
 from bst_jax.learning.plan import Plan
 from bst_jax.learning.state import LearningState
 from bst_jax.learning.steps import learning_steps
+from bst_jax.serving.merging import logged_times
 from bst_jax.serving.saved import SavedRun
 from bst_jax.training import devices
 
@@ -31,7 +33,7 @@ def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
         return run, 0
     family = run.family
     state = _state_of(run)
-    schedule = timetable(known.store, rows, state.plan, present=known.store.schema.known_until)
+    schedule = timetable(known.store, rows, state.plan, present=_present(known.store, rows))
     due_rows = np.concatenate([rows[:0], *(period.due_rows for period in schedule.periods)])
     if not len(due_rows):
         return replace(run, learner=_StateInMemory(state)), 0
@@ -48,6 +50,19 @@ def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
     second_stage = run.second_stage.after_learning(family.batcher(store))
     run = run.with_learned(store, state.whole_params(), second_stage)
     return replace(run, learner=_StateInMemory(state)), len(due_rows)
+
+
+def _present(store: EventStore, unlearned_rows: np.ndarray) -> int:
+    """Returns the time by which the labels of the observed examples are taken as known.
+
+    A run without a refit knows its held-out rows before they are observed. Its present would make
+    them all due at once, and not in the rounds that they have in the run's replay.
+    """
+    schema = store.schema
+    if schema.known_until > schema.end:
+        return schema.known_until
+    latest_time = int(logged_times(store, unlearned_rows).max())
+    return min(max(latest_time, schema.splits["train"].end), schema.known_until)
 
 
 @dataclass(frozen=True)
