@@ -171,7 +171,9 @@ def _cases():
         "bst": Case("", TINY | trends | bst, {"events": rows}, wait=120),
         "timeline": Case("timeline", TIMELINE, {"events": shown, "behaviour": viewed}, wait=60),
         "late_clicks": Case("", late_clicks, unlabelled | {"clicks": clicks}, wait=60),
-        "unlabelled": Case("", TINY | {"model.name": "din", "data.negatives": "popular"}, unlabelled),
+        "unlabelled": Case(
+            "", TINY | {"model.name": "din", "data.negatives": "popular"}, unlabelled
+        ),
         "next_item": Case("next_item", NEXT_ITEM, unlabelled),
         "two_stages": Case("next_item", TWO_STAGES, unlabelled),
     }

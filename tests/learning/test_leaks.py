@@ -37,7 +37,9 @@ def test_a_replay_equals_observing_scoring_and_learning(models, name):
 def test_a_label_moves_no_score_until_it_is_known(models, name, time, tmp_path):
     case = CASES[name]
     events = case.tables["events"]
-    flipped = [row | {"label": 1 - row["label"]} if row["timestamp"] == time else row for row in events]
+    flipped = [
+        row | {"label": 1 - row["label"]} if row["timestamp"] == time else row for row in events
+    ]
     moved = moved_times(models, name, case.with_tables(events=flipped), tmp_path)
     # Without `data.outcome_delay`, a user's own next list sees the label at once.
     user = next(row["user_id"] for row in events if row["timestamp"] == time)

@@ -78,7 +78,9 @@ def test_new_values_get_embeddings_once_they_were_learned_often_enough(models, n
     tables = weights(model)["tables"]
     for field, column in {"user": "user_id", "item": "item_id", "category": "category"}.items():
         counts = Counter(row[column] for row in training + due(case, END))
-        unknown = {row[column] for row in case.examples() if not code_of(before, field, row[column])}
+        unknown = {
+            row[column] for row in case.examples() if not code_of(before, field, row[column])
+        }
         coded = {value for value in unknown if code_of(model, field, value)}
         learned = unknown & {row[column] for row in due(case, END)}
         assert coded == {value for value in learned if counts[value] >= model.config.data.min_count}
@@ -104,13 +106,13 @@ def test_new_items_are_recommended_once_they_are_learned(models, name):
 def test_new_ids_compile_nothing_while_spare_rows_last(models, name):
     case, model = CASES[name], models.ended(name)
     rows = [
-        row | {"user_id": f"new {row['user_id']}", "item_id": f"new {row['item_id']}"}
+        row | {name: f"new {row[name]}" for name in row if name.endswith("_id")}
         for row in case.examples(STARTS[-1])
     ]
-    later = {"timestamp": END + PERIOD, "request_id": "last"} if case.wait else {}
     rows = [row | {"timestamp": row["timestamp"] + PERIOD} for row in rows]
+    clock = rows[0] | {"timestamp": END + 2 * PERIOD, "user_id": "clock"}
     with compilations() as compiled:
-        model.observe([*rows, rows[0] | later] if later else rows)
+        case.with_tables(events=[*rows, clock]).observe(model, END, 2 * END)
         assert model.learn() >= len(rows)
         model.score(rows)
     assert code_of(model, "item", rows[0]["item_id"])
@@ -140,7 +142,7 @@ def test_tables_that_run_out_of_rows_grow_and_keep_what_they_hold(models, monkey
     assert len(grown) == 6 and {"user", "item", "category"} < grown  # and 2 features, and the cross
     np.testing.assert_allclose(model.score(known), scores, atol=1e-6)
     codes = [code_of(model, "item", f"new {n}") for n in range(300)]
-    assert FIRST_CODE < min(codes) and max(codes) < len(tables["item"])
+    assert min(codes) > FIRST_CODE and max(codes) < len(tables["item"])
     assert (tables["item"][codes] == tables["item"][UNKNOWN]).all()
 
 

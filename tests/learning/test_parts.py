@@ -146,7 +146,19 @@ def test_the_guard_needs_more_evidence_for_a_smaller_harm():
     assert guard.setback(Losses(100, 0.5, 0.9)) == HARM
     assert guard.setback(Losses(100, 0.5, np.nan)) == guard.setback(Losses(1, 0.5, np.inf)) == NAN
     assert guard.after_setback() == Guard(rate_share=0.5)
-    assert 0.5 < guard.after_setback().after_proof().rate_share < guard.after_proof().rate_share == 1
+
+
+def test_the_rate_rises_only_while_the_loss_is_well_above_its_usual_level():
+    def shares(guard, losses):
+        for loss in losses:
+            guard = guard.after(Losses(1000, loss, loss)).after_proof(max_share=5)
+            yield guard.rate_share
+
+    assert list(shares(Guard(), [0.5, 0.54, 0.4, 0.5])) == [1, 1, 1, 1]
+    after_change = list(shares(Guard(), [0.5] + [0.7] * 4 + [0.5] * 50))
+    assert after_change[:5] == [1, 2, 4, 5, 5] and 1 == after_change[-1] < after_change[5] < 5
+    after_setback = list(shares(Guard().after_setback(), [0.5] * 20))
+    assert 0.5 < after_setback[0] < after_setback[1] < after_setback[-1] == 1
 
 
 @pytest.mark.parametrize("min_count", [1, 3])
@@ -157,7 +169,10 @@ def test_new_codes_go_by_round_and_then_by_text(min_count):
     codes = NewCodes(with_room_for(prepared, rows), min_count, rows)
 
     def coded(store, field):
-        return {text: code for text, code, *_ in zip(*store.coded_values(field).to_pydict().values(), strict=True)}
+        return {
+            text: code
+            for text, code, *_ in zip(*store.coded_values(field).to_pydict().values(), strict=True)
+        }
 
     expected = {field: coded(prepared, field) for field in ("user", "item")}
     learned = prepared.train_rows

@@ -23,12 +23,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 
 VALID, TEST = (int(OPTIONS[f"data.split.{name}_start"]) for name in ("valid", "test"))
 TIMELINE = CASES["timeline"]
-REFIT = {"train.refit": True, "train.checkpoint_every_steps": 2, "model.dropout_rate": 0.0}
-SPLIT_TABLES = REFIT | {"train.large_table_rows": 20}
+REFIT = {"train.refit": True, "train.large_table_rows": 20, "model.dropout_rate": 0.0}
+# This model also ranks the catalogue, so validation is replayed once more after the trials.
+RANKING = CASES["unlabelled"]
+CHECKPOINTS = {"train.refit": True, "train.checkpoint_every_steps": 2}
 
 
-def train(folder, overrides, name="timeline"):
-    case = CASES[name]
+def train(folder, overrides, case=TIMELINE):
     return train_and_evaluate(case.config(overrides), folder, **case.between(START, STARTS[2]))
 
 
@@ -73,6 +74,13 @@ def test_a_refit_has_learned_all_its_rows_and_goes_on(refit):
     assert np.isfinite(model.score(TIMELINE.examples())).all()
 
 
+@pytest.fixture(scope="module")
+def unstopped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unstopped")
+    train(folder, CHECKPOINTS, RANKING)
+    return folder
+
+
 class Killed(BaseException):
     pass
 
@@ -86,14 +94,18 @@ def kill():
 
 
 @pytest.mark.parametrize(("stop", "error"), [(stop_by_signal, Interrupted), (kill, Killed)])
-def test_a_replay_resumes_exactly_from_every_stage(refit, tmp_path, monkeypatch, stop, error):
+def test_a_replay_resumes_exactly_from_every_stage(unstopped, tmp_path, monkeypatch, stop, error):
     replay = stages.replay
     rounds = []  # the stage and the start of each period that was measured
 
     def replay_until_stop(family, model, periods, measure, folder):
         def measure_or_stop(model, period):
             rounds.append((folder.name, period.start))
-            if stage and re.fullmatch(stage, folder.name) and period is periods[-1 - (stop != kill)]:
+            if (
+                stage
+                and re.fullmatch(stage, folder.name)
+                and period is periods[-1 - (stop != kill)]
+            ):
                 stop()
             return measure(model, period)
 
@@ -102,32 +114,29 @@ def test_a_replay_resumes_exactly_from_every_stage(refit, tmp_path, monkeypatch,
     monkeypatch.setattr(stages, "replay", replay_until_stop)
     for stage in ("valid-rate-1.*", "valid", "test"):
         with pytest.raises(error):
-            train(tmp_path, REFIT)
+            train(tmp_path, CHECKPOINTS, RANKING)
         assert re.fullmatch(stage, rounds[-1][0])
     stage, rounds[:] = None, []
-    metrics = train(tmp_path, REFIT)
+    metrics = train(tmp_path, CHECKPOINTS, RANKING)
     assert 1 <= len(rounds) <= 3 and metrics["refit"]["resumed_from_step"] > 0
 
-    expected = read_json(refit / "metrics.json")
+    expected = read_json(unstopped / "metrics.json")
     for entry in ("valid", "test", "learning"):
         assert read_json(tmp_path / "metrics.json")[entry] == expected[entry]
-    np.testing.assert_array_equal(replay_scores(tmp_path), replay_scores(refit))
-    models = [load_run(folder) for folder in (tmp_path, refit)]
+    np.testing.assert_array_equal(replay_scores(tmp_path), replay_scores(unstopped))
+    models = [load_run(folder) for folder in (tmp_path, unstopped)]
     assert_trees_equal(*map(weights, models))
     for model in models:  # The optimizers' state is the same too.
-        TIMELINE.observe(model, STARTS[2], END)
+        RANKING.observe(model, STARTS[2], END)
         model.learn()
     assert_trees_equal(*map(weights, models))
 
 
 def test_four_devices_learn_like_one_and_gather_no_table(refit, tmp_path):
-    four = start("tests.learning.test_runs", tmp_path, JAX_NUM_CPU_DEVICES="4")
-    train(tmp_path / "one", SPLIT_TABLES)
-    finish(four)
-    scores = [replay_scores(tmp_path / name) for name in ("four", "one")]
-    np.testing.assert_allclose(*scores, atol=1e-4)
+    finish(start("tests.learning.test_runs", tmp_path, JAX_NUM_CPU_DEVICES="4"))
+    np.testing.assert_allclose(replay_scores(tmp_path / "four"), replay_scores(refit), atol=1e-4)
 
-    models = [load_run(tmp_path / name) for name in ("four", "one")]
+    models = [load_run(tmp_path / "four"), load_run(refit)]
     for model in models:
         TIMELINE.observe(model, STARTS[2], END)
         model.learn()
@@ -157,7 +166,7 @@ def on_four_devices(folder):
         return take_steps(self, batches)
 
     learner.Learner._take_steps = checked_steps
-    train(folder / "four", SPLIT_TABLES)
+    train(folder / "four", REFIT)
     model = load_run(folder / "four")
     TIMELINE.observe(model, STARTS[2], END)
     model.learn()
