@@ -7,7 +7,7 @@ a *code* is a row of an embedding table.
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -95,6 +95,7 @@ class Learner:
         self.plan = state.plan
         self._max_steps = max_steps or math.inf
         self.restore(state)
+        state.steps.start_compiling(state.current, partial(self._sample_inputs, coming_rows))
 
         table_sizes = (table.rows * table.width for table in state.steps.model.tables.all)
         proof_batches = max(_MIN_PROOF_BATCHES, sum(table_sizes) / _WEIGHTS_PER_PROOF_BATCH)
@@ -221,7 +222,6 @@ class Learner:
             if step == 0:
                 good_loss = steps.loss(state.good.params(), *inputs)
             size = StepSize(rate, examples, examples / state.plan.shape.batch_size)
-            size = jax.tree.map(lambda x: devices.for_each_device(np.float32(x)), size)
             current, loss = steps.learn(current, *inputs, size)
             losses.append(loss)
         final_loss = steps.loss(current.params(), *inputs)
@@ -238,6 +238,12 @@ class Learner:
         # A loss in between that is not a number counts against the last step too.
         loss_after = _number(final_loss) if math.isfinite(mean_loss) else math.nan
         return first_batch, Losses(examples_by_step[-1], step_losses[-1], loss_after)
+
+    def _sample_inputs(self, rows: np.ndarray) -> tuple[Any, Any] | None:
+        """Returns inputs of the shape that all steps have, from a few of these rows."""
+        few_rows = rows[: self.plan.shape.rows_per_part]
+        batches = self._rounds.for_learning(Round(few_rows, END_OF_TIME, self._items, seed=0))
+        return self._inputs(batches, 0) if batches else None
 
     def _inputs(self, batches: RoundStream, step: int) -> tuple[Any, Any]:
         """Returns this host's share of a step's batch and supervision, stacked by device."""

@@ -8,11 +8,14 @@ States and parameters are *stacked*: each array has a leading axis of devices, a
 split over them (see `training/devices.py`).
 """
 
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bst_jax.core.batch import Batch
@@ -21,7 +24,7 @@ from bst_jax.learning.optimizer import network_optimizer, table_optimizer
 from bst_jax.model.base import Model
 from bst_jax.training import tables
 from bst_jax.training.compilation import build_or_reuse
-from bst_jax.training.devices import AXIS
+from bst_jax.training.devices import AXIS, for_each_device
 from bst_jax.training.feed import expand
 from bst_jax.training.optimizer import Optimizer
 from bst_jax.training.scoring_step import score_step
@@ -41,8 +44,6 @@ class LearningSteps:
     """`LearningSteps` holds a model's compiled functions. They take stacked arrays.
 
     Attributes:
-        learn: It takes a state, a `compact` batch, its supervision and a `StepSize`. It returns the
-            next state, and the batch's loss before the step. It overwrites the given state.
         loss: It takes parameters, a `compact` batch and its supervision, and returns the loss.
         logits: It takes parameters and a batch, and returns the logits of all devices' rows.
     """
@@ -52,9 +53,36 @@ class LearningSteps:
         self.large_tables = tables.large_tables(model.tables, family.train.large_table_rows)
         self._objective = family.objective(model)
         self._clip_norm = family.train.clip_norm
-        self.learn = jax.pmap(self._learn, AXIS, donate_argnums=(0,))
+        self._compiling: Future | None = None
+        self._pmapped_learn: Any = jax.pmap(self._learn, AXIS, donate_argnums=(0,))
         self.loss = jax.pmap(self._loss, AXIS)
         self.logits = jax.pmap(self._logits, AXIS)
+
+    def learn(
+        self, state: State, batch: Batch, supervision: Any, size: StepSize
+    ) -> tuple[State, jax.Array]:
+        """Takes a step on a `compact` batch, and returns the next state and the loss before it.
+
+        The given state is overwritten, and must not be used again.
+        """
+        if self._compiling:
+            self._compiling.result()
+        return self._pmapped_learn(state, batch, supervision, _stacked(size))
+
+    def start_compiling(self, state: State, make_inputs: Callable[[], tuple | None]) -> None:
+        """Compiles `learn` in a second thread, while this one goes on to compile the other two.
+
+        Args:
+            state: A state, which stays as it is.
+            make_inputs: It returns any batch with its supervision, or None if it has none.
+        """
+        if self._compiling or jax.process_count() > 1:  # Hosts must compile in the same order.
+            return
+        if inputs := make_inputs():
+            arguments = (state, *inputs, _stacked(StepSize(0, 0, 0)))
+            pool = ThreadPoolExecutor(1)
+            self._compiling = pool.submit(lambda: self._pmapped_learn.lower(*arguments).compile())
+            pool.shutdown(wait=False)
 
     def split_arrays(self, tree: Any) -> Any:
         """Returns, for each array of a state or of parameters, whether the devices split it."""
@@ -85,6 +113,10 @@ class LearningSteps:
 
     def _logits(self, params: Params, batch: Batch) -> jax.Array:
         return score_step(self.model, self.large_tables, params, batch).logits_BN
+
+
+def _stacked(size: StepSize) -> StepSize:
+    return StepSize(*(for_each_device(np.float32(number)) for number in size))
 
 
 def learning_steps(family: Family, model: Model) -> LearningSteps:

@@ -1,6 +1,7 @@
-"""This command measures lambdarank with live co-clicks and retraining, on a log of requests.
+r"""This command measures lambdarank with live co-clicks and retraining, on a log of requests.
 
-    python -m experiments.peers.live_trees --config=configs/ebnerd.py:timeline --path=LOG --run=RUN
+    python -m experiments.peers.live_trees --config=configs/log.py:timeline --path=LOG \
+        --cpu_seconds=40
 
 It is the peer of a model that keeps learning, and has that model's splits, rows and label delay. It
 prints the request AUC of four models as JSON. Each adds to the one before:
@@ -17,7 +18,6 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +40,11 @@ from experiments.peers.trees import Trees, grow_trees, train_trees
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
 _PATH = flags.DEFINE_string("path", None, "The log.", required=True)
 _BEHAVIOUR = flags.DEFINE_string("behaviour_path", "", "The second log, if there is one.")
-_BUDGET = flags.DEFINE_float("cpu_seconds", None, "The CPU time for all retrainings.", 0)
-_RUN = flags.DEFINE_string("run", None, "A run's folder. Its replay's CPU time is the budget.")
+_BUDGET = flags.DEFINE_float(
+    "cpu_seconds", None, "The CPU time for all retrainings.", 0, required=True
+)
 _LEAVES = flags.DEFINE_list("leaves", "15,63", "The sizes of tree to try on validation.")
 _SCORES = flags.DEFINE_string("scores", "", "A Parquet file to write the test scores to.")
-flags.mark_flags_as_mutual_exclusive(["cpu_seconds", "run"], required=True)
 
 SETTING = {
     "learning_rate": 0.07,
@@ -215,20 +215,8 @@ def _ways(frozen: Frozen, budget: float) -> dict[str, Way]:
     return ways
 
 
-def _budget() -> float:
-    """Returns the CPU seconds that the flags give for retraining."""
-    if _RUN.value is None:
-        assert _BUDGET.value is not None
-        return _BUDGET.value
-    metrics = json.loads(Path(_RUN.value, "metrics.json").read_text())
-    if "learning" not in metrics:
-        raise app.UsageError(f"The run in {_RUN.value} has no replay. Give --cpu_seconds instead.")
-    return metrics["learning"]["cpu_seconds"]
-
-
 def main(_: list[str]) -> None:
     """Trains and measures the four models."""
-    budget = _budget()
     leaf_counts = [int(leaves) for leaves in _LEAVES.value]
     overrides = {"data.path": _PATH.value, "data.behaviour_path": _BEHAVIOUR.value}
     peer = Peer(load_dataset(load_config(_CONFIG.value, overrides)))
@@ -242,7 +230,7 @@ def main(_: list[str]) -> None:
     ordered_names = [name for name in names if not name.endswith(":id")]
     table = table.with_relative_columns(ordered_names[:_RELATIVE_COLUMNS])
     frozen = peer.train_frozen("relative", table, leaf_counts)
-    peer.retrain(log._replace(table=table), frozen, budget)
+    peer.retrain(log._replace(table=table), frozen, _BUDGET.value)
 
     if _SCORES.value:
         pq.write_table(peer.scores_table(), _SCORES.value)

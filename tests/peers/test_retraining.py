@@ -52,16 +52,15 @@ def test_a_label_moves_no_score_until_a_retraining_knows_it(way):
     assert first_moved_row(98) >= 440
 
 
-def test_the_command_takes_a_runs_budget_and_writes_the_scores_that_it_measured(tmp_path):
+def test_the_command_takes_a_budget_and_writes_the_scores_that_it_measured(tmp_path):
     for name, rows in zip(("shown", "viewed"), impressions(requests=600), strict=True):
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
-    (tmp_path / "metrics.json").write_text(json.dumps({"learning": {"cpu_seconds": 0.1}}))
     process = start(
         "experiments.peers.live_trees",
         "--config=configs/log.py:timeline",
         f"--path={tmp_path}/shown.parquet",
         f"--behaviour_path={tmp_path}/viewed.parquet",
-        f"--run={tmp_path}",
+        "--cpu_seconds=0.1",
         f"--scores={tmp_path}/scores.parquet",
         "--leaves=4",
     )
