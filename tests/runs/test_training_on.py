@@ -96,14 +96,18 @@ def count_no_new_event(parent, monkeypatch):
     monkeypatch.setattr(Counts, "from_baskets", earlier_counts)
 
 
-@pytest.mark.parametrize("kind", ["bst", "timeline", "next_item"])
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [*((kind, "new") for kind in KINDS), ("refitted", "all"), ("next_item", "all")],
+)
 def test_without_learning_the_new_run_scores_as_the_earlier_one(
-    parents, kind, tmp_path, monkeypatch
+    parents, kind, rows, tmp_path, monkeypatch
 ):
     parent = parents(kind)
     if kind == "next_item":
         count_no_new_event(parent, monkeypatch)
-    before, config = stamps(parent), child_config(parent, {"train.learning_rate": 1e-12})
+    before = stamps(parent)
+    config = child_config(parent, {"train.learning_rate": 1e-12, "train.init_rows": rows})
     metrics = train_and_evaluate(config, tmp_path, events=OLD + NEW)
     assert stamps(parent) == before
     assert metrics["parent"]["folder"] == str(parent) and metrics["resumed_from_step"] == 0
