@@ -72,7 +72,7 @@ def timetable(
     starts = numbers * plan.period
     stops = starts + plan.period
     presents = starts.copy()
-    np.maximum.at(presents, period_by_row, _logged_times(store, past_rows))
+    np.maximum.at(presents, period_by_row, store.logged_times(past_rows))
     # A request's rows all have its first time, though its last may be logged after the period.
     presents = np.minimum(presents, stops - 1)
     if present is not None:
@@ -80,15 +80,9 @@ def timetable(
 
     if waiting_rows is not None:
         rows = np.concatenate([waiting_rows, rows])
-    round_by_row = presents.searchsorted(_logged_times(store, rows) + plan.wait)
+    round_by_row = presents.searchsorted(store.logged_times(rows) + plan.wait)
     order = np.argsort(round_by_row, kind="stable")
     edges = round_by_row[order].searchsorted(np.arange(1, len(presents) + 1))
     *due_rows, still_waiting = np.split(rows[order], edges)
     columns = zip(starts.tolist(), stops.tolist(), presents.tolist(), due_rows, strict=True)
     return Timetable([Period(*values) for values in columns], still_waiting)
-
-
-def _logged_times(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    """Returns the times that the log gives these rows, which may be later than their request's."""
-    times = store.times.take(rows)
-    return times if store.request_lags is None else times + store.request_lags.take(rows)

@@ -221,7 +221,7 @@ def _extend_ids(known: Vocabulary, log: EventStore, field: str) -> tuple[Vocabul
     numbers = known.lookup(texts)
     log_numbers = log.field_values(field)
     rows = np.flatnonzero(numbers.take(log_numbers) < 0)
-    rows = rows[np.lexsort((log.arrays[GIVEN_ROW][rows], merging.logged_times(log, rows)))]
+    rows = rows[np.lexsort((log.arrays[GIVEN_ROW][rows], log.logged_times(rows)))]
     new_ids = list(dict.fromkeys(log_numbers[rows].tolist()))
     numbers[new_ids] = known.value_count() + np.arange(len(new_ids))
     return known.extended([texts[index] for index in new_ids]), numbers
@@ -252,4 +252,4 @@ def _examples_after(events: EventArrays, time: int) -> np.ndarray:
 def _advanced_schema(schema: Schema, events: EventArrays) -> Schema:
     """Returns the schema with its present advanced by some events."""
     rows = _examples_after(events, schema.known_until)
-    return advance_present(schema, events.users[rows], merging.logged_times(events, rows))
+    return advance_present(schema, events.users[rows], events.logged_times(rows))

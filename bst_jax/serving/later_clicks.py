@@ -23,7 +23,6 @@ from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.events import EventStore
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.known_log import KnownLog
-from bst_jax.serving.merging import logged_times
 from bst_jax.serving.request_ids import missing_request_key, user_rows
 from bst_jax.serving.stored_arrays import LONE_CLICK, events_at
 
@@ -60,7 +59,7 @@ def apply_later_clicks(coder: Coder, log: EventStore) -> tuple[KnownLog, EventSt
     if not len(matches.click_rows):
         return coder.known, log
 
-    click_times = logged_times(log, matches.click_rows)
+    click_times = log.logged_times(matches.click_rows)
     actions = _actions_after_click(coder, log, matches)
     known = coder.known.with_clicks(matches.impression_rows, click_times, actions)
     other_rows = np.setdiff1d(np.arange(log.event_count), matches.click_rows)
@@ -159,7 +158,7 @@ def _events_at(store: EventStore, rows: np.ndarray) -> list[_Event]:
     if store.request_keys is not None:
         missing = missing_request_key()
         keys = [None if key == missing else key for key in store.request_keys[rows].tolist()]
-    return list(map(_Event, rows.tolist(), logged_times(store, rows).tolist(), keys))
+    return list(map(_Event, rows.tolist(), store.logged_times(rows).tolist(), keys))
 
 
 def _actions_after_click(coder: Coder, log: EventStore, matches: _Matches) -> np.ndarray | None:

@@ -20,7 +20,6 @@ from bst_jax.learning.periods import timetable
 from bst_jax.learning.plan import Plan
 from bst_jax.learning.state import LearningState
 from bst_jax.learning.steps import learning_steps
-from bst_jax.serving.merging import logged_times
 from bst_jax.serving.saved import SavedRun
 from bst_jax.training import devices
 
@@ -61,7 +60,7 @@ def _present(store: EventStore, unlearned_rows: np.ndarray) -> int:
     schema = store.schema
     if schema.known_until > schema.end:
         return schema.known_until
-    latest_time = int(logged_times(store, unlearned_rows).max())
+    latest_time = int(store.logged_times(unlearned_rows).max())
     return min(max(latest_time, schema.splits["train"].end), schema.known_until)
 
 

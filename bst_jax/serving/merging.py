@@ -52,13 +52,6 @@ class _Placement(NamedTuple):
     repeated_rows: np.ndarray  # the row that it repeats, or −1
 
 
-def logged_times(events: EventArrays, rows: np.ndarray) -> np.ndarray:
-    """Returns the times that the log gave some rows, which may be after their request's start."""
-    if events.request_lags is None:
-        return events.times[rows]
-    return events.times[rows] + events.request_lags[rows]
-
-
 def conform_events(
     store: EventStore, log: EventStore, user_numbers: np.ndarray, item_numbers: np.ndarray
 ) -> tuple[EventStore, EventArrays]:
@@ -127,7 +120,7 @@ def _times_of_continued_requests(store: EventStore, new: EventArrays) -> dict[st
     known_requests = request_ids.KeyedEvents.at_rows(store, known_rows).as_tuples()
     # For each user and key, this has the start and the end of the latest request.
     spans: dict[tuple[int, int], tuple[int, int]] = {}
-    known_times = logged_times(store, known_rows).tolist()
+    known_times = store.logged_times(known_rows).tolist()
     for (user, key, start), time in zip(known_requests, known_times, strict=True):
         spans[user, key] = max(spans.get((user, key), (start, time)), (start, time))
 
@@ -145,7 +138,7 @@ def _times_of_continued_requests(store: EventStore, new: EventArrays) -> dict[st
 def _dated_at(new: EventArrays, start_times: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the events' times and lags if their requests start at these times."""
     all_rows = np.arange(new.event_count)
-    arrays = {"time": start_times, "lag": logged_times(new, all_rows) - start_times}
+    arrays = {"time": start_times, "lag": new.logged_times(all_rows) - start_times}
     if new.click_lags is not None:  # A click keeps its time, so its lag counts from the new start.
         click_lags = (new.times + new.click_lags - start_times).clip(0)
         arrays["label_lag"] = np.where(new.click_lags > 0, click_lags, 0)
@@ -162,7 +155,7 @@ def _times_of_known_requests(store: EventStore, new: EventArrays) -> dict[str, n
     assert store.request_lags is not None and new.request_lags is not None
     rows = request_ids.user_rows(store, new.users)
     rows = rows[store.request_lags[rows] > 0]
-    known_events = zip(store.users[rows], store.items[rows], logged_times(store, rows), strict=True)
+    known_events = zip(store.users[rows], store.items[rows], store.logged_times(rows), strict=True)
     known_lags = dict(zip(known_events, store.request_lags[rows], strict=True))
 
     new_logged_times = new.times + new.request_lags
@@ -289,7 +282,7 @@ def _place_events(store: EventStore, new: EventArrays) -> _Placement:
 
 
 def _pairing_keys(events: EventArrays, rows: np.ndarray, lists: np.ndarray) -> Iterator[tuple]:
-    columns = (lists, events.items[rows], events.is_behaviour(rows), logged_times(events, rows))
+    columns = (lists, events.items[rows], events.is_behaviour(rows), events.logged_times(rows))
     return zip(*(column.tolist() for column in columns), strict=True)
 
 

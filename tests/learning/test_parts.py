@@ -13,6 +13,7 @@ from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.learned_items import LearnedItems
 from bst_jax.data.batches.negatives import LearnedNegatives
 from bst_jax.data.batches.orders import OnePass
+from bst_jax.data.store.events import EventArrays
 from bst_jax.data.store.growth import NewCodes, with_room_for
 from bst_jax.families import family_of
 from bst_jax.learning import optimizer, rates
@@ -20,6 +21,7 @@ from bst_jax.learning.guard import HARM, NAN, Guard, Losses
 from bst_jax.learning.optimizer import network_optimizer, table_optimizer
 from bst_jax.learning.periods import END_OF_TIME, timetable
 from bst_jax.learning.plan import DEFAULT_RATE_FACTOR, SECOND, Plan
+from bst_jax.learning.state import _grown_table
 from tests.learning.logs import CASES, CUT, PERIOD
 
 SEEDS = range(8)
@@ -41,7 +43,7 @@ def test_a_timetable_is_that_of_a_loop(seed):
     rng = np.random.default_rng(seed)
     times = np.r_[rng.integers(-90, -60, 5), rng.integers(-60, 200, 40)]
     lags = rng.integers(0, 8, 45) * (seed % 2)
-    store = SimpleNamespace(times=times, request_lags=lags if seed % 2 else None)
+    store = EventArrays({"time": times} | ({"lag": lags} if seed % 2 else {}))
     plan = SimpleNamespace(period=int(rng.integers(5, 40)), wait=int(rng.integers(3) * 20))
     now = 150 if seed % 4 > 1 else None
     rows, waiting = list(range(5, 45)), list(range(5))
@@ -192,6 +194,19 @@ def test_new_codes_go_by_round_and_then_by_text(min_count):
     assert with_room_for(store, rows).schema == store.schema
     for name, array in before.items():
         np.testing.assert_array_equal(prepared.arrays[name], array)
+
+
+def test_a_cross_that_is_hashed_as_it_grows_keeps_its_learned_rows():
+    options = {"data.features.crosses": "user_id*category", "data.features.max_cross_rows": 400}
+    family, dataset = dataset_of("bst", options)
+    store = dataset.store
+    batcher = family.batcher(with_room_for(store, store.test_rows))
+    (cross,) = (field for field in batcher.fields.derived.values() if field.role == "cross")
+    places = batcher.moved_rows(store, cross.name)
+    collided = np.flatnonzero(np.bincount(places)[places] > 1)
+    table = np.zeros((len(places), 1), np.float32)
+    table[collided[0]] = 3
+    assert _grown_table(len(table), cross.rows, places, table, 0)[places[collided[0]]] == 3
 
 
 @pytest.mark.parametrize("negatives", ["uniform", "popular"])

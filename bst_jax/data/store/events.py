@@ -176,6 +176,11 @@ class EventArrays:
         """
         return self.arrays[f"past_{field}"].reshape(-1, length)
 
+    def logged_times(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the times that the log gave some rows, which may be later than a request's."""
+        times = self.times.take(rows)
+        return times if self.request_lags is None else times + self.request_lags.take(rows)
+
     def is_behaviour(self, rows: np.ndarray) -> np.ndarray:
         """Returns True for each row that is behaviour, and False for each example."""
         flags = self.behaviour_flags
