@@ -5,10 +5,12 @@ it remembers which files it meant.
 """
 
 import shutil
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bst_jax.core.errors import InputWarning
 from bst_jax.core.files import DIGESTS, file_digest, first_damaged
 
 FOLDER = "learner"  # the name of the state's folder within a run's
@@ -34,9 +36,20 @@ class StoredState:
         return _digest(self.folder) == self.digest and not first_damaged(self.folder)
 
     def write(self, run_folder: Path) -> None:
-        """Copies the state into another run's folder, if it is intact."""
+        """Copies the state into another run's folder, or warns if it is no longer intact."""
         if self.is_intact():
             shutil.copytree(self.folder, run_folder / FOLDER)
+        else:
+            self.warn_of_loss(stacklevel=6)  # the caller of `save`
+
+    def warn_of_loss(self, stacklevel: int) -> None:
+        """Warns that the state is not intact. `stacklevel` counts from the caller."""
+        warnings.warn(
+            f"{self.folder} has changed or is damaged. The model keeps its weights, and will learn "
+            "with a new optimizer's state.",
+            InputWarning,
+            stacklevel=stacklevel + 1,
+        )
 
 
 def _digest(folder: Path) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bst_jax.core.errors import InputWarning
+from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.store.events import EventStore
 from bst_jax.learning import stored
 from bst_jax.learning.guard import NAN
@@ -20,6 +21,7 @@ from bst_jax.learning.periods import timetable
 from bst_jax.learning.plan import Plan
 from bst_jax.learning.state import LearningState
 from bst_jax.learning.steps import learning_steps
+from bst_jax.runs.provenance import custom_code_references
 from bst_jax.serving.saved import SavedRun
 from bst_jax.training import devices
 
@@ -78,17 +80,14 @@ def _state_of(run: SavedRun) -> LearningState:
     """Returns the state in memory, or else the run's stored one, or else a first one."""
     if isinstance(run.learner, _StateInMemory):
         return run.learner.state
+    # Loading has checked only the code that scores, and learning imports the loss too.
+    refuse_code_inside(run.origin.folder, custom_code_references(run.config, training=True))
     family = run.family
     if run.learner is not None:
         if run.learner.is_intact():
             steps = learning_steps(family, run.network.model)
             return LearningState.read(run.learner.folder, steps, run.network.params)[0]
-        warnings.warn(
-            f"{run.learner.folder} has changed or is damaged. The model keeps its weights, and "
-            "learns with a new optimizer's state.",
-            InputWarning,
-            stacklevel=4,  # the caller of `learn`
-        )
+        run.learner.warn_of_loss(stacklevel=4)  # the caller of `learn`
     dataset = family.dataset(run.coder.store)
     plan = Plan.for_log(family, dataset).as_recorded(run.metrics)
     params = devices.from_host(run.network.params, run.split_arrays())

@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -11,9 +12,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import InputWarning, load_run
+from bst_jax import InputWarning, UserError, load_run
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
 from bst_jax.learning.learner import Learner
+from bst_jax.training import compilation
 from tests.helpers import assert_trees_equal, stamps
 from tests.learning.logs import (
     CASES,
@@ -103,8 +105,10 @@ def test_new_items_are_recommended_once_they_are_learned(models, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_new_ids_compile_nothing_while_spare_rows_last(models, name):
-    case, model = CASES[name], models.ended(name)
+def test_new_ids_compile_nothing_while_spare_rows_last(models, name, monkeypatch):
+    case, model = CASES[name], models.begun(name)
+    case.learn_by_period(model, STARTS[-1:])  # Another test may have dropped the compiled code.
+    monkeypatch.setattr(compilation, "_open_caches", [])  # as in a user's process
     rows = [
         row | {name: f"new {row[name]}" for name in row if name.endswith("_id")}
         for row in case.examples(STARTS[-1])
@@ -170,10 +174,28 @@ def test_a_model_whose_folder_is_gone_keeps_its_weights_and_learns(models, tmp_p
     shutil.rmtree(tmp_path / "saved")
     case.observe(model, STARTS[1], STARTS[2])
     with pytest.warns(InputWarning, match="has changed or is damaged") as caught:
+        model.save(tmp_path / "again")
         assert model.learn() == len(case.examples(STARTS[1], STARTS[2]))
-    assert caught[0].filename == __file__
-    tables = weights(model)["tables"]
-    assert (tables["item"][:10] == weights(models.begun("unlabelled"))["tables"]["item"][:10]).any()
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    saved = load_run(tmp_path / "again")
+    assert_trees_equal(weights(saved), weights(models.begun("unlabelled")))
+    saved.learn()
+    assert_trees_equal(weights(saved), weights(model))
+
+
+def test_learning_imports_no_loss_from_the_runs_folder(tmp_path, monkeypatch):
+    case = CASES["unlabelled"]
+    case = replace(case, options=case.options | {"train.loss": "loss_of_run:loss"})
+    (tmp_path / "loss_of_run.py").write_text("raise AssertionError")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        folder = case.write_run(tmp_path / "run")
+    shutil.move(tmp_path / "loss_of_run.py", folder)
+    monkeypatch.syspath_prepend(folder)
+    model = load_run(folder)
+    case.observe(model, CUT, END)
+    with pytest.raises(UserError, match="from inside the run's folder"):
+        model.learn()
 
 
 @pytest.mark.parametrize("name", NETWORKS[:2])

@@ -14,6 +14,8 @@ import pytest
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.core.files import read_json
 from bst_jax.learning import learner, stages
+from bst_jax.training.compilation import reusing_steps
+from bst_jax.training.devices import AXIS
 from bst_jax.training.signals import Interrupted
 from tests.commands import finish, start
 from tests.helpers import assert_trees_close, assert_trees_equal
@@ -157,7 +159,8 @@ def on_four_devices(folder):
                 assert array.addressable_shards[0].data.shape[1] == -(-table.rows // 4)
         if not programs:
             size = learner.StepSize(*np.ones((3, 4), np.float32))
-            lowered = state.steps.learn.lower(state.current, *self._inputs(batches, 0), size)
+            step = jax.pmap(state.steps._learn, AXIS)
+            lowered = step.lower(state.current, *self._inputs(batches, 0), size)
             programs.append(lowered.as_text())
             shard = -(-table.rows // 4)
             assert f"{shard}x{table.width}xf32" in programs[0]
@@ -175,4 +178,5 @@ def on_four_devices(folder):
 
 
 if __name__ == "__main__":
-    on_four_devices(Path(sys.argv[1]))
+    with reusing_steps():
+        on_four_devices(Path(sys.argv[1]))
