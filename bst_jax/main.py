@@ -85,8 +85,8 @@ def _print_dry_run(config: ConfigDict) -> None:
     build_trainer(config, dataset).require_memory()
     family = family_of(config)
     if family.train.learns_new_rows:  # Their new ids will not be unknown to the model.
-        rows = dataset.splits["train"].events
-        dataset = family.dataset(with_codes_for(dataset.store, rows, family.data.min_count))
+        new_rows = dataset.splits["train"].events
+        dataset = family.dataset(with_codes_for(dataset.store, new_rows, family.data.min_count))
 
     for title, rows in data_summary(dataset).items():
         print(f"\n{title}\n{text_tables.plain(rows)}")

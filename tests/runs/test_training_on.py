@@ -78,7 +78,8 @@ def child_config(parent, overrides=None):
 
 def first_learning_state(config):
     config, parent = inherit_from_parent(config)
-    return parent.learning_state(family_of(config), load_dataset(config, events=OLD + NEW))
+    trainer = build_trainer(config, load_dataset(config, events=OLD + NEW))
+    return parent.learning_state(family_of(config), trainer)
 
 
 def count_no_new_event(parent, monkeypatch):
