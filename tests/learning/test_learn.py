@@ -107,7 +107,7 @@ def test_new_items_are_recommended_once_they_are_learned(models, name):
 @pytest.mark.parametrize("name", CASES)
 def test_new_ids_compile_nothing_while_spare_rows_last(models, name, monkeypatch):
     case, model = CASES[name], models.begun(name)
-    case.learn_by_period(model, STARTS[-1:])  # Another test may have dropped the compiled code.
+    case.learn_by_period(model, STARTS[-1:])  # Other models may have pushed code out of a cache.
     monkeypatch.setattr(compilation, "_open_caches", [])  # as in a user's process
     rows = [
         row | {name: f"new {row[name]}" for name in row if name.endswith("_id")}
