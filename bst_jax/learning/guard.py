@@ -27,6 +27,7 @@ HARM = "harm"
 _MARGIN = 2.0
 _RECOVERY = 1.05  # Whenever newer weights prove good, a changed rate moves back by this factor.
 _MIN_CHANGE = 0.1  # A loss that is not above its usual level by this share is no change of taste.
+_UNUSUAL_RATIO = 1.5
 _USUAL_DECAY = 0.98  # of the usual loss, whenever newer weights prove good
 
 
@@ -65,6 +66,21 @@ class Guard:
             return NAN
         since_good = Losses(self.examples, self.good_loss, self.current_loss)
         return HARM if _is_clearly_worse(since_good) or _is_clearly_worse(last_step) else None
+
+    def is_unusual(self, new_batch: Losses) -> bool:
+        """Returns whether a new batch's loss lies far from its usual level, above or below.
+
+        Faulty labels look like that, and the comparison of two weights cannot tell them from true
+        ones. If all clicks are lost, weights that predict none have the lower loss.
+        """
+        if self.usual_loss is None or self.usual_loss <= 0:
+            return False
+        ratio = new_batch.later / self.usual_loss
+        is_far = not 1 / _UNUSUAL_RATIO <= ratio <= _UNUSUAL_RATIO
+        # Rare clicks make up most of a low loss, so its variance is its mean times a click's loss.
+        loss_of_a_click = max(1 - math.log(self.usual_loss), 1)
+        standard_error = math.sqrt(self.usual_loss * loss_of_a_click / new_batch.examples)
+        return is_far and abs(new_batch.later - self.usual_loss) > 3 * standard_error
 
     @property
     def is_no_worse(self) -> bool:

@@ -44,6 +44,7 @@ class Tally:
     steps: int = 0
     examples: int = 0
     setbacks: list[dict[str, str]] = field(default_factory=list)  # each one's "time" and "cause"
+    unusual_times: list[str] = field(default_factory=list)  # of rounds with an unusual loss
     losses: list[tuple[int, float]] = field(default_factory=list)  # each round's last step and loss
 
 
@@ -190,10 +191,11 @@ class Learner:
 
         first_batch, last_batch = self._take_steps(batches)
         guard = state.guard.after(first_batch)
+        time_text = format_time(time).replace(" ", "T")
+        if guard.is_unusual(first_batch):
+            self.tally.unusual_times.append(time_text)
         if cause := guard.setback(last_batch):
-            self.tally.setbacks.append(
-                {"time": format_time(time).replace(" ", "T"), "cause": cause}
-            )
+            self.tally.setbacks.append({"time": time_text, "cause": cause})
             self.restore(replace(state, current=state.good, guard=guard.after_setback()))
         elif before_round is not None and guard.is_no_worse:
             # The evidence is about the weights from before this round, so those are the good ones.

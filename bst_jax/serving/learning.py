@@ -45,6 +45,8 @@ def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
         learner.learn(period)
     for setback in learner.tally.setbacks:
         _warn_of_setback(**setback)
+    if learner.tally.unusual_times:
+        _warn_of_unusual_loss(learner.tally.unusual_times[0])
 
     state = learner.state()
     store = learner.learned_store()
@@ -99,6 +101,16 @@ def _warn_of_setback(time: str, cause: str) -> None:
     warnings.warn(
         f"Learning from the examples up to {time} UTC {what}. The model went back to its last good "
         "weights, and learns at half the rate for now.",
+        InputWarning,
+        stacklevel=4,  # the caller of `learn`
+    )
+
+
+def _warn_of_unusual_loss(time: str) -> None:
+    warnings.warn(
+        f"The loss on the examples up to {time} UTC lies far from its usual level, and the model "
+        "learns from them all the same. If tastes have not changed, check their labels, and go "
+        "back to an earlier save.",
         InputWarning,
         stacklevel=4,  # the caller of `learn`
     )

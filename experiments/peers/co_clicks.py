@@ -90,7 +90,7 @@ class CoClicks:
 
     def columns(self) -> Columns:
         """Returns all the co-click features of the rows, by name."""
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, pairing in LIFTS.items():
             if {pairing.past_field, pairing.field} <= self._fields:
                 columns |= self._lift_columns(name, pairing)

@@ -98,7 +98,7 @@ class Tastes:
         clicks = self._events.clicks.known_between(*window)
         impressions = self._events.impressions.known_between(*window)
         candidates_BD = items_ID[self._store.codes(IDENTITY, rows)]
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, taste in {"lasting taste": lasting, "recent taste": recent}.items():
             similar_clicks_B, clicks_B = self.similar_sums(clicks, rows, taste)
             similar_shown_B, shown_B = self.similar_sums(impressions, rows, taste)

@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bst_jax import load_config, load_dataset
 from bst_jax.evaluation.request_metrics import NAMES, by_request
+from bst_jax.evaluation.request_slices import Slices
+from tests.helpers import TINY, random_events
 
 ROWS = st.lists(st.tuples(st.integers(-1, 1), st.integers(0, 2)), min_size=1, max_size=5)
 
@@ -41,3 +44,14 @@ def test_ndcg_counts_the_first_ten_rows():
     labels = [0, 1] + [0] * 8 + [1] * 11
     _, found = by_request(np.array(labels), -np.arange(21), np.zeros(21, int))
     assert [found[name][0] for name in NAMES] == pytest.approx(of_order(labels))
+
+
+def test_values_without_an_embedding_share_the_slice_unknown():
+    events = random_events()
+    for number, event in enumerate(sorted(events, key=lambda event: event["timestamp"])):
+        event["category"] = "usual" if number < 390 else f"late{number}"
+    test = load_dataset(load_config("log.py", TINY), events=events).splits["test"]
+    slices = Slices(test, np.arange(len(test)), np.zeros(len(test), int))
+    entries = slices.entries(np.zeros((len(test), len(NAMES))), {})
+    counts = {entry["value"]: entry["count"] for entry in entries if entry["by"] == "category"}
+    assert counts == {"usual": 30, "unknown": 10}

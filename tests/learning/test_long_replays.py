@@ -1,6 +1,7 @@
 """Two hundred rounds on simulated logs, and the guard that watches them."""
 
 import itertools
+import warnings
 
 import jax
 import numpy as np
@@ -149,3 +150,16 @@ def test_a_rate_that_is_always_absurd_leaves_a_good_model(loaded, monkeypatch):
     later = log("steady", TEST + 70)
     aucs = [auc(later.append_column("now", [m.score(later)]), "now") for m in (loaded, model)]
     assert aucs[1] > aucs[0] - 0.05
+
+
+def test_labels_that_make_no_sense_are_warned_of_and_ordinary_ones_are_not(loaded):
+    events = log("steady", TEST + 10, TEST + 40)
+    model = twin(loaded)
+    model.observe(events)
+    with warnings.catch_warnings(action="error"):
+        assert model.learn() > 0
+
+    model = twin(loaded)
+    model.observe(events.set_column(4, "label", [1 - events["label"].to_numpy()]))
+    with pytest.warns(InputWarning, match="lies far from its usual level"):
+        model.learn()
