@@ -6,15 +6,15 @@ round, so every row measures a model that has not seen it (progressive validatio
 
 A run's refit, an update and `TrainedModel.learn` all use this one mechanism.
 
-    plan.py         how often, how fast and in which batches a model learns
-    periods.py      which examples each round takes
-    optimizer.py    how far a step moves the weights
-    steps.py        the compiled functions
-    guard.py        when learning has done harm
-    state.py        all that one round hands to the next
-    stored.py       that state in a run's folder
-    learner.py      a round
-    replay.py       many rounds, with scoring and checkpoints
-    rates.py        the choice of the learning rate, by trial replays
-    stages.py       the replays of a log's splits, one after another
+    plan.py            how often, how fast and in which batches a model learns
+    periods.py         which examples each round takes
+    optimizer.py       how far a step moves the weights
+    steps.py           the compiled functions
+    guard.py           when learning has done harm
+    state.py           all that one round hands to the next
+    stored.py          that state in a run's folder
+    learner.py         a round
+    replay.py          many rounds, with scoring and checkpoints
+    rates.py           the choice of the learning rate, by trial replays
+    split_replays.py   the replays of a log's splits, one after another
 """

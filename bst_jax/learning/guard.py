@@ -3,15 +3,16 @@
 A round's first batch is new to the model, so its loss is an honest measure. The guard compares it
 with the loss of the *last good* weights, and sums the differences over the rounds:
 
-- Once enough examples show that the current weights are no worse, they become the good ones.
+- Once enough examples show that the newer weights are no worse, those from before the round become
+  the good ones. That is a *promotion*.
 - Once they are clearly worse, that is a *setback*. So is a loss that is not a number, and a step
   that clearly raises the loss of its own batch.
 
 A setback halves the learning rate. The rate recovers slowly while learning goes well.
 
 The guard also notices a *change of taste*: the loss on new examples lies well above its usual
-level. A rate that was chosen in steady times is far too low for that. So the rate doubles each time
-that newer weights prove good, until the loss is back to normal.
+level. A rate that was chosen in steady times is far too low for that. So the rate doubles with
+each promotion, until the loss is back to normal.
 """
 
 import math
@@ -25,17 +26,17 @@ HARM = "harm"
 # example's loss differs between two similar models by less than the loss's own size, so that is
 # more than two standard errors.
 _MARGIN = 2.0
-_RECOVERY = 1.05  # Whenever newer weights prove good, a changed rate moves back by this factor.
+_RECOVERY = 1.05  # With each promotion, a changed rate moves back by this factor.
 _MIN_CHANGE = 0.1  # A loss that is not above its usual level by this share is no change of taste.
 _UNUSUAL_RATIO = 1.5
-_USUAL_DECAY = 0.98  # of the usual loss, whenever newer weights prove good
+_USUAL_DECAY = 0.98  # of the usual loss, for each promotion
 
 
 class Losses(NamedTuple):
-    """These are the mean losses of two sets of weights on one batch."""
+    """These are two mean losses over some examples, of which the later should not be higher."""
 
     examples: int
-    earlier: float  # of the weights that have learned less
+    earlier: float  # such as that of the weights which have learned less
     later: float
 
 
@@ -47,7 +48,7 @@ class Guard:
     good_loss: float = 0.0  # summed over those examples
     current_loss: float = 0.0  # likewise, each time with the weights of that moment
     # It multiplies the learning rate: below 1 after a setback, and above after a change of taste.
-    rate_share: float = 1.0
+    rate_multiplier: float = 1.0
     usual_loss: float | None = None  # the moving average of the mean loss on new examples
 
     def after(self, new_batch: Losses) -> "Guard":
@@ -64,7 +65,9 @@ class Guard:
         all_losses = (self.good_loss, self.current_loss, last_step.earlier, last_step.later)
         if not all(map(math.isfinite, all_losses)):
             return NAN
-        since_good = Losses(self.examples, self.good_loss, self.current_loss)
+        since_good = Losses(
+            self.examples, self.good_loss / self.examples, self.current_loss / self.examples
+        )
         return HARM if _is_clearly_worse(since_good) or _is_clearly_worse(last_step) else None
 
     def is_unusual(self, new_batch: Losses) -> bool:
@@ -77,7 +80,8 @@ class Guard:
             return False
         ratio = new_batch.later / self.usual_loss
         is_far = not 1 / _UNUSUAL_RATIO <= ratio <= _UNUSUAL_RATIO
-        # Rare clicks make up most of a low loss, so its variance is its mean times a click's loss.
+        # At a low click rate p, a click costs ln(1/p), and the clicks make up most of the loss. So
+        # its variance is about its mean times that cost. This estimate errs on the high side.
         loss_of_a_click = max(1 - math.log(self.usual_loss), 1)
         standard_error = math.sqrt(self.usual_loss * loss_of_a_click / new_batch.examples)
         return is_far and abs(new_batch.later - self.usual_loss) > 3 * standard_error
@@ -89,25 +93,25 @@ class Guard:
 
     def after_setback(self) -> "Guard":
         """Returns the guard of weights that have just gone back to the good ones."""
-        return Guard(rate_share=self.rate_share / 2, usual_loss=self.usual_loss)
+        return Guard(rate_multiplier=self.rate_multiplier / 2, usual_loss=self.usual_loss)
 
-    def after_proof(self, max_share: float) -> "Guard":
+    def after_promotion(self, max_multiplier: float) -> "Guard":
         """Returns the guard of weights that have just become the good ones.
 
         Args:
-            max_share: The limit of `rate_share` after a change of taste. It is at least 1.
+            max_multiplier: The limit of `rate_multiplier` after a change of taste, at least 1.
         """
         loss = self.current_loss / self.examples
         usual_loss = loss if self.usual_loss is None else self.usual_loss
         is_well_above = loss - usual_loss > _MIN_CHANGE * abs(usual_loss)
         if is_well_above and _is_clearly_worse(Losses(self.examples, usual_loss, loss)):
-            share = min(self.rate_share * 2, max_share)
-        elif self.rate_share > 1:
-            share = max(self.rate_share / _RECOVERY, 1.0)
+            multiplier = min(self.rate_multiplier * 2, max_multiplier)
+        elif self.rate_multiplier > 1:
+            multiplier = max(self.rate_multiplier / _RECOVERY, 1.0)
         else:
-            share = min(self.rate_share * _RECOVERY, 1.0)
+            multiplier = min(self.rate_multiplier * _RECOVERY, 1.0)
         usual_loss = _USUAL_DECAY * usual_loss + (1 - _USUAL_DECAY) * loss
-        return Guard(rate_share=share, usual_loss=usual_loss)
+        return Guard(rate_multiplier=multiplier, usual_loss=usual_loss)
 
 
 def _is_clearly_worse(losses: Losses) -> bool:

@@ -29,10 +29,11 @@ from bst_jax.learning.steps import StepSize
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.training import devices, feed
 
-# Newer weights become the good ones after this many full batches of evidence, or more. That copies
-# the weights, so a large model waits for a batch for each `_WEIGHTS_PER_PROOF_BATCH` of them.
-_MIN_PROOF_BATCHES = 2
-_WEIGHTS_PER_PROOF_BATCH = 2**22
+# Newer weights are promoted to the good ones after at least this many full batches of evidence. A
+# promotion copies the weights, so a model with large tables needs more: one batch for every
+# `_WEIGHTS_PER_PROMOTION_BATCH` numbers in its tables.
+_MIN_PROMOTION_BATCHES = 2
+_WEIGHTS_PER_PROMOTION_BATCH = 2**22
 _CATCH_UP_FACTOR = 1.0  # After a change of taste, a lower rate factor may rise to this one.
 
 
@@ -45,7 +46,8 @@ class Tally:
     examples: int = 0
     setbacks: list[dict[str, str]] = field(default_factory=list)  # each one's "time" and "cause"
     unusual_times: list[str] = field(default_factory=list)  # of rounds with an unusual loss
-    losses: list[tuple[int, float]] = field(default_factory=list)  # each round's last step and loss
+    # For each round: the number of steps so far, and the round's mean loss.
+    losses: list[tuple[int, float]] = field(default_factory=list)
 
 
 def with_room(
@@ -89,6 +91,7 @@ class Learner:
         self._items = LearnedItems(self._codes.store, coming_rows)
         self._learned_rows = [coming_rows[:0]]
         self.batcher = family.batcher(self._codes.store)
+        # Features that count the training rows will count these too. They have an update's already.
         for feature in self.batcher.fields.by_feature:
             feature.expect(coming_rows[store.split_numbers.take(coming_rows) != TRAIN])
         self._rounds = family.rounds(self.batcher, state.plan.step_shape())
@@ -99,11 +102,13 @@ class Learner:
         state.steps.start_compiling(state.current, partial(self._sample_inputs, coming_rows))
 
         table_sizes = (table.rows * table.width for table in state.steps.model.tables.all)
-        proof_batches = max(_MIN_PROOF_BATCHES, sum(table_sizes) / _WEIGHTS_PER_PROOF_BATCH)
-        self._proof_examples = proof_batches * state.plan.shape.batch_size
+        promotion_batches = max(
+            _MIN_PROMOTION_BATCHES, sum(table_sizes) / _WEIGHTS_PER_PROMOTION_BATCH
+        )
+        self._promotion_examples = promotion_batches * state.plan.shape.batch_size
 
     def restore(self, state: LearningState) -> None:
-        """Takes over a state's weights and guard. `skip` must have passed its rounds."""
+        """Takes over a state's weights and guard. To resume, first `skip` the finished periods."""
         self._state = replace(state, current=copy_state(state.current))
 
     def state(self) -> LearningState:
@@ -186,8 +191,8 @@ class Learner:
     def _learn_with_guard(self, batches: RoundStream, time: int) -> None:
         """Takes a round's steps. Then it keeps their result, or goes back to the good weights."""
         state = self._state
-        may_prove = state.guard.examples + batches.examples_by_step[0] >= self._proof_examples
-        before_round = copy_state(state.current) if may_prove else None
+        may_promote = state.guard.examples + batches.examples_by_step[0] >= self._promotion_examples
+        before_round = copy_state(state.current) if may_promote else None
 
         first_batch, last_batch = self._take_steps(batches)
         guard = state.guard.after(first_batch)
@@ -199,7 +204,7 @@ class Learner:
             self.restore(replace(state, current=state.good, guard=guard.after_setback()))
         elif before_round is not None and guard.is_no_worse:
             # The evidence is about the weights from before this round, so those are the good ones.
-            guard = guard.after_proof(max(_CATCH_UP_FACTOR / state.plan.rate_factor, 1.0))
+            guard = guard.after_promotion(max(_CATCH_UP_FACTOR / state.plan.rate_factor, 1.0))
             self._state = replace(self._state, good=before_round, guard=guard)
         else:
             self._state = replace(self._state, guard=guard)
@@ -213,7 +218,9 @@ class Learner:
         """
         state = self._state
         steps = state.steps
-        rate = self._family.train.learning_rate * state.plan.rate_factor * state.guard.rate_share
+        rate = (
+            self._family.train.learning_rate * state.plan.rate_factor * state.guard.rate_multiplier
+        )
         step_count = int(min(len(batches.examples_by_step), self._max_steps - self.tally.steps))
         examples_by_step = batches.examples_by_step[:step_count].tolist()
 
@@ -229,16 +236,16 @@ class Learner:
         final_loss = steps.loss(current.params(), *inputs)
         self._state = replace(state, current=current)
 
-        step_losses = [_number(loss) for loss in losses]
+        step_losses = [_to_float(loss) for loss in losses]
         self.tally.rounds += 1
         self.tally.steps += step_count
         self.tally.examples += sum(examples_by_step)
         mean_loss = float(np.average(step_losses, weights=examples_by_step))
         if math.isfinite(mean_loss):
             self.tally.losses.append((self.tally.steps, mean_loss))
-        first_batch = Losses(examples_by_step[0], _number(good_loss), step_losses[0])
+        first_batch = Losses(examples_by_step[0], _to_float(good_loss), step_losses[0])
         # A loss in between that is not a number counts against the last step too.
-        loss_after = _number(final_loss) if math.isfinite(mean_loss) else math.nan
+        loss_after = _to_float(final_loss) if math.isfinite(mean_loss) else math.nan
         return first_batch, Losses(examples_by_step[-1], step_losses[-1], loss_after)
 
     def _sample_inputs(self, rows: np.ndarray) -> tuple[Any, Any] | None:
@@ -254,5 +261,5 @@ class Learner:
         return devices.by_device((feed.compact(self._state.steps.model.tables, batch), supervision))
 
 
-def _number(stacked: jax.Array) -> float:
+def _to_float(stacked: jax.Array) -> float:
     return float(devices.first_copy(stacked))

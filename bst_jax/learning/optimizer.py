@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-# At a rate factor of 1, these times `train.learning_rate` are the two optimizers' rates.
+# These constants were chosen on the validation rows of two news logs, Globo and EB-NeRD.
+# At a rate factor of 1, the first two times `train.learning_rate` are the optimizers' rates.
 NETWORK_RATE = 0.25
 TABLE_RATE = 8.0
 
@@ -20,14 +21,14 @@ _NETWORK_DECAY = 0.99  # of the squared gradients, for each full batch
 _EPSILON = 1e-3
 _TABLE_DECAY = 0.95  # of a row's squared gradients, for each full batch that looks the row up
 _PRIOR_SQUARES = 0.02  # This damps a row's first steps, as Adagrad's first accumulator does.
-_SQUARES_PER_EXAMPLE = 0.007  # Each example of training counts as this much of a row's G².
+_SQUARES_PER_EXAMPLE = 0.007  # A row's first accumulator, for each training example that read it
 
 
 class NetworkMoments(NamedTuple):
     """This is the state of `network_optimizer`."""
 
     squares: Any  # the moving average of G², for each parameter
-    weight: jax.Array  # It rises from 0 to 1, and undoes that average's start at 0.
+    weight: jax.Array  # the c of `network_optimizer`, which undoes that average's start at 0
 
     @classmethod
     def first(cls, params: Any) -> "NetworkMoments":
@@ -54,9 +55,11 @@ def network_optimizer(
     """Returns RMSProp for a step of this many examples. Its moves grow with their number.
 
         v ← d · v + (1 − β) · G²,  where d = β^share
-        w ← w − rate · G / √v
+        c ← d · c + (1 − d)
+        w ← w − NETWORK_RATE · rate · G / (√(v / c) + ε)
 
-    So ten steps of a tenth of a batch move the weights about as far as one full step.
+    G² grows with the number of examples, as 1 − d does. So v / c estimates the G² of a full batch.
+    Ten steps of a tenth of a batch move the weights about as far as one full step.
     """
 
     def update(gradient: Any, moments: Any, params: Any = None) -> tuple[Any, NetworkMoments]:
@@ -82,7 +85,7 @@ def table_optimizer(
     """Returns Adagrad for a step of this many examples, with an accumulator that forgets.
 
         v ← β^share · v + G²
-        w ← w − rate · G / √(prior + v)
+        w ← w − TABLE_RATE · rate · G / √(prior + v)
 
     A new item's row learns quickly and then settles. Forgetting keeps it able to follow a change of
     taste. Here w is the embedding as the model reads it, which is the table's row times its scale.

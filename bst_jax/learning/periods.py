@@ -37,7 +37,7 @@ class Timetable(NamedTuple):
     periods: list[Period]
     waiting_rows: np.ndarray  # the examples whose labels are not known by the last present
 
-    def without_waiting(self) -> "Timetable":
+    def with_final_round(self) -> "Timetable":
         """Returns the timetable with a last round that learns the waiting rows, as training would.
 
         That round's period is empty.
@@ -62,7 +62,7 @@ def timetable(
         rows: The examples.
         plan: It gives the length of a period, and the wait for a label.
         waiting_rows: Earlier examples that are still to be learned. They make no period.
-        present: The time now, if it is known. The last period ends there, and later examples wait.
+        present: The present, if it is known. It is the last period's, and later examples wait.
     """
     is_past = np.ones(len(rows), bool) if present is None else store.times.take(rows) <= present
     past_rows = rows[is_past]

@@ -31,7 +31,7 @@ _AWAITED_CLICKS = 0.99  # Where clicks are rows of their own, learning waits for
 
 @dataclass(frozen=True)
 class Plan:
-    """A `Plan` is made once for a model, so all its rounds are alike, whoever runs them."""
+    """A `Plan` stays with a model, so its rounds are alike in a replay and in a service."""
 
     period: int  # the time between two rounds
     wait: int  # from an example's time until its label is taken as known
@@ -102,7 +102,7 @@ def _wait(family: Family, store: EventStore) -> int:
     """Returns how long an example waits for its label: `data.outcome_delay`, if that is set."""
     if not store.labelled:
         return 0
-    wait = in_microseconds(family.data.item_delay)
+    wait = in_microseconds(family.data.item_delay)  # It is `outcome_delay`, or else a minute.
     if family.data.outcome_delay is not None or store.click_lags is None:
         return wait
     rows = store.sample("train")

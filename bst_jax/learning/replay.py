@@ -48,10 +48,9 @@ def replay(
         measure: What to measure in each period, before its round.
         folder: Where this replay, and no other, keeps its checkpoints.
     """
-    saver = _Saver(folder, learner, family.train.checkpoint_every_steps)
     parts: list[Arrays] = []
     periods_done = 0
-    if checkpoint := saver.newest():
+    if checkpoint := _newest_checkpoint(folder):
         periods_done = int(checkpoint.name)
         for period in periods[:periods_done]:
             learner.skip(period)
@@ -61,6 +60,7 @@ def replay(
         learner.tally = Tally(**notes["tally"])
         parts.append(checkpoints.load_host_arrays(checkpoint))
     resumed_from_step = learner.tally.steps if periods_done else 0
+    saver = _Saver(folder, learner, family.train.checkpoint_every_steps, has_saved=periods_done > 0)
 
     signals = DeferredSignals()
     with signals:
@@ -68,7 +68,7 @@ def replay(
             parts.append(measure(learner, period))
             learner.learn(period)
             stop_signal = saver.agreed_signal(signals.received, is_last=number == len(periods))
-            # A run may be extended by more steps, so no checkpoint may lack steps of its periods.
+            # After `max_steps`, a checkpoint would let a run with a higher limit skip these rounds.
             if stop_signal != StopSignal.CONTINUE and not learner.was_cut_short:
                 saver.save(number, _concatenated(parts))
             if stop_signal == StopSignal.STOP:
@@ -77,25 +77,23 @@ def replay(
     return Replayed(_concatenated(parts), resumed_from_step)
 
 
+def _newest_checkpoint(folder: Path) -> Path | None:
+    if hosts.is_lead():
+        checkpoints.remove_unfinished(folder)
+    hosts.wait_for_all(f"replay {folder.name}")
+    return checkpoints.newest_intact(folder)
+
+
 class _Saver:
     """A `_Saver` decides when a replay saves, and names each checkpoint by the periods done."""
 
-    def __init__(self, folder: Path, learner: Learner, every_steps: int) -> None:
+    def __init__(self, folder: Path, learner: Learner, every_steps: int, has_saved: bool) -> None:
         self._folder = folder
         self._learner = learner
         self._every_steps = every_steps
         self._saved_step = learner.tally.steps
         self._next_save_time = time.perf_counter() + loop.MIN_SECONDS_BETWEEN_SAVES
-        self._has_saved = False
-
-    def newest(self) -> Path | None:
-        """Returns the newest intact checkpoint, if there is one."""
-        if hosts.is_lead():
-            checkpoints.remove_unfinished(self._folder)
-        hosts.wait_for_all(f"replay {self._folder.name}")
-        checkpoint = checkpoints.newest_intact(self._folder)
-        self._has_saved = checkpoint is not None
-        return checkpoint
+        self._has_saved = has_saved
 
     def agreed_signal(self, received_signal: int, is_last: bool) -> StopSignal:
         """Returns what all hosts do after this period."""
@@ -105,7 +103,9 @@ class _Saver:
             is_due = time.perf_counter() >= self._next_save_time
         # A replay that was long enough for a checkpoint saves its end, so it is not done again.
         is_due |= is_last and self._has_saved
-        own_signal = StopSignal.STOP if received_signal else StopSignal(is_due)
+        own_signal = StopSignal.SAVE if is_due else StopSignal.CONTINUE
+        if received_signal:
+            own_signal = StopSignal.STOP
         return StopSignal(hosts.highest(own_signal))
 
     def save(self, periods_done: int, arrays: Arrays) -> None:

@@ -70,7 +70,7 @@ class LearningSteps:
         return self._pmapped_learn(state, batch, supervision, _stacked(size))
 
     def start_compiling(self, state: State, make_inputs: Callable[[], tuple | None]) -> None:
-        """Compiles `learn` in a second thread, while this one goes on to compile the other two.
+        """Compiles `learn` in a second thread, while this one compiles `loss` and `logits`.
 
         Args:
             state: A state, which stays as it is.
@@ -97,7 +97,8 @@ class LearningSteps:
             optimizer=Optimizer(network_optimizer(*size)),
             table_optimizer=Optimizer(table_optimizer(*size)),
             clip_norm=self._clip_norm,
-            touched_tables=self.large_tables,  # In the others, a row without a gradient stays too.
+            # Small tables need no sparse update, since a gradient of 0 moves no row.
+            touched_tables=self.large_tables,
             large_tables=self.large_tables,
             has_dropout=False,
         )

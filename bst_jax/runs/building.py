@@ -150,7 +150,8 @@ def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int
 def _compilation_key(family: Family, model: Model, batch_size: int, last_step: int) -> tuple:
     """Returns a key that is equal for runs that can share their compiled steps.
 
-    Such runs differ only in their seed or in when they stop, as a sweep's trials often do.
+    Such runs differ only in their seed or in when they stop, as a sweep's trials often do. An
+    update shares them with the measuring of its parent.
     """
     step_settings = replace(
         family.train,
@@ -159,6 +160,7 @@ def _compilation_key(family: Family, model: Model, batch_size: int, last_step: i
         patience=0,
         checkpoint_every_steps=0,
         evaluate_test=False,
+        init_rows="",
     )
     # Only a learning rate that decays depends on the length of the run.
     decay_steps = 0 if family.train.schedule == "constant" else last_step

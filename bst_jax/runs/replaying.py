@@ -37,7 +37,7 @@ from bst_jax.learning.replay import (
     in_split_order,
     measure_nothing,
 )
-from bst_jax.learning.stages import Stage, first_stage
+from bst_jax.learning.split_replays import SplitReplay, start_learner
 from bst_jax.learning.state import LearningState
 from bst_jax.runs.folder import replay_checkpoints
 from bst_jax.runs.measuring import Measurements, reads_positions
@@ -77,19 +77,19 @@ def replay_held_out(
     logger.info("Replaying the held-out rows, with a round every %g s", state.plan.period / SECOND)
 
     folder = _checkpoint_folder(workdir, trained)
-    stages = []
+    replays = []
     waiting_rows = None
     for split in splits:
         schedule = timetable(store, split.events, state.plan, waiting_rows)
         if split is splits[-1]:
-            schedule = schedule.without_waiting()
+            schedule = schedule.with_final_round()
         waiting_rows = schedule.waiting_rows
         measure = _measure_for(family, trained, measurements, split.name)
         name = split.name if split.name in measurements.evaluations else f"unscored-{split.name}"
-        stages.append(Stage(split, schedule.periods, measure, folder / name))
+        replays.append(SplitReplay(split, schedule.periods, measure, folder / name))
 
-    learner, first_result = first_stage(family, store, state, all_rows, stages[0])
-    results = [first_result, *(stage.run(family, learner) for stage in stages[1:])]
+    learner, first_result = start_learner(family, store, state, all_rows, replays[0])
+    results = [first_result, *(later.run(family, learner) for later in replays[1:])]
     for split, result in zip(splits, results, strict=True):
         if split.name in measurements.evaluations:
             _add_measurements(family, trained, measurements, split.name, result.arrays)
@@ -122,7 +122,8 @@ def learning_entry(plan: Plan, tallies: list[Tally]) -> dict:
 def _checkpoint_folder(workdir: Path, trained: Trained) -> Path:
     """Returns the folder of this replay's checkpoints, and removes those of a shorter training."""
     folder = replay_checkpoints(workdir, trained.progress.step)
-    if hosts.is_lead() and not trained.learning_state:  # An update's own rounds have one too.
+    # An update keeps its other folders, since one holds the rounds of its training rows.
+    if hosts.is_lead() and not trained.learning_state:
         for other in set(folder.parent.glob("replay-*")) - {folder}:
             shutil.rmtree(other)
     return folder

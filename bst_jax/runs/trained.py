@@ -17,7 +17,7 @@ from bst_jax.families import family_of
 from bst_jax.learning.learner import Tally, with_room
 from bst_jax.learning.periods import timetable
 from bst_jax.learning.replay import measure_nothing
-from bst_jax.learning.stages import Stage, first_stage
+from bst_jax.learning.split_replays import SplitReplay, start_learner
 from bst_jax.learning.state import LearningState
 from bst_jax.runs.building import build_ranking, build_trainer
 from bst_jax.runs.folder import replay_checkpoints
@@ -74,9 +74,11 @@ def learn_new_rows(config: ConfigDict, trainer: Trainer, parent: Parent, workdir
     all_rows = np.concatenate([each.events for each in dataset.splits.values()])
     store, state = with_room(family, dataset.store, state, all_rows)
 
-    periods = timetable(store, split.events, state.plan).without_waiting().periods
-    stage = Stage(split, periods, measure_nothing, replay_checkpoints(workdir, 0) / "train")
-    learner, replayed = first_stage(family, store, state, split.events, stage)
+    periods = timetable(store, split.events, state.plan).with_final_round().periods
+    new_rows = SplitReplay(
+        split, periods, measure_nothing, replay_checkpoints(workdir, 0) / "train"
+    )
+    learner, replayed = start_learner(family, store, state, split.events, new_rows)
     state = learner.state()
     seconds = time.perf_counter() - start_time
 

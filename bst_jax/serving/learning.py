@@ -56,14 +56,17 @@ def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
 
 
 def _present(store: EventStore, unlearned_rows: np.ndarray) -> int:
-    """Returns the time by which the labels of the observed examples are taken as known.
+    """Returns the time up to which labels are known: that of the latest observed example.
 
-    A run without a refit knows its held-out rows before they are observed. Its present would make
-    them all due at once, and not in the rounds that they have in the run's replay.
+    That is usually the latest example that the model knows. But a run without a refit knows its
+    held-out rows from the start. If the user observes those one period at a time, the run's last
+    row must not make each of them due at once.
     """
     schema = store.schema
-    if schema.known_until > schema.end:
+    has_observed_newer_rows = schema.known_until > schema.end
+    if has_observed_newer_rows:
         return schema.known_until
+    # The bounds keep the present after the learned rows, and before any wrongly dated event.
     latest_time = int(store.logged_times(unlearned_rows).max())
     return min(max(latest_time, schema.splits["train"].end), schema.known_until)
 

@@ -131,7 +131,9 @@ def test_a_loaded_model_goes_back_to_its_good_weights(loaded, monkeypatch, facto
 
 @SPOILERS
 def test_a_run_records_a_setback_and_warns(tmp_path, monkeypatch, caplog, factor, cause, words):
-    monkeypatch.setattr("bst_jax.learning.stages.choose_rate", lambda trial, _: trial(0.3)[1])
+    monkeypatch.setattr(
+        "bst_jax.learning.split_replays.choose_rate", lambda trial, _: trial(0.3)[1]
+    )
     spoil_steps(monkeypatch, factor, [30])
     metrics, rows = train(tmp_path, log("steady", stop=TEST + 40))
     (setback,) = metrics["learning"]["setbacks"]

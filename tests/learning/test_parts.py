@@ -62,7 +62,7 @@ def test_a_timetable_is_that_of_a_loop(seed):
     assert [(*period[:3], sorted(period.due_rows)) for period in actual.periods] == expected
     assert sorted(actual.waiting_rows) == sorted(left)
 
-    periods, waiting_rows = actual.without_waiting()
+    periods, waiting_rows = actual.with_final_round()
     assert sorted(np.concatenate([period.due_rows for period in periods])) == list(range(45))
     assert not len(waiting_rows) and (periods[-1].present == END_OF_TIME) == bool(left)
 
@@ -147,14 +147,14 @@ def test_the_guard_needs_more_evidence_for_a_smaller_harm():
     assert guard.after(Losses(900, 0.5, 0.55)).setback(fine) == HARM
     assert guard.setback(Losses(100, 0.5, 0.9)) == HARM
     assert guard.setback(Losses(100, 0.5, np.nan)) == guard.setback(Losses(1, 0.5, np.inf)) == NAN
-    assert guard.after_setback() == Guard(rate_share=0.5)
+    assert guard.after_setback() == Guard(rate_multiplier=0.5)
 
 
 def test_the_rate_rises_only_while_the_loss_is_well_above_its_usual_level():
     def shares(guard, losses):
         for loss in losses:
-            guard = guard.after(Losses(1000, loss, loss)).after_proof(max_share=5)
-            yield guard.rate_share
+            guard = guard.after(Losses(1000, loss, loss)).after_promotion(max_multiplier=5)
+            yield guard.rate_multiplier
 
     assert list(shares(Guard(), [0.5, 0.54, 0.4, 0.5])) == [1, 1, 1, 1]
     after_change = list(shares(Guard(), [0.5] + [0.7] * 4 + [0.5] * 50))

@@ -31,7 +31,7 @@ def with_room_for(store: EventStore, rows: np.ndarray) -> EventStore:
     for field in store.vocabulary_fields:
         is_new = (_occurrences(store, field, rows) > 0) & _lacks_code(store, field)
         needed = store.first_free_code(field) + int(is_new.sum())
-        if needed >= store.table_rows(field):
+        if needed >= store.table_rows(field):  # A full table gets spare rows for later rounds.
             min_spare = _MIN_SPARE_ROWS.get(field, _MIN_SPARE_FEATURE_ROWS)
             spare = max(int(needed * _SPARE_SHARE), min_spare)
             fields[field] = replace(fields[field], rows=needed + spare)
@@ -49,19 +49,18 @@ class NewCodes:
 
     Attributes:
         store: A copy of the store whose codes `give` changes in place. So a batcher that was built
-            on it sees each new code at once. The codes in its vocabulary tables lag behind.
+            on it sees each new code at once. Only `snapshot` writes them to the vocabularies.
     """
 
     def __init__(self, store: EventStore, min_count: int, coming_rows: np.ndarray) -> None:
         fields = store.vocabulary_fields
         self._min_count = min_count
         self._first_free = {field: store.first_free_code(field) for field in fields}
-        self._counts = {}
-        for field in fields:
-            self._counts[field] = np.zeros(len(store.id_codes(field)), np.int64)
-        if min_count > 1:  # The examples of training count too.
+        # Training's examples count too. A count of 1 is reached by the first new one anyway.
+        learned_rows = coming_rows[:0]
+        if min_count > 1:
             learned_rows = np.setdiff1d(store.train_rows, coming_rows, assume_unique=True)
-            self._counts = {field: _occurrences(store, field, learned_rows) for field in fields}
+        self._counts = {field: _occurrences(store, field, learned_rows) for field in fields}
         codes = {f"{field}_codes": store.id_codes(field).copy() for field in fields}
         self.store = store.replacing(arrays=store.arrays | codes)
 

@@ -22,8 +22,8 @@ from bst_jax.learning.replay import ExampleScores, Measure, Replayed, in_split_o
 from bst_jax.learning.state import LearningState
 
 
-class Stage(NamedTuple):
-    """A `Stage` is the replay of one split."""
+class SplitReplay(NamedTuple):
+    """A `SplitReplay` says how one split is replayed."""
 
     split: Split
     periods: list[Period]
@@ -31,50 +31,49 @@ class Stage(NamedTuple):
     folder: Path  # for its checkpoints
 
     def run(self, family: Family, learner: Learner) -> Replayed:
-        """Takes the learner through this stage."""
+        """Takes the learner through this split."""
         return replay(family, learner, self.periods, self.measure, self.folder)
 
 
-def first_stage(
+def start_learner(
     family: Family,
     store: EventStore,
     state: LearningState,
     coming_rows: np.ndarray,
-    stage: Stage,
+    first: SplitReplay,
 ) -> tuple[Learner, Replayed]:
-    """Starts a learner at the right rate, and takes it through a stage.
+    """Starts a learner at the right rate, and takes it through its first split.
 
     Args:
         family: The model's family.
         store: The log, with room for the coming rows.
         state: The state to start from.
-        coming_rows: The examples of this stage and of all later ones.
-        stage: The stage.
+        coming_rows: The examples of the first split and of all later ones.
+        first: The first split's replay. That is validation, or an update's training rows.
     """
 
-    def run(factor: float, some_stage: Stage) -> tuple[Learner, Replayed]:
+    def run(factor: float, split_replay: SplitReplay) -> tuple[Learner, Replayed]:
         plan = replace(state.plan, rate_factor=factor, rate_was_chosen=True)
-        learner = Learner(
-            family, store, replace(state, plan=plan), coming_rows, family.train.max_steps
-        )
-        return learner, some_stage.run(family, learner)
+        start = replace(state, plan=plan)
+        learner = Learner(family, store, start, coming_rows, family.train.max_steps)
+        return learner, split_replay.run(family, learner)
 
     if state.plan.rate_was_chosen:
-        return run(state.plan.rate_factor, stage)
-    # Trials need only the examples' scores. If the stage measures no more, a trial stands for it.
-    is_like_trial = isinstance(stage.measure, ExampleScores)
-    trial = stage if is_like_trial else stage._replace(measure=ExampleScores(stage.split))
-    learner, replayed = _best_trial(run, trial)
-    return (learner, replayed) if is_like_trial else run(learner.plan.rate_factor, stage)
+        return run(state.plan.rate_factor, first)
+    # Trials only score the examples. If nothing else is to be measured, the best trial is kept.
+    if isinstance(first.measure, ExampleScores):
+        return _best_trial(run, first)
+    winner, _ = _best_trial(run, first._replace(measure=ExampleScores(first.split)))
+    return run(winner.plan.rate_factor, first)
 
 
 def _best_trial(
-    run: Callable[[float, Stage], tuple[Learner, Replayed]], stage: Stage
+    run: Callable[[float, SplitReplay], tuple[Learner, Replayed]], trial: SplitReplay
 ) -> tuple[Learner, Replayed]:
     def run_trial(factor: float) -> tuple[np.ndarray, tuple[Learner, Replayed]]:
-        folder = stage.folder.with_name(f"{stage.folder.name}-rate-{factor:.4f}")
-        learner, replayed = run(factor, stage._replace(folder=folder))
+        folder = trial.folder.with_name(f"{trial.folder.name}-rate-{factor:.4f}")
+        learner, replayed = run(factor, trial._replace(folder=folder))
         main_logits = in_split_order(replayed.arrays)[:, 0]
         return main_logits, (learner, replayed)
 
-    return choose_rate(run_trial, SampleMetric(stage.split, np.arange(len(stage.split))))
+    return choose_rate(run_trial, SampleMetric(trial.split, np.arange(len(trial.split))))
