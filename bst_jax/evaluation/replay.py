@@ -12,7 +12,7 @@ import numpy as np
 
 from bst_jax.core.chunks import array_from_chunks, map_in_chunks, row_chunks
 from bst_jax.data.batches.examples import Split
-from bst_jax.data.reading.times import format_time
+from bst_jax.data.reading.times import iso_time
 from bst_jax.evaluation.metrics import REQUEST_AUC
 from bst_jax.evaluation.request_metrics import NAMES, by_request
 from bst_jax.evaluation.row_metrics import all_metrics, auc, auc_influence, mean_influence
@@ -80,7 +80,7 @@ class Spans:
     def times(self, span: int) -> dict[str, str]:
         """Returns a span's "start", "median" and "stop", as in 2024-03-01T10:00:00."""
         by_name = {"start": self._starts, "median": self._medians, "stop": self._stops}
-        return {name: format_time(times[span]).replace(" ", "T") for name, times in by_name.items()}
+        return {name: iso_time(times[span]) for name, times in by_name.items()}
 
 
 def _over_time(frozen: Evaluation, replay: Evaluation) -> dict:

@@ -110,7 +110,9 @@ class Guard:
             multiplier = max(self.rate_multiplier / _RECOVERY, 1.0)
         else:
             multiplier = min(self.rate_multiplier * _RECOVERY, 1.0)
-        usual_loss = _USUAL_DECAY * usual_loss + (1 - _USUAL_DECAY) * loss
+        # One absurd loss must not set the usual level for good.
+        bounded_loss = min(loss, usual_loss + 2 * abs(usual_loss))
+        usual_loss = _USUAL_DECAY * usual_loss + (1 - _USUAL_DECAY) * bounded_loss
         return Guard(rate_multiplier=multiplier, usual_loss=usual_loss)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.learned_items import LearnedItems
 from bst_jax.data.batches.rounds import Round, RoundStream
-from bst_jax.data.reading.times import format_time
+from bst_jax.data.reading.times import iso_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.growth import NewCodes, with_room_for
 from bst_jax.data.store.learned import as_learned
@@ -196,7 +196,7 @@ class Learner:
 
         first_batch, last_batch = self._take_steps(batches)
         guard = state.guard.after(first_batch)
-        time_text = format_time(time).replace(" ", "T")
+        time_text = iso_time(time)
         if guard.is_unusual(first_batch):
             self.tally.unusual_times.append(time_text)
         if cause := guard.setback(last_batch):

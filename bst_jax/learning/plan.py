@@ -12,6 +12,7 @@ import numpy as np
 
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.rounds import RoundShape
+from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store.events import EventStore, evenly_sampled
 from bst_jax.families.family import Family
 
@@ -26,6 +27,7 @@ _PACES = (
     *(hours * _HOUR for hours in (1, 6)),
     *(days * _DAY for days in (1, 7, 30, 90, 365)),
 )
+_MIN_ROUNDS = 4  # Few validation rows are still cut into about this many rounds.
 _AWAITED_CLICKS = 0.99  # Where clicks are rows of their own, learning waits for this share of them.
 
 
@@ -54,8 +56,12 @@ class Plan:
 
         # By default, a round has about a batch of examples or more. A shorter period would cost
         # more steps for the same examples.
-        full_paces = (pace for pace in _PACES if mean_round_size(pace) >= shape.batch_size)
-        period = in_microseconds(family.train.learn_every) or next(full_paces, _PACES[-1])
+        full_size = min(shape.batch_size, examples / _MIN_ROUNDS)
+        pace = next((pace for pace in _PACES if mean_round_size(pace) >= full_size), _PACES[-1])
+        # If the log's times are dates, a minute gives the same rounds as a day, and says less.
+        resolution = _time_resolution(store)
+        pace = max([pace, *(coarse for coarse in _PACES if coarse <= resolution)])
+        period = in_microseconds(family.train.learn_every) or pace
 
         parts = shape.parts
         while parts % 2 == 0 and parts // 2 * shape.rows_per_part >= mean_round_size(period):
@@ -85,11 +91,6 @@ class Plan:
         return replace(self.shape, parts=self.parts_per_step + padding)
 
 
-def in_microseconds(seconds: float) -> int:
-    """Converts a duration. One that is above 0 stays above 0."""
-    return max(round(seconds * SECOND), 1) if seconds else 0
-
-
 def _rows_that_show_pace(store: EventStore) -> np.ndarray:
     """Returns the validation rows, or the latest tenth of the training rows if there are none."""
     if len(store.valid_rows):
@@ -98,13 +99,23 @@ def _rows_that_show_pace(store: EventStore) -> np.ndarray:
     return store.train_rows[times >= np.quantile(times, 0.9, method="lower")]
 
 
+def _time_resolution(store: EventStore) -> int:
+    """Returns the shortest gap between the times of training rows, or 0 if they have one time."""
+    gaps = np.diff(np.unique(store.times.take(store.sample("train"))))
+    return int(gaps.min()) if len(gaps) else 0
+
+
 def _wait(family: Family, store: EventStore) -> int:
     """Returns how long an example waits for its label: `data.outcome_delay`, if that is set."""
     if not store.labelled:
         return 0
     wait = in_microseconds(family.data.item_delay)  # It is `outcome_delay`, or else a minute.
-    if family.data.outcome_delay is not None or store.click_lags is None:
+    if family.data.outcome_delay is not None:
         return wait
+    if store.click_lags is None:
+        # If the log's times are dates, no later example is scored within the wait. It would only
+        # hold each day's examples back until the next day's have come.
+        return 0 if _time_resolution(store) >= _HOUR else wait
     rows = store.sample("train")
     click_lags = store.click_lags.take(rows[store.labels.take(rows) == 1])
     return max(wait, int(np.quantile(click_lags, _AWAITED_CLICKS))) if len(click_lags) else wait

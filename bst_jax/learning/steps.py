@@ -31,6 +31,10 @@ from bst_jax.training.scoring_step import score_step
 from bst_jax.training.state import Params, State
 from bst_jax.training.step import TrainingStep
 
+# No ordinary step comes near this. Without it, one absurd weight in a log would swell the
+# optimizers' squared gradients, and the model would hardly move afterwards.
+_MAX_GRADIENT_NORM = 100.0
+
 
 class StepSize(NamedTuple):
     """A `StepSize` holds the numbers that decide how far one step moves the weights."""
@@ -52,7 +56,7 @@ class LearningSteps:
         self.model = model
         self.large_tables = tables.large_tables(model.tables, family.train.large_table_rows)
         self._objective = family.objective(model)
-        self._clip_norm = family.train.clip_norm
+        self._clip_norm = family.train.clip_norm or _MAX_GRADIENT_NORM
         self._compiling: Future | None = None
         self._pmapped_learn: Any = jax.pmap(self._learn, AXIS, donate_argnums=(0,))
         self.loss = jax.pmap(self._loss, AXIS)

@@ -85,7 +85,7 @@ def findings(metrics: dict) -> list[str]:
     learning = metrics["learning"]
     sentences.append(
         f"In all, the run learned {learning['examples']:,} examples in {learning['rounds']:,} "
-        f"rounds. Validation chose the factor {learning['rate_factor']:.3g} for their rates."
+        f"rounds. Their rate factor was {learning['rate_factor']:.3g}."
     )
     return sentences
 
@@ -122,14 +122,26 @@ def _course_of_the_lead(metrics: dict, standing: Standing) -> list[str]:
 
 
 def warnings(metrics: dict) -> list[str]:
-    """Returns a warning for each kind of setback, and one if learning did not help or did harm."""
+    """Returns warnings of setbacks, of unusual losses, and of a replay that did harm."""
     if "learning" not in metrics:
         return []
     # An update learns in rounds too, so it can have setbacks without a replay.
     found = _warn_of_setbacks(metrics["learning"]["setbacks"])
+    found += _warn_of_unusual_losses(metrics["learning"])
     if "replay" in metrics[judged_split(metrics)]:
         found += _warn_of_a_worse_replay(metrics)
     return found
+
+
+def _warn_of_unusual_losses(learning: dict) -> list[str]:
+    """Warns if over a tenth of the rounds had an unusual loss. A few have one by chance."""
+    if learning["unusual_rounds"] * 10 <= learning["rounds"]:
+        return []
+    return [
+        f"In {learning['unusual_rounds']:,} of {learning['rounds']:,} rounds, the loss on new "
+        "examples lay far from its usual level, and the model learned from them all the same. If "
+        "tastes have not changed, check the labels of the newest rows."
+    ]
 
 
 def _warn_of_setbacks(setbacks: list[dict]) -> list[str]:

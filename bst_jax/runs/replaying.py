@@ -11,7 +11,7 @@ that it has for the frozen model until the replay has ended.
 import logging
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
 from bst_jax.learning.learner import Learner, Tally, with_room
-from bst_jax.learning.periods import Period, timetable
+from bst_jax.learning.periods import Period, Timetable, timetable
 from bst_jax.learning.plan import SECOND, Plan
 from bst_jax.learning.replay import (
     Arrays,
@@ -68,8 +68,7 @@ def replay_held_out(
     start_time = time.perf_counter()
     family = family_of(config)
     dataset = trained.trainer.dataset
-    splits = [dataset.splits[name] for name in ("valid", "test") if name in dataset.splits]
-    all_rows = np.concatenate([split.events for split in splits])
+    all_rows = np.concatenate([dataset.store.valid_rows, dataset.store.test_rows])
     state = trained.learning_state or LearningState.first(
         family, dataset.batcher, trained.params, Plan.for_log(family, dataset)
     )
@@ -77,22 +76,29 @@ def replay_held_out(
     logger.info("Replaying the held-out rows, with a round every %g s", state.plan.period / SECOND)
 
     folder = _checkpoint_folder(workdir, trained)
-    replays = []
-    waiting_rows = None
-    for split in splits:
-        schedule = timetable(store, split.events, state.plan, waiting_rows)
-        if split is splits[-1]:
-            schedule = schedule.with_final_round()
-        waiting_rows = schedule.waiting_rows
-        measure = _measure_for(family, trained, measurements, split.name)
-        name = split.name if split.name in measurements.evaluations else f"unscored-{split.name}"
-        replays.append(SplitReplay(split, schedule.periods, measure, folder / name))
 
-    learner, first_result = start_learner(family, store, state, all_rows, replays[0])
-    results = [first_result, *(later.run(family, learner) for later in replays[1:])]
-    for split, result in zip(splits, results, strict=True):
-        if split.name in measurements.evaluations:
-            _add_measurements(family, trained, measurements, split.name, result.arrays)
+    def split_replay(name: str, schedule: Timetable) -> SplitReplay:
+        measure = _measure_for(family, trained, measurements, name)
+        subfolder = name if name in measurements.evaluations else f"unscored-{name}"
+        return SplitReplay(dataset.splits[name], schedule.periods, measure, folder / subfolder)
+
+    has_test = "test" in dataset.splits
+    schedule = timetable(store, store.valid_rows, state.plan)
+    valid = split_replay("valid", schedule if has_test else schedule.with_final_round())
+    learner, valid_result = start_learner(family, store, state, all_rows, valid)
+    results = {"valid": valid_result}
+    if has_test:
+        if store.schema.splits["valid"].end < store.schema.splits["test"].start:
+            schedule = timetable(store, store.test_rows, state.plan, schedule.waiting_rows)
+        else:
+            # The splits overlap in time, as those by user do. This learner knows validation rows
+            # from after some test rows, so a new one takes both splits together, in time order.
+            start = replace(state, plan=learner.plan)
+            learner = Learner(family, store, start, all_rows, family.train.max_steps)
+            schedule = timetable(store, all_rows, state.plan)
+        results["test"] = split_replay("test", schedule.with_final_round()).run(family, learner)
+    for name in measurements.evaluations:
+        _add_measurements(family, trained, measurements, name, results[name].arrays)
 
     tally = learner.tally
     learned_store = learner.learned_store()
@@ -101,7 +107,7 @@ def replay_held_out(
         "whole_pass": not learner.was_cut_short,
         "steps": tally.steps,
         "examples": tally.examples,
-        "resumed_from_step": max(result.resumed_from_step for result in results),
+        "resumed_from_step": max(result.resumed_from_step for result in results.values()),
         "seconds": time.perf_counter() - start_time,
     }
     return ReplayedModel(learner.state(), learned_store, tally, refit_entry)
@@ -115,6 +121,7 @@ def learning_entry(plan: Plan, tallies: list[Tally]) -> dict:
         "rounds": sum(tally.rounds for tally in tallies),
         "steps": sum(tally.steps for tally in tallies),
         "examples": sum(tally.examples for tally in tallies),
+        "unusual_rounds": sum(len(tally.unusual_times) for tally in tallies),
         "setbacks": [setback for tally in tallies for setback in tally.setbacks],
     }
 

@@ -49,9 +49,9 @@ class SecondStage:
         return self
 
     def after_learning(self, batcher: Batcher) -> Self:
-        """Returns the stage with the counts of all the rows that the network has learned."""
-        # These are the batcher's training rows, and so those before validation.
-        return self.with_counts(partial(KnownBaskets, batcher.histories, "valid"), batcher)
+        """Returns the stage with counts that include all the rows that the network has learned."""
+        # A run without a refit delivers the counts of its validation rows too, so those stay.
+        return self.with_counts(partial(KnownBaskets, batcher.histories, "test"), batcher)
 
     def logits(self, network_logits: np.ndarray, split: Split, batcher: Batcher) -> np.ndarray:
         """Returns the final logits of all of a held-out split's examples, given the network's."""

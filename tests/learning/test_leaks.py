@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.helpers import assert_trees_close, assert_trees_equal
+from bst_jax import load_config, train_and_evaluate
+from tests.helpers import TINY, assert_trees_close, assert_trees_equal
 from tests.learning.logs import (
     CASES,
     CUT,
     END,
     NETWORKS,
     PERIOD,
+    START,
     STARTS,
     assert_scores_close,
     key,
@@ -102,3 +104,21 @@ def test_the_model_is_the_same_if_events_arrive_out_of_order(models, name):
         case.observe(model, start, start + 200)
     model.learn()
     assert_trees_close(weights(model), weights(models.ended(name)), atol=1e-6)
+
+
+def test_validation_rows_that_overlap_with_test_do_not_tell_its_future(tmp_path):
+    """Each item lives within one period, so a replay cannot know its appeal when it is scored."""
+    rng = np.random.default_rng(0)
+    events = []
+    for item in range(120):
+        rate = rng.choice([0.1, 0.9])
+        for number in range(20):
+            part = "train" if item < 60 else ("valid", "test")[number % 2]
+            time = START + item // 2 * PERIOD + int(rng.integers(200))
+            event = {"user_id": int(rng.integers(200)), "item_id": item, "timestamp": time}
+            events.append(event | {"label": int(rng.random() < rate), "part": part})
+    options = {"model.name": "wdl", "data.columns.split": "part", "train.learning_rate": 0.01}
+    options |= {"train.refit": True, "train.learn_every": float(PERIOD), "train.ranking_k": ()}
+    metrics = train_and_evaluate(load_config("log.py", TINY | options), tmp_path, events=events)
+    assert metrics["refit"]["examples"] == 60 * 20
+    assert metrics["test"]["replay"]["auc"] < 0.62

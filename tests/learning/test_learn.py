@@ -12,11 +12,13 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import InputWarning, UserError, load_run
+from bst_jax import InputWarning, UserError, load_config, load_run
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.data.counting.affinities import Counts
+from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.learning.learner import Learner
 from bst_jax.training import compilation
-from tests.helpers import assert_trees_equal, stamps
+from tests.helpers import TINY, assert_trees_equal, random_events, stamps, untrained_run
 from tests.learning.logs import (
     CASES,
     CUT,
@@ -252,3 +254,41 @@ def test_a_run_of_an_earlier_format_learns_and_is_saved(stored, run, log, tmp_pa
     assert np.isfinite(scores).all() and (scores != before).all()
     model.save(tmp_path / "saved")
     np.testing.assert_array_equal(load_run(tmp_path / "saved").score(rows), scores)
+
+
+def test_a_day_with_one_date_is_learned_at_once(tmp_path):
+    events = random_events()
+    for number, event in enumerate(events):
+        event["timestamp"] = 86_400 * (20_000 + number // 40)
+    config = load_config("log.py", TINY | {"model.name": "wdl"})
+    untrained_run(config, tmp_path / "run", events=events[:360])
+    model = load_run(tmp_path / "run")
+    model.observe(events[360:])
+    assert model.learn() == 40
+    assert model._saved.learner.state.plan.period == 86_400 * 10**6
+
+
+@pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
+def test_one_absurd_weight_does_not_stop_learning(tmp_path):
+    events = sorted(random_events(600), key=lambda event: event["timestamp"])
+    events = [event | {"weight": 1e25 if n == 410 else 1.0} for n, event in enumerate(events)]
+    options = {"model.name": "wdl", "data.columns.weight": "weight"}
+    untrained_run(load_config("log.py", TINY | options), tmp_path / "run", events=events[:400])
+    model = load_run(tmp_path / "run")
+    networks = []
+    for some in (events[400:500], events[500:]):
+        model.observe(some)
+        model.learn()
+        networks.append(jax.tree.leaves(model._saved.network.params["network"]))
+    assert max(abs(after - before).max() for before, after in zip(*networks, strict=True)) > 1e-5
+
+
+def test_learning_keeps_the_validation_baskets_in_the_second_stages_counts(models):
+    model = models.begun("two_stages")
+    store = model._saved.coder.store
+    batcher = model._saved.family.batcher(store)
+    assert len(store.valid_rows)
+    known = KnownBaskets(batcher.histories, "test")
+    expected = Counts.from_baskets(known, store.first_free_code("item"), by_clock=True)
+    assert len(known.items) == len(store.train_rows) + len(store.valid_rows)
+    np.testing.assert_array_equal(model._saved.second_stage.counts.items, expected.items)

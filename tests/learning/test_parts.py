@@ -87,12 +87,18 @@ def test_one_pass_gives_each_example_once_with_weights_that_average_one(seed):
 
 @pytest.mark.parametrize("examples", [1, 7, 8, 9, 30])
 def test_one_pass_over_single_rows_repeats_them_evenly(examples):
-    order = OnePass(np.arange(examples + 1), 1, 8, is_padded=False)
+    order = OnePass(np.arange(examples + 1), 1, 8, row_seed=0)
     steps = [order.select(step, 1, slice(None)) for step in range(len(order.examples_by_step))]
     counts = [Counter(step.numbers.tolist()) for step in steps]
     assert sorted(number for count in counts for number in count) == list(range(examples))
     assert [len(count) for count in counts] == order.examples_by_step.tolist()
     assert all(max(count.values()) - min(count.values()) <= 1 for count in counts)
+
+
+def test_each_step_of_single_rows_has_positives_and_their_negatives():
+    order = OnePass(np.arange(257), 1, 64, row_seed=0)
+    for step in range(4):
+        assert 0.3 < np.mean(order.select(step, 1, slice(None)).numbers % 2) < 0.7
 
 
 def moved(make_optimizer, gradients, examples, share, moments=None):

@@ -37,6 +37,7 @@ def metrics_with(request):
             replay = evaluate_replay(frozen, replay_skill * labels + noise)
             metrics[name] = frozen.metrics | {"replay": replay.metrics}
         metrics["learning"] = {"learn_every": 300, "rate_factor": 1.0, "setbacks": []}
+        metrics["learning"]["unusual_rounds"] = 0
         metrics["learning"] |= {"rounds": 40, "steps": 40, "examples": 1234} | learning
         return metrics | ({"refit": {"trained_until": "2023-11-15 05:00:00"}} if refit else {})
 
@@ -90,6 +91,12 @@ def test_each_kind_of_setback_has_one_warning(metrics_with):
 
     del metrics["valid"]["replay"], metrics["test"]["replay"]  # as in an update without a replay
     assert model_warnings(metrics, False) == [nan, harm]
+
+
+def test_many_rounds_with_an_unusual_loss_are_warned_of(metrics_with):
+    assert not replay_summary.warnings(metrics_with(GOOD, GOOD, rounds=50, unusual_rounds=5))
+    (warning,) = replay_summary.warnings(metrics_with(GOOD, GOOD, rounds=50, unusual_rounds=6))
+    assert "In 6 of 50 rounds" in warning
 
 
 def test_a_replay_that_loses_is_warned_of(metrics_with):

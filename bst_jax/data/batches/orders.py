@@ -131,7 +131,8 @@ class OnePass:
         pack_size: The number of rows to which each pack is padded.
         packs_per_step: The number of packs in a batch.
         request_edges: The edges of the requests, if the loss needs to know where they start.
-        is_padded: False if every pack is a single row. Its selections then have no weights.
+        row_seed: It is given if every pack is a single row. Those are shuffled by it, since dealing
+            them in order could give a step only positives. Their selections have no weights.
 
     Attributes:
         examples_by_step: The number of distinct examples in each step.
@@ -145,13 +146,13 @@ class OnePass:
         pack_size: int,
         packs_per_step: int,
         request_edges: np.ndarray | None = None,
-        is_padded: bool = True,
+        row_seed: int | None = None,
     ) -> None:
         self.parts = packs_per_step
         self.rows_per_part = pack_size
         self._edges = edges
         self._request_edges = request_edges
-        self._is_padded = is_padded
+        self._row_seed = row_seed
         self._pack_count = len(edges) - 1
         self.steps_per_epoch = math.ceil(self._pack_count / packs_per_step)
         self.rows_per_step = int(edges[-1]) / self.steps_per_epoch
@@ -167,8 +168,9 @@ class OnePass:
         counters = (steps[:, None] * self.parts + slots[share]).ravel()
         numbers, is_real = pack_members(self._edges, packs[:, share].ravel(), self.rows_per_part)
         selection = Selection(0, steps, share, numbers.ravel(), counters)
-        if not self._is_padded:
-            return selection
+        if self._row_seed is not None:
+            rows = shuffled(selection.numbers, self._pack_count, "round", self._row_seed)
+            return selection._replace(numbers=rows)
 
         # A repeated pack counts only the first time, and each step's weights average 1.
         is_first = np.broadcast_to(slots < own_packs, packs.shape)[:, share]

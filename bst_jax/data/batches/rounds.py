@@ -1,7 +1,7 @@
 """These classes make the batches of a round: new examples that a trained model learns at once.
 
 A round's batches are those of training, with three differences:
-- Each example comes once, and no id is hidden.
+- Each example comes in one step only, and no id is hidden.
 - They have one shape in every round, however few examples it has. So nothing is compiled again.
 - They depend only on the round's events, and not on how or when those entered the store.
 
@@ -142,7 +142,7 @@ class RowRounds(Rounds):
             edges = whole_request_edges(examples.request_edges, shape.rows_per_part)
             order = OnePass(edges, shape.rows_per_part, shape.parts, examples.request_edges)
         else:
-            order = OnePass(np.arange(len(examples) + 1), 1, shape.batch_size, is_padded=False)
+            order = OnePass(np.arange(len(examples) + 1), 1, shape.batch_size, row_seed=round_.seed)
         return self._stream(order, RowGatherer(examples, order, _NO_DROPOUT, round_.seed))
 
     def for_scoring(

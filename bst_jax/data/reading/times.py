@@ -123,6 +123,16 @@ def _to_microseconds(moment: datetime) -> int:
     return round(with_zone.timestamp() * 1e6)
 
 
+def in_microseconds(seconds: float) -> int:
+    """Converts a duration in seconds."""
+    return round(seconds * 10**6)
+
+
+def iso_time(time: int) -> str:
+    """Formats a time in microseconds for a file, as in `2024-03-01T10:00:00`. It is in UTC."""
+    return format_time(time).replace(" ", "T")
+
+
 def format_time(time: int) -> str:
     """Formats a time in microseconds for a message, as in `2024-03-01 10:00:00`. It is in UTC."""
     to_the_second = np.datetime64(int(time), "us").astype("datetime64[s]")

@@ -34,6 +34,7 @@ from bst_jax.data.reading.main_log import EarlierRun, LoadedLog, read_log
 from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.requests import shows_lists
 from bst_jax.data.reading.sources import LogFiles
+from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store import earlier, requirements
 from bst_jax.data.store.behaviour import find_behaviour, join_behaviour
 from bst_jax.data.store.columns import ready_made_fields, write_columns
@@ -253,7 +254,7 @@ def _index(folder: Path, job: _Job, written: _Written) -> Schema:
     if "shown" in log.extras:
         schema = schema_with_positions(EventStore(folder, schema), log, job.data, job.parent)
     if schema.has_requests or job.data.counts_live:
-        index_items(folder, item_count, _microseconds(job.data.item_delay), schema.position_bias)
+        index_items(folder, item_count, in_microseconds(job.data.item_delay), schema.position_bias)
     return replace(schema, behaviour_events=len(open_array(folder, "user")) - schema.examples)
 
 
@@ -289,12 +290,8 @@ def _describe_store(folder: Path, job: _Job, written: _Written) -> Schema:
         tells_order=log.tells_order,
         has_requests="request" in log.extras,
         shows_lists=log.shows_lists,
-        history_delay=_microseconds(data.history_delay) if log.labelled else 0,
-        trend_delay=_microseconds(data.item_delay) if log.labelled else 0,
+        history_delay=in_microseconds(data.history_delay) if log.labelled else 0,
+        trend_delay=in_microseconds(data.item_delay) if log.labelled else 0,
         behaviour_columns=written.behaviour_columns,
         longest_silence=longest_silence(events),
     )
-
-
-def _microseconds(seconds: float) -> int:
-    return round(seconds * 10**6)
