@@ -177,7 +177,8 @@ class SampleMetric:
 
         It is paired, and treats each user's rows as one cluster. It is inf if it cannot be told.
         """
-        if not (self._has_both_labels and np.isfinite([logits, other_logits]).all()):
+        are_finite = np.isfinite(logits).all() and np.isfinite(other_logits).all()
+        if not (self._has_both_labels and are_finite):
             return math.inf
         gain = self._estimate(logits).minus(self._estimate(other_logits))
         variance = variance_of_users(gain.influence_SU[0])
