@@ -13,7 +13,7 @@ import pytest
 
 from bst_jax import load_run, train_and_evaluate
 from bst_jax.core.files import read_json
-from bst_jax.learning import learner, stages
+from bst_jax.learning import learner, split_replays
 from bst_jax.training.compilation import reusing_steps
 from bst_jax.training.devices import AXIS
 from bst_jax.training.signals import Interrupted
@@ -97,7 +97,7 @@ def kill():
 
 @pytest.mark.parametrize(("stop", "error"), [(stop_by_signal, Interrupted), (kill, Killed)])
 def test_a_replay_resumes_exactly_from_every_stage(unstopped, tmp_path, monkeypatch, stop, error):
-    replay = stages.replay
+    replay = split_replays.replay
     rounds = []  # the stage and the start of each period that was measured
 
     def replay_until_stop(family, model, periods, measure, folder):
@@ -113,7 +113,7 @@ def test_a_replay_resumes_exactly_from_every_stage(unstopped, tmp_path, monkeypa
 
         return replay(family, model, periods, measure_or_stop, folder)
 
-    monkeypatch.setattr(stages, "replay", replay_until_stop)
+    monkeypatch.setattr(split_replays, "replay", replay_until_stop)
     for stage in ("valid-rate-1.*", "valid", "test"):
         with pytest.raises(error):
             train(tmp_path, CHECKPOINTS, RANKING)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from bst_jax import UserError, load_config, load_dataset, load_run, main, train_and_evaluate
+from bst_jax import UserError, load_config, load_dataset, load_run, train_and_evaluate
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.core.files import read_json
 from bst_jax.data.counting.affinities import Counts
@@ -19,11 +19,13 @@ from bst_jax.reports.log_checks.values import unknown_share
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.parent import inherit_from_parent
 from bst_jax.training import checkpoints
+from tests.commands import run_command
 from tests.helpers import (
     START,
     TIMELINE,
     TINY,
     TWO_STAGES,
+    as_flags,
     assert_trees_equal,
     random_events,
     stamps,
@@ -215,15 +217,16 @@ def test_an_update_needs_no_flag_and_keeps_those_that_differ_from_the_first_runs
     assert not parent.warnings(inherit_from_parent(first)[0])
 
 
-def test_an_id_is_not_called_unknown_if_the_update_learns_it(parents, tmp_path, caplog, capsys):
+def test_an_id_is_not_called_unknown_if_the_update_learns_it(parents, tmp_path, caplog):
     events = [e | {"item_id": f"new{e['slot']}"} if n % 4 else e for n, e in enumerate(STEADY)]
     log = write_csv(tmp_path / "log.csv", events)
     config = child_config(parents("bst"), {"data.path": str(log)})
     assert unknown_share(load_dataset(config).store, "item", "valid") > 0.5
     caplog.clear()
-    main._print_dry_run(config)
+    flags = as_flags({"data.path": log, "train.init_from": parents("bst")})
+    output = run_command("bst_jax.main", "--config=configs/log.py", *flags, "--dry_run")
     train_and_evaluate(config, tmp_path / "run")
-    assert "unknown to training" not in capsys.readouterr().out + caplog.text
+    assert "unknown to training" not in output + caplog.text
     assert unknown_share(load_run(tmp_path / "run")._saved.coder.store, "item", "valid") == 0
 
 

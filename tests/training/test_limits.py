@@ -5,12 +5,12 @@ import resource
 import jax
 import pytest
 
-from bst_jax import UserError, load_config
+from bst_jax import UserError, load_config, train_and_evaluate
 from bst_jax.config.checks import LIMITS
 from bst_jax.config.experiments import load_experiment
 from bst_jax.sweeps.planning import plan
 from bst_jax.training.memory import explain_out_of_memory
-from tests.helpers import PLAIN, shop_config, trainer_of
+from tests.helpers import PLAIN, shop_config
 
 
 @pytest.mark.parametrize(("key", "limit"), [*LIMITS.items(), ("model.item_dim", 65_536)])
@@ -27,10 +27,10 @@ def test_a_limit_is_allowed_and_no_more(key, limit):
         ({"model.item_dim": 65_536}, "The model"),
     ],
 )
-def test_what_does_not_fit_in_memory_is_refused_before_training(monkeypatch, sizes, what):
+def test_what_does_not_fit_in_memory_is_refused_before_training(monkeypatch, tmp_path, sizes, what):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4 * 10**9, -1))
     with pytest.raises(UserError, match=f"{what}.* there are 4.0.*data.max_history"):
-        trainer_of(shop_config(PLAIN | sizes))
+        train_and_evaluate(shop_config(PLAIN | sizes), tmp_path)
 
 
 @pytest.mark.parametrize(
