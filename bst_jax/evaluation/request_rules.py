@@ -18,6 +18,7 @@ import numpy as np
 from bst_jax.core.chunks import row_chunks
 from bst_jax.core.count_columns import EventKind, UserCountColumn
 from bst_jax.data.batches.histories import Histories
+from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.evaluation.attention import user_counts
 
@@ -56,7 +57,7 @@ def rule_scores(histories: Histories, rows: np.ndarray) -> dict[str, np.ndarray]
 def _recent_impressions(histories: Histories, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns where the latest known impressions of each row's item lie among the `ItemEvents`."""
     store = histories.store
-    delay_microseconds = round(histories.data.item_delay * 10**6)
+    delay_microseconds = in_microseconds(histories.data.item_delay)
     known_until = store.times.take(rows) - delay_microseconds
     start, stop = ItemEvents.from_store(store).before(store.items.take(rows), known_until)
     return np.maximum(start, stop - RECENT_ROWS), stop

@@ -28,7 +28,7 @@ HARM = "harm"
 _MARGIN = 2.0
 _RECOVERY = 1.05  # With each promotion, a changed rate moves back by this factor.
 _MIN_CHANGE = 0.1  # A loss that is not above its usual level by this share is no change of taste.
-_UNUSUAL_RATIO = 1.5
+_UNUSUAL_RATIO = 1.5  # An unusual loss is higher or lower than the usual one by this factor.
 _USUAL_DECAY = 0.98  # of the usual loss, for each promotion
 
 
@@ -117,6 +117,5 @@ class Guard:
 
 
 def _is_clearly_worse(losses: Losses) -> bool:
-    return losses.later - losses.earlier > abs(losses.earlier) * _MARGIN / math.sqrt(
-        losses.examples
-    )
+    margin = abs(losses.earlier) * _MARGIN / math.sqrt(losses.examples)
+    return losses.later - losses.earlier > margin

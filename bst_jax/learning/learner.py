@@ -91,9 +91,11 @@ class Learner:
         self._items = LearnedItems(self._codes.store, coming_rows)
         self._learned_rows = [coming_rows[:0]]
         self.batcher = family.batcher(self._codes.store)
-        # Features that count the training rows will count these too. They have an update's already.
+        # Features that count the training rows must also count those that the rounds will learn. An
+        # update's new training rows are left out, since the features have them already.
+        uncounted_rows = coming_rows[store.split_numbers.take(coming_rows) != TRAIN]
         for feature in self.batcher.fields.by_feature:
-            feature.expect(coming_rows[store.split_numbers.take(coming_rows) != TRAIN])
+            feature.expect(uncounted_rows)
         self._rounds = family.rounds(self.batcher, state.plan.step_shape())
         self.tally = Tally()
         self.plan = state.plan
@@ -185,8 +187,9 @@ class Learner:
 
     def _advance(self, rows: np.ndarray) -> None:
         """Lets the features that count training rows see a round's rows, once it has ended."""
+        latest_time = int(self.batcher.store.times.take(rows).max())
         for feature in self.batcher.fields.by_feature:
-            feature.advance(int(self.batcher.store.times.take(rows).max()))
+            feature.advance(latest_time)
 
     def _learn_with_guard(self, batches: RoundStream, time: int) -> None:
         """Takes a round's steps. Then it keeps their result, or goes back to the good weights."""

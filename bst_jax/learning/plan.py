@@ -58,7 +58,7 @@ class Plan:
         # more steps for the same examples.
         full_size = min(shape.batch_size, examples / _MIN_ROUNDS)
         pace = next((pace for pace in _PACES if mean_round_size(pace) >= full_size), _PACES[-1])
-        # If the log's times are dates, a minute gives the same rounds as a day, and says less.
+        # If the log's times are dates, a minute gives the same rounds as a day, and would mislead.
         resolution = _time_resolution(store)
         pace = max([pace, *(coarse for coarse in _PACES if coarse <= resolution)])
         period = in_microseconds(family.train.learn_every) or pace

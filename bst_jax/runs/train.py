@@ -122,7 +122,7 @@ def train_until(
     cache_compilations(cache_root(config.data.cache_dir) / "compiled")
     warm_start = parent.warm_start if parent and not family.train.learns_new_rows else None
     trainer = build_trainer(config, dataset, warm_start)
-    if not family.train.learns_new_rows:  # Such an update never runs the training step.
+    if not family.train.learns_new_rows:  # An update on new rows never runs the training step.
         trainer.require_memory()
 
     # 3. If this very run has finished in the folder, return its stored results.

@@ -78,7 +78,7 @@ class WarmStart:
 
     def _can_grow(self, table: EmbeddingTable) -> bool:
         is_stored_field = self.store.has(table.field) and not table.of_vectors
-        return is_stored_field or table.init_deviation == 0  # Only crosses start at 0 besides.
+        return is_stored_field or table.init_deviation == 0  # The latter holds for a cross.
 
     def _grown_table(self, table: EmbeddingTable, trained: np.ndarray, batcher: Batcher) -> Any:
         """Returns a table with the trained rows in their new places."""

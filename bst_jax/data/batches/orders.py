@@ -163,8 +163,10 @@ class OnePass:
         """Returns the `share` of the packs of `count` steps from `step` on."""
         steps = step + np.arange(count)
         slots = np.arange(self.parts)
-        own_packs = -((steps[:, None] - self._pack_count) // self.steps_per_epoch)
-        packs = steps[:, None] + slots % own_packs * self.steps_per_epoch
+        # With n steps, step s gets the packs s, s + n, s + 2n and so on.
+        packs_in_step = np.ceil((self._pack_count - steps[:, None]) / self.steps_per_epoch)
+        packs_in_step = packs_in_step.astype(np.int64)
+        packs = steps[:, None] + slots % packs_in_step * self.steps_per_epoch
         counters = (steps[:, None] * self.parts + slots[share]).ravel()
         numbers, is_real = pack_members(self._edges, packs[:, share].ravel(), self.rows_per_part)
         selection = Selection(0, steps, share, numbers.ravel(), counters)
@@ -173,7 +175,7 @@ class OnePass:
             return selection._replace(numbers=rows)
 
         # A repeated pack counts only the first time, and each step's weights average 1.
-        is_first = np.broadcast_to(slots < own_packs, packs.shape)[:, share]
+        is_first = np.broadcast_to(slots < packs_in_step, packs.shape)[:, share]
         is_real &= is_first.reshape(-1, 1)
         batch_size = self.parts * self.rows_per_part
         weights = is_real.reshape(count, -1) * (batch_size / self.examples_by_step[steps, None])

@@ -23,6 +23,7 @@ from bst_jax.core.count_columns import ItemCountColumns
 from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.derived.user_events import ages
+from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.data.store.known_order import in_known_order
@@ -46,7 +47,7 @@ class ItemCounts:
     field = ITEM_COUNTS
 
     def __init__(self, delay: float) -> None:
-        self.delay = round(delay * 10**6)  # in microseconds
+        self.delay = in_microseconds(delay)
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns the item counts of each pair, as whole numbers in the shape [B, F]."""
