@@ -10,8 +10,8 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "bst_jax"
 ORDER = """core settings model data evaluation training scoring second_stage config families
-    learning reports runs serving exporting sweeps cli
-    main sweep compare predict recommend similar export __init__""".split()  # noqa: SIM905
+    learning reports runs serving service exporting sweeps cli
+    main sweep compare predict recommend similar export serve journal __init__""".split()  # noqa: SIM905
 FAMILY_CODE = r"bst_jax\.(families|model)\.(click|timeline|next_item)\b|.*\.batches\.window"
 
 

@@ -4,7 +4,7 @@ The methods here only arrange the steps. The package's docstring says where each
 """
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.serving.explanation import Explanation, attention_table
+from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.learning import learn_observed
 from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.recommending import RecommendOptions, recommendations
@@ -49,6 +50,8 @@ class TrainedModel:
 
     Attributes:
         config: The run's config.
+        report_input: It is called at the end of each request with what was unknown or unused in
+            it. By default it raises `InputWarning`s. A service replaces it, to count them instead.
     """
 
     def __init__(self, run: SavedRun) -> None:
@@ -58,8 +61,18 @@ class TrainedModel:
         self._observe_lock = threading.Lock()
         self._save_lock = threading.Lock()
         self._own_saves: set[str] = set()  # the ids of the saves that it may replace
+        self.report_input: Callable[[InputWarnings], None] = InputWarnings.warn
 
-    def observe(self, events: Any = None, *, clicks: Any = None) -> None:
+    def copy(self) -> "TrainedModel":
+        """Returns a model that knows what this one knows now. Each then changes without the other.
+
+        The two share their memory, so a copy costs next to nothing.
+        """
+        other = TrainedModel(self._saved)
+        other.report_input = self.report_input
+        return other
+
+    def observe(self, events: Any = None, *, clicks: Any = None, strict: bool = False) -> None:
         """Adds newer events to the histories and the live counts. It changes no weight and no file.
 
         An event with the user, item and time of a known one replaces it. So a label that arrives
@@ -137,7 +150,7 @@ class TrainedModel:
         run = self._saved.for_request()
         column = 0 if outcome is None else self._outcome_column(outcome)
         scores = score_table(run, rows, history)
-        run.coder.warnings.warn()
+        self.report_input(run.coder.warnings)
         return scores[:, column]
 
     def rank(
@@ -176,7 +189,7 @@ class TrainedModel:
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
-        run.coder.warnings.warn()
+        self.report_input(run.coder.warnings)
         columns = score_columns(run.coder.store.outcomes, scores)
         if weights:
             weighted_columns = [self._outcome_column(outcome) for outcome in weights]
@@ -238,7 +251,7 @@ class TrainedModel:
             cap_by=cap_by,
         )
         table = _concatenate(recommendations(run, options, progress))
-        run.coder.warnings.warn()
+        self.report_input(run.coder.warnings)
         return table
 
     def similar(self, items: Any = None, k: int = 10, *, details: Any = None) -> pa.Table:
@@ -258,7 +271,7 @@ class TrainedModel:
         """
         run = self._saved.for_request()
         table = _concatenate(similar_items(run, items, k, details))
-        run.coder.warnings.warn()
+        self.report_input(run.coder.warnings)
         return table
 
     def explain(
@@ -289,7 +302,7 @@ class TrainedModel:
         with open_request(run.coder, [item], user, time, history, context) as request:
             batch = request.batch()
             events = request.history.describe(request.user, request.columns, request.time)
-        run.coder.warnings.warn()
+        self.report_input(run.coder.warnings)
         stage_logits, attention_BHT = run.scorer.stage_logits_and_attention(batch)
         if attention_BHT is None:
             encoder = type(run.scorer.model.encoder).__name__
