@@ -18,6 +18,9 @@ from bst_jax.serving.saved import only_usable_advice, open_run
 _WORKDIR = flags.DEFINE_string("workdir", None, "A finished run's folder.")
 _OUTPUT = flags.DEFINE_string("output", None, "The .csv, .tsv or .parquet file to write.")
 _K = flags.DEFINE_integer("k", 10, "The length of each user's list.")
+_TIME = flags.DEFINE_string(
+    "time", None, "The time that the lists are for. Default: just after each user's last event."
+)
 _USERS = flags.DEFINE_string("users", None, "A table of users. Default: everyone with events.")
 _HISTORY = flags.DEFINE_string(
     "history", None, "A log to take the users' histories from. Default: the run's own."
@@ -66,6 +69,7 @@ def main(overrides: cli.Overrides) -> None:
     options = RecommendOptions(
         users=Path(_USERS.value) if _USERS.value else None,
         k=_K.value,
+        time=_TIME.value,
         history=_HISTORY.value,
         seen=_SEEN.value,
         items=_ITEMS.value,

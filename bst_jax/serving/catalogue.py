@@ -19,7 +19,7 @@ from bst_jax.evaluation.top import UserBatch
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import LogHistory
-from bst_jax.serving.request import read_candidates
+from bst_jax.serving.request import read_candidates, request_times
 from bst_jax.serving.rows import read_columns
 
 
@@ -74,20 +74,26 @@ def given_catalogue(coder: Coder, items: Columns) -> tuple[pa.Array, Catalogue]:
 
 
 def user_batch(
-    history: LogHistory, users: Columns, item_ids: pa.Array | pa.ChunkedArray, whole: bool
+    history: LogHistory,
+    users: Columns,
+    item_ids: pa.Array | pa.ChunkedArray,
+    whole: bool,
+    time: Any = None,
 ) -> UserBatch:
-    """Returns what a ranker needs of some users, for the moment after their last event.
+    """Returns what a ranker needs of some users.
 
     Args:
         history: The log that holds the users' events.
         users: Their ids, and any of their features.
         item_ids: The ids of the catalogue's items.
         whole: Whether the catalogue is all the items of the run's log, in order of their numbers.
+        time: The argument `time`. By default each user gets the moment after their last event.
     """
     coder = history.coder
     user_ids = users["user_id"]
     user_numbers = history.find_users(user_ids)
-    times = history.default_times(user_ids)
+    times = request_times(coder, history, user_ids, time)
+    coder.warnings.check_times(times)
 
     codes = {"user": coder.vocabularies["user"].codes(user_ids)[:, None]}
     no_items: Columns = {"item_id": [None] * len(user_ids)}

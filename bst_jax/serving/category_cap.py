@@ -1,4 +1,4 @@
-"""Applies the argument `cap` of `recommend`, which limits the items of one category in a list.
+"""Applies the argument `cap`, which limits the items of one category in a list.
 
 The column `cap_by` may take the category's place, so the code speaks of an item's *group*.
 """
@@ -6,36 +6,59 @@ The column `cap_by` may take the category's place, so the code speaks of an item
 from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
 from bst_jax.data.features import Feature
-from bst_jax.data.reading.spelling import as_texts, plain_name
+from bst_jax.data.reading.spelling import plain_name
+from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.top import Top
 from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.coder import Coder, Columns
-from bst_jax.serving.details import Details
+from bst_jax.serving.request import require_count
 
 _CANDIDATES_PER_SLOT = 4  # In each round, a list is picked from this many times its length.
 
 
+def check_cap(cap: int | None, cap_by: str | None) -> None:
+    """Raises a `UserError` unless these two arguments make a cap, or are both left out."""
+    if cap is not None:
+        require_count("cap", cap)
+    elif cap_by:
+        raise UserError("cap_by needs cap, the most items of one value that a list may hold.")
+
+
+def group_column(coder: Coder, cap_by: str | None) -> str:
+    """Returns the name of the column that holds the items' groups."""
+    return cap_by or coder.data.columns.category or "category"
+
+
 def item_groups(
-    coder: Coder, cap_by: str | None, details: Details, given_items: Columns, catalogue: Catalogue
+    coder: Coder,
+    name: str,
+    stated: Texts | None,
+    given_items: Columns,
+    catalogue: Catalogue,
+    advice: str,
 ) -> np.ndarray:
     """Returns the number of each catalogue item's group, or −1 for an item without one.
 
-    An item's group is its value in the column `cap_by`, or else its category. That value comes from
-    the `details` table, or else from the `given_items` (the argument `items`), or else from the
-    run. Each later source fills only what the earlier ones leave blank.
+    An item's group comes from `stated`, or else from `given_items`, or else from the run. Each
+    later source fills only what the earlier ones leave blank.
+
+    Args:
+        coder: The coder of this call.
+        name: The column that holds the groups. It need not be a feature of the run.
+        stated: Each item's cell in that column of the caller's table, if the table has it.
+        given_items: The features that the caller gave with the items.
+        catalogue: The items' codes.
+        advice: How the caller can give the column, for the error if no source has it.
     """
-    name = cap_by or coder.data.columns.category or "category"
     feature = _find_item_feature(coder, name, catalogue)
-    details_column = details.column(name)
-    if details_column is None and feature is None:
+    if stated is None and feature is None:
         raise UserError(
-            f"A cap needs each item's {name!r}, which neither the run nor `details` has. Give a "
-            "table with it as details, or name another column as cap_by."
+            f"A cap needs each item's {name!r}, which the run does not have. {advice}, or name "
+            "another column as cap_by."
         )
     if feature is None:
         codes = np.zeros_like(catalogue.numbers)
@@ -46,11 +69,7 @@ def item_groups(
     # each such text gets a new code, above those in use.
     field = feature.field if feature and feature.kind == "categorical" else ""
     stated_texts = {index: text for index, text in enumerate(given_items.get(field, ())) if text}
-    if details_column is not None:
-        if pa.types.is_nested(details_column.type):
-            raise UserError(f"cap_by is {name!r}, which holds lists. Give a column of one value.")
-        texts = coder.spelling.for_column(name).values(as_texts(details_column.to_pylist()))
-        stated_texts |= {index: text for index, text in enumerate(texts) if text}
+    stated_texts |= {index: text for index, text in enumerate(stated or ()) if text}
 
     values = list(dict.fromkeys(stated_texts.values()))
     run_codes = coder.vocabularies[field].codes(values) if field else np.zeros(len(values), int)
@@ -102,7 +121,7 @@ def capped_top(
         for user, items, item_scores in zip(pending_users, top.columns, top.scores, strict=True):
             item_scores = item_scores[items >= 0]
             items = items[items >= 0]
-            fits = (_count_earlier_equals(groups[items]) < cap) | (groups[items] < 0)
+            fits = within_cap(groups[items], cap)
             count = min(fits.sum(), k)
             columns[user, :count] = items[fits][:k]
             scores[user, :count] = item_scores[fits][:k]
@@ -113,6 +132,11 @@ def capped_top(
                 still_pending.append(user)
         pending_users = np.array(still_pending, int)
     return Top(columns, scores)
+
+
+def within_cap(groups: np.ndarray, cap: int) -> np.ndarray:
+    """Returns whether each item of a list, best first, has under `cap` better ones of its group."""
+    return (_count_earlier_equals(groups) < cap) | (groups < 0)
 
 
 def _count_earlier_equals(values: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.spelling import plain_name
+from bst_jax.data.reading.spelling import as_texts, plain_name
+from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.rows import open_input
 
@@ -21,13 +22,19 @@ class Details:
 
     def __init__(self, coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray) -> None:
         """Reads the table `given` for the catalogue's `item_ids`. None gives no columns."""
+        self._spelling = coder.spelling
         self._table = pa.table({}) if given is None else _read_details(coder, given, item_ids)
 
-    def column(self, name: str) -> pa.ChunkedArray | None:
-        """Returns the column of this name, ignoring case and spacing, if there is one."""
-        for column_name in self._table.column_names:
-            if plain_name(column_name) == plain_name(name):
-                return self._table.column(column_name)
+    def texts(self, name: str) -> Texts | None:
+        """Returns the column that `cap_by` names, in the run's spelling, if there is one."""
+        for column_name, column in zip(self._table.column_names, self._table.columns, strict=True):
+            if plain_name(column_name) != plain_name(name):
+                continue
+            if pa.types.is_nested(column.type):
+                raise UserError(
+                    f"cap_by is {name!r}, which holds lists. Give a column of one value."
+                )
+            return self._spelling.for_column(name).values(as_texts(column.to_pylist()))
         return None
 
     def add_to(self, rows: pa.Table, item_indices: np.ndarray) -> pa.Table:
@@ -58,12 +65,16 @@ def _read_details(coder: Coder, given: Any, item_ids: pa.Array | pa.ChunkedArray
         listed_ids, *columns = reader.db.sql("FROM input").to_arrow_table().columns
 
     # The table may write 2.0 for the run's id 2, so ids are matched in the run's spelling.
-    numbers = coder.vocabularies["item"].lookup(listed_ids.to_pylist())
-    run_ids = coder.store.item_ids.take(pa.array(numbers, mask=numbers < 0))
-    rows = pc.index_in(item_ids, pc.coalesce(run_ids, listed_ids.cast(run_ids.type)))
+    rows = pc.index_in(_as_run_spells(coder, item_ids), _as_run_spells(coder, listed_ids))
     if rows.null_count == len(item_ids):
         raise UserError(
             f"{table.label} has none of the items, such as {item_ids[0].as_py()[:40]!r}. Give a "
             "table with the run's item ids."
         )
     return pa.table([column.take(rows) for column in columns], names)
+
+
+def _as_run_spells(coder: Coder, item_ids: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    numbers = coder.vocabularies["item"].lookup(item_ids.to_pylist())
+    run_ids = coder.store.item_ids.take(pa.array(numbers, mask=numbers < 0))
+    return pc.coalesce(run_ids, item_ids.cast(run_ids.type))

@@ -1,4 +1,4 @@
-"""Reads the argument `exclude`: the items that `recommend` leaves out, for some users or all."""
+"""Reads the argument `exclude`: the items that a list leaves out, for some users or all."""
 
 import glob
 from pathlib import Path
@@ -13,6 +13,7 @@ from bst_jax.data.reading.reader import reading
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.serving.request import read_candidates
 from bst_jax.serving.rows import open_input, read_columns
 
@@ -39,6 +40,8 @@ def read_excluded(
     columns = _read_ids(coder, given)
     item_indices = _find_ids(coder, "item", columns["item_id"], item_ids)
     if "user_id" in columns:
+        if not any(user_ids):
+            coder.warnings.note_ignored("exclude", "it is for single users, and no user is named")
         all_users = pa.chunked_array([user_ids], pa.string())
         user_indices = _find_ids(coder, "user", columns["user_id"], all_users)
         applies = (user_indices >= 0) & (item_indices >= 0)
@@ -84,8 +87,19 @@ def _read_ids(coder: Coder, given: Any) -> Columns:
         is_list_of_rows = bool(given) and isinstance(given[0], dict)
         if not is_list_of_rows:
             return read_candidates(coder, given, "exclude").columns
-    roles = ("user", "item") if _has_users(coder, given) else ("item",)
-    _, columns = read_columns(coder, given, "exclude", *roles)
+    try:
+        return _read_plain_ids(PlainTable(coder, given, "exclude"))
+    except NeedsReader:
+        roles = ("user", "item") if _has_users(coder, given) else ("item",)
+        _, columns = read_columns(coder, given, "exclude", *roles)
+        return columns
+
+
+def _read_plain_ids(plain: PlainTable) -> Columns:
+    item_column = plain.column("item")
+    columns = {"item_id": plain.texts(item_column)}
+    if any(column.text != item_column for column in plain.table.columns):
+        columns["user_id"] = plain.texts(plain.column("user"))
     return columns
 
 

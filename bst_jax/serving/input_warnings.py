@@ -6,6 +6,7 @@ Unknown ids are scored all the same, so a wrong column or spelling would otherwi
 import logging
 import warnings
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ logger = logging.getLogger(__name__)
 _HISTORY_ITEMS = "item history"  # They are counted like a field, under this key.
 _YEAR = 365 * 86_400 * 10**6  # in microseconds
 _MAX_CHECKED_FOR_ZEROS = 1000
+
+
+class ValueCounts(NamedTuple):
+    """`ValueCounts` say how many values of one field a call got, and how many were unknown."""
+
+    given: int
+    unknown: int
 
 
 class InputWarnings:
@@ -93,6 +101,28 @@ class InputWarnings:
             f"This run has learned from each candidate's {column!r}, and orders worse without it. "
             f"{advice}"
         )
+
+    def counts(self) -> dict[str, ValueCounts]:
+        """Returns the counts of each field that got values.
+
+        The keys are `user`, `item`, `item history` and the fields of the run's features.
+        """
+        return {
+            field: ValueCounts(given, self._unknown_counts[field])
+            for field, given in self._given_counts.items()
+            if given
+        }
+
+    def notes(self) -> list[str]:
+        """Returns the messages other than the counts, such as that an argument was ignored.
+
+        They quote no id, so a service may log them.
+        """
+        zero_notes = [
+            f"Some {self._titles[field]} differ from the run's only in their leading zeros."
+            for field in self._leading_zero_notes
+        ]
+        return [*zero_notes, *self._notes]
 
     def log_unknown_shares(self) -> None:
         """Logs the share of unknown users, items and categories, however small it is."""

@@ -1,4 +1,4 @@
-"""Finds each user's best items of the whole catalogue, for the moment after their last event.
+"""Finds each user's best items of the whole catalogue.
 
 The run's `Ranker` scores the catalogue for a chunk of users at a time. This module reads the
 options, leaves out the excluded items, lets a second run rerank, and turns the result into rows.
@@ -11,8 +11,7 @@ with −1 where a list is short.
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +38,7 @@ from bst_jax.serving.excluded import Excluded, read_excluded
 from bst_jax.serving.given_history import open_log
 from bst_jax.serving.history import LogHistory
 from bst_jax.serving.output import ScoredRows
+from bst_jax.serving.request import request_times, require_count
 from bst_jax.serving.saved import SavedRun
 from bst_jax.serving.streaming import row_logits
 
@@ -54,6 +54,7 @@ class RecommendOptions:
 
     users: Any
     k: int
+    time: Any
     history: Any
     seen: str | None
     items: Any
@@ -67,18 +68,9 @@ class RecommendOptions:
     def __post_init__(self) -> None:
         require_count("k", self.k)
         require_count("candidates", self.candidates)
-        if self.cap is not None:
-            require_count("cap", self.cap)
+        category_cap.check_cap(self.cap, self.cap_by)
         if self.seen not in (None, "include", "exclude"):
             raise UserError(f"seen cannot be {self.seen!r}. Use include or exclude.")
-        if self.cap_by and not self.cap:
-            raise UserError("cap_by needs cap, the most items of one value that a list may hold.")
-
-
-def require_count(name: str, count: Any) -> None:
-    """Raises a `UserError` unless the argument of this name is a positive integer."""
-    if not isinstance(count, Integral) or int(count) < 1:
-        raise UserError(f"{name} is {count!r}. Give a whole number of at least 1.")
 
 
 def recommendations(
@@ -107,7 +99,9 @@ def recommendations(
         user_ids = users["user_id"]
         if not user_ids:
             return
-        batch = user_batch(history, users, items.ids, whole=options.items is None)
+        batch = user_batch(
+            history, users, items.ids, whole=options.items is None, time=options.time
+        )
         excluded = read_excluded(coder, options.exclude, user_ids, items.ids)
         reranker = None
         if rerank_run:
@@ -148,7 +142,10 @@ def _prepare_items(run: SavedRun, options: RecommendOptions) -> _Items:
         return _Items(ids, ranker, details, None)
     if catalogue is None:
         catalogue = whole_catalogue(coder)
-    groups = category_cap.item_groups(coder, options.cap_by, details, given_items, catalogue)
+    column = category_cap.group_column(coder, options.cap_by)
+    stated = details.texts(column)
+    advice = "Give a table with it as details"
+    groups = category_cap.item_groups(coder, column, stated, given_items, catalogue, advice)
     return _Items(ids, ranker, details, groups)
 
 
@@ -165,6 +162,7 @@ class _Reranker:
     ) -> None:
         self._run = run
         self._history = history
+        self._times = request_times(run.coder, history, user_ids, options.time)
         self._users: Columns = {"user_id": user_ids}
         self._items: Columns = {"item_id": item_ids.to_pylist()}
         # Given tables are read again, since the second run may use other columns of them.
@@ -182,7 +180,7 @@ class _Reranker:
             ranks = all_ranks[chunk]
             columns = take_rows(self._users, user_indices[rows].tolist())
             columns |= take_rows(self._items, top.columns[rows, ranks].tolist())
-            times = self._history.default_times(columns["user_id"])
+            times = self._times[user_indices[rows]]
             logits[rows, ranks] = row_logits(self._run, columns, times, self._history)[:, 0]
         return top_k_among(top.columns, logits, k)
 
@@ -220,8 +218,7 @@ class _ListMaker:
         """Returns a row for each item in the lists of a chunk of the users."""
         user_indices = row_numbers(chunk)
         barred = self.excluded.mask(chunk)
-        # An item counts as seen even if its event is too recent to be in the history yet.
-        barred[self.users[chunk].with_pending().barred(self.excludes_seen)] = True
+        barred[self._with_pending(self.users[chunk]).barred(self.excludes_seen)] = True
 
         def find_top(rows: np.ndarray, k: int, barred_rows: np.ndarray) -> Top:
             return self._uncapped_top(user_indices[rows], k, barred_rows)
@@ -238,6 +235,13 @@ class _ListMaker:
         table = pa.table([user_ids, ranks + 1, self.items.ids.take(item_indices)], schema=_SCHEMA)
         scores = probabilities(top.scores[rows, ranks, None])
         return ScoredRows(self.items.details.add_to(table, item_indices), scores)
+
+    def _with_pending(self, users: UserBatch) -> UserBatch:
+        """Adds the events that are too recent to be in the histories, whose items count as seen."""
+        if self.options.time is None:
+            return users.with_pending()
+        known_by = users.times + users.histories.store.schema.history_delay
+        return replace(users, stops=users.histories.pasts.stops_before(users.users, known_by))
 
     def _uncapped_top(self, user_indices: np.ndarray, k: int, barred: np.ndarray) -> Top:
         users = self.users[user_indices]

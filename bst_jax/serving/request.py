@@ -10,6 +10,7 @@ of earlier items in a row's own column.
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Request:
     user: str  # empty if none was named
     time: int  # in microseconds
     items: Texts  # the candidates' ids, as they were given
+    table: Any  # the candidates as they were given, or None if they were only ids
 
     def batch(self) -> Batch:
         """Returns the model's input: the candidates, and one history that they all share."""
@@ -52,6 +54,7 @@ class Candidates(NamedTuple):
 
     columns: Columns  # `item_id` in the run's spelling, and the features that came with them
     given_ids: Texts  # the ids that the result repeats
+    table: Any = None  # the table that they were read from, unless they were only ids
 
 
 @contextmanager
@@ -62,7 +65,7 @@ def open_request(
 
     It is valid only inside the block, since a given history may lie in temporary files.
     """
-    item_columns, items = read_candidates(coder, candidates)
+    item_columns, items, table = read_candidates(coder, candidates)
     shared_values = {"user_id": _single_value(coder, user, "user", coder.data.columns.user)}
     shared_values |= _context_values(coder, context or {})
     shared_columns: Columns = {field: [text] * len(items) for field, text in shared_values.items()}
@@ -81,15 +84,25 @@ def open_request(
 
     user_id = shared_values["user_id"] or ""
     with open_history(coder, history, user_id) as source:
-        if time is None:
-            request_time = int(source.default_times([user_id])[0])
-        else:
-            request_time = parse_timestamp(str(time), "time", coder.store.schema.time_format)
+        request_time = int(request_times(coder, source, [user_id], time)[0])
         has_given_events = history is not None and isinstance(source, LogHistory) and source.users
         if has_given_events and not source.describe(user_id, columns, request_time).items:
             reason = "it holds no event of this user before the request's time"
             coder.warnings.note_ignored("history", reason)
-        yield Request(coder, columns, source, user_id, request_time, items)
+        yield Request(coder, columns, source, user_id, request_time, items, table)
+
+
+def request_times(coder: Coder, history: HistorySource, users: Texts, time: Any) -> np.ndarray:
+    """Returns the time to score each user for: the argument `time`, or else the user's default."""
+    if time is None:
+        return history.default_times(users)
+    return np.full(len(users), parse_timestamp(str(time), "time", coder.store.schema.time_format))
+
+
+def require_count(name: str, count: Any) -> None:
+    """Raises a `UserError` unless the argument of this name is a positive integer."""
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise UserError(f"{name} is {count!r}. Give a whole number of at least 1.")
 
 
 def _single_value(coder: Coder, given: Any, argument: str, column: str) -> str | None:
@@ -155,7 +168,7 @@ def read_candidates(coder: Coder, given: Any, name: str = "candidates") -> Candi
     # position is left out, and then defaults to the top.
     position_fields = coder.store.schema.top_codes
     usable = {field: texts for field, texts in columns.items() if field not in position_fields}
-    return Candidates(usable, columns["item_id"])
+    return Candidates(usable, columns["item_id"], given)
 
 
 def _candidates_from_ids(coder: Coder, ids: list, name: str) -> Candidates:

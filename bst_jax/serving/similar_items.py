@@ -12,7 +12,7 @@ from bst_jax.scoring.scorer import Catalogue
 from bst_jax.serving.catalogue import given_catalogue, read_items, whole_catalogue
 from bst_jax.serving.details import Details
 from bst_jax.serving.output import ScoredRows
-from bst_jax.serving.recommending import require_count
+from bst_jax.serving.request import require_count
 from bst_jax.serving.saved import SavedRun
 
 _SCHEMA = pa.schema({"item_id": pa.string(), "rank": pa.int32(), "similar_item_id": pa.string()})

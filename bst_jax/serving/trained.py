@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
+from bst_jax.serving.candidate_rules import allowed_candidates
 from bst_jax.serving.explanation import Explanation, attention_table
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.learning import learn_observed
@@ -162,6 +163,9 @@ class TrainedModel:
         history: Any = None,
         context: Mapping[str, Any] | None = None,
         weights: Mapping[str, float] | None = None,
+        exclude: Any = None,
+        cap: int | None = None,
+        cap_by: str | None = None,
     ) -> pa.Table:
         """Orders some candidate items for one user.
 
@@ -176,6 +180,10 @@ class TrainedModel:
             history: A table of events, which replaces the known histories for this call.
             context: The request's other columns by name. They fill the candidates' blank cells.
             weights: With several labels, a weight by label. `score` is then their weighted sum.
+            exclude: Items to leave out, or a table of pairs of a user and an item.
+            cap: The result holds at most this many items of one category, which are its best.
+            cap_by: The column whose values `cap` limits, in place of the category. It is a feature
+                of the run's items, or any column of the candidates' table.
 
         Returns:
             A table of `item_id` and `score`, best first. With several labels it also has a column
@@ -189,19 +197,22 @@ class TrainedModel:
         with open_request(run.coder, candidates, user, time, history, context) as request:
             if request.items:
                 scores = probabilities(run.scorer.logits(request.batch()))
+            columns = score_columns(run.coder.store.outcomes, scores)
+            if weights:
+                weighted_columns = [self._outcome_column(outcome) for outcome in weights]
+                columns["score"] = scores[:, weighted_columns] @ list(weights.values())
+            order = np.argsort(-columns["score"], kind="stable")
+            order = allowed_candidates(request, order, exclude, cap, cap_by)
         self.report_input(run.coder.warnings)
-        columns = score_columns(run.coder.store.outcomes, scores)
-        if weights:
-            weighted_columns = [self._outcome_column(outcome) for outcome in weights]
-            columns["score"] = scores[:, weighted_columns] @ list(weights.values())
         table = pa.table({"item_id": pa.array(request.items, pa.string()), **columns})
-        return table.take(np.argsort(-columns["score"], kind="stable"))
+        return table.take(order)
 
     def recommend(
         self,
         users: Any = None,
         *,
         k: int = 10,
+        time: Any = None,
         history: Any = None,
         seen: str | None = None,
         items: Any = None,
@@ -213,11 +224,12 @@ class TrainedModel:
         cap_by: str | None = None,
         progress: bool = False,
     ) -> pa.Table:
-        """Finds each user's best items in the whole catalogue, for just after their last event.
+        """Finds each user's best items in the whole catalogue.
 
         Args:
             users: An id, a list of ids or a table. By default it is everyone with events.
             k: The length of each list.
+            time: The time that the lists are for. By default each user has the one of `rank`.
             history: A table of events, which replaces the known histories for this call.
             seen: Whether to "include" or "exclude" the items that a user has had. The default is
                 what the run was measured with.
@@ -240,6 +252,7 @@ class TrainedModel:
         options = RecommendOptions(
             users=users,
             k=k,
+            time=time,
             history=history,
             seen=seen,
             items=items,
