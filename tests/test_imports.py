@@ -50,7 +50,11 @@ def test_a_layer_knows_no_family(layer):
 def test_only_the_migrations_know_a_format_version():
     asks = re.compile(r'\["format_version"\]|\bversion [<>=]')
     knowing = {p.relative_to(PACKAGE) for p in PACKAGE.rglob("*.py") if asks.search(p.read_text())}
-    assert {path.as_posix() for path in knowing} == {"runs/migrations.py", "sweeps/folder.py"}
+    assert {path.as_posix() for path in knowing} == {
+        "runs/migrations.py",
+        "sweeps/folder.py",
+        "service/state.py",
+    }
 
 
 def test_an_installation_gets_every_package():

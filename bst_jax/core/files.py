@@ -140,7 +140,7 @@ def acquire_lock(lock: Path, setting: str, blocking: bool = True) -> AbstractCon
         blocking: Whether to wait for a lock that is held, or else to raise `filelock.Timeout`.
     """
     try:
-        return FileLock(lock, fallback_to_soft=False).acquire(blocking=blocking)
+        return FileLock(lock, fallback_to_soft=False, thread_local=False).acquire(blocking=blocking)
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise

@@ -1,0 +1,87 @@
+"""Gives the service what it needs of a `TrainedModel` beyond that one's public methods."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from bst_jax.core.errors import UserError
+from bst_jax.data.batches.histories import EventHistories
+from bst_jax.data.reading.tables import Column, Table
+from bst_jax.data.store.events import EventStore
+from bst_jax.learning.plan import SECOND, Plan
+from bst_jax.serving.learning import _state_of, _StateInMemory
+from bst_jax.serving.plain import STANDARD_NAMES
+from bst_jax.serving.trained import TrainedModel
+
+
+def store_of(model: TrainedModel) -> EventStore:
+    """Returns the model's log as it was when the model was loaded, or last learned."""
+    return model._saved.coder.store
+
+
+def can_observe(model: TrainedModel) -> bool:
+    """Returns whether the run's histories consist of events, and are not ready-made."""
+    return isinstance(model._saved.coder.batcher.histories, EventHistories)
+
+
+def with_learner_in_memory(model: TrainedModel, will_learn: bool) -> TrainedModel:
+    """Returns a model that no longer needs its folder, from which it would read its optimizer."""
+    run = model._saved
+    if run.learner is None and not (will_learn and can_observe(model)):
+        return model
+    return TrainedModel(replace(run, learner=_StateInMemory(_state_of(run))))
+
+
+def plan_of(model: TrainedModel) -> Plan:
+    """Returns how the model learns."""
+    return _state_of(model._saved).plan
+
+
+def own_pace(model: TrainedModel) -> float:
+    """Returns the seconds between two rounds in the run's replay, or in one that it would have."""
+    recorded = model._saved.metrics.get("learning", {}).get("learn_every")
+    return recorded or plan_of(model).period / SECOND
+
+
+def learned_until(model: TrainedModel) -> float:
+    """Returns the time of the latest example that the weights have learned, in seconds."""
+    return store_of(model).schema.splits["train"].end / SECOND
+
+
+def all_users(model: TrainedModel) -> Iterator[str]:
+    """Yields the id of every user of whom a loaded run holds anything. Some may come twice."""
+    store = store_of(model)
+    yield from store.user_ids.to_pylist()
+    for table in (store.absent_ids("user"), store.tables.get("users")):
+        if table is not None:
+            yield from table.column(0).drop_null().to_pylist()
+
+
+def spelled_user(model: TrainedModel, user: Any) -> str:
+    """Returns a user's id in the run's spelling, in which 7, 7.0 and " 7" are the same."""
+    coder = model._saved.coder
+    spelling = coder.spelling.for_column(coder.data.columns.user)
+    text = spelling.value(user) if isinstance(user, str | int | float) else None
+    if not text:
+        raise UserError(f"{user!r:.42} is not a user's id.")
+    return text
+
+
+def users_of(model: TrainedModel, rows: list[dict], table_name: str) -> list[str | None]:
+    """Returns the user of each row of "events" or "clicks", in the run's spelling."""
+    coder = model._saved.coder
+    data = coder.data
+    names = dict.fromkeys(name for row in rows for name in row)
+    table = Table(table_name, "", tuple(Column(name, name) for name in names if name))
+    second_log = data.clicks if table_name == "clicks" else data.behaviour
+    # The model's readers try the names in this order.
+    candidates = (data.columns.user, STANDARD_NAMES["user"], second_log.user)
+    found = (table.find(name, "data.columns.user") for name in candidates if name)
+    column = next(filter(None, found), None)
+    spelling = coder.spelling.for_column(data.columns.user)
+    return [spelling.value(row.get(column)) for row in rows]
+
+
+if not hasattr(TrainedModel, "present"):
+    TrainedModel.present = property(lambda m: m._saved.coder.known.store.schema.known_until / 1e6)
+    TrainedModel.event_count = property(lambda m: m._saved.coder.known.store.event_count)

@@ -1,0 +1,496 @@
+"""A `LiveModel` is a trained model that takes events and learns while it serves, and loses nothing.
+
+Two rules make that work:
+
+- A model is never changed once it is *published*, which is when requests can see it. Every change
+  is made to a copy, is written to the journal, and only then takes the published model's place.
+- A slow change, such as a round of learning, holds up nothing. The calls of `observe` that came
+  meanwhile are then repeated on its copy, from the journal. A restart does just the same with the
+  newest snapshot, so it arrives at the same model.
+
+`journal.py` defines *call* and *snapshot*.
+"""
+
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from bst_jax.core import files
+from bst_jax.core.errors import UserError
+from bst_jax.data.cache import cache_root
+from bst_jax.runs.stored import StoredRun, settings_digest
+from bst_jax.service import internals, warm_up
+from bst_jax.service.chores import Chore, Worker
+from bst_jax.service.journal import Journal, Progress, Row, Snapshot, StateError, as_json, batches
+from bst_jax.service.state import StateFolder
+from bst_jax.serving.input_warnings import InputWarnings
+from bst_jax.serving.trained import TrainedModel, load_run
+from bst_jax.training.compilation import cache_compilations
+
+__all__ = ["Listener", "LiveModel", "StateError", "Status"]
+logger = logging.getLogger(__name__)
+
+# A snapshot is due once a restart would have to repeat this much observing and learning.
+REPLAY_SECONDS = 20.0
+MIN_DEFAULT_MAX_EVENTS = 5_000_000
+_SHARE_KEPT_BY_EXPIRY = 0.9  # An expiry rewrites the whole log, so it makes room for a while.
+_CATCH_UP_PASSES = 4  # After these, `observe` has to wait, or a steady stream would never end.
+
+
+@dataclass(frozen=True)
+class Status:
+    """A `Status` describes a `LiveModel` at one moment. Times are in seconds since 1970."""
+
+    run: str  # a digest of the served run's files
+    events: int  # how many the model knows
+    present: float  # the time of its latest example
+    weights_changed_at: float  # by the clock
+    learned_until: float  # the time of the latest example that the weights have learned
+    rounds: int  # those that have learned something since the service took up the run
+    is_learning: bool  # whether a round is due or running
+    learn_every: float  # It is 0 if learning is off.
+    max_events: int
+    error: str | None  # the latest failure of a task that has not succeeded since
+
+
+class Listener:
+    """A `Listener` is told what a `LiveModel` does, from any thread. This one ignores it all."""
+
+    def report_input(self, warnings: InputWarnings) -> None:
+        """Gets what was unknown or unused in a request."""
+
+    def round_ended(self, examples: int, seconds: float) -> None:
+        """Hears of a round whose weights are now served."""
+
+    def setback(self, message: str) -> None:
+        """Hears that a round did harm and was undone, or that its loss was unusual."""
+
+    def failed(self, task: str, error: Exception) -> None:
+        """Hears that a "round", an "expiry", a "snapshot" or a "rollout" has failed."""
+
+
+@dataclass(frozen=True)
+class _Revision:
+    """A `_Revision` is a model, together with how far it has come."""
+
+    model: TrainedModel
+    call: int  # the last one that it has observed
+    progress: Progress
+    learn_every: float
+    replay_seconds: float = 0.0  # what its calls and rounds since the newest snapshot have taken
+
+
+class LiveModel:
+    """A `LiveModel` is ready once it is built. Any thread may call its methods.
+
+    Args:
+        workdir: The run's folder, which is only read. If the state is of another run, the service
+            changes to this one, as in `reload`.
+        state: The folder in which it keeps what it has observed and learned.
+        learn_every: The seconds between two rounds. It is the run's own pace by default, and 0
+            turns learning off.
+        max_events: The oldest events expire beyond this number. By default it is twice the run's
+            events, and at least 5 million.
+        listener: It is told of requests, rounds and failures.
+    """
+
+    def __init__(
+        self,
+        workdir: Path,
+        state: Path,
+        learn_every: float | None = None,
+        max_events: int | None = None,
+        listener: Listener | None = None,
+    ) -> None:
+        if learn_every is not None and not 0 <= learn_every < math.inf:
+            raise UserError(f"--learn_every is {learn_every}. Give seconds, or 0 for no learning.")
+        if max_events is not None and max_events < 1:
+            raise UserError(f"--max_events is {max_events}. Give at least 1.")
+        self._workdir = Path(workdir).expanduser().absolute()
+        self._folder = StateFolder(Path(state).expanduser().absolute())
+        self._stated_pace = learn_every
+        self._stated_max_events = max_events
+        self._listener = listener or Listener()
+        self._errors: dict[str, str] = {}  # by task, with the latest last
+        self._slow_change_lock = threading.Lock()  # It is taken before the next one.
+        self._publish_lock = threading.Lock()
+        self._last_round_time = time.monotonic()
+        self._call_at_expiry = -1
+        self._is_closed = False
+        self._current: _Revision
+
+        self._folder.refuse_overlap(self._workdir)
+        if not self._folder.journal_path.exists():
+            StoredRun.finished(self._workdir)  # A mistyped run must leave no new state behind.
+        cache_compilations(cache_root("") / "compiled")
+        with ExitStack() as resources:
+            resources.enter_context(self._folder.claim())
+            self._journal = Journal(self._folder.journal_path)
+            resources.callback(self._journal.close)
+            self._start()
+            self._resources = resources.pop_all()
+        self._worker = Worker(
+            [
+                self._chore("round", self._is_round_due, self._learn),
+                self._chore("expiry", self._is_expiry_due, self._expire),
+                self._chore("snapshot", self._is_snapshot_due, self._save),
+            ]
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def model(self) -> TrainedModel:
+        """This is the published model. Read it once for a request, and do not change it."""
+        return self._current.model
+
+    def observe(self, events: Sequence[dict] = (), clicks: Sequence[dict] = ()) -> None:
+        """Takes rows as `TrainedModel.observe` does, and returns once they are on the disk.
+
+        Raises:
+            UserError: A row is faulty. Nothing has changed.
+            StateError: The journal could not be written. Nothing has changed.
+        """
+        texts = {"events": as_json(events, "events"), "clicks": as_json(clicks, "clicks")}
+        # The model gets the rows exactly as a replay of the journal would give them.
+        tables = {name: [json.loads(text) for text in texts[name]] for name in texts if texts[name]}
+        if not tables:
+            return
+        with self._publish_lock:
+            start = time.monotonic()
+            current = self._current
+            model = current.model.copy()
+            model.observe(**tables, strict=True)
+            seconds = current.replay_seconds + time.monotonic() - start
+            rows: list[Row] = []
+            for name, table in tables.items():
+                users = internals.users_of(model, table, name)
+                rows += map(partial(Row, name), users, texts[name])
+            call = self._journal.append(rows, model.event_count - current.model.event_count)
+            self._current = replace(current, model=model, call=call, replay_seconds=seconds)
+        self._worker.wake()
+
+    def forget(self, user: Any) -> None:
+        """Removes a user's events from the model and from all files of the state.
+
+        A hash of the id stays, so that any run that is served later forgets the user too.
+        """
+        with self._slow_change():
+            revision = self._draft()
+            user = internals.spelled_user(revision.model, user)
+            revision.model.forget(user)
+            warm_up.warm_up_ranking(revision.model)
+            self._publish_with_snapshot(revision, without=user)
+            self._folder.delete_other_snapshots()
+            self._journal.erase_deleted_rows()
+
+    def reload(self) -> None:
+        """Opens `workdir` anew, and changes to the run that it now holds, if that is another.
+
+        The earlier run is served until the new one has all events, has learned them and is warm.
+
+        Raises:
+            UserError: The new run cannot be opened, or refuses an event. The earlier one stays.
+            StateError: Its snapshot could not be written. The earlier one stays.
+        """
+        with self._slow_change(), self._reporting("rollout"):
+            if _run_id(self._workdir) != self._current.progress.run:
+                self._roll_out()
+
+    def status(self) -> Status:
+        """Returns the state of this moment. It never waits."""
+        revision = self._current
+        errors = list(self._errors.values())
+        return Status(
+            run=revision.progress.run,
+            events=revision.model.event_count,
+            present=revision.model.present,
+            weights_changed_at=revision.progress.weights_changed_at,
+            learned_until=internals.learned_until(revision.model),
+            rounds=revision.progress.rounds,
+            is_learning=self._is_round_due(revision),
+            learn_every=revision.learn_every,
+            max_events=self._max_events(revision),
+            error=errors[-1] if errors else None,
+        )
+
+    def close(self) -> None:
+        """Finishes the running work, takes a snapshot for a quick restart, and frees the state."""
+        self._worker.stop()
+        with self._slow_change_lock, self._resources:
+            needs_snapshot = self._current.replay_seconds > 0 and not self._is_closed
+            self._is_closed = True
+            if needs_snapshot:
+                with _logging_state_errors():  # Without it, the next start only takes longer.
+                    self._save()
+
+    # Starting, and changing runs.
+
+    def _start(self) -> None:
+        """Publishes the model that was served last, or else that of the run in `workdir`."""
+        self._folder.delete_other_snapshots()
+        snapshot = self._journal.snapshot()
+        progress = self._journal.progress()
+        if snapshot is None or progress is None:
+            self._roll_out()
+        elif not self._folder.snapshot_path(snapshot.name).exists():
+            logger.warning("The snapshot is missing. The run learns the journal's events anew.")
+            self._roll_out()
+        elif not self._try_other_run(progress):
+            self._restore(snapshot, progress)
+        with _logging_state_errors():  # A kill may have cut a `forget` short.
+            self._journal.erase_deleted_rows()
+
+    def _try_other_run(self, progress: Progress) -> bool:
+        """Changes to the run in `workdir` if that is another one. Returns whether it did."""
+        try:
+            with self._reporting("rollout"):
+                if _run_id(self._workdir) == progress.run:
+                    return False
+                self._roll_out()
+        except Exception as error:  # The run's own code can raise anything.
+            logger.error("The state's earlier run is served. %s", error)
+            return False
+        return True
+
+    def _restore(self, snapshot: Snapshot, progress: Progress) -> None:
+        """Repeats on the snapshot all that was done since, and publishes the result."""
+        folder = self._folder.snapshot_path(snapshot.name)
+        try:
+            model, pace = self._open(folder)
+        except UserError as error:
+            raise UserError(
+                f"The state's snapshot cannot be opened. If you delete {folder}, the run learns "
+                f"the journal's events anew. The cause: {error}"
+            ) from None
+        revision = _Revision(model, snapshot.call, progress, pace)
+        for call in self._journal.rounds():
+            revision = self._caught_up(revision, call)
+            revision, _ = _after_learning(revision)
+        revision = self._caught_up(revision, self._journal.last_call())
+        _warm_up(revision)
+        self._publish(revision)
+
+    def _roll_out(self) -> None:
+        """Tells the run in `workdir` all that the journal holds, and publishes it."""
+        self._folder.refuse_overlap(self._workdir)
+        folder = self._workdir.resolve()  # A link may be moved again meanwhile.
+        run = _run_id(folder)
+        model, pace = self._open(folder)
+        if _run_id(folder) != run:
+            raise UserError(f"{folder} was replaced while it was read. Try again.")
+        run_events = model.event_count
+        if forgotten := self._journal.forgotten_among(internals.all_users(model)):
+            model.forget(forgotten)
+
+        call = self._journal.last_call()
+        with _naming_the_run(self._workdir):
+            for name, rows in batches(self._journal.calls(through=call)):
+                model.observe(**{name: rows}, strict=True)
+        has_learned = bool(pace and model.learn())
+        progress = Progress(run, run_events, int(has_learned), call, model.present, time.time())
+        revision = _Revision(model, call, progress, pace)
+        _warm_up(revision)
+        with _naming_the_run(self._workdir):
+            self._publish_with_snapshot(revision)
+        with _logging_state_errors():  # The new run is served by now, so this is no failure.
+            self._tidy_up()
+        logger.info("The run in %s is served, with %d events.", folder, model.event_count)
+
+    def _open(self, folder: Path) -> tuple[TrainedModel, float]:
+        """Returns the model of a run or a snapshot, and the seconds between its rounds."""
+        model = internals.with_learner_in_memory(load_run(folder), self._stated_pace != 0)
+        model.report_input = self._listener.report_input
+        model.report_learning = self._report_setback
+        if not internals.can_observe(model):
+            return model, 0
+        return model, internals.own_pace(model) if self._stated_pace is None else self._stated_pace
+
+    # The chores.
+
+    def _chore(self, name: str, is_due: Callable[[_Revision], bool], work: Callable) -> Chore:
+        def do() -> None:
+            with self._slow_change(), self._reporting(name):
+                if is_due(self._current):  # It may have waited for a rollout, which did its work.
+                    work()
+
+        return Chore(name, lambda: is_due(self._current), do)
+
+    def _is_round_due(self, revision: _Revision) -> bool:
+        """Returns whether a round is due. It stays so until that round's model is published."""
+        pace = revision.learn_every
+        progress = revision.progress
+        if not pace or revision.call == progress.round_call:
+            return False
+        is_in_new_period = revision.model.present // pace > progress.round_present // pace
+        return is_in_new_period or time.monotonic() - self._last_round_time >= pace
+
+    def _learn(self) -> None:
+        start = time.monotonic()
+        revision = self._draft()
+        tables = internals.store_of(revision.model).schema.generations[-1]
+        revision, examples = _after_learning(revision)
+        warm_up.warm_up_ranking(revision.model)
+        if internals.store_of(revision.model).schema.generations[-1] != tables:
+            warm_up.warm_up_recommending(revision.model)
+
+        present = revision.model.present
+        progress = replace(revision.progress, round_call=revision.call, round_present=present)
+        if examples:
+            progress = replace(progress, rounds=progress.rounds + 1, weights_changed_at=time.time())
+        revision = replace(revision, progress=progress)
+        self._publish(revision, partial(self._journal.add_round, progress))
+        self._last_round_time = time.monotonic()
+        if examples:
+            self._listener.round_ended(examples, time.monotonic() - start)
+
+    def _max_events(self, revision: _Revision) -> int:
+        default = max(2 * revision.progress.run_events, MIN_DEFAULT_MAX_EVENTS)
+        return self._stated_max_events or default
+
+    def _is_expiry_due(self, revision: _Revision) -> bool:
+        # An expiry that cannot free enough, as when all events have one time, is not repeated.
+        is_full = revision.model.event_count > self._max_events(revision)
+        return is_full and revision.call != self._call_at_expiry
+
+    def _expire(self) -> None:
+        revision = self._draft()
+        revision.model.expire(math.ceil(_SHARE_KEPT_BY_EXPIRY * self._max_events(revision)))
+        warm_up.warm_up_ranking(revision.model)
+        self._publish_with_snapshot(revision)
+        self._call_at_expiry = revision.call
+        self._tidy_up()
+
+    def _is_snapshot_due(self, revision: _Revision) -> bool:
+        return revision.replay_seconds > REPLAY_SECONDS
+
+    def _save(self) -> None:
+        """Takes a snapshot of the published model, which stays published."""
+        revision = self._draft()
+        with self._new_snapshot(revision) as snapshot:
+            self._journal.set_snapshot(snapshot, revision.progress)
+        with self._publish_lock:
+            seconds = self._current.replay_seconds - revision.replay_seconds
+            self._current = replace(self._current, replay_seconds=seconds)
+        self._tidy_up()
+
+    # The steps of a slow change.
+
+    @contextmanager
+    def _slow_change(self) -> Iterator[None]:
+        with self._slow_change_lock:
+            if self._is_closed:
+                raise StateError("The service has stopped.")
+            yield
+
+    def _draft(self) -> _Revision:
+        """Returns the published revision, with a copy of its model that may be changed."""
+        revision = self._current
+        return replace(revision, model=revision.model.copy())
+
+    def _caught_up(self, revision: _Revision, last_call: int) -> _Revision:
+        """Repeats the later calls, up to this one, on a revision that is not published."""
+        start = time.monotonic()
+        seconds = 0.0
+        for call in self._journal.calls(revision.call, last_call):
+            revision.model.observe(call.events or None, clicks=call.clicks or None, strict=True)
+            seconds = time.monotonic() - start
+        return replace(revision, call=last_call, replay_seconds=revision.replay_seconds + seconds)
+
+    def _publish(self, revision: _Revision, record: Callable[[], None] = lambda: None) -> None:
+        """Gives a revision the calls that it has missed, lets `record` journal it, and serves it."""
+        for _ in range(_CATCH_UP_PASSES):
+            revision = self._caught_up(revision, self._journal.last_call())
+        with self._publish_lock:
+            revision = self._caught_up(revision, self._journal.last_call())
+            record()
+            self._current = revision
+
+    def _publish_with_snapshot(self, revision: _Revision, without: str | None = None) -> None:
+        """Publishes a change that no replay repeats. `without` is a user whom it has forgotten."""
+        with self._new_snapshot(revision) as snapshot:
+            erasure = self._journal.erasure(without, revision.call) if without else None
+            record = partial(self._journal.set_snapshot, snapshot, revision.progress, erasure)
+            self._publish(replace(revision, replay_seconds=0.0), record)
+
+    @contextmanager
+    def _new_snapshot(self, revision: _Revision) -> Iterator[Snapshot]:
+        """Yields a snapshot for the block to record. If that fails, its room is freed again."""
+        try:
+            yield Snapshot(self._folder.write_snapshot(revision.model), revision.call)
+        except Exception:
+            with suppress(StateError):
+                self._folder.delete_other_snapshots()
+            raise
+
+    def _tidy_up(self) -> None:
+        """Removes from the disk all that the newest snapshot has made needless."""
+        self._folder.delete_other_snapshots()
+        self._journal.prune(self._max_events(self._current))
+
+    # Reporting.
+
+    @contextmanager
+    def _reporting(self, task: str) -> Iterator[None]:
+        """Shows a task's failure in the status, until that task next succeeds."""
+        try:
+            yield
+        except Exception as error:
+            self._errors.pop(task, None)
+            self._errors[task] = f"The {task} failed. {error}"
+            self._listener.failed(task, error)
+            raise
+        self._errors.pop(task, None)
+
+    def _report_setback(self, message: str) -> None:
+        logger.warning("%s", message)
+        self._listener.setback(message)
+
+
+def _run_id(folder: Path) -> str:
+    """Returns a digest of what decides a run's scores, wherever its folder lies."""
+    StoredRun.finished(folder)
+    digests = [files.folder_digests(folder / part) for part in ("weights", "store")]
+    return files.digest([*digests, settings_digest(folder)])
+
+
+def _after_learning(revision: _Revision) -> tuple[_Revision, int]:
+    """Runs a round on a revision that is not published. Also returns the number of examples."""
+    start = time.monotonic()
+    examples = revision.model.learn()
+    seconds = revision.replay_seconds + time.monotonic() - start
+    return replace(revision, replay_seconds=seconds), examples
+
+
+def _warm_up(revision: _Revision) -> None:
+    warm_up.warm_up_ranking(revision.model)
+    warm_up.warm_up_recommending(revision.model)
+    warm_up.warm_up_learning(revision.model, learns=bool(revision.learn_every))
+
+
+@contextmanager
+def _naming_the_run(workdir: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"The run in {workdir} refuses events of the journal. {error}") from None
+
+
+@contextmanager
+def _logging_state_errors() -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        logger.warning("%s", error)

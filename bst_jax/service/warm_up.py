@@ -1,0 +1,87 @@
+"""Runs a model's code once on made-up requests, so that no real one waits for a compilation.
+
+All of it happens on a copy, which is then thrown away.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from bst_jax.core.errors import UserError
+from bst_jax.learning.plan import SECOND
+from bst_jax.service import internals
+from bst_jax.serving.trained import TrainedModel
+
+logger = logging.getLogger(__name__)
+_CANDIDATE_COUNTS = (2, 513)  # `rank` compiles once for up to 512 candidates, and once for more.
+
+
+def warm_up_ranking(model: TrainedModel) -> None:
+    """Compiles what `rank` needs. It takes a few milliseconds if that has been done."""
+    model = _silent_copy(model)
+    users, items = _some_ids(model)
+    for count in _CANDIDATE_COUNTS:
+        candidates = items + [f"item {number}" for number in range(count - len(items))]
+        with _if_possible("rank"):
+            model.rank(candidates, user=users[0])
+
+
+def warm_up_recommending(model: TrainedModel) -> None:
+    """Compiles what `recommend` needs."""
+    users, _ = _some_ids(model)
+    with _if_possible("recommend"):
+        _silent_copy(model).recommend(users[:1])
+
+
+def warm_up_learning(model: TrainedModel, learns: bool) -> None:
+    """Goes through `observe`, and through a round of learning if the model `learns`."""
+    model = _silent_copy(model)
+    wait = internals.plan_of(model).wait / SECOND if learns else 0
+    first_time = model.present + 1
+    with _if_possible("observe"):
+        model.observe(_examples(model, first_time))
+        # These move the present on, until the labels of the first ones count as known.
+        model.observe(_examples(model, first_time + wait + 1))
+        if learns:
+            model.learn()
+
+
+def _examples(model: TrainedModel, time: float) -> list[dict]:
+    """Returns positive examples of known users and items, which need no larger tables."""
+    store = internals.store_of(model)
+    rule = model.config.data.label
+    positive = rule.threshold or next(iter(rule.positive_values), 1)
+    label_columns = store.outcomes or [store.schema.label_column]
+    cells = dict.fromkeys(label_columns, positive) if store.labelled else {}
+    cells["timestamp"] = datetime.fromtimestamp(time, UTC)
+    for feature in store.features:
+        if feature.field == "action":
+            cells[feature.column] = store.field_texts("action")[0].as_py()
+    users, items = _some_ids(model)
+    return [cells | {"user_id": user, "item_id": item} for user in users for item in items]
+
+
+def _some_ids(model: TrainedModel) -> tuple[list[str], list[str]]:
+    """Returns the users and the items of the last two training rows."""
+    store = internals.store_of(model)
+    rows = store.train_rows[-2:]
+    users = store.raw_ids("user", rows).to_pylist()
+    items = store.raw_ids("item", rows).to_pylist()
+    return users or ["user"], items or ["item"]
+
+
+def _silent_copy(model: TrainedModel) -> TrainedModel:
+    copy = model.copy()
+    copy.report_input = lambda warnings: None
+    copy.report_learning = lambda message: None
+    return copy
+
+
+@contextmanager
+def _if_possible(method: str) -> Iterator[None]:
+    """Skips what a run cannot do, such as observing if its histories are ready-made."""
+    try:
+        yield
+    except UserError as error:
+        logger.info("`%s` was not warmed up. %s", method, error)
