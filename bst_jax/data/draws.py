@@ -1,4 +1,4 @@
-"""This module holds stateless random draws, and two searches over arrays that samplers need.
+"""This module holds stateless random draws, and some operations on sorted arrays.
 
 A draw is a hash of its seed and its own counter. So it is the same whichever host asks for it,
 in whatever order, and a resumed run needs no generator's state.
@@ -161,3 +161,32 @@ def ranges(start: np.ndarray, stop: np.ndarray) -> Ranges:
     segment_ids = np.repeat(np.arange(len(sizes)), sizes)
     shifts = stop - np.cumsum(sizes)  # from an index in the flat list to its value
     return Ranges(segment_ids, np.arange(len(segment_ids)) + shifts[segment_ids])
+
+
+def spliced_order(
+    count: int, starts: np.ndarray, stops: np.ndarray, new_sizes: np.ndarray
+) -> np.ndarray:
+    """Returns the order of rows in which each of some ascending ranges is replaced by new rows.
+
+    It indexes the `count` old rows followed by all the new ones. If the range from 1 to 3 of four
+    rows is replaced by one row, it is [0, 4, 3].
+    """
+    new_stops = count + new_sizes.cumsum()
+    piece_starts = np.zeros(2 * len(starts) + 1, np.int64)
+    piece_starts[1::2] = new_stops - new_sizes
+    piece_starts[2::2] = stops
+    piece_stops = np.full_like(piece_starts, count)
+    piece_stops[:-1:2] = starts
+    piece_stops[1::2] = new_stops
+    sizes = piece_stops - piece_starts
+    order = np.repeat(piece_stops - sizes.cumsum(), sizes)
+    order += np.arange(len(order))
+    return order
+
+
+def running_maximum(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns the greatest value so far, starting anew in each of some ascending groups."""
+    # The values may be too large to add an offset for the group to them, but their ranks are not.
+    distinct_values, ranks = np.unique(values, return_inverse=True)
+    floors = groups.astype(np.int64) * len(distinct_values)
+    return distinct_values[np.maximum.accumulate(floors + ranks) - floors]

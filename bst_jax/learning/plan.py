@@ -66,7 +66,7 @@ class Plan:
         parts = shape.parts
         while parts % 2 == 0 and parts // 2 * shape.rows_per_part >= mean_round_size(period):
             parts //= 2
-        return cls(period, _wait(family, store), shape, parts)
+        return cls(period, label_wait(family, store), shape, parts)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -83,7 +83,7 @@ class Plan:
     def for_update(self, family: Family, store: EventStore) -> Self:
         """Returns the plan with an update's `train.learn_every` and `data.outcome_delay`."""
         period = in_microseconds(family.train.learn_every) or self.period
-        return replace(self, period=period, wait=_wait(family, store))
+        return replace(self, period=period, wait=label_wait(family, store))
 
     def step_shape(self) -> RoundShape:
         """Returns the shape of the rounds' batches, whose parts the devices divide evenly."""
@@ -105,7 +105,7 @@ def _time_resolution(store: EventStore) -> int:
     return int(gaps.min()) if len(gaps) else 0
 
 
-def _wait(family: Family, store: EventStore) -> int:
+def label_wait(family: Family, store: EventStore) -> int:
     """Returns how long an example waits for its label: `data.outcome_delay`, if that is set."""
     if not store.labelled:
         return 0

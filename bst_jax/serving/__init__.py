@@ -21,11 +21,16 @@ A call of `observe` takes these:
 
 1. `given_history.py` reads the events into a store of their own, just as it reads a given history.
    The other `given_*.py` modules are its steps.
-2. `numbering.py` enters their features' new values in the known log's vocabularies.
-3. `later_clicks.py` applies the clicks to impressions that the model knows already.
-4. `known_log.py` returns a new `KnownLog` with the other events, which `merging.py` sorts in.
-   `present.py` advances the time that the model takes for now. `request_ids.py` keeps what a
-   request caused, such as the page view after its click, out of that request's history.
+2. `event_ids.py` leaves out the events whose `event_id` is known.
+3. `numbering.py` enters their features' new values in the known log's vocabularies.
+4. `merging/` joins them with the known events of their users, by training's rules.
+5. `known_log.py` returns a new `KnownLog`, which keeps those users in `recent_events.py`.
+   `present.py` advances the time that the model takes for now.
+
+`learning.py` trains on the observed examples, `dropping.py` expires events and forgets users, and
+`listing.py` shows a user's events. `request_ids.py` keeps what a request caused, such as the page
+view after its click, out of that request's history. `candidate_rules.py` applies `exclude` and
+`cap` in `rank`.
 
 Whole lists come from `recommending.py` and `similar_items.py`, with the help of
 `catalogue.py`, `excluded.py`, `category_cap.py` and `details.py`. The commands check their

@@ -103,7 +103,7 @@ def user_batch(
 
     known = history.everyone
     if whole:  # The run's items keep their numbers when others are observed.
-        catalogue_in_known_log = StoreItems(known.store, np.arange(len(item_ids)))
+        catalogue_in_known_log = StoreItems(known.item_store, np.arange(len(item_ids)))
     else:
         catalogue_in_known_log = known.locate_items(item_ids.to_pylist())
     return UserBatch(
@@ -122,8 +122,9 @@ def _catalogue_indices(
 ) -> np.ndarray:
     """Returns the index in the catalogue of each item of the history's log, or −1."""
     store = history.events.store
-    if whole and store is history.coder.store and store.item_count == len(item_ids):
-        return np.arange(store.item_count)
+    if whole and history.items is history.everyone.items:  # The catalogue's items come first.
+        numbers = np.arange(store.item_count)
+        return np.where(numbers < len(item_ids), numbers, -1)
     numbers = history.items.lookup(item_ids.to_pylist())
     is_in_log = numbers >= 0
     indices = np.full(store.item_count, -1)

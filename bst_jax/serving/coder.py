@@ -57,6 +57,7 @@ class Coder:
         vocabularies: The vocabulary of each field that has one.
         warnings: What the caller should be told at the end of this call.
         is_observing: Whether this call keeps the events that it is given, to learn from them.
+        is_strict: Whether it refuses a faulty event, which would otherwise be left out.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Coder:
         self.per_candidate = per_candidate
         self.warnings = InputWarnings(store)
         self.is_observing = False
+        self.is_strict = False
         # The absent ids are those that this run's parent knew and its own log lacks.
         self.vocabularies = {
             field: Vocabulary(store.tables[field], store.absent_ids(field))
@@ -80,7 +82,7 @@ class Coder:
         }
         # An example enters its item's counts only after this delay, here in microseconds.
         item_delay = round(batcher.data.item_delay * 10**6)
-        self.known = KnownLog(store, self.vocabularies, item_delay)
+        self.known = KnownLog.of(store, self.vocabularies, item_delay)
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
         """Returns a copy for one call, with these settings, and by default with no warnings yet."""
@@ -95,10 +97,11 @@ class Coder:
         coder.known = known
         return coder
 
-    def for_observing(self) -> Self:
+    def for_observing(self, is_strict: bool = False) -> Self:
         """Returns a copy that reads all that training would read of the events that it is given."""
         coder = copy.copy(self)
         coder.is_observing = True
+        coder.is_strict = is_strict
         return coder
 
     def with_learned(self, batcher: Batcher) -> Self:

@@ -13,11 +13,13 @@ from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_impressions import (
-    impression_signs,
     main_label_name,
+    plain_has_sign,
     with_unclicked_impressions,
 )
 from bst_jax.serving.plain import NeedsReader, PlainTable
+
+NO_LABEL = -1  # This is the kind of an example without a label, in a run that can do without.
 
 
 def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:
@@ -46,25 +48,36 @@ def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, s
 
 
 def plain_event_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
-    """Returns each row's *kind*: its label of 0 or 1, or BEHAVIOUR.
+    """Returns each row's *kind*: its label of 0 or 1, BEHAVIOUR, or NO_LABEL.
 
     It covers the common cases of `mark_behaviour`, and raises `NeedsReader` for the others.
     """
     schema = coder.store.schema
-    if not schema.behaviour_events:
-        if not coder.reads_labels:
-            return np.ones(plain.row_count, np.int8)
-        label_name = main_label_name(plain.table, coder)
-        return plain.labels(plain.table.find(label_name, "data.columns.label"))
-
-    label_column = plain.table.find(schema.label_column, "data.columns.label")
-    if not label_column or coder.store.outcomes or plain.table.find(IS_BEHAVIOUR, "history"):
+    stated = plain.table.find(IS_BEHAVIOUR, "history")
+    stated_flags = plain.texts(stated) if stated else [None] * plain.row_count
+    if not {None, "true", "false"} >= set(stated_flags):
         raise NeedsReader
-    has_label = np.array([text is not None for text in plain.texts(label_column)])
+    is_behaviour = np.array([flag == "true" for flag in stated_flags])
+    if not coder.reads_labels:
+        return np.where(is_behaviour & bool(schema.behaviour_events), BEHAVIOUR, 1).astype(np.int8)
+
+    label_column = plain.table.find(main_label_name(plain.table, coder), "data.columns.label")
+    has_label = plain.is_filled(label_column)
+    if schema.outcomes and (schema.behaviour_events or not has_label.all()):
+        raise NeedsReader
+    kinds = np.full(plain.row_count, BEHAVIOUR if schema.behaviour_events else NO_LABEL, np.int8)
+    if has_label.any():
+        kinds[has_label] = plain.labels(label_column, skip_blanks=True)
     if not has_label.all():
-        may_be_impressions = impression_signs(plain.columns_filled_in(~has_label), coder)
-        if may_be_impressions or schema.conventions.blank_negatives:
+        if schema.conventions.blank_negatives:
             raise NeedsReader
-    kinds = np.full(plain.row_count, BEHAVIOUR, np.int8)
-    kinds[has_label] = plain.labels(label_column, skip_blanks=True)
+        is_undecided = ~has_label & ~plain.is_filled(stated)
+        is_impression = plain.is_filled(stated) & ~is_behaviour
+        if is_undecided.any():
+            is_impression |= is_undecided & plain_has_sign(coder, plain)
+        kinds[~has_label & is_impression] = 0
+    if schema.behaviour_events:
+        kinds[is_behaviour] = BEHAVIOUR
+    if coder.label_is_needed and (kinds == NO_LABEL).any():
+        raise NeedsReader
     return kinds

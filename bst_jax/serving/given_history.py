@@ -18,7 +18,7 @@ from typing import Any
 
 from bst_jax.data.batches.histories import ReadyMadeHistories
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.store.coding import TextIndex
+from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_log import read_log
@@ -30,7 +30,11 @@ from bst_jax.serving.present import refuse_far_future
 
 @contextmanager
 def open_history(
-    coder: Coder, given: Any, owner: str | None = None, name: str = "history"
+    coder: Coder,
+    given: Any,
+    owner: str | None = None,
+    name: str = "history",
+    users: Texts | None = None,
 ) -> Iterator[HistorySource]:
     """Yields the source of a call's histories.
 
@@ -40,20 +44,27 @@ def open_history(
     if given is None and isinstance(histories, ReadyMadeHistories):
         yield RowHistory(coder, histories)
     else:
-        with open_log(coder, given, owner, name) as log_history:
+        with open_log(coder, given, owner, name, users) as log_history:
             yield log_history
 
 
 @contextmanager
 def open_log(
-    coder: Coder, given: Any, owner: str | None = None, name: str = "history"
+    coder: Coder,
+    given: Any,
+    owner: str | None = None,
+    name: str = "history",
+    users: Texts | None = None,
 ) -> Iterator[LogHistory]:
-    """Yields the histories in the `given` log, or in the known log if that is None."""
+    """Yields the histories in the `given` log, or in the known log if that is None.
+
+    If the caller asks only about the owner or about some `users`, no other history is prepared.
+    """
     remedy = "Give no history log: `rank` and `score` take ready-made histories from each row."
     histories = coder.batcher.histories.require_events(remedy)
     known = coder.known
     if given is None:
-        yield LogHistory(coder, histories.for_store(known.store), known.users, known.items, known)
+        yield LogHistory.in_known_log(coder, histories, users if owner is None else [owner])
         return
     with coded_log(coder, given, owner, name) as store:
         if store is None:
@@ -63,9 +74,9 @@ def open_log(
         # cannot tell.
         if coder.has_live_counts and store.user_count > 1:
             known = known.with_counts_from(store)
-        users = TextIndex(store.user_ids)
-        items = TextIndex(store.item_ids)
-        yield LogHistory(coder, histories.for_store(store), users, items, known)
+        user_index = TextIndex(store.user_ids)
+        item_index = TextIndex(store.item_ids)
+        yield LogHistory(coder, histories.for_store(store), user_index, item_index, known)
 
 
 @contextmanager
@@ -94,7 +105,7 @@ def coded_log(
         return
     with ExitStack() as stack:
         store: EventStore | None
-        plain_log = None if are_clicks else read_plain_log(coder, given, name, owner)
+        plain_log = read_plain_log(coder, given, name, owner, are_clicks)
         if plain_log is not None:
             store = store_in_memory(coder, plain_log.columns, plain_log.arrays)
         else:
@@ -102,5 +113,5 @@ def coded_log(
             log = read_log(reader, coder, given, name, owner, are_clicks)
             store = None if log is None else store_on_disk(reader, coder, log)
         if store is not None:
-            refuse_far_future(store, coder.known.store.schema.known_until, name)
+            refuse_far_future(store, coder.known.schema.known_until, name)
         yield store

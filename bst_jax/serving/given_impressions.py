@@ -18,6 +18,7 @@ from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.settings import ColumnNames, LabelRule
 
 
@@ -79,6 +80,21 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
     return table.with_column(name, f"coalesce({label}, if({is_impression}, {negative}, NULL))")
 
 
+def plain_has_sign(coder: Coder, plain: PlainTable) -> np.ndarray:
+    """Returns True for each row of a small table that has a sign, or raises `NeedsReader`."""
+    signs = impression_signs(plain.table, coder)
+    has_sign = {}
+    if "request" in signs:
+        has_sign["request"] = plain.is_filled(plain.column("request"))
+        if not coder.reads_request_ids:  # Nothing else would notice a placeholder.
+            raise NeedsReader
+    if "shown" in signs:
+        has_sign["shown"] = plain.is_filled(signs["shown"])
+    if any(has_sign[sign].any() for sign in _signs_in_behaviour(plain.table, coder, signs)):
+        raise NeedsReader
+    return np.any([np.zeros(plain.row_count, bool), *has_sign.values()], axis=0)
+
+
 def _any_not_null(cells: list[str]) -> str:
     conditions = ["false", *(f"{cell} IS NOT NULL" for cell in cells)]
     return f"({' OR '.join(conditions)})"
@@ -136,5 +152,5 @@ def _only_behaviour_has_actions(coder: Coder) -> bool:
     if "action" not in store.schema.behaviour_columns:
         return False
     example_actions = store.field_values("action").take(store.sample("train"))
-    stand_ins = coder.vocabularies["action"].numbering().codes(list(DEFAULT_ACTIONS))
+    stand_ins = coder.vocabularies["action"].feature_numbers(DEFAULT_ACTIONS)
     return bool(np.isin(example_actions, stand_ins).all())

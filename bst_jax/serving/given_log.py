@@ -25,12 +25,12 @@ from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.serving import given_second_logs
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.event_ids import EVENT_ID
 from bst_jax.serving.given_behaviour import mark_behaviour
 from bst_jax.serving.given_impressions import with_unclicked_impressions
 from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.given_positions import POSITIONS_KEY, position_cells
 from bst_jax.serving.given_supervision import supervision_columns
-from bst_jax.serving.later_clicks import known_request_sql
 from bst_jax.serving.rows import feature_columns, open_input, require_feature
 from bst_jax.settings import DataSettings, LabelRule
 
@@ -76,8 +76,6 @@ def read_log(
 
     # Decide what each row is. `extras` holds the SQL of the optional columns of `events`.
     extras = _request_and_position_sql(table, coder)
-    if coder.is_observing and conventions.click_rows and "request" in extras:
-        extras["known_request"] = known_request_sql(db, table, extras["request"], coder)
     if has_behaviour:
         table, extras["behaviour"] = mark_behaviour(db, table, coder)
     elif coder.reads_labels:
@@ -85,8 +83,10 @@ def read_log(
     if coder.is_observing:
         table, supervision = supervision_columns(table, coder)
         extras |= supervision
+        if event_ids := table.find(EVENT_ID, name):
+            extras[EVENT_ID] = event_ids
 
-    if _has_rows(db, table.relation) and not conventions.order_lines:
+    if _has_rows(db, table.relation) and not (conventions.order_lines or coder.is_strict):
         needs_label = coder.label_is_needed and not has_behaviour
         table = _without_incomplete_rows(db, table, data, needs_label)
     if not _has_rows(db, table.relation):
@@ -97,7 +97,7 @@ def read_log(
     if not _has_rows(db, "events"):
         return None
     if are_clicks:
-        given_second_logs.move_coarse_clicks(db, log, coder.store)
+        given_second_logs.move_coarse_clicks(db, coder.store)
     return log
 
 
@@ -163,6 +163,8 @@ def _load(
     """Runs training's `load_events` on a table that has the shape of the run's main log."""
     # A history may go on past the end of the log that was trained on.
     data = replace(coder.data, end="", time_format=time_format)
+    if coder.is_strict:
+        data = replace(data, max_bad_fraction=0)
     if not coder.reads_labels:
         data = replace(data, columns=replace(data.columns, label="", labels=()), label=LabelRule())
     table, features = _features_to_read(table, coder)
@@ -175,6 +177,7 @@ def _load(
         coder.store.schema.time_format,
         conventions,
         is_history=True,
+        joins_rows=not coder.is_observing,
     )
     if coder.label_is_needed and not log.labelled:
         table.require(data.columns.label, "data.columns.label")  # This raises the usual error.

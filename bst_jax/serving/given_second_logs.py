@@ -10,12 +10,12 @@ log's *resolution* is the unit, such as a minute, to which its times are rounded
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading import coarse_times, labels
-from bst_jax.data.reading.log import Log
 from bst_jax.data.reading.requests import position_column
 from bst_jax.data.reading.second_log import NAMED_ROLES, click_label_settings
 from bst_jax.data.reading.sql import Connection, literal
@@ -78,35 +78,32 @@ def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
     return table.with_column(coder.store.schema.label_column, label)
 
 
-def move_coarse_clicks(db: Connection, log: Log, store: EventStore) -> None:
+def move_coarse_clicks(db: Connection, store: EventStore) -> None:
     """Dates the clicks in the view `events` later, if the run's click times were rounded down.
 
     Say clicks are logged to the minute. One at 12:00:40 is then dated 12:00:00, perhaps before its
     impression. Like training, this dates it to the last microsecond of that minute.
     """
-    if store not in _click_time_cuts:
-        _click_time_cuts[store] = _find_click_time_cut(db, store)
-    cut = _click_time_cuts[store]
-    if cut is None:
-        return
-    db.execute("ALTER VIEW events RENAME TO coarse_clicks")
-    clicks = "coarse_clicks"
-    if "lag" in log.timings:  # The reader has given a request's clicks the time of the first.
-        clicks = "(SELECT * REPLACE (time + lag AS time, 0::BIGINT AS lag) FROM coarse_clicks)"
-    end_of_unit = coarse_times.unit_end_sql(cut.unit, cut.offsets)
-    db.execute(f"CREATE VIEW events AS SELECT * REPLACE ({end_of_unit} AS time) FROM {clicks}")
+    if cut := click_time_cut(store):
+        db.execute("ALTER VIEW events RENAME TO coarse_clicks")
+        time = coarse_times.unit_end_sql(cut.unit, cut.offsets)
+        db.execute(f"CREATE VIEW events AS SELECT * REPLACE ({time} AS time) FROM coarse_clicks")
 
 
-def _find_click_time_cut(db: Connection, store: EventStore) -> coarse_times.Resolution | None:
+def click_time_cut(store: EventStore) -> coarse_times.Resolution | None:
     """Returns the resolution of a run's click times, or None if training did not move them.
 
     It is inferred from the stored times. Training moved a click logged as 12:00:00 to
     12:00:59.999999. Adding one microsecond gives 12:01:00, a whole minute again. So
     `find_resolution` finds in these times the same resolution that it found in training.
     """
+    if store in _click_time_cuts:
+        return _click_time_cuts[store]
     assert store.click_lags is not None
     clicked_rows = evenly_sampled(np.flatnonzero(store.click_lags))
     after_clicks = store.times[clicked_rows] + store.click_lags[clicked_rows] + 1
-    db.register("after_clicks", pa.table({"time": after_clicks}))
-    db.register("impressions", pa.table({"time": store.times[store.sample("train")]}))
-    return coarse_times.find_resolution(db, "after_clicks", "impressions")
+    with duckdb.connect() as db:
+        db.register("after_clicks", pa.table({"time": after_clicks}))
+        db.register("impressions", pa.table({"time": store.times[store.sample("train")]}))
+        _click_time_cuts[store] = coarse_times.find_resolution(db, "after_clicks", "impressions")
+    return _click_time_cuts[store]

@@ -25,6 +25,7 @@ from bst_jax.data.store.events import ArrayWriter, EventStore, open_table
 from bst_jax.data.store.indexes import build_indexes, user_indexes
 from bst_jax.data.store.vocabulary import index_ids
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.event_ids import EVENT_ID, id_arrays
 from bst_jax.serving.given_features import FeatureArrays, feature_collector
 from bst_jax.serving.given_positions import POSITIONS_KEY
 from bst_jax.serving.given_supervision import supervision_sql
@@ -57,7 +58,8 @@ def store_in_memory(coder: Coder, columns: Columns, arrays: dict[str, np.ndarray
     order = np.lexsort((arrays["behaviour"], arrays["time"], arrays["user"]))
     arrays = {name: array[order] for name, array in arrays.items()} | features.lists
     arrays["item_codes"] = coder.vocabularies["item"].codes(distinct_ids["item"])
-    arrays |= user_indexes(arrays, len(distinct_ids["user"]))
+    if not coder.is_observing:
+        arrays |= user_indexes(arrays, len(distinct_ids["user"]))
     tables = {
         field: pa.table([pa.array(ids, pa.string())], ["value"])
         for field, ids in distinct_ids.items()
@@ -137,6 +139,8 @@ def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> Featu
     """Writes the arrays of the events, sorted by user and time, and returns their features."""
     array_sql = _array_sql(coder, log)
     text_columns = ["item_id", "user_id", *(feature.field for feature in log.feature_tables)]
+    if EVENT_ID in log.extras:
+        text_columns.append(f"{EVENT_ID}_text")
     sorted_events = db.sql(f"""SELECT {", ".join([*array_sql.values(), *text_columns])}
         FROM split_events JOIN user_ids ON user_id = user_ids.value
         JOIN item_ids ON item_id = item_ids.value
@@ -148,5 +152,8 @@ def _write_events(db: Connection, coder: Coder, log: Log, folder: Path) -> Featu
         for index, name in enumerate(array_sql):
             writer.append(name, chunk.column(index).to_numpy(zero_copy_only=False))
         columns = {name: chunk[name].to_pylist() for name in text_columns}
+        if EVENT_ID in log.extras:
+            for name, array in id_arrays(columns[f"{EVENT_ID}_text"]).items():
+                writer.append(name, array)
         collector.add(columns, chunk["behaviour"].to_numpy(zero_copy_only=False))
     return collector.result()

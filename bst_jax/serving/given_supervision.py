@@ -3,7 +3,7 @@
 A history reads at most the main label. So an observed table may lack any of these columns:
 
 - Without one of a run's further labels, the event has no say in that label's loss.
-- Without a weight, it gets the training rows' mean weight (see `merging.py`).
+- Without a weight, it gets the training rows' mean weight (see `merging/events.py`).
 - Without the main label, it enters the histories and is not learned from. That can happen only in
   a run whose histories and counts read no label.
 

@@ -11,7 +11,7 @@ each item's latest examples over all users. The *present* is the time of the lat
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class LogHistory:
         users: That log's user ids, or None if it has no events.
         items: That log's item ids.
         everyone: The log of all users' events, from which the items' live counts are read.
+        only_users: If `events` has only some of `users`, their numbers in ascending order.
     """
 
     coder: Coder
@@ -81,6 +82,18 @@ class LogHistory:
     users: TextIndex | None
     items: TextIndex
     everyone: KnownLog
+    only_users: np.ndarray | None = None
+
+    @classmethod
+    def in_known_log(cls, coder: Coder, histories: EventHistories, users: Texts | None) -> Self:
+        """Returns the known histories of some users, or of all."""
+        known = coder.known
+        if not (users and known.recent.by_user):
+            return cls(coder, histories.for_store(known.store), known.users, known.items, known)
+        # The first user stands in for the unknown ones, since a store cannot be empty.
+        numbers = np.unique(known.users.lookup(users).clip(0))
+        events = histories.for_store(known.store_of_users(numbers))
+        return cls(coder, events, known.users, known.items, known, numbers)
 
     def batch(
         self, users: Texts, columns: Columns, targets: Targets
@@ -99,7 +112,8 @@ class LogHistory:
                 np.broadcast_to(stops, targets.times.shape),
                 targets.times,
                 StoreItems(
-                    self.everyone.store, self._item_numbers(self.everyone.items, columns, targets)
+                    self.everyone.item_store,
+                    self._item_numbers(self.everyone.items, columns, targets),
                 ),
             )
             targets = batcher.add_pair_features(targets, pairs)
@@ -112,9 +126,9 @@ class LogHistory:
         earlier time would be stale.
         """
         user_numbers = self._user_numbers(users)
-        present = self.everyone.store.schema.known_until
+        present = self.everyone.schema.known_until
         times = np.where(user_numbers < 0, present, self._last_times(user_numbers, present))
-        if self.coder.has_live_counts and self.events.store is self.everyone.store:
+        if self.coder.has_live_counts and self.users is self.everyone.users:
             times = np.maximum(times, present)
         return times + MICROSECONDS_AFTER_LATEST_EVENT
 
@@ -136,7 +150,10 @@ class LogHistory:
         return user_numbers
 
     def _user_numbers(self, users: Texts) -> np.ndarray:
-        return self.users.lookup(users) if self.users else np.full(len(users), -1)
+        numbers = self.users.lookup(users) if self.users else np.full(len(users), -1)
+        if self.only_users is None:
+            return numbers
+        return np.where(numbers < 0, -1, self.only_users.searchsorted(numbers))
 
     def _item_numbers(self, ids: TextIndex, columns: Columns, targets: Targets) -> np.ndarray:
         """Returns each target's number among some item ids, or −1."""

@@ -5,13 +5,12 @@ that the run has stored. That state is several times as large as the weights, so
 when the model first learns.
 """
 
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from bst_jax.core.errors import InputWarning
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.store.events import EventStore
 from bst_jax.learning import stored
@@ -26,33 +25,39 @@ from bst_jax.serving.saved import SavedRun
 from bst_jax.training import devices
 
 
-def learn_observed(run: SavedRun) -> tuple[SavedRun, int]:
-    """Returns the run after it has learned the examples that are due, and their number."""
+class Learned(NamedTuple):
+    """`Learned` is the result of a call of `learn`."""
+
+    run: SavedRun
+    examples: int = 0
+    warnings: tuple[str, ...] = ()  # of setbacks, and of an unusual loss
+
+
+def learn_observed(run: SavedRun) -> Learned:
+    """Returns the run after it has learned the examples that are due."""
     known = run.coder.known
     rows = known.unlearned_rows()
     if not len(rows):
-        return run, 0
+        return Learned(run)
     family = run.family
     state = _state_of(run)
     schedule = timetable(known.store, rows, state.plan, present=_present(known.store, rows))
     due_rows = np.concatenate([rows[:0], *(period.due_rows for period in schedule.periods)])
     if not len(due_rows):
-        return replace(run, learner=_StateInMemory(state)), 0
+        return Learned(replace(run, learner=_StateInMemory(state)))
 
     store, state = with_room(family, known.store, state, due_rows)
     learner = Learner(family, store, state, due_rows)
     for period in schedule.periods:
         learner.learn(period)
-    for setback in learner.tally.setbacks:
-        _warn_of_setback(**setback)
-    if learner.tally.unusual_times:
-        _warn_of_unusual_loss(learner.tally.unusual_times[0])
+    warnings = [_describe_setback(**setback) for setback in learner.tally.setbacks]
+    warnings += map(_describe_unusual_loss, learner.tally.unusual_times[:1])
 
     state = learner.state()
     store = learner.learned_store()
     second_stage = run.second_stage.after_learning(family.batcher(store))
     run = run.with_learned(store, state.whole_params(), second_stage)
-    return replace(run, learner=_StateInMemory(state)), len(due_rows)
+    return Learned(replace(run, learner=_StateInMemory(state)), len(due_rows), tuple(warnings))
 
 
 def _present(store: EventStore, unlearned_rows: np.ndarray) -> int:
@@ -99,21 +104,17 @@ def _state_of(run: SavedRun) -> LearningState:
     return LearningState.first(family, dataset.batcher, params, plan)
 
 
-def _warn_of_setback(time: str, cause: str) -> None:
+def _describe_setback(time: str, cause: str) -> str:
     what = "gave a loss that is not a number" if cause == NAN else "made the model worse"
-    warnings.warn(
+    return (
         f"Learning from the examples up to {time} UTC {what}. The model went back to its last good "
-        "weights, and learns at half the rate for now.",
-        InputWarning,
-        stacklevel=4,  # the caller of `learn`
+        "weights, and learns at half the rate for now."
     )
 
 
-def _warn_of_unusual_loss(time: str) -> None:
-    warnings.warn(
+def _describe_unusual_loss(time: str) -> str:
+    return (
         f"The loss on the examples up to {time} UTC lies far from its usual level, and the model "
         "learns from them all the same. If tastes have not changed, check their labels, and go "
-        "back to an earlier save.",
-        InputWarning,
-        stacklevel=4,  # the caller of `learn`
+        "back to an earlier save."
     )

@@ -36,8 +36,7 @@ def number_features(coder: Coder, log: EventStore) -> tuple[KnownLog, EventStore
         cells = without_missing_numbers(feature, log.field_texts(field).to_pylist())
         cell_indexes = log.field_values(field).copy()
         is_blank = np.array([not cell for cell in cells]).take(cell_indexes)
-        if feature not in coder.token_features:
-            arrays[BLANK_PREFIX + field] = is_blank
+        arrays[BLANK_PREFIX + field] = is_blank
 
         store_rows = np.full(log.event_count, -1)
         blank_rows = _rows_to_look_up(coder, log, feature, is_blank)
@@ -77,17 +76,17 @@ def _add_cells(
     """Returns a known log that can hold these cells, and each one's value in the field's array."""
     field = feature.field
     if feature.kind == "numeric":
-        return known, Buckets(feature, known.store.schema.fields[field].edges).codes(cells)
+        return known, Buckets(feature, known.schema.fields[field].edges).codes(cells)
     if feature.is_vector:
         return _add_vectors(coder, known, feature, cells)
     if feature.kind == "categorical":
         vocabulary = known.vocabularies[field].including(cells)
-        return known.with_vocabulary(field, vocabulary), vocabulary.numbering().codes(cells)
+        return known.with_vocabulary(field, vocabulary), vocabulary.feature_numbers(cells)
 
     separator = coder.spelling.parsed_separator
     listed_values = [value for values in split_lists(cells, separator) for value in values]
     vocabulary = known.vocabularies[field].including(listed_values)
-    width = known.store.field_lists(field).shape[1]
+    width = known.base.field_lists(field).shape[1]
     lists = Lists(feature, vocabulary.numbering(), separator, width).codes(cells)
     return _append_lists(known.with_vocabulary(field, vocabulary), field, lists)
 
@@ -105,7 +104,7 @@ def _add_vectors(
         return known, rows
 
     distinct_cells, indexes = np.unique(np.array(new_cells, object), return_inverse=True)
-    new_vectors = vectors.encode_cells(known.store, list(distinct_cells), None, feature, coder.data)
+    new_vectors = vectors.encode_cells(known.base, list(distinct_cells), None, feature, coder.data)
     known, new_rows = _append_lists(known, field, new_vectors)
     rows[rows < 0] = new_rows[indexes]
     if texts:  # The code of a text is the row of its vector.
@@ -116,7 +115,7 @@ def _add_vectors(
 
 def _append_lists(known: KnownLog, field: str, lists: np.ndarray) -> tuple[KnownLog, np.ndarray]:
     """Returns a known log that has some further lists or vectors of a field, and their rows."""
-    known_lists = known.store.field_lists(field)
+    known_lists = known.base.field_lists(field)
     all_lists = np.concatenate([pad_lists(known_lists, lists.shape[1]), lists])
     rows = np.arange(len(known_lists), len(all_lists))
     return known.with_arrays({f"{field}_lists": all_lists}), rows

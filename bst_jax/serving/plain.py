@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.data.features import Feature
+from bst_jax.data.reading.requests import placeholder_rule
 from bst_jax.data.reading.spelling import as_texts
 from bst_jax.data.reading.tables import MAX_FIELD_BYTES, Column, Table
 from bst_jax.data.reading.times import MICROSECONDS
@@ -91,13 +92,11 @@ class PlainTable:
         """Returns the column that has a role of `data.columns`, such as "user", if there is one."""
         return self.table.find(self._coder.data.columns[role], f"data.columns.{role}")
 
-    def columns_filled_in(self, mask: np.ndarray) -> Table:
-        """Returns `table` with only the columns that have a value in some row of a mask."""
-        rows = self._arrow.filter(mask)
-        columns = [
-            column for column in self.table.columns if rows[column.text].null_count < len(rows)
-        ]
-        return replace(self.table, columns=tuple(columns))
+    def is_filled(self, column: str | None) -> np.ndarray:
+        """Returns True for each row that has a value in a column, which may be missing."""
+        if column is None:
+            return np.zeros(self.row_count, bool)
+        return np.array([text is not None for text in self.texts(column)])
 
     def texts(self, column: str | None, allow_blanks: bool = True) -> Texts:
         """Returns a column's values in the run's spelling. A missing column needs the reader."""
@@ -149,14 +148,22 @@ class PlainTable:
     def request_ids(self) -> Texts:
         """Returns each row's request id, or None. A run that has no use for them gets none."""
         column = self.column("request") if self._coder.reads_request_ids else None
-        return self.texts(column) if column else [None] * self.row_count
+        if not column:
+            return [None] * self.row_count
+        texts = self.texts(column)
+        if placeholder_rule(self._coder.data).excludes_any(texts):
+            raise NeedsReader
+        return texts
 
     def times(self) -> np.ndarray:
         """Returns each row's time in microseconds.
 
-        A request whose rows differ in time needs the reader, which gives them all one time.
+        A request whose rows differ in time needs the reader, which gives them all one time. An
+        observed one does not, since it is dated when it is merged with the known events.
         """
         times = self._parse_times()
+        if self._coder.is_observing:
+            return times
         column = self.column("request") if self._coder.store.schema.has_requests else None
         if column:
             rows = zip(self._values(column), times.tolist(), strict=True)

@@ -9,12 +9,13 @@ move the present.
 
 import time
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.times import format_time
-from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.schema import Schema
 
 _DAY = 86_400 * 10**6  # in microseconds, as all times are
@@ -40,6 +41,20 @@ def refuse_far_future(log: EventStore, present: int, name: str) -> None:
         )
 
 
+class Examples(NamedTuple):
+    """These are the user and the logged time of some examples."""
+
+    users: np.ndarray
+    times: np.ndarray
+
+    @classmethod
+    def after(cls, present: int, events: EventArrays, rows: np.ndarray) -> Self:
+        """Returns the examples among some rows that are later than the present."""
+        times = events.logged_times(rows)
+        is_later = (times > present) & ~events.is_behaviour(rows)
+        return cls(events.users[rows[is_later]], times[is_later])
+
+
 def advance_present(schema: Schema, users: np.ndarray, times: np.ndarray) -> Schema:
     """Returns the schema with its present moved up to the latest example that can be believed.
 
@@ -52,10 +67,12 @@ def advance_present(schema: Schema, users: np.ndarray, times: np.ndarray) -> Sch
         users: The user of each example that is later than that present.
         times: The time of each.
     """
+    if not len(times):
+        return schema
     order = np.argsort(times)
     users = users[order]
     times = times[order]
-    silences = np.diff(times, prepend=schema.known_until)
+    silences = times - np.concatenate([[schema.known_until], times[:-1]])
     period_starts = np.flatnonzero(silences > max(2 * schema.longest_silence, _DAY))
 
     # Drop periods from the end, until one is credible.

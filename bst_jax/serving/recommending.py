@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,10 +91,13 @@ def recommendations(
     excludes_seen = options.seen == "exclude" if options.seen else run.excludes_seen()
     # If one user is named, a given history needs no user column.
     owner = users["user_id"][0] if users and len(users["user_id"]) == 1 else None
+    open_histories = partial(
+        open_log, given=options.history, owner=owner, users=users["user_id"] if users else None
+    )
     with ExitStack() as stack:
-        history = stack.enter_context(open_log(coder, options.history, owner))
+        history = stack.enter_context(open_histories(coder))
         if rerank_run:  # The second run has other codes, so it reads the history again.
-            rerank_history = stack.enter_context(open_log(rerank_run.coder, options.history, owner))
+            rerank_history = stack.enter_context(open_histories(rerank_run.coder))
         if users is None:
             users = {"user_id": history.users.values() if history.users else []}
         user_ids = users["user_id"]

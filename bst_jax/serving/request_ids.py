@@ -9,6 +9,7 @@ log.
 A store does not hold a request's id but its *key*, which is DuckDB's hash of the text.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -16,13 +17,13 @@ from typing import NamedTuple, Self
 
 import duckdb
 import numpy as np
-import pyarrow as pa
 
 from bst_jax.data.draws import ranges
 from bst_jax.data.store.coding import Texts
 from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.indexes import user_indexes
-from bst_jax.serving.stored_arrays import events_at, moved_indexes
+
+_cursors = threading.local()
 
 
 class KeyedEvents(NamedTuple):
@@ -57,9 +58,13 @@ def missing_request_key() -> np.uint64:
 
 
 def _hash_ids(ids: Texts) -> np.ndarray:
-    with _hashing_connection().cursor() as db:
-        db.register("ids", pa.table({"id": pa.array(ids, pa.string())}))
-        return db.sql("SELECT hash(id) AS key FROM ids").fetchnumpy()["key"]
+    # A cursor serves one thread, and costs more than a few ids do.
+    if not hasattr(_cursors, "cursor"):
+        _cursors.cursor = _hashing_connection().cursor()
+    distinct_ids = list(dict.fromkeys(ids))
+    rows = _cursors.cursor.execute("SELECT hash(unnest(?::VARCHAR[]))", [distinct_ids]).fetchall()
+    key_by_id = {text: key for text, (key,) in zip(distinct_ids, rows, strict=True)}
+    return np.array([key_by_id[text] for text in ids], np.uint64)
 
 
 @cache
@@ -86,18 +91,13 @@ def behaviour_with_request_id(events: EventArrays, rows: np.ndarray) -> np.ndarr
     return rows[events.is_behaviour(rows) & has_id]
 
 
-def times_after_hiding(
-    store: EventStore, behaviour: KeyedEvents, *further_requests: KeyedEvents
-) -> np.ndarray:
+def times_after_hiding(behaviour: KeyedEvents, *all_requests: KeyedEvents) -> np.ndarray:
     """Returns each behaviour event's time, or its request's time if that is later.
 
-    The requests are those in the store, and any further ones. Where a user has several requests
-    with the same id, an event belongs to the nearest in time.
+    Where a user has several requests with the same id, an event belongs to the nearest in time.
     """
-    rows = user_rows(store, behaviour.users)
-    known_requests = KeyedEvents.at_rows(store, rows[~store.is_behaviour(rows)])
     request_times = defaultdict(set)
-    for requests in (known_requests, *further_requests):
+    for requests in all_requests:
         has_behaviour = np.isin(requests.keys, behaviour.keys)
         for user, key, time in requests.as_tuples(has_behaviour):
             request_times[user, key].add(time)
@@ -116,52 +116,21 @@ def hide_behaviour(store: EventStore, requests: KeyedEvents, rows: np.ndarray) -
     Args:
         store: The events. It is returned as it is if none has to move.
         requests: The requests, which need not be in the store.
-        rows: The rows that a changed copy must hold, which include all rows of the requests' users.
+        rows: All the rows of the requests' users, in order. A changed copy holds only these.
     """
-    moves = _moves(store, requests)
-    if moves is None:
-        return store
-    rows, times = _sorted_after(store, rows, moves)
-    arrays = store.event_arrays_at(rows) | {"time": times}
-    arrays |= user_indexes(arrays, store.user_count)
-    return store.replacing(arrays=store.arrays | arrays)
-
-
-def hide_known_behaviour(store: EventStore, requests: KeyedEvents) -> EventStore:
-    """Does what `hide_behaviour` does, for the known log with all its arrays and indexes."""
-    moves = _moves(store, requests)
-    if moves is None:
-        return store
-    rows, times = _sorted_after(store, np.arange(store.event_count), moves)
-    new_rows = np.empty_like(rows)
-    new_rows[rows] = np.arange(len(rows))
-    arrays = events_at(store, rows) | {"time": times}
-    arrays |= user_indexes(arrays, store.user_count) | moved_indexes(store, new_rows)
-    return store.replacing(arrays=store.arrays | arrays)
-
-
-class _Moves(NamedTuple):
-    """These rows of behaviour get these times."""
-
-    rows: np.ndarray
-    times: np.ndarray
-
-
-def _moves(store: EventStore, requests: KeyedEvents) -> _Moves | None:
-    """Returns how the behaviour with some requests' ids has to move, or None if none has to."""
     assert store.request_keys is not None
-    rows = behaviour_with_request_id(store, user_rows(store, requests.users))
-    rows = rows[np.isin(store.request_keys[rows], requests.keys)]
-    times = times_after_hiding(store, KeyedEvents.at_rows(store, rows), requests)
-    return None if np.array_equal(times, store.times[rows]) else _Moves(rows, times)
+    behaviour_rows = behaviour_with_request_id(store, rows)
+    behaviour_rows = behaviour_rows[np.isin(store.request_keys[behaviour_rows], requests.keys)]
+    known_requests = KeyedEvents.at_rows(store, rows[~store.is_behaviour(rows)])
+    behaviour = KeyedEvents.at_rows(store, behaviour_rows)
+    new_times = times_after_hiding(behaviour, known_requests, requests)
+    if np.array_equal(new_times, behaviour.times):
+        return store
 
-
-def _sorted_after(
-    store: EventStore, rows: np.ndarray, moves: _Moves
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns some ascending rows in the order that they have after the moves, and their times."""
     times = store.times[rows]
-    times[rows.searchsorted(moves.rows)] = moves.times
+    times[rows.searchsorted(behaviour_rows)] = new_times
     has_moved = times != store.times[rows]  # Such an event goes last among those of its new time.
     order = np.lexsort((has_moved, store.is_behaviour(rows), times, store.users[rows]))
-    return rows[order], times[order]
+    arrays = store.event_arrays_at(rows[order]) | {"time": times[order]}
+    arrays |= user_indexes(arrays, store.user_count)
+    return store.replacing(arrays=store.arrays | arrays)

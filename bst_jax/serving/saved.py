@@ -22,8 +22,8 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.reading.click_rows import click_window_microseconds
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.known_order import in_known_order
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
@@ -38,7 +38,6 @@ from bst_jax.serving.catalogue import whole_catalogue
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
-from bst_jax.serving.later_clicks import apply_later_clicks
 from bst_jax.serving.numbering import number_features
 from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
@@ -141,26 +140,35 @@ class SavedRun:
         data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
         return replace(self, coder=self.coder.for_request(data, warnings))
 
-    def with_observed_events(self, events: Any, name: str, are_clicks: bool = False) -> Self:
+    def with_observed_events(
+        self, events: Any, name: str, are_clicks: bool = False, strict: bool = False
+    ) -> Self:
         """Returns a copy whose histories and items' counts also include a table of newer events.
 
         Args:
             events: The table.
             name: What messages call it.
             are_clicks: Whether it is a table of clicks, like the run's `data.clicks_path`.
+            strict: Whether to refuse a table with a faulty row, and not only leave that row out.
         """
-        coder = self.for_request().coder.for_observing()
+        coder = self.for_request().coder.for_observing(strict)
         coder.batcher.histories.require_events("It has nothing to keep current.")
-        known = coder.known
-        with coded_log(coder, events, None, name, are_clicks) as log:
-            if log is not None:
-                known, numbered_log = number_features(coder, log)
-                known, other_events = apply_later_clicks(coder.with_known_log(known), numbered_log)
-                if other_events.event_count:
-                    known = known.with_events(other_events)
-        # This fills a cache, so that the next request need not wait for it.
-        in_known_order(known.store)
+        with coded_log(coder, events, None, name, are_clicks) as given_log:
+            if given_log is None:
+                return self
+            event_ids, log = coder.known.event_ids.admit(given_log)
+            if not log.event_count:
+                return self
+            known, log = number_features(coder, log)
+            known = replace(known, event_ids=event_ids)
+            known = known.with_events(log, click_window_microseconds(coder.data))
         return replace(self, coder=self.coder.with_known_log(known))
+
+    def with_fewer_events(self, store: EventStore) -> Self:
+        """Returns a copy that knows only the events of this store, which `dropping.py` has made."""
+        scorer, batcher = self.second_stage.for_serving(self.network, self.family.batcher(store))
+        coder = Coder(batcher, self.coder.data, self.coder.per_candidate)
+        return replace(self, coder=coder, scorer=scorer, lazy=_Lazy(coder, scorer))
 
     def with_learned(self, store: EventStore, params: Params, second_stage: SecondStage) -> Self:
         """Returns a copy that serves a model which has learned. Only larger tables compile again.

@@ -31,7 +31,7 @@ def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
     except NeedsReader:
         pass
     else:
-        with open_history(run.coder, history) as source:
+        with open_history(run.coder, history, users=columns["user_id"]) as source:
             scores = probabilities(row_logits(run, columns, times, source))
         run.coder.warnings.log_unknown_shares()
         return scores

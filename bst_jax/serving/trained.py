@@ -4,6 +4,7 @@ The methods here only arrange the steps. The package's docstring says where each
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,20 @@ import numpy as np
 import pyarrow as pa
 from ml_collections import ConfigDict
 
-from bst_jax.core.errors import UserError
+from bst_jax.core.errors import InputWarning, UserError
+from bst_jax.data.store.schema import Schema
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.evaluation.rows import score_columns
+from bst_jax.learning.plan import SECOND, label_wait
+from bst_jax.serving import dropping
 from bst_jax.serving.candidate_rules import allowed_candidates
+from bst_jax.serving.catalogue import read_users
 from bst_jax.serving.explanation import Explanation, attention_table
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.learning import learn_observed
+from bst_jax.serving.listing import events_of_user
 from bst_jax.serving.output import ScoredRows
-from bst_jax.serving.recommending import RecommendOptions, recommendations
+from bst_jax.serving.recommending import RecommendOptions, recommendations, require_count
 from bst_jax.serving.request import open_request
 from bst_jax.serving.saved import SavedRun, open_run
 from bst_jax.serving.similar_items import similar_items
@@ -53,6 +59,7 @@ class TrainedModel:
         config: The run's config.
         report_input: It is called at the end of each request with what was unknown or unused in
             it. By default it raises `InputWarning`s. A service replaces it, to count them instead.
+        report_learning: It is called with each warning of `learn`, and by default raises it.
     """
 
     def __init__(self, run: SavedRun) -> None:
@@ -63,6 +70,27 @@ class TrainedModel:
         self._save_lock = threading.Lock()
         self._own_saves: set[str] = set()  # the ids of the saves that it may replace
         self.report_input: Callable[[InputWarnings], None] = InputWarnings.warn
+        self.report_learning: Callable[[str], None] = _warn_from_learn
+
+    @property
+    def present(self) -> float:
+        """This is the time of the latest known example, in seconds since 1970."""
+        return self.schema.known_until / SECOND
+
+    @property
+    def event_count(self) -> int:
+        """This is the number of events that the model knows, with behaviour included."""
+        return self._saved.coder.known.event_count
+
+    @property
+    def schema(self) -> Schema:
+        """This describes the model's log, such as whether it has labels or a position bias."""
+        return self._saved.coder.known.schema
+
+    @property
+    def label_wait(self) -> float:
+        """These are the seconds for which an example waits for its label before it is learned."""
+        return label_wait(self._saved.family, self._saved.coder.store) / SECOND
 
     def copy(self) -> "TrainedModel":
         """Returns a model that knows what this one knows now. Each then changes without the other.
@@ -71,13 +99,15 @@ class TrainedModel:
         """
         other = TrainedModel(self._saved)
         other.report_input = self.report_input
+        other.report_learning = self.report_learning
         return other
 
     def observe(self, events: Any = None, *, clicks: Any = None, strict: bool = False) -> None:
         """Adds newer events to the histories and the live counts. It changes no weight and no file.
 
-        An event with the user, item and time of a known one replaces it. So a label that arrives
-        later can be sent as the same row. If a table is refused, nothing changes.
+        Events may come in any order and in any number of calls. One that is sent again counts once,
+        and a label that arrives later can be sent as the same row. A row whose `event_id` is known
+        adds nothing. If a table is refused, nothing changes.
 
         The examples are kept for learning, with their features, labels and weights. A context
         feature that the table lacks is unknown.
@@ -85,6 +115,8 @@ class TrainedModel:
         Args:
             events: A table with the columns of the run's log.
             clicks: A table like the run's `data.clicks_path`. Each row labels its impression.
+            strict: Whether to refuse a table with a faulty row, such as one without an item. By
+                default a few such rows are left out, with a warning.
 
         Example:
             shown = {"user_id": 3, "item_id": 17, "timestamp": 1_701_000_000}
@@ -96,10 +128,57 @@ class TrainedModel:
         with self._observe_lock:
             run = self._saved
             if events is not None:
-                run = run.with_observed_events(events, "events")
+                run = run.with_observed_events(events, "events", strict=strict)
             if clicks is not None:
-                run = run.with_observed_events(clicks, "clicks", are_clicks=True)
+                run = run.with_observed_events(clicks, "clicks", are_clicks=True, strict=strict)
             self._saved = run
+
+    def events(self, user: Any) -> pa.Table:
+        """Returns the events that the model knows of one user, in the order of time.
+
+        The columns are `item_id`, `timestamp`, `label`, `is_behaviour`, `position` and
+        `request_time`, which is when the event's request began.
+
+        Example:
+            model.events(3).to_pylist()
+        """
+        coder = self._saved.coder
+        user_id = coder.spelling.for_column(coder.data.columns.user).value(user)
+        return events_of_user(coder.known, user_id)
+
+    def forget(self, users: Any) -> None:
+        """Removes some users' ids, events and features from the model. It changes no file.
+
+        They then count as new users. What the weights have learned from their events stays.
+
+        Args:
+            users: An id, a list of ids or a table.
+
+        Example:
+            model.forget(3)
+        """
+        with self._observe_lock:
+            coder = self._saved.for_request().coder
+            coder.batcher.histories.require_events("Train again without these users.")
+            store = dropping.without_users(coder.known, read_users(coder, users)["user_id"])
+            self._saved = self._saved.with_fewer_events(store)
+
+    def expire(self, max_events: int) -> None:
+        """Removes all but the newest events from the model, to bound its memory.
+
+        Events of one time stay or go together, so a few more may stay. An item without any event
+        left leaves the catalogue. No weight and no file changes.
+
+        Example:
+            model.expire(5_000_000)
+        """
+        require_count("max_events", max_events)
+        with self._observe_lock:
+            coder = self._saved.coder
+            if coder.known.event_count > max_events:
+                coder.batcher.histories.require_events("It has nothing to expire.")
+                store = dropping.without_old_events(coder.known, max_events)
+                self._saved = self._saved.with_fewer_events(store)
 
     def save(self, workdir: str | Path) -> None:
         """Writes the model, with all that it has observed and learned, as a run's folder.
@@ -128,8 +207,11 @@ class TrainedModel:
             model.learn()
         """
         with self._observe_lock:
-            self._saved, count = learn_observed(self._saved)
-        return count
+            learned = learn_observed(self._saved)
+            self._saved = learned.run
+        for message in learned.warnings:
+            self.report_learning(message)
+        return learned.examples
 
     def score(self, rows: Any, history: Any = None, *, outcome: str | None = None) -> np.ndarray:
         """Scores rows that each have a user, an item and a time.
@@ -338,6 +420,10 @@ class TrainedModel:
         if outcome not in labels:
             raise UserError(f"This run has no outcome {outcome!r}. It has: {', '.join(labels)}.")
         return labels.index(outcome)
+
+
+def _warn_from_learn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)  # the caller of `learn`
 
 
 def _concatenate(chunks: Iterable[ScoredRows]) -> pa.Table:

@@ -6,7 +6,7 @@ time. Each class here is a `PairFeature`: it computes numbers for pairs of a use
 `core/count_columns.py` names the columns. The suffix of an array's name lists its axes.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,15 +25,60 @@ from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.derived.user_events import ages
 from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.data.store.known_order import in_known_order
 from bst_jax.data.store.position_bias import NO_POSITION, PositionBias
+from bst_jax.data.store.recent_entries import EntrySpans, entries_before
 
 EXPORT_FILE = "item_events.parquet"
 _HOUR = 3600 * 10**6  # in microseconds
 _ALL_ROWS = 2**62  # A window of this size holds all of an item's rows.
 _WINDOW_SIZES_W1 = np.array([_ALL_ROWS, *WINDOWS])[:, None]
 _CLICKS_BACK_C1 = np.array(LATEST_CLICKS)[:, None]
+
+
+class _Windows(NamedTuple):
+    """These are sums over the latest entries of some items.
+
+    B is the items, W the windows, and C the entries of LATEST_CLICKS. The first window holds all
+    of an item's entries.
+    """
+
+    rows_WB: np.ndarray
+    clicks_WB: np.ndarray
+    shares_WB: np.ndarray
+    times_WB: np.ndarray  # of each window's first entry
+    click_times_CB: np.ndarray  # of the n-th latest click, or of the first if there are fewer
+
+    @classmethod
+    def ending(cls, spans: EntrySpans, sizes_WB: np.ndarray, clicks_back_CB: np.ndarray) -> Self:
+        """Sums up the windows that end where the spans do."""
+        events, start_B, stop_B = spans
+        window_start_WB = np.maximum(stop_B - sizes_WB, start_B)
+        # A number of earlier clicks is also an index into `click_times`.
+        click_start_WB = events.clicks_before.take(window_start_WB)
+        click_stop_B = events.clicks_before.take(stop_B)
+        latest_clicks_CB = np.maximum(click_stop_B - clicks_back_CB, click_start_WB[0])
+        shares_before_WB = events.shares_before.take(window_start_WB)
+        return cls(
+            rows_WB=stop_B - window_start_WB,
+            clicks_WB=click_stop_B - click_start_WB,
+            shares_WB=events.shares_before.take(stop_B) - shares_before_WB,
+            times_WB=events.times.take(window_start_WB, mode="clip"),
+            click_times_CB=events.click_times.take(latest_clicks_CB, mode="clip"),
+        )
+
+    def continued_in(self, earlier_spans: EntrySpans) -> "_Windows":
+        """Fills the windows up with the entries that come before theirs."""
+        missing_clicks_CB = _CLICKS_BACK_C1 - self.clicks_WB[0]
+        earlier = _Windows.ending(earlier_spans, _WINDOW_SIZES_W1 - self.rows_WB, missing_clicks_CB)
+        reaches_back_CB = (missing_clicks_CB > 0) & (earlier.clicks_WB[0] > 0)
+        return _Windows(
+            rows_WB=self.rows_WB + earlier.rows_WB,
+            clicks_WB=self.clicks_WB + earlier.clicks_WB,
+            shares_WB=self.shares_WB + earlier.shares_WB,
+            times_WB=np.where(earlier.rows_WB > 0, earlier.times_WB, self.times_WB),
+            click_times_CB=np.where(reaches_back_CB, earlier.click_times_CB, self.click_times_CB),
+        )
 
 
 class ItemCounts:
@@ -51,30 +96,21 @@ class ItemCounts:
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns the item counts of each pair, as whole numbers in the shape [B, F]."""
-        # B is the pairs, W the windows, and C the entries of LATEST_CLICKS.
         store, items_B = pairs.everyone
-        events = ItemEvents.from_store(store)
         now_B = np.minimum(pairs.times, clock_stop(store))
+        latest_spans, *earlier_spans = entries_before(store, items_B, pairs.times - self.delay)
+        windows = _Windows.ending(latest_spans, _WINDOW_SIZES_W1, _CLICKS_BACK_C1)
+        for spans in earlier_spans:
+            windows = windows.continued_in(spans)
 
-        start_B, stop_B = events.before(items_B, pairs.times - self.delay)
-        window_start_WB = np.maximum(stop_B - _WINDOW_SIZES_W1, start_B)
-        window_rows_WB = np.maximum(stop_B - window_start_WB, 1)
-        shares_WB = events.shares_before.take(stop_B) - events.shares_before.take(window_start_WB)
-        window_times_WB = events.times.take(window_start_WB, mode="clip")
-
-        # A number of earlier clicks is also an index into `click_times`.
-        click_start_WB = events.clicks_before.take(window_start_WB)
-        click_start_B = click_start_WB[0]
-        click_stop_B = events.clicks_before.take(stop_B)
-        latest_clicks_CB = np.maximum(click_stop_B - _CLICKS_BACK_C1, click_start_B)
-        click_times_CB = events.click_times.take(latest_clicks_CB, mode="clip")
-
+        impressions_B = windows.rows_WB[0]
+        clicks_B = windows.clicks_WB[0]
         columns = ItemCountColumns(
-            impressions=(stop_B - start_B)[None],
-            clicks=click_stop_B - click_start_WB,
-            mean_shares=shares_WB // window_rows_WB,
-            window_ages=np.where(stop_B > start_B, _ages(now_B, window_times_WB), 0),
-            click_ages=np.where(click_stop_B > click_start_B, _ages(now_B, click_times_CB), 0),
+            impressions=impressions_B[None],
+            clicks=windows.clicks_WB,
+            mean_shares=windows.shares_WB // np.maximum(windows.rows_WB, 1),
+            window_ages=np.where(impressions_B > 0, _ages(now_B, windows.times_WB), 0),
+            click_ages=np.where(clicks_B > 0, _ages(now_B, windows.click_times_CB), 0),
         )
         return np.concatenate(columns, dtype=np.int32).T
 

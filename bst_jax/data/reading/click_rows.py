@@ -103,14 +103,11 @@ def label_impressions(
         has_action: Whether the rows have the column `action`.
     """
     action = "action" if has_action else "NULL::VARCHAR"
-    # In serving, a click may name a request that the model was given earlier. It must not then be
-    # matched by time to one of these impressions.
-    is_elsewhere = "known_request_text" if "known_request" in extras else "false"
     columns = matching_columns_sql(extras)
     # A file of clicks has been checked already, and its rows may lack the user and the time.
     db.execute(f"""
         CREATE TABLE clicks AS
-        SELECT {columns}, {action} AS action, {is_elsewhere} AS is_elsewhere
+        SELECT {columns}, {action} AS action
         FROM raw_events
         WHERE (part = {CLICKS_FILE_PART} OR {is_valid}) AND NOT is_impression AND label = 1""")
     match_clicks(db, f"SELECT {columns} FROM raw_events WHERE {is_valid} AND is_impression", data)
@@ -118,7 +115,6 @@ def label_impressions(
     assignments = ["label = 1", "click_time = first_click.time"]
     if has_action:
         assignments.append("action = coalesce(first_click.action, raw_events.action)")
-    db.execute("ALTER TABLE raw_events ADD COLUMN click_time BIGINT")
     db.execute(f"""
         UPDATE raw_events SET {", ".join(assignments)}
         FROM ({FIRST_CLICKS}) AS first_click
@@ -143,8 +139,8 @@ def match_clicks(db: Connection, shown: str, data: DataSettings) -> None:
     impression of its user and item within `data.click_window` before it.
 
     Args:
-        db: A database with the table `clicks`. It has the columns of `matching_columns_sql`, an
-            `action`, and `is_elsewhere`, which forbids a match by time.
+        db: A database with the table `clicks`. It has the columns of `matching_columns_sql`, and
+            an `action`.
         shown: A query for the impressions, with the columns of `matching_columns_sql`.
         data: The settings.
     """
@@ -180,8 +176,7 @@ def match_clicks(db: Connection, shown: str, data: DataSettings) -> None:
                 ON remaining_clicks.user_id = distinct_shown.user_id
                 AND remaining_clicks.item_id = distinct_shown.item_id
                 AND remaining_clicks.time >= distinct_shown.time
-            WHERE remaining_clicks.time - distinct_shown.time <= {click_window_microseconds(data)}
-                AND NOT is_elsewhere)
+            WHERE remaining_clicks.time - distinct_shown.time <= {click_window_microseconds(data)})
 
         FROM by_request UNION ALL FROM by_time""")
 

@@ -117,6 +117,7 @@ def load_events(
     conventions: Conventions = PLAIN,
     earlier_tables: Mapping[str, pa.Table] = {},
     is_history: bool = False,
+    joins_rows: bool = True,
     drop_late_strays: bool = False,
     add_clicks: AddClicks | None = None,
 ) -> Log:
@@ -128,14 +129,15 @@ def load_events(
         data: The settings.
         feature_tables: The features to load, each with the table that holds it.
         extras: SQL for each optional column, by role. The role `x` becomes the column `x_text`.
-            A history may also have two boolean roles: `behaviour` marks the rows of behaviour, and
-            `known_request` the rows whose request the model was given earlier.
+            A history may also have the boolean role `behaviour`, which marks such rows.
         known_time_format: The time format of the log that the model was trained on, if any.
         conventions: What is known so far about how the log is written.
         earlier_tables: In an update, the earlier run's tables `users` and `items`. They describe
             the ids that the new side tables lack. It is empty in any other run.
         is_history: Whether a trained model is given these events. They may then be too few to infer
             anything from, so the `conventions` are taken as they are.
+        joins_rows: Whether to match clicks to impressions, and to date requests at their start. A
+            model does both itself for the events that it observes, since it knows further rows.
         drop_late_strays: Whether to drop a few rows that lie far after the rest. This is for the
             main log, whose latest row tells the model what time it is.
         add_clicks: Adds the rows of `data.clicks_path`, once the impressions are loaded.
@@ -210,8 +212,8 @@ def load_events(
     # A click row sets a single label, and matching it to its impression can need real times. So a
     # log with several labels (`outcomes`), or without times, is taken as it is.
     if log.labelled and not (untimed or data.columns.outcomes):
-        log = _join_clicks(db, events, data, log, is_valid, is_history, add_clicks)
-    if "request" in extras:
+        log = _join_clicks(db, events, data, log, is_valid, is_history, joins_rows, add_clicks)
+    if "request" in extras and joins_rows:
         log = _align_request_times(db, data, log, untimed, is_history)
     if "label_lag" in log.timings:  # This has to wait until the requests' times are aligned.
         db.execute("UPDATE raw_events SET label_lag = greatest(click_time - time, 0)")
@@ -362,6 +364,7 @@ def _join_clicks(
     log: Log,
     is_valid: str,
     is_history: bool,
+    joins_rows: bool,
     add_clicks: AddClicks | None,
 ) -> Log:
     """Labels the impressions with the clicks that are rows of their own, if there are any."""
@@ -387,7 +390,10 @@ def _join_clicks(
     if add_clicks:
         add_clicks(log, f"(FROM raw_events WHERE {is_valid} AND is_impression)")
     has_action = any(feature.field == "action" for feature in log.feature_tables)
-    counts = click_rows.label_impressions(db, data, is_valid, log.extras, has_action)
+    db.execute("ALTER TABLE raw_events ADD COLUMN click_time BIGINT")
+    counts = None
+    if joins_rows:
+        counts = click_rows.label_impressions(db, data, is_valid, log.extras, has_action)
     db.execute("ALTER TABLE raw_events ADD COLUMN label_lag BIGINT")
     if is_history:
         click_rows.keep_unmatched_clicks(db, has_behaviour)

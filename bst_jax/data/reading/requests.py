@@ -67,9 +67,13 @@ def request_sql(events: Table, data: DataSettings, required: bool = True) -> str
         column = events.column(name, key)
     if not column:
         return None
+    return f"if({placeholder_rule(data).sql(column)}, NULL, {column.text})"
+
+
+def placeholder_rule(data: DataSettings) -> Exclusion:
+    """Returns the rule for the request ids that stand for no request."""
     exempt_values = [str(value) for value in data.literal_values]
-    placeholder = Exclusion(name, f"{PLACEHOLDER}|-1", exempt_values, reason="")
-    return f"if({placeholder.sql(column)}, NULL, {column.text})"
+    return Exclusion(data.columns.request, f"{PLACEHOLDER}|-1", exempt_values, reason="")
 
 
 def position_column(events: Table, data: DataSettings, required: bool = True) -> Column | None:

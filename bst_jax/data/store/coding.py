@@ -33,9 +33,34 @@ from bst_jax.data.reading.tables import MISSING_NUMBERS
 
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
+_MAX_ADDED_VALUES = 4096
 # `data_frame_spelling` can change only a text that matches this: a decimal number, a boolean, a
 # date at midnight, a text with a spreadsheet's leading quote, or one that is not ASCII.
 _MAY_BE_RESPELT = r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
+
+
+class _Indexes:
+    """These dicts give the index of each of some values. Each is built when it is first needed."""
+
+    def __init__(self, values: pa.ChunkedArray) -> None:
+        self.values = values
+
+    @cached_property
+    def by_value(self) -> dict[str | None, int]:
+        return {value: index for index, value in enumerate(self.values.to_pylist())}
+
+    @cached_property
+    def by_normal_form(self) -> dict[str, int]:
+        """This dict holds only the values that may differ from their normal form."""
+        indexes = pc.indices_nonzero(pc.match_substring_regex(self.values, _MAY_BE_RESPELT))
+        texts = self.values.take(indexes).to_pylist()
+        return dict(zip(map(data_frame_spelling, texts), indexes.to_pylist(), strict=True))
+
+    @cached_property
+    def zero_padded(self) -> dict[str, str]:
+        """This dict holds the values such as "007", under their digits without the zeros."""
+        padded = self.values.filter(pc.match_substring_regex(self.values, r"^0\d+$"))
+        return {value.lstrip("0"): value for value in padded.to_pylist()}
 
 
 class TextIndex:
@@ -48,6 +73,10 @@ class TextIndex:
 
     def __init__(self, values: pa.ChunkedArray) -> None:
         self._values = values
+        self._indexes = _Indexes(values)
+        # The latest values have small dicts of their own, so `extended` need not copy a large one.
+        self._added: dict[str | None, int] = {}
+        self._added_normal_forms: dict[str, int] = {}
 
     def value_count(self) -> int:
         """Returns the number of values."""
@@ -57,22 +86,31 @@ class TextIndex:
         """Returns the values, in their order."""
         return self._values.to_pylist()
 
+    def values_at(self, indexes: np.ndarray) -> list[str]:
+        """Returns the values at a few indexes."""
+        # Arrow's `take` would first join the chunks, which copies all the values.
+        return [self._values[index].as_py() for index in indexes.tolist()]
+
     def table(self) -> pa.Table:
         """Returns the values as a table with the one column `value`."""
         return pa.table({"value": self._values})
 
     def lookup(self, texts: Texts) -> np.ndarray:
         """Returns each text's index among the values, or −1 if it is none of them."""
-        exact = self._index_by_value
+        exact = self._indexes.by_value
         indexes = np.array([exact.get(text, -1) for text in texts], np.int64)
         for row in np.flatnonzero(indexes < 0).tolist():
-            text = texts[row]
-            if text:
-                normal_form = data_frame_spelling(text)
-                indexes[row] = exact.get(
-                    normal_form, self._index_by_normal_form.get(normal_form, -1)
-                )
+            if text := texts[row]:
+                is_added = text in self._added
+                indexes[row] = self._added[text] if is_added else self._index_of_normal_form(text)
         return indexes
+
+    def _index_of_normal_form(self, text: str) -> int:
+        normal_form = data_frame_spelling(text)
+        for indexes in (self._indexes.by_value, self._added, self._added_normal_forms):
+            if normal_form in indexes:
+                return indexes[normal_form]
+        return self._indexes.by_normal_form.get(normal_form, -1)
 
     def spellings(self) -> dict[str, int]:
         """Returns the index of every value and of its other spellings.
@@ -92,35 +130,35 @@ class TextIndex:
         if not text.isdigit():
             return None
         unpadded = text.lstrip("0")
-        return unpadded if unpadded in self._index_by_value else self._zero_padded.get(unpadded)
+        is_known = unpadded in self._indexes.by_value or unpadded in self._added
+        return unpadded if is_known else self._indexes.zero_padded.get(unpadded)
 
-    def extended(self, texts: list[str]) -> "TextIndex":
-        """Returns an index that has these new values after the present ones."""
+    def extended(self, texts: list[str]) -> Self:
+        """Returns an index that has these new values after the present ones.
+
+        Averaged over many calls, its cost hardly depends on the number of present values.
+        """
         if not texts:
             return self
-        values = pa.concat_arrays([*self._values.chunks, pa.array(texts, self._values.type)])
-        extended = TextIndex(pa.chunked_array([values]))
+        other = copy.copy(self)
+        numbered_texts = list(enumerate(texts, len(self._values)))
+        other._added = self._added | {text: index for index, text in numbered_texts}
+        first_chunks = self._indexes.values.chunks
+        added_chunks = self._values.chunks[len(first_chunks) :]
+        added = pa.concat_arrays([*added_chunks, pa.array(texts, self._values.type)])
+        if len(added) <= _MAX_ADDED_VALUES:
+            other._values = pa.chunked_array([*first_chunks, added])
+            normal_forms = {data_frame_spelling(text): index for index, text in numbered_texts}
+            other._added_normal_forms = self._added_normal_forms | normal_forms
+            return other
+
+        other._values = pa.chunked_array([pa.concat_arrays([*first_chunks, added])])
+        other._indexes = _Indexes(other._values)
         # Copying the dict is much quicker than building it again from the values.
-        new_indexes = {text: index for index, text in enumerate(texts, len(self._values))}
-        extended._index_by_value = self._index_by_value | new_indexes
-        return extended
-
-    @cached_property
-    def _index_by_value(self) -> dict[str | None, int]:
-        return {value: index for index, value in enumerate(self.values())}
-
-    @cached_property
-    def _index_by_normal_form(self) -> dict[str, int]:
-        """This dict holds only the values that may differ from their normal form."""
-        indexes = pc.indices_nonzero(pc.match_substring_regex(self._values, _MAY_BE_RESPELT))
-        texts = self._values.take(indexes).to_pylist()
-        return dict(zip(map(data_frame_spelling, texts), indexes.to_pylist(), strict=True))
-
-    @cached_property
-    def _zero_padded(self) -> dict[str, str]:
-        """This dict holds the values such as "007", under their digits without the zeros."""
-        padded = self._values.filter(pc.match_substring_regex(self._values, r"^0\d+$"))
-        return {value.lstrip("0"): value for value in padded.to_pylist()}
+        other._indexes.by_value = self._indexes.by_value | other._added
+        other._added = {}
+        other._added_normal_forms = {}
+        return other
 
 
 class Vocabulary(TextIndex):
@@ -135,27 +173,31 @@ class Vocabulary(TextIndex):
         self.absent = Vocabulary(absent) if absent else None
         # The index −1, which stands for a text that was not found, picks the last entry.
         self._codes = np.r_[table["code"].to_numpy(), UNKNOWN].astype(np.int32)
+        # `_codes` is the start of this array, whose rest is UNKNOWN. So new values need no copy.
+        self._code_buffer = self._codes
 
     def table(self) -> pa.Table:
         """Returns the table of `value` and `code`, as a store keeps it."""
         return pa.table({"value": self._values, "code": self._codes[:-1]})
 
-    def extended(self, texts: list[str]) -> "Vocabulary":
+    def extended(self, texts: list[str]) -> Self:
         """Returns a vocabulary that has these new values last, with the codes that they get now."""
         if not texts:
             return self
-        index = super().extended(texts)
+        other = super().extended(texts)
         new_codes = self.codes_at(np.full(len(texts), -1), texts)
-        codes = np.r_[self._codes[:-1], new_codes]
-        extended = Vocabulary(pa.table({"value": index._values, "code": codes}))
-        extended.absent = self.absent
-        extended._index_by_value = index._index_by_value
-        return extended
+        length = len(self._codes) + len(texts)
+        if length > len(self._code_buffer) or (new_codes != UNKNOWN).any():
+            spare_codes = np.full(_MAX_ADDED_VALUES, UNKNOWN, np.int32)
+            other._code_buffer = np.concatenate([self._codes[:-1], new_codes, spare_codes])
+        other._codes = other._code_buffer[:length]
+        return other
 
     def with_codes(self, codes: np.ndarray) -> Self:
         """Returns a vocabulary in which the same values have these codes."""
         other = copy.copy(self)
         other._codes = np.r_[codes, UNKNOWN].astype(np.int32)
+        other._code_buffer = other._codes
         return other
 
     def including(self, texts: Texts) -> "Vocabulary":
@@ -172,9 +214,12 @@ class Vocabulary(TextIndex):
 
         Its `codes` and `padded`, and `Lists` that use it, give what a store's arrays hold.
         """
-        numbering = self.with_codes(FIRST_CODE + np.arange(len(self._values)))
-        numbering._index_by_value = self._index_by_value
-        return numbering
+        return self.with_codes(FIRST_CODE + np.arange(len(self._values)))
+
+    def feature_numbers(self, texts: Texts) -> np.ndarray:
+        """Returns what a store's array holds for each text of a categorical feature."""
+        indexes = self.lookup(texts)
+        return np.where(indexes < 0, UNKNOWN, FIRST_CODE + indexes)
 
     def feature_codes(self) -> np.ndarray:
         """Returns the code of each of a feature's numbers, which is a store's `id_codes`."""

@@ -68,7 +68,7 @@ def _match_to_earlier_impressions(
     # Both sides get the columns that `match_clicks` reads.
     db.execute(f"""CREATE OR REPLACE TABLE clicks AS
         SELECT row_index, user_id, item_id, time, {click_request} AS request,
-            NULL AS display_position, {action} AS action, false AS is_elsewhere
+            NULL AS display_position, {action} AS action
         FROM other_actions WHERE label = 1""")
     impressions = f"""SELECT row_index, user_id, item_id, time, NULL AS display_position,
         {impression_request} AS request FROM earlier_events"""

@@ -27,7 +27,7 @@ A run's folder keeps its store, so a change to these files needs a new format ve
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,9 @@ from bst_jax.core.chunks import map_in_chunks
 from bst_jax.core.files import read_json
 from bst_jax.data.draws import first_not_below
 from bst_jax.data.store.schema import Schema
+
+if TYPE_CHECKING:
+    from bst_jax.data.store.recent_entries import RecentEntries
 
 SAMPLE_ROWS = 1_000_000
 # These are the arrays that histories and counts read, besides those of the fields.
@@ -221,6 +224,10 @@ class EventStore(EventArrays):
     name, are for code that copies or writes all of them.
     """
 
+    # Only serving sets this, on a copy in memory. It has the changes that the live counts' arrays
+    # do not hold yet.
+    recent_entries: "RecentEntries | None" = None
+
     def __init__(self, folder: Path, schema: Schema | None = None) -> None:
         """Opens the store in a folder. A `schema` takes the place of the folder's facts.json."""
         self.folder = folder
@@ -369,6 +376,11 @@ class EventStore(EventArrays):
         if not self.outcomes:
             return rows
         return rows[self.outcome_labels(0).take(rows) >= 0]
+
+    def lookup_arrays(self) -> dict[str, np.ndarray]:
+        """Returns the codes and the lists that events refer to. No order of events changes them."""
+        suffixes = ("_codes", "_lists")
+        return {name: array for name, array in self.arrays.items() if name.endswith(suffixes)}
 
     def event_arrays_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns a copy of some rows of every array that histories and counts read."""

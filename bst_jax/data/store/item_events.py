@@ -10,7 +10,6 @@ list's attention that the example had, in units of 1 / WHOLE_SHARE. A list is al
 examples with one timestamp.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
@@ -27,17 +26,24 @@ from bst_jax.data.store.indexes import changes, timestamp_chunks
 from bst_jax.data.store.position_bias import PositionBias
 
 _FILE_PREFIX = "by_item_"
-# `label * _LABEL_FACTOR + share` packs both into one number, which sorts by label and then share.
-_LABEL_FACTOR = 2 * WHOLE_SHARE
 
 
-class _LocatedEntries(NamedTuple):
-    """These are some sorted entries, each with the index at which it belongs in `ItemEvents`."""
+class Entries(NamedTuple):
+    """These are some entries, with an array for each of their parts. They sort in that order."""
 
-    indexes: np.ndarray
     items: np.ndarray
     times: np.ndarray
-    packed: np.ndarray  # the label and the share; see _LABEL_FACTOR
+    labels: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def joined(cls, *parts: "Entries") -> Self:
+        """Returns the entries of all the parts, one part after the other."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, indexes: np.ndarray) -> "Entries":
+        """Returns the entries at these indexes."""
+        return Entries(*(column[indexes] for column in self))
 
 
 class ItemEvents(NamedTuple):
@@ -68,16 +74,26 @@ class ItemEvents(NamedTuple):
         cls, items: np.ndarray, times: np.ndarray, labels: np.ndarray, item_count: int
     ) -> Self:
         """Sorts entries in memory, and gives them shares of 0. Ties keep their order."""
-        order = np.lexsort((times, items))
-        times = times[order]
-        labels = labels[order]
+        entries = Entries(items, times, labels, np.zeros(len(times), np.int64))
+        entries = entries.take(np.lexsort((times, items)))
+        return cls.from_sorted(entries, entries.items.searchsorted(np.arange(item_count + 1)))
+
+    @classmethod
+    def from_sorted(cls, entries: Entries, offsets: np.ndarray) -> Self:
+        """Takes sorted entries, and the index at which those of each item start."""
         return cls(
-            offsets=np.searchsorted(items[order], np.arange(item_count + 1)),
-            times=times,
-            clicks_before=_running_sum(labels),
-            click_times=times[labels > 0],
-            shares_before=np.zeros(len(times) + 1, np.int64),
+            offsets=offsets,
+            times=entries.times,
+            clicks_before=_running_sum(entries.labels),
+            click_times=entries.times[entries.labels > 0],
+            shares_before=_running_sum(entries.shares),
         )
+
+    def entries(self, indexes: np.ndarray, items: np.ndarray) -> Entries:
+        """Returns the entries at some indexes, which belong to these items."""
+        labels = self.clicks_before[1:][indexes] - self.clicks_before[indexes]
+        shares = self.shares_before[1:][indexes] - self.shares_before[indexes]
+        return Entries(items, self.times[indexes], labels, shares)
 
     def before(self, items: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the start and the stop of each item's entries before the given time.
@@ -110,60 +126,12 @@ class ItemEvents(NamedTuple):
             }
         )
 
-    def changed(self, removed: pa.Table, added: pa.Table, item_count: int) -> "ItemEvents":
-        """Returns a copy without some entries, and with some new ones.
-
-        Args:
-            removed: The `count_entries` to take out. Each must be present.
-            added: The `count_entries` to put in.
-            item_count: The number of items afterwards, which may have grown.
-        """
-        new_items = item_count - (len(self.offsets) - 1)
-        entry_counts = np.pad(np.diff(self.offsets), (0, new_items))
-        offsets = _running_sum(entry_counts)
-        packed = np.diff(self.clicks_before) * _LABEL_FACTOR + np.diff(self.shares_before)
-
-        old = self._locate(removed, offsets, packed)
-        # Equal entries were all located at the first of their copies, which follow each other.
-        copy_numbers = np.arange(len(old.indexes)) - old.indexes.searchsorted(old.indexes)
-        delete_at = old.indexes + copy_numbers
-        new = self._locate(added, offsets, packed)
-        insert_at = new.indexes - delete_at.searchsorted(new.indexes)
-
-        times = np.insert(np.delete(self.times, delete_at), insert_at, new.times)
-        packed = np.insert(np.delete(packed, delete_at), insert_at, new.packed)
-        labels, shares = np.divmod(packed, _LABEL_FACTOR)
-        entry_counts += np.bincount(new.items, minlength=item_count)
-        entry_counts -= np.bincount(old.items, minlength=item_count)
-        return ItemEvents(
-            offsets=_running_sum(entry_counts),
-            times=times,
-            clicks_before=_running_sum(labels),
-            click_times=times[labels > 0],
-            shares_before=_running_sum(shares),
-        )
-
-    def _locate(
-        self, entries: pa.Table, offsets: np.ndarray, packed: np.ndarray
-    ) -> _LocatedEntries:
-        """Sorts some `count_entries`, and finds for each the first entry that is not below it."""
-        entries = entries.sort_by([(name, "ascending") for name in entries.column_names])
-
-        def column(name: str) -> np.ndarray:
-            return entries[name].to_numpy().astype(np.int64)
-
-        items = column("item")
-        times = column("time")
-        packed_entries = column("label") * _LABEL_FACTOR + column("share")
-        time_start = first_not_below(self.times, offsets[items], offsets[items + 1], times)
-        time_stop = first_not_below(self.times, offsets[items], offsets[items + 1], times + 1)
-        indexes = first_not_below(packed, time_start, time_stop, packed_entries)
-        return _LocatedEntries(indexes, items, times, packed_entries)
-
 
 def _running_sum(values: np.ndarray) -> np.ndarray:
     """Returns the sums of the first 0, 1, ..., len(values) values."""
-    return np.r_[0, values.cumsum()]
+    sums = np.zeros(len(values) + 1, np.int64)
+    values.cumsum(out=sums[1:])
+    return sums
 
 
 class Outcomes(NamedTuple):
@@ -205,8 +173,8 @@ def outcome_entries(events: EventArrays, rows: np.ndarray, delay: int) -> Outcom
 
 def count_entries(
     columns: dict[str, np.ndarray], rows: np.ndarray, delay: int, bias: PositionBias | None
-) -> pa.Table:
-    """Returns the entries of some events, as a table of their item, time, label and share.
+) -> Entries:
+    """Returns the entries of some events.
 
     An event that only enters histories (behaviour) gives no entry. Neither does an example whose
     main label is missing.
@@ -223,17 +191,12 @@ def count_entries(
     shares = _attention_shares(events, rows, bias)
     outcomes = outcome_entries(events, rows, delay)
     entry_rows = rows[outcomes.examples]
-    table = pa.table(
-        {
-            "item": events.items[entry_rows],
-            "time": outcomes.times,
-            "label": outcomes.labels,
-            "share": shares[outcomes.examples],
-        }
+    entries = Entries(
+        events.items[entry_rows], outcomes.times, outcomes.labels, shares[outcomes.examples]
     )
     if events.main_outcomes is not None:
-        table = table.filter(events.main_outcomes[entry_rows] >= 0)
-    return table
+        return entries.take(events.main_outcomes[entry_rows] >= 0)
+    return entries
 
 
 def _attention_shares(
@@ -267,12 +230,12 @@ def index_items(folder: Path, item_count: int, delay: int, bias: PositionBias | 
     with TemporaryDirectory(dir=folder) as scratch, sql.connect(Path(scratch)) as db:
         db.register("entries", _all_entries(events, delay, bias))
         for batch in db.sql("FROM entries ORDER BY ALL").to_arrow_reader(chunks.CHUNK_ROWS):
-            items = batch["item"].to_numpy()
-            times = batch["time"].to_numpy()
-            labels = batch["label"].to_numpy()
+            items = batch["items"].to_numpy()
+            times = batch["times"].to_numpy()
+            labels = batch["labels"].to_numpy()
             entry_counts[items[0] : items[-1] + 1] += np.bincount(items - items[0])
             clicks_before = clicks_before[-1] + labels.cumsum()
-            shares_before = shares_before[-1] + batch["share"].to_numpy().cumsum()
+            shares_before = shares_before[-1] + batch["shares"].to_numpy().cumsum()
             append("times", times)
             append("click_times", times[labels > 0])
             append("clicks_before", clicks_before)
@@ -285,10 +248,8 @@ def _all_entries(
 ) -> pa.RecordBatchReader:
     """Returns a stream of the `count_entries` of all events, which are computed chunk by chunk."""
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        for chunk in timestamp_chunks(events):
-            rows = chunks.row_numbers(chunk)
-            yield from count_entries(events.arrays, rows, delay, bias).to_batches()
+    def batch(rows: np.ndarray) -> pa.RecordBatch:
+        return pa.record_batch(count_entries(events.arrays, rows, delay, bias)._asdict())
 
-    schema = count_entries(events.arrays, np.arange(0), delay, bias).schema
-    return pa.RecordBatchReader.from_batches(schema, batches())
+    batches = (batch(chunks.row_numbers(chunk)) for chunk in timestamp_chunks(events))
+    return pa.RecordBatchReader.from_batches(batch(np.arange(0)).schema, batches)

@@ -26,9 +26,12 @@ import numpy as np
 
 from bst_jax.core import chunks
 from bst_jax.core.batch import FIRST_CODE, UNKNOWN
+from bst_jax.data.draws import running_maximum
 from bst_jax.data.store.events import KNOWN_AT, EventArrays, EventStore
 from bst_jax.data.store.indexes import changes, user_indexes
 
+# A store of a few users gets the whole log's `action_without_click`, as an array of this name.
+ACTION_WITHOUT_CLICK = "action_without_click"
 _reordered_stores: WeakKeyDictionary[EventStore, EventStore] = WeakKeyDictionary()
 
 
@@ -69,20 +72,13 @@ def _reorder(store: EventStore) -> EventStore:
     if not (has_late_clicks or behaviour_can_overtake):  # No event has moved.
         return store.replacing(arrays=store.arrays | {KNOWN_AT: order.known_at})
 
-    # These arrays have no row for each event, so the new order leaves them as they are.
-    lookups = {
-        name: array for name, array in store.arrays.items() if name.endswith(("_codes", "_lists"))
-    }
-    arrays = (
-        lookups
-        | store.event_arrays_at(order.rows)
-        | {"time": order.times, KNOWN_AT: order.known_at}
-    )
+    arrays = store.lookup_arrays() | store.event_arrays_at(order.rows)
+    arrays |= {"time": order.times, KNOWN_AT: order.known_at}
     events = EventArrays(arrays)
     awaiting_rows = np.flatnonzero(order.awaits_click)
     events.labels[awaiting_rows] = 0
     if len(awaiting_rows) and events.actions is not None:
-        events.actions[awaiting_rows] = _action_without_click(store)
+        events.actions[awaiting_rows] = action_without_click(store)
     return store.replacing(arrays=arrays | user_indexes(arrays, store.user_count))
 
 
@@ -175,22 +171,19 @@ def _wait_for_clicks(
     starts_list = changes(users, known_at)
     list_starts = np.flatnonzero(starts_list)
     list_complete_at = np.maximum.reduceat(np.maximum(known_at, click_times), list_starts)
-    # What follows is a running maximum that starts anew for each user. Times are too large to add
-    # an offset for the user to them, but their ranks are small enough.
-    distinct_times, ranks = np.unique(list_complete_at, return_inverse=True)
-    user_floors = users[list_starts].astype(np.int64) * len(distinct_times)
-    latest_ranks = np.maximum.accumulate(user_floors + ranks) - user_floors
     list_numbers = starts_list.cumsum() - 1
-    return distinct_times[latest_ranks][list_numbers]
+    return running_maximum(users[list_starts], list_complete_at)[list_numbers]
 
 
-def _action_without_click(store: EventStore) -> int:
+def action_without_click(store: EventStore) -> int:
     """Returns the stored action that an impression has until its late click arrives.
 
     That is the commonest action in a sample of the examples without a click.
     """
     if all(feature.field != "action" for feature in store.features):
         return FIRST_CODE  # The log has no actions, so the label 0 stands in for one.
+    if ACTION_WITHOUT_CLICK in store.arrays:
+        return int(store.arrays[ACTION_WITHOUT_CLICK])
     step = store.event_count // chunks.CHUNK_ROWS + 1
     rows = np.arange(0, store.event_count, step)
     rows = rows[(store.labels.take(rows) == 0) & ~store.is_behaviour(rows)]

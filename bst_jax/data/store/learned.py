@@ -50,14 +50,14 @@ def as_learned(store: EventStore, rows: np.ndarray) -> EventStore:
     store = store.replacing(arrays=store.arrays | split_indexes(store) | {"item_rows": item_rows})
     schema = replace(
         store.schema,
-        splits=_summarised_splits(store),
+        splits=summarised_splits(store),
         fields=store.schema.fields | _id_fields(store),
         longest_silence=longest_silence(store),
     )
     return store.replacing(schema=schema)
 
 
-def _summarised_splits(store: EventStore) -> dict[str, SplitInfo]:
+def summarised_splits(store: EventStore) -> dict[str, SplitInfo]:
     """Returns `Schema.splits` for a store in memory whose splits have other rows than before."""
     splits = {}
     for split in SPLITS:
