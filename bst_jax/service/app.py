@@ -95,10 +95,15 @@ async def _refuse_input(_request: Request, error: Exception) -> JSONResponse:
 
 async def _keep_measuring(live: LiveModel, quality: ServedQuality, metrics: Metrics) -> None:
     """Measures the served lists between the calls, one list at a time."""
+    measured_run = None
     while True:
         await asyncio.sleep(_MEASURING_INTERVAL)
         try:
-            quality.drop_stale(live.model)
+            run = live.status().run
+            if run != measured_run:  # The wait is computed from the run's log, which takes a while.
+                quality.label_wait = await asyncio.to_thread(lambda: live.model.label_wait)
+                measured_run = run
+            quality.drop_stale()
             while quality.measure_next(live.model):
                 await asyncio.sleep(_PAUSE_AFTER_A_LIST)
         except Exception as error:

@@ -165,8 +165,8 @@ def _row_count(given: Any) -> int:
 def describe_errors(errors: Sequence[Mapping[str, Any]], body: Any) -> str:
     """Returns one sentence on the first fault of a body, given Pydantic's errors for it.
 
-    Pydantic reports a value once for each type that its field allows. The error that says most is about
-    a value of the right type, or else lies deepest in the body.
+    Pydantic reports a value once for each type that its field allows. The most telling error is
+    about a value of the right type, or else lies deepest in the body.
     """
     if errors[0]["type"] == "json_invalid":
         position = errors[0]["loc"][-1]

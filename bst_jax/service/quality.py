@@ -18,7 +18,6 @@ import itertools
 import math
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,15 +41,14 @@ _MIN_WAIT = 60 * SECOND  # A list's impressions need time to arrive, even if the
 _PATIENCE_SECONDS = 3600  # by the clock, for a list whose time the observed events do not reach
 
 
-@dataclass(frozen=True, order=True)
-class _ServedList:
+class _ServedList(NamedTuple):
     """A `_ServedList` waits for its labels. Lists are ordered by their time, and then as served."""
 
     time: int  # Its user's first request from this time on is the one that showed it.
     number: int
-    user: str = field(compare=False)
-    rows: pa.Table = field(compare=False)
-    served_at: float = field(compare=False)  # by the monotonic clock
+    user: str
+    rows: pa.Table
+    served_at: float  # by the monotonic clock
 
 
 class _Outcome(NamedTuple):
@@ -73,9 +71,13 @@ class ServedQuality:
     """`ServedQuality` keeps the served lists, and measures each once its labels are known.
 
     While the record is full, new lists are left out. So a busy service measures a sample.
+
+    Attributes:
+        label_wait: The seconds until a label is known, which is the served model's `label_wait`.
     """
 
     def __init__(self) -> None:
+        self.label_wait = 0.0
         self._waiting: list[_ServedList] = []  # a heap
         self._waiting_rows = 0
         self._numbers = itertools.count()
@@ -110,14 +112,15 @@ class ServedQuality:
         for key in [key for key in self._outcomes if key[0] == user_id]:
             del self._outcomes[key]
 
-    def drop_stale(self, model: TrainedModel) -> None:
+    def drop_stale(self) -> None:
         """Drops the lists that have waited far too long, lest wrong times fill the record."""
-        oldest = time.monotonic() - model.label_wait - _PATIENCE_SECONDS
-        self._keep_only([served for served in self._waiting if served.served_at > oldest])
+        oldest = time.monotonic() - self.label_wait - _PATIENCE_SECONDS
+        if any(served.served_at <= oldest for served in self._waiting):
+            self._keep_only([served for served in self._waiting if served.served_at > oldest])
 
     def measure_next(self, model: TrainedModel) -> bool:
         """Handles the earliest list whose wait has passed, and returns whether there was one."""
-        wait = max(round(model.label_wait * SECOND), _MIN_WAIT)
+        wait = max(round(self.label_wait * SECOND), _MIN_WAIT)
         settled_until = round(model.present * SECOND) - wait
         if not self._waiting or self._waiting[0].time > settled_until:
             return False
@@ -126,7 +129,7 @@ class ServedQuality:
 
         request_time, examples = _first_request(model.events(served.user), served.time)
         if request_time > settled_until:
-            self._push(replace(served, time=request_time))
+            self._push(served._replace(time=request_time))
         elif outcome := _outcome(model.schema, served.rows, examples):
             # If a user was served twice before one request, the later list replaces the earlier.
             self._outcomes[served.user, request_time] = outcome

@@ -67,9 +67,10 @@ def test_the_figures_are_those_of_the_shown_rows(model):
 
 def test_a_list_waits_for_a_late_click(model):
     quality = ServedQuality()
+    quality.label_wait = 90
     order = serve(quality, model, "u1")
     model.observe(shown_rows("u1", order, NOW + 100))
-    assert figures_at(NOW + 130, quality, model).requests == 0
+    assert figures_at(NOW + 180, quality, model).requests == 0
     model.observe(shown_rows("u1", order, NOW + 100, clicked=order[:1]))
     assert figures_at(NOW + 200, quality, model)[:2] == (1, 1.0)
 
@@ -105,10 +106,10 @@ def test_the_record_is_bounded_and_wrong_times_do_not_fill_it_for_good(model, mo
             model.observe(shown_rows(user, serve(quality, model, user, time), time))
         return figures_at(time + 100, quality, model).requests
 
-    quality.drop_stale(model)
+    quality.drop_stale()
     assert serve_five(NOW) == 2
     monkeypatch.setattr(quality_module, "_PATIENCE_SECONDS", -math.inf)
-    quality.drop_stale(model)
+    quality.drop_stale()
     quality.forget("a")
     quality.forget("b")
     assert serve_five(NOW + 200) == 3
