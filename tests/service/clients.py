@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from unittest import mock
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,9 +37,12 @@ def shown_rows(user, items, time, clicked=()):
 
 @contextmanager
 def in_process(run, state):
-    """Yields a live model that does not learn, and its metrics."""
+    """Yields a live model that neither warms up nor learns, and its metrics."""
     metrics = Metrics()
-    with LiveModel(run, state, learn_every=0, listener=metrics) as live:
+    with (
+        mock.patch("bst_jax.service.live._warm_up"),
+        LiveModel(run, state, learn_every=0, listener=metrics) as live,
+    ):
         yield live, metrics
 
 

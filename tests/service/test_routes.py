@@ -82,17 +82,17 @@ def test_a_body_has_every_argument_that_is_data(body, method, left_out):
 
 
 def test_a_ranking_sees_what_was_observed_until_its_user_is_forgotten(client):
-    rank = RANK | {"user": "guest", "time": NOW + 500}
+    rank = RANK | {"user": "new", "time": NOW + 500}
     events_before = client.get("/health").json()["events"]
     rows_before = metric(client, "bst_observed_rows_total", table="events")
     unseen = client.post("/rank", json=rank).json()
 
-    events = shown_rows("guest", ITEMS, NOW, clicked=["i32"])
+    events = shown_rows("new", ITEMS, NOW, clicked=["i32"])
     assert client.post("/observe", json={"events": events}).json() == {"events": 6, "clicks": 0}
     assert client.get("/health").json()["events"] == events_before + 6
     assert metric(client, "bst_observed_rows_total", table="events") == rows_before + 6
     assert client.post("/rank", json=rank).json() != unseen
-    assert client.post("/forget", json={"user": "guest"}).json()["events"] == events_before
+    assert client.post("/forget", json={"user": "new"}).json()["events"] == events_before
 
 
 def test_no_field_is_read_as_a_path(client, tmp_path):
@@ -138,6 +138,8 @@ def test_no_field_is_read_as_a_path(client, tmp_path):
         ("/rank", RANK | {"user": True}, "body['user']: Input should be a valid integer or string"),
         ("/rank", RANK | {"time": float("nan")}, "body['time']: Input should be a finite number"),
         ("/rank", RANK | {"time": 10**400}, "body['time']: Input should be less than"),
+        ("/rank", RANK | {"time": "9" * 30}, "time cannot be"),
+        ("/rank", RANK | {"time": "9" * 400}, "time cannot be"),
         ("/rank", RANK | {"time": "noon"}, "time cannot be 'noon'"),
         ("/rank", RANK | {"context": {"colour": 1}}, "context has 'colour'"),
         ("/rank", RANK | {"context": {"\ud800": 1}}, "body['context']"),

@@ -67,9 +67,9 @@ def test_without_the_extra_it_says_how_to_install_it(refusal, monkeypatch):
 def test_a_service_survives_a_kill_reloads_on_sighup_and_stops_on_sigterm(run, tmp_path, refusal):
     workdir = shutil.copytree(run, tmp_path / "run")
     flags = (f"--workdir={workdir}", f"--state={tmp_path / 'state'}", "--learn_every=0")
-    rank = {"candidates": ["i30", "i31", "i32"], "user": "guest"}
+    rank = {"candidates": ["i30", "i31", "i32"], "user": "new"}
     with serving(*flags) as (_, client):
-        events = shown_rows("guest", rank["candidates"], NOW, clicked=["i31"])
+        events = shown_rows("new", rank["candidates"], NOW, clicked=["i31"])
         client.post("/observe", json={"events": events}).raise_for_status()
         ranked = client.post("/rank", json=rank).raise_for_status().json()
         assert "state" in refusal(*flags)

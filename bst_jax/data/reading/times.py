@@ -110,8 +110,8 @@ def parse_timestamp(text: str, key: str, time_format: str) -> int:
         # A number too small to be an epoch time can only be in the log's unit.
         is_in_log_unit = abs(number) < 1e8 and time_format in MICROSECONDS
         unit = time_format if is_in_log_unit else epoch_unit(abs(number))
-        return round(number * MICROSECONDS[unit])
-    except ValueError:
+        return int(np.int64(round(number * MICROSECONDS[unit])))  # Times must fit into 64 bits.
+    except (ValueError, OverflowError):
         raise UserError(
             f"{key} cannot be {text!r}. Give an epoch time, or a date such as 2024-03-01T10:00Z."
         ) from None
