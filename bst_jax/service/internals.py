@@ -80,8 +80,3 @@ def users_of(model: TrainedModel, rows: list[dict], table_name: str) -> list[str
     column = next(filter(None, found), None)
     spelling = coder.spelling.for_column(data.columns.user)
     return [spelling.value(row.get(column)) for row in rows]
-
-
-if not hasattr(TrainedModel, "present"):
-    TrainedModel.present = property(lambda m: m._saved.coder.known.store.schema.known_until / 1e6)
-    TrainedModel.event_count = property(lambda m: m._saved.coder.known.store.event_count)

@@ -5,6 +5,11 @@ that holds all calls up to some number. The journal names the newest snapshot, a
 after which the model has since learned. Together these rebuild the model exactly.
 
 Older calls are kept too, since a newly trained run has to be told of them.
+
+A forgotten user's bytes must leave the file. SQLite's `secure_delete` does not ensure that: a
+deletion moves the neighbouring rows between pages, and old copies of those can stay behind. So a
+row is *blanked* instead, which overwrites it with as many zeros and moves nothing. Only blank rows
+are ever deleted, and only far from any other.
 """
 
 import hashlib
@@ -27,6 +32,10 @@ from bst_jax.serving.plain import MAX_ROWS
 TABLES = ("events", "clicks")
 _ROWS_PER_TRANSACTION = 10_000  # No reading or pruning keeps the other connections waiting long.
 _BUSY_SECONDS = 10
+_BLANK_MARGIN = 1000  # A deletion moves rows among three pages, which hold fewer rows than this.
+_BLANK_ROWS = (
+    "UPDATE rows SET user = zeroblob(length(CAST(user AS BLOB))), json = zeroblob(length(json))"
+)
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS calls (number INTEGER PRIMARY KEY, events_so_far INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS rows (
@@ -71,7 +80,7 @@ class Snapshot(NamedTuple):
 
 
 class Erasure(NamedTuple):
-    """An `Erasure` says what the journal keeps of a forgotten user, and what it deletes."""
+    """An `Erasure` says what the journal keeps of a forgotten user, and what it blanks."""
 
     user_hash: bytes
     row_ids: list[tuple]
@@ -102,7 +111,7 @@ class JournalReader:
             stop = min(self._end_of_page(after) or last, last)
             rows = self._query(
                 "SELECT call, table_name, json FROM rows WHERE call > ? AND call <= ? "
-                "ORDER BY call, id",
+                "AND typeof(json) = 'text' ORDER BY call, id",
                 (after, stop),
             )
             for number, rows_of_call in groupby(rows, itemgetter(0)):
@@ -216,7 +225,7 @@ class Journal(JournalReader):
             self._set_fact("progress", asdict(progress))
             if erasure:
                 db.execute("INSERT OR IGNORE INTO forgotten VALUES (?)", (erasure.user_hash,))
-                db.executemany("DELETE FROM rows WHERE id = ?", erasure.row_ids)
+                db.executemany(f"{_BLANK_ROWS} WHERE id = ?", erasure.row_ids)
 
     def prune(self, max_events: int) -> None:
         """Deletes the calls before those that brought the last `max_events` events.
@@ -230,21 +239,23 @@ class Journal(JournalReader):
         if snapshot is None or first_kept is None:
             return
         last = min(first_kept - 1, snapshot.call)
-        stop = 0
+        stop = self._value("SELECT min(number) - 1 FROM calls")
         while stop < last:
             stop = min(self._end_of_page(stop) or last, last)
             with self._transaction() as db:
-                db.execute("DELETE FROM rows WHERE call <= ?", (stop,))
+                db.execute(f"{_BLANK_ROWS} WHERE call <= ?", (stop,))
+                last_blank = "(SELECT max(id) FROM rows WHERE call = ?)"
+                db.execute(f"DELETE FROM rows WHERE id < {last_blank} - ?", (stop, _BLANK_MARGIN))
                 db.execute("DELETE FROM calls WHERE number <= ?", (stop,))
 
-    def erase_deleted_rows(self) -> None:
-        """Empties the write-ahead log, which still holds the bytes of deleted rows."""
+    def empty_write_ahead_log(self) -> None:
+        """Finishes an erasure, since that file still holds the rows as they were."""
         with self._transaction() as db:
             is_busy, *_ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         if is_busy:
             raise StateError(
-                f"Another program is reading {self._path}, so deleted rows could not be erased "
-                "from its files. Try again when it has finished."
+                f"Another program is reading {self._path}, so forgotten rows could not be "
+                "erased from its files. Try again when it has finished."
             )
 
     def close(self) -> None:

@@ -194,7 +194,7 @@ class LiveModel:
             warm_up.warm_up_ranking(revision.model)
             self._publish_with_snapshot(revision, without=user)
             self._folder.delete_other_snapshots()
-            self._journal.erase_deleted_rows()
+            self._journal.empty_write_ahead_log()
 
     def reload(self) -> None:
         """Opens `workdir` anew, and changes to the run that it now holds, if that is another.
@@ -251,7 +251,7 @@ class LiveModel:
         elif not self._try_other_run(progress):
             self._restore(snapshot, progress)
         with _logging_state_errors():  # A kill may have cut a `forget` short.
-            self._journal.erase_deleted_rows()
+            self._journal.empty_write_ahead_log()
 
     def _try_other_run(self, progress: Progress) -> bool:
         """Changes to the run in `workdir` if that is another one. Returns whether it did."""
