@@ -13,6 +13,7 @@ from bst_jax import load_run, train_and_evaluate
 from bst_jax.data.layouts import LAYOUTS
 from bst_jax.evaluation.metrics import metric_named
 from tests.helpers import ROOT, log_config, python_blocks, random_events, untrained_run, write_csv
+from tests.service.clients import client_of, curl_commands, in_process, run_curl, write_shop
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "experiments/results/README.md"]
 
@@ -42,6 +43,21 @@ def test_a_loaded_model_learns_and_is_saved(tmp_path, monkeypatch):
     frozen = load_run("runs/news")
     frozen.observe(newer)
     assert scores != pytest.approx(frozen.score(newer))
+
+
+def test_the_service_answers_its_examples_and_has_what_its_page_lists(tmp_path):
+    page = ROOT / "docs/service.md"
+    commands = [*curl_commands(ROOT / "README.md"), *curl_commands(page)]
+    with in_process(write_shop(tmp_path / "run"), tmp_path / "state") as service:
+        client = client_of(*service)
+        first, ranked, observed, lists, _, status = (run_curl(client, curl) for curl in commands)
+        families = re.findall(r"# TYPE (bst_\w+)", client.get("/metrics").text)
+    assert len(first["items"]) == len(ranked["items"]) == len(lists["items"]) == 3
+    assert observed["events"] == 2
+    documented = set(re.findall(r"`(\w+)`", page.read_text()))
+    assert set(status) <= documented
+    metrics = {name for name in families if not name.endswith("_created")}
+    assert metrics == {name for name in documented if name.startswith("bst_")}
 
 
 def test_from_three_tables_to_a_report(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from bst_jax import load_run
 from bst_jax.core.files import read_json
 from tests.commands import run_command
 from tests.helpers import ROOT, TIMELINE, as_flags, python_blocks, write_csv
+from tests.service.clients import curl_commands, run_curl, serving
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 SMALL = as_flags(
@@ -60,7 +61,8 @@ def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     two_tables, ranking, learning = python_blocks("tutorial.md")
     exec(two_tables, {})
     script = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", "")
-    for _, _, module, *arguments in map(shlex.split, script.splitlines()):
+    *commands, serve = map(shlex.split, re.findall(r"^python .*", script, re.MULTILINE))
+    for _, _, module, *arguments in commands:
         run_command(module, *arguments, *SHORTER.get(module, ()), cwd=tmp_path)
 
     for path in re.findall(r"`([\w/]+\.(?:html|csv|onnx))`", PAGE):
@@ -76,6 +78,9 @@ def test_every_command_runs_and_does_what_the_page_says(tmp_path, monkeypatch):
     assert "position" not in names["hotels"]
     assert names["ranked"]["item_id"][0].as_py() == viewed
     assert names["ranked"]["score"][0].as_py() > 1.5 * unseen["score"][0].as_py()
+    with serving(*serve[3:], cwd=tmp_path) as (_, client):
+        *_, served = (run_curl(client, curl) for curl in curl_commands(ROOT / "docs/tutorial.md"))
+    assert served["items"] == names["ranked"].to_pylist()
     exec(learning, names)
     saved = read_json(tmp_path / "runs/live/metrics.json")["saved"]
     assert names["learned"] > 0 and saved["trained_until"].startswith("2018-11-06")

@@ -1,6 +1,7 @@
 """Small runs, and clients of a service that runs in this process or in its own."""
 
 import re
+import shlex
 from contextlib import contextmanager
 from unittest import mock
 
@@ -70,6 +71,21 @@ def wait_for_line(process, pattern):
         if match := re.search(pattern, line):
             return match
     raise AssertionError("".join(lines))
+
+
+def run_curl(client, command):
+    """Makes the call of a documented `curl URL -H HEADER -d BODY`, and returns its answer."""
+    _, url, *options = shlex.split(command.replace("\\\n", ""))
+    options = dict(zip(options[::2], options[1::2], strict=True))
+    headers = [options.pop("-H").split(": ")]
+    path = url.removeprefix("localhost:8000")
+    answer = client.post(path, content=options.pop("-d"), headers=headers)
+    assert answer.status_code == 200 and not options, answer.text
+    return answer.json()
+
+
+def curl_commands(page):
+    return re.findall(r"^curl .*?}'$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def metric(client, name, **labels):
