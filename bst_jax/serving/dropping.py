@@ -110,9 +110,8 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
     if ItemEvents.exist_in(whole):
         removed = known.count_entries(whole.arrays, np.flatnonzero(~is_kept))
         counts = RecentEntries.none(ItemEvents.from_store(whole))
-        entries = counts.changed(removed, added=removed.take(kept_rows[:0])).merged(
-            whole.item_count
-        )
+        counts = counts.changed(removed, added=removed.take(kept_rows[:0]))
+        entries = counts.merged(whole.item_count)
         offsets = entries.offsets[np.append(stays["item"], True)]
         arrays |= entries._replace(offsets=offsets).arrays()
     if "requests" in tables:
@@ -120,7 +119,6 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
         tables["requests"] = tables["requests"].filter(np.isin(keys, arrays["request"]))
 
     schema = replace(whole.schema, fields=fields, observed_until=whole.schema.known_until)
-    store = reindexed(
-        whole.replacing(arrays=arrays, tables=tables, schema=schema), whole, kept_rows
-    )
+    store = whole.replacing(arrays=arrays, tables=tables, schema=schema)
+    store = reindexed(store, whole, kept_rows)
     return store.replacing(schema=replace(schema, splits=summarised_splits(store)))

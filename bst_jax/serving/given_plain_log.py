@@ -103,10 +103,9 @@ def _has_click_rows(coder: Coder, plain: PlainTable, kinds: np.ndarray) -> bool:
     label = plain.table.find(main_label_name(plain.table, coder), "data.columns.label")
     if impression_values and label:
         labels = zip(plain.texts(label), kinds, strict=True)
-        if any(
-            text and kind == 0 and text.lower() not in impression_values for text, kind in labels
-        ):
-            raise NeedsReader  # The row is some other action.
+        negatives = {text.lower() for text, kind in labels if text and kind == 0}
+        if negatives - impression_values:
+            raise NeedsReader  # A row is some other action.
     return conventions.click_rows
 
 

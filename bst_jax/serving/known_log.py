@@ -118,7 +118,7 @@ class KnownLog:
     @cached_property
     def item_store(self) -> EventStore:
         """This store has the items' current codes and live counts, though not all the events."""
-        if self.recent_entries is None or len(self.recent_entries.items) == 1:
+        if self.recent_entries is None or self.recent_entries.equals_base(self.base.item_count):
             return self.base
         return self.base.replacing(recent_entries=self.recent_entries)
 

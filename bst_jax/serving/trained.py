@@ -26,8 +26,8 @@ from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.learning import learn_observed
 from bst_jax.serving.listing import events_of_user
 from bst_jax.serving.output import ScoredRows
-from bst_jax.serving.recommending import RecommendOptions, recommendations, require_count
-from bst_jax.serving.request import open_request
+from bst_jax.serving.recommending import RecommendOptions, recommendations
+from bst_jax.serving.request import open_request, require_count
 from bst_jax.serving.saved import SavedRun, open_run
 from bst_jax.serving.similar_items import similar_items
 from bst_jax.serving.streaming import score_table

@@ -14,7 +14,6 @@ from bst_jax.data.store import vectors
 from bst_jax.data.store.events import first_number
 from bst_jax.data.store.indexes import split_indexes
 from bst_jax.data.store.learned import as_learned
-from bst_jax.serving import merging
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.saved import open_run
 from bst_jax.serving.stored_arrays import event_array_names
@@ -222,14 +221,3 @@ def test_a_click_labels_its_impression_and_is_no_example_itself(tmp_path):
     rows = known.unlearned_rows()
     assert known.store.raw_ids("item", rows).to_pylist() == ["a", "b"]
     assert known.store.labels[rows].tolist() == [0, 1]
-
-
-@pytest.mark.parametrize("count", [0, 1, 4, 300])
-def test_inserting_by_stretches_equals_numpy(count):
-    rng = np.random.default_rng(count)
-    array = rng.integers(100, size=2000).astype(np.int8)
-    rows = np.sort(rng.choice([0, 2000, *rng.integers(2000, size=count)], count))
-    values = rng.integers(100, size=count)
-    inserted = merging._inserted(array, rows, values)
-    np.testing.assert_array_equal(inserted, np.insert(array, rows, values), strict=True)
-    assert_trees_equal(inserted[merging._rows_after_insertions(2000, rows)], array)

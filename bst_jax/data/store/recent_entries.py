@@ -62,6 +62,10 @@ class RecentEntries:
         sentinel = Entries(*np.array([[_SENTINEL], [0], [1], [0]]))
         return cls(base, sentinel.items, np.zeros(1, np.int64), sentinel)
 
+    def equals_base(self, item_count: int) -> bool:
+        """Returns whether the base alone is right for a log that has this many items now."""
+        return len(self.items) == 1 and item_count == len(self.base.offsets) - 1
+
     @cached_property
     def _events(self) -> ItemEvents:
         """These are the recent entries, in which an item's number is its index in `items`."""
