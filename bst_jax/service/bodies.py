@@ -7,7 +7,7 @@ a list of rows or an object of columns, and no field that holds one accepts a te
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_BODY_BYTES = 4_000_000
 MAX_ROWS = 10_000  # in each list or table of a call, and in its answer
@@ -38,10 +38,19 @@ def _with_few_columns(rows: list[dict]) -> list[dict]:
     return rows
 
 
+def _with_few_keys(value: Any) -> Any:
+    """Refuses a huge object at once. Pydantic would first describe the fault of each entry."""
+    if isinstance(value, dict) and len(value) > MAX_COLUMNS:
+        raise ValueError(f"The object should have at most {MAX_COLUMNS} keys")
+    return value
+
+
+_FEW_KEYS = BeforeValidator(_with_few_keys)
+
 Cell = Value | Annotated[list[Value], _BOUNDED_LIST]
-Row = Annotated[dict[Name, Cell], Field(max_length=MAX_COLUMNS)]
+Row = Annotated[dict[Name, Cell], _FEW_KEYS]
 Rows = Annotated[list[Row], _BOUNDED_LIST, AfterValidator(_with_few_columns)]
-Columns = Annotated[dict[Name, Annotated[list[Cell], _BOUNDED_LIST]], Field(max_length=MAX_COLUMNS)]
+Columns = Annotated[dict[Name, Annotated[list[Cell], _BOUNDED_LIST]], _FEW_KEYS]
 Table = Rows | Columns
 IdsOrTable = Annotated[list[Id], _BOUNDED_LIST] | Table
 
@@ -50,6 +59,7 @@ class Body(BaseModel):
     """This object has no fields."""
 
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+    _limit_the_fields = model_validator(mode="before")(_with_few_keys)
 
     def arguments(self) -> dict[str, Any]:
         """Returns the fields as keyword arguments, without copying their values."""
@@ -82,7 +92,7 @@ class RankBody(_ListOptions):
     """The user's id."""
     context: Row | None = None
     """The request's other columns by name, such as the device."""
-    weights: Annotated[dict[Name, Real], Field(max_length=MAX_COLUMNS)] | None = None
+    weights: Annotated[dict[Name, Real], _FEW_KEYS] | None = None
     """With several labels, a weight by label. `score` is then their weighted sum."""
 
 

@@ -24,6 +24,7 @@ from bst_jax.service.bodies import MAX_BODY_BYTES
 TOKEN_VARIABLE = "BST_JAX_TOKEN"
 OPEN_PATH = "/health"  # A load balancer's probe has no token.
 
+_PATHS_WITHOUT_POST = (OPEN_PATH, "/metrics")  # The router refuses the method itself, with 405.
 _TOO_LARGE = f"The body should have at most {MAX_BODY_BYTES:,} bytes. Send it in several calls."
 
 
@@ -87,7 +88,7 @@ class _BodyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         respond = self._app
-        if scope.get("method") == "POST":
+        if scope.get("method") == "POST" and scope["path"] not in _PATHS_WITHOUT_POST:
             respond = _refusal(Headers(scope=scope)) or respond
             receive = _limited(receive)
         await respond(scope, receive, send)

@@ -64,6 +64,7 @@ def test_a_web_page_can_neither_write_nor_read():
     for headers in ({}, *({"Content-Type": media_type} for media_type in simple_types)):
         answers = [client.post(path, content="{}", headers=headers) for path in POSTS]
         assert {answer.status_code for answer in answers} == {415}
+    assert client.post("/health").status_code == 405
     asking = {"Origin": "http://page.example", "Access-Control-Request-Method": "POST"}
     assert "access-control-allow-origin" not in client.options("/forget", headers=asking).headers
 

@@ -151,6 +151,8 @@ def test_no_field_is_read_as_a_path(client, tmp_path):
         ("/rank", {"candidates": {"item_id": [1, 2], "category": [1]}}, "not a table"),
         ("/rank", {"candidates": [1] * (MAX_ROWS + 1)}, f"at most {MAX_ROWS} items"),
         ("/rank", {"candidates": [{f"c{i}": 1} for i in range(300)]}, "200 different columns"),
+        ("/rank", RANK | {"context": dict.fromkeys(range(300))}, "at most 200 keys"),
+        ("/rank", RANK | dict.fromkeys(range(300)), "at most 200 keys"),
         ("/recommend", {"k": 3}, "body['users']: Field required"),
         ("/recommend", {"users": None}, "body['users']"),
         ("/recommend", {"users": "u1", "k": 0}, "body['k']"),
