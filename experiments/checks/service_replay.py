@@ -226,6 +226,12 @@ def request_auc(run: StoredRun, steps: list[Step], answers: list[dict[str, float
     return float(by_request(labels, scores, numbers).values["auc"].mean())
 
 
+def measured_auc(metrics: dict) -> float:
+    """Returns the request AUC that a run has measured for the order of `rank`."""
+    requests = metrics["requests"]
+    return requests.get("served", requests)["auc"]  # They differ if the model reads positions.
+
+
 def main(_: list[str]) -> None:
     """Prints both AUCs, and fails if they differ or if an event is missing."""
     log_plainly()
@@ -247,14 +253,14 @@ def main(_: list[str]) -> None:
     minutes = (time.perf_counter() - start_time) / 60
 
     auc = request_auc(run, steps, answers)
-    expected = run.metrics["test"]["replay"]["requests"]["auc"]
+    expected = measured_auc(run.metrics["test"]["replay"])
     restarts = ", ".join(f"{seconds:.1f} s" for seconds in service.start_seconds[1:])
     print(f"Sent {len(answers):,} requests in {minutes:.1f} min, with {health['rounds']} rounds.")
     print(f"Kills: {len(service.start_seconds) - 1}. Restarts: {restarts}.")
     print(f"Calls that were repeated: {', '.join(caller.repeated_routes)}.")
     print(f"Events: {health['events']:,} in the service, {run.stamp.events:,} in the run.")
     print(f"Request AUC: {auc:.4f} through HTTP, {expected:.4f} in the run's replay.")
-    print(f"The frozen model had {run.metrics['test']['requests']['auc']:.4f}.")
+    print(f"The frozen model had {measured_auc(run.metrics['test']):.4f}.")
     if health["events"] != run.stamp.events:
         sys.exit("The service has other events than the run.")
     if abs(auc - expected) > _TOLERANCE.value:

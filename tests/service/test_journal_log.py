@@ -172,6 +172,25 @@ def lists_of_marked_items():
     return a_request_in_each_row(lambda rows: {"item_id": joined(rows, "{item_id}-{label}")})
 
 
+def several_labels_and_weights():
+    shown = [
+        row | {"like": row["position"] % 2, "worth": 2, "tags": f"t{row['position']}|all"}
+        for row in impressions()[0]
+    ]
+    old, new = cut(shown)
+    calls = [
+        [without(row, "like", "worth") | {"tags": row["tags"].split("|")} for row in new],
+        [without(row, "tags", "worth") | {"label": 0} for row in new[9:]],
+        [row | {"like": 0, "worth": 3} for row in new[::2]],
+    ]
+    options = {
+        "data.columns.labels": "label,like",
+        "data.columns.weight": "worth",
+        "data.features.context": "tags:multi",
+    }
+    return Case("timeline", TIMELINE | options, {"path": old}, [{"events": rows} for rows in calls])
+
+
 def purchases_without_labels():
     old, new = cut(purchases(), START + 75 * 86_400)
     new = [row | {"event_id": number} for number, row in enumerate(new)]
@@ -188,6 +207,7 @@ CASES = {
         lists_of_clicked_items,
         lists_of_labels,
         lists_of_marked_items,
+        several_labels_and_weights,
         purchases_without_labels,
     )
 }
@@ -208,11 +228,14 @@ def events_of(store):
     rows = np.arange(store.event_count)
     columns = [store.raw_ids(field, rows).to_pylist() for field in ("user", "item")]
     columns += [store.logged_times(rows), store.times, store.labels, store.is_behaviour(rows)]
-    for array in (store.click_lags, store.display_positions):
+    for array in (store.click_lags, store.display_positions, store.weights):
         columns += [] if array is None else [np.where(store.is_behaviour(rows), 0, array)]
     for feature in store.features:
-        texts = [None] * FIRST_CODE + store.field_texts(feature.field).to_pylist()
-        columns.append([texts[number] for number in store.field_values(feature.field)])
+        texts = [""] * FIRST_CODE + store.field_texts(feature.field).to_pylist()
+        values = store.field_values(feature.field)
+        lists = store.field_lists(feature.field)[values] if feature.holds_lists else values[:, None]
+        columns.append([" ".join(sorted(texts[number] for number in row)) for row in lists])
+    columns += [store.outcome_labels(number) for number in range(len(store.outcomes))]
     return Counter(zip(*(np.asarray(column, object).tolist() for column in columns), strict=True))
 
 
