@@ -192,10 +192,13 @@ def several_labels_and_weights():
 
 
 def purchases_without_labels():
-    old, new = cut(purchases(), START + 75 * 86_400)
+    end = START + 75 * 86_400
+    old, new = cut(purchases(), end)
     new = [row | {"event_id": number} for number, row in enumerate(new)]
     calls = [new[:80], new[60:], [without(row, "event_id") for row in new[::7]]]
-    return Case("next_item", NEXT_ITEM, {"path": old}, [{"events": rows} for rows in calls])
+    options = NEXT_ITEM | {"data.end": str(end)}
+    files = {"path": [*old, old[0] | {"timestamp": end}]}
+    return Case("next_item", options, files, [{"events": rows} for rows in calls])
 
 
 CASES = {

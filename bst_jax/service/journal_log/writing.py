@@ -14,6 +14,7 @@ from bst_jax.data.reading.second_log import NAMED_ROLES
 from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.time_formats import MICROSECONDS
+from bst_jax.data.reading.times import parse_timestamp
 from bst_jax.service.journal import JournalReader
 from bst_jax.service.journal_log.blanks import drop_unlabelled, fill_blanks
 from bst_jax.service.journal_log.lists import join_lists
@@ -57,6 +58,7 @@ def write_log(
             rows = Rows(reader, coder)
             if not rows.load(journal.calls(), original):
                 raise UserError("The journal holds no event, so there is nothing to write.")
+            _drop_after_end(rows)
             _drop_forgotten(rows, journal)
             merge_repeats(rows)
             unlabelled_count = drop_unlabelled(rows)
@@ -69,6 +71,14 @@ def write_log(
     }
     row_counts = {_path(folder, file): count for file, count in counts.items() if count}
     return WrittenLog(row_counts, unlabelled_count, _changed_settings(paths, coder.data))
+
+
+def _drop_after_end(rows: Rows) -> None:
+    """Applies `data.end` to the original log. The new files are read without it."""
+    coder = rows.coder
+    if coder.data.end:
+        end = parse_timestamp(coder.data.end, "data.end", coder.store.schema.time_format)
+        rows.db.execute("DELETE FROM rows WHERE given IS NULL AND time >= ?", [end])
 
 
 def _drop_forgotten(rows: Rows, journal: JournalReader) -> None:
