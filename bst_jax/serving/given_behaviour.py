@@ -13,6 +13,7 @@ from bst_jax.data.reading.sql import Connection
 from bst_jax.data.reading.tables import Table
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_impressions import (
+    blank_negative_columns,
     main_label_name,
     plain_has_sign,
     with_unclicked_impressions,
@@ -68,9 +69,10 @@ def plain_event_kinds(coder: Coder, plain: PlainTable) -> np.ndarray:
     kinds = np.full(plain.row_count, BEHAVIOUR if schema.behaviour_events else NO_LABEL, np.int8)
     if has_label.any():
         kinds[has_label] = plain.labels(label_column, skip_blanks=True)
-    if not has_label.all():
-        if schema.conventions.blank_negatives:
-            raise NeedsReader
+    blank_negatives = [plain.table.find(name, "label") for name in blank_negative_columns(schema)]
+    if label_column and label_column in blank_negatives:
+        kinds[~has_label] = 0
+    elif not has_label.all():
         is_undecided = ~has_label & ~plain.is_filled(stated)
         is_impression = plain.is_filled(stated) & ~is_behaviour
         if is_undecided.any():

@@ -17,6 +17,7 @@ from bst_jax.data.reading.requests import position_column, request_sql
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
+from bst_jax.data.store.schema import Schema
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.settings import ColumnNames, LabelRule
@@ -47,6 +48,16 @@ def main_label_name(table: Table, coder: Coder) -> str:
     return coder.store.schema.label_column if stated in ("", ColumnNames.label) else stated
 
 
+def blank_negative_columns(schema: Schema) -> list[str]:
+    """Returns the label columns in which a blank stands for 0, as it did in the run's log.
+
+    A run with one label, requests and behaviour has none, since a blank may mark behaviour there.
+    """
+    if schema.behaviour_events and schema.has_requests and not schema.outcomes:
+        return []
+    return [name for name in schema.conventions.blank_negatives if name]
+
+
 def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Table:
     """Returns the table with a negative label in each impression that has none.
 
@@ -55,10 +66,7 @@ def with_unclicked_impressions(db: Connection, table: Table, coder: Coder) -> Ta
     """
     name = main_label_name(table, coder)
     schema = coder.store.schema
-    # The run's log may have written a negative label as a blank. That rule is skipped in a run with
-    # one label, requests and behaviour, where a blank may mark behaviour instead.
-    if schema.outcomes or not (schema.behaviour_events and schema.has_requests):
-        table = with_blanks_as_negatives(table, schema.conventions.blank_negatives)
+    table = with_blanks_as_negatives(table, blank_negative_columns(schema))
     label_column = table.column(name, "data.columns.label")
     if label_column and schema.outcomes:  # Of several labels any may be missing, as in training.
         return table

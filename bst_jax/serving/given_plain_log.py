@@ -40,9 +40,9 @@ def read_plain_log(
     has_behaviour = bool(coder.store.schema.behaviour_events)
     try:
         plain = _open_table(coder, given, name, owner, are_clicks)
-        token_features = coder.token_features
-        columns = plain.features(token_features, need_context=not has_behaviour)
-        others = [feature for feature in coder.event_features if feature not in token_features]
+        required = [feature for feature in coder.token_features if feature.in_token]
+        columns = plain.features(required, need_context=not has_behaviour)
+        others = [feature for feature in coder.event_features if feature not in required]
         columns |= plain.features(others, need_context=False)
         columns["user_id"] = _user_ids(plain, owner)
         columns["item_id"] = plain.items()

@@ -2,7 +2,9 @@
 
 A click that has found no impression is a *lone click*. It stays among the known events, since its
 impression may still arrive. Until then it is behaviour, or a positive example in a run that has no
-behaviour. The rules for a match are training's, in `data/reading/click_rows.py`.
+behaviour. The rules for a match are training's, in `data/reading/click_rows.py`, but for one.
+Training has all the impressions, so it may give a click to another request than the one that the
+click names. Here that request may still be on its way, so the click waits for it.
 """
 
 from collections import defaultdict
@@ -111,7 +113,8 @@ def _earlier_of_request(row: _Event, impressions: list[_Event]) -> _Event | None
 
 def _latest(click: _Event, impressions: list[_Event], rules: Rules) -> _Event | None:
     """Returns the latest impression within `data.click_window` before the click."""
-    recent = (event for event in impressions if 0 <= click.time - event.time <= rules.click_window)
+    possible = (event for event in impressions if not differ(event.request, click.request))
+    recent = (event for event in possible if 0 <= click.time - event.time <= rules.click_window)
     return max(recent, key=lambda event: event.time, default=None)
 
 
