@@ -140,10 +140,11 @@ class Coder:
         Only the category and the action can be renamed, since only they have a `data.columns` key.
         """
         stated_names = vars(self.data.columns)
-        return [
-            replace(feature, column=stated_names.get(feature.field) or feature.column)
-            for feature in self.store.features
-        ]
+        features = []
+        for feature in self.store.features:
+            name = stated_names.get(feature.field) or feature.column
+            features.append(feature if name == feature.column else replace(feature, column=name))
+        return features
 
     @property
     def target_features(self) -> list[Feature]:

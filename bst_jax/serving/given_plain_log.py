@@ -100,8 +100,9 @@ def _has_click_rows(coder: Coder, plain: PlainTable, kinds: np.ndarray) -> bool:
     """Returns whether a table's positive rows are clicks, or raises `NeedsReader`."""
     conventions = coder.store.schema.conventions
     impression_values = {str(value).lower() for value in coder.data.label.impression_values}
-    label = plain.table.find(main_label_name(plain.table, coder), "data.columns.label")
-    if impression_values and label:
+    if not impression_values:
+        return conventions.click_rows
+    if label := plain.table.find(main_label_name(plain.table, coder), "data.columns.label"):
         labels = zip(plain.texts(label), kinds, strict=True)
         negatives = {text.lower() for text, kind in labels if text and kind == 0}
         if negatives - impression_values:

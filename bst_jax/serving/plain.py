@@ -80,6 +80,7 @@ class PlainTable:
             raise NeedsReader
         self._coder = coder
         self._spelling = coder.spelling
+        self._texts: dict[str, Texts] = {}
         self._arrow = as_arrow(given, name)
         self.row_count = self._arrow.num_rows
         names = self._arrow.column_names
@@ -102,7 +103,10 @@ class PlainTable:
         """Returns a column's values in the run's spelling. A missing column needs the reader."""
         if column is None:
             raise NeedsReader
-        texts = self._spelling.for_column(column).values(as_texts(self._values(column)))
+        if column not in self._texts:
+            spelling = self._spelling.for_column(column)
+            self._texts[column] = spelling.values(as_texts(self._values(column)))
+        texts = self._texts[column]
         if not allow_blanks and None in texts:
             raise NeedsReader
         return texts

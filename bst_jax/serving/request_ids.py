@@ -58,11 +58,14 @@ def missing_request_key() -> np.uint64:
 
 
 def _hash_ids(ids: Texts) -> np.ndarray:
-    # A cursor serves one thread, and costs more than a few ids do.
+    # A cursor serves one thread. Making one and planning the query cost more than a few ids do.
     if not hasattr(_cursors, "cursor"):
         _cursors.cursor = _hashing_connection().cursor()
+        _cursors.cursor.execute("PREPARE keys AS SELECT hash(decode(unhex(unnest($1::VARCHAR[]))))")
     distinct_ids = list(dict.fromkeys(ids))
-    rows = _cursors.cursor.execute("SELECT hash(unnest(?::VARCHAR[]))", [distinct_ids]).fetchall()
+    # EXECUTE takes no parameters. Written in hexadecimal digits, no id can be taken for SQL.
+    cells = ("NULL" if text is None else f"'{text.encode().hex()}'" for text in distinct_ids)
+    rows = _cursors.cursor.execute(f"EXECUTE keys([{', '.join(cells)}])").fetchall()
     key_by_id = {text: key for text, (key,) in zip(distinct_ids, rows, strict=True)}
     return np.array([key_by_id[text] for text in ids], np.uint64)
 

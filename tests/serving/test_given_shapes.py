@@ -143,7 +143,8 @@ def test_behaviour_is_observed_with_its_own_names_time_format_and_unit(tmp_path)
     untrained_run(config, tmp_path / "whole", events=SHOWN, behaviour=by_minute(VIEWED))
     untrained_run(config, tmp_path / "early", events=SHOWN, behaviour=by_minute(before(VIEWED)))
     model = load_run(tmp_path / "early")
-    model.observe(by_minute(VIEWED))
+    # Some views of one minute are identical rows, which only an id tells from a repeat.
+    model.observe([view | {"event_id": index} for index, view in enumerate(by_minute(VIEWED))])
     assert_same_scores(model, load_run(tmp_path / "whole"))
 
 

@@ -69,8 +69,9 @@ def label_name(events: Table, data: DataSettings) -> str:
 
 def _main_label(events: Table, data: DataSettings) -> Column | None:
     """Returns the main label's column. A history to score may lack the other labels."""
-    main_only = replace(data, columns=replace(data.columns, labels=data.columns.labels[:1]))
-    columns = label_columns(events, main_only)
+    if len(data.columns.labels) > 1:
+        data = replace(data, columns=replace(data.columns, labels=data.columns.labels[:1]))
+    columns = label_columns(events, data)
     return columns[0] if columns else None
 
 

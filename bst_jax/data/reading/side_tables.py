@@ -87,7 +87,8 @@ def add_missing_ids(
         db.register("earlier_table", earlier.select(shared_columns))
         db.execute(f"""
             INSERT INTO {name} BY NAME
-            FROM earlier_table ANTI JOIN {name} USING ({id_column})""")
+            FROM earlier_table ANTI JOIN {name} USING ({id_column})
+            ORDER BY {id_column}""")
 
     # An id that is still missing takes each feature from the latest event that states it.
     latest_values = [

@@ -90,7 +90,7 @@ class Spelling:
     def for_column(self, name: str) -> "Spelling":
         """Returns the spelling for one column, in which that column's missing values apply too."""
         values = {value for column, value in self.missing_by_column if column == plain_name(name)}
-        return replace(self, missing=self.missing | values)
+        return replace(self, missing=self.missing | values) if values else self
 
     @property
     def parsed_separator(self) -> str:
