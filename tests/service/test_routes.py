@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bst_jax import TrainedModel, load_run
+from bst_jax import TrainedModel, load_config, load_run
 from bst_jax.service.bodies import MAX_ROWS, MAX_USERS, RankBody, RecommendBody
 from bst_jax.service.live import StateError
-from tests.helpers import write_csv
+from tests.helpers import TINY, ready_made_folder, untrained_run, write_csv
 from tests.service.clients import JSON, NOW, client_of, in_process, metric, shown_rows, write_shop
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -266,3 +266,30 @@ def test_a_served_list_reaches_the_running_metrics(run, tmp_path):
 
         client.post("/forget", json={"user": "u1"})
         assert metric(client, "bst_measured_requests") == 0
+
+
+def test_rounds_and_setbacks_reach_the_metrics(client, service):
+    _, metrics = service
+    metrics.round_ended(examples=7, seconds=0.5)
+    metrics.setback("It did harm.")
+    names = ("learned_examples_total", "round_seconds_sum", "setbacks_total")
+    assert [metric(client, f"bst_{name}") for name in names] == [7, 0.5, 1]
+
+
+def test_a_run_on_ready_made_histories_only_ranks(tmp_path):
+    ready_made_folder(tmp_path)
+    untrained_run(load_config("bars.py", TINY | {"data.path": str(tmp_path)}), tmp_path / "run")
+    body = {
+        "candidates": [1, 2],
+        "user": 3,
+        "context": {"item_history": [4, 5], "cate_history": [0, 1]},
+    }
+    with in_process(tmp_path / "run", tmp_path / "state") as service, client_of(*service) as client:
+        expected = service[0].model.rank(**body).to_pylist()
+        assert client.post("/rank", json=body).json()["items"] == expected
+        assert metric(client, "bst_measured_requests") == 0
+        refused = {"/recommend": {"users": 3}, "/observe": {"events": [EVENT]}}
+        for route, body in (refused | {"/forget": {"user": 3}}).items():
+            answer = client.post(route, json=body)
+            assert answer.status_code == 422
+            assert "ready-made" in answer.json()["detail"]
