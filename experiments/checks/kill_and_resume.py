@@ -54,7 +54,7 @@ class Phase(NamedTuple):
 
 PHASES = {
     "saving": Phase("run/checkpoints/90.partial*", 0.05),
-    "replaying": Phase("run/checkpoints/replay-*/*/[0-9]", 0.05),
+    "replaying": Phase("run/checkpoints/replay-*/*/*[0-9]", 0.05),
     "training and validating": Phase("run/checkpoints/45", 0.5),
     "preparing": Phase("cache/stores/*.partial", 0.1),
     "scoring test": Phase("run/.results/weights*", 0.3),
