@@ -270,8 +270,8 @@ class KnownLog:
         schema = store.schema
         if store.behaviour_flags is not None:
             # Reading takes a count of 0 for a run without behaviour, even if all of it has expired.
-            count = max(np.count_nonzero(store.behaviour_flags), min(schema.behaviour_events, 1))
-            schema = replace(schema, behaviour_events=int(count))
+            count = int(np.count_nonzero(store.behaviour_flags))
+            schema = replace(schema, behaviour_events=max(count, min(schema.behaviour_events, 1)))
         tables = {name: table.combine_chunks() for name, table in store.tables.items()}
         return store.replacing(arrays=arrays, tables=tables, schema=schema)
 

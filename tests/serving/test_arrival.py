@@ -18,7 +18,9 @@ from tests.serving.deliveries import ITEMS, KINDS, NOW, USERS, as_call, unruly_c
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
 SEEDS = st.integers(0, 2**32)
-NO_SHRINKING = settings(phases=[Phase.generate], max_examples=12)  # No seed is simpler than another.
+NO_SHRINKING = settings(
+    phases=[Phase.generate], max_examples=12
+)  # No seed is simpler than another.
 EVENT = {"user_id": "u0", "item_id": "i12", "timestamp": NOW}
 
 
@@ -170,7 +172,9 @@ def test_events_of_one_second_follow_their_ids(models):
 
 def test_an_impression_that_comes_again_keeps_its_click(models):
     shown = EVENT | {"request_id": "q", "position": 2}
-    calls = ({"events": [row]} for row in (shown, EVENT | {"label": 1}, shown, shown | {"label": 0}))
+    calls = (
+        {"events": [row]} for row in (shown, EVENT | {"label": 1}, shown, shown | {"label": 0})
+    )
     model = after(models["labels"], *calls)
     assert model.event_count == models["labels"].event_count + 1
     assert model.events("u0")["label"][-1].as_py() == 1
