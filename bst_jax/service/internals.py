@@ -48,6 +48,16 @@ def learned_until(model: TrainedModel) -> float:
     return store_of(model).schema.splits["train"].end / SECOND
 
 
+def table_sizes(model: TrainedModel) -> Any:
+    """Returns a value that changes when the embedding tables grow, which means compiling again."""
+    return store_of(model).schema.generations[-1]
+
+
+def build_ranker(model: TrainedModel) -> None:
+    """Computes what `recommend` needs once for each set of weights, such as the items' vectors."""
+    model._saved.ranker()
+
+
 def all_users(model: TrainedModel) -> Iterator[str]:
     """Yields the id of every user of whom a loaded run holds anything. Some may come twice."""
     store = store_of(model)

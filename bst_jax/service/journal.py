@@ -297,7 +297,7 @@ def batches(calls: Iterable[Call]) -> Iterator[tuple[str, list[dict]]]:
     So only tables with the same columns and types are joined. No click comes before the events of
     an earlier call.
     """
-    for window in _windows(calls):
+    for window in windows(calls):
         for table_name in TABLES:
             rows_by_columns: dict[Hashable, list[dict]] = defaultdict(list)
             for call in window:
@@ -307,7 +307,7 @@ def batches(calls: Iterable[Call]) -> Iterator[tuple[str, list[dict]]]:
             yield from ((table_name, rows) for rows in rows_by_columns.values())
 
 
-def _windows(calls: Iterable[Call]) -> Iterator[list[Call]]:
+def windows(calls: Iterable[Call]) -> Iterator[list[Call]]:
     """Yields lists of successive calls, with no more rows than the model reads quickly."""
     window: list[Call] = []
     row_count = 0

@@ -23,13 +23,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from bst_jax.core import files
 from bst_jax.core.errors import UserError
 from bst_jax.data.cache import cache_root
-from bst_jax.runs.stored import StoredRun, settings_digest
+from bst_jax.runs.stored import StoredRun
 from bst_jax.service import internals, warm_up
 from bst_jax.service.chores import Chore, Worker
-from bst_jax.service.journal import Journal, Progress, Row, Snapshot, StateError, as_json, batches
+from bst_jax.service.journal import Journal, Progress, Row, Snapshot, StateError, as_json
+from bst_jax.service.revisions import Revision, first_of_run, replayed, run_id
 from bst_jax.service.state import StateFolder
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.trained import TrainedModel, load_run
@@ -77,17 +77,6 @@ class Listener:
         """Hears that a "round", an "expiry", a "snapshot" or a "rollout" has failed."""
 
 
-@dataclass(frozen=True)
-class _Revision:
-    """A `_Revision` is a model, together with how far it has come."""
-
-    model: TrainedModel
-    call: int  # the last one that it has observed
-    progress: Progress
-    learn_every: float
-    replay_seconds: float = 0.0  # what its calls and rounds since the newest snapshot have taken
-
-
 class LiveModel:
     """A `LiveModel` is ready once it is built. Any thread may call its methods.
 
@@ -123,9 +112,9 @@ class LiveModel:
         self._slow_change_lock = threading.Lock()  # It is taken before the next one.
         self._publish_lock = threading.Lock()
         self._last_round_time = time.monotonic()
-        self._call_at_expiry = -1
+        self._events_after_expiry = 0
         self._is_closed = False
-        self._current: _Revision
+        self._current: Revision
 
         self._folder.refuse_overlap(self._workdir)
         if not self._folder.journal_path.exists():
@@ -173,13 +162,13 @@ class LiveModel:
             current = self._current
             model = current.model.copy()
             model.observe(**tables, strict=True)
-            seconds = current.replay_seconds + time.monotonic() - start
+            revision = current.changed_to(model, start)
             rows: list[Row] = []
             for name, table in tables.items():
                 users = internals.users_of(model, table, name)
                 rows += map(partial(Row, name), users, texts[name])
             call = self._journal.append(rows, model.event_count - current.model.event_count)
-            self._current = replace(current, model=model, call=call, replay_seconds=seconds)
+            self._current = replace(revision, call=call)
         self._worker.wake()
 
     def forget(self, user: Any) -> None:
@@ -188,10 +177,9 @@ class LiveModel:
         A hash of the id stays, so that any run that is served later forgets the user too.
         """
         with self._slow_change():
-            revision = self._draft()
+            revision = self._current.draft()
             user = internals.spelled_user(revision.model, user)
             revision.model.forget(user)
-            warm_up.warm_up_ranking(revision.model)
             self._publish_with_snapshot(revision, without=user)
             self._folder.delete_other_snapshots()
             self._journal.empty_write_ahead_log()
@@ -206,7 +194,7 @@ class LiveModel:
             StateError: Its snapshot could not be written. The earlier one stays.
         """
         with self._slow_change(), self._reporting("rollout"):
-            if _run_id(self._workdir) != self._current.progress.run:
+            if run_id(self._workdir) != self._current.progress.run:
                 self._roll_out()
 
     def status(self) -> Status:
@@ -257,7 +245,7 @@ class LiveModel:
         """Changes to the run in `workdir` if that is another one. Returns whether it did."""
         try:
             with self._reporting("rollout"):
-                if _run_id(self._workdir) == progress.run:
+                if run_id(self._workdir) == progress.run:
                     return False
                 self._roll_out()
         except Exception as error:  # The run's own code can raise anything.
@@ -275,11 +263,7 @@ class LiveModel:
                 f"The state's snapshot cannot be opened. If you delete {folder}, the run learns "
                 f"the journal's events anew. The cause: {error}"
             ) from None
-        revision = _Revision(model, snapshot.call, progress, pace)
-        for call in self._journal.rounds():
-            revision = self._caught_up(revision, call)
-            revision, _ = _after_learning(revision)
-        revision = self._caught_up(revision, self._journal.last_call())
+        revision = replayed(Revision(model, snapshot.call, progress, pace), self._journal)
         _warm_up(revision)
         self._publish(revision)
 
@@ -287,24 +271,21 @@ class LiveModel:
         """Tells the run in `workdir` all that the journal holds, and publishes it."""
         self._folder.refuse_overlap(self._workdir)
         folder = self._workdir.resolve()  # A link may be moved again meanwhile.
-        run = _run_id(folder)
+        run = run_id(folder)
         model, pace = self._open(folder)
-        if _run_id(folder) != run:
+        if run_id(folder) != run:
             raise UserError(f"{folder} was replaced while it was read. Try again.")
-        run_events = model.event_count
-        if forgotten := self._journal.forgotten_among(internals.all_users(model)):
-            model.forget(forgotten)
-
-        call = self._journal.last_call()
         with _naming_the_run(self._workdir):
-            for name, rows in batches(self._journal.calls(through=call)):
-                model.observe(**{name: rows}, strict=True)
-        has_learned = bool(pace and model.learn())
-        progress = Progress(run, run_events, int(has_learned), call, model.present, time.time())
-        revision = _Revision(model, call, progress, pace)
-        _warm_up(revision)
-        with _naming_the_run(self._workdir):
-            self._publish_with_snapshot(revision)
+            revision = first_of_run(model, run, pace, self._journal)
+        with self._new_snapshot(revision) as snapshot:
+            # A loaded model reads its arrays from their files, and the run's may be overwritten.
+            model, _ = self._open(self._folder.snapshot_path(snapshot.name))
+            revision = replace(revision, model=model)
+            _warm_up(revision)
+            record = partial(self._journal.set_snapshot, snapshot, revision.progress)
+            with _naming_the_run(self._workdir):
+                self._publish(revision, record)
+        self._events_after_expiry = 0
         with _logging_state_errors():  # The new run is served by now, so this is no failure.
             self._tidy_up()
         logger.info("The run in %s is served, with %d events.", folder, model.event_count)
@@ -320,7 +301,7 @@ class LiveModel:
 
     # The chores.
 
-    def _chore(self, name: str, is_due: Callable[[_Revision], bool], work: Callable) -> Chore:
+    def _chore(self, name: str, is_due: Callable[[Revision], bool], work: Callable) -> Chore:
         def do() -> None:
             with self._slow_change(), self._reporting(name):
                 if is_due(self._current):  # It may have waited for a rollout, which did its work.
@@ -328,7 +309,7 @@ class LiveModel:
 
         return Chore(name, lambda: is_due(self._current), do)
 
-    def _is_round_due(self, revision: _Revision) -> bool:
+    def _is_round_due(self, revision: Revision) -> bool:
         """Returns whether a round is due. It stays so until that round's model is published."""
         pace = revision.learn_every
         progress = revision.progress
@@ -339,12 +320,11 @@ class LiveModel:
 
     def _learn(self) -> None:
         start = time.monotonic()
-        revision = self._draft()
-        tables = internals.store_of(revision.model).schema.generations[-1]
-        revision, examples = _after_learning(revision)
-        warm_up.warm_up_ranking(revision.model)
-        if internals.store_of(revision.model).schema.generations[-1] != tables:
-            warm_up.warm_up_recommending(revision.model)
+        before = self._current
+        revision, examples = before.after_learning()
+        if internals.table_sizes(revision.model) != internals.table_sizes(before.model):
+            warm_up.compile_requests(revision.model)
+        warm_up.fill_caches(revision.model)
 
         present = revision.model.present
         progress = replace(revision.progress, round_call=revision.call, round_present=present)
@@ -356,29 +336,28 @@ class LiveModel:
         if examples:
             self._listener.round_ended(examples, time.monotonic() - start)
 
-    def _max_events(self, revision: _Revision) -> int:
+    def _max_events(self, revision: Revision) -> int:
         default = max(2 * revision.progress.run_events, MIN_DEFAULT_MAX_EVENTS)
         return self._stated_max_events or default
 
-    def _is_expiry_due(self, revision: _Revision) -> bool:
-        # An expiry that cannot free enough, as when all events have one time, is not repeated.
-        is_full = revision.model.event_count > self._max_events(revision)
-        return is_full and revision.call != self._call_at_expiry
+    def _is_expiry_due(self, revision: Revision) -> bool:
+        # Events of one time stay together, so an expiry may have left more than it was meant to.
+        limit = max(self._max_events(revision), self._events_after_expiry / _SHARE_KEPT_BY_EXPIRY)
+        return revision.model.event_count > limit
 
     def _expire(self) -> None:
-        revision = self._draft()
-        revision.model.expire(math.ceil(_SHARE_KEPT_BY_EXPIRY * self._max_events(revision)))
-        warm_up.warm_up_ranking(revision.model)
+        revision = self._current.draft()
+        revision.model.expire(max(int(_SHARE_KEPT_BY_EXPIRY * self._max_events(revision)), 1))
         self._publish_with_snapshot(revision)
-        self._call_at_expiry = revision.call
+        self._events_after_expiry = revision.model.event_count
         self._tidy_up()
 
-    def _is_snapshot_due(self, revision: _Revision) -> bool:
+    def _is_snapshot_due(self, revision: Revision) -> bool:
         return revision.replay_seconds > REPLAY_SECONDS
 
     def _save(self) -> None:
         """Takes a snapshot of the published model, which stays published."""
-        revision = self._draft()
+        revision = self._current
         with self._new_snapshot(revision) as snapshot:
             self._journal.set_snapshot(snapshot, revision.progress)
         with self._publish_lock:
@@ -395,38 +374,25 @@ class LiveModel:
                 raise StateError("The service has stopped.")
             yield
 
-    def _draft(self) -> _Revision:
-        """Returns the published revision, with a copy of its model that may be changed."""
-        revision = self._current
-        return replace(revision, model=revision.model.copy())
-
-    def _caught_up(self, revision: _Revision, last_call: int) -> _Revision:
-        """Repeats the later calls, up to this one, on a revision that is not published."""
-        start = time.monotonic()
-        seconds = 0.0
-        for call in self._journal.calls(revision.call, last_call):
-            revision.model.observe(call.events or None, clicks=call.clicks or None, strict=True)
-            seconds = time.monotonic() - start
-        return replace(revision, call=last_call, replay_seconds=revision.replay_seconds + seconds)
-
-    def _publish(self, revision: _Revision, record: Callable[[], None] = lambda: None) -> None:
-        """Gives a revision the calls that it has missed, lets `record` journal it, and serves it."""
+    def _publish(self, revision: Revision, record: Callable[[], None] = lambda: None) -> None:
+        """Gives a revision the calls that it missed, lets `record` journal it, and serves it."""
         for _ in range(_CATCH_UP_PASSES):
-            revision = self._caught_up(revision, self._journal.last_call())
+            revision = revision.caught_up(self._journal, self._journal.last_call())
         with self._publish_lock:
-            revision = self._caught_up(revision, self._journal.last_call())
+            revision = revision.caught_up(self._journal, self._journal.last_call())
             record()
             self._current = revision
 
-    def _publish_with_snapshot(self, revision: _Revision, without: str | None = None) -> None:
+    def _publish_with_snapshot(self, revision: Revision, without: str | None = None) -> None:
         """Publishes a change that no replay repeats. `without` is a user whom it has forgotten."""
+        warm_up.fill_caches(revision.model)
         with self._new_snapshot(revision) as snapshot:
             erasure = self._journal.erasure(without, revision.call) if without else None
             record = partial(self._journal.set_snapshot, snapshot, revision.progress, erasure)
             self._publish(replace(revision, replay_seconds=0.0), record)
 
     @contextmanager
-    def _new_snapshot(self, revision: _Revision) -> Iterator[Snapshot]:
+    def _new_snapshot(self, revision: Revision) -> Iterator[Snapshot]:
         """Yields a snapshot for the block to record. If that fails, its room is freed again."""
         try:
             yield Snapshot(self._folder.write_snapshot(revision.model), revision.call)
@@ -459,25 +425,9 @@ class LiveModel:
         self._listener.setback(message)
 
 
-def _run_id(folder: Path) -> str:
-    """Returns a digest of what decides a run's scores, wherever its folder lies."""
-    StoredRun.finished(folder)
-    digests = [files.folder_digests(folder / part) for part in ("weights", "store")]
-    return files.digest([*digests, settings_digest(folder)])
-
-
-def _after_learning(revision: _Revision) -> tuple[_Revision, int]:
-    """Runs a round on a revision that is not published. Also returns the number of examples."""
-    start = time.monotonic()
-    examples = revision.model.learn()
-    seconds = revision.replay_seconds + time.monotonic() - start
-    return replace(revision, replay_seconds=seconds), examples
-
-
-def _warm_up(revision: _Revision) -> None:
-    warm_up.warm_up_ranking(revision.model)
-    warm_up.warm_up_recommending(revision.model)
-    warm_up.warm_up_learning(revision.model, learns=bool(revision.learn_every))
+def _warm_up(revision: Revision) -> None:
+    warm_up.compile_requests(revision.model)
+    warm_up.compile_learning(revision.model, learns=bool(revision.learn_every))
 
 
 @contextmanager

@@ -101,6 +101,8 @@ class StateFolder:
         folder = self.snapshot_path(uuid.uuid4().hex[:12])
         try:
             model.save(folder)
+            for path in folder.glob("store/*"):
+                _unshare(path)
             for path in (*folder.rglob("*"), folder, self._snapshots, self.path):
                 _flush(path)
         except (OSError, ValueError) as error:  # The weights' writer raises the latter.
@@ -146,6 +148,13 @@ class StateFolder:
             )
         if self._snapshots.exists() and not self.journal_path.exists():
             raise files.damaged_file_error(self.journal_path, remedy)
+
+
+def _unshare(path: Path) -> None:
+    """Replaces a hard link by a copy, or overwriting a run's file would damage the snapshot too."""
+    if path.stat().st_nlink > 1:
+        with files.atomic(path) as partial:
+            shutil.copyfile(path, partial)
 
 
 def _flush(path: Path) -> None:

@@ -10,31 +10,37 @@ from datetime import UTC, datetime
 
 from bst_jax.core.errors import UserError
 from bst_jax.learning.plan import SECOND
+from bst_jax.scoring.scorer import LARGE_CALL
 from bst_jax.service import internals
 from bst_jax.serving.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
-_CANDIDATE_COUNTS = (2, 513)  # `rank` compiles once for up to 512 candidates, and once for more.
+# `rank` compiles for a small call of the model, for a large one, and for several large ones.
+_CANDIDATE_COUNTS = (2, LARGE_CALL, LARGE_CALL + 1)
 
 
-def warm_up_ranking(model: TrainedModel) -> None:
-    """Compiles what `rank` needs. It takes a few milliseconds if that has been done."""
+def compile_requests(model: TrainedModel) -> None:
+    """Compiles what `rank` and `recommend` need."""
     model = _silent_copy(model)
     users, items = _some_ids(model)
-    for count in _CANDIDATE_COUNTS:
-        candidates = items + [f"item {number}" for number in range(count - len(items))]
-        with _if_possible("rank"):
-            model.rank(candidates, user=users[0])
-
-
-def warm_up_recommending(model: TrainedModel) -> None:
-    """Compiles what `recommend` needs."""
-    users, _ = _some_ids(model)
+    with _if_possible("rank"):
+        for count in _CANDIDATE_COUNTS:
+            unknown_items = [f"item {number}" for number in range(count - len(items))]
+            model.rank(items + unknown_items, user=users[0])
     with _if_possible("recommend"):
-        _silent_copy(model).recommend(users[:1])
+        model.recommend(users[:1])
 
 
-def warm_up_learning(model: TrainedModel, learns: bool) -> None:
+def fill_caches(model: TrainedModel) -> None:
+    """Builds what the first request would build after the weights or the ids have changed."""
+    users, items = _some_ids(model)
+    with _if_possible("rank"):
+        _silent_copy(model).rank(items, user=users[0])
+    with _if_possible("recommend"):
+        internals.build_ranker(model)
+
+
+def compile_learning(model: TrainedModel, learns: bool) -> None:
     """Goes through `observe`, and through a round of learning if the model `learns`."""
     model = _silent_copy(model)
     wait = internals.plan_of(model).wait / SECOND if learns else 0

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,30 +21,19 @@ from bst_jax.service import live
 from bst_jax.service.journal import JournalReader
 from bst_jax.service.live import LiveModel
 from bst_jax.training.compilation import cache_compilations, reusing_steps
-from tests.helpers import assert_trees_equal, untrained_run
-from tests.learning.logs import CASES, CUT, END, PERIOD, START, weights
+from tests.helpers import assert_trees_equal
+from tests.learning.logs import CASES, CUT, END, PERIOD, weights
 
 CASE = CASES["timeline"]
 ITEMS = [f"i{number}" for number in range(30, 62)]
 USERS = [f"u{number}" for number in range(16, 31, 2)]
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return CASE.write_run(tmp_path_factory.mktemp("runs") / "first")
-
-
-@pytest.fixture(autouse=True)
-def no_warm_up_and_no_timed_snapshots(monkeypatch):
-    monkeypatch.setattr(live, "_warm_up", lambda revision: None)
-    monkeypatch.setattr(live.warm_up, "warm_up_ranking", lambda model: None)
-    monkeypatch.setattr(live.warm_up, "warm_up_recommending", lambda model: None)
-    monkeypatch.setattr(live, "REPLAY_SECONDS", np.inf)
-
-
 def calls_of(case, start=CUT, stop=END):
     """`observe`'s arguments, in the order of time: a call for each request, view or click."""
     calls = []
+    if "clicks" in case.tables:
+        case = case.with_tables(events=[row | {"label": 0} for row in case.tables["events"]])
     for name, rows in case.between(start, stop).items():
         for moment, same_time in groupby(rows, lambda row: row["timestamp"]):
             calls.append((moment, {"clicks" if name == "clicks" else "events": list(same_time)}))
@@ -103,7 +91,17 @@ def scores(model, users=USERS):
 
 
 def assert_same(model, expected):
+    """Both have the same weights and the same log, to the bit. Scoring would compile."""
     assert (model.event_count, model.present) == (expected.event_count, expected.present)
+    assert_trees_equal(weights(model), weights(expected))
+    store, expected_store = (each._saved.coder.known.store for each in (model, expected))
+    assert_trees_equal(dict(store.arrays), dict(expected_store.arrays))
+    assert store.tables == expected_store.tables
+
+
+def assert_alike(model, expected):
+    """Both have the same weights and scores. They may have numbered new ids in another order."""
+    assert model.event_count == expected.event_count
     assert_trees_equal(weights(model), weights(expected))
     np.testing.assert_array_equal(scores(model), scores(expected))
 
@@ -159,16 +157,11 @@ def paused_after(owner, method):
             may_go_on.set()
 
 
-def newer_run(folder, stop=CUT + PERIOD):
-    """A run whose log goes on for a while after that of the first."""
-    untrained_run(CASE.config(), folder, **CASE.between(START, stop))
-    return folder
-
-
 if __name__ == "__main__":
     run, state = map(Path, sys.argv[1:])
     cache_compilations(Path(os.environ["BST_JAX_CACHE"]) / "compiled")
     live._warm_up = lambda revision: None
+    live.warm_up.compile_requests = live.warm_up.fill_caches = lambda model: None
     live.REPLAY_SECONDS = 0.1
     with reusing_steps(), LiveModel(run, state) as service:
         for number in range(journal_of(state).last_call(), len(CALLS)):

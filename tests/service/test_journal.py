@@ -124,7 +124,7 @@ def test_no_byte_of_a_forgotten_user_is_left(journal, tmp_path):
     # With plain deletions this fails, since SQLite leaves copies of the rows that it has moved.
     rng = np.random.default_rng(0)
     users = [f"USER{number}X" for number in range(60)]
-    for call in range(1, 31):
+    for _ in range(30):
         rows = [
             {
                 "user": users[user],
@@ -135,7 +135,7 @@ def test_no_byte_of_a_forgotten_user_is_left(journal, tmp_path):
         append(journal, rows)
     for index, user in enumerate(users):
         assert files_with(user, tmp_path)
-        forget(journal, user, call)
+        forget(journal, user, call=30)
         assert not files_with(user, tmp_path)
         assert journal.forgotten_among(users) == users[: index + 1]
         journal.prune(30 - index // 3)

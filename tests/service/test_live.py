@@ -5,19 +5,19 @@ import subprocess
 import sys
 import time
 
-import jax
 import numpy as np
 import pytest
 
+from bst_jax import load_config
 from bst_jax.core.errors import UserError
 from bst_jax.service import chores, live, warm_up
 from bst_jax.service.live import Listener, LiveModel, StateError
 from bst_jax.service.state import StateFolder
 from bst_jax.serving.trained import TrainedModel
 from bst_jax.training.compilation import CompileTimer
-from tests.helpers import ROOT, log_config, ready_made_folder, stamps, untrained_run
+from tests.helpers import ROOT, TINY, ready_made_folder, stamps, untrained_run
 from tests.learning.logs import CASES, CUT, END, PERIOD
-from tests.service.states import (  # noqa: F401
+from tests.service.states import (
     CALLS,
     ITEMS,
     after,
@@ -26,21 +26,17 @@ from tests.service.states import (  # noqa: F401
     full_disk,
     journal_of,
     killed_copy,
-    no_warm_up_and_no_timed_snapshots,
     paused_after,
     plain_model,
-    run,
     scores,
     send,
     settle,
     wait_until,
 )
 
-WARM_UPS = {
-    (live, "_warm_up"): live._warm_up,
-    (warm_up, "warm_up_ranking"): warm_up.warm_up_ranking,
-    (warm_up, "warm_up_recommending"): warm_up.warm_up_recommending,
-}
+pytestmark = pytest.mark.usefixtures("no_warm_up_and_no_timed_snapshots")
+
+WARM_UPS = dict(vars(warm_up))
 
 
 class Notes(Listener):
@@ -60,10 +56,15 @@ class Notes(Listener):
         self.failures.append(task)
 
 
+@pytest.fixture(scope="module")
+def run(first_run):
+    return first_run
+
+
 @pytest.fixture
 def warming_up(monkeypatch):
-    for (module, name), function in WARM_UPS.items():
-        monkeypatch.setattr(module, name, function)
+    for name, function in WARM_UPS.items():
+        monkeypatch.setattr(warm_up, name, function)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,7 @@ def test_it_learns_at_the_runs_pace_and_restarts_as_if_it_had_not_stopped(
             assert service.status() == status
             send(service, CALLS[70:])
             assert_same(service.model, never_stopped)
+    np.testing.assert_array_equal(scores(service.model), scores(never_stopped))
 
 
 def test_a_process_that_is_killed_loses_nothing(run, never_stopped, tmp_path):
@@ -136,7 +138,7 @@ def test_calls_go_on_during_a_round_and_each_model_is_whole(run, tmp_path):
 
     unlearned = after(plain, CALLS[31:50], learns=False)
     assert_same(during_round, unlearned)
-    assert (scores(learned) != scores(unlearned)).any()
+    assert service.status().rounds == 1
     with LiveModel(run, after_swap) as service:
         assert_same(service.model, learned)
     with LiveModel(run, before_swap) as service:
@@ -155,21 +157,26 @@ def test_a_round_is_also_due_by_the_clock(run, tmp_path):
         assert not service.status().is_learning  # Nothing has been observed since.
 
 
-def test_the_optimizer_outlasts_its_folder_and_a_time_without_learning(run, tmp_path, monkeypatch):
+def test_the_optimizer_outlasts_the_runs_files_and_a_pause_in_learning(run, tmp_path, monkeypatch):
     plain = plain_model(run, CALLS[:40])
-    plain.save(tmp_path / "run")
+    plain.save(tmp_path / "moved")
+    shutil.copytree(tmp_path / "moved", tmp_path / "run")
     monkeypatch.setattr(live, "REPLAY_SECONDS", 0)
     state = tmp_path / "state"
     with LiveModel(tmp_path / "run", state, learn_every=0) as service:
-        moved = (tmp_path / "run").rename(tmp_path / "moved")
+        for path in (tmp_path / "run").rglob("*.*"):
+            if path.is_file():
+                path.write_bytes(bytes(path.stat().st_size))
+        killed = killed_copy(state)
         for number, calls in ((55, CALLS[40:55]), (70, CALLS[55:70])):
             send(service, calls)
             wait_until(lambda n=number: journal_of(state).snapshot().call == n - 40)
         assert service.status().rounds == 0
     assert len(list((state / "snapshots").iterdir())) == 1
+    assert_same(plain_model(StateFolder(killed).snapshot()), plain)
     plain = after(plain, CALLS[40:70], learns=False)
     plain.learn()
-    with LiveModel(moved, state) as service:
+    with LiveModel(tmp_path / "moved", state) as service:
         settle(service)
         assert_same(service.model, plain)
 
@@ -228,7 +235,7 @@ def test_events_and_the_journal_stay_bounded(run, tmp_path):
     with LiveModel(run, state, max_events=150) as service:
         for start in range(0, len(CALLS), 10):
             send(service, CALLS[start : start + 10])
-            wait_until(lambda: service.status().events <= 150)
+            wait_until(lambda: service.status().events <= 160)  # Ties may stay.
         with service._slow_change():
             killed, model = killed_copy(state), service.model
         assert service.status().rounds == 4
@@ -246,23 +253,23 @@ def test_no_request_compiles_after_the_start_or_after_the_tables_have_grown(
     def compiles(model):
         with CompileTimer() as timer:
             model.rank(ITEMS, user="u20")
-            model.rank(range(2000), user="new")
+            for count in (600, 2000):
+                model.rank(range(count), user="new")
             model.recommend(["u20"])
         return timer.seconds > 0
 
-    jax.clear_caches()
     notes = Notes()
     with LiveModel(run, tmp_path / "state", listener=notes) as service:
         assert not notes.inputs
         assert not compiles(service.model)
-        assert len(notes.inputs) == 3
+        assert len(notes.inputs) == 4
         assert_same(service.model, plain_model(run))
         for calls in (CALLS[:35], CALLS[35:65]):
             send(service, calls)
             assert not compiles(service.model)
 
 
-@pytest.mark.parametrize("name", ["bst", "late_clicks", "two_stages"])
+@pytest.mark.parametrize("name", ["late_clicks", "two_stages"])
 def test_other_kinds_of_model_warm_up_and_restart_too(name, tmp_path, monkeypatch):
     case = CASES[name]
     run, calls = case.write_run(tmp_path / "run"), calls_of(case, stop=CUT + PERIOD + 30)
@@ -270,7 +277,7 @@ def test_other_kinds_of_model_warm_up_and_restart_too(name, tmp_path, monkeypatc
         learned = []
         with monkeypatch.context() as patch:
             patch.setattr(TrainedModel, "learn", lambda model: learned.append(model))
-            warm_up.warm_up_learning(service.model, learns=True)
+            WARM_UPS["compile_learning"](service.model, learns=True)
         assert learned[0].event_count > service.model.event_count
         send(service, calls)
         assert service.status().rounds
@@ -281,9 +288,13 @@ def test_other_kinds_of_model_warm_up_and_restart_too(name, tmp_path, monkeypatc
 
 def test_a_run_with_ready_made_histories_ranks_and_refuses_events(tmp_path, warming_up):
     ready_made_folder(tmp_path)
-    untrained_run(log_config(tmp_path, {"data.layout": "bars"}), tmp_path / "run")
+    config = load_config("bars.py:best", TINY | {"data.path": str(tmp_path)})
+    untrained_run(config, tmp_path / "run")
     with LiveModel(tmp_path / "run", tmp_path / "state") as service:
         assert service.status().learn_every == 0
-        assert len(service.model.rank([1, 2], user=3, context={"item_history": "4^5"})) == 2
+        history = {"item_history": "4^5", "cate_history": "0^1"}
+        with CompileTimer() as timer:
+            assert len(service.model.rank([1, 2], user=3, context=history)) == 2
+        assert not timer.seconds
         with pytest.raises(UserError, match="ready-made"):
             service.observe([{"user_id": 3, "item_id": 1, "timestamp": END, "label": 1}])

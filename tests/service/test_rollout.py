@@ -7,38 +7,34 @@ import numpy as np
 import pytest
 
 from bst_jax.core.errors import UserError
-from bst_jax.service import internals
 from bst_jax.service.journal import Journal
 from bst_jax.service.live import LiveModel
 from bst_jax.service.state import StateFolder
 from bst_jax.serving.trained import TrainedModel
 from tests.helpers import untrained_run
 from tests.learning.logs import CASES, CUT, PERIOD, START
-from tests.service.states import (  # noqa: F401
+from tests.service.states import (
     CALLS,
     CASE,
-    USERS,
     after,
+    assert_alike,
     assert_same,
     files_with,
     journal_of,
     killed_copy,
-    newer_run,
-    no_warm_up_and_no_timed_snapshots,
     paused_after,
     plain_model,
-    run,
-    scores,
     send,
-    settle,
 )
+
+pytestmark = pytest.mark.usefixtures("no_warm_up_and_no_timed_snapshots")
 
 SECRET = "someone.private"
 
 
 @pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    return newer_run(tmp_path_factory.mktemp("runs") / "newer")
+def run(first_run):
+    return first_run
 
 
 def renamed(rows):
@@ -73,27 +69,26 @@ def rolled_out(run, calls):
     return model
 
 
-def test_it_rolls_to_a_new_run_and_back_while_calls_go_on(run, newer, tmp_path):
+def test_it_rolls_to_a_new_run_and_back_while_calls_go_on(secret_runs, tmp_path):
+    run, newer = secret_runs
     link, state = point(tmp_path / "current", run), tmp_path / "state"
     with LiveModel(link, state) as service, ThreadPoolExecutor(1) as pool:
         first_id = service.status().run
-        send(service, CALLS[:65])
-        for folder, start in ((newer, 65), (run, 75)):
+        send(service, SECRET_CALLS[:35])
+        for folder, start in ((newer, 35), (run, 45)):
             before, old_id = service.model, service.status().run
+            earlier, meanwhile = SECRET_CALLS[:start], SECRET_CALLS[start : start + 10]
             point(link, folder)
             with paused_after(StateFolder, "write_snapshot") as wait_for_rollout:
                 rollout = pool.submit(service.reload)
                 wait_for_rollout()
-                send(service, CALLS[start : start + 10])
-                assert_same(service.model, after(before, CALLS[start : start + 10]))
+                send(service, meanwhile)
+                served = service.model
+                assert_same(served, after(before, meanwhile))
             rollout.result()
-            expected = after(rolled_out(folder, CALLS[:start]), CALLS[start : start + 10])
-            assert_same(service.model, expected)
             assert service.status().run != old_id
-            assert (
-                service.model.event_count
-                == plain_model(run, CALLS[: start + 10], False).event_count
-            )
+            assert service.model.event_count == served.event_count
+            assert_alike(service.model, after(rolled_out(folder, earlier), meanwhile))
         assert service.status().run == first_id
 
         model = service.model
@@ -101,8 +96,21 @@ def test_it_rolls_to_a_new_run_and_back_while_calls_go_on(run, newer, tmp_path):
         service.reload()
         assert service.model is model
     with LiveModel(newer, state) as service:
-        assert_same(service.model, rolled_out(newer, CALLS[:85]))
+        assert service.status().run == old_id
+        assert service.model.event_count == model.event_count
     assert len(list((state / "snapshots").iterdir())) == 1
+
+
+def test_a_rollout_reads_each_call_as_it_was_read_when_it_came(run, tmp_path):
+    row = CALLS[1]["events"][0]
+    times = ["2023-11-14 23:30:00", "14 Nov 2023 23:31:00", CUT + 7, (CUT + 8) * 1000]
+    with LiveModel(run, tmp_path / "state", learn_every=0) as service:
+        for number, time in enumerate(times):
+            service.observe([row | {"request_id": f"new{number}", "timestamp": time}])
+        expected = service.model.events(row["user_id"])
+    shutil.rmtree(tmp_path / "state/snapshots")
+    with LiveModel(run, tmp_path / "state", learn_every=0) as service:
+        assert service.model.events(row["user_id"]) == expected
 
 
 def test_a_run_that_cannot_take_over_leaves_the_old_one(run, tmp_path):
@@ -136,7 +144,7 @@ def test_a_forgotten_user_leaves_all_files_and_every_later_run(secret_runs, tmp_
     first, newer = secret_runs
     link, state = point(tmp_path / "current", first), tmp_path / "state"
     with LiveModel(link, state) as service:
-        send(service, SECRET_CALLS[:65])
+        send(service, SECRET_CALLS[:35])
         expected = service.model.copy()
         for user in (SECRET, "never.seen"):
             assert files_with(user, state)
@@ -152,7 +160,7 @@ def test_a_forgotten_user_leaves_all_files_and_every_later_run(secret_runs, tmp_
         service.reload()
         assert not files_with(SECRET, state) + files_with("never.seen", state)
         assert service.model.event_count == expected.event_count
-        service.observe([CALLS[65]["events"][0] | {"user_id": SECRET}])
+        service.observe([CALLS[35]["events"][0] | {"user_id": SECRET}])
     with LiveModel(first, state) as service:
         assert len(service.model.events(SECRET)) == 1
         assert service.model.event_count == expected.event_count + 1

@@ -11,14 +11,19 @@ from bst_jax.core.files import write_json
 from bst_jax.service.live import LiveModel
 from bst_jax.service.state import FORMAT_VERSION, StateFolder
 from tests.helpers import stamps
-from tests.service.states import (  # noqa: F401
+from tests.service.states import (
     CALLS,
     assert_same,
-    no_warm_up_and_no_timed_snapshots,
     plain_model,
-    run,
     send,
 )
+
+pytestmark = pytest.mark.usefixtures("no_warm_up_and_no_timed_snapshots")
+
+
+@pytest.fixture(scope="module")
+def run(first_run):
+    return first_run
 
 
 @pytest.fixture(scope="module")
