@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
