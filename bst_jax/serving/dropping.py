@@ -1,11 +1,13 @@
 """Takes events out of a known log: those that have expired, or those of users who are forgotten.
 
 The result is the log as it would be had it never held them. A user or an item that is left without
-events leaves the vocabulary, and so such an item leaves the catalogue. Its embedding stays under
-its id in the table of *absent* ids, in case it comes back. A forgotten id is kept nowhere.
+events leaves the vocabulary, and so such an item leaves the catalogue. After an expiry, its
+embedding stays under its id in the table of *absent* ids, in case it comes back. After forgetting,
+no text that only those users had is kept.
 
-The *known log* is the run's log plus the events observed so far. An id's *number* is its index
-among all of a log's ids, and its *code* is its embedding row.
+The *known log* is the run's log plus the events observed so far. A value's *number* is its place in
+the vocabulary, and its *code* is its embedding row. A *side table* is a separate file of users or
+items with their features.
 """
 
 from dataclasses import replace
@@ -16,10 +18,11 @@ import pyarrow.compute as pc
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.errors import UserError
+from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import ID_FIELDS, EventStore
 from bst_jax.data.store.item_events import ItemEvents
-from bst_jax.data.store.learned import summarised_splits
+from bst_jax.data.store.learned import as_learned, summarised_splits
 from bst_jax.data.store.recent_entries import RecentEntries
 from bst_jax.serving.event_ids import ids_since
 from bst_jax.serving.known_log import KnownLog
@@ -31,45 +34,60 @@ def without_old_events(known: KnownLog, max_events: int) -> EventStore:
     """Returns the store of the newest events. Those of one time stay or go together."""
     store = known.store
     oldest_time = np.partition(store.times, -max_events)[-max_events]
-    # A model takes the shapes of its inputs from a training row, so the latest ones stay.
-    last_training_time = store.times.take(store.train_rows).max()
-    is_kept = (store.times >= oldest_time) | (store.times == last_training_time)
+    last_example_time = store.times[store.example_flags()].max()
+    is_kept = (store.times >= oldest_time) | (store.times == last_example_time)
     store = _only(known, is_kept)
     return store.replacing(arrays=store.arrays | ids_since(store, oldest_time))
 
 
 def without_users(known: KnownLog, users: Texts) -> EventStore:
-    """Returns the store without these users' events and ids, or a value that only they had."""
+    """Returns the store without these users' events, ids and rows of the table of users.
+
+    An item or a feature's value that only they had is erased too, since it could identify them.
+    """
     whole = known.store
     is_kept = ~np.isin(whole.users, known.users.lookup(users))
-    if not is_kept.take(whole.train_rows).any():
-        raise UserError("These users have all of the model's training events. Delete the model.")
+    if not (is_kept & whole.example_flags()).any():
+        raise UserError("These users have all of the model's examples. Delete the model.")
     store = _only(known, is_kept)
 
+    # The rows of the erased texts stay, so that no other value gets their embeddings.
     tables = dict(store.tables)
-    if absent := store.absent_ids("user"):
-        # The row stays, so that no other user gets this embedding.
-        tables["user_absent"] = _with_texts_erased(absent, TextIndex(absent["value"]).lookup(users))
+    absent_users = tables["user_absent"]
+    their_rows = TextIndex(absent_users["value"]).lookup(users)
+    tables["user_absent"] = _with_texts_erased(absent_users, their_rows)
+    their_rows = np.arange(len(whole.absent_ids("item") or ()), len(tables["item_absent"]))
+    tables["item_absent"] = _with_texts_erased(tables["item_absent"], their_rows)
     if "users" in store.schema.side_tables:
         side_table = store.side_table("users")
-        rows = TextIndex(side_table.column(0)).lookup(users)
-        tables["users"] = side_table.filter(~np.isin(np.arange(len(side_table)), rows))
-    for feature in store.features:
-        field = feature.field
-        if field in tables and field != "action" and store.schema.homes[field] == "events":
-            their_values = _vocabulary_rows(whole, field, np.flatnonzero(~is_kept))
-            other_values = _vocabulary_rows(whole, field, np.flatnonzero(is_kept))
-            only_theirs = np.setdiff1d(their_values, other_values)
-            tables[field] = _with_texts_erased(tables[field], only_theirs)
+        their_rows = TextIndex(side_table.column(0)).lookup(users)
+        tables["users"] = side_table.filter(~np.isin(np.arange(len(side_table)), their_rows))
+    store = store.replacing(tables=tables)
+
+    for field in _open_vocabularies(store):
+        numbers = np.unique(whole.value_numbers(field, np.flatnonzero(~is_kept)))
+        their_texts = whole.field_texts(field).take(numbers[numbers >= FIRST_CODE] - FIRST_CODE)
+        is_theirs = np.array(pc.is_in(store.field_texts(field), their_texts.combine_chunks()))
+        is_only_theirs = is_theirs & ~_is_in_use(store, field)
+        tables[field] = _with_texts_erased(tables[field], np.flatnonzero(is_only_theirs))
     return store.replacing(tables=tables)
 
 
-def _vocabulary_rows(store: EventStore, field: str, rows: np.ndarray) -> np.ndarray:
-    """Returns the rows of a feature's vocabulary that some events use, or −1 for a blank."""
-    if field in store.vocabulary_fields:
-        return np.unique(store.value_numbers(field, rows)) - FIRST_CODE
-    vector_rows = np.unique(store.field_values(field).take(rows))  # A text has its vector's row.
-    return np.where(vector_rows == 0, -1, vector_rows)
+def _open_vocabularies(store: EventStore) -> list[str]:
+    """Returns the features whose values can go. Merging relies on the actions' staying."""
+    return [field for field in store.vocabulary_fields if field not in (*ID_FIELDS, "action")]
+
+
+def _is_in_use(store: EventStore, field: str) -> np.ndarray:
+    """Returns True for each row of a feature's vocabulary that an event or a side table has."""
+    numbers = store.field_lists(field) if field in store.list_fields else store.field_values(field)
+    counts = np.bincount(numbers.ravel(), minlength=len(store.id_codes(field)))
+    is_in_use = counts[FIRST_CODE:] > 0
+    home = store.schema.homes[field]
+    if home != "events":
+        values = pc.list_flatten(pc.split_pattern(store.side_table(home)[field], LIST_JOINER))
+        is_in_use |= np.array(pc.is_in(store.field_texts(field), values.combine_chunks()))
+    return is_in_use
 
 
 def _with_texts_erased(vocabulary: pa.Table, rows: np.ndarray) -> pa.Table:
@@ -78,7 +96,7 @@ def _with_texts_erased(vocabulary: pa.Table, rows: np.ndarray) -> pa.Table:
     if not is_erased.any():
         return vocabulary
     codes = vocabulary["code"].to_numpy()
-    blanks = [f"(forgotten {row} {codes[row]})" for row in np.flatnonzero(is_erased)]
+    blanks = [f"(forgotten {code})" for code in codes[is_erased]]
     texts = vocabulary["value"].combine_chunks()
     texts = pc.replace_with_mask(texts, pa.array(is_erased), pa.array(blanks, texts.type))
     return vocabulary.set_column(vocabulary.column_names.index("value"), "value", texts)
@@ -96,8 +114,7 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
     for field in ID_FIELDS:
         codes = whole.id_codes(field)
         stays[field] = np.bincount(arrays[field], minlength=len(codes)) > 0
-        new_numbers = stays[field].cumsum() - 1
-        arrays[field] = new_numbers.astype(arrays[field].dtype).take(arrays[field])
+        arrays[field] = _renumbered(arrays[field], stays[field])
         arrays[f"{field}_codes"] = codes[stays[field]]
         tables[field] = whole.tables[field].filter(stays[field])
         leaving = whole.tables[field].filter(~stays[field] & (codes >= FIRST_CODE))
@@ -120,5 +137,45 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
 
     schema = replace(whole.schema, fields=fields, observed_until=whole.schema.known_until)
     store = whole.replacing(arrays=arrays, tables=tables, schema=schema)
-    store = reindexed(store, whole, kept_rows)
-    return store.replacing(schema=replace(schema, splits=summarised_splits(store)))
+    store = _without_unused_values(reindexed(store, whole, kept_rows))
+    if not len(store.train_rows):
+        # A model takes the shapes of its inputs from a training row, so the oldest example is one.
+        examples = np.flatnonzero(store.example_flags())
+        store = as_learned(store, examples[[store.times.take(examples).argmin()]])
+    splits = summarised_splits(store)
+    schema = replace(store.schema, splits=splits, longest_silence=schema.longest_silence)
+    return store.replacing(schema=schema)
+
+
+def _without_unused_values(store: EventStore) -> EventStore:
+    """Returns the store without the lists, vectors and codeless values that nothing refers to."""
+    arrays = dict(store.arrays)
+    tables = dict(store.tables)
+    for field in store.list_fields:
+        lists = store.field_lists(field)
+        stays = np.bincount(arrays[field], minlength=len(lists)) > 0
+        if field not in store.vocabulary_fields:
+            stays[0] = True  # Row 0 is the missing vector.
+            if field in tables:  # The code of a text is the row of its vector.
+                codes = np.arange(np.count_nonzero(stays), dtype=np.int32)
+                texts = store.field_texts(field).filter(stays)
+                tables[field] = pa.table({"value": texts, "code": codes})
+        arrays[field] = _renumbered(arrays[field], stays)
+        arrays[f"{field}_lists"] = lists[stays]
+
+    with_fewer_lists = store.replacing(arrays=dict(arrays))
+    for field in _open_vocabularies(store):
+        codes = store.id_codes(field)
+        stays = codes >= FIRST_CODE
+        stays[:FIRST_CODE] = True
+        stays[FIRST_CODE:] |= _is_in_use(with_fewer_lists, field)
+        name = f"{field}_lists" if field in store.list_fields else field
+        arrays[name] = _renumbered(arrays[name], stays)
+        arrays[f"{field}_codes"] = codes[stays]
+        tables[field] = tables[field].filter(stays[FIRST_CODE:])
+    return store.replacing(arrays=arrays, tables=tables)
+
+
+def _renumbered(numbers: np.ndarray, stays: np.ndarray) -> np.ndarray:
+    """Returns what some numbers become once all those that do not stay are gone."""
+    return (stays.cumsum() - 1).astype(numbers.dtype).take(numbers)

@@ -27,7 +27,8 @@ def id_arrays(ids: Texts) -> Arrays:
     """Returns the arrays ID_KEY and ID_ORDER for some events. Both are 0 without an id."""
     encoded = [text.encode() if text else b"" for text in ids]
     keys = [text and hashlib.blake2b(text, digest_size=8).digest() for text in encoded]
-    # Read as one number, an id rises with its last characters. So ids that count keep their order.
+    # Read as one number, an id rises with its last characters. So among ids of one length, those
+    # that count up keep their order.
     orders = [int.from_bytes(text) % _ORDER_MODULUS for text in encoded]
     return {
         ID_KEY: np.array([int.from_bytes(key) for key in keys], np.uint64),

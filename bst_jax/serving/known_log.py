@@ -1,15 +1,17 @@
 """The `KnownLog` holds the events that a loaded model knows: its run's, and those observed since.
 
-Histories and live counts are read from it. A store is sorted by user and time, so adding one event
-to it would copy all. The known log therefore has two parts. The *base* is a store that changes
-seldom. Beside it lie the events of the users who were active since (`recent_events.py`), and the
-changes to the items' counts (`data/store/recent_entries.py`). A request reads both parts. Whatever
-needs the whole log, such as learning, gets them merged as one `store`.
+Histories and live counts are read from it. A *store* is a log as arrays, sorted by user and time,
+so adding one event to it would copy all. The known log therefore has two parts. The *base* is a
+store that changes seldom. Beside it lie the events of the users who were active since
+(`recent_events.py`), and the changes to the items' counts (`data/store/recent_entries.py`).
+
+A request reads both parts. Whatever needs the whole log, such as learning, gets them merged as one
+`store`.
 
 An *example* is an event that training would score, unlike *behaviour*, which only enters histories.
 *Live counts* are the model's inputs that count each item's latest examples over all users. An id's
 *number* is its index among all of a log's ids, and its *code* is its embedding row. The *present*
-is the time of the latest known example (see `present.py`).
+is the time of the latest example whose date the model believes (see `present.py`).
 """
 
 from dataclasses import dataclass, replace
@@ -149,7 +151,7 @@ class KnownLog:
     # Changing.
 
     def with_arrays(self, arrays: Arrays) -> Self:
-        """Returns a copy with other lists or vectors, under their names in a store."""
+        """Returns a copy with other arrays for the values of list or vector features."""
         return replace(self, base=self.base.replacing(arrays=self.base.arrays | arrays))
 
     def with_vocabulary(self, field: str, vocabulary: Vocabulary) -> Self:
@@ -174,7 +176,7 @@ class KnownLog:
         return replace(self, base=base, vocabularies=self.vocabularies | {field: vocabulary})
 
     def with_learned(self, store: EventStore) -> Self:
-        """Returns a copy with this store, which is its own with further codes and training rows."""
+        """Returns a copy after learning. `store` has the same events, and further codes."""
         vocabularies = dict(self.vocabularies)
         for field in store.vocabulary_fields:
             codes = store.id_codes(field)[first_number(field) :]
@@ -187,7 +189,7 @@ class KnownLog:
         Args:
             log: The new events. Their features have this log's values, as `numbering.py` gives
                 them, but their users and items are numbered among themselves.
-            click_window: The microseconds after an impression in which a click can be its.
+            click_window: For how many microseconds a click can be matched to an impression by time.
         """
         users, user_numbers = _extend_ids(self.users, log, "user")
         items, item_numbers = _extend_ids(self.items, log, "item")
@@ -269,7 +271,7 @@ class KnownLog:
             arrays |= self.recent_entries.merged(store.item_count).arrays()
         schema = store.schema
         if store.behaviour_flags is not None:
-            # Reading takes a count of 0 for a run without behaviour, even if all of it has expired.
+            # A count of 0 would mean that the run cannot hold behaviour, so expiry leaves it at 1.
             count = int(np.count_nonzero(store.behaviour_flags))
             schema = replace(schema, behaviour_events=max(count, min(schema.behaviour_events, 1)))
         tables = {name: table.combine_chunks() for name, table in store.tables.items()}
@@ -295,7 +297,7 @@ def _extend_ids(known: Vocabulary, log: EventStore, field: str) -> tuple[Vocabul
 
 
 def _later_examples(schema: Schema, events: EventArrays, rows: np.ndarray) -> Examples:
-    """Returns the examples among some rows that are later than the present. A click is none."""
+    """Returns the examples among some rows that are later than the present, without any click."""
     if LONE_CLICK in events.arrays:
         rows = rows[events.arrays[LONE_CLICK][rows] != CLICK]
     return Examples.after(schema.known_until, events, rows)

@@ -270,3 +270,10 @@ def test_an_extended_vocabulary_is_the_one_of_all_its_values(texts):
     queries = ["first", "1.5", "2.50", "7", "true", "a dead end", None, *texts]
     assert_trees_equal(extended.lookup(queries), whole.lookup(queries))
     assert extended.table() == whole.table()
+
+
+def test_an_item_that_a_request_shows_twice_is_no_click(models):
+    first = EVENT | {"request_id": "q", "position": 0}
+    second = first | {"position": 4, "timestamp": NOW + 5}
+    model = after(models["clicks"], {"events": [first]}, {"events": [second]})
+    assert model.event_count == models["clicks"].event_count + 2

@@ -59,8 +59,9 @@ class RecentEntries:
     @classmethod
     def none(cls, base: ItemEvents) -> Self:
         """Returns a base without any change."""
-        sentinel = Entries(*np.array([[_SENTINEL], [0], [1], [0]]))
-        return cls(base, sentinel.items, np.zeros(1, np.int64), sentinel)
+        zero = np.zeros(1, np.int64)
+        sentinel = Entries(items=zero + _SENTINEL, times=zero, labels=zero + 1, shares=zero)
+        return cls(base, sentinel.items, zero, sentinel)
 
     def equals_base(self, item_count: int) -> bool:
         """Returns whether the base alone is right for a log that has this many items now."""
@@ -102,8 +103,8 @@ class RecentEntries:
 
         starts = self.entries.items.searchsorted(items, "left")
         stops = self.entries.items.searchsorted(items, "right")
-        present = self.entries.take(ranges(starts, stops).values)
-        new_entries = _difference(Entries.joined(from_base, present, added), removed)
+        so_far = self.entries.take(ranges(starts, stops).values)
+        new_entries = _difference(Entries.joined(from_base, so_far, added), removed)
         sizes = np.bincount(items.searchsorted(new_entries.items), minlength=len(items))
         entry_order = spliced_order(len(self.entries.items), starts, stops, sizes)
         item_order = spliced_order(
@@ -148,7 +149,7 @@ class RecentEntries:
 def _difference(entries: Entries, removed: Entries) -> Entries:
     """Returns the entries in sorted order, less one copy for each of the removed ones."""
     both = Entries.joined(entries, removed)
-    order = np.lexsort(both[::-1])
+    order = np.lexsort((both.shares, both.labels, both.times, both.items))
     if not len(removed.items):
         return both.take(order)
     firsts = np.flatnonzero(changes(*both.take(order)))

@@ -1,8 +1,7 @@
 """This package merges observed events with those that are known of the same users.
 
-The result depends only on which events there are, and not on the order or the calls in which they
-came. To that end each merge starts from all of a user's events as they were logged, and applies
-training's rules to them anew:
+The result should not depend on the order or the calls in which the events came. So each merge
+starts from all of a user's events as they were logged, and applies training's rules to them anew:
 
 1. `events.py` gives the new events the arrays of the known ones.
 2. `clicks.py` labels impressions with the clicks that are rows of their own.

@@ -2,9 +2,10 @@
 
 A click that has found no impression is a *lone click*. It stays among the known events, since its
 impression may still arrive. Until then it is behaviour, or a positive example in a run that has no
-behaviour. The rules for a match are training's, in `data/reading/click_rows.py`, but for one.
-Training has all the impressions, so it may give a click to another request than the one that the
-click names. Here that request may still be on its way, so the click waits for it.
+behaviour. The rules for a match are training's, in `data/reading/click_rows.py`.
+
+There is one exception. Training has all the impressions, so it may give a click to another request
+than the one that the click names. Here that request may still be on its way, so the click waits.
 """
 
 from collections import defaultdict
@@ -106,9 +107,11 @@ def _of_request(click: _Event, impressions: list[_Event]) -> _Event | None:
 
 
 def _earlier_of_request(row: _Event, impressions: list[_Event]) -> _Event | None:
-    """Returns the impression that shows a row to be a click, and no impression itself."""
+    """Returns an earlier impression of the row's request. With one, the row is a click on it."""
     shown = _of_request(row, impressions)
-    return shown if shown and shown.time < row.time else None
+    if shown is None or differ(shown.position, row.position):  # An item may be shown twice.
+        return None
+    return shown if shown.time < row.time else None
 
 
 def _latest(click: _Event, impressions: list[_Event], rules: Rules) -> _Event | None:

@@ -30,7 +30,8 @@ from bst_jax.serving.stored_arrays import (
     joined,
 )
 
-# A new event has these values in the arrays that its log lacks, and 0 in any other.
+# A new event has these values in the arrays that its log lacks, and 0 in any other. `EventArrays`
+# says what each array holds.
 _MISSING_VALUES = {"shown": NO_POSITION, "truth": np.nan, BASE_ROW: -1, "split": OBSERVED}
 _WEIGHT_SAMPLE_ROWS = 10_000
 NO_CLICK = np.iinfo(np.int64).max  # This is the click time of a row without a click.

@@ -22,7 +22,7 @@ from bst_jax.serving.stored_arrays import ID_ORDER
 
 
 class _Copy(NamedTuple):
-    """A `_Copy` is what tells events of one user, item and time apart. None agrees with all."""
+    """These cells tell events of one user, item and time apart. A blank one is `None`."""
 
     logged_time: int | None
     action: int | None
@@ -36,8 +36,8 @@ def fold_repeats(events: Events, times: np.ndarray, rules: Rules) -> None:
     rows, groups = _rows_that_may_repeat(events, times)
     if not len(rows):
         return
-    # Each round folds at most one repeat into each event, so the later repeat wins.
-    rounds: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    # Each pass folds at most one repeat into each event, so the later repeat wins.
+    passes: dict[int, list[tuple[int, int]]] = defaultdict(list)
     repeat_counts: dict[int, int] = defaultdict(int)
     first_copies: dict[int, dict[int, _Copy]] = defaultdict(dict)
     copies = _copies(events, rows, rules)
@@ -49,9 +49,9 @@ def fold_repeats(events: Events, times: np.ndarray, rules: Rules) -> None:
             continue
         cells = zip(earlier[first], copy, strict=True)
         earlier[first] = _Copy._make(old if new is None else new for old, new in cells)
-        rounds[repeat_counts[first]].append((first, row))
+        passes[repeat_counts[first]].append((first, row))
         repeat_counts[first] += 1
-    for pairs in rounds.values():
+    for pairs in passes.values():
         first_rows, repeat_rows = np.array(pairs).T
         _fold(events, first_rows, repeat_rows, rules)
 
