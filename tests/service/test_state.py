@@ -3,17 +3,19 @@
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
 
 from bst_jax.core.errors import UserError
-from bst_jax.core.files import write_json
+from bst_jax.core.files import read_json, write_json
 from bst_jax.service.live import LiveModel
 from bst_jax.service.state import FORMAT_VERSION, StateFolder
 from tests.helpers import stamps
 from tests.service.states import (
     CALLS,
     assert_same,
+    journal_of,
     plain_model,
     send,
 )
@@ -112,3 +114,14 @@ def test_a_damaged_snapshot_is_rebuilt_from_the_journal_once_it_is_deleted(run, 
     shutil.rmtree(snapshot)
     with LiveModel(run, state, learn_every=0) as service:
         assert_same(service.model, plain_model(run, CALLS[:5], learns=False))
+
+
+def test_a_state_of_version_1_goes_on_where_it_was_killed(stored, tmp_path):
+    """Its service took 20 calls, forgot u20, and took 20 more, with a round among them."""
+    folder = shutil.copytree(stored / "state_v1", tmp_path / "stored")
+    journal = journal_of(folder / "state")
+    with LiveModel(folder / "run", folder / "state") as service:
+        assert asdict(service.status()) == read_json(folder / "status.json")
+        assert journal.forgotten_among(["u19", "u20"]) == ["u20"]
+        service.observe(**CALLS[40])
+    assert [{"events": call.events} for call in journal.calls(after=20)] == CALLS[20:41]
