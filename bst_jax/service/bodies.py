@@ -142,7 +142,7 @@ class ObserveBody(Body):
 class ForgetBody(Body):
     """This names the user to forget."""
 
-    user: Id
+    user: Integer | Text
     """The user's id."""
 
 

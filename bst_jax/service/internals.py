@@ -6,6 +6,7 @@ from typing import Any
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.histories import EventHistories
+from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.events import EventStore
 from bst_jax.learning.plan import SECOND, Plan
@@ -22,6 +23,11 @@ def store_of(model: TrainedModel) -> EventStore:
 def can_observe(model: TrainedModel) -> bool:
     """Returns whether the run's histories consist of events, and are not ready-made."""
     return isinstance(model._saved.coder.batcher.histories, EventHistories)
+
+
+def is_unchanged(copy: TrainedModel, original: TrainedModel) -> bool:
+    """Returns whether a copy of a model has taken up no row since it was made."""
+    return copy._saved is original._saved
 
 
 def with_learner_in_memory(model: TrainedModel, will_learn: bool) -> TrainedModel:
@@ -67,10 +73,14 @@ def all_users(model: TrainedModel) -> Iterator[str]:
             yield from table.column(0).drop_null().to_pylist()
 
 
+def spelling_of(model: TrainedModel, column: str) -> Spelling:
+    """Returns the rules by which the model turns a column's cells into text."""
+    return model._saved.coder.spelling.for_column(column)
+
+
 def spelled_user(model: TrainedModel, user: Any) -> str:
     """Returns a user's id in the run's spelling, in which 7, 7.0 and " 7" are the same."""
-    coder = model._saved.coder
-    spelling = coder.spelling.for_column(coder.data.columns.user)
+    spelling = spelling_of(model, model.config.data.columns.user)
     text = spelling.value(user) if isinstance(user, str | int | float) else None
     if not text:
         raise UserError(f"{user!r:.42} is not a user's id.")

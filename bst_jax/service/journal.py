@@ -9,7 +9,7 @@ Older calls are kept too, since a newly trained run has to be told of them.
 A forgotten user's bytes must leave the file. SQLite's `secure_delete` does not ensure that: a
 deletion moves the neighbouring rows between pages, and old copies of those can stay behind. So a
 row is *blanked* instead, which overwrites it with as many zeros and moves nothing. Only blank rows
-are ever deleted, and only far from any other.
+are ever deleted, and only if their neighbours are blank too.
 """
 
 import hashlib
@@ -190,8 +190,7 @@ class Journal(JournalReader):
             latest = db.execute("SELECT * FROM calls ORDER BY number DESC LIMIT 1").fetchone()
             last_number, events_so_far = latest or (0, 0)
             number = last_number + 1
-            # A call of repeats counts too, or a stream of them would never be pruned.
-            events_so_far += max(new_events, 1)
+            events_so_far += max(new_events, 0)  # An impression can take up several lone clicks.
             db.execute("INSERT INTO calls VALUES (?, ?)", (number, events_so_far))
             values = [(number, *row) for row in rows]
             db.executemany("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?)", values)

@@ -162,6 +162,8 @@ class LiveModel:
             current = self._current
             model = current.model.copy()
             model.observe(**tables, strict=True)
+            if internals.is_unchanged(model, current.model):  # Each row has a known `event_id`.
+                return
             revision = current.changed_to(model, start)
             rows: list[Row] = []
             for name, table in tables.items():

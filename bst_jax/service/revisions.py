@@ -5,7 +5,7 @@ run. `journal.py` defines *call* and *snapshot*.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -15,6 +15,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.runs.stored import StoredRun, settings_digest
 from bst_jax.service import internals
 from bst_jax.service.journal import Call, JournalReader, Progress, batches, windows
+from bst_jax.serving.event_ids import EVENT_ID
 from bst_jax.serving.trained import TrainedModel
 
 
@@ -69,7 +70,7 @@ def first_of_run(model: TrainedModel, run: str, pace: float, journal: JournalRea
     call = journal.last_call()
     for calls in windows(journal.calls(through=call)):
         try:
-            model = _after_batches(model, calls)
+            model = _after_batches(model, _without_repeated_ids(model, calls))
         except UserError:  # Tables may be sound alone and not together, as with two time formats.
             model = _after_calls(model, calls)
     rounds = 1 if pace and model.learn() else 0
@@ -82,6 +83,22 @@ def run_id(folder: Path) -> str:
     StoredRun.finished(folder)
     digests = [files.folder_digests(folder / part) for part in ("weights", "store")]
     return files.digest([*digests, settings_digest(folder)])
+
+
+def _without_repeated_ids(model: TrainedModel, calls: Iterable[Call]) -> Iterator[Call]:
+    """Leaves out the rows whose `event_id` came earlier, since batches change the rows' order."""
+    spelling = internals.spelling_of(model, EVENT_ID)
+    earlier_ids: set[str | None] = set()
+
+    def is_first(row: dict) -> bool:
+        event_id = spelling.value(row.get(EVENT_ID))
+        is_new = event_id is None or event_id not in earlier_ids
+        earlier_ids.add(event_id)
+        return is_new
+
+    for call in calls:
+        events = list(filter(is_first, call.events))
+        yield Call(call.number, events, list(filter(is_first, call.clicks)))
 
 
 def _after_calls(model: TrainedModel, calls: Iterable[Call]) -> TrainedModel:

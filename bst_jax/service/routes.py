@@ -41,7 +41,7 @@ class Routes:
         self._live = live
         self._metrics = metrics
         self._quality = quality
-        self._ranking = ThreadPoolExecutor(max(THREADS, 4), "rank")
+        self._ranking = ThreadPoolExecutor(THREADS, "rank")
         self._recommending = ThreadPoolExecutor(2, "recommend")
         self._observing = ThreadPoolExecutor(1, "observe")  # The state takes one call at a time.
         self._maintaining = ThreadPoolExecutor(1, "maintain")
@@ -79,8 +79,10 @@ class Routes:
 
     async def forget(self, body: ForgetBody) -> dict[str, Any]:
         """Removes a user's events from the model and from the state's files."""
-        await _run_in(self._maintaining, partial(self._live.forget, body.user))
-        self._quality.forget(body.user)
+        try:
+            await _run_in(self._maintaining, partial(self._live.forget, body.user))
+        finally:  # A failure may come after the user has left the model.
+            self._quality.forget(body.user)
         return self._status()
 
     async def reload(self, body: Body | None = None) -> dict[str, Any]:

@@ -5,8 +5,8 @@ events observed so far.
 """
 
 import hashlib
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,8 +18,6 @@ EVENT_ID = "event_id"  # the column's name
 # A known log that has observed any id has these two arrays.
 _KEYS = "event_id_keys"  # in ascending order
 _TIMES = "event_id_times"  # the time of each key's event, by which it expires
-_NO_KEYS = np.zeros(0, np.uint64)
-_NO_TIMES = np.zeros(0, np.int64)
 _ORDER_MODULUS = 2**62 - 57  # a prime
 
 
@@ -36,39 +34,49 @@ def id_arrays(ids: Texts) -> Arrays:
     }
 
 
-@dataclass(frozen=True)
-class EventIds:
-    """`EventIds` are the keys in a store, and the recent ones that are not sorted into it yet."""
+class _SortedIds(NamedTuple):
+    """These are some keys in ascending order, and the time of each one's event."""
 
     keys: np.ndarray
     times: np.ndarray
-    recent_keys: np.ndarray
-    recent_times: np.ndarray
+
+    def contain(self, keys: np.ndarray) -> np.ndarray:
+        return self.keys.searchsorted(keys, "right") > self.keys.searchsorted(keys, "left")
+
+    def including(self, keys: np.ndarray, times: np.ndarray) -> "_SortedIds":
+        all_keys = np.concatenate([self.keys, keys])
+        order = all_keys.argsort(kind="stable")  # This kind is quick if most are sorted already.
+        return _SortedIds(all_keys[order], np.concatenate([self.times, times])[order])
+
+
+_NO_IDS = _SortedIds(np.zeros(0, np.uint64), np.zeros(0, np.int64))
+
+
+@dataclass(frozen=True)
+class EventIds:
+    """`EventIds` are the ids in a store, and the recent ones that it does not hold yet."""
+
+    stored: _SortedIds
+    recent: _SortedIds = _NO_IDS
 
     @classmethod
     def in_store(cls, store: EventStore) -> Self:
         """Returns the ids that a known log's store holds."""
-        keys = store.arrays.get(_KEYS, _NO_KEYS)
-        return cls(keys, store.arrays.get(_TIMES, _NO_TIMES), _NO_KEYS, _NO_TIMES)
+        if _KEYS not in store.arrays:
+            return cls(_NO_IDS)
+        return cls(_SortedIds(store.arrays[_KEYS], store.arrays[_TIMES]))
 
     def arrays(self) -> Arrays:
         """Returns all the ids, as the arrays that a store keeps."""
-        if not len(self.keys) + len(self.recent_keys):
-            return {}
-        order = np.argsort(self.recent_keys)
-        places = self.keys.searchsorted(self.recent_keys[order])
-        return {
-            _KEYS: np.insert(self.keys, places, self.recent_keys[order]),
-            _TIMES: np.insert(self.times, places, self.recent_times[order]),
-        }
+        ids = self.stored.including(*self.recent)
+        return {_KEYS: ids.keys, _TIMES: ids.times} if len(ids.keys) else {}
 
-    def admit(self, log: EventStore) -> tuple[Self, EventStore]:
+    def admit(self, log: EventStore) -> tuple["EventIds", EventStore]:
         """Returns a copy that knows an observed log's ids too, and the log without any repeats."""
         keys = log.arrays.get(ID_KEY)
         if keys is None:
             return self, log
-        is_known = self.keys.searchsorted(keys, "right") > self.keys.searchsorted(keys, "left")
-        is_known |= np.isin(keys, self.recent_keys)
+        is_known = self.stored.contain(keys) | self.recent.contain(keys)
         first_rows = _first_row_of_each_key(log, keys)
         is_first = first_rows == np.arange(len(keys))
         is_kept = is_first | (keys == 0)
@@ -77,11 +85,7 @@ class EventIds:
         is_kept &= ~is_known
 
         is_new = is_first & is_kept & (keys != 0)
-        ids = replace(
-            self,
-            recent_keys=np.concatenate([self.recent_keys, keys[is_new]]),
-            recent_times=np.concatenate([self.recent_times, log.times[is_new]]),
-        )
+        ids = EventIds(self.stored, self.recent.including(keys[is_new], log.times[is_new]))
         if is_kept.all():
             return ids, log
         return ids, log.replacing(arrays=log.arrays | events_at(log, np.flatnonzero(is_kept)))

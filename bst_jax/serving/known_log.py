@@ -261,7 +261,7 @@ class KnownLog:
 
     def _recent_size(self) -> int:
         entry_count = len(self.recent_entries.entries.items) if self.recent_entries else 0
-        return max(len(self.recent.by_user), entry_count, len(self.event_ids.recent_keys))
+        return max(len(self.recent.by_user), entry_count, len(self.event_ids.recent.keys))
 
     def _merged(self, recent: Arrays) -> EventStore:
         """Returns the base with the recent part merged into it. `recent` has that part's events."""

@@ -23,6 +23,7 @@ from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_positions import position_cells
+from bst_jax.serving.present import YEAR
 
 MAX_ROWS = 10_000
 # A given table may always use these names, whatever the run's log called the columns.
@@ -211,11 +212,26 @@ class PlainTable:
                 raise NeedsReader from None
             return _as_microseconds(times)
 
-        unit = stated_format or self._coder.store.schema.time_format
+        log_format = self._coder.store.schema.time_format
+        unit = stated_format or self._unit_near_present(values) or log_format
         low, high = _EPOCH_RANGES.get(unit, (0, 0))
         if not all(type(value) in (int, float) and low <= value < high for value in values):
             raise NeedsReader
         return np.rint(np.array(values, np.float64) * MICROSECONDS[unit]).astype(np.int64)
+
+    def _unit_near_present(self, values: list) -> str:
+        """Returns the unit in which observed numbers all lie within a year of the model's present.
+
+        The reader refuses a lone 1801151030, which could be a date and a time written as digits.
+        A service would then lose the events of some seconds, and not of others.
+        """
+        if not (self._coder.is_observing and all(type(value) in (int, float) for value in values)):
+            return ""
+        present = self._coder.known.schema.known_until
+        for unit in _EPOCH_RANGES:
+            if all(abs(value * MICROSECONDS[unit] - present) < YEAR for value in values):
+                return unit
+        return ""
 
     def _vectors(self, column: str) -> list:
         """Returns a column of vectors, which unlike other columns may hold float32.

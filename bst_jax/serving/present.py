@@ -19,7 +19,7 @@ from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.schema import Schema
 
 _DAY = 86_400 * 10**6  # in microseconds, as all times are
-_YEAR = 365 * _DAY
+YEAR = 365 * _DAY
 
 
 def computer_time() -> int:
@@ -30,7 +30,7 @@ def computer_time() -> int:
 def refuse_far_future(log: EventStore, present: int, name: str) -> None:
     """Refuses a given log with an event over a year after both the present and the clock."""
     times = log.times if log.click_lags is None else log.times + log.click_lags
-    rows = np.flatnonzero(times > max(computer_time(), present) + _YEAR)
+    rows = np.flatnonzero(times > max(computer_time(), present) + YEAR)
     if len(rows):
         user = log.raw_ids("user", rows[:1])[0].as_py()
         raise UserError(

@@ -115,7 +115,8 @@ def test_pruning_keeps_the_latest_events_and_all_after_the_snapshot(journal, mon
 
     assert kept(6, max_events=22) == [1, 2, 3, 4, 5, 6]
     assert kept(1, max_events=1) == [2, 3, 4, 5, 6]
-    assert kept(6, max_events=11) == [4, 5, 6]
+    assert kept(6, max_events=11) == [3, 4, 5, 6]
+    assert kept(6, max_events=10) == [4, 5, 6]  # A call that brings only labels takes no room.
     assert kept(6, max_events=1) == [6]
     assert append(journal, [{"n": 7}]) == 7
 

@@ -113,6 +113,31 @@ def test_a_rollout_reads_each_call_as_it_was_read_when_it_came(run, tmp_path):
         assert service.model.events(row["user_id"]) == expected
 
 
+def test_a_new_run_gets_each_event_as_the_earlier_one_did(secret_runs, tmp_path):
+    first, newer = secret_runs
+    event = {"user_id": "newcomer", "item_id": "i30", "timestamp": CUT + 2 * PERIOD, "label": 0}
+    rows = [
+        event | {"event_id": 1},
+        event | {"event_id": 2, "item_id": "i31", "position": 3},
+        event | {"event_id": 2, "item_id": "a retry with the first call's columns"},
+        event | {"event_id": "null", "item_id": "i32"},
+        event | {"event_id": "null", "item_id": "i33"},
+    ]
+    link, state = point(tmp_path / "current", first), tmp_path / "state"
+    with LiveModel(link, state, learn_every=0) as service:
+        service.observe(rows[:1])
+        service.observe(rows[1:2])
+        service.observe([rows[2], event | {"event_id": 3, "item_id": "i34"}])
+        service.observe(rows[3:])
+        service.observe(rows[:1])
+        assert journal_of(state).last_call() == 4  # The last call has brought nothing.
+        events = service.model.events("newcomer")
+        assert events.num_rows == 5
+        point(link, newer)
+        service.reload()
+        assert service.model.events("newcomer") == events
+
+
 def test_a_run_that_cannot_take_over_leaves_the_old_one(run, tmp_path):
     damaged = shutil.copytree(run, tmp_path / "damaged")
     (damaged / "store/digests.json").write_text("{")

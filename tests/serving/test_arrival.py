@@ -1,5 +1,8 @@
 """Events mean the same however they arrive, and a model can forget them again."""
 
+from datetime import UTC, datetime
+
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +16,8 @@ from bst_jax.data.derived.interface import Pairs, StoreItems
 from bst_jax.data.store import coding
 from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.serving import given_history, known_log
-from tests.helpers import assert_trees_equal
+from bst_jax.serving.request_ids import request_keys
+from tests.helpers import assert_trees_equal, untrained_run
 from tests.serving.deliveries import ITEMS, KINDS, NOW, USERS, as_call, unruly_calls, with_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -277,3 +281,21 @@ def test_an_item_that_a_request_shows_twice_is_no_click(models):
     second = first | {"position": 4, "timestamp": NOW + 5}
     model = after(models["clicks"], {"events": [first]}, {"events": [second]})
     assert model.event_count == models["clicks"].event_count + 2
+
+
+@pytest.mark.parametrize("time", [1_701_151_030, 1_701_151_030_000])
+def test_an_epoch_time_is_read_even_if_its_digits_spell_a_date(tmp_path, time):
+    kind = KINDS["actions"]
+    events = [
+        row | {"timestamp": datetime.fromtimestamp(row["timestamp"], UTC).isoformat()}
+        for row in kind.tables["events"]
+    ]
+    untrained_run(kind.config(), tmp_path / "run", events=events)
+    event = EVENT | {"timestamp": time, "action": "view"}
+    assert after(load_run(tmp_path / "run"), {"events": [event]}).present == 1_701_151_030
+
+
+@given(ids=st.lists(st.none() | st.text(min_size=1), min_size=1))
+def test_a_request_has_the_key_that_training_gives_it(ids):
+    keys = [duckdb.execute("SELECT hash(?::VARCHAR)", [text]).fetchone()[0] for text in ids]
+    assert request_keys(ids).tolist() == keys

@@ -148,8 +148,12 @@ class TextIndex:
         added = pa.concat_arrays([*added_chunks, pa.array(texts, self._values.type)])
         if len(added) <= _MAX_ADDED_VALUES:
             other._values = pa.chunked_array([*first_chunks, added])
-            normal_forms = {data_frame_spelling(text): index for index, text in numbered_texts}
-            other._added_normal_forms = self._added_normal_forms | normal_forms
+            respelt = {
+                normal_form: index
+                for index, text in numbered_texts
+                if (normal_form := data_frame_spelling(text)) != text
+            }
+            other._added_normal_forms = self._added_normal_forms | respelt
             return other
 
         other._values = pa.chunked_array([pa.concat_arrays([*first_chunks, added])])
