@@ -142,7 +142,7 @@ class ObserveBody(Body):
 class ForgetBody(Body):
     """This names the user to forget."""
 
-    user: Integer | Text
+    user: Integer | Annotated[Text, Field(min_length=1)]
     """The user's id."""
 
 

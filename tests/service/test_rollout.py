@@ -266,6 +266,6 @@ def test_a_rows_user_is_found_under_each_name_that_the_model_reads(tmp_path):
         service.observe([with_name(shown, "user_id", "7654321.0")])
         service.observe([with_name(later["behaviour"], "visitor", 7654321.0)])
         service.observe(clicks=[with_name(later["clicks"], "clicker", " 7654321")])
-        service.observe([with_name(shown, "Shopper ID", "other") | {"user_id": 7654321}])
+        service.observe([with_name(shown, "Shopper ID", "u21") | {"user_id": 7654321}])
         service.forget("7654321")
     assert [call.number for call in journal_of(tmp_path / "state").calls()] == [5]

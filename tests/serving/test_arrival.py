@@ -292,7 +292,8 @@ def test_an_epoch_time_is_read_even_if_its_digits_spell_a_date(tmp_path, time):
     ]
     untrained_run(kind.config(), tmp_path / "run", events=events)
     event = EVENT | {"timestamp": time, "action": "view"}
-    assert after(load_run(tmp_path / "run"), {"events": [event]}).present == 1_701_151_030
+    times = after(load_run(tmp_path / "run"), {"events": [event]}).events("u0")["timestamp"]
+    assert times[-1].value == 1_701_151_030 * 10**6
 
 
 @given(ids=st.lists(st.none() | st.text(min_size=1), min_size=1))
