@@ -61,12 +61,11 @@ def _hash_ids(ids: Texts) -> np.ndarray:
     # A cursor serves one thread. Making one and planning the query cost more than a few ids do.
     if not hasattr(_cursors, "cursor"):
         _cursors.cursor = _hashing_connection().cursor()
-        texts = "decode(unhex(nullif(unnest(string_split($1::VARCHAR, ',')), '')))"
-        _cursors.cursor.execute(f"PREPARE keys AS SELECT hash({texts})")
+        _cursors.cursor.execute("PREPARE keys AS SELECT hash(decode(unhex(unnest($1::VARCHAR[]))))")
     distinct_ids = list(dict.fromkeys(ids))
     # EXECUTE takes no parameters. Written in hexadecimal digits, no id can be taken for SQL.
-    digits = ",".join((text or "").encode().hex() for text in distinct_ids)
-    rows = _cursors.cursor.execute(f"EXECUTE keys('{digits}')").fetchall()
+    cells = ("NULL" if text is None else f"'{text.encode().hex()}'" for text in distinct_ids)
+    rows = _cursors.cursor.execute(f"EXECUTE keys([{', '.join(cells)}])").fetchall()
     key_by_id = {text: key for text, (key,) in zip(distinct_ids, rows, strict=True)}
     return np.array([key_by_id[text] for text in ids], np.uint64)
 
