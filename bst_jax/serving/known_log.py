@@ -39,8 +39,9 @@ from bst_jax.serving.present import Examples, advance_present
 from bst_jax.serving.recent_events import RecentEvents
 from bst_jax.serving.stored_arrays import CLICK, GIVEN_ROW, LONE_CLICK, Arrays
 
-# The recent part is merged into the base once it has more users, entries or ids than this. A merge
-# takes time in proportion to the log, and each `observe` takes a little in proportion to this.
+# The recent part is merged into the base once it has more users, new events, entries or ids than
+# this. A merge takes time in proportion to the log, and each `observe` a little in proportion to
+# the recent part.
 MAX_RECENT = 2**14
 
 
@@ -261,7 +262,8 @@ class KnownLog:
 
     def _recent_size(self) -> int:
         entry_count = len(self.recent_entries.entries.items) if self.recent_entries else 0
-        return max(len(self.recent.by_user), entry_count, len(self.event_ids.recent.keys))
+        id_count = len(self.event_ids.recent.keys)
+        return max(len(self.recent.by_user), self.recent.added_count, entry_count, id_count)
 
     def _merged(self, recent: Arrays) -> EventStore:
         """Returns the base with the recent part merged into it. `recent` has that part's events."""
