@@ -41,7 +41,7 @@ def events_at(store: EventStore, rows: np.ndarray) -> Arrays:
 
 def known_events_at(store: EventStore, rows: np.ndarray) -> Arrays:
     """Returns what `events_at` does, with zeros for the arrays that the known log still lacks."""
-    zeros = {name: np.zeros(len(rows), dtype) for name, dtype in _ADDED_DTYPES.items()}
+    zeros: Arrays = {name: np.zeros(len(rows), dtype) for name, dtype in _ADDED_DTYPES.items()}
     return zeros | events_at(store, rows)
 
 
