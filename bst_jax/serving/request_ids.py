@@ -58,16 +58,17 @@ def missing_request_key() -> np.uint64:
 
 
 def _hash_ids(ids: Texts) -> np.ndarray:
-    # A cursor serves one thread. Making one and planning the query cost more than a few ids do.
-    if not hasattr(_cursors, "cursor"):
+    if not hasattr(_cursors, "cursor"):  # A cursor serves one thread, and is slow to make.
         _cursors.cursor = _hashing_connection().cursor()
-        _cursors.cursor.execute("PREPARE keys AS SELECT hash(decode(unhex(unnest($1::VARCHAR[]))))")
-    distinct_ids = list(dict.fromkeys(ids))
-    # EXECUTE takes no parameters. Written in hexadecimal digits, no id can be taken for SQL.
-    cells = ("NULL" if text is None else f"'{text.encode().hex()}'" for text in distinct_ids)
-    rows = _cursors.cursor.execute(f"EXECUTE keys([{', '.join(cells)}])").fetchall()
-    key_by_id = {text: key for text, (key,) in zip(distinct_ids, rows, strict=True)}
-    return np.array([key_by_id[text] for text in ids], np.uint64)
+        _cursors.cursor.execute("PREPARE key_of AS SELECT hash(decode(unhex($1::VARCHAR)))")
+    db = _cursors.cursor
+    if ids[0] and len(set(ids)) == 1:
+        # This is the usual call, and planning a query would take a fifth of its `observe`. EXECUTE
+        # takes no parameters, so the id is written in digits, which cannot be taken for SQL.
+        (key,) = db.execute(f"EXECUTE key_of('{ids[0].encode().hex()}')").fetchone()
+        return np.full(len(ids), key, np.uint64)
+    query = "SELECT hash(unnest(?::VARCHAR[])) AS key"
+    return db.execute(query, [list(ids)]).fetchnumpy()["key"]
 
 
 @cache

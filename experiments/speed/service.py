@@ -51,6 +51,7 @@ KINDS = list(product(FORMS, ("known", "new")))
 _LATEST_ROWS = 150_000  # The calls take their users and items from these rows of the log.
 _UNUSED_ID = 10**7  # It is above all of Globo's ids.
 _WARM_UP_CALLS = 20
+_STREAM_REQUESTS = 7000  # These are enough for two merges of the recent events into the log.
 
 Seconds = dict[object, list[float]]  # the time of each call, by what the calls have in common
 
@@ -155,11 +156,23 @@ def time_observing(run: TrainedModel, large: TrainedModel, traffic: Traffic) -> 
     return seconds
 
 
+def time_stream(run: TrainedModel, large: TrainedModel, traffic: Traffic) -> Seconds:
+    """Times `observe` of whole requests, for so long that the rare slow calls count too."""
+    models = {"run": run.copy(), "large": large.copy()}
+    seconds: Seconds = defaultdict(list)
+    bodies, _ = traffic.requests(_STREAM_REQUESTS)
+    for body in bodies:
+        for size, model in models.items():
+            seconds[size, "stream"].append(seconds_of(partial(model.observe, **body)))
+    return seconds
+
+
 def observing_table(seconds: Seconds) -> list[dict[str, str]]:
     """Returns a row for each kind of call, with its median, its mean and its longest time."""
     titles: dict[object, str] = {
         (form, ids): f"observe {form}, {ids} ids" for form, ids in KINDS
     } | {"observe": "observe, all of these", "rank": "rank right after observe"}
+    titles["stream"] = "observe a request's rows, in a long stream"
     rows = []
     for key, title in titles.items():
         calls = seconds["run", key]
@@ -252,7 +265,7 @@ def main(_: list[str]) -> None:
             write_large_model(run.copy(), large_folder)
         large = load_quietly(large_folder)
         print(f"The run has {run.event_count:,} events, and the large model {large.event_count:,}.")
-        seconds = time_observing(run, large, traffic)
+        seconds = time_stream(run, large, traffic) | time_observing(run, large, traffic)
         print(f"rank of {CANDIDATES} candidates takes {np.median(seconds['rank']) * 1000:.2f} ms.")
         print(markdown(observing_table(seconds)), flush=True)
         del large

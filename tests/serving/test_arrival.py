@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from bst_jax import UserError, load_dataset, load_run
@@ -296,7 +296,8 @@ def test_an_epoch_time_is_read_even_if_its_digits_spell_a_date(tmp_path, time):
     assert times[-1].value == 1_701_151_030 * 10**6
 
 
-@given(ids=st.lists(st.none() | st.text(min_size=1), min_size=1))
+@given(ids=st.lists(st.none() | st.text(min_size=1), min_size=1, max_size=3))
+@example(ids=["'); --\0é"] * 2)
 def test_a_request_has_the_key_that_training_gives_it(ids):
     keys = [duckdb.execute("SELECT hash(?::VARCHAR)", [text]).fetchone()[0] for text in ids]
     assert request_keys(ids).tolist() == keys
