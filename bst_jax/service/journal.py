@@ -165,7 +165,7 @@ class JournalReader:
         address = f"{self._path.absolute().as_uri()}?mode=ro"
         with (
             _as_state_error(f"{self._path} could not be read"),
-            closing(sqlite3.connect(address, _BUSY_SECONDS, uri=True)) as db,
+            closing(sqlite3.connect(address, timeout=_BUSY_SECONDS, uri=True)) as db,
         ):
             return db.execute(query, values).fetchall()
 
