@@ -1,7 +1,6 @@
 """Gives the service what it needs of a `TrainedModel` beyond that one's public methods."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from bst_jax.core.errors import UserError
@@ -10,7 +9,7 @@ from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.events import EventStore
 from bst_jax.learning.plan import SECOND, Plan
-from bst_jax.serving.learning import _state_of, _StateInMemory
+from bst_jax.serving.learning import state_of, with_state_in_memory
 from bst_jax.serving.plain import STANDARD_NAMES
 from bst_jax.serving.trained import TrainedModel
 
@@ -35,12 +34,12 @@ def with_learner_in_memory(model: TrainedModel, will_learn: bool) -> TrainedMode
     run = model._saved
     if run.learner is None and not (will_learn and can_observe(model)):
         return model
-    return TrainedModel(replace(run, learner=_StateInMemory(_state_of(run))))
+    return TrainedModel(with_state_in_memory(run, state_of(run)))
 
 
 def plan_of(model: TrainedModel) -> Plan:
     """Returns how the model learns."""
-    return _state_of(model._saved).plan
+    return state_of(model._saved).plan
 
 
 def own_pace(model: TrainedModel) -> float:
@@ -89,8 +88,7 @@ def spelled_user(model: TrainedModel, user: Any) -> str:
 
 def users_of(model: TrainedModel, rows: list[dict], table_name: str) -> list[str | None]:
     """Returns the user of each row of "events" or "clicks", in the run's spelling."""
-    coder = model._saved.coder
-    data = coder.data
+    data = model._saved.coder.data
     names = dict.fromkeys(name for row in rows for name in row)
     table = Table(table_name, "", tuple(Column(name, name) for name in names if name))
     second_log = data.clicks if table_name == "clicks" else data.behaviour
@@ -98,5 +96,5 @@ def users_of(model: TrainedModel, rows: list[dict], table_name: str) -> list[str
     candidates = (data.columns.user, STANDARD_NAMES["user"], second_log.user)
     found = (table.find(name, "data.columns.user") for name in candidates if name)
     column = next(filter(None, found), None)
-    spelling = coder.spelling.for_column(data.columns.user)
+    spelling = spelling_of(model, data.columns.user)
     return [spelling.value(row.get(column)) for row in rows]

@@ -29,7 +29,7 @@ from bst_jax.runs.stored import StoredRun
 from bst_jax.service import internals, warm_up
 from bst_jax.service.chores import Chore, Worker
 from bst_jax.service.journal import Journal, Progress, Row, Snapshot, StateError, as_json
-from bst_jax.service.revisions import Revision, first_of_run, replayed, run_id
+from bst_jax.service.revisions import Revision, first_of_run, restored, run_id
 from bst_jax.service.state import StateFolder
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.trained import TrainedModel, load_run
@@ -39,10 +39,12 @@ __all__ = ["Listener", "LiveModel", "StateError", "Status"]
 logger = logging.getLogger(__name__)
 
 # A snapshot is due once a restart would have to repeat this much observing and learning.
-REPLAY_SECONDS = 20.0
+MAX_RESTART_SECONDS = 20.0
 MIN_DEFAULT_MAX_EVENTS = 5_000_000
 _SHARE_KEPT_BY_EXPIRY = 0.9  # An expiry rewrites the whole log, so it makes room for a while.
-_CATCH_UP_PASSES = 4  # After these, `observe` has to wait, or a steady stream would never end.
+# After this many passes, `observe` has to wait. Under a steady stream of calls, catching up would
+# otherwise never end.
+_CATCH_UP_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ class LiveModel:
         self._stated_max_events = max_events
         self._listener = listener or Listener()
         self._errors: dict[str, str] = {}  # by task, with the latest last
-        self._slow_change_lock = threading.Lock()  # It is taken before the next one.
+        # A thread that needs both locks takes them in this order.
+        self._slow_change_lock = threading.Lock()
         self._publish_lock = threading.Lock()
         self._last_round_time = time.monotonic()
         self._events_after_expiry = 0
@@ -153,7 +156,7 @@ class LiveModel:
             StateError: The journal could not be written. Nothing has changed.
         """
         texts = {"events": as_json(events, "events"), "clicks": as_json(clicks, "clicks")}
-        # The model gets the rows exactly as a replay of the journal would give them.
+        # The model gets the rows exactly as a restart would read them from the journal.
         tables = {name: [json.loads(text) for text in texts[name]] for name in texts if texts[name]}
         if not tables:
             return
@@ -220,7 +223,7 @@ class LiveModel:
         """Finishes the running work, takes a snapshot for a quick restart, and frees the state."""
         self._worker.stop()
         with self._slow_change_lock, self._resources:
-            needs_snapshot = self._current.replay_seconds > 0 and not self._is_closed
+            needs_snapshot = self._current.restart_seconds > 0 and not self._is_closed
             self._is_closed = True
             if needs_snapshot:
                 with _logging_state_errors():  # Without it, the next start only takes longer.
@@ -265,7 +268,7 @@ class LiveModel:
                 f"The state's snapshot cannot be opened. If you delete {folder}, the run learns "
                 f"the journal's events anew. The cause: {error}"
             ) from None
-        revision = replayed(Revision(model, snapshot.call, progress, pace), self._journal)
+        revision = restored(Revision(model, snapshot.call, progress, pace), self._journal)
         _warm_up(revision)
         self._publish(revision)
 
@@ -355,7 +358,7 @@ class LiveModel:
         self._tidy_up()
 
     def _is_snapshot_due(self, revision: Revision) -> bool:
-        return revision.replay_seconds > REPLAY_SECONDS
+        return revision.restart_seconds > MAX_RESTART_SECONDS
 
     def _save(self) -> None:
         """Takes a snapshot of the published model, which stays published."""
@@ -363,8 +366,8 @@ class LiveModel:
         with self._new_snapshot(revision) as snapshot:
             self._journal.set_snapshot(snapshot, revision.progress)
         with self._publish_lock:
-            seconds = self._current.replay_seconds - revision.replay_seconds
-            self._current = replace(self._current, replay_seconds=seconds)
+            seconds = self._current.restart_seconds - revision.restart_seconds
+            self._current = replace(self._current, restart_seconds=seconds)
         self._tidy_up()
 
     # The steps of a slow change.
@@ -386,12 +389,12 @@ class LiveModel:
             self._current = revision
 
     def _publish_with_snapshot(self, revision: Revision, without: str | None = None) -> None:
-        """Publishes a change that no replay repeats. `without` is a user whom it has forgotten."""
+        """Publishes a change that no restart repeats. `without` is a user whom it has forgotten."""
         warm_up.fill_caches(revision.model)
         with self._new_snapshot(revision) as snapshot:
             erasure = self._journal.erasure(without, revision.call) if without else None
             record = partial(self._journal.set_snapshot, snapshot, revision.progress, erasure)
-            self._publish(replace(revision, replay_seconds=0.0), record)
+            self._publish(replace(revision, restart_seconds=0.0), record)
 
     @contextmanager
     def _new_snapshot(self, revision: Revision) -> Iterator[Snapshot]:

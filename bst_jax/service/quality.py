@@ -3,12 +3,14 @@
 A served list waits in a record until its labels are known. It is then joined with its user's next
 request among the observed examples:
 
-    request AUC  the mean AUC within each joined request that has both labels
+    request AUC  the mean AUC within each joined request that has a positive and a negative
     calibration  Σ score · attention[position] / Σ label, over the rows of all joined requests
 
-The attention is the run's position bias. It is needed because a list is scored as if each item came
-first. In a log without labels, the listed items that the user did not take are the negatives, and
-there is no calibration.
+The attention is the chance that users notice a position. It is needed because a list is scored as
+if each item came first.
+
+In a log without labels, the listed items that the user did not take are the negatives, and there is
+no calibration.
 
 All times are microseconds of the log's time. Only the event loop's thread uses this module.
 """
@@ -54,7 +56,7 @@ class _ServedList(NamedTuple):
 class _Outcome(NamedTuple):
     """An `_Outcome` holds the terms that one joined request adds to the figures."""
 
-    auc: float  # NaN unless the request has both labels
+    auc: float  # NaN unless the request has a positive and a negative
     expected_positives: float
     positives: float
 

@@ -27,7 +27,7 @@ class Revision:
     call: int  # the last one that the model has observed
     progress: Progress
     learn_every: float
-    replay_seconds: float = 0.0  # what its calls and rounds since the newest snapshot have taken
+    restart_seconds: float = 0.0  # what its calls and rounds since the newest snapshot have taken
 
     def draft(self) -> Self:
         """Returns a revision with a copy of the model, which the caller may change."""
@@ -50,11 +50,11 @@ class Revision:
 
     def changed_to(self, model: TrainedModel, start: float) -> Self:
         """Returns the revision of a model whose change began at this `time.monotonic()`."""
-        seconds = self.replay_seconds + time.monotonic() - start
-        return replace(self, model=model, replay_seconds=seconds)
+        seconds = self.restart_seconds + time.monotonic() - start
+        return replace(self, model=model, restart_seconds=seconds)
 
 
-def replayed(snapshot: Revision, journal: JournalReader) -> Revision:
+def restored(snapshot: Revision, journal: JournalReader) -> Revision:
     """Repeats on the newest snapshot all the calls and rounds that came after it."""
     revision = snapshot
     for call in journal.rounds():

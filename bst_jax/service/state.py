@@ -11,7 +11,6 @@ half done.
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -22,7 +21,7 @@ import filelock
 
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
-from bst_jax.service.journal import Call, JournalReader, StateError
+from bst_jax.service.journal import JournalReader, StateError
 from bst_jax.serving.trained import TrainedModel
 
 FORMAT_VERSION = 1
@@ -54,10 +53,6 @@ class StateFolder:
     def journal_path(self) -> Path:
         """This is the journal's file."""
         return self.path / "journal.sqlite"
-
-    def calls(self) -> Iterator[Call]:
-        """Yields the calls that the journal holds, in their order."""
-        return JournalReader(self.journal_path).calls()
 
     def snapshot(self) -> Path:
         """Returns the newest snapshot's folder. A running service replaces it now and then."""

@@ -12,6 +12,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.learning.plan import SECOND
 from bst_jax.scoring.scorer import LARGE_CALL
 from bst_jax.service import internals
+from bst_jax.serving.given_impressions import positive_label
 from bst_jax.serving.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
@@ -56,8 +57,7 @@ def compile_learning(model: TrainedModel, learns: bool) -> None:
 def _examples(model: TrainedModel, time: float) -> list[dict]:
     """Returns positive examples of known users and items, which need no larger tables."""
     store = internals.store_of(model)
-    rule = model.config.data.label
-    positive = rule.threshold or next(iter(rule.positive_values), 1)
+    positive = positive_label(model.config.data.label)
     label_columns = store.outcomes or [store.schema.label_column]
     cells = dict.fromkeys(label_columns, positive) if store.labelled else {}
     cells["timestamp"] = datetime.fromtimestamp(time, UTC)

@@ -28,6 +28,7 @@ from bst_jax.data.draws import ranges
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import MISSING_NUMBERS
+from bst_jax.data.reading.times import in_microseconds
 from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
 from bst_jax.data.store.events import EventStore
@@ -80,8 +81,7 @@ class Coder:
         self._side_table_ids = {
             name: TextIndex(store.side_table(name).column(0)) for name in store.schema.side_tables
         }
-        # An example enters its item's counts only after this delay, here in microseconds.
-        item_delay = round(batcher.data.item_delay * 10**6)
+        item_delay = in_microseconds(batcher.data.item_delay)
         self.known = KnownLog.of(store, self.vocabularies, item_delay)
 
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:

@@ -36,7 +36,7 @@ def without_old_events(known: KnownLog, max_events: int) -> EventStore:
     oldest_time = np.partition(store.times, -max_events)[-max_events]
     last_example_time = store.times[store.example_flags()].max()
     is_kept = (store.times >= oldest_time) | (store.times == last_example_time)
-    store = _only(known, is_kept)
+    store = _with_only_events(known, is_kept)
     return store.replacing(arrays=store.arrays | ids_since(store, oldest_time))
 
 
@@ -49,7 +49,7 @@ def without_users(known: KnownLog, users: Texts) -> EventStore:
     is_kept = ~np.isin(whole.users, known.users.lookup(users))
     if not (is_kept & whole.example_flags()).any():
         raise UserError("These users have all of the model's examples. Delete the model.")
-    store = _only(known, is_kept)
+    store = _with_only_events(known, is_kept)
 
     # The rows of the erased texts stay, so that no other value gets their embeddings.
     tables = dict(store.tables)
@@ -64,7 +64,7 @@ def without_users(known: KnownLog, users: Texts) -> EventStore:
         tables["users"] = side_table.filter(~np.isin(np.arange(len(side_table)), their_rows))
     store = store.replacing(tables=tables)
 
-    for field in _open_vocabularies(store):
+    for field in _prunable_features(store):
         numbers = np.unique(whole.value_numbers(field, np.flatnonzero(~is_kept)))
         their_texts = whole.field_texts(field).take(numbers[numbers >= FIRST_CODE] - FIRST_CODE)
         is_theirs = np.array(pc.is_in(store.field_texts(field), their_texts.combine_chunks()))
@@ -73,8 +73,11 @@ def without_users(known: KnownLog, users: Texts) -> EventStore:
     return store.replacing(tables=tables)
 
 
-def _open_vocabularies(store: EventStore) -> list[str]:
-    """Returns the features whose values can go. Merging relies on the actions' staying."""
+def _prunable_features(store: EventStore) -> list[str]:
+    """Returns the features with a vocabulary, except the action.
+
+    An action stays even if no event has it, since merging looks the default actions up by name.
+    """
     return [field for field in store.vocabulary_fields if field not in (*ID_FIELDS, "action")]
 
 
@@ -102,7 +105,7 @@ def _with_texts_erased(vocabulary: pa.Table, rows: np.ndarray) -> pa.Table:
     return vocabulary.set_column(vocabulary.column_names.index("value"), "value", texts)
 
 
-def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
+def _with_only_events(known: KnownLog, is_kept: np.ndarray) -> EventStore:
     """Returns the known log's store with only some whole lists of events."""
     whole = known.store
     kept_rows = np.flatnonzero(is_kept)
@@ -125,12 +128,7 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
     arrays["item_rows"] = whole.item_rows[stays["item"]]
 
     if ItemEvents.exist_in(whole):
-        removed = known.count_entries(whole.arrays, np.flatnonzero(~is_kept))
-        counts = RecentEntries.none(ItemEvents.from_store(whole))
-        counts = counts.changed(removed, added=removed.take(kept_rows[:0]))
-        entries = counts.merged(whole.item_count)
-        offsets = entries.offsets[np.append(stays["item"], True)]
-        arrays |= entries._replace(offsets=offsets).arrays()
+        arrays |= _remaining_counts(known, is_kept, stays["item"]).arrays()
     if "requests" in tables:
         keys = tables["requests"]["key"].to_numpy()
         tables["requests"] = tables["requests"].filter(np.isin(keys, arrays["request"]))
@@ -147,8 +145,21 @@ def _only(known: KnownLog, is_kept: np.ndarray) -> EventStore:
     return store.replacing(schema=schema)
 
 
+def _remaining_counts(known: KnownLog, is_kept: np.ndarray, item_stays: np.ndarray) -> ItemEvents:
+    """Returns the live counts of the events that are kept, for the items that stay."""
+    whole = known.store
+    removed = known.count_entries(whole.arrays, np.flatnonzero(~is_kept))
+    no_entries = removed.take(np.arange(0))
+    counts = RecentEntries.none(ItemEvents.from_store(whole)).changed(removed, added=no_entries)
+    entries = counts.merged(whole.item_count)
+    return entries._replace(offsets=entries.offsets[np.append(item_stays, True)])
+
+
 def _without_unused_values(store: EventStore) -> EventStore:
-    """Returns the store without the lists, vectors and codeless values that nothing refers to."""
+    """Returns the store without the lists, vectors and values that nothing refers to.
+
+    A value with an embedding stays.
+    """
     arrays = dict(store.arrays)
     tables = dict(store.tables)
     for field in store.list_fields:
@@ -164,7 +175,7 @@ def _without_unused_values(store: EventStore) -> EventStore:
         arrays[f"{field}_lists"] = lists[stays]
 
     with_fewer_lists = store.replacing(arrays=dict(arrays))
-    for field in _open_vocabularies(store):
+    for field in _prunable_features(store):
         codes = store.id_codes(field)
         stays = codes >= FIRST_CODE
         stays[:FIRST_CODE] = True

@@ -20,7 +20,7 @@ from bst_jax.serving.given_impressions import (
 )
 from bst_jax.serving.plain import NeedsReader, PlainTable
 
-NO_LABEL = -1  # This is the kind of an example without a label, in a run that can do without.
+NO_LABEL = -1  # the kind of an example without a label, in a run whose histories read none
 
 
 def mark_behaviour(db: Connection, table: Table, coder: Coder) -> tuple[Table, str]:

@@ -7,6 +7,7 @@ impression.
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -115,6 +116,11 @@ def negative_label(rule: LabelRule) -> str:
     if rule.threshold is not None:
         return repr(rule.threshold - 1)
     return DEFAULT_ACTIONS[0] if rule.positive_values else "0"
+
+
+def positive_label(rule: LabelRule) -> Any:
+    """Returns a value that the run's rule for labels reads as a click."""
+    return rule.threshold or next(iter(rule.positive_values), 1)
 
 
 def _signs_in_behaviour(table: Table, coder: Coder, signs: dict[str, str]) -> set[str]:

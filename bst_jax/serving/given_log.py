@@ -62,17 +62,9 @@ def read_log(
     data = coder.data
     conventions = conventions_for(coder, owner)
     has_behaviour = bool(coder.store.schema.behaviour_events)
-
-    # Give the table the main log's column names, and one item in each row.
-    table = open_input(reader, coder, given, name)
-    second_log = "clicks" if are_clicks else "behaviour"
-    table = given_second_logs.with_main_log_names(table, data, second_log)
-    time_format = given_second_logs.choose_time_format(table, coder)
     if are_clicks:
-        table = given_second_logs.as_labelled_clicks(db, table, coder)
-        time_format = data.clicks.time_format or data.time_format
         conventions = replace(conventions, click_rows=True)
-    table = with_one_item_a_row(db, table, coder, conventions, has_behaviour)
+    table, time_format = open_like_main_log(reader, coder, given, name, conventions, are_clicks)
 
     # Decide what each row is. `extras` holds the SQL of the optional columns of `events`.
     extras = _request_and_position_sql(table, coder)
@@ -99,6 +91,26 @@ def read_log(
     if are_clicks:
         given_second_logs.move_coarse_clicks(db, coder.store)
     return log
+
+
+def open_like_main_log(
+    reader: Reader, coder: Coder, given: Any, name: str, conventions: Conventions, are_clicks: bool
+) -> tuple[Table, str]:
+    """Opens a given log with the main log's column names, and with one item in each row.
+
+    Returns:
+        The table, and the format of its times if the config states one.
+    """
+    data = coder.data
+    table = open_input(reader, coder, given, name)
+    second_log = "clicks" if are_clicks else "behaviour"
+    table = given_second_logs.with_main_log_names(table, data, second_log)
+    time_format = given_second_logs.choose_time_format(table, coder)
+    if are_clicks:
+        table = given_second_logs.as_labelled_clicks(reader.db, table, coder)
+        time_format = data.clicks.time_format or data.time_format
+    has_behaviour = bool(coder.store.schema.behaviour_events)
+    return with_one_item_a_row(reader.db, table, coder, conventions, has_behaviour), time_format
 
 
 def _request_and_position_sql(table: Table, coder: Coder) -> dict[str, str]:

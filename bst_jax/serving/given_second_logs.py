@@ -22,7 +22,7 @@ from bst_jax.data.reading.sql import Connection, literal
 from bst_jax.data.reading.tables import Table
 from bst_jax.data.store.events import EventStore, evenly_sampled
 from bst_jax.serving.coder import Coder
-from bst_jax.serving.given_impressions import main_label_name
+from bst_jax.serving.given_impressions import main_label_name, positive_label
 from bst_jax.settings import DataSettings
 
 # This caches the resolution of each run's click times, by the run's store.
@@ -73,8 +73,7 @@ def as_labelled_clicks(db: Connection, table: Table, coder: Coder) -> Table:
         is_click = f"{labels.label_sql(label, data.label)} = 1"
         table = replace(table, relation=f"(FROM {table.relation} WHERE {is_click})")
     else:
-        # Every row is a click, so each gets a value that the run's label rule reads as positive.
-        label = literal(data.label.threshold or next(iter(data.label.positive_values), 1))
+        label = literal(positive_label(data.label))  # Every row is a click.
     return table.with_column(coder.store.schema.label_column, label)
 
 

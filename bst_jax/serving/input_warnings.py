@@ -12,13 +12,13 @@ import numpy as np
 
 from bst_jax.core.batch import ITEM_COUNTS, UNKNOWN, Batch
 from bst_jax.core.errors import InputWarning
+from bst_jax.data.reading.time_formats import YEAR
 from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.coding import TextIndex, Texts
 from bst_jax.data.store.events import EventStore
 
 logger = logging.getLogger(__name__)
 _HISTORY_ITEMS = "item history"  # They are counted like a field, under this key.
-_YEAR = 365 * 86_400 * 10**6  # in microseconds
 _MAX_CHECKED_FOR_ZEROS = 1000
 
 
@@ -84,7 +84,7 @@ class InputWarnings:
 
     def check_times(self, times: np.ndarray) -> None:
         """Notes if most times lie over a year before the run's log, which suggests a wrong unit."""
-        early_times = times[times < self._store.schema.start - _YEAR]
+        early_times = times[times < self._store.schema.start - YEAR]
         if len(early_times) > len(times) / 2:
             self._add_note(
                 f"The time {format_time(int(early_times[0]))} UTC lies over a year before "

@@ -40,11 +40,11 @@ def learn_observed(run: SavedRun) -> Learned:
     if not len(rows):
         return Learned(run)
     family = run.family
-    state = _state_of(run)
+    state = state_of(run)
     schedule = timetable(known.store, rows, state.plan, present=_present(known.store, rows))
     due_rows = np.concatenate([rows[:0], *(period.due_rows for period in schedule.periods)])
     if not len(due_rows):
-        return Learned(replace(run, learner=_StateInMemory(state)))
+        return Learned(with_state_in_memory(run, state))
 
     store, state = with_room(family, known.store, state, due_rows)
     learner = Learner(family, store, state, due_rows)
@@ -57,7 +57,7 @@ def learn_observed(run: SavedRun) -> Learned:
     store = learner.learned_store()
     second_stage = run.second_stage.after_learning(family.batcher(store))
     run = run.with_learned(store, state.whole_params(), second_stage)
-    return Learned(replace(run, learner=_StateInMemory(state)), len(due_rows), tuple(warnings))
+    return Learned(with_state_in_memory(run, state), len(due_rows), tuple(warnings))
 
 
 def _present(store: EventStore, unlearned_rows: np.ndarray) -> int:
@@ -86,7 +86,12 @@ class _StateInMemory:
         self.state.write(folder / stored.FOLDER)
 
 
-def _state_of(run: SavedRun) -> LearningState:
+def with_state_in_memory(run: SavedRun, state: LearningState) -> SavedRun:
+    """Returns a run that goes on learning from this state, and needs no folder for that."""
+    return replace(run, learner=_StateInMemory(state))
+
+
+def state_of(run: SavedRun) -> LearningState:
     """Returns the state in memory, or else the run's stored one, or else a first one."""
     if isinstance(run.learner, _StateInMemory):
         return run.learner.state

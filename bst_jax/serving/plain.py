@@ -18,12 +18,12 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.requests import placeholder_rule
 from bst_jax.data.reading.spelling import as_texts
 from bst_jax.data.reading.tables import MAX_FIELD_BYTES, Column, Table
+from bst_jax.data.reading.time_formats import YEAR
 from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_positions import position_cells
-from bst_jax.serving.present import YEAR
 
 MAX_ROWS = 10_000
 # A given table may always use these names, whatever the run's log called the columns.

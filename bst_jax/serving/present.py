@@ -14,12 +14,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bst_jax.core.errors import UserError
+from bst_jax.data.reading.time_formats import YEAR
 from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventArrays, EventStore
 from bst_jax.data.store.schema import Schema
 
 _DAY = 86_400 * 10**6  # in microseconds, as all times are
-YEAR = 365 * _DAY
 
 
 def computer_time() -> int:

@@ -14,4 +14,4 @@ def first_run(tmp_path_factory):
 def no_warm_up_and_no_timed_snapshots(monkeypatch):
     for name in ("compile_requests", "compile_learning", "fill_caches"):
         monkeypatch.setattr(warm_up, name, lambda *arguments, **options: None)
-    monkeypatch.setattr(live, "REPLAY_SECONDS", np.inf)
+    monkeypatch.setattr(live, "MAX_RESTART_SECONDS", np.inf)

@@ -163,7 +163,7 @@ if __name__ == "__main__":
     cache_compilations(Path(os.environ["BST_JAX_CACHE"]) / "compiled")
     live._warm_up = lambda revision: None
     live.warm_up.compile_requests = live.warm_up.fill_caches = lambda model: None
-    live.REPLAY_SECONDS = 0.1
+    live.MAX_RESTART_SECONDS = 0.1
     with reusing_steps(), LiveModel(run, state) as service:
         for number in range(journal_of(state).last_call(), len(CALLS)):
             settle(service)

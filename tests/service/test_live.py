@@ -161,7 +161,7 @@ def test_the_optimizer_outlasts_the_runs_files_and_a_pause_in_learning(run, tmp_
     plain = plain_model(run, CALLS[:40])
     plain.save(tmp_path / "moved")
     shutil.copytree(tmp_path / "moved", tmp_path / "run")
-    monkeypatch.setattr(live, "REPLAY_SECONDS", 0)
+    monkeypatch.setattr(live, "MAX_RESTART_SECONDS", 0)
     state = tmp_path / "state"
     with LiveModel(tmp_path / "run", state, learn_every=0) as service:
         for path in (tmp_path / "run").rglob("*.*"):
@@ -211,7 +211,7 @@ def test_a_full_disk_refuses_events_and_all_goes_on_once_there_is_room(
             disk = full_disk(2000)
             disk.__enter__()
         try:
-            monkeypatch.setattr(live, "REPLAY_SECONDS", 0)
+            monkeypatch.setattr(live, "MAX_RESTART_SECONDS", 0)
             wait_until(lambda: {"round", "snapshot"} <= set(notes.failures))
             with pytest.raises(StateError):
                 service.observe(**CALLS[33])
@@ -224,7 +224,7 @@ def test_a_full_disk_refuses_events_and_all_goes_on_once_there_is_room(
         finally:
             disk.__exit__(None, None, None)
         wait_until(lambda: service.status().error is None)
-        monkeypatch.setattr(live, "REPLAY_SECONDS", np.inf)
+        monkeypatch.setattr(live, "MAX_RESTART_SECONDS", np.inf)
         send(service, CALLS[32:])
         assert_same(service.model, never_stopped)
     assert len(list((state / "snapshots").iterdir())) == 1
@@ -240,7 +240,7 @@ def test_events_and_the_journal_stay_bounded(run, tmp_path):
             killed, model = killed_copy(state), service.model
         assert service.status().rounds == 4
         assert service.status().error is None
-    kept = [{"events": call.events} for call in StateFolder.existing(state).calls()]
+    kept = [{"events": call.events} for call in journal_of(state).calls()]
     assert kept == CALLS[-len(kept) :]
     assert 150 <= sum(len(call["events"]) for call in kept) < 160
     with LiveModel(run, killed, max_events=150) as service:

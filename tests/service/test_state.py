@@ -50,7 +50,7 @@ def test_a_state_is_private_and_has_one_service_but_any_readers(run, used_state)
     with pytest.raises(UserError, match="Another service is using"):
         LiveModel(run, used_state)
     folder = StateFolder.existing(used_state)
-    assert [{"events": call.events} for call in folder.calls()] == CALLS[:5]
+    assert [{"events": call.events} for call in journal_of(folder.path).calls()] == CALLS[:5]
     assert_same(plain_model(folder.snapshot()), service.model)
     service.close()
     service.close()

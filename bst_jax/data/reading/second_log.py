@@ -25,12 +25,12 @@ from bst_jax.data.reading.sources import Source
 from bst_jax.data.reading.spelling import is_literal
 from bst_jax.data.reading.sql import Connection, first_row, literal
 from bst_jax.data.reading.tables import Table
+from bst_jax.data.reading.time_formats import YEAR
 from bst_jax.data.reading.times import format_time
 from bst_jax.settings import DataSettings, LabelRule
 
 # A second log can have its own name for each of these columns.
 NAMED_ROLES = ("user", "item", "timestamp", "request", "action")
-_YEAR = 365 * 86_400 * 10**6  # in microseconds
 # This stands in for the user of a click that only names its request, so that it is not dropped.
 _UNKNOWN_USER = "chr(30)"
 _TIME_COLUMN_NAME = r"(?i)time|date|(\b|_)(ts|at)$"
@@ -288,7 +288,7 @@ def _check_period(
     """
     start, end = first_row(db, f"SELECT min(time), max(time) FROM {log.relation}")
     main_start, main_end = first_row(db, f"SELECT min(time), max(time) FROM {impressions}")
-    if start is None or (start <= main_end and end >= main_start - _YEAR):
+    if start is None or (start <= main_end and end >= main_start - YEAR):
         return []
     periods = (
         f"{log.name} runs from {format_time(start)} to {format_time(end)}, and {main.name} from "

@@ -14,6 +14,7 @@ from bst_jax.data.reading.sql import literal
 
 # The microseconds in each unit of an epoch time.
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+YEAR = 365 * 86_400 * 10**6  # in microseconds
 # An SQL condition for microseconds that lie between the years 1000 and 5000.
 IN_VALID_RANGE = "BETWEEN -30600000000000000 AND 95700000000000000"
 SPREADSHEET_DAYS_BEFORE_1970 = 25_569

@@ -84,19 +84,19 @@ class RecentEntries:
 
     def changed(self, removed: Entries, added: Entries) -> "RecentEntries":
         """Returns a copy without some entries, and with some new ones."""
-        net_change = Entries.joined(removed, added)
-        if not len(net_change.items):
+        changing = Entries.joined(removed, added)
+        if not len(changing.items):
             return self
-        by_time = np.lexsort((net_change.times, net_change.items))
-        earliest = by_time[changes(net_change.items[by_time])]
-        items = net_change.items[earliest]
+        by_time = np.lexsort((changing.times, changing.items))
+        earliest = by_time[changes(changing.items[by_time])]
+        items = changing.items[earliest]
 
         # Move the cuts back to the earliest change, and take the entries after them.
         indexes = self.items.searchsorted(items)
         has_changed = self.items[indexes] == items
         base_items = self._in_base(items)
         old_cuts = np.where(has_changed, self.cuts[indexes], self.base.offsets[base_items + 1])
-        _, cuts = self.base.before(base_items, net_change.times[earliest])
+        _, cuts = self.base.before(base_items, changing.times[earliest])
         cuts = np.minimum(cuts, old_cuts)
         moved = ranges(cuts, old_cuts)
         from_base = self.base.entries(moved.values, items[moved.segment_ids])

@@ -37,8 +37,8 @@ from bst_jax.serving.coder import Coder
 from bst_jax.serving.given_behaviour import mark_behaviour
 from bst_jax.serving.given_impressions import main_label_name, with_unclicked_impressions
 from bst_jax.serving.given_lists import with_one_item_a_row
+from bst_jax.serving.given_log import open_like_main_log
 from bst_jax.serving.plain import STANDARD_NAMES
-from bst_jax.serving.rows import open_input
 
 _ROW_NUMBER = "number in the journal of bst_jax"  # No caller's column is likely to have this name.
 
@@ -114,20 +114,14 @@ class Rows:
         coder = self.coder
         db = reader.db
         schema = coder.store.schema
-        has_behaviour = bool(schema.behaviour_events)
         are_clicks = name == "clicks"
 
-        table = open_input(reader, coder, batch, name)
-        second_log = "clicks" if are_clicks else "behaviour"
-        table = given_second_logs.with_main_log_names(table, coder.data, second_log)
-        time_format = given_second_logs.choose_time_format(table, coder)
-        if are_clicks:
-            table = given_second_logs.as_labelled_clicks(db, table, coder)
-            time_format = coder.data.clicks.time_format or coder.data.time_format
-        table = with_one_item_a_row(db, table, coder, schema.conventions, has_behaviour)
+        table, time_format = open_like_main_log(
+            reader, coder, batch, name, schema.conventions, are_clicks
+        )
 
         file = "'clicks'" if are_clicks and schema.conventions.click_file else "'events'"
-        if has_behaviour:
+        if schema.behaviour_events:
             table, is_behaviour = mark_behaviour(db, table, coder)
             file = f"if({is_behaviour}, 'behaviour', {file})"
         elif schema.labelled:
