@@ -65,7 +65,7 @@ def _hash_ids(ids: Texts) -> np.ndarray:
     if ids[0] and len(set(ids)) == 1:
         # This is the usual call, and planning a query would take a fifth of its `observe`. EXECUTE
         # takes no parameters, so the id is written in digits, which cannot be taken for SQL.
-        (key,) = db.execute(f"EXECUTE key_of('{ids[0].encode().hex()}')").fetchone()
+        [(key,)] = db.execute(f"EXECUTE key_of('{ids[0].encode().hex()}')").fetchall()
         return np.full(len(ids), key, np.uint64)
     query = "SELECT hash(unnest(?::VARCHAR[])) AS key"
     return db.execute(query, [list(ids)]).fetchnumpy()["key"]

@@ -299,5 +299,6 @@ def test_an_epoch_time_is_read_even_if_its_digits_spell_a_date(tmp_path, time):
 @given(ids=st.lists(st.none() | st.text(min_size=1), min_size=1, max_size=3))
 @example(ids=["'); --\0é"] * 2)
 def test_a_request_has_the_key_that_training_gives_it(ids):
-    keys = [duckdb.execute("SELECT hash(?::VARCHAR)", [text]).fetchone()[0] for text in ids]
+    with duckdb.connect() as db:
+        keys = [db.execute("SELECT hash(?::VARCHAR)", [text]).fetchall()[0][0] for text in ids]
     assert request_keys(ids).tolist() == keys
