@@ -8,7 +8,7 @@ A store (`EventStore`) is a log that has been read, split and encoded. A `Family
 """
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,22 +16,16 @@ from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
 from bst_jax.data.batches.dataset import Dataset
-from bst_jax.data.store.indexes import training_item_rows
 from bst_jax.data.store.prepare import prepare_tables
-from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.evaluation.top import DenseRanker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
 from bst_jax.model.base import Model
 from bst_jax.runs.parent import Parent, inherit_from_parent
 from bst_jax.runs.warm_start import WarmStart
-from bst_jax.scoring.scorer import Catalogue
 from bst_jax.settings import PATH_KEYS
-from bst_jax.training import devices
 from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.optimizer import build_optimizers
 from bst_jax.training.schedule import Schedule
-from bst_jax.training.state import Params
 from bst_jax.training.step import TrainingStep
 from bst_jax.training.tables import large_tables, touched_tables
 from bst_jax.training.trainer import CompiledSteps, Trainer
@@ -173,26 +167,4 @@ def _compilation_key(family: Family, model: Model, batch_size: int, last_step: i
         family.data.max_history,
         batch_size,
         decay_steps,
-    )
-
-
-def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:
-    """Builds the measure of how well the trainer's model ranks the whole catalogue."""
-    family = family_of(config)
-    batcher = trainer.dataset.batcher
-    scorer = family.scorer(trainer.model, {})
-    cached_item_rows = cache(training_item_rows)
-
-    def network_ranker(params: Params) -> DenseRanker:
-        # Training splits large tables over the devices, but ranking needs them whole on one.
-        shapes = trainer.state_shapes.params()
-        whole_params = devices.to_host(params, trainer.split_arrays(params), shapes)
-        scorer.params = jax.device_put(whole_params, jax.local_devices()[0])
-        catalogue = Catalogue.from_store(batcher, cached_item_rows(batcher.store))
-        return scorer.network_ranker(batcher, catalogue)
-
-    # Without labels, and for a model that predicts none, ranking is the only useful measure.
-    always_ranks = not (family.predicts_labels and batcher.store.labelled)
-    return RankingMeasure(
-        batcher, family.train, network_ranker, always_ranks, family.max_ranking_scores
     )

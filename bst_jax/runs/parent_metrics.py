@@ -18,9 +18,10 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.requests import Requests
 from bst_jax.evaluation.rows import ITEM_AND_POSITION, ITEM_RATE, Evaluation
 from bst_jax.families import family_of
-from bst_jax.runs.building import build_ranking, build_trainer
+from bst_jax.runs.building import build_trainer
 from bst_jax.runs.measuring import FittedModel, Measurements, evaluate_split
 from bst_jax.runs.parent import Parent
+from bst_jax.runs.ranking import build_ranking
 from bst_jax.training import checkpoints
 
 # An update may change these keys, but the parent's model is scored with the values that it had.

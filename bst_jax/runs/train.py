@@ -27,7 +27,7 @@ from bst_jax.reports.log_checks import log_warnings
 from bst_jax.reports.run_report import model_warnings
 from bst_jax.runs import folder as run_folder
 from bst_jax.runs import migrations, provenance, saving, staging
-from bst_jax.runs.building import build_dataset, build_ranking, build_trainer, given_tables
+from bst_jax.runs.building import build_dataset, build_trainer, given_tables
 from bst_jax.runs.measuring import FittedModel, Measurements, measure_model, scored_splits
 from bst_jax.runs.parent import Parent, inherit_from_parent
 from bst_jax.runs.parent_metrics import measure_parent
@@ -38,6 +38,7 @@ from bst_jax.runs.publishing import (
     render_report,
     stage_weights,
 )
+from bst_jax.runs.ranking import build_ranking
 from bst_jax.runs.replaying import learning_entry, replay_held_out
 from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.runs.trained import Trained, after_epochs, learn_new_rows

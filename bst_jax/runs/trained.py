@@ -19,9 +19,10 @@ from bst_jax.learning.periods import timetable
 from bst_jax.learning.replay import measure_nothing
 from bst_jax.learning.split_replays import SplitReplay, start_learner
 from bst_jax.learning.state import LearningState
-from bst_jax.runs.building import build_ranking, build_trainer
+from bst_jax.runs.building import build_trainer
 from bst_jax.runs.folder import replay_checkpoints
 from bst_jax.runs.parent import Parent
+from bst_jax.runs.ranking import build_ranking
 from bst_jax.training.calibration import calibrate
 from bst_jax.training.loop import Loop
 from bst_jax.training.progress import Progress

@@ -16,7 +16,8 @@ from ml_collections import ConfigDict
 
 from bst_jax import load_dataset
 from bst_jax.evaluation.metrics import resolve_auto
-from bst_jax.runs.building import build_ranking, build_trainer
+from bst_jax.runs.building import build_trainer
+from bst_jax.runs.ranking import build_ranking
 from bst_jax.settings import TrainSettings
 from bst_jax.training.loop import Loop
 from bst_jax.training.monitor import Monitor
