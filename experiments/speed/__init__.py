@@ -8,5 +8,5 @@ BST. Each of the two is called a *side*.
     ours.py       does that work with bst_jax, with the public calls in calls.py
     peer.py       does it with torch-rechub
     worker.py     runs one side in a separate process
-    release.py    is a second command, which times this checkout against an earlier commit
+    release/      is a second command, which times this checkout against an earlier commit
 """

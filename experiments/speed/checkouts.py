@@ -1,22 +1,10 @@
-"""These functions run another commit's code beside this checkout's, so that both can be timed."""
+"""This module finds this checkout, and unpacks another commit's code to be timed beside it."""
 
-import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]  # the folder of this checkout
-
-
-def run_python(checkout: Path, cache: Path, *arguments: object) -> str:
-    """Runs Python on a checkout's code and returns its output. A failure ends this command."""
-    environment = os.environ | {"BST_JAX_CACHE": str(cache), "PYTHONPATH": str(checkout)}
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout
 
 
 def unpack_commit(commit: str, folder: Path) -> Path:

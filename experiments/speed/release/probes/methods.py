@@ -1,0 +1,89 @@
+"""This probe times the public methods of a loaded model.
+
+A request is made from a random row of the log's latest events, so active users ask most often. Both
+sides get the same requests, and no round repeats those of another. A figure is a round's mean.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from bst_jax import load_run
+
+Call = Callable[[dict], Any]  # It takes a row of the log.
+
+
+def figures(
+    run: str, table: str, new_events: str, recommends: bool, learns: bool, rounds: int
+) -> Iterator[tuple]:
+    """Times each method that the model has.
+
+    Args:
+        run: The run's folder.
+        table: A file of rows to score.
+        new_events: A file of events that are newer than the run's.
+        recommends: Whether it is a next-item model.
+        learns: Whether the run has learned from all of its log, so `learn` has only the new events.
+        rounds: The number of timed rounds of each method.
+    """
+    large_table = pq.read_table(table)
+    new_table = pq.read_table(new_events)
+    new_rows = new_table.to_pylist()
+    items = np.array(large_table["item_id"].unique().to_pylist())
+    rng = np.random.default_rng(0)
+
+    start_time = time.perf_counter()
+    model = load_run(run)
+    yield "load_run", time.perf_counter() - start_time, "s"
+    context_columns = [feature.split(":")[0] for feature in model.config.data.features.context]
+
+    def request(row: dict) -> dict[str, Any]:
+        context = {column: row[column] for column in context_columns}
+        return {"user": row["user_id"], "context": context}
+
+    def rank(count: int) -> Call:
+        return lambda row: model.rank(rng.choice(items, count).tolist(), **request(row))
+
+    def timed(title: str, calls: int, call: Call) -> Iterator[tuple]:
+        for number in range(rounds + 1):
+            rows = [new_rows[index] for index in rng.integers(len(new_rows), size=calls)]
+            start_time = time.perf_counter()
+            for row in rows:
+                call(row)
+            milliseconds = 1000 * (time.perf_counter() - start_time) / calls
+            if number:  # The first round compiles.
+                yield title, milliseconds, "ms"
+
+    yield from timed("rank of 25 candidates", 100, rank(25))
+    yield from timed("rank of 1,000 candidates", 15, rank(1000))
+    yield from timed("score of one row", 30, lambda row: model.score([row]))
+    yield from timed("explain", 20, lambda row: model.explain(row["item_id"], **request(row)))
+    if recommends:
+        yield from timed("recommend to one user", 15, lambda row: model.recommend([row["user_id"]]))
+        yield from timed("recommend to every user", 1, lambda row: model.recommend())
+        yield from timed("similar of one item", 15, lambda row: model.similar([row["item_id"]]))
+    else:
+        title = f"score of {len(large_table):,} rows"
+        yield from timed(title, 1, lambda row: model.score(large_table))
+    yield from timed("observe of one event", 5, lambda row: model.observe([row]))
+
+    # A model may put off some of the work of `observe` until the next request.
+    start_time = time.perf_counter()
+    model.observe(new_table)
+    rank(25)(new_rows[-1])
+    yield f"observe of {len(new_table):,} events, and a rank", time.perf_counter() - start_time, "s"
+
+    if learns:
+        yield "The first learn, of those events", _learning_seconds(model), "s"
+
+
+def _learning_seconds(model: Any) -> float | None:
+    """Returns the seconds of `learn`, or None on a side that lacks that method."""
+    if not hasattr(model, "learn"):
+        return None
+    start_time = time.perf_counter()
+    model.learn()
+    return time.perf_counter() - start_time
