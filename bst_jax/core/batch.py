@@ -4,7 +4,8 @@ A batch holds *codes*: whole numbers that pick rows of embedding tables. They ar
 which is the name of one input, such as "item" or "category". A *target* is the candidate item whose
 click is predicted, together with its user and its context.
 
-In shapes, B counts the targets, L the events of a history, and K the values of a list.
+In shapes, B counts the targets, R the histories, L the events of a history, and K the values of a
+list.
 """
 
 from typing import Any, NamedTuple
@@ -56,14 +57,21 @@ Array = Any  # This is a NumPy array on the host, and a JAX array on a device.
 class Batch(NamedTuple):
     """A `Batch` holds integer-coded examples, by the name of their field.
 
-    Histories are oldest first, and padded on the left. A history with one row is shared by all the
-    targets, as when candidates are ranked for one user. The timeline model also takes W windows of
-    events in place of B histories. Each window then serves B / W consecutive targets.
+    Histories are oldest first, and padded on the left. Each of the R histories serves B / R
+    consecutive targets. So R is B if each target has its own, and 1 when candidates are ranked for
+    one user. The timeline model also takes windows of events, which are padded on the right.
     """
 
-    history: dict[str, Array]  # [B, L] or [1, L]; [B, L, K] if the field is multi-valued
+    history: dict[str, Array]  # [R, L]; [R, L, K] if the field is multi-valued
     target: dict[str, Array]  # [B, K]; K is 1 unless the field is multi-valued
-    mask: Array  # [B, L] or [1, L]; False at padding
+    mask: Array  # [R, L]; False at padding
+
+
+class LengthGroup(NamedTuple):
+    """A `LengthGroup` is some consecutive histories of a batch, with a bound on their lengths."""
+
+    rows: int  # the number of histories, or of windows
+    length: int  # None of them has more events.
 
 
 class Supervision(NamedTuple):

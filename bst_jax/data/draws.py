@@ -71,7 +71,7 @@ def shuffled(positions: np.ndarray, size: int, *stream: object) -> np.ndarray:
     return values
 
 
-@lru_cache(2)
+@lru_cache(8)
 def _feistel_tables(bits: int, *stream: object) -> list[np.ndarray]:
     """Returns each round's random function from `bits` bits to `bits` bits, as a lookup table.
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import IDENTITY, UNKNOWN, Batch
 from bst_jax.model.embedding import split_history_and_target
-from bst_jax.model.layers import masked_sum
+from bst_jax.model.layers import for_each_target, masked_sum
 
 # These fields of a token say when and how an event happened. The target has a constant in them.
 # All other fields hold ids, such as the item's or the category's.
@@ -56,14 +56,26 @@ def pair_with_target(
     tokens_BTD: jax.Array, embeddings: Mapping[str, jax.Array], batch: Batch
 ) -> Pairs:
     """Returns the `Pairs` of a batch. `embeddings` has the parts of its tokens, by field."""
-    length = batch.mask.shape[1]
-    history_BLD, target_BD = split_history_and_target(tokens_BTD, length)
-    parts = {field: split_history_and_target(part, length) for field, part in embeddings.items()}
+    histories, length = batch.mask.shape
+    targets = len(batch.target["item"])
+
+    def beside_targets(by_history: jax.Array) -> jax.Array:
+        # A sole history is left to broadcast, so that what is computed from it is computed once.
+        return by_history if histories == 1 else for_each_target(by_history, targets)
+
+    def split(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        history, target = split_history_and_target(values, length)
+        return beside_targets(history), target
+
+    history_BLD, target_BD = split(tokens_BTD)
+    parts = {field: split(part) for field, part in embeddings.items()}
     same = []
     for field in id_fields(embeddings, batch):
         target_B1 = batch.target[field]
-        same.append((batch.history[field] == target_B1) & (target_B1 != UNKNOWN))
-    return Pairs(history_BLD, target_BD, batch.mask, parts, jnp.stack(same, axis=-1))
+        same.append((beside_targets(batch.history[field]) == target_B1) & (target_B1 != UNKNOWN))
+    return Pairs(
+        history_BLD, target_BD, beside_targets(batch.mask), parts, jnp.stack(same, axis=-1)
+    )
 
 
 class Matches(nn.Module):

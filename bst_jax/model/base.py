@@ -5,13 +5,14 @@ all the other layers. The two are separate so that the training step can do the 
 then takes gradients for the looked-up table rows alone, and not for whole tables.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.core.batch import LABEL, Batch
+from bst_jax.core.batch import LABEL, Batch, LengthGroup
 from bst_jax.core.errors import UserError
 from bst_jax.model.embedding import Embeddings, InputTables, Lookups, project_vectors
 from bst_jax.model.fast.gradients import fast_gradients
@@ -31,18 +32,30 @@ class Network(nn.Module):
     fast_gradients: bool  # whether it uses the written-out gradients of fast/gradients.py
 
     @nn.compact
-    def __call__(self, embeddings: Lookups, batch: Batch, train: bool = False) -> Outputs:
+    def __call__(
+        self,
+        embeddings: Lookups,
+        batch: Batch,
+        train: bool = False,
+        length_groups: Sequence[LengthGroup] = (),
+    ) -> Outputs:
+        """Returns the outputs. With `length_groups`, the batch is packed: see length_groups.py."""
         # With less than full float32, a score would depend on the shape of its batch.
         precision = self.matmul_precision if train else "highest"
         dtype = self.dtype if train else "float32"
         with with_matmul_precision(precision), fast_gradients(self.fast_gradients):
             scaled = {table.name: embeddings[table.name] * table.scale for table in self.tables.all}
             embeddings, batch = project_vectors(self.tables, scaled, batch)
-            return self.compute_outputs(embeddings, batch, dtype, train)
+            return self.compute_outputs(embeddings, batch, dtype, train, length_groups)
 
     @nn.nowrap
     def compute_outputs(
-        self, embeddings: Lookups, batch: Batch, dtype: str, train: bool
+        self,
+        embeddings: Lookups,
+        batch: Batch,
+        dtype: str,
+        train: bool,
+        length_groups: Sequence[LengthGroup],
     ) -> Outputs:
         """Returns the outputs. The embeddings are scaled, and vector features are projected."""
         raise NotImplementedError
@@ -80,6 +93,11 @@ class Model(nn.Module):
     def labels(self) -> tuple[str, ...]:
         """These are the names of the logits, with the main one first."""
         return (LABEL,)
+
+    @property
+    def ignores_padding(self) -> bool:
+        """This says whether the logits are known to stay the same if padding is cut off."""
+        return False
 
     @nn.nowrap
     def stacked_logits(self, outputs: Any) -> jax.Array:

@@ -10,13 +10,14 @@ encoder, and `click_logits`. What it adds to them is optional:
 - A position discount accounts for where an item was shown (position_bias.py).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.core.batch import LABEL, Batch
+from bst_jax.core.batch import LABEL, Batch, LengthGroup
 from bst_jax.core.errors import UserError
 from bst_jax.model import bst
 from bst_jax.model.additions import pair_with_target
@@ -29,7 +30,10 @@ from bst_jax.model.embedding import (
     token_embeddings,
 )
 from bst_jax.model.fast.attention import tokens_sharing_history
+from bst_jax.model.fast.length_groups import join_encoded, unpack
+from bst_jax.model.fast.target_only import is_tested_file
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
+from bst_jax.model.layers import for_each_target
 
 LEVEL = "level"  # The parameter that calibration adds to the main logit. Training leaves it alone.
 SHARPNESS_GAIN = 8.0  # Scaling the sharpness's parameter raises its effective learning rate.
@@ -56,6 +60,15 @@ class ClickModel(Model):
     @property
     def labels(self) -> tuple[str, ...]:
         return _head_labels(self.head)
+
+    @property
+    def ignores_padding(self) -> bool:
+        encoder = self.encoder
+        if type(encoder) is bst.BST:
+            # An edit of bst.py, or a custom block, might read a token's index from the left.
+            is_papers = encoder.block is None and is_tested_file(bst.BST)
+            return is_papers and encoder.readout != "flatten"
+        return Traits.of(encoder).ignores_padding
 
     @nn.nowrap
     def network(self, fast_gradients: bool = True) -> "ClickNetwork":
@@ -86,7 +99,12 @@ class ClickNetwork(Network):
 
     @nn.nowrap
     def compute_outputs(
-        self, embeddings: Lookups, batch: Batch, dtype: str, train: bool
+        self,
+        embeddings: Lookups,
+        batch: Batch,
+        dtype: str,
+        train: bool,
+        length_groups: Sequence[LengthGroup],
     ) -> Outputs:
         additions = self._named_parts()
         encoder = additions.pop(_ENCODER)
@@ -94,14 +112,21 @@ class ClickNetwork(Network):
         discount = additions.pop(_DISCOUNT, None)
 
         embeddings, token_batch = pool_token_lists(self.tables, embeddings, batch)
-        encoded, addition_input = self.encode(encoder, embeddings, token_batch, dtype, train)
+        tokens = {table.name: embeddings[table.name] for table in self.tables.token}
+        by_group = [
+            self.encode(encoder, group_tokens, group_batch, dtype, train)
+            for group_tokens, group_batch in unpack(tokens, token_batch, length_groups)
+        ]
+        encoded = join_encoded([result for result, _ in by_group])
 
         mlp_inputs = {_ENCODER: encoded.features_BF}
         mlp_inputs |= pool_features(self.tables.other, embeddings, batch)
         linear_terms = list(pool_features(self.tables.wide, embeddings, batch).values())
         for name, addition in additions.items():
-            field = getattr(addition, "field", None)
-            mlp_inputs[name] = addition(batch.target[field] if field else addition_input)
+            if field := getattr(addition, "field", None):
+                mlp_inputs[name] = addition(batch.target[field])
+            else:
+                mlp_inputs[name] = jnp.concatenate([addition(history) for _, history in by_group])
             if getattr(addition, "adds_to_logit", False):
                 linear_terms.append(mlp_inputs[name])
 
@@ -168,27 +193,26 @@ def _add_position_terms(outputs: Outputs, discount: Any, batch: Batch, main_labe
     return outputs._replace(logits=logits, position_terms=terms[main_label])
 
 
-def _call_encoder(encoder: Any, values_BTD: jax.Array, batch: Batch, train: bool) -> Encoded:
+def _call_encoder(encoder: Any, values_RTD: jax.Array, batch: Batch, train: bool) -> Encoded:
     """Calls an encoder on the tokens of a batch, and checks what it returns.
 
-    If all targets share one history, `values_BTD` has a single row, which holds that history and
-    then every target.
+    Each row of `values_RTD` holds a history, and then all the targets that share it.
     """
-    mask_BT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
-    shares_history = values_BTD.shape[1] != mask_BT.shape[1]
-    if not shares_history:
-        tokens = Tokens(values_BTD, mask_BT, _token_codes(batch))
+    histories, length = batch.mask.shape
+    mask_RT = jnp.pad(batch.mask, ((0, 0), (0, 1)), constant_values=True)
+    if values_RTD.shape[1] == length + 1:
+        tokens = Tokens(values_RTD, mask_RT, _token_codes(batch))
     else:
-        history_1LD, target_BD = split_history_and_target(values_BTD, batch.mask.shape[1])
-        if not train and Traits.of(encoder).can_share_history:
-            return Encoded(encoder.shared_history(history_1LD[0], target_BD, mask_BT[0]))
-        mask_BT = jnp.broadcast_to(mask_BT, (target_BD.shape[0], mask_BT.shape[1]))
-        tokens = tokens_sharing_history(history_1LD[0], target_BD, mask_BT, _token_codes(batch))
+        history_RLD, target_BD = split_history_and_target(values_RTD, length)
+        if histories == 1 and not train and Traits.of(encoder).can_share_history:
+            return Encoded(encoder.shared_history(history_RLD[0], target_BD, mask_RT[0]))
+        mask_BT = for_each_target(mask_RT, len(target_BD))
+        tokens = tokens_sharing_history(history_RLD, target_BD, mask_BT, _token_codes(batch))
 
     result = encoder(tokens, train)
     encoded = result if isinstance(result, Encoded) else Encoded(result)
     shape = getattr(encoded.features_BF, "shape", None)
-    if shape is None or len(shape) != 2 or shape[0] != mask_BT.shape[0]:
+    if shape is None or len(shape) != 2 or shape[0] != len(tokens.mask_BT):
         raise UserError(
             f"{type(encoder).__name__} returned {shape or type(result).__name__} for tokens of "
             f"shape {tokens.values_BTD.shape}. An encoder returns a [B, F] array, or Encoded of "
@@ -202,6 +226,6 @@ def _token_codes(batch: Batch) -> dict[str, jax.Array]:
     codes = {}
     for field, history_codes in batch.history.items():
         target_B1 = batch.target[field]
-        history_BL = jnp.broadcast_to(history_codes, (target_B1.shape[0], history_codes.shape[1]))
+        history_BL = for_each_target(history_codes, len(target_B1))
         codes[field] = jnp.hstack([history_BL, target_B1])
     return codes

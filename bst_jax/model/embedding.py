@@ -107,10 +107,10 @@ class Embeddings(nn.Module):
 def split_history_and_target(
     values_BTF: jax.Array, history_length: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the history [B, L, F] and the target [B, F]. A shared history keeps its one row."""
-    history_BLF = values_BTF[:, :history_length]
+    """Returns the histories [R, L, F] and the targets [B, F] that follow them in their rows."""
+    history_RLF = values_BTF[:, :history_length]
     target_BF = values_BTF[:, history_length:].reshape(-1, values_BTF.shape[2])
-    return history_BLF, target_BF
+    return history_RLF, target_BF
 
 
 def project_vectors(

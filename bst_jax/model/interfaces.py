@@ -84,6 +84,9 @@ class Traits:
     # True makes ranking call its method `shared_history(history_LD, target_BD, mask_T)`, which
     # returns the features [B, F] of many targets that follow one history.
     can_share_history: bool = False
+    # True says that a row's features depend neither on the amount of its padding nor on other rows.
+    # Short histories are then encoded without most of theirs. A subclass does not inherit it.
+    ignores_padding: bool = False
     # The kind of model, which decides its batches, loss and scorer; see bst_jax/families/.
     family: str = "click"
 
@@ -91,4 +94,7 @@ class Traits:
     def of(cls, encoder: Any) -> "Traits":
         """Returns the traits of an encoder, or of its class."""
         declared = [trait.name for trait in fields(cls) if hasattr(encoder, trait.name)]
+        encoder_class = encoder if isinstance(encoder, type) else type(encoder)
+        if "ignores_padding" in declared and "ignores_padding" not in vars(encoder_class):
+            declared.remove("ignores_padding")  # The subclass may have added positions by index.
         return cls(**{name: getattr(encoder, name) for name in declared})

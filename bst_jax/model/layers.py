@@ -41,6 +41,11 @@ def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
     return masked_sum(values_BKF, mask_BK) / count_B1
 
 
+def for_each_target(by_history: jax.Array, targets: int) -> jax.Array:
+    """Repeats each history's row of an array for the consecutive targets that share it."""
+    return jnp.repeat(by_history, targets // len(by_history), axis=0)
+
+
 def append_ones(x: jax.Array) -> jax.Array:
     """Appends a column of ones, in which a weighted sum of the rows also sums the weights."""
     ones = jnp.ones((*x.shape[:-1], 1), x.dtype)

@@ -15,6 +15,7 @@ import jax
 from ml_collections import ConfigDict
 
 from bst_jax.config.checks import resolve
+from bst_jax.core.batch import LengthGroup
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.store.prepare import prepare_tables
 from bst_jax.families import family_of
@@ -114,9 +115,10 @@ def build_trainer(
     model = _checked_model(family, dataset)
     last_step = Schedule(family.train, dataset.stream.steps_per_epoch).last_step
 
-    key = _compilation_key(family, model, dataset.batch_size, last_step)
+    groups = _length_groups(model, dataset)
+    key = (*_compilation_key(family, model, dataset.batch_size, last_step), groups)
     compiled = build_or_reuse(
-        key, partial(_compile_steps, family, model, dataset.batch_size, last_step)
+        key, partial(_compile_steps, family, model, dataset.batch_size, last_step, groups)
     )
 
     initialize = None
@@ -125,7 +127,25 @@ def build_trainer(
     return Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)
 
 
-def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int) -> CompiledSteps:
+def _length_groups(model: Model, dataset: Dataset) -> tuple[LengthGroup, ...]:
+    """Returns the groups in which a device encodes its histories, or none to encode them whole."""
+    groups = dataset.stream.length_groups
+    if not groups or not model.ignores_padding:
+        return ()
+    if jax.device_count() == 1:
+        return groups
+    # All devices run the same program, and one of them gets the longest histories.
+    histories = sum(group.rows for group in groups)
+    return (LengthGroup(histories // jax.device_count(), groups[-1].length),)
+
+
+def _compile_steps(
+    family: Family,
+    model: Model,
+    batch_size: int,
+    last_step: int,
+    length_groups: tuple[LengthGroup, ...],
+) -> CompiledSteps:
     train = family.train
     large = large_tables(model.tables, train.large_table_rows)
     splits_tables = bool(large) and jax.device_count() > 1
@@ -136,7 +156,14 @@ def _compile_steps(family: Family, model: Model, batch_size: int, last_step: int
     objective = family.objective(model)
     return CompiledSteps(
         TrainingStep(
-            model, objective, network_optimizer, table_optimizer, train.clip_norm, touched, large
+            model,
+            objective,
+            network_optimizer,
+            table_optimizer,
+            train.clip_norm,
+            touched,
+            large,
+            length_groups=length_groups,
         )
     )
 

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bst_jax.core.batch import Batch, Supervision
+from bst_jax.core.batch import Batch, LengthGroup, Supervision
 from bst_jax.model.base import Model
 from bst_jax.model.embedding import Lookups
+from bst_jax.model.fast.length_groups import pack
 from bst_jax.model.hashing import hash_key
 from bst_jax.model.precision import with_matmul_precision
 from bst_jax.training import tables
@@ -40,6 +41,7 @@ class TrainingStep:
     touched_tables: frozenset[str]  # the optimizer visits only their looked-up rows, and not all
     large_tables: frozenset[str]  # these are split over the devices; the others are copied to each
     has_dropout: bool = True  # False runs the network as scoring does
+    length_groups: tuple[LengthGroup, ...] = ()  # bounds on the lengths of a batch's histories
 
     def train(
         self, state: State, batch: Batch, supervision: Supervision, seed: jax.Array
@@ -51,6 +53,7 @@ class TrainingStep:
 
         # 1. Look up the batch's embeddings. This happens outside the loss, so the gradient is taken
         # for these few rows, and not for whole tables.
+        batch = pack(batch, self.length_groups)  # This cuts off most of the padding.
         ids = self.model.tables.ids(batch)
         table_values = {name: table.value for name, table in state.tables.items()}
         embeddings = tables.look_up(table_values, ids, self.large_tables)
@@ -63,6 +66,7 @@ class TrainingStep:
                 embeddings,
                 batch,
                 train=self.has_dropout,
+                length_groups=self.length_groups,
                 rngs={"dropout": dropout_key},
             )
             with with_matmul_precision(self.model.matmul_precision):

@@ -57,7 +57,7 @@ def test_the_targets_shortcuts_give_the_last_row_of_the_plain_block(options, sha
 
     def target_row(make_ops):
         def call(params, history_LD, target_BD):
-            tokens = tokens_sharing_history(history_LD, target_BD, mask_BT, {})
+            tokens = tokens_sharing_history(history_LD[None], target_BD, mask_BT, {})
             ops = make_ops(tokens if shares_history else Tokens(*tokens))
             output_BQD, attention_BHT = block.apply(params, tokens.values_BTD, mask_BT, False, ops)
             return jnp.hstack([output_BQD[:, -1], attention_BHT.reshape(3, -1)])
@@ -75,7 +75,7 @@ def test_the_shipped_formula_takes_the_shortcuts(shares_history):
     encoder = BST(num_heads=2)
 
     def features(history_LD, target_BD):
-        tokens = tokens_sharing_history(history_LD, target_BD, np.ones((7, 5), bool), {})
+        tokens = tokens_sharing_history(history_LD[None], target_BD, np.ones((7, 5), bool), {})
         tokens = tokens if shares_history else Tokens(*tokens)
         params = jax.tree.map(jnp.ones_like, encoder.init(jax.random.key(0), tokens))
         return encoder.apply(params, tokens).features_BF

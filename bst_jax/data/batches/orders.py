@@ -16,6 +16,7 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.packing import pack_members
+from bst_jax.data.batches.strata import Strata
 from bst_jax.data.draws import shuffled
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
@@ -59,10 +60,10 @@ class ShuffledRows:
     parts_key = "train.batch_size"
     rows_per_part = 1
 
-    def __init__(self, examples: int, batch_size: int, seed: int) -> None:
-        self.parts = batch_size
-        self.rows_per_step: float = batch_size
-        self._shuffle = _EpochShuffle(examples, batch_size, seed)
+    def __init__(self, examples: int, strata: Strata, seed: int) -> None:
+        self.parts = strata.parts_per_step
+        self.rows_per_step: float = self.parts
+        self._shuffle = _EpochShuffle(examples, strata, seed)
         self.steps_per_epoch = self._shuffle.steps_per_epoch
 
     def select(self, step: int, count: int, share: slice) -> Selection:
@@ -80,7 +81,7 @@ class ShuffledPacks:
     Args:
         edges: The first example of each pack, followed by the number of examples.
         pack_size: The number of rows to which each pack is padded.
-        packs_per_step: The number of packs in a batch.
+        strata: How many packs of each length a batch takes.
         seed: The run's seed.
         request_edges: The edges of the requests, if the loss needs to know where they start.
     """
@@ -91,18 +92,18 @@ class ShuffledPacks:
         self,
         edges: np.ndarray,
         pack_size: int,
-        packs_per_step: int,
+        strata: Strata,
         seed: int,
         request_edges: np.ndarray | None = None,
     ) -> None:
         self.edges = edges
-        self.parts = packs_per_step
+        self.parts = strata.parts_per_step
         self.rows_per_part = pack_size
         self._request_edges = request_edges
         examples = int(edges[-1])
         packs = len(edges) - 1
-        self.rows_per_step = examples * packs_per_step / packs
-        self._shuffle = _EpochShuffle(packs, packs_per_step, seed)
+        self.rows_per_step = examples * self.parts / packs
+        self._shuffle = _EpochShuffle(packs, strata, seed)
         self.steps_per_epoch = self._shuffle.steps_per_epoch
 
     def select(self, step: int, count: int, share: slice) -> Selection:
@@ -200,23 +201,45 @@ def _request_starts(
 class _EpochShuffle:
     """This deals `size` things out to steps, in a random permutation that depends on the epoch.
 
-    The things are examples or packs. An epoch's last step is filled up with things from its first.
+    The things are examples or packs. Each stratum is shuffled by itself, and fills its own places
+    in every step. An epoch's last step is filled up with things from its first.
     """
 
-    def __init__(self, size: int, per_step: int, seed: int) -> None:
-        self._size = size
-        self._per_step = per_step
+    def __init__(self, size: int, strata: Strata, seed: int) -> None:
+        self._strata = strata
         self._seed = seed
-        self.steps_per_epoch = math.ceil(size / per_step)
+        self.steps_per_epoch = math.ceil(size / strata.parts_per_step)
+        # These are the edges of the strata among a step's places, and among the sorted things.
+        self._place_edges = np.cumsum([0, *(group.rows for group in strata.groups)])
+        shortfall = self.steps_per_epoch * strata.parts_per_step - size
+        self._rank_edges = np.maximum(self._place_edges * self.steps_per_epoch - shortfall, 0)
 
     def select(self, step: int, count: int, share: slice) -> Selection:
         """Returns a selection whose `numbers` are those of the things."""
         steps = step + np.arange(count)
-        counters = (steps[:, None] * self._per_step + np.arange(self._per_step)[share]).ravel()
         epoch = step // self.steps_per_epoch
-        positions_in_epoch = counters - epoch * self.steps_per_epoch * self._per_step
-        numbers = shuffled(positions_in_epoch % self._size, self._size, "order", self._seed, epoch)
+        per_step = self._strata.parts_per_step
+        places = np.arange(per_step)[share]
+        by_stratum = [
+            self._ranks(stratum, epoch, steps % self.steps_per_epoch, places)
+            for stratum in range(len(self._strata.groups))
+        ]
+        ranks = np.hstack(by_stratum).ravel()
+        by_length = self._strata.by_length
+        numbers = ranks if by_length is None else by_length.take(ranks)
+        counters = (steps[:, None] * per_step + places).ravel()
         return Selection(epoch, steps, share, numbers, counters)
+
+    def _ranks(self, stratum: int, epoch: int, steps: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Returns the ranks [steps, places] of the things at those places that a stratum fills."""
+        first_place, end_place = self._place_edges[stratum : stratum + 2].tolist()
+        first_rank, end_rank = self._rank_edges[stratum : stratum + 2].tolist()
+        filled_places = places[(places >= first_place) & (places < end_place)] - first_place
+        positions = steps[:, None] * (end_place - first_place) + filled_places
+        size = end_rank - first_rank
+        name = f"order {stratum}" if stratum else "order"
+        ranks = first_rank + shuffled(positions.ravel() % size, size, name, self._seed, epoch)
+        return ranks.reshape(positions.shape)
 
 
 def compares_requests(store: EventStore, train: TrainSettings) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bst_jax.core.batch import Batch
+from bst_jax.core.batch import Batch, LengthGroup
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.gatherers import Gatherer, ScoringBatch
@@ -37,9 +37,17 @@ class TrainingStream:
         scoring_parts: The number of parts in a batch of `for_scoring`.
         has_labels: Whether the training batches come with labels. The next-item model's do not.
         rows_per_call: How many rows `batches` is best asked for in one call.
+        length_groups: Bounds on the lengths of each training batch's histories, if any are known.
     """
 
-    def __init__(self, order: Order, gatherer: Gatherer, batcher: Batcher) -> None:
+    def __init__(
+        self,
+        order: Order,
+        gatherer: Gatherer,
+        batcher: Batcher,
+        length_groups: tuple[LengthGroup, ...] = (),
+    ) -> None:
+        self.length_groups = length_groups
         self.order = order
         self.gatherer = gatherer
         self._batcher = batcher

@@ -16,11 +16,14 @@ user's positive events at one timestamp.
 
 import numpy as np
 
+from bst_jax.core.batch import LengthGroup
+from bst_jax.core.chunks import array_from_chunks, row_numbers
 from bst_jax.data.batches.basket_gatherer import BasketGatherer, SoftmaxItems
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.gatherers import RowGatherer
+from bst_jax.data.batches.histories import EventHistories, Histories
 from bst_jax.data.batches.id_dropout import IdDropoutPlan, new_item_share
 from bst_jax.data.batches.orders import (
     Order,
@@ -30,8 +33,14 @@ from bst_jax.data.batches.orders import (
     compares_requests,
 )
 from bst_jax.data.batches.packing import whole_request_edges
+from bst_jax.data.batches.strata import Strata, stratify
 from bst_jax.data.batches.stream import TrainingStream
-from bst_jax.data.batches.window_gatherer import WindowGatherer, event_histories, window_edges
+from bst_jax.data.batches.window_gatherer import (
+    WindowGatherer,
+    event_histories,
+    window_edges,
+    window_lengths,
+)
 from bst_jax.data.batches.windows import WindowShape
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
@@ -44,13 +53,18 @@ def row_stream(
 
     The examples are shuffled one by one, unless the loss compares the rows of a request.
     """
+    lengths = _history_lengths(split, batcher.histories)
     order: Order
     if compares_requests(split.store, train):
-        order = _request_order(split, batch_size, train, seed)
+        pack_size = choose_pack_size(batch_size, train, split.request_edges)
+        edges = whole_request_edges(split.request_edges, pack_size)
+        strata = stratify(np.maximum.reduceat(lengths, edges[:-1]), train.batch_windows, len(split))
+        order = ShuffledPacks(edges, pack_size, strata, seed, split.request_edges)
     else:
-        order = ShuffledRows(len(split), batch_size, seed)
+        strata = stratify(lengths, batch_size, len(split))
+        order = ShuffledRows(len(split), strata, seed)
     gatherer = RowGatherer(split, order, _id_dropout(split.store, train, seed), seed)
-    return TrainingStream(order, gatherer, batcher)
+    return TrainingStream(order, gatherer, batcher, strata.groups_of_rows(order.rows_per_part))
 
 
 def window_stream(
@@ -58,45 +72,50 @@ def window_stream(
 ) -> TrainingStream:
     """Returns a stream of windows, in which consecutive examples share their history."""
     request_edges = split.request_edges if compares_requests(split.store, train) else None
-    order, shape = _window_order(split, batcher, batch_size, train, seed, request_edges)
+    histories = event_histories(batcher)
+    shape = _window_shape(split, histories, choose_pack_size(batch_size, train, request_edges))
+    edges = window_edges(histories, split, shape, request_edges=request_edges)
+    strata = stratify(window_lengths(histories, split, edges), train.batch_windows, len(split))
+    order = ShuffledPacks(edges, shape.targets, strata, seed, request_edges)
     gatherer = WindowGatherer(split, order, shape, _id_dropout(split.store, train, seed), seed)
-    return TrainingStream(order, gatherer, batcher)
+    return TrainingStream(order, gatherer, batcher, strata.groups)
 
 
 def basket_stream(
     baskets: Baskets, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
 ) -> TrainingStream:
     """Returns the next-item model's stream, whose windows hold baskets in place of examples."""
-    order, shape = _window_order(baskets, batcher, batch_size, train, seed)
+    histories = event_histories(batcher)
+    shape = _window_shape(baskets, histories, choose_pack_size(batch_size, train))
+    edges = window_edges(histories, baskets, shape)
+    # Each basket brings at least one event, so these windows hold little padding.
+    one_stratum = Strata((LengthGroup(train.batch_windows, shape.slots),))
+    order = ShuffledPacks(edges, shape.targets, one_stratum, seed)
     dropout = IdDropoutPlan(train.id_dropout_rate, seed)
     items = SoftmaxItems.in_training(batcher, baskets, train.softmax_items, order.parts)
     gatherer = BasketGatherer(baskets, order, shape, items, dropout, seed)
     return TrainingStream(order, gatherer, batcher)
 
 
-def _request_order(split: Split, batch_size: int, train: TrainSettings, seed: int) -> ShuffledPacks:
-    """Returns an order of packs, each of which holds as many whole requests as it has rows for."""
-    pack_size = choose_pack_size(batch_size, train, split.request_edges)
-    edges = whole_request_edges(split.request_edges, pack_size)
-    return ShuffledPacks(edges, pack_size, train.batch_windows, seed, split.request_edges)
+def _history_lengths(split: Split, histories: Histories) -> np.ndarray:
+    """Returns the most events that each example's row of a batch may hold."""
+
+    def lengths_in_chunk(chunk: slice) -> np.ndarray:
+        lengths = histories.history_lengths(split.rows(row_numbers(chunk)))
+        # A full history may be preceded by older events, which the timeline model reads too.
+        with_context = np.where(lengths < histories.data.max_history, lengths, histories.length)
+        return with_context.astype(np.min_scalar_type(histories.length))
+
+    return array_from_chunks(len(split), lengths_in_chunk)
 
 
-def _window_order(
-    examples: Split | Baskets,
-    batcher: Batcher,
-    batch_size: int,
-    train: TrainSettings,
-    seed: int,
-    request_edges: np.ndarray | None = None,
-) -> tuple[ShuffledPacks, WindowShape]:
-    """Returns an order of packs that each fit into a window, and the shape of that window."""
-    pack_size = choose_pack_size(batch_size, train, request_edges)
-    histories = event_histories(batcher)
+def _window_shape(
+    examples: Split | Baskets, histories: EventHistories, pack_size: int
+) -> WindowShape:
+    """Returns the shape of a window that has room for a pack, and for the longest history."""
     max_user_events = int(np.diff(histories.pasts.user_offsets).max())
     longest_history = min(histories.length, max_user_events)
-    shape = WindowShape.holding(pack_size, longest_history, examples.examples_per_event)
-    edges = window_edges(histories, examples, shape, request_edges=request_edges)
-    return ShuffledPacks(edges, pack_size, train.batch_windows, seed, request_edges), shape
+    return WindowShape.holding(pack_size, longest_history, examples.examples_per_event)
 
 
 def _id_dropout(store: EventStore, train: TrainSettings, seed: int) -> IdDropoutPlan:

@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from bst_jax.core.batch import Batch, RequestSupervision, Supervision
+from bst_jax.core.chunks import row_chunks
 from bst_jax.core.threads import prefetch
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.batcher import Batcher, Examples
@@ -28,7 +29,15 @@ from bst_jax.data.batches.histories import EventHistories
 from bst_jax.data.batches.id_dropout import IdDropoutPlan
 from bst_jax.data.batches.orders import Order, Selection
 from bst_jax.data.batches.packing import pack_edges, pack_members
-from bst_jax.data.batches.windows import Windows, WindowShape, fit_shape, window_reach
+from bst_jax.data.batches.windows import (
+    Windows,
+    WindowShape,
+    count_new_events,
+    fit_shape,
+    window_reach,
+)
+
+_WINDOWS_PER_CHUNK = 2**12
 
 
 class WindowGatherer:
@@ -128,6 +137,22 @@ def window_edges(
 
     count = len(examples) if numbers is None else len(numbers)
     return pack_edges(count, reach_in_chunk, request_edges)
+
+
+def window_lengths(histories: EventHistories, split: Split, edges: np.ndarray) -> np.ndarray:
+    """Returns the number of events in each of the windows that have these edges."""
+
+    def lengths_in_chunk(windows: slice) -> np.ndarray:
+        starts = edges[windows]
+        numbers = np.arange(starts[0], edges[windows.stop])
+        spans = histories.spans_for_rows(split.rows(numbers))
+        first_examples = starts - starts[0]
+        new_events = count_new_events(spans)
+        new_events[first_examples] = spans.length[first_examples]  # A window starts empty.
+        return np.add.reduceat(new_events, first_examples)
+
+    chunks = row_chunks(len(edges) - 1, _WINDOWS_PER_CHUNK)
+    return np.concatenate([lengths_in_chunk(chunk) for chunk in chunks])
 
 
 def gather_windows(

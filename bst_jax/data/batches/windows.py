@@ -47,7 +47,7 @@ class WindowShape(NamedTuple):
 
 def window_reach(spans: Spans, shape: WindowShape) -> np.ndarray:
     """Returns, for a window that starts at each example, the first example that does not fit."""
-    events_so_far = np.cumsum(_count_new_events(spans))
+    events_so_far = np.cumsum(count_new_events(spans))
     # A window's first example brings its whole history, and each later one only its new events.
     free_slots = shape.slots - spans.length
     reach_by_slots = np.searchsorted(events_so_far, events_so_far + free_slots, "right")
@@ -95,7 +95,7 @@ class Windows(NamedTuple):
         cls, histories: EventHistories, spans: Spans, shape: WindowShape, training: bool
     ) -> Self:
         """Lays out the histories of W * Q examples, where Q consecutive ones share a window."""
-        new_events = _count_new_events(spans)
+        new_events = count_new_events(spans)
         new_events[:: shape.targets] = spans.length[:: shape.targets]  # A window starts empty.
         stops_WQ = np.cumsum(new_events.reshape(-1, shape.targets), 1)
         mask_WP = np.arange(shape.slots) < stops_WQ[:, -1:]
@@ -152,7 +152,7 @@ class WindowBatcher(Batcher):
         return windows.to_batch(self, padded_targets), rows_of_sorted_targets[np.argsort(order)]
 
 
-def _count_new_events(spans: Spans) -> np.ndarray:
+def count_new_events(spans: Spans) -> np.ndarray:
     """Returns how many events of each example's history the example before it lacks.
 
     Ann's histories [a] and [a, b], followed by Bob's [x, y], give 1, 1 and 2.

@@ -23,6 +23,7 @@ class DIN(nn.Module):
 
     config_keys = ("qk_norm",)
     is_baseline = True
+    ignores_padding = True
 
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> jax.Array:

@@ -22,6 +22,7 @@ class GRU(nn.Module):
 
     config_keys = ("encoder_scale", "qk_norm")
     is_baseline = True
+    ignores_padding = True
 
     @nn.compact
     def __call__(self, tokens: Tokens, train: bool = False) -> jax.Array:

@@ -18,6 +18,7 @@ class WDL(nn.Module):
     reads_history = False
     has_wide_part = True
     is_baseline = True
+    ignores_padding = True
 
     def __call__(self, tokens: Tokens, train: bool = False) -> jax.Array:
         return tokens.values_BTD[:, -1]
@@ -28,6 +29,7 @@ class WDLSeq(nn.Module):
 
     has_wide_part = True
     is_baseline = True
+    ignores_padding = True
 
     def __call__(self, tokens: Tokens, train: bool = False) -> jax.Array:
         history_mean_BD = masked_mean(tokens.values_BTD[:, :-1], tokens.mask_BT[:, :-1])

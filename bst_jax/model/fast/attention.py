@@ -4,7 +4,7 @@
 
     Ops                every token is a query, and each product is done as it is written
     TargetOps          only the target is a query, so K and V need not be formed
-    SharedHistoryOps   many targets also share one history, whose K and V are formed once
+    SharedHistoryOps   several targets also share each history, which is never repeated for them
 
 A shortcut cannot bypass an edit of the formula, because it applies only to an array that the same
 object has made. Suppose that the formula says
@@ -18,7 +18,7 @@ compiler drops it. If an edit puts `key = jnp.tanh(key)` between the two calls, 
 an array that it does not know, and does the plain product.
 
 `target_only.py` decides whether the target may be the only query. The letters of shapes
-are those of bst.py, and L is the history's length, T − 1.
+are those of bst.py, L is the history's length, T − 1, and R counts the histories.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,7 @@ import jax.numpy as jnp
 
 from bst_jax.model.fast.gradients import matmul, matmul_transposed
 from bst_jax.model.interfaces import Tokens
-from bst_jax.model.layers import normalizing_gain
+from bst_jax.model.layers import for_each_target, normalizing_gain
 
 # These are the products in `SelfAttention` that have a shortcut.
 _PROJECTION = "btd,dhe->bthe"  # K or V from the tokens
@@ -144,7 +144,7 @@ class TargetOps(Ops):
     def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
         """Returns Q Kᵀ as [B, H, T], computed as (q W_Kᵀ) · s."""
         query_BHD = jnp.einsum("bhe,dhe->bhd", query_BHE, keys.weights_DHE)
-        scores_BHT = matmul_transposed(query_BHD, keys.tokens_BTD)
+        scores_BHT = self._dot_tokens(query_BHD, keys.tokens_BTD)
         if keys.gains_BT1 is None:
             return scores_BHT
         return scores_BHT * keys.gains_BT1.mT  # A token's gain is one number, so it can come last.
@@ -153,24 +153,35 @@ class TargetOps(Ops):
         """Returns the attention weights times V as [B, H, E], computed as (Σ a s) W_V."""
         if values.gains_BT1 is not None:
             attention_BHT = attention_BHT * values.gains_BT1.mT
-        mixed_BHD = matmul(attention_BHT, values.tokens_BTD)
+        mixed_BHD = self._mix_tokens(attention_BHT, values.tokens_BTD)
         return jnp.einsum("bhd,dhe->bhe", mixed_BHD, values.weights_DHE)
+
+    def _dot_tokens(self, query_BHD: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
+        """Returns each head's dot products with the tokens, as [B, H, T]."""
+        return matmul_transposed(query_BHD, tokens_BTD)
+
+    def _mix_tokens(self, attention_BHT: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
+        """Returns each head's weighted sum of the tokens, as [B, H, D]."""
+        return matmul(attention_BHT, tokens_BTD)
 
 
 class SharedHistory(NamedTuple):
-    """This notes that each row of `tokens_BTD` is the same history, followed by its own target."""
+    """This notes that each row of `tokens_BTD` is one of R histories, followed by its own target.
+
+    Each history serves B / R consecutive rows.
+    """
 
     tokens_BTD: jax.Array
-    history_LD: jax.Array
+    history_RLD: jax.Array
     target_BD: jax.Array
 
 
 class SharedHistoryOps(TargetOps):
-    """These are the operations for ranking, where all rows have the same history.
+    """These are the operations for scoring requests, whose candidates share a history.
 
-    The history is projected once, and not once for each target. That holds only for the array
-    `shared.tokens_BTD` itself. Any other tokens, such as an earlier block's outputs, may differ
-    from row to row, and are left to `TargetOps`.
+    One matrix product with a history serves all of its targets and heads, so the history is never
+    repeated. That holds only for the array `shared.tokens_BTD` itself. Any other tokens, such as an
+    earlier block's outputs, may differ from row to row, and are left to `TargetOps`.
     """
 
     def __init__(self, shared: SharedHistory) -> None:
@@ -180,39 +191,33 @@ class SharedHistoryOps(TargetOps):
     def _gains(self, tokens: jax.Array, gain: float, normalize: bool) -> jax.Array:
         if tokens is not self._shared.tokens_BTD:
             return super()._gains(tokens, gain, normalize)
-        history_L1 = super()._gains(self._shared.history_LD, gain, normalize)
+        history_RL1 = super()._gains(self._shared.history_RLD, gain, normalize)
         target_B1 = super()._gains(self._shared.target_BD, gain, normalize)
-        return _append_targets(history_L1, target_B1)
+        return _append_targets(history_RL1, target_B1)
 
     def _target(self, tokens_BTD: jax.Array) -> jax.Array:
         if tokens_BTD is not self._shared.tokens_BTD:
             return super()._target(tokens_BTD)
         return self._shared.target_BD[:, None]
 
-    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
-        if keys.tokens_BTD is not self._shared.tokens_BTD:
-            return super()._scores(query_BHE, keys)
-        history_LHE, target_BHE = self._project_once(keys)
-        with_history_BHL = jnp.einsum("bhe,lhe->bhl", query_BHE, history_LHE)
-        with_target_BH1 = (query_BHE * target_BHE).sum(-1, keepdims=True)
+    def _dot_tokens(self, query_BHD: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
+        if tokens_BTD is not self._shared.tokens_BTD:
+            return super()._dot_tokens(query_BHD, tokens_BTD)
+        with_history_BHL = _by_history(query_BHD, self._shared.history_RLD.mT)
+        with_target_BH1 = (query_BHD * self._shared.target_BD[:, None]).sum(-1, keepdims=True)
         return jnp.concatenate([with_history_BHL, with_target_BH1], axis=-1)
 
-    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
-        if values.tokens_BTD is not self._shared.tokens_BTD:
-            return super()._weighted_sum(attention_BHT, values)
-        history_LHE, target_BHE = self._project_once(values)
-        from_history_BHE = jnp.einsum("bhl,lhe->bhe", attention_BHT[..., :-1], history_LHE)
-        return from_history_BHE + attention_BHT[..., -1:] * target_BHE
+    def _mix_tokens(self, attention_BHT: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
+        if tokens_BTD is not self._shared.tokens_BTD:
+            return super()._mix_tokens(attention_BHT, tokens_BTD)
+        from_history_BHD = _by_history(attention_BHT[..., :-1], self._shared.history_RLD)
+        return from_history_BHD + attention_BHT[..., -1:] * self._shared.target_BD[:, None]
 
-    def _project_once(self, projection: _Projection) -> tuple[jax.Array, jax.Array]:
-        """Returns K or V in two pieces: the history's [L, H, E] and the targets' [B, H, E]."""
-        history_LHE = jnp.einsum("ld,dhe->lhe", self._shared.history_LD, projection.weights_DHE)
-        target_BHE = jnp.einsum("bd,dhe->bhe", self._shared.target_BD, projection.weights_DHE)
-        gains_BT1 = projection.gains_BT1
-        if gains_BT1 is not None:
-            history_LHE *= gains_BT1[0, :-1, None]  # The history's gains are alike in all rows.
-            target_BHE *= gains_BT1[:, -1, None]
-        return history_LHE, target_BHE
+
+def _by_history(left_BHX: jax.Array, right_RXY: jax.Array) -> jax.Array:
+    """Multiplies each target's matrix with that of its history, and returns [B, H, Y]."""
+    rows, heads, width = left_BHX.shape
+    return (left_BHX.reshape(len(right_RXY), -1, width) @ right_RXY).reshape(rows, heads, -1)
 
 
 class _TokensWithNote(Tokens):
@@ -222,15 +227,15 @@ class _TokensWithNote(Tokens):
 
 
 def tokens_sharing_history(
-    history_LD: jax.Array, target_BD: jax.Array, mask_BT: jax.Array, codes_BT: dict[str, jax.Array]
+    history_RLD: jax.Array, target_BD: jax.Array, mask_BT: jax.Array, codes_BT: dict[str, jax.Array]
 ) -> Tokens:
-    """Returns `Tokens` that repeat one history before each target.
+    """Returns `Tokens` that repeat each history before each of its targets.
 
     Any encoder can read them as usual. They also carry a note for `target_only_ops`. If an encoder
     reads only through the note, the compiler never makes the repeated copies.
     """
-    tokens = _TokensWithNote(_append_targets(history_LD, target_BD), mask_BT, codes_BT)
-    tokens.shared = SharedHistory(tokens.values_BTD, history_LD, target_BD)
+    tokens = _TokensWithNote(_append_targets(history_RLD, target_BD), mask_BT, codes_BT)
+    tokens.shared = SharedHistory(tokens.values_BTD, history_RLD, target_BD)
     return tokens
 
 
@@ -241,7 +246,7 @@ def target_only_ops(tokens: Tokens) -> Ops:
     return TargetOps()
 
 
-def _append_targets(history_LF: jax.Array, target_BF: jax.Array) -> jax.Array:
-    """Returns a row for each target, with the history and then that target: [B, L + 1, F]."""
-    history_BLF = jnp.broadcast_to(history_LF, (target_BF.shape[0], *history_LF.shape))
+def _append_targets(history_RLF: jax.Array, target_BF: jax.Array) -> jax.Array:
+    """Returns a row for each target, with its history and then that target: [B, L + 1, F]."""
+    history_BLF = for_each_target(history_RLF, len(target_BF))
     return jnp.concatenate([history_BLF, target_BF[:, None]], axis=1)

@@ -11,13 +11,14 @@ every history.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bst_jax.core.batch import LABEL, REPEATS, WINDOW_STOP, Batch
+from bst_jax.core.batch import LABEL, REPEATS, WINDOW_STOP, Batch, LengthGroup
 from bst_jax.model.base import Model, Network, unbound
 from bst_jax.model.embedding import EmbeddingTable, Lookups, pool_features, pool_token_lists
 from bst_jax.model.interfaces import Outputs, Vectors
@@ -76,8 +77,14 @@ class NextItemNetwork(Network):
 
     @nn.nowrap
     def compute_outputs(
-        self, embeddings: Lookups, batch: Batch, dtype: str, train: bool
+        self,
+        embeddings: Lookups,
+        batch: Batch,
+        dtype: str,
+        train: bool,
+        length_groups: Sequence[LengthGroup],
     ) -> Outputs:
+        assert not length_groups  # Its windows also hold the sampled items, and are not packed.
         windows, slots = batch.mask.shape
         histories = batch.target[WINDOW_STOP].shape[0] if WINDOW_STOP in batch.target else windows
         embeddings, token_batch = pool_token_lists(self.tables, embeddings, batch, masked_sum)

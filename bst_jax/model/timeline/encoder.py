@@ -43,6 +43,7 @@ class TimelineEncoder(nn.Module):
 
     config_keys = STACK_KEYS
     family = "timeline"
+    ignores_padding = True
 
     @property
     def context(self) -> int:

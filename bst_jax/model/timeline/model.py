@@ -33,6 +33,10 @@ class TimelineModel(ClickModel):
     max_history: int = 20
     ordered: bool = True  # False hides the order of the events, and their times.
 
+    @property
+    def ignores_padding(self) -> bool:
+        return super().ignores_padding and getattr(self.encoder, "block", None) is None
+
     @nn.nowrap
     def network(self, fast_gradients: bool = True) -> "TimelineNetwork":
         """Returns the model without its tables.
