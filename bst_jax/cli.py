@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+import jax
 from absl import app, flags
 
 from bst_jax.core.console import log_plainly
@@ -38,6 +39,8 @@ def run_command(main: Callable[..., int | None], takes_arguments: bool = False) 
         takes_arguments: Whether the command accepts positional arguments.
     """
     _collect_garbage_rarely()
+    # JAX would record a whole stack for each operation that it lowers, which only profilers read.
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
     try:
         arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])  # This expands --flagfile.
     except flags.Error as error:

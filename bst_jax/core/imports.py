@@ -1,6 +1,6 @@
-"""This module imports user-defined classes and functions.
+"""This module imports user-defined classes and functions, and puts off slow imports.
 
-A config names each by a reference of the form `my_package.my_module:Name`.
+A config names the user's code by a reference of the form `my_package.my_module:Name`.
 """
 
 import gc
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from bst_jax.core.errors import UserError
 
@@ -90,6 +90,29 @@ def find_module_spec(module: str) -> ModuleSpec | None:
     return PathFinder.find_spec(name, list(folders or ()))
 
 
+class LazyModule:
+    """A `LazyModule` stands for a library's module, and imports it when it is first used.
+
+    A process that only ranks then never waits for the libraries that draw or log. Unlike
+    `importlib.util.LazyLoader`, it leaves the parent packages alone too, and threads may share it.
+    """
+
+    _names: ClassVar[list[str]] = []
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._names.append(name)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+    @classmethod
+    def import_all(cls) -> None:
+        """Imports all the lazy modules. Training needs them, and calls this while it waits."""
+        for name in cls._names:
+            importlib.import_module(name)
+
+
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
     """Turns off the garbage collector in this block.
@@ -101,5 +124,9 @@ def without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # This makes the new objects old ones, or the next collection would visit them all.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.metrics import metric_named
@@ -61,7 +61,7 @@ def interval(values: np.ndarray) -> list[float] | None:
     if len(values) < 2:
         return None
     standard_error = values.std(ddof=1) / np.sqrt(len(values))
-    margin = stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * standard_error
+    margin = scipy.special.stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * standard_error
     return [float(values.mean() - margin), float(values.mean() + margin)]
 
 

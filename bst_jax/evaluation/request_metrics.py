@@ -13,7 +13,7 @@ Rows with equal scores form a tie. Each metric is its expected value if every ti
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
+import scipy
 
 from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.row_metrics import group_aucs
@@ -113,4 +113,5 @@ def sum_by_key(keys: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _log_choose(n: np.ndarray, k: np.ndarray) -> np.ndarray:
     """Returns the logarithm of the binomial coefficient C(n, k)."""
-    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+    log_gamma = scipy.special.gammaln
+    return log_gamma(n + 1) - log_gamma(k + 1) - log_gamma(n - k + 1)

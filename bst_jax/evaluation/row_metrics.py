@@ -8,7 +8,6 @@ get a metric's variance.
 import math
 
 import numpy as np
-from scipy.special import expit
 
 from bst_jax.core.chunks import map_in_chunks, row_chunks, scratch_array
 from bst_jax.data.store.indexes import changes
@@ -18,7 +17,8 @@ Influence = tuple[float, np.ndarray]  # a metric's value, and each row's influen
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     """Returns sigmoid(logits), in float64 so that large logits stay distinct."""
-    return expit(logits.astype(np.float64))
+    with np.errstate(over="ignore"):  # A very low logit gives 1 / ∞, which is right.
+        return 1 / (1 + np.exp(-logits.astype(np.float64)))
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:

@@ -7,8 +7,10 @@ A *basket* is one user's positive events at one timestamp. The *known* users and
 that the baselines learn from.
 """
 
+from __future__ import annotations
+
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.latest import basket_ages
@@ -82,14 +84,14 @@ class _Collaborative(Popular):
         """Returns the scores, with the popularity in place of those that hold no evidence."""
         return np.where(scores > _MIN_SCORE, scores, self._popularity)
 
-    def _liked_items(self, users: UserBatch) -> sparse.csr_array:
+    def _liked_items(self, users: UserBatch) -> scipy.sparse.csr_array:
         """Returns a [users, items] matrix, with ones where a user has a positive event."""
         seen = users.seen
         positive_counts, _ = users.repeats.positives(*seen.pairs)
         is_liked = positive_counts > 0
         ones = np.ones(is_liked.sum(), np.float32)
         indices = (seen.user_indices[is_liked], seen.columns[is_liked])
-        return sparse.csr_array((ones, indices), (len(users), self.items))
+        return scipy.sparse.csr_array((ones, indices), (len(users), self.items))
 
 
 class Neighbours(_Collaborative):
@@ -161,7 +163,7 @@ class TifuKnn(_Collaborative):
     def scores(self, users: UserBatch) -> np.ndarray:
         user_indices, items, ages = users.latest
         weights = self._event_weights(user_indices, ages)
-        profiles = sparse.csr_array(
+        profiles = scipy.sparse.csr_array(
             (weights, (user_indices, users.columns[items])), (len(users), self.items)
         )
         # −|a − b|² = 2 a·b − |b|² − |a|², and the last term is the same for all of a user's b.
@@ -171,7 +173,9 @@ class TifuKnn(_Collaborative):
 
         shares = np.full(nearest.size, (1 - self.SELF_WEIGHT) / neighbour_count, np.float32)
         indices = (np.arange(len(users)).repeat(neighbour_count), nearest.ravel())
-        from_neighbours = sparse.csr_array((shares, indices), closeness.shape) @ self._profiles
+        from_neighbours = (
+            scipy.sparse.csr_array((shares, indices), closeness.shape) @ self._profiles
+        )
         return self._or_popularity((self.SELF_WEIGHT * profiles + from_neighbours).toarray())
 
     def _event_weights(self, user_indices: np.ndarray, ages: np.ndarray) -> np.ndarray:

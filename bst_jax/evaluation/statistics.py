@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from bst_jax.evaluation.row_metrics import Influence
 
@@ -127,7 +127,7 @@ class Difference:
 
     def _t_quantile(self, variance: Variance) -> float:
         tail = (1 - CONFIDENCE) / 2 / self.comparisons
-        return stdtrit(variance.degrees, 1 - tail)
+        return scipy.special.stdtrit(variance.degrees, 1 - tail)
 
 
 class Estimate(NamedTuple):

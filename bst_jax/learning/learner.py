@@ -35,6 +35,7 @@ from bst_jax.training import devices, feed
 _MIN_PROMOTION_BATCHES = 2
 _WEIGHTS_PER_PROMOTION_BATCH = 2**22
 _CATCH_UP_FACTOR = 1.0  # After a change of taste, a lower rate factor may rise to this one.
+_REPLAYED_SHARE = 0.5  # A replay with its trials takes about this share of an epoch's steps.
 
 
 @dataclass
@@ -101,7 +102,12 @@ class Learner:
         self.plan = state.plan
         self._max_steps = max_steps or math.inf
         self.restore(state)
-        state.steps.start_compiling(state.current, partial(self._sample_inputs, coming_rows))
+        # This goes by the whole log and not by the coming rows. So a run, its updates and its
+        # loaded model mostly compile the same programs, and find them in the cache.
+        step_shape = state.plan.step_shape()
+        self._expected_steps = _REPLAYED_SHARE * store.event_count / step_shape.batch_size
+        sample_inputs = partial(self._sample_inputs, coming_rows)
+        state.steps.start_compiling(state.current, sample_inputs, self._expected_steps)
 
         table_sizes = (table.rows * table.width for table in state.steps.model.tables.all)
         promotion_batches = max(
@@ -151,10 +157,12 @@ class Learner:
         steps = self._state.steps
         batcher = self.batcher.at_top() if at_top else self.batcher
         share = devices.host_share(self._rounds.scoring_parts)
+        params = self._state.params()
         started = []
         for batch, is_example in self._rounds.for_scoring(batcher, split, numbers, share):
             stacked = devices.by_device(steps.model.tables.select_fields(batch))
-            started.append((steps.logits(self._state.params(), stacked), is_example))
+            logits = steps.logits(params, stacked, expected_calls=self._expected_steps)
+            started.append((logits, is_example))
         return np.concatenate([devices.first_copy(logits)[mask] for logits, mask in started])
 
     def skip(self, period: Period) -> None:
@@ -227,16 +235,18 @@ class Learner:
         step_count = int(min(len(batches.examples_by_step), self._max_steps - self.tally.steps))
         examples_by_step = batches.examples_by_step[:step_count].tolist()
 
+        learn = partial(steps.learn, expected_calls=self._expected_steps)
+        loss_of = partial(steps.loss, expected_calls=self._expected_steps)
         current = state.current
         losses = []
         for step, examples in enumerate(examples_by_step):
             inputs = self._inputs(batches, step)
             if step == 0:
-                good_loss = steps.loss(state.good.params(), *inputs)
+                good_loss = loss_of(state.good.params(), *inputs)
             size = StepSize(rate, examples, examples / state.plan.shape.batch_size)
-            current, loss = steps.learn(current, *inputs, size)
+            current, loss = learn(current, *inputs, size.stacked())
             losses.append(loss)
-        final_loss = steps.loss(current.params(), *inputs)
+        final_loss = loss_of(current.params(), *inputs)
         self._state = replace(state, current=current)
 
         step_losses = [_to_float(loss) for loss in losses]

@@ -9,7 +9,6 @@ split over them (see `training/devices.py`).
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.devices import AXIS, for_each_device
 from bst_jax.training.feed import expand
 from bst_jax.training.optimizer import Optimizer
+from bst_jax.training.programs import Program
 from bst_jax.training.scoring_step import score_step
 from bst_jax.training.state import Params, State
 from bst_jax.training.step import TrainingStep
@@ -43,11 +43,18 @@ class StepSize(NamedTuple):
     examples: Any  # the number of distinct examples in the step
     share: Any  # that number over the size of a full batch
 
+    def stacked(self) -> "StepSize":
+        """Returns these numbers with a copy for each device."""
+        return StepSize(*(for_each_device(np.float32(number)) for number in self))
+
 
 class LearningSteps:
     """`LearningSteps` holds a model's compiled functions. They take stacked arrays.
 
     Attributes:
+        learn: It takes a state, a `compact` batch, its supervision and a stacked `StepSize`. It
+            returns the next state, and the loss before the step. The given state is overwritten,
+            and must not be used again.
         loss: It takes parameters, a `compact` batch and its supervision, and returns the loss.
         logits: It takes parameters and a batch, and returns the logits of all devices' rows.
     """
@@ -57,36 +64,29 @@ class LearningSteps:
         self.large_tables = tables.large_tables(model.tables, family.train.large_table_rows)
         self._objective = family.objective(model)
         self._clip_norm = family.train.clip_norm or _MAX_GRADIENT_NORM
-        self._compiling: Future | None = None
-        self._pmapped_learn: Any = jax.pmap(self._learn, AXIS, donate_argnums=(0,))
-        self.loss = jax.pmap(self._loss, AXIS)
-        self.logits = jax.pmap(self._logits, AXIS)
+        self.learn = Program(jax.pmap(self._learn, AXIS, donate_argnums=(0,)))
+        self.loss = Program(jax.pmap(self._loss, AXIS))
+        self.logits = Program(jax.pmap(self._logits, AXIS))
+        self._has_started_compiling = False
 
-    def learn(
-        self, state: State, batch: Batch, supervision: Any, size: StepSize
-    ) -> tuple[State, jax.Array]:
-        """Takes a step on a `compact` batch, and returns the next state and the loss before it.
-
-        The given state is overwritten, and must not be used again.
-        """
-        if self._compiling:
-            self._compiling.result()
-        return self._pmapped_learn(state, batch, supervision, _stacked(size))
-
-    def start_compiling(self, state: State, make_inputs: Callable[[], tuple | None]) -> None:
-        """Compiles `learn` in a second thread, while this one compiles `loss` and `logits`.
+    def start_compiling(
+        self, state: State, make_inputs: Callable[[], tuple | None], expected_steps: float
+    ) -> None:
+        """Lets other threads compile `loss` and `learn`, while this one goes on to `logits`.
 
         Args:
             state: A state, which stays as it is.
             make_inputs: It returns any batch with its supervision, or None if it has none.
+            expected_steps: About how many steps the model will take in all.
         """
-        if self._compiling or jax.process_count() > 1:  # Hosts must compile in the same order.
+        # Hosts must compile in the same order.
+        if self._has_started_compiling or jax.process_count() > 1:
             return
         if inputs := make_inputs():
-            arguments = (state, *inputs, _stacked(StepSize(0, 0, 0)))
-            pool = ThreadPoolExecutor(1)
-            self._compiling = pool.submit(lambda: self._pmapped_learn.lower(*arguments).compile())
-            pool.shutdown(wait=False)
+            size = StepSize(0, 0, 0).stacked()
+            self.loss.start_compiling(state.params(), *inputs, expected_calls=expected_steps)
+            self.learn.start_compiling(state, *inputs, size, expected_calls=expected_steps)
+            self._has_started_compiling = True
 
     def split_arrays(self, tree: Any) -> Any:
         """Returns, for each array of a state or of parameters, whether the devices split it."""
@@ -118,10 +118,6 @@ class LearningSteps:
 
     def _logits(self, params: Params, batch: Batch) -> jax.Array:
         return score_step(self.model, self.large_tables, params, batch).logits_BN
-
-
-def _stacked(size: StepSize) -> StepSize:
-    return StepSize(*(for_each_device(np.float32(number)) for number in size))
 
 
 def learning_steps(family: Family, model: Model) -> LearningSteps:

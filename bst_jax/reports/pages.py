@@ -1,14 +1,20 @@
 """This module renders HTML pages that hold their own figures, so that a page is one file."""
 
+from __future__ import annotations
+
 import base64
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.text import Text
+
+from bst_jax.core.imports import LazyModule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+matplotlib = LazyModule("matplotlib")
+figures = LazyModule("matplotlib.figure")
 
 BLUE = "#0b62a4"
 ORANGE = "#d9730d"
@@ -30,7 +36,7 @@ def render(template: str, **values: Any) -> str:
 
 def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -> Axes:
     """Returns the axes of a new figure in the reports' style. The size is in inches."""
-    figure = Figure(figsize=size, layout="constrained")
+    figure = figures.Figure(figsize=size, layout="constrained")
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -41,7 +47,7 @@ def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -
 def as_svg(axes: Axes) -> str:
     """Draws a figure as SVG. The same figure always gives the same text."""
     text = io.StringIO()
-    for label in axes.figure.findobj(Text):  # Users' names may hold dollar signs.
+    for label in axes.figure.findobj(matplotlib.text.Text):  # Users' names may hold dollar signs.
         label.set_parse_math(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bst_jax"}):
         axes.figure.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})

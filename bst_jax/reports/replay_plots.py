@@ -4,15 +4,22 @@ The *frozen* model is the one that training ended with, and the *replay* goes on
 is one of the consecutive intervals of time into which the metrics' "over_time" cuts a split.
 """
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bst_jax.core.imports import LazyModule
 from bst_jax.evaluation.metrics import title
 from bst_jax.reports.pages import BLUE, GREY, ORANGE, RED, new_axes
 from bst_jax.reports.replay_summary import consecutive_splits, main_entry
 from bst_jax.reports.run_plots import duration
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+dates = LazyModule("matplotlib.dates")
 Spans = dict[str, list[dict]]  # each split's spans, by its name
 
 _COLORS = {"replay": BLUE, "frozen": ORANGE}
@@ -65,9 +72,9 @@ def _over_time(spans_by_split: Spans, metric: str, ylabel: str, learning: dict) 
     for index, time in enumerate(setback_times[setback_times >= first_time]):
         axes.axvline(time, color=RED, linewidth=1, label="" if index else "Setback")
 
-    locator = AutoDateLocator(minticks=3, maxticks=7)
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7)
     axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     axes.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return axes
 

@@ -4,13 +4,18 @@ Several functions take `scores`, which holds the rows' scores for the model and 
 such as the item's click rate. `item_rate_title` is the legend's name for that rate.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-from matplotlib.axes import Axes
 
 from bst_jax.evaluation.metrics import metric_value, title
 from bst_jax.evaluation.row_metrics import auc, auc_influence
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, new_axes
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 _COLORS = {"model": BLUE, "item_rate": GREY, "item_and_position": ORANGE, "best_possible": GREEN}
 _TITLES = {
     "model": "Model",

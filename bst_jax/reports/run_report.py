@@ -7,8 +7,11 @@ run an update. The *frozen* model is the one that training ended with. In the *r
 learning from the held-out rows, and scores each row before it learns from it.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-from matplotlib.axes import Axes
 
 from bst_jax.config.overrides import flatten
 from bst_jax.evaluation.metrics import resolve_auto, title
@@ -31,6 +34,8 @@ from bst_jax.reports.comparisons import (
 from bst_jax.reports.text_tables import Rows
 from bst_jax.reports.verdict import verdict_on
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 EVEN_DISTANCE = 0.01  # Attention that is closer than this to even weights is in effect a mean.
 _HEADINGS = {
     "auc": "AUC",

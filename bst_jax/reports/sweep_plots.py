@@ -5,14 +5,19 @@ compares, such as "num_blocks=2". It can hold several settings, of which validat
 other groups are compared with the reference group.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-from matplotlib.axes import Axes
 
 from bst_jax.evaluation.findings import Findings
 from bst_jax.evaluation.metrics import sign
 from bst_jax.reports.pages import BLUE, GREY, ORANGE, new_axes
 from bst_jax.reports.sweep_tables import measure
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 # The colours span at least this much on either side, so that noise does not look like a pattern.
 _MIN_COLOR_RANGE = 0.005
 

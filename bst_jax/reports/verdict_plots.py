@@ -5,17 +5,23 @@ slice is a subset of the requests, which are the lists that users were shown. "A
 how often users notice a display position, and not the Transformer's attention.
 """
 
+from __future__ import annotations
+
 import textwrap
 from collections import Counter
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from bst_jax.core.imports import LazyModule
 from bst_jax.reports.comparisons import Comparison, Standing
 from bst_jax.reports.pages import BLUE, GREEN, GREY, ORANGE, RED, new_axes
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+ticker = LazyModule("matplotlib.ticker")
 _MIN_REQUESTS = 20  # A smaller slice is too noisy to draw.
 _MAX_SLICES = 30
 _MAX_LINEAR_POSITIONS = 40  # More positions get a logarithmic axis.
@@ -46,7 +52,7 @@ def gains(standing: Standing) -> Axes | None:
     axes.locator_params(axis="x", nbins=5)
     axes.grid(False, axis="y")
     if standing.in_clicks:
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
     return axes
 
 
@@ -84,11 +90,11 @@ def attention_by_position(bias: dict) -> Axes:
         axes.fill_between(positions, *np.transpose(curve["intervals"]), color=color, alpha=0.2)
     if len(curves) > 1:
         axes.legend(frameon=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     if bias["positions"][-1] - bias["positions"][0] > _MAX_LINEAR_POSITIONS:
         axes.set_xscale("symlog")
     axes.set_ylim(0, 1.2 * max(max(curve["attention"]) for _, curve, _ in curves))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     return axes
 
 

@@ -13,10 +13,12 @@ an item's index in the catalogue that is being ranked, and its *code* is its emb
 lowest logit that such an item may get.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.core.count_columns import REPEAT_WIDTH, RepeatColumn
@@ -145,7 +147,7 @@ class CandidateGenerator:
         """
         user_count = len(priors)
         event_weights = histories.weights @ _DECAY_WEIGHTS
-        weights_by_user_and_code = sparse.csr_array(
+        weights_by_user_and_code = scipy.sparse.csr_array(
             (event_weights, (histories.history_ids, histories.codes)),
             shape=(user_count, self._closeness.shape[0]),
         )
@@ -229,16 +231,16 @@ def _index_within_segment(segment_ids: np.ndarray) -> np.ndarray:
     return np.arange(len(segment_ids)) - segment_ids.searchsorted(segment_ids)
 
 
-def _closeness_matrix(counts: Counts, codes: np.ndarray) -> sparse.csr_array:
+def _closeness_matrix(counts: Counts, codes: np.ndarray) -> scipy.sparse.csr_array:
     """Returns the closeness from each item code to each column of a catalogue with these codes."""
     neighbours = counts.neighbours
     table_rows = len(counts.items)
-    closeness_between_codes = sparse.csr_array(
+    closeness_between_codes = scipy.sparse.csr_array(
         (neighbours.values @ _MEASURE_WEIGHTS, neighbours.codes, neighbours.starts),
         shape=(table_rows, table_rows),
     )
     coded_columns = np.flatnonzero(codes >= FIRST_CODE)
-    code_to_column = sparse.csr_array(
+    code_to_column = scipy.sparse.csr_array(
         (np.ones(len(coded_columns), np.float32), (codes[coded_columns], coded_columns)),
         shape=(table_rows, len(codes)),
     )

@@ -1,12 +1,14 @@
 """Reads the argument `exclude`: the items that a list leaves out, for some users or all."""
 
+from __future__ import annotations
+
 import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
+import scipy
 
 from bst_jax.core.errors import UserError
 from bst_jax.data.reading.reader import reading
@@ -22,7 +24,7 @@ class Excluded(NamedTuple):
     """`Excluded` holds two masks over the catalogue, which are True where an item is left out."""
 
     for_everyone: np.ndarray  # [items]
-    by_user: sparse.csr_array  # [users, items]
+    by_user: scipy.sparse.csr_array  # [users, items]
 
     def mask(self, users: slice) -> np.ndarray:
         """Returns both masks as one new array of these users by all the items."""
@@ -34,7 +36,7 @@ def read_excluded(
 ) -> Excluded:
     """Returns what `exclude` leaves out, for these users and for the catalogue's items."""
     for_everyone = np.zeros(len(item_ids), bool)
-    by_user = sparse.csr_array((len(user_ids), len(item_ids)), dtype=bool)
+    by_user = scipy.sparse.csr_array((len(user_ids), len(item_ids)), dtype=bool)
     if given is None:
         return Excluded(for_everyone, by_user)
     columns = _read_ids(coder, given)
@@ -46,7 +48,7 @@ def read_excluded(
         user_indices = _find_ids(coder, "user", columns["user_id"], all_users)
         applies = (user_indices >= 0) & (item_indices >= 0)
         pairs = (user_indices[applies], item_indices[applies])
-        by_user = sparse.csr_array((np.ones(applies.sum(), bool), pairs), by_user.shape)
+        by_user = scipy.sparse.csr_array((np.ones(applies.sum(), bool), pairs), by_user.shape)
     else:
         for_everyone[item_indices[item_indices >= 0]] = True
     return Excluded(for_everyone, by_user)

@@ -1,13 +1,18 @@
 """An `Explanation` is what `TrainedModel.explain` returns: a score, and the attention behind it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from matplotlib.figure import Figure
 
 from bst_jax.reports.pages import BLUE, ORANGE, new_axes
 from bst_jax.reports.run_plots import duration
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import damaged_file_error, first_damaged, write_digests
+from bst_jax.core.imports import LazyModule
 from bst_jax.training import devices, hosts
 
+ocp = LazyModule("orbax.checkpoint.experimental.v1")
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS_TO_KEEP = 2
@@ -76,7 +77,7 @@ def save(
     hosts.wait_for_all(f"saved {path.name}")
 
 
-def _saving_context() -> ocp.Context:
+def _saving_context() -> Any:
     context = ocp.Context()
     context.array.saving.use_compression = False  # Weights hardly compress.
     # Loading needs neither the sharding file nor the array metadata. After a failed save, their

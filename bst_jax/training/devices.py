@@ -22,6 +22,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bst_jax.core.errors import UserError
+from bst_jax.training.programs import Program
 
 AXIS = "devices"  # Collectives such as `lax.psum` name the axis of `pmap` by this.
 Tree = Any  # any JAX pytree
@@ -142,10 +143,11 @@ def _stacking(
     """Returns a jitted function that calls `make_tree` and stacks its result."""
     stack_array = partial(_stack_array, jnp, jax.device_count())
     split = structure.unflatten(split_flags)
-    return jax.jit(
+    stacking = jax.jit(
         lambda *args: jax.tree.map(stack_array, make_tree(*args), split),
         out_shardings=_sharding(is_split=True),
     )
+    return Program(stacking)
 
 
 @lru_cache(8)

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from bst_jax.core.imports import LazyModule
 from bst_jax.evaluation.metrics import REQUEST_METRICS, metric_value, resolve_auto, title
 
+tensorboard = LazyModule("tensorboardX")
 logger = logging.getLogger(__name__)
 
 
@@ -27,8 +28,10 @@ class Monitor:
             last_step: The step at which it ends.
             batch_size: The mean number of examples in a step.
         """
-        # `purge_step` hides what an interrupted run wrote after its last checkpoint.
-        self._writer = SummaryWriter(str(folder), purge_step=step + 1) if folder else None
+        self._writer = None
+        if folder:
+            # `purge_step` hides what an interrupted run wrote after its last checkpoint.
+            self._writer = tensorboard.SummaryWriter(str(folder), purge_step=step + 1)
         self._batch_size = batch_size
         self._last_step = last_step
         self._timing_start: tuple[int, float] | None = None  # a step, and the time when it ended

@@ -9,7 +9,7 @@ arrays that are divided among the devices. A *host* is one process of the run.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,12 +19,14 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.core.chunks import array_from_chunks, row_chunks, row_numbers
+from bst_jax.core.imports import LazyModule
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.training import devices, feed, memory, tables
 from bst_jax.training.devices import AXIS
 from bst_jax.training.dispatch import Dispatch, DispatchResult
 from bst_jax.training.feed import Inputs
+from bst_jax.training.programs import Program
 from bst_jax.training.scoring_step import Scored, score_step
 from bst_jax.training.signals import StopSignal
 from bst_jax.training.state import Params, State
@@ -33,6 +35,9 @@ from bst_jax.training.step import TrainingStep
 # A step is taken to fit in memory if neither its token embeddings (batch × tokens × width) nor its
 # attention weights (batch × tokens × tokens) are more than this many numbers.
 _SMALL_STEP_SIZE = 2**24
+# The step is compiled for this many epochs, whatever the config says. A run that is given more
+# epochs must go on with the same code, to end as if it had been given them from the start.
+_USUAL_EPOCHS = 5
 
 
 class CompiledSteps:
@@ -41,8 +46,8 @@ class CompiledSteps:
     def __init__(self, steps: TrainingStep) -> None:
         self.steps = steps
         self.init = jax.jit(steps.init)
-        self.train = steps.pmapped()
-        self.score = jax.pmap(partial(score_step, steps.model, steps.large_tables), AXIS)
+        self.train = Program(steps.pmapped())
+        self.score = Program(jax.pmap(partial(score_step, steps.model, steps.large_tables), AXIS))
 
 
 @partial(jax.pmap, axis_name=AXIS)
@@ -85,6 +90,7 @@ class Trainer:
         self._inherit = inherit
 
         stream = dataset.stream
+        self._expected_steps = _USUAL_EPOCHS * stream.steps_per_epoch
         host_share = devices.host_share(stream.parts, stream.parts_key)
         # A CPU's short dispatches are padded to the full length, so that its step compiles once.
         padded_steps = 1 if devices.are_accelerators() else steps_per_dispatch
@@ -131,39 +137,60 @@ class Trainer:
         return batches, supervision, self._dispatch(self._steps_per_dispatch, StopSignal.CONTINUE)
 
     def _compile_training(self) -> Any:
-        """Compiles the training step from shapes alone. `train` then finds it in JAX's cache."""
+        """Returns the training step, compiled from shapes alone."""
+        return self._start_compiling_training().result()
+
+    def _start_compiling_training(self) -> Future:
         device_count = jax.device_count()
         state = devices.stacked_shapes(self.state_shapes, self.split_arrays(self.state_shapes))
         inputs = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((device_count, *x.shape), x.dtype),
             self.dispatch_shapes(device_count),
         )
-        return self._compiled.train.lower(state, *inputs).compile()  # type: ignore[attr-defined]
+        return self._compiled.train.start_compiling(
+            state, *inputs, expected_calls=self._expected_steps
+        )
 
     def start(self) -> tuple[State, Params]:
         """Returns the first state and its parameters, and compiles the steps meanwhile.
 
-        The training step compiles in a second thread, while this one initialises the weights and
-        compiles the scoring step.
+        Tracing holds the GIL and compiling does not. So the small programs are traced first, and
+        other threads compile them while this one traces the training step.
         """
+        if jax.process_count() > 1:  # Hosts must compile in the same order.
+            state, params = self._first_state_and_params()
+            self._score_batch(params, self._first_scoring_batch())
+            return state, params
+
         _ = self.state_shapes  # It is cached here, or both threads would trace the model for it.
         with ThreadPoolExecutor(1) as pool:
-            compiling = pool.submit(self._compile_training) if jax.process_count() == 1 else None
-            state = self.initial_state()
-            params = copy_params(state)
-            self._compile_scoring(params)
-            if compiling:
-                compiling.result()
-        return state, params
+            first = pool.submit(self._first_state_and_params)
+            compilations = [self._start_compiling_scoring(), self._start_compiling_training()]
+            LazyModule.import_all()
+            for compilation in compilations:
+                compilation.result()
+            return first.result()
 
-    def _compile_scoring(self, params: Params) -> None:
-        """Scores the first batch of the validation split."""
+    def _first_state_and_params(self) -> tuple[State, Params]:
+        state = self.initial_state()
+        return state, copy_params(state)
+
+    def _start_compiling_scoring(self) -> Future:
+        shapes = self.state_shapes.params()
+        params = devices.stacked_shapes(shapes, self.split_arrays(shapes))
+        batch = self._first_scoring_batch()
+        return self._compiled.score.start_compiling(
+            params, devices.by_device(batch), expected_calls=self._expected_scoring_calls(batch)
+        )
+
+    def _first_scoring_batch(self) -> Batch:
+        """Returns the first batch of the validation split."""
         valid = self.dataset.splits["valid"]
         # A batch's shape may depend on the examples around it, so this takes the chunk that
         # `score` will take.
         first_chunk = next(row_chunks(len(valid)))
         batch, _ = next(self._scoring_batches(valid, row_numbers(first_chunk)))
-        jax.block_until_ready(self._score_batch(params, self.model.tables.select_fields(batch)))
+        return self.model.tables.select_fields(batch)
 
     def initial_state(self) -> State:
         """Returns the state at step 0, with random weights or with those that it inherits."""
@@ -199,7 +226,9 @@ class Trainer:
         """
         dispatch = jax.tree.map(devices.for_each_device, self._dispatch(inputs.steps, stop_signal))
         batches, supervision = inputs.arrays
-        return self._compiled.train(state, batches, supervision, dispatch)
+        return self._compiled.train(
+            state, batches, supervision, dispatch, expected_calls=self._expected_steps
+        )
 
     def _dispatch(self, steps: int, stop_signal: StopSignal) -> Dispatch:
         step_count = None if devices.are_accelerators() else np.int32(steps)
@@ -262,4 +291,9 @@ class Trainer:
 
     def _score_batch(self, params: Params, batch: Batch) -> Scored:
         """Divides a batch among this host's devices, and starts the scoring step on them."""
-        return self._compiled.score(params, devices.by_device(batch))
+        calls = self._expected_scoring_calls(batch)
+        return self._compiled.score(params, devices.by_device(batch), expected_calls=calls)
+
+    def _expected_scoring_calls(self, batch: Batch) -> float:
+        """All of a run's validations together score about as many rows as its log has."""
+        return self.dataset.store.event_count / len(batch.target["item"])

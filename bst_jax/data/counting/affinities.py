@@ -16,7 +16,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
 from bst_jax.core.chunks import row_chunks
@@ -308,7 +308,7 @@ def _segment_sums(segment_ids: np.ndarray, values: np.ndarray, segments: int) ->
     """Sums the rows of `values` that have the same id, and flattens each sum into one row."""
     rows = len(segment_ids)
     # This sparse matrix of [segments, rows] has a single 1 in each column.
-    membership = sparse.csc_array(
+    membership = scipy.sparse.csc_array(
         (np.ones(rows, np.float32), segment_ids, np.arange(rows + 1)), (segments, rows)
     )
     return membership @ values.reshape(rows, np.prod(values.shape[1:]))

@@ -4,10 +4,12 @@ With the users-by-items matrix X and P = (XᵀX + λI)⁻¹, its weights are B[i
 with a diagonal of zeros. A user's score for item j is the sum of B[i, j] over the user's items i.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+import scipy
 
 from bst_jax.core.chunks import row_chunks
 
@@ -23,7 +25,7 @@ class Ease(NamedTuple):
     weights: np.ndarray  # B, whose rows and columns are indices into `items`
 
 
-def fit_ease(interactions: sparse.csr_array) -> Ease:
+def fit_ease(interactions: scipy.sparse.csr_array) -> Ease:
     """Fits EASE to a [users, items] matrix that holds a 1 where the user had the item."""
     users_by_item = interactions.sum(0)
     items = np.argsort(-users_by_item, kind="stable")[:MAX_ITEMS]
@@ -35,8 +37,8 @@ def fit_ease(interactions: sparse.csr_array) -> Ease:
     gram[np.diag_indices_from(gram)] += RIDGE * np.sqrt(users_by_item[items].mean())
 
     # The matrix is symmetric, and its transpose has the layout that LAPACK inverts in place.
-    cholesky, _ = linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
-    inverse, _ = linalg.lapack.spotri(cholesky, overwrite_c=True)
+    cholesky, _ = scipy.linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
+    inverse, _ = scipy.linalg.lapack.spotri(cholesky, overwrite_c=True)
     upper_triangle = np.triu(inverse)  # LAPACK fills only this half.
     diagonal = upper_triangle.diagonal().copy()
     weights = upper_triangle + upper_triangle.T
@@ -45,7 +47,7 @@ def fit_ease(interactions: sparse.csr_array) -> Ease:
     return Ease(items, np.ascontiguousarray(weights))
 
 
-def _gram_matrix(interactions: sparse.csr_array) -> np.ndarray:
+def _gram_matrix(interactions: scipy.sparse.csr_array) -> np.ndarray:
     """Returns XᵀX as a dense array. Each sparse product covers only a chunk, to save memory."""
     item_count = interactions.shape[1]
     by_item = interactions.T.tocsr()

@@ -7,11 +7,13 @@ row for each event, sorted by user and time. An item's *number* is its index amo
 items, and its *code* is its row in the embedding table.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.batches.histories import Histories
@@ -63,7 +65,9 @@ class KnownBaskets:
         """Returns each item's number of events, or the sum of its events' `weights`."""
         return np.bincount(self.items, weights, minlength=len(self.codes))
 
-    def by_item(self, groups: np.ndarray, weights: np.ndarray | float = 1.0) -> sparse.csr_array:
+    def by_item(
+        self, groups: np.ndarray, weights: np.ndarray | float = 1.0
+    ) -> scipy.sparse.csr_array:
         """Sums the events' weights into a matrix of [groups, items].
 
         Args:
@@ -72,10 +76,10 @@ class KnownBaskets:
         """
         values = np.broadcast_to(weights, groups.shape).astype(np.float32)
         shape = (groups.max(initial=0) + 1, len(self.codes))
-        return sparse.csr_array((values, (groups, self.items)), shape)
+        return scipy.sparse.csr_array((values, (groups, self.items)), shape)
 
     @cached_property
-    def interactions(self) -> sparse.csr_array:
+    def interactions(self) -> scipy.sparse.csr_array:
         """This matrix of [users, items] holds a 1 where the user had the item."""
         return self.by_item(self.users).sign()
 

@@ -14,10 +14,12 @@ the log's items, and its *code* is its row in the embedding table. Rare items ha
 own.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.core.batch import FIRST_CODE
 from bst_jax.data.counting.ease import Ease
@@ -131,11 +133,11 @@ class _NeighbourFinder:
         return _Entries(codes[pair_items], codes[neighbours], np.stack(measures, 1))
 
     def _choose_neighbours(
-        self, items: np.ndarray, cooccurrences: sparse.csr_array
+        self, items: np.ndarray, cooccurrences: scipy.sparse.csr_array
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the chosen pairs, each as an index into `items` and a neighbour."""
         count = self._neighbours_per_source
-        relative_to_popularity = cooccurrences @ sparse.diags_array(self._inverse_sqrt_counts)
+        relative_to_popularity = cooccurrences @ scipy.sparse.diags_array(self._inverse_sqrt_counts)
         by_counts = _mark_largest(relative_to_popularity, items, count)
         by_ease = _mark_largest_ease_weights(self._known, items, count)
         rows, neighbours = (by_counts + by_ease).nonzero()
@@ -143,8 +145,8 @@ class _NeighbourFinder:
         return rows[is_valid], neighbours[is_valid]
 
     def _spread_to_nearby_baskets(
-        self, baskets_by_item: sparse.csr_array, weights_by_distance: np.ndarray
-    ) -> sparse.csr_array:
+        self, baskets_by_item: scipy.sparse.csr_array, weights_by_distance: np.ndarray
+    ) -> scipy.sparse.csr_array:
         """Puts weights on the same user's baskets around each basket that holds an item.
 
         Both the argument and the result are matrices of [items, baskets].
@@ -159,10 +161,12 @@ class _NeighbourFinder:
         has_same_user = users.take(nearby, mode="clip") == users[baskets, None]
         entries, distances = np.nonzero(exists & has_same_user)
         coordinates = (rows[entries], nearby[entries, distances])
-        return sparse.csr_array((weights[distances], coordinates), baskets_by_item.shape)
+        return scipy.sparse.csr_array((weights[distances], coordinates), baskets_by_item.shape)
 
 
-def _mark_largest(matrix: sparse.csr_array, items: np.ndarray, count: int) -> sparse.csr_array:
+def _mark_largest(
+    matrix: scipy.sparse.csr_array, items: np.ndarray, count: int
+) -> scipy.sparse.csr_array:
     """Marks the `count` largest entries in each item's row. The item's own column ranks last."""
     entries = matrix.tocoo()
     values = np.where(entries.col == items[entries.row], 0, entries.data)
@@ -170,23 +174,23 @@ def _mark_largest(matrix: sparse.csr_array, items: np.ndarray, count: int) -> sp
     ranks = np.arange(len(values)) - matrix.indptr[entries.row]
     largest = by_row_descending[ranks < count]
     coordinates = (entries.row[largest], entries.col[largest])
-    return sparse.csr_array((np.ones(len(largest), bool), coordinates), matrix.shape)
+    return scipy.sparse.csr_array((np.ones(len(largest), bool), coordinates), matrix.shape)
 
 
 def _mark_largest_ease_weights(
     known: KnownBaskets, items: np.ndarray, count: int
-) -> sparse.csr_array:
+) -> scipy.sparse.csr_array:
     """Marks the `count` largest weights of each item. One that EASE does not cover gets none."""
     ease = known.ease
     shape = (len(items), len(known.codes))
     rows = np.flatnonzero(np.isin(items, ease.items))
     if not len(rows):
-        return sparse.csr_array(shape, dtype=bool)
+        return scipy.sparse.csr_array(shape, dtype=bool)
     count = min(count, len(ease.items))
     weights = ease.weights[ease.items.searchsorted(items[rows])]
     neighbours = ease.items[np.argpartition(weights, -count, 1)[:, -count:]]
     coordinates = (rows.repeat(count), neighbours.ravel())
-    return sparse.csr_array((np.ones(neighbours.size, bool), coordinates), shape)
+    return scipy.sparse.csr_array((np.ones(neighbours.size, bool), coordinates), shape)
 
 
 def _ease_weights(ease: Ease, items: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
@@ -199,7 +203,7 @@ def _ease_weights(ease: Ease, items: np.ndarray, neighbours: np.ndarray) -> np.n
     return weights
 
 
-def _values_at(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _values_at(matrix: scipy.sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Returns the matrix's value at each pair of a row and a column."""
     if not len(rows):
         return np.zeros(0, np.float32)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from scipy.special import expit
+import scipy
 
 from bst_jax.data.cache import cache_root, cached_folder
 from bst_jax.data.reading.sources import LogFiles, Source
@@ -66,7 +66,7 @@ def simulate(users: int, events_per_user: int, seed: int) -> tuple[pa.Table, pa.
         taste_U = taste_GC[gender_U, item_U % CATEGORIES]
         context_U = 0.1 - 0.15 * slot_UE[:, step] + 0.01 * (44 - age_U)
         logit_U = 2.5 * interest_U + appeal_I[item_U] + taste_U + context_U
-        probability_UE[:, step] = expit(logit_U)
+        probability_UE[:, step] = scipy.special.expit(logit_U)
         clicked_UE[:, step] = rng.random(users) < probability_UE[:, step]
 
     event_columns = {

@@ -11,10 +11,12 @@ A position's *depth* is 1 for the top, 2 for the next one, and so on. A *group* 
 that are taken to have the same appeal, such as an item's impressions in one period.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.list_layout import (
@@ -210,7 +212,7 @@ def _fit_curve(
     clicks_by_group = np.bincount(groups, clicks)
     clicked = np.flatnonzero(clicks_by_group)  # A group without clicks says nothing.
     shape = (len(clicks_by_group), len(depths))
-    shown = sparse.csr_array((weights, (groups, buckets)), shape)[clicked]
+    shown = scipy.sparse.csr_array((weights, (groups, buckets)), shape)[clicked]
     clicks_by_bucket = np.bincount(buckets, clicks, len(depths))
     curves = []
     for smoothness in _SMOOTHNESSES:
@@ -234,7 +236,7 @@ def _prior_precision(depths: np.ndarray, smoothness: float) -> np.ndarray:
 
 
 def _maximise_posterior(
-    shown: sparse.csr_array,
+    shown: scipy.sparse.csr_array,
     clicks_by_group: np.ndarray,
     clicks_by_bucket: np.ndarray,
     prior: np.ndarray,

@@ -1,0 +1,111 @@
+"""A `Program` is compiled with no more effort than its work repays.
+
+On a CPU, XLA takes longer to optimise a training step than a small log takes to train. This is one
+such step, of the timeline model with 256 examples, on one core:
+
+    effort    compiling    a step
+    full      7.4 s        3.3 ms
+    medium    2.7 s        4.1 ms
+    low       0.7 s        12 ms
+
+All three compute the same function, but may round differently. So the effort follows only from a
+program and from the size of its log. It never depends on a timing, or on when a run stops.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+
+FULL = "full"
+MEDIUM = "medium"
+LOW = "low"
+
+# A program's work is the number of bytes that its operations read and write, over all its calls. At
+# these amounts, the slower calls lose about as much time as the quicker compilation saves.
+_MAX_LOW_WORK = 4e9
+_MAX_MEDIUM_WORK = 150e9
+
+_QUICK_OPTIONS: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):  # Later versions have no such option for a single program.
+    _QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False  # The older generator is twice as quick.
+_COMPILER_OPTIONS = {
+    MEDIUM: _QUICK_OPTIONS | {"xla_backend_optimization_level": 1},
+    LOW: _QUICK_OPTIONS | {"xla_backend_optimization_level": 0},
+}
+
+
+class Program:
+    """A `Program` wraps a function from `jax.jit` or `jax.pmap`. Threads may share it.
+
+    Its methods take the function's arguments, and `expected_calls`: about how often the function
+    will be called in all, with arguments of those shapes.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._lowerings: dict[Hashable, _Lowering] = {}  # by the arguments' shapes and types
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any, expected_calls: float = 1) -> Any:
+        """Returns the function's result."""
+        if jax.process_count() > 1:  # Only the function itself joins the hosts' arrays.
+            return self._function(*arguments)
+        lowering = self._lowering(arguments)
+        effort = lowering.effort(expected_calls)
+        compiled = lowering.compiling(effort).result()
+        # JAX has cached a full compilation, and the function itself accepts more kinds of arrays.
+        return self._function(*arguments) if effort == FULL else compiled(*arguments)
+
+    def start_compiling(self, *arguments: Any, expected_calls: float = 1) -> Future:
+        """Traces the function, and returns while another thread compiles it.
+
+        An argument may be a `jax.ShapeDtypeStruct`. The future gives a `jax.stages.Compiled`.
+        """
+        lowering = self._lowering(arguments)
+        return lowering.compiling(lowering.effort(expected_calls))
+
+    def _lowering(self, arguments: tuple) -> "_Lowering":
+        arrays, structure = jax.tree.flatten(arguments)
+        key = (structure, *((array.shape, array.dtype) for array in arrays))
+        with self._lock:
+            if key not in self._lowerings:
+                self._lowerings[key] = _Lowering(self._function.lower(*arguments))
+            return self._lowerings[key]
+
+
+@dataclass
+class _Lowering:
+    """This is a function that was traced for some shapes, with its compilations by their effort."""
+
+    lowered: Any
+    compilations: dict[str, Future] = field(default_factory=dict)
+
+    def effort(self, expected_calls: float) -> str:
+        # A user who has set XLA's flags gets just those.
+        if jax.default_backend() != "cpu" or "XLA_FLAGS" in os.environ:
+            return FULL
+        work = expected_calls * self._bytes_per_call
+        if work <= _MAX_LOW_WORK:
+            return LOW
+        return MEDIUM if work <= _MAX_MEDIUM_WORK else FULL
+
+    @cached_property
+    def _bytes_per_call(self) -> float:
+        """XLA counts a loop's body once, so a dispatch of several steps counts as one step."""
+        return (self.lowered.cost_analysis() or {}).get("bytes accessed", math.inf)
+
+    def compiling(self, effort: str) -> Future:
+        if effort not in self.compilations:
+            # XLA releases the GIL while it compiles, so the caller can trace the next program.
+            pool = ThreadPoolExecutor(1)
+            options = _COMPILER_OPTIONS.get(effort)
+            self.compilations[effort] = pool.submit(self.lowered.compile, options)
+            pool.shutdown(wait=False)
+        return self.compilations[effort]
