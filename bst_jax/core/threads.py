@@ -15,19 +15,19 @@ THREADS = min(_CORES or 1, 8)  # Their number is capped, since each holds a resu
 
 
 def prefetch(
-    function: Callable[[Argument], Result], arguments: Iterable[Argument]
+    function: Callable[[Argument], Result], arguments: Iterable[Argument], threads: int = THREADS
 ) -> Generator[Future[Result], None, None]:
     """Yields the future of `function(argument)` for each argument, in order.
 
-    It prefetches: while the caller uses one result, the next THREADS calls are under way. Closing
+    It prefetches: while the caller uses one result, the next `threads` calls are under way. Closing
     the generator cancels the calls that have not begun, and does not wait for the others.
     """
-    pool = ThreadPoolExecutor(THREADS)
+    pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
         for argument in arguments:
             pending.append(pool.submit(function, argument))
-            if len(pending) > THREADS:
+            if len(pending) > threads:
                 yield pending.popleft()
         while pending:
             yield pending.popleft()

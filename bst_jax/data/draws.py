@@ -133,6 +133,8 @@ def first_not_below(
     It returns the index in `values` of each slice's first value that is ≥ its bound, or the slice's
     `stop` if there is none.
     """
+    if start.shape == (1,):  # A request has one user, and NumPy's own search is quicker for it.
+        return start + values[start[0] : stop[0]].searchsorted(bound)
     last = stop - 1
     last_below = start - 1  # the last index that is known to hold a smaller value
     longest = int((stop - start).max(initial=0))

@@ -21,7 +21,8 @@ from bst_jax.data.derived.interface import Targets
 from bst_jax.evaluation.top import DenseRanker, UserBatch
 from bst_jax.model.next_item.head import PairLogits
 from bst_jax.model.next_item.model import PAIRS
-from bst_jax.scoring.scorer import LARGE_CALL, Catalogue, Scorer, apply_in_calls, padded_rows
+from bst_jax.scoring.calls import LARGE_CALL, padded_rows
+from bst_jax.scoring.scorer import Catalogue, Scorer, apply_in_calls
 from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
 

@@ -1,7 +1,6 @@
 """This file scores a batch of any size on one device, and ranks a catalogue by such scores.
 
-JAX compiles a function again for each new shape. So a batch is cut into *calls* of a fixed size,
-and the last call is padded.
+A batch is cut into *calls* of a few fixed shapes, as `calls.py` describes.
 
 An item's *number* is its index among all the items of a *store*, which is a log in its prepared
 form. Its *code* is its embedding row, and its *column* is its index in the catalogue.
@@ -20,12 +19,16 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Pairs, StoreItems
 from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
 from bst_jax.model.base import Model
+from bst_jax.scoring.calls import (
+    call_size,
+    calls_of_histories,
+    calls_of_targets,
+    joined,
+    padded_rows,
+    without_spare_padding,
+)
 from bst_jax.training.state import Params
 
-# A call of the model has one of these two numbers of rows, so it is compiled at most twice.
-SMALL_CALL = 128
-LARGE_CALL = 1024
-_MAX_SMALL_CALLS = 4  # A batch that would need more of them gets large calls.
 PAIRS_PER_CALL = 4096  # the size of the calls of `apply_in_calls`
 _ITEMS_PER_CHUNK = 2**16
 
@@ -76,6 +79,7 @@ class Scorer:
     def __init__(self, model: Model, params: Params) -> None:
         self.model = model
         self.params = params
+        self._ignores_padding = model.ignores_padding
 
         def logits_and_attention(
             variables: dict, batch: Batch
@@ -91,10 +95,8 @@ class Scorer:
         self._logits = jax.jit(logits_only)
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """Returns the logits as [rows, labels]. A batch's sole history serves all its targets."""
-        return self._logits_in_calls(
-            {"params": self.params}, self.model.tables.select_fields(batch)
-        )
+        """Returns the logits as [rows, labels]. A history may serve several targets."""
+        return self._logits_in_calls({"params": self.params}, self._model_inputs(batch))
 
     def stage_logits_and_attention(
         self, batch: Batch
@@ -123,19 +125,21 @@ class Scorer:
             ":next_item."
         )
 
+    def _model_inputs(self, batch: Batch) -> Batch:
+        """Returns what the model needs of a batch whose histories are padded on the left."""
+        batch = self.model.tables.select_fields(batch)
+        return without_spare_padding(batch) if self._ignores_padding else batch
+
     def _logits_in_calls(self, variables: dict, batch: Batch) -> np.ndarray:
         """Computes the logits in calls that each take a fixed number of the batch's rows."""
         count = len(batch.target["item"])
         size = call_size(batch)
-        has_shared_history = len(batch.mask) == 1
-        results = []
-        for start in range(0, count, size):
-            if has_shared_history:
-                call = batch._replace(target=padded_rows(batch.target, start, size))
-            else:
-                call = padded_rows(batch, start, size)
-            results.append(self._logits(variables, call))
-        return np.concatenate(jax.device_get(results))[:count]
+        if len(batch.mask) == 1:
+            calls = calls_of_targets(batch, size)
+        else:
+            targets_per_history = count // len(batch.mask)
+            calls = calls_of_histories(batch, max(size // targets_per_history, 1))
+        return joined([self._logits(variables, call) for call in calls], count)
 
 
 class PairRanker(DenseRanker):
@@ -185,18 +189,6 @@ class PairRanker(DenseRanker):
         return numbers
 
 
-def call_size(batch: Batch) -> int:
-    """Returns the number of rows in each of the calls that score this batch."""
-    is_small = len(batch.target["item"]) <= _MAX_SMALL_CALLS * SMALL_CALL
-    return SMALL_CALL if is_small else LARGE_CALL
-
-
-def padded_rows(tree: Any, start: int, count: int) -> Any:
-    """Takes `count` rows from `start` on of each array in a tree, and pads with the last row."""
-    rows = start + np.arange(count)
-    return jax.tree.map(lambda array: array.take(rows, axis=0, mode="clip"), tree)
-
-
 def apply_in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndarray:
     """Applies a compiled function that works row by row to a tree of arrays of any length."""
     count = len(jax.tree.leaves(inputs)[0])
@@ -207,4 +199,4 @@ def apply_in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndar
         function(padded_rows(inputs, start, PAIRS_PER_CALL))
         for start in range(0, count, PAIRS_PER_CALL)
     ]
-    return np.concatenate(jax.device_get(results))[:count]
+    return joined(results, count)

@@ -11,7 +11,8 @@ import numpy as np
 from bst_jax.core.batch import WINDOW_STOP, Batch
 from bst_jax.model.base import Model
 from bst_jax.model.timeline.encoder import CACHE
-from bst_jax.scoring.scorer import Scorer, call_size, padded_rows
+from bst_jax.scoring.calls import call_size, padded_rows
+from bst_jax.scoring.scorer import Scorer
 from bst_jax.scoring.windows import apply_to_windows
 from bst_jax.training.step import Params
 
@@ -30,15 +31,17 @@ class TimelineScorer(Scorer):
 
     def logits(self, batch: Batch) -> np.ndarray:
         """Returns the logits, with a row for each target and a column for each label."""
-        has_windows = WINDOW_STOP in batch.target
-        batch = self.model.tables.select_fields(batch)
-        if has_windows:
-            return apply_to_windows(self._logits, self.params, batch)
+        if WINDOW_STOP in batch.target:
+            windows = self.model.tables.select_fields(batch)
+            return apply_to_windows(self._logits, self.params, windows)
 
+        batch = self._model_inputs(batch)
         variables = {"params": self.params}
         shares_history = len(batch.mask) == 1
         needs_several_calls = len(batch.target["item"]) > call_size(batch)
-        if shares_history and needs_several_calls:
+        # With one block, encoding the events costs too little to be worth further compilations.
+        has_several_blocks = self.model.encoder.num_blocks > 1
+        if shares_history and needs_several_calls and has_several_blocks:
             # The history is encoded once, and every call then reads it from the model's cache.
             first_target = batch._replace(target=padded_rows(batch.target, 0, 1))
             variables |= self._encode_history(variables, first_target)

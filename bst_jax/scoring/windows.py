@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.core.chunks import row_chunks
-from bst_jax.scoring.scorer import padded_rows
+from bst_jax.data.batches.histories import SHORT_HISTORY
+from bst_jax.scoring.calls import calls_of_histories, joined
 from bst_jax.training.step import Params
 
 WINDOWS_PER_CALL = 16
+_SHORT_WINDOWS_PER_CALL = 64
 
 
 def apply_to_windows(
@@ -21,14 +22,9 @@ def apply_to_windows(
 ) -> np.ndarray:
     """Returns `function(variables, batch)`, a row for each target, for any number of windows.
 
-    Every call gets WINDOWS_PER_CALL windows, so the function is compiled only once.
+    Every call gets the same number of windows, so the function is compiled once for their shape.
     """
-    windows = len(batch.mask)
-    # With the windows as the first axis of every array, a slice takes windows with their targets.
-    by_window = jax.tree.map(lambda x: x.reshape(windows, -1, *x.shape[1:]), batch)
-    results = []
-    for chunk in row_chunks(windows, WINDOWS_PER_CALL):
-        padded = padded_rows(by_window, chunk.start, WINDOWS_PER_CALL)
-        part = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), padded)
-        results.append(function({"params": params}, part))
-    return np.concatenate(jax.device_get(results))[: len(batch.target["item"])]
+    are_short = batch.mask.shape[1] == SHORT_HISTORY
+    calls = calls_of_histories(batch, _SHORT_WINDOWS_PER_CALL if are_short else WINDOWS_PER_CALL)
+    results = [function({"params": params}, call) for call in calls]
+    return joined(results, len(batch.target["item"]))

@@ -9,8 +9,10 @@ from bst_jax.data.reading.spelling import Spelling
 from bst_jax.data.reading.tables import Column, Table
 from bst_jax.data.store.events import EventStore
 from bst_jax.learning.plan import SECOND, Plan
+from bst_jax.scoring.calls import batches_of_every_shape
 from bst_jax.serving.learning import state_of, with_state_in_memory
 from bst_jax.serving.plain import STANDARD_NAMES
+from bst_jax.serving.request import open_request
 from bst_jax.serving.trained import TrainedModel
 
 
@@ -56,6 +58,14 @@ def learned_until(model: TrainedModel) -> float:
 def table_sizes(model: TrainedModel) -> Any:
     """Returns a value that changes when the embedding tables grow, which means compiling again."""
     return store_of(model).schema.generations[-1]
+
+
+def compile_ranking(model: TrainedModel, user: str, item: str) -> None:
+    """Compiles each shape of call that `rank` may need, whatever the user and the candidates."""
+    run = model._saved.for_request()
+    with open_request(run.coder, [item], user, time=None, history=None, context=None) as request:
+        for batch in batches_of_every_shape(request.batch()):
+            run.scorer.logits(batch)
 
 
 def build_ranker(model: TrainedModel) -> None:

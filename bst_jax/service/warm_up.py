@@ -10,14 +10,11 @@ from datetime import UTC, datetime
 
 from bst_jax.core.errors import UserError
 from bst_jax.learning.plan import SECOND
-from bst_jax.scoring.scorer import LARGE_CALL
 from bst_jax.service import internals
 from bst_jax.serving.given_impressions import positive_label
 from bst_jax.serving.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
-# `rank` compiles for a small call of the model, for a large one, and for several large ones.
-_CANDIDATE_COUNTS = (2, LARGE_CALL, LARGE_CALL + 1)
 
 
 def compile_requests(model: TrainedModel) -> None:
@@ -25,9 +22,7 @@ def compile_requests(model: TrainedModel) -> None:
     model = _silent_copy(model)
     users, items = _some_ids(model)
     with _if_possible("rank"):
-        for count in _CANDIDATE_COUNTS:
-            unknown_items = [f"item {number}" for number in range(count - len(items))]
-            model.rank(items + unknown_items, user=users[0])
+        internals.compile_ranking(model, users[0], items[0])
     with _if_possible("recommend"):
         model.recommend(users[:1])
 

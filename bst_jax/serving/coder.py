@@ -33,6 +33,7 @@ from bst_jax.data.store import vectors
 from bst_jax.data.store.coding import Buckets, Lists, TextIndex, Texts, Vocabulary
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.splits import OBSERVED
+from bst_jax.serving.encoded_texts import distinct_rows, map_texts
 from bst_jax.serving.given_positions import POSITIONS_KEY, as_positions
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.known_log import KnownLog
@@ -54,6 +55,9 @@ class Coder:
         known: The run's events together with the observed ones.
         data: How the caller's tables are read. It is `batcher.data` with the caller's overrides,
             such as other column names.
+        spelling: The rules that give all spellings of a value one text, such as 2.0 and 2.
+        features: The run's features, each with the name that its column has in given tables.
+        target_features: The features of a row to score. Its action is hidden, like its label.
         per_candidate: The context features that a request should give for each candidate.
         vocabularies: The vocabulary of each field that has one.
         warnings: What the caller should be told at the end of this call.
@@ -67,7 +71,7 @@ class Coder:
         store = batcher.store
         self.batcher = batcher
         self.store = store
-        self.data = data
+        self._use_settings(data)
         self.per_candidate = per_candidate
         self.warnings = InputWarnings(store)
         self.is_observing = False
@@ -87,7 +91,8 @@ class Coder:
     def for_request(self, data: DataSettings, warnings: InputWarnings | None = None) -> Self:
         """Returns a copy for one call, with these settings, and by default with no warnings yet."""
         coder = copy.copy(self)
-        coder.data = data
+        if data is not self.data:
+            coder._use_settings(data)
         coder.warnings = warnings or InputWarnings(self.store)
         return coder
 
@@ -109,8 +114,27 @@ class Coder:
         coder = copy.copy(self)
         coder.batcher = batcher
         coder.store = batcher.store
+        coder._use_settings(self.data)
         coder.known = self.known.with_learned(batcher.store)
         coder.vocabularies = coder.known.vocabularies
+        return coder
+
+    def _use_settings(self, data: DataSettings) -> None:
+        """Sets `data`, and all that follows from it."""
+        self.data = data
+        self.spelling = Spelling.from_settings(data)
+        # Only the category and the action can be renamed, since only they have a key there.
+        stated_names = vars(data.columns)
+        self.features = [
+            replace(feature, column=stated_names.get(feature.field) or feature.column)
+            for feature in self.store.features
+        ]
+        self.target_features = [feature for feature in self.features if feature.field != "action"]
+
+    def __copy__(self) -> Self:
+        """Returns a shallow copy, five times as fast as the default way. Each call makes one."""
+        coder = object.__new__(type(self))
+        vars(coder).update(vars(self))
         return coder
 
     # What the run reads.
@@ -127,29 +151,6 @@ class Coder:
     def catalogue_ids(self) -> pa.ChunkedArray:
         """These are the ids of the items that `catalogue_size` counts."""
         return self.store.item_ids[: self.catalogue_size]
-
-    @property
-    def spelling(self) -> Spelling:
-        """These rules give all spellings of a value one text, so that 2.0 and 2 are the same."""
-        return Spelling.from_settings(self.data)
-
-    @property
-    def features(self) -> list[Feature]:
-        """These are the run's features, each with the name that its column has in given tables.
-
-        Only the category and the action can be renamed, since only they have a `data.columns` key.
-        """
-        stated_names = vars(self.data.columns)
-        features = []
-        for feature in self.store.features:
-            name = stated_names.get(feature.field) or feature.column
-            features.append(feature if name == feature.column else replace(feature, column=name))
-        return features
-
-    @property
-    def target_features(self) -> list[Feature]:
-        """These are the features of a row to score. Its action is hidden, like its label."""
-        return [feature for feature in self.features if feature.field != "action"]
 
     @property
     def token_features(self) -> list[Feature]:
@@ -225,16 +226,17 @@ class Coder:
         """Returns the codes of some rows to score, which have these times."""
         item_ids = columns["item_id"]
         items = self.vocabularies["item"]
-        item_numbers = items.lookup(item_ids)
-        codes = {
-            "user": self.vocabularies["user"].codes(columns["user_id"])[:, None],
-            "item": items.codes_at(item_numbers, item_ids)[:, None],
-        }
+        item_numbers = map_texts(items.lookup, item_ids)
+        item_codes = items.codes_at(item_numbers, item_ids)
+        user_codes = map_texts(self.vocabularies["user"].codes, columns["user_id"])
+        codes = {"user": user_codes[:, None], "item": item_codes[:, None]}
 
         is_unknown = codes["item"][:, 0] <= UNKNOWN
         if self.has_live_counts:  # Counts describe any item with events, even one without a code.
             has_new_items = self.known.items is not items
-            known_numbers = self.known.items.lookup(item_ids) if has_new_items else item_numbers
+            known_numbers = (
+                map_texts(self.known.items.lookup, item_ids) if has_new_items else item_numbers
+            )
             is_unknown &= known_numbers < 0
         self.warnings.count_unknown("item", item_ids, is_unknown, items)
 
@@ -242,9 +244,8 @@ class Coder:
             codes[feature.field] = self.feature_codes(feature, columns)
         position_bias = self.store.schema.position_bias
         if POSITIONS_KEY in columns and position_bias:
-            codes[DISPLAY_POSITION] = position_bias.codes(as_positions(columns[POSITIONS_KEY]))[
-                :, None
-            ]
+            positions = map_texts(as_positions, columns[POSITIONS_KEY])
+            codes[DISPLAY_POSITION] = position_bias.codes(positions)[:, None]
         return Targets(codes, item_numbers, times)
 
     def feature_codes(self, feature: Feature, columns: Columns) -> np.ndarray:
@@ -254,28 +255,43 @@ class Coder:
         from an event of theirs in the run's store, which also has the side table's values. For an
         id without events, it is taken from the side table itself.
         """
+        names = [feature.field] if feature.field in columns else []
+        if feature.scope != "context":
+            names.append(f"{feature.scope}_id")
+        if not names:  # All the cells are blank, so one stands for all.
+            return self._code_texts(feature, [None]).repeat(len(columns["item_id"]), axis=0)
+        distinct, indices = distinct_rows({name: columns[name] for name in names})
+        if indices is None:
+            return self._code_cells(feature, distinct)
+        return self._code_cells(feature, distinct, np.bincount(indices))[indices]
+
+    def _code_cells(
+        self, feature: Feature, columns: Columns, repeats: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Does the work of `feature_codes`, for rows that may each stand for several."""
         field = feature.field
-        cells = columns.get(field) or [None] * len(columns["item_id"])
-        cells = without_missing_numbers(feature, cells)
+        ids = columns.get(f"{feature.scope}_id", ())
+        cells = without_missing_numbers(feature, columns.get(field) or [None] * len(ids))
 
         texts = list(cells)
-        store_rows = np.full(len(cells), -1)
-        blanks = [index for index, text in enumerate(cells) if not text]
-        if blanks and feature.scope != "context":
-            all_ids = columns[f"{feature.scope}_id"]
-            ids = [all_ids[index] for index in blanks]
-            store_rows[blanks], side_texts = self.look_up(feature, ids)
+        store_rows = None
+        blanks = [index for index, text in enumerate(cells) if not text] if ids else []
+        if blanks:
+            store_rows = np.full(len(cells), -1)
+            store_rows[blanks], side_texts = self.look_up(feature, [ids[index] for index in blanks])
             for index, text in zip(blanks, side_texts, strict=True):
                 texts[index] = text
 
         codes = self._code_texts(feature, texts)
         if field in columns and not feature.is_vector:
             is_unknown = codes.max(1) <= UNKNOWN
-            self.warnings.count_unknown(field, cells, is_unknown, self.vocabularies.get(field))
-        from_store = np.flatnonzero(store_rows >= 0)
-        if len(from_store):
-            stored_codes = self.store.target_codes(field, store_rows[from_store])
-            codes[from_store] = pad_lists(stored_codes, codes.shape[1])
+            vocabulary = self.vocabularies.get(field)
+            self.warnings.count_unknown(field, cells, is_unknown, vocabulary, repeats)
+        if store_rows is not None:
+            (from_store,) = (store_rows >= 0).nonzero()
+            if len(from_store):
+                stored_codes = self.store.target_codes(field, store_rows[from_store])
+                codes[from_store] = pad_lists(stored_codes, codes.shape[1])
         return codes
 
     def history_feature_codes(

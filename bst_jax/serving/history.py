@@ -16,13 +16,15 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories
+from bst_jax.data.batches.batcher import ScoringBatch
+from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories, Spans
 from bst_jax.data.derived.interface import Pairs, StoreItems, Targets
 from bst_jax.data.reading.spelling import LIST_GAP
 from bst_jax.data.store.coding import TextIndex, Texts, ready_made_histories, split_lists
 from bst_jax.evaluation.top import MICROSECONDS_AFTER_LATEST_EVENT
 from bst_jax.serving import request_ids
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.encoded_texts import map_texts
 from bst_jax.serving.known_log import KnownLog
 
 
@@ -47,21 +49,14 @@ class HistorySource(Protocol):
             targets: The rows as codes.
         """
 
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+        """Returns the same targets in as many batches as the model scores the fastest."""
+
     def default_times(self, users: Texts) -> np.ndarray:
         """Returns the time to score each user for, if the caller gives none."""
 
     def describe(self, user: str, columns: Columns, time: int) -> ListedHistory:
         """Returns the history that the model sees for one user at a time."""
-
-
-def build_batch(
-    coder: Coder, history: HistorySource, users: Texts, columns: Columns, times: np.ndarray
-) -> tuple[Batch, np.ndarray | slice]:
-    """Codes rows of text and adds their histories. It returns what `HistorySource.batch` does."""
-    targets = coder.targets(columns, times)
-    batch, batch_rows = history.batch(users, columns, targets)
-    coder.warnings.count_history_items(batch)
-    return batch, batch_rows
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ class LogHistory:
         if not (users and known.recent.by_user):
             return cls(coder, histories.for_store(known.store), known.users, known.items, known)
         # The first user stands in for the unknown ones, since a store cannot be empty.
-        numbers = np.unique(known.users.lookup(users).clip(0))
+        numbers = np.unique(np.maximum(map_texts(known.users.lookup, users), 0))
         events = histories.for_store(known.store_of_users(numbers))
         return cls(coder, events, known.users, known.items, known, numbers)
 
@@ -99,6 +94,16 @@ class LogHistory:
         self, users: Texts, columns: Columns, targets: Targets
     ) -> tuple[Batch, np.ndarray | slice]:
         """Gives each target the events that were known of its user before its time."""
+        return self.coder.batcher.for_scoring(*self._locate(users, columns, targets))
+
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+        """Returns the batcher's `scoring_batches` of the targets, with the same histories."""
+        return self.coder.batcher.scoring_batches(*self._locate(users, columns, targets))
+
+    def _locate(
+        self, users: Texts, columns: Columns, targets: Targets
+    ) -> tuple[EventHistories, Spans, Targets]:
+        """Finds each user's history, and adds the pair features to the targets."""
         self.coder.warnings.check_times(targets.times)
         batcher = self.coder.batcher
         user_numbers = self.find_users(users)
@@ -106,10 +111,11 @@ class LogHistory:
         # A *stop* is the index of the user's first event that the target may not see.
         stops = events.pasts.stops_before(user_numbers, targets.times[: len(users)])
         if batcher.pair_features:
+            targets_per_user = len(targets.times) // max(len(users), 1)
             pairs = Pairs(
                 StoreItems(events.store, self._item_numbers(self.items, columns, targets)),
-                np.broadcast_to(user_numbers, targets.times.shape),
-                np.broadcast_to(stops, targets.times.shape),
+                user_numbers.repeat(targets_per_user),
+                stops.repeat(targets_per_user),
                 targets.times,
                 StoreItems(
                     self.everyone.item_store,
@@ -117,7 +123,7 @@ class LogHistory:
                 ),
             )
             targets = batcher.add_pair_features(targets, pairs)
-        return batcher.for_scoring(events, events.spans_until(user_numbers, stops), targets)
+        return events, events.spans_until(user_numbers, stops), targets
 
     def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after each user's last event, or after the present for a new user.
@@ -150,7 +156,7 @@ class LogHistory:
         return user_numbers
 
     def _user_numbers(self, users: Texts) -> np.ndarray:
-        numbers = self.users.lookup(users) if self.users else np.full(len(users), -1)
+        numbers = map_texts(self.users.lookup, users) if self.users else np.full(len(users), -1)
         if self.only_users is None:
             return numbers
         return np.where(numbers < 0, -1, self.only_users.searchsorted(numbers))
@@ -159,7 +165,7 @@ class LogHistory:
         """Returns each target's number among some item ids, or −1."""
         if ids is self.coder.vocabularies["item"]:  # The coder has looked them up already.
             return targets.items
-        return ids.lookup(columns["item_id"])
+        return map_texts(ids.lookup, columns["item_id"])
 
     def _hide_own_behaviour(
         self, user_numbers: np.ndarray, row_request_ids: Texts | None, times: np.ndarray
@@ -171,7 +177,7 @@ class LogHistory:
         rows = request_ids.user_rows(store, user_numbers)
         if not len(request_ids.behaviour_with_request_id(store, rows)):
             return self.events
-        keys = request_ids.request_keys(row_request_ids)
+        keys = map_texts(request_ids.request_keys, row_request_ids)
         requests = request_ids.KeyedEvents(user_numbers, keys, times)
         return self.events.for_store(request_ids.hide_behaviour(store, requests, rows))
 
@@ -184,6 +190,8 @@ class LogHistory:
         store = self.events.store
         ordered = self.events.pasts
         last_event_times = store.times.take(store.user_offsets.take(user_numbers + 1) - 1)
+        if ordered.known_at is None:  # Every event is known at once.
+            return last_event_times
         all_known_at = ordered.ordering_times.take(ordered.user_offsets.take(user_numbers + 1) - 1)
         ends_in_click = all_known_at > last_event_times + store.schema.history_delay
         after_delay = np.clip(present, last_event_times, all_known_at)
@@ -208,6 +216,11 @@ class RowHistory:
         separator = coder.spelling.parsed_separator
         codes = ready_made_histories(texts, coder.vocabularies, separator, self.lists.length)
         return coder.batcher.complete(self.lists.history_from_lists(codes), targets), slice(None)
+
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+        """Returns the one `batch` of all the targets."""
+        batch, rows = self.batch(users, columns, targets)
+        return [ScoringBatch(batch, slice(None), rows)]
 
     def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after the end of the run's log, for every user."""

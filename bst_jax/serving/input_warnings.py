@@ -5,7 +5,7 @@ Unknown ids are scored all the same, so a wrong column or spelling would otherwi
 
 import logging
 import warnings
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from bst_jax.data.store.events import EventStore
 
 logger = logging.getLogger(__name__)
 _HISTORY_ITEMS = "item history"  # They are counted like a field, under this key.
+_ID_TITLES = {"user": "user ids", "item": "item ids", _HISTORY_ITEMS: "items in the histories"}
 _MAX_CHECKED_FOR_ZEROS = 1000
 
 
@@ -34,22 +35,19 @@ class InputWarnings:
 
     def __init__(self, store: EventStore) -> None:
         self._store = store
-        # This is what messages call the values of each field.
-        self._titles = {
-            "user": "user ids",
-            "item": "item ids",
-            _HISTORY_ITEMS: "items in the histories",
-        }
-        for feature in store.features:
-            self._titles[feature.field] = f"values of {feature.column!r}"
-        self._given_counts: Counter[str] = Counter()
-        self._unknown_counts: Counter[str] = Counter()
+        self._given_counts: defaultdict[str, int] = defaultdict(int)
+        self._unknown_counts: defaultdict[str, int] = defaultdict(int)
         self._unknown_examples: dict[str, str] = {}
         self._leading_zero_notes: dict[str, str] = {}
         self._notes: dict[str, None] = {}  # a set that keeps its order
 
     def count_unknown(
-        self, field: str, texts: Texts, is_unknown: np.ndarray, known: TextIndex | None = None
+        self,
+        field: str,
+        texts: Texts,
+        is_unknown: np.ndarray,
+        known: TextIndex | None = None,
+        repeats: np.ndarray | None = None,
     ) -> None:
         """Counts a field's given and unknown values.
 
@@ -60,16 +58,21 @@ class InputWarnings:
             texts: Its given values.
             is_unknown: True for each value that the model does not know.
             known: The known values, among which a value is sought with other leading zeros.
+            repeats: How often each value was given, if not once.
         """
-        if field in ("user", "item"):
-            is_given = np.ones(len(texts), bool)
+        unknown_rows = is_unknown.nonzero()[0].tolist()
+        blank_rows = []
+        if field not in ("user", "item") and None in texts:
+            blank_rows = [row for row, text in enumerate(texts) if text is None]
+            unknown_rows = [row for row in unknown_rows if texts[row] is not None]
+        if repeats is None:
+            self._given_counts[field] += len(texts) - len(blank_rows)
         else:
-            is_given = np.array([text is not None for text in texts], bool)
-        self._given_counts[field] += int(is_given.sum())
-        unknown_rows = np.flatnonzero(is_unknown & is_given).tolist()
+            self._given_counts[field] += int(repeats.sum() - repeats[blank_rows].sum())
         if not unknown_rows:
             return
-        self._unknown_counts[field] += len(unknown_rows)
+        unknown_count = len(unknown_rows) if repeats is None else int(repeats[unknown_rows].sum())
+        self._unknown_counts[field] += unknown_count
         self._unknown_examples.setdefault(field, texts[unknown_rows[0]] or "")
         if known and field not in self._leading_zero_notes:
             sample = {texts[row] or "" for row in unknown_rows[:_MAX_CHECKED_FOR_ZEROS]}
@@ -79,8 +82,8 @@ class InputWarnings:
         """Counts the items in a batch's histories, and those without an embedding of their own."""
         if ITEM_COUNTS in batch.target and self._store.schema.shows_lists:
             return  # Such a model relies on its counts, and most items may have no embedding.
-        self._given_counts[_HISTORY_ITEMS] += int(batch.mask.sum())
-        self._unknown_counts[_HISTORY_ITEMS] += int((batch.history["item"] == UNKNOWN).sum())
+        self._given_counts[_HISTORY_ITEMS] += np.count_nonzero(batch.mask)
+        self._unknown_counts[_HISTORY_ITEMS] += np.count_nonzero(batch.history["item"] == UNKNOWN)
 
     def check_times(self, times: np.ndarray) -> None:
         """Notes if most times lie over a year before the run's log, which suggests a wrong unit."""
@@ -119,7 +122,7 @@ class InputWarnings:
         They quote no id, so a service may log them.
         """
         zero_notes = [
-            f"Some {self._titles[field]} differ from the run's only in their leading zeros."
+            f"Some {self._title(field)} differ from the run's only in their leading zeros."
             for field in self._leading_zero_notes
         ]
         return [*zero_notes, *self._notes]
@@ -147,6 +150,13 @@ class InputWarnings:
         for message in (*messages, *self._leading_zero_notes.values(), *self._notes):
             warnings.warn(message, InputWarning, stacklevel=3)
 
+    def _title(self, field: str) -> str:
+        """Returns what messages call the values of a field."""
+        for feature in self._store.features:
+            if feature.field == field:
+                return f"values of {feature.column!r}"
+        return _ID_TITLES[field]
+
     def _add_note(self, message: str) -> None:
         self._notes[message] = None
 
@@ -156,14 +166,14 @@ class InputWarnings:
             known_text = known.with_other_zeros(text)
             if known_text not in (None, text):
                 self._leading_zero_notes[field] = (
-                    f"Among the {self._titles[field]}, {text[:40]!r} is unknown, though the run "
+                    f"Among the {self._title(field)}, {text[:40]!r} is unknown, though the run "
                     f"has {known_text!r:.42}. Leading zeros count: read the column as text."
                 )
 
     def _describe_unknown(self, field: str) -> str:
         counts = f"{self._unknown_counts[field]:,} of {self._given_counts[field]:,}"
         state = "have no events to make a history of" if field == "user" else "are unknown"
-        message = f"{counts} {self._titles[field]} {state}"
+        message = f"{counts} {self._title(field)} {state}"
         if field in self._unknown_examples:
             message += f", such as {self._unknown_examples[field][:40]!r}"
         vocabulary = self._store.vocabulary_table("item" if field == _HISTORY_ITEMS else field)

@@ -23,6 +23,7 @@ from bst_jax.data.reading.times import MICROSECONDS
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.encoded_texts import distinct_texts
 from bst_jax.serving.given_positions import position_cells
 
 MAX_ROWS = 10_000
@@ -37,7 +38,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 # 2286 in seconds, and 2001 to 2286 in milliseconds.
 _EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}
 _BINARY_LABELS = {"0": 0, "1": 1, "false": 0, "true": 1}
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _OTHER_PLAIN_TYPE_TESTS = (
     pa.types.is_integer,
     pa.types.is_boolean,
@@ -85,7 +86,7 @@ class PlainTable:
         self._arrow = as_arrow(given, name)
         self.row_count = self._arrow.num_rows
         names = self._arrow.column_names
-        if not 0 < self.row_count <= MAX_ROWS or len(set(names)) < len(names):
+        if not self.row_count or not self._can_hold(self.row_count) or len(set(names)) < len(names):
             raise NeedsReader
         columns = tuple(Column(column, column) for column in names if column)
         self.table = with_fallback_names(Table(f"The table given as `{name}`", "", columns), coder)
@@ -105,10 +106,9 @@ class PlainTable:
         if column is None:
             raise NeedsReader
         if column not in self._texts:
-            spelling = self._spelling.for_column(column)
-            self._texts[column] = spelling.values(as_texts(self._values(column)))
+            self._texts[column] = self._spelled(column)
         texts = self._texts[column]
-        if not allow_blanks and None in texts:
+        if not allow_blanks and None in distinct_texts(texts):
             raise NeedsReader
         return texts
 
@@ -118,7 +118,9 @@ class PlainTable:
         conventions = self._coder.store.schema.conventions
         separator = conventions.item_separator
         if separator:
-            may_be_list = any(separator in text or text[0] in "[({" for text in map(str, texts))
+            may_be_list = any(
+                separator in text or text[0] in "[({" for text in map(str, distinct_texts(texts))
+            )
             if may_be_list or conventions.marked_items or self.column("shown_items"):
                 raise NeedsReader
         return texts
@@ -139,7 +141,7 @@ class PlainTable:
                 columns[feature.field] = [spelling.value(cell) for cell in self._vectors(column)]
             elif feature.kind == "multi":
                 spelling = self._spelling.for_column(column)
-                cells = self._values(column, allow_lists=True)
+                cells = self._values(self._arrow[column], allow_lists=True)
                 columns[feature.field] = [spelling.list_text(cell) for cell in cells]
             else:
                 columns[feature.field] = self.texts(column)
@@ -148,15 +150,15 @@ class PlainTable:
     def positions(self) -> Texts:
         """Returns each row's display position, or None."""
         column = position_cells(self.table, self._coder.store.schema, self._coder.data)
-        return self.texts(column) if column else [None] * self.row_count
+        return self.texts(column) if column else self._blank_column()
 
     def request_ids(self) -> Texts:
         """Returns each row's request id, or None. A run that has no use for them gets none."""
         column = self.column("request") if self._coder.reads_request_ids else None
         if not column:
-            return [None] * self.row_count
+            return self._blank_column()
         texts = self.texts(column)
-        if placeholder_rule(self._coder.data).excludes_any(texts):
+        if placeholder_rule(self._coder.data).excludes_any(distinct_texts(texts)):
             raise NeedsReader
         return texts
 
@@ -166,15 +168,15 @@ class PlainTable:
         A request whose rows differ in time needs the reader, which gives them all one time. An
         observed one does not, since it is dated when it is merged with the known events.
         """
-        times = self._parse_times()
+        time_column = self.column("timestamp")
+        if time_column is None or self._arrow[time_column].null_count:
+            raise NeedsReader
+        times = self._parse_times(self._arrow[time_column])
         if self._coder.is_observing:
             return times
         column = self.column("request") if self._coder.store.schema.has_requests else None
-        if column:
-            rows = zip(self._values(column), times.tolist(), strict=True)
-            distinct_pairs = {(request, time) for request, time in rows if request is not None}
-            if len(distinct_pairs) > len({request for request, _ in distinct_pairs}):
-                raise NeedsReader
+        if column and self._requests_differ_in_time(column, times):
+            raise NeedsReader
         return times
 
     def labels(self, column: str | None, skip_blanks: bool = False) -> np.ndarray:
@@ -190,22 +192,37 @@ class PlainTable:
             return np.array([_BINARY_LABELS[text] for text in texts], np.int8)
         raise NeedsReader
 
-    def _parse_times(self) -> np.ndarray:
+    def _can_hold(self, row_count: int) -> bool:
+        return row_count <= MAX_ROWS
+
+    def _is_too_long(self, cells: pa.Array | pa.ChunkedArray) -> bool:
+        """Returns whether a cell might be over the reader's limit."""
+        return cells.get_total_buffer_size() > MAX_FIELD_BYTES and cells.nbytes > MAX_FIELD_BYTES
+
+    def _blank_column(self) -> Texts:
+        return [None] * self.row_count
+
+    def _spelled(self, column: str) -> Texts:
+        return self._spell(column, self._arrow[column])
+
+    def _spell(self, column: str, cells: pa.Array | pa.ChunkedArray) -> list[str | None]:
+        """Returns some cells of a column in the run's spelling."""
+        return self._spelling.for_column(column).values(as_texts(self._values(cells)))
+
+    def _requests_differ_in_time(self, column: str, times: np.ndarray) -> bool:
+        """Returns whether two rows with the same id in a column have different times."""
+        rows = zip(self._values(self._arrow[column]), times.tolist(), strict=True)
+        distinct_pairs = {(request, time) for request, time in rows if request is not None}
+        return len(distinct_pairs) > len({request for request, _ in distinct_pairs})
+
+    def _parse_times(self, cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Reads times that are typed, in ISO form, or in the log's seconds or milliseconds."""
-        column = self.column("timestamp")
-        if column is None or self._arrow[column].null_count:
-            raise NeedsReader
-        cells = self._arrow[column]
         if pa.types.is_timestamp(cells.type) or pa.types.is_date32(cells.type):
             return _as_microseconds(cells.to_numpy())
 
-        values = self._values(column)
+        values = self._values(cells)
         stated_format = self._coder.data.time_format
-        if (
-            cells.type in _TEXT_TYPES
-            and not stated_format
-            and all(map(_ISO_TIME.fullmatch, values))
-        ):
+        if cells.type in TEXT_TYPES and not stated_format and all(map(_ISO_TIME.fullmatch, values)):
             try:
                 times = np.array([_parse_iso_as_utc(text) for text in values], "datetime64[us]")
             except ValueError:
@@ -242,17 +259,16 @@ class PlainTable:
         holds_float32 = getattr(cells.type, "value_type", None) == pa.float32()
         if holds_float32 and pa.types.is_nested(cells.type):
             return cells.to_pylist()
-        return self._values(column, allow_lists=True)
+        return self._values(cells, allow_lists=True)
 
-    def _values(self, column: str, allow_lists: bool = False) -> list:
-        """Returns a column of texts, integers, booleans or doubles as Python values."""
-        cells = self._arrow[column]
+    def _values(self, cells: pa.Array | pa.ChunkedArray, allow_lists: bool = False) -> list:
+        """Returns cells of texts, integers, booleans or doubles as Python values."""
         value_type = getattr(cells.type, "value_type", cells.type)  # of a list, or of categories
-        is_plain = value_type in _TEXT_TYPES or any(
+        is_plain = value_type in TEXT_TYPES or any(
             test(value_type) for test in _OTHER_PLAIN_TYPE_TESTS
         )
         has_unwanted_lists = pa.types.is_nested(cells.type) and not allow_lists
-        if not is_plain or has_unwanted_lists or cells.nbytes > MAX_FIELD_BYTES:
+        if not is_plain or has_unwanted_lists or self._is_too_long(cells):
             raise NeedsReader
         return cells.to_pylist()
 

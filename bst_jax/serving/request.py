@@ -25,7 +25,7 @@ from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_positions import position_name
-from bst_jax.serving.history import HistorySource, LogHistory, build_batch
+from bst_jax.serving.history import HistorySource, LogHistory
 from bst_jax.serving.plain import NeedsReader, PlainTable
 from bst_jax.serving.rows import read_columns
 
@@ -45,7 +45,9 @@ class Request:
     def batch(self) -> Batch:
         """Returns the model's input: the candidates, and one history that they all share."""
         times = np.full(len(self.items), self.time)
-        batch, _ = build_batch(self.coder, self.history, [self.user], self.columns, times)
+        targets = self.coder.targets(self.columns, times)
+        batch, _ = self.history.batch([self.user], self.columns, targets)
+        self.coder.warnings.count_history_items(batch)
         return batch
 
 
@@ -117,12 +119,14 @@ def _single_value(coder: Coder, given: Any, argument: str, column: str) -> str |
 def _context_values(coder: Coder, context: Mapping[str, Any]) -> dict[str, str | None]:
     """Returns the text of each value in `context`, by field instead of by column name."""
     history_fields = coder.batcher.histories.columns  # Only ready-made histories have any.
+    values: dict[str, str | None] = dict.fromkeys(history_fields)
+    if not context:
+        return values
     field_by_column = {feature.column: feature.field for feature in coder.features}
     field_by_column |= {coder.data.columns[field]: field for field in history_fields}
     field_by_plain_name = {plain_name(column): field for column, field in field_by_column.items()}
     position_column = position_name(coder.store.schema, coder.data)
 
-    values: dict[str, str | None] = dict.fromkeys(history_fields)
     for column, value in context.items():
         if position_column and plain_name(column) == plain_name(position_column):
             _note_ignored_position(coder, column)

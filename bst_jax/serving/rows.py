@@ -29,12 +29,13 @@ from bst_jax.data.reading.sql import first_row
 from bst_jax.data.reading.tables import Table, trimmed
 from bst_jax.data.reading.typed import as_arrow
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.encoded_texts import EncodedTexts
 from bst_jax.serving.given_positions import POSITIONS_KEY, position_cells
 from bst_jax.serving.plain import STANDARD_NAMES, with_fallback_names
 from bst_jax.settings import DataSettings
 
 logger = logging.getLogger(__name__)
-_ROWS_PER_CHUNK = 16_384
+ROWS_PER_CHUNK = 16_384
 
 
 class Chunk(NamedTuple):
@@ -168,9 +169,9 @@ class Rows:
         return self._originals(self._db.sql("FROM input LIMIT 0").to_arrow_table()).schema
 
     def __iter__(self) -> Iterator[Chunk]:
-        for batch in self._db.sql("FROM input").to_arrow_reader(_ROWS_PER_CHUNK):
+        for batch in self._db.sql("FROM input").to_arrow_reader(ROWS_PER_CHUNK):
             yield Chunk(
-                columns={name: batch[name].to_pylist() for name in self._text_names},
+                columns={name: EncodedTexts.of(batch[name]) for name in self._text_names},
                 times=batch["time"].fill_null(0).to_numpy(),
                 has_time=batch["time"].is_valid().to_numpy(zero_copy_only=False),
                 originals=self._originals(batch),

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -36,10 +36,10 @@ from bst_jax.second_stage.interface import SecondStage
 from bst_jax.serving.candidate_features import per_candidate_features
 from bst_jax.serving.catalogue import whole_catalogue
 from bst_jax.serving.coder import Coder
+from bst_jax.serving.current_settings import CurrentSettings
 from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.numbering import number_features
-from bst_jax.settings import DataSettings
 from bst_jax.training import checkpoints
 from bst_jax.training.state import Params
 from bst_jax.training.tables import large_tables, split_arrays
@@ -102,6 +102,7 @@ class SavedRun:
         scorer: It turns a batch of codes into logits, with both of those.
         lazy: What is computed only when it is first needed.
         learner: What the model needs in order to go on learning, if it has ever learned in rounds.
+        settings: They follow the config's keys that say how tables are read.
     """
 
     workdir: Path
@@ -114,6 +115,7 @@ class SavedRun:
     scorer: Scorer
     lazy: _Lazy
     learner: Any = None
+    settings: CurrentSettings = field(default_factory=CurrentSettings)
 
     @property
     def metrics(self) -> dict:
@@ -137,7 +139,7 @@ class SavedRun:
 
         The config is read anew, since a caller may have changed a key such as `data.encoding`.
         """
-        data = replace(DataSettings.of(self.config.data), spelling=self.coder.store.schema.spelling)
+        data = self.settings.of(self.config.data, self.coder.store.schema.spelling)
         return replace(self, coder=self.coder.for_request(data, warnings))
 
     def with_observed_events(

@@ -1,27 +1,36 @@
 """Scores rows that each have a user and a time of their own, for `score` and `predict`.
 
-A small table in memory is scored at once. Anything else is loaded into DuckDB and streamed through
-the model chunk by chunk, so memory does not grow with the table.
+A table in memory is read directly if its values are plain. Anything else is loaded into DuckDB.
+Many rows go through the model chunk by chunk, so that the batches' memory does not grow with them.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
+from bst_jax.core.chunks import row_chunks
+from bst_jax.core.threads import prefetch
+from bst_jax.data.batches.batcher import ScoringBatch
 from bst_jax.data.reading.reader import reading
+from bst_jax.data.reading.typed import as_arrow
 from bst_jax.evaluation.row_metrics import probabilities
+from bst_jax.serving import large_table
 from bst_jax.serving.coder import Coder, Columns
+from bst_jax.serving.encoded_texts import distinct_rows, take_texts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.given_positions import POSITIONS_KEY
-from bst_jax.serving.history import HistorySource, build_batch
+from bst_jax.serving.history import HistorySource
 from bst_jax.serving.output import ScoredRows
 from bst_jax.serving.plain import NeedsReader, PlainTable
-from bst_jax.serving.rows import Rows, open_input
+from bst_jax.serving.rows import ROWS_PER_CHUNK, Chunk, Rows, open_input
 from bst_jax.serving.saved import SavedRun
+
+Part = TypeVar("Part")
 
 
 def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
@@ -32,7 +41,7 @@ def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
         pass
     else:
         with open_history(run.coder, history, users=columns["user_id"]) as source:
-            scores = probabilities(row_logits(run, columns, times, source))
+            scores = probabilities(_plain_logits(run, columns, times, source))
         run.coder.warnings.log_unknown_shares()
         return scores
 
@@ -43,10 +52,13 @@ def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
 
 
 def _read_plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray]:
-    """Returns the columns and the times of a small table in memory, or raises `NeedsReader`."""
-    if coder.batcher.histories.columns:  # Each row lists its own history in a column.
+    """Returns the columns and the times of a table in memory, or raises `NeedsReader`."""
+    has_ready_made_histories = bool(coder.batcher.histories.columns)
+    if has_ready_made_histories or isinstance(rows, str | Path):
         raise NeedsReader
-    plain = PlainTable(coder, rows, "rows")
+    table = as_arrow(rows, "rows")
+    table_class = PlainTable if table.num_rows < large_table.MIN_ROWS else large_table.LargeTable
+    plain = table_class(coder, table, "rows")
     columns = {
         "user_id": plain.texts(plain.column("user"), allow_blanks=False),
         "item_id": plain.items(),
@@ -55,6 +67,27 @@ def _read_plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray]:
     }
     columns |= plain.features(coder.target_features, need_context=True)
     return columns, plain.times()
+
+
+def _plain_logits(
+    run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource
+) -> np.ndarray:
+    """Returns the `row_logits` of any number of rows in memory."""
+    _, users = distinct_rows({"user_id": columns["user_id"]})
+    if users is None or len(times) <= ROWS_PER_CHUNK:
+        return row_logits(run, columns, times, history)
+    # If a chunk has all the rows of its users, each user's events are read only once.
+    by_user = users.argsort(kind="stable")
+    chunks = [by_user[chunk] for chunk in row_chunks(len(times), ROWS_PER_CHUNK)]
+
+    def build(rows: np.ndarray) -> list[ScoringBatch]:
+        chunk_columns = {name: take_texts(texts, rows) for name, texts in columns.items()}
+        return _build_batches(run.coder, chunk_columns, times[rows], history)
+
+    logits = np.empty((len(times), len(run.scorer.model.labels)), np.float32)
+    for rows, chunk_logits in _score_in_turn(run, chunks, build):
+        logits[rows] = chunk_logits
+    return logits
 
 
 @contextmanager
@@ -81,10 +114,14 @@ def scored_chunks(
 ) -> Iterator[ScoredRows]:
     """Yields the input's rows with their probabilities. A row without a valid time gets NaN."""
     hide_bar = None if progress else True  # None shows the bar on a terminal only.
+
+    def build(chunk: Chunk) -> list[ScoringBatch]:
+        return _build_batches(run.coder, chunk.columns, chunk.times, history)
+
     with tqdm(total=rows.count, unit="row", disable=hide_bar, leave=False) as bar:
-        for chunk in rows:
-            scores = probabilities(row_logits(run, chunk.columns, chunk.times, history))
-            yield ScoredRows(chunk.originals, np.where(chunk.has_time[:, None], scores, np.nan))
+        for chunk, logits in _score_in_turn(run, rows, build):
+            scores = np.where(chunk.has_time[:, None], probabilities(logits), np.nan)
+            yield ScoredRows(chunk.originals, scores)
             bar.update(len(scores))
     run.coder.warnings.log_unknown_shares()
 
@@ -93,5 +130,38 @@ def row_logits(
     run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource
 ) -> np.ndarray:
     """Returns the logits of rows that were read as text, as [rows, labels]."""
-    batch, batch_rows = build_batch(run.coder, history, columns["user_id"], columns, times)
-    return run.scorer.logits(batch)[batch_rows]
+    return _score_batches(run, _build_batches(run.coder, columns, times, history))
+
+
+def _score_in_turn(
+    run: SavedRun, chunks: Iterable[Part], build: Callable[[Part], list[ScoringBatch]]
+) -> Iterator[tuple[Part, np.ndarray]]:
+    """Yields each chunk with its logits. The model scores one chunk while the next is built."""
+
+    def score(built: tuple[Part, list[ScoringBatch]]) -> tuple[Part, np.ndarray]:
+        chunk, batches = built
+        return chunk, _score_batches(run, batches)
+
+    built_chunks = ((chunk, build(chunk)) for chunk in chunks)
+    with closing(prefetch(score, built_chunks, threads=1)) as futures:
+        for future in futures:
+            yield future.result()
+
+
+def _score_batches(run: SavedRun, parts: list[ScoringBatch]) -> np.ndarray:
+    """Returns the logits of all the targets that some batches hold, in the targets' order."""
+    part_logits = [run.scorer.logits(part.batch)[part.rows] for part in parts]
+    logits = np.concatenate(part_logits)
+    for part, values in zip(parts, part_logits, strict=True):
+        logits[part.targets] = values
+    return logits
+
+
+def _build_batches(
+    coder: Coder, columns: Columns, times: np.ndarray, history: HistorySource
+) -> list[ScoringBatch]:
+    """Codes rows of text, and adds their histories."""
+    parts = history.batches(columns["user_id"], columns, coder.targets(columns, times))
+    for part in parts:
+        coder.warnings.count_history_items(part.batch)
+    return parts

@@ -283,11 +283,12 @@ class TrainedModel:
             if weights:
                 weighted_columns = [self._outcome_column(outcome) for outcome in weights]
                 columns["score"] = scores[:, weighted_columns] @ list(weights.values())
-            order = np.argsort(-columns["score"], kind="stable")
+            order = (-columns["score"]).argsort(kind="stable")
             order = allowed_candidates(request, order, exclude, cap, cap_by)
         self.report_input(run.coder.warnings)
-        table = pa.table({"item_id": pa.array(request.items, pa.string()), **columns})
-        return table.take(order)
+        ordered_items = pa.array([request.items[index] for index in order.tolist()], pa.string())
+        ordered_scores = [pa.array(scores[order]) for scores in columns.values()]
+        return pa.Table.from_arrays([ordered_items, *ordered_scores], ["item_id", *columns])
 
     def recommend(
         self,

@@ -51,9 +51,10 @@ def by_item(ranked):
 def test_ranking_agrees_with_scoring_and_compiles_for_no_new_count(model):
     items = [str(item) for item in range(1500)]
     expected = dict(zip(items, model.score(rows_for(items)), strict=True))
-    model.rank(items[:1], **REQUEST), model.rank(items[:600], **REQUEST)
+    for count in (1, 100, 600):  # There is a size of call for each.
+        model.rank(items[:count], **REQUEST)
     compiled = model._saved.scorer._logits._cache_size()
-    for count in (0, 2, 129, 513, 1500):
+    for count in (0, 2, 32, 33, 129, 513, 1500):
         ranked = model.rank(items[:count], **REQUEST)
         assert by_item(ranked) == pytest.approx({i: expected[i] for i in items[:count]}, abs=1e-6)
         assert (np.diff(ranked["score"].to_numpy()) <= 0).all()

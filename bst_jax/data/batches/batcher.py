@@ -16,7 +16,8 @@ import numpy as np
 
 from bst_jax.core.batch import DISPLAY_POSITION, UNKNOWN, Batch
 from bst_jax.data.batches.fields import Fields
-from bst_jax.data.batches.histories import EventHistories, Histories, Spans
+from bst_jax.data.batches.histories import EventHistories, Histories, Spans, short_length
+from bst_jax.data.batches.shared_histories import share_histories
 from bst_jax.data.derived.crosses import Crosses
 from bst_jax.data.derived.interface import (
     DerivedFeature,
@@ -28,6 +29,17 @@ from bst_jax.data.derived.interface import (
 )
 from bst_jax.data.draws import IdDropout
 from bst_jax.data.store.events import EventStore
+
+# Fewer targets than this go into one batch of the usual shape, since another would need compiling.
+MANY_TARGETS = 2048
+
+
+class ScoringBatch(NamedTuple):
+    """A `ScoringBatch` holds some of the targets that are to be scored."""
+
+    batch: Batch
+    targets: np.ndarray | slice  # which targets it holds
+    rows: np.ndarray | slice  # the row of each of them in the batch
 
 
 class Examples(NamedTuple):
@@ -123,6 +135,46 @@ class Batcher:
         history = histories.read_spans(spans, targets.times[: len(spans.users)])
         return self.complete(history, targets), slice(None)
 
+    def scoring_batches(
+        self, histories: EventHistories, spans: Spans, targets: Targets
+    ) -> list[ScoringBatch]:
+        """Returns what `for_scoring` does, but in the batches that a model scores the fastest.
+
+        Of many targets, those with short histories get a batch of their own, so that the few long
+        histories do not decide the shape of all.
+        """
+        cut_length = short_length(histories.length)
+        short = np.flatnonzero(spans.length <= cut_length)
+        if len(short) < MANY_TARGETS:
+            batch, rows = self.for_scoring(histories, spans, targets)
+            return [ScoringBatch(batch, slice(None), rows)]
+
+        long = np.flatnonzero(spans.length > cut_length)
+        batches = []
+        for group, length in ((short, cut_length), (long, histories.length)):
+            if len(group):
+                batch, rows = self._batch_of_many(
+                    histories, spans.select(group), targets.select(group), length
+                )
+                batches.append(ScoringBatch(batch, group, rows))
+        return batches
+
+    def _batch_of_many(
+        self, histories: EventHistories, spans: Spans, targets: Targets, longest_history: int
+    ) -> tuple[Batch, np.ndarray | slice]:
+        """Does the work of `for_scoring` for a part of many targets.
+
+        The rows of a request share one history. It is padded to the full length, since only the
+        scorer knows whether its model needs the padding.
+        """
+        if len(spans.users) < MANY_TARGETS:
+            return self.for_scoring(histories, spans, targets)
+        shared = share_histories(spans, targets.times)
+        first_targets = shared.targets_RQ[:, 0]
+        history = histories.read_spans(spans.select(first_targets), targets.times[first_targets])
+        packed_targets = targets.select(shared.targets_RQ.ravel())
+        return self.complete(history, packed_targets, shared.targets_RQ.shape[1]), shared.rows
+
     def targets(self, rows: np.ndarray, item_rows: np.ndarray, training: bool) -> Targets:
         """Reads the targets' codes: the item's fields at `item_rows`, and all others at `rows`."""
         store = self.store
@@ -163,8 +215,11 @@ class Batcher:
         values = {feature.field: feature.values(pairs) for feature in self.pair_features}
         return targets._replace(codes=targets.codes | values)
 
-    def complete(self, history: Past, targets: Targets) -> Batch:
-        """Finishes a batch: it fills in defaults, zeroes the padding and adds derived features."""
+    def complete(self, history: Past, targets: Targets, targets_per_history: int = 1) -> Batch:
+        """Finishes a batch: it fills in defaults, zeroes the padding and adds derived features.
+
+        Give `targets_per_history` if each of several histories serves that many targets in a row.
+        """
         target_codes = self._with_target_defaults(targets.codes)
         # Transposing lets the mask [B, L] broadcast over codes of [B, L] and of [B, L, K] alike.
         history_codes = {
@@ -176,13 +231,15 @@ class Batcher:
             history_codes[field] = pad_lists(history_codes[field], width)
             target_codes[field] = pad_lists(target_codes[field], width)
         return self.fields.with_derived(
-            history._replace(codes=history_codes), targets._replace(codes=target_codes)
+            history._replace(codes=history_codes),
+            targets._replace(codes=target_codes),
+            targets_per_history,
         )
 
     def _with_target_defaults(self, codes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Hides each target's action, and puts a target without a display position at the top."""
         schema = self.store.schema
-        unknown = np.full_like(codes["item"], UNKNOWN)
+        unknown = np.full(codes["item"].shape, UNKNOWN, codes["item"].dtype)
         codes = codes | {"action": unknown}  # The action would give the label away.
         if schema.position_bias:
             codes.setdefault(DISPLAY_POSITION, unknown)
@@ -193,5 +250,7 @@ class Batcher:
 
 def pad_lists(lists: np.ndarray, width: int) -> np.ndarray:
     """Pads the last axis on the right with zeros, up to this width."""
+    if lists.shape[-1] == width:
+        return lists
     no_padding = [(0, 0)] * (lists.ndim - 1)
     return np.pad(lists, [*no_padding, (0, width - lists.shape[-1])])

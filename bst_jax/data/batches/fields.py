@@ -83,12 +83,14 @@ class Fields:
             blank[feature.field] = empty_lists
         return Targets(blank | codes, items, np.repeat(time, count))
 
-    def with_derived(self, history: Past, targets: Targets) -> Batch:
+    def with_derived(self, history: Past, targets: Targets, targets_per_history: int = 1) -> Batch:
         """Returns the batch of the stored fields and of those that the derived features compute."""
         history_codes = dict(history.codes)
         target_codes = dict(targets.codes)
+        # A feature may compare each target with the history in its own row.
+        by_target = history.repeated(targets_per_history) if targets_per_history > 1 else history
         for feature, fields in self.by_feature.items():
-            derived_for_targets = feature.target_codes(targets, history)
+            derived_for_targets = feature.target_codes(targets, by_target)
             derived_for_history = feature.history_codes(history)
             for field in fields:
                 name = field.name
@@ -109,7 +111,7 @@ def _checked_codes(
     field: Field,
     feature: DerivedFeature,
     method_name: str,
-    mask: np.ndarray | bool = True,
+    mask: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns a field's codes from what a feature's method returned, with the padding zeroed.
 
@@ -118,7 +120,7 @@ def _checked_codes(
     """
     codes = codes_by_field.get(field.name)
     if codes is not None:
-        codes = np.asarray(codes) * mask
+        codes = np.asarray(codes) if mask is None else np.asarray(codes) * mask
         if codes.dtype.kind in "iu" and codes.min() >= 0 and codes.max() < field.rows:
             return codes.astype(np.int32, copy=False)
     raise UserError(

@@ -29,6 +29,18 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.known_order import in_known_order
 from bst_jax.settings import DataSettings
 
+# Most histories of a real log are much shorter than the longest. Those with up to this many events
+# are scored without the rest of their padding.
+SHORT_HISTORY = 64
+
+
+def short_length(length: int) -> int:
+    """Returns the length to which the short ones of some padded histories are cut for scoring.
+
+    A cut that saves less than a third is not worth compiling the model again.
+    """
+    return SHORT_HISTORY if 2 * length >= 3 * SHORT_HISTORY else length
+
 
 class Histories(ABC):
     """`Histories` return the history of any row of a store.

@@ -18,7 +18,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 
 from bst_jax.core.batch import WINDOW_STOP, WINDOW_USER, Batch
@@ -28,6 +27,8 @@ from bst_jax.data.batches.packing import pack_members, pack_starts
 from bst_jax.data.derived.interface import Past, Targets
 
 _SCORING_TARGETS = 64  # the most targets in a window that `WindowBatcher` makes
+_SHORT_WINDOW_TARGETS = 16  # the same, for a window that takes only short histories
+_FEW_WINDOWS = 16  # One call of a model takes this many, so a smaller shape would save little.
 _SLOT_MULTIPLE = 16  # The slots are rounded up to a multiple of this, for vector instructions.
 _SHRINK_FACTOR = 4  # See `fit_shape`.
 
@@ -134,22 +135,42 @@ class WindowBatcher(Batcher):
         """Returns a batch of windows, and the row of each target in it."""
         if len(spans.users) == 1:  # All the targets share one history already.
             return super().for_scoring(histories, spans, targets)
+        largest_shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
+        return self._pack(histories, spans, targets, largest_shape, few_windows=0)
 
+    def _batch_of_many(
+        self, histories: EventHistories, spans: Spans, targets: Targets, longest_history: int
+    ) -> tuple[Batch, np.ndarray | slice]:
+        """Packs short histories into small windows, since each target reads all of its window."""
+        if longest_history < histories.length:
+            shape = WindowShape(_SHORT_WINDOW_TARGETS, slots=longest_history)
+        else:
+            shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
+        return self._pack(histories, spans, targets, shape, _FEW_WINDOWS)
+
+    def _pack(
+        self,
+        histories: EventHistories,
+        spans: Spans,
+        targets: Targets,
+        largest_shape: WindowShape,
+        few_windows: int,
+    ) -> tuple[Batch, np.ndarray]:
+        """Returns what `for_scoring` does. The last two arguments are those of `fit_shape`."""
         order = np.lexsort((spans.stop, spans.users))
         sorted_spans = spans.select(order)
 
         def edges_for_shape(shape: WindowShape) -> np.ndarray:
             return np.append(pack_starts(window_reach(sorted_spans, shape)), len(order))
 
-        largest_shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
-        shape, edges = fit_shape(edges_for_shape, largest_shape)
+        shape, edges = fit_shape(edges_for_shape, largest_shape, few_windows)
         sorted_indices, is_real = pack_members(edges, np.arange(len(edges) - 1), shape.targets)
         indices = order[sorted_indices.ravel()]
 
         windows = Windows.from_spans(histories, spans.select(indices), shape, training=False)
-        padded_targets = jax.tree.map(lambda array: array[indices], targets)
-        rows_of_sorted_targets = np.flatnonzero(is_real)
-        return windows.to_batch(self, padded_targets), rows_of_sorted_targets[np.argsort(order)]
+        rows = np.empty_like(order)
+        rows[order] = np.flatnonzero(is_real)
+        return windows.to_batch(self, targets.select(indices)), rows
 
 
 def count_new_events(spans: Spans) -> np.ndarray:

@@ -50,6 +50,15 @@ class Past(NamedTuple):
             times=self.times[:, -count:],
         )
 
+    def repeated(self, counts: np.ndarray | int) -> "Past":
+        """Returns each history several times in a row."""
+        return Past(
+            codes={field: codes.repeat(counts, axis=0) for field, codes in self.codes.items()},
+            mask=self.mask.repeat(counts, axis=0),
+            gaps=self.gaps.repeat(counts, axis=0),
+            times=self.times.repeat(counts, axis=0),
+        )
+
 
 class Targets(NamedTuple):
     """These are a batch's candidate items. They have no labels, so no feature can leak one."""
@@ -57,6 +66,11 @@ class Targets(NamedTuple):
     codes: dict[str, np.ndarray]  # [B, K] for each field; K is 1 unless the field holds a list
     items: np.ndarray  # [B]: each item's number in the store, or −1 for one that the log lacks
     times: np.ndarray  # [B]: microseconds since 1970, UTC
+
+    def select(self, indices: np.ndarray) -> "Targets":
+        """Returns the targets at these indices."""
+        codes = {field: values.take(indices, axis=0) for field, values in self.codes.items()}
+        return Targets(codes, self.items.take(indices), self.times.take(indices))
 
 
 @dataclass(frozen=True)

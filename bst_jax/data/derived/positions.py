@@ -40,7 +40,8 @@ def log_codes(values: np.ndarray, unit: float = 1.0) -> np.ndarray:
     exponents >>= _MANTISSA_BITS
     codes = exponents.astype(np.int32)
     codes += FIRST_CODE - _EXPONENT_BIAS
-    return codes.clip(FIRST_CODE, FIRST_CODE + GAP_BUCKETS - 1, out=codes)
+    np.maximum(codes, FIRST_CODE, out=codes)  # On a few values, `clip` is much slower.
+    return np.minimum(codes, FIRST_CODE + GAP_BUCKETS - 1, out=codes)
 
 
 def gap_codes(microseconds: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from bst_jax.data.derived.interface import Pairs
 from bst_jax.data.derived.user_events import UserEvents
 from bst_jax.data.draws import first_not_below, ranges
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.known_order import in_known_order
 from bst_jax.data.store.splits import TRAIN
 
@@ -62,8 +63,9 @@ class Repeats:
         if store not in _long_histories:
             _long_histories[store] = UserEvents(store, _users_with_long_histories(store))
         self._long = _long_histories[store]
-        distinct_users = np.unique(users[users >= 0])
-        other_users = np.setdiff1d(distinct_users, self._long.users, assume_unique=True)
+        is_other = (users >= 0) & ~self._long.holds(users)
+        other_users = np.sort(users[is_other])
+        other_users = other_users[changes(other_users)]
         self._short = UserEvents(store, other_users)
 
     def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -121,7 +123,7 @@ class Repeats:
         self, method: Callable[..., np.ndarray], users: np.ndarray, *arguments: np.ndarray
     ) -> np.ndarray:
         """Calls a method of `UserEvents`, on `_long` or `_short`, whichever has each user."""
-        is_long = np.isin(users, self._long.users)
+        is_long = self._long.holds(users)
         if not is_long.any():
             return method(self._short, users, *arguments)
         if is_long.all():

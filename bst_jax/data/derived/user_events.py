@@ -33,13 +33,19 @@ from bst_jax.data.store.indexes import changes
 # This term makes any sum negative. Negative sums are cut to 0, which stands for "never".
 _NEVER = -(2**30)
 _BASKET_COLUMNS = slice(RepeatColumn.BASKETS_SINCE_FIRST, None)
-# The user counts start with this many columns that do not depend on the item.
-_USER_COLUMNS = int(UserCountColumn.EVENTS_WITH_ITEM)
+_LAST_KEY = np.array([np.iinfo(np.int64).max])
 
 
 def ages(now: np.ndarray, then: np.ndarray) -> np.ndarray:
     """Returns 1 + the whole seconds between two times. That leaves 0 to stand for no event."""
     return 1 + np.minimum((now - then) // 10**6, MAX_AGE_SECONDS)
+
+
+def _flags_before(flags_KN: np.ndarray) -> np.ndarray:
+    """Returns [K, N + 1] counts of the flags before each place, those of earlier rows included."""
+    shifted = np.zeros((len(flags_KN), flags_KN.shape[1] + 1), np.int64)
+    shifted[:, 1:] = flags_KN
+    return shifted.cumsum().reshape(shifted.shape)
 
 
 class _PairIndex(NamedTuple):
@@ -49,13 +55,18 @@ class _PairIndex(NamedTuple):
     starts: np.ndarray  # where its events start in pair order
 
 
-class _EventsOfKind(NamedTuple):
-    """These are the events of one `EventKind`, numbered from 0 in time order."""
+class _EventsByKind(NamedTuple):
+    """These are the events of each of the K kinds of `EventKind`, out of N events.
+
+    They are numbered from 0, by kind and then in time order. A click is an impression too, so it
+    has two numbers.
+    """
 
     times: np.ndarray  # by that number
-    before_in_time_order: np.ndarray  # how many of them lie before each index in time order
-    before_in_pair_order: np.ndarray  # and before each index in pair order
-    numbers_in_pair_order: np.ndarray
+    # [K, N + 1]: the number of the kind's first event from each index in time order on
+    next_in_time_order: np.ndarray
+    next_in_pair_order: np.ndarray  # the same, if each kind were numbered in pair order
+    numbers_in_pair_order: np.ndarray  # It maps that second numbering to the first.
 
 
 class UserEvents:
@@ -70,6 +81,12 @@ class UserEvents:
         # can let go of both.
         self._events = EventArrays(events.arrays)
         self.users = users
+
+    def holds(self, users: np.ndarray) -> np.ndarray:
+        """Returns True for each of these users that is among the held ones."""
+        if not len(self.users):
+            return np.zeros(users.shape, bool)
+        return self.users.take(self.users.searchsorted(users), mode="clip") == users
 
     def count(self, users: np.ndarray, items: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Returns how many events each pair has before its stop."""
@@ -180,66 +197,55 @@ class UserEvents:
         self, users: np.ndarray, items: np.ndarray, stops: np.ndarray, times: np.ndarray
     ) -> np.ndarray:
         """Returns each pair's user counts, in the shape [B, EventKind, UserCountColumn]."""
-        # The pairs of a request share all that does not depend on their item.
+        counts = np.zeros((len(items), *USER_COUNTS_SHAPE), np.int32)
+        if not len(self._rows):
+            return counts
+        events = self._events_by_kind
+
+        # The pairs of a request share all that does not depend on their item. R counts requests.
         starts_request = changes(users, stops, times)
         request_of_pair = starts_request.cumsum() - 1
-        request_times = times[starts_request]
         request_stops = stops[starts_request]
         request_starts = self._history_starts(users[starts_request], request_stops)
-        history_start = self._rows.searchsorted(request_starts)
-        history_stop = self._rows.searchsorted(request_stops)
+        # A history holds the events of a kind that have the numbers `first` to `end`.
+        first_KR = events.next_in_time_order.take(self._rows.searchsorted(request_starts), axis=1)
+        end_KR = events.next_in_time_order.take(self._rows.searchsorted(request_stops), axis=1)
+        ages_KR = ages(times[starts_request], events.times.take(end_KR - 1)) * (end_KR > first_KR)
+        counts[..., UserCountColumn.EVENTS] = (end_KR - first_KR).T.take(request_of_pair, axis=0)
+        counts[..., UserCountColumn.LATEST_AGE] = ages_KR.T.take(request_of_pair, axis=0)
 
+        # The same follows for the events with the item, in the P pairs that have any.
         pair_start, pair_stop = self._pair_spans(users, items, stops)
-        pairs_with_events = np.flatnonzero(pair_stop > pair_start)
-        pair_start = pair_start[pairs_with_events]
-        pair_stop = pair_stop[pairs_with_events]
-
-        counts = np.zeros((len(items), *USER_COUNTS_SHAPE), np.int32)
-        request_counts = np.zeros((len(request_times), len(EventKind), _USER_COLUMNS), np.int32)
-        for kind, events in self._events_by_kind.items():
-            if not len(events.times):
-                continue
-            # A history holds the events of this kind that have the numbers `first` to `end`.
-            first = events.before_in_time_order[history_start]
-            end = events.before_in_time_order[history_stop]
-            latest_ages = np.where(end > first, ages(request_times, events.times.take(end - 1)), 0)
-            request_counts[:, kind, UserCountColumn.EVENTS] = end - first
-            request_counts[:, kind, UserCountColumn.LATEST_AGE] = latest_ages
-
-            # The same follows for the events with the item, in the pairs that have any.
-            item_first = events.before_in_pair_order[pair_start]
-            item_end = events.before_in_pair_order[pair_stop]
-            has_kind = item_end > item_first
-            pairs = pairs_with_events[has_kind]
-            requests = request_of_pair[pairs]
-            latest = events.numbers_in_pair_order[item_end[has_kind] - 1]
-            item_ages = ages(request_times[requests], events.times[latest])
-            kind_counts = counts[:, kind]
-            kind_counts[pairs, UserCountColumn.EVENTS_WITH_ITEM] = (item_end - item_first)[has_kind]
-            kind_counts[pairs, UserCountColumn.AGE_WITH_ITEM] = item_ages
-            kind_counts[pairs, UserCountColumn.EVENTS_SINCE_ITEM] = end[requests] - latest
-        counts[..., :_USER_COLUMNS] = request_counts[request_of_pair]
+        (pairs,) = (pair_stop > pair_start).nonzero()
+        if not len(pairs):
+            return counts
+        first_KP = events.next_in_pair_order.take(pair_start[pairs], axis=1)
+        end_KP = events.next_in_pair_order.take(pair_stop[pairs], axis=1)
+        has_kind_KP = end_KP > first_KP
+        latest_KP = events.numbers_in_pair_order.take(end_KP - 1)
+        ages_KP = ages(times[pairs], events.times.take(latest_KP))
+        events_since_KP = end_KR.take(request_of_pair[pairs], axis=1) - latest_KP
+        counts[pairs, :, UserCountColumn.EVENTS_WITH_ITEM] = (end_KP - first_KP).T
+        counts[pairs, :, UserCountColumn.AGE_WITH_ITEM] = (ages_KP * has_kind_KP).T
+        counts[pairs, :, UserCountColumn.EVENTS_SINCE_ITEM] = (events_since_KP * has_kind_KP).T
         return counts
 
     @locked_cached_property
-    def _events_by_kind(self) -> dict[EventKind, _EventsOfKind]:
+    def _events_by_kind(self) -> _EventsByKind:
         is_behaviour = self._events.is_behaviour(self._rows)
-        is_click = self._events.labels.take(self._rows) == 1
-        return {
-            EventKind.IMPRESSIONS: self._events_where(~is_behaviour),
-            EventKind.CLICKS: self._events_where(is_click),
-            EventKind.BEHAVIOUR: self._events_where(is_behaviour),
-        }
-
-    def _events_where(self, is_chosen: np.ndarray) -> _EventsOfKind:
-        """Numbers the events that a mask in time order chooses."""
-        before_in_time_order = np.r_[0, is_chosen.cumsum()]
-        is_chosen_in_pair_order = is_chosen[self._pair_order]
-        return _EventsOfKind(
-            times=self._events.times.take(self._rows[is_chosen]),
-            before_in_time_order=before_in_time_order,
-            before_in_pair_order=np.r_[0, is_chosen_in_pair_order.cumsum()],
-            numbers_in_pair_order=before_in_time_order[self._pair_order[is_chosen_in_pair_order]],
+        is_kind_KN = np.empty((len(EventKind), len(self._rows)), bool)
+        is_kind_KN[EventKind.IMPRESSIONS] = ~is_behaviour
+        is_kind_KN[EventKind.CLICKS] = self._events.labels.take(self._rows) == 1
+        is_kind_KN[EventKind.BEHAVIOUR] = is_behaviour
+        in_pair_order_KN = is_kind_KN.take(self._pair_order, axis=1)
+        next_in_time_order = _flags_before(is_kind_KN)
+        _, indexes = is_kind_KN.nonzero()
+        numbers_KN = next_in_time_order.take(self._pair_order, axis=1)
+        return _EventsByKind(
+            times=self._events.times.take(self._rows.take(indexes)),
+            next_in_time_order=next_in_time_order,
+            next_in_pair_order=_flags_before(in_pair_order_KN),
+            numbers_in_pair_order=numbers_KN[in_pair_order_KN],
         )
 
     # Finding a user's and a pair's events.
@@ -254,9 +260,6 @@ class UserEvents:
         keys[(users < 0) | (items < 0)] = -1
         return keys
 
-    def _pair_keys_at(self, rows: np.ndarray) -> np.ndarray:
-        return self._pair_keys(self._events.users.take(rows), self._events.items.take(rows))
-
     def _pair_spans(
         self, users: np.ndarray, items: np.ndarray, stops: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -269,10 +272,11 @@ class UserEvents:
         end = index.starts.take(pairs + has_events)  # Without events, this is the start again.
         # Most pairs have one event or none, so only the others are searched.
         stop = start + (has_events & (self._first_row_by_pair.take(pairs) < stops))
-        several = np.flatnonzero(end - start > 1)
-        stop[several] = first_not_below(
-            self._rows_in_pair_order, stop[several], end[several], stops[several]
-        )
+        (several,) = (end - start > 1).nonzero()
+        if len(several):
+            stop[several] = first_not_below(
+                self._rows_in_pair_order, stop[several], end[several], stops[several]
+            )
         return start, stop
 
     @locked_cached_property
@@ -282,9 +286,15 @@ class UserEvents:
         return ranges(offsets[self.users], offsets[self.users + 1]).values
 
     @locked_cached_property
+    def _keys(self) -> np.ndarray:
+        """These are the keys of the events' pairs, in time order."""
+        events = self._events
+        return self._pair_keys(events.users.take(self._rows), events.items.take(self._rows))
+
+    @locked_cached_property
     def _pair_order(self) -> np.ndarray:
         """This permutation puts an array that is in time order into pair order."""
-        return np.argsort(self._pair_keys_at(self._rows), kind="stable")
+        return self._keys.argsort(kind="stable")
 
     @locked_cached_property
     def _rows_in_pair_order(self) -> np.ndarray:
@@ -292,18 +302,15 @@ class UserEvents:
 
     @locked_cached_property
     def _pair_index(self) -> _PairIndex:
-        keys = self._pair_keys_at(self._rows_in_pair_order)
-        starts = np.flatnonzero(changes(keys))
-        return _PairIndex(
-            keys=np.append(keys[starts], np.iinfo(np.int64).max),
-            starts=np.append(starts, len(keys)),
-        )
+        keys = np.concatenate([self._keys[self._pair_order], _LAST_KEY])
+        (starts,) = changes(keys).nonzero()
+        return _PairIndex(keys[starts], starts)
 
     @locked_cached_property
     def _first_row_by_pair(self) -> np.ndarray:
         """These are the rows of the pairs' first events. The sentinel's lies after every stop."""
         first_rows = self._rows_in_pair_order[self._pair_index.starts[:-1]]
-        return np.append(first_rows, self._events.event_count)
+        return np.concatenate([first_rows, [self._events.event_count]])
 
     @locked_cached_property
     def _sorted_first_rows(self) -> np.ndarray:

@@ -98,12 +98,15 @@ class TextIndex:
     def lookup(self, texts: Texts) -> np.ndarray:
         """Returns each text's index among the values, or −1 if it is none of them."""
         exact = self._indexes.by_value
-        indexes = np.array([exact.get(text, -1) for text in texts], np.int64)
-        for row in np.flatnonzero(indexes < 0).tolist():
-            if text := texts[row]:
-                is_added = text in self._added
-                indexes[row] = self._added[text] if is_added else self._index_of_normal_form(text)
-        return indexes
+        indexes = [exact.get(text, -1) for text in texts]
+        if -1 in indexes:
+            for row, text in enumerate(texts):
+                if text and indexes[row] < 0:
+                    is_added = text in self._added
+                    indexes[row] = (
+                        self._added[text] if is_added else self._index_of_normal_form(text)
+                    )
+        return np.array(indexes, np.int64)
 
     def _index_of_normal_form(self, text: str) -> int:
         normal_form = data_frame_spelling(text)
