@@ -27,7 +27,7 @@ import jax.numpy as jnp
 
 from bst_jax.core.batch import LABEL
 from bst_jax.model.custom_parts import call_block_in_bst
-from bst_jax.model.fast.attention import PLAIN_OPS, Ops
+from bst_jax.model.fast.attention import MATRIX_OPS, PLAIN_OPS, Ops
 from bst_jax.model.fast.target_only import last_block_ops
 from bst_jax.model.interfaces import Encoded, Tokens
 from bst_jax.model.layers import Dropout, masked_mean
@@ -185,7 +185,7 @@ class BST(nn.Module):
         for index in range(self.num_blocks):
             block = self._make_block(index, width=x_BTD.shape[-1])
             target_only = self.readout == "target" and index == self.num_blocks - 1
-            ops = last_block_ops(block, tokens) if target_only else PLAIN_OPS
+            ops = last_block_ops(block, tokens) if target_only else MATRIX_OPS
             x_BTD, attention_BHT = block(x_BTD, mask_BT, train, ops)
 
         if self.readout == "target":

@@ -262,7 +262,7 @@ def _announce_training(
     logger.info("Rows: %s%s", sizes, note)
     for warning in family.key_warnings() + data_warnings:
         logger.warning("Warning: %s", warning)
-    if dataset.batch_size != config.train.batch_size:
+    if dataset.batch_size <= config.train.batch_size // 2:
         logger.info("The log is small, so batches hold %d examples.", dataset.batch_size)
     return data_warnings
 

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 from bst_jax import build_model, load_config, load_dataset
 from bst_jax.core import chunks
 from bst_jax.data.batches import strata
-from bst_jax.data.batches.orders import ShuffledRows
+from bst_jax.data.batches.orders import ShuffledRows, choose_pack_size
 from bst_jax.data.batches.strata import stratify
 from bst_jax.model import BST, DIEN, DIN, Batch, ClickHead, ClickModel, InputTables
 from bst_jax.runs.building import build_trainer
+from bst_jax.settings import TrainSettings
 from bst_jax.training.trainer import CompiledSteps, Trainer, copy_params
 from tests.helpers import ADDITIONS, TIMELINE, TINY, assert_trees_close, impressions
 
-LARGE = strata.MIN_EXAMPLES
+LARGE = strata.MIN_EXAMPLES[-1]
 FOR_WINDOWS = TIMELINE | {"model.match_scale": 1.0, "model.product_scale": 3.0}
 MODELS = {
     "bst": TINY | ADDITIONS | {"model.num_blocks": 2, "model.position": "sinusoid"},
@@ -84,13 +85,20 @@ def test_an_epoch_visits_every_example_in_a_place_that_holds_it(lengths, batch_s
 def test_strata_are_made_only_where_they_pay():
     skewed = np.repeat([2, 30, 200], [1200, 300, 100])
     assert stratify(skewed, 16, LARGE).groups == ((12, 2), (3, 30), (1, 200))
-    assert stratify(skewed, 16, LARGE - 1).groups == ((16, 200),)
+    assert stratify(skewed, 16, LARGE - 1, multiple=8).groups == ((15, 32), (1, 200))
+    assert stratify(skewed, 16, 1600).groups == ((16, 200),)
     assert stratify(np.repeat([170, 200], 800), 16, LARGE).groups == ((16, 200),)
+
+
+@pytest.mark.parametrize(("request_rows", "pack_rows"), [(25, 50), (5, 60), (4, 64), (70, 70)])
+def test_a_large_logs_packs_are_as_long_as_whole_requests_fill(request_rows, pack_rows):
+    request_edges = request_rows * np.arange(50_000)
+    assert choose_pack_size(1024, TrainSettings(), request_edges) == pack_rows
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_grouped_steps_give_the_weights_of_whole_batches(name, monkeypatch):
-    monkeypatch.setattr(strata, "MIN_EXAMPLES", 0)
+    monkeypatch.setattr(strata, "MIN_EXAMPLES", (0, 0))
     config, dataset = config_and_dataset(MODELS[name])
     grouped = build_trainer(config, dataset)
     groups = grouped.steps.length_groups

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bst_jax.core.errors import UserError
-from bst_jax.data.batches.packing import pack_members
+from bst_jax.data.batches.packing import pack_members, whole_request_edges
 from bst_jax.data.batches.strata import Strata
 from bst_jax.data.draws import shuffled
 from bst_jax.data.store.events import EventStore
@@ -25,6 +25,12 @@ from bst_jax.settings import TrainSettings
 _ALWAYS_WHOLE_ROWS = 256  # It grows for any request of up to this many rows.
 _MAX_WHOLE_ROWS = 1024  # It never grows beyond this, since a window's memory is quadratic.
 _IGNORED_REQUEST_SHARE = 0.01  # Between the two, the longest 1% of the requests may be cut.
+# A pack shrinks to the size that whole requests fill best, within these limits.
+_MIN_ROWS_TO_FIT = 2**17  # A smaller log's run spends little of its time on steps.
+_MIN_FITTED_SHARE = 0.75  # It keeps this share of its rows.
+_FIT_TOLERANCE = 1.02  # It takes the largest size that needs at most this times the fewest rows.
+_MAX_TRIED_SIZES = 32
+_SAMPLED_REQUESTS = 1000
 
 
 class Selection(NamedTuple):
@@ -250,7 +256,7 @@ def compares_requests(store: EventStore, train: TrainSettings) -> bool:
 def choose_pack_size(
     batch_size: int, train: TrainSettings, request_edges: np.ndarray | None = None
 ) -> int:
-    """Returns the rows of a pack: its share of the batch, or more if whole requests need it."""
+    """Returns the rows of a pack: its share of the batch, fitted to the sizes of any requests."""
     packs = train.batch_windows
     size, remainder = divmod(batch_size, packs)
     if remainder:
@@ -260,7 +266,25 @@ def choose_pack_size(
         )
     if request_edges is None:
         return size
-    return max(size, _longest_whole_request(np.diff(request_edges), train.batch_size))
+    longest_request = _longest_whole_request(np.diff(request_edges), train.batch_size)
+    is_small_log = request_edges[-1] < _MIN_ROWS_TO_FIT
+    if longest_request >= size or is_small_log:
+        return max(size, longest_request)
+    smallest = max(longest_request, math.ceil(size * _MIN_FITTED_SHARE))
+    return _least_padded_size(range(size, smallest - 1, -1), request_edges)
+
+
+def _least_padded_size(sizes: range, request_edges: np.ndarray) -> int:
+    """Returns the size at which packs of a sample of these requests have the least padding.
+
+    For example, requests of 25 rows fill a pack of 50, but leave 14 of 64 rows empty.
+    """
+    request_sizes = np.diff(request_edges)
+    sample = request_sizes[:: max(len(request_sizes) // _SAMPLED_REQUESTS, 1)]
+    sample_edges = np.cumsum([0, *sample])
+    tried = sizes[:: math.ceil(len(sizes) / _MAX_TRIED_SIZES)]
+    rows = {size: size * (len(whole_request_edges(sample_edges, size)) - 1) for size in tried}
+    return max(size for size in tried if rows[size] <= _FIT_TOLERANCE * min(rows.values()))
 
 
 def _longest_whole_request(sizes: np.ndarray, batch_size: int) -> int:

@@ -19,10 +19,9 @@ import numpy as np
 from bst_jax.core.batch import LengthGroup
 from bst_jax.core.chunks import row_chunks, scratch_array
 
-# Each stratum compiles the encoder once more, which takes about a second. These limits keep that
+# Each stratum compiles the encoder once more, which takes a second or two. These limits keep that
 # to where it pays.
-MIN_EXAMPLES = 2**17  # A smaller log has one stratum.
-_MAX_STRATA = 3
+MIN_EXAMPLES = (2**17, 2**21)  # the training examples that a second and a third stratum need
 _MIN_SAVING = 0.25  # A further stratum must spare this share of the slots that are left.
 
 
@@ -43,13 +42,14 @@ class Strata(NamedTuple):
         return tuple(group._replace(rows=group.rows * rows_per_part) for group in self.groups)
 
 
-def stratify(lengths: np.ndarray, parts_per_step: int, examples: int) -> Strata:
+def stratify(lengths: np.ndarray, parts_per_step: int, examples: int, multiple: int = 1) -> Strata:
     """Returns the strata of parts that have these numbers of events.
 
     Args:
         lengths: The number of events of each part.
         parts_per_step: The number of parts in a batch.
         examples: The number of examples in all the parts.
+        multiple: The groups' lengths are rounded up to a multiple of this.
     """
     counts = np.zeros(int(lengths.max()) + 1, np.int64)
     for chunk in row_chunks(len(lengths)):
@@ -60,18 +60,19 @@ def stratify(lengths: np.ndarray, parts_per_step: int, examples: int) -> Strata:
     steps = math.ceil(len(lengths) / parts_per_step)
     last_ranks = len(lengths) - 1 - steps * np.arange(parts_per_step)[::-1]
     bounds = np.maximum(np.cumsum(counts).searchsorted(last_ranks, "right"), 1)
+    bounds += -bounds % multiple
 
-    can_split = examples >= MIN_EXAMPLES and last_ranks[0] >= 0
-    groups = _cheapest_groups(bounds, _MAX_STRATA if can_split else 1)
+    max_cuts = sum(examples >= needed for needed in MIN_EXAMPLES) if last_ranks[0] >= 0 else 0
+    groups = _cheapest_groups(bounds, max_cuts)
     if len(groups) == 1:
         return Strata(groups)
     return Strata(groups, _sort_by_length(lengths, counts))
 
 
-def _cheapest_groups(bounds: np.ndarray, max_groups: int) -> tuple[LengthGroup, ...]:
+def _cheapest_groups(bounds: np.ndarray, max_cuts: int) -> tuple[LengthGroup, ...]:
     """Cuts a batch's places, whose lengths have these ascending bounds, where that saves most."""
     padded = np.full_like(bounds, bounds[-1])  # the length to which each place is padded
-    for _ in range(max_groups - 1):
+    for _ in range(max_cuts):
         # A cut after a place shortens it, and those before it in its group, to its bound.
         group_starts = padded.searchsorted(padded)
         savings = (np.arange(len(bounds)) + 1 - group_starts) * (padded - bounds)

@@ -45,6 +45,8 @@ from bst_jax.data.batches.windows import WindowShape
 from bst_jax.data.store.events import EventStore
 from bst_jax.settings import TrainSettings
 
+_VECTOR_WIDTH = 8  # A window's attention runs twice as fast if its slots are a multiple of this.
+
 
 def row_stream(
     split: Split, batcher: Batcher, batch_size: int, train: TrainSettings, seed: int
@@ -75,7 +77,8 @@ def window_stream(
     histories = event_histories(batcher)
     shape = _window_shape(split, histories, choose_pack_size(batch_size, train, request_edges))
     edges = window_edges(histories, split, shape, request_edges=request_edges)
-    strata = stratify(window_lengths(histories, split, edges), train.batch_windows, len(split))
+    lengths = window_lengths(histories, split, edges)
+    strata = stratify(lengths, train.batch_windows, len(split), multiple=_VECTOR_WIDTH)
     order = ShuffledPacks(edges, shape.targets, strata, seed, request_edges)
     gatherer = WindowGatherer(split, order, shape, _id_dropout(split.store, train, seed), seed)
     return TrainingStream(order, gatherer, batcher, strata.groups)

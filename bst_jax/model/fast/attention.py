@@ -3,6 +3,7 @@
 `bst.SelfAttention` states the formula, and does its products through an `Ops` object:
 
     Ops                every token is a query, and each product is done as it is written
+    MatrixOps          the same, with each product rearranged into one of plain matrices
     TargetOps          only the target is a query, so K and V need not be formed
     SharedHistoryOps   several targets also share each history, which is never repeated for them
 
@@ -31,11 +32,13 @@ from bst_jax.model.interfaces import Tokens
 from bst_jax.model.layers import for_each_target, normalizing_gain
 
 # These are the products in `SelfAttention` that have a shortcut.
+_QUERY_PROJECTION = "bqd,dhe->bqhe"  # Q from the tokens
 _PROJECTION = "btd,dhe->bthe"  # K or V from the tokens
 _SCORES = "bqhe,bthe->bhqt"  # Q Kᵀ
 _WEIGHTED_SUM = "bhqt,bthe->bqhe"  # weights V
+_OUTPUT_PROJECTION = "bqhe,hed->bqd"  # the heads times W_O
 # These two run faster on plain matrices, without an axis for the single query.
-_WITHOUT_QUERY_AXIS = {"bqd,dhe->bqhe": "bd,dhe->bhe", "bqhe,hed->bqd": "bhe,hed->bd"}
+_WITHOUT_QUERY_AXIS = {_QUERY_PROJECTION: "bd,dhe->bhe", _OUTPUT_PROJECTION: "bhe,hed->bd"}
 
 
 class Ops:
@@ -61,6 +64,42 @@ class Ops:
 
 
 PLAIN_OPS = Ops()
+
+
+class MatrixOps(Ops):
+    """These operations have every token as a query too, but do each product on plain matrices.
+
+    `jnp.einsum` leaves the order of the axes to the compiler, and a CPU's copies the arrays about
+    more than it multiplies them.
+    """
+
+    def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+        if subscripts in (_QUERY_PROJECTION, _PROJECTION):
+            tokens_BTD, weights_DHE = operands
+            product = _token_product(tokens_BTD, jax.lax.collapse(weights_DHE, 1))
+            return product.reshape(*tokens_BTD.shape[:2], *weights_DHE.shape[1:])
+        # An edit may let `einsum` broadcast, as when all heads share their keys.
+        shapes = [operand.shape for operand in operands]
+        if subscripts == _SCORES and shapes[0] == shapes[1]:
+            query_BQHE, key_BTHE = operands
+            return matmul_transposed(query_BQHE.swapaxes(1, 2), key_BTHE.swapaxes(1, 2))
+        if subscripts == _WEIGHTED_SUM and shapes[0][:2] == shapes[1][::2]:
+            weights_BHQT, value_BTHE = operands
+            return matmul(weights_BHQT, value_BTHE.swapaxes(1, 2)).swapaxes(1, 2)
+        if subscripts == _OUTPUT_PROJECTION:
+            heads_BQHE, weights_HED = operands
+            heads_BQD = jax.lax.collapse(heads_BQHE, 2)
+            product = _token_product(heads_BQD, jax.lax.collapse(weights_HED, 0, 2))
+            return product.reshape(*heads_BQD.shape[:2], -1)
+        return super().einsum(subscripts, *operands)
+
+
+MATRIX_OPS = MatrixOps()
+
+
+def _token_product(tokens_BTD: jax.Array, weights_DF: jax.Array) -> jax.Array:
+    """Returns the product [B·T, F] of all the tokens with a matrix."""
+    return jax.lax.collapse(tokens_BTD, 0, 2) @ weights_DF
 
 
 class _Rescaling(NamedTuple):

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 # This is the digest of the bst.py that the tests compare with its plain form. That file is spared
 # the comparison, whose compilation would delay every first `rank`. A stale digest costs only time.
-TESTED_FILE_DIGEST = "dba333cffef519605c76dc4b00226a608843303f163144be492e082f744117a6"
+TESTED_FILE_DIGEST = "d6da8a73c08101f7b501020e08f04f90ea8552a356537dc0be2f899d74f6a6d2"
 
 
 def last_block_ops(block: Callable, tokens: Tokens) -> Ops:
