@@ -1,5 +1,7 @@
 """Each shortcut and each written-out gradient gives the values and gradients of its plain form."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,12 @@ import pytest
 
 from bst_jax.model import BST, Block
 from bst_jax.model.fast import timeline_attention
-from bst_jax.model.fast.attention import PLAIN_OPS, target_only_ops, tokens_sharing_history
+from bst_jax.model.fast.attention import (
+    MATRIX_OPS,
+    PLAIN_OPS,
+    target_only_ops,
+    tokens_sharing_history,
+)
 from bst_jax.model.fast.gradients import (
     fast_gradients,
     matmul,
@@ -67,6 +74,23 @@ def test_the_targets_shortcuts_give_the_last_row_of_the_plain_block(options, sha
     fast = target_row(target_only_ops)
     plain = target_row(lambda tokens: PLAIN_OPS)
     assert_same(fast, plain, params, history_LD, target_BD)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("bqd,dhe->bqhe", [(2, 5, 6), (6, 3, 4)]),
+        ("btd,dhe->bthe", [(2, 5, 6), (6, 3, 4)]),
+        ("bqhe,bthe->bhqt", [(2, 5, 3, 4), (2, 5, 3, 4)]),
+        ("bqhe,bthe->bhqt", [(2, 5, 3, 4), (2, 5, 1, 4)]),  # All heads share their keys.
+        ("bhqt,bthe->bqhe", [(2, 3, 5, 5), (2, 5, 3, 4)]),
+        ("bhqt,bthe->bqhe", [(2, 3, 5, 5), (2, 5, 1, 4)]),
+        ("bqhe,hed->bqd", [(2, 5, 3, 4), (3, 4, 6)]),
+    ],
+)
+def test_the_products_on_plain_matrices_are_those_of_einsum(subscripts, shapes):
+    fast = partial(MATRIX_OPS.einsum, subscripts)
+    assert_same(fast, partial(jnp.einsum, subscripts), *random_arrays(*shapes))
 
 
 @pytest.mark.parametrize("shares_history", [False, True])
