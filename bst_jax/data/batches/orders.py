@@ -28,7 +28,7 @@ _IGNORED_REQUEST_SHARE = 0.01  # Between the two, the longest 1% of the requests
 # A pack shrinks to the size that whole requests fill best, within these limits.
 _MIN_ROWS_TO_FIT = 2**17  # A smaller log's run spends little of its time on steps.
 _MIN_FITTED_SHARE = 0.75  # It keeps this share of its rows.
-_FIT_TOLERANCE = 1.02  # It takes the largest size that needs at most this times the fewest rows.
+_FIT_TOLERANCE = 1.02  # Among the sizes that fit this nearly, it takes that with the fewest packs.
 _MAX_TRIED_SIZES = 32
 _SAMPLED_REQUESTS = 1000
 
@@ -283,8 +283,10 @@ def _least_padded_size(sizes: range, request_edges: np.ndarray) -> int:
     sample = request_sizes[:: max(len(request_sizes) // _SAMPLED_REQUESTS, 1)]
     sample_edges = np.cumsum([0, *sample])
     tried = sizes[:: math.ceil(len(sizes) / _MAX_TRIED_SIZES)]
-    rows = {size: size * (len(whole_request_edges(sample_edges, size)) - 1) for size in tried}
-    return max(size for size in tried if rows[size] <= _FIT_TOLERANCE * min(rows.values()))
+    packs = {size: len(whole_request_edges(sample_edges, size)) - 1 for size in tried}
+    fewest_rows = min(size * packs[size] for size in tried)
+    fitting = [size for size in tried if size * packs[size] <= _FIT_TOLERANCE * fewest_rows]
+    return min(fitting, key=lambda size: (packs[size], size))
 
 
 def _longest_whole_request(sizes: np.ndarray, batch_size: int) -> int:
