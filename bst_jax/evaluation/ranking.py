@@ -38,7 +38,7 @@ from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
 from bst_jax.evaluation.rules import baselines
 from bst_jax.evaluation.top import (
     MICROSECONDS_AFTER_LATEST_EVENT,
-    DenseRanker,
+    FullRanker,
     Ranker,
     UserBatch,
     top_columns,
@@ -163,7 +163,7 @@ class RankingMeasure:
         self,
         batcher: Batcher,
         train: TrainSettings,
-        network: Callable[[Any], DenseRanker],
+        network: Callable[[Any], FullRanker],
         wanted: bool,
         max_scores: int,
     ) -> None:

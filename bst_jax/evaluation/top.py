@@ -34,6 +34,12 @@ class SeenItems(NamedTuple):
     # The same pairs as the methods of `Repeats` take them: the store's users, items and stops.
     pairs: tuple[np.ndarray, np.ndarray, np.ndarray]
 
+    def select(self, selection: np.ndarray) -> "SeenItems":
+        """Returns some of the pairs."""
+        users, items, stops = self.pairs
+        pairs = (users[selection], items[selection], stops[selection])
+        return SeenItems(self.user_indices[selection], self.columns[selection], pairs)
+
 
 @dataclass(frozen=True)
 class UserBatch:
@@ -120,27 +126,105 @@ class Ranker(Protocol):
         """Returns each user's best k items, without the barred ones."""
 
 
-class DenseRanker(ABC):
-    """A `DenseRanker` is a `Ranker` that scores every item for every user."""
+class Allowed(NamedTuple):
+    """`Allowed` says which items some users' lists may hold, with the seen ones set apart."""
+
+    is_hidden: np.ndarray  # [users, items]: True for an item that is seen or barred
+    seen: SeenItems  # the seen items that are not barred
+
+    @classmethod
+    def of(cls, users: UserBatch, item_count: int, barred: Barred) -> "Allowed":
+        """Returns what is left of a catalogue without the barred items."""
+        if isinstance(barred, np.ndarray):
+            is_hidden = barred.copy()
+        else:
+            is_hidden = np.zeros((len(users), item_count), bool)
+            is_hidden[barred] = True
+        seen = users.seen
+        allowed_seen = seen.select(~is_hidden[seen.user_indices, seen.columns])
+        is_hidden[seen.user_indices, seen.columns] = True
+        return cls(is_hidden, allowed_seen)
+
+
+class Shortlist(NamedTuple):
+    """A `Shortlist` holds the few of some users' scores that their lists can be made from."""
+
+    unseen: Top  # the best items that are not hidden
+    seen_scores: np.ndarray  # one for each pair of `Allowed.seen`
+    asked_scores: np.ndarray  # [users, A], of the columns that were asked for
+
+    def with_seen(self, seen: SeenItems) -> Top:
+        """Returns the best of the unseen and the seen items together."""
+        user_count, k = self.unseen.columns.shape
+        is_contender = self.seen_scores >= self.unseen.scores[seen.user_indices, -1]
+        if not is_contender.any():
+            return self.unseen
+        seen_columns, seen_scores = pad_by_user(
+            seen.user_indices[is_contender],
+            seen.columns[is_contender],
+            self.seen_scores[is_contender],
+            user_count,
+            min_width=0,
+        )
+        columns = np.hstack([self.unseen.columns, seen_columns])
+        scores = np.hstack([self.unseen.scores, seen_scores])
+        by_column = np.argsort(columns, axis=1)  # This lets the earlier of two equal items win.
+        return top_k_among(
+            np.take_along_axis(columns, by_column, 1), np.take_along_axis(scores, by_column, 1), k
+        )
+
+
+class FullRanker(ABC):
+    """A `FullRanker` is a `Ranker` that scores every item for every user, wherever it does so."""
 
     items: int
     users_per_call: int
 
     @abstractmethod
-    def scores(self, users: UserBatch) -> np.ndarray:
-        """Returns a new [users, items] array of floats, which the caller may overwrite."""
+    def shortlist(
+        self, users: UserBatch, k: int, allowed: Allowed, asked: np.ndarray | None = None
+    ) -> Shortlist:
+        """Returns each user's best k unseen items, and the scores of some other items.
+
+        `asked` holds columns, as [users, A]. The score of a hidden one, or of −1, means nothing.
+        """
 
     def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
         """Returns each user's best k items, without the barred ones."""
+        allowed = Allowed.of(users, self.items, barred)
+        return self.shortlist(users, k, allowed).with_seen(allowed.seen)
+
+
+class DenseRanker(FullRanker):
+    """A `DenseRanker` is a `FullRanker` that has all the scores on the host."""
+
+    @abstractmethod
+    def scores(self, users: UserBatch) -> np.ndarray:
+        """Returns a new [users, items] array of floats, which the caller may overwrite."""
+
+    def shortlist(
+        self, users: UserBatch, k: int, allowed: Allowed, asked: np.ndarray | None = None
+    ) -> Shortlist:
+        scores = self.scores(users)
+        seen_scores = scores[allowed.seen.user_indices, allowed.seen.columns]
+        asked_scores = scores[:, :0] if asked is None else np.take_along_axis(scores, asked, 1)
+        np.copyto(scores, -np.inf, where=allowed.is_hidden)
+        return Shortlist(top_k(scores, k), seen_scores, asked_scores)
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
         scores = self.scores(users)
         scores[barred] = -np.inf
         return top_k(scores, k)
 
 
+def users_that_fit(item_count: int) -> int:
+    """Returns for how many users at a time the host may hold a value for each item."""
+    return max(_MAX_SCORES_PER_CHUNK // item_count, 1)
+
+
 def user_chunks(user_count: int, max_users: int, item_count: int) -> list[slice]:
     """Splits the users into chunks of `max_users`, or smaller ones if the catalogue is large."""
-    users_that_fit = max(_MAX_SCORES_PER_CHUNK // item_count, 1)
-    return list(row_chunks(user_count, min(max_users, users_that_fit)))
+    return list(row_chunks(user_count, min(max_users, users_that_fit(item_count))))
 
 
 def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) -> np.ndarray:
@@ -155,18 +239,18 @@ def top_columns(ranker: Ranker, users: UserBatch, k: int, exclude_seen: bool) ->
 def top_columns_with_and_without_seen(
     ranker: Ranker, users: UserBatch, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `top_columns` with the seen items, and without them. A `DenseRanker` scores once."""
-    if not isinstance(ranker, DenseRanker):
+    """Returns `top_columns` with the seen items, and without them. A `FullRanker` scores once."""
+    if not isinstance(ranker, FullRanker):
         # It may pick its candidates among the items that are allowed, so it has to rank twice.
         return top_columns(ranker, users, k, False), top_columns(ranker, users, k, True)
     with_seen = []
     without_seen = []
     for chunk in user_chunks(len(users), ranker.users_per_call, ranker.items):
         batch = users[chunk]
-        scores = ranker.scores(batch)
-        with_seen.append(top_k(scores, k).columns)
-        scores[batch.barred(exclude_seen=True)] = -np.inf
-        without_seen.append(top_k(scores, k).columns)
+        allowed = Allowed.of(batch, ranker.items, batch.barred(exclude_seen=False))
+        shortlist = ranker.shortlist(batch, k, allowed)
+        with_seen.append(shortlist.with_seen(allowed.seen).columns)
+        without_seen.append(shortlist.unseen.columns)
     return np.concatenate(with_seen), np.concatenate(without_seen)
 
 
@@ -200,6 +284,28 @@ def top_k_among(columns: np.ndarray, scores: np.ndarray, k: int) -> Top:
     indices, best_scores = top_k(scores, k)
     best_columns = np.take_along_axis(columns, indices, 1)
     return Top(np.where(indices < 0, -1, best_columns), best_scores)
+
+
+def pad_by_user(
+    user_indices: np.ndarray,
+    columns: np.ndarray,
+    scores: np.ndarray,
+    user_count: int,
+    min_width: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Arranges scored pairs, which are sorted by user, in matrices with a row for each user.
+
+    Returns:
+        The columns, padded with −1, and the scores, padded with −∞.
+    """
+    first_pairs = user_indices.searchsorted(np.arange(user_count))
+    slots = np.arange(len(user_indices)) - first_pairs.take(user_indices)
+    shape = (user_count, max(slots.max(initial=0) + 1, min_width))
+    padded_columns = np.full(shape, -1, columns.dtype)
+    padded_columns[user_indices, slots] = columns
+    padded_scores = np.full(shape, -np.inf, scores.dtype)
+    padded_scores[user_indices, slots] = scores
+    return padded_columns, padded_scores
 
 
 def _indices_of_highest(scores: np.ndarray, k: int) -> np.ndarray:

@@ -21,11 +21,14 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.growth import NewCodes, with_room_for
 from bst_jax.data.store.learned import as_learned
 from bst_jax.data.store.splits import TRAIN
+from bst_jax.evaluation.top import FullRanker
 from bst_jax.families.family import Family
 from bst_jax.learning.guard import Losses
 from bst_jax.learning.periods import END_OF_TIME, Period
 from bst_jax.learning.state import LearningState, copy_state
 from bst_jax.learning.steps import StepSize
+from bst_jax.scoring.catalogue import Catalogue
+from bst_jax.scoring.placement import AllDevices
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.training import devices, feed
 
@@ -128,18 +131,15 @@ class Learner:
         """This says whether the rounds have used up their steps."""
         return self.tally.steps >= self._max_steps
 
-    def scorer(self) -> Scorer:
-        """Returns the scorer that serving would have for the weights of this moment."""
-        self._scorer.params = self._state.whole_params()
-        return self._scorer
+    def network_ranker(self) -> FullRanker:
+        """Returns the network's ranker of the catalogue, which may be used until the next round."""
+        catalogue = Catalogue.from_store(self.batcher, self._items.item_rows())
+        placement = AllDevices(self._state.steps.large_tables)
+        return self._scorer.placed_ranker(self._state.params(), placement, self.batcher, catalogue)
 
     @cached_property
     def _scorer(self) -> Scorer:
         return self._family.scorer(self._state.steps.model, {})
-
-    def item_rows(self) -> np.ndarray:
-        """Returns, for each item, the event whose features describe it at this moment."""
-        return self._items.item_rows()
 
     def coded_store(self) -> EventStore:
         """Returns the store with the codes so far. Its splits are as they were."""

@@ -2,15 +2,14 @@
 
 from functools import cache
 
-import jax
 from ml_collections import ConfigDict
 
 from bst_jax.data.store.indexes import training_item_rows
 from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.evaluation.top import DenseRanker
+from bst_jax.evaluation.top import FullRanker
 from bst_jax.families import family_of
-from bst_jax.scoring.scorer import Catalogue
-from bst_jax.training import devices
+from bst_jax.scoring.catalogue import Catalogue
+from bst_jax.scoring.placement import AllDevices
 from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
@@ -20,15 +19,12 @@ def build_ranking(config: ConfigDict, trainer: Trainer) -> RankingMeasure:
     family = family_of(config)
     batcher = trainer.dataset.batcher
     scorer = family.scorer(trainer.model, {})
+    placement = AllDevices(trainer.steps.large_tables)
     cached_item_rows = cache(training_item_rows)
 
-    def network_ranker(params: Params) -> DenseRanker:
-        # Training splits large tables over the devices, but ranking needs them whole on one.
-        shapes = trainer.state_shapes.params()
-        whole_params = devices.to_host(params, trainer.split_arrays(params), shapes)
-        scorer.params = jax.device_put(whole_params, jax.local_devices()[0])
+    def network_ranker(params: Params) -> FullRanker:
         catalogue = Catalogue.from_store(batcher, cached_item_rows(batcher.store))
-        return scorer.network_ranker(batcher, catalogue)
+        return scorer.placed_ranker(params, placement, batcher, catalogue)
 
     # Without labels, and for a model that predicts none, ranking is the only useful measure.
     always_ranks = not (family.predicts_labels and batcher.store.labelled)

@@ -42,7 +42,6 @@ from bst_jax.learning.state import LearningState
 from bst_jax.runs.folder import replay_checkpoints
 from bst_jax.runs.measuring import Measurements, reads_positions
 from bst_jax.runs.trained import Trained
-from bst_jax.scoring.scorer import Catalogue
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.training import hosts
 
@@ -161,8 +160,7 @@ def _measure_for(
 def _ranker(learner: Learner, second_stage: SecondStage, split_name: str) -> Ranker:
     """Returns the whole model's ranker of the catalogue, with the learner's weights and codes."""
     batcher = learner.batcher
-    catalogue = Catalogue.from_store(batcher, learner.item_rows())
-    network = learner.scorer().network_ranker(batcher, catalogue)
+    network = learner.network_ranker()
     ranker, _ = second_stage.with_room(batcher.store).rankers(network, batcher, split_name)
     return ranker
 

@@ -1,23 +1,18 @@
-"""This file scores a batch of any size on one device, and ranks a catalogue by such scores.
+"""This file scores a batch of any size on one device, and gives rankers of a catalogue.
 
 A batch is cut into *calls* of a few fixed shapes, as `calls.py` describes.
-
-An item's *number* is its index among all the items of a *store*, which is a log in its prepared
-form. Its *code* is its embedding row, and its *column* is its index in the catalogue.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.derived.interface import Pairs, StoreItems
-from bst_jax.evaluation.top import DenseRanker, Ranker, UserBatch
+from bst_jax.evaluation.top import FullRanker, Ranker
 from bst_jax.model.base import Model
 from bst_jax.scoring.calls import (
     call_size,
@@ -27,44 +22,12 @@ from bst_jax.scoring.calls import (
     padded_rows,
     without_spare_padding,
 )
+from bst_jax.scoring.catalogue import Catalogue, VectorSpace
+from bst_jax.scoring.pair_ranker import PairRanker
+from bst_jax.scoring.placement import OneDevice, PlacedModel, Placement
 from bst_jax.training.state import Params
 
 PAIRS_PER_CALL = 4096  # the size of the calls of `apply_in_calls`
-_ITEMS_PER_CHUNK = 2**16
-
-
-class Catalogue(NamedTuple):
-    """A `Catalogue` holds the items that can be recommended."""
-
-    codes: dict[str, np.ndarray]  # [items, K] for each field that describes an item
-    numbers: np.ndarray  # each item's number in the run's store, or −1 if the store lacks it
-
-    @classmethod
-    def from_store(cls, batcher: Batcher, rows: np.ndarray) -> "Catalogue":
-        """Returns every item of the log. Item i takes its features from the event `rows[i]`."""
-        codes = {field: batcher.store.target_codes(field, rows) for field in batcher.fields.item}
-        return cls(codes, np.arange(len(rows)))
-
-    def chunks(self) -> list["Catalogue"]:
-        """Cuts the catalogue into consecutive chunks that are small enough to score at once."""
-        parts = []
-        for chunk in row_chunks(len(self.numbers), _ITEMS_PER_CHUNK):
-            codes = {field: values[chunk] for field, values in self.codes.items()}
-            parts.append(Catalogue(codes, self.numbers[chunk]))
-        return parts
-
-
-class VectorSpace(Protocol):
-    """A `VectorSpace` gives unit vectors for users and items.
-
-    Their dot products order the items that a user has not had in the same way as the network does.
-    """
-
-    def item_vectors(self) -> np.ndarray:
-        """Returns a vector for each item of the catalogue."""
-
-    def user_vectors(self, users: UserBatch) -> np.ndarray:
-        """Returns a vector for each of these users."""
 
 
 class Scorer:
@@ -72,14 +35,17 @@ class Scorer:
 
     Attributes:
         stages: The names of the parts whose logits add up to the score.
+        ranker_class: It ranks a catalogue with the network.
     """
 
     stages: tuple[str, ...] = ("network",)
+    ranker_class: Callable[[PlacedModel, Batcher, Catalogue], Any] = PairRanker
 
     def __init__(self, model: Model, params: Params) -> None:
         self.model = model
         self.params = params
         self._ignores_padding = model.ignores_padding
+        self._ranking_programs: dict = {}
 
         def logits_and_attention(
             variables: dict, batch: Batch
@@ -114,9 +80,16 @@ class Scorer:
         """Returns a ranker of the catalogue that uses all of the model's stages."""
         return self.network_ranker(batcher, catalogue)
 
-    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> DenseRanker:
+    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> FullRanker:
         """Returns a ranker of the catalogue that uses only the network."""
-        return PairRanker(self, batcher, catalogue)
+        return self.placed_ranker(self.params, OneDevice(), batcher, catalogue)
+
+    def placed_ranker(
+        self, params: Params, placement: Placement, batcher: Batcher, catalogue: Catalogue
+    ) -> FullRanker:
+        """Does what `network_ranker` does for other parameters, such as a run's stacked ones."""
+        placed = PlacedModel(self.model, params, placement, self._ranking_programs)
+        return self.ranker_class(placed, batcher, catalogue)
 
     def vector_space(self, batcher: Batcher, catalogue: Catalogue) -> VectorSpace:
         """Returns the users' and items' vectors, or raises a `UserError` if the model has none."""
@@ -140,53 +113,6 @@ class Scorer:
             targets_per_history = count // len(batch.mask)
             calls = calls_of_histories(batch, max(size // targets_per_history, 1))
         return joined([self._logits(variables, call) for call in calls], count)
-
-
-class PairRanker(DenseRanker):
-    """This ranker runs the whole model on each (user, item) pair, with context features blank."""
-
-    users_per_call = 8
-
-    def __init__(self, scorer: Scorer, batcher: Batcher, catalogue: Catalogue) -> None:
-        self.items = len(catalogue.numbers)
-        self._scorer = scorer
-        self._batcher = batcher
-        self._catalogue_parts = catalogue.chunks()
-
-    def scores(self, users: UserBatch) -> np.ndarray:
-        """Returns the logits of the model's main label, as [users, items]."""
-        return np.stack([self._score_user(users[index : index + 1]) for index in range(len(users))])
-
-    def _score_user(self, user: UserBatch) -> np.ndarray:
-        """Returns the logit of every item, for a batch of one user."""
-        batcher = self._batcher
-        history = user.histories.read_spans(user.spans, user.times)
-        history_items = self._items_in_history_store(user)
-        logits = []
-        start = 0
-        for part in self._catalogue_parts:
-            columns = np.arange(start, start + len(part.numbers))
-            start += len(columns)
-            repeated_user = user[np.zeros_like(columns)]
-            codes = part.codes | repeated_user.codes
-            targets = batcher.fields.blank_targets(codes, part.numbers, user.times)
-            pairs = Pairs(
-                StoreItems(user.histories.store, history_items[columns]),
-                repeated_user.users,
-                repeated_user.stops,
-                repeated_user.times,
-                StoreItems(user.everyone.store, user.everyone.items[columns]),
-            )
-            batch = batcher.complete(history, batcher.add_pair_features(targets, pairs))
-            logits.append(self._scorer.logits(batch)[:, 0])
-        return np.concatenate(logits)
-
-    def _items_in_history_store(self, user: UserBatch) -> np.ndarray:
-        """Returns each catalogue item's number in the store of the user's history, or −1."""
-        numbers = np.full(self.items, -1)
-        in_catalogue = np.flatnonzero(user.columns >= 0)
-        numbers[user.columns[in_catalogue]] = in_catalogue
-        return numbers
 
 
 def apply_in_calls(function: Callable[[Any], jax.Array], inputs: Any) -> np.ndarray:

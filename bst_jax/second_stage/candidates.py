@@ -28,7 +28,16 @@ from bst_jax.data.counting.affinities import (
     ItemStat,
     WeightedHistories,
 )
-from bst_jax.evaluation.top import Barred, DenseRanker, UserBatch, top_k
+from bst_jax.evaluation.top import (
+    Allowed,
+    Barred,
+    DenseRanker,
+    FullRanker,
+    SeenItems,
+    Shortlist,
+    UserBatch,
+    pad_by_user,
+)
 from bst_jax.model.next_item.reranker import Evidence
 
 # To propose items, the counts are merged into one closeness. These are the weights of the
@@ -48,6 +57,14 @@ class Candidates(NamedTuple):
     floors: np.ndarray  # see `Counts.floors`
 
 
+class _Proposals(NamedTuple):
+    """These are (user, item) pairs with their priors. A pair may occur several times."""
+
+    user_indices: np.ndarray
+    columns: np.ndarray
+    priors: np.ndarray
+
+
 class CandidateGenerator:
     """A `CandidateGenerator` finds the candidates of any batch of users in one catalogue.
 
@@ -59,7 +76,7 @@ class CandidateGenerator:
 
     users_per_chunk = HISTORIES_PER_CHUNK
 
-    def __init__(self, prior: DenseRanker, counts: Counts, codes: np.ndarray) -> None:
+    def __init__(self, prior: FullRanker, counts: Counts, codes: np.ndarray) -> None:
         self.catalogue_size = prior.items
         self._prior = prior
         self._counts = counts
@@ -79,18 +96,39 @@ class CandidateGenerator:
             size: The number of items that a source may propose to a user.
             barred: The (user, column) pairs that must not be recommended.
         """
-        priors = self._prior.scores(users)
-        priors[barred] = -np.inf
+        allowed = Allowed.of(users, self.catalogue_size, barred)
         store = users.histories.store
         histories = WeightedHistories.from_latest(users.latest, store.item_codes, len(users))
         # The candidates are known by their columns, so the histories' items must be too.
         histories = histories._replace(items=users.columns[histories.items])
 
-        user_indices, columns = self._propose(users, histories, priors, size)
+        trending = np.broadcast_to(
+            self._trending_columns, (len(users), len(self._trending_columns))
+        )
+        by_counts = np.hstack([self._closest_items(histories, allowed.is_hidden, size), trending])
+        shortlist = self._prior.shortlist(users, size, allowed, asked=by_counts)
+        unseen = _unseen_proposals(shortlist, by_counts, allowed.is_hidden)
+        is_proposed = self._is_seen_proposed(allowed.seen, shortlist.seen_scores, size)
+        seen = allowed.seen.select(is_proposed)
+
+        # No pair is both unseen and seen, but several sources may propose the same unseen one.
+        user_indices = np.concatenate([unseen.user_indices, seen.user_indices])
+        columns = np.concatenate([unseen.columns, seen.columns])
+        priors = np.concatenate([unseen.priors, shortlist.seen_scores[is_proposed]])
+        keys = self.pair_keys(user_indices, columns)
+        order = np.argsort(keys)
+        order = order[np.diff(keys[order], prepend=-1) > 0]
+        user_indices = user_indices[order]
+        columns = columns[order]
+
+        seen_indices = order - len(unseen.columns)
+        is_seen = seen_indices >= 0
+        repeats = np.zeros((len(columns), REPEAT_WIDTH), np.int32)
+        repeats[is_seen] = users.repeats.describe(*seen.select(seen_indices[is_seen]).pairs)
         codes = self._codes[columns]
         evidence = Evidence(
-            priors=priors[user_indices, columns],
-            repeats=self._repeat_features(users, user_indices, columns),
+            priors=priors[order],
+            repeats=repeats,
             affinities=self._counts.describe(histories, user_indices, columns, codes),
         )
         floors = self._counts.floors(codes, evidence.is_repeat)
@@ -100,84 +138,34 @@ class CandidateGenerator:
         """Returns one integer for each pair, which sorts by the user and then by the column."""
         return user_indices * self.catalogue_size + columns
 
-    def _propose(
-        self, users: UserBatch, histories: WeightedHistories, priors: np.ndarray, size: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Merges the sources into distinct pairs, and returns their user indices and columns."""
-        seen_users = users.seen.user_indices
-        seen_columns = users.seen.columns
-        seen_priors = priors[seen_users, seen_columns]
-        best_first = np.lexsort((-seen_priors, seen_users))
-        best_seen = best_first[_index_within_segment(seen_users) < size]
-        seen_keys = self.pair_keys(seen_users[best_seen], seen_columns[best_seen])
-
-        # The seen items are hidden from the other sources in place, since the array is large.
-        priors[seen_users, seen_columns] = -np.inf
-        other_keys = self._propose_from_other_sources(histories, priors, size)
-        priors[seen_users, seen_columns] = seen_priors
-
-        keys = np.concatenate([other_keys, seen_keys])
-        keys.sort()
-        is_distinct = np.diff(keys, prepend=-1) > 0
-        user_indices, columns = np.divmod(keys[is_distinct], self.catalogue_size)
-        is_allowed = priors[user_indices, columns] > -np.inf
-        return user_indices[is_allowed], columns[is_allowed]
-
-    def _propose_from_other_sources(
-        self, histories: WeightedHistories, priors: np.ndarray, size: int
-    ) -> np.ndarray:
-        """Returns the keys of the pairs that the priors, the neighbours and the trends propose."""
-        trending_shape = (len(priors), len(self._trending_columns))
-        proposals = [
-            top_k(priors, size).columns,
-            self._closest_items(histories, priors, size),
-            np.broadcast_to(self._trending_columns, trending_shape),
-        ]
-        columns = np.sort(np.hstack(proposals), 1)
-        # This drops both the duplicates and the padding of −1.
-        user_indices, slots = np.nonzero(np.diff(columns, prepend=-1) > 0)
-        return self.pair_keys(user_indices, columns[user_indices, slots])
+    def _is_seen_proposed(self, seen: SeenItems, priors: np.ndarray, size: int) -> np.ndarray:
+        """Returns whether each seen item is trending, or among its user's `size` best."""
+        is_proposed = np.isin(seen.columns, self._trending_columns)
+        best_first = np.lexsort((-priors, seen.user_indices))
+        is_proposed[best_first[_index_within_segment(seen.user_indices) < size]] = True
+        return is_proposed
 
     def _closest_items(
-        self, histories: WeightedHistories, priors: np.ndarray, size: int
+        self, histories: WeightedHistories, is_hidden: np.ndarray, size: int
     ) -> np.ndarray:
-        """Returns [users, size]: the columns that are closest to each history, padded with −1.
-
-        It skips the pairs whose prior is −∞.
-        """
-        user_count = len(priors)
+        """Returns [users, size]: the columns that are closest to each history, padded with −1."""
+        user_count = len(is_hidden)
         event_weights = histories.weights @ _DECAY_WEIGHTS
         weights_by_user_and_code = scipy.sparse.csr_array(
             (event_weights, (histories.history_ids, histories.codes)),
             shape=(user_count, self._closeness.shape[0]),
         )
         closeness = (weights_by_user_and_code @ self._closeness).tocoo()
-        is_allowed = (closeness.data > 0) & (priors[closeness.coords] > -np.inf)
+        is_allowed = (closeness.data > 0) & ~is_hidden[closeness.coords]
         columns, scores = pad_by_user(
             closeness.row[is_allowed],
             closeness.col[is_allowed],
-            closeness.data[is_allowed],
+            closeness.data[is_allowed].astype(np.float32, copy=False),
             user_count,
             min_width=size,
         )
         best_slots = np.argpartition(scores, -size, 1)[:, -size:]
         return np.take_along_axis(columns, best_slots, 1)
-
-    def _repeat_features(
-        self, users: UserBatch, user_indices: np.ndarray, columns: np.ndarray
-    ) -> np.ndarray:
-        """Returns the pairs' repeat features. They are 0 unless the user has seen the item."""
-        seen = users.seen
-        _, candidate_indices, seen_indices = np.intersect1d(
-            self.pair_keys(user_indices, columns),
-            self.pair_keys(seen.user_indices, seen.columns),
-            assume_unique=True,
-            return_indices=True,
-        )
-        seen_pairs = [array[seen_indices] for array in seen.pairs]
-        features = np.zeros((len(columns), REPEAT_WIDTH), np.int32)
-        features[candidate_indices] = users.repeats.describe(*seen_pairs)
-        return features
 
 
 class FrequencyRanker(DenseRanker):
@@ -204,26 +192,15 @@ class FrequencyRanker(DenseRanker):
         return scores
 
 
-def pad_by_user(
-    user_indices: np.ndarray,
-    columns: np.ndarray,
-    scores: np.ndarray,
-    user_count: int,
-    min_width: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Arranges scored pairs, which are sorted by user, in matrices with a row for each user.
-
-    Returns:
-        The columns, padded with −1, and the scores, padded with −∞.
-    """
-    first_pairs = user_indices.searchsorted(np.arange(user_count))
-    slots = np.arange(len(user_indices)) - first_pairs.take(user_indices)
-    shape = (user_count, max(slots.max(initial=0) + 1, min_width))
-    padded_columns = np.full(shape, -1, columns.dtype)
-    padded_columns[user_indices, slots] = columns
-    padded_scores = np.full(shape, -np.inf, np.float32)
-    padded_scores[user_indices, slots] = scores
-    return padded_columns, padded_scores
+def _unseen_proposals(
+    shortlist: Shortlist, by_counts: np.ndarray, is_hidden: np.ndarray
+) -> _Proposals:
+    """Returns the unseen items with the best priors, and those that the counts have proposed."""
+    columns = np.hstack([shortlist.unseen.columns, by_counts])
+    priors = np.hstack([shortlist.unseen.scores, shortlist.asked_scores])
+    is_kept = (columns >= 0) & ~np.take_along_axis(is_hidden, columns, 1)
+    user_indices = np.repeat(np.arange(len(columns)), is_kept.sum(1))
+    return _Proposals(user_indices, columns[is_kept], priors[is_kept])
 
 
 def _index_within_segment(segment_ids: np.ndarray) -> np.ndarray:

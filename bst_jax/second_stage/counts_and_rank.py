@@ -25,7 +25,7 @@ from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
-from bst_jax.evaluation.top import DenseRanker, Ranker
+from bst_jax.evaluation.top import FullRanker, Ranker
 from bst_jax.model.next_item.reranker import Evidence, RankWeights
 from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage import stored
@@ -70,7 +70,7 @@ class CountsAndRank(SecondStage):
         """Returns the counts and the weights as arrays to store."""
         return stored.to_arrays(self.counts, self.weights)
 
-    def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
+    def fitted(self, network: Callable[[], FullRanker], ranking: RankingMeasure) -> Self:
         """Counts the training baskets. Weights that it lacks are fitted on the validation ones."""
         batcher = ranking.batcher
         if self.weights is not None:
@@ -128,12 +128,12 @@ class CountsAndRank(SecondStage):
         return logits
 
     def rankers(
-        self, network: DenseRanker, batcher: Batcher, split: str
+        self, network: FullRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
         """Returns the ranker with both stages, and rankers by "network" or "counts" alone."""
         codes = batcher.store.item_codes
 
-        def two_stage_ranker(prior: DenseRanker, weights: RankWeights) -> Ranker:
+        def two_stage_ranker(prior: FullRanker, weights: RankWeights) -> Ranker:
             generator = CandidateGenerator(prior, self.counts, codes)
             return TwoStageRanker(generator, self._reranker(weights, split), self.size)
 

@@ -17,7 +17,7 @@ from bst_jax.data.batches.examples import Split
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.ranking import RankingMeasure
-from bst_jax.evaluation.top import DenseRanker, Ranker
+from bst_jax.evaluation.top import FullRanker, Ranker
 from bst_jax.scoring.scorer import Scorer
 
 
@@ -28,7 +28,7 @@ class SecondStage:
     are passed as functions, so that a stage that does not need them never computes them.
     """
 
-    def fitted(self, network: Callable[[], DenseRanker], ranking: RankingMeasure) -> Self:
+    def fitted(self, network: Callable[[], FullRanker], ranking: RankingMeasure) -> Self:
         """Returns the stage fitted on the validation rows.
 
         A stage that has weights keeps them, and takes only its counts anew. An update may have
@@ -58,7 +58,7 @@ class SecondStage:
         return network_logits
 
     def rankers(
-        self, network: DenseRanker, batcher: Batcher, split: str
+        self, network: FullRanker, batcher: Batcher, split: str
     ) -> tuple[Ranker, dict[str, Ranker]]:
         """Returns the whole model's ranker for a held-out split, and single stages' by name."""
         return network, {}

@@ -17,10 +17,19 @@ from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.affinities import Counts, item_codes_or_unknown
 from bst_jax.data.derived.interface import StoreItems
-from bst_jax.evaluation.top import Barred, DenseRanker, Ranker, Top, UserBatch, top_k_among
+from bst_jax.evaluation.top import (
+    Barred,
+    FullRanker,
+    Ranker,
+    Top,
+    UserBatch,
+    pad_by_user,
+    top_k_among,
+)
 from bst_jax.model.next_item.reranker import Evidence, RankWeights
-from bst_jax.scoring.scorer import Catalogue, Scorer, VectorSpace, apply_in_calls
-from bst_jax.second_stage.candidates import CandidateGenerator, pad_by_user
+from bst_jax.scoring.catalogue import Catalogue, VectorSpace
+from bst_jax.scoring.scorer import Scorer, apply_in_calls
+from bst_jax.second_stage.candidates import CandidateGenerator
 from bst_jax.second_stage.fitting import user_folds
 
 _member_corrections = jax.jit(RankWeights.corrections)
@@ -117,7 +126,7 @@ class TwoStageScorer(Scorer):
         generator = CandidateGenerator(self.network_ranker(batcher, catalogue), self._counts, codes)
         return TwoStageRanker(generator, self._reranker, self._size)
 
-    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> DenseRanker:
+    def network_ranker(self, batcher: Batcher, catalogue: Catalogue) -> FullRanker:
         """Returns the network's ranker, without the second stage."""
         return self._network.network_ranker(batcher, catalogue)
 

@@ -16,7 +16,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.reading.spelling import as_texts, is_list
 from bst_jax.evaluation.top import UserBatch
-from bst_jax.scoring.scorer import Catalogue
+from bst_jax.scoring.catalogue import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.history import LogHistory
 from bst_jax.serving.request import read_candidates, request_times

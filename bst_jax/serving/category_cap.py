@@ -13,7 +13,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.spelling import plain_name
 from bst_jax.data.store.coding import Texts
 from bst_jax.evaluation.top import Top
-from bst_jax.scoring.scorer import Catalogue
+from bst_jax.scoring.catalogue import Catalogue
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.request import require_count
 

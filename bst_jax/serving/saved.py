@@ -31,7 +31,8 @@ from bst_jax.learning.stored import StoredState
 from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.saving import ModelToSave, Origin, save_model
 from bst_jax.runs.stored import StoredRun
-from bst_jax.scoring.scorer import Scorer, VectorSpace
+from bst_jax.scoring.catalogue import VectorSpace
+from bst_jax.scoring.scorer import Scorer
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.serving.candidate_features import per_candidate_features
 from bst_jax.serving.catalogue import whole_catalogue

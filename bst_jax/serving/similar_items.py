@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import FIRST_CODE
-from bst_jax.evaluation.top import top_k, user_chunks
-from bst_jax.scoring.scorer import Catalogue
+from bst_jax.evaluation.top import user_chunks
+from bst_jax.scoring.catalogue import Catalogue
 from bst_jax.serving.catalogue import given_catalogue, read_items, whole_catalogue
 from bst_jax.serving.details import Details
 from bst_jax.serving.output import ScoredRows
@@ -32,13 +32,13 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     """
     require_count("k", k)
     coder = run.coder
-    vectors = run.vector_space().item_vectors()  # They have length 1, so a product is a cosine.
+    space = run.vector_space()
     item_ids = coder.catalogue_ids
     catalogue = whole_catalogue(coder)
     if given is None:
         query_ids = item_ids
         queries = catalogue
-        query_vectors = vectors
+        query_vectors = space.item_vectors()
     else:
         is_one_id = isinstance(given, str | int | np.integer)
         query_columns = read_items(coder, [given] if is_one_id else given)
@@ -50,15 +50,13 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     # Items that the network knows nothing of share one vector, which does not make them similar.
     is_unknown_item = ~_has_known_input(catalogue)
     is_unknown_query = ~_has_known_input(queries)
-    for chunk in user_chunks(len(query_vectors), _QUERIES_PER_CHUNK, len(vectors)):
-        cosines = query_vectors[chunk] @ vectors.T
-        cosines[:, is_unknown_item] = -np.inf
-        cosines[is_unknown_query[chunk]] = -np.inf
+    for chunk in user_chunks(len(query_vectors), _QUERIES_PER_CHUNK, len(item_ids)):
+        is_hidden = is_unknown_query[chunk, None] | is_unknown_item
         query_numbers = queries.numbers[chunk]
-        is_in_log = (query_numbers >= 0) & (query_numbers < len(vectors))
-        cosines[is_in_log, query_numbers[is_in_log]] = -np.inf  # An item is not its own neighbour.
+        is_in_log = (query_numbers >= 0) & (query_numbers < len(item_ids))
+        is_hidden[is_in_log, query_numbers[is_in_log]] = True  # An item is not its own neighbour.
 
-        top = top_k(cosines, k)
+        top = space.nearest_items(query_vectors[chunk], k, is_hidden)
         rows, ranks = np.nonzero(top.columns >= 0)
         neighbours = top.columns[rows, ranks]
         columns = [query_ids.take(chunk.start + rows), ranks + 1, item_ids.take(neighbours)]

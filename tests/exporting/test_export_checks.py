@@ -13,7 +13,7 @@ from bst_jax.exporting.checks import require_agreement
 from bst_jax.exporting.onnx import features, operations
 from bst_jax.exporting.sample_rows import feature_cells
 from bst_jax.exporting.writing import write_jax, write_onnx, write_vectors
-from bst_jax.scoring.next_item import VectorRanker
+from bst_jax.scoring.vector_ranker import VectorRanker
 from bst_jax.serving.saved import open_run
 from tests.exporting.test_onnx import client_of
 from tests.families.test_block_positions import run_with_indexes

@@ -28,6 +28,7 @@ from bst_jax.data.derived.interface import Past, Targets
 
 _SCORING_TARGETS = 64  # the most targets in a window that `WindowBatcher` makes
 _SHORT_WINDOW_TARGETS = 16  # the same, for a window that takes only short histories
+_USERS_PER_WINDOW = 16  # Users share no events, so their histories soon fill the slots.
 _FEW_WINDOWS = 16  # One call of a model takes this many, so a smaller shape would save little.
 _SLOT_MULTIPLE = 16  # The slots are rounded up to a multiple of this, for vector instructions.
 _SHRINK_FACTOR = 4  # See `fit_shape`.
@@ -137,6 +138,14 @@ class WindowBatcher(Batcher):
             return super().for_scoring(histories, spans, targets)
         largest_shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
         return self._pack(histories, spans, targets, largest_shape, few_windows=0)
+
+    def for_users(
+        self, histories: EventHistories, spans: Spans, targets: Targets
+    ) -> tuple[Batch, np.ndarray]:
+        """Does what `for_scoring` does for one target of each user, in windows of a fixed shape."""
+        shape = WindowShape.holding(_SCORING_TARGETS, histories.length)
+        shape = shape._replace(targets=_USERS_PER_WINDOW)
+        return self._pack(histories, spans, targets, shape, few_windows=len(spans.users))
 
     def _batch_of_many(
         self, histories: EventHistories, spans: Spans, targets: Targets, longest_history: int
