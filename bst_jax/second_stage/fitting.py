@@ -81,13 +81,17 @@ def user_folds(users: np.ndarray) -> np.ndarray:
     return users % MEMBERS
 
 
+@jax.jit
+def _initial_params(seed: jax.Array, sharpness: jax.Array) -> Any:
+    inputs = np.zeros(INPUT_WIDTH)
+    return Corrections().init(jax.random.key(seed), inputs, np.zeros(()), sharpness)["params"]
+
+
 def initial_weights(seed: int) -> RankWeights:
     """Returns the initial weights. They rescale the priors, but keep their order."""
     sharpness = np.array(SMOOTH_SHARPNESS, np.float32)
-    initialise = jax.jit(Corrections().init)
-    variables = initialise(jax.random.key(seed), np.zeros(INPUT_WIDTH), np.zeros(()), sharpness)
     return RankWeights(
-        params=jax.device_get(variables["params"]),
+        params=jax.device_get(_initial_params(np.uint32(seed), sharpness)),
         scales=np.ones(AFFINITY_WIDTH, np.float32),
         means=np.zeros(INPUT_WIDTH, np.float32),
         deviations=np.ones(INPUT_WIDTH, np.float32),
