@@ -3,20 +3,18 @@
 A command defines its absl flags and a `main` function, and passes that to `run_command`.
 """
 
-import atexit
-import gc
 import signal
 import sys
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-import jax
 from absl import app, flags
 
 from bst_jax.core.console import log_plainly
 from bst_jax.core.errors import UserError
 from bst_jax.training import hosts
+from bst_jax.training.compilation import speed_up_tracing
 from bst_jax.training.memory import explain_out_of_memory
 from bst_jax.training.signals import Interrupted
 
@@ -38,9 +36,7 @@ def run_command(main: Callable[..., int | None], takes_arguments: bool = False) 
             the exit status.
         takes_arguments: Whether the command accepts positional arguments.
     """
-    _collect_garbage_rarely()
-    # JAX would record a whole stack for each operation that it lowers, which only profilers read.
-    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+    speed_up_tracing()
     try:
         arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])  # This expands --flagfile.
     except flags.Error as error:
@@ -57,16 +53,6 @@ def run_command(main: Callable[..., int | None], takes_arguments: bool = False) 
             return main(overrides, *positional)
 
     app.run(lambda argv: _run_and_exit(call_main, argv), absl_arguments, flags_parser=_parse_flags)
-
-
-def _collect_garbage_rarely() -> None:
-    """Speeds up JAX's tracing, which makes millions of short-lived objects.
-
-    Each collection would otherwise visit all the objects of the imported modules again.
-    """
-    gc.freeze()
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _run_and_exit(command: Callable[[list[str]], int | None], argv: list[str]) -> NoReturn:

@@ -22,12 +22,14 @@ from bst_jax.config.overrides import override
 from bst_jax.core.errors import InputWarning, UserError
 from bst_jax.core.imports import refuse_code_inside
 from bst_jax.data.batches.baskets import excludes_seen
+from bst_jax.data.cache import cache_root
 from bst_jax.data.reading.click_rows import click_window_microseconds
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.top import Ranker
 from bst_jax.families import family_of
 from bst_jax.families.family import Family
 from bst_jax.learning.stored import StoredState
+from bst_jax.model.hashing import hash_key
 from bst_jax.runs.provenance import changed_code, custom_code_references
 from bst_jax.runs.saving import ModelToSave, Origin, save_model
 from bst_jax.runs.stored import StoredRun
@@ -42,6 +44,7 @@ from bst_jax.serving.given_history import coded_log
 from bst_jax.serving.input_warnings import InputWarnings
 from bst_jax.serving.numbering import number_features
 from bst_jax.training import checkpoints
+from bst_jax.training.compilation import cache_compilations
 from bst_jax.training.state import Params
 from bst_jax.training.tables import large_tables, split_arrays
 
@@ -226,11 +229,16 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
         if not _is_reading_key(key):
             raise UserError(f"The run has fixed {key}. You can set {', '.join(_READING_KEYS)}.")
     refuse_code_inside(workdir, custom_code_references(config, training=False))
+    # The run's `data.cache_dir` is not used. The folder may come from anyone, and could name a
+    # cache with compiled code of their choice.
+    cache_compilations(cache_root("") / "compiled")
 
     family = family_of(config)
     batcher = family.batcher(stored.store)
     model = family.model(batcher)
-    shapes = jax.eval_shape(model.initial_params, jax.random.key(0), batcher.sample())
+    shapes = jax.eval_shape(
+        lambda batch: model.initial_params(hash_key(0), batch), batcher.sample()
+    )
     split = split_arrays(shapes, large_tables(model.tables, config.train.large_table_rows))
     params = checkpoints.load_on_one_device(workdir / "weights", shapes, split)
 

@@ -27,7 +27,8 @@ from bst_jax.sweeps.folder import claim
 from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.shards import Shard
 from bst_jax.sweeps.trials import Setting, all_trials
-from bst_jax.sweeps.worker import work
+from bst_jax.sweeps.worker import Worker, work
+from bst_jax.training.compilation import speed_up_tracing
 
 logger = logging.getLogger(__name__)
 
@@ -113,18 +114,19 @@ def _refuse_changed_code(settings: list[Setting]) -> None:
     )
 
 
-def run_in_processes(work: Callable[[], None], count: int) -> None:
+def run_in_processes(work: Callable[[Worker], None], count: int) -> None:
     """Calls `work` in `count` processes at once, and waits for them. With 1, it calls it here.
 
     Each process sees all cores and devices. A sum's rounding depends on how many cores share it, so
     dividing the cores would make a trial's scores depend on the number of workers.
     """
     if count == 1:
-        work()
+        work(Worker())
         return
 
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
-    processes = [context.Process(target=_run_child, args=(work,)) for _ in range(count)]
+    shares = [partial(work, Worker(index, count)) for index in range(count)]
+    processes = [context.Process(target=_run_child, args=(share,)) for share in shares]
     try:
         for process in processes:
             process.start()
@@ -148,6 +150,7 @@ def run_in_processes(work: Callable[[], None], count: int) -> None:
 def _run_child(work: Callable[[], None]) -> None:
     """Calls `work` in a new process, and reports expected errors without a traceback."""
     log_plainly()
+    speed_up_tracing()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):
         try:

@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 from bst_jax.config.experiments import Experiment
 from bst_jax.core import files
@@ -21,14 +22,34 @@ from bst_jax.runs.staging import FolderInUse, locked
 from bst_jax.runs.train import train_until
 from bst_jax.sweeps.planning import Planner
 from bst_jax.sweeps.shards import Shard, all_tuning_tasks
-from bst_jax.sweeps.trials import Task
+from bst_jax.sweeps.trials import Setting, Task, all_trials
 from bst_jax.training.compilation import reusing_steps
 
 POLL_SECONDS = 1
 
 
+class Worker(NamedTuple):
+    """A `Worker` is one of a command's processes."""
+
+    number: int = 0
+    workers: int = 1
+
+    def in_order(self, tasks: list[Task], settings: list[Setting]) -> list[Task]:
+        """Returns the tasks in the order in which this worker tries them.
+
+        A setting's trials share their compiled steps. So the settings are dealt to the workers in
+        turn, and each does its own first. It then helps the others, from the end of their lists.
+        """
+        own_folders = {trial.folder for trial in all_trials(settings[self.number :: self.workers])}
+        own_tasks = [task for task in tasks if task.trial.folder in own_folders]
+        other_tasks = [task for task in tasks if task.trial.folder not in own_folders]
+        return own_tasks + other_tasks[::-1]
+
+
 @reusing_steps()
-def work(experiment: Experiment, workdir: Path, shard: Shard, tune_only: bool) -> None:
+def work(
+    experiment: Experiment, workdir: Path, shard: Shard, tune_only: bool, worker: Worker
+) -> None:
     """Does the shard's tasks that no other process holds, until none is left.
 
     Tuning can go on only when all shards have finished a round. So a worker without tasks takes on
@@ -38,7 +59,8 @@ def work(experiment: Experiment, workdir: Path, shard: Shard, tune_only: bool) -
     planner = Planner(experiment, workdir)
     while True:
         settings = planner.settings()
-        was_run = [_run_if_free(task) for task in shard.pending_tasks(settings, tune_only)]
+        tasks = worker.in_order(shard.pending_tasks(settings, tune_only), settings)
+        was_run = [_run_if_free(task) for task in tasks]
         if any(was_run):
             continue  # The results may have completed a round of tuning, so plan again.
 

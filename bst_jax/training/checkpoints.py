@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import tensorstore
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.files import damaged_file_error, first_damaged, write_digests
@@ -34,6 +35,7 @@ _HOST_ARRAYS_FILE = "second_stage.npz"  # Stored runs have their second stage un
 # "tables-item-moments-0-mu" is stored as "tables-item-moments-mu".
 _CHAIN_INDEX = re.compile(r"-moments-0-(?=count|mu|nu|sum_of_squares)")
 _UNFINISHED_NAME = re.compile(r"(\d+|weights|learner)\.partial(\.orbax-checkpoint-tmp.*)?")
+_ZARR_HEADER = "/zarr.json"  # Each stored array has this file, which gives its shape and type.
 _DISK_FULL = re.compile(r"No space left on device|File too large|Disk quota exceeded")
 
 
@@ -95,7 +97,13 @@ def refuse_unusable_path(folder: Path) -> None:
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     """Returns a checkpoint's tree of these shapes, stacked by device, and the notes beside it."""
-    tree = _load_tree(path, devices.unstacked_shapes(shapes, split), split)
+    wanted = flatten_by_name(devices.unstacked_shapes(shapes, split))
+    _require_same_arrays(path, _open_arrays(path), wanted, flatten_by_name(split))
+    context = ocp.Context()
+    # Split tables are padded to a multiple of the device count, which may have changed.
+    context.array.loading.enable_padding_and_truncation = True
+    with context:
+        tree = unflatten_by_name(shapes, ocp.load(path.absolute(), wanted))
     notes = ocp.metadata(path.absolute()).custom_metadata
     return devices.stack(devices.identity, split, tree), notes
 
@@ -110,22 +118,42 @@ def load_on_one_device(path: Path, shapes: Any, split: Any) -> Any:
             "Copy it again, or repeat the run's training command, which rebuilds it from the last "
             "checkpoint.",
         )
-    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    sharded_shapes = jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
-    return _load_tree(path, sharded_shapes, split)
+    wanted = flatten_by_name(shapes)
+    stored = _open_arrays(path)
+    _require_same_arrays(path, stored, wanted, flatten_by_name(split))
+    device = jax.local_devices()[0]
+    arrays = {}
+    for name, shape in wanted.items():
+        # A split table was padded to suit the devices that trained it.
+        without_padding = stored[name][tuple(slice(length) for length in shape.shape)]
+        arrays[name] = jax.device_put(np.asarray(without_padding, shape.dtype), device)
+    return unflatten_by_name(shapes, arrays)
 
 
 def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each of a checkpoint's arrays, by name."""
-    stored = ocp.metadata(path.absolute()).metadata
-    return {name: tuple(array.shape) for name, array in stored.items()}
+    return {name: tuple(array.shape) for name, array in _open_arrays(path).items()}
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Returns all of a checkpoint's arrays by name, on the host."""
-    stored = ocp.metadata(path.absolute()).metadata
-    templates = {name: np.empty(array.shape, array.dtype) for name, array in stored.items()}
-    return ocp.load(path.absolute(), templates)
+    return {name: np.asarray(array) for name, array in _open_arrays(path).items()}
+
+
+def _open_arrays(path: Path) -> dict[str, tensorstore.TensorStore]:
+    """Opens a checkpoint's arrays by name, and reads none of their numbers yet.
+
+    Orbax writes them with TensorStore, as Zarr arrays. Opening them directly spares a process that
+    only scores the import of Orbax, which takes far longer than reading its weights.
+    """
+    folder = {"driver": "file", "path": f"{path.absolute() / 'state'}/"}
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": folder}).result()
+    keys = [key.decode() for key in store.list().result()]
+    names = [key.removesuffix(_ZARR_HEADER) for key in keys if key.endswith(_ZARR_HEADER)]
+    opening = {
+        name: tensorstore.open({"driver": "zarr3"}, kvstore=store / f"{name}/") for name in names
+    }
+    return {name: future.result() for name, future in opening.items()}
 
 
 def load_host_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -151,22 +179,12 @@ def unflatten_by_name(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _load_tree(path: Path, sharded_shapes: Any, split: Any) -> Any:
-    """Returns a checkpoint's tree, with these shapes and shardings."""
-    wanted = flatten_by_name(sharded_shapes)
-    _require_same_arrays(path, wanted, flatten_by_name(split))
-    context = ocp.Context()
-    # Split tables are padded to a multiple of the device count, which may have changed.
-    context.array.loading.enable_padding_and_truncation = True
-    with context:
-        arrays = ocp.load(path.absolute(), wanted)
-    return unflatten_by_name(sharded_shapes, arrays)
-
-
-def _require_same_arrays(path: Path, wanted: dict[str, Any], is_split: dict[str, bool]) -> None:
+def _require_same_arrays(
+    path: Path, arrays: dict[str, Any], wanted: dict[str, Any], is_split: dict[str, bool]
+) -> None:
     """Refuses a checkpoint whose arrays have other names or shapes than the wanted ones.
 
-    Without this, Orbax would pad or cut an array whose shape an edit to the model has changed.
+    Without this, loading would pad or cut an array whose shape an edit to the model has changed.
     """
 
     def comparable_shapes(arrays: dict[str, Any]) -> dict[str, tuple]:
@@ -176,7 +194,7 @@ def _require_same_arrays(path: Path, wanted: dict[str, Any], is_split: dict[str,
             for name, array in arrays.items()
         }
 
-    stored = comparable_shapes(ocp.metadata(path.absolute()).metadata)
+    stored = comparable_shapes(arrays)
     expected = comparable_shapes(wanted)
     for name in stored | expected:
         if stored.get(name) != expected.get(name):

@@ -5,8 +5,11 @@ JAX's persistent cache keeps compiled programs on disk, between processes. Withi
 not trace it again.
 """
 
+import atexit
+import gc
 import itertools
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,12 +41,32 @@ def cache_compilations(folder: Path) -> None:
         return
     current_folder = jax.config.values["jax_compilation_cache_dir"]
     is_set_by_user = current_folder is not None and current_folder not in _cache_folders_set_here
-    if is_set_by_user or current_folder == str(folder):
+    if is_set_by_user or current_folder == str(folder) or not _is_writable(folder):
         return
     _cache_folders_set_here.add(str(folder))
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
+
+
+def _is_writable(folder: Path) -> bool:
+    """Returns whether files can be written there. A server's home folder is often read-only."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+def speed_up_tracing() -> None:
+    """Tunes the whole process for JAX's tracing, so only commands and their workers call it."""
+    # Tracing makes millions of short-lived objects. Each collection would otherwise visit all the
+    # objects of the imported modules again.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # JAX would record a whole stack with each operation, which only profilers read.
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 
 class CompileTimer:
