@@ -44,6 +44,7 @@ def choose_rate(run_trial: Callable[[float], tuple[np.ndarray, T]], metric: Metr
             logits, result = run_trial(factor)
             gain = metric.value(logits) - metric.value(best_logits)
             if not gain > metric.standard_error(logits, best_logits):
+                del result  # It holds copies of the weights, and the next trial needs their memory.
                 break
             best_logits = logits
             best_result = result

@@ -79,9 +79,7 @@ class LearningState:
             steps: The compiled functions of its model.
             param_shapes: The model's parameters, or their shapes, without an axis of devices.
         """
-        tables = steps.model.tables.all
-        no_examples = {table.name: np.zeros(table.rows, np.float32) for table in tables}
-        state = jax.eval_shape(partial(_first_state, tables, {}), param_shapes, no_examples)
+        state = first_state_shapes(steps, param_shapes)
         shapes = {"current": state, "good": state}
         tree, notes = checkpoints.load(folder, shapes, steps.split_arrays(shapes))
         plan = Plan.from_json(notes.pop("plan"))
@@ -140,6 +138,13 @@ class LearningState:
         current = change(self.current)
         good = current if self.good is self.current else change(self.good)
         return replace(self, current=current, good=good)
+
+
+def first_state_shapes(steps: LearningSteps, param_shapes: Params) -> State:
+    """Returns the shapes of an unstacked state, for parameters of these shapes."""
+    tables = steps.model.tables.all
+    examples = {table.name: jax.ShapeDtypeStruct((table.rows,), np.float32) for table in tables}
+    return jax.eval_shape(partial(_first_state, tables, {}), param_shapes, examples)
 
 
 def _training_examples_by_row(store: EventStore, table: EmbeddingTable) -> np.ndarray:

@@ -52,6 +52,7 @@ class Program:
         instructions: The instructions that are not inside a fusion.
         scratch_bytes: The memory of its temporary arrays.
         new_bytes: The memory of those outputs that do not reuse an argument's buffer.
+        overwritten_bytes: The memory of the other outputs.
         bytes: All the memory that it needs, with its arguments.
     """
 
@@ -59,7 +60,8 @@ class Program:
         self.computations = _parse_computations(compiled.as_text())
         memory = compiled.memory_analysis()
         self.scratch_bytes = memory.temp_size_in_bytes
-        self.new_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.overwritten_bytes = memory.alias_size_in_bytes
+        self.new_bytes = memory.output_size_in_bytes - self.overwritten_bytes
         self.bytes = memory.argument_size_in_bytes + self.new_bytes + self.scratch_bytes
 
         fused = {op.calls for op in self._all_instructions() if op.kind == "fusion"}
