@@ -203,7 +203,10 @@ def _sparse_update(
     def write(array: jax.Array, new_rows: jax.Array) -> jax.Array:
         return array.at[destinations].set(new_rows, mode="drop") if array.ndim else new_rows
 
-    updated_rows = optimizer.update(jax.tree.map(read, table), row_grads, step)
+    # Without the barrier, XLA may fuse the reads into the writes on a GPU. Such a kernel cannot
+    # work in place, so the whole table would be copied first.
+    old_rows = lax.optimization_barrier(jax.tree.map(read, table))
+    updated_rows = optimizer.update(old_rows, row_grads, step)
     return jax.tree.map(write, table, updated_rows)
 
 
