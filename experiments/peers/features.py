@@ -7,7 +7,9 @@ A column whose name ends in ":id" holds unordered codes. Every other column hold
 The shapes' letters are B for the batch, L for the history's length, and A for an action's features.
 """
 
+import os
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -42,12 +44,28 @@ Columns = dict[str, np.ndarray]
 def feature_columns(dataset: Dataset, examples: Examples) -> Columns:
     """Returns the examples' feature columns by name."""
     count = len(examples.rows)
-    columns: Columns = defaultdict(lambda: np.empty(count, np.float32))
-    for chunk in row_chunks(count, _ROWS_PER_CHUNK):
+    # Histories of similar lengths share a chunk, so most of their padding can be cut off.
+    lengths = dataset.batcher.histories.spans_for_rows(examples.rows).length
+    order = lengths.argsort(kind="stable")
+    chunks = [order[chunk] for chunk in row_chunks(count, _ROWS_PER_CHUNK)]
+
+    def chunk_columns(chunk: np.ndarray) -> Columns:
         batch = dataset.batcher.gather(Examples(*(values[chunk] for values in examples)))
-        for name, column in _batch_columns(dataset, batch).items():
-            columns[name][chunk] = column
+        return _batch_columns(dataset, _without_padding(batch))
+
+    columns: Columns = defaultdict(lambda: np.empty(count, np.float32))
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for chunk, part in zip(chunks, threads.map(chunk_columns, chunks), strict=True):
+            for name, column in part.items():
+                columns[name][chunk] = column
     return dict(columns)
+
+
+def _without_padding(batch: Batch) -> Batch:
+    """Returns the batch without the first slots of its histories, if no row has an event there."""
+    first_slot = int(batch.mask.any(0).argmax()) if batch.mask.any() else -1
+    history = {field: codes[:, first_slot:] for field, codes in batch.history.items()}
+    return Batch(history, batch.target, batch.mask[:, first_slot:])
 
 
 def _batch_columns(dataset: Dataset, batch: Batch) -> Columns:

@@ -18,6 +18,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,16 +27,14 @@ import pyarrow.parquet as pq
 from absl import app, flags
 
 from bst_jax import Dataset, load_config, load_dataset
-from bst_jax.data.batches.batcher import Examples
-from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.requests import Requests
+from experiments.peers import request_tables
 from experiments.peers.co_clicks import CoClicks
-from experiments.peers.features import feature_columns
 from experiments.peers.known_events import KnownEvents
 from experiments.peers.retraining import Log, Replay, Retrainer, Way
 from experiments.peers.tables import Table
 from experiments.peers.tastes import Tastes
-from experiments.peers.trees import Trees, grow_trees, train_trees
+from experiments.peers.trees import Trees, train_trees
 
 _CONFIG = flags.DEFINE_string("config", None, "A config with the timeline recipe.", required=True)
 _PATH = flags.DEFINE_string("path", None, "The log.", required=True)
@@ -46,26 +45,8 @@ _BUDGET = flags.DEFINE_float(
 _LEAVES = flags.DEFINE_list("leaves", "15,63", "The sizes of tree to try on validation.")
 _SCORES = flags.DEFINE_string("scores", "", "A Parquet file to write the test scores to.")
 
-SETTING = {
-    "learning_rate": 0.07,
-    "min_data_in_leaf": 200,
-    "feature_fraction": 0.3,
-    "bagging_fraction": 1.0,
-    "lambda_l2": 10,
-    "cat_smooth": 100,
-    "seed": 0,
-    "large_ids": True,
-    # These three make training cheaper, so that the budget buys more retrainings.
-    "max_bin": 63,
-    "bin_construct_sample_cnt": 30_000,
-    "force_col_wise": True,
-    "num_threads": 1,  # Waiting threads would spend CPU time.
-}
-# A quick model on the latest training rows ranks the columns, and only the best are kept.
-_SCREENING_ROWS = 250_000
-_SCREENING_TREES = 100
-_KEPT_COLUMNS = 80
-_RELATIVE_COLUMNS = 35
+# Waiting threads would spend CPU time.
+SETTING = request_tables.SETTING | {"num_threads": 1}
 
 
 class Frozen(NamedTuple):
@@ -85,8 +66,7 @@ class Peer:
         if not store.schema.shows_lists or dataset.data.split.by != "time":
             raise app.UsageError("This peer needs a log of requests that is split by time.")
         self.dataset = dataset
-        rows = np.r_[store.train_rows, store.valid_rows, store.test_rows]
-        self.rows = rows[store.times[rows].argsort(kind="stable")]
+        self.rows = request_tables.rows_in_time_order(dataset)
         self.valid_start = len(store.train_rows)
         self.test_start = self.valid_start + len(store.valid_rows)
         self.results: dict[str, Any] = {"feature_cpu_seconds": {}}
@@ -94,29 +74,20 @@ class Peer:
 
     def build_log(self) -> tuple[Log, list[str]]:
         """Returns the examples with all their columns, and the names of the plain ones."""
-        store = self.dataset.store
-        labels = store.labels[self.rows]
         with self._timing("plain"):
-            plain = feature_columns(self.dataset, Examples(self.rows, self.rows, labels))
-        # With these as columns, the trees learn the training period's users and items by heart.
-        del plain["user:id"], plain["item:id"]
+            plain = request_tables.plain_table(self.dataset, self.rows)
         with self._timing("co-clicks"):
             events = KnownEvents(self.dataset)
             co_clicks = CoClicks(events, self.rows).columns()
         with self._timing("tastes"):
             tastes = Tastes(events).columns(self.rows)
-        assert store.request_keys is not None
-        times = store.times[self.rows]
-        requests = changes(store.users[self.rows], times, store.request_keys[self.rows]).cumsum()
-        table = Table(plain | co_clicks | tastes, labels, requests)
-        return Log(table, times, events.labels_known_at(self.rows)), list(plain)
+        table = replace(plain, columns=plain.columns | co_clicks | tastes)
+        times = self.dataset.store.times[self.rows]
+        return Log(table, times, events.labels_known_at(self.rows)), list(plain.columns)
 
     def best_columns(self, table: Table) -> list[str]:
         """Returns the columns that a quick model gains the most from, the best first."""
-        start = table.request_start(max(self.valid_start - _SCREENING_ROWS, 0))
-        setting = SETTING | {"learning_rate": 0.15}
-        trees = grow_trees(table[start : self.valid_start], setting, _SCREENING_TREES)
-        return trees.columns_by_gain()[:_KEPT_COLUMNS]
+        return request_tables.best_columns(table[: self.valid_start], SETTING)
 
     def train_frozen(self, name: str, table: Table, leaf_counts: list[int]) -> Frozen:
         """Trains trees of each size, and records and returns those that are best on validation."""
@@ -224,11 +195,9 @@ def main(_: list[str]) -> None:
 
     plain = log.table.only(plain_names)
     peer.train_frozen("plain", plain.only(peer.best_columns(plain)), leaf_counts)
-    names = peer.best_columns(log.table)
-    table = log.table.only(names)
+    table = log.table.only(peer.best_columns(log.table))
     peer.train_frozen("co-clicks", table, leaf_counts)
-    ordered_names = [name for name in names if not name.endswith(":id")]
-    table = table.with_relative_columns(ordered_names[:_RELATIVE_COLUMNS])
+    table = request_tables.with_best_relative_columns(table)
     frozen = peer.train_frozen("relative", table, leaf_counts)
     peer.retrain(log._replace(table=table), frozen, _BUDGET.value)
 

@@ -2,7 +2,7 @@
 
 The peer trains first, and its best validation metric becomes the goal. Our model then trains until
 it reaches that goal. Our time includes compiling, and neither side's includes validating.
-race_bst.py and race_sasrec.py each run one peer.
+race_bst.py and race_sasrec.py each run one peer. race_trees.py times whole commands instead.
 """
 
 import os

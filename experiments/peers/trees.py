@@ -1,5 +1,6 @@
 """This module trains LightGBM on a `Table`: by lambdarank, or by log loss without requests."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lightgbm
@@ -32,15 +33,26 @@ class Trees(NamedTuple):
         return [self.columns[index] for index in np.argsort(-gains, kind="stable")]
 
 
-def train_trees(train: Table, valid: Table, setting: dict[str, Any], seed: int) -> Trees:
-    """Trains trees with one setting, and stops at their best validation AUC."""
+def train_trees(
+    train: Table,
+    valid: Table,
+    setting: dict[str, Any],
+    seed: int,
+    validate: Callable[[np.ndarray], float] | None = None,
+) -> Trees:
+    """Trains trees with one setting, and stops at their best validation AUC.
+
+    After each tree, `validate` turns the validation scores into that AUC. It is `valid.auc` by
+    default.
+    """
+    auc = validate or valid.auc
     names, options, train_set = _prepare(train, setting | {"seed": seed})
     booster = lightgbm.train(
         options,
         train_set,
         _MAX_TREES,
         [train_set.create_valid(**_dataset_arguments(valid, names))],
-        feval=lambda scores, _: ("auc", valid.auc(scores), True),  # True: higher is better.
+        feval=lambda scores, _: ("auc", auc(scores), True),  # True: higher is better.
         callbacks=[lightgbm.early_stopping(_PATIENCE_TREES, verbose=False)],
     )
     return Trees(booster, names)
