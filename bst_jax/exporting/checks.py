@@ -24,6 +24,8 @@ from bst_jax.serving.coder import Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.saved import SavedRun
+from bst_jax.training.programs import Program
+from bst_jax.training.state import Params
 
 # Two correct programs round differently, but their logits stay far closer than this.
 LOGIT_TOLERANCE = 1e-3
@@ -33,6 +35,33 @@ _CUSTOM_PART_ADVICE = (
 )
 
 
+class Reference:
+    """A `Reference` is the run's network, with which an export is compared.
+
+    It applies the model to a whole batch, without any of the shortcuts of serving. It is called
+    only a few times, so it is compiled with little effort.
+    """
+
+    def __init__(self, run: SavedRun) -> None:
+        self.run = run
+        model = run.scorer.model
+
+        def logits(params: Params, batch: Batch) -> jax.Array:
+            return model.stacked_logits(model.apply({"params": params}, batch))
+
+        self._program = Program(jax.jit(logits))
+
+    def batch_logits(self, batch: Batch) -> np.ndarray:
+        """Returns the logits of a batch, as [rows, labels]."""
+        scorer = self.run.scorer
+        return np.asarray(self._program(scorer.params, scorer.model.tables.select_fields(batch)))
+
+    def logits(self, columns: Columns, times: np.ndarray, history: HistorySource) -> np.ndarray:
+        """Returns the logits of rows of raw values."""
+        batch, rows_in_batch = _coded_batch(self.run, columns, times, history)
+        return self.batch_logits(batch)[rows_in_batch]
+
+
 def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
     """Raises a `UserError` unless the serialized function gives the model's scores."""
     coder = run.coder
@@ -40,7 +69,7 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
     columns = raw_columns(coder, rows, coder.target_features)
     times = coder.store.times[rows]
     with open_history(coder, None) as history:
-        logits = network_logits(run, columns, times, history)
+        logits = Reference(run).logits(columns, times, history)
         # The export takes a history for each row. A batch of several rows might instead let a
         # user's rows share one longer sequence of events, so each row is coded alone.
         single_rows = []
@@ -48,7 +77,8 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
             batch, _ = _coded_batch(run, take_rows(columns, [index]), times[[index]], history)
             single_rows.append(run.scorer.model.tables.select_fields(batch))
     inputs = jax.tree.map(lambda *arrays: np.concatenate(arrays), *single_rows)
-    scores = export.deserialize(bytearray(serialized)).call(*inputs)
+    exported = export.deserialize(bytearray(serialized))
+    scores = Program(jax.jit(exported.call))(*inputs)
     require_agreement("JAX", scores, logits, columns)
 
 
@@ -65,6 +95,7 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
     item_ids = list(vector_by_item)
     item_vectors = np.stack(list(vector_by_item.values()))
     logit_scale = run.scorer.model.encoder.logit_scale
+    reference = Reference(run)
 
     with open_history(coder, None) as history:
         for user_id, user_vector in vector_by_user.items():
@@ -74,19 +105,11 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
             new_items = np.flatnonzero(batch.target[REPEATS][:, RepeatColumn.ITEM_EVENTS] == 0)
             if not len(new_items):
                 continue
-            logits = _first_stage_logits(run, batch)[new_items]
+            logits = reference.batch_logits(batch)[new_items]
             products = logit_scale * item_vectors[new_items] @ user_vector
             offset = np.median(logits[:, 0] - products)
             scores = probabilities(products + offset)
             require_agreement("vectors'", scores, logits, take_rows(columns, new_items.tolist()))
-
-
-def network_logits(
-    run: SavedRun, columns: Columns, times: np.ndarray, history: HistorySource
-) -> np.ndarray:
-    """Returns the model's logits for rows of raw values, without the second stage."""
-    batch, rows_in_batch = _coded_batch(run, columns, times, history)
-    return _first_stage_logits(run, batch)[rows_in_batch]
 
 
 def require_agreement(
@@ -124,12 +147,6 @@ def _coded_batch(
 ) -> tuple[Batch, np.ndarray | slice]:
     """Codes rows of raw values as `score` does. Returns the batch, and each row's index in it."""
     return history.batch(columns["user_id"], columns, run.coder.targets(columns, times))
-
-
-def _first_stage_logits(run: SavedRun, batch: Batch) -> np.ndarray:
-    """Returns the network's logits, since no export holds a second stage."""
-    logits_by_stage, _ = run.scorer.stage_logits_and_attention(batch)
-    return logits_by_stage[0]
 
 
 def _read_vectors(path: Path, id_column: str, sample: Columns) -> dict[str, np.ndarray]:

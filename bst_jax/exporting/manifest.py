@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, PADDING, UNKNOWN, Batch
@@ -88,14 +89,16 @@ def _vocabulary_table(coder: Coder, field: str) -> pa.Table:
     vocabulary = coder.vocabularies[field]
     if field not in ID_FIELDS:
         vocabulary = Vocabulary(coder.store.coded_values(field))
-    values = []
-    spellings = set[str]()
-    for index in (vocabulary, vocabulary.absent):
-        if index:
-            values += index.values()
-            spellings.update(index.spellings())
-    texts = sorted(spellings.difference(values)) + values
-    return pa.table({"value": pa.array(texts, pa.string()), "code": vocabulary.codes(texts)})
+    values = vocabulary.values()
+    index_by_spelling = vocabulary.spellings()
+    if vocabulary.absent:
+        values += vocabulary.absent.values()
+        absent_texts = list(vocabulary.absent.spellings())
+        index_by_spelling.update(zip(absent_texts, vocabulary.lookup(absent_texts), strict=True))
+    texts = sorted(index_by_spelling.keys() - values) + values
+    indexes = np.array([index_by_spelling[text] for text in texts], np.int64)
+    codes = vocabulary.codes_at(indexes, texts)
+    return pa.table({"value": pa.array(texts, pa.string()), "code": codes})
 
 
 def _describe_field(coder: Coder, field: str) -> FieldEntry:

@@ -23,16 +23,15 @@ from bst_jax.serving.given_positions import POSITIONS_KEY
 
 # Inside a list, a blank would be dropped, so an unknown value needs a text.
 UNKNOWN_VALUE = "(a value that the run does not know)"
-_ROWS_PER_SPLIT = 8
 
 
-def sample_rows(store: EventStore) -> np.ndarray:
-    """Returns the rows of a few examples of each split, and always the same ones."""
+def sample_rows(store: EventStore, rows_per_split: int = 8) -> np.ndarray:
+    """Returns the rows of some examples of each split, and always the same ones."""
     rng = np.random.default_rng(0)
     samples = []
     for split in SPLITS:
         rows = store.split_rows(split)
-        samples.append(rng.choice(rows, min(len(rows), _ROWS_PER_SPLIT), replace=False))
+        samples.append(rng.choice(rows, min(len(rows), rows_per_split), replace=False))
     return np.concatenate(samples)
 
 

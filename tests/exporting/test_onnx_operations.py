@@ -40,6 +40,7 @@ HONOURED = {
     "matrix product in a wider type": lambda x: jnp.matmul(
         small_integers(x), small_integers(x).mT, preferred_element_type=jnp.int32
     ),
+    "select between two": lambda x: jnp.where(x > 0, x, 7),
     "slice with strides": lambda x: lax.slice(x, (0, 0, 1), (2, 3, 4), (1, 2, 2)),
     "negative padding": lambda x: lax.pad(x, 3.0, ((0, 1, 0), (-1, 0, 0), (2, -1, 0))),
     "scan in reverse": lambda x: lax.scan(lambda c, a: (c * a, c), x[0], x, reverse=True)[1],
@@ -64,6 +65,39 @@ def test_a_parameter_is_honoured(case):
     with jax.default_matmul_precision("highest"):
         expected = np.asarray(HONOURED[case](jnp.asarray(X)), np.float32)
         np.testing.assert_allclose(converted(HONOURED[case]), expected, 1e-5, strict=True)
+
+
+ON_CONSTANTS = HONOURED | {
+    "arithmetic": lambda x: jnp.maximum(x * x - x, 0.5) + x[:, :1],
+    "comparisons": lambda x: (x < 1) & (x <= x[:1]) & (x > -1) & (x == x),
+    "integers that wrap around": lambda x: small_integers(x) * small_integers(x),
+    "floats beyond an integer's range": lambda x: (x * 1e12).astype(jnp.int32) // 2**30,
+    "joining": lambda x: jnp.concatenate([x, 2 * x], 1),
+    "random keys": lambda x: jax.random.normal(jax.random.split(jax.random.key(0))[1], x.shape),
+}
+
+
+@pytest.mark.parametrize("case", ON_CONSTANTS)
+def test_operations_on_constants_give_what_jax_gives(case):
+    def function(x):
+        return ON_CONSTANTS[case](jnp.asarray(X)).astype(jnp.float32) + x[0, 0, 0]
+
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(converted(function), function(X), 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 9])
+def test_a_loop_covers_every_row_and_runs_its_invariant_nodes_once(count):
+    graph = Graph()
+    x = graph.input("x", np.float32, ("rows", 2))
+    scale = graph.input("scale", np.float32, (1,))
+    y = graph.in_parts(x.size(0), 3, lambda rows: x[rows] * graph("Exp", scale))
+    model = graph.model({"y": y}, None)
+    assert "Exp" in [node.op_type for node in model.graph.node]
+
+    feed = {"x": X.reshape(-1, 2)[:count], "scale": np.float32([2])}
+    (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    np.testing.assert_allclose(result, feed["x"] * np.exp(2), 1e-6)
 
 
 @pytest.mark.parametrize("cause", REFUSED)

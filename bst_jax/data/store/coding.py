@@ -9,6 +9,7 @@ training and serving cannot disagree.
 """
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,7 @@ from bst_jax.data.reading.tables import MISSING_NUMBERS
 Texts = Sequence[str | None]
 MAX_LIST_LENGTH = 1000
 _MAX_ADDED_VALUES = 4096
+_PLAIN_WHOLE_NUMBER = re.compile(r"[1-9][0-9]{0,14}")  # A float holds it exactly.
 # `data_frame_spelling` can change only a text that matches this: a decimal number, a boolean, a
 # date at midnight, a text with a spreadsheet's leading quote, or one that is not ASCII.
 _MAY_BE_RESPELT = r"\.|^(?i:true|false)$|:00$|^'|[^[:ascii:]]"
@@ -121,12 +123,16 @@ class TextIndex:
         An exported model needs them, since it can look a text up but cannot normalise it.
         """
         values = self.values()
-        normal_forms = [data_frame_spelling(value) for value in values]
-        texts = [*values, *normal_forms]
-        for normal_form in normal_forms:
-            texts += other_spellings(normal_form)
-        texts = list(dict.fromkeys(texts))
-        return dict(zip(texts, self.lookup(texts).tolist(), strict=True))
+        spellings = {}
+        texts = []
+        for index, value in enumerate(values):
+            if _PLAIN_WHOLE_NUMBER.fullmatch(value):  # Most ids are such, and need no search.
+                spellings[f"{value}.0"] = index
+            else:
+                normal_form = data_frame_spelling(value)
+                texts += [normal_form, *other_spellings(normal_form)]
+        texts = list(dict.fromkeys(values + texts))
+        return spellings | dict(zip(texts, self.lookup(texts).tolist(), strict=True))
 
     def with_other_zeros(self, text: str) -> str | None:
         """Returns the value that equals this text up to leading zeros ("007" for "7"), or None."""

@@ -22,7 +22,7 @@ from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR, DEFAULT_ACTIONS, IS_BEHAVIOUR
 from bst_jax.data.reading.spelling import LIST_JOINER
 from bst_jax.data.store.coding import TextIndex, Texts
-from bst_jax.exporting.checks import network_logits, require_agreement
+from bst_jax.exporting.checks import Reference, require_agreement
 from bst_jax.exporting.onnx.events import label_column, time_unit
 from bst_jax.exporting.onnx.features import (
     CANDIDATES,
@@ -48,6 +48,7 @@ InputCells = dict[str, Texts]  # by the name of the graph's input
 
 _EARLIER_EVENTS = 2000  # A bot's whole history would take much memory, and test nothing more.
 _LATER_EVENTS = 10  # These are given too, since the graph has to leave them out.
+_ROWS_TO_SEARCH = 10_000  # of each split
 _ADVICE = "Use --format=jax. "
 _RUNTIME_ERRORS = (
     runtime.Fail,
@@ -62,7 +63,8 @@ def check_onnx_export(run: SavedRun, serialized: bytes) -> None:
     """Raises a `UserError` unless the serialized model gives the run's scores.
 
     There is one request for each sampled row, with that row's user, time and history. Its
-    candidates are the items of all the sampled rows, each with the context of its own row.
+    candidates are the items of all the sampled rows, each with the context of its own row. A
+    further request has a long history, for which the graph may have a network of its own.
     """
     coder = run.coder
     options = onnxruntime.SessionOptions()
@@ -73,21 +75,31 @@ def check_onnx_export(run: SavedRun, serialized: bytes) -> None:
     rows = sample_rows(coder.store)
     all_features = [feature for feature in features_with_inputs(coder) if feature.field != "action"]
     context_features = [feature for feature in all_features if feature.scope == "context"]
-    for number, row in enumerate(rows):
+    reference = Reference(run)
+    for number, row in enumerate([*rows, *_row_with_long_history(coder)]):
         # Every other request leaves the user's and the items' features to their stored values.
         features = context_features if number % 2 else all_features
-        _check_request(run, session, row, rows, features)
+        _check_request(reference, session, row, rows, features)
+
+
+def _row_with_long_history(coder: Coder) -> list[int]:
+    """Returns the row with the longest history among a large sample, unless histories are lists."""
+    histories = coder.batcher.histories
+    if isinstance(histories, ReadyMadeHistories):
+        return []
+    rows = sample_rows(coder.store, _ROWS_TO_SEARCH)
+    return [rows[histories.spans_for_rows(rows).length.argmax()]]
 
 
 def _check_request(
-    run: SavedRun,
+    reference: Reference,
     session: onnxruntime.InferenceSession,
     row: int,
     candidate_rows: np.ndarray,
     features: list[Feature],
 ) -> None:
     """Scores one request, which gives these features, with both the run and the graph."""
-    coder = run.coder
+    coder = reference.run.coder
     cells = _request_cells(coder, row, candidate_rows, features)
     columns = _coder_columns(coder, cells, features)
 
@@ -105,7 +117,7 @@ def _check_request(
         cells |= event_cells
 
     times = coder.store.times[row].repeat(len(candidate_rows))
-    logits = network_logits(run, columns, times, history)
+    logits = reference.logits(columns, times, history)
     output_names = list(output_indices(coder))
     if coder.store.outcomes:
         output_names.remove("score")  # It repeats the score of the first label.

@@ -4,7 +4,7 @@ Each function mirrors one class of `data/derived/`. A user's own derived feature
 a graph cannot hold, so it is refused.
 
 A *derived feature* is computed from a row's other inputs and its time, such as the gap to each past
-event. Its *codes* are embedding rows. L is the history's length, and times are in microseconds.
+event. Its *codes* are embedding rows. L counts the history's rows, and times are in microseconds.
 """
 
 import math
@@ -42,7 +42,6 @@ class DerivedInputs:
     items: Value  # each candidate's number in the store, or −1
     time: Value  # the request's time
     history_times: Value  # [L]
-    history_length: int  # L
 
 
 class DerivedCodes(NamedTuple):
@@ -70,7 +69,7 @@ def _time_gap(feature: TimeGap, inputs: DerivedInputs) -> DerivedCodes:
 @derived_codes.register
 def _events_back(feature: EventsBack, inputs: DerivedInputs) -> DerivedCodes:
     """Numbers the events backwards from the target, which has the number 0."""
-    codes = FIRST_CODE + np.arange(inputs.history_length, 0, -1)
+    codes = inputs.graph("Range", inputs.history_times.size(0), 0, -1) + FIRST_CODE
     return DerivedCodes(history={"index": codes}, target={"index": [FIRST_CODE]})
 
 

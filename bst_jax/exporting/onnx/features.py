@@ -20,7 +20,7 @@ from bst_jax.data.reading.behaviour import IS_BEHAVIOUR
 from bst_jax.data.store.events import ID_FIELDS
 from bst_jax.evaluation.rows import score_columns
 from bst_jax.exporting.onnx.graph import Graph, Value
-from bst_jax.exporting.onnx.texts import indices_in, is_given, normalise
+from bst_jax.exporting.onnx.texts import TextLookup, is_given, normalise
 from bst_jax.serving.coder import Coder
 
 PAST = "past_"  # This starts the name of an input that describes the user's events.
@@ -121,7 +121,7 @@ class FeatureInputs:
         # A rare id is listed too, so that it is not taken for another spelling of a known one.
         table = store.tables[field] if field in ID_FIELDS else store.coded_values(field)
         normalised = normalise(texts, self._coder.spelling.for_column(column))
-        indices = indices_in(table["value"].to_pylist(), texts, normalised)
+        indices = TextLookup(table["value"].to_pylist()).indices(texts, normalised)
         codes = self._graph.value([*table["code"].to_pylist(), UNKNOWN])  # −1 picks the last.
         return codes[indices], is_given(normalised)
 

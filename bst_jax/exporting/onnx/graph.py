@@ -54,6 +54,10 @@ class Value:
     def __invert__(self) -> "Value":
         return self.graph("Not", self)
 
+    def divided_up(self, divisor: Any) -> "Value":
+        """Divides integers, and rounds up to at least 1, so that the result can divide in turn."""
+        return self.graph("Max", (self + divisor - 1) // divisor, 1)
+
     def astype(self, dtype: Any) -> "Value":
         """Casts the tensor to a NumPy type, or to `str`."""
         return self.graph("Cast", self, to=_element_type(dtype))
@@ -148,10 +152,18 @@ class Graph:
             attributes["keys_tensor"] = numpy_helper.from_array(np.array(list(table), np.float64))
         return self("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=default, **attributes)
 
-    def for_each_row(self, rows: Value, body: Callable[[Value], Value]) -> Value:
-        """Applies `body` to each row of a matrix of int64, and stacks its float32 results."""
-        subgraph = self._subgraph(lambda row: [body(row)], [(np.int64, [None])], [np.float32])
-        return self("Scan", rows, body=subgraph, num_scan_inputs=1)
+    def in_parts(self, count: Value, size: Value | int, body: Callable[[Value], Value]) -> Value:
+        """Returns a float32 matrix of `count` rows, which `body` computes `size` rows at a time.
+
+        `body` gets the rows' indices. The last part is filled up by repeating the last index. The
+        nodes that do not depend on the indices run only once, before the loop.
+        """
+        part_starts = self("Range", 0, count, size).unsqueeze(1)
+        indices = self("Min", part_starts + self("Range", 0, size, 1), count - 1)
+        subgraph = self._subgraph(lambda part: [body(part)], [(np.int64, [None])], [np.float32])
+        self._nodes += _take_invariant_nodes(subgraph)
+        parts = self("Scan", indices, body=subgraph, num_scan_inputs=1)
+        return self("Flatten", parts, axis=2)[self("Range", 0, count, 1)]
 
     def while_loop(
         self, condition: Callable[[Value], Value], step: Callable[[Value], Value], texts: Value
@@ -260,6 +272,23 @@ def _pruned(
             needed_nodes.append(node)
             used_names.update(_names_read(node))
     return needed_nodes[::-1], used_names
+
+
+def _take_invariant_nodes(body: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Removes the nodes of a loop's body that do not depend on its inputs, and returns them."""
+    varying_names = {parameter.name for parameter in body.input}
+    result_names = {result.name for result in body.output}
+    invariant_nodes = []
+    varying_nodes = []
+    for node in body.node:
+        if varying_names.intersection(_names_read(node)) or result_names.intersection(node.output):
+            varying_nodes.append(node)
+            varying_names.update(node.output)
+        else:
+            invariant_nodes.append(node)
+    del body.node[:]
+    body.node.extend(varying_nodes)
+    return invariant_nodes
 
 
 def _names_read(node: onnx.NodeProto) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bst_jax.exporting.onnx.features import Codes
 from bst_jax.exporting.onnx.graph import Graph, Value
-from bst_jax.exporting.onnx.texts import indices_in, normalise
+from bst_jax.exporting.onnx.texts import TextLookup, normalise
 from bst_jax.serving.coder import Coder
 
 
@@ -41,8 +41,9 @@ class IdTable:
     def __init__(self, graph: Graph, coder: Coder, scope: str) -> None:
         self._graph = graph
         self._coder = coder
-        self._known_ids = _known_ids(coder, scope)
-        self.ids: list[str | None] = [*self._known_ids, None]
+        known_ids = _known_ids(coder, scope)
+        self._lookup = TextLookup(known_ids)
+        self.ids: list[str | None] = [*known_ids, None]
 
         # The coder finds a feature's stored value when it is given nothing but the id.
         blanks = [None] * len(self.ids)
@@ -60,7 +61,7 @@ class IdTable:
         """Declares the input `prefix + column` with the axis `rows`, and looks up its ids."""
         texts = self._graph.input(prefix + column, str, (rows,))
         normalised = normalise(texts, self._coder.spelling.for_column(column))
-        return Ids(normalised, indices_in(self._known_ids, texts, normalised))
+        return Ids(normalised, self._lookup.indices(texts, normalised))
 
     def codes_at(self, indices: Value) -> Codes:
         """Returns the codes of these rows of the table."""

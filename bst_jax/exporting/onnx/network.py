@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from bst_jax.exporting.onnx import constants
 from bst_jax.exporting.onnx.graph import Graph, Value
 from bst_jax.exporting.onnx.operations import SAME_MEANING, Rules, unsupported
 
@@ -61,8 +62,8 @@ def _evaluate(graph: Graph, closed: ClosedJaxpr, arguments: Sequence) -> list:
             results = _evaluate(graph, inner_jaxpr, inputs)
         elif any(isinstance(x, Value) for x in inputs):
             results = _emit(graph, equation, [graph.value(x) for x in inputs])
-        else:  # All the inputs are constants, so JAX computes the result right away.
-            results = equation.primitive.bind(*inputs, **equation.params)
+        else:
+            results = constants.compute(equation, inputs)
         if not isinstance(results, list | tuple):
             results = [results]
         environment.update(zip(equation.outvars, results, strict=True))

@@ -91,6 +91,8 @@ class Rules:
 
     def emit_select_n(self, which: Value, *cases: Value) -> Value:
         """Takes each element from the case that `which` numbers."""
+        if self.input_dtypes[0] == np.bool_ and len(cases) == 2 and not self._result_is_bool:
+            return which.where(cases[1], cases[0])
         # ONNX Runtime's Where cannot choose between booleans.
         dtype = np.int32 if self._result_is_bool else self.result_dtype
         result = cases[0].astype(dtype)
@@ -101,7 +103,7 @@ class Rules:
 
     def emit_convert_element_type(self, x: Value) -> Value:
         """Casts to the result's type."""
-        return x.astype(self.result_dtype)
+        return self._in_result_type(x, 0)
 
     # Operations that rearrange elements.
 

@@ -61,31 +61,36 @@ def is_among(texts: Value, words: Iterable[str]) -> Value:
     return texts.graph.look_up(texts, dict.fromkeys(words, 1), default=0) > 0
 
 
-def indices_in(values: list[str], texts: Value, normalised_texts: Value) -> Value:
-    """Returns each text's index among the values, or −1 if it is none of them.
+class TextLookup:
+    """A `TextLookup` finds texts among some distinct values, under any of their spellings."""
 
-    It tries the text as it came, then its normalised form, and then its value as a number. The
-    exact text goes first, because an older run may hold "2" and "2.0" as different values.
-    """
-    graph = texts.graph
-    index_by_spelling = TextIndex(pa.chunked_array([values], pa.string())).spellings()
-    # One node looks up both forms, so that the model holds the table only once.
-    both_forms = graph("Concat", texts.unsqueeze(0), normalised_texts.unsqueeze(0), axis=0)
-    both_indices = graph.look_up(both_forms, index_by_spelling, default=-1)
-    exact_indices = both_indices[0]
-    indices = (exact_indices < 0).where(both_indices[1], exact_indices)
+    def __init__(self, values: list[str]) -> None:
+        self._index_by_spelling = TextIndex(pa.chunked_array([values], pa.string())).spellings()
+        self._index_by_number = {}
+        for text in map(data_frame_spelling, values):
+            number = _as_number(text)
+            if number is not None:
+                self._index_by_number[number] = self._index_by_spelling[text]
 
-    index_by_number = {}
-    for text in map(data_frame_spelling, values):
-        number = _as_number(text)
-        if number is not None:
-            index_by_number[number] = index_by_spelling[text]
-    if not index_by_number:
-        return indices
-    is_decimal = matches(normalised_texts, DECIMAL)
-    numbers = is_decimal.where(normalised_texts, "0").astype(np.float64)
-    indices_by_number = graph.look_up(numbers, index_by_number, default=-1)
-    return (is_decimal & (indices < 0)).where(indices_by_number, indices)
+    def indices(self, texts: Value, normalised_texts: Value) -> Value:
+        """Returns each text's index among the values, or −1 if it is none of them.
+
+        It tries the text as it came, then its normalised form, and then its value as a number. The
+        exact text goes first, because an older run may hold "2" and "2.0" as different values.
+        """
+        graph = texts.graph
+        # One node looks up both forms, so that the model holds the table only once.
+        both_forms = graph("Concat", texts.unsqueeze(0), normalised_texts.unsqueeze(0), axis=0)
+        both_indices = graph.look_up(both_forms, self._index_by_spelling, default=-1)
+        exact_indices = both_indices[0]
+        indices = (exact_indices < 0).where(both_indices[1], exact_indices)
+        if not self._index_by_number:
+            return indices
+
+        is_decimal = matches(normalised_texts, DECIMAL)
+        numbers = is_decimal.where(normalised_texts, "0").astype(np.float64)
+        indices_by_number = graph.look_up(numbers, self._index_by_number, default=-1)
+        return (is_decimal & (indices < 0)).where(indices_by_number, indices)
 
 
 def _as_number(text: str) -> float | None:

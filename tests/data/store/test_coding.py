@@ -4,12 +4,15 @@ import json
 
 import numpy as np
 import onnxruntime
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bst_jax import load_config, load_dataset
+from bst_jax.data.reading.spelling import data_frame_spelling, other_spellings
+from bst_jax.data.store.coding import TextIndex
 from bst_jax.exporting.onnx.graph import Graph
 from bst_jax.exporting.onnx.raw import RawRequest
 from bst_jax.exporting.writing import write_jax
@@ -99,3 +102,12 @@ def test_a_held_out_cell_finds_the_value_that_a_data_frame_has_respelt():
     codes = store.codes("feature_0", np.arange(len(TRAINED), store.event_count))
     found = [values[code - 2] for code in codes if code > 1]
     assert found == ["7", "2.5", "1.10", "true", "caf\xe9", "2024-01-02", "-x", "A b"]
+
+
+@given(st.lists(st.from_regex(r"-?[0-2]{1,3}(\.[05]{1,2})?|[19]{15,17}|true", fullmatch=True)))
+def test_the_listed_spellings_are_those_that_a_lookup_finds(values):
+    values = list(dict.fromkeys(values))
+    index = TextIndex(pa.chunked_array([values], pa.string()))
+    normal_forms = [data_frame_spelling(value) for value in values]
+    texts = values + normal_forms + [t for form in normal_forms for t in other_spellings(form)]
+    assert index.spellings() == dict(zip(texts, index.lookup(texts).tolist(), strict=True))
