@@ -24,7 +24,7 @@ from bst_jax.serving.coder import Columns
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.history import HistorySource
 from bst_jax.serving.saved import SavedRun
-from bst_jax.training.programs import Program
+from bst_jax.training.programs import jit_for_few_calls
 from bst_jax.training.state import Params
 
 # Two correct programs round differently, but their logits stay far closer than this.
@@ -49,12 +49,12 @@ class Reference:
         def logits(params: Params, batch: Batch) -> jax.Array:
             return model.stacked_logits(model.apply({"params": params}, batch))
 
-        self._program = Program(jax.jit(logits))
+        self._logits = jit_for_few_calls(logits)
 
     def batch_logits(self, batch: Batch) -> np.ndarray:
         """Returns the logits of a batch, as [rows, labels]."""
         scorer = self.run.scorer
-        return np.asarray(self._program(scorer.params, scorer.model.tables.select_fields(batch)))
+        return np.asarray(self._logits(scorer.params, scorer.model.tables.select_fields(batch)))
 
     def logits(self, columns: Columns, times: np.ndarray, history: HistorySource) -> np.ndarray:
         """Returns the logits of rows of raw values."""
@@ -78,7 +78,7 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
             single_rows.append(run.scorer.model.tables.select_fields(batch))
     inputs = jax.tree.map(lambda *arrays: np.concatenate(arrays), *single_rows)
     exported = export.deserialize(bytearray(serialized))
-    scores = Program(jax.jit(exported.call))(*inputs)
+    scores = jit_for_few_calls(exported.call)(*inputs)
     require_agreement("JAX", scores, logits, columns)
 
 

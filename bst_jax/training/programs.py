@@ -15,7 +15,7 @@ program and from the size of its log. It never depends on a timing, or on when a
 import math
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,6 +39,17 @@ _COMPILER_OPTIONS = {
     MEDIUM: _QUICK_OPTIONS | {"xla_backend_optimization_level": 1},
     LOW: _QUICK_OPTIONS | {"xla_backend_optimization_level": 0},
 }
+
+
+def jit_for_few_calls(function: Callable) -> Callable:
+    """Jits a function with low effort, for a caller who knows that its work is small."""
+    options = _COMPILER_OPTIONS[LOW] if _may_lower_effort() else None
+    return jax.jit(function, compiler_options=options)
+
+
+def _may_lower_effort() -> bool:
+    # A user who has set XLA's flags gets just those.
+    return jax.default_backend() == "cpu" and "XLA_FLAGS" not in os.environ
 
 
 class Program:
@@ -88,8 +99,7 @@ class _Lowering:
     compilations: dict[str, Future] = field(default_factory=dict)
 
     def effort(self, expected_calls: float) -> str:
-        # A user who has set XLA's flags gets just those.
-        if jax.default_backend() != "cpu" or "XLA_FLAGS" in os.environ:
+        if not _may_lower_effort():
             return FULL
         work = expected_calls * self._bytes_per_call
         if work <= _MAX_LOW_WORK:

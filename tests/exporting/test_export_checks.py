@@ -60,6 +60,12 @@ def test_a_block_that_reshapes_in_fortrans_order_is_exported(folder, monkeypatch
     np.testing.assert_allclose(scores, load_run(folder / "run").score(rows), 2e-4)
 
 
+def test_the_checks_run_with_the_compiler_options_that_users_get(folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    write_jax(open_run(folder / "run"), tmp_path / "exported")
+    assert (tmp_path / "exported/model.jax").exists()
+
+
 def test_a_fault_of_the_converter_is_found(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(operations.Rules, "emit_reshape", operations.Rules.emit_squeeze)
     message = "ONNX export differs from the model.* user 'u.*item 'i.*--format=jax"

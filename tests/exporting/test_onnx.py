@@ -104,10 +104,10 @@ def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
     assert model._saved.scorer.model.ignores_padding
 
     request = {key: value for key, value in EVENTS[0].items() if key != "category"}
-    request["timestamp"] = 2e9
+    request["timestamp"] = 1.71e9 + 100
     # These events have a time each, and enter the history under every recipe.
     events = [
-        event | {"user_id": "u0", "timestamp": 1.9e9 + at, "label": 1, "stars": 5}
+        event | {"user_id": "u0", "timestamp": 1.71e9 + at, "label": 1, "stars": 5}
         for at, event in enumerate(EVENTS[:12])
     ]
     stranger = events[0] | {"user_id": "u1"}  # A given history may not be empty.
