@@ -37,7 +37,8 @@ def logs(tmp_path_factory):
 def test_a_log_is_cut_at_one_time_and_a_missing_one_is_named(logs):
     files = logs.files("globo")
     whole, old, new = (pq.read_table(keys["data.path"]) for keys in files[:3])
-    assert pa.concat_tables([old, new]) == whole == pq.read_table(files.table)
+    assert old.to_pylist() + new.to_pylist() == whole.to_pylist()
+    assert pq.read_table(files.table).to_pylist() == whole.to_pylist()
     assert max(old["timestamp"].to_pylist()) < min(new["timestamp"].to_pylist())
 
     tasks = all_tasks(INTERFACE_LOGS)

@@ -90,16 +90,18 @@ def test_the_documented_client_gets_the_scores_of_predict(tmp_path, monkeypatch,
         np.testing.assert_allclose(scores["score_label"], model.score(rows, outcome="label"), 1e-5)
 
 
-@pytest.mark.parametrize("case", ["timeline", "paper"])
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [("timeline", TIMELINE | {"data.features.item": "tags:multi"}), CASES["paper"]],
+)
 def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
-    tmp_path, monkeypatch, case
+    tmp_path, monkeypatch, recipe, options
 ):
     monkeypatch.setattr("bst_jax.exporting.onnx.blocks.SHORT_HISTORY", 2)
     monkeypatch.setattr("bst_jax.exporting.onnx.blocks.BLOCK_SIZE", 4)
     monkeypatch.setattr("bst_jax.exporting.onnx.model.MAX_CHUNK_SIZE", 9)
-    recipe, options = CASES[case]
     config = load_config(f"log.py:{recipe}", options | {"model.encoder_scale": 0.5})
-    untrained_run(config, tmp_path / "run", events=EVENTS, users=USERS, items=ITEMS)
+    untrained_run(config, tmp_path / "run", events=EVENTS, items=ITEMS)
     score, model = client_of(tmp_path, monkeypatch), load_run(tmp_path / "run")
     assert model._saved.scorer.model.ignores_padding
 
@@ -110,25 +112,19 @@ def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
         event | {"user_id": "u0", "timestamp": 1.71e9 + at, "label": 1, "stars": 5}
         for at, event in enumerate(EVENTS[:12])
     ]
-    stranger = events[0] | {"user_id": "u1"}  # A given history may not be empty.
+    later = events[0] | {"timestamp": request["timestamp"] + 1}  # A given history needs a row.
     for length, count in [(0, 4), (1, 1), (2, 9), (3, 10), (5, 5), (12, 29)]:
         items = [f"i{n}" for n in range(count)]
         rows = [request | {"item_id": item} for item in items]
-        expected = model.score(rows, [*events[:length], stranger])
+        expected = model.score(rows, [*events[:length], later])
         np.testing.assert_allclose(score(request, items, events[:length])["score"], expected, 2e-4)
 
     # Dividing by a count of zero would end the client's process.
     session = onnxruntime.InferenceSession("exported/model.onnx")
-    feed = {
-        spec.name: np.full(
-            [
-                0 if size in ("candidates", "events") else 1 if isinstance(size, str) else size
-                for size in spec.shape
-            ],
-            *(("", object) if spec.type == "tensor(string)" else (0.0, float)),
-        )
-        for spec in session.get_inputs()
-    }
+    feed = {}
+    for spec in session.get_inputs():
+        rows = 0 if spec.shape[0] in ("candidates", "events") else 1
+        feed[spec.name] = np.zeros(rows).astype(str if spec.type == "tensor(string)" else float)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         session.run(None, feed)
 
