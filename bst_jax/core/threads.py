@@ -15,13 +15,15 @@ THREADS = min(_CORES or 1, 8)  # Their number is capped, since each holds a resu
 
 
 def prefetch(
-    function: Callable[[Argument], Result], arguments: Iterable[Argument], threads: int = THREADS
+    function: Callable[[Argument], Result], arguments: Iterable[Argument], threads: int = 0
 ) -> Generator[Future[Result], None, None]:
     """Yields the future of `function(argument)` for each argument, in order.
 
     It prefetches: while the caller uses one result, the next `threads` calls are under way. Closing
     the generator cancels the calls that have not begun, and does not wait for the others.
+    Without a number of `threads`, it takes one for each core.
     """
+    threads = threads or THREADS
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:

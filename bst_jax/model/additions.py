@@ -57,7 +57,7 @@ def pair_with_target(
 ) -> Pairs:
     """Returns the `Pairs` of a batch. `embeddings` has the parts of its tokens, by field."""
     histories, length = batch.mask.shape
-    targets = len(batch.target["item"])
+    targets = batch.target["item"].shape[0]
 
     def beside_targets(by_history: jax.Array) -> jax.Array:
         # A sole history is left to broadcast, so that what is computed from it is computed once.

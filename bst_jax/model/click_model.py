@@ -206,13 +206,13 @@ def _call_encoder(encoder: Any, values_RTD: jax.Array, batch: Batch, train: bool
         history_RLD, target_BD = split_history_and_target(values_RTD, length)
         if histories == 1 and not train and Traits.of(encoder).can_share_history:
             return Encoded(encoder.shared_history(history_RLD[0], target_BD, mask_RT[0]))
-        mask_BT = for_each_target(mask_RT, len(target_BD))
+        mask_BT = for_each_target(mask_RT, target_BD.shape[0])
         tokens = tokens_sharing_history(history_RLD, target_BD, mask_BT, _token_codes(batch))
 
     result = encoder(tokens, train)
     encoded = result if isinstance(result, Encoded) else Encoded(result)
     shape = getattr(encoded.features_BF, "shape", None)
-    if shape is None or len(shape) != 2 or shape[0] != len(tokens.mask_BT):
+    if shape is None or len(shape) != 2 or shape[0] != tokens.mask_BT.shape[0]:
         raise UserError(
             f"{type(encoder).__name__} returned {shape or type(result).__name__} for tokens of "
             f"shape {tokens.values_BTD.shape}. An encoder returns a [B, F] array, or Encoded of "
@@ -226,6 +226,6 @@ def _token_codes(batch: Batch) -> dict[str, jax.Array]:
     codes = {}
     for field, history_codes in batch.history.items():
         target_B1 = batch.target[field]
-        history_BL = for_each_target(history_codes, len(target_B1))
+        history_BL = for_each_target(history_codes, target_B1.shape[0])
         codes[field] = jnp.hstack([history_BL, target_B1])
     return codes

@@ -43,7 +43,9 @@ def masked_mean(values_BKF: jax.Array, mask_BK: jax.Array) -> jax.Array:
 
 def for_each_target(by_history: jax.Array, targets: int) -> jax.Array:
     """Repeats each history's row of an array for the consecutive targets that share it."""
-    return jnp.repeat(by_history, targets // len(by_history), axis=0)
+    histories, *other_axes = by_history.shape
+    repeated = jnp.broadcast_to(by_history[:, None], (histories, targets // histories, *other_axes))
+    return repeated.reshape(targets, *other_axes)
 
 
 def append_ones(x: jax.Array) -> jax.Array:

@@ -20,7 +20,7 @@ class _Untouchable:
     """A live model that tells its status. Any other use of it fails the test."""
 
     def status(self):
-        return Status(**dict.fromkeys(Status.__annotations__, 0))
+        return Status(**dict.fromkeys(Status.__annotations__, 0) | {"run": "any"})
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example", "0"])

@@ -23,10 +23,12 @@ def test_a_limit_is_allowed_and_no_more(key, limit):
 @pytest.mark.parametrize(
     ("sizes", "what"),
     [
-        ({"data.max_history": 4000, "model.num_blocks": 2}, "A training step"),
+        # The other readouts would skip the padding, which is nearly all of these histories.
+        ({"data.max_history": 4000, "model.readout": "flatten"}, "A training step"),
         ({"model.item_dim": 65_536}, "The model"),
     ],
 )
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator reports its own limit.")
 def test_what_does_not_fit_in_memory_is_refused_before_training(monkeypatch, tmp_path, sizes, what):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4 * 10**9, -1))
     with pytest.raises(UserError, match=f"{what}.* there are 4.0.*data.max_history"):

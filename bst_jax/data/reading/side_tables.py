@@ -54,7 +54,8 @@ def load_side_table(
             conditions.append(f"({rule.sql(Column(id_column, id_column))}) IS NOT TRUE")
     reader.db.execute(f"""
         CREATE TABLE {name} AS
-        SELECT DISTINCT * FROM raw_{name} WHERE {" AND ".join(conditions)}""")
+        SELECT DISTINCT * FROM raw_{name} WHERE {" AND ".join(conditions)}
+        ORDER BY {id_column}""")
 
     query = f"SELECT {id_column} FROM {name} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"
     if repeated := first_row(reader.db, query):

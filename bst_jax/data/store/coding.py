@@ -54,7 +54,9 @@ class _Indexes:
     @cached_property
     def by_normal_form(self) -> dict[str, int]:
         """This dict holds only the values that may differ from their normal form."""
-        indexes = pc.indices_nonzero(pc.match_substring_regex(self.values, _MAY_BE_RESPELT))
+        may_differ = pc.match_substring_regex(self.values, _MAY_BE_RESPELT)
+        # PyArrow 25 crashes on the indices of a column without chunks, as an empty one may be.
+        indexes = pc.indices_nonzero(may_differ.combine_chunks())
         texts = self.values.take(indexes).to_pylist()
         return dict(zip(map(data_frame_spelling, texts), indexes.to_pylist(), strict=True))
 

@@ -256,7 +256,7 @@ class SharedHistoryOps(TargetOps):
 def _by_history(left_BHX: jax.Array, right_RXY: jax.Array) -> jax.Array:
     """Multiplies each target's matrix with that of its history, and returns [B, H, Y]."""
     rows, heads, width = left_BHX.shape
-    return (left_BHX.reshape(len(right_RXY), -1, width) @ right_RXY).reshape(rows, heads, -1)
+    return (left_BHX.reshape(right_RXY.shape[0], -1, width) @ right_RXY).reshape(rows, heads, -1)
 
 
 class _TokensWithNote(Tokens):
@@ -287,5 +287,5 @@ def target_only_ops(tokens: Tokens) -> Ops:
 
 def _append_targets(history_RLF: jax.Array, target_BF: jax.Array) -> jax.Array:
     """Returns a row for each target, with its history and then that target: [B, L + 1, F]."""
-    history_BLF = for_each_target(history_RLF, len(target_BF))
+    history_BLF = for_each_target(history_RLF, target_BF.shape[0])
     return jnp.concatenate([history_BLF, target_BF[:, None]], axis=1)
