@@ -2,11 +2,13 @@
 
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import PLAIN_SHOP, ROOT, shop_config, untrained_run
 
 PACKAGE = ROOT / "bst_jax"
 ORDER = """core settings model data evaluation training scoring second_stage config families
@@ -61,3 +63,16 @@ def test_an_installation_gets_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in PACKAGE.rglob("*.py")}
     assert found <= set(listed)
+
+
+def test_ranking_imports_no_library_that_only_training_needs(tmp_path):
+    untrained_run(shop_config(PLAIN_SHOP), tmp_path)
+    script = (
+        f"import sys, bst_jax; bst_jax.load_run({str(tmp_path)!r}).rank([1, 2], user=1);"
+        "print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script]
+    imported = set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+    assert "flax" in imported
+    slow = {"matplotlib", "orbax.checkpoint", "tensorboardX", "scipy.special", "scipy.sparse"}
+    assert not slow & imported

@@ -6,6 +6,7 @@ a *code* is a row of an embedding table.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bst_jax.core.batch import Batch
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.batches.learned_items import LearnedItems
 from bst_jax.data.batches.rounds import Round, RoundStream
@@ -154,16 +156,28 @@ class Learner:
 
         With `at_top`, each is scored as if it were displayed first in its list.
         """
-        steps = self._state.steps
+        params = self._state.params()
+        logits_of = partial(self._state.steps.logits, expected_calls=self._expected_steps)
+        batches = self._scoring_batches(split, numbers, at_top)
+        started = [(logits_of(params, batch), is_example) for batch, is_example in batches]
+        return np.concatenate([devices.first_copy(logits)[mask] for logits, mask in started])
+
+    def start_compiling_scores(self, split: Split) -> None:
+        """Lets another thread compile what `score` needs. Only a single host may call it."""
+        batch, _ = next(self._scoring_batches(split, np.arange(1), at_top=False))
+        self._state.steps.logits.start_compiling(
+            self._state.params(), batch, expected_calls=self._expected_steps
+        )
+
+    def _scoring_batches(
+        self, split: Split, numbers: np.ndarray, at_top: bool
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Yields this host's stacked share of each batch, with a mask that is False at padding."""
         batcher = self.batcher.at_top() if at_top else self.batcher
         share = devices.host_share(self._rounds.scoring_parts)
-        params = self._state.params()
-        started = []
+        tables = self._state.steps.model.tables
         for batch, is_example in self._rounds.for_scoring(batcher, split, numbers, share):
-            stacked = devices.by_device(steps.model.tables.select_fields(batch))
-            logits = steps.logits(params, stacked, expected_calls=self._expected_steps)
-            started.append((logits, is_example))
-        return np.concatenate([devices.first_copy(logits)[mask] for logits, mask in started])
+            yield devices.by_device(tables.select_fields(batch)), is_example
 
     def skip(self, period: Period) -> None:
         """Does all of a period's round but its steps, as a resumed run does for past periods."""

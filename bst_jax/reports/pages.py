@@ -47,10 +47,15 @@ def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (4.8, 3.3)) -
 def as_svg(axes: Axes) -> str:
     """Draws a figure as SVG. The same figure always gives the same text."""
     text = io.StringIO()
-    for label in axes.figure.findobj(matplotlib.text.Text):  # Users' names may hold dollar signs.
+    figure = axes.figure.figure
+    for label in figure.findobj(matplotlib.text.Text):  # Users' names may hold dollar signs.
         label.set_parse_math(False)
+    # Left to itself, `savefig` would draw the whole figure once more, only to lay it out.
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bst_jax"}):
-        axes.figure.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()
 
 

@@ -15,9 +15,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.reading.times import format_time
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.pairing import PREDICTIONS, RANKINGS
@@ -43,11 +45,14 @@ from bst_jax.runs.folder import replay_checkpoints
 from bst_jax.runs.measuring import Measurements, reads_positions
 from bst_jax.runs.trained import Trained
 from bst_jax.second_stage.interface import SecondStage
-from bst_jax.training import hosts
+from bst_jax.training import devices, hosts
+from bst_jax.training.state import Params
 
 logger = logging.getLogger(__name__)
 
 _RANKING_PREFIX = "ranking_"  # It sets the arrays of ranking apart from the examples' scores.
+# Compiling ahead briefly holds several copies of the weights, so larger models do without it.
+_MAX_WEIGHTS_TO_COMPILE_AHEAD = 2**23
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,28 @@ class ReplayedModel:
     refit_entry: dict  # the entry `refit` of metrics.json, if the run delivers this model
 
 
+def compile_replay_ahead(family: Family, dataset: Dataset, params: Params) -> None:
+    """Lets other threads compile the replay's steps, on the cores that training leaves idle.
+
+    Call it within `reusing_steps`, through which the replay finds them. Only the shapes of the
+    stacked `params` matter.
+    """
+    weight_count = sum(array.size for array in jax.tree.leaves(params))
+    # A GPU's kernels are chosen by timing them, which training would disturb.
+    is_one_cpu = jax.process_count() == 1 and not devices.are_accelerators()
+    if not is_one_cpu or weight_count > _MAX_WEIGHTS_TO_COMPILE_AHEAD:
+        return
+    all_rows = _held_out_rows(dataset)
+    state = LearningState.first(family, dataset.batcher, params, Plan.for_log(family, dataset))
+    store, state = with_room(family, dataset.store, state, all_rows)
+    learner = Learner(family, store, state, all_rows[: state.plan.shape.batch_size])
+    learner.start_compiling_scores(dataset.splits["valid"])
+
+
+def _held_out_rows(dataset: Dataset) -> np.ndarray:
+    return np.concatenate([dataset.store.valid_rows, dataset.store.test_rows])
+
+
 def replay_held_out(
     config: ConfigDict, trained: Trained, measurements: Measurements, workdir: Path
 ) -> ReplayedModel:
@@ -67,7 +94,7 @@ def replay_held_out(
     start_time = time.perf_counter()
     family = family_of(config)
     dataset = trained.trainer.dataset
-    all_rows = np.concatenate([dataset.store.valid_rows, dataset.store.test_rows])
+    all_rows = _held_out_rows(dataset)
     state = trained.learning_state or LearningState.first(
         family, dataset.batcher, trained.params, Plan.for_log(family, dataset)
     )

@@ -39,7 +39,7 @@ from bst_jax.runs.publishing import (
     stage_weights,
 )
 from bst_jax.runs.ranking import build_ranking
-from bst_jax.runs.replaying import learning_entry, replay_held_out
+from bst_jax.runs.replaying import compile_replay_ahead, learning_entry, replay_held_out
 from bst_jax.runs.stored import Stamp, StoredRun
 from bst_jax.runs.trained import Trained, after_epochs, learn_new_rows
 from bst_jax.training import checkpoints, hosts
@@ -153,6 +153,8 @@ def train_until(
         else:
             data_warnings = announce(trainer, ranking)
             loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
+            if family.train.replays and max_validations == math.inf:
+                compile_replay_ahead(family, dataset, loop.best_params)
             loop.run(max_validations)
             if not loop.ended:
                 files.write_json(workdir / "validations.json", loop.progress.evaluations)

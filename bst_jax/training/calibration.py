@@ -48,7 +48,11 @@ def calibrate(
         network = params["network"]
         level = _add_on_devices(network[LEVEL], devices.for_each_device(np.float32(shift)))
         params = params | {"network": network | {LEVEL: level}}
-        logits = trainer.score(params, valid)
+        if valid.store.schema.position_bias:
+            logits = trainer.score(params, valid)
+        else:  # The main logit has risen by just that shift.
+            logits = logits.copy()
+            logits[:, 0] += shift
     return params, logits
 
 

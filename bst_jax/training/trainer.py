@@ -120,6 +120,7 @@ class Trainer:
         token_count = self._sample.mask.shape[1] + 1
         width = max(token_count, self.model.tables.token_dim)
         if self.dataset.batch_size * token_count * width > _SMALL_STEP_SIZE:
+            self._start_compiling_scoring()  # It uses the core that tracing leaves idle.
             analysis = self._compile_training().memory_analysis()
             bytes_per_device = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
             memory.require(bytes_per_device * jax.device_count(), "A training step")
