@@ -66,9 +66,10 @@ def test_an_installation_gets_every_package():
 
 
 def test_ranking_imports_no_library_that_only_training_needs(tmp_path):
-    untrained_run(shop_config(PLAIN_SHOP), tmp_path)
+    folder = tmp_path / "run"
+    untrained_run(shop_config(PLAIN_SHOP), folder)
     script = (
-        f"import sys, bst_jax; bst_jax.load_run({str(tmp_path)!r}).rank([1, 2], user=1);"
+        f"import sys, bst_jax; bst_jax.load_run({str(folder)!r}).rank([1, 2], user=1);"
         "print(*sys.modules)"
     )
     command = [sys.executable, "-c", script]
