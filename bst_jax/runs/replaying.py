@@ -68,13 +68,12 @@ class ReplayedModel:
 def compile_replay_ahead(family: Family, dataset: Dataset, params: Params) -> None:
     """Lets other threads compile the replay's steps, on the cores that training leaves idle.
 
-    Call it within `reusing_steps`, through which the replay finds them. Only the shapes of the
-    stacked `params` matter.
+    Call it within `reusing_steps`, through which the replay finds them, and only on a single
+    host. Only the shapes of the stacked `params` matter.
     """
     weight_count = sum(array.size for array in jax.tree.leaves(params))
     # A GPU's kernels are chosen by timing them, which training would disturb.
-    is_one_cpu = jax.process_count() == 1 and not devices.are_accelerators()
-    if not is_one_cpu or weight_count > _MAX_WEIGHTS_TO_COMPILE_AHEAD:
+    if devices.are_accelerators() or weight_count > _MAX_WEIGHTS_TO_COMPILE_AHEAD:
         return
     all_rows = _held_out_rows(dataset)
     state = LearningState.first(family, dataset.batcher, params, Plan.for_log(family, dataset))

@@ -17,6 +17,8 @@ from bst_jax.config.checks import resolve, with_absolute_encoder_path
 from bst_jax.config.recipes import changed_keys
 from bst_jax.core import files
 from bst_jax.core.errors import UserError
+from bst_jax.core.imports import LazyModule
+from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.cache import cache_root
 from bst_jax.data.store.events import EventStore
 from bst_jax.evaluation.metrics import metric_named
@@ -46,6 +48,7 @@ from bst_jax.training import checkpoints, hosts
 from bst_jax.training.compilation import cache_compilations, reusing_steps
 from bst_jax.training.loop import Loop
 from bst_jax.training.memory import explain_out_of_memory
+from bst_jax.training.state import Params
 from bst_jax.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -152,9 +155,8 @@ def train_until(
             data_warnings = announce(trained.trainer, trained.ranking)
         else:
             data_warnings = announce(trainer, ranking)
-            loop = Loop(trainer, family.train, workdir, ranking.selection_metrics)
-            if family.train.replays and max_validations == math.inf:
-                compile_replay_ahead(family, dataset, loop.best_params)
+            work_ahead = partial(_work_ahead, family, dataset, max_validations < math.inf)
+            loop = Loop(trainer, family.train, workdir, ranking.selection_metrics, work_ahead)
             loop.run(max_validations)
             if not loop.ended:
                 files.write_json(workdir / "validations.json", loop.progress.evaluations)
@@ -209,6 +211,13 @@ def _check_and_complete(config: ConfigDict, workdir: Path) -> tuple[ConfigDict, 
     metric_named(config.train.select_by)  # This refuses a custom metric that cannot be imported.
     run_folder.refuse_changed_code(workdir, config)
     return config, parent
+
+
+def _work_ahead(family: Family, dataset: Dataset, will_pause: bool, params: Params) -> None:
+    """Prepares the later stages, while the training step compiles."""
+    if family.train.replays and not will_pause:
+        compile_replay_ahead(family, dataset, params)
+    LazyModule.import_all()
 
 
 def _replay_and_deliver(

@@ -76,7 +76,7 @@ def run_steps(
         # collectives, and CPU devices would deadlock for lack of threads.
         return state, metric_sums, lax.pmax(stop_signal, AXIS)
 
-    _, metric_shapes = step.eval_shape(jnp.int32(0), state)
+    _, metric_shapes = step.eval_shape(np.int32(0), state)
     zero_sums = jax.tree.map(jnp.zeros_like, metric_shapes)
     step_count = dispatch.step_count
     if step_count is None:

@@ -70,6 +70,7 @@ class Loop:
         train: TrainSettings,
         workdir: Path,
         further_metrics: Callable[[Params], dict[str, float]] = lambda params: {},
+        while_compiling: Callable[[Params], None] = lambda params: None,
     ) -> None:
         """Resumes from the newest intact checkpoint, or else draws the first weights.
 
@@ -78,6 +79,7 @@ class Loop:
             train: The config's `train.*` keys.
             workdir: The run's folder.
             further_metrics: It gives more metrics for each validation, from the parameters.
+            while_compiling: It is called with the first parameters while a new run compiles.
         """
         self._trainer = trainer
         self._train = train
@@ -98,16 +100,16 @@ class Loop:
         if checkpoint:
             self._resume(checkpoint)
         else:
-            self._start()
+            self._start(while_compiling)
 
         self.resumed_from_step = self.progress.step
         self._saved_step = self.progress.step
         self._next_save_time = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
         self.feed = Feed(trainer.gatherer, partial(_dispatches, self._schedule, trainer))
 
-    def _start(self) -> None:
+    def _start(self, while_compiling: Callable[[Params], None]) -> None:
         start_time = time.perf_counter()
-        self._state, self.best_params = self._trainer.start()
+        self._state, self.best_params = self._trainer.start(while_compiling)
         seconds = time.perf_counter() - start_time
         self.progress.train_seconds = seconds
         self.progress.starting_seconds = seconds

@@ -12,27 +12,32 @@ All three compute the same function, but may round differently. So the effort fo
 program and from the size of its log. It never depends on a timing, or on when a run stops.
 """
 
-import math
 import os
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from bst_jax.core.threads import THREADS
 
 FULL = "full"
 MEDIUM = "medium"
 LOW = "low"
 
-# A program's work is the number of bytes that its operations read and write, over all its calls. At
-# these amounts, the slower calls lose about as much time as the quicker compilation saves.
-_MAX_LOW_WORK = 4e9
-_MAX_MEDIUM_WORK = 150e9
+# A program's work is the count of the numbers that its operations compute, over all its calls. At
+# these counts, the slower calls lose about as much time as the quicker compilation saves.
+_MAX_LOW_WORK = 4e8
+_MAX_MEDIUM_WORK = 15e9
 
-_QUICK_OPTIONS: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
+_QUICK_OPTIONS: dict[str, Any] = {
+    "xla_llvm_disable_expensive_passes": True,
+    # By default, each program is cut into 32 parts, and a small one waits for all of a large one's.
+    "xla_cpu_parallel_codegen_split_count": THREADS,
+}
 if jax.__version_info__ < (0, 11):  # Later versions have no such option for a single program.
     _QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False  # The older generator is twice as quick.
 _COMPILER_OPTIONS = {
@@ -87,7 +92,9 @@ class Program:
         key = (structure, *((array.shape, array.dtype) for array in arrays))
         with self._lock:
             if key not in self._lowerings:
-                self._lowerings[key] = _Lowering(self._function.lower(*arguments))
+                lowered = self._function.lower(*arguments)
+                traced = jax.make_jaxpr(self._function)(*arguments)  # JAX has cached the trace.
+                self._lowerings[key] = _Lowering(lowered, _computed_numbers(traced.jaxpr))
             return self._lowerings[key]
 
 
@@ -96,20 +103,16 @@ class _Lowering:
     """This is a function that was traced for some shapes, with its compilations by their effort."""
 
     lowered: Any
+    work_per_call: int
     compilations: dict[str, Future] = field(default_factory=dict)
 
     def effort(self, expected_calls: float) -> str:
         if not _may_lower_effort():
             return FULL
-        work = expected_calls * self._bytes_per_call
+        work = expected_calls * self.work_per_call
         if work <= _MAX_LOW_WORK:
             return LOW
         return MEDIUM if work <= _MAX_MEDIUM_WORK else FULL
-
-    @cached_property
-    def _bytes_per_call(self) -> float:
-        """XLA counts a loop's body once, so a dispatch of several steps counts as one step."""
-        return (self.lowered.cost_analysis() or {}).get("bytes accessed", math.inf)
 
     def compiling(self, effort: str) -> Future:
         if effort not in self.compilations:
@@ -119,3 +122,17 @@ class _Lowering:
             self.compilations[effort] = pool.submit(self.lowered.compile, options)
             pool.shutdown(wait=False)
         return self.compilations[effort]
+
+
+def _computed_numbers(jaxpr: Jaxpr) -> int:
+    """Returns how many numbers all of a traced function's operations give.
+
+    A loop's body counts once, so a dispatch of several steps counts as one step.
+    """
+    count = 0
+    for operation in jaxpr.eqns:
+        if inner_functions := list(jaxprs_in_params(operation.params)):
+            count += sum(map(_computed_numbers, inner_functions))
+        else:
+            count += sum(getattr(result.aval, "size", 0) for result in operation.outvars)
+    return count

@@ -19,7 +19,6 @@ import numpy as np
 
 from bst_jax.core.batch import Batch
 from bst_jax.core.chunks import array_from_chunks, row_chunks, row_numbers
-from bst_jax.core.imports import LazyModule
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
 from bst_jax.training import devices, feed, memory, tables
@@ -152,11 +151,17 @@ class Trainer:
             state, *inputs, expected_calls=self._expected_steps
         )
 
-    def start(self) -> tuple[State, Params]:
+    def start(
+        self, meanwhile: Callable[[Params], None] = lambda params: None
+    ) -> tuple[State, Params]:
         """Returns the first state and its parameters, and compiles the steps meanwhile.
 
         Tracing holds the GIL and compiling does not. So the small programs are traced first, and
         other threads compile them while this one traces the training step.
+
+        Args:
+            meanwhile: Other work for that time, which gets the parameters. A run on several hosts
+                has no such time, and does not call it.
         """
         if jax.process_count() > 1:  # Hosts must compile in the same order.
             state, params = self._first_state_and_params()
@@ -167,10 +172,11 @@ class Trainer:
         with ThreadPoolExecutor(1) as pool:
             first = pool.submit(self._first_state_and_params)
             compilations = [self._start_compiling_scoring(), self._start_compiling_training()]
-            LazyModule.import_all()
-            for compilation in compilations:
-                compilation.result()
-            return first.result()
+            state, params = first.result()
+        meanwhile(params)
+        for compilation in compilations:
+            compilation.result()
+        return state, params
 
     def _first_state_and_params(self) -> tuple[State, Params]:
         state = self.initial_state()

@@ -34,7 +34,7 @@ def test_more_work_gets_more_effort_and_each_is_compiled_once(efforts):
     small = np.ones((1, 10), np.float32)
     large = np.ones((1, 10**6), np.float32)
     program.start_compiling(jax.ShapeDtypeStruct(small.shape, small.dtype)).result()
-    for array, calls in [(small, 1), (small, 3000), (large, 3000), (large, 3001), (large, 10**6)]:
+    for array, calls in [(small, 1), (small, 3000), (large, 1000), (large, 1001), (large, 10**6)]:
         np.testing.assert_array_equal(program(array, expected_calls=calls), 2 * array)
     assert efforts == [LOW, MEDIUM, FULL]
 
