@@ -1,6 +1,9 @@
 """Follows a loaded model's config, in which a caller may change how tables are read."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
+from operator import is_
 
 from ml_collections import ConfigDict, FieldReference
 
@@ -14,25 +17,45 @@ class CurrentSettings:
     """
 
     def __init__(self) -> None:
-        self._latest: tuple[list, DataSettings] | None = None
+        self._latest: tuple[_Snapshot, DataSettings] | None = None
 
     def of(self, data: ConfigDict, spelling: str) -> DataSettings:
-        """Returns the settings in a config's group `data`, with the run's `spelling`."""
-        values = [spelling, *_values(data)]
+        """Returns the settings in a config's group `data`. `spelling` is always the run's."""
         latest = self._latest
-        if latest is None or latest[0] != values:
-            latest = (values, replace(DataSettings.of(data), spelling=spelling))
+        if latest is None or not latest[0].is_current(data):
+            latest = (_Snapshot(data), replace(DataSettings.of(data), spelling=spelling))
             self._latest = latest
         return latest[1]
 
 
-def _values(group: ConfigDict) -> list:
-    """Returns a copy of all the values in a group of keys."""
-    return [
-        _COPIERS[type(value)](value) if type(value) in _COPIERS else value
-        for _, value in group.items(preserve_field_references=True)
-    ]
+class _Snapshot:
+    """A `_Snapshot` remembers which objects a group of keys held, at any depth."""
 
+    def __init__(self, group: ConfigDict) -> None:
+        self._group = group
+        self._containers: list[Collection] = []
+        self._references: list[FieldReference] = []
+        self._watch(group)
+        self._values = self._current_values()
 
-# The values of these types can change in place.
-_COPIERS: dict = {ConfigDict: _values, FieldReference: FieldReference.get, list: list}
+    def is_current(self, group: ConfigDict) -> bool:
+        """Returns whether this is the same group, with the same values."""
+        values = self._current_values()
+        has_same_keys = group is self._group and len(values) == len(self._values)
+        return has_same_keys and all(map(is_, values, self._values))
+
+    def _current_values(self) -> list:
+        return [*chain(*self._containers), *map(FieldReference.get, self._references)]
+
+    def _watch(self, value: object) -> None:
+        if isinstance(value, ConfigDict):
+            # This view follows the group's changes. Its public methods sort and resolve all the
+            # keys in each call, which takes ten times as long as the whole comparison.
+            values = vars(value)["_fields"].values()
+            self._containers.append(values)
+            for child in values:
+                self._watch(child)
+        elif isinstance(value, FieldReference):
+            self._references.append(value)
+        elif isinstance(value, list):
+            self._containers.append(value)

@@ -207,7 +207,12 @@ class PlainTable:
 
     def _spell(self, column: str, cells: pa.Array | pa.ChunkedArray) -> list[str | None]:
         """Returns some cells of a column in the run's spelling."""
-        return self._spelling.for_column(column).values(as_texts(self._values(cells)))
+        spelling = self._spelling.for_column(column)
+        values = self._values(cells)
+        is_constant = isinstance(values[0], str) and values.count(values[0]) == len(values)
+        if is_constant:  # A request's context, such as its device, is repeated in each row.
+            return [spelling.value(values[0])] * len(values)
+        return spelling.values(as_texts(values))
 
     def _requests_differ_in_time(self, column: str, times: np.ndarray) -> bool:
         """Returns whether two rows with the same id in a column have different times."""

@@ -179,11 +179,9 @@ class Exclusion(NamedTuple):
 
     def excludes_any(self, texts: Iterable[str | None]) -> bool:
         """Says whether the rule excludes any of these values, which are already normalised."""
-        return any(
-            re.fullmatch(self.pattern, text) and not re.fullmatch(self.unless, text)
-            for text in set(texts) - set(self.exempt_values)
-            if text
-        )
+        matches = filter(re.compile(self.pattern).fullmatch, filter(None, texts))
+        candidates = set(matches) - set(self.exempt_values)
+        return any(not re.fullmatch(self.unless, text) for text in candidates)
 
     def exempting(self, values: Iterable[str]) -> Self:
         """Returns a copy that never excludes these values either."""

@@ -143,6 +143,9 @@ class Spelling:
     def values(self, texts: Sequence[str | None]) -> list[str | None]:
         """Returns the `value` of each of these results of `as_text`, but faster."""
         missing = self.missing
+        all_characters = "".join(texts) if all(texts) else ""  # type: ignore[arg-type]
+        if all_characters.isascii() and all_characters.isdigit() and missing.isdisjoint(texts):
+            return list(texts)
         # Most ids are spelled already: they are letters and digits, and do not end like `True`.
         return [
             text
