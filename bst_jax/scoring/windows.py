@@ -14,7 +14,7 @@ from bst_jax.scoring.calls import calls_of_histories, joined
 from bst_jax.training.step import Params
 
 WINDOWS_PER_CALL = 16
-_SHORT_WINDOWS_PER_CALL = 64
+_SHORT_WINDOWS_PER_CALL = 32
 
 
 def apply_to_windows(

@@ -170,8 +170,9 @@ class Batcher:
         if len(spans.users) < MANY_TARGETS:
             return self.for_scoring(histories, spans, targets)
         shared = share_histories(spans, targets.times)
-        first_targets = shared.targets_RQ[:, 0]
+        first_targets = shared.first_targets
         history = histories.read_spans(spans.select(first_targets), targets.times[first_targets])
+        history = history.repeated(shared.pack_counts)
         packed_targets = targets.select(shared.targets_RQ.ravel())
         return self.complete(history, packed_targets, shared.targets_RQ.shape[1]), shared.rows
 

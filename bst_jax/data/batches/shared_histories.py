@@ -12,14 +12,18 @@ from bst_jax.data.batches.histories import Spans
 from bst_jax.data.batches.packing import pack_members
 from bst_jax.data.store.indexes import changes
 
-# Reading and embedding a history takes about this share of the time that a target takes.
-_HISTORY_COST = 0.3
+# These are the times that BST takes for a shared history and for each of its targets. The unit is
+# the time for a target with a history of its own, for which BST has a cheaper order of products.
+_HISTORY_COST = 2.0
+_TARGET_COST = 0.7
 _MAX_SHARING_TARGETS = 128
 
 
 class SharedHistories(NamedTuple):
     """`SharedHistories` say which targets share each history of a batch."""
 
+    first_targets: np.ndarray  # one target of each request
+    pack_counts: np.ndarray  # the number of packs of each request
     targets_RQ: np.ndarray  # the targets' indices, where padding repeats a history's last target
     rows: np.ndarray  # each target's place in that array, once it is flattened
 
@@ -37,7 +41,8 @@ def share_histories(spans: Spans, times: np.ndarray) -> SharedHistories:
     members_RQ, is_real_RQ = pack_members(edges, np.arange(len(edges) - 1), size)
     rows = np.empty_like(order)
     rows[order] = np.flatnonzero(is_real_RQ)
-    return SharedHistories(order[members_RQ], rows)
+    pack_counts = (request_sizes + size - 1) // size
+    return SharedHistories(order[request_starts], pack_counts, order[members_RQ], rows)
 
 
 def _pack_size(request_sizes: np.ndarray) -> int:
@@ -51,5 +56,5 @@ def _pack_size(request_sizes: np.ndarray) -> int:
     if 2 * counts[usual_size] <= len(request_sizes) or usual_size > _MAX_SHARING_TARGETS:
         return 1
     packs = np.ceil(request_sizes / usual_size).sum()
-    shared_cost = packs * (usual_size + _HISTORY_COST)
-    return usual_size if shared_cost < request_sizes.sum() * (1 + _HISTORY_COST) else 1
+    shared_cost = packs * (_HISTORY_COST + usual_size * _TARGET_COST)
+    return usual_size if shared_cost < request_sizes.sum() else 1

@@ -27,7 +27,7 @@ from bst_jax.data.batches.packing import pack_members, pack_starts
 from bst_jax.data.derived.interface import Past, Targets
 
 _SCORING_TARGETS = 64  # the most targets in a window that `WindowBatcher` makes
-_SHORT_WINDOW_TARGETS = 16  # the same, for a window that takes only short histories
+_SHORT_WINDOW_TARGETS = 32  # the same, for a window that takes only short histories
 _USERS_PER_WINDOW = 16  # Users share no events, so their histories soon fill the slots.
 _FEW_WINDOWS = 16  # One call of a model takes this many, so a smaller shape would save little.
 _SLOT_MULTIPLE = 16  # The slots are rounded up to a multiple of this, for vector instructions.

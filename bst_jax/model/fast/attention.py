@@ -5,7 +5,7 @@
     Ops                every token is a query, and each product is done as it is written
     MatrixOps          the same, with each product rearranged into one of plain matrices
     TargetOps          only the target is a query, so K and V need not be formed
-    SharedHistoryOps   several targets also share each history, which is never repeated for them
+    SharedHistoryOps   several targets also share each history, whose K and V are formed once
 
 A shortcut cannot bypass an edit of the formula, because it applies only to an array that the same
 object has made. Suppose that the formula says
@@ -183,7 +183,7 @@ class TargetOps(Ops):
     def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
         """Returns Q Kᵀ as [B, H, T], computed as (q W_Kᵀ) · s."""
         query_BHD = jnp.einsum("bhe,dhe->bhd", query_BHE, keys.weights_DHE)
-        scores_BHT = self._dot_tokens(query_BHD, keys.tokens_BTD)
+        scores_BHT = matmul_transposed(query_BHD, keys.tokens_BTD)
         if keys.gains_BT1 is None:
             return scores_BHT
         return scores_BHT * keys.gains_BT1.mT  # A token's gain is one number, so it can come last.
@@ -192,16 +192,8 @@ class TargetOps(Ops):
         """Returns the attention weights times V as [B, H, E], computed as (Σ a s) W_V."""
         if values.gains_BT1 is not None:
             attention_BHT = attention_BHT * values.gains_BT1.mT
-        mixed_BHD = self._mix_tokens(attention_BHT, values.tokens_BTD)
+        mixed_BHD = matmul(attention_BHT, values.tokens_BTD)
         return jnp.einsum("bhd,dhe->bhe", mixed_BHD, values.weights_DHE)
-
-    def _dot_tokens(self, query_BHD: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
-        """Returns each head's dot products with the tokens, as [B, H, T]."""
-        return matmul_transposed(query_BHD, tokens_BTD)
-
-    def _mix_tokens(self, attention_BHT: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
-        """Returns each head's weighted sum of the tokens, as [B, H, D]."""
-        return matmul(attention_BHT, tokens_BTD)
 
 
 class SharedHistory(NamedTuple):
@@ -218,9 +210,9 @@ class SharedHistory(NamedTuple):
 class SharedHistoryOps(TargetOps):
     """These are the operations for scoring requests, whose candidates share a history.
 
-    One matrix product with a history serves all of its targets and heads, so the history is never
-    repeated. That holds only for the array `shared.tokens_BTD` itself. Any other tokens, such as an
-    earlier block's outputs, may differ from row to row, and are left to `TargetOps`.
+    A history is projected once, and not once for each target. That holds only for the array
+    `shared.tokens_BTD` itself. Any other tokens, such as an earlier block's outputs, may differ
+    from row to row, and are left to `TargetOps`. Here Q counts the targets of one history.
     """
 
     def __init__(self, shared: SharedHistory) -> None:
@@ -239,24 +231,39 @@ class SharedHistoryOps(TargetOps):
             return super()._target(tokens_BTD)
         return self._shared.target_BD[:, None]
 
-    def _dot_tokens(self, query_BHD: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
-        if tokens_BTD is not self._shared.tokens_BTD:
-            return super()._dot_tokens(query_BHD, tokens_BTD)
-        with_history_BHL = _by_history(query_BHD, self._shared.history_RLD.mT)
-        with_target_BH1 = (query_BHD * self._shared.target_BD[:, None]).sum(-1, keepdims=True)
+    def _scores(self, query_BHE: jax.Array, keys: _Projection) -> jax.Array:
+        if keys.tokens_BTD is not self._shared.tokens_BTD:
+            return super()._scores(query_BHE, keys)
+        history_RLHE, target_BHE = self._project_once(keys)
+        with_history_RQHL = jnp.einsum("rqhe,rlhe->rqhl", self._by_history(query_BHE), history_RLHE)
+        with_target_BH1 = (query_BHE * target_BHE).sum(-1, keepdims=True)
+        with_history_BHL = jax.lax.collapse(with_history_RQHL, 0, 2)
         return jnp.concatenate([with_history_BHL, with_target_BH1], axis=-1)
 
-    def _mix_tokens(self, attention_BHT: jax.Array, tokens_BTD: jax.Array) -> jax.Array:
-        if tokens_BTD is not self._shared.tokens_BTD:
-            return super()._mix_tokens(attention_BHT, tokens_BTD)
-        from_history_BHD = _by_history(attention_BHT[..., :-1], self._shared.history_RLD)
-        return from_history_BHD + attention_BHT[..., -1:] * self._shared.target_BD[:, None]
+    def _weighted_sum(self, attention_BHT: jax.Array, values: _Projection) -> jax.Array:
+        if values.tokens_BTD is not self._shared.tokens_BTD:
+            return super()._weighted_sum(attention_BHT, values)
+        history_RLHE, target_BHE = self._project_once(values)
+        attention_RQHL = self._by_history(attention_BHT[..., :-1])
+        from_history_RQHE = jnp.einsum("rqhl,rlhe->rqhe", attention_RQHL, history_RLHE)
+        return jax.lax.collapse(from_history_RQHE, 0, 2) + attention_BHT[..., -1:] * target_BHE
 
+    def _project_once(self, projection: _Projection) -> tuple[jax.Array, jax.Array]:
+        """Returns K or V in two pieces: the histories' [R, L, H, E] and the targets' [B, H, E]."""
+        history_RLD = self._shared.history_RLD
+        weights_DHE = projection.weights_DHE
+        history_RLHE = MATRIX_OPS.einsum(_PROJECTION, history_RLD, weights_DHE)
+        target_BHE = jnp.einsum("bd,dhe->bhe", self._shared.target_BD, weights_DHE)
+        gains_BT1 = projection.gains_BT1
+        if gains_BT1 is not None:
+            # A history's gains are alike in all of its rows.
+            history_RLHE *= self._by_history(gains_BT1)[:, 0, :-1, None]
+            target_BHE *= gains_BT1[:, -1, None]
+        return history_RLHE, target_BHE
 
-def _by_history(left_BHX: jax.Array, right_RXY: jax.Array) -> jax.Array:
-    """Multiplies each target's matrix with that of its history, and returns [B, H, Y]."""
-    rows, heads, width = left_BHX.shape
-    return (left_BHX.reshape(right_RXY.shape[0], -1, width) @ right_RXY).reshape(rows, heads, -1)
+    def _by_history(self, by_target: jax.Array) -> jax.Array:
+        """Reshapes [B, ...] to [R, Q, ...]."""
+        return by_target.reshape(self._shared.history_RLD.shape[0], -1, *by_target.shape[1:])
 
 
 class _TokensWithNote(Tokens):
