@@ -41,7 +41,8 @@ def without_spare_padding(batch: Batch) -> Batch:
 def calls_of_targets(batch: Batch, targets_per_call: int) -> Iterator[Batch]:
     """Yields the calls of a batch whose targets all share one history. The last one is padded."""
     for start in range(0, len(batch.target["item"]), targets_per_call):
-        target = padded_rows(batch.target, start, targets_per_call)
+        rows = np.arange(start, start + targets_per_call)
+        target = {field: codes.take(rows, 0, mode="clip") for field, codes in batch.target.items()}
         yield Batch(batch.history, target, batch.mask)
 
 

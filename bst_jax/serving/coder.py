@@ -258,8 +258,8 @@ class Coder:
         names = [feature.field] if feature.field in columns else []
         if feature.scope != "context":
             names.append(f"{feature.scope}_id")
-        if not names:  # All the cells are blank, so one stands for all.
-            return self._code_texts(feature, [None]).repeat(len(columns["item_id"]), axis=0)
+        if not names:
+            return self._code_texts(feature, [None] * len(columns["item_id"]))
         distinct, indices = distinct_rows({name: columns[name] for name in names})
         if indices is None:
             return self._code_cells(feature, distinct)
@@ -271,16 +271,8 @@ class Coder:
         """Does the work of `feature_codes`, for rows that may each stand for several."""
         field = feature.field
         ids = columns.get(f"{feature.scope}_id", ())
-        cells = without_missing_numbers(feature, columns.get(field) or [None] * len(ids))
-
-        texts = list(cells)
-        store_rows = None
-        blanks = [index for index, text in enumerate(cells) if not text] if ids else []
-        if blanks:
-            store_rows = np.full(len(cells), -1)
-            store_rows[blanks], side_texts = self.look_up(feature, [ids[index] for index in blanks])
-            for index, text in zip(blanks, side_texts, strict=True):
-                texts[index] = text
+        cells = without_missing_numbers(feature, columns.get(field, ()))
+        store_rows, texts = self._fill_blanks(feature, cells, ids)
 
         codes = self._code_texts(feature, texts)
         if field in columns and not feature.is_vector:
@@ -289,10 +281,29 @@ class Coder:
             self.warnings.count_unknown(field, cells, is_unknown, vocabulary, repeats)
         if store_rows is not None:
             (from_store,) = (store_rows >= 0).nonzero()
-            if len(from_store):
-                stored_codes = self.store.target_codes(field, store_rows[from_store])
-                codes[from_store] = pad_lists(stored_codes, codes.shape[1])
+            stored_codes = self.store.target_codes(field, store_rows[from_store])
+            codes[from_store] = pad_lists(stored_codes, codes.shape[1])
         return codes
+
+    def _fill_blanks(
+        self, feature: Feature, cells: Texts, ids: Texts
+    ) -> tuple[np.ndarray | None, Texts]:
+        """Looks up the blank cells by their rows' ids, if the feature is of a user or an item.
+
+        Returns:
+            What `look_up` does, with the filled cells kept. The rows are None if none was sought.
+        """
+        if not ids or (cells and all(cells)):
+            return None, cells
+        if not any(cells):
+            return self.look_up(feature, ids)
+        blanks = [index for index, text in enumerate(cells) if not text]
+        store_rows = np.full(len(cells), -1)
+        store_rows[blanks], side_texts = self.look_up(feature, [ids[index] for index in blanks])
+        texts = list(cells)
+        for index, text in zip(blanks, side_texts, strict=True):
+            texts[index] = text
+        return store_rows, texts
 
     def history_feature_codes(
         self, feature: Feature, columns: Columns, is_behaviour: np.ndarray
@@ -323,6 +334,8 @@ class Coder:
 
     def _code_texts(self, feature: Feature, texts: Texts) -> np.ndarray:
         field = feature.field
+        if not feature.holds_lists and not any(texts):
+            return np.full((len(texts), 1), UNKNOWN, np.int32)
         if feature.is_vector:
             vocabulary = self.vocabularies.get(field)
             return vectors.encode_cells(self.store, texts, vocabulary, feature, self.data)

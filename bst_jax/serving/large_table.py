@@ -3,11 +3,16 @@
 The rules are those of `plain.py`, but they are applied to each column's distinct values.
 """
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bst_jax.data.reading.tables import MAX_FIELD_BYTES
+from bst_jax.data.reading.typed import as_arrow
+from bst_jax.serving.coder import Coder
 from bst_jax.serving.encoded_texts import EncodedTexts
 from bst_jax.serving.plain import TEXT_TYPES, NeedsReader, PlainTable
 
@@ -15,8 +20,18 @@ MIN_ROWS = 500  # With fewer rows, encoding the columns takes longer than it sav
 MAX_ROWS = 2**22  # The distinct values become Python's texts, so this bounds the memory.
 
 
+def open_plain_rows(coder: Coder, given: Any, name: str) -> PlainTable:
+    """Opens a table of rows in the way that suits its size, or raises `NeedsReader`."""
+    is_short_list = isinstance(given, list) and len(given) < MIN_ROWS
+    if is_short_list or isinstance(given, str | Path):
+        return PlainTable(coder, given, name)
+    table = as_arrow(given, name)
+    table_class = PlainTable if table.num_rows < MIN_ROWS else LargeTable
+    return table_class(coder, table, name)
+
+
 class LargeTable(PlainTable):
-    """This `PlainTable` gives its columns as `EncodedTexts`."""
+    """This `PlainTable` takes an Arrow table, and gives its columns as `EncodedTexts`."""
 
     def _can_hold(self, row_count: int) -> bool:
         return row_count <= MAX_ROWS
@@ -33,10 +48,10 @@ class LargeTable(PlainTable):
     def _spelled(self, column: str) -> EncodedTexts:
         return EncodedTexts.of(self._cells(column), lambda values: self._spell(column, values))
 
-    def _parse_times(self, cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    def _parse_times(self, cells: pa.ChunkedArray) -> np.ndarray:
         if pa.types.is_temporal(cells.type):
             return super()._parse_times(cells)
-        encoded = _as_one_array(cells).dictionary_encode()
+        encoded = _as_one_array(cells).dictionary_encode(null_encoding="encode")
         return super()._parse_times(encoded.dictionary)[encoded.indices.to_numpy()]
 
     def _requests_differ_in_time(self, column: str, times: np.ndarray) -> bool:
@@ -48,7 +63,7 @@ class LargeTable(PlainTable):
         return bool((time_by_request[requests] != times[has_request]).any())
 
     def _cells(self, column: str) -> pa.Array:
-        return _as_one_array(self._arrow[column])
+        return _as_one_array(self._columns[column])
 
 
 def _as_one_array(cells: pa.ChunkedArray) -> pa.Array:

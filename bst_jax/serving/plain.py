@@ -20,10 +20,10 @@ from bst_jax.data.reading.spelling import as_texts
 from bst_jax.data.reading.tables import MAX_FIELD_BYTES, Column, Table
 from bst_jax.data.reading.time_formats import YEAR
 from bst_jax.data.reading.times import MICROSECONDS
-from bst_jax.data.reading.typed import as_arrow
 from bst_jax.data.store.coding import Texts
 from bst_jax.serving.coder import Coder
 from bst_jax.serving.encoded_texts import distinct_texts
+from bst_jax.serving.given_columns import Cells, given_columns
 from bst_jax.serving.given_positions import position_cells
 
 MAX_ROWS = 10_000
@@ -37,6 +37,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 # A number in its unit's range is unlikely to mean anything else. The ranges are the years 1970 to
 # 2286 in seconds, and 2001 to 2286 in milliseconds.
 _EPOCH_RANGES = {"s": (0, 1e10), "ms": (1e12, 1e13)}
+_EARLIEST_TIME = np.datetime64("1900", "us")
+_LATEST_TIME = np.datetime64("3000", "us")
 _BINARY_LABELS = {"0": 0, "1": 1, "false": 0, "true": 1}
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _OTHER_PLAIN_TYPE_TESTS = (
@@ -73,7 +75,7 @@ class PlainTable:
 
     Attributes:
         table: It finds columns by name, as the reader does. In place of a column's SQL it gives the
-            column's name in the Arrow table, which is what the methods here take as `column`.
+            column's name in the given table, which is what the methods here take as `column`.
         row_count: The number of rows.
     """
 
@@ -83,12 +85,13 @@ class PlainTable:
         self._coder = coder
         self._spelling = coder.spelling
         self._texts: dict[str, Texts] = {}
-        self._arrow = as_arrow(given, name)
-        self.row_count = self._arrow.num_rows
-        names = self._arrow.column_names
-        if not self.row_count or not self._can_hold(self.row_count) or len(set(names)) < len(names):
+        named_cells = given_columns(given, name)
+        self._columns: dict[str, Any] = dict(named_cells)
+        self.row_count = len(named_cells[0][1]) if named_cells else 0
+        has_repeated_names = len(self._columns) < len(named_cells)
+        if not self.row_count or not self._can_hold(self.row_count) or has_repeated_names:
             raise NeedsReader
-        columns = tuple(Column(column, column) for column in names if column)
+        columns = tuple(Column(column, column) for column in self._columns if column)
         self.table = with_fallback_names(Table(f"The table given as `{name}`", "", columns), coder)
 
     def column(self, role: str) -> str | None:
@@ -141,7 +144,7 @@ class PlainTable:
                 columns[feature.field] = [spelling.value(cell) for cell in self._vectors(column)]
             elif feature.kind == "multi":
                 spelling = self._spelling.for_column(column)
-                cells = self._values(self._arrow[column], allow_lists=True)
+                cells = self._values(self._columns[column], allow_lists=True)
                 columns[feature.field] = [spelling.list_text(cell) for cell in cells]
             else:
                 columns[feature.field] = self.texts(column)
@@ -169,9 +172,9 @@ class PlainTable:
         observed one does not, since it is dated when it is merged with the known events.
         """
         time_column = self.column("timestamp")
-        if time_column is None or self._arrow[time_column].null_count:
+        if time_column is None:
             raise NeedsReader
-        times = self._parse_times(self._arrow[time_column])
+        times = self._parse_times(self._columns[time_column])
         if self._coder.is_observing:
             return times
         column = self.column("request") if self._coder.store.schema.has_requests else None
@@ -203,9 +206,9 @@ class PlainTable:
         return [None] * self.row_count
 
     def _spelled(self, column: str) -> Texts:
-        return self._spell(column, self._arrow[column])
+        return self._spell(column, self._columns[column])
 
-    def _spell(self, column: str, cells: pa.Array | pa.ChunkedArray) -> list[str | None]:
+    def _spell(self, column: str, cells: Cells) -> list[str | None]:
         """Returns some cells of a column in the run's spelling."""
         spelling = self._spelling.for_column(column)
         values = self._values(cells)
@@ -216,18 +219,20 @@ class PlainTable:
 
     def _requests_differ_in_time(self, column: str, times: np.ndarray) -> bool:
         """Returns whether two rows with the same id in a column have different times."""
-        rows = zip(self._values(self._arrow[column]), times.tolist(), strict=True)
+        rows = zip(self._values(self._columns[column]), times.tolist(), strict=True)
         distinct_pairs = {(request, time) for request, time in rows if request is not None}
         return len(distinct_pairs) > len({request for request, _ in distinct_pairs})
 
-    def _parse_times(self, cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    def _parse_times(self, cells: Cells) -> np.ndarray:
         """Reads times that are typed, in ISO form, or in the log's seconds or milliseconds."""
-        if pa.types.is_timestamp(cells.type) or pa.types.is_date32(cells.type):
+        if not isinstance(cells, list) and _holds_times(cells):
+            if cells.null_count:
+                raise NeedsReader
             return _as_microseconds(cells.to_numpy())
 
         values = self._values(cells)
         stated_format = self._coder.data.time_format
-        if cells.type in TEXT_TYPES and not stated_format and all(map(_ISO_TIME.fullmatch, values)):
+        if not stated_format and all(map(_is_iso_time, values)):
             try:
                 times = np.array([_parse_iso_as_utc(text) for text in values], "datetime64[us]")
             except ValueError:
@@ -260,14 +265,18 @@ class PlainTable:
 
         Elsewhere that type needs the reader, whose text for such a number has fewer digits.
         """
-        cells = self._arrow[column]
+        cells = self._columns[column]
+        if isinstance(cells, list):
+            return cells
         holds_float32 = getattr(cells.type, "value_type", None) == pa.float32()
         if holds_float32 and pa.types.is_nested(cells.type):
             return cells.to_pylist()
         return self._values(cells, allow_lists=True)
 
-    def _values(self, cells: pa.Array | pa.ChunkedArray, allow_lists: bool = False) -> list:
+    def _values(self, cells: Cells, allow_lists: bool = False) -> list:
         """Returns cells of texts, integers, booleans or doubles as Python values."""
+        if isinstance(cells, list):
+            return cells
         value_type = getattr(cells.type, "value_type", cells.type)  # of a list, or of categories
         is_plain = value_type in TEXT_TYPES or any(
             test(value_type) for test in _OTHER_PLAIN_TYPE_TESTS
@@ -276,6 +285,14 @@ class PlainTable:
         if not is_plain or has_unwanted_lists or self._is_too_long(cells):
             raise NeedsReader
         return cells.to_pylist()
+
+
+def _holds_times(cells: pa.Array | pa.ChunkedArray) -> bool:
+    return pa.types.is_timestamp(cells.type) or pa.types.is_date32(cells.type)
+
+
+def _is_iso_time(value: Any) -> bool:
+    return isinstance(value, str) and _ISO_TIME.fullmatch(value) is not None
 
 
 def _is_ascii_word(text: str) -> bool:
@@ -290,7 +307,7 @@ def _parse_iso_as_utc(text: str) -> datetime:
 def _as_microseconds(times: np.ndarray) -> np.ndarray:
     """Converts NumPy times. Implausible years and fractions of a microsecond need the reader."""
     rounded = times.astype("datetime64[us]")
-    is_plausible = rounded.min() >= np.datetime64("1900") and rounded.max() <= np.datetime64("3000")
+    is_plausible = rounded.min() >= _EARLIEST_TIME and rounded.max() <= _LATEST_TIME
     if not is_plausible or (rounded != times).any():
         raise NeedsReader
     return rounded.astype(np.int64)

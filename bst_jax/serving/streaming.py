@@ -6,7 +6,6 @@ Many rows go through the model chunk by chunk, so that the batches' memory does 
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,17 +15,16 @@ from bst_jax.core.chunks import row_chunks
 from bst_jax.core.threads import prefetch
 from bst_jax.data.batches.batcher import ScoringBatch
 from bst_jax.data.reading.reader import reading
-from bst_jax.data.reading.typed import as_arrow
 from bst_jax.evaluation.row_metrics import probabilities
-from bst_jax.serving import large_table
 from bst_jax.serving.coder import Coder, Columns
 from bst_jax.serving.encoded_texts import distinct_rows, take_texts
 from bst_jax.serving.given_history import open_history
 from bst_jax.serving.given_lists import with_one_item_a_row
 from bst_jax.serving.given_positions import POSITIONS_KEY
 from bst_jax.serving.history import HistorySource
+from bst_jax.serving.large_table import open_plain_rows
 from bst_jax.serving.output import ScoredRows
-from bst_jax.serving.plain import NeedsReader, PlainTable
+from bst_jax.serving.plain import NeedsReader
 from bst_jax.serving.rows import ROWS_PER_CHUNK, Chunk, Rows, open_input
 from bst_jax.serving.saved import SavedRun
 
@@ -53,12 +51,9 @@ def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
 
 def _read_plain_rows(coder: Coder, rows: Any) -> tuple[Columns, np.ndarray]:
     """Returns the columns and the times of a table in memory, or raises `NeedsReader`."""
-    has_ready_made_histories = bool(coder.batcher.histories.columns)
-    if has_ready_made_histories or isinstance(rows, str | Path):
+    if coder.batcher.histories.columns:  # Each row lists its own history in a column.
         raise NeedsReader
-    table = as_arrow(rows, "rows")
-    table_class = PlainTable if table.num_rows < large_table.MIN_ROWS else large_table.LargeTable
-    plain = table_class(coder, table, "rows")
+    plain = open_plain_rows(coder, rows, "rows")
     columns = {
         "user_id": plain.texts(plain.column("user"), allow_blanks=False),
         "item_id": plain.items(),

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from bst_jax import UserError, load_run, train_and_evaluate
 from bst_jax.data.reading import sql
 from bst_jax.data.reading.spelling import Spelling
+from bst_jax.data.reading.typed import as_arrow
 from bst_jax.serving import plain
+from bst_jax.serving.given_columns import given_columns
 from tests.helpers import START, log_config, random_events, untrained_run, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::bst_jax.InputWarning")
@@ -121,3 +123,18 @@ def test_nanosecond_times_and_single_precision_vectors_open_no_database(tmp_path
 )
 def test_spelling_many_values_is_spelling_each(texts):
     assert Spelling().values(texts) == [Spelling().value(text) for text in texts]
+
+
+@given(st.lists(st.sampled_from(["7", "007", "0", "٣", "²", None])), st.sets(st.just("0")))
+def test_spelling_many_numbers_is_spelling_each(texts, missing):
+    spelling = Spelling(frozenset(missing))
+    assert spelling.values(texts) == [spelling.value(text) for text in texts]
+
+
+@given(
+    st.lists(st.sampled_from([None, 0, 7, -(2**63), 2**64, 1.5, True, "", "a", "é"]), max_size=3)
+)
+def test_a_list_has_the_cells_that_arrow_gives_it(values):
+    ((_, cells),) = given_columns({"cells": values}, "rows")
+    expected = as_arrow({"cells": values}, "rows")["cells"].to_pylist()
+    assert repr(cells if isinstance(cells, list) else cells.to_pylist()) == repr(expected)

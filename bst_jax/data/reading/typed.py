@@ -35,7 +35,7 @@ def as_arrow(table: Any, label: str) -> pa.Table:
     """
     try:
         if isinstance(table, list):
-            table = _rows_to_columns(table)
+            table = rows_to_columns(table)
         try:
             arrow = pa.table(table)
         except _MIXED_TYPE_ERRORS:
@@ -53,7 +53,7 @@ def as_arrow(table: Any, label: str) -> pa.Table:
         ) from None
 
 
-def _rows_to_columns(rows: list) -> dict[Any, list]:
+def rows_to_columns(rows: list) -> dict[Any, list]:
     """Turns a list of dicts into a dict of lists, with None where a row lacks a key."""
     # Asking for `keys` makes a row that is not a dict fail, where iterating over it might not.
     names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
