@@ -72,16 +72,9 @@ def _as_one_array(cells: pa.ChunkedArray) -> pa.Array:
         raise NeedsReader
     try:
         if pa.types.is_dictionary(cells.type):
-            cells = pa.chunked_array([_decoded(chunk) for chunk in cells.chunks])
+            cells = cells.cast(cells.type.value_type)
         if cells.type in TEXT_TYPES or pa.types.is_null(cells.type):
             cells = cells.cast(pa.large_string())
         return cells.combine_chunks()
     except pa.ArrowException:
         raise NeedsReader from None
-
-
-def _decoded(categories: pa.DictionaryArray) -> pa.Array:
-    values = categories.dictionary
-    if values.type in TEXT_TYPES:  # Arrow cannot take rows of Polars' type of text.
-        values = values.cast(pa.large_string())
-    return values.take(categories.indices)

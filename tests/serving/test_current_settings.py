@@ -24,7 +24,7 @@ def test_the_settings_are_built_again_only_after_a_change(key):
     settings = CurrentSettings()
     before = settings.of(data, "as_written")
     assert settings.of(data, "as_written") is before
-    data[key] = CHANGES[key]
+    data.update_from_flattened_dict({key: CHANGES[key]})
     after = settings.of(data, "as_written")
     assert after == replace(DataSettings.of(data), spelling="as_written") != before
     assert settings.of(data, "as_written") is after

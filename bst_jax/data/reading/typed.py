@@ -45,6 +45,10 @@ def as_arrow(table: Any, label: str) -> pa.Table:
             if "pandas.interval" in str(field.type):
                 texts = pa.array(map(as_text, table[field.name]), pa.string())
                 arrow = arrow.set_column(index, field.name, texts)
+            # Arrow can neither decode Polars' categories nor write them to Parquet.
+            if pa.types.is_dictionary(field.type) and field.type.value_type == pa.string_view():
+                with_plain_texts = pa.dictionary(field.type.index_type, pa.large_string())
+                arrow = arrow.set_column(index, field.name, arrow[index].cast(with_plain_texts))
         return arrow
     except (*_MIXED_TYPE_ERRORS, ValueError, AttributeError) as error:
         raise UserError(
