@@ -99,7 +99,6 @@ def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
 ):
     monkeypatch.setattr("bst_jax.exporting.onnx.blocks.SHORT_HISTORY", 2)
     monkeypatch.setattr("bst_jax.exporting.onnx.blocks.BLOCK_SIZE", 4)
-    monkeypatch.setattr("bst_jax.exporting.onnx.model.MAX_CHUNK_SIZE", 9)
     config = load_config(f"log.py:{recipe}", options | {"model.encoder_scale": 0.5})
     untrained_run(config, tmp_path / "run", events=EVENTS, items=ITEMS)
     score, model = client_of(tmp_path, monkeypatch), load_run(tmp_path / "run")
@@ -118,15 +117,6 @@ def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
         rows = [request | {"item_id": item} for item in items]
         expected = model.score(rows, [*events[:length], later])
         np.testing.assert_allclose(score(request, items, events[:length])["score"], expected, 2e-4)
-
-    # Dividing by a count of zero would end the client's process.
-    session = onnxruntime.InferenceSession("exported/model.onnx")
-    feed = {}
-    for spec in session.get_inputs():
-        rows = 0 if spec.shape[0] in ("candidates", "events") else 1
-        feed[spec.name] = np.zeros(rows).astype(str if spec.type == "tensor(string)" else float)
-    with pytest.raises(Exception, match="ONNXRuntimeError"):
-        session.run(None, feed)
 
 
 def test_of_two_stages_it_holds_the_network_and_says_so(tmp_path, monkeypatch):

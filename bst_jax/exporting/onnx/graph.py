@@ -54,10 +54,6 @@ class Value:
     def __invert__(self) -> "Value":
         return self.graph("Not", self)
 
-    def divided_up(self, divisor: Any) -> "Value":
-        """Divides integers, and rounds up to at least 1, so that the result can divide in turn."""
-        return self.graph("Max", (self + divisor - 1) // divisor, 1)
-
     def astype(self, dtype: Any) -> "Value":
         """Casts the tensor to a NumPy type, or to `str`."""
         return self.graph("Cast", self, to=_element_type(dtype))
@@ -152,14 +148,14 @@ class Graph:
             attributes["keys_tensor"] = numpy_helper.from_array(np.array(list(table), np.float64))
         return self("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=default, **attributes)
 
-    def in_parts(self, count: Value, size: Value | int, body: Callable[[Value], Value]) -> Value:
+    def in_parts(self, count: Value, size: int, body: Callable[[Value], Value]) -> Value:
         """Returns a float32 matrix of `count` rows, which `body` computes `size` rows at a time.
 
         `body` gets the rows' indices. The last part is filled up by repeating the last index. The
         nodes that do not depend on the indices run only once, before the loop.
         """
         part_starts = self("Range", 0, count, size).unsqueeze(1)
-        indices = self("Min", part_starts + self("Range", 0, size, 1), count - 1)
+        indices = self("Min", part_starts + np.arange(size), count - 1)
         subgraph = self._subgraph(lambda part: [body(part)], [(np.int64, [None])], [np.float32])
         self._nodes += _take_invariant_nodes(subgraph)
         parts = self("Scan", indices, body=subgraph, num_scan_inputs=1)

@@ -1,7 +1,7 @@
 """This file joins the coding of the inputs and the network into one ONNX model.
 
-A request may have any number of candidates. Their fields are computed in *chunks*, since some take
-memory for each pair of a candidate and a past event. `blocks.py` then scores each chunk.
+A request may have any number of candidates and of past events. Their fields are computed here,
+without padding, and `blocks.py` then applies the network to them.
 
 A *field* is one input of the model, such as `item` or a feature. Its *codes* are rows of an
 embedding table. In the shapes, K is the number of values in a field's row, which is 1 except for
@@ -20,22 +20,13 @@ from bst_jax.exporting.onnx.pairs import history_identity, pair_values
 from bst_jax.exporting.onnx.raw import RawRequest
 from bst_jax.serving.saved import SavedRun
 
-MAX_CHUNK_SIZE = 512  # candidates
-
 
 def onnx_model(run: SavedRun, metadata: dict[str, str]) -> onnx.ModelProto:
     """Returns the run's network as an ONNX model that takes raw values, with this metadata."""
     graph = Graph()
     request = RawRequest(graph, run.coder)
-
-    def score_chunk(candidates: Value) -> Value:
-        batch = _build_batch(run, request, candidates)
-        return score_batch(run, batch, candidates.size(0), request.stored_widths)
-
-    # The candidates are spread evenly over the chunks, so the last one has hardly any padding.
-    count = request.candidate_count
-    chunk_size = count.divided_up(count.divided_up(MAX_CHUNK_SIZE))
-    scores = graph.in_parts(count, chunk_size, score_chunk)
+    batch = _build_batch(run, request)
+    scores = score_batch(run, batch, request.candidate_count, request.stored_widths)
     outputs = {
         name: graph("Gather", scores, index, axis=1)
         for name, index in output_indices(run.coder).items()
@@ -45,8 +36,8 @@ def onnx_model(run: SavedRun, metadata: dict[str, str]) -> onnx.ModelProto:
     return model
 
 
-def _build_batch(run: SavedRun, request: RawRequest, candidates: Value) -> Batch:
-    """Computes every field for these candidates, as `Batcher.complete` does.
+def _build_batch(run: SavedRun, request: RawRequest) -> Batch:
+    """Computes every field for the candidates, as `Batcher.complete` does.
 
     The history's codes are [1 + events, K], and start with the blank event. The targets' are
     [candidates, K], or [1, K] if they are shared.
@@ -60,12 +51,12 @@ def _build_batch(run: SavedRun, request: RawRequest, candidates: Value) -> Batch
             history[field] = history_identity(request, rows)
         else:
             history[field] = request.events.codes[field][rows]
-    target = request.targets(candidates)
+    target = request.targets()
 
     inputs = DerivedInputs(
         graph,
         target_codes=target,
-        items=request.store_items[candidates],
+        items=request.store_items,
         time=request.time,
         history_times=request.events.times[rows],
     )
@@ -78,7 +69,7 @@ def _build_batch(run: SavedRun, request: RawRequest, candidates: Value) -> Batch
 
     for feature in batcher.pair_features:
         if feature.field in run.scorer.model.tables.raw:  # The second stage's are not exported.
-            target[feature.field] = pair_values(feature, request, candidates, rows)
+            target[feature.field] = pair_values(feature, request, rows)
     return Batch(history, target, mask=rows > 0)
 
 

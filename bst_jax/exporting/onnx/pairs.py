@@ -5,7 +5,7 @@ Each function mirrors one class of `data/derived/counts.py` or `repeats.py`, and
 event, or 0 if there is no such event.
 
 In the shapes, C is the number of candidates, and E that of the user's visible events, of which the
-first is the blank event (see `Events`).
+first is the blank event (see `Events`). G is the number of distinct items among them all.
 
 A *basket* is a user's events with one timestamp. *Behaviour* is the events, such as page views,
 that only enter histories and are never scored. An item's *share* is the part of the user's
@@ -13,7 +13,6 @@ attention that it had in its list.
 """
 
 from functools import singledispatch
-from typing import Any
 
 import numpy as np
 
@@ -46,29 +45,23 @@ from bst_jax.data.store.item_events import ItemEvents
 from bst_jax.exporting.onnx.derived import first_not_below, whole_seconds
 from bst_jax.exporting.onnx.features import CANDIDATES, broadcast_axis, broadcast_rows
 from bst_jax.exporting.onnx.graph import Value
-from bst_jax.exporting.onnx.ids import Ids
 from bst_jax.exporting.onnx.raw import RawRequest
 
 
 @singledispatch
-def pair_values(
-    feature: PairFeature, request: RawRequest, candidates: Value, history_rows: Value
-) -> Value:
+def pair_values(feature: PairFeature, request: RawRequest, history_rows: Value) -> Value:
     """Adds the nodes that compute `feature.values`. The feature's class picks the function.
 
     Args:
         feature: The pair feature.
         request: The graph's coded inputs.
-        candidates: The indices of the candidates to describe.
         history_rows: The rows of `request.events` that the model reads as the history.
     """
     raise NotImplementedError
 
 
 @pair_values.register
-def _repeats(
-    feature: RepeatCounts, request: RawRequest, candidates: Value, history_rows: Value
-) -> Value:
+def _repeats(feature: RepeatCounts, request: RawRequest, history_rows: Value) -> Value:
     """Says how often and how lately the user had each candidate."""
     graph = request.graph
     rows_E = request.events.visible_rows
@@ -80,39 +73,44 @@ def _repeats(
     starts_basket_E = (~times_E.equals(previous_times_E) & is_real_E).astype(np.int64)
     baskets_back_E = graph("CumSum", starts_basket_E, 0, reverse=1, exclusive=1) + 1
 
-    has_item_CE = _candidate_matches(request, candidates, rows_E)
-    item_events_C = has_item_CE.sum(1)
-    # At an event with the item, this is 1 if it is the latest such, 2 if the one before, and so on.
-    recency_CE = graph("CumSum", has_item_CE.astype(np.int64), 1, reverse=1)
+    groups = request.item_groups
+    groups_C = groups.of_candidates
+    indices_E = graph("Range", 0, rows_E.size(0), 1)
+    item_events_C = groups.reduce("add", rows_E, is_real_E)[groups_C]
 
-    def at_nth_latest(n: Any, values_E: Value) -> Value:
-        """Returns the value at each item's n-th latest event, or 0 if it has too few."""
-        return (recency_CE.equals(n) & has_item_CE).where(values_E, 0).sum(1)
+    # These are the indices of each item's latest three events. The blank event stands for none.
+    latest_C = []
+    earlier_E = indices_E
+    for _ in range(3):
+        latest_G = groups.reduce("max", rows_E, earlier_E)
+        latest_C.append(latest_G[groups_C])
+        earlier_E = (indices_E < latest_G[groups.of_events[rows_E]]).where(indices_E, 0)
+    baskets_back_E = is_real_E.where(baskets_back_E, 0)
 
     # Events are ordered by when they became known, which a delay can make later than their time.
     # So the last event may be dated before the item's latest, and `Abs` below drops the sign.
-    seconds_C = whole_seconds(times_E[-1]) - at_nth_latest(1, whole_seconds(times_E))
+    seconds_C = whole_seconds(times_E[-1]) - whole_seconds(times_E[latest_C[0]])
     columns = {
         RepeatColumn.ITEM_EVENTS: item_events_C,
-        RepeatColumn.ITEM_POSITIVES: (has_item_CE & is_positive_E).sum(1),
+        RepeatColumn.ITEM_POSITIVES: groups.reduce("add", rows_E, is_positive_E)[groups_C],
         RepeatColumn.USER_EVENTS: is_real_E.sum(0),
         RepeatColumn.USER_BASKETS: starts_basket_E.sum(0),
         RepeatColumn.SECONDS_SINCE_ITEM: graph("Abs", seconds_C),
-        RepeatColumn.BASKETS_SINCE_FIRST: at_nth_latest(item_events_C.unsqueeze(1), baskets_back_E),
-        RepeatColumn.BASKETS_SINCE_LATEST: at_nth_latest(1, baskets_back_E),
-        RepeatColumn.BASKETS_SINCE_SECOND_LATEST: at_nth_latest(2, baskets_back_E),
-        RepeatColumn.BASKETS_SINCE_THIRD_LATEST: at_nth_latest(3, baskets_back_E),
+        RepeatColumn.BASKETS_SINCE_FIRST: groups.reduce("max", rows_E, baskets_back_E)[groups_C],
+        RepeatColumn.BASKETS_SINCE_LATEST: baskets_back_E[latest_C[0]],
+        RepeatColumn.BASKETS_SINCE_SECOND_LATEST: baskets_back_E[latest_C[1]],
+        RepeatColumn.BASKETS_SINCE_THIRD_LATEST: baskets_back_E[latest_C[2]],
     }
     is_repeat_C = item_events_C > 0
     return _stack_columns([is_repeat_C.where(columns[column], 0) for column in RepeatColumn])
 
 
 @pair_values.register
-def _identity(
-    feature: Identity, request: RawRequest, candidates: Value, history_rows: Value
-) -> Value:
+def _identity(feature: Identity, request: RawRequest, history_rows: Value) -> Value:
     """Gives each candidate the number that its item has in the history. See `history_identity`."""
-    return _first_match_codes(_candidate_matches(request, candidates, history_rows))
+    groups = request.item_groups
+    is_in_history_C = groups.reduce("max", history_rows, history_rows)[groups.of_candidates] > 0
+    return is_in_history_C.where(groups.of_candidates + FIRST_CODE, UNKNOWN).unsqueeze(1)
 
 
 def history_identity(request: RawRequest, history_rows: Value) -> Value:
@@ -120,27 +118,25 @@ def history_identity(request: RawRequest, history_rows: Value) -> Value:
 
     Unlike the items' codes, these numbers also tell apart items that the run does not know.
     """
-    items = request.events.items
-    history_items = Ids(items.texts[history_rows], items.indices[history_rows])
-    return _first_match_codes(_matches(request, history_items, history_rows))
+    return (request.item_groups.of_events[history_rows] + FIRST_CODE).unsqueeze(1)
 
 
 @pair_values.register
-def _user_counts(
-    feature: UserCounts, request: RawRequest, candidates: Value, history_rows: Value
-) -> Value:
+def _user_counts(feature: UserCounts, request: RawRequest, history_rows: Value) -> Value:
     """Counts the user's events of each kind, both overall and with each candidate."""
     graph = request.graph
     rows_E = request.events.visible_rows
     times_E = request.events.times[rows_E]
-    has_item_CE = _candidate_matches(request, candidates, rows_E)
+    indices_E = graph("Range", 0, rows_E.size(0), 1)
+    groups = request.item_groups
+    groups_C = groups.of_candidates
     is_behaviour_E = request.events.behaviour[rows_E] > 0
     is_of_kind = {
         EventKind.IMPRESSIONS: ~is_behaviour_E & (rows_E > 0),
         EventKind.CLICKS: request.events.labels[rows_E] > 0,
         EventKind.BEHAVIOUR: is_behaviour_E,
     }
-    zeros_C = candidates * 0  # Adding these repeats a value of the user for each candidate.
+    zeros_C = groups_C * 0  # Adding these repeats a value of the user for each candidate.
 
     def age_at(indices: Value) -> Value:
         return (indices > 0).where(_ages(request.time, times_E[indices]), 0)
@@ -149,13 +145,12 @@ def _user_counts(
     for kind in EventKind:
         is_counted_E = is_of_kind[kind]
         events_back_E = graph("CumSum", is_counted_E.astype(np.int64), 0, reverse=1)
-        is_counted_CE = has_item_CE & is_counted_E
         latest = _last_true(is_counted_E.unsqueeze(0))
-        latest_C = _last_true(is_counted_CE)
+        latest_C = groups.reduce("max", rows_E, is_counted_E.where(indices_E, 0))[groups_C]
         values = {
             UserCountColumn.EVENTS: is_counted_E.sum(0) + zeros_C,
             UserCountColumn.LATEST_AGE: age_at(latest) + zeros_C,
-            UserCountColumn.EVENTS_WITH_ITEM: is_counted_CE.sum(1),
+            UserCountColumn.EVENTS_WITH_ITEM: groups.reduce("add", rows_E, is_counted_E)[groups_C],
             UserCountColumn.AGE_WITH_ITEM: age_at(latest_C),
             UserCountColumn.EVENTS_SINCE_ITEM: (latest_C > 0).where(events_back_E[latest_C], 0),
         }
@@ -165,7 +160,7 @@ def _user_counts(
 
 @pair_values.register
 def _latest_click_position(
-    feature: LatestClickPosition, request: RawRequest, candidates: Value, history_rows: Value
+    feature: LatestClickPosition, request: RawRequest, history_rows: Value
 ) -> Value:
     """Gives the display position of the user's latest click, in one row for all the candidates."""
     events = request.events
@@ -176,12 +171,10 @@ def _latest_click_position(
 
 
 @pair_values.register
-def _item_counts(
-    feature: ItemCounts, request: RawRequest, candidates: Value, history_rows: Value
-) -> Value:
+def _item_counts(feature: ItemCounts, request: RawRequest, history_rows: Value) -> Value:
     """Gives the client's own item counts if it passes any, and otherwise computes them."""
     graph = request.graph
-    computed = graph("Concat", *_count_item_events(feature, request, candidates), axis=1)
+    computed = graph("Concat", *_count_item_events(feature, request), axis=1)
 
     shape = (broadcast_axis(ITEM_COUNTS, CANDIDATES), ITEM_COUNT_WIDTH)
     given = graph.optional_input(ITEM_COUNTS, np.int64, shape)
@@ -189,12 +182,10 @@ def _item_counts(
     # Both sides of the choice are always computed, so a missing input gets one row of zeros.
     given = graph("Pad", given, is_left_out.astype(np.int64) * np.array([0, 0, 1, 0]))
     rows = broadcast_rows(given, request.candidate_count, ITEM_COUNTS, CANDIDATES)
-    return is_left_out.where(computed, given[rows[candidates]])
+    return is_left_out.where(computed, given[rows])
 
 
-def _count_item_events(
-    feature: ItemCounts, request: RawRequest, candidates: Value
-) -> ItemCountColumns:
+def _count_item_events(feature: ItemCounts, request: RawRequest) -> ItemCountColumns:
     """Counts the candidates' earlier impressions among all users, which the graph holds."""
     graph = request.graph
     store = request.known.store
@@ -207,7 +198,7 @@ def _count_item_events(
     click_times = graph.value(np.r_[events.click_times, 0])
 
     # Each item's impressions that the request may know lie from `start` to `stop`.
-    items = request.known_items[candidates]
+    items = request.known_items
     start = (items >= 0).where(offsets[items], 0)
     max_length = int(np.diff(events.offsets).max())
     known_until = request.time - feature.delay
@@ -229,30 +220,6 @@ def _count_item_events(
         window_ages=(stop > start).where(_ages(now, times[window_starts]), 0),
         click_ages=has_clicks.where(_ages(now, click_times[latest_clicks]), 0),
     )
-
-
-def _candidate_matches(request: RawRequest, candidates: Value, rows: Value) -> Value:
-    """Returns [candidates, rows]: whether the event in each row has the candidate's item."""
-    items = Ids(request.items.texts[candidates], request.items.indices[candidates])
-    return _matches(request, items, rows)
-
-
-def _matches(request: RawRequest, items: Ids, rows: Value) -> Value:
-    """Returns [items, rows]: whether the event in each row has the item. The blank one has none.
-
-    An unknown item matches by its text, and a known one also under another spelling.
-    """
-    event_items = request.events.items
-    indices = items.indices.unsqueeze(1)
-    has_same_text = items.texts.unsqueeze(1).equals(event_items.texts[rows])
-    is_same_known_item = indices.equals(event_items.indices[rows]) & (indices >= 0)
-    return (has_same_text | is_same_known_item) & (rows > 0)
-
-
-def _first_match_codes(matches: Value) -> Value:
-    """Returns [rows, 1]: FIRST_CODE + the index of each row's first True, or else UNKNOWN."""
-    first = matches.graph("ArgMax", matches.astype(np.int32), axis=1, keepdims=0)
-    return (matches.sum(1) > 0).where(first + FIRST_CODE, UNKNOWN).unsqueeze(1)
 
 
 def _last_true(mask: Value) -> Value:

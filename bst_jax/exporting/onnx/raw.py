@@ -25,6 +25,7 @@ from bst_jax.exporting.onnx.features import (
 )
 from bst_jax.exporting.onnx.graph import Graph, Value
 from bst_jax.exporting.onnx.ids import IdTable
+from bst_jax.exporting.onnx.item_groups import group_items
 from bst_jax.serving.coder import Coder
 
 
@@ -42,6 +43,7 @@ class RawRequest:
         stored_widths: The width of the stored codes of each field of the users and the items.
         time: The request's time in microseconds.
         events: The user's past events.
+        item_groups: They say which candidates and events have the same item.
     """
 
     def __init__(self, graph: Graph, coder: Coder) -> None:
@@ -75,14 +77,13 @@ class RawRequest:
             self.events = read_ready_made(graph, coder, histories)
         else:
             self.events = EventReader(graph, coder, item_table, stored_user_codes).read(self.time)
+        self.item_groups = group_items(self.items, self.events.items)
 
-    def targets(self, candidates: Value) -> Codes:
-        """Returns the codes of the candidates with these indices. The user's keep their one row."""
-        codes = dict(self.shared)
-        for field, candidate_codes in self._candidate_codes.items():
-            codes[field] = candidate_codes[candidates]
+    def targets(self) -> Codes:
+        """Returns the codes of the candidates. The user's keep their one row."""
+        codes = self.shared | self._candidate_codes
         for field, rows in self._context_rows.items():
-            codes[field] = self.shared[field][rows[candidates]]
+            codes[field] = self.shared[field][rows]
         return codes
 
     def _with_given_values(self, stored_codes: Codes, axis: str) -> Codes:

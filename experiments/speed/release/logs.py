@@ -56,8 +56,9 @@ SOURCES = {
         "ebnerd-demo/impressions.parquet",
         behaviour_file="ebnerd-demo/reads.parquet",
         keys={"data.features.context": ("device_type", "is_subscriber", "on_article")},
+        recipe="",
     ),
-    "ml-100k": Source("ML-100K", "ml-100k/u.data", _RATINGS, recipe=""),
+    "ml-100k": Source("ML-100K", "ml-100k/u.data", _RATINGS),
     "ml-100k-start": Source(
         "ML-100K's first 20,000 rows", "ml-100k/u.data", f"{_RATINGS} ORDER BY 3, 1, 2 LIMIT 20000"
     ),

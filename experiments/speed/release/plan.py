@@ -11,7 +11,7 @@ from experiments.speed.release import tasks
 from experiments.speed.release.logs import SOURCES, Logs, title_of
 from experiments.speed.release.results import Figures
 from experiments.speed.release.sides import Side
-from experiments.speed.release.tasks import BRIEF_TRAINING, Job
+from experiments.speed.release.tasks import BRIEF_TRAINING, BRIEF_UNRANKED, Job
 
 # These are a small and a large log with labels, and the same for the next item.
 INTERFACE_LOGS = ["ml-100k", "ebnerd-demo", "lastfm", "online-retail"]
@@ -35,16 +35,15 @@ def all_tasks(interface_logs: list[str]) -> list[Task]:
         _training("globo", "", rows=50_000, blocks=2),
         _task("small_run", tasks.small_run, "ml-100k-start", "timeline", {}),
         _simulated("quick_sweep", tasks.quick_sweep),
-        _task("first_rank", tasks.first_rank, "globo", "timeline", BRIEF_TRAINING),
-        _task("methods", tasks.methods, "globo", "timeline", BRIEF_TRAINING),
-        _task("methods", tasks.methods, "globo", "", BRIEF_TRAINING),
+        _task("first_rank", tasks.first_rank, "globo", "timeline", BRIEF_UNRANKED),
+        _task("methods", tasks.methods, "globo", "timeline", BRIEF_UNRANKED),
+        _task("methods", tasks.methods, "globo", "", BRIEF_UNRANKED),
     ]
     interfaces = [task for log in interface_logs for task in _interfaces(log)]
     others = [
         _training("ebnerd-demo", "timeline", rows=40_000),
         _training("online-retail", "next_item", rows=2_000, blocks=2),
         _training("random", "paper", rows=30_000),
-        _training("random", "paper", rows=12_000, blocks=2),
         _training("random-long", "timeline", rows=50_000, blocks=2),
         _simulated("base_run", tasks.base_run),
     ]

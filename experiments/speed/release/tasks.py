@@ -16,6 +16,9 @@ from experiments.speed.release.sides import Figure, Side
 
 # The speed of a trained model does not depend on its weights, so a few steps are enough.
 BRIEF_TRAINING = {"train.max_steps": 32, "train.refit": False, "train.evaluate_test": False}
+# Only a next-item model needs its ranking of the catalogue to be measured.
+BRIEF_UNRANKED = BRIEF_TRAINING | {"train.ranking_k": ()}
+_MAX_PROCESS_ROUNDS = 2  # for work that takes a new process each time
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def training_loop(job: Job, rows: int) -> Figures:
 def small_run(job: Job) -> Figures:
     """Times a whole run with the default settings."""
     flags = {"config": job.config} | job.flags(job.files.whole)
-    for _ in range(job.rounds):
+    for _ in range(min(job.rounds, _MAX_PROCESS_ROUNDS)):
         yield Figure("A whole run, with empty caches", _cold_seconds(job.side, "main", flags), "s")
 
 
@@ -87,7 +90,7 @@ def sweep(job: Job) -> Figures:
     """Times a sweep of two brief trials."""
     _require_run(job)
     flags = {"config": "experiments/seeds.py", "config.base": job.config, "config.seeds": "0,1"}
-    flags |= job.flags(job.files.old | {"train.max_steps": 32, "train.refit": False})
+    flags |= job.flags(job.files.old | BRIEF_UNRANKED | {"train.evaluate_test": True})
     seconds = job.side.command_seconds("sweep", job.cache, workdir=job.side.new_folder(), **flags)
     yield Figure("The command to sweep two brief trials", seconds, "s")
 
@@ -145,7 +148,7 @@ def first_rank(job: Job) -> Figures:
         (figure,) = job.side.probe("first_rank", cache, **arguments)
         return figure._replace(title=f"{figure.title}, {state}")
 
-    for _ in range(job.rounds):
+    for _ in range(min(job.rounds, _MAX_PROCESS_ROUNDS)):
         yield measure("with an empty cache", job.side.new_folder())
         shutil.rmtree(job.cache)
         shutil.copytree(_cache_after_training(job), job.cache)

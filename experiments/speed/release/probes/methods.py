@@ -33,6 +33,7 @@ def figures(
     new_table = pq.read_table(new_events)
     new_rows = new_table.to_pylist()
     items = np.array(large_table["item_id"].unique().to_pylist())
+    users = large_table["user_id"].unique().to_pylist()[:500]
     rng = np.random.default_rng(0)
 
     start_time = time.perf_counter()
@@ -63,7 +64,7 @@ def figures(
     yield from timed("explain", 20, lambda row: model.explain(row["item_id"], **request(row)))
     if recommends:
         yield from timed("recommend to one user", 15, lambda row: model.recommend([row["user_id"]]))
-        yield from timed("recommend to every user", 1, lambda row: model.recommend())
+        yield from timed(f"recommend to {len(users)} users", 1, lambda row: model.recommend(users))
         yield from timed("similar of one item", 15, lambda row: model.similar([row["item_id"]]))
     else:
         title = f"score of {len(large_table):,} rows"
