@@ -194,13 +194,16 @@ class Rules:
         left_free = _other_axes(left_shape, [*left_summed, *left_batch])
         right_free = _other_axes(right_shape, [*right_summed, *right_batch])
 
-        left_matrices = self._merge_axes(
-            self._in_result_type(left, 0), left_shape, [left_batch, left_free, left_summed]
-        )
-        right_matrices = self._merge_axes(
-            self._in_result_type(right, 1), right_shape, [right_batch, right_summed, right_free]
-        )
-        return self._reshape(self.graph("MatMul", left_matrices, right_matrices), self.result_shape)
+        left_groups = [left_free, left_summed]
+        right_groups = [right_summed, right_free]
+        if left_batch:  # Without this axis, ONNX Runtime can prepare a matrix of weights once.
+            left_groups.insert(0, left_batch)
+            right_groups.insert(0, right_batch)
+        left_matrices = self._merge_axes(self._in_result_type(left, 0), left_shape, left_groups)
+        right_matrices = self._merge_axes(self._in_result_type(right, 1), right_shape, right_groups)
+        product = self.graph("MatMul", left_matrices, right_matrices)
+        is_plain_product = not left_batch and len(left_free) == len(right_free) == 1
+        return product if is_plain_product else self._reshape(product, self.result_shape)
 
     def emit_gather(
         self,
@@ -292,7 +295,9 @@ class Rules:
         """Transposes and reshapes, so that each group of axes becomes one axis."""
         order = [axis for group in groups for axis in group]
         sizes = [math.prod(shape[axis] for axis in group) for group in groups]
-        return self._reshape(self.emit_transpose(x, order), sizes)
+        transposed = self.emit_transpose(x, order)
+        is_merged = all(len(group) == 1 for group in groups)
+        return transposed if is_merged else self._reshape(transposed, sizes)
 
     def _broadcast_to_result(self, x: Value, shape: tuple, axes: Sequence[int]) -> Value:
         """Broadcasts x, which has this shape and lies along these ascending axes of the result."""
