@@ -71,13 +71,12 @@ class Program:
 
     def __call__(self, *arguments: Any, expected_calls: float = 1) -> Any:
         """Returns the function's result."""
-        if jax.process_count() > 1:  # Only the function itself joins the hosts' arrays.
+        # Only the function itself can join the arrays of several hosts, or run op by op.
+        is_debugging = jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
+        if jax.process_count() > 1 or is_debugging:
             return self._function(*arguments)
-        lowering = self._lowering(arguments)
-        effort = lowering.effort(expected_calls)
-        compiled = lowering.compiling(effort).result()
-        # JAX has cached a full compilation, and the function itself accepts more kinds of arrays.
-        return self._function(*arguments) if effort == FULL else compiled(*arguments)
+        compiled = self.start_compiling(*arguments, expected_calls=expected_calls).result()
+        return compiled(*arguments)
 
     def start_compiling(self, *arguments: Any, expected_calls: float = 1) -> Future:
         """Traces the function, and returns while another thread compiles it.

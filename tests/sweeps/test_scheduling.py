@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,7 @@ from bst_jax.sweeps.planning import plan
 from bst_jax.sweeps.runner import run_shard
 from bst_jax.sweeps.shards import Shard
 from bst_jax.sweeps.trial_tables import status
+from bst_jax.sweeps.trials import Task, Trial
 from tests.helpers import PLAIN_SHOP
 
 OPTIONS = PLAIN_SHOP | {
@@ -167,3 +169,19 @@ def test_the_estimate_counts_what_is_left(tmp_path, calls, monkeypatch):
     assert tuning == 2 * (8 + 100 * (whole_trials - 3))
     run_shard(experiment, tmp_path, Shard(0, 3))
     assert (left(Shard(0, 3)), left(Shard())) == (0, 4 * 7)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+def test_workers_begin_with_different_settings_and_each_would_do_all(tmp_path, workers):
+    settings = [
+        SimpleNamespace(
+            tuning_trials=[], trials=[Trial(None, tmp_path / f"{name}{seed}") for seed in range(3)]
+        )
+        for name in "abcd"
+    ]
+    tasks = [Task(trial) for setting in settings for trial in setting.trials]
+    orders = [worker.Worker(number, workers).in_order(tasks, settings) for number in range(workers)]
+    for order in orders:
+        assert sorted(order, key=tasks.index) == tasks
+    for order, setting in zip(orders, settings, strict=False):
+        assert [task.trial for task in order[:3]] == setting.trials

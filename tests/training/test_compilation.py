@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from bst_jax import load_run
 from bst_jax.settings import TrainSettings
 from bst_jax.training import compilation
 from bst_jax.training.loop import Loop
 from bst_jax.training.step import TrainingStep
-from tests.helpers import PLAIN, shop_config, trainer_of
+from tests.helpers import PLAIN, PLAIN_SHOP, shop_config, trainer_of, untrained_run
 
 
 @pytest.fixture
@@ -34,6 +35,23 @@ def finds_a_program_in_the_cache():
     jax.jit(lambda x: x + 1)(np.float32(1))
     jax.monitoring.unregister_event_listener(note)
     return "/jax/compilation_cache/cache_hits" in events
+
+
+def test_a_folder_that_cannot_be_written_is_not_used(tmp_path, restored_cache):
+    before = jax.config.values["jax_compilation_cache_dir"]
+    (tmp_path / "file").touch()
+    compilation.cache_compilations(tmp_path / "file" / "compiled")
+    assert jax.config.values["jax_compilation_cache_dir"] == before
+
+
+def test_a_loaded_run_does_not_choose_the_cache(tmp_path, monkeypatch, restored_cache):
+    """Its folder may come from anyone, and a cache holds code."""
+    folder = tmp_path / "run"
+    untrained_run(shop_config(PLAIN_SHOP | {"data.cache_dir": str(tmp_path / "theirs")}), folder)
+    monkeypatch.setenv("BST_JAX_CACHE", str(tmp_path / "mine"))
+    load_run(folder).rank([1, 2], user=1)
+    assert any((tmp_path / "mine" / "compiled").iterdir())
+    assert not (tmp_path / "theirs" / "compiled").exists()
 
 
 @pytest.mark.parametrize("set_by_user", [False, True])
