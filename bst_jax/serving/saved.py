@@ -231,7 +231,9 @@ def open_run(workdir: Path, overrides: Mapping[str, str] = {}) -> SavedRun:
     refuse_code_inside(workdir, custom_code_references(config, training=False))
     # The run's `data.cache_dir` is not used. The folder may come from anyone, and could name a
     # cache with compiled code of their choice.
-    cache_compilations(cache_root("") / "compiled")
+    cache = cache_root("")
+    if cache.is_dir():  # Loading leaves no files on a machine that has no cache.
+        cache_compilations(cache / "compiled")
 
     family = family_of(config)
     batcher = family.batcher(stored.store)

@@ -48,6 +48,7 @@ def test_a_loaded_run_does_not_choose_the_cache(tmp_path, monkeypatch, restored_
     """Its folder may come from anyone, and a cache holds code."""
     folder = tmp_path / "run"
     untrained_run(shop_config(PLAIN_SHOP | {"data.cache_dir": str(tmp_path / "theirs")}), folder)
+    (tmp_path / "mine").mkdir()
     monkeypatch.setenv("BST_JAX_CACHE", str(tmp_path / "mine"))
     load_run(folder).rank([1, 2], user=1)
     assert any((tmp_path / "mine" / "compiled").iterdir())
