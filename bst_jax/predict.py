@@ -33,7 +33,7 @@ def main(overrides: cli.Overrides) -> None:
     run = open_run(Path(_WORKDIR.value).expanduser(), overrides)
     list_separator = run.config.data.features.list_separator
     with open_rows(run, _INPUT.value, _HISTORY.value, "--input", "--history") as (rows, history):
-        chunks = scored_chunks(run, rows, history, progress=True)
+        chunks = scored_chunks(run, rows, history, is_command=True)
         write_scored(output, rows.schema(), chunks, list_separator, run.coder.store.outcomes)
     run.coder.warnings.warn()
     print(f"Wrote {rows.count:,} rows to {output}")

@@ -11,8 +11,9 @@ logits). These terms recur:
 
 A call such as `rank` or `score` takes these steps:
 
-1. Read the cells as text. `plain.py` does so for small tables in memory, and `rows.py` for anything
-   else, through DuckDB. `request.py` (`rank`, `explain`) and `streaming.py` (`score`) choose.
+1. Read the cells as text. `plain.py` does so for small tables in memory, `large_table.py` for large
+   ones to score, and `rows.py` for anything else, through DuckDB. `request.py` (`rank`, `explain`)
+   and `streaming.py` (`score`) choose. A long column is kept as `encoded_texts.py` describes.
 2. Turn the text into the run's integer codes, in `coder.py`.
 3. Add each row's history, in `history.py`. It comes from the known log or from a given log.
 4. Compute the logits with the run's `Scorer`. `input_warnings.py` reports the unknown values.

@@ -219,8 +219,7 @@ class RowHistory:
 
     def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
         """Returns the one `batch` of all the targets."""
-        batch, rows = self.batch(users, columns, targets)
-        return [ScoringBatch(batch, slice(None), rows)]
+        return [ScoringBatch(*self.batch(users, columns, targets))]
 
     def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after the end of the run's log, for every user."""

@@ -29,6 +29,8 @@ from bst_jax.serving.rows import ROWS_PER_CHUNK, Chunk, Rows, open_input
 from bst_jax.serving.saved import SavedRun
 
 Part = TypeVar("Part")
+# Compiling the model for a further shape of batch takes as long as it saves on this many rows.
+_ROWS_WORTH_A_COMPILATION = 400_000
 
 
 def score_table(run: SavedRun, rows: Any, history: Any) -> np.ndarray:
@@ -105,13 +107,17 @@ def open_rows(
 
 
 def scored_chunks(
-    run: SavedRun, rows: Rows, history: HistorySource, progress: bool = False
+    run: SavedRun, rows: Rows, history: HistorySource, is_command: bool = False
 ) -> Iterator[ScoredRows]:
-    """Yields the input's rows with their probabilities. A row without a valid time gets NaN."""
-    hide_bar = None if progress else True  # None shows the bar on a terminal only.
+    """Yields the input's rows with their probabilities. A row without a valid time gets NaN.
+
+    A command shows its progress. It also compiles no more than pays off within this one table.
+    """
+    hide_bar = None if is_command else True  # None shows the bar on a terminal only.
+    in_one_batch = is_command and rows.count < _ROWS_WORTH_A_COMPILATION
 
     def build(chunk: Chunk) -> list[ScoringBatch]:
-        return _build_batches(run.coder, chunk.columns, chunk.times, history)
+        return _build_batches(run.coder, chunk.columns, chunk.times, history, in_one_batch)
 
     with tqdm(total=rows.count, unit="row", disable=hide_bar, leave=False) as bar:
         for chunk, logits in _score_in_turn(run, rows, build):
@@ -153,10 +159,18 @@ def _score_batches(run: SavedRun, parts: list[ScoringBatch]) -> np.ndarray:
 
 
 def _build_batches(
-    coder: Coder, columns: Columns, times: np.ndarray, history: HistorySource
+    coder: Coder,
+    columns: Columns,
+    times: np.ndarray,
+    history: HistorySource,
+    in_one_batch: bool = False,
 ) -> list[ScoringBatch]:
     """Codes rows of text, and adds their histories."""
-    parts = history.batches(columns["user_id"], columns, coder.targets(columns, times))
+    targets = coder.targets(columns, times)
+    if in_one_batch:
+        parts = [ScoringBatch(*history.batch(columns["user_id"], columns, targets))]
+    else:
+        parts = history.batches(columns["user_id"], columns, targets)
     for part in parts:
         coder.warnings.count_history_items(part.batch)
     return parts

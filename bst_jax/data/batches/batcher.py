@@ -38,8 +38,8 @@ class ScoringBatch(NamedTuple):
     """A `ScoringBatch` holds some of the targets that are to be scored."""
 
     batch: Batch
-    targets: np.ndarray | slice  # which targets it holds
-    rows: np.ndarray | slice  # the row of each of them in the batch
+    rows: np.ndarray | slice  # the row of each of those targets in the batch
+    targets: np.ndarray | slice = slice(None)  # which ones they are
 
 
 class Examples(NamedTuple):
@@ -146,8 +146,7 @@ class Batcher:
         cut_length = short_length(histories.length)
         short = np.flatnonzero(spans.length <= cut_length)
         if len(short) < MANY_TARGETS:
-            batch, rows = self.for_scoring(histories, spans, targets)
-            return [ScoringBatch(batch, slice(None), rows)]
+            return [ScoringBatch(*self.for_scoring(histories, spans, targets))]
 
         long = np.flatnonzero(spans.length > cut_length)
         batches = []
@@ -156,7 +155,7 @@ class Batcher:
                 batch, rows = self._batch_of_many(
                     histories, spans.select(group), targets.select(group), length
                 )
-                batches.append(ScoringBatch(batch, group, rows))
+                batches.append(ScoringBatch(batch, rows, group))
         return batches
 
     def _batch_of_many(
