@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bst_jax.core.chunks import row_chunks
-from bst_jax.core.threads import prefetch
+from bst_jax.core.threads import THREADS, prefetch
 from bst_jax.data.batches.batcher import ScoringBatch
 from bst_jax.data.reading.reader import reading
 from bst_jax.evaluation.row_metrics import probabilities
@@ -29,6 +29,9 @@ from bst_jax.serving.rows import ROWS_PER_CHUNK, Chunk, Rows, open_input
 from bst_jax.serving.saved import SavedRun
 
 Part = TypeVar("Part")
+# The model's operations are too small to fill several cores, so two chunks are scored at once. More
+# would each hold a chunk's batches in memory.
+_SCORING_THREADS = min(THREADS, 2)
 # Compiling the model for a further shape of batch takes as long as it saves on this many rows.
 _ROWS_WORTH_A_COMPILATION = 400_000
 
@@ -137,14 +140,14 @@ def row_logits(
 def _score_in_turn(
     run: SavedRun, chunks: Iterable[Part], build: Callable[[Part], list[ScoringBatch]]
 ) -> Iterator[tuple[Part, np.ndarray]]:
-    """Yields each chunk with its logits. The model scores one chunk while the next is built."""
+    """Yields each chunk with its logits. The model scores a chunk while the next is built."""
 
     def score(built: tuple[Part, list[ScoringBatch]]) -> tuple[Part, np.ndarray]:
         chunk, batches = built
         return chunk, _score_batches(run, batches)
 
     built_chunks = ((chunk, build(chunk)) for chunk in chunks)
-    with closing(prefetch(score, built_chunks, threads=1)) as futures:
+    with closing(prefetch(score, built_chunks, threads=_SCORING_THREADS)) as futures:
         for future in futures:
             yield future.result()
 
