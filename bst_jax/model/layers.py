@@ -69,8 +69,6 @@ class Dropout(nn.Module):
         if not train or self.rate == 0:
             return x
         keep = keep_mask(self.make_rng("dropout"), x.shape, self.rate)
-        # Without the barrier, XLA draws the mask again in each of the gradient's transposed copies.
-        keep = jax.lax.optimization_barrier(keep)
         return jnp.where(keep, x * (1 / (1 - self.rate)), 0)
 
 

@@ -28,7 +28,7 @@ _IGNORED_REQUEST_SHARE = 0.01  # Between the two, the longest 1% of the requests
 # A pack shrinks to the size that whole requests fill best, within these limits.
 _MIN_ROWS_TO_FIT = 2**17  # A smaller log's run spends little of its time on steps.
 _MIN_FITTED_SHARE = 0.75  # It keeps this share of its rows.
-_FIT_TOLERANCE = 1.02  # Among the sizes that fit this nearly, it takes that with the fewest packs.
+_FIT_TOLERANCE = 1.01  # Among the sizes that fit this nearly, it takes that with the fewest packs.
 _MAX_TRIED_SIZES = 32
 _SAMPLED_REQUESTS = 1000
 

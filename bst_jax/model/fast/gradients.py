@@ -12,6 +12,7 @@ Everywhere else, the functions are plain products that JAX differentiates itself
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -80,20 +81,25 @@ def transposed_product(left: jax.Array, right: jax.Array, large_left: bool = Fal
     return barrier(left.mT) @ right
 
 
-def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Returns `left @ right`, for two arrays with the same leading axes."""
+def matmul(left: jax.Array, right: jax.Array, large_left: bool = False) -> jax.Array:
+    """Returns `left @ right`, for two arrays with the same leading axes.
+
+    `large_left` says that `left` is much larger than the result, and should not be copied.
+    """
     if not uses_fast_gradients():
         return left @ right
-    return with_gradient(_matmul_forward, _matmul_backward, left, right)
+    return with_gradient(_matmul_forward, partial(_matmul_backward, large_left), left, right)
 
 
 def _matmul_forward(left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple]:
     return left @ right, (left, right)
 
 
-def _matmul_backward(residuals: tuple, result_grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _matmul_backward(
+    large_left: bool, residuals: tuple, result_grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     left, right = residuals
-    return result_grad @ right.mT, transposed_product(left, result_grad)
+    return result_grad @ right.mT, transposed_product(left, result_grad, large_left)
 
 
 def matmul_transposed(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bst_jax.model.fast.gradients import matmul
 from bst_jax.model.layers import append_ones
 from bst_jax.model.timeline.block import BIAS_GAIN
 from bst_jax.model.timeline.inputs import Timeline
@@ -35,7 +36,7 @@ class TimelineMatches(nn.Module):
         actions_WPF = append_ones(timeline.actions_WPA)  # The ones count the group's events.
         columns = []
         for is_member_WQP in groups:
-            sums_WQF = is_member_WQP.astype(actions_WPF.dtype) @ actions_WPF
+            sums_WQF = matmul(is_member_WQP.astype(actions_WPF.dtype), actions_WPF, large_left=True)
             totals_WQ1 = 1 + sums_WQF[..., -1:]
             columns.append(self.scale * sums_WQF[..., :-1] / totals_WQ1)
             columns.append(jnp.log(totals_WQ1) / 3)
@@ -74,7 +75,8 @@ class TimelineProduct(nn.Module):
             decay += self.param(f"power_{index}", zeros, (), jnp.float32) * distance_WQP
         weights_WQP = jnp.exp(jnp.where(timeline.relations.visible, -decay, -jnp.inf)).astype(dtype)
 
-        sums_WQF = weights_WQP @ append_ones(items_WPF)  # The last column is Σ r.
+        # The last column of the sums is Σ r.
+        sums_WQF = matmul(weights_WQP, append_ones(items_WPF), large_left=True)
         taste_WQF = sums_WQF[..., :-1] * jax.lax.rsqrt(1 + sums_WQF[..., -1:])
         candidate_items_WQF = timeline.candidates_WQF[..., :item_dim]
         return jax.lax.collapse(self.scale * taste_WQF * candidate_items_WQF, 0, 2)

@@ -36,18 +36,12 @@ class Scoring(NamedTuple):
 def attention_weights(scoring: Scoring) -> jax.Array:
     """Returns exp(score) for the visible events and 0 for the others, as [W, H, Q, P]."""
     products_WHQP = scoring.query_WHQE @ scoring.keys_WHPE.mT
-    # The N = Q·P pairs get one long axis, over which XLA makes vector instructions even where the
-    # windows are short.
-    products_WHN = jax.lax.collapse(products_WHQP, 2)
-    related_WKN = jax.lax.collapse(scoring.related_WKQP, 2)
-    visible_W1N = jax.lax.collapse(scoring.visible_WQP[:, None], 2)
-
-    bias, *factors = scoring.biases_KH[..., None]
-    for index, factor_H1 in enumerate(factors):
-        bias = bias + factor_H1 * related_WKN[:, index, None]
-    scores_WHN = jnp.minimum(products_WHN + bias, MAX_SCORE)
-    weights_WHN = jnp.exp(jnp.where(visible_W1N, scores_WHN, -jnp.inf))
-    return weights_WHN.astype(scoring.query_WHQE.dtype).reshape(products_WHQP.shape)
+    bias, *factors = scoring.biases_KH[..., None, None]
+    for index, factor_H11 in enumerate(factors):
+        bias = bias + factor_H11 * scoring.related_WKQP[:, index, None]
+    scores_WHQP = jnp.minimum(products_WHQP + bias, MAX_SCORE)
+    weights_WHQP = jnp.exp(jnp.where(scoring.visible_WQP[:, None], scores_WHQP, -jnp.inf))
+    return weights_WHQP.astype(scoring.query_WHQE.dtype)
 
 
 def weighted_sums(scoring: Scoring, values_WHPE: jax.Array) -> jax.Array:
