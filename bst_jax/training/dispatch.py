@@ -1,7 +1,9 @@
 """A dispatch is one call from Python that runs several training steps on the devices.
 
 A small model's step is so short that starting it from Python would take much of the time. So the
-batches of several steps are stacked, and a compiled loop goes through them.
+batches of several steps are stacked, and a compiled loop goes through them. The loop's length is an
+argument, so one program runs every step. A second program for shorter dispatches would round
+differently on a GPU, and a run's result would then depend on where it had stopped.
 
 A *host* is one process of the run, with its devices. A batch's *supervision* is what the loss
 compares the model's outputs with, such as labels and weights.
@@ -28,7 +30,7 @@ TrainStep = Callable[[State, Batch, Supervision, jax.Array], tuple[State, Metric
 class Dispatch(NamedTuple):
     """A `Dispatch` holds the scalar arguments of one call."""
 
-    step_count: Any  # the number of steps to run, or None for one step for each batch
+    step_count: Any  # the number of steps to run
     seed: Any
     stop_signal: Any  # this host's `StopSignal`: whether it wants to continue, save or stop
 
@@ -79,8 +81,6 @@ def run_steps(
     _, metric_shapes = step.eval_shape(np.int32(0), state)
     zero_sums = jax.tree.map(jnp.zeros_like, metric_shapes)
     step_count = dispatch.step_count
-    if step_count is None:
-        step_count = np.int32(len(batches.target["item"]))
     state, metric_sums, stop_signal = lax.fori_loop(
         np.int32(0), step_count, loop_body, (state, zero_sums, dispatch.stop_signal)
     )

@@ -105,7 +105,7 @@ class Loop:
         self.resumed_from_step = self.progress.step
         self._saved_step = self.progress.step
         self._next_save_time = time.perf_counter() + MIN_SECONDS_BETWEEN_SAVES
-        self.feed = Feed(trainer.gatherer, partial(_dispatches, self._schedule, trainer))
+        self.feed = Feed(trainer.gatherer, partial(_dispatches, self._schedule))
 
     def _start(self, while_compiling: Callable[[Params], None]) -> None:
         start_time = time.perf_counter()
@@ -180,8 +180,8 @@ class Loop:
         inputs, waiting_seconds = self.feed.next(self.progress.step, self._devices_are_idle)
         self.progress.waiting_seconds += waiting_seconds
         self.progress.step += inputs.steps
-        # `Trainer.start` usually compiles the step. It compiles here in three cases: after a
-        # resume, on several hosts, and when an accelerator first runs a dispatch of one step.
+        # `Trainer.start` usually compiles the step. It compiles here after a resume, and on several
+        # hosts.
         with CompileTimer() as compile_timer:
             self._state, result = self._trainer.train(self._state, inputs, self._stop_signal())
         self.progress.starting_seconds += compile_timer.seconds
@@ -274,12 +274,12 @@ def next_save_time(start_time: float) -> float:
     return start_time + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * seconds)
 
 
-def _dispatches(schedule: Schedule, trainer: Trainer, step: int) -> Iterator[range]:
+def _dispatches(schedule: Schedule, step: int) -> Iterator[range]:
     """Yields the steps of each dispatch, from `step` to the end of training."""
     while step < schedule.last_step:
-        length = trainer.dispatch_length(schedule.dispatch_end(step) - step)
-        yield range(step, step + length)
-        step += length
+        end = schedule.dispatch_end(step)
+        yield range(step, end)
+        step = end
 
 
 def _require_finite(values: float | list, step: int) -> None:

@@ -91,9 +91,7 @@ class Trainer:
         stream = dataset.stream
         self._expected_steps = _USUAL_EPOCHS * stream.steps_per_epoch
         host_share = devices.host_share(stream.parts, stream.parts_key)
-        # A CPU's short dispatches are padded to the full length, so that its step compiles once.
-        padded_steps = 1 if devices.are_accelerators() else steps_per_dispatch
-        self.gatherer = feed.Gatherer(stream, self.model.tables, host_share, padded_steps)
+        self.gatherer = feed.Gatherer(stream, self.model.tables, host_share, steps_per_dispatch)
 
         # One part (a row, or a pack of rows) of the first batch tells the shapes of all inputs.
         sample_batch, self._sample_supervision = stream.batches(0, 1, slice(1))
@@ -209,17 +207,6 @@ class Trainer:
         state = devices.to_host(state, split, self.state_shapes)
         return devices.from_host(self._inherit(state), split)
 
-    def dispatch_length(self, wanted_steps: int) -> int:
-        """Returns how many of the wanted steps the next dispatch runs.
-
-        On an accelerator, the compiled loop has a fixed length, because XLA would wait for the
-        device at each turn of a loop whose length is an argument. So fewer steps than a full
-        dispatch are run there one at a time.
-        """
-        if devices.are_accelerators() and wanted_steps < self._steps_per_dispatch:
-            return 1
-        return wanted_steps
-
     def inputs(self, steps: range) -> Inputs:
         """Gathers the batches of one dispatch. Its steps must lie in one epoch."""
         return self.gatherer.inputs([steps])[0]
@@ -238,8 +225,7 @@ class Trainer:
         )
 
     def _dispatch(self, steps: int, stop_signal: StopSignal) -> Dispatch:
-        step_count = None if devices.are_accelerators() else np.int32(steps)
-        return Dispatch(step_count, self._seed, np.int32(stop_signal))
+        return Dispatch(np.int32(steps), self._seed, np.int32(stop_signal))
 
     def score(self, params: Params, split: Split, at_top: bool = False) -> np.ndarray:
         """Returns the logits of every example of a split, in order, with a column for each label.

@@ -23,7 +23,7 @@ from tests.commands import finish, start
 from tests.helpers import NEXT_ITEM, PLAIN, TIMELINE, purchases, scores_in, shop_config, trainer_of
 
 
-def test_loops_of_a_fixed_length_and_a_sorting_search_train_alike(tmp_path, monkeypatch):
+def test_an_accelerators_sorting_search_trains_alike(tmp_path, monkeypatch):
     touched = {"train.table_update": "touched", "train.large_table_rows": 20}
     config = shop_config(PLAIN | touched | {"train.steps_per_dispatch": 4})
     train_and_evaluate(config, tmp_path / "cpu")

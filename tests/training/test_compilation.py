@@ -86,8 +86,7 @@ def test_the_timer_counts_nested_tracing_once_and_nothing_else():
     assert second.seconds == 0
 
 
-@pytest.mark.parametrize("case", ["leftover steps", "a resume"])
-def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch, case):
+def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch):
     """Each compilation of the step moves the clocks by an hour, and the steps take seconds."""
     config = shop_config(PLAIN | {"model.name": "wdl", "train.steps_per_dispatch": 4})
     compilations = []
@@ -108,10 +107,7 @@ def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch, case)
         clock = getattr(time, name)
         monkeypatch.setattr(time, name, lambda clock=clock: clock() + 3600 * len(compilations))
     monkeypatch.setattr(TrainingStep, "train_many", slow_to_compile)
-    if case == "leftover steps":
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    else:
-        trained_until(4)
+    trained_until(4)
     progress = trained_until(6)
     assert len(compilations) == 2 and progress.train_seconds > 7200
     assert 0 < progress.train_seconds - progress.starting_seconds < 3600
