@@ -13,7 +13,7 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.derived.interface import Pairs, StoreItems
 from bst_jax.evaluation.top import DenseRanker, UserBatch
 from bst_jax.model.base import Model
-from bst_jax.scoring.calls import call_size, calls_of_targets
+from bst_jax.scoring.calls import call_size, calls_of_targets, without_spare_padding
 from bst_jax.scoring.catalogue import Catalogue
 from bst_jax.scoring.placement import PlacedModel, apply_model
 from bst_jax.training.devices import AXIS
@@ -23,10 +23,10 @@ _ITEMS_PER_CHUNK = 2**16  # The host builds the inputs of this many pairs at a t
 
 
 def main_logits(
-    model: Model, large_tables: frozenset[str], params: Params, batch: Batch
+    model: Model, large_tables: frozenset[str], params: Params, batch: Batch, cache: dict
 ) -> jax.Array:
     """Scores this device's items, and returns the main label's logits of all devices' items."""
-    outputs = apply_model(model, large_tables, params, batch)
+    outputs = apply_model(model, large_tables, params, batch, cache)
     return lax.all_gather(outputs.logits[model.labels[0]], AXIS, tiled=True)
 
 
@@ -40,6 +40,8 @@ class PairRanker(DenseRanker):
         self._placed = placed
         self._batcher = batcher
         self._catalogue = catalogue
+        # A run ranks too few users to repay a second compilation, for short histories.
+        self._cuts_padding = placed.placement.serves_requests and placed.model.ignores_padding
 
     def scores(self, users: UserBatch) -> np.ndarray:
         """Returns the logits of the model's main label, as [users, items]."""
@@ -72,10 +74,16 @@ class PairRanker(DenseRanker):
         """Returns the logits of targets that share one history, followed by those of padding."""
         placement = self._placed.placement
         batch = self._placed.model.tables.select_fields(batch)
-        calls = calls_of_targets(batch, call_size(batch) * placement.device_count)
-        return placement.concatenate(
-            self._placed.call(main_logits, placement.divide_targets(call)) for call in calls
-        )
+        if self._cuts_padding:
+            batch = without_spare_padding(batch)
+        targets_per_call = call_size(batch) * placement.device_count
+        calls = [placement.divide_targets(x) for x in calls_of_targets(batch, targets_per_call)]
+        cache = self._history_cache(batch) if len(calls) > 1 else {}
+        return placement.concatenate(self._placed.call(main_logits, call, cache) for call in calls)
+
+    def _history_cache(self, batch: Batch) -> dict:
+        """Returns any Flax collections with which several calls can share work on the history."""
+        return {}
 
     def _items_in_history_store(self, user: UserBatch) -> np.ndarray:
         """Returns each catalogue item's number in the store of the user's history, or −1."""

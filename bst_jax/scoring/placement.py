@@ -28,7 +28,7 @@ class Placement(ABC):
 
     Attributes:
         large_tables: The names of the tables that are split over the devices.
-        serves_requests: Whether a few users are ranked so often that it pays to compile for them.
+        serves_requests: Whether it pays to compile further programs, for smaller calls.
     """
 
     large_tables: frozenset[str] = frozenset()
@@ -59,15 +59,15 @@ class Placement(ABC):
     def fetch(self, result: jax.Array) -> np.ndarray:
         """Returns a result that is the same on every device, on the host."""
 
-    def concatenate(self, results: Iterable[jax.Array]) -> np.ndarray:
+    def concatenate(self, results: Iterable[Tree]) -> Tree:
         """Fetches and joins the results of calls, each while the devices work on the next."""
-        fetched = []
-        in_flight = []
+        parts: list[Tree] = []
         for result in results:
-            in_flight.append(result)
-            if len(in_flight) > 1:
-                fetched.append(self.fetch(in_flight.pop(0)))
-        return np.concatenate([*fetched, *map(self.fetch, in_flight)])
+            if parts:
+                parts[-1] = jax.tree.map(self.fetch, parts[-1])
+            parts.append(result)
+        parts[-1] = jax.tree.map(self.fetch, parts[-1])
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,15 @@ class PlacedModel(NamedTuple):
         return self.programs[key](self.params, *arguments)
 
 
-def apply_model(model: Model, large_tables: frozenset[str], params: Params, batch: Batch) -> Any:
-    """Returns the model's `Outputs` for this device's batch, from this device's parameters."""
+def apply_model(
+    model: Model,
+    large_tables: frozenset[str],
+    params: Params,
+    batch: Batch,
+    collections: dict | None = None,
+    mutable: Any = False,
+) -> Any:
+    """Does what `model.apply` does, with this device's parameters and any further collections."""
     embeddings = tables.look_up(params["tables"], model.tables.ids(batch), large_tables)
-    return model.network().apply({"params": params["network"]}, embeddings, batch)
+    variables = {"params": params["network"]} | (collections or {})
+    return model.network().apply(variables, embeddings, batch, mutable=mutable)

@@ -4,6 +4,9 @@ The search is exact, and runs on the devices. Each device holds the vectors of a
 catalogue, which is a run of consecutive columns. It finds its own best items, and only those
 travel. Of equal scores, the earlier column wins.
 
+Selecting the best of many scores is slow, so a shard is cut into *groups* of consecutive items. The
+K best scores lie in the K groups with the highest maxima, and only those groups are searched.
+
 In the shapes, U is the number of queries, S of a shard's items, and F the width of a vector. K is
 the number of items to find, and A the number of further items whose scores are asked for.
 """
@@ -24,9 +27,13 @@ from bst_jax.scoring.placement import Placement
 from bst_jax.training.devices import AXIS, are_accelerators
 
 BLOCK_ITEMS = 4096  # A shard is a whole number of blocks, so few catalogues need a new program.
-GROUP_ITEMS = 32  # One word of a mask has a bit for each item of a group.
-MAX_SMALL_SHARD = 2**15  # A larger shard is searched by groups; see `_best_of_groups`.
-_MAX_QUERIES_PER_CALL = 128
+GROUP_ITEMS = 64
+_MIN_GROUPS_PER_RESULT = 8  # With fewer, selecting among all the scores is as quick.
+_WORD_BITS = 32  # A mask travels as words with a bit for each item.
+_MAX_KEPT_SCORES = 3 * 2**20  # On a CPU, a larger array would be paged in anew at every call.
+# The queries of a call share one read of the shard. Below the first number, that read dominates.
+_MIN_FULL_CALL = 24
+_MAX_FULL_CALL = 128
 _SMALL_CALLS = (1, 4, 16)
 _MIN_DEPTH = 16  # K is a power of two from here on,
 _ASKED_MULTIPLE = 256  # and A is a multiple of this.
@@ -51,7 +58,7 @@ def search(
         depth: The number of items to find.
         vectors_SF: The shard's vectors.
         queries_UF: All the queries.
-        hidden: A word for each query and each group of the shard. Its bits mark items to leave out.
+        hidden: For each query, words whose bits mark the shard's items that are left out.
         asked_UA: Columns of the whole catalogue, whose scores are returned even if they are hidden.
     """
     shard_size = len(vectors_SF)
@@ -59,8 +66,12 @@ def search(
     local_asked_UA = asked_UA - first_column
     is_here_UA = (local_asked_UA >= 0) & (local_asked_UA < shard_size)
 
-    is_large = shard_size > max(MAX_SMALL_SHARD, 2 * depth * GROUP_ITEMS)
-    find = _best_of_groups if is_large else _best_of_all
+    if shard_size < _MIN_GROUPS_PER_RESULT * depth * GROUP_ITEMS:
+        find = _search_all
+    elif len(queries_UF) * shard_size <= _MAX_KEPT_SCORES:
+        find = _search_groups
+    else:
+        find = _search_groups_in_two_passes
     found = find(min(depth, shard_size), vectors_SF, queries_UF, hidden, local_asked_UA)
     if lax.axis_size(AXIS) == 1:
         return found
@@ -73,32 +84,38 @@ def search(
     return Found(_take(columns, indices_UK), scores_UK, asked_scores_UA)
 
 
-def _best_of_all(
+def _search_all(
     depth: int, vectors_SF: jax.Array, queries_UF: jax.Array, hidden: jax.Array, asked_UA: jax.Array
 ) -> Found:
-    """Searches a shard by computing all of its scores at once."""
+    """Searches a shard by selecting among all of its scores."""
     scores_US = _product("uf,sf->us", queries_UF, vectors_SF)
     scores_UK, columns_UK = lax.top_k(_without_hidden(scores_US, hidden), depth)
     return Found(columns_UK, scores_UK, _take(scores_US, asked_UA))
 
 
-def _best_of_groups(
+def _search_groups(
     depth: int, vectors_SF: jax.Array, queries_UF: jax.Array, hidden: jax.Array, asked_UA: jax.Array
 ) -> Found:
-    """Searches a shard without keeping its scores.
+    """Searches a shard by selecting among the scores of its best groups."""
+    scores_US = _product("uf,sf->us", queries_UF, vectors_SF)
+    visible_US = _without_hidden(scores_US, hidden)
+    groups_UK = _best_groups(_group_maxima(visible_US), depth)
+    scores_UK, indices_UK = lax.top_k(_take_groups(visible_US, groups_UK, GROUP_ITEMS), depth)
+    return Found(_take(_members(groups_UK), indices_UK), scores_UK, _take(scores_US, asked_UA))
 
-    The K best scores lie in the K groups with the highest maxima. So a first pass keeps only each
-    group's maximum, and a second scores the items of those groups again.
-    """
+
+def _search_groups_in_two_passes(
+    depth: int, vectors_SF: jax.Array, queries_UF: jax.Array, hidden: jax.Array, asked_UA: jax.Array
+) -> Found:
+    """Keeps only each group's maximum, and then scores the items of the best groups again."""
     query_count, width = queries_UF.shape
     # A CPU is faster on parts that stay in its cache, and an accelerator on everything at once.
     block_count = 1 if are_accelerators() else len(vectors_SF) // BLOCK_ITEMS
     queries_at_once = query_count if are_accelerators() else None
 
-    def group_maxima(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def maxima_of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
         vectors, words = block
-        scores = _without_hidden(_product("uf,sf->us", queries_UF, vectors), words)
-        return scores.reshape(query_count, -1, GROUP_ITEMS).max(2)
+        return _group_maxima(_without_hidden(_product("uf,sf->us", queries_UF, vectors), words))
 
     def scores_of_one_query(query: tuple[jax.Array, jax.Array]) -> jax.Array:
         query_F, columns = query
@@ -106,23 +123,45 @@ def _best_of_groups(
 
     vectors_by_block = vectors_SF.reshape(block_count, -1, width)
     hidden_by_block = hidden.reshape(query_count, block_count, -1).swapaxes(0, 1)
-    maxima = lax.map(group_maxima, (vectors_by_block, hidden_by_block))
-    _, groups_UK = lax.top_k(maxima.swapaxes(0, 1).reshape(query_count, -1), depth)
-    groups_UK = jnp.sort(groups_UK, axis=1)
+    maxima = lax.map(maxima_of_block, (vectors_by_block, hidden_by_block))
+    groups_UK = _best_groups(maxima.swapaxes(0, 1).reshape(query_count, -1), depth)
 
-    members = (groups_UK[..., None] * GROUP_ITEMS + np.arange(GROUP_ITEMS)).reshape(query_count, -1)
+    members = _members(groups_UK)
     # The asked items are scored by the same arithmetic, so that equal vectors get equal scores.
     columns = jnp.hstack([members, asked_UA])
     scores = lax.map(scores_of_one_query, (queries_UF, columns), batch_size=queries_at_once)
     member_scores, asked_scores_UA = jnp.split(scores, [members.shape[1]], axis=1)
-    member_scores = _without_hidden(member_scores, _take(hidden, groups_UK))
-    scores_UK, indices_UK = lax.top_k(member_scores, depth)
+    member_words = _take_groups(hidden, groups_UK, GROUP_ITEMS // _WORD_BITS)
+    scores_UK, indices_UK = lax.top_k(_without_hidden(member_scores, member_words), depth)
     return Found(_take(members, indices_UK), scores_UK, asked_scores_UA)
 
 
+def _group_maxima(scores: jax.Array) -> jax.Array:
+    return scores.reshape(len(scores), -1, GROUP_ITEMS).max(2)
+
+
+def _best_groups(maxima: jax.Array, depth: int) -> jax.Array:
+    """Returns the groups with the highest maxima in ascending order, which decides later ties."""
+    _, groups_UK = lax.top_k(maxima, depth)
+    # This does what a sort would, and compiles faster. Floats are exact up to 2**24 groups.
+    negated_UK, _ = lax.top_k(-groups_UK.astype(jnp.float32), depth)
+    return (-negated_UK).astype(jnp.int32)
+
+
+def _members(groups_UK: jax.Array) -> jax.Array:
+    """Returns the columns of these groups' items, as [U, K × GROUP_ITEMS]."""
+    return (groups_UK[..., None] * GROUP_ITEMS + np.arange(GROUP_ITEMS)).reshape(len(groups_UK), -1)
+
+
+def _take_groups(rows: jax.Array, groups_UK: jax.Array, width: int) -> jax.Array:
+    """Returns the entries of these groups, from rows that have `width` entries for each group."""
+    by_group = rows.reshape(len(rows), -1, width)
+    return _take(by_group, groups_UK[..., None]).reshape(len(rows), -1)
+
+
 def _without_hidden(scores: jax.Array, words: jax.Array) -> jax.Array:
-    """Returns the scores [U, groups × GROUP_ITEMS], with −inf where the words have a bit set."""
-    bits = (words[..., None] >> np.arange(GROUP_ITEMS, dtype=np.uint32)) & 1
+    """Returns the scores, with −inf for each item whose bit is set."""
+    bits = (words[..., None] >> np.arange(_WORD_BITS, dtype=np.uint32)) & 1
     return jnp.where(bits.reshape(scores.shape) > 0, -jnp.inf, scores)
 
 
@@ -148,7 +187,7 @@ class ItemIndex:
     ) -> None:
         self._placement = placement
         self._item_count = item_count
-        self._shard_size = shard_size(item_count, placement.device_count)
+        self._shard_size = _round_up(math.ceil(item_count / placement.device_count), BLOCK_ITEMS)
         columns = np.arange(placement.device_count * self._shard_size)
         by_block = columns.reshape(placement.device_count, -1, BLOCK_ITEMS).swapaxes(0, 1)
         blocks = []
@@ -172,33 +211,36 @@ class ItemIndex:
         if asked is None:
             asked = np.zeros((len(queries), 0), np.int32)
         k = min(k, self._item_count)
-        program = _searching(self._placement, depth_for(k))
+        program = _searching(self._placement, _depth_for(k))
         call_size = self._call_size(len(queries))
         asked_width = _round_up(asked.shape[1], _ASKED_MULTIPLE)
 
-        parts = []
-        for chunk in row_chunks(len(queries), call_size):
-            found = program(
-                self.vectors,
-                self._placement.copy(_padded(queries[chunk], call_size, queries.shape[1])),
-                self._placement.divide(self._words(is_hidden[chunk], call_size)),
-                self._placement.copy(
-                    _padded(asked[chunk].astype(np.int32), call_size, asked_width)
-                ),
+        def search_chunk(chunk: slice) -> Found:
+            placement = self._placement
+            padded_queries = _padded(queries[chunk], call_size, queries.shape[1])
+            padded_asked = _padded(asked[chunk].astype(np.int32), call_size, asked_width)
+            words = placement.divide(self._words(is_hidden[chunk], call_size))
+            return program(
+                self.vectors, placement.copy(padded_queries), words, placement.copy(padded_asked)
             )
-            parts.append([self._placement.fetch(x)[: chunk.stop - chunk.start] for x in found])
-        columns, scores, asked_scores = map(np.concatenate, zip(*parts, strict=True))
+
+        found = self._placement.concatenate(map(search_chunk, row_chunks(len(queries), call_size)))
+        columns, scores, asked_scores = (array[: len(queries)] for array in found)
         columns = np.where(scores > -np.inf, columns, -1).astype(np.int64)
         return Top(columns[:, :k], scores[:, :k]), asked_scores[:, : asked.shape[1]]
 
     def _call_size(self, query_count: int) -> int:
         """Returns the number of queries in each call, with their padding."""
-        full_size = queries_per_call(self._item_count)
+        kept_size = _MAX_KEPT_SCORES // self._shard_size
+        max_size = kept_size if _MIN_FULL_CALL <= kept_size < _MAX_FULL_CALL else _MAX_FULL_CALL
+        # The callers' chunks of users should fill their calls evenly.
+        chunk_size = min(users_that_fit(self._item_count), 2 * _MAX_FULL_CALL)
+        full_size = math.ceil(chunk_size / math.ceil(chunk_size / max_size))
         small_sizes = _SMALL_CALLS if self._placement.serves_requests else ()
         return min([full_size, *(size for size in small_sizes if size >= query_count)])
 
     def _words(self, is_hidden: np.ndarray, call_size: int) -> np.ndarray:
-        """Packs a mask into [devices × queries, groups] words, in which the padding is hidden."""
+        """Packs a mask into words [devices × queries, S / 32], in which the padding is hidden."""
         device_count = self._placement.device_count
         packed = np.full((call_size, device_count * self._shard_size // 8), 0xFF, np.uint8)
         bits = np.packbits(is_hidden, axis=1, bitorder="little")
@@ -209,22 +251,9 @@ class ItemIndex:
         return by_device.reshape(device_count * call_size, -1)
 
 
-def shard_size(item_count: int, device_count: int) -> int:
-    """Returns the number of items on each device, with their padding."""
-    return _round_up(math.ceil(item_count / device_count), BLOCK_ITEMS)
-
-
-def depth_for(k: int) -> int:
+def _depth_for(k: int) -> int:
     """Returns the number of items that a search finds if `k` are wanted."""
     return max(1 << (k - 1).bit_length(), _MIN_DEPTH)
-
-
-def queries_per_call(item_count: int) -> int:
-    """Returns the size of a full call, such that a chunk of `user_chunks` leaves little padding."""
-    chunk_size = users_that_fit(item_count)
-    if chunk_size >= 8 * _MAX_QUERIES_PER_CALL:
-        return _MAX_QUERIES_PER_CALL
-    return math.ceil(chunk_size / math.ceil(chunk_size / _MAX_QUERIES_PER_CALL))
 
 
 @cache

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from bst_jax.core.batch import REPEATS, Batch
+from bst_jax.core.count_columns import REPEAT_WIDTH
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.windows import WindowBatcher
 from bst_jax.data.derived.interface import Targets
@@ -74,7 +75,6 @@ class VectorRanker(FullRanker):
         self._placed = placed
         assert isinstance(batcher, WindowBatcher)
         self._batcher = batcher
-        self._no_repeats = np.zeros_like(batcher.sample().target[REPEATS])
         # An item's vector depends on no history, but a batch needs one.
         any_history = batcher.histories.history_for_rows(batcher.store.train_rows[:1])
 
@@ -142,5 +142,5 @@ class VectorRanker(FullRanker):
 
     def _targets(self, codes: dict[str, np.ndarray], item_numbers: np.ndarray) -> Targets:
         """Returns targets with these codes, without repeats, and with every other field blank."""
-        codes = codes | {REPEATS: np.repeat(self._no_repeats, len(item_numbers), axis=0)}
+        codes = codes | {REPEATS: np.zeros((len(item_numbers), REPEAT_WIDTH), np.int32)}
         return self._batcher.fields.blank_targets(codes, item_numbers, np.zeros(1, np.int64))

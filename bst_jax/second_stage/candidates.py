@@ -164,8 +164,12 @@ class CandidateGenerator:
             user_count,
             min_width=size,
         )
-        best_slots = np.argpartition(scores, -size, 1)[:, -size:]
-        return np.take_along_axis(columns, best_slots, 1)
+        closest = columns[:, :size].copy()
+        # A partition is slow on a row that is mostly padding, and such a row may need none.
+        has_more = np.flatnonzero((columns[:, size : size + 1] >= 0).any(1))
+        best_slots = np.argpartition(scores[has_more], -size, 1)[:, -size:]
+        closest[has_more] = columns[has_more[:, None], best_slots]
+        return closest
 
 
 class FrequencyRanker(DenseRanker):

@@ -99,6 +99,13 @@ def initial_weights(seed: int) -> RankWeights:
     )
 
 
+def weight_structure() -> RankWeights:
+    """Returns a tree with the structure of the weights, for which nothing is compiled."""
+    scalar = np.zeros((), np.float32)
+    params = jax.eval_shape(_initial_params, np.uint32(0), scalar)
+    return RankWeights(params, scales=scalar, means=scalar, deviations=scalar, sharpness=scalar)
+
+
 def identity_weights() -> RankWeights:
     """Returns weights whose corrections are 0, for a run that has no basket to fit on."""
     weights = jax.tree.map(np.array, initial_weights(seed=0))

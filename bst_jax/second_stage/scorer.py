@@ -53,9 +53,7 @@ class Reranker(NamedTuple):
             floors: The minimum of each corrected logit. See `Counts.floors`.
             users: Each pair's user number, which only `out_of_fold` needs.
         """
-        by_member = apply_in_calls(
-            partial(_member_corrections, jax.device_put(self.weights)), evidence
-        )
+        by_member = apply_in_calls(partial(_member_corrections, self.weights), evidence)
         if self.out_of_fold and users is not None:
             corrections = by_member[np.arange(len(by_member)), user_folds(users)]
         else:

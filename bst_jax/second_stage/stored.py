@@ -12,7 +12,7 @@ from bst_jax.core.errors import UserError
 from bst_jax.data.counting.affinities import Counts
 from bst_jax.data.counting.neighbours import Neighbours
 from bst_jax.model.next_item.reranker import RELU_SHARPNESS, RankWeights
-from bst_jax.second_stage.fitting import initial_weights
+from bst_jax.second_stage.fitting import weight_structure
 from bst_jax.training.checkpoints import flatten_by_name, unflatten_by_name
 
 # In the earlier format of the file, a name starts with a number in place of a word.
@@ -31,7 +31,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
     # The template gives only the structure and the names. All of its arrays are replaced.
     empty = np.zeros(0)
     empty_counts = Counts(Neighbours(empty, empty, empty), items=empty, surges=empty)
-    template = {"counts": empty_counts, "weights": initial_weights(seed=0)}
+    template = {"counts": empty_counts, "weights": weight_structure()}
     for name in flatten_by_name(template):
         if name not in arrays:
             raise UserError(

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+import numpy as np
+
 from bst_jax.core.errors import UserError
 from bst_jax.learning.plan import SECOND
 from bst_jax.service import internals
@@ -24,7 +26,10 @@ def compile_requests(model: TrainedModel) -> None:
     with _if_possible("rank"):
         internals.compile_ranking(model, users[0], items[0])
     with _if_possible("recommend"):
-        model.recommend(users[:1])
+        # Short histories, long ones and several users at once each have programs of their own.
+        extremes = _users_with_fewest_and_most_events(model) or users
+        for some_users in (extremes[:1], extremes[-1:], extremes):
+            model.recommend(some_users)
 
 
 def fill_caches(model: TrainedModel) -> None:
@@ -70,6 +75,15 @@ def _some_ids(model: TrainedModel) -> tuple[list[str], list[str]]:
     users = store.raw_ids("user", rows).to_pylist()
     items = store.raw_ids("item", rows).to_pylist()
     return users or ["user"], items or ["item"]
+
+
+def _users_with_fewest_and_most_events(model: TrainedModel) -> list[str]:
+    store = internals.store_of(model)
+    counts = np.diff(store.user_offsets)
+    users = np.flatnonzero(counts)
+    by_count = users[np.argsort(counts[users])]
+    first_rows = store.user_offsets[np.r_[by_count[:1], by_count[-1:]]]
+    return store.raw_ids("user", first_rows).to_pylist()
 
 
 def _silent_copy(model: TrainedModel) -> TrainedModel:

@@ -51,7 +51,8 @@ def similar_items(run: SavedRun, given: Any, k: int, given_details: Any) -> Iter
     is_unknown_item = ~_has_known_input(catalogue)
     is_unknown_query = ~_has_known_input(queries)
     for chunk in user_chunks(len(query_vectors), _QUERIES_PER_CHUNK, len(item_ids)):
-        is_hidden = is_unknown_query[chunk, None] | is_unknown_item
+        is_hidden = np.tile(is_unknown_item, (chunk.stop - chunk.start, 1))
+        is_hidden[is_unknown_query[chunk]] = True
         query_numbers = queries.numbers[chunk]
         is_in_log = (query_numbers >= 0) & (query_numbers < len(item_ids))
         is_hidden[is_in_log, query_numbers[is_in_log]] = True  # An item is not its own neighbour.

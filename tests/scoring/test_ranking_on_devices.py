@@ -14,7 +14,7 @@ from bst_jax.evaluation.top import Allowed, top_columns_with_and_without_seen
 from bst_jax.families import family_of
 from bst_jax.runs.building import build_trainer
 from bst_jax.runs.ranking import build_ranking
-from bst_jax.scoring import search
+from bst_jax.scoring import pair_ranker, search
 from bst_jax.scoring.catalogue import Catalogue
 from bst_jax.scoring.placement import AllDevices, OneDevice
 from bst_jax.training import devices, hosts
@@ -22,7 +22,7 @@ from tests.commands import finish, start
 from tests.helpers import NEXT_ITEM, TIMELINE, TINY, purchases
 from tests.training.test_devices import free_port
 
-MODELS = {"": TINY, "timeline": TIMELINE, "next_item": NEXT_ITEM}
+MODELS = {"": TINY, "timeline": TIMELINE | {"model.num_blocks": 2}, "next_item": NEXT_ITEM}
 
 
 def sorted_plainly(scores, is_barred, k):
@@ -59,8 +59,9 @@ def check_search(placement, items, queries, k):
         (OneDevice(), 5, 1, 10),
         (OneDevice(), 4096, 131, 100),
         (OneDevice(), 5001, 4, 5000),
-        (OneDevice(), 40_003, 5, 10),
-        (AllDevices(), 40_003, 5, 100),
+        (OneDevice(), 9001, 131, 10),
+        (OneDevice(), 200_003, 5, 10),
+        (AllDevices(), 140_003, 5, 100),
     ],
 )
 def test_a_search_finds_what_a_stable_sort_does(placement, items, queries, k):
@@ -69,9 +70,12 @@ def test_a_search_finds_what_a_stable_sort_does(placement, items, queries, k):
 
 def test_an_accelerators_search_of_groups_finds_the_same(monkeypatch):
     monkeypatch.setattr(search, "are_accelerators", lambda: True)
-    check_search(OneDevice(), 45_001, 4, 10)
+    check_search(OneDevice(), 210_001, 5, 10)
 
 
+# With these sizes, each of four devices has two blocks, and a user's pairs need several calls.
+@mock.patch.object(search, "BLOCK_ITEMS", 32)
+@mock.patch.object(pair_ranker, "call_size", lambda batch: 16)
 def check_ranker(recipe):
     """Rare items share an embedding, so some of the scores are tied."""
     keys = {"train.large_table_rows": 20, "data.min_count": 3, "model.user_dim": 8}
@@ -86,10 +90,7 @@ def check_ranker(recipe):
     params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(np.float32), shapes)
     stacked = devices.from_host(params, trainer.split_arrays(params))
     users = HeldOutBaskets(batcher, "test", 6).users
-    with (
-        mock.patch.object(search, "BLOCK_ITEMS", 32),
-        mock.patch.object(devices, "unstack", side_effect=AssertionError("gathers the tables")),
-    ):
+    with mock.patch.object(devices, "unstack", side_effect=AssertionError("gathers the tables")):
         ranker = build_ranking(config, trainer).network(stacked)
 
     # The plain way gives each pair a batch row of its own, with whole tables.
@@ -143,7 +144,7 @@ def on_several_devices(address=None, index=None):
     if address:
         hosts.join(address, 2, int(index))
     check_search(AllDevices(), 9001, 5, 5000)
-    check_search(AllDevices(), 140_003, 5, 10)
+    check_search(AllDevices(), 40_003, 5, 10)
     check_ranker("next_item")
     check_ranker("" if address else "timeline")
     print(f"ranked on {jax.device_count()} devices")
