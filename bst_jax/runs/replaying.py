@@ -66,7 +66,7 @@ class ReplayedModel:
 
 
 def compile_replay_ahead(family: Family, dataset: Dataset, params: Params) -> None:
-    """Lets other threads compile the replay's steps, on the cores that training leaves idle.
+    """Lets other threads compile the replay's steps, while this one goes on.
 
     Call it within `reusing_steps`, through which the replay finds them, and only on a single
     host. Only the shapes of the stacked `params` matter.

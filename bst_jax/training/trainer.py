@@ -158,8 +158,8 @@ class Trainer:
         other threads compile them while this one traces the training step.
 
         Args:
-            meanwhile: Other work for that time, which gets the parameters. A run on several hosts
-                has no such time, and does not call it.
+            meanwhile: Other work for that time, which gets the parameters. It is not called if
+                the step is compiled already, nor on several hosts.
         """
         if jax.process_count() > 1:  # Hosts must compile in the same order.
             state, params = self._first_state_and_params()
@@ -169,11 +169,13 @@ class Trainer:
         _ = self.state_shapes  # It is cached here, or both threads would trace the model for it.
         with ThreadPoolExecutor(1) as pool:
             first = pool.submit(self._first_state_and_params)
-            compilations = [self._start_compiling_scoring(), self._start_compiling_training()]
+            scoring = self._start_compiling_scoring()
+            training = self._start_compiling_training()
             state, params = first.result()
-        meanwhile(params)
-        for compilation in compilations:
-            compilation.result()
+        if not training.done():  # Otherwise that work would only take cores from the training.
+            meanwhile(params)
+        scoring.result()
+        training.result()
         return state, params
 
     def _first_state_and_params(self) -> tuple[State, Params]:
