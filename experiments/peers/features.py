@@ -45,7 +45,8 @@ def feature_columns(dataset: Dataset, examples: Examples) -> Columns:
     """Returns the examples' feature columns by name."""
     count = len(examples.rows)
     # Histories of similar lengths share a chunk, so most of their padding can be cut off.
-    lengths = dataset.batcher.histories.spans_for_rows(examples.rows).length
+    histories = dataset.batcher.histories.require_events("The trees' features need times.")
+    lengths = histories.spans_for_rows(examples.rows).length
     order = lengths.argsort(kind="stable")
     chunks = [order[chunk] for chunk in row_chunks(count, _ROWS_PER_CHUNK)]
 

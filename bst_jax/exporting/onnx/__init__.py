@@ -6,7 +6,9 @@ compute scores: it builds a graph of ONNX nodes that will, and mirrors the servi
 - `graph.py` lets the other files write nodes with Python's operators.
 - `raw.py` declares the inputs and codes them, with `events.py`, `ids.py`, `features.py` and
   `texts.py`.
-- `derived.py` and `pairs.py` compute the derived features and the count features.
-- `network.py` and `operations.py` translate the JAX network into nodes.
+- `derived.py` and `pairs.py` compute the derived features and the count features, with
+  `item_groups.py`.
+- `network.py`, `operations.py` and `constants.py` translate the JAX network into nodes.
+- `blocks.py` applies that network to any number of candidates and events.
 - `model.py` joins all of these, and `check.py` compares the result with the run.
 """

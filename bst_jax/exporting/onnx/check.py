@@ -88,7 +88,8 @@ def _row_with_long_history(coder: Coder) -> list[int]:
     if isinstance(histories, ReadyMadeHistories):
         return []
     rows = sample_rows(coder.store, _ROWS_TO_SEARCH)
-    return [rows[histories.spans_for_rows(rows).length.argmax()]]
+    lengths = histories.require_events("").spans_for_rows(rows).length
+    return [int(rows[lengths.argmax()])]
 
 
 def _check_request(

@@ -73,4 +73,4 @@ class Side:
         if process.wait():
             output.seek(0)
             last_lines = "".join(output.readlines()[-20:])
-            raise SideError(f"{self.name} failed in {process.args}:\n{last_lines}")
+            raise SideError(f"{self.name} failed in {process.args!r}:\n{last_lines}")

@@ -1,7 +1,7 @@
 """This module says how each kind of work is timed.
 
-Each public function is a generator of figures. A command is timed from its start to its exit. It
-runs once, unless it is short, since the whole table would otherwise take an hour.
+Each public function is a generator of figures. A command is timed from its start to its exit. Most
+run only once, since the whole table would otherwise take an hour.
 """
 
 import shutil
