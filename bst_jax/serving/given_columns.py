@@ -5,14 +5,14 @@ take as long as the model does, so a list that Arrow would give back unchanged s
 """
 
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from bst_jax.data.reading.tables import MAX_FIELD_BYTES
 from bst_jax.data.reading.typed import as_arrow, rows_to_columns
 
-Cells = list | pa.Array | pa.ChunkedArray
+Cells: TypeAlias = list | pa.Array | pa.ChunkedArray
 
 
 def given_columns(given: Any, name: str) -> list[tuple[str, Cells]]:

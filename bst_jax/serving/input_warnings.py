@@ -82,8 +82,10 @@ class InputWarnings:
         """Counts the items in a batch's histories, and those without an embedding of their own."""
         if ITEM_COUNTS in batch.target and self._store.schema.shows_lists:
             return  # Such a model relies on its counts, and most items may have no embedding.
-        self._given_counts[_HISTORY_ITEMS] += np.count_nonzero(batch.mask)
-        self._unknown_counts[_HISTORY_ITEMS] += np.count_nonzero(batch.history["item"] == UNKNOWN)
+        self._given_counts[_HISTORY_ITEMS] += int(np.count_nonzero(batch.mask))
+        self._unknown_counts[_HISTORY_ITEMS] += int(
+            np.count_nonzero(batch.history["item"] == UNKNOWN)
+        )
 
     def check_times(self, times: np.ndarray) -> None:
         """Notes if most times lie over a year before the run's log, which suggests a wrong unit."""
