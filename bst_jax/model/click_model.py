@@ -66,7 +66,7 @@ class ClickModel(Model):
         encoder = self.encoder
         if type(encoder) is bst.BST:
             # An edit of bst.py, or a custom block, might read a token's index from the left.
-            is_papers = encoder.block is None and is_tested_file(bst.BST)
+            is_papers = encoder.block is None and is_tested_file(bst.__name__)
             return is_papers and encoder.readout != "flatten"
         return Traits.of(encoder).ignores_padding
 

@@ -40,15 +40,15 @@ def last_block_ops(block: Callable, tokens: Tokens) -> Ops:
 
 
 @lru_cache(64)
-def is_tested_file(module_class: type) -> bool:
-    """Says whether a class comes from the very bst.py that the tests have checked."""
-    file = getattr(sys.modules.get(module_class.__module__), "__file__", None)
+def is_tested_file(module_name: str) -> bool:
+    """Says whether an imported module is the very bst.py that the tests have checked."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
     return bool(file and Path(file).is_file() and file_digest(Path(file)) == TESTED_FILE_DIGEST)
 
 
 @lru_cache(64)
 def _is_safe(block: nn.Module, length: int, width: int) -> bool:
-    if is_tested_file(type(block)):
+    if is_tested_file(type(block).__module__):
         return True
     # The caller is being traced. A new thread has none of that trace's state, so it can compute.
     with ThreadPoolExecutor(1) as pool:
