@@ -191,7 +191,9 @@ class FeatureInputs:
 
 def bucket(values: Value, edges: np.ndarray) -> Value:
     """Returns FIRST_CODE + the number of edges at or below each value."""
-    return (values.unsqueeze(-1) >= edges).sum(-1) + FIRST_CODE
+    graph = values.graph
+    counts = (values.reshape(-1, 1) >= edges).sum(1)
+    return graph("Reshape", counts, graph("Shape", values), allowzero=1) + FIRST_CODE
 
 
 def broadcast_axis(name: str, axis: str) -> str:

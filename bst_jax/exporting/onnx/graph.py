@@ -72,6 +72,8 @@ class Value:
 
     def sum(self, axis: int) -> "Value":
         """Sums integers or booleans along an axis, as int64."""
+        # Up to version 1.30, ONNX Runtime ignores a negative axis if the tensor is empty.
+        assert axis >= 0
         return self.graph("ReduceSum", self.astype(np.int64), [axis], keepdims=0)
 
     def size(self, axis: int) -> "Value":

@@ -231,6 +231,7 @@ class Rules:
         indexed_axes = list(dimension_numbers.start_index_map)
         max_starts = np.subtract(shape, slice_sizes)[indexed_axes]
         strides = np.array(flat_indices.strides)[indexed_axes] // flat_indices.itemsize
+        index_axis = len(starts_shape) - 1
         starts = starts.astype(np.int64)
         clipped_starts = self.graph("Min", self.graph("Max", starts, 0), max_starts)
 
@@ -238,11 +239,11 @@ class Rules:
             slice_axes = _other_axes(self.result_shape, dimension_numbers.offset_dims)
             return self._broadcast_to_result(value_by_slice, starts_shape[:-1], slice_axes)
 
-        shifts = for_each_element((clipped_starts * strides).sum(-1))
+        shifts = for_each_element((clipped_starts * strides).sum(index_axis))
         gathered = x.reshape(-1)[shifts + np.asarray(base_indices, np.int64)]
         if mode != GatherScatterMode.FILL_OR_DROP:
             return gathered
-        is_out_of_bounds = self.emit_ne(starts, clipped_starts).sum(-1) > 0
+        is_out_of_bounds = self.emit_ne(starts, clipped_starts).sum(index_axis) > 0
         filler = self.graph.value(np.array(fill_value, self.result_dtype))
         return self.emit_select_n(for_each_element(is_out_of_bounds), gathered, filler)
 
