@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from bst_jax.core.batch import Batch
-from bst_jax.data.batches.batcher import ScoringBatch
+from bst_jax.data.batches.batcher import PartOfTargets
 from bst_jax.data.batches.histories import EventHistories, ReadyMadeHistories, Spans
 from bst_jax.data.derived.interface import Pairs, StoreItems, Targets
 from bst_jax.data.reading.spelling import LIST_GAP
@@ -49,7 +49,7 @@ class HistorySource(Protocol):
             targets: The rows as codes.
         """
 
-    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[PartOfTargets]:
         """Returns the same targets in as many batches as the model scores the fastest."""
 
     def default_times(self, users: Texts) -> np.ndarray:
@@ -96,7 +96,7 @@ class LogHistory:
         """Gives each target the events that were known of its user before its time."""
         return self.coder.batcher.for_scoring(*self._locate(users, columns, targets))
 
-    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[PartOfTargets]:
         """Returns the batcher's `scoring_batches` of the targets, with the same histories."""
         return self.coder.batcher.scoring_batches(*self._locate(users, columns, targets))
 
@@ -217,9 +217,9 @@ class RowHistory:
         codes = ready_made_histories(texts, coder.vocabularies, separator, self.lists.length)
         return coder.batcher.complete(self.lists.history_from_lists(codes), targets), slice(None)
 
-    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[ScoringBatch]:
+    def batches(self, users: Texts, columns: Columns, targets: Targets) -> list[PartOfTargets]:
         """Returns the one `batch` of all the targets."""
-        return [ScoringBatch(*self.batch(users, columns, targets))]
+        return [PartOfTargets(*self.batch(users, columns, targets))]
 
     def default_times(self, users: Texts) -> np.ndarray:
         """Returns one second after the end of the run's log, for every user."""

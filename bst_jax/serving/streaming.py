@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from bst_jax.core.chunks import row_chunks
 from bst_jax.core.threads import THREADS, prefetch
-from bst_jax.data.batches.batcher import ScoringBatch
+from bst_jax.data.batches.batcher import PartOfTargets
 from bst_jax.data.reading.reader import reading
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.serving.coder import Coder, Columns
@@ -80,7 +80,7 @@ def _plain_logits(
     by_user = users.argsort(kind="stable")
     chunks = [by_user[chunk] for chunk in row_chunks(len(times), ROWS_PER_CHUNK)]
 
-    def build(rows: np.ndarray) -> list[ScoringBatch]:
+    def build(rows: np.ndarray) -> list[PartOfTargets]:
         chunk_columns = {name: take_texts(texts, rows) for name, texts in columns.items()}
         return _build_batches(run.coder, chunk_columns, times[rows], history)
 
@@ -119,7 +119,7 @@ def scored_chunks(
     hide_bar = None if is_command else True  # None shows the bar on a terminal only.
     in_one_batch = is_command and rows.count < _ROWS_WORTH_A_COMPILATION
 
-    def build(chunk: Chunk) -> list[ScoringBatch]:
+    def build(chunk: Chunk) -> list[PartOfTargets]:
         return _build_batches(run.coder, chunk.columns, chunk.times, history, in_one_batch)
 
     with tqdm(total=rows.count, unit="row", disable=hide_bar, leave=False) as bar:
@@ -138,11 +138,11 @@ def row_logits(
 
 
 def _score_in_turn(
-    run: SavedRun, chunks: Iterable[Part], build: Callable[[Part], list[ScoringBatch]]
+    run: SavedRun, chunks: Iterable[Part], build: Callable[[Part], list[PartOfTargets]]
 ) -> Iterator[tuple[Part, np.ndarray]]:
     """Yields each chunk with its logits. The model scores a chunk while the next is built."""
 
-    def score(built: tuple[Part, list[ScoringBatch]]) -> tuple[Part, np.ndarray]:
+    def score(built: tuple[Part, list[PartOfTargets]]) -> tuple[Part, np.ndarray]:
         chunk, batches = built
         return chunk, _score_batches(run, batches)
 
@@ -152,7 +152,7 @@ def _score_in_turn(
             yield future.result()
 
 
-def _score_batches(run: SavedRun, parts: list[ScoringBatch]) -> np.ndarray:
+def _score_batches(run: SavedRun, parts: list[PartOfTargets]) -> np.ndarray:
     """Returns the logits of all the targets that some batches hold, in the targets' order."""
     part_logits = [run.scorer.logits(part.batch)[part.rows] for part in parts]
     logits = np.concatenate(part_logits)
@@ -167,11 +167,11 @@ def _build_batches(
     times: np.ndarray,
     history: HistorySource,
     in_one_batch: bool = False,
-) -> list[ScoringBatch]:
+) -> list[PartOfTargets]:
     """Codes rows of text, and adds their histories."""
     targets = coder.targets(columns, times)
     if in_one_batch:
-        parts = [ScoringBatch(*history.batch(columns["user_id"], columns, targets))]
+        parts = [PartOfTargets(*history.batch(columns["user_id"], columns, targets))]
     else:
         parts = history.batches(columns["user_id"], columns, targets)
     for part in parts:

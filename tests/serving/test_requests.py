@@ -179,7 +179,7 @@ def test_the_export_takes_lists_of_any_allowed_length(spelt):
         keys = {"keys": (IDS * 100)[:length]}
         on_every_path(spelt, REQUEST | keys, IDS, [CLICK])
         on_every_path(spelt, REQUEST, IDS, [CLICK | keys])
-    with pytest.raises(InvalidArgument):
+    with pytest.raises(InvalidArgument, match="keys may have up to 1,000 values"):
         spelt[1](REQUEST | {"keys": IDS * 101}, IDS, [])
 
 

@@ -34,8 +34,8 @@ from bst_jax.data.store.events import EventStore
 MANY_TARGETS = 2048
 
 
-class ScoringBatch(NamedTuple):
-    """A `ScoringBatch` holds some of the targets that are to be scored."""
+class PartOfTargets(NamedTuple):
+    """A `PartOfTargets` holds some of the targets that are to be scored."""
 
     batch: Batch
     rows: np.ndarray | slice  # the row of each of those targets in the batch
@@ -137,7 +137,7 @@ class Batcher:
 
     def scoring_batches(
         self, histories: EventHistories, spans: Spans, targets: Targets
-    ) -> list[ScoringBatch]:
+    ) -> list[PartOfTargets]:
         """Returns what `for_scoring` does, but in the batches that a model scores the fastest.
 
         Of many targets, those with short histories get a batch of their own, so that the few long
@@ -146,7 +146,7 @@ class Batcher:
         cut_length = short_length(histories.length)
         short = np.flatnonzero(spans.length <= cut_length)
         if len(short) < MANY_TARGETS:
-            return [ScoringBatch(*self.for_scoring(histories, spans, targets))]
+            return [PartOfTargets(*self.for_scoring(histories, spans, targets))]
 
         long = np.flatnonzero(spans.length > cut_length)
         batches = []
@@ -155,7 +155,7 @@ class Batcher:
                 batch, rows = self._batch_of_many(
                     histories, spans.select(group), targets.select(group), length
                 )
-                batches.append(ScoringBatch(batch, rows, group))
+                batches.append(PartOfTargets(batch, rows, group))
         return batches
 
     def _batch_of_many(

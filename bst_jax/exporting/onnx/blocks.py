@@ -86,10 +86,11 @@ def _block_template(sample: Batch, length: int, list_widths: dict[str, int]) -> 
 def _fit_to_template(run: SavedRun, batch: Batch, template: Batch, candidates: Value) -> Batch:
     """Returns these candidates and the history, with the template's fields, shapes and types."""
     graph = candidates.graph
+    columns = {feature.field: feature.column for feature in run.coder.store.features}
 
     def like_template(field: str, codes: Value, dtype: np.dtype) -> Value:
         if field in run.coder.store.list_fields:
-            codes = padded_lists(codes, template.target[field].shape[1])
+            codes = _with_width(codes, template.target[field].shape[1], columns[field])
         return codes.astype(dtype)
 
     target = {}
@@ -107,6 +108,14 @@ def _fit_to_template(run: SavedRun, batch: Batch, template: Batch, candidates: V
         codes = like_template(field, batch.history[field][slots], like.dtype)
         history[field] = (codes * mask.unsqueeze(1).astype(like.dtype)).reshape(*like.shape)
     return Batch(history, target, mask.reshape(1, length))
+
+
+def _with_width(lists: Value, width: int, column: str) -> Value:
+    """Pads lists [rows, K] to this width. A request with wider ones fails, and is told why."""
+    graph = lists.graph
+    rule = graph.node_name(f"A list of {column} may have up to {width:,} values")
+    checked_width = graph("Gather", np.full(width + 1, width), lists.size(1), name=rule)
+    return padded_lists(lists, checked_width)
 
 
 def _score_block(run: SavedRun, batch: Batch, template: Batch, candidates: Value) -> Value:
