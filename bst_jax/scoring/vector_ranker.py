@@ -55,7 +55,7 @@ def seen_logits(
     """Returns the logits of all devices' pairs, each of a query, an item's column and repeats."""
     queries_BF, columns_B, repeats_BR = pairs
     # The items' vectors are split over the devices in the same way as a large table.
-    items_BF = tables.look_up({"": vectors_SF}, {"": columns_B}, frozenset({""}))[""]
+    items_BF = tables.read_rows(vectors_SF, columns_B, is_split=True)
     variables = {"params": params["network"][PAIRS]}
     with jax.default_matmul_precision("highest"):
         # Each query gets a list of one item.

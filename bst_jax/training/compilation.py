@@ -10,6 +10,7 @@ import gc
 import itertools
 import math
 import os
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,8 +76,10 @@ class CompileTimer:
     def __init__(self) -> None:
         self.seconds = 0.0  # It stays 0 if nothing is compiled.
         self._first_start_time = math.inf
+        self._entering_time = 0.0
 
     def __enter__(self) -> Self:
+        self._entering_time = time.time()
         jax.monitoring.register_event_time_span_listener(self._record_span)
         return self
 
@@ -86,6 +89,8 @@ class CompileTimer:
     def _record_span(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
         # The spans of inner functions lie within those of outer ones, so they cannot be summed.
         if event.startswith("/jax/core/compile/"):
+            # Another thread's compilation may end in the block, but have begun long before it.
+            start_time = max(start_time, self._entering_time)
             self._first_start_time = min(self._first_start_time, start_time)
             self.seconds = end_time - self._first_start_time
 

@@ -53,8 +53,9 @@ def jit_for_few_calls(function: Callable) -> Callable:
 
 
 def _may_lower_effort() -> bool:
-    # A user who has set XLA's flags gets just those.
-    return jax.default_backend() == "cpu" and "XLA_FLAGS" not in os.environ
+    # A user who has chosen a level of optimisation gets that one.
+    has_chosen = "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", "")
+    return jax.default_backend() == "cpu" and not has_chosen
 
 
 class Program:
@@ -104,6 +105,7 @@ class _Lowering:
     lowered: Any
     work_per_call: int
     compilations: dict[str, Future] = field(default_factory=dict)
+    lock: Any = field(default_factory=threading.Lock)
 
     def effort(self, expected_calls: float) -> str:
         if not _may_lower_effort():
@@ -114,13 +116,14 @@ class _Lowering:
         return MEDIUM if work <= _MAX_MEDIUM_WORK else FULL
 
     def compiling(self, effort: str) -> Future:
-        if effort not in self.compilations:
-            # XLA releases the GIL while it compiles, so the caller can trace the next program.
-            pool = ThreadPoolExecutor(1)
-            options = _COMPILER_OPTIONS.get(effort)
-            self.compilations[effort] = pool.submit(self.lowered.compile, options)
-            pool.shutdown(wait=False)
-        return self.compilations[effort]
+        with self.lock:
+            if effort not in self.compilations:
+                # XLA releases the GIL while it compiles, so the caller can trace the next program.
+                pool = ThreadPoolExecutor(1)
+                options = _COMPILER_OPTIONS.get(effort)
+                self.compilations[effort] = pool.submit(self.lowered.compile, options)
+                pool.shutdown(wait=False)
+            return self.compilations[effort]
 
 
 def _computed_numbers(jaxpr: Jaxpr) -> int:

@@ -63,12 +63,13 @@ def split_arrays(tree: Any, large: frozenset[str]) -> Any:
 def look_up(tables: dict[str, jax.Array], ids: Lookups, large: frozenset[str]) -> Lookups:
     """Returns each table's embeddings of its ids. The tables that `large` names are split."""
     return {
-        name: _read_rows(tables[name], table_ids, is_split=name in large)
+        name: read_rows(tables[name], table_ids, is_split=name in large)
         for name, table_ids in ids.items()
     }
 
 
-def _read_rows(table: jax.Array, ids: jax.Array, is_split: bool) -> jax.Array:
+def read_rows(table: jax.Array, ids: jax.Array, is_split: bool) -> jax.Array:
+    """Returns one table's rows at these ids. Of a split table, this device holds only a part."""
     if not is_split or lax.axis_size(AXIS) == 1:
         return table.at[ids].get(mode="clip")
     # Each device answers the ids of all devices, with zeros for the rows that it does not hold.

@@ -83,8 +83,6 @@ def peer_curve(keys: dict[str, str], folder: str) -> Curve:
 def our_curve(keys: dict[str, str], folder: str, goal: float) -> Curve:
     """Runs the training command until it reaches the goal, stops improving or runs out of time."""
     keys = keys | {"data.cache_dir": f"{folder}/cache"}
-    # These spare us only what would follow the last validation.
-    keys |= {"train.refit": "False", "train.evaluate_test": "False"}
     command = [sys.executable, "-m", "bst_jax.main", f"--config={_CONFIG.value}"]
     command += [f"--workdir={folder}/run", *(f"--config.{key}={keys[key]}" for key in keys)]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}

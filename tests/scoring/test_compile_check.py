@@ -19,7 +19,7 @@ def test_it_fails_if_ranking_or_learning_copies_a_table(monkeypatch, copies_tabl
 
     monkeypatch.setattr(compilation, "_open_caches", [])
     if copies_tables:
-        monkeypatch.setattr(tables, "_read_rows", read_from_a_copy)
+        monkeypatch.setattr(tables, "read_rows", read_from_a_copy)
     config = load_config("log.py:next_item", NEXT_ITEM | {"train.large_table_rows": 100})
     trainer = build_trainer(config, load_dataset(config, events=purchases(items=300)))
     arguments = (family_of(config), trainer, devices._mesh())

@@ -86,6 +86,14 @@ def test_the_timer_counts_nested_tracing_once_and_nothing_else():
     assert second.seconds == 0
 
 
+def test_the_timer_leaves_out_what_was_compiled_before_its_block():
+    with compilation.CompileTimer() as timer:
+        now = time.time()
+        event = "/jax/core/compile/backend_compile_duration"
+        jax.monitoring.record_event_time_span(event, now - 3600, now)
+    assert 0 <= timer.seconds < 3600 / 2
+
+
 def test_compiling_is_no_time_of_the_training_steps(tmp_path, monkeypatch):
     """Each compilation of the step moves the clocks by an hour, and the steps take seconds."""
     config = shop_config(PLAIN | {"model.name": "wdl", "train.steps_per_dispatch": 4})

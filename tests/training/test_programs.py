@@ -39,8 +39,8 @@ def test_more_work_gets_more_effort_and_each_is_compiled_once(efforts):
     assert efforts == [LOW, MEDIUM, FULL]
 
 
-def test_a_user_who_sets_xlas_flags_gets_only_those(efforts, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "")
+def test_a_user_who_chooses_a_level_of_optimisation_gets_it(efforts, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
     assert Program(jax.jit(lambda x: x + 1))(np.float32(1)) == 2
     assert efforts == [FULL]
 

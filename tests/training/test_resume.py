@@ -34,7 +34,8 @@ def shorter(config, steps):
 
 
 def test_sigkill_at_random_moments():
-    output = finish(start("experiments.checks.kill_and_resume", "--kills=2"))
+    """Without the tests' flags for XLA, each program gets the effort that it gets for users."""
+    output = finish(start("experiments.checks.kill_and_resume", "--kills=2", XLA_FLAGS=""))
     assert "2 of 2 kills gave identical scores" in output
     assert "from step 0 " not in output
 

@@ -164,7 +164,8 @@ class Batcher:
         """Does the work of `for_scoring` for a part of many targets.
 
         The rows of a request share one history. It is padded to the full length, since only the
-        scorer knows whether its model needs the padding.
+        scorer knows whether its model needs the padding. A subclass whose batches are windows sizes
+        them by `longest_history`, which none of these histories exceeds.
         """
         if len(spans.users) < MANY_TARGETS:
             return self.for_scoring(histories, spans, targets)

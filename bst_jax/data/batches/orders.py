@@ -215,7 +215,8 @@ class _EpochShuffle:
         self._strata = strata
         self._seed = seed
         self.steps_per_epoch = math.ceil(size / strata.parts_per_step)
-        # These are the edges of the strata among a step's places, and among the sorted things.
+        # These are the edges of the strata among a step's places, and among the sorted things. With
+        # 11 things, and strata that fill 3 places and 1, those are [0, 3, 4] and [0, 8, 11].
         self._place_edges = np.cumsum([0, *(group.rows for group in strata.groups)])
         shortfall = self.steps_per_epoch * strata.parts_per_step - size
         self._rank_edges = np.maximum(self._place_edges * self.steps_per_epoch - shortfall, 0)

@@ -56,7 +56,8 @@ def stratify(lengths: np.ndarray, parts_per_step: int, examples: int, multiple: 
         counts += np.bincount(lengths[chunk], minlength=len(counts))
 
     # Suppose that each place in the batch had a stratum of its own, with a part for each step. The
-    # first would be a few parts short, and the others would end at these ranks.
+    # first would be a few parts short, and the others would end at these ranks. For example, 11
+    # parts in batches of 4 take 3 steps, and the places get the ranks 0-1, 2-4, 5-7 and 8-10.
     steps = math.ceil(len(lengths) / parts_per_step)
     last_ranks = len(lengths) - 1 - steps * np.arange(parts_per_step)[::-1]
     bounds = np.maximum(np.cumsum(counts).searchsorted(last_ranks, "right"), 1)

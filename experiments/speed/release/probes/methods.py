@@ -4,7 +4,9 @@ A request is made from a random row of the log's latest events, so active users 
 sides get the same requests, and no round repeats those of another. A figure is a round's mean.
 """
 
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,9 +50,9 @@ def figures(
     def rank(count: int) -> Call:
         return lambda row: model.rank(rng.choice(items, count).tolist(), **request(row))
 
-    def timed(title: str, calls: int, call: Call) -> Iterator[tuple]:
+    def timed(title: str, calls: int, call: Call, drawn: list = new_rows) -> Iterator[tuple]:
         for number in range(rounds + 1):
-            rows = [new_rows[index] for index in rng.integers(len(new_rows), size=calls)]
+            rows = [drawn[index] for index in rng.integers(len(drawn), size=calls)]
             start_time = time.perf_counter()
             for row in rows:
                 call(row)
@@ -59,6 +61,8 @@ def figures(
                 yield title, milliseconds, "ms"
 
     yield from timed("rank of 25 candidates", 100, rank(25))
+    active_rows = _rows_of_active_users(large_table, new_rows)
+    yield from timed("rank of 25, for the most active tenth", 100, rank(25), active_rows)
     yield from timed("rank of 1,000 candidates", 15, rank(1000))
     yield from timed("score of one row", 30, lambda row: model.score([row]))
     yield from timed("explain", 20, lambda row: model.explain(row["item_id"], **request(row)))
@@ -68,6 +72,7 @@ def figures(
         yield from timed("similar of one item", 15, lambda row: model.similar([row["item_id"]]))
     else:
         title = f"score of {len(large_table):,} rows"
+        yield f"The first {title}", _seconds(model, "score", large_table), "s"
         yield from timed(title, 1, lambda row: model.score(large_table))
     yield from timed("observe of one event", 5, lambda row: model.observe([row]))
 
@@ -78,13 +83,24 @@ def figures(
     yield f"observe of {len(new_table):,} events, and a rank", time.perf_counter() - start_time, "s"
 
     if learns:
-        yield "The first learn, of those events", _learning_seconds(model), "s"
+        yield "The first learn, of those events", _seconds(model, "learn"), "s"
+    user = new_rows[-1]["user_id"]
+    yield "events of one user", _seconds(model, "events", user), "s"
+    yield "forget of one user", _seconds(model, "forget", user), "s"
+    with tempfile.TemporaryDirectory() as folder:
+        yield "save", _seconds(model, "save", f"{folder}/saved"), "s"
 
 
-def _learning_seconds(model: Any) -> float | None:
-    """Returns the seconds of `learn`, or None on a side that lacks that method."""
-    if not hasattr(model, "learn"):
+def _rows_of_active_users(table: Any, rows: list[dict]) -> list[dict]:
+    """Returns the tenth of the rows whose users occur most often in the table."""
+    counts = Counter(table["user_id"].to_pylist())
+    return sorted(rows, key=lambda row: counts[row["user_id"]])[-len(rows) // 10 :]
+
+
+def _seconds(model: Any, method: str, *arguments: Any) -> float | None:
+    """Returns the seconds of one call, or None on a side that lacks the method."""
+    if not hasattr(model, method):
         return None
     start_time = time.perf_counter()
-    model.learn()
+    getattr(model, method)(*arguments)
     return time.perf_counter() - start_time
