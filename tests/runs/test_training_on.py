@@ -388,6 +388,17 @@ def test_ordinary_change_is_no_change_of_meaning(parents, events):
     assert len(load_dataset(child_config(parents("refitted")), events=events).splits["test"]) == 30
 
 
+def test_new_users_who_have_the_numbers_of_known_items_are_no_swap(tmp_path):
+    """As in MovieLens, users and items are numbered from 1, and each user rates in one sitting."""
+    events = [
+        {"user_id": 1 + n // 10, "item_id": 1 + n * 7 % 60, "timestamp": START + n, "label": n % 2}
+        for n in range(600)
+    ]
+    train_and_evaluate(load_config("log.py", TINY), tmp_path, events=events[:500])
+    update = load_config("log.py", TINY | {"train.init_from": str(tmp_path)})
+    assert load_dataset(update, events=events[500:]).store.user_count == 60
+
+
 def described(event, week=0):
     n = int(event["item_id"][1:])
     columns = {"cost": 1 + n, "kg": 1 + n * 7 % 30, "sale": int(n % 10 < (8 if week else 1))}

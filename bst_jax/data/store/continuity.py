@@ -95,7 +95,7 @@ def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
     """Yields the id columns that are swapped, are spelled differently, or hold other ids."""
     columns = {"user_id": data.columns.user, "item_id": data.columns.item}
     known_shares = {key: _known_share(db, "probe", "distinct_events", key) for key in columns}
-    if _ids_are_swapped(db, list(known_shares.values())):
+    if _ids_are_swapped(db, known_shares):
         both = f"{data.columns.user!r} and {data.columns.item!r}"
         yield _Change(data.columns.user, f"the columns {both} are swapped, to judge by their ids")
 
@@ -109,13 +109,22 @@ def _changed_ids(db: Connection, data: DataSettings) -> Iterator[_Change]:
             yield _Change(column, f"{finding}: {_typical_values(db, key)}")
 
 
-def _ids_are_swapped(db: Connection, known_shares: list[float]) -> bool:
-    """Returns whether clearly more of the probe's ids are known if its two id columns swap."""
+def _ids_are_swapped(db: Connection, known_shares: dict[str, float]) -> bool:
+    """Returns whether clearly more of the probe's ids are known if its two id columns swap.
+
+    Where users and items are both numbered from 1, any new user has the id of a known item. So
+    unknown ids count only in a column that is steady.
+    """
     swapped = "(SELECT item_id AS user_id, user_id AS item_id FROM distinct_events)"
-    swapped_shares = [_known_share(db, "probe", swapped, key) for key in ("user_id", "item_id")]
+    swapped_shares = [_known_share(db, "probe", swapped, key) for key in known_shares]
     margin = 0.1
-    both_are_known = min(swapped_shares) > max(min(known_shares) + margin, 0.5)
-    return both_are_known and sum(swapped_shares) > sum(known_shares) + margin
+    gains_in_all = sum(swapped_shares) > sum(known_shares.values()) + margin
+    if not (gains_in_all and min(swapped_shares) > 0.5):
+        return False
+    return any(
+        share + margin < min(swapped_shares) and _is_steady(db, "latest", "older", key)
+        for key, share in known_shares.items()
+    )
 
 
 def _changed_features(db: Connection, log: Log, parent: EventStore) -> Iterator[_Change]:
