@@ -26,7 +26,7 @@ from bst_jax.serving.encoded_texts import distinct_texts
 from bst_jax.serving.given_columns import Cells, given_columns
 from bst_jax.serving.given_positions import position_cells
 
-MAX_ROWS = 10_000
+MAX_ROWS = 100_000  # Beyond this, the reader is about as fast, and needs less memory.
 # A given table may always use these names, whatever the run's log called the columns.
 STANDARD_NAMES = {"user": "user_id", "item": "item_id", "timestamp": "timestamp"}
 
