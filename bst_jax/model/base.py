@@ -39,7 +39,7 @@ class Network(nn.Module):
         train: bool = False,
         length_groups: Sequence[LengthGroup] = (),
     ) -> Outputs:
-        """Returns the outputs. With `length_groups`, the batch is packed: see length_groups.py."""
+        """Returns the outputs. With `length_groups`, the batch is from `flatten_groups`."""
         # With less than full float32, a score would depend on the shape of its batch.
         precision = self.matmul_precision if train else "highest"
         dtype = self.dtype if train else "float32"

@@ -30,7 +30,7 @@ from bst_jax.model.embedding import (
     token_embeddings,
 )
 from bst_jax.model.fast.attention import tokens_sharing_history
-from bst_jax.model.fast.length_groups import join_encoded, unpack
+from bst_jax.model.fast.length_groups import join_encoded, unflatten_groups
 from bst_jax.model.fast.target_only import is_tested_file
 from bst_jax.model.interfaces import Encoded, Outputs, Tokens, Traits
 from bst_jax.model.layers import for_each_target
@@ -115,7 +115,7 @@ class ClickNetwork(Network):
         tokens = {table.name: embeddings[table.name] for table in self.tables.token}
         by_group = [
             self.encode(encoder, group_tokens, group_batch, dtype, train)
-            for group_tokens, group_batch in unpack(tokens, token_batch, length_groups)
+            for group_tokens, group_batch in unflatten_groups(tokens, token_batch, length_groups)
         ]
         encoded = join_encoded([result for result, _ in by_group])
 

@@ -57,9 +57,9 @@ def calls_of_histories(batch: Batch, histories_per_call: int) -> Iterator[Batch]
 
 
 def batches_of_every_shape(request: Batch) -> Iterator[Batch]:
-    """Yields made-up forms of a batch with one history, which need every call that one can need.
+    """Yields made-up requests that together make a scorer compile every shape of call.
 
-    A scorer may have another function for a batch of several calls, so those are among them.
+    Some of them need several calls, since a scorer may have a further function for that case.
     """
     for is_full in (False, True):
         mask = np.full_like(request.mask, is_full)

@@ -1,8 +1,8 @@
 """This module finds the items whose vectors have the highest dot products with some queries.
 
 The search is exact, and runs on the devices. Each device holds the vectors of a *shard* of the
-catalogue, which is a run of consecutive columns. It finds its own best items, and only those
-travel. Of equal scores, the earlier column wins.
+catalogue, which is a run of consecutive items. It finds its own best items, and only those travel.
+An item's *column* is its index in the catalogue. Of equal scores, the earlier column wins.
 
 Selecting the best of many scores is slow, so a shard is cut into *groups* of consecutive items. The
 K best scores lie in the K groups with the highest maxima, and only those groups are searched.
@@ -30,8 +30,8 @@ BLOCK_ITEMS = 4096  # A shard is a whole number of blocks, so few catalogues nee
 GROUP_ITEMS = 64
 _MIN_GROUPS_PER_RESULT = 8  # With fewer, selecting among all the scores is as quick.
 _WORD_BITS = 32  # A mask travels as words with a bit for each item.
-_MAX_KEPT_SCORES = 3 * 2**20  # On a CPU, a larger array would be paged in anew at every call.
-# The queries of a call share one read of the shard. Below the first number, that read dominates.
+_MAX_KEPT_SCORES = 3 * 2**20  # A CPU would allocate a larger array of scores anew at every call.
+# The queries of a call share one read of the shard. With fewer than this, that read dominates.
 _MIN_FULL_CALL = 24
 _MAX_FULL_CALL = 128
 _SMALL_CALLS = (1, 4, 16)
@@ -192,8 +192,8 @@ class ItemIndex:
         by_block = columns.reshape(placement.device_count, -1, BLOCK_ITEMS).swapaxes(0, 1)
         blocks = []
         for block_columns in by_block:
-            # Waiting for each block keeps the inputs of the later ones out of the devices' memory.
             blocks.append(vectors_of(block_columns.ravel()))
+            # Waiting for the block before keeps later blocks' inputs out of the devices' memory.
             jax.block_until_ready(blocks[-2:-1])
         self.vectors = _joining(placement)(blocks) if len(blocks) > 1 else blocks[0]
 

@@ -62,7 +62,8 @@ class Program:
     """A `Program` wraps a function from `jax.jit` or `jax.pmap`. Threads may share it.
 
     Its methods take the function's arguments, and `expected_calls`: about how often the function
-    will be called in all, with arguments of those shapes.
+    will be called in all, with arguments of those shapes. For a function that loops over steps, it
+    is the number of steps.
     """
 
     def __init__(self, function: Any) -> None:

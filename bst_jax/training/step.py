@@ -16,7 +16,7 @@ from jax import lax
 from bst_jax.core.batch import Batch, LengthGroup, Supervision
 from bst_jax.model.base import Model
 from bst_jax.model.embedding import Lookups
-from bst_jax.model.fast.length_groups import pack
+from bst_jax.model.fast.length_groups import flatten_groups
 from bst_jax.model.hashing import hash_key
 from bst_jax.model.precision import with_matmul_precision
 from bst_jax.training import tables
@@ -53,7 +53,7 @@ class TrainingStep:
 
         # 1. Look up the batch's embeddings. This happens outside the loss, so the gradient is taken
         # for these few rows, and not for whole tables.
-        batch = pack(batch, self.length_groups)  # This cuts off most of the padding.
+        batch = flatten_groups(batch, self.length_groups)  # This cuts off most of the padding.
         ids = self.model.tables.ids(batch)
         table_values = {name: table.value for name, table in state.tables.items()}
         embeddings = tables.look_up(table_values, ids, self.large_tables)

@@ -26,9 +26,9 @@ _ALWAYS_WHOLE_ROWS = 256  # It grows for any request of up to this many rows.
 _MAX_WHOLE_ROWS = 1024  # It never grows beyond this, since a window's memory is quadratic.
 _IGNORED_REQUEST_SHARE = 0.01  # Between the two, the longest 1% of the requests may be cut.
 # A pack shrinks to the size that whole requests fill best, within these limits.
-_MIN_ROWS_TO_FIT = 2**17  # A smaller log's run spends little of its time on steps.
+_LARGE_LOG_ROWS = 2**17  # A smaller log's run spends little of its time on steps.
 _MIN_FITTED_SHARE = 0.75  # It keeps this share of its rows.
-_FIT_TOLERANCE = 1.01  # Among the sizes that fit this nearly, it takes that with the fewest packs.
+_FIT_TOLERANCE = 1.01  # Among the sizes within this factor of the best, the fewest packs win.
 _MAX_TRIED_SIZES = 32
 _SAMPLED_REQUESTS = 1000
 
@@ -268,7 +268,7 @@ def choose_pack_size(
     if request_edges is None:
         return size
     longest_request = _longest_whole_request(np.diff(request_edges), train.batch_size)
-    is_small_log = request_edges[-1] < _MIN_ROWS_TO_FIT
+    is_small_log = request_edges[-1] < _LARGE_LOG_ROWS
     if longest_request >= size or is_small_log:
         return max(size, longest_request)
     smallest = max(longest_request, math.ceil(size * _MIN_FITTED_SHARE))

@@ -2,13 +2,14 @@
 
 A compiled step has one shape, so every history is padded to the longest, and in real logs most are
 far shorter. So each step takes a fixed number of examples from each stratum, in proportion to its
-size. For example, a step of 16 windows may take 14 of at most 32 events, and 2 of at most 272. The
+size. For example, a step of 16 windows may take 15 of at most 32 events, and 1 of at most 216. The
 step then knows which rows are short, and skips their padding (see `model/fast/length_groups.py`).
 
 Each step is still a fair sample of the log, and an epoch still visits every example. The strata
-depend on the log and the batch size alone, so all models and machines get the same batches.
+depend only on the log and the shape of a batch, and not on the encoder or on the machine.
 
-A *part* is what an order shuffles: an example, or a pack of consecutive examples.
+A *part* is what an order shuffles: an example, or a pack of consecutive examples. Its *rank* is
+its index among all parts when they are sorted by length. A batch has a *place* for each part.
 """
 
 import math
@@ -28,7 +29,7 @@ _MIN_SAVING = 0.25  # A further stratum must spare this share of the slots that 
 class Strata(NamedTuple):
     """`Strata` say how many parts of each length a step takes, and which parts those are."""
 
-    groups: tuple[LengthGroup, ...]  # the parts of a step, from the shortest to the longest
+    groups: tuple[LengthGroup, ...]  # from the shortest to the longest; their `rows` count parts
     # The parts' numbers, sorted by length. It is None if there is one stratum, which needs no sort.
     by_length: np.ndarray | None = None
 

@@ -1,11 +1,12 @@
 """This module spares a training batch most of its padding.
 
-A batch's histories come in *length groups*, such as 14 windows of at most 32 events and 2 of at
-most 272. `pack` cuts each group to its length, and joins all that is left into one long row. So
-each table is read once, and only there. `unpack` turns that row into one batch for each group. The
-encoder then runs on each of them, and the MLP runs once, on all the targets.
+A batch's histories come in *length groups*, such as 15 windows of at most 32 events and one of at
+most 216. `flatten_groups` cuts each group to its length, and joins all that is left into one long
+row. So one lookup in each table serves all groups. `unflatten_groups` turns that row into one batch
+for each group. The encoder then runs on each of them, and the MLP runs once, on all the targets.
 
-That gives the outputs of the whole batch only if the model `ignores_padding`.
+That gives the outputs of the whole batch only if the model `ignores_padding`. In shapes, R
+counts the histories, L their events, and T those events together with the targets.
 """
 
 from collections.abc import Sequence
@@ -19,29 +20,30 @@ from bst_jax.model.embedding import Lookups
 from bst_jax.model.interfaces import Encoded
 
 
-def pack(batch: Batch, groups: Sequence[LengthGroup]) -> Batch:
+def flatten_groups(batch: Batch, groups: Sequence[LengthGroup]) -> Batch:
     """Returns the batch with a single history, which holds the events of all groups in turn.
 
     Without any groups, the batch stays as it is.
     """
     if not groups:
         return batch
+    # Only windows have this field. They are padded on the right, and other histories on the left.
     is_padded_on_right = WINDOW_STOP in batch.target
 
-    def packed(values_RL: jax.Array) -> jax.Array:
+    def flattened(values_RL: jax.Array) -> jax.Array:
         pieces = []
         for group, piece in zip(groups, _split(values_RL, [g.rows for g in groups]), strict=True):
             slots = slice(group.length) if is_padded_on_right else slice(-group.length, None)
             pieces.append(jax.lax.collapse(piece[:, slots], 0, 2))
         return jnp.concatenate(pieces)[None]
 
-    return Batch(jax.tree.map(packed, batch.history), batch.target, packed(batch.mask))
+    return Batch(jax.tree.map(flattened, batch.history), batch.target, flattened(batch.mask))
 
 
-def unpack(
+def unflatten_groups(
     token_embeddings: Lookups, batch: Batch, groups: Sequence[LengthGroup]
 ) -> list[tuple[Lookups, Batch]]:
-    """Returns the token embeddings and the batch of each group, from those of a packed batch."""
+    """Returns the token embeddings and the batch of each group, from those of a flattened batch."""
     if not groups:
         return [(token_embeddings, batch)]
     targets_per_row = len(batch.target["item"]) // sum(group.rows for group in groups)

@@ -84,7 +84,7 @@ class NextItemNetwork(Network):
         train: bool,
         length_groups: Sequence[LengthGroup],
     ) -> Outputs:
-        assert not length_groups  # Its windows also hold the sampled items, and are not packed.
+        assert not length_groups  # Its windows also hold the sampled items, and are not cut.
         windows, slots = batch.mask.shape
         histories = batch.target[WINDOW_STOP].shape[0] if WINDOW_STOP in batch.target else windows
         embeddings, token_batch = pool_token_lists(self.tables, embeddings, batch, masked_sum)
