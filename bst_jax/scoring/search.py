@@ -213,7 +213,8 @@ class ItemIndex:
         k = min(k, self._item_count)
         program = _searching(self._placement, _depth_for(k))
         call_size = self._call_size(len(queries))
-        asked_width = _round_up(asked.shape[1], _ASKED_MULTIPLE)
+        # The compiler of JAX 0.11 crashes on a sum over the devices of an empty array.
+        asked_width = max(_round_up(asked.shape[1], _ASKED_MULTIPLE), 1)
 
         def search_chunk(chunk: slice) -> Found:
             placement = self._placement

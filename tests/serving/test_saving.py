@@ -81,12 +81,18 @@ def test_an_item_is_recommended_once_it_is_learned_and_nothing_compiles_again(fo
     params = jax.tree.map(lambda array: np.asarray(array) * 0.9, run.network.params)
     learned = learned.with_learned(learned.coder.store, params, learned.second_stage)
     programs = run.network._ranking_programs
-    compiled = [program._cache_size() for program in programs.values()]
+
+    def compilations():
+        # The run that trained the model may have left programs for its own devices here too.
+        served = [program for key, program in programs.items() if key[1].serves_requests]
+        return [program._cache_size() for program in served]
+
+    compiled = compilations()
     after = recommended(learned)
     assert set(after) - set(before) == {"new i1", "new i2", "new i3"}
     assert after["i5"] != before["i5"] and recommended(run) == before
     assert learned.network._ranking_programs is programs
-    assert [program._cache_size() for program in programs.values()] == compiled != []
+    assert compilations() == compiled != []
     codes = learned.coder.vocabularies["item"].codes(["new i1", "new i2", "new i3"])
     assert sorted(codes) == [1, 1, run.coder.store.item_codes[0]]
 
