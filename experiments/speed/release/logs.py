@@ -58,7 +58,10 @@ SOURCES = {
         keys={"data.features.context": ("device_type", "is_subscriber", "on_article")},
         recipe="",
     ),
-    "ml-100k": Source("ML-100K", "ml-100k/u.data", _RATINGS),
+    # Without this key, 6f5a20e takes an update's new users for a swap of the two id columns.
+    "ml-100k": Source(
+        "ML-100K", "ml-100k/u.data", _RATINGS, keys={"data.literal_values": ("user_id",)}
+    ),
     "ml-100k-start": Source(
         "ML-100K's first 20,000 rows", "ml-100k/u.data", f"{_RATINGS} ORDER BY 3, 1, 2 LIMIT 20000"
     ),
