@@ -5,6 +5,7 @@ CSV file would have, so that the later stages need not know where a value came f
 """
 
 import glob
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -74,9 +75,14 @@ def _as_array(values: Any) -> pa.Array:
 
 def write_parquet(path: Path, parts: Iterable[pa.Table]) -> Path:
     """Writes the parts to one Parquet file, and returns its path. Their types are unified."""
+    tables = list(parts)
+    for table in tables:
+        repeated = [name for name, count in Counter(table.column_names).items() if count > 1]
+        if repeated:
+            raise UserError(f"A table has several columns named {repeated[0]!r}. Keep one of them.")
     with path.open("wb") as file:
         try:
-            pq.write_table(pa.concat_tables(parts, promote_options="permissive"), file)
+            pq.write_table(pa.concat_tables(tables, promote_options="permissive"), file)
         except pa.ArrowNotImplementedError as error:
             raise UserError(f"The table has a column to leave out: {error}") from None
     return path

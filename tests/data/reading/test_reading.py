@@ -148,6 +148,12 @@ def test_tables_in_memory_read_like_the_clean_file(tmp_path, clean, library):
     assert_trees_equal(next(dataset.batches("test"))[0], clean[2][1])
 
 
+def test_a_table_in_memory_with_a_repeated_column_is_refused_by_name():
+    table = pa.Table.from_pylist(EVENTS)
+    with pytest.raises(UserError, match="several columns named 'item_id'"):
+        load_dataset(log_config(""), events=table.append_column("item_id", table["user_id"]))
+
+
 def test_tables_in_memory_are_known_by_their_values():
     def content(table):
         return load_dataset(log_config(""), events=table).store.schema.content
