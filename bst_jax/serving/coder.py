@@ -123,7 +123,7 @@ class Coder:
         """Sets `data`, and all that follows from it."""
         self.data = data
         self.spelling = Spelling.from_settings(data)
-        # Only the category and the action can be renamed, since only they have a key there.
+        # Only the category and the action can be renamed: `data.columns` has no other feature.
         stated_names = vars(data.columns)
         self.features = [
             replace(feature, column=stated_names.get(feature.field) or feature.column)
@@ -268,7 +268,7 @@ class Coder:
     def _code_cells(
         self, feature: Feature, columns: Columns, repeats: np.ndarray | None = None
     ) -> np.ndarray:
-        """Does the work of `feature_codes`, for rows that may each stand for several."""
+        """Codes a feature's cells. `repeats` says how many of the given rows each stands for."""
         field = feature.field
         ids = columns.get(f"{feature.scope}_id", ())
         cells = without_missing_numbers(feature, columns.get(field, ()))

@@ -147,8 +147,7 @@ def window_lengths(histories: EventHistories, split: Split, edges: np.ndarray) -
         numbers = np.arange(starts[0], edges[windows.stop])
         spans = histories.spans_for_rows(split.rows(numbers))
         first_examples = starts - starts[0]
-        new_events = count_new_events(spans)
-        new_events[first_examples] = spans.length[first_examples]  # A window starts empty.
+        new_events = count_new_events(spans, window_starts=first_examples)
         return np.add.reduceat(new_events, first_examples)
 
     chunks = row_chunks(len(edges) - 1, _WINDOWS_PER_CHUNK)

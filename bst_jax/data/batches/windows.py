@@ -97,8 +97,7 @@ class Windows(NamedTuple):
         cls, histories: EventHistories, spans: Spans, shape: WindowShape, training: bool
     ) -> Self:
         """Lays out the histories of W * Q examples, where Q consecutive ones share a window."""
-        new_events = count_new_events(spans)
-        new_events[:: shape.targets] = spans.length[:: shape.targets]  # A window starts empty.
+        new_events = count_new_events(spans, window_starts=slice(None, None, shape.targets))
         stops_WQ = np.cumsum(new_events.reshape(-1, shape.targets), 1)
         mask_WP = np.arange(shape.slots) < stops_WQ[:, -1:]
 
@@ -182,12 +181,15 @@ class WindowBatcher(Batcher):
         return windows.to_batch(self, targets.select(indices)), rows
 
 
-def count_new_events(spans: Spans) -> np.ndarray:
+def count_new_events(spans: Spans, window_starts: np.ndarray | slice = slice(0)) -> np.ndarray:
     """Returns how many events of each example's history the example before it lacks.
 
     Ann's histories [a] and [a, b], followed by Bob's [x, y], give 1, 1 and 2.
+
+    A window starts empty, so the examples at `window_starts` bring their whole history.
     """
     counts = spans.length.copy()
     has_same_user = np.diff(spans.users) == 0
     np.minimum(counts[1:], np.diff(spans.stop), out=counts[1:], where=has_same_user)
+    counts[window_starts] = spans.length[window_starts]
     return counts

@@ -69,8 +69,8 @@ PLAIN_OPS = Ops()
 class MatrixOps(Ops):
     """These operations have every token as a query too, but do each product on plain matrices.
 
-    `jnp.einsum` leaves the order of the axes to the compiler, and a CPU's copies the arrays about
-    more than it multiplies them.
+    `jnp.einsum` leaves the order of the axes to the compiler. On a CPU, the compiled code then
+    spends more time on transposing the arrays than on multiplying them.
     """
 
     def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
