@@ -29,6 +29,12 @@ class Truth(NamedTuple):
         """Returns the pairs at which the mask is True."""
         return Truth(self.user_indices[mask], self.columns[mask], self.repeated[mask])
 
+    def of_users(self, mask: np.ndarray) -> "Truth":
+        """Returns the pairs of the users at which the mask is True, who are numbered anew."""
+        kept = self.where(mask[self.user_indices])
+        new_indices = mask.cumsum() - 1
+        return kept._replace(user_indices=new_indices[kept.user_indices])
+
 
 def metrics_by_user(top: np.ndarray, truth: Truth, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Returns each named metric's value for each user who has any item in `truth`."""

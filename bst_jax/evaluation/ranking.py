@@ -4,29 +4,28 @@ A basket is a user's positive events at one timestamp. For each user, the model 
 the history before their first basket in a held-out split. The best items are then compared with
 that basket, by the list metrics. The baselines of `rules.py` are measured on the same users.
 
+The headline metrics are those of the *returning* users, who have an event before that basket. A
+*slice* is a group of users that is also measured by itself: the *new* users, who have no such
+event, and the returning users with only one or two.
+
 A *list metric*, such as recall@10, is a mean over the users. The *second stage* is a small model
 that re-ranks the network's best items by counts.
 """
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from bst_jax.core.chunks import row_chunks
 from bst_jax.core.errors import UserError
-from bst_jax.data.batches.baskets import Baskets, excludes_seen
+from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.derived.interface import StoreItems
 from bst_jax.data.draws import shuffled
-from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.indexes import changes
-from bst_jax.data.store.known_order import delayed_times
+from bst_jax.evaluation.held_out import HeldOutBaskets
 from bst_jax.evaluation.list_metrics import (
     Truth,
     interval,
@@ -37,7 +36,6 @@ from bst_jax.evaluation.list_metrics import (
 from bst_jax.evaluation.metrics import LIST_METRICS, is_list_metric
 from bst_jax.evaluation.rules import baselines
 from bst_jax.evaluation.top import (
-    MICROSECONDS_AFTER_LATEST_EVENT,
     FullRanker,
     Ranker,
     UserBatch,
@@ -51,86 +49,10 @@ logger = logging.getLogger(__name__)
 MIN_USERS = 10  # If `max_scores` allows fewer users, the catalogue is by default not ranked.
 SHOWN_USERS = 5  # A report shows the lists of this many users,
 SHOWN_ITEMS = 10  # with this many items in each.
-
-
-class HeldOutBaskets:
-    """These are the first baskets in a split of a random sample of its returning users.
-
-    A user is returning if they have an event before that basket. The sample is the same in every
-    run, and a larger sample contains a smaller one.
-
-    Attributes:
-        returning: The number of returning users in the split, whether sampled or not.
-        users: The sampled users, each with their history up to the basket.
-        times: The time of each of those users' baskets.
-        truth: The items in those baskets.
-    """
-
-    def __init__(self, batcher: Batcher, split: str, max_users: int) -> None:
-        store = batcher.store
-        histories = batcher.histories.require_events("It cannot be ranked.")
-        baskets = Baskets(batcher, _earliest_positives(store, store.split_rows(split)))
-        basket_rows = baskets.rows(np.arange(len(baskets)))
-        basket_users = store.users.take(basket_rows)
-
-        first_baskets = np.flatnonzero(changes(basket_users))
-        history_starts = histories.pasts.user_offsets.take(basket_users[first_baskets])
-        has_history = histories.history_stops(basket_rows[first_baskets]) > history_starts
-        candidates = first_baskets[has_history]
-        self.returning = len(candidates)
-
-        draws = shuffled(np.arange(min(max_users, len(candidates))), len(candidates), "users")
-        sampled = candidates[np.sort(draws)]
-        users = basket_users[sampled]
-        stops = histories.history_stops(basket_rows[sampled])
-        latest_events = stops - 1
-        all_items = np.arange(store.item_count)
-        self.times = store.times.take(basket_rows[sampled])
-        self.users = UserBatch(
-            histories,
-            all_items,  # The catalogue is all of the store's items, in their order.
-            users,
-            stops,
-            delayed_times(histories.pasts, latest_events) + MICROSECONDS_AFTER_LATEST_EVENT,
-            _user_codes(batcher, stops),
-            StoreItems(store, all_items),
-        )
-
-        user_indices, rows = baskets.contents(sampled)
-        items = store.items.take(rows)
-        earlier_events = self.users.repeats.count(users[user_indices], items, stops[user_indices])
-        self.truth = Truth(user_indices, items, earlier_events > 0)
-
-    def users_as_coded_by(self, batcher: Batcher, indices: np.ndarray) -> UserBatch:
-        """Returns some of the users, with the codes that a batcher of the same rows has now."""
-        users = self.users[indices]
-        return replace(
-            users,
-            histories=batcher.histories.require_events("It cannot be ranked."),
-            codes=_user_codes(batcher, users.stops),
-            everyone=StoreItems(batcher.store, users.everyone.items),
-        )
-
-
-def _user_codes(batcher: Batcher, stops: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns the codes of the users' ids and features, from the last event of each history."""
-    pasts = batcher.histories.pasts
-    return {field: pasts.target_codes(field, stops - 1) for field in batcher.fields.user}
-
-
-def _earliest_positives(store: EventStore, rows: np.ndarray) -> np.ndarray:
-    """Returns each user's positive rows of their earliest timestamp, within each chunk of rows.
-
-    These hold every user's first basket. A user who spans two chunks gets a later basket as well.
-    """
-    earliest = []
-    for chunk in row_chunks(len(rows)):
-        positives = rows[chunk][store.labels.take(rows[chunk]) == 1]
-        times = store.times.take(positives)
-        starts_user = changes(store.users.take(positives))
-        user_first_times = times[starts_user][starts_user.cumsum() - 1]
-        earliest.append(positives[times == user_first_times])
-    return np.concatenate(earliest)
+# Each slice's users have from the first to the second of these numbers of earlier events.
+SLICES = {"new_users": (0, 0), "short_histories": (1, 2)}
+# New users are a side figure, so their sample may add only about this share to the time of ranking.
+_NEW_USERS_SHARE = 0.25
 
 
 class ExampleList(NamedTuple):
@@ -147,12 +69,16 @@ class Lists(NamedTuple):
     top: np.ndarray
     unseen_top: np.ndarray  # the best of the items that the user has not had
 
+    def where(self, mask: np.ndarray) -> "Lists":
+        """Returns the lists of the users at which the mask is True."""
+        return Lists(self.top[mask], self.unseen_top[mask])
+
 
 class Ranked(NamedTuple):
     """This is the result of measuring a model on one split."""
 
     metrics: dict  # the entry "ranking" of the split's metrics
-    by_user: pa.Table  # each user's id and list metrics
+    by_user: pa.Table  # each returning user's id and list metrics
     shown: list[ExampleList]
 
 
@@ -183,11 +109,14 @@ class RankingMeasure:
         self._item_count = batcher.store.item_count
         self._known_baskets: dict[str, KnownBaskets] = {}
         self._held_out_baskets: dict[str, HeldOutBaskets] = {}
+        self._returning_baskets: dict[str, HeldOutBaskets] = {}
         self._rule_lists: dict[str, dict[str, Lists]] = {}
 
         self.affordable_users = max_scores // self._item_count
         default_users = self.affordable_users if self.affordable_users >= MIN_USERS else 0
         self._max_users = train.ranking_users or default_users
+        max_new_users = max(int(_NEW_USERS_SHARE * self._max_users), MIN_USERS)
+        self._max_new_users = min(max_new_users, self._max_users)
 
         self._selects_checkpoint = is_list_metric(train.select_by)
         self._metric_names = [f"{name}@{k}" for k in train.ranking_k for name in LIST_METRICS]
@@ -203,7 +132,7 @@ class RankingMeasure:
             )
 
     def can_measure(self, split: str) -> bool:
-        """Returns whether ranking is turned on, and the split has a user to rank for."""
+        """Returns whether ranking is turned on, and the split has a returning user."""
         return self._is_enabled and len(self.baskets(split).users) > 0
 
     def warnings(self, splits: tuple[str, ...]) -> list[str]:
@@ -225,11 +154,20 @@ class RankingMeasure:
         metrics = metrics_by_user(top, baskets.truth, self._metric_names)
         return {name: float(values.mean()) for name, values in metrics.items()}
 
-    def baskets(self, split: str) -> HeldOutBaskets:
-        """Returns the users who are ranked in this split, and the baskets that they took."""
+    def all_baskets(self, split: str) -> HeldOutBaskets:
+        """Returns all the users who are ranked in this split, and the baskets that they took."""
         if split not in self._held_out_baskets:
-            self._held_out_baskets[split] = HeldOutBaskets(self.batcher, split, self._max_users)
+            self._held_out_baskets[split] = HeldOutBaskets(
+                self.batcher, split, self._max_users, self._max_new_users
+            )
         return self._held_out_baskets[split]
+
+    def baskets(self, split: str) -> HeldOutBaskets:
+        """Returns those of `all_baskets` that the headline metrics cover: the returning users'."""
+        if split not in self._returning_baskets:
+            baskets = self.all_baskets(split)
+            self._returning_baskets[split] = baskets.where(~baskets.is_new)
+        return self._returning_baskets[split]
 
     def known_baskets(self, split: str) -> KnownBaskets:
         """Returns the baskets before this split, which the baselines and a second stage count."""
@@ -238,43 +176,55 @@ class RankingMeasure:
             self._known_baskets = {split: KnownBaskets(self.batcher.histories, split)}
         return self._known_baskets[split]
 
-    def measure(self, model: Ranker, stages: dict[str, Ranker], split: str) -> Ranked:
-        """Measures a model, and compares it with the baselines and with each of its `stages`.
+    def measure(
+        self, model: Ranker, stages: dict[str, Ranker], split: str, vectors: Ranker | None = None
+    ) -> Ranked:
+        """Measures a model, and compares it with the baselines and with each of its stages.
 
-        `stages` holds the parts of the model that can rank alone, such as its network, by name.
+        Args:
+            model: The whole model.
+            stages: The parts of the model that can rank alone, by name. Without a "network" among
+                them, the model is its network.
+            split: The split's name.
+            vectors: The network's `vector_index`, if it has one. It is measured as a further stage.
         """
-        users = self.baskets(split).users
+        users = self.all_baskets(split).users
         logger.info("Ranking the catalogue for %s %s users", f"{len(users):,}", split)
         lists = self.lists(model, users)
         stage_lists = {name: self.lists(stage, users) for name, stage in stages.items()}
+        if vectors is not None:
+            network_lists = stage_lists.get("network", lists)
+            stage_lists["vectors"] = self._lists_of_vectors(vectors, users, network_lists)
         return self.measure_lists(lists, stage_lists, split)
 
     def measure_lists(self, lists: Lists, stages: dict[str, Lists], split: str) -> Ranked:
-        """Does what `measure` does, for the lists of all of the split's sampled users."""
+        """Does what `measure` does, for the lists of all the users of `all_baskets`."""
+        all_baskets = self.all_baskets(split)
+        is_returning = ~all_baskets.is_new
+        entry = self._entry(lists, stages, split, is_returning, all_baskets.returning)
+        entry["slices"] = {}
+        for name, bounds in SLICES.items():
+            is_member = _is_within(all_baskets.earlier_events, bounds)
+            of_users = int(_is_within(all_baskets.earlier_events_of_all, bounds).sum())
+            if is_member.any():
+                entry["slices"][name] = self._entry(lists, stages, split, is_member, of_users)
+
         baskets = self.baskets(split)
+        top = lists.top[is_returning]
         user_ids = self.batcher.histories.pasts.raw_ids("user", baskets.users.stops - 1)
-        metrics = metrics_by_user(lists.top, baskets.truth, self._metric_names)
+        metrics = metrics_by_user(top, baskets.truth, self._metric_names)
         by_user = pa.table({"user_id": user_ids, **metrics})
-
-        def compare_all(rivals: dict[str, Lists]) -> dict[str, dict]:
-            return {name: self._compare(by_user, rival, split) for name, rival in rivals.items()}
-
-        entry = self._summarize(lists, split) | {
-            "k": list(self._train.ranking_k),
-            "of_users": baskets.returning,
-            "items": self._item_count,
-            "seen": "exclude" if self._excludes_seen else "include",
-            "stages": compare_all(stages),
-            "baselines": compare_all(self._lists_of_rules(split)),
-        }
-        return Ranked(entry, by_user, _example_lists(baskets, lists.top))
+        return Ranked(entry, by_user, _example_lists(baskets, top))
 
     def compare_with(self, model_by_user: pa.Table, rival: Ranker, split: str) -> dict:
         """Returns a rival's metrics, and under "model_gain" the intervals of model minus rival.
 
-        `model_by_user` is the model's `Ranked.by_user` on the same split.
+        `model_by_user` is the model's `Ranked.by_user` on the same split, so both sides are
+        measured on the returning users.
         """
-        return self._compare(model_by_user, self.lists(rival, self.baskets(split).users), split)
+        baskets = self.baskets(split)
+        model_metrics = {name: model_by_user[name].to_numpy() for name in self._metric_names}
+        return self._compare(model_metrics, self.lists(rival, baskets.users), baskets.truth)
 
     def lists(self, ranker: Ranker, users: UserBatch) -> Lists:
         """Returns a ranker's best items for these users."""
@@ -284,28 +234,58 @@ class RankingMeasure:
             return Lists(top, top)
         return Lists(*top_columns_with_and_without_seen(ranker, users, k))
 
+    def _lists_of_vectors(self, vectors: Ranker, users: UserBatch, network: Lists) -> Lists:
+        """Returns a vector index's lists. Without the seen items, those are the network's."""
+        if self._excludes_seen:
+            return network
+        top = top_columns(vectors, users, max(self._train.ranking_k), False)
+        return Lists(top, network.unseen_top)
+
     def _lists_of_rules(self, split: str) -> dict[str, Lists]:
         if split not in self._rule_lists:
-            users = self.baskets(split).users
+            users = self.all_baskets(split).users
             rules = baselines(self.known_baskets(split))
             self._rule_lists[split] = {name: self.lists(one, users) for name, one in rules.items()}
         return self._rule_lists[split]
 
-    def _compare(self, model_by_user: pa.Table, rival: Lists, split: str) -> dict:
-        rival_by_user = metrics_by_user(rival.top, self.baskets(split).truth, self._metric_names)
-        gains = {
-            name: interval(model_by_user[name].to_numpy() - rival_by_user[name])
-            for name in self._metric_names
-        }
-        return self._summarize(rival, split) | {"model_gain": gains}
+    def _entry(
+        self, lists: Lists, stages: dict[str, Lists], split: str, mask: np.ndarray, of_users: int
+    ) -> dict:
+        """Returns the metrics of the model, of its stages and of the baselines for some users.
 
-    def _summarize(self, lists: Lists, split: str) -> dict:
+        The mask picks those users from `all_baskets`. They are a sample of `of_users` users.
+        """
+        truth = self.all_baskets(split).truth.of_users(mask)
+        model_metrics = metrics_by_user(lists.top[mask], truth, self._metric_names)
+
+        def compare_all(rivals: dict[str, Lists]) -> dict[str, dict]:
+            return {
+                name: self._compare(model_metrics, rival.where(mask), truth)
+                for name, rival in rivals.items()
+            }
+
+        return self._summarize(lists.where(mask), truth) | {
+            "k": list(self._train.ranking_k),
+            "of_users": of_users,
+            "items": self._item_count,
+            "seen": "exclude" if self._excludes_seen else "include",
+            "stages": compare_all(stages),
+            "baselines": compare_all(self._lists_of_rules(split)),
+        }
+
+    def _compare(self, model_metrics: dict[str, np.ndarray], rival: Lists, truth: Truth) -> dict:
+        rival_metrics = metrics_by_user(rival.top, truth, self._metric_names)
+        gains = {
+            name: interval(model_metrics[name] - rival_metrics[name]) for name in self._metric_names
+        }
+        return self._summarize(rival, truth) | {"model_gain": gains}
+
+    def _summarize(self, lists: Lists, truth: Truth) -> dict:
         """Returns the metrics of a ranker's lists.
 
         If the lists may hold items that the user has had, the metrics also get "new_only". That
         measures the lists without such items, against the new items of each basket.
         """
-        truth = self.baskets(split).truth
         summary = summarize(lists.top, truth, self._metric_names, self._item_count)
         if not self._excludes_seen:
             new_items = truth.where(~truth.repeated)
@@ -325,6 +305,12 @@ class RankingMeasure:
                 f"its {self._item_count:,} items take too long, unless train.ranking_users is set"
             )
         return f"no user of the {split} split has an earlier event (see data.split)"
+
+
+def _is_within(counts: np.ndarray, bounds: tuple[int, int]) -> np.ndarray:
+    """Returns True for each count that lies between the bounds, or on one of them."""
+    fewest, most = bounds
+    return (fewest <= counts) & (counts <= most)
 
 
 def _example_lists(baskets: HeldOutBaskets, top: np.ndarray) -> list[ExampleList]:

@@ -27,18 +27,23 @@ class ReplayRanking:
     a whole group is ranked in the period of its earliest basket. The weights may thus be older than
     a user's own period allows, but are never newer. It keeps no state between its calls.
 
+    The groups are those of the returning users. A new user joins the latest group that does not
+    start after their basket, and the new users who come before all groups form one more.
+
     Args:
         ranking: The measure of the frozen weights. It must be able to measure the split.
         split: The split's name.
-        max_rankers: The largest number of groups, and so of rankers that are built.
+        max_rankers: The largest number of groups of returning users. Each needs a ranker.
     """
 
     def __init__(self, ranking: RankingMeasure, split: str, max_rankers: int = MAX_RANKERS) -> None:
         self._ranking = ranking
         self._split = split
-        self._baskets = ranking.baskets(split)
+        self._baskets = ranking.all_baskets(split)
         times = self._baskets.times
-        group_starts = np.sort(times)[np.arange(max_rankers) * len(times) // max_rankers]
+        returning_times = np.sort(ranking.baskets(split).times)
+        firsts_of_groups = np.arange(max_rankers) * len(returning_times) // max_rankers
+        group_starts = np.r_[times.min(), returning_times[firsts_of_groups]]
         self._ranked_at = group_starts[group_starts.searchsorted(times, "right") - 1]
 
     def measure_period(
@@ -93,7 +98,7 @@ class ReplayRanking:
 
     def _over_time(self, metric: str, frozen: np.ndarray, replay: np.ndarray) -> dict:
         """Returns both models' mean of one metric in each span of time, from each user's value."""
-        times = self._baskets.times
+        times = self._ranking.baskets(self._split).times
         spans = Spans(times, len(times))
         user_spans = spans.of(times)
         entries: list[dict] = [

@@ -4,7 +4,8 @@ They learn from the positive events of the splits before the measured one (`Know
 gives a [users, items] array of scores. Those that order a request are in `request_rules.py`.
 
 A *basket* is one user's positive events at one timestamp. The *known* users and baskets are those
-that the baselines learn from.
+that the baselines learn from. For a user without events, every personalised baseline lists the most
+popular items.
 """
 
 from __future__ import annotations
@@ -176,7 +177,11 @@ class TifuKnn(_Collaborative):
         from_neighbours = (
             scipy.sparse.csr_array((shares, indices), closeness.shape) @ self._profiles
         )
-        return self._or_popularity((self.SELF_WEIGHT * profiles + from_neighbours).toarray())
+        scores = (self.SELF_WEIGHT * profiles + from_neighbours).toarray()
+        # The nearest to an empty history are just the shortest profiles, which is no evidence.
+        is_new = np.bincount(users.seen.user_indices, minlength=len(users)) == 0
+        scores[is_new] = 0
+        return self._or_popularity(scores)
 
     def _event_weights(self, user_indices: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """Returns each event's weight in its user's profile.

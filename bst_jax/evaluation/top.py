@@ -194,6 +194,13 @@ class FullRanker(ABC):
         allowed = Allowed.of(users, self.items, barred)
         return self.shortlist(users, k, allowed).with_seen(allowed.seen)
 
+    def vector_index(self) -> Ranker | None:
+        """Returns a ranker by the plain dot product of this one's vectors, if it has vectors.
+
+        That is what a vector index makes of them. The two rankers differ only on the seen items.
+        """
+        return None
+
 
 class DenseRanker(FullRanker):
     """A `DenseRanker` is a `FullRanker` that has all the scores on the host."""

@@ -21,8 +21,12 @@ BASELINES = {
     "tifu_knn": "TIFU-KNN",
 }
 # The next-item model's second stage re-ranks its network's items with counts from the log. Each of
-# the two kinds of input is also measured alone.
-STAGES = {"network": "its network alone", "counts": "its counts alone"}
+# the two kinds of input is also measured alone, and so are the network's exported vectors.
+STAGES = {
+    "network": "its network alone",
+    "counts": "its counts alone",
+    "vectors": "its vectors alone",
+}
 
 
 def baselines_by_outcome(ranking: dict) -> dict[str, list[str]]:

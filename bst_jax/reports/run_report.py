@@ -129,7 +129,8 @@ def delivered_model(metrics: dict) -> str:
             "those weights. With train.refit=True, they go on learning from the later rows, and "
             "the run measures what that gains."
         ]
-    if metrics["valid"].get("ranking", {}).get("stages"):
+    # The network is measured alone only if a second stage follows it.
+    if "network" in metrics["valid"].get("ranking", {}).get("stages", {}):
         sentences.append("The second stage is fitted on validation, so judge it by test.")
     return " ".join(sentences)
 

@@ -110,8 +110,9 @@ def measure_model(
         tables[PREDICTIONS[name]] = prediction_tables(dataset.store, evaluations[name])
 
         if ranking.can_measure(name):
-            rankers = second_stage.rankers(network_ranker(), batcher, name)
-            ranking_metrics, by_user, example_lists = ranking.measure(*rankers, name)
+            ranker, stages = second_stage.rankers(network_ranker(), batcher, name)
+            vectors = network_ranker().vector_index()
+            ranking_metrics, by_user, example_lists = ranking.measure(ranker, stages, name, vectors)
             evaluations[name].metrics["ranking"] = ranking_metrics
             user_rankings[name] = by_user
             tables[RANKINGS[name]] = [by_user]

@@ -19,12 +19,12 @@ from bst_jax.core.count_columns import REPEAT_WIDTH
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.windows import WindowBatcher
 from bst_jax.data.derived.interface import Targets
-from bst_jax.evaluation.top import Allowed, FullRanker, Shortlist, Top, UserBatch
+from bst_jax.evaluation.top import Allowed, Barred, FullRanker, Ranker, Shortlist, Top, UserBatch
 from bst_jax.model.base import Model
 from bst_jax.model.next_item.head import PairLogits
 from bst_jax.model.next_item.model import PAIRS
 from bst_jax.scoring.calls import calls_of_histories, padded_rows
-from bst_jax.scoring.catalogue import Catalogue
+from bst_jax.scoring.catalogue import Catalogue, VectorSpace
 from bst_jax.scoring.placement import PlacedModel, apply_model
 from bst_jax.scoring.search import ItemIndex
 from bst_jax.training import tables
@@ -106,6 +106,9 @@ class VectorRanker(FullRanker):
         )
         return Shortlist(unseen, seen_scores[: len(seen.columns)], asked_scores)
 
+    def vector_index(self) -> Ranker:
+        return DotProductRanker(self, self.items)
+
     def item_vectors(self) -> np.ndarray:
         """Returns the items' unit vectors, without the last column, which is always 1.
 
@@ -144,3 +147,22 @@ class VectorRanker(FullRanker):
         """Returns targets with these codes, without repeats, and with every other field blank."""
         codes = codes | {REPEATS: np.zeros((len(item_numbers), REPEAT_WIDTH), np.int32)}
         return self._batcher.fields.blank_targets(codes, item_numbers, np.zeros(1, np.int64))
+
+
+class DotProductRanker:
+    """This `Ranker` orders the items as a vector index does: by their dot product with the user.
+
+    It uses the unit vectors that an export writes, so it makes no correction for repeats.
+    """
+
+    users_per_call = VectorRanker.users_per_call
+
+    def __init__(self, space: VectorSpace, item_count: int) -> None:
+        self.items = item_count
+        self._space = space
+
+    def top(self, users: UserBatch, k: int, barred: Barred) -> Top:
+        """Returns each user's best k items, without the barred ones."""
+        is_hidden = np.zeros((len(users), self.items), bool)
+        is_hidden[barred] = True
+        return self._space.nearest_items(self._space.user_vectors(users), k, is_hidden)
