@@ -9,7 +9,8 @@ from absl import flags
 
 from bst_jax import cli
 from bst_jax.core.errors import UserError
-from bst_jax.exporting.writing import stage_metadata, write_jax, write_onnx, write_vectors
+from bst_jax.exporting.writing import write_jax, write_onnx, write_vectors
+from bst_jax.reports import vector_summary
 from bst_jax.serving.saved import open_run
 
 _WRITERS = {"jax": write_jax, "onnx": write_onnx, "vectors": write_vectors}
@@ -36,11 +37,8 @@ def main(overrides: cli.Overrides) -> None:
     write = _WRITERS[_FORMAT.value]
     write(run, Path(_OUTPUT.value).expanduser())
     print(f"Wrote {_OUTPUT.value}")
-    if "lacks" in stage_metadata(run):
-        print(
-            "It holds the network alone, without the second stage, so it does not order items "
-            "as recommend does. The report's row 'its network alone' measures it."
-        )
+    if _FORMAT.value == "vectors":
+        print(vector_summary.summary(run.metrics))
 
 
 if __name__ == "__main__":

@@ -61,9 +61,12 @@ def _print_results(workdir: Path) -> None:
     """Prints a finished run's metrics, its verdict, and where its files are."""
     metrics = StoredRun(workdir).metrics
     print(f"\n{text_tables.plain(metric_rows(metrics))}\n")
-    for section in (request_table.section(metrics), ranking_section(metrics)):
+    ranking = ranking_section(metrics)
+    for section in (request_table.section(metrics), ranking):
         if section:
             print(f"{text_tables.plain(section['rows'])}\n{section['scope']}\n")
+    if ranking and ranking["slice_rows"]:
+        print(f"{text_tables.plain(ranking['slice_rows'])}\n{ranking['slice_scope']}\n")
 
     verdict = verdict_on(standing_of(metrics))
     print(f"Should we ship this? {verdict.answer}", *verdict.findings)

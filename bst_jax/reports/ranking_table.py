@@ -29,9 +29,19 @@ STAGES = {
 }
 
 
+def main_recall(ranking: dict) -> str:
+    """Returns the name of the metric that rankers are judged by, such as "recall@10"."""
+    return f"recall@{ranking['k'][0]}"
+
+
+def best_rule(figures_by_rule: dict[str, dict], metric: str) -> str:
+    """Returns the name of the baseline with the highest metric. Of equal ones, the first wins."""
+    return max(figures_by_rule, key=lambda name: figures_by_rule[name][metric])
+
+
 def baselines_by_outcome(ranking: dict) -> dict[str, list[str]]:
     """Groups the baselines' titles by whether the model beats them, loses or is level in recall."""
-    metric = f"recall@{ranking['k'][0]}"
+    metric = main_recall(ranking)
     groups: dict[str, list[str]] = {"beats": [], "loses to": [], "is not distinguishable from": []}
     for name, baseline in ranking["baselines"].items():
         low, high = baseline["model_gain"][metric] or (0, 0)
@@ -91,17 +101,17 @@ def table_rows(models: dict[str, dict], earlier: dict | None = None) -> Rows:
 def _row(ranker: str, figures: dict, metrics: list[str], k: int) -> dict[str, str]:
     row = {"Ranked by": ranker, "K": str(k)}
     for metric in metrics:
-        row[_heading(metric)] = _cell(figures, metric)
+        row[_heading(metric)] = figure_with_margin(figures, metric)
     recall = f"recall@{k}"
-    row["Recall, repeat"] = _cell(figures["repeat"], recall)
-    row["Recall, new"] = _cell(figures["new"], recall)
-    row["Recall, new only"] = _cell(figures.get("new_only", {}), recall)
+    row["Recall, repeat"] = figure_with_margin(figures["repeat"], recall)
+    row["Recall, new"] = figure_with_margin(figures["new"], recall)
+    row["Recall, new only"] = figure_with_margin(figures.get("new_only", {}), recall)
     row["Coverage"] = f"{figures[f'coverage@{k}']:.1%}"
     row["Gini"] = f"{figures[f'gini@{k}']:.3f}" if f"gini@{k}" in figures else ""
     return row
 
 
-def _cell(figures: dict, metric: str) -> str:
+def figure_with_margin(figures: dict, metric: str) -> str:
     """Formats a metric, with the half-width of its interval if enough users were measured."""
     if figures.get(metric) is None:
         return ""

@@ -17,6 +17,7 @@ from bst_jax.config.overrides import flatten
 from bst_jax.evaluation.metrics import resolve_auto, title
 from bst_jax.reports import (
     pages,
+    ranking_slices,
     ranking_table,
     replay_plots,
     replay_summary,
@@ -151,7 +152,7 @@ def waiting(metrics: dict) -> str:
 
 
 def ranking_section(metrics: dict) -> dict | None:
-    """Returns the texts and the table on recommending, or None if the catalogue was not ranked."""
+    """Returns the texts and tables on recommending, or None if the catalogue was not ranked."""
     split = "test" if "ranking" in metrics.get("test", {}) else "valid"
     ranking = delivered_figures(metrics, split).get("ranking")
     if not ranking:
@@ -162,6 +163,8 @@ def ranking_section(metrics: dict) -> dict | None:
         "verdict": ranking_table.verdict(ranking, split),
         "scope": ranking_table.scope(ranking),
         "rows": ranking_table.table_rows(models, earlier),
+        "slice_rows": ranking_slices.table_rows(models),
+        "slice_scope": ranking_slices.SCOPE,
     }
 
 
@@ -287,7 +290,9 @@ def model_warnings(metrics: dict, even_on_purpose: bool) -> list[str]:
     warnings += _warn_of_a_worse_update(metrics)
     warnings += replay_summary.warnings(metrics)
     warnings += request_table.warnings(metrics)
-    warnings += _warn_of_low_recall(metrics)
+    if ranking := delivered_figures(metrics, judged_split(metrics)).get("ranking"):
+        warnings += _warn_of_low_recall(ranking, metrics["predicts_labels"])
+        warnings += ranking_slices.warnings(ranking)
     return warnings
 
 
@@ -332,14 +337,11 @@ def _warn_of_a_worse_update(metrics: dict) -> list[str]:
     ]
 
 
-def _warn_of_low_recall(metrics: dict) -> list[str]:
-    ranking = delivered_figures(metrics, judged_split(metrics)).get("ranking")
-    if not ranking:
-        return []
+def _warn_of_low_recall(ranking: dict, predicts_labels: bool) -> list[str]:
     better_rules = ranking_table.baselines_by_outcome(ranking).get("loses to")
     if not better_rules:
         return []
-    if metrics["predicts_labels"]:
+    if predicts_labels:
         advice = "The recipe :next_item trains for this task."
     else:
         advice = "It may need more training or more events; until then, use the rule."

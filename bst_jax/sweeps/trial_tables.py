@@ -12,6 +12,7 @@ from typing import Any
 from bst_jax.core import files
 from bst_jax.evaluation.metrics import REPLAY, REQUEST_METRICS, best_validation, metric_value
 from bst_jax.reports import text_tables
+from bst_jax.reports.ranking_table import best_rule, main_recall
 from bst_jax.sweeps.trials import Setting, Trial
 
 _SPLITS = ("valid", "test")
@@ -106,7 +107,21 @@ def _ranking_cells(ranking: dict) -> dict[str, float]:
     cells: dict[str, float] = {}
     for prefix, metrics in metrics_by_prefix.items():
         cells |= {prefix + name: value for name, value in metrics.items() if "@" in name}
+    for name, figures in ranking.get("slices", {}).items():
+        cells |= {f"{name}_{column}": value for column, value in _slice_cells(figures).items()}
     return cells
+
+
+def _slice_cells(figures: dict) -> dict[str, float]:
+    """Returns the recall of the model and of its main rivals on one slice of the users."""
+    recall = main_recall(figures)
+    rules = figures["baselines"]
+    figures_by_prefix = {"": figures}
+    if "network" in figures["stages"]:
+        figures_by_prefix["network_alone_"] = figures["stages"]["network"]
+    figures_by_prefix["best_rule_"] = rules[best_rule(rules, recall)]
+    figures_by_prefix["recently_popular_"] = rules["recently_popular"]
+    return {prefix + recall: one[recall] for prefix, one in figures_by_prefix.items()}
 
 
 def _metrics_so_far(trial: Trial) -> dict:
