@@ -11,9 +11,10 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bst_jax.core.batch import AFFINITIES, REPEATS, Batch
+from bst_jax.core.batch import AFFINITIES, REPEATS, Array, Batch
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.counting.affinities import Counts, item_codes_or_unknown
 from bst_jax.data.derived.interface import StoreItems
@@ -32,7 +33,24 @@ from bst_jax.scoring.scorer import Scorer, apply_in_calls
 from bst_jax.second_stage.candidates import CandidateGenerator
 from bst_jax.second_stage.fitting import user_folds
 
-_member_corrections = jax.jit(RankWeights.corrections)
+
+class _Pairs(NamedTuple):
+    """These are the inputs of `_floored_corrections`, with a row for each (user, item) pair."""
+
+    evidence: Evidence
+    floors: Array  # the minimum of each corrected logit; see `Counts.floors`
+    members: Array | None = None  # the one member to use for each pair, in place of their mean
+
+
+@jax.jit
+def _floored_corrections(weights: RankWeights, pairs: _Pairs) -> jax.Array:
+    """Returns what to add to each pair's prior. Serving calls this, and the exports trace it."""
+    by_member = weights.corrections(pairs.evidence)
+    if pairs.members is None:
+        corrections = by_member.mean(1)
+    else:
+        corrections = by_member[jnp.arange(len(by_member)), pairs.members]
+    return jnp.maximum(corrections, pairs.floors - pairs.evidence.priors)
 
 
 class Reranker(NamedTuple):
@@ -53,12 +71,9 @@ class Reranker(NamedTuple):
             floors: The minimum of each corrected logit. See `Counts.floors`.
             users: Each pair's user number, which only `out_of_fold` needs.
         """
-        by_member = apply_in_calls(partial(_member_corrections, self.weights), evidence)
-        if self.out_of_fold and users is not None:
-            corrections = by_member[np.arange(len(by_member)), user_folds(users)]
-        else:
-            corrections = by_member.mean(1)
-        return np.maximum(corrections, floors - evidence.priors)
+        members = user_folds(users) if self.out_of_fold and users is not None else None
+        pairs = _Pairs(evidence, floors, members)
+        return apply_in_calls(partial(_floored_corrections, self.weights), pairs)
 
 
 class TwoStageRanker:
@@ -98,6 +113,7 @@ class TwoStageScorer(Scorer):
     """
 
     stages = ("network", "second_stage")
+    correction_fields = ("item", REPEATS, AFFINITIES)  # what the corrections read of the targets
 
     def __init__(self, network: Scorer, counts: Counts, reranker: Reranker, size: int) -> None:
         super().__init__(network.model, network.params)
@@ -109,14 +125,14 @@ class TwoStageScorer(Scorer):
     def logits(self, batch: Batch) -> np.ndarray:
         """Returns the corrected logits, as [rows, 1]."""
         priors = self._network.logits(batch)
-        return priors + self._corrections(priors, batch)
+        return priors + self.corrections(priors, batch.target)
 
     def stage_logits_and_attention(
         self, batch: Batch
     ) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Returns the priors and their corrections, and the network's attention."""
         (priors,), attention = self._network.stage_logits_and_attention(batch)
-        return [priors, self._corrections(priors, batch)], attention
+        return [priors, self.corrections(priors, batch.target)], attention
 
     def ranker(self, batcher: Batcher, catalogue: Catalogue) -> Ranker:
         """Returns a ranker of the catalogue that uses both stages."""
@@ -132,9 +148,16 @@ class TwoStageScorer(Scorer):
         """Returns the network's vectors. The second stage has none."""
         return self._network.vector_space(batcher, catalogue)
 
-    def _corrections(self, priors: np.ndarray, batch: Batch) -> np.ndarray:
-        """Returns what to add to a batch's priors. Both are [rows, 1]."""
-        evidence = Evidence(priors[:, 0], batch.target[REPEATS], batch.target[AFFINITIES])
-        item_codes = np.asarray(batch.target["item"])[:, 0]
-        floors = self._counts.floors(item_codes, evidence.is_repeat)
-        return self._reranker.corrections(evidence, floors)[:, None]
+    def corrections(self, priors: np.ndarray, target: dict[str, np.ndarray]) -> np.ndarray:
+        """Returns what to add to the priors of a batch's targets. Both are [rows, 1]."""
+        pairs = self._pairs(priors, target)
+        return self._reranker.corrections(pairs.evidence, pairs.floors)[:, None]
+
+    def traceable_corrections(self, priors: jax.Array, target: dict[str, jax.Array]) -> jax.Array:
+        """Returns what `corrections` does, as one JAX function that an export can trace."""
+        return _floored_corrections(self._reranker.weights, self._pairs(priors, target))[:, None]
+
+    def _pairs(self, priors: Array, target: dict[str, Array]) -> _Pairs:
+        """Returns the evidence and the floors of a batch's targets."""
+        evidence = Evidence(priors[:, 0], target[REPEATS], target[AFFINITIES])
+        return _Pairs(evidence, self._counts.floors(target["item"][:, 0], evidence.is_repeat))

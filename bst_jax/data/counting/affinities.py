@@ -16,12 +16,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import scipy
 
-from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN
+from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN, Array
 from bst_jax.core.chunks import row_chunks
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.latest import LatestEvents, latest_events
+from bst_jax.data.counting.latest import MAX_EVENTS_PER_HISTORY, LatestEvents, latest_events
 from bst_jax.data.counting.neighbours import MEASURES, Neighbours, find_neighbours
 from bst_jax.data.counting.surges import estimate_surges
 from bst_jax.data.derived.interface import Pairs, StoreItems
@@ -29,12 +30,16 @@ from bst_jax.data.draws import ranges
 from bst_jax.data.store.events import EventStore
 
 DECAYS = np.array([0.0, 0.6, 0.9, 1.0], np.float32)
-_LATEST_BASKET_ONLY = 0  # the index of the decay 0
-_NO_DECAY = len(DECAYS) - 1  # the index of the decay 1
+LATEST_BASKET_ONLY = 0  # the index of the decay 0
+NO_DECAY = len(DECAYS) - 1  # the index of the decay 1
 
 HALF_LIVES = (1 / 256, 1 / 32, 1 / 8)  # of recent popularity, as shares of the log's period
 HISTORIES_PER_CHUNK = 256
 OFTEN_REPEATED = 0.1  # An item is often repeated if a larger share of its events are repeats.
+
+# A client of the JAX export computes the affinities from these files.
+NEIGHBOURS_FILE = "item_neighbours.parquet"
+ITEM_STATS_FILE = "item_stats.parquet"
 
 
 class ItemStat(IntEnum):
@@ -63,13 +68,18 @@ class AffinityColumns(NamedTuple):
     """These are the groups of columns of the affinities, in the order of the array."""
 
     # [pairs, MEASURES * DECAYS]: the weighted mean closeness from the history's items to the item
-    closeness: np.ndarray
-    history_shares: np.ndarray  # [pairs, DECAYS]: the item's own share of the weighted history
-    item_stats: np.ndarray  # [pairs, ItemStat]
-    history_sizes: np.ndarray  # [pairs, HistorySize]
+    closeness: Array
+    history_shares: Array  # [pairs, DECAYS]: the item's own share of the weighted history
+    item_stats: Array  # [pairs, ItemStat]
+    history_sizes: Array  # [pairs, HistorySize]
 
 
 AFFINITY_WIDTH = len(MEASURES) * len(DECAYS) + len(DECAYS) + len(ItemStat) + len(HistorySize)
+
+
+def decay_weights(ages: np.ndarray) -> np.ndarray:
+    """Returns the weights of events with these ages in baskets, as [events, DECAYS]."""
+    return DECAYS ** ages[:, None].astype(np.float32)
 
 
 class WeightedHistories(NamedTuple):
@@ -85,16 +95,16 @@ class WeightedHistories(NamedTuple):
     def from_latest(cls, latest: LatestEvents, item_codes: np.ndarray, history_count: int) -> Self:
         """Weights these events. `item_codes` maps an item's number in their store to its code."""
         history_ids = latest.history_ids
-        weights = DECAYS ** latest.ages[:, None].astype(np.float32)
+        weights = decay_weights(latest.ages)
         totals = np.stack(
             [np.bincount(history_ids, column, minlength=history_count) for column in weights.T], 1
         )
         normalised_weights = (weights / totals[history_ids]).astype(np.float32)
 
         sizes = np.zeros((history_count, len(HistorySize)))
-        sizes[:, HistorySize.EVENTS] = totals[:, _NO_DECAY]
+        sizes[:, HistorySize.EVENTS] = totals[:, NO_DECAY]
         np.maximum.at(sizes[:, HistorySize.BASKETS], history_ids, latest.ages + 1)
-        sizes[:, HistorySize.EVENTS_IN_LATEST_BASKET] = totals[:, _LATEST_BASKET_ONLY]
+        sizes[:, HistorySize.EVENTS_IN_LATEST_BASKET] = totals[:, LATEST_BASKET_ONLY]
         codes = item_codes.take(latest.items)
         return cls(history_ids, latest.items, codes, normalised_weights, sizes)
 
@@ -165,15 +175,17 @@ class Counts(NamedTuple):
         """This tells whether the counts were made with recent popularities."""
         return bool(self.items[:, ItemStat.LONG_TERM_POPULARITY].any())
 
-    def floors(self, codes: np.ndarray, is_repeat: np.ndarray) -> np.ndarray:
+    def floors(self, codes: Array, is_repeat: Array) -> Array:
         """Returns the minimum logit of each (user, item) pair: the log of the item's surge.
 
         It is −∞ without a surge, and where the user has had an item that is seldom repeated.
         """
-        surges = self.surges[codes]
-        is_often_repeated = self.items[codes, ItemStat.REPEAT_RATE] > OFTEN_REPEATED
-        has_floor = (surges > 0) & (is_often_repeated | ~is_repeat)
-        return np.log(surges, where=has_floor, out=np.full_like(surges, -np.inf))
+        xp = codes.__array_namespace__()  # This is NumPy, or JAX when an export traces the method.
+        surges = xp.asarray(self.surges)[codes]
+        repeat_rates = xp.asarray(self.items[:, ItemStat.REPEAT_RATE])[codes]
+        has_floor = (surges > 0) & ((repeat_rates > OFTEN_REPEATED) | ~is_repeat)
+        with np.errstate(divide="ignore"):  # The logarithm of 0 is the −∞ that is wanted.
+            return xp.log(xp.where(has_floor, surges, 0))
 
     def describe(
         self,
@@ -191,7 +203,7 @@ class Counts(NamedTuple):
             codes: The code of each pair's item.
         """
         history_shares = histories.shares(history_ids, items)
-        is_new_item_in_history = (codes == UNKNOWN) & (history_shares[:, _NO_DECAY] > 0)
+        is_new_item_in_history = (codes == UNKNOWN) & (history_shares[:, NO_DECAY] > 0)
         columns = AffinityColumns(
             closeness=self._closeness(histories, history_ids, codes),
             history_shares=history_shares,
@@ -259,8 +271,8 @@ class Affinities:
     field = AFFINITIES
 
     def __init__(self, counts: Counts, in_file_order: bool) -> None:
-        self._counts = counts
-        self._in_file_order = in_file_order
+        self.counts = counts
+        self.in_file_order = in_file_order
 
     def values(self, pairs: Pairs) -> np.ndarray:
         """Returns the affinities of these pairs, as [pairs, AFFINITY_WIDTH]."""
@@ -279,19 +291,39 @@ class Affinities:
         for chunk in row_chunks(len(first_pairs), HISTORIES_PER_CHUNK):
             users = pairs.users[first_pairs[chunk]]
             stops = pairs.stops[first_pairs[chunk]]
-            latest = latest_events(store, users, stops, self._in_file_order)
+            latest = latest_events(store, users, stops, self.in_file_order)
             histories = WeightedHistories.from_latest(latest, store.item_codes, len(users))
 
             start, stop = sorted_history_ids.searchsorted([chunk.start, chunk.stop])
             indices = by_history[start:stop]
-            values[indices] = self._counts.describe(
+            values[indices] = self.counts.describe(
                 histories, history_ids[indices] - chunk.start, items[indices], codes[indices]
             )
         return values
 
     def describe(self, everyone: EventStore) -> dict[str, Any]:
         """Returns the field's entry in an export's inputs.json."""
-        return {"kind": self.field}
+        return {
+            "kind": self.field,
+            "neighbours": NEIGHBOURS_FILE,
+            "item_stats": ITEM_STATS_FILE,
+            "max_events": MAX_EVENTS_PER_HISTORY,
+            "file_order": self.in_file_order,
+            "measures": MEASURES,
+            "decays": DECAYS.tolist(),
+        }
+
+    def export_tables(self) -> dict[str, pa.Table]:
+        """Returns the tables that an export's client needs to compute the field, by file name."""
+        neighbours = self.counts.neighbours
+        codes = np.arange(len(self.counts.items), dtype=np.int32)
+        pairs = {"code": codes.repeat(np.diff(neighbours.starts)), "neighbour": neighbours.codes}
+        measures = dict(zip(MEASURES, neighbours.values.T, strict=True))
+        stats = {stat.name.lower(): self.counts.items[:, stat] for stat in ItemStat}
+        return {
+            NEIGHBOURS_FILE: pa.table(pairs | measures),
+            ITEM_STATS_FILE: pa.table({"code": codes} | stats),
+        }
 
 
 def item_codes_or_unknown(located: StoreItems) -> np.ndarray:
