@@ -7,6 +7,7 @@ import bisect
 import json
 import math
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,9 @@ from jax import export
 folder = Path(sys.argv[1])
 inputs = json.loads((folder / "inputs.json").read_text())
 vocabularies = {
-    p.name: dict(zip(*pq.read_table(p).to_pydict().values(), strict=True))
-    for p in folder.glob("*.parquet")
-    if p.name != "item_events.parquet"
+    name: dict(zip(*pq.read_table(folder / name).to_pydict().values(), strict=True))
+    for field in inputs["fields"].values()
+    if (name := field.get("vocabulary"))
 }
 
 
@@ -75,6 +76,53 @@ def user_counts(target):
     return found
 
 
+def baskets_back(keys):
+    """How many runs of equal keys each one lies before the last."""
+    starts_basket = [at == 0 or key != keys[at - 1] for at, key in enumerate(keys)]
+    baskets = np.cumsum(starts_basket, dtype=int)
+    return baskets.max(initial=0) - baskets
+
+
+def repeats(target):
+    past = past_of(target)
+    places = [at for at, event in enumerate(past) if event["item_id"] == target["item_id"]]
+    if not places:
+        return [0] * 9
+    back = 1 + baskets_back([event["timestamp"] for event in past])
+    positives = sum(past[at]["label"] for at in places)
+    seconds = past[-1]["timestamp"] - past[places[-1]]["timestamp"]
+    latest_three = [*back[places[::-1]], 0, 0][:3]
+    return [len(places), positives, len(past), back[0], seconds, back[places[0]], *latest_three]
+
+
+@cache
+def rows_by_key(file_name, key_columns):
+    """A table's rows by their first columns, and without those."""
+    rows = [tuple(row.values()) for row in pq.read_table(folder / file_name).to_pylist()]
+    return {row[:key_columns]: row[key_columns:] for row in rows}
+
+
+def affinities(field, target):
+    past = [event for event in past_of(target) if event["label"]][-field["max_events"] :]
+    times = [event["timestamp"] for event in past]
+    ages = baskets_back(range(len(past)) if field["file_order"] else times)
+    weights = np.array(field["decays"]) ** ages[:, None]
+    weights /= weights.sum(0)
+
+    (code,) = codes("item", target, target)
+    neighbours = rows_by_key(field["neighbours"], 2)
+    closeness = np.zeros((len(field["measures"]), len(field["decays"])))
+    shares = np.zeros(len(field["decays"]))
+    for event, weight in zip(past, weights, strict=True):
+        pair = (*codes("item", event, target), code)
+        if pair in neighbours:
+            closeness += np.outer(neighbours[pair], weight)
+        if event["item_id"] == target["item_id"]:
+            shares += weight
+    stats = rows_by_key(field["item_stats"], 1)[0 if code == 1 and shares.any() else code,]
+    return [*closeness.ravel(), *shares, *stats, len(past), len(set(ages)), sum(ages == 0)]
+
+
 def past_of(target):
     own = (event for event in events if event["user_id"] == target["user_id"])
     known_until = target["timestamp"] - inputs["history_delay"] / 10**6
@@ -88,6 +136,13 @@ def codes(name, event, target):
         return [2 + int(2 * math.log2(1 + target["timestamp"] - event["timestamp"]))]
     if kind == "clock":
         return [event["timestamp"] % field["period"]]
+    if kind == "era":
+        time = math.inf if event is target else event["timestamp"] * 10**6
+        return [2 + bisect.bisect_right(field["edges"], time)]
+    if kind == "repeats":
+        return repeats(target)
+    if kind == "affinities":
+        return affinities(field, target)
     if kind == "identity":
         return [2 + [e["item_id"] for e in events].index(event["item_id"])]
     if kind in ("item_counts", "user_counts"):
@@ -126,7 +181,12 @@ history = {
     )
     for name in inputs["history_fields"]
 }
-target = {name: np.int32([codes(name, e, e) for e in events]) for name in inputs["target_fields"]}
+target = {
+    name: np.array(
+        [codes(name, e, e) for e in events], "float32" if name == "affinities" else "int32"
+    )
+    for name in inputs["target_fields"]
+}
 model = export.deserialize(bytearray((folder / "model.jax").read_bytes()))
 scores = model.call(history, target, history["item"] != 0).tolist()
 history, target = ({name: array[-1:] for name, array in part.items()} for part in (history, target))

@@ -7,5 +7,7 @@
 - The ONNX format is one graph that codes raw values itself (`onnx/`).
 - The vectors format is a table of users and one of items for a vector index (`vectors.py`).
 
+The first two hold all the stages of the model (`stages.py`), and the vectors are the network's.
+
 Before an export is kept, `checks.py` compares it with the model on the rows of `sample_rows.py`.
 """

@@ -3,8 +3,8 @@
 The check of the ONNX format is in `onnx/check.py`, since it needs an optional package.
 
 To *code* a row is to turn its raw values into the model's integer inputs. A next-item model may
-have a *second stage*, which adjusts the network's scores. No export holds it, so the checks compare
-with the network alone.
+have a *second stage*, which adjusts the network's scores. The vectors are the network's, so only
+their check leaves that stage out.
 """
 
 from pathlib import Path
@@ -19,6 +19,7 @@ from bst_jax.core.count_columns import RepeatColumn
 from bst_jax.core.errors import UserError
 from bst_jax.evaluation.row_metrics import probabilities
 from bst_jax.exporting.sample_rows import raw_columns, sample_rows
+from bst_jax.exporting.stages import select_model_fields, two_stage_scorer
 from bst_jax.serving.catalogue import take_rows
 from bst_jax.serving.coder import Columns
 from bst_jax.serving.given_history import open_history
@@ -36,9 +37,9 @@ _CUSTOM_PART_ADVICE = (
 
 
 class Reference:
-    """A `Reference` is the run's network, with which an export is compared.
+    """A `Reference` is the run's model, with which an export is compared.
 
-    It applies the model to a whole batch, without any of the shortcuts of serving. It is called
+    It applies the network to a whole batch, without any of the shortcuts of serving. It is called
     only a few times, so it is compiled with little effort.
     """
 
@@ -51,15 +52,19 @@ class Reference:
 
         self._logits = jit_for_few_calls(logits)
 
-    def batch_logits(self, batch: Batch) -> np.ndarray:
-        """Returns the logits of a batch, as [rows, labels]."""
+    def network_logits(self, batch: Batch) -> np.ndarray:
+        """Returns the network's logits of a batch, as [rows, labels]."""
         scorer = self.run.scorer
         return np.asarray(self._logits(scorer.params, scorer.model.tables.select_fields(batch)))
 
     def logits(self, columns: Columns, times: np.ndarray, history: HistorySource) -> np.ndarray:
-        """Returns the logits of rows of raw values."""
+        """Returns the whole model's logits of rows of raw values."""
         batch, rows_in_batch = _coded_batch(self.run, columns, times, history)
-        return self.batch_logits(batch)[rows_in_batch]
+        logits = self.network_logits(batch)
+        two_stages = two_stage_scorer(self.run)
+        if two_stages:
+            logits = logits + two_stages.corrections(logits, batch.target)
+        return logits[rows_in_batch]
 
 
 def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
@@ -75,7 +80,7 @@ def check_jax_export(run: SavedRun, serialized: bytes | bytearray) -> None:
         single_rows = []
         for index in range(len(rows)):
             batch, _ = _coded_batch(run, take_rows(columns, [index]), times[[index]], history)
-            single_rows.append(run.scorer.model.tables.select_fields(batch))
+            single_rows.append(select_model_fields(run, batch))
     inputs = jax.tree.map(lambda *arrays: np.concatenate(arrays), *single_rows)
     exported = export.deserialize(bytearray(serialized))
     scores = jit_for_few_calls(exported.call)(*inputs)
@@ -105,7 +110,7 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
             new_items = np.flatnonzero(batch.target[REPEATS][:, RepeatColumn.ITEM_EVENTS] == 0)
             if not len(new_items):
                 continue
-            logits = reference.batch_logits(batch)[new_items]
+            logits = reference.network_logits(batch)[new_items]
             products = logit_scale * item_vectors[new_items] @ user_vector
             offset = np.median(logits[:, 0] - products)
             scores = probabilities(products + offset)

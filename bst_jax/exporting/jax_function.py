@@ -12,6 +12,7 @@ import numpy as np
 from jax import export
 
 from bst_jax.core.batch import UNKNOWN, Batch
+from bst_jax.exporting.stages import two_stage_scorer
 from bst_jax.serving.saved import SavedRun
 
 
@@ -27,6 +28,7 @@ def export_scoring_function(run: SavedRun, sample: Batch) -> export.Exported:
     """
     model = run.scorer.model
     store = run.coder.store
+    two_stages = two_stage_scorer(run)
 
     def score(history: dict, target: dict, mask: jax.Array) -> jax.Array:
         target = dict(target)
@@ -36,7 +38,10 @@ def export_scoring_function(run: SavedRun, sample: Batch) -> export.Exported:
             if field in target:
                 target[field] = jnp.where(target[field] == UNKNOWN, top_code, target[field])
         outputs: Any = model.apply({"params": run.scorer.params}, Batch(history, target, mask))
-        scores = jax.nn.sigmoid(model.stacked_logits(outputs))
+        logits = model.stacked_logits(outputs)
+        if two_stages:
+            logits += two_stages.traceable_corrections(logits, target)
+        scores = jax.nn.sigmoid(logits)
         return scores if store.outcomes else scores[:, 0]
 
     exporter = export.export(jax.jit(score), platforms=("cpu", "cuda", "tpu"))

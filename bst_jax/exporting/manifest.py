@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from bst_jax.core.batch import DISPLAY_POSITION, FIRST_CODE, PADDING, UNKNOWN, Batch
+from bst_jax.data.counting.affinities import Affinities
 from bst_jax.data.derived.counts import EXPORT_FILE
 from bst_jax.data.features import Feature
 from bst_jax.data.reading.behaviour import BEHAVIOUR
@@ -75,6 +76,9 @@ def client_tables(run: SavedRun, entries: dict[str, FieldEntry]) -> dict[str, pa
             tables[file_name] = _vocabulary_table(coder, field=Path(file_name).stem)
     for feature in coder.batcher.fields.by_feature:
         tables |= feature.export_tables()
+    for pair_feature in coder.batcher.pair_features:
+        if isinstance(pair_feature, Affinities):
+            tables |= pair_feature.export_tables()
     if coder.has_live_counts:
         item_ids = coder.known.items.table()["value"]
         tables[EXPORT_FILE] = ItemEvents.from_store(coder.known.store).table(item_ids)

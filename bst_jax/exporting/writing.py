@@ -16,6 +16,7 @@ from bst_jax.data.reading.output_records import mark_export
 from bst_jax.exporting.checks import check_jax_export, check_vectors
 from bst_jax.exporting.jax_function import export_scoring_function
 from bst_jax.exporting.manifest import build_manifest, client_tables
+from bst_jax.exporting.stages import select_model_fields
 from bst_jax.exporting.vectors import write_vector_tables
 from bst_jax.serving.destination import check_export
 from bst_jax.serving.saved import SavedRun
@@ -25,10 +26,14 @@ _TOO_LARGE = "The model's file would be over 2 GB, its limit. Train with a highe
 
 
 def stage_metadata(run: SavedRun) -> dict[str, str]:
-    """Returns which of the model's stages an export "holds" and, if any, which it "lacks".
+    """Returns the stages that a JAX or an ONNX export "holds", which are all of the model's."""
+    return {"holds": ", ".join(run.scorer.stages)}
 
-    An export holds only the network. A next-item model may also have a second stage, which adjusts
-    the network's scores, and that is never exported.
+
+def vectors_metadata(run: SavedRun) -> dict[str, str]:
+    """Returns which of the model's stages the vectors' file "holds" and, if any, which it "lacks".
+
+    The vectors are the network's. A second stage, which adjusts the network's scores, has none.
     """
     network, *later_stages = run.scorer.stages
     metadata = {"holds": network}
@@ -41,7 +46,7 @@ def write_jax(run: SavedRun, folder: Path) -> None:
     """Writes the JAX format: `model.jax`, `inputs.json` and the tables that a client needs."""
     check_export(folder)
     _require_weights_fit(run)
-    sample = run.scorer.model.tables.select_fields(run.coder.batcher.sample())
+    sample = select_model_fields(run, run.coder.batcher.sample())
     manifest = build_manifest(run, sample, stage_metadata(run))
     serialized = export_scoring_function(run, sample).serialize()
     _require_within_limit(len(serialized))
@@ -80,7 +85,7 @@ def write_vectors(run: SavedRun, folder: Path) -> None:
     check_export(folder)
     run.vector_space()  # This refuses a model without vectors before a folder is made.
     with _atomic_folder(folder) as unfinished:
-        write_vector_tables(run, unfinished, stage_metadata(run))
+        write_vector_tables(run, unfinished, vectors_metadata(run))
         check_vectors(run, unfinished)
 
 

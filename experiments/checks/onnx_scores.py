@@ -32,7 +32,6 @@ OPTIONS = {
     "data.columns.item": "movieId",
     "data.columns.label": "rating",
     "data.label.threshold": 4,
-    "model.candidates": 0,  # An export holds no second stage.
 }
 
 

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
-from scipy.special import expit
 
 from bst_jax import UserError, load_config, load_run, train_and_evaluate
 from bst_jax.exporting.writing import write_onnx
@@ -48,7 +47,7 @@ CASES = {
     "paper": ("paper", TINY | RATED | {"model.num_blocks": 2, "model.position": "index"}),
     "best": ("best", TINY | FEATURES),
     "timeline": ("timeline", TIMELINE | FEATURES | {"model.num_blocks": 2}),
-    "next_item": ("next_item", NEXT_ITEM | FEATURES | {"model.num_blocks": 2}),
+    "next_item": ("next_item", TWO_STAGES | FEATURES | {"model.num_blocks": 2}),
     "unlabelled": ("next_item", NEXT_ITEM | {"data.columns.label": ""}),
     "other_action": ("paper", TINY | {"data.label.threshold": 1, "data.columns.action": "stars"}),
     "din": ("", TINY | {"model.name": "din", "model.position": "sinusoid"}),
@@ -117,16 +116,6 @@ def test_every_size_of_history_and_of_request_gets_the_scores_of_predict(
         rows = [request | {"item_id": item} for item in items]
         expected = model.score(rows, [*events[:length], later])
         np.testing.assert_allclose(score(request, items, events[:length])["score"], expected, 2e-4)
-
-
-def test_of_two_stages_it_holds_the_network_and_says_so(tmp_path, monkeypatch):
-    untrained_run(load_config("log.py:next_item", TWO_STAGES), tmp_path / "run", events=EVENTS)
-    past = [e for e in EVENTS if e["user_id"] == "u0"]
-    scores = client_of(tmp_path, monkeypatch)(past[0] | {"timestamp": 2e9}, ["i3"], past)
-    stages = load_run(tmp_path / "run").explain("i3", user="u0", time=2e9).stages
-    assert scores["score"] == pytest.approx(expit(stages["network"]), rel=2e-4)
-    described = onnxruntime.InferenceSession("exported/model.onnx").get_modelmeta()
-    assert described.custom_metadata_map == {"holds": "network", "lacks": "second_stage"}
 
 
 def test_times_are_in_the_unit_of_the_log(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """In an ONNX export, a feature takes one value or one for each candidate, as in `rank`."""
 
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -194,7 +195,9 @@ def test_another_number_of_values_is_refused_by_name(shop, candidates, given):
 @pytest.mark.parametrize("name", ["timeline", "updated", "next_item"])
 def test_either_client_serves_either_export_of_a_stored_run(stored, tmp_path, name):
     folder = stored / "runs_v3"
-    write_onnx(open_run(folder / name), tmp_path / "today")
+    run = open_run(folder / name)
+    # That release exported only the network. test_export_second_stage.py covers the whole model.
+    write_onnx(replace(run, scorer=run.network), tmp_path / "today")
     request = {"user_id": "u1", "timestamp": NOW, "position": 1, "price": 20.0, "device": "desk"}
     items = [f"i{number}" for number in range(12, 24)]
     past = [{"item_id": item, "timestamp": NOW - 50, "action": "view"} for item in items[:2]]

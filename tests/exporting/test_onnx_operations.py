@@ -40,6 +40,7 @@ HONOURED = {
     "matrix product in a wider type": lambda x: jnp.matmul(
         small_integers(x), small_integers(x).mT, preferred_element_type=jnp.int32
     ),
+    "inverse hyperbolic sine": lambda x: jnp.arcsinh(100 * x),
     "select between two": lambda x: jnp.where(x > 0, x, 7),
     "slice with strides": lambda x: lax.slice(x, (0, 0, 1), (2, 3, 4), (1, 2, 2)),
     "negative padding": lambda x: lax.pad(x, 3.0, ((0, 1, 0), (-1, 0, 0), (2, -1, 0))),

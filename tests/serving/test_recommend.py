@@ -14,6 +14,7 @@ from scipy.special import expit
 
 from bst_jax import InputWarning, UserError, load_config, load_run, train_and_evaluate
 from bst_jax.data.batches.examples import Split
+from bst_jax.exporting.stages import select_model_fields
 from bst_jax.exporting.writing import write_jax
 from bst_jax.serving.saved import open_run
 from tests.commands import finish, run_command, start
@@ -222,24 +223,22 @@ def test_a_resumed_run_and_two_hosts_end_with_the_same_scores(folder, tmp_path):
     np.testing.assert_allclose(scores_in(tmp_path / "b"), scores_in(folder / "next_item"), 1e-3)
 
 
-def test_an_export_holds_the_network_and_says_so(folder, tmp_path):
+def test_an_export_gives_the_runs_predictions(folder, tmp_path):
     run = open_run(folder / "next_item")
     write_jax(run, tmp_path / "export")
     batcher = run.coder.batcher
     whole = batcher.gather(Split(batcher, "test").all())
-    batch, (network, correction) = (
-        run.scorer.model.tables.select_fields(whole),
-        run.scorer.stage_logits_and_attention(whole)[0],
-    )
+    batch = select_model_fields(run, whole)
+    network, correction = run.scorer.stage_logits_and_attention(whole)[0]
     scores = export.deserialize(bytearray((tmp_path / "export/model.jax").read_bytes())).call(
         *batch
     )
-    np.testing.assert_allclose(scores, expit(network[:, 0]), 1e-4)
+    np.testing.assert_allclose(scores, scores_in(folder / "next_item"), 1e-4)
     np.testing.assert_allclose(
         expit(network + correction)[:, 0], scores_in(folder / "next_item"), 1e-4
     )
     described = json.loads((tmp_path / "export/inputs.json").read_text())
-    assert (described["holds"], described["lacks"]) == ("network", "second_stage")
+    assert described["holds"] == "network, second_stage" and "lacks" not in described
 
 
 def test_a_ranking_metric_decides_a_sweep(folder, tmp_path):

@@ -7,8 +7,8 @@ compute scores: it builds a graph of ONNX nodes that will, and mirrors the servi
 - `raw.py` declares the inputs and codes them, with `events.py`, `ids.py`, `features.py` and
   `texts.py`.
 - `derived.py` and `pairs.py` compute the derived features and the count features, with
-  `item_groups.py`.
-- `network.py`, `operations.py` and `constants.py` translate the JAX network into nodes.
-- `blocks.py` applies that network to any number of candidates and events.
+  `item_groups.py`. `affinities.py` computes the count features of a second stage.
+- `network.py`, `operations.py` and `constants.py` translate a JAX function into nodes.
+- `blocks.py` applies the network and any second stage to any number of candidates and events.
 - `model.py` joins all of these, and `check.py` compares the result with the run.
 """

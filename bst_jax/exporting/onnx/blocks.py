@@ -1,7 +1,8 @@
-"""This file applies the network, whose shapes are fixed, to a batch of any size.
+"""This file applies the model's stages, whose shapes are fixed, to a batch of any size.
 
 It loops over *blocks* of candidates, and pads the last block and the history. The graph holds the
-network at a few sizes, which share their weights, and a request takes the smallest that it fits.
+network at a few sizes, which share their weights, and a request takes the smallest that it fits. A
+*second stage*, which corrects the network's logits, reads no history and so needs only one size.
 
 A *field* is one input of the model, such as `item` or a feature. Its *codes* are rows of an
 embedding table. A *template* is a batch that has the shapes and the types of one block.
@@ -19,6 +20,8 @@ from bst_jax.data.store.coding import MAX_LIST_LENGTH
 from bst_jax.exporting.onnx.features import padded_lists
 from bst_jax.exporting.onnx.graph import Value
 from bst_jax.exporting.onnx.network import translate
+from bst_jax.exporting.stages import two_stage_scorer
+from bst_jax.second_stage.scorer import TwoStageScorer
 from bst_jax.serving.saved import SavedRun
 
 BLOCK_SIZE = 64  # candidates
@@ -29,14 +32,29 @@ def score_batch(run: SavedRun, batch: Batch, count: Value, stored_widths: dict[s
     """Returns the probabilities of a batch's candidates, as [count, labels].
 
     Args:
-        run: The run whose network is applied.
+        run: The run whose model is applied.
         batch: The codes of one history, which starts with the blank event, and of its candidates.
         count: The number of candidates.
         stored_widths: The widths of the lists that the run holds for its users and items.
     """
     graph = count.graph
+    sample = run.coder.batcher.sample()
+    logits = _network_logits(run, batch, sample, count, stored_widths)
+    two_stages = two_stage_scorer(run)
+    if two_stages:
+        correct_block = partial(_correct_block, two_stages, logits, batch, sample)
+        logits = logits + graph.in_parts(count, BLOCK_SIZE, correct_block)
+    # ONNX Runtime's Sigmoid is too coarse for the next-item model's small scores.
+    return graph("Reciprocal", graph("Exp", graph("Neg", logits)) + np.float32(1))
+
+
+def _network_logits(
+    run: SavedRun, batch: Batch, sample: Batch, count: Value, stored_widths: dict[str, int]
+) -> Value:
+    """Returns the network's logits, as [count, labels]. `sample` is a batch of one row."""
+    graph = count.graph
     model = run.scorer.model
-    sample = model.tables.select_fields(run.coder.batcher.sample())
+    sample = model.tables.select_fields(sample)
     full_length = sample.mask.shape[1]
 
     def score_with(length: int, list_widths: dict[str, int]) -> Value:
@@ -119,7 +137,7 @@ def _with_width(lists: Value, width: int, column: str) -> Value:
 
 
 def _score_block(run: SavedRun, batch: Batch, template: Batch, candidates: Value) -> Value:
-    """Applies the network to these candidates, and returns [BLOCK_SIZE, labels] probabilities."""
+    """Applies the network to these candidates, and returns [BLOCK_SIZE, labels] logits."""
     graph = candidates.graph
     model = run.scorer.model
     params = run.scorer.params
@@ -144,6 +162,23 @@ def _score_block(run: SavedRun, batch: Batch, template: Batch, candidates: Value
         return model.stacked_logits(outputs)
 
     logits = translate(graph, network, (embeddings, block), (embedding_shapes, template))
-    logits = logits.reshape(BLOCK_SIZE, len(model.labels))  # The loop must know this shape.
-    # ONNX Runtime's Sigmoid is too coarse for the next-item model's small scores.
-    return graph("Reciprocal", graph("Exp", graph("Neg", logits)) + np.float32(1))
+    return logits.reshape(BLOCK_SIZE, len(model.labels))  # The loop must know this shape.
+
+
+def _correct_block(
+    scorer: TwoStageScorer, logits: Value, batch: Batch, sample: Batch, candidates: Value
+) -> Value:
+    """Returns what the second stage adds to these candidates' logits, as [BLOCK_SIZE, 1]."""
+    block = {}
+    template = {}
+    for field in scorer.correction_fields:
+        like = sample.target[field].repeat(BLOCK_SIZE, 0)
+        template[field] = like
+        block[field] = batch.target[field][candidates].astype(like.dtype).reshape(*like.shape)
+
+    def corrections(inputs: Any) -> jax.Array:
+        return scorer.traceable_corrections(*inputs)
+
+    values = (logits[candidates].reshape(BLOCK_SIZE, 1), block)
+    shapes = (np.zeros((BLOCK_SIZE, 1), np.float32), template)
+    return translate(candidates.graph, corrections, values, shapes).reshape(BLOCK_SIZE, 1)

@@ -51,6 +51,20 @@ class Events(NamedTuple):
     behaviour: Value  # 1 for an event that only enters histories, and 0 for an example
     visible_rows: Value  # the blank event and then those that the request may see, oldest first
 
+    def latest_rows(self, count: int, positive_only: bool) -> Value:
+        """Returns the blank event's row, and then those of the latest `count` visible events.
+
+        Under `positive_only`, only positive examples and behaviour are taken.
+        """
+        rows = self.visible_rows
+        graph = rows.graph
+        if positive_only:
+            is_blank_event = rows < 1
+            is_taken = (self.labels[rows] > 0) | (self.behaviour[rows] > 0) | is_blank_event
+            rows = graph("Compress", rows, is_taken)
+        start = graph("Max", graph("Shape", rows) - count, 1)
+        return graph("Pad", graph("Slice", rows, start, graph("Shape", rows)), [1, 0])
+
 
 def time_unit(coder: Coder) -> float:
     """Returns the inputs' unit of time in microseconds: the log's, or a second if it has dates."""

@@ -1,7 +1,7 @@
-"""This file joins the coding of the inputs and the network into one ONNX model.
+"""This file joins the coding of the inputs and the model's stages into one ONNX model.
 
 A request may have any number of candidates and of past events. Their fields are computed here,
-without padding, and `blocks.py` then applies the network to them.
+without padding, and `blocks.py` then applies the network and any second stage to them.
 
 A *field* is one input of the model, such as `item` or a feature. Its *codes* are rows of an
 embedding table. In the shapes, K is the number of values in a field's row, which is 1 except for
@@ -11,18 +11,17 @@ lists and vectors.
 import onnx
 
 from bst_jax.core.batch import IDENTITY, Batch
-from bst_jax.data.batches.histories import Histories
 from bst_jax.exporting.onnx.blocks import score_batch
 from bst_jax.exporting.onnx.derived import DerivedInputs, derived_codes
 from bst_jax.exporting.onnx.features import CANDIDATES, output_indices
-from bst_jax.exporting.onnx.graph import Graph, Value
+from bst_jax.exporting.onnx.graph import Graph
 from bst_jax.exporting.onnx.pairs import history_identity, pair_values
 from bst_jax.exporting.onnx.raw import RawRequest
 from bst_jax.serving.saved import SavedRun
 
 
 def onnx_model(run: SavedRun, metadata: dict[str, str]) -> onnx.ModelProto:
-    """Returns the run's network as an ONNX model that takes raw values, with this metadata."""
+    """Returns the run's model as an ONNX model that takes raw values, with this metadata."""
     graph = Graph()
     request = RawRequest(graph, run.coder)
     batch = _build_batch(run, request)
@@ -44,7 +43,7 @@ def _build_batch(run: SavedRun, request: RawRequest) -> Batch:
     """
     graph = request.graph
     batcher = run.coder.batcher
-    rows = _history_rows(request, batcher.histories)
+    rows = request.events.latest_rows(batcher.histories.length, batcher.histories.positive_only)
     history = {}
     for field in batcher.histories.fields:
         if field == IDENTITY:
@@ -68,22 +67,5 @@ def _build_batch(run: SavedRun, request: RawRequest) -> Batch:
             target[field] = graph.value(codes).unsqueeze(1)
 
     for feature in batcher.pair_features:
-        if feature.field in run.scorer.model.tables.raw:  # The second stage's are not exported.
-            target[feature.field] = pair_values(feature, request, rows)
+        target[feature.field] = pair_values(feature, request, rows)
     return Batch(history, target, mask=rows > 0)
-
-
-def _history_rows(request: RawRequest, histories: Histories) -> Value:
-    """Returns row 0, and then the rows of the latest events that enter the history.
-
-    Row 0 is the blank event of `Events`, which the mask hides.
-    """
-    graph = request.graph
-    events = request.events
-    rows = events.visible_rows
-    if histories.positive_only:
-        is_blank_event = rows < 1
-        enters = (events.labels[rows] > 0) | (events.behaviour[rows] > 0) | is_blank_event
-        rows = graph("Compress", rows, enters)
-    start = graph("Max", graph("Shape", rows) - histories.length, 1)
-    return graph("Pad", graph("Slice", rows, start, graph("Shape", rows)), [1, 0])

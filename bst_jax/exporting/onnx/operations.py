@@ -20,7 +20,7 @@ SAME_MEANING = {
     **{name: name.title() for name in ("add", "sub", "div", "neg", "abs", "max", "min")},
     **{name: name.title() for name in ("exp", "log", "sqrt", "tanh", "sin", "cos", "erf", "pow")},
     **{"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    **{"logistic": "Sigmoid", "stop_gradient": "Identity", "copy": "Identity"},
+    **{"logistic": "Sigmoid", "asinh": "Asinh", "stop_gradient": "Identity", "copy": "Identity"},
 }
 
 

@@ -1,8 +1,8 @@
 """This file gives the ONNX form of each pair feature, which describes a user and an item together.
 
 Each function mirrors one class of `data/derived/counts.py` or `repeats.py`, and
-`core/count_columns.py` says what their columns mean. An *age* is 1 + the whole seconds since an
-event, or 0 if there is no such event.
+`core/count_columns.py` says what their columns mean. The affinities have a file of their own. An
+*age* is 1 + the whole seconds since an event, or 0 if there is no such event.
 
 In the shapes, C is the number of candidates, and E that of the user's visible events, of which the
 first is the blank event (see `Events`). G is the number of distinct items among them all.
@@ -32,6 +32,7 @@ from bst_jax.core.count_columns import (
     RepeatColumn,
     UserCountColumn,
 )
+from bst_jax.data.counting.affinities import Affinities
 from bst_jax.data.derived.counts import (
     Identity,
     ItemCounts,
@@ -42,6 +43,7 @@ from bst_jax.data.derived.counts import (
 from bst_jax.data.derived.interface import PairFeature
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.item_events import ItemEvents
+from bst_jax.exporting.onnx.affinities import affinity_values
 from bst_jax.exporting.onnx.derived import first_not_below, whole_seconds
 from bst_jax.exporting.onnx.features import CANDIDATES, broadcast_axis, broadcast_rows
 from bst_jax.exporting.onnx.graph import Value
@@ -103,6 +105,12 @@ def _repeats(feature: RepeatCounts, request: RawRequest, history_rows: Value) ->
     }
     is_repeat_C = item_events_C > 0
     return _stack_columns([is_repeat_C.where(columns[column], 0) for column in RepeatColumn])
+
+
+@pair_values.register
+def _affinities(feature: Affinities, request: RawRequest, history_rows: Value) -> Value:
+    """Says what the item-to-item counts make of the user's latest events and each candidate."""
+    return affinity_values(feature, request)
 
 
 @pair_values.register
