@@ -352,6 +352,14 @@ class TrainSettings(Settings):
     label_weights: tuple = ()
     # The next-item model's softmax samples this many items in each step.
     softmax_items: int = 4096
+    # Its soft labels give the item from k baskets later this share to the power of k. 0 gives none.
+    following_share: float = 0.0
+    # Its loss lowers the logit of an item that the user has had by this, so scoring gives it more.
+    repeat_margin: float = 0.0
+    # Whether it learns the items' popularity at the end of training, in place of their mean one.
+    correct_drift: bool = False
+    # Whether its items' embeddings start from which items occur together, and not at random alone.
+    spectral_init: bool = False
 
     # --- The optimizer ---
     # The name of an Optax optimizer, or "module:function", and its keyword arguments.
@@ -382,8 +390,8 @@ class TrainSettings(Settings):
     table_update: str = "auto"
     # This share of the ids in training is replaced by the unknown id, so that it is learned too.
     id_dropout_rate: float = 0.01
-    # The next-item model lowers its dropout if the mean item has more positive training events than
-    # this. 0 never lowers it.
+    # The next-item model lowers its dropout and its soft labels if the log has more training
+    # baskets for each item than this. 0 never lowers them.
     dropout_events: int = 0
 
     # --- Validation and test ---

@@ -67,7 +67,12 @@ _POSITIVE_KEYS = (
     "train.steps_per_dispatch",
     "train.softmax_items",
 )
-_BELOW_ONE_KEYS = ("model.dropout_rate", "train.id_dropout_rate", "train.average_decay")
+_BELOW_ONE_KEYS = (
+    "model.dropout_rate",
+    "train.id_dropout_rate",
+    "train.average_decay",
+    "train.following_share",
+)
 MAX_LAYERS = 100
 # These are the largest allowed values. A key whose name ends in "_dim" is limited to MAX_WIDTH.
 LIMITS = {

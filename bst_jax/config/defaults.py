@@ -62,6 +62,11 @@ def _default_model_keys() -> ConfigDict:
     model.event_reach = 16
     # The next-item model's logits are cosines times this.
     model.logit_scale = 12.0
+    # Above 0, training adapts that factor, at this share of the learning rate.
+    model.logit_scale_rate = 0.0
+    # That model's query adds a weighted sum of the history's tokens to the latest one. This is the
+    # sum's first weight, which training adapts. 0 leaves the sum out.
+    model.summary_scale = 0.0
     # The next-item model's second stage re-ranks this many items from each source of candidates,
     # such as the network. 0 leaves that stage out.
     model.candidates = 0

@@ -148,7 +148,9 @@ def _use_next_item_settings(config: ConfigDict) -> None:
     model.max_table_size = 2**26
     model.num_blocks = 2
     model.event_reach = 8
-    model.logit_scale = 14.0
+    model.logit_scale = 9.0
+    model.logit_scale_rate = 0.06
+    model.summary_scale = 1.0
     model.mlp_dims = (128,)
     model.dropout_rate = 0.4
     model.encoder_scale = 0.05
@@ -160,8 +162,12 @@ def _use_next_item_settings(config: ConfigDict) -> None:
     train.weight_decay = 0.1
     train.id_dropout_rate = 0.15
     train.dropout_events = 16
+    train.spectral_init = True
+    train.following_share = 0.3
+    train.correct_drift = True
+    train.repeat_margin = 1.0
     train.min_epoch_steps = 100
-    train.num_epochs = 20
+    train.num_epochs = 16
     train.evals_per_epoch = 1
     train.patience = 3
     train.select_by = "ndcg@10"

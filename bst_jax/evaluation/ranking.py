@@ -23,7 +23,7 @@ import pyarrow as pa
 from bst_jax.core.errors import UserError
 from bst_jax.data.batches.baskets import excludes_seen
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.counting.known_baskets import KnownBaskets
+from bst_jax.data.counting.known_baskets import KnownBaskets, shared_baskets
 from bst_jax.data.draws import shuffled
 from bst_jax.evaluation.held_out import HeldOutBaskets
 from bst_jax.evaluation.list_metrics import (
@@ -107,7 +107,6 @@ class RankingMeasure:
         self.network = network
         self._train = train
         self._item_count = batcher.store.item_count
-        self._known_baskets: dict[str, KnownBaskets] = {}
         self._held_out_baskets: dict[str, HeldOutBaskets] = {}
         self._returning_baskets: dict[str, HeldOutBaskets] = {}
         self._rule_lists: dict[str, dict[str, Lists]] = {}
@@ -171,10 +170,7 @@ class RankingMeasure:
 
     def known_baskets(self, split: str) -> KnownBaskets:
         """Returns the baskets before this split, which the baselines and a second stage count."""
-        if split not in self._known_baskets:
-            # They are large, so only the latest split's are cached.
-            self._known_baskets = {split: KnownBaskets(self.batcher.histories, split)}
-        return self._known_baskets[split]
+        return shared_baskets(self.batcher.histories, split)
 
     def measure(
         self, model: Ranker, stages: dict[str, Ranker], split: str, vectors: Ranker | None = None

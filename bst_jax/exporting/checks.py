@@ -99,7 +99,7 @@ def check_vectors(run: SavedRun, folder: Path) -> None:
     vector_by_item = _read_vectors(folder / "items.parquet", "item_id", sample)
     item_ids = list(vector_by_item)
     item_vectors = np.stack(list(vector_by_item.values()))
-    logit_scale = run.scorer.model.encoder.logit_scale
+    logit_scale = run.scorer.model.logit_scale(run.scorer.params)
     reference = Reference(run)
 
     with open_history(coder, None) as history:

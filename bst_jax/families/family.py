@@ -7,7 +7,7 @@ values, such as `:best`.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -31,7 +31,7 @@ from bst_jax.second_stage.interface import SecondStage
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.losses import Objective
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params, State
 
 # These are the `model.` keys that some shipped encoder reads.
 _ENCODER_KEYS = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
@@ -117,6 +117,10 @@ class Family(ABC):
             arrays: The stored arrays of a fitted stage. Without them, it has yet to be fitted.
         """
         return SecondStage()
+
+    def first_state(self, batcher: Batcher) -> Callable[[State], State] | None:
+        """Returns a function that improves on a new model's random state, if the family has one."""
+        return None
 
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Returns weights that score on `store` as these did on `earlier`, their training store."""

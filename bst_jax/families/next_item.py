@@ -8,7 +8,7 @@ so that the model can learn fashions.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +25,9 @@ from bst_jax.data.batches.rounds import BasketRounds, Rounds, RoundShape
 from bst_jax.data.batches.stream import TrainingStream, fitted_batch_size
 from bst_jax.data.batches.stream_factories import basket_stream
 from bst_jax.data.batches.windows import WindowBatcher
+from bst_jax.data.counting.known_baskets import shared_baskets
+from bst_jax.data.counting.neighbours import find_neighbours
+from bst_jax.data.counting.spectral import spectral_embeddings
 from bst_jax.data.derived.interface import DerivedFeature
 from bst_jax.data.derived.positions import BASKET_ERA, Clock, Era
 from bst_jax.data.derived.repeats import RepeatCounts
@@ -39,7 +42,12 @@ from bst_jax.second_stage.counts_and_rank import CountsAndRank
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.training.basket_loss import custom_loss, softmax_loss
 from bst_jax.training.losses import Objective
-from bst_jax.training.step import Params
+from bst_jax.training.state import Params, State
+
+# A spectral embedding starts with this root mean square. That is ten times the random part's, so
+# the optimizer's first steps do not wipe it out.
+_SPECTRAL_SIZE = 0.1
+_ROWS_TO_COUNT_BASKETS = 2**16  # Loading a run builds its model too, and must not read a large log.
 
 
 class NextItemFamily(Family):
@@ -81,12 +89,17 @@ class NextItemFamily(Family):
     def stream(self, split: Split, batcher: Batcher) -> TrainingStream:
         baskets = Baskets(batcher, split.events)
         batch_size = fitted_batch_size(self.train, len(baskets), multiple=self.train.batch_windows)
-        id_dropout_rate = self.train.id_dropout_rate * self._dropout_factor(batcher.store)
-        train = replace(self.train, id_dropout_rate=id_dropout_rate)
+        factor = self._regularisation_factor(batcher)
+        train = replace(
+            self.train,
+            id_dropout_rate=factor * self.train.id_dropout_rate,
+            following_share=factor * self.train.following_share,
+        )
         return basket_stream(baskets, batcher, batch_size, train, self.config.seed)
 
     def rounds(self, batcher: Batcher, shape: RoundShape) -> Rounds:
-        return BasketRounds(batcher, shape, self.train)
+        # A round ends at the present, so what follows most of its baskets is not known yet.
+        return BasketRounds(batcher, shape, replace(self.train, following_share=0.0))
 
     def round_shape(self, dataset: Dataset) -> RoundShape:
         baskets = Baskets(dataset.batcher, dataset.splits["train"].events)
@@ -116,7 +129,7 @@ class NextItemFamily(Family):
             # A head reads the state and the history's length.
             refuse_leaky_head(custom_head, width=hidden_dim + 1)
         encoder = self.parts.encoder(head=custom_head)
-        dropout_rate = encoder.dropout_rate * self._dropout_factor(batcher.store)
+        dropout_rate = encoder.dropout_rate * self._regularisation_factor(batcher)
 
         return NextItemModel(
             tables=replace(tables, other=user_tables),
@@ -147,6 +160,10 @@ class NextItemFamily(Family):
         stage = CountsAndRank(candidates, self.config.seed)
         return stage if arrays is None else stage.loaded(arrays)
 
+    def first_state(self, batcher: Batcher) -> Callable[[State], State] | None:
+        """Returns the function that adds the spectral embeddings, if the config asks for them."""
+        return partial(_with_spectral_embeddings, batcher) if self.train.spectral_init else None
+
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Raises the logits by as much as a larger catalogue would lower them.
 
@@ -156,16 +173,30 @@ class NextItemFamily(Family):
         growth = _catalogue_size(store) / _catalogue_size(earlier)
         return with_logits_raised(params, math.log(growth))
 
-    def _dropout_factor(self, store: EventStore) -> float:
-        """Returns a factor of at most 1 for the dropout rates, which is lower on dense logs.
+    def _regularisation_factor(self, batcher: Batcher) -> float:
+        """Returns a factor of at most 1 for dropout and soft labels, which is lower on dense logs.
 
-        The more events an item has, the less its vector can overfit. With four times
-        `train.dropout_events` positive events for each item, the rates are halved.
+        The more examples there are, the less an item's vector can overfit. A basket is one example,
+        however large. With four times `train.dropout_events` for each item, the factor is ½.
         """
         if not self.train.dropout_events:
             return 1.0
-        events_per_item = store.schema.splits["train"].positives / _catalogue_size(store)
-        return min(self.train.dropout_events / events_per_item, 1) ** 0.5
+        store = batcher.store
+        sample = Baskets(batcher, store.train_rows[:_ROWS_TO_COUNT_BASKETS])
+        basket_count = sample.examples_per_event * len(store.train_rows)
+        baskets_per_item = basket_count / _catalogue_size(store)
+        return (self.train.dropout_events / max(baskets_per_item, self.train.dropout_events)) ** 0.5
+
+
+def _with_spectral_embeddings(batcher: Batcher, state: State) -> State:
+    """Returns the state with the training baskets' spectral embeddings added to the items'."""
+    items = state.tables["item"]
+    table = np.array(items.value)
+    table_rows, width = table.shape
+    neighbours = find_neighbours(shared_baskets(batcher.histories, "valid"), table_rows)
+    embeddings = spectral_embeddings(neighbours, width)
+    table[embeddings.codes] += _SPECTRAL_SIZE * embeddings.vectors
+    return state._replace(tables=state.tables | {"item": items.restarted_at(table)})
 
 
 def _catalogue_size(store: EventStore) -> int:

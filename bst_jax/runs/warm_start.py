@@ -20,7 +20,6 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.families.family import Family
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.training import checkpoints
-from bst_jax.training.optimizer import Weights
 from bst_jax.training.state import Params, State
 
 
@@ -54,8 +53,8 @@ class WarmStart:
         table_weights = {}
         for table in tables.all:
             rows = self._grown_table(table, params["tables"][table.name], batcher)
-            table_weights[table.name] = _with_value(fresh.tables[table.name], rows)
-        return State(fresh.step, _with_value(fresh.network, params["network"]), table_weights)
+            table_weights[table.name] = fresh.tables[table.name].restarted_at(rows)
+        return State(fresh.step, fresh.network.restarted_at(params["network"]), table_weights)
 
     def require_same_arrays(self, params: Params, tables: InputTables) -> None:
         """Refuses a model whose parameters differ from the trained ones, other than by new ids."""
@@ -95,7 +94,3 @@ class WarmStart:
         # A table that was split over several devices was saved with padding rows at its end.
         rows[places] = trained[: len(places)]
         return rows
-
-
-def _with_value(fresh: Weights, value: Any) -> Weights:
-    return Weights(value, fresh.moments, average=None if fresh.average is None else value)

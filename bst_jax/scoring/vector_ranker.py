@@ -119,8 +119,8 @@ class VectorRanker(FullRanker):
 
     def user_vectors(self, users: UserBatch) -> np.ndarray:
         """Returns the users' unit vectors: their queries without the scale and the offset."""
-        logit_scale = np.float32(self._placed.model.encoder.logit_scale)
-        return self._queries(users)[:, :-1] / logit_scale
+        scaled = self._queries(users)[:, :-1]
+        return scaled / np.linalg.norm(scaled, axis=1, keepdims=True).clip(min=1e-12)
 
     def nearest_items(self, vectors: np.ndarray, k: int, is_hidden: np.ndarray) -> Top:
         """Returns the k items with the highest cosine for each unit vector, if not hidden."""

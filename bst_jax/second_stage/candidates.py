@@ -4,13 +4,13 @@ A user's candidates come from four sources:
 
 - the items that the user has seen before, best prior first;
 - the unseen items with the highest priors;
-- the unseen items that are closest to the user's latest items, by the item-to-item counts;
+- the unseen items that are closest to the user's latest items, by the item-to-item counts, or the
+  best sellers if the user has no events;
 - the items that are trending among all users.
 
 A *prior* is an item's logit before the second stage, which is usually the network's. A *column* is
 an item's index in the catalogue that is being ranked, and its *code* is its embedding row. An item
-*surges* if its popularity has lately risen by far more than chance explains. A *floor* is the
-lowest logit that such an item may get.
+*surges* if its popularity has lately risen by far more than chance explains.
 """
 
 from __future__ import annotations
@@ -25,7 +25,9 @@ from bst_jax.core.count_columns import REPEAT_WIDTH, RepeatColumn
 from bst_jax.data.counting.affinities import (
     HISTORIES_PER_CHUNK,
     Counts,
+    HistorySize,
     ItemStat,
+    Overrides,
     WeightedHistories,
 )
 from bst_jax.evaluation.top import (
@@ -40,10 +42,8 @@ from bst_jax.evaluation.top import (
 )
 from bst_jax.model.next_item.reranker import Evidence
 
-# To propose items, the counts are merged into one closeness. These are the weights of the
-# neighbours' MEASURES (ease, next, after, before, together; see data/counting/neighbours.py), and
-# of the DECAYS by which a history's older events count less (see data/counting/affinities.py).
-_MEASURE_WEIGHTS = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
+# To propose items, a history's events get one weight each. It is a mix of the DECAYS by which older
+# events count less (see data/counting/affinities.py).
 _DECAY_WEIGHTS = np.array([0.5, 1.0, 1.0, 1.0], np.float32)
 _TRENDING_ITEMS = 32  # Everyone gets this many recently popular items, and as many surging ones.
 
@@ -54,7 +54,7 @@ class Candidates(NamedTuple):
     user_indices: np.ndarray  # into the batch of users
     columns: np.ndarray
     evidence: Evidence  # the inputs of the second stage's model
-    floors: np.ndarray  # see `Counts.floors`
+    overrides: Overrides
 
 
 class _Proposals(NamedTuple):
@@ -82,6 +82,7 @@ class CandidateGenerator:
         self._counts = counts
         self._codes = codes
         self._closeness = _closeness_matrix(counts, codes)
+        self._best_sellers = _largest_positive(counts.best_sellers[codes], len(codes))
         recent_popularity = counts.items[codes, ItemStat.MEDIUM_TERM_POPULARITY]
         self._trending_columns = np.union1d(
             _largest_positive(recent_popularity, _TRENDING_ITEMS),
@@ -131,8 +132,8 @@ class CandidateGenerator:
             repeats=repeats,
             affinities=self._counts.describe(histories, user_indices, columns, codes),
         )
-        floors = self._counts.floors(codes, evidence.is_repeat)
-        return Candidates(user_indices, columns, evidence, floors)
+        overrides = self._counts.overrides(codes, evidence.is_repeat, evidence.affinities)
+        return Candidates(user_indices, columns, evidence, overrides)
 
     def pair_keys(self, user_indices: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Returns one integer for each pair, which sorts by the user and then by the column."""
@@ -148,7 +149,10 @@ class CandidateGenerator:
     def _closest_items(
         self, histories: WeightedHistories, is_hidden: np.ndarray, size: int
     ) -> np.ndarray:
-        """Returns [users, size]: the columns that are closest to each history, padded with −1."""
+        """Returns [users, size]: the columns that are closest to each history, padded with −1.
+
+        An empty history gets the best sellers.
+        """
         user_count = len(is_hidden)
         event_weights = histories.weights @ _DECAY_WEIGHTS
         weights_by_user_and_code = scipy.sparse.csr_array(
@@ -169,6 +173,12 @@ class CandidateGenerator:
         has_more = np.flatnonzero((columns[:, size : size + 1] >= 0).any(1))
         best_slots = np.argpartition(scores[has_more], -size, 1)[:, -size:]
         closest[has_more] = columns[has_more[:, None], best_slots]
+
+        for user in np.flatnonzero(histories.sizes[:, HistorySize.EVENTS] == 0):
+            # Each hidden item may push the last one that is needed back by one place.
+            best_sellers = self._best_sellers[: size + np.count_nonzero(is_hidden[user])]
+            best_sellers = best_sellers[~is_hidden[user, best_sellers]][:size]
+            closest[user, : len(best_sellers)] = best_sellers
         return closest
 
 
@@ -214,18 +224,13 @@ def _index_within_segment(segment_ids: np.ndarray) -> np.ndarray:
 
 def _closeness_matrix(counts: Counts, codes: np.ndarray) -> scipy.sparse.csr_array:
     """Returns the closeness from each item code to each column of a catalogue with these codes."""
-    neighbours = counts.neighbours
     table_rows = len(counts.items)
-    closeness_between_codes = scipy.sparse.csr_array(
-        (neighbours.values @ _MEASURE_WEIGHTS, neighbours.codes, neighbours.starts),
-        shape=(table_rows, table_rows),
-    )
     coded_columns = np.flatnonzero(codes >= FIRST_CODE)
     code_to_column = scipy.sparse.csr_array(
         (np.ones(len(coded_columns), np.float32), (codes[coded_columns], coded_columns)),
         shape=(table_rows, len(codes)),
     )
-    return closeness_between_codes @ code_to_column
+    return counts.neighbours.closeness() @ code_to_column
 
 
 def _largest_positive(values: np.ndarray, count: int) -> np.ndarray:

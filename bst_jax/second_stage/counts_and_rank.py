@@ -24,7 +24,8 @@ from bst_jax.data.counting.period import robust_period
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import changes
-from bst_jax.evaluation.ranking import HeldOutBaskets, RankingMeasure
+from bst_jax.evaluation.held_out import HeldOutBaskets
+from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import FullRanker, Ranker
 from bst_jax.model.next_item.reranker import Evidence, RankWeights
 from bst_jax.scoring.scorer import Scorer
@@ -123,8 +124,9 @@ class CountsAndRank(SecondStage):
                 repeats=RepeatCounts().values(pairs),
                 affinities=affinities.values(pairs),
             )
-            floors = self.counts.floors(store.item_codes.take(items), evidence.is_repeat)
-            logits[chunk, 0] += reranker.corrections(evidence, floors, pairs.users)
+            codes = store.item_codes.take(items)
+            overrides = self.counts.overrides(codes, evidence.is_repeat, evidence.affinities)
+            logits[chunk, 0] += reranker.corrections(evidence, overrides, pairs.users)
         return logits
 
     def rankers(

@@ -23,7 +23,7 @@ import optax
 
 from bst_jax.core.count_columns import REPEAT_WIDTH
 from bst_jax.data.counting.affinities import AFFINITY_WIDTH
-from bst_jax.evaluation.ranking import HeldOutBaskets
+from bst_jax.evaluation.held_out import HeldOutBaskets
 from bst_jax.evaluation.top import UserBatch, user_chunks
 from bst_jax.model.next_item.reranker import (
     MEMBERS,

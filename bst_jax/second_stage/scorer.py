@@ -16,7 +16,7 @@ import numpy as np
 
 from bst_jax.core.batch import AFFINITIES, REPEATS, Array, Batch
 from bst_jax.data.batches.batcher import Batcher
-from bst_jax.data.counting.affinities import Counts, item_codes_or_unknown
+from bst_jax.data.counting.affinities import Counts, Overrides, item_codes_or_unknown
 from bst_jax.data.derived.interface import StoreItems
 from bst_jax.evaluation.top import (
     Barred,
@@ -33,24 +33,34 @@ from bst_jax.scoring.scorer import Scorer, apply_in_calls
 from bst_jax.second_stage.candidates import CandidateGenerator
 from bst_jax.second_stage.fitting import user_folds
 
+# A user without events gets a weighted mean of two logits: the network's prior, which reads their
+# features, and the log of the item's share among the best sellers. This is the prior's weight.
+NEW_USER_PRIOR_WEIGHT = 0.3
+
 
 class _Pairs(NamedTuple):
-    """These are the inputs of `_floored_corrections`, with a row for each (user, item) pair."""
+    """These are the inputs of `_final_corrections`, with a row for each (user, item) pair."""
 
     evidence: Evidence
-    floors: Array  # the minimum of each corrected logit; see `Counts.floors`
+    overrides: Overrides
     members: Array | None = None  # the one member to use for each pair, in place of their mean
 
 
 @jax.jit
-def _floored_corrections(weights: RankWeights, pairs: _Pairs) -> jax.Array:
+def _final_corrections(weights: RankWeights, pairs: _Pairs) -> jax.Array:
     """Returns what to add to each pair's prior. Serving calls this, and the exports trace it."""
     by_member = weights.corrections(pairs.evidence)
     if pairs.members is None:
         corrections = by_member.mean(1)
     else:
         corrections = by_member[jnp.arange(len(by_member)), pairs.members]
-    return jnp.maximum(corrections, pairs.floors - pairs.evidence.priors)
+
+    priors = pairs.evidence.priors
+    floors, shares = pairs.overrides
+    is_new_user = shares > 0
+    best_seller_logits = jnp.log(jnp.where(is_new_user, shares, 1))
+    for_new_users = (1 - NEW_USER_PRIOR_WEIGHT) * (best_seller_logits - priors)
+    return jnp.maximum(jnp.where(is_new_user, for_new_users, corrections), floors - priors)
 
 
 class Reranker(NamedTuple):
@@ -62,18 +72,18 @@ class Reranker(NamedTuple):
     out_of_fold: bool = False
 
     def corrections(
-        self, evidence: Evidence, floors: np.ndarray, users: np.ndarray | None = None
+        self, evidence: Evidence, overrides: Overrides, users: np.ndarray | None = None
     ) -> np.ndarray:
         """Returns what to add to each pair's prior.
 
         Args:
             evidence: The pairs' priors and features.
-            floors: The minimum of each corrected logit. See `Counts.floors`.
+            overrides: The pairs' floors and best sellers' shares.
             users: Each pair's user number, which only `out_of_fold` needs.
         """
         members = user_folds(users) if self.out_of_fold and users is not None else None
-        pairs = _Pairs(evidence, floors, members)
-        return apply_in_calls(partial(_floored_corrections, self.weights), pairs)
+        pairs = _Pairs(evidence, overrides, members)
+        return apply_in_calls(partial(_final_corrections, self.weights), pairs)
 
 
 class TwoStageRanker:
@@ -90,7 +100,7 @@ class TwoStageRanker:
         """Returns each user's `k` best items that are not barred."""
         candidates = self._generator.candidates(users, max(self._size, k), barred)
         corrections = self._reranker.corrections(
-            candidates.evidence, candidates.floors, users.users[candidates.user_indices]
+            candidates.evidence, candidates.overrides, users.users[candidates.user_indices]
         )
         logits = candidates.evidence.priors + corrections
         k = min(k, self.items)
@@ -151,13 +161,15 @@ class TwoStageScorer(Scorer):
     def corrections(self, priors: np.ndarray, target: dict[str, np.ndarray]) -> np.ndarray:
         """Returns what to add to the priors of a batch's targets. Both are [rows, 1]."""
         pairs = self._pairs(priors, target)
-        return self._reranker.corrections(pairs.evidence, pairs.floors)[:, None]
+        return self._reranker.corrections(pairs.evidence, pairs.overrides)[:, None]
 
     def traceable_corrections(self, priors: jax.Array, target: dict[str, jax.Array]) -> jax.Array:
         """Returns what `corrections` does, as one JAX function that an export can trace."""
-        return _floored_corrections(self._reranker.weights, self._pairs(priors, target))[:, None]
+        return _final_corrections(self._reranker.weights, self._pairs(priors, target))[:, None]
 
     def _pairs(self, priors: Array, target: dict[str, Array]) -> _Pairs:
-        """Returns the evidence and the floors of a batch's targets."""
+        """Returns the evidence and the overrides of a batch's targets."""
         evidence = Evidence(priors[:, 0], target[REPEATS], target[AFFINITIES])
-        return _Pairs(evidence, self._counts.floors(target["item"][:, 0], evidence.is_repeat))
+        codes = target["item"][:, 0]
+        overrides = self._counts.overrides(codes, evidence.is_repeat, evidence.affinities)
+        return _Pairs(evidence, overrides)

@@ -30,7 +30,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
         arrays = _convert_earlier_format(arrays)
     # The template gives only the structure and the names. All of its arrays are replaced.
     empty = np.zeros(0)
-    empty_counts = Counts(Neighbours(empty, empty, empty), items=empty, surges=empty)
+    empty_counts = Counts(Neighbours(empty, empty, empty), empty, empty, empty)
     template = {"counts": empty_counts, "weights": weight_structure()}
     for name in flatten_by_name(template):
         if name not in arrays:
@@ -45,8 +45,9 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
 def _convert_earlier_format(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Renames the arrays of the earlier format, and adds those that it lacks.
 
-    That format's MLPs had ReLUs, and it had no surges (sudden rises in an item's popularity). So
-    the added arrays are a ReLU's sharpness and surges of 0, which leave its scores as they were.
+    That format's MLPs had ReLUs. It had neither surges (sudden rises in an item's popularity) nor
+    best sellers for new users. So the added arrays are a ReLU's sharpness and zeros, which leave
+    its scores as they were.
     """
     converted: dict[str, np.ndarray] = {"weights-sharpness": np.array(RELU_SHARPNESS, np.float32)}
     for name, array in arrays.items():
@@ -54,4 +55,5 @@ def _convert_earlier_format(arrays: Mapping[str, np.ndarray]) -> dict[str, np.nd
         converted[f"{_NUMBERED_PREFIXES.get(prefix, prefix)}-{rest}"] = array
     table_rows = len(converted.get("counts-items", ()))
     converted["counts-surges"] = np.zeros(table_rows, np.float32)
+    converted["counts-best_sellers"] = np.zeros(table_rows, np.float32)
     return converted

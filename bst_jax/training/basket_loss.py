@@ -6,7 +6,8 @@ numbers from the history before it, and should give the basket's items the highe
 A softmax over every item would cost too much, so each of the B baskets is set against two samples.
 Its K *personal* items are drawn from its own items and its user's history. The S *shared* items are
 drawn once for all baskets. Each sampled item has a *count*, which says how many of the catalogue's
-items it stands for. data/batches/basket_gatherer.py draws them, and describes them in `Choices`.
+items it stands for, and an *adjustment*, which is added to its logit here and not in scoring.
+data/batches/basket_gatherer.py draws them, and describes them in `Choices`.
 """
 
 import inspect
@@ -29,10 +30,11 @@ class _SoftmaxInputs(NamedTuple):
     """These are one device's baskets, and the shared items of all devices."""
 
     queries_BF: jax.Array
-    personal_logits_BK: jax.Array
+    personal_logits_BK: jax.Array  # with their adjustments
     shared_SF: jax.Array  # A shared item's logit is its vector's product with the query.
     shared_counts_S: jax.Array
-    included_BS: jax.Array  # False where a shared item is also a personal one, so it counts once
+    # It is −∞ where a shared item is also a personal one, so that it counts only once.
+    shared_adjustments_BS: jax.Array
 
 
 def softmax_loss(outputs: Outputs, choices: Choices) -> jax.Array:
@@ -49,7 +51,7 @@ def softmax_loss(outputs: Outputs, choices: Choices) -> jax.Array:
     # Padding has the count 0. Its logit is replaced too, since 0 · ∞ would be NaN.
     personal_BK = choices.counts_BK * jnp.exp(jnp.where(choices.counts_BK > 0, logits_BK, 0))
     shared_B = totals(
-        inputs.queries_BF, inputs.shared_SF, inputs.shared_counts_S, inputs.included_BS
+        inputs.queries_BF, inputs.shared_SF, inputs.shared_counts_S, inputs.shared_adjustments_BS
     )
     log_total_B = jnp.log(shared_B + personal_BK.sum(1))
     losses_B = (choices.shares_BK * (log_total_B[:, None] - logits_BK)).sum(1)
@@ -70,8 +72,10 @@ def custom_loss(loss: Callable, outputs: Outputs, choices: Choices) -> jax.Array
     The labels are the items' shares (see `softmax_loss`).
     """
     inputs = _softmax_inputs(outputs, choices)
+    is_included_BS = inputs.shared_adjustments_BS > -jnp.inf
     shared_logits_BS = inputs.queries_BF @ inputs.shared_SF.T
-    shared_counts_BS = jnp.where(inputs.included_BS, inputs.shared_counts_S, 0)
+    shared_logits_BS += jnp.where(is_included_BS, inputs.shared_adjustments_BS, 0)
+    shared_counts_BS = jnp.where(is_included_BS, inputs.shared_counts_S, 0)
     logits_BN = jnp.hstack([inputs.personal_logits_BK, shared_logits_BS])
     labels_BN = jnp.pad(choices.shares_BK, ((0, 0), (0, len(inputs.shared_counts_S))))
     counts_BN = jnp.hstack([choices.counts_BK, shared_counts_BS])
@@ -93,12 +97,15 @@ def custom_loss(loss: Callable, outputs: Outputs, choices: Choices) -> jax.Array
 def _softmax_inputs(outputs: Outputs, choices: Choices) -> _SoftmaxInputs:
     """Gathers the shared items, of which each device has embedded only its part."""
     assert outputs.vectors is not None
-    on_this_device = (outputs.vectors.shared_SF, choices.counts_S)
-    shared_SF, counts_S = jax.lax.all_gather(on_this_device, AXIS, tiled=True)
+    on_this_device = (outputs.vectors.shared_SF, choices.counts_S, choices.adjustments_SE)
+    shared_SF, counts_S, adjustments_SE = jax.lax.all_gather(on_this_device, AXIS, tiled=True)
+    adjustments_BS = jnp.take(adjustments_SE.T, choices.eras_B, axis=0, mode="clip")
+    is_included_BS = unmarked(choices.marks_BW, len(counts_S))
+    personal_logits_BK = outputs.logits[LABEL].reshape(choices.shares_BK.shape)
     return _SoftmaxInputs(
         queries_BF=outputs.vectors.queries_BF,
-        personal_logits_BK=outputs.logits[LABEL].reshape(choices.shares_BK.shape),
+        personal_logits_BK=personal_logits_BK + choices.adjustments_BK,
         shared_SF=shared_SF,
         shared_counts_S=counts_S,
-        included_BS=unmarked(choices.marks_BW, len(counts_S)),
+        shared_adjustments_BS=jnp.where(is_included_BS, adjustments_BS, -jnp.inf),
     )

@@ -55,7 +55,7 @@ def save(
         notes: JSON values to store beside the arrays.
         host_arrays: NumPy arrays to store beside them, by name, such as a second stage's.
     """
-    partial = path.absolute().with_name(f"{path.name}.partial")
+    partial = path.resolve().with_name(f"{path.name}.partial")
     arrays = flatten_by_name(devices.unstack(stacked, split))
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
@@ -91,8 +91,8 @@ def _saving_context() -> Any:
 
 def refuse_unusable_path(folder: Path) -> None:
     """Refuses a path with a backslash, which TensorStore would take for a slash."""
-    if any("\\" in name for name in folder.absolute().parts[1:]):
-        raise UserError(f"{folder.absolute()} holds a backslash. Give a folder without one.")
+    if any("\\" in name for name in folder.resolve().parts[1:]):
+        raise UserError(f"{folder.resolve()} holds a backslash. Give a folder without one.")
 
 
 def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
@@ -103,8 +103,8 @@ def load(path: Path, shapes: Any, split: Any) -> tuple[Any, Any]:
     # Split tables are padded to a multiple of the device count, which may have changed.
     context.array.loading.enable_padding_and_truncation = True
     with context:
-        tree = unflatten_by_name(shapes, ocp.load(path.absolute(), wanted))
-    notes = ocp.metadata(path.absolute()).custom_metadata
+        tree = unflatten_by_name(shapes, ocp.load(path.resolve(), wanted))
+    notes = ocp.metadata(path.resolve()).custom_metadata
     return devices.stack(devices.identity, split, tree), notes
 
 
@@ -146,7 +146,7 @@ def _open_arrays(path: Path) -> dict[str, tensorstore.TensorStore]:
     Orbax writes them with TensorStore, as Zarr arrays. Opening them directly spares a process that
     only scores the import of Orbax, which takes far longer than reading its weights.
     """
-    folder = {"driver": "file", "path": f"{path.absolute() / 'state'}/"}
+    folder = {"driver": "file", "path": f"{path.resolve() / 'state'}/"}
     store = tensorstore.KvStore.open({"driver": "ocdbt", "base": folder}).result()
     keys = [key.decode() for key in store.list().result()]
     names = [key.removesuffix(_ZARR_HEADER) for key in keys if key.endswith(_ZARR_HEADER)]

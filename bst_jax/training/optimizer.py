@@ -29,6 +29,10 @@ class Weights(NamedTuple):
         """Returns the moving average if there is one, and otherwise the parameters."""
         return self.value if self.average is None else self.average
 
+    def restarted_at(self, value: Any) -> "Weights":
+        """Returns these untrained weights with other first values."""
+        return Weights(value, self.moments, average=None if self.average is None else value)
+
 
 @dataclass(frozen=True)
 class Optimizer:

@@ -68,7 +68,7 @@ class Trainer:
         compiled: CompiledSteps,
         seed: int,
         steps_per_dispatch: int,
-        inherit: Callable[[State], State] | None = None,
+        initialize: Callable[[State], State] | None = None,
     ) -> None:
         """Prepares to train, but compiles nothing yet.
 
@@ -77,8 +77,8 @@ class Trainer:
             compiled: The model's steps.
             seed: The seed of the first weights and of dropout.
             steps_per_dispatch: The largest number of steps in one call from Python.
-            inherit: For a run that starts from earlier weights. It takes a random first state, as
-                NumPy arrays, and returns the state to start from.
+            initialize: For a run whose first weights are not all random. It takes a random first
+                state, as NumPy arrays, and returns the state to start from.
         """
         self.dataset = dataset
         self.steps = compiled.steps
@@ -86,7 +86,7 @@ class Trainer:
         self._compiled = compiled
         self._seed = np.uint32(seed)
         self._steps_per_dispatch = steps_per_dispatch
-        self._inherit = inherit
+        self._initialize = initialize
 
         stream = dataset.stream
         self._expected_steps = _USUAL_EPOCHS * stream.steps_per_epoch
@@ -200,14 +200,14 @@ class Trainer:
         return self.model.tables.select_fields(batch)
 
     def initial_state(self) -> State:
-        """Returns the state at step 0, with random weights or with those that it inherits."""
+        """Returns the state at step 0, with random weights or with those of `initialize`."""
         split = self.split_arrays(self.state_shapes)
         state = devices.stack(self._compiled.init, split, self._seed, self._sample)
-        if not self._inherit:
+        if not self._initialize:
             return state
-        # Rebinding `state` frees the devices' copy before the inherited one is placed there.
+        # Rebinding `state` frees the devices' copy before the other one is placed there.
         state = devices.to_host(state, split, self.state_shapes)
-        return devices.from_host(self._inherit(state), split)
+        return devices.from_host(self._initialize(state), split)
 
     def inputs(self, steps: range) -> Inputs:
         """Gathers the batches of one dispatch. Its steps must lie in one epoch."""

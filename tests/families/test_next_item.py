@@ -9,7 +9,7 @@ import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP
-from bst_jax.data.batches import basket_gatherer
+from bst_jax.data.batches import basket_contents, basket_gatherer
 from bst_jax.data.batches.baskets import Baskets
 from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.data.derived import repeats
@@ -25,7 +25,14 @@ from tests.helpers import (
 )
 
 EVENTS = purchases(users=4, items=22)
-PLAIN = NEXT_ITEM | {"train.id_dropout_rate": 0.0, "model.num_blocks": 2, "model.logit_scale": 3.0}
+PLAIN = NEXT_ITEM | {
+    "model.num_blocks": 2,
+    "model.logit_scale": 3.0,
+    "train.id_dropout_rate": 0.0,
+    "train.following_share": 0.0,
+    "train.repeat_margin": 0.0,
+    "train.correct_drift": False,
+}
 
 
 class Case:
@@ -81,9 +88,42 @@ def test_the_loss_is_the_plain_softmax(labelled):
     assert next(case.epoch_losses(1)) == pytest.approx(case.plain_loss(), rel=1e-5)
 
 
+def plain_drifts(store):
+    """Returns [eras, items], from a loop over the eras."""
+    rows = store.train_rows
+    eras = np.searchsorted(store.schema.era_edges, store.times[rows], "right")
+    # One further item stands for those that are not followed.
+    faded, log_shares = np.zeros(store.schema.fields["item"].in_training + 1), []
+    for era in range(32):
+        faded = faded / 2 + np.bincount(store.items[rows[eras == era]], minlength=len(faded))
+        log_shares.append(np.log((faded + 1) / (faded + 1).sum())[:-1])
+    return np.array([log_shares[0], *log_shares[:-1]]) - log_shares[-1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_soft_labels_margin_and_drift_give_the_plain_loss(seed):
+    """Each basket is one item, so nothing is sampled. Items repeat, also among the soft labels."""
+    events = [*{e["timestamp"]: e for e in purchases(users=5, items=6, seed=seed)}.values()]
+    options = {"following_share": 0.5, "repeat_margin": 0.7, "correct_drift": True}
+    case = Case(ONE_STEP | {f"train.{key}": value for key, value in options.items()}, events)
+    store, losses = case.dataset.store, []
+    drifts = plain_drifts(store)
+    catalogue = store.item_rows[: store.schema.fields["item"].in_training]
+    for row in store.train_rows:
+        own = store.train_rows[store.users[store.train_rows] == store.users[row]]
+        logits = case.apply(case.params, case.batcher.candidates(row, catalogue)).logits["label"]
+        logits += drifts[np.searchsorted(store.schema.era_edges, store.times[row], "right")]
+        logits -= 0.7 * np.isin(np.arange(len(catalogue)), store.items[own[own < row]])
+        labels = store.items[own[own >= row][:4]]
+        weights = 0.5 ** np.arange(len(labels))
+        losses.append(-jax.nn.log_softmax(logits)[labels] @ weights / weights.sum())
+    assert abs(drifts).max() > 0.3
+    assert next(case.epoch_losses(1)) == pytest.approx(np.mean(losses), rel=1e-5)
+
+
 def test_drawn_items_give_nearly_that_loss_on_average(monkeypatch):
     monkeypatch.setattr(basket_gatherer, "MAX_HISTORY_ITEMS", 6)
-    monkeypatch.setattr(basket_gatherer, "MAX_CONTENT_ITEMS", 2)
+    monkeypatch.setattr(basket_contents, "MAX_CONTENT_ITEMS", 2)
     case = Case(ONE_STEP | {"train.softmax_items": 8})
     losses = list(case.epoch_losses(150))
     # The denominator is unbiased, so its logarithm lies a little low.

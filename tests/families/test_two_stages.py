@@ -121,7 +121,8 @@ def test_counting_finds_what_an_untrained_network_cannot(tmp_path):
         for n in range(300)
         for step in range(6)
     ]
-    own = trained(tmp_path, events, {"train.max_steps": 1})["test"]["ranking"]
+    own = trained(tmp_path, events, {"train.max_steps": 1, "train.spectral_init": False})
+    own = own["test"]["ranking"]
     assert min(own["ndcg@10"], own["stages"]["counts"]["ndcg@10"]) > 0.95
     assert own["stages"]["network"]["ndcg@10"] < 0.2
 

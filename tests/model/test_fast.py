@@ -150,14 +150,14 @@ def test_the_written_gradient_of_the_softmaxs_total_is_the_automatic_one():
     queries = rng.normal(size=(5, 4))
     items = np.c_[rng.normal(size=(7, 3)), np.ones(7)]
     counts = rng.random(7)
-    included = rng.random((5, 7)) < 0.7
+    offsets = np.where(rng.random((5, 7)) < 0.7, rng.normal(size=(5, 7)), -np.inf)
 
-    def plain_totals(queries, items, counts, included):
-        return (jnp.exp(queries @ items.T) * included) @ counts
+    def plain_totals(queries, items, counts, offsets):
+        return jnp.exp(queries @ items.T + offsets) @ counts
 
     def loss_and_gradients(function):
         def loss(*floats):
-            return jnp.log(function(*floats, included)).sum()
+            return jnp.log(function(*floats, offsets)).sum()
 
         return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(queries, items, counts)
 

@@ -86,7 +86,7 @@ def first_learning_state(config):
 
 def count_no_new_event(parent, monkeypatch):
     """An update gets the parent's item counts. Its own would hold the new events at any rate."""
-    (starts, others, values), items, surges = load_run(parent)._saved.scorer._counts
+    (starts, others, values), items, surges, best_sellers = load_run(parent)._saved.scorer._counts
 
     def earlier_counts(known, table_rows, by_clock):
         new_items = table_rows - len(items)
@@ -94,6 +94,7 @@ def count_no_new_event(parent, monkeypatch):
             Neighbours(np.pad(starts, (0, new_items), "edge"), others, values),
             np.pad(items, ((0, new_items), (0, 0))),
             np.pad(surges, (0, new_items)),
+            np.pad(best_sellers, (0, new_items)),
         )
 
     monkeypatch.setattr(Counts, "from_baskets", earlier_counts)

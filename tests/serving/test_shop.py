@@ -183,7 +183,8 @@ def test_the_vectors_give_the_similar_items_and_the_networks_order(folder, model
     own = next(row["vector"] for row in users.to_pylist() if row["user_id"] == "u3")
     new = sorted({*ids} - {e["item_id"] for e in EVENTS if e["user_id"] == "u3"})[:5]
     logits = [model.explain(item, user="u3").stages["network"] for item in new]
-    products = model.config.model.logit_scale * vectors[[*map(ids.index, new)]] @ own
+    scorer = model._saved.scorer
+    products = scorer.model.logit_scale(scorer.params) * vectors[[*map(ids.index, new)]] @ own
     np.testing.assert_allclose(np.diff(products), np.diff(logits), atol=1e-3)
 
 

@@ -66,7 +66,7 @@ def test_written_out_gradients_keep_the_precision_of_their_call():
         with with_matmul_precision("tensorfloat32"), fast_gradients():
             scoring = Scoring(query, keys, biases, related, related[:, 0] > 0)
             sums = weighted_sums(scoring, values)[0, 0]
-            return totals(sums, sums, sums[0], sums > 0).sum()
+            return totals(sums, sums, sums[0], np.zeros((3, 3), np.float32)).sum()
 
     program = jax.jit(jax.value_and_grad(loss, range(5))).lower(*floats).as_text()
     products = [line for line in program.split("\n") if "dot_general" in line]

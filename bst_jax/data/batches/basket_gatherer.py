@@ -5,15 +5,20 @@ An example is a *basket*: one user's positive events at one timestamp. Consecuti
 to pick a basket's items out of the catalogue. A softmax over the whole catalogue would cost too
 much, so it runs over two sets:
 
-- A basket's *personal items* are its contents and the items of its user's history. Each of them is
-  scored with its repeat features, which say how often and how lately the user had it.
+- A basket's *personal items* are its contents (see `basket_contents.py`) and the items of its
+  user's history. Each of them is scored with its repeat features, which say how often and how
+  lately the user had it.
 - The *shared items* are drawn from the catalogue once for a step, and serve all of its baskets.
 
 Where a set has too many items, some are sampled, and each sampled item counts for as many items as
 it stands for. This is the log-Q correction of a sampled softmax.
 
-In the shapes, B counts the baskets, K a basket's personal items, S the shared items, and W the
-32-bit words that hold one bit for each shared item.
+An *adjustment* is added to a logit in the loss alone, so the network learns the logit less that
+amount. It holds the drift of the item's popularity (see `popularity_drift.py`). For a repeat, which
+is an item that the user has had, `train.repeat_margin` is subtracted from it.
+
+In the shapes, B counts the baskets, K a basket's personal items, S the shared items, E the eras of
+the drift, and W the 32-bit words that hold one bit for each shared item.
 """
 
 import math
@@ -23,6 +28,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bst_jax.core.batch import REPEATS, Array, Batch
+from bst_jax.core.count_columns import RepeatColumn
+from bst_jax.data.batches.basket_contents import ContentSampler, Sample, systematic_sample
 from bst_jax.data.batches.baskets import Baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
@@ -30,17 +37,17 @@ from bst_jax.data.batches.gatherers import SCORING_BATCHES, ScoringBatch
 from bst_jax.data.batches.id_dropout import IdDropoutPlan, row_counters
 from bst_jax.data.batches.learned_items import training_events_by_item
 from bst_jax.data.batches.orders import Order, Selection
+from bst_jax.data.batches.popularity_drift import PopularityDrift
 from bst_jax.data.batches.shared_items import PersonalItemMarks, SharedItems
 from bst_jax.data.batches.window_gatherer import gather_windows, scoring_windows
 from bst_jax.data.batches.windows import WindowShape
 from bst_jax.data.derived.positions import BASKET_ERA, Era
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import fractions
-from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.indexes import training_item_rows
+from bst_jax.settings import TrainSettings
 
-MAX_CONTENT_ITEMS = 16  # At most this many items are sampled from a basket's contents,
-MAX_HISTORY_ITEMS = 64  # and at most this many from its user's history.
+MAX_HISTORY_ITEMS = 32  # At most this many items are sampled from a basket's user's history.
 # This takes the place of MAX_HISTORY_ITEMS if recommendations leave out the user's earlier items.
 _HISTORY_ITEMS_IF_EXCLUDED = 1
 
@@ -55,22 +62,10 @@ class Choices(NamedTuple):
     counts_BK: Array
     counts_S: Array
     marks_BW: Array  # the shared items that a basket must skip; see `PersonalItemMarks`
+    adjustments_BK: Array
+    adjustments_SE: Array  # A basket reads the column of its era.
+    eras_B: Array
     weights_B: Array  # 0 for a basket that only pads its window
-
-
-class _Contents(NamedTuple):
-    """These are the sampled contents of B baskets, which are the items to predict."""
-
-    items: np.ndarray  # [B, slots]
-    shares: np.ndarray  # [B, slots]: each item's share of its basket's loss
-    is_real: np.ndarray  # [B, slots]: False at padding
-
-
-class _Sample(NamedTuple):
-    """A `_Sample` holds sampled items, or their indices, and how many items each stands for."""
-
-    values: np.ndarray
-    counts: np.ndarray
 
 
 class SoftmaxItems(NamedTuple):
@@ -78,19 +73,26 @@ class SoftmaxItems(NamedTuple):
 
     item_rows: np.ndarray  # for each item, the event whose features describe it
     shared: SharedItems
+    drift: PopularityDrift
     largest_basket: int  # the most events that a basket has
     excludes_seen: bool  # whether recommendations leave out the user's earlier items
 
     @classmethod
-    def in_training(cls, batcher: Batcher, baskets: Baskets, count: int, windows: int) -> Self:
-        """Returns those of the training split. Up to `count` shared items fill these windows."""
+    def in_training(
+        cls, batcher: Batcher, baskets: Baskets, train: TrainSettings, windows: int
+    ) -> Self:
+        """Returns those of the training split, whose steps have this many windows."""
         store = batcher.store
         items = np.arange(store.schema.fields["item"].in_training)
         events_by_item = training_events_by_item(store)[: len(items)]
         # An item that occurs only as behaviour (events that only enter histories) can be drawn too.
-        size = shared_item_count(min(len(items), count), windows)
+        size = shared_item_count(min(len(items), train.softmax_items), windows)
         shared = SharedItems(items, events_by_item.clip(min=1), size)
-        return cls(training_item_rows(store), shared, baskets.max_size, excludes_seen(batcher))
+        # Under another split, the held-out baskets do not lie at the end of the training period.
+        has_drift = train.correct_drift and batcher.data.split.by == "time"
+        drift = PopularityDrift.in_training(store) if has_drift else PopularityDrift.none()
+        item_rows = training_item_rows(store)
+        return cls(item_rows, shared, drift, baskets.max_size, excludes_seen(batcher))
 
 
 def shared_item_count(wanted: int, windows: int) -> int:
@@ -115,6 +117,7 @@ class BasketGatherer:
         order: An order whose packs fit into windows of this `shape`.
         shape: The shape of a window, whose `targets` is its number of baskets.
         softmax_items: The items that the softmax is drawn from.
+        train: The config's `train.*` keys.
         dropout: The rates at which ids are replaced by the unknown id.
         seed: The seed of the sampled items.
     """
@@ -128,6 +131,7 @@ class BasketGatherer:
         order: Order,
         shape: WindowShape,
         softmax_items: SoftmaxItems,
+        train: TrainSettings,
         dropout: IdDropoutPlan,
         seed: int,
     ) -> None:
@@ -138,7 +142,11 @@ class BasketGatherer:
         self._seed = seed
         self._item_rows = softmax_items.item_rows
         self._shared_items = softmax_items.shared
-        self._content_slots = min(softmax_items.largest_basket, MAX_CONTENT_ITEMS)
+        self._drift = softmax_items.drift
+        self._repeat_margin = train.repeat_margin
+        self._contents = ContentSampler(
+            baskets, softmax_items.largest_basket, train.following_share
+        )
         self._history_slots = (
             _HISTORY_ITEMS_IF_EXCLUDED if softmax_items.excludes_seen else MAX_HISTORY_ITEMS
         )
@@ -156,7 +164,7 @@ class BasketGatherer:
 
         basket_counters = row_counters(selection.counters, self._shape.targets)
         offsets = fractions(basket_counters, "own items", self._seed)
-        contents = self._sample_contents(store, selection.numbers, offsets)
+        contents = self._contents.sample(selection.numbers, offsets)
         history = self._sample_history(repeats, users, stops, offsets, contents.items)
         personal_BK = np.hstack([contents.items, history.values])
         counts_BK = np.hstack([contents.is_real, history.counts], dtype=np.float32)
@@ -168,18 +176,33 @@ class BasketGatherer:
         marks_BW = marks.compute(repeats, users, stops, contents.items)
         counts_S = self._by_window(shared_counts, selection).ravel().astype(np.float32)
 
-        target_items = np.hstack(
-            [personal_BK.reshape(window_count, -1), self._by_window(shared_items, selection)]
-        )
+        shared_by_window = self._by_window(shared_items, selection)
+        target_items = np.hstack([personal_BK.reshape(window_count, -1), shared_by_window])
         batch = self._gather(batcher, rows, target_items, selection.counters)
 
         # Padding is described as the unknown item −1, which takes the least time.
         described_items = np.where(counts_BK > 0, personal_BK, -1).ravel()
         slots = personal_BK.shape[1]
-        batch.target[REPEATS] = repeats.describe(
+        repeat_features = repeats.describe(
             np.repeat(users, slots), described_items, np.repeat(stops, slots)
         )
-        return batch, Choices(shares_BK, counts_BK, counts_S, marks_BW, selection.weights)
+        batch.target[REPEATS] = repeat_features
+
+        eras_B = self._drift.eras(store.times.take(rows))
+        is_repeat_BK = repeat_features[:, RepeatColumn.ITEM_EVENTS].reshape(-1, slots) > 0
+        adjustments_BK = self._drift.in_era(personal_BK, eras_B[:, None])
+        adjustments_BK[is_repeat_BK] -= self._repeat_margin
+        choices = Choices(
+            shares_BK=shares_BK,
+            counts_BK=counts_BK,
+            counts_S=counts_S,
+            marks_BW=marks_BW,
+            adjustments_BK=adjustments_BK,
+            adjustments_SE=self._drift.in_all_eras(shared_by_window.ravel()),
+            eras_B=eras_B,
+            weights_B=selection.weights,
+        )
+        return batch, choices
 
     def scoring_batches(
         self, batcher: Batcher, split: Split, numbers: np.ndarray, share: slice
@@ -189,24 +212,6 @@ class BasketGatherer:
             batcher, split, numbers, share, self._scoring_shape, self.scoring_parts
         )
 
-    def _sample_contents(
-        self, store: EventStore, numbers: np.ndarray, offsets: np.ndarray
-    ) -> _Contents:
-        """Samples the items to predict from the baskets with these numbers."""
-        # A window is padded with copies of its last basket, which need to be read only once.
-        distinct_numbers, distinct_index = np.unique(numbers, return_inverse=True)
-        basket_ids, content_rows = self.baskets.contents(distinct_numbers)
-        sizes = np.bincount(basket_ids)[distinct_index]
-        starts = basket_ids.searchsorted(distinct_index)
-
-        indices, counts = _systematic_sample(sizes, offsets, self._content_slots)
-        rows = content_rows[starts[:, None] + indices]
-        shares = counts / counts.sum(1, keepdims=True)
-        if store.schema.weighted:
-            assert store.weights is not None
-            shares *= store.weights.take(rows)
-        return _Contents(store.items.take(rows), shares, is_real=counts > 0)
-
     def _sample_history(
         self,
         repeats: Repeats,
@@ -214,10 +219,10 @@ class BasketGatherer:
         stops: np.ndarray,
         offsets: np.ndarray,
         contents: np.ndarray,
-    ) -> _Sample:
+    ) -> Sample:
         """Samples from the distinct items that each basket's user had before the basket."""
         sizes = repeats.count_distinct(users, stops)
-        indices, counts = _systematic_sample(sizes, offsets, self._history_slots)
+        indices, counts = systematic_sample(sizes, offsets, self._history_slots)
         items = np.zeros(indices.shape, contents.dtype)
         has_history = sizes > 0
         items[has_history] = repeats.nth_distinct(users[has_history], indices[has_history])
@@ -227,7 +232,7 @@ class BasketGatherer:
         for content_items in contents.T:
             is_in_contents |= items == content_items[:, None]
         counts *= ~is_in_contents
-        return _Sample(items, counts)
+        return Sample(items, counts)
 
     def _by_window(self, values: np.ndarray, selection: Selection) -> np.ndarray:
         """Deals values of the shared items, [steps, S], out to the selected windows, a row each."""
@@ -263,22 +268,3 @@ class BasketGatherer:
             if isinstance(feature, Era):
                 user_codes[BASKET_ERA] = feature.codes_at(store.times.take(rows))[:, None]
         return batch._replace(target=batch.target | user_codes)
-
-
-def _systematic_sample(sizes: np.ndarray, offsets: np.ndarray, slots: int) -> _Sample:
-    """Picks `slots` evenly spaced indices into each of several lists, from a random offset on.
-
-    With 2 slots and the offset 0.5, a list of 8 gives the indices 2 and 6, which count 4 times
-    each. A list that is shorter than `slots` is taken whole, and then repeats its last index with
-    the count 0.
-
-    Args:
-        sizes: The length of each list.
-        offsets: A random number from 0 to below 1 for each list.
-        slots: The number of indices to pick from each list.
-    """
-    sizes = sizes[:, None]
-    slot_numbers = np.arange(slots)
-    strides = np.maximum(sizes / slots, 1)
-    indices = np.minimum((offsets[:, None] + slot_numbers) * strides, sizes - 1).astype(np.int64)
-    return _Sample(indices, counts=np.where(slot_numbers < sizes, strides, 0))

@@ -29,13 +29,14 @@ class Baskets:
         rows: Rows of the store, in the order of user and time.
 
     Attributes:
+        store: The log.
         examples_per_event: The mean number of baskets for each of the given rows.
         max_size: The number of events in the largest basket.
     """
 
     def __init__(self, batcher: Batcher, rows: np.ndarray) -> None:
         store = batcher.store
-        self._store = store
+        self.store = store
         self._rows = rows[store.labels.take(rows) == 1]
         if batcher.histories.in_file_order:
             starts = np.arange(len(self._rows))
@@ -62,7 +63,7 @@ class Baskets:
         """
         basket_ids, indices = ranges(self._edges[numbers], self._edges[numbers + 1])
         rows = self._rows[indices]
-        basket_item_keys = basket_ids * self._store.item_count + self._store.items.take(rows)
+        basket_item_keys = basket_ids * self.store.item_count + self.store.items.take(rows)
         _, first_occurrences = np.unique(basket_item_keys, return_index=True)
         return basket_ids[first_occurrences], rows[first_occurrences]
 

@@ -39,6 +39,7 @@ from bst_jax.data.batches.learned_items import LearnedItems
 from bst_jax.data.batches.negatives import LearnedNegatives
 from bst_jax.data.batches.orders import OnePass, compares_requests
 from bst_jax.data.batches.packing import whole_request_edges
+from bst_jax.data.batches.popularity_drift import PopularityDrift
 from bst_jax.data.batches.shared_items import SharedItems
 from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.batches.window_gatherer import (
@@ -198,10 +199,13 @@ class BasketRounds(WindowRounds):
         items = SoftmaxItems(
             item_rows=round_.items.item_rows(),
             shared=SharedItems(*round_.items.pool(), shared_item_count(wanted, order.parts)),
+            drift=PopularityDrift.none(),  # A round's baskets are those of the present.
             largest_basket=self._shape.largest_basket,
             excludes_seen=self._shape.excludes_seen,
         )
-        gatherer = BasketGatherer(baskets, order, self._window, items, _NO_DROPOUT, round_.seed)
+        gatherer = BasketGatherer(
+            baskets, order, self._window, items, self._train, _NO_DROPOUT, round_.seed
+        )
         return self._stream(order, gatherer)
 
     def for_scoring(

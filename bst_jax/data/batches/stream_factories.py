@@ -95,8 +95,8 @@ def basket_stream(
     one_stratum = Strata((LengthGroup(train.batch_windows, shape.slots),))
     order = ShuffledPacks(edges, shape.targets, one_stratum, seed)
     dropout = IdDropoutPlan(train.id_dropout_rate, seed)
-    items = SoftmaxItems.in_training(batcher, baskets, train.softmax_items, order.parts)
-    gatherer = BasketGatherer(baskets, order, shape, items, dropout, seed)
+    items = SoftmaxItems.in_training(batcher, baskets, train, order.parts)
+    gatherer = BasketGatherer(baskets, order, shape, items, train, dropout, seed)
     return TrainingStream(order, gatherer, batcher)
 
 

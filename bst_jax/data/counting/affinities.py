@@ -21,6 +21,7 @@ import scipy
 
 from bst_jax.core.batch import AFFINITIES, FIRST_CODE, PADDING, UNKNOWN, Array
 from bst_jax.core.chunks import row_chunks
+from bst_jax.data.counting.best_sellers import best_seller_shares
 from bst_jax.data.counting.known_baskets import KnownBaskets
 from bst_jax.data.counting.latest import MAX_EVENTS_PER_HISTORY, LatestEvents, latest_events
 from bst_jax.data.counting.neighbours import MEASURES, Neighbours, find_neighbours
@@ -122,6 +123,16 @@ class WeightedHistories(NamedTuple):
         return weight_by_key.take(indices, 0)
 
 
+class Overrides(NamedTuple):
+    """These overrule the second stage's MLPs, in the cases that they were not fitted on.
+
+    Each has an entry for each (user, item) pair.
+    """
+
+    floors: Array  # the minimum of the corrected logit; see `Counts.floors`
+    best_seller_shares: Array  # the item's share if the user has no positive event, and else 0
+
+
 class Counts(NamedTuple):
     """`Counts` hold all that is counted about the items, indexed by their codes.
 
@@ -133,6 +144,7 @@ class Counts(NamedTuple):
     neighbours: Neighbours
     items: np.ndarray  # [table rows, ItemStat]
     surges: np.ndarray  # [table rows]; see `estimate_surges`
+    best_sellers: np.ndarray  # [table rows]; see `best_seller_shares`
 
     @classmethod
     def from_baskets(cls, known: KnownBaskets, table_rows: int, by_clock: bool) -> Self:
@@ -159,28 +171,39 @@ class Counts(NamedTuple):
         surges = np.zeros(table_rows, np.float32)
         if by_clock:
             surges[codes] = estimate_surges(known, HALF_LIVES)[has_code]
-        return cls(find_neighbours(known, table_rows), stats_by_code, surges)
+
+        shares = best_seller_shares(known, by_clock)
+        best_sellers = np.full(table_rows, shares.min(), np.float32)
+        best_sellers[codes] = shares[has_code]
+        return cls(find_neighbours(known, table_rows), stats_by_code, surges, best_sellers)
 
     def padded(self, table_rows: int) -> "Counts":
         """Returns the counts for a larger table, whose further codes count as the unknown item."""
         codes = np.arange(table_rows)
         codes[len(self.items) :] = UNKNOWN
         starts = np.pad(self.neighbours.starts, (0, table_rows - len(self.items)), mode="edge")
-        return Counts(
-            self.neighbours._replace(starts=starts), self.items[codes], self.surges[codes]
-        )
+        neighbours = self.neighbours._replace(starts=starts)
+        return Counts(neighbours, self.items[codes], self.surges[codes], self.best_sellers[codes])
 
     @property
     def by_clock(self) -> bool:
         """This tells whether the counts were made with recent popularities."""
         return bool(self.items[:, ItemStat.LONG_TERM_POPULARITY].any())
 
+    def overrides(self, codes: Array, is_repeat: Array, affinities: Array) -> Overrides:
+        """Returns the `Overrides` of some (user, item) pairs, given their items' codes."""
+        xp = codes.__array_namespace__()  # This is NumPy, or JAX when an export traces the method.
+        history_sizes = affinities[:, -len(HistorySize) :]
+        has_no_events = history_sizes[:, HistorySize.EVENTS] == 0
+        shares = xp.where(has_no_events, xp.asarray(self.best_sellers)[codes], 0)
+        return Overrides(self.floors(codes, is_repeat), shares)
+
     def floors(self, codes: Array, is_repeat: Array) -> Array:
         """Returns the minimum logit of each (user, item) pair: the log of the item's surge.
 
         It is −∞ without a surge, and where the user has had an item that is seldom repeated.
         """
-        xp = codes.__array_namespace__()  # This is NumPy, or JAX when an export traces the method.
+        xp = codes.__array_namespace__()
         surges = xp.asarray(self.surges)[codes]
         repeat_rates = xp.asarray(self.items[:, ItemStat.REPEAT_RATE])[codes]
         has_floor = (surges > 0) & ((repeat_rates > OFTEN_REPEATED) | ~is_repeat)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy
@@ -24,6 +25,8 @@ from bst_jax.data.store.indexes import changes
 from bst_jax.data.store.splits import SPLITS
 
 MAX_EVENTS = 5_000_000  # Of a larger log, only about this many of the latest events are counted.
+
+_latest: WeakKeyDictionary[Histories, dict[str, KnownBaskets]] = WeakKeyDictionary()
 
 
 class KnownBaskets:
@@ -87,6 +90,16 @@ class KnownBaskets:
     def ease(self) -> Ease:
         """This is EASE, fitted on these events."""
         return fit_ease(self.interactions)
+
+
+def shared_baskets(histories: Histories, before: str) -> KnownBaskets:
+    """Returns `KnownBaskets` that the stages of a run share, so that EASE is fitted only once.
+
+    They are large, so only those of the split that was last asked for are kept.
+    """
+    if before not in _latest.get(histories, {}):
+        _latest[histories] = {before: KnownBaskets(histories, before)}
+    return _latest[histories][before]
 
 
 def _latest_positive_rows(store: EventStore, splits: list[str]) -> np.ndarray:

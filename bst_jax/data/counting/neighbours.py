@@ -17,6 +17,7 @@ own.
 from __future__ import annotations
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy
@@ -40,6 +41,11 @@ _WEIGHTS_BY_DISTANCE = {
     "together": np.where(_DISTANCES == 0, 1.0, 0.0),
 }
 MEASURES = ("ease", *_WEIGHTS_BY_DISTANCE)
+# These weights merge the MEASURES into one closeness.
+_MEASURE_WEIGHTS = np.array([4.0, 1.0, 0.3, 0.2, 0.3], np.float32)
+
+# A run asks for the same neighbours twice: for its first embeddings, and for its second stage.
+_found: WeakKeyDictionary[KnownBaskets, _Entries] = WeakKeyDictionary()
 
 
 class Neighbours(NamedTuple):
@@ -52,9 +58,15 @@ class Neighbours(NamedTuple):
     codes: np.ndarray  # [entries]
     values: np.ndarray  # [entries, MEASURES]
 
+    def closeness(self) -> scipy.sparse.csr_array:
+        """Returns one number for each pair of codes, which merges its MEASURES."""
+        table_rows = len(self.starts) - 1
+        entries = (self.values @ _MEASURE_WEIGHTS, self.codes, self.starts)
+        return scipy.sparse.csr_array(entries, shape=(table_rows, table_rows))
+
 
 class _Entries(NamedTuple):
-    """These are some entries of that matrix, in no particular order."""
+    """These are some entries of that matrix."""
 
     item_codes: np.ndarray
     neighbour_codes: np.ndarray
@@ -67,6 +79,15 @@ def find_neighbours(known: KnownBaskets, table_rows: int) -> Neighbours:
     Up to half of an item's neighbours are those with the largest weights of EASE. The other half
     are those that co-occur with it most often, relative to their popularity.
     """
+    if known not in _found:
+        _found[known] = _entries_by_code(known)
+    entries = _found[known]
+    starts = entries.item_codes.searchsorted(np.arange(table_rows + 1))
+    return Neighbours(starts, entries.neighbour_codes, entries.values)
+
+
+def _entries_by_code(known: KnownBaskets) -> _Entries:
+    """Returns the entries of all items, in the order of their codes."""
     finder = _NeighbourFinder(known)
     no_codes = np.zeros(0, np.int32)
     chunks = [_Entries(no_codes, no_codes, np.zeros((0, len(MEASURES)), np.float32))]
@@ -76,8 +97,7 @@ def find_neighbours(known: KnownBaskets, table_rows: int) -> Neighbours:
     neighbour_codes = np.concatenate([chunk.neighbour_codes for chunk in chunks])
     values = np.concatenate([chunk.values for chunk in chunks])
     order = np.argsort(item_codes, kind="stable")
-    starts = item_codes[order].searchsorted(np.arange(table_rows + 1))
-    return Neighbours(starts, neighbour_codes[order], values[order])
+    return _Entries(item_codes[order], neighbour_codes[order], values[order])
 
 
 class _NeighbourFinder:

@@ -23,23 +23,24 @@ class _Residuals(NamedTuple):
 
 
 def totals(
-    queries_BF: jax.Array, items_SF: jax.Array, counts_S: jax.Array, included_BS: jax.Array
+    queries_BF: jax.Array, items_SF: jax.Array, counts_S: jax.Array, offsets_BS: jax.Array
 ) -> jax.Array:
-    """Returns Σ count · exp(query · item) over the included items, for each query.
+    """Returns Σ count · exp(query · item + offset) over the items, for each query.
 
-    The plain form is `(jnp.exp(queries_BF @ items_SF.T) * included_BS) @ counts_S`.
+    The plain form is `jnp.exp(queries_BF @ items_SF.T + offsets_BS) @ counts_S`. An offset of −∞
+    leaves an item out. The offsets are constants, and get no gradient.
 
     Each item's last column must be 1. One product then gives both the total and its gradient for
     the queries, so the large [B, S] array is read fewer times.
     """
-    return with_gradient(_forward, _backward, queries_BF, items_SF, counts_S, included_BS)
+    return with_gradient(_forward, _backward, queries_BF, items_SF, counts_S, offsets_BS)
 
 
 def _forward(
-    queries_BF: jax.Array, items_SF: jax.Array, counts_S: jax.Array, included_BS: jax.Array
+    queries_BF: jax.Array, items_SF: jax.Array, counts_S: jax.Array, offsets_BS: jax.Array
 ) -> tuple[jax.Array, _Residuals]:
     # A logit is about a log-probability, so exp cannot overflow, and no maximum is subtracted.
-    exp_logits_BS = jnp.exp(jnp.where(included_BS, queries_BF @ items_SF.T, -jnp.inf))
+    exp_logits_BS = jnp.exp(queries_BF @ items_SF.T + offsets_BS)
     item_sums_BF = exp_logits_BS @ (counts_S[:, None] * items_SF)
     totals_B = item_sums_BF[:, -1]
     return totals_B, _Residuals(queries_BF, counts_S, exp_logits_BS, item_sums_BF)

@@ -1,7 +1,8 @@
 """This module has the next-item model's encoder, which sums up each history in one vector.
 
 It uses the timeline model's blocks. There, the query that reads a history is a candidate item.
-Here no item is given, so the query is the history's own latest event.
+Here no item is given, so the query is the history's own latest event, plus a *summary* of all its
+events. Where baskets are large, the latest event is just one line of an order, and says little.
 
 A `Timeline` holds W *windows*, each a run of P consecutive events. Q histories end within each
 window, so a batch has B = W·Q histories.
@@ -15,6 +16,7 @@ from bst_jax.core.batch import CLOCK, WINDOW_STOP, WINDOW_USER, Batch
 from bst_jax.model.custom_parts import call_head
 from bst_jax.model.interfaces import Encoded
 from bst_jax.model.layers import Dropout
+from bst_jax.model.next_item.head import unit_vectors
 from bst_jax.model.timeline.inputs import Attributes, Timeline, recency_features, relate
 from bst_jax.model.timeline.stack import (
     STACK_KEYS,
@@ -22,6 +24,9 @@ from bst_jax.model.timeline.stack import (
     history_attention,
     stack_for,
 )
+
+# In the summary, the n-th latest event has the weight 1 / (n + 1) to this power.
+_SUMMARY_DECAY = 0.5
 
 
 class NextItemEncoder(nn.Module):
@@ -43,8 +48,10 @@ class NextItemEncoder(nn.Module):
     mlp_dims: tuple[int, ...] = (128,)
     logit_scale: float = 12.0  # The model multiplies the cosine of a state and an item by it.
     head: nn.Module | None = None  # a custom head in place of the MLP
+    summary_scale: float = 0.0  # the first weight of the summary in the query; 0 leaves it out
+    logit_scale_rate: float = 0.0  # see `Query`
 
-    config_keys = (*STACK_KEYS, "mlp_dims", "logit_scale")
+    config_keys = (*STACK_KEYS, "mlp_dims", "logit_scale", "logit_scale_rate", "summary_scale")
     family = "next_item"
 
     @property
@@ -60,6 +67,10 @@ class NextItemEncoder(nn.Module):
 
         events_WPD = dropout(timeline.events_WPF / self.encoder_scale, train)
         queries_WQD = dropout(timeline.candidates_WQF / self.encoder_scale, train)
+        if self.summary_scale:
+            gains_D = self.param("summary_gains", nn.initializers.ones, (self.hidden_dim,))
+            summary_WQD = _summary(events_WPD, timeline)
+            queries_WQD += self.summary_scale * gains_D.astype(dtype) * summary_WQD
         memories = blocks.encode_events(events_WPD, timeline, train)
         result = blocks.read(queries_WQD, memories, timeline, train)
 
@@ -79,6 +90,22 @@ class NextItemEncoder(nn.Module):
         for layer, width in enumerate(self.mlp_dims):
             x_BF = nn.silu(nn.Dense(width, dtype=x_BF.dtype, name=f"hidden_{layer}")(x_BF))
         return nn.Dense(self.hidden_dim, dtype=x_BF.dtype, name="output")(x_BF)
+
+
+def _summary(events_WPD: jax.Array, timeline: Timeline) -> jax.Array:
+    """Returns a weighted sum of each history's tokens [W, Q, D], or zeros for an empty history.
+
+    The weights' squares add up to 1. So unrelated events give a sum as large as one token, and
+    events that agree give a larger one.
+    """
+    events_back_WQP = (
+        timeline.candidate_attributes.slot[:, :, None] - timeline.event_attributes.slot[:, None]
+    )
+    weights_WQP = jnp.ones(events_back_WQP.shape, jnp.float32)
+    if timeline.ordered:
+        weights_WQP = (jnp.maximum(events_back_WQP, 1) + 1.0) ** -_SUMMARY_DECAY
+    weights_WQP = unit_vectors(jnp.where(timeline.relations.visible, weights_WQP, 0))
+    return weights_WQP.astype(events_WPD.dtype) @ events_WPD
 
 
 def latest_event_timeline(

@@ -40,6 +40,9 @@ class Query(nn.Module):
 
     scale: float
     log_items: float  # The offset starts at this value, the log of the catalogue's size.
+    # Above 0, the scale is learned, at this share of the learning rate. Training data always asks
+    # for a larger scale, which overfits a small log. At a low rate, only a long training gets one.
+    scale_rate: float = 0.0
 
     @nn.compact
     def __call__(self, state_BD: jax.Array) -> jax.Array:
@@ -49,7 +52,17 @@ class Query(nn.Module):
         hidden_BF = nn.silu(nn.Dense(32, name="hidden")(inputs_BD))
         learned_B1 = nn.Dense(1, kernel_init=nn.initializers.zeros, name="offset")(hidden_BF)
         minus_offset_B1 = -self.log_items - _GAIN * learned_B1
-        return jnp.concatenate([self.scale * direction_BD, minus_offset_B1], axis=-1)
+        return jnp.concatenate([self.learned_scale() * direction_BD, minus_offset_B1], axis=-1)
+
+    def setup(self) -> None:
+        if self.scale_rate:
+            self.log_scale = self.param("log_scale", nn.initializers.zeros, (1,))
+
+    def learned_scale(self) -> jax.Array | float:
+        """Returns the factor on the cosines."""
+        if not self.scale_rate:
+            return self.scale
+        return self.scale * jnp.exp(self.scale_rate * self.log_scale)
 
 
 def lower_offset(query_params: dict, amount: float) -> dict:

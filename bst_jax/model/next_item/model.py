@@ -62,6 +62,13 @@ class NextItemModel(Model):
             name="network",
         )
 
+    @nn.nowrap
+    def logit_scale(self, params: dict) -> float:
+        """Returns the factor on the cosines that the model has with these parameters."""
+        query = _query(self.encoder, self.catalogue_size)
+        scale = query.apply({"params": params["network"][_QUERY]}, method=Query.learned_scale)
+        return jnp.asarray(scale).item()
+
 
 class NextItemNetwork(Network):
     """This is a `NextItemModel` without its tables.
@@ -101,7 +108,7 @@ class NextItemNetwork(Network):
             events_WPD.astype(dtype), token_batch, self.max_history, self.ordered
         )
         encoded = self.encoder(self._add_user_features(timeline, embeddings, batch), train)
-        query = Query(self.encoder.logit_scale, math.log(self.catalogue_size), name=_QUERY)
+        query = _query(self.encoder, self.catalogue_size, name=_QUERY)
         queries_BF = query(encoded.features_BF.astype(jnp.float32))
 
         scored_targets, repeat_columns = batch.target[REPEATS].shape
@@ -137,6 +144,12 @@ class NextItemNetwork(Network):
         if table.width == width:
             return x
         return nn.Dense(width, use_bias=False, name=f"widen_{table.name}")(x)
+
+
+def _query(encoder: Any, catalogue_size: int, name: str | None = None) -> Query:
+    """Returns the `Query` that the encoder's fields describe."""
+    log_items = math.log(catalogue_size)
+    return Query(encoder.logit_scale, log_items, encoder.logit_scale_rate, name=name)
 
 
 def with_logits_raised(params: dict, amount: float) -> dict:
