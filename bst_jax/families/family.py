@@ -118,7 +118,7 @@ class Family(ABC):
         """
         return SecondStage()
 
-    def first_state(self, batcher: Batcher) -> Callable[[State], State] | None:
+    def initializer(self, batcher: Batcher) -> Callable[[State], State] | None:
         """Returns a function that improves on a new model's random state, if the family has one."""
         return None
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from bst_jax.core.errors import UserError
 from bst_jax.core.imports import import_reference
-from bst_jax.data.batches.baskets import Baskets, excludes_seen
+from bst_jax.data.batches.baskets import Baskets, estimate_training_baskets, excludes_seen
 from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.dataset import Dataset
 from bst_jax.data.batches.examples import Split
@@ -47,7 +47,6 @@ from bst_jax.training.state import Params, State
 # A spectral embedding starts with this root mean square. That is ten times the random part's, so
 # the optimizer's first steps do not wipe it out.
 _SPECTRAL_SIZE = 0.1
-_ROWS_TO_COUNT_BASKETS = 2**16  # Loading a run builds its model too, and must not read a large log.
 
 
 class NextItemFamily(Family):
@@ -160,7 +159,7 @@ class NextItemFamily(Family):
         stage = CountsAndRank(candidates, self.config.seed)
         return stage if arrays is None else stage.loaded(arrays)
 
-    def first_state(self, batcher: Batcher) -> Callable[[State], State] | None:
+    def initializer(self, batcher: Batcher) -> Callable[[State], State] | None:
         """Returns the function that adds the spectral embeddings, if the config asks for them."""
         return partial(_with_spectral_embeddings, batcher) if self.train.spectral_init else None
 
@@ -181,10 +180,7 @@ class NextItemFamily(Family):
         """
         if not self.train.dropout_events:
             return 1.0
-        store = batcher.store
-        sample = Baskets(batcher, store.train_rows[:_ROWS_TO_COUNT_BASKETS])
-        basket_count = sample.examples_per_event * len(store.train_rows)
-        baskets_per_item = basket_count / _catalogue_size(store)
+        baskets_per_item = estimate_training_baskets(batcher) / _catalogue_size(batcher.store)
         return (self.train.dropout_events / max(baskets_per_item, self.train.dropout_events)) ** 0.5
 
 

@@ -8,7 +8,7 @@ from bst_jax.evaluation.ranking import MIN_USERS
 from bst_jax.reports.ranking_table import BASELINES, best_rule, figure_with_margin, main_recall
 from bst_jax.reports.text_tables import Rows, without_empty_columns
 
-SLICES = {"new_users": "new users", "short_histories": "users with 1 or 2 events"}
+_TITLES = {"new_users": "new users", "short_histories": "users with 1 or 2 events"}
 SCOPE = (
     "A new user has no event before their basket, and is ranked as an unknown user is served. "
     "Users with 1 or 2 earlier events are among the returning users too. The best rule is the one "
@@ -19,7 +19,7 @@ SCOPE = (
 def table_rows(models: dict[str, dict]) -> Rows:
     """Returns a row for each slice and model. `models` holds each one's `ranking` by its title."""
     rows = []
-    for name, title in SLICES.items():
+    for name, title in _TITLES.items():
         for model, ranking in models.items():
             if figures := ranking.get("slices", {}).get(name):
                 rows.append({"Slice": title, "Ranked by": model} | _cells(figures))
@@ -42,7 +42,7 @@ def warnings(ranking: dict) -> list[str]:
             continue
         rule = best_rule(winners, recall)
         found.append(
-            f"For {SLICES[name]}, the model recommends worse than a simple rule: "
+            f"For {_TITLES[name]}, the model recommends worse than a simple rule: "
             f"{BASELINES[rule]}, with a {recall} of {winners[rule][recall]:.4f} against "
             f"{figures[recall]:.4f}. Use the rule for those users."
         )

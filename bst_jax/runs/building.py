@@ -121,7 +121,7 @@ def build_trainer(
         key, partial(_compile_steps, family, model, dataset.batch_size, last_step, groups)
     )
 
-    initialize = family.first_state(dataset.batcher)
+    initialize = family.initializer(dataset.batcher)
     if warm_start:
         initialize = partial(warm_start.initial_state, family, model.tables, dataset.batcher)
     return Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)

@@ -20,10 +20,9 @@ from bst_jax.data.batches.batcher import Batcher
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.counting.affinities import Affinities, Counts
 from bst_jax.data.counting.known_baskets import KnownBaskets
-from bst_jax.data.counting.period import robust_period
+from bst_jax.data.counting.period import training_precedes_validation
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
-from bst_jax.data.store.indexes import changes
 from bst_jax.evaluation.held_out import HeldOutBaskets
 from bst_jax.evaluation.ranking import RankingMeasure
 from bst_jax.evaluation.top import FullRanker, Ranker
@@ -79,7 +78,7 @@ class CountsAndRank(SecondStage):
         baskets = HeldOutBaskets(batcher, "valid", self._max_baskets(ranking))
         logger.info("Fitting the second stage on %s baskets", f"{len(baskets.users):,}")
         training_baskets = ranking.known_baskets("valid")
-        by_clock = _ends_before_validation(training_baskets, batcher)
+        by_clock = training_precedes_validation(batcher)
         counts = Counts.from_baskets(
             training_baskets, batcher.store.first_free_code("item"), by_clock
         )
@@ -162,18 +161,3 @@ class CountsAndRank(SecondStage):
         # Only `fitted` sets `weights_without_network`. A loaded stage has not seen these baskets.
         was_fitted_here = self.weights_without_network is not None
         return Reranker(weights, out_of_fold=split == "valid" and was_fitted_here)
-
-
-def _ends_before_validation(training: KnownBaskets, batcher: Batcher) -> bool:
-    """Returns whether all users' training events end before validation starts.
-
-    Only then is recent popularity safe to use. Otherwise it would count other users' later events.
-    """
-    if batcher.data.split.by != "time":
-        return False
-    # A split column that came with the log need not follow the clock, so the times are checked.
-    store = batcher.store
-    users = store.users.take(store.valid_rows)
-    times = store.times.take(store.valid_rows)
-    validation = robust_period(times[changes(users, times)])
-    return training.period.end <= validation.start

@@ -1,43 +1,98 @@
-"""This check measures what the refit is worth to the next-item model, on Online Retail.
+"""This check measures the next-item model as it is delivered, on Online Retail's later purchases.
 
     python -m experiments.checks.refitting --path=transactions.parquet --workdir=runs/refitting
 
 A run holds out its newest rows to validate and test, and its refit then trains on those too. The
-check cuts the log at each date in turn, and recommends ten items to each returning customer. It
-compares the recall of the customer's first basket after that date, for these three:
+check cuts the log at each date in turn, trains on what comes before, and recommends ten items to
+each customer. It measures the recall of the customer's first basket after that date, in three ways:
 
-    Buy it again       a rule that lists the items that the customer has bought most often
-    Without a refit    the model as it was tested, which has not trained on the newest rows
-    Delivered          the model that a run delivers by default, after its refit
+    Returning customers   what `recommend` lists
+    New products          what an index of the exported vectors lists, without the known products
+    New customers         what `recommend` lists for a customer who is not in the log
+
+Each is measured for a simple rule, for the model as it was tested, which has not trained on the
+newest rows, and for the model that a run delivers by default, after its refit.
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 from absl import app, flags
 
 from bst_jax import load_config, load_run, train_and_evaluate
+from bst_jax.exporting.writing import write_vectors
 from bst_jax.reports.sweep_tables import with_interval
 from bst_jax.reports.text_tables import markdown
+from bst_jax.serving.saved import open_run
 from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
-_DATES = flags.DEFINE_list("dates", "2011-11-01,2011-11-15", "The dates at which to cut the log.")
+_DATES = flags.DEFINE_list(
+    "dates", "2011-09-01,2011-10-01,2011-11-01", "The dates at which to cut the log."
+)
 _SEEDS = flags.DEFINE_integer("seeds", 3, "The number of seeds, at least 2.")
 
 # `past` and `later` are the purchases before the cut and after it, and `top` the recommendations.
 PURCHASES = """SELECT CustomerID::BIGINT::VARCHAR AS user_id, StockCode AS item_id,
     InvoiceDate::TIMESTAMP AS "timestamp" FROM invoice_lines
     WHERE Quantity > 0 AND CustomerID NOT NULL"""
-TRUTH = """SELECT DISTINCT user_id, item_id FROM (FROM later SEMI JOIN past USING (user_id)
+FIRST_BASKETS = """SELECT DISTINCT user_id, item_id FROM (FROM later
     QUALIFY "timestamp" = min("timestamp") OVER (PARTITION BY user_id))"""
+RETURNING = "FROM first_baskets SEMI JOIN past USING (user_id)"
+NEW_PRODUCTS = f"FROM ({RETURNING}) ANTI JOIN past USING (user_id, item_id)"
+NEW_CUSTOMERS = "FROM first_baskets ANTI JOIN past USING (user_id)"
+
 BUY_AGAIN = """SELECT user_id, item_id FROM past GROUP BY user_id, item_id QUALIFY row_number()
     OVER (PARTITION BY user_id ORDER BY count(*) DESC, max("timestamp") DESC, item_id) <= 10"""
+# It takes a query of (user_id, item_id, score), and keeps each user's best new products.
+BEST_NEW = """SELECT user_id, item_id FROM ({}) ANTI JOIN past USING (user_id, item_id)
+    QUALIFY row_number() OVER (PARTITION BY user_id ORDER BY score DESC, item_id) <= 10"""
+BEST_SELLERS = BEST_NEW.format("""FROM (SELECT DISTINCT user_id FROM truth), (
+    SELECT item_id, count(*) AS score FROM past
+    WHERE "timestamp" > (SELECT max("timestamp") FROM past) - INTERVAL 14 DAY GROUP BY item_id)""")
+NEAREST_VECTORS = BEST_NEW.format("""SELECT user_id, item_id,
+    list_dot_product(users.vector, items.vector) AS score
+    FROM (FROM users SEMI JOIN truth USING (user_id)) AS users, items""")
 RECALL = """SELECT avg((top.item_id NOT NULL)::INT) AS recall
     FROM truth LEFT JOIN top USING (user_id, item_id) GROUP BY user_id ORDER BY user_id"""
+
+
+def recommended(db: duckdb.DuckDBPyConnection, run: Path) -> pa.Table:
+    """Returns what a run recommends to the customers in `truth`."""
+    users = db.sql("SELECT DISTINCT user_id FROM truth").to_arrow_table()
+    return load_run(run).recommend(users)
+
+
+def nearest_vectors(db: duckdb.DuckDBPyConnection, run: Path) -> pa.Table:
+    """Returns the new products whose exported vectors are nearest to those customers'."""
+    folder = run.with_name(f"{run.name}-vectors")
+    if not folder.exists():
+        write_vectors(open_run(run), folder)
+    for name in ("users", "items"):
+        db.read_parquet(str(folder / f"{name}.parquet")).create_view(name)
+    return db.sql(NEAREST_VECTORS).to_arrow_table()
+
+
+class Task(NamedTuple):
+    """A `Task` is one way of measuring a model."""
+
+    title: str
+    truth: str  # the query of the (user_id, item_id) pairs to find
+    rule: str  # the query of a simple rule's lists
+    lists: Callable[[duckdb.DuckDBPyConnection, Path], pa.Table]  # It gives a run's lists.
+
+
+TASKS = (
+    Task("Returning customers", RETURNING, BUY_AGAIN, recommended),
+    Task("New products", NEW_PRODUCTS, BEST_SELLERS, nearest_vectors),
+    Task("New customers", NEW_CUSTOMERS, BEST_SELLERS, recommended),
+)
 
 
 def train_models(log: Path, seed: int) -> dict[str, Path]:
@@ -57,31 +112,22 @@ def train_models(log: Path, seed: int) -> dict[str, Path]:
     return {"Without a refit": stale, "Delivered": delivered}
 
 
-def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
-    """Trains on the log up to this date, and returns the table's row."""
-    purchases = db.sql(PURCHASES)
-    purchases.filter(f"timestamp < '{np.datetime64(date)}'").create_view("past")
-    purchases.filter(f"timestamp >= '{np.datetime64(date)}'").create_view("later")
-    log = Path(_WORKDIR.value, f"{date}.csv")
-    db.sql("FROM past").write_csv(str(log))
-    db.sql(TRUTH).create_view("truth")
-    users = db.sql("SELECT DISTINCT user_id FROM truth").to_arrow_table()
+def measure_task(
+    db: duckdb.DuckDBPyConnection, task: Task, runs_by_seed: list[dict[str, Path]]
+) -> dict[str, str]:
+    """Returns the table's cells for one task."""
+    db.sql(task.truth).create_view("truth")
 
     def recall_by_user(recommendations: object) -> np.ndarray:
         db.register("top", recommendations)
         return db.sql(RECALL).fetchnumpy()["recall"]
 
-    rule_recalls = recall_by_user(db.sql(BUY_AGAIN))
-    row = {
-        "The log ends": date,
-        "Customers": f"{len(users):,}",
-        "Buy it again": f"{rule_recalls.mean():.3f}",
-    }
+    rule_recalls = recall_by_user(db.sql(task.rule))
+    row = {"Customers": f"{len(rule_recalls):,}", "The rule": f"{rule_recalls.mean():.3f}"}
 
-    runs_by_seed = [train_models(log, seed) for seed in range(_SEEDS.value)]
     recalls = {}  # Each has a row for each seed, and a column for each customer.
     for title in runs_by_seed[0]:
-        by_seed = [recall_by_user(load_run(runs[title]).recommend(users)) for runs in runs_by_seed]
+        by_seed = [recall_by_user(task.lists(db, runs[title])) for runs in runs_by_seed]
         recalls[title] = np.stack(by_seed)
         row[title] = f"{recalls[title].mean():.3f}"
 
@@ -91,12 +137,29 @@ def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> dict[str, str]:
     return row
 
 
+def measure_date(db: duckdb.DuckDBPyConnection, date: str) -> list[dict[str, str]]:
+    """Trains on the log up to this date, and returns a row of the table for each task."""
+    purchases = db.sql(PURCHASES)
+    purchases.filter(f"timestamp < '{np.datetime64(date)}'").create_view("past")
+    purchases.filter(f"timestamp >= '{np.datetime64(date)}'").create_view("later")
+    db.sql(FIRST_BASKETS).create_view("first_baskets")
+    log = Path(_WORKDIR.value, f"{date}.csv")
+    db.sql("FROM past").write_csv(str(log))
+
+    runs_by_seed = [train_models(log, seed) for seed in range(_SEEDS.value)]
+    return [
+        {"Measured on": task.title, "The log ends": date} | measure_task(db, task, runs_by_seed)
+        for task in TASKS
+    ]
+
+
 def main(_: list[str]) -> None:
-    """Prints a row for each date."""
+    """Prints a row for each task and date."""
     Path(_WORKDIR.value).mkdir(parents=True, exist_ok=True)
     with duckdb.connect() as db:
         db.sql("FROM query_table(?)", params=[_PATH.value]).create_view("invoice_lines")
-        print(markdown([measure_date(db, date) for date in _DATES.value]))
+        rows = [row for date in _DATES.value for row in measure_date(db, date)]
+    print(markdown(rows))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,14 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from bst_jax import UserError, build_model, load_config, load_dataset
 from bst_jax.core.batch import WINDOW_STOP
 from bst_jax.data.batches import basket_contents, basket_gatherer
 from bst_jax.data.batches.baskets import Baskets
+from bst_jax.data.batches.popularity_drift import PopularityDrift
 from bst_jax.data.batches.shared_items import unmarked
 from bst_jax.data.derived import repeats
 from bst_jax.training.basket_loss import softmax_loss
@@ -89,15 +91,17 @@ def test_the_loss_is_the_plain_softmax(labelled):
 
 
 def plain_drifts(store):
-    """Returns [eras, items], from a loop over the eras."""
+    """Returns [training rows, items], from a loop over the eras that hold any row."""
     rows = store.train_rows
-    eras = np.searchsorted(store.schema.era_edges, store.times[rows], "right")
     # One further item stands for those that are not followed.
     faded, log_shares = np.zeros(store.schema.fields["item"].in_training + 1), []
-    for era in range(32):
-        faded = faded / 2 + np.bincount(store.items[rows[eras == era]], minlength=len(faded))
+    eras = np.searchsorted(store.schema.era_edges, store.times[rows], "right")
+    eras = np.unique(eras, return_inverse=True)[1]
+    for era in range(eras.max() + 1):
+        faded *= 0.5 ** (32 * np.mean(eras == era))
+        faded += np.bincount(store.items[rows[eras == era]], minlength=len(faded))
         log_shares.append(np.log((faded + 1) / (faded + 1).sum())[:-1])
-    return np.array([log_shares[0], *log_shares[:-1]]) - log_shares[-1]
+    return np.array([log_shares[0], *log_shares[:-1]])[eras] - log_shares[-1]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -109,16 +113,38 @@ def test_soft_labels_margin_and_drift_give_the_plain_loss(seed):
     store, losses = case.dataset.store, []
     drifts = plain_drifts(store)
     catalogue = store.item_rows[: store.schema.fields["item"].in_training]
-    for row in store.train_rows:
+    for row, drift in zip(store.train_rows, drifts, strict=True):
         own = store.train_rows[store.users[store.train_rows] == store.users[row]]
         logits = case.apply(case.params, case.batcher.candidates(row, catalogue)).logits["label"]
-        logits += drifts[np.searchsorted(store.schema.era_edges, store.times[row], "right")]
+        logits += drift
         logits -= 0.7 * np.isin(np.arange(len(catalogue)), store.items[own[own < row]])
         labels = store.items[own[own >= row][:4]]
         weights = 0.5 ** np.arange(len(labels))
         losses.append(-jax.nn.log_softmax(logits)[labels] @ weights / weights.sum())
     assert abs(drifts).max() > 0.3
     assert next(case.epoch_losses(1)) == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("days", [10, 1000])
+def test_a_steady_popularity_has_no_drift_however_coarse_the_times(days):
+    rng = np.random.default_rng(0)
+    events = {
+        "user_id": rng.integers(1000, 3000, 40_000),
+        "item_id": rng.zipf(1.3, 40_000) % 100,
+        "timestamp": START + 86_400 * rng.integers(days, size=40_000),
+    }
+    store = load_dataset(load_config("log.py:next_item", NEXT_ITEM), events=pa.table(events)).store
+    best_sellers = np.argsort(-np.bincount(store.items))[:5]
+    assert abs(PopularityDrift.in_training(store).in_all_eras(best_sellers).mean()) < 0.1
+
+
+def test_an_item_that_the_user_only_skipped_gets_no_margin():
+    events = [e | {"label": at % 2} for at, e in enumerate(EVENTS)]
+    options = {"train.repeat_margin": 0.5, "data.seen": "include"}
+    batch, choices = Case(ONE_STEP | options, events).dataset.stream.batches(0, 1)
+    was_met, was_liked = batch.target["repeats"][:, :2].T > 0
+    assert (was_met & ~was_liked).any() and was_liked.any()
+    np.testing.assert_array_equal(choices.adjustments_BK.ravel(), -0.5 * was_liked)
 
 
 def test_drawn_items_give_nearly_that_loss_on_average(monkeypatch):

@@ -136,3 +136,10 @@ def test_lost_results_are_named_and_can_be_written_again(original, copy, caplog)
     train_and_evaluate(original[0], copy)
     whole = (original[1] / "predictions.parquet").read_bytes()
     assert (copy / "predictions.parquet").read_bytes() == whole and (copy / "report.html").exists()
+
+
+def test_a_folder_may_be_given_by_a_path_that_steps_back(original, tmp_path):
+    (tmp_path / "beside").mkdir()
+    folder = tmp_path / "beside/../run"
+    train_and_evaluate(original[0], folder)
+    assert len(load_run(folder).rank(["i1", "i2"], user="u1")) == 2

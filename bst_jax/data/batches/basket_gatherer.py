@@ -14,8 +14,8 @@ Where a set has too many items, some are sampled, and each sampled item counts f
 it stands for. This is the log-Q correction of a sampled softmax.
 
 An *adjustment* is added to a logit in the loss alone, so the network learns the logit less that
-amount. It holds the drift of the item's popularity (see `popularity_drift.py`). For a repeat, which
-is an item that the user has had, `train.repeat_margin` is subtracted from it.
+amount. It holds the drift of the item's popularity (see `popularity_drift.py`). If the user has had
+a positive event with the item, `train.repeat_margin` is subtracted from it.
 
 In the shapes, B counts the baskets, K a basket's personal items, S the shared items, E the eras of
 the drift, and W the 32-bit words that hold one bit for each shared item.
@@ -41,6 +41,7 @@ from bst_jax.data.batches.popularity_drift import PopularityDrift
 from bst_jax.data.batches.shared_items import PersonalItemMarks, SharedItems
 from bst_jax.data.batches.window_gatherer import gather_windows, scoring_windows
 from bst_jax.data.batches.windows import WindowShape
+from bst_jax.data.counting.period import training_precedes_validation
 from bst_jax.data.derived.positions import BASKET_ERA, Era
 from bst_jax.data.derived.repeats import Repeats
 from bst_jax.data.draws import fractions
@@ -89,7 +90,7 @@ class SoftmaxItems(NamedTuple):
         size = shared_item_count(min(len(items), train.softmax_items), windows)
         shared = SharedItems(items, events_by_item.clip(min=1), size)
         # Under another split, the held-out baskets do not lie at the end of the training period.
-        has_drift = train.correct_drift and batcher.data.split.by == "time"
+        has_drift = train.correct_drift and training_precedes_validation(batcher)
         drift = PopularityDrift.in_training(store) if has_drift else PopularityDrift.none()
         item_rows = training_item_rows(store)
         return cls(item_rows, shared, drift, baskets.max_size, excludes_seen(batcher))
@@ -189,7 +190,7 @@ class BasketGatherer:
         batch.target[REPEATS] = repeat_features
 
         eras_B = self._drift.eras(store.times.take(rows))
-        is_repeat_BK = repeat_features[:, RepeatColumn.ITEM_EVENTS].reshape(-1, slots) > 0
+        is_repeat_BK = repeat_features[:, RepeatColumn.ITEM_POSITIVES].reshape(-1, slots) > 0
         adjustments_BK = self._drift.in_era(personal_BK, eras_B[:, None])
         adjustments_BK[is_repeat_BK] -= self._repeat_margin
         choices = Choices(

@@ -16,6 +16,9 @@ from bst_jax.data.store.indexes import changes
 # A repeat is a positive whose user has had its item before. If repeats are a smaller share of the
 # positives than this, `data.seen="auto"` leaves a user's earlier items out of recommendations.
 RARE_REPEATS = 0.01
+# The number of baskets is estimated from this many blocks of this many consecutive rows.
+_SAMPLE_BLOCKS = 64
+_ROWS_PER_BLOCK = 1024
 
 
 class Baskets:
@@ -66,6 +69,14 @@ class Baskets:
         basket_item_keys = basket_ids * self.store.item_count + self.store.items.take(rows)
         _, first_occurrences = np.unique(basket_item_keys, return_index=True)
         return basket_ids[first_occurrences], rows[first_occurrences]
+
+
+def estimate_training_baskets(batcher: Batcher) -> float:
+    """Returns about how many baskets the training split has, without reading all of a large log."""
+    rows = batcher.store.train_rows
+    stride = max(len(rows) // _SAMPLE_BLOCKS, _ROWS_PER_BLOCK)
+    blocks = [rows[start : start + _ROWS_PER_BLOCK] for start in range(0, len(rows), stride)]
+    return Baskets(batcher, np.concatenate(blocks)).examples_per_event * len(rows)
 
 
 def excludes_seen(batcher: Batcher) -> bool:

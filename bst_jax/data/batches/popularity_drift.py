@@ -9,7 +9,8 @@ The drift explains what was in fashion at the time. What is left for the network
 user's taste, under the popularity at the end. Scoring adds nothing, so this costs nothing to serve.
 It is the logit adjustment for label shift (Menon et al., arXiv 2007.07314).
 
-An *era* is one of the spans of the training period that have equally many rows.
+An *era* is one of the spans of the training period that have equally many rows, as far as the
+timestamps allow. If those are whole days, an era holds at least a day.
 """
 
 from typing import NamedTuple, Self
@@ -22,7 +23,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.data.store.training_period import era_edges
 
 MAX_ITEMS = 2**16  # Only this many of the most frequent items are followed one by one.
-FADE = 0.5  # An era's events count this much less with each era that follows it.
+HALF_LIFE = 1 / 32  # An event's weight halves each time this share of all events has followed it.
 PRIOR_EVENTS = 1.0  # Each item gets this many further events, so no popularity is 0.
 
 
@@ -41,7 +42,9 @@ class PopularityDrift(NamedTuple):
     @classmethod
     def in_training(cls, store: EventStore) -> Self:
         """Returns the drifts that the positive training events show."""
-        edges = np.array(era_edges(store), np.int64)
+        # Rows with equal times give equal edges, and an era between those would be empty.
+        edges = np.unique(era_edges(store))
+        edges = edges[edges > store.schema.splits["train"].start]
         events_by_item = training_events_by_item(store)
         followed = np.argsort(-events_by_item, kind="stable")[:MAX_ITEMS]
         followed = followed[events_by_item[followed] > 0]
@@ -54,9 +57,10 @@ class PopularityDrift(NamedTuple):
             rows = rows[store.labels.take(rows) == 1]
             eras = edges.searchsorted(store.times.take(rows), "right")
             np.add.at(counts, (rows_by_item.take(store.items.take(rows)), eras), 1)
+        era_shares = counts.sum(0) / counts.sum()
         counts[-1] = 0  # These items are too rare to have a trend, and only get the prior.
 
-        log_popularity = _log_popularity_after_each_era(counts)
+        log_popularity = _log_popularity_after_each_era(counts, era_shares)
         # An era's own events hold the labels, so it takes the popularity at its start. The first
         # era has no earlier one, and takes its own.
         at_start = np.hstack([log_popularity[:, :1], log_popularity[:, :-1]])
@@ -76,10 +80,10 @@ class PopularityDrift(NamedTuple):
         return self.table[self.rows_by_item.take(items, mode="clip"), eras]
 
 
-def _log_popularity_after_each_era(counts: np.ndarray) -> np.ndarray:
+def _log_popularity_after_each_era(counts: np.ndarray, era_shares: np.ndarray) -> np.ndarray:
     """Returns the log of each item's share of the faded events, given [items, eras] counts."""
     faded = counts.copy()
     for era in range(1, counts.shape[1]):
-        faded[:, era] += FADE * faded[:, era - 1]
+        faded[:, era] += 0.5 ** (era_shares[era] / HALF_LIFE) * faded[:, era - 1]
     faded += PRIOR_EVENTS
     return np.log(faded / faded.sum(0))

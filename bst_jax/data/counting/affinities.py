@@ -124,7 +124,7 @@ class WeightedHistories(NamedTuple):
 
 
 class Overrides(NamedTuple):
-    """These overrule the second stage's MLPs, in the cases that they were not fitted on.
+    """These overrule the second stage's MLPs, in cases that validation has too few of to fit on.
 
     Each has an entry for each (user, item) pair.
     """

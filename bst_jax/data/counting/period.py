@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bst_jax.data.batches.batcher import Batcher
+from bst_jax.data.store.events import EventStore, evenly_sampled
+from bst_jax.data.store.indexes import changes
+
 # The baskets to ignore at each end, since their dates may be wrong: a share, and a minimum number.
 OUTLIER_SHARE = 0.001
 MIN_OUTLIERS = 3
@@ -43,3 +47,22 @@ def robust_period(basket_times: np.ndarray) -> Period:
     outliers = min(outliers, count // 4)  # A tiny log keeps its middle half.
     sorted_times = np.sort(basket_times)
     return Period(start=int(sorted_times[outliers]), end=int(sorted_times[count - 1 - outliers]))
+
+
+def training_precedes_validation(batcher: Batcher) -> bool:
+    """Returns whether all users' training events end before validation starts.
+
+    Only then is recent popularity safe to use. Otherwise it would count other users' later events.
+    """
+    if batcher.data.split.by != "time":
+        return False
+    # A split column that came with the log need not follow the clock, so the times are checked.
+    store = batcher.store
+    return _period_of(store, store.train_rows).end <= _period_of(store, store.valid_rows).start
+
+
+def _period_of(store: EventStore, rows: np.ndarray) -> Period:
+    """Returns the period of these rows' baskets, from a sample if there are many."""
+    rows = evenly_sampled(rows)
+    times = store.times.take(rows)
+    return robust_period(times[changes(store.users.take(rows), times)])

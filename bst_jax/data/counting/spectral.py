@@ -18,7 +18,8 @@ MAX_ITEMS = 2**16  # Only this many of the best-connected items are embedded, to
 # This share of the mean degree is added to each item's. Without it, every small island of items
 # would take one of the eigenvectors for itself.
 DEGREE_SMOOTHING = 0.1
-_TOLERANCE = 1e-3  # of the eigenvalues
+_TOLERANCE = 5e-4  # of the eigenvalues
+_JITTER = 1e-3
 
 
 class SpectralEmbeddings(NamedTuple):
@@ -46,13 +47,27 @@ def spectral_embeddings(neighbours: Neighbours, width: int) -> SpectralEmbedding
     smoothed_degrees = degrees[codes] + DEGREE_SMOOTHING * degrees[codes].mean()
     scaling = scipy.sparse.diags_array(smoothed_degrees**-0.5)
     normalised = scaling @ graph[codes][:, codes] @ scaling
-    start = np.random.default_rng(0).normal(size=len(codes)).astype(np.float32)
-    values, vectors = scipy.sparse.linalg.eigsh(
-        normalised, width + 1, which="LA", v0=start, tol=_TOLERANCE
-    )
-
-    # An eigenvector's sign is arbitrary. It is fixed here, so that all hosts agree on it.
-    signs = np.where(start @ vectors < 0, -1, 1)
-    vectors = (vectors * signs * values)[:, :width]  # The eigenvalues ascend.
+    values, vectors = _leading_eigenvectors(normalised, width + 1)
+    vectors = (vectors * values)[:, :width]
     sizes = np.sqrt(np.square(vectors).mean(1, keepdims=True))
     return SpectralEmbeddings(codes, (vectors / sizes.clip(min=1e-12)).astype(np.float32))
+
+
+def _leading_eigenvectors(
+    matrix: scipy.sparse.csr_array, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the largest eigenvalues in ascending order, and their eigenvectors as columns.
+
+    Every call gives the same result, so that all hosts and all repeats of a run agree.
+    """
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=matrix.shape[0]).astype(np.float32)
+    # Where eigenvalues are equal, the solver restarts from a vector that it draws without a seed.
+    # The jitter parts them. The 1 moves them away from 0, since the tolerance is a relative one.
+    diagonal = 1 + _JITTER * rng.uniform(-1, 1, len(start)).astype(np.float32)
+    shifted = matrix + scipy.sparse.diags_array(diagonal)
+    values, vectors = scipy.sparse.linalg.eigsh(
+        shifted, count, which="LA", v0=start, tol=_TOLERANCE
+    )
+    signs = np.where(start @ vectors < 0, -1, 1)  # An eigenvector's sign is arbitrary.
+    return values - 1, vectors * signs
