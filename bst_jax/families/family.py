@@ -7,7 +7,7 @@ values, such as `:best`.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -24,6 +24,7 @@ from bst_jax.data.batches.stream import TrainingStream
 from bst_jax.data.store.events import EventStore
 from bst_jax.families.parts import Parts
 from bst_jax.model.base import Model
+from bst_jax.model.embedding import InputTables
 from bst_jax.model.encoders import ENCODERS
 from bst_jax.model.interfaces import Traits
 from bst_jax.scoring.scorer import Scorer
@@ -31,7 +32,8 @@ from bst_jax.second_stage.interface import SecondStage
 from bst_jax.settings import DataSettings, TrainSettings
 from bst_jax.training.compilation import build_or_reuse
 from bst_jax.training.losses import Objective
-from bst_jax.training.state import Params, State
+from bst_jax.training.state import Params
+from bst_jax.training.tables import AddedRows
 
 # These are the `model.` keys that some shipped encoder reads.
 _ENCODER_KEYS = {key for encoder in ENCODERS.values() for key in Traits.of(encoder).config_keys}
@@ -118,9 +120,9 @@ class Family(ABC):
         """
         return SecondStage()
 
-    def initializer(self, batcher: Batcher) -> Callable[[State], State] | None:
-        """Returns a function that improves on a new model's random state, if the family has one."""
-        return None
+    def first_rows(self, batcher: Batcher, tables: InputTables) -> dict[str, AddedRows]:
+        """Returns what a new model adds to its tables' random first rows, by the table's name."""
+        return {}
 
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Returns weights that score on `store` as these did on `earlier`, their training store."""

@@ -8,7 +8,7 @@ so that the model can learn fashions.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -36,13 +36,15 @@ from bst_jax.families.family import Family
 from bst_jax.families.tables import window_tables
 from bst_jax.model.base import Model
 from bst_jax.model.custom_parts import refuse_leaky_head
+from bst_jax.model.embedding import InputTables
 from bst_jax.model.next_item.model import NextItemModel, with_logits_raised
 from bst_jax.scoring.next_item import NextItemScorer
 from bst_jax.second_stage.counts_and_rank import CountsAndRank
 from bst_jax.second_stage.interface import SecondStage
 from bst_jax.training.basket_loss import custom_loss, softmax_loss
 from bst_jax.training.losses import Objective
-from bst_jax.training.state import Params, State
+from bst_jax.training.state import Params
+from bst_jax.training.tables import AddedRows
 
 # A spectral embedding starts with this root mean square. That is ten times the random part's, so
 # the optimizer's first steps do not wipe it out.
@@ -159,9 +161,14 @@ class NextItemFamily(Family):
         stage = CountsAndRank(candidates, self.config.seed)
         return stage if arrays is None else stage.loaded(arrays)
 
-    def initializer(self, batcher: Batcher) -> Callable[[State], State] | None:
-        """Returns the function that adds the spectral embeddings, if the config asks for them."""
-        return partial(_with_spectral_embeddings, batcher) if self.train.spectral_init else None
+    def first_rows(self, batcher: Batcher, tables: InputTables) -> dict[str, AddedRows]:
+        """Returns the items' spectral embeddings from the training baskets, if they are wanted."""
+        if not self.train.spectral_init:
+            return {}
+        items = next(table for table in tables.token if table.field == "item")
+        neighbours = find_neighbours(shared_baskets(batcher.histories, "valid"), items.rows)
+        codes, vectors = spectral_embeddings(neighbours, items.width)
+        return {items.name: AddedRows(codes.astype(np.int32), _SPECTRAL_SIZE * vectors)}
 
     def adapt_params(self, params: Params, earlier: EventStore, store: EventStore) -> Params:
         """Raises the logits by as much as a larger catalogue would lower them.
@@ -182,17 +189,6 @@ class NextItemFamily(Family):
             return 1.0
         baskets_per_item = estimate_training_baskets(batcher) / _catalogue_size(batcher.store)
         return (self.train.dropout_events / max(baskets_per_item, self.train.dropout_events)) ** 0.5
-
-
-def _with_spectral_embeddings(batcher: Batcher, state: State) -> State:
-    """Returns the state with the training baskets' spectral embeddings added to the items'."""
-    items = state.tables["item"]
-    table = np.array(items.value)
-    table_rows, width = table.shape
-    neighbours = find_neighbours(shared_baskets(batcher.histories, "valid"), table_rows)
-    embeddings = spectral_embeddings(neighbours, width)
-    table[embeddings.codes] += _SPECTRAL_SIZE * embeddings.vectors
-    return state._replace(tables=state.tables | {"item": items.restarted_at(table)})
 
 
 def _catalogue_size(store: EventStore) -> int:

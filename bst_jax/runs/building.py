@@ -109,7 +109,7 @@ def build_trainer(
 ) -> Trainer:
     """Builds the model, its optimizers and its training step, and compiles nothing yet.
 
-    The first weights are the family's, unless a `warm_start` gives them.
+    The first weights are new, unless a `warm_start` gives them.
     """
     family = family_of(config)
     model = _checked_model(family, dataset)
@@ -121,10 +121,12 @@ def build_trainer(
         key, partial(_compile_steps, family, model, dataset.batch_size, last_step, groups)
     )
 
-    initialize = family.initializer(dataset.batcher)
+    initialize = None
     if warm_start:
         initialize = partial(warm_start.initial_state, family, model.tables, dataset.batcher)
-    return Trainer(dataset, compiled, config.seed, family.train.steps_per_dispatch, initialize)
+    first_rows = partial(family.first_rows, dataset.batcher, model.tables)
+    steps_per_dispatch = family.train.steps_per_dispatch
+    return Trainer(dataset, compiled, config.seed, steps_per_dispatch, initialize, first_rows)
 
 
 def _length_groups(model: Model, dataset: Dataset) -> tuple[LengthGroup, ...]:

@@ -8,6 +8,7 @@ row, so momentum and weight decay also move the rows that the batch did not read
 moves only the rows that the batch looked up.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -78,6 +79,22 @@ def read_rows(table: jax.Array, ids: jax.Array, is_split: bool) -> jax.Array:
     local_rows = _local_rows(all_ids, len(table))
     answers = table.at[local_rows].get(mode="fill", fill_value=0)
     return lax.psum_scatter(answers, AXIS)
+
+
+class AddedRows(NamedTuple):
+    """These are vectors to add to some of a table's random first rows."""
+
+    ids: Any  # [rows], all distinct
+    values: Any  # [rows, width]
+
+
+@partial(
+    jax.pmap, axis_name=AXIS, in_axes=(0, None), static_broadcasted_argnums=2, donate_argnums=0
+)
+def add_first_rows(table: Weights, rows: AddedRows, is_split: bool) -> Weights:
+    """Returns an untrained table plus these rows. Of a split table, each device adds its own."""
+    ids = _local_rows(rows.ids, len(table.value)) if is_split else rows.ids
+    return table.restarted_at(table.value.at[ids].add(rows.values, mode="drop"))
 
 
 class TableGradient(NamedTuple):
