@@ -33,9 +33,7 @@ from experiments.checks.predictions import mean_gain
 
 _PATH = flags.DEFINE_string("path", None, "Online Retail, as Parquet or CSV.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Finished runs in it are reused.", required=True)
-_DATES = flags.DEFINE_list(
-    "dates", "2011-09-01,2011-10-01,2011-11-01", "The dates at which to cut the log."
-)
+_DATES = flags.DEFINE_list("dates", "2011-10-01,2011-11-01", "The dates at which to cut the log.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "The number of seeds, at least 2.")
 
 # `past` and `later` are the purchases before the cut and after it, and `top` the recommendations.

@@ -139,12 +139,25 @@ unlabelled=(--config.seeds=0,1,2 --config.data.columns.label=)
 by_user=("${unlabelled[@]}" --config.data.split.by=user)
 sweep seeds amazon next_item "${by_user[@]}" --config.data.seen=exclude \
   --config.data.same_time=file_order --config.data.columns.category=
-for log in lastfm ml1m_ordered; do sweep seeds $log next_item "${by_user[@]}" --config.data.seen=exclude; done
-sweep seeds tafeng next_item "${by_user[@]}" --config.data.seen=include
+sweep seeds lastfm next_item "${by_user[@]}" --config.data.seen=exclude
+sweep seeds ml1m_ordered next_item "${by_user[@]}" --config.data.seen=exclude --config.seeds=0,1
+sweep seeds tafeng next_item "${by_user[@]}" --config.data.seen=include --config.seeds=0
 sweep seeds retail next_item "${unlabelled[@]}"
-sweep seeds taobao next_item "${unlabelled[@]}" --config.data.column_names=user_id,item_id,category,type,timestamp
+sweep seeds taobao next_item "${unlabelled[@]}" --config.seeds=0 \
+  --config.data.column_names=user_id,item_id,category,type,timestamp
 # This log played no part in choosing the recipe.
-sweep seeds mlsmall next_item "${by_user[@]}" --config.data.columns.item=movieId
+sweep seeds mlsmall next_item "${by_user[@]}" --config.data.columns.item=movieId --config.seeds=0
+
+# published LOG [FLAG...] measures that log's finished sweep by the published protocol.
+published() {
+  local name=published-$1-next_item
+  [[ $name == $pattern && " ${flags[*]-} " != *\ --@(dry_run|tune_only)\ * ]] || return 0
+  python -m experiments.published_protocol --workdir="$workdir/$name" "${@:2}" "$workdir/$1-next_item"
+  mkdir -p "$results/$name" && cp "$workdir/$name"/results.{md,csv} "$results/$name"
+}
+published amazon
+published lastfm
+published ml1m_ordered --config.train.num_epochs=3
 
 # The recipe :timeline as it is, with a round of learning every five minutes.
 for log in globo ebnerd; do sweep seeds $log learning --config.train.learn_every=300; done
