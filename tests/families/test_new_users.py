@@ -19,7 +19,8 @@ ITEMS = [f"i{n}" for n in range(300)]
 @pytest.mark.parametrize("by_clock", [True, False])
 def test_the_shares_weigh_an_event_by_its_age_and_its_baskets_size(by_clock):
     events = purchases()
-    known, _, ids = all_counted(events)
+    known, counts, ids = all_counted(events)
+    table_rows = len(counts.items)
     start, end = np.array(known.period) / 1e6
     sizes = Counter((e["user_id"], e["timestamp"]) for e in events)
     weights = dict.fromkeys(ids, 0.0)
@@ -29,8 +30,9 @@ def test_the_shares_weigh_an_event_by_its_age_and_its_baskets_size(by_clock):
             0.5 ** (age / HALF_LIFE) / sizes[e["user_id"], e["timestamp"]] ** 0.5
         )
     shares = np.array([*weights.values()]) / sum(weights.values())
-    expected = (1 - PRIOR_SHARE) * shares + PRIOR_SHARE / len(ids)
-    np.testing.assert_allclose(best_seller_shares(known, by_clock), expected)
+    expected = (1 - PRIOR_SHARE) * shares + PRIOR_SHARE / table_rows
+    found = best_seller_shares(known, table_rows, by_clock)
+    np.testing.assert_allclose(found[known.codes], expected, rtol=1e-6)
 
 
 @pytest.fixture(scope="module")

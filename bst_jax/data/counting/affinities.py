@@ -172,9 +172,7 @@ class Counts(NamedTuple):
         if by_clock:
             surges[codes] = estimate_surges(known, HALF_LIVES)[has_code]
 
-        shares = best_seller_shares(known, by_clock)
-        best_sellers = np.full(table_rows, shares.min(), np.float32)
-        best_sellers[codes] = shares[has_code]
+        best_sellers = best_seller_shares(known, table_rows, by_clock)
         return cls(find_neighbours(known, table_rows), stats_by_code, surges, best_sellers)
 
     def padded(self, table_rows: int) -> "Counts":

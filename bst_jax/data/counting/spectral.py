@@ -7,6 +7,8 @@ counts already say which items belong together (see `neighbours.py`). So each it
 An item's *code* is its row in the embedding table.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
