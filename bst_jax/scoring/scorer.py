@@ -27,7 +27,8 @@ from bst_jax.scoring.pair_ranker import PairRanker
 from bst_jax.scoring.placement import OneDevice, PlacedModel, Placement
 from bst_jax.training.state import Params
 
-PAIRS_PER_CALL = 4096  # the size of the calls of `apply_in_calls`
+# This is the size of the calls of `apply_in_calls`. Even a small request pays for a whole one.
+PAIRS_PER_CALL = 1024
 
 
 class Scorer:
