@@ -30,7 +30,9 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[Counts, RankWeights]:
         arrays = _convert_earlier_format(arrays)
     # The template gives only the structure and the names. All of its arrays are replaced.
     empty = np.zeros(0)
-    empty_counts = Counts(Neighbours(empty, empty, empty), empty, empty, empty)
+    empty_counts = Counts(
+        Neighbours(empty, empty, empty), items=empty, surges=empty, best_sellers=empty
+    )
     template = {"counts": empty_counts, "weights": weight_structure()}
     for name in flatten_by_name(template):
         if name not in arrays:

@@ -89,7 +89,7 @@ class SoftmaxItems(NamedTuple):
         # An item that occurs only as behaviour (events that only enter histories) can be drawn too.
         size = shared_item_count(min(len(items), train.softmax_items), windows)
         shared = SharedItems(items, events_by_item.clip(min=1), size)
-        # Under another split, the held-out baskets do not lie at the end of the training period.
+        # The latest popularity suits the held-out baskets only if they come after training.
         has_drift = train.correct_drift and training_precedes_validation(batcher)
         drift = PopularityDrift.in_training(store) if has_drift else PopularityDrift.none()
         item_rows = training_item_rows(store)

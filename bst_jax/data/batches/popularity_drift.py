@@ -7,7 +7,7 @@ garden chairs at Christmas. So training adds a *drift* to each logit:
 
 The drift explains what was in fashion at the time. What is left for the network to learn is the
 user's taste, under the popularity at the end. Scoring adds nothing, so this costs nothing to serve.
-It is the logit adjustment for label shift (Menon et al., arXiv 2007.07314).
+It is a logit adjustment for label shift.
 
 An *era* is one of the spans of the training period that have equally many rows, as far as the
 timestamps allow. If those are whole days, an era holds at least a day.
@@ -32,7 +32,9 @@ class PopularityDrift(NamedTuple):
 
     edges: np.ndarray  # the times at which one era ends and the next begins
     table: np.ndarray  # [rows, eras]; the last row is that of all the items that are not followed
-    rows_by_item: np.ndarray  # An item beyond its end takes its last entry.
+    # Each item's row of `table`. An item number past its end takes the last entry, so that `none`
+    # needs just one.
+    rows_by_item: np.ndarray
 
     @classmethod
     def none(cls) -> Self:

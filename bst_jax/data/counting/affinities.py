@@ -124,9 +124,9 @@ class WeightedHistories(NamedTuple):
 
 
 class Overrides(NamedTuple):
-    """These overrule the second stage's MLPs, in cases that validation has too few of to fit on.
+    """These overrule the second stage's MLPs for surging items and for users without events.
 
-    Each has an entry for each (user, item) pair.
+    Validation has too few such cases to fit on. Each array has an entry for each (user, item) pair.
     """
 
     floors: Array  # the minimum of the corrected logit; see `Counts.floors`

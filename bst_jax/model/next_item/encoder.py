@@ -25,7 +25,7 @@ from bst_jax.model.timeline.stack import (
     stack_for,
 )
 
-# In the summary, the n-th latest event has the weight 1 / (n + 1) to this power.
+# In the summary, the n-th latest event has the weight (n + 1) ** -_SUMMARY_DECAY.
 _SUMMARY_DECAY = 0.5
 
 
@@ -48,7 +48,7 @@ class NextItemEncoder(nn.Module):
     mlp_dims: tuple[int, ...] = (128,)
     logit_scale: float = 12.0  # The model multiplies the cosine of a state and an item by it.
     head: nn.Module | None = None  # a custom head in place of the MLP
-    summary_scale: float = 0.0  # the first weight of the summary in the query; 0 leaves it out
+    summary_scale: float = 0.0  # the summary's weight before training; 0 leaves it out
     logit_scale_rate: float = 0.0  # see `Query`
 
     config_keys = (*STACK_KEYS, "mlp_dims", "logit_scale", "logit_scale_rate", "summary_scale")
