@@ -54,7 +54,7 @@ class Parent(StoredRun):
             raise damaged_file_error(damaged_file, _HOW_TO_REPAIR)
         model = trainer.model
         shapes = trainer.state_shapes.params()
-        self.warm_start.require_same_arrays(shapes, model.tables)
+        self.warm_start.require_same_arrays(trainer)
 
         if stored_state:
             state, _ = LearningState.read(

@@ -1,7 +1,8 @@
 """This module starts a training for epochs from trained weights, as `train.init_rows=all` does.
 
 The new log can have ids that the earlier one lacked, so its embedding tables can have more rows.
-The trained rows are copied into the larger tables. The optimizer starts afresh.
+The trained rows are copied into the larger tables. The optimizer starts afresh. A table that was
+split over several devices was saved with padding rows at its end, which are left out.
 
 A store is an encoded log, in which an id's *code* is its embedding row. A cross is a combination of
 features with an embedding of its own.
@@ -20,7 +21,7 @@ from bst_jax.data.store.events import EventStore
 from bst_jax.families.family import Family
 from bst_jax.model.embedding import EmbeddingTable, InputTables
 from bst_jax.training import checkpoints, devices
-from bst_jax.training.state import FROZEN_ROWS, Params, State
+from bst_jax.training.state import FROZEN_ROWS, State
 from bst_jax.training.trainer import Trainer
 
 
@@ -37,6 +38,7 @@ class WarmStart:
 
     def first_state(self, family: Family, trainer: Trainer) -> State:
         """Returns the trainer's first state, with the trained weights."""
+        self.require_same_arrays(trainer)
         split = trainer.split_arrays(trainer.state_shapes)
         # The devices' random state is freed before the trained one is placed there.
         fresh = devices.to_host(trainer.random_state(), split, trainer.state_shapes)
@@ -54,7 +56,6 @@ class WarmStart:
             batcher: The batcher of the new log.
             fresh: The new model's randomly initialised state, which gives the shapes.
         """
-        self.require_same_arrays(fresh.params(), tables)
         params = checkpoints.unflatten_by_name(
             fresh.params(), checkpoints.load_arrays(self.weights)
         )
@@ -68,9 +69,12 @@ class WarmStart:
             table_weights[table.name] = fresh.tables[table.name].restarted_at(rows, frozen)
         return State(fresh.step, fresh.network.restarted_at(params["network"]), table_weights)
 
-    def require_same_arrays(self, params: Params, tables: InputTables) -> None:
+    def require_same_arrays(self, trainer: Trainer) -> None:
         """Refuses a model whose parameters differ from the trained ones, other than by new ids."""
+        params = trainer.state_shapes.params()
+        tables = trainer.model.tables
         wanted = checkpoints.flatten_by_name(params)
+        is_split = checkpoints.flatten_by_name(trainer.split_arrays(params))
         stored = checkpoints.stored_shapes(self.weights)
         if unmatched := sorted(stored.keys() ^ wanted.keys()):
             raise UserError(
@@ -80,7 +84,8 @@ class WarmStart:
         growing = {f"tables-{table.name}" for table in tables.all if self._can_grow(table)}
         growing |= {f"{FROZEN_ROWS}-{name}" for name in params.get(FROZEN_ROWS, {})}
         for name, shape in stored.items():
-            first_fixed_axis = 1 if name in growing else 0
+            is_padded = is_split[name] and shape[0] > wanted[name].shape[0]
+            first_fixed_axis = 1 if name in growing or is_padded else 0
             if shape[first_fixed_axis:] != wanted[name].shape[first_fixed_axis:]:
                 raise UserError(
                     f"The model of train.init_from has an array of the shape {shape} where this "
@@ -95,7 +100,7 @@ class WarmStart:
     def _grown_table(self, table: EmbeddingTable, trained: np.ndarray, batcher: Batcher) -> Any:
         """Returns a table with the trained rows in their new places."""
         if not self._can_grow(table):
-            return trained
+            return trained[: table.rows]
         places = batcher.moved_rows(self.store, table.field)
         rows = np.zeros((table.rows, table.width), trained.dtype)
         if places is None:
@@ -104,7 +109,6 @@ class WarmStart:
             is_vocabulary = table.field in self.store.vocabulary_fields
             known_rows = self.store.first_free_code(table.field) if is_vocabulary else table.rows
             places = np.arange(known_rows)
-        # A table that was split over several devices was saved with padding rows at its end.
         rows[places] = trained[: len(places)]
         return rows
 

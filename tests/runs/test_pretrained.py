@@ -164,7 +164,8 @@ def on_four_devices(source, folder):
     assert jax.device_count() == 4
     _, options = MODELS["bst"]
     options |= {"train.large_table_rows": 16, "train.table_update": "touched"}
-    options["model.position"] = "index"  # Its table is small, so only the items' is split.
+    # This table has a fixed 23 rows, so it is split too, and is saved with a row of padding.
+    options |= {"model.position": "index", "data.max_history": 20}
     options["train.auxiliary_loss"] = "experiments.outside.my_lab.next_action:NextAction"
     check_frozen_for_life("bst", source, folder)
 
