@@ -19,7 +19,9 @@ from bst_jax.core.chunks import map_in_chunks, row_chunks
 from bst_jax.data.batches.examples import Split
 from bst_jax.data.features import Feature
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.train_share import training_items
 from bst_jax.evaluation.request_metrics import NAMES, sum_by_key
+from bst_jax.settings import DataSettings
 
 _LENGTH_EDGES = (0, 1, 10, 50, 200)  # The slices by history length start at these.
 _MAX_SLICES = 5  # A slicing reports only this many slices, those with the most requests.
@@ -52,7 +54,7 @@ class Slices:
     """
 
     def __init__(self, split: Split, positives: np.ndarray, history_lengths: np.ndarray) -> None:
-        self._slicings = _slicings(split.store)
+        self._slicings = _slicings(split.store, split.data)
 
         def slice_codes(numbers: np.ndarray) -> np.ndarray:
             rows = split.rows(numbers)
@@ -103,11 +105,13 @@ def _means(sums: np.ndarray, rule_names: list[str]) -> dict:
     return model_means | {"count": round(count), "baselines": rule_aucs}
 
 
-def _slicings(store: EventStore) -> list[_Slicing]:
+def _slicings(store: EventStore, data: DataSettings) -> list[_Slicing]:
     """Returns all the ways in which this log's requests are divided."""
+    is_new = np.ones(store.item_count, bool)
+    is_new[training_items(store, data)] = False
 
     def is_new_item(rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
-        return store.items.take(rows) >= store.schema.fields["item"].in_training
+        return is_new[store.items.take(rows)]
 
     def is_new_user(rows: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
         return store.codes("user", rows) == UNKNOWN

@@ -32,6 +32,7 @@ from bst_jax.data.derived.interface import DerivedFeature
 from bst_jax.data.derived.positions import BASKET_ERA, Clock, Era
 from bst_jax.data.derived.repeats import RepeatCounts
 from bst_jax.data.store.events import EventStore
+from bst_jax.data.store.train_share import training_items
 from bst_jax.families.family import Family
 from bst_jax.families.tables import window_tables
 from bst_jax.model.base import Model
@@ -190,10 +191,11 @@ class NextItemFamily(Family):
         """
         if not self.train.dropout_events:
             return 1.0
-        baskets_per_item = estimate_training_baskets(batcher) / _catalogue_size(batcher.store)
+        item_count = len(training_items(batcher.store, batcher.data))
+        baskets_per_item = estimate_training_baskets(batcher) / item_count
         return (self.train.dropout_events / max(baskets_per_item, self.train.dropout_events)) ** 0.5
 
 
 def _catalogue_size(store: EventStore) -> int:
-    """Returns the number of items that occur in training."""
+    """Returns the number of items in the training period, whatever `data.train_share` is."""
     return store.schema.fields["item"].in_training

@@ -68,6 +68,23 @@ def test_another_share_and_model_can_be_compared_on_the_same_requests(run, log, 
     assert difference.mean == pytest.approx(expected, abs=1e-4)
 
 
+def test_an_item_that_the_share_lacks_is_in_the_slice_of_new_items(tmp_path):
+    events = readers()
+    # Each of these items has few readers, so the share has only some of them.
+    for number, event in enumerate(events[::3]):
+        event["item_id"] = f"rare{number % 400}"
+    config = config_of(write_csv(tmp_path / "clicks.csv", events), {"train.num_epochs": 1})
+    metrics = train_and_evaluate(config, tmp_path / "run")
+
+    dataset = load_dataset(config)
+    trained_items = set(dataset.store.raw_ids("item", dataset.splits["train"].events).to_pylist())
+    tested = pq.read_table(tmp_path / "run" / "predictions.parquet").to_pylist()
+    known = [row for row in tested if row["label"] and row["item_id"] in trained_items]
+    slices = metrics["test"]["requests"]["slices"]
+    counts = {(one["by"], one["value"]): one["count"] for one in slices}
+    assert counts["item", "known"] == len(known) > 0
+
+
 def test_a_paused_run_resumes_to_the_same_scores(run, log, tmp_path):
     assert train_until(1, config_of(log), tmp_path, {}) == {}
     assert train_and_evaluate(config_of(log), tmp_path)["resumed_from_step"] > 0

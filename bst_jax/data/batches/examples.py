@@ -42,6 +42,7 @@ class Split:
         learned: In a round of learning, what the model has learned from so far.
 
     Attributes:
+        data: The settings under which the log is batched.
         events: The store's rows of the split's events.
         examples_per_event: The number of examples for each event, which is 1 + its negatives.
         has_requests: Whether the examples form requests: the log's own, or sampled ones.
@@ -57,15 +58,15 @@ class Split:
         self.store = batcher.store
         self.name = name
         self.events = self.store.split_rows(name) if events is None else events
-        self._data = batcher.data
+        self.data = batcher.data
 
         self.examples_per_event = 1
         self.has_requests = self.store.schema.has_requests
         self._grouped_rows = self.events  # These have `examples_per_event` examples each.
         self._rows_without_negatives = self.events[:0]
         if not self.store.labelled:
-            self._sampler = build_sampler(Pool(self.store, self._data, name, self.events, learned))
-            self.examples_per_event += self._data.negatives_in(name)
+            self._sampler = build_sampler(Pool(self.store, self.data, name, self.events, learned))
+            self.examples_per_event += self.data.negatives_in(name)
             self.has_requests = self._sampler.forms_requests
             keeps_lone_positives = not self.has_requests and learned is None
             self._set_aside_events_without_negatives(keeps_lone_positives)
@@ -141,7 +142,7 @@ class Split:
         has_form = items.shape == (count,) and items.dtype.kind in "iu"
         if not (has_form and items.min() >= 0 and items.max() < self.store.item_count):
             raise UserError(
-                f"The `draw` of {self._data.negatives} must return one whole number for each "
+                f"The `draw` of {self.data.negatives} must return one whole number for each "
                 f"negative, from 0 to below the {self.store.item_count:,} items."
             )
         return items
@@ -174,7 +175,7 @@ class Split:
         The expected loss is then that of `data.num_negatives`, so the scores stay calibrated.
         """
         drawn = self.examples_per_event - 1
-        wanted = self._data.num_negatives
+        wanted = self.data.num_negatives
         if self.store.labelled or drawn == wanted:
             return None
         weights = np.where(labels == 1, 1, wanted / drawn)

@@ -7,6 +7,7 @@ from bst_jax import UserError, load_config, load_dataset, load_run
 from bst_jax.core.batch import UNKNOWN
 from bst_jax.data.batches.basket_gatherer import SoftmaxItems
 from bst_jax.data.batches.baskets import Baskets
+from bst_jax.families import family_of
 from bst_jax.settings import TrainSettings
 from tests.helpers import NEXT_ITEM, assert_trees_equal, log_config, random_events, untrained_run
 
@@ -77,6 +78,18 @@ def test_the_next_item_softmax_draws_only_the_shares_items():
     assert set(dataset.store.item_ids.take(drawn[0]).to_pylist()) == set(
         training_ids(dataset, "item")
     )
+
+
+def test_the_next_item_dropout_goes_by_the_baskets_for_each_of_the_shares_items():
+    events = random_events(2000, users=100, items=100, labels=False)
+    keys = {"data.train_share": 0.1, "model.dropout_rate": 0.5, "train.dropout_events": 1}
+    config = load_config("log.py:next_item", NEXT_ITEM | keys)
+    dataset = load_dataset(config, events=events)
+    baskets = Baskets(dataset.batcher, dataset.splits["train"].events)
+    items = training_ids(dataset, "item")
+    baskets_per_item = baskets.examples_per_event * len(items) / len(set(items))
+    encoder = family_of(config).model(dataset.batcher).encoder
+    assert encoder.dropout_rate == pytest.approx(0.5 / baskets_per_item**0.5)
 
 
 def test_an_update_and_a_loaded_model_still_know_the_users_that_were_left_out(tmp_path):
