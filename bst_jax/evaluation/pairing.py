@@ -9,6 +9,7 @@ kinds of metric: by row, by request and by list.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,25 @@ def paired_runs(
         comparisons,
         sign(metric),
     )
+
+
+def paired_change(
+    before: tuple[Runs, Runs], after: tuple[Runs, Runs], metric: str, comparisons: int = 1
+) -> Difference:
+    """Returns by how much a difference from the reference changes, as with more training data.
+
+    `before` and `after` each hold a setting's folders and its reference's. The change is the sum of
+    two paired differences: the setting's after − before, and the reference's before − after.
+    `paired_runs` gives their mean when it gets them as test periods, since it keeps each seed and
+    each user together across periods. Twice that mean is the change.
+    """
+    runs_before, reference_before = before
+    runs_after, reference_after = after
+    added = [*runs_after, *reference_before]
+    subtracted = [*runs_before, *reference_after]
+    half = paired_runs(added, subtracted, metric, comparisons=comparisons)
+    variances = tuple(variance._replace(value=4 * variance.value) for variance in half.variances)
+    return replace(half, mean=2 * half.mean, variances=variances)
 
 
 def _estimate_row_metric(folders: list[Path], metric: str, split: str) -> Estimate:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Self
 
 from bst_jax.evaluation.findings import Findings, Result, compare_groups
-from bst_jax.evaluation.pairing import DifferentRowsError, paired_runs
+from bst_jax.evaluation.pairing import DifferentRowsError, paired_change
 from bst_jax.evaluation.statistics import Difference
 from bst_jax.reports.sweep_tables import counterpart_metric
 
@@ -82,15 +82,8 @@ class Curve:
 
 
 def _change(group: str, first: Findings, last: Findings, comparisons: int) -> Difference:
-    """Returns (group − reference) at the last value, minus the same at the first.
-
-    That is the sum of two paired differences: the group's last − first, and the reference's
-    first − last. `paired_runs` gives their mean when it gets them as test periods, since it keeps
-    each seed and each user together across periods. Twice that mean is the change.
-    """
+    """Returns (group − reference) at the last value, minus the same at the first."""
     reference = first.reference
-    added = last.chosen[group].folders + first.chosen[reference].folders
-    subtracted = first.chosen[group].folders + last.chosen[reference].folders
-    half = paired_runs(added, subtracted, first.metric, comparisons=comparisons)
-    variances = tuple(variance._replace(value=4 * variance.value) for variance in half.variances)
-    return replace(half, mean=2 * half.mean, variances=variances)
+    before = (first.chosen[group].folders, first.chosen[reference].folders)
+    after = (last.chosen[group].folders, last.chosen[reference].folders)
+    return paired_change(before, after, first.metric, comparisons)
