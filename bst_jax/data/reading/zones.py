@@ -48,11 +48,12 @@ def split_off_zones(
         SQL for a time without its abbreviation, and SQL for its offset from UTC in microseconds.
     """
     zone = f"upper(regexp_extract({column}, '{_ZONE_AFTER_CLOCK}', 2))"
-    # The name of a weekday or a month can stand there too.
-    rows = db.execute(f"""
-        SELECT DISTINCT {zone} AS zone FROM {relation}
-        WHERE zone != '' AND try_strptime(zone, ['%a', '%b', '%B']) IS NULL""").fetchall()
-    zones = [name for (name,) in rows]
+    # The name of a weekday or a month can stand there too. Parsing one is slow, so that test is
+    # not in a WHERE clause, which DuckDB would apply to every row before the DISTINCT.
+    words = db.execute(f"""
+        SELECT word, try_strptime(word, ['%a', '%b', '%B']) IS NOT NULL
+        FROM (SELECT DISTINCT {zone} AS word FROM {relation})""").fetchall()
+    zones = [word for word, is_part_of_date in words if word and not is_part_of_date]
 
     offset_minutes = {name: 60 * hours for name, hours in _HOURS_EAST_OF_UTC.items()}
     offset_minutes.update(_parse_stated_zone(stated) for stated in stated_zones)

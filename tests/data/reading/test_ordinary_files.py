@@ -211,6 +211,13 @@ def test_an_ambiguous_zone_is_found_wherever_it_stands(tmp_path, plain, zone, pa
     assert_same_log(log_config(path, stated | {"data.time_zones": ("BST=+01:00",)}), plain)
 
 
+@pytest.mark.parametrize("pattern", ["%H:%M %a %d/%m/%Y", "%H:%M %b %d %Y", "%H:%M %B %d %Y"])
+def test_a_weekday_or_month_after_the_clock_is_no_zone(tmp_path, plain, pattern):
+    rows = [row | {"timestamp": row["timestamp"].upper()} for row in dated(pattern)]
+    path = write_csv(tmp_path / "log.csv", rows)
+    assert_same_log(log_config(path, {"data.time_format": pattern}), plain)
+
+
 def test_a_missing_value_of_one_column_is_kept_in_the_others(tmp_path):
     rows = [e | {"user_id": int(e["user_id"][1:])} for e in EVENTS]
     options = {"data.missing_values": ("user_id=0",), "data.max_bad_fraction": 0.5}
