@@ -10,23 +10,21 @@ data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 # is_whole_run succeeds unless the FLAGs hold --dry_run or --tune_only.
 is_whole_run() { [[ " ${flags[*]-} " != *\ --@(dry_run|tune_only)\ * ]]; }
 
-# sweep EXPERIMENT[:FORM] LOG RECIPE [FLAG...]
-sweep() {
-  local experiment=${1%:*} form=${1#"${1%:*}"} log=$2 recipe=$3 config source
-  local name=${experiment##*/}-$log-$recipe
-  shift 3
-  [[ $name == $pattern ]] || return 0
+# locate LOG sets the caller's `config` to the name of the log's config, and `inputs` to the flags
+# that name its files.
+locate() {
+  local log=$1 source behaviour=
   case $log in
     kuairand) config=kuairand source=path=$data/kuairand-pure ;;
     movielens) config=movielens source=path=$data/ml-100k ;;
     ml1m) config=movielens source=path=$data/ml-1m-coarse ;;
     amazon) config=amazon source=path=$data/amazon-beauty ;;
     ebnerd) config=ebnerd source=path=$data/ebnerd-demo/impressions.parquet
-      set -- "--config.data.behaviour_path=$data/ebnerd-demo/reads.parquet" "$@" ;;
+      behaviour=$data/ebnerd-demo/reads.parquet ;;
     trivago) config=trivago source=path=$data/trivago/impressions.parquet
-      set -- "--config.data.behaviour_path=$data/trivago/actions.parquet" "$@" ;;
+      behaviour=$data/trivago/actions.parquet ;;
     globo) config=log source=path=$data/globo/impressions.parquet
-      set -- "--config.data.behaviour_path=$data/globo/other_clicks.parquet" "$@" ;;
+      behaviour=$data/globo/other_clicks.parquet ;;
     globo_week) config=globo source=path=$data/globo/events.parquet ;;
     retail) config=retail source=path=$data/online-retail ;;
     lastfm | tafeng) config=log source=path=$data/$log/events.parquet ;;
@@ -37,20 +35,30 @@ sweep() {
       mkdir -p "$workdir" && sed '$d' "$data/taobao/UserBehavior.csv" >"$workdir/taobao.csv" ;;
     control_*) config=control source=edition=${log#control_} ;;
   esac
+  inputs=("--config.data.$source" ${behaviour:+"--config.data.behaviour_path=$behaviour"})
+}
+
+# sweep EXPERIMENT[:FORM] LOG RECIPE [FLAG...]
+sweep() {
+  local experiment=${1%:*} form=${1#"${1%:*}"} log=$2 recipe=$3 config inputs
+  local name=${experiment##*/}-$log-$recipe
+  shift 3
+  [[ $name == $pattern ]] || return 0
+  locate "$log"
   case $recipe in
     default) config=$config.py ;;
     untrended | learning | learning_uncounted) config=$config.py:timeline ;;
-    tuned | heads | search | wider | sizes | smallest | full) config=$config.py:paper ;;
+    tuned | heads | search | wider | sizes | full) config=$config.py:paper ;;
     *) config=$config.py:$recipe ;;
   esac
   # Experiments on one log and recipe share a folder, and so their common trials.
   local shared=$workdir/$log-$recipe out=$results/$name
   case $recipe in
     wider) shared=$workdir/$log-search ;;
-    sizes | smallest | full) shared=$workdir/$log-ladder ;;
+    sizes | full) shared=$workdir/$log-ladder ;;
   esac
   python -m bst_jax.sweep --config="experiments/$experiment.py$form" --workdir="$shared" \
-    --config.base="configs/$config" "--config.data.$source" --config.seeds=0,1,2,3,4 "$@" \
+    --config.base="configs/$config" "${inputs[@]}" --config.seeds=0,1,2,3,4 "$@" \
     ${flags[@]+"${flags[@]}"}
   is_whole_run || return 0
   rm -rf "$out" && mkdir -p "$out"
@@ -133,6 +141,8 @@ sweep depth kuairand heads "${narrow[@]}" --config.seeds=100,101,102
 # Departure After the tuning, the sampler stopped drawing a user's own later clicks, and began to
 #           rotate a request's negatives. The tuning was not repeated. Two WDL trials had scored test
 #           by then. They were thrown away, and their test figures were never read.
+#           The full size got no further seeds. With the seeds' spread that its first three showed,
+#           eight would still have left every frozen pair's half-width above 0.002.
 search=("${narrow[@]}" --tune_only --config.tune.train.warmup_steps=0,100
   --config.data.training_negatives=1 --config.train.evals_per_epoch=1 --config.data.train_share=0.1
   --config.data.split.valid_start=2017-10-07T03:00 --config.data.end=2017-10-08T03:00
@@ -144,9 +154,8 @@ sweep baselines globo_week wider "${search[@]}" --config.tune.train.learning_rat
   --config.reference=DIN
 three_seeds=--config.seeds=400,401,402
 sweep ladder globo_week full $three_seeds
-sweep ladder globo_week smallest $three_seeds --config.data.train_share=0.03
 sweep ladder globo_week sizes $three_seeds \
-  --config.grid.data.train_share=0.03,0.1,0.3,1.0 --config.curve=data.train_share
+  --config.grid.data.train_share=0.03,0.1,0.3 --config.curve=data.train_share
 sweep ladder globo_week heads $three_seeds --config.data.train_share=0.1 --config.train.learn_every=0 \
   --config.skip="('WDL', 'WDL(+Seq)', 'DIN')" --config.grid.model.num_heads=1,2,4,8 --config.curve=model.num_heads
 
@@ -161,20 +170,22 @@ idea() {
   PYTHONPATH=experiments/outside${PYTHONPATH:+:$PYTHONPATH} sweep "outside/$1" "${@:2}"
 }
 
-# pretrain SWEEP CONFIG [FLAG...] trains the next-item model that the sweep takes its embeddings from.
+# pretrain LOG RECIPE [FLAG...] trains the next-item model whose embeddings that GPSD sweep takes.
 pretrain() {
-  [[ $1 == $pattern ]] && is_whole_run || return 0
-  python -m bst_jax.main --config="configs/$2:next_item" --workdir="$workdir/$1-embeddings" "${@:3}" \
+  local name=gpsd-$1-$2 config inputs
+  [[ $name == $pattern ]] && is_whole_run || return 0
+  locate "$1"
+  python -m bst_jax.main --config="configs/$config.py:next_item" --workdir="$workdir/$name-embeddings" \
+    "${inputs[@]}" "${@:3}" \
     --config.train.refit=False --config.train.evaluate_test=False --config.model.candidates=0
 }
-pretrain gpsd-movielens-default movielens.py "--config.data.path=$data/ml-100k"
+pretrain movielens default
 idea gpsd movielens default "--config.train.embeddings_from=$workdir/gpsd-movielens-default-embeddings"
 idea next_action movielens default
 
 tenth=("${narrow[@]}" --config.metric=requests.auc --config.data.train_share=0.1
   --config.data.training_negatives=1 --config.train.evals_per_epoch=1 --config.train.warmup_steps=100)
-pretrain gpsd-globo_week-paper globo.py "--config.data.path=$data/globo/events.parquet" \
-  --config.data.train_share=0.1
+pretrain globo_week paper --config.data.train_share=0.1
 # The items' embeddings must be as wide as the next-item model's, and not narrow like the others.
 idea gpsd globo_week paper "${tenth[@]}" --config.model.item_dim=64 \
   "--config.train.embeddings_from=$workdir/gpsd-globo_week-paper-embeddings"
