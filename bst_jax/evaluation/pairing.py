@@ -84,10 +84,16 @@ def paired_change(
 ) -> Difference:
     """Returns by how much a difference from the reference changes, as with more training data.
 
-    `before` and `after` each hold a setting's folders and its reference's. The change is the sum of
-    two paired differences: the setting's after − before, and the reference's before − after.
-    `paired_runs` gives their mean when it gets them as test periods, since it keeps each seed and
-    each user together across periods. Twice that mean is the change.
+    The change is the sum of two paired differences: the setting's after − before, and the
+    reference's before − after. `paired_runs` averages over the periods of its `Runs`, and keeps
+    each seed and each user together across them. So it gives half the change if the periods of
+    the two differences are joined into one list.
+
+    Args:
+        before: A setting's folders and its reference's, before the change.
+        after: The same after the change, for the same periods.
+        metric: The name of any metric.
+        comparisons: How many comparisons share the confidence level.
     """
     runs_before, reference_before = before
     runs_after, reference_after = after

@@ -2,7 +2,8 @@
 
 The new log can have ids that the earlier one lacked, so its embedding tables can have more rows.
 The trained rows are copied into the larger tables. The optimizer starts afresh. A table that was
-split over several devices was saved with padding rows at its end, which are left out.
+split over several devices was saved with rows of zeros at its end, so that each device had as many.
+That padding is left out.
 
 A store is an encoded log, in which an id's *code* is its embedding row. A cross is a combination of
 features with an embedding of its own.
@@ -70,11 +71,13 @@ class WarmStart:
         return State(fresh.step, fresh.network.restarted_at(params["network"]), table_weights)
 
     def require_same_arrays(self, trainer: Trainer) -> None:
-        """Refuses a model whose parameters differ from the trained ones, other than by new ids."""
+        """Refuses a model whose arrays have other names or shapes than the trained ones.
+
+        A table may have more rows for new ids, and a trained one may have rows of padding.
+        """
         params = trainer.state_shapes.params()
         tables = trainer.model.tables
         wanted = checkpoints.flatten_by_name(params)
-        is_split = checkpoints.flatten_by_name(trainer.split_arrays(params))
         stored = checkpoints.stored_shapes(self.weights)
         if unmatched := sorted(stored.keys() ^ wanted.keys()):
             raise UserError(
@@ -83,9 +86,15 @@ class WarmStart:
             )
         growing = {f"tables-{table.name}" for table in tables.all if self._can_grow(table)}
         growing |= {f"{FROZEN_ROWS}-{name}" for name in params.get(FROZEN_ROWS, {})}
+        for table in tables.all:
+            name = f"tables-{table.name}"
+            if name not in growing and stored[name][0] > table.rows:
+                surplus = checkpoints.load_array(self.weights, name)[table.rows :]
+                is_padding = not surplus.any()  # Padding stays zero, unlike any trained row.
+                if is_padding:
+                    stored[name] = (table.rows, *stored[name][1:])
         for name, shape in stored.items():
-            is_padded = is_split[name] and shape[0] > wanted[name].shape[0]
-            first_fixed_axis = 1 if name in growing or is_padded else 0
+            first_fixed_axis = 1 if name in growing else 0
             if shape[first_fixed_axis:] != wanted[name].shape[first_fixed_axis:]:
                 raise UserError(
                     f"The model of train.init_from has an array of the shape {shape} where this "

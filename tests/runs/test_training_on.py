@@ -515,3 +515,12 @@ def test_another_shape_is_refused_by_name(parents, tmp_path, overrides, events, 
 def test_the_earlier_run_is_no_workdir(parents):
     with pytest.raises(UserError, match="stays as it is"):
         train_and_evaluate(child_config(parents("bst")), parents("bst") / "next", events=NEW)
+
+
+@pytest.mark.parametrize("max_history", [19, 21])
+def test_a_large_table_of_positions_cannot_change_its_size(tmp_path, max_history):
+    keys = TINY | {"model.position": "index", "data.max_history": 20, "train.large_table_rows": 8}
+    train_and_evaluate(load_config("log.py", keys), tmp_path / "parent", events=OLD)
+    keys |= {"data.max_history": max_history, "train.init_from": str(tmp_path / "parent")}
+    with pytest.raises(UserError, match=r"shape \(23, \d+\).*Keep its data.max_history"):
+        train_and_evaluate(load_config("log.py", keys), tmp_path / "update", events=OLD + NEW)
