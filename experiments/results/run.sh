@@ -25,7 +25,8 @@ locate() {
       behaviour=$data/trivago/actions.parquet ;;
     globo) config=log source=path=$data/globo/impressions.parquet
       behaviour=$data/globo/other_clicks.parquet ;;
-    globo_week) config=globo source=path=$data/globo/events.parquet ;;
+    globo_week) # This has Globo's clicks alone, for which the config samples the requests.
+      config=globo source=path=$data/globo/events.parquet ;;
     retail) config=retail source=path=$data/online-retail ;;
     lastfm | tafeng) config=log source=path=$data/$log/events.parquet ;;
     ml1m_ordered) config=log source=path=$data/ml-1m-ordered/events.parquet ;;
@@ -142,7 +143,9 @@ sweep depth kuairand heads "${narrow[@]}" --config.seeds=100,101,102
 #           rotate a request's negatives. The tuning was not repeated. Two WDL trials had scored test
 #           by then. They were thrown away, and their test figures were never read.
 #           The full size got no further seeds. With the seeds' spread that its first three showed,
-#           eight would still have left every frozen pair's half-width above 0.002.
+#           eight would still have left every frozen pair's half-width above 0.002. Three of the five
+#           replayed pairs would have come to about 0.002 or less.
+#           The full size ran as a sweep of its own, so the curve over the sizes ends at 30%.
 search=("${narrow[@]}" --tune_only --config.tune.train.warmup_steps=0,100
   --config.data.training_negatives=1 --config.train.evals_per_epoch=1 --config.data.train_share=0.1
   --config.data.split.valid_start=2017-10-07T03:00 --config.data.end=2017-10-08T03:00
@@ -170,7 +173,7 @@ idea() {
   PYTHONPATH=experiments/outside${PYTHONPATH:+:$PYTHONPATH} sweep "outside/$1" "${@:2}"
 }
 
-# pretrain LOG RECIPE [FLAG...] trains the next-item model whose embeddings that GPSD sweep takes.
+# pretrain LOG RECIPE [FLAG...] trains a next-item model. The sweep gpsd-LOG-RECIPE takes its embeddings.
 pretrain() {
   local name=gpsd-$1-$2 config inputs
   [[ $name == $pattern ]] && is_whole_run || return 0
