@@ -2,8 +2,8 @@
 
 The new log can have ids that the earlier one lacked, so its embedding tables can have more rows.
 The trained rows are copied into the larger tables. The optimizer starts afresh. A table that was
-split over several devices was saved with rows of zeros at its end, so that each device had as many.
-That padding is left out.
+split over several devices was padded with rows of zeros, so that it divided evenly among them. That
+padding is left out.
 
 A store is an encoded log, in which an id's *code* is its embedding row. A cross is a combination of
 features with an embedding of its own.
@@ -88,11 +88,9 @@ class WarmStart:
         growing |= {f"{FROZEN_ROWS}-{name}" for name in params.get(FROZEN_ROWS, {})}
         for table in tables.all:
             name = f"tables-{table.name}"
-            if name not in growing and stored[name][0] > table.rows:
-                surplus = checkpoints.load_array(self.weights, name)[table.rows :]
-                is_padding = not surplus.any()  # Padding stays zero, unlike any trained row.
-                if is_padding:
-                    stored[name] = (table.rows, *stored[name][1:])
+            stored_rows, width = stored[name]
+            if name not in growing and self._is_padded(name, stored_rows, table.rows):
+                stored[name] = (table.rows, width)
         for name, shape in stored.items():
             first_fixed_axis = 1 if name in growing else 0
             if shape[first_fixed_axis:] != wanted[name].shape[first_fixed_axis:]:
@@ -101,6 +99,13 @@ class WarmStart:
                     f"one has {wanted[name].shape}. Keep its data.max_history, data.history and "
                     "code."
                 )
+
+    def _is_padded(self, name: str, stored_rows: int, rows: int) -> bool:
+        """Returns whether a trained table has more than `rows` rows, and all the extra ones are 0.
+
+        Padding stays zero, unlike any trained row.
+        """
+        return stored_rows > rows and not checkpoints.load_array(self.weights, name)[rows:].any()
 
     def _can_grow(self, table: EmbeddingTable) -> bool:
         is_stored_field = self.store.has(table.field) and not table.of_vectors

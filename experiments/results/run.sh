@@ -11,7 +11,7 @@ data=$1 workdir=$2 pattern=${3:-*} flags=("${@:4}") results=$(dirname "$0")
 is_whole_run() { [[ " ${flags[*]-} " != *\ --@(dry_run|tune_only)\ * ]]; }
 
 # locate LOG sets the caller's `config` to the name of the log's config, and `inputs` to the flags
-# that name its files.
+# that name its data. For Taobao, it also writes a mended copy of the file.
 locate() {
   local log=$1 source behaviour=
   case $log in
